@@ -1,0 +1,159 @@
+//! The trait that a device implements. It knows ops and buffers, and nothing of models.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use crate::{Op, Precision};
+
+/// A device that runs ops.
+///
+/// A backend may implement a single op and answer [`BackendError::Unsupported`] for the others: the
+/// reference then fills in, and the report says so.
+pub trait Backend {
+    /// Activations or state in the device's memory.
+    type Buffer;
+    /// An op that is ready to run: compiled, with its weights on the device.
+    type Kernel;
+
+    /// Names the backend and its device.
+    fn describe(&self) -> Description;
+
+    /// Readies `op` for activations of `precision`, to which its results must be rounded.
+    fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError>;
+
+    /// Copies values to the device. `precision` holds each of them exactly.
+    fn upload(&mut self, values: &[f32], precision: Precision) -> Result<Self::Buffer, BackendError>;
+
+    /// Runs one step of an op. The work may still be queued when this returns.
+    fn run(&mut self, kernel: &Self::Kernel, call: Call<'_, Self::Buffer>) -> Result<(), BackendError>;
+
+    /// Waits for the work that writes `buffer`, and copies all of it back.
+    fn download(&mut self, buffer: &Self::Buffer) -> Result<Vec<f32>, BackendError>;
+}
+
+/// What a report calls a backend.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Description {
+    /// A short name, such as `wgpu`.
+    pub name: String,
+    /// The hardware, such as `Apple M3, Metal`.
+    pub device: String,
+}
+
+impl fmt::Display for Description {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.name, self.device)
+    }
+}
+
+/// Why a backend did not do what it was asked.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BackendError {
+    /// The backend has no kernel for this op, format or precision.
+    #[error("no kernel for this op")]
+    Unsupported,
+    /// There is no device or driver. The text says which, and what to install.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The device stopped answering or dropped submitted work.
+    #[error("the device was lost ({0}); check its driver, then run again")]
+    DeviceLost(String),
+    /// A buffer does not fit the device.
+    #[error("out of device memory ({0}); use fewer tokens or a smaller model")]
+    OutOfMemory(String),
+    /// A kernel did not compile or launch.
+    #[error("a kernel failed: {0}")]
+    Kernel(String),
+    /// The call does not fit the op or its buffers.
+    #[error("invalid call: {0}")]
+    InvalidCall(String),
+}
+
+/// Where a `[rows, columns]` tensor lies in a buffer, counted in values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    /// The index of the first value.
+    pub offset: usize,
+    /// One for each token.
+    pub rows: usize,
+    /// Values in a row.
+    pub columns: usize,
+    /// The distance between rows, at least `columns`.
+    pub stride: usize,
+}
+
+impl Layout {
+    /// Some rows of a tensor that fills its buffer without gaps.
+    pub fn of_rows(rows: std::ops::Range<usize>, columns: usize) -> Self {
+        Self { offset: rows.start * columns, rows: rows.len(), columns, stride: columns }
+    }
+
+    /// One past the index of the last value.
+    pub fn end(&self) -> usize {
+        let last_row = self.rows.saturating_sub(1).saturating_mul(self.stride);
+        self.offset.saturating_add(last_row).saturating_add(self.columns)
+    }
+}
+
+/// A tensor to read.
+pub struct View<'a, B> {
+    /// Holds the tensor.
+    pub buffer: &'a B,
+    /// Where in the buffer.
+    pub layout: Layout,
+}
+
+/// A tensor to write. The rest of its buffer must stay as it is.
+pub struct ViewMut<'a, B> {
+    /// Holds the tensor.
+    pub buffer: &'a mut B,
+    /// Where in the buffer.
+    pub layout: Layout,
+}
+
+/// The operands of one step of one op.
+pub struct Call<'a, B> {
+    /// The step's tokens, one for each row of every view.
+    pub tokens: &'a [u32],
+    /// The first token's position. The others follow it.
+    pub start: usize,
+    /// In the order that [`Op`] gives.
+    pub inputs: Vec<View<'a, B>>,
+    /// Buffers that last from step to step, as [`Op::state_lengths`] lists them.
+    pub state: Vec<&'a mut B>,
+    /// Takes the result.
+    pub output: ViewMut<'a, B>,
+}
+
+impl<B> Call<'_, B> {
+    /// Checks that running `op` stays inside every buffer. `length` counts the values in one.
+    pub fn validate(&self, op: &Op, length: impl Fn(&B) -> usize) -> Result<(), BackendError> {
+        let refuse = |problem: String| Err(BackendError::InvalidCall(format!("{}: {problem}", op.name())));
+        let widths: Vec<usize> = self.inputs.iter().map(|view| view.layout.columns).collect();
+        if op.output_width(&widths) != Some(self.output.layout.columns) {
+            return refuse(format!("widths {widths:?} do not give {}", self.output.layout.columns));
+        }
+        let tokens = self.tokens.len();
+        if tokens == 0 || u32::try_from(self.start.saturating_add(tokens)).is_err() {
+            return refuse(format!("a step cannot have {tokens} tokens from position {}", self.start));
+        }
+        let inputs = self.inputs.iter().map(|view| (view.layout, length(view.buffer)));
+        for (layout, length) in inputs.chain([(self.output.layout, length(self.output.buffer))]) {
+            if layout.rows != tokens || layout.stride < layout.columns || layout.end() > length {
+                return refuse(format!("{layout:?} does not fit {tokens} tokens in {length} values"));
+            }
+        }
+        let needed = op.state_lengths(self.start + tokens);
+        let held: Vec<usize> = self.state.iter().map(|buffer| length(buffer)).collect();
+        if held.len() != needed.len() || held.iter().zip(&needed).any(|(held, needed)| held < needed) {
+            return refuse(format!("its state has lengths {held:?}, but needs {needed:?}"));
+        }
+        if let Op::Embed(table) = op
+            && let Some(token) = self.tokens.iter().find(|&&token| token as usize >= table.rows())
+        {
+            return refuse(format!("token {token} is past the {} rows of {}", table.rows(), table.name()));
+        }
+        Ok(())
+    }
+}

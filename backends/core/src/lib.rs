@@ -1,0 +1,20 @@
+//! What every backend shares: the [`Backend`] trait, ops as data, precisions and weight formats.
+
+mod backend;
+mod names;
+mod op;
+mod precision;
+mod rope;
+mod schedule;
+mod tensor_file;
+mod weight;
+
+pub use backend::{Backend, BackendError, Call, Description, Layout, View, ViewMut};
+pub use bytes::Bytes;
+pub use names::canonical_path;
+pub use op::{Activation, Attention, Matmul, Op, RmsNorm};
+pub use precision::Precision;
+pub use rope::{Rope, RopeScaling};
+pub use schedule::{Schedule, Step};
+pub use tensor_file::{StoredTensor, TensorFile, TensorFileError};
+pub use weight::{Affine, Encoding, Weight, WeightError};

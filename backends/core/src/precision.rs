@@ -1,0 +1,172 @@
+//! The floating-point types that engines compute in.
+
+use std::fmt;
+use std::str::FromStr;
+
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use half::{bf16, f16};
+use safetensors::Dtype;
+use serde::Serialize;
+
+/// A floating-point type, ordered from finest to coarsest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    /// IEEE binary32.
+    #[default]
+    F32,
+    /// IEEE binary16.
+    F16,
+    /// bfloat16.
+    Bf16,
+}
+
+impl Precision {
+    /// Every precision, finest first.
+    pub const ALL: [Self; 3] = [Self::F32, Self::F16, Self::Bf16];
+
+    /// The name that flags and reports use.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+        }
+    }
+
+    /// Bytes in one stored value.
+    pub fn size(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+
+    /// The safetensors type that stores this precision.
+    pub fn dtype(self) -> Dtype {
+        match self {
+            Self::F32 => Dtype::F32,
+            Self::F16 => Dtype::F16,
+            Self::Bf16 => Dtype::BF16,
+        }
+    }
+
+    /// The largest relative error of one rounding.
+    #[inline]
+    pub fn unit_roundoff(self) -> f64 {
+        match self {
+            Self::F32 => 1.0 / 16_777_216.0,
+            Self::F16 => 1.0 / 2048.0,
+            Self::Bf16 => 1.0 / 256.0,
+        }
+    }
+
+    /// The smallest normal number.
+    #[inline]
+    pub fn tiny(self) -> f64 {
+        if self == Self::F16 { 1.0 / 16_384.0 } else { f64::from(f32::MIN_POSITIVE) }
+    }
+
+    /// Half the distance between the two representable numbers around `value`, subnormals included.
+    #[inline]
+    pub fn half_ulp(self, value: f64) -> f64 {
+        const EXPONENT: u64 = 0x7FF << 52;
+        f64::from_bits(value.to_bits() & EXPONENT).max(self.tiny()) * self.unit_roundoff()
+    }
+
+    /// The nearest representable number, ties to even.
+    #[inline]
+    pub fn round(self, value: f32) -> f32 {
+        match self {
+            Self::F32 => value,
+            Self::F16 => f16::from_f32(value).to_f32(),
+            Self::Bf16 => bf16::from_f32(value).to_f32(),
+        }
+    }
+
+    /// Widens little-endian values, which need not be aligned, until either slice ends.
+    #[inline]
+    pub fn decode_into(self, bytes: &[u8], out: &mut [f32]) {
+        match self {
+            Self::F32 => {
+                for (out, value) in out.iter_mut().zip(bytes.as_chunks().0) {
+                    *out = f32::from_le_bytes(*value);
+                }
+            }
+            Self::Bf16 => {
+                for (out, value) in out.iter_mut().zip(bytes.as_chunks().0) {
+                    *out = f32::from_bits(u32::from(u16::from_le_bytes(*value)) << 16);
+                }
+            }
+            Self::F16 => {
+                // `half` converts with SIMD, but only from an aligned slice.
+                let mut aligned = [0_u16; 256];
+                for (out, values) in out.chunks_mut(256).zip(bytes.as_chunks().0.chunks(256)) {
+                    let count = out.len().min(values.len());
+                    for (bits, value) in aligned.iter_mut().zip(values) {
+                        *bits = u16::from_le_bytes(*value);
+                    }
+                    aligned[..count].reinterpret_cast::<f16>().convert_to_f32_slice(&mut out[..count]);
+                }
+            }
+        }
+    }
+
+    /// Widens little-endian values.
+    pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
+        let mut values = vec![0.0; bytes.len() / self.size()];
+        self.decode_into(bytes, &mut values);
+        values
+    }
+
+    /// Rounds values and stores them little-endian.
+    pub fn encode(self, values: &[f32]) -> Vec<u8> {
+        let values = values.iter();
+        match self {
+            Self::F32 => values.flat_map(|value| value.to_le_bytes()).collect(),
+            Self::F16 => values.flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
+            Self::Bf16 => values.flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect(),
+        }
+    }
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Precision {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        Self::ALL.into_iter().find(|each| each.name() == name).ok_or("use f32, f16 or bf16")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Precision::{self, Bf16, F16, F32};
+
+    #[test]
+    fn half_ulp_follows_the_binade_and_stops_at_subnormals() {
+        assert_eq!(Bf16.half_ulp(1.99), 2f64.powi(-8));
+        assert_eq!(Bf16.half_ulp(-2.0), 2f64.powi(-7));
+        assert_eq!(F16.half_ulp(0.0), 2f64.powi(-25));
+        assert_eq!(F32.half_ulp(1e-40), 2f64.powi(-150));
+    }
+
+    #[test]
+    fn ties_round_to_even() {
+        assert_eq!(Bf16.round(257.0), 256.0);
+        assert_eq!(Bf16.round(259.0), 260.0);
+        assert_eq!(F16.round(2049.0), 2048.0);
+        assert_eq!(F16.round(65520.0), f32::INFINITY);
+    }
+
+    #[test]
+    fn decodes_from_an_odd_address() {
+        let values: Vec<f32> = (0..600).map(|i| (i % 200) as f32 - 99.0).collect();
+        for precision in Precision::ALL {
+            let shifted = [vec![0], precision.encode(&values)].concat();
+            assert_eq!(precision.decode(&shifted[1..]), values);
+        }
+    }
+}

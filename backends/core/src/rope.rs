@@ -1,0 +1,99 @@
+//! Rotary position embedding: its settings and the frequencies that they imply.
+
+use std::f64::consts::TAU;
+
+/// Rotates the pairs `(i, i + head_dim / 2)` of each head by position × frequency.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rope {
+    /// Values in a head. Even.
+    pub head_dim: usize,
+    /// The base of the frequencies.
+    pub theta: f64,
+    /// How the frequencies are stretched for long contexts.
+    pub scaling: RopeScaling,
+}
+
+/// The `rope_type` of a transformers config, with its settings.
+#[derive(Clone, Debug, PartialEq)]
+pub enum RopeScaling {
+    /// Frequencies as they are.
+    Default,
+    /// Every frequency divided by `factor`.
+    Linear {
+        /// The divisor.
+        factor: f64,
+    },
+    /// Slow pairs divided by `factor`, fast pairs kept, and a blend by turns in between.
+    Llama3 {
+        /// The divisor of slow pairs.
+        factor: f64,
+        /// Pairs that turn fewer times than this over the original context are slow.
+        low_freq_factor: f64,
+        /// Pairs that turn more times than this are fast.
+        high_freq_factor: f64,
+        /// The context length before stretching.
+        original_context: f64,
+    },
+    /// Like `Llama3`, but blended by pair index, and with a larger amplitude.
+    Yarn {
+        /// The divisor of slow pairs.
+        factor: f64,
+        /// Pairs that turn fewer times than this over the original context are slow.
+        beta_slow: f64,
+        /// Pairs that turn more times than this are fast.
+        beta_fast: f64,
+        /// The context length before stretching.
+        original_context: f64,
+        /// Whether the blend starts and ends at whole pair indices.
+        truncate: bool,
+        /// Multiplies the cosine and the sine.
+        attention_factor: f64,
+    },
+}
+
+impl Rope {
+    /// Radians a position for each pair.
+    pub fn frequencies(&self) -> Vec<f64> {
+        (0..self.head_dim / 2).map(|pair| self.frequency(pair as f64)).collect()
+    }
+
+    /// The factor on the cosine and the sine.
+    pub fn amplitude(&self) -> f64 {
+        match self.scaling {
+            RopeScaling::Yarn { attention_factor, .. } => attention_factor,
+            _ => 1.0,
+        }
+    }
+
+    fn frequency(&self, pair: f64) -> f64 {
+        let dim = self.head_dim as f64;
+        let plain = self.theta.powf(-2.0 * pair / dim);
+        let blend = |factor: f64, kept: f64| {
+            let kept = kept.clamp(0.0, 1.0);
+            plain * (kept + (1.0 - kept) / factor)
+        };
+        match self.scaling {
+            RopeScaling::Default => plain,
+            RopeScaling::Linear { factor } => plain / factor,
+            RopeScaling::Llama3 {
+                factor,
+                low_freq_factor: low,
+                high_freq_factor: high,
+                original_context,
+            } => {
+                let turns = original_context * plain / TAU;
+                blend(factor, (turns - low) / (high - low))
+            }
+            RopeScaling::Yarn { factor, beta_slow, beta_fast, original_context, truncate, .. } => {
+                let pair_with =
+                    |turns: f64| dim * (original_context / (turns * TAU)).ln() / (2.0 * self.theta.ln());
+                let (first, last) = (pair_with(beta_fast), pair_with(beta_slow));
+                let (first, last) = if truncate { (first.floor(), last.ceil()) } else { (first, last) };
+                let (first, last) = (first.max(0.0), last.min(dim - 1.0));
+                // transformers gives an empty ramp this length.
+                let length = if first == last { 0.001 } else { last - first };
+                blend(factor, 1.0 - (pair - first) / length)
+            }
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! The ndarray reference backend of layerdiff.

@@ -1,0 +1,1 @@
+//! The wgpu backend of layerdiff: WGSL on Metal, Vulkan and DX12.

@@ -1,0 +1,1 @@
+//! Differential testing for LLM inference: which op is wrong, and why.

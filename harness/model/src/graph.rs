@@ -1,0 +1,66 @@
+//! A model as a list of ops with named taps. Running, judging and reporting all walk it.
+
+use std::ops::Range;
+
+use layerdiff_core::Op;
+
+/// The index of a node in [`Graph::nodes`]. It also stands for the node's output.
+pub type NodeId = usize;
+
+/// One op and the names under which a trace may hold its operands.
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// What is computed.
+    pub op: Op,
+    /// Earlier nodes, in the order that the op takes them.
+    pub inputs: Vec<NodeId>,
+    /// Values in a row of the output.
+    pub width: usize,
+    /// The modules whose output this is, innermost first, such as `…mlp.down_proj` and `…mlp`. An output
+    /// that no module returns has the `:in` name of the module that takes it. Never empty.
+    pub names: Vec<String>,
+    /// The `:in` names that hold a copy of the first input as this op gets it, outermost first, such as
+    /// `…mlp:in` and `…mlp.up_proj:in`. None of them is in that input's own `names`.
+    pub fed: Vec<String>,
+}
+
+impl Node {
+    /// The name of the output in our own traces and reports.
+    pub fn name(&self) -> &str {
+        &self.names[0]
+    }
+}
+
+/// Consecutive nodes that a report shows as one line: the embedding, a decoder layer or the head.
+#[derive(Clone, Debug)]
+pub struct Block {
+    /// The decoder layer's index. The embedding and the head have none.
+    pub layer: Option<usize>,
+    /// The last of them is the block's output.
+    pub nodes: Range<NodeId>,
+}
+
+impl Block {
+    /// The node whose value leaves the block.
+    pub fn output(&self) -> NodeId {
+        self.nodes.end - 1
+    }
+}
+
+/// A whole model, from token ids to logits.
+#[derive(Clone, Debug)]
+pub struct Graph {
+    /// In the order in which they run, with q before k before v. The last gives the logits.
+    pub nodes: Vec<Node>,
+    /// They cover the nodes, in order.
+    pub blocks: Vec<Block>,
+    /// Tokens that the embedding table has.
+    pub vocabulary: usize,
+}
+
+impl Graph {
+    /// Whether any node after `block` reads the output of `node`.
+    pub fn is_read_after(&self, node: NodeId, block: &Block) -> bool {
+        self.nodes[block.nodes.end..].iter().any(|later| later.inputs.contains(&node))
+    }
+}
