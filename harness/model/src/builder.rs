@@ -1,0 +1,96 @@
+//! Appends ops to a graph, with their weights from a checkpoint and their taps named after modules.
+
+use layerdiff_core::{Matmul, Op, RmsNorm, Weight};
+
+use crate::checkpoint::Checkpoint;
+use crate::{Block, Graph, ModelError, Node, NodeId};
+
+/// A graph under construction.
+pub struct Builder {
+    pub checkpoint: Checkpoint,
+    nodes: Vec<Node>,
+    blocks: Vec<Block>,
+    /// The `:in` names of enclosing modules, which go to the next node.
+    entered: Vec<String>,
+}
+
+/// The tap that holds a module's first input.
+pub fn input_of(module: &str) -> String {
+    format!("{module}:in")
+}
+
+impl Builder {
+    pub fn new(checkpoint: Checkpoint) -> Self {
+        Self { checkpoint, nodes: Vec::new(), blocks: Vec::new(), entered: Vec::new() }
+    }
+
+    pub fn width(&self, node: NodeId) -> usize {
+        self.nodes[node].width
+    }
+
+    /// Says that the next op gets its first input as the input of `module`.
+    pub fn within(&mut self, module: &str) -> &mut Self {
+        self.entered.push(input_of(module));
+        self
+    }
+
+    /// Says that `node` is also the output of the enclosing `module`.
+    pub fn returns(&mut self, module: &str, node: NodeId) -> NodeId {
+        self.nodes[node].names.push(module.to_owned());
+        node
+    }
+
+    /// Appends an op whose output a trace holds as `name`.
+    ///
+    /// # Panics
+    /// If the inputs do not fit the op. That is a mistake in a family, since weights are read in the shapes
+    /// that their inputs call for.
+    pub fn op(&mut self, name: &str, op: Op, inputs: &[NodeId]) -> NodeId {
+        let widths: Vec<usize> = inputs.iter().map(|&input| self.width(input)).collect();
+        let width =
+            op.output_width(&widths).unwrap_or_else(|| panic!("{name} cannot take widths {widths:?}"));
+        let mut fed = std::mem::take(&mut self.entered);
+        fed.retain(|tap| inputs.first().is_some_and(|&first| !self.nodes[first].names.contains(tap)));
+        self.nodes.push(Node { op, inputs: inputs.to_vec(), width, names: vec![name.to_owned()], fed });
+        self.nodes.len() - 1
+    }
+
+    /// Appends an op that is a whole module, so that a trace holds its input too.
+    pub fn module(&mut self, module: &str, op: Op, input: NodeId) -> NodeId {
+        self.within(module).op(module, op, &[input])
+    }
+
+    pub fn linear(
+        &mut self,
+        module: &str,
+        x: NodeId,
+        outputs: usize,
+        bias: bool,
+    ) -> Result<NodeId, ModelError> {
+        let weight = self.checkpoint.matrix(module, outputs, self.width(x))?;
+        let bias = bias.then(|| self.checkpoint.vector(&format!("{module}.bias"), outputs)).transpose()?;
+        Ok(self.module(module, Op::Matmul(Matmul { weight, bias }), x))
+    }
+
+    /// A projection by a weight that another module owns.
+    pub fn tied_linear(&mut self, module: &str, x: NodeId, weight: Weight) -> NodeId {
+        self.module(module, Op::Matmul(Matmul { weight, bias: None }), x)
+    }
+
+    /// RMSNorm over each run of `length` values.
+    pub fn norm(&mut self, module: &str, x: NodeId, length: usize, eps: f64) -> Result<NodeId, ModelError> {
+        let weight = self.checkpoint.vector(&format!("{module}.weight"), length)?;
+        Ok(self.module(module, Op::RmsNorm(RmsNorm { weight, eps }), x))
+    }
+
+    /// Makes a block of the nodes since the last one. They must have used every tensor of `modules`.
+    pub fn end_block(&mut self, layer: Option<usize>, modules: &[&str]) -> Result<(), ModelError> {
+        let first = self.blocks.last().map_or(0, |block| block.nodes.end);
+        self.blocks.push(Block { layer, nodes: first..self.nodes.len() });
+        modules.iter().try_for_each(|module| self.checkpoint.refuse_leftovers(module))
+    }
+
+    pub fn finish(self, vocabulary: usize) -> Graph {
+        Graph { nodes: self.nodes, blocks: self.blocks, vocabulary }
+    }
+}

@@ -1,0 +1,132 @@
+//! A checkpoint's tensors by canonical name, handed out as weights of the shapes that a family asks for.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use layerdiff_core::{Affine, Bytes, Encoding, Precision, StoredTensor, Weight, canonical_path};
+use safetensors::Dtype;
+
+use crate::ModelError;
+use crate::config::Config;
+use crate::quantization::{Packing, Quantization};
+
+const MISMATCH: &str = "check that config.json belongs to these weights";
+
+/// A tensor with what an error message says about it.
+struct Entry {
+    file: PathBuf,
+    /// As the file spells it.
+    name: String,
+    tensor: StoredTensor,
+}
+
+impl Entry {
+    fn error(&self, problem: String) -> ModelError {
+        ModelError::Tensor { path: self.file.clone(), name: self.name.clone(), problem }
+    }
+
+    fn bytes(&self, shape: &[usize]) -> Result<Bytes, ModelError> {
+        if self.tensor.shape != shape {
+            return Err(self.error(format!("has shape {:?}, not {shape:?}; {MISMATCH}", self.tensor.shape)));
+        }
+        Ok(self.tensor.bytes.clone())
+    }
+
+    fn floats(&self, shape: &[usize]) -> Result<(Precision, Bytes), ModelError> {
+        let precision = self.tensor.precision().ok_or_else(|| {
+            self.error(format!(
+                "has the unsupported type {}; convert it to f32, f16 or bf16",
+                self.tensor.dtype
+            ))
+        })?;
+        Ok((precision, self.bytes(shape)?))
+    }
+
+    fn bytes_of_type(&self, dtype: Dtype, shape: &[usize]) -> Result<Bytes, ModelError> {
+        if self.tensor.dtype != dtype {
+            let found = self.tensor.dtype;
+            return Err(
+                self.error(format!("has type {found}, but its scales call for {dtype}; convert it again"))
+            );
+        }
+        self.bytes(shape)
+    }
+}
+
+/// The tensors that no op has taken yet.
+pub struct Checkpoint {
+    folder: PathBuf,
+    entries: BTreeMap<String, Entry>,
+    quantization: Option<Quantization>,
+}
+
+impl Checkpoint {
+    pub fn new(folder: &Path, config: &Config) -> Result<Self, ModelError> {
+        let quantization = Quantization::read(config)?;
+        Ok(Self { folder: folder.to_owned(), entries: BTreeMap::new(), quantization })
+    }
+
+    pub fn insert(&mut self, file: &Path, name: String, tensor: StoredTensor) -> Result<(), ModelError> {
+        match self.entries.insert(canonical_path(&name), Entry { file: file.to_owned(), name, tensor }) {
+            Some(twin) => Err(twin.error("is stored twice; keep one copy".to_owned())),
+            None => Ok(()),
+        }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.entries.contains_key(name)
+    }
+
+    /// A norm's weight or a projection's bias, widened.
+    pub fn vector(&mut self, name: &str, length: usize) -> Result<Arc<[f32]>, ModelError> {
+        let (precision, bytes) = self.take(name)?.floats(&[length])?;
+        Ok(precision.decode(&bytes).into())
+    }
+
+    /// The weight of a projection or an embedding table, still mapped and packed.
+    pub fn matrix(&mut self, module: &str, rows: usize, columns: usize) -> Result<Weight, ModelError> {
+        let weight = self.take(&format!("{module}.weight"))?;
+        let scales_name = format!("{module}.scales");
+        let is_packed = self.has(&scales_name) || weight.tensor.dtype == Dtype::U32;
+        let encoding = match &self.quantization {
+            Some(quantization) if is_packed => {
+                let Packing { bits, group } = quantization.packing(module)?;
+                let groups = [rows, columns.div_ceil(group)];
+                let (precision, scales) = self.take(&scales_name)?.floats(&groups)?;
+                let biases =
+                    self.take(&format!("{module}.biases"))?.bytes_of_type(precision.dtype(), &groups)?;
+                let codes = weight.bytes_of_type(Dtype::U32, &[rows, columns * bits / 32])?;
+                Encoding::Affine(Affine { bits, group, codes, scales, biases, precision })
+            }
+            None if is_packed => {
+                return Err(
+                    weight.error(format!("is packed, but the config has no quantization; {MISMATCH}"))
+                );
+            }
+            _ => {
+                let (precision, values) = weight.floats(&[rows, columns])?;
+                Encoding::Dense(precision, values)
+            }
+        };
+        Weight::new(&weight.name, rows, columns, encoding)
+            .map_err(|error| weight.error(format!("is unusable: {}", error.problem)))
+    }
+
+    /// Refuses a tensor of `module` that no op took, as it stands for arithmetic that the graph lacks.
+    pub fn refuse_leftovers(&self, module: &str) -> Result<(), ModelError> {
+        let prefix = format!("{module}.");
+        let mut leftovers =
+            self.entries.range(prefix.clone()..).take_while(|(name, _)| name.starts_with(&prefix));
+        // Older checkpoints store RoPE's frequencies, which every engine computes again.
+        match leftovers.find(|(name, _)| !name.ends_with(".rotary_emb.inv_freq")) {
+            Some((_, entry)) => Err(entry.error(format!("has no place in this model; {MISMATCH}"))),
+            None => Ok(()),
+        }
+    }
+
+    fn take(&mut self, name: &str) -> Result<Entry, ModelError> {
+        let missing = || ModelError::MissingTensor { folder: self.folder.clone(), name: name.to_owned() };
+        self.entries.remove(name).ok_or_else(missing)
+    }
+}

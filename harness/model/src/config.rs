@@ -1,0 +1,137 @@
+//! Typed reads from a JSON object, with errors that name the file and the setting.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use crate::ModelError;
+
+/// Far above any real width, and small enough that a product of two cannot overflow.
+const LARGEST_SIZE: u64 = i32::MAX as u64;
+/// How much of a value an error message quotes.
+const QUOTED_CHARS: usize = 80;
+
+/// A file such as `config.json`, or an object within it. Typed reads give `None` for a null too.
+#[derive(Clone, Debug)]
+pub struct Config {
+    path: PathBuf,
+    /// The keys that lead to this object, each followed by a dot.
+    prefix: String,
+    values: Map<String, Value>,
+}
+
+pub fn read_text(path: &Path) -> Result<String, ModelError> {
+    fs::read_to_string(path).map_err(|cause| ModelError::Io { path: path.to_owned(), cause })
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self, ModelError> {
+        Self::parse(path, &read_text(path)?)
+    }
+
+    pub fn parse(path: &Path, json: &str) -> Result<Self, ModelError> {
+        let path = path.to_owned();
+        match serde_json::from_str(json) {
+            Ok(values) => Ok(Self { path, prefix: String::new(), values }),
+            Err(cause) => Err(ModelError::Json { path, cause }),
+        }
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.values.keys().map(String::as_str)
+    }
+
+    /// Whether the key is there, even as a null, which for some settings differs from the default.
+    pub fn mentions(&self, key: &str) -> bool {
+        self.values.contains_key(key)
+    }
+
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        self.values.get(key).filter(|value| !value.is_null())
+    }
+
+    /// Reads a setting with `convert`, which gives `None` for what is not `expected`.
+    pub fn typed<'a, T>(
+        &'a self,
+        key: &str,
+        expected: &str,
+        convert: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>, ModelError> {
+        self.value(key).map(|value| convert(value).ok_or_else(|| self.invalid(key, expected))).transpose()
+    }
+
+    /// Insists on a setting, which `read` reads: `config.required("factor", Config::positive)`.
+    pub fn required<'a, T>(
+        &'a self,
+        key: &str,
+        read: impl FnOnce(&'a Self, &str) -> Result<Option<T>, ModelError>,
+    ) -> Result<T, ModelError> {
+        read(self, key)?.ok_or_else(|| self.invalid(key, "given"))
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>, ModelError> {
+        self.typed(key, "true or false", Value::as_bool)
+    }
+
+    pub fn text(&self, key: &str) -> Result<Option<&str>, ModelError> {
+        self.typed(key, "a string", Value::as_str)
+    }
+
+    pub fn size(&self, key: &str) -> Result<Option<usize>, ModelError> {
+        self.whole(key, 1, LARGEST_SIZE)
+    }
+
+    pub fn whole(&self, key: &str, least: u64, most: u64) -> Result<Option<usize>, ModelError> {
+        self.typed(key, &format!("a whole number from {least} to {most}"), |value| {
+            value.as_u64().filter(|number| (least..=most).contains(number))?.try_into().ok()
+        })
+    }
+
+    /// Engines hold settings in f32, so a number that it cannot hold makes no sense.
+    pub fn positive(&self, key: &str) -> Result<Option<f64>, ModelError> {
+        self.typed(key, "a positive number that f32 can hold", |value| {
+            value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal())
+        })
+    }
+
+    pub fn object(&self, key: &str) -> Result<Option<Self>, ModelError> {
+        Ok(self.typed(key, "an object", Value::as_object)?.map(|values| Self {
+            path: self.path.clone(),
+            prefix: format!("{}{key}.", self.prefix),
+            values: values.clone(),
+        }))
+    }
+
+    /// Refuses any value of `key` but null and `neutral`, the one that changes nothing.
+    pub fn refuse_unless(&self, key: &str, neutral: &Value) -> Result<(), ModelError> {
+        // As JSON values, 1 and 1.0 differ.
+        let is_neutral = |value: &Value| {
+            value == neutral || neutral.as_f64().is_some_and(|number| value.as_f64() == Some(number))
+        };
+        if self.value(key).is_none_or(is_neutral) { Ok(()) } else { Err(self.unimplemented(key)) }
+    }
+
+    pub fn invalid(&self, key: &str, expected: &str) -> ModelError {
+        let (path, key, found) = self.describe(key);
+        ModelError::InvalidSetting { path, key, found, expected: expected.to_owned() }
+    }
+
+    pub fn unsupported(&self, key: &str, supported: &str) -> ModelError {
+        let (path, key, found) = self.describe(key);
+        ModelError::Unsupported { path, key, found, supported: supported.to_owned() }
+    }
+
+    /// For a setting of which no value is supported.
+    pub fn unimplemented(&self, key: &str) -> ModelError {
+        self.unsupported(key, "a model without this setting")
+    }
+
+    fn describe(&self, key: &str) -> (PathBuf, String, String) {
+        let mut found = self.values.get(key).map_or_else(|| "missing".to_owned(), Value::to_string);
+        if let Some((end, _)) = found.char_indices().nth(QUOTED_CHARS) {
+            found.replace_range(end.., "…");
+        }
+        (self.path.clone(), format!("{}{key}", self.prefix), found)
+    }
+}

@@ -1,0 +1,130 @@
+//! Why a model could not be opened.
+
+use std::path::PathBuf;
+
+use layerdiff_core::TensorFileError;
+
+/// Why a model or its tokenizer cannot be used. Each message is one line.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ModelError {
+    /// The model's name is neither a folder nor an id that this build can look up.
+    #[error("no such folder: {path}; {remedy}")]
+    NoSuchFolder {
+        /// The name as it was given.
+        path: PathBuf,
+        /// What to pass.
+        remedy: &'static str,
+    },
+    /// A file was given where a checkpoint's folder is needed.
+    #[error("{path} is a file; pass the folder that holds config.json and the .safetensors weights")]
+    NotAFolder {
+        /// The file.
+        path: PathBuf,
+    },
+    /// The folder lacks a part of a checkpoint.
+    #[error("{folder} has no {file}; pass a complete safetensors checkpoint, or download it again")]
+    MissingFile {
+        /// The checkpoint.
+        folder: PathBuf,
+        /// What it lacks.
+        file: String,
+    },
+    /// A file is there but cannot be read.
+    #[error("cannot read {path}: {cause}")]
+    Io {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: std::io::Error,
+    },
+    /// A file does not hold a JSON object.
+    #[error("{path} is not a valid JSON object ({cause}); repair it or download it again")]
+    Json {
+        /// The file.
+        path: PathBuf,
+        /// What the parser said.
+        cause: serde_json::Error,
+    },
+    /// A setting is missing, has the wrong type or makes no sense.
+    #[error("{path}: {key} is {found}, but must be {expected}")]
+    InvalidSetting {
+        /// The file that holds it.
+        path: PathBuf,
+        /// Its name, after those of the objects around it.
+        key: String,
+        /// Its value.
+        found: String,
+        /// What would do.
+        expected: String,
+    },
+    /// A setting asks for arithmetic that is not implemented.
+    #[error("{path}: {key} = {found} is not supported; use {supported}")]
+    Unsupported {
+        /// The file that holds it.
+        path: PathBuf,
+        /// Its name, after those of the objects around it.
+        key: String,
+        /// Its value.
+        found: String,
+        /// What is implemented.
+        supported: String,
+    },
+    /// A file of weights is unreadable or damaged.
+    #[error(transparent)]
+    TensorFile(#[from] TensorFileError),
+    /// The config calls for a tensor that no file holds.
+    #[error("{folder} has no tensor {name}; check that config.json belongs to these weights")]
+    MissingTensor {
+        /// The checkpoint.
+        folder: PathBuf,
+        /// The tensor.
+        name: String,
+    },
+    /// A tensor's shape or type does not fit the config, or the config has no use for it.
+    #[error("{path}: tensor {name} {problem}")]
+    Tensor {
+        /// The file that holds it.
+        path: PathBuf,
+        /// The tensor.
+        name: String,
+        /// What does not fit, and what to do.
+        problem: String,
+    },
+    /// A model could not be fetched from the Hugging Face Hub.
+    #[error("{id} is not a folder here, and {problem}")]
+    Hub {
+        /// The model's id.
+        id: String,
+        /// What happened, and what to do.
+        problem: String,
+    },
+    /// The model comes without a tokenizer.
+    #[error("{model} has no tokenizer.json; give token ids with --tokens")]
+    NoTokenizer {
+        /// The model's name.
+        model: String,
+    },
+    /// The tokenizer cannot be loaded or cannot encode the text.
+    #[error("cannot use {path} ({cause}); give token ids with --tokens")]
+    Tokenizer {
+        /// The tokenizer's file.
+        path: PathBuf,
+        /// What the tokenizer said.
+        cause: String,
+    },
+    /// The model comes without a chat template.
+    #[error("{folder} has no chat template; leave out --chat")]
+    NoChatTemplate {
+        /// The checkpoint.
+        folder: PathBuf,
+    },
+    /// The chat template cannot be rendered.
+    #[error("the chat template in {path} failed ({cause}); leave out --chat and write the prompt in full")]
+    ChatTemplate {
+        /// The file that holds it.
+        path: PathBuf,
+        /// What the template engine said.
+        cause: String,
+    },
+}
