@@ -1,6 +1,7 @@
 //! What every backend shares: the [`Backend`] trait, ops as data, precisions and weight formats.
 
 mod backend;
+pub mod launch;
 mod names;
 mod op;
 mod precision;

@@ -1,1 +1,56 @@
-//! The wgpu backend of layerdiff: WGSL on Metal, Vulkan and DX12.
+//! The wgpu backend of layerdiff: WGSL kernels on Metal, Vulkan and DX12.
+//!
+//! ```no_run
+//! let backend = layerdiff_wgpu::adapters()?[0].open()?;
+//! # Ok::<(), layerdiff_core::BackendError>(())
+//! ```
+
+mod adapter;
+mod device;
+mod failure;
+mod pipelines;
+
+use layerdiff_core::launch::{Plan, Values};
+use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision};
+
+pub use adapter::{Adapter, adapters};
+use device::Device;
+
+/// An open wgpu device.
+pub struct Wgpu {
+    description: Description,
+    device: Device,
+}
+
+impl Wgpu {
+    /// Loses the device, as a driver reset would, so that a caller can test how it handles that.
+    pub fn destroy(&self) {
+        self.device.destroy();
+    }
+}
+
+impl Backend for Wgpu {
+    type Buffer = Values<wgpu::Buffer>;
+    type Kernel = Plan<wgpu::Buffer>;
+
+    fn describe(&self) -> Description {
+        self.description.clone()
+    }
+
+    fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
+        Plan::new(&mut self.device, op, precision)
+    }
+
+    fn upload(&mut self, values: &[f32], _: Precision) -> Result<Self::Buffer, BackendError> {
+        Values::upload(&mut self.device, values)
+    }
+
+    fn run(&mut self, kernel: &Self::Kernel, call: Call<'_, Self::Buffer>) -> Result<(), BackendError> {
+        kernel.run(&mut self.device, call)
+    }
+
+    fn download(&mut self, buffer: &Self::Buffer) -> Result<Vec<f32>, BackendError> {
+        let (memory, length) = buffer.parts();
+        self.device.read(memory, length)
+    }
+}

@@ -1,0 +1,474 @@
+//! How the GPU backends cut an op into kernel launches.
+//!
+//! WGSL and CUDA have the same [`Routine`]s, with the same operands and the same grids, so the host's
+//! side is written once. No cut changes the order of a sum: a token's bits do not depend on its step.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use crate::{Activation, Attention, BackendError, Call, Encoding, Layout, Op, Precision, Rope, Weight};
+
+/// Threads in a group.
+pub const THREADS: usize = 64;
+/// Words in the parameter block of a launch.
+pub const PARAMETER_WORDS: usize = 20;
+/// The most bytes of one buffer that a launch may see under WebGPU's default limits.
+pub const BINDING_LIMIT: usize = 128 << 20;
+
+/// Words in WebGPU's coarsest alignment of a binding.
+const ALIGNMENT: usize = 64;
+const MOST_GROUPS: usize = 65_535;
+/// Multiplications that keep a launch far from a watchdog's patience on a slow GPU.
+const MOST_WORK: usize = 1 << 30;
+/// llvmpipe silently ends a thread's loops after 65,535 turns in all. This bounds a loop of one thread.
+const MOST_TURNS: usize = 1 << 14;
+/// The longest sum that a whole group shares.
+const LONGEST_SUM: usize = MOST_TURNS * THREADS;
+/// Values that a decoder gives at once.
+const CHUNK: usize = 8;
+/// The tokens and the weight rows of one group of a matmul.
+const TILE: (usize, usize) = (8, 32);
+
+/// The decoder of a weight format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Decoder {
+    /// One plane of f32, f16 or bf16 values, with each row padded by zeros to a multiple of 8.
+    Dense,
+    /// Planes of codes, scales and biases.
+    Affine,
+}
+
+impl Decoder {
+    /// Every decoder.
+    pub const ALL: [Self; 2] = [Self::Dense, Self::Affine];
+}
+
+/// One compiled kernel. It writes `y` and reads `a` and `b`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Routine {
+    /// `a` holds token ids. Tokens outside the block of weights are left alone.
+    Embed(Decoder),
+    /// `a` is the input and `b` the bias.
+    Matmul(Decoder),
+    /// `a` is the input and `b` the weight.
+    RmsNorm,
+    /// `a` is the input, and a row of `b` holds a token's cosines, then its sines.
+    Rope,
+    /// Scores of the queries `a` against a run of keys `b`.
+    Scores,
+    /// Turns the scores in `y` into probabilities.
+    Softmax,
+    /// Adds a run of values `b`, weighted by the probabilities `a`, to `y`.
+    Mix,
+    /// A function of `a`, or of `a` and `b`.
+    Elementwise,
+}
+
+impl Routine {
+    /// Every routine with every decoder.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let decoding = Decoder::ALL.into_iter().flat_map(|each| [Self::Embed(each), Self::Matmul(each)]);
+        decoding.chain([Self::RmsNorm, Self::Rope, Self::Scores, Self::Softmax, Self::Mix, Self::Elementwise])
+    }
+
+    fn grid(self, p: &Parameters, tokens: usize, columns: usize) -> [usize; 3] {
+        match self {
+            Self::Embed(_) => [columns.div_ceil(CHUNK * THREADS), tokens, 1],
+            Self::Matmul(_) => [columns.div_ceil(TILE.1), tokens.div_ceil(TILE.0), 1],
+            Self::RmsNorm => [columns / p.depth, tokens, 1],
+            Self::Scores => [p.count.div_ceil(THREADS), tokens, p.heads],
+            Self::Softmax => [p.heads, tokens, 1],
+            Self::Rope | Self::Mix | Self::Elementwise => [columns.div_ceil(THREADS), tokens, 1],
+        }
+    }
+}
+
+/// The part of a buffer that a launch may touch.
+pub struct Span<'a, M> {
+    /// The buffer.
+    pub memory: &'a M,
+    /// In 32-bit words. The start is a multiple of 256 bytes.
+    pub words: Range<usize>,
+}
+
+/// One dispatch of groups of [`THREADS`] threads.
+pub struct Launch<'a, M> {
+    /// The kernel.
+    pub routine: Routine,
+    /// The kernels' `Parameters` struct.
+    pub parameters: [u32; PARAMETER_WORDS],
+    /// Groups in each dimension.
+    pub grid: [u32; 3],
+    /// `y`, then `a` and `b` where the routine has them.
+    pub operands: Vec<Span<'a, M>>,
+    /// The planes that the routine's decoder reads, at most three.
+    pub planes: &'a [M],
+}
+
+/// A device that runs launches in the order in which it gets them.
+pub trait Launcher {
+    /// A buffer on the device.
+    type Memory;
+
+    /// The most bytes of one buffer that a launch may see.
+    fn binding_limit(&self) -> usize;
+    /// A buffer that holds `bytes`.
+    fn store(&mut self, bytes: &[u8]) -> Result<Self::Memory, BackendError>;
+    /// A buffer of `bytes` bytes with any content.
+    fn reserve(&mut self, bytes: usize) -> Result<Self::Memory, BackendError>;
+    /// Queues a launch. Its buffers may be dropped as soon as this returns.
+    fn launch(&mut self, launch: Launch<'_, Self::Memory>) -> Result<(), BackendError>;
+}
+
+/// Activations or state, as f32 values.
+pub struct Values<M> {
+    memory: M,
+    length: usize,
+}
+
+impl<M> Values<M> {
+    /// Copies `values` to the device.
+    pub fn upload(device: &mut impl Launcher<Memory = M>, values: &[f32]) -> Result<Self, BackendError> {
+        Ok(Self { memory: device.store(&Precision::F32.encode(values))?, length: values.len() })
+    }
+
+    /// The buffer, and the number of values in it.
+    pub fn parts(&self) -> (&M, usize) {
+        (&self.memory, self.length)
+    }
+
+    fn view(&self, layout: Layout) -> Operand<'_, M> {
+        Operand { memory: &self.memory, layout }
+    }
+}
+
+/// The settings of a launch. `common.wgsl` and `common.cu` say what each means to a kernel.
+#[derive(Clone, Copy, Default)]
+struct Parameters {
+    rounding: Precision,
+    depth: usize,
+    function: Function,
+    stored: Precision,
+    bits: usize,
+    group: usize,
+    first: usize,
+    count: usize,
+    start: usize,
+    window: usize,
+    heads: usize,
+    factor: f32,
+}
+
+/// What [`Routine::Elementwise`] computes, and whether a matmul adds its bias.
+#[derive(Clone, Copy, Default)]
+enum Function {
+    #[default]
+    Copy,
+    Add,
+    Mul,
+    Silu,
+    Gelu,
+    GeluTanh,
+}
+
+/// A tensor in a buffer. With a stride of 0, every token reads the same row.
+struct Operand<'a, M> {
+    memory: &'a M,
+    layout: Layout,
+}
+
+impl<M> Operand<'_, M> {
+    fn rows(&self, rows: &Range<usize>) -> Self {
+        let offset = self.layout.offset + rows.start * self.layout.stride;
+        Self { memory: self.memory, layout: Layout { offset, rows: rows.len(), ..self.layout } }
+    }
+
+    fn columns(&self, first: usize, columns: usize) -> Self {
+        Self {
+            memory: self.memory,
+            layout: Layout { offset: self.layout.offset + first, columns, ..self.layout },
+        }
+    }
+}
+
+/// Consecutive rows of a matrix that fit one binding.
+struct Block<M> {
+    decoder: Decoder,
+    parameters: Parameters,
+    planes: Vec<M>,
+}
+
+/// An op with its weights on the device.
+pub struct Plan<M> {
+    op: Op,
+    rounding: Precision,
+    blocks: Vec<Block<M>>,
+    /// A matmul's bias or a norm's weight.
+    vector: Option<Values<M>>,
+}
+
+impl<M> Plan<M> {
+    /// Copies the weights of `op` to the device.
+    pub fn new(
+        device: &mut impl Launcher<Memory = M>,
+        op: &Op,
+        rounding: Precision,
+    ) -> Result<Self, BackendError> {
+        let (matrix, vector) = match op {
+            Op::Embed(table) => (Some(table), None),
+            Op::Matmul(matmul) => (Some(&matmul.weight), matmul.bias.as_deref()),
+            Op::RmsNorm(norm) if norm.weight.len() > LONGEST_SUM => return Err(BackendError::Unsupported),
+            Op::RmsNorm(norm) => (None, Some(&*norm.weight)),
+            Op::Attention(op) if op.head_dim > MOST_TURNS => return Err(BackendError::Unsupported),
+            _ => (None, None),
+        };
+        let blocks = matrix.map_or(Ok(Vec::new()), |matrix| store_blocks(device, matrix, rounding))?;
+        let vector = vector.map(|values| Values::upload(device, values)).transpose()?;
+        Ok(Self { op: op.clone(), rounding, blocks, vector })
+    }
+
+    /// Validates one step and queues its launches, which all stay inside their spans.
+    pub fn run(
+        &self,
+        device: &mut impl Launcher<Memory = M>,
+        call: Call<'_, Values<M>>,
+    ) -> Result<(), BackendError> {
+        call.validate(&self.op, |values| values.length)?;
+        let rows = call.tokens.len();
+        let y = call.output.buffer.view(call.output.layout);
+        let inputs: Vec<_> = call.inputs.iter().map(|view| view.buffer.view(view.layout)).collect();
+        let vector = self
+            .vector
+            .as_ref()
+            .map(|all| all.view(Layout { offset: 0, rows, columns: all.length, stride: 0 }));
+        let plain = Parameters { rounding: self.rounding, ..Parameters::default() };
+        let mut apply = |function| {
+            let operands: Vec<_> = [&y].into_iter().chain(&inputs).collect();
+            launch_rows(device, Routine::Elementwise, Parameters { function, ..plain }, &operands, &[])
+        };
+        match &self.op {
+            Op::Add => apply(Function::Add),
+            Op::Mul => apply(Function::Mul),
+            Op::Activation(Activation::Silu) => apply(Function::Silu),
+            Op::Activation(Activation::Gelu) => apply(Function::Gelu),
+            Op::Activation(Activation::GeluTanh) => apply(Function::GeluTanh),
+            Op::Embed(_) => {
+                let ids: Vec<u8> = call.tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
+                let ids = Operand { memory: &device.store(&ids)?, layout: Layout::of_rows(0..rows, 1) };
+                self.blocks.iter().try_for_each(|Block { decoder, parameters, planes }| {
+                    launch_rows(device, Routine::Embed(*decoder), *parameters, &[&y, &ids], planes)
+                })
+            }
+            Op::Matmul(_) => self.blocks.iter().try_for_each(|Block { decoder, parameters: p, planes }| {
+                let y = y.columns(p.first, p.count);
+                let bias = vector.as_ref().map(|bias| bias.columns(p.first, p.count));
+                let function = if bias.is_some() { Function::Add } else { Function::Copy };
+                let operands: Vec<_> = [&y, &inputs[0]].into_iter().chain(&bias).collect();
+                launch_rows(
+                    device,
+                    Routine::Matmul(*decoder),
+                    Parameters { function, ..*p },
+                    &operands,
+                    planes,
+                )
+            }),
+            Op::RmsNorm(norm) => {
+                let p = Parameters { depth: norm.weight.len(), factor: norm.eps as f32, ..plain };
+                let operands: Vec<_> = [&y, &inputs[0]].into_iter().chain(&vector).collect();
+                launch_rows(device, Routine::RmsNorm, p, &operands, &[])
+            }
+            Op::Rope(rope) => {
+                let table = Values::upload(device, &rotations(rope, call.start..call.start + rows))?;
+                let operands = [&y, &inputs[0], &table.view(Layout::of_rows(0..rows, rope.head_dim))];
+                launch_rows(
+                    device,
+                    Routine::Rope,
+                    Parameters { depth: rope.head_dim, ..plain },
+                    &operands,
+                    &[],
+                )
+            }
+            Op::Attention(op) => {
+                let filled = Layout::of_rows(0..call.start + rows, op.kv_width());
+                let caches = [call.state[0].view(filled), call.state[1].view(filled)];
+                for (cache, new) in caches.iter().zip(&inputs[1..]) {
+                    let tail = cache.rows(&(call.start..filled.rows));
+                    launch_rows(device, Routine::Elementwise, Parameters::default(), &[&tail, new], &[])?;
+                }
+                attend(device, op, Parameters { start: call.start, ..plain }, &y, &inputs[0], &caches)
+            }
+        }
+    }
+}
+
+fn store_blocks<L: Launcher>(
+    device: &mut L,
+    matrix: &Weight,
+    rounding: Precision,
+) -> Result<Vec<Block<L::Memory>>, BackendError> {
+    let depth = matrix.columns();
+    if depth > LONGEST_SUM {
+        return Err(BackendError::Unsupported);
+    }
+    let (decoder, stored, bits, group) = match matrix.encoding() {
+        Encoding::Dense(stored, _) => (Decoder::Dense, *stored, 8 * stored.size(), 0),
+        Encoding::Affine(affine) => (Decoder::Affine, affine.precision, affine.bits, affine.group),
+    };
+    let row_bytes = depth.next_multiple_of(CHUNK) * bits / 8;
+    // A block's part of an output row must fit a binding too.
+    let rows = (usable_words(device) / row_bytes.div_ceil(4)).clamp(1, MOST_GROUPS * TILE.1);
+    let blocks = matrix.blocks(rows).into_iter().enumerate().map(|(index, block)| {
+        let planes: Vec<Cow<'_, [u8]>> = match block.encoding() {
+            Encoding::Dense(_, values) => vec![pad_rows(values, depth * stored.size(), row_bytes)],
+            Encoding::Affine(affine) => {
+                [&affine.codes, &affine.scales, &affine.biases].map(|plane| plane[..].into()).into()
+            }
+        };
+        let planes = planes.iter().map(|plane| device.store(plane)).collect::<Result<_, _>>()?;
+        let (first, count) = (index * rows, block.rows());
+        let parameters =
+            Parameters { rounding, depth, stored, bits, group, first, count, ..Default::default() };
+        Ok(Block { decoder, parameters, planes })
+    });
+    blocks.collect()
+}
+
+fn pad_rows(bytes: &[u8], row: usize, padded: usize) -> Cow<'_, [u8]> {
+    if row == padded {
+        return bytes.into();
+    }
+    bytes.chunks(row).flat_map(|row| row.iter().copied().chain(std::iter::repeat(0)).take(padded)).collect()
+}
+
+/// Each position's cosines, then its sines. Made in f64, as WGSL promises only 11 bits of either.
+fn rotations(rope: &Rope, positions: Range<usize>) -> Vec<f32> {
+    let (frequencies, amplitude) = (rope.frequencies(), rope.amplitude());
+    let mut table = Vec::with_capacity(positions.len() * rope.head_dim);
+    for position in positions {
+        for wave in [f64::cos, f64::sin] {
+            table.extend(frequencies.iter().map(|each| (amplitude * wave(position as f64 * each)) as f32));
+        }
+    }
+    table
+}
+
+/// Attends over caches that already hold the step's rows, a batch of tokens and a run of keys at a time.
+fn attend<L: Launcher>(
+    device: &mut L,
+    op: &Attention,
+    step: Parameters,
+    y: &Operand<'_, L::Memory>,
+    q: &Operand<'_, L::Memory>,
+    [keys, values]: &[Operand<'_, L::Memory>; 2],
+) -> Result<(), BackendError> {
+    let window = op.visible(step.start + y.layout.rows - 1).len();
+    if window > LONGEST_SUM {
+        return Err(BackendError::Unsupported);
+    }
+    let (depth, heads, group) = (op.head_dim, op.heads, op.heads / op.kv_heads);
+    let step = Parameters { depth, heads, group, window, factor: op.scale as f32, ..step };
+    let scores = Layout::of_rows(0..y.layout.rows, heads * window);
+    let batch = rows_at_once(device, [y.layout, q.layout, scores], scores.columns * depth)?;
+    let run = rows_at_once(device, [keys.layout], 1)?.min(MOST_TURNS);
+    let scratch = device.reserve(4 * batch * scores.columns)?;
+    for tokens in cut(0..y.layout.rows, batch) {
+        let p = Parameters { start: step.start + tokens.start, ..step };
+        let scores = Operand { memory: &scratch, layout: Layout { rows: tokens.len(), ..scores } };
+        let runs = cut(op.visible(p.start).start..p.start + tokens.len(), run);
+        let over = |run: &Range<usize>| Parameters { first: run.start, count: run.len(), ..p };
+        for run in runs.clone() {
+            launch(device, Routine::Scores, over(&run), &[&scores, &q.rows(&tokens), &keys.rows(&run)], &[])?;
+        }
+        launch(device, Routine::Softmax, p, &[&scores], &[])?;
+        for run in runs {
+            launch(device, Routine::Mix, over(&run), &[&y.rows(&tokens), &scores, &values.rows(&run)], &[])?;
+        }
+    }
+    Ok(())
+}
+
+fn cut(all: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    all.clone().step_by(size).map(move |first| first..all.end.min(first + size))
+}
+
+/// Words that fit a binding wherever they start.
+fn usable_words(device: &impl Launcher) -> usize {
+    (device.binding_limit() / 4).saturating_sub(ALIGNMENT)
+}
+
+/// How many rows of these tensors one launch can take, if a row costs `work` multiplications.
+fn rows_at_once(
+    device: &impl Launcher,
+    layouts: impl IntoIterator<Item = Layout>,
+    work: usize,
+) -> Result<usize, BackendError> {
+    let most = (MOST_WORK / work.max(1)).max(1).next_multiple_of(TILE.0).min(MOST_GROUPS);
+    layouts.into_iter().try_fold(most, |most, Layout { rows, columns, stride, .. }| {
+        let spare = usable_words(device).checked_sub(columns).ok_or_else(|| {
+            let limit = device.binding_limit();
+            BackendError::OutOfMemory(format!(
+                "a row of {columns} values does not fit a binding of {limit} bytes"
+            ))
+        })?;
+        Ok(most.min(rows).min(spare.checked_div(stride).map_or(rows, |further| further + 1)))
+    })
+}
+
+/// Launches a routine whose operands all have one row for each token, on as many tokens at once as fit.
+fn launch_rows<L: Launcher>(
+    device: &mut L,
+    routine: Routine,
+    p: Parameters,
+    operands: &[&Operand<'_, L::Memory>],
+    planes: &[L::Memory],
+) -> Result<(), BackendError> {
+    let y = operands[0].layout;
+    let work = if matches!(routine, Routine::Matmul(_)) { y.columns * p.depth } else { y.columns };
+    let batch = rows_at_once(device, operands.iter().map(|operand| operand.layout), work)?;
+    cut(0..y.rows, batch).try_for_each(|tokens| {
+        let operands: Vec<_> = operands.iter().map(|operand| operand.rows(&tokens)).collect();
+        launch(device, routine, p, &operands.iter().collect::<Vec<_>>(), planes)
+    })
+}
+
+fn launch<L: Launcher>(
+    device: &mut L,
+    routine: Routine,
+    p: Parameters,
+    operands: &[&Operand<'_, L::Memory>],
+    planes: &[L::Memory],
+) -> Result<(), BackendError> {
+    let Layout { rows: tokens, columns, .. } = operands[0].layout;
+    let mut parameters = [0; PARAMETER_WORDS];
+    let (places, settings) = parameters.split_at_mut(6);
+    // A span's length bounds every stride that is used, and `Call::validate` bounds positions.
+    let spans = operands.iter().zip(places.chunks_mut(2)).map(|(Operand { memory, layout }, place)| {
+        let skipped = layout.offset % ALIGNMENT;
+        place.copy_from_slice(&[skipped as u32, layout.stride as u32]);
+        Span { memory: *memory, words: layout.offset - skipped..layout.end() }
+    });
+    let operands = spans.collect();
+    let Parameters {
+        rounding,
+        depth,
+        function,
+        stored,
+        bits,
+        group,
+        first,
+        count,
+        start,
+        window,
+        heads,
+        factor,
+    } = p;
+    let (rounding, function, stored) = (rounding as usize, function as usize, stored as usize);
+    let factor = factor.to_bits() as usize;
+    let words = [
+        tokens, columns, rounding, depth, function, stored, bits, group, first, count, start, window, heads,
+        factor,
+    ];
+    settings.copy_from_slice(&words.map(|word| word as u32));
+    let grid = routine.grid(&p, tokens, columns).map(|groups| groups as u32);
+    device.launch(Launch { routine, parameters, grid, operands, planes })
+}

@@ -1,0 +1,71 @@
+//! Finding and opening adapters.
+
+use layerdiff_core::launch::BINDING_LIMIT;
+use layerdiff_core::{BackendError, Description};
+use wgpu::DeviceType;
+
+use crate::Wgpu;
+use crate::device::Device;
+
+/// A GPU, or a software implementation of one.
+#[derive(Clone, Debug)]
+pub struct Adapter(wgpu::Adapter);
+
+/// The adapters of the APIs that `WGPU_BACKEND` allows: discrete, then integrated, then software.
+///
+/// The list is never empty: with no adapter, the error says what to install.
+pub fn adapters() -> Result<Vec<Adapter>, BackendError> {
+    let mut settings = wgpu::InstanceDescriptor::new_without_display_handle();
+    // Debug builds would otherwise load the driver's validation layers. `WGPU_VALIDATION=1` still does.
+    settings.flags = wgpu::InstanceFlags::empty();
+    let settings = settings.with_env();
+    let apis = settings.backends;
+    let mut found = pollster::block_on(wgpu::Instance::new(settings).enumerate_adapters(apis));
+    found.sort_by_key(|adapter| match adapter.get_info().device_type {
+        DeviceType::DiscreteGpu => 0,
+        DeviceType::IntegratedGpu => 1,
+        DeviceType::VirtualGpu | DeviceType::Other => 2,
+        DeviceType::Cpu => 3,
+    });
+    if found.is_empty() {
+        let remedy = if apis == wgpu::Backends::all() {
+            "install your GPU's driver, or Mesa's software one (mesa-vulkan-drivers on Debian and Ubuntu)"
+        } else {
+            "unset WGPU_BACKEND, or install a driver for the API that it names"
+        };
+        return Err(BackendError::Unavailable(format!("no Vulkan, Metal or DX12 adapter; {remedy}")));
+    }
+    Ok(found.into_iter().map(Adapter).collect())
+}
+
+impl Adapter {
+    /// What [`Backend::describe`](layerdiff_core::Backend::describe) says once this adapter is open.
+    pub fn description(&self) -> Description {
+        let info = self.0.get_info();
+        Description { name: "wgpu".into(), device: format!("{}, {:?}", info.name, info.backend) }
+    }
+
+    /// Opens a device with no optional features and WebGPU's default limits, but for the size of a buffer.
+    pub fn open(&self) -> Result<Wgpu, BackendError> {
+        self.open_with_binding_limit(BINDING_LIMIT)
+    }
+
+    /// Opens a device that refuses bindings of more than `bytes`, to test large-tensor paths on small ones.
+    pub fn open_with_binding_limit(&self, bytes: usize) -> Result<Wgpu, BackendError> {
+        let description = self.description();
+        let required_limits = wgpu::Limits {
+            max_buffer_size: self.0.limits().max_buffer_size,
+            max_storage_buffer_binding_size: bytes.min(BINDING_LIMIT) as u64,
+            ..wgpu::Limits::default()
+        };
+        let request =
+            self.0.request_device(&wgpu::DeviceDescriptor { required_limits, ..Default::default() });
+        let (device, queue) = pollster::block_on(request).map_err(|cause| {
+            BackendError::Unavailable(format!(
+                "cannot open {}: {cause}; update its driver",
+                description.device
+            ))
+        })?;
+        Ok(Wgpu { description, device: Device::new(device, queue)? })
+    }
+}

@@ -1,0 +1,49 @@
+//! Collects what wgpu reports through callbacks, where its default is to panic.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use layerdiff_core::BackendError;
+
+/// The first failure of a device. It stays: queued work may have gone with it, so no later result is safe.
+#[derive(Clone, Default)]
+pub(crate) struct Failure(Arc<Mutex<Option<BackendError>>>);
+
+impl Failure {
+    pub(crate) fn watch(device: &wgpu::Device) -> Self {
+        let failure = Self::default();
+        let (on_error, on_loss) = (failure.clone(), failure.clone());
+        device.on_uncaptured_error(Arc::new(move |error| {
+            on_error.record(match error {
+                wgpu::Error::OutOfMemory { source } => {
+                    BackendError::OutOfMemory(one_line(&source.to_string()))
+                }
+                other => BackendError::Kernel(one_line(&other.to_string())),
+            });
+        }));
+        device.set_device_lost_callback(move |reason, message| {
+            let cause = match reason {
+                wgpu::DeviceLostReason::Destroyed => "it was destroyed".to_owned(),
+                wgpu::DeviceLostReason::Unknown => one_line(&message),
+            };
+            on_loss.record(BackendError::DeviceLost(cause));
+        });
+        failure
+    }
+
+    /// Keeps `error` unless another came first, and returns the one that is kept.
+    pub(crate) fn record(&self, error: BackendError) -> BackendError {
+        self.first().get_or_insert(error).clone()
+    }
+
+    pub(crate) fn check(&self) -> Result<(), BackendError> {
+        self.first().clone().map_or(Ok(()), Err)
+    }
+
+    fn first(&self) -> MutexGuard<'_, Option<BackendError>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn one_line(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,19 @@
+// A thread rotates one value with its partner in the other half of the head.
+
+@group(0) @binding(2) var<storage> x: array<f32>;
+@group(0) @binding(3) var<storage> rotations: array<f32>;
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+    let column = id.x;
+    let token = id.y;
+    if column >= p.columns {
+        return;
+    }
+    let pairs = p.depth / 2u;
+    let cosine = rotations[at(p.b, token, column % pairs)];
+    let sine = rotations[at(p.b, token, pairs + column % pairs)];
+    let leads = column % p.depth < pairs;
+    let partner = x[at(p.a, token, select(column - pairs, column + pairs, leads))];
+    y[at(p.y, token, column)] = rounded(fma(x[at(p.a, token, column)], cosine, select(partner, -partner, leads) * sine));
+}
