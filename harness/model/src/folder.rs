@@ -12,6 +12,12 @@ use crate::config::Config;
 pub const CONFIG: &str = "config.json";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
+#[cfg(feature = "text")]
+pub const TOKENIZER: &str = "tokenizer.json";
+#[cfg(feature = "text")]
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+#[cfg(feature = "text")]
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 
 /// The folder that a user means by `path`, which may also be its config, its index or its weights.
 pub fn containing(path: &Path) -> Result<PathBuf, ModelError> {
@@ -31,15 +37,14 @@ pub fn config(folder: &Path) -> Result<Config, ModelError> {
 }
 
 /// Maps the weights. Other `.safetensors` files in the folder, such as traces, are never opened.
-pub fn checkpoint(folder: &Path, config: &Config) -> Result<Checkpoint, ModelError> {
-    let mut checkpoint = Checkpoint::new(folder, config)?;
+pub fn map_weights(folder: &Path, checkpoint: &mut Checkpoint) -> Result<(), ModelError> {
     for file in weight_files(folder)? {
         let path = existing(folder, &file)?;
         for (name, tensor) in TensorFile::open(&path)?.tensors {
             checkpoint.insert(&path, name, tensor)?;
         }
     }
-    Ok(checkpoint)
+    Ok(())
 }
 
 /// The single file of weights, or else the shards that the index names.

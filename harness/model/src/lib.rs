@@ -1,7 +1,16 @@
 //! Checkpoints and tokenizers in, a graph of ops out, for layerdiff.
+//!
+//! ```
+//! let model = layerdiff_model::Model::builtin();
+//! assert_eq!(model.graph().nodes[0].name(), "model.embed_tokens");
+//! ```
+//!
+//! The feature `hub` opens models by their Hugging Face id, and `text` adds tokenizers and chat templates.
 
 mod builder;
 mod builtin;
+#[cfg(feature = "text")]
+mod chat;
 mod checkpoint;
 mod config;
 mod decoder;
@@ -9,10 +18,16 @@ mod error;
 mod family;
 mod folder;
 mod graph;
+#[cfg(feature = "hub")]
+mod hub;
 mod model;
 mod quantization;
 mod rope;
+#[cfg(feature = "text")]
+mod tokenizer;
 
 pub use error::ModelError;
 pub use graph::{Block, Graph, Node, NodeId};
 pub use model::Model;
+#[cfg(feature = "text")]
+pub use tokenizer::Tokenizer;

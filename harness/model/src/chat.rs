@@ -1,0 +1,113 @@
+//! Chat templates, rendered with the Jinja settings and functions that transformers gives them.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Kwargs;
+use minijinja::{Environment, Error, ErrorKind, Value, context};
+use serde::Serialize;
+use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
+
+use crate::ModelError;
+use crate::config::{Config, read_text};
+use crate::folder::{CHAT_TEMPLATE, TOKENIZER_CONFIG};
+
+/// Far more than any template needs for one message, and spent in under a second by one that never ends.
+const FUEL: u64 = 5_000_000;
+
+/// transformers' `generation` tag only marks a part of the text, so a block that always runs can replace it.
+const GENERATION_TAGS: [(&str, &str); 4] = [
+    (" generation %}", " if true %}"),
+    (" generation -%}", " if true -%}"),
+    (" endgeneration %}", " endif %}"),
+    (" endgeneration -%}", " endif -%}"),
+];
+
+/// One user message and the generation prompt. `settings` is the folder's tokenizer config.
+pub fn render(folder: &Path, settings: &Config, message: &str) -> Result<String, ModelError> {
+    let (path, source) = template(folder, settings)?;
+    let source = GENERATION_TAGS.iter().fold(source, |source, (tag, plain)| source.replace(tag, plain));
+    let special_tokens = settings.keys().filter(|key| key.ends_with("_token")).filter_map(|key| {
+        let token = settings.value(key)?;
+        Some((key, token.get("content").unwrap_or(token).as_str()?))
+    });
+    let variables = context! {
+        messages => vec![Value::from_pairs([("role", "user"), ("content", message)])],
+        add_generation_prompt => true,
+        tools => (),
+        documents => (),
+        ..Value::from_pairs(special_tokens)
+    };
+    let rendered = environment().and_then(|environment| environment.render_str(&source, variables));
+    rendered.map_err(|cause| ModelError::ChatTemplate { path, cause: cause.to_string().replace('\n', " ") })
+}
+
+fn template(folder: &Path, settings: &Config) -> Result<(PathBuf, String), ModelError> {
+    let file = folder.join(CHAT_TEMPLATE);
+    if file.is_file() {
+        return read_text(&file).map(|source| (file, source));
+    }
+    let source =
+        settings.typed("chat_template", "a string, or a list with a template named default", |value| {
+            match value.as_array() {
+                Some(named) => named.iter().find(|each| each["name"] == "default")?["template"].as_str(),
+                None => value.as_str(),
+            }
+        })?;
+    let source = source.ok_or_else(|| ModelError::NoChatTemplate { folder: folder.to_owned() })?;
+    Ok((folder.join(TOKENIZER_CONFIG), source.to_owned()))
+}
+
+fn environment() -> Result<Environment<'static>, Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_fuel(Some(FUEL));
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_function("raise_exception", |message: &str| Err::<(), _>(invalid(message)));
+    environment.add_function("strftime_now", |format: &str| {
+        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)
+    });
+    environment.add_filter("tojson", to_json);
+    Ok(environment)
+}
+
+fn invalid(cause: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
+
+/// Python's `json.dumps`. Jinja's own filter would escape the text for HTML.
+fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
+    let indent: Option<u8> = options.get("indent")?;
+    if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {
+        return Err(invalid("tojson does not support ensure_ascii"));
+    }
+    options.assert_all_used()?;
+    let mut json = Vec::new();
+    let written = match indent {
+        Some(width) => {
+            let indent = vec![b' '; width.into()];
+            value.serialize(&mut Serializer::with_formatter(&mut json, PrettyFormatter::with_indent(&indent)))
+        }
+        None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
+    };
+    written.map_err(invalid)?;
+    String::from_utf8(json).map_err(invalid)
+}
+
+/// JSON on one line, with a space after each comma and colon.
+struct Spaced;
+
+impl Formatter for Spaced {
+    fn begin_array_value<W: ?Sized + io::Write>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+        out.write_all(if first { b"" } else { b", " })
+    }
+
+    fn begin_object_key<W: ?Sized + io::Write>(&mut self, out: &mut W, first: bool) -> io::Result<()> {
+        self.begin_array_value(out, first)
+    }
+
+    fn begin_object_value<W: ?Sized + io::Write>(&mut self, out: &mut W) -> io::Result<()> {
+        out.write_all(b": ")
+    }
+}

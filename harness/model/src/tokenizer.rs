@@ -1,0 +1,94 @@
+//! Text to token ids and back, as transformers does it.
+
+use std::path::{Path, PathBuf};
+
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::{Decoder, ModelWrapper, NormalizerWrapper};
+
+use crate::config::Config;
+use crate::folder::{self, TOKENIZER, TOKENIZER_CONFIG};
+use crate::{ModelError, chat};
+
+/// A model's `tokenizer.json`, with its chat template.
+pub struct Tokenizer {
+    folder: PathBuf,
+    settings: Config,
+    pipeline: tokenizers::Tokenizer,
+}
+
+impl Tokenizer {
+    pub(crate) fn open(folder: &Path) -> Result<Self, ModelError> {
+        let path = folder.join(TOKENIZER_CONFIG);
+        let settings = if path.is_file() { Config::read(&path) } else { Config::parse(&path, "{}") }?;
+        let failed = |cause| failure(folder, cause);
+        let mut pipeline = tokenizers::Tokenizer::from_file(folder.join(TOKENIZER)).map_err(failed)?;
+        pipeline.with_padding(None).with_truncation(None).map_err(failed)?;
+        let mut tokenizer = Self { folder: folder.to_owned(), settings, pipeline };
+        tokenizer.split_as_its_class()?;
+        Ok(tokenizer)
+    }
+
+    /// The ids of `text`, with the special tokens that the model expects around it.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, ModelError> {
+        self.ids(text, true)
+    }
+
+    /// The ids of a chat in which the user says `text` and the assistant is about to answer.
+    pub fn encode_chat(&self, text: &str) -> Result<Vec<u32>, ModelError> {
+        // The template writes the special tokens itself.
+        self.ids(&chat::render(&self.folder, &self.settings, text)?, false)
+    }
+
+    /// What a token adds to a text, such as `" Paris"`. `None` for an id that has no token.
+    pub fn token_text(&self, id: u32) -> Option<String> {
+        // Decoders drop a space at the start of a text, so the token goes after another.
+        const ANCHOR: &str = "a";
+        let token = self.pipeline.id_to_token(id)?;
+        let Some(decoder) = self.pipeline.get_decoder() else { return Some(token) };
+        let text = decoder.decode(vec![ANCHOR.to_owned(), token]).ok()?;
+        text.strip_prefix(ANCHOR).map(str::to_owned)
+    }
+
+    fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, ModelError> {
+        let encoding = self.pipeline.encode_fast(text, add_special_tokens);
+        Ok(encoding.map_err(|cause| failure(&self.folder, cause))?.get_ids().to_vec())
+    }
+
+    /// For the `llama` model type, transformers takes the vocabulary from the file, but the way to split a
+    /// text from `tokenizer_class`. The two differ at spaces, as in Llama 2 and SmolLM2.
+    fn split_as_its_class(&mut self) -> Result<(), ModelError> {
+        if folder::config(&self.folder)?.text("model_type")? != Some("llama") {
+            return Ok(());
+        }
+        let prefix_space = self.settings.flag("add_prefix_space")?;
+        let has_byte_tokens =
+            matches!(self.pipeline.get_model(), ModelWrapper::BPE(bpe) if bpe.byte_fallback);
+        match self.settings.text("tokenizer_class")?.map(|class| class.trim_end_matches("Fast")) {
+            Some("LlamaTokenizer") if has_byte_tokens => {
+                let scheme = match (prefix_space, self.settings.flag("legacy")?) {
+                    (Some(false), _) => PrependScheme::Never,
+                    (_, Some(true)) => PrependScheme::Always,
+                    _ => PrependScheme::First,
+                };
+                self.pipeline.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+            }
+            Some("GPT2Tokenizer") => {
+                self.pipeline.with_pre_tokenizer(Some(ByteLevel::new(
+                    prefix_space == Some(true),
+                    true,
+                    true,
+                )));
+            }
+            _ => return Ok(()),
+        }
+        self.pipeline
+            .with_normalizer(None::<NormalizerWrapper>)
+            .map_err(|cause| failure(&self.folder, cause))?;
+        Ok(())
+    }
+}
+
+fn failure(folder: &Path, cause: tokenizers::Error) -> ModelError {
+    ModelError::Tokenizer { path: folder.join(TOKENIZER), cause: cause.to_string() }
+}

@@ -1,0 +1,8 @@
+//! Opens the fixtures, and damaged copies of them, as a user would.
+
+mod builtin;
+mod copy;
+mod files;
+mod graphs;
+mod settings;
+mod text;

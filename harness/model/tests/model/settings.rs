@@ -1,0 +1,158 @@
+//! What a config means, and which configs are refused.
+
+use layerdiff_core::Op;
+use serde_json::{Value, json};
+
+use crate::copy::{Scratch, assert_refused, fixture, read_json};
+use crate::graphs::windows;
+
+#[track_caller]
+fn refuses(model: &str, settings: Value, expected: &str) {
+    assert_refused(Scratch::of(model).set(&settings).open(), expected);
+}
+
+#[test]
+fn rope_frequencies_are_those_of_transformers() {
+    let cases = read_json(&fixture("rope.json"));
+    assert!(cases.as_array().unwrap().len() >= 13);
+    for case in cases.as_array().unwrap() {
+        // One head of the case's size takes the place of the fixture's, with zeros for weights.
+        let head_dim = case["config"]["head_dim"].as_u64().unwrap() as usize;
+        let copy = Scratch::of("mistral").unset("rope_theta").unset("rope_scaling").set(&case["config"]);
+        let copy =
+            copy.set(&json!({"num_attention_heads": 1, "num_key_value_heads": 1, "sliding_window": null}));
+        let copy = copy.edit_tensors(|tensors| {
+            for (name, tensor) in tensors.iter_mut().filter(|(name, _)| name.contains("self_attn")) {
+                tensor.shape[usize::from(name.contains("o_proj"))] = head_dim;
+                tensor.bytes = vec![0; 2 * tensor.shape.iter().product::<usize>()].into();
+            }
+        });
+        let model = copy.open().unwrap();
+        let mut ops = model.graph().nodes.iter().map(|node| &node.op);
+        let rope = ops.find_map(|op| if let Op::Rope(rope) = op { Some(rope) } else { None }).unwrap();
+
+        let name = &case["name"];
+        let expected: Vec<f64> = serde_json::from_value(case["frequencies"].clone()).unwrap();
+        assert_eq!(rope.frequencies().len(), expected.len(), "{name}");
+        for (pair, (ours, theirs)) in rope.frequencies().into_iter().zip(expected).enumerate() {
+            // transformers takes a power and blends in f32.
+            assert!((ours / theirs - 1.0).abs() < 2e-6, "{name}, pair {pair}: {ours} against {theirs}");
+        }
+        assert!((rope.amplitude() - case["attention_factor"].as_f64().unwrap()).abs() < 1e-12, "{name}");
+    }
+}
+
+#[test]
+fn windows_follow_each_familys_rules() {
+    let (full, sliding) = ("full_attention", "sliding_attention");
+    for (model, settings, expected) in [
+        ("mistral", json!({}), [Some(6), Some(6)]),
+        ("mistral", json!({"sliding_window": null}), [None, None]),
+        ("mistral", json!({"layer_types": [full, sliding]}), [None, Some(6)]),
+        ("qwen2", json!({}), [None, Some(7)]),
+        ("qwen2", json!({"max_window_layers": 0}), [Some(7), Some(7)]),
+        ("qwen2", json!({"use_sliding_window": false}), [None, None]),
+        ("qwen2", json!({"layer_types": [sliding, full]}), [Some(7), None]),
+        ("qwen3", json!({"layer_types": null}), [None, None]),
+    ] {
+        assert_eq!(
+            windows(&Scratch::of(model).set(&settings).open().unwrap()),
+            expected,
+            "{model} {settings}"
+        );
+    }
+}
+
+#[test]
+fn what_is_left_out_takes_the_familys_default() {
+    assert_eq!(windows(&Scratch::of("mistral").unset("sliding_window").open().unwrap()), [Some(4096); 2]);
+    assert_refused(Scratch::of("qwen3").unset("head_dim").open(), "not [512, 40]");
+    assert_refused(Scratch::of("llama").unset("head_dim").open(), "not [32, 32]");
+    assert_refused(Scratch::of("llama").unset("num_key_value_heads").open(), "not [64, 32]");
+    assert_refused(Scratch::of("qwen2").unset("tie_word_embeddings").open(), "no tensor lm_head.weight");
+}
+
+#[test]
+fn arithmetic_that_is_not_implemented_is_refused_by_name() {
+    for (settings, expected) in [
+        (json!({"model_type": "mamba"}), "model_type = \"mamba\""),
+        (json!({"hidden_act": "relu2"}), "hidden_act = \"relu2\""),
+        (json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "rope_scaling.type = \"dynamic\""),
+        (json!({"rope_scaling": {"rope_type": "longrope"}}), "rope_scaling.rope_type = \"longrope\""),
+        (json!({"rope_scaling": {"llama_4_scaling_beta": 0.1}}), "llama_4_scaling_beta = 0.1"),
+        (json!({"rope_scaling": {"partial_rotary_factor": 0.5}}), "partial_rotary_factor = 0.5"),
+        (json!({"partial_rotary_factor": 0.25}), "partial_rotary_factor = 0.25"),
+        (json!({"rope_traditional": true}), "rope_traditional = true"),
+        (json!({"is_causal": false}), "is_causal = false"),
+        (json!({"layer_types": ["linear_attention", "full_attention"]}), "\"full_attention\"]"),
+        (json!({"model_type": "llama"}), "sliding_window = 6"),
+        (json!({"quantization_config": {"quant_method": "gptq"}}), "quant_method = \"gptq\""),
+        (json!({"quantization_config": {"load_in_8bit": true}}), "{\"load_in_8bit\":true}"),
+    ] {
+        refuses("mistral", settings, &format!("{expected} is not supported"));
+    }
+    let neutral =
+        json!({"partial_rotary_factor": 1.0, "rope_interleaved": false, "quantization_config": null});
+    Scratch::of("mistral").set(&neutral).open().unwrap();
+}
+
+#[test]
+fn quantization_must_be_affine_and_fit_the_tensors() {
+    for (quantization, expected) in [
+        (
+            json!({"mode": "mxfp4", "bits": 4, "group_size": 32}),
+            "quantization.mode = \"mxfp4\" is not supported",
+        ),
+        (json!({"model.embed_tokens": {"mode": "nvfp4"}}), "embed_tokens.mode = \"nvfp4\" is not supported"),
+        (json!({"bits": 7}), "quantization.bits = 7 is not supported"),
+        (json!({"group_size": 16}), "quantization.group_size = 16 is not supported"),
+        (json!({"bits": 8}), "embed_tokens.weight has shape [128, 8], not [128, 16]"),
+        (json!({"group_size": 32}), "embed_tokens.scales has shape [128, 1], not [128, 2]"),
+        (json!({"group_size": 128}), "rows of 64 do not divide into groups of 128"),
+        (json!(null), "is packed, but the config has no quantization"),
+    ] {
+        refuses(
+            "qwen3-mlx-4bit",
+            json!({"quantization": quantization, "quantization_config": null}),
+            expected,
+        );
+    }
+}
+
+#[test]
+fn senseless_sizes_are_refused() {
+    let sizes = ["vocab_size", "hidden_size", "intermediate_size", "head_dim", "num_attention_heads"];
+    for key in sizes.into_iter().chain(["num_key_value_heads", "num_hidden_layers", "sliding_window"]) {
+        for value in [json!(0), json!(-1), json!(1.5), json!("4"), json!(u64::MAX)] {
+            refuses("mistral", json!({key: value}), &format!("{key} is {value}, but must be a whole number"));
+        }
+    }
+    for key in sizes {
+        refuses("mistral", json!({key: 2_000_000_000}), "has shape");
+    }
+    refuses("mistral", json!({"num_hidden_layers": 9000}), "no tensor model.layers.2.input_layernorm.weight");
+    refuses("mistral", json!({"num_key_value_heads": 4}), "a divisor of the 6 query heads");
+    refuses("mistral", json!({"head_dim": 7}), "head_dim is 7, but must be even");
+    refuses("qwen2", json!({"hidden_size": 2}), "where it comes to 0");
+    refuses("qwen3", json!({"layer_types": ["full_attention"]}), "a list of 2 types");
+    refuses("qwen3", json!({"use_sliding_window": false}), "in a model with no window");
+}
+
+#[test]
+fn senseless_numbers_are_refused() {
+    for key in ["rms_norm_eps", "rope_theta"] {
+        for value in [json!(0), json!(-1e-5), json!(1e300), json!({"__float__": "NaN"})] {
+            refuses(
+                "mistral",
+                json!({key: value}),
+                &format!("{key} is {value}, but must be a positive number"),
+            );
+        }
+    }
+    refuses("mistral", json!({"rope_theta": 1}), "must be above 1");
+    refuses("mistral", json!({"rope_scaling": {"type": "linear"}}), "rope_scaling.factor is missing");
+    let llama3 = json!({"type": "llama3", "factor": 8, "low_freq_factor": 4, "high_freq_factor": 4});
+    refuses("mistral", json!({"rope_scaling": llama3}), "above low_freq_factor");
+    refuses("mistral", json!({"rope_scaling": {"type": "yarn", "beta_slow": 64}}), "at least beta_slow");
+    refuses("qwen3", json!({"rope_scaling": {"type": "linear", "factor": 2}}), "whose rope_theta it hides");
+}
