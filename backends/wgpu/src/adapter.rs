@@ -38,6 +38,20 @@ pub fn adapters() -> Result<Vec<Adapter>, BackendError> {
     Ok(found.into_iter().map(Adapter).collect())
 }
 
+/// Stops Mesa from complaining on stderr, during [`adapters`], on a machine with no desktop session.
+///
+/// Its device-selection layer looks for a Wayland display, and only the environment turns that layer off.
+///
+/// # Safety
+///
+/// This may set an environment variable, so call it before the process starts any thread.
+pub unsafe fn quiet_headless_mesa() {
+    if cfg!(target_os = "linux") && std::env::var_os("XDG_RUNTIME_DIR").is_none() {
+        // SAFETY: the caller promises that no other thread can read the environment.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+    }
+}
+
 impl Adapter {
     /// What [`Backend::describe`](layerdiff_core::Backend::describe) says once this adapter is open.
     pub fn description(&self) -> Description {

@@ -174,7 +174,7 @@ impl Launcher for Device {
         let slot = self.waiting_parameters.len();
         let parameters = Span { memory: &self.parameters, words: slot / 4..slot / 4 + PARAMETER_WORDS };
         let unused = std::iter::repeat_with(|| self.unused.as_entire_binding());
-        let operands = launch.operands.iter().map(binding).chain(unused.clone()).take(OPERANDS);
+        let operands = launch.operands.iter().map(binding).chain(unused).take(OPERANDS);
         let planes = launch.planes.iter().map(wgpu::Buffer::as_entire_binding).chain(unused).take(PLANES);
         let resources = [binding(&parameters)].into_iter().chain(operands).chain(planes);
         let bindings = bind(&self.device, &self.pipelines.bindings, resources);

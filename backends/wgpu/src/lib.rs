@@ -13,7 +13,7 @@ mod pipelines;
 use layerdiff_core::launch::{Plan, Values};
 use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision};
 
-pub use adapter::{Adapter, adapters};
+pub use adapter::{Adapter, adapters, quiet_headless_mesa};
 use device::Device;
 
 /// An open wgpu device.

@@ -13,7 +13,8 @@ fn sigmoid(x: f32) -> f32 {
 fn normal_cdf(x: f32) -> f32 {
     let z = min(abs(x), 20.0) * 0.70710678;
     let t = 1.0 / (1.0 + 0.3275911 * z);
-    let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
+    let inner = 1.421413741 + t * (-1.453152027 + t * 1.061405429);
+    let series = t * (0.254829592 + t * (-0.284496736 + t * inner));
     let tail = 0.5 * series * exp(-z * z);
     return select(tail, 1.0 - tail, x >= 0.0);
 }

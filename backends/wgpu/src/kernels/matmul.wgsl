@@ -19,14 +19,16 @@ fn inputs(token: u32, column: u32) -> vec4<f32> {
 }
 
 fn add_products(sum: vec4<f32>, weights: mat4x4<f32>, v: vec4<f32>) -> vec4<f32> {
-    return fma(weights[3], v.wwww, fma(weights[2], v.zzzz, fma(weights[1], v.yyyy, fma(weights[0], v.xxxx, sum))));
+    let halfway = fma(weights[1], v.yyyy, fma(weights[0], v.xxxx, sum));
+    return fma(weights[3], v.wwww, fma(weights[2], v.zzzz, halfway));
 }
 
 fn add_chunk(sum: vec4<f32>, low: mat4x4<f32>, high: mat4x4<f32>, token: u32, chunk: u32) -> vec4<f32> {
     if token >= p.tokens {
         return sum;
     }
-    return add_products(add_products(sum, low, inputs(token, 8u * chunk)), high, inputs(token, 8u * chunk + 4u));
+    let halfway = add_products(sum, low, inputs(token, 8u * chunk));
+    return add_products(halfway, high, inputs(token, 8u * chunk + 4u));
 }
 
 @compute @workgroup_size(THREADS)
@@ -39,7 +41,9 @@ fn main(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocation_index)
 
     var sums: array<vec4<f32>, TILE_TOKENS>;
     for (var chunk = member; chunk < chunks_in_row(); chunk += TEAM) {
-        let w = array(decode(rows.x, chunk), decode(rows.y, chunk), decode(rows.z, chunk), decode(rows.w, chunk));
+        let w = array(
+            decode(rows.x, chunk), decode(rows.y, chunk), decode(rows.z, chunk), decode(rows.w, chunk),
+        );
         let low = transpose(mat4x4(w[0].low, w[1].low, w[2].low, w[3].low));
         let high = transpose(mat4x4(w[0].high, w[1].high, w[2].high, w[3].high));
         // Written out, as constant indices keep the sums in registers and WGSL cannot ask for unrolling.

@@ -15,5 +15,6 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let sine = rotations[at(p.b, token, pairs + column % pairs)];
     let leads = column % p.depth < pairs;
     let partner = x[at(p.a, token, select(column - pairs, column + pairs, leads))];
-    y[at(p.y, token, column)] = rounded(fma(x[at(p.a, token, column)], cosine, select(partner, -partner, leads) * sine));
+    let turned = select(partner, -partner, leads);
+    y[at(p.y, token, column)] = rounded(fma(x[at(p.a, token, column)], cosine, turned * sine));
 }

@@ -6,7 +6,8 @@
 
 // The 32 bits from bit `shift` of two words, for a shift of up to 32. WGSL takes shifts modulo 32.
 fn bits_from(words: vec2<u32>, shift: u32) -> u32 {
-    return select(select((words.x >> shift) | (words.y << (32u - shift)), words.x, shift == 0u), words.y, shift == 32u);
+    let joined = (words.x >> shift) | (words.y << (32u - shift));
+    return select(select(joined, words.x, shift == 0u), words.y, shift == 32u);
 }
 
 fn four_codes(stream: u32) -> vec4<f32> {

@@ -9,5 +9,6 @@ fn decode(row: u32, chunk: u32) -> Chunk {
     }
     let pairs = values[index];
     let shifts = vec4(0u, 16u, 0u, 16u);
-    return Chunk(widen((pairs.xxyy >> shifts) & vec4(0xFFFFu)), widen((pairs.zzww >> shifts) & vec4(0xFFFFu)));
+    let mask = vec4(0xFFFFu);
+    return Chunk(widen((pairs.xxyy >> shifts) & mask), widen((pairs.zzww >> shifts) & mask));
 }
