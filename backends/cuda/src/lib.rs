@@ -1,1 +1,19 @@
-//! The CUDA backend of layerdiff.
+//! The CUDA backend of layerdiff: CUDA C, compiled by NVRTC at run time.
+//!
+//! The driver and NVRTC are loaded when they are first needed, so this builds and runs without them.
+//!
+//! ```no_run
+//! let backend = layerdiff_cuda::devices()?[0].open()?;
+//! # Ok::<(), layerdiff_core::BackendError>(())
+//! ```
+
+mod backend;
+mod driver;
+mod gpu;
+mod nvrtc;
+mod sources;
+
+pub use backend::Cuda;
+pub use driver::{Arguments, Driver};
+pub use gpu::{Device, Gpu, devices};
+pub use nvrtc::compile_all;
