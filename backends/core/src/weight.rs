@@ -135,7 +135,11 @@ impl Weight {
         (0..self.rows).step_by(rows).map(|first| self.block(first, rows.min(self.rows - first))).collect()
     }
 
-    fn block(&self, first: usize, rows: usize) -> Self {
+    /// `rows` rows from `first` on, sharing this matrix's bytes.
+    ///
+    /// # Panics
+    /// If the matrix does not have those rows.
+    pub fn block(&self, first: usize, rows: usize) -> Self {
         let cut = |bytes: &Bytes| {
             let row = bytes.len() / self.rows;
             bytes.slice(first * row..(first + rows) * row)

@@ -1,1 +1,25 @@
-//! The trace format of layerdiff.
+//! The trace format: one safetensors file with a run's tokens and any subset of its activations.
+
+mod error;
+mod read;
+mod write;
+
+pub use error::{TraceError, TraceProblem};
+pub use read::{Recorded, Trace};
+pub use write::TraceWriter;
+
+/// The newest format version, which is the one written.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// What a trace says about itself. A file may leave any of it out.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Metadata {
+    /// The engine that ran.
+    pub engine: Option<String>,
+    /// The roundings that the engine declares, by the names that `--allow` takes.
+    pub allow: Vec<String>,
+}
+
+const VERSION_KEY: &str = "layerdiff_version";
+const ENGINE_KEY: &str = "engine";
+const ALLOW_KEY: &str = "allow";

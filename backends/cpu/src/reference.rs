@@ -1,0 +1,134 @@
+//! Every op in plain f64. These functions are the specification, so they stay close to the formulas.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+use layerdiff_core::{Activation, Attention, Matmul, Op, RmsNorm, Rope, Weight};
+use ndarray::parallel::prelude::*;
+use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, Zip, aview1, s};
+
+use crate::decode::{decode_row, dequantize};
+
+/// Runs any op on rows with these `tokens` and `positions`.
+///
+/// Attention takes its queries and then its whole key and value caches, one row a position.
+///
+/// # Panics
+/// If the inputs do not fit the op: see [`Op::output_width`].
+pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f64>]) -> Array2<f64> {
+    match op {
+        Op::Embed(table) => embed(table, tokens),
+        Op::Matmul(op) => matmul(op, inputs[0]),
+        Op::RmsNorm(op) => rms_norm(op, inputs[0]),
+        Op::Rope(op) => rope(op, inputs[0], positions),
+        Op::Attention(op) => attention(op, inputs[0], inputs[1], inputs[2], positions),
+        Op::Activation(kind) => Zip::from(inputs[0]).par_map_collect(|&x| activation(*kind, x)),
+        Op::Mul => &inputs[0] * &inputs[1],
+        Op::Add => &inputs[0] + &inputs[1],
+    }
+}
+
+/// The table's row for each token.
+pub fn embed(table: &Weight, tokens: &[u32]) -> Array2<f64> {
+    let mut y = Array2::zeros((tokens.len(), table.columns()));
+    let mut row = vec![0.0; table.columns()];
+    for (mut y, &token) in y.outer_iter_mut().zip(tokens) {
+        decode_row(table, token as usize, &mut row);
+        y.assign(&aview1(&row).mapv(f64::from));
+    }
+    y
+}
+
+/// `x · Wᵀ + bias`.
+pub fn matmul(op: &Matmul, x: ArrayView2<f64>) -> Array2<f64> {
+    let mut y = by_weight_blocks(&op.weight, x.nrows(), |w| x.dot(&w.t()));
+    if let Some(bias) = &op.bias {
+        y += &aview1(bias).mapv(f64::from);
+    }
+    y
+}
+
+/// Builds `[tokens, weight rows]` from blocks of decoded rows, as a whole matrix in f64 may not fit memory.
+pub fn by_weight_blocks(
+    weight: &Weight,
+    tokens: usize,
+    columns: impl Fn(Array2<f64>) -> Array2<f64> + Sync,
+) -> Array2<f64> {
+    const ROWS: usize = 128;
+    let mut y = Array2::zeros((tokens, weight.rows()));
+    let blocks = y.axis_chunks_iter_mut(Axis(1), ROWS).into_par_iter().zip(weight.blocks(ROWS));
+    blocks.for_each(|(mut y, block)| y.assign(&columns(dequantize(&block).mapv(f64::from))));
+    y
+}
+
+/// `x / √(mean(x²) + eps) · weight`, over each run of `weight.len()` values.
+pub fn rms_norm(op: &RmsNorm, x: ArrayView2<f64>) -> Array2<f64> {
+    let weight = aview1(&op.weight).mapv(f64::from);
+    let mut y = x.to_owned();
+    for mut run in y.exact_chunks_mut((1, weight.len())) {
+        let mean_square = run.pow2().sum() / weight.len() as f64;
+        run /= (mean_square + op.eps).sqrt();
+        run *= &weight;
+    }
+    y
+}
+
+/// Turns the pair `(i, i + head_dim / 2)` of each head by `position · frequency[i]`.
+pub fn rope(op: &Rope, x: ArrayView2<f64>, positions: &[usize]) -> Array2<f64> {
+    rotate(x, rope_angles(op, positions).view(), op.amplitude())
+}
+
+/// The angle of each pair at each position, `[positions, head_dim / 2]`.
+pub fn rope_angles(op: &Rope, positions: &[usize]) -> Array2<f64> {
+    let frequencies = op.frequencies();
+    Array2::from_shape_fn((positions.len(), frequencies.len()), |(row, i)| {
+        positions[row] as f64 * frequencies[i]
+    })
+}
+
+/// RoPE with given angles.
+pub fn rotate(x: ArrayView2<f64>, angles: ArrayView2<f64>, amplitude: f64) -> Array2<f64> {
+    let (cos, sin, half) = (angles.cos() * amplitude, angles.sin() * amplitude, angles.ncols());
+    let mut y = Array2::zeros(x.dim());
+    for (x, mut y) in x.axis_chunks_iter(Axis(1), 2 * half).zip(y.axis_chunks_iter_mut(Axis(1), 2 * half)) {
+        let (a, b) = x.split_at(Axis(1), half);
+        y.slice_mut(s![.., ..half]).assign(&(&a * &cos - &b * &sin));
+        y.slice_mut(s![.., half..]).assign(&(&b * &cos + &a * &sin));
+    }
+    y
+}
+
+/// `softmax(scale · q · Kᵀ) · V` for each head, over the keys that the query's position sees.
+pub fn attention(
+    op: &Attention,
+    q: ArrayView2<f64>,
+    k: ArrayView2<f64>,
+    v: ArrayView2<f64>,
+    positions: &[usize],
+) -> Array2<f64> {
+    let columns = |head: usize| head * op.head_dim..(head + 1) * op.head_dim;
+    let mut y = Array2::zeros(q.dim());
+    Zip::from(y.rows_mut()).and(q.rows()).and(positions).par_for_each(|mut y, q, &position| {
+        for head in 0..op.heads {
+            let cached = s![op.visible(position), columns(head / (op.heads / op.kv_heads))];
+            let scores = k.slice(cached).dot(&q.slice(s![columns(head)])) * op.scale;
+            y.slice_mut(s![columns(head)]).assign(&softmax(scores.view()).dot(&v.slice(cached)));
+        }
+    });
+    y
+}
+
+/// `exp(x) / Σ exp(x)`.
+pub fn softmax(x: ArrayView1<f64>) -> Array1<f64> {
+    let largest = x.fold(f64::NEG_INFINITY, |largest, &x| largest.max(x));
+    let powers = x.mapv(|x| (x - largest).exp());
+    &powers / powers.sum()
+}
+
+/// One element's non-linearity.
+pub fn activation(kind: Activation, x: f64) -> f64 {
+    match kind {
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Gelu => x / 2.0 * libm::erfc(-x * FRAC_1_SQRT_2),
+        Activation::GeluTanh => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+    }
+}

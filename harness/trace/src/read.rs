@@ -1,0 +1,215 @@
+//! Reads a trace. Tensors stay mapped until they are asked for.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use layerdiff_core::{Precision, Schedule, Step, StoredTensor, TensorFile, canonical_path};
+use ndarray::ArcArray2;
+use safetensors::Dtype;
+
+use crate::{ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, Metadata, TraceError, TraceProblem, VERSION_KEY};
+
+/// One tap over a whole run.
+#[derive(Clone, Debug)]
+pub struct Recorded {
+    /// The engine's own name for it.
+    pub name: String,
+    /// The coarsest type that it was stored in.
+    pub precision: Precision,
+    /// One row for each token of each step. Rows that were not recorded hold NaN.
+    pub values: ArcArray2<f32>,
+    /// Which rows were recorded.
+    pub present: Vec<bool>,
+}
+
+#[derive(Debug)]
+struct Tap {
+    name: String,
+    by_step: BTreeMap<usize, StoredTensor>,
+}
+
+/// A recorded run. Taps are looked up by their [`canonical_path`].
+#[derive(Debug)]
+pub struct Trace {
+    path: PathBuf,
+    metadata: Metadata,
+    schedule: Schedule,
+    spans: Vec<Range<usize>>,
+    taps: BTreeMap<String, Tap>,
+    strays: Vec<String>,
+}
+
+impl Trace {
+    /// Maps a trace and reads its tokens.
+    pub fn open(path: &Path) -> Result<Self, TraceError> {
+        Self::from_tensors(path, TensorFile::open(path)?)
+    }
+
+    /// Reads tensors that have the keys of the trace format. `path` names them in errors.
+    pub fn from_tensors(path: &Path, file: TensorFile) -> Result<Self, TraceError> {
+        Self::parse(path, file).map_err(|problem| TraceError::Invalid { path: path.to_owned(), problem })
+    }
+
+    fn parse(path: &Path, mut file: TensorFile) -> Result<Self, TraceProblem> {
+        let metadata = read_metadata(&file.metadata)?;
+        let schedule = take_schedule(&mut file.tensors)?;
+        let (mut taps, mut strays) = (BTreeMap::<String, Tap>::new(), Vec::new());
+        for (key, tensor) in file.tensors {
+            let Some((step, name)) =
+                key.split_once('/').and_then(|(step, name)| Some((step.parse().ok()?, name)))
+            else {
+                strays.push(key);
+                continue;
+            };
+            if step >= schedule.steps.len() {
+                return Err(TraceProblem::NoTokens(schedule.steps.len()));
+            }
+            let new = || Tap { name: name.to_owned(), by_step: BTreeMap::new() };
+            let tap = taps.entry(canonical_path(name)).or_insert_with(new);
+            if tap.by_step.insert(step, tensor).is_some() {
+                return Err(TraceProblem::Duplicate { first: format!("{step}/{}", tap.name), second: key });
+            }
+        }
+        let spans = schedule.spans().map(|(_, rows)| rows).collect();
+        Ok(Self { path: path.to_owned(), metadata, schedule, spans, taps, strays })
+    }
+
+    /// The file that this came from.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// What the file says about itself.
+    pub fn metadata(&self) -> &Metadata {
+        &self.metadata
+    }
+
+    /// The tokens and their steps.
+    pub fn schedule(&self) -> &Schedule {
+        &self.schedule
+    }
+
+    /// Each tap's canonical name, with the file's own name for it.
+    pub fn taps(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.taps.iter().map(|(canonical, tap)| (canonical.as_str(), tap.name.as_str()))
+    }
+
+    /// Keys that belong to no step.
+    pub fn strays(&self) -> &[String] {
+        &self.strays
+    }
+
+    /// A tap's tensors as they are stored, by step.
+    pub fn stored(&self, name: &str) -> impl Iterator<Item = (usize, &StoredTensor)> {
+        self.taps
+            .get(name)
+            .into_iter()
+            .flat_map(|tap| tap.by_step.iter().map(|(&step, tensor)| (step, tensor)))
+    }
+
+    /// Which rows of a tap were recorded, if the trace has it. Checks its shapes, and reads no values.
+    pub fn present(&self, name: &str, width: usize) -> Result<Option<Vec<bool>>, TraceError> {
+        let Some(tap) = self.taps.get(name) else { return Ok(None) };
+        let mut present = vec![false; self.schedule.rows()];
+        for (&step, tensor) in &tap.by_step {
+            present[self.locate(tap, step, tensor, width)?.0].fill(true);
+        }
+        Ok(Some(present))
+    }
+
+    /// A tap over all steps, if the trace has it.
+    pub fn read(&self, name: &str, width: usize) -> Result<Option<Recorded>, TraceError> {
+        let (Some(tap), Some(present)) = (self.taps.get(name), self.present(name, width)?) else {
+            return Ok(None);
+        };
+        let mut values = vec![f32::NAN; present.len() * width];
+        let mut coarsest = Precision::F32;
+        for (&step, tensor) in &tap.by_step {
+            let (rows, precision) = self.locate(tap, step, tensor, width)?;
+            precision.decode_into(&tensor.bytes, &mut values[rows.start * width..rows.end * width]);
+            coarsest = coarsest.max(precision);
+        }
+        let values = ArcArray2::from_shape_vec((present.len(), width), values).expect("one row a token");
+        Ok(Some(Recorded { name: tap.name.clone(), precision: coarsest, values, present }))
+    }
+
+    /// The rows of the run that a step's tensor holds, and its type.
+    fn locate(
+        &self,
+        tap: &Tap,
+        step: usize,
+        tensor: &StoredTensor,
+        width: usize,
+    ) -> Result<(Range<usize>, Precision), TraceError> {
+        let invalid = |problem| TraceError::Invalid { path: self.path.clone(), problem };
+        let key = || format!("{step}/{}", tap.name);
+        let dtype = || invalid(TraceProblem::Dtype { key: key(), dtype: tensor.dtype.to_string() });
+        let precision = tensor.precision().ok_or_else(dtype)?;
+        let (span, count) = (self.spans[step].clone(), tensor.bytes.len() / precision.size());
+        // A batch axis may come first, and the heads may be split after the tokens.
+        let outermost = tensor.shape.iter().find(|&&length| length != 1);
+        if count == width {
+            Ok((span.end - 1..span.end, precision))
+        } else if count == span.len() * width && outermost == Some(&span.len()) {
+            Ok((span, precision))
+        } else {
+            Err(invalid(TraceProblem::Shape {
+                key: key(),
+                shape: tensor.shape.clone(),
+                tokens: span.len(),
+                width,
+            }))
+        }
+    }
+}
+
+fn read_metadata(header: &BTreeMap<String, String>) -> Result<Metadata, TraceProblem> {
+    if let Some(version) = header.get(VERSION_KEY)
+        && !version.parse().is_ok_and(|version: u32| (1..=FORMAT_VERSION).contains(&version))
+    {
+        return Err(TraceProblem::Version(version.clone()));
+    }
+    let allow = header.get(ALLOW_KEY).into_iter().flat_map(|list| list.split(',')).map(str::trim);
+    let allow = allow.filter(|name| !name.is_empty()).map(str::to_owned).collect();
+    Ok(Metadata { engine: header.get(ENGINE_KEY).cloned(), allow })
+}
+
+fn take_schedule(tensors: &mut BTreeMap<String, StoredTensor>) -> Result<Schedule, TraceProblem> {
+    let mut schedule = Schedule::default();
+    for step in 0.. {
+        let key = format!("{step}/tokens");
+        let Some(tokens) = tensors.remove(&key) else { break };
+        let tokens = integers(&key, &tokens)?;
+        let key = format!("{step}/positions");
+        let Some(positions) = tensors.remove(&key) else {
+            schedule.push(&tokens);
+            continue;
+        };
+        let positions = integers(&key, &positions)?;
+        let step = Step { start: positions[0] as usize, tokens };
+        if !step.positions().eq(positions.iter().map(|&position| position as usize)) {
+            return Err(TraceProblem::Positions { key, tokens: step.tokens.len() });
+        }
+        schedule.steps.push(step);
+    }
+    if schedule.steps.is_empty() { Err(TraceProblem::NoTokens(0)) } else { Ok(schedule) }
+}
+
+fn integers(key: &str, tensor: &StoredTensor) -> Result<Vec<u32>, TraceProblem> {
+    let bytes = &tensor.bytes;
+    let values: Option<Vec<u32>> = match tensor.dtype {
+        Dtype::I64 | Dtype::U64 => {
+            bytes.as_chunks().0.iter().map(|&v| u64::from_le_bytes(v).try_into().ok()).collect()
+        }
+        Dtype::I32 | Dtype::U32 => {
+            bytes.as_chunks().0.iter().map(|&v| i32::from_le_bytes(v).try_into().ok()).collect()
+        }
+        _ => None,
+    };
+    let is_list = tensor.shape.iter().rev().skip(1).all(|&length| length == 1);
+    values.filter(|values| is_list && !values.is_empty()).ok_or_else(|| TraceProblem::NotIntegers {
+        key: key.to_owned(),
+        found: format!("{} of shape {:?}", tensor.dtype, tensor.shape),
+    })
+}
