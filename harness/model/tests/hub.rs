@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::{env, fs, thread};
 
@@ -12,7 +12,12 @@ use tempfile::TempDir;
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 const TOKEN: &str = "open-sesame";
 
+fn fixture(model: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/models").join(model)
+}
+
 /// Answers one request for `/{owner}/{fixture}/resolve/{revision}/{file}`, and reports the file.
+/// The owner's name picks how the server behaves.
 fn answer(mut stream: TcpStream, asked: &Sender<String>) {
     let lines = BufReader::new(&stream).lines().map(Result::unwrap);
     let request: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
@@ -21,24 +26,31 @@ fn answer(mut stream: TcpStream, asked: &Sender<String>) {
     asked.send(file.to_owned()).unwrap();
 
     let has = |ending: &str| request.iter().any(|header| header.ends_with(ending));
-    let contents =
-        fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/models").join(model).join(file));
+    let contents = fs::read(fixture(model).join(file));
     let (status, contents) = match (owner, contents) {
         ("gated", _) if !has(&format!("Bearer {TOKEN}")) => (401, Vec::new()),
-        ("mamba", _) => (206, br#"{"model_type": "mamba"}"#.to_vec()),
-        (_, Ok(contents)) => (206, contents),
+        ("mamba", _) => (200, br#"{"model_type": "mamba"}"#.to_vec()),
+        (_, Ok(contents)) => (200, contents),
         (_, Err(_)) => (404, Vec::new()),
     };
-    let body = if has("bytes=0-0") && status == 206 { &contents[..1] } else { &contents };
-    let head = format!(
-        "HTTP/1.1 {status} Status\r\nConnection: close\r\nETag: \"{}\"\r\nX-Repo-Commit: {COMMIT}\r\n\
-         Content-Range: bytes 0-{}/{}\r\nContent-Length: {}\r\n\r\n",
-        file.replace('.', "-"),
-        body.len().saturating_sub(1),
-        contents.len(),
-        body.len(),
-    );
-    stream.write_all(&[head.as_bytes(), body].concat()).unwrap();
+    let range = request.iter().find_map(|header| header.strip_prefix("range: bytes=")?.strip_suffix('-'));
+    let (status, rest) = match range.map(|first| first.parse::<usize>().unwrap()) {
+        Some(first) if first >= contents.len() => (416, &[][..]),
+        Some(first) if owner != "rangeless" => (206, &contents[first..]),
+        _ => (status, &contents[..]),
+    };
+    let head = format!("HTTP/1.1 {status} Status\r\nConnection: close\r\nContent-Length: {}\r\n", rest.len());
+    let reply = if request[0].starts_with("HEAD") {
+        format!("{head}X-Repo-Commit: {COMMIT}\r\n\r\n").into_bytes()
+    } else {
+        let sent = match owner {
+            "flaky" | "rangeless" if range.is_none() => rest.len() / 2,
+            "broken" => rest.len().min(2000),
+            _ => rest.len(),
+        };
+        [head.as_bytes(), b"\r\n", &rest[..sent]].concat()
+    };
+    stream.write_all(&reply).unwrap();
 }
 
 fn set(name: &str, value: Option<&str>) {
@@ -96,6 +108,19 @@ fn models_are_fetched_once_and_only_as_far_as_needed() {
     fs::remove_file(sharded.folder().unwrap().join("model-00002-of-00003.safetensors")).unwrap();
     Model::open("open/llama").unwrap();
     assert_eq!(asked(), ["model.safetensors", "model-00002-of-00003.safetensors"]);
+
+    let weights = fs::read(fixture("qwen2").join("model.safetensors")).unwrap();
+    let blobs = home.path().join("hub/models--open--qwen2/blobs");
+    fs::create_dir_all(&blobs).unwrap();
+    fs::write(blobs.join(format!("{COMMIT}-model.safetensors.incomplete")), &weights).unwrap();
+    for id in ["flaky/qwen2", "rangeless/qwen2", "open/qwen2"] {
+        let fetched = fs::read(Model::open(id).unwrap().folder().unwrap().join("model.safetensors")).unwrap();
+        assert!(fetched == weights, "{id} was resumed wrongly");
+    }
+    assert!(refusal("broken/qwen2").contains("run again to resume"));
+    let broken = home.path().join("hub/models--broken--qwen2/snapshots").join(COMMIT);
+    assert!(broken.join("config.json").exists() && !broken.join("model.safetensors").exists());
+    asked();
 
     assert!(refusal("mamba/qwen2").contains("\"mamba\" is not supported"));
     assert_eq!(asked(), ["config.json"]);
