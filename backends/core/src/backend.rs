@@ -32,6 +32,31 @@ pub trait Backend {
     fn download(&mut self, buffer: &Self::Buffer) -> Result<Vec<f32>, BackendError>;
 }
 
+impl<B: Backend + ?Sized> Backend for &mut B {
+    type Buffer = B::Buffer;
+    type Kernel = B::Kernel;
+
+    fn describe(&self) -> Description {
+        B::describe(self)
+    }
+
+    fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
+        B::prepare(self, op, precision)
+    }
+
+    fn upload(&mut self, values: &[f32], precision: Precision) -> Result<Self::Buffer, BackendError> {
+        B::upload(self, values, precision)
+    }
+
+    fn run(&mut self, kernel: &Self::Kernel, call: Call<'_, Self::Buffer>) -> Result<(), BackendError> {
+        B::run(self, kernel, call)
+    }
+
+    fn download(&mut self, buffer: &Self::Buffer) -> Result<Vec<f32>, BackendError> {
+        B::download(self, buffer)
+    }
+}
+
 /// What a report calls a backend.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Description {

@@ -49,6 +49,12 @@ impl Schedule {
         self.steps.iter().map(|step| step.positions().end).max().unwrap_or(0)
     }
 
+    /// Whether a step starts past the positions that earlier steps have filled.
+    pub fn has_gaps(&self) -> bool {
+        let filled = [0].into_iter().chain(self.steps.iter().map(|step| step.positions().end));
+        self.steps.iter().zip(filled).any(|(step, filled)| step.start > filled)
+    }
+
     /// Each step with its rows.
     pub fn spans(&self) -> impl Iterator<Item = (&Step, Range<usize>)> {
         self.steps.iter().scan(0, |row, step| {

@@ -10,7 +10,7 @@ const NARROW: usize = 8;
 const BLOCK: usize = 32;
 
 /// Attention of queries at positions from `start` on, over caches with one row a position.
-pub(crate) fn attend(
+pub fn attend(
     op: &Attention,
     q: ArrayView2<f32>,
     k: ArrayView2<f32>,
@@ -18,7 +18,7 @@ pub(crate) fn attend(
     start: usize,
 ) -> Array2<f32> {
     // A block gives masked values a weight of zero, which does not hide NaN or infinity.
-    let by_block = q.nrows() > NARROW && v.slice(s![start.., ..]).iter().all(|v| v.is_finite());
+    let by_block = q.nrows() > NARROW && v.slice(s![op.visible(start).start..start + q.nrows(), ..]).iter().all(|v| v.is_finite());
     let block = if by_block { BLOCK } else { 1 };
     let group = op.heads / op.kv_heads * op.head_dim;
     let mut y = Array2::zeros(q.dim());

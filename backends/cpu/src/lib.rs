@@ -9,6 +9,7 @@ mod decode;
 mod matmul;
 pub mod reference;
 
+pub use attention::attend;
 pub use backend::Cpu;
 pub use decode::{dequantize, group_biases};
 pub use matmul::{project, project_with_squares};

@@ -8,6 +8,9 @@ use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, Zip, aview1, s};
 
 use crate::decode::{decode_row, dequantize};
 
+/// Weight rows that are decoded at once.
+pub const BLOCK_ROWS: usize = 128;
+
 /// Runs any op on rows with these `tokens` and `positions`.
 ///
 /// Attention takes its queries and then its whole key and value caches, one row a position.
@@ -53,9 +56,8 @@ pub fn by_weight_blocks(
     tokens: usize,
     columns: impl Fn(Array2<f64>) -> Array2<f64> + Sync,
 ) -> Array2<f64> {
-    const ROWS: usize = 128;
     let mut y = Array2::zeros((tokens, weight.rows()));
-    let blocks = y.axis_chunks_iter_mut(Axis(1), ROWS).into_par_iter().zip(weight.blocks(ROWS));
+    let blocks = y.axis_chunks_iter_mut(Axis(1), BLOCK_ROWS).into_par_iter().zip(weight.blocks(BLOCK_ROWS));
     blocks.for_each(|(mut y, block)| y.assign(&columns(dequantize(&block).mapv(f64::from))));
     y
 }

@@ -1,1 +1,32 @@
-//! Replays an op from its recorded inputs and says whether it is wrong, and why.
+//! Says which op of a run is wrong, and why.
+//!
+//! Each op is replayed from the engine's own recorded inputs, and the difference is held against what that
+//! op's arithmetic can produce at the engine's precision. So an error never counts against a later op, and
+//! there is no tolerance to choose.
+
+mod belief;
+mod case;
+mod cause;
+mod diagnose;
+mod examine;
+mod finding;
+mod mismatch;
+mod mistakes;
+mod observe;
+mod pattern;
+mod reading;
+mod rounding;
+mod scale;
+mod single;
+mod stretch;
+mod tally;
+mod timeline;
+mod verdict;
+mod walk;
+
+pub use finding::{BlockError, Cause, Fault, Findings, WorstElement};
+pub use mistakes::{Mistake, Neighbour};
+pub use observe::{Observation, Observer};
+pub use rounding::{Allow, Rounding, UnknownRounding};
+pub use single::{OpRun, UnfitOperands};
+pub use walk::{Judge, Settings};

@@ -1,1 +1,61 @@
-//! Differential testing for LLM inference: which op is wrong, and why.
+//! Differential testing for LLM inference: which op is wrong, and why, with no tolerance to tune.
+//!
+//! [`Check`] runs a model on a [`Backend`] and judges every op:
+//!
+//! ```
+//! use layerdiff::{Check, Cpu, Model};
+//!
+//! let model = Model::builtin();
+//! Check::new(&model).run(Cpu)?.assert_passed();
+//!
+//! let broken = Check::new(&model).inject("rope-adjacent-pairs@2".parse()?).run(Cpu)?;
+//! assert_eq!(broken.runs[0].faults[0].tap, "model.layers.2.self_attn.q_rope");
+//! # Ok::<(), layerdiff::Error>(())
+//! ```
+//!
+//! [`Verify`] judges a trace from any other engine, and [`run_op`] with [`OpRun`] tests one op on its own.
+
+mod any_backend;
+mod backends;
+mod check;
+mod error;
+mod inject;
+mod input;
+mod lane;
+mod progress;
+mod random;
+mod report;
+mod runner;
+#[cfg(feature = "snapshots")]
+mod snapshot;
+#[cfg(feature = "trials")]
+mod trials;
+mod verify;
+
+pub use any_backend::AnyBackend;
+pub use backends::{Candidate, candidates, select};
+pub use check::Check;
+pub use error::Error;
+pub use inject::Injection;
+pub use input::{Input, StepWidths, Tokens};
+pub use lane::run_op;
+pub use layerdiff_core::{
+    Activation, Affine, Attention, Backend, BackendError, Bytes, Call, Description, Encoding, Layout, Matmul,
+    Op, Precision, RmsNorm, Rope, RopeScaling, Schedule, Step, View, ViewMut, Weight,
+};
+pub use layerdiff_cpu::{Cpu, dequantize, reference};
+#[cfg(feature = "cuda")]
+pub use layerdiff_cuda as cuda;
+pub use layerdiff_judge::{Allow, Cause, Fault, Mistake, OpRun, Rounding, WorstElement};
+pub use layerdiff_model::{Model, ModelError};
+pub use layerdiff_trace::Trace;
+#[cfg(feature = "wgpu")]
+pub use layerdiff_wgpu as wgpu;
+pub use ndarray;
+pub use progress::Progress;
+pub use report::{LayerError, Prediction, Report, Run, Token, Verdict};
+#[cfg(feature = "snapshots")]
+pub use snapshot::Snapshots;
+#[cfg(feature = "trials")]
+pub use trials::{TrialResult, Trials};
+pub use verify::Verify;

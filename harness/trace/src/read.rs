@@ -108,6 +108,12 @@ impl Trace {
             .flat_map(|tap| tap.by_step.iter().map(|(&step, tensor)| (step, tensor)))
     }
 
+    /// Whether two taps are stored alike, byte for byte.
+    pub fn are_identical(&self, first: &str, second: &str) -> bool {
+        let contents = |name| self.stored(name).map(|(step, tensor)| (step, tensor.dtype, &tensor.bytes));
+        contents(first).eq(contents(second))
+    }
+
     /// Which rows of a tap were recorded, if the trace has it. Checks its shapes, and reads no values.
     pub fn present(&self, name: &str, width: usize) -> Result<Option<Vec<bool>>, TraceError> {
         let Some(tap) = self.taps.get(name) else { return Ok(None) };

@@ -1,0 +1,109 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
+use layerdiff::{Injection, Precision, Rounding, StepWidths, Tokens};
+
+/// Differential testing for LLM inference: says which op is wrong, and why.
+#[derive(Parser)]
+#[command(
+    name = "layerdiff",
+    version,
+    after_help = "\
+Exit codes: 0 pass, 1 a fault, 2 could not run, 3 ran but the evidence proves nothing.
+
+Examples:
+  layerdiff check
+  layerdiff check --inject rope-adjacent-pairs@2
+  layerdiff check HuggingFaceTB/SmolLM2-135M-Instruct --prompt \"The capital of France is\"
+  layerdiff verify ./my-model my-engine.safetensors"
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print one JSON object, and nothing else, on stdout
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the same tokens through each backend, and judge every op
+    Check {
+        #[command(flatten)]
+        run: Run,
+        /// cpu, wgpu or cuda; wgpu:1 is a second adapter [default: each that is available]
+        #[arg(long, value_delimiter = ',', value_name = "NAMES")]
+        backend: Vec<String>,
+        /// List the faults that --inject takes
+        #[arg(long)]
+        list_faults: bool,
+    },
+    /// Judge every op in another engine's trace
+    Verify {
+        /// A checkpoint folder, a Hugging Face id, or `builtin`
+        model: String,
+        /// The trace
+        trace: PathBuf,
+        #[command(flatten)]
+        declared: Declared,
+    },
+    /// Run tokens through one backend, and write every op's output to a trace
+    Record {
+        #[command(flatten)]
+        run: Run,
+        /// cpu, wgpu or cuda; wgpu:1 is a second adapter
+        #[arg(long, default_value = "cpu", value_name = "NAME")]
+        backend: String,
+        /// The trace to write
+        #[arg(short, long, value_name = "TRACE")]
+        output: PathBuf,
+    },
+    /// Say which backends are available, and why the others are not
+    Backends,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// A checkpoint folder, a Hugging Face id, or `builtin` for a small 4-bit model
+    #[arg(default_value = "builtin")]
+    pub model: String,
+    /// Text to tokenize [default: seeded tokens that expose position, window and width faults]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+    /// Wrap the prompt in the model's chat template
+    #[arg(long, requires = "prompt")]
+    pub chat: bool,
+    /// Token ids, as in 1,2,3
+    #[arg(long, value_name = "IDS", conflicts_with = "prompt", allow_hyphen_values = true)]
+    pub tokens: Option<Tokens>,
+    /// Tokens in each step: 128,1x16 is one step of 128 and 16 steps of 1
+    #[arg(long, value_name = "WIDTHS")]
+    pub steps: Option<StepWidths>,
+    /// Add N steps of the reference's most likely token
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub generate: usize,
+    /// The type of the activations: f32, f16 or bf16
+    #[arg(long, value_name = "TYPE", default_value_t)]
+    pub activations: Precision,
+    /// Plant a known mistake, as in rope-adjacent-pairs@2 or scaled@1.mlp.down_proj
+    #[arg(long, value_name = "FAULT@LAYER")]
+    pub inject: Option<Injection>,
+    #[command(flatten)]
+    pub declared: Declared,
+}
+
+#[derive(Args)]
+pub struct Declared {
+    /// Accept a rounding that the engine does on purpose
+    #[arg(long, value_delimiter = ',', value_name = "ROUNDING", value_parser = roundings())]
+    pub allow: Vec<Rounding>,
+}
+
+fn roundings() -> impl TypedValueParser<Value = Rounding> {
+    let names =
+        Rounding::ALL.map(|rounding| PossibleValue::new(rounding.name()).help(rounding.description()));
+    PossibleValuesParser::new(names).try_map(|name| name.parse::<Rounding>())
+}

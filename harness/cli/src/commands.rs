@@ -1,0 +1,122 @@
+//! Each command, as calls into the library.
+
+use std::path::Path;
+
+use layerdiff::{
+    Check, Error, Input, Mistake, Model, Report, Schedule, Tokens, Trace, Verdict, Verify, candidates, select,
+};
+use serde_json::{Value, json};
+
+use crate::arguments::{Command, Declared, Run};
+use crate::progress::with_bar;
+
+/// What a command prints, in both forms.
+pub struct Answer {
+    pub verdict: Verdict,
+    pub text: String,
+    pub json: Value,
+}
+
+impl Answer {
+    fn done(text: String, json: Value) -> Self {
+        Self { verdict: Verdict::Pass, text, json }
+    }
+}
+
+pub fn run(command: Command) -> Result<Answer, Error> {
+    match command {
+        Command::Check { list_faults: true, .. } => Ok(list_faults()),
+        Command::Check { run, backend, .. } => check(&run, &backend),
+        Command::Verify { model, trace, declared } => verify(&model, &trace, &declared),
+        Command::Record { run, backend, output } => record(&run, &backend, &output),
+        Command::Backends => Ok(backends()),
+    }
+}
+
+fn open(name: &str) -> Result<Model, Error> {
+    Ok(if name == "builtin" { Model::builtin() } else { Model::open(name)? })
+}
+
+fn schedule(run: &Run, model: &Model) -> Result<Schedule, Error> {
+    let tokens = match run.prompt.as_deref() {
+        Some("") => return Err(Error::NoTokens),
+        Some(prompt) if run.chat => Some(Tokens(model.tokenizer()?.encode_chat(prompt)?)),
+        Some(prompt) => Some(Tokens(model.tokenizer()?.encode(prompt)?)),
+        None => run.tokens.clone(),
+    };
+    Input { tokens, steps: run.steps.clone(), generate: run.generate }.schedule(model)
+}
+
+fn configure<'a>(run: &Run, model: &'a Model) -> Result<Check<'a>, Error> {
+    let check = Check::new(model).schedule(schedule(run, model)?).activations(run.activations);
+    let check = run.declared.allow.iter().copied().fold(check, Check::allow);
+    Ok(run.inject.iter().cloned().fold(check, Check::inject))
+}
+
+/// Does `work` while the tokenizer loads. Tokens keep their ids if the model has none.
+fn reported(model: &Model, work: impl FnOnce() -> Result<Report, Error>) -> Result<Answer, Error> {
+    std::thread::scope(|scope| {
+        let tokenizer = scope.spawn(|| model.tokenizer());
+        let mut report = work()?;
+        if let Ok(Ok(tokenizer)) = tokenizer.join() {
+            report.name_tokens(|id| tokenizer.token_text(id));
+        }
+        Ok(Answer { verdict: report.verdict, text: report.to_string(), json: json!(report) })
+    })
+}
+
+fn check(run: &Run, names: &[String]) -> Result<Answer, Error> {
+    let mut chosen = names.iter().map(|name| select(name)).collect::<Result<Vec<_>, _>>()?;
+    if names.is_empty() {
+        chosen = candidates();
+        chosen.dedup_by(|later, first| later.name == first.name);
+    }
+    let (mut backends, mut skipped) = (Vec::new(), Vec::new());
+    for candidate in chosen {
+        match candidate.open() {
+            Err(Error::Unavailable { backend, reason }) if names.is_empty() => {
+                skipped.push((backend, reason))
+            }
+            opened => backends.push(opened?),
+        }
+    }
+    let model = open(&run.model)?;
+    let check = configure(run, &model)?;
+    reported(&model, || {
+        let mut report = with_bar(|progress| check.progress(progress).run_all(backends))?;
+        skipped.iter().for_each(|(backend, reason)| report.add_skipped(backend, reason));
+        Ok(report)
+    })
+}
+
+fn verify(model: &str, trace: &Path, declared: &Declared) -> Result<Answer, Error> {
+    let (trace, model) = (Trace::open(trace)?, open(model)?);
+    let verify = declared.allow.iter().copied().fold(Verify::new(&model), Verify::allow);
+    reported(&model, || with_bar(|progress| verify.progress(progress).run(&trace)))
+}
+
+fn record(run: &Run, backend: &str, output: &Path) -> Result<Answer, Error> {
+    let (backend, model) = (select(backend)?.open()?, open(&run.model)?);
+    let check = configure(run, &model)?;
+    with_bar(|progress| check.progress(progress).record(backend, output))?;
+    Ok(Answer::done(format!("wrote {}\n", output.display()), json!({ "trace": output.to_string_lossy() })))
+}
+
+fn backends() -> Answer {
+    let (found, mut text) = (candidates(), String::new());
+    for devices in found.chunk_by(|a, b| a.name == b.name) {
+        for (index, each) in devices.iter().enumerate() {
+            let name = if index == 0 { each.name.clone() } else { format!("{}:{index}", each.name) };
+            let missing = || format!("not available: {}", each.unavailable.as_deref().unwrap_or_default());
+            text += &format!("{name:8}{}\n", each.device.clone().unwrap_or_else(missing));
+        }
+    }
+    Answer::done(text, json!({ "backends": found }))
+}
+
+fn list_faults() -> Answer {
+    let text =
+        Mistake::all().map(|mistake| format!("{:30}{}\n", mistake.id, mistake.description())).collect();
+    let faults = Mistake::all().map(|mistake| json!({ "id": mistake.id, "text": mistake.description() }));
+    Answer::done(text, json!({ "faults": faults.collect::<Value>() }))
+}

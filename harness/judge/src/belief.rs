@@ -1,0 +1,154 @@
+//! What the judge knows of a tensor, and how it bridges one that was not recorded.
+//!
+//! An unrecorded tensor is replayed from its own inputs. To learn how far the engine's may lie from that,
+//! a few twins run beside it, each moved up or down by the op's error scale in every element. Their spread
+//! at the next recorded tensor is the noise that it inherits.
+
+use layerdiff_core::{Op, Precision};
+use ndarray::{ArcArray2, Array2, Axis, Zip, s};
+
+use crate::case::{Operands, narrow_rows};
+use crate::reading::Reading;
+use crate::scale::{Effort, Expectation, expect};
+use crate::timeline::Row;
+
+const TWINS: usize = 6;
+
+/// A tensor over the whole run. A row that nobody knows holds NaN.
+#[derive(Clone)]
+pub(crate) struct Belief {
+    pub values: ArcArray2<f32>,
+    /// Empty if the tensor was recorded.
+    twins: Vec<ArcArray2<f32>>,
+    /// Whether each element's noise has many sources, so that the twins only sample it.
+    is_mixed: bool,
+}
+
+/// The noise in an op's output that comes from inputs that were not recorded.
+pub(crate) struct Inherited {
+    variance: Array2<f32>,
+    /// The relative error that the elements of a row share.
+    shared: f64,
+}
+
+/// Twins are stored in f32, where a move of one scale would be lost in rounding, so they go further.
+fn gain(precision: Precision) -> f32 {
+    if precision == Precision::F32 { 32.0 } else { 1.0 }
+}
+
+fn mixes(op: &Op) -> bool {
+    matches!(op, Op::Matmul(_) | Op::Attention(_) | Op::RmsNorm(_) | Op::Rope(_) | Op::Add)
+}
+
+impl Belief {
+    pub fn recorded(values: ArcArray2<f32>) -> Self {
+        Self { values, twins: Vec::new(), is_mixed: false }
+    }
+
+    pub fn is_recorded(&self) -> bool {
+        self.twins.is_empty()
+    }
+
+    /// The output of an op that was not recorded. `operands` has the values of `inputs`.
+    pub fn derived(operands: &Operands, inputs: &[Self], seed: usize) -> Self {
+        let rows = operands.replayable();
+        let mut scale = Array2::zeros((operands.timeline.rows.len(), operands.width));
+        let values = operands.assemble(&rows, |case| {
+            let case = Reading::Allowed.apply(case);
+            let expectation = expect(&case, Effort::Fast);
+            narrow_rows(&expectation.variance.sqrt(), &case.rows, &mut scale);
+            expectation.value
+        });
+        let inherits = inputs.iter().any(|input| !input.is_recorded());
+        let twins = (0..TWINS).map(|twin| {
+            let mut moved = if inherits { run_twin(operands, inputs, &rows, twin) } else { values.clone() };
+            Zip::indexed(&mut moved).and(&values).and(&scale).for_each(
+                |(_, column), moved, &value, &scale| {
+                    // Equal values round alike, which matters where a token repeats.
+                    let key = [operands.precision.round(value).to_bits() as usize, column, twin, seed];
+                    *moved += gain(operands.precision) * scale * sign(key);
+                },
+            );
+            moved.into_shared()
+        });
+        let twins = twins.collect();
+        Self { values: values.into_shared(), twins, is_mixed: inherits }
+    }
+
+    /// Takes over the rows that the engine did record.
+    pub fn overlay(&mut self, recorded: &ArcArray2<f32>, present: &[bool]) {
+        for values in self.twins.iter_mut().chain([&mut self.values]) {
+            for row in (0..present.len()).filter(|&row| present[row]) {
+                values.row_mut(row).assign(&recorded.row(row));
+            }
+        }
+    }
+}
+
+/// A pseudo-random ±1.
+fn sign(key: [usize; 4]) -> f32 {
+    let mix = |state: u64, part: usize| {
+        let state = (state ^ part as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        state ^ state >> 29
+    };
+    if key.into_iter().chain([0]).fold(0, mix) >> 63 == 0 { 1.0 } else { -1.0 }
+}
+
+fn run_twin(operands: &Operands, inputs: &[Belief], rows: &[Row], twin: usize) -> Array2<f32> {
+    let inputs = inputs.iter().map(|input| input.twins.get(twin).unwrap_or(&input.values).clone()).collect();
+    Operands { inputs, ..*operands }.assemble(rows, |case| case.replay_fast())
+}
+
+impl Inherited {
+    /// The noise that `inputs` bring to `rows` of the op's output, if any of them was not recorded.
+    pub fn of(operands: &Operands, inputs: &[Belief], rows: &[Row], engine: Precision) -> Option<Self> {
+        if inputs.iter().all(|input| input.is_recorded()) || rows.is_empty() {
+            return None;
+        }
+        let centre = operands.assemble(rows, |case| case.replay_fast());
+        let energy = centre.pow2().sum_axis(Axis(1));
+        let (mut variance, mut slopes) = (Array2::<f32>::zeros(centre.dim()), 0.0);
+        for twin in 0..TWINS {
+            let error = (run_twin(operands, inputs, rows, twin) - &centre) / gain(engine);
+            let by_row = (&error * &centre).sum_axis(Axis(1)) / &energy;
+            slopes += by_row
+                .iter()
+                .filter(|slope| slope.is_finite())
+                .map(|&slope| f64::from(slope).powi(2))
+                .sum::<f64>();
+            variance.scaled_add(1.0 / TWINS as f32, &error.pow2());
+        }
+        if mixes(operands.op) || inputs.iter().any(|input| input.is_mixed) {
+            raise_to_pooled(&mut variance, rows);
+        }
+        Some(Self { variance, shared: (slopes / (TWINS * rows.len()) as f64).sqrt() })
+    }
+
+    pub fn add_to(&self, expectation: &mut Expectation, rows: &[Row], first_column: usize) {
+        let columns = first_column..first_column + expectation.variance.ncols();
+        for (mut variance, row) in expectation.variance.outer_iter_mut().zip(rows) {
+            variance.zip_mut_with(&self.variance.slice(s![row.index, columns.clone()]), |own, &more| {
+                *own += f64::from(more)
+            });
+        }
+        expectation.shared = expectation.shared.hypot(self.shared);
+    }
+}
+
+/// A few twins may all miss an element's noise by chance, so each gets at least what its row and its
+/// column together suggest.
+fn raise_to_pooled(variance: &mut Array2<f32>, rows: &[Row]) {
+    /// Every column starts as if this many rows had shown it to be average.
+    const PRIOR_ROWS: f32 = 2.0;
+    let by_row = variance.sum_axis(Axis(1)) / variance.ncols() as f32;
+    let usable: Vec<usize> =
+        rows.iter().map(|row| row.index).filter(|&row| by_row[row].is_normal()).collect();
+    let mut by_column = ndarray::Array1::from_elem(variance.ncols(), PRIOR_ROWS);
+    for &row in &usable {
+        by_column.scaled_add(1.0 / by_row[row], &variance.row(row));
+    }
+    by_column /= usable.len() as f32 + PRIOR_ROWS;
+    for &row in &usable {
+        variance.row_mut(row).zip_mut_with(&by_column, |own, column| *own = own.max(by_row[row] * column));
+    }
+}

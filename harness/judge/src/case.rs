@@ -1,0 +1,156 @@
+//! An op with its inputs: over a whole run, and cut into pieces that are small enough to replay.
+
+use layerdiff_core::{Op, Precision};
+use layerdiff_cpu::{attend, project, reference};
+use ndarray::{ArcArray2, Array2, ArrayRef2, Zip, aview1};
+
+use crate::rounding::Allow;
+use crate::timeline::{Row, Timeline};
+
+/// The most output values in a [`Case`], which bounds the judge's memory.
+const CASE_VALUES: usize = 1 << 23;
+
+/// An op and its inputs over a whole run. A row that nobody knows holds NaN.
+#[derive(Clone)]
+pub(crate) struct Operands<'a> {
+    pub op: &'a Op,
+    pub inputs: Vec<ArcArray2<f32>>,
+    /// Values in a row of the output.
+    pub width: usize,
+    pub timeline: &'a Timeline,
+    pub precision: Precision,
+    pub allow: Allow,
+}
+
+/// An op on some rows.
+#[derive(Clone)]
+pub(crate) struct Case<'a> {
+    pub op: &'a Op,
+    pub rows: Vec<Row>,
+    /// One row for each of `rows`, except for attention's keys and values, which have one a position.
+    pub inputs: Vec<Array2<f64>>,
+    /// The variance of each input, where the engine rounds it in a way that is not replayed.
+    pub noise: Vec<Option<Array2<f64>>>,
+    pub precision: Precision,
+    /// The roundings that the scale must allow for.
+    pub allow: Allow,
+}
+
+impl<'a> Operands<'a> {
+    /// The rows whose inputs are all known and finite.
+    pub fn replayable(&self) -> Vec<Row> {
+        let finite: Vec<Vec<bool>> = self.inputs.iter().map(|x| finite_rows(x)).collect();
+        if !matches!(self.op, Op::Attention(_)) {
+            return self
+                .timeline
+                .rows
+                .iter()
+                .filter(|row| finite.iter().all(|x| x[row.index]))
+                .copied()
+                .collect();
+        }
+        // Healthy engines mask by adding or multiplying, so one bad key may spoil every query of a step.
+        let mut rows = Vec::new();
+        for segment in &self.timeline.segments {
+            let sound = segment.history.iter().take_while(|&&row| finite[1][row] && finite[2][row]).count();
+            let all = self.timeline.rows[segment.rows.clone()].iter();
+            rows.extend(all.filter(|row| finite[0][row.index] && row.step_end() <= sound));
+        }
+        rows
+    }
+
+    /// Cases that cover `rows`, which must be replayable and in order.
+    pub fn cases<'r>(&'r self, rows: &'r [Row]) -> impl Iterator<Item = Case<'a>> + 'r {
+        let is_attention = matches!(self.op, Op::Attention(_));
+        rows.chunk_by(move |a, b| !is_attention || self.segment_of(a) == self.segment_of(b))
+            .flat_map(|rows| rows.chunks((CASE_VALUES / self.width).max(1)))
+            .map(|rows| self.case(rows))
+    }
+
+    fn segment_of(&self, row: &Row) -> usize {
+        self.timeline.segments.partition_point(|segment| segment.rows.end <= row.index)
+    }
+
+    fn case(&self, rows: &[Row]) -> Case<'a> {
+        let own: Vec<usize> = rows.iter().map(|row| row.index).collect();
+        let inputs = self.inputs.iter().enumerate().map(|(input, values)| match (self.op, rows.last()) {
+            (Op::Attention(_), Some(last)) if input > 0 => {
+                widen_rows(values, &self.timeline.segments[self.segment_of(last)].history[..last.step_end()])
+            }
+            _ => widen_rows(values, &own),
+        });
+        let (inputs, noise) = (inputs.collect(), vec![None; self.inputs.len()]);
+        Case { op: self.op, rows: rows.to_vec(), inputs, noise, precision: self.precision, allow: self.allow }
+    }
+
+    /// An output over the whole run, from `compute` on each case of `rows`. Other rows hold NaN.
+    pub fn assemble(&self, rows: &[Row], mut compute: impl FnMut(Case<'a>) -> Array2<f64>) -> Array2<f32> {
+        let mut output = Array2::from_elem((self.timeline.rows.len(), self.width), f32::NAN);
+        for case in self.cases(rows) {
+            let rows = case.rows.clone();
+            narrow_rows(&compute(case), &rows, &mut output);
+        }
+        output
+    }
+}
+
+impl Case<'_> {
+    pub fn positions(&self) -> Vec<usize> {
+        self.rows.iter().map(|row| row.position).collect()
+    }
+
+    /// This case's rows of a tensor of the whole run.
+    pub fn rows_of(&self, values: &ArrayRef2<f32>) -> Array2<f64> {
+        widen_rows(values, &Vec::from_iter(self.rows.iter().map(|row| row.index)))
+    }
+
+    /// The reference's result.
+    pub fn replay(&self) -> Array2<f64> {
+        self.replay_as(self.op)
+    }
+
+    /// The reference's result for another op on the same inputs.
+    pub fn replay_as(&self, op: &Op) -> Array2<f64> {
+        let tokens: Vec<u32> = self.rows.iter().map(|row| row.token).collect();
+        let inputs: Vec<_> = self.inputs.iter().map(|x| x.view()).collect();
+        reference::run(op, &tokens, &self.positions(), &inputs)
+    }
+
+    /// The result from the tuned f32 kernels.
+    pub fn replay_fast(&self) -> Array2<f64> {
+        let narrow = |input: usize| self.inputs[input].mapv(|x| x as f32);
+        let consecutive = self.rows.windows(2).all(|pair| pair[0].position + 1 == pair[1].position);
+        match self.op {
+            Op::Matmul(op) => {
+                let y = project(&op.weight, narrow(0).view());
+                op.bias.iter().fold(y, |y, bias| y + aview1(bias)).mapv(f64::from)
+            }
+            Op::Attention(op) if consecutive => {
+                attend(op, narrow(0).view(), narrow(1).view(), narrow(2).view(), self.rows[0].position)
+                    .mapv(f64::from)
+            }
+            _ => self.replay(),
+        }
+    }
+}
+
+/// Whether each row is free of NaN and infinity.
+pub(crate) fn finite_rows(values: &ArrayRef2<f32>) -> Vec<bool> {
+    values.outer_iter().map(|row| row.fold(true, |finite, x| finite & x.is_finite())).collect()
+}
+
+/// Some rows of `values`, in f64.
+pub(crate) fn widen_rows(values: &ArrayRef2<f32>, rows: &[usize]) -> Array2<f64> {
+    let mut wide = Array2::zeros((rows.len(), values.ncols()));
+    for (wide, &row) in wide.outer_iter_mut().zip(rows) {
+        Zip::from(wide).and(values.row(row)).for_each(|wide, &x| *wide = f64::from(x));
+    }
+    wide
+}
+
+/// Stores each row of `values` in the row of `output` that `rows` gives.
+pub(crate) fn narrow_rows(values: &Array2<f64>, rows: &[Row], output: &mut ArrayRef2<f32>) {
+    for (wide, row) in values.outer_iter().zip(rows) {
+        Zip::from(output.row_mut(row.index)).and(wide).for_each(|x, &wide| *x = wide as f32);
+    }
+}

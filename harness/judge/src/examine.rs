@@ -1,0 +1,133 @@
+//! Holds one op's output against its replay.
+
+use std::collections::BTreeMap;
+
+use layerdiff_core::Op;
+use ndarray::{ArcArray2, Zip};
+
+use crate::belief::Inherited;
+use crate::case::{Case, Operands};
+use crate::cause::NormBits;
+use crate::reading::Reading;
+use crate::scale::{Effort, Expectation, expect};
+use crate::tally::Tally;
+use crate::timeline::Row;
+
+/// Rows that are enough to tell which declared rounding an op did.
+const SAMPLE_ROWS: usize = 4;
+
+/// An op, its inputs and what the engine made of them.
+pub(crate) struct Subject<'a> {
+    pub operands: Operands<'a>,
+    /// The engine's output over the whole run.
+    pub got: ArcArray2<f32>,
+    /// The rows to judge.
+    pub rows: Vec<Row>,
+    /// The noise from earlier ops whose outputs were not recorded.
+    pub inherited: Option<Inherited>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Standing {
+    Sound,
+    /// Odd in a way that healthy kernels can be too. It is a fault only if a known mistake explains it.
+    Suspect,
+    Wrong,
+}
+
+pub(crate) struct Examination {
+    pub standing: Standing,
+    /// Under the reading that fits best.
+    pub tally: Tally,
+    /// With the declared roundings taken as noise, if only that passes.
+    pub lenient: Option<Tally>,
+    /// By step width, as engines pick their kernels by it.
+    pub readings: BTreeMap<usize, Reading>,
+}
+
+impl Subject<'_> {
+    pub fn examine(&self) -> Examination {
+        let replays = Reading::replays(self.operands.op, self.operands.allow);
+        let readings = self.best_readings(&replays);
+        let best = |row: &Row| readings[&row.step_width];
+        let mut tally = self.tally(best, Effort::Fast);
+        let mut lenient = None;
+        if tally.fails() && !replays.is_empty() {
+            lenient = Some(self.tally(|_| Reading::Allowed, Effort::Fast)).filter(|tally| !tally.fails());
+        }
+        let has_fast_path = matches!(self.operands.op, Op::Matmul(_) | Op::Attention(_));
+        if has_fast_path && lenient.is_none() && (tally.fails() || tally.has_gaps) {
+            tally = self.tally(best, Effort::Plain);
+        }
+        let standing = if tally.fails() && lenient.is_none() {
+            Standing::Wrong
+        } else if tally.fails() || tally.slope().is_some() || self.has_odd_bits() {
+            Standing::Suspect
+        } else {
+            Standing::Sound
+        };
+        Examination { standing, tally, lenient, readings }
+    }
+
+    /// The replay of `case`, whose columns start at `first_column` of the output.
+    pub fn expect(&self, case: &Case, first_column: usize, effort: Effort) -> Expectation {
+        let mut expectation = expect(case, effort);
+        if let Some(inherited) = &self.inherited {
+            inherited.add_to(&mut expectation, &case.rows, first_column);
+        }
+        expectation
+    }
+
+    fn tally(&self, reading: impl Fn(&Row) -> Reading, effort: Effort) -> Tally {
+        let mut tally = Tally::new(self.operands.width);
+        for rows in self.rows.chunk_by(|a, b| reading(a) == reading(b)) {
+            for case in self.operands.cases(rows) {
+                let case = reading(&rows[0]).apply(case);
+                tally.add(&case.rows, &self.got, &self.expect(&case, 0, effort));
+            }
+        }
+        tally
+    }
+
+    fn best_readings(&self, replays: &[Reading]) -> BTreeMap<usize, Reading> {
+        let mut by_width = BTreeMap::<usize, Vec<Row>>::new();
+        for row in &self.rows {
+            by_width.entry(row.step_width).or_default().push(*row);
+        }
+        let best = |rows: &[Row]| {
+            if self.inherited.is_some() {
+                // Rounding an input that is only known roughly does not reproduce the engine's rounding.
+                return Reading::Allowed;
+            }
+            let sample = &rows[rows.len().saturating_sub(SAMPLE_ROWS)..];
+            let Some(case) = self.operands.cases(sample).next().filter(|_| !replays.is_empty()) else {
+                return Reading::Exact;
+            };
+            let got = case.rows_of(&self.got);
+            let distance = |reading: Reading| {
+                let replay = reading.apply(case.clone()).replay_fast();
+                Zip::from(&got).and(&replay).fold(0.0, |sum, got, y| sum + (got - y).powi(2))
+            };
+            let all = [Reading::Exact].into_iter().chain(replays.iter().copied());
+            let ranked = all.map(|reading| (distance(reading), reading));
+            ranked.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(Reading::Exact, |(_, reading)| reading)
+        };
+        by_width.iter().map(|(&width, rows)| (width, best(rows))).collect()
+    }
+
+    /// Whether a 16-bit norm's bits match none of the usual orders of rounding.
+    fn has_odd_bits(&self) -> bool {
+        let Some(bits) = NormBits::of(self.operands.op, self.operands.precision) else { return false };
+        let sample = spread(&self.rows, NormBits::ROWS);
+        self.inherited.is_none()
+            && self.operands.cases(&sample).any(|case| {
+                let got = case.rows_of(&self.got);
+                bits.is_odd(&got, &case.replay())
+            })
+    }
+}
+
+/// At most `count` of `rows`, evenly spaced from the first on.
+pub(crate) fn spread(rows: &[Row], count: usize) -> Vec<Row> {
+    rows.iter().step_by(rows.len().div_ceil(count).max(1)).copied().collect()
+}

@@ -1,0 +1,84 @@
+//! What the judge concludes.
+
+use layerdiff_core::Precision;
+use serde::Serialize;
+
+/// A known mistake that reproduces what the engine gave.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Cause {
+    /// A stable name, such as `rope-adjacent-pairs`.
+    pub id: String,
+    /// The mistake in words, with its fitted value.
+    pub text: String,
+    /// The fitted theta, eps, scale, offset or window, if the mistake has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub value: Option<f64>,
+}
+
+/// The element that rounding explains least.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct WorstElement {
+    /// Its token's step.
+    pub step: usize,
+    /// Its token's position.
+    pub position: usize,
+    /// Its index in the token's row.
+    pub column: usize,
+    /// What the engine gave.
+    pub got: f32,
+    /// What it should have given.
+    pub expected: f64,
+    /// The error as a multiple of the op's rounding scale. Infinite for NaN and infinity.
+    pub ratio: f64,
+}
+
+/// An op whose result is wrong for the inputs that it got.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Fault {
+    /// The engine's own name for the wrong tensor.
+    pub tap: String,
+    /// The kind of op.
+    pub op: &'static str,
+    /// The first step that is wrong.
+    pub step: usize,
+    /// The first wrong position in that step.
+    pub position: usize,
+    /// How many steps are wrong.
+    pub steps: usize,
+    /// The precision that the op was held to.
+    pub precision: Precision,
+    /// The largest error.
+    pub worst: WorstElement,
+    /// Which positions, steps, heads and columns are wrong.
+    pub pattern: String,
+    /// The known mistakes that fit, best first. May be empty.
+    pub causes: Vec<Cause>,
+    /// Taps that the trace lacks, so that the fault may lie in any of their ops. Recording them narrows it.
+    pub missing_taps: Vec<String>,
+}
+
+/// The error that a block's ops add, apart from what their inputs bring.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct BlockError {
+    /// The tap with the largest error.
+    pub tap: String,
+    /// The norm of its error over the norm of its replay, on its worst token.
+    pub relative: f64,
+    /// Whether any op of the block is wrong.
+    pub failed: bool,
+}
+
+/// Everything that the judge found in one run.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Findings {
+    /// Ops judged, counting each step's.
+    pub judged: usize,
+    /// In graph order.
+    pub faults: Vec<Fault>,
+    /// Recorded tensors of which some rows could not be judged.
+    pub unjudged: Vec<String>,
+    /// Things that look odd but prove no fault.
+    pub warnings: Vec<String>,
+    /// Why the lack of a fault proves nothing, if that is so.
+    pub inconclusive: Option<String>,
+}

@@ -1,0 +1,148 @@
+//! Mistakes in attention and in its cache.
+
+use std::ops::Range;
+
+use layerdiff_core::{Attention, Op};
+use layerdiff_cpu::reference;
+use ndarray::{Array2, Axis, s};
+
+use super::{Freedom, Mistake, Scene, values};
+use crate::timeline::Row;
+
+pub(super) const ALL: &[Mistake] = &[
+    Mistake::fixed(
+        "attention-gqa-modulo",
+        "query head h reads KV head h % kv_heads, not h / (heads / kv_heads)",
+        |scene, _| with_kv_heads(scene, |op, head| head % op.kv_heads),
+    ),
+    Mistake::fixed("attention-one-kv-head", "every query head reads the first KV head", |scene, _| {
+        with_kv_heads(scene, |_, _| 0)
+    }),
+    Mistake {
+        id: "attention-scale",
+        text: "scores are scaled by {}, not by the model's factor",
+        guesses: |scene| {
+            let Some(op) = op(scene) else { return Vec::new() };
+            let by_width = 1.0 / ((op.heads * op.head_dim) as f64).sqrt();
+            values([1.0, op.scale * 1.02, op.scale * 1.5, op.scale / 1.5, op.scale * op.scale, by_width])
+        },
+        freedom: Freedom::Real,
+        run: |scene, scale| {
+            Some(scene.case.replay_as(&Op::Attention(Attention { scale: scale.value, ..*op(scene)? })))
+        },
+    },
+    Mistake::fixed(
+        "attention-unmasked",
+        "a step's tokens also see the later tokens of that step",
+        |scene, _| with_keys(scene, |row, right| right.start..row.step_end()),
+    ),
+    Mistake::fixed(
+        "attention-sees-next",
+        "the causal mask is off by one: a token sees the next",
+        |scene, _| with_keys(scene, |row, right| right.start..row.step_end().min(right.end + 1)),
+    ),
+    Mistake::fixed(
+        "attention-misses-self",
+        "the causal mask is off by one: a token does not see itself",
+        |scene, _| with_keys(scene, |_, right| right.start..(right.end - 1).max(right.start + 1)),
+    ),
+    Mistake::fixed(
+        "attention-mask-ignores-cache",
+        "the causal mask starts at key 0, ignoring the cache",
+        |scene, _| with_keys(scene, |row, right| 0..right.end - row.step_start),
+    ),
+    Mistake::fixed("attention-cache-lost", "keys from earlier steps are not seen", |scene, _| {
+        with_keys(scene, |row, right| right.start.max(row.step_start)..right.end)
+    }),
+    Mistake {
+        id: "attention-window",
+        text: "a token sees a sliding window of {} keys, which is not the model's",
+        guesses: |scene| {
+            // A window that is too short first shows at the position of its length, or a little later.
+            let first = scene.case.rows[0].position;
+            let near =
+                op(scene).and_then(|op| op.window).into_iter().flat_map(|window| [window + 1, window - 1]);
+            let all =
+                near.chain([8]).chain(first.saturating_sub(4)..=first).chain((2..13).map(|power| 1 << power));
+            values(
+                all.filter(|&window| window > 0 && window <= scene.case.inputs[1].nrows())
+                    .map(|window| window as f64),
+            )
+        },
+        freedom: Freedom::Listed,
+        run: |scene, window| {
+            with_keys(scene, |_, right| right.end.saturating_sub(window.value as usize)..right.end)
+        },
+    },
+    Mistake::fixed("attention-window-ignored", "the model's sliding window is ignored", |scene, _| {
+        op(scene)?.window.and_then(|_| with_keys(scene, |_, right| 0..right.end))
+    }),
+    Mistake::fixed("cache-stale-row", "the newest cached row still holds the row before it", |scene, _| {
+        with_cache(scene, |row, cache| {
+            if row.step_start > 1 {
+                let stale = cache.row(row.step_start - 2).to_owned();
+                cache.row_mut(row.step_start - 1).assign(&stale);
+            }
+        })
+    }),
+    Mistake::fixed("cache-unwritten", "rows cached by earlier steps read as zero", |scene, _| {
+        with_cache(scene, |row, cache| cache.slice_mut(s![..row.step_start, ..]).fill(0.0))
+    }),
+];
+
+fn op<'a>(scene: &Scene<'a>) -> Option<&'a Attention> {
+    if let Op::Attention(op) = scene.case.op { Some(op) } else { None }
+}
+
+fn with_kv_heads(scene: &Scene, pick: fn(&Attention, usize) -> usize) -> Option<Array2<f64>> {
+    let op = op(scene)?;
+    let columns: Vec<usize> = (0..scene.x().ncols())
+        .map(|column| pick(op, column / op.head_dim) * op.head_dim + column % op.head_dim)
+        .collect();
+    let [k, v] = [1, 2].map(|input| scene.case.inputs[input].select(Axis(1), &columns));
+    let ungrouped = Attention { kv_heads: op.heads, ..*op };
+    Some(reference::attention(&ungrouped, scene.x().view(), k.view(), v.view(), &scene.case.positions()))
+}
+
+/// Each query sees the keys that `keys` gives for its row and for the keys that it should see.
+fn with_keys(scene: &Scene, keys: impl Fn(&Row, Range<usize>) -> Range<usize>) -> Option<Array2<f64>> {
+    let (op, inputs) = (op(scene)?, &scene.case.inputs);
+    let mut y = Array2::zeros(scene.x().dim());
+    for (index, row) in scene.case.rows.iter().enumerate() {
+        let (keys, own) = (keys(row, op.visible(row.position)), s![index..=index, ..]);
+        let op = Attention { window: Some(keys.len()), ..*op };
+        let result = reference::attention(
+            &op,
+            inputs[0].slice(own),
+            inputs[1].view(),
+            inputs[2].view(),
+            &[keys.end - 1],
+        );
+        y.slice_mut(own).assign(&result);
+    }
+    Some(y)
+}
+
+/// Each step reads caches that `spoil` has changed, given one of the step's rows.
+fn with_cache(scene: &Scene, spoil: fn(&Row, &mut Array2<f64>)) -> Option<Array2<f64>> {
+    let (op, positions) = (op(scene)?, scene.case.positions());
+    let (mut y, mut first) = (Array2::zeros(scene.x().dim()), 0);
+    for step in scene.case.rows.chunk_by(|a, b| a.step == b.step) {
+        let [k, v] = [1, 2].map(|input| {
+            let mut cache = scene.case.inputs[input].clone();
+            spoil(&step[0], &mut cache);
+            cache
+        });
+        let rows = first..first + step.len();
+        let result = reference::attention(
+            op,
+            scene.x().slice(s![rows.clone(), ..]),
+            k.view(),
+            v.view(),
+            &positions[rows.clone()],
+        );
+        y.slice_mut(s![rows, ..]).assign(&result);
+        first += step.len();
+    }
+    Some(y)
+}

@@ -1,0 +1,164 @@
+//! Mistakes in decoding weights, in a matmul or in an embedding.
+
+use layerdiff_core::{Affine, Bytes, Encoding, Op, Precision, Weight};
+use layerdiff_cpu::{dequantize, reference};
+use ndarray::{Array2, Axis, concatenate};
+
+use super::matmul::with_bias;
+use super::{Freedom, Mistake, Scene, values};
+
+pub(super) const ALL: &[Mistake] = &[
+    Mistake::fixed(
+        "dequant-nibble-order",
+        "the high nibble of each byte is read first; the low one comes first",
+        |scene, _| {
+            misread(scene, |affine| {
+                (affine.bits == 4).then(|| with_codes(affine, |byte| byte.rotate_left(4)))
+            })
+        },
+    ),
+    Mistake::fixed("dequant-word-order", "the codes of each word are read from its high end", |scene, _| {
+        reordered(scene, |bits, i| 32_usize.is_multiple_of(bits).then(|| i ^ (32 / bits - 1)))
+    }),
+    Mistake::fixed(
+        "dequant-split-nibbles",
+        "a byte is read as values j and j + 16, as in ggml, not 2j and 2j + 1",
+        |scene, _| reordered(scene, |bits, i| (bits == 4).then_some(i / 32 * 32 + i % 16 * 2 + i % 32 / 16)),
+    ),
+    Mistake::fixed("dequant-byte-order", "the bytes of each word are read in reverse", |scene, _| {
+        misread(scene, |affine| {
+            let codes = affine.codes.chunks(4).flat_map(|word| word.iter().rev().copied()).collect();
+            Some(Affine { codes, ..affine.clone() })
+        })
+    }),
+    Mistake::fixed("dequant-bias-ignored", "each group's bias is left out", |scene, _| {
+        with_formula(scene, |code, scale, _, _| code * scale)
+    }),
+    Mistake::fixed("dequant-bias-subtracted", "each group's bias is subtracted, not added", |scene, _| {
+        with_formula(scene, |code, scale, bias, _| code * scale - bias)
+    }),
+    Mistake::fixed(
+        "dequant-bias-as-zero-point",
+        "values are (code − bias) · scale, not code · scale + bias",
+        |scene, _| with_formula(scene, |code, scale, bias, _| (code - bias) * scale),
+    ),
+    Mistake::fixed(
+        "dequant-symmetric",
+        "values are (code − midpoint) · scale, as in Q4_0, with no bias",
+        |scene, _| with_formula(scene, |code, scale, _, midpoint| (code - midpoint) * scale),
+    ),
+    Mistake::fixed("dequant-signed-codes", "codes are sign-extended; they are unsigned", |scene, _| {
+        with_formula(scene, |code, scale, bias, midpoint| {
+            (if code >= midpoint { code - 2.0 * midpoint } else { code }) * scale + bias
+        })
+    }),
+    Mistake::fixed("dequant-unsigned-scale", "negative scales lose their sign", |scene, _| {
+        with_formula(scene, |code, scale, bias, _| code * scale.abs() + bias)
+    }),
+    Mistake::fixed("dequant-scale-bias-swapped", "scales and biases are swapped", |scene, _| {
+        with_formula(scene, |code, scale, bias, _| code * bias + scale)
+    }),
+    Mistake {
+        id: "dequant-group-size",
+        text: "each row's scales are taken to cover {} values each",
+        guesses: |_| values([128.0, 64.0]),
+        freedom: Freedom::Listed,
+        run: |scene, group| {
+            decoded_by(scene, |weight| {
+                let (affine, assumed) = (affine(weight)?, group.value as usize);
+                let columns: Vec<usize> = (0..weight.columns()).map(|i| i / assumed * affine.group).collect();
+                let [codes, scales, biases] = parts(weight).filter(|_| assumed > affine.group)?;
+                Some(codes * scales.select(Axis(1), &columns) + biases.select(Axis(1), &columns))
+            })
+        },
+    },
+    Mistake::fixed(
+        "dequant-f16-bf16-mixed-up",
+        "16-bit weights or scales are read as f16 for bf16, or the reverse",
+        |scene, _| {
+            let other = |precision| match precision {
+                Precision::F32 => None,
+                Precision::F16 => Some(Precision::Bf16),
+                Precision::Bf16 => Some(Precision::F16),
+            };
+            decoded_by(scene, |weight| match weight.encoding() {
+                Encoding::Dense(precision, bytes) => {
+                    decode_as(weight, Encoding::Dense(other(*precision)?, bytes.clone()))
+                }
+                Encoding::Affine(affine) => decode_as(
+                    weight,
+                    Encoding::Affine(Affine { precision: other(affine.precision)?, ..affine.clone() }),
+                ),
+            })
+        },
+    ),
+];
+
+fn affine(weight: &Weight) -> Option<&Affine> {
+    if let Encoding::Affine(affine) = weight.encoding() { Some(affine) } else { None }
+}
+
+fn with_codes(affine: &Affine, change: fn(u8) -> u8) -> Affine {
+    Affine { codes: affine.codes.iter().copied().map(change).collect(), ..affine.clone() }
+}
+
+fn decode_as(weight: &Weight, encoding: Encoding) -> Option<Array2<f64>> {
+    let weight = Weight::new(weight.name(), weight.rows(), weight.columns(), encoding).ok()?;
+    Some(dequantize(&weight).mapv(f64::from))
+}
+
+/// The code, the scale and the bias of every value.
+fn parts(weight: &Weight) -> Option<[Array2<f64>; 3]> {
+    let affine = affine(weight)?;
+    let groups = affine.scales.len() / affine.precision.size();
+    let [zeros, ones] = [0.0, 1.0].map(|value| Bytes::from(affine.precision.encode(&vec![value; groups])));
+    let decode = |scales: &Bytes, biases: &Bytes| {
+        decode_as(
+            weight,
+            Encoding::Affine(Affine { scales: scales.clone(), biases: biases.clone(), ..affine.clone() }),
+        )
+    };
+    Some([decode(&ones, &zeros)?, decode(&zeros, &affine.scales)?, decode(&zeros, &affine.biases)?])
+}
+
+/// The op's result if `decode` gave the values of any block of rows of its weights.
+fn decoded_by(scene: &Scene, decode: impl Fn(&Weight) -> Option<Array2<f64>>) -> Option<Array2<f64>> {
+    let join = |axis: usize, blocks: Vec<Array2<f64>>| {
+        concatenate(Axis(axis), &Vec::from_iter(blocks.iter().map(|block| block.view()))).ok()
+    };
+    match scene.case.op {
+        Op::Embed(table) => {
+            let rows = scene.case.rows.iter().map(|row| decode(&table.block(row.token as usize, 1)));
+            join(0, rows.collect::<Option<_>>()?)
+        }
+        Op::Matmul(op) => {
+            let blocks = op.weight.blocks(reference::BLOCK_ROWS);
+            let products = blocks.iter().map(|block| Some(scene.x().dot(&decode(block)?.t())));
+            Some(with_bias(op, join(1, products.collect::<Option<_>>()?)?, 1.0))
+        }
+        _ => None,
+    }
+}
+
+fn misread(scene: &Scene, change: fn(&Affine) -> Option<Affine>) -> Option<Array2<f64>> {
+    decoded_by(scene, |weight| decode_as(weight, Encoding::Affine(change(affine(weight)?)?)))
+}
+
+/// Value `i` of a row gets the code of the value that `source` gives for the bit width and `i`.
+fn reordered(scene: &Scene, source: fn(usize, usize) -> Option<usize>) -> Option<Array2<f64>> {
+    decoded_by(scene, |weight| {
+        let bits = affine(weight)?.bits;
+        let columns: Vec<usize> = (0..weight.columns()).map(|i| source(bits, i)).collect::<Option<_>>()?;
+        Some(dequantize(weight).select(Axis(1), &columns).mapv(f64::from))
+    })
+}
+
+/// `formula` takes a value's code, scale and bias, and the middle of the range of codes.
+fn with_formula(scene: &Scene, formula: fn(f64, f64, f64, f64) -> f64) -> Option<Array2<f64>> {
+    decoded_by(scene, |weight| {
+        let ([codes, scales, biases], midpoint) =
+            (parts(weight)?, f64::from(1 << (affine(weight)?.bits - 1)));
+        let each = ndarray::Zip::from(&codes).and(&scales).and(&biases);
+        Some(each.map_collect(|&code, &scale, &bias| formula(code, scale, bias, midpoint)))
+    })
+}

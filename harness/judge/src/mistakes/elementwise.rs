@@ -1,0 +1,76 @@
+//! Mistakes in activations, gates and residual adds.
+
+use std::f64::consts::FRAC_2_PI;
+
+use layerdiff_core::{Activation, Op};
+use layerdiff_cpu::reference::activation;
+use ndarray::{Array2, Zip};
+
+use super::{Freedom, Mistake, Scene, forms};
+
+const KINDS: [Activation; 3] = [Activation::Silu, Activation::Gelu, Activation::GeluTanh];
+
+pub(super) const ALL: &[Mistake] = &[
+    Mistake::fixed("activation-gelu", "the activation is GELU, not the model's", |scene, _| {
+        activated(scene, |x| activation(Activation::Gelu, x))
+    }),
+    Mistake::fixed("activation-gelu-tanh", "the activation is GELU by tanh, not the model's", |scene, _| {
+        activated(scene, |x| activation(Activation::GeluTanh, x))
+    }),
+    Mistake::fixed("activation-silu", "the activation is SiLU, not the model's", |scene, _| {
+        activated(scene, |x| activation(Activation::Silu, x))
+    }),
+    Mistake::fixed(
+        "activation-quick-gelu",
+        "the activation is x · σ(1.702 x), not the model's",
+        |scene, _| activated(scene, |x| activation(Activation::Silu, 1.702 * x) / 1.702),
+    ),
+    Mistake::fixed("activation-relu", "the activation is ReLU, not the model's", |scene, _| {
+        activated(scene, |x| x.max(0.0))
+    }),
+    Mistake::fixed("activation-sigmoid", "the activation is σ(x), without the factor x", |scene, _| {
+        activated(scene, |x| 1.0 / (1.0 + (-x).exp()))
+    }),
+    Mistake::fixed(
+        "activation-tanh-overflow",
+        "tanh overflows past 43.67, as Metal's fast one does; clamp its argument",
+        |scene, _| {
+            let Op::Activation(Activation::GeluTanh) = scene.case.op else { return None };
+            activated(scene, |x| match FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3)) {
+                44.36.. => f64::NAN,
+                43.67.. => x / 2.0,
+                _ => activation(Activation::GeluTanh, x),
+            })
+        },
+    ),
+    Mistake {
+        id: "gate-up-swapped",
+        text: "the activation is applied to up_proj, and multiplied by gate_proj",
+        guesses: |_| forms(KINDS.len()),
+        freedom: Freedom::Listed,
+        run: |scene, setting| {
+            let Op::Mul = scene.case.op else { return None };
+            let gate = scene.neighbours.iter().find(|neighbour| neighbour.name.ends_with("gate_proj"))?;
+            let (gate, up) = (scene.case.rows_of(&gate.values), &scene.case.inputs[1]);
+            let swapped = |&gate: &f64, &up: &f64| gate * activation(KINDS[setting.form], up);
+            (gate.dim() == up.dim()).then(|| Zip::from(&gate).and(up).map_collect(swapped))
+        },
+    },
+    Mistake::fixed("residual-dropped", "the residual is not added", |scene, _| added(scene, 0.0, 1.0)),
+    Mistake::fixed("residual-doubled", "the residual is added twice", |scene, _| added(scene, 2.0, 1.0)),
+    Mistake {
+        id: "branch-scaled",
+        text: "the branch is multiplied by {} before it is added",
+        guesses: |_| super::values([0.5, 0.0, 2.0, -1.0]),
+        freedom: Freedom::Real,
+        run: |scene, factor| added(scene, 1.0, factor.value),
+    },
+];
+
+fn activated(scene: &Scene, function: fn(f64) -> f64) -> Option<Array2<f64>> {
+    matches!(scene.case.op, Op::Activation(_)).then(|| scene.x().mapv(function))
+}
+
+fn added(scene: &Scene, residual: f64, branch: f64) -> Option<Array2<f64>> {
+    matches!(scene.case.op, Op::Add).then(|| scene.x() * residual + &scene.case.inputs[1] * branch)
+}

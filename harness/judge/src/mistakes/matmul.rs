@@ -1,0 +1,111 @@
+//! Mistakes in a matmul's loops and sums.
+
+use layerdiff_core::{Matmul, Op, Precision};
+use layerdiff_cpu::{dequantize, reference};
+use ndarray::{Array1, Array2, Axis, Zip, aview1, s};
+
+use super::{Freedom, Mistake, Scene, Setting, tails, values};
+
+/// The length of the runs of a row that share a scale in most quantized formats.
+const GROUP: usize = 32;
+
+pub(super) const ALL: &[Mistake] = &[
+    Mistake {
+        id: "matmul-tail-dropped",
+        text: "the last {} term(s) of each sum are left out",
+        guesses: |scene| op(scene).map_or_else(Vec::new, |op| tails(op.weight.columns())),
+        freedom: Freedom::Listed,
+        run: |scene, tail| {
+            let kept = op(scene)?.weight.columns().saturating_sub(tail.value as usize);
+            Some(scene.with_inputs(|inputs| inputs[0].slice_mut(s![.., kept..]).fill(0.0)))
+        },
+    },
+    Mistake {
+        id: "matmul-f16-accumulator",
+        text: "sums are kept in f16, rounded every {} term(s); if that is intended, pass --allow f16-accumulation",
+        guesses: |_| values([16.0, 1.0, 4.0, 8.0, 32.0, 64.0, 128.0]),
+        freedom: Freedom::Listed,
+        run: |scene, block| accumulated(scene, Precision::F16, block.value as usize),
+    },
+    Mistake {
+        id: "matmul-bf16-accumulator",
+        text: "sums are kept in bf16, rounded every {} term(s); if that is intended, pass --allow bf16-accumulation",
+        guesses: |_| values([16.0, 1.0, 4.0, 8.0, 32.0, 64.0, 128.0]),
+        freedom: Freedom::Listed,
+        run: |scene, block| accumulated(scene, Precision::Bf16, block.value as usize),
+    },
+    Mistake::fixed(
+        "matmul-adjacent-swapped",
+        "neighbouring weights of a row are swapped, as when two that share a word are unpacked in the wrong order",
+        |scene, _| {
+            let columns = op(scene).map(|op| op.weight.columns()).filter(|columns| columns % 2 == 0)?;
+            let swapped: Vec<usize> = (0..columns).map(|column| column ^ 1).collect();
+            Some(scene.with_inputs(|inputs| inputs[0] = inputs[0].select(Axis(1), &swapped)))
+        },
+    ),
+    Mistake::fixed(
+        "matmul-transposed",
+        "the weights are read as [inputs, outputs], not [outputs, inputs]",
+        |scene, _| {
+            /// Decoding more than this many weights at once would take too long and too much memory.
+            const MOST: usize = 1 << 26;
+            let (Op::Matmul(Matmul { weight, .. }), op) = (scene.whole, op(scene)?) else { return None };
+            let stored = (weight.rows() * weight.columns() <= MOST).then(|| dequantize(weight))?;
+            let misread = stored.into_shape_with_order((weight.columns(), weight.rows())).ok()?;
+            let columns = s![.., scene.first_column..scene.first_column + op.weight.rows()];
+            Some(with_bias(op, scene.x().dot(&misread.slice(columns).mapv(f64::from)), 1.0))
+        },
+    ),
+    Mistake {
+        id: "matmul-group-scale",
+        text: "one group of 32 weights in one row is multiplied by {}, as by a wrong scale",
+        guesses: |scene| {
+            let groups = op(scene).map_or(0, |op| op.weight.columns() / GROUP);
+            (0..groups).flat_map(|form| [2.0, 1.1, 0.9, 0.1].map(|value| Setting { value, form })).collect()
+        },
+        freedom: Freedom::Real,
+        run: |scene, Setting { value: factor, form: group }| {
+            let (weight, column, terms) =
+                (&op(scene)?.weight, scene.spot().1, group * GROUP..(group + 1) * GROUP);
+            let row = (terms.end <= weight.columns()).then(|| dequantize(&weight.block(column, 1)))?;
+            let group: Array1<f64> = row.row(0).slice(s![terms.clone()]).mapv(f64::from);
+            let share = (&scene.x().slice(s![.., terms]) * &group).sum_axis(Axis(1));
+            let mut y = scene.right().clone();
+            y.column_mut(column).scaled_add(factor - 1.0, &share);
+            Some(y)
+        },
+    },
+    Mistake {
+        id: "matmul-bias",
+        text: "the bias is added {} times, not once",
+        guesses: |_| values([0.0, 2.0]),
+        freedom: Freedom::Listed,
+        run: |scene, times| {
+            let op = op(scene).filter(|op| op.bias.is_some())?;
+            Some(with_bias(op, scene.right().clone(), times.value - 1.0))
+        },
+    },
+];
+
+fn op<'a>(scene: &Scene<'a>) -> Option<&'a Matmul> {
+    if let Op::Matmul(op) = scene.case.op { Some(op) } else { None }
+}
+
+pub(super) fn with_bias(op: &Matmul, y: Array2<f64>, times: f64) -> Array2<f64> {
+    op.bias.iter().fold(y, |y, bias| y + aview1(bias).mapv(|bias| times * f64::from(bias)))
+}
+
+/// The running sums are rounded after each `block` terms.
+fn accumulated(scene: &Scene, precision: Precision, block: usize) -> Option<Array2<f64>> {
+    let (op, x) = (op(scene)?, scene.x());
+    let y = reference::by_weight_blocks(&op.weight, x.nrows(), |w| {
+        let mut sums = Array2::zeros((x.nrows(), w.nrows()));
+        for (x, w) in x.axis_chunks_iter(Axis(1), block).zip(w.axis_chunks_iter(Axis(1), block)) {
+            Zip::from(&mut sums).and(&x.dot(&w.t())).for_each(|sum: &mut f64, terms| {
+                *sum = precision.round((*sum + terms) as f32).into();
+            });
+        }
+        sums
+    });
+    Some(with_bias(op, y, 1.0))
+}

@@ -1,0 +1,170 @@
+//! Finds each node's tensors in a trace, where one tensor may stand under several names.
+
+use std::collections::BTreeSet;
+
+use layerdiff_core::{Op, Precision};
+use layerdiff_model::{Graph, NodeId};
+use layerdiff_trace::{Recorded, Trace, TraceError};
+
+use crate::mismatch::{Mismatch, is_cast};
+
+/// What an engine recorded of one node.
+#[derive(Clone, Debug, Default)]
+pub struct Observation {
+    pub(crate) output: Option<Recorded>,
+    /// The output as later ops get it, if an enclosing module returned something else.
+    pub(crate) returned: Option<Recorded>,
+    /// The first input as this op got it, if that is not the producer's output bit for bit.
+    pub(crate) fed: Option<Recorded>,
+    pub(crate) mismatch: Option<Mismatch>,
+}
+
+impl Observation {
+    /// A tensor that the engine did not compute. Later ops read it, and it is not judged.
+    pub fn given(values: Recorded) -> Self {
+        Self { returned: Some(values), ..Self::default() }
+    }
+
+    /// The node's output, if any of it was recorded.
+    pub fn output(&self) -> Option<&Recorded> {
+        self.output.as_ref()
+    }
+}
+
+impl From<Recorded> for Observation {
+    fn from(output: Recorded) -> Self {
+        Self { output: Some(output), ..Self::default() }
+    }
+}
+
+/// A trace, matched to a graph.
+#[derive(Debug)]
+pub struct Observer<'a> {
+    graph: &'a Graph,
+    trace: &'a Trace,
+    /// For each node, the tap that stands for its output.
+    sources: Vec<Option<&'a str>>,
+    present: Vec<Vec<bool>>,
+}
+
+impl<'a> Observer<'a> {
+    /// Checks the shape of every tap that the graph knows.
+    pub fn new(graph: &'a Graph, trace: &'a Trace) -> Result<Self, TraceError> {
+        let mut names: Vec<Vec<&str>> = Vec::new();
+        for node in &graph.nodes {
+            names.push(node.names.iter().map(String::as_str).collect());
+            if let Some(&input) = node.inputs.first() {
+                names[input].extend(node.fed.iter().map(String::as_str));
+            }
+        }
+        let (mut sources, mut present) = (Vec::new(), Vec::new());
+        let count = |rows: &[bool]| rows.iter().filter(|&&is_there| is_there).count();
+        for (node, names) in graph.nodes.iter().zip(names) {
+            let mut fullest = (None, vec![false; trace.schedule().rows()]);
+            for name in names {
+                if let Some(rows) =
+                    trace.present(name, node.width)?.filter(|rows| count(rows) > count(&fullest.1))
+                {
+                    fullest = (Some(name), rows);
+                }
+            }
+            sources.push(fullest.0);
+            present.push(fullest.1);
+        }
+        Ok(Self { graph, trace, sources, present })
+    }
+
+    /// For each node, the rows of its output that were recorded.
+    pub fn present(&self) -> &[Vec<bool>] {
+        &self.present
+    }
+
+    /// The trace's own names of the tensors that are no part of the graph.
+    pub fn unknown_taps(&self) -> Vec<String> {
+        let known = self.graph.nodes.iter().flat_map(|node| node.names.iter().chain(&node.fed));
+        let known: BTreeSet<&str> = known.map(String::as_str).collect();
+        let unknown = self.trace.taps().filter(|(canonical, _)| !known.contains(canonical));
+        unknown.map(|(_, own)| own.to_owned()).chain(self.trace.strays().iter().cloned()).collect()
+    }
+
+    /// The type that the engine computes in. Many dumps widen their values, so this reads it off them.
+    ///
+    /// It is the coarsest type that holds a quarter of the computed tensors exactly. An op that alone
+    /// passes through a coarser type is a fault, and an engine that mixes types is held to the coarser.
+    pub fn precision(&self) -> Precision {
+        /// Enough values that they do not all fit a coarser type by chance.
+        const SAMPLE: usize = 2048;
+        let computed =
+            self.graph.nodes.iter().zip(&self.sources).filter(|(node, _)| !matches!(node.op, Op::Embed(_)));
+        let tensors = computed.filter_map(|(_, source)| Some(self.trace.stored((*source)?).next()?.1));
+        let mut found: Vec<Precision> = tensors
+            .filter_map(|tensor| {
+                let stored = tensor.precision()?;
+                let mut sample =
+                    stored.decode(&tensor.bytes[tensor.bytes.len().saturating_sub(SAMPLE * stored.size())..]);
+                sample.retain(|value| value.is_normal());
+                let holds =
+                    |precision: &Precision| sample.iter().all(|&value| precision.round(value) == value);
+                let widened = || Precision::ALL.into_iter().rev().find(holds).filter(|_| sample.len() >= 8);
+                if stored == Precision::F32 { widened() } else { Some(stored) }
+            })
+            .collect();
+        found.sort_unstable();
+        found.get(found.len() * 3 / 4).copied().unwrap_or_default()
+    }
+
+    /// Reads a node's tensors, and compares their copies.
+    pub fn observe(&self, id: NodeId) -> Result<Observation, TraceError> {
+        let node = &self.graph.nodes[id];
+        let mut observation = Observation::default();
+        if let Some(&input) = node.inputs.first()
+            && let Some(source) = self.passed_on(input)
+        {
+            // Several ops share a module's input, and the first of them answers for it.
+            let earlier = &self.graph.nodes[input..id];
+            let is_first = |name: &str| !earlier.iter().any(|node| node.fed.iter().any(|fed| fed == name));
+            (observation.fed, observation.mismatch) = self.follow(source, &node.fed, input, is_first)?;
+        }
+        if let Some(source) = self.sources[id] {
+            observation.output = self.trace.read(source, node.width)?;
+            let (returned, mismatch) = self.follow(source, &node.names, id, |_| true)?;
+            observation.returned = returned.filter(|returned| returned.present == self.present[id]);
+            observation.mismatch =
+                observation.mismatch.or(mismatch.map(|found| Mismatch { is_input: false, ..found }));
+        }
+        Ok(observation)
+    }
+
+    /// The outermost record of a node's output.
+    fn passed_on(&self, id: NodeId) -> Option<&'a str> {
+        let node = &self.graph.nodes[id];
+        let is_full = |name: &&str| matches!(self.trace.present(name, node.width), Ok(Some(rows)) if rows == self.present[id]);
+        node.names.iter().rev().map(String::as_str).find(is_full).or(self.sources[id])
+    }
+
+    /// Follows a tensor from `source` through its `copies`. Gives the last copy if it is not the source
+    /// bit for bit, and the first change that is more than a cast and that `answers_for` accepts.
+    fn follow(
+        &self,
+        source: &str,
+        copies: &[String],
+        id: NodeId,
+        answers_for: impl Fn(&str) -> bool,
+    ) -> Result<(Option<Recorded>, Option<Mismatch>), TraceError> {
+        let width = self.graph.nodes[id].width;
+        let (mut previous, mut last, mut mismatch) = (source, None, None);
+        for name in copies.iter().filter(|name| self.trace.stored(name).next().is_some()) {
+            if !self.trace.are_identical(previous, name)
+                && let (Some(original), Some(copy)) =
+                    (self.trace.read(previous, width)?, self.trace.read(name, width)?)
+            {
+                if mismatch.is_none() && answers_for(name) && !is_cast(&original, &copy) {
+                    mismatch = Some(Mismatch { original, copy: copy.clone(), is_input: true });
+                }
+                last = Some(copy);
+            }
+            previous = name;
+        }
+        Ok((last, mismatch))
+    }
+}

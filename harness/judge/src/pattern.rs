@@ -1,0 +1,119 @@
+//! Says in words where an op is wrong: at which positions, in which steps, heads and columns.
+
+use std::collections::BTreeSet;
+
+use layerdiff_core::Op;
+
+use crate::tally::{RowSums, Tally, rms_limit};
+
+pub(crate) fn describe(tally: &Tally, op: &Op) -> String {
+    let (wrong, all) = (tally.wrong_rows(), &tally.rows);
+    if wrong.is_empty() {
+        return "a small, steady error, which no single element shows".to_owned();
+    }
+    let non_finite: Vec<&RowSums> = wrong.iter().copied().filter(|sums| sums.non_finite > 0).collect();
+    let mut parts = Vec::new();
+    if !non_finite.is_empty() {
+        parts.push(format!("NaN or infinity is born here, at {}", list("position", positions(&non_finite))));
+    }
+    if non_finite.len() < wrong.len() {
+        parts.push(rows(&wrong, all));
+    }
+    parts.extend(steps(&wrong, all));
+    parts.extend(columns(tally, op, wrong.len()));
+    parts.join("; ")
+}
+
+fn positions(rows: &[&RowSums]) -> BTreeSet<usize> {
+    rows.iter().map(|sums| sums.row.position).collect()
+}
+
+fn rows(wrong: &[&RowSums], all: &[RowSums]) -> String {
+    let first = wrong[0].row;
+    let later = all.iter().filter(|sums| sums.row.index >= first.index).count();
+    if wrong.len() == all.len() && all.len() > 1 {
+        "every position".to_owned()
+    } else if wrong.len() == later && later > 2 {
+        format!("every position from {} on", first.position)
+    } else {
+        list("position", positions(wrong))
+    }
+}
+
+/// What sets the wrong steps apart from the others, if anything does.
+fn steps(wrong: &[&RowSums], all: &[RowSums]) -> Option<String> {
+    let wrong_steps: BTreeSet<usize> = wrong.iter().map(|sums| sums.row.step).collect();
+    let (bad, good): (Vec<_>, Vec<_>) =
+        all.iter().map(|sums| sums.row).partition(|row| wrong_steps.contains(&row.step));
+    // A few wrong rows are better told by their positions.
+    if good.is_empty() || wrong.len() * 2 < bad.len() {
+        return None;
+    }
+    let widths: BTreeSet<usize> = bad.iter().map(|row| row.step_width).collect();
+    if bad.iter().all(|row| row.step > 0) && good.iter().all(|row| row.step == 0) {
+        Some("in every step but the first".to_owned())
+    } else if good.iter().all(|row| !widths.contains(&row.step_width)) {
+        Some(format!("only in steps of {}", list("width", widths)))
+    } else {
+        Some(format!("only in {}", list("step", wrong_steps)))
+    }
+}
+
+/// The wrong columns or heads, if they are clearly fewer than all.
+fn columns(tally: &Tally, op: &Op, wrong_rows: usize) -> Option<String> {
+    let (width, rows) = (tally.width(), tally.rows.len());
+    let is_wrong = |&column: &usize| {
+        tally.column_outliers[column] > 0 || (tally.column_z2[column] / rows as f64).sqrt() > rms_limit(rows)
+    };
+    let wrong: BTreeSet<usize> = (0..width).filter(is_wrong).collect();
+    let (&first, &last) = (wrong.first()?, wrong.last()?);
+    let outliers: usize = tally.column_outliers.iter().sum();
+    if outliers == 1 && wrong.len() == 1 {
+        return Some(format!("one element, in column {first}"));
+    }
+    // Where a small error only just shows, the columns that it shows in are chance.
+    if outliers * 4 < wrong.len() * wrong_rows {
+        return None;
+    }
+    let head_dim = match op {
+        Op::Rope(rope) => rope.head_dim,
+        Op::Attention(attention) => attention.head_dim,
+        Op::RmsNorm(norm) => norm.weight.len(),
+        _ => width,
+    };
+    let heads: BTreeSet<usize> = wrong.iter().map(|column| column / head_dim).collect();
+    let within: BTreeSet<usize> = wrong.iter().map(|column| column % head_dim).collect();
+    let is_run = last - first + 1 == wrong.len();
+    let period = (2..=64)
+        .rev()
+        .find(|period| wrong.len() > 3 && wrong.iter().all(|column| column % period == first % period));
+    if wrong.len() == width {
+        None
+    } else if heads.len() * head_dim < width && wrong.len() * 2 > heads.len() * head_dim {
+        Some(format!("only {} of {}", list("head", heads), width / head_dim))
+    } else if is_run && last + 1 == width && wrong.len() > 1 {
+        Some(format!("only the last {} of {width} columns", wrong.len()))
+    } else if is_run && wrong.len() >= 8 && wrong.len().is_power_of_two() && first % wrong.len() == 0 {
+        Some(format!("only columns {first}-{last}, one tile of {}", wrong.len()))
+    } else if let Some(period) = period {
+        Some(format!("only columns that are {} modulo {period}", first % period))
+    } else if head_dim < width && heads.len() > 1 && within.len() * 4 <= head_dim * 3 {
+        Some(format!("only {} of each head", list("column", within)))
+    } else {
+        (is_run || wrong.len() * 2 <= width).then(|| format!("only {} of {width}", list("column", wrong)))
+    }
+}
+
+/// `positions 1-4, 7`, cut short if there are many runs.
+fn list(noun: &str, numbers: BTreeSet<usize>) -> String {
+    const SHOWN: usize = 4;
+    let numbers = Vec::from_iter(numbers);
+    let runs: Vec<&[usize]> = numbers.chunk_by(|a, b| a + 1 == *b).collect();
+    let shown = runs.iter().take(SHOWN).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    let more: usize = runs.iter().skip(SHOWN).map(|run| run.len()).sum();
+    let more = if more == 0 { String::new() } else { format!(" and {more} more") };
+    format!("{noun}{} {}{more}", if numbers.len() == 1 { "" } else { "s" }, Vec::from_iter(shown).join(", "))
+}

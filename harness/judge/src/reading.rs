@@ -1,0 +1,157 @@
+//! What a declared rounding does to an op's inputs.
+//!
+//! Replaying the rounding keeps the verdict as sharp as without it. Allowing for it as noise is blunter,
+//! and covers engines that round in a way that is not listed here.
+
+use layerdiff_core::{Op, Precision};
+use ndarray::{Array2, ArrayViewMut1, Axis, Zip};
+
+use crate::case::Case;
+use crate::rounding::{Allow, Rounding};
+
+/// How the judge takes the roundings that an engine declares.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Reading {
+    /// The engine left this op's inputs as they are.
+    Exact,
+    /// It rounded them to this grid.
+    Replayed(Rounding, Grid),
+    /// It may have rounded them in any declared way.
+    Allowed,
+}
+
+/// The numbers that values are rounded to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Grid {
+    /// A float with this many fraction bits, which turns subnormal below `tiny`.
+    Float { bits: i32, tiny: f64, toward_zero: bool },
+    /// Integers times a scale that each block takes from its largest value, which becomes `-top`.
+    Blocks { length: usize, top: f64, highest: f64, scale: Precision },
+}
+
+const fn float(bits: i32, tiny: f64) -> Grid {
+    Grid::Float { bits, tiny, toward_zero: false }
+}
+
+const fn int8(length: usize, scale: Precision) -> Grid {
+    Grid::Blocks { length, top: 127.0, highest: 127.0, scale }
+}
+
+const F32_TINY: f64 = f32::MIN_POSITIVE as f64;
+
+/// The ways in which engines are known to do a rounding. The last is the coarsest.
+fn grids(rounding: Rounding) -> Vec<Grid> {
+    match rounding {
+        Rounding::F16Cache | Rounding::F16Activations => vec![float(10, Precision::F16.tiny())],
+        Rounding::Tf32 => {
+            vec![float(10, F32_TINY), Grid::Float { bits: 10, tiny: F32_TINY, toward_zero: true }]
+        }
+        Rounding::Bf16Cache => vec![float(7, F32_TINY)],
+        Rounding::Fp8Cache => vec![float(3, 1.0 / 64.0)],
+        Rounding::Int8Cache => vec![int8(32, Precision::F16)],
+        Rounding::Int4Cache => {
+            vec![Grid::Blocks { length: 32, top: 8.0, highest: 7.0, scale: Precision::F16 }]
+        }
+        // ggml's Q8_0 and Q8_1, the same on CUDA, its Q8_K, and one scale a token.
+        Rounding::Int8Activations => {
+            let [f32, f16, _] = Precision::ALL;
+            vec![int8(32, f16), int8(32, f32), int8(128, f32), int8(256, f32), int8(usize::MAX, f32)]
+        }
+        _ => Vec::new(),
+    }
+}
+
+impl Reading {
+    /// Each known way of doing each of `roundings` in `op`.
+    pub fn replays(op: &Op, roundings: Allow) -> Vec<Self> {
+        let each = |rounding| grids(rounding).into_iter().map(move |grid| Self::Replayed(rounding, grid));
+        roundings.iter().filter(|rounding| rounding.affects(op)).flat_map(each).collect()
+    }
+
+    /// `case` with its inputs rounded or made uncertain.
+    pub fn apply(self, mut case: Case<'_>) -> Case<'_> {
+        let declared = case.allow.iter().filter(|rounding| rounding.affects(case.op));
+        let (on_inputs, inside): (Vec<_>, Vec<_>) =
+            declared.partition(|&rounding| !grids(rounding).is_empty());
+        let mut roundings = Vec::new();
+        match self {
+            Self::Exact => case.allow = inside.into_iter().collect(),
+            Self::Replayed(rounding, grid) => {
+                // Attention and activations also round what they compute from their inputs.
+                if matches!(case.op, Op::Matmul(_)) {
+                    case.allow = inside.into_iter().collect();
+                }
+                case.allow = case.allow.with(rounding);
+                roundings.push((rounding, grid));
+            }
+            Self::Allowed => {
+                roundings.extend(on_inputs.iter().filter_map(|&each| Some((each, *grids(each).last()?))))
+            }
+        }
+        for (rounding, grid) in roundings {
+            let everywhere =
+                matches!(rounding, Rounding::Tf32 | Rounding::F16Activations | Rounding::Int8Activations);
+            for (x, noise) in case.inputs.iter_mut().zip(&mut case.noise).skip(usize::from(!everywhere)) {
+                let (rounded, spread, doubt) = grid.round(x);
+                if self == Self::Allowed {
+                    *noise = Some(noise.take().into_iter().fold(spread, |sum, earlier| sum + earlier));
+                } else {
+                    (*x, *noise) = (rounded, Some(doubt));
+                }
+            }
+        }
+        case
+    }
+}
+
+impl Grid {
+    /// The rounded values; the square of the largest error of each; and the square of the step for each
+    /// that lies so near a tie that healthy engines round it either way.
+    fn round(self, x: &Array2<f64>) -> (Array2<f64>, Array2<f64>, Array2<f64>) {
+        let (mut rounded, mut spread, mut doubt) =
+            (x.clone(), Array2::zeros(x.dim()), Array2::zeros(x.dim()));
+        match self {
+            Self::Float { bits, tiny, toward_zero } => {
+                let step_of_f32 = 2_f64.powi(24 - bits);
+                Zip::from(&mut rounded).and(&mut spread).and(&mut doubt).for_each(|x, spread, doubt| {
+                    let step = Precision::F32.half_ulp(x.abs().max(tiny)) * step_of_f32;
+                    let steps = *x / step;
+                    *x = step * if toward_zero { steps.trunc() } else { steps.round_ties_even() };
+                    *spread = (if toward_zero { step } else { step / 2.0 }).powi(2);
+                    *doubt = if steps.fract().abs() == 0.5 && !toward_zero { step * step } else { 0.0 };
+                });
+            }
+            Self::Blocks { length, .. } => {
+                Zip::from(rounded.rows_mut()).and(spread.rows_mut()).and(doubt.rows_mut()).for_each(
+                    |mut x, mut spread, mut doubt| {
+                        let length = length.min(x.len());
+                        let [x, spread, doubt] = [&mut x, &mut spread, &mut doubt]
+                            .map(|row| row.axis_chunks_iter_mut(Axis(0), length));
+                        x.zip(spread)
+                            .zip(doubt)
+                            .for_each(|((x, spread), doubt)| self.round_block(x, spread, doubt));
+                    },
+                );
+            }
+        }
+        (rounded, spread, doubt)
+    }
+
+    fn round_block(self, x: ArrayViewMut1<f64>, spread: ArrayViewMut1<f64>, doubt: ArrayViewMut1<f64>) {
+        /// Engines divide or multiply by a reciprocal in f32, which moves a quotient of 127 this far.
+        const NEAR_TIE: f64 = 1e-4;
+        let Self::Blocks { top, highest, scale, .. } = self else { return };
+        let largest = x.fold(0.0_f64, |largest, &x| if x.abs() > largest.abs() { x } else { largest });
+        if largest == 0.0 {
+            return;
+        }
+        let step = -largest / top;
+        let stored_step = f64::from(scale.round(step as f32));
+        Zip::from(x).and(spread).and(doubt).for_each(|x, spread, doubt| {
+            let steps = *x / step;
+            *spread = (step / 2.0).powi(2) + (steps * Precision::F16.half_ulp(step)).powi(2);
+            *doubt = if (steps.fract().abs() - 0.5).abs() < NEAR_TIE { step * step } else { 0.0 };
+            *x = steps.round().min(highest) * stored_step;
+        });
+    }
+}

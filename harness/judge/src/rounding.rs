@@ -1,0 +1,144 @@
+//! Losses of precision that are faults unless the engine declares them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use layerdiff_core::Op;
+
+/// A rounding that an engine may declare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rounding {
+    /// Sine and cosine are only as accurate as WGSL promises.
+    ApproximateSinCos,
+    /// Split-K partial sums are rounded to the activations' type, as in PyTorch on CUDA.
+    RoundedPartialSums,
+    /// Keys and values are cached in f16.
+    F16Cache,
+    /// The inputs of matmul, attention and activation functions are rounded to f16.
+    F16Activations,
+    /// Matrix products round or truncate their operands to TF32.
+    Tf32,
+    /// Keys and values are cached in bf16.
+    Bf16Cache,
+    /// Keys and values are cached as 8-bit integers in blocks of 32.
+    Int8Cache,
+    /// Matmul inputs are rounded to 8-bit integers in blocks.
+    Int8Activations,
+    /// Matrix products and attention sum in f16.
+    F16Accumulation,
+    /// Keys and values are cached in FP8 (E4M3).
+    Fp8Cache,
+    /// Keys and values are cached as 4-bit integers in blocks of 32.
+    Int4Cache,
+    /// Matrix products and attention sum in bf16.
+    Bf16Accumulation,
+}
+
+impl Rounding {
+    /// Every rounding, from the mildest to the coarsest.
+    pub const ALL: [Self; 12] = [
+        Self::ApproximateSinCos,
+        Self::RoundedPartialSums,
+        Self::F16Cache,
+        Self::F16Activations,
+        Self::Tf32,
+        Self::Bf16Cache,
+        Self::Int8Cache,
+        Self::Int8Activations,
+        Self::F16Accumulation,
+        Self::Fp8Cache,
+        Self::Int4Cache,
+        Self::Bf16Accumulation,
+    ];
+
+    /// The name that `--allow` and a trace's metadata use.
+    pub fn name(self) -> &'static str {
+        self.words().0
+    }
+
+    /// What the engine does.
+    pub fn description(self) -> &'static str {
+        self.words().1
+    }
+
+    fn words(self) -> (&'static str, &'static str) {
+        match self {
+            Self::ApproximateSinCos => ("approximate-sin-cos", "sine and cosine good to 11 bits"),
+            Self::RoundedPartialSums => {
+                ("rounded-partial-sums", "partial sums rounded to the activations' type")
+            }
+            Self::F16Cache => ("f16-cache", "keys and values cached in f16"),
+            Self::F16Activations => ("f16-activations", "inputs rounded to f16"),
+            Self::Tf32 => ("tf32", "operands rounded to TF32"),
+            Self::Bf16Cache => ("bf16-cache", "keys and values cached in bf16"),
+            Self::Int8Cache => ("int8-cache", "keys and values cached in 8-bit blocks"),
+            Self::Int8Activations => ("int8-activations", "matmul inputs rounded to 8-bit blocks"),
+            Self::F16Accumulation => ("f16-accumulation", "sums accumulated in f16"),
+            Self::Fp8Cache => ("fp8-cache", "keys and values cached in FP8"),
+            Self::Int4Cache => ("int4-cache", "keys and values cached in 4-bit blocks"),
+            Self::Bf16Accumulation => ("bf16-accumulation", "sums accumulated in bf16"),
+        }
+    }
+
+    /// Whether it changes the result of `op`.
+    pub(crate) fn affects(self, op: &Op) -> bool {
+        match self {
+            Self::ApproximateSinCos => matches!(op, Op::Rope(_)),
+            Self::RoundedPartialSums | Self::Int8Activations => matches!(op, Op::Matmul(_)),
+            Self::F16Activations => matches!(op, Op::Matmul(_) | Op::Attention(_) | Op::Activation(_)),
+            Self::Tf32 | Self::F16Accumulation | Self::Bf16Accumulation => {
+                matches!(op, Op::Matmul(_) | Op::Attention(_))
+            }
+            Self::F16Cache | Self::Bf16Cache | Self::Int8Cache | Self::Fp8Cache | Self::Int4Cache => {
+                matches!(op, Op::Attention(_))
+            }
+        }
+    }
+}
+
+impl fmt::Display for Rounding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// A name that is not a [`Rounding`]'s.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a rounding that can be declared; use {names}", names = Rounding::ALL.map(Rounding::name).join(", "))]
+pub struct UnknownRounding(String);
+
+impl FromStr for Rounding {
+    type Err = UnknownRounding;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        Self::ALL.into_iter().find(|each| each.name() == name).ok_or_else(|| UnknownRounding(name.to_owned()))
+    }
+}
+
+/// A set of declared roundings.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Allow(u16);
+
+impl Allow {
+    /// Whether `rounding` is declared.
+    pub fn has(self, rounding: Rounding) -> bool {
+        self.0 & 1 << rounding as u16 != 0
+    }
+
+    /// This set and `rounding`.
+    #[must_use]
+    pub fn with(self, rounding: Rounding) -> Self {
+        Self(self.0 | 1 << rounding as u16)
+    }
+
+    /// The members, from the mildest to the coarsest.
+    pub fn iter(self) -> impl Iterator<Item = Rounding> {
+        Rounding::ALL.into_iter().filter(move |&rounding| self.has(rounding))
+    }
+}
+
+impl FromIterator<Rounding> for Allow {
+    fn from_iter<I: IntoIterator<Item = Rounding>>(roundings: I) -> Self {
+        roundings.into_iter().fold(Self::default(), Self::with)
+    }
+}

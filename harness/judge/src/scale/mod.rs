@@ -1,0 +1,94 @@
+//! What each op should give, and how far a healthy kernel's rounding can move it. docs/method.md has the
+//! formulas in one table.
+//!
+//! Throughout, `u` is the unit roundoff of the engine's type, `E` that of f32, in which healthy kernels
+//! accumulate, and `h(v)` half an ulp of `v` in the engine's type.
+
+mod attention;
+mod elementwise;
+mod matmul;
+mod norm;
+mod rope;
+
+use layerdiff_core::{Op, Precision};
+use ndarray::Array2;
+
+use crate::case::Case;
+use crate::rounding::Rounding;
+
+const E: f64 = 1.0 / 16_777_216.0;
+
+/// A replayed result and its error scale.
+pub(crate) struct Expectation {
+    pub value: Array2<f64>,
+    /// The square of each element's scale.
+    pub variance: Array2<f64>,
+    /// The relative bias that a healthy kernel may have over all elements.
+    pub bias: f64,
+    /// The relative error that the elements of one row may share.
+    pub shared: f64,
+}
+
+/// Which arithmetic replays matmul and attention. The other ops have only the plain one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effort {
+    /// Tuned matrix products, which are enough to pass an op.
+    Fast,
+    /// The plain f64 reference, which confirms a fault.
+    Plain,
+}
+
+pub(crate) fn expect(case: &Case, effort: Effort) -> Expectation {
+    match case.op {
+        Op::Embed(table) => matmul::expect_embed(table, case),
+        Op::Matmul(op) => matmul::expect(op, case, effort),
+        Op::RmsNorm(op) => norm::expect(op, case),
+        Op::Rope(op) => rope::expect(op, case),
+        Op::Attention(op) if effort == Effort::Fast => attention::expect(op, case),
+        Op::Attention(op) => Expectation { value: case.replay(), ..attention::expect(op, case) },
+        Op::Activation(kind) => elementwise::expect_activation(*kind, case),
+        Op::Mul => elementwise::expect_mul(case),
+        Op::Add => elementwise::expect_add(case),
+    }
+}
+
+impl Expectation {
+    /// For an op with no bias, whose rows may share one rounded factor.
+    fn unbiased(value: Array2<f64>, variance: Array2<f64>, precision: Precision) -> Self {
+        Self { value, variance, bias: 0.0, shared: precision.unit_roundoff() / 2.0 }
+    }
+}
+
+#[inline]
+fn square(x: f64) -> f64 {
+    x * x
+}
+
+/// `h(y)²`, and all of `y²` if a kernel may flush it to zero.
+#[inline]
+fn stored(precision: Precision, y: f64) -> f64 {
+    square(precision.half_ulp(y)) + flushed(precision, y)
+}
+
+/// `x²` if it is subnormal.
+#[inline]
+fn flushed(precision: Precision, x: f64) -> f64 {
+    if x.abs() < precision.tiny() { x * x } else { 0.0 }
+}
+
+/// The unit roundoff of the engine's running sums.
+fn accumulator(case: &Case) -> f64 {
+    if case.allow.has(Rounding::Bf16Accumulation) {
+        Precision::Bf16.unit_roundoff()
+    } else if case.allow.has(Rounding::F16Accumulation) {
+        Precision::F16.unit_roundoff()
+    } else {
+        E
+    }
+}
+
+/// The type that the engine may round intermediate values to.
+fn intermediate(case: &Case) -> Precision {
+    let narrowed = case.allow.has(Rounding::F16Activations) || case.allow.has(Rounding::Tf32);
+    if narrowed { case.precision.max(Precision::F16) } else { case.precision }
+}

@@ -1,0 +1,96 @@
+//! One op on its own, outside any model.
+
+use layerdiff_core::{Op, Precision, Schedule};
+use ndarray::{ArcArray2, Array2};
+
+use crate::case::Operands;
+use crate::examine::Subject;
+use crate::finding::Fault;
+use crate::mistakes::{Mistake, Neighbour, Scene};
+use crate::rounding::Allow;
+use crate::timeline::Timeline;
+use crate::verdict::Bench;
+
+/// An op with its inputs over the steps of a run.
+#[derive(Clone, Copy, Debug)]
+pub struct OpRun<'a> {
+    /// What is computed.
+    pub op: &'a Op,
+    /// The tokens and their steps.
+    pub schedule: &'a Schedule,
+    /// One row for each token of each step.
+    pub inputs: &'a [ArcArray2<f32>],
+    /// The type of the activations.
+    pub precision: Precision,
+}
+
+/// Operands that do not belong together, or that leave rows with no right answer.
+#[derive(Debug, thiserror::Error)]
+#[error("{op}: {problem}")]
+pub struct UnfitOperands {
+    op: &'static str,
+    problem: &'static str,
+}
+
+impl OpRun<'_> {
+    /// The fault in `output`, if it is not what the op gives.
+    pub fn judge(&self, output: &ArcArray2<f32>, allow: Allow) -> Result<Option<Fault>, UnfitOperands> {
+        let timeline = Timeline::new(self.schedule);
+        let operands = self.operands(&timeline, allow)?;
+        if output.dim() != (timeline.rows.len(), operands.width) {
+            return Err(self.unfit("the output's shape does not fit the inputs"));
+        }
+        let subject = Subject { rows: operands.replayable(), operands, got: output.clone(), inherited: None };
+        let examination = subject.examine();
+        let fault = Bench::default().fault(self.op.name(), &subject, &examination, &[], None);
+        if fault.is_none() && examination.tally.rows.len() < timeline.rows.len() {
+            return Err(self.unfit(
+                "some rows cannot be judged; give finite inputs, and attention every earlier position",
+            ));
+        }
+        Ok(fault)
+    }
+
+    /// What an engine that makes `mistake` would give, or `None` if that changes nothing here.
+    pub fn with_mistake(&self, mistake: &Mistake, neighbours: &[Neighbour]) -> Option<Array2<f32>> {
+        let timeline = Timeline::new(self.schedule);
+        let operands = self.operands(&timeline, Allow::default()).ok()?;
+        let (mut setting, mut applies, mut changes) = (None, true, false);
+        let output = operands.assemble(&operands.replayable(), |case| {
+            let scene = Scene::new(case, neighbours);
+            setting = setting.or_else(|| mistake.guesses(&scene).first().copied());
+            let wrong = setting.and_then(|setting| mistake.run(&scene, setting));
+            let differs = |(&wrong, &right): (&f64, &f64)| self.precision.round(wrong as f32) != self.precision.round(right as f32);
+            applies &= wrong.is_some();
+            changes |= wrong.as_ref().is_some_and(|wrong| wrong.iter().zip(scene.right()).any(differs));
+            wrong.unwrap_or_default()
+        });
+        (applies && changes).then(|| output.mapv_into(|y| self.precision.round(y)))
+    }
+
+    fn operands<'t>(&'t self, timeline: &'t Timeline, allow: Allow) -> Result<Operands<'t>, UnfitOperands> {
+        let widths: Vec<usize> = self.inputs.iter().map(|input| input.ncols()).collect();
+        let width =
+            self.op.output_width(&widths).ok_or(self.unfit("the inputs' widths do not fit the op"))?;
+        if self.inputs.iter().any(|input| input.nrows() != timeline.rows.len()) {
+            return Err(self.unfit("each input needs one row a token"));
+        }
+        if let Op::Embed(table) = self.op
+            && timeline.rows.iter().any(|row| row.token as usize >= table.rows())
+        {
+            return Err(self.unfit("a token is past the end of the table"));
+        }
+        Ok(Operands {
+            op: self.op,
+            inputs: self.inputs.to_vec(),
+            width,
+            timeline,
+            precision: self.precision,
+            allow,
+        })
+    }
+
+    fn unfit(&self, problem: &'static str) -> UnfitOperands {
+        UnfitOperands { op: self.op.name(), problem }
+    }
+}

@@ -1,0 +1,180 @@
+//! Looks for the cause of a fault that may lie in any of several ops, because taps are missing.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use layerdiff_core::Op;
+use layerdiff_model::{Graph, NodeId};
+use ndarray::ArcArray2;
+use ndarray::parallel::prelude::*;
+
+use crate::case::Operands;
+use crate::cause::Evidence;
+use crate::diagnose;
+use crate::examine::{Examination, Subject};
+use crate::finding::Cause;
+use crate::mistakes::{Mistake, Neighbour, Scene, Setting};
+use crate::reading::Reading;
+use crate::scale::Effort;
+use crate::timeline::Row;
+
+/// The most multiply-adds in one replay of a stretch whose cause is looked for. It takes hundreds.
+const WORK: usize = 200_000_000;
+/// Wrong rows that are enough to tell mistakes apart.
+const ROWS: usize = 6;
+
+/// The ops between recorded tensors.
+pub(crate) struct Stretch<'a> {
+    pub graph: &'a Graph,
+    /// In graph order. Only the last one's output was recorded.
+    pub nodes: Vec<NodeId>,
+    /// The healthy value of each of them and of their inputs, if all lie in one block.
+    pub values: Option<BTreeMap<NodeId, ArcArray2<f32>>>,
+}
+
+impl Stretch<'_> {
+    /// The taps that would narrow the fault most: those of whole blocks first.
+    pub fn missing_taps(&self) -> Vec<String> {
+        let inner = &self.nodes[..self.nodes.len() - 1];
+        let outputs: Vec<NodeId> =
+            self.graph.blocks.iter().map(|block| block.output()).filter(|id| inner.contains(id)).collect();
+        let taps = if outputs.len() > 1 { &outputs } else { inner };
+        taps.iter().map(|&id| self.graph.nodes[id].name().to_owned()).collect()
+    }
+
+    /// The causes among `mistakes` that fit, each made in one op or in all ops of a kind.
+    pub fn causes(
+        &self,
+        subject: &Subject,
+        examination: &Examination,
+        mistakes: &[&'static Mistake],
+    ) -> Vec<Cause> {
+        let Some(search) = self.search(subject, examination) else { return Vec::new() };
+        let mut kinds = BTreeMap::<&str, Vec<NodeId>>::new();
+        for &id in &self.nodes {
+            kinds.entry(self.graph.nodes[id].op.name()).or_default().push(id);
+        }
+        let singles = self.nodes.iter().map(|&id| vec![id]);
+        let sites: BTreeSet<Vec<NodeId>> = singles.chain(kinds.into_values()).collect();
+        let attempts: Vec<_> =
+            sites.iter().flat_map(|site| mistakes.iter().map(move |mistake| (site, *mistake))).collect();
+        diagnose::best(
+            attempts.into_par_iter().filter_map(|(site, mistake)| search.attempt(site, mistake)).collect(),
+        )
+    }
+
+    fn search<'s>(&'s self, subject: &'s Subject, examination: &Examination) -> Option<Search<'s>> {
+        let values = self.values.as_ref()?;
+        let mut sample = diagnose::sample(examination);
+        sample.truncate(ROWS);
+        let case = subject.operands.cases(&sample).next()?;
+        let ops = || self.nodes.iter().map(|&id| &self.graph.nodes[id].op);
+        let rows = if ops().any(|op| matches!(op, Op::Attention(_))) {
+            // A mistake before attention reaches a row through every earlier one.
+            let last = case.rows.last()?;
+            let all = subject.operands.timeline.rows.iter();
+            all.filter(|row| row.index <= last.index).copied().collect()
+        } else {
+            case.rows.clone()
+        };
+        let weights: usize = ops()
+            .map(|op| if let Op::Matmul(op) = op { op.weight.rows() * op.weight.columns() } else { 0 })
+            .sum();
+        if weights * rows.len() > WORK {
+            return None;
+        }
+        let case = Reading::Allowed.apply(case);
+        let expectation = subject.expect(&case, 0, Effort::Plain);
+        let got = case.rows_of(&subject.got);
+        let evidence = Evidence::new(got, &expectation.value, &expectation.variance, case.precision, None);
+        let named = |(&id, values): (&NodeId, &ArcArray2<f32>)| Neighbour {
+            name: self.graph.nodes[id].name().to_owned(),
+            values: values.clone(),
+        };
+        let neighbours = values.iter().map(named).collect();
+        Some(Search { stretch: self, subject, values, neighbours, rows, sample: case.rows, evidence })
+    }
+}
+
+struct Search<'a> {
+    stretch: &'a Stretch<'a>,
+    subject: &'a Subject<'a>,
+    values: &'a BTreeMap<NodeId, ArcArray2<f32>>,
+    neighbours: Vec<Neighbour>,
+    /// The rows to replay, and those of them to compare.
+    rows: Vec<Row>,
+    sample: Vec<Row>,
+    evidence: Evidence<'a>,
+}
+
+impl Search<'_> {
+    fn attempt(&self, site: &[NodeId], mistake: &Mistake) -> Option<(f64, Cause)> {
+        let operands = self.operands(site[0], self.values);
+        let is_local = |id: &str| id.starts_with("stray") || id == "matmul-group-scale";
+        // A mistake at an unknown element would need a search of its own, and rounding drowns in the noise.
+        if is_local(mistake.id)
+            || mistake.id.ends_with("accumulator")
+            || mistake.can_overfit() && self.evidence.is_thin()
+        {
+            return None;
+        }
+        let scene = Scene::new(operands.cases(&self.sample).next()?, self.earlier(site[0]));
+        let run = |setting| self.replay(site, mistake, setting);
+        let fit = self.evidence.fit(&mistake.guesses(&scene), mistake.has_real_value(), run)?;
+        let mut cause = mistake.cause(&scene, fit.setting);
+        let node = &self.stretch.graph.nodes[site[0]];
+        let place =
+            if site.len() == 1 { node.name().to_owned() } else { format!("every {}", node.op.name()) };
+        cause.text = format!("in {place}, {}", cause.text);
+        Some((fit.score, cause))
+    }
+
+    /// The tensors that exist when node `id` runs.
+    fn earlier(&self, id: NodeId) -> &[Neighbour] {
+        &self.neighbours[..self.values.range(..id).count()]
+    }
+
+    fn operands(&self, id: NodeId, values: &BTreeMap<NodeId, ArcArray2<f32>>) -> Operands<'_> {
+        let node = &self.stretch.graph.nodes[id];
+        let inputs = node.inputs.iter().map(|input| values[input].clone()).collect();
+        Operands { op: &node.op, inputs, width: node.width, ..self.subject.operands }
+    }
+
+    /// The sample's rows of the stretch's output, with the mistake made in each node of `site`.
+    fn replay(&self, site: &[NodeId], mistake: &Mistake, setting: Setting) -> Option<ndarray::Array2<f64>> {
+        let (mut values, mut changed) = (self.values.clone(), BTreeSet::new());
+        for &id in &self.stretch.nodes {
+            let node = &self.stretch.graph.nodes[id];
+            if !site.contains(&id) && !node.inputs.iter().any(|input| changed.contains(input)) {
+                continue;
+            }
+            let operands = self.operands(id, &values);
+            let mut output = values.get(&id).cloned().unwrap_or_else(|| self.subject.got.clone());
+            let mut rows = if self.feeds_attention(id) { self.rows.clone() } else { self.sample.clone() };
+            let replayable = operands.replayable();
+            rows.retain(|row| {
+                replayable.binary_search_by_key(&row.index, |row| row.index).is_ok()
+                    || self.sample.contains(row)
+            });
+            for case in operands.cases(&rows) {
+                let rows = case.rows.clone();
+                let y = if site.contains(&id) {
+                    mistake.run(&Scene::new(case, self.earlier(site[0])), setting)?
+                } else {
+                    case.replay_fast()
+                };
+                crate::case::narrow_rows(&y, &rows, &mut output);
+            }
+            values.insert(id, output);
+            changed.insert(id);
+        }
+        let indices: Vec<usize> = self.sample.iter().map(|row| row.index).collect();
+        Some(crate::case::widen_rows(&values[self.stretch.nodes.last()?], &indices))
+    }
+
+    fn feeds_attention(&self, id: NodeId) -> bool {
+        self.stretch
+            .nodes
+            .iter()
+            .any(|&later| later > id && matches!(self.stretch.graph.nodes[later].op, Op::Attention(_)))
+    }
+}

@@ -1,0 +1,80 @@
+//! The rows of a run, and which earlier rows each finds in the KV cache.
+
+use std::ops::Range;
+
+use layerdiff_core::Schedule;
+
+/// One token of one step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Row {
+    /// Its row in every tensor of the run.
+    pub index: usize,
+    pub token: u32,
+    pub position: usize,
+    pub step: usize,
+    /// The position of its step's first token.
+    pub step_start: usize,
+    pub step_width: usize,
+}
+
+impl Row {
+    /// One past the position of its step's last token.
+    pub fn step_end(&self) -> usize {
+        self.step_start + self.step_width
+    }
+}
+
+/// Rows between two jumps in position, which all see the same cache.
+#[derive(Clone, Debug)]
+pub(crate) struct Segment {
+    pub rows: Range<usize>,
+    /// The row that wrote each position of the cache. Empty if the run skipped some of them.
+    pub history: Vec<usize>,
+}
+
+/// A [`Schedule`] spelled out row by row.
+#[derive(Clone, Debug)]
+pub(crate) struct Timeline {
+    pub rows: Vec<Row>,
+    pub segments: Vec<Segment>,
+}
+
+impl Timeline {
+    pub fn new(schedule: &Schedule) -> Self {
+        let mut rows = Vec::new();
+        for (step, (tokens, span)) in schedule.spans().enumerate() {
+            let (step_start, step_width) = (tokens.start, span.len());
+            for ((index, position), &token) in span.zip(tokens.positions()).zip(&tokens.tokens) {
+                rows.push(Row { index, token, position, step, step_start, step_width });
+            }
+        }
+        let (mut cache, mut segments) = (Vec::new(), Vec::new());
+        for (step, rows) in schedule.joined().spans() {
+            let history = if step.start <= cache.len() {
+                cache.truncate(step.start);
+                cache.extend(rows.clone());
+                cache.clone()
+            } else {
+                Vec::new()
+            };
+            segments.push(Segment { rows, history });
+        }
+        Self { rows, segments }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use layerdiff_core::{Schedule, Step};
+
+    use super::Timeline;
+
+    #[test]
+    fn a_rollback_replaces_rows_and_a_gap_leaves_no_history() {
+        let steps = [(0, 3), (3, 2), (4, 2), (100, 1), (1, 1)];
+        let steps = steps.map(|(start, width)| Step { start, tokens: vec![7; width] }).to_vec();
+        let histories: Vec<_> =
+            Timeline::new(&Schedule { steps }).segments.into_iter().map(|s| s.history).collect();
+        assert_eq!(histories, [vec![0, 1, 2, 3, 4], vec![0, 1, 2, 3, 5, 6], vec![], vec![0, 8]]);
+    }
+}

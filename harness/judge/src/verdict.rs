@@ -1,0 +1,94 @@
+//! Turns an examination into a fault, or lets the op pass.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use layerdiff_core::{Op, Precision};
+
+use crate::examine::{Examination, Standing, Subject};
+use crate::finding::{Cause, Fault, WorstElement};
+use crate::mistakes::{Mistake, Neighbour};
+use crate::rounding::{Allow, Rounding};
+use crate::stretch::Stretch;
+use crate::tally::Tally;
+use crate::{diagnose, pattern};
+
+/// Searches through all mistakes for each kind of op in one run. A broken kernel is wrong in every layer,
+/// and after that many only the mistakes already found are tried.
+const FULL_SEARCHES: usize = 4;
+
+/// Remembers what was found in the ops judged so far.
+#[derive(Default)]
+pub(crate) struct Bench {
+    /// By kind of op, and whether it was proven wrong.
+    searches: BTreeMap<(&'static str, bool), usize>,
+    found: BTreeSet<String>,
+}
+
+impl Bench {
+    /// The fault, if the op is wrong, or suspect in a way that a known mistake explains.
+    pub fn fault(
+        &mut self,
+        tap: &str,
+        subject: &Subject,
+        examination: &Examination,
+        neighbours: &[Neighbour],
+        stretch: Option<&Stretch>,
+    ) -> Option<Fault> {
+        if examination.standing == Standing::Sound {
+            return None;
+        }
+        let (op, is_wrong) = (subject.operands.op, examination.standing == Standing::Wrong);
+        let searches = self.searches.entry((op.name(), is_wrong)).or_default();
+        *searches += 1;
+        // Trying everything on a norm costs next to nothing.
+        let is_full = *searches <= FULL_SEARCHES || matches!(op, Op::RmsNorm(_)) && stretch.is_none();
+        let is_tried = |id: &str| is_full || id == "scaled" || self.found.contains(id);
+        let mistakes: Vec<&Mistake> = Mistake::all().filter(|mistake| is_tried(mistake.id)).collect();
+        let undeclared =
+            Rounding::ALL.into_iter().filter(|&rounding| is_wrong && !subject.operands.allow.has(rounding));
+        let roundings: Allow =
+            undeclared.filter(|rounding| is_tried(&format!("undeclared-{rounding}"))).collect();
+
+        let causes = match stretch {
+            Some(stretch) => stretch.causes(subject, examination, &mistakes),
+            None => diagnose::causes(subject, examination, neighbours, &mistakes, roundings),
+        };
+        self.found.extend(causes.iter().map(|cause| cause.id.clone()));
+        let fault = describe(tap, op, subject.operands.precision, &examination.tally, causes)?;
+        let missing_taps = stretch.map_or_else(Vec::new, Stretch::missing_taps);
+        (is_wrong || !fault.causes.is_empty()).then_some(Fault { missing_taps, ..fault })
+    }
+}
+
+/// The fault that `tally` shows.
+pub(crate) fn describe(
+    tap: &str,
+    op: &Op,
+    precision: Precision,
+    tally: &Tally,
+    causes: Vec<Cause>,
+) -> Option<Fault> {
+    let (mut wrong, worst) = (tally.wrong_rows(), tally.worst()?);
+    if wrong.is_empty() {
+        wrong = tally.rows.iter().collect();
+    }
+    Some(Fault {
+        tap: tap.to_owned(),
+        op: op.name(),
+        step: wrong[0].row.step,
+        position: wrong[0].row.position,
+        steps: wrong.chunk_by(|a, b| a.row.step == b.row.step).count(),
+        precision,
+        worst: WorstElement {
+            step: worst.row.step,
+            position: worst.row.position,
+            column: worst.worst.column,
+            got: worst.worst.got,
+            expected: worst.worst.expected,
+            ratio: worst.worst.z,
+        },
+        pattern: pattern::describe(tally, op),
+        causes,
+        missing_taps: Vec::new(),
+    })
+}

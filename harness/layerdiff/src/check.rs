@@ -1,0 +1,150 @@
+//! Runs the same tokens through backends, and judges or records every op.
+
+use std::path::Path;
+
+use layerdiff_core::{Backend, Precision, Schedule};
+use layerdiff_judge::{Judge, Observation, Rounding, Settings};
+use layerdiff_model::Model;
+use layerdiff_trace::{Metadata, Recorded, TraceWriter};
+
+use crate::input::{blind_spots, check_vocabulary};
+use crate::progress::SILENT;
+use crate::report::RunBuilder;
+use crate::runner::{Output, Runner};
+use crate::{Error, Injection, Input, Progress, Report};
+
+/// A model, an input and a precision to run on backends.
+#[derive(Clone)]
+pub struct Check<'a> {
+    pub(crate) model: &'a Model,
+    schedule: Option<Schedule>,
+    settings: Settings,
+    injection: Option<Injection>,
+    progress: Progress<'a>,
+}
+
+impl<'a> Check<'a> {
+    /// A check of `model` in f32, on the default [`Input`].
+    pub fn new(model: &'a Model) -> Self {
+        Self { model, schedule: None, settings: Settings::default(), injection: None, progress: SILENT }
+    }
+
+    /// Runs these steps. [`Input::schedule`] makes them.
+    #[must_use]
+    pub fn schedule(self, schedule: Schedule) -> Self {
+        Self { schedule: Some(schedule), ..self }
+    }
+
+    /// Rounds the result of every op to `precision`.
+    #[must_use]
+    pub fn activations(mut self, precision: Precision) -> Self {
+        self.settings.precision = precision;
+        self
+    }
+
+    /// Declares a rounding that the backends do on purpose.
+    #[must_use]
+    pub fn allow(mut self, rounding: Rounding) -> Self {
+        self.settings.allow = self.settings.allow.with(rounding);
+        self
+    }
+
+    /// Plants a fault in each backend.
+    #[must_use]
+    pub fn inject(self, injection: Injection) -> Self {
+        Self { injection: Some(injection), ..self }
+    }
+
+    /// Tells `progress` how far the work has come.
+    #[must_use]
+    pub fn progress(self, progress: Progress<'a>) -> Self {
+        Self { progress, ..self }
+    }
+
+    /// Judges every op on one backend.
+    pub fn run(&self, backend: impl Backend) -> Result<Report, Error> {
+        self.run_all(vec![backend])
+    }
+
+    /// Judges every op on each backend. [`AnyBackend`](crate::AnyBackend) lets them differ in type.
+    pub fn run_all<B: Backend>(&self, backends: Vec<B>) -> Result<Report, Error> {
+        let (graph, schedule) = (self.model.graph(), self.checked_schedule()?);
+        let (mut reference, joined) = (Runner::reference(graph, schedule.positions()), schedule.joined());
+        let start = |backend| {
+            let judge = Judge::new(graph, &schedule, self.settings, None);
+            (self.runner(backend, &schedule), RunBuilder::new(graph, judge, self.settings))
+        };
+        let mut runs: Vec<_> = backends.into_iter().map(start).collect();
+        let (mut done, total) = (0, graph.blocks.len() * runs.len());
+        for block in &graph.blocks {
+            let expected = reference.block_output(block, &joined)?;
+            for (runner, builder) in &mut runs {
+                let outputs = graph.nodes[block.nodes.clone()].iter().zip(runner.block(block, &schedule)?);
+                let observations: Vec<_> =
+                    outputs.map(|(node, output)| self.observation(node.name(), output)).collect();
+                builder.block(block, &observations, Some(&expected));
+                done += 1;
+                (self.progress)(done, total);
+            }
+        }
+        let runs = runs.into_iter().map(|(runner, builder)| {
+            let description = runner.describe();
+            let mut run = builder.finish(description.name, Some(description.device), &schedule);
+            run.filled_in = Vec::from_iter(runner.filled_in);
+            if run.judged == 0 && !run.filled_in.is_empty() {
+                run.reason = Some("the backend has a kernel for none of this model's ops".to_owned());
+            }
+            run
+        });
+        Ok(Report::new(self.model, &schedule, runs.collect(), blind_spots(&schedule, graph)))
+    }
+
+    /// Writes the output of every op on `backend` to a trace. Nothing is judged.
+    pub fn record(&self, backend: impl Backend, path: &Path) -> Result<(), Error> {
+        let (graph, schedule) = (self.model.graph(), self.checked_schedule()?);
+        let mut runner = self.runner(backend, &schedule);
+        let allow = self.settings.allow.iter().map(|rounding| rounding.name().to_owned()).collect();
+        let metadata = Metadata { engine: Some(runner.describe().to_string()), allow };
+        let mut taps: Vec<(&str, usize)> = graph.nodes.iter().map(|node| (node.name(), node.width)).collect();
+        if let Some(last) = taps.last_mut() {
+            last.0 = "logits";
+        }
+        let mut writer = TraceWriter::create(path, &metadata, &schedule, self.settings.precision, &taps)?;
+        for (index, block) in graph.blocks.iter().enumerate() {
+            for output in runner.block(block, &schedule)? {
+                writer.append(output.values.as_slice().unwrap_or_default())?;
+            }
+            (self.progress)(index + 1, graph.blocks.len());
+        }
+        Ok(writer.finish()?)
+    }
+
+    pub(crate) fn runner<B: Backend>(&self, backend: B, schedule: &Schedule) -> Runner<'_, B> {
+        Runner::new(
+            self.model.graph(),
+            backend,
+            self.settings.precision,
+            schedule.positions(),
+            self.injection.as_ref(),
+        )
+    }
+
+    pub(crate) fn checked_schedule(&self) -> Result<Schedule, Error> {
+        self.injection.iter().try_for_each(|injection| injection.check_against(self.model.graph()))?;
+        let schedule = self.schedule.clone().map_or_else(|| Input::default().schedule(self.model), Ok)?;
+        if schedule.rows() == 0 {
+            return Err(Error::NoTokens);
+        } else if schedule.has_gaps() || schedule.steps.iter().any(|step| step.tokens.is_empty()) {
+            return Err(Error::BrokenSchedule);
+        }
+        check_vocabulary(&schedule, self.model.graph())?;
+        Ok(schedule)
+    }
+
+    fn observation(&self, name: &str, Output { values, is_filled_in }: Output) -> Observation {
+        let present = vec![true; values.nrows()];
+        let recorded =
+            Recorded { name: name.to_owned(), precision: self.settings.precision, values, present };
+        if is_filled_in { Observation::given(recorded) } else { recorded.into() }
+    }
+}

@@ -1,0 +1,56 @@
+//! Why a check could not run.
+
+use std::path::PathBuf;
+
+use layerdiff_core::BackendError;
+use layerdiff_judge::{UnfitOperands, UnknownRounding};
+use layerdiff_model::ModelError;
+use layerdiff_trace::TraceError;
+
+use crate::input::MOST_TOKENS;
+
+/// Something that kept a check from reaching a verdict. A wrong op is a verdict, and no error.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say what each variant and field is")]
+pub enum Error {
+    #[error(transparent)]
+    Model(#[from] ModelError),
+    #[error(transparent)]
+    Trace(#[from] TraceError),
+    #[error(transparent)]
+    Operands(#[from] UnfitOperands),
+    #[error("{backend} failed at {tap}: {cause}")]
+    Backend { backend: String, tap: String, cause: BackendError },
+    #[error("the {backend} backend is not available: {reason}")]
+    Unavailable { backend: String, reason: String },
+    #[error("there is no backend {name:?}; use {known}")]
+    UnknownBackend { name: String, known: String },
+    #[error("the input has no tokens; give a prompt or token ids")]
+    NoTokens,
+    #[error("the input has more than {MOST_TOKENS} tokens; use fewer")]
+    TooManyTokens,
+    #[error(
+        "token {token} is past the end of this model's vocabulary of {vocabulary}; use ids from its own tokenizer"
+    )]
+    TokenPastVocabulary { token: u32, vocabulary: usize },
+    #[error("{0:?} is not a token id; write whole numbers, as in 1,2,3")]
+    NotAToken(String),
+    #[error("{0:?} is not a step; write widths, as in 128,1x16 for one step of 128 tokens and 16 steps of 1")]
+    NotAStep(String),
+    #[error(
+        "the steps add up to {steps} tokens, but the input has {tokens}; change the steps, or leave them out"
+    )]
+    StepsDoNotAddUp { steps: usize, tokens: usize },
+    #[error("a step is empty or skips positions; start each where an earlier one ended, or before")]
+    BrokenSchedule,
+    #[error(
+        "{0:?} is not a fault to inject; write FAULT@LAYER, with a fault from `layerdiff check --list-faults`"
+    )]
+    UnknownFault(String),
+    #[error("cannot inject {injection}: {problem}")]
+    Injection { injection: String, problem: String },
+    #[error("{trace}: {cause}")]
+    TraceRounding { trace: PathBuf, cause: UnknownRounding },
+    #[error("{trace} does not belong to {model}: {evidence}; pass the checkpoint that the engine ran")]
+    OtherModel { trace: PathBuf, model: String, evidence: String },
+}

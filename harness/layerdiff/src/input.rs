@@ -1,0 +1,185 @@
+//! The tokens of a run and the steps that they are cut into.
+
+use std::str::FromStr;
+
+use layerdiff_core::{Op, Schedule, Step};
+use layerdiff_model::{Graph, Model};
+
+use crate::Error;
+use crate::random::splitmix;
+use crate::report::top_token;
+use crate::runner::Runner;
+
+/// The most tokens in one run.
+pub(crate) const MOST_TOKENS: usize = 1 << 20;
+
+/// Kernels switch at these widths, and together they pass position 256, where bf16 stops counting.
+const DEFAULT_WIDTHS: [usize; 14] = [65, 1, 1, 2, 4, 5, 8, 9, 16, 31, 32, 33, 63, 64];
+/// The default input grows past a sliding window up to this long.
+const LONGEST_COVERED_WINDOW: usize = 1024;
+
+/// What to feed a model. The default is long and varied enough to expose position, window and width faults.
+#[derive(Clone, Debug, Default)]
+pub struct Input {
+    /// Without them, seeded tokens fill the steps.
+    pub tokens: Option<Tokens>,
+    /// Without them, given tokens run as a prefill and a few short steps.
+    pub steps: Option<StepWidths>,
+    /// Further steps, each with the token that the reference finds most likely.
+    pub generate: usize,
+}
+
+/// Token ids, parsed from a list such as `1,2,3` or `[1, 2, 3]`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tokens(pub Vec<u32>);
+
+/// The tokens in each step, parsed from a list such as `128,1x16`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct StepWidths(Vec<usize>);
+
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(|c: char| c.is_whitespace() || ",[]".contains(c)).filter(|item| !item.is_empty())
+}
+
+impl FromStr for Tokens {
+    type Err = Error;
+
+    fn from_str(list: &str) -> Result<Self, Error> {
+        items(list)
+            .map(|item| item.parse().map_err(|_| Error::NotAToken(item.to_owned())))
+            .collect::<Result<_, _>>()
+            .map(Self)
+    }
+}
+
+impl FromStr for StepWidths {
+    type Err = Error;
+
+    fn from_str(list: &str) -> Result<Self, Error> {
+        let (mut widths, mut total) = (Vec::new(), 0_usize);
+        for item in items(list) {
+            let (width, count) = item.split_once(['x', 'X', '×']).unwrap_or((item, "1"));
+            let (Ok(width @ 1..), Ok(count @ 1..)) = (width.parse::<usize>(), count.parse::<usize>()) else {
+                return Err(Error::NotAStep(item.to_owned()));
+            };
+            total = total.saturating_add(width.saturating_mul(count));
+            if total > MOST_TOKENS {
+                return Err(Error::TooManyTokens);
+            }
+            widths.extend(std::iter::repeat_n(width, count));
+        }
+        if widths.is_empty() { Err(Error::NotAStep(list.to_owned())) } else { Ok(Self(widths)) }
+    }
+}
+
+impl Input {
+    /// The steps to run on `model`. This runs the reference if there are tokens to generate.
+    pub fn schedule(&self, model: &Model) -> Result<Schedule, Error> {
+        let graph = model.graph();
+        let widths = match (&self.steps, &self.tokens) {
+            (Some(StepWidths(widths)), _) => widths.clone(),
+            (None, Some(Tokens(tokens))) => match tokens.len() {
+                0..=2 => vec![1; tokens.len()],
+                count @ 3..16 => vec![count - 1, 1],
+                count => vec![count - 7, 1, 1, 5],
+            },
+            (None, None) => default_widths(graph),
+        };
+        let steps: usize = widths.iter().sum();
+        let seeded =
+            || (0..steps).map(|index| (splitmix(0, index) % graph.vocabulary as u64) as u32).collect();
+        let tokens = self.tokens.clone().map_or_else(seeded, |Tokens(tokens)| tokens);
+        if tokens.is_empty() {
+            return Err(Error::NoTokens);
+        } else if tokens.len() != steps {
+            return Err(Error::StepsDoNotAddUp { steps, tokens: tokens.len() });
+        } else if steps.saturating_add(self.generate) > MOST_TOKENS {
+            return Err(Error::TooManyTokens);
+        }
+        let mut rest = &tokens[..];
+        let mut schedule = Schedule::consecutive(widths.iter().filter_map(|&width| rest.split_off(..width)));
+        check_vocabulary(&schedule, graph)?;
+        generate(graph, &mut schedule, self.generate)?;
+        Ok(schedule)
+    }
+}
+
+fn windows(graph: &Graph) -> impl Iterator<Item = usize> {
+    graph.nodes.iter().filter_map(|node| if let Op::Attention(op) = &node.op { op.window } else { None })
+}
+
+fn default_widths(graph: &Graph) -> Vec<usize> {
+    let mut widths = DEFAULT_WIDTHS.to_vec();
+    let longest = windows(graph).filter(|&window| window <= LONGEST_COVERED_WINDOW).max().unwrap_or(0);
+    // The first step passes the window, and the run wraps it twice.
+    let later: usize = widths[1..].iter().sum();
+    widths[0] = widths[0].max(longest + 1).max((2 * longest + 1).saturating_sub(later));
+    widths
+}
+
+/// Adds `count` steps of the reference's most likely token.
+fn generate(graph: &Graph, schedule: &mut Schedule, count: usize) -> Result<(), Error> {
+    let mut runner = Runner::reference(graph, schedule.positions() + count);
+    let mut fed = schedule.joined();
+    for _ in 0..count {
+        let mut logits = Default::default();
+        for block in &graph.blocks {
+            logits = runner.block_output(block, &fed)?;
+        }
+        let tokens = vec![top_token(logits.row(fed.rows() - 1))];
+        fed.steps = vec![Step { tokens, start: schedule.positions() }];
+        schedule.steps.extend(fed.steps.clone());
+    }
+    Ok(())
+}
+
+pub(crate) fn check_vocabulary(schedule: &Schedule, graph: &Graph) -> Result<(), Error> {
+    let mut tokens = schedule.steps.iter().flat_map(|step| &step.tokens);
+    match tokens.find(|&&token| token as usize >= graph.vocabulary) {
+        Some(&token) => Err(Error::TokenPastVocabulary { token, vocabulary: graph.vocabulary }),
+        None => Ok(()),
+    }
+}
+
+/// The kinds of fault that `schedule` cannot expose.
+pub(crate) fn blind_spots(schedule: &Schedule, graph: &Graph) -> Vec<String> {
+    let (mut spots, positions) = (Vec::new(), schedule.positions());
+    if positions == 1 {
+        spots.push(
+            "only position 0 ran, which hides every fault in RoPE and in attention's scores; use more tokens"
+                .into(),
+        );
+    } else if schedule.steps.iter().all(|step| step.start == 0) {
+        spots
+            .push("no step follows another, so faults in the KV cache cannot show; add a second step".into());
+    }
+    if let Some(window) = windows(graph).filter(|&window| window >= positions).min() {
+        spots.push(format!(
+            "the run is no longer than the sliding window of {window}, so window faults cannot show"
+        ));
+    }
+    spots
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{StepWidths, Tokens};
+
+    #[test]
+    fn lists_parse_as_people_type_them() {
+        for list in ["1,2,30", "1, 2, 30,", "[1, 2, 30]", "1 2\t30\r\n", "[[1, 2, 30]]"] {
+            assert_eq!(list.parse::<Tokens>().unwrap(), Tokens(vec![1, 2, 30]), "{list}");
+        }
+        assert_eq!("4, 1x3,2".parse::<StepWidths>().unwrap(), StepWidths(vec![4, 1, 1, 1, 2]));
+    }
+
+    #[test]
+    fn senseless_lists_are_refused() {
+        for list in ["-1", "1.5", "4294967296", "one"] {
+            assert!(list.parse::<Tokens>().unwrap_err().to_string().contains(list));
+        }
+        for list in ["", "0", "1x0", "x3", "1x99999999999999", "18446744073709551615x2"] {
+            assert!(list.parse::<StepWidths>().is_err(), "{list}");
+        }
+    }
+}

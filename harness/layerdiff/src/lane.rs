@@ -1,0 +1,103 @@
+//! Runs ops on a backend, step by step, and keeps their tensors and state on its device.
+
+use std::collections::BTreeMap;
+
+use layerdiff_core::{Backend, BackendError, Call, Layout, Op, Precision, Schedule, View, ViewMut};
+use layerdiff_judge::OpRun;
+use layerdiff_model::NodeId;
+use ndarray::ArcArray2;
+
+/// A tensor over a whole run, and the node whose output it is.
+pub(crate) type Value<'a> = (NodeId, &'a ArcArray2<f32>);
+
+pub(crate) struct Lane<B: Backend> {
+    pub backend: B,
+    precision: Precision,
+    /// The positions that state buffers have room for.
+    capacity: usize,
+    buffers: BTreeMap<NodeId, B::Buffer>,
+    state: BTreeMap<NodeId, Vec<B::Buffer>>,
+}
+
+impl<B: Backend> Lane<B> {
+    pub fn new(backend: B, precision: Precision, capacity: usize) -> Self {
+        Self { backend, precision, capacity, buffers: BTreeMap::new(), state: BTreeMap::new() }
+    }
+
+    /// Runs node `id` for every step, so that its weights are uploaded once and then dropped.
+    pub fn run(
+        &mut self,
+        id: NodeId,
+        op: &Op,
+        schedule: &Schedule,
+        inputs: &[Value],
+    ) -> Result<ArcArray2<f32>, BackendError> {
+        let widths: Vec<usize> = inputs.iter().map(|(_, values)| values.ncols()).collect();
+        let unfit =
+            || BackendError::InvalidCall(format!("{} cannot take inputs of widths {widths:?}", op.name()));
+        let width = op.output_width(&widths).ok_or_else(unfit)?;
+        let kernel = self.backend.prepare(op, self.precision)?;
+        for &(input, values) in inputs {
+            if !self.buffers.contains_key(&input) {
+                let values = values.as_standard_layout();
+                let buffer = self.backend.upload(values.as_slice().unwrap_or_default(), self.precision)?;
+                self.buffers.insert(input, buffer);
+            }
+        }
+        let mut state = match self.state.remove(&id) {
+            Some(state) => state,
+            None => op
+                .state_lengths(self.capacity)
+                .into_iter()
+                .map(|length| self.poisoned(length))
+                .collect::<Result<_, _>>()?,
+        };
+        let mut output = self.poisoned(schedule.rows() * width)?;
+        for (step, rows) in schedule.spans() {
+            let view = |&(input, values): &Value| View {
+                buffer: &self.buffers[&input],
+                layout: Layout::of_rows(rows.clone(), values.ncols()),
+            };
+            let call = Call {
+                tokens: &step.tokens,
+                start: step.start,
+                inputs: inputs.iter().map(view).collect(),
+                state: state.iter_mut().collect(),
+                output: ViewMut { buffer: &mut output, layout: Layout::of_rows(rows.clone(), width) },
+            };
+            self.backend.run(&kernel, call)?;
+        }
+        let values = self.backend.download(&output)?;
+        self.state.insert(id, state);
+        self.buffers.insert(id, output);
+        let wrong_length =
+            |_| BackendError::InvalidCall("download did not give back the whole buffer".to_owned());
+        ArcArray2::from_shape_vec((schedule.rows(), width), values).map_err(wrong_length)
+    }
+
+    /// A buffer full of NaN, so that reading or leaving what nothing wrote shows.
+    fn poisoned(&mut self, length: usize) -> Result<B::Buffer, BackendError> {
+        self.backend.upload(&vec![f32::NAN; length], self.precision)
+    }
+
+    /// Frees the device's copy of a node's output.
+    pub fn forget(&mut self, id: NodeId) {
+        self.buffers.remove(&id);
+    }
+}
+
+/// What `backend` gives for one op. [`OpRun::judge`] says whether that is right.
+///
+/// The run's precision must hold its inputs exactly.
+pub fn run_op(backend: impl Backend, run: &OpRun) -> Result<ArcArray2<f32>, BackendError> {
+    if run.schedule.rows() == 0 || run.inputs.iter().any(|input| input.nrows() != run.schedule.rows()) {
+        return Err(BackendError::InvalidCall("each input needs one row a token".to_owned()));
+    }
+    let inputs: Vec<Value> = run.inputs.iter().enumerate().collect();
+    Lane::new(backend, run.precision, run.schedule.positions()).run(
+        inputs.len(),
+        run.op,
+        run.schedule,
+        &inputs,
+    )
+}

@@ -1,0 +1,130 @@
+//! Gathers a run's report block by block: the judge's findings, and the drift from the reference's own run.
+
+use layerdiff_core::Schedule;
+use layerdiff_cpu::reference::softmax;
+use layerdiff_judge::{Judge, Observation, Settings};
+use layerdiff_model::{Block, Graph};
+use layerdiff_trace::Recorded;
+use ndarray::{ArcArray2, ArrayView1, Zip};
+
+use super::{LayerError, Prediction, Run, Token, Verdict};
+
+const TOP_TOKENS: usize = 5;
+
+pub(crate) struct RunBuilder<'a> {
+    graph: &'a Graph,
+    judge: Judge<'a>,
+    settings: Settings,
+    layers: Vec<LayerError>,
+    /// The drift of the previous block's output.
+    drift: Option<f64>,
+    /// Its `position` is a row of the run until [`RunBuilder::finish`].
+    prediction: Option<Prediction>,
+}
+
+impl<'a> RunBuilder<'a> {
+    pub fn new(graph: &'a Graph, judge: Judge<'a>, settings: Settings) -> Self {
+        Self { graph, judge, settings, layers: Vec::new(), drift: None, prediction: None }
+    }
+
+    /// `reference` is the block's output in the reference's own run.
+    pub fn block(&mut self, block: &Block, observations: &[Observation], reference: Option<&ArcArray2<f32>>) {
+        let own = self.judge.block(block, observations);
+        let output = observations.last().and_then(Observation::output);
+        let inherited = std::mem::replace(&mut self.drift, output.zip(reference).and_then(drift));
+        if own.is_some() || output.is_some() {
+            self.layers.push(LayerError {
+                name: self.graph.nodes[block.output()].name().to_owned(),
+                failed: own.as_ref().is_some_and(|own| own.failed),
+                own: own.as_ref().map(|own| own.relative),
+                own_tap: own.map(|own| own.tap),
+                inherited,
+                drift: self.drift,
+            });
+        }
+        if block.nodes.end == self.graph.nodes.len() {
+            self.prediction = output.and_then(|logits| predict(logits, reference));
+        }
+    }
+
+    pub fn finish(mut self, engine: String, device: Option<String>, schedule: &Schedule) -> Run {
+        let findings = self.judge.finish();
+        let (verdict, reason) = match findings.inconclusive {
+            _ if !findings.faults.is_empty() => (Verdict::Fail, None),
+            Some(reason) => (Verdict::Inconclusive, Some(reason)),
+            None => (Verdict::Pass, None),
+        };
+        if let Some(prediction) = &mut self.prediction {
+            let mut positions = schedule.steps.iter().flat_map(|step| step.positions());
+            prediction.position = positions.nth(prediction.position).unwrap_or_default();
+        }
+        Run {
+            device,
+            reason,
+            precision: Some(self.settings.precision),
+            allow: self.settings.allow.iter().map(|rounding| rounding.name()).collect(),
+            judged: findings.judged,
+            unjudged: findings.unjudged,
+            faults: findings.faults,
+            warnings: findings.warnings,
+            layers: self.layers,
+            prediction: self.prediction,
+            ..Run::new(engine, verdict)
+        }
+    }
+}
+
+fn recorded_rows(recorded: &Recorded) -> impl DoubleEndedIterator<Item = usize> {
+    (0..recorded.present.len()).filter(|&row| recorded.present[row])
+}
+
+/// The relative RMS difference on the worst token. NaN is the worst of all.
+fn drift((got, reference): (&Recorded, &ArcArray2<f32>)) -> Option<f64> {
+    let relative = |row: usize| {
+        let both = Zip::from(got.values.row(row)).and(reference.row(row));
+        let (error, size) = both.fold((0.0, 0.0), |(error, size), &got, &expected| {
+            (error + f64::from(got - expected).powi(2), size + f64::from(expected).powi(2))
+        });
+        if error == 0.0 { 0.0 } else { (error / size).sqrt().abs() }
+    };
+    recorded_rows(got).map(relative).max_by(f64::total_cmp)
+}
+
+/// The token with the highest logit, the first of equals. NaN is never the highest.
+pub(crate) fn top_token(logits: ArrayView1<f32>) -> u32 {
+    let better =
+        |best: (usize, f32), (id, &logit): (usize, &f32)| if logit > best.1 { (id, logit) } else { best };
+    logits.iter().enumerate().fold((0, f32::NEG_INFINITY), better).0 as u32
+}
+
+fn predict(logits: &Recorded, reference: Option<&ArcArray2<f32>>) -> Option<Prediction> {
+    let last = recorded_rows(logits).next_back()?;
+    let token = |row: ArrayView1<f32>, id: u32| Token { id, text: None, logit: row[id as usize] };
+    let mut left = logits.values.row(last).to_owned();
+    let top: Vec<Token> = (0..TOP_TOKENS.min(left.len()))
+        .map(|_| {
+            let id = top_token(left.view());
+            left[id as usize] = f32::NEG_INFINITY;
+            token(logits.values.row(last), id)
+        })
+        .collect();
+    let kl = |reference: &ArcArray2<f32>| {
+        let [p, q] = [reference, &logits.values].map(|all| softmax(all.row(last).mapv(f64::from).view()));
+        Zip::from(&p)
+            .and(&q)
+            .fold(0.0, |sum, &p, &q| if p > 0.0 { sum + p * (p / q).ln() } else { sum })
+            .abs()
+    };
+    let agreement = |reference: &ArcArray2<f32>| {
+        let agrees = |&row: &usize| top_token(logits.values.row(row)) == top_token(reference.row(row));
+        (recorded_rows(logits).filter(agrees).count(), recorded_rows(logits).count())
+    };
+    Some(Prediction {
+        position: last,
+        margin: top[0].logit - top.get(1).unwrap_or(&top[0]).logit,
+        top,
+        reference: reference.map(|all| token(all.row(last), top_token(all.row(last)))),
+        kl: reference.map(kl),
+        agreement: reference.map(agreement),
+    })
+}

@@ -1,0 +1,126 @@
+//! Runs a graph on a backend, block by block.
+//!
+//! The tokens are known ahead, so each op runs for all steps before the next op starts. A model's weights
+//! then pass through the device once, and only one block's activations are held.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use layerdiff_core::{Backend, BackendError, Description, Precision, Schedule};
+use layerdiff_cpu::Cpu;
+use layerdiff_judge::{Neighbour, OpRun};
+use layerdiff_model::{Block, Graph, NodeId};
+use ndarray::ArcArray2;
+
+use crate::lane::{Lane, Value};
+use crate::{Error, Injection};
+
+/// A node's output over all steps.
+pub(crate) struct Output {
+    pub values: ArcArray2<f32>,
+    /// Whether the reference gave it, because the backend has no kernel for the op.
+    pub is_filled_in: bool,
+}
+
+pub(crate) struct Runner<'a, B: Backend> {
+    graph: &'a Graph,
+    precision: Precision,
+    lane: Lane<B>,
+    fallback: Lane<Cpu>,
+    values: BTreeMap<NodeId, ArcArray2<f32>>,
+    /// The fault that is still to be planted.
+    injection: Option<&'a Injection>,
+    /// The kinds of op that the reference has filled in.
+    pub filled_in: BTreeSet<&'static str>,
+}
+
+impl<'a> Runner<'a, Cpu> {
+    /// The reference's own run, in f32.
+    pub fn reference(graph: &'a Graph, positions: usize) -> Self {
+        Self::new(graph, Cpu, Precision::F32, positions, None)
+    }
+}
+
+impl<'a, B: Backend> Runner<'a, B> {
+    /// A runner whose caches have room for `positions` positions.
+    pub fn new(
+        graph: &'a Graph,
+        backend: B,
+        precision: Precision,
+        positions: usize,
+        injection: Option<&'a Injection>,
+    ) -> Self {
+        let (lane, fallback) =
+            (Lane::new(backend, precision, positions), Lane::new(Cpu, precision, positions));
+        Self {
+            graph,
+            precision,
+            lane,
+            fallback,
+            values: BTreeMap::new(),
+            injection,
+            filled_in: BTreeSet::new(),
+        }
+    }
+
+    pub fn describe(&self) -> Description {
+        self.lane.backend.describe()
+    }
+
+    /// The output of each node of `block`. Blocks must run in order, with the same schedule.
+    pub fn block(&mut self, block: &Block, schedule: &Schedule) -> Result<Vec<Output>, Error> {
+        let outputs =
+            block.nodes.clone().map(|id| self.node(block, id, schedule)).collect::<Result<_, _>>()?;
+        if let Some(injection) = self.injection.filter(|injection| injection.is_due(block)) {
+            return Err(injection.without_effect());
+        }
+        self.values.retain(|&id, _| {
+            let is_needed = self.graph.is_read_after(id, block);
+            if !is_needed {
+                self.lane.forget(id);
+                self.fallback.forget(id);
+            }
+            is_needed
+        });
+        Ok(outputs)
+    }
+
+    /// The output of `block` alone.
+    pub fn block_output(&mut self, block: &Block, schedule: &Schedule) -> Result<ArcArray2<f32>, Error> {
+        Ok(self.block(block, schedule)?.pop().map(|output| output.values).unwrap_or_default())
+    }
+
+    fn node(&mut self, block: &Block, id: NodeId, schedule: &Schedule) -> Result<Output, Error> {
+        let node = &self.graph.nodes[id];
+        let inputs: Vec<Value> = node.inputs.iter().map(|&input| (input, &self.values[&input])).collect();
+        let mut result = self.lane.run(id, &node.op, schedule, &inputs);
+        let mut is_filled_in = result == Err(BackendError::Unsupported);
+        if is_filled_in {
+            self.filled_in.insert(node.op.name());
+            result = self.fallback.run(id, &node.op, schedule, &inputs);
+        }
+        let failed = |cause| Error::Backend {
+            backend: self.describe().to_string(),
+            tap: node.name().to_owned(),
+            cause,
+        };
+        let mut values = result.map_err(failed)?;
+
+        if let Some(injection) = self.injection.filter(|injection| injection.may_strike(node, block)) {
+            let inputs: Vec<_> = inputs.iter().map(|(_, values)| (*values).clone()).collect();
+            let run = OpRun { op: &node.op, schedule, inputs: &inputs, precision: self.precision };
+            let named = |(&id, values): (&NodeId, &ArcArray2<f32>)| Neighbour {
+                name: self.graph.nodes[id].name().to_owned(),
+                values: values.clone(),
+            };
+            if let Some(wrong) =
+                run.with_mistake(injection.mistake(), &Vec::from_iter(self.values.iter().map(named)))
+            {
+                (values, is_filled_in, self.injection) = (wrong.into_shared(), false, None);
+                self.lane.forget(id);
+                self.fallback.forget(id);
+            }
+        }
+        self.values.insert(id, values.clone());
+        Ok(Output { values, is_filled_in })
+    }
+}
