@@ -18,7 +18,8 @@ pub fn attend(
     start: usize,
 ) -> Array2<f32> {
     // A block gives masked values a weight of zero, which does not hide NaN or infinity.
-    let by_block = q.nrows() > NARROW && v.slice(s![op.visible(start).start..start + q.nrows(), ..]).iter().all(|v| v.is_finite());
+    let by_block = q.nrows() > NARROW
+        && v.slice(s![op.visible(start).start..start + q.nrows(), ..]).iter().all(|v| v.is_finite());
     let block = if by_block { BLOCK } else { 1 };
     let group = op.heads / op.kv_heads * op.head_dim;
     let mut y = Array2::zeros(q.dim());

@@ -5,6 +5,7 @@ mod commands;
 mod progress;
 
 use std::io::{ErrorKind, Write};
+use std::panic::AssertUnwindSafe;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -22,6 +23,11 @@ fn main() -> ExitCode {
     // SAFETY: no other thread has started.
     unsafe { layerdiff::wgpu::quiet_headless_mesa() };
     let arguments = Arguments::parse();
+    // A bug of ours is no verdict on the user's engine.
+    std::panic::catch_unwind(AssertUnwindSafe(|| run(arguments))).unwrap_or(ExitCode::from(COULD_NOT_RUN))
+}
+
+fn run(arguments: Arguments) -> ExitCode {
     let (text, code) = match commands::run(arguments.command) {
         Ok(answer) => {
             let code = match answer.verdict {

@@ -60,7 +60,9 @@ impl OpRun<'_> {
             let scene = Scene::new(case, neighbours);
             setting = setting.or_else(|| mistake.guesses(&scene).first().copied());
             let wrong = setting.and_then(|setting| mistake.run(&scene, setting));
-            let differs = |(&wrong, &right): (&f64, &f64)| self.precision.round(wrong as f32) != self.precision.round(right as f32);
+            let differs = |(&wrong, &right): (&f64, &f64)| {
+                self.precision.round(wrong as f32) != self.precision.round(right as f32)
+            };
             applies &= wrong.is_some();
             changes |= wrong.as_ref().is_some_and(|wrong| wrong.iter().zip(scene.right()).any(differs));
             wrong.unwrap_or_default()

@@ -59,15 +59,12 @@ pub(super) const ALL: &[Mistake] = &[
         text: "a token sees a sliding window of {} keys, which is not the model's",
         guesses: |scene| {
             // A window that is too short first shows at the position of its length, or a little later.
-            let first = scene.case.rows[0].position;
+            let (first, last) = (scene.case.rows[0].position, scene.case.rows[scene.case.rows.len() - 1]);
             let near =
                 op(scene).and_then(|op| op.window).into_iter().flat_map(|window| [window + 1, window - 1]);
             let all =
                 near.chain([8]).chain(first.saturating_sub(4)..=first).chain((2..13).map(|power| 1 << power));
-            values(
-                all.filter(|&window| window > 0 && window <= scene.case.inputs[1].nrows())
-                    .map(|window| window as f64),
-            )
+            values(all.filter(|&window| window > 0 && window <= last.step_end()).map(|window| window as f64))
         },
         freedom: Freedom::Listed,
         run: |scene, window| {
