@@ -16,4 +16,4 @@ mod sources;
 pub use backend::Cuda;
 pub use driver::{Arguments, Driver};
 pub use gpu::{Device, Gpu, devices};
-pub use nvrtc::compile_all;
+pub use nvrtc::{compile_all, find_nvrtc};

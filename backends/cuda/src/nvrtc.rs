@@ -18,6 +18,11 @@ pub fn compile_all() -> Result<usize, BackendError> {
         .try_fold(0, |count, routine| nvrtc.compile(&source(routine), OLDEST_ARCHITECTURE).map(|_| count + 1))
 }
 
+/// Says what to install if NVRTC is missing. It compiles nothing.
+pub fn find_nvrtc() -> Result<(), BackendError> {
+    Nvrtc::load().map(drop)
+}
+
 /// Proof that the library is there. cudarc panics on any call without it.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Nvrtc(());
