@@ -1,0 +1,64 @@
+//! What only wgpu and CUDA have: a compiler, a limit on bindings, and a device that can be lost.
+
+use layerdiff::{Backend, BackendError, Check, Error, Model, Precision, TrialResult, Trials, cuda, wgpu};
+use layerdiff_core::launch::Routine;
+
+use crate::case::{OP_NAMES, same_bits, samples};
+use crate::files::{self, Outputs};
+
+/// In bytes. It cuts the weights, steps and caches below, and holds any one row or token's scores.
+const BINDING_LIMIT: usize = 8192;
+
+/// A backend that is missing has been listed as such already.
+pub fn add(trials: &mut Trials) {
+    match cuda::find_nvrtc() {
+        Ok(()) => trials.add("nvrtc::compiles_every_kernel", || {
+            assert_eq!(cuda::compile_all()?, Routine::all().count());
+            Ok(())
+        }),
+        Err(reason) => trials.add_missing("nvrtc", &reason.to_string()),
+    }
+    for adapter in wgpu::adapters().into_iter().flatten() {
+        let (name, to_lose) = (adapter.description(), adapter.clone());
+        trials.add(&format!("{name}::lost_device"), move || lost_device(to_lose.open()?));
+        trials.add(&format!("{name}::binding_limit"), move || {
+            cuts_keep_the_bits(adapter.open()?, adapter.open_with_binding_limit(BINDING_LIMIT)?)
+        });
+    }
+    for device in cuda::devices().into_iter().flatten() {
+        trials.add(&format!("{}::binding_limit", device.description()), move || {
+            cuts_keep_the_bits(device.open()?, device.open()?.with_binding_limit(BINDING_LIMIT))
+        });
+    }
+    if let Ok(host) = layerdiff_cuda_host::open() {
+        trials.add(&format!("{}::binding_limit", host.describe()), || {
+            let open = layerdiff_cuda_host::open;
+            cuts_keep_the_bits(open()?, open()?.with_binding_limit(BINDING_LIMIT))
+        });
+    }
+}
+
+fn cuts_keep_the_bits<B: Backend>(mut whole: B, mut cut: B) -> TrialResult {
+    let context = format!("with bindings of {BINDING_LIMIT} bytes");
+    for case in OP_NAMES.into_iter().flat_map(|name| samples(name, Precision::Bf16)) {
+        same_bits(&case.run(&mut cut)?, &case.run(&mut whole)?, &format!("{case} {context}"))?;
+    }
+    let model = Model::builtin();
+    let schedule = files::steps(&model, "37,1,9")?;
+    let run = |backend| Outputs::of(&model, backend, schedule.clone(), Precision::F32);
+    run(cut)?.same_bits_as(&run(whole)?, &context)
+}
+
+fn lost_device(mut backend: wgpu::Wgpu) -> TrialResult {
+    let (model, folder) = (Model::builtin(), tempfile::tempdir()?);
+    let check = Check::new(&model).schedule(files::steps(&model, "2,1")?);
+    check.run(&mut backend)?.assert_passed();
+    backend.destroy();
+    for result in [check.run(&mut backend).map(drop), check.record(backend, &folder.path().join("trace"))] {
+        let error = result.expect_err("a lost device gives no verdict");
+        assert!(matches!(error, Error::Backend { cause: BackendError::DeviceLost(_), .. }), "{error}");
+        assert_eq!(error.to_string().lines().count(), 1, "{error}");
+    }
+    assert_eq!(folder.path().read_dir()?.count(), 0, "the failed recording left a file");
+    Ok(())
+}

@@ -1,0 +1,43 @@
+//! What every backend must pass, on each device that this machine has.
+//!
+//! The binary also runs on its own, on a machine with no Rust, from the root of a copy of the repository.
+
+mod altered;
+mod case;
+mod dequant;
+mod devices;
+mod files;
+mod memory;
+mod models;
+mod ops;
+mod snapshots;
+mod widths;
+
+use std::process::ExitCode;
+
+use layerdiff::{Backend, Candidate, Trials, candidates};
+
+fn main() -> ExitCode {
+    // SAFETY: no other thread has started.
+    unsafe {
+        layerdiff::wgpu::quiet_headless_mesa();
+        // Otherwise insta runs cargo in the folder where this binary was built.
+        std::env::set_var("INSTA_WORKSPACE_ROOT", files::root());
+    }
+    if let Some(folder) = std::env::var_os(snapshots::NUDGED_RUN) {
+        snapshots::assert_nudged_run_matches(folder.as_ref());
+        return ExitCode::SUCCESS;
+    }
+
+    let mut backends = candidates();
+    backends.push(match layerdiff_cuda_host::open() {
+        Ok(host) => Candidate::new(host.describe(), layerdiff_cuda_host::open),
+        Err(reason) => Candidate::missing("cuda-on-host", reason),
+    });
+    let mut trials = Trials::default();
+    for add in [ops::add, memory::add, widths::add, dequant::add, models::add, snapshots::add] {
+        add(&mut trials, &backends);
+    }
+    devices::add(&mut trials);
+    trials.run()
+}
