@@ -100,6 +100,11 @@ fn run_twin(operands: &Operands, inputs: &[Belief], rows: &[Row], twin: usize) -
 }
 
 impl Inherited {
+    /// Noise of a known variance, independent between elements.
+    pub fn independent(variance: Array2<f32>) -> Self {
+        Self { variance, shared: 0.0 }
+    }
+
     /// The noise that `inputs` bring to `rows` of the op's output, if any of them was not recorded.
     pub fn of(operands: &Operands, inputs: &[Belief], rows: &[Row], engine: Precision) -> Option<Self> {
         if inputs.iter().all(|input| input.is_recorded()) || rows.is_empty() {

@@ -26,7 +26,7 @@ mod walk;
 
 pub use finding::{BlockError, Cause, Fault, Findings, WorstElement};
 pub use mistakes::{Mistake, Neighbour};
-pub use observe::{Observation, Observer};
+pub use observe::{Observation, Observer, precision_of};
 pub use rounding::{Allow, Rounding, UnknownRounding};
-pub use single::{OpRun, UnfitOperands};
+pub use single::{Judgement, OpRun, UnfitOperands};
 pub use walk::{Judge, Settings};

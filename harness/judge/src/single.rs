@@ -3,6 +3,7 @@
 use layerdiff_core::{Op, Precision, Schedule};
 use ndarray::{ArcArray2, Array2};
 
+use crate::belief::Inherited;
 use crate::case::Operands;
 use crate::examine::Subject;
 use crate::finding::Fault;
@@ -32,23 +33,54 @@ pub struct UnfitOperands {
     problem: &'static str,
 }
 
+/// What [`OpRun::judge_rows`] found.
+#[derive(Clone, Debug)]
+pub struct Judgement {
+    /// What is wrong, if anything is.
+    pub fault: Option<Fault>,
+    /// Rows judged.
+    pub rows: usize,
+    /// Steps that have any of them.
+    pub steps: usize,
+}
+
 impl OpRun<'_> {
     /// The fault in `output`, if it is not what the op gives.
     pub fn judge(&self, output: &ArcArray2<f32>, allow: Allow) -> Result<Option<Fault>, UnfitOperands> {
-        let timeline = Timeline::new(self.schedule);
-        let operands = self.operands(&timeline, allow)?;
-        if output.dim() != (timeline.rows.len(), operands.width) {
-            return Err(self.unfit("the output's shape does not fit the inputs"));
-        }
-        let subject = Subject { rows: operands.replayable(), operands, got: output.clone(), inherited: None };
-        let examination = subject.examine();
-        let fault = Bench::default().fault(self.op.name(), &subject, &examination, &[], None);
-        if fault.is_none() && examination.tally.rows.len() < timeline.rows.len() {
+        let Judgement { fault, rows, .. } =
+            self.judge_rows(output, &vec![true; output.nrows()], None, allow)?;
+        if fault.is_none() && rows < output.nrows() {
             return Err(self.unfit(
                 "some rows cannot be judged; give finite inputs, and attention every earlier position",
             ));
         }
         Ok(fault)
+    }
+
+    /// Judges the rows of `output` that are `present` and whose inputs are finite.
+    ///
+    /// `noise` is a variance for each element, from roundings that the engine does around the op.
+    pub fn judge_rows(
+        &self,
+        output: &ArcArray2<f32>,
+        present: &[bool],
+        noise: Option<Array2<f32>>,
+        allow: Allow,
+    ) -> Result<Judgement, UnfitOperands> {
+        let timeline = Timeline::new(self.schedule);
+        let operands = self.operands(&timeline, allow)?;
+        let shape = (timeline.rows.len(), operands.width);
+        if output.dim() != shape || present.len() != shape.0 || noise.iter().any(|noise| noise.dim() != shape)
+        {
+            return Err(self.unfit("the output's shape does not fit the inputs"));
+        }
+        let mut rows = operands.replayable();
+        rows.retain(|row| present[row.index]);
+        let subject =
+            Subject { rows, operands, got: output.clone(), inherited: noise.map(Inherited::independent) };
+        let examination = subject.examine();
+        let fault = Bench::default().fault(self.op.name(), &subject, &examination, &[], None);
+        Ok(Judgement { fault, rows: examination.tally.rows.len(), steps: examination.tally.steps().count() })
     }
 
     /// What an engine that makes `mistake` would give, or `None` if that changes nothing here.
