@@ -1,6 +1,7 @@
 //! What every backend shares: the [`Backend`] trait, ops as data, precisions and weight formats.
 
 mod backend;
+pub mod gguf;
 pub mod launch;
 mod names;
 mod op;
@@ -17,5 +18,5 @@ pub use op::{Activation, Attention, Matmul, Op, RmsNorm};
 pub use precision::Precision;
 pub use rope::{Rope, RopeScaling};
 pub use schedule::{Schedule, Step};
-pub use tensor_file::{StoredTensor, TensorFile, TensorFileError};
+pub use tensor_file::{StoredTensor, TensorFile, TensorFileError, map_file};
 pub use weight::{Affine, Encoding, Weight, WeightError};

@@ -64,20 +64,28 @@ pub struct TensorFile {
     pub metadata: BTreeMap<String, String>,
 }
 
+/// A file's bytes, which are read from the disk only when they are used.
+pub fn map_file(path: &Path) -> std::io::Result<Bytes> {
+    // Opening a pipe would wait for a writer.
+    if !path.metadata()?.is_file() {
+        let kind = std::io::ErrorKind::IsADirectory;
+        return Err(if path.is_dir() {
+            kind.into()
+        } else {
+            std::io::Error::other("it is not a regular file")
+        });
+    }
+    // SAFETY: the mapping is read-only, and its bytes are only ever read as numbers or parsed
+    // once. Like every loader of large checkpoints, we rely on nobody shrinking the file meanwhile.
+    unsafe { Mmap::map(&File::open(path)?) }.map(Bytes::from_owner)
+}
+
 impl TensorFile {
     /// Maps the file and checks its header against its length.
     pub fn open(path: &Path) -> Result<Self, TensorFileError> {
-        let map = File::open(path).and_then(|file| {
-            if file.metadata()?.is_dir() {
-                return Err(std::io::ErrorKind::IsADirectory.into());
-            }
-            // SAFETY: the mapping is read-only, and its bytes are only ever read as numbers or parsed
-            // once. Like every loader of large checkpoints, we rely on nobody shrinking the file meanwhile.
-            unsafe { Mmap::map(&file) }
-        });
         let path = path.to_owned();
-        let bytes = match map {
-            Ok(map) => Bytes::from_owner(map),
+        let bytes = match map_file(&path) {
+            Ok(bytes) => bytes,
             Err(cause) => return Err(TensorFileError::Io { path, cause }),
         };
         let (header_length, header) = SafeTensors::read_metadata(&bytes).map_err(|cause| match cause {
