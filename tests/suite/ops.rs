@@ -185,7 +185,7 @@ fn attention_rollback(draw: &mut Draw) -> Vec<Case> {
 }
 
 fn extreme_attention(draw: &mut Draw) -> Vec<Case> {
-    let values: [fn(&mut Draw, usize, (usize, usize)) -> f32; 4] = [
+    let values: [fn(&mut Draw, usize, _) -> f32; 4] = [
         // Every score is below -50,000, where a finite mask would win.
         |draw, input, _| [100.0, -100.0, 0.0][input] + draw.value(1.0),
         // Scores whose exponentials overflow.
@@ -215,7 +215,7 @@ fn activation(draw: &mut Draw, function: Activation) -> Vec<Case> {
 }
 
 fn binary(draw: &mut Draw, op: &Op) -> Vec<Case> {
-    // Products run from subnormal to nearly the largest number.
+    // Products reach nearly the largest number, and in f16 the subnormals.
     let largest = if draw.precision == Precision::F16 { 255.0 } else { 1e19 };
     let sizes = [1.0, 0.0, 1e-4, 30.0, largest];
     let count = sizes.len();
