@@ -47,6 +47,9 @@ pub enum Command {
         model: String,
         /// The trace
         trace: PathBuf,
+        /// The type that the engine computes in, if the trace has only finer tensors: f16 or bf16
+        #[arg(long, value_name = "TYPE")]
+        activations: Option<Precision>,
         #[command(flatten)]
         declared: Declared,
     },

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use layerdiff::{
-    Check, Error, Input, Mistake, Model, Report, Schedule, Tokens, Trace, Verdict, Verify, candidates, select,
+    Check, Error, Input, Mistake, Model, Precision, Report, Schedule, Tokens, Trace, Verdict, Verify,
+    candidates, select,
 };
 use serde_json::{Value, json};
 
@@ -27,7 +28,9 @@ pub fn run(command: Command) -> Result<Answer, Error> {
     match command {
         Command::Check { list_faults: true, .. } => Ok(list_faults()),
         Command::Check { run, backend, .. } => check(&run, &backend),
-        Command::Verify { model, trace, declared } => verify(&model, &trace, &declared),
+        Command::Verify { model, trace, activations, declared } => {
+            verify(&model, &trace, activations, &declared)
+        }
         Command::Record { run, backend, output } => record(&run, &backend, &output),
         Command::Backends => Ok(backends()),
     }
@@ -89,9 +92,19 @@ fn check(run: &Run, names: &[String]) -> Result<Answer, Error> {
     })
 }
 
-fn verify(model: &str, trace: &Path, declared: &Declared) -> Result<Answer, Error> {
+fn verify(
+    model: &str,
+    trace: &Path,
+    activations: Option<Precision>,
+    declared: &Declared,
+) -> Result<Answer, Error> {
     let (trace, model) = (Trace::open(trace)?, open(model)?);
-    let verify = declared.allow.iter().copied().fold(Verify::new(&model), Verify::allow);
+    let verify = declared
+        .allow
+        .iter()
+        .copied()
+        .fold(Verify::new(&model), Verify::allow)
+        .activations(activations.unwrap_or_default());
     reported(&model, || with_bar(|progress| verify.progress(progress).run(&trace)))
 }
 

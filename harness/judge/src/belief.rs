@@ -5,6 +5,7 @@
 //! at the next recorded tensor is the noise that it inherits.
 
 use layerdiff_core::{Op, Precision};
+use ndarray::parallel::prelude::*;
 use ndarray::{ArcArray2, Array2, Axis, Zip, s};
 
 use crate::case::{Operands, narrow_rows};
@@ -27,6 +28,8 @@ pub(crate) struct Belief {
 /// The noise in an op's output that comes from inputs that were not recorded.
 pub(crate) struct Inherited {
     variance: Array2<f32>,
+    /// Whether the variance is only an estimate from a few samples.
+    pub is_sampled: bool,
     /// The relative error that the elements of a row share.
     shared: f64,
 }
@@ -37,7 +40,7 @@ fn gain(precision: Precision) -> f32 {
 }
 
 fn mixes(op: &Op) -> bool {
-    matches!(op, Op::Matmul(_) | Op::Attention(_) | Op::RmsNorm(_) | Op::Rope(_) | Op::Add)
+    matches!(op, Op::Matmul(_) | Op::Attention(_) | Op::RmsNorm(_) | Op::Rope(_))
 }
 
 impl Belief {
@@ -60,15 +63,19 @@ impl Belief {
             expectation.value
         });
         let inherits = inputs.iter().any(|input| !input.is_recorded());
-        let twins = (0..TWINS).map(|twin| {
+        // Equal values round alike, which matters where a token repeats.
+        let mut signs = Array2::zeros(values.dim());
+        Zip::from(signs.rows_mut()).and(values.rows()).par_for_each(|mut signs, values| {
+            for (column, (signs, &value)) in signs.iter_mut().zip(values).enumerate() {
+                *signs = random_bits(operands.precision.round(value), column, seed);
+            }
+        });
+        scale *= gain(operands.precision);
+        let twins = (0..TWINS).into_par_iter().map(|twin| {
             let mut moved = if inherits { run_twin(operands, inputs, &rows, twin) } else { values.clone() };
-            Zip::indexed(&mut moved).and(&values).and(&scale).for_each(
-                |(_, column), moved, &value, &scale| {
-                    // Equal values round alike, which matters where a token repeats.
-                    let key = [operands.precision.round(value).to_bits() as usize, column, twin, seed];
-                    *moved += gain(operands.precision) * scale * sign(key);
-                },
-            );
+            Zip::from(&mut moved).and(&scale).and(&signs).for_each(|moved, &scale, signs| {
+                *moved += if signs >> twin & 1 == 0 { scale } else { -scale };
+            });
             moved.into_shared()
         });
         let twins = twins.collect();
@@ -85,13 +92,11 @@ impl Belief {
     }
 }
 
-/// A pseudo-random ±1.
-fn sign(key: [usize; 4]) -> f32 {
-    let mix = |state: u64, part: usize| {
-        let state = (state ^ part as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-        state ^ state >> 29
-    };
-    if key.into_iter().chain([0]).fold(0, mix) >> 63 == 0 { 1.0 } else { -1.0 }
+/// One pseudo-random bit for each twin.
+fn random_bits(value: f32, column: usize, seed: usize) -> u8 {
+    const ODD: u64 = 0x9E37_79B9_7F4A_7C15;
+    let state = (u64::from(value.to_bits()) << 32 ^ (seed as u64) << 20 ^ column as u64).wrapping_mul(ODD);
+    ((state ^ state >> 32).wrapping_mul(ODD) >> 56) as u8
 }
 
 fn run_twin(operands: &Operands, inputs: &[Belief], rows: &[Row], twin: usize) -> Array2<f32> {
@@ -102,7 +107,7 @@ fn run_twin(operands: &Operands, inputs: &[Belief], rows: &[Row], twin: usize) -
 impl Inherited {
     /// Noise of a known variance, independent between elements.
     pub fn independent(variance: Array2<f32>) -> Self {
-        Self { variance, shared: 0.0 }
+        Self { variance, is_sampled: false, shared: 0.0 }
     }
 
     /// The noise that `inputs` bring to `rows` of the op's output, if any of them was not recorded.
@@ -113,20 +118,30 @@ impl Inherited {
         let centre = operands.assemble(rows, |case| case.replay_fast());
         let energy = centre.pow2().sum_axis(Axis(1));
         let (mut variance, mut slopes) = (Array2::<f32>::zeros(centre.dim()), 0.0);
-        for twin in 0..TWINS {
+        let mut by_twin = Array2::zeros((TWINS, centre.nrows()));
+        for (twin, mut by_row) in by_twin.outer_iter_mut().enumerate() {
             let error = (run_twin(operands, inputs, rows, twin) - &centre) / gain(engine);
-            let by_row = (&error * &centre).sum_axis(Axis(1)) / &energy;
-            slopes += by_row
+            let slope = (&error * &centre).sum_axis(Axis(1)) / &energy;
+            slopes += slope
                 .iter()
                 .filter(|slope| slope.is_finite())
                 .map(|&slope| f64::from(slope).powi(2))
                 .sum::<f64>();
-            variance.scaled_add(1.0 / TWINS as f32, &error.pow2());
+            let squares = error.pow2();
+            variance.scaled_add(1.0 / TWINS as f32, &squares);
+            by_row.assign(&squares.sum_axis(Axis(1)));
         }
-        if mixes(operands.op) || inputs.iter().any(|input| input.is_mixed) {
+        let sources = inputs.iter().filter(|input| !input.is_recorded()).count();
+        let is_sampled = mixes(operands.op) || sources > 1 || inputs.iter().any(|input| input.is_mixed);
+        if is_sampled {
             raise_to_pooled(&mut variance, rows);
+            // Twins disagree on a row's noise where it has few sources, and there the engine's may be far larger.
+            for (mut variance, twins) in variance.outer_iter_mut().zip(by_twin.columns()) {
+                let disagreement = twins.std(1.0) / twins.sum() * TWINS as f32;
+                variance *= if disagreement.is_finite() { 0.5 + 2.0 * disagreement } else { 1.0 };
+            }
         }
-        Some(Self { variance, shared: (slopes / (TWINS * rows.len()) as f64).sqrt() })
+        Some(Self { variance, is_sampled, shared: (slopes / (TWINS * rows.len()) as f64).sqrt() })
     }
 
     pub fn add_to(&self, expectation: &mut Expectation, rows: &[Row], first_column: usize) {

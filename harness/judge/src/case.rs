@@ -62,20 +62,16 @@ impl<'a> Operands<'a> {
     /// Cases that cover `rows`, which must be replayable and in order.
     pub fn cases<'r>(&'r self, rows: &'r [Row]) -> impl Iterator<Item = Case<'a>> + 'r {
         let is_attention = matches!(self.op, Op::Attention(_));
-        rows.chunk_by(move |a, b| !is_attention || self.segment_of(a) == self.segment_of(b))
+        rows.chunk_by(move |a, b| !is_attention || self.timeline.segment_of(a) == self.timeline.segment_of(b))
             .flat_map(|rows| rows.chunks((CASE_VALUES / self.width).max(1)))
             .map(|rows| self.case(rows))
-    }
-
-    fn segment_of(&self, row: &Row) -> usize {
-        self.timeline.segments.partition_point(|segment| segment.rows.end <= row.index)
     }
 
     fn case(&self, rows: &[Row]) -> Case<'a> {
         let own: Vec<usize> = rows.iter().map(|row| row.index).collect();
         let inputs = self.inputs.iter().enumerate().map(|(input, values)| match (self.op, rows.last()) {
             (Op::Attention(_), Some(last)) if input > 0 => {
-                widen_rows(values, &self.timeline.segments[self.segment_of(last)].history[..last.step_end()])
+                widen_rows(values, self.timeline.history_after(last.step).unwrap_or_default())
             }
             _ => widen_rows(values, &own),
         });

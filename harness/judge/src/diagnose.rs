@@ -74,17 +74,19 @@ pub(crate) fn causes(
         Undeclared { subject, plain: &plain, first_column, got: &got, right: &expectation.value };
     fits.extend(undeclared.replayed(roundings));
     if fits.is_empty() && evidence.looks_like_noise(&expectation.value) {
-        fits.extend(undeclared.mildest_allowance(roundings));
+        fits.extend(undeclared.allowed(roundings));
     }
     best(fits)
 }
 
 /// Those that fit about as well as the best does.
 pub(crate) fn best(mut fits: Vec<(f64, Cause)>) -> Vec<Cause> {
-    fits.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let limit = fits.first().map_or(0.0, |(score, _)| 1.1 * score + 1e-3);
+    let limit = 1.1 * fits.iter().map(|(score, _)| *score).fold(f64::INFINITY, f64::min) + 1e-3;
+    fits.retain(|(score, _)| *score <= limit);
+    // A mistake that fits with nothing to adjust says more.
+    fits.sort_by(|a, b| a.1.value.is_some().cmp(&b.1.value.is_some()).then(a.0.total_cmp(&b.0)));
     let mut causes: Vec<Cause> = Vec::new();
-    for (_, cause) in fits.into_iter().take_while(|(score, _)| *score <= limit) {
+    for (_, cause) in fits {
         if causes.len() < LISTED && causes.iter().all(|listed| listed.id != cause.id) {
             causes.push(cause);
         }
@@ -129,27 +131,23 @@ impl Undeclared<'_> {
             let replay = self.subject.expect(&case, self.first_column, Effort::Plain);
             let evidence =
                 Evidence::new(self.got.clone(), self.right, &replay.variance, case.precision, None);
-            Some((evidence.score(&replay.value)?, Self::cause(rounding)))
+            Some((evidence.score(&replay.value)?, rounding.undeclared()))
         };
         Reading::replays(self.plain.op, roundings).into_iter().filter_map(fit).collect()
     }
 
-    /// The first rounding whose noise is as large as the errors, and not much larger.
-    fn mildest_allowance(&self, roundings: Allow) -> Option<(f64, Cause)> {
+    /// The mild roundings whose noise is as large as the errors, and not much larger.
+    fn allowed(&self, roundings: Allow) -> Vec<(f64, Cause)> {
         let is_matched = |rounding: &Rounding| {
             let case = Reading::Allowed
                 .apply(Case { allow: self.plain.allow.with(*rounding), ..self.plain.clone() });
             let replay = self.subject.expect(&case, self.first_column, Effort::Plain);
             let z2 = (self.got - &replay.value).pow2() / &replay.variance;
-            z2.iter().all(|&z2| z2 < 25.0) && z2.mean().is_some_and(|mean| (0.02..1.0).contains(&mean))
+            z2.iter().all(|&z2| z2 < 25.0) && z2.mean().is_some_and(|mean| (0.01..1.0).contains(&mean))
         };
-        let rounding =
-            roundings.iter().filter(|rounding| rounding.affects(self.plain.op)).find(is_matched)?;
-        Some((0.0, Self::cause(rounding)))
-    }
-
-    fn cause(rounding: Rounding) -> Cause {
-        let text = format!("{}; if that is intended, pass --allow {rounding}", rounding.description());
-        Cause { id: format!("undeclared-{rounding}"), text, value: None }
+        // The noise of the coarser ones would match half of all bugs.
+        let mild = roundings.iter().filter(|&rounding| rounding <= Rounding::Int8Activations);
+        let matched = mild.filter(|rounding| rounding.affects(self.plain.op)).filter(is_matched);
+        matched.map(|rounding| (0.0, rounding.undeclared())).collect()
     }
 }

@@ -15,6 +15,10 @@ use crate::timeline::Row;
 
 /// Rows that are enough to tell which declared rounding an op did.
 const SAMPLE_ROWS: usize = 4;
+/// After unrecorded ops, a row's errors may all stem from this few roundings.
+const SOURCES: usize = 16;
+/// After unrecorded ops, healthy engines stay under this RMS of `z`, so it is worth looking for a mistake.
+const USUAL_RMS: f64 = 0.46;
 
 /// An op, its inputs and what the engine made of them.
 pub(crate) struct Subject<'a> {
@@ -40,7 +44,7 @@ pub(crate) struct Examination {
     /// Under the reading that fits best.
     pub tally: Tally,
     /// With the declared roundings taken as noise, if only that passes.
-    pub lenient: Option<Tally>,
+    pub lenient: Option<Box<Self>>,
     /// By step width, as engines pick their kernels by it.
     pub readings: BTreeMap<usize, Reading>,
 }
@@ -53,15 +57,20 @@ impl Subject<'_> {
         let mut tally = self.tally(best, Effort::Fast);
         let mut lenient = None;
         if tally.fails() && !replays.is_empty() {
-            lenient = Some(self.tally(|_| Reading::Allowed, Effort::Fast)).filter(|tally| !tally.fails());
+            let tally = self.tally(|_| Reading::Allowed, Effort::Fast);
+            let standing = if tally.slope().is_some() { Standing::Suspect } else { Standing::Sound };
+            let readings = readings.keys().map(|&width| (width, Reading::Allowed)).collect();
+            lenient =
+                (!tally.fails()).then(|| Box::new(Examination { standing, tally, lenient: None, readings }));
         }
         let has_fast_path = matches!(self.operands.op, Op::Matmul(_) | Op::Attention(_));
         if has_fast_path && lenient.is_none() && (tally.fails() || tally.has_gaps) {
             tally = self.tally(best, Effort::Plain);
         }
+        let is_noisy = self.is_sampled() && tally.steady_rms().is_some_and(|rms| rms > USUAL_RMS);
         let standing = if tally.fails() && lenient.is_none() {
             Standing::Wrong
-        } else if tally.fails() || tally.slope().is_some() || self.has_odd_bits() {
+        } else if tally.fails() || tally.slope().is_some() || is_noisy || self.has_odd_bits() {
             Standing::Suspect
         } else {
             Standing::Sound
@@ -78,8 +87,13 @@ impl Subject<'_> {
         expectation
     }
 
+    fn is_sampled(&self) -> bool {
+        self.inherited.as_ref().is_some_and(|inherited| inherited.is_sampled)
+    }
+
     fn tally(&self, reading: impl Fn(&Row) -> Reading, effort: Effort) -> Tally {
-        let mut tally = Tally::new(self.operands.width);
+        let width = self.operands.width;
+        let mut tally = Tally::new(width, if self.is_sampled() { SOURCES.min(width) } else { width });
         for rows in self.rows.chunk_by(|a, b| reading(a) == reading(b)) {
             for case in self.operands.cases(rows) {
                 let case = reading(&rows[0]).apply(case);

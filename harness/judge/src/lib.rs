@@ -5,11 +5,13 @@
 //! there is no tolerance to choose.
 
 mod belief;
+mod cache;
 mod case;
 mod cause;
 mod diagnose;
 mod examine;
 mod finding;
+mod knowledge;
 mod mismatch;
 mod mistakes;
 mod observe;

@@ -1,12 +1,13 @@
 //! The fault when two records of one tensor differ.
 
-use layerdiff_core::Op;
+use layerdiff_core::{Op, Precision};
 use layerdiff_trace::Recorded;
 use ndarray::Zip;
 
 use crate::case::widen_rows;
 use crate::finding::{Cause, Fault};
 use crate::mistakes::Neighbour;
+use crate::rounding::Rounding;
 use crate::scale::Expectation;
 use crate::tally::Tally;
 use crate::timeline::{Row, Timeline};
@@ -17,42 +18,83 @@ use crate::verdict::describe;
 pub(crate) struct Mismatch {
     pub original: Recorded,
     pub copy: Recorded,
-    /// Whether the copy is an op's input, and not a module's output.
-    pub is_input: bool,
+    pub place: Place,
+}
+
+/// What the copy is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Place {
+    /// An op's input.
+    Input,
+    /// The output of an enclosing module.
+    Output,
+    /// A KV cache after this step.
+    Cache { step: usize },
 }
 
 impl Mismatch {
-    /// The fault of the op that gives `tap`.
-    pub fn fault(&self, tap: &str, op: &Op, timeline: &Timeline, neighbours: &[Neighbour]) -> Option<Fault> {
+    /// The fault of `op`, whose own output is `output`.
+    pub fn fault(
+        &self,
+        output: Option<&Recorded>,
+        op: &Op,
+        timeline: &Timeline,
+        neighbours: &[Neighbour],
+    ) -> Option<Fault> {
         let (original, copy) = (&self.original, &self.copy);
         let precision = original.precision.max(copy.precision);
         let is_shared = |row: &&Row| original.present[row.index] && copy.present[row.index];
         let rows: Vec<Row> = timeline.rows.iter().filter(is_shared).copied().collect();
         let value = widen_rows(&original.values, &Vec::from_iter(rows.iter().map(|row| row.index)));
         let variance = value.mapv(|value| precision.half_ulp(value).powi(2));
-        let mut tally = Tally::new(value.ncols());
+        let mut tally = Tally::new(value.ncols(), value.ncols());
         tally.add(&rows, &copy.values, &Expectation { value, variance, bias: 0.0, shared: 0.0 });
 
+        let tap = &output.filter(|_| self.place == Place::Input).unwrap_or(copy).name;
+        // The columns are those of the copy, so they have no heads of the op's.
+        let fault = describe(tap, &Op::Add, precision, &tally, vec![self.cause(op, neighbours)])?;
+        Some(match self.place {
+            Place::Cache { step } => Fault { op: "cache", step, steps: 1, ..fault },
+            _ => Fault { op: op.name(), ..fault },
+        })
+    }
+
+    fn cause(&self, op: &Op, neighbours: &[Neighbour]) -> Cause {
+        let (original, copy) = (&self.original.name, &self.copy.name);
         let is_source = |other: &&Neighbour| {
             let values = other.values.clone();
-            values.dim() == copy.values.dim() && is_cast(&Recorded { values, ..copy.clone() }, copy)
+            values.dim() == self.copy.values.dim()
+                && is_cast(&Recorded { values, ..self.copy.clone() }, &self.copy)
         };
-        let (id, text) = match (self.is_input, neighbours.iter().rev().find(is_source)) {
-            (true, Some(other)) => {
-                ("wrong-input", format!("the op is fed {}, in place of {}", other.name, original.name))
+        let (id, text) = match (self.place, neighbours.iter().rev().find(is_source).map(|other| &other.name))
+        {
+            (Place::Input, Some(other)) if matches!(op, Op::Activation(_)) && other.ends_with("up_proj") => {
+                ("gate-up-swapped", format!("the activation is fed {other}, in place of {original}"))
             }
-            (true, None) => {
-                ("wrong-input", format!("{} is not {}, which the op should be fed", copy.name, original.name))
+            (Place::Input, Some(other)) => {
+                ("wrong-input", format!("the op is fed {other}, in place of {original}"))
             }
-            (false, _) => (
-                "changed-output",
-                format!("{} is not {}, which the module should return", copy.name, original.name),
-            ),
+            (Place::Input, None) => {
+                ("wrong-input", format!("{copy} is not {original}, which the op should be fed"))
+            }
+            (Place::Output, _) => {
+                ("changed-output", format!("{copy} is not {original}, which the module should return"))
+            }
+            (Place::Cache { .. }, Some(other)) => {
+                ("cache-wrong-tensor", format!("the cache holds {other}, in place of {original}"))
+            }
+            (Place::Cache { .. }, None) => {
+                let narrowed = [(Precision::F16, Rounding::F16Cache), (Precision::Bf16, Rounding::Bf16Cache)];
+                let fits = |&(precision, _): &(_, _)| {
+                    is_cast(&self.original, &Recorded { precision, ..self.copy.clone() })
+                };
+                if let Some((_, rounding)) = narrowed.into_iter().find(fits) {
+                    return rounding.undeclared();
+                }
+                ("cache-changed", "the cache does not hold what was written to those positions".to_owned())
+            }
         };
-        // The columns are those of the copy, so they have no heads of the op's.
-        let fault =
-            describe(tap, &Op::Add, precision, &tally, vec![Cause { id: id.to_owned(), text, value: None }])?;
-        Some(Fault { op: op.name(), ..fault })
+        Cause { id: id.to_owned(), text, value: None }
     }
 }
 

@@ -6,7 +6,10 @@ use layerdiff_core::{Op, Precision};
 use layerdiff_model::{Graph, NodeId};
 use layerdiff_trace::{Recorded, Trace, TraceError};
 
-use crate::mismatch::{Mismatch, is_cast};
+use crate::cache::Cache;
+use crate::mismatch::{Mismatch, Place, is_cast};
+use crate::rounding::Allow;
+use crate::timeline::Timeline;
 
 /// What an engine recorded of one node.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +20,8 @@ pub struct Observation {
     /// The first input as this op got it, if that is not the producer's output bit for bit.
     pub(crate) fed: Option<Recorded>,
     pub(crate) mismatch: Option<Mismatch>,
+    /// The node's recorded state that could not be judged.
+    pub(crate) unjudged: Vec<String>,
 }
 
 impl Observation {
@@ -45,11 +50,13 @@ pub struct Observer<'a> {
     /// For each node, the tap that stands for its output.
     sources: Vec<Option<&'a str>>,
     present: Vec<Vec<bool>>,
+    caches: Vec<Cache<'a>>,
+    timeline: Timeline,
 }
 
 impl<'a> Observer<'a> {
     /// Checks the shape of every tap that the graph knows.
-    pub fn new(graph: &'a Graph, trace: &'a Trace) -> Result<Self, TraceError> {
+    pub fn new(graph: &'a Graph, trace: &'a Trace, allow: Allow) -> Result<Self, TraceError> {
         let mut names: Vec<Vec<&str>> = Vec::new();
         for node in &graph.nodes {
             names.push(node.names.iter().map(String::as_str).collect());
@@ -71,7 +78,11 @@ impl<'a> Observer<'a> {
             sources.push(fullest.0);
             present.push(fullest.1);
         }
-        Ok(Self { graph, trace, sources, present })
+        let (caches, timeline) = (Cache::all(graph, trace, allow), Timeline::new(trace.schedule()));
+        for cache in caches.iter().filter(|cache| sources[cache.source].is_none()) {
+            present[cache.source] = cache.first_written(&timeline).present;
+        }
+        Ok(Self { graph, trace, sources, present, caches, timeline })
     }
 
     /// For each node, the rows of its output that were recorded.
@@ -82,7 +93,8 @@ impl<'a> Observer<'a> {
     /// The trace's own names of the tensors that are no part of the graph.
     pub fn unknown_taps(&self) -> Vec<String> {
         let known = self.graph.nodes.iter().flat_map(|node| node.names.iter().chain(&node.fed));
-        let known: BTreeSet<&str> = known.map(String::as_str).collect();
+        let known: BTreeSet<&str> =
+            known.map(String::as_str).chain(self.caches.iter().map(|cache| cache.tap)).collect();
         let unknown = self.trace.taps().filter(|(canonical, _)| !known.contains(canonical));
         unknown.map(|(_, own)| own.to_owned()).chain(self.trace.strays().iter().cloned()).collect()
     }
@@ -106,14 +118,28 @@ impl<'a> Observer<'a> {
             let is_first = |name: &str| !earlier.iter().any(|node| node.fed.iter().any(|fed| fed == name));
             (observation.fed, observation.mismatch) = self.follow(source, &node.fed, input, is_first)?;
         }
+        observation.output = self.output(id)?;
         if let Some(source) = self.sources[id] {
-            observation.output = self.trace.read(source, node.width)?;
             let (returned, mismatch) = self.follow(source, &node.names, id, |_| true)?;
             observation.returned = returned.filter(|returned| returned.present == self.present[id]);
             observation.mismatch =
-                observation.mismatch.or(mismatch.map(|found| Mismatch { is_input: false, ..found }));
+                observation.mismatch.or(mismatch.map(|found| Mismatch { place: Place::Output, ..found }));
+        }
+        for cache in self.caches.iter().filter(|cache| cache.attention == id) {
+            let (mismatch, is_complete) = cache.check(self.output(cache.source)?.as_ref(), &self.timeline);
+            observation.mismatch = observation.mismatch.or(mismatch);
+            observation.unjudged.extend((!is_complete).then(|| cache.name.to_owned()));
         }
         Ok(observation)
+    }
+
+    /// A node's output from its own tap, or else from the cache that it went into.
+    fn output(&self, id: NodeId) -> Result<Option<Recorded>, TraceError> {
+        if let Some(source) = self.sources[id] {
+            return self.trace.read(source, self.graph.nodes[id].width);
+        }
+        let cache = self.caches.iter().find(|cache| cache.source == id && self.present[id].contains(&true));
+        Ok(cache.map(|cache| cache.first_written(&self.timeline)))
     }
 
     /// The outermost record of a node's output.
@@ -140,7 +166,7 @@ impl<'a> Observer<'a> {
                     (self.trace.read(previous, width)?, self.trace.read(name, width)?)
             {
                 if mismatch.is_none() && answers_for(name) && !is_cast(&original, &copy) {
-                    mismatch = Some(Mismatch { original, copy: copy.clone(), is_input: true });
+                    mismatch = Some(Mismatch { original, copy: copy.clone(), place: Place::Input });
                 }
                 last = Some(copy);
             }

@@ -52,10 +52,10 @@ fn grids(rounding: Rounding) -> Vec<Grid> {
         Rounding::Int4Cache => {
             vec![Grid::Blocks { length: 32, top: 8.0, highest: 7.0, scale: Precision::F16 }]
         }
-        // ggml's Q8_0 and Q8_1, the same on CUDA, its Q8_K, and one scale a token.
+        // ggml's Q8_0 and Q8_1, groups of 128, ggml's Q8_K, and one scale a token.
         Rounding::Int8Activations => {
             let [f32, f16, _] = Precision::ALL;
-            vec![int8(32, f16), int8(32, f32), int8(128, f32), int8(256, f32), int8(usize::MAX, f32)]
+            vec![int8(32, f16), int8(128, f32), int8(256, f32), int8(usize::MAX, f32)]
         }
         _ => Vec::new(),
     }
@@ -149,8 +149,11 @@ impl Grid {
         let stored_step = f64::from(scale.round(step as f32));
         Zip::from(x).and(spread).and(doubt).for_each(|x, spread, doubt| {
             let steps = *x / step;
-            *spread = (step / 2.0).powi(2) + (steps * Precision::F16.half_ulp(step)).powi(2);
-            *doubt = if (steps.fract().abs() - 0.5).abs() < NEAR_TIE { step * step } else { 0.0 };
+            // Some engines keep the scale in f16, and some in f32.
+            let from_scale = (steps * Precision::F16.half_ulp(step)).powi(2);
+            *spread = from_scale + (step / 2.0).powi(2);
+            *doubt =
+                from_scale + if (steps.fract().abs() - 0.5).abs() < NEAR_TIE { step * step } else { 0.0 };
             *x = steps.round().min(highest) * stored_step;
         });
     }

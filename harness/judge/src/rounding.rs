@@ -5,8 +5,10 @@ use std::str::FromStr;
 
 use layerdiff_core::Op;
 
-/// A rounding that an engine may declare.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+use crate::finding::Cause;
+
+/// A rounding that an engine may declare, ordered from the mildest to the coarsest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rounding {
     /// Sine and cosine are only as accurate as WGSL promises.
     ApproximateSinCos,
@@ -78,6 +80,12 @@ impl Rounding {
             Self::Int4Cache => ("int4-cache", "keys and values cached in 4-bit blocks"),
             Self::Bf16Accumulation => ("bf16-accumulation", "sums accumulated in bf16"),
         }
+    }
+
+    /// The cause of a fault that declaring this would accept.
+    pub fn undeclared(self) -> Cause {
+        let text = format!("{}; if that is intended, pass --allow {self}", self.description());
+        Cause { id: format!("undeclared-{self}"), text, value: None }
     }
 
     /// Whether it changes the result of `op`.

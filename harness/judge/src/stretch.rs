@@ -109,12 +109,9 @@ struct Search<'a> {
 impl Search<'_> {
     fn attempt(&self, site: &[NodeId], mistake: &Mistake) -> Option<(f64, Cause)> {
         let operands = self.operands(site[0], self.values);
-        let is_local = |id: &str| id.starts_with("stray") || id == "matmul-group-scale";
+
         // A mistake at an unknown element would need a search of its own, and rounding drowns in the noise.
-        if is_local(mistake.id)
-            || mistake.id.ends_with("accumulator")
-            || mistake.can_overfit() && self.evidence.is_thin()
-        {
+        if mistake.is_local() || mistake.is_rounding() || mistake.can_overfit() && self.evidence.is_thin() {
             return None;
         }
         let scene = Scene::new(operands.cases(&self.sample).next()?, self.earlier(site[0]));

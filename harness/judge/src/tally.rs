@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use ndarray::{Array1, ArrayRef2, ArrayView1};
+use ndarray::{Array1, ArrayRef2, ArrayView1, Zip};
 
 use crate::scale::Expectation;
 use crate::timeline::Row;
@@ -18,7 +18,7 @@ pub(crate) fn rms_limit(count: usize) -> f64 {
 }
 
 /// One element, against what was expected.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Element {
     pub column: usize,
     pub got: f32,
@@ -47,6 +47,7 @@ pub(crate) struct Tally {
     pub rows: Vec<RowSums>,
     /// Whether rows were left out because the replay itself is not finite.
     pub has_gaps: bool,
+    independent: usize,
     pub column_z2: Array1<f64>,
     pub column_outliers: Vec<usize>,
     column_zt: Array1<f64>,
@@ -56,11 +57,13 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    pub fn new(width: usize) -> Self {
+    /// `independent` is how many of a row's `width` errors may be taken as independent.
+    pub fn new(width: usize, independent: usize) -> Self {
         let [column_z2, column_zt, column_t2] = std::array::from_fn(|_| Array1::zeros(width));
         let (rows, column_outliers) = (Vec::new(), vec![0; width]);
         Self {
             rows,
+            independent,
             has_gaps: false,
             column_z2,
             column_outliers,
@@ -92,40 +95,43 @@ impl Tally {
     }
 
     fn add_row(&mut self, row: Row, got: ArrayView1<f32>, y: ArrayView1<f64>, variance: ArrayView1<f64>) {
-        let mut sums = RowSums {
-            row,
-            z2: 0.0,
-            t2: 0.0,
-            relative_error: 0.0,
-            outliers: 0,
-            non_finite: 0,
-            worst: Element::default(),
-        };
-        let (mut error2, mut y2, mut worst) = (0.0, 0.0, (-1.0, 0));
-        for column in 0..got.len() {
-            let (error, y, weight) = (f64::from(got[column]) - y[column], y[column], 1.0 / variance[column]);
-            let z2 = if error.is_finite() { error * error * weight } else { f64::INFINITY };
-            if z2 > worst.0 {
-                worst = (z2, column);
-            }
-            if z2 > Z_LIMIT * Z_LIMIT {
-                sums.outliers += 1;
-                self.column_outliers[column] += 1;
-                if !error.is_finite() {
-                    sums.non_finite += 1;
-                    continue;
-                }
-            }
-            let t2 = y * y * weight;
-            (sums.z2, sums.t2, error2, y2) = (sums.z2 + z2, sums.t2 + t2, error2 + error * error, y2 + y * y);
-            self.column_z2[column] += z2;
-            self.column_zt[column] += error * y * weight;
-            self.column_t2[column] += t2;
+        // Each pass is a plain loop over one row, which the compiler turns into SIMD.
+        let mut error = Zip::from(got).and(y).map_collect(|&got, y| f64::from(got) - y);
+        let mut non_finite = Vec::new();
+        if !error.sum().is_finite() {
+            non_finite.extend((0..error.len()).filter(|&column| !error[column].is_finite()));
+            non_finite.iter().for_each(|&column| error[column] = 0.0);
         }
-        let (z2, column) = worst;
-        sums.worst = Element { column, got: got[column], expected: y[column], z: z2.sqrt() };
-        sums.relative_error = if error2 == 0.0 { 0.0 } else { (error2 / y2).sqrt() };
-        self.rows.push(sums);
+        let weight = variance.recip();
+        let (mut z2, weighted_y) = (&error * &error * &weight, weight * y);
+        self.column_z2 += &z2;
+        Zip::from(&mut self.column_zt)
+            .and(&weighted_y)
+            .and(&error)
+            .for_each(|sum, t, error| *sum += t * error);
+        Zip::from(&mut self.column_t2).and(&weighted_y).and(y).for_each(|sum, t, y| *sum += t * y);
+        let (total_z2, error2) = (z2.sum(), error.dot(&error));
+
+        non_finite.iter().for_each(|&column| z2[column] = f64::INFINITY);
+        let largest = z2.fold(0.0, |largest, &z2| if z2 > largest { z2 } else { largest });
+        let column = z2.iter().position(|&z2| z2 == largest).unwrap_or(0);
+        let mut outliers = 0;
+        if largest > Z_LIMIT * Z_LIMIT {
+            for (count, _) in
+                self.column_outliers.iter_mut().zip(&z2).filter(|&(_, &z2)| z2 > Z_LIMIT * Z_LIMIT)
+            {
+                (*count, outliers) = (*count + 1, outliers + 1);
+            }
+        }
+        self.rows.push(RowSums {
+            row,
+            z2: total_z2,
+            t2: weighted_y.dot(&y),
+            relative_error: if error2 == 0.0 { 0.0 } else { (error2 / y.dot(&y)).sqrt() },
+            outliers,
+            non_finite: non_finite.len(),
+            worst: Element { column, got: got[column], expected: y[column], z: largest.sqrt() },
+        });
     }
 
     /// The rows of each step.
@@ -140,13 +146,19 @@ impl Tally {
 
     fn step_fails(&self, step: &[RowSums]) -> bool {
         let mean_z2 = step.iter().map(|sums| sums.z2).sum::<f64>() / (step.len() * self.width()) as f64;
-        mean_z2.sqrt() > rms_limit(t2_by_token(step).len() * self.width())
+        mean_z2.sqrt() > rms_limit(t2_by_token(step).len() * self.independent)
+    }
+
+    /// The RMS of `z`, if there are enough different tokens for it to be steady.
+    pub fn steady_rms(&self) -> Option<f64> {
+        let mean_z2 = self.column_z2.sum() / (self.rows.len() * self.width()) as f64;
+        (t2_by_token(&self.rows).len() >= 16).then(|| mean_z2.sqrt())
     }
 
     /// The rows that show the fault: those wrong on their own, or else those of the failing steps.
     pub fn wrong_rows(&self) -> Vec<&RowSums> {
         let is_wrong = |sums: &&RowSums| {
-            sums.outliers > 0 || (sums.z2 / self.width() as f64).sqrt() > rms_limit(self.width())
+            sums.outliers > 0 || (sums.z2 / self.width() as f64).sqrt() > rms_limit(self.independent)
         };
         let rows: Vec<_> = self.rows.iter().filter(is_wrong).collect();
         if rows.is_empty() {

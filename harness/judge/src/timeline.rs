@@ -61,6 +61,17 @@ impl Timeline {
         }
         Self { rows, segments }
     }
+
+    /// The index of the segment that `row` is in.
+    pub fn segment_of(&self, row: &Row) -> usize {
+        self.segments.partition_point(|segment| segment.rows.end <= row.index)
+    }
+
+    /// The row that wrote each position of the cache as `step` leaves it, if the run has them all.
+    pub fn history_after(&self, step: usize) -> Option<&[usize]> {
+        let row = self.rows.get(self.rows.partition_point(|row| row.step < step))?;
+        self.segments[self.segment_of(row)].history.get(..row.step_end())
+    }
 }
 
 #[cfg(test)]

@@ -43,20 +43,24 @@ impl Bench {
         // Trying everything on a norm costs next to nothing.
         let is_full = *searches <= FULL_SEARCHES || matches!(op, Op::RmsNorm(_)) && stretch.is_none();
         let is_tried = |id: &str| is_full || id == "scaled" || self.found.contains(id);
-        let mistakes: Vec<&Mistake> = Mistake::all().filter(|mistake| is_tried(mistake.id)).collect();
+        let mistakes: Vec<&Mistake> = Mistake::all()
+            .filter(|mistake| is_tried(mistake.id) && (is_wrong || !mistake.is_local()))
+            .collect();
         let undeclared =
             Rounding::ALL.into_iter().filter(|&rounding| is_wrong && !subject.operands.allow.has(rounding));
-        let roundings: Allow =
-            undeclared.filter(|rounding| is_tried(&format!("undeclared-{rounding}"))).collect();
+        let roundings: Allow = undeclared.filter(|rounding| is_tried(&rounding.undeclared().id)).collect();
 
         let causes = match stretch {
             Some(stretch) => stretch.causes(subject, examination, &mistakes),
             None => diagnose::causes(subject, examination, neighbours, &mistakes, roundings),
         };
         self.found.extend(causes.iter().map(|cause| cause.id.clone()));
+        if causes.is_empty() && !is_wrong {
+            return self.fault(tap, subject, examination.lenient.as_deref()?, neighbours, stretch);
+        }
         let fault = describe(tap, op, subject.operands.precision, &examination.tally, causes)?;
         let missing_taps = stretch.map_or_else(Vec::new, Stretch::missing_taps);
-        (is_wrong || !fault.causes.is_empty()).then_some(Fault { missing_taps, ..fault })
+        Some(Fault { missing_taps, ..fault })
     }
 }
 

@@ -7,14 +7,13 @@ use layerdiff_model::{Block, Graph, NodeId};
 use layerdiff_trace::Recorded;
 use rayon::prelude::*;
 
-use crate::belief::{Belief, Inherited};
-use crate::case::{Operands, finite_rows};
+use crate::case::finite_rows;
 use crate::examine::{Examination, Subject};
-use crate::finding::{BlockError, Fault, Findings};
+use crate::finding::{BlockError, Findings};
+use crate::knowledge::Knowledge;
 use crate::mistakes::Neighbour;
 use crate::observe::Observation;
 use crate::rounding::Allow;
-use crate::stretch::Stretch;
 use crate::timeline::Timeline;
 use crate::verdict::Bench;
 
@@ -29,16 +28,18 @@ pub struct Settings {
 
 /// Judges one run of a graph. It takes the blocks in order, and keeps only what later blocks need.
 pub struct Judge<'a> {
-    graph: &'a Graph,
-    timeline: Timeline,
-    settings: Settings,
-    /// Nodes that lack rows that a recorded node needs, and so have to be replayed.
-    bridged: Vec<bool>,
-    beliefs: Vec<Option<Belief>>,
-    /// Bridged nodes that may hold a reported fault, which whatever reads them would inherit.
-    tainted: BTreeSet<NodeId>,
+    knowledge: Knowledge<'a>,
+    docket: Docket,
+}
+
+/// What has been decided so far.
+#[derive(Default)]
+struct Docket {
     bench: Bench,
     findings: Findings,
+    /// Bridged nodes that may hold a reported fault, which whatever reads them would inherit.
+    tainted: BTreeSet<NodeId>,
+    /// Whether anything but a plain table lookup has been judged.
     has_judged_arithmetic: bool,
 }
 
@@ -53,197 +54,111 @@ impl<'a> Judge<'a> {
         present: Option<&[Vec<bool>]>,
     ) -> Self {
         Self {
-            graph,
-            timeline: Timeline::new(schedule),
-            settings,
-            bridged: present
-                .map_or_else(|| vec![false; graph.nodes.len()], |present| bridged(graph, present)),
-            beliefs: vec![None; graph.nodes.len()],
-            tainted: BTreeSet::new(),
-            bench: Bench::default(),
-            findings: Findings::default(),
-            has_judged_arithmetic: false,
+            knowledge: Knowledge::new(graph, Timeline::new(schedule), settings, present),
+            docket: Docket::default(),
         }
     }
 
     /// Judges the next block, given one observation for each of its nodes.
     pub fn block(&mut self, block: &Block, observations: &[Observation]) -> Option<BlockError> {
         let nodes: Vec<(NodeId, &Observation)> = block.nodes.clone().zip(observations).collect();
-        for &(id, observation) in &nodes {
-            self.beliefs[id] = self.believe(id, observation);
-        }
-        // Subjects borrow the judge, so what they lead to is gathered apart.
-        let (mut bench, mut findings) = (std::mem::take(&mut self.bench), std::mem::take(&mut self.findings));
-        let mut tainted = std::mem::take(&mut self.tainted);
-        let (mut error, faults_before, mut has_judged_arithmetic) =
-            (None::<BlockError>, findings.faults.len(), false);
+        nodes.iter().for_each(|&(id, observation)| self.knowledge.learn(id, observation));
+        let (knowledge, docket) = (&self.knowledge, &mut self.docket);
+        let examine = |&(id, observation): &(NodeId, &Observation)| {
+            knowledge.subject(id, observation).map(|subject| (subject.examine(), subject))
+        };
+        let examined: Vec<_> = nodes.par_iter().map(examine).collect();
 
-        let examined: Vec<_> =
-            nodes.par_iter().map(|&(id, observation)| self.examine(id, observation)).collect();
-        for (&(id, observation), examined) in nodes.iter().zip(examined) {
-            let node = &self.graph.nodes[id];
-            let inherits_fault = node.inputs.iter().any(|input| tainted.contains(input));
-            if inherits_fault && self.bridged[id] {
-                tainted.insert(id);
-            }
-            let neighbours = self.neighbours(block, id, observations);
-            let mut fault = observation.mismatch.as_ref().and_then(|mismatch| {
-                let tap = observation.output.as_ref().filter(|_| mismatch.is_input).unwrap_or(&mismatch.copy);
-                mismatch.fault(&tap.name, &node.op, &self.timeline, &neighbours)
-            });
-            if let (Some(output), Some((subject, examination))) = (&observation.output, examined) {
-                let tally = examination.lenient.as_ref().unwrap_or(&examination.tally);
-                let judged = if inherits_fault { &[] } else { &tally.rows[..] };
-                if judged.len() < output.present.iter().filter(|&&is_there| is_there).count() {
-                    note_unjudged(&mut findings, output);
-                }
-                if let Some(relative) = judged.iter().map(|sums| sums.relative_error).reduce(f64::max) {
-                    findings.judged += tally.steps().count();
-                    has_judged_arithmetic |= !matches!(&node.op, Op::Embed(table) if matches!(table.encoding(), Encoding::Dense(..)));
-                    if error.as_ref().is_none_or(|error| relative > error.relative) {
-                        error = Some(BlockError { tap: output.name.clone(), relative, failed: false });
-                    }
-                    let stretch = subject.inherited.as_ref().map(|_| self.stretch(id));
-                    fault = fault.or_else(|| {
-                        bench.fault(&output.name, &subject, &examination, &neighbours, stretch.as_ref())
-                    });
-                    match (&fault, tally.slope()) {
-                        (Some(_), _) => tainted.extend(
-                            stretch.iter().flat_map(|stretch| &stretch.nodes).filter(|&&id| self.bridged[id]),
-                        ),
-                        (None, Some(slope)) => findings.warnings.push(slope_warning(&output.name, slope)),
-                        (None, None) => {}
-                    }
-                }
-            }
-            findings.faults.extend::<Option<Fault>>(fault);
-        }
-
-        let failed = findings.faults.len() > faults_before;
-        (self.bench, self.findings, self.tainted) = (bench, findings, tainted);
-        self.has_judged_arithmetic |= has_judged_arithmetic;
-        for id in 0..block.nodes.end {
-            if self.beliefs[id].is_some() && !self.graph.is_read_after(id, block) {
-                self.beliefs[id] = None;
-            }
-        }
-        error.map(|error| BlockError { failed, ..error })
+        let faults_before = docket.findings.faults.len();
+        let errors = nodes.iter().zip(&examined).filter_map(|(&(id, observation), examined)| {
+            docket.decide(
+                knowledge,
+                id,
+                observation,
+                examined.as_ref(),
+                &knowledge.neighbours(block, id, observations),
+            )
+        });
+        let largest = errors.max_by(|a, b| a.1.total_cmp(&b.1));
+        let failed = docket.findings.faults.len() > faults_before;
+        drop(examined);
+        self.knowledge.leave(block);
+        largest.map(|(tap, relative)| BlockError { tap: tap.to_owned(), relative, failed })
     }
 
     /// What was found in all blocks.
     pub fn finish(mut self) -> Findings {
-        if !self.has_judged_arithmetic {
+        if !self.docket.has_judged_arithmetic {
             let reason = "no computed tensor could be judged; record layer outputs or logits under transformers' names";
-            self.findings.inconclusive.get_or_insert_with(|| reason.to_owned());
+            self.docket.findings.inconclusive.get_or_insert_with(|| reason.to_owned());
         }
-        self.findings
+        self.docket.findings
     }
+}
 
-    fn believe(&self, id: NodeId, observation: &Observation) -> Option<Belief> {
-        let recorded = observation.returned.as_ref().or(observation.output.as_ref());
-        if !self.bridged[id] {
-            return recorded.map(|recorded| Belief::recorded(recorded.values.clone()));
-        }
-        let inputs = self.inputs(id, observation)?;
-        let mut belief = Belief::derived(&self.operands(id, &inputs, self.settings.precision), &inputs, id);
-        if let Some(recorded) = recorded {
-            belief.overlay(&recorded.values, &recorded.present);
-        }
-        Some(belief)
-    }
+impl Docket {
+    /// Records what holds for one node. If it was judged, gives its tap and its relative error.
+    fn decide<'o>(
+        &mut self,
+        knowledge: &Knowledge,
+        id: NodeId,
+        observation: &'o Observation,
+        examined: Option<&(Examination, Subject)>,
+        neighbours: &[Neighbour],
+    ) -> Option<(&'o str, f64)> {
+        let node = &knowledge.graph.nodes[id];
+        let inherits_fault = node.inputs.iter().any(|input| self.tainted.contains(input));
+        self.tainted.extend((inherits_fault && knowledge.bridged[id]).then_some(id));
+        self.findings.unjudged.extend_from_slice(&observation.unjudged);
+        let mismatch = observation.mismatch.as_ref();
+        let mismatch = mismatch
+            .and_then(|found| found.fault(observation.output(), &node.op, &knowledge.timeline, neighbours));
+        let has_mismatch = mismatch.is_some();
+        self.findings.faults.extend(mismatch);
 
-    /// The inputs as the op got them.
-    fn inputs(&self, id: NodeId, observation: &Observation) -> Option<Vec<Belief>> {
-        let inputs = self.graph.nodes[id].inputs.iter().map(|&input| self.beliefs[input].clone());
-        let mut inputs: Vec<Belief> = inputs.collect::<Option<_>>()?;
-        if let (Some(first), Some(fed)) = (inputs.first_mut(), &observation.fed) {
-            first.overlay(&fed.values, &fed.present);
-        }
-        Some(inputs)
-    }
-
-    fn operands(&self, id: NodeId, inputs: &[Belief], precision: Precision) -> Operands<'_> {
-        let (node, inputs) =
-            (&self.graph.nodes[id], inputs.iter().map(|input| input.values.clone()).collect());
-        Operands {
-            op: &node.op,
-            inputs,
-            width: node.width,
-            timeline: &self.timeline,
-            precision,
-            allow: self.settings.allow,
-        }
-    }
-
-    fn examine(&self, id: NodeId, observation: &Observation) -> Option<(Subject<'_>, Examination)> {
-        let (output, inputs) = (observation.output.as_ref()?, self.inputs(id, observation)?);
-        let operands = self.operands(id, &inputs, self.settings.precision.max(output.precision));
-        let mut rows = operands.replayable();
-        rows.retain(|row| output.present[row.index]);
-        let inherited = Inherited::of(&operands, &inputs, &rows, self.settings.precision);
-        let subject = Subject { operands, got: output.values.clone(), rows, inherited };
-        let examination = subject.examine();
-        Some((subject, examination))
-    }
-
-    /// The block's input and the recorded tensors before node `id` in it.
-    fn neighbours(&self, block: &Block, id: NodeId, observations: &[Observation]) -> Vec<Neighbour> {
-        let named = |other: NodeId| {
-            let own_name =
-                other.checked_sub(block.nodes.start).and_then(|index| observations[index].output.as_ref());
-            let name = own_name.map_or(self.graph.nodes[other].name(), |output| &output.name).to_owned();
-            Some(Neighbour { name, values: self.beliefs[other].as_ref()?.values.clone() })
+        let output = observation.output()?;
+        let Some((examination, subject)) = examined.filter(|_| !inherits_fault) else {
+            self.note_unjudged(output);
+            return None;
         };
-        (block.nodes.start.saturating_sub(1)..id).filter_map(named).collect()
-    }
-
-    /// Node `id` and the bridged nodes that lead to it.
-    fn stretch(&self, id: NodeId) -> Stretch<'a> {
-        let mut nodes = BTreeSet::from([id]);
-        for later in (0..=id).rev() {
-            if nodes.contains(&later) {
-                nodes.extend(self.graph.nodes[later].inputs.iter().filter(|&&input| self.bridged[input]));
+        let tally = &examination.lenient.as_deref().unwrap_or(examination).tally;
+        if tally.rows.len() < output.present.iter().filter(|&&is_there| is_there).count() {
+            self.note_unjudged(output);
+        }
+        let relative = tally.rows.iter().map(|sums| sums.relative_error).reduce(f64::max)?;
+        self.findings.judged += tally.steps().count();
+        let is_lookup =
+            matches!(&node.op, Op::Embed(table) if matches!(table.encoding(), Encoding::Dense(..)));
+        self.has_judged_arithmetic |= !is_lookup;
+        if !has_mismatch {
+            let stretch = subject.inherited.as_ref().map(|_| knowledge.stretch(id));
+            if let Some(fault) =
+                self.bench.fault(&output.name, subject, examination, neighbours, stretch.as_ref())
+            {
+                self.findings.faults.push(fault);
+                self.tainted.extend(
+                    stretch.iter().flat_map(|stretch| &stretch.nodes).filter(|&&id| knowledge.bridged[id]),
+                );
+            } else if let Some(slope) = tally.slope() {
+                let (tap, factor) = (&output.name, 1.0 + slope);
+                self.findings.warnings.push(format!(
+                    "{tap} is {factor:.5} times its replay on the whole; that is within rounding, and no known mistake fits it"
+                ));
             }
         }
-        let inputs = nodes.iter().flat_map(|&id| &self.graph.nodes[id].inputs);
-        let values =
-            inputs.map(|&input| Some((input, self.beliefs[input].as_ref()?.values.clone()))).collect();
-        Stretch { graph: self.graph, nodes: Vec::from_iter(nodes), values }
+        Some((&output.name, relative))
     }
-}
 
-/// Which nodes lack rows that a recorded node depends on.
-fn bridged(graph: &Graph, present: &[Vec<bool>]) -> Vec<bool> {
-    let mut bridged = vec![false; graph.nodes.len()];
-    for (id, node) in graph.nodes.iter().enumerate().rev() {
-        let is_wanted = present[id].contains(&true);
-        let needs_all = bridged[id] || is_wanted && matches!(node.op, Op::Attention(_));
-        for &input in &node.inputs {
-            bridged[input] |=
-                present[input].iter().zip(&present[id]).any(|(&has, &wanted)| !has && (wanted || needs_all));
+    fn note_unjudged(&mut self, output: &Recorded) {
+        self.findings.unjudged.push(output.name.clone());
+        if finite_rows(&output.values)
+            .iter()
+            .zip(&output.present)
+            .any(|(&is_finite, &is_there)| is_there && !is_finite)
+        {
+            let reason =
+                "holds NaN or infinity that no judged op made; check the weights, and record earlier taps";
+            self.findings.inconclusive.get_or_insert_with(|| format!("{} {reason}", output.name));
         }
     }
-    bridged
-}
-
-fn note_unjudged(findings: &mut Findings, output: &Recorded) {
-    findings.unjudged.push(output.name.clone());
-    if finite_rows(&output.values)
-        .iter()
-        .zip(&output.present)
-        .any(|(&is_finite, &is_there)| is_there && !is_finite)
-    {
-        let reason = format!(
-            "{} holds NaN or infinity that no judged op made; check the weights and earlier taps",
-            output.name
-        );
-        findings.inconclusive.get_or_insert(reason);
-    }
-}
-
-fn slope_warning(tap: &str, slope: f64) -> String {
-    format!(
-        "{tap} is {:.5} times its replay on the whole; that is within rounding, and no known mistake fits it",
-        1.0 + slope
-    )
 }

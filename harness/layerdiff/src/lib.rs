@@ -22,6 +22,7 @@ mod error;
 mod inject;
 mod input;
 mod lane;
+mod other_model;
 mod progress;
 mod random;
 mod report;

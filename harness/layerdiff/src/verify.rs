@@ -1,12 +1,13 @@
 //! Judges every op in another engine's trace.
 
-use layerdiff_core::{Encoding, Op, canonical_path};
-use layerdiff_judge::{Allow, Judge, Observer, Rounding, Settings};
-use layerdiff_model::{Graph, Model};
-use layerdiff_trace::Trace;
+use layerdiff_core::Precision;
+use layerdiff_judge::{Allow, Cause, Fault, Judge, Observation, Observer, Rounding, Settings};
+use layerdiff_model::{Block, Graph, Model};
+use layerdiff_trace::{Trace, TraceError};
 use rayon::prelude::*;
 
 use crate::input::{blind_spots, check_vocabulary};
+use crate::other_model::{Weights, is_past_last_layer, weights_evidence};
 use crate::progress::SILENT;
 use crate::report::RunBuilder;
 use crate::runner::Runner;
@@ -17,19 +18,26 @@ use crate::{Error, Progress, Report, Run};
 pub struct Verify<'a> {
     model: &'a Model,
     allow: Allow,
+    activations: Precision,
     progress: Progress<'a>,
 }
 
 impl<'a> Verify<'a> {
     /// Allows only the roundings that a trace itself declares.
     pub fn new(model: &'a Model) -> Self {
-        Self { model, allow: Allow::default(), progress: SILENT }
+        Self { model, allow: Allow::default(), activations: Precision::F32, progress: SILENT }
     }
 
     /// Declares a rounding that the engine does on purpose.
     #[must_use]
     pub fn allow(self, rounding: Rounding) -> Self {
         Self { allow: self.allow.with(rounding), ..self }
+    }
+
+    /// Says that the engine computes in `precision`, where the recorded tensors are too fine to show it.
+    #[must_use]
+    pub fn activations(self, precision: Precision) -> Self {
+        Self { activations: precision, ..self }
     }
 
     /// Tells `progress` how far the work has come.
@@ -42,12 +50,13 @@ impl<'a> Verify<'a> {
     pub fn run(&self, trace: &Trace) -> Result<Report, Error> {
         let (graph, schedule) = (self.model.graph(), trace.schedule());
         check_vocabulary(schedule, graph).map_err(|error| self.other_model(trace, error.to_string()))?;
-        let observer = Observer::new(graph, trace)?;
+        let allow = self.declared(trace)?;
+        let observer = Observer::new(graph, trace, allow)?;
         let unknown = observer.unknown_taps();
         if let Some(tap) = unknown.iter().find(|tap| is_past_last_layer(tap, graph)) {
             return Err(self.other_model(trace, format!("it has {tap:?}, and the model has fewer layers")));
         }
-        let settings = Settings { precision: observer.precision(), allow: self.declared(trace)? };
+        let settings = Settings { precision: observer.precision().max(self.activations), allow };
         let mut builder =
             RunBuilder::new(graph, Judge::new(graph, schedule, settings, Some(observer.present())), settings);
 
@@ -63,14 +72,7 @@ impl<'a> Verify<'a> {
         for (index, block) in graph.blocks[..blocks].iter().enumerate() {
             let (expected, observations) = rayon::join(
                 || reference.as_mut().map(|runner| runner.block_output(block, &joined)).transpose(),
-                || {
-                    block
-                        .nodes
-                        .clone()
-                        .into_par_iter()
-                        .map(|id| observer.observe(id))
-                        .collect::<Result<Vec<_>, _>>()
-                },
+                || observe(&observer, block),
             );
             builder.block(block, &observations?, expected?.as_ref());
             (self.progress)(index + 1, blocks);
@@ -82,6 +84,9 @@ impl<'a> Verify<'a> {
             schedule,
         );
         run.unjudged.extend(unknown);
+        if let Some(cause) = hidden_rounding(graph, trace, &observer, settings, &run) {
+            run.faults.iter_mut().for_each(|fault| fault.causes.push(cause.clone()));
+        }
         let mut warnings = blind_spots(schedule, graph);
         match weights_evidence(graph, &run, &is_recorded) {
             Weights::Unremarkable => {}
@@ -111,57 +116,52 @@ impl<'a> Verify<'a> {
     }
 }
 
-fn is_past_last_layer(tap: &str, graph: &Graph) -> bool {
-    let tap = canonical_path(tap);
-    let layer =
-        tap.strip_prefix("model.layers.").and_then(|rest| rest.split(['.', ':']).next()?.parse().ok());
-    layer.is_some_and(|layer: usize| graph.blocks.iter().all(|block| block.layer != Some(layer)))
+/// One for each node of `block`.
+fn observe(observer: &Observer, block: &Block) -> Result<Vec<Observation>, TraceError> {
+    block.nodes.clone().into_par_iter().map(|id| observer.observe(id)).collect()
 }
 
-/// What a run's faults say about the weights that the engine had.
-enum Weights {
-    Unremarkable,
-    Doubtful,
-    Other,
-}
-
-/// A broken kernel spares some op that reads weights. Another checkpoint of the same shapes spares none.
-fn weights_evidence(graph: &Graph, run: &Run, is_recorded: &dyn Fn(usize) -> bool) -> Weights {
-    let unexplained: Vec<String> = run
-        .faults
-        .iter()
-        .filter(|fault| fault.causes.is_empty())
-        .map(|fault| canonical_path(&fault.tap))
-        .collect();
-    let is_unexplained = |id: usize| {
-        let readers = graph.nodes.iter().filter(|node| node.inputs.first() == Some(&id));
-        graph.nodes[id]
-            .names
-            .iter()
-            .chain(readers.flat_map(|node| &node.fed))
-            .any(|name| unexplained.contains(name))
-    };
-    // Whether there are recorded ops of a kind, and all of them are wrong for no known reason.
-    let all_wrong = |is_kind: fn(&Op) -> bool| {
-        let mut ids =
-            (0..graph.nodes.len()).filter(|&id| is_kind(&graph.nodes[id].op) && is_recorded(id)).peekable();
-        ids.peek().is_some() && ids.all(is_unexplained)
-    };
-    let lookup_is_wrong =
-        all_wrong(|op| matches!(op, Op::Embed(table) if matches!(table.encoding(), Encoding::Dense(..))));
-    let matrices_are_wrong = all_wrong(|op| matches!(op, Op::Embed(_) | Op::Matmul(_)));
-    let layers_are_wrong = || {
-        graph.blocks.iter().filter(|block| block.layer.is_some()).all(|block| is_unexplained(block.output()))
-    };
-    let has_projections = all_wrong(|op| matches!(op, Op::Matmul(_)));
-    if matrices_are_wrong
-        && has_projections
-        && (lookup_is_wrong || all_wrong(|op| matches!(op, Op::RmsNorm(_))))
-    {
-        Weights::Other
-    } else if matrices_are_wrong || layers_are_wrong() {
-        Weights::Doubtful
-    } else {
-        Weights::Unremarkable
+/// An engine that rounds inside its layers fails in every layer of a trace that does not show the inside.
+/// If so, this gives the mildest rounding under which the first of them passes.
+fn hidden_rounding(
+    graph: &Graph,
+    trace: &Trace,
+    observer: &Observer,
+    settings: Settings,
+    run: &Run,
+) -> Option<Cause> {
+    let is_unexplained = |fault: &Fault| fault.causes.is_empty() && !fault.missing_taps.is_empty();
+    let mut computed =
+        run.layers.iter().filter(|layer| layer.own.is_some() && layer.name != graph.nodes[0].name());
+    if !run.faults.iter().all(is_unexplained) || !computed.clone().all(|layer| layer.failed) {
+        return None;
     }
+    let first = computed.next()?;
+    let last_block =
+        graph.blocks.iter().position(|block| graph.nodes[block.output()].name() == first.name)?;
+    let passes = |settings: Settings| {
+        let mut judge = Judge::new(graph, trace.schedule(), settings, Some(observer.present()));
+        let mut blocks = graph.blocks[..=last_block].iter();
+        blocks.all(|block| {
+            observe(observer, block).is_ok_and(|seen| judge.block(block, &seen).is_none_or(|own| !own.failed))
+        })
+    };
+    let declaring = |rounding: Rounding| {
+        (Settings { allow: settings.allow.with(rounding), ..settings }, rounding.undeclared())
+    };
+    let computing_in = |precision: Precision| {
+        let text = format!(
+            "the engine computes in {precision} between the taps; if so, pass --activations {precision}"
+        );
+        let cause = Cause { id: format!("undeclared-{precision}"), text, value: None };
+        (Settings { precision: precision.max(settings.precision), ..settings }, cause)
+    };
+    let candidates = [
+        declaring(Rounding::F16Cache),
+        declaring(Rounding::F16Activations),
+        computing_in(Precision::F16),
+        computing_in(Precision::Bf16),
+        declaring(Rounding::Int8Activations),
+    ];
+    candidates.into_iter().find(|(wider, _)| *wider != settings && passes(*wider)).map(|(_, cause)| cause)
 }

@@ -3,27 +3,30 @@
 use layerdiff_core::{Op, Precision};
 use ndarray::{Array2, s};
 
-use super::{Freedom, Mistake, Scene, Setting, tails, values};
+use super::{Kind, Mistake, Scene, Setting, tails, values};
 
 pub(super) const ALL: &[Mistake] = &[
     Mistake {
         id: "scaled",
         text: "the result is multiplied by {}",
         guesses: |_| values([1.01]),
-        freedom: Freedom::Real,
+        kind: Kind::Real,
         run: |scene, factor| Some(scene.right() * factor.value),
     },
     Mistake::fixed("truncated", "the result is truncated instead of rounded to nearest", |scene, _| {
         let precision = scene.case.precision;
         let step = |y: f64| 2.0 * precision.half_ulp(y);
         (precision != Precision::F32).then(|| scene.right().mapv(|y| (y / step(y)).trunc() * step(y)))
-    }),
+    })
+    .of_kind(Kind::Rounding),
     Mistake::fixed("stored-as-f16", "the result passes through f16", |scene, _| {
         stored_as(scene, Precision::F16)
-    }),
+    })
+    .of_kind(Kind::Rounding),
     Mistake::fixed("stored-as-bf16", "the result passes through bf16", |scene, _| {
         stored_as(scene, Precision::Bf16)
-    }),
+    })
+    .of_kind(Kind::Rounding),
     Mistake::fixed(
         "f16-overflow",
         "the result is past 65,504, the largest f16; use bf16 or f32 here",
@@ -40,10 +43,10 @@ pub(super) const ALL: &[Mistake] = &[
         id: "tail-unwritten",
         text: "the last {} column(s) are zero, as if a partial tile were not written",
         guesses: |scene| tails(whole_width(scene)),
-        freedom: Freedom::Listed,
+        kind: Kind::Listed,
         run: |scene, tail| {
             let mut y = scene.right().clone();
-            let first = (whole_width(scene) - tail.value as usize).saturating_sub(scene.first_column);
+            let first = whole_width(scene).saturating_sub(tail.value as usize + scene.first_column);
             y.slice_mut(s![.., first.min(scene.right().ncols())..]).fill(0.0);
             Some(y)
         },
@@ -52,14 +55,15 @@ pub(super) const ALL: &[Mistake] = &[
         id: "stray-element",
         text: "a lone element is off by {}, as a race or a stray write leaves it",
         guesses: |scene| values([scene.right().row(scene.spot.0).pow2().mean().unwrap_or(1.0).sqrt() / 4.0]),
-        freedom: Freedom::RealInOneElement,
+        kind: Kind::OneElement,
         run: |scene, error| Some(with_spot(scene, error.value)),
     },
     Mistake::fixed(
         "stray-nan",
         "a lone element is NaN, as a read of unwritten memory leaves it",
         |scene, _| Some(with_spot(scene, f64::NAN)),
-    ),
+    )
+    .of_kind(Kind::OneElement),
     Mistake {
         id: "wrong-input",
         text: "the op reads {name} in place of its own input",
@@ -68,7 +72,7 @@ pub(super) const ALL: &[Mistake] = &[
             let all = all.flat_map(|form| [0.0, 1.0].map(|value| Setting { value, form }));
             all.filter(|&setting| substitute(scene, setting).is_some()).collect()
         },
-        freedom: Freedom::Listed,
+        kind: Kind::Listed,
         run: |scene, setting| {
             let other = substitute(scene, setting)?;
             Some(scene.with_inputs(|inputs| inputs[setting.value as usize] = other))

@@ -6,7 +6,7 @@ use layerdiff_core::{Attention, Op};
 use layerdiff_cpu::reference;
 use ndarray::{Array2, Axis, s};
 
-use super::{Freedom, Mistake, Scene, values};
+use super::{Kind, Mistake, Scene, values};
 use crate::timeline::Row;
 
 pub(super) const ALL: &[Mistake] = &[
@@ -26,7 +26,7 @@ pub(super) const ALL: &[Mistake] = &[
             let by_width = 1.0 / ((op.heads * op.head_dim) as f64).sqrt();
             values([1.0, op.scale * 1.02, op.scale * 1.5, op.scale / 1.5, op.scale * op.scale, by_width])
         },
-        freedom: Freedom::Real,
+        kind: Kind::Real,
         run: |scene, scale| {
             Some(scene.case.replay_as(&Op::Attention(Attention { scale: scale.value, ..*op(scene)? })))
         },
@@ -66,7 +66,7 @@ pub(super) const ALL: &[Mistake] = &[
                 near.chain([8]).chain(first.saturating_sub(4)..=first).chain((2..13).map(|power| 1 << power));
             values(all.filter(|&window| window > 0 && window <= last.step_end()).map(|window| window as f64))
         },
-        freedom: Freedom::Listed,
+        kind: Kind::Listed,
         run: |scene, window| {
             with_keys(scene, |_, right| right.end.saturating_sub(window.value as usize)..right.end)
         },

@@ -5,7 +5,7 @@ use layerdiff_cpu::{dequantize, reference};
 use ndarray::{Array2, Axis, concatenate};
 
 use super::matmul::with_bias;
-use super::{Freedom, Mistake, Scene, values};
+use super::{Kind, Mistake, Scene, values};
 
 pub(super) const ALL: &[Mistake] = &[
     Mistake::fixed(
@@ -62,7 +62,7 @@ pub(super) const ALL: &[Mistake] = &[
         id: "dequant-group-size",
         text: "each row's scales are taken to cover {} values each",
         guesses: |_| values([128.0, 64.0]),
-        freedom: Freedom::Listed,
+        kind: Kind::Listed,
         run: |scene, group| {
             decoded_by(scene, |weight| {
                 let (affine, assumed) = (affine(weight)?, group.value as usize);

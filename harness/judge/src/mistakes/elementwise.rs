@@ -6,7 +6,7 @@ use layerdiff_core::{Activation, Op};
 use layerdiff_cpu::reference::activation;
 use ndarray::{Array2, Zip};
 
-use super::{Freedom, Mistake, Scene, forms};
+use super::{Kind, Mistake, Scene, forms};
 
 const KINDS: [Activation; 3] = [Activation::Silu, Activation::Gelu, Activation::GeluTanh];
 
@@ -47,7 +47,7 @@ pub(super) const ALL: &[Mistake] = &[
         id: "gate-up-swapped",
         text: "the activation is applied to up_proj, and multiplied by gate_proj",
         guesses: |_| forms(KINDS.len()),
-        freedom: Freedom::Listed,
+        kind: Kind::Listed,
         run: |scene, setting| {
             let Op::Mul = scene.case.op else { return None };
             let gate = scene.neighbours.iter().find(|neighbour| neighbour.name.ends_with("gate_proj"))?;
@@ -62,7 +62,7 @@ pub(super) const ALL: &[Mistake] = &[
         id: "branch-scaled",
         text: "the branch is multiplied by {} before it is added",
         guesses: |_| super::values([0.5, 0.0, 2.0, -1.0]),
-        freedom: Freedom::Real,
+        kind: Kind::Real,
         run: |scene, factor| added(scene, 1.0, factor.value),
     },
 ];

@@ -4,7 +4,7 @@ use layerdiff_core::{Matmul, Op, Precision};
 use layerdiff_cpu::{dequantize, reference};
 use ndarray::{Array1, Array2, Axis, Zip, aview1, s};
 
-use super::{Freedom, Mistake, Scene, Setting, tails, values};
+use super::{Kind, Mistake, Scene, Setting, tails, values};
 
 /// The length of the runs of a row that share a scale in most quantized formats.
 const GROUP: usize = 32;
@@ -14,7 +14,7 @@ pub(super) const ALL: &[Mistake] = &[
         id: "matmul-tail-dropped",
         text: "the last {} term(s) of each sum are left out",
         guesses: |scene| op(scene).map_or_else(Vec::new, |op| tails(op.weight.columns())),
-        freedom: Freedom::Listed,
+        kind: Kind::Listed,
         run: |scene, tail| {
             let kept = op(scene)?.weight.columns().saturating_sub(tail.value as usize);
             Some(scene.with_inputs(|inputs| inputs[0].slice_mut(s![.., kept..]).fill(0.0)))
@@ -24,14 +24,14 @@ pub(super) const ALL: &[Mistake] = &[
         id: "matmul-f16-accumulator",
         text: "sums are kept in f16, rounded every {} term(s); if that is intended, pass --allow f16-accumulation",
         guesses: |_| values([16.0, 1.0, 4.0, 8.0, 32.0, 64.0, 128.0]),
-        freedom: Freedom::Listed,
+        kind: Kind::Rounding,
         run: |scene, block| accumulated(scene, Precision::F16, block.value as usize),
     },
     Mistake {
         id: "matmul-bf16-accumulator",
         text: "sums are kept in bf16, rounded every {} term(s); if that is intended, pass --allow bf16-accumulation",
         guesses: |_| values([16.0, 1.0, 4.0, 8.0, 32.0, 64.0, 128.0]),
-        freedom: Freedom::Listed,
+        kind: Kind::Rounding,
         run: |scene, block| accumulated(scene, Precision::Bf16, block.value as usize),
     },
     Mistake::fixed(
@@ -63,7 +63,7 @@ pub(super) const ALL: &[Mistake] = &[
             let groups = op(scene).map_or(0, |op| op.weight.columns() / GROUP);
             (0..groups).flat_map(|form| [2.0, 1.1, 0.9, 0.1].map(|value| Setting { value, form })).collect()
         },
-        freedom: Freedom::Real,
+        kind: Kind::OneColumn,
         run: |scene, Setting { value: factor, form: group }| {
             let (weight, column, terms) =
                 (&op(scene)?.weight, scene.spot().1, group * GROUP..(group + 1) * GROUP);
@@ -79,7 +79,7 @@ pub(super) const ALL: &[Mistake] = &[
         id: "matmul-bias",
         text: "the bias is added {} times, not once",
         guesses: |_| values([0.0, 2.0]),
-        freedom: Freedom::Listed,
+        kind: Kind::Listed,
         run: |scene, times| {
             let op = op(scene).filter(|op| op.bias.is_some())?;
             Some(with_bias(op, scene.right().clone(), times.value - 1.0))

@@ -26,19 +26,23 @@ pub struct Mistake {
     text: &'static str,
     /// The settings to try, of which the first is the one to plant. None, if it cannot apply.
     guesses: fn(&Scene) -> Vec<Setting>,
-    freedom: Freedom,
+    kind: Kind,
     /// `None` if the mistake cannot be made in this op.
     run: fn(&Scene, Setting) -> Option<Array2<f64>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Freedom {
+enum Kind {
     /// Only the guesses are possible.
     Listed,
     /// The value is a real number near a guess.
     Real,
-    /// As `Real`, for a mistake that touches a single element.
-    RealInOneElement,
+    /// As `Real`, in the column of the scene's spot alone.
+    OneColumn,
+    /// In the element at the scene's spot alone.
+    OneElement,
+    /// As `Listed`, for a rounding, which can be reproduced only from exactly the engine's inputs.
+    Rounding,
 }
 
 /// The free parts of a mistake.
@@ -81,7 +85,7 @@ impl<'a> Scene<'a> {
 
     /// The right result.
     pub fn right(&self) -> &Array2<f64> {
-        self.right.get_or_init(|| self.case.replay())
+        self.right.get_or_init(|| self.case.replay_fast())
     }
 
     fn x(&self) -> &Array2<f64> {
@@ -97,7 +101,7 @@ impl<'a> Scene<'a> {
     fn with_inputs(&self, change: impl FnOnce(&mut [Array2<f64>])) -> Array2<f64> {
         let mut case = self.case.clone();
         change(&mut case.inputs);
-        case.replay()
+        case.replay_fast()
     }
 }
 
@@ -124,7 +128,7 @@ impl Mistake {
         text: &'static str,
         run: fn(&Scene, Setting) -> Option<Array2<f64>>,
     ) -> Self {
-        Self { id, text, guesses: |_| vec![Setting::default()], freedom: Freedom::Listed, run }
+        Self { id, text, guesses: |_| vec![Setting::default()], kind: Kind::Listed, run }
     }
 
     pub(crate) fn guesses(&self, scene: &Scene) -> Vec<Setting> {
@@ -136,12 +140,25 @@ impl Mistake {
     }
 
     pub(crate) fn has_real_value(&self) -> bool {
-        self.freedom != Freedom::Listed
+        matches!(self.kind, Kind::Real | Kind::OneColumn | Kind::OneElement)
     }
 
-    /// Whether its freedom is enough to fit a few wrong elements by chance.
+    /// Whether its free value is enough to fit a few wrong elements by chance.
     pub(crate) fn can_overfit(&self) -> bool {
-        self.freedom == Freedom::Real
+        matches!(self.kind, Kind::Real | Kind::OneColumn)
+    }
+
+    /// Whether it is placed wherever the worst error is, so that it fits any lone outlier.
+    pub(crate) fn is_local(&self) -> bool {
+        matches!(self.kind, Kind::OneColumn | Kind::OneElement)
+    }
+
+    pub(crate) fn is_rounding(&self) -> bool {
+        self.kind == Kind::Rounding
+    }
+
+    const fn of_kind(self, kind: Kind) -> Self {
+        Self { kind, ..self }
     }
 
     pub(crate) fn cause(&self, scene: &Scene, setting: Setting) -> Cause {

@@ -3,14 +3,14 @@
 use layerdiff_core::{Op, Precision, RmsNorm};
 use ndarray::{Array2, ArrayViewMut2, aview1, s};
 
-use super::{Freedom, Mistake, Scene, tails, values};
+use super::{Kind, Mistake, Scene, tails, values};
 
 pub(super) const ALL: &[Mistake] = &[
     Mistake {
         id: "norm-eps",
         text: "eps is {}, not the config's",
         guesses: |_| values([1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-12, 0.0]),
-        freedom: Freedom::Real,
+        kind: Kind::Real,
         run: |scene, eps| {
             Some(scene.case.replay_as(&Op::RmsNorm(RmsNorm { eps: eps.value, ..op(scene)?.clone() })))
         },
@@ -47,7 +47,7 @@ pub(super) const ALL: &[Mistake] = &[
         guesses: |scene| {
             op(scene).map_or_else(Vec::new, |op| tails(op.weight.len()).into_iter().rev().collect())
         },
-        freedom: Freedom::Listed,
+        kind: Kind::Listed,
         run: |scene, tail| {
             normalised(scene, |mut x, eps| {
                 let kept = x.slice(s![.., ..x.len().saturating_sub(tail.value as usize)]).pow2().sum();

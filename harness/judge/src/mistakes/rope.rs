@@ -4,7 +4,7 @@ use layerdiff_core::{Op, Precision, Rope, RopeScaling};
 use layerdiff_cpu::reference::{rope_angles, rotate};
 use ndarray::{Array2, Axis, aview1, s};
 
-use super::{Freedom, Mistake, Scene, Setting, forms, values};
+use super::{Kind, Mistake, Scene, Setting, forms, values};
 use crate::timeline::Row;
 
 pub(super) const ALL: &[Mistake] = &[
@@ -25,7 +25,7 @@ pub(super) const ALL: &[Mistake] = &[
         id: "rope-theta",
         text: "theta is {}, not the config's",
         guesses: thetas,
-        freedom: Freedom::Real,
+        kind: Kind::Real,
         run: |scene, theta| {
             Some(scene.case.replay_as(&Op::Rope(Rope { theta: theta.value, ..op(scene)?.clone() })))
         },
@@ -34,7 +34,7 @@ pub(super) const ALL: &[Mistake] = &[
         id: "rope-scaling-ignored",
         text: "the config's RoPE scaling is ignored, and theta is {}",
         guesses: |scene| [values(op(scene).map(|op| op.theta)), thetas(scene)].concat(),
-        freedom: Freedom::Real,
+        kind: Kind::Real,
         run: |scene, theta| {
             let op = op(scene).filter(|op| op.scaling != RopeScaling::Default)?;
             Some(scene.case.replay_as(&Op::Rope(Rope {
@@ -51,7 +51,7 @@ pub(super) const ALL: &[Mistake] = &[
             let (start, width) = (scene.case.rows[0].step_start as f64, scene.case.rows[0].step_width as f64);
             values([1.0, -1.0, 2.0, -2.0, 3.0, -3.0, 4.0, -4.0, width, -width, start])
         },
-        freedom: Freedom::Listed,
+        kind: Kind::Listed,
         run: |scene, offset| at_positions(scene, |row| row.position as f64 + offset.value),
     },
     Mistake::fixed(
@@ -68,7 +68,7 @@ pub(super) const ALL: &[Mistake] = &[
         id: "rope-angles-scaled",
         text: "every angle is multiplied by {}",
         guesses: |_| values([0.5, 0.25, 0.125, 2.0, 4.0, 8.0]),
-        freedom: Freedom::Real,
+        kind: Kind::Real,
         run: |scene, factor| at_positions(scene, |row| row.position as f64 * factor.value),
     },
     Mistake::fixed("rope-reversed", "pairs turn the wrong way: the sine has the wrong sign", |scene, _| {
@@ -79,7 +79,7 @@ pub(super) const ALL: &[Mistake] = &[
         id: "rope-partial",
         text: "only a share of {} of each head's pairs is rotated",
         guesses: |_| values([0.5, 0.25, 0.75]),
-        freedom: Freedom::Listed,
+        kind: Kind::Listed,
         run: |scene, share| {
             let mut angles = rope_angles(op(scene)?, &scene.case.positions());
             let rotated = (angles.ncols() as f64 * share.value) as usize;
@@ -91,14 +91,14 @@ pub(super) const ALL: &[Mistake] = &[
         id: "rope-angles-bf16",
         text: "angles are computed in bf16; keep positions and frequencies in f32",
         guesses: |_| forms(4),
-        freedom: Freedom::Listed,
+        kind: Kind::Listed,
         run: |scene, setting| rounded_angles(scene, Precision::Bf16, setting.form),
     },
     Mistake {
         id: "rope-angles-f16",
         text: "angles are computed in f16; keep positions and frequencies in f32",
         guesses: |_| forms(4),
-        freedom: Freedom::Listed,
+        kind: Kind::Listed,
         run: |scene, setting| rounded_angles(scene, Precision::F16, setting.form),
     },
 ];

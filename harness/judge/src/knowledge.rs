@@ -1,0 +1,137 @@
+//! The tensors that the judge holds while it walks a graph: those that were recorded, and those in between.
+
+use std::collections::BTreeSet;
+
+use layerdiff_core::{Op, Precision};
+use layerdiff_model::{Block, Graph, NodeId};
+
+use crate::belief::{Belief, Inherited};
+use crate::case::Operands;
+use crate::examine::Subject;
+use crate::mistakes::Neighbour;
+use crate::observe::Observation;
+use crate::stretch::Stretch;
+use crate::timeline::Timeline;
+use crate::walk::Settings;
+
+pub(crate) struct Knowledge<'a> {
+    pub graph: &'a Graph,
+    pub timeline: Timeline,
+    settings: Settings,
+    /// Nodes that lack rows that a recorded node needs, and so have to be replayed.
+    pub bridged: Vec<bool>,
+    beliefs: Vec<Option<Belief>>,
+}
+
+impl<'a> Knowledge<'a> {
+    pub fn new(
+        graph: &'a Graph,
+        timeline: Timeline,
+        settings: Settings,
+        present: Option<&[Vec<bool>]>,
+    ) -> Self {
+        let mut bridged = vec![false; graph.nodes.len()];
+        if let Some(present) = present {
+            for (id, node) in graph.nodes.iter().enumerate().rev() {
+                let needs_all =
+                    bridged[id] || present[id].contains(&true) && matches!(node.op, Op::Attention(_));
+                for &input in &node.inputs {
+                    let mut rows = present[input].iter().zip(&present[id]);
+                    bridged[input] |= rows.any(|(&has, &is_wanted)| !has && (is_wanted || needs_all));
+                }
+            }
+        }
+        Self { graph, timeline, settings, bridged, beliefs: vec![None; graph.nodes.len()] }
+    }
+
+    /// Takes in the next node's output, and replays it where it was not recorded.
+    pub fn learn(&mut self, id: NodeId, observation: &Observation) {
+        let recorded = observation.returned.as_ref().or(observation.output.as_ref());
+        self.beliefs[id] = match self.inputs(id, observation).filter(|_| self.bridged[id]) {
+            None => recorded.map(|recorded| Belief::recorded(recorded.values.clone())),
+            Some(inputs) => {
+                let mut belief =
+                    Belief::derived(&self.operands(id, &inputs, self.settings.precision), &inputs, id);
+                recorded.iter().for_each(|recorded| belief.overlay(&recorded.values, &recorded.present));
+                Some(belief)
+            }
+        };
+    }
+
+    /// Drops what no block after `block` reads.
+    pub fn leave(&mut self, block: &Block) {
+        for id in 0..block.nodes.end {
+            if self.beliefs[id].is_some() && !self.graph.is_read_after(id, block) {
+                self.beliefs[id] = None;
+            }
+        }
+    }
+
+    /// The inputs as the op got them.
+    fn inputs(&self, id: NodeId, observation: &Observation) -> Option<Vec<Belief>> {
+        let inputs = self.graph.nodes[id].inputs.iter().map(|&input| self.beliefs[input].clone());
+        let mut inputs: Vec<Belief> = inputs.collect::<Option<_>>()?;
+        if let (Some(first), Some(fed)) = (inputs.first_mut(), &observation.fed) {
+            first.overlay(&fed.values, &fed.present);
+        }
+        Some(inputs)
+    }
+
+    fn operands(&self, id: NodeId, inputs: &[Belief], precision: Precision) -> Operands<'_> {
+        let (node, inputs) =
+            (&self.graph.nodes[id], inputs.iter().map(|input| input.values.clone()).collect());
+        Operands {
+            op: &node.op,
+            inputs,
+            width: node.width,
+            timeline: &self.timeline,
+            precision,
+            allow: self.settings.allow,
+        }
+    }
+
+    /// What there is to judge of a node, if its output was recorded.
+    pub fn subject(&self, id: NodeId, observation: &Observation) -> Option<Subject<'_>> {
+        let (output, inputs) = (observation.output.as_ref()?, self.inputs(id, observation)?);
+        let operands = self.operands(id, &inputs, self.settings.precision.max(output.precision));
+        let mut rows = operands.replayable();
+        rows.retain(|row| output.present[row.index]);
+        let inherited = Inherited::of(&operands, &inputs, &rows, self.settings.precision);
+        Some(Subject { operands, got: output.values.clone(), rows, inherited })
+    }
+
+    /// The block's input and its tensors, other than node `id` and what follows from it.
+    pub fn neighbours(&self, block: &Block, id: NodeId, observations: &[Observation]) -> Vec<Neighbour> {
+        let mut later = BTreeSet::from([id]);
+        let mut is_independent = |&other: &NodeId| {
+            let follows =
+                other == id || self.graph.nodes[other].inputs.iter().any(|input| later.contains(input));
+            later.extend(follows.then_some(other));
+            !follows
+        };
+        let named = |other: NodeId| {
+            let recorded =
+                other.checked_sub(block.nodes.start).and_then(|index| observations[index].output.as_ref());
+            let name = recorded.map_or(self.graph.nodes[other].name(), |output| &output.name).to_owned();
+            Some(Neighbour { name, values: self.beliefs[other].as_ref()?.values.clone() })
+        };
+        (block.nodes.start.saturating_sub(1)..block.nodes.end)
+            .filter(&mut is_independent)
+            .filter_map(named)
+            .collect()
+    }
+
+    /// Node `id` and the bridged nodes that lead to it.
+    pub fn stretch(&self, id: NodeId) -> Stretch<'a> {
+        let mut nodes = BTreeSet::from([id]);
+        for later in (0..=id).rev() {
+            if nodes.contains(&later) {
+                nodes.extend(self.graph.nodes[later].inputs.iter().filter(|&&input| self.bridged[input]));
+            }
+        }
+        let inputs = nodes.iter().flat_map(|&id| &self.graph.nodes[id].inputs);
+        let values =
+            inputs.map(|&input| Some((input, self.beliefs[input].as_ref()?.values.clone()))).collect();
+        Stretch { graph: self.graph, nodes: Vec::from_iter(nodes), values }
+    }
+}

@@ -1,0 +1,64 @@
+//! Signs that a trace comes from another checkpoint than the one that it is held against.
+
+use layerdiff_core::{Encoding, Op, canonical_path};
+use layerdiff_model::Graph;
+
+use crate::{Cause, Run};
+
+pub(crate) fn is_past_last_layer(tap: &str, graph: &Graph) -> bool {
+    let tap = canonical_path(tap);
+    let layer =
+        tap.strip_prefix("model.layers.").and_then(|rest| rest.split(['.', ':']).next()?.parse().ok());
+    layer.is_some_and(|layer: usize| graph.blocks.iter().all(|block| block.layer != Some(layer)))
+}
+
+/// What a run's faults say about the weights that the engine had.
+pub(crate) enum Weights {
+    Unremarkable,
+    Doubtful,
+    Other,
+}
+
+/// A broken kernel spares some op that reads weights. Another checkpoint of the same shapes spares none.
+pub(crate) fn weights_evidence(graph: &Graph, run: &Run, is_recorded: &dyn Fn(usize) -> bool) -> Weights {
+    // Other weights look like rounding noise in a matmul. A lookup tells the two apart.
+    let is_lookup_unexplained = run.faults.iter().any(|fault| fault.op == "embed" && fault.causes.is_empty());
+    let is_noise = |cause: &Cause| is_lookup_unexplained && cause.id.starts_with("undeclared-");
+    let unexplained: Vec<String> = run
+        .faults
+        .iter()
+        .filter(|fault| fault.causes.iter().all(is_noise))
+        .map(|fault| canonical_path(&fault.tap))
+        .collect();
+    let is_unexplained = |id: usize| {
+        let readers = graph.nodes.iter().filter(|node| node.inputs.first() == Some(&id));
+        graph.nodes[id]
+            .names
+            .iter()
+            .chain(readers.flat_map(|node| &node.fed))
+            .any(|name| unexplained.contains(name))
+    };
+    // Whether there are recorded ops of a kind, and all of them are wrong for no known reason.
+    let all_wrong = |is_kind: fn(&Op) -> bool| {
+        let mut ids =
+            (0..graph.nodes.len()).filter(|&id| is_kind(&graph.nodes[id].op) && is_recorded(id)).peekable();
+        ids.peek().is_some() && ids.all(is_unexplained)
+    };
+    let lookup_is_wrong =
+        all_wrong(|op| matches!(op, Op::Embed(table) if matches!(table.encoding(), Encoding::Dense(..))));
+    let matrices_are_wrong = all_wrong(|op| matches!(op, Op::Embed(_) | Op::Matmul(_)));
+    let layers_are_wrong = || {
+        graph.blocks.iter().filter(|block| block.layer.is_some()).all(|block| is_unexplained(block.output()))
+    };
+    let has_projections = all_wrong(|op| matches!(op, Op::Matmul(_)));
+    if matrices_are_wrong
+        && has_projections
+        && (lookup_is_wrong || all_wrong(|op| matches!(op, Op::RmsNorm(_))))
+    {
+        Weights::Other
+    } else if matrices_are_wrong || layers_are_wrong() {
+        Weights::Doubtful
+    } else {
+        Weights::Unremarkable
+    }
+}

@@ -1,0 +1,130 @@
+//! Planted faults are located, named and described.
+
+use layerdiff::{Check, Cpu, Error, Input, Mistake, Model, Precision, Run, Schedule};
+
+use crate::edited::{Edited, causes, taps};
+
+fn schedule(model: &Model) -> Schedule {
+    Input { steps: Some("19,1,1,5".parse().unwrap()), ..Input::default() }.schedule(model).unwrap()
+}
+
+fn injected(model: &Model, injection: &str, precision: Precision) -> Result<Run, Error> {
+    let check = Check::new(model).schedule(schedule(model)).activations(precision).inject(injection.parse()?);
+    Ok(check.run(Cpu)?.runs.remove(0))
+}
+
+#[test]
+fn every_known_mistake_is_located_and_named() {
+    let (builtin, gelu) = (Model::builtin(), Edited::open("qwen2", Precision::F32).model);
+    let mut never_planted = Vec::new();
+    for mistake in Mistake::all() {
+        let tries = [(&builtin, Precision::F32), (&gelu, Precision::F32), (&builtin, Precision::F16)];
+        let mut runs =
+            tries.iter().map(|&(model, precision)| injected(model, &format!("{}@1", mistake.id), precision));
+        match runs.find(|run| !matches!(run, Err(Error::Injection { .. }))).map(Result::unwrap) {
+            None => never_planted.push(mistake.id),
+            Some(run) => {
+                assert!(
+                    matches!(taps(&run)[..], [tap] if tap.starts_with("model.layers.1")),
+                    "{}: {run:#?}",
+                    mistake.id
+                );
+                assert!(causes(&run).contains(&mistake.id), "{}: {:#?}", mistake.id, run.faults);
+            }
+        }
+    }
+    // These need larger values than small models have. `overflow.rs` gives them those.
+    assert_eq!(never_planted, ["norm-f16-overflow", "activation-tanh-overflow", "f16-overflow"]);
+}
+
+#[test]
+fn patterns_say_where() {
+    let model = Model::builtin();
+    let expected = [
+        ("rope-adjacent-pairs@0", "every position from 1 on"),
+        ("attention-window-ignored@1", "every position from 16 on"),
+        ("cache-stale-row@0", "in every step but the first"),
+        ("attention-gqa-modulo@0", "only heads 1, 4 of 6"),
+        ("tail-unwritten@0.self_attn.k_proj", "only column 63 of 64"),
+        ("stray-element@2.mlp.up_proj", "position 13; one element, in column 11"),
+        ("stray-nan@2.mlp.up_proj", "NaN or infinity is born here, at position 13"),
+        ("attention-one-kv-head@0", "only heads 3-5 of 6"),
+    ];
+    for (injection, pattern) in expected {
+        let run = injected(&model, injection, Precision::F32).unwrap();
+        assert!(run.faults[0].pattern.contains(pattern), "{injection}: {}", run.faults[0].pattern);
+    }
+}
+
+/// What transformers computed, held against a config that says otherwise, gives back transformers' values.
+#[test]
+fn fitted_values_are_the_engines() {
+    for precision in [Precision::F32, Precision::Bf16] {
+        for (setting, wrong, id) in [
+            ("rope_theta", 777.0, "rope-theta"),
+            ("sliding_window", 11.0, "attention-window"),
+            ("rms_norm_eps", 0.05, "norm-eps"),
+        ] {
+            let folder = tempfile::tempdir().unwrap();
+            let source = crate::edited::fixture("qwen3");
+            std::fs::copy(source.join("model.safetensors"), folder.path().join("model.safetensors")).unwrap();
+            let config = std::fs::read_to_string(source.join("config.json")).unwrap();
+            let (before, rest) = config.split_once(&format!("\"{setting}\": ")).unwrap();
+            let (right, after) = rest.split_at(rest.find([',', '\n']).unwrap());
+            std::fs::write(
+                folder.path().join("config.json"),
+                format!("{before}\"{setting}\": {wrong}{after}"),
+            )
+            .unwrap();
+
+            let model = Model::open(folder.path().to_str().unwrap()).unwrap();
+            let run = Edited { model, ..Edited::open("qwen3", precision) }.run();
+            let value =
+                run.faults[0].causes.iter().find(|cause| cause.id == id).and_then(|cause| cause.value);
+            let error = value.map(|value| (value / right.parse::<f64>().unwrap() - 1.0).abs());
+            assert!(error.is_some_and(|error| error < 0.05), "{setting} is {right}: {:#?}", run.faults[0]);
+        }
+    }
+}
+
+#[test]
+fn independent_faults_are_each_reported_and_inherited_ones_are_not() {
+    let trace =
+        Edited::open("llama", Precision::F32).keep(|tap| !tap.ends_with(":in") || tap.ends_with("_proj:in"));
+    let scale = |values: &mut Vec<f32>| values.iter_mut().for_each(|value| *value *= 1.01);
+    let run = trace
+        .change("3/logits", scale)
+        .change("3/lm_head", scale)
+        .change("0/model.layers.1.self_attn.q_rope", scale)
+        .run();
+    // The edited queries no longer fit the attention that transformers computed from the true ones.
+    assert_eq!(
+        taps(&run),
+        ["model.layers.1.self_attn.q_rope", "model.layers.1.self_attn.o_proj:in", "lm_head"]
+    );
+    assert_eq!((run.faults[2].step, run.faults[2].position), (3, 15));
+
+    let run = injected(&Model::builtin(), "stray-nan@1.self_attn.k_proj", Precision::Bf16).unwrap();
+    assert_eq!(taps(&run), ["model.layers.1.self_attn.k_proj"]);
+    assert!(run.unjudged.iter().any(|tap| tap == "lm_head"));
+}
+
+#[test]
+fn an_input_that_is_not_its_producers_output_is_a_fault_of_the_op_that_got_it() {
+    let trace = Edited::open("llama", Precision::Bf16);
+    let up = trace.values("1/model.layers.0.mlp.up_proj");
+    let run = trace.change("1/model.layers.0.mlp.act_fn:in", |gate| *gate = up).run();
+    assert_eq!((taps(&run), run.faults[0].step), (vec!["model.layers.0.mlp.act_fn"], 1));
+    assert_eq!(causes(&run), ["wrong-input"]);
+}
+
+#[test]
+fn a_mistake_that_is_not_known_gets_no_name() {
+    let warp =
+        |values: &mut Vec<f32>| values.iter_mut().for_each(|value| *value += 0.05 * (*value * 7.0).sin());
+    for precision in [Precision::F32, Precision::Bf16] {
+        let run =
+            Edited::open("mistral", precision).keep(|tap| tap != "lm_head").change("0/logits", warp).run();
+        assert_eq!((taps(&run), causes(&run)), (vec!["logits"], vec![]));
+    }
+}

@@ -1,0 +1,262 @@
+//! Kernels that round in legitimate ways, written out here. Each must pass, and fail with a 1% error added.
+//! One that needs declaring must fail without that, with a cause that names the flag.
+
+use layerdiff::Precision::{Bf16, F16, F32};
+use layerdiff::ndarray::{ArcArray2, Array2, ArrayView1, Axis, s};
+use layerdiff::{
+    Affine, Allow, Attention, Encoding, Matmul, Op, OpRun, Precision, Rope, RopeScaling, Rounding, Schedule,
+    Weight, dequantize, reference,
+};
+
+const TOKENS: usize = 40;
+const OUTPUTS: usize = 96;
+const INPUTS: usize = 512;
+const GROUP: usize = 64;
+
+/// Heavy-tailed values, as activations have.
+fn random(rows: usize, columns: usize, size: f32, precision: Precision, seed: u64) -> Array2<f32> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let mut value = || (rng.f32() + rng.f32() - 1.0) * if rng.u8(..) < 4 { 12.0 } else { 1.0 };
+    Array2::from_shape_simple_fn((rows, columns), || precision.round(size * value()))
+}
+
+fn dense(precision: Precision) -> Weight {
+    let values = random(OUTPUTS, INPUTS, 0.05, precision, 1);
+    Weight::new(
+        "w",
+        OUTPUTS,
+        INPUTS,
+        Encoding::Dense(precision, precision.encode(values.as_slice().unwrap()).into()),
+    )
+    .unwrap()
+}
+
+/// Eight-bit weights, with their codes, scales and biases.
+fn affine() -> (Weight, [Array2<f32>; 3]) {
+    let mut rng = fastrand::Rng::with_seed(2);
+    let codes = Array2::from_shape_simple_fn((OUTPUTS, INPUTS), || rng.u8(..128) + rng.u8(..128));
+    let scales =
+        Array2::from_shape_simple_fn((OUTPUTS, INPUTS / GROUP), || F16.round(4e-4 * (1.0 + rng.f32())));
+    let biases = scales.mapv(|scale| F16.round(-127.0 * scale));
+    let bytes = |values: &Array2<f32>| F16.encode(values.as_slice().unwrap()).into();
+    let packed = codes.iter().copied().collect();
+    let affine = Affine {
+        bits: 8,
+        group: GROUP,
+        codes: packed,
+        scales: bytes(&scales),
+        biases: bytes(&biases),
+        precision: F16,
+    };
+    (
+        Weight::new("w", OUTPUTS, INPUTS, Encoding::Affine(affine)).unwrap(),
+        [codes.mapv(f32::from), scales, biases],
+    )
+}
+
+/// One serial f32 accumulator.
+fn dot(x: ArrayView1<f32>, w: ArrayView1<f32>) -> f32 {
+    x.iter().zip(w).fold(0.0, |sum, (x, w)| sum + x * w)
+}
+
+fn product(
+    x: &Array2<f32>,
+    w: &Array2<f32>,
+    sum: impl Fn(ArrayView1<f32>, ArrayView1<f32>) -> f32,
+) -> Array2<f32> {
+    Array2::from_shape_fn((x.nrows(), w.nrows()), |(token, row)| sum(x.row(token), w.row(row)))
+}
+
+fn matmul(weight: &Weight) -> Op {
+    Op::Matmul(Matmul { weight: weight.clone(), bias: None })
+}
+
+#[track_caller]
+fn assert_healthy(
+    op: &Op,
+    inputs: &[&Array2<f32>],
+    output: &Array2<f32>,
+    precision: Precision,
+    declared: Option<Rounding>,
+) {
+    let tokens: Vec<u32> = (0..TOKENS as u32).collect();
+    let schedule = Schedule::consecutive([&tokens[..TOKENS - 1], &tokens[TOKENS - 1..]]);
+    let inputs: Vec<ArcArray2<f32>> = inputs.iter().map(|input| input.to_shared()).collect();
+    let run = OpRun { op, schedule: &schedule, inputs: &inputs, precision };
+    let judge = |factor: f32, allow| {
+        run.judge(&output.mapv(|y| precision.round(y * factor)).into_shared(), allow).unwrap()
+    };
+    let allow = Allow::from_iter(declared);
+    assert_eq!(judge(1.0, allow), None);
+    let fault = judge(1.01, allow).expect("an error of 1% must show");
+    let factor = fault.causes.iter().find(|cause| cause.id == "scaled").and_then(|cause| cause.value);
+    assert!(factor.is_some_and(|factor| (factor - 1.01).abs() < 2e-3), "{fault:#?}");
+    if let Some(rounding) = declared {
+        let fault = judge(1.0, Allow::default()).expect("an undeclared rounding must show");
+        assert!(
+            fault.causes.iter().any(|cause| cause.text.ends_with(&format!("--allow {rounding}"))),
+            "{fault:#?}"
+        );
+    }
+}
+
+#[test]
+fn a_bias_added_after_rounding() {
+    let (weight, x, bias) =
+        (dense(Bf16), random(TOKENS, INPUTS, 1.0, Bf16, 3), random(1, OUTPUTS, 2.0, Bf16, 4));
+    let y = product(&x, &dequantize(&weight), dot).mapv(|y| Bf16.round(y)) + &bias;
+    let op = Op::Matmul(Matmul { weight, bias: Some(bias.iter().copied().collect()) });
+    assert_healthy(&op, &[&x], &y, Bf16, None);
+}
+
+#[test]
+fn affine_weights_as_scale_times_a_sum_plus_bias_times_a_sum() {
+    let ((weight, [codes, scales, biases]), x) = (affine(), random(TOKENS, INPUTS, 1.0, F32, 3) + 0.5);
+    let y = Array2::from_shape_fn((TOKENS, OUTPUTS), |(token, row)| {
+        let share = |group: usize| {
+            let columns = group * GROUP..(group + 1) * GROUP;
+            let x = x.slice(s![token, columns.clone()]);
+            scales[[row, group]] * dot(x, codes.slice(s![row, columns])) + biases[[row, group]] * x.sum()
+        };
+        (0..INPUTS / GROUP).map(share).sum()
+    });
+    assert_healthy(&matmul(&weight), &[&x], &y, F32, None);
+}
+
+#[test]
+fn dequantized_weights_rounded_to_16_bits() {
+    let (weight, [codes, scales, biases]) = affine();
+    for precision in [F16, Bf16] {
+        let x = random(TOKENS, INPUTS, 1.0, precision, 3);
+        let w = Array2::from_shape_fn(codes.dim(), |(row, column)| {
+            let group = [row, column / GROUP];
+            precision.round(precision.round(codes[[row, column]] * scales[group]) + biases[group])
+        });
+        assert_healthy(&matmul(&weight), &[&x], &product(&x, &w, dot), precision, None);
+    }
+}
+
+#[test]
+fn flushed_subnormals() {
+    let flush = |x: f32| if f64::from(x.abs()) < F16.tiny() { 0.0 } else { x };
+    let (weight, x, up) =
+        (dense(F16), random(TOKENS, INPUTS, 0.02, F16, 3), random(TOKENS, INPUTS, 0.3, F16, 4));
+    assert!(x.iter().any(|&x| x != flush(x)));
+    let y = product(&x.mapv(flush), &dequantize(&weight).mapv(flush), dot).mapv(flush);
+    assert_healthy(&matmul(&weight), &[&x], &y, F16, None);
+    assert_healthy(&Op::Mul, &[&x, &up], &(x.mapv(flush) * up.mapv(flush)).mapv(flush), F16, None);
+}
+
+/// The sum of dot products over runs of `length`, with `round` on each and `keep` on the running total.
+fn in_parts(
+    length: usize,
+    round: Precision,
+    keep: Precision,
+) -> impl Fn(ArrayView1<f32>, ArrayView1<f32>) -> f32 {
+    move |x, w| {
+        let parts = x.axis_chunks_iter(Axis(0), length).zip(w.axis_chunks_iter(Axis(0), length));
+        parts.fold(0.0, |sum, (x, w)| keep.round(sum + round.round(dot(x, w))))
+    }
+}
+
+#[test]
+fn rounded_partial_sums() {
+    for precision in [F16, Bf16] {
+        // Large weights, so that in f16 the loss stands out from what flushing subnormal ones may cost.
+        let large = (dequantize(&dense(precision)) * 64.0).into_raw_vec_and_offset().0;
+        let weight =
+            Weight::new("w", OUTPUTS, INPUTS, Encoding::Dense(precision, precision.encode(&large).into()))
+                .unwrap();
+        let x = random(TOKENS, INPUTS, 1.0, precision, 3);
+        let y = product(&x, &dequantize(&weight), in_parts(128, precision, F32));
+        assert_healthy(&matmul(&weight), &[&x], &y, precision, Some(Rounding::RoundedPartialSums));
+    }
+}
+
+#[test]
+fn an_f16_accumulator() {
+    let (weight, x) = (dense(F16), random(TOKENS, INPUTS, 1.0, F16, 3));
+    for length in [1, 16] {
+        let y = product(&x, &dequantize(&weight), in_parts(length, F32, F16));
+        assert_healthy(&matmul(&weight), &[&x], &y, F16, Some(Rounding::F16Accumulation));
+    }
+}
+
+#[test]
+fn tf32_rounded_or_truncated() {
+    let x = random(TOKENS, INPUTS, 1.0, F32, 3);
+    for weight in [dense(F32), dense(Bf16)] {
+        for half_step in [0x1000, 0] {
+            let tf32 = |x: f32| f32::from_bits((x.to_bits() + half_step) & !0x1FFF);
+            let y = product(&x.mapv(tf32), &dequantize(&weight).mapv(tf32), dot);
+            assert_healthy(&matmul(&weight), &[&x], &y, F32, Some(Rounding::Tf32));
+        }
+    }
+}
+
+#[test]
+fn f16_activations() {
+    let (weight, x) = (dense(F16), random(TOKENS, INPUTS, 1.0, F32, 3));
+    let y = product(&x.mapv(|x| F16.round(x)), &dequantize(&weight), dot);
+    assert_healthy(&matmul(&weight), &[&x], &y, F32, Some(Rounding::F16Activations));
+}
+
+/// Symmetric 8-bit blocks, as in ggml's Q8_0 and Q8_K.
+fn int8(x: &Array2<f32>, length: usize, scale: Precision, round: fn(f32) -> f32) -> Array2<f32> {
+    let mut x = x.clone();
+    for mut block in x.exact_chunks_mut((1, length)) {
+        let step = block.fold(0.0_f32, |largest, x| largest.max(x.abs())) / 127.0;
+        block.mapv_inplace(|x| round(x * (1.0 / step)) * scale.round(step));
+    }
+    x
+}
+
+#[test]
+fn int8_activations_in_known_and_unknown_blocks() {
+    let weight = dense(Bf16);
+    let forms =
+        [(32, F16, f32::round as fn(_) -> _), (256, F32, f32::round_ties_even), (64, F32, f32::round)];
+    for precision in Precision::ALL {
+        let x = random(TOKENS, INPUTS, 1.0, precision, 3);
+        for (length, scale, round) in forms {
+            let y = product(&int8(&x, length, scale, round), &dequantize(&weight), dot);
+            assert_healthy(&matmul(&weight), &[&x], &y, precision, Some(Rounding::Int8Activations));
+        }
+    }
+}
+
+#[test]
+fn sine_and_cosine_good_to_11_bits() {
+    let (op, x) =
+        (Rope { head_dim: 32, theta: 1e4, scaling: RopeScaling::Default }, random(TOKENS, 96, 1.0, F32, 3));
+    let coarse = |value: f32| (value * 2048.0).floor() / 2048.0;
+    let y = Array2::from_shape_fn(x.dim(), |(position, column)| {
+        let angle = position as f32 * 1e4_f32.powf(-((column % 16) as f32) / 16.0);
+        let partner = if column % 32 < 16 { -x[[position, column + 16]] } else { x[[position, column - 16]] };
+        x[[position, column]] * coarse(angle.cos()) + partner * coarse(angle.sin())
+    });
+    assert_healthy(&Op::Rope(op), &[&x], &y, F32, Some(Rounding::ApproximateSinCos));
+}
+
+#[test]
+fn narrow_kv_caches() {
+    let op = Attention { heads: 6, kv_heads: 2, head_dim: 32, scale: 0.18, window: None };
+    let [q, k, v] = [(192, 3), (64, 4), (64, 5)].map(|(width, seed)| random(TOKENS, width, 1.5, F32, seed));
+    type Store = fn(&Array2<f32>) -> Array2<f32>;
+    let caches: [(Rounding, Store); 3] = [
+        (Rounding::F16Cache, |x| x.mapv(|x| F16.round(x))),
+        (Rounding::Bf16Cache, |x| x.mapv(|x| Bf16.round(x))),
+        (Rounding::Int8Cache, |x| int8(x, 32, F16, f32::round)),
+    ];
+    for (rounding, store) in caches {
+        let [wide_q, wide_k, wide_v] = [q.clone(), store(&k), store(&v)].map(|x| x.mapv(f64::from));
+        let y = reference::attention(
+            &op,
+            wide_q.view(),
+            wide_k.view(),
+            wide_v.view(),
+            &Vec::from_iter(0..TOKENS),
+        );
+        assert_healthy(&Op::Attention(op.clone()), &[&q, &k, &v], &y.mapv(|y| y as f32), F32, Some(rounding));
+    }
+}

@@ -1,0 +1,8 @@
+//! The judge's verdicts: on healthy kernels of many kinds, on planted faults, and on partial traces.
+
+mod caches;
+mod causes;
+mod edited;
+mod healthy;
+mod overflow;
+mod partial;
