@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use layerdiff::{
-    Check, Error, Input, Mistake, Model, Precision, Report, Schedule, Tokens, Trace, Verdict, Verify,
-    candidates, select,
+    Check, Error, Input, Mistake, Model, ModelError, Modules, Precision, Report, Schedule, Tokens, Trace,
+    Verdict, Verify, VerifyModules, candidates, select,
 };
 use serde_json::{Value, json};
 
@@ -21,6 +21,12 @@ pub struct Answer {
 impl Answer {
     fn done(text: String, json: Value) -> Self {
         Self { verdict: Verdict::Pass, text, json }
+    }
+}
+
+impl From<Report> for Answer {
+    fn from(report: Report) -> Self {
+        Self { verdict: report.verdict, text: report.to_string(), json: json!(report) }
     }
 }
 
@@ -64,7 +70,7 @@ fn reported(model: &Model, work: impl FnOnce() -> Result<Report, Error>) -> Resu
         if let Ok(Ok(tokenizer)) = tokenizer.join() {
             report.name_tokens(|id| tokenizer.token_text(id));
         }
-        Ok(Answer { verdict: report.verdict, text: report.to_string(), json: json!(report) })
+        Ok(report.into())
     })
 }
 
@@ -98,13 +104,18 @@ fn verify(
     activations: Option<Precision>,
     declared: &Declared,
 ) -> Result<Answer, Error> {
-    let (trace, model) = (Trace::open(trace)?, open(model)?);
-    let verify = declared
-        .allow
-        .iter()
-        .copied()
-        .fold(Verify::new(&model), Verify::allow)
-        .activations(activations.unwrap_or_default());
+    let (trace, activations) = (Trace::open(trace)?, activations.unwrap_or_default());
+    let model = match open(model) {
+        Err(Error::Model(refusal @ ModelError::Unsupported { .. })) => {
+            let modules = Modules::open(model)?;
+            let verify = VerifyModules::new(&modules).because(&refusal).activations(activations);
+            let verify = declared.allow.iter().copied().fold(verify, VerifyModules::allow);
+            return with_bar(|progress| verify.progress(progress).run(&trace)).map(Answer::from);
+        }
+        opened => opened?,
+    };
+    let verify =
+        declared.allow.iter().copied().fold(Verify::new(&model), Verify::allow).activations(activations);
     reported(&model, || with_bar(|progress| verify.progress(progress).run(&trace)))
 }
 

@@ -14,6 +14,7 @@
 //! ```
 //!
 //! [`Verify`] judges a trace from any other engine, and [`run_op`] with [`OpRun`] tests one op on its own.
+//! [`VerifyModules`] judges what it can of a family that has no graph.
 
 mod any_backend;
 mod backends;
@@ -22,6 +23,7 @@ mod error;
 mod inject;
 mod input;
 mod lane;
+mod modules;
 mod other_model;
 mod progress;
 mod random;
@@ -48,10 +50,11 @@ pub use layerdiff_cpu::{Cpu, dequantize, reference};
 #[cfg(feature = "cuda")]
 pub use layerdiff_cuda as cuda;
 pub use layerdiff_judge::{Allow, Cause, Fault, Mistake, OpRun, Rounding, WorstElement};
-pub use layerdiff_model::{Model, ModelError};
+pub use layerdiff_model::{Model, ModelError, Modules};
 pub use layerdiff_trace::Trace;
 #[cfg(feature = "wgpu")]
 pub use layerdiff_wgpu as wgpu;
+pub use modules::VerifyModules;
 pub use ndarray;
 pub use progress::Progress;
 pub use report::{LayerError, Prediction, Report, Run, Token, Verdict};

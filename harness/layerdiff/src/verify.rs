@@ -50,7 +50,7 @@ impl<'a> Verify<'a> {
     pub fn run(&self, trace: &Trace) -> Result<Report, Error> {
         let (graph, schedule) = (self.model.graph(), trace.schedule());
         check_vocabulary(schedule, graph).map_err(|error| self.other_model(trace, error.to_string()))?;
-        let allow = self.declared(trace)?;
+        let allow = declared(self.allow, trace)?;
         let observer = Observer::new(graph, trace, allow)?;
         let unknown = observer.unknown_taps();
         if let Some(tap) = unknown.iter().find(|tap| is_past_last_layer(tap, graph)) {
@@ -102,18 +102,19 @@ impl<'a> Verify<'a> {
         Ok(Report::new(self.model, schedule, vec![run], warnings))
     }
 
-    fn declared(&self, trace: &Trace) -> Result<Allow, Error> {
-        let unknown = |cause| Error::TraceRounding { trace: trace.path().to_owned(), cause };
-        trace
-            .metadata()
-            .allow
-            .iter()
-            .try_fold(self.allow, |allow, name| Ok(allow.with(name.parse().map_err(unknown)?)))
-    }
-
     fn other_model(&self, trace: &Trace, evidence: String) -> Error {
         Error::OtherModel { trace: trace.path().to_owned(), model: self.model.name().to_owned(), evidence }
     }
+}
+
+/// `allow`, and the roundings that `trace` declares.
+pub(crate) fn declared(allow: Allow, trace: &Trace) -> Result<Allow, Error> {
+    let unknown = |cause| Error::TraceRounding { trace: trace.path().to_owned(), cause };
+    trace
+        .metadata()
+        .allow
+        .iter()
+        .try_fold(allow, |allow, name| Ok(allow.with(name.parse().map_err(unknown)?)))
 }
 
 /// One for each node of `block`.

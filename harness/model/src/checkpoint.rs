@@ -63,8 +63,12 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     pub fn new(folder: &Path, config: &Config) -> Result<Self, ModelError> {
-        let quantization = Quantization::read(config)?;
-        Ok(Self { folder: folder.to_owned(), entries: BTreeMap::new(), quantization })
+        Ok(Self { quantization: Quantization::read(config)?, ..Self::unquantized(folder) })
+    }
+
+    /// One that hands out dense weights only.
+    pub fn unquantized(folder: &Path) -> Self {
+        Self { folder: folder.to_owned(), entries: BTreeMap::new(), quantization: None }
     }
 
     pub fn insert(&mut self, file: &Path, name: String, tensor: StoredTensor) -> Result<(), ModelError> {
@@ -76,6 +80,20 @@ impl Checkpoint {
 
     pub fn has(&self, name: &str) -> bool {
         self.entries.contains_key(name)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.entries.keys().map(String::as_str)
+    }
+
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        Some(&self.entries.get(name)?.tensor.shape)
+    }
+
+    /// The values in a row of a packed weight.
+    pub fn unpacked_columns(&self, module: &str) -> Option<usize> {
+        let groups = self.shape(&format!("{module}.scales")).filter(|shape| !shape.contains(&0))?.last()?;
+        groups.checked_mul(self.quantization.as_ref()?.packing(module).ok()?.group)
     }
 
     /// A norm's weight or a projection's bias, widened.

@@ -21,13 +21,16 @@ mod graph;
 #[cfg(feature = "hub")]
 mod hub;
 mod model;
+mod modules;
 mod quantization;
 mod rope;
+mod source;
 #[cfg(feature = "text")]
 mod tokenizer;
 
 pub use error::ModelError;
 pub use graph::{Block, Graph, Node, NodeId};
 pub use model::Model;
+pub use modules::{Module, Modules};
 #[cfg(feature = "text")]
 pub use tokenizer::Tokenizer;

@@ -119,9 +119,13 @@ pub struct Token {
 
 impl Report {
     pub(crate) fn new(model: &Model, schedule: &Schedule, runs: Vec<Run>, warnings: Vec<String>) -> Self {
+        Self::named(model.name(), schedule, runs, warnings)
+    }
+
+    pub(crate) fn named(model: &str, schedule: &Schedule, runs: Vec<Run>, warnings: Vec<String>) -> Self {
         let verdict = runs.iter().map(|run| run.verdict).max().unwrap_or(Verdict::Inconclusive);
         let steps = schedule.steps.iter().map(|step| step.tokens.len()).collect();
-        Self { verdict, model: model.name().to_owned(), tokens: schedule.rows(), steps, warnings, runs }
+        Self { verdict, model: model.to_owned(), tokens: schedule.rows(), steps, warnings, runs }
     }
 
     /// Lists a backend that did not run. It never counts as passed.
@@ -148,7 +152,7 @@ impl Report {
 }
 
 impl Run {
-    fn new(engine: String, verdict: Verdict) -> Self {
+    pub(crate) fn new(engine: String, verdict: Verdict) -> Self {
         Self {
             engine,
             device: None,

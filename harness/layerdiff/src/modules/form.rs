@@ -1,0 +1,121 @@
+//! The things that models legitimately compute from a module's tensors.
+
+use layerdiff_core::Precision;
+use layerdiff_model::Modules;
+
+use super::order;
+use super::specimen::{Kind, Specimen, is_dense};
+
+/// What a model's code may give a norm without asking the config.
+const USUAL_EPS: [f64; 4] = [1e-5, 1e-6, 1e-8, 1e-12];
+
+/// The settings of a config that forms are made from.
+pub(super) struct Hints {
+    eps: Vec<f64>,
+    embedding_scales: Vec<f64>,
+    soft_caps: Vec<f64>,
+}
+
+impl Hints {
+    pub fn read(modules: &Modules) -> Self {
+        let roots = modules.settings(|key| key.starts_with("hidden_size")).into_iter().map(f64::sqrt);
+        let factors =
+            modules.settings(|key| key.contains("emb") && (key.contains("scale") || key.contains("mult")));
+        Self {
+            eps: modules.settings(|key| key.split('_').any(|word| ["eps", "epsilon"].contains(&word))),
+            embedding_scales: roots.chain(factors).collect(),
+            soft_caps: modules.settings(|key| key.contains("logit") && key.contains("cap")),
+        }
+    }
+
+    /// Whether the config says which eps this norm has. Those inside attention often keep their class's own.
+    pub fn fixes_eps(&self, specimen: &Specimen) -> bool {
+        let has_weight = matches!(specimen.kind, Kind::Norm { weight: Some(_), .. });
+        !self.eps.is_empty() && has_weight && !order::is_nested(specimen.path)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Form {
+    /// The row of each token, times a factor.
+    Tokens { scale: f32 },
+    /// The row of each position, past some unused ones.
+    Positions { offset: u32 },
+    /// `x · Wᵀ + b`.
+    Linear,
+    /// `x · W + b`, as in GPT-2's Conv1D.
+    Transposed,
+    /// `cap · tanh((x · Wᵀ + b) / cap)`.
+    SoftCapped { cap: f64 },
+    /// RMSNorm, or LayerNorm if `is_centred`. `is_unstated` marks an eps where the config states another.
+    Norm { is_centred: bool, adds_one: bool, eps: f64, is_unstated: bool },
+}
+
+impl Form {
+    /// The forms that fit a module's shapes, the more usual first.
+    pub fn all(specimen: &Specimen, hints: &Hints) -> Vec<Self> {
+        let mut forms = Vec::new();
+        let mut add = |form| forms.extend((!forms.contains(&form)).then_some(form));
+        match &specimen.kind {
+            Kind::Table(_) if specimen.path.contains("pos") || specimen.path.ends_with("wpe") => {
+                [0, 2].into_iter().for_each(|offset| add(Self::Positions { offset }));
+            }
+            Kind::Table(table) => {
+                for &scale in [1.0, (table.columns() as f64).sqrt()].iter().chain(&hints.embedding_scales) {
+                    // Engines round the factor, and not always to the type that they compute in.
+                    Precision::ALL
+                        .into_iter()
+                        .for_each(|to| add(Self::Tokens { scale: to.round(scale as f32) }));
+                }
+            }
+            Kind::Linear { weight, is_tied, .. } => {
+                if weight.rows() == specimen.outputs {
+                    add(Self::Linear);
+                    let caps = hints.soft_caps.iter().filter(|_| !order::is_in_layer(specimen.path));
+                    caps.for_each(|&cap| add(Self::SoftCapped { cap }));
+                }
+                if weight.columns() == specimen.outputs && is_dense(weight) && !is_tied {
+                    add(Self::Transposed);
+                }
+            }
+            Kind::Norm { weight, .. } => {
+                let usual = USUAL_EPS.iter().filter(|_| !hints.fixes_eps(specimen));
+                for &eps in hints.eps.iter().chain(usual) {
+                    let is_unstated = !hints.eps.is_empty() && !hints.eps.contains(&eps);
+                    for (is_centred, adds_one) in [(false, false), (false, true), (true, false), (true, true)]
+                    {
+                        add(Self::Norm {
+                            is_centred,
+                            adds_one: adds_one && weight.is_some(),
+                            eps,
+                            is_unstated,
+                        });
+                    }
+                }
+            }
+        }
+        forms
+    }
+
+    /// The eps of a norm that does not have the config's.
+    pub fn unstated_eps(self) -> Option<f64> {
+        if let Self::Norm { eps, is_unstated: true, .. } = self { Some(eps) } else { None }
+    }
+
+    /// The choice that was made, where an engine that chose wrongly everywhere would pass too.
+    pub fn description(self) -> Option<String> {
+        Some(match self {
+            Self::Tokens { scale: 1.0 } => "embeddings not scaled".to_owned(),
+            Self::Tokens { scale } => format!("embeddings times {scale}"),
+            Self::Positions { offset } => format!("position rows from {offset}"),
+            Self::Linear => return None,
+            Self::Transposed => "weights stored as [inputs, outputs]".to_owned(),
+            Self::SoftCapped { cap } => format!("logits capped at {cap}"),
+            Self::Norm { is_centred, adds_one, eps, .. } => format!(
+                "{} with {} and eps {eps:e}",
+                if is_centred { "LayerNorm" } else { "RMSNorm" },
+                if adds_one { "1 + w" } else { "w" }
+            ),
+        })
+    }
+}

@@ -1,0 +1,175 @@
+//! One module under one form, restated as an op that the judge knows.
+
+use layerdiff_core::{Encoding, Matmul, Op, RmsNorm, Schedule, Weight};
+use layerdiff_cpu::{dequantize, project, reference};
+use layerdiff_judge::{Judgement, OpRun, Settings};
+use ndarray::{ArcArray2, Array1, Array2, Axis, aview1};
+
+use super::form::Form;
+use super::specimen::{Kind, Specimen, Values};
+use crate::Error;
+
+/// Rows on which a form's distance is measured.
+const SAMPLE_ROWS: usize = 8;
+/// The narrowest head that a norm without a weight may run over.
+const NARROWEST_HEAD: usize = 4;
+
+/// What the judge makes of a module under a form.
+pub(super) struct Trial {
+    pub form: Form,
+    pub judgement: Judgement,
+    /// Whether every recorded row was judged.
+    pub is_whole: bool,
+}
+
+impl Trial {
+    pub fn is_sound(&self) -> bool {
+        self.judgement.fault.is_none() && self.judgement.rows > 0
+    }
+}
+
+/// A module as `finish(op(input))`.
+pub(super) struct Restated<'a> {
+    specimen: &'a Specimen<'a>,
+    pub values: &'a Values,
+    pub form: Form,
+    pub op: Op,
+    schedule: Schedule,
+    /// A norm's bias, for each column.
+    pub shift: Option<Array1<f64>>,
+}
+
+impl<'a> Restated<'a> {
+    /// `None` if a table has no row for some token or position.
+    pub fn new(specimen: &'a Specimen, values: &'a Values, form: Form) -> Option<Self> {
+        let schedule = specimen.trace.schedule();
+        let with = |op| Self { specimen, values, form, op, schedule: schedule.clone(), shift: None };
+        match (&specimen.kind, form) {
+            (Kind::Table(table), _) => {
+                let mut restated = with(Op::Embed(table.clone()));
+                for step in &mut restated.schedule.steps {
+                    if let Form::Positions { offset } = form {
+                        step.tokens = step.positions().map(|at| (at as u32).saturating_add(offset)).collect();
+                    }
+                    step.tokens.iter().all(|&row| (row as usize) < table.rows()).then_some(())?;
+                }
+                Some(restated)
+            }
+            (Kind::Linear { weight, bias, .. }, _) => {
+                let weight = if form == Form::Transposed { transposed(weight)? } else { weight.clone() };
+                let op = Op::Matmul(Matmul { weight, bias: bias.clone() });
+                op.output_width(&[specimen.inputs?]).map(|_| with(op))
+            }
+            (Kind::Norm { weight: Some(weight), bias }, Form::Norm { adds_one, eps, .. }) => {
+                let weight = weight.iter().map(|w| w + f32::from(adds_one)).collect();
+                let shift = bias.as_ref().map(|bias| repeated(bias, specimen.outputs));
+                Some(Self { shift, ..with(Op::RmsNorm(RmsNorm { weight, eps })) })
+            }
+            // No weight shows the width of a head, and it may differ between layers.
+            (Kind::Norm { .. }, Form::Norm { eps, .. }) => (NARROWEST_HEAD..=specimen.outputs)
+                .filter(|&length| specimen.outputs.is_multiple_of(length))
+                .map(|length| with(Op::RmsNorm(RmsNorm { weight: vec![1.0; length].into(), eps })))
+                .map(|restated| (restated.distance(), restated))
+                .min_by(|a, b| a.0.total_cmp(&b.0))
+                .map(|(_, restated)| restated),
+            (Kind::Norm { .. }, _) => None,
+        }
+    }
+
+    /// The relative error of a typical row. It is infinite if there is none to compare.
+    pub fn distance(&self) -> f64 {
+        let usable = self.values.usable_rows();
+        let rows = Vec::from_iter(usable.iter().copied().step_by(usable.len().div_ceil(SAMPLE_ROWS).max(1)));
+        let x = self.values.input.as_ref().map(|input| input.values.select(Axis(0), &rows));
+        let replay = match (&self.op, x) {
+            _ if rows.is_empty() => return f64::INFINITY,
+            (Op::Matmul(op), Some(x)) => {
+                op.bias.iter().fold(project(&op.weight, x.view()), |y, bias| y + aview1(bias)).mapv(f64::from)
+            }
+            (op, x) => {
+                let tokens = Vec::from_iter(self.schedule.steps.iter().flat_map(|step| &step.tokens));
+                let x = x.map(|x| self.centred(x.mapv(f64::from)));
+                let tokens = Vec::from_iter(rows.iter().map(|&row| *tokens[row]));
+                reference::run(op, &tokens, &[], &Vec::from_iter(x.iter().map(|x| x.view())))
+            }
+        };
+        let mut errors = Vec::from_iter(rows.iter().zip(replay.rows()).map(|(&row, replay)| {
+            let (mut error, mut size) = (0.0, f64::MIN_POSITIVE);
+            for (column, (&got, &y)) in self.values.output.values.row(row).iter().zip(replay).enumerate() {
+                error += (f64::from(got) - self.finish(y, column)).powi(2);
+                size += self.finish(y, column).powi(2);
+            }
+            if error.is_nan() { f64::INFINITY } else { (error / size).sqrt() }
+        }));
+        errors.sort_by(f64::total_cmp);
+        errors[(errors.len() - 1) / 2]
+    }
+
+    pub fn judge(&self, settings: Settings) -> Result<Trial, Error> {
+        let (output, mut present) = (&self.values.output, self.values.output.present.clone());
+        let precision = settings.precision.max(output.precision);
+        let x = self.values.input.as_ref().map(|input| input.values.mapv(f64::from));
+        let noise = self.noise(x.as_ref(), precision);
+        let inputs = Vec::from_iter(x.map(|x| self.centred(x).mapv(|x| x as f32).into_shared()));
+        let got = ArcArray2::from_shape_fn(output.values.dim(), |(row, column)| {
+            self.unfinish(output.values[[row, column]].into(), column) as f32
+        });
+        if let Form::SoftCapped { cap } = self.form {
+            // Close to the cap, a logit no longer says what the product was.
+            for (present, row) in present.iter_mut().zip(output.values.rows()) {
+                *present &= !row.iter().any(|y| f64::from(y.abs()) > 0.95 * cap);
+            }
+        }
+
+        let run = OpRun { op: &self.op, schedule: &self.schedule, inputs: &inputs, precision };
+        let mut judgement = run.judge_rows(&got, &present, noise, settings.allow)?;
+        if let Some(fault) = &mut judgement.fault {
+            fault.tap = self.specimen.name.to_owned();
+            if matches!(self.form, Form::Norm { is_centred: true, .. }) {
+                fault.op = "layer_norm";
+            }
+            let worst = &mut fault.worst;
+            worst.got = self.finish(worst.got.into(), worst.column) as f32;
+            worst.expected = self.finish(worst.expected, worst.column);
+        }
+        let is_whole = judgement.rows == output.present.iter().filter(|&&is_there| is_there).count();
+        Ok(Trial { form: self.form, judgement, is_whole })
+    }
+
+    /// LayerNorm is RMSNorm of an input less its mean.
+    pub fn centred(&self, mut x: Array2<f64>) -> Array2<f64> {
+        if let (Form::Norm { is_centred: true, .. }, Op::RmsNorm(op)) = (self.form, &self.op) {
+            for mut run in x.exact_chunks_mut((1, op.weight.len())) {
+                run -= run.sum() / op.weight.len() as f64;
+            }
+        }
+        x
+    }
+
+    /// What the module returns where the op gives `y`.
+    fn finish(&self, y: f64, column: usize) -> f64 {
+        match self.form {
+            Form::Tokens { scale } => y * f64::from(scale),
+            Form::SoftCapped { cap } => cap * (y / cap).tanh(),
+            _ => y + self.shift.as_ref().map_or(0.0, |shift| shift[column]),
+        }
+    }
+
+    fn unfinish(&self, y: f64, column: usize) -> f64 {
+        match self.form {
+            Form::Tokens { scale } => y / f64::from(scale),
+            Form::SoftCapped { cap } => cap * (y / cap).atanh(),
+            _ => y - self.shift.as_ref().map_or(0.0, |shift| shift[column]),
+        }
+    }
+}
+
+fn repeated(values: &[f32], length: usize) -> Array1<f64> {
+    values.iter().cycle().take(length).map(|&value| f64::from(value)).collect()
+}
+
+fn transposed(weight: &Weight) -> Option<Weight> {
+    let Encoding::Dense(precision, _) = *weight.encoding() else { return None };
+    let bytes = precision.encode(&Vec::from_iter(dequantize(weight).t().iter().copied()));
+    Weight::new(weight.name(), weight.columns(), weight.rows(), Encoding::Dense(precision, bytes.into())).ok()
+}
