@@ -1,0 +1,72 @@
+"""Hooks for MLX modules, and steps through an mlx-lm model."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from layerdiff._taps import Taps, is_tapped
+
+
+@contextmanager
+def _wrapped(module: Any, around: Callable[..., Any]) -> Iterator[None]:
+    """MLX has no hooks, so for a while the module gets a subclass that calls `around(call, *args, **kwargs)`."""
+    base = type(module)
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return around(partial(base.__call__, self), *args, **kwargs)
+
+    object.__setattr__(module, "__class__", type(base.__name__, (base,), {"__call__": call}))
+    try:
+        yield
+    finally:
+        object.__setattr__(module, "__class__", base)
+
+
+@contextmanager
+def tapped(model: Any, taps: Taps) -> Iterator[None]:
+    modules = dict(model.named_modules())
+    paths = Counter(map(id, modules.values()))
+    turned: set[str] = set()
+
+    def plain(path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        taps.enter(path, args, kwargs)
+        result = call(*args, **kwargs)
+        taps.leave(path, result)
+        block = path.removesuffix(".switch_mlp")
+        # The experts' weights never cross a module's boundary, but their ids do.
+        if block != path and f"{block}.gate" in modules and len(args) > 1:
+            taps.routing(f"{block}.gate", args[1])
+        return result
+
+    def rope(path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        attention = path.removesuffix(".rope")
+        # One module turns both sides. Gemma 4, whose attention has this flag, turns the keys first.
+        first, second = "kq" if getattr(modules[attention], "has_kv", False) else "qk"
+        result = call(*args, **kwargs)
+        taps.keep(f"{attention}.{second if attention in turned else first}_rope", result, heads_first=True)
+        turned.add(attention)
+        return result
+
+    with ExitStack() as undo:
+        for path, module in modules.items():
+            # A module that several paths share could not tell which of them is calling.
+            if is_tapped(path) and callable(module) and paths[id(module)] == 1:
+                undo.enter_context(_wrapped(module, partial(rope if path.endswith(".rope") else plain, path)))
+        yield
+
+
+def engine(_model: Any) -> str:
+    return f"mlx-lm on {mx.default_device().type.name}"
+
+
+@contextmanager
+def stepper(model: Any) -> Iterator[Callable[[list[int]], Any]]:
+    """A function that feeds the next tokens through one cache and gives their logits."""
+    from mlx_lm.models.cache import make_prompt_cache  # `tapped` needs only MLX itself.
+
+    cache = make_prompt_cache(model)
+    yield lambda tokens: model(mx.array([tokens]), cache=cache)

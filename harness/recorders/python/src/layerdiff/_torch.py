@@ -1,0 +1,99 @@
+"""Hooks for torch modules, and steps through a transformers model."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from layerdiff._taps import Taps, is_tapped
+
+ROPE = "apply_rotary_pos_emb"
+
+
+def roundings(device: str, dtype: torch.dtype) -> set[str]:
+    """What torch's matmuls are set to do to weights of this type on this kind of device."""
+    if device != "cuda":
+        return set()
+    matmul = torch.backends.cuda.matmul
+    if dtype == torch.float32:
+        # Once `fp32_precision` has been set, reading the older flag is an error.
+        is_tf32 = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+        return {"tf32"} if is_tf32 else set()
+    is_reduced = {
+        torch.float16: matmul.allow_fp16_reduced_precision_reduction,
+        torch.bfloat16: matmul.allow_bf16_reduced_precision_reduction,
+    }
+    return {"rounded-partial-sums"} if is_reduced.get(dtype) else set()
+
+
+@contextmanager
+def tapped(model: torch.nn.Module, taps: Taps) -> Iterator[None]:
+    running: list[str] = []
+    turned: set[str] = set()
+
+    def before(path: str, _module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        running.append(path)
+        taps.enter(path, args, kwargs)
+
+    def after(path: str, module: object, _args: object, result: Any) -> None:
+        running.pop()
+        taps.leave(path, result)
+        if type(module).__name__.endswith("Router") and isinstance(result, tuple):
+            tensors = [each for each in result if isinstance(each, torch.Tensor)]
+            for ids in (each for each in tensors if each.dtype == torch.int64):
+                weights = [each for each in tensors if each.is_floating_point() and each.shape == ids.shape]
+                taps.routing(path, ids, *weights[-1:])
+
+    def rope(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if running and isinstance(result, tuple):
+            for side, rotated in zip("qk", result, strict=False):
+                taps.keep(f"{running[-1]}.{side}_rope", rotated, heads_first=kwargs.get("unsqueeze_dim", 1) == 1)
+        elif running:  # One call for the queries and then one for the keys, tokens first.
+            side = "k" if running[-1] in turned else "q"
+            turned.add(running[-1])
+            taps.keep(f"{running[-1]}.{side}_rope", result)
+        return result
+
+    for device, dtype in {(each.device.type, each.dtype) for each in model.parameters() if each.ndim > 1}:
+        taps.trace.allow |= roundings(device, dtype)
+    with ExitStack() as undo:
+        # In transformers RoPE is a function beside the model's classes, so no hook sees it.
+        for source in {sys.modules.get(type(module).__module__) for module in model.modules()}:
+            if source is not None and hasattr(source, ROPE):
+                undo.enter_context(patch.object(source, ROPE, partial(rope, getattr(source, ROPE))))
+        for path, module in model.named_modules():
+            if is_tapped(path):
+                undo.enter_context(module.register_forward_pre_hook(partial(before, path), with_kwargs=True))
+                undo.enter_context(module.register_forward_hook(partial(after, path)))
+        yield
+
+
+def engine(model: Any) -> str:
+    return f"transformers on {model.device.type}"
+
+
+@contextmanager
+def stepper(model: Any) -> Iterator[Callable[[list[int]], Any]]:
+    """A function that feeds the next tokens through one cache, without dropout, and gives their logits."""
+    parameters = inspect.signature(model.forward).parameters
+    slot = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
+    cache = None
+
+    def feed(tokens: list[int]) -> Any:
+        nonlocal cache
+        result = model(input_ids=torch.tensor([tokens], device=model.device), use_cache=True, **{slot: cache})
+        cache = getattr(result, slot)
+        return getattr(result, "logits", None)
+
+    with ExitStack() as undo, torch.no_grad():
+        for module in model.modules():
+            if module.training:
+                undo.callback(setattr, module, "training", True)
+        model.eval()
+        yield feed

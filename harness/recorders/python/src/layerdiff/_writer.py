@@ -1,0 +1,142 @@
+"""Writes a trace tap by tap, so that a long run never has to fit in memory."""
+
+import json
+import operator
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layerdiff._arrays import Stored, stored
+
+FORMAT_VERSION = 1
+LAYER = re.compile(r"\.(\d+)(?=[.:]|$)")
+
+Names = str | Iterable[str]
+
+
+def _listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+class Writer:
+    """A trace being written. It appears at `path`, whole, when the `with` block ends without an error.
+
+        with layerdiff.Writer("run.safetensors", engine="my port") as trace:
+            trace.step([5, 6, 7])
+            trace.tap("model.layers.0.input_layernorm", normed)
+
+    `allow` names the roundings that the engine does on purpose, as `--allow` does. `only` keeps just the taps
+    that match a shell pattern, such as `*.self_attn.*`. `layers` drops the taps of all other layers.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        engine: str = "python",
+        allow: Names = (),
+        only: Names = "*",
+        layers: Iterable[int] | None = None,
+    ) -> None:
+        self.engine = engine
+        self.allow = set(_listed(allow))
+        self._path = Path(path)
+        if self._path.exists() and not self._path.is_file():
+            raise ValueError(f"{path} is not a regular file; give a file name")
+        self._patterns = _listed(only)
+        self._layers = None if layers is None else set(layers)
+        self._header: dict[str, Any] = {}
+        self._step, self._positions = -1, range(0)
+        # The header comes first in the file and is known last, so the values wait here until then.
+        self._values = tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
+
+    def __enter__(self) -> "Writer":  # noqa: PYI034
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        with self._values:
+            if error is None:
+                self._publish()
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens the current step has."""
+        return len(self._positions)
+
+    def step(self, tokens: Any, start: int | None = None) -> None:
+        """Begins a step with a list or an array of token ids.
+
+        They follow the previous step's unless `start` gives the first one's position.
+        """
+        ids = stored(tokens if hasattr(tokens, "dtype") else np.array([*map(operator.index, tokens)], np.int64))
+        count = ids.values.size
+        if ids.dtype != "I64" or count == 0 or count not in ids.values.shape[-1:] or ids.values.min() < 0:
+            raise ValueError("a step takes one sequence of one or more token ids")
+        start = self._positions.stop if start is None else start
+        if start < 0:
+            raise ValueError(f"a step cannot start at position {start}")
+        self._step, self._positions = self._step + 1, range(start, start + count)
+        self._write("tokens", Stored("I64", ids.values.reshape(count)))
+        self._write("positions", stored(np.array(self._positions)))
+
+    def selects(self, name: str) -> bool:
+        """Whether `only` and `layers` keep this tap."""
+        layer = LAYER.search(name)
+        is_in_layers = self._layers is None or layer is None or int(layer[1]) in self._layers
+        return is_in_layers and any(fnmatchcase(name, pattern) for pattern in self._patterns)
+
+    def has(self, name: str) -> bool:
+        """Whether the current step holds this tap."""
+        return f"{self._step}/{name}" in self._header
+
+    def tap(self, name: str, array: Any) -> None:
+        """Records a NumPy, torch or MLX array in its own type, at once, so it may be overwritten afterwards.
+
+        It has one row a token, or only the last token's. A batch of one and split heads are flattened.
+        """
+        if self._step < 0:
+            raise ValueError(f"{name} belongs to no step; call step() first")
+        if not self.selects(name):
+            return
+        dtype, values = array if isinstance(array, Stored) else stored(array)
+        if values.ndim >= 3 and values.shape[0] == 1:
+            values = values[0]
+        values = np.atleast_2d(values)
+        if self.tokens == 1:
+            values = values.reshape(1, -1)
+        is_state = name.endswith((".k_cache", ".v_cache", ".conv_state", ".state"))
+        if values.size == 0 or len(values) not in (1, self.tokens) and not is_state:
+            raise ValueError(f"{name} has shape {values.shape}; record one row for each of {self.tokens} tokens")
+        self._write(name, Stored(dtype, values.reshape(len(values), -1)))
+
+    def _write(self, name: str, tensor: Stored) -> None:
+        if self.has(name):
+            raise ValueError(f"step {self._step} already has {name}; record it once")
+        first = self._values.tell()
+        self._values.write(np.ascontiguousarray(tensor.values).data)
+        entry = {"dtype": tensor.dtype, "shape": tensor.values.shape, "data_offsets": (first, self._values.tell())}
+        self._header[f"{self._step}/{name}"] = entry
+
+    def _publish(self) -> None:
+        if self._step < 0:
+            raise ValueError("a trace needs at least one step")
+        metadata = {"layerdiff_version": str(FORMAT_VERSION), "engine": self.engine}
+        if self.allow:
+            metadata["allow"] = ",".join(sorted(self.allow))
+        header = json.dumps({"__metadata__": metadata, **self._header}, separators=(",", ":")).encode()
+        header += b" " * (-len(header) % 8)
+        # A file in a temporary folder, unlike a temporary file, gets the permissions of any other.
+        with tempfile.TemporaryDirectory(prefix=".layerdiff-", dir=self._path.parent) as folder:
+            partial = Path(folder, "trace")
+            with partial.open("wb") as file:
+                file.write(len(header).to_bytes(8, "little") + header)
+                self._values.seek(0)
+                shutil.copyfileobj(self._values, file, 1 << 20)
+            partial.replace(self._path)

@@ -1,0 +1,86 @@
+"""The plain writer, read back with the safetensors library."""
+
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import torch
+from layerdiff import Writer
+from program import MODELS, assert_clean, faults, verify
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+VALUES = np.arange(12, dtype=np.float32).reshape(3, 4) - 5.5
+
+
+def test_importing_loads_no_framework() -> None:
+    code = "import sys, layerdiff; sys.exit(bool({'torch', 'mlx', 'transformers'} & set(sys.modules)))"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_arrays_keep_their_type_and_order(trace: Path, dtype: str) -> None:
+    expected = torch.tensor(VALUES, dtype=getattr(torch, dtype), requires_grad=True).T
+    arrays: dict[str, Any] = {"torch": expected, "mlx": mx.array(VALUES).astype(getattr(mx, dtype)).T}
+    if dtype != "bfloat16":
+        arrays["numpy"] = VALUES.astype(dtype).T
+    with Writer(trace) as writer:
+        writer.step([1, 2, 3, 4])
+        for name, array in arrays.items():
+            writer.tap(name, array)
+    for name in arrays:
+        torch.testing.assert_close(load_file(trace)[f"0/{name}"], expected, rtol=0, atol=0)
+
+
+def test_steps_follow_each_other_or_roll_back(trace: Path) -> None:
+    with Writer(trace, engine='my "port"', allow=["tf32", "f16-cache"]) as writer:
+        writer.step(torch.tensor([[5, 6, 7]]))
+        writer.step(mx.array([8]))
+        writer.step((9, 4), start=2)
+    tensors = load_file(trace)
+    assert [tensors[f"{step}/tokens"].tolist() for step in range(3)] == [[5, 6, 7], [8], [9, 4]]
+    assert [tensors[f"{step}/positions"].tolist() for step in range(3)] == [[0, 1, 2], [3], [2, 3]]
+    metadata = safe_open(trace, "np").metadata()
+    assert metadata == {"layerdiff_version": "1", "engine": 'my "port"', "allow": "f16-cache,tf32"}
+
+
+@pytest.mark.parametrize(
+    ("name", "array", "message"),
+    [
+        ("x", VALUES.T, "one row for each of 3"),
+        ("x", VALUES.astype(np.float64), "cannot record float64"),
+        ("x", [1.0], "cannot record list"),
+        ("tokens", VALUES, "already has"),
+    ],
+)
+def test_an_error_leaves_the_old_file(trace: Path, name: str, array: object, message: str) -> None:
+    trace.write_text("old")
+    with pytest.raises((ValueError, TypeError), match=message), Writer(trace) as writer:
+        writer.step([1, 2, 3])
+        writer.tap(name, array)
+    assert [path.read_text() for path in trace.parent.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("tokens", [[], [-1], np.ones((2, 2), np.int32), VALUES[0]])
+def test_a_step_needs_one_sequence_of_ids(trace: Path, tokens: object) -> None:
+    with pytest.raises(ValueError, match="one sequence"), Writer(trace) as writer:
+        writer.step(tokens)
+
+
+@pytest.mark.parametrize("eps", [2e-5, 1e-3])
+def test_a_numpy_engine_is_judged(trace: Path, eps: float) -> None:
+    weights = {name: w.float().numpy() for name, w in load_file(MODELS / "mistral" / "model.safetensors").items()}
+    tokens, norm = [4, 8, 15, 16, 23, 42], "model.layers.0.input_layernorm"
+    with Writer(trace) as writer:
+        writer.step(tokens)
+        writer.tap("model.embed_tokens", x := weights["model.embed_tokens.weight"][tokens])
+        writer.tap(norm, x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weights[f"{norm}.weight"])
+    run = verify(MODELS / "mistral", trace)
+    if eps == 2e-5:
+        assert_clean(run)
+    else:
+        assert faults(run) == [norm]
