@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use layerdiff::{
-    Check, Error, Input, Mistake, Model, ModelError, Modules, Precision, Report, Schedule, Tokens, Trace,
-    Verdict, Verify, VerifyModules, candidates, select,
+    Check, Error, Input, Mistake, Model, Modules, Precision, Report, Schedule, Tokens, Trace, Verdict,
+    Verify, VerifyModules, candidates, select,
 };
 use serde_json::{Value, json};
 
@@ -106,7 +106,7 @@ fn verify(
 ) -> Result<Answer, Error> {
     let (trace, activations) = (Trace::open(trace)?, activations.unwrap_or_default());
     let model = match open(model) {
-        Err(Error::Model(refusal @ ModelError::Unsupported { .. })) => {
+        Err(Error::Model(refusal)) if refusal.is_unknown_family() => {
             let modules = Modules::open(model)?;
             let verify = VerifyModules::new(&modules).because(&refusal).activations(activations);
             let verify = declared.allow.iter().copied().fold(verify, VerifyModules::allow);

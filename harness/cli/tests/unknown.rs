@@ -21,20 +21,21 @@ struct Unknown {
 }
 
 impl Unknown {
-    fn with_setting(name: &str, trace: &str, key: &str, value: Value) -> Self {
+    fn new(name: &str, trace: &str) -> Self {
         let folder = TempDir::new().unwrap();
         for file in fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
             fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
         }
-        let path = path_in(&folder, "config.json");
+        Self { model: path_in(&folder, ""), trace: path_in(&folder, trace), folder }
+            .with("model_type", json!("unheard_of"))
+    }
+
+    fn with(self, key: &str, value: Value) -> Self {
+        let path = path_in(&self.folder, "config.json");
         let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
         config[key] = value;
         fs::write(path, config.to_string()).unwrap();
-        Self { model: path_in(&folder, ""), trace: path_in(&folder, trace), folder }
-    }
-
-    fn new(name: &str, trace: &str) -> Self {
-        Self::with_setting(name, trace, "model_type", json!("unheard_of"))
+        self
     }
 
     /// Changes each value of the tensors in `file` whose keys end in `suffix`.
@@ -94,12 +95,19 @@ fn every_module_is_judged_and_the_rest_is_listed() {
 
 #[test]
 fn only_verify_goes_on_and_it_says_why() {
-    let unknown = Unknown::with_setting("qwen3", TRACE, "hidden_act", json!("mish"));
+    let unknown = Unknown::new("qwen3", TRACE);
     let report = json(&["verify", &unknown.model, &unknown.trace], 0);
-    assert!(report["warnings"][0].as_str().unwrap().contains("hidden_act = \"mish\" is not supported"));
+    assert!(report["warnings"][0].as_str().unwrap().contains("model_type = \"unheard_of\" is not supported"));
     assert!(run(&["verify", &unknown.model, &unknown.trace], 0).stdout.starts_with("PASS"));
-    assert_refused(&["check", &unknown.model, "--backend", "cpu"], &["hidden_act"]);
-    assert_refused(&["record", &unknown.model, "-o", &unknown.trace], &["hidden_act"]);
+    assert_refused(&["check", &unknown.model, "--backend", "cpu"], &["unheard_of"]);
+    assert_refused(&["record", &unknown.model, "-o", &unknown.trace], &["unheard_of"]);
+}
+
+#[test]
+fn a_known_family_with_an_unknown_setting_is_refused() {
+    let known =
+        Unknown::new("qwen3", TRACE).with("model_type", json!("qwen3")).with("hidden_act", json!("mish"));
+    assert_refused(&["verify", &known.model, &known.trace], &["hidden_act"]);
 }
 
 #[test]
@@ -146,7 +154,7 @@ fn norms_may_add_one_to_their_weights() {
 
 #[test]
 fn dense_weights_are_judged_under_another_librarys_quantization() {
-    let run = Unknown::with_setting("qwen3", TRACE, "quantization_config", json!({})).verify(0);
+    let run = Unknown::new("qwen3", TRACE).with("quantization_config", json!({})).verify(0);
     assert_eq!(run["judged"], 100);
 }
 
@@ -174,12 +182,8 @@ fn what_proves_nothing_does_not_pass() {
     unknown.alter_weights("weight", |w| (40.0 * w).sin());
     assert_refused(&["verify", &unknown.model, &unknown.trace], &["does not belong"]);
 
-    let unknown = Unknown::with_setting(
-        "qwen3-mlx-4bit",
-        "mlx.trace.safetensors",
-        "quantization",
-        json!({"mode": "int7"}),
-    );
+    let unknown =
+        Unknown::new("qwen3-mlx-4bit", "mlx.trace.safetensors").with("quantization", json!({"mode": "int7"}));
     assert!(unknown.verify(3)["reason"].as_str().unwrap().contains("cannot be read"));
 
     let unknown = Unknown::new("qwen3", TRACE);

@@ -145,17 +145,13 @@ impl<'a> Evidence<'a> {
         Some((at, replay))
     }
 
-    /// Whether the errors are spread like rounding: alike in every row, and mostly without a trend.
+    /// Whether the errors are spread like rounding: alike in every row.
     pub fn looks_like_noise(&self, right: &Array2<f64>) -> bool {
         let errors = &self.got - right;
         let by_row = errors.pow2().sum_axis(Axis(1)) / right.pow2().sum_axis(Axis(1));
         let (least, most) =
             by_row.fold((f64::INFINITY, 0.0_f64), |(least, most), &e| (least.min(e), most.max(e)));
-        let correlation = (&errors * right).sum().powi(2) / (errors.pow2().sum() * right.pow2().sum());
-        self.got.nrows() >= 4
-            && most < 30.0 * least
-            && correlation < 0.5
-            && self.right.capped_z2 > self.got.len() as f64
+        self.got.nrows() >= 4 && most < 30.0 * least && self.right.capped_z2 > self.got.len() as f64
     }
 }
 

@@ -128,3 +128,10 @@ pub enum ModelError {
         cause: String,
     },
 }
+
+impl ModelError {
+    /// Whether the checkpoint's family has no graph, so that only its [`Modules`](crate::Modules) can be judged.
+    pub fn is_unknown_family(&self) -> bool {
+        matches!(self, Self::Unsupported { key, .. } if key.ends_with("model_type"))
+    }
+}

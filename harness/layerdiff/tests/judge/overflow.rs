@@ -25,7 +25,10 @@ fn a_product_past_the_range_of_f16() {
 #[test]
 fn a_sum_of_squares_past_the_range_of_f16() {
     let op = Op::RmsNorm(RmsNorm { weight: [1.5; 32].into(), eps: 1e-5 });
-    assert_eq!(cause_of(&op, &[row(&[50.0; 32])], row(&[0.0; 32]), Precision::F16), "norm-f16-overflow");
+    assert_eq!(
+        cause_of(&op, &[row(&[50.0, -60.0].repeat(16))], row(&[0.0; 32]), Precision::F16),
+        "norm-f16-overflow"
+    );
 }
 
 #[test]
