@@ -6,6 +6,8 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use layerdiff::{Injection, Precision, Rounding, StepWidths, Tokens};
 
+use crate::traces::{DiffArguments, Lacking, ShowArguments};
+
 /// Differential testing for LLM inference: says which op is wrong, and why.
 #[derive(Parser)]
 #[command(
@@ -18,7 +20,8 @@ Examples:
   layerdiff check
   layerdiff check --inject rope-adjacent-pairs@2
   layerdiff check HuggingFaceTB/SmolLM2-135M-Instruct --prompt \"The capital of France is\"
-  layerdiff verify ./my-model my-engine.safetensors"
+  layerdiff verify ./my-model my-engine.safetensors
+  layerdiff diff ./transformers-dump eval-callback.txt"
 )]
 pub struct Arguments {
     #[command(subcommand)]
@@ -45,14 +48,20 @@ pub enum Command {
     Verify {
         /// A checkpoint folder, a Hugging Face id, or `builtin`
         model: String,
-        /// The trace
+        /// The trace, or another tool's dump
         trace: PathBuf,
         /// The type that the engine computes in, if the trace has only finer tensors: f16 or bf16
         #[arg(long, value_name = "TYPE")]
         activations: Option<Precision>,
         #[command(flatten)]
         declared: Declared,
+        #[command(flatten)]
+        lacking: Lacking,
     },
+    /// Find where two traces first diverge, with no model
+    Diff(DiffArguments),
+    /// Print a trace's tensors, their statistics, NaN positions and top logits
+    Show(ShowArguments),
     /// Run tokens through one backend, and write every op's output to a trace
     Record {
         #[command(flatten)]

@@ -19,7 +19,7 @@ pub struct Answer {
 }
 
 impl Answer {
-    fn done(text: String, json: Value) -> Self {
+    pub fn done(text: String, json: Value) -> Self {
         Self { verdict: Verdict::Pass, text, json }
     }
 }
@@ -34,9 +34,11 @@ pub fn run(command: Command) -> Result<Answer, Error> {
     match command {
         Command::Check { list_faults: true, .. } => Ok(list_faults()),
         Command::Check { run, backend, .. } => check(&run, &backend),
-        Command::Verify { model, trace, activations, declared } => {
-            verify(&model, &trace, activations, &declared)
+        Command::Verify { model, trace, activations, declared, lacking } => {
+            verify(&model, &lacking.open(&trace)?, activations, &declared)
         }
+        Command::Diff(arguments) => arguments.run(),
+        Command::Show(arguments) => arguments.run(),
         Command::Record { run, backend, output } => record(&run, &backend, &output),
         Command::Backends => Ok(backends()),
     }
@@ -100,23 +102,23 @@ fn check(run: &Run, names: &[String]) -> Result<Answer, Error> {
 
 fn verify(
     model: &str,
-    trace: &Path,
+    trace: &Trace,
     activations: Option<Precision>,
     declared: &Declared,
 ) -> Result<Answer, Error> {
-    let (trace, activations) = (Trace::open(trace)?, activations.unwrap_or_default());
+    let activations = activations.unwrap_or_default();
     let model = match open(model) {
         Err(Error::Model(refusal)) if refusal.is_unknown_family() => {
             let modules = Modules::open(model)?;
             let verify = VerifyModules::new(&modules).because(&refusal).activations(activations);
             let verify = declared.allow.iter().copied().fold(verify, VerifyModules::allow);
-            return with_bar(|progress| verify.progress(progress).run(&trace)).map(Answer::from);
+            return with_bar(|progress| verify.progress(progress).run(trace)).map(Answer::from);
         }
         opened => opened?,
     };
     let verify =
         declared.allow.iter().copied().fold(Verify::new(&model), Verify::allow).activations(activations);
-    reported(&model, || with_bar(|progress| verify.progress(progress).run(&trace)))
+    reported(&model, || with_bar(|progress| verify.progress(progress).run(trace)))
 }
 
 fn record(run: &Run, backend: &str, output: &Path) -> Result<Answer, Error> {

@@ -3,6 +3,7 @@
 mod arguments;
 mod commands;
 mod progress;
+mod traces;
 
 use std::io::{ErrorKind, Write};
 use std::panic::AssertUnwindSafe;

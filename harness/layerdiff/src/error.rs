@@ -49,6 +49,10 @@ pub enum Error {
     UnknownFault(String),
     #[error("cannot inject {injection}: {problem}")]
     Injection { injection: String, problem: String },
+    #[error("{first} and {second} cannot be compared: {reason}")]
+    Incomparable { first: PathBuf, second: PathBuf, reason: String },
+    #[error("{trace} has no {what}; {remedy}")]
+    NotInTrace { trace: PathBuf, what: String, remedy: String },
     #[error("{trace}: {cause}")]
     TraceRounding { trace: PathBuf, cause: UnknownRounding },
     #[error("{trace} does not belong to {model}: {evidence}; pass the checkpoint that the engine ran")]

@@ -6,8 +6,8 @@ use layerdiff_core::{Op, Schedule, Step};
 use layerdiff_model::{Graph, Model};
 
 use crate::Error;
+use crate::measures::top_token;
 use crate::random::splitmix;
-use crate::report::top_token;
 use crate::runner::Runner;
 
 /// The most tokens in one run.
@@ -35,7 +35,7 @@ pub struct Tokens(pub Vec<u32>);
 
 /// The tokens in each step, parsed from a list such as `128,1x16`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct StepWidths(Vec<usize>);
+pub struct StepWidths(pub Vec<usize>);
 
 fn items(list: &str) -> impl Iterator<Item = &str> {
     list.split(|c: char| c.is_whitespace() || ",[]".contains(c)).filter(|item| !item.is_empty())

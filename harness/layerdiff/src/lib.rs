@@ -19,25 +19,30 @@
 mod any_backend;
 mod backends;
 mod check;
+mod diff;
 mod error;
 mod inject;
 mod input;
 mod lane;
+mod measures;
 mod modules;
 mod other_model;
 mod progress;
 mod random;
 mod report;
 mod runner;
+mod show;
 #[cfg(feature = "snapshots")]
 mod snapshot;
 #[cfg(feature = "trials")]
 mod trials;
 mod verify;
+mod wording;
 
 pub use any_backend::AnyBackend;
 pub use backends::{Candidate, candidates, select};
 pub use check::Check;
+pub use diff::{Comparison, Diff, DiffReport, Divergence, LogitsAgreement, TapDistance};
 pub use error::Error;
 pub use inject::Injection;
 pub use input::{Input, StepWidths, Tokens};
@@ -51,13 +56,14 @@ pub use layerdiff_cpu::{Cpu, dequantize, reference};
 pub use layerdiff_cuda as cuda;
 pub use layerdiff_judge::{Allow, Cause, Fault, Mistake, OpRun, Rounding, WorstElement};
 pub use layerdiff_model::{Model, ModelError, Modules};
-pub use layerdiff_trace::Trace;
+pub use layerdiff_trace::{Import, NameMap, Trace};
 #[cfg(feature = "wgpu")]
 pub use layerdiff_wgpu as wgpu;
 pub use modules::VerifyModules;
 pub use ndarray;
 pub use progress::Progress;
 pub use report::{LayerError, Prediction, Report, Run, Token, Verdict};
+pub use show::{Overview, Statistics, TapLayout, TapView};
 #[cfg(feature = "snapshots")]
 pub use snapshot::Snapshots;
 #[cfg(feature = "trials")]

@@ -48,6 +48,7 @@ impl<'a> Verify<'a> {
 
     /// Judges every op whose output `trace` holds.
     pub fn run(&self, trace: &Trace) -> Result<Report, Error> {
+        trace.check_replayable()?;
         let (graph, schedule) = (self.model.graph(), trace.schedule());
         check_vocabulary(schedule, graph).map_err(|error| self.other_model(trace, error.to_string()))?;
         let allow = declared(self.allow, trace)?;
@@ -84,6 +85,8 @@ impl<'a> Verify<'a> {
             schedule,
         );
         run.unjudged.extend(unknown);
+        run.unjudged.extend(trace.printed_taps().map(str::to_owned));
+        run.warnings.extend(trace.origin().notes.iter().cloned());
         if let Some(cause) = hidden_rounding(graph, trace, &observer, settings, &run) {
             run.faults.iter_mut().for_each(|fault| fault.causes.push(cause.clone()));
         }

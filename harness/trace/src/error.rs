@@ -1,8 +1,9 @@
 //! What can be wrong with a trace.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use layerdiff_core::TensorFileError;
+use layerdiff_core::gguf::GgufError;
 
 use crate::FORMAT_VERSION;
 
@@ -19,6 +20,17 @@ pub enum TraceError {
         path: PathBuf,
         /// What is wrong with it.
         problem: TraceProblem,
+    },
+    /// The file is not whole GGUF.
+    #[error(transparent)]
+    Gguf(#[from] GgufError),
+    /// Another tool's dump is damaged, or lacks something.
+    #[error("{path}: {problem}")]
+    Import {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: ImportProblem,
     },
     /// The file could not be written. Whatever was at its path is unchanged.
     #[error("cannot write {path}: {cause}")]
@@ -51,4 +63,71 @@ pub enum TraceProblem {
          from this model, and record one row a token"
     )]
     Shape { key: String, shape: Vec<usize>, tokens: usize, width: usize },
+}
+
+/// Why another tool's dump cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say what each field is")]
+pub enum ImportProblem {
+    #[error(transparent)]
+    Trace(#[from] TraceProblem),
+    #[error(
+        "it holds no tensors; give safetensors, .npy, .npz, .bin, llama-results or a UTF-8 text dump, and for a \
+         file of token ids or messages, the dump that it lies beside"
+    )]
+    Empty,
+    #[error("none of its tensors can be used ({0}); write the dump again")]
+    NothingUsable(String),
+    #[error("{what} is in {other} too; give one run's file, or a folder with one run")]
+    Twice { what: String, other: PathBuf },
+    #[error("it is a trace by itself; give this file, and not its folder")]
+    TraceInFolder,
+    #[error(
+        "its token ids are not those of another file of the dump; give one run's file, or a folder with one run"
+    )]
+    OtherPrompt,
+    #[error("--tokens differs from the ids that came with the dump; leave it out")]
+    OtherTokens,
+    #[error(
+        "there are {ids} token ids, but its tensors show {rows} tokens; give the ids that the engine was fed, \
+         BOS included, with --tokens, and their steps with --steps"
+    )]
+    TokenCount { ids: usize, rows: usize },
+    #[error(
+        "it has no token ids for {0} of its tokens; give all of them with --tokens, or record \"0/tokens\""
+    )]
+    NoTokens(usize),
+    #[error("its shapes claim {0} tokens, which no run has; write the dump again")]
+    TooManyTokens(usize),
+    #[error("the step of {0:?} is past any real run's; count steps from 0")]
+    Step(String),
+    #[error(
+        "a text dump holds a few values of each tensor, and no op can be replayed from them; compare it with a \
+         trusted run instead, with `layerdiff diff`"
+    )]
+    OnlyPrinted,
+    #[error(
+        "{what} takes {expected} bytes, but there are {found}; it is cut short or damaged, so write it again"
+    )]
+    Size { what: String, expected: usize, found: usize },
+    #[error(
+        "its {bytes} bytes are not {rows} whole rows of f32; it is cut short, or has another number of steps"
+    )]
+    RawSize { bytes: usize, rows: usize },
+    #[error("{0:?} has a damaged .npy header; save it again with numpy.save")]
+    NpyHeader(String),
+    #[error("{name:?} has the type {descr:?}; save it as little-endian floats or as 32 or 64-bit integers")]
+    NpyType { name: String, descr: String },
+    #[error("it is not a whole .npz file ({0}); save it again with numpy.savez")]
+    Zip(#[from] zip::result::ZipError),
+    #[error("line {line} does not describe a graph node ({cause}); write the dump again")]
+    IndexLine { line: usize, cause: String },
+    #[error("it lacks the I32 `tokens` and F32 `logits` that llama-results writes; a model is not a trace")]
+    NotResults,
+}
+
+impl ImportProblem {
+    pub(crate) fn at(self, path: &Path) -> TraceError {
+        TraceError::Import { path: path.to_owned(), problem: self }
+    }
 }

@@ -1,11 +1,22 @@
 //! The trace format: one safetensors file with a run's tokens and any subset of its activations.
+//! The dumps of other tools are read as traces too.
 
 mod error;
+mod import;
+mod order;
+mod origin;
 mod read;
+mod slab;
+mod tensor;
 mod write;
 
-pub use error::{TraceError, TraceProblem};
+pub use error::{ImportProblem, TraceError, TraceProblem};
+pub use import::{Import, NameMap, llama};
+pub use order::{graph_order, split_layer};
+pub use origin::Origin;
 pub use read::{Recorded, Trace};
+pub use slab::{Row, Slab};
+pub use tensor::{Values, printed_indices};
 pub use write::TraceWriter;
 
 /// The newest format version, which is the one written.

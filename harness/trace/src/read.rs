@@ -8,7 +8,10 @@ use layerdiff_core::{Precision, Schedule, Step, StoredTensor, TensorFile, canoni
 use ndarray::ArcArray2;
 use safetensors::Dtype;
 
-use crate::{ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, Metadata, TraceError, TraceProblem, VERSION_KEY};
+use crate::tensor::Tensor;
+use crate::{
+    ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, Import, Metadata, Origin, TraceError, TraceProblem, VERSION_KEY,
+};
 
 /// One tap over a whole run.
 #[derive(Clone, Debug)]
@@ -23,27 +26,30 @@ pub struct Recorded {
     pub present: Vec<bool>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Tap {
     name: String,
     by_step: BTreeMap<usize, StoredTensor>,
 }
 
 /// A recorded run. Taps are looked up by their [`canonical_path`].
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Trace {
     path: PathBuf,
     metadata: Metadata,
     schedule: Schedule,
-    spans: Vec<Range<usize>>,
+    pub(crate) spans: Vec<Range<usize>>,
     taps: BTreeMap<String, Tap>,
+    /// By canonical name and step, as `[rows, width]`.
+    pub(crate) printed: BTreeMap<String, BTreeMap<usize, Tensor>>,
     strays: Vec<String>,
+    pub(crate) origin: Origin,
 }
 
 impl Trace {
-    /// Maps a trace and reads its tokens.
+    /// Maps a trace, or a dump in any form that [`Trace::import`] reads, and reads its tokens.
     pub fn open(path: &Path) -> Result<Self, TraceError> {
-        Self::from_tensors(path, TensorFile::open(path)?)
+        Self::import(path, &Import::default())
     }
 
     /// Reads tensors that have the keys of the trace format. `path` names them in errors.
@@ -54,25 +60,42 @@ impl Trace {
     fn parse(path: &Path, mut file: TensorFile) -> Result<Self, TraceProblem> {
         let metadata = read_metadata(&file.metadata)?;
         let schedule = take_schedule(&mut file.tensors)?;
-        let (mut taps, mut strays) = (BTreeMap::<String, Tap>::new(), Vec::new());
+        let mut trace = Self::empty(path, metadata, schedule);
         for (key, tensor) in file.tensors {
             let Some((step, name)) =
                 key.split_once('/').and_then(|(step, name)| Some((step.parse().ok()?, name)))
             else {
-                strays.push(key);
+                trace.strays.push(key);
                 continue;
             };
-            if step >= schedule.steps.len() {
-                return Err(TraceProblem::NoTokens(schedule.steps.len()));
+            if step >= trace.spans.len() {
+                return Err(TraceProblem::NoTokens(trace.spans.len()));
             }
-            let new = || Tap { name: name.to_owned(), by_step: BTreeMap::new() };
-            let tap = taps.entry(canonical_path(name)).or_insert_with(new);
-            if tap.by_step.insert(step, tensor).is_some() {
-                return Err(TraceProblem::Duplicate { first: format!("{step}/{}", tap.name), second: key });
+            if let Some(first) = trace.insert(step, name, tensor) {
+                return Err(TraceProblem::Duplicate { first: format!("{step}/{first}"), second: key });
             }
         }
-        let spans = schedule.spans().map(|(_, rows)| rows).collect();
-        Ok(Self { path: path.to_owned(), metadata, schedule, spans, taps, strays })
+        Ok(trace)
+    }
+
+    pub(crate) fn empty(path: &Path, metadata: Metadata, schedule: Schedule) -> Self {
+        Self {
+            path: path.to_owned(),
+            metadata,
+            spans: schedule.spans().map(|(_, rows)| rows).collect(),
+            origin: Origin::complete(schedule.rows()),
+            schedule,
+            taps: BTreeMap::new(),
+            printed: BTreeMap::new(),
+            strays: Vec::new(),
+        }
+    }
+
+    /// Gives the tap's own name if this replaces a tensor.
+    pub(crate) fn insert(&mut self, step: usize, name: &str, tensor: StoredTensor) -> Option<&str> {
+        let new = || Tap { name: name.to_owned(), by_step: BTreeMap::new() };
+        let tap = self.taps.entry(canonical_path(name)).or_insert_with(new);
+        tap.by_step.insert(step, tensor).map(|_| tap.name.as_str())
     }
 
     /// The file that this came from.
@@ -85,12 +108,12 @@ impl Trace {
         &self.metadata
     }
 
-    /// The tokens and their steps.
+    /// The tokens and their steps. Ids past [`Origin::known_tokens`] are 0.
     pub fn schedule(&self) -> &Schedule {
         &self.schedule
     }
 
-    /// Each tap's canonical name, with the file's own name for it.
+    /// Each whole tap's canonical name, with the file's own name for it.
     pub fn taps(&self) -> impl Iterator<Item = (&str, &str)> {
         self.taps.iter().map(|(canonical, tap)| (canonical.as_str(), tap.name.as_str()))
     }
@@ -202,7 +225,7 @@ fn take_schedule(tensors: &mut BTreeMap<String, StoredTensor>) -> Result<Schedul
     if schedule.steps.is_empty() { Err(TraceProblem::NoTokens(0)) } else { Ok(schedule) }
 }
 
-fn integers(key: &str, tensor: &StoredTensor) -> Result<Vec<u32>, TraceProblem> {
+pub(crate) fn integers(key: &str, tensor: &StoredTensor) -> Result<Vec<u32>, TraceProblem> {
     let bytes = &tensor.bytes;
     let values: Option<Vec<u32>> = match tensor.dtype {
         Dtype::I64 | Dtype::U64 => {

@@ -1,15 +1,13 @@
 //! Gathers a run's report block by block: the judge's findings, and the drift from the reference's own run.
 
 use layerdiff_core::Schedule;
-use layerdiff_cpu::reference::softmax;
 use layerdiff_judge::{Judge, Observation, Settings};
 use layerdiff_model::{Block, Graph};
 use layerdiff_trace::Recorded;
-use ndarray::{ArcArray2, ArrayView1, Zip};
+use ndarray::{ArcArray2, ArrayView1};
 
 use super::{LayerError, Prediction, Run, Token, Verdict};
-
-const TOP_TOKENS: usize = 5;
+use crate::measures::{Distance, kl_divergence, top_token, top_tokens};
 
 pub(crate) struct RunBuilder<'a> {
     graph: &'a Graph,
@@ -81,40 +79,22 @@ fn recorded_rows(recorded: &Recorded) -> impl DoubleEndedIterator<Item = usize> 
 /// The relative RMS difference on the worst token. NaN is the worst of all.
 fn drift((got, reference): (&Recorded, &ArcArray2<f32>)) -> Option<f64> {
     let relative = |row: usize| {
-        let both = Zip::from(got.values.row(row)).and(reference.row(row));
-        let (error, size) = both.fold((0.0, 0.0), |(error, size), &got, &expected| {
-            (error + f64::from(got - expected).powi(2), size + f64::from(expected).powi(2))
-        });
-        if error == 0.0 { 0.0 } else { (error / size).sqrt().abs() }
+        let mut distance = Distance::default();
+        got.values
+            .row(row)
+            .iter()
+            .zip(reference.row(row))
+            .for_each(|(&got, &expected)| distance.add(got, expected, 0.0));
+        distance.relative()
     };
     recorded_rows(got).map(relative).max_by(f64::total_cmp)
-}
-
-/// The token with the highest logit, the first of equals. NaN is never the highest.
-pub(crate) fn top_token(logits: ArrayView1<f32>) -> u32 {
-    let better =
-        |best: (usize, f32), (id, &logit): (usize, &f32)| if logit > best.1 { (id, logit) } else { best };
-    logits.iter().enumerate().fold((0, f32::NEG_INFINITY), better).0 as u32
 }
 
 fn predict(logits: &Recorded, reference: Option<&ArcArray2<f32>>) -> Option<Prediction> {
     let last = recorded_rows(logits).next_back()?;
     let token = |row: ArrayView1<f32>, id: u32| Token { id, text: None, logit: row[id as usize] };
-    let mut left = logits.values.row(last).to_owned();
-    let top: Vec<Token> = (0..TOP_TOKENS.min(left.len()))
-        .map(|_| {
-            let id = top_token(left.view());
-            left[id as usize] = f32::NEG_INFINITY;
-            token(logits.values.row(last), id)
-        })
-        .collect();
-    let kl = |reference: &ArcArray2<f32>| {
-        let [p, q] = [reference, &logits.values].map(|all| softmax(all.row(last).mapv(f64::from).view()));
-        Zip::from(&p)
-            .and(&q)
-            .fold(0.0, |sum, &p, &q| if p > 0.0 { sum + p * (p / q).ln() } else { sum })
-            .abs()
-    };
+    let top = top_tokens(logits.values.row(last));
+    let kl = |reference: &ArcArray2<f32>| kl_divergence(reference.row(last), logits.values.row(last));
     let agreement = |reference: &ArcArray2<f32>| {
         let agrees = |&row: &usize| top_token(logits.values.row(row)) == top_token(reference.row(row));
         (recorded_rows(logits).filter(agrees).count(), recorded_rows(logits).count())

@@ -3,7 +3,7 @@
 mod builder;
 mod text;
 
-pub(crate) use builder::{RunBuilder, top_token};
+pub(crate) use builder::RunBuilder;
 use layerdiff_core::{Precision, Schedule};
 use layerdiff_judge::Fault;
 use layerdiff_model::Model;

@@ -4,13 +4,11 @@ use std::fmt::{self, Formatter};
 
 use layerdiff_judge::Fault;
 
-use super::{Prediction, Report, Run, Token, Verdict};
+use super::{Prediction, Report, Run, Verdict};
+use crate::wording::{LISTED, count, figure, grouped, line, list, number, token, top_list};
 
-const COLUMNS: usize = 100;
 /// Faults that are spelled out. A broken kernel is wrong in every layer, so the rest are only named.
 const DETAILED_FAULTS: usize = 4;
-/// Names or warnings that a list shows.
-const LISTED: usize = 4;
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -39,40 +37,6 @@ impl fmt::Display for Report {
         }
         Ok(())
     }
-}
-
-/// Writes wrapped text. Names come from users' files, so control characters are escaped.
-fn line(f: &mut Formatter<'_>, indent: usize, text: &str) -> fmt::Result {
-    let escape = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
-    let (first, rest) = (" ".repeat(indent), " ".repeat(indent + 2));
-    let options = textwrap::Options::new(COLUMNS).initial_indent(&first).subsequent_indent(&rest);
-    let options = options.word_splitter(textwrap::WordSplitter::NoHyphenation).break_words(false);
-    writeln!(f, "{}", textwrap::fill(&text.chars().map(escape).collect::<String>(), options))
-}
-
-/// `1 op` or `2,315 ops`.
-fn count(number: usize, noun: &str) -> String {
-    format!("{} {noun}{}", grouped(number), if number == 1 { "" } else { "s" })
-}
-
-fn grouped(number: usize) -> String {
-    if number < 1000 {
-        number.to_string()
-    } else {
-        format!("{},{:03}", grouped(number / 1000), number % 1000)
-    }
-}
-
-fn list<T: AsRef<str>>(names: &[T]) -> String {
-    let shown = Vec::from_iter(names.iter().take(LISTED).map(AsRef::as_ref)).join(", ");
-    if names.len() > LISTED { format!("{shown} and {} more", grouped(names.len() - LISTED)) } else { shown }
-}
-
-/// Five significant digits.
-fn number(value: f64) -> String {
-    let rounded = format!("{value:.4e}");
-    let is_plain = value == 0.0 || (1e-3..1e6).contains(&value.abs());
-    rounded.parse().ok().filter(|_| is_plain).map_or(rounded, |value: f64| value.to_string())
 }
 
 fn answer(f: &mut Formatter<'_>, run: &Run) -> fmt::Result {
@@ -156,12 +120,6 @@ fn layers(f: &mut Formatter<'_>, runs: &[&Run]) -> fmt::Result {
         row("", &|run| run.engine.clone())?;
     }
     row("relative error", &|_| format!("{:8}inherited", "own"))?;
-    let figure = |value: Option<f64>| {
-        value.map_or(
-            "-".to_owned(),
-            |value| if value == 0.0 { "0".to_owned() } else { format!("{value:.1e}") },
-        )
-    };
     for name in names {
         row(name, &|run| {
             let Some(layer) = run.layers.iter().find(|layer| layer.name == name) else {
@@ -169,21 +127,15 @@ fn layers(f: &mut Formatter<'_>, runs: &[&Run]) -> fmt::Result {
             };
             format!(
                 "{:8}{}",
-                figure(layer.own) + if layer.failed { "!" } else { "" },
-                figure(layer.inherited)
+                layer.own.map_or("-".to_owned(), figure) + if layer.failed { "!" } else { "" },
+                layer.inherited.map_or("-".to_owned(), figure)
             )
         })?;
     }
     Ok(())
 }
 
-fn token(token: &Token) -> String {
-    token.text.as_ref().map_or_else(|| format!("#{}", token.id), |text| format!("{text:?}"))
-}
-
 fn predicted(f: &mut Formatter<'_>, run: &Run, prediction: &Prediction) -> fmt::Result {
-    let top: Vec<String> =
-        prediction.top.iter().map(|each| format!("{} {:.2}", token(each), each.logit)).collect();
     writeln!(f)?;
     line(
         f,
@@ -195,7 +147,7 @@ fn predicted(f: &mut Formatter<'_>, run: &Run, prediction: &Prediction) -> fmt::
             prediction.margin
         ),
     )?;
-    line(f, 2, &format!("top after position {}: {}", prediction.position, top.join(", ")))?;
+    line(f, 2, &format!("top after position {}: {}", prediction.position, top_list(&prediction.top)))?;
     if let (Some(best), Some(kl), Some((agreed, all))) =
         (&prediction.reference, prediction.kl, prediction.agreement)
     {

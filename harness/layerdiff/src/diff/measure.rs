@@ -1,0 +1,158 @@
+//! How far one tap is from the trusted run's, token by token.
+
+use layerdiff_trace::{Row, Slab};
+
+use super::align::Pair;
+use crate::measures::Distance;
+
+/// Relative errors over a tap's tokens.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Level {
+    pub median: f64,
+    pub worst: f64,
+}
+
+impl Level {
+    pub fn flat(error: f64) -> Self {
+        Self { median: error, worst: error }
+    }
+
+    pub fn max(self, other: Self) -> Self {
+        Self { median: self.median.max(other.median), worst: self.worst.max(other.worst) }
+    }
+
+    pub fn times(self, factors: Self) -> Self {
+        Self { median: self.median * factors.median, worst: self.worst * factors.worst }
+    }
+}
+
+/// One tap, in the runs that are compared.
+pub(super) struct Sides(pub [Vec<Slab>; 2]);
+
+pub(super) struct Measured {
+    /// Each token that both hold, with its relative error. A NaN or Inf on one side alone is infinite.
+    pub errors: Vec<(Pair, f64)>,
+    pub level: Level,
+    /// Values compared, and values that those tokens have.
+    pub compared: usize,
+    pub of: usize,
+    /// The relative error that printing hides.
+    pub resolution: f64,
+    /// Whether both runs have a NaN in the same place.
+    pub shares_nan: bool,
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values.get(values.len().saturating_sub(1) / 2).copied().unwrap_or(0.0)
+}
+
+/// Each column that both rows know, with the trusted value and the other.
+pub(super) fn common<'a>([trusted, other]: &'a [Row; 2]) -> impl Iterator<Item = (usize, f32, f32)> + 'a {
+    let fewer = if trusted.columns.is_some() { trusted } else { other };
+    fewer.entries().filter_map(|(column, _)| Some((column, trusted.get(column)?, other.get(column)?)))
+}
+
+fn mean_square(row: &Row) -> f64 {
+    let finite = row.values.iter().filter(|value| value.is_finite());
+    finite.map(|&value| f64::from(value).powi(2)).sum::<f64>() / row.values.len().max(1) as f64
+}
+
+impl Sides {
+    /// The latest record of a token on each side. Only a cache holds a token more than once.
+    pub fn slabs(&self, pair: Pair) -> Option<[&Slab; 2]> {
+        let find = |side: usize| {
+            let (slabs, row) = (&self.0[side], pair.rows[side]);
+            let started = &slabs[..slabs.partition_point(|slab| slab.rows.start <= row)];
+            started.last().filter(|slab| slab.rows.contains(&row))
+        };
+        Some([find(0)?, find(1)?])
+    }
+
+    pub fn rows(&self, pair: Pair) -> Option<[Row; 2]> {
+        self.slabs(pair).map(|slabs| [0, 1].map(|side| slabs[side].row(pair.rows[side])))
+    }
+
+    /// Fails with the two widths if they differ. Gives nothing if no value is known on both sides.
+    pub fn measure(&self, pairs: &[Pair]) -> Result<Option<Measured>, [usize; 2]> {
+        let (mut tokens, mut of, mut slack, mut shares_nan) = (Vec::new(), 0, 0.0_f64, false);
+        for (pair, slabs) in pairs.iter().filter_map(|&pair| Some((pair, self.slabs(pair)?))) {
+            if slabs[0].width != slabs[1].width {
+                return Err(slabs.map(|slab| slab.width));
+            }
+            let rows = [0, 1].map(|side| slabs[side].row(pair.rows[side]));
+            let (mut distance, hidden) = (Distance::default(), slabs[0].resolution() + slabs[1].resolution());
+            for (_, expected, got) in common(&rows) {
+                shares_nan |= expected.is_nan() && got.is_nan();
+                match (
+                    expected.is_finite() && got.is_finite(),
+                    expected == got || expected.is_nan() && got.is_nan(),
+                ) {
+                    (true, _) => distance.add(got, expected, hidden),
+                    // Both may mask a logit.
+                    (false, true) => distance.add(0.0, 0.0, 0.0),
+                    (false, false) => distance.add(f32::INFINITY, 0.0, 0.0),
+                }
+            }
+            (of, slack) = (of + slabs[0].width, slack.max(hidden));
+            if distance.count > 0 {
+                tokens.push((pair, distance, mean_square(&rows[0])));
+            }
+        }
+        if tokens.is_empty() {
+            return Ok(None);
+        }
+        // A token's few printed values may all be small by chance, so it counts as no smaller than a usual one.
+        let usual =
+            if slack > 0.0 { median(tokens.iter().map(|token| token.2)).max(slack * slack) } else { 0.0 };
+        let relative = |&(pair, distance, own): &(Pair, Distance, f64)| {
+            let size = distance.size.max(own.max(usual) * distance.count as f64).max(f64::MIN_POSITIVE);
+            (
+                pair,
+                if distance.error.is_finite() {
+                    Distance { size, ..distance }.relative().min(f64::MAX)
+                } else {
+                    f64::INFINITY
+                },
+            )
+        };
+        let mut errors: Vec<(Pair, f64)> = tokens.iter().map(relative).collect();
+        if slack > 0.0 {
+            self.add_sums(&mut errors, tokens.iter().map(|token| token.2).fold(usual, f64::max).sqrt());
+        }
+        let all = || errors.iter().map(|token| token.1);
+        Ok(Some(Measured {
+            level: Level { median: median(all()), worst: all().fold(0.0, f64::max) },
+            compared: tokens.iter().map(|token| token.1.count).sum(),
+            resolution: if slack > 0.0 { slack / usual.sqrt() } else { 0.0 },
+            errors,
+            of,
+            shares_nan,
+        }))
+    }
+
+    /// A sum sees the values that are not printed. The RMS error is at least the error of the mean.
+    fn add_sums(&self, errors: &mut [(Pair, f64)], size: f64) {
+        let steps = |pair| self.slabs(pair).map(|slabs| slabs.map(|slab| slab.step));
+        for step in errors.chunk_by_mut(|a, b| steps(a.0) == steps(b.0)) {
+            let Some(slabs) = self.slabs(step[0].0) else { continue };
+            let (first, last) = (step[0].0, step[step.len() - 1].0);
+            let is_covered = |side: usize| slabs[side].rows == (first.rows[side]..last.rows[side] + 1);
+            if !is_covered(0) || !is_covered(1) || slabs[0].rows.len() != slabs[1].rows.len() {
+                continue;
+            }
+            let [expected, got] = slabs.map(|slab| slab.sum() / (slab.rows.len() * slab.width) as f64);
+            let least = match (expected.is_finite(), got.is_finite()) {
+                // The printers add in f32, one value after another.
+                (true, true) => ((got - expected).abs() - 1e-3 * expected.abs()) / size.max(expected.abs()),
+                (false, false) => 0.0,
+                _ if step.iter().any(|token| token.1.is_infinite()) => 0.0,
+                _ => f64::INFINITY,
+            };
+            if step.iter().all(|token| token.1 < least) {
+                step.iter_mut().for_each(|token| token.1 = least);
+            }
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Compares two traces without a model.
+
+mod align;
+mod limits;
+mod logits;
+mod measure;
+mod noise;
+mod report;
+mod text;
+mod walk;
+
+use layerdiff_judge::{Allow, Cause, Rounding};
+use layerdiff_trace::{Trace, split_layer};
+pub use logits::LogitsAgreement;
+pub use report::{Comparison, DiffReport, Divergence, TapDistance};
+
+use crate::{Error, Verdict};
+
+/// Holds runs against a trusted one, of any architecture.
+#[derive(Clone, Copy)]
+pub struct Diff<'a> {
+    trusted: &'a Trace,
+    twin: Option<&'a Trace>,
+    allow: Allow,
+}
+
+impl<'a> Diff<'a> {
+    /// Takes its limits from the two runs' precisions, and from how their distance grows.
+    pub fn new(trusted: &'a Trace) -> Self {
+        Self { trusted, twin: None, allow: Allow::default() }
+    }
+
+    /// Takes its limits from `twin`, the trusted engine's run in the precision of the runs in question.
+    #[must_use]
+    pub fn twin(self, twin: &'a Trace) -> Self {
+        Self { twin: Some(twin), ..self }
+    }
+
+    /// Declares a rounding that either engine does on purpose.
+    #[must_use]
+    pub fn allow(self, rounding: Rounding) -> Self {
+        Self { allow: self.allow.with(rounding), ..self }
+    }
+
+    /// Finds the first tap and token at which `other` leaves the trusted run.
+    pub fn run(&self, other: &Trace) -> Result<DiffReport, Error> {
+        let run = self.second_opinion(other, self.compare(other)?)?;
+        let notes =
+            [("A", self.trusted), ("B", other)].into_iter().chain(self.twin.map(|twin| ("the twin", twin)));
+        let notes = notes
+            .flat_map(|(who, trace)| trace.origin().notes.iter().map(move |note| format!("{who}: {note}")));
+        let trusted = self.trusted.path().display().to_string();
+        Ok(DiffReport { verdict: run.verdict, trusted, warnings: notes.collect(), runs: [run] })
+    }
+
+    /// llama.cpp's q and k were reordered because its RoPE pairs neighbours. That is wrong for a model that
+    /// does so in transformers too, and it is how a GGUF that lacks the permutation shows.
+    fn second_opinion(&self, other: &Trace, mut run: Comparison) -> Result<Comparison, Error> {
+        let Some(first) = run.first_jump().cloned() else { return Ok(run) };
+        let mut stored = match [self.trusted, other]
+            .map(|trace| trace.origin().reordered.contains_key(&first.tap))
+        {
+            [false, true] => self.compare(&other.in_stored_order())?,
+            [true, false] => {
+                let (trusted, twin) = (self.trusted.in_stored_order(), self.twin.map(Trace::in_stored_order));
+                Diff { trusted: &trusted, twin: twin.as_ref(), allow: self.allow }.compare(other)?
+            }
+            _ => return Ok(run),
+        };
+        let median =
+            |run: &Comparison| run.taps.iter().find(|tap| tap.tap == first.tap).map(|tap| tap.median);
+        if median(&stored).zip(median(&run)).is_none_or(|(stored, reordered)| stored > reordered / 4.0) {
+            return Ok(run);
+        }
+        let layer = |tap: &str| split_layer(tap).map(|(_, layer, _)| layer);
+        let is_attention =
+            |tap: &str| !tap.contains(".mlp") && !tap.ends_with("_proj") || tap.ends_with("o_proj");
+        let has_rotated = stored.taps.iter().any(|tap| tap.tap.ends_with("_rope") && tap.tokens > 1);
+        let jumps = stored.faults.iter().chain(&stored.doubts);
+        if jumps
+            .into_iter()
+            .any(|jump| layer(&jump.tap) == layer(&first.tap) && is_attention(&jump.tap) && jump.error > 0.1)
+            && stored.first_jump().is_some_and(|jump| jump.tap != first.tap)
+        {
+            let text = "q and k rows that were not permuted for llama.cpp's RoPE, which pairs (2i, 2i+1); convert the GGUF again";
+            let causes = vec![Cause { id: "qk-not-permuted".to_owned(), text: text.to_owned(), value: None }];
+            (run.verdict, run.reason, run.doubts) = (Verdict::Fail, None, Vec::new());
+            run.faults = vec![Divergence { causes, doubt: None, ..first }];
+            return Ok(run);
+        }
+        let note = "q and k agree in the GGUF's own order, and were compared in it";
+        stored.warnings.push(note.to_owned());
+        if stored.verdict == Verdict::Pass && !has_rotated {
+            stored.verdict = Verdict::Inconclusive;
+            stored.reason =
+                Some("the GGUF may lack the permutation of q and k; record the values after RoPE".to_owned());
+        }
+        Ok(stored)
+    }
+}

@@ -1,0 +1,54 @@
+//! How far one token's values are from another's, and what its logits predict.
+
+use layerdiff_cpu::reference::softmax;
+use ndarray::{ArrayView1, Zip};
+
+use crate::Token;
+
+const TOP_TOKENS: usize = 5;
+
+/// Sums of squares that make a relative RMS error.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Distance {
+    pub error: f64,
+    pub size: f64,
+    pub count: usize,
+}
+
+impl Distance {
+    /// A difference counts only as far as it passes `slack`.
+    pub fn add(&mut self, got: f32, expected: f32, slack: f64) {
+        let difference = (f64::from(got) - f64::from(expected)).abs();
+        self.error += if difference <= slack { 0.0 } else { (difference - slack).powi(2) };
+        self.size += f64::from(expected).powi(2);
+        self.count += 1;
+    }
+
+    pub fn relative(self) -> f64 {
+        if self.error == 0.0 { 0.0 } else { (self.error / self.size).sqrt().abs() }
+    }
+}
+
+/// The token with the highest logit, the first of equals. NaN is never the highest.
+pub(crate) fn top_token(logits: ArrayView1<f32>) -> u32 {
+    let better =
+        |best: (usize, f32), (id, &logit): (usize, &f32)| if logit > best.1 { (id, logit) } else { best };
+    logits.iter().enumerate().fold((0, f32::NEG_INFINITY), better).0 as u32
+}
+
+/// The best few, best first.
+pub(crate) fn top_tokens(logits: ArrayView1<f32>) -> Vec<Token> {
+    let mut left = logits.to_owned();
+    let take_best = |_| {
+        let id = top_token(left.view());
+        left[id as usize] = f32::NEG_INFINITY;
+        Token { id, text: None, logit: logits[id as usize] }
+    };
+    (0..TOP_TOKENS.min(logits.len())).map(take_best).collect()
+}
+
+/// KL(trusted ‖ other) of two rows of logits, in nats.
+pub(crate) fn kl_divergence(trusted: ArrayView1<f32>, other: ArrayView1<f32>) -> f64 {
+    let [p, q] = [trusted.mapv(f64::from), other.mapv(f64::from)].map(|logits| softmax(logits.view()));
+    Zip::from(&p).and(&q).fold(0.0, |sum, &p, &q| if p > 0.0 { sum + p * (p / q).ln() } else { sum }).abs()
+}

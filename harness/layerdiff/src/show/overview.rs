@@ -1,0 +1,172 @@
+//! A trace's steps, and a line for each of its taps.
+
+use std::fmt::{self, Formatter};
+
+use layerdiff_trace::{Trace, graph_order};
+use rayon::prelude::*;
+use serde::Serialize;
+
+use super::{Statistics, check_step, positions, slabs};
+use crate::measures::top_tokens;
+use crate::wording::{count, escaped, line, list, top_list};
+use crate::{Error, Token};
+
+/// Steps, and ids in a step, that the text spells out.
+const SHOWN: usize = 16;
+
+/// What a trace holds. It prints as `layerdiff show` does, and serializes as its `--json`.
+#[derive(Clone, Debug, Serialize)]
+pub struct Overview {
+    trace: String,
+    engine: Option<String>,
+    allow: Vec<String>,
+    steps: Vec<StepView>,
+    /// In graph order.
+    taps: Vec<Statistics>,
+    warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+struct StepView {
+    step: usize,
+    /// The first token's, if the trace tells.
+    position: Option<usize>,
+    tokens: Vec<Option<u32>>,
+    /// The best next tokens, if the step has whole logits.
+    top: Vec<Token>,
+}
+
+impl Overview {
+    /// Reads every tap in `only` that step, or in all.
+    pub fn new(trace: &Trace, only: Option<usize>) -> Result<Self, Error> {
+        check_step(trace, only)?;
+        let (origin, positions, logits) = (trace.origin(), positions(trace), trace.slabs("logits"));
+        let steps =
+            trace.schedule().spans().enumerate().filter(|(step, _)| only.is_none_or(|only| only == *step));
+        let steps = steps.map(|(step, (fed, rows))| {
+            let slab = logits.binary_search_by_key(&step, |slab| slab.step).ok().map(|found| &logits[found]);
+            let last =
+                slab.filter(|slab| !slab.values.is_printed()).map(|slab| slab.row(rows.end - 1).values);
+            StepView {
+                step,
+                position: origin.has_positions.then_some(fed.start),
+                tokens: rows
+                    .zip(&fed.tokens)
+                    .map(|(row, &id)| (row < origin.known_tokens).then_some(id))
+                    .collect(),
+                top: last.map_or_else(Vec::new, |row| top_tokens((&row).into())),
+            }
+        });
+        let mut names = Vec::from_iter(trace.all_taps());
+        names.sort_by_cached_key(|(name, _)| graph_order(name));
+        let statistics = |&(name, own): &(&str, &str)| {
+            let mut slabs = slabs(trace, name, only);
+            // Each step's cache holds the earlier ones.
+            slabs.dedup_by(|later, earlier| {
+                later.rows.start < earlier.rows.end && {
+                    *earlier = later.clone();
+                    true
+                }
+            });
+            (!slabs.is_empty()).then(|| Statistics::new(own, &slabs, &positions))
+        };
+        let mut warnings = origin.notes.clone();
+        let unreadable = names.iter().filter(|(name, _)| trace.slabs(name).is_empty()).map(|(_, own)| *own);
+        let unread = Vec::from_iter(unreadable.chain(trace.strays().iter().map(String::as_str)));
+        warnings.extend(
+            (!unread.is_empty())
+                .then(|| format!("not shown, for want of a step, a type or a shape: {}", list(&unread))),
+        );
+        Ok(Self {
+            trace: trace.path().display().to_string(),
+            engine: trace.metadata().engine.clone(),
+            allow: trace.metadata().allow.clone(),
+            steps: steps.collect(),
+            taps: names.par_iter().filter_map(statistics).collect(),
+            warnings,
+        })
+    }
+
+    fn table(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let width = self.taps.iter().map(|tap| tap.tap.len()).max().unwrap_or(0).min(80);
+        let mut row = |name: &str, shape: &str, kind: &str, figures: [String; 4], trouble: &str| {
+            let figures: String = figures.iter().map(|figure| format!("{figure:>11}")).collect();
+            writeln!(
+                f,
+                "{}",
+                format!("{:width$}  {shape:12} {kind:4}{figures}  {trouble}", escaped(name)).trim_end()
+            )
+        };
+        row("tap", "shape", "type", ["min", "max", "mean", "rms"].map(str::to_owned), "")?;
+        self.taps.iter().try_for_each(|tap| {
+            row(
+                &tap.tap,
+                &format!("{:?}", tap.shape),
+                tap.kind(),
+                tap.figures(),
+                &tap.trouble().unwrap_or_default(),
+            )
+        })
+    }
+}
+
+impl fmt::Display for Overview {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let engine = self.engine.as_ref().map_or(String::new(), |engine| format!(" ({engine})"));
+        line(
+            f,
+            0,
+            &format!(
+                "{}{engine}: {}, {}",
+                self.trace,
+                count(self.steps.len(), "step"),
+                count(self.taps.len(), "tap")
+            ),
+        )?;
+        self.steps.iter().take(SHOWN).try_for_each(|step| step.write(f))?;
+        if self.steps.len() > SHOWN {
+            line(f, 2, &format!("--step and --json have {}", count(self.steps.len() - SHOWN, "more step")))?;
+        }
+        let troubled = self.taps.iter().filter_map(|tap| Some((tap, tap.trouble()?)));
+        // The cache carries a NaN into the earlier taps of later steps.
+        if let Some((tap, trouble)) =
+            troubled.min_by_key(|(tap, _)| tap.first_non_finite.map_or(0, |at| at[0]))
+        {
+            line(f, 2, &format!("first not finite: {}: {trouble}", tap.tap))?;
+        }
+        if !self.allow.is_empty() {
+            line(f, 2, &format!("allowed: {}", self.allow.join(", ")))?;
+        }
+        let printed = Vec::from_iter(self.taps.iter().filter(|tap| tap.precision.is_none()));
+        if !printed.is_empty() {
+            let known: usize = printed.iter().map(|tap| tap.known).sum();
+            let all = printed
+                .iter()
+                .fold(0_usize, |all, tap| all.saturating_add(tap.shape[0].saturating_mul(tap.shape[1])));
+            line(
+                f,
+                2,
+                &format!(
+                    "note: the text holds {known} of {}, to four decimals; its figures are of those",
+                    count(all, "value")
+                ),
+            )?;
+        }
+        self.warnings.iter().try_for_each(|note| line(f, 2, &format!("note: {note}")))?;
+        writeln!(f)?;
+        self.table(f)
+    }
+}
+
+impl StepView {
+    fn write(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let id = |id: &Option<u32>| id.map_or("?".to_owned(), |id| id.to_string());
+        let ids = Vec::from_iter(self.tokens.iter().take(SHOWN).map(id)).join(" ");
+        let more = if self.tokens.len() > SHOWN { " ..." } else { "" };
+        let fed = self.position.map_or("unknown tokens; give --tokens".to_owned(), |position| {
+            format!("{} from position {position}: {ids}{more}", count(self.tokens.len(), "token"))
+        });
+        line(f, 2, &format!("step {}: {fed}", self.step))?;
+        if self.top.is_empty() { Ok(()) } else { line(f, 4, &format!("top logits: {}", top_list(&self.top))) }
+    }
+}

@@ -1,0 +1,62 @@
+//! Numbers, lists and lines as every report spells them.
+
+use std::fmt::{self, Formatter};
+
+use crate::Token;
+
+const COLUMNS: usize = 100;
+/// Names or warnings that a list shows.
+pub(crate) const LISTED: usize = 4;
+
+/// Names come from users' files, so control characters are escaped.
+pub(crate) fn escaped(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
+        .collect()
+}
+
+/// Writes wrapped text.
+pub(crate) fn line(f: &mut Formatter<'_>, indent: usize, text: &str) -> fmt::Result {
+    let (first, rest) = (" ".repeat(indent), " ".repeat(indent + 2));
+    let options = textwrap::Options::new(COLUMNS).initial_indent(&first).subsequent_indent(&rest);
+    let options = options.word_splitter(textwrap::WordSplitter::NoHyphenation).break_words(false);
+    writeln!(f, "{}", textwrap::fill(&escaped(text), options))
+}
+
+/// `1 op` or `2,315 ops`.
+pub(crate) fn count(number: usize, noun: &str) -> String {
+    format!("{} {noun}{}", grouped(number), if number == 1 { "" } else { "s" })
+}
+
+pub(crate) fn grouped(number: usize) -> String {
+    if number < 1000 {
+        number.to_string()
+    } else {
+        format!("{},{:03}", grouped(number / 1000), number % 1000)
+    }
+}
+
+pub(crate) fn list<T: AsRef<str>>(names: &[T]) -> String {
+    let shown = Vec::from_iter(names.iter().take(LISTED).map(AsRef::as_ref)).join(", ");
+    if names.len() > LISTED { format!("{shown} and {} more", grouped(names.len() - LISTED)) } else { shown }
+}
+
+/// Five significant digits.
+pub(crate) fn number(value: f64) -> String {
+    let rounded = format!("{value:.4e}");
+    let is_plain = value == 0.0 || (1e-3..1e6).contains(&value.abs());
+    rounded.parse().ok().filter(|_| is_plain).map_or(rounded, |value: f64| value.to_string())
+}
+
+pub(crate) fn token(token: &Token) -> String {
+    token.text.as_ref().map_or_else(|| format!("#{}", token.id), |text| format!("{text:?}"))
+}
+
+pub(crate) fn top_list(top: &[Token]) -> String {
+    Vec::from_iter(top.iter().map(|each| format!("{} {:.2}", token(each), each.logit))).join(", ")
+}
+
+/// A relative error, to two digits.
+pub(crate) fn figure(value: f64) -> String {
+    if value == 0.0 { "0".to_owned() } else { format!("{value:.1e}") }
+}

@@ -1,0 +1,85 @@
+//! Named arrays, from safetensors, `.npz`, or a folder with a file for each.
+
+use std::path::Path;
+
+use layerdiff_core::{StoredTensor, TensorFile};
+
+use super::dump::Dump;
+use crate::read::integers;
+use crate::tensor::{Tensor, Values, checked_count};
+use crate::{ImportProblem, Trace, TraceError};
+
+/// A file's path within its run, as the key of its array.
+pub(super) fn key(relative: &Path) -> String {
+    let path = relative.with_extension("");
+    Vec::from_iter(path.iter().map(|part| part.to_string_lossy())).join("/")
+}
+
+/// The tap that a hook's name for a module's input or output stands for.
+pub(super) fn hooked(name: &str) -> Option<String> {
+    let strip = |suffixes: &[&str]| suffixes.iter().find_map(|suffix| name.strip_suffix(suffix));
+    let input = strip(&[".forward.arg_0_in", "_in"]).map(|module| format!("{module}:in"));
+    input.or(strip(&[".forward.out", ".forward.out_0", "_out"]).map(str::to_owned))
+}
+
+/// The step and tap of `2/tap`, of `module_out_3`, which counts its steps from 1, or of a bare name.
+pub(super) fn place(key: &str, dump: &Dump) -> (usize, String) {
+    let (folder, name) = key.rsplit_once('/').unwrap_or(("", key));
+    let step = folder.rsplit(['/', '_', '-']).next().and_then(|step| step.parse().ok()).unwrap_or(0);
+    if let Some(ours) = dump.options.mapped(key).or_else(|| dump.options.mapped(name)) {
+        return (step, ours);
+    }
+    let counted = name.rsplit_once('_').and_then(|(name, call)| Some((name, call.parse::<usize>().ok()?)));
+    match counted {
+        Some((name, call @ 1..)) if name.contains('.') && hooked(name).is_some() => {
+            (call - 1, dump.options.mapped(name).or(hooked(name)).unwrap_or_default())
+        }
+        _ => (step, hooked(name).filter(|_| name.contains('.')).unwrap_or_else(|| name.to_owned())),
+    }
+}
+
+/// Reads a file that is a run by itself. With steps in its keys, it is in the trace format.
+pub(super) fn open(path: &Path, mut file: TensorFile, mut dump: Dump) -> Result<Trace, TraceError> {
+    let has_step = |key: &String| key.split_once('/').is_some_and(|(step, _)| step.parse::<usize>().is_ok());
+    let needs_no_help = dump.options.tokens.is_none() && file.tensors.keys().any(has_step);
+    if !needs_no_help && !file.tensors.contains_key("0/tokens") {
+        dump.file = path.to_owned();
+        add_all(file, &mut dump).map_err(|problem| problem.at(path))?;
+        return dump.finish(path);
+    }
+    for key in Vec::from_iter(file.tensors.keys().cloned()) {
+        if let Some((step, name)) = key.split_once('/')
+            && let Some(ours) = dump.options.mapped(name)
+            && let Some(tensor) = file.tensors.remove(&key)
+            && file.tensors.insert(format!("{step}/{ours}"), tensor).is_some()
+        {
+            return Err(ImportProblem::Twice { what: format!("{ours:?}"), other: path.to_owned() }.at(path));
+        }
+    }
+    Trace::from_tensors(path, file)
+}
+
+pub(super) fn add_all(file: TensorFile, dump: &mut Dump) -> Result<(), ImportProblem> {
+    if file.tensors.contains_key("0/tokens") {
+        return Err(ImportProblem::TraceInFolder);
+    }
+    file.tensors.iter().try_for_each(|(key, tensor)| add(key, tensor, dump))
+}
+
+pub(super) fn add(key: &str, tensor: &StoredTensor, dump: &mut Dump) -> Result<(), ImportProblem> {
+    let (step, name) = place(key, dump);
+    if ["tokens", "input_ids", "token_ids"].contains(&name.as_str()) {
+        let ids = integers(key, tensor)?;
+        if step == 0 {
+            return dump.set_prompt(ids);
+        }
+        dump.later_ids.insert(step, ids);
+        return Ok(());
+    }
+    match Values::of(tensor).filter(|_| checked_count(&tensor.shape).is_some()) {
+        _ if ["positions", "position_ids", "attention_mask"].contains(&name.as_str()) => {}
+        Some(values) => dump.add(step, &name, Tensor { shape: tensor.shape.clone(), values })?,
+        None => dump.leave_out("it is empty, or of a type that holds no activations", key),
+    }
+    Ok(())
+}

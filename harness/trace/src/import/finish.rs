@@ -1,0 +1,158 @@
+//! Settles a dump's steps and tokens, and gives its tensors one row a token.
+
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use layerdiff_core::{Schedule, StoredTensor};
+
+use super::dump::Dump;
+use crate::tensor::{Tensor, Values};
+use crate::{ImportProblem, Origin, Trace, TraceError};
+
+/// More than any run has. A text dump only claims its shapes, and they size a list.
+const MOST_TOKENS: usize = 1 << 22;
+
+impl Dump<'_> {
+    pub fn finish(mut self, path: &Path) -> Result<Trace, TraceError> {
+        let (schedule, known_tokens, has_positions) = self.schedule().map_err(|problem| problem.at(path))?;
+        self.shape_caches(&schedule);
+        let mut trace = Trace::empty(path, self.metadata.clone(), schedule);
+        for ((step, name), (tensor, _)) in std::mem::take(&mut self.tensors) {
+            let tokens = trace.spans[step].len();
+            let is_state = ["_cache", "state"].iter().any(|suffix| name.ends_with(suffix));
+            match if is_state { Some(tensor) } else { by_token(tensor, tokens) } {
+                Some(Tensor { shape, values: Values::Whole(precision, bytes) }) => {
+                    trace.insert(step, &name, StoredTensor { dtype: precision.dtype(), shape, bytes });
+                }
+                Some(printed) => drop(trace.printed.entry(name).or_default().insert(step, printed)),
+                None => self.leave_out("no one axis of the shape counts the step's tokens", &name),
+            }
+        }
+        for (reason, names) in &self.left_out {
+            let first = names.first().map_or("", String::as_str);
+            let more = if names.len() > 1 { format!(" and {} more", names.len() - 1) } else { String::new() };
+            self.notes.push(format!("left out {first}{more}: {reason}"));
+        }
+        if trace.all_taps().next().is_none() {
+            return Err(ImportProblem::NothingUsable(self.notes.join("; ")).at(path));
+        }
+        trace.origin = Origin { known_tokens, has_positions, notes: self.notes, reordered: self.reordered };
+        Ok(trace)
+    }
+
+    /// The steps, how many of their tokens are known, and whether their positions are.
+    fn schedule(&mut self) -> Result<(Schedule, usize, bool), ImportProblem> {
+        let seen = self.seen_widths();
+        if seen.is_empty() {
+            let reasons = Vec::from_iter(self.left_out.keys().copied()).join("; ");
+            return Err(if reasons.is_empty() {
+                ImportProblem::Empty
+            } else {
+                ImportProblem::NothingUsable(reasons)
+            });
+        }
+        let (widths, has_positions) = self.widths(&seen);
+        let rows = widths.iter().fold(0_usize, |rows, &width| rows.saturating_add(width));
+        if rows > MOST_TOKENS {
+            return Err(ImportProblem::TooManyTokens(rows));
+        }
+        let mut tokens = self.tokens(&widths, rows)?;
+        let known = tokens.len().min(rows);
+        tokens.resize(rows, 0);
+        let mut rest = &tokens[..];
+        Ok((
+            Schedule::consecutive(widths.iter().filter_map(|&width| rest.split_off(..width))),
+            known,
+            has_positions,
+        ))
+    }
+
+    /// For each step, the tokens that its tensors show. Many engines keep only the last token's logits,
+    /// so one row of those shows nothing.
+    fn seen_widths(&self) -> Vec<Option<usize>> {
+        let steps = self.tensors.keys().map(|key| key.0).chain(self.caches.keys().map(|key| key.1));
+        let mut votes = vec![BTreeMap::<usize, usize>::new(); steps.max().map_or(0, |last| last + 1)];
+        for ((step, name), (tensor, _)) in &self.tensors {
+            let may_be_last_only =
+                ["logits", "lm_head", "model.norm"].iter().any(|head| name.starts_with(head));
+            match without_batch(&tensor.shape) {
+                _ if name.ends_with("_cache") || name.ends_with("state") => {}
+                [1, _] if may_be_last_only => {}
+                &[rows, _] => *votes[*step].entry(rows).or_default() += 1,
+                _ => {}
+            }
+        }
+        let winner = |votes: &BTreeMap<usize, usize>| {
+            votes.iter().max_by_key(|&(&rows, &count)| (rows > 1, count)).map(|(&rows, _)| rows)
+        };
+        votes.iter().map(winner).collect()
+    }
+
+    fn widths(&mut self, seen: &[Option<usize>]) -> (Vec<usize>, bool) {
+        if let Some(given) = &self.options.steps {
+            let fits =
+                |(seen, given): (&Option<usize>, &usize)| seen.is_none_or(|rows| rows == 1 || rows == *given);
+            if given.len() >= seen.len() && seen.iter().zip(given).all(fits) && !given.contains(&0) {
+                return (given.clone(), true);
+            }
+            self.notes.push("--steps does not fit the shapes of its tensors, which were followed".to_owned());
+        }
+        let mut widths: Vec<usize> = seen.iter().map(|width| width.unwrap_or(1)).collect();
+        let has_embedding = self.tensors.contains_key(&(0, "model.embed_tokens".to_owned()));
+        let is_last_row = seen == [Some(1)] && !has_embedding;
+        if seen[0].is_none() || is_last_row {
+            let later = if self.prompt.is_empty() { widths.len() - 1 } else { 0 };
+            let Some(tokens) = self.known_tokens() else { return (widths, is_last_row) };
+            widths[0] = tokens.saturating_sub(later).max(1);
+        }
+        (widths, true)
+    }
+
+    /// The ids of the first tokens, as far as they are known.
+    fn tokens(&self, widths: &[usize], rows: usize) -> Result<Vec<u32>, ImportProblem> {
+        let unfit = |ids: &[u32]| ImportProblem::TokenCount { ids: ids.len(), rows };
+        let mut ends = widths.iter().scan(0, |end, width| Some(std::mem::replace(end, *end + width) + width));
+        if !self.prompt.is_empty() && !ends.any(|end| end == self.prompt.len()) {
+            return Err(unfit(&self.prompt));
+        }
+        let mut own = self.prompt.clone();
+        if !own.is_empty() {
+            own.extend((1..).map_while(|step| self.later_ids.get(&step)).flatten());
+        }
+        let Some(given) = &self.options.tokens else { return Ok(own) };
+        if own.iter().zip(given).any(|(own, given)| own != given) {
+            return Err(ImportProblem::OtherTokens);
+        }
+        match given.len().cmp(&rows) {
+            _ if own.len() >= rows => Ok(own),
+            Ordering::Equal => Ok(given.clone()),
+            _ => Err(unfit(given)),
+        }
+    }
+}
+
+fn without_batch(shape: &[usize]) -> &[usize] {
+    if let [1, rest @ ..] = shape
+        && rest.len() >= 2
+    {
+        rest
+    } else {
+        shape
+    }
+}
+
+/// `[tokens, width]`, or `[1, width]` for the last token alone.
+fn by_token(tensor: Tensor, tokens: usize) -> Option<Tensor> {
+    match *without_batch(&tensor.shape) {
+        _ if tokens == 1 => Some(tensor.with_rows(1)),
+        [] | [_] | [1, _] => Some(tensor.with_rows(1)),
+        // With as many heads as tokens, nothing tells which come first.
+        [first, second, _] if first == second => None,
+        [first, ..] if first == tokens => Some(tensor.with_rows(tokens)),
+        [heads, second, width] if second == tokens => {
+            Some(Tensor { values: tensor.values.swapped(heads, tokens, width), ..tensor }.with_rows(tokens))
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,155 @@
+//! The three kinds of file that come from llama.cpp.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+
+use layerdiff_core::gguf::{GgmlType, GgufFile};
+use layerdiff_core::{Bytes, Precision};
+use serde::Deserialize;
+
+use super::{Graph, Node, Source, add_graphs, declare_defaults};
+use crate::import::dump::Dump;
+use crate::import::text::Block;
+use crate::tensor::{Tensor, checked_count};
+use crate::{ImportProblem, TraceError, Values};
+
+/// A warm-up feeds BOS and EOS, or the one that the model has.
+const WIDEST_WARM_UP: usize = 2;
+
+/// The text of `llama-eval-callback` and `llama-debug`.
+pub(in crate::import) fn add_text(blocks: &[Block], dump: &mut Dump) -> Result<(), ImportProblem> {
+    declare_defaults(dump);
+    let (mut graphs, mut latest) = (Vec::<Graph>::new(), HashMap::new());
+    // A graph starts where the first block comes again, with the same op on the same operand.
+    let (first_name, first_call) = (blocks[0].name, blocks[0].call.split('{').next());
+    for block in blocks {
+        let [ne3, ne2, ne1, ne0] = block.shape[..] else { continue };
+        if graphs.is_empty() || (block.name == first_name && block.call.split('{').next() == first_call) {
+            graphs.push(Graph::default());
+            latest.clear();
+        }
+        let (op, operands) = block.call.split_once('(').unwrap_or_default();
+        let names = operands.split('}').filter_map(|operand| operand.split_once('{'));
+        let names = names.map(|(name, _)| name.trim_start_matches([',', ' ']));
+        let sources =
+            names.map(|name| Source { name: name.to_owned(), node: latest.get(name).copied() }).collect();
+        let node = Node { name: block.name.to_owned(), op: op.to_owned(), ne: [ne0, ne1, ne2, ne3], sources };
+        if let Some(graph) = graphs.last_mut().filter(|_| !node.ne.contains(&0)) {
+            latest.insert(block.name, graph.nodes.len());
+            graph.push(node, block.values(dump));
+        }
+    }
+    if is_warm_up(&Vec::from_iter(graphs.iter().map(Graph::tokens)), dump) {
+        graphs.remove(0);
+        dump.notes.push("its first graph is llama.cpp's warm-up, and was left out".to_owned());
+    }
+    add_graphs(&graphs, dump)
+}
+
+fn is_warm_up(widths: &[usize], dump: &Dump) -> bool {
+    let &[first @ ..=WIDEST_WARM_UP, second, ..] = widths else { return false };
+    let total = widths.iter().fold(0_usize, |total, &width| total.saturating_add(width));
+    match (&dump.options.steps, dump.known_tokens()) {
+        (Some(steps), _) if steps.len() + 1 == widths.len() => true,
+        (Some(steps), _) if steps == widths => false,
+        // llama.cpp's tools feed a prompt at once, so graphs that show only its last row are one too many.
+        _ if !dump.prompt.is_empty() && widths == [1, 1] => true,
+        (_, Some(tokens)) => total != tokens && (second > first || second == tokens),
+        (_, None) => second > first,
+    }
+}
+
+#[derive(Deserialize)]
+struct Line {
+    step: usize,
+    id: i64,
+    name: String,
+    op: String,
+    ne: [usize; 4],
+    offset: Option<usize>,
+    src: Vec<Operand>,
+}
+
+#[derive(Deserialize)]
+struct Operand {
+    id: i64,
+    name: String,
+    #[serde(rename = "type")]
+    kind: String,
+}
+
+/// A JSON line for each node, beside a file with the f32 values of all.
+pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) -> Result<(), ImportProblem> {
+    let (mut graphs, mut made) = (Vec::<Graph>::new(), HashMap::new());
+    let (mut allow, mut step) = (BTreeSet::new(), None);
+    for line in serde_json::Deserializer::from_slice(index).into_iter::<Line>() {
+        let line = match line {
+            Err(cause) if cause.is_eof() => {
+                dump.notes.push(format!("its index is cut short in line {}", cause.line()));
+                break;
+            }
+            line => line
+                .map_err(|cause| ImportProblem::IndexLine { line: cause.line(), cause: cause.to_string() })?,
+        };
+        if step.replace(line.step) != Some(line.step) {
+            graphs.push(Graph::default());
+            made.clear();
+        }
+        let (Some(graph), Some(count)) = (graphs.last_mut(), checked_count(&line.ne)) else { continue };
+        let range = line.offset.map(|start| start..start.saturating_add(count * size_of::<f32>()));
+        let bytes = range.clone().and_then(|range| data.get(range));
+        if range.is_some() && bytes.is_none() {
+            dump.leave_out("the file of values ends too soon", &line.name);
+        }
+        allow.extend(line.src.iter().filter_map(|operand| rounding(&line.op, operand)));
+        let source = |operand: Operand| Source { name: operand.name, node: made.get(&operand.id).copied() };
+        let node = Node {
+            name: line.name,
+            op: line.op,
+            ne: line.ne,
+            sources: line.src.into_iter().map(source).collect(),
+        };
+        made.insert(line.id, graph.nodes.len());
+        graph.push(node, bytes.map(|bytes| Values::Whole(Precision::F32, data.slice_ref(bytes))));
+    }
+    declare_defaults(dump);
+    if graphs.iter().any(|graph| graph.nodes.len() > 1) {
+        dump.metadata.allow = allow.into_iter().map(str::to_owned).collect();
+    }
+    add_graphs(&graphs, dump)
+}
+
+/// What ggml rounds because of an operand's type: a matmul's input to suit its weights, or the KV cache.
+fn rounding(op: &str, operand: &Operand) -> Option<&'static str> {
+    let kind = GgmlType::from_name(&operand.kind)?;
+    match (op, kind.name) {
+        ("GELU" | "GEGLU", _) => Some("f16-activations"),
+        (_, "F32") => None,
+        (_, name) if operand.name.starts_with("cache_") => match name {
+            "F16" => Some("f16-cache"),
+            "BF16" => Some("bf16-cache"),
+            "Q8_0" => Some("int8-cache"),
+            _ => Some("int4-cache"),
+        },
+        ("MUL_MAT" | "MUL_MAT_ID", _) if kind.block_values > 1 => Some("int8-activations"),
+        ("MUL_MAT" | "MUL_MAT_ID", "F16") => Some("f16-activations"),
+        _ => None,
+    }
+}
+
+/// The GGUF that `llama-results` writes. Its `logits` has a row for each token, whatever its shape says.
+pub(in crate::import) fn add_results(path: &Path, dump: &mut Dump) -> Result<(), TraceError> {
+    let file = GgufFile::open(path)?;
+    let bytes = |name, kind| {
+        file.tensors.get(name).filter(|tensor| tensor.kind.name == kind).map(|tensor| &tensor.bytes)
+    };
+    let results = bytes("tokens", "I32").zip(bytes("logits", "F32"));
+    let fits =
+        |(ids, logits): &(&Bytes, &Bytes)| !logits.is_empty() && logits.len().is_multiple_of(ids.len());
+    let (ids, logits) = results.filter(fits).ok_or_else(|| ImportProblem::NotResults.at(path))?;
+    let shape = vec![ids.len() / size_of::<u32>(), logits.len() / ids.len()];
+    declare_defaults(dump);
+    dump.set_prompt(ids.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect())
+        .and_then(|()| dump.add(0, "logits", Tensor::f32(shape, logits.clone())))
+        .map_err(|problem| problem.at(path))
+}

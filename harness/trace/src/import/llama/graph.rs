@@ -1,0 +1,119 @@
+//! Which nodes of a llama.cpp graph are which taps. Names repeat, so this goes by op, weight and edge.
+
+/// A node of a ggml graph.
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// As in `Qcur-0`.
+    pub name: String,
+    /// As `ggml_op_desc` spells it.
+    pub op: String,
+    /// Its shape, fastest axis first.
+    pub ne: [usize; 4],
+    /// Its operands, in order.
+    pub sources: Vec<Source>,
+}
+
+/// An operand of a [`Node`].
+#[derive(Clone, Debug)]
+pub struct Source {
+    /// As in `blk.0.attn_q.weight`.
+    pub name: String,
+    /// The index of the node that made it, if that is in the graph.
+    pub node: Option<usize>,
+}
+
+/// A node's output under its name in the trace format.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tap {
+    /// The module path.
+    pub name: String,
+    /// The index of the node.
+    pub node: usize,
+    /// The tokens that the node holds. In the last layer these may be only those with logits.
+    pub rows: usize,
+}
+
+/// The module of a layer that each weight belongs to.
+const MODULES: [(&str, &str); 14] = [
+    ("attn_norm", "input_layernorm"),
+    ("attn_q", "self_attn.q_proj"),
+    ("attn_k", "self_attn.k_proj"),
+    ("attn_v", "self_attn.v_proj"),
+    ("attn_q_norm", "self_attn.q_norm"),
+    ("attn_k_norm", "self_attn.k_norm"),
+    ("attn_output", "self_attn.o_proj"),
+    ("post_attention_norm", "post_attention_layernorm"),
+    ("ffn_norm", "post_attention_layernorm"),
+    ("ffn_gate_inp", "mlp.gate"),
+    ("ffn_gate", "mlp.gate_proj"),
+    ("ffn_up", "mlp.up_proj"),
+    ("ffn_down", "mlp.down_proj"),
+    ("post_ffw_norm", "post_feedforward_layernorm"),
+];
+
+/// The taps in one graph, which may lack any nodes. Queries and keys keep the GGUF's order.
+pub fn taps(graph: &[Node]) -> Vec<Tap> {
+    let sources = || graph.iter().flat_map(|node| &node.sources);
+    // Gemma norms the output of attention, and calls the norm before its MLP something else.
+    let has_sandwich = sources().any(|source| source.name.ends_with(".post_attention_norm.weight"));
+    let mut taps: Vec<Tap> = Vec::new();
+    let mut tap = |name: String, node: usize| {
+        let is_by_head = ["_rope", "q_norm", "k_norm"].iter().any(|suffix| name.ends_with(suffix));
+        let rows = graph[node].ne[if is_by_head { 2 } else { 1 }];
+        // A bias or a scale is a later node, and takes the tap over.
+        taps.retain(|tap| tap.name != name);
+        taps.push(Tap { name, node, rows });
+    };
+    for (index, node) in graph.iter().enumerate() {
+        let made_by = |node: &Node, operand: usize| node.sources.get(operand)?.node.filter(|&at| at < index);
+        let module = node.sources.iter().find_map(|source| module(&source.name, has_sandwich));
+        match (node.op.as_str(), module, node.name.rsplit_once('-')) {
+            ("GET_ROWS", Some(module), _) if module == "lm_head" => {
+                tap("model.embed_tokens".to_owned(), index)
+            }
+            ("SCALE", ..) if node.name == "inp_scaled" => tap("model.embed_tokens".to_owned(), index),
+            ("MUL_MAT" | "MUL" | "ADD", Some(module), _) => {
+                let input = match node.op.as_str() {
+                    "MUL_MAT" if module.ends_with("o_proj") || module.ends_with("down_proj") => {
+                        made_by(node, 1)
+                    }
+                    "MUL" if !module.contains("self_attn") && !module.ends_with("input_layernorm") => {
+                        let norm = made_by(node, 0).map(|at| &graph[at]);
+                        norm.filter(|norm| norm.op.ends_with("NORM")).and_then(|norm| made_by(norm, 0))
+                    }
+                    _ => None,
+                };
+                input.into_iter().for_each(|input| tap(format!("{module}:in"), input));
+                tap(module, index);
+            }
+            ("ROPE", _, Some((name, layer))) if name.starts_with("Qcur") || name.starts_with("Kcur") => {
+                tap(format!("model.layers.{layer}.self_attn.{}_rope", name[..1].to_lowercase()), index);
+            }
+            (_, _, Some(("l_out", layer))) if layer.parse::<usize>().is_ok() => {
+                tap(format!("model.layers.{layer}"), index);
+            }
+            _ => {}
+        }
+        if node.name == "result_output" || node.name == "logits" {
+            tap("logits".to_owned(), index);
+        }
+    }
+    taps
+}
+
+fn module(weight: &str, has_sandwich: bool) -> Option<String> {
+    let weight = weight.strip_suffix(".weight").or(weight.strip_suffix(".bias"))?;
+    // The scheduler of a GPU build puts the backend before the name of a tensor that it copies.
+    match weight.rsplit('#').next()? {
+        "token_embd" | "output" => Some("lm_head".to_owned()),
+        "output_norm" => Some("model.norm".to_owned()),
+        weight => {
+            let (layer, role) = weight.strip_prefix("blk.")?.split_once('.')?;
+            let module = match role {
+                "ffn_norm" if has_sandwich => "pre_feedforward_layernorm",
+                _ => MODULES.iter().find(|known| known.0 == role)?.1,
+            };
+            Some(format!("model.layers.{layer}.{module}"))
+        }
+    }
+}

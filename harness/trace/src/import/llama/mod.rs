@@ -1,0 +1,114 @@
+//! llama.cpp's graphs, from its text dumps or from an index with whole tensors, and its saved results.
+
+mod files;
+mod graph;
+mod pairing;
+
+use std::collections::BTreeMap;
+
+pub(super) use files::{add_index, add_results, add_text};
+pub use graph::{Node, Source, Tap, taps};
+use pairing::Pairing;
+
+use super::dump::Dump;
+use crate::tensor::Tensor;
+use crate::{ImportProblem, Values, split_layer};
+
+/// Ops that only move values, and nodes that hold padding or have no token axis.
+const PLUMBING_OPS: [&str; 12] = [
+    "VIEW",
+    "RESHAPE",
+    "PERMUTE",
+    "TRANSPOSE",
+    "CONT",
+    "CPY",
+    "SET_ROWS",
+    "GET_ROWS",
+    "RMS_NORM",
+    "NORM",
+    "ARGSORT",
+    "FLASH_ATTN_EXT",
+];
+const PLUMBING_NAMES: [&str; 3] = ["kq", "cache_", "node_"];
+
+/// One step's nodes, with the values of those that have them.
+#[derive(Default)]
+struct Graph {
+    nodes: Vec<Node>,
+    values: Vec<Option<Values>>,
+}
+
+impl Graph {
+    fn push(&mut self, node: Node, values: Option<Values>) {
+        self.nodes.push(node);
+        self.values.push(values);
+    }
+
+    fn tokens(&self) -> usize {
+        let widest = taps(&self.nodes).iter().map(|tap| tap.rows).max();
+        widest.or(self.nodes.first().map(|node| node.ne[1])).unwrap_or(1)
+    }
+
+    /// The known taps, those that the user maps, and then every other per-token node under its own name.
+    fn named(&self, dump: &Dump) -> Vec<Tap> {
+        let (known, tokens) = (taps(&self.nodes), self.tokens());
+        let mut is_known = vec![false; self.nodes.len()];
+        known.iter().for_each(|tap| is_known[tap.node] = true);
+        let mut named: BTreeMap<String, Tap> = known.into_iter().map(|tap| (tap.name.clone(), tap)).collect();
+        for (index, node) in self.nodes.iter().enumerate() {
+            let rows = match node.ne {
+                [_, _, rows, 1] | [_, rows, 1, 1] if rows == tokens => rows,
+                [_, 1, 1, 1] => 1,
+                _ => continue,
+            };
+            let is_plumbing = PLUMBING_OPS.contains(&node.op.as_str())
+                || PLUMBING_NAMES.iter().any(|prefix| node.name.starts_with(prefix));
+            let own = (!is_known[index] && !is_plumbing).then(|| node.name.clone());
+            if let Some(name) = dump.options.mapped(&node.name).or(own) {
+                named.insert(name.clone(), Tap { name, node: index, rows });
+            }
+        }
+        named.into_values().collect()
+    }
+}
+
+/// The roundings of a build with default settings and f16 weights, for dumps that name no types.
+pub(super) fn declare_defaults(dump: &mut Dump) {
+    dump.metadata.engine = Some("llama.cpp".to_owned());
+    dump.metadata.allow = vec!["f16-activations".to_owned(), "f16-cache".to_owned()];
+}
+
+fn add_graphs(graphs: &[Graph], dump: &mut Dump) -> Result<(), ImportProblem> {
+    let pairing = graphs.iter().find_map(pairing::of);
+    let ropes = graphs.iter().flat_map(|graph| &graph.nodes).filter(|node| node.op == "ROPE");
+    let heads: BTreeMap<usize, usize> =
+        ropes.filter_map(|node| Some((split_layer(&node.name)?.1, node.ne[0]))).collect();
+    for (step, graph) in graphs.iter().enumerate() {
+        let tokens = graph.tokens();
+        for Tap { mut name, node, rows } in graph.named(dump) {
+            let Some(values) = graph.values[node].clone() else { continue };
+            let mut tensor = Tensor { shape: graph.nodes[node].ne.to_vec(), values }.with_rows(rows);
+            if rows != tokens && rows != 1 {
+                dump.leave_out("the dump does not say which tokens its rows are", &name);
+                continue;
+            }
+            if name.contains(".self_attn.q_") || name.contains(".self_attn.k_") {
+                let head =
+                    split_layer(&name).and_then(|(_, layer, _)| heads.get(&layer).or(heads.values().next()));
+                match (pairing, head) {
+                    (Some(Pairing::Halves), _) => {}
+                    (Some(Pairing::Adjacent), Some(&head))
+                        if head % 2 == 0 && tensor.shape[1].is_multiple_of(head) =>
+                    {
+                        tensor.values = tensor.values.swapped(head / 2, 2, 1);
+                        dump.reordered.insert(name.clone(), head);
+                    }
+                    // Only another dump of llama.cpp has this name, and the same order.
+                    _ => name += " (GGUF order)",
+                }
+            }
+            dump.add(step, &name, tensor)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,93 @@
+//! NumPy's `.npy` and `.npz`.
+
+use std::io::{Cursor, Read};
+
+use layerdiff_core::{Bytes, StoredTensor, TensorFile};
+use safetensors::Dtype;
+use zip::ZipArchive;
+use zip::result::ZipError;
+
+use crate::ImportProblem;
+use crate::tensor::{Values, checked_count};
+
+pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
+
+/// NumPy has no bfloat16, so MLX and ml_dtypes save it as two opaque bytes.
+const TYPES: [(&str, Dtype); 9] = [
+    ("<f8", Dtype::F64),
+    ("<f4", Dtype::F32),
+    ("<f2", Dtype::F16),
+    ("<V2", Dtype::BF16),
+    ("|V2", Dtype::BF16),
+    ("<i8", Dtype::I64),
+    ("<u8", Dtype::U64),
+    ("<i4", Dtype::I32),
+    ("<u4", Dtype::U32),
+];
+
+struct Header {
+    descr: String,
+    is_column_major: bool,
+    shape: Vec<usize>,
+    data: usize,
+}
+
+fn header(bytes: &[u8]) -> Option<Header> {
+    let (length, rest) = match bytes.strip_prefix(MAGIC)? {
+        [1, _, a, b, rest @ ..] => (u32::from_le_bytes([*a, *b, 0, 0]), rest),
+        [2 | 3, _, a, b, c, d, rest @ ..] => (u32::from_le_bytes([*a, *b, *c, *d]), rest),
+        _ => return None,
+    };
+    let (text, data) = rest.split_at_checked(length as usize)?;
+    let text = String::from_utf8_lossy(text);
+    let field = |name: &str| Some(text.split_once(&format!("'{name}':"))?.1.trim_start());
+    let lengths = field("shape")?.strip_prefix('(')?.split_once(')')?.0.split(',').map(str::trim);
+    Some(Header {
+        descr: field("descr")?.split('\'').nth(1)?.to_owned(),
+        is_column_major: field("fortran_order")?.starts_with("True"),
+        shape: lengths
+            .filter(|length| !length.is_empty())
+            .map(|length| length.parse().ok())
+            .collect::<Option<_>>()?,
+        data: bytes.len() - data.len(),
+    })
+}
+
+pub(super) fn array(name: &str, bytes: Bytes) -> Result<StoredTensor, ImportProblem> {
+    let damaged = || ImportProblem::NpyHeader(name.to_owned());
+    let Header { descr, is_column_major, shape, data } = header(&bytes).ok_or_else(damaged)?;
+    let Some(&(_, dtype)) = TYPES.iter().find(|known| known.0 == descr) else {
+        return Err(ImportProblem::NpyType { name: name.to_owned(), descr });
+    };
+    let count = checked_count(&shape).ok_or_else(damaged)?;
+    let (expected, found) = (count * (dtype.bitsize() / 8), bytes.len() - data);
+    if expected != found {
+        return Err(ImportProblem::Size { what: format!("{name:?} of shape {shape:?}"), expected, found });
+    }
+    let tensor = StoredTensor { dtype, shape, bytes: bytes.slice(data..) };
+    Ok(is_column_major.then(|| row_major(&tensor)).flatten().unwrap_or(tensor))
+}
+
+fn row_major(tensor: &StoredTensor) -> Option<StoredTensor> {
+    let shape = tensor.shape.clone();
+    let bring_out =
+        |values: Values, axis: usize| values.swapped(shape[axis + 1..].iter().product(), shape[axis], 1);
+    let Values::Whole(precision, bytes) = (0..shape.len()).fold(Values::of(tensor)?, bring_out) else {
+        return None;
+    };
+    Some(StoredTensor { dtype: precision.dtype(), shape, bytes })
+}
+
+pub(super) fn archive(bytes: Bytes) -> Result<TensorFile, ImportProblem> {
+    let mut archive = ZipArchive::new(Cursor::new(bytes))?;
+    let mut file = TensorFile { tensors: Default::default(), metadata: Default::default() };
+    for index in 0..archive.len() {
+        let mut entry = archive.by_index(index)?;
+        let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
+        let Some(name) = name.strip_suffix(".npy") else { continue };
+        let mut bytes = Vec::new();
+        entry.read_to_end(&mut bytes).map_err(ZipError::Io)?;
+        file.tensors.insert(name.to_owned(), array(name, bytes.into())?);
+    }
+    Ok(file)
+}

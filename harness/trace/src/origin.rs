@@ -1,0 +1,64 @@
+//! What an imported dump lacks, and what was done to it on the way in.
+
+use std::collections::BTreeMap;
+
+use layerdiff_core::StoredTensor;
+
+use crate::tensor::Values;
+use crate::{ImportProblem, Trace, TraceError};
+
+/// How a trace falls short of one in our own format.
+#[derive(Clone, Debug)]
+pub struct Origin {
+    /// How many of the first tokens have known ids.
+    pub known_tokens: usize,
+    /// False if nothing tells how wide the steps were, as with bare logits. Each then counts as one token.
+    pub has_positions: bool,
+    /// What was dropped, and why.
+    pub notes: Vec<String>,
+    /// Queries and keys that were moved from llama.cpp's order to transformers', with the width of a head.
+    pub reordered: BTreeMap<String, usize>,
+}
+
+impl Origin {
+    pub(crate) fn complete(tokens: usize) -> Self {
+        Self { known_tokens: tokens, has_positions: true, notes: Vec::new(), reordered: BTreeMap::new() }
+    }
+}
+
+impl Trace {
+    /// What the trace lacks.
+    pub fn origin(&self) -> &Origin {
+        &self.origin
+    }
+
+    /// Fails unless ops can be replayed from the trace, which takes whole tensors and every token's id.
+    pub fn check_replayable(&self) -> Result<(), TraceError> {
+        match self.schedule().rows() - self.origin.known_tokens {
+            _ if self.taps().next().is_none() && !self.printed.is_empty() => {
+                Err(ImportProblem::OnlyPrinted.at(self.path()))
+            }
+            0 => Ok(()),
+            unknown => Err(ImportProblem::NoTokens(unknown).at(self.path())),
+        }
+    }
+
+    /// The trace with [`Origin::reordered`] undone.
+    #[must_use]
+    pub fn in_stored_order(&self) -> Self {
+        let mut stored = self.clone();
+        for (name, head) in std::mem::take(&mut stored.origin.reordered) {
+            for (step, tensor) in self.stored(&name) {
+                if let Some(Values::Whole(_, bytes)) =
+                    Values::of(tensor).map(|all| all.swapped(2, head / 2, 1))
+                {
+                    stored.insert(step, &name, StoredTensor { bytes, ..tensor.clone() });
+                }
+            }
+            for tensor in stored.printed.get_mut(&name).into_iter().flat_map(BTreeMap::values_mut) {
+                tensor.values = tensor.values.swapped(2, head / 2, 1);
+            }
+        }
+        stored
+    }
+}

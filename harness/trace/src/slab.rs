@@ -1,0 +1,113 @@
+//! Reads a tap row by row without a model, which would otherwise say how wide it is.
+
+use std::ops::Range;
+
+use crate::Trace;
+use crate::tensor::{PRINTED_RESOLUTION, Values};
+
+/// What one step recorded of a tap.
+#[derive(Clone, Debug)]
+pub struct Slab {
+    /// The step.
+    pub step: usize,
+    /// The rows of the run that it holds.
+    pub rows: Range<usize>,
+    /// Values in a row.
+    pub width: usize,
+    /// `[rows, width]`.
+    pub values: Values,
+}
+
+/// The known values of one token.
+#[derive(Clone, Debug, Default)]
+pub struct Row {
+    /// The column of each value, unless the row is whole.
+    pub columns: Option<Vec<usize>>,
+    /// In the order of their columns.
+    pub values: Vec<f32>,
+}
+
+impl Row {
+    /// Each value with its column.
+    pub fn entries(&self) -> impl Iterator<Item = (usize, f32)> {
+        let column = |index| self.columns.as_ref().map_or(index, |columns| columns[index]);
+        self.values.iter().enumerate().map(move |(index, &value)| (column(index), value))
+    }
+
+    /// The value in a column, if it is known.
+    pub fn get(&self, column: usize) -> Option<f32> {
+        let index = self.columns.as_ref().map_or(Some(column), |all| all.binary_search(&column).ok())?;
+        self.values.get(index).copied()
+    }
+}
+
+impl Slab {
+    /// A row of the run, which must be one of [`Slab::rows`].
+    pub fn row(&self, row: usize) -> Row {
+        let start = (row - self.rows.start) * self.width;
+        match &self.values {
+            Values::Whole(precision, bytes) => {
+                let bytes = &bytes[start * precision.size()..][..self.width * precision.size()];
+                Row { columns: None, values: precision.decode(bytes) }
+            }
+            Values::Printed { entries, .. } => {
+                let within = entries.iter().filter(|(at, _)| (start..start + self.width).contains(at));
+                let (columns, values) = within.map(|&(at, value)| (at - start, value)).unzip();
+                Row { columns: Some(columns), values }
+            }
+        }
+    }
+
+    /// The sum of all its values.
+    pub fn sum(&self) -> f64 {
+        match self.values {
+            Values::Printed { sum, .. } => sum,
+            Values::Whole(..) => self.rows.clone().flat_map(|row| self.row(row).values).map(f64::from).sum(),
+        }
+    }
+
+    /// How far a known value may be from the engine's.
+    pub fn resolution(&self) -> f64 {
+        if self.values.is_printed() { PRINTED_RESOLUTION } else { 0.0 }
+    }
+}
+
+impl Trace {
+    /// A tap's tensors, whole or printed, in the order of their steps.
+    ///
+    /// A tensor without an axis for the tokens, such as a recurrent state, is the last token's row.
+    /// A KV cache is left out unless it has a row for each token so far.
+    pub fn slabs(&self, name: &str) -> Vec<Slab> {
+        let whole =
+            self.stored(name).filter_map(|(step, tensor)| Some((step, &tensor.shape, Values::of(tensor)?)));
+        let printed = self.printed.get(name).into_iter().flatten();
+        let printed = printed.map(|(&step, tensor)| (step, &tensor.shape, tensor.values.clone()));
+        let slab = |(step, shape, values): (usize, &Vec<usize>, Values)| {
+            let (span, count) = (self.spans[step].clone(), shape.iter().product::<usize>());
+            let outermost = shape.iter().rev().skip(1).rfind(|&&length| length != 1).copied().unwrap_or(1);
+            let rows = if name.ends_with(".k_cache") || name.ends_with(".v_cache") {
+                let has_no_rollback = self.schedule().steps[step].positions().end == span.end;
+                (has_no_rollback && outermost == span.end).then_some(0..span.end)?
+            } else if outermost == span.len() && !name.ends_with("state") {
+                span
+            } else {
+                span.end - 1..span.end
+            };
+            (count > 0).then(|| Slab { step, width: count / rows.len(), rows, values })
+        };
+        let mut slabs: Vec<Slab> = whole.chain(printed).filter_map(slab).collect();
+        slabs.sort_by_key(|slab| slab.step);
+        slabs
+    }
+
+    /// The canonical name of every tap, whole or printed, with the trace's own name for it.
+    pub fn all_taps(&self) -> impl Iterator<Item = (&str, &str)> {
+        let only_printed = self.printed_taps().filter(|name| self.stored(name).next().is_none());
+        self.taps().chain(only_printed.map(|name| (name, name)))
+    }
+
+    /// The taps of which some step is known only from a text dump.
+    pub fn printed_taps(&self) -> impl Iterator<Item = &str> {
+        self.printed.keys().map(String::as_str)
+    }
+}
