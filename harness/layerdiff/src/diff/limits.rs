@@ -15,12 +15,12 @@ const GROWTH: [Level; 2] = [Level { median: 6.0, worst: 16.0 }, Level { median: 
 /// The same for the distance in units of the twin's.
 const TWIN_GROWTH: [Level; 2] = [Level { median: 2.0, worst: 6.0 }, Level { median: 3.0, worst: 12.0 }];
 /// Six values tell a token's error only roughly.
-const PRINTED_MARGIN: f64 = 2.0;
+const ROUGH_MARGIN: f64 = 2.0;
 /// The most that quantized weights do to an op, and the most that 8-bit activations do.
 const QUANTIZED_WEIGHTS: f64 = 0.7;
 const QUANTIZED_ACTIVATIONS: f64 = 0.03;
 /// An error as large as the values leaves nothing of them.
-pub(super) const UNRELATED: f64 = 1.0;
+const UNRELATED: f64 = 1.0;
 /// With fewer tokens, the median is just another token.
 const FEWEST_FOR_MEDIAN: usize = 3;
 /// The layers that are assumed before a head when nothing else was recorded.
@@ -104,7 +104,7 @@ impl Limits {
             Some(twin) => (twin.times(self.excess).max(Level::flat(measured.resolution)), TWIN_GROWTH),
             None => (self.level.max(least).max(Level::flat(self.hidden)).times(Level::flat(spread)), GROWTH),
         };
-        let margin = Level::flat(if measured.resolution > 0.0 { PRINTED_MARGIN } else { 1.0 });
+        let margin = Level::flat(if measured.is_rough { ROUGH_MARGIN } else { 1.0 });
         let [odd, wrong] = growth.map(|growth| expected.times(growth).times(margin));
 
         let has_median = measured.errors.len() >= FEWEST_FOR_MEDIAN;

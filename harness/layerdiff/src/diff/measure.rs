@@ -5,6 +5,8 @@ use layerdiff_trace::{Row, Slab};
 use super::align::Pair;
 use crate::measures::Distance;
 
+const FEW_VALUES: usize = 16;
+
 /// Relative errors over a tap's tokens.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Level {
@@ -40,6 +42,8 @@ pub(super) struct Measured {
     pub resolution: f64,
     /// Whether both runs have a NaN in the same place.
     pub shares_nan: bool,
+    /// Whether a token has so few known values that they tell its error only roughly.
+    pub is_rough: bool,
 }
 
 fn median(values: impl Iterator<Item = f64>) -> f64 {
@@ -103,9 +107,9 @@ impl Sides {
         if tokens.is_empty() {
             return Ok(None);
         }
-        // A token's few printed values may all be small by chance, so it counts as no smaller than a usual one.
-        let usual =
-            if slack > 0.0 { median(tokens.iter().map(|token| token.2)).max(slack * slack) } else { 0.0 };
+        // A few values may all be small by chance, so such a token counts as no smaller than a usual one.
+        let is_few = slack > 0.0 || tokens[0].1.count < FEW_VALUES;
+        let usual = if is_few { median(tokens.iter().map(|token| token.2)).max(slack * slack) } else { 0.0 };
         let relative = |&(pair, distance, own): &(Pair, Distance, f64)| {
             let size = distance.size.max(own.max(usual) * distance.count as f64).max(f64::MIN_POSITIVE);
             (
@@ -129,20 +133,32 @@ impl Sides {
             errors,
             of,
             shares_nan,
+            is_rough: is_few,
         }))
+    }
+
+    /// The mean of one side's values for these tokens. Text gives it only for all tokens of a step.
+    fn mean(&self, side: usize, tokens: &[(Pair, f64)]) -> Option<f64> {
+        let first = self.slabs(tokens[0].0)?[side];
+        let rows = || tokens.iter().map(|token| token.0.rows[side]);
+        let row_sum = |&(pair, _): &(Pair, f64)| {
+            Some(self.slabs(pair)?[side].row(pair.rows[side]).values.into_iter().map(f64::from).sum::<f64>())
+        };
+        let sum = if first.values.is_printed() {
+            rows().eq(first.rows.clone()).then(|| first.sum())
+        } else {
+            tokens.iter().map(row_sum).sum()
+        };
+        Some(sum? / (tokens.len() * first.width) as f64)
     }
 
     /// A sum sees the values that are not printed. The RMS error is at least the error of the mean.
     fn add_sums(&self, errors: &mut [(Pair, f64)], size: f64) {
-        let steps = |pair| self.slabs(pair).map(|slabs| slabs.map(|slab| slab.step));
-        for step in errors.chunk_by_mut(|a, b| steps(a.0) == steps(b.0)) {
-            let Some(slabs) = self.slabs(step[0].0) else { continue };
-            let (first, last) = (step[0].0, step[step.len() - 1].0);
-            let is_covered = |side: usize| slabs[side].rows == (first.rows[side]..last.rows[side] + 1);
-            if !is_covered(0) || !is_covered(1) || slabs[0].rows.len() != slabs[1].rows.len() {
-                continue;
-            }
-            let [expected, got] = slabs.map(|slab| slab.sum() / (slab.rows.len() * slab.width) as f64);
+        let printed_steps = |pair| {
+            self.slabs(pair).map(|slabs| slabs.map(|slab| slab.values.is_printed().then_some(slab.step)))
+        };
+        for step in errors.chunk_by_mut(|a, b| printed_steps(a.0) == printed_steps(b.0)) {
+            let [Some(expected), Some(got)] = [0, 1].map(|side| self.mean(side, step)) else { continue };
             let least = match (expected.is_finite(), got.is_finite()) {
                 // The printers add in f32, one value after another.
                 (true, true) => ((got - expected).abs() - 1e-3 * expected.abs()) / size.max(expected.abs()),

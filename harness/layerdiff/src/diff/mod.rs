@@ -16,6 +16,9 @@ pub use report::{Comparison, DiffReport, Divergence, TapDistance};
 
 use crate::{Error, Verdict};
 
+/// Rotating the wrong pairs puts some token further off than this.
+const MISPAIRED: f64 = 0.1;
+
 /// Holds runs against a trusted one, of any architecture.
 #[derive(Clone, Copy)]
 pub struct Diff<'a> {
@@ -73,15 +76,10 @@ impl<'a> Diff<'a> {
             return Ok(run);
         }
         let layer = |tap: &str| split_layer(tap).map(|(_, layer, _)| layer);
-        let is_attention =
-            |tap: &str| !tap.contains(".mlp") && !tap.ends_with("_proj") || tap.ends_with("o_proj");
         let has_rotated = stored.taps.iter().any(|tap| tap.tap.ends_with("_rope") && tap.tokens > 1);
-        let jumps = stored.faults.iter().chain(&stored.doubts);
-        if jumps
-            .into_iter()
-            .any(|jump| layer(&jump.tap) == layer(&first.tap) && is_attention(&jump.tap) && jump.error > 0.1)
-            && stored.first_jump().is_some_and(|jump| jump.tap != first.tap)
-        {
+        let is_rotated =
+            |tap: &str| layer(tap) == layer(&first.tap) && (tap.ends_with("_rope") || tap.contains("o_proj"));
+        if stored.taps.iter().any(|tap| is_rotated(&tap.tap) && tap.jumps && tap.worst > MISPAIRED) {
             let text = "q and k rows that were not permuted for llama.cpp's RoPE, which pairs (2i, 2i+1); convert the GGUF again";
             let causes = vec![Cause { id: "qk-not-permuted".to_owned(), text: text.to_owned(), value: None }];
             (run.verdict, run.reason, run.doubts) = (Verdict::Fail, None, Vec::new());

@@ -35,7 +35,7 @@ pub struct Comparison {
     pub precisions: [Precision; 2],
     /// The roundings that either run declares.
     pub allow: Vec<&'static str>,
-    /// Tokens that the runs share.
+    /// Tokens compared, in the tap that has the most.
     pub tokens: usize,
     /// Taps compared.
     pub judged: usize,
@@ -108,14 +108,14 @@ pub struct TapDistance {
 }
 
 impl Comparison {
-    pub(super) fn new(trace: &Trace, precisions: [Precision; 2], allow: Allow, tokens: usize) -> Self {
+    pub(super) fn new(trace: &Trace, precisions: [Precision; 2], allow: Allow) -> Self {
         Self {
             engine: trace.path().display().to_string(),
             verdict: Verdict::Inconclusive,
             reason: None,
             precisions,
             allow: allow.iter().map(|rounding| rounding.name()).collect(),
-            tokens,
+            tokens: 0,
             judged: 0,
             unjudged: Vec::new(),
             faults: Vec::new(),

@@ -6,7 +6,7 @@ use layerdiff_core::Precision;
 use layerdiff_trace::{Trace, graph_order, split_layer};
 
 use super::align::Alignment;
-use super::limits::{Doubt, Jump, Limits, Noise, UNRELATED};
+use super::limits::{Doubt, Jump, Limits, Noise};
 use super::measure::{Level, Measured, Sides, common};
 use super::{Comparison, Diff, Divergence, TapDistance, logits, noise};
 use crate::verify::declared;
@@ -15,6 +15,8 @@ use crate::{Error, Verdict};
 
 /// An error this large does not vanish before the end of its layer.
 const CARRIED: f64 = 0.5;
+/// However slowly it grew, a median error this large leaves room for any fault.
+const TOO_FAR: f64 = 0.3;
 
 fn sides(traces: [&Trace; 2], name: &str) -> Sides {
     Sides(traces.map(|trace| trace.slabs(name)))
@@ -28,7 +30,7 @@ impl Diff<'_> {
         let precisions = traces.map(noise::precision);
         let positions = alignment.pairs.iter().map(|pair| pair.position + 1).max().unwrap_or(0);
         let floor = noise::floor(precisions[0].max(precisions[1]), allow, positions);
-        let mut run = Comparison::new(other, precisions, allow, alignment.pairs.len());
+        let mut run = Comparison::new(other, precisions, allow);
         let twin = self.usable_twin(floor, positions, &mut run)?;
         let may_reroute = floor >= Precision::F16.unit_roundoff() && may_have_experts(traces);
         let mut limits = Limits::new(Noise { floor, may_reroute, has_tokens: alignment.is_certain });
@@ -164,6 +166,7 @@ impl Comparison {
         jump: Option<Divergence>,
     ) {
         self.judged += 1;
+        self.tokens = self.tokens.max(measured.errors.len());
         self.values_compared += measured.compared;
         self.values += measured.of;
         let Level { median, worst } = measured.level;
@@ -182,14 +185,14 @@ impl Comparison {
         }
         let limits = || self.taps.iter().map(|tap| tap.limit);
         self.sensitivity = [limits().fold(f64::INFINITY, f64::min), limits().fold(0.0, f64::max)];
-        let blunt = self.taps.iter().find(|tap| tap.limit >= UNRELATED && tap.worst >= CARRIED);
+        let blunt = self.taps.iter().find(|tap| tap.median >= TOO_FAR);
         let reasons = [
             self.doubts
                 .first()
                 .map(|doubt| format!("the distance jumps at {}, which proves no fault", doubt.tap)),
             shared_nan.map(|tap| format!("both runs have NaN in {tap}")),
             blunt.map(|tap| {
-                format!("the runs drift {} apart by {}, with no one jump", figure(tap.worst), tap.tap)
+                format!("the runs drift {} apart by {}, with no one jump", figure(tap.median), tap.tap)
             }),
             alignment.mismatch.clone(),
         ];
@@ -224,13 +227,9 @@ fn is_not_carried(fault: &Divergence, taps: &[TapDistance]) -> bool {
         split_layer(&tap.tap)
             .is_some_and(|(before, _, after)| before.ends_with("layers.") && after.is_empty())
     };
-    let mut from_there = taps.iter().skip_while(|tap| tap.tap != fault.tap);
-    let (Some(own), mut earlier) =
-        (from_there.clone().next(), taps.iter().take_while(|tap| tap.tap != fault.tap))
-    else {
-        return false;
-    };
-    let before = earlier.by_ref().map(|tap| tap.worst).fold(0.0, f64::max);
+    let (earlier, from_there) = taps.split_at(taps.iter().take_while(|tap| tap.tap != fault.tap).count());
+    let Some(own) = from_there.first() else { return false };
+    let before = earlier.iter().map(|tap| tap.worst).fold(0.0, f64::max);
     let is_quiet = |output: &TapDistance| output.worst < own.limit.max(before).min(own.median / 16.0);
-    (CARRIED..f64::INFINITY).contains(&own.median) && from_there.find(is_layer).is_some_and(is_quiet)
+    (CARRIED..f64::INFINITY).contains(&own.median) && from_there.iter().find(is_layer).is_some_and(is_quiet)
 }

@@ -1,0 +1,133 @@
+//! Dumps from Python, held against the trace that they were made from.
+
+use std::io::{Cursor, Write};
+
+use layerdiff::Precision;
+use serde_json::{Value, json};
+use tempfile::tempdir;
+use zip::write::SimpleFileOptions;
+
+use crate::diff_dumps::{HEAD, Run, floats, heads_first, ints, npy, torch_text, trusted, write};
+use crate::program::{assert_refused, fixture, json, path_in};
+
+/// Each compared tap with its tokens, once all are found equal.
+#[track_caller]
+fn equal_taps(arguments: &[&str]) -> Value {
+    let report = json(&[&["diff", &trusted()], arguments].concat(), 0);
+    let taps = report["runs"][0]["taps"].as_array().unwrap();
+    assert!(taps.iter().all(|tap| tap["worst"] == 0.0), "{report:#}");
+    taps.iter()
+        .map(|tap| (tap["tap"].as_str().unwrap().replace("model.layers.", ""), tap["tokens"].clone()))
+        .collect()
+}
+
+#[test]
+fn a_folder_of_hooks_caches_text_and_logits_is_one_run() {
+    let (folder, values) = (tempdir().unwrap(), Run::load("f32"));
+    let mut text = format!("Input tokens: tensor([[{}]])\n", values.ids(7));
+    for (step, rows) in [0..7, 7..8].into_iter().enumerate() {
+        let (tap, tokens) = (|name: &str| values.rows(name, rows.clone()), rows.len());
+        for name in ["model.embed_tokens", "model.layers.0.self_attn.q_proj"] {
+            for suffix in [".forward.out", "_out"] {
+                text += &torch_text(
+                    &format!("{name}{suffix}"),
+                    &[1, tokens, tap(name).len() / tokens],
+                    &tap(name),
+                );
+            }
+        }
+        text += &torch_text(
+            "RoPE.q_out",
+            &[1, 4, tokens, HEAD],
+            &heads_first(&tap("model.layers.0.self_attn.q_rope"), 4),
+        );
+        let shape = [0, 1, tokens as u64, 32].map(u64::to_le_bytes).concat();
+        write(
+            &folder,
+            &format!("tensors/model.layers.1_out_{}.bin", step + 1),
+            [shape, floats(&tap("model.layers.1"))].concat(),
+        );
+        for (side, name) in [("key", "k_rope"), ("value", "v_proj")] {
+            let cache =
+                heads_first(&values.rows(&format!("model.layers.0.self_attn.{name}"), 0..rows.end), 2);
+            write(&folder, &format!("kv_cache_step_{step}/layer_0_{side}.bin"), floats(&cache));
+        }
+    }
+    write(&folder, "stdout.txt", text);
+    write(&folder, "pytorch-m.bin", floats(&values.rows("logits", 6..8)));
+    write(&folder, "pytorch-m.txt", format!("Generated tokens: [{}, 9]\n", values.tokens[7]));
+
+    let run = path_in(&folder, "");
+    let expected = json!({
+        "model.embed_tokens": 7, "0.self_attn.q_proj": 7, "0.self_attn.v_proj": 8, "0.self_attn.q_rope": 3,
+        "0.self_attn.k_rope": 8, "1": 8, "logits": 2,
+    });
+    assert_eq!(equal_taps(&[&run]), expected);
+    assert_eq!(json(&["verify", &fixture("llama"), &run], 0)["steps"], json!([7, 1]));
+
+    let file = path_in(&folder, "tensors/model.layers.1_out_1.bin");
+    let cut = write(&folder, "tensors/model.layers.1_out_1.bin", &std::fs::read(file).unwrap()[..132]);
+    assert_refused(&["show", &run], &[&cut, "896 bytes", "there are 100"]);
+}
+
+#[test]
+fn arrays_take_their_names_from_a_map() {
+    let (folder, values) = (tempdir().unwrap(), Run::load("f32"));
+    let (first, second) = (values.rows("model.layers.0", 0..5), values.rows("model.layers.1", 0..5));
+    let by_column = Vec::from_iter((0..160).map(|index| first[index % 5 * 32 + index / 5]));
+    let wide = Vec::from_iter(second.iter().flat_map(|&value| f64::from(value).to_le_bytes()));
+    let arrays = [
+        ("h0.npy", npy("<f4", true, "1, 5, 32", &floats(&by_column))),
+        ("h1.npy", npy("<f8", false, "5, 32", &wide)),
+        ("input_ids.npy", npy("<i4", false, "5,", &ints(&values.tokens[..5]))),
+    ];
+    let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    for (name, bytes) in &arrays {
+        write(&folder, &format!("run/{name}"), bytes);
+        archive
+            .start_file(
+                *name,
+                SimpleFileOptions::default().compression_method(zip::CompressionMethod::Deflated),
+            )
+            .unwrap();
+        archive.write_all(bytes).unwrap();
+    }
+    let archive = archive.finish().unwrap().into_inner();
+    for dump in [path_in(&folder, "run"), write(&folder, "run.npz", &archive)] {
+        assert_eq!(equal_taps(&[&dump, "--map", "h{N}=model.layers.{N}"]), json!({ "0": 5, "1": 5 }));
+        json(&["verify", &fixture("llama"), &dump, "--map", "h{N}=model.layers.{N}"], 0);
+        assert_refused(&["diff", &trusted(), &dump], &["share no tap", "--map"]);
+    }
+    assert_refused(&["show", &write(&folder, "cut.npz", &archive[..300])], &["not a whole .npz"]);
+    assert_refused(&["show", &write(&folder, "cut.npy", &arrays[0].1[..300])], &["640 bytes"]);
+    assert_refused(
+        &["show", &write(&folder, "big.npy", npy(">f4", false, "1,", &[0; 4]))],
+        &["little-endian"],
+    );
+}
+
+#[test]
+fn two_opaque_bytes_are_bfloat16() {
+    let folder = tempdir().unwrap();
+    let file = write(&folder, "x.npy", npy("<V2", false, "1, 2", &Precision::Bf16.encode(&[1.5, -3.0])));
+    assert_eq!(json(&["show", &file, "x"], 0)["steps"][0]["rows"][0]["values"], json!([1.5, -3.0]));
+}
+
+#[test]
+fn bare_logits_take_their_steps_from_the_options() {
+    let (folder, values) = (tempdir().unwrap(), Run::load("f32"));
+    let file = write(&folder, "out.bin", floats(&values.rows("logits", 4..7)));
+    assert_eq!(equal_taps(&[&file, "--steps", "5,1x2", "--tokens", &values.ids(7)]), json!({ "logits": 3 }));
+    json(&["verify", &fixture("llama"), &file, "--steps", "5,1x2", "--tokens", &values.ids(7)], 0);
+}
+
+#[test]
+fn a_folder_with_two_runs_or_none_is_refused() {
+    let folder = tempdir().unwrap();
+    write(&folder, "notes.txt", "nothing here");
+    assert_refused(&["show", &path_in(&folder, "")], &["holds no tensors"]);
+    for file in ["a-logits.bin", "b-logits.bin"] {
+        write(&folder, file, floats(&[1.0, 2.0]));
+    }
+    assert_refused(&["show", &path_in(&folder, "")], &["a-logits.bin", "b-logits.bin", "one run"]);
+}
