@@ -69,6 +69,17 @@ fn a_tensor_that_nothing_inherits_proves_nothing() {
 }
 
 #[test]
+fn an_embedding_may_be_recorded_before_or_after_its_scale() {
+    let folder = tempdir().unwrap();
+    let other = scaled("f32", &["model.embed_tokens"], 0, 32_f32.sqrt()).save(
+        &folder,
+        "b.safetensors",
+        &[0..11, 11..12],
+    );
+    assert_eq!(json(&["diff", &trusted(), &other], 0)["runs"][0]["unjudged"], json!(["model.embed_tokens"]));
+}
+
+#[test]
 fn nan_is_a_fault_on_one_side_and_no_pass_on_both() {
     let (folder, tap) = (tempdir().unwrap(), "model.layers.0.mlp.down_proj");
     let broken = scaled("f32", &[tap], 11, f32::NAN).save(&folder, "b.safetensors", &[0..11, 11..12]);

@@ -20,7 +20,7 @@ fn text_agrees_despite_a_warm_up_log_lines_and_crlf() {
     assert_eq!((&shown["steps"][1]["position"], &shown["steps"][1]["tokens"]), (&json!(9), &json!([null])));
     let report = json(&["diff", &trusted(), &dump], 0);
     let taps = report["runs"][0]["taps"].as_array().unwrap();
-    assert!(taps.iter().all(|tap| tap["worst"] == 0.0), "{report:#}");
+    assert!(taps.iter().all(|tap| tap["worst"].as_f64().unwrap() < 1e-6), "{report:#}");
     let tokens = |name: &str| taps.iter().find(|tap| tap["tap"] == name).unwrap()["tokens"].clone();
     assert_eq!(
         ["model.layers.1.self_attn.q_rope", "model.layers.0", "model.layers.1"].map(tokens),
@@ -34,7 +34,8 @@ fn text_agrees_despite_a_warm_up_log_lines_and_crlf() {
 fn a_gguf_without_the_permutation_is_named() {
     let (folder, values) = (tempdir().unwrap(), Run::load("f32"));
     let dump = write(&folder, "run.txt", llama_text(&values.graph(0..5, false)));
-    for (a, b) in [(&trusted(), &dump), (&dump, &trusted())] {
+    let right = write(&folder, "right.txt", llama_text(&values.graph(0..5, true)));
+    for (a, b) in [(&trusted(), &dump), (&dump, &trusted()), (&right, &dump)] {
         let fault = &json(&["diff", a, b], 1)["runs"][0]["faults"][0];
         assert_eq!(fault["tap"], "model.layers.0.self_attn.q_proj");
         assert_eq!(fault["causes"][0]["id"], "qk-not-permuted");

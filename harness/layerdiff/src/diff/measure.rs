@@ -78,6 +78,16 @@ impl Sides {
         self.slabs(pair).map(|slabs| [0, 1].map(|side| slabs[side].row(pair.rows[side])))
     }
 
+    /// Whether one side is about √width times the other.
+    pub fn differ_by_root_of_width(&self, pairs: &[Pair]) -> bool {
+        let rows = Vec::from_iter(pairs.iter().filter_map(|&pair| self.rows(pair)));
+        let add = |[a, b]: [f64; 2], (_, x, y): (usize, f32, f32)| {
+            [a + f64::from(x).powi(2), b + f64::from(y).powi(2)]
+        };
+        let [a, b] = rows.iter().flat_map(common).fold([0.0; 2], add);
+        self.0[0].first().is_some_and(|slab| (0.5..2.0).contains(&((a / b).max(b / a) / slab.width as f64)))
+    }
+
     /// Fails with the two widths if they differ. Gives nothing if no value is known on both sides.
     pub fn measure(&self, pairs: &[Pair]) -> Result<Option<Measured>, [usize; 2]> {
         let (mut tokens, mut of, mut slack, mut shares_nan) = (Vec::new(), 0, 0.0_f64, false);

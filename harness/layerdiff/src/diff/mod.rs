@@ -60,21 +60,7 @@ impl<'a> Diff<'a> {
     /// does so in transformers too, and it is how a GGUF that lacks the permutation shows.
     fn second_opinion(&self, other: &Trace, mut run: Comparison) -> Result<Comparison, Error> {
         let Some(first) = run.first_jump().cloned() else { return Ok(run) };
-        let mut stored = match [self.trusted, other]
-            .map(|trace| trace.origin().reordered.contains_key(&first.tap))
-        {
-            [false, true] => self.compare(&other.in_stored_order())?,
-            [true, false] => {
-                let (trusted, twin) = (self.trusted.in_stored_order(), self.twin.map(Trace::in_stored_order));
-                Diff { trusted: &trusted, twin: twin.as_ref(), allow: self.allow }.compare(other)?
-            }
-            _ => return Ok(run),
-        };
-        let median =
-            |run: &Comparison| run.taps.iter().find(|tap| tap.tap == first.tap).map(|tap| tap.median);
-        if median(&stored).zip(median(&run)).is_none_or(|(stored, reordered)| stored > reordered / 4.0) {
-            return Ok(run);
-        }
+        let Some(mut stored) = self.in_stored_order(other, &first.tap, &run)? else { return Ok(run) };
         let layer = |tap: &str| split_layer(tap).map(|(_, layer, _)| layer);
         let has_rotated = stored.taps.iter().any(|tap| tap.tap.ends_with("_rope") && tap.tokens > 1);
         let is_rotated =
@@ -94,5 +80,27 @@ impl<'a> Diff<'a> {
                 Some("the GGUF may lack the permutation of q and k; record the values after RoPE".to_owned());
         }
         Ok(stored)
+    }
+
+    /// The comparison with either run's q and k as they were stored, if that brings `tap` much closer.
+    fn in_stored_order(
+        &self,
+        other: &Trace,
+        tap: &str,
+        reordered: &Comparison,
+    ) -> Result<Option<Comparison>, Error> {
+        let median = |run: &Comparison| run.taps.iter().find(|each| each.tap == tap).map(|each| each.median);
+        let is_closer = |run: &Comparison| {
+            median(run).zip(median(reordered)).is_some_and(|(now, before)| now < before / 4.0)
+        };
+        let mut tried = Vec::new();
+        if other.origin().reordered.contains_key(tap) {
+            tried.push(self.compare(&other.in_stored_order())?);
+        }
+        if self.trusted.origin().reordered.contains_key(tap) {
+            let (trusted, twin) = (self.trusted.in_stored_order(), self.twin.map(Trace::in_stored_order));
+            tried.push(Diff { trusted: &trusted, twin: twin.as_ref(), allow: self.allow }.compare(other)?);
+        }
+        Ok(tried.into_iter().find(is_closer))
     }
 }

@@ -38,6 +38,12 @@ impl Diff<'_> {
         let (mut widths, mut nan) = (None, None);
         for (name, own) in shared_taps(traces, &mut run.unjudged) {
             let sides = sides(traces, name);
+            if name == "model.embed_tokens" && sides.differ_by_root_of_width(&alignment.pairs) {
+                run.warnings
+                    .push(format!("only one run records {own} after Gemma's scale, so it was not compared"));
+                run.unjudged.push(own.to_owned());
+                continue;
+            }
             let measured = sides.measure(&alignment.pairs).inspect_err(|[a, b]| {
                 widths.get_or_insert(format!("{own} is {a} wide in A and {b} wide in B"));
             });
