@@ -74,6 +74,7 @@ impl<'a> VerifyModules<'a> {
 
     /// Judges every module that `trace` lets it.
     pub fn run(&self, trace: &Trace) -> Result<Report, Error> {
+        trace.check_replayable()?;
         let specimens: Vec<Specimen> =
             trace.taps().filter_map(|(path, name)| Specimen::find(self.modules, trace, path, name)).collect();
         let computed = specimens.iter().filter(|specimen| !matches!(specimen.kind, Kind::Table(_)));
