@@ -82,7 +82,7 @@ impl Precision {
     }
 
     /// Widens little-endian values, which need not be aligned, until either slice ends.
-    #[inline]
+    #[inline(always)]
     pub fn decode_into(self, bytes: &[u8], out: &mut [f32]) {
         match self {
             Self::F32 => {

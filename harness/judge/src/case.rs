@@ -7,8 +7,10 @@ use ndarray::{ArcArray2, Array2, ArrayRef2, Zip, aview1};
 use crate::rounding::Allow;
 use crate::timeline::{Row, Timeline};
 
-/// The most output values in a [`Case`], which bounds the judge's memory.
-const CASE_VALUES: usize = 1 << 23;
+/// The output values in a [`Case`], few enough that its arrays stay in the processor's cache.
+const CASE_VALUES: usize = 1 << 18;
+/// A wide output still gets this many rows, to pay for decoding the weights.
+const CASE_ROWS: usize = 48;
 
 /// An op and its inputs over a whole run. A row that nobody knows holds NaN.
 #[derive(Clone)]
@@ -63,7 +65,7 @@ impl<'a> Operands<'a> {
     pub fn cases<'r>(&'r self, rows: &'r [Row]) -> impl Iterator<Item = Case<'a>> + 'r {
         let is_attention = matches!(self.op, Op::Attention(_));
         rows.chunk_by(move |a, b| !is_attention || self.timeline.segment_of(a) == self.timeline.segment_of(b))
-            .flat_map(|rows| rows.chunks((CASE_VALUES / self.width).max(1)))
+            .flat_map(|rows| rows.chunks((CASE_VALUES / self.width).max(CASE_ROWS)))
             .map(|rows| self.case(rows))
     }
 
