@@ -15,7 +15,7 @@ use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
 use crate::case::{Case, Draw, affine_formats, steps_of};
 use crate::files::{self, Outcome};
 
-/// For each of the 54 formats.
+/// For each of the 63 formats.
 const CASES: u32 = 4;
 
 pub fn add(trials: &mut Trials, backends: &[Candidate]) {

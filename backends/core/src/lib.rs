@@ -19,4 +19,4 @@ pub use precision::Precision;
 pub use rope::{Rope, RopeScaling};
 pub use schedule::{Schedule, Step};
 pub use tensor_file::{StoredTensor, TensorFile, TensorFileError, map_file};
-pub use weight::{Affine, Encoding, Weight, WeightError};
+pub use weight::{Affine, Encoding, FloatMode, Fp8, Ggml, Microscaled, Weight, WeightError};

@@ -6,6 +6,7 @@
 //! ```
 
 mod adapter;
+mod decoders;
 mod device;
 mod failure;
 mod pipelines;

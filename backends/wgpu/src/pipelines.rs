@@ -2,19 +2,19 @@
 
 use std::collections::HashMap;
 
-use layerdiff_core::launch::{Decoder, Routine};
+use layerdiff_core::launch::Routine;
+
+use crate::decoders;
 
 /// Bindings after the parameters: `y`, `a` and `b`, then three planes of weights.
 pub(crate) const OPERANDS: usize = 3;
 pub(crate) const PLANES: usize = 3;
 
 fn source(routine: Routine) -> String {
-    let decoding = |decoder, kernel| {
-        let decoder = match decoder {
-            Decoder::Dense => include_str!("kernels/decoders/dense.wgsl"),
-            Decoder::Affine => include_str!("kernels/decoders/affine.wgsl"),
-        };
-        vec![include_str!("kernels/decoders/common.wgsl"), decoder, kernel]
+    let mut decode = String::new();
+    let mut decoding = |decoder, kernel| {
+        decode = decoders::source(decoder);
+        vec![kernel]
     };
     let reducing = |kernel| vec![include_str!("kernels/reduce.wgsl"), kernel];
     let parts = match routine {
@@ -27,7 +27,7 @@ fn source(routine: Routine) -> String {
         Routine::Mix => vec![include_str!("kernels/mix.wgsl")],
         Routine::Elementwise => vec![include_str!("kernels/elementwise.wgsl")],
     };
-    include_str!("kernels/common.wgsl").to_owned() + &parts.concat()
+    include_str!("kernels/common.wgsl").to_owned() + &decode + &parts.concat()
 }
 
 /// The compiled routines of one device, which all have the same bindings.

@@ -89,6 +89,7 @@ pub(super) const ALL: &[Mistake] = &[
                     weight,
                     Encoding::Affine(Affine { precision: other(affine.precision)?, ..affine.clone() }),
                 ),
+                _ => None,
             })
         },
     ),

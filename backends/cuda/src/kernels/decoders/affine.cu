@@ -1,10 +1,5 @@
 // MLX's affine quantization: code · scale + bias, with the codes in one stream, low bits first.
 
-__device__ inline float factor(const Parameters& p, const void* plane, unsigned group) {
-    if (p.stored == F32) return static_cast<const float*>(plane)[group];
-    return widen(p, static_cast<const unsigned short*>(plane)[group]);
-}
-
 __device__ inline Chunk decode(const Parameters& p, const Planes& planes, unsigned row, unsigned chunk) {
     const unsigned index = row * chunks_in_row(p) + chunk;
     // Eight codes take `bits` bytes. The next word is read only if they reach it, as it may not exist.

@@ -4,12 +4,6 @@
 @group(0) @binding(5) var<storage> scales: array<u32>;
 @group(0) @binding(6) var<storage> biases: array<u32>;
 
-// The 32 bits from bit `shift` of two words, for a shift of up to 32. WGSL takes shifts modulo 32.
-fn bits_from(words: vec2<u32>, shift: u32) -> u32 {
-    let joined = (words.x >> shift) | (words.y << (32u - shift));
-    return select(select(joined, words.x, shift == 0u), words.y, shift == 32u);
-}
-
 fn four_codes(stream: u32) -> vec4<f32> {
     return vec4<f32>((vec4(stream) >> (vec4(0u, 1u, 2u, 3u) * p.bits)) & vec4((1u << p.bits) - 1u));
 }

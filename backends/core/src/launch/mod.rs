@@ -3,10 +3,14 @@
 //! WGSL and CUDA have the same [`Routine`]s, with the same operands and the same grids, so the host's
 //! side is written once. No cut changes the order of a sum: a token's bits do not depend on its step.
 
-use std::borrow::Cow;
+mod planes;
+
 use std::ops::Range;
 
-use crate::{Activation, Attention, BackendError, Call, Encoding, Layout, Op, Precision, Rope, Weight};
+pub use planes::Decoder;
+use planes::{Block, store_blocks};
+
+use crate::{Activation, Attention, BackendError, Call, Layout, Op, Precision, Rope};
 
 /// Threads in a group.
 pub const THREADS: usize = 64;
@@ -28,20 +32,6 @@ const LONGEST_SUM: usize = MOST_TURNS * THREADS;
 const CHUNK: usize = 8;
 /// The tokens and the weight rows of one group of a matmul.
 const TILE: (usize, usize) = (8, 32);
-
-/// The decoder of a weight format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Decoder {
-    /// One plane of f32, f16 or bf16 values, with each row padded by zeros to a multiple of 8.
-    Dense,
-    /// Planes of codes, scales and biases.
-    Affine,
-}
-
-impl Decoder {
-    /// Every decoder.
-    pub const ALL: [Self; 2] = [Self::Dense, Self::Affine];
-}
 
 /// One compiled kernel. It writes `y` and reads `a` and `b`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -67,7 +57,7 @@ pub enum Routine {
 impl Routine {
     /// Every routine with every decoder.
     pub fn all() -> impl Iterator<Item = Self> {
-        let decoding = Decoder::ALL.into_iter().flat_map(|each| [Self::Embed(each), Self::Matmul(each)]);
+        let decoding = Decoder::all().flat_map(|each| [Self::Embed(each), Self::Matmul(each)]);
         decoding.chain([Self::RmsNorm, Self::Rope, Self::Scores, Self::Softmax, Self::Mix, Self::Elementwise])
     }
 
@@ -191,13 +181,6 @@ impl<M> Operand<'_, M> {
     }
 }
 
-/// Consecutive rows of a matrix that fit one binding.
-struct Block<M> {
-    decoder: Decoder,
-    parameters: Parameters,
-    planes: Vec<M>,
-}
-
 /// An op with its weights on the device.
 pub struct Plan<M> {
     op: Op,
@@ -299,45 +282,6 @@ impl<M> Plan<M> {
             }
         }
     }
-}
-
-fn store_blocks<L: Launcher>(
-    device: &mut L,
-    matrix: &Weight,
-    rounding: Precision,
-) -> Result<Vec<Block<L::Memory>>, BackendError> {
-    let depth = matrix.columns();
-    if depth > LONGEST_SUM {
-        return Err(BackendError::Unsupported);
-    }
-    let (decoder, stored, bits, group) = match matrix.encoding() {
-        Encoding::Dense(stored, _) => (Decoder::Dense, *stored, 8 * stored.size(), 0),
-        Encoding::Affine(affine) => (Decoder::Affine, affine.precision, affine.bits, affine.group),
-    };
-    let row_bytes = depth.next_multiple_of(CHUNK) * bits / 8;
-    // A block's part of an output row must fit a binding too.
-    let rows = (usable_words(device) / row_bytes.div_ceil(4)).clamp(1, MOST_GROUPS * TILE.1);
-    let blocks = matrix.blocks(rows).into_iter().enumerate().map(|(index, block)| {
-        let planes: Vec<Cow<'_, [u8]>> = match block.encoding() {
-            Encoding::Dense(_, values) => vec![pad_rows(values, depth * stored.size(), row_bytes)],
-            Encoding::Affine(affine) => {
-                [&affine.codes, &affine.scales, &affine.biases].map(|plane| plane[..].into()).into()
-            }
-        };
-        let planes = planes.iter().map(|plane| device.store(plane)).collect::<Result<_, _>>()?;
-        let (first, count) = (index * rows, block.rows());
-        let parameters =
-            Parameters { rounding, depth, stored, bits, group, first, count, ..Default::default() };
-        Ok(Block { decoder, parameters, planes })
-    });
-    blocks.collect()
-}
-
-fn pad_rows(bytes: &[u8], row: usize, padded: usize) -> Cow<'_, [u8]> {
-    if row == padded {
-        return bytes.into();
-    }
-    bytes.chunks(row).flat_map(|row| row.iter().copied().chain(std::iter::repeat(0)).take(padded)).collect()
 }
 
 /// Each position's cosines, then its sines. Made in f64, as WGSL promises only 11 bits of either.

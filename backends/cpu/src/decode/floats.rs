@@ -1,0 +1,114 @@
+//! Formats whose codes are 4-bit or 8-bit floats, in ggml, in MLX and in FP8 checkpoints.
+
+use layerdiff_core::{FloatMode, Fp8, Microscaled};
+
+use super::unpack;
+
+/// A float of a sign, `EXPONENT` bits and `MANTISSA` bits that has subnormals, but no infinity or NaN.
+#[inline(always)]
+fn minifloat<const EXPONENT: u32, const MANTISSA: u32>(code: u16) -> f32 {
+    let (width, bias) = (EXPONENT + MANTISSA, (1 << (EXPONENT - 1)) - 1);
+    let (sign, magnitude) = (u32::from(code) >> width << 31, u32::from(code) & ((1 << width) - 1));
+    let normal = f32::from_bits((magnitude << (23 - MANTISSA)) + ((127 - bias) << 23));
+    let subnormal = magnitude as i32 as f32 / (1 << (bias + MANTISSA - 1)) as f32;
+    f32::from_bits(sign | if magnitude >> MANTISSA == 0 { subnormal } else { normal }.to_bits())
+}
+
+#[inline(always)]
+pub fn f16(code: u16) -> f32 {
+    let finite = minifloat::<5, 10>(code);
+    if code & 0x7C00 == 0x7C00 { f32::from_bits(finite.to_bits() | 0xFF << 23) } else { finite }
+}
+
+#[inline(always)]
+fn e2m1(code: u8) -> f32 {
+    minifloat::<2, 1>(code.into())
+}
+
+#[inline(always)]
+fn e4m3(code: u8) -> f32 {
+    if code & 0x7F == 0x7F { f32::NAN } else { minifloat::<4, 3>(code.into()) }
+}
+
+/// 2 to the power of `code` − 127.
+#[inline(always)]
+fn e8m0(code: u8) -> f32 {
+    if code == 0xFF { f32::NAN } else { f32::from_bits((u32::from(code) << 23).max(1 << 22)) }
+}
+
+/// ggml keeps E2M1 doubled as integers, which have no negative zero, and halves the scale.
+#[inline(always)]
+fn doubled<const N: usize>(codes: [u8; N], half_scale: f32, out: &mut [f32; N]) {
+    for i in 0..N {
+        out[i] = half_scale * (2.0 * e2m1(codes[i]) + 0.0);
+    }
+}
+
+#[inline(always)]
+pub fn mxfp4(block: &[u8; 17], out: &mut [f32; 32]) {
+    // Halved, even the code of NaN is a number.
+    let half_scale = block[0].checked_sub(1).map_or(e8m0(0) / 2.0, e8m0);
+    doubled(unpack::<32, 4, 16>(&block[1..]), half_scale, out);
+}
+
+#[inline(always)]
+pub fn nvfp4(block: &[u8; 36], out: &mut [f32; 64]) {
+    for (group, out) in out.as_chunks_mut().0.iter_mut().enumerate() {
+        // The scale has no sign, and ggml reads NaN as zero.
+        let scale =
+            if block[group] == 0x7F { 0.0 } else { minifloat::<4, 3>(u16::from(block[group] & 0x7F)) };
+        doubled(unpack::<16, 4, 8>(&block[4 + 8 * group..]), scale / 2.0, out);
+    }
+}
+
+#[inline(always)]
+pub fn microscaled_row(packed: &Microscaled, row: usize, out: &mut [f32]) {
+    let codes = &packed.codes[row * out.len() * packed.mode.bits() / 8..];
+    let scales = &packed.scales[row * out.len() / packed.mode.group()..];
+    match packed.mode {
+        FloatMode::Mxfp4 => {
+            for ((out, codes), &scale) in
+                out.as_chunks_mut().0.iter_mut().zip(codes.as_chunks().0).zip(scales)
+            {
+                nibbles::<16, 32>(codes, e8m0(scale), out);
+            }
+        }
+        FloatMode::Nvfp4 => {
+            for ((out, codes), &scale) in
+                out.as_chunks_mut().0.iter_mut().zip(codes.as_chunks().0).zip(scales)
+            {
+                nibbles::<8, 16>(codes, e4m3(scale), out);
+            }
+        }
+        FloatMode::Mxfp8 => {
+            let groups = out.as_chunks_mut::<32>().0.iter_mut().zip(codes.as_chunks::<32>().0);
+            for ((out, codes), &scale) in groups.zip(scales) {
+                for i in 0..32 {
+                    out[i] = e4m3(codes[i]) * e8m0(scale);
+                }
+            }
+        }
+    }
+}
+
+/// In MLX a byte holds two neighbours.
+#[inline(always)]
+fn nibbles<const BYTES: usize, const N: usize>(bytes: &[u8; BYTES], scale: f32, out: &mut [f32; N]) {
+    let codes = unpack::<N, 4, 1>(bytes);
+    for i in 0..N {
+        out[i] = e2m1(codes[i]) * scale;
+    }
+}
+
+#[inline(always)]
+pub fn fp8_row(packed: &Fp8, row: usize, out: &mut [f32]) {
+    let scales = packed.scales[packed.scales_of(row, 1, out.len())].chunks(packed.precision.size());
+    let codes = packed.codes[row * out.len()..].chunks(packed.tile_columns);
+    for ((out, codes), bytes) in out.chunks_mut(packed.tile_columns).zip(codes).zip(scales) {
+        let mut scale = [0.0];
+        packed.precision.decode_into(bytes, &mut scale);
+        for (out, &code) in out.iter_mut().zip(codes) {
+            *out = e4m3(code) * scale[0];
+        }
+    }
+}

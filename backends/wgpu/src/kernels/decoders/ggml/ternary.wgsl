@@ -1,0 +1,19 @@
+// Blocks of 256 codes of 0, 1 or 2, which stand for −1, 0 and 1, then an f16 scale.
+
+// Four values from `i` on. Runs of 32, 16 and 4 bytes hold 5, 5 and 4 digits a byte, as a fraction in base 3.
+fn four_digits(block: u32, i: u32) -> vec4<f32> {
+    // A run's first value, its first byte, and the logarithm of its length.
+    let run = select(select(vec3(0u, 0u, 5u), vec3(160u, 32u, 4u), i >= 160u), vec3(240u, 48u, 2u), i >= 240u);
+    let digit = (i - run.x) >> run.z;
+    let power = select(field(0x1B090301u, digit, 8u), 81u, digit == 4u);
+    let bytes = bytes_of(u32_at(block + run.y + field(i - run.x, 0u, run.z)));
+    return vec4<f32>((((bytes * power) & vec4(0xFFu)) * 3u) >> vec4(8u));
+}
+
+fn tq1_0(block: u32, i: u32) -> Chunk {
+    return centred(Codes(four_digits(block, i), four_digits(block, i + 4u)), 1.0, f16_at(block + 52u));
+}
+
+fn tq2_0(block: u32, i: u32) -> Chunk {
+    return centred(fields(block + i / 128u * 32u + i % 32u, i / 32u % 4u * 2u, 2u), 1.0, f16_at(block + 64u));
+}
