@@ -1,4 +1,4 @@
-//! Each backend's decoder against a formula, the reference's decoder and MLX.
+//! Each backend's affine decoder against a formula, the reference's decoder and MLX.
 
 use std::cell::RefCell;
 
@@ -15,7 +15,7 @@ use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
 use crate::case::{Case, Draw, affine_formats, steps_of};
 use crate::files::{self, Outcome};
 
-/// For each of the 63 formats.
+/// For each format and property.
 const CASES: u32 = 4;
 
 pub fn add(trials: &mut Trials, backends: &[Candidate]) {
@@ -60,21 +60,29 @@ fn for_all_weights(
     backend: &mut AnyBackend,
     property: fn(&mut AnyBackend, &Weight) -> TrialResult,
 ) -> TrialResult {
+    (0..).zip(affine_formats()).try_for_each(|(seed, (bits, group, precision))| {
+        holds(backend, seed, &weights(bits, group, precision), property)
+    })
+}
+
+/// Tries `property` on a few of `weights`, and shrinks the first that fails.
+pub fn holds(
+    backend: &mut AnyBackend,
+    seed: u64,
+    weights: &impl Strategy<Value = Weight>,
+    property: fn(&mut AnyBackend, &Weight) -> TrialResult,
+) -> TrialResult {
     let backend = RefCell::new(backend);
-    for (seed, (bits, group, precision)) in (0..).zip(affine_formats()) {
-        let mut runner = TestRunner::new(Config {
-            cases: CASES,
-            rng_seed: RngSeed::Fixed(seed),
-            failure_persistence: None,
-            max_shrink_iters: 200,
-            ..Config::default()
-        });
-        runner.run(&weights(bits, group, precision), |weight| {
-            property(&mut backend.borrow_mut(), &weight)
-                .map_err(|error| TestCaseError::fail(error.to_string()))
-        })?;
-    }
-    Ok(())
+    let mut runner = TestRunner::new(Config {
+        cases: CASES,
+        rng_seed: RngSeed::Fixed(seed),
+        failure_persistence: None,
+        max_shrink_iters: 200,
+        ..Config::default()
+    });
+    Ok(runner.run(weights, |weight| {
+        property(&mut backend.borrow_mut(), &weight).map_err(|error| TestCaseError::fail(error.to_string()))
+    })?)
 }
 
 /// What one value is made of.
@@ -121,7 +129,7 @@ impl Term {
 }
 
 /// Every row of `weight`, through the backend's embedding kernel.
-fn decode(backend: &mut AnyBackend, weight: &Weight) -> Outcome<ArcArray2<f32>> {
+pub fn decode(backend: &mut AnyBackend, weight: &Weight) -> Outcome<ArcArray2<f32>> {
     Draw::new(Precision::F32).case(Op::Embed(weight.clone()), steps_of(&[weight.rows()]), &[]).run(backend)
 }
 
@@ -146,7 +154,7 @@ fn agree(
 }
 
 /// Both results must pass as the product with the decoded matrix, and the fused one as itself.
-fn fused_agrees_with_unfused(backend: &mut AnyBackend, weight: &Weight) -> TrialResult {
+pub fn fused_agrees_with_unfused(backend: &mut AnyBackend, weight: &Weight) -> TrialResult {
     let decoded = Precision::F32.encode(&Vec::from_iter(decode(backend, weight)?));
     let dense = Encoding::Dense(Precision::F32, decoded.into());
     let matmul = |weight| Op::Matmul(Matmul { weight, bias: None });

@@ -11,9 +11,9 @@ use crate::case::same_bits;
 pub type Outcome<T> = Result<T, Box<dyn Error>>;
 
 /// Checkpoints with f32 and bf16 traces from transformers.
-pub const TRANSFORMERS_MODELS: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
+pub const TRANSFORMERS_MODELS: [&str; 5] = ["llama", "mistral", "qwen2", "qwen3", "qwen3-fp8"];
 /// Quantized checkpoints with a trace from MLX.
-pub const MLX_MODELS: [&str; 2] = ["qwen2-mlx-mixed", "qwen3-mlx-4bit"];
+pub const MLX_MODELS: [&str; 3] = ["llama-mlx-floats", "qwen2-mlx-mixed", "qwen3-mlx-4bit"];
 pub const BUILTIN: &str = "builtin";
 
 pub fn root() -> PathBuf {

@@ -7,6 +7,7 @@ mod case;
 mod dequant;
 mod devices;
 mod files;
+mod formats;
 mod memory;
 mod models;
 mod ops;
@@ -35,7 +36,7 @@ fn main() -> ExitCode {
         Err(reason) => Candidate::missing("cuda-on-host", reason),
     });
     let mut trials = Trials::default();
-    for add in [ops::add, memory::add, widths::add, dequant::add, models::add, snapshots::add] {
+    for add in [ops::add, memory::add, widths::add, dequant::add, formats::add, models::add, snapshots::add] {
         add(&mut trials, &backends);
     }
     devices::add(&mut trials);

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use layerdiff_core::{Affine, Bytes, Encoding, Precision, StoredTensor, Weight, canonical_path};
+use layerdiff_core::{
+    Affine, Bytes, Encoding, Fp8, Microscaled, Precision, StoredTensor, Weight, canonical_path,
+};
 use safetensors::Dtype;
 
 use crate::ModelError;
@@ -47,7 +49,7 @@ impl Entry {
         if self.tensor.dtype != dtype {
             let found = self.tensor.dtype;
             return Err(
-                self.error(format!("has type {found}, but its scales call for {dtype}; convert it again"))
+                self.error(format!("has type {found}, but its format calls for {dtype}; convert it again"))
             );
         }
         self.bytes(shape)
@@ -93,7 +95,7 @@ impl Checkpoint {
     /// The values in a row of a packed weight.
     pub fn unpacked_columns(&self, module: &str) -> Option<usize> {
         let groups = self.shape(&format!("{module}.scales")).filter(|shape| !shape.contains(&0))?.last()?;
-        groups.checked_mul(self.quantization.as_ref()?.packing(module).ok()?.group)
+        groups.checked_mul(self.quantization.as_ref()?.packing(module).ok()?.group())
     }
 
     /// A norm's weight or a projection's bias, widened.
@@ -105,17 +107,11 @@ impl Checkpoint {
     /// The weight of a projection or an embedding table, still mapped and packed.
     pub fn matrix(&mut self, module: &str, rows: usize, columns: usize) -> Result<Weight, ModelError> {
         let weight = self.take(&format!("{module}.weight"))?;
-        let scales_name = format!("{module}.scales");
-        let is_packed = self.has(&scales_name) || weight.tensor.dtype == Dtype::U32;
+        let is_packed = matches!(weight.tensor.dtype, Dtype::U32 | Dtype::F8_E4M3)
+            || ["scales", "weight_scale_inv"].iter().any(|scales| self.has(&format!("{module}.{scales}")));
         let encoding = match &self.quantization {
             Some(quantization) if is_packed => {
-                let Packing { bits, group } = quantization.packing(module)?;
-                let groups = [rows, columns.div_ceil(group)];
-                let (precision, scales) = self.take(&scales_name)?.floats(&groups)?;
-                let biases =
-                    self.take(&format!("{module}.biases"))?.bytes_of_type(precision.dtype(), &groups)?;
-                let codes = weight.bytes_of_type(Dtype::U32, &[rows, columns * bits / 32])?;
-                Encoding::Affine(Affine { bits, group, codes, scales, biases, precision })
+                self.packed(module, &weight, quantization.packing(module)?, [rows, columns])?
             }
             None if is_packed => {
                 return Err(
@@ -129,6 +125,37 @@ impl Checkpoint {
         };
         Weight::new(&weight.name, rows, columns, encoding)
             .map_err(|error| weight.error(format!("is unusable: {}", error.problem)))
+    }
+
+    /// The codes in `weight`, with the tensors of `module` that scale them.
+    fn packed(
+        &mut self,
+        module: &str,
+        weight: &Entry,
+        packing: Packing,
+        [rows, columns]: [usize; 2],
+    ) -> Result<Encoding, ModelError> {
+        let mut take = |name: &str| self.take(&format!("{module}.{name}"));
+        let groups = [rows, columns.div_ceil(packing.group())];
+        let words = |bits: usize| weight.bytes_of_type(Dtype::U32, &[rows, columns * bits / 32]);
+        Ok(match packing {
+            Packing::Affine { bits, group } => {
+                let (precision, scales) = take("scales")?.floats(&groups)?;
+                let biases = take("biases")?.bytes_of_type(precision.dtype(), &groups)?;
+                Encoding::Affine(Affine { bits, group, codes: words(bits)?, scales, biases, precision })
+            }
+            Packing::Microscaled(mode) => {
+                let scales = take("scales")?.bytes_of_type(Dtype::U8, &groups)?;
+                Encoding::Microscaled(Microscaled { mode, codes: words(mode.bits())?, scales })
+            }
+            Packing::Fp8([tile_rows, tile_columns]) => {
+                // Despite its name, it multiplies the codes.
+                let (precision, scales) =
+                    take("weight_scale_inv")?.floats(&[rows.div_ceil(tile_rows), groups[1]])?;
+                let codes = weight.bytes_of_type(Dtype::F8_E4M3, &[rows, columns])?;
+                Encoding::Fp8(Fp8 { codes, tile_rows, tile_columns, rows_above: 0, scales, precision })
+            }
+        })
     }
 
     /// Refuses a tensor of `module` that no op took, as it stands for arithmetic that the graph lacks.

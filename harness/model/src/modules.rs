@@ -49,8 +49,9 @@ impl Modules {
         }
         let mut modules = BTreeMap::new();
         for (path, tensors) in tensors {
-            let is_plain =
-                tensors.iter().all(|name| ["weight", "bias", "scales", "biases"].contains(&&**name));
+            let is_plain = tensors
+                .iter()
+                .all(|name| ["weight", "bias", "scales", "biases", "weight_scale_inv"].contains(&&**name));
             let has = |word: &str| tensors.iter().any(|name| name.contains(word));
             let other = if has("weight") && has("scale") { Module::Unreadable } else { Module::Other };
             let module = is_plain.then(|| read(&mut checkpoint, &path)).flatten().unwrap_or(other);

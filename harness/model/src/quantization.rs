@@ -2,24 +2,42 @@
 
 use std::collections::BTreeMap;
 
-use layerdiff_core::{Affine, canonical_path};
+use layerdiff_core::{Affine, FloatMode, canonical_path};
+use serde_json::Value;
 
 use crate::ModelError;
 use crate::config::Config;
 
-const SUPPORTED: &str = "f32, f16, bf16 or MLX affine weights";
+const SUPPORTED: &str = "f32, f16, bf16, MLX's modes or block-scaled FP8";
 
-/// The settings of one module in MLX's affine mode.
-pub struct Packing {
-    pub bits: usize,
-    pub group: usize,
+/// The settings of one module.
+#[derive(Clone, Copy)]
+pub enum Packing {
+    Affine {
+        bits: usize,
+        group: usize,
+    },
+    Microscaled(FloatMode),
+    /// The rows and columns of a tile.
+    Fp8([usize; 2]),
 }
 
-/// MLX's `quantization` object. It applies only to modules that have a `.scales` tensor.
-pub struct Quantization {
-    general: Config,
-    /// By canonical module path.
-    overrides: BTreeMap<String, Config>,
+impl Packing {
+    /// Consecutive values of a row that share a scale.
+    pub fn group(self) -> usize {
+        match self {
+            Self::Affine { group, .. } | Self::Fp8([_, group]) => group,
+            Self::Microscaled(mode) => mode.group(),
+        }
+    }
+}
+
+/// It applies only to modules whose tensors are packed.
+pub enum Quantization {
+    /// MLX's `quantization` object, with its overrides by canonical module path.
+    Mlx { general: Config, overrides: BTreeMap<String, Config> },
+    /// transformers' `quantization_config` of the method `fp8`, with the rows and columns of a tile.
+    Fp8([usize; 2]),
 }
 
 impl Quantization {
@@ -27,35 +45,56 @@ impl Quantization {
     pub fn read(config: &Config) -> Result<Option<Self>, ModelError> {
         // mlx-lm repeats `quantization` as `quantization_config`. Alone, that key is another library's.
         let Some(general) = config.object("quantization")? else {
-            return match config.object("quantization_config")? {
-                Some(other) if other.mentions("quant_method") => {
-                    Err(other.unsupported("quant_method", SUPPORTED))
-                }
-                Some(_) => Err(config.unsupported("quantization_config", SUPPORTED)),
-                None => Ok(None),
+            let Some(other) = config.object("quantization_config")? else { return Ok(None) };
+            return match other.text("quant_method")? {
+                Some("fp8") => Ok(Some(Self::Fp8(fp8_tile(&other)?))),
+                Some(_) => Err(other.unsupported("quant_method", SUPPORTED)),
+                None => Err(config.unsupported("quantization_config", SUPPORTED)),
             };
         };
         let mut overrides = BTreeMap::new();
         for module in general.keys().filter(|key| general.value(key).is_some_and(|value| value.is_object())) {
             overrides.insert(canonical_path(module), general.required(module, Config::object)?);
         }
-        Ok(Some(Self { general, overrides }))
+        Ok(Some(Self::Mlx { general, overrides }))
     }
 
     /// An override replaces the general settings as a whole: what it leaves out is MLX's default.
     pub fn packing(&self, module: &str) -> Result<Packing, ModelError> {
-        let settings = self.overrides.get(module).unwrap_or(&self.general);
-        if settings.text("mode")?.is_some_and(|mode| mode != "affine") {
-            return Err(settings.unsupported("mode", SUPPORTED));
+        match self {
+            Self::Mlx { general, overrides } => mlx_packing(overrides.get(module).unwrap_or(general)),
+            Self::Fp8(tile) => Ok(Packing::Fp8(*tile)),
         }
-        let one_of = |key: &str, supported: &[usize], default: usize| {
-            let value = settings.size(key)?.unwrap_or(default);
-            let refusal = || settings.unsupported(key, &format!("one of {supported:?}"));
-            supported.contains(&value).then_some(value).ok_or_else(refusal)
-        };
-        Ok(Packing {
-            bits: one_of("bits", &Affine::BITS, 4)?,
-            group: one_of("group_size", &Affine::GROUPS, 64)?,
-        })
     }
+}
+
+fn mlx_packing(settings: &Config) -> Result<Packing, ModelError> {
+    let one_of = |key: &str, supported: &[usize], default: usize| {
+        let value = settings.size(key)?.unwrap_or(default);
+        let refusal = || settings.unsupported(key, &format!("one of {supported:?}"));
+        supported.contains(&value).then_some(value).ok_or_else(refusal)
+    };
+    let Some(name) = settings.text("mode")?.filter(|&mode| mode != "affine") else {
+        let (bits, group) = (one_of("bits", &Affine::BITS, 4)?, one_of("group_size", &Affine::GROUPS, 64)?);
+        return Ok(Packing::Affine { bits, group });
+    };
+    let mode = FloatMode::ALL.into_iter().find(|mode| mode.name() == name);
+    let mode = mode.ok_or_else(|| settings.unsupported("mode", "affine, mxfp4, mxfp8 or nvfp4"))?;
+    one_of("bits", &[mode.bits()], mode.bits())?;
+    one_of("group_size", &[mode.group()], mode.group())?;
+    Ok(Packing::Microscaled(mode))
+}
+
+fn fp8_tile(settings: &Config) -> Result<[usize; 2], ModelError> {
+    const TILE: &str = "weight_block_size";
+    for (key, neutral) in [("activation_scheme", "dynamic"), ("fmt", "e4m3"), ("expert_dtype", "fp8")] {
+        settings.refuse_unless(key, &neutral.into())?;
+    }
+    let side = |side: &Value| u16::try_from(side.as_u64()?).ok().filter(|&side| side > 0).map(usize::from);
+    let tile = settings.typed(TILE, "two whole numbers from 1 to 65535", |tile| {
+        tile.as_array()?.iter().map(side).collect::<Option<Vec<_>>>()?.try_into().ok()
+    })?;
+    // A null stands for one scale a tensor.
+    let default = (!settings.mentions(TILE)).then_some([128, 128]);
+    tile.or(default).ok_or_else(|| settings.unsupported(TILE, SUPPORTED))
 }

@@ -30,11 +30,40 @@ pub fn q4_k_factors(block: &[u8]) -> [[f32; 8]; 2] {
 }
 
 #[inline(always)]
+pub fn q3_k_scales(block: &[u8]) -> [f32; 16] {
+    let codes = join(unpack::<16, 4, 8>(&block[96..]), unpack::<16, 2, 4>(&block[104..]), 4);
+    let (step, mut scales) = (f16_at(block, 108), [0.0; 16]);
+    for group in 0..16 {
+        scales[group] = step * (f32::from(codes[group]) - 32.0);
+    }
+    scales
+}
+
+#[inline(always)]
+pub fn q6_k_scales(block: &[u8]) -> [f32; 16] {
+    let (step, mut scales) = (f16_at(block, 208), [0.0; 16]);
+    for group in 0..16 {
+        scales[group] = step * f32::from(block[192 + group].cast_signed());
+    }
+    scales
+}
+
+#[inline(always)]
 fn join<const N: usize>(mut low: [u8; N], high: [u8; N], shift: u32) -> [u8; N] {
     for i in 0..N {
         low[i] |= high[i] << shift;
     }
     low
+}
+
+/// scale · (code − zero)
+#[inline(always)]
+fn around_zero(codes: [u8; 256], zero: f32, scales: [f32; 16], out: &mut [f32; 256]) {
+    for (group, out) in out.as_chunks_mut::<16>().0.iter_mut().enumerate() {
+        for i in 0..16 {
+            out[i] = scales[group] * (f32::from(codes[16 * group + i]) - zero);
+        }
+    }
 }
 
 /// scale · code − minimum
@@ -56,14 +85,7 @@ pub fn q2_k(block: &[u8; 84], out: &mut [f32; 256]) {
 #[inline(always)]
 pub fn q3_k(block: &[u8; 110], out: &mut [f32; 256]) {
     let codes = join(unpack::<256, 2, 32>(&block[32..]), unpack::<256, 1, 32>(block), 2);
-    let scales = join(unpack::<16, 4, 8>(&block[96..]), unpack::<16, 2, 4>(&block[104..]), 4);
-    let step = f16_at(block, 108);
-    for (group, out) in out.as_chunks_mut::<16>().0.iter_mut().enumerate() {
-        let scale = step * (f32::from(scales[group]) - 32.0);
-        for i in 0..16 {
-            out[i] = scale * (f32::from(codes[16 * group + i]) - 4.0);
-        }
-    }
+    around_zero(codes, 4.0, q3_k_scales(block), out);
 }
 
 #[inline(always)]
@@ -80,11 +102,5 @@ pub fn q5_k(block: &[u8; 176], out: &mut [f32; 256]) {
 #[inline(always)]
 pub fn q6_k(block: &[u8; 210], out: &mut [f32; 256]) {
     let codes = join(unpack::<256, 4, 64>(block), unpack::<256, 2, 32>(&block[128..]), 4);
-    let step = f16_at(block, 208);
-    for (group, out) in out.as_chunks_mut::<16>().0.iter_mut().enumerate() {
-        let scale = step * f32::from(block[192 + group].cast_signed());
-        for i in 0..16 {
-            out[i] = scale * (f32::from(codes[16 * group + i]) - 32.0);
-        }
-    }
+    around_zero(codes, 32.0, q6_k_scales(block), out);
 }

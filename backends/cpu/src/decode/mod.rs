@@ -1,12 +1,14 @@
 //! The reference's decoder of each weight format.
 
 mod affine;
+mod biases;
 mod floats;
 mod iq;
 mod k;
 mod legacy;
 mod ternary;
 
+pub use biases::group_biases;
 use layerdiff_core::{Encoding, Ggml, Weight};
 use ndarray::Array2;
 
@@ -17,13 +19,6 @@ pub fn dequantize(weight: &Weight) -> Array2<f32> {
         decode_row(weight, row, out.as_slice_mut().expect("a new array is contiguous"));
     }
     values
-}
-
-/// The bias of each group of an affine matrix, `[rows, groups]`.
-pub fn group_biases(weight: &Weight) -> Option<Array2<f32>> {
-    let Encoding::Affine(affine) = weight.encoding() else { return None };
-    let shape = (weight.rows(), weight.columns() / affine.group);
-    Array2::from_shape_vec(shape, affine.precision.decode(&affine.biases)).ok()
 }
 
 /// Fills `out`, which is as long as a row. Inlined so that it gets the SIMD level of its caller.

@@ -1,6 +1,6 @@
 //! Mistakes in decoding weights, in a matmul or in an embedding.
 
-use layerdiff_core::{Affine, Bytes, Encoding, Op, Precision, Weight};
+use layerdiff_core::{Affine, Bytes, Encoding, FloatMode, Ggml, Microscaled, Op, Precision, Weight};
 use layerdiff_cpu::{dequantize, reference};
 use ndarray::{Array2, Axis, concatenate};
 
@@ -10,20 +10,39 @@ use super::{Kind, Mistake, Scene, values};
 pub(super) const ALL: &[Mistake] = &[
     Mistake::fixed(
         "dequant-nibble-order",
-        "the high nibble of each byte is read first; the low one comes first",
-        |scene, _| {
-            misread(scene, |affine| {
-                (affine.bits == 4).then(|| with_codes(affine, |byte| byte.rotate_left(4)))
-            })
-        },
+        "the two nibbles of each byte are swapped; the low one comes first",
+        |scene, _| reordered(scene, |weight, i| Some(i ^ nibble_distance(weight)?)),
     ),
     Mistake::fixed("dequant-word-order", "the codes of each word are read from its high end", |scene, _| {
-        reordered(scene, |bits, i| 32_usize.is_multiple_of(bits).then(|| i ^ (32 / bits - 1)))
+        reordered(scene, |weight, i| {
+            let (bits, _) = stream(weight)?;
+            32_usize.is_multiple_of(bits).then(|| i ^ (32 / bits - 1))
+        })
     }),
     Mistake::fixed(
         "dequant-split-nibbles",
         "a byte is read as values j and j + 16, as in ggml, not 2j and 2j + 1",
-        |scene, _| reordered(scene, |bits, i| (bits == 4).then_some(i / 32 * 32 + i % 16 * 2 + i % 32 / 16)),
+        |scene, _| {
+            reordered(scene, |weight, i| {
+                matches!(stream(weight)?, (4, 32..)).then_some(i / 32 * 32 + i % 16 * 2 + i % 32 / 16)
+            })
+        },
+    ),
+    Mistake::fixed(
+        "dequant-adjacent-nibbles",
+        "a byte is read as values 2j and 2j + 1; in ggml its nibbles are half a group apart",
+        |scene, _| {
+            reordered(scene, |weight, i| {
+                let half = nibble_distance(weight).filter(|&distance| distance > 1)?;
+                let within = i % (2 * half);
+                Some(i - within + within / 2 + within % 2 * half)
+            })
+        },
+    ),
+    Mistake::fixed(
+        "dequant-raw-scale",
+        "each scale's byte is taken as an integer, not decoded as a float",
+        |scene, _| decoded_by(scene, with_raw_scales),
     ),
     Mistake::fixed("dequant-byte-order", "the bytes of each word are read in reverse", |scene, _| {
         misread(scene, |affine| {
@@ -99,8 +118,48 @@ fn affine(weight: &Weight) -> Option<&Affine> {
     if let Encoding::Affine(affine) = weight.encoding() { Some(affine) } else { None }
 }
 
-fn with_codes(affine: &Affine, change: fn(u8) -> u8) -> Affine {
-    Affine { codes: affine.codes.iter().copied().map(change).collect(), ..affine.clone() }
+/// The bits of a code and the values in a group, for MLX's formats, whose codes lie in the values' order.
+fn stream(weight: &Weight) -> Option<(usize, usize)> {
+    match weight.encoding() {
+        Encoding::Affine(affine) => Some((affine.bits, affine.group)),
+        Encoding::Microscaled(packed) => Some((packed.mode.bits(), packed.mode.group())),
+        _ => None,
+    }
+}
+
+/// How far apart the two values of a byte are, for 4-bit formats in which they share a scale.
+fn nibble_distance(weight: &Weight) -> Option<usize> {
+    match weight.encoding() {
+        Encoding::Ggml(Ggml::Q4_0 | Ggml::Q4_1 | Ggml::IQ4_NL | Ggml::IQ4_XS | Ggml::MXFP4, _) => Some(16),
+        Encoding::Ggml(Ggml::NVFP4, _) => Some(8),
+        _ => matches!(stream(weight)?, (4, _)).then_some(1),
+    }
+}
+
+/// Each code times the byte that encodes its scale.
+fn with_raw_scales(weight: &Weight) -> Option<Array2<f64>> {
+    const E8M0_ONE: u8 = 127;
+    const E4M3_ONE: u8 = 0x38;
+    let (scales, unscaled) = match weight.encoding() {
+        Encoding::Microscaled(packed) => {
+            let one = if packed.mode == FloatMode::Nvfp4 { E4M3_ONE } else { E8M0_ONE };
+            let scales = vec![one; packed.scales.len()].into();
+            (packed.scales.to_vec(), Encoding::Microscaled(Microscaled { scales, ..packed.clone() }))
+        }
+        Encoding::Ggml(format @ Ggml::MXFP4, blocks) => {
+            let mut blocks = blocks.to_vec();
+            let scales = blocks.iter_mut().step_by(format.kind().block_bytes);
+            (
+                scales.map(|scale| std::mem::replace(scale, E8M0_ONE)).collect(),
+                Encoding::Ggml(*format, blocks.into()),
+            )
+        }
+        _ => return None,
+    };
+    let mut values = decode_as(weight, unscaled)?;
+    let group = values.len() / scales.len();
+    values.iter_mut().enumerate().for_each(|(i, value)| *value *= f64::from(scales[i / group]));
+    Some(values)
 }
 
 fn decode_as(weight: &Weight, encoding: Encoding) -> Option<Array2<f64>> {
@@ -145,11 +204,10 @@ fn misread(scene: &Scene, change: fn(&Affine) -> Option<Affine>) -> Option<Array
     decoded_by(scene, |weight| decode_as(weight, Encoding::Affine(change(affine(weight)?)?)))
 }
 
-/// Value `i` of a row gets the code of the value that `source` gives for the bit width and `i`.
-fn reordered(scene: &Scene, source: fn(usize, usize) -> Option<usize>) -> Option<Array2<f64>> {
+/// Value `i` of a row gets the code of the value that `source` gives for the matrix and `i`.
+fn reordered(scene: &Scene, source: fn(&Weight, usize) -> Option<usize>) -> Option<Array2<f64>> {
     decoded_by(scene, |weight| {
-        let bits = affine(weight)?.bits;
-        let columns: Vec<usize> = (0..weight.columns()).map(|i| source(bits, i)).collect::<Option<_>>()?;
+        let columns: Vec<usize> = (0..weight.columns()).map(|i| source(weight, i)).collect::<Option<_>>()?;
         Some(dequantize(weight).select(Axis(1), &columns).mapv(f64::from))
     })
 }

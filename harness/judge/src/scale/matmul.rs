@@ -98,11 +98,25 @@ pub(super) fn expect(op: &Matmul, case: &Case, effort: Effort) -> Expectation {
         },
     );
     if let Some(biases) = group_biases(&op.weight) {
-        let groups = (x.nrows(), biases.ncols(), x.ncols() / biases.ncols());
-        let by_group = x.pow2().into_shape_with_order(groups).expect("whole groups").sum_axis(Axis(2));
-        variance.scaled_add(factors.b, &by_group.dot(&biases.mapv(|bias| square(bias.into())).t()));
+        let spread = group_spread(case, biases.ncols(), factors.b);
+        variance += &spread.dot(&biases.mapv(|bias| square(bias.into())).t());
     }
     Expectation { value, variance, bias: factors.bias, shared: factors.shared }
+}
+
+/// The variance of each group's sum of inputs, which a kernel may multiply by the group's bias.
+fn group_spread(case: &Case, groups: usize, b: f64) -> Array2<f64> {
+    let x = &case.inputs[0];
+    let sums = |values: &Array2<f64>| {
+        values.to_shape((x.nrows(), groups, x.ncols() / groups)).expect("whole groups").sum_axis(Axis(2))
+    };
+    let mut spread = sums(&x.pow2()) * b;
+    if case.allow.has(Rounding::Int8Activations) {
+        // ggml keeps the sum in f16. On CUDA it is the sum of the inputs before they were rounded.
+        spread.scaled_add(square(Precision::F16.unit_roundoff()), &sums(x).pow2());
+        case.noise[0].iter().for_each(|noise| spread += &sums(noise));
+    }
+    spread
 }
 
 /// A lookup only rounds, but an affine value may be rounded once for each of its two terms too.

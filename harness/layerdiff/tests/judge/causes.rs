@@ -33,8 +33,12 @@ fn every_known_mistake_is_located_and_named() {
             }
         }
     }
-    // These need larger values than small models have. `overflow.rs` gives them those.
-    assert_eq!(never_planted, ["norm-f16-overflow", "activation-tanh-overflow", "f16-overflow"]);
+    // These need larger values or other formats than the models have. See `overflow.rs` and `formats.rs`.
+    let mut elsewhere = ["norm-f16-overflow", "activation-tanh-overflow", "f16-overflow"].to_vec();
+    elsewhere.extend(["dequant-adjacent-nibbles", "dequant-raw-scale"]);
+    never_planted.sort_unstable();
+    elsewhere.sort_unstable();
+    assert_eq!(never_planted, elsewhere);
 }
 
 #[test]

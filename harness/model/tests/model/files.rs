@@ -101,8 +101,8 @@ fn a_transposed_tensor_is_refused() {
 fn a_tensor_of_another_type_is_refused() {
     for (model, part, dtype, expected) in [
         ("qwen3", "weight", Dtype::I16, "has the unsupported type I16"),
-        ("qwen3-mlx-4bit", "weight", Dtype::F32, "has type F32, but its scales call for U32"),
-        ("qwen3-mlx-4bit", "biases", Dtype::F16, "has type F16, but its scales call for BF16"),
+        ("qwen3-mlx-4bit", "weight", Dtype::F32, "has type F32, but its format calls for U32"),
+        ("qwen3-mlx-4bit", "biases", Dtype::F16, "has type F16, but its format calls for BF16"),
     ] {
         let name = format!("{Q_PROJ}.{part}");
         let copy = Scratch::of(model).edit_tensors(|tensors| tensors.get_mut(&name).unwrap().dtype = dtype);

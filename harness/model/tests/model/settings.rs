@@ -97,13 +97,14 @@ fn arithmetic_that_is_not_implemented_is_refused_by_name() {
 }
 
 #[test]
-fn quantization_must_be_affine_and_fit_the_tensors() {
+fn quantization_must_be_known_and_fit_the_tensors() {
     for (quantization, expected) in [
+        (json!({"mode": "nf4"}), "quantization.mode = \"nf4\" is not supported"),
+        (json!({"mode": "mxfp4", "group_size": 64}), "quantization.group_size = 64 is not supported"),
         (
-            json!({"mode": "mxfp4", "bits": 4, "group_size": 32}),
-            "quantization.mode = \"mxfp4\" is not supported",
+            json!({"model.embed_tokens": {"mode": "nvfp4"}}),
+            "scales has type BF16, but its format calls for U8",
         ),
-        (json!({"model.embed_tokens": {"mode": "nvfp4"}}), "embed_tokens.mode = \"nvfp4\" is not supported"),
         (json!({"bits": 7}), "quantization.bits = 7 is not supported"),
         (json!({"group_size": 16}), "quantization.group_size = 16 is not supported"),
         (json!({"bits": 8}), "embed_tokens.weight has shape [128, 8], not [128, 16]"),
@@ -117,6 +118,26 @@ fn quantization_must_be_affine_and_fit_the_tensors() {
             expected,
         );
     }
+}
+
+#[test]
+fn fp8_must_be_scaled_by_tiles_that_fit_the_tensors() {
+    for (mut settings, expected) in [
+        (json!({}), "weight_scale_inv has shape [3, 2], not [1, 1]"),
+        (json!({"weight_block_size": null}), "weight_block_size = null is not supported"),
+        (json!({"weight_block_size": [16, 0]}), "two whole numbers from 1 to 65535"),
+        (json!({"weight_block_size": [16, 28]}), "tiles of 16 by 28 are not supported"),
+        (json!({"activation_scheme": "static"}), "activation_scheme = \"static\" is not supported"),
+        (json!({"fmt": "e5m2"}), "fmt = \"e5m2\" is not supported"),
+    ] {
+        settings["quant_method"] = json!("fp8");
+        refuses("qwen3-fp8", json!({"quantization_config": settings}), expected);
+    }
+    refuses(
+        "qwen3-fp8",
+        json!({"quantization_config": null}),
+        "is packed, but the config has no quantization",
+    );
 }
 
 #[test]

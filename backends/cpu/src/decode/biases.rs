@@ -1,0 +1,34 @@
+//! What a format adds to code · scale. Kernels may multiply the two terms by their inputs separately.
+
+use layerdiff_core::{Encoding, Ggml, Weight};
+use ndarray::Array2;
+
+use super::{f16_at, k};
+
+/// The value that a code of 0 stands for in each group of a row, `[rows, groups]`, if the format's codes
+/// count up from there.
+pub fn group_biases(weight: &Weight) -> Option<Array2<f32>> {
+    let biases = match weight.encoding() {
+        Encoding::Affine(affine) => affine.precision.decode(&affine.biases),
+        Encoding::Ggml(format, blocks) => of_blocks(*format, blocks)?,
+        _ => return None,
+    };
+    Array2::from_shape_vec((weight.rows(), biases.len() / weight.rows()), biases).ok()
+}
+
+fn of_blocks(format: Ggml, blocks: &[u8]) -> Option<Vec<f32>> {
+    let blocks = blocks.chunks(format.kind().block_bytes);
+    Some(match format {
+        Ggml::Q4_0 => blocks.map(|block| -8.0 * f16_at(block, 0)).collect(),
+        Ggml::Q5_0 => blocks.map(|block| -16.0 * f16_at(block, 0)).collect(),
+        Ggml::Q4_1 | Ggml::Q5_1 => blocks.map(|block| f16_at(block, 2)).collect(),
+        Ggml::Q2_K => blocks.flat_map(|block| k::q2_k_factors(block)[1].map(|minimum| -minimum)).collect(),
+        Ggml::Q3_K => blocks.flat_map(|block| k::q3_k_scales(block).map(|scale| -4.0 * scale)).collect(),
+        Ggml::Q4_K | Ggml::Q5_K => {
+            blocks.flat_map(|block| k::q4_k_factors(block)[1].map(|minimum| -minimum)).collect()
+        }
+        Ggml::Q6_K => blocks.flat_map(|block| k::q6_k_scales(block).map(|scale| -32.0 * scale)).collect(),
+        Ggml::TQ1_0 | Ggml::TQ2_0 => blocks.map(|block| -f16_at(block, block.len() - 2)).collect(),
+        _ => return None,
+    })
+}
