@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use layerdiff::{Injection, Precision, Rounding, StepWidths, Tokens};
+use layerdiff::{Injection, Layers, Precision, Rounding, StepWidths, Tokens};
 
 use crate::traces::{DiffArguments, Lacking, ShowArguments};
 
@@ -45,19 +45,7 @@ pub enum Command {
         list_faults: bool,
     },
     /// Judge every op in another engine's trace
-    Verify {
-        /// A checkpoint folder, a Hugging Face id, or `builtin`
-        model: String,
-        /// The trace, or another tool's dump
-        trace: PathBuf,
-        /// The type that the engine computes in, if the trace has only finer tensors: f16 or bf16
-        #[arg(long, value_name = "TYPE")]
-        activations: Option<Precision>,
-        #[command(flatten)]
-        declared: Declared,
-        #[command(flatten)]
-        lacking: Lacking,
-    },
+    Verify(Verification),
     /// Find where two traces first diverge, with no model
     Diff(DiffArguments),
     /// Print a trace's tensors, their statistics, NaN positions and top logits
@@ -105,6 +93,24 @@ pub struct Run {
     pub inject: Option<Injection>,
     #[command(flatten)]
     pub declared: Declared,
+}
+
+#[derive(Args)]
+pub struct Verification {
+    /// A checkpoint folder, a Hugging Face id, or `builtin`
+    pub model: String,
+    /// The trace, or another tool's dump
+    pub trace: PathBuf,
+    /// The type that the engine computes in, if the trace has only finer tensors: f16 or bf16
+    #[arg(long, value_name = "TYPE")]
+    pub activations: Option<Precision>,
+    #[command(flatten)]
+    pub declared: Declared,
+    #[command(flatten)]
+    pub lacking: Lacking,
+    /// Judge only these layers, as in 0..16 or 16.., to split the work over jobs
+    #[arg(long, value_name = "A..B")]
+    pub layers: Option<Layers>,
 }
 
 #[derive(Args)]

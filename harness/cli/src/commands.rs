@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use layerdiff::{
-    Check, Error, Input, Mistake, Model, Modules, Precision, Report, Schedule, Tokens, Trace, Verdict,
-    Verify, VerifyModules, candidates, select,
+    Check, Error, Input, Mistake, Model, Modules, Progress, Report, Schedule, Tokens, Verdict, Verify,
+    candidates, select,
 };
 use serde_json::{Value, json};
 
-use crate::arguments::{Command, Declared, Run};
+use crate::arguments::{Command, Run, Verification};
 use crate::progress::with_bar;
 
 /// What a command prints, in both forms.
@@ -34,9 +34,7 @@ pub fn run(command: Command) -> Result<Answer, Error> {
     match command {
         Command::Check { list_faults: true, .. } => Ok(list_faults()),
         Command::Check { run, backend, .. } => check(&run, &backend),
-        Command::Verify { model, trace, activations, declared, lacking } => {
-            verify(&model, &lacking.open(&trace)?, activations, &declared)
-        }
+        Command::Verify(arguments) => verify(&arguments),
         Command::Diff(arguments) => arguments.run(),
         Command::Show(arguments) => arguments.run(),
         Command::Record { run, backend, output } => record(&run, &backend, &output),
@@ -100,25 +98,30 @@ fn check(run: &Run, names: &[String]) -> Result<Answer, Error> {
     })
 }
 
-fn verify(
-    model: &str,
-    trace: &Trace,
-    activations: Option<Precision>,
-    declared: &Declared,
-) -> Result<Answer, Error> {
-    let activations = activations.unwrap_or_default();
-    let model = match open(model) {
-        Err(Error::Model(refusal)) if refusal.is_unknown_family() => {
-            let modules = Modules::open(model)?;
-            let verify = VerifyModules::new(&modules).because(&refusal).activations(activations);
-            let verify = declared.allow.iter().copied().fold(verify, VerifyModules::allow);
-            return with_bar(|progress| verify.progress(progress).run(trace)).map(Answer::from);
+fn verify(arguments: &Verification) -> Result<Answer, Error> {
+    fn configure<'a, M>(arguments: &Verification, model: &'a M, progress: Progress<'a>) -> Verify<'a, M> {
+        let verify =
+            Verify::new(model).activations(arguments.activations.unwrap_or_default()).progress(progress);
+        arguments.declared.allow.iter().copied().fold(verify, Verify::allow)
+    }
+    let trace = arguments.lacking.open(&arguments.trace)?;
+    match open(&arguments.model) {
+        Err(Error::Model(refusal)) if refusal.is_unknown_family() && arguments.layers.is_none() => {
+            let modules = Modules::open(&arguments.model)?;
+            with_bar(|progress| configure(arguments, &modules, progress).run(&trace)).map(Answer::from)
         }
-        opened => opened?,
-    };
-    let verify =
-        declared.allow.iter().copied().fold(Verify::new(&model), Verify::allow).activations(activations);
-    reported(&model, || with_bar(|progress| verify.progress(progress).run(trace)))
+        opened => {
+            let model = opened?;
+            let run = |progress: Progress| {
+                arguments
+                    .layers
+                    .into_iter()
+                    .fold(configure(arguments, &model, progress), Verify::layers)
+                    .run(&trace)
+            };
+            reported(&model, || with_bar(run))
+        }
+    }
 }
 
 fn record(run: &Run, backend: &str, output: &Path) -> Result<Answer, Error> {

@@ -97,7 +97,7 @@ fn every_module_is_judged_and_the_rest_is_listed() {
 fn only_verify_goes_on_and_it_says_why() {
     let unknown = Unknown::new("qwen3", TRACE);
     let report = json(&["verify", &unknown.model, &unknown.trace], 0);
-    assert!(report["warnings"][0].as_str().unwrap().contains("model_type = \"unheard_of\" is not supported"));
+    assert!(report["warnings"][0].as_str().unwrap().contains("family has no graph"));
     assert!(run(&["verify", &unknown.model, &unknown.trace], 0).stdout.starts_with("PASS"));
     assert_refused(&["check", &unknown.model, "--backend", "cpu"], &["unheard_of"]);
     assert_refused(&["record", &unknown.model, "-o", &unknown.trace], &["unheard_of"]);

@@ -35,17 +35,26 @@ pub(crate) fn sample(examination: &Examination) -> Vec<Row> {
     spread(&rows, ROWS)
 }
 
-/// The causes among `mistakes` that fit a single op, best first.
+/// What fits a wrong op.
+#[derive(Default)]
+pub(crate) struct Diagnosis {
+    /// Best first.
+    pub causes: Vec<Cause>,
+    /// Whether they are roundings that match only the size of the errors.
+    pub is_by_size: bool,
+}
+
+/// The causes among `mistakes` and `roundings` that fit a single op.
 pub(crate) fn causes(
     subject: &Subject,
     examination: &Examination,
     neighbours: &[Neighbour],
     mistakes: &[&'static Mistake],
     roundings: Allow,
-) -> Vec<Cause> {
+) -> Diagnosis {
     let rows = sample(examination);
-    let Some(plain) = subject.operands.cases(&rows).next() else { return Vec::new() };
-    let Some(worst) = worst_among(&examination.tally, &plain.rows) else { return Vec::new() };
+    let Some(plain) = subject.operands.cases(&rows).next() else { return Diagnosis::default() };
+    let Some(worst) = worst_among(&examination.tally, &plain.rows) else { return Diagnosis::default() };
     let (op, first_column) = around(subject.operands.op, worst.1);
     let plain = Case { op: &op, ..plain };
     let case = examination.readings[&plain.rows[0].step_width].apply(plain.clone());
@@ -73,18 +82,21 @@ pub(crate) fn causes(
     let undeclared =
         Undeclared { subject, plain: &plain, first_column, got: &got, right: &expectation.value };
     fits.extend(undeclared.replayed(roundings));
-    if fits.is_empty() && evidence.looks_like_noise(&expectation.value) {
+    let is_by_size = fits.is_empty() && evidence.looks_like_noise(&expectation.value);
+    if is_by_size {
         fits.extend(undeclared.allowed(roundings));
     }
-    best(fits)
+    Diagnosis { causes: best(fits), is_by_size }
 }
 
 /// Those that fit about as well as the best does.
 pub(crate) fn best(mut fits: Vec<(f64, Cause)>) -> Vec<Cause> {
     let limit = 1.1 * fits.iter().map(|(score, _)| *score).fold(f64::INFINITY, f64::min) + 1e-3;
     fits.retain(|(score, _)| *score <= limit);
-    // A mistake that fits with nothing to adjust says more.
-    fits.sort_by(|a, b| a.1.value.is_some().cmp(&b.1.value.is_some()).then(a.0.total_cmp(&b.0)));
+    // A mistake says more if it fits with nothing to adjust, and if it is particular to its op.
+    fits.sort_by_key(|(_, cause)| {
+        (cause.value.is_some(), Mistake::all().position(|mistake| mistake.id == cause.id))
+    });
     let mut causes: Vec<Cause> = Vec::new();
     for (_, cause) in fits {
         if causes.len() < LISTED && causes.iter().all(|listed| listed.id != cause.id) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use layerdiff_core::{Op, Precision};
+use layerdiff_core::Precision;
 use layerdiff_model::{Block, Graph, NodeId};
 
 use crate::belief::{Belief, Inherited};
@@ -24,23 +24,7 @@ pub(crate) struct Knowledge<'a> {
 }
 
 impl<'a> Knowledge<'a> {
-    pub fn new(
-        graph: &'a Graph,
-        timeline: Timeline,
-        settings: Settings,
-        present: Option<&[Vec<bool>]>,
-    ) -> Self {
-        let mut bridged = vec![false; graph.nodes.len()];
-        if let Some(present) = present {
-            for (id, node) in graph.nodes.iter().enumerate().rev() {
-                let needs_all =
-                    bridged[id] || present[id].contains(&true) && matches!(node.op, Op::Attention(_));
-                for &input in &node.inputs {
-                    let mut rows = present[input].iter().zip(&present[id]);
-                    bridged[input] |= rows.any(|(&has, &is_wanted)| !has && (is_wanted || needs_all));
-                }
-            }
-        }
+    pub fn new(graph: &'a Graph, timeline: Timeline, settings: Settings, bridged: Vec<bool>) -> Self {
         Self { graph, timeline, settings, bridged, beliefs: vec![None; graph.nodes.len()] }
     }
 

@@ -1,6 +1,7 @@
 //! Finds each node's tensors in a trace, where one tensor may stand under several names.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use layerdiff_core::{Op, Precision};
 use layerdiff_model::{Graph, NodeId};
@@ -52,6 +53,8 @@ pub struct Observer<'a> {
     present: Vec<Vec<bool>>,
     caches: Vec<Cache<'a>>,
     timeline: Timeline,
+    /// The nodes to judge.
+    chosen: Range<NodeId>,
 }
 
 impl<'a> Observer<'a> {
@@ -82,12 +85,32 @@ impl<'a> Observer<'a> {
         for cache in caches.iter().filter(|cache| sources[cache.source].is_none()) {
             present[cache.source] = cache.first_written(&timeline).present;
         }
-        Ok(Self { graph, trace, sources, present, caches, timeline })
+        Ok(Self { graph, trace, sources, present, caches, timeline, chosen: 0..graph.nodes.len() })
     }
 
-    /// For each node, the rows of its output that were recorded.
-    pub fn present(&self) -> &[Vec<bool>] {
-        &self.present
+    /// Leaves the nodes outside `chosen` unjudged. Those before it are still read where it depends on them.
+    #[must_use]
+    pub fn only(self, chosen: Range<NodeId>) -> Self {
+        Self { chosen, ..self }
+    }
+
+    /// Whether the node is chosen, and any of its output was recorded.
+    pub fn is_judged(&self, id: NodeId) -> bool {
+        self.chosen.contains(&id) && self.present[id].contains(&true)
+    }
+
+    /// Which nodes lack rows that a judged node depends on, and so have to be replayed.
+    pub(crate) fn bridged(&self) -> Vec<bool> {
+        let mut bridged = vec![false; self.graph.nodes.len()];
+        for (id, node) in self.graph.nodes.iter().enumerate().rev() {
+            let is_judged = self.is_judged(id);
+            let needs_all = bridged[id] || is_judged && matches!(node.op, Op::Attention(_));
+            for &input in &node.inputs {
+                let mut rows = self.present[input].iter().zip(&self.present[id]);
+                bridged[input] |= rows.any(|(&has, &is_there)| !has && (is_there && is_judged || needs_all));
+            }
+        }
+        bridged
     }
 
     /// The trace's own names of the tensors that are no part of the graph.
@@ -108,6 +131,9 @@ impl<'a> Observer<'a> {
 
     /// Reads a node's tensors, and compares their copies.
     pub fn observe(&self, id: NodeId) -> Result<Observation, TraceError> {
+        if !self.chosen.contains(&id) {
+            return Ok(self.output(id)?.map(Observation::given).unwrap_or_default());
+        }
         let node = &self.graph.nodes[id];
         let mut observation = Observation::default();
         if let Some(&input) = node.inputs.first()

@@ -10,7 +10,7 @@ use ndarray::parallel::prelude::*;
 use crate::case::Operands;
 use crate::cause::Evidence;
 use crate::diagnose;
-use crate::examine::{Examination, Subject};
+use crate::examine::{Examination, Standing, Subject};
 use crate::finding::Cause;
 use crate::mistakes::{Mistake, Neighbour, Scene, Setting};
 use crate::reading::Reading;
@@ -64,24 +64,23 @@ impl Stretch<'_> {
 
     fn search<'s>(&'s self, subject: &'s Subject, examination: &Examination) -> Option<Search<'s>> {
         let values = self.values.as_ref()?;
-        let mut sample = diagnose::sample(examination);
-        sample.truncate(ROWS);
-        let case = subject.operands.cases(&sample).next()?;
         let ops = || self.nodes.iter().map(|&id| &self.graph.nodes[id].op);
-        let rows = if ops().any(|op| matches!(op, Op::Attention(_))) {
-            // A mistake before attention reaches a row through every earlier one.
-            let last = case.rows.last()?;
-            let all = subject.operands.timeline.rows.iter();
-            all.filter(|row| row.index <= last.index).copied().collect()
+        let weights =
+            |op: &Op| if let Op::Matmul(op) = op { op.weight.rows() * op.weight.columns() } else { 0 };
+        let affordable = WORK / ops().map(weights).sum::<usize>().max(1);
+        // A mistake before attention reaches a row through every earlier one.
+        let needs_earlier = ops().any(|op| matches!(op, Op::Attention(_)));
+        let mut sample = diagnose::sample(examination);
+        sample.retain(|row| if needs_earlier { row.index < affordable } else { ROWS <= affordable });
+        if examination.standing == Standing::Suspect {
+            // Small mistakes in positions and windows grow along the run.
+            sample.drain(..sample.len().saturating_sub(2 * ROWS));
         } else {
-            case.rows.clone()
-        };
-        let weights: usize = ops()
-            .map(|op| if let Op::Matmul(op) = op { op.weight.rows() * op.weight.columns() } else { 0 })
-            .sum();
-        if weights * rows.len() > WORK {
-            return None;
+            sample.truncate(ROWS);
         }
+        let case = subject.operands.cases(&sample).next()?;
+        let earlier = &subject.operands.timeline.rows[..=case.rows.last()?.index];
+        let rows = if needs_earlier { earlier.to_vec() } else { case.rows.clone() };
         let case = Reading::Allowed.apply(case);
         let expectation = subject.expect(&case, 0, Effort::Plain);
         let got = case.rows_of(&subject.got);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_core::{Op, Precision};
 
+use crate::diagnose::Diagnosis;
 use crate::examine::{Examination, Standing, Subject};
 use crate::finding::{Cause, Fault, WorstElement};
 use crate::mistakes::{Mistake, Neighbour};
@@ -22,6 +23,10 @@ pub(crate) struct Bench {
     /// By kind of op, and whether it was proven wrong.
     searches: BTreeMap<(&'static str, bool), usize>,
     found: BTreeSet<String>,
+    /// Ops judged, by kind.
+    judged: BTreeMap<&'static str, usize>,
+    /// The taps whose causes match only the size of their errors.
+    by_size: BTreeSet<String>,
 }
 
 impl Bench {
@@ -34,6 +39,7 @@ impl Bench {
         neighbours: &[Neighbour],
         stretch: Option<&Stretch>,
     ) -> Option<Fault> {
+        *self.judged.entry(subject.operands.op.name()).or_default() += 1;
         if examination.standing == Standing::Sound {
             return None;
         }
@@ -50,10 +56,13 @@ impl Bench {
             Rounding::ALL.into_iter().filter(|&rounding| is_wrong && !subject.operands.allow.has(rounding));
         let roundings: Allow = undeclared.filter(|rounding| is_tried(&rounding.undeclared().id)).collect();
 
-        let causes = match stretch {
-            Some(stretch) => stretch.causes(subject, examination, &mistakes),
+        let Diagnosis { causes, is_by_size } = match stretch {
+            Some(stretch) => {
+                Diagnosis { causes: stretch.causes(subject, examination, &mistakes), is_by_size: false }
+            }
             None => diagnose::causes(subject, examination, neighbours, &mistakes, roundings),
         };
+        self.by_size.extend(is_by_size.then(|| tap.to_owned()));
         self.found.extend(causes.iter().map(|cause| cause.id.clone()));
         if causes.is_empty() && !is_wrong {
             return self.fault(tap, subject, examination.lenient.as_deref()?, neighbours, stretch);
@@ -61,6 +70,21 @@ impl Bench {
         let fault = describe(tap, op, subject.operands.precision, &examination.tally, causes)?;
         let missing_taps = stretch.map_or_else(Vec::new, Stretch::missing_taps);
         Some(Fault { missing_taps, ..fault })
+    }
+
+    /// An engine that rounds does so in most ops of a kind. In a few, errors of that size are chance.
+    pub fn drop_chance_matches(&self, faults: &mut [Fault]) {
+        let mut counts = BTreeMap::<(&str, String), usize>::new();
+        for fault in &*faults {
+            fault
+                .causes
+                .iter()
+                .for_each(|cause| *counts.entry((fault.op, cause.id.clone())).or_default() += 1);
+        }
+        for fault in faults.iter_mut().filter(|fault| self.by_size.contains(&fault.tap)) {
+            let (op, judged) = (fault.op, self.judged.get(fault.op).copied().unwrap_or_default());
+            fault.causes.retain(|cause| 3 * counts[&(op, cause.id.clone())] > judged);
+        }
     }
 }
 

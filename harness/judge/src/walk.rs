@@ -12,7 +12,7 @@ use crate::examine::{Examination, Subject};
 use crate::finding::{BlockError, Findings};
 use crate::knowledge::Knowledge;
 use crate::mistakes::Neighbour;
-use crate::observe::Observation;
+use crate::observe::{Observation, Observer};
 use crate::rounding::Allow;
 use crate::timeline::Timeline;
 use crate::verdict::Bench;
@@ -44,17 +44,18 @@ struct Docket {
 }
 
 impl<'a> Judge<'a> {
-    /// `present` has the recorded rows of each node. Without it, all are recorded.
+    /// `observer` knows which taps a trace lacks. Without one, every node is observed.
     ///
     /// Every token of `schedule` must be in the graph's vocabulary.
     pub fn new(
         graph: &'a Graph,
         schedule: &Schedule,
         settings: Settings,
-        present: Option<&[Vec<bool>]>,
+        observer: Option<&Observer>,
     ) -> Self {
+        let bridged = observer.map_or_else(|| vec![false; graph.nodes.len()], Observer::bridged);
         Self {
-            knowledge: Knowledge::new(graph, Timeline::new(schedule), settings, present),
+            knowledge: Knowledge::new(graph, Timeline::new(schedule), settings, bridged),
             docket: Docket::default(),
         }
     }
@@ -88,6 +89,7 @@ impl<'a> Judge<'a> {
 
     /// What was found in all blocks.
     pub fn finish(mut self) -> Findings {
+        self.docket.bench.drop_chance_matches(&mut self.docket.findings.faults);
         if !self.docket.has_judged_arithmetic {
             let reason = "no computed tensor could be judged; record layer outputs or logits under transformers' names";
             self.docket.findings.inconclusive.get_or_insert_with(|| reason.to_owned());

@@ -41,6 +41,10 @@ pub enum Error {
         "the steps add up to {steps} tokens, but the input has {tokens}; change the steps, or leave them out"
     )]
     StepsDoNotAddUp { steps: usize, tokens: usize },
+    #[error("{0:?} is not a range of layers; write 0..16 for layers 0 to 15, or 16.. for the rest")]
+    NotLayers(String),
+    #[error("layers {layers} lie past the end of a model with {count} layers, counted from 0")]
+    NoSuchLayers { layers: crate::Layers, count: usize },
     #[error("a step is empty or skips positions; start each where an earlier one ended, or before")]
     BrokenSchedule,
     #[error(

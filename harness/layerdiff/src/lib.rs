@@ -14,7 +14,6 @@
 //! ```
 //!
 //! [`Verify`] judges a trace from any other engine, and [`run_op`] with [`OpRun`] tests one op on its own.
-//! [`VerifyModules`] judges what it can of a family that has no graph.
 
 mod any_backend;
 mod backends;
@@ -24,6 +23,7 @@ mod error;
 mod inject;
 mod input;
 mod lane;
+mod layers;
 mod measures;
 mod modules;
 mod other_model;
@@ -59,7 +59,7 @@ pub use layerdiff_model::{Model, ModelError, Modules};
 pub use layerdiff_trace::{Import, NameMap, Trace};
 #[cfg(feature = "wgpu")]
 pub use layerdiff_wgpu as wgpu;
-pub use modules::VerifyModules;
+pub use layers::Layers;
 pub use ndarray;
 pub use progress::Progress;
 pub use report::{LayerError, Prediction, Report, Run, Token, Verdict};

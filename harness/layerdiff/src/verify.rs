@@ -11,21 +11,27 @@ use crate::other_model::{Weights, is_past_last_layer, weights_evidence};
 use crate::progress::SILENT;
 use crate::report::RunBuilder;
 use crate::runner::Runner;
-use crate::{Error, Progress, Report, Run};
+use crate::{Error, Layers, Progress, Report, Run};
 
-/// Holds traces against a model.
-#[derive(Clone, Copy)]
-pub struct Verify<'a> {
-    model: &'a Model,
+/// Holds traces against a [`Model`], or against the [`Modules`](crate::Modules) of a family that has no graph.
+pub struct Verify<'a, M = Model> {
+    pub(crate) model: &'a M,
     allow: Allow,
     activations: Precision,
-    progress: Progress<'a>,
+    layers: Layers,
+    pub(crate) progress: Progress<'a>,
 }
 
-impl<'a> Verify<'a> {
+impl<'a, M> Verify<'a, M> {
     /// Allows only the roundings that a trace itself declares.
-    pub fn new(model: &'a Model) -> Self {
-        Self { model, allow: Allow::default(), activations: Precision::F32, progress: SILENT }
+    pub fn new(model: &'a M) -> Self {
+        Self {
+            model,
+            allow: Allow::default(),
+            activations: Precision::F32,
+            layers: Layers::ALL,
+            progress: SILENT,
+        }
     }
 
     /// Declares a rounding that the engine does on purpose.
@@ -46,29 +52,43 @@ impl<'a> Verify<'a> {
         Self { progress, ..self }
     }
 
+    /// What to hold `trace` to, given the precision that its values show.
+    pub(crate) fn settings(&self, trace: &Trace, shown: Precision) -> Result<Settings, Error> {
+        Ok(Settings { precision: shown.max(self.activations), allow: declared(self.allow, trace)? })
+    }
+}
+
+impl Verify<'_> {
+    /// Judges only these layers, so that a large model can be split over jobs or machines.
+    #[must_use]
+    pub fn layers(self, layers: Layers) -> Self {
+        Self { layers, ..self }
+    }
+
     /// Judges every op whose output `trace` holds.
     pub fn run(&self, trace: &Trace) -> Result<Report, Error> {
         trace.check_replayable()?;
         let (graph, schedule) = (self.model.graph(), trace.schedule());
         check_vocabulary(schedule, graph).map_err(|error| self.other_model(trace, error.to_string()))?;
-        let allow = declared(self.allow, trace)?;
-        let observer = Observer::new(graph, trace, allow)?;
+        let chosen = self.layers.nodes(graph)?;
+        let observer = Observer::new(graph, trace, declared(self.allow, trace)?)?.only(chosen.clone());
         let unknown = observer.unknown_taps();
         if let Some(tap) = unknown.iter().find(|tap| is_past_last_layer(tap, graph)) {
             return Err(self.other_model(trace, format!("it has {tap:?}, and the model has fewer layers")));
         }
-        let settings = Settings { precision: observer.precision().max(self.activations), allow };
+        let settings = self.settings(trace, observer.precision())?;
         let mut builder =
-            RunBuilder::new(graph, Judge::new(graph, schedule, settings, Some(observer.present())), settings);
+            RunBuilder::new(graph, Judge::new(graph, schedule, settings, Some(&observer)), settings);
 
-        let is_recorded = |id: usize| observer.present()[id].contains(&true);
+        let is_recorded = |id: usize| observer.is_judged(id);
         let blocks = graph
             .blocks
             .iter()
             .rposition(|block| block.nodes.clone().any(is_recorded))
             .map_or(0, |last| last + 1);
-        // Without the earlier positions, the reference has no run of its own to compare with.
-        let mut reference = (!schedule.has_gaps()).then(|| Runner::reference(graph, schedule.positions()));
+        // Without the earlier positions and layers, the reference has no run of its own to compare with.
+        let mut reference = (!schedule.has_gaps() && chosen.start == 0)
+            .then(|| Runner::reference(graph, schedule.positions()));
         let joined = schedule.joined();
         for (index, block) in graph.blocks[..blocks].iter().enumerate() {
             let (expected, observations) = rayon::join(
@@ -91,6 +111,9 @@ impl<'a> Verify<'a> {
             run.faults.iter_mut().for_each(|fault| fault.causes.push(cause.clone()));
         }
         let mut warnings = blind_spots(schedule, graph);
+        if chosen.len() < graph.nodes.len() {
+            warnings.push(format!("only layers {} were judged", self.layers));
+        }
         match weights_evidence(graph, &run, &is_recorded) {
             Weights::Unremarkable => {}
             Weights::Doubtful => warnings.push(
@@ -144,7 +167,7 @@ fn hidden_rounding(
     let last_block =
         graph.blocks.iter().position(|block| graph.nodes[block.output()].name() == first.name)?;
     let passes = |settings: Settings| {
-        let mut judge = Judge::new(graph, trace.schedule(), settings, Some(observer.present()));
+        let mut judge = Judge::new(graph, trace.schedule(), settings, Some(observer));
         let mut blocks = graph.blocks[..=last_block].iter();
         blocks.all(|block| {
             observe(observer, block).is_ok_and(|seen| judge.block(block, &seen).is_none_or(|own| !own.failed))

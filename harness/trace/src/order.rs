@@ -1,12 +1,18 @@
 //! Graph order, as far as the names of taps tell it.
 
 /// Modules in the order in which they run. `?` stands for every name that is not listed.
-const STAGES: [&str; 32] = [
+const STAGES: &[&str] = &[
     "model",
+    "transformer",
     "embed_tokens",
+    "wte",
+    "wpe",
     "layers",
     "input_layernorm",
+    "ln_1",
     "self_attn",
+    "attn",
+    "attention",
     "linear_attn",
     "q_proj",
     "k_proj",
@@ -19,6 +25,7 @@ const STAGES: [&str; 32] = [
     "k_cache",
     "v_cache",
     "post_attention_layernorm",
+    "ln_2",
     "pre_feedforward_layernorm",
     "mlp",
     "gate",
@@ -28,6 +35,7 @@ const STAGES: [&str; 32] = [
     "?",
     "conv1d",
     "norm",
+    "c_proj",
     "o_proj",
     "out_proj",
     "down_proj",

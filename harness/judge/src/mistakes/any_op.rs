@@ -11,7 +11,8 @@ pub(super) const ALL: &[Mistake] = &[
         text: "the result is multiplied by {}",
         guesses: |_| values([1.01]),
         kind: Kind::Real,
-        run: |scene, factor| Some(scene.right() * factor.value),
+        // A factor of zero has its own name.
+        run: |scene, factor| (factor.value.abs() > 1e-9).then(|| scene.right() * factor.value),
     },
     Mistake::fixed("truncated", "the result is truncated instead of rounded to nearest", |scene, _| {
         let precision = scene.case.precision;
@@ -36,9 +37,7 @@ pub(super) const ALL: &[Mistake] = &[
             Some(scene.right().mapv(overflow))
         },
     ),
-    Mistake::fixed("zeros", "the result is zero, as if the kernel had not run", |scene, _| {
-        Some(scene.right() * 0.0)
-    }),
+    Mistake::fixed("zeros", "the result is zero", |scene, _| Some(scene.right() * 0.0)),
     Mistake {
         id: "tail-unwritten",
         text: "the last {} column(s) are zero, as if a partial tile were not written",

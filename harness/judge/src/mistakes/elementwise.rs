@@ -11,12 +11,25 @@ use super::{Kind, Mistake, Scene, forms};
 const KINDS: [Activation; 3] = [Activation::Silu, Activation::Gelu, Activation::GeluTanh];
 
 pub(super) const ALL: &[Mistake] = &[
-    Mistake::fixed("activation-gelu", "the activation is GELU, not the model's", |scene, _| {
-        activated(scene, |x| activation(Activation::Gelu, x))
-    }),
-    Mistake::fixed("activation-gelu-tanh", "the activation is GELU by tanh, not the model's", |scene, _| {
-        activated(scene, |x| activation(Activation::GeluTanh, x))
-    }),
+    Mistake {
+        id: "activation-gelu",
+        text: "the activation is GELU, exact or by tanh, where the model's is SiLU",
+        guesses: |_| forms(2),
+        kind: Kind::Listed,
+        run: |scene, setting| {
+            let Op::Activation(Activation::Silu) = scene.case.op else { return None };
+            Some(scene.x().mapv(|x| activation([Activation::Gelu, Activation::GeluTanh][setting.form], x)))
+        },
+    },
+    Mistake::fixed(
+        "activation-other-gelu",
+        "GELU is exact where the model's is by tanh, or the reverse",
+        |scene, _| match scene.case.op {
+            Op::Activation(Activation::Gelu) => activated(scene, |x| activation(Activation::GeluTanh, x)),
+            Op::Activation(Activation::GeluTanh) => activated(scene, |x| activation(Activation::Gelu, x)),
+            _ => None,
+        },
+    ),
     Mistake::fixed("activation-silu", "the activation is SiLU, not the model's", |scene, _| {
         activated(scene, |x| activation(Activation::Silu, x))
     }),

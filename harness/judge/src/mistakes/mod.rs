@@ -106,7 +106,7 @@ impl<'a> Scene<'a> {
 }
 
 impl Mistake {
-    /// Every known mistake.
+    /// Every known mistake, with those that any op can make last.
     pub fn all() -> impl Iterator<Item = &'static Self> {
         let groups =
             [rope::ALL, norm::ALL, attention::ALL, matmul::ALL, dequant::ALL, elementwise::ALL, any_op::ALL];

@@ -3,7 +3,7 @@
 use layerdiff_core::Precision;
 use layerdiff_model::Modules;
 
-use super::order;
+use super::paths;
 use super::specimen::{Kind, Specimen, is_dense};
 
 /// What a model's code may give a norm without asking the config.
@@ -31,7 +31,7 @@ impl Hints {
     /// Whether the config says which eps this norm has. Those inside attention often keep their class's own.
     pub fn fixes_eps(&self, specimen: &Specimen) -> bool {
         let has_weight = matches!(specimen.kind, Kind::Norm { weight: Some(_), .. });
-        !self.eps.is_empty() && has_weight && !order::is_nested(specimen.path)
+        !self.eps.is_empty() && has_weight && !paths::is_nested(specimen.path)
     }
 }
 
@@ -71,7 +71,7 @@ impl Form {
             Kind::Linear { weight, is_tied, .. } => {
                 if weight.rows() == specimen.outputs {
                     add(Self::Linear);
-                    let caps = hints.soft_caps.iter().filter(|_| !order::is_in_layer(specimen.path));
+                    let caps = hints.soft_caps.iter().filter(|_| !paths::is_in_layer(specimen.path));
                     caps.for_each(|&cap| add(Self::SoftCapped { cap }));
                 }
                 if weight.columns() == specimen.outputs && is_dense(weight) && !is_tied {

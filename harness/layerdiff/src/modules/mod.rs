@@ -5,82 +5,35 @@
 
 mod form;
 mod noise;
-mod order;
+mod paths;
 mod siblings;
 mod specimen;
 mod trial;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use layerdiff_judge::{Allow, Rounding, Settings, precision_of};
-use layerdiff_model::{ModelError, Module, Modules};
-use layerdiff_trace::Trace;
+use layerdiff_judge::{Rounding, precision_of};
+use layerdiff_model::{Module, Modules};
+use layerdiff_trace::{Trace, graph_order};
 
 use self::form::Hints;
 use self::siblings::Outcome;
 use self::specimen::{Kind, Specimen};
-use crate::progress::SILENT;
-use crate::verify::declared;
-use crate::{Error, Precision, Progress, Report, Run, Verdict};
+use crate::{Error, Report, Run, Verdict, Verify};
 
-/// Holds traces against a checkpoint that [`Model::open`](crate::Model::open) does not support.
-///
-/// Each linear, norm and embedding module is judged if a trace has its input and its output. Every other
-/// tensor is listed in [`Run::unjudged`].
-#[derive(Clone, Copy)]
-pub struct VerifyModules<'a> {
-    modules: &'a Modules,
-    refusal: Option<&'a ModelError>,
-    allow: Allow,
-    activations: Precision,
-    progress: Progress<'a>,
-}
+const LIMITS: &str = "this model's family has no graph; only linear, norm and embedding modules were judged, each from \
+                      its recorded input, and not RoPE, attention, activations or the wiring between modules";
 
-impl<'a> VerifyModules<'a> {
-    /// Allows only the roundings that a trace itself declares.
-    pub fn new(modules: &'a Modules) -> Self {
-        Self {
-            modules,
-            refusal: None,
-            allow: Allow::default(),
-            activations: Precision::F32,
-            progress: SILENT,
-        }
-    }
-
-    /// Has the report say why the model has no graph.
-    #[must_use]
-    pub fn because(self, refusal: &'a ModelError) -> Self {
-        Self { refusal: Some(refusal), ..self }
-    }
-
-    /// Declares a rounding that the engine does on purpose.
-    #[must_use]
-    pub fn allow(self, rounding: Rounding) -> Self {
-        Self { allow: self.allow.with(rounding), ..self }
-    }
-
-    /// As [`Verify::activations`](crate::Verify::activations).
-    #[must_use]
-    pub fn activations(self, precision: Precision) -> Self {
-        Self { activations: precision, ..self }
-    }
-
-    /// Tells `progress` how far the work has come.
-    #[must_use]
-    pub fn progress(self, progress: Progress<'a>) -> Self {
-        Self { progress, ..self }
-    }
-
-    /// Judges every module that `trace` lets it.
+impl Verify<'_, Modules> {
+    /// Judges each linear, norm and embedding module whose input and output `trace` holds. Every other tensor
+    /// is listed in [`Run::unjudged`].
     pub fn run(&self, trace: &Trace) -> Result<Report, Error> {
         trace.check_replayable()?;
         let specimens: Vec<Specimen> =
-            trace.taps().filter_map(|(path, name)| Specimen::find(self.modules, trace, path, name)).collect();
+            trace.taps().filter_map(|(path, name)| Specimen::find(self.model, trace, path, name)).collect();
         let computed = specimens.iter().filter(|specimen| !matches!(specimen.kind, Kind::Table(_)));
-        let precision = precision_of(trace, computed.map(|specimen| specimen.path)).max(self.activations);
-        let settings = Settings { precision, allow: declared(self.allow, trace)? };
-        let hints = Hints::read(self.modules);
+        let settings = self.settings(trace, precision_of(trace, computed.map(|specimen| specimen.path)))?;
+        let hints = Hints::read(self.model);
 
         let mut groups = BTreeMap::<_, Vec<&Specimen>>::new();
         for specimen in &specimens {
@@ -91,13 +44,13 @@ impl<'a> VerifyModules<'a> {
             outcomes.extend(group.iter().copied().zip(siblings::judge(group, &hints, settings, &mut notes)?));
             (self.progress)(index + 1, groups.len());
         }
-        outcomes.sort_by_cached_key(|(specimen, _)| order::key(specimen.path));
+        outcomes.sort_by_cached_key(|(specimen, _)| graph_order(specimen.path));
 
         let mut run = self.conclude(trace, outcomes)?;
         run.warnings.extend(notes);
-        run.precision = Some(precision);
+        run.precision = Some(settings.precision);
         run.allow = settings.allow.iter().map(Rounding::name).collect();
-        Ok(Report::named(self.modules.name(), trace.schedule(), vec![run], vec![self.limits()]))
+        Ok(Report::named(self.model.name(), trace.schedule(), vec![run], vec![LIMITS.to_owned()]))
     }
 
     fn conclude(&self, trace: &Trace, outcomes: Vec<(&Specimen, Outcome)>) -> Result<Run, Error> {
@@ -119,10 +72,10 @@ impl<'a> VerifyModules<'a> {
             }
         }
         let misfit_names =
-            BTreeSet::from_iter(misfits.iter().map(|specimen| order::sibling_name(specimen.name)));
+            BTreeSet::from_iter(misfits.iter().map(|specimen| paths::sibling_name(specimen.name)));
         // A few modules of a healthy model may have forms of their own. All of them do not.
         if run.judged == 0 && misfit_names.len() >= 4 {
-            let (trace, model) = (trace.path().to_owned(), self.modules.name().to_owned());
+            let (trace, model) = (trace.path().to_owned(), self.model.name().to_owned());
             return Err(Error::OtherModel {
                 trace,
                 model,
@@ -141,8 +94,8 @@ impl<'a> VerifyModules<'a> {
 
         let is_judged = |path: &str| whole.iter().any(|judged| trace.are_identical(judged, path));
         let mut unjudged: Vec<(&str, &str)> = trace.taps().filter(|(path, _)| !is_judged(path)).collect();
-        unjudged.sort_by_cached_key(|(path, _)| order::key(path));
-        let is_unreadable = |path: &str| matches!(self.modules.get(path), Some(Module::Unreadable));
+        unjudged.sort_by_cached_key(|(path, _)| graph_order(path));
+        let is_unreadable = |path: &str| matches!(self.model.get(path), Some(Module::Unreadable));
         let unreadable = unjudged.iter().filter(|(path, _)| is_unreadable(path)).count();
         run.reason = if let Some((_, name)) = unjudged.iter().find(|(path, _)| holds_nan(trace, path)) {
             Some(format!("{name} holds NaN that no judged module made; check the op that gives it"))
@@ -169,20 +122,6 @@ impl<'a> VerifyModules<'a> {
         run.unjudged =
             unjudged.iter().map(|(_, name)| name.to_string()).chain(trace.strays().to_vec()).collect();
         Ok(run)
-    }
-
-    fn limits(&self) -> String {
-        let why = match self.refusal {
-            Some(ModelError::Unsupported { key, found, .. }) => {
-                format!(", as {key} = {found} is not supported")
-            }
-            Some(other) => format!(" ({other})"),
-            None => String::new(),
-        };
-        format!(
-            "this model has no graph{why}; only linear, norm and embedding modules were judged, each from its \
-             recorded input, and not RoPE, attention, activations or the wiring between modules"
-        )
     }
 }
 

@@ -6,7 +6,7 @@ use layerdiff_judge::{Cause, Settings};
 use rayon::prelude::*;
 
 use super::form::{Form, Hints};
-use super::order;
+use super::paths;
 use super::specimen::{Kind, Specimen};
 use super::trial::{Restated, Trial};
 use crate::Error;
@@ -50,7 +50,7 @@ pub(super) fn judge(
         return members.into_par_iter().map(|member| member.alone(hints, settings)).collect();
     };
     if let Some(eps) = settled.unstated_eps() {
-        let name = order::sibling_name(group[0].name);
+        let name = paths::sibling_name(group[0].name);
         notes.push(format!(
             "{name} fits an eps of {eps:e} and not the config's; check that the model's code says so"
         ));
@@ -131,7 +131,7 @@ impl<'a> Member<'a> {
             !matches!(specimen.kind, Kind::Linear { is_tied: true, .. } | Kind::Norm { weight: None, .. });
         // A form that is not known would show in every layer. The head has no such company.
         let is_single =
-            has_own_weight && !order::is_in_layer(specimen.path) && !order::is_nested(specimen.path);
+            has_own_weight && !paths::is_in_layer(specimen.path) && !paths::is_nested(specimen.path);
         let mut unexplained = None;
         for (distance, form) in self.distances.clone() {
             let is_telling = |cause: &Cause| match cause.id.as_str() {

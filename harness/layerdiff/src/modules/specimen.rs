@@ -6,7 +6,7 @@ use layerdiff_core::{Encoding, Weight};
 use layerdiff_model::{Module, Modules};
 use layerdiff_trace::{Recorded, Trace, TraceError};
 
-use super::order;
+use super::paths;
 
 type Vector = Arc<[f32]>;
 
@@ -60,7 +60,7 @@ impl<'a> Specimen<'a> {
         let kind = match (modules.get(path), inputs) {
             // A table may be handed a mask, so an input rules it out only if that fits a projection.
             (Some(Module::Matrix(table, None)), _)
-                if order::is_embedding(path)
+                if paths::is_embedding(path)
                     && inputs.is_none_or(|inputs| ![table.rows(), table.columns()].contains(&inputs)) =>
             {
                 (table.columns() == outputs).then(|| Kind::Table(table.clone()))?
@@ -77,7 +77,7 @@ impl<'a> Specimen<'a> {
             }
             (None, Some(inputs)) if path.ends_with("lm_head") => {
                 let mut tables = modules.iter().filter_map(|(path, module)| match module {
-                    Module::Matrix(table, None) if order::is_embedding(path) => Some(table),
+                    Module::Matrix(table, None) if paths::is_embedding(path) => Some(table),
                     _ => None,
                 });
                 let fits = |table: &&Weight| [table.rows(), table.columns()] == [outputs, inputs];
@@ -99,7 +99,7 @@ impl<'a> Specimen<'a> {
             Kind::Norm { weight: Some(_), .. } => "norm",
             Kind::Norm { weight: None, .. } => "norm without weight",
         };
-        (order::sibling_name(self.path), kind)
+        (paths::sibling_name(self.path), kind)
     }
 
     /// A lookup in a dense table proves nothing about an engine.

@@ -147,3 +147,23 @@ fn a_trace_of_other_weights_is_refused() {
         Edited { model, ..Edited::open("qwen3", Precision::F32) }.verify_with(|verify| verify).unwrap_err();
     assert!(error.to_string().contains("does not belong to"), "{error}");
 }
+
+#[test]
+fn ranges_of_layers_add_up_to_the_whole() {
+    let run = |layers: &str, keep: fn(&str) -> bool| {
+        let trace = recorded(Some("rope-reversed@2"), Precision::F32).keep(keep);
+        trace
+            .verify_with(|verify| verify.layers(layers.parse().unwrap()))
+            .map(|mut report| report.runs.remove(0))
+    };
+    for keep in [|_: &str| true, is_layer_output] {
+        let [whole, first, second, rest] =
+            ["..", "..2", "2..3", "3..99"].map(|layers| run(layers, keep).unwrap());
+        assert_eq!(first.judged + second.judged + rest.judged, whole.judged);
+        assert_eq!(
+            (first.verdict, rest.verdict, taps(&second)),
+            (Verdict::Pass, Verdict::Pass, taps(&whole))
+        );
+    }
+    assert!(run("4..", is_layer_output).unwrap_err().to_string().contains("a model with 4 layers"));
+}
