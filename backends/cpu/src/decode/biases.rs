@@ -22,10 +22,10 @@ fn of_blocks(format: Ggml, blocks: &[u8]) -> Option<Vec<f32>> {
         Ggml::Q4_0 => blocks.map(|block| -8.0 * f16_at(block, 0)).collect(),
         Ggml::Q5_0 => blocks.map(|block| -16.0 * f16_at(block, 0)).collect(),
         Ggml::Q4_1 | Ggml::Q5_1 => blocks.map(|block| f16_at(block, 2)).collect(),
-        Ggml::Q2_K => blocks.flat_map(|block| k::q2_k_factors(block)[1].map(|minimum| -minimum)).collect(),
+        Ggml::Q2_K => blocks.flat_map(|block| k::q2_k_factors(block).map(|[_, minimum]| -minimum)).collect(),
         Ggml::Q3_K => blocks.flat_map(|block| k::q3_k_scales(block).map(|scale| -4.0 * scale)).collect(),
         Ggml::Q4_K | Ggml::Q5_K => {
-            blocks.flat_map(|block| k::q4_k_factors(block)[1].map(|minimum| -minimum)).collect()
+            blocks.flat_map(|block| k::q4_k_factors(block).map(|[_, minimum]| -minimum)).collect()
         }
         Ggml::Q6_K => blocks.flat_map(|block| k::q6_k_scales(block).map(|scale| -32.0 * scale)).collect(),
         Ggml::TQ1_0 | Ggml::TQ2_0 => blocks.map(|block| -f16_at(block, block.len() - 2)).collect(),

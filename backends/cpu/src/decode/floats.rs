@@ -2,7 +2,7 @@
 
 use layerdiff_core::{FloatMode, Fp8, Microscaled};
 
-use super::unpack;
+use super::{factor, in_groups, unpack};
 
 /// A float of a sign, `EXPONENT` bits and `MANTISSA` bits that has subnormals, but no infinity or NaN.
 #[inline(always)]
@@ -38,77 +38,63 @@ fn e8m0(code: u8) -> f32 {
 
 /// ggml keeps E2M1 doubled as integers, which have no negative zero, and halves the scale.
 #[inline(always)]
-fn doubled<const N: usize>(codes: [u8; N], half_scale: f32, out: &mut [f32; N]) {
-    for i in 0..N {
-        out[i] = half_scale * (2.0 * e2m1(codes[i]) + 0.0);
-    }
+fn doubled(code: u8, half_scale: f32) -> f32 {
+    half_scale * (2.0 * e2m1(code) + 0.0)
 }
 
 #[inline(always)]
 pub fn mxfp4(block: &[u8; 17], out: &mut [f32; 32]) {
     // Halved, even the code of NaN is a number.
     let half_scale = block[0].checked_sub(1).map_or(e8m0(0) / 2.0, e8m0);
-    doubled(unpack::<32, 4, 16>(&block[1..]), half_scale, out);
+    in_groups(&unpack::<32, 4, 16>(&block[1..]), &[half_scale], out, doubled);
 }
 
 #[inline(always)]
 pub fn nvfp4(block: &[u8; 36], out: &mut [f32; 64]) {
-    for (group, out) in out.as_chunks_mut().0.iter_mut().enumerate() {
+    let (codes, mut half_scales) = (unpack::<64, 4, 8>(&block[4..]), [0.0; 4]);
+    for (half_scale, &code) in half_scales.iter_mut().zip(block) {
         // The scale has no sign, and ggml reads NaN as zero.
-        let scale =
-            if block[group] == 0x7F { 0.0 } else { minifloat::<4, 3>(u16::from(block[group] & 0x7F)) };
-        doubled(unpack::<16, 4, 8>(&block[4 + 8 * group..]), scale / 2.0, out);
+        *half_scale = if code == 0x7F { 0.0 } else { minifloat::<4, 3>(u16::from(code & 0x7F)) / 2.0 };
     }
+    in_groups(&codes, &half_scales, out, doubled);
 }
 
 #[inline(always)]
 pub fn microscaled_row(packed: &Microscaled, row: usize, out: &mut [f32]) {
     let codes = &packed.codes[row * out.len() * packed.mode.bits() / 8..];
     let scales = &packed.scales[row * out.len() / packed.mode.group()..];
-    match packed.mode {
-        FloatMode::Mxfp4 => {
-            for ((out, codes), &scale) in
-                out.as_chunks_mut().0.iter_mut().zip(codes.as_chunks().0).zip(scales)
-            {
-                nibbles::<16, 32>(codes, e8m0(scale), out);
-            }
+    if packed.mode == FloatMode::Mxfp8 {
+        for (out, &code) in out.iter_mut().zip(codes) {
+            *out = e4m3(code);
         }
-        FloatMode::Nvfp4 => {
-            for ((out, codes), &scale) in
-                out.as_chunks_mut().0.iter_mut().zip(codes.as_chunks().0).zip(scales)
-            {
-                nibbles::<8, 16>(codes, e4m3(scale), out);
-            }
-        }
-        FloatMode::Mxfp8 => {
-            let groups = out.as_chunks_mut::<32>().0.iter_mut().zip(codes.as_chunks::<32>().0);
-            for ((out, codes), &scale) in groups.zip(scales) {
-                for i in 0..32 {
-                    out[i] = e4m3(codes[i]) * e8m0(scale);
-                }
-            }
+    } else {
+        // In MLX a byte holds two neighbours.
+        for (pair, &byte) in out.as_chunks_mut().0.iter_mut().zip(codes) {
+            *pair = [e2m1(byte & 15), e2m1(byte >> 4)];
         }
     }
-}
-
-/// In MLX a byte holds two neighbours.
-#[inline(always)]
-fn nibbles<const BYTES: usize, const N: usize>(bytes: &[u8; BYTES], scale: f32, out: &mut [f32; N]) {
-    let codes = unpack::<N, 4, 1>(bytes);
-    for i in 0..N {
-        out[i] = e2m1(codes[i]) * scale;
+    let (runs, rest) = out.as_chunks_mut::<32>();
+    for (run, out) in runs.iter_mut().enumerate() {
+        let scales = match packed.mode {
+            FloatMode::Mxfp4 | FloatMode::Mxfp8 => [e8m0(scales[run]); 2],
+            FloatMode::Nvfp4 => [e4m3(scales[2 * run]), e4m3(scales[2 * run + 1])],
+        };
+        in_groups(&{ *out }, &scales, out, |value, scale| value * scale);
+    }
+    // Only nvfp4 can end in a group of 16.
+    for value in rest {
+        *value *= e4m3(scales[2 * runs.len()]);
     }
 }
 
 #[inline(always)]
 pub fn fp8_row(packed: &Fp8, row: usize, out: &mut [f32]) {
-    let scales = packed.scales[packed.scales_of(row, 1, out.len())].chunks(packed.precision.size());
+    let scales = &packed.scales[packed.scales_of(row, 1, out.len())];
     let codes = packed.codes[row * out.len()..].chunks(packed.tile_columns);
-    for ((out, codes), bytes) in out.chunks_mut(packed.tile_columns).zip(codes).zip(scales) {
-        let mut scale = [0.0];
-        packed.precision.decode_into(bytes, &mut scale);
+    for (tile, (out, codes)) in out.chunks_mut(packed.tile_columns).zip(codes).enumerate() {
+        let scale = factor(packed.precision, scales, tile);
         for (out, &code) in out.iter_mut().zip(codes) {
-            *out = e4m3(code) * scale[0];
+            *out = e4m3(code) * scale;
         }
     }
 }

@@ -1,14 +1,13 @@
 //! ggml's K formats: 256 codes in groups of 16 or 32, whose integer scales are multiples of one f16.
 
-use super::{f16_at, unpack};
+use super::{f16_at, in_groups, unpack};
 
 /// The scale and the minimum of each group of a Q2_K block.
 #[inline(always)]
-pub fn q2_k_factors(block: &[u8]) -> [[f32; 16]; 2] {
-    let (steps, mut factors) = ([f16_at(block, 80), f16_at(block, 82)], [[0.0; 16]; 2]);
-    for (group, byte) in block[..16].iter().enumerate() {
-        factors[0][group] = steps[0] * f32::from(byte & 15);
-        factors[1][group] = steps[1] * f32::from(byte >> 4);
+pub fn q2_k_factors(block: &[u8]) -> [[f32; 2]; 16] {
+    let (steps, mut factors) = ([f16_at(block, 80), f16_at(block, 82)], [[0.0; 2]; 16]);
+    for (factors, byte) in factors.iter_mut().zip(block) {
+        *factors = [steps[0] * f32::from(byte & 15), steps[1] * f32::from(byte >> 4)];
     }
     factors
 }
@@ -16,14 +15,14 @@ pub fn q2_k_factors(block: &[u8]) -> [[f32; 16]; 2] {
 /// The scale and the minimum of each group of a Q4_K or Q5_K block. Each has six bits: those of the first
 /// four groups are whole, and the others are a nibble under the two bits that the first ones leave free.
 #[inline(always)]
-pub fn q4_k_factors(block: &[u8]) -> [[f32; 8]; 2] {
-    let mut factors = [[0.0; 8]; 2];
-    for (kind, factors) in factors.iter_mut().enumerate() {
+pub fn q4_k_factors(block: &[u8]) -> [[f32; 2]; 8] {
+    let mut factors = [[0.0; 2]; 8];
+    for kind in 0..2 {
         let step = f16_at(block, 2 * kind);
         for group in 0..4 {
             let (first, nibble) = (block[4 + 4 * kind + group], block[12 + group] >> (4 * kind) & 15);
-            factors[group] = step * f32::from(first & 63);
-            factors[4 + group] = step * f32::from(first >> 6 << 4 | nibble);
+            factors[group][kind] = step * f32::from(first & 63);
+            factors[4 + group][kind] = step * f32::from(first >> 6 << 4 | nibble);
         }
     }
     factors
@@ -56,30 +55,19 @@ fn join<const N: usize>(mut low: [u8; N], high: [u8; N], shift: u32) -> [u8; N] 
     low
 }
 
-/// scale · (code − zero)
 #[inline(always)]
 fn around_zero(codes: [u8; 256], zero: f32, scales: [f32; 16], out: &mut [f32; 256]) {
-    for (group, out) in out.as_chunks_mut::<16>().0.iter_mut().enumerate() {
-        for i in 0..16 {
-            out[i] = scales[group] * (f32::from(codes[16 * group + i]) - zero);
-        }
-    }
+    in_groups(&codes, &scales, out, |code, scale| scale * (f32::from(code) - zero));
 }
 
-/// scale · code − minimum
 #[inline(always)]
-fn above_minimums<const GROUPS: usize>(codes: [u8; 256], factors: [[f32; GROUPS]; 2], out: &mut [f32; 256]) {
-    let size = 256 / GROUPS;
-    for (group, (out, codes)) in out.chunks_exact_mut(size).zip(codes.chunks_exact(size)).enumerate() {
-        for (out, &code) in out.iter_mut().zip(codes) {
-            *out = factors[0][group] * f32::from(code) - factors[1][group];
-        }
-    }
+fn above_minimums(codes: [u8; 256], factors: &[[f32; 2]], out: &mut [f32; 256]) {
+    in_groups(&codes, factors, out, |code, [scale, minimum]| scale * f32::from(code) - minimum);
 }
 
 #[inline(always)]
 pub fn q2_k(block: &[u8; 84], out: &mut [f32; 256]) {
-    above_minimums(unpack::<256, 2, 32>(&block[16..]), q2_k_factors(block), out);
+    above_minimums(unpack::<256, 2, 32>(&block[16..]), &q2_k_factors(block), out);
 }
 
 #[inline(always)]
@@ -90,13 +78,13 @@ pub fn q3_k(block: &[u8; 110], out: &mut [f32; 256]) {
 
 #[inline(always)]
 pub fn q4_k(block: &[u8; 144], out: &mut [f32; 256]) {
-    above_minimums(unpack::<256, 4, 32>(&block[16..]), q4_k_factors(block), out);
+    above_minimums(unpack::<256, 4, 32>(&block[16..]), &q4_k_factors(block), out);
 }
 
 #[inline(always)]
 pub fn q5_k(block: &[u8; 176], out: &mut [f32; 256]) {
     let codes = join(unpack::<256, 4, 32>(&block[48..]), unpack::<256, 1, 32>(&block[16..]), 4);
-    above_minimums(codes, q4_k_factors(block), out);
+    above_minimums(codes, &q4_k_factors(block), out);
 }
 
 #[inline(always)]

@@ -9,7 +9,7 @@ mod legacy;
 mod ternary;
 
 pub use biases::group_biases;
-use layerdiff_core::{Encoding, Ggml, Weight};
+use layerdiff_core::{Encoding, Ggml, Precision, Weight};
 use ndarray::Array2;
 
 /// Every value of a matrix.
@@ -88,6 +88,35 @@ fn u32_at(bytes: &[u8], at: usize) -> u32 {
 #[inline(always)]
 fn f16_at(bytes: &[u8], at: usize) -> f32 {
     floats::f16(u16_at(bytes, at))
+}
+
+/// One of a sequence of scales or biases.
+#[inline(always)]
+fn factor(precision: Precision, bytes: &[u8], index: usize) -> f32 {
+    match precision {
+        Precision::F32 => f32::from_bits(u32_at(bytes, 4 * index)),
+        Precision::F16 => f16_at(bytes, 2 * index),
+        Precision::Bf16 => f32::from_bits(u32::from(u16_at(bytes, 2 * index)) << 16),
+    }
+}
+
+/// Gives each code its `value` under the factor of its group. There is one of `factors` for each 16 or 32.
+#[inline(always)]
+fn in_groups<const N: usize, Code: Copy, Factor: Copy>(
+    codes: &[Code; N],
+    factors: &[Factor],
+    out: &mut [f32; N],
+    value: impl Fn(Code, Factor) -> f32,
+) {
+    let size = N / factors.len();
+    // LLVM would unroll a loop over 16 and vectorise across groups, with slow gathers and scatters.
+    for (run, out) in out.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+        let (first, second) = (factors[32 * run / size], factors[(32 * run + 16) / size]);
+        let codes = &codes.as_chunks::<32>().0[run];
+        for i in 0..32 {
+            out[i] = value(codes[i], if i < 16 { first } else { second });
+        }
+    }
 }
 
 /// The first `N` codes of `BITS` bits, packed as ggml packs them: the lowest bits of a run of `RUN` bytes

@@ -1,7 +1,9 @@
 // The 4-bit and 8-bit floats that several formats share. Moved to the low end of an f32's exponents, they
 // keep their subnormals, which CUDA does not flush.
 
-__device__ inline float e2m1(unsigned code) { return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f; }
+__device__ inline float e2m1(unsigned code) {
+    return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f;
+}
 
 __device__ inline float not_a_number() { return __uint_as_float(0x7FC00000); }
 

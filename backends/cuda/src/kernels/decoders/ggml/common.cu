@@ -8,7 +8,9 @@ struct Block {
     __device__ unsigned u8(unsigned at) const { return bytes[at]; }
     __device__ int i8(unsigned at) const { return static_cast<signed char>(bytes[at]); }
     // Every format that has 16-bit fields keeps them at even addresses.
-    __device__ unsigned u16(unsigned at) const { return *reinterpret_cast<const unsigned short*>(bytes + at); }
+    __device__ unsigned u16(unsigned at) const {
+        return *reinterpret_cast<const unsigned short*>(bytes + at);
+    }
     __device__ unsigned u32(unsigned at) const { return u16(at) | u16(at + 2) << 16; }
     __device__ float f16(unsigned at) const { return widen_f16(u16(at)); }
 

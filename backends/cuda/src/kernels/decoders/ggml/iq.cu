@@ -54,10 +54,13 @@ __device__ inline float iq3_xxs(const Block& b, unsigned i) {
 
 __device__ inline float iq3_s(const Block& b, unsigned i) {
     const unsigned code = b.field<1>(66, i / 4) << 8 | b.u8(2 + i / 4);
-    return negated_if(b.field<1>(74, i), odd_steps(b, b.field<4>(106, i / 32)) * b.codebook[4 * code + i % 4]);
+    const float scale = odd_steps(b, b.field<4>(106, i / 32));
+    return negated_if(b.field<1>(74, i), scale * b.codebook[4 * code + i % 4]);
 }
 
-__device__ inline float iq4_nl(const Block& b, unsigned i) { return b.f16(0) * b.codebook[b.field<4, 16>(2, i)]; }
+__device__ inline float iq4_nl(const Block& b, unsigned i) {
+    return b.f16(0) * b.codebook[b.field<4, 16>(2, i)];
+}
 
 __device__ inline float iq4_xs(const Block& b, unsigned i) {
     const int scale = b.field<2>(2, i / 32) << 4 | b.field<4>(4, i / 32);

@@ -6,7 +6,9 @@ __device__ inline int five_bits(const Block& b, unsigned at, unsigned i) {
 
 __device__ inline float q4_0(const Block& b, unsigned i) { return b.f16(0) * (b.field<4, 16>(2, i) - 8); }
 
-__device__ inline float q4_1(const Block& b, unsigned i) { return b.f16(0) * b.field<4, 16>(4, i) + b.f16(2); }
+__device__ inline float q4_1(const Block& b, unsigned i) {
+    return b.f16(0) * b.field<4, 16>(4, i) + b.f16(2);
+}
 
 __device__ inline float q5_0(const Block& b, unsigned i) { return b.f16(0) * (five_bits(b, 2, i) - 16); }
 

@@ -11,8 +11,8 @@ fn entries_of_four(codes: vec2<u32>) -> Codes {
 }
 
 fn with_signs(magnitudes: Codes, signs: u32, scale: f32) -> Chunk {
-    let negative = flags(signs);
-    return Chunk(scale * magnitudes[0] * (1.0 - 2.0 * negative[0]), scale * magnitudes[1] * (1.0 - 2.0 * negative[1]));
+    let flips = 2.0 * flags(signs);
+    return Chunk(scale * magnitudes[0] * (1.0 - flips[0]), scale * magnitudes[1] * (1.0 - flips[1]));
 }
 
 // An even number of the eight signs is set, so the last one is not stored.
@@ -31,7 +31,8 @@ fn group_scale(block: u32, code: u32) -> f32 {
 
 // A word of IQ2_XXS and IQ3_XXS has seven signs for each of four chunks, then their scale.
 fn with_word(magnitudes: Codes, word: u32, block: u32, i: u32, unit: f32) -> Chunk {
-    return with_signs(magnitudes, eight_signs(field(word, i / 8u % 4u, 7u)), group_scale(block, word >> 28u) * unit);
+    let signs = eight_signs(field(word, i / 8u % 4u, 7u));
+    return with_signs(magnitudes, signs, group_scale(block, word >> 28u) * unit);
 }
 
 fn iq1_s(block: u32, i: u32) -> Chunk {

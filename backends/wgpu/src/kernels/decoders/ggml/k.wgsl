@@ -22,7 +22,8 @@ fn q3_k(block: u32, i: u32) -> Chunk {
 
 // Q4_K and Q5_K start with two f16, then three words that hold eight scales and eight minimums of six bits.
 fn with_six_bit_factors(codes: Codes, block: u32, group: u32) -> Chunk {
-    let head = vec4(blocks[block / 4u], blocks[block / 4u + 1u], blocks[block / 4u + 2u], blocks[block / 4u + 3u]);
+    let word = block / 4u;
+    let head = vec4(blocks[word], blocks[word + 1u], blocks[word + 2u], blocks[word + 3u]);
     let bytes = (head.yzw >> vec3(group % 4u * 8u)) & vec3(0xFFu);
     let later = ((bytes.xy >> vec2(6u)) << vec2(4u)) | vec2(bytes.z & 15u, bytes.z >> 4u);
     let steps = widen(vec2(head.x & 0xFFFFu, head.x >> 16u).xyxy).xy;

@@ -3,7 +3,8 @@
 // Four values from `i` on. Runs of 32, 16 and 4 bytes hold 5, 5 and 4 digits a byte, as a fraction in base 3.
 fn four_digits(block: u32, i: u32) -> vec4<f32> {
     // A run's first value, its first byte, and the logarithm of its length.
-    let run = select(select(vec3(0u, 0u, 5u), vec3(160u, 32u, 4u), i >= 160u), vec3(240u, 48u, 2u), i >= 240u);
+    let later = select(vec3(160u, 32u, 4u), vec3(240u, 48u, 2u), i >= 240u);
+    let run = select(vec3(0u, 0u, 5u), later, i >= 160u);
     let digit = (i - run.x) >> run.z;
     let power = select(field(0x1B090301u, digit, 8u), 81u, digit == 4u);
     let bytes = bytes_of(u32_at(block + run.y + field(i - run.x, 0u, run.z)));
