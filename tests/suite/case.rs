@@ -6,8 +6,8 @@ use std::sync::Arc;
 use fastrand::Rng;
 use layerdiff::ndarray::ArcArray2;
 use layerdiff::{
-    Activation, Affine, Allow, Attention, Backend, Encoding, Matmul, Op, OpRun, Precision, RmsNorm, Rope,
-    RopeScaling, Schedule, Step, TrialResult, Weight, run_op,
+    Activation, Affine, Allow, Attention, Backend, Conv, Encoding, GatedDelta, Matmul, Op, OpRun, Precision,
+    RmsNorm, Rope, RopeScaling, Schedule, Step, TrialResult, Weight, run_op,
 };
 
 use crate::files::Outcome;
@@ -116,14 +116,24 @@ impl Draw {
     ) -> Case {
         let precision = self.precision;
         let input = |(index, &width)| {
+            let precision = op.input_precision(index, precision);
             ArcArray2::from_shape_fn((schedule.rows(), width), |at| precision.round(value(self, index, at)))
         };
-        Case { op, inputs: widths.iter().enumerate().map(input).collect(), schedule, precision }
+        let inputs = widths.iter().enumerate().map(input).collect();
+        Case { op, inputs, schedule, precision }
     }
 
-    /// With inputs of an ordinary size.
+    /// With inputs of an ordinary size, and ids of different experts in no order of rank.
     pub fn case(&mut self, op: Op, schedule: Schedule, widths: &[usize]) -> Case {
-        self.case_with(op, schedule, widths, |draw, _, _| draw.value(2.0))
+        let experts = match &op {
+            Op::ExpertMatmul(experts) => Some(experts.len()),
+            Op::RouterWeights { .. } => Some(widths[0]),
+            _ => None,
+        };
+        self.case_with(op, schedule, widths, |draw, input, (row, column)| match experts {
+            Some(experts) if input == 1 => ((row * 37 + column + experts - 1) % experts) as f32,
+            _ => draw.value(2.0),
+        })
     }
 
     pub fn weight(&mut self, rows: usize, columns: usize, format: Format) -> Weight {
@@ -148,6 +158,21 @@ impl Draw {
         Op::Matmul(Matmul { weight: self.weight(outputs, inputs, format), bias })
     }
 
+    pub fn experts(&mut self, count: usize, outputs: usize, inputs: usize, format: Format) -> Op {
+        Op::ExpertMatmul(self.weight(count * outputs, inputs, format).blocks(outputs).into())
+    }
+
+    pub fn conv(&mut self, taps: usize, channels: usize) -> (Op, Vec<usize>) {
+        (Op::Conv(Conv { weight: self.vector(taps * channels, 1.0).into(), taps }), vec![channels])
+    }
+
+    /// With the widths of its inputs. Its heads range from a long memory to almost none.
+    pub fn gated_delta(&mut self, [key_heads, heads, key_dim, value_dim]: [usize; 4]) -> (Op, Vec<usize>) {
+        let rate = (0..heads).map(|head| [0.01, 1.0, 16.0][head % 3]).collect();
+        let op = GatedDelta { key_heads, key_dim, value_dim, rate, bias: self.vector(heads, 2.0).into() };
+        (Op::GatedDelta(op), vec![2 * key_heads * key_dim + heads * value_dim, heads, heads])
+    }
+
     pub fn rms_norm(&mut self, length: usize) -> Op {
         Op::RmsNorm(RmsNorm { weight: self.vector(length, 2.0).into(), eps: 1e-5 })
     }
@@ -155,12 +180,33 @@ impl Draw {
 
 /// Attention with the usual scale, and the widths of its inputs.
 pub fn attention(heads: usize, kv_heads: usize, head_dim: usize, window: Option<usize>) -> (Op, [usize; 3]) {
-    let op = Attention { heads, kv_heads, head_dim, scale: (head_dim as f64).powf(-0.5), window };
+    let op =
+        Attention { heads, kv_heads, head_dim, scale: (head_dim as f64).powf(-0.5), window, soft_cap: None };
     (Op::Attention(op), [heads, kv_heads, kv_heads].map(|heads| heads * head_dim))
 }
 
-pub const OP_NAMES: [&str; 10] =
-    ["embed", "matmul", "rms_norm", "rope", "attention", "silu", "gelu", "gelu_tanh", "mul", "add"];
+pub const OP_NAMES: [&str; 20] = [
+    "embed",
+    "matmul",
+    "rms_norm",
+    "rope",
+    "attention",
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "mul",
+    "add",
+    "sigmoid",
+    "scale",
+    "soft_cap",
+    "select",
+    "top_k",
+    "router_weights",
+    "expert_matmul",
+    "weighted_sum",
+    "conv",
+    "gated_delta",
+];
 
 /// A few cases of the op `name` that reach each of its kernels, over 77 tokens.
 pub fn samples(name: &str, precision: Precision) -> Vec<Case> {
@@ -178,7 +224,7 @@ pub fn samples(name: &str, precision: Precision) -> Vec<Case> {
         (draw.matmul(46, 544, affine), vec![544]),
         (draw.rms_norm(132), vec![132]),
         (draw.rms_norm(33), vec![99]),
-        (Op::Rope(Rope { head_dim: 22, theta: 1e4, scaling: RopeScaling::Default }), vec![66]),
+        (Op::Rope(Rope::whole(22, 1e4, RopeScaling::Default)), vec![66]),
         attend(None),
         attend(Some(11)),
         (Op::Activation(Activation::Silu), vec![67]),
@@ -186,6 +232,19 @@ pub fn samples(name: &str, precision: Precision) -> Vec<Case> {
         (Op::Activation(Activation::GeluTanh), vec![67]),
         (Op::Mul, vec![67, 67]),
         (Op::Add, vec![67, 67]),
+        (Op::Rope(Rope { rotary_dim: 6, ..Rope::whole(22, 1e4, RopeScaling::Default) }), vec![66]),
+        (Op::Activation(Activation::Sigmoid), vec![67]),
+        (Op::Scale(2560_f64.sqrt()), vec![67]),
+        (Op::SoftCap(1.5), vec![67]),
+        (Op::Select((0..70).map(|column| column * 7 % 33).collect()), vec![33]),
+        (Op::TopK(5), vec![67]),
+        (Op::RouterWeights { renormalise: false }, vec![67, 5]),
+        (Op::RouterWeights { renormalise: true }, vec![67, 5]),
+        (draw.experts(5, 37, 21, dense), vec![21, 2]),
+        (draw.experts(5, 7, 64, affine), vec![128, 2]),
+        (Op::WeightedSum, vec![3 * 67, 3]),
+        draw.conv(4, 67),
+        draw.gated_delta([2, 6, 10, 13]),
     ];
     let named = ops.into_iter().filter(|(op, _)| op.name() == name);
     let cases = Vec::from_iter(named.map(|(op, widths)| draw.case(op, steps_of(&[67, 1, 9]), &widths)));

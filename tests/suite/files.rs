@@ -11,9 +11,23 @@ use crate::case::same_bits;
 pub type Outcome<T> = Result<T, Box<dyn Error>>;
 
 /// Checkpoints with f32 and bf16 traces from transformers.
-pub const TRANSFORMERS_MODELS: [&str; 5] = ["llama", "mistral", "qwen2", "qwen3", "qwen3-fp8"];
+pub const TRANSFORMERS_MODELS: [&str; 12] = [
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "qwen3-fp8",
+    "gemma2",
+    "gemma3",
+    "gemma4",
+    "qwen3_moe",
+    "qwen3_omni",
+    "qwen3_next",
+    "qwen3_5",
+];
 /// Quantized checkpoints with a trace from MLX.
-pub const MLX_MODELS: [&str; 3] = ["llama-mlx-floats", "qwen2-mlx-mixed", "qwen3-mlx-4bit"];
+pub const MLX_MODELS: [&str; 5] =
+    ["llama-mlx-floats", "qwen2-mlx-mixed", "qwen3-mlx-4bit", "gemma4-mlx-4bit", "qwen3_next-mlx-4bit"];
 pub const BUILTIN: &str = "builtin";
 
 pub fn root() -> PathBuf {

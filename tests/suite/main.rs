@@ -6,11 +6,13 @@ mod altered;
 mod case;
 mod dequant;
 mod devices;
+mod experts;
 mod files;
 mod formats;
 mod memory;
 mod models;
 mod ops;
+mod recurrent;
 mod snapshots;
 mod widths;
 

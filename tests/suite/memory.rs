@@ -77,6 +77,14 @@ fn views_match_whole_buffers(backend: &mut AnyBackend, case: &Case) -> TrialResu
 
     let whole = as_row(place.buffer(&expected, SENTINEL));
     same_bits(&as_row(backend.download(&output)?), &whole, &format!("the output's buffer after {case}"))?;
+    if case.op.is_recurrent() {
+        let after = backend.download(&state[0])?.split_off(lengths[0]);
+        return same_bits(
+            &as_row(after),
+            &as_row(vec![SENTINEL; GUARD]),
+            &format!("past the state of {case}"),
+        );
+    }
     // The caches of attention hold its last two inputs.
     for (cache, rows) in state.iter().zip(case.inputs.iter().skip(1)) {
         let whole = as_row(rows.iter().copied().chain([SENTINEL; GUARD]).collect());

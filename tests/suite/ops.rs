@@ -1,12 +1,15 @@
 //! Each op on its own, judged on the shapes and values where kernels tend to break.
 
-use layerdiff::{Activation, AnyBackend, Candidate, Op, Precision, Rope, RopeScaling, TrialResult, Trials};
+use layerdiff::{
+    Activation, AnyBackend, Attention, Candidate, Op, Precision, Rope, RopeScaling, TrialResult, Trials,
+};
 
 use crate::case::{Case, Draw, Format, affine_formats, attention, steps_at, steps_of};
+use crate::{experts, recurrent};
 
 type Cases = fn(&mut Draw) -> Vec<Case>;
 
-const FAMILIES: [(&str, Cases); 15] = [
+const FAMILIES: [(&str, Cases); 27] = [
     ("embed", embed),
     ("matmul::dense", dense_matmul),
     ("matmul::affine", affine_matmul),
@@ -22,6 +25,18 @@ const FAMILIES: [(&str, Cases); 15] = [
     ("gelu_tanh", |draw| activation(draw, Activation::GeluTanh)),
     ("mul", |draw| binary(draw, &Op::Mul)),
     ("add", |draw| binary(draw, &Op::Add)),
+    ("attention::soft_cap", capped_attention),
+    ("sigmoid", |draw| activation(draw, Activation::Sigmoid)),
+    ("scale", |draw| [0.0, 0.71, -0.3].into_iter().flat_map(|by| unary(draw, &Op::Scale(by))).collect()),
+    ("soft_cap", |draw| [1.0, 30.0].into_iter().flat_map(|cap| unary(draw, &Op::SoftCap(cap))).collect()),
+    ("select", select),
+    ("top_k", experts::top_k),
+    ("router_weights", experts::router_weights),
+    ("expert_matmul", experts::matmul),
+    ("weighted_sum", experts::weighted_sum),
+    ("conv", recurrent::conv),
+    ("gated_delta", recurrent::gated_delta),
+    ("gated_delta::extremes", recurrent::extreme_delta),
 ];
 
 pub fn add(trials: &mut Trials, backends: &[Candidate]) {
@@ -138,9 +153,15 @@ fn rope(draw: &mut Draw) -> Vec<Case> {
         [RopeScaling::Default, RopeScaling::Linear { factor: 4.0 }, llama3, yarn(true), yarn(false)]
     {
         for (heads, head_dim, theta) in [(1, 2, 1e4), (6, 64, 1e4), (3, 80, 5e5), (2, 512, 1e6)] {
-            let op = Op::Rope(Rope { head_dim, theta, scaling: scaling.clone() });
+            let op = Op::Rope(Rope::whole(head_dim, theta, scaling.clone()));
             cases.push(draw.case(op, schedule.clone(), &[heads * head_dim]));
         }
+    }
+    let proportional = Rope::whole(512, 1e6, RopeScaling::Proportional { factor: 2.0, pairs: 64 });
+    let partial = |head_dim, rotary_dim| Rope { rotary_dim, ..Rope::whole(head_dim, 1e7, yarn(true)) };
+    for rope in [proportional, partial(256, 64), partial(7, 2)] {
+        let width = 3 * rope.head_dim;
+        cases.push(draw.case(Op::Rope(rope), schedule.clone(), &[width]));
     }
     cases
 }
@@ -202,10 +223,35 @@ fn extreme_attention(draw: &mut Draw) -> Vec<Case> {
     values.map(case).into()
 }
 
+/// Scores far below the cap, near it and far past it.
+fn capped_attention(draw: &mut Draw) -> Vec<Case> {
+    let case = |size| {
+        let op = Attention {
+            heads: 2,
+            kv_heads: 1,
+            head_dim: 64,
+            scale: 0.125,
+            window: Some(9),
+            soft_cap: Some(50.0),
+        };
+        let value = |draw: &mut Draw, input, _| draw.value(if input == 2 { 1.0 } else { size });
+        draw.case_with(Op::Attention(op), steps_of(&[17, 1]), &[128, 64, 64], value)
+    };
+    [1.0, 10.0, 200.0].map(case).into()
+}
+
+fn select(draw: &mut Draw) -> Vec<Case> {
+    let columns = [(1, vec![0; 130]), (1041, vec![1040]), (1041, (0..1041).rev().collect())];
+    columns.map(|(width, columns)| draw.case(Op::Select(columns.into()), steps_of(&[4, 1]), &[width])).into()
+}
+
 fn activation(draw: &mut Draw, function: Activation) -> Vec<Case> {
+    unary(draw, &Op::Activation(function))
+}
+
+fn unary(draw: &mut Draw, op: &Op) -> Vec<Case> {
     let edges = [0.0, 1e-7, 1e-3, 10.0, 15.0, 20.0, 44.0, 45.0, 88.0, 89.0, 100.0, 65_504.0, 1e6, 1e15];
     let edges = held(draw.precision, &edges);
-    let op = Op::Activation(function);
     let edge = |_: &mut Draw, _, (row, column): (usize, usize)| edges[column] * [1.0, -1.0][row];
     let mut cases = vec![draw.case_with(op.clone(), steps_of(&[2]), &[edges.len()], edge)];
     for (width, size) in [(1, 1.0), (1041, 6.0), (132, 20.0)] {

@@ -19,7 +19,8 @@ pub trait Backend {
     /// Names the backend and its device.
     fn describe(&self) -> Description;
 
-    /// Readies `op` for activations of `precision`, to which its results must be rounded.
+    /// Readies `op` for activations of `precision`, to which its results must be rounded: see
+    /// [`Op::output_precision`].
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError>;
 
     /// Copies values to the device. `precision` holds each of them exactly.

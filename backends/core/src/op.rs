@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Rope, Weight};
+use crate::{Conv, GatedDelta, Precision, Rope, Weight};
 
 /// One step of a model's arithmetic, with its weights and settings.
 #[derive(Clone, Debug)]
@@ -23,6 +23,28 @@ pub enum Op {
     Mul,
     /// `a + b`, element by element.
     Add,
+    /// `x · factor`.
+    Scale(f64),
+    /// `cap · tanh(x / cap)`.
+    SoftCap(f64),
+    /// These columns of `x`, in this order. It splits a fused projection, or repeats a column.
+    Select(Arc<[usize]>),
+    /// The indices of this many of the largest router logits, in any order. They are never rounded.
+    TopK(usize),
+    /// The softmax of the `logits` of all experts, at the chosen `ids`.
+    RouterWeights {
+        /// Whether the chosen weights are then divided by their sum.
+        renormalise: bool,
+    },
+    /// `x · Wᵀ` for the matrix of each of the chosen `ids`, side by side. All matrices have one shape.
+    /// `x` holds one input for all of a token's experts, or one for each.
+    ExpertMatmul(Arc<[Weight]>),
+    /// `Σ weights[i] · x[i]`, where `x` holds one result for each of the `weights`, side by side.
+    WeightedSum,
+    /// A causal convolution of each column of `x` over the positions.
+    Conv(Conv),
+    /// The gated delta rule, of inputs `qkv`, `b` and `a`.
+    GatedDelta(GatedDelta),
 }
 
 /// A projection.
@@ -59,6 +81,8 @@ pub struct Attention {
     pub scale: f64,
     /// The most keys that a query sees, its own included.
     pub window: Option<usize>,
+    /// Turns each scaled score into `cap · tanh(score / cap)`.
+    pub soft_cap: Option<f64>,
 }
 
 impl Attention {
@@ -82,6 +106,8 @@ pub enum Activation {
     Gelu,
     /// GELU's approximation by tanh.
     GeluTanh,
+    /// `σ(x)`.
+    Sigmoid,
 }
 
 impl Op {
@@ -98,6 +124,16 @@ impl Op {
             Self::Activation(Activation::GeluTanh) => "gelu_tanh",
             Self::Mul => "mul",
             Self::Add => "add",
+            Self::Activation(Activation::Sigmoid) => "sigmoid",
+            Self::Scale(_) => "scale",
+            Self::SoftCap(_) => "soft_cap",
+            Self::Select(_) => "select",
+            Self::TopK(_) => "top_k",
+            Self::RouterWeights { .. } => "router_weights",
+            Self::ExpertMatmul(_) => "expert_matmul",
+            Self::WeightedSum => "weighted_sum",
+            Self::Conv(_) => "conv",
+            Self::GatedDelta(_) => "gated_delta",
         }
     }
 
@@ -111,14 +147,28 @@ impl Op {
             }
             (Self::RmsNorm(norm), &[x]) => (x, x.is_multiple_of(norm.weight.len())),
             (Self::Rope(rope), &[x]) => {
-                (x, x.is_multiple_of(rope.head_dim) && rope.head_dim.is_multiple_of(2))
+                let has_pairs = (2..=rope.head_dim).contains(&rope.rotary_dim) && rope.rotary_dim % 2 == 0;
+                (x, x.is_multiple_of(rope.head_dim) && has_pairs)
             }
             (Self::Attention(op), &[q, k, v]) => {
                 let holds = |width: usize, heads: usize| heads.checked_mul(op.head_dim) == Some(width);
                 let heads_fit = holds(q, op.heads) && holds(k, op.kv_heads) && k == v;
                 (q, heads_fit && op.heads.is_multiple_of(op.kv_heads) && op.window != Some(0))
             }
-            (Self::Activation(_), &[x]) => (x, true),
+            (Self::Activation(_) | Self::Scale(_), &[x]) => (x, true),
+            (Self::SoftCap(cap), &[x]) => (x, *cap > 0.0),
+            (Self::Select(columns), &[x]) => (columns.len(), columns.iter().all(|&column| column < x)),
+            (Self::TopK(count), &[logits]) => (*count, *count <= logits),
+            (Self::RouterWeights { .. }, &[logits, ids]) => (ids, ids <= logits),
+            (Self::ExpertMatmul(experts), &[x, ids]) => {
+                let shape = |expert: &Weight| (expert.rows(), expert.columns());
+                let (rows, columns) = shape(experts.first()?);
+                let are_alike = experts.iter().all(|expert| shape(expert) == (rows, columns));
+                (ids.checked_mul(rows)?, are_alike && (x == columns || Some(x) == ids.checked_mul(columns)))
+            }
+            (Self::WeightedSum, &[x, weights]) => (x.checked_div(weights)?, x.is_multiple_of(weights)),
+            (Self::Conv(op), &[x]) => (x, op.taps > 1 && op.taps.checked_mul(x) == Some(op.weight.len())),
+            (Self::GatedDelta(op), &[qkv, b, a]) => (op.value_width(), op.takes(qkv, b, a)),
             (Self::Mul | Self::Add, &[a, b]) => (a, a == b),
             _ => return None,
         };
@@ -129,7 +179,41 @@ impl Op {
     pub fn state_lengths(&self, positions: usize) -> Vec<usize> {
         match self {
             Self::Attention(attention) => vec![positions * attention.kv_width(); 2],
+            Self::Conv(op) => vec![(op.taps - 1) * op.channels()],
+            Self::GatedDelta(op) => vec![op.value_width() * op.key_dim],
             _ => Vec::new(),
         }
     }
+
+    /// Whether its state sums up all earlier positions, so that a step must start at 0 or where the last
+    /// one ended. Such state is held in f32. A step at position 0 takes it as zero, whatever it holds.
+    pub fn is_recurrent(&self) -> bool {
+        matches!(self, Self::Conv(_) | Self::GatedDelta(_))
+    }
+
+    /// Whether a token's result depends on earlier tokens.
+    pub fn has_history(&self) -> bool {
+        self.is_recurrent() || matches!(self, Self::Attention(_))
+    }
+
+    /// Whether a token's result depends on earlier tokens' rows of the input with this index.
+    pub fn looks_back_at(&self, input: usize) -> bool {
+        self.is_recurrent() || self.has_history() && input > 0
+    }
+
+    /// The type of an input among activations of `precision`. Indices of experts need f32 to stay exact.
+    pub fn input_precision(&self, input: usize, precision: Precision) -> Precision {
+        let takes_ids = matches!(self, Self::RouterWeights { .. } | Self::ExpertMatmul(_));
+        if takes_ids && input == 1 { Precision::F32 } else { precision }
+    }
+
+    /// The type of the result among activations of `precision`.
+    pub fn output_precision(&self, precision: Precision) -> Precision {
+        if matches!(self, Self::TopK(_)) { Precision::F32 } else { precision }
+    }
+}
+
+/// The expert that a value of [`Op::TopK`] stands for, if it is one of `experts`.
+pub fn expert_index(id: f64, experts: usize) -> Option<usize> {
+    (id.fract() == 0.0 && (0.0..experts as f64).contains(&id)).then_some(id as usize)
 }

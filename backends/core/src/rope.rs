@@ -2,11 +2,13 @@
 
 use std::f64::consts::TAU;
 
-/// Rotates the pairs `(i, i + head_dim / 2)` of each head by position × frequency.
+/// Rotates the pairs `(i, i + rotary_dim / 2)` of each head by position × frequency.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
-    /// Values in a head. Even.
+    /// Values in a head.
     pub head_dim: usize,
+    /// The first values of a head, which are rotated. Even. The others are left as they are.
+    pub rotary_dim: usize,
     /// The base of the frequencies.
     pub theta: f64,
     /// How the frequencies are stretched for long contexts.
@@ -22,6 +24,13 @@ pub enum RopeScaling {
     Linear {
         /// The divisor.
         factor: f64,
+    },
+    /// As `Linear` for the fastest pairs. The others stand still.
+    Proportional {
+        /// The divisor.
+        factor: f64,
+        /// Pairs that turn.
+        pairs: usize,
     },
     /// Slow pairs divided by `factor`, fast pairs kept, and a blend by turns in between.
     Llama3 {
@@ -52,9 +61,14 @@ pub enum RopeScaling {
 }
 
 impl Rope {
+    /// One that rotates all of each head.
+    pub fn whole(head_dim: usize, theta: f64, scaling: RopeScaling) -> Self {
+        Self { head_dim, rotary_dim: head_dim, theta, scaling }
+    }
+
     /// Radians a position for each pair.
     pub fn frequencies(&self) -> Vec<f64> {
-        (0..self.head_dim / 2).map(|pair| self.frequency(pair as f64)).collect()
+        (0..self.rotary_dim / 2).map(|pair| self.frequency(pair as f64)).collect()
     }
 
     /// The factor on the cosine and the sine.
@@ -66,7 +80,7 @@ impl Rope {
     }
 
     fn frequency(&self, pair: f64) -> f64 {
-        let dim = self.head_dim as f64;
+        let dim = self.rotary_dim as f64;
         let plain = self.theta.powf(-2.0 * pair / dim);
         let blend = |factor: f64, kept: f64| {
             let kept = kept.clamp(0.0, 1.0);
@@ -75,6 +89,8 @@ impl Rope {
         match self.scaling {
             RopeScaling::Default => plain,
             RopeScaling::Linear { factor } => plain / factor,
+            RopeScaling::Proportional { factor, pairs } if pair < pairs as f64 => plain / factor,
+            RopeScaling::Proportional { .. } => 0.0,
             RopeScaling::Llama3 {
                 factor,
                 low_freq_factor: low,

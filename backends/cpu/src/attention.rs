@@ -54,6 +54,9 @@ fn attend_group(
         weights.slice_mut(s![visible.end..]).fill(0.0);
         let mut weights = weights.slice_mut(s![visible]);
         weights *= op.scale as f32;
+        if let Some(cap) = op.soft_cap {
+            weights.mapv_inplace(|score| crate::reference::soft_cap(cap, score.into()) as f32);
+        }
         let largest = weights.fold(f32::NEG_INFINITY, |largest, &score| largest.max(score));
         weights.mapv_inplace(|score| (score - largest).exp());
         let total = weights.sum();

@@ -1,9 +1,12 @@
 //! The [`Backend`] over host memory.
 
 use layerdiff_core::{Backend, BackendError, Call, Description, Layout, Op, Precision};
-use ndarray::{Array2, ArrayView2, ArrayViewMut2, ShapeBuilder, Zip, aview1};
+use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, ShapeBuilder, Zip, aview1, s};
 
-use crate::{attention, project, reference};
+use crate::{attention, project, project_experts, recurrent, reference};
+
+/// Values that are widened to f64 at once, as the logits of a long step take gigabytes.
+const WIDE_VALUES: usize = 1 << 20;
 
 /// The ndarray backend. It runs every op, on all cores.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,7 +21,7 @@ impl Backend for Cpu {
     }
 
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
-        Ok((op.clone(), precision))
+        Ok((op.clone(), op.output_precision(precision)))
     }
 
     fn upload(&mut self, values: &[f32], _: Precision) -> Result<Vec<f32>, BackendError> {
@@ -45,7 +48,22 @@ impl Backend for Cpu {
 fn compute(op: &Op, call: &mut Call<'_, Vec<f32>>) -> Array2<f32> {
     let inputs: Vec<_> = call.inputs.iter().map(|input| view(input.buffer, input.layout)).collect();
     let positions = call.start..call.start + call.tokens.len();
+    if op.is_recurrent() && call.start == 0 {
+        call.state[0][..op.state_lengths(0)[0]].fill(0.0);
+    }
     match op {
+        Op::Conv(op) => {
+            let state = view_mut(call.state[0], Layout::of_rows(0..op.taps - 1, op.channels()));
+            recurrent::conv(op, inputs[0], state)
+        }
+        Op::GatedDelta(op) => {
+            let state = view_mut(call.state[0], Layout::of_rows(0..op.value_width(), op.key_dim));
+            recurrent::gated_delta(op, &inputs, state)
+        }
+        Op::ExpertMatmul(experts) => {
+            let [x, ids] = [0, 1].map(|input| inputs[input].mapv(f64::from));
+            project_experts(experts, x.view(), ids.view()).mapv(|y| y as f32)
+        }
         Op::Matmul(op) => {
             let y = project(&op.weight, inputs[0]);
             op.bias.iter().fold(y, |y, bias| y + aview1(bias))
@@ -64,9 +82,17 @@ fn compute(op: &Op, call: &mut Call<'_, Vec<f32>>) -> Array2<f32> {
             )
         }
         _ => {
-            let inputs: Vec<_> = inputs.iter().map(|x| x.mapv(f64::from)).collect();
-            let inputs: Vec<_> = inputs.iter().map(|x| x.view()).collect();
-            reference::run(op, call.tokens, &Vec::from_iter(positions), &inputs).mapv(|y| y as f32)
+            let (positions, width) = (Vec::from_iter(positions), call.output.layout.columns);
+            let (mut y, batch) = (Array2::zeros((positions.len(), width)), WIDE_VALUES.div_ceil(width));
+            for (first, mut y) in (0..).step_by(batch).zip(y.axis_chunks_iter_mut(Axis(0), batch)) {
+                let rows = first..first + y.nrows();
+                let inputs: Vec<_> =
+                    inputs.iter().map(|x| x.slice(s![rows.clone(), ..]).mapv(f64::from)).collect();
+                let inputs: Vec<_> = inputs.iter().map(|x| x.view()).collect();
+                let wide = reference::run(op, &call.tokens[rows.clone()], &positions[rows], &inputs);
+                y.zip_mut_with(&wide, |y, &wide| *y = wide as f32);
+            }
+            y
         }
     }
 }

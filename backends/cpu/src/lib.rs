@@ -7,9 +7,10 @@ mod attention;
 mod backend;
 mod decode;
 mod matmul;
+mod recurrent;
 pub mod reference;
 
 pub use attention::attend;
 pub use backend::Cpu;
 pub use decode::{dequantize, group_biases};
-pub use matmul::{project, project_with_squares};
+pub use matmul::{project, project_experts, project_with_squares};

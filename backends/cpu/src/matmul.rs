@@ -21,6 +21,13 @@ pub fn project(weight: &Weight, x: ArrayView2<f32>) -> Array2<f32> {
     y
 }
 
+/// [`expert_matmul`](crate::reference::expert_matmul) by the tuned kernel. `x` must hold f32 values.
+pub fn project_experts(experts: &[Weight], x: ArrayView2<f64>, ids: ArrayView2<f64>) -> Array2<f64> {
+    let tuned =
+        |weight: &Weight, x: ArrayView2<f64>| project(weight, x.mapv(|x| x as f32).view()).mapv(f64::from);
+    crate::reference::expert_matmul(experts, x, ids, tuned)
+}
+
 /// `x · Wᵀ` and `z · (W ∘ W)ᵀ`, for one decoding of the weights.
 pub fn project_with_squares(weight: &Weight, x: ArrayView2<f32>, z: ArrayView2<f32>) -> [Array2<f32>; 2] {
     products(weight, [x.view(), z.view()])

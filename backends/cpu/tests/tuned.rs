@@ -41,7 +41,7 @@ proptest! {
         window in proptest::option::of(1..50_usize),
         seed: u64,
     ) {
-        let op = Attention { heads: kv_heads * group, kv_heads, head_dim, scale: 0.4, window };
+        let op = Attention { heads: kv_heads * group, kv_heads, head_dim, scale: 0.4, window, soft_cap: None };
         let mut rng = fastrand::Rng::with_seed(seed);
         let shapes = [(tokens, op.heads * head_dim), (start + tokens, op.kv_width()), (start + tokens, op.kv_width())];
         let [q, k, v] = shapes.map(|(rows, columns)| random(rows, columns, &mut rng, |rng| 2.0 * rng.f32() - 1.0));

@@ -53,9 +53,7 @@ impl<D: Driver> Backend for Cuda<D> {
 
     fn download(&mut self, buffer: &Self::Buffer) -> Result<Vec<f32>, BackendError> {
         let (memory, length) = buffer.parts();
-        let mut values = vec![0.0; length];
-        self.0.driver.copy_out(memory, bytemuck::cast_slice_mut(&mut values))?;
-        Ok(values)
+        self.0.fetch(memory, length)
     }
 }
 
@@ -72,6 +70,12 @@ impl<D: Driver> Launcher for Stream<D> {
 
     fn reserve(&mut self, bytes: usize) -> Result<D::Memory, BackendError> {
         self.driver.allocate(bytes)
+    }
+
+    fn fetch(&mut self, memory: &D::Memory, length: usize) -> Result<Vec<f32>, BackendError> {
+        let mut values = vec![0.0; length];
+        self.driver.copy_out(memory, bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
     }
 
     fn launch(&mut self, launch: Launch<'_, D::Memory>) -> Result<(), BackendError> {

@@ -19,6 +19,10 @@ pub(crate) fn source(routine: Routine) -> String {
         Routine::Scores => ("", files!("scores.cu")),
         Routine::Softmax => (files!("reduce.cu"), files!("softmax.cu")),
         Routine::Mix => ("", files!("mix.cu")),
+        Routine::TopK => ("", files!("top_k.cu")),
+        Routine::RouterWeights => ("", files!("router_weights.cu")),
+        Routine::DeltaWrite => ("", files!("delta_write.cu")),
+        Routine::DeltaRead => ("", files!("delta_read.cu")),
         Routine::Elementwise => ("", files!("elementwise.cu")),
     };
     [files!("common.cu"), helpers, kernel].concat()

@@ -170,6 +170,10 @@ impl Launcher for Device {
         self.failure.check().map(|()| memory)
     }
 
+    fn fetch(&mut self, memory: &wgpu::Buffer, length: usize) -> Result<Vec<f32>, BackendError> {
+        self.read(memory, length)
+    }
+
     fn launch(&mut self, launch: Launch<'_, wgpu::Buffer>) -> Result<(), BackendError> {
         let slot = self.waiting_parameters.len();
         let parameters = Span { memory: &self.parameters, words: slot / 4..slot / 4 + PARAMETER_WORDS };

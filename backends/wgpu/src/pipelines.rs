@@ -25,6 +25,10 @@ fn source(routine: Routine) -> String {
         Routine::Scores => vec![include_str!("kernels/scores.wgsl")],
         Routine::Softmax => reducing(include_str!("kernels/softmax.wgsl")),
         Routine::Mix => vec![include_str!("kernels/mix.wgsl")],
+        Routine::TopK => vec![include_str!("kernels/top_k.wgsl")],
+        Routine::RouterWeights => vec![include_str!("kernels/router_weights.wgsl")],
+        Routine::DeltaWrite => vec![include_str!("kernels/delta_write.wgsl")],
+        Routine::DeltaRead => vec![include_str!("kernels/delta_read.wgsl")],
         Routine::Elementwise => vec![include_str!("kernels/elementwise.wgsl")],
     };
     include_str!("kernels/common.wgsl").to_owned() + &decode + &parts.concat()

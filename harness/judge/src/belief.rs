@@ -9,8 +9,9 @@ use ndarray::parallel::prelude::*;
 use ndarray::{ArcArray2, Array2, Axis, Zip, s};
 
 use crate::case::{Operands, narrow_rows};
+use crate::choice;
 use crate::reading::Reading;
-use crate::scale::{Effort, Expectation, expect};
+use crate::scale::{Effort, Expectation, constant_bias, expect};
 use crate::timeline::Row;
 
 const TWINS: usize = 6;
@@ -23,6 +24,8 @@ pub(crate) struct Belief {
     twins: Vec<ArcArray2<f32>>,
     /// Whether each element's noise has many sources, so that the twins only sample it.
     is_mixed: bool,
+    /// The relative error that all elements may share, from unrecorded ops that round a constant.
+    bias: f64,
 }
 
 /// The noise in an op's output that comes from inputs that were not recorded.
@@ -32,6 +35,8 @@ pub(crate) struct Inherited {
     pub is_sampled: bool,
     /// The relative error that the elements of a row share.
     shared: f64,
+    /// The relative error that all elements may share.
+    bias: f64,
 }
 
 /// Twins are stored in f32, where a move of one scale would be lost in rounding, so they go further.
@@ -40,12 +45,12 @@ fn gain(precision: Precision) -> f32 {
 }
 
 fn mixes(op: &Op) -> bool {
-    matches!(op, Op::Matmul(_) | Op::Attention(_) | Op::RmsNorm(_) | Op::Rope(_))
+    !matches!(op, Op::Activation(_) | Op::Mul | Op::Add | Op::Scale(_) | Op::SoftCap(_) | Op::Select(_))
 }
 
 impl Belief {
     pub fn recorded(values: ArcArray2<f32>) -> Self {
-        Self { values, twins: Vec::new(), is_mixed: false }
+        Self { values, twins: Vec::new(), is_mixed: false, bias: 0.0 }
     }
 
     pub fn is_recorded(&self) -> bool {
@@ -55,6 +60,9 @@ impl Belief {
     /// The output of an op that was not recorded. `operands` has the values of `inputs`.
     pub fn derived(operands: &Operands, inputs: &[Self], seed: usize) -> Self {
         let rows = operands.replayable();
+        if let Some(exact) = Self::exact(operands, inputs, &rows) {
+            return exact;
+        }
         let mut scale = Array2::zeros((operands.timeline.rows.len(), operands.width));
         let values = operands.assemble(&rows, |case| {
             let case = Reading::Allowed.apply(case);
@@ -79,7 +87,37 @@ impl Belief {
             moved.into_shared()
         });
         let twins = twins.collect();
-        Self { values: values.into_shared(), twins, is_mixed: inherits }
+        let bias = largest_bias(inputs) + constant_bias(operands.op, operands.precision);
+        Self { values: values.into_shared(), twins, is_mixed: inherits, bias }
+    }
+
+    /// The output of an op that rounds nothing.
+    fn exact(operands: &Operands, inputs: &[Self], rows: &[Row]) -> Option<Self> {
+        match operands.op {
+            Op::Select(_) => {
+                let twin = |twin| run_twin(operands, inputs, rows, twin).into_shared();
+                let twins = (0..inputs[0].twins.len()).map(twin).collect();
+                Some(Self {
+                    values: operands.assemble(rows, |case| case.replay()).into_shared(),
+                    twins,
+                    ..inputs[0]
+                })
+            }
+            Op::TopK(_) => {
+                let noise = inputs[0].row_noise(operands.precision);
+                Some(Self::recorded(
+                    operands.assemble(rows, |case| choice::infer(&case, noise.as_ref())).into(),
+                ))
+            }
+            _ => None,
+        }
+    }
+
+    /// One column, with the mean variance of each row's elements.
+    fn row_noise(&self, engine: Precision) -> Option<Array2<f32>> {
+        let squares = self.twins.iter().map(|twin| ((twin - &self.values) / gain(engine)).pow2());
+        let total = squares.reduce(|sum, squares| sum + squares)?.mean_axis(Axis(1))?;
+        Some(total.insert_axis(Axis(1)) / TWINS as f32)
     }
 
     /// Takes over the rows that the engine did record.
@@ -90,6 +128,10 @@ impl Belief {
             }
         }
     }
+}
+
+fn largest_bias(inputs: &[Belief]) -> f64 {
+    inputs.iter().map(|input| input.bias).fold(0.0, f64::max)
 }
 
 /// One pseudo-random bit for each twin.
@@ -107,13 +149,21 @@ fn run_twin(operands: &Operands, inputs: &[Belief], rows: &[Row], twin: usize) -
 impl Inherited {
     /// Noise of a known variance, independent between elements.
     pub fn independent(variance: Array2<f32>) -> Self {
-        Self { variance, is_sampled: false, shared: 0.0 }
+        Self { variance, is_sampled: false, shared: 0.0, bias: 0.0 }
+    }
+
+    /// For a choice of experts, this is the variance of each row's logits.
+    pub fn variance(&self) -> &Array2<f32> {
+        &self.variance
     }
 
     /// The noise that `inputs` bring to `rows` of the op's output, if any of them was not recorded.
     pub fn of(operands: &Operands, inputs: &[Belief], rows: &[Row], engine: Precision) -> Option<Self> {
         if inputs.iter().all(|input| input.is_recorded()) || rows.is_empty() {
             return None;
+        }
+        if let Op::TopK(_) = operands.op {
+            return inputs[0].row_noise(engine).map(Self::independent);
         }
         let centre = operands.assemble(rows, |case| case.replay_fast());
         let energy = centre.pow2().sum_axis(Axis(1));
@@ -141,7 +191,12 @@ impl Inherited {
                 variance *= if disagreement.is_finite() { 0.5 + 2.0 * disagreement } else { 1.0 };
             }
         }
-        Some(Self { variance, is_sampled, shared: (slopes / (TWINS * rows.len()) as f64).sqrt() })
+        Some(Self {
+            variance,
+            is_sampled,
+            shared: (slopes / (TWINS * rows.len()) as f64).sqrt(),
+            bias: largest_bias(inputs),
+        })
     }
 
     pub fn add_to(&self, expectation: &mut Expectation, rows: &[Row], first_column: usize) {
@@ -151,6 +206,7 @@ impl Inherited {
                 *own += f64::from(more)
             });
         }
+        expectation.bias += self.bias;
         expectation.shared = expectation.shared.hypot(self.shared);
     }
 }

@@ -1,7 +1,7 @@
 //! An op with its inputs: over a whole run, and cut into pieces that are small enough to replay.
 
 use layerdiff_core::{Op, Precision};
-use layerdiff_cpu::{attend, project, reference};
+use layerdiff_cpu::{attend, project, project_experts, reference};
 use ndarray::{ArcArray2, Array2, ArrayRef2, Zip, aview1};
 
 use crate::rounding::Allow;
@@ -29,7 +29,9 @@ pub(crate) struct Operands<'a> {
 pub(crate) struct Case<'a> {
     pub op: &'a Op,
     pub rows: Vec<Row>,
-    /// One row for each of `rows`, except for attention's keys and values, which have one a position.
+    /// The row at each position, if the op looks back.
+    pub history: Vec<Row>,
+    /// One row for each of `rows`, or for each of `history` if the op looks back at that input.
     pub inputs: Vec<Array2<f64>>,
     /// The variance of each input, where the engine rounds it in a way that is not replayed.
     pub noise: Vec<Option<Array2<f64>>>,
@@ -42,7 +44,7 @@ impl<'a> Operands<'a> {
     /// The rows whose inputs are all known and finite.
     pub fn replayable(&self) -> Vec<Row> {
         let finite: Vec<Vec<bool>> = self.inputs.iter().map(|x| finite_rows(x)).collect();
-        if !matches!(self.op, Op::Attention(_)) {
+        if !self.op.has_history() {
             return self
                 .timeline
                 .rows
@@ -54,7 +56,9 @@ impl<'a> Operands<'a> {
         // Healthy engines mask by adding or multiplying, so one bad key may spoil every query of a step.
         let mut rows = Vec::new();
         for segment in &self.timeline.segments {
-            let sound = segment.history.iter().take_while(|&&row| finite[1][row] && finite[2][row]).count();
+            let is_sound =
+                |row: usize| (0..finite.len()).all(|x| finite[x][row] || !self.op.looks_back_at(x));
+            let sound = segment.history.iter().take_while(|&&row| is_sound(row)).count();
             let all = self.timeline.rows[segment.rows.clone()].iter();
             rows.extend(all.filter(|row| finite[0][row.index] && row.step_end() <= sound));
         }
@@ -63,22 +67,30 @@ impl<'a> Operands<'a> {
 
     /// Cases that cover `rows`, which must be replayable and in order.
     pub fn cases<'r>(&'r self, rows: &'r [Row]) -> impl Iterator<Item = Case<'a>> + 'r {
-        let is_attention = matches!(self.op, Op::Attention(_));
-        rows.chunk_by(move |a, b| !is_attention || self.timeline.segment_of(a) == self.timeline.segment_of(b))
+        let looks_back = self.op.has_history();
+        rows.chunk_by(move |a, b| !looks_back || self.timeline.segment_of(a) == self.timeline.segment_of(b))
             .flat_map(|rows| rows.chunks((CASE_VALUES / self.width).max(CASE_ROWS)))
             .map(|rows| self.case(rows))
     }
 
     fn case(&self, rows: &[Row]) -> Case<'a> {
         let own: Vec<usize> = rows.iter().map(|row| row.index).collect();
-        let inputs = self.inputs.iter().enumerate().map(|(input, values)| match (self.op, rows.last()) {
-            (Op::Attention(_), Some(last)) if input > 0 => {
-                widen_rows(values, self.timeline.history_after(last.step).unwrap_or_default())
-            }
-            _ => widen_rows(values, &own),
+        let last = rows.last().filter(|_| self.op.has_history());
+        let earlier = last.and_then(|last| self.timeline.history_after(last.step)).unwrap_or_default();
+        let inputs = self.inputs.iter().enumerate().map(|(input, values)| {
+            widen_rows(values, if self.op.looks_back_at(input) { earlier } else { &own })
         });
+        let history = earlier.iter().map(|&row| self.timeline.rows[row]).collect();
         let (inputs, noise) = (inputs.collect(), vec![None; self.inputs.len()]);
-        Case { op: self.op, rows: rows.to_vec(), inputs, noise, precision: self.precision, allow: self.allow }
+        Case {
+            op: self.op,
+            rows: rows.to_vec(),
+            history,
+            inputs,
+            noise,
+            precision: self.precision,
+            allow: self.allow,
+        }
     }
 
     /// An output over the whole run, from `compute` on each case of `rows`. Other rows hold NaN.
@@ -102,6 +114,11 @@ impl Case<'_> {
         widen_rows(values, &Vec::from_iter(self.rows.iter().map(|row| row.index)))
     }
 
+    /// The rows of its history of a tensor of the whole run.
+    pub fn history_of(&self, values: &ArrayRef2<f32>) -> Array2<f64> {
+        widen_rows(values, &Vec::from_iter(self.history.iter().map(|row| row.index)))
+    }
+
     /// The reference's result.
     pub fn replay(&self) -> Array2<f64> {
         self.replay_as(self.op)
@@ -122,6 +139,9 @@ impl Case<'_> {
             Op::Matmul(op) => {
                 let y = project(&op.weight, narrow(0).view());
                 op.bias.iter().fold(y, |y, bias| y + aview1(bias)).mapv(f64::from)
+            }
+            Op::ExpertMatmul(experts) => {
+                project_experts(experts, self.inputs[0].view(), self.inputs[1].view())
             }
             Op::Attention(op) if consecutive => {
                 attend(op, narrow(0).view(), narrow(1).view(), narrow(2).view(), self.rows[0].position)

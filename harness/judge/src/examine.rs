@@ -8,6 +8,7 @@ use ndarray::{ArcArray2, Zip};
 use crate::belief::Inherited;
 use crate::case::{Case, Operands};
 use crate::cause::NormBits;
+use crate::choice;
 use crate::reading::Reading;
 use crate::scale::{Effort, Expectation, expect};
 use crate::tally::Tally;
@@ -63,7 +64,8 @@ impl Subject<'_> {
             lenient =
                 (!tally.fails()).then(|| Box::new(Examination { standing, tally, lenient: None, readings }));
         }
-        let has_fast_path = matches!(self.operands.op, Op::Matmul(_) | Op::Attention(_));
+        let has_fast_path =
+            matches!(self.operands.op, Op::Matmul(_) | Op::ExpertMatmul(_) | Op::Attention(_));
         if has_fast_path && lenient.is_none() && (tally.fails() || tally.has_gaps) {
             tally = self.tally(best, Effort::Plain);
         }
@@ -80,6 +82,10 @@ impl Subject<'_> {
 
     /// The replay of `case`, whose columns start at `first_column` of the output.
     pub fn expect(&self, case: &Case, first_column: usize, effort: Effort) -> Expectation {
+        if let Op::TopK(_) = case.op {
+            let noise = self.inherited.as_ref().map(Inherited::variance);
+            return choice::expect(case, &case.rows_of(&self.got), noise);
+        }
         let mut expectation = expect(case, effort);
         if let Some(inherited) = &self.inherited {
             inherited.add_to(&mut expectation, &case.rows, first_column);

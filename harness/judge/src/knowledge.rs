@@ -45,7 +45,7 @@ impl<'a> Knowledge<'a> {
     /// Drops what no block after `block` reads.
     pub fn leave(&mut self, block: &Block) {
         for id in 0..block.nodes.end {
-            if self.beliefs[id].is_some() && !self.graph.is_read_after(id, block) {
+            if self.beliefs[id].is_some() && !self.graph.is_kept_after(id, block) {
                 self.beliefs[id] = None;
             }
         }
@@ -84,7 +84,7 @@ impl<'a> Knowledge<'a> {
         Some(Subject { operands, got: output.values.clone(), rows, inherited })
     }
 
-    /// The block's input and its tensors, other than node `id` and what follows from it.
+    /// What is kept of earlier blocks, and the block's own tensors other than node `id` and what follows from it.
     pub fn neighbours(&self, block: &Block, id: NodeId, observations: &[Observation]) -> Vec<Neighbour> {
         let mut later = BTreeSet::from([id]);
         let mut is_independent = |&other: &NodeId| {
@@ -99,10 +99,8 @@ impl<'a> Knowledge<'a> {
             let name = recorded.map_or(self.graph.nodes[other].name(), |output| &output.name).to_owned();
             Some(Neighbour { name, values: self.beliefs[other].as_ref()?.values.clone() })
         };
-        (block.nodes.start.saturating_sub(1)..block.nodes.end)
-            .filter(&mut is_independent)
-            .filter_map(named)
-            .collect()
+        // Of earlier blocks, only the tensors that are still kept have a belief.
+        (0..block.nodes.end).filter(&mut is_independent).filter_map(named).collect()
     }
 
     /// Node `id` and the bridged nodes that lead to it.

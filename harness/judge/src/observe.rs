@@ -9,6 +9,7 @@ use layerdiff_trace::{Recorded, Trace, TraceError};
 
 use crate::cache::Cache;
 use crate::mismatch::{Mismatch, Place, is_cast};
+use crate::naming;
 use crate::rounding::Allow;
 use crate::timeline::Timeline;
 
@@ -48,6 +49,8 @@ impl From<Recorded> for Observation {
 pub struct Observer<'a> {
     graph: &'a Graph,
     trace: &'a Trace,
+    /// For each node, the names of its output in this trace.
+    names: Vec<Vec<&'a str>>,
     /// For each node, the tap that stands for its output.
     sources: Vec<Option<&'a str>>,
     present: Vec<Vec<bool>>,
@@ -60,9 +63,10 @@ pub struct Observer<'a> {
 impl<'a> Observer<'a> {
     /// Checks the shape of every tap that the graph knows.
     pub fn new(graph: &'a Graph, trace: &'a Trace, allow: Allow) -> Result<Self, TraceError> {
+        let own = naming::names(graph, trace)?;
         let mut names: Vec<Vec<&str>> = Vec::new();
-        for node in &graph.nodes {
-            names.push(node.names.iter().map(String::as_str).collect());
+        for (node, own) in graph.nodes.iter().zip(&own) {
+            names.push(own.clone());
             if let Some(&input) = node.inputs.first() {
                 names[input].extend(node.fed.iter().map(String::as_str));
             }
@@ -85,7 +89,16 @@ impl<'a> Observer<'a> {
         for cache in caches.iter().filter(|cache| sources[cache.source].is_none()) {
             present[cache.source] = cache.first_written(&timeline).present;
         }
-        Ok(Self { graph, trace, sources, present, caches, timeline, chosen: 0..graph.nodes.len() })
+        Ok(Self {
+            graph,
+            trace,
+            names: own,
+            sources,
+            present,
+            caches,
+            timeline,
+            chosen: 0..graph.nodes.len(),
+        })
     }
 
     /// Leaves the nodes outside `chosen` unjudged. Those before it are still read where it depends on them.
@@ -104,7 +117,7 @@ impl<'a> Observer<'a> {
         let mut bridged = vec![false; self.graph.nodes.len()];
         for (id, node) in self.graph.nodes.iter().enumerate().rev() {
             let is_judged = self.is_judged(id);
-            let needs_all = bridged[id] || is_judged && matches!(node.op, Op::Attention(_));
+            let needs_all = bridged[id] || is_judged && node.op.has_history();
             for &input in &node.inputs {
                 let mut rows = self.present[input].iter().zip(&self.present[id]);
                 bridged[input] |= rows.any(|(&has, &is_there)| !has && (is_there && is_judged || needs_all));
@@ -115,9 +128,9 @@ impl<'a> Observer<'a> {
 
     /// The trace's own names of the tensors that are no part of the graph.
     pub fn unknown_taps(&self) -> Vec<String> {
-        let known = self.graph.nodes.iter().flat_map(|node| node.names.iter().chain(&node.fed));
-        let known: BTreeSet<&str> =
-            known.map(String::as_str).chain(self.caches.iter().map(|cache| cache.tap)).collect();
+        let fed = self.graph.nodes.iter().flat_map(|node| &node.fed).map(String::as_str);
+        let known = self.names.iter().flatten().copied().chain(fed);
+        let known: BTreeSet<&str> = known.chain(self.caches.iter().map(|cache| cache.tap)).collect();
         let unknown = self.trace.taps().filter(|(canonical, _)| !known.contains(canonical));
         unknown.map(|(_, own)| own.to_owned()).chain(self.trace.strays().iter().cloned()).collect()
     }
@@ -146,7 +159,7 @@ impl<'a> Observer<'a> {
         }
         observation.output = self.output(id)?;
         if let Some(source) = self.sources[id] {
-            let (returned, mismatch) = self.follow(source, &node.names, id, |_| true)?;
+            let (returned, mismatch) = self.follow(source, &self.names[id], id, |_| true)?;
             observation.returned = returned.filter(|returned| returned.present == self.present[id]);
             observation.mismatch =
                 observation.mismatch.or(mismatch.map(|found| Mismatch { place: Place::Output, ..found }));
@@ -172,7 +185,7 @@ impl<'a> Observer<'a> {
     fn passed_on(&self, id: NodeId) -> Option<&'a str> {
         let node = &self.graph.nodes[id];
         let is_full = |name: &&str| matches!(self.trace.present(name, node.width), Ok(Some(rows)) if rows == self.present[id]);
-        node.names.iter().rev().map(String::as_str).find(is_full).or(self.sources[id])
+        self.names[id].iter().rev().copied().find(is_full).or(self.sources[id])
     }
 
     /// Follows a tensor from `source` through its `copies`. Gives the last copy if it is not the source
@@ -180,13 +193,13 @@ impl<'a> Observer<'a> {
     fn follow(
         &self,
         source: &str,
-        copies: &[String],
+        copies: &[impl AsRef<str>],
         id: NodeId,
         answers_for: impl Fn(&str) -> bool,
     ) -> Result<(Option<Recorded>, Option<Mismatch>), TraceError> {
         let width = self.graph.nodes[id].width;
         let (mut previous, mut last, mut mismatch) = (source, None, None);
-        for name in copies.iter().filter(|name| self.trace.stored(name).next().is_some()) {
+        for name in copies.iter().map(AsRef::as_ref).filter(|name| self.trace.stored(name).next().is_some()) {
             if !self.trace.are_identical(previous, name)
                 && let (Some(original), Some(copy)) =
                     (self.trace.read(previous, width)?, self.trace.read(name, width)?)

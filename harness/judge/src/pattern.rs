@@ -79,6 +79,7 @@ fn columns(tally: &Tally, op: &Op, wrong_rows: usize) -> Option<String> {
         Op::Rope(rope) => rope.head_dim,
         Op::Attention(attention) => attention.head_dim,
         Op::RmsNorm(norm) => norm.weight.len(),
+        Op::GatedDelta(op) => op.value_dim,
         _ => width,
     };
     let heads: BTreeSet<usize> = wrong.iter().map(|column| column / head_dim).collect();

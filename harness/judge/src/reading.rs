@@ -78,7 +78,7 @@ impl Reading {
             Self::Exact => case.allow = inside.into_iter().collect(),
             Self::Replayed(rounding, grid) => {
                 // Attention and activations also round what they compute from their inputs.
-                if matches!(case.op, Op::Matmul(_)) {
+                if matches!(case.op, Op::Matmul(_) | Op::ExpertMatmul(_)) {
                     case.allow = inside.into_iter().collect();
                 }
                 case.allow = case.allow.with(rounding);
@@ -91,7 +91,11 @@ impl Reading {
         for (rounding, grid) in roundings {
             let everywhere =
                 matches!(rounding, Rounding::Tf32 | Rounding::F16Activations | Rounding::Int8Activations);
-            for (x, noise) in case.inputs.iter_mut().zip(&mut case.noise).skip(usize::from(!everywhere)) {
+            // The second input of experts is their ids.
+            let count = if matches!(case.op, Op::ExpertMatmul(_)) { 1 } else { case.inputs.len() };
+            for (x, noise) in
+                case.inputs[..count].iter_mut().zip(&mut case.noise).skip(usize::from(!everywhere))
+            {
                 let (rounded, spread, doubt) = grid.round(x);
                 if self == Self::Allowed {
                     *noise = Some(noise.take().into_iter().fold(spread, |sum, earlier| sum + earlier));

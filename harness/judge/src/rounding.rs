@@ -90,12 +90,13 @@ impl Rounding {
 
     /// Whether it changes the result of `op`.
     pub(crate) fn affects(self, op: &Op) -> bool {
+        let is_matmul = matches!(op, Op::Matmul(_) | Op::ExpertMatmul(_));
         match self {
             Self::ApproximateSinCos => matches!(op, Op::Rope(_)),
-            Self::RoundedPartialSums | Self::Int8Activations => matches!(op, Op::Matmul(_)),
-            Self::F16Activations => matches!(op, Op::Matmul(_) | Op::Attention(_) | Op::Activation(_)),
+            Self::RoundedPartialSums | Self::Int8Activations => is_matmul,
+            Self::F16Activations => is_matmul || matches!(op, Op::Attention(_) | Op::Activation(_)),
             Self::Tf32 | Self::F16Accumulation | Self::Bf16Accumulation => {
-                matches!(op, Op::Matmul(_) | Op::Attention(_))
+                is_matmul || matches!(op, Op::Attention(_))
             }
             Self::F16Cache | Self::Bf16Cache | Self::Int8Cache | Self::Fp8Cache | Self::Int4Cache => {
                 matches!(op, Op::Attention(_))

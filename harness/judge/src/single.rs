@@ -87,19 +87,20 @@ impl OpRun<'_> {
     pub fn with_mistake(&self, mistake: &Mistake, neighbours: &[Neighbour]) -> Option<Array2<f32>> {
         let timeline = Timeline::new(self.schedule);
         let operands = self.operands(&timeline, Allow::default()).ok()?;
+        let precision = self.op.output_precision(self.precision);
         let (mut setting, mut applies, mut changes) = (None, true, false);
         let output = operands.assemble(&operands.replayable(), |case| {
             let scene = Scene::new(case, neighbours);
             setting = setting.or_else(|| mistake.guesses(&scene).first().copied());
             let wrong = setting.and_then(|setting| mistake.run(&scene, setting));
             let differs = |(&wrong, &right): (&f64, &f64)| {
-                self.precision.round(wrong as f32) != self.precision.round(right as f32)
+                precision.round(wrong as f32) != precision.round(right as f32)
             };
             applies &= wrong.is_some();
             changes |= wrong.as_ref().is_some_and(|wrong| wrong.iter().zip(scene.right()).any(differs));
             wrong.unwrap_or_default()
         });
-        (applies && changes).then(|| output.mapv_into(|y| self.precision.round(y)))
+        (applies && changes).then(|| output.mapv_into(|y| precision.round(y)))
     }
 
     fn operands<'t>(&'t self, timeline: &'t Timeline, allow: Allow) -> Result<Operands<'t>, UnfitOperands> {

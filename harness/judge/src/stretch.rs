@@ -65,11 +65,15 @@ impl Stretch<'_> {
     fn search<'s>(&'s self, subject: &'s Subject, examination: &Examination) -> Option<Search<'s>> {
         let values = self.values.as_ref()?;
         let ops = || self.nodes.iter().map(|&id| &self.graph.nodes[id].op);
-        let weights =
-            |op: &Op| if let Op::Matmul(op) = op { op.weight.rows() * op.weight.columns() } else { 0 };
-        let affordable = WORK / ops().map(weights).sum::<usize>().max(1);
+        let work = |&id: &NodeId| match &self.graph.nodes[id].op {
+            Op::Matmul(op) => op.weight.rows() * op.weight.columns(),
+            Op::ExpertMatmul(experts) => self.graph.nodes[id].width * experts[0].columns(),
+            Op::GatedDelta(op) => 4 * op.value_width() * op.key_dim,
+            _ => 0,
+        };
+        let affordable = WORK / self.nodes.iter().map(work).sum::<usize>().max(1);
         // A mistake before attention reaches a row through every earlier one.
-        let needs_earlier = ops().any(|op| matches!(op, Op::Attention(_)));
+        let needs_earlier = ops().any(Op::has_history);
         let mut sample = diagnose::sample(examination);
         sample.retain(|row| if needs_earlier { row.index < affordable } else { ROWS <= affordable });
         if examination.standing == Standing::Suspect {
@@ -145,7 +149,7 @@ impl Search<'_> {
             }
             let operands = self.operands(id, &values);
             let mut output = values.get(&id).cloned().unwrap_or_else(|| self.subject.got.clone());
-            let mut rows = if self.feeds_attention(id) { self.rows.clone() } else { self.sample.clone() };
+            let mut rows = if self.feeds_history(id) { self.rows.clone() } else { self.sample.clone() };
             let replayable = operands.replayable();
             rows.retain(|row| {
                 replayable.binary_search_by_key(&row.index, |row| row.index).is_ok()
@@ -167,10 +171,7 @@ impl Search<'_> {
         Some(crate::case::widen_rows(&values[self.stretch.nodes.last()?], &indices))
     }
 
-    fn feeds_attention(&self, id: NodeId) -> bool {
-        self.stretch
-            .nodes
-            .iter()
-            .any(|&later| later > id && matches!(self.stretch.graph.nodes[later].op, Op::Attention(_)))
+    fn feeds_history(&self, id: NodeId) -> bool {
+        self.stretch.nodes.iter().any(|&later| later > id && self.stretch.graph.nodes[later].op.has_history())
     }
 }

@@ -7,6 +7,8 @@ use layerdiff_judge::OpRun;
 use layerdiff_model::NodeId;
 use ndarray::ArcArray2;
 
+use crate::history::History;
+
 /// A tensor over a whole run, and the node whose output it is.
 pub(crate) type Value<'a> = (NodeId, &'a ArcArray2<f32>);
 
@@ -17,11 +19,19 @@ pub(crate) struct Lane<B: Backend> {
     capacity: usize,
     buffers: BTreeMap<NodeId, B::Buffer>,
     state: BTreeMap<NodeId, Vec<B::Buffer>>,
+    histories: BTreeMap<NodeId, History>,
 }
 
 impl<B: Backend> Lane<B> {
     pub fn new(backend: B, precision: Precision, capacity: usize) -> Self {
-        Self { backend, precision, capacity, buffers: BTreeMap::new(), state: BTreeMap::new() }
+        Self {
+            backend,
+            precision,
+            capacity,
+            buffers: BTreeMap::new(),
+            state: BTreeMap::new(),
+            histories: BTreeMap::new(),
+        }
     }
 
     /// Runs node `id` for every step, so that its weights are uploaded once and then dropped.
@@ -37,23 +47,30 @@ impl<B: Backend> Lane<B> {
             || BackendError::InvalidCall(format!("{} cannot take inputs of widths {widths:?}", op.name()));
         let width = op.output_width(&widths).ok_or_else(unfit)?;
         let kernel = self.backend.prepare(op, self.precision)?;
-        for &(input, values) in inputs {
+        for (index, &(input, values)) in inputs.iter().enumerate() {
             if !self.buffers.contains_key(&input) {
                 let values = values.as_standard_layout();
-                let buffer = self.backend.upload(values.as_slice().unwrap_or_default(), self.precision)?;
+                let precision = op.input_precision(index, self.precision);
+                let buffer = self.backend.upload(values.as_slice().unwrap_or_default(), precision)?;
                 self.buffers.insert(input, buffer);
             }
         }
+        let state_precision = if op.is_recurrent() { Precision::F32 } else { self.precision };
         let mut state = match self.state.remove(&id) {
             Some(state) => state,
             None => op
                 .state_lengths(self.capacity)
                 .into_iter()
-                .map(|length| self.poisoned(length))
+                .map(|length| self.poisoned(length, state_precision))
                 .collect::<Result<_, _>>()?,
         };
-        let mut output = self.poisoned(schedule.rows() * width)?;
+        let mut output = self.poisoned(schedule.rows() * width, op.output_precision(self.precision))?;
         for (step, rows) in schedule.spans() {
+            if op.is_recurrent() {
+                let history = self.histories.entry(id).or_default();
+                history.rewind(step.start, &mut self.backend, (op, &kernel, self.precision), &mut state)?;
+                history.push(step, inputs, rows.clone());
+            }
             let view = |&(input, values): &Value| View {
                 buffer: &self.buffers[&input],
                 layout: Layout::of_rows(rows.clone(), values.ncols()),
@@ -76,8 +93,8 @@ impl<B: Backend> Lane<B> {
     }
 
     /// A buffer full of NaN, so that reading or leaving what nothing wrote shows.
-    fn poisoned(&mut self, length: usize) -> Result<B::Buffer, BackendError> {
-        self.backend.upload(&vec![f32::NAN; length], self.precision)
+    fn poisoned(&mut self, length: usize, precision: Precision) -> Result<B::Buffer, BackendError> {
+        self.backend.upload(&vec![f32::NAN; length], precision)
     }
 
     /// Frees the device's copy of a node's output.

@@ -20,6 +20,7 @@ mod backends;
 mod check;
 mod diff;
 mod error;
+mod history;
 mod inject;
 mod input;
 mod lane;
@@ -48,9 +49,9 @@ pub use inject::Injection;
 pub use input::{Input, StepWidths, Tokens};
 pub use lane::run_op;
 pub use layerdiff_core::{
-    Activation, Affine, Attention, Backend, BackendError, Bytes, Call, Description, Encoding, FloatMode, Fp8,
-    Ggml, Layout, Matmul, Microscaled, Op, Precision, RmsNorm, Rope, RopeScaling, Schedule, Step, View,
-    ViewMut, Weight,
+    Activation, Affine, Attention, Backend, BackendError, Bytes, Call, Conv, Description, Encoding,
+    FloatMode, Fp8, GatedDelta, Ggml, Layout, Matmul, Microscaled, Op, Precision, RmsNorm, Rope, RopeScaling,
+    Schedule, Step, View, ViewMut, Weight,
 };
 pub use layerdiff_cpu::{Cpu, dequantize, reference};
 #[cfg(feature = "cuda")]

@@ -74,7 +74,7 @@ impl<'a, B: Backend> Runner<'a, B> {
             return Err(injection.without_effect());
         }
         self.values.retain(|&id, _| {
-            let is_needed = self.graph.is_read_after(id, block);
+            let is_needed = self.graph.is_kept_after(id, block);
             if !is_needed {
                 self.lane.forget(id);
                 self.fallback.forget(id);

@@ -1,5 +1,7 @@
 //! Appends ops to a graph, with their weights from a checkpoint and their taps named after modules.
 
+use std::ops::Range;
+
 use layerdiff_core::{Matmul, Op, RmsNorm, Weight};
 
 use crate::checkpoint::Checkpoint;
@@ -12,6 +14,14 @@ pub struct Builder {
     blocks: Vec<Block>,
     /// The `:in` names of enclosing modules, which go to the next node.
     entered: Vec<String>,
+}
+
+/// How a model's RMSNorms compute.
+#[derive(Clone, Copy)]
+pub struct Norm {
+    pub eps: f64,
+    /// Whether the weight is 1 more than what is stored.
+    pub adds_one: bool,
 }
 
 /// The tap that holds a module's first input.
@@ -78,9 +88,26 @@ impl Builder {
     }
 
     /// RMSNorm over each run of `length` values.
-    pub fn norm(&mut self, module: &str, x: NodeId, length: usize, eps: f64) -> Result<NodeId, ModelError> {
-        let weight = self.checkpoint.vector(&format!("{module}.weight"), length)?;
-        Ok(self.module(module, Op::RmsNorm(RmsNorm { weight, eps }), x))
+    pub fn norm(&mut self, module: &str, x: NodeId, length: usize, norm: Norm) -> Result<NodeId, ModelError> {
+        let stored = self.checkpoint.vector(&format!("{module}.weight"), length)?;
+        let weight = if norm.adds_one { stored.iter().map(|w| 1.0 + w).collect() } else { stored };
+        Ok(self.module(module, Op::RmsNorm(RmsNorm { weight, eps: norm.eps }), x))
+    }
+
+    /// The columns `part` of each of the `groups` equal groups of columns that `x` has.
+    pub fn columns(
+        &self,
+        x: NodeId,
+        groups: usize,
+        part: Range<usize>,
+    ) -> impl Iterator<Item = usize> + use<> {
+        let group = self.width(x) / groups;
+        (0..groups).flat_map(move |index| index * group + part.start..index * group + part.end)
+    }
+
+    /// Appends an op that takes those [`columns`](Self::columns) out of a fused tensor.
+    pub fn split(&mut self, name: &str, x: NodeId, groups: usize, part: Range<usize>) -> NodeId {
+        self.op(name, Op::Select(self.columns(x, groups, part).collect()), &[x])
     }
 
     /// Makes a block of the nodes since the last one. They must have used every tensor of `modules`.

@@ -100,8 +100,44 @@ impl Checkpoint {
 
     /// A norm's weight or a projection's bias, widened.
     pub fn vector(&mut self, name: &str, length: usize) -> Result<Arc<[f32]>, ModelError> {
-        let (precision, bytes) = self.take(name)?.floats(&[length])?;
+        self.floats(name, &[length])
+    }
+
+    /// A small tensor of any shape, widened and flattened.
+    pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Arc<[f32]>, ModelError> {
+        let (precision, bytes) = self.take(name)?.floats(shape)?;
         Ok(precision.decode(&bytes).into())
+    }
+
+    /// The weights of `count` projections that one module holds stacked, still mapped and packed.
+    pub fn stack(
+        &mut self,
+        module: &str,
+        count: usize,
+        rows: usize,
+        columns: usize,
+    ) -> Result<Vec<Weight>, ModelError> {
+        let prefix = format!("{module}.");
+        for (_, entry) in self.entries.iter_mut().filter(|(name, _)| name.starts_with(&prefix)) {
+            match entry.tensor.shape[..] {
+                [stacked, each, last] if (stacked, each) == (count, rows) => {
+                    entry.tensor.shape = vec![count * rows, last]
+                }
+                _ => {
+                    let shape = &entry.tensor.shape;
+                    return Err(entry.error(format!(
+                        "has shape {shape:?}, not {count} matrices of {rows} rows; {MISMATCH}"
+                    )));
+                }
+            }
+        }
+        Ok(self.matrix(module, count * rows, columns)?.blocks(rows))
+    }
+
+    /// Drops the tensors of a module that the model does not run.
+    pub fn discard(&mut self, module: &str) {
+        let prefix = format!("{module}.");
+        self.entries.retain(|name, _| !name.starts_with(&prefix));
     }
 
     /// The weight of a projection or an embedding table, still mapped and packed.

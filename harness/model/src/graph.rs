@@ -29,9 +29,14 @@ impl Node {
     pub fn name(&self) -> &str {
         &self.names[0]
     }
+
+    /// The keys and the values, if this is attention.
+    fn cached(&self) -> &[NodeId] {
+        if matches!(self.op, Op::Attention(_)) { &self.inputs[1..] } else { &[] }
+    }
 }
 
-/// Consecutive nodes that a report shows as one line: the embedding, a decoder layer or the head.
+/// Consecutive nodes that a report shows as one line: an embedding, a decoder layer or the head.
 #[derive(Clone, Debug)]
 pub struct Block {
     /// The decoder layer's index. The embedding and the head have none.
@@ -59,8 +64,15 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// Whether any node after `block` reads the output of `node`.
-    pub fn is_read_after(&self, node: NodeId, block: &Block) -> bool {
-        self.nodes[block.nodes.end..].iter().any(|later| later.inputs.contains(&node))
+    /// Whether any node after `block` reads the output of `node`, or could by mistake: where layers share
+    /// keys and values, every layer's are candidates.
+    pub fn is_kept_after(&self, node: NodeId, block: &Block) -> bool {
+        let (done, later) = self.nodes.split_at(block.nodes.end);
+        let is_cached = || done.iter().any(|reader| reader.cached().contains(&node));
+        let is_shared_later = || {
+            let last = later.iter().map(Node::cached).rfind(|cached| !cached.is_empty());
+            last.is_some_and(|last| self.nodes.iter().filter(|reader| reader.cached() == last).count() > 1)
+        };
+        later.iter().any(|reader| reader.inputs.contains(&node)) || is_cached() && is_shared_later()
     }
 }

@@ -5,7 +5,7 @@ use layerdiff_core::{Rope, RopeScaling};
 use crate::ModelError;
 use crate::config::Config;
 
-const DEFAULT_THETA: f64 = 10_000.0;
+const SHARE: &str = "partial_rotary_factor";
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
 /// Any other key among the RoPE settings is taken to change the arithmetic.
@@ -21,26 +21,58 @@ const KNOWN_KEYS: [&str; 16] = [
     "mscale",
     "mscale_all_dim",
     ORIGINAL_CONTEXT,
-    "partial_rotary_factor",
+    SHARE,
     "rope_theta",
     "rope_type",
     "truncate",
     "type",
 ];
 
-/// `context` is the model's `max_position_embeddings`.
-pub fn read(config: &Config, head_dim: usize, context: usize) -> Result<Rope, ModelError> {
-    let newer = config.object("rope_parameters")?;
-    let older = config.object("rope_scaling")?.filter(|settings| settings.keys().next().is_some());
-    let settings = older.as_ref().or(newer.as_ref());
-    for holder in settings.into_iter().chain([config]) {
-        holder.refuse_unless("partial_rotary_factor", &1.into())?;
-    }
+/// Say which pairs follow an image's rows and columns. For text, all of them follow the position.
+const SECTION_KEYS: [&str; 3] = ["interleaved", "mrope_interleaved", "mrope_section"];
+const LAYER_TYPES: [&str; 2] = ["sliding_attention", "full_attention"];
 
-    let holder = settings.filter(|settings| settings.value("rope_theta").is_some()).unwrap_or(config);
-    let theta = holder.positive("rope_theta")?.unwrap_or(DEFAULT_THETA);
+/// How a family reads its RoPE settings.
+#[derive(Clone, Copy)]
+pub struct Rules {
+    /// The default.
+    pub theta: f64,
+    /// The default `partial_rotary_factor`, in a family that has partial RoPE.
+    pub share: Option<f64>,
+    /// Whether it is multimodal, with sections of pairs for each axis.
+    pub has_sections: bool,
+    /// Where each type of layer has its own settings, whether those of the sliding layers are wanted.
+    pub is_sliding: Option<bool>,
+}
+
+impl Rules {
+    pub const PLAIN: Self = Self { theta: 10_000.0, share: None, has_sections: false, is_sliding: None };
+}
+
+/// `context` is the model's `max_position_embeddings`.
+pub fn read(config: &Config, head_dim: usize, context: usize, rules: Rules) -> Result<Rope, ModelError> {
+    let mut newer = config.object("rope_parameters")?;
+    if let (Some(by_type), Some(is_sliding)) = (&newer, rules.is_sliding) {
+        if let Some(unknown) = by_type.keys().find(|key| !LAYER_TYPES.contains(key)) {
+            return Err(
+                by_type.unsupported(unknown, "one object for sliding_attention and one for full_attention")
+            );
+        }
+        newer = by_type.object(LAYER_TYPES[usize::from(!is_sliding)])?;
+    }
+    let is_local = rules.is_sliding == Some(true);
+    let older =
+        config.object("rope_scaling")?.filter(|settings| settings.keys().next().is_some() && !is_local);
+    let settings = older.as_ref().or(newer.as_ref());
+
+    let holder_of = |key: &str| settings.filter(|settings| settings.value(key).is_some());
+    let (holder, key) = match holder_of("rope_theta") {
+        Some(settings) => (settings, "rope_theta"),
+        None => (config, if is_local { "rope_local_base_freq" } else { "rope_theta" }),
+    };
+    let theta = holder.positive(key)?.unwrap_or(rules.theta);
     if theta <= 1.0 {
-        return Err(holder.invalid("rope_theta", "above 1"));
+        return Err(holder.invalid(key, "above 1"));
     }
     // Given both spellings, transformers drops the newer one with its theta, and other engines do not.
     if let Some(newer) = &newer
@@ -49,14 +81,33 @@ pub fn read(config: &Config, head_dim: usize, context: usize) -> Result<Rope, Mo
         return Err(config.invalid("rope_scaling", "merged into rope_parameters, whose rope_theta it hides"));
     }
 
+    let holder = holder_of(SHARE).unwrap_or(config);
+    let share = holder.positive(SHARE)?.or(rules.share).unwrap_or(1.0);
+    let rotated = (head_dim as f64 * share) as usize;
     let scaling = match settings {
-        Some(settings) => scaling(config, settings, context as f64)?,
+        Some(settings) => scaling(config, settings, context as f64, rotated / 2, rules)?,
         None => RopeScaling::Default,
     };
-    Ok(Rope { head_dim, theta, scaling })
+    let is_proportional = matches!(scaling, RopeScaling::Proportional { .. });
+    if rules.share.is_none() && !is_proportional {
+        settings.into_iter().chain([config]).try_for_each(|holder| holder.refuse_unless(SHARE, &1.into()))?;
+    }
+    let rotary_dim = if is_proportional { head_dim } else { rotated };
+    if !(2..=head_dim).contains(&rotated) || rotary_dim % 2 == 1 {
+        return Err(
+            holder.invalid(SHARE, &format!("a share of a head of {head_dim} that is a number of pairs"))
+        );
+    }
+    Ok(Rope { head_dim, rotary_dim, theta, scaling })
 }
 
-fn scaling(config: &Config, settings: &Config, context: f64) -> Result<RopeScaling, ModelError> {
+fn scaling(
+    config: &Config,
+    settings: &Config,
+    context: f64,
+    pairs: usize,
+    rules: Rules,
+) -> Result<RopeScaling, ModelError> {
     let original_context =
         config.positive(ORIGINAL_CONTEXT)?.or(settings.positive(ORIGINAL_CONTEXT)?).unwrap_or(context);
     let number = |key| settings.required(key, Config::positive);
@@ -64,6 +115,9 @@ fn scaling(config: &Config, settings: &Config, context: f64) -> Result<RopeScali
     let scaling = match settings.text(type_key)?.unwrap_or("default") {
         "default" => RopeScaling::Default,
         "linear" => RopeScaling::Linear { factor: number("factor")? },
+        "proportional" => {
+            RopeScaling::Proportional { factor: settings.positive("factor")?.unwrap_or(1.0), pairs }
+        }
         "llama3" => {
             let (low_freq_factor, high_freq_factor) =
                 (number("low_freq_factor")?, number("high_freq_factor")?);
@@ -78,9 +132,10 @@ fn scaling(config: &Config, settings: &Config, context: f64) -> Result<RopeScali
             }
         }
         "yarn" => yarn(settings, context, original_context)?,
-        _ => return Err(settings.unsupported(type_key, "default, linear, llama3 or yarn")),
+        _ => return Err(settings.unsupported(type_key, "default, linear, proportional, llama3 or yarn")),
     };
-    match settings.keys().find(|key| !KNOWN_KEYS.contains(key) && settings.value(key).is_some()) {
+    let is_known = |key: &&str| KNOWN_KEYS.contains(key) || rules.has_sections && SECTION_KEYS.contains(key);
+    match settings.keys().find(|key| !is_known(key) && settings.value(key).is_some()) {
         Some(unknown) => Err(settings.unimplemented(unknown)),
         None => Ok(scaling),
     }

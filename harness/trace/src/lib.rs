@@ -19,6 +19,9 @@ pub use slab::{Row, Slab};
 pub use tensor::{Values, printed_indices};
 pub use write::TraceWriter;
 
+/// Ends the name of a tap that holds the indices of chosen experts, as integers.
+const IDS_SUFFIX: &str = ".topk_ids";
+
 /// The newest format version, which is the one written.
 pub const FORMAT_VERSION: u32 = 1;
 

@@ -10,7 +10,8 @@ use safetensors::Dtype;
 
 use crate::tensor::Tensor;
 use crate::{
-    ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, Import, Metadata, Origin, TraceError, TraceProblem, VERSION_KEY,
+    ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, IDS_SUFFIX, Import, Metadata, Origin, TraceError, TraceProblem,
+    VERSION_KEY,
 };
 
 /// One tap over a whole run.
@@ -156,7 +157,12 @@ impl Trace {
         let mut coarsest = Precision::F32;
         for (&step, tensor) in &tap.by_step {
             let (rows, precision) = self.locate(tap, step, tensor, width)?;
-            precision.decode_into(&tensor.bytes, &mut values[rows.start * width..rows.end * width]);
+            let values = &mut values[rows.start * width..rows.end * width];
+            if tensor.precision().is_some() {
+                precision.decode_into(&tensor.bytes, values);
+            } else {
+                values.iter_mut().zip(widened_integers(tensor)).for_each(|(value, id)| *value = id as f32);
+            }
             coarsest = coarsest.max(precision);
         }
         let values = ArcArray2::from_shape_vec((present.len(), width), values).expect("one row a token");
@@ -174,8 +180,9 @@ impl Trace {
         let invalid = |problem| TraceError::Invalid { path: self.path.clone(), problem };
         let key = || format!("{step}/{}", tap.name);
         let dtype = || invalid(TraceProblem::Dtype { key: key(), dtype: tensor.dtype.to_string() });
-        let precision = tensor.precision().ok_or_else(dtype)?;
-        let (span, count) = (self.spans[step].clone(), tensor.bytes.len() / precision.size());
+        let holds_ids = tap.name.ends_with(IDS_SUFFIX) && INTEGERS.contains(&tensor.dtype);
+        let precision = tensor.precision().or(holds_ids.then_some(Precision::F32)).ok_or_else(dtype)?;
+        let (span, count) = (self.spans[step].clone(), tensor.bytes.len() * 8 / tensor.dtype.bitsize());
         // A batch axis may come first, and the heads may be split after the tokens.
         let outermost = tensor.shape.iter().find(|&&length| length != 1);
         if count == width {
@@ -225,17 +232,22 @@ fn take_schedule(tensors: &mut BTreeMap<String, StoredTensor>) -> Result<Schedul
     if schedule.steps.is_empty() { Err(TraceProblem::NoTokens(0)) } else { Ok(schedule) }
 }
 
-pub(crate) fn integers(key: &str, tensor: &StoredTensor) -> Result<Vec<u32>, TraceProblem> {
+const INTEGERS: [Dtype; 4] = [Dtype::I64, Dtype::U64, Dtype::I32, Dtype::U32];
+
+/// Empty for any type but [`INTEGERS`]. An unsigned value with its top bit set comes out negative.
+fn widened_integers(tensor: &StoredTensor) -> Vec<i64> {
     let bytes = &tensor.bytes;
-    let values: Option<Vec<u32>> = match tensor.dtype {
-        Dtype::I64 | Dtype::U64 => {
-            bytes.as_chunks().0.iter().map(|&v| u64::from_le_bytes(v).try_into().ok()).collect()
-        }
+    match tensor.dtype {
+        Dtype::I64 | Dtype::U64 => bytes.as_chunks().0.iter().map(|&v| i64::from_le_bytes(v)).collect(),
         Dtype::I32 | Dtype::U32 => {
-            bytes.as_chunks().0.iter().map(|&v| i32::from_le_bytes(v).try_into().ok()).collect()
+            bytes.as_chunks().0.iter().map(|&v| i32::from_le_bytes(v).into()).collect()
         }
-        _ => None,
-    };
+        _ => Vec::new(),
+    }
+}
+
+pub(crate) fn integers(key: &str, tensor: &StoredTensor) -> Result<Vec<u32>, TraceProblem> {
+    let values: Option<Vec<u32>> = widened_integers(tensor).into_iter().map(|v| v.try_into().ok()).collect();
     let is_list = tensor.shape.iter().rev().skip(1).all(|&length| length == 1);
     values.filter(|values| is_list && !values.is_empty()).ok_or_else(|| TraceProblem::NotIntegers {
         key: key.to_owned(),

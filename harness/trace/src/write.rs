@@ -9,7 +9,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata as Header, TensorInfo};
 use tempfile::NamedTempFile;
 
-use crate::{ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, Metadata, TraceError, VERSION_KEY};
+use crate::{ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, IDS_SUFFIX, Metadata, TraceError, VERSION_KEY};
 
 /// A trace being written. It appears at its path, whole, only in [`TraceWriter::finish`].
 #[derive(Debug)]
@@ -17,8 +17,8 @@ pub struct TraceWriter {
     path: PathBuf,
     file: BufWriter<NamedTempFile>,
     precision: Precision,
-    /// Values in each tap that is still to come, the next one last.
-    pending: Vec<usize>,
+    /// For each tap that is still to come, the next one last, its values and whether they are ids.
+    pending: Vec<(usize, bool)>,
 }
 
 impl TraceWriter {
@@ -44,14 +44,23 @@ impl TraceWriter {
             Ok(file)
         };
         let file = start().map_err(|cause| TraceError::Write { path: path.to_owned(), cause })?;
-        let pending = taps.iter().rev().map(|(_, width)| width * schedule.rows()).collect();
+        let pending = taps
+            .iter()
+            .rev()
+            .map(|(name, width)| (width * schedule.rows(), name.ends_with(IDS_SUFFIX)))
+            .collect();
         Ok(Self { path: path.to_owned(), file, precision, pending })
     }
 
     /// Writes the next tap: one row for each token of each step.
     pub fn append(&mut self, values: &[f32]) -> Result<(), TraceError> {
         let written = match self.pending.pop() {
-            Some(count) if count == values.len() => self.file.write_all(&self.precision.encode(values)),
+            Some((count, true)) if count == values.len() => {
+                values.iter().try_for_each(|&id| self.file.write_all(&(id as i32).to_le_bytes()))
+            }
+            Some((count, false)) if count == values.len() => {
+                self.file.write_all(&self.precision.encode(values))
+            }
             _ => Err(io::Error::other("a tap does not have the size that was announced")),
         };
         written.map_err(|cause| TraceError::Write { path: self.path.clone(), cause })
@@ -97,8 +106,9 @@ fn header(
         add(format!("{index}/positions"), Dtype::I64, vec![step.tokens.len()]);
     }
     for &(name, width) in taps {
+        let dtype = if name.ends_with(IDS_SUFFIX) { Dtype::I32 } else { precision.dtype() };
         for (index, step) in schedule.steps.iter().enumerate() {
-            add(format!("{index}/{name}"), precision.dtype(), vec![step.tokens.len(), width]);
+            add(format!("{index}/{name}"), dtype, vec![step.tokens.len(), width]);
         }
     }
     let mut entries = HashMap::from([(VERSION_KEY.to_owned(), FORMAT_VERSION.to_string())]);

@@ -38,4 +38,6 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 #define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
+#define log1pf __builtin_log1pf
 #define sqrtf __builtin_sqrtf
+#define tanhf __builtin_tanhf

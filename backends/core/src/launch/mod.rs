@@ -3,7 +3,9 @@
 //! WGSL and CUDA have the same [`Routine`]s, with the same operands and the same grids, so the host's
 //! side is written once. No cut changes the order of a sum: a token's bits do not depend on its step.
 
+mod experts;
 mod planes;
+mod recurrent;
 
 use std::ops::Range;
 
@@ -52,13 +54,23 @@ pub enum Routine {
     Mix,
     /// A function of `a`, or of `a` and `b`.
     Elementwise,
+    /// The best experts by the logits `a`.
+    TopK,
+    /// The weights of the experts `b` by the logits `a`.
+    RouterWeights,
+    /// Updates the delta rule's state `y` for one token, whose `qkv` is `a` and whose gates are `b`.
+    DeltaWrite,
+    /// The result for one token, whose `qkv` is `a`, from the delta rule's state `b`.
+    DeltaRead,
 }
 
 impl Routine {
     /// Every routine with every decoder.
     pub fn all() -> impl Iterator<Item = Self> {
         let decoding = Decoder::all().flat_map(|each| [Self::Embed(each), Self::Matmul(each)]);
-        decoding.chain([Self::RmsNorm, Self::Rope, Self::Scores, Self::Softmax, Self::Mix, Self::Elementwise])
+        decoding
+            .chain([Self::RmsNorm, Self::Rope, Self::Scores, Self::Softmax, Self::Mix, Self::Elementwise])
+            .chain([Self::TopK, Self::RouterWeights, Self::DeltaWrite, Self::DeltaRead])
     }
 
     fn grid(self, p: &Parameters, tokens: usize, columns: usize) -> [usize; 3] {
@@ -68,7 +80,11 @@ impl Routine {
             Self::RmsNorm => [columns / p.depth, tokens, 1],
             Self::Scores => [p.count.div_ceil(THREADS), tokens, p.heads],
             Self::Softmax => [p.heads, tokens, 1],
-            Self::Rope | Self::Mix | Self::Elementwise => [columns.div_ceil(THREADS), tokens, 1],
+            Self::TopK => [p.count.div_ceil(THREADS), tokens, 1],
+            Self::DeltaWrite => [(p.heads * p.count).div_ceil(THREADS), 1, 1],
+            Self::Rope | Self::Mix | Self::Elementwise | Self::RouterWeights | Self::DeltaRead => {
+                [columns.div_ceil(THREADS), tokens, 1]
+            }
         }
     }
 }
@@ -106,6 +122,8 @@ pub trait Launcher {
     fn store(&mut self, bytes: &[u8]) -> Result<Self::Memory, BackendError>;
     /// A buffer of `bytes` bytes with any content.
     fn reserve(&mut self, bytes: usize) -> Result<Self::Memory, BackendError>;
+    /// Waits for the launches that write `memory`, and gives all of its `length` values.
+    fn fetch(&mut self, memory: &Self::Memory, length: usize) -> Result<Vec<f32>, BackendError>;
     /// Queues a launch. Its buffers may be dropped as soon as this returns.
     fn launch(&mut self, launch: Launch<'_, Self::Memory>) -> Result<(), BackendError>;
 }
@@ -149,7 +167,7 @@ struct Parameters {
     factor: f32,
 }
 
-/// What [`Routine::Elementwise`] computes, and whether a matmul adds its bias.
+/// What [`Routine::Elementwise`] computes, or the variant of another routine.
 #[derive(Clone, Copy, Default)]
 enum Function {
     #[default]
@@ -159,6 +177,16 @@ enum Function {
     Silu,
     Gelu,
     GeluTanh,
+    Sigmoid,
+    Scale,
+    SoftCap,
+    /// The column of `a` that `b` gives.
+    Select,
+    /// `y + a · b`.
+    MulAdd,
+    /// `exp(−b · softplus(a))`.
+    Decay,
+    Renormalise,
 }
 
 /// A tensor in a buffer. With a stride of 0, every token reads the same row.
@@ -186,8 +214,9 @@ pub struct Plan<M> {
     op: Op,
     rounding: Precision,
     blocks: Vec<Block<M>>,
-    /// A matmul's bias or a norm's weight.
+    /// The op's small constants, such as a matmul's bias or a norm's weight.
     vector: Option<Values<M>>,
+    experts: experts::Stored<M>,
 }
 
 impl<M> Plan<M> {
@@ -197,17 +226,32 @@ impl<M> Plan<M> {
         op: &Op,
         rounding: Precision,
     ) -> Result<Self, BackendError> {
+        let made: Vec<f32>;
         let (matrix, vector) = match op {
             Op::Embed(table) => (Some(table), None),
             Op::Matmul(matmul) => (Some(&matmul.weight), matmul.bias.as_deref()),
             Op::RmsNorm(norm) if norm.weight.len() > LONGEST_SUM => return Err(BackendError::Unsupported),
             Op::RmsNorm(norm) => (None, Some(&*norm.weight)),
             Op::Attention(op) if op.head_dim > MOST_TURNS => return Err(BackendError::Unsupported),
+            // The indices travel as f32.
+            Op::Select(columns) if columns.iter().any(|&column| column >> f32::MANTISSA_DIGITS > 0) => {
+                return Err(BackendError::Unsupported);
+            }
+            Op::Select(columns) => {
+                made = columns.iter().map(|&column| column as f32).collect();
+                (None, Some(&*made))
+            }
+            Op::Conv(op) => (None, Some(&*op.weight)),
+            Op::GatedDelta(op) if op.key_dim > MOST_TURNS => return Err(BackendError::Unsupported),
+            Op::GatedDelta(op) => {
+                made = [&*op.bias, &*op.rate].concat();
+                (None, Some(&*made))
+            }
             _ => (None, None),
         };
         let blocks = matrix.map_or(Ok(Vec::new()), |matrix| store_blocks(device, matrix, rounding))?;
         let vector = vector.map(|values| Values::upload(device, values)).transpose()?;
-        Ok(Self { op: op.clone(), rounding, blocks, vector })
+        Ok(Self { op: op.clone(), rounding, blocks, vector, experts: experts::Stored::new(op) })
     }
 
     /// Validates one step and queues its launches, which all stay inside their spans.
@@ -225,16 +269,49 @@ impl<M> Plan<M> {
             .as_ref()
             .map(|all| all.view(Layout { offset: 0, rows, columns: all.length, stride: 0 }));
         let plain = Parameters { rounding: self.rounding, ..Parameters::default() };
-        let mut apply = |function| {
-            let operands: Vec<_> = [&y].into_iter().chain(&inputs).collect();
-            launch_rows(device, Routine::Elementwise, Parameters { function, ..plain }, &operands, &[])
+        let mut apply = |function, factor: f64| {
+            let p = Parameters { function, factor: factor as f32, ..plain };
+            elementwise(device, p, &y, &inputs[0], inputs.get(1).or(vector.as_ref()))
         };
         match &self.op {
-            Op::Add => apply(Function::Add),
-            Op::Mul => apply(Function::Mul),
-            Op::Activation(Activation::Silu) => apply(Function::Silu),
-            Op::Activation(Activation::Gelu) => apply(Function::Gelu),
-            Op::Activation(Activation::GeluTanh) => apply(Function::GeluTanh),
+            Op::Add => apply(Function::Add, 0.0),
+            Op::Mul => apply(Function::Mul, 0.0),
+            Op::Activation(Activation::Silu) => apply(Function::Silu, 0.0),
+            Op::Activation(Activation::Gelu) => apply(Function::Gelu, 0.0),
+            Op::Activation(Activation::GeluTanh) => apply(Function::GeluTanh, 0.0),
+            Op::Activation(Activation::Sigmoid) => apply(Function::Sigmoid, 0.0),
+            Op::Scale(factor) => apply(Function::Scale, *factor),
+            Op::SoftCap(cap) => apply(Function::SoftCap, *cap),
+            Op::Select(_) => apply(Function::Select, 0.0),
+            Op::TopK(_) => experts::route(device, Routine::TopK, plain, &y, &inputs),
+            Op::RouterWeights { renormalise } => {
+                let function = if *renormalise { Function::Renormalise } else { Function::Copy };
+                experts::route(device, Routine::RouterWeights, Parameters { function, ..plain }, &y, &inputs)
+            }
+            Op::ExpertMatmul(weights) => {
+                self.experts.project(device, weights, self.rounding, &y, &inputs[0], &call.inputs[1])
+            }
+            Op::WeightedSum => experts::weighted_sum(device, self.rounding, &y, &inputs),
+            Op::Conv(op) => {
+                let step = recurrent::Step {
+                    start: call.start,
+                    rounding: self.rounding,
+                    y,
+                    inputs,
+                    constants: vector,
+                };
+                step.conv(device, op, call.state[0])
+            }
+            Op::GatedDelta(op) => {
+                let step = recurrent::Step {
+                    start: call.start,
+                    rounding: self.rounding,
+                    y,
+                    inputs,
+                    constants: vector,
+                };
+                step.gated_delta(device, op, call.state[0])
+            }
             Op::Embed(_) => {
                 let ids: Vec<u8> = call.tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
                 let ids = Operand { memory: &device.store(&ids)?, layout: Layout::of_rows(0..rows, 1) };
@@ -262,11 +339,11 @@ impl<M> Plan<M> {
             }
             Op::Rope(rope) => {
                 let table = Values::upload(device, &rotations(rope, call.start..call.start + rows))?;
-                let operands = [&y, &inputs[0], &table.view(Layout::of_rows(0..rows, rope.head_dim))];
+                let operands = [&y, &inputs[0], &table.view(Layout::of_rows(0..rows, rope.rotary_dim))];
                 launch_rows(
                     device,
                     Routine::Rope,
-                    Parameters { depth: rope.head_dim, ..plain },
+                    Parameters { depth: rope.head_dim, count: rope.rotary_dim, ..plain },
                     &operands,
                     &[],
                 )
@@ -276,7 +353,7 @@ impl<M> Plan<M> {
                 let caches = [call.state[0].view(filled), call.state[1].view(filled)];
                 for (cache, new) in caches.iter().zip(&inputs[1..]) {
                     let tail = cache.rows(&(call.start..filled.rows));
-                    launch_rows(device, Routine::Elementwise, Parameters::default(), &[&tail, new], &[])?;
+                    copy(device, &tail, new)?;
                 }
                 attend(device, op, Parameters { start: call.start, ..plain }, &y, &inputs[0], &caches)
             }
@@ -287,7 +364,7 @@ impl<M> Plan<M> {
 /// Each position's cosines, then its sines. Made in f64, as WGSL promises only 11 bits of either.
 fn rotations(rope: &Rope, positions: Range<usize>) -> Vec<f32> {
     let (frequencies, amplitude) = (rope.frequencies(), rope.amplitude());
-    let mut table = Vec::with_capacity(positions.len() * rope.head_dim);
+    let mut table = Vec::with_capacity(positions.len() * rope.rotary_dim);
     for position in positions {
         for wave in [f64::cos, f64::sin] {
             table.extend(frequencies.iter().map(|each| (amplitude * wave(position as f64 * each)) as f32));
@@ -323,12 +400,49 @@ fn attend<L: Launcher>(
         for run in runs.clone() {
             launch(device, Routine::Scores, over(&run), &[&scores, &q.rows(&tokens), &keys.rows(&run)], &[])?;
         }
-        launch(device, Routine::Softmax, p, &[&scores], &[])?;
+        let capped = |cap: f64| Parameters { function: Function::SoftCap, factor: cap as f32, ..p };
+        launch(device, Routine::Softmax, op.soft_cap.map_or(p, capped), &[&scores], &[])?;
         for run in runs {
             launch(device, Routine::Mix, over(&run), &[&y.rows(&tokens), &scores, &values.rows(&run)], &[])?;
         }
     }
     Ok(())
+}
+
+/// Launches [`Routine::Elementwise`]. If `b` is narrower than `y`, its columns repeat.
+fn elementwise<L: Launcher>(
+    device: &mut L,
+    p: Parameters,
+    y: &Operand<'_, L::Memory>,
+    a: &Operand<'_, L::Memory>,
+    b: Option<&Operand<'_, L::Memory>>,
+) -> Result<(), BackendError> {
+    let p = Parameters { depth: b.unwrap_or(y).layout.columns, ..p };
+    launch_rows(device, Routine::Elementwise, p, &Vec::from_iter([y, a].into_iter().chain(b)), &[])
+}
+
+fn copy<L: Launcher>(
+    device: &mut L,
+    to: &Operand<'_, L::Memory>,
+    from: &Operand<'_, L::Memory>,
+) -> Result<(), BackendError> {
+    elementwise(device, Parameters::default(), to, from, None)
+}
+
+/// `y = Σ a · b` over `count` terms, in their order, and rounded once.
+fn sum_products<'a, L: Launcher<Memory: 'a>>(
+    device: &mut L,
+    rounding: Precision,
+    y: &Operand<'_, L::Memory>,
+    count: usize,
+    term: impl Fn(usize) -> [Operand<'a, L::Memory>; 2],
+) -> Result<(), BackendError> {
+    (0..count).try_for_each(|index| {
+        let [a, b] = term(index);
+        let function = if index == 0 { Function::Mul } else { Function::MulAdd };
+        let rounding = if index + 1 == count { rounding } else { Precision::F32 };
+        elementwise(device, Parameters { function, rounding, ..Parameters::default() }, y, &a, Some(&b))
+    })
 }
 
 fn cut(all: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {

@@ -8,7 +8,9 @@ struct Place {
 };
 
 enum Precision : unsigned { F32, F16, BF16 };
-enum Operation : unsigned { COPY, ADD, MUL, SILU, GELU, GELU_TANH };
+enum Operation : unsigned {
+    COPY, ADD, MUL, SILU, GELU, GELU_TANH, SIGMOID, SCALE, SOFT_CAP, SELECT, MUL_ADD, DECAY, RENORMALISE
+};
 
 // In the order in which `layerdiff_core::launch` writes them.
 struct Parameters {
@@ -24,7 +26,7 @@ struct Parameters {
     unsigned start;         // The position of token 0.
     unsigned window;        // The most keys that a token sees.
     unsigned heads;
-    float factor;  // A norm's epsilon, or the scale of scores.
+    float factor;  // An epsilon, a scale or a soft cap.
 };
 
 // The packed weights, as a decoder knows them.
@@ -44,6 +46,8 @@ constexpr unsigned THREADS = 64;
 __device__ inline unsigned first_visible(const Parameters& p, unsigned token) {
     return max(p.start + token + 1, p.window) - p.window;
 }
+
+__device__ inline float soft_capped(const Parameters& p, float x) { return p.factor * tanhf(x / p.factor); }
 
 // Clears the low bits of a magnitude, to the nearest and ties to even.
 __device__ inline unsigned drop_bits(unsigned magnitude, unsigned dropped) {

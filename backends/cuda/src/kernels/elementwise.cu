@@ -1,4 +1,4 @@
-// A thread computes one value.
+// A thread computes one value. `b` has `depth` columns, which repeat.
 
 // The exponent is never positive, so nothing overflows.
 __device__ inline float sigmoid(float x) {
@@ -9,15 +9,21 @@ __device__ inline float sigmoid(float x) {
 KERNEL(a, b) {
     const unsigned column = blockIdx.x * THREADS + threadIdx.x, token = blockIdx.y;
     if (column >= p.columns) return;
-    float x = a[p.a.at(token, column)];
+    const auto second = [&] { return b[p.b.at(token, column % p.depth)]; };
+    float x = a[p.a.at(token, p.operation == SELECT ? static_cast<unsigned>(second()) : column)];
     switch (p.operation) {
-        case COPY: break;
-        case ADD: x += b[p.b.at(token, column)]; break;
-        case MUL: x *= b[p.b.at(token, column)]; break;
+        case ADD: x += second(); break;
+        case MUL: x *= second(); break;
         case SILU: x *= sigmoid(x); break;
         // 1 + erf and 1 + tanh would cancel for negative x. These equal forms do not.
         case GELU: x *= 0.5f * erfcf(-0.70710678f * x); break;
         case GELU_TANH: x *= sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); break;
+        case SIGMOID: x = sigmoid(x); break;
+        case SCALE: x *= p.factor; break;
+        case SOFT_CAP: x = soft_capped(p, x); break;
+        case MUL_ADD: x = fmaf(x, second(), y[p.y.at(token, column)]); break;
+        case DECAY: x = expf(-second() * (fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))))); break;
+        default: break;
     }
     y[p.y.at(token, column)] = rounded(p, x);
 }

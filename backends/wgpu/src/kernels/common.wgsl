@@ -27,7 +27,7 @@ struct Parameters {
     // The most keys that a token sees.
     window: u32,
     heads: u32,
-    // A norm's epsilon, or the scale of scores.
+    // An epsilon, a scale or a soft cap.
     factor: f32,
 }
 
@@ -46,6 +46,13 @@ const MUL = 2u;
 const SILU = 3u;
 const GELU = 4u;
 const GELU_TANH = 5u;
+const SIGMOID = 6u;
+const SCALE = 7u;
+const SOFT_CAP = 8u;
+const SELECT = 9u;
+const MUL_ADD = 10u;
+const DECAY = 11u;
+const RENORMALISE = 12u;
 
 const SIGN = 0x80000000u;
 const INFINITY = 0x7F800000u;
@@ -57,6 +64,15 @@ fn at(operand: vec2<u32>, row: u32, column: u32) -> u32 {
 // The position of the first key that a token sees.
 fn first_visible(token: u32) -> u32 {
     return max(p.start + token + 1u, p.window) - p.window;
+}
+
+// factor · tanh(x / factor), without Metal's tanh. Near 0 the exponentials cancel, so a series takes over.
+fn soft_capped(x: f32) -> f32 {
+    let z = min(abs(x / p.factor), 20.0);
+    let small = exp(-2.0 * z);
+    let s = z * z;
+    let series = 1.0 + s * (-1.0 / 3.0 + s * (2.0 / 15.0 + s * (-17.0 / 315.0 + s * (62.0 / 2835.0))));
+    return select(sign(x) * p.factor * (1.0 - small) / (1.0 + small), x * series, z < 0.25);
 }
 
 // Clears the low bits of a magnitude, to the nearest and ties to even.

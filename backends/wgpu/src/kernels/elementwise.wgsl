@@ -1,4 +1,4 @@
-// A thread computes one value.
+// A thread computes one value. `b` has `depth` columns, which repeat.
 
 @group(0) @binding(2) var<storage> a: array<f32>;
 @group(0) @binding(3) var<storage> b: array<f32>;
@@ -25,6 +25,21 @@ fn tanh_cdf(x: f32) -> f32 {
     return sigmoid(1.5957691216 * (z + 0.044715 * z * z * z));
 }
 
+// log(1 + s) is 2 atanh(s / (2 + s)), whose series is accurate where WGSL's log is not: near 1.
+fn softplus(x: f32) -> f32 {
+    let small = exp(-min(abs(x), 200.0));
+    let t = small / (2.0 + small);
+    var series = 0.0;
+    for (var odd = 15; odd > 0; odd -= 2) {
+        series = fma(series, t * t, 1.0 / f32(odd));
+    }
+    return max(x, 0.0) + 2.0 * t * series;
+}
+
+fn second(token: u32, column: u32) -> f32 {
+    return b[at(p.b, token, column % p.depth)];
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     let column = id.x;
@@ -32,14 +47,23 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     if column >= p.columns {
         return;
     }
-    var value = a[at(p.a, token, column)];
+    var source = column;
+    if p.operation == SELECT {
+        source = u32(second(token, column));
+    }
+    var value = a[at(p.a, token, source)];
     switch p.operation {
-        case ADD: { value += b[at(p.b, token, column)]; }
-        case MUL: { value *= b[at(p.b, token, column)]; }
+        case ADD: { value += second(token, column); }
+        case MUL: { value *= second(token, column); }
         case SILU: { value *= sigmoid(value); }
         case GELU: { value *= normal_cdf(value); }
         case GELU_TANH: { value *= tanh_cdf(value); }
-        case COPY, default: {}
+        case SIGMOID: { value = sigmoid(value); }
+        case SCALE: { value *= p.factor; }
+        case SOFT_CAP: { value = soft_capped(value); }
+        case MUL_ADD: { value = fma(value, second(token, column), y[at(p.y, token, column)]); }
+        case DECAY: { value = exp(-min(second(token, column) * softplus(value), 200.0)); }
+        case COPY, SELECT, default: {}
     }
     y[at(p.y, token, column)] = rounded(value);
 }

@@ -1,5 +1,12 @@
 // A group turns the scores of one head of one token into probabilities, in place.
 
+fn score(i: u32) -> f32 {
+    if p.operation == SOFT_CAP {
+        return soft_capped(y[i]);
+    }
+    return y[i];
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let token = id.y;
@@ -7,9 +14,9 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let end = first + p.start + token + 1u - first_visible(token);
 
     // A real score seeds the maximum: every score may lie below any constant.
-    var largest = y[first];
+    var largest = score(first);
     for (var i = first + thread; i < end; i += THREADS) {
-        largest = max(largest, y[i]);
+        largest = max(largest, score(i));
     }
     largest = group_max(largest, thread);
     // Every thread has read the seed before one overwrites it.
@@ -17,7 +24,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
 
     var total = 0.0;
     for (var i = first + thread; i < end; i += THREADS) {
-        let weight = exp(y[i] - largest);
+        let weight = exp(score(i) - largest);
         y[i] = weight;
         total += weight;
     }

@@ -6,7 +6,7 @@ use layerdiff_core::{Attention, Op};
 use layerdiff_cpu::reference;
 use ndarray::{Array2, Axis, s};
 
-use super::{Kind, Mistake, Scene, values};
+use super::{Kind, Mistake, Scene, Setting, values};
 use crate::timeline::Row;
 
 pub(super) const ALL: &[Mistake] = &[
@@ -74,6 +74,23 @@ pub(super) const ALL: &[Mistake] = &[
     Mistake::fixed("attention-window-ignored", "the model's sliding window is ignored", |scene, _| {
         op(scene)?.window.and_then(|_| with_keys(scene, |_, right| 0..right.end))
     }),
+    Mistake::fixed("attention-soft-cap-ignored", "the model's soft cap on scores is ignored", |scene, _| {
+        let op = op(scene).filter(|op| op.soft_cap.is_some())?;
+        Some(scene.case.replay_as(&Op::Attention(Attention { soft_cap: None, ..*op })))
+    }),
+    Mistake {
+        id: "attention-wrong-kv-layer",
+        text: "keys and values come from the wrong layer: that of {name}",
+        guesses: |scene| {
+            let all = (0..scene.neighbours.len()).map(|form| Setting { value: 0.0, form });
+            all.filter(|setting| other_cache(scene, setting.form).is_some()).collect()
+        },
+        kind: Kind::Listed,
+        run: |scene, setting| {
+            let cache = other_cache(scene, setting.form)?;
+            Some(scene.with_inputs(|inputs| inputs[1..].clone_from_slice(&cache)))
+        },
+    },
     Mistake::fixed("cache-stale-row", "the newest cached row still holds the row before it", |scene, _| {
         with_cache(scene, |row, cache| {
             if row.step_start > 1 {
@@ -89,6 +106,16 @@ pub(super) const ALL: &[Mistake] = &[
 
 fn op<'a>(scene: &Scene<'a>) -> Option<&'a Attention> {
     if let Op::Attention(op) = scene.case.op { Some(op) } else { None }
+}
+
+/// The neighbour `keys` and the values of its layer, if those could stand in for the op's own.
+fn other_cache(scene: &Scene, keys: usize) -> Option<[Array2<f64>; 2]> {
+    let (op, keys) = (op(scene)?, scene.neighbours.get(keys)?);
+    let values = format!("{}v_", keys.name.strip_suffix("k_rope")?);
+    let values = scene.neighbours.iter().rfind(|other| other.name.starts_with(&values))?;
+    let fits = [keys, values].iter().all(|other| other.values.ncols() == op.kv_width());
+    let cache = fits.then(|| [keys, values].map(|other| scene.case.history_of(&other.values)))?;
+    (cache[0] != scene.case.inputs[1]).then_some(cache)
 }
 
 fn with_kv_heads(scene: &Scene, pick: fn(&Attention, usize) -> usize) -> Option<Array2<f64>> {

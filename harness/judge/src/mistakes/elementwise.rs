@@ -1,8 +1,8 @@
-//! Mistakes in activations, gates and residual adds.
+//! Mistakes in activations, gates, constants, splits and residual adds.
 
 use std::f64::consts::FRAC_2_PI;
 
-use layerdiff_core::{Activation, Op};
+use layerdiff_core::{Activation, Op, Precision};
 use layerdiff_cpu::reference::activation;
 use ndarray::{Array2, Zip};
 
@@ -69,6 +69,32 @@ pub(super) const ALL: &[Mistake] = &[
             (gate.dim() == up.dim()).then(|| Zip::from(&gate).and(up).map_collect(swapped))
         },
     },
+    Mistake::fixed("scale-skipped", "the model's constant factor is not applied", |scene, _| {
+        matches!(scene.case.op, Op::Scale(_)).then(|| scene.x().clone())
+    }),
+    Mistake::fixed(
+        "scale-bf16",
+        "the constant factor is rounded to bf16, and the activations are finer",
+        |scene, _| {
+            let Op::Scale(factor) = scene.case.op else { return None };
+            let rounded = f64::from(Precision::Bf16.round(*factor as f32));
+            (scene.case.precision != Precision::Bf16).then(|| scene.x() * rounded)
+        },
+    ),
+    Mistake::fixed("soft-cap-skipped", "the model's soft cap is not applied", |scene, _| {
+        matches!(scene.case.op, Op::SoftCap(_)).then(|| scene.x().clone())
+    }),
+    Mistake::fixed(
+        "split-ignores-heads",
+        "a fused projection is cut into whole blocks, where this model interleaves its parts head by head",
+        |scene, _| {
+            let Op::Select(columns) = scene.case.op else { return None };
+            let is_interleaved = !columns.windows(2).all(|pair| pair[0] + 1 == pair[1]);
+            let width = Some(scene.x().ncols()).filter(|&width| is_interleaved && columns.len() < width)?;
+            let first = if columns[0] == 0 { 0 } else { width - columns.len() };
+            Some(scene.case.replay_as(&Op::Select((first..first + columns.len()).collect())))
+        },
+    ),
     Mistake::fixed("residual-dropped", "the residual is not added", |scene, _| added(scene, 0.0, 1.0)),
     Mistake::fixed("residual-doubled", "the residual is added twice", |scene, _| added(scene, 2.0, 1.0)),
     Mistake {

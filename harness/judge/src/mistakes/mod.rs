@@ -5,8 +5,10 @@ mod any_op;
 mod attention;
 mod dequant;
 mod elementwise;
+mod experts;
 mod matmul;
 mod norm;
+mod recurrent;
 mod rope;
 
 use std::sync::OnceLock;
@@ -108,8 +110,17 @@ impl<'a> Scene<'a> {
 impl Mistake {
     /// Every known mistake, with those that any op can make last.
     pub fn all() -> impl Iterator<Item = &'static Self> {
-        let groups =
-            [rope::ALL, norm::ALL, attention::ALL, matmul::ALL, dequant::ALL, elementwise::ALL, any_op::ALL];
+        let groups = [
+            rope::ALL,
+            norm::ALL,
+            attention::ALL,
+            matmul::ALL,
+            dequant::ALL,
+            elementwise::ALL,
+            experts::ALL,
+            recurrent::ALL,
+            any_op::ALL,
+        ];
         groups.into_iter().flatten()
     }
 

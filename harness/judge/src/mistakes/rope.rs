@@ -12,9 +12,14 @@ pub(super) const ALL: &[Mistake] = &[
         "rope-adjacent-pairs",
         "pairs rotated as (2i, 2i+1), where this model pairs (i, i + half a head)",
         |scene, _| {
-            let (dim, half) = (op(scene)?.head_dim, op(scene)?.head_dim / 2);
+            let (dim, half) = (op(scene)?.head_dim, op(scene)?.rotary_dim / 2);
             let columns = |within: &dyn Fn(usize) -> usize| -> Vec<usize> {
-                (0..scene.x().ncols()).map(|column| column / dim * dim + within(column % dim)).collect()
+                (0..scene.x().ncols())
+                    .map(|column| match column % dim {
+                        rotated if rotated < 2 * half => column - rotated + within(rotated),
+                        _ => column,
+                    })
+                    .collect()
             };
             let split = columns(&|i| i % half * 2 + i / half);
             let y = scene.with_inputs(|inputs| inputs[0] = inputs[0].select(Axis(1), &split));
@@ -87,6 +92,33 @@ pub(super) const ALL: &[Mistake] = &[
             turn(scene, &angles)
         },
     },
+    Mistake::fixed(
+        "rope-whole-head",
+        "all of each head is rotated, where this model rotates a part",
+        |scene, _| {
+            let op = op(scene).filter(|op| op.rotary_dim < op.head_dim && op.head_dim % 2 == 0)?;
+            Some(scene.case.replay_as(&Op::Rope(Rope { rotary_dim: op.head_dim, ..op.clone() })))
+        },
+    ),
+    Mistake::fixed(
+        "rope-head-frequencies",
+        "frequencies are spread over the whole head, where this model spreads them over the rotated part",
+        |scene, _| {
+            let op = op(scene).filter(|op| op.rotary_dim < op.head_dim)?;
+            let theta = op.theta.powf(op.rotary_dim as f64 / op.head_dim as f64);
+            Some(scene.case.replay_as(&Op::Rope(Rope { theta, ..op.clone() })))
+        },
+    ),
+    Mistake::fixed(
+        "rope-proportional-as-partial",
+        "the start of each head is rotated on its own, where this model pairs across the whole head",
+        |scene, _| {
+            let op = op(scene)?;
+            let RopeScaling::Proportional { factor, pairs } = op.scaling else { return None };
+            let partial = Rope { rotary_dim: 2 * pairs, scaling: RopeScaling::Linear { factor }, ..*op };
+            Some(scene.case.replay_as(&Op::Rope(partial)))
+        },
+    ),
     Mistake {
         id: "rope-angles-bf16",
         text: "angles are computed in bf16; keep positions and frequencies in f32",
@@ -115,7 +147,7 @@ fn thetas(scene: &Scene) -> Vec<Setting> {
 }
 
 fn turn(scene: &Scene, angles: &Array2<f64>) -> Option<Array2<f64>> {
-    Some(rotate(scene.x().view(), angles.view(), op(scene)?.amplitude()))
+    Some(rotate(op(scene)?, scene.x().view(), angles.view()))
 }
 
 fn at_positions(scene: &Scene, position: impl Fn(&Row) -> f64) -> Option<Array2<f64>> {

@@ -3,9 +3,11 @@
 use std::ops::Range;
 
 use layerdiff_core::{Attention, Precision};
+use layerdiff_cpu::reference::soft_cap;
 use ndarray::parallel::prelude::*;
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, Zip, s};
 
+use super::elementwise::soft_cap_variance;
 use super::{E, Expectation, accumulator, intermediate, square, stored};
 use crate::case::Case;
 use crate::timeline::Row;
@@ -127,8 +129,13 @@ impl Shared<'_> {
         });
         let (u, e, tiny) = (self.inner.unit_roundoff(), accumulator(self.case), self.inner.tiny());
         let per_score = 2.0 * square(u) + square(e) * self.op.head_dim as f64 / 2.0;
-        for (moved, &score) in moved.iter_mut().zip(&*scores) {
-            *moved += per_score * score * score + 4.0 * square(E);
+        for (moved, score) in moved.iter_mut().zip(&mut *scores) {
+            *moved += per_score * square(*score) + 4.0 * square(E);
+            if let Some(cap) = self.op.soft_cap {
+                (*moved, *score) =
+                    (soft_cap_variance(cap, *score, *moved, self.inner), soft_cap(cap, *score));
+                *moved += square(u * *score);
+            }
         }
         let largest = scores.iter().fold(f64::NEG_INFINITY, |largest, &score| largest.max(score));
         // A score that may move by more than a quarter is past where the softmax is linear.

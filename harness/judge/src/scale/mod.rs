@@ -6,8 +6,10 @@
 
 mod attention;
 mod elementwise;
+mod experts;
 mod matmul;
 mod norm;
+mod recurrent;
 mod rope;
 
 use layerdiff_core::{Op, Precision};
@@ -16,7 +18,7 @@ use ndarray::Array2;
 use crate::case::Case;
 use crate::rounding::Rounding;
 
-const E: f64 = 1.0 / 16_777_216.0;
+pub(crate) const E: f64 = 1.0 / 16_777_216.0;
 
 /// A replayed result and its error scale.
 pub(crate) struct Expectation {
@@ -49,6 +51,32 @@ pub(crate) fn expect(case: &Case, effort: Effort) -> Expectation {
         Op::Activation(kind) => elementwise::expect_activation(*kind, case),
         Op::Mul => elementwise::expect_mul(case),
         Op::Add => elementwise::expect_add(case),
+        Op::Scale(_) => elementwise::expect_scale(case),
+        Op::SoftCap(cap) => elementwise::expect_soft_cap(*cap, case),
+        // A choice of experts is judged in `choice`, as it depends on what the engine chose.
+        Op::Select(_) | Op::TopK(_) => elementwise::expect_copy(case),
+        Op::RouterWeights { renormalise } => experts::expect_weights(*renormalise, case),
+        Op::ExpertMatmul(weights) => experts::expect_matmul(weights, case, effort),
+        Op::WeightedSum => experts::expect_sum(case),
+        Op::Conv(op) => recurrent::expect_conv(op, case),
+        Op::GatedDelta(op) => recurrent::expect_delta(op, case),
+    }
+}
+
+/// The relative error of every result of an engine that holds the op's constants in its own type.
+pub(crate) fn constant_bias(op: &Op, precision: Precision) -> f64 {
+    let error = |constant: f64| {
+        if constant == 0.0 {
+            0.0
+        } else {
+            (f64::from(precision.round(constant as f32)) / constant - 1.0).abs()
+        }
+    };
+    match op {
+        Op::Scale(constant) | Op::SoftCap(constant) => error(*constant),
+        // MLX makes unit vectors from an RMSNorm, times 1/key_dim for queries and its root for keys.
+        Op::GatedDelta(op) => error(1.0 / op.key_dim as f64) + error(1.0 / (op.key_dim as f64).sqrt()),
+        _ => 0.0,
     }
 }
 

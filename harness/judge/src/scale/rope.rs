@@ -2,7 +2,6 @@
 
 use layerdiff_core::Rope;
 use layerdiff_cpu::reference;
-use ndarray::Array2;
 
 use super::{E, Expectation, flushed, square, stored};
 use crate::case::Case;
@@ -14,14 +13,18 @@ const SIN_COS_ERROR: f64 = 1.0 / 2048.0;
 pub(super) fn expect(op: &Rope, case: &Case) -> Expectation {
     let (input, value, precision) = (&case.inputs[0], case.replay(), case.precision);
     let (angles, half, amplitude) =
-        (reference::rope_angles(op, &case.positions()), op.head_dim / 2, op.amplitude());
+        (reference::rope_angles(op, &case.positions()), op.rotary_dim / 2, op.amplitude());
     let approximate = case.allow.has(Rounding::ApproximateSinCos);
     let table_error = 4.0 * square(E) + if approximate { 2.0 * square(SIN_COS_ERROR) } else { 0.0 };
     // Engines get a frequency by pow, by exp, or by multiplying the previous one.
-    let frequency_errors: Vec<f64> =
-        op.frequencies().iter().enumerate().map(|(pair, f)| E * (pair as f64 + 2.0 * f.ln().abs())).collect();
+    let frequency_errors: Vec<f64> = op
+        .frequencies()
+        .iter()
+        .enumerate()
+        .map(|(pair, f)| E * (pair as f64 + 2.0 * f.max(f64::MIN_POSITIVE).ln().abs()))
+        .collect();
     let h2 = |v: f64| square(precision.half_ulp(v));
-    let mut variance = Array2::zeros(value.dim());
+    let mut variance = value.mapv(|y| stored(precision, y));
     for ((row, pair), &angle) in angles.indexed_iter() {
         let (cos, sin) = (amplitude * angle.cos(), amplitude * angle.sin());
         let (from_frequency, from_product) = (angle * frequency_errors[pair], angle * 4.0 * E);

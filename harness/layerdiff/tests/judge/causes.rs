@@ -16,16 +16,22 @@ fn injected(model: &Model, injection: &str, precision: Precision) -> Result<Run,
 #[test]
 fn every_known_mistake_is_located_and_named() {
     let (builtin, gelu) = (Model::builtin(), Edited::open("qwen2", Precision::F32).model);
+    let [gemma2, gemma4, moe, next] =
+        ["gemma2", "gemma4", "qwen3_moe", "qwen3_next"].map(|name| Edited::open(name, Precision::F32).model);
+    let plain = [(&builtin, Precision::F32, 1), (&gelu, Precision::F32, 1), (&builtin, Precision::F16, 1)];
+    let others = [(&gemma2, 1), (&gemma4, 3), (&moe, 1), (&next, 1), (&next, 0)];
+    let tries = [&plain[..], &others.map(|(model, layer)| (model, Precision::F32, layer))].concat();
     let mut never_planted = Vec::new();
     for mistake in Mistake::all() {
-        let tries = [(&builtin, Precision::F32), (&gelu, Precision::F32), (&builtin, Precision::F16)];
-        let mut runs =
-            tries.iter().map(|&(model, precision)| injected(model, &format!("{}@1", mistake.id), precision));
-        match runs.find(|run| !matches!(run, Err(Error::Injection { .. }))).map(Result::unwrap) {
+        let mut runs = tries.iter().map(|&(model, precision, layer)| {
+            (injected(model, &format!("{}@{layer}", mistake.id), precision), layer)
+        });
+        match runs.find(|(run, _)| !matches!(run, Err(Error::Injection { .. }))) {
             None => never_planted.push(mistake.id),
-            Some(run) => {
+            Some((run, layer)) => {
+                let run = run.unwrap();
                 assert!(
-                    matches!(taps(&run)[..], [tap] if tap.starts_with("model.layers.1")),
+                    matches!(taps(&run)[..], [tap] if tap.starts_with(&format!("model.layers.{layer}"))),
                     "{}: {run:#?}",
                     mistake.id
                 );
@@ -34,8 +40,10 @@ fn every_known_mistake_is_located_and_named() {
         }
     }
     // These need larger values or other formats than the models have. See `overflow.rs` and `formats.rs`.
-    let mut elsewhere = ["norm-f16-overflow", "activation-tanh-overflow", "f16-overflow"].to_vec();
+    let mut elsewhere = ["norm-f16-overflow", "f16-overflow"].to_vec();
     elsewhere.extend(["dequant-adjacent-nibbles", "dequant-raw-scale"]);
+    // These strike only outside the layers. See `families.rs`.
+    elsewhere.extend(["scale-bf16", "soft-cap-skipped"]);
     never_planted.sort_unstable();
     elsewhere.sort_unstable();
     assert_eq!(never_planted, elsewhere);

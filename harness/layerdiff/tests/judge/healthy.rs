@@ -227,8 +227,7 @@ fn int8_activations_in_known_and_unknown_blocks() {
 
 #[test]
 fn sine_and_cosine_good_to_11_bits() {
-    let (op, x) =
-        (Rope { head_dim: 32, theta: 1e4, scaling: RopeScaling::Default }, random(TOKENS, 96, 1.0, F32, 3));
+    let (op, x) = (Rope::whole(32, 1e4, RopeScaling::Default), random(TOKENS, 96, 1.0, F32, 3));
     let coarse = |value: f32| (value * 2048.0).floor() / 2048.0;
     let y = Array2::from_shape_fn(x.dim(), |(position, column)| {
         let angle = position as f32 * 1e4_f32.powf(-((column % 16) as f32) / 16.0);
@@ -240,7 +239,7 @@ fn sine_and_cosine_good_to_11_bits() {
 
 #[test]
 fn narrow_kv_caches() {
-    let op = Attention { heads: 6, kv_heads: 2, head_dim: 32, scale: 0.18, window: None };
+    let op = Attention { heads: 6, kv_heads: 2, head_dim: 32, scale: 0.18, window: None, soft_cap: None };
     let [q, k, v] = [(192, 3), (64, 4), (64, 5)].map(|(width, seed)| random(TOKENS, width, 1.5, F32, seed));
     type Store = fn(&Array2<f32>) -> Array2<f32>;
     let caches: [(Rounding, Store); 3] = [

@@ -3,6 +3,7 @@
 mod caches;
 mod causes;
 mod edited;
+mod families;
 mod healthy;
 mod overflow;
 mod partial;

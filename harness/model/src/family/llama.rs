@@ -5,19 +5,16 @@ use crate::ModelError;
 use crate::config::Config;
 use crate::decoder::{Biases, Decoder};
 
-const DEFAULTS: Defaults =
-    Defaults { vocabulary: 32_000, intermediate: 11_008, kv_heads: None, head_dim: None, context: 2048 };
-
 pub fn read(config: &Config) -> Result<Decoder, ModelError> {
     // Given a window, transformers would trim Llama's cache but not its mask, which is no model at all.
     if config.value("sliding_window").is_some() {
         return Err(config.unsupported("sliding_window", "null, or the model_type mistral"));
     }
-    let plain = settings::plain_decoder(config, &DEFAULTS)?;
+    let plain = settings::plain_decoder(config, &Defaults::PLAIN)?;
     let mlp = config.flag("mlp_bias")?.unwrap_or(false);
+    let windows = settings::windows(config, plain.layers.len(), None, 0)?;
     Ok(Decoder {
         biases: Biases { mlp, ..settings::attention_biases(config)? },
-        windows: settings::windows(config, plain.windows.len(), None, 0)?,
-        ..plain
+        ..plain.with_windows(windows)
     })
 }

@@ -5,16 +5,12 @@ use crate::ModelError;
 use crate::config::Config;
 use crate::decoder::Decoder;
 
-const DEFAULTS: Defaults = Defaults {
-    vocabulary: 32_000,
-    intermediate: 14_336,
-    kv_heads: Some(8),
-    head_dim: None,
-    context: 131_072,
-};
+const DEFAULTS: Defaults =
+    Defaults { intermediate: 14_336, kv_heads: Some(8), context: 131_072, ..Defaults::PLAIN };
 
 pub fn read(config: &Config) -> Result<Decoder, ModelError> {
     let plain = settings::plain_decoder(config, &DEFAULTS)?;
     let window = settings::sliding_window(config)?;
-    Ok(Decoder { windows: settings::windows(config, plain.windows.len(), window, 0)?, ..plain })
+    let windows = settings::windows(config, plain.layers.len(), window, 0)?;
+    Ok(plain.with_windows(windows))
 }

@@ -1,9 +1,13 @@
-//! One file for each `model_type`, which reads its config by the rules of transformers.
+//! One file for each family, which reads its config by the rules of transformers.
 
+mod gemma;
+mod gemma4;
 mod llama;
 mod mistral;
 mod qwen2;
 mod qwen3;
+mod qwen3_moe;
+mod qwen3_next;
 mod settings;
 
 use crate::ModelError;
@@ -12,14 +16,36 @@ use crate::decoder::Decoder;
 
 type Family = fn(&Config) -> Result<Decoder, ModelError>;
 
-const FAMILIES: [(&str, Family); 4] =
-    [("llama", llama::read), ("mistral", mistral::read), ("qwen2", qwen2::read), ("qwen3", qwen3::read)];
+const TEXT: &[&str] = &["text_config"];
 
-/// The architecture that `config` describes.
+/// Each `model_type`, with the keys that lead to the config of its text model.
+const FAMILIES: [(&str, &[&str], Family); 16] = [
+    ("gemma2", &[], gemma::read_gemma2),
+    ("gemma3", TEXT, gemma::read_gemma3),
+    ("gemma3_text", &[], gemma::read_gemma3),
+    ("gemma4", TEXT, gemma4::read),
+    ("gemma4_text", &[], gemma4::read),
+    ("llama", &[], llama::read),
+    ("mistral", &[], mistral::read),
+    ("qwen2", &[], qwen2::read),
+    ("qwen3", &[], qwen3::read),
+    ("qwen3_5", TEXT, qwen3_next::read_3_5),
+    ("qwen3_5_text", &[], qwen3_next::read_3_5),
+    ("qwen3_moe", &[], qwen3_moe::read),
+    ("qwen3_next", &[], qwen3_next::read_next),
+    ("qwen3_omni_moe", &["thinker_config", "text_config"], qwen3_moe::read_omni),
+    ("qwen3_omni_moe_text", &[], qwen3_moe::read_omni),
+    ("qwen3_omni_moe_thinker", TEXT, qwen3_moe::read_omni),
+];
+
+/// The architecture that `config` describes. Of a multimodal model, that is the text model's.
 pub fn read(config: &Config) -> Result<Decoder, ModelError> {
     let model_type = config.required("model_type", Config::text)?;
-    match FAMILIES.iter().find(|(name, _)| *name == model_type) {
-        Some((_, read)) => read(config),
-        None => Err(config.unsupported("model_type", &FAMILIES.map(|(name, _)| name).join(", "))),
-    }
+    let Some((_, keys, read)) = FAMILIES.iter().find(|(name, ..)| *name == model_type) else {
+        return Err(config.unsupported("model_type", &FAMILIES.map(|(name, ..)| name).join(", ")));
+    };
+    let text = keys.iter().try_fold(config.clone(), |outer, key| outer.required(key, Config::object))?;
+    let mut decoder = read(&text)?;
+    decoder.tied_head |= config.flag("tie_word_embeddings")? == Some(true);
+    Ok(decoder)
 }

@@ -9,17 +9,14 @@ pub const DEFAULTS: Defaults = Defaults {
     vocabulary: 151_936,
     intermediate: 22_016,
     kv_heads: Some(32),
-    head_dim: None,
     context: 32_768,
+    ..Defaults::PLAIN
 };
 
 pub fn read(config: &Config) -> Result<Decoder, ModelError> {
     let plain = settings::plain_decoder(config, &DEFAULTS)?;
-    Ok(Decoder {
-        biases: Biases { qkv: true, ..Biases::default() },
-        windows: windows(config, plain.windows.len())?,
-        ..plain
-    })
+    let windows = windows(config, plain.layers.len())?;
+    Ok(Decoder { biases: Biases { qkv: true, ..Biases::default() }, ..plain.with_windows(windows) })
 }
 
 /// Despite its name, `max_window_layers` counts the first layers, which have no window.

@@ -3,11 +3,14 @@
 use layerdiff_core::Activation;
 use serde_json::Value;
 
+use crate::builder::Norm;
 use crate::config::Config;
-use crate::decoder::{Biases, Decoder};
+use crate::decoder::{Biases, Decoder, Extras, Layer, SelfAttention};
 use crate::{ModelError, rope};
 
 const MOST_LAYERS: u64 = 10_000;
+const LAYER_TYPES: &str = "layer_types";
+pub const SLIDING: &str = "sliding_attention";
 const DEFAULT_WINDOW: usize = 4096;
 
 /// Settings with which some engine computes another model, each with the value that changes nothing.
@@ -27,42 +30,91 @@ const UNIMPLEMENTED: [(&str, Value); 10] = [
 /// What a family's config class assumes for a setting that is left out.
 pub struct Defaults {
     pub vocabulary: usize,
+    pub hidden: usize,
+    pub layers: usize,
+    pub heads: usize,
     pub intermediate: usize,
     /// `None` for as many as there are query heads.
     pub kv_heads: Option<usize>,
     /// `None` for the hidden size divided among the query heads.
     pub head_dim: Option<usize>,
     pub context: usize,
+    pub tied_head: bool,
+    /// The setting that names the activation, and its value.
+    pub activation: (&'static str, &'static str),
+    pub rope: rope::Rules,
+    /// The settings that other families refuse, and that this one reads itself.
+    pub implemented: &'static [&'static str],
 }
 
-/// A decoder with no biases, head norms or windows.
+impl Defaults {
+    /// Llama's, from which the others depart.
+    pub const PLAIN: Self = Self {
+        vocabulary: 32_000,
+        hidden: 4096,
+        layers: 32,
+        heads: 32,
+        intermediate: 11_008,
+        kv_heads: None,
+        head_dim: None,
+        context: 2048,
+        tied_head: false,
+        activation: ("hidden_act", "silu"),
+        rope: rope::Rules::PLAIN,
+        implemented: &[],
+    };
+}
+
+/// A decoder with no biases, extras or windows.
 pub fn plain_decoder(config: &Config, defaults: &Defaults) -> Result<Decoder, ModelError> {
-    UNIMPLEMENTED.iter().try_for_each(|(key, neutral)| config.refuse_unless(key, neutral))?;
-    let hidden = config.size("hidden_size")?.unwrap_or(4096);
-    let heads = config.size("num_attention_heads")?.unwrap_or(32);
+    let mut refused = UNIMPLEMENTED.into_iter().filter(|(key, _)| !defaults.implemented.contains(key));
+    refused.try_for_each(|(key, neutral)| config.refuse_unless(key, &neutral))?;
+    let hidden = config.size("hidden_size")?.unwrap_or(defaults.hidden);
+    let heads = config.size("num_attention_heads")?.unwrap_or(defaults.heads);
     let kv_heads = nullable_size(config, "num_key_value_heads", defaults.kv_heads)?.unwrap_or(heads);
     if !heads.is_multiple_of(kv_heads) {
         return Err(config.invalid("num_key_value_heads", &format!("a divisor of the {heads} query heads")));
     }
-    let head_dim = config.size("head_dim")?.or(defaults.head_dim).unwrap_or(hidden / heads);
-    if head_dim == 0 || !head_dim.is_multiple_of(2) {
-        return Err(config.invalid("head_dim", &format!("even and above 0, where it comes to {head_dim}")));
-    }
-    let context = config.size("max_position_embeddings")?.unwrap_or(defaults.context);
+    let head_dim = head_dim(config, "head_dim", defaults.head_dim.unwrap_or(hidden / heads))?;
+    let rope = rope::read(config, head_dim, context(config, defaults)?, defaults.rope)?;
+    let scale = 1.0 / (head_dim as f64).sqrt();
+    let layer = Layer {
+        attention: SelfAttention {
+            heads,
+            kv_heads,
+            rope,
+            scale,
+            window: None,
+            soft_cap: None,
+            kv_layer: None,
+        },
+        linear_attention: None,
+        intermediate: config.size("intermediate_size")?.unwrap_or(defaults.intermediate),
+        experts: None,
+    };
     Ok(Decoder {
         vocabulary: config.size("vocab_size")?.unwrap_or(defaults.vocabulary),
         hidden,
-        intermediate: config.size("intermediate_size")?.unwrap_or(defaults.intermediate),
-        heads,
-        kv_heads,
-        rope: rope::read(config, head_dim, context)?,
-        eps: config.positive("rms_norm_eps")?.unwrap_or(1e-6),
-        activation: activation(config)?,
-        tied_head: config.flag("tie_word_embeddings")?.unwrap_or(false),
+        norm: Norm { eps: config.positive("rms_norm_eps")?.unwrap_or(1e-6), adds_one: false },
+        activation: activation(config, defaults.activation)?,
+        tied_head: config.flag("tie_word_embeddings")?.unwrap_or(defaults.tied_head),
         biases: Biases::default(),
-        head_norms: false,
-        windows: vec![None; config.whole("num_hidden_layers", 1, MOST_LAYERS)?.unwrap_or(32)],
+        extras: Extras::default(),
+        layers: vec![layer; config.whole("num_hidden_layers", 1, MOST_LAYERS)?.unwrap_or(defaults.layers)],
     })
+}
+
+/// The size of a head, which RoPE needs to be even.
+pub fn head_dim(config: &Config, key: &str, default: usize) -> Result<usize, ModelError> {
+    let head_dim = config.size(key)?.unwrap_or(default);
+    if head_dim == 0 || !head_dim.is_multiple_of(2) {
+        return Err(config.invalid(key, &format!("even and above 0, where it comes to {head_dim}")));
+    }
+    Ok(head_dim)
+}
+
+pub fn context(config: &Config, defaults: &Defaults) -> Result<usize, ModelError> {
+    Ok(config.size("max_position_embeddings")?.unwrap_or(defaults.context))
 }
 
 /// The biases that `attention_bias` turns on.
@@ -83,28 +135,40 @@ pub fn windows(
     window: Option<usize>,
     first_sliding: usize,
 ) -> Result<Vec<Option<usize>>, ModelError> {
-    const KEY: &str = "layer_types";
-    let list = format!("a list of {layers} types, one for each layer");
-    let Some(types) =
-        config.typed(KEY, &list, |value| value.as_array().filter(|types| types.len() == layers))?
-    else {
-        return Ok((0..layers).map(|layer| window.filter(|_| layer >= first_sliding)).collect());
-    };
-    let window_of = |layer_type: &Value| match layer_type.as_str() {
-        Some("full_attention") => Ok(None),
-        Some("sliding_attention") if window.is_some() => Ok(window),
-        Some("sliding_attention") => Err(config.invalid(KEY, "all full_attention in a model with no window")),
-        _ => Err(config.unsupported(KEY, &format!("full_attention or sliding_attention, not {layer_type}"))),
-    };
-    types.iter().map(window_of).collect()
+    let slides = local_layers(config, layers, SLIDING, |layer| window.is_some() && layer >= first_sliding)?;
+    if window.is_none() && slides.contains(&true) {
+        return Err(config.invalid(LAYER_TYPES, "all full_attention in a model with no window"));
+    }
+    Ok(slides.into_iter().map(|slides| window.filter(|_| slides)).collect())
 }
 
-fn activation(config: &Config) -> Result<Activation, ModelError> {
-    match config.text("hidden_act")?.unwrap_or("silu") {
+/// Whether each layer is of the type `local`, and not full attention: by `layer_types`, else by `default`.
+pub fn local_layers(
+    config: &Config,
+    layers: usize,
+    local: &str,
+    default: impl Fn(usize) -> bool,
+) -> Result<Vec<bool>, ModelError> {
+    let list = format!("a list of {layers} types, one for each layer");
+    let Some(types) =
+        config.typed(LAYER_TYPES, &list, |value| value.as_array().filter(|types| types.len() == layers))?
+    else {
+        return Ok((0..layers).map(default).collect());
+    };
+    let is_local = |layer_type: &Value| match layer_type.as_str() {
+        Some("full_attention") => Ok(false),
+        Some(name) if name == local => Ok(true),
+        _ => Err(config.unsupported(LAYER_TYPES, &format!("full_attention or {local}, not {layer_type}"))),
+    };
+    types.iter().map(is_local).collect()
+}
+
+fn activation(config: &Config, (key, default): (&str, &str)) -> Result<Activation, ModelError> {
+    match config.text(key)?.unwrap_or(default) {
         "silu" => Ok(Activation::Silu),
         "gelu" => Ok(Activation::Gelu),
         "gelu_pytorch_tanh" => Ok(Activation::GeluTanh),
-        _ => Err(config.unsupported("hidden_act", "silu, gelu or gelu_pytorch_tanh")),
+        _ => Err(config.unsupported(key, "silu, gelu or gelu_pytorch_tanh")),
     }
 }
 

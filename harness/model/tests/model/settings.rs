@@ -177,3 +177,47 @@ fn senseless_numbers_are_refused() {
     refuses("mistral", json!({"rope_scaling": {"type": "yarn", "beta_slow": 64}}), "at least beta_slow");
     refuses("qwen3", json!({"rope_scaling": {"type": "linear", "factor": 2}}), "whose rope_theta it hides");
 }
+
+#[test]
+fn older_spellings_give_the_same_ops() {
+    let ops = |scratch: Scratch| {
+        let model = scratch.open().unwrap();
+        let described = model.graph().nodes.iter().map(|node| match &node.op {
+            Op::Rope(_) | Op::Attention(_) => format!("{:?}", node.op),
+            other => other.name().to_owned(),
+        });
+        Vec::from_iter(described)
+    };
+    let scaling = json!({"rope_type": "linear", "factor": 4.0});
+    for (family, older) in [
+        ("gemma3", json!({"rope_theta": 3000, "rope_local_base_freq": 300, "rope_scaling": scaling})),
+        ("gemma2", json!({"rope_theta": 2000})),
+        (
+            "qwen3_next",
+            json!({"rope_theta": 2000, "partial_rotary_factor": 0.5, "full_attention_interval": 2}),
+        ),
+    ] {
+        let respelled = Scratch::of(family).unset("rope_parameters").unset("layer_types").set(&older);
+        assert_eq!(ops(respelled), ops(Scratch::of(family)), "{family}");
+    }
+}
+
+#[test]
+fn the_newer_families_refuse_what_they_cannot_compute() {
+    let text = |settings| json!({"text_config": settings});
+    for (family, settings, expected) in [
+        ("gemma3", json!({"attn_logit_softcapping": 50}), "attn_logit_softcapping = 50 is not supported"),
+        ("gemma3", json!({"rope_parameters": {"rope_theta": 10}}), "rope_parameters.rope_theta = 10 is not"),
+        ("gemma4", text(json!({"enable_moe_block": true})), "text_config.enable_moe_block = true is not"),
+        ("gemma4", text(json!({"use_bidirectional_attention": "all"})), "attention = \"all\" is not"),
+        ("gemma4", text(json!({"num_kv_shared_layers": 29})), "num_kv_shared_layers is 29"),
+        ("gemma4", json!({"text_config": null}), "text_config is null"),
+        ("qwen3_moe", json!({"num_experts_per_tok": 7}), "at most the 6 experts"),
+        ("qwen3_moe", json!({"mlp_only_layers": []}), "no tensor model.layers.0.mlp.gate.weight"),
+        ("qwen3_next", json!({"linear_num_key_heads": 3}), "a divisor of the 4 value heads"),
+        ("qwen3_next-mlx-4bit", json!({"partial_rotary_factor": 0.4}), "a number of pairs"),
+        ("qwen3_next-mlx-4bit", json!({"moe_intermediate_size": 64}), "not 6 matrices of 64 rows"),
+    ] {
+        refuses(family, settings, expected);
+    }
+}

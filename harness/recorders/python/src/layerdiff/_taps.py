@@ -21,7 +21,8 @@ class Taps:
     def enter(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         value = args[0] if args else kwargs.get("hidden_states")
         self._inputs[path] = value
-        self.keep(f"{path}:in", value, heads_first=self._has_heads_first(value))
+        if not path.endswith(".conv1d"):  # Its input also holds rows of earlier steps.
+            self.keep(f"{path}:in", value, heads_first=self._has_heads_first(value))
 
     def leave(self, path: str, result: Any) -> None:
         value = result[0] if isinstance(result, (tuple, list)) and result else result

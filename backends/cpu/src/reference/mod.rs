@@ -1,5 +1,8 @@
 //! Every op in plain f64. These functions are the specification, so they stay close to the formulas.
 
+mod experts;
+mod recurrent;
+
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use layerdiff_core::{Activation, Attention, Matmul, Op, RmsNorm, Rope, Weight};
@@ -7,13 +10,15 @@ use ndarray::parallel::prelude::*;
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, Zip, aview1, s};
 
 use crate::decode::{decode_row, dequantize};
+pub use experts::{Assignment, assignments, expert_matmul, router_weights, top_k, weighted_sum};
+pub use recurrent::{DeltaHead, conv, gated_delta, gated_delta_step};
 
 /// Weight rows that are decoded at once.
 pub const BLOCK_ROWS: usize = 128;
 
 /// Runs any op on rows with these `tokens` and `positions`.
 ///
-/// Attention takes its queries and then its whole key and value caches, one row a position.
+/// An input that the op [looks back at](Op::looks_back_at) has one row for each position from 0 on.
 ///
 /// # Panics
 /// If the inputs do not fit the op: see [`Op::output_width`].
@@ -27,6 +32,19 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
         Op::Activation(kind) => Zip::from(inputs[0]).par_map_collect(|&x| activation(*kind, x)),
         Op::Mul => &inputs[0] * &inputs[1],
         Op::Add => &inputs[0] + &inputs[1],
+        Op::Scale(factor) => &inputs[0] * *factor,
+        Op::SoftCap(cap) => Zip::from(inputs[0]).par_map_collect(|&x| soft_cap(*cap, x)),
+        Op::Select(columns) => Array2::from_shape_fn((tokens.len(), columns.len()), |(row, column)| {
+            inputs[0][[row, columns[column]]]
+        }),
+        Op::TopK(count) => top_k(*count, inputs[0]),
+        Op::RouterWeights { renormalise } => router_weights(*renormalise, inputs[0], inputs[1], softmax),
+        Op::ExpertMatmul(experts) => expert_matmul(experts, inputs[0], inputs[1], |weight, x| {
+            matmul(&Matmul { weight: weight.clone(), bias: None }, x)
+        }),
+        Op::WeightedSum => weighted_sum(inputs[0], inputs[1]),
+        Op::Conv(op) => conv(op, inputs[0], positions),
+        Op::GatedDelta(op) => gated_delta(op, inputs, positions, |_, _| ()),
     }
 }
 
@@ -74,12 +92,12 @@ pub fn rms_norm(op: &RmsNorm, x: ArrayView2<f64>) -> Array2<f64> {
     y
 }
 
-/// Turns the pair `(i, i + head_dim / 2)` of each head by `position · frequency[i]`.
+/// Turns the pair `(i, i + rotary_dim / 2)` of each head by `position · frequency[i]`.
 pub fn rope(op: &Rope, x: ArrayView2<f64>, positions: &[usize]) -> Array2<f64> {
-    rotate(x, rope_angles(op, positions).view(), op.amplitude())
+    rotate(op, x, rope_angles(op, positions).view())
 }
 
-/// The angle of each pair at each position, `[positions, head_dim / 2]`.
+/// The angle of each pair at each position, `[positions, rotary_dim / 2]`.
 pub fn rope_angles(op: &Rope, positions: &[usize]) -> Array2<f64> {
     let frequencies = op.frequencies();
     Array2::from_shape_fn((positions.len(), frequencies.len()), |(row, i)| {
@@ -88,13 +106,15 @@ pub fn rope_angles(op: &Rope, positions: &[usize]) -> Array2<f64> {
 }
 
 /// RoPE with given angles.
-pub fn rotate(x: ArrayView2<f64>, angles: ArrayView2<f64>, amplitude: f64) -> Array2<f64> {
-    let (cos, sin, half) = (angles.cos() * amplitude, angles.sin() * amplitude, angles.ncols());
-    let mut y = Array2::zeros(x.dim());
-    for (x, mut y) in x.axis_chunks_iter(Axis(1), 2 * half).zip(y.axis_chunks_iter_mut(Axis(1), 2 * half)) {
-        let (a, b) = x.split_at(Axis(1), half);
+pub fn rotate(op: &Rope, x: ArrayView2<f64>, angles: ArrayView2<f64>) -> Array2<f64> {
+    let (cos, sin, half) = (angles.cos() * op.amplitude(), angles.sin() * op.amplitude(), angles.ncols());
+    let mut y = x.to_owned();
+    for (x, mut y) in
+        x.axis_chunks_iter(Axis(1), op.head_dim).zip(y.axis_chunks_iter_mut(Axis(1), op.head_dim))
+    {
+        let (a, b) = x.slice(s![.., ..2 * half]).split_at(Axis(1), half);
         y.slice_mut(s![.., ..half]).assign(&(&a * &cos - &b * &sin));
-        y.slice_mut(s![.., half..]).assign(&(&b * &cos + &a * &sin));
+        y.slice_mut(s![.., half..2 * half]).assign(&(&b * &cos + &a * &sin));
     }
     y
 }
@@ -113,6 +133,7 @@ pub fn attention(
         for head in 0..op.heads {
             let cached = s![op.visible(position), columns(head / (op.heads / op.kv_heads))];
             let scores = k.slice(cached).dot(&q.slice(s![columns(head)])) * op.scale;
+            let scores = op.soft_cap.iter().fold(scores, |scores, &cap| scores.mapv(|x| soft_cap(cap, x)));
             y.slice_mut(s![columns(head)]).assign(&softmax(scores.view()).dot(&v.slice(cached)));
         }
     });
@@ -126,10 +147,16 @@ pub fn softmax(x: ArrayView1<f64>) -> Array1<f64> {
     &powers / powers.sum()
 }
 
+/// `cap · tanh(x / cap)`.
+pub fn soft_cap(cap: f64, x: f64) -> f64 {
+    cap * (x / cap).tanh()
+}
+
 /// One element's non-linearity.
 pub fn activation(kind: Activation, x: f64) -> f64 {
     match kind {
         Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Activation::Gelu => x / 2.0 * libm::erfc(-x * FRAC_1_SQRT_2),
         Activation::GeluTanh => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
     }

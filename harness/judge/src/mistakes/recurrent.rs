@@ -1,0 +1,78 @@
+//! Mistakes in the causal convolution, in the gated delta rule and in their state.
+
+use layerdiff_core::{Conv, GatedDelta, Op, Precision};
+use layerdiff_cpu::reference::{conv, gated_delta};
+use ndarray::{Array2, Axis, s};
+
+use super::{Kind, Mistake, Scene};
+
+pub(super) const ALL: &[Mistake] = &[
+    Mistake::fixed(
+        "conv-state-lost",
+        "the convolution's state is not carried from step to step",
+        |scene, _| {
+            let Op::Conv(op) = scene.case.op else { return None };
+            let mut y = scene.right().clone();
+            for (mut y, row) in y.outer_iter_mut().zip(&scene.case.rows) {
+                let step = scene.x().slice(s![row.step_start.., ..]);
+                y.assign(&conv(op, step, &[row.position - row.step_start]).row(0));
+            }
+            Some(y)
+        },
+    ),
+    Mistake::fixed("conv-reversed", "the convolution's taps are applied in reverse order", |scene, _| {
+        let Op::Conv(op) = scene.case.op else { return None };
+        let weight = op.weight.chunks(op.channels()).rev().flatten().copied().collect();
+        Some(scene.case.replay_as(&Op::Conv(Conv { weight, taps: op.taps })))
+    }),
+    Mistake::fixed("delta-state-lost", "the recurrent state is not carried from step to step", |scene, _| {
+        between_steps(scene, |_| 0.0)
+    }),
+    Mistake::fixed(
+        "delta-state-bf16",
+        "the recurrent state is kept in bf16 between steps; keep it in f32",
+        |scene, _| between_steps(scene, |x| Precision::Bf16.round(x as f32).into()),
+    )
+    .of_kind(Kind::Rounding),
+    Mistake::fixed("delta-no-decay", "the recurrent state does not decay", |scene, _| {
+        with_op(scene, |op| GatedDelta { rate: vec![0.0; op.heads()].into(), ..op.clone() })
+    }),
+    Mistake::fixed("delta-no-bias", "dt_bias is left out of the decay", |scene, _| {
+        with_op(scene, |op| GatedDelta { bias: vec![0.0; op.heads()].into(), ..op.clone() })
+    }),
+    Mistake::fixed("delta-gates-swapped", "the gates a and b are swapped", |scene, _| {
+        op(scene).map(|_| scene.with_inputs(|inputs| inputs.swap(1, 2)))
+    }),
+    Mistake::fixed(
+        "delta-heads-modulo",
+        "value head h reads key head h % key_heads, not h / (value_heads / key_heads)",
+        |scene, _| {
+            let op = op(scene)?;
+            let (keys, ungrouped) = (op.key_heads * op.key_dim, op.heads() * op.key_dim);
+            let tiled = |first: usize| (0..ungrouped).map(move |column| first + column % keys);
+            let columns: Vec<usize> =
+                tiled(0).chain(tiled(keys)).chain(2 * keys..scene.x().ncols()).collect();
+            let mut case = scene.case.clone();
+            case.inputs[0] = scene.x().select(Axis(1), &columns);
+            Some(case.replay_as(&Op::GatedDelta(GatedDelta { key_heads: op.heads(), ..op.clone() })))
+        },
+    ),
+];
+
+fn op<'a>(scene: &Scene<'a>) -> Option<&'a GatedDelta> {
+    if let Op::GatedDelta(op) = scene.case.op { Some(op) } else { None }
+}
+
+fn with_op(scene: &Scene, change: fn(&GatedDelta) -> GatedDelta) -> Option<Array2<f64>> {
+    Some(scene.case.replay_as(&Op::GatedDelta(change(op(scene)?))))
+}
+
+/// Each step starts from a state whose values have gone through `keep`.
+fn between_steps(scene: &Scene, keep: fn(f64) -> f64) -> Option<Array2<f64>> {
+    let inputs = Vec::from_iter(scene.case.inputs.iter().map(|x| x.view()));
+    Some(gated_delta(op(scene)?, &inputs, &scene.case.positions(), |position, state| {
+        if scene.case.history[position].step_start == position {
+            state.mapv_inplace(keep);
+        }
+    }))
+}

@@ -1,0 +1,122 @@
+//! Routing, recurrent state, shared caches and scaled embeddings.
+
+use layerdiff::ndarray::{ArcArray2, array};
+use layerdiff::{Allow, Check, Cpu, Mistake, Op, OpRun, Precision, Run, Schedule, Trace, Verdict};
+use layerdiff_core::{TensorFile, canonical_path};
+
+use crate::edited::{Edited, causes, fixture, is_layer_output, taps};
+
+const FAMILIES: [&str; 7] =
+    ["gemma2", "gemma3", "gemma4", "qwen3_moe", "qwen3_omni", "qwen3_next", "qwen3_5"];
+const PRECISIONS: [Precision; 2] = [Precision::F32, Precision::Bf16];
+
+#[track_caller]
+fn assert_passed(run: &Run, context: &str) {
+    assert!(run.verdict == Verdict::Pass && run.judged > 0, "{context}: {run:#?}");
+}
+
+#[test]
+fn partial_traces_raise_no_alarm() {
+    let subsets: [fn(&str) -> bool; 4] = [
+        |tap| is_layer_output(&canonical_path(tap)),
+        |tap| !tap.ends_with("topk_ids"),
+        |tap| !tap.ends_with(".gate") && !tap.ends_with("topk_weights"),
+        |tap| tap.ends_with("_proj") || tap.ends_with("embed_tokens") || tap == "logits",
+    ];
+    for (family, precision) in FAMILIES.into_iter().flat_map(|family| PRECISIONS.map(|each| (family, each))) {
+        for (index, subset) in subsets.into_iter().enumerate() {
+            let run = Edited::open(family, precision).keep(subset).run();
+            assert_passed(&run, &format!("{family} in {precision}, subset {index}"));
+        }
+    }
+}
+
+#[test]
+fn results_in_an_unknown_order_of_experts_are_unjudged() {
+    let run = Edited::open("qwen3_moe", Precision::F32).keep(|tap| !tap.ends_with("topk_ids")).run();
+    assert_eq!(run.unjudged, ["model.layers.1.mlp.gate.topk_weights"]);
+}
+
+#[test]
+fn a_choice_is_right_in_any_order_and_either_way_at_a_near_tie() {
+    let (schedule, logits) =
+        (Schedule::consecutive([&[0][..]]), [array![[3.0, 1.0, 1.007_812_5, -2.0]].into()]);
+    let is_right = |ids: [f32; 2], precision| {
+        let run = OpRun { op: &Op::TopK(2), schedule: &schedule, inputs: &logits, precision };
+        run.judge(&ArcArray2::from(array![[ids[0], ids[1]]]), Allow::default()).unwrap().is_none()
+    };
+    for precision in PRECISIONS {
+        assert!(is_right([0.0, 2.0], precision) && is_right([2.0, 0.0], precision));
+        assert_eq!(is_right([1.0, 0.0], precision), precision == Precision::Bf16);
+        for wrong in [[0.0, 3.0], [1.0, 2.0], [0.0, 0.0], [0.0, 4.0], [0.0, -1.0], [0.0, f32::NAN]] {
+            assert!(!is_right(wrong, precision), "{wrong:?} in {precision}");
+        }
+    }
+}
+
+/// A run with a planted fault, of which the trace has only the taps that transformers' hooks give.
+fn planted(family: &str, precision: Precision, injection: &str) -> Run {
+    let (healthy, folder) = (Edited::open(family, precision), tempfile::tempdir().unwrap());
+    let theirs = Trace::open(&fixture(family).join("f32.trace.safetensors")).unwrap();
+    let check = Check::new(&healthy.model).schedule(theirs.schedule().clone()).activations(precision);
+    let path = folder.path().join("trace.safetensors");
+    check.inject(injection.parse().unwrap()).record(Cpu, &path).unwrap();
+    let planted = Edited { file: TensorFile::open(&path).unwrap(), ..healthy };
+    planted.keep(|tap| theirs.stored(tap).next().is_some()).run()
+}
+
+#[test]
+fn faults_of_these_families_are_located_and_named() {
+    let weights = "model.layers.0.mlp.gate.topk_weights";
+    let recurrence = "model.layers.0.linear_attn.norm:in";
+    for (family, injection, tap) in [
+        ("qwen3_omni", "router-sigmoid@0", weights),
+        ("qwen3_omni", "router-raw-logits@0", weights),
+        ("qwen3_omni", "router-not-renormalised@0", weights),
+        ("qwen3_next", "delta-state-lost@0", recurrence),
+        ("qwen3_5", "conv-state-lost@0", recurrence),
+        ("gemma4", "attention-wrong-kv-layer@3", "model.layers.3.self_attn.o_proj:in"),
+    ] {
+        for precision in PRECISIONS {
+            let (run, id) = (planted(family, precision, injection), injection.split('@').next().unwrap());
+            assert_eq!(taps(&run), [tap], "{injection} in {precision}");
+            assert!(causes(&run).contains(&id), "{injection} in {precision}: {:#?}", run.faults);
+        }
+    }
+}
+
+#[test]
+fn an_embedding_that_is_never_scaled_is_a_fault() {
+    let mut trace = Edited::open("gemma2", Precision::F32)
+        .keep(|tap| tap.contains("embed") || tap == "model.layers.0:in");
+    for key in
+        (0..4).flat_map(|step| ["model.embed_tokens", "model.layers.0:in"].map(|tap| format!("{step}/{tap}")))
+    {
+        let unscale = |value: &mut f32| *value = Precision::Bf16.round(*value / 20_f32.sqrt());
+        trace = trace.change(&key, |values| values.iter_mut().for_each(unscale));
+    }
+    let run = trace.run();
+    assert_eq!((taps(&run), causes(&run)[0]), (vec!["model.layers.0:in"], "scale-skipped"));
+}
+
+#[test]
+fn recurrent_state_is_listed_as_unjudged() {
+    let mut trace = Edited::open("qwen3_5", Precision::F32);
+    let names = ["conv_state", "state"].map(|name| format!("model.layers.0.linear_attn.{name}"));
+    for name in &names {
+        trace.file.tensors.insert(format!("0/{name}"), crate::edited::tensor(&[0.0; 12], 4, Precision::F32));
+    }
+    assert_eq!(trace.run().unjudged, names);
+}
+
+#[test]
+fn mistakes_in_the_embedding_scale_and_the_logit_cap_are_named() {
+    let inputs =
+        [ArcArray2::from_shape_fn((4, 64), |(row, column)| 20.0 * ((row * 64 + column) as f32).sin())];
+    let schedule = Schedule::consecutive([&[0, 1, 2, 3][..]]);
+    for (op, id) in [(Op::Scale(2560_f64.sqrt()), "scale-bf16"), (Op::SoftCap(30.0), "soft-cap-skipped")] {
+        let run = OpRun { op: &op, schedule: &schedule, inputs: &inputs, precision: Precision::F32 };
+        let wrong = run.with_mistake(Mistake::named(id).unwrap(), &[]).unwrap();
+        assert_eq!(run.judge(&wrong.into(), Allow::default()).unwrap().unwrap().causes[0].id, id);
+    }
+}
