@@ -3,16 +3,19 @@
 //! WGSL and CUDA have the same [`Routine`]s, with the same operands and the same grids, so the host's
 //! side is written once. No cut changes the order of a sum: a token's bits do not depend on its step.
 
+mod attention;
 mod experts;
+mod plan;
 mod planes;
 mod recurrent;
 
 use std::ops::Range;
 
+pub use plan::Plan;
 pub use planes::Decoder;
 use planes::{Block, store_blocks};
 
-use crate::{Activation, Attention, BackendError, Call, Layout, Op, Precision, Rope};
+use crate::{BackendError, Layout, Precision};
 
 /// Threads in a group.
 pub const THREADS: usize = 64;
@@ -207,206 +210,6 @@ impl<M> Operand<'_, M> {
             layout: Layout { offset: self.layout.offset + first, columns, ..self.layout },
         }
     }
-}
-
-/// An op with its weights on the device.
-pub struct Plan<M> {
-    op: Op,
-    rounding: Precision,
-    blocks: Vec<Block<M>>,
-    /// The op's small constants, such as a matmul's bias or a norm's weight.
-    vector: Option<Values<M>>,
-    experts: experts::Stored<M>,
-}
-
-impl<M> Plan<M> {
-    /// Copies the weights of `op` to the device.
-    pub fn new(
-        device: &mut impl Launcher<Memory = M>,
-        op: &Op,
-        rounding: Precision,
-    ) -> Result<Self, BackendError> {
-        let made: Vec<f32>;
-        let (matrix, vector) = match op {
-            Op::Embed(table) => (Some(table), None),
-            Op::Matmul(matmul) => (Some(&matmul.weight), matmul.bias.as_deref()),
-            Op::RmsNorm(norm) if norm.weight.len() > LONGEST_SUM => return Err(BackendError::Unsupported),
-            Op::RmsNorm(norm) => (None, Some(&*norm.weight)),
-            Op::Attention(op) if op.head_dim > MOST_TURNS => return Err(BackendError::Unsupported),
-            // The indices travel as f32.
-            Op::Select(columns) if columns.iter().any(|&column| column >> f32::MANTISSA_DIGITS > 0) => {
-                return Err(BackendError::Unsupported);
-            }
-            Op::Select(columns) => {
-                made = columns.iter().map(|&column| column as f32).collect();
-                (None, Some(&*made))
-            }
-            Op::Conv(op) => (None, Some(&*op.weight)),
-            Op::GatedDelta(op) if op.key_dim > MOST_TURNS => return Err(BackendError::Unsupported),
-            Op::GatedDelta(op) => {
-                made = [&*op.bias, &*op.rate].concat();
-                (None, Some(&*made))
-            }
-            _ => (None, None),
-        };
-        let blocks = matrix.map_or(Ok(Vec::new()), |matrix| store_blocks(device, matrix, rounding))?;
-        let vector = vector.map(|values| Values::upload(device, values)).transpose()?;
-        Ok(Self { op: op.clone(), rounding, blocks, vector, experts: experts::Stored::new(op) })
-    }
-
-    /// Validates one step and queues its launches, which all stay inside their spans.
-    pub fn run(
-        &self,
-        device: &mut impl Launcher<Memory = M>,
-        call: Call<'_, Values<M>>,
-    ) -> Result<(), BackendError> {
-        call.validate(&self.op, |values| values.length)?;
-        let rows = call.tokens.len();
-        let y = call.output.buffer.view(call.output.layout);
-        let inputs: Vec<_> = call.inputs.iter().map(|view| view.buffer.view(view.layout)).collect();
-        let vector = self
-            .vector
-            .as_ref()
-            .map(|all| all.view(Layout { offset: 0, rows, columns: all.length, stride: 0 }));
-        let plain = Parameters { rounding: self.rounding, ..Parameters::default() };
-        let mut apply = |function, factor: f64| {
-            let p = Parameters { function, factor: factor as f32, ..plain };
-            elementwise(device, p, &y, &inputs[0], inputs.get(1).or(vector.as_ref()))
-        };
-        match &self.op {
-            Op::Add => apply(Function::Add, 0.0),
-            Op::Mul => apply(Function::Mul, 0.0),
-            Op::Activation(Activation::Silu) => apply(Function::Silu, 0.0),
-            Op::Activation(Activation::Gelu) => apply(Function::Gelu, 0.0),
-            Op::Activation(Activation::GeluTanh) => apply(Function::GeluTanh, 0.0),
-            Op::Activation(Activation::Sigmoid) => apply(Function::Sigmoid, 0.0),
-            Op::Scale(factor) => apply(Function::Scale, *factor),
-            Op::SoftCap(cap) => apply(Function::SoftCap, *cap),
-            Op::Select(_) => apply(Function::Select, 0.0),
-            Op::TopK(_) => experts::route(device, Routine::TopK, plain, &y, &inputs),
-            Op::RouterWeights { renormalise } => {
-                let function = if *renormalise { Function::Renormalise } else { Function::Copy };
-                experts::route(device, Routine::RouterWeights, Parameters { function, ..plain }, &y, &inputs)
-            }
-            Op::ExpertMatmul(weights) => {
-                self.experts.project(device, weights, self.rounding, &y, &inputs[0], &call.inputs[1])
-            }
-            Op::WeightedSum => experts::weighted_sum(device, self.rounding, &y, &inputs),
-            Op::Conv(op) => {
-                let step = recurrent::Step {
-                    start: call.start,
-                    rounding: self.rounding,
-                    y,
-                    inputs,
-                    constants: vector,
-                };
-                step.conv(device, op, call.state[0])
-            }
-            Op::GatedDelta(op) => {
-                let step = recurrent::Step {
-                    start: call.start,
-                    rounding: self.rounding,
-                    y,
-                    inputs,
-                    constants: vector,
-                };
-                step.gated_delta(device, op, call.state[0])
-            }
-            Op::Embed(_) => {
-                let ids: Vec<u8> = call.tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
-                let ids = Operand { memory: &device.store(&ids)?, layout: Layout::of_rows(0..rows, 1) };
-                self.blocks.iter().try_for_each(|Block { decoder, parameters, planes }| {
-                    launch_rows(device, Routine::Embed(*decoder), *parameters, &[&y, &ids], planes)
-                })
-            }
-            Op::Matmul(_) => self.blocks.iter().try_for_each(|Block { decoder, parameters: p, planes }| {
-                let y = y.columns(p.first, p.count);
-                let bias = vector.as_ref().map(|bias| bias.columns(p.first, p.count));
-                let function = if bias.is_some() { Function::Add } else { Function::Copy };
-                let operands: Vec<_> = [&y, &inputs[0]].into_iter().chain(&bias).collect();
-                launch_rows(
-                    device,
-                    Routine::Matmul(*decoder),
-                    Parameters { function, ..*p },
-                    &operands,
-                    planes,
-                )
-            }),
-            Op::RmsNorm(norm) => {
-                let p = Parameters { depth: norm.weight.len(), factor: norm.eps as f32, ..plain };
-                let operands: Vec<_> = [&y, &inputs[0]].into_iter().chain(&vector).collect();
-                launch_rows(device, Routine::RmsNorm, p, &operands, &[])
-            }
-            Op::Rope(rope) => {
-                let table = Values::upload(device, &rotations(rope, call.start..call.start + rows))?;
-                let operands = [&y, &inputs[0], &table.view(Layout::of_rows(0..rows, rope.rotary_dim))];
-                launch_rows(
-                    device,
-                    Routine::Rope,
-                    Parameters { depth: rope.head_dim, count: rope.rotary_dim, ..plain },
-                    &operands,
-                    &[],
-                )
-            }
-            Op::Attention(op) => {
-                let filled = Layout::of_rows(0..call.start + rows, op.kv_width());
-                let caches = [call.state[0].view(filled), call.state[1].view(filled)];
-                for (cache, new) in caches.iter().zip(&inputs[1..]) {
-                    let tail = cache.rows(&(call.start..filled.rows));
-                    copy(device, &tail, new)?;
-                }
-                attend(device, op, Parameters { start: call.start, ..plain }, &y, &inputs[0], &caches)
-            }
-        }
-    }
-}
-
-/// Each position's cosines, then its sines. Made in f64, as WGSL promises only 11 bits of either.
-fn rotations(rope: &Rope, positions: Range<usize>) -> Vec<f32> {
-    let (frequencies, amplitude) = (rope.frequencies(), rope.amplitude());
-    let mut table = Vec::with_capacity(positions.len() * rope.rotary_dim);
-    for position in positions {
-        for wave in [f64::cos, f64::sin] {
-            table.extend(frequencies.iter().map(|each| (amplitude * wave(position as f64 * each)) as f32));
-        }
-    }
-    table
-}
-
-/// Attends over caches that already hold the step's rows, a batch of tokens and a run of keys at a time.
-fn attend<L: Launcher>(
-    device: &mut L,
-    op: &Attention,
-    step: Parameters,
-    y: &Operand<'_, L::Memory>,
-    q: &Operand<'_, L::Memory>,
-    [keys, values]: &[Operand<'_, L::Memory>; 2],
-) -> Result<(), BackendError> {
-    let window = op.visible(step.start + y.layout.rows - 1).len();
-    if window > LONGEST_SUM {
-        return Err(BackendError::Unsupported);
-    }
-    let (depth, heads, group) = (op.head_dim, op.heads, op.heads / op.kv_heads);
-    let step = Parameters { depth, heads, group, window, factor: op.scale as f32, ..step };
-    let scores = Layout::of_rows(0..y.layout.rows, heads * window);
-    let batch = rows_at_once(device, [y.layout, q.layout, scores], scores.columns * depth)?;
-    let run = rows_at_once(device, [keys.layout], 1)?.min(MOST_TURNS);
-    let scratch = device.reserve(4 * batch * scores.columns)?;
-    for tokens in cut(0..y.layout.rows, batch) {
-        let p = Parameters { start: step.start + tokens.start, ..step };
-        let scores = Operand { memory: &scratch, layout: Layout { rows: tokens.len(), ..scores } };
-        let runs = cut(op.visible(p.start).start..p.start + tokens.len(), run);
-        let over = |run: &Range<usize>| Parameters { first: run.start, count: run.len(), ..p };
-        for run in runs.clone() {
-            launch(device, Routine::Scores, over(&run), &[&scores, &q.rows(&tokens), &keys.rows(&run)], &[])?;
-        }
-        let capped = |cap: f64| Parameters { function: Function::SoftCap, factor: cap as f32, ..p };
-        launch(device, Routine::Softmax, op.soft_cap.map_or(p, capped), &[&scores], &[])?;
-        for run in runs {
-            launch(device, Routine::Mix, over(&run), &[&y.rows(&tokens), &scores, &values.rows(&run)], &[])?;
-        }
-    }
-    Ok(())
 }
 
 /// Launches [`Routine::Elementwise`]. If `b` is narrower than `y`, its columns repeat.
