@@ -98,20 +98,22 @@ pub(super) fn expect(op: &Matmul, case: &Case, effort: Effort) -> Expectation {
         },
     );
     if let Some(biases) = group_biases(&op.weight) {
-        let spread = group_spread(case, biases.ncols(), factors.b);
+        let spread = group_spread(&op.weight, case, biases.ncols(), factors.b);
         variance += &spread.dot(&biases.mapv(|bias| square(bias.into())).t());
     }
     Expectation { value, variance, bias: factors.bias, shared: factors.shared }
 }
 
 /// The variance of each group's sum of inputs, which a kernel may multiply by the group's bias.
-fn group_spread(case: &Case, groups: usize, b: f64) -> Array2<f64> {
+fn group_spread(weight: &Weight, case: &Case, groups: usize, b: f64) -> Array2<f64> {
     let x = &case.inputs[0];
     let sums = |values: &Array2<f64>| {
         values.to_shape((x.nrows(), groups, x.ncols() / groups)).expect("whole groups").sum_axis(Axis(2))
     };
     let mut spread = sums(&x.pow2()) * b;
-    if case.allow.has(Rounding::Int8Activations) {
+    // The diagnosis tries a rounding by its noise alone, without declaring it.
+    let is_tried = case.noise[0].is_some() && matches!(weight.encoding(), Encoding::Ggml(..));
+    if is_tried || case.allow.has(Rounding::Int8Activations) {
         // ggml keeps the sum in f16. On CUDA it is the sum of the inputs before they were rounded.
         spread.scaled_add(square(Precision::F16.unit_roundoff()), &sums(x).pow2());
         case.noise[0].iter().for_each(|noise| spread += &sums(noise));

@@ -8,13 +8,13 @@ use layerdiff::{
     Weight, dequantize, reference,
 };
 
-const TOKENS: usize = 40;
-const OUTPUTS: usize = 96;
-const INPUTS: usize = 512;
+pub const TOKENS: usize = 40;
+pub const OUTPUTS: usize = 96;
+pub const INPUTS: usize = 512;
 const GROUP: usize = 64;
 
 /// Heavy-tailed values, as activations have.
-fn random(rows: usize, columns: usize, size: f32, precision: Precision, seed: u64) -> Array2<f32> {
+pub fn random(rows: usize, columns: usize, size: f32, precision: Precision, seed: u64) -> Array2<f32> {
     let mut rng = fastrand::Rng::with_seed(seed);
     let mut value = || (rng.f32() + rng.f32() - 1.0) * if rng.u8(..) < 4 { 12.0 } else { 1.0 };
     Array2::from_shape_simple_fn((rows, columns), || precision.round(size * value()))
@@ -55,7 +55,7 @@ fn affine() -> (Weight, [Array2<f32>; 3]) {
 }
 
 /// One serial f32 accumulator.
-fn dot(x: ArrayView1<f32>, w: ArrayView1<f32>) -> f32 {
+pub fn dot(x: ArrayView1<f32>, w: ArrayView1<f32>) -> f32 {
     x.iter().zip(w).fold(0.0, |sum, (x, w)| sum + x * w)
 }
 
@@ -67,12 +67,12 @@ fn product(
     Array2::from_shape_fn((x.nrows(), w.nrows()), |(token, row)| sum(x.row(token), w.row(row)))
 }
 
-fn matmul(weight: &Weight) -> Op {
+pub fn matmul(weight: &Weight) -> Op {
     Op::Matmul(Matmul { weight: weight.clone(), bias: None })
 }
 
 #[track_caller]
-fn assert_healthy(
+pub fn assert_healthy(
     op: &Op,
     inputs: &[&Array2<f32>],
     output: &Array2<f32>,

@@ -4,6 +4,7 @@ mod caches;
 mod causes;
 mod edited;
 mod families;
+mod formats;
 mod healthy;
 mod overflow;
 mod partial;
