@@ -1,6 +1,7 @@
 //! Rotary position embedding: its settings and the frequencies that they imply.
 
 use std::f64::consts::TAU;
+use std::sync::Arc;
 
 /// Rotates the pairs `(i, i + rotary_dim / 2)` of each head by position × frequency.
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +44,8 @@ pub enum RopeScaling {
         /// The context length before stretching.
         original_context: f64,
     },
+    /// Each pair's frequency divided by its own factor, which is how GGUF stores `Llama3`.
+    Divided(Arc<[f32]>),
     /// Like `Llama3`, but blended by pair index, and with a larger amplitude.
     Yarn {
         /// The divisor of slow pairs.
@@ -99,6 +102,9 @@ impl Rope {
             } => {
                 let turns = original_context * plain / TAU;
                 blend(factor, (turns - low) / (high - low))
+            }
+            RopeScaling::Divided(ref factors) => {
+                factors.get(pair as usize).map_or(plain, |&by| plain / f64::from(by))
             }
             RopeScaling::Yarn { factor, beta_slow, beta_fast, original_context, truncate, .. } => {
                 let pair_with =

@@ -67,7 +67,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Run {
-    /// A checkpoint folder, a Hugging Face id, or `builtin` for a small 4-bit model
+    /// A checkpoint folder, a GGUF file, a Hugging Face id, or `builtin` for a small 4-bit model
     #[arg(default_value = "builtin")]
     pub model: String,
     /// Text to tokenize [default: seeded tokens that expose position, window and width faults]
@@ -97,7 +97,7 @@ pub struct Run {
 
 #[derive(Args)]
 pub struct Verification {
-    /// A checkpoint folder, a Hugging Face id, or `builtin`
+    /// A checkpoint folder, a GGUF file, a Hugging Face id, or `builtin`
     pub model: String,
     /// The trace, or another tool's dump
     pub trace: PathBuf,

@@ -126,7 +126,11 @@ impl Subject<'_> {
             let got = case.rows_of(&self.got);
             let distance = |reading: Reading| {
                 let replay = reading.apply(case.clone()).replay_fast();
-                Zip::from(&got).and(&replay).fold(0.0, |sum, got, y| sum + (got - y).powi(2))
+                // A wrong factor would drown out the rounding, and then fit under no reading.
+                let factor =
+                    Some((&got * &replay).sum() / replay.pow2().sum()).filter(|factor| factor.is_finite());
+                let factor = factor.unwrap_or(1.0);
+                Zip::from(&got).and(&replay).fold(0.0, |sum, got, y| sum + (got - factor * y).powi(2))
             };
             let all = [Reading::Exact].into_iter().chain(replays.iter().copied());
             let ranked = all.map(|reading| (distance(reading), reading));

@@ -42,11 +42,13 @@ const F32_TINY: f64 = f32::MIN_POSITIVE as f64;
 /// The ways in which engines are known to do a rounding. The last is the coarsest.
 fn grids(rounding: Rounding) -> Vec<Grid> {
     match rounding {
-        Rounding::F16Cache | Rounding::F16Activations => vec![float(10, Precision::F16.tiny())],
+        Rounding::F16Cache | Rounding::F16Attention | Rounding::F16Activations => {
+            vec![float(10, Precision::F16.tiny())]
+        }
         Rounding::Tf32 => {
             vec![float(10, F32_TINY), Grid::Float { bits: 10, tiny: F32_TINY, toward_zero: true }]
         }
-        Rounding::Bf16Cache => vec![float(7, F32_TINY)],
+        Rounding::Bf16Cache | Rounding::Bf16Activations => vec![float(7, F32_TINY)],
         Rounding::Fp8Cache => vec![float(3, 1.0 / 64.0)],
         Rounding::Int8Cache => vec![int8(32, Precision::F16)],
         Rounding::Int4Cache => {
@@ -89,8 +91,7 @@ impl Reading {
             }
         }
         for (rounding, grid) in roundings {
-            let everywhere =
-                matches!(rounding, Rounding::Tf32 | Rounding::F16Activations | Rounding::Int8Activations);
+            let everywhere = !rounding.is_of_cache();
             // The second input of experts is their ids.
             let count = if matches!(case.op, Op::ExpertMatmul(_)) { 1 } else { case.inputs.len() };
             for (x, noise) in

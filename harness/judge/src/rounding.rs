@@ -16,12 +16,18 @@ pub enum Rounding {
     RoundedPartialSums,
     /// Keys and values are cached in f16.
     F16Cache,
+    /// Attention alone rounds its inputs and probabilities to f16, as llama.cpp does on an f16 cache.
+    F16Attention,
     /// The inputs of matmul, attention and activation functions are rounded to f16.
     F16Activations,
     /// Matrix products round or truncate their operands to TF32.
     Tf32,
+    /// Attention sums its weighted values in f16, as llama.cpp's flash attention does.
+    F16AttentionSums,
     /// Keys and values are cached in bf16.
     Bf16Cache,
+    /// Matmul inputs are rounded to bf16.
+    Bf16Activations,
     /// Keys and values are cached as 8-bit integers in blocks of 32.
     Int8Cache,
     /// Matmul inputs are rounded to 8-bit integers in blocks.
@@ -38,13 +44,16 @@ pub enum Rounding {
 
 impl Rounding {
     /// Every rounding, from the mildest to the coarsest.
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 15] = [
         Self::ApproximateSinCos,
         Self::RoundedPartialSums,
         Self::F16Cache,
+        Self::F16Attention,
         Self::F16Activations,
         Self::Tf32,
+        Self::F16AttentionSums,
         Self::Bf16Cache,
+        Self::Bf16Activations,
         Self::Int8Cache,
         Self::Int8Activations,
         Self::F16Accumulation,
@@ -70,9 +79,12 @@ impl Rounding {
                 ("rounded-partial-sums", "partial sums rounded to the activations' type")
             }
             Self::F16Cache => ("f16-cache", "keys and values cached in f16"),
+            Self::F16Attention => ("f16-attention", "attention's inputs and probabilities rounded to f16"),
             Self::F16Activations => ("f16-activations", "inputs rounded to f16"),
             Self::Tf32 => ("tf32", "operands rounded to TF32"),
+            Self::F16AttentionSums => ("f16-attention-sums", "attention's weighted values summed in f16"),
             Self::Bf16Cache => ("bf16-cache", "keys and values cached in bf16"),
+            Self::Bf16Activations => ("bf16-activations", "matmul inputs rounded to bf16"),
             Self::Int8Cache => ("int8-cache", "keys and values cached in 8-bit blocks"),
             Self::Int8Activations => ("int8-activations", "matmul inputs rounded to 8-bit blocks"),
             Self::F16Accumulation => ("f16-accumulation", "sums accumulated in f16"),
@@ -88,16 +100,22 @@ impl Rounding {
         Cause { id: format!("undeclared-{self}"), text, value: None }
     }
 
+    /// Whether it rounds keys and values, and not queries.
+    pub(crate) fn is_of_cache(self) -> bool {
+        self.name().ends_with("-cache")
+    }
+
     /// Whether it changes the result of `op`.
     pub(crate) fn affects(self, op: &Op) -> bool {
         let is_matmul = matches!(op, Op::Matmul(_) | Op::ExpertMatmul(_));
         match self {
             Self::ApproximateSinCos => matches!(op, Op::Rope(_)),
-            Self::RoundedPartialSums | Self::Int8Activations => is_matmul,
+            Self::RoundedPartialSums | Self::Int8Activations | Self::Bf16Activations => is_matmul,
             Self::F16Activations => is_matmul || matches!(op, Op::Attention(_) | Op::Activation(_)),
             Self::Tf32 | Self::F16Accumulation | Self::Bf16Accumulation => {
                 is_matmul || matches!(op, Op::Attention(_))
             }
+            Self::F16Attention | Self::F16AttentionSums => matches!(op, Op::Attention(_)),
             Self::F16Cache | Self::Bf16Cache | Self::Int8Cache | Self::Fp8Cache | Self::Int4Cache => {
                 matches!(op, Op::Attention(_))
             }
@@ -126,18 +144,18 @@ impl FromStr for Rounding {
 
 /// A set of declared roundings.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Allow(u16);
+pub struct Allow(u32);
 
 impl Allow {
     /// Whether `rounding` is declared.
     pub fn has(self, rounding: Rounding) -> bool {
-        self.0 & 1 << rounding as u16 != 0
+        self.0 & 1 << rounding as u32 != 0
     }
 
     /// This set and `rounding`.
     #[must_use]
     pub fn with(self, rounding: Rounding) -> Self {
-        Self(self.0 | 1 << rounding as u16)
+        Self(self.0 | 1 << rounding as u32)
     }
 
     /// The members, from the mildest to the coarsest.

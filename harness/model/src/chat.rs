@@ -11,7 +11,7 @@ use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 
 use crate::ModelError;
 use crate::config::{Config, read_text};
-use crate::folder::{CHAT_TEMPLATE, TOKENIZER_CONFIG};
+use crate::folder::CHAT_TEMPLATE;
 
 /// Far more than any template needs for one message, and spent in under a second by one that never ends.
 const FUEL: u64 = 5_000_000;
@@ -56,7 +56,7 @@ fn template(folder: &Path, settings: &Config) -> Result<(PathBuf, String), Model
             }
         })?;
     let source = source.ok_or_else(|| ModelError::NoChatTemplate { folder: folder.to_owned() })?;
-    Ok((folder.join(TOKENIZER_CONFIG), source.to_owned()))
+    Ok((settings.path().to_owned(), source.to_owned()))
 }
 
 fn environment() -> Result<Environment<'static>, Error> {

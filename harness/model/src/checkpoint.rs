@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use layerdiff_core::{
-    Affine, Bytes, Encoding, Fp8, Microscaled, Precision, StoredTensor, Weight, canonical_path,
+    Affine, Bytes, Encoding, Fp8, Ggml, Microscaled, Precision, StoredTensor, Weight, canonical_path,
 };
 use safetensors::Dtype;
 
@@ -13,7 +13,7 @@ use crate::ModelError;
 use crate::config::Config;
 use crate::quantization::{Packing, Quantization};
 
-const MISMATCH: &str = "check that config.json belongs to these weights";
+pub const MISMATCH: &str = "check that config.json belongs to these weights";
 
 /// A tensor with what an error message says about it.
 struct Entry {
@@ -21,6 +21,8 @@ struct Entry {
     /// As the file spells it.
     name: String,
     tensor: StoredTensor,
+    /// The format of a quantized GGUF tensor, whose shape counts values and not bytes.
+    blocks: Option<Ggml>,
 }
 
 impl Entry {
@@ -74,10 +76,26 @@ impl Checkpoint {
     }
 
     pub fn insert(&mut self, file: &Path, name: String, tensor: StoredTensor) -> Result<(), ModelError> {
-        match self.entries.insert(canonical_path(&name), Entry { file: file.to_owned(), name, tensor }) {
+        match self
+            .entries
+            .insert(canonical_path(&name), Entry { file: file.to_owned(), name, tensor, blocks: None })
+        {
             Some(twin) => Err(twin.error("is stored twice; keep one copy".to_owned())),
             None => Ok(()),
         }
+    }
+
+    /// Adds a GGUF tensor that is stored as `name` under its `canonical` name.
+    pub fn insert_as(
+        &mut self,
+        canonical: String,
+        file: &Path,
+        name: &str,
+        tensor: StoredTensor,
+        blocks: Option<Ggml>,
+    ) {
+        self.entries
+            .insert(canonical, Entry { file: file.to_owned(), name: name.to_owned(), tensor, blocks });
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -146,6 +164,7 @@ impl Checkpoint {
         let is_packed = matches!(weight.tensor.dtype, Dtype::U32 | Dtype::F8_E4M3)
             || ["scales", "weight_scale_inv"].iter().any(|scales| self.has(&format!("{module}.{scales}")));
         let encoding = match &self.quantization {
+            _ if let Some(format) = weight.blocks => Encoding::Ggml(format, weight.bytes(&[rows, columns])?),
             Some(quantization) if is_packed => {
                 self.packed(module, &weight, quantization.packing(module)?, [rows, columns])?
             }

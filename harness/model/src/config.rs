@@ -38,6 +38,16 @@ impl Config {
         }
     }
 
+    /// Settings from a file that is not JSON. Messages put `prefix` before their keys.
+    pub fn of(path: &Path, prefix: &str, values: Map<String, Value>) -> Self {
+        Self { path: path.to_owned(), prefix: prefix.to_owned(), values }
+    }
+
+    #[cfg(feature = "text")]
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.values.keys().map(String::as_str)
     }

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use layerdiff_core::TensorFileError;
+use layerdiff_core::gguf::GgufError;
 
 /// Why a model or its tokenizer cannot be used. Each message is one line.
 #[derive(Debug, thiserror::Error)]
@@ -17,7 +18,9 @@ pub enum ModelError {
         remedy: &'static str,
     },
     /// A file was given where a checkpoint's folder is needed.
-    #[error("{path} is a file; pass the folder that holds config.json and the .safetensors weights")]
+    #[error(
+        "{path} is a file; pass the folder that holds config.json and the .safetensors weights, or a GGUF file"
+    )]
     NotAFolder {
         /// The file.
         path: PathBuf,
@@ -73,6 +76,17 @@ pub enum ModelError {
     /// A file of weights is unreadable or damaged.
     #[error(transparent)]
     TensorFile(#[from] TensorFileError),
+    /// A GGUF file is unreadable or damaged.
+    #[error(transparent)]
+    Gguf(#[from] GgufError),
+    /// A shard of a split GGUF model is missing, renamed or another model's.
+    #[error("{path} {problem}")]
+    Shard {
+        /// The shard.
+        path: PathBuf,
+        /// What is wrong, and what to do.
+        problem: String,
+    },
     /// The config calls for a tensor that no file holds.
     #[error("{folder} has no tensor {name}; check that config.json belongs to these weights")]
     MissingTensor {
@@ -104,6 +118,12 @@ pub enum ModelError {
     NoTokenizer {
         /// The model's name.
         model: String,
+    },
+    /// A GGUF file was written without a vocabulary.
+    #[error("{path} has no vocabulary; give token ids with --tokens")]
+    NoVocabulary {
+        /// The file.
+        path: PathBuf,
     },
     /// The tokenizer cannot be loaded or cannot encode the text.
     #[error("cannot use {path} ({cause}); give token ids with --tokens")]

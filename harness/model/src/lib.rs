@@ -17,6 +17,7 @@ mod decoder;
 mod error;
 mod family;
 mod folder;
+mod gguf;
 mod graph;
 #[cfg(feature = "hub")]
 mod hub;

@@ -1,38 +1,50 @@
 //! A model by the name that a user gives it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::checkpoint::Checkpoint;
 use crate::source::Source;
-use crate::{Graph, ModelError, builtin, family, folder};
+use crate::{Graph, ModelError, builtin, family, folder, gguf};
 
 /// A graph with its weights, which stay mapped from their files.
 #[derive(Clone, Debug)]
 pub struct Model {
     name: String,
-    /// The built-in model has none.
+    /// The built-in model and GGUF models have none.
     source: Option<Source>,
+    /// The GGUF file, or the first of its shards.
+    gguf: Option<PathBuf>,
     graph: Graph,
 }
 
 impl Model {
-    /// Opens a checkpoint folder or, with the `hub` feature, a Hugging Face id.
+    /// Opens a checkpoint folder, a GGUF file or, with the `hub` feature, a Hugging Face id.
     ///
-    /// The path of the folder's `config.json`, index or weights stands for the folder.
+    /// The path of the folder's `config.json`, index or weights stands for the folder, and any shard of a
+    /// split GGUF model for all of them.
     pub fn open(spec: &str) -> Result<Self, ModelError> {
+        if gguf::is_gguf(Path::new(spec)) {
+            let (graph, file) = gguf::open(Path::new(spec))?;
+            return Ok(Self { name: spec.to_owned(), source: None, gguf: Some(file), graph });
+        }
         let source = Source::find(spec)?;
         // The config is read first, so that no weights are fetched for a model that it rules out.
         let config = folder::config(source.folder())?;
         let decoder = family::read(&config)?;
         let mut checkpoint = Checkpoint::new(source.folder(), &config)?;
         source.map_weights(&mut checkpoint)?;
-        Ok(Self { name: spec.to_owned(), source: Some(source), graph: decoder.graph(checkpoint)? })
+        Ok(Self {
+            name: spec.to_owned(),
+            source: Some(source),
+            gguf: None,
+            graph: decoder.graph(checkpoint)?,
+        })
     }
 
     /// A small 4-bit Qwen3 that needs no files. Its weights are the same on every platform.
     pub fn builtin() -> Self {
         let graph = builtin::graph().expect("the built-in weights fit the built-in config");
-        Self { name: builtin::NAME.to_owned(), source: None, graph }
+        Self { name: builtin::NAME.to_owned(), source: None, gguf: None, graph }
     }
 
     /// The name under which it was opened.
@@ -42,7 +54,7 @@ impl Model {
 
     /// Where its files lie. The built-in model has none.
     pub fn folder(&self) -> Option<&Path> {
-        self.source.as_ref().map(Source::folder)
+        self.source.as_ref().map(Source::folder).or_else(|| self.gguf.as_ref()?.parent())
     }
 
     /// Its ops and weights.
@@ -53,6 +65,9 @@ impl Model {
     /// Reads its tokenizer, after downloading it if need be. That is slow, so keep the result.
     #[cfg(feature = "text")]
     pub fn tokenizer(&self) -> Result<crate::Tokenizer, ModelError> {
+        if let Some(file) = &self.gguf {
+            return crate::Tokenizer::of_gguf(file);
+        }
         #[cfg(feature = "hub")]
         if let Some(Source::Hub(snapshot)) = &self.source {
             snapshot.fetch_tokenizer()?;

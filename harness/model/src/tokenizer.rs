@@ -8,11 +8,14 @@ use tokenizers::{Decoder, ModelWrapper, NormalizerWrapper};
 
 use crate::config::Config;
 use crate::folder::{self, TOKENIZER, TOKENIZER_CONFIG};
-use crate::{ModelError, chat};
+use crate::{ModelError, chat, gguf};
 
-/// A model's `tokenizer.json`, with its chat template.
+/// A model's `tokenizer.json` or GGUF vocabulary, with its chat template.
 pub struct Tokenizer {
+    /// Or the GGUF file.
     folder: PathBuf,
+    /// What the pipeline was read from.
+    file: PathBuf,
     settings: Config,
     pipeline: tokenizers::Tokenizer,
 }
@@ -21,12 +24,19 @@ impl Tokenizer {
     pub(crate) fn open(folder: &Path) -> Result<Self, ModelError> {
         let path = folder.join(TOKENIZER_CONFIG);
         let settings = if path.is_file() { Config::read(&path) } else { Config::parse(&path, "{}") }?;
-        let failed = |cause| failure(folder, cause);
-        let mut pipeline = tokenizers::Tokenizer::from_file(folder.join(TOKENIZER)).map_err(failed)?;
+        let file = folder.join(TOKENIZER);
+        let failed = |cause| failure(&file, cause);
+        let mut pipeline = tokenizers::Tokenizer::from_file(&file).map_err(failed)?;
         pipeline.with_padding(None).with_truncation(None).map_err(failed)?;
-        let mut tokenizer = Self { folder: folder.to_owned(), settings, pipeline };
+        let mut tokenizer = Self { folder: folder.to_owned(), file, settings, pipeline };
         tokenizer.split_as_its_class()?;
         Ok(tokenizer)
+    }
+
+    pub(crate) fn of_gguf(file: &Path) -> Result<Self, ModelError> {
+        let (json, settings) = gguf::vocabulary::read(file)?;
+        let pipeline = json.parse().map_err(|cause| failure(file, cause))?;
+        Ok(Self { folder: file.to_owned(), file: file.to_owned(), settings, pipeline })
     }
 
     /// The ids of `text`, with the special tokens that the model expects around it.
@@ -52,7 +62,7 @@ impl Tokenizer {
 
     fn ids(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, ModelError> {
         let encoding = self.pipeline.encode_fast(text, add_special_tokens);
-        Ok(encoding.map_err(|cause| failure(&self.folder, cause))?.get_ids().to_vec())
+        Ok(encoding.map_err(|cause| failure(&self.file, cause))?.get_ids().to_vec())
     }
 
     /// For the `llama` model type, transformers takes the vocabulary from the file, but the way to split a
@@ -84,11 +94,11 @@ impl Tokenizer {
         }
         self.pipeline
             .with_normalizer(None::<NormalizerWrapper>)
-            .map_err(|cause| failure(&self.folder, cause))?;
+            .map_err(|cause| failure(&self.file, cause))?;
         Ok(())
     }
 }
 
-fn failure(folder: &Path, cause: tokenizers::Error) -> ModelError {
-    ModelError::Tokenizer { path: folder.join(TOKENIZER), cause: cause.to_string() }
+fn failure(file: &Path, cause: tokenizers::Error) -> ModelError {
+    ModelError::Tokenizer { path: file.to_owned(), cause: cause.to_string() }
 }

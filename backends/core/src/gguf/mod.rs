@@ -1,5 +1,6 @@
 //! The GGUF container: typed metadata and mapped tensors. What they mean is the caller's business.
 
+mod names;
 mod types;
 mod value;
 
@@ -7,6 +8,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
+pub use names::{LAYER_MODULES, MODEL_MODULES};
 pub use types::GgmlType;
 use value::Cursor;
 pub use value::Value;

@@ -5,6 +5,7 @@ mod diff;
 mod diff_dumps;
 mod diff_imports;
 mod diff_llama;
+mod gguf;
 mod program;
 mod recording;
 mod show;

@@ -10,6 +10,7 @@ use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, Zip, s};
 use super::elementwise::soft_cap_variance;
 use super::{E, Expectation, accumulator, intermediate, square, stored};
 use crate::case::Case;
+use crate::rounding::Rounding;
 use crate::timeline::Row;
 
 /// Queries that share a pass over the keys.
@@ -46,8 +47,14 @@ pub(super) fn expect(op: &Attention, case: &Case) -> Expectation {
     };
     let bias = mean(|sum| sum.after).abs()
         + mean(|sum| sum.before).abs()
-        + accumulator(case) * k.nrows() as f64 / 8.0;
+        + value_accumulator(case) * k.nrows() as f64 / 8.0;
     Expectation { bias, ..Expectation::unbiased(value, variance, inner) }
+}
+
+/// The unit roundoff of the sum over keys, which may be coarser than that of a score's sum.
+fn value_accumulator(case: &Case) -> f64 {
+    let is_narrow = case.allow.has(Rounding::F16AttentionSums);
+    accumulator(case).max(if is_narrow { Precision::F16.unit_roundoff() } else { E })
 }
 
 struct Shared<'a> {
@@ -105,7 +112,7 @@ impl Shared<'_> {
             variance += &p.dot(&noise.slice(cached).sqrt()).pow2();
         }
         for (index, (query, sum)) in queries.iter().zip(&sums).enumerate() {
-            let (n, e) = (op.visible(query.position).len() as f64, accumulator(case));
+            let (n, e) = (op.visible(query.position).len() as f64, value_accumulator(case));
             let relative = square(e) * n / 2.0 + square(e * n / 4.0) + square(sum.after) + square(sum.before);
             Zip::from(variance.row_mut(index)).and(value.row(index)).and(moved_values.row(index)).for_each(
                 |variance, &o, &moved_value| {
@@ -151,7 +158,7 @@ impl Shared<'_> {
             *power = (score - largest).exp();
         }
         let total: f64 = own_value.iter().sum();
-        let per_value = square(e) * visible.len() as f64 / 2.0;
+        let per_value = square(value_accumulator(self.case)) * visible.len() as f64 / 2.0;
         let mut sums = Normalisation { after: 0.0, before: 0.0 };
         for ((score, moved), power) in scores.iter_mut().zip(moved).zip(own_value) {
             let p = *power / total;

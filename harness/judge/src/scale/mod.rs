@@ -117,6 +117,8 @@ fn accumulator(case: &Case) -> f64 {
 
 /// The type that the engine may round intermediate values to.
 fn intermediate(case: &Case) -> Precision {
-    let narrowed = case.allow.has(Rounding::F16Activations) || case.allow.has(Rounding::Tf32);
+    let narrowed = case.allow.has(Rounding::F16Activations)
+        || case.allow.has(Rounding::Tf32)
+        || case.allow.has(Rounding::F16Attention) && Rounding::F16Attention.affects(case.op);
     if narrowed { case.precision.max(Precision::F16) } else { case.precision }
 }

@@ -201,6 +201,13 @@ fn f16_activations() {
     assert_healthy(&matmul(&weight), &[&x], &y, F32, Some(Rounding::F16Activations));
 }
 
+#[test]
+fn bf16_activations() {
+    let (weight, x) = (dense(Bf16), random(TOKENS, INPUTS, 1.0, F32, 3));
+    let y = product(&x.mapv(|x| Bf16.round(x)), &dequantize(&weight), dot);
+    assert_healthy(&matmul(&weight), &[&x], &y, F32, Some(Rounding::Bf16Activations));
+}
+
 /// Symmetric 8-bit blocks, as in ggml's Q8_0 and Q8_K.
 fn int8(x: &Array2<f32>, length: usize, scale: Precision, round: fn(f32) -> f32) -> Array2<f32> {
     let mut x = x.clone();
@@ -257,5 +264,44 @@ fn narrow_kv_caches() {
             &Vec::from_iter(0..TOKENS),
         );
         assert_healthy(&Op::Attention(op.clone()), &[&q, &k, &v], &y.mapv(|y| y as f32), F32, Some(rounding));
+    }
+}
+
+/// Attention over one head of 32 in f32, but for `inputs` on q, k, v and the probabilities, and `sums` on the
+/// running sum of the values.
+fn rounded_attention([q, k, v]: [&Array2<f32>; 3], inputs: Precision, sums: Precision) -> Array2<f32> {
+    let [q, k, v] = [q, k, v].map(|x| x.mapv(|x| inputs.round(x)));
+    Array2::from_shape_fn(q.dim(), |(token, column)| {
+        let powers = Vec::from_iter((0..=token).map(|key| (0.18 * dot(q.row(token), k.row(key))).exp()));
+        let total: f32 = powers.iter().sum();
+        let terms = powers.iter().zip(v.column(column)).map(|(power, v)| inputs.round(power / total) * v);
+        terms.fold(0.0, |sum, term| sums.round(sum + term))
+    })
+}
+
+#[test]
+fn f16_inside_attention_alone() {
+    let op = Op::Attention(Attention {
+        heads: 1,
+        kv_heads: 1,
+        head_dim: 32,
+        scale: 0.18,
+        window: None,
+        soft_cap: None,
+    });
+    let (weight, x) = (dense(F32), random(TOKENS, INPUTS, 1.0, F32, 3));
+    let in_f16 = product(&x.mapv(|x| F16.round(x)), &dequantize(&weight), dot).into_shared();
+    let schedule = Schedule::consecutive([&[0; TOKENS][..]]);
+    let projection =
+        OpRun { op: &matmul(&weight), schedule: &schedule, inputs: &[x.into_shared()], precision: F32 };
+    // Values of one sign make a sum lose more than rounding its terms would.
+    for (rounding, operands, sums, offset) in
+        [(Rounding::F16Attention, F16, F32, 0.0), (Rounding::F16AttentionSums, F32, F16, 6.0)]
+    {
+        let inputs =
+            [(3, 0.0), (4, 0.0), (5, offset)].map(|(seed, by)| random(TOKENS, 32, 1.5, F32, seed) + by);
+        let y = rounded_attention(inputs.each_ref(), operands, sums);
+        assert_healthy(&op, &inputs.each_ref(), &y, F32, Some(rounding));
+        assert!(projection.judge(&in_f16, Allow::from_iter([rounding])).unwrap().is_some(), "{rounding}");
     }
 }

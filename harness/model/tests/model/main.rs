@@ -3,6 +3,7 @@
 mod builtin;
 mod copy;
 mod files;
+mod gguf;
 mod graphs;
 mod settings;
 mod text;

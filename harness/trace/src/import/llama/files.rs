@@ -119,20 +119,26 @@ pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) 
     add_graphs(&graphs, dump)
 }
 
-/// What ggml rounds because of an operand's type: a matmul's input to suit its weights, or the KV cache.
+/// What ggml rounds because of an operand's type: a matmul's input to suit its weights, or attention to suit
+/// the KV cache.
 fn rounding(op: &str, operand: &Operand) -> Option<&'static str> {
     let kind = GgmlType::from_name(&operand.kind)?;
     match (op, kind.name) {
         ("GELU" | "GEGLU", _) => Some("f16-activations"),
         (_, "F32") => None,
         (_, name) if operand.name.starts_with("cache_") => match name {
-            "F16" => Some("f16-cache"),
+            "F16" => Some(match op {
+                "FLASH_ATTN_EXT" if operand.name.starts_with("cache_v") => "f16-attention-sums",
+                "FLASH_ATTN_EXT" | "MUL_MAT" => "f16-attention",
+                _ => "f16-cache",
+            }),
             "BF16" => Some("bf16-cache"),
             "Q8_0" => Some("int8-cache"),
             _ => Some("int4-cache"),
         },
         ("MUL_MAT" | "MUL_MAT_ID", _) if kind.block_values > 1 => Some("int8-activations"),
         ("MUL_MAT" | "MUL_MAT_ID", "F16") => Some("f16-activations"),
+        ("MUL_MAT" | "MUL_MAT_ID", "BF16") => Some("bf16-activations"),
         _ => None,
     }
 }

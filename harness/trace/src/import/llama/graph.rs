@@ -1,5 +1,7 @@
 //! Which nodes of a llama.cpp graph are which taps. Names repeat, so this goes by op, weight and edge.
 
+use layerdiff_core::gguf::LAYER_MODULES;
+
 /// A node of a ggml graph.
 #[derive(Clone, Debug)]
 pub struct Node {
@@ -32,24 +34,6 @@ pub struct Tap {
     /// The tokens that the node holds. In the last layer these may be only those with logits.
     pub rows: usize,
 }
-
-/// The module of a layer that each weight belongs to.
-const MODULES: [(&str, &str); 14] = [
-    ("attn_norm", "input_layernorm"),
-    ("attn_q", "self_attn.q_proj"),
-    ("attn_k", "self_attn.k_proj"),
-    ("attn_v", "self_attn.v_proj"),
-    ("attn_q_norm", "self_attn.q_norm"),
-    ("attn_k_norm", "self_attn.k_norm"),
-    ("attn_output", "self_attn.o_proj"),
-    ("post_attention_norm", "post_attention_layernorm"),
-    ("ffn_norm", "post_attention_layernorm"),
-    ("ffn_gate_inp", "mlp.gate"),
-    ("ffn_gate", "mlp.gate_proj"),
-    ("ffn_up", "mlp.up_proj"),
-    ("ffn_down", "mlp.down_proj"),
-    ("post_ffw_norm", "post_feedforward_layernorm"),
-];
 
 /// The taps in one graph, which may lack any nodes. Queries and keys keep the GGUF's order.
 pub fn taps(graph: &[Node]) -> Vec<Tap> {
@@ -111,7 +95,7 @@ fn module(weight: &str, has_sandwich: bool) -> Option<String> {
             let (layer, role) = weight.strip_prefix("blk.")?.split_once('.')?;
             let module = match role {
                 "ffn_norm" if has_sandwich => "pre_feedforward_layernorm",
-                _ => MODULES.iter().find(|known| known.0 == role)?.1,
+                _ => LAYER_MODULES.iter().find(|known| known.0 == role)?.1,
             };
             Some(format!("model.layers.{layer}.{module}"))
         }

@@ -54,6 +54,12 @@ impl Graph {
         let (known, tokens) = (taps(&self.nodes), self.tokens());
         let mut is_known = vec![false; self.nodes.len()];
         known.iter().for_each(|tap| is_known[tap.node] = true);
+        for node in known.iter().map(|tap| &self.nodes[tap.node]) {
+            // A product without its bias is part of the tap, and nothing to compare apart from it.
+            if let [Source { node: Some(product), .. }, bias] = &node.sources[..] {
+                is_known[*product] |= bias.name.ends_with(".bias");
+            }
+        }
         let mut named: BTreeMap<String, Tap> = known.into_iter().map(|tap| (tap.name.clone(), tap)).collect();
         for (index, node) in self.nodes.iter().enumerate() {
             let rows = match node.ne {

@@ -1,0 +1,65 @@
+//! What llama.cpp's converter and graph do for each `general.architecture`.
+
+use serde_json::{Value, json};
+
+use super::settings::Reader;
+use super::shards::Shards;
+use crate::ModelError;
+use crate::config::Config;
+
+/// Pairs of a name in GGUF and in transformers.
+pub type Names = &'static [(&'static str, &'static str)];
+
+pub struct Architecture {
+    pub name: &'static str,
+    pub model_type: &'static str,
+    /// The settings of its own, which replace the common ones.
+    pub settings: fn(&mut Reader, &Shards) -> Result<Value, ModelError>,
+    /// The modules of a layer that it names differently from `LAYER_MODULES`.
+    pub modules: Names,
+    /// Whether q and k are stored for a RoPE that rotates adjacent pairs.
+    pub is_permuted: bool,
+    /// Whether llama.cpp divides RoPE's frequencies by a tensor, if there is one.
+    pub has_rope_factors: bool,
+}
+
+const PLAIN: Architecture = Architecture {
+    name: "",
+    model_type: "",
+    settings: |_, _| Ok(json!({})),
+    modules: &[],
+    is_permuted: false,
+    has_rope_factors: false,
+};
+
+static ARCHITECTURES: [Architecture; 3] = [
+    Architecture {
+        name: "llama",
+        model_type: "llama",
+        settings: llama,
+        is_permuted: true,
+        has_rope_factors: true,
+        ..PLAIN
+    },
+    Architecture { name: "qwen2", model_type: "qwen2", ..PLAIN },
+    Architecture { name: "qwen3", model_type: "qwen3", ..PLAIN },
+];
+
+/// `general` holds the keys of that group.
+pub fn of(general: &Config) -> Result<&'static Architecture, ModelError> {
+    if general.text("type")?.is_some_and(|kind| kind != "model") {
+        return Err(general.unsupported("type", "the file of the model itself"));
+    }
+    let name = general.required("architecture", Config::text)?;
+    ARCHITECTURES.iter().find(|each| each.name == name).ok_or_else(|| {
+        general.unsupported("architecture", &ARCHITECTURES.each_ref().map(|each| each.name).join(", "))
+    })
+}
+
+/// Mistral is stored as this too, without its window.
+fn llama(_: &mut Reader, shards: &Shards) -> Result<Value, ModelError> {
+    Ok(json!({
+        "attention_bias": shards.has("blk.0.attn_q.bias"),
+        "mlp_bias": shards.has("blk.0.ffn_up.bias"),
+    }))
+}

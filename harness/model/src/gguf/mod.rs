@@ -1,0 +1,49 @@
+//! A GGUF model, translated into the config and the checkpoint that transformers would have for it.
+
+mod architecture;
+mod metadata;
+mod settings;
+mod shards;
+mod tensors;
+#[cfg(feature = "text")]
+pub mod vocabulary;
+
+use std::path::{Path, PathBuf};
+
+use layerdiff_core::gguf::MAGIC;
+use layerdiff_core::map_file;
+
+use self::shards::Shards;
+use crate::checkpoint::MISMATCH;
+use crate::{Graph, ModelError, family};
+
+const REMEDY: &str = "convert the model again";
+
+/// Whether `path` is meant as GGUF. Some tools keep such files under names without an extension.
+pub fn is_gguf(path: &Path) -> bool {
+    let is_named = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
+    map_file(path).is_ok_and(|bytes| is_named || bytes.starts_with(MAGIC))
+}
+
+/// The graph of the model that `path` is a shard of, and the shard that holds its metadata.
+pub fn open(path: &Path) -> Result<(Graph, PathBuf), ModelError> {
+    let mut shards = Shards::open(path)?;
+    let architecture = architecture::of(&metadata::under(&shards.first, &shards.metadata, "general"))?;
+    let metadata = metadata::under(&shards.first, &shards.metadata, architecture.name);
+    let (config, layout) = settings::translate(architecture, &metadata, &shards)?;
+    let decoder = family::read(&config)?;
+    let divisors =
+        architecture.has_rope_factors.then(|| shards.tensors.remove(tensors::ROPE_FACTORS)).flatten();
+    let checkpoint = tensors::translate(architecture, &layout, &shards)?;
+    let mut graph = decoder.graph(checkpoint).map_err(|error| match error {
+        ModelError::MissingTensor { name, .. } => shards.lacks(&tensors::stored_name(architecture, &name)),
+        ModelError::Tensor { path, name, problem } => {
+            ModelError::Tensor { path, name, problem: problem.replace(MISMATCH, REMEDY) }
+        }
+        other => other,
+    })?;
+    if let Some(divisors) = divisors {
+        tensors::divide_frequencies(&mut graph, &divisors)?;
+    }
+    Ok((graph, shards.first))
+}

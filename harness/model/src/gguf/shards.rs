@@ -1,0 +1,107 @@
+//! One GGUF file, or all the shards that `llama-gguf-split` made of it.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use layerdiff_core::gguf::{GgufFile, GgufTensor, Value};
+
+use super::metadata;
+use crate::ModelError;
+
+/// A file counts its shards in 16 bits.
+const MOST_SHARDS: u64 = u16::MAX as u64;
+
+/// A tensor with what an error message says about it.
+pub struct Stored {
+    pub file: PathBuf,
+    pub name: String,
+    pub tensor: GgufTensor,
+}
+
+impl Stored {
+    pub fn error(&self, problem: impl Into<String>) -> ModelError {
+        ModelError::Tensor { path: self.file.clone(), name: self.name.clone(), problem: problem.into() }
+    }
+}
+
+pub struct Shards {
+    /// The only shard that describes the model.
+    pub first: PathBuf,
+    pub metadata: BTreeMap<String, Value>,
+    pub tensors: BTreeMap<String, Stored>,
+}
+
+impl Shards {
+    /// Takes any of the shards.
+    pub fn open(path: &Path) -> Result<Self, ModelError> {
+        let given = GgufFile::open(path)?;
+        let split = metadata::under(path, &given.metadata, "split");
+        let count = split.whole("count", 0, MOST_SHARDS)?.unwrap_or(0);
+        if count <= 1 {
+            let mut whole =
+                Self { first: path.to_owned(), metadata: given.metadata, tensors: BTreeMap::new() };
+            return whole.add(path, given.tensors).map(|()| whole);
+        }
+
+        let suffix = |index: usize| format!("-{:05}-of-{count:05}.gguf", index + 1);
+        let own_suffix = suffix(split.whole("no", 0, count as u64 - 1)?.unwrap_or(0));
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let stem = name.strip_suffix(&own_suffix).ok_or_else(|| {
+            shard_error(
+                path,
+                format!("is one of {count} shards; give it back its name, which ends in {own_suffix}"),
+            )
+        })?;
+        let path_of = |index| path.with_file_name(format!("{stem}{}", suffix(index)));
+        let mut shards = Self { first: path_of(0), metadata: BTreeMap::new(), tensors: BTreeMap::new() };
+        for index in 0..count {
+            let path = path_of(index);
+            if !path.exists() {
+                return Err(shard_error(&path, format!("is missing; put all {count} shards in one folder")));
+            }
+            let file = GgufFile::open(&path)?;
+            let own = metadata::under(&path, &file.metadata, "split");
+            let is_sibling = ["count", "tensors.count"].iter().all(|key| own.value(key) == split.value(key));
+            if !is_sibling || own.value("no") != Some(&index.into()) {
+                let problem = format!("is not shard {} of this model; download it again", index + 1);
+                return Err(shard_error(&path, problem));
+            }
+            shards.add(&path, file.tensors)?;
+            if index == 0 {
+                shards.metadata = file.metadata;
+            }
+        }
+        // A head that went missing would otherwise pass for a tied one.
+        if split.size("tensors.count")? != Some(shards.tensors.len()) {
+            let held =
+                format!("the {} tensors that the shards hold; download them again", shards.tensors.len());
+            return Err(split.invalid("tensors.count", &held));
+        }
+        Ok(shards)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    /// The error for a tensor that the model needs.
+    pub fn lacks(&self, name: &str) -> ModelError {
+        let problem = format!("is missing; {}", super::REMEDY);
+        ModelError::Tensor { path: self.first.clone(), name: name.to_owned(), problem }
+    }
+
+    fn add(&mut self, file: &Path, tensors: BTreeMap<String, GgufTensor>) -> Result<(), ModelError> {
+        for (name, tensor) in tensors {
+            if let Some(twin) =
+                self.tensors.insert(name.clone(), Stored { file: file.to_owned(), name, tensor })
+            {
+                return Err(twin.error("is also in another shard; download the shards again"));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn shard_error(path: &Path, problem: String) -> ModelError {
+    ModelError::Shard { path: path.to_owned(), problem }
+}

@@ -1,0 +1,143 @@
+//! The `tokenizer.*` metadata as a `tokenizer.json` and its config. The ids are those that llama.cpp gives.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use layerdiff_core::gguf::GgufFile;
+use serde_json::{Map, Value, json};
+
+use super::metadata;
+use crate::ModelError;
+use crate::config::Config;
+
+/// The values of `token_type` for tokens that are matched whole: unknown, control and user-defined.
+const WHOLE_TYPES: [u64; 3] = [2, 3, 4];
+/// Far above any real token. Each is tried at every cut, which takes the square of its length.
+const LONGEST_MERGED: usize = 512;
+const INSTEAD: &str = "token ids with --tokens, or one of";
+
+const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+/// Each pre-tokenizer's name, the patterns that split a text in turn, and whether it descends from tiktoken.
+/// Those take a word that is in the vocabulary without merging, and start with BOS.
+const PRE_TOKENIZERS: [(&str, &[&str], bool); 7] = [
+    ("gpt-2", &[GPT2], false),
+    ("smollm", &[r"\p{N}", GPT2], false),
+    ("llama-bpe", &[LLAMA3], true),
+    ("tekken", &[TEKKEN], true),
+    ("qwen2", &[QWEN2], false),
+    ("deepseek-r1-qwen", &[QWEN2], false),
+    ("qwen35", &[QWEN35], false),
+];
+
+/// The text of a `tokenizer.json`, and the settings that a chat template needs.
+pub fn read(path: &Path) -> Result<(String, Config), ModelError> {
+    let file = GgufFile::open(path)?;
+    let settings = metadata::under(path, &file.metadata, "tokenizer.ggml");
+    let kind = settings.text("model")?.filter(|kind| !["none", "no_vocab"].contains(kind));
+    let kind = kind.ok_or_else(|| ModelError::NoVocabulary { path: path.to_owned() })?;
+    let tokens = list(&settings, "tokens", "strings", None, Value::as_str)?;
+    let ids: HashMap<&str, usize> = tokens.iter().copied().zip(0..).collect();
+    let (mut spec, starts_with_bos) = match kind {
+        "gpt2" => byte_level(&settings, &ids)?,
+        "llama" => (sentencepiece(&settings, &tokens, &ids)?, true),
+        _ => return Err(settings.unsupported("model", &format!("{INSTEAD} gpt2, llama"))),
+    };
+    spec["model"]["vocab"] = json!(ids);
+
+    let types = list(&settings, "token_type", "integers", Some(tokens.len()), Value::as_u64)?;
+    let whole = tokens.iter().zip(types).filter(|(_, kind)| WHOLE_TYPES.contains(kind)).map(|(token, _)| {
+        json!({"id": ids[token], "content": token, "special": true, "normalized": false,
+               "single_word": false, "lstrip": false, "rstrip": false})
+    });
+    spec["added_tokens"] = whole.collect();
+
+    let mut chat = Map::new();
+    let (mut sequence, mut around) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], Map::new());
+    for (name, is_usual) in [("bos", starts_with_bos), ("eos", false)] {
+        let key = format!("{name}_token_id");
+        let id = settings.whole(&key, 0, tokens.len() as u64 - 1)?;
+        chat.extend(id.map(|id| (format!("{name}_token"), tokens[id].into())));
+        if settings.flag(&format!("add_{name}_token"))?.unwrap_or(is_usual) {
+            let id = id.ok_or_else(|| settings.invalid(&key, "given"))?;
+            around.insert(name.to_owned(), json!({"id": name, "ids": [id], "tokens": [tokens[id]]}));
+            let place = if name == "bos" { 0 } else { sequence.len() };
+            sequence.insert(place, json!({"SpecialToken": {"id": name, "type_id": 0}}));
+        }
+    }
+    spec["post_processor"] =
+        json!({"type": "TemplateProcessing", "single": sequence, "pair": [], "special_tokens": around});
+    let template = file.metadata.get("tokenizer.chat_template").and_then(|template| template.as_str());
+    chat.insert("chat_template".to_owned(), template.into());
+    Ok((spec.to_string(), Config::of(path, "tokenizer.", chat)))
+}
+
+/// A list that is not empty, and of `length` if that is given.
+fn list<'a, T>(
+    settings: &'a Config,
+    key: &str,
+    items: &str,
+    length: Option<usize>,
+    convert: impl Fn(&'a Value) -> Option<T>,
+) -> Result<Vec<T>, ModelError> {
+    let expected = format!("a list of {items}{}", length.map_or("", |_| ", one for each token"));
+    let fits = |list: &&Vec<Value>| !list.is_empty() && length.is_none_or(|length| list.len() == length);
+    settings.required(key, |settings, key| {
+        settings.typed(key, &expected, |value| value.as_array().filter(fits)?.iter().map(convert).collect())
+    })
+}
+
+fn byte_level(settings: &Config, ids: &HashMap<&str, usize>) -> Result<(Value, bool), ModelError> {
+    let name = settings.text("pre")?;
+    let &(_, patterns, is_tiktoken) =
+        PRE_TOKENIZERS.iter().find(|each| Some(each.0) == name).ok_or_else(|| {
+            settings
+                .unsupported("pre", &format!("{INSTEAD} {}", PRE_TOKENIZERS.map(|each| each.0).join(", ")))
+        })?;
+    let merges = list(settings, "merges", "pairs of tokens that join into a token", None, |merge| {
+        let (left, right) = merge.as_str()?.split_once(' ')?;
+        [left, right, &format!("{left}{right}")]
+            .iter()
+            .all(|part| ids.contains_key(part))
+            .then_some([left, right])
+    })?;
+    let bytes =
+        json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
+    let split = |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+    let steps: Value = patterns.iter().map(split).chain([bytes.clone()]).collect();
+    let spec = json!({
+        "model": {"type": "BPE", "merges": merges, "ignore_merges": is_tiktoken},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": bytes,
+    });
+    Ok((spec, is_tiktoken))
+}
+
+/// SentencePiece joins the neighbours that make the token of the highest score, which is BPE with every cut of
+/// every token as a merge.
+fn sentencepiece(
+    settings: &Config,
+    tokens: &[&str],
+    ids: &HashMap<&str, usize>,
+) -> Result<Value, ModelError> {
+    let scores = list(settings, "scores", "numbers", Some(tokens.len()), Value::as_f64)?;
+    let mut ranked =
+        Vec::from_iter(tokens.iter().zip(scores).filter(|(token, _)| token.len() <= LONGEST_MERGED));
+    ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let cuts =
+        ranked.iter().flat_map(|(token, _)| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
+    let merges =
+        Vec::from_iter(cuts.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)));
+    let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+    let has_prefix = settings.flag("add_space_prefix")?.unwrap_or(true);
+    let prefix = has_prefix.then(|| json!({"type": "Prepend", "prepend": "▁"}));
+    Ok(json!({
+        "model": {"type": "BPE", "merges": merges, "byte_fallback": true},
+        "normalizer": {"type": "Sequence", "normalizers": Value::from_iter(prefix.into_iter().chain([replace(" ", "▁")]))},
+        "decoder": {"type": "Sequence", "decoders": [replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]},
+    }))
+}

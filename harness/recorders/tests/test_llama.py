@@ -1,0 +1,123 @@
+"""The recorder for llama.cpp, and our reading of GGUF, against the real library in the folder LLAMA_PREFIX."""
+
+import json
+import os
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import gguf_models
+import numpy as np
+import pytest
+import tiny_models
+import tiny_tokenizers
+from gguf import GGMLQuantizationType as Type
+from program import PROGRAM, ROOT, STEPS, assert_clean, causes, faults, verify
+from safetensors.numpy import load_file
+
+PREFIX = Path(os.environ.get("LLAMA_PREFIX", ""))
+FIXTURES = ROOT / "fixtures" / "gguf"
+# From 32 tokens on, a build with BLAS multiplies in another way.
+IDS = [",".join(map(str, step)) for step in [list(range(50, 90)), *STEPS[1:]]]
+
+pytestmark = pytest.mark.skipif(
+    "LLAMA_PREFIX" not in os.environ, reason="needs llama.cpp: install micromamba, or set LLAMA_PREFIX to its folder"
+)
+
+
+@pytest.fixture(scope="module")
+def recorder(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    built, source = tmp_path_factory.mktemp("llama") / "llama-record", ROOT / "harness/recorders/llama/record.cpp"
+    library = [f"-L{PREFIX}/lib", f"-Wl,-rpath,{PREFIX}/lib", "-lllama", "-lggml", "-lggml-base"]
+    compiler = ["c++", "-std=c++17", "-Wall", "-Wextra", "-Werror", f"-isystem{PREFIX}/include"]
+    subprocess.run([*compiler, str(source), *library, "-o", str(built)], check=True)
+    return built
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A model whose rows hold whole blocks of every type."""
+    path = tmp_path_factory.mktemp("wide") / "wide.gguf"
+    sizes = tiny_models.sizes(vocabulary=96, hidden=256, intermediate=512, heads=4, kv_heads=2)
+    gguf_models.write("wide", gguf_models.case("llama", Type.F32, sizes), path)
+    return path
+
+
+def record(recorder: Path, model: Path, folder: Path, *options: str) -> Path:
+    subprocess.run([recorder, model, folder / "run", *options, *IDS], check=True)
+    return folder / "run.jsonl"
+
+
+def quantize(model: Path, kind: str, folder: Path) -> Path:
+    out = folder / f"{kind}.gguf"
+    subprocess.run([PREFIX / "bin/llama-quantize", model, out, kind, "1"], check=True, capture_output=True)
+    return out
+
+
+@pytest.mark.parametrize("options", ["", "--flash", "--f32-cache"])
+@pytest.mark.parametrize("name", gguf_models.CASES)
+def test_each_architecture_passes(recorder: Path, name: str, options: str, tmp_path: Path) -> None:
+    model = min(path for path in FIXTURES.glob("*.gguf") if path.stem.split("-0")[0] == name)
+    run = verify(model, record(recorder, model, tmp_path, *options.split()))
+    assert_clean(run)
+    assert run["judged"] >= 4 * 30
+
+
+@pytest.mark.parametrize(
+    "kind", ["F32", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ3_S", "IQ4_NL", "IQ4_XS"]
+)
+def test_each_quantization_passes(recorder: Path, wide: Path, kind: str, tmp_path: Path) -> None:
+    model = quantize(wide, kind, tmp_path)
+    assert_clean(verify(model, record(recorder, model, tmp_path, "--flash")))
+
+
+def test_one_percent_in_a_quantized_matmul_is_located(recorder: Path, wide: Path, tmp_path: Path) -> None:
+    model = quantize(wide, "Q4_0", tmp_path)
+    index = record(recorder, model, tmp_path, "--flash")
+    values = np.memmap(index.with_suffix(".bin"), np.float32, "r+")
+    for node in map(json.loads, index.read_text().splitlines()):
+        if node["name"] == "ffn_up-1":
+            values[node["offset"] // 4 :][: np.prod(node["ne"])] *= 1.01
+    values.flush()
+    run = verify(model, index)
+    assert faults(run)[0] == "model.layers.1.mlp.up_proj"
+    assert "scaled" in causes(run)
+
+
+def test_shards_of_llama_gguf_split_are_one_model(recorder: Path, wide: Path, tmp_path: Path) -> None:
+    split = [str(PREFIX / "bin/llama-gguf-split"), "--no-tensor-first-split", "--split-max-tensors", "11"]
+    subprocess.run([*split, str(wide), str(tmp_path / "part")], check=True, capture_output=True)
+    assert_clean(verify(tmp_path / "part-00002-of-00003.gguf", record(recorder, wide, tmp_path)))
+
+
+@pytest.mark.parametrize(
+    "pre", ["sentencepiece", "gpt-2", "smollm", "llama-bpe", "tekken", "qwen2", "deepseek-r1-qwen", "qwen35"]
+)
+def test_prompts_get_the_ids_of_llama_tokenize(pre: str, tmp_path: Path, trace: Path) -> None:
+    model, case = tmp_path / "model.gguf", gguf_models.case("llama", Type.F32, {"vocab_size": 420})
+    save = tiny_tokenizers.save_metaspace if pre == "sentencepiece" else tiny_tokenizers.save_unsplit
+    gguf_models.write(pre, replace(case, model=replace(case.model, tokenizer=save)), model, pre)
+    text = "\n".join([*tiny_tokenizers.TEXTS, *tiny_tokenizers.CORPUS, tiny_tokenizers.MIXED])
+    tokenize = [str(PREFIX / "bin/llama-tokenize"), "-m", str(model), "--ids", "--log-disable", "--no-escape"]
+    expected = json.loads(subprocess.check_output([*tokenize, "-p", text]))
+    subprocess.run([PROGRAM, "record", model, "--backend", "cpu", "--prompt", text, "-o", trace], check=True)
+    tensors = load_file(trace)
+    steps = sum(key.endswith("/tokens") for key in tensors)
+    assert [int(token) for step in range(steps) for token in tensors[f"{step}/tokens"]] == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "out", "ids", "expected"),
+    [
+        ("qwen2.gguf", "run", "1,,2", "no list of ids"),
+        ("qwen2.gguf", "run", "--flash", "no token ids"),
+        ("qwen2.gguf", "run", "1,96", "has no token 96"),
+        ("qwen2.gguf", "nowhere/run", "1", "cannot write"),
+        ("qwen2.trace.safetensors", "run", "1", "cannot load"),
+    ],
+)
+def test_bad_arguments_are_named(recorder: Path, model: str, out: str, ids: str, expected: str, tmp_path: Path) -> None:
+    arguments = [recorder, FIXTURES / model, tmp_path / out]
+    done = subprocess.run([*map(str, arguments), ids], capture_output=True, text=True, check=False)
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert expected in done.stderr
