@@ -10,6 +10,7 @@
 #include <charconv>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <iomanip>
 #include <iostream>
@@ -55,13 +56,20 @@ bool has_wanted_values(const ggml_tensor *node) {
     for (const char *prefix : {"kq-", "kq_", "cache_"}) {
         if (name.rfind(prefix, 0) == 0) return false;
     }
-    return node->type == GGML_TYPE_F32 && !ggml_is_empty(node);
+    return (node->type == GGML_TYPE_F32 || node->type == GGML_TYPE_I32) && !ggml_is_empty(node);
 }
 
 // A view's values need not follow each other, so they are gathered by stride.
 void write_values(const ggml_tensor *node, std::ostream &out) {
     std::vector<char> bytes(ggml_nbytes(node));
     ggml_backend_tensor_get(node, bytes.data(), 0, bytes.size());
+    // The ids of chosen experts are written as f32, like everything else.
+    for (size_t at = 0; node->type == GGML_TYPE_I32 && at < bytes.size(); at += sizeof(float)) {
+        int32_t id;
+        std::memcpy(&id, &bytes[at], sizeof id);
+        const float value = id;
+        std::memcpy(&bytes[at], &value, sizeof value);
+    }
     const auto &ne = node->ne;
     const auto &nb = node->nb;
     const int64_t run = nb[0] == sizeof(float) ? ne[0] : 1;

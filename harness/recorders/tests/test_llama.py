@@ -63,6 +63,14 @@ def test_each_architecture_passes(recorder: Path, name: str, options: str, tmp_p
     assert run["judged"] >= 4 * 30
 
 
+@pytest.mark.parametrize(("name", "layers"), [("gemma2", 46), ("gemma3", 62)])
+def test_a_gemma_of_27b_scales_its_scores_otherwise(recorder: Path, name: str, layers: int, tmp_path: Path) -> None:
+    model, case = tmp_path / "deep.gguf", gguf_models.CASES[name]
+    deep = replace(case.model, settings=case.model.settings | {"num_hidden_layers": layers})
+    gguf_models.write(name, replace(case, model=deep), model)
+    assert_clean(verify(model, record(recorder, model, tmp_path)))
+
+
 @pytest.mark.parametrize(
     "kind", ["F32", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ3_S", "IQ4_NL", "IQ4_XS"]
 )
@@ -91,11 +99,11 @@ def test_shards_of_llama_gguf_split_are_one_model(recorder: Path, wide: Path, tm
 
 
 @pytest.mark.parametrize(
-    "pre", ["sentencepiece", "gpt-2", "smollm", "llama-bpe", "tekken", "qwen2", "deepseek-r1-qwen", "qwen35"]
+    "pre", ["sentencepiece", "gemma4", "gpt-2", "smollm", "llama-bpe", "tekken", "qwen2", "deepseek-r1-qwen", "qwen35"]
 )
 def test_prompts_get_the_ids_of_llama_tokenize(pre: str, tmp_path: Path, trace: Path) -> None:
     model, case = tmp_path / "model.gguf", gguf_models.case("llama", Type.F32, {"vocab_size": 420})
-    save = tiny_tokenizers.save_metaspace if pre == "sentencepiece" else tiny_tokenizers.save_unsplit
+    save = tiny_tokenizers.save_metaspace if pre in ("sentencepiece", "gemma4") else tiny_tokenizers.save_unsplit
     gguf_models.write(pre, replace(case, model=replace(case.model, tokenizer=save)), model, pre)
     text = "\n".join([*tiny_tokenizers.TEXTS, *tiny_tokenizers.CORPUS, tiny_tokenizers.MIXED])
     tokenize = [str(PREFIX / "bin/llama-tokenize"), "-m", str(model), "--ids", "--log-disable", "--no-escape"]

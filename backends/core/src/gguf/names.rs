@@ -1,11 +1,17 @@
 //! The modules that llama.cpp's tensors belong to: its name for each, and transformers'.
 
 /// Outside the layers.
-pub const MODEL_MODULES: [(&str, &str); 3] =
-    [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
+pub const MODEL_MODULES: [(&str, &str); 6] = [
+    ("token_embd", "model.embed_tokens"),
+    ("output_norm", "model.norm"),
+    ("output", "lm_head"),
+    ("per_layer_token_embd", "model.embed_tokens_per_layer"),
+    ("per_layer_model_proj", "model.per_layer_model_projection"),
+    ("per_layer_proj_norm", "model.per_layer_projection_norm"),
+];
 
 /// After `blk.N.` and `model.layers.N.`. In Gemma, `ffn_norm` is `pre_feedforward_layernorm` instead.
-pub const LAYER_MODULES: [(&str, &str); 14] = [
+pub const LAYER_MODULES: [(&str, &str); 20] = [
     ("attn_norm", "input_layernorm"),
     ("attn_q", "self_attn.q_proj"),
     ("attn_k", "self_attn.k_proj"),
@@ -20,4 +26,10 @@ pub const LAYER_MODULES: [(&str, &str); 14] = [
     ("ffn_up", "mlp.up_proj"),
     ("ffn_down", "mlp.down_proj"),
     ("post_ffw_norm", "post_feedforward_layernorm"),
+    ("ffn_gate_exps", "mlp.switch_mlp.gate_proj"),
+    ("ffn_up_exps", "mlp.switch_mlp.up_proj"),
+    ("ffn_down_exps", "mlp.switch_mlp.down_proj"),
+    ("inp_gate", "per_layer_input_gate"),
+    ("proj", "per_layer_projection"),
+    ("post_norm", "post_per_layer_input_norm"),
 ];

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::gemma;
 use super::settings::Reader;
 use super::shards::Shards;
 use crate::ModelError;
@@ -13,8 +14,8 @@ pub type Names = &'static [(&'static str, &'static str)];
 pub struct Architecture {
     pub name: &'static str,
     pub model_type: &'static str,
-    /// The settings of its own, which replace the common ones.
-    pub settings: fn(&mut Reader, &Shards) -> Result<Value, ModelError>,
+    /// The settings of its own, which replace the common ones. It takes the tensors that only hold settings.
+    pub settings: fn(&mut Reader, &mut Shards) -> Result<Value, ModelError>,
     /// The modules of a layer that it names differently from `LAYER_MODULES`.
     pub modules: Names,
     /// Whether q and k are stored for a RoPE that rotates adjacent pairs.
@@ -32,7 +33,12 @@ const PLAIN: Architecture = Architecture {
     has_rope_factors: false,
 };
 
-static ARCHITECTURES: [Architecture; 3] = [
+const GEMMA: Architecture = Architecture { modules: gemma::MODULES, ..PLAIN };
+
+static ARCHITECTURES: [Architecture; 7] = [
+    Architecture { name: "gemma2", model_type: "gemma2", settings: gemma::gemma2, ..GEMMA },
+    Architecture { name: "gemma3", model_type: "gemma3_text", settings: gemma::gemma3, ..GEMMA },
+    Architecture { name: "gemma4", model_type: "gemma4_text", settings: gemma::gemma4, ..GEMMA },
     Architecture {
         name: "llama",
         model_type: "llama",
@@ -43,6 +49,7 @@ static ARCHITECTURES: [Architecture; 3] = [
     },
     Architecture { name: "qwen2", model_type: "qwen2", ..PLAIN },
     Architecture { name: "qwen3", model_type: "qwen3", ..PLAIN },
+    Architecture { name: "qwen3moe", model_type: "qwen3_moe", settings: qwen3_moe, ..PLAIN },
 ];
 
 /// `general` holds the keys of that group.
@@ -57,9 +64,19 @@ pub fn of(general: &Config) -> Result<&'static Architecture, ModelError> {
 }
 
 /// Mistral is stored as this too, without its window.
-fn llama(_: &mut Reader, shards: &Shards) -> Result<Value, ModelError> {
+fn llama(_: &mut Reader, shards: &mut Shards) -> Result<Value, ModelError> {
     Ok(json!({
         "attention_bias": shards.has("blk.0.attn_q.bias"),
         "mlp_bias": shards.has("blk.0.ffn_up.bias"),
+    }))
+}
+
+/// llama.cpp gives every layer experts, and always renormalises their weights.
+fn qwen3_moe(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> {
+    Ok(json!({
+        "num_experts": reader.required("expert_count", Config::size)?,
+        "num_experts_per_tok": reader.required("expert_used_count", Config::size)?,
+        "moe_intermediate_size": reader.required("expert_feed_forward_length", Config::size)?,
+        "norm_topk_prob": true,
     }))
 }

@@ -1,6 +1,7 @@
 //! A GGUF model, translated into the config and the checkpoint that transformers would have for it.
 
 mod architecture;
+mod gemma;
 mod metadata;
 mod settings;
 mod shards;
@@ -30,8 +31,10 @@ pub fn open(path: &Path) -> Result<(Graph, PathBuf), ModelError> {
     let mut shards = Shards::open(path)?;
     let architecture = architecture::of(&metadata::under(&shards.first, &shards.metadata, "general"))?;
     let metadata = metadata::under(&shards.first, &shards.metadata, architecture.name);
-    let (config, layout) = settings::translate(architecture, &metadata, &shards)?;
-    let decoder = family::read(&config)?;
+    let (config, layout) = settings::translate(architecture, &metadata, &mut shards)?;
+    let mut decoder = family::read(&config)?;
+    // The converter has added the 1 of `1 + w` to the weights.
+    decoder.norm.adds_one = false;
     let divisors =
         architecture.has_rope_factors.then(|| shards.tensors.remove(tensors::ROPE_FACTORS)).flatten();
     let checkpoint = tensors::translate(architecture, &layout, &shards)?;

@@ -62,6 +62,19 @@ impl<'a> Reader<'a> {
         })
     }
 
+    /// The MLP's width in each layer, or one for all.
+    pub fn feed_forward(&mut self) -> Result<Vec<usize>, ModelError> {
+        self.required("feed_forward_length", |metadata, key| {
+            metadata.typed(key, "a size, or a list of sizes", |value| {
+                let widths = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+                let widths = widths
+                    .iter()
+                    .map(|width| u32::try_from(width.as_u64()?).ok().map(|width| width as usize));
+                widths.collect::<Option<Vec<_>>>().filter(|widths| !widths.is_empty())
+            })
+        })
+    }
+
     pub fn layout(&mut self) -> Result<Layout, ModelError> {
         let hidden = self.required("embedding_length", Config::size)?;
         let heads = self.required("attention.head_count", Config::size)?;
@@ -79,13 +92,13 @@ impl<'a> Reader<'a> {
 pub fn translate(
     architecture: &Architecture,
     metadata: &Config,
-    shards: &Shards,
+    shards: &mut Shards,
 ) -> Result<(Config, Layout), ModelError> {
     let mut reader = Reader { metadata, read: BTreeSet::new() };
     let layout = reader.layout()?;
     let table = shards.tensors.get(EMBEDDING).ok_or_else(|| shards.lacks(EMBEDDING))?;
     let vocabulary = reader.optional("vocab_size", Config::size)?.or(table.tensor.shape.first().copied());
-    let common = json!({
+    let mut common = json!({
         "model_type": architecture.model_type,
         "vocab_size": vocabulary,
         "num_hidden_layers": layout.layers,
@@ -93,7 +106,6 @@ pub fn translate(
         "num_attention_heads": layout.heads,
         "head_dim": layout.head_dim,
         "num_key_value_heads": reader.optional("attention.head_count_kv", Config::size)?.unwrap_or(layout.heads),
-        "intermediate_size": reader.required("feed_forward_length", Config::size)?,
         "max_position_embeddings": reader.required("context_length", Config::size)?,
         "rms_norm_eps": reader.required("attention.layer_norm_rms_epsilon", Config::positive)?,
         "rope_parameters": reader.rope()?,
@@ -101,6 +113,10 @@ pub fn translate(
         "tie_word_embeddings": true,
     });
     let own = (architecture.settings)(&mut reader, shards)?;
+
+    if own.get("intermediate_size").is_none() {
+        common["intermediate_size"] = reader.required("feed_forward_length", Config::size)?.into();
+    }
 
     let neutral = [
         ("rope.dimension_count", json!(layout.head_dim)),

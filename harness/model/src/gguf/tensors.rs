@@ -54,11 +54,13 @@ fn own_name(architecture: &Architecture, layout: &Layout, stored: &str) -> Optio
     let own = layer_modules(architecture).find(|names| names.0 == module)?.1;
     // Two names can stand for one module in different architectures, and only the first is this one's.
     let is_first = layer_modules(architecture).find(|names| names.1 == own)?.0 == module;
-    is_first.then(|| format!("model.layers.{layer}.{own}.{part}"))
+    // A buffer is no module, and so has no `weight`.
+    is_first.then(|| format!("model.layers.{layer}.{own}.{part}").replace("_scalar.weight", "_scalar"))
 }
 
 /// The name in GGUF for one of transformers.
 pub fn stored_name(architecture: &Architecture, own: &str) -> String {
+    let own = &own.replace("_scalar", "_scalar.weight");
     let stored = own.rsplit_once('.').and_then(|(module, part)| {
         let Some(rest) = module.strip_prefix("model.layers.") else {
             return Some(format!("{}.{part}", MODEL_MODULES.iter().find(|names| names.1 == module)?.0));

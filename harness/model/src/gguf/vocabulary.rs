@@ -44,8 +44,13 @@ pub fn read(path: &Path) -> Result<(String, Config), ModelError> {
     let ids: HashMap<&str, usize> = tokens.iter().copied().zip(0..).collect();
     let (mut spec, starts_with_bos) = match kind {
         "gpt2" => byte_level(&settings, &ids)?,
-        "llama" => (sentencepiece(&settings, &tokens, &ids)?, true),
-        _ => return Err(settings.unsupported("model", &format!("{INSTEAD} gpt2, llama"))),
+        "llama" => (with_byte_tokens(&merges_by_score(&settings, &tokens, &ids)?, &settings)?, true),
+        "gemma4" => {
+            let mut spec = with_byte_tokens(&stored_merges(&settings, &ids)?, &settings)?;
+            spec["pre_tokenizer"] = split(r"\n+");
+            (spec, true)
+        }
+        _ => return Err(settings.unsupported("model", &format!("{INSTEAD} gpt2, llama, gemma4"))),
     };
     spec["model"]["vocab"] = json!(ids);
 
@@ -91,6 +96,23 @@ fn list<'a, T>(
     })
 }
 
+fn stored_merges<'a>(
+    settings: &'a Config,
+    ids: &HashMap<&str, usize>,
+) -> Result<Vec<[&'a str; 2]>, ModelError> {
+    list(settings, "merges", "pairs of tokens that join into a token", None, |merge| {
+        let (left, right) = merge.as_str()?.split_once(' ')?;
+        [left, right, &format!("{left}{right}")]
+            .iter()
+            .all(|part| ids.contains_key(part))
+            .then_some([left, right])
+    })
+}
+
+fn split(pattern: &str) -> Value {
+    json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
+}
+
 fn byte_level(settings: &Config, ids: &HashMap<&str, usize>) -> Result<(Value, bool), ModelError> {
     let name = settings.text("pre")?;
     let &(_, patterns, is_tiktoken) =
@@ -98,19 +120,11 @@ fn byte_level(settings: &Config, ids: &HashMap<&str, usize>) -> Result<(Value, b
             settings
                 .unsupported("pre", &format!("{INSTEAD} {}", PRE_TOKENIZERS.map(|each| each.0).join(", ")))
         })?;
-    let merges = list(settings, "merges", "pairs of tokens that join into a token", None, |merge| {
-        let (left, right) = merge.as_str()?.split_once(' ')?;
-        [left, right, &format!("{left}{right}")]
-            .iter()
-            .all(|part| ids.contains_key(part))
-            .then_some([left, right])
-    })?;
     let bytes =
         json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-    let split = |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-    let steps: Value = patterns.iter().map(split).chain([bytes.clone()]).collect();
+    let steps: Value = patterns.iter().copied().map(split).chain([bytes.clone()]).collect();
     let spec = json!({
-        "model": {"type": "BPE", "merges": merges, "ignore_merges": is_tiktoken},
+        "model": {"type": "BPE", "merges": stored_merges(settings, ids)?, "ignore_merges": is_tiktoken},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "decoder": bytes,
     });
@@ -119,21 +133,25 @@ fn byte_level(settings: &Config, ids: &HashMap<&str, usize>) -> Result<(Value, b
 
 /// SentencePiece joins the neighbours that make the token of the highest score, which is BPE with every cut of
 /// every token as a merge.
-fn sentencepiece(
+fn merges_by_score<'a>(
     settings: &Config,
-    tokens: &[&str],
+    tokens: &[&'a str],
     ids: &HashMap<&str, usize>,
-) -> Result<Value, ModelError> {
+) -> Result<Vec<[&'a str; 2]>, ModelError> {
     let scores = list(settings, "scores", "numbers", Some(tokens.len()), Value::as_f64)?;
     let mut ranked =
         Vec::from_iter(tokens.iter().zip(scores).filter(|(token, _)| token.len() <= LONGEST_MERGED));
     ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
     let cuts =
         ranked.iter().flat_map(|(token, _)| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
-    let merges =
-        Vec::from_iter(cuts.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)));
+    Ok(cuts.map(<[&str; 2]>::from).filter(|parts| parts.iter().all(|part| ids.contains_key(part))).collect())
+}
+
+/// A mark stands for a space, and a character that has no token is spelled in bytes.
+fn with_byte_tokens(merges: &[[&str; 2]], settings: &Config) -> Result<Value, ModelError> {
     let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
-    let has_prefix = settings.flag("add_space_prefix")?.unwrap_or(true);
+    let has_prefix =
+        settings.text("model")? == Some("llama") && settings.flag("add_space_prefix")? != Some(false);
     let prefix = has_prefix.then(|| json!({"type": "Prepend", "prepend": "▁"}));
     Ok(json!({
         "model": {"type": "BPE", "merges": merges, "byte_fallback": true},

@@ -75,6 +75,21 @@ fn settings_must_fit_the_tensors() {
 }
 
 #[test]
+fn a_gemma_4_that_engines_would_run_differently_is_refused() {
+    for (key, value, expected) in [
+        ("shared_kv_layers", 1, "shared_kv_layers = 1 is not supported"),
+        ("shared_kv_layers", 9, "shared_kv_layers = 9 is not supported"),
+        ("shared_kv_layers", 0, "feed_forward_length = [64,64,64,128,128] is not supported"),
+        ("dimension_count_swa", 8, "dimension_count_swa = 8 is not supported"),
+        ("block_count", 4, "sliding_window_pattern is [true,true,false,true,false]"),
+    ] {
+        assert_refused(opened(&set("gemma4.gguf", key, value)), expected);
+    }
+    let unscaled = renamed("gemma4.gguf", "rope_freqs", "rope_other");
+    assert_refused(opened(&unscaled), "tensor rope_freqs.weight is missing");
+}
+
+#[test]
 fn no_changed_byte_of_a_header_panics() {
     let whole = bytes("llama.gguf");
     let settings = 0..find(&whole, "<unk>");

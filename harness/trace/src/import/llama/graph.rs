@@ -1,6 +1,6 @@
 //! Which nodes of a llama.cpp graph are which taps. Names repeat, so this goes by op, weight and edge.
 
-use layerdiff_core::gguf::LAYER_MODULES;
+use layerdiff_core::gguf::{LAYER_MODULES, MODEL_MODULES};
 
 /// A node of a ggml graph.
 #[derive(Clone, Debug)]
@@ -35,6 +35,23 @@ pub struct Tap {
     pub rows: usize,
 }
 
+/// The nodes of a layer that are told by their names alone.
+const NAMED: [(&str, &str); 9] = [
+    ("l_out", ""),
+    ("Vcur_normed", ".self_attn.v_norm"),
+    ("ffn_moe_topk", ".mlp.gate.topk_ids"),
+    ("ffn_moe_weights_norm", ".mlp.gate.topk_weights"),
+    ("ffn_moe_gate", ".mlp.switch_mlp.gate_proj"),
+    ("ffn_moe_up", ".mlp.switch_mlp.up_proj"),
+    ("ffn_moe_swiglu", ".mlp.switch_mlp.down_proj:in"),
+    ("ffn_moe_down", ".mlp.switch_mlp"),
+    ("ffn_moe_out", ".mlp.experts"),
+];
+/// Taps whose tokens lie along the third axis, after heads, experts or layers.
+const GROUPED: [&str; 6] = ["_rope", "q_norm", "k_norm", "v_norm", "switch_mlp", "per_layer_inputs"];
+/// Taps whose input is no other tap's output.
+const WITH_INPUT: [&str; 4] = ["o_proj", "down_proj", "per_layer_input_gate", "per_layer_projection"];
+
 /// The taps in one graph, which may lack any nodes. Queries and keys keep the GGUF's order.
 pub fn taps(graph: &[Node]) -> Vec<Tap> {
     let sources = || graph.iter().flat_map(|node| &node.sources);
@@ -42,8 +59,7 @@ pub fn taps(graph: &[Node]) -> Vec<Tap> {
     let has_sandwich = sources().any(|source| source.name.ends_with(".post_attention_norm.weight"));
     let mut taps: Vec<Tap> = Vec::new();
     let mut tap = |name: String, node: usize| {
-        let is_by_head = ["_rope", "q_norm", "k_norm"].iter().any(|suffix| name.ends_with(suffix));
-        let rows = graph[node].ne[if is_by_head { 2 } else { 1 }];
+        let rows = graph[node].ne[if GROUPED.iter().any(|part| name.contains(part)) { 2 } else { 1 }];
         // A bias or a scale is a later node, and takes the tap over.
         taps.retain(|tap| tap.name != name);
         taps.push(Tap { name, node, rows });
@@ -55,12 +71,14 @@ pub fn taps(graph: &[Node]) -> Vec<Tap> {
             ("GET_ROWS", Some(module), _) if module == "lm_head" => {
                 tap("model.embed_tokens".to_owned(), index)
             }
+            ("GET_ROWS", Some(module), _) => tap(module, index),
+            ("SCALE", ..) if node.name == "inp_per_layer" => tap("model.per_layer_inputs".to_owned(), index),
+            // Versions differ in which of the constants around this norm they fold into it.
+            (_, Some(module), _) if module == "model.per_layer_projection_norm" => {}
             ("SCALE", ..) if node.name == "inp_scaled" => tap("model.embed_tokens".to_owned(), index),
             ("MUL_MAT" | "MUL" | "ADD", Some(module), _) => {
                 let input = match node.op.as_str() {
-                    "MUL_MAT" if module.ends_with("o_proj") || module.ends_with("down_proj") => {
-                        made_by(node, 1)
-                    }
+                    "MUL_MAT" if WITH_INPUT.iter().any(|end| module.ends_with(end)) => made_by(node, 1),
                     "MUL" if !module.contains("self_attn") && !module.ends_with("input_layernorm") => {
                         let norm = made_by(node, 0).map(|at| &graph[at]);
                         norm.filter(|norm| norm.op.ends_with("NORM")).and_then(|norm| made_by(norm, 0))
@@ -73,8 +91,10 @@ pub fn taps(graph: &[Node]) -> Vec<Tap> {
             ("ROPE", _, Some((name, layer))) if name.starts_with("Qcur") || name.starts_with("Kcur") => {
                 tap(format!("model.layers.{layer}.self_attn.{}_rope", name[..1].to_lowercase()), index);
             }
-            (_, _, Some(("l_out", layer))) if layer.parse::<usize>().is_ok() => {
-                tap(format!("model.layers.{layer}"), index);
+            (_, _, Some((name, layer))) if layer.parse::<usize>().is_ok() => {
+                if let Some((_, module)) = NAMED.iter().find(|known| known.0 == name) {
+                    tap(format!("model.layers.{layer}{module}"), index);
+                }
             }
             _ => {}
         }
@@ -89,8 +109,10 @@ fn module(weight: &str, has_sandwich: bool) -> Option<String> {
     let weight = weight.strip_suffix(".weight").or(weight.strip_suffix(".bias"))?;
     // The scheduler of a GPU build puts the backend before the name of a tensor that it copies.
     match weight.rsplit('#').next()? {
-        "token_embd" | "output" => Some("lm_head".to_owned()),
-        "output_norm" => Some("model.norm".to_owned()),
+        "token_embd" => Some("lm_head".to_owned()),
+        weight if let Some((_, module)) = MODEL_MODULES.iter().find(|known| known.0 == weight) => {
+            Some((*module).to_owned())
+        }
         weight => {
             let (layer, role) = weight.strip_prefix("blk.")?.split_once('.')?;
             let module = match role {

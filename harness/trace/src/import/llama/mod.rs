@@ -14,7 +14,7 @@ use super::dump::Dump;
 use crate::tensor::Tensor;
 use crate::{ImportProblem, Values, split_layer};
 
-/// Ops that only move values, and nodes that hold padding or have no token axis.
+/// Ops that only move values, and nodes that hold padding, have no token axis or are a step within an op.
 const PLUMBING_OPS: [&str; 12] = [
     "VIEW",
     "RESHAPE",
@@ -29,7 +29,16 @@ const PLUMBING_OPS: [&str; 12] = [
     "ARGSORT",
     "FLASH_ATTN_EXT",
 ];
-const PLUMBING_NAMES: [&str; 3] = ["kq", "cache_", "node_"];
+const PLUMBING_NAMES: [&str; 8] = [
+    "kq",
+    "cache_",
+    "node_",
+    "ffn_moe_probs",
+    "ffn_moe_weights_sum",
+    "ffn_moe_weighted",
+    "inp_per_layer_selected",
+    "per_layer_proj",
+];
 
 /// One step's nodes, with the values of those that have them.
 #[derive(Default)]

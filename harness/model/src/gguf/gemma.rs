@@ -1,0 +1,123 @@
+//! The settings of the Gemmas, some of which llama.cpp knows by heart and no file holds.
+
+use layerdiff_core::Precision;
+use serde_json::{Value, json};
+
+use super::REMEDY;
+use super::architecture::Names;
+use super::settings::Reader;
+use super::shards::Shards;
+use super::tensors::ROPE_FACTORS;
+use crate::ModelError;
+use crate::config::Config;
+
+pub const MODULES: Names = &[
+    ("post_attention_norm", "post_attention_layernorm"),
+    ("ffn_norm", "pre_feedforward_layernorm"),
+    ("layer_output_scale", "layer_scalar"),
+];
+
+const PATTERN: &str = "attention.sliding_window_pattern";
+const SHARED: &str = "attention.shared_kv_layers";
+const LOGIT_CAP: &str = "final_logit_softcapping";
+/// The converter stops a pair from turning by dividing its frequency by this.
+const STILL: f32 = 1e30;
+
+pub fn gemma2(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> {
+    Ok(json!({
+        "query_pre_attn_scalar": query_scalar(reader, 46)?,
+        "sliding_window": reader.required("attention.sliding_window", Config::size)?,
+        "attn_logit_softcapping": reader.required("attn_logit_softcapping", Config::positive)?,
+        LOGIT_CAP: reader.required(LOGIT_CAP, Config::positive)?,
+    }))
+}
+
+pub fn gemma3(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> {
+    let full = reader.rope()?;
+    Ok(json!({
+        "query_pre_attn_scalar": query_scalar(reader, 62)?,
+        "sliding_window": reader.required("attention.sliding_window", Config::size)?,
+        "rope_parameters": by_layer_type(reader, &full)?,
+        LOGIT_CAP: reader.optional(LOGIT_CAP, Config::positive)?,
+    }))
+}
+
+pub fn gemma4(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelError> {
+    let (layout, metadata) = (reader.layout()?, reader.metadata);
+    let head_dim = reader.required("attention.key_length_swa", Config::size)?;
+    reader.only("attention.value_length_swa", head_dim)?;
+    reader.only("rope.dimension_count_swa", head_dim)?;
+    reader.only("rope.scaling.factor", 1)?;
+
+    let slides: Vec<bool> = reader.required(PATTERN, |metadata, key| {
+        metadata.typed(key, "a list of flags", |value| value.as_array()?.iter().map(Value::as_bool).collect())
+    })?;
+    if slides.len() != layout.layers || slides.ends_with(&[true]) {
+        return Err(metadata.invalid(PATTERN, "one flag for each layer, and false for the last"));
+    }
+    // llama.cpp reads the caches of the last two layers that have one, and transformers the last of each type.
+    let shared = reader.optional(SHARED, count)?.unwrap_or(0);
+    let owners = layout.layers.saturating_sub(shared);
+    if shared > 0 && !slides[..owners].ends_with(&[true, false]) {
+        return Err(metadata.unsupported(SHARED, "a count that leaves a sliding layer and a full one last"));
+    }
+    let types = slides.iter().map(|&slides| if slides { "sliding_attention" } else { "full_attention" });
+
+    let widths = reader.feed_forward()?;
+    let is_widened = |by: usize| {
+        widths
+            .iter()
+            .enumerate()
+            .all(|(layer, &width)| width == widths[0] * if layer < owners { 1 } else { by })
+    };
+    if !is_widened(1) && !is_widened(2) {
+        return Err(
+            metadata.unsupported("feed_forward_length", "one width, or twice it in the layers that share")
+        );
+    }
+
+    let mut full = reader.rope()?;
+    full["rope_type"] = "proportional".into();
+    // Half a pair more, so that the product with the head's size cannot round down to fewer.
+    let turning = turning_pairs(shards, layout.head_dim / 2)? as f64;
+    full["partial_rotary_factor"] = ((2.0 * turning + 0.5) / layout.head_dim as f64).min(1.0).into();
+    Ok(json!({
+        "head_dim": head_dim,
+        "global_head_dim": layout.head_dim,
+        "layer_types": Value::from_iter(types),
+        "num_kv_shared_layers": shared,
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": !is_widened(1),
+        "hidden_size_per_layer_input": reader.required("embedding_length_per_layer_input", count)?,
+        "sliding_window": reader.required("attention.sliding_window", Config::size)?,
+        "rope_parameters": by_layer_type(reader, &full)?,
+        LOGIT_CAP: reader.required(LOGIT_CAP, Config::positive)?,
+    }))
+}
+
+fn count(metadata: &Config, key: &str) -> Result<Option<usize>, ModelError> {
+    metadata.whole(key, 0, i32::MAX as u64)
+}
+
+/// llama.cpp tells the 27B model, which scales its scores in another way, by its number of layers.
+fn query_scalar(reader: &mut Reader, layers_of_27b: usize) -> Result<usize, ModelError> {
+    let layout = reader.layout()?;
+    Ok(if layout.layers == layers_of_27b { layout.hidden / layout.heads } else { layout.head_dim })
+}
+
+fn by_layer_type(reader: &mut Reader, full: &Value) -> Result<Value, ModelError> {
+    let theta = reader.optional("rope.freq_base_swa", Config::positive)?.unwrap_or(10_000.0);
+    Ok(json!({"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": theta}}))
+}
+
+/// Proportional RoPE is stored as a divisor for each of the `pairs` of a full layer's head.
+fn turning_pairs(shards: &mut Shards, pairs: usize) -> Result<usize, ModelError> {
+    let stored = shards.tensors.remove(ROPE_FACTORS).ok_or_else(|| shards.lacks(ROPE_FACTORS))?;
+    let is_fit = stored.tensor.kind.name == "F32" && stored.tensor.shape == [pairs];
+    let divisors = if is_fit { Precision::F32.decode(&stored.tensor.bytes) } else { Vec::new() };
+    let turning = divisors.iter().take_while(|&&divisor| divisor == 1.0).count();
+    if turning == 0 || divisors[turning..].iter().any(|&divisor| divisor != STILL) {
+        return Err(stored.error(format!("must be {pairs} f32 values, first 1 and then {STILL:e}; {REMEDY}")));
+    }
+    Ok(turning)
+}
