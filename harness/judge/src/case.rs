@@ -4,7 +4,7 @@ use layerdiff_core::{Op, Precision};
 use layerdiff_cpu::{attend, project, project_experts, reference};
 use ndarray::{ArcArray2, Array2, ArrayRef2, Zip, aview1};
 
-use crate::rounding::Allow;
+use crate::rounding::{Allow, Rounding};
 use crate::timeline::{Row, Timeline};
 
 /// The output values in a [`Case`], few enough that its arrays stay in the processor's cache.
@@ -63,6 +63,20 @@ impl<'a> Operands<'a> {
             rows.extend(all.filter(|row| finite[0][row.index] && row.step_end() <= sound));
         }
         rows
+    }
+
+    /// What to allow, given that a 16-bit engine casts an input that was recorded in a finer type.
+    pub fn with_cast(&self) -> Allow {
+        let is_finer = |x: &ArcArray2<f32>| {
+            x.outer_iter()
+                .next_back()
+                .is_some_and(|row| row.iter().any(|&x| x.is_finite() && self.precision.round(x) != x))
+        };
+        match self.precision {
+            Precision::F16 if self.inputs.iter().any(is_finer) => self.allow.with(Rounding::F16Activations),
+            Precision::Bf16 if self.inputs.iter().any(is_finer) => self.allow.with(Rounding::Bf16Activations),
+            _ => self.allow,
+        }
     }
 
     /// Cases that cover `rows`, which must be replayable and in order.

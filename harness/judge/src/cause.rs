@@ -1,8 +1,11 @@
 //! Decides whether a mistake reproduces what an engine gave, and fits its free value.
 
+use std::collections::BTreeSet;
+
 use layerdiff_core::{Op, Precision};
 use ndarray::{Array2, Axis, Zip};
 
+use crate::case::Case;
 use crate::mistakes::Setting;
 use crate::tally::{Z_LIMIT, rms_limit};
 
@@ -14,6 +17,8 @@ pub(crate) struct Evidence<'a> {
     precision: Precision,
     right: Misfit,
     bits: Option<(NormBits<'a>, usize)>,
+    /// Whether only matching bits make a fit.
+    pub needs_bits: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -51,7 +56,8 @@ impl<'a> Evidence<'a> {
             },
         );
         let bits = bits.map(|bits| (bits, bits.mismatches(&got, right)));
-        let mut evidence = Self { got, weights, precision, right: Misfit::default(), bits };
+        let mut evidence =
+            Self { got, weights, precision, right: Misfit::default(), bits, needs_bits: false };
         evidence.right = evidence.misfit(right);
         evidence
     }
@@ -90,7 +96,7 @@ impl<'a> Evidence<'a> {
         let leaves_rounding = misfit.outliers * 20 <= self.right.outliers
             && misfit.capped_z2 <= rms_limit(count).powi(2) * count as f64;
         let bits_agree = self.bits.is_some_and(|(bits, right)| bits.explains(&self.got, replay, right));
-        let clearly_better = misfit.z2 <= 0.75 * self.right.z2;
+        let clearly_better = !self.needs_bits && misfit.z2 <= 0.75 * self.right.z2;
         let score = if bits_agree { 0.0 } else { misfit.capped_z2 / count as f64 };
         (leaves_rounding && (clearly_better || bits_agree)).then_some(score)
     }
@@ -169,13 +175,14 @@ impl<'a> NormBits<'a> {
     /// Rows that are enough to compare.
     pub const ROWS: usize = 24;
 
-    pub fn of(op: &'a Op, precision: Precision) -> Option<Self> {
-        match op {
-            Op::RmsNorm(norm) if precision != Precision::F32 => {
-                Some(Self { weight: &norm.weight, precision })
-            }
-            _ => None,
-        }
+    /// Some engines round each row's factor, which one fitted value could mimic in fewer tokens than this.
+    const TOKENS: usize = 8;
+
+    pub fn of(case: &Case<'a>) -> Option<Self> {
+        let Op::RmsNorm(norm) = case.op else { return None };
+        let tokens = BTreeSet::from_iter(case.rows.iter().map(|row| row.token)).len();
+        let can_tell = case.precision != Precision::F32 && tokens >= Self::TOKENS;
+        can_tell.then_some(Self { weight: &norm.weight, precision: case.precision })
     }
 
     pub fn is_odd(self, got: &Array2<f64>, right: &Array2<f64>) -> bool {

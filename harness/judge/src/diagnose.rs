@@ -6,7 +6,7 @@ use ndarray::{Array2, s};
 
 use crate::case::Case;
 use crate::cause::{Evidence, NormBits};
-use crate::examine::{Examination, Subject, spread};
+use crate::examine::{Examination, Standing, Subject, spread, varied};
 use crate::finding::Cause;
 use crate::mistakes::{Mistake, Neighbour, Scene};
 use crate::reading::Reading;
@@ -26,7 +26,7 @@ pub(crate) fn sample(examination: &Examination) -> Vec<Row> {
     let tally = &examination.tally;
     let mut rows: Vec<Row> = tally.wrong_rows().iter().map(|sums| sums.row).collect();
     if rows.is_empty() {
-        return spread(&Vec::from_iter(tally.rows.iter().map(|sums| sums.row)), ROWS);
+        return varied(&Vec::from_iter(tally.rows.iter().map(|sums| sums.row)), ROWS);
     }
     let reading = |row: &Row| examination.readings[&row.step_width];
     let first = reading(&rows[0]);
@@ -62,9 +62,10 @@ pub(crate) fn causes(
     let expectation = subject.expect(&case, first_column, Effort::Plain);
     let got =
         case.rows_of(&subject.got).slice_move(s![.., first_column..first_column + expectation.value.ncols()]);
-    let bits = NormBits::of(&op, case.precision).filter(|_| subject.inherited.is_none());
-    let evidence =
+    let bits = NormBits::of(&case).filter(|_| subject.inherited.is_none());
+    let mut evidence =
         Evidence::new(got.clone(), &expectation.value, &expectation.variance, case.precision, bits);
+    evidence.needs_bits = examination.standing == Standing::OddBits;
     let mut scene = Scene::new(case, neighbours);
     (scene.whole, scene.first_column, scene.spot) =
         (subject.operands.op, first_column, (worst.0, worst.1 - first_column));

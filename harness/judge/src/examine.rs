@@ -1,6 +1,6 @@
 //! Holds one op's output against its replay.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_core::Op;
 use ndarray::{ArcArray2, Zip};
@@ -37,6 +37,8 @@ pub(crate) enum Standing {
     Sound,
     /// Odd in a way that healthy kernels can be too. It is a fault only if a known mistake explains it.
     Suspect,
+    /// A norm whose only oddity is its bits. It is a fault only if a known mistake reproduces them.
+    OddBits,
     Wrong,
 }
 
@@ -72,8 +74,10 @@ impl Subject<'_> {
         let is_noisy = self.is_sampled() && tally.steady_rms().is_some_and(|rms| rms > USUAL_RMS);
         let standing = if tally.fails() && lenient.is_none() {
             Standing::Wrong
-        } else if tally.fails() || tally.slope().is_some() || is_noisy || self.has_odd_bits() {
+        } else if tally.fails() || tally.slope().is_some() || is_noisy {
             Standing::Suspect
+        } else if self.has_odd_bits() {
+            Standing::OddBits
         } else {
             Standing::Sound
         };
@@ -141,14 +145,18 @@ impl Subject<'_> {
 
     /// Whether a 16-bit norm's bits match none of the usual orders of rounding.
     fn has_odd_bits(&self) -> bool {
-        let Some(bits) = NormBits::of(self.operands.op, self.operands.precision) else { return false };
-        let sample = spread(&self.rows, NormBits::ROWS);
-        self.inherited.is_none()
-            && self.operands.cases(&sample).any(|case| {
-                let got = case.rows_of(&self.got);
-                bits.is_odd(&got, &case.replay())
-            })
+        let is_odd = |case: Case| {
+            NormBits::of(&case).is_some_and(|bits| bits.is_odd(&case.rows_of(&self.got), &case.replay()))
+        };
+        let is_norm = matches!(self.operands.op, Op::RmsNorm(_)) && self.inherited.is_none();
+        is_norm && self.operands.cases(&varied(&self.rows, NormBits::ROWS)).any(is_odd)
     }
+}
+
+/// At most `count` of `rows`, evenly spaced, and each with a token of its own.
+pub(crate) fn varied(rows: &[Row], count: usize) -> Vec<Row> {
+    let mut seen = BTreeSet::new();
+    spread(&Vec::from_iter(rows.iter().filter(|row| seen.insert(row.token)).copied()), count)
 }
 
 /// At most `count` of `rows`, evenly spaced from the first on.

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use layerdiff_core::Precision;
 use layerdiff_model::{Block, Graph, NodeId};
+use ndarray::ArcArray2;
 
 use crate::belief::{Belief, Inherited};
-use crate::case::Operands;
+use crate::case::{Operands, finite_rows};
 use crate::examine::Subject;
 use crate::mistakes::Neighbour;
 use crate::observe::Observation;
@@ -18,24 +19,44 @@ pub(crate) struct Knowledge<'a> {
     pub graph: &'a Graph,
     pub timeline: Timeline,
     settings: Settings,
+    pub is_from_trace: bool,
     /// Nodes that lack rows that a recorded node needs, and so have to be replayed.
     pub bridged: Vec<bool>,
     beliefs: Vec<Option<Belief>>,
+    /// The first bridged node whose replay is not finite although its inputs are.
+    pub broken: Option<NodeId>,
 }
 
 impl<'a> Knowledge<'a> {
-    pub fn new(graph: &'a Graph, timeline: Timeline, settings: Settings, bridged: Vec<bool>) -> Self {
-        Self { graph, timeline, settings, bridged, beliefs: vec![None; graph.nodes.len()] }
+    pub fn new(
+        graph: &'a Graph,
+        timeline: Timeline,
+        settings: Settings,
+        bridged: Vec<bool>,
+        is_from_trace: bool,
+    ) -> Self {
+        Self {
+            graph,
+            timeline,
+            settings,
+            bridged,
+            is_from_trace,
+            broken: None,
+            beliefs: vec![None; graph.nodes.len()],
+        }
     }
 
     /// Takes in the next node's output, and replays it where it was not recorded.
     pub fn learn(&mut self, id: NodeId, observation: &Observation) {
         let recorded = observation.returned.as_ref().or(observation.output.as_ref());
         self.beliefs[id] = match self.inputs(id, observation).filter(|_| self.bridged[id]) {
-            None => recorded.map(|recorded| Belief::recorded(recorded.values.clone())),
+            None => recorded.map(|recorded| Belief::recorded(without_huge(&recorded.values))),
             Some(inputs) => {
-                let mut belief =
-                    Belief::derived(&self.operands(id, &inputs, self.settings.precision), &inputs, id);
+                let operands = self.operands(id, &inputs, self.settings.precision);
+                let mut belief = Belief::derived(&operands, &inputs, id);
+                let finite = finite_rows(&belief.values);
+                let is_broken = operands.replayable().iter().any(|row| !finite[row.index]);
+                self.broken = self.broken.or(is_broken.then_some(id));
                 recorded.iter().for_each(|recorded| belief.overlay(&recorded.values, &recorded.present));
                 Some(belief)
             }
@@ -77,7 +98,10 @@ impl<'a> Knowledge<'a> {
     /// What there is to judge of a node, if its output was recorded.
     pub fn subject(&self, id: NodeId, observation: &Observation) -> Option<Subject<'_>> {
         let (output, inputs) = (observation.output.as_ref()?, self.inputs(id, observation)?);
-        let operands = self.operands(id, &inputs, self.settings.precision.max(output.precision));
+        let mut operands = self.operands(id, &inputs, self.settings.precision.max(output.precision));
+        if inputs.iter().all(Belief::is_recorded) {
+            operands.allow = operands.with_cast();
+        }
         let mut rows = operands.replayable();
         rows.retain(|row| output.present[row.index]);
         let inherited = Inherited::of(&operands, &inputs, &rows, self.settings.precision);
@@ -115,5 +139,15 @@ impl<'a> Knowledge<'a> {
         let values =
             inputs.map(|&input| Some((input, self.beliefs[input].as_ref()?.values.clone()))).collect();
         Stretch { graph: self.graph, nodes: Vec::from_iter(nodes), values }
+    }
+}
+
+/// No kernel can square a value past this in f32, so what reads it inherits a fault, as from infinity.
+fn without_huge(values: &ArcArray2<f32>) -> ArcArray2<f32> {
+    const HUGE: f32 = 1e18;
+    if values.fold(false, |found, x| found | (x.abs() > HUGE)) {
+        values.mapv(|x| if x.abs() > HUGE { f32::INFINITY } else { x }).into_shared()
+    } else {
+        values.clone()
     }
 }

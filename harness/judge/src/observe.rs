@@ -1,5 +1,6 @@
 //! Finds each node's tensors in a trace, where one tensor may stand under several names.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
@@ -56,6 +57,9 @@ pub struct Observer<'a> {
     present: Vec<Vec<bool>>,
     caches: Vec<Cache<'a>>,
     timeline: Timeline,
+    precision: Precision,
+    /// For each node, further taps of its output, with rows that its source lacks.
+    supplements: Vec<Vec<&'a str>>,
     /// The nodes to judge.
     chosen: Range<NodeId>,
 }
@@ -71,25 +75,35 @@ impl<'a> Observer<'a> {
                 names[input].extend(node.fed.iter().map(String::as_str));
             }
         }
-        let (mut sources, mut present) = (Vec::new(), Vec::new());
+        let (mut sources, mut supplements, mut present) =
+            (Vec::<Option<&str>>::new(), Vec::new(), Vec::new());
         let count = |rows: &[bool]| rows.iter().filter(|&&is_there| is_there).count();
         for (node, names) in graph.nodes.iter().zip(names) {
-            let mut fullest = (None, vec![false; trace.schedule().rows()]);
+            let mut found = Vec::new();
             for name in names {
-                if let Some(rows) =
-                    trace.present(name, node.width)?.filter(|rows| count(rows) > count(&fullest.1))
-                {
-                    fullest = (Some(name), rows);
-                }
+                found.extend(trace.present(name, node.width)?.map(|rows| (name, rows)));
             }
-            sources.push(fullest.0);
-            present.push(fullest.1);
+            found.sort_by_key(|(_, rows)| Reverse(count(rows)));
+            let mut covered = vec![false; trace.schedule().rows()];
+            found.retain(|(_, rows)| {
+                let before = count(&covered);
+                covered.iter_mut().zip(rows).for_each(|(is_covered, is_there)| *is_covered |= is_there);
+                count(&covered) > before
+            });
+            sources.push(found.first().map(|(name, _)| *name));
+            supplements.push(found.iter().skip(1).map(|(name, _)| *name).collect());
+            present.push(covered);
         }
         let (caches, timeline) = (Cache::all(graph, trace, allow), Timeline::new(trace.schedule()));
         for cache in caches.iter().filter(|cache| sources[cache.source].is_none()) {
             present[cache.source] = cache.first_written(&timeline).present;
         }
+
+        let computed = graph.nodes.iter().zip(&sources).filter(|(node, _)| !matches!(node.op, Op::Embed(_)));
+        let precision = precision_of(trace, computed.filter_map(|(_, source)| *source));
         Ok(Self {
+            precision,
+            supplements,
             graph,
             trace,
             names: own,
@@ -137,9 +151,7 @@ impl<'a> Observer<'a> {
 
     /// The type that the engine computes in: see [`precision_of`].
     pub fn precision(&self) -> Precision {
-        let computed =
-            self.graph.nodes.iter().zip(&self.sources).filter(|(node, _)| !matches!(node.op, Op::Embed(_)));
-        precision_of(self.trace, computed.filter_map(|(_, source)| *source))
+        self.precision
     }
 
     /// Reads a node's tensors, and compares their copies.
@@ -175,7 +187,12 @@ impl<'a> Observer<'a> {
     /// A node's output from its own tap, or else from the cache that it went into.
     fn output(&self, id: NodeId) -> Result<Option<Recorded>, TraceError> {
         if let Some(source) = self.sources[id] {
-            return self.trace.read(source, self.graph.nodes[id].width);
+            let read = |name| self.trace.read(name, self.graph.nodes[id].width);
+            let Some(mut output) = read(source)? else { return Ok(None) };
+            for &name in &self.supplements[id] {
+                read(name)?.iter().for_each(|more| output.supplement(more));
+            }
+            return Ok(Some(output));
         }
         let cache = self.caches.iter().find(|cache| cache.source == id && self.present[id].contains(&true));
         Ok(cache.map(|cache| cache.first_written(&self.timeline)))
@@ -204,7 +221,9 @@ impl<'a> Observer<'a> {
                 && let (Some(original), Some(copy)) =
                     (self.trace.read(previous, width)?, self.trace.read(name, width)?)
             {
-                if mismatch.is_none() && answers_for(name) && !is_cast(&original, &copy) {
+                // A dump may have widened a copy that the engine cast to its own type.
+                let as_cast = Recorded { precision: copy.precision.max(self.precision), ..copy.clone() };
+                if mismatch.is_none() && answers_for(name) && !is_cast(&original, &as_cast) {
                     mismatch = Some(Mismatch { original, copy: copy.clone(), place: Place::Input });
                 }
                 last = Some(copy);

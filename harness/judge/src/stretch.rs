@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_core::Op;
-use layerdiff_model::{Graph, NodeId};
+use layerdiff_model::{Block, Graph, NodeId};
 use ndarray::ArcArray2;
 use ndarray::parallel::prelude::*;
 
@@ -32,6 +32,11 @@ pub(crate) struct Stretch<'a> {
 }
 
 impl Stretch<'_> {
+    pub fn spans_layers(&self) -> bool {
+        let is_crossed = |block: &&Block| block.layer.is_some() && self.nodes.contains(&block.output());
+        self.graph.blocks.iter().filter(is_crossed).count() > 1
+    }
+
     /// The taps that would narrow the fault most: those of whole blocks first.
     pub fn missing_taps(&self) -> Vec<String> {
         let inner = &self.nodes[..self.nodes.len() - 1];

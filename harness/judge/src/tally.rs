@@ -34,6 +34,8 @@ pub(crate) struct RowSums {
     t2: f64,
     /// The norm of the errors over the norm of the expected values.
     pub relative_error: f64,
+    /// The same for the scales.
+    relative_noise: f64,
     /// Elements past [`Z_LIMIT`], those that are not finite included.
     pub outliers: usize,
     pub non_finite: usize,
@@ -128,6 +130,7 @@ impl Tally {
             z2: total_z2,
             t2: weighted_y.dot(&y),
             relative_error: if error2 == 0.0 { 0.0 } else { (error2 / y.dot(&y)).sqrt() },
+            relative_noise: (variance.sum() / y.dot(&y)).sqrt(),
             outliers,
             non_finite: non_finite.len(),
             worst: Element { column, got: got[column], expected: y[column], z: largest.sqrt() },
@@ -153,6 +156,13 @@ impl Tally {
     pub fn steady_rms(&self) -> Option<f64> {
         let mean_z2 = self.column_z2.sum() / (self.rows.len() * self.width()) as f64;
         (t2_by_token(&self.rows).len() >= 16).then(|| mean_z2.sqrt())
+    }
+
+    /// The size of the scales against the values, on the median row.
+    pub fn relative_noise(&self) -> f64 {
+        let mut noises: Vec<f64> = self.rows.iter().map(|sums| sums.relative_noise).collect();
+        noises.sort_by(f64::total_cmp);
+        noises.get(noises.len() / 2).copied().unwrap_or_default()
     }
 
     /// The rows that show the fault: those wrong on their own, or else those of the failing steps.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use layerdiff_core::{Encoding, Op, Precision, Schedule};
+use layerdiff_core::{Op, Precision, Schedule};
 use layerdiff_model::{Block, Graph, NodeId};
 use layerdiff_trace::Recorded;
 use rayon::prelude::*;
@@ -14,6 +14,7 @@ use crate::knowledge::Knowledge;
 use crate::mistakes::Neighbour;
 use crate::observe::{Observation, Observer};
 use crate::rounding::Allow;
+use crate::stretch::Stretch;
 use crate::timeline::Timeline;
 use crate::verdict::Bench;
 
@@ -41,7 +42,15 @@ struct Docket {
     tainted: BTreeSet<NodeId>,
     /// Whether anything but a plain table lookup has been judged.
     has_judged_arithmetic: bool,
+    judged_taps: usize,
+    /// The first node whose replay is not finite although its inputs are.
+    broken: Option<NodeId>,
+    /// Of the taps judged across several layers, the one with the most noise, and its relative noise.
+    blunt: Option<(String, f64)>,
 }
+
+/// A stretch whose noise is more than this share of its values would pass a broken layer.
+const TOO_BLUNT: f64 = 0.25;
 
 impl<'a> Judge<'a> {
     /// `observer` knows which taps a trace lacks. Without one, every node is observed.
@@ -55,7 +64,7 @@ impl<'a> Judge<'a> {
     ) -> Self {
         let bridged = observer.map_or_else(|| vec![false; graph.nodes.len()], Observer::bridged);
         Self {
-            knowledge: Knowledge::new(graph, Timeline::new(schedule), settings, bridged),
+            knowledge: Knowledge::new(graph, Timeline::new(schedule), settings, bridged, observer.is_some()),
             docket: Docket::default(),
         }
     }
@@ -90,9 +99,28 @@ impl<'a> Judge<'a> {
     /// What was found in all blocks.
     pub fn finish(mut self) -> Findings {
         self.docket.bench.drop_chance_matches(&mut self.docket.findings.faults);
-        if !self.docket.has_judged_arithmetic {
+        let Docket { findings, broken, judged_taps, blunt, has_judged_arithmetic, .. } = &mut self.docket;
+        if let Some(id) = broken.iter().chain(&self.knowledge.broken).min() {
+            let tap = self.knowledge.graph.nodes[*id].name();
+            findings.inconclusive =
+                Some(format!("the replay of {tap} is not finite; look for NaN or infinity in its weights"));
+        } else if findings.unjudged.len() > *judged_taps {
+            let reason = "most recorded tensors could not be judged; record every step from position 0 on";
+            findings.inconclusive.get_or_insert_with(|| reason.to_owned());
+        }
+        if let Some((tap, noise)) = blunt.take() {
+            let note = format!(
+                "{tap} is judged across several layers, where an error under {:.2}% of it cannot show",
+                100.0 * noise
+            );
+            if !*has_judged_arithmetic {
+                findings.inconclusive.get_or_insert_with(|| format!("{note}; record layer outputs"));
+            }
+            findings.warnings.push(note);
+        }
+        if !*has_judged_arithmetic {
             let reason = "no computed tensor could be judged; record layer outputs or logits under transformers' names";
-            self.docket.findings.inconclusive.get_or_insert_with(|| reason.to_owned());
+            findings.inconclusive.get_or_insert_with(|| reason.to_owned());
         }
         self.docket.findings
     }
@@ -127,13 +155,20 @@ impl Docket {
         if tally.rows.len() < output.present.iter().filter(|&&is_there| is_there).count() {
             self.note_unjudged(output);
         }
+        self.broken = self.broken.or(tally.has_gaps.then_some(id));
         let relative = tally.rows.iter().map(|sums| sums.relative_error).reduce(f64::max)?;
         self.findings.judged += tally.steps().count();
-        let is_lookup =
-            matches!(&node.op, Op::Embed(table) if matches!(table.encoding(), Encoding::Dense(..)));
-        self.has_judged_arithmetic |= !is_lookup;
+        // A lookup says nothing about the layers, unless it is all that a backend implements.
+        let is_lookup = matches!(node.op, Op::Embed(_)) && knowledge.is_from_trace;
+        let stretch = subject.inherited.as_ref().map(|_| knowledge.stretch(id));
+        let noise =
+            if stretch.as_ref().is_some_and(Stretch::spans_layers) { tally.relative_noise() } else { 0.0 };
+        if noise > self.blunt.as_ref().map_or(0.0, |(_, most)| *most) {
+            self.blunt = Some((output.name.clone(), noise));
+        }
+        self.has_judged_arithmetic |= !is_lookup && noise < TOO_BLUNT;
+        self.judged_taps += 1;
         if !has_mismatch {
-            let stretch = subject.inherited.as_ref().map(|_| knowledge.stretch(id));
             if let Some(fault) =
                 self.bench.fault(&output.name, subject, examination, neighbours, stretch.as_ref())
             {

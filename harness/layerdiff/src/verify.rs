@@ -1,6 +1,6 @@
 //! Judges every op in another engine's trace.
 
-use layerdiff_core::Precision;
+use layerdiff_core::{Precision, canonical_path};
 use layerdiff_judge::{Allow, Cause, Fault, Judge, Observation, Observer, Rounding, Settings};
 use layerdiff_model::{Block, Graph, Model};
 use layerdiff_trace::{Trace, TraceError};
@@ -11,7 +11,7 @@ use crate::other_model::{Weights, is_past_last_layer, weights_evidence};
 use crate::progress::SILENT;
 use crate::report::RunBuilder;
 use crate::runner::Runner;
-use crate::{Error, Layers, Progress, Report, Run};
+use crate::{Error, Layers, Progress, Report, Run, Verdict};
 
 /// Holds traces against a [`Model`], or against the [`Modules`](crate::Modules) of a family that has no graph.
 pub struct Verify<'a, M = Model> {
@@ -104,6 +104,16 @@ impl Verify<'_> {
             None,
             schedule,
         );
+        if let Some(tap) =
+            unknown.iter().find(|tap| run.verdict == Verdict::Pass && holds_nan(trace, &canonical_path(tap)))
+        {
+            let reason =
+                format!("{tap} holds NaN, and is no tensor of this model's graph; name it with --map");
+            (run.verdict, run.reason) = (Verdict::Inconclusive, Some(reason));
+        }
+        if unknown.len() > (0..graph.nodes.len()).filter(|&id| is_recorded(id)).count() {
+            run.warnings.push("most taps have names that this model lacks; --map renames them".to_owned());
+        }
         run.unjudged.extend(unknown);
         run.unjudged.extend(trace.printed_taps().map(str::to_owned));
         run.warnings.extend(trace.origin().notes.iter().cloned());
@@ -163,7 +173,8 @@ fn hidden_rounding(
     if !run.faults.iter().all(is_unexplained) || !computed.clone().all(|layer| layer.failed) {
         return None;
     }
-    let first = computed.next()?;
+    // One failing stretch is as likely a bug of that size.
+    let (first, _second) = (computed.next()?, computed.next()?);
     let last_block =
         graph.blocks.iter().position(|block| graph.nodes[block.output()].name() == first.name)?;
     let passes = |settings: Settings| {
@@ -191,4 +202,11 @@ fn hidden_rounding(
         declaring(Rounding::Int8Activations),
     ];
     candidates.into_iter().find(|(wider, _)| *wider != settings && passes(*wider)).map(|(_, cause)| cause)
+}
+
+/// Infinity is left alone, as masks and routers hold it on purpose.
+pub(crate) fn holds_nan(trace: &Trace, path: &str) -> bool {
+    let mut values =
+        trace.stored(path).filter_map(|(_, tensor)| Some(tensor.precision()?.decode(&tensor.bytes)));
+    values.any(|values| values.iter().any(|value| value.is_nan()))
 }

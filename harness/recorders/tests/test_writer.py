@@ -84,3 +84,11 @@ def test_a_numpy_engine_is_judged(trace: Path, eps: float) -> None:
         assert_clean(run)
     else:
         assert faults(run) == [norm]
+
+
+def test_a_cache_keeps_its_positions_in_a_step_of_one_token(tmp_path):
+    trace = tmp_path / "trace.safetensors"
+    with Writer(trace) as writer:
+        writer.step([5])
+        writer.tap("attn.k_cache", np.zeros((7, 4), np.float32))
+    assert safe_open(trace, "np").get_tensor("0/attn.k_cache").shape == (7, 4)

@@ -27,6 +27,18 @@ pub struct Recorded {
     pub present: Vec<bool>,
 }
 
+impl Recorded {
+    /// Takes the rows that this lacks from another record of the same tensor.
+    pub fn supplement(&mut self, other: &Self) {
+        for row in 0..self.present.len() {
+            if other.present[row] && !std::mem::replace(&mut self.present[row], true) {
+                self.values.row_mut(row).assign(&other.values.row(row));
+            }
+        }
+        self.precision = self.precision.max(other.precision);
+    }
+}
+
 #[derive(Clone, Debug)]
 struct Tap {
     name: String,

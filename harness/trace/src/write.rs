@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::{Precision, Schedule};
+use layerdiff_core::gguf::GgufFile;
+use layerdiff_core::{Precision, Schedule, TensorFile};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata as Header, TensorInfo};
 use tempfile::NamedTempFile;
@@ -83,6 +84,13 @@ fn temporary_beside(path: &Path) -> io::Result<NamedTempFile> {
     // Renaming onto a device or a folder would replace it or fail only after all the work.
     if path.metadata().is_ok_and(|found| !found.is_file()) {
         return Err(io::Error::other("it is not a regular file; give a file name"));
+    }
+    let is_safetensors_but_no_trace =
+        TensorFile::open(path).is_ok_and(|file| !file.tensors.contains_key("0/tokens"));
+    if is_safetensors_but_no_trace || GgufFile::open(path).is_ok() {
+        return Err(io::Error::other(
+            "it holds tensors and is no trace, so it may be a checkpoint; give another name",
+        ));
     }
     // Unlike tempfile's own way of opening, this gives the file the permissions of any other.
     let create = |path: &Path| std::fs::File::create_new(path);

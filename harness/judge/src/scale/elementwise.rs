@@ -4,14 +4,16 @@ use layerdiff_core::{Activation, Precision};
 use layerdiff_cpu::reference;
 use ndarray::Zip;
 
-use super::{E, Expectation, constant_bias, flushed, intermediate, square, stored};
+use super::{E, Expectation, constant_bias, intermediate, square, stored};
 use crate::case::Case;
 
 pub(super) fn expect_activation(kind: Activation, case: &Case) -> Expectation {
     let (value, precision) = (case.replay(), intermediate(case));
     let u = precision.unit_roundoff();
     let mut variance = Zip::from(&value).and(&case.inputs[0]).map_collect(|&y, &x| {
-        let common = stored(precision, y) + square(u * y) + square(x * precision.tiny() / 4.0);
+        // A kernel fused with the matmul sees x before it is rounded. Far left, y falls so fast that this shows.
+        let steepness = 1.0 + if kind == Activation::Silu { -x.min(0.0) } else { square(x.min(0.0)) };
+        let common = stored(precision, y) + square(u * y * steepness) + square(x * precision.tiny() / 4.0);
         match kind {
             Activation::Silu => {
                 // σ(−x), which is how far an error in exp reaches the result.
@@ -76,10 +78,10 @@ fn unary(case: &Case, inside: impl Fn(f64, f64) -> f64) -> Expectation {
     Expectation { bias, ..Expectation::unbiased(value, variance, precision) }
 }
 
-/// A fused kernel multiplies by the gate before the rounding that the trace shows.
+/// A fused kernel multiplies its operands before the rounding that the trace shows.
 pub(super) fn expect_mul(case: &Case) -> Expectation {
     binary(case, |precision, gate, up| {
-        stored(precision, gate) * up * up + flushed(precision, up) * gate * gate
+        stored(precision, gate) * up * up + stored(precision, up) * gate * gate
     })
 }
 

@@ -81,7 +81,10 @@ pub(super) fn expect(op: &Matmul, case: &Case, effort: Effort) -> Expectation {
     Zip::from(value.rows_mut()).and(variance.rows_mut()).and(x.rows()).par_for_each(
         |mut y, mut variance, x| {
             // A subnormal weight may be flushed, and may meet the largest input.
-            let floor = square(precision.tiny() / 4.0 * x.fold(0.0_f64, |largest, x| largest.max(x.abs())));
+            let largest = x.fold(0.0_f64, |largest, x| largest.max(x.abs()));
+            // GPUs also flush, in f32, each product and each scale, which a code of up to 256 multiplies.
+            let in_f32 = Precision::F32.tiny() * x.len() as f64 * (1.0 + 256.0 * largest);
+            let floor = square(precision.tiny() / 4.0 * largest) + square(in_f32);
             Zip::from(&mut variance).and(&y).for_each(|variance, &y| {
                 *variance = factors.q * *variance + factors.y * y * y + stored(precision, y) + floor;
             });

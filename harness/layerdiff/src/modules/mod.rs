@@ -19,6 +19,7 @@ use layerdiff_trace::{Trace, graph_order};
 use self::form::Hints;
 use self::siblings::Outcome;
 use self::specimen::{Kind, Specimen};
+use crate::verify::holds_nan;
 use crate::{Error, Report, Run, Verdict, Verify};
 
 const LIMITS: &str = "this model's family has no graph; only linear, norm and embedding modules were judged, each from \
@@ -123,11 +124,4 @@ impl Verify<'_, Modules> {
             unjudged.iter().map(|(_, name)| name.to_string()).chain(trace.strays().to_vec()).collect();
         Ok(run)
     }
-}
-
-/// Infinity is left alone, as masks and routers hold it on purpose.
-fn holds_nan(trace: &Trace, path: &str) -> bool {
-    let mut values =
-        trace.stored(path).filter_map(|(_, tensor)| Some(tensor.precision()?.decode(&tensor.bytes)));
-    values.any(|values| values.iter().any(|value| value.is_nan()))
 }

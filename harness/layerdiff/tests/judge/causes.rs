@@ -140,3 +140,10 @@ fn a_mistake_that_is_not_known_gets_no_name() {
         assert_eq!((taps(&run), causes(&run)), (vec!["logits"], vec![]));
     }
 }
+
+#[test]
+fn a_huge_value_is_not_blamed_on_the_ops_that_read_it() {
+    let trace =
+        Edited::open("llama", Precision::F32).keep(|tap| !tap.ends_with(":in") || tap.ends_with("_proj:in"));
+    assert_eq!(taps(&trace.change("0/model.layers.0", |values| values[70] = 1e30).run()), ["model.layers.0"]);
+}

@@ -305,3 +305,42 @@ fn f16_inside_attention_alone() {
         assert!(projection.judge(&in_f16, Allow::from_iter([rounding])).unwrap().is_some(), "{rounding}");
     }
 }
+
+#[test]
+fn a_norm_that_rounds_its_factor_on_few_or_many_tokens() {
+    for (precision, tokens, seed) in
+        [(Bf16, 1, 1), (Bf16, 1, 2), (Bf16, 3, 3), (F16, 6, 4), (Bf16, 9, 5), (F16, 40, 6)]
+    {
+        let (x, w) = (random(tokens, INPUTS, 1.0, precision, seed), random(1, INPUTS, 1.0, precision, 9));
+        let factors =
+            x.pow2().mean_axis(Axis(1)).unwrap().mapv(|mean| precision.round(1.0 / (mean + 1e-5).sqrt()));
+        let y = ((&x * &factors.insert_axis(Axis(1))).mapv(|t| precision.round(t)) * &w)
+            .mapv(|y| precision.round(y));
+        let op = Op::RmsNorm(layerdiff::RmsNorm { weight: w.iter().copied().collect(), eps: 1e-5 });
+        let schedule = Schedule::consecutive([&Vec::from_iter(0..tokens as u32)[..]]);
+        let run = OpRun { op: &op, schedule: &schedule, inputs: &[x.into_shared()], precision };
+        assert_eq!(run.judge(&y.into_shared(), Allow::default()).unwrap(), None);
+    }
+}
+
+#[test]
+fn an_activation_of_the_gate_before_it_is_rounded() {
+    let gate = random(TOKENS, INPUTS, 3.0, F32, 3);
+    let y = gate.mapv(|x| x / (1.0 + (-x).exp()));
+    assert_healthy(
+        &Op::Activation(layerdiff::Activation::Silu),
+        &[&gate.mapv(|x| Bf16.round(x))],
+        &y,
+        Bf16,
+        None,
+    );
+}
+
+#[test]
+fn f32_products_flushed_to_zero() {
+    let bytes = F32.encode(&[4e-39; INPUTS]).into();
+    let op = matmul(&Weight::new("w", 1, INPUTS, Encoding::Dense(F32, bytes)).unwrap());
+    let (schedule, inputs) = (Schedule::consecutive([&[0][..]]), [ArcArray2::ones((1, INPUTS))]);
+    let run = OpRun { op: &op, schedule: &schedule, inputs: &inputs, precision: F32 };
+    assert_eq!(run.judge(&ArcArray2::zeros((1, 1)), Allow::default()).unwrap(), None);
+}

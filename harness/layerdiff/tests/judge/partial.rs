@@ -167,3 +167,60 @@ fn ranges_of_layers_add_up_to_the_whole() {
     }
     assert!(run("4..", is_layer_output).unwrap_err().to_string().contains("a model with 4 layers"));
 }
+
+#[test]
+fn rows_under_a_second_name_are_judged() {
+    let mut trace = Edited::open("llama", Precision::F32);
+    trace
+        .file
+        .tensors
+        .retain(|key, _| key != "1/logits" && (key == "1/lm_head" || !key.ends_with("lm_head")));
+    let run = trace.change("1/lm_head", |values| values.fill(7.0)).run();
+    assert_eq!((taps(&run), run.faults[0].step), (vec!["logits"], 1));
+}
+
+#[test]
+fn a_widened_cast_of_an_input_is_no_wrong_input() {
+    for keeps_copies in [true, false] {
+        let mut trace =
+            Edited::open("llama", Precision::Bf16).keep(|tap| keeps_copies || !tap.starts_with("lm_head:"));
+        trace.file.tensors.retain(|key, _| !key.ends_with("/model"));
+        // The norm's output in f32, which rounds to what the head read.
+        let finer: Vec<f32> = trace.values("3/model.norm").iter().map(|value| value * 1.001).collect();
+        let width = finer.len() / 3;
+        trace.file.tensors.insert("3/model.norm".to_owned(), tensor(&finer, width, Precision::F32));
+        for key in Vec::from_iter(
+            trace
+                .file
+                .tensors
+                .keys()
+                .filter(|key| key.contains("lm_head:in") || key.ends_with("/model.norm"))
+                .cloned(),
+        ) {
+            trace.file.tensors.insert(key.clone(), tensor(&trace.values(&key), width, Precision::F32));
+        }
+        let run = trace.run();
+        assert_eq!(run.verdict, Verdict::Pass, "{:#?}", run.faults);
+    }
+}
+
+#[test]
+fn nan_that_is_not_judged_does_not_pass() {
+    let mut trace = Edited::open("llama", Precision::F32);
+    trace.file.tensors.insert("0/scratch".to_owned(), tensor(&[f32::NAN; 13], 1, Precision::F32));
+    assert_eq!(trace.run().verdict, Verdict::Inconclusive);
+}
+
+#[test]
+fn logits_alone_say_how_little_they_prove() {
+    let run = Edited::open("llama", Precision::Bf16).keep(|tap| tap == "logits").run();
+    assert!(run.warnings[0].contains("cannot show"), "{:?}", run.warnings);
+}
+
+#[test]
+fn a_trace_never_replaces_a_checkpoint() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::copy(crate::edited::fixture("qwen3").join("model.safetensors"), file.path()).unwrap();
+    let error = Check::new(&Model::builtin()).record(Cpu, file.path()).unwrap_err();
+    assert!(error.to_string().contains("may be a checkpoint"), "{error}");
+}

@@ -109,9 +109,9 @@ class Writer:
         if values.ndim >= 3 and values.shape[0] == 1:
             values = values[0]
         values = np.atleast_2d(values)
-        if self.tokens == 1:
-            values = values.reshape(1, -1)
         is_state = name.endswith((".k_cache", ".v_cache", ".conv_state", ".state"))
+        if self.tokens == 1 and not is_state:
+            values = values.reshape(1, -1)
         if values.size == 0 or len(values) not in (1, self.tokens) and not is_state:
             raise ValueError(f"{name} has shape {values.shape}; record one row for each of {self.tokens} tokens")
         self._write(name, Stored(dtype, values.reshape(len(values), -1)))
