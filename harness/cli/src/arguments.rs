@@ -7,6 +7,7 @@ use clap::{Args, Parser, Subcommand};
 use layerdiff::{Injection, Layers, Precision, Rounding, StepWidths, Tokens};
 
 use crate::traces::{DiffArguments, Lacking, ShowArguments};
+use crate::weights::WeightsArguments;
 
 /// Differential testing for LLM inference: says which op is wrong, and why.
 #[derive(Parser)]
@@ -61,6 +62,8 @@ pub enum Command {
         #[arg(short, long, value_name = "TRACE")]
         output: PathBuf,
     },
+    /// Audit a checkpoint, compare it with a conversion, or dequantize it
+    Weights(WeightsArguments),
     /// Say which backends are available, and why the others are not
     Backends,
 }

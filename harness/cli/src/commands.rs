@@ -38,6 +38,7 @@ pub fn run(command: Command) -> Result<Answer, Error> {
         Command::Diff(arguments) => arguments.run(),
         Command::Show(arguments) => arguments.run(),
         Command::Record { run, backend, output } => record(&run, &backend, &output),
+        Command::Weights(arguments) => arguments.run(),
         Command::Backends => Ok(backends()),
     }
 }

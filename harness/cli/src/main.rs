@@ -4,6 +4,7 @@ mod arguments;
 mod commands;
 mod progress;
 mod traces;
+mod weights;
 
 use std::io::{ErrorKind, Write};
 use std::panic::AssertUnwindSafe;

@@ -38,6 +38,7 @@ mod snapshot;
 #[cfg(feature = "trials")]
 mod trials;
 mod verify;
+mod weights;
 mod wording;
 
 pub use any_backend::AnyBackend;
@@ -71,3 +72,4 @@ pub use snapshot::Snapshots;
 #[cfg(feature = "trials")]
 pub use trials::{TrialResult, Trials};
 pub use verify::Verify;
+pub use weights::{WeightFinding, WeightsReport, export_weights};

@@ -9,9 +9,9 @@ use layerdiff_core::{
 };
 use safetensors::Dtype;
 
-use crate::ModelError;
 use crate::config::Config;
 use crate::quantization::{Packing, Quantization};
+use crate::{ModelError, Stored, StoredWeight};
 
 pub const MISMATCH: &str = "check that config.json belongs to these weights";
 
@@ -225,8 +225,43 @@ impl Checkpoint {
         }
     }
 
+    /// Every tensor, with packed ones joined to their scales.
+    pub fn into_stored(mut self) -> Result<Stored, ModelError> {
+        let mut stored = Stored::default();
+        let is_packed = |entry: &Entry| matches!(entry.tensor.dtype, Dtype::U32 | Dtype::F8_E4M3);
+        let packed = self.entries.iter().filter(|(_, entry)| is_packed(entry));
+        let modules = packed.filter_map(|(name, entry)| {
+            Some((name.strip_suffix(".weight")?.to_owned(), entry.tensor.shape.clone()))
+        });
+        for (module, mut shape) in Vec::from_iter(modules) {
+            let last = shape.pop().unwrap_or(1);
+            let columns = self.unpacked_columns(&module).unwrap_or(last);
+            for part in ["weight", "scales", "biases"] {
+                if let Some(entry) = self.entries.get_mut(&format!("{module}.{part}")) {
+                    entry.tensor.shape = as_matrix(&entry.tensor.shape).to_vec();
+                }
+            }
+            let weight = self.matrix(&module, shape.iter().product(), columns)?;
+            stored.weights.push(StoredWeight { weight, shape: [shape, vec![columns]].concat() });
+        }
+        for entry in self.entries.into_values() {
+            let ([rows, columns], bytes) = (as_matrix(&entry.tensor.shape), entry.tensor.bytes.clone());
+            let dense = entry.tensor.precision().map(|precision| Encoding::Dense(precision, bytes));
+            match dense.and_then(|encoding| Weight::new(&entry.name, rows, columns, encoding).ok()) {
+                Some(weight) => stored.weights.push(StoredWeight { weight, shape: entry.tensor.shape }),
+                None => stored.others.push(entry.name),
+            }
+        }
+        Ok(stored)
+    }
+
     fn take(&mut self, name: &str) -> Result<Entry, ModelError> {
         let missing = || ModelError::MissingTensor { folder: self.folder.clone(), name: name.to_owned() };
         self.entries.remove(name).ok_or_else(missing)
     }
+}
+
+/// All axes but the last as one, and the last.
+fn as_matrix(shape: &[usize]) -> [usize; 2] {
+    shape.split_last().map_or([1, 1], |(&columns, outer)| [outer.iter().product(), columns])
 }

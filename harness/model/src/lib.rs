@@ -26,6 +26,7 @@ mod modules;
 mod quantization;
 mod rope;
 mod source;
+mod stored;
 #[cfg(feature = "text")]
 mod tokenizer;
 
@@ -33,5 +34,6 @@ pub use error::ModelError;
 pub use graph::{Block, Graph, Node, NodeId};
 pub use model::Model;
 pub use modules::{Module, Modules};
+pub use stored::{Stored, StoredWeight};
 #[cfg(feature = "text")]
 pub use tokenizer::Tokenizer;

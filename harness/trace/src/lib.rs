@@ -8,6 +8,7 @@ mod origin;
 mod read;
 mod slab;
 mod tensor;
+mod tensor_writer;
 mod write;
 
 pub use error::{ImportProblem, TraceError, TraceProblem};
@@ -17,6 +18,7 @@ pub use origin::Origin;
 pub use read::{Recorded, Trace};
 pub use slab::{Row, Slab};
 pub use tensor::{Values, printed_indices};
+pub use tensor_writer::TensorWriter;
 pub use write::TraceWriter;
 
 /// Ends the name of a tap that holds the indices of chosen experts, as integers.

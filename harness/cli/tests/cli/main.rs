@@ -10,3 +10,4 @@ mod program;
 mod recording;
 mod show;
 mod verdicts;
+mod weights;

@@ -50,3 +50,19 @@ pub fn open(path: &Path) -> Result<(Graph, PathBuf), ModelError> {
     }
     Ok((graph, shards.first))
 }
+
+/// The tensors of all shards, of any architecture.
+pub fn stored(path: &Path) -> Result<crate::Stored, ModelError> {
+    let mut stored = crate::Stored::default();
+    for each in Shards::open(path)?.tensors.into_values() {
+        // ggml's integer types are I8 to I64.
+        if each.tensor.kind.block_values == 1 && each.tensor.kind.name.starts_with('I') {
+            stored.others.push(each.name);
+            continue;
+        }
+        let weight = layerdiff_core::Weight::from_gguf(&each.name, &each.tensor)
+            .map_err(|error| each.error(error.problem))?;
+        stored.weights.push(crate::StoredWeight { weight, shape: each.tensor.shape });
+    }
+    Ok(stored)
+}

@@ -1,0 +1,49 @@
+//! The `weights` command.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use layerdiff::{Error, Verdict, WeightsReport, export_weights, select};
+use serde_json::json;
+
+use crate::commands::Answer;
+use crate::progress::with_bar;
+
+#[derive(Args)]
+pub struct WeightsArguments {
+    /// A checkpoint folder, a GGUF file or a Hugging Face id
+    model: String,
+    /// A conversion of MODEL, to hold against it
+    other: Option<String>,
+    /// Write every tensor to this safetensors file, dequantized to f32
+    #[arg(long, value_name = "FILE", conflicts_with = "other")]
+    export: Option<PathBuf>,
+    /// The backend whose decoders --export uses [default: cpu]
+    #[arg(long, value_name = "NAME", requires = "export")]
+    backend: Option<String>,
+}
+
+impl WeightsArguments {
+    pub fn run(&self) -> Result<Answer, Error> {
+        if let Some(path) = &self.export {
+            let backend = select(self.backend.as_deref().unwrap_or("cpu"))?.open()?;
+            let left_out = with_bar(|progress| export_weights(&self.model, backend, path, progress))?;
+            let note = if left_out.is_empty() {
+                String::new()
+            } else {
+                format!(", without the integers in {left_out:?}")
+            };
+            let json = json!({ "export": path.to_string_lossy(), "left_out": left_out });
+            return Ok(Answer {
+                verdict: Verdict::Pass,
+                text: format!("wrote {}{note}\n", path.display()),
+                json,
+            });
+        }
+        let report = with_bar(|progress| match &self.other {
+            Some(other) => WeightsReport::compare(&self.model, other, progress),
+            None => WeightsReport::audit(&self.model, progress),
+        })?;
+        Ok(Answer { verdict: report.verdict, text: report.to_string(), json: json!(report) })
+    }
+}

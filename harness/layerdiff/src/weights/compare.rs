@@ -1,0 +1,196 @@
+//! Tells quantization noise from a mistake in a conversion.
+
+use std::collections::BTreeMap;
+
+use layerdiff_core::{Encoding, Precision, Weight};
+use layerdiff_cpu::dequantize;
+use layerdiff_judge::Cause;
+use ndarray::{ArrayView1, ArrayView2, Axis, Zip, s};
+use rayon::prelude::*;
+
+use super::contents::{self, Item};
+use super::{WeightFinding, WeightsReport, blocks};
+use crate::wording::number;
+use crate::{Error, Progress};
+
+/// Unrelated or reordered weights are √2 apart, and even one bit a value keeps them closer than this.
+const UNRELATED: f64 = 0.95;
+/// GGUF stores settings in f32, and some are derived from others.
+const SETTING_ERROR: f64 = 1e-5;
+/// The most rows and columns on which mistakes are tried. No head is longer.
+const CORNER: usize = 512;
+
+impl WeightsReport {
+    /// Holds the weights and settings of `other` against those of `model`.
+    pub fn compare(model: &str, other: &str, progress: Progress) -> Result<Self, Error> {
+        let [first, second] = contents::of_both([model, other])?;
+        let mut second = BTreeMap::from_iter(second);
+        let mut report = Self::new(&[model, other]);
+        for (index, (name, item)) in first.iter().enumerate() {
+            progress(index + 1, first.len());
+            let outcome = match (item, second.remove(name)) {
+                (Item::Setting(a), Some(Item::Setting(b))) => {
+                    report.faults.extend(changed_setting(name, a, &b));
+                    continue;
+                }
+                (Item::Matrix(a), Some(Item::Matrix(b))) => {
+                    difference(name, a, &b, most_noise(a) + most_noise(&b))
+                }
+                (Item::Vector(a), Some(Item::Vector(b))) => {
+                    difference(name, a, &b, 2.0 * Precision::Bf16.unit_roundoff())
+                }
+                _ => {
+                    report.unchecked.push(name.clone());
+                    continue;
+                }
+            };
+            report.checked += 1;
+            match outcome {
+                Ok(noise) if report.largest_noise.as_ref().is_some_and(|(largest, _)| *largest >= noise) => {}
+                Ok(noise) => report.largest_noise = Some((noise, name.clone())),
+                Err(fault) => report.faults.push(fault),
+            }
+        }
+        report.unchecked.extend(second.into_keys());
+        Ok(report.concluded())
+    }
+}
+
+fn changed_setting(name: &str, a: &[f64], b: &[f64]) -> Option<WeightFinding> {
+    let text = match a.iter().zip(b).rfind(|(a, b)| (*a - *b).abs() > SETTING_ERROR * a.abs()) {
+        Some((&a, &b)) => format!("{} became {}", number(a), number(b)),
+        None if a.len() != b.len() => format!("{} values became {}", a.len(), b.len()),
+        None => return None,
+    };
+    Some(WeightFinding {
+        causes: vec![cause("changed-setting", "a setting was changed or lost")],
+        ..WeightFinding::new(name, text)
+    })
+}
+
+/// The largest relative error that storing a matrix in this format explains.
+fn most_noise(weight: &Weight) -> f64 {
+    let bits = match weight.encoding() {
+        Encoding::Dense(precision, _) => return 2.0 * precision.unit_roundoff(),
+        Encoding::Affine(affine) => affine.bits as f64,
+        Encoding::Ggml(format, _) => {
+            (8 * format.kind().block_bytes) as f64 / format.kind().block_values as f64
+        }
+        Encoding::Microscaled(packed) if packed.mode.bits() == 4 => 4.0,
+        // E4M3 has three bits of fraction, whatever its range.
+        Encoding::Microscaled(_) | Encoding::Fp8(_) => 6.0,
+    };
+    // Half a step is 2⁻ᵇⁱᵗˢ of a group's largest value, which is at most √128 times the group's RMS.
+    128_f64.sqrt() * (-bits).exp2()
+}
+
+/// Σa², Σab and Σ(b − a)².
+#[derive(Clone, Copy, Default)]
+struct Sums(f64, f64, f64);
+
+impl Sums {
+    fn of(a: ArrayView1<f32>, b: ArrayView1<f32>) -> Self {
+        Zip::from(a).and(b).fold(Self::default(), |sums, &a, &b| {
+            let (a, b) = (f64::from(a), f64::from(b));
+            sums.plus(Self(a * a, a * b, (b - a).powi(2)))
+        })
+    }
+
+    fn by_row(a: ArrayView2<f32>, b: ArrayView2<f32>) -> Vec<Self> {
+        a.outer_iter().zip(b.outer_iter()).map(|(a, b)| Self::of(a, b)).collect()
+    }
+
+    fn plus(self, other: Self) -> Self {
+        Self(self.0 + other.0, self.1 + other.1, self.2 + other.2)
+    }
+
+    fn total(rows: &[Self]) -> Self {
+        rows.iter().copied().fold(Self::default(), Self::plus)
+    }
+
+    /// Infinite if a value is NaN.
+    fn relative_error(self) -> f64 {
+        if self.2 == 0.0 { 0.0 } else { (self.2 / self.0).sqrt().min(f64::INFINITY) }
+    }
+}
+
+/// The relative difference if it is noise, which `limit` bounds.
+fn difference(name: &str, a: &Weight, b: &Weight, limit: f64) -> Result<f64, WeightFinding> {
+    let (shape, limit) = (|weight: &Weight| [weight.rows(), weight.columns()], limit.min(UNRELATED));
+    let fault =
+        |text: String| WeightFinding { causes: causes(a, b, limit), ..WeightFinding::new(name, text) };
+    if shape(a) != shape(b) {
+        return Err(fault(format!("its shape {:?} became {:?}", shape(a), shape(b))));
+    }
+    let pairs = blocks(a).into_par_iter().zip(blocks(b));
+    let rows: Vec<Sums> =
+        pairs.flat_map_iter(|(a, b)| Sums::by_row(dequantize(&a).view(), dequantize(&b).view())).collect();
+    let total = Sums::total(&rows);
+    let (error, slope) = (total.relative_error(), total.1 / total.0);
+    // Clipping shrinks values, but by less than the noise that it adds.
+    let scatter = (error * error - (slope - 1.0).powi(2)).max(0.0).sqrt();
+    let is_scaled =
+        a.rows() * a.columns() >= 64 && (slope - 1.0).abs() > 1.5 * scatter + Precision::Bf16.unit_roundoff();
+    // A faint row may drown in the noise of the scale that it shares.
+    let is_wrong = |row: &Sums| {
+        row.0 * 4.0 * rows.len() as f64 > total.0 && row.relative_error() > UNRELATED.max(3.0 * error)
+    };
+    if error > limit || is_scaled {
+        let mut fault = fault(format!("differs by {:.2}%, which its format does not explain", 100.0 * error));
+        if fault.causes.is_empty() && is_scaled && scatter < limit.min(slope.abs() / 2.0) {
+            fault.causes.push(Cause {
+                value: Some(slope),
+                ..cause("scaled", &format!("multiplied by {}", number(slope)))
+            });
+        }
+        Err(fault)
+    } else if let Some(first) = rows.iter().position(is_wrong) {
+        let count = rows.iter().filter(|row| is_wrong(row)).count();
+        Err(fault(format!("rows that hold other values: {count}, from row {first}")))
+    } else {
+        Ok(error)
+    }
+}
+
+fn cause(id: &str, text: &str) -> Cause {
+    Cause { id: id.to_owned(), text: text.to_owned(), value: None }
+}
+
+/// The known mistakes that turn a corner of `a` into that of `b`.
+fn causes(a: &Weight, b: &Weight, limit: f64) -> Vec<Cause> {
+    let [a, b] = [a, b].map(|weight| dequantize(&weight.block(0, weight.rows().min(CORNER))));
+    let [a, b] = [&a, &b].map(|values| values.slice(s![.., ..values.ncols().min(CORNER)]));
+    let fits = |made: ArrayView2<f32>, b: ArrayView2<f32>| {
+        let error = |from: ArrayView2<f32>| Sums::total(&Sums::by_row(from, b)).relative_error();
+        made.dim() == b.dim()
+            && error(made) <= limit
+            && (a.ncols() != b.ncols() || error(made) < error(a) / 1.5)
+    };
+    let is_permuted = |head: usize| {
+        let interleaved: Vec<usize> = (0..head).map(|row| row % 2 * head / 2 + row / 2).collect();
+        let split: Vec<usize> = (0..head).map(|row| row % (head / 2) * 2 + row / (head / 2)).collect();
+        [interleaved, split]
+            .iter()
+            .any(|order| fits(a.select(Axis(0), order).view(), b.slice(s![..head, ..])))
+    };
+    let mut heads = (4..=a.nrows().min(b.nrows())).step_by(2);
+    let known = [
+        (fits(a.t(), b), "transposed", "the matrix is transposed"),
+        (
+            fits((&a + 1.0).view(), b),
+            "norm-one-added",
+            "1 was added to the weights, as when 1 + w is applied twice",
+        ),
+        (
+            fits((&a - 1.0).view(), b),
+            "norm-one-missing",
+            "the weights are 1 too small, as when 1 + w is never applied",
+        ),
+        (
+            heads.any(is_permuted),
+            "qk-permutation",
+            "each head's rows are reordered for RoPE's other pairing, once too often or too seldom",
+        ),
+    ];
+    known.into_iter().filter(|(fits, ..)| *fits).map(|(_, id, text)| cause(id, text)).collect()
+}

@@ -1,0 +1,48 @@
+//! Writes a checkpoint's tensors in f32, as a backend decodes them.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use layerdiff_core::{Backend, Op, Precision, Schedule};
+use layerdiff_judge::OpRun;
+use layerdiff_model::{Stored, StoredWeight};
+use layerdiff_trace::TensorWriter;
+
+use super::blocks;
+use crate::{Error, Progress, run_op};
+
+/// Marks a file as an export, which another export may replace.
+const DECODED_BY: &str = "layerdiff_decoded_by";
+
+/// Writes each floating-point tensor of `model`, of any family, to a safetensors file under its stored name.
+///
+/// Gives the names of the tensors that were left out because they hold no such values.
+pub fn export_weights(
+    model: &str,
+    mut backend: impl Backend,
+    path: &Path,
+    progress: Progress,
+) -> Result<Vec<String>, Error> {
+    let (Stored { weights, others }, precision) = (Stored::open(model)?, Precision::F32);
+    let (decoder, entry) = (backend.describe().to_string(), |each: &StoredWeight| {
+        (each.weight.name().to_owned(), precision.dtype(), each.shape.clone())
+    });
+    let metadata = HashMap::from([(DECODED_BY.to_owned(), decoder.clone())]);
+    let mut file = TensorWriter::create(path, metadata, weights.iter().map(entry).collect(), |old| {
+        old.metadata.contains_key(DECODED_BY)
+    })?;
+    for (index, StoredWeight { weight, .. }) in weights.iter().enumerate() {
+        for block in blocks(weight) {
+            // Looking up every row of a table decodes it.
+            let schedule = Schedule::consecutive([&Vec::from_iter(0..block.rows() as u32)[..]]);
+            let lookup = OpRun { op: &Op::Embed(block), schedule: &schedule, inputs: &[], precision };
+            let failed =
+                |cause| Error::Backend { backend: decoder.clone(), tap: weight.name().to_owned(), cause };
+            let values = run_op(&mut backend, &lookup).map_err(failed)?;
+            file.write(&precision.encode(values.as_slice().unwrap_or_default()))?;
+        }
+        progress(index + 1, weights.len());
+    }
+    file.finish()?;
+    Ok(others)
+}
