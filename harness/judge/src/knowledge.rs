@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use layerdiff_core::Precision;
+use layerdiff_core::{Op, Precision};
 use layerdiff_model::{Block, Graph, NodeId};
 use ndarray::ArcArray2;
 
@@ -55,7 +55,9 @@ impl<'a> Knowledge<'a> {
                 let operands = self.operands(id, &inputs, self.settings.precision);
                 let mut belief = Belief::derived(&operands, &inputs, id);
                 let finite = finite_rows(&belief.values);
-                let is_broken = operands.replayable().iter().any(|row| !finite[row.index]);
+                // A choice of experts that is too near a tie to tell is NaN on purpose.
+                let is_broken = !matches!(operands.op, Op::TopK(_))
+                    && operands.replayable().iter().any(|row| !finite[row.index]);
                 self.broken = self.broken.or(is_broken.then_some(id));
                 recorded.iter().for_each(|recorded| belief.overlay(&recorded.values, &recorded.present));
                 Some(belief)

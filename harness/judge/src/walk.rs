@@ -42,7 +42,8 @@ struct Docket {
     tainted: BTreeSet<NodeId>,
     /// Whether anything but a plain table lookup has been judged.
     has_judged_arithmetic: bool,
-    judged_taps: usize,
+    recorded_rows: usize,
+    judged_rows: usize,
     /// The first node whose replay is not finite although its inputs are.
     broken: Option<NodeId>,
     /// Of the taps judged across several layers, the one with the most noise, and its relative noise.
@@ -99,13 +100,14 @@ impl<'a> Judge<'a> {
     /// What was found in all blocks.
     pub fn finish(mut self) -> Findings {
         self.docket.bench.drop_chance_matches(&mut self.docket.findings.faults);
-        let Docket { findings, broken, judged_taps, blunt, has_judged_arithmetic, .. } = &mut self.docket;
+        let Docket { findings, broken, recorded_rows, judged_rows, blunt, has_judged_arithmetic, .. } =
+            &mut self.docket;
         if let Some(id) = broken.iter().chain(&self.knowledge.broken).min() {
             let tap = self.knowledge.graph.nodes[*id].name();
             findings.inconclusive =
                 Some(format!("the replay of {tap} is not finite; look for NaN or infinity in its weights"));
-        } else if findings.unjudged.len() > *judged_taps {
-            let reason = "most recorded tensors could not be judged; record every step from position 0 on";
+        } else if *recorded_rows > 2 * *judged_rows {
+            let reason = "most of what was recorded could not be judged; record more taps, and every step from position 0";
             findings.inconclusive.get_or_insert_with(|| reason.to_owned());
         }
         if let Some((tap, noise)) = blunt.take() {
@@ -147,12 +149,14 @@ impl Docket {
         self.findings.faults.extend(mismatch);
 
         let output = observation.output()?;
+        let recorded = output.present.iter().filter(|&&is_there| is_there).count();
+        self.recorded_rows += recorded;
         let Some((examination, subject)) = examined.filter(|_| !inherits_fault) else {
             self.note_unjudged(output);
             return None;
         };
         let tally = &examination.lenient.as_deref().unwrap_or(examination).tally;
-        if tally.rows.len() < output.present.iter().filter(|&&is_there| is_there).count() {
+        if tally.rows.len() < recorded {
             self.note_unjudged(output);
         }
         self.broken = self.broken.or(tally.has_gaps.then_some(id));
@@ -167,7 +171,7 @@ impl Docket {
             self.blunt = Some((output.name.clone(), noise));
         }
         self.has_judged_arithmetic |= !is_lookup && noise < TOO_BLUNT;
-        self.judged_taps += 1;
+        self.judged_rows += tally.rows.len();
         if !has_mismatch {
             if let Some(fault) =
                 self.bench.fault(&output.name, subject, examination, neighbours, stretch.as_ref())
