@@ -112,7 +112,7 @@ impl<'a> Judge<'a> {
         }
         if let Some((tap, noise)) = blunt.take() {
             let note = format!(
-                "{tap} is judged across several layers, where an error under {:.2}% of it cannot show",
+                "{tap} is judged across several layers, where rounding may move it by {:.2}%, so an error of a few times that cannot show",
                 100.0 * noise
             );
             if !*has_judged_arithmetic {

@@ -119,6 +119,9 @@ impl Verify<'_> {
         run.warnings.extend(trace.origin().notes.iter().cloned());
         if let Some(cause) = hidden_rounding(graph, trace, &observer, settings, &run) {
             run.faults.iter_mut().for_each(|fault| fault.causes.push(cause.clone()));
+        } else if settings.precision == Precision::F32 && run.faults.iter().any(is_unexplained) {
+            let note = "the ops between taps were held to f32; if the engine rounds more there, pass --activations or --allow";
+            run.warnings.push(note.to_owned());
         }
         let mut warnings = blind_spots(schedule, graph);
         if chosen.len() < graph.nodes.len() {
@@ -158,6 +161,11 @@ fn observe(observer: &Observer, block: &Block) -> Result<Vec<Observation>, Trace
     block.nodes.clone().into_par_iter().map(|id| observer.observe(id)).collect()
 }
 
+/// Whether a fault has no cause, and lies somewhere between two taps.
+fn is_unexplained(fault: &Fault) -> bool {
+    fault.causes.is_empty() && !fault.missing_taps.is_empty()
+}
+
 /// An engine that rounds inside its layers fails in every layer of a trace that does not show the inside.
 /// If so, this gives the mildest rounding under which the first of them passes.
 fn hidden_rounding(
@@ -167,7 +175,6 @@ fn hidden_rounding(
     settings: Settings,
     run: &Run,
 ) -> Option<Cause> {
-    let is_unexplained = |fault: &Fault| fault.causes.is_empty() && !fault.missing_taps.is_empty();
     let mut computed =
         run.layers.iter().filter(|layer| layer.own.is_some() && layer.name != graph.nodes[0].name());
     if !run.faults.iter().all(is_unexplained) || !computed.clone().all(|layer| layer.failed) {

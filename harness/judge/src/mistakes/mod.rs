@@ -175,8 +175,11 @@ impl Mistake {
     pub(crate) fn cause(&self, scene: &Scene, setting: Setting) -> Cause {
         // Five significant digits.
         let value = format!("{:.4e}", setting.value).parse().unwrap_or(setting.value);
-        let shown =
-            if value != 0.0 && f64::abs(value) < 1e-3 { format!("{value:e}") } else { value.to_string() };
+        let shown = if value != 0.0 && !(1e-3..1e9).contains(&f64::abs(value)) {
+            format!("{value:e}")
+        } else {
+            value.to_string()
+        };
         let mut text = self.text.replace("{}", &shown);
         if let Some(neighbour) = scene.neighbours.get(setting.form) {
             text = text.replace("{name}", &neighbour.name);
