@@ -77,3 +77,12 @@ fn an_output_in_a_missing_folder_is_refused() {
     let path = path_in(&folder, "missing/trace.safetensors");
     assert_refused(&["record", "--steps", "2", "-o", &path], &[&path]);
 }
+
+#[test]
+fn a_trace_of_format_version_1_still_opens_whole() {
+    let trace = crate::program::fixture("../traces/version-1.safetensors");
+    let run = &crate::program::json(&["verify", "builtin", &trace], 0)["runs"][0];
+    // The built-in model has 75 ops, and the trace two steps.
+    assert_eq!((run["judged"].as_u64(), run["unjudged"].as_array().map(Vec::len)), (Some(150), Some(0)));
+    assert_eq!((run["precision"].as_str(), run["allow"][0].as_str()), (Some("bf16"), Some("tf32")));
+}
