@@ -86,7 +86,7 @@ def test_a_numpy_engine_is_judged(trace: Path, eps: float) -> None:
         assert faults(run) == [norm]
 
 
-def test_a_cache_keeps_its_positions_in_a_step_of_one_token(tmp_path):
+def test_a_cache_keeps_its_positions_in_a_step_of_one_token(tmp_path: Path) -> None:
     trace = tmp_path / "trace.safetensors"
     with Writer(trace) as writer:
         writer.step([5])
