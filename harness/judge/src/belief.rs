@@ -4,6 +4,8 @@
 //! a few twins run beside it, each moved up or down by the op's error scale in every element. Their spread
 //! at the next recorded tensor is the noise that it inherits.
 
+use std::ops::Range;
+
 use layerdiff_core::{Op, Precision};
 use ndarray::parallel::prelude::*;
 use ndarray::{ArcArray2, Array2, Axis, Zip, s};
@@ -51,6 +53,11 @@ fn mixes(op: &Op) -> bool {
 impl Belief {
     pub fn recorded(values: ArcArray2<f32>) -> Self {
         Self { values, twins: Vec::new(), is_mixed: false, bias: 0.0 }
+    }
+
+    pub fn of_rows(&self, rows: &Range<usize>) -> Self {
+        let cut = |values: &ArcArray2<f32>| values.slice(s![rows.clone(), ..]).to_shared();
+        Self { values: cut(&self.values), twins: self.twins.iter().map(cut).collect(), ..*self }
     }
 
     pub fn is_recorded(&self) -> bool {

@@ -1,6 +1,7 @@
 //! The tensors that the judge holds while it walks a graph: those that were recorded, and those in between.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use layerdiff_core::{Op, Precision};
 use layerdiff_model::{Block, Graph, NodeId};
@@ -43,6 +44,16 @@ impl<'a> Knowledge<'a> {
             is_from_trace,
             broken: None,
             beliefs: vec![None; graph.nodes.len()],
+        }
+    }
+
+    /// What is known of these rows, for ops that look at no other row.
+    pub fn of_rows(&self, rows: &Range<usize>) -> Self {
+        Self {
+            timeline: self.timeline.of_rows(rows.clone()),
+            beliefs: self.beliefs.iter().map(|belief| Some(belief.as_ref()?.of_rows(rows))).collect(),
+            bridged: self.bridged.clone(),
+            ..*self
         }
     }
 

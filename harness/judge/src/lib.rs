@@ -20,6 +20,7 @@ mod observe;
 mod pattern;
 mod reading;
 mod rounding;
+mod ruling;
 mod scale;
 mod single;
 mod stretch;

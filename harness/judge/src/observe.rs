@@ -154,10 +154,10 @@ impl<'a> Observer<'a> {
         self.precision
     }
 
-    /// Reads a node's tensors, and compares their copies.
-    pub fn observe(&self, id: NodeId) -> Result<Observation, TraceError> {
+    /// Reads `rows` of a node's tensors, and compares their copies. Caches need all rows.
+    pub fn observe(&self, id: NodeId, rows: &Range<usize>) -> Result<Observation, TraceError> {
         if !self.chosen.contains(&id) {
-            return Ok(self.output(id)?.map(Observation::given).unwrap_or_default());
+            return Ok(self.output(id, rows)?.map(Observation::given).unwrap_or_default());
         }
         let node = &self.graph.nodes[id];
         let mut observation = Observation::default();
@@ -167,17 +167,20 @@ impl<'a> Observer<'a> {
             // Several ops share a module's input, and the first of them answers for it.
             let earlier = &self.graph.nodes[input..id];
             let is_first = |name: &str| !earlier.iter().any(|node| node.fed.iter().any(|fed| fed == name));
-            (observation.fed, observation.mismatch) = self.follow(source, &node.fed, input, is_first)?;
+            (observation.fed, observation.mismatch) =
+                self.follow(source, &node.fed, input, rows, is_first)?;
         }
-        observation.output = self.output(id)?;
+        observation.output = self.output(id, rows)?;
         if let Some(source) = self.sources[id] {
-            let (returned, mismatch) = self.follow(source, &self.names[id], id, |_| true)?;
-            observation.returned = returned.filter(|returned| returned.present == self.present[id]);
+            let (returned, mismatch) = self.follow(source, &self.names[id], id, rows, |_| true)?;
+            observation.returned =
+                returned.filter(|returned| returned.present == self.present[id][rows.clone()]);
             observation.mismatch =
                 observation.mismatch.or(mismatch.map(|found| Mismatch { place: Place::Output, ..found }));
         }
         for cache in self.caches.iter().filter(|cache| cache.attention == id) {
-            let (mismatch, is_complete) = cache.check(self.output(cache.source)?.as_ref(), &self.timeline);
+            let (mismatch, is_complete) =
+                cache.check(self.output(cache.source, rows)?.as_ref(), &self.timeline);
             observation.mismatch = observation.mismatch.or(mismatch);
             observation.unjudged.extend((!is_complete).then(|| cache.name.to_owned()));
         }
@@ -185,9 +188,9 @@ impl<'a> Observer<'a> {
     }
 
     /// A node's output from its own tap, or else from the cache that it went into.
-    fn output(&self, id: NodeId) -> Result<Option<Recorded>, TraceError> {
+    fn output(&self, id: NodeId, rows: &Range<usize>) -> Result<Option<Recorded>, TraceError> {
         if let Some(source) = self.sources[id] {
-            let read = |name| self.trace.read(name, self.graph.nodes[id].width);
+            let read = |name| self.trace.read_rows(name, self.graph.nodes[id].width, rows);
             let Some(mut output) = read(source)? else { return Ok(None) };
             for &name in &self.supplements[id] {
                 read(name)?.iter().for_each(|more| output.supplement(more));
@@ -212,14 +215,15 @@ impl<'a> Observer<'a> {
         source: &str,
         copies: &[impl AsRef<str>],
         id: NodeId,
+        rows: &Range<usize>,
         answers_for: impl Fn(&str) -> bool,
     ) -> Result<(Option<Recorded>, Option<Mismatch>), TraceError> {
         let width = self.graph.nodes[id].width;
         let (mut previous, mut last, mut mismatch) = (source, None, None);
         for name in copies.iter().map(AsRef::as_ref).filter(|name| self.trace.stored(name).next().is_some()) {
-            if !self.trace.are_identical(previous, name)
+            if !self.trace.are_identical(previous, name, rows)
                 && let (Some(original), Some(copy)) =
-                    (self.trace.read(previous, width)?, self.trace.read(name, width)?)
+                    (self.trace.read_rows(previous, width, rows)?, self.trace.read_rows(name, width, rows)?)
             {
                 // A dump may have widened a copy that the engine cast to its own type.
                 let as_cast = Recorded { precision: copy.precision.max(self.precision), ..copy.clone() };

@@ -27,6 +27,8 @@ pub(crate) enum Grid {
     Float { bits: i32, tiny: f64, toward_zero: bool },
     /// Integers times a scale that each block takes from its largest value, which becomes `-top`.
     Blocks { length: usize, top: f64, highest: f64, scale: Precision },
+    /// E4M3 times a scale that each block takes from its largest value, which becomes 448.
+    Fp8Blocks { length: usize },
 }
 
 const fn float(bits: i32, tiny: f64) -> Grid {
@@ -59,6 +61,7 @@ fn grids(rounding: Rounding) -> Vec<Grid> {
             let [f32, f16, _] = Precision::ALL;
             vec![int8(32, f16), int8(128, f32), int8(256, f32), int8(usize::MAX, f32)]
         }
+        Rounding::Fp8Activations => [128, usize::MAX].map(|length| Grid::Fp8Blocks { length }).into(),
         _ => Vec::new(),
     }
 }
@@ -126,7 +129,7 @@ impl Grid {
                     *doubt = if steps.fract().abs() == 0.5 && !toward_zero { step * step } else { 0.0 };
                 });
             }
-            Self::Blocks { length, .. } => {
+            Self::Blocks { length, .. } | Self::Fp8Blocks { length } => {
                 Zip::from(rounded.rows_mut()).and(spread.rows_mut()).and(doubt.rows_mut()).for_each(
                     |mut x, mut spread, mut doubt| {
                         let length = length.min(x.len());
@@ -145,11 +148,22 @@ impl Grid {
     fn round_block(self, x: ArrayViewMut1<f64>, spread: ArrayViewMut1<f64>, doubt: ArrayViewMut1<f64>) {
         /// Engines divide or multiply by a reciprocal in f32, which moves a quotient of 127 this far.
         const NEAR_TIE: f64 = 1e-4;
-        let Self::Blocks { top, highest, scale, .. } = self else { return };
+        let is_near_tie = |steps: f64| (steps.fract().abs() - 0.5).abs() < NEAR_TIE;
         let largest = x.fold(0.0_f64, |largest, &x| if x.abs() > largest.abs() { x } else { largest });
         if largest == 0.0 {
             return;
         }
+        let Self::Blocks { top, highest, scale, .. } = self else {
+            let scale = largest.abs() / 448.0;
+            return Zip::from(x).and(spread).and(doubt).for_each(|x, spread, doubt| {
+                let step =
+                    scale * Precision::F32.half_ulp((*x / scale).abs().max(1.0 / 64.0)) * 2_f64.powi(21);
+                let steps = *x / step;
+                *spread = (step / 2.0).powi(2);
+                *doubt = if is_near_tie(steps) { step * step } else { 0.0 };
+                *x = steps.round() * step;
+            });
+        };
         let step = -largest / top;
         let stored_step = f64::from(scale.round(step as f32));
         Zip::from(x).and(spread).and(doubt).for_each(|x, spread, doubt| {
@@ -157,8 +171,7 @@ impl Grid {
             // Some engines keep the scale in f16, and some in f32.
             let from_scale = (steps * Precision::F16.half_ulp(step)).powi(2);
             *spread = from_scale + (step / 2.0).powi(2);
-            *doubt =
-                from_scale + if (steps.fract().abs() - 0.5).abs() < NEAR_TIE { step * step } else { 0.0 };
+            *doubt = from_scale + if is_near_tie(steps) { step * step } else { 0.0 };
             *x = steps.round().min(highest) * stored_step;
         });
     }

@@ -34,6 +34,8 @@ pub enum Rounding {
     Int8Activations,
     /// Matrix products and attention sum in f16.
     F16Accumulation,
+    /// Matmul inputs are scaled in blocks and rounded to FP8 (E4M3).
+    Fp8Activations,
     /// Keys and values are cached in FP8 (E4M3).
     Fp8Cache,
     /// Keys and values are cached as 4-bit integers in blocks of 32.
@@ -44,7 +46,7 @@ pub enum Rounding {
 
 impl Rounding {
     /// Every rounding, from the mildest to the coarsest.
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::ApproximateSinCos,
         Self::RoundedPartialSums,
         Self::F16Cache,
@@ -57,6 +59,7 @@ impl Rounding {
         Self::Int8Cache,
         Self::Int8Activations,
         Self::F16Accumulation,
+        Self::Fp8Activations,
         Self::Fp8Cache,
         Self::Int4Cache,
         Self::Bf16Accumulation,
@@ -88,6 +91,7 @@ impl Rounding {
             Self::Int8Cache => ("int8-cache", "keys and values cached in 8-bit blocks"),
             Self::Int8Activations => ("int8-activations", "matmul inputs rounded to 8-bit blocks"),
             Self::F16Accumulation => ("f16-accumulation", "sums accumulated in f16"),
+            Self::Fp8Activations => ("fp8-activations", "matmul inputs rounded to FP8"),
             Self::Fp8Cache => ("fp8-cache", "keys and values cached in FP8"),
             Self::Int4Cache => ("int4-cache", "keys and values cached in 4-bit blocks"),
             Self::Bf16Accumulation => ("bf16-accumulation", "sums accumulated in bf16"),
@@ -110,7 +114,10 @@ impl Rounding {
         let is_matmul = matches!(op, Op::Matmul(_) | Op::ExpertMatmul(_));
         match self {
             Self::ApproximateSinCos => matches!(op, Op::Rope(_)),
-            Self::RoundedPartialSums | Self::Int8Activations | Self::Bf16Activations => is_matmul,
+            Self::RoundedPartialSums
+            | Self::Int8Activations
+            | Self::Fp8Activations
+            | Self::Bf16Activations => is_matmul,
             Self::F16Activations => is_matmul || matches!(op, Op::Attention(_) | Op::Activation(_)),
             Self::Tf32 | Self::F16Accumulation | Self::Bf16Accumulation => {
                 is_matmul || matches!(op, Op::Attention(_))

@@ -137,6 +137,17 @@ impl Tally {
         });
     }
 
+    /// Takes in the sums over later rows.
+    pub fn extend(&mut self, later: Self) {
+        self.rows.extend(later.rows);
+        self.has_gaps |= later.has_gaps;
+        self.column_z2 += &later.column_z2;
+        self.column_zt += &later.column_zt;
+        self.column_t2 += &later.column_t2;
+        self.column_outliers.iter_mut().zip(later.column_outliers).for_each(|(count, more)| *count += more);
+        (self.bias, self.shared) = (self.bias.max(later.bias), self.shared.max(later.shared));
+    }
+
     /// The rows of each step.
     pub fn steps(&self) -> impl Iterator<Item = &[RowSums]> {
         self.rows.chunk_by(|a, b| a.row.step == b.row.step)

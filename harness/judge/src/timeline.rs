@@ -62,6 +62,12 @@ impl Timeline {
         Self { rows, segments }
     }
 
+    /// These rows as a run of their own, for ops that look at no other row.
+    pub fn of_rows(&self, rows: Range<usize>) -> Self {
+        let renumbered = |(index, row): (usize, &Row)| Row { index, ..*row };
+        Self { rows: self.rows[rows].iter().enumerate().map(renumbered).collect(), segments: Vec::new() }
+    }
+
     /// The index of the segment that `row` is in.
     pub fn segment_of(&self, row: &Row) -> usize {
         self.segments.partition_point(|segment| segment.rows.end <= row.index)

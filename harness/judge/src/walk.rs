@@ -1,6 +1,7 @@
 //! Walks a graph block by block, and judges every tensor that was recorded.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use layerdiff_core::{Op, Precision, Schedule};
 use layerdiff_model::{Block, Graph, NodeId};
@@ -14,6 +15,7 @@ use crate::knowledge::Knowledge;
 use crate::mistakes::Neighbour;
 use crate::observe::{Observation, Observer};
 use crate::rounding::Allow;
+use crate::ruling::Ruling;
 use crate::stretch::Stretch;
 use crate::timeline::Timeline;
 use crate::verdict::Bench;
@@ -38,6 +40,8 @@ pub struct Judge<'a> {
 struct Docket {
     bench: Bench,
     findings: Findings,
+    /// One for each node of the block whose rows are still coming.
+    open: Vec<Ruling>,
     /// Bridged nodes that may hold a reported fault, which whatever reads them would inherit.
     tainted: BTreeSet<NodeId>,
     /// Whether anything but a plain table lookup has been judged.
@@ -70,31 +74,41 @@ impl<'a> Judge<'a> {
         }
     }
 
-    /// Judges the next block, given one observation for each of its nodes.
-    pub fn block(&mut self, block: &Block, observations: &[Observation]) -> Option<BlockError> {
+    /// Judges the next block on `rows` of the run, given one observation of those rows for each of its nodes.
+    ///
+    /// Only the last block may come in several batches of rows, in order. Its ops must look at no other row.
+    pub fn block(
+        &mut self,
+        block: &Block,
+        rows: &Range<usize>,
+        observations: &[Observation],
+    ) -> Option<BlockError> {
+        let all = self.knowledge.timeline.rows.len();
+        let mut batch = (rows.len() < all).then(|| self.knowledge.of_rows(rows));
+        let (knowledge, docket) = (batch.as_mut().unwrap_or(&mut self.knowledge), &mut self.docket);
         let nodes: Vec<(NodeId, &Observation)> = block.nodes.clone().zip(observations).collect();
-        nodes.iter().for_each(|&(id, observation)| self.knowledge.learn(id, observation));
-        let (knowledge, docket) = (&self.knowledge, &mut self.docket);
+        nodes.iter().for_each(|&(id, observation)| knowledge.learn(id, observation));
+        let knowledge = &*knowledge;
         let examine = |&(id, observation): &(NodeId, &Observation)| {
             knowledge.subject(id, observation).map(|subject| (subject.examine(), subject))
         };
         let examined: Vec<_> = nodes.par_iter().map(examine).collect();
 
-        let faults_before = docket.findings.faults.len();
-        let errors = nodes.iter().zip(&examined).filter_map(|(&(id, observation), examined)| {
-            docket.decide(
-                knowledge,
-                id,
-                observation,
-                examined.as_ref(),
-                &knowledge.neighbours(block, id, observations),
-            )
-        });
-        let largest = errors.max_by(|a, b| a.1.total_cmp(&b.1));
-        let failed = docket.findings.faults.len() > faults_before;
-        drop(examined);
+        // A fault in one batch says nothing about the rows of the next.
+        let tainted = (rows.end < all).then(|| docket.tainted.clone());
+        docket.open.resize_with(nodes.len(), Ruling::default);
+        for (index, (&(id, observation), examined)) in nodes.iter().zip(examined).enumerate() {
+            let neighbours = knowledge.neighbours(block, id, observations);
+            let ruling = docket.decide(knowledge, id, observation, examined, &neighbours);
+            docket.open[index].absorb(ruling, rows.start, &knowledge.graph.nodes[id].op);
+        }
+        docket.broken = docket.broken.into_iter().chain(knowledge.broken).min();
+        if let Some(tainted) = tainted {
+            docket.tainted = tainted;
+            return None;
+        }
         self.knowledge.leave(block);
-        largest.map(|(tap, relative)| BlockError { tap: tap.to_owned(), relative, failed })
+        self.docket.close()
     }
 
     /// What was found in all blocks.
@@ -102,7 +116,7 @@ impl<'a> Judge<'a> {
         self.docket.bench.drop_chance_matches(&mut self.docket.findings.faults);
         let Docket { findings, broken, recorded_rows, judged_rows, blunt, has_judged_arithmetic, .. } =
             &mut self.docket;
-        if let Some(id) = broken.iter().chain(&self.knowledge.broken).min() {
+        if let Some(id) = broken {
             let tap = self.knowledge.graph.nodes[*id].name();
             findings.inconclusive =
                 Some(format!("the replay of {tap} is not finite; look for NaN or infinity in its weights"));
@@ -129,39 +143,51 @@ impl<'a> Judge<'a> {
 }
 
 impl Docket {
-    /// Records what holds for one node. If it was judged, gives its tap and its relative error.
-    fn decide<'o>(
+    /// Files the rulings on a block, and gives its largest error if any of it was judged.
+    fn close(&mut self) -> Option<BlockError> {
+        let errors = self.open.iter().filter_map(|ruling| {
+            let rows = ruling.tally.iter().flat_map(|tally| &tally.rows);
+            Some((&ruling.tap, rows.map(|sums| sums.relative_error).reduce(f64::max)?))
+        });
+        let failed = self.open.iter().any(|ruling| ruling.fault.is_some() || ruling.mismatch.is_some());
+        let largest = errors.max_by(|a, b| a.1.total_cmp(&b.1));
+        let error = largest.map(|(tap, relative)| BlockError { tap: tap.clone(), relative, failed });
+        self.open.drain(..).for_each(|ruling| ruling.file(&mut self.findings));
+        error
+    }
+
+    /// What holds for one node on the rows that `knowledge` covers.
+    fn decide(
         &mut self,
         knowledge: &Knowledge,
         id: NodeId,
-        observation: &'o Observation,
-        examined: Option<&(Examination, Subject)>,
+        observation: &Observation,
+        examined: Option<(Examination, Subject)>,
         neighbours: &[Neighbour],
-    ) -> Option<(&'o str, f64)> {
+    ) -> Ruling {
         let node = &knowledge.graph.nodes[id];
         let inherits_fault = node.inputs.iter().any(|input| self.tainted.contains(input));
         self.tainted.extend((inherits_fault && knowledge.bridged[id]).then_some(id));
-        self.findings.unjudged.extend_from_slice(&observation.unjudged);
         let mismatch = observation.mismatch.as_ref();
         let mismatch = mismatch
             .and_then(|found| found.fault(observation.output(), &node.op, &knowledge.timeline, neighbours));
-        let has_mismatch = mismatch.is_some();
-        self.findings.faults.extend(mismatch);
+        let mut ruling = Ruling { mismatch, unjudged: observation.unjudged.clone(), ..Ruling::default() };
 
-        let output = observation.output()?;
+        let Some(output) = observation.output() else { return ruling };
         let recorded = output.present.iter().filter(|&&is_there| is_there).count();
         self.recorded_rows += recorded;
         let Some((examination, subject)) = examined.filter(|_| !inherits_fault) else {
-            self.note_unjudged(output);
-            return None;
+            self.note_unjudged(output, &mut ruling);
+            return ruling;
         };
-        let tally = &examination.lenient.as_deref().unwrap_or(examination).tally;
+        let tally = &examination.lenient.as_deref().unwrap_or(&examination).tally;
         if tally.rows.len() < recorded {
-            self.note_unjudged(output);
+            self.note_unjudged(output, &mut ruling);
         }
         self.broken = self.broken.or(tally.has_gaps.then_some(id));
-        let relative = tally.rows.iter().map(|sums| sums.relative_error).reduce(f64::max)?;
-        self.findings.judged += tally.steps().count();
+        if tally.rows.is_empty() {
+            return ruling;
+        }
         // A lookup says nothing about the layers, unless it is all that a backend implements.
         let is_lookup = matches!(node.op, Op::Embed(_)) && knowledge.is_from_trace;
         let stretch = subject.inherited.as_ref().map(|_| knowledge.stretch(id));
@@ -172,26 +198,21 @@ impl Docket {
         }
         self.has_judged_arithmetic |= !is_lookup && noise < TOO_BLUNT;
         self.judged_rows += tally.rows.len();
-        if !has_mismatch {
-            if let Some(fault) =
-                self.bench.fault(&output.name, subject, examination, neighbours, stretch.as_ref())
-            {
-                self.findings.faults.push(fault);
-                self.tainted.extend(
-                    stretch.iter().flat_map(|stretch| &stretch.nodes).filter(|&&id| knowledge.bridged[id]),
-                );
-            } else if let Some(slope) = tally.slope() {
-                let (tap, factor) = (&output.name, 1.0 + slope);
-                self.findings.warnings.push(format!(
-                    "{tap} is {factor:.5} times its replay on the whole; that is within rounding, and no known mistake fits it"
-                ));
-            }
+        if ruling.mismatch.is_none() {
+            ruling.fault =
+                self.bench.fault(&output.name, &subject, &examination, neighbours, stretch.as_ref());
         }
-        Some((&output.name, relative))
+        let searched = stretch.iter().filter(|_| ruling.fault.is_some()).flat_map(|stretch| &stretch.nodes);
+        self.tainted.extend(searched.filter(|&&id| knowledge.bridged[id]));
+        let tally = match examination.lenient {
+            Some(lenient) if ruling.fault.is_none() => lenient.tally,
+            _ => examination.tally,
+        };
+        Ruling { tap: output.name.clone(), tally: Some(tally), ..ruling }
     }
 
-    fn note_unjudged(&mut self, output: &Recorded) {
-        self.findings.unjudged.push(output.name.clone());
+    fn note_unjudged(&mut self, output: &Recorded, ruling: &mut Ruling) {
+        ruling.unjudged.push(output.name.clone());
         if finite_rows(&output.values)
             .iter()
             .zip(&output.present)

@@ -7,6 +7,7 @@ use layerdiff_judge::{Judge, Observation, Rounding, Settings};
 use layerdiff_model::Model;
 use layerdiff_trace::{Metadata, Recorded, TraceWriter};
 
+use crate::batch::Batch;
 use crate::input::{blind_spots, check_vocabulary};
 use crate::progress::SILENT;
 use crate::report::RunBuilder;
@@ -75,14 +76,16 @@ impl<'a> Check<'a> {
             (self.runner(backend, &schedule), RunBuilder::new(graph, judge, self.settings))
         };
         let mut runs: Vec<_> = backends.into_iter().map(start).collect();
-        let (mut done, total) = (0, graph.blocks.len() * runs.len());
-        for block in &graph.blocks {
-            let expected = reference.block_output(block, &joined)?;
+        let batches = Batch::all(graph, &schedule);
+        let (mut done, total) = (0, batches.len() * runs.len());
+        for batch in &batches {
+            let expected = reference.block_output(batch, &joined)?;
             for (runner, builder) in &mut runs {
-                let outputs = graph.nodes[block.nodes.clone()].iter().zip(runner.block(block, &schedule)?);
+                let outputs =
+                    graph.nodes[batch.block.nodes.clone()].iter().zip(runner.block(batch, &schedule)?);
                 let observations: Vec<_> =
                     outputs.map(|(node, output)| self.observation(node.name(), output)).collect();
-                builder.block(block, &observations, Some(&expected));
+                builder.block(batch, &observations, Some(&expected));
                 done += 1;
                 (self.progress)(done, total);
             }
@@ -110,11 +113,12 @@ impl<'a> Check<'a> {
             last.0 = "logits";
         }
         let mut writer = TraceWriter::create(path, &metadata, &schedule, self.settings.precision, &taps)?;
-        for (index, block) in graph.blocks.iter().enumerate() {
-            for output in runner.block(block, &schedule)? {
-                writer.append(output.values.as_slice().unwrap_or_default())?;
+        let batches = Batch::all(graph, &schedule);
+        for (index, batch) in batches.iter().enumerate() {
+            for (id, output) in batch.block.nodes.clone().zip(runner.block(batch, &schedule)?) {
+                writer.append(id, output.values.as_slice().unwrap_or_default())?;
             }
-            (self.progress)(index + 1, graph.blocks.len());
+            (self.progress)(index + 1, batches.len());
         }
         Ok(writer.finish()?)
     }

@@ -6,6 +6,7 @@ use layerdiff_core::{Op, Schedule, Step};
 use layerdiff_model::{Graph, Model};
 
 use crate::Error;
+use crate::batch::Batch;
 use crate::measures::top_token;
 use crate::random::splitmix;
 use crate::runner::Runner;
@@ -119,14 +120,15 @@ fn default_widths(graph: &Graph) -> Vec<usize> {
 
 /// Adds `count` steps of the reference's most likely token.
 fn generate(graph: &Graph, schedule: &mut Schedule, count: usize) -> Result<(), Error> {
-    let mut runner = Runner::reference(graph, schedule.positions() + count);
+    let mut runner = Runner::reference(graph, schedule.positions() + count).resumable();
     let mut fed = schedule.joined();
     for _ in 0..count {
         let mut logits = Default::default();
         for block in &graph.blocks {
-            logits = runner.block_output(block, &fed)?;
+            let first = if block.nodes.end == graph.nodes.len() { fed.rows() - 1 } else { 0 };
+            logits = runner.block_output(&Batch { block, rows: first..fed.rows() }, &fed)?;
         }
-        let tokens = vec![top_token(logits.row(fed.rows() - 1))];
+        let tokens = vec![top_token(logits.row(0))];
         fed.steps = vec![Step { tokens, start: schedule.positions() }];
         schedule.steps.extend(fed.steps.clone());
     }

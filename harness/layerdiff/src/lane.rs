@@ -101,6 +101,12 @@ impl<B: Backend> Lane<B> {
     pub fn forget(&mut self, id: NodeId) {
         self.buffers.remove(&id);
     }
+
+    /// Frees a node's cache or recurrent state.
+    pub fn forget_state(&mut self, id: NodeId) {
+        self.state.remove(&id);
+        self.histories.remove(&id);
+    }
 }
 
 /// What `backend` gives for one op. [`OpRun::judge`] says whether that is right.

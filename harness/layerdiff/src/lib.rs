@@ -17,6 +17,7 @@
 
 mod any_backend;
 mod backends;
+mod batch;
 mod check;
 mod diff;
 mod error;

@@ -9,8 +9,9 @@ use layerdiff_core::{Backend, BackendError, Description, Precision, Schedule};
 use layerdiff_cpu::Cpu;
 use layerdiff_judge::{Neighbour, OpRun};
 use layerdiff_model::{Block, Graph, NodeId};
-use ndarray::ArcArray2;
+use ndarray::{ArcArray2, s};
 
+use crate::batch::Batch;
 use crate::lane::{Lane, Value};
 use crate::{Error, Injection};
 
@@ -27,6 +28,7 @@ pub(crate) struct Runner<'a, B: Backend> {
     lane: Lane<B>,
     fallback: Lane<Cpu>,
     values: BTreeMap<NodeId, ArcArray2<f32>>,
+    is_resumable: bool,
     /// The fault that is still to be planted.
     injection: Option<&'a Injection>,
     /// The kinds of op that the reference has filled in.
@@ -57,6 +59,7 @@ impl<'a, B: Backend> Runner<'a, B> {
             lane,
             fallback,
             values: BTreeMap::new(),
+            is_resumable: false,
             injection,
             filled_in: BTreeSet::new(),
         }
@@ -66,10 +69,23 @@ impl<'a, B: Backend> Runner<'a, B> {
         self.lane.backend.describe()
     }
 
-    /// The output of each node of `block`. Blocks must run in order, with the same schedule.
-    pub fn block(&mut self, block: &Block, schedule: &Schedule) -> Result<Vec<Output>, Error> {
-        let outputs =
-            block.nodes.clone().map(|id| self.node(block, id, schedule)).collect::<Result<_, _>>()?;
+    /// Keeps caches and recurrent states, so that the graph can run again on later steps.
+    pub fn resumable(self) -> Self {
+        Self { is_resumable: true, ..self }
+    }
+
+    /// The output of each node of `batch`. Batches must run in order, with the same schedule.
+    pub fn block(&mut self, batch: &Batch, schedule: &Schedule) -> Result<Vec<Output>, Error> {
+        let (block, steps) = (batch.block, batch.steps(schedule));
+        let whole = (batch.rows.len() < schedule.rows()).then(|| self.values.clone());
+        if whole.is_some() {
+            for (&id, values) in &mut self.values {
+                *values = values.slice(s![batch.rows.clone(), ..]).to_shared();
+                self.lane.forget(id);
+                self.fallback.forget(id);
+            }
+        }
+        let outputs = block.nodes.clone().map(|id| self.node(block, id, &steps)).collect::<Result<_, _>>()?;
         if let Some(injection) = self.injection.filter(|injection| injection.is_due(block)) {
             return Err(injection.without_effect());
         }
@@ -81,12 +97,28 @@ impl<'a, B: Backend> Runner<'a, B> {
             }
             is_needed
         });
+        self.values.extend(whole.filter(|_| batch.rows.end < schedule.rows()).unwrap_or_default());
         Ok(outputs)
     }
 
-    /// The output of `block` alone.
-    pub fn block_output(&mut self, block: &Block, schedule: &Schedule) -> Result<ArcArray2<f32>, Error> {
-        Ok(self.block(block, schedule)?.pop().map(|output| output.values).unwrap_or_default())
+    /// The output of the batch's block alone.
+    pub fn block_output(&mut self, batch: &Batch, schedule: &Schedule) -> Result<ArcArray2<f32>, Error> {
+        Ok(self.block(batch, schedule)?.pop().map(|output| output.values).unwrap_or_default())
+    }
+
+    /// Frees what the devices hold for node `id` alone.
+    fn release(&mut self, id: NodeId) {
+        let later = &self.graph.nodes[id + 1..];
+        for &tensor in self.graph.nodes[id].inputs.iter().chain([&id]) {
+            if !later.iter().any(|reader| reader.inputs.contains(&tensor)) {
+                self.lane.forget(tensor);
+                self.fallback.forget(tensor);
+            }
+        }
+        if !self.is_resumable {
+            self.lane.forget_state(id);
+            self.fallback.forget_state(id);
+        }
     }
 
     fn node(&mut self, block: &Block, id: NodeId, schedule: &Schedule) -> Result<Output, Error> {
@@ -120,6 +152,7 @@ impl<'a, B: Backend> Runner<'a, B> {
                 self.fallback.forget(id);
             }
         }
+        self.release(id);
         self.values.insert(id, values.clone());
         Ok(Output { values, is_filled_in })
     }

@@ -9,6 +9,7 @@ use layerdiff_core::{Backend, Precision, Schedule};
 use layerdiff_model::Model;
 use ndarray::{ArcArray2, ArrayView1};
 
+use crate::batch::Batch;
 use crate::random::splitmix;
 use crate::{Check, Error, Injection, Input};
 
@@ -93,7 +94,7 @@ impl<'a> Snapshots<'a> {
         let each = graph.blocks.iter().map(|block| {
             Ok((
                 graph.nodes[block.output()].name(),
-                render(&schedule, &runner.block_output(block, &schedule)?),
+                render(&schedule, &runner.block_output(&Batch::whole(block, &schedule), &schedule)?),
             ))
         });
         each.collect()

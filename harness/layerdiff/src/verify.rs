@@ -2,10 +2,11 @@
 
 use layerdiff_core::{Precision, canonical_path};
 use layerdiff_judge::{Allow, Cause, Fault, Judge, Observation, Observer, Rounding, Settings};
-use layerdiff_model::{Block, Graph, Model};
+use layerdiff_model::{Graph, Model};
 use layerdiff_trace::{Trace, TraceError};
 use rayon::prelude::*;
 
+use crate::batch::Batch;
 use crate::input::{blind_spots, check_vocabulary};
 use crate::other_model::{Weights, is_past_last_layer, weights_evidence};
 use crate::progress::SILENT;
@@ -81,22 +82,20 @@ impl Verify<'_> {
             RunBuilder::new(graph, Judge::new(graph, schedule, settings, Some(&observer)), settings);
 
         let is_recorded = |id: usize| observer.is_judged(id);
-        let blocks = graph
-            .blocks
-            .iter()
-            .rposition(|block| block.nodes.clone().any(is_recorded))
-            .map_or(0, |last| last + 1);
+        let mut batches = Batch::all(graph, schedule);
+        let last = batches.iter().rposition(|batch| batch.block.nodes.clone().any(is_recorded));
+        batches.truncate(last.map_or(0, |last| last + 1));
         // Without the earlier positions and layers, the reference has no run of its own to compare with.
         let mut reference = (!schedule.has_gaps() && chosen.start == 0)
             .then(|| Runner::reference(graph, schedule.positions()));
         let joined = schedule.joined();
-        for (index, block) in graph.blocks[..blocks].iter().enumerate() {
+        for (index, batch) in batches.iter().enumerate() {
             let (expected, observations) = rayon::join(
-                || reference.as_mut().map(|runner| runner.block_output(block, &joined)).transpose(),
-                || observe(&observer, block),
+                || reference.as_mut().map(|runner| runner.block_output(batch, &joined)).transpose(),
+                || observe(&observer, batch),
             );
-            builder.block(block, &observations?, expected?.as_ref());
-            (self.progress)(index + 1, blocks);
+            builder.block(batch, &observations?, expected?.as_ref());
+            (self.progress)(index + 1, batches.len());
         }
 
         let mut run = builder.finish(
@@ -156,9 +155,9 @@ pub(crate) fn declared(allow: Allow, trace: &Trace) -> Result<Allow, Error> {
         .try_fold(allow, |allow, name| Ok(allow.with(name.parse().map_err(unknown)?)))
 }
 
-/// One for each node of `block`.
-fn observe(observer: &Observer, block: &Block) -> Result<Vec<Observation>, TraceError> {
-    block.nodes.clone().into_par_iter().map(|id| observer.observe(id)).collect()
+/// One for each node of `batch`.
+fn observe(observer: &Observer, batch: &Batch) -> Result<Vec<Observation>, TraceError> {
+    batch.block.nodes.clone().into_par_iter().map(|id| observer.observe(id, &batch.rows)).collect()
 }
 
 /// Whether a fault has no cause, and lies somewhere between two taps.
@@ -182,13 +181,13 @@ fn hidden_rounding(
     }
     // One failing stretch is as likely a bug of that size.
     let (first, _second) = (computed.next()?, computed.next()?);
-    let last_block =
-        graph.blocks.iter().position(|block| graph.nodes[block.output()].name() == first.name)?;
+    let batches = Batch::all(graph, trace.schedule());
+    let last = batches.iter().rposition(|batch| graph.nodes[batch.block.output()].name() == first.name)?;
     let passes = |settings: Settings| {
         let mut judge = Judge::new(graph, trace.schedule(), settings, Some(observer));
-        let mut blocks = graph.blocks[..=last_block].iter();
-        blocks.all(|block| {
-            observe(observer, block).is_ok_and(|seen| judge.block(block, &seen).is_none_or(|own| !own.failed))
+        batches[..=last].iter().all(|batch| {
+            observe(observer, batch)
+                .is_ok_and(|seen| judge.block(batch.block, &batch.rows, &seen).is_none_or(|own| !own.failed))
         })
     };
     let declaring = |rounding: Rounding| {

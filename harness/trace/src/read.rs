@@ -144,9 +144,18 @@ impl Trace {
             .flat_map(|tap| tap.by_step.iter().map(|(&step, tensor)| (step, tensor)))
     }
 
-    /// Whether two taps are stored alike, byte for byte.
-    pub fn are_identical(&self, first: &str, second: &str) -> bool {
-        let contents = |name| self.stored(name).map(|(step, tensor)| (step, tensor.dtype, &tensor.bytes));
+    /// Whether two taps are stored alike, byte for byte, as far as they hold `rows` of the run.
+    pub fn are_identical(&self, first: &str, second: &str, rows: &Range<usize>) -> bool {
+        let contents = |name| {
+            self.stored(name).map(|(step, tensor)| {
+                let (span, size) = (&self.spans[step], tensor.bytes.len());
+                let at = |row: usize| (row.clamp(span.start, span.end) - span.start) * size / span.len();
+                let mut axes = tensor.shape.iter().filter(|&&length| length != 1);
+                let is_last_row = axes.next() != Some(&span.len()) || axes.next().is_none();
+                let bytes = if is_last_row { 0..size } else { at(rows.start)..at(rows.end) };
+                (step, tensor.dtype, size, &tensor.bytes[bytes])
+            })
+        };
         contents(first).eq(contents(second))
     }
 
@@ -162,20 +171,35 @@ impl Trace {
 
     /// A tap over all steps, if the trace has it.
     pub fn read(&self, name: &str, width: usize) -> Result<Option<Recorded>, TraceError> {
-        let (Some(tap), Some(present)) = (self.taps.get(name), self.present(name, width)?) else {
-            return Ok(None);
-        };
-        let mut values = vec![f32::NAN; present.len() * width];
+        self.read_rows(name, width, &(0..self.schedule.rows()))
+    }
+
+    /// A tap over some rows of the run, if the trace has it.
+    pub fn read_rows(
+        &self,
+        name: &str,
+        width: usize,
+        rows: &Range<usize>,
+    ) -> Result<Option<Recorded>, TraceError> {
+        let Some(tap) = self.taps.get(name) else { return Ok(None) };
+        let (mut values, mut present) = (vec![f32::NAN; rows.len() * width], vec![false; rows.len()]);
         let mut coarsest = Precision::F32;
         for (&step, tensor) in &tap.by_step {
-            let (rows, precision) = self.locate(tap, step, tensor, width)?;
-            let values = &mut values[rows.start * width..rows.end * width];
-            if tensor.precision().is_some() {
-                precision.decode_into(&tensor.bytes, values);
-            } else {
-                values.iter_mut().zip(widened_integers(tensor)).for_each(|(value, id)| *value = id as f32);
-            }
+            let (held, precision) = self.locate(tap, step, tensor, width)?;
             coarsest = coarsest.max(precision);
+            let (first, end) = (held.start.max(rows.start), held.end.min(rows.end));
+            if first >= end {
+                continue;
+            }
+            let (skipped, into) = ((first - held.start) * width, first - rows.start..end - rows.start);
+            let values = &mut values[into.start * width..into.end * width];
+            if tensor.precision().is_some() {
+                precision.decode_into(&tensor.bytes[skipped * precision.size()..], values);
+            } else {
+                let ids = widened_integers(tensor).into_iter().skip(skipped);
+                values.iter_mut().zip(ids).for_each(|(value, id)| *value = id as f32);
+            }
+            present[into].fill(true);
         }
         let values = ArcArray2::from_shape_vec((present.len(), width), values).expect("one row a token");
         Ok(Some(Recorded { name: tap.name.clone(), precision: coarsest, values, present }))

@@ -1,7 +1,7 @@
 //! Writes a safetensors file piece by piece, and moves it into place only when it is whole.
 
 use std::collections::HashMap;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use layerdiff_core::TensorFile;
@@ -76,6 +76,12 @@ impl TensorWriter {
             self.file.write_all(bytes)
         });
         written.map_err(|cause| TraceError::Write { path: self.path.clone(), cause })
+    }
+
+    /// Makes the next write start this many bytes later, or earlier.
+    pub(crate) fn skip(&mut self, bytes: i64) -> Result<(), TraceError> {
+        let moved = if bytes == 0 { Ok(0) } else { self.file.seek(SeekFrom::Current(bytes)) };
+        moved.map(drop).map_err(|cause| TraceError::Write { path: self.path.clone(), cause })
     }
 
     /// Moves the file into place.

@@ -15,8 +15,10 @@ use crate::{
 pub struct TraceWriter {
     file: TensorWriter,
     precision: Precision,
-    /// For each tap that is still to come, the next one last, whether its values are ids.
-    pending: Vec<bool>,
+    /// For each tap, whether its values are ids, and where its next row goes, in bytes from the first tap.
+    taps: Vec<(bool, usize)>,
+    /// Where the last write ended.
+    end: usize,
 }
 
 impl TraceWriter {
@@ -52,20 +54,27 @@ impl TraceWriter {
             let values = step.tokens.iter().map(|&token| token as usize).chain(step.positions());
             file.write(&Vec::from_iter(values.flat_map(|value| (value as i64).to_le_bytes())))?;
         }
-        Ok(Self {
-            file,
-            precision,
-            pending: taps.iter().rev().map(|(name, _)| name.ends_with(IDS_SUFFIX)).collect(),
-        })
+        let mut end = 0;
+        let place = |&(name, width): &(&str, usize)| {
+            let (is_ids, start) = (name.ends_with(IDS_SUFFIX), end);
+            end += schedule.rows() * width * if is_ids { size_of::<i32>() } else { precision.size() };
+            (is_ids, start)
+        };
+        Ok(Self { file, precision, taps: taps.iter().map(place).collect(), end: 0 })
     }
 
-    /// Writes the next tap: one row for each token of each step.
-    pub fn append(&mut self, values: &[f32]) -> Result<(), TraceError> {
-        if self.pending.pop() == Some(true) {
-            self.file.write(&Vec::from_iter(values.iter().flat_map(|&id| (id as i32).to_le_bytes())))
+    /// Writes the next rows of the tap with this index. In the end it needs one for each token of each step.
+    pub fn append(&mut self, tap: usize, values: &[f32]) -> Result<(), TraceError> {
+        let (is_ids, next) = &mut self.taps[tap];
+        let bytes = if *is_ids {
+            values.iter().flat_map(|&id| (id as i32).to_le_bytes()).collect()
         } else {
-            self.file.write(&self.precision.encode(values))
-        }
+            self.precision.encode(values)
+        };
+        self.file.skip(*next as i64 - self.end as i64)?;
+        *next += bytes.len();
+        self.end = *next;
+        self.file.write(&bytes)
     }
 
     /// Moves the trace into place.

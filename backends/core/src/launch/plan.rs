@@ -1,5 +1,6 @@
 //! An op with its weights on a device, and the launches of one step of it.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::attention::attend;
@@ -28,7 +29,7 @@ impl<M> Plan<M> {
     ) -> Result<Self, BackendError> {
         let made: Vec<f32>;
         let (matrix, vector) = match op {
-            Op::Embed(table) => (Some(table), None),
+            Op::Embed(table) if table.columns() > LONGEST_SUM => return Err(BackendError::Unsupported),
             Op::Matmul(matmul) => (Some(&matmul.weight), matmul.bias.as_deref()),
             Op::RmsNorm(norm) if norm.weight.len() > LONGEST_SUM => return Err(BackendError::Unsupported),
             Op::RmsNorm(norm) => (None, Some(&*norm.weight)),
@@ -112,10 +113,14 @@ impl<M> Plan<M> {
                 };
                 step.gated_delta(device, op, call.state[0])
             }
-            Op::Embed(_) => {
-                let ids: Vec<u8> = call.tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
+            Op::Embed(table) => {
+                // A table may take gigabytes, so only the step's rows go to the device, still packed.
+                let used = Vec::from_iter(BTreeSet::from_iter(call.tokens.iter().map(|&id| id as usize)));
+                let blocks = store_blocks(device, &table.gather(&used), self.rounding)?;
+                let index = |&token: &u32| used.partition_point(|&id| id < token as usize) as u32;
+                let ids: Vec<u8> = call.tokens.iter().map(index).flat_map(u32::to_le_bytes).collect();
                 let ids = Operand { memory: &device.store(&ids)?, layout: Layout::of_rows(0..rows, 1) };
-                self.blocks.iter().try_for_each(|Block { decoder, parameters, planes }| {
+                blocks.iter().try_for_each(|Block { decoder, parameters, planes }| {
                     launch_rows(device, Routine::Embed(*decoder), *parameters, &[&y, &ids], planes)
                 })
             }

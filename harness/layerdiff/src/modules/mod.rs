@@ -93,7 +93,9 @@ impl Verify<'_, Modules> {
             run.warnings.push(format!("read off the trace, so check that the model means it: {forms}"));
         }
 
-        let is_judged = |path: &str| whole.iter().any(|judged| trace.are_identical(judged, path));
+        let is_judged = |path: &str| {
+            whole.iter().any(|judged| trace.are_identical(judged, path, &(0..trace.schedule().rows())))
+        };
         let mut unjudged: Vec<(&str, &str)> = trace.taps().filter(|(path, _)| !is_judged(path)).collect();
         unjudged.sort_by_cached_key(|(path, _)| graph_order(path));
         let is_unreadable = |path: &str| matches!(self.model.get(path), Some(Module::Unreadable));

@@ -2,11 +2,12 @@
 
 use layerdiff_core::Schedule;
 use layerdiff_judge::{Judge, Observation, Settings};
-use layerdiff_model::{Block, Graph};
+use layerdiff_model::Graph;
 use layerdiff_trace::Recorded;
 use ndarray::{ArcArray2, ArrayView1};
 
 use super::{LayerError, Prediction, Run, Token, Verdict};
+use crate::batch::Batch;
 use crate::measures::{Distance, kl_divergence, top_token, top_tokens};
 
 pub(crate) struct RunBuilder<'a> {
@@ -14,7 +15,8 @@ pub(crate) struct RunBuilder<'a> {
     judge: Judge<'a>,
     settings: Settings,
     layers: Vec<LayerError>,
-    /// The drift of the previous block's output.
+    /// The drift of the latest block's input and output.
+    inherited: Option<f64>,
     drift: Option<f64>,
     /// Its `position` is a row of the run until [`RunBuilder::finish`].
     prediction: Option<Prediction>,
@@ -22,26 +24,40 @@ pub(crate) struct RunBuilder<'a> {
 
 impl<'a> RunBuilder<'a> {
     pub fn new(graph: &'a Graph, judge: Judge<'a>, settings: Settings) -> Self {
-        Self { graph, judge, settings, layers: Vec::new(), drift: None, prediction: None }
+        Self { graph, judge, settings, layers: Vec::new(), inherited: None, drift: None, prediction: None }
     }
 
-    /// `reference` is the block's output in the reference's own run.
-    pub fn block(&mut self, block: &Block, observations: &[Observation], reference: Option<&ArcArray2<f32>>) {
-        let own = self.judge.block(block, observations);
+    /// `reference` is the batch's output in the reference's own run.
+    pub fn block(&mut self, batch: &Batch, observations: &[Observation], reference: Option<&ArcArray2<f32>>) {
+        let block = batch.block;
+        let own = self.judge.block(block, &batch.rows, observations);
         let output = observations.last().and_then(Observation::output);
-        let inherited = std::mem::replace(&mut self.drift, output.zip(reference).and_then(drift));
+        let name = self.graph.nodes[block.output()].name();
+        if batch.rows.start == 0 {
+            self.inherited = self.drift.take();
+        }
+        self.drift =
+            self.drift.into_iter().chain(output.zip(reference).and_then(drift)).max_by(f64::total_cmp);
         if own.is_some() || output.is_some() {
+            // The judge speaks only once it has had a block's last rows.
+            self.layers.pop_if(|layer| layer.name == name);
             self.layers.push(LayerError {
-                name: self.graph.nodes[block.output()].name().to_owned(),
+                name: name.to_owned(),
                 failed: own.as_ref().is_some_and(|own| own.failed),
                 own: own.as_ref().map(|own| own.relative),
                 own_tap: own.map(|own| own.tap),
-                inherited,
+                inherited: self.inherited,
                 drift: self.drift,
             });
         }
-        if block.nodes.end == self.graph.nodes.len() {
-            self.prediction = output.and_then(|logits| predict(logits, reference));
+        if block.nodes.end == self.graph.nodes.len()
+            && let Some(mut prediction) = output.and_then(|logits| predict(logits, reference))
+        {
+            prediction.position += batch.rows.start;
+            let (agreed, all) =
+                self.prediction.take().and_then(|earlier| earlier.agreement).unwrap_or_default();
+            prediction.agreement = prediction.agreement.map(|later| (agreed + later.0, all + later.1));
+            self.prediction = Some(prediction);
         }
     }
 

@@ -233,6 +233,25 @@ fn int8_activations_in_known_and_unknown_blocks() {
 }
 
 #[test]
+fn fp8_activations_in_blocks_and_in_rows() {
+    let e4m3 = |x: f32| {
+        let step = 2_f32.powi((x.abs().log2().floor() as i32).max(-6) - 3);
+        (x / step).round_ties_even() * step
+    };
+    let weight = dense(Bf16);
+    for (precision, length) in [(F32, 128), (Bf16, 128), (F16, INPUTS)] {
+        let x = random(TOKENS, INPUTS, 1.0, precision, 3);
+        let mut rounded = x.clone();
+        for mut block in rounded.exact_chunks_mut((1, length)) {
+            let scale = block.fold(0.0_f32, |largest, x| largest.max(x.abs())) / 448.0;
+            block.mapv_inplace(|x| e4m3(x / scale) * scale);
+        }
+        let y = product(&rounded, &dequantize(&weight), dot);
+        assert_healthy(&matmul(&weight), &[&x], &y, precision, Some(Rounding::Fp8Activations));
+    }
+}
+
+#[test]
 fn sine_and_cosine_good_to_11_bits() {
     let (op, x) = (Rope::whole(32, 1e4, RopeScaling::Default), random(TOKENS, 96, 1.0, F32, 3));
     let coarse = |value: f32| (value * 2048.0).floor() / 2048.0;

@@ -5,6 +5,7 @@ mod causes;
 mod edited;
 mod families;
 mod formats;
+mod head;
 mod healthy;
 mod overflow;
 mod partial;
