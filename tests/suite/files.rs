@@ -11,7 +11,7 @@ use crate::case::same_bits;
 pub type Outcome<T> = Result<T, Box<dyn Error>>;
 
 /// Checkpoints with f32 and bf16 traces from transformers.
-pub const TRANSFORMERS_MODELS: [&str; 12] = [
+pub const TRANSFORMERS_MODELS: [&str; 13] = [
     "llama",
     "mistral",
     "qwen2",
@@ -24,6 +24,7 @@ pub const TRANSFORMERS_MODELS: [&str; 12] = [
     "qwen3_omni",
     "qwen3_next",
     "qwen3_5",
+    "qwen3_5_moe",
 ];
 /// Quantized checkpoints with a trace from MLX.
 pub const MLX_MODELS: [&str; 5] =

@@ -46,7 +46,8 @@ impl<B: Backend> Lane<B> {
         let unfit =
             || BackendError::InvalidCall(format!("{} cannot take inputs of widths {widths:?}", op.name()));
         let width = op.output_width(&widths).ok_or_else(unfit)?;
-        let kernel = self.backend.prepare(op, self.precision)?;
+        // If the backend has a reordered weight copied, the copy goes with this clone.
+        let kernel = self.backend.prepare(&op.clone(), self.precision)?;
         for (index, &(input, values)) in inputs.iter().enumerate() {
             if !self.buffers.contains_key(&input) {
                 let values = values.as_standard_layout();

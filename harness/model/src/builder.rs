@@ -29,6 +29,11 @@ pub fn input_of(module: &str) -> String {
     format!("{module}:in")
 }
 
+/// The columns `part` of each of `groups` runs of `group` columns.
+pub fn grouped_columns(groups: usize, group: usize, part: Range<usize>) -> impl Iterator<Item = usize> {
+    (0..groups).flat_map(move |index| index * group + part.start..index * group + part.end)
+}
+
 impl Builder {
     pub fn new(checkpoint: Checkpoint) -> Self {
         Self { checkpoint, nodes: Vec::new(), blocks: Vec::new(), entered: Vec::new() }
@@ -77,12 +82,16 @@ impl Builder {
         outputs: usize,
         bias: bool,
     ) -> Result<NodeId, ModelError> {
+        let order = self.checkpoint.column_order(module);
         let weight = self.checkpoint.matrix(module, outputs, self.width(x))?;
         let bias = bias.then(|| self.checkpoint.vector(&format!("{module}.bias"), outputs)).transpose()?;
-        Ok(self.module(module, Op::Matmul(Matmul { weight, bias }), x))
+        let matmul = Op::Matmul(Matmul { weight, bias });
+        let Some(order) = order else { return Ok(self.module(module, matmul, x)) };
+        let x = self.within(module).op(&format!("{module}.stored_order"), Op::Select(order), &[x]);
+        Ok(self.op(module, matmul, &[x]))
     }
 
-    /// A projection by a weight that another module owns.
+    /// A projection by a weight that is not stored under its name.
     pub fn tied_linear(&mut self, module: &str, x: NodeId, weight: Weight) -> NodeId {
         self.module(module, Op::Matmul(Matmul { weight, bias: None }), x)
     }
@@ -94,20 +103,9 @@ impl Builder {
         Ok(self.module(module, Op::RmsNorm(RmsNorm { weight, eps: norm.eps }), x))
     }
 
-    /// The columns `part` of each of the `groups` equal groups of columns that `x` has.
-    pub fn columns(
-        &self,
-        x: NodeId,
-        groups: usize,
-        part: Range<usize>,
-    ) -> impl Iterator<Item = usize> + use<> {
-        let group = self.width(x) / groups;
-        (0..groups).flat_map(move |index| index * group + part.start..index * group + part.end)
-    }
-
-    /// Appends an op that takes those [`columns`](Self::columns) out of a fused tensor.
+    /// Appends an op that takes the columns `part` of each of the `groups` equal groups of a fused tensor.
     pub fn split(&mut self, name: &str, x: NodeId, groups: usize, part: Range<usize>) -> NodeId {
-        self.op(name, Op::Select(self.columns(x, groups, part).collect()), &[x])
+        self.op(name, Op::Select(grouped_columns(groups, self.width(x) / groups, part).collect()), &[x])
     }
 
     /// Makes a block of the nodes since the last one. They must have used every tensor of `modules`.

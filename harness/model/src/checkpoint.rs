@@ -23,6 +23,24 @@ struct Entry {
     tensor: StoredTensor,
     /// The format of a quantized GGUF tensor, whose shape counts values and not bytes.
     blocks: Option<Ggml>,
+    order: Order,
+}
+
+/// How a converter has moved the values of a tensor.
+#[derive(Clone, Default)]
+pub enum Order {
+    #[default]
+    Kept,
+    /// Row `i` is stored as row `rows[i]`. There is one for each entry of the tensor's first axis.
+    Rows(Vec<usize>),
+    /// The stored column `i` is column `columns[i]`. They stay so, as a block may hold those of several heads.
+    Columns(Arc<[usize]>),
+}
+
+/// A matrix whose row `i` is row `order[i]` of `parts`, laid one below the other. It stays mapped.
+pub fn reordered(parts: &[Weight], order: &[usize]) -> Weight {
+    Weight::reordered(parts, order, |rows| layerdiff_cpu::dequantize(rows).into_iter().collect())
+        .expect("the order was made for the shapes of the parts")
 }
 
 impl Entry {
@@ -76,10 +94,10 @@ impl Checkpoint {
     }
 
     pub fn insert(&mut self, file: &Path, name: String, tensor: StoredTensor) -> Result<(), ModelError> {
-        match self
-            .entries
-            .insert(canonical_path(&name), Entry { file: file.to_owned(), name, tensor, blocks: None })
-        {
+        match self.entries.insert(
+            canonical_path(&name),
+            Entry { file: file.to_owned(), name, tensor, blocks: None, order: Order::Kept },
+        ) {
             Some(twin) => Err(twin.error("is stored twice; keep one copy".to_owned())),
             None => Ok(()),
         }
@@ -93,9 +111,10 @@ impl Checkpoint {
         name: &str,
         tensor: StoredTensor,
         blocks: Option<Ggml>,
+        order: Order,
     ) {
         self.entries
-            .insert(canonical, Entry { file: file.to_owned(), name: name.to_owned(), tensor, blocks });
+            .insert(canonical, Entry { file: file.to_owned(), name: name.to_owned(), tensor, blocks, order });
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -123,8 +142,29 @@ impl Checkpoint {
 
     /// A small tensor of any shape, widened and flattened.
     pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Arc<[f32]>, ModelError> {
-        let (precision, bytes) = self.take(name)?.floats(shape)?;
-        Ok(precision.decode(&bytes).into())
+        let entry = self.take(name)?;
+        let (precision, bytes) = entry.floats(shape)?;
+        let values = precision.decode(&bytes);
+        let Order::Rows(rows) = &entry.order else { return Ok(values.into()) };
+        let length = values.len() / rows.len();
+        Ok(rows.iter().flat_map(|row| &values[row * length..][..length]).copied().collect())
+    }
+
+    /// The inputs that the stored columns of a projection take, if they are not in their order.
+    pub fn column_order(&self, module: &str) -> Option<Arc<[usize]>> {
+        let Order::Columns(columns) = &self.entries.get(&format!("{module}.weight"))?.order else {
+            return None;
+        };
+        Some(columns.clone())
+    }
+
+    /// Files a tensor under another name, if it is there and that name is free.
+    pub fn rename(&mut self, name: &str, new: String) {
+        if !self.has(&new)
+            && let Some(entry) = self.entries.remove(name)
+        {
+            self.entries.insert(new, entry);
+        }
     }
 
     /// The weights of `count` projections that one module holds stacked, still mapped and packed.
@@ -178,8 +218,9 @@ impl Checkpoint {
                 Encoding::Dense(precision, values)
             }
         };
-        Weight::new(&weight.name, rows, columns, encoding)
-            .map_err(|error| weight.error(format!("is unusable: {}", error.problem)))
+        let stored = Weight::new(&weight.name, rows, columns, encoding)
+            .map_err(|error| weight.error(format!("is unusable: {}", error.problem)))?;
+        Ok(if let Order::Rows(rows) = &weight.order { reordered(&[stored], rows) } else { stored })
     }
 
     /// The codes in `weight`, with the tensors of `module` that scale them.

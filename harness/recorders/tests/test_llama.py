@@ -6,7 +6,9 @@ import subprocess
 from dataclasses import replace
 from pathlib import Path
 
+import gguf
 import gguf_models
+import layerdiff
 import numpy as np
 import pytest
 import tiny_models
@@ -19,6 +21,7 @@ PREFIX = Path(os.environ.get("LLAMA_PREFIX", ""))
 FIXTURES = ROOT / "fixtures" / "gguf"
 # From 32 tokens on, a build with BLAS multiplies in another way.
 IDS = [",".join(map(str, step)) for step in [list(range(50, 90)), *STEPS[1:]]]
+REARRANGED = ["llama", "qwen3next", "qwen35", "qwen35moe", "qwen3vlmoe"]
 
 pytestmark = pytest.mark.skipif(
     "LLAMA_PREFIX" not in os.environ, reason="needs llama.cpp: install micromamba, or set LLAMA_PREFIX to its folder"
@@ -63,6 +66,28 @@ def test_each_architecture_passes(recorder: Path, name: str, options: str, tmp_p
     assert run["judged"] >= 4 * 30
 
 
+@pytest.mark.parametrize("name", REARRANGED)
+def test_llama_cpp_and_transformers_agree_on_what_a_file_means(recorder: Path, name: str, tmp_path: Path) -> None:
+    path, checkpoint, trace = tmp_path / "model.gguf", tmp_path / "checkpoint", tmp_path / "trace.safetensors"
+    # In f32, llama.cpp rounds no activations.
+    model = gguf_models.write(name, replace(gguf_models.CASES[name], matrices=Type.F32, others={}), path)
+    layerdiff.record(getattr(model, "thinker", model), [[int(id) for id in step.split(",")] for step in IDS], trace)
+    index = record(recorder, path, tmp_path, "--f32-cache")
+    values, expected = np.fromfile(index.with_suffix(".bin"), np.float32), load_file(trace)
+    heads = [node for node in map(json.loads, index.read_text().splitlines()) if node["name"] == "result_output"]
+    assert len(heads) == len(IDS)
+    for step, node in enumerate(heads):
+        logits = expected[f"{step}/logits"].ravel()
+        np.testing.assert_allclose(values[node["offset"] // 4 :][: len(logits)], logits, atol=2e-3)
+
+    run = verify(path, trace)
+    assert (run["verdict"], [tap for tap in run["unjudged"] if not tap.endswith("state")]) == ("pass", [])
+    model.save_pretrained(checkpoint)
+    report = json.loads(subprocess.check_output([PROGRAM, "weights", checkpoint, path, "--json"]))
+    assert report["unchecked"] == []
+    assert report["largest_noise"][0] < 1e-6
+
+
 @pytest.mark.parametrize(("name", "layers"), [("gemma2", 46), ("gemma3", 62)])
 def test_a_gemma_of_27b_scales_its_scores_otherwise(recorder: Path, name: str, layers: int, tmp_path: Path) -> None:
     model, case = tmp_path / "deep.gguf", gguf_models.CASES[name]
@@ -77,6 +102,22 @@ def test_a_gemma_of_27b_scales_its_scores_otherwise(recorder: Path, name: str, l
 def test_each_quantization_passes(recorder: Path, wide: Path, kind: str, tmp_path: Path) -> None:
     model = quantize(wide, kind, tmp_path)
     assert_clean(verify(model, record(recorder, model, tmp_path, "--flash")))
+
+
+@pytest.mark.parametrize("name", ["qwen3next", "qwen35"])
+def test_a_hybrid_passes_in_k_quants(recorder: Path, name: str, tmp_path: Path) -> None:
+    """Its q, k and v get another format than its z, and a block of `out_proj` holds four heads."""
+    case, sizes = gguf_models.CASES[name], {"linear_num_value_heads": 8, "hidden_size": 256}
+    sizes |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    case = replace(case, matrices=Type.F32, others={}, model=replace(case.model, settings=case.model.settings | sizes))
+    gguf_models.write(name, case, tmp_path / "f32.gguf").save_pretrained(tmp_path / "checkpoint")
+    model = quantize(tmp_path / "f32.gguf", "Q3_K_M", tmp_path)
+    kinds = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(model).tensors}
+    assert (
+        kinds["blk.0.attn_qkv.weight"] != kinds["blk.0.attn_gate.weight"] == kinds["blk.0.ssm_out.weight"] == Type.Q3_K
+    )
+    assert_clean(verify(model, record(recorder, model, tmp_path)))
+    subprocess.run([PROGRAM, "weights", tmp_path / "checkpoint", model], check=True)
 
 
 def test_one_percent_in_a_quantized_matmul_is_located(recorder: Path, wide: Path, tmp_path: Path) -> None:

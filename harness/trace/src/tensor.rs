@@ -56,10 +56,14 @@ impl Values {
 
     /// Reads the values as `[_, first, second, inner]`, and gives them as `[_, second, first, inner]`.
     pub(crate) fn swapped(&self, first: usize, second: usize, inner: usize) -> Self {
-        let moved = |run: usize| {
+        self.moved(inner, |run| {
             let (outer, within) = (run / (first * second), run % (first * second));
             outer * first * second + within % second * first + within / second
-        };
+        })
+    }
+
+    /// Reads the values as runs of `inner`, and gives each run the place that `moved` has for it.
+    pub(crate) fn moved(&self, inner: usize, moved: impl Fn(usize) -> usize) -> Self {
         match self {
             Self::Whole(precision, bytes) => {
                 let (mut out, length) = (vec![0; bytes.len()], inner * precision.size());

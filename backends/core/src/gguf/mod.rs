@@ -19,6 +19,8 @@ use crate::map_file;
 pub const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: u64 = 32;
 const MOST_AXES: u32 = 4;
+/// The largest models have a few thousand tensors, and a hundred keys.
+const MOST_ENTRIES: usize = 1 << 16;
 
 /// A file that could not be read as GGUF.
 #[derive(Debug, thiserror::Error)]
@@ -46,6 +48,10 @@ pub enum GgufProblem {
     ValueType { key: String, kind: u32 },
     #[error("metadata {0:?} is larger than any real file's; download or write it again")]
     HugeValue(String),
+    #[error(
+        "it has more than {MOST_ENTRIES} tensors or keys, unlike any real file; download or write it again"
+    )]
+    TooManyEntries,
     #[error("general.alignment is not a power of two; write the file again")]
     Alignment,
     #[error("it has {0:?} twice; write it again")]
@@ -92,15 +98,18 @@ impl GgufFile {
             return Err(GgufProblem::Version(version));
         }
         let (tensor_count, key_count) = (header.count()?, header.count()?);
+        if tensor_count.max(key_count) > MOST_ENTRIES {
+            return Err(GgufProblem::TooManyEntries);
+        }
         let mut metadata = BTreeMap::new();
         for _ in 0..key_count {
-            let (key, kind) = (header.string()?, header.u32()?);
+            let (key, kind) = (header.name()?, header.u32()?);
             let value = header.value(&key, kind, 0)?;
             insert_once(&mut metadata, key, value)?;
         }
         let mut infos = BTreeMap::new();
         for _ in 0..tensor_count {
-            let name = header.string()?;
+            let name = header.name()?;
             let info = Info::read(&name, &mut header)?;
             insert_once(&mut infos, name, info)?;
         }

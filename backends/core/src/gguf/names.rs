@@ -11,7 +11,7 @@ pub const MODEL_MODULES: [(&str, &str); 6] = [
 ];
 
 /// After `blk.N.` and `model.layers.N.`. In Gemma, `ffn_norm` is `pre_feedforward_layernorm` instead.
-pub const LAYER_MODULES: [(&str, &str); 20] = [
+pub const LAYER_MODULES: [(&str, &str); 25] = [
     ("attn_norm", "input_layernorm"),
     ("attn_q", "self_attn.q_proj"),
     ("attn_k", "self_attn.k_proj"),
@@ -29,6 +29,11 @@ pub const LAYER_MODULES: [(&str, &str); 20] = [
     ("ffn_gate_exps", "mlp.switch_mlp.gate_proj"),
     ("ffn_up_exps", "mlp.switch_mlp.up_proj"),
     ("ffn_down_exps", "mlp.switch_mlp.down_proj"),
+    ("ffn_gate_inp_shexp", "mlp.shared_expert_gate"),
+    ("ffn_gate_shexp", "mlp.shared_expert.gate_proj"),
+    ("ffn_up_shexp", "mlp.shared_expert.up_proj"),
+    ("ffn_down_shexp", "mlp.shared_expert.down_proj"),
+    ("ssm_out", "linear_attn.out_proj"),
     ("inp_gate", "per_layer_input_gate"),
     ("proj", "per_layer_projection"),
     ("post_norm", "post_per_layer_input_norm"),

@@ -6,6 +6,10 @@ use super::GgufProblem;
 const DEEPEST_ARRAY: usize = 8;
 /// Far above any vocabulary or list of merges. A value takes 32 times the room of its smallest encoding.
 const MOST_VALUES: usize = 1 << 23;
+/// The text of all values together. A whole `tokenizer.json` takes an eighth of it.
+const MOST_TEXT: usize = 1 << 28;
+/// ggml itself takes 64 bytes for the name of a tensor.
+const LONGEST_NAME: usize = 1 << 10;
 
 /// A metadata value. Numbers are widened without loss.
 #[derive(Clone, Debug, PartialEq)]
@@ -44,11 +48,12 @@ impl Value {
 pub(super) struct Cursor<'a> {
     pub rest: &'a [u8],
     values: usize,
+    text: usize,
 }
 
 impl<'a> Cursor<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { rest: bytes, values: 0 }
+        Self { rest: bytes, values: 0, text: 0 }
     }
 
     pub fn take<const N: usize>(&mut self) -> Result<[u8; N], GgufProblem> {
@@ -71,11 +76,18 @@ impl<'a> Cursor<'a> {
         count.filter(|&count| count <= self.rest.len()).ok_or(GgufProblem::HeaderCutShort)
     }
 
-    pub fn string(&mut self) -> Result<String, GgufProblem> {
+    /// A key, or the name of a tensor.
+    pub fn name(&mut self) -> Result<String, GgufProblem> {
+        self.string(LONGEST_NAME)?.ok_or(GgufProblem::HeaderCutShort)
+    }
+
+    /// `None` if it has more than `most` bytes.
+    fn string(&mut self, most: usize) -> Result<Option<String>, GgufProblem> {
         let length = self.count()?;
         let (text, rest) = self.rest.split_at(length);
         self.rest = rest;
-        Ok(String::from_utf8_lossy(text).into_owned())
+        self.text += length;
+        Ok((length <= most).then(|| String::from_utf8_lossy(text).into_owned()))
     }
 
     /// The value of `key`, which is of type `kind` and lies inside `depth` arrays.
@@ -93,7 +105,10 @@ impl<'a> Cursor<'a> {
             5 => Value::Signed(i32::from_le_bytes(self.take()?).into()),
             6 => Value::Float(f32::from_le_bytes(self.take()?).into()),
             7 => Value::Bool(self.take()? != [0]),
-            8 => Value::String(self.string()?),
+            8 => Value::String(
+                self.string(MOST_TEXT.saturating_sub(self.text))?
+                    .ok_or_else(|| GgufProblem::HugeValue(key.to_owned()))?,
+            ),
             9 => {
                 let (kind, count) = (self.u32()?, self.count()?);
                 Value::Array((0..count).map(|_| self.value(key, kind, depth + 1)).collect::<Result<_, _>>()?)

@@ -60,7 +60,7 @@ pub(super) fn store_blocks<L: Launcher>(
 fn decoder(matrix: &Weight) -> (Decoder, Parameters) {
     let depth = matrix.columns();
     let p = Parameters { depth, ..Parameters::default() };
-    match matrix.encoding() {
+    match &matrix.format() {
         Encoding::Dense(stored, _) => (Decoder::Dense, Parameters { stored: *stored, ..p }),
         Encoding::Affine(affine) => (
             Decoder::Affine,

@@ -2,6 +2,7 @@
 
 mod floats;
 mod ggml;
+mod reordered;
 
 use std::fmt;
 use std::ops::Range;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 pub use floats::{FloatMode, Fp8, Microscaled};
 pub use ggml::Ggml;
+use reordered::Reordered;
 
 use crate::Precision;
 use crate::gguf::GgufTensor;
@@ -154,7 +156,13 @@ pub struct Weight {
     name: Arc<str>,
     rows: usize,
     columns: usize,
-    encoding: Encoding,
+    storage: Storage,
+}
+
+#[derive(Clone, Debug)]
+enum Storage {
+    Stored(Encoding),
+    Reordered(Reordered),
 }
 
 impl Weight {
@@ -165,7 +173,7 @@ impl Weight {
             return Err(refuse(format!("a matrix cannot be {rows} by {columns}")));
         }
         encoding.check(rows, columns).map_err(refuse)?;
-        Ok(Self { name: name.into(), rows, columns, encoding })
+        Ok(Self { name: name.into(), rows, columns, storage: Storage::Stored(encoding) })
     }
 
     /// A GGUF tensor, still mapped. Its last axis gives the columns, and all others together the rows.
@@ -199,9 +207,19 @@ impl Weight {
         self.columns
     }
 
-    /// The stored bytes.
+    /// The stored bytes. Those of a [`reordered`](Self::reordered) matrix are copied into their order, for as long as
+    /// this handle lives, so ask a block or a clone of a model's weight.
+    #[inline]
     pub fn encoding(&self) -> &Encoding {
-        &self.encoding
+        match &self.storage {
+            Storage::Stored(encoding) => encoding,
+            Storage::Reordered(reordered) => reordered.encoding(self.rows),
+        }
+    }
+
+    /// The encoding of the first row, which tells the format at no cost.
+    pub fn format(&self) -> Encoding {
+        self.block(0, 1).encoding().clone()
     }
 
     /// Consecutive blocks of `rows` rows, the last one shorter, sharing this matrix's bytes.
@@ -215,12 +233,16 @@ impl Weight {
     /// # Panics
     /// If the matrix does not have those rows.
     pub fn block(&self, first: usize, rows: usize) -> Self {
-        let mut encoding = self.encoding.with_rows(|bytes| bytes.slice(self.span(bytes, first, rows)));
+        if let Storage::Reordered(reordered) = &self.storage {
+            assert!(first + rows <= self.rows, "the matrix has {} rows", self.rows);
+            return Self { rows, storage: Storage::Reordered(reordered.skipping(first)), ..self.clone() };
+        }
+        let mut encoding = self.encoding().with_rows(|bytes| bytes.slice(self.span(bytes, first, rows)));
         if let Encoding::Fp8(fp8) = &mut encoding {
             fp8.scales = fp8.scales.slice(fp8.scales_of(first, rows, self.columns));
             fp8.rows_above = (fp8.rows_above + first) % fp8.tile_rows;
         }
-        Self { name: self.name.clone(), rows, columns: self.columns, encoding }
+        Self { name: self.name.clone(), rows, columns: self.columns, storage: Storage::Stored(encoding) }
     }
 
     /// A copy, still packed, whose row `i` is this matrix's row `rows[i]`.
@@ -229,14 +251,19 @@ impl Weight {
     /// If `rows` is empty, or the matrix does not have one of them.
     pub fn gather(&self, rows: &[usize]) -> Self {
         assert!(!rows.is_empty(), "a matrix has at least one row");
-        let mut encoding = self.encoding.with_rows(|bytes| {
+        let mut encoding = self.clone().encoding().with_rows(|bytes| {
             rows.iter().map(|&row| &bytes[self.span(bytes, row, 1)]).collect::<Vec<_>>().concat().into()
         });
         if let Encoding::Fp8(fp8) = &mut encoding {
             fp8.scales = fp8.scales_by_row(rows.iter().copied(), self.columns).into();
             (fp8.tile_rows, fp8.rows_above) = (1, 0);
         }
-        Self { name: self.name.clone(), rows: rows.len(), columns: self.columns, encoding }
+        Self {
+            name: self.name.clone(),
+            rows: rows.len(),
+            columns: self.columns,
+            storage: Storage::Stored(encoding),
+        }
     }
 
     /// Where `rows` rows from `first` on lie in one part of the encoding.

@@ -8,6 +8,19 @@ use super::{f16_at, k};
 /// The value that a code of 0 stands for in each group of a row, `[rows, groups]`, if the format's codes
 /// count up from there.
 pub fn group_biases(weight: &Weight) -> Option<Array2<f32>> {
+    if std::ptr::eq(&weight.sources()[0], weight) {
+        return of_stored(weight);
+    }
+    let rows = (0..weight.rows()).map(|row| weight.place_of(row));
+    let rows = Vec::from_iter(rows.map(|(source, row)| of_stored(&weight.sources()[source].block(row, 1))));
+    // Where the rows differ in format, a large group counts as several of the smallest.
+    let groups = rows.iter().flatten().map(Array2::ncols).max()?;
+    Some(Array2::from_shape_fn((rows.len(), groups), |(row, group)| {
+        rows[row].as_ref().map_or(0.0, |biases| biases[[0, group * biases.ncols() / groups]])
+    }))
+}
+
+fn of_stored(weight: &Weight) -> Option<Array2<f32>> {
     let biases = match weight.encoding() {
         Encoding::Affine(affine) => affine.precision.decode(&affine.biases),
         Encoding::Ggml(format, blocks) => of_blocks(*format, blocks)?,

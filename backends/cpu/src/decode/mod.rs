@@ -24,6 +24,8 @@ pub fn dequantize(weight: &Weight) -> Array2<f32> {
 /// Fills `out`, which is as long as a row. Inlined so that it gets the SIMD level of its caller.
 #[inline(always)]
 pub(crate) fn decode_row(weight: &Weight, row: usize, out: &mut [f32]) {
+    let (source, row) = weight.place_of(row);
+    let weight = &weight.sources()[source];
     match weight.encoding() {
         Encoding::Dense(precision, values) => {
             precision.decode_into(&values[row * out.len() * precision.size()..], out);

@@ -38,7 +38,7 @@ fn factors(weight: &Weight, case: &Case) -> Factors {
         factors.b += 2.0 * square(u);
     };
     // The bits of bf16 fit those of f16 and TF32. Other weights may be rounded on their way to the multiplier.
-    let fits = |to: Precision| matches!(*weight.encoding(), Encoding::Dense(from, _) if from >= to);
+    let fits = |to: Precision| matches!(weight.format(), Encoding::Dense(from, _) if from >= to);
     if case.precision != Precision::F32 && !fits(case.precision) {
         round_weights(u);
     }
@@ -115,7 +115,7 @@ fn group_spread(weight: &Weight, case: &Case, groups: usize, b: f64) -> Array2<f
     };
     let mut spread = sums(&x.pow2()) * b;
     // The diagnosis tries a rounding by its noise alone, without declaring it.
-    let is_tried = case.noise[0].is_some() && matches!(weight.encoding(), Encoding::Ggml(..));
+    let is_tried = case.noise[0].is_some() && matches!(weight.sources()[0].encoding(), Encoding::Ggml(..));
     if is_tried || case.allow.has(Rounding::Int8Activations) {
         // ggml keeps the sum in f16. On CUDA it is the sum of the inputs before they were rounded.
         spread.scaled_add(square(Precision::F16.unit_roundoff()), &sums(x).pow2());

@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 
 use layerdiff_core::{Encoding, Precision, Weight};
-use layerdiff_cpu::dequantize;
 use layerdiff_judge::Cause;
 use ndarray::{ArrayView1, ArrayView2, Axis, Zip, s};
 use rayon::prelude::*;
 
-use super::contents::{self, Item};
+use super::contents::{self, Item, Matrix};
 use super::{WeightFinding, WeightsReport, blocks};
 use crate::wording::number;
 use crate::{Error, Progress};
@@ -69,7 +68,11 @@ fn changed_setting(name: &str, a: &[f64], b: &[f64]) -> Option<WeightFinding> {
 }
 
 /// The largest relative error that storing a matrix in this format explains.
-fn most_noise(weight: &Weight) -> f64 {
+fn most_noise(matrix: &Matrix) -> f64 {
+    matrix.weight.sources().iter().map(most_noise_of_format).fold(0.0, f64::max)
+}
+
+fn most_noise_of_format(weight: &Weight) -> f64 {
     let bits = match weight.encoding() {
         Encoding::Dense(precision, _) => return 2.0 * precision.unit_roundoff(),
         Encoding::Affine(affine) => affine.bits as f64,
@@ -115,22 +118,24 @@ impl Sums {
 }
 
 /// The relative difference if it is noise, which `limit` bounds.
-fn difference(name: &str, a: &Weight, b: &Weight, limit: f64) -> Result<f64, WeightFinding> {
-    let (shape, limit) = (|weight: &Weight| [weight.rows(), weight.columns()], limit.min(UNRELATED));
+fn difference(name: &str, a: &Matrix, b: &Matrix, limit: f64) -> Result<f64, WeightFinding> {
+    let (shape, limit) =
+        (|matrix: &Matrix| [matrix.weight.rows(), matrix.weight.columns()], limit.min(UNRELATED));
     let fault =
         |text: String| WeightFinding { causes: causes(a, b, limit), ..WeightFinding::new(name, text) };
     if shape(a) != shape(b) {
         return Err(fault(format!("its shape {:?} became {:?}", shape(a), shape(b))));
     }
-    let pairs = blocks(a).into_par_iter().zip(blocks(b));
-    let rows: Vec<Sums> =
-        pairs.flat_map_iter(|(a, b)| Sums::by_row(dequantize(&a).view(), dequantize(&b).view())).collect();
+    let pairs = blocks(&a.weight).into_par_iter().zip(blocks(&b.weight));
+    let rows: Vec<Sums> = pairs
+        .flat_map_iter(|(left, right)| Sums::by_row(a.values(&left).view(), b.values(&right).view()))
+        .collect();
     let total = Sums::total(&rows);
     let (error, slope) = (total.relative_error(), total.1 / total.0);
     // Clipping shrinks values, but by less than the noise that it adds.
     let scatter = (error * error - (slope - 1.0).powi(2)).max(0.0).sqrt();
-    let is_scaled =
-        a.rows() * a.columns() >= 64 && (slope - 1.0).abs() > 1.5 * scatter + Precision::Bf16.unit_roundoff();
+    let is_scaled = rows.len() * a.weight.columns() >= 64
+        && (slope - 1.0).abs() > 1.5 * scatter + Precision::Bf16.unit_roundoff();
     // A faint row may drown in the noise of the scale that it shares.
     let is_wrong = |row: &Sums| {
         row.0 * 4.0 * rows.len() as f64 > total.0 && row.relative_error() > UNRELATED.max(3.0 * error)
@@ -157,8 +162,9 @@ fn cause(id: &str, text: &str) -> Cause {
 }
 
 /// The known mistakes that turn a corner of `a` into that of `b`.
-fn causes(a: &Weight, b: &Weight, limit: f64) -> Vec<Cause> {
-    let [a, b] = [a, b].map(|weight| dequantize(&weight.block(0, weight.rows().min(CORNER))));
+fn causes(a: &Matrix, b: &Matrix, limit: f64) -> Vec<Cause> {
+    let [a, b] =
+        [a, b].map(|matrix| matrix.values(&matrix.weight.block(0, matrix.weight.rows().min(CORNER))));
     let [a, b] = [&a, &b].map(|values| values.slice(s![.., ..values.ncols().min(CORNER)]));
     let fits = |made: ArrayView2<f32>, b: ArrayView2<f32>| {
         let error = |from: ArrayView2<f32>| Sums::total(&Sums::by_row(from, b)).relative_error();

@@ -1,14 +1,37 @@
 //! A checkpoint's tensors and settings, under names that another checkpoint of the same model shares.
 
 use layerdiff_core::{Encoding, Op, Precision, Weight, canonical_path};
+use layerdiff_cpu::dequantize;
 use layerdiff_model::{Graph, Model, Stored};
+use ndarray::{Array2, Axis};
 
 use crate::Error;
 
+/// A weight, in transformers' order of columns.
+pub(super) struct Matrix {
+    pub weight: Weight,
+    /// Where each column is stored, if not in its place.
+    columns: Option<Vec<usize>>,
+}
+
+impl Matrix {
+    /// The values of a block of the weight's rows.
+    pub fn values(&self, block: &Weight) -> Array2<f32> {
+        let stored = dequantize(block);
+        self.columns.as_ref().map(|columns| stored.select(Axis(1), columns)).unwrap_or(stored)
+    }
+}
+
+impl From<Weight> for Matrix {
+    fn from(weight: Weight) -> Self {
+        Self { weight, columns: None }
+    }
+}
+
 pub(super) enum Item {
-    Matrix(Weight),
+    Matrix(Matrix),
     /// Values that the graph holds widened, so that their stored type is not known.
-    Vector(Weight),
+    Vector(Matrix),
     Setting(Vec<f64>),
 }
 
@@ -18,7 +41,7 @@ pub(super) type Contents = Vec<(String, Item)>;
 pub(super) fn of_both(models: [&str; 2]) -> Result<[Contents; 2], Error> {
     let [first, second] = models.map(Model::open);
     if [&first, &second].iter().any(|model| model.as_ref().is_err_and(|error| error.is_unknown_family())) {
-        let item = |weight: Weight| (canonical_path(weight.name()), Item::Matrix(weight));
+        let item = |weight: Weight| (canonical_path(weight.name()), Item::Matrix(weight.into()));
         let stored = |model| {
             Ok::<_, Error>(Stored::open(model)?.weights.into_iter().map(|each| item(each.weight)).collect())
         };
@@ -36,19 +59,29 @@ fn of_graph(graph: &Graph) -> Contents {
         let vector = |values: &[f32]| {
             let encoding = Encoding::Dense(Precision::F32, Precision::F32.encode(values).into());
             Weight::new(node.name(), 1, values.len(), encoding)
-                .map_or(Item::Setting(Vec::new()), Item::Vector)
+                .map_or(Item::Setting(Vec::new()), |weight| Item::Vector(weight.into()))
         };
         match &node.op {
-            Op::Embed(table) => add("", Item::Matrix(table.clone())),
+            Op::Embed(table) => add("", Item::Matrix(table.clone().into())),
             Op::Matmul(op) => {
-                add("", Item::Matrix(op.weight.clone()));
+                // A projection whose columns are stored in another order has its inputs put in that order.
+                let input = &graph.nodes[node.inputs[0]];
+                let columns = match &input.op {
+                    Op::Select(inputs) if input.name().starts_with(node.name()) => {
+                        let mut columns = Vec::from_iter(0..inputs.len());
+                        columns.sort_by_key(|&column| inputs[column]);
+                        Some(columns)
+                    }
+                    _ => None,
+                };
+                add("", Item::Matrix(Matrix { weight: op.weight.clone(), columns }));
                 add(" (number of biases)", one(op.bias.as_ref().map_or(0, |bias| bias.len()) as f64));
                 op.bias.iter().for_each(|bias| add(" (bias)", vector(bias)));
             }
             Op::ExpertMatmul(experts) => {
                 add(" (number of experts)", one(experts.len() as f64));
                 for (index, weight) in experts.iter().enumerate() {
-                    add(&format!(" (expert {index})"), Item::Matrix(weight.clone()));
+                    add(&format!(" (expert {index})"), Item::Matrix(weight.clone().into()));
                 }
             }
             Op::RmsNorm(op) => {

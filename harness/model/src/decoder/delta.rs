@@ -3,8 +3,8 @@
 use layerdiff_core::{Activation, Conv, GatedDelta, Op, RmsNorm};
 
 use super::Decoder;
-use crate::builder::{Builder, input_of};
-use crate::checkpoint::Checkpoint;
+use crate::builder::{Builder, grouped_columns, input_of};
+use crate::checkpoint::{Checkpoint, reordered};
 use crate::{ModelError, NodeId};
 
 /// `key_heads` divides `value_heads`, and there are at least 2 `taps`.
@@ -46,8 +46,12 @@ impl Decoder {
         let convolved = graph.op(&path("conv1d"), Op::Conv(Conv { weight, taps }), &[qkv]);
         let qkv = graph.op(&path("conv_act"), Op::Activation(Activation::Silu), &[convolved]);
 
-        let rate =
-            graph.checkpoint.vector(&path("A_log"), value_heads)?.iter().map(|log| log.exp()).collect();
+        // GGUF stores `A`, which is −exp(A_log).
+        let rate = if graph.checkpoint.has(&path("A")) {
+            graph.checkpoint.vector(&path("A"), value_heads)?.iter().map(|a| -a).collect()
+        } else {
+            graph.checkpoint.vector(&path("A_log"), value_heads)?.iter().map(|log| log.exp()).collect()
+        };
         let bias = graph.checkpoint.vector(&path("dt_bias"), value_heads)?;
         let rule = Op::GatedDelta(GatedDelta { key_heads, key_dim, value_dim, rate, bias });
         let attended = graph.op(&input_of(&path("norm")), rule, &[qkv, b, a]);
@@ -69,25 +73,42 @@ impl LinearAttention {
         let (heads, groups) = (self.value_heads, self.key_heads);
         let (keys, values) = (groups * self.key_dim, heads * self.value_dim);
         let path = |part: &str| format!("{module}.in_proj_{part}");
-        let mut project = |part, outputs| graph.within(module).linear(&path(part), x, outputs, false);
+        let project =
+            |graph: &mut Builder, part, outputs| graph.within(module).linear(&path(part), x, outputs, false);
         if !self.is_fused {
             return Ok([
-                project("qkv", 2 * keys + values)?,
-                project("z", values)?,
-                project("b", heads)?,
-                project("a", heads)?,
+                project(graph, "qkv", 2 * keys + values)?,
+                project(graph, "z", values)?,
+                project(graph, "b", heads)?,
+                project(graph, "a", heads)?,
             ]);
         }
-        let (qkvz, ba) = (project("qkvz", 2 * keys + 2 * values)?, project("ba", 2 * heads)?);
-        let (k, v, gates) = (self.key_dim, values / groups, heads / groups);
-        let columns =
-            [0..k, k..2 * k, 2 * k..2 * k + v].into_iter().flat_map(|part| graph.columns(qkvz, groups, part));
-        let select = Op::Select(columns.collect());
+        let qkvz = if graph.checkpoint.has(&path("qkv.weight")) {
+            // GGUF stores the parts apart, each in a format of its own.
+            let hidden = graph.width(x);
+            let qkv = graph.checkpoint.matrix(&path("qkv"), 2 * keys + values, hidden)?;
+            let z = graph.checkpoint.matrix(&path("z"), values, hidden)?;
+            let columns = self.fused_columns();
+            let mut order = Vec::from_iter(0..columns.len());
+            order.sort_by_key(|&row| columns[row]);
+            graph.within(module).tied_linear(&path("qkvz"), x, reordered(&[qkv, z], &order))
+        } else {
+            project(graph, "qkvz", 2 * keys + 2 * values)?
+        };
+        let (ba, columns, gates) = (project(graph, "ba", 2 * heads)?, self.fused_columns(), heads / groups);
+        let (qkv, z) = columns.split_at(2 * keys + values);
         Ok([
-            graph.op(&path("qkv"), select, &[qkvz]),
-            graph.split(&path("z"), qkvz, groups, 2 * k + v..2 * k + 2 * v),
+            graph.op(&path("qkv"), Op::Select(qkv.into()), &[qkvz]),
+            graph.op(&path("z"), Op::Select(z.into()), &[qkvz]),
             graph.split(&path("b"), ba, groups, 0..gates),
             graph.split(&path("a"), ba, groups, gates..2 * gates),
         ])
+    }
+
+    /// The columns of `in_proj_qkvz` that hold all of q, then all of k, of v and of z.
+    fn fused_columns(&self) -> Vec<usize> {
+        let (k, v) = (self.key_dim, self.value_heads / self.key_heads * self.value_dim);
+        let parts = [0..k, k..2 * k, 2 * k..2 * k + v, 2 * k + v..2 * (k + v)];
+        parts.into_iter().flat_map(|part| grouped_columns(self.key_heads, 2 * (k + v), part)).collect()
     }
 }

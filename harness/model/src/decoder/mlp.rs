@@ -1,9 +1,10 @@
 //! A layer's `mlp`: one gated MLP, or a mixture of them.
 
-use layerdiff_core::{Activation, Op};
+use layerdiff_core::{Activation, Op, Weight};
 
 use super::Decoder;
 use crate::builder::{Builder, input_of};
+use crate::checkpoint::Checkpoint;
 use crate::{ModelError, NodeId};
 
 /// `chosen` is at most `count`.
@@ -48,7 +49,7 @@ impl Decoder {
         experts: &Experts,
         x: NodeId,
     ) -> Result<NodeId, ModelError> {
-        let &Experts { count, chosen, intermediate, renormalise, shared } = experts;
+        let &Experts { count, chosen, renormalise, shared, .. } = experts;
         let path = |child: &str| format!("{module}.{child}");
         let logits = graph.within(module).linear(&path("gate"), x, count, false)?;
         let ids = graph.op(&path("gate.topk_ids"), Op::TopK(chosen), &[logits]);
@@ -56,26 +57,15 @@ impl Decoder {
 
         let (stacked, summed) = (path("switch_mlp"), path("experts"));
         let inner = |child: &str| format!("{stacked}.{child}");
-        let matmul = |graph: &mut Builder, child: &str, rows, columns| {
-            let checkpoint = &mut graph.checkpoint;
-            let weights = if checkpoint.has(&format!("{}.weight", inner(child))) {
-                checkpoint.stack(&inner(child), count, rows, columns)
-            } else {
-                (0..count)
-                    .map(|index| checkpoint.matrix(&format!("{summed}.{index}.{child}"), rows, columns))
-                    .collect()
-            };
-            weights.map(|weights| Op::ExpertMatmul(weights.into()))
+        let [gate, up, down] = expert_weights(&mut graph.checkpoint, module, experts, self.hidden)?
+            .map(|weights| Op::ExpertMatmul(weights.into()));
+        let project = |graph: &mut Builder, child: &str, op| {
+            graph.within(module).within(&summed).within(&stacked).op(&inner(child), op, &[x, ids])
         };
-        let project = |graph: &mut Builder, child: &str| -> Result<NodeId, ModelError> {
-            let op = matmul(graph, child, intermediate, self.hidden)?;
-            Ok(graph.within(module).within(&summed).within(&stacked).op(&inner(child), op, &[x, ids]))
-        };
-        let gate = project(graph, "gate_proj")?;
+        let gate = project(graph, "gate_proj", gate);
         let gate = graph.op(&inner("act_fn"), Op::Activation(self.activation), &[gate]);
-        let up = project(graph, "up_proj")?;
+        let up = project(graph, "up_proj", up);
         let gated = graph.op(&input_of(&inner("down_proj")), Op::Mul, &[gate, up]);
-        let down = matmul(graph, "down_proj", self.hidden, intermediate)?;
         let results = graph.op(&stacked, down, &[gated, ids]);
         let routed = graph.op(&summed, Op::WeightedSum, &[results, weights]);
 
@@ -86,4 +76,34 @@ impl Decoder {
         let weighted = graph.op(&path("shared_expert_weighted"), Op::WeightedSum, &[result, weight]);
         Ok(graph.op(module, Op::Add, &[routed, weighted]))
     }
+}
+
+/// Each expert's gate, up and down matrix: stored one by one, stacked, or stacked with each gate above its up.
+fn expert_weights(
+    checkpoint: &mut Checkpoint,
+    module: &str,
+    &Experts { count, intermediate, .. }: &Experts,
+    hidden: usize,
+) -> Result<[Vec<Weight>; 3], ModelError> {
+    let stacked = |child: &str| format!("{module}.switch_mlp.{child}");
+    // transformers' stacks are parameters of `experts`, and no modules with a weight.
+    for child in ["gate_up_proj", "down_proj"] {
+        checkpoint.rename(&format!("{module}.experts.{child}"), format!("{}.weight", stacked(child)));
+    }
+    let is_fused = checkpoint.has(&stacked("gate_up_proj.weight"));
+    let mut take = |child: &str, rows, columns| {
+        if checkpoint.has(&format!("{}.weight", stacked(child))) {
+            return checkpoint.stack(&stacked(child), count, rows, columns);
+        }
+        (0..count)
+            .map(|index| checkpoint.matrix(&format!("{module}.experts.{index}.{child}"), rows, columns))
+            .collect()
+    };
+    let [gate, up] = if is_fused {
+        let both = take("gate_up_proj", 2 * intermediate, hidden)?;
+        [0, intermediate].map(|first| both.iter().map(|expert| expert.block(first, intermediate)).collect())
+    } else {
+        [take("gate_proj", intermediate, hidden)?, take("up_proj", intermediate, hidden)?]
+    };
+    Ok([gate, up, take("down_proj", hidden, intermediate)?])
 }

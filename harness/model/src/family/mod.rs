@@ -19,7 +19,7 @@ type Family = fn(&Config) -> Result<Decoder, ModelError>;
 const TEXT: &[&str] = &["text_config"];
 
 /// Each `model_type`, with the keys that lead to the config of its text model.
-const FAMILIES: [(&str, &[&str], Family); 16] = [
+const FAMILIES: [(&str, &[&str], Family); 18] = [
     ("gemma2", &[], gemma::read_gemma2),
     ("gemma3", TEXT, gemma::read_gemma3),
     ("gemma3_text", &[], gemma::read_gemma3),
@@ -30,6 +30,8 @@ const FAMILIES: [(&str, &[&str], Family); 16] = [
     ("qwen2", &[], qwen2::read),
     ("qwen3", &[], qwen3::read),
     ("qwen3_5", TEXT, qwen3_next::read_3_5),
+    ("qwen3_5_moe", TEXT, qwen3_next::read_3_5_moe),
+    ("qwen3_5_moe_text", &[], qwen3_next::read_3_5_moe),
     ("qwen3_5_text", &[], qwen3_next::read_3_5),
     ("qwen3_moe", &[], qwen3_moe::read),
     ("qwen3_next", &[], qwen3_next::read_next),

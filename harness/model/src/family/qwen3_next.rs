@@ -1,7 +1,8 @@
 //! Qwen3-Next and Qwen3.5: most layers use the gated delta rule, and the others gated attention with partial
-//! RoPE. Next has experts, with one that is shared.
+//! RoPE. Next and Qwen3.5-MoE have experts, with one that is shared.
 
 use layerdiff_core::Activation;
+use serde_json::json;
 
 use super::settings::{self, Defaults};
 use super::{qwen3, qwen3_moe};
@@ -33,14 +34,30 @@ const QWEN3_5: Defaults = Defaults {
     rope: rope::Rules { has_sections: true, ..NEXT.rope },
     ..NEXT
 };
+const EXPERTS: Experts =
+    Experts { count: 512, chosen: 10, intermediate: 512, renormalise: true, shared: Some(512) };
 
 pub fn read_next(config: &Config) -> Result<Decoder, ModelError> {
-    let experts = Experts { count: 512, chosen: 10, intermediate: 512, renormalise: true, shared: Some(512) };
-    qwen3_moe::with_experts(config, hybrid(config, &NEXT, true)?, experts)
+    qwen3_moe::with_experts(config, hybrid(config, &NEXT, true)?, EXPERTS)
 }
 
 pub fn read_3_5(config: &Config) -> Result<Decoder, ModelError> {
     hybrid(config, &QWEN3_5, false)
+}
+
+pub fn read_3_5_moe(config: &Config) -> Result<Decoder, ModelError> {
+    // transformers ignores these, and other engines do not.
+    for (key, neutral) in
+        [("norm_topk_prob", json!(true)), ("decoder_sparse_step", json!(1)), ("mlp_only_layers", json!([]))]
+    {
+        config.refuse_unless(key, &neutral)?;
+    }
+    let defaults = Defaults { hidden: 2048, layers: 40, kv_heads: Some(2), ..QWEN3_5 };
+    qwen3_moe::with_experts(
+        config,
+        hybrid(config, &defaults, false)?,
+        Experts { count: 256, chosen: 8, ..EXPERTS },
+    )
 }
 
 fn hybrid(config: &Config, defaults: &Defaults, is_fused: bool) -> Result<Decoder, ModelError> {

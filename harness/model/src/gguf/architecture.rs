@@ -2,10 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::gemma;
+use super::order::{self, Rearrangement};
 use super::settings::Reader;
 use super::shards::Shards;
+use super::{gemma, qwen};
 use crate::ModelError;
+use crate::checkpoint::Order;
 use crate::config::Config;
 
 /// Pairs of a name in GGUF and in transformers.
@@ -18,8 +20,7 @@ pub struct Architecture {
     pub settings: fn(&mut Reader, &mut Shards) -> Result<Value, ModelError>,
     /// The modules of a layer that it names differently from `LAYER_MODULES`.
     pub modules: Names,
-    /// Whether q and k are stored for a RoPE that rotates adjacent pairs.
-    pub is_permuted: bool,
+    pub order: Rearrangement,
     /// Whether llama.cpp divides RoPE's frequencies by a tensor, if there is one.
     pub has_rope_factors: bool,
 }
@@ -29,13 +30,18 @@ const PLAIN: Architecture = Architecture {
     model_type: "",
     settings: |_, _| Ok(json!({})),
     modules: &[],
-    is_permuted: false,
+    order: |_, _, _| Order::Kept,
     has_rope_factors: false,
 };
 
 const GEMMA: Architecture = Architecture { modules: gemma::MODULES, ..PLAIN };
+const MOE: Architecture =
+    Architecture { model_type: "qwen3_moe", settings: qwen::moe, modules: qwen::EXPERT_MODULES, ..PLAIN };
+const HYBRID: Architecture =
+    Architecture { settings: qwen::hybrid_moe, modules: qwen::HYBRID_MODULES, ..PLAIN };
+const QWEN3_5: Architecture = Architecture { order: order::dealt_value_heads, ..HYBRID };
 
-static ARCHITECTURES: [Architecture; 7] = [
+static ARCHITECTURES: [Architecture; 11] = [
     Architecture { name: "gemma2", model_type: "gemma2", settings: gemma::gemma2, ..GEMMA },
     Architecture { name: "gemma3", model_type: "gemma3_text", settings: gemma::gemma3, ..GEMMA },
     Architecture { name: "gemma4", model_type: "gemma4_text", settings: gemma::gemma4, ..GEMMA },
@@ -43,13 +49,17 @@ static ARCHITECTURES: [Architecture; 7] = [
         name: "llama",
         model_type: "llama",
         settings: llama,
-        is_permuted: true,
+        order: order::adjacent_pairs,
         has_rope_factors: true,
         ..PLAIN
     },
     Architecture { name: "qwen2", model_type: "qwen2", ..PLAIN },
     Architecture { name: "qwen3", model_type: "qwen3", ..PLAIN },
-    Architecture { name: "qwen3moe", model_type: "qwen3_moe", settings: qwen3_moe, ..PLAIN },
+    Architecture { name: "qwen35", model_type: "qwen3_5_text", settings: qwen::hybrid, ..QWEN3_5 },
+    Architecture { name: "qwen35moe", model_type: "qwen3_5_moe_text", ..QWEN3_5 },
+    Architecture { name: "qwen3moe", ..MOE },
+    Architecture { name: "qwen3next", model_type: "qwen3_next", ..HYBRID },
+    Architecture { name: "qwen3vlmoe", settings: qwen::multimodal_moe, ..MOE },
 ];
 
 /// `general` holds the keys of that group.
@@ -68,15 +78,5 @@ fn llama(_: &mut Reader, shards: &mut Shards) -> Result<Value, ModelError> {
     Ok(json!({
         "attention_bias": shards.has("blk.0.attn_q.bias"),
         "mlp_bias": shards.has("blk.0.ffn_up.bias"),
-    }))
-}
-
-/// llama.cpp gives every layer experts, and always renormalises their weights.
-fn qwen3_moe(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> {
-    Ok(json!({
-        "num_experts": reader.required("expert_count", Config::size)?,
-        "num_experts_per_tok": reader.required("expert_used_count", Config::size)?,
-        "moe_intermediate_size": reader.required("expert_feed_forward_length", Config::size)?,
-        "norm_topk_prob": true,
     }))
 }

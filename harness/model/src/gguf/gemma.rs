@@ -11,11 +11,8 @@ use super::tensors::ROPE_FACTORS;
 use crate::ModelError;
 use crate::config::Config;
 
-pub const MODULES: Names = &[
-    ("post_attention_norm", "post_attention_layernorm"),
-    ("ffn_norm", "pre_feedforward_layernorm"),
-    ("layer_output_scale", "layer_scalar"),
-];
+pub const MODULES: Names =
+    &[("post_attention_norm", "post_attention_layernorm"), ("ffn_norm", "pre_feedforward_layernorm")];
 
 const PATTERN: &str = "attention.sliding_window_pattern";
 const SHARED: &str = "attention.shared_kv_layers";
@@ -78,9 +75,8 @@ pub fn gemma4(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelEr
 
     let mut full = reader.rope()?;
     full["rope_type"] = "proportional".into();
-    // Half a pair more, so that the product with the head's size cannot round down to fewer.
-    let turning = turning_pairs(shards, layout.head_dim / 2)? as f64;
-    full["partial_rotary_factor"] = ((2.0 * turning + 0.5) / layout.head_dim as f64).min(1.0).into();
+    full["partial_rotary_factor"] =
+        layout.share_of_head(2 * turning_pairs(shards, layout.head_dim / 2)?).into();
     Ok(json!({
         "head_dim": head_dim,
         "global_head_dim": layout.head_dim,

@@ -3,6 +3,8 @@
 mod architecture;
 mod gemma;
 mod metadata;
+mod order;
+mod qwen;
 mod settings;
 mod shards;
 mod tensors;
@@ -31,13 +33,13 @@ pub fn open(path: &Path) -> Result<(Graph, PathBuf), ModelError> {
     let mut shards = Shards::open(path)?;
     let architecture = architecture::of(&metadata::under(&shards.first, &shards.metadata, "general"))?;
     let metadata = metadata::under(&shards.first, &shards.metadata, architecture.name);
-    let (config, layout) = settings::translate(architecture, &metadata, &mut shards)?;
+    let config = settings::translate(architecture, &metadata, &mut shards)?;
     let mut decoder = family::read(&config)?;
     // The converter has added the 1 of `1 + w` to the weights.
     decoder.norm.adds_one = false;
     let divisors =
         architecture.has_rope_factors.then(|| shards.tensors.remove(tensors::ROPE_FACTORS)).flatten();
-    let checkpoint = tensors::translate(architecture, &layout, &shards)?;
+    let checkpoint = tensors::translate(architecture, &decoder, &shards)?;
     let mut graph = decoder.graph(checkpoint).map_err(|error| match error {
         ModelError::MissingTensor { name, .. } => shards.lacks(&tensors::stored_name(architecture, &name)),
         ModelError::Tensor { path, name, problem } => {

@@ -6,9 +6,25 @@ use serde_json::{Map, Value, json};
 
 use super::architecture::Architecture;
 use super::shards::Shards;
-use super::tensors::{EMBEDDING, Layout};
+use super::tensors::EMBEDDING;
 use crate::ModelError;
 use crate::config::Config;
+
+/// The sizes that other settings depend on.
+pub struct Layout {
+    pub layers: usize,
+    pub hidden: usize,
+    pub heads: usize,
+    pub head_dim: usize,
+}
+
+impl Layout {
+    /// The `partial_rotary_factor` that rotates this many values of a head.
+    pub fn share_of_head(&self, rotated: usize) -> f64 {
+        // Half a value more, so that the product with the head's size cannot round down to fewer.
+        ((rotated as f64 + 0.5) / self.head_dim as f64).min(1.0)
+    }
+}
 
 /// An architecture's metadata. A key that nothing reads is taken to change the arithmetic.
 pub struct Reader<'a> {
@@ -27,6 +43,11 @@ impl<'a> Reader<'a> {
     pub fn required<T>(&mut self, key: &'static str, read: Read<'a, T>) -> Result<T, ModelError> {
         self.read.insert(key);
         self.metadata.required(key, read)
+    }
+
+    /// Accepts `key` with any value.
+    pub fn ignore(&mut self, key: &'static str) {
+        self.read.insert(key);
     }
 
     /// Accepts `key` only with this value.
@@ -93,7 +114,7 @@ pub fn translate(
     architecture: &Architecture,
     metadata: &Config,
     shards: &mut Shards,
-) -> Result<(Config, Layout), ModelError> {
+) -> Result<Config, ModelError> {
     let mut reader = Reader { metadata, read: BTreeSet::new() };
     let layout = reader.layout()?;
     let table = shards.tensors.get(EMBEDDING).ok_or_else(|| shards.lacks(EMBEDDING))?;
@@ -129,5 +150,5 @@ pub fn translate(
         metadata.refuse_unless(key, value)?;
     }
     let values: Map<_, _> = [common, own].iter().filter_map(Value::as_object).flat_map(Map::clone).collect();
-    Ok((Config::of(&shards.first, "", values), layout))
+    Ok(Config::of(&shards.first, "", values))
 }

@@ -1,41 +1,50 @@
 //! GGUF tensors under transformers' names, with what the converter did to them undone.
 
 use layerdiff_core::gguf::{LAYER_MODULES, MODEL_MODULES};
-use layerdiff_core::{Bytes, Ggml, Op, Precision, RopeScaling, StoredTensor};
+use layerdiff_core::{Ggml, Op, Precision, RopeScaling, StoredTensor};
 use safetensors::Dtype;
 
 use super::REMEDY;
 use super::architecture::Architecture;
 use super::shards::{Shards, Stored};
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Order};
+use crate::decoder::Decoder;
 use crate::{Graph, ModelError};
 
 pub const EMBEDDING: &str = "token_embd.weight";
 pub const ROPE_FACTORS: &str = "rope_freqs.weight";
 
-/// The sizes that tensors are arranged by.
-pub struct Layout {
-    pub layers: usize,
-    pub hidden: usize,
-    pub heads: usize,
-    pub head_dim: usize,
-}
+/// The tensors of a layer that are no module's weight or bias, under their whole names.
+const PARAMETERS: [(&str, &str); 3] = [
+    ("layer_output_scale.weight", "layer_scalar"),
+    ("ssm_a", "linear_attn.A"),
+    ("ssm_dt.bias", "linear_attn.dt_bias"),
+];
 
 pub fn translate(
     architecture: &Architecture,
-    layout: &Layout,
+    decoder: &Decoder,
     shards: &Shards,
 ) -> Result<Checkpoint, ModelError> {
     let mut checkpoint = Checkpoint::unquantized(&shards.first);
     for stored in shards.tensors.values() {
-        let name = own_name(architecture, layout, &stored.name).ok_or_else(|| {
+        let name = own_name(architecture, decoder.layers.len(), &stored.name).ok_or_else(|| {
             stored.error(format!("has no place in a {} model that layerdiff can run", architecture.name))
         })?;
         let (mut tensor, blocks) = typed(stored)?;
-        if architecture.is_permuted && [".q_proj.", ".k_proj."].iter().any(|module| name.contains(module)) {
-            tensor.bytes = pairs_to_halves(&tensor, layout.head_dim);
+        // The converter drops axes of length 1.
+        match tensor.shape[..] {
+            [channels, taps] if name.ends_with(".conv1d.weight") => tensor.shape = vec![channels, 1, taps],
+            [hidden] if name.ends_with(".shared_expert_gate.weight") => tensor.shape = vec![1, hidden],
+            _ => {}
         }
-        checkpoint.insert_as(name, &stored.file, &stored.name, tensor, blocks);
+        // Only a tensor that has values has axes that the size of the file bounds.
+        let order = if tensor.bytes.is_empty() {
+            Order::Kept
+        } else {
+            (architecture.order)(decoder, &name, &tensor.shape)
+        };
+        checkpoint.insert_as(name, &stored.file, &stored.name, tensor, blocks, order);
     }
     Ok(checkpoint)
 }
@@ -45,30 +54,42 @@ fn layer_modules(architecture: &Architecture) -> impl Iterator<Item = &(&'static
 }
 
 /// transformers' name for a tensor.
-fn own_name(architecture: &Architecture, layout: &Layout, stored: &str) -> Option<String> {
-    let (module, part) = stored.rsplit_once('.').filter(|(_, part)| ["weight", "bias"].contains(part))?;
-    let Some((layer, module)) = module.strip_prefix("blk.").and_then(|rest| rest.split_once('.')) else {
+fn own_name(architecture: &Architecture, layers: usize, stored: &str) -> Option<String> {
+    fn split(name: &str) -> Option<(&str, &str)> {
+        name.rsplit_once('.').filter(|(_, part)| ["weight", "bias"].contains(part))
+    }
+    let Some((layer, tensor)) = stored.strip_prefix("blk.").and_then(|rest| rest.split_once('.')) else {
+        let (module, part) = split(stored)?;
         return Some(format!("{}.{part}", MODEL_MODULES.iter().find(|names| names.0 == module)?.1));
     };
-    layer.parse().ok().filter(|index: &usize| *index < layout.layers && index.to_string() == layer)?;
+    layer.parse().ok().filter(|index: &usize| *index < layers && index.to_string() == layer)?;
+    if let Some((_, own)) = PARAMETERS.iter().find(|names| names.0 == tensor) {
+        return Some(format!("model.layers.{layer}.{own}"));
+    }
+    let (module, part) = split(tensor)?;
     let own = layer_modules(architecture).find(|names| names.0 == module)?.1;
     // Two names can stand for one module in different architectures, and only the first is this one's.
     let is_first = layer_modules(architecture).find(|names| names.1 == own)?.0 == module;
-    // A buffer is no module, and so has no `weight`.
-    is_first.then(|| format!("model.layers.{layer}.{own}.{part}").replace("_scalar.weight", "_scalar"))
+    is_first.then(|| format!("model.layers.{layer}.{own}.{part}"))
 }
 
 /// The name in GGUF for one of transformers.
 pub fn stored_name(architecture: &Architecture, own: &str) -> String {
-    let own = &own.replace("_scalar", "_scalar.weight");
-    let stored = own.rsplit_once('.').and_then(|(module, part)| {
-        let Some(rest) = module.strip_prefix("model.layers.") else {
+    // The graph asks for these where it finds neither of the forms that GGUF has.
+    let own = &own.replace(".A_log", ".A").replace(".experts.0.", ".switch_mlp.").replace("_qkvz.", "_qkv.");
+    let stored = || {
+        let Some((layer, tensor)) = own.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.'))
+        else {
+            let (module, part) = own.rsplit_once('.')?;
             return Some(format!("{}.{part}", MODEL_MODULES.iter().find(|names| names.1 == module)?.0));
         };
-        let (layer, module) = rest.split_once('.')?;
+        if let Some((stored, _)) = PARAMETERS.iter().find(|names| names.1 == tensor) {
+            return Some(format!("blk.{layer}.{stored}"));
+        }
+        let (module, part) = tensor.rsplit_once('.')?;
         Some(format!("blk.{layer}.{}.{part}", layer_modules(architecture).find(|names| names.1 == module)?.0))
-    });
-    stored.unwrap_or_else(|| own.to_owned())
+    };
+    stored().unwrap_or_else(|| own.to_owned())
 }
 
 /// Floats as they are, or blocks as bytes with their format. The shape counts values in both.
@@ -83,23 +104,6 @@ fn typed(stored: &Stored) -> Result<(StoredTensor, Option<Ggml>), ModelError> {
         StoredTensor { dtype, shape: stored.tensor.shape.clone(), bytes: stored.tensor.bytes.clone() },
         blocks,
     ))
-}
-
-/// Moves each head's rows `2i` and `2i + 1` to `i` and `i + head_dim / 2`. Rows are whole blocks, so stay packed.
-fn pairs_to_halves(tensor: &StoredTensor, head_dim: usize) -> Bytes {
-    let rows = tensor.shape.first().copied().unwrap_or(1);
-    if tensor.bytes.is_empty() || !rows.is_multiple_of(head_dim) {
-        // The graph refuses it for its shape.
-        return tensor.bytes.clone();
-    }
-    let row_bytes = tensor.bytes.len() / rows;
-    let mut moved = Vec::with_capacity(tensor.bytes.len());
-    for head in tensor.bytes.chunks(head_dim * row_bytes) {
-        for first in 0..2 {
-            head.chunks(row_bytes).skip(first).step_by(2).for_each(|row| moved.extend_from_slice(row));
-        }
-    }
-    moved.into()
 }
 
 /// The converter stores Llama 3's scaling as a divisor for each frequency, for which a config has no words.

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use layerdiff_core::{Encoding, Op};
 use layerdiff_model::{Model, ModelError};
 use serde_json::json;
 use tempfile::{TempDir, tempdir};
@@ -51,7 +52,7 @@ fn what_is_not_implemented_is_refused_by_name() {
         ("qwen2.rope.freq_base", "qwen2.residual_scale", "qwen2.residual_scale = 800.0 is not supported"),
         ("yarn", "long", r#"qwen2.rope.scaling.type = "long" is not supported"#),
         ("qwen2.block_count", "other.block_count", "qwen2.block_count is missing"),
-        ("blk.1.attn_q.bias", "blk.1.ssm_dt.bias", "tensor blk.1.ssm_dt.bias has no place"),
+        ("blk.1.attn_q.bias", "blk.1.ssm_in.bias", "tensor blk.1.ssm_in.bias has no place"),
         ("blk.1.attn_q.bias", "blk.2.attn_q.bias", "tensor blk.2.attn_q.bias has no place"),
         ("blk.1.attn_q.bias", "blk.1.ffn_up.bias", "tensor blk.1.attn_q.bias is missing; convert"),
         ("token_embd.weight", "token_type.weight", "tensor token_embd.weight is missing"),
@@ -87,6 +88,46 @@ fn a_gemma_4_that_engines_would_run_differently_is_refused() {
     }
     let unscaled = renamed("gemma4.gguf", "rope_freqs", "rope_other");
     assert_refused(opened(&unscaled), "tensor rope_freqs.weight is missing");
+}
+
+#[test]
+fn a_hybrid_is_held_to_its_settings() {
+    for (key, value, expected) in [
+        ("ssm.inner_size", 97, "ssm.inner_size is 97, but must be a multiple of the 6 value heads"),
+        ("ssm.inner_size", 48, "blk.0.attn_qkv.weight has shape [160, 32], not [112, 32]"),
+        ("ssm.group_count", 4, "must be a divisor of the 6 value heads"),
+        ("rope.dimension_count", 18, "rope.dimension_count is 18"),
+        ("full_attention_interval", 3, "tensor blk.1.attn_qkv.weight is missing"),
+    ] {
+        for file in ["qwen3next.gguf", "qwen35.gguf"] {
+            assert_refused(opened(&set(file, key, value)), expected);
+        }
+    }
+}
+
+#[test]
+fn blocks_for_speculation_are_left_out() {
+    let mut bytes = renamed("qwen35.gguf", "rope.dimension_count", "nextn_predict_layers");
+    let at = find(&bytes, "nextn_predict_layers") + "nextn_predict_layers".len() + 4;
+    assert_refused(opened(&bytes), "nextn_predict_layers is 8, but must be less than block_count");
+    bytes[at] = 1;
+    let (model, _folder) = opened(&bytes).unwrap();
+    assert_eq!(model.graph().blocks.iter().filter_map(|block| block.layer).collect::<Vec<_>>(), [0]);
+}
+
+#[test]
+fn reordered_rows_are_not_copied() {
+    let model = open(&fixture("gguf/llama.gguf")).unwrap();
+    let address = |tap: &str| {
+        let node = model.graph().nodes.iter().find(|node| node.name().ends_with(tap)).unwrap();
+        let Op::Matmul(op) = &node.op else { panic!("{tap} is no projection") };
+        let Encoding::Ggml(_, blocks) = op.weight.sources()[0].encoding() else {
+            panic!("{tap} is not packed")
+        };
+        blocks.as_ptr().addr()
+    };
+    // Both lie in the one mapping of the file.
+    assert!(address("q_proj").abs_diff(address("v_proj")) < bytes("llama.gguf").len());
 }
 
 #[test]

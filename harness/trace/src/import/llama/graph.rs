@@ -2,6 +2,8 @@
 
 use layerdiff_core::gguf::{LAYER_MODULES, MODEL_MODULES};
 
+use super::linear;
+
 /// A node of a ggml graph.
 #[derive(Clone, Debug)]
 pub struct Node {
@@ -36,7 +38,7 @@ pub struct Tap {
 }
 
 /// The nodes of a layer that are told by their names alone.
-const NAMED: [(&str, &str); 9] = [
+const NAMED: [(&str, &str); 12] = [
     ("l_out", ""),
     ("Vcur_normed", ".self_attn.v_norm"),
     ("ffn_moe_topk", ".mlp.gate.topk_ids"),
@@ -46,6 +48,9 @@ const NAMED: [(&str, &str); 9] = [
     ("ffn_moe_swiglu", ".mlp.switch_mlp.down_proj:in"),
     ("ffn_moe_down", ".mlp.switch_mlp"),
     ("ffn_moe_out", ".mlp.experts"),
+    ("shared_expert_gate_sigmoid", ".mlp.shared_expert_weight"),
+    ("ffn_shexp_gated", ".mlp.shared_expert_weighted"),
+    ("gate_sigmoid", ".self_attn.gate"),
 ];
 /// Taps whose tokens lie along the third axis, after heads, experts or layers.
 const GROUPED: [&str; 6] = ["_rope", "q_norm", "k_norm", "v_norm", "switch_mlp", "per_layer_inputs"];
@@ -91,6 +96,13 @@ pub fn taps(graph: &[Node]) -> Vec<Tap> {
             ("ROPE", _, Some((name, layer))) if name.starts_with("Qcur") || name.starts_with("Kcur") => {
                 tap(format!("model.layers.{layer}.self_attn.{}_rope", name[..1].to_lowercase()), index);
             }
+            // Qwen3.5 gives the last layer's output this name in place of its own.
+            ("ADD", ..) if node.name == "h_pre_norm" => {
+                let layer = node.sources.first().and_then(|source| source.name.strip_prefix("ffn_out-"));
+                layer.into_iter().for_each(|layer| tap(format!("model.layers.{layer}"), index));
+            }
+            // Only with a shared expert is this a sum, and no projection.
+            ("ADD", _, Some(("ffn_out", layer))) => tap(format!("model.layers.{layer}.mlp"), index),
             (_, _, Some((name, layer))) if layer.parse::<usize>().is_ok() => {
                 if let Some((_, module)) = NAMED.iter().find(|known| known.0 == name) {
                     tap(format!("model.layers.{layer}{module}"), index);
@@ -101,6 +113,9 @@ pub fn taps(graph: &[Node]) -> Vec<Tap> {
         if node.name == "result_output" || node.name == "logits" {
             tap("logits".to_owned(), index);
         }
+    }
+    if linear::Heads::of(graph).is_some() {
+        taps.extend(linear::taps(graph));
     }
     taps
 }

@@ -2,6 +2,7 @@
 
 mod files;
 mod graph;
+mod linear;
 mod pairing;
 
 use std::collections::BTreeMap;
@@ -15,7 +16,10 @@ use crate::tensor::Tensor;
 use crate::{ImportProblem, Values, split_layer};
 
 /// Ops that only move values, and nodes that hold padding, have no token axis or are a step within an op.
-const PLUMBING_OPS: [&str; 12] = [
+const PLUMBING_OPS: [&str; 15] = [
+    "CONCAT",
+    "L2_NORM",
+    "GATED_DELTA_NET",
     "VIEW",
     "RESHAPE",
     "PERMUTE",
@@ -29,7 +33,10 @@ const PLUMBING_OPS: [&str; 12] = [
     "ARGSORT",
     "FLASH_ATTN_EXT",
 ];
-const PLUMBING_NAMES: [&str; 8] = [
+const PLUMBING_NAMES: [&str; 11] = [
+    "a_softplus",
+    "beta_sigmoid",
+    "ffn_moe_gate_up",
     "kq",
     "cache_",
     "node_",
@@ -77,6 +84,7 @@ impl Graph {
                 _ => continue,
             };
             let is_plumbing = PLUMBING_OPS.contains(&node.op.as_str())
+                || node.sources.iter().any(|source| source.name.ends_with(".ssm_a"))
                 || PLUMBING_NAMES.iter().any(|prefix| node.name.starts_with(prefix));
             let own = (!is_known[index] && !is_plumbing).then(|| node.name.clone());
             if let Some(name) = dump.options.mapped(&node.name).or(own) {
@@ -99,7 +107,7 @@ fn add_graphs(graphs: &[Graph], dump: &mut Dump) -> Result<(), ImportProblem> {
     let heads: BTreeMap<usize, usize> =
         ropes.filter_map(|node| Some((split_layer(&node.name)?.1, node.ne[0]))).collect();
     for (step, graph) in graphs.iter().enumerate() {
-        let tokens = graph.tokens();
+        let (tokens, value_heads) = (graph.tokens(), linear::Heads::of(&graph.nodes));
         for Tap { mut name, node, rows } in graph.named(dump) {
             let Some(values) = graph.values[node].clone() else { continue };
             let mut tensor = Tensor { shape: graph.nodes[node].ne.to_vec(), values }.with_rows(rows);
@@ -122,7 +130,10 @@ fn add_graphs(graphs: &[Graph], dump: &mut Dump) -> Result<(), ImportProblem> {
                     _ => name += " (GGUF order)",
                 }
             }
-            dump.add(step, &name, tensor)?;
+            match value_heads.unwrap_or(linear::Heads::Grouped).grouped(&name, tensor) {
+                Some(tensor) => dump.add(step, &name, tensor)?,
+                None => dump.leave_out("its width is not that of the layer's heads", &name),
+            }
         }
     }
     Ok(())

@@ -1,0 +1,102 @@
+//! The settings of the Qwens that have experts, linear attention or sections in their RoPE.
+
+use serde_json::{Value, json};
+
+use super::architecture::Names;
+use super::settings::Reader;
+use super::shards::Shards;
+use crate::ModelError;
+use crate::config::Config;
+
+/// The converter also writes the gate and up matrices of experts as one, if it is asked to.
+pub const EXPERT_MODULES: Names = &[("ffn_gate_up_exps", "mlp.switch_mlp.gate_up_proj")];
+
+pub const HYBRID_MODULES: Names = &[
+    EXPERT_MODULES[0],
+    ("post_attention_norm", "post_attention_layernorm"),
+    ("attn_qkv", "linear_attn.in_proj_qkv"),
+    ("attn_gate", "linear_attn.in_proj_z"),
+    // The first files of Qwen3-Next hold the two above as transformers does.
+    ("ssm_in", "linear_attn.in_proj_qkvz"),
+    ("ssm_ba", "linear_attn.in_proj_ba"),
+    ("ssm_beta", "linear_attn.in_proj_b"),
+    ("ssm_alpha", "linear_attn.in_proj_a"),
+    ("ssm_conv1d", "linear_attn.conv1d"),
+    ("ssm_norm", "linear_attn.norm"),
+];
+
+/// llama.cpp gives every layer experts, and always renormalises their weights.
+pub fn moe(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> {
+    reader.ignore("feed_forward_length");
+    let intermediate = reader.required("expert_feed_forward_length", Config::size)?;
+    Ok(json!({
+        "num_experts": reader.required("expert_count", Config::size)?,
+        "num_experts_per_tok": reader.required("expert_used_count", Config::size)?,
+        "moe_intermediate_size": intermediate,
+        "intermediate_size": intermediate,
+        "norm_topk_prob": true,
+    }))
+}
+
+/// The text model of Qwen3-Omni or Qwen3-VL. What this adds to [`moe`] only concerns images and sound.
+pub fn multimodal_moe(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelError> {
+    reader.ignore("n_deepstack_layers");
+    reader.ignore("rope.dimension_sections");
+    moe(reader, shards)
+}
+
+pub fn hybrid(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelError> {
+    let (layout, metadata) = (reader.layout()?, reader.metadata);
+    // The last blocks may be for speculation, and are no part of the model's own pass.
+    let drafts =
+        reader.optional("nextn_predict_layers", |metadata, key| metadata.whole(key, 0, 255))?.unwrap_or(0);
+    if drafts >= layout.layers {
+        return Err(metadata.invalid("nextn_predict_layers", "less than block_count"));
+    }
+    let layers = layout.layers - drafts;
+    for draft in layers..layout.layers {
+        shards.tensors.retain(|name, _| !name.starts_with(&format!("blk.{draft}.")));
+    }
+
+    let value_heads = reader.required("ssm.time_step_rank", Config::size)?;
+    let values = reader.required("ssm.inner_size", Config::size)?;
+    if !values.is_multiple_of(value_heads) {
+        return Err(
+            metadata.invalid("ssm.inner_size", &format!("a multiple of the {value_heads} value heads"))
+        );
+    }
+    let types = reader.optional("attention.recurrent_layers", |metadata, key| {
+        let name = |flag: &Value| Some(if flag.as_bool()? { "linear_attention" } else { "full_attention" });
+        metadata.typed(key, "a list of flags", |value| {
+            value.as_array()?.iter().map(name).collect::<Option<Vec<_>>>()
+        })
+    })?;
+    reader.ignore("rope.dimension_sections");
+    let rotated = reader.optional("rope.dimension_count", Config::size)?.unwrap_or(layout.head_dim);
+    let mut rope = reader.rope()?;
+    rope["partial_rotary_factor"] = layout.share_of_head(rotated).into();
+    if rotated > layout.head_dim {
+        return Err(metadata.invalid("rope.dimension_count", "at most the size of a head"));
+    }
+    Ok(json!({
+        "num_hidden_layers": layers,
+        "rope_parameters": rope,
+        "layer_types": types.map(|types| Vec::from_iter(types.into_iter().take(layers))),
+        "full_attention_interval": reader.optional("full_attention_interval", Config::size)?,
+        "linear_conv_kernel_dim": reader.required("ssm.conv_kernel", Config::size)?,
+        "linear_num_key_heads": reader.required("ssm.group_count", Config::size)?,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": reader.required("ssm.state_size", Config::size)?,
+        "linear_value_head_dim": values / value_heads,
+    }))
+}
+
+pub fn hybrid_moe(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelError> {
+    let mut settings = hybrid(reader, shards)?;
+    for (key, value) in moe(reader, shards)?.as_object().into_iter().flatten() {
+        settings[key] = value.clone();
+    }
+    settings["shared_expert_intermediate_size"] =
+        reader.required("expert_shared_feed_forward_length", Config::size)?.into();
+    Ok(settings)
+}
