@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::{Op, Precision};
+use crate::{Fused, Op, Precision};
 
 /// A device that runs ops.
 ///
@@ -22,6 +22,13 @@ pub trait Backend {
     /// Readies `op` for activations of `precision`, to which its results must be rounded: see
     /// [`Op::output_precision`].
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError>;
+
+    /// Readies one kernel for a run of ops, which [`Backend::run`] then runs like any other.
+    ///
+    /// The default declines, and the ops run one by one.
+    fn prepare_fused(&mut self, _: &Fused, _: Precision) -> Result<Self::Kernel, BackendError> {
+        Err(BackendError::Unsupported)
+    }
 
     /// Copies values to the device. `precision` holds each of them exactly.
     fn upload(&mut self, values: &[f32], precision: Precision) -> Result<Self::Buffer, BackendError>;
@@ -43,6 +50,10 @@ impl<B: Backend + ?Sized> Backend for &mut B {
 
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
         B::prepare(self, op, precision)
+    }
+
+    fn prepare_fused(&mut self, fused: &Fused, precision: Precision) -> Result<Self::Kernel, BackendError> {
+        B::prepare_fused(self, fused, precision)
     }
 
     fn upload(&mut self, values: &[f32], precision: Precision) -> Result<Self::Buffer, BackendError> {

@@ -2,10 +2,10 @@
 
 use std::collections::hash_map::{Entry, HashMap};
 
-use layerdiff_core::launch::{BINDING_LIMIT, Launch, Launcher, Plan, Routine, THREADS, Values};
+use layerdiff_core::launch::{BINDING_LIMIT, KernelFile, Launch, Launcher, Plan, THREADS, Values, Variant};
 use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision};
 
-use crate::sources::source;
+use crate::sources::{check_signature, source};
 use crate::{Arguments, Driver, Gpu};
 
 /// An open CUDA device.
@@ -14,7 +14,10 @@ pub struct Cuda<D: Driver = Gpu>(Stream<D>);
 /// Private, as a launch is sound only when a [`Plan`] made it.
 struct Stream<D: Driver> {
     driver: D,
-    compiled: HashMap<Routine, D::Function>,
+    compiled: HashMap<Variant, D::Function>,
+    replacements: Vec<KernelFile>,
+    /// The name of the op that is being launched.
+    op: &'static str,
     binding_limit: usize,
 }
 
@@ -22,12 +25,42 @@ impl<D: Driver> Cuda<D> {
     /// A backend that compiles each kernel when it is first used.
     pub fn new(driver: D) -> Self {
         // CUDA has no bindings, but WebGPU's limit also keeps every index of a launch within 32 bits.
-        Self(Stream { driver, compiled: HashMap::new(), binding_limit: BINDING_LIMIT })
+        Self(Stream {
+            driver,
+            compiled: HashMap::new(),
+            replacements: Vec::new(),
+            op: "",
+            binding_limit: BINDING_LIMIT,
+        })
     }
 
     /// Shows a launch at most `bytes` of any buffer, to test large-tensor paths on small ones.
     pub fn with_binding_limit(self, bytes: usize) -> Self {
         Self(Stream { binding_limit: bytes.min(BINDING_LIMIT), ..self.0 })
+    }
+
+    /// Runs these files in place of ours. One that does not compile gives an error with its path and line.
+    ///
+    /// # Safety
+    ///
+    /// The kernels must stay inside the buffers that they are given. On a GPU, one that does not spoils only
+    /// that device's results. On a [`Driver`] that runs kernels in this process, it can do anything.
+    pub unsafe fn with_kernels(self, replacements: &[KernelFile]) -> Result<Self, BackendError> {
+        let mut stream = Stream { compiled: HashMap::new(), replacements: replacements.to_vec(), ..self.0 };
+        for variant in replacements.iter().filter_map(|file| file.variants().first().copied()) {
+            check_signature(variant, replacements)?;
+            stream.compile(variant)?;
+        }
+        Ok(Self(stream))
+    }
+}
+
+impl<D: Driver> Stream<D> {
+    fn compile(&mut self, variant: Variant) -> Result<(), BackendError> {
+        if let Entry::Vacant(new) = self.compiled.entry(variant) {
+            new.insert(self.driver.compile(&source(variant, &self.replacements))?);
+        }
+        Ok(())
     }
 }
 
@@ -48,6 +81,7 @@ impl<D: Driver> Backend for Cuda<D> {
     }
 
     fn run(&mut self, kernel: &Self::Kernel, call: Call<'_, Self::Buffer>) -> Result<(), BackendError> {
+        self.0.op = kernel.op().name();
         kernel.run(&mut self.0, call)
     }
 
@@ -79,10 +113,9 @@ impl<D: Driver> Launcher for Stream<D> {
     }
 
     fn launch(&mut self, launch: Launch<'_, D::Memory>) -> Result<(), BackendError> {
-        let function = match self.compiled.entry(launch.routine) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(self.driver.compile(&source(launch.routine))?),
-        };
+        let variant = Variant::new(launch.routine, self.op, &self.replacements);
+        self.compile(variant)?;
+        let function = &self.compiled[&variant];
         let mut arguments = Arguments { parameters: launch.parameters, planes: [0; 3], operands: [0; 3] };
         for (address, plane) in arguments.planes.iter_mut().zip(launch.planes) {
             *address = self.driver.address(plane);

@@ -17,3 +17,4 @@ pub use backend::Cuda;
 pub use driver::{Arguments, Driver};
 pub use gpu::{Device, Gpu, devices};
 pub use nvrtc::{compile_all, find_nvrtc};
+pub use sources::compile_error;

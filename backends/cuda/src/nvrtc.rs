@@ -6,7 +6,7 @@ use cudarc::nvrtc::{result, sys};
 use layerdiff_core::BackendError;
 use layerdiff_core::launch::Routine;
 
-use crate::sources::source;
+use crate::sources::{compile_error, source};
 
 /// The compute capability that [`compile_all`] builds for: the oldest that CUDA 13 supports.
 const OLDEST_ARCHITECTURE: (i32, i32) = (7, 5);
@@ -14,8 +14,9 @@ const OLDEST_ARCHITECTURE: (i32, i32) = (7, 5);
 /// Compiles every kernel with every decoder to machine code, and counts them. It needs no GPU.
 pub fn compile_all() -> Result<usize, BackendError> {
     let nvrtc = Nvrtc::load()?;
-    Routine::all()
-        .try_fold(0, |count, routine| nvrtc.compile(&source(routine), OLDEST_ARCHITECTURE).map(|_| count + 1))
+    Routine::all().try_fold(0, |count, routine| {
+        nvrtc.compile(&source(routine.into(), &[]), OLDEST_ARCHITECTURE).map(|_| count + 1)
+    })
 }
 
 /// Says what to install if NVRTC is missing. It compiles nothing.
@@ -53,7 +54,7 @@ impl Nvrtc {
         // SAFETY: the program is live and so is its source, and NVRTC says how long the buffer must be.
         unsafe {
             if let Err(cause) = result::compile_program(program.0, &options) {
-                return Err(BackendError::Kernel(format!("NVRTC said {:?}: {}", cause.0, program.log())));
+                return Err(compile_error(&format!("{}\nNVRTC said {:?}", program.log(), cause.0)));
             }
             let mut size = 0;
             sys::nvrtcGetCUBINSize(program.0, &mut size).result().map_err(refuse)?;
@@ -71,7 +72,7 @@ impl Program {
         // SAFETY: the program is live.
         let log = unsafe { result::get_program_log(self.0) }.unwrap_or_default();
         let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default();
-        log.to_string_lossy().split_whitespace().collect::<Vec<_>>().join(" ")
+        log.to_string_lossy().into_owned()
     }
 }
 

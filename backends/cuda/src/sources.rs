@@ -1,64 +1,53 @@
 //! Puts each routine's CUDA C together.
 
-use layerdiff_core::Ggml;
-use layerdiff_core::launch::{Decoder, Routine};
+use layerdiff_core::launch::{Decoder, KernelFile, Variant};
+use layerdiff_core::{BackendError, kernel_text};
 
-/// The text of kernel files, each under its own name, so that a compiler's errors point into them.
-macro_rules! files {
-    ($($path:literal),+) => {
-        concat!($("#line 1 \"", $path, "\"\n", include_str!(concat!("kernels/", $path))),+)
-    };
+/// Each file is under its own name, so that a compiler's errors point into it.
+pub(crate) fn source(variant: Variant, replacements: &[KernelFile]) -> String {
+    let mut source = variant.routine.decoder().map(choice_of_format).unwrap_or_default();
+    for (name, replacement) in variant.files(replacements) {
+        let (path, text) = match replacement {
+            Some(file) => (file.path.clone(), &*file.text),
+            None => (format!("{name}.cu"), kernel_text!(name, "cu")),
+        };
+        source += &format!("#line 1 {path:?}\n{text}\n");
+    }
+    source
 }
 
-pub(crate) fn source(routine: Routine) -> String {
-    let (helpers, kernel) = match routine {
-        Routine::Embed(decoder) => (&*decoding(decoder), files!("embed.cu")),
-        Routine::Matmul(decoder) => (&*decoding(decoder), files!("matmul.cu")),
-        Routine::RmsNorm => (files!("reduce.cu"), files!("rms_norm.cu")),
-        Routine::Rope => ("", files!("rope.cu")),
-        Routine::Scores => ("", files!("scores.cu")),
-        Routine::Softmax => (files!("reduce.cu"), files!("softmax.cu")),
-        Routine::Mix => ("", files!("mix.cu")),
-        Routine::TopK => ("", files!("top_k.cu")),
-        Routine::RouterWeights => ("", files!("router_weights.cu")),
-        Routine::DeltaWrite => ("", files!("delta_write.cu")),
-        Routine::DeltaRead => ("", files!("delta_read.cu")),
-        Routine::Elementwise => ("", files!("elementwise.cu")),
-    };
-    [files!("common.cu"), helpers, kernel].concat()
-}
-
-/// The text that defines `decode` for a weight format.
-fn decoding(decoder: Decoder) -> String {
-    let own = match decoder {
-        Decoder::Dense => files!("decoders/dense.cu").to_owned(),
-        Decoder::Affine => files!("decoders/affine.cu").to_owned(),
-        Decoder::Fp8 => files!("decoders/minifloats.cu", "decoders/fp8.cu").to_owned(),
-        Decoder::Microscaled(mode) => {
-            format!("#define FORMAT {}\n", mode.name())
-                + files!("decoders/minifloats.cu", "decoders/microscaled.cu")
+/// A kernel with a signature of its own would take its arguments for other things, and no compiler could tell.
+pub(crate) fn check_signature(variant: Variant, replacements: &[KernelFile]) -> Result<(), BackendError> {
+    let is_signature = |line: &str| line.trim_start().starts_with("KERNEL(");
+    match variant.files(replacements).last() {
+        Some((_, Some(file))) if !file.text.lines().any(is_signature) => {
+            let line = file.text.lines().position(|line| line.contains("__global__")).unwrap_or(0) + 1;
+            let remedy = "the kernel's line must start with KERNEL(a, b), which names its two inputs";
+            Err(BackendError::Kernel(format!("{}:{line}: {remedy}", file.path)))
         }
+        _ => Ok(()),
+    }
+}
+
+/// Tells a file that decodes several formats which of them is meant.
+fn choice_of_format(decoder: Decoder) -> String {
+    match decoder {
+        Decoder::Microscaled(mode) => format!("#define FORMAT {}\n", mode.name()),
         Decoder::Ggml(format) => {
             let kind = format.kind();
             let (name, values, bytes) = (kind.name.to_lowercase(), kind.block_values, kind.block_bytes);
             format!(
                 "#define FORMAT {name}\nconstexpr unsigned BLOCK_VALUES = {values}, BLOCK_BYTES = {bytes};\n"
-            ) + files!("decoders/ggml/common.cu")
-                + family(format)
+            )
         }
-    };
-    files!("decoders/common.cu").to_owned() + &own
+        Decoder::Dense | Decoder::Affine | Decoder::Fp8 => String::new(),
+    }
 }
 
-fn family(format: Ggml) -> &'static str {
-    use Ggml::*;
-    match format {
-        Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 => files!("decoders/ggml/legacy.cu"),
-        Q2_K | Q3_K | Q4_K | Q5_K | Q6_K => files!("decoders/ggml/k.cu"),
-        IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | IQ4_NL | IQ4_XS => {
-            files!("decoders/ggml/iq.cu")
-        }
-        TQ1_0 | TQ2_0 => files!("decoders/ggml/ternary.cu"),
-        MXFP4 | NVFP4 => files!("decoders/minifloats.cu", "decoders/ggml/fp4.cu"),
-    }
+/// The errors in a compiler's log, on one line and without the source that it quotes.
+pub fn compile_error(log: &str) -> BackendError {
+    const SHOWN: usize = 3;
+    let errors = Vec::from_iter(log.lines().filter(|line| line.contains("error:")).take(SHOWN));
+    let text = if errors.is_empty() { log.to_owned() } else { errors.join("; ") };
+    BackendError::Kernel(Vec::from_iter(text.split_whitespace()).join(" "))
 }

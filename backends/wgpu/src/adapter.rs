@@ -1,6 +1,6 @@
 //! Finding and opening adapters.
 
-use layerdiff_core::launch::BINDING_LIMIT;
+use layerdiff_core::launch::{BINDING_LIMIT, KernelFile};
 use layerdiff_core::{BackendError, Description};
 use wgpu::DeviceType;
 
@@ -66,20 +66,39 @@ impl Adapter {
 
     /// Opens a device that refuses bindings of more than `bytes`, to test large-tensor paths on small ones.
     pub fn open_with_binding_limit(&self, bytes: usize) -> Result<Wgpu, BackendError> {
+        self.open_device(bytes, &[])
+    }
+
+    /// Opens a device that runs these files in place of ours. They may use f16 and subgroups, if it has them.
+    ///
+    /// A file that does not compile, or whose bindings are wrong, gives an error with its path and line.
+    pub fn open_with_kernels(&self, replacements: &[KernelFile]) -> Result<Wgpu, BackendError> {
+        self.open_device(BINDING_LIMIT, replacements)
+    }
+
+    fn open_device(&self, bytes: usize, replacements: &[KernelFile]) -> Result<Wgpu, BackendError> {
         let description = self.description();
+        let mut required_features =
+            self.0.features() & (wgpu::Features::SHADER_F16 | wgpu::Features::SUBGROUP);
+        if replacements.is_empty() {
+            required_features = wgpu::Features::empty();
+        }
         let required_limits = wgpu::Limits {
             max_buffer_size: self.0.limits().max_buffer_size,
             max_storage_buffer_binding_size: bytes.min(BINDING_LIMIT) as u64,
             ..wgpu::Limits::default()
         };
-        let request =
-            self.0.request_device(&wgpu::DeviceDescriptor { required_limits, ..Default::default() });
+        let request = self.0.request_device(&wgpu::DeviceDescriptor {
+            required_features,
+            required_limits,
+            ..Default::default()
+        });
         let (device, queue) = pollster::block_on(request).map_err(|cause| {
             BackendError::Unavailable(format!(
                 "cannot open {}: {cause}; update its driver",
                 description.device
             ))
         })?;
-        Ok(Wgpu { description, device: Device::new(device, queue)? })
+        Ok(Wgpu { description, device: Device::new(device, queue, replacements)? })
     }
 }

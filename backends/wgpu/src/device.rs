@@ -4,11 +4,12 @@ use std::num::NonZeroU64;
 use std::sync::mpsc;
 
 use layerdiff_core::BackendError;
-use layerdiff_core::launch::{Launch, Launcher, PARAMETER_WORDS, Span};
+use layerdiff_core::launch::{KernelFile, Launch, Launcher, PARAMETER_WORDS, Span, Variant};
 use wgpu::BufferUsages as Usages;
 
 use crate::failure::Failure;
 use crate::pipelines::{self, OPERANDS, PLANES, Pipelines};
+use crate::sources::Source;
 
 /// Launches in one submission: enough to share its cost, too few for a watchdog to end it.
 const BATCH: usize = 16;
@@ -39,17 +40,23 @@ pub(crate) struct Device {
     marker: Dispatch,
     finished: wgpu::Buffer,
     submitted: u32,
+    /// The name of the op that is being launched.
+    pub(crate) op: &'static str,
 }
 
 impl Device {
-    pub(crate) fn new(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self, BackendError> {
+    pub(crate) fn new(
+        device: wgpu::Device,
+        queue: wgpu::Queue,
+        replacements: &[KernelFile],
+    ) -> Result<Self, BackendError> {
         let failure = Failure::watch(&device);
         let finished = buffer(&device, 4, Usages::STORAGE | Usages::COPY_SRC);
         let pipeline = pipelines::marker(&device);
         let bindings = bind(&device, &pipeline.get_bind_group_layout(0), [finished.as_entire_binding()]);
-        let opened = Self {
+        let mut opened = Self {
             limits: device.limits(),
-            pipelines: Pipelines::new(&device),
+            pipelines: Pipelines::new(&device, replacements.to_vec()),
             waiting: Vec::new(),
             waiting_parameters: Vec::new(),
             parameters: buffer(&device, BATCH * SLOT, Usages::UNIFORM | Usages::COPY_DST),
@@ -57,11 +64,31 @@ impl Device {
             marker: Dispatch { pipeline, bindings, grid: [1; 3] },
             finished,
             submitted: 0,
+            op: "",
             device,
             queue,
             failure,
         };
-        opened.failure.check().map(|()| opened)
+        opened.failure.check()?;
+        replacements.iter().try_for_each(|file| opened.check(file, replacements))?;
+        Ok(opened)
+    }
+
+    /// Checks every variant that holds `file`, and has the driver compile one of them.
+    fn check(&mut self, file: &KernelFile, replacements: &[KernelFile]) -> Result<(), BackendError> {
+        for (index, variant) in file.variants().into_iter().enumerate() {
+            let source = Source::new(variant, replacements);
+            // naga is asked first, as its errors have places. What the device lacks, wgpu then says.
+            source.check(wgpu::naga::valid::Capabilities::all())?;
+            if index == 0 {
+                self.pipelines.get(&self.device, variant);
+            }
+            self.failure.check().map_err(|error| match error {
+                BackendError::Kernel(message) => source.error([], &message),
+                other => other,
+            })?;
+        }
+        Ok(())
     }
 
     pub(crate) fn destroy(&self) {
@@ -182,7 +209,8 @@ impl Launcher for Device {
         let planes = launch.planes.iter().map(wgpu::Buffer::as_entire_binding).chain(unused).take(PLANES);
         let resources = [binding(&parameters)].into_iter().chain(operands).chain(planes);
         let bindings = bind(&self.device, &self.pipelines.bindings, resources);
-        let pipeline = self.pipelines.get(&self.device, launch.routine).clone();
+        let variant = Variant::new(launch.routine, self.op, &self.pipelines.replacements);
+        let pipeline = self.pipelines.get(&self.device, variant).clone();
 
         self.waiting.push(Dispatch { pipeline, bindings, grid: launch.grid });
         self.waiting_parameters.extend_from_slice(bytemuck::cast_slice(&launch.parameters));

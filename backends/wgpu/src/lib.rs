@@ -6,10 +6,10 @@
 //! ```
 
 mod adapter;
-mod decoders;
 mod device;
 mod failure;
 mod pipelines;
+mod sources;
 
 use layerdiff_core::launch::{Plan, Values};
 use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision};
@@ -47,6 +47,7 @@ impl Backend for Wgpu {
     }
 
     fn run(&mut self, kernel: &Self::Kernel, call: Call<'_, Self::Buffer>) -> Result<(), BackendError> {
+        self.device.op = kernel.op().name();
         kernel.run(&mut self.device, call)
     }
 

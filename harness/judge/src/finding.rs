@@ -1,7 +1,11 @@
 //! What the judge concludes.
 
+use std::sync::Arc;
+
 use layerdiff_core::Precision;
 use serde::Serialize;
+
+use crate::Exhibit;
 
 /// A known mistake that reproduces what the engine gave.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -55,6 +59,13 @@ pub struct Fault {
     pub causes: Vec<Cause>,
     /// Taps that the trace lacks, so that the fault may lie in any of their ops. Recording them narrows it.
     pub missing_taps: Vec<String>,
+    /// The file that reproduces it, once one has been saved.
+    pub case: Option<String>,
+    /// The command that replays that file.
+    pub reproduce: Option<String>,
+    /// What a case is saved from. Of the faults with one kind of op and one cause, only the first has it.
+    #[serde(skip)]
+    pub exhibit: Option<Arc<Exhibit>>,
 }
 
 /// The error that a block's ops add, apart from what their inputs bring.

@@ -59,6 +59,7 @@ impl<'a> Knowledge<'a> {
 
     /// Takes in the next node's output, and replays it where it was not recorded.
     pub fn learn(&mut self, id: NodeId, observation: &Observation) {
+        self.bridged[id] |= observation.is_fused;
         let recorded = observation.returned.as_ref().or(observation.output.as_ref());
         self.beliefs[id] = match self.inputs(id, observation).filter(|_| self.bridged[id]) {
             None => recorded.map(|recorded| Belief::recorded(without_huge(&recorded.values))),

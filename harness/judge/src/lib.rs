@@ -11,6 +11,7 @@ mod cause;
 mod choice;
 mod diagnose;
 mod examine;
+mod exhibit;
 mod finding;
 mod knowledge;
 mod mismatch;
@@ -29,6 +30,7 @@ mod timeline;
 mod verdict;
 mod walk;
 
+pub use exhibit::Exhibit;
 pub use finding::{BlockError, Cause, Fault, Findings, WorstElement};
 pub use mistakes::{Mistake, Neighbour};
 pub use observe::{Observation, Observer, precision_of};

@@ -25,12 +25,18 @@ pub struct Observation {
     pub(crate) mismatch: Option<Mismatch>,
     /// The node's recorded state that could not be judged.
     pub(crate) unjudged: Vec<String>,
+    pub(crate) is_fused: bool,
 }
 
 impl Observation {
     /// A tensor that the engine did not compute. Later ops read it, and it is not judged.
     pub fn given(values: Recorded) -> Self {
         Self { returned: Some(values), ..Self::default() }
+    }
+
+    /// A result inside a fused kernel. It is replayed, and the kernel's output answers for it.
+    pub fn fused() -> Self {
+        Self { is_fused: true, ..Self::default() }
     }
 
     /// The node's output, if any of it was recorded.

@@ -1,11 +1,13 @@
 //! Turns an examination into a fault, or lets the op pass.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use layerdiff_core::{Op, Precision};
 
 use crate::diagnose::Diagnosis;
 use crate::examine::{Examination, Standing, Subject};
+use crate::exhibit::Exhibit;
 use crate::finding::{Cause, Fault, WorstElement};
 use crate::mistakes::{Mistake, Neighbour};
 use crate::rounding::{Allow, Rounding};
@@ -27,6 +29,8 @@ pub(crate) struct Bench {
     judged: BTreeMap<&'static str, usize>,
     /// The taps whose causes match only the size of their errors.
     by_size: BTreeSet<String>,
+    /// The kinds of op and the causes that have an exhibit, which keeps its tensors in memory.
+    exhibited: BTreeSet<(&'static str, Option<String>)>,
 }
 
 impl Bench {
@@ -69,7 +73,9 @@ impl Bench {
         }
         let fault = describe(tap, op, subject.operands.precision, &examination.tally, causes)?;
         let missing_taps = stretch.map_or_else(Vec::new, Stretch::missing_taps);
-        Some(Fault { missing_taps, ..fault })
+        let is_new = self.exhibited.insert((op.name(), fault.causes.first().map(|cause| cause.id.clone())));
+        let exhibit = is_new.then(|| Exhibit::of(subject, &examination.tally, stretch)).flatten();
+        Some(Fault { missing_taps, exhibit: exhibit.map(Arc::new), ..fault })
     }
 
     /// An engine that rounds does so in most ops of a kind. In a few, errors of that size are chance.
@@ -118,5 +124,8 @@ pub(crate) fn describe(
         pattern: pattern::describe(tally, op),
         causes,
         missing_taps: Vec::new(),
+        case: None,
+        reproduce: None,
+        exhibit: None,
     })
 }

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision, View, ViewMut};
+use layerdiff_core::{Backend, BackendError, Call, Description, Fused, Op, Precision, View, ViewMut};
 
 type Boxed = Box<dyn Any>;
 
@@ -26,6 +26,10 @@ impl Backend for AnyBackend {
 
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Boxed, BackendError> {
         self.0.prepare(op, precision)
+    }
+
+    fn prepare_fused(&mut self, fused: &Fused, precision: Precision) -> Result<Boxed, BackendError> {
+        self.0.prepare_fused(fused, precision)
     }
 
     fn upload(&mut self, values: &[f32], precision: Precision) -> Result<Boxed, BackendError> {
@@ -53,6 +57,10 @@ impl<B: Backend + 'static> Backend for Erased<B> {
 
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Boxed, BackendError> {
         Ok(Box::new(self.0.prepare(op, precision)?))
+    }
+
+    fn prepare_fused(&mut self, fused: &Fused, precision: Precision) -> Result<Boxed, BackendError> {
+        Ok(Box::new(self.0.prepare_fused(fused, precision)?))
     }
 
     fn upload(&mut self, values: &[f32], precision: Precision) -> Result<Boxed, BackendError> {

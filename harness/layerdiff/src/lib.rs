@@ -52,8 +52,8 @@ pub use input::{Input, StepWidths, Tokens};
 pub use lane::run_op;
 pub use layerdiff_core::{
     Activation, Affine, Attention, Backend, BackendError, Bytes, Call, Conv, Description, Encoding,
-    FloatMode, Fp8, GatedDelta, Ggml, Layout, Matmul, Microscaled, Op, Precision, RmsNorm, Rope, RopeScaling,
-    Schedule, Step, View, ViewMut, Weight,
+    FloatMode, Fp8, Fused, GatedDelta, Ggml, Layout, Matmul, Microscaled, Op, Precision, RmsNorm, Rope,
+    RopeScaling, Schedule, Step, View, ViewMut, Weight,
 };
 pub use layerdiff_cpu::{Cpu, dequantize, reference};
 #[cfg(feature = "cuda")]

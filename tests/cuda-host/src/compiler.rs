@@ -6,6 +6,7 @@ use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
 use layerdiff_core::BackendError;
+use layerdiff_cuda::compile_error;
 use libloading::Library;
 
 use crate::grid::Entry;
@@ -32,10 +33,7 @@ pub(crate) fn compile(source: &str) -> Result<Function, BackendError> {
     static BUILT: Mutex<BTreeMap<String, (Function, Library)>> = Mutex::new(BTreeMap::new());
     let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
     if !built.contains_key(source) {
-        built.insert(
-            source.to_owned(),
-            build(source).map_err(|cause| BackendError::Kernel(cause.to_string()))?,
-        );
+        built.insert(source.to_owned(), build(source).map_err(|cause| compile_error(&cause.to_string()))?);
     }
     Ok(built[source].0)
 }

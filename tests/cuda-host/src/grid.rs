@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use corosensei::stack::DefaultStack;
-use corosensei::{Coroutine, CoroutineResult, Yielder};
+use corosensei::{Coroutine, Yielder};
 use layerdiff_core::BackendError;
 use layerdiff_cuda::Arguments;
 
@@ -12,20 +12,31 @@ const MOST_BLOCKS: [u32; 3] = [(1 << 31) - 1, 65_535, 65_535];
 const MOST_THREADS: u32 = 1024;
 const STACK_BYTES: usize = 64 << 10;
 
+/// Whom a thread waits for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Wait {
+    Warp,
+    Block,
+}
+
+type Fiber = Yielder<(), Wait>;
+
 /// `Thread` in `shim.h`.
 #[repr(C)]
 pub(crate) struct Thread<'a> {
     block: [u32; 3],
     thread: [u32; 3],
-    fiber: &'a Yielder<(), ()>,
-    barrier: extern "C" fn(&Yielder<(), ()>),
+    grid: [u32; 3],
+    threads: [u32; 3],
+    fiber: &'a Fiber,
+    barrier: extern "C" fn(&Fiber, bool),
 }
 
 /// Runs one thread of a kernel.
 pub(crate) type Entry = unsafe extern "C" fn(&Thread<'_>, &Arguments);
 
-extern "C" fn barrier(fiber: &Yielder<(), ()>) {
-    fiber.suspend(());
+extern "C" fn barrier(fiber: &Fiber, is_of_block: bool) {
+    fiber.suspend(if is_of_block { Wait::Block } else { Wait::Warp });
 }
 
 thread_local! {
@@ -61,8 +72,10 @@ pub(crate) unsafe fn run(
                 // Every other block runs backwards, so that a missing barrier shows whichever way it races.
                 let x = if index % 2 == 0 { turn } else { threads - 1 - turn };
                 Coroutine::with_stack(stack, move |fiber, ()| {
+                    let thread =
+                        Thread { block, thread: [x, 0, 0], grid, threads: [threads, 1, 1], fiber, barrier };
                     // SAFETY: the caller vouches for the arguments.
-                    unsafe { entry(&Thread { block, thread: [x, 0, 0], fiber, barrier }, &arguments) }
+                    unsafe { entry(&thread, &arguments) }
                 })
             });
             let mut fibers: Vec<_> = fibers.collect();
@@ -79,14 +92,17 @@ pub(crate) unsafe fn run(
 }
 
 /// Runs all fibers from barrier to barrier to their end, and says whether each met every barrier.
-fn finish(fibers: &mut [Coroutine<(), (), ()>]) -> bool {
-    let mut in_step = true;
+fn finish(fibers: &mut [Coroutine<(), Wait, ()>]) -> bool {
+    let (mut in_step, mut waits, mut due) = (true, vec![Some(Wait::Block); fibers.len()], Wait::Block);
     loop {
-        let results = fibers.iter_mut().filter(|fiber| !fiber.done()).map(|fiber| fiber.resume(()));
-        match results.filter(|result| *result == CoroutineResult::Yield(())).count() {
-            0 => return in_step,
-            waiting => in_step &= waiting == fibers.len(),
+        for (fiber, wait) in fibers.iter_mut().zip(&mut waits).filter(|(_, wait)| **wait == Some(due)) {
+            *wait = fiber.resume(()).as_yield();
         }
+        if waits.iter().all(Option::is_none) {
+            return in_step;
+        }
+        due = if waits.contains(&Some(Wait::Warp)) { Wait::Warp } else { Wait::Block };
+        in_step &= due == Wait::Warp || !waits.contains(&None);
     }
 }
 
@@ -102,7 +118,7 @@ mod tests {
 
     extern "C" fn only_thread_0_waits(thread: &Thread<'_>, _: &Arguments) {
         if thread.thread[0] == 0 {
-            barrier(thread.fiber);
+            barrier(thread.fiber, true);
         }
     }
 
@@ -111,7 +127,7 @@ mod tests {
         thread_local!(static ORDER: RefCell<Vec<u32>> = const { RefCell::new(Vec::new()) });
         extern "C" fn log(thread: &Thread<'_>, _: &Arguments) {
             ORDER.with_borrow_mut(|order| order.push(thread.thread[0]));
-            barrier(thread.fiber);
+            barrier(thread.fiber, true);
             ORDER.with_borrow_mut(|order| order.push(10 + thread.thread[0]));
         }
         launch(log, [2, 1, 1], 3).unwrap();

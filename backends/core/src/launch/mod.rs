@@ -8,12 +8,14 @@ mod experts;
 mod plan;
 mod planes;
 mod recurrent;
+mod sources;
 
 use std::ops::Range;
 
 pub use plan::Plan;
 pub use planes::Decoder;
 use planes::{Block, store_blocks};
+pub use sources::{KernelFile, Variant};
 
 use crate::{BackendError, Layout, Precision};
 

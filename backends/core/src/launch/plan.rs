@@ -55,6 +55,11 @@ impl<M> Plan<M> {
         Ok(Self { op: op.clone(), rounding, blocks, vector, experts: experts::Stored::new(op) })
     }
 
+    /// What it computes.
+    pub fn op(&self) -> &Op {
+        &self.op
+    }
+
     /// Validates one step and queues its launches, which all stay inside their spans.
     pub fn run(
         &self,

@@ -57,7 +57,7 @@ pub(super) fn store_blocks<L: Launcher>(
 }
 
 /// The matrix's decoder, and the parameters that it reads.
-fn decoder(matrix: &Weight) -> (Decoder, Parameters) {
+pub(super) fn decoder(matrix: &Weight) -> (Decoder, Parameters) {
     let depth = matrix.columns();
     let p = Parameters { depth, ..Parameters::default() };
     match &matrix.format() {
