@@ -4,8 +4,11 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use layerdiff::{Injection, Layers, Precision, Rounding, StepWidths, Tokens};
+use clap_complete::Shell;
+use layerdiff::{Injection, Layers, Precision, Rounding, StepWidths};
 
+use crate::prompt::Prompt;
+use crate::report_files::ReportFiles;
 use crate::traces::{DiffArguments, Lacking, ShowArguments};
 use crate::weights::WeightsArguments;
 
@@ -14,6 +17,7 @@ use crate::weights::WeightsArguments;
 #[command(
     name = "layerdiff",
     version,
+    max_term_width = crate::terminal::COLUMNS,
     after_help = "\
 Exit codes: 0 pass, 1 a fault, 2 could not run, 3 ran but the evidence proves nothing.
 
@@ -35,6 +39,11 @@ pub struct Arguments {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run the same tokens through each backend, and judge every op
+    #[command(after_help = "\
+Examples:
+  layerdiff check --backend wgpu --activations f16
+  layerdiff check --inject rope-adjacent-pairs@2 --html report.html
+  layerdiff check ./my-model --prompt-file prompt.txt --chat --generate 8")]
     Check {
         #[command(flatten)]
         run: Run,
@@ -44,14 +53,33 @@ pub enum Command {
         /// List the faults that --inject takes
         #[arg(long)]
         list_faults: bool,
+        #[command(flatten)]
+        reports: ReportFiles,
     },
     /// Judge every op in another engine's trace
+    #[command(after_help = "\
+Examples:
+  layerdiff verify ./my-model my-engine.safetensors --html report.html
+  layerdiff verify model.gguf run.jsonl --junit report.xml
+  layerdiff verify ./my-model dump/ --tokens @ids.txt --map 'blk{N}_out=model.layers.{N}'")]
     Verify(Verification),
     /// Find where two traces first diverge, with no model
+    #[command(after_help = "\
+Examples:
+  layerdiff diff trusted.safetensors mine.safetensors --html report.html
+  layerdiff diff ./transformers-dump eval-callback.txt")]
     Diff(DiffArguments),
     /// Print a trace's tensors, their statistics, NaN positions and top logits
+    #[command(after_help = "\
+Examples:
+  layerdiff show run.safetensors
+  layerdiff show run.safetensors layers.0.self_attn.q_rope --step 0")]
     Show(ShowArguments),
     /// Run tokens through one backend, and write every op's output to a trace
+    #[command(after_help = "\
+Examples:
+  layerdiff record -o run.safetensors
+  layerdiff record ./my-model --tokens 1,2,3 --backend wgpu --activations bf16 -o run.safetensors")]
     Record {
         #[command(flatten)]
         run: Run,
@@ -63,9 +91,31 @@ pub enum Command {
         output: PathBuf,
     },
     /// Audit a checkpoint, compare it with a conversion, or dequantize it
+    #[command(after_help = "\
+Examples:
+  layerdiff weights model.gguf
+  layerdiff weights ./my-model model.gguf
+  layerdiff weights model.gguf --export f32.safetensors")]
     Weights(WeightsArguments),
     /// Say which backends are available, and why the others are not
     Backends,
+    /// Print a shell's completion script
+    #[command(after_help = "\
+Examples:
+  source <(layerdiff completions bash)
+  layerdiff completions fish > ~/.config/fish/completions/layerdiff.fish")]
+    Completions { shell: Shell },
+}
+
+impl Command {
+    pub fn report_files(&self) -> ReportFiles {
+        match self {
+            Self::Check { reports, .. }
+            | Self::Verify(Verification { reports, .. })
+            | Self::Diff(DiffArguments { reports, .. }) => reports.clone(),
+            _ => ReportFiles::default(),
+        }
+    }
 }
 
 #[derive(Args)]
@@ -73,15 +123,8 @@ pub struct Run {
     /// A checkpoint folder, a GGUF file, a Hugging Face id, or `builtin` for a small 4-bit model
     #[arg(default_value = "builtin")]
     pub model: String,
-    /// Text to tokenize [default: seeded tokens that expose position, window and width faults]
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    pub prompt: Option<String>,
-    /// Wrap the prompt in the model's chat template
-    #[arg(long, requires = "prompt")]
-    pub chat: bool,
-    /// Token ids, as in 1,2,3
-    #[arg(long, value_name = "IDS", conflicts_with = "prompt", allow_hyphen_values = true)]
-    pub tokens: Option<Tokens>,
+    #[command(flatten)]
+    pub prompt: Prompt,
     /// Tokens in each step: 128,1x16 is one step of 128 and 16 steps of 1
     #[arg(long, value_name = "WIDTHS")]
     pub steps: Option<StepWidths>,
@@ -109,11 +152,13 @@ pub struct Verification {
     pub activations: Option<Precision>,
     #[command(flatten)]
     pub declared: Declared,
-    #[command(flatten)]
-    pub lacking: Lacking,
     /// Judge only these layers, as in 0..16 or 16.., to split the work over jobs
     #[arg(long, value_name = "A..B")]
     pub layers: Option<Layers>,
+    #[command(flatten)]
+    pub lacking: Lacking,
+    #[command(flatten)]
+    pub reports: ReportFiles,
 }
 
 #[derive(Args)]

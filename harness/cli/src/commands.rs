@@ -2,31 +2,40 @@
 
 use std::path::Path;
 
+use clap::CommandFactory;
+use clap_complete::Shell;
 use layerdiff::{
-    Check, Error, Input, Mistake, Model, Modules, Progress, Report, Schedule, Tokens, Verdict, Verify,
-    candidates, select,
+    Check, Error, Input, Mistake, Model, Modules, Progress, Report, Schedule, Summary, Verdict, Verify,
+    candidates, escaped, select,
 };
 use serde_json::{Value, json};
 
-use crate::arguments::{Command, Run, Verification};
+use crate::arguments::{Arguments, Command, Run, Verification};
 use crate::progress::with_bar;
+use crate::terminal::entry;
 
 /// What a command prints, in both forms.
 pub struct Answer {
     pub verdict: Verdict,
     pub text: String,
     pub json: Value,
+    /// For the commands that write reports to files.
+    pub summary: Option<Summary>,
 }
 
 impl Answer {
     pub fn done(text: String, json: Value) -> Self {
-        Self { verdict: Verdict::Pass, text, json }
+        Self { verdict: Verdict::Pass, text, json, summary: None }
+    }
+
+    pub fn reported(summary: Summary, text: String, json: Value) -> Self {
+        Self { verdict: summary.verdict(), text, json, summary: Some(summary) }
     }
 }
 
 impl From<Report> for Answer {
     fn from(report: Report) -> Self {
-        Self { verdict: report.verdict, text: report.to_string(), json: json!(report) }
+        Self::reported((&report).into(), report.to_string(), json!(report))
     }
 }
 
@@ -40,6 +49,7 @@ pub fn run(command: Command) -> Result<Answer, Error> {
         Command::Record { run, backend, output } => record(&run, &backend, &output),
         Command::Weights(arguments) => arguments.run(),
         Command::Backends => Ok(backends()),
+        Command::Completions { shell } => Ok(completions(shell)),
     }
 }
 
@@ -48,12 +58,7 @@ fn open(name: &str) -> Result<Model, Error> {
 }
 
 fn schedule(run: &Run, model: &Model) -> Result<Schedule, Error> {
-    let tokens = match run.prompt.as_deref() {
-        Some("") => return Err(Error::NoTokens),
-        Some(prompt) if run.chat => Some(Tokens(model.tokenizer()?.encode_chat(prompt)?)),
-        Some(prompt) => Some(Tokens(model.tokenizer()?.encode(prompt)?)),
-        None => run.tokens.clone(),
-    };
+    let tokens = run.prompt.tokens(|| model.tokenizer())?;
     Input { tokens, steps: run.steps.clone(), generate: run.generate }.schedule(model)
 }
 
@@ -129,7 +134,10 @@ fn record(run: &Run, backend: &str, output: &Path) -> Result<Answer, Error> {
     let (backend, model) = (select(backend)?.open()?, open(&run.model)?);
     let check = configure(run, &model)?;
     with_bar(|progress| check.progress(progress).record(backend, output))?;
-    Ok(Answer::done(format!("wrote {}\n", output.display()), json!({ "trace": output.to_string_lossy() })))
+    Ok(Answer::done(
+        format!("wrote {}\n", escaped(&output.to_string_lossy())),
+        json!({ "trace": output.to_string_lossy() }),
+    ))
 }
 
 fn backends() -> Answer {
@@ -138,15 +146,21 @@ fn backends() -> Answer {
         for (index, each) in devices.iter().enumerate() {
             let name = if index == 0 { each.name.clone() } else { format!("{}:{index}", each.name) };
             let missing = || format!("not available: {}", each.unavailable.as_deref().unwrap_or_default());
-            text += &format!("{name:8}{}\n", each.device.clone().unwrap_or_else(missing));
+            text += &entry(&name, 8, &each.device.clone().unwrap_or_else(missing));
         }
     }
     Answer::done(text, json!({ "backends": found }))
 }
 
 fn list_faults() -> Answer {
-    let text =
-        Mistake::all().map(|mistake| format!("{:30}{}\n", mistake.id, mistake.description())).collect();
+    let text = Mistake::all().map(|mistake| entry(mistake.id, 30, &mistake.description())).collect();
     let faults = Mistake::all().map(|mistake| json!({ "id": mistake.id, "text": mistake.description() }));
     Answer::done(text, json!({ "faults": faults.collect::<Value>() }))
+}
+
+fn completions(shell: Shell) -> Answer {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "layerdiff", &mut script);
+    let script = String::from_utf8_lossy(&script);
+    Answer::done(script.to_string(), json!({ "script": script }))
 }

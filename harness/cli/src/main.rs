@@ -3,10 +3,12 @@
 mod arguments;
 mod commands;
 mod progress;
+mod prompt;
+mod report_files;
+mod terminal;
 mod traces;
 mod weights;
 
-use std::io::{ErrorKind, Write};
 use std::panic::AssertUnwindSafe;
 use std::process::ExitCode;
 
@@ -14,6 +16,7 @@ use clap::Parser;
 use layerdiff::Verdict;
 
 use crate::arguments::Arguments;
+use crate::terminal::complain;
 
 /// A run allocates and frees large tensors all the time, and the system's allocator unmaps each.
 #[global_allocator]
@@ -25,12 +28,17 @@ fn main() -> ExitCode {
     // SAFETY: no other thread has started.
     unsafe { layerdiff::wgpu::quiet_headless_mesa() };
     let arguments = Arguments::parse();
+    #[cfg(unix)]
+    if let Err(error) = terminal::clean_up_on_signals() {
+        complain(&format!("cannot handle signals: {error}"));
+        return ExitCode::from(COULD_NOT_RUN);
+    }
     // A bug of ours is no verdict on the user's engine.
     std::panic::catch_unwind(AssertUnwindSafe(|| run(arguments))).unwrap_or(ExitCode::from(COULD_NOT_RUN))
 }
 
 fn run(arguments: Arguments) -> ExitCode {
-    let (text, code) = match commands::run(arguments.command) {
+    let (text, code) = match arguments.command.report_files().around(|| commands::run(arguments.command)) {
         Ok(answer) => {
             let code = match answer.verdict {
                 Verdict::Pass => 0,
@@ -45,17 +53,9 @@ fn run(arguments: Arguments) -> ExitCode {
             (if arguments.json { format!("{json:#}\n") } else { String::new() }, COULD_NOT_RUN)
         }
     };
-    match std::io::stdout().write_all(text.as_bytes()) {
-        // A reader that has seen enough does not change the verdict.
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            complain(&format!("cannot print the result: {error}"));
-            ExitCode::from(COULD_NOT_RUN)
-        }
-        _ => ExitCode::from(code),
+    if let Err(error) = terminal::print(&text) {
+        complain(&format!("cannot print the result: {error}"));
+        return ExitCode::from(COULD_NOT_RUN);
     }
-}
-
-fn complain(error: &dyn std::fmt::Display) {
-    // If stderr is gone too, the exit code is all that is left.
-    let _ = writeln!(std::io::stderr(), "error: {error}");
+    ExitCode::from(code)
 }

@@ -8,12 +8,14 @@ use serde_json::json;
 
 use crate::arguments::Declared;
 use crate::commands::Answer;
+use crate::prompt::token_list;
+use crate::report_files::ReportFiles;
 
 #[derive(Args)]
 #[command(next_help_heading = "For a dump that does not say")]
 pub struct Lacking {
-    /// The token ids of all steps, as in 1,2,3
-    #[arg(long, value_name = "IDS", allow_hyphen_values = true)]
+    /// The token ids of all steps, as in 1,2,3, or @FILE
+    #[arg(long, value_name = "IDS", allow_hyphen_values = true, value_parser = token_list)]
     tokens: Option<Tokens>,
     /// Tokens in each step: 5,1x2 is one step of 5 and two steps of 1
     #[arg(long, value_name = "WIDTHS")]
@@ -51,6 +53,8 @@ pub struct DiffArguments {
     declared: Declared,
     #[command(flatten)]
     lacking: Lacking,
+    #[command(flatten)]
+    pub reports: ReportFiles,
 }
 
 impl DiffArguments {
@@ -59,7 +63,7 @@ impl DiffArguments {
         let twin = self.twin.as_deref().map(|path| self.lacking.open(path)).transpose()?;
         let diff = self.declared.allow.iter().copied().fold(Diff::new(&trusted), Diff::allow);
         let report = twin.iter().fold(diff, Diff::twin).run(&other)?;
-        Ok(Answer { verdict: report.verdict, text: report.to_string(), json: json!(report) })
+        Ok(Answer::reported((&report).into(), report.to_string(), json!(report)))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use layerdiff::{Error, Verdict, WeightsReport, export_weights, select};
+use layerdiff::{Error, WeightsReport, escaped, export_weights, select};
 use serde_json::json;
 
 use crate::commands::Answer;
@@ -34,16 +34,12 @@ impl WeightsArguments {
                 format!(", without the integers in {left_out:?}")
             };
             let json = json!({ "export": path.to_string_lossy(), "left_out": left_out });
-            return Ok(Answer {
-                verdict: Verdict::Pass,
-                text: format!("wrote {}{note}\n", path.display()),
-                json,
-            });
+            return Ok(Answer::done(format!("wrote {}{note}\n", escaped(&path.to_string_lossy())), json));
         }
         let report = with_bar(|progress| match &self.other {
             Some(other) => WeightsReport::compare(&self.model, other, progress),
             None => WeightsReport::audit(&self.model, progress),
         })?;
-        Ok(Answer { verdict: report.verdict, text: report.to_string(), json: json!(report) })
+        Ok(Answer { verdict: report.verdict, ..Answer::done(report.to_string(), json!(report)) })
     }
 }

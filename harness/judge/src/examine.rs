@@ -9,6 +9,7 @@ use crate::belief::Inherited;
 use crate::case::{Case, Operands};
 use crate::cause::NormBits;
 use crate::choice;
+use crate::picture::{Picture, telling_rows};
 use crate::reading::Reading;
 use crate::scale::{Effort, Expectation, expect};
 use crate::tally::Tally;
@@ -97,6 +98,15 @@ impl Subject<'_> {
         expectation
     }
 
+    pub fn picture(&self, examination: &Examination) -> Picture {
+        let mut picture = Picture { width: self.operands.width, ..Picture::default() };
+        let reading = |row: &Row| examination.readings[&row.step_width];
+        self.replay(&telling_rows(&examination.tally), reading, Effort::Fast, |rows, expectation| {
+            picture.add_judged(rows, &self.got, expectation);
+        });
+        picture
+    }
+
     fn is_sampled(&self) -> bool {
         self.inherited.as_ref().is_some_and(|inherited| inherited.is_sampled)
     }
@@ -104,13 +114,24 @@ impl Subject<'_> {
     fn tally(&self, reading: impl Fn(&Row) -> Reading, effort: Effort) -> Tally {
         let width = self.operands.width;
         let mut tally = Tally::new(width, if self.is_sampled() { SOURCES.min(width) } else { width });
-        for rows in self.rows.chunk_by(|a, b| reading(a) == reading(b)) {
+        self.replay(&self.rows, reading, effort, |rows, expectation| tally.add(rows, &self.got, expectation));
+        tally
+    }
+
+    /// Hands `take` the replay of `rows`, some of them at a time.
+    fn replay(
+        &self,
+        rows: &[Row],
+        reading: impl Fn(&Row) -> Reading,
+        effort: Effort,
+        mut take: impl FnMut(&[Row], &Expectation),
+    ) {
+        for rows in rows.chunk_by(|a, b| reading(a) == reading(b)) {
             for case in self.operands.cases(rows) {
                 let case = reading(&rows[0]).apply(case);
-                tally.add(&case.rows, &self.got, &self.expect(&case, 0, effort));
+                take(&case.rows, &self.expect(&case, 0, effort));
             }
         }
-        tally
     }
 
     fn best_readings(&self, replays: &[Reading]) -> BTreeMap<usize, Reading> {

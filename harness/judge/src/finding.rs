@@ -5,7 +5,7 @@ use std::sync::Arc;
 use layerdiff_core::Precision;
 use serde::Serialize;
 
-use crate::Exhibit;
+use crate::{Exhibit, Picture};
 
 /// A known mistake that reproduces what the engine gave.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -66,6 +66,9 @@ pub struct Fault {
     /// What a case is saved from. Of the faults with one kind of op and one cause, only the first has it.
     #[serde(skip)]
     pub exhibit: Option<Arc<Exhibit>>,
+    /// Where in the tensor it is wrong. Only the first few faults of a run have one.
+    #[serde(skip)]
+    pub picture: Option<Box<Picture>>,
 }
 
 /// The error that a block's ops add, apart from what their inputs bring.
@@ -77,6 +80,9 @@ pub struct BlockError {
     pub relative: f64,
     /// Whether any op of the block is wrong.
     pub failed: bool,
+    /// The largest such error on each token of the run: infinite for a NaN, and NaN where nothing was judged.
+    #[serde(skip)]
+    pub by_token: Vec<f32>,
 }
 
 /// Everything that the judge found in one run.

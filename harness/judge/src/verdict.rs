@@ -18,6 +18,8 @@ use crate::{diagnose, pattern};
 /// Searches through all mistakes for each kind of op in one run. A broken kernel is wrong in every layer,
 /// and after that many only the mistakes already found are tried.
 const FULL_SEARCHES: usize = 4;
+/// A picture takes another replay, and a report spells out only this many faults.
+const PICTURES: usize = 4;
 
 /// Remembers what was found in the ops judged so far.
 #[derive(Default)]
@@ -31,6 +33,7 @@ pub(crate) struct Bench {
     by_size: BTreeSet<String>,
     /// The kinds of op and the causes that have an exhibit, which keeps its tensors in memory.
     exhibited: BTreeSet<(&'static str, Option<String>)>,
+    pictures: usize,
 }
 
 impl Bench {
@@ -75,7 +78,9 @@ impl Bench {
         let missing_taps = stretch.map_or_else(Vec::new, Stretch::missing_taps);
         let is_new = self.exhibited.insert((op.name(), fault.causes.first().map(|cause| cause.id.clone())));
         let exhibit = is_new.then(|| Exhibit::of(subject, &examination.tally, stretch)).flatten();
-        Some(Fault { missing_taps, exhibit: exhibit.map(Arc::new), ..fault })
+        self.pictures += 1;
+        let picture = (self.pictures <= PICTURES).then(|| Box::new(subject.picture(examination)));
+        Some(Fault { missing_taps, picture, exhibit: exhibit.map(Arc::new), ..fault })
     }
 
     /// An engine that rounds does so in most ops of a kind. In a few, errors of that size are chance.
@@ -127,5 +132,6 @@ pub(crate) fn describe(
         case: None,
         reproduce: None,
         exhibit: None,
+        picture: None,
     })
 }

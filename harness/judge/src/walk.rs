@@ -108,7 +108,7 @@ impl<'a> Judge<'a> {
             return None;
         }
         self.knowledge.leave(block);
-        self.docket.close()
+        self.docket.close(all)
     }
 
     /// What was found in all blocks.
@@ -144,14 +144,20 @@ impl<'a> Judge<'a> {
 
 impl Docket {
     /// Files the rulings on a block, and gives its largest error if any of it was judged.
-    fn close(&mut self) -> Option<BlockError> {
+    fn close(&mut self, rows: usize) -> Option<BlockError> {
         let errors = self.open.iter().filter_map(|ruling| {
             let rows = ruling.tally.iter().flat_map(|tally| &tally.rows);
             Some((&ruling.tap, rows.map(|sums| sums.relative_error).reduce(f64::max)?))
         });
         let failed = self.open.iter().any(|ruling| ruling.fault.is_some() || ruling.mismatch.is_some());
         let largest = errors.max_by(|a, b| a.1.total_cmp(&b.1));
-        let error = largest.map(|(tap, relative)| BlockError { tap: tap.clone(), relative, failed });
+        let mut by_token = vec![f32::NAN; rows];
+        for sums in self.open.iter().flat_map(|ruling| &ruling.tally).flat_map(|tally| &tally.rows) {
+            let error = if sums.non_finite > 0 { f32::INFINITY } else { sums.relative_error as f32 };
+            by_token[sums.row.index] = error.max(by_token[sums.row.index]);
+        }
+        let error =
+            largest.map(|(tap, relative)| BlockError { tap: tap.clone(), relative, failed, by_token });
         self.open.drain(..).for_each(|ruling| ruling.file(&mut self.findings));
         error
     }

@@ -33,8 +33,10 @@ pub enum Error {
         "token {token} is past the end of this model's vocabulary of {vocabulary}; use ids from its own tokenizer"
     )]
     TokenPastVocabulary { token: u32, vocabulary: usize },
-    #[error("{0:?} is not a token id; write whole numbers, as in 1,2,3")]
+    #[error("{0:?} is not a token id; write whole numbers, as in 1,2,3, or @FILE for a file of them")]
     NotAToken(String),
+    #[error("the token ids are in several lists, as in a batch; give those of one sequence")]
+    SeveralLists,
     #[error("{0:?} is not a step; write widths, as in 128,1x16 for one step of 128 tokens and 16 steps of 1")]
     NotAStep(String),
     #[error(

@@ -4,15 +4,14 @@ use std::str::FromStr;
 
 use layerdiff_core::{Op, Schedule, Step};
 use layerdiff_model::{Graph, Model};
+pub(crate) use layerdiff_trace::MOST_TOKENS;
 
 use crate::Error;
 use crate::batch::Batch;
 use crate::measures::top_token;
 use crate::random::splitmix;
 use crate::runner::Runner;
-
-/// The most tokens in one run.
-pub(crate) const MOST_TOKENS: usize = 1 << 20;
+use crate::wording::shortened;
 
 /// Kernels switch at these widths, and together they pass position 256, where bf16 stops counting.
 const DEFAULT_WIDTHS: [usize; 14] = [65, 1, 1, 2, 4, 5, 8, 9, 16, 31, 32, 33, 63, 64];
@@ -39,17 +38,22 @@ pub struct Tokens(pub Vec<u32>);
 pub struct StepWidths(pub Vec<usize>);
 
 fn items(list: &str) -> impl Iterator<Item = &str> {
-    list.split(|c: char| c.is_whitespace() || ",[]".contains(c)).filter(|item| !item.is_empty())
+    list.split(|c: char| c.is_whitespace() || ",;[](){}".contains(c)).filter(|item| !item.is_empty())
 }
 
 impl FromStr for Tokens {
     type Err = Error;
 
     fn from_str(list: &str) -> Result<Self, Error> {
-        items(list)
-            .map(|item| item.parse().map_err(|_| Error::NotAToken(item.to_owned())))
-            .collect::<Result<_, _>>()
-            .map(Self)
+        let ids = items(list).map(|item| item.parse().map_err(|_| Error::NotAToken(shortened(item))));
+        let ids: Vec<u32> = ids.take(MOST_TOKENS + 1).collect::<Result<_, _>>()?;
+        if ids.len() > MOST_TOKENS {
+            Err(Error::TooManyTokens)
+        } else if list.split(']').filter(|part| items(part).next().is_some()).count() > 1 {
+            Err(Error::SeveralLists)
+        } else {
+            Ok(Self(ids))
+        }
     }
 }
 
@@ -175,7 +179,9 @@ mod tests {
 
     #[test]
     fn lists_parse_as_people_type_them() {
-        for list in ["1,2,30", "1, 2, 30,", "[1, 2, 30]", "1 2\t30\r\n", "[[1, 2, 30]]"] {
+        for list in
+            ["1,2,30", "1, 2, 30,", "[1, 2, 30]", "1 2\t30\r\n", "[[1, 2, 30]]", "(1, 2, 30)", "{1,2,30};"]
+        {
             assert_eq!(list.parse::<Tokens>().unwrap(), Tokens(vec![1, 2, 30]), "{list}");
         }
         assert_eq!("4, 1x3,2".parse::<StepWidths>().unwrap(), StepWidths(vec![4, 1, 1, 1, 2]));
@@ -186,6 +192,14 @@ mod tests {
         for list in ["-1", "1.5", "4294967296", "one"] {
             assert!(list.parse::<Tokens>().unwrap_err().to_string().contains(list));
         }
+        assert!("[[1, 2], [3, 4]]".parse::<Tokens>().unwrap_err().to_string().contains("one sequence"));
+        assert!(
+            "1 ".repeat(super::MOST_TOKENS + 1)
+                .parse::<Tokens>()
+                .unwrap_err()
+                .to_string()
+                .contains("more than")
+        );
         for list in ["", "0", "1x0", "x3", "1x99999999999999", "18446744073709551615x2"] {
             assert!(list.parse::<StepWidths>().is_err(), "{list}");
         }

@@ -36,6 +36,7 @@ mod runner;
 mod show;
 #[cfg(feature = "snapshots")]
 mod snapshot;
+mod summary;
 #[cfg(feature = "trials")]
 mod trials;
 mod verify;
@@ -58,9 +59,11 @@ pub use layerdiff_core::{
 pub use layerdiff_cpu::{Cpu, dequantize, reference};
 #[cfg(feature = "cuda")]
 pub use layerdiff_cuda as cuda;
-pub use layerdiff_judge::{Allow, Cause, Fault, Mistake, OpRun, Rounding, WorstElement};
+pub use layerdiff_judge::{Allow, Cause, Fault, Mistake, OpRun, Picture, Rounding, WorstElement};
+#[cfg(feature = "text")]
+pub use layerdiff_model::Tokenizer;
 pub use layerdiff_model::{Model, ModelError, Modules};
-pub use layerdiff_trace::{Import, NameMap, Trace};
+pub use layerdiff_trace::{Import, NameMap, Trace, WholeFile};
 #[cfg(feature = "wgpu")]
 pub use layerdiff_wgpu as wgpu;
 pub use layers::Layers;
@@ -70,7 +73,9 @@ pub use report::{LayerError, Prediction, Report, Run, Token, Verdict};
 pub use show::{Overview, Statistics, TapLayout, TapView};
 #[cfg(feature = "snapshots")]
 pub use snapshot::Snapshots;
+pub use summary::Summary;
 #[cfg(feature = "trials")]
 pub use trials::{TrialResult, Trials};
 pub use verify::Verify;
 pub use weights::{WeightFinding, WeightsReport, export_weights};
+pub use wording::escaped;

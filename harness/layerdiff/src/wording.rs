@@ -4,15 +4,24 @@ use std::fmt::{self, Formatter};
 
 use crate::Token;
 
-const COLUMNS: usize = 100;
+pub(crate) const COLUMNS: usize = 100;
 /// Names or warnings that a list shows.
 pub(crate) const LISTED: usize = 4;
 
-/// Names come from users' files, so control characters are escaped.
-pub(crate) fn escaped(text: &str) -> String {
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() })
-        .collect()
+/// `text` with escapes for the characters that command a terminal, break a line or reverse its direction, and for
+/// those that XML forbids. Names and token text come from files that anyone may have written.
+pub fn escaped(text: &str) -> String {
+    let is_active = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{2028}'..='\u{202E}' | '\u{2066}'..='\u{2069}' | '\u{FFFE}' | '\u{FFFF}')
+    };
+    text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+/// The start of a text that may have any length.
+pub(crate) fn shortened(text: &str) -> String {
+    const LONGEST: usize = 200;
+    text.char_indices().nth(LONGEST).map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
 }
 
 /// Writes wrapped text.
@@ -39,6 +48,11 @@ pub(crate) fn grouped(number: usize) -> String {
 pub(crate) fn list<T: AsRef<str>>(names: &[T]) -> String {
     let shown = Vec::from_iter(names.iter().take(LISTED).map(AsRef::as_ref)).join(", ");
     if names.len() > LISTED { format!("{shown} and {} more", grouped(names.len() - LISTED)) } else { shown }
+}
+
+/// `title: names`, if there are any.
+pub(crate) fn titled(title: &str, names: String) -> Option<String> {
+    (!names.is_empty()).then(|| format!("{title}: {names}"))
 }
 
 /// Five significant digits.

@@ -16,6 +16,9 @@ use crate::folder::CHAT_TEMPLATE;
 /// Far more than any template needs for one message, and spent in under a second by one that never ends.
 const FUEL: u64 = 5_000_000;
 
+/// What a template may add to the message, and the most that `tojson` gives. Real ones write a few kilobytes.
+const MOST_BYTES: usize = 1 << 20;
+
 /// transformers' `generation` tag only marks a part of the text, so a block that always runs can replace it.
 const GENERATION_TAGS: [(&str, &str); 4] = [
     (" generation %}", " if true %}"),
@@ -40,6 +43,9 @@ pub fn render(folder: &Path, settings: &Config, message: &str) -> Result<String,
         ..Value::from_pairs(special_tokens)
     };
     let rendered = environment().and_then(|environment| environment.render_str(&source, variables));
+    let is_short = |text: &String| text.len() <= message.len() + MOST_BYTES;
+    let rendered =
+        rendered.and_then(|text| Some(text).filter(is_short).ok_or_else(|| invalid("its text is too long")));
     rendered.map_err(|cause| ModelError::ChatTemplate { path, cause: cause.to_string().replace('\n', " ") })
 }
 
@@ -83,7 +89,8 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
         return Err(invalid("tojson does not support ensure_ascii"));
     }
     options.assert_all_used()?;
-    let mut json = Vec::new();
+    // Fuel pays only for the result, and a list that holds itself twice at every level has no end in JSON.
+    let mut json = Bounded(Vec::new());
     let written = match indent {
         Some(width) => {
             let indent = vec![b' '; width.into()];
@@ -92,7 +99,23 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
         None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
     };
     written.map_err(invalid)?;
-    String::from_utf8(json).map_err(invalid)
+    String::from_utf8(json.0).map_err(invalid)
+}
+
+struct Bounded(Vec<u8>);
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() > MOST_BYTES {
+            Err(io::Error::other("the JSON is too long"))
+        } else {
+            self.0.write(bytes)
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// JSON on one line, with a space after each comma and colon.

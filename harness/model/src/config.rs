@@ -1,7 +1,7 @@
 //! Typed reads from a JSON object, with errors that name the file and the setting.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use serde_json::{Map, Value};
 
@@ -9,6 +9,8 @@ use crate::ModelError;
 
 /// Far above any real width, and small enough that a product of two cannot overflow.
 const LARGEST_SIZE: u64 = i32::MAX as u64;
+/// Four times the largest tokenizers, and more for any config, index or template.
+const LARGEST_FILE: u64 = 128 << 20;
 /// How much of a value an error message quotes.
 const QUOTED_CHARS: usize = 80;
 
@@ -22,7 +24,14 @@ pub struct Config {
 }
 
 pub fn read_text(path: &Path) -> Result<String, ModelError> {
-    fs::read_to_string(path).map_err(|cause| ModelError::Io { path: path.to_owned(), cause })
+    let read = || match path.metadata()?.len() {
+        ..=LARGEST_FILE => fs::read_to_string(path),
+        _ => Err(io::Error::other(format!(
+            "it is larger than {} MiB, unlike any real one",
+            LARGEST_FILE >> 20
+        ))),
+    };
+    read().map_err(|cause| ModelError::Io { path: path.to_owned(), cause })
 }
 
 impl Config {

@@ -15,6 +15,8 @@ pub struct Model {
     /// The GGUF file, or the first of its shards.
     gguf: Option<PathBuf>,
     graph: Graph,
+    #[cfg(feature = "text")]
+    tokenizer: std::sync::OnceLock<crate::Tokenizer>,
 }
 
 impl Model {
@@ -25,7 +27,7 @@ impl Model {
     pub fn open(spec: &str) -> Result<Self, ModelError> {
         if gguf::is_gguf(Path::new(spec)) {
             let (graph, file) = gguf::open(Path::new(spec))?;
-            return Ok(Self { name: spec.to_owned(), source: None, gguf: Some(file), graph });
+            return Ok(Self { gguf: Some(file), ..Self::new(spec, graph) });
         }
         let source = Source::find(spec)?;
         // The config is read first, so that no weights are fetched for a model that it rules out.
@@ -33,18 +35,24 @@ impl Model {
         let decoder = family::read(&config)?;
         let mut checkpoint = Checkpoint::new(source.folder(), &config)?;
         source.map_weights(&mut checkpoint)?;
-        Ok(Self {
-            name: spec.to_owned(),
-            source: Some(source),
+        Ok(Self { source: Some(source), ..Self::new(spec, decoder.graph(checkpoint)?) })
+    }
+
+    fn new(name: &str, graph: Graph) -> Self {
+        Self {
+            name: name.to_owned(),
+            source: None,
             gguf: None,
-            graph: decoder.graph(checkpoint)?,
-        })
+            graph,
+            #[cfg(feature = "text")]
+            tokenizer: Default::default(),
+        }
     }
 
     /// A small 4-bit Qwen3 that needs no files. Its weights are the same on every platform.
     pub fn builtin() -> Self {
         let graph = builtin::graph().expect("the built-in weights fit the built-in config");
-        Self { name: builtin::NAME.to_owned(), source: None, gguf: None, graph }
+        Self::new(builtin::NAME, graph)
     }
 
     /// The name under which it was opened.
@@ -62,9 +70,15 @@ impl Model {
         &self.graph
     }
 
-    /// Reads its tokenizer, after downloading it if need be. That is slow, so keep the result.
+    /// Its tokenizer, which the first call reads, after downloading it if need be.
     #[cfg(feature = "text")]
     pub fn tokenizer(&self) -> Result<crate::Tokenizer, ModelError> {
+        let tokenizer = self.tokenizer.get().cloned().map_or_else(|| self.read_tokenizer(), Ok)?;
+        Ok(self.tokenizer.get_or_init(|| tokenizer).clone())
+    }
+
+    #[cfg(feature = "text")]
+    fn read_tokenizer(&self) -> Result<crate::Tokenizer, ModelError> {
         if let Some(file) = &self.gguf {
             return crate::Tokenizer::of_gguf(file);
         }

@@ -1,23 +1,25 @@
 //! Text to token ids and back, as transformers does it.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{Decoder, ModelWrapper, NormalizerWrapper};
 
-use crate::config::Config;
+use crate::config::{Config, read_text};
 use crate::folder::{self, TOKENIZER, TOKENIZER_CONFIG};
 use crate::{ModelError, chat, gguf};
 
 /// A model's `tokenizer.json` or GGUF vocabulary, with its chat template.
+#[derive(Clone, Debug)]
 pub struct Tokenizer {
     /// Or the GGUF file.
     folder: PathBuf,
     /// What the pipeline was read from.
     file: PathBuf,
     settings: Config,
-    pipeline: tokenizers::Tokenizer,
+    pipeline: Arc<tokenizers::Tokenizer>,
 }
 
 impl Tokenizer {
@@ -26,16 +28,16 @@ impl Tokenizer {
         let settings = if path.is_file() { Config::read(&path) } else { Config::parse(&path, "{}") }?;
         let file = folder.join(TOKENIZER);
         let failed = |cause| failure(&file, cause);
-        let mut pipeline = tokenizers::Tokenizer::from_file(&file).map_err(failed)?;
+        let mut pipeline = read_text(&file)?.parse::<tokenizers::Tokenizer>().map_err(failed)?;
         pipeline.with_padding(None).with_truncation(None).map_err(failed)?;
-        let mut tokenizer = Self { folder: folder.to_owned(), file, settings, pipeline };
+        let mut tokenizer = Self { folder: folder.to_owned(), file, settings, pipeline: pipeline.into() };
         tokenizer.split_as_its_class()?;
         Ok(tokenizer)
     }
 
     pub(crate) fn of_gguf(file: &Path) -> Result<Self, ModelError> {
         let (json, settings) = gguf::vocabulary::read(file)?;
-        let pipeline = json.parse().map_err(|cause| failure(file, cause))?;
+        let pipeline = Arc::new(json.parse().map_err(|cause| failure(file, cause))?);
         Ok(Self { folder: file.to_owned(), file: file.to_owned(), settings, pipeline })
     }
 
@@ -74,6 +76,7 @@ impl Tokenizer {
         let prefix_space = self.settings.flag("add_prefix_space")?;
         let has_byte_tokens =
             matches!(self.pipeline.get_model(), ModelWrapper::BPE(bpe) if bpe.byte_fallback);
+        let pipeline = Arc::make_mut(&mut self.pipeline);
         match self.settings.text("tokenizer_class")?.map(|class| class.trim_end_matches("Fast")) {
             Some("LlamaTokenizer") if has_byte_tokens => {
                 let scheme = match (prefix_space, self.settings.flag("legacy")?) {
@@ -81,20 +84,14 @@ impl Tokenizer {
                     (_, Some(true)) => PrependScheme::Always,
                     _ => PrependScheme::First,
                 };
-                self.pipeline.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+                pipeline.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
             }
             Some("GPT2Tokenizer") => {
-                self.pipeline.with_pre_tokenizer(Some(ByteLevel::new(
-                    prefix_space == Some(true),
-                    true,
-                    true,
-                )));
+                pipeline.with_pre_tokenizer(Some(ByteLevel::new(prefix_space == Some(true), true, true)));
             }
             _ => return Ok(()),
         }
-        self.pipeline
-            .with_normalizer(None::<NormalizerWrapper>)
-            .map_err(|cause| failure(&self.file, cause))?;
+        pipeline.with_normalizer(None::<NormalizerWrapper>).map_err(|cause| failure(&self.file, cause))?;
         Ok(())
     }
 }

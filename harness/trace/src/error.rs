@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use layerdiff_core::TensorFileError;
 use layerdiff_core::gguf::GgufError;
 
-use crate::FORMAT_VERSION;
+use crate::{FORMAT_VERSION, MOST_REVISITED, MOST_TOKENS};
 
 /// A trace that could not be read or written.
 #[derive(Debug, thiserror::Error)]
@@ -50,17 +50,23 @@ pub enum TraceProblem {
     Version(String),
     #[error("it has no tensor \"{0}/tokens\"; record the token ids of every step, counting steps from 0")]
     NoTokens(usize),
-    #[error("{key:?} must be a list of one or more integers from 0 to 2³² − 1, but is {found}")]
+    #[error(
+        "{key:?} must be a list of one or more integers from 0 to 2³² − 1, but is {found}; record one sequence"
+    )]
     NotIntegers { key: String, found: String },
     #[error("{key:?} must hold {tokens} consecutive positions, one for each token of its step")]
     Positions { key: String, tokens: usize },
+    #[error("it has more than {MOST_TOKENS} tokens; record a shorter run")]
+    TooManyTokens,
+    #[error("its rollbacks reach over more than {MOST_REVISITED} positions in all; record a shorter run")]
+    TooManyRollbacks,
     #[error("{first:?} and {second:?} name the same tensor; record it once")]
     Duplicate { first: String, second: String },
     #[error("{key:?} is {dtype}; record activations as F32, F16 or BF16")]
     Dtype { key: String, dtype: String },
     #[error(
         "{key:?} has shape {shape:?}, where this model gives [{tokens}, {width}]; check that the trace comes \
-         from this model, and record one row a token"
+         from this model, and record one sequence, with one row a token"
     )]
     Shape { key: String, shape: Vec<usize>, tokens: usize, width: usize },
 }
@@ -120,6 +126,8 @@ pub enum ImportProblem {
     NpyType { name: String, descr: String },
     #[error("it is not a whole .npz file ({0}); save it again with numpy.savez")]
     Zip(#[from] zip::result::ZipError),
+    #[error("it unpacks to far more than activations do; save it with numpy.savez, which does not compress")]
+    Overpacked,
     #[error("line {line} does not describe a graph node ({cause}); write the dump again")]
     IndexLine { line: usize, cause: String },
     #[error("it lacks the I32 `tokens` and F32 `logits` that llama-results writes; a model is not a trace")]

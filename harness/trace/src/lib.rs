@@ -2,6 +2,7 @@
 //! The dumps of other tools are read as traces too.
 
 mod error;
+mod heads;
 mod import;
 mod order;
 mod origin;
@@ -9,6 +10,7 @@ mod read;
 mod slab;
 mod tensor;
 mod tensor_writer;
+mod whole_file;
 mod write;
 
 pub use error::{ImportProblem, TraceError, TraceProblem};
@@ -19,10 +21,16 @@ pub use read::{Recorded, Trace};
 pub use slab::{Row, Slab};
 pub use tensor::{Values, printed_indices};
 pub use tensor_writer::TensorWriter;
+pub use whole_file::WholeFile;
 pub use write::TraceWriter;
 
 /// Ends the name of a tap that holds the indices of chosen experts, as integers.
 const IDS_SUFFIX: &str = ".topk_ids";
+
+/// The most tokens in one run.
+pub const MOST_TOKENS: usize = 1 << 20;
+/// The most positions, summed over a run's rollbacks, that come before them. Judging keeps a list for each.
+const MOST_REVISITED: usize = 1 << 26;
 
 /// The newest format version, which is the one written.
 pub const FORMAT_VERSION: u32 = 1;

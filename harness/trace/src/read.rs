@@ -8,10 +8,11 @@ use layerdiff_core::{Precision, Schedule, Step, StoredTensor, TensorFile, canoni
 use ndarray::ArcArray2;
 use safetensors::Dtype;
 
+use crate::heads::put_tokens_first;
 use crate::tensor::Tensor;
 use crate::{
-    ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, IDS_SUFFIX, Import, Metadata, Origin, TraceError, TraceProblem,
-    VERSION_KEY,
+    ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, IDS_SUFFIX, Import, MOST_REVISITED, MOST_TOKENS, Metadata, Origin,
+    TraceError, TraceProblem, VERSION_KEY,
 };
 
 /// One tap over a whole run.
@@ -88,6 +89,10 @@ impl Trace {
                 return Err(TraceProblem::Duplicate { first: format!("{step}/{first}"), second: key });
             }
         }
+        trace
+            .taps
+            .iter_mut()
+            .for_each(|(name, tap)| put_tokens_first(name, &mut tap.by_step, &trace.schedule));
         Ok(trace)
     }
 
@@ -265,7 +270,17 @@ fn take_schedule(tensors: &mut BTreeMap<String, StoredTensor>) -> Result<Schedul
         }
         schedule.steps.push(step);
     }
-    if schedule.steps.is_empty() { Err(TraceProblem::NoTokens(0)) } else { Ok(schedule) }
+    let rows = schedule.rows();
+    let rollbacks = schedule.steps.windows(2).filter(|pair| pair[1].start < pair[0].positions().end);
+    if schedule.steps.is_empty() {
+        Err(TraceProblem::NoTokens(0))
+    } else if rows > MOST_TOKENS {
+        Err(TraceProblem::TooManyTokens)
+    } else if rollbacks.map(|pair| pair[1].start.min(rows)).sum::<usize>() > MOST_REVISITED {
+        Err(TraceProblem::TooManyRollbacks)
+    } else {
+        Ok(schedule)
+    }
 }
 
 const INTEGERS: [Dtype; 4] = [Dtype::I64, Dtype::U64, Dtype::I32, Dtype::U32];

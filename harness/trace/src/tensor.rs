@@ -106,6 +106,13 @@ impl Tensor {
     }
 }
 
+pub(crate) fn without_batch(shape: &[usize]) -> &[usize] {
+    match shape {
+        [1, rest @ ..] if rest.len() >= 2 => rest,
+        _ => shape,
+    }
+}
+
 /// The values in a shape that a file claims, if there are some and their bytes can be counted.
 pub(crate) fn checked_count(shape: &[usize]) -> Option<usize> {
     let count = shape.iter().try_fold(1_usize, |count, &length| count.checked_mul(length))?;

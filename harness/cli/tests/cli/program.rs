@@ -2,6 +2,8 @@
 
 use std::process::Command;
 
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -13,17 +15,40 @@ pub fn path_in(folder: &TempDir, file: &str) -> String {
     folder.path().join(file).to_str().unwrap().to_owned()
 }
 
+/// A tensor's key, type, shape and bytes.
+pub type Tensor = (String, Dtype, Vec<usize>, Vec<u8>);
+
+pub fn load(path: &str) -> Vec<Tensor> {
+    let bytes = std::fs::read(path).unwrap();
+    let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
+    tensors.map(|(key, view)| (key, view.dtype(), view.shape().to_vec(), view.data().to_vec())).collect()
+}
+
+pub fn save(path: &str, tensors: &[Tensor], engine: &str) {
+    let views = tensors
+        .iter()
+        .map(|(key, dtype, shape, bytes)| (key, TensorView::new(*dtype, shape.clone(), bytes).unwrap()));
+    let metadata = [("engine".to_owned(), engine.to_owned())].into();
+    safetensors::serialize_to_file(views, Some(metadata), path.as_ref()).unwrap();
+}
+
 pub struct Ran {
     pub stdout: String,
     pub stderr: String,
 }
 
-/// Runs offline and with no GPU that CUDA can see, and checks the exit code.
-#[track_caller]
-pub fn run(arguments: &[&str], code: i32) -> Ran {
+/// Runs offline and with no GPU that CUDA can see.
+pub fn command(arguments: &[&str]) -> Command {
     let mut program = Command::new(env!("CARGO_BIN_EXE_layerdiff"));
     program.args(arguments).env("HF_HUB_OFFLINE", "1").env("CUDA_VISIBLE_DEVICES", "-1");
-    let output = program.output().unwrap();
+    program.env_remove("CLICOLOR_FORCE");
+    program
+}
+
+/// Checks the exit code.
+#[track_caller]
+pub fn run(arguments: &[&str], code: i32) -> Ran {
+    let output = command(arguments).output().unwrap();
     let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert_eq!(output.status.code(), Some(code), "{arguments:?}\n{stdout}{stderr}");
     Ran { stdout, stderr }

@@ -58,7 +58,7 @@ pub(super) fn common<'a>([trusted, other]: &'a [Row; 2]) -> impl Iterator<Item =
     fewer.entries().filter_map(|(column, _)| Some((column, trusted.get(column)?, other.get(column)?)))
 }
 
-fn mean_square(row: &Row) -> f64 {
+pub(super) fn mean_square(row: &Row) -> f64 {
     let finite = row.values.iter().filter(|value| value.is_finite());
     finite.map(|&value| f64::from(value).powi(2)).sum::<f64>() / row.values.len().max(1) as f64
 }

@@ -6,6 +6,7 @@ mod logits;
 mod measure;
 mod noise;
 mod report;
+mod summary;
 mod text;
 mod walk;
 

@@ -6,6 +6,7 @@ use layerdiff_trace::Trace;
 use serde::Serialize;
 
 use super::LogitsAgreement;
+use super::summary::Detail;
 use crate::Verdict;
 
 /// What a comparison found. It prints as the report that `layerdiff diff` shows.
@@ -57,6 +58,8 @@ pub struct Comparison {
     pub taps: Vec<TapDistance>,
     /// The predictions, if both runs have whole logits.
     pub logits: Option<LogitsAgreement>,
+    #[serde(skip)]
+    pub(super) detail: Detail,
 }
 
 /// A tap at which the distance between two runs jumps.
@@ -126,6 +129,7 @@ impl Comparison {
             sensitivity: [0.0; 2],
             taps: Vec::new(),
             logits: None,
+            detail: Detail::default(),
         }
     }
 

@@ -56,6 +56,7 @@ impl Diff<'_> {
             });
             let twin = twin.map(|twin| twin.level).filter(|level| level.worst.is_finite());
             let (limit, jump) = limits.judge(name, &measured, twin);
+            run.detail.add(own, &sides, &measured, &alignment.pairs, jump.is_some() && run.faults.is_empty());
             nan = nan.or(measured.shares_nan.then_some(own));
             run.add(
                 own,

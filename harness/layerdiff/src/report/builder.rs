@@ -4,9 +4,9 @@ use layerdiff_core::Schedule;
 use layerdiff_judge::{Judge, Observation, Settings};
 use layerdiff_model::Graph;
 use layerdiff_trace::Recorded;
-use ndarray::{ArcArray2, ArrayView1};
+use ndarray::ArcArray2;
 
-use super::{LayerError, Prediction, Run, Token, Verdict};
+use super::{LayerError, Prediction, Run, Verdict};
 use crate::batch::Batch;
 use crate::measures::{Distance, kl_divergence, top_token, top_tokens};
 
@@ -18,13 +18,24 @@ pub(crate) struct RunBuilder<'a> {
     /// The drift of the latest block's input and output.
     inherited: Option<f64>,
     drift: Option<f64>,
+    /// The same for each token of the output so far.
+    drifts: Vec<f32>,
     /// Its `position` is a row of the run until [`RunBuilder::finish`].
     prediction: Option<Prediction>,
 }
 
 impl<'a> RunBuilder<'a> {
     pub fn new(graph: &'a Graph, judge: Judge<'a>, settings: Settings) -> Self {
-        Self { graph, judge, settings, layers: Vec::new(), inherited: None, drift: None, prediction: None }
+        Self {
+            graph,
+            judge,
+            settings,
+            layers: Vec::new(),
+            inherited: None,
+            drift: None,
+            drifts: Vec::new(),
+            prediction: None,
+        }
     }
 
     /// `reference` is the batch's output in the reference's own run.
@@ -35,9 +46,15 @@ impl<'a> RunBuilder<'a> {
         let name = self.graph.nodes[block.output()].name();
         if batch.rows.start == 0 {
             self.inherited = self.drift.take();
+            self.drifts.clear();
         }
-        self.drift =
-            self.drift.into_iter().chain(output.zip(reference).and_then(drift)).max_by(f64::total_cmp);
+        let compared = output.zip(reference);
+        for row in 0..batch.rows.len() {
+            let drift = compared.and_then(|(got, reference)| drift(got, reference, row));
+            // NaN is the worst of all.
+            self.drift = self.drift.into_iter().chain(drift).max_by(f64::total_cmp);
+            self.drifts.push(drift.map_or(f32::NAN, |drift| drift.min(f64::INFINITY) as f32));
+        }
         if own.is_some() || output.is_some() {
             // The judge speaks only once it has had a block's last rows.
             self.layers.pop_if(|layer| layer.name == name);
@@ -45,7 +62,9 @@ impl<'a> RunBuilder<'a> {
                 name: name.to_owned(),
                 failed: own.as_ref().is_some_and(|own| own.failed),
                 own: own.as_ref().map(|own| own.relative),
-                own_tap: own.map(|own| own.tap),
+                own_tap: own.as_ref().map(|own| own.tap.clone()),
+                own_by_token: own.map(|own| own.by_token).unwrap_or_default(),
+                drift_by_token: self.drifts.clone(),
                 inherited: self.inherited,
                 drift: self.drift,
             });
@@ -92,9 +111,9 @@ fn recorded_rows(recorded: &Recorded) -> impl DoubleEndedIterator<Item = usize> 
     (0..recorded.present.len()).filter(|&row| recorded.present[row])
 }
 
-/// The relative RMS difference on the worst token. NaN is the worst of all.
-fn drift((got, reference): (&Recorded, &ArcArray2<f32>)) -> Option<f64> {
-    let relative = |row: usize| {
+/// The relative RMS difference on one token, if that was recorded.
+fn drift(got: &Recorded, reference: &ArcArray2<f32>, row: usize) -> Option<f64> {
+    got.present[row].then(|| {
         let mut distance = Distance::default();
         got.values
             .row(row)
@@ -102,13 +121,12 @@ fn drift((got, reference): (&Recorded, &ArcArray2<f32>)) -> Option<f64> {
             .zip(reference.row(row))
             .for_each(|(&got, &expected)| distance.add(got, expected, 0.0));
         distance.relative()
-    };
-    recorded_rows(got).map(relative).max_by(f64::total_cmp)
+    })
 }
 
 fn predict(logits: &Recorded, reference: Option<&ArcArray2<f32>>) -> Option<Prediction> {
     let last = recorded_rows(logits).next_back()?;
-    let token = |row: ArrayView1<f32>, id: u32| Token { id, text: None, logit: row[id as usize] };
+    let reference_top = reference.map(|all| top_tokens(all.row(last))).unwrap_or_default();
     let top = top_tokens(logits.values.row(last));
     let kl = |reference: &ArcArray2<f32>| kl_divergence(reference.row(last), logits.values.row(last));
     let agreement = |reference: &ArcArray2<f32>| {
@@ -119,7 +137,8 @@ fn predict(logits: &Recorded, reference: Option<&ArcArray2<f32>>) -> Option<Pred
         position: last,
         margin: top[0].logit - top.get(1).unwrap_or(&top[0]).logit,
         top,
-        reference: reference.map(|all| token(all.row(last), top_token(all.row(last)))),
+        reference: reference_top.first().cloned(),
+        reference_top,
         kl: reference.map(kl),
         agreement: reference.map(agreement),
     })

@@ -1,6 +1,7 @@
 //! The result of a check, as data. Its JSON form is what `--json` prints.
 
 mod builder;
+mod summary;
 mod text;
 
 pub(crate) use builder::RunBuilder;
@@ -23,6 +24,18 @@ pub enum Verdict {
     Fail,
 }
 
+impl Verdict {
+    /// The word that a report leads with.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Skipped => "SKIPPED",
+            Self::Pass => "PASS",
+            Self::Inconclusive => "INCONCLUSIVE",
+            Self::Fail => "FAIL",
+        }
+    }
+}
+
 /// What a check found. It prints as the report that the `layerdiff` program shows.
 #[derive(Clone, Debug, Serialize)]
 #[must_use = "a report holds the verdict; call `assert_passed` or read it"]
@@ -39,6 +52,9 @@ pub struct Report {
     pub warnings: Vec<String>,
     /// One for each backend, or one for a trace.
     pub runs: Vec<Run>,
+    /// The step and the position of each token.
+    #[serde(skip)]
+    pub places: Vec<(usize, usize)>,
 }
 
 /// What was found in one engine's run.
@@ -87,6 +103,12 @@ pub struct LayerError {
     pub inherited: Option<f64>,
     /// The same for the layer's output.
     pub drift: Option<f64>,
+    /// `own` on each token: infinite for a NaN, and NaN or missing where it is not known.
+    #[serde(skip)]
+    pub own_by_token: Vec<f32>,
+    /// The same for `drift`.
+    #[serde(skip)]
+    pub drift_by_token: Vec<f32>,
 }
 
 /// The most likely next tokens.
@@ -100,6 +122,8 @@ pub struct Prediction {
     pub margin: f32,
     /// The reference's best token.
     pub reference: Option<Token>,
+    /// The reference's best few, best first.
+    pub reference_top: Vec<Token>,
     /// KL(reference ‖ engine), in nats.
     pub kl: Option<f64>,
     /// Of the positions with logits, how many have the reference's best token, and how many there are.
@@ -125,7 +149,20 @@ impl Report {
     pub(crate) fn named(model: &str, schedule: &Schedule, runs: Vec<Run>, warnings: Vec<String>) -> Self {
         let verdict = runs.iter().map(|run| run.verdict).max().unwrap_or(Verdict::Inconclusive);
         let steps = schedule.steps.iter().map(|step| step.tokens.len()).collect();
-        Self { verdict, model: model.to_owned(), tokens: schedule.rows(), steps, warnings, runs }
+        let places = schedule
+            .steps
+            .iter()
+            .enumerate()
+            .flat_map(|(index, step)| step.positions().map(move |position| (index, position)));
+        Self {
+            verdict,
+            model: model.to_owned(),
+            tokens: schedule.rows(),
+            steps,
+            warnings,
+            runs,
+            places: places.collect(),
+        }
     }
 
     /// Lists a backend that did not run. It never counts as passed.
@@ -137,7 +174,12 @@ impl Report {
     /// Gives each predicted token the text that `text` has for its id.
     pub fn name_tokens(&mut self, text: impl Fn(u32) -> Option<String>) {
         for prediction in self.runs.iter_mut().filter_map(|run| run.prediction.as_mut()) {
-            for token in prediction.top.iter_mut().chain(&mut prediction.reference) {
+            for token in prediction
+                .top
+                .iter_mut()
+                .chain(&mut prediction.reference)
+                .chain(&mut prediction.reference_top)
+            {
                 token.text = text(token.id);
             }
         }

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::{Statistics, check_step, positions, slabs};
 use crate::measures::top_tokens;
-use crate::wording::{count, escaped, line, list, top_list};
+use crate::wording::{COLUMNS, count, escaped, line, list, top_list};
 use crate::{Error, Token};
 
 /// Steps, and ids in a step, that the text spells out.
@@ -88,25 +88,33 @@ impl Overview {
     }
 
     fn table(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let width = self.taps.iter().map(|tap| tap.tap.len()).max().unwrap_or(0).min(80);
-        let mut row = |name: &str, shape: &str, kind: &str, figures: [String; 4], trouble: &str| {
-            let figures: String = figures.iter().map(|figure| format!("{figure:>11}")).collect();
-            writeln!(
-                f,
-                "{}",
-                format!("{:width$}  {shape:12} {kind:4}{figures}  {trouble}", escaped(name)).trim_end()
-            )
+        let cells = |tap: &Statistics| {
+            [[format!("{:?}", tap.shape), tap.kind().to_owned()].as_slice(), &tap.figures()].concat()
         };
-        row("tap", "shape", "type", ["min", "max", "mean", "rms"].map(str::to_owned), "")?;
-        self.taps.iter().try_for_each(|tap| {
-            row(
-                &tap.tap,
-                &format!("{:?}", tap.shape),
-                tap.kind(),
-                tap.figures(),
-                &tap.trouble().unwrap_or_default(),
-            )
-        })
+        let head = (
+            "tap".to_owned(),
+            ["shape", "type", "min", "max", "mean", "rms"].map(str::to_owned).to_vec(),
+            None,
+        );
+        let taps = self.taps.iter().map(|tap| (escaped(&tap.tap), cells(tap), tap.trouble()));
+        let rows = Vec::from_iter([head].into_iter().chain(taps));
+        let widths = Vec::from_iter(
+            (0..6).map(|column| rows.iter().map(|row| row.1[column].len() + 1).max().unwrap_or(0)),
+        );
+        let room = COLUMNS.saturating_sub(widths.iter().sum());
+        let width =
+            rows.iter().map(|row| row.0.chars().count()).filter(|&length| length <= room).max().unwrap_or(0);
+        for (name, cells, trouble) in &rows {
+            let cells: String =
+                cells.iter().zip(&widths).map(|(cell, width)| format!("{cell:>width$}")).collect();
+            // A name that leaves no room for its figures has them in the next line.
+            let gap = width
+                .checked_sub(name.chars().count())
+                .map_or(format!("\n{:width$}", ""), |gap| " ".repeat(gap));
+            writeln!(f, "{name}{gap}{cells}")?;
+            trouble.iter().try_for_each(|trouble| line(f, 2, trouble))?;
+        }
+        Ok(())
     }
 }
 

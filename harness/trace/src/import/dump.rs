@@ -7,10 +7,7 @@ use layerdiff_core::{Bytes, canonical_path};
 
 use super::Import;
 use crate::tensor::Tensor;
-use crate::{ImportProblem, Metadata};
-
-/// Far more than any run has. A step's number comes from a name, and sizes a list.
-const MOST_STEPS: usize = 1 << 20;
+use crate::{ImportProblem, MOST_TOKENS, Metadata};
 
 pub(super) struct Dump<'a> {
     pub options: &'a Import,
@@ -86,6 +83,7 @@ impl<'a> Dump<'a> {
     }
 }
 
+/// A step's number comes from a name, and sizes a list.
 pub(super) fn check_step(step: usize, name: &str) -> Result<(), ImportProblem> {
-    if step < MOST_STEPS { Ok(()) } else { Err(ImportProblem::Step(name.to_owned())) }
+    if step < MOST_TOKENS { Ok(()) } else { Err(ImportProblem::Step(name.to_owned())) }
 }

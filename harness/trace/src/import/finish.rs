@@ -7,11 +7,8 @@ use std::path::Path;
 use layerdiff_core::{Schedule, StoredTensor};
 
 use super::dump::Dump;
-use crate::tensor::{Tensor, Values};
-use crate::{ImportProblem, Origin, Trace, TraceError};
-
-/// More than any run has. A text dump only claims its shapes, and they size a list.
-const MOST_TOKENS: usize = 1 << 22;
+use crate::tensor::{Tensor, Values, without_batch};
+use crate::{ImportProblem, MOST_TOKENS, Origin, Trace, TraceError};
 
 impl Dump<'_> {
     pub fn finish(mut self, path: &Path) -> Result<Trace, TraceError> {
@@ -129,16 +126,6 @@ impl Dump<'_> {
             Ordering::Equal => Ok(given.clone()),
             _ => Err(unfit(given)),
         }
-    }
-}
-
-fn without_batch(shape: &[usize]) -> &[usize] {
-    if let [1, rest @ ..] = shape
-        && rest.len() >= 2
-    {
-        rest
-    } else {
-        shape
     }
 }
 

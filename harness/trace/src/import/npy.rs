@@ -12,6 +12,12 @@ use crate::tensor::{Values, checked_count};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 
+/// Activations pack to a quarter of their size at best. Masks and empty caches pack far better, but are small.
+const MOST_PACKING: usize = 32;
+const FREE_BYTES: usize = 256 << 20;
+/// NumPy's own limit.
+const MOST_AXES: usize = 64;
+
 /// NumPy has no bfloat16, so MLX and ml_dtypes save it as two opaque bytes.
 const TYPES: [(&str, Dtype); 9] = [
     ("<f8", Dtype::F64),
@@ -59,7 +65,7 @@ pub(super) fn array(name: &str, bytes: Bytes) -> Result<StoredTensor, ImportProb
     let Some(&(_, dtype)) = TYPES.iter().find(|known| known.0 == descr) else {
         return Err(ImportProblem::NpyType { name: name.to_owned(), descr });
     };
-    let count = checked_count(&shape).ok_or_else(damaged)?;
+    let count = checked_count(&shape).filter(|_| shape.len() <= MOST_AXES).ok_or_else(damaged)?;
     let (expected, found) = (count * (dtype.bitsize() / 8), bytes.len() - data);
     if expected != found {
         return Err(ImportProblem::Size { what: format!("{name:?} of shape {shape:?}"), expected, found });
@@ -79,14 +85,19 @@ fn row_major(tensor: &StoredTensor) -> Option<StoredTensor> {
 }
 
 pub(super) fn archive(bytes: Bytes) -> Result<TensorFile, ImportProblem> {
+    let mut room = bytes.len().saturating_mul(MOST_PACKING).saturating_add(FREE_BYTES);
     let mut archive = ZipArchive::new(Cursor::new(bytes))?;
     let mut file = TensorFile { tensors: Default::default(), metadata: Default::default() };
     for index in 0..archive.len() {
-        let mut entry = archive.by_index(index)?;
+        let entry = archive.by_index(index)?;
         let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
         let Some(name) = name.strip_suffix(".npy") else { continue };
-        let mut bytes = Vec::new();
-        entry.read_to_end(&mut bytes).map_err(ZipError::Io)?;
+        let (size, mut bytes) = (entry.size(), Vec::new());
+        room = usize::try_from(size)
+            .ok()
+            .and_then(|size| room.checked_sub(size))
+            .ok_or(ImportProblem::Overpacked)?;
+        entry.take(size).read_to_end(&mut bytes).map_err(ZipError::Io)?;
         file.tensors.insert(name.to_owned(), array(name, bytes.into())?);
     }
     Ok(file)

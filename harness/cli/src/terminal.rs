@@ -1,0 +1,61 @@
+//! What the program prints, and how it ends when it is told to.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, Write};
+
+use clap::builder::styling::AnsiColor;
+use layerdiff::{Verdict, escaped};
+
+pub const COLUMNS: usize = 100;
+const COLOURS: [(Verdict, AnsiColor); 3] = [
+    (Verdict::Pass, AnsiColor::Green),
+    (Verdict::Fail, AnsiColor::Red),
+    (Verdict::Inconclusive, AnsiColor::Yellow),
+];
+
+/// Prints `text`. On a terminal, and without `NO_COLOR`, each verdict is coloured.
+pub fn print(text: &str) -> io::Result<()> {
+    let styled = |line: &str| {
+        let coloured = COLOURS.iter().find_map(|(verdict, colour)| {
+            let (word, style) = (verdict.word(), colour.on_default().bold());
+            Some(format!("{style}{word}{style:#}  {}", line.strip_prefix(word)?.strip_prefix("  ")?))
+        });
+        coloured.unwrap_or_else(|| line.to_owned())
+    };
+    let has_colour = anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
+    let written = if has_colour {
+        anstream::stdout().write_all(text.split_inclusive('\n').map(styled).collect::<String>().as_bytes())
+    } else {
+        io::stdout().write_all(text.as_bytes())
+    };
+    // A reader that has seen enough does not change the verdict.
+    written.or_else(|error| if error.kind() == ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
+}
+
+/// A line of a list, with `text` wrapped in a column of its own.
+pub fn entry(name: &str, column: usize, text: &str) -> String {
+    let (first, rest) = (format!("{:column$}", format!("{name} ")), " ".repeat(column));
+    let options = textwrap::Options::new(COLUMNS).initial_indent(&first).subsequent_indent(&rest);
+    textwrap::fill(&escaped(text), options) + "\n"
+}
+
+pub fn complain(error: &dyn Display) {
+    // If stderr is gone too, the exit code is all that is left.
+    let _ = writeln!(io::stderr(), "error: {}", escaped(&error.to_string()));
+}
+
+/// Makes Ctrl-C and `kill` remove the files that are half written, and then end the program as they would have.
+#[cfg(unix)]
+pub fn clean_up_on_signals() -> io::Result<()> {
+    use signal_hook::consts::{SIGINT, SIGTERM};
+
+    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+    let wait = move || {
+        for signal in signals.forever() {
+            layerdiff::WholeFile::discard_all(|| {
+                drop(signal_hook::low_level::emulate_default_handler(signal))
+            });
+        }
+    };
+    std::thread::Builder::new().spawn(wait).map(drop)
+}

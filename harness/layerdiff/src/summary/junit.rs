@@ -1,0 +1,75 @@
+//! A report as the JUnit XML that CI services show.
+
+use super::{Section, Summary, markup};
+use crate::Verdict;
+
+struct Case {
+    name: String,
+    /// The element that says why it did not pass, with its message.
+    outcome: Option<(&'static str, String)>,
+    text: String,
+}
+
+impl Summary {
+    /// A test case for each run. What a run did not judge is a skipped case of its own.
+    pub fn junit(&self) -> String {
+        let cases = Vec::from_iter(self.sections.iter().flat_map(Section::cases));
+        let count = |kind| {
+            cases.iter().filter(|case| case.outcome.as_ref().is_some_and(|outcome| outcome.0 == kind)).count()
+        };
+        let counts = format!(
+            r#"tests="{}" failures="{}" errors="{}" skipped="{}""#,
+            cases.len(),
+            count("failure"),
+            count("error"),
+            count("skipped")
+        );
+        let output = lines(&[std::slice::from_ref(&self.subject), &self.notes].concat().join("\n"));
+        let cases: String = cases.iter().map(Case::element).collect();
+        format!(
+            r#"<?xml version="1.0" encoding="UTF-8"?>
+<testsuites {counts}>
+<testsuite name="layerdiff" {counts}>
+{cases}<system-out>{output}</system-out>
+</testsuite>
+</testsuites>
+"#
+        )
+    }
+}
+
+impl Section {
+    fn cases(&self) -> impl Iterator<Item = Case> {
+        let first = self.findings.first().map(|finding| {
+            let conclusion = finding.conclusions().next();
+            format!("{}: {}", finding.tap, conclusion.as_ref().unwrap_or(&finding.place))
+        });
+        let outcome = match self.verdict {
+            Verdict::Pass => None,
+            Verdict::Fail => Some(("failure", first.unwrap_or_else(|| self.headline.clone()))),
+            Verdict::Inconclusive => Some(("error", self.headline.clone())),
+            Verdict::Skipped => Some(("skipped", self.headline.clone())),
+        };
+        let left_out = (!self.left_out.is_empty()).then(|| Case {
+            name: format!("{} (not judged)", self.name),
+            outcome: Some(("skipped", self.left_out.join("; "))),
+            text: String::new(),
+        });
+        [Case { name: self.name.clone(), outcome, text: self.to_string() }].into_iter().chain(left_out)
+    }
+}
+
+impl Case {
+    fn element(&self) -> String {
+        let (name, text) = (markup(&self.name), lines(&self.text));
+        let body = match &self.outcome {
+            Some((kind, message)) => format!(r#"<{kind} message="{}">{text}</{kind}>"#, markup(message)),
+            None => format!("<system-out>{text}</system-out>"),
+        };
+        format!("<testcase classname=\"layerdiff\" name=\"{name}\">{body}</testcase>\n")
+    }
+}
+
+fn lines(text: &str) -> String {
+    Vec::from_iter(text.lines().map(markup)).join("\n")
+}

@@ -1,0 +1,36 @@
+//! Tensors that were recorded as attention holds them, `[1, heads, tokens, head]`.
+
+use std::collections::BTreeMap;
+
+use layerdiff_core::{Schedule, StoredTensor};
+
+use crate::tensor::{Values, without_batch};
+
+/// The taps that have heads. Only here is a first axis of another length than 1 not taken for a batch.
+const WITH_HEADS: [&str; 7] = ["q_rope", "k_rope", "q_norm", "k_norm", "v_norm", "k_cache", "v_cache"];
+
+/// Gives a tap's tensors one row a token, if their heads come before their tokens.
+pub(crate) fn put_tokens_first(name: &str, by_step: &mut BTreeMap<usize, StoredTensor>, schedule: &Schedule) {
+    let has_heads = WITH_HEADS.iter().any(|end| name.trim_end_matches(":in").ends_with(end));
+    let split = |step: usize, tensor: &StoredTensor| {
+        let step = &schedule.steps[step];
+        let tokens = if name.ends_with("_cache") { step.positions().end } else { step.tokens.len() };
+        let shape = <[usize; 3]>::try_from(without_batch(&tensor.shape)).ok()?;
+        let is_split = (has_heads || tensor.shape.len() == 4) && !name.ends_with("state");
+        (is_split && shape[1] == tokens && !shape.contains(&0)).then_some(shape)
+    };
+    // A step with as many tokens as heads shows nothing, so the other steps speak for it.
+    if !by_step.iter().any(|(&step, tensor)| {
+        split(step, tensor).is_some_and(|[heads, tokens, _]| heads != tokens && heads > 1)
+    }) {
+        return;
+    }
+    for (&step, tensor) in by_step {
+        if let Some([heads, tokens, head]) = split(step, tensor)
+            && let Some(Values::Whole(precision, bytes)) =
+                Values::of(tensor).map(|values| values.swapped(heads, tokens, head))
+        {
+            *tensor = StoredTensor { dtype: precision.dtype(), shape: vec![tokens, heads * head], bytes };
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Writes a file under a hidden name, and moves it into place only when it is whole.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use layerdiff_core::TensorFile;
+use layerdiff_core::gguf::GgufFile;
+use tempfile::NamedTempFile;
+
+use crate::TraceError;
+
+/// The hidden files of this process. A signal ends it without running any destructor.
+static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
+    UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Keeps a file in [`UNFINISHED`].
+#[derive(Debug)]
+struct Listed(PathBuf);
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        unfinished().retain(|path| *path != self.0);
+    }
+}
+
+/// A file being written. It appears at its path only in [`WholeFile::finish`], and until then an older one stays.
+#[derive(Debug)]
+pub struct WholeFile {
+    path: PathBuf,
+    /// Where `path` leads, if it is a link.
+    target: PathBuf,
+    file: BufWriter<NamedTempFile>,
+    _listed: Listed,
+}
+
+impl WholeFile {
+    /// A file of tensors that is already at `path` may be a checkpoint, and is never replaced.
+    pub fn create(path: &Path) -> Result<Self, TraceError> {
+        Self::replacing(path, |_| false)
+    }
+
+    pub(crate) fn replacing(
+        path: &Path,
+        is_replaceable: fn(&TensorFile) -> bool,
+    ) -> Result<Self, TraceError> {
+        let start = || {
+            // Renaming onto a device or a folder would replace it, or fail only after all the work.
+            if path.metadata().is_ok_and(|found| !found.is_file()) {
+                return Err(io::Error::other("it is not a regular file; give a file name"));
+            }
+            if TensorFile::open(path).is_ok_and(|file| !is_replaceable(&file)) || GgufFile::open(path).is_ok()
+            {
+                return Err(io::Error::other(
+                    "it holds other tensors, and may be a checkpoint; give another name",
+                ));
+            }
+            let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+            let mut unfinished = unfinished();
+            // Unlike tempfile's own way of opening, this gives the file the permissions of any other.
+            let file = tempfile::Builder::new()
+                .prefix(".layerdiff-")
+                .make_in(target.parent().unwrap_or(&target), |path| File::create_new(path))?;
+            let listed = Listed(file.path().to_owned());
+            unfinished.push(listed.0.clone());
+            Ok(Self { path: path.to_owned(), target, file: BufWriter::new(file), _listed: listed })
+        };
+        start().map_err(failed(path))
+    }
+
+    /// Writes the next bytes.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<(), TraceError> {
+        self.file.write_all(bytes).map_err(failed(&self.path))
+    }
+
+    /// Makes the next write start this many bytes later, or earlier.
+    pub(crate) fn skip(&mut self, bytes: i64) -> Result<(), TraceError> {
+        let moved = if bytes == 0 { Ok(0) } else { self.file.seek(SeekFrom::Current(bytes)) };
+        moved.map(drop).map_err(failed(&self.path))
+    }
+
+    /// Moves the file into place.
+    pub fn finish(self) -> Result<(), TraceError> {
+        let file = self.file.into_inner().map_err(io::Error::from);
+        file.and_then(|file| Ok(drop(file.persist(&self.target)?))).map_err(failed(&self.path))
+    }
+
+    /// Removes every unfinished file of this process, and calls `end` before another can be started.
+    ///
+    /// It is for the thread that waits for Ctrl-C.
+    pub fn discard_all(end: impl FnOnce()) {
+        let unfinished = unfinished();
+        for path in unfinished.iter() {
+            // One that was just finished is gone already.
+            let _ = fs::remove_file(path);
+        }
+        end();
+    }
+}
+
+pub(crate) fn failed(path: &Path) -> impl FnOnce(io::Error) -> TraceError {
+    move |cause| TraceError::Write { path: path.to_owned(), cause }
+}
