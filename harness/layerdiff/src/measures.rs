@@ -44,7 +44,10 @@ pub(crate) fn top_tokens(logits: ArrayView1<f32>) -> Vec<Token> {
         left[id as usize] = f32::NEG_INFINITY;
         Token { id, text: None, logit: logits[id as usize] }
     };
-    (0..TOP_TOKENS.min(logits.len())).map(take_best).collect()
+    let mut top = Vec::from_iter((0..TOP_TOKENS.min(logits.len())).map(take_best));
+    // Where only NaN is left, token 0 would come again and again.
+    top.dedup_by_key(|token| token.id);
+    top
 }
 
 /// KL(trusted ‖ other) of two rows of logits, in nats.

@@ -5,6 +5,7 @@ mod diff;
 mod diff_dumps;
 mod diff_imports;
 mod diff_llama;
+mod fuzz;
 mod gguf;
 mod input_forms;
 mod limits;

@@ -159,7 +159,7 @@ impl Comparison {
                 .detail
                 .pictures
                 .get(&jump.tap)
-                .map(|picture| (picture.clone(), "of the token's RMS in A")),
+                .map(|picture| (picture.clone(), "error over the token's RMS")),
         }
     }
 

@@ -4,7 +4,7 @@ const RAMP = [[255, 252, 224], [186, 226, 184], [78, 178, 196], [36, 96, 168], [
 const UNKNOWN = -2, EXACT = -1, NOT_FINITE = 64;
 const SPECIAL = { "-": UNKNOWN, "0": EXACT, "!": NOT_FINITE };
 const SPECIAL_LOOKS = {
-  [UNKNOWN]: ["#d9d9de", "not known"], [EXACT]: ["#fff", "exact"], [NOT_FINITE]: ["#f07800", "NaN or Inf"],
+  [UNKNOWN]: ["#b9bcc4", "not known"], [EXACT]: ["#fff", "exact"], [NOT_FINITE]: ["#f07800", "NaN or Inf"],
 };
 const AXIS_HEIGHT = 20;
 const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
@@ -99,6 +99,8 @@ class HeatMap {
     const count = this.columns.length, pen = canvas.getContext("2d");
     [canvas.width, canvas.height] = [width, height + AXIS_HEIGHT].map((length) => length * devicePixelRatio);
     pen.scale(devicePixelRatio, devicePixelRatio);
+    pen.fillStyle = "#e4e8ed";
+    pen.fillRect(0, 0, width, height);
     // Columns that share two pixels show their worst, so that one wrong token among thousands can be seen.
     const run = Math.ceil(2 * count / Math.max(width, 2)), x = (column) => Math.round(column / count * width);
     cells.forEach((levels, row) => {
@@ -112,7 +114,7 @@ class HeatMap {
     });
     this.drawAxis(pen, width, height);
     if (!this.cursor) return;
-    const [row, column] = this.cursor, box = [x(column) - 1, row * step - 1, x(column + 1) - x(column) + 2, step + 1];
+    const [row, column] = this.cursor, box = [x(column) - 4, row * step - 2, x(column + 1) - x(column) + 8, step + 3];
     for (const [strokeStyle, lineWidth] of [["#fff", 4], ["#000", 2]]) {
       Object.assign(pen, { strokeStyle, lineWidth }).strokeRect(...box);
     }

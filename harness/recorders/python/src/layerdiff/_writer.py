@@ -21,7 +21,7 @@ LAYER = re.compile(r"\.(\d+)(?=[.:]|$)")
 Names = str | Iterable[str]
 
 
-def _listed(names: Names) -> list[str]:
+def listed(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
@@ -46,11 +46,11 @@ class Writer:
         layers: Iterable[int] | None = None,
     ) -> None:
         self.engine = engine
-        self.allow = set(_listed(allow))
+        self.allow = set(listed(allow))
         self._path = Path(path)
         if self._path.exists() and not self._path.is_file():
             raise ValueError(f"{path} is not a regular file; give a file name")
-        self._patterns = _listed(only)
+        self._patterns = listed(only)
         self._layers = None if layers is None else set(layers)
         self._header: dict[str, Any] = {}
         self._step, self._positions = -1, range(0)

@@ -1,0 +1,52 @@
+"""Judging a trace from a test, through the `layerdiff` program."""
+
+import os
+import shutil
+import subprocess
+
+from layerdiff._writer import Names, listed
+
+Path = str | os.PathLike[str]
+
+FAULT, INCONCLUSIVE = 1, 3
+
+
+def verify(
+    model: Path,
+    trace: Path,
+    *,
+    allow: Names = (),
+    activations: str | None = None,
+    layers: range | None = None,
+    html: Path | None = None,
+) -> str:
+    """Judges every op in `trace`, and returns the report if all are right.
+
+        layerdiff.verify("./checkpoint", "run.safetensors")
+
+    A wrong op, or a trace that proves nothing, raises AssertionError with the report. If there is no verdict at
+    all, as for a missing file, it raises RuntimeError. The options are those of `layerdiff verify`. The program
+    is the one that the variable LAYERDIFF names, or else the one on the PATH.
+    """
+    __tracebackhide__ = True  # pytest then shows the caller's line.
+    name = os.environ.get("LAYERDIFF", "layerdiff")
+    program = shutil.which(name)
+    if program is None:
+        raise RuntimeError(f"cannot find the program {name}; install the crate layerdiff-cli, or set LAYERDIFF to it")
+    if layers is not None and layers.step != 1:
+        raise ValueError(f"layers must be consecutive, and {layers} is not")
+    options = {
+        "allow": ",".join(listed(allow)),
+        "activations": activations,
+        "layers": None if layers is None else f"{layers.start}..{layers.stop}",
+        "html": html and os.fspath(html),
+    }
+    flags = [f"--{flag}={value}" for flag, value in options.items() if value]
+    command = [program, "verify", *flags, "--", os.fspath(model), os.fspath(trace)]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
+    if done.returncode in (FAULT, INCONCLUSIVE):
+        # The answer ends at the first empty line. The figures after it would push it off the screen.
+        raise AssertionError(done.stdout.partition("\n\n")[0])
+    if done.returncode != 0:
+        raise RuntimeError(done.stderr.strip().removeprefix("error: ") or f"{program} ended with {done.returncode}")
+    return done.stdout
