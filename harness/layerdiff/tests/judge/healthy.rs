@@ -79,6 +79,18 @@ pub fn assert_healthy(
     precision: Precision,
     declared: Option<Rounding>,
 ) {
+    assert_healthy_within(0.01, op, inputs, output, precision, declared);
+}
+
+#[track_caller]
+fn assert_healthy_within(
+    error: f32,
+    op: &Op,
+    inputs: &[&Array2<f32>],
+    output: &Array2<f32>,
+    precision: Precision,
+    declared: Option<Rounding>,
+) {
     let tokens: Vec<u32> = (0..TOKENS as u32).collect();
     let schedule = Schedule::consecutive([&tokens[..TOKENS - 1], &tokens[TOKENS - 1..]]);
     let inputs: Vec<ArcArray2<f32>> = inputs.iter().map(|input| input.to_shared()).collect();
@@ -88,9 +100,9 @@ pub fn assert_healthy(
     };
     let allow = Allow::from_iter(declared);
     assert_eq!(judge(1.0, allow), None);
-    let fault = judge(1.01, allow).expect("an error of 1% must show");
+    let fault = judge(1.0 + error, allow).expect("the error must show");
     let factor = fault.causes.iter().find(|cause| cause.id == "scaled").and_then(|cause| cause.value);
-    assert!(factor.is_some_and(|factor| (factor - 1.01).abs() < 2e-3), "{fault:#?}");
+    assert!(factor.is_some_and(|factor| (factor / f64::from(1.0 + error) - 1.0).abs() < 2e-3), "{fault:#?}");
     if let Some(rounding) = declared {
         let fault = judge(1.0, Allow::default()).expect("an undeclared rounding must show");
         assert!(
@@ -233,13 +245,14 @@ fn int8_activations_in_known_and_unknown_blocks() {
 }
 
 #[test]
-fn fp8_activations_in_blocks_and_in_rows() {
+fn fp8_activations_in_known_and_unknown_blocks() {
     let e4m3 = |x: f32| {
         let step = 2_f32.powi((x.abs().log2().floor() as i32).max(-6) - 3);
         (x / step).round_ties_even() * step
     };
     let weight = dense(Bf16);
-    for (precision, length) in [(F32, 128), (Bf16, 128), (F16, INPUTS)] {
+    // Unknown blocks cannot be replayed, and their noise of 3% hides a smaller error.
+    for (precision, length, error) in [(F32, 128, 0.01), (Bf16, 128, 0.01), (Bf16, INPUTS, 0.01), (F16, 64, 0.05)] {
         let x = random(TOKENS, INPUTS, 1.0, precision, 3);
         let mut rounded = x.clone();
         for mut block in rounded.exact_chunks_mut((1, length)) {
@@ -247,7 +260,7 @@ fn fp8_activations_in_blocks_and_in_rows() {
             block.mapv_inplace(|x| e4m3(x / scale) * scale);
         }
         let y = product(&rounded, &dequantize(&weight), dot);
-        assert_healthy(&matmul(&weight), &[&x], &y, precision, Some(Rounding::Fp8Activations));
+        assert_healthy_within(error, &matmul(&weight), &[&x], &y, precision, Some(Rounding::Fp8Activations));
     }
 }
 
