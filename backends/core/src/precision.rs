@@ -49,7 +49,7 @@ impl Precision {
     }
 
     /// The largest relative error of one rounding.
-    #[inline]
+    #[inline(always)]
     pub fn unit_roundoff(self) -> f64 {
         match self {
             Self::F32 => 1.0 / 16_777_216.0,
@@ -59,25 +59,32 @@ impl Precision {
     }
 
     /// The smallest normal number.
-    #[inline]
+    #[inline(always)]
     pub fn tiny(self) -> f64 {
         if self == Self::F16 { 1.0 / 16_384.0 } else { f64::from(f32::MIN_POSITIVE) }
     }
 
     /// Half the distance between the two representable numbers around `value`, subnormals included.
-    #[inline]
+    #[inline(always)]
     pub fn half_ulp(self, value: f64) -> f64 {
         const EXPONENT: u64 = 0x7FF << 52;
         f64::from_bits(value.to_bits() & EXPONENT).max(self.tiny()) * self.unit_roundoff()
     }
 
-    /// The nearest representable number, ties to even.
-    #[inline]
+    /// The nearest representable number, ties to even. Unlike `half`'s conversions, this vectorises.
+    #[inline(always)]
     pub fn round(self, value: f32) -> f32 {
+        let bits = value.to_bits();
         match self {
             Self::F32 => value,
-            Self::F16 => f16::from_f32(value).to_f32(),
-            Self::Bf16 => bf16::from_f32(value).to_f32(),
+            Self::F16 => {
+                // Adding 2¹³ times the value's binade pushes the bits that f16 lacks out of an f32.
+                let shift = f32::from_bits((bits & 0xFF << 23).clamp(113 << 23, 143 << 23) + (13 << 23));
+                let rounded = value.abs() + shift - shift;
+                (if rounded > 65504.0 { f32::INFINITY } else { rounded }).copysign(value)
+            }
+            Self::Bf16 if value.is_nan() => f32::from_bits((bits | 1 << 22) & !0xFFFF),
+            Self::Bf16 => f32::from_bits((bits + 0x7FFF + (bits >> 16 & 1)) & !0xFFFF),
         }
     }
 
@@ -120,9 +127,9 @@ impl Precision {
     pub fn encode(self, values: &[f32]) -> Vec<u8> {
         let values = values.iter();
         match self {
-            Self::F32 => values.flat_map(|value| value.to_le_bytes()).collect(),
-            Self::F16 => values.flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
-            Self::Bf16 => values.flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect(),
+            Self::F32 => Vec::from_iter(values.map(|value| value.to_le_bytes())).into_flattened(),
+            Self::F16 => Vec::from_iter(values.map(|&x| f16::from_f32(x).to_le_bytes())).into_flattened(),
+            Self::Bf16 => Vec::from_iter(values.map(|&x| bf16::from_f32(x).to_le_bytes())).into_flattened(),
         }
     }
 }
@@ -159,6 +166,18 @@ mod tests {
         assert_eq!(Bf16.round(259.0), 260.0);
         assert_eq!(F16.round(2049.0), 2048.0);
         assert_eq!(F16.round(65520.0), f32::INFINITY);
+    }
+
+    #[test]
+    fn rounding_agrees_with_the_half_crate() {
+        let near_ties = [0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xEFFF, 0xF000, 0xFFFF];
+        for value in (0..=0xFFFF).flat_map(|high| near_ties.map(|low| f32::from_bits(high << 16 | low))) {
+            for precision in [F16, Bf16] {
+                let (ours, theirs) =
+                    (precision.round(value), precision.decode(&precision.encode(&[value]))[0]);
+                assert!(ours.to_bits() == theirs.to_bits() || ours.is_nan() && theirs.is_nan(), "{value:e}");
+            }
+        }
     }
 
     #[test]

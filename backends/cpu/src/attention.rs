@@ -1,13 +1,17 @@
 //! The tuned attention: two f32 matrix products for each KV head and block of queries.
 
+use std::ops::Range;
+
 use layerdiff_core::Attention;
 use ndarray::parallel::prelude::*;
-use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, s};
+use ndarray::{Array2, ArrayView2, Axis, s};
+
+use crate::simd::{dot, exp_f32, reduce, tanh, vectorised};
 
 /// Steps up to this wide run a token at a time, so that a token's bits do not depend on the width.
 const NARROW: usize = 8;
-/// Queries that share a pass over the keys in a wider step.
-const BLOCK: usize = 32;
+/// Queries, counting each head's, that share a pass over the keys in a wider step.
+const BLOCK: usize = 96;
 
 /// Attention of queries at positions from `start` on, over caches with one row a position.
 pub fn attend(
@@ -18,51 +22,164 @@ pub fn attend(
     start: usize,
 ) -> Array2<f32> {
     // A block gives masked values a weight of zero, which does not hide NaN or infinity.
-    let by_block = q.nrows() > NARROW
-        && v.slice(s![op.visible(start).start..start + q.nrows(), ..]).iter().all(|v| v.is_finite());
-    let block = if by_block { BLOCK } else { 1 };
-    let group = op.heads / op.kv_heads * op.head_dim;
-    let mut y = Array2::zeros(q.dim());
-    y.axis_chunks_iter_mut(Axis(0), block).into_par_iter().enumerate().for_each(|(index, mut y)| {
-        let first = index * block;
-        for (kv_head, y) in y.axis_chunks_iter_mut(Axis(1), group).enumerate() {
-            let q = q.slice(s![first..first + y.nrows(), kv_head * group..(kv_head + 1) * group]);
-            let head = s![.., kv_head * op.head_dim..(kv_head + 1) * op.head_dim];
-            attend_group(op, q, k.slice(head), v.slice(head), start + first, y);
+    let seen = v.slice(s![op.visible(start).start..start + q.nrows(), ..]);
+    let by_block = q.nrows() > NARROW && seen.fold(true, |finite, v| finite & v.is_finite());
+    let [y] = QueryBlock::map(op, [q.view(), k.view(), v.view()], start, by_block, |block| {
+        let mut weights = block.scores();
+        for (row, weights) in weights.outer_iter_mut().enumerate() {
+            softmax(block.mask(row, weights.into_slice().expect("contiguous")));
         }
+        [block.mix(&weights, block.v)]
     });
     y
 }
 
-/// The query heads that share one KV head.
-fn attend_group(
-    op: &Attention,
-    q: ArrayView2<f32>,
-    k: ArrayView2<f32>,
-    v: ArrayView2<f32>,
+/// Some tokens' queries of the heads that share one KV head, and the keys and values that they see.
+pub struct QueryBlock<'a> {
+    op: &'a Attention,
+    /// One row for each head of each token.
+    pub q: Array2<f32>,
+    /// One row for each position that any of the queries sees.
+    pub k: ArrayView2<'a, f32>,
+    /// Likewise.
+    pub v: ArrayView2<'a, f32>,
+    /// The first token's position.
     start: usize,
-    mut y: ArrayViewMut2<f32>,
-) {
-    let heads = op.heads / op.kv_heads;
-    let keys = op.visible(start).start..start + q.nrows();
-    let q = q.to_shape((q.nrows() * heads, op.head_dim)).expect("whole heads");
-    let mut weights = q.dot(&k.slice(s![keys.clone(), ..]).t());
-    for (row, mut weights) in weights.outer_iter_mut().enumerate() {
-        let visible = op.visible(start + row / heads);
-        let visible = visible.start - keys.start..visible.end - keys.start;
-        weights.slice_mut(s![..visible.start]).fill(0.0);
-        weights.slice_mut(s![visible.end..]).fill(0.0);
-        let mut weights = weights.slice_mut(s![visible]);
-        weights *= op.scale as f32;
-        if let Some(cap) = op.soft_cap {
-            weights.mapv_inplace(|score| crate::reference::soft_cap(cap, score.into()) as f32);
+}
+
+impl QueryBlock<'_> {
+    /// Gathers `results` of each block, which are laid out as its queries, into arrays that are laid out as `q`.
+    pub fn map<const N: usize>(
+        op: &Attention,
+        [q, k, v]: [ArrayView2<f32>; 3],
+        start: usize,
+        by_block: bool,
+        results: impl Fn(QueryBlock) -> [Array2<f32>; N] + Sync,
+    ) -> [Array2<f32>; N] {
+        let heads = op.heads / op.kv_heads;
+        let size = (if by_block { BLOCK.div_ceil(heads) } else { 1 }, heads * op.head_dim);
+        let mut outputs = [(); N].map(|()| Array2::zeros(q.dim()));
+        let mut tasks = Vec::new();
+        let mut by_head = outputs.each_mut().map(|y| y.axis_chunks_iter_mut(Axis(1), size.1));
+        for kv_head in 0..op.kv_heads {
+            let mut rest = by_head.each_mut().map(Iterator::next);
+            for first in (0..q.nrows()).step_by(size.0) {
+                let tokens = size.0.min(q.nrows() - first);
+                let blocks = rest.each_mut().map(|rest| {
+                    let (block, later) = rest.take().expect("one for each head").split_at(Axis(0), tokens);
+                    *rest = Some(later);
+                    block
+                });
+                tasks.push((kv_head, first..first + tokens, blocks));
+            }
         }
-        let largest = weights.fold(f32::NEG_INFINITY, |largest, &score| largest.max(score));
-        weights.mapv_inplace(|score| (score - largest).exp());
-        let total = weights.sum();
-        weights /= total;
+        tasks.into_par_iter().for_each(|(kv_head, tokens, outputs)| {
+            let keys = op.visible(start + tokens.start).start..start + tokens.end;
+            let cached = s![keys, kv_head * op.head_dim..(kv_head + 1) * op.head_dim];
+            let q = q.slice(s![tokens.clone(), kv_head * size.1..(kv_head + 1) * size.1]);
+            let q = q
+                .as_standard_layout()
+                .into_owned()
+                .into_shape_with_order((tokens.len() * heads, op.head_dim));
+            let (q, start) = (q.expect("whole heads"), start + tokens.start);
+            let block = QueryBlock { op, q, k: k.slice(cached), v: v.slice(cached), start };
+            for (mut output, result) in outputs.into_iter().zip(results(block)) {
+                output.assign(&result.to_shape((tokens.len(), size.1)).expect("whole heads"));
+            }
+        });
+        outputs
     }
-    let mixed = weights.dot(&v.slice(s![keys, ..]));
-    let shape = y.dim();
-    y.assign(&mixed.to_shape(shape).expect("whole heads"));
+
+    fn has_one_token(&self) -> bool {
+        self.q.nrows() * self.op.kv_heads == self.op.heads
+    }
+
+    /// Each query's score for each key, scaled and capped, and not yet masked.
+    pub fn scores(&self) -> Array2<f32> {
+        let mut scores = Array2::zeros((self.q.nrows(), self.k.nrows()));
+        let scale = self.op.scale as f32;
+        if self.has_one_token() {
+            // Packing the keys for a matrix product would cost more than the product.
+            for (mut scores, k) in scores.columns_mut().into_iter().zip(self.k.rows()) {
+                for (score, q) in scores.iter_mut().zip(self.q.rows()) {
+                    *score =
+                        scale * dot(q.as_slice().expect("contiguous"), k.as_slice().expect("contiguous"));
+                }
+            }
+        } else {
+            ndarray::linalg::general_mat_mul(scale, &self.q, &self.k.t(), 0.0, &mut scores);
+        }
+        match self.op.soft_cap {
+            Some(cap) => {
+                crate::simd::map([&scores], move |[score]| (cap * tanh(f64::from(score) / cap)) as f32)
+            }
+            None => scores,
+        }
+    }
+
+    /// The keys that the query in `row` sees.
+    pub fn visible(&self, row: usize) -> Range<usize> {
+        let first = self.op.visible(self.start).start;
+        let visible = self.op.visible(self.start + row / (self.op.heads / self.op.kv_heads));
+        visible.start - first..visible.end - first
+    }
+
+    /// Zeroes the values for keys that the query in `row` does not see, and gives the others.
+    pub fn mask<'v>(&self, row: usize, values: &'v mut [f32]) -> &'v mut [f32] {
+        let visible = self.visible(row);
+        values[..visible.start].fill(0.0);
+        values[visible.end..].fill(0.0);
+        &mut values[visible]
+    }
+
+    /// `weights · values`.
+    pub fn mix(&self, weights: &Array2<f32>, values: ArrayView2<f32>) -> Array2<f32> {
+        /// Keys in one running sum, which stays accurate if it is short.
+        const RUN: usize = 64;
+        if !self.has_one_token() {
+            return weights.dot(&values);
+        }
+        let (mut y, mut sum) = (Array2::zeros(self.q.dim()), vec![0.0; values.ncols()]);
+        for (mut y, weights) in y.outer_iter_mut().zip(weights.outer_iter()) {
+            for (weights, values) in
+                weights.axis_chunks_iter(Axis(0), RUN).zip(values.axis_chunks_iter(Axis(0), RUN))
+            {
+                sum.fill(0.0);
+                vectorised(
+                    #[inline(always)]
+                    || {
+                        for (&weight, values) in weights.iter().zip(values.outer_iter()) {
+                            for (sum, value) in sum.iter_mut().zip(values.to_slice().expect("contiguous")) {
+                                *sum += weight * value;
+                            }
+                        }
+                    },
+                );
+                y += &ndarray::aview1(&sum);
+            }
+        }
+        y
+    }
+}
+
+/// Turns scores into probabilities.
+pub fn softmax(scores: &mut [f32]) {
+    let largest = reduce(scores, f32::NEG_INFINITY, |score| score, |a, b| if b > a { b } else { a });
+    vectorised(
+        #[inline(always)]
+        || {
+            for score in &mut *scores {
+                *score = exp_f32(*score - largest);
+            }
+        },
+    );
+    let factor = reduce(scores, 0.0, |power| power, |sum, power| sum + power).recip();
+    vectorised(
+        #[inline(always)]
+        || {
+            for power in scores {
+                *power *= factor;
+            }
+        },
+    );
 }

@@ -1,12 +1,17 @@
 //! The [`Backend`] over host memory.
 
 use layerdiff_core::{Backend, BackendError, Call, Description, Layout, Op, Precision};
-use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, ShapeBuilder, Zip, aview1, s};
+use ndarray::parallel::prelude::*;
+use ndarray::{ArrayView2, ArrayViewMut2, Axis, ShapeBuilder, aview1, s};
 
-use crate::{attention, project, project_experts, recurrent, reference};
+use crate::matmul::multiply_into;
+use crate::simd::vectorised;
+use crate::{Padded, Rowwise, attend, project_experts, recurrent, reference};
 
-/// Values that are widened to f64 at once, as the logits of a long step take gigabytes.
-const WIDE_VALUES: usize = 1 << 20;
+/// The most values of a long step that are widened to f64 at once.
+const WIDE_VALUES: usize = 1 << 22;
+/// The fewest values that are worth handing to another thread.
+const TASK_VALUES: usize = 1 << 15;
 
 /// The ndarray backend. It runs every op, on all cores.
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,9 +39,12 @@ impl Backend for Cpu {
         mut call: Call<'_, Vec<f32>>,
     ) -> Result<(), BackendError> {
         call.validate(op, Vec::len)?;
-        let y = compute(op, &mut call);
-        let output = view_mut(call.output.buffer, call.output.layout);
-        Zip::from(output).and(&y).for_each(|out, &y| *out = precision.round(y));
+        compute(op, &mut call);
+        if *precision != Precision::F32 {
+            for y in view_mut(call.output.buffer, call.output.layout).rows_mut() {
+                round(*precision, y.into_slice().expect("rows are contiguous"));
+            }
+        }
         Ok(())
     }
 
@@ -45,13 +53,27 @@ impl Backend for Cpu {
     }
 }
 
-fn compute(op: &Op, call: &mut Call<'_, Vec<f32>>) -> Array2<f32> {
+fn compute(op: &Op, call: &mut Call<'_, Vec<f32>>) {
     let inputs: Vec<_> = call.inputs.iter().map(|input| view(input.buffer, input.layout)).collect();
+    let mut output = view_mut(call.output.buffer, call.output.layout);
     let positions = call.start..call.start + call.tokens.len();
     if op.is_recurrent() && call.start == 0 {
         call.state[0][..op.state_lengths(0)[0]].fill(0.0);
     }
-    match op {
+    if let Some(tuned) = Rowwise::of(op) {
+        let batch = TASK_VALUES.div_ceil(output.ncols());
+        let rows = output.outer_iter_mut().into_par_iter().enumerate().with_min_len(batch);
+        return rows.for_each(|(row, y)| {
+            let operands = [0, inputs.len() - 1].map(|input| inputs[input].row(row).to_slice());
+            let operands = operands.map(|row| row.expect("rows are contiguous"));
+            tuned.row(call.start + row, operands, y.into_slice().expect("rows are contiguous"), |y| y as f32);
+        });
+    }
+    let y = match op {
+        Op::Matmul(op) => {
+            multiply_into(&op.weight, &[&Padded::of(inputs[0], |x| x)], &mut [output.view_mut()]);
+            return op.bias.iter().for_each(|bias| output += &aview1(bias));
+        }
         Op::Conv(op) => {
             let state = view_mut(call.state[0], Layout::of_rows(0..op.taps - 1, op.channels()));
             recurrent::conv(op, inputs[0], state)
@@ -60,41 +82,41 @@ fn compute(op: &Op, call: &mut Call<'_, Vec<f32>>) -> Array2<f32> {
             let state = view_mut(call.state[0], Layout::of_rows(0..op.value_width(), op.key_dim));
             recurrent::gated_delta(op, &inputs, state)
         }
-        Op::ExpertMatmul(experts) => {
-            let [x, ids] = [0, 1].map(|input| inputs[input].mapv(f64::from));
-            project_experts(experts, x.view(), ids.view()).mapv(|y| y as f32)
-        }
-        Op::Matmul(op) => {
-            let y = project(&op.weight, inputs[0]);
-            op.bias.iter().fold(y, |y, bias| y + aview1(bias))
-        }
         Op::Attention(op) => {
             for (cache, new_rows) in call.state.iter_mut().zip(&inputs[1..]) {
                 view_mut(cache, Layout::of_rows(positions.clone(), op.kv_width())).assign(new_rows);
             }
             let filled = Layout::of_rows(0..positions.end, op.kv_width());
-            attention::attend(
-                op,
-                inputs[0],
-                view(call.state[0], filled),
-                view(call.state[1], filled),
-                call.start,
-            )
+            attend(op, inputs[0], view(call.state[0], filled), view(call.state[1], filled), call.start)
         }
         _ => {
-            let (positions, width) = (Vec::from_iter(positions), call.output.layout.columns);
-            let (mut y, batch) = (Array2::zeros((positions.len(), width)), WIDE_VALUES.div_ceil(width));
-            for (first, mut y) in (0..).step_by(batch).zip(y.axis_chunks_iter_mut(Axis(0), batch)) {
+            let (positions, batch) = (Vec::from_iter(positions), WIDE_VALUES.div_ceil(output.ncols()));
+            for (first, mut y) in (0..).step_by(batch).zip(output.axis_chunks_iter_mut(Axis(0), batch)) {
                 let rows = first..first + y.nrows();
                 let inputs: Vec<_> =
                     inputs.iter().map(|x| x.slice(s![rows.clone(), ..]).mapv(f64::from)).collect();
                 let inputs: Vec<_> = inputs.iter().map(|x| x.view()).collect();
-                let wide = reference::run(op, &call.tokens[rows.clone()], &positions[rows], &inputs);
+                let wide = match op {
+                    Op::ExpertMatmul(experts) => project_experts(experts, inputs[0], inputs[1]),
+                    _ => reference::run(op, &call.tokens[rows.clone()], &positions[rows], &inputs),
+                };
                 y.zip_mut_with(&wide, |y, &wide| *y = wide as f32);
             }
-            y
+            return;
         }
-    }
+    };
+    output.assign(&y);
+}
+
+fn round(precision: Precision, values: &mut [f32]) {
+    vectorised(
+        #[inline(always)]
+        move || {
+            for value in values {
+                *value = precision.round(*value);
+            }
+        },
+    );
 }
 
 fn view(buffer: &[f32], at: Layout) -> ArrayView2<'_, f32> {

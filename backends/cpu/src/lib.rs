@@ -1,16 +1,23 @@
 //! The ndarray backend of layerdiff.
 //!
-//! [`reference`](mod@reference) is the specification: every op in plain f64. [`Cpu`] runs it, except for
-//! matmul and attention, where it takes a tuned f32 path.
+//! [`reference`](mod@reference) is the specification: every op in plain f64. [`Cpu`] takes a tuned path where
+//! there is one: in f32 for matmul and attention, and vectorised for the simple ops.
 
 mod attention;
 mod backend;
 mod decode;
 mod matmul;
+mod matvec;
+mod padded;
 mod recurrent;
 pub mod reference;
+mod rowwise;
+pub mod simd;
+mod widen;
 
-pub use attention::attend;
+pub use attention::{QueryBlock, attend, softmax};
 pub use backend::Cpu;
-pub use decode::{dequantize, group_biases};
-pub use matmul::{project, project_experts, project_with_squares};
+pub use decode::{dequantize, dequantize_row, group_biases};
+pub use matmul::{products, project, project_experts};
+pub use padded::Padded;
+pub use rowwise::{Rowwise, rope_waves};

@@ -3,115 +3,104 @@
 //! Every output is one dot product, summed in one vector of accumulators in the same order. So a token's
 //! result has the same bits at any width, and is accurate enough for the judge to replay with.
 
+use std::cell::RefCell;
+use std::ops::Range;
+
 use layerdiff_core::Weight;
 use ndarray::parallel::prelude::*;
-use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, aview1, s};
-use pulp::{Arch, Simd, WithSimd};
+use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, s};
+use pulp::Simd;
 
-use crate::decode::decode_row;
+use crate::decode::dequantize_row;
+use crate::matvec::matvec;
+use crate::padded::Padded;
+use crate::reference::{Assignment, assignments};
+use crate::widen::{Widen, WithWiden, dispatch};
 
-/// Weight rows in one task.
-const TASK_ROWS: usize = 64;
+/// The most weight rows in a tile.
+const TILE_ROWS: usize = 64;
+/// The values of a tile that stay in the second-level cache.
+const TILE_VALUES: usize = 3 << 15;
 /// Weight rows that one pass over a token's values serves.
 const REGISTER_ROWS: usize = 4;
+/// Columns of a few tokens that stay in the first-level cache while a tile's rows pass.
+const STRETCH: usize = 768;
+
+thread_local! {
+    static TILE: RefCell<Padded> = RefCell::default();
+}
 
 /// `x · Wᵀ`.
 pub fn project(weight: &Weight, x: ArrayView2<f32>) -> Array2<f32> {
-    let [y] = products(weight, [x]);
+    let [y] = products(weight, [&Padded::of(x, |x| x)]);
     y
 }
 
 /// [`expert_matmul`](crate::reference::expert_matmul) by the tuned kernel. `x` must hold f32 values.
 pub fn project_experts(experts: &[Weight], x: ArrayView2<f64>, ids: ArrayView2<f64>) -> Array2<f64> {
-    let tuned =
-        |weight: &Weight, x: ArrayView2<f64>| project(weight, x.mapv(|x| x as f32).view()).mapv(f64::from);
-    crate::reference::expert_matmul(experts, x, ids, tuned)
+    let mut y = Array2::from_elem((ids.nrows(), ids.ncols() * experts[0].rows()), f64::NAN);
+    let result = |work: &Assignment| {
+        let [y] = products(work.weight, [&Padded::of(work.gather(x).view(), |x| x as f32)]);
+        y.mapv(f64::from)
+    };
+    let all = assignments(experts, ids);
+    let results: Vec<_> = all.par_iter().map(result).collect();
+    all.iter().zip(&results).for_each(|(work, result)| work.scatter(result, &mut y));
+    y
 }
 
-/// `x · Wᵀ` and `z · (W ∘ W)ᵀ`, for one decoding of the weights.
-pub fn project_with_squares(weight: &Weight, x: ArrayView2<f32>, z: ArrayView2<f32>) -> [Array2<f32>; 2] {
-    products(weight, [x.view(), z.view()])
-}
-
-/// Multiplies the first operand by the weights, and a second by their squares.
-fn products<const N: usize>(weight: &Weight, operands: [ArrayView2<f32>; N]) -> [Array2<f32>; N] {
-    let mut outputs = operands.map(|x| Array2::zeros((x.nrows(), weight.rows())));
-    let operands = operands.map(PaddedRows::copy_of);
-    let mut blocks = outputs.each_mut().map(|y| y.axis_chunks_iter_mut(Axis(1), TASK_ROWS));
-    let tasks = (0..weight.rows()).step_by(TASK_ROWS).map(|first_row| {
-        (first_row, blocks.each_mut().map(|blocks| blocks.next().expect("a block for each task")))
-    });
-    // A single token is bound by memory, so its tile should stay in the first-level cache.
-    let tile_rows = (operands[0].rows.max(1).next_power_of_two() * REGISTER_ROWS).min(TASK_ROWS);
-    tasks.collect::<Vec<_>>().into_par_iter().for_each_init(
-        || PaddedRows::zeros(tile_rows, weight.columns()),
-        |tile, (first_row, outputs)| {
-            Arch::new().dispatch(Task { weight, first_row, tile, operands: &operands, outputs });
-        },
-    );
+/// The first operand times `Wᵀ`, and a second times `(W ∘ W)ᵀ`, for one decoding of the weights.
+pub fn products<const N: usize>(weight: &Weight, operands: [&Padded; N]) -> [Array2<f32>; N] {
+    let mut outputs = operands.map(|x| Array2::zeros((x.rows(), weight.rows())));
+    multiply_into(weight, &operands, &mut outputs.each_mut().map(|y| y.view_mut()));
     outputs
 }
 
-/// Rows that each start on a cache line and end in zeros, so that no vector is split or partial.
-struct PaddedRows {
-    values: Vec<f32>,
-    first: usize,
-    rows: usize,
-    stride: usize,
+/// The rows of each output must be contiguous.
+pub(crate) fn multiply_into(weight: &Weight, operands: &[&Padded], outputs: &mut [ArrayViewMut2<f32>]) {
+    if let ([x], [y]) = (operands, &mut *outputs)
+        && x.rows() == 1
+        && matvec(weight, x.row(0), y.row_mut(0).into_slice().expect("contiguous rows"))
+    {
+        return;
+    }
+    // A single token is bound by memory, so its tile should stay in the first-level cache.
+    let most = (operands[0].rows().max(1).next_power_of_two() * REGISTER_ROWS).min(TILE_ROWS);
+    let tile_rows =
+        (TILE_VALUES / weight.columns()).max(2 * REGISTER_ROWS).min(most) / REGISTER_ROWS * REGISTER_ROWS;
+    let task_rows = TILE_ROWS / tile_rows * tile_rows;
+    let mut blocks = Vec::from_iter(outputs.iter_mut().map(|y| y.axis_chunks_iter_mut(Axis(1), task_rows)));
+    let tasks = (0..weight.rows())
+        .step_by(task_rows)
+        .map(|first_row| (first_row, blocks.iter_mut().filter_map(Iterator::next).collect()));
+    tasks.collect::<Vec<_>>().into_par_iter().for_each(|(first_row, outputs)| {
+        TILE.with_borrow_mut(|tile| {
+            tile.reshape(tile_rows, weight.columns());
+            dispatch(Task { weight, first_row, tile, operands, outputs });
+        });
+    });
 }
 
-impl PaddedRows {
-    const LINE: usize = 16;
-
-    fn zeros(rows: usize, columns: usize) -> Self {
-        let stride = columns.next_multiple_of(Self::LINE);
-        let values = vec![0.0_f32; rows * stride + Self::LINE];
-        let first = values.as_ptr().align_offset(Self::LINE * size_of::<f32>()).min(Self::LINE);
-        Self { values, first, rows, stride }
-    }
-
-    fn copy_of(x: ArrayView2<f32>) -> Self {
-        let mut padded = Self::zeros(x.nrows(), x.ncols());
-        for (index, row) in x.outer_iter().enumerate() {
-            row.assign_to(&mut padded.row_mut(index)[..x.ncols()]);
-        }
-        padded
-    }
-
-    #[inline(always)]
-    fn row(&self, index: usize) -> &[f32] {
-        &self.values[self.first + index * self.stride..][..self.stride]
-    }
-
-    #[inline(always)]
-    fn row_mut(&mut self, index: usize) -> &mut [f32] {
-        &mut self.values[self.first + index * self.stride..][..self.stride]
-    }
-}
-
-struct Task<'a, 'y, const N: usize> {
+struct Task<'a, 'y> {
     weight: &'a Weight,
     first_row: usize,
-    tile: &'a mut PaddedRows,
-    operands: &'a [PaddedRows; N],
-    outputs: [ArrayViewMut2<'y, f32>; N],
+    tile: &'a mut Padded,
+    operands: &'a [&'a Padded],
+    outputs: Vec<ArrayViewMut2<'y, f32>>,
 }
 
-impl<const N: usize> WithSimd for Task<'_, '_, N> {
-    type Output = ();
-
+impl WithWiden for Task<'_, '_> {
     #[inline(always)]
-    fn with_simd<S: Simd>(mut self, simd: S) {
+    fn with<S: Widen>(mut self, simd: S) {
         let total = self.outputs[0].ncols();
-        for first in (0..total).step_by(self.tile.rows) {
-            let rows = self.tile.rows.min(total - first);
+        for first in (0..total).step_by(self.tile.rows()) {
+            let rows = self.tile.rows().min(total - first);
             for row in 0..rows {
-                let out = &mut self.tile.row_mut(row)[..self.weight.columns()];
-                decode_row(self.weight, self.first_row + first + row, out);
+                dequantize_row(self.weight, self.first_row + first + row, self.tile.values_mut(row));
             }
             for (index, (x, y)) in self.operands.iter().zip(&mut self.outputs).enumerate() {
-                if index == 1 {
-                    for w in &mut self.tile.values {
+                for row in (0..rows).filter(|_| index == 1) {
+                    for w in self.tile.values_mut(row) {
                         *w *= *w;
                     }
                 }
@@ -121,47 +110,80 @@ impl<const N: usize> WithSimd for Task<'_, '_, N> {
                     token = multiply::<S, 6>(simd, x, self.tile, &mut y, token);
                 }
                 token = multiply::<S, 3>(simd, x, self.tile, &mut y, token);
+                token = multiply::<S, 2>(simd, x, self.tile, &mut y, token);
                 multiply::<S, 1>(simd, x, self.tile, &mut y, token);
             }
         }
     }
 }
 
+type Sums<S, const TOKENS: usize> = [[<S as Simd>::f32s; REGISTER_ROWS]; TOKENS];
+
 /// Fills the rows of `y` from `token` on, `TOKENS` at a time, and returns the first that it left.
 #[inline(always)]
 fn multiply<S: Simd, const TOKENS: usize>(
     simd: S,
-    x: &PaddedRows,
-    tile: &PaddedRows,
+    x: &Padded,
+    tile: &Padded,
     y: &mut ArrayViewMut2<f32>,
     mut token: usize,
 ) -> usize {
-    let vectors = x.stride / S::F32_LANES;
-    let mut results = [[0.0; TASK_ROWS]; TOKENS];
-    while token + TOKENS <= x.rows {
-        let xs: [_; TOKENS] = std::array::from_fn(|t| &S::as_simd_f32s(x.row(token + t)).0[..vectors]);
-        for first in (0..y.ncols()).step_by(REGISTER_ROWS) {
-            let ws: [_; REGISTER_ROWS] =
-                std::array::from_fn(|r| &S::as_simd_f32s(tile.row(first + r)).0[..vectors]);
-            let mut sums = [[simd.splat_f32s(0.0); REGISTER_ROWS]; TOKENS];
-            for k in 0..vectors {
-                for t in 0..TOKENS {
-                    for r in 0..REGISTER_ROWS {
-                        sums[t][r] = simd.mul_add_e_f32s(xs[t][k], ws[r][k], sums[t][r]);
-                    }
-                }
-            }
-            for t in 0..TOKENS {
+    if token + TOKENS > x.rows() {
+        return token;
+    }
+    let (vectors, rows) = (x.stride() / S::F32_LANES, y.ncols());
+    // One token's row is small enough as it is.
+    let stretch = if TOKENS == 1 { vectors } else { STRETCH / S::F32_LANES };
+    let mut sums = vec![[[simd.splat_f32s(0.0); REGISTER_ROWS]; TOKENS]; rows.div_ceil(REGISTER_ROWS)];
+    while token + TOKENS <= x.rows() {
+        for start in (0..vectors).step_by(stretch) {
+            let part = start..vectors.min(start + stretch);
+            simd.vectorize(
+                #[inline(always)]
+                || accumulate(simd, &mut sums, (x, token), tile, part),
+            );
+        }
+        for t in 0..TOKENS {
+            let mut results = [[0.0; REGISTER_ROWS]; TILE_ROWS / REGISTER_ROWS];
+            for (results, sums) in results.iter_mut().zip(&sums) {
                 for r in 0..REGISTER_ROWS {
-                    results[t][first + r] = simd.reduce_sum_f32s(sums[t][r]);
+                    results[r] = simd.reduce_sum_f32s(sums[t][r]);
                 }
             }
+            let y = y.row_mut(token + t).into_slice().expect("contiguous rows");
+            y.copy_from_slice(&results.as_flattened()[..rows]);
         }
-        for result in &results {
-            let result = aview1(&result[..y.ncols()]);
-            y.row_mut(token).assign(&result);
-            token += 1;
-        }
+        token += TOKENS;
     }
     token
+}
+
+/// Adds `part` of the vectors of the products of the tile with the tokens from `token` on.
+#[inline(always)]
+fn accumulate<S: Simd, const TOKENS: usize>(
+    simd: S,
+    all: &mut [Sums<S, TOKENS>],
+    (x, token): (&Padded, usize),
+    tile: &Padded,
+    part: Range<usize>,
+) {
+    let (start, length) = (part.start, part.len());
+    let (mut xs, mut ws) = ([&[][..]; TOKENS], [&[][..]; REGISTER_ROWS]);
+    for (t, vectors) in xs.iter_mut().enumerate() {
+        *vectors = &S::as_simd_f32s(x.row(token + t)).0[start..][..length];
+    }
+    for (group, kept) in all.iter_mut().enumerate() {
+        for (r, vectors) in ws.iter_mut().enumerate() {
+            *vectors = &S::as_simd_f32s(tile.row(group * REGISTER_ROWS + r)).0[start..][..length];
+        }
+        let mut sums = if start == 0 { [[simd.splat_f32s(0.0); REGISTER_ROWS]; TOKENS] } else { *kept };
+        for k in 0..length {
+            for t in 0..TOKENS {
+                for r in 0..REGISTER_ROWS {
+                    sums[t][r] = simd.mul_add_e_f32s(xs[t][k], ws[r][k], sums[t][r]);
+                }
+            }
+        }
+        *kept = sums;
+    }
 }

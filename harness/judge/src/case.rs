@@ -1,16 +1,19 @@
 //! An op with its inputs: over a whole run, and cut into pieces that are small enough to replay.
 
 use layerdiff_core::{Op, Precision};
-use layerdiff_cpu::{attend, project, project_experts, reference};
+use layerdiff_cpu::simd::{all, fill, map};
+use layerdiff_cpu::{Rowwise, attend, project, project_experts, reference};
 use ndarray::{ArcArray2, Array2, ArrayRef2, Zip, aview1};
 
 use crate::rounding::{Allow, Rounding};
 use crate::timeline::{Row, Timeline};
 
-/// The output values in a [`Case`], few enough that its arrays stay in the processor's cache.
-const CASE_VALUES: usize = 1 << 18;
-/// A wide output still gets this many rows, to pay for decoding the weights.
-const CASE_ROWS: usize = 48;
+/// Enough rows to pay for decoding the weights.
+const PIECE_ROWS: usize = 288;
+/// Each expert gets only a few of the rows, so their pieces are as large as this.
+const EXPERT_VALUES: usize = 1 << 22;
+/// Few enough that several arrays of them stay in the processor's cache.
+const CACHED_VALUES: usize = 1 << 13;
 
 /// An op and its inputs over a whole run. A row that nobody knows holds NaN.
 #[derive(Clone)]
@@ -81,13 +84,29 @@ impl<'a> Operands<'a> {
 
     /// Cases that cover `rows`, which must be replayable and in order.
     pub fn cases<'r>(&'r self, rows: &'r [Row]) -> impl Iterator<Item = Case<'a>> + 'r {
-        let looks_back = self.op.has_history();
-        rows.chunk_by(move |a, b| !looks_back || self.timeline.segment_of(a) == self.timeline.segment_of(b))
-            .flat_map(|rows| rows.chunks((CASE_VALUES / self.width).max(CASE_ROWS)))
-            .map(|rows| self.case(rows))
+        self.pieces(rows).map(|rows| self.case(rows))
     }
 
-    fn case(&self, rows: &[Row]) -> Case<'a> {
+    /// Runs of `rows` that see one history, and that are each worth a thread.
+    pub fn pieces<'r>(&'r self, rows: &'r [Row]) -> impl Iterator<Item = &'r [Row]> + 'r {
+        let most = match self.op {
+            // Each piece would start again from position 0.
+            Op::Conv(_) | Op::GatedDelta(_) => rows.len().max(1),
+            Op::ExpertMatmul(_) => (EXPERT_VALUES / self.width).max(PIECE_ROWS),
+            _ => PIECE_ROWS,
+        };
+        let looks_back = self.op.has_history();
+        rows.chunk_by(move |a, b| !looks_back || self.timeline.segment_of(a) == self.timeline.segment_of(b))
+            .flat_map(move |rows| rows.chunks(rows.len().div_ceil(rows.len().div_ceil(most))))
+    }
+
+    /// How many rows of a piece to replay at once, if they need not be together.
+    pub fn rows_at_once(&self) -> usize {
+        if Rowwise::of(self.op).is_some() { CACHED_VALUES.div_ceil(self.width) } else { usize::MAX }
+    }
+
+    /// `rows` must lie in one piece.
+    pub fn case(&self, rows: &[Row]) -> Case<'a> {
         let own: Vec<usize> = rows.iter().map(|row| row.index).collect();
         let last = rows.last().filter(|_| self.op.has_history());
         let earlier = last.and_then(|last| self.timeline.history_after(last.step)).unwrap_or_default();
@@ -145,37 +164,51 @@ impl Case<'_> {
         reference::run(op, &tokens, &self.positions(), &inputs)
     }
 
-    /// The result from the tuned f32 kernels.
+    /// The result from the tuned kernels.
     pub fn replay_fast(&self) -> Array2<f64> {
-        let narrow = |input: usize| self.inputs[input].mapv(|x| x as f32);
-        let consecutive = self.rows.windows(2).all(|pair| pair[0].position + 1 == pair[1].position);
+        let narrow = |input: usize| map([&self.inputs[input]], |[x]| x as f32);
+        let widen = |y: Array2<f32>| map([&y], |[y]| f64::from(y));
+        if let Some(tuned) = Rowwise::of(self.op) {
+            let inputs = [0, self.inputs.len() - 1].map(|input| self.inputs[input].as_standard_layout());
+            let mut y = Array2::zeros(inputs[0].dim());
+            for ((index, y), row) in y.outer_iter_mut().enumerate().zip(&self.rows) {
+                let operands = inputs.each_ref().map(|x| x.row(index).to_slice().unwrap_or_default());
+                tuned.row(row.position, operands, y.into_slice().unwrap_or_default(), |y| y);
+            }
+            return y;
+        }
         match self.op {
             Op::Matmul(op) => {
                 let y = project(&op.weight, narrow(0).view());
-                op.bias.iter().fold(y, |y, bias| y + aview1(bias)).mapv(f64::from)
+                widen(op.bias.iter().fold(y, |y, bias| y + aview1(bias)))
             }
             Op::ExpertMatmul(experts) => {
                 project_experts(experts, self.inputs[0].view(), self.inputs[1].view())
             }
-            Op::Attention(op) if consecutive => {
-                attend(op, narrow(0).view(), narrow(1).view(), narrow(2).view(), self.rows[0].position)
-                    .mapv(f64::from)
+            Op::Attention(op) if self.is_consecutive() => {
+                widen(attend(op, narrow(0).view(), narrow(1).view(), narrow(2).view(), self.rows[0].position))
             }
             _ => self.replay(),
         }
+    }
+
+    pub fn is_consecutive(&self) -> bool {
+        self.rows.windows(2).all(|pair| pair[0].position + 1 == pair[1].position)
     }
 }
 
 /// Whether each row is free of NaN and infinity.
 pub(crate) fn finite_rows(values: &ArrayRef2<f32>) -> Vec<bool> {
-    values.outer_iter().map(|row| row.fold(true, |finite, x| finite & x.is_finite())).collect()
+    let values = values.as_standard_layout();
+    values.outer_iter().map(|row| all(row.to_slice().unwrap_or_default(), f32::is_finite)).collect()
 }
 
 /// Some rows of `values`, in f64.
 pub(crate) fn widen_rows(values: &ArrayRef2<f32>, rows: &[usize]) -> Array2<f64> {
     let mut wide = Array2::zeros((rows.len(), values.ncols()));
-    for (wide, &row) in wide.outer_iter_mut().zip(rows) {
-        Zip::from(wide).and(values.row(row)).for_each(|wide, &x| *wide = f64::from(x));
+    for (wide, row) in wide.outer_iter_mut().zip(rows.iter().map(|&row| values.row(row))) {
+        let row = row.as_standard_layout();
+        fill(wide.into_slice().unwrap_or_default(), [row.as_slice().unwrap_or_default()], |[x]| x.into());
     }
     wide
 }

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use layerdiff_core::Op;
-use ndarray::{ArcArray2, Zip};
+use layerdiff_core::{Matmul, Op};
+use ndarray::{ArcArray2, Zip, s};
+use rayon::prelude::*;
 
 use crate::belief::Inherited;
 use crate::case::{Case, Operands};
@@ -11,12 +12,14 @@ use crate::cause::NormBits;
 use crate::choice;
 use crate::picture::{Picture, telling_rows};
 use crate::reading::Reading;
-use crate::scale::{Effort, Expectation, expect};
+use crate::scale::{Effort, Expectation, Projection, expect};
 use crate::tally::Tally;
 use crate::timeline::Row;
 
 /// Rows that are enough to tell which declared rounding an op did.
 const SAMPLE_ROWS: usize = 4;
+/// Columns of a matmul that are judged at once.
+const TILE_COLUMNS: usize = 256;
 /// After unrecorded ops, a row's errors may all stem from this few roundings.
 const SOURCES: usize = 16;
 /// After unrecorded ops, healthy engines stay under this RMS of `z`, so it is worth looking for a mistake.
@@ -58,7 +61,10 @@ impl Subject<'_> {
         let replays = Reading::replays(self.operands.op, self.operands.allow);
         let readings = self.best_readings(&replays);
         let best = |row: &Row| readings[&row.step_width];
-        let mut tally = self.tally(best, Effort::Fast);
+        let has_screen =
+            matches!(self.operands.op, Op::Matmul(_) | Op::Attention(_)) && self.inherited.is_none();
+        let screened = has_screen.then(|| self.tally(best, Effort::Screen)).filter(Tally::is_clean);
+        let mut tally = screened.unwrap_or_else(|| self.tally(best, Effort::Fast));
         let mut lenient = None;
         if tally.fails() && !replays.is_empty() {
             let tally = self.tally(|_| Reading::Allowed, Effort::Fast);
@@ -67,9 +73,7 @@ impl Subject<'_> {
             lenient =
                 (!tally.fails()).then(|| Box::new(Examination { standing, tally, lenient: None, readings }));
         }
-        let has_fast_path =
-            matches!(self.operands.op, Op::Matmul(_) | Op::ExpertMatmul(_) | Op::Attention(_));
-        if has_fast_path && lenient.is_none() && (tally.fails() || tally.has_gaps) {
+        if lenient.is_none() && (tally.fails() || tally.has_gaps) {
             tally = self.tally(best, Effort::Plain);
         }
         let is_noisy = self.is_sampled() && tally.steady_rms().is_some_and(|rms| rms > USUAL_RMS);
@@ -101,9 +105,11 @@ impl Subject<'_> {
     pub fn picture(&self, examination: &Examination) -> Picture {
         let mut picture = Picture { width: self.operands.width, ..Picture::default() };
         let reading = |row: &Row| examination.readings[&row.step_width];
-        self.replay(&telling_rows(&examination.tally), reading, Effort::Fast, |rows, expectation| {
-            picture.add_judged(rows, &self.got, expectation);
-        });
+        for rows in telling_rows(&examination.tally).chunk_by(|a, b| reading(a) == reading(b)) {
+            for case in self.operands.cases(rows).map(|case| reading(&rows[0]).apply(case)) {
+                picture.add_judged(&case.rows, &self.got, &self.expect(&case, 0, Effort::Fast));
+            }
+        }
         picture
     }
 
@@ -111,27 +117,52 @@ impl Subject<'_> {
         self.inherited.as_ref().is_some_and(|inherited| inherited.is_sampled)
     }
 
-    fn tally(&self, reading: impl Fn(&Row) -> Reading, effort: Effort) -> Tally {
-        let width = self.operands.width;
-        let mut tally = Tally::new(width, if self.is_sampled() { SOURCES.min(width) } else { width });
-        self.replay(&self.rows, reading, effort, |rows, expectation| tally.add(rows, &self.got, expectation));
+    fn tally(&self, reading: impl Fn(&Row) -> Reading + Sync, effort: Effort) -> Tally {
+        let (operands, width) = (&self.operands, self.operands.width);
+        let sources = if self.is_sampled() { SOURCES } else { width };
+        let of_piece = |rows: &[Row]| {
+            let mut tally = Tally::new(width, sources);
+            for rows in rows.chunks(operands.rows_at_once()) {
+                let case = reading(&rows[0]).apply(operands.case(rows));
+                match operands.op {
+                    Op::Matmul(op) => tally.extend(self.tally_tiles(op, &case, sources, effort)),
+                    _ => tally.add(rows, &self.got, &self.expect(&case, 0, effort)),
+                }
+            }
+            tally
+        };
+        let alike = self.rows.chunk_by(|a, b| reading(a) == reading(b));
+        let pieces: Vec<&[Row]> = alike.flat_map(|rows| operands.pieces(rows)).collect();
+        let mut tally = Tally::new(width, sources);
+        // Sums are joined in a fixed order, so that no verdict depends on the threads.
+        pieces
+            .into_par_iter()
+            .map(of_piece)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|piece| tally.extend(piece));
         tally
     }
 
-    /// Hands `take` the replay of `rows`, some of them at a time.
-    fn replay(
-        &self,
-        rows: &[Row],
-        reading: impl Fn(&Row) -> Reading,
-        effort: Effort,
-        mut take: impl FnMut(&[Row], &Expectation),
-    ) {
-        for rows in rows.chunk_by(|a, b| reading(a) == reading(b)) {
-            for case in self.operands.cases(rows) {
-                let case = reading(&rows[0]).apply(case);
-                take(&case.rows, &self.expect(&case, 0, effort));
-            }
-        }
+    /// Takes a matmul a few columns at a time, so that they are judged while they are in the processor's cache.
+    fn tally_tiles(&self, op: &Matmul, case: &Case, sources: usize, effort: Effort) -> Tally {
+        let projection = Projection::new(op, case, effort);
+        let of_tile = |first: usize| {
+            let columns = first..op.weight.rows().min(first + TILE_COLUMNS);
+            let got = self.got.slice(s![.., columns.clone()]);
+            let mut expectation = projection.expect(columns, Some(got));
+            self.inherited.iter().for_each(|inherited| inherited.add_to(&mut expectation, &case.rows, first));
+            let mut tally = Tally::new(got.ncols(), sources);
+            tally.add(&case.rows, &got, &expectation);
+            tally
+        };
+        let tiles: Vec<Tally> =
+            (0..op.weight.rows()).into_par_iter().step_by(TILE_COLUMNS).map(of_tile).collect();
+        let joined = tiles.into_iter().reduce(|mut tally, tile| {
+            tally.widen(tile);
+            tally
+        });
+        joined.expect("a matrix has rows")
     }
 
     fn best_readings(&self, replays: &[Reading]) -> BTreeMap<usize, Reading> {
@@ -145,7 +176,7 @@ impl Subject<'_> {
                 return Reading::Allowed;
             }
             let sample = &rows[rows.len().saturating_sub(SAMPLE_ROWS)..];
-            let Some(case) = self.operands.cases(sample).next().filter(|_| !replays.is_empty()) else {
+            let Some(case) = replays.first().and_then(|_| self.operands.cases(sample).next()) else {
                 return Reading::Exact;
             };
             let got = case.rows_of(&self.got);

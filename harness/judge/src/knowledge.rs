@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use layerdiff_core::{Op, Precision};
+use layerdiff_cpu::simd::all;
 use layerdiff_model::{Block, Graph, NodeId};
 use ndarray::ArcArray2;
 
@@ -159,7 +160,7 @@ impl<'a> Knowledge<'a> {
 /// No kernel can square a value past this in f32, so what reads it inherits a fault, as from infinity.
 fn without_huge(values: &ArcArray2<f32>) -> ArcArray2<f32> {
     const HUGE: f32 = 1e18;
-    if values.fold(false, |found, x| found | (x.abs() > HUGE)) {
+    if !all(values.as_standard_layout().as_slice().unwrap_or_default(), |x| x.is_nan() | (x.abs() <= HUGE)) {
         values.mapv(|x| if x.abs() > HUGE { f32::INFINITY } else { x }).into_shared()
     } else {
         values.clone()

@@ -26,6 +26,7 @@ mod ruling;
 mod scale;
 mod single;
 mod stretch;
+mod sums;
 mod tally;
 mod timeline;
 mod verdict;

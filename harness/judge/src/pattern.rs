@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use layerdiff_core::Op;
 
-use crate::tally::{RowSums, Tally, rms_limit};
+use crate::sums::RowSums;
+use crate::tally::{Tally, rms_limit};
 
 pub(crate) fn describe(tally: &Tally, op: &Op) -> String {
     let (wrong, all) = (tally.wrong_rows(), &tally.rows);
@@ -63,11 +64,12 @@ fn steps(wrong: &[&RowSums], all: &[RowSums]) -> Option<String> {
 fn columns(tally: &Tally, op: &Op, wrong_rows: usize) -> Option<String> {
     let (width, rows) = (tally.width(), tally.rows.len());
     let is_wrong = |&column: &usize| {
-        tally.column_outliers[column] > 0 || (tally.column_z2[column] / rows as f64).sqrt() > rms_limit(rows)
+        tally.columns.outliers[column] > 0
+            || (tally.columns.z2[column] / rows as f64).sqrt() > rms_limit(rows)
     };
     let wrong: BTreeSet<usize> = (0..width).filter(is_wrong).collect();
     let (&first, &last) = (wrong.first()?, wrong.last()?);
-    let outliers: usize = tally.column_outliers.iter().sum();
+    let outliers: usize = tally.columns.outliers.iter().sum();
     if outliers == 1 && wrong.len() == 1 {
         return Some(format!("one element, in column {first}"));
     }

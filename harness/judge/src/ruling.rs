@@ -38,10 +38,11 @@ impl Ruling {
         tally.rows.iter_mut().for_each(|sums| sums.row.index += first);
         let Some(earlier) = &mut self.tally else { return self.tally = Some(tally) };
         earlier.extend(tally);
-        self.fault =
-            self.fault.take().and_then(|Fault { tap, precision, causes, missing_taps, picture, .. }| {
-                Some(Fault { missing_taps, picture, ..describe(&tap, op, precision, earlier, causes)? })
-            });
+        self.fault = self.fault.take().and_then(|fault| {
+            let Fault { step, position, steps, worst, pattern, .. } =
+                describe(&fault.tap, op, fault.precision, earlier, Vec::new())?;
+            Some(Fault { step, position, steps, worst, pattern, ..fault })
+        });
     }
 
     pub fn file(self, findings: &mut Findings) {

@@ -147,7 +147,7 @@ impl Docket {
     fn close(&mut self, rows: usize) -> Option<BlockError> {
         let errors = self.open.iter().filter_map(|ruling| {
             let rows = ruling.tally.iter().flat_map(|tally| &tally.rows);
-            Some((&ruling.tap, rows.map(|sums| sums.relative_error).reduce(f64::max)?))
+            Some((&ruling.tap, rows.map(|sums| sums.relative_error()).reduce(f64::max)?))
         });
         let failed = self.open.iter().any(|ruling| ruling.fault.is_some() || ruling.mismatch.is_some());
         let largest = errors.max_by(|a, b| a.1.total_cmp(&b.1));

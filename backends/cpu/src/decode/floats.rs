@@ -6,18 +6,27 @@ use super::{factor, in_groups, unpack};
 
 /// A float of a sign, `EXPONENT` bits and `MANTISSA` bits that has subnormals, but no infinity or NaN.
 #[inline(always)]
-fn minifloat<const EXPONENT: u32, const MANTISSA: u32>(code: u16) -> f32 {
+const fn minifloat<const EXPONENT: u32, const MANTISSA: u32>(code: u16) -> f32 {
     let (width, bias) = (EXPONENT + MANTISSA, (1 << (EXPONENT - 1)) - 1);
-    let (sign, magnitude) = (u32::from(code) >> width << 31, u32::from(code) & ((1 << width) - 1));
+    let (sign, magnitude) = ((code as u32) >> width << 31, code as u32 & ((1 << width) - 1));
     let normal = f32::from_bits((magnitude << (23 - MANTISSA)) + ((127 - bias) << 23));
     let subnormal = magnitude as i32 as f32 / (1 << (bias + MANTISSA - 1)) as f32;
     f32::from_bits(sign | if magnitude >> MANTISSA == 0 { subnormal } else { normal }.to_bits())
 }
 
+/// Most blocks have an f16 scale, and converting one takes as long as decoding the block.
 #[inline(always)]
 pub fn f16(code: u16) -> f32 {
-    let finite = minifloat::<5, 10>(code);
-    if code & 0x7C00 == 0x7C00 { f32::from_bits(finite.to_bits() | 0xFF << 23) } else { finite }
+    static ALL: [f32; 1 << 16] = {
+        let (mut all, mut code) = ([0.0; 1 << 16], 0);
+        while code < all.len() {
+            let finite = minifloat::<5, 10>(code as u16).to_bits();
+            all[code] = f32::from_bits(if code & 0x7C00 == 0x7C00 { finite | 0xFF << 23 } else { finite });
+            code += 1;
+        }
+        all
+    };
+    ALL[usize::from(code)]
 }
 
 #[inline(always)]

@@ -170,14 +170,12 @@ pub fn iq3_s(block: &[u8; 110], codebook: &[i8], out: &mut [f32; 256]) {
     signed(magnitudes.as_flattened(), &signs, &scales, out);
 }
 
-/// Nibbles that each select one of 16 levels. Trying every level vectorises, and indexing does not.
+/// Nibbles that each select one of 16 levels.
 #[inline(always)]
 fn levels(nibbles: &[u8], codebook: &[i8], scale: f32, out: &mut [f32; 32]) {
-    let (codes, mut values) = (unpack::<32, 4, 16>(nibbles), [0; 32]);
-    for (code, &level) in codebook[..16].iter().enumerate() {
-        for i in 0..32 {
-            values[i] |= if codes[i] == code as u8 { level } else { 0 };
-        }
+    let (levels, mut values) = (&codebook[..16], [0; 32]);
+    for (i, &byte) in nibbles[..16].iter().enumerate() {
+        (values[i], values[16 + i]) = (levels[usize::from(byte & 15)], levels[usize::from(byte >> 4)]);
     }
     in_groups(&values, &[scale], out, |value, scale| scale * f32::from(value));
 }

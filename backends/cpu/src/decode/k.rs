@@ -1,6 +1,6 @@
 //! ggml's K formats: 256 codes in groups of 16 or 32, whose integer scales are multiples of one f16.
 
-use super::{f16_at, in_groups, unpack};
+use super::{f16_at, in_groups, u32_at, unpack};
 
 /// The scale and the minimum of each group of a Q2_K block.
 #[inline(always)]
@@ -12,18 +12,25 @@ pub fn q2_k_factors(block: &[u8]) -> [[f32; 2]; 16] {
     factors
 }
 
-/// The scale and the minimum of each group of a Q4_K or Q5_K block. Each has six bits: those of the first
+/// The eight integer scales of a Q4_K or Q5_K block, then its minimums. Each has six bits: those of the first
 /// four groups are whole, and the others are a nibble under the two bits that the first ones leave free.
 #[inline(always)]
+pub fn q4_k_steps(block: &[u8]) -> [u8; 16] {
+    let (scales, minimums, nibbles) = (u32_at(block, 4), u32_at(block, 8), u32_at(block, 12));
+    let join = |first: u32, nibbles: u32| {
+        let later = first >> 2 & 0x3030_3030 | nibbles & 0x0F0F_0F0F;
+        u128::from(first & 0x3F3F_3F3F) | u128::from(later) << 32
+    };
+    (join(scales, nibbles) | join(minimums, nibbles >> 4) << 64).to_le_bytes()
+}
+
+/// The scale and the minimum of each group of such a block.
+#[inline(always)]
 pub fn q4_k_factors(block: &[u8]) -> [[f32; 2]; 8] {
-    let mut factors = [[0.0; 2]; 8];
-    for kind in 0..2 {
-        let step = f16_at(block, 2 * kind);
-        for group in 0..4 {
-            let (first, nibble) = (block[4 + 4 * kind + group], block[12 + group] >> (4 * kind) & 15);
-            factors[group][kind] = step * f32::from(first & 63);
-            factors[4 + group][kind] = step * f32::from(first >> 6 << 4 | nibble);
-        }
+    let (steps, mut factors) = (q4_k_steps(block), [[0.0; 2]; 8]);
+    for group in 0..8 {
+        factors[group] =
+            [f16_at(block, 0) * f32::from(steps[group]), f16_at(block, 2) * f32::from(steps[8 + group])];
     }
     factors
 }
@@ -56,11 +63,6 @@ fn join<const N: usize>(mut low: [u8; N], high: [u8; N], shift: u32) -> [u8; N] 
 }
 
 #[inline(always)]
-fn around_zero(codes: [u8; 256], zero: f32, scales: [f32; 16], out: &mut [f32; 256]) {
-    in_groups(&codes, &scales, out, |code, scale| scale * (f32::from(code) - zero));
-}
-
-#[inline(always)]
 fn above_minimums(codes: [u8; 256], factors: &[[f32; 2]], out: &mut [f32; 256]) {
     in_groups(&codes, factors, out, |code, [scale, minimum]| scale * f32::from(code) - minimum);
 }
@@ -72,23 +74,15 @@ pub fn q2_k(block: &[u8; 84], out: &mut [f32; 256]) {
 
 #[inline(always)]
 pub fn q3_k(block: &[u8; 110], out: &mut [f32; 256]) {
-    let codes = join(unpack::<256, 2, 32>(&block[32..]), unpack::<256, 1, 32>(block), 2);
-    around_zero(codes, 4.0, q3_k_scales(block), out);
-}
-
-#[inline(always)]
-pub fn q4_k(block: &[u8; 144], out: &mut [f32; 256]) {
-    above_minimums(unpack::<256, 4, 32>(&block[16..]), &q4_k_factors(block), out);
+    let mut codes = join(unpack::<256, 2, 32>(&block[32..]), unpack::<256, 1, 32>(block), 2);
+    for code in &mut codes {
+        *code = code.wrapping_sub(4);
+    }
+    in_groups(&codes, &q3_k_scales(block), out, |code, scale| scale * f32::from(code.cast_signed()));
 }
 
 #[inline(always)]
 pub fn q5_k(block: &[u8; 176], out: &mut [f32; 256]) {
     let codes = join(unpack::<256, 4, 32>(&block[48..]), unpack::<256, 1, 32>(&block[16..]), 4);
     above_minimums(codes, &q4_k_factors(block), out);
-}
-
-#[inline(always)]
-pub fn q6_k(block: &[u8; 210], out: &mut [f32; 256]) {
-    let codes = join(unpack::<256, 4, 64>(block), unpack::<256, 2, 32>(&block[128..]), 4);
-    around_zero(codes, 32.0, q6_k_scales(block), out);
 }

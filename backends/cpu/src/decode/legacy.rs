@@ -3,14 +3,6 @@
 use super::{f16_at, u32_at, unpack};
 
 #[inline(always)]
-pub fn q4_0(block: &[u8; 18], out: &mut [f32; 32]) {
-    let (scale, codes) = (f16_at(block, 0), unpack::<32, 4, 16>(&block[2..]));
-    for i in 0..32 {
-        out[i] = scale * (f32::from(codes[i]) - 8.0);
-    }
-}
-
-#[inline(always)]
 pub fn q4_1(block: &[u8; 20], out: &mut [f32; 32]) {
     let (scale, minimum, codes) = (f16_at(block, 0), f16_at(block, 2), unpack::<32, 4, 16>(&block[4..]));
     for i in 0..32 {
@@ -41,13 +33,5 @@ pub fn q5_1(block: &[u8; 24], out: &mut [f32; 32]) {
     let (scale, minimum, codes) = (f16_at(block, 0), f16_at(block, 2), five_bit_codes(&block[4..]));
     for i in 0..32 {
         out[i] = scale * codes[i] + minimum;
-    }
-}
-
-#[inline(always)]
-pub fn q8_0(block: &[u8; 34], out: &mut [f32; 32]) {
-    let scale = f16_at(block, 0);
-    for i in 0..32 {
-        out[i] = scale * f32::from(block[2 + i].cast_signed());
     }
 }

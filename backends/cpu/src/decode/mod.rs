@@ -6,26 +6,70 @@ mod floats;
 mod iq;
 mod k;
 mod legacy;
+pub(crate) mod streamed;
 mod ternary;
 
 pub use biases::group_biases;
 use layerdiff_core::{Encoding, Ggml, Precision, Weight};
 use ndarray::Array2;
+use streamed::{Stream, WithStream, stream};
+
+use crate::simd::vectorised;
+use crate::widen::{Widen, WithWiden, dispatch};
 
 /// Every value of a matrix.
 pub fn dequantize(weight: &Weight) -> Array2<f32> {
     let mut values = Array2::zeros((weight.rows(), weight.columns()));
     for (row, mut out) in values.outer_iter_mut().enumerate() {
-        decode_row(weight, row, out.as_slice_mut().expect("a new array is contiguous"));
+        dequantize_row(weight, row, out.as_slice_mut().expect("a new array is contiguous"));
     }
     values
 }
 
-/// Fills `out`, which is as long as a row. Inlined so that it gets the SIMD level of its caller.
-#[inline(always)]
-pub(crate) fn decode_row(weight: &Weight, row: usize, out: &mut [f32]) {
+/// Fills `out`, which is as long as a row.
+pub fn dequantize_row(weight: &Weight, row: usize, out: &mut [f32]) {
     let (source, row) = weight.place_of(row);
     let weight = &weight.sources()[source];
+    if stream(weight, Row { row, out }) {
+        return;
+    }
+    // Everything below is inlined, so that it gets the SIMD level chosen here.
+    vectorised(
+        #[inline(always)]
+        || decode_row(weight, row, out),
+    );
+}
+
+struct Row<'a> {
+    row: usize,
+    out: &'a mut [f32],
+}
+
+impl WithStream for Row<'_> {
+    fn with(self, stream: impl Stream) {
+        dispatch((self, stream));
+    }
+}
+
+impl<F: Stream> WithWiden for (Row<'_>, F) {
+    #[inline(always)]
+    fn with<S: Widen>(self, simd: S) {
+        let (Row { row, out }, stream) = self;
+        let first = row * (out.len() / F::VALUES);
+        for (block, out) in S::as_mut_simd_f32s(out).0.chunks_exact_mut(F::VALUES / S::F32_LANES).enumerate()
+        {
+            stream.block(
+                simd,
+                first + block,
+                #[inline(always)]
+                |vector, values| out[vector] = values,
+            );
+        }
+    }
+}
+
+#[inline(always)]
+fn decode_row(weight: &Weight, row: usize, out: &mut [f32]) {
     match weight.encoding() {
         Encoding::Dense(precision, values) => {
             precision.decode_into(&values[row * out.len() * precision.size()..], out);
@@ -46,21 +90,20 @@ fn ggml_row(format: Ggml, blocks: &[u8], out: &mut [f32]) {
         ($decode:path $(, $codebook:ident)?) => {
             for (block, out) in blocks.as_chunks().0.iter().zip(out.as_chunks_mut().0) {
                 $decode(block, $($codebook,)? out);
+                // LLVM would otherwise vectorise across blocks, with slow gathers and scatters.
+                std::hint::black_box(());
             }
         };
     }
     let codebook = format.codebook();
     match format {
-        Ggml::Q4_0 => each_block!(legacy::q4_0),
+        Ggml::Q4_0 | Ggml::Q8_0 | Ggml::Q4_K | Ggml::Q6_K => unreachable!("these are streamed"),
         Ggml::Q4_1 => each_block!(legacy::q4_1),
         Ggml::Q5_0 => each_block!(legacy::q5_0),
         Ggml::Q5_1 => each_block!(legacy::q5_1),
-        Ggml::Q8_0 => each_block!(legacy::q8_0),
         Ggml::Q2_K => each_block!(k::q2_k),
         Ggml::Q3_K => each_block!(k::q3_k),
-        Ggml::Q4_K => each_block!(k::q4_k),
         Ggml::Q5_K => each_block!(k::q5_k),
-        Ggml::Q6_K => each_block!(k::q6_k),
         Ggml::IQ1_S => each_block!(iq::iq1_s, codebook),
         Ggml::IQ1_M => each_block!(iq::iq1_m, codebook),
         Ggml::IQ2_XXS => each_block!(iq::iq2_xxs, codebook),
@@ -78,7 +121,7 @@ fn ggml_row(format: Ggml, blocks: &[u8], out: &mut [f32]) {
 }
 
 #[inline(always)]
-fn u16_at(bytes: &[u8], at: usize) -> u16 {
+pub(crate) fn u16_at(bytes: &[u8], at: usize) -> u16 {
     u16::from_le_bytes([bytes[at], bytes[at + 1]])
 }
 
@@ -88,7 +131,7 @@ fn u32_at(bytes: &[u8], at: usize) -> u32 {
 }
 
 #[inline(always)]
-fn f16_at(bytes: &[u8], at: usize) -> f32 {
+pub(crate) fn f16_at(bytes: &[u8], at: usize) -> f32 {
     floats::f16(u16_at(bytes, at))
 }
 

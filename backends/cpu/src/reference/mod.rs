@@ -9,7 +9,7 @@ use layerdiff_core::{Activation, Attention, Matmul, Op, RmsNorm, Rope, Weight};
 use ndarray::parallel::prelude::*;
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, Zip, aview1, s};
 
-use crate::decode::{decode_row, dequantize};
+use crate::decode::{dequantize, dequantize_row};
 pub use experts::{Assignment, assignments, expert_matmul, router_weights, top_k, weighted_sum};
 pub use recurrent::{DeltaHead, conv, gated_delta, gated_delta_step};
 
@@ -53,7 +53,7 @@ pub fn embed(table: &Weight, tokens: &[u32]) -> Array2<f64> {
     let mut y = Array2::zeros((tokens.len(), table.columns()));
     let mut row = vec![0.0; table.columns()];
     for (mut y, &token) in y.outer_iter_mut().zip(tokens) {
-        decode_row(table, token as usize, &mut row);
+        dequantize_row(table, token as usize, &mut row);
         y.assign(&aview1(&row).mapv(f64::from));
     }
     y

@@ -14,6 +14,7 @@ mod rope;
 use std::sync::OnceLock;
 
 use layerdiff_core::Op;
+use layerdiff_cpu::Rowwise;
 use ndarray::{ArcArray2, Array2};
 
 use crate::case::Case;
@@ -87,7 +88,7 @@ impl<'a> Scene<'a> {
 
     /// The right result.
     pub fn right(&self) -> &Array2<f64> {
-        self.right.get_or_init(|| self.case.replay_fast())
+        self.right.get_or_init(|| replay(&self.case))
     }
 
     fn x(&self) -> &Array2<f64> {
@@ -103,7 +104,7 @@ impl<'a> Scene<'a> {
     fn with_inputs(&self, change: impl FnOnce(&mut [Array2<f64>])) -> Array2<f64> {
         let mut case = self.case.clone();
         change(&mut case.inputs);
-        case.replay_fast()
+        replay(&case)
     }
 }
 
@@ -207,4 +208,9 @@ fn tails(length: usize) -> Vec<Setting> {
     tails.sort_unstable();
     tails.dedup();
     values(tails.into_iter().map(|tail| tail as f64))
+}
+
+/// Mistakes in the simple ops are made from the reference's parts, so one that changes nothing must match it exactly.
+fn replay(case: &Case) -> Array2<f64> {
+    if Rowwise::of(case.op).is_some() { case.replay() } else { case.replay_fast() }
 }

@@ -19,9 +19,8 @@ const BLOCK: usize = 48;
 pub(super) fn expect(op: &Attention, case: &Case) -> Expectation {
     let [q, k, v] = [0, 1, 2].map(|input| &case.inputs[input]);
     // The variance of a score from rounding its products: Σ (q² · key_terms + query noise · k²).
-    let (inner, d) = (intermediate(case), op.head_dim as f64);
-    let per_product = square(inner.unit_roundoff()) + square(accumulator(case)) * d / 2.0;
-    let key_terms = case.noise[1].iter().fold(k.pow2() * per_product, |sum, noise| sum + noise);
+    let key_terms = case.noise[1].iter().fold(k.pow2() * per_product(op, case), |sum, noise| sum + noise);
+    let inner = intermediate(case);
     let shared = Shared { op, case, inner, key_terms, squared_values: v.pow2() };
 
     let (mut value, mut variance) = (Array2::zeros(q.dim()), Array2::zeros(q.dim()));
@@ -49,6 +48,16 @@ pub(super) fn expect(op: &Attention, case: &Case) -> Expectation {
         + mean(|sum| sum.before).abs()
         + value_accumulator(case) * k.nrows() as f64 / 8.0;
     Expectation { bias, ..Expectation::unbiased(value, variance, inner) }
+}
+
+/// The variance of a score for each squared product in it.
+pub(super) fn per_product(op: &Attention, case: &Case) -> f64 {
+    square(intermediate(case).unit_roundoff()) + square(accumulator(case)) * op.head_dim as f64 / 2.0
+}
+
+/// The variance of a score for its own square.
+pub(super) fn per_score(op: &Attention, case: &Case) -> f64 {
+    square(intermediate(case).unit_roundoff()) + per_product(op, case)
 }
 
 /// The unit roundoff of the sum over keys, which may be coarser than that of a score's sum.
@@ -134,13 +143,13 @@ impl Shared<'_> {
             after.fill(0.0);
             seen
         });
-        let (u, e, tiny) = (self.inner.unit_roundoff(), accumulator(self.case), self.inner.tiny());
-        let per_score = 2.0 * square(u) + square(e) * self.op.head_dim as f64 / 2.0;
+        let (u, tiny, per_score) =
+            (self.inner.unit_roundoff(), self.inner.tiny(), per_score(self.op, self.case));
         for (moved, score) in moved.iter_mut().zip(&mut *scores) {
             *moved += per_score * square(*score) + 4.0 * square(E);
             if let Some(cap) = self.op.soft_cap {
-                (*moved, *score) =
-                    (soft_cap_variance(cap, *score, *moved, self.inner), soft_cap(cap, *score));
+                let capped = soft_cap(cap, *score);
+                (*moved, *score) = (soft_cap_variance(cap, [*score, capped], *moved, self.inner), capped);
                 *moved += square(u * *score);
             }
         }

@@ -2,35 +2,51 @@
 
 use layerdiff_core::{Activation, Precision};
 use layerdiff_cpu::reference;
-use ndarray::Zip;
+use layerdiff_cpu::simd::map;
+use ndarray::{Array2, Zip};
 
 use super::{E, Expectation, constant_bias, intermediate, square, stored};
 use crate::case::Case;
 
-pub(super) fn expect_activation(kind: Activation, case: &Case) -> Expectation {
-    let (value, precision) = (case.replay(), intermediate(case));
-    let u = precision.unit_roundoff();
-    let mut variance = Zip::from(&value).and(&case.inputs[0]).map_collect(|&y, &x| {
-        // A kernel fused with the matmul sees x before it is rounded. Far left, y falls so fast that this shows.
-        let steepness = 1.0 + if kind == Activation::Silu { -x.min(0.0) } else { square(x.min(0.0)) };
-        let common = stored(precision, y) + square(u * y * steepness) + square(x * precision.tiny() / 4.0);
-        match kind {
-            Activation::Silu => {
-                // σ(−x), which is how far an error in exp reaches the result.
+pub(super) fn expect_activation(kind: Activation, case: &Case, value: Array2<f64>) -> Expectation {
+    let precision = intermediate(case);
+    let (u, tiny, elements) = (precision.unit_roundoff(), precision.tiny(), [&*value, &*case.inputs[0]]);
+    // A kernel fused with the matmul sees x before it is rounded. Far left, y falls so fast that this shows.
+    let common = move |y: f64, x: f64, steepness: f64| {
+        stored(precision, y) + square(u * y * (1.0 + steepness)) + square(x * tiny / 4.0)
+    };
+    // `reach` is σ(−x), which is how far an error in exp reaches the result.
+    let from_exp = |x: f64, reach: f64| 4.0 + square(8.0 + (6.0 + 4.0 * x.abs()) * reach);
+    let mut variance = match kind {
+        Activation::Silu => map(
+            elements,
+            #[inline(always)]
+            move |[y, x]| {
                 let reach = if x == 0.0 { 0.5 } else { 1.0 - y / x };
-                common + square(E * y) * (4.0 + x * x + square(8.0 + (6.0 + 4.0 * x.abs()) * reach))
-            }
-            // The exponential and the sum may each be rounded.
-            Activation::Sigmoid => {
-                let from_exp = square(E * y) * (4.0 + square(8.0 + (6.0 + 4.0 * x.abs()) * (1.0 - y)));
-                stored(precision, y) + 2.0 * square(u * y) + square(precision.tiny() / 4.0) + from_exp
-            }
-            // For negative x, 1 + erf and 1 + tanh cancel, and leave an error in proportion to x.
-            Activation::Gelu | Activation::GeluTanh => {
-                common + square(E * y) * (68.0 + x * x) + square(4.0 * E * x) + square(u * x / 2.0)
-            }
-        }
-    });
+                common(y, x, -x.min(0.0)) + square(E * y) * (x * x + from_exp(x, reach))
+            },
+        ),
+        // The exponential and the sum may each be rounded.
+        Activation::Sigmoid => map(
+            elements,
+            #[inline(always)]
+            move |[y, x]| {
+                stored(precision, y)
+                    + 2.0 * square(u * y)
+                    + square(tiny / 4.0)
+                    + square(E * y) * from_exp(x, 1.0 - y)
+            },
+        ),
+        // For negative x, 1 + erf and 1 + tanh cancel, and leave an error in proportion to x.
+        Activation::Gelu | Activation::GeluTanh => map(
+            elements,
+            #[inline(always)]
+            move |[y, x]| {
+                let cancelled = square(4.0 * E * x) + square(u * x / 2.0);
+                common(y, x, square(x.min(0.0))) + square(E * y) * (68.0 + x * x) + cancelled
+            },
+        ),
+    };
     if let Some(noise) = &case.noise[0] {
         Zip::from(&mut variance).and(noise).and(&value).and(&case.inputs[0]).for_each(
             |variance, noise, y, x| {
@@ -43,56 +59,66 @@ pub(super) fn expect_activation(kind: Activation, case: &Case) -> Expectation {
 
 /// A copy may be a cast.
 pub(super) fn expect_copy(case: &Case) -> Expectation {
-    unary(case, |_, _| 0.0)
+    let (value, precision) = (case.replay(), case.precision);
+    let variance = map([&value], move |[y]| stored(precision, y));
+    Expectation::unbiased(value, variance, precision)
 }
 
 /// A fused kernel scales its input before the rounding that the trace shows.
-pub(super) fn expect_scale(case: &Case) -> Expectation {
-    unary(case, |x, y| if x == 0.0 { 0.0 } else { stored(case.precision, x) * square(y / x) })
+pub(super) fn expect_scale(case: &Case, value: Array2<f64>) -> Expectation {
+    let precision = case.precision;
+    with_constant(case, value, move |x, y| if x == 0.0 { 0.0 } else { stored(precision, x) * square(y / x) })
 }
 
-pub(super) fn expect_soft_cap(cap: f64, case: &Case) -> Expectation {
-    unary(case, |x, _| soft_cap_variance(cap, x, stored(case.precision, x), case.precision))
+pub(super) fn expect_soft_cap(cap: f64, case: &Case, value: Array2<f64>) -> Expectation {
+    let precision = case.precision;
+    with_constant(
+        case,
+        value,
+        #[inline(always)]
+        move |x, y| soft_cap_variance(cap, [x, y], stored(precision, x), precision),
+    )
 }
 
-/// What reaches `cap · tanh(x / cap)` from a `variance` of `x`, and from rounding the quotient and the tanh.
-pub(super) fn soft_cap_variance(cap: f64, x: f64, variance: f64, precision: Precision) -> f64 {
-    let tanh = (x / cap).tanh();
+/// What reaches `y = cap · tanh(x / cap)` from a `variance` of `x`, and from rounding the quotient and the tanh.
+#[inline(always)]
+pub(super) fn soft_cap_variance(cap: f64, [x, y]: [f64; 2], variance: f64, precision: Precision) -> f64 {
+    let tanh = y / cap;
     let before = square(1.0 - tanh * tanh) * (variance + square(cap) * stored(precision, x / cap));
     // A tanh that is made of exponentials has an absolute error.
     before + square(cap) * (stored(precision, tanh) + square(8.0 * E * tanh) + square(4.0 * E))
 }
 
 /// `inside` gives the variance that an input and its result bring, apart from storing the result.
-fn unary(case: &Case, inside: impl Fn(f64, f64) -> f64) -> Expectation {
-    let (value, precision) = (case.replay(), case.precision);
-    let bias = constant_bias(case.op, precision);
+fn with_constant(case: &Case, value: Array2<f64>, inside: impl Fn(f64, f64) -> f64) -> Expectation {
+    let (precision, bias) = (case.precision, constant_bias(case.op, case.precision));
     // A scale is √3 standard deviations, and the error of a constant is there in full every time.
-    let mut variance = value.mapv(|y| stored(precision, y) + 3.0 * square(bias * y));
-    if variance.dim() == case.inputs[0].dim() {
-        Zip::from(&mut variance)
-            .and(&case.inputs[0])
-            .and(&value)
-            .for_each(|sum, &x, &y| *sum += inside(x, y));
-    }
+    let variance = map(
+        [&case.inputs[0], &value],
+        #[inline(always)]
+        move |[x, y]| stored(precision, y) + 3.0 * square(bias * y) + inside(x, y),
+    );
     Expectation { bias, ..Expectation::unbiased(value, variance, precision) }
 }
 
 /// A fused kernel multiplies its operands before the rounding that the trace shows.
-pub(super) fn expect_mul(case: &Case) -> Expectation {
-    binary(case, |precision, gate, up| {
+pub(super) fn expect_mul(case: &Case, value: Array2<f64>) -> Expectation {
+    binary(case, value, |precision, gate, up| {
         stored(precision, gate) * up * up + stored(precision, up) * gate * gate
     })
 }
 
 /// A fused kernel adds its operands before the rounding that the trace shows.
-pub(super) fn expect_add(case: &Case) -> Expectation {
-    binary(case, |precision, residual, branch| stored(precision, residual) + stored(precision, branch))
+pub(super) fn expect_add(case: &Case, value: Array2<f64>) -> Expectation {
+    binary(case, value, |precision, residual, branch| stored(precision, residual) + stored(precision, branch))
 }
 
-fn binary(case: &Case, from_inputs: impl Fn(Precision, f64, f64) -> f64) -> Expectation {
-    let (value, precision) = (case.replay(), case.precision);
-    let elements = Zip::from(&value).and(&case.inputs[0]).and(&case.inputs[1]);
-    let variance = elements.map_collect(|&y, &a, &b| stored(precision, y) + from_inputs(precision, a, b));
+fn binary(case: &Case, value: Array2<f64>, from_inputs: impl Fn(Precision, f64, f64) -> f64) -> Expectation {
+    let precision = case.precision;
+    let variance = map(
+        [&value, &case.inputs[0], &case.inputs[1]],
+        #[inline(always)]
+        move |[y, a, b]| stored(precision, y) + from_inputs(precision, a, b),
+    );
     Expectation::unbiased(value, variance, precision)
 }

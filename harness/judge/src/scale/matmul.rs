@@ -1,8 +1,13 @@
-//! The scales of the ops that read a weight matrix.
+//! The scale of a matmul.
+
+use std::ops::Range;
+use std::sync::OnceLock;
 
 use layerdiff_core::{Encoding, Matmul, Precision, Weight};
-use layerdiff_cpu::{group_biases, project_with_squares, reference};
-use ndarray::{Array1, Array2, Axis, Zip, aview1};
+use layerdiff_cpu::simd::{dot, fill, map, reduce, vectorised};
+use layerdiff_cpu::{Padded, dequantize_row, group_biases, products, reference};
+use ndarray::linalg::general_mat_mul;
+use ndarray::{Array2, ArrayView2, Axis};
 
 use super::{E, Effort, Expectation, accumulator, flushed, square, stored};
 use crate::case::Case;
@@ -12,6 +17,7 @@ use crate::rounding::Rounding;
 const U_TF32: f64 = 1.0 / 2048.0;
 
 /// With `Q² = Σ(w·x)²` and `B² = Σ(x · group bias)²`, the variance is `h(y)² + q·Q² + y·y² + b·B²`.
+#[derive(Clone, Copy)]
 struct Factors {
     q: f64,
     y: f64,
@@ -62,49 +68,163 @@ fn factors(weight: &Weight, case: &Case) -> Factors {
 }
 
 pub(super) fn expect(op: &Matmul, case: &Case, effort: Effort) -> Expectation {
-    let (x, precision, factors) = (&case.inputs[0], case.precision, factors(&op.weight, case));
-    // Times the squared weights and `factors.q`, this gives every term that grows with the inputs.
-    let mut weighted = x.mapv(|x| square(x) + flushed(precision, x) / factors.q);
-    if let Some(noise) = &case.noise[0] {
-        weighted.scaled_add(1.0 / factors.q, noise);
-    }
-    let (mut value, mut variance) = match effort {
-        Effort::Fast => {
-            let [x, weighted] = [x, &weighted].map(|operand| operand.mapv(|x| x as f32));
-            project_with_squares(&op.weight, x.view(), weighted.view()).map(|y| y.mapv(f64::from)).into()
-        }
-        Effort::Plain => (
-            reference::by_weight_blocks(&op.weight, x.nrows(), |w| x.dot(&w.t())),
-            reference::by_weight_blocks(&op.weight, x.nrows(), |w| weighted.dot(&w.pow2().t())),
-        ),
-    };
-    Zip::from(value.rows_mut()).and(variance.rows_mut()).and(x.rows()).par_for_each(
-        |mut y, mut variance, x| {
+    Projection::new(op, case, effort).expect(0..op.weight.rows(), None)
+}
+
+/// A matmul's inputs, ready for any of its columns.
+pub(crate) struct Projection<'a> {
+    op: &'a Matmul,
+    case: &'a Case<'a>,
+    effort: Effort,
+    factors: Factors,
+    x: Padded,
+    weighted: OnceLock<Padded>,
+    /// For each row, the variance that all its elements have.
+    floors: Vec<f64>,
+    group_spread: OnceLock<Array2<f64>>,
+}
+
+impl<'a> Projection<'a> {
+    pub fn new(op: &'a Matmul, case: &'a Case<'a>, effort: Effort) -> Self {
+        let x = Padded::of(case.inputs[0].view(), |x| x as f32);
+        let floor = |row: usize| {
             // A subnormal weight may be flushed, and may meet the largest input.
-            let largest = x.fold(0.0_f64, |largest, x| largest.max(x.abs()));
+            let largest = f64::from(reduce(x.row(row), 0.0, f32::abs, |a, b| if b > a { b } else { a }));
             // GPUs also flush, in f32, each product and each scale, which a code of up to 256 multiplies.
-            let in_f32 = Precision::F32.tiny() * x.len() as f64 * (1.0 + 256.0 * largest);
-            let floor = square(precision.tiny() / 4.0 * largest) + square(in_f32);
-            Zip::from(&mut variance).and(&y).for_each(|variance, &y| {
-                *variance = factors.q * *variance + factors.y * y * y + stored(precision, y) + floor;
-            });
-            if let Some(bias) = &op.bias {
-                // The bias may start the sum, or be added once the product has been rounded.
-                Zip::from(variance).and(&mut y).and(aview1(bias)).for_each(|variance, y, &bias| {
-                    let bias = f64::from(bias);
-                    *y += bias;
-                    *variance += stored(precision, *y)
-                        + stored(precision, bias)
-                        + (factors.q + factors.y) * bias * bias;
-                });
-            }
-        },
-    );
-    if let Some(biases) = group_biases(&op.weight) {
-        let spread = group_spread(&op.weight, case, biases.ncols(), factors.b);
-        variance += &spread.dot(&biases.mapv(|bias| square(bias.into())).t());
+            let in_f32 = Precision::F32.tiny() * op.weight.columns() as f64 * (1.0 + 256.0 * largest);
+            square(case.precision.tiny() / 4.0 * largest) + square(in_f32)
+        };
+        let (floors, factors) = ((0..case.inputs[0].nrows()).map(floor).collect(), factors(&op.weight, case));
+        Self {
+            op,
+            case,
+            effort,
+            factors,
+            x,
+            floors,
+            weighted: OnceLock::new(),
+            group_spread: OnceLock::new(),
+        }
     }
-    Expectation { value, variance, bias: factors.bias, shared: factors.shared }
+
+    /// Times the squared weights and `factors.q`, this gives every term that grows with the inputs.
+    fn weighted(&self) -> Array2<f64> {
+        let (precision, per_q) = (self.case.precision, self.factors.q.recip());
+        let mut weighted = map([&self.case.inputs[0]], move |[x]| square(x) + flushed(precision, x) * per_q);
+        self.case.noise[0].iter().for_each(|noise| weighted.scaled_add(per_q, noise));
+        weighted
+    }
+
+    /// A screen needs what the engine `got` in those columns, over the whole run.
+    pub fn expect(&self, columns: Range<usize>, got: Option<ArrayView2<f32>>) -> Expectation {
+        let (x, weight) = (&self.case.inputs[0], self.op.weight.block(columns.start, columns.len()));
+        if self.effort == Effort::Plain {
+            let weighted = self.weighted();
+            let value = reference::by_weight_blocks(&weight, x.nrows(), |w| x.dot(&w.t()));
+            let squares = reference::by_weight_blocks(&weight, x.nrows(), |w| weighted.dot(&w.pow2().t()));
+            return self.complete(&weight, &columns, &value, Some(&squares));
+        }
+        if let Some(got) = got.filter(|_| self.effort == Effort::Screen && self.case.noise[0].is_none()) {
+            let [value] = products(&weight, [&self.x]);
+            let mut bound = self.complete(&weight, &columns, &value, None);
+            if self.refine(&weight, got, &mut bound) {
+                return bound;
+            }
+        }
+        let weighted = self.weighted.get_or_init(|| Padded::of(self.weighted().view(), |x| x as f32));
+        let [value, squares] = products(&weight, [&self.x, weighted]);
+        self.complete(&weight, &columns, &value, Some(&squares))
+    }
+
+    /// From the products with `weight`, which gives `columns`, and with its squares.
+    fn complete<T: Copy + Into<f64>>(
+        &self,
+        weight: &Weight,
+        columns: &Range<usize>,
+        value: &Array2<T>,
+        squares: Option<&Array2<T>>,
+    ) -> Expectation {
+        let (precision, Factors { q, y: of_y, b, bias, shared }) = (self.case.precision, self.factors);
+        let mut value = map([value], |[y]| y.into());
+        let mut variance =
+            squares.map_or_else(|| Array2::zeros(value.dim()), |all| map([all], move |[x]| q * x.into()));
+        let offsets = self.op.bias.as_ref().map(|offsets| &offsets[columns.clone()]);
+        for ((y, variance), &floor) in value.outer_iter_mut().zip(variance.outer_iter_mut()).zip(&self.floors)
+        {
+            let [y, variance] = [y, variance].map(|row| row.into_slice().unwrap_or_default());
+            vectorised(
+                #[inline(always)]
+                move || {
+                    for (variance, &y) in variance.iter_mut().zip(&*y) {
+                        *variance += of_y * y * y + stored(precision, y) + floor;
+                    }
+                    // The bias may start the sum, or be added once the product has been rounded.
+                    for ((variance, y), &bias) in variance.iter_mut().zip(y).zip(offsets.unwrap_or_default())
+                    {
+                        let bias = f64::from(bias);
+                        *y += bias;
+                        *variance +=
+                            stored(precision, *y) + stored(precision, bias) + (q + of_y) * bias * bias;
+                    }
+                },
+            );
+        }
+        if let Some(biases) = group_biases(weight) {
+            let spread = self.group_spread.get_or_init(|| group_spread(weight, self.case, biases.ncols(), b));
+            general_mat_mul(
+                1.0,
+                spread,
+                &map([&biases], |[bias]| square(bias.into())).t(),
+                1.0,
+                &mut variance,
+            );
+        }
+        Expectation { value, variance, bias, shared }
+    }
+
+    /// Adds `q·Q²` to the elements of `bound` that are far from what the engine `got` without it. Gives up if
+    /// they are so many that one product for all would be faster.
+    fn refine(&self, weight: &Weight, got: ArrayView2<f32>, bound: &mut Expectation) -> bool {
+        const FAR: f64 = 2.0;
+        let mut far = Vec::new();
+        let expected = bound.value.outer_iter().zip(bound.variance.outer_iter());
+        for (index, (row, (y, variance))) in self.case.rows.iter().zip(expected).enumerate() {
+            let Some(got) = got.row(row.index).to_slice() else { return false };
+            let [y, variance] = [y, variance].map(|row| row.to_slice().unwrap_or_default());
+            let is_far = |((&got, y), variance): ((&f32, &f64), &f64)| {
+                square(f64::from(got) - y) > FAR * FAR * variance
+            };
+            let elements = || got.iter().zip(y).zip(variance).map(is_far);
+            let has_any = vectorised(
+                #[inline(always)]
+                || {
+                    let mut has_any = false;
+                    for is_far in elements() {
+                        has_any |= is_far;
+                    }
+                    has_any
+                },
+            );
+            if has_any {
+                far.extend(
+                    elements().enumerate().filter(|&(_, is_far)| is_far).map(|(column, _)| (column, index)),
+                );
+            }
+        }
+        if far.len() > bound.value.len() / 16 {
+            return false;
+        }
+        far.sort_unstable();
+        let (mut w, mut terms) = (vec![0.0; weight.columns()], vec![0.0; weight.columns()]);
+        for elements in far.chunk_by(|a, b| a.0 == b.0) {
+            dequantize_row(weight, elements[0].0, &mut w);
+            for &(column, row) in elements {
+                fill(&mut terms, [&w, self.x.row(row)], |[w, x]| w * x);
+                bound.variance[[row, column]] += self.factors.q * f64::from(dot(&terms, &terms));
+            }
+        }
+        true
+    }
 }
 
 /// The variance of each group's sum of inputs, which a kernel may multiply by the group's bias.
@@ -122,17 +242,4 @@ fn group_spread(weight: &Weight, case: &Case, groups: usize, b: f64) -> Array2<f
         case.noise[0].iter().for_each(|noise| spread += &sums(noise));
     }
     spread
-}
-
-/// A lookup only rounds, but an affine value may be rounded once for each of its two terms too.
-pub(super) fn expect_embed(table: &Weight, case: &Case) -> Expectation {
-    let (value, precision) = (case.replay(), case.precision);
-    let mut variance: Array2<f64> = value.mapv(|y| stored(precision, y));
-    for ((mut variance, y), row) in variance.outer_iter_mut().zip(value.outer_iter()).zip(&case.rows) {
-        let Some(biases) = group_biases(&table.block(row.token as usize, 1)) else { break };
-        let group = y.len() / biases.len();
-        let bias = Array1::from_shape_fn(y.len(), |column| f64::from(biases[[0, column / group]]));
-        variance += &(((&y - &bias).pow2() + bias.pow2()) * square(precision.unit_roundoff()));
-    }
-    Expectation::unbiased(value, variance, precision)
 }

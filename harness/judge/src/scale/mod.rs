@@ -6,13 +6,16 @@
 
 mod attention;
 mod elementwise;
+mod embed;
 mod experts;
 mod matmul;
 mod norm;
 mod recurrent;
 mod rope;
+mod screen;
 
 use layerdiff_core::{Op, Precision};
+pub(crate) use matmul::Projection;
 use ndarray::Array2;
 
 use crate::case::Case;
@@ -31,28 +34,34 @@ pub(crate) struct Expectation {
     pub shared: f64,
 }
 
-/// Which arithmetic replays matmul and attention. The other ops have only the plain one.
+/// Which arithmetic replays an op.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Effort {
-    /// Tuned matrix products, which are enough to pass an op.
+    /// As `Fast`, but without the dearest terms of matmul's and attention's scales, so it can only pass an op.
+    Screen,
+    /// The tuned kernels, which are enough to pass an op.
     Fast,
     /// The plain f64 reference, which confirms a fault.
     Plain,
 }
 
 pub(crate) fn expect(case: &Case, effort: Effort) -> Expectation {
+    let replay = || if effort == Effort::Plain { case.replay() } else { case.replay_fast() };
     match case.op {
-        Op::Embed(table) => matmul::expect_embed(table, case),
+        Op::Embed(table) => embed::expect(table, case),
         Op::Matmul(op) => matmul::expect(op, case, effort),
-        Op::RmsNorm(op) => norm::expect(op, case),
-        Op::Rope(op) => rope::expect(op, case),
-        Op::Attention(op) if effort == Effort::Fast => attention::expect(op, case),
-        Op::Attention(op) => Expectation { value: case.replay(), ..attention::expect(op, case) },
-        Op::Activation(kind) => elementwise::expect_activation(*kind, case),
-        Op::Mul => elementwise::expect_mul(case),
-        Op::Add => elementwise::expect_add(case),
-        Op::Scale(_) => elementwise::expect_scale(case),
-        Op::SoftCap(cap) => elementwise::expect_soft_cap(*cap, case),
+        Op::RmsNorm(op) => norm::expect(op, case, replay()),
+        Op::Rope(op) => rope::expect(op, case, replay()),
+        Op::Attention(op) => match effort {
+            Effort::Screen if case.is_consecutive() => screen::expect(op, case),
+            Effort::Plain => Expectation { value: case.replay(), ..attention::expect(op, case) },
+            _ => attention::expect(op, case),
+        },
+        Op::Activation(kind) => elementwise::expect_activation(*kind, case, replay()),
+        Op::Mul => elementwise::expect_mul(case, replay()),
+        Op::Add => elementwise::expect_add(case, replay()),
+        Op::Scale(_) => elementwise::expect_scale(case, replay()),
+        Op::SoftCap(cap) => elementwise::expect_soft_cap(*cap, case, replay()),
         // A choice of experts is judged in `choice`, as it depends on what the engine chose.
         Op::Select(_) | Op::TopK(_) => elementwise::expect_copy(case),
         Op::RouterWeights { renormalise } => experts::expect_weights(*renormalise, case),
@@ -87,19 +96,19 @@ impl Expectation {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn square(x: f64) -> f64 {
     x * x
 }
 
 /// `h(y)²`, and all of `y²` if a kernel may flush it to zero.
-#[inline]
+#[inline(always)]
 fn stored(precision: Precision, y: f64) -> f64 {
     square(precision.half_ulp(y)) + flushed(precision, y)
 }
 
 /// `x²` if it is subnormal.
-#[inline]
+#[inline(always)]
 fn flushed(precision: Precision, x: f64) -> f64 {
     if x.abs() < precision.tiny() { x * x } else { 0.0 }
 }

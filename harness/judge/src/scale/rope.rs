@@ -1,7 +1,9 @@
 //! The scale of RoPE.
 
 use layerdiff_core::Rope;
-use layerdiff_cpu::reference;
+use layerdiff_cpu::rope_waves;
+use layerdiff_cpu::simd::{fill, map};
+use ndarray::Array2;
 
 use super::{E, Expectation, flushed, square, stored};
 use crate::case::Case;
@@ -10,36 +12,44 @@ use crate::rounding::Rounding;
 /// The absolute error that WGSL allows its sine and cosine.
 const SIN_COS_ERROR: f64 = 1.0 / 2048.0;
 
-pub(super) fn expect(op: &Rope, case: &Case) -> Expectation {
-    let (input, value, precision) = (&case.inputs[0], case.replay(), case.precision);
-    let (angles, half, amplitude) =
-        (reference::rope_angles(op, &case.positions()), op.rotary_dim / 2, op.amplitude());
+pub(super) fn expect(op: &Rope, case: &Case, value: Array2<f64>) -> Expectation {
+    let (input, precision, half) = (case.inputs[0].as_standard_layout(), case.precision, op.rotary_dim / 2);
+    let (frequencies, amplitude) = (op.frequencies(), op.amplitude());
     let approximate = case.allow.has(Rounding::ApproximateSinCos);
     let table_error = 4.0 * square(E) + if approximate { 2.0 * square(SIN_COS_ERROR) } else { 0.0 };
     // Engines get a frequency by pow, by exp, or by multiplying the previous one.
-    let frequency_errors: Vec<f64> = op
-        .frequencies()
+    let frequency_errors: Vec<f64> = frequencies
         .iter()
         .enumerate()
         .map(|(pair, f)| E * (pair as f64 + 2.0 * f.max(f64::MIN_POSITIVE).ln().abs()))
         .collect();
-    let h2 = |v: f64| square(precision.half_ulp(v));
-    let mut variance = value.mapv(|y| stored(precision, y));
-    for ((row, pair), &angle) in angles.indexed_iter() {
-        let (cos, sin) = (amplitude * angle.cos(), amplitude * angle.sin());
-        let (from_frequency, from_product) = (angle * frequency_errors[pair], angle * 4.0 * E);
-        let angle_variance = square(from_frequency) + square(from_product);
-        let radial = square(amplitude) * (square(square(from_frequency + from_product)) + table_error);
-        for first in (pair..input.ncols()).step_by(op.head_dim) {
-            let (a, b) = (input[[row, first]], input[[row, first + half]]);
+    let mut variance = map([&value], move |[y]| stored(precision, y));
+    let mut more = vec![0.0; half];
+    for ((mut variance, input), row) in variance.outer_iter_mut().zip(input.outer_iter()).zip(&case.rows) {
+        let (position, input) = (row.position as f64, input.to_slice().unwrap_or_default());
+        let [cos, sin] = rope_waves(op, &frequencies, row.position);
+        for first in (0..input.len()).step_by(op.head_dim) {
             // Each output is x·cos + r·sin.
-            for (column, x, r) in [(first, a, -b), (first + half, b, a)] {
-                let products = stored(precision, x * cos) + stored(precision, r * sin);
-                let operands =
-                    x * x * h2(cos) + r * r * h2(sin) + flushed(precision, x) + flushed(precision, r);
-                let turned = angle_variance * square(r * cos - x * sin) + radial * (x * x + r * r);
-                variance[[row, column]] =
-                    stored(precision, value[[row, column]]) + products + operands + turned;
+            for (own, partner, sign) in [(first, first + half, -1.0), (first + half, first, 1.0)] {
+                fill(
+                    &mut more,
+                    [&input[own..], &input[partner..], &cos, &sin, &frequencies, &frequency_errors],
+                    #[inline(always)]
+                    move |[x, r, cos, sin, frequency, frequency_error]| {
+                        let (r, angle) = (sign * r, position * frequency);
+                        let (from_frequency, from_product) = (angle * frequency_error, angle * 4.0 * E);
+                        let angle_variance = square(from_frequency) + square(from_product);
+                        let radial = square(square(from_frequency + from_product)) + table_error;
+                        let products = stored(precision, x * cos) + stored(precision, r * sin);
+                        let tables =
+                            square(x * precision.half_ulp(cos)) + square(r * precision.half_ulp(sin));
+                        let turned = angle_variance * square(r * cos - x * sin)
+                            + square(amplitude) * radial * (x * x + r * r);
+                        products + tables + flushed(precision, x) + flushed(precision, r) + turned
+                    },
+                );
+                let variance = &mut variance.as_slice_mut().unwrap_or_default()[own..];
+                variance.iter_mut().zip(&more).for_each(|(variance, more)| *variance += more);
             }
         }
     }

@@ -4,8 +4,8 @@
 use layerdiff::Precision::{Bf16, F16, F32};
 use layerdiff::ndarray::{ArcArray2, Array2, ArrayView1, Axis, s};
 use layerdiff::{
-    Affine, Allow, Attention, Encoding, Matmul, Op, OpRun, Precision, Rope, RopeScaling, Rounding, Schedule,
-    Weight, dequantize, reference,
+    Affine, Allow, Attention, Encoding, Fault, Matmul, Op, OpRun, Precision, Rope, RopeScaling, Rounding,
+    Schedule, Weight, dequantize, reference,
 };
 
 pub const TOKENS: usize = 40;
@@ -79,18 +79,26 @@ pub fn assert_healthy(
     precision: Precision,
     declared: Option<Rounding>,
 ) {
-    assert_healthy_within(0.01, op, inputs, output, precision, declared);
+    let undeclared = assert_passes_and_shows(0.01, op, inputs, output, precision, declared);
+    if let Some(rounding) = declared {
+        let fault = undeclared.expect("an undeclared rounding must show");
+        assert!(
+            fault.causes.iter().any(|cause| cause.text.ends_with(&format!("--allow {rounding}"))),
+            "{fault:#?}"
+        );
+    }
 }
 
+/// Gives the fault that is found if nothing is declared.
 #[track_caller]
-fn assert_healthy_within(
+fn assert_passes_and_shows(
     error: f32,
     op: &Op,
     inputs: &[&Array2<f32>],
     output: &Array2<f32>,
     precision: Precision,
     declared: Option<Rounding>,
-) {
+) -> Option<Fault> {
     let tokens: Vec<u32> = (0..TOKENS as u32).collect();
     let schedule = Schedule::consecutive([&tokens[..TOKENS - 1], &tokens[TOKENS - 1..]]);
     let inputs: Vec<ArcArray2<f32>> = inputs.iter().map(|input| input.to_shared()).collect();
@@ -103,13 +111,7 @@ fn assert_healthy_within(
     let fault = judge(1.0 + error, allow).expect("the error must show");
     let factor = fault.causes.iter().find(|cause| cause.id == "scaled").and_then(|cause| cause.value);
     assert!(factor.is_some_and(|factor| (factor / f64::from(1.0 + error) - 1.0).abs() < 2e-3), "{fault:#?}");
-    if let Some(rounding) = declared {
-        let fault = judge(1.0, Allow::default()).expect("an undeclared rounding must show");
-        assert!(
-            fault.causes.iter().any(|cause| cause.text.ends_with(&format!("--allow {rounding}"))),
-            "{fault:#?}"
-        );
-    }
+    judge(1.0, Allow::default())
 }
 
 #[test]
@@ -251,8 +253,7 @@ fn fp8_activations_in_known_and_unknown_blocks() {
         (x / step).round_ties_even() * step
     };
     let weight = dense(Bf16);
-    // Unknown blocks cannot be replayed, and their noise of 3% hides a smaller error.
-    for (precision, length, error) in [(F32, 128, 0.01), (Bf16, 128, 0.01), (Bf16, INPUTS, 0.01), (F16, 64, 0.05)] {
+    for (precision, length) in [(F32, 128), (Bf16, 128), (Bf16, INPUTS), (F16, 64)] {
         let x = random(TOKENS, INPUTS, 1.0, precision, 3);
         let mut rounded = x.clone();
         for mut block in rounded.exact_chunks_mut((1, length)) {
@@ -260,7 +261,13 @@ fn fp8_activations_in_known_and_unknown_blocks() {
             block.mapv_inplace(|x| e4m3(x / scale) * scale);
         }
         let y = product(&rounded, &dequantize(&weight), dot);
-        assert_healthy_within(error, &matmul(&weight), &[&x], &y, precision, Some(Rounding::Fp8Activations));
+        let (op, declared) = (matmul(&weight), Some(Rounding::Fp8Activations));
+        if length == 64 {
+            // Unknown blocks cannot be replayed, so their noise of 3% hides a smaller error, and has no sure name.
+            assert!(assert_passes_and_shows(0.05, &op, &[&x], &y, precision, declared).is_some());
+        } else {
+            assert_healthy(&op, &[&x], &y, precision, declared);
+        }
     }
 }
 

@@ -1,0 +1,21 @@
+//! The scale of an embedding lookup.
+
+use layerdiff_core::Weight;
+use layerdiff_cpu::group_biases;
+use ndarray::{Array1, Array2};
+
+use super::{Expectation, square, stored};
+use crate::case::Case;
+
+/// A lookup only rounds, but an affine value may be rounded once for each of its two terms too.
+pub(super) fn expect(table: &Weight, case: &Case) -> Expectation {
+    let (value, precision) = (case.replay(), case.precision);
+    let mut variance: Array2<f64> = value.mapv(|y| stored(precision, y));
+    for ((mut variance, y), row) in variance.outer_iter_mut().zip(value.outer_iter()).zip(&case.rows) {
+        let Some(biases) = group_biases(&table.block(row.token as usize, 1)) else { break };
+        let group = y.len() / biases.len();
+        let bias = Array1::from_shape_fn(y.len(), |column| f64::from(biases[[0, column / group]]));
+        variance += &(((&y - &bias).pow2() + bias.pow2()) * square(precision.unit_roundoff()));
+    }
+    Expectation::unbiased(value, variance, precision)
+}
