@@ -4,9 +4,9 @@ use layerdiff_core::{Backend, BackendError, Call, Description, Layout, Op, Preci
 use ndarray::parallel::prelude::*;
 use ndarray::{ArrayView2, ArrayViewMut2, Axis, ShapeBuilder, aview1, s};
 
-use crate::matmul::multiply_into;
+use crate::matmul::project_into;
 use crate::simd::vectorised;
-use crate::{Padded, Rowwise, attend, project_experts, recurrent, reference};
+use crate::{Rowwise, attend, project_experts, recurrent, reference};
 
 /// The most values of a long step that are widened to f64 at once.
 const WIDE_VALUES: usize = 1 << 22;
@@ -60,20 +60,7 @@ fn compute(op: &Op, call: &mut Call<'_, Vec<f32>>) {
     if op.is_recurrent() && call.start == 0 {
         call.state[0][..op.state_lengths(0)[0]].fill(0.0);
     }
-    if let Some(tuned) = Rowwise::of(op) {
-        let batch = TASK_VALUES.div_ceil(output.ncols());
-        let rows = output.outer_iter_mut().into_par_iter().enumerate().with_min_len(batch);
-        return rows.for_each(|(row, y)| {
-            let operands = [0, inputs.len() - 1].map(|input| inputs[input].row(row).to_slice());
-            let operands = operands.map(|row| row.expect("rows are contiguous"));
-            tuned.row(call.start + row, operands, y.into_slice().expect("rows are contiguous"), |y| y as f32);
-        });
-    }
     let y = match op {
-        Op::Matmul(op) => {
-            multiply_into(&op.weight, &[&Padded::of(inputs[0], |x| x)], &mut [output.view_mut()]);
-            return op.bias.iter().for_each(|bias| output += &aview1(bias));
-        }
         Op::Conv(op) => {
             let state = view_mut(call.state[0], Layout::of_rows(0..op.taps - 1, op.channels()));
             recurrent::conv(op, inputs[0], state)
@@ -89,23 +76,47 @@ fn compute(op: &Op, call: &mut Call<'_, Vec<f32>>) {
             let filled = Layout::of_rows(0..positions.end, op.kv_width());
             attend(op, inputs[0], view(call.state[0], filled), view(call.state[1], filled), call.start)
         }
-        _ => {
-            let (positions, batch) = (Vec::from_iter(positions), WIDE_VALUES.div_ceil(output.ncols()));
-            for (first, mut y) in (0..).step_by(batch).zip(output.axis_chunks_iter_mut(Axis(0), batch)) {
-                let rows = first..first + y.nrows();
-                let inputs: Vec<_> =
-                    inputs.iter().map(|x| x.slice(s![rows.clone(), ..]).mapv(f64::from)).collect();
-                let inputs: Vec<_> = inputs.iter().map(|x| x.view()).collect();
-                let wide = match op {
-                    Op::ExpertMatmul(experts) => project_experts(experts, inputs[0], inputs[1]),
-                    _ => reference::run(op, &call.tokens[rows.clone()], &positions[rows], &inputs),
-                };
-                y.zip_mut_with(&wide, |y, &wide| *y = wide as f32);
-            }
-            return;
-        }
+        _ => return apply(op, call.tokens, call.start, &inputs, output),
     };
     output.assign(&y);
+}
+
+/// Runs an op that has no state on `tokens` at the positions from `start` on, in f32.
+///
+/// # Panics
+/// If the operands do not fit the op, or their rows are not contiguous.
+pub fn apply(
+    op: &Op,
+    tokens: &[u32],
+    start: usize,
+    inputs: &[ArrayView2<f32>],
+    mut output: ArrayViewMut2<f32>,
+) {
+    if let Some(tuned) = Rowwise::of(op) {
+        let batch = TASK_VALUES.div_ceil(output.ncols());
+        output.outer_iter_mut().into_par_iter().enumerate().with_min_len(batch).for_each(|(row, y)| {
+            let operands = [0, inputs.len() - 1].map(|input| inputs[input].row(row).to_slice());
+            let operands = operands.map(|row| row.expect("rows are contiguous"));
+            tuned.row(start + row, operands, y.into_slice().expect("rows are contiguous"), |y| y as f32);
+        });
+    } else if let Op::Matmul(op) = op {
+        project_into(&op.weight, inputs[0], output.view_mut());
+        op.bias.iter().for_each(|bias| output += &aview1(bias));
+    } else {
+        let batch = WIDE_VALUES.div_ceil(output.ncols());
+        for (first, mut y) in (0..).step_by(batch).zip(output.axis_chunks_iter_mut(Axis(0), batch)) {
+            let (rows, positions) =
+                (first..first + y.nrows(), Vec::from_iter((start + first..).take(y.nrows())));
+            let inputs: Vec<_> =
+                inputs.iter().map(|x| x.slice(s![rows.clone(), ..]).mapv(f64::from)).collect();
+            let inputs: Vec<_> = inputs.iter().map(|x| x.view()).collect();
+            let wide = match op {
+                Op::ExpertMatmul(experts) => project_experts(experts, inputs[0], inputs[1]),
+                _ => reference::run(op, &tokens[rows], &positions, &inputs),
+            };
+            y.zip_mut_with(&wide, |y, &wide| *y = wide as f32);
+        }
+    }
 }
 
 fn round(precision: Precision, values: &mut [f32]) {

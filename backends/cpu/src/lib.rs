@@ -16,7 +16,7 @@ pub mod simd;
 mod widen;
 
 pub use attention::{QueryBlock, attend, softmax};
-pub use backend::Cpu;
+pub use backend::{Cpu, apply};
 pub use decode::{dequantize, dequantize_row, group_biases};
 pub use matmul::{products, project, project_experts};
 pub use padded::Padded;

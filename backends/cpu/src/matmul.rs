@@ -17,6 +17,8 @@ use crate::padded::Padded;
 use crate::reference::{Assignment, assignments};
 use crate::widen::{Widen, WithWiden, dispatch};
 
+/// Tokens that share a decoding of the weights. More would not stay in the cache while the tiles pass.
+const PIECE_TOKENS: usize = 288;
 /// The most weight rows in a tile.
 const TILE_ROWS: usize = 64;
 /// The values of a tile that stay in the second-level cache.
@@ -32,8 +34,17 @@ thread_local! {
 
 /// `x · Wᵀ`.
 pub fn project(weight: &Weight, x: ArrayView2<f32>) -> Array2<f32> {
-    let [y] = products(weight, [&Padded::of(x, |x| x)]);
+    let mut y = Array2::zeros((x.nrows(), weight.rows()));
+    project_into(weight, x, y.view_mut());
     y
+}
+
+/// The rows of `y` must be contiguous.
+pub(crate) fn project_into(weight: &Weight, x: ArrayView2<f32>, mut y: ArrayViewMut2<f32>) {
+    let pieces = x.axis_chunks_iter(Axis(0), PIECE_TOKENS).into_par_iter();
+    pieces.zip(y.axis_chunks_iter_mut(Axis(0), PIECE_TOKENS)).for_each(|(x, y)| {
+        multiply_into(weight, &[&Padded::of(x, |x| x)], &mut [y]);
+    });
 }
 
 /// [`expert_matmul`](crate::reference::expert_matmul) by the tuned kernel. `x` must hold f32 values.
@@ -57,7 +68,7 @@ pub fn products<const N: usize>(weight: &Weight, operands: [&Padded; N]) -> [Arr
 }
 
 /// The rows of each output must be contiguous.
-pub(crate) fn multiply_into(weight: &Weight, operands: &[&Padded], outputs: &mut [ArrayViewMut2<f32>]) {
+fn multiply_into(weight: &Weight, operands: &[&Padded], outputs: &mut [ArrayViewMut2<f32>]) {
     if let ([x], [y]) = (operands, &mut *outputs)
         && x.rows() == 1
         && matvec(weight, x.row(0), y.row_mut(0).into_slice().expect("contiguous rows"))

@@ -50,6 +50,9 @@ Examples:
         /// cpu, wgpu or cuda; wgpu:1 is a second adapter [default: each that is available]
         #[arg(long, value_delimiter = ',', value_name = "NAMES")]
         backend: Vec<String>,
+        /// Skip the reference's own run, which gives the drift and never the verdict
+        #[arg(long)]
+        no_drift: bool,
         /// List the faults that --inject takes
         #[arg(long)]
         list_faults: bool,
@@ -155,6 +158,9 @@ pub struct Verification {
     /// Judge only these layers, as in 0..16 or 16.., to split the work over jobs
     #[arg(long, value_name = "A..B")]
     pub layers: Option<Layers>,
+    /// Skip the reference's own run, which gives the drift and never the verdict
+    #[arg(long)]
+    pub no_drift: bool,
     #[command(flatten)]
     pub lacking: Lacking,
     #[command(flatten)]

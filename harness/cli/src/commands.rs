@@ -42,7 +42,7 @@ impl From<Report> for Answer {
 pub fn run(command: Command) -> Result<Answer, Error> {
     match command {
         Command::Check { list_faults: true, .. } => Ok(list_faults()),
-        Command::Check { run, backend, .. } => check(&run, &backend),
+        Command::Check { run, backend, no_drift, .. } => check(&run, &backend, !no_drift),
         Command::Verify(arguments) => verify(&arguments),
         Command::Diff(arguments) => arguments.run(),
         Command::Show(arguments) => arguments.run(),
@@ -80,7 +80,7 @@ fn reported(model: &Model, work: impl FnOnce() -> Result<Report, Error>) -> Resu
     })
 }
 
-fn check(run: &Run, names: &[String]) -> Result<Answer, Error> {
+fn check(run: &Run, names: &[String], has_drift: bool) -> Result<Answer, Error> {
     let mut chosen = names.iter().map(|name| select(name)).collect::<Result<Vec<_>, _>>()?;
     if names.is_empty() {
         chosen = candidates();
@@ -98,7 +98,7 @@ fn check(run: &Run, names: &[String]) -> Result<Answer, Error> {
     let model = open(&run.model)?;
     let check = configure(run, &model)?;
     reported(&model, || {
-        let mut report = with_bar(|progress| check.progress(progress).run_all(backends))?;
+        let mut report = with_bar(|progress| check.drift(has_drift).progress(progress).run_all(backends))?;
         skipped.iter().for_each(|(backend, reason)| report.add_skipped(backend, reason));
         Ok(report)
     })
@@ -122,7 +122,7 @@ fn verify(arguments: &Verification) -> Result<Answer, Error> {
                 arguments
                     .layers
                     .into_iter()
-                    .fold(configure(arguments, &model, progress), Verify::layers)
+                    .fold(configure(arguments, &model, progress).drift(!arguments.no_drift), Verify::layers)
                     .run(&trace)
             };
             reported(&model, || with_bar(run))

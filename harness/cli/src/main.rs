@@ -33,6 +33,9 @@ fn main() -> ExitCode {
         complain(&format!("cannot handle signals: {error}"));
         return ExitCode::from(COULD_NOT_RUN);
     }
+    // Handing each small op to another thread, and sleeping until it is done, would take longer than the op.
+    // If the threads cannot be started, rayon says so when they are first needed.
+    let _ = rayon::ThreadPoolBuilder::new().use_current_thread().build_global();
     // A bug of ours is no verdict on the user's engine.
     std::panic::catch_unwind(AssertUnwindSafe(|| run(arguments))).unwrap_or(ExitCode::from(COULD_NOT_RUN))
 }

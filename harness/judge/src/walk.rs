@@ -153,7 +153,7 @@ impl Docket {
         let largest = errors.max_by(|a, b| a.1.total_cmp(&b.1));
         let mut by_token = vec![f32::NAN; rows];
         for sums in self.open.iter().flat_map(|ruling| &ruling.tally).flat_map(|tally| &tally.rows) {
-            let error = if sums.non_finite > 0 { f32::INFINITY } else { sums.relative_error as f32 };
+            let error = if sums.non_finite > 0 { f32::INFINITY } else { sums.relative_error() as f32 };
             by_token[sums.row.index] = error.max(by_token[sums.row.index]);
         }
         let error =

@@ -6,10 +6,12 @@ use layerdiff_core::{Backend, Precision, Schedule};
 use layerdiff_judge::{Judge, Observation, Rounding, Settings};
 use layerdiff_model::Model;
 use layerdiff_trace::{Metadata, Recorded, TraceWriter};
+use ndarray::ArcArray2;
 
 use crate::batch::Batch;
 use crate::input::{blind_spots, check_vocabulary};
 use crate::progress::SILENT;
+use crate::reference_run::ReferenceRun;
 use crate::report::RunBuilder;
 use crate::runner::{Output, Runner};
 use crate::{Error, Injection, Input, Progress, Report};
@@ -21,13 +23,21 @@ pub struct Check<'a> {
     schedule: Option<Schedule>,
     settings: Settings,
     injection: Option<Injection>,
+    has_drift: bool,
     progress: Progress<'a>,
 }
 
 impl<'a> Check<'a> {
     /// A check of `model` in f32, on the default [`Input`].
     pub fn new(model: &'a Model) -> Self {
-        Self { model, schedule: None, settings: Settings::default(), injection: None, progress: SILENT }
+        Self {
+            model,
+            schedule: None,
+            settings: Settings::default(),
+            injection: None,
+            has_drift: true,
+            progress: SILENT,
+        }
     }
 
     /// Runs these steps. [`Input::schedule`] makes them.
@@ -56,6 +66,13 @@ impl<'a> Check<'a> {
         Self { injection: Some(injection), ..self }
     }
 
+    /// Whether to measure drift and compare predictions, as is the default. That takes a run of the reference,
+    /// which is about a quarter of the time, and it never changes the verdict.
+    #[must_use]
+    pub fn drift(self, has_drift: bool) -> Self {
+        Self { has_drift, ..self }
+    }
+
     /// Tells `progress` how far the work has come.
     #[must_use]
     pub fn progress(self, progress: Progress<'a>) -> Self {
@@ -70,22 +87,27 @@ impl<'a> Check<'a> {
     /// Judges every op on each backend. [`AnyBackend`](crate::AnyBackend) lets them differ in type.
     pub fn run_all<B: Backend>(&self, backends: Vec<B>) -> Result<Report, Error> {
         let (graph, schedule) = (self.model.graph(), self.checked_schedule()?);
-        let (mut reference, joined) = (Runner::reference(graph, schedule.positions()), schedule.joined());
+        let (mut reference, joined) = (ReferenceRun::new(graph, schedule.positions()), schedule.joined());
         let start = |backend| {
             let judge = Judge::new(graph, &schedule, self.settings, None);
             (self.runner(backend, &schedule), RunBuilder::new(graph, judge, self.settings))
         };
         let mut runs: Vec<_> = backends.into_iter().map(start).collect();
         let batches = Batch::all(graph, &schedule);
-        let (mut done, total) = (0, batches.len() * runs.len());
+        let (mut done, total, has_drift) = (0, batches.len() * runs.len(), self.has_drift);
         for batch in &batches {
-            let expected = reference.block_output(batch, &joined)?;
+            let mut expected: Option<ArcArray2<f32>> = None;
             for (runner, builder) in &mut runs {
                 let outputs =
                     graph.nodes[batch.block.nodes.clone()].iter().zip(runner.block(batch, &schedule)?);
                 let observations: Vec<_> =
                     outputs.map(|(node, output)| self.observation(node.name(), output)).collect();
-                builder.block(batch, &observations, Some(&expected));
+                builder.block(batch, &observations, || {
+                    if has_drift && expected.is_none() {
+                        expected = Some(reference.block(batch, &joined)?);
+                    }
+                    Ok(expected.clone())
+                })?;
                 done += 1;
                 (self.progress)(done, total);
             }

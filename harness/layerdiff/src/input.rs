@@ -10,7 +10,7 @@ use crate::Error;
 use crate::batch::Batch;
 use crate::measures::top_token;
 use crate::random::splitmix;
-use crate::runner::Runner;
+use crate::reference_run::ReferenceRun;
 use crate::wording::shortened;
 
 /// Kernels switch at these widths, and together they pass position 256, where bf16 stops counting.
@@ -124,13 +124,13 @@ fn default_widths(graph: &Graph) -> Vec<usize> {
 
 /// Adds `count` steps of the reference's most likely token.
 fn generate(graph: &Graph, schedule: &mut Schedule, count: usize) -> Result<(), Error> {
-    let mut runner = Runner::reference(graph, schedule.positions() + count).resumable();
+    let mut runner = ReferenceRun::new(graph, schedule.positions() + count).resumable();
     let mut fed = schedule.joined();
     for _ in 0..count {
         let mut logits = Default::default();
         for block in &graph.blocks {
             let first = if block.nodes.end == graph.nodes.len() { fed.rows() - 1 } else { 0 };
-            logits = runner.block_output(&Batch { block, rows: first..fed.rows() }, &fed)?;
+            logits = runner.block(&Batch { block, rows: first..fed.rows() }, &fed)?;
         }
         let tokens = vec![top_token(logits.row(0))];
         fed.steps = vec![Step { tokens, start: schedule.positions() }];

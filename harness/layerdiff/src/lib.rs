@@ -31,6 +31,7 @@ mod modules;
 mod other_model;
 mod progress;
 mod random;
+mod reference_run;
 mod report;
 mod runner;
 mod show;

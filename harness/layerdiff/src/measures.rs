@@ -1,6 +1,7 @@
 //! How far one token's values are from another's, and what its logits predict.
 
 use layerdiff_cpu::reference::softmax;
+use layerdiff_cpu::simd::{fill, reduce};
 use ndarray::{ArrayView1, Zip};
 
 use crate::Token;
@@ -16,6 +17,17 @@ pub(crate) struct Distance {
 }
 
 impl Distance {
+    /// Of two rows, with no slack.
+    pub fn between(got: ArrayView1<f32>, expected: ArrayView1<f32>) -> Self {
+        let [got, expected] = [got.as_standard_layout(), expected.as_standard_layout()];
+        let [got, expected] = [&got, &expected].map(|row| row.as_slice().unwrap_or_default());
+        let mut errors = vec![0.0; got.len()];
+        fill(&mut errors, [got, expected], |[got, expected]| f64::from(got) - f64::from(expected));
+        let error = reduce(&errors, 0.0, |error| error * error, |sum, square| sum + square);
+        let size = reduce(expected, 0.0, |x| f64::from(x) * f64::from(x), |sum, square| sum + square);
+        Self { error, size, count: got.len() }
+    }
+
     /// A difference counts only as far as it passes `slack`.
     pub fn add(&mut self, got: f32, expected: f32, slack: f64) {
         let difference = (f64::from(got) - f64::from(expected)).abs();
@@ -31,9 +43,15 @@ impl Distance {
 
 /// The token with the highest logit, the first of equals. NaN is never the highest.
 pub(crate) fn top_token(logits: ArrayView1<f32>) -> u32 {
-    let better =
-        |best: (usize, f32), (id, &logit): (usize, &f32)| if logit > best.1 { (id, logit) } else { best };
-    logits.iter().enumerate().fold((0, f32::NEG_INFINITY), better).0 as u32
+    let logits = logits.as_standard_layout();
+    let logits = logits.as_slice().unwrap_or_default();
+    let best = reduce(
+        logits,
+        f32::NEG_INFINITY,
+        |logit| logit,
+        |best, logit| if logit > best { logit } else { best },
+    );
+    logits.iter().position(|&logit| logit == best && best > f32::NEG_INFINITY).unwrap_or(0) as u32
 }
 
 /// The best few, best first.

@@ -28,18 +28,10 @@ pub(crate) struct Runner<'a, B: Backend> {
     lane: Lane<B>,
     fallback: Lane<Cpu>,
     values: BTreeMap<NodeId, ArcArray2<f32>>,
-    is_resumable: bool,
     /// The fault that is still to be planted.
     injection: Option<&'a Injection>,
     /// The kinds of op that the reference has filled in.
     pub filled_in: BTreeSet<&'static str>,
-}
-
-impl<'a> Runner<'a, Cpu> {
-    /// The reference's own run, in f32.
-    pub fn reference(graph: &'a Graph, positions: usize) -> Self {
-        Self::new(graph, Cpu, Precision::F32, positions, None)
-    }
 }
 
 impl<'a, B: Backend> Runner<'a, B> {
@@ -59,7 +51,6 @@ impl<'a, B: Backend> Runner<'a, B> {
             lane,
             fallback,
             values: BTreeMap::new(),
-            is_resumable: false,
             injection,
             filled_in: BTreeSet::new(),
         }
@@ -67,11 +58,6 @@ impl<'a, B: Backend> Runner<'a, B> {
 
     pub fn describe(&self) -> Description {
         self.lane.backend.describe()
-    }
-
-    /// Keeps caches and recurrent states, so that the graph can run again on later steps.
-    pub fn resumable(self) -> Self {
-        Self { is_resumable: true, ..self }
     }
 
     /// The output of each node of `batch`. Batches must run in order, with the same schedule.
@@ -101,11 +87,6 @@ impl<'a, B: Backend> Runner<'a, B> {
         Ok(outputs)
     }
 
-    /// The output of the batch's block alone.
-    pub fn block_output(&mut self, batch: &Batch, schedule: &Schedule) -> Result<ArcArray2<f32>, Error> {
-        Ok(self.block(batch, schedule)?.pop().map(|output| output.values).unwrap_or_default())
-    }
-
     /// Frees what the devices hold for node `id` alone.
     fn release(&mut self, id: NodeId) {
         let later = &self.graph.nodes[id + 1..];
@@ -115,10 +96,8 @@ impl<'a, B: Backend> Runner<'a, B> {
                 self.fallback.forget(tensor);
             }
         }
-        if !self.is_resumable {
-            self.lane.forget_state(id);
-            self.fallback.forget_state(id);
-        }
+        self.lane.forget_state(id);
+        self.fallback.forget_state(id);
     }
 
     fn node(&mut self, block: &Block, id: NodeId, schedule: &Schedule) -> Result<Output, Error> {

@@ -92,10 +92,9 @@ impl<'a> Snapshots<'a> {
         let schedule = check.checked_schedule()?;
         let mut runner = check.runner(backend, &schedule);
         let each = graph.blocks.iter().map(|block| {
-            Ok((
-                graph.nodes[block.output()].name(),
-                render(&schedule, &runner.block_output(&Batch::whole(block, &schedule), &schedule)?),
-            ))
+            let output = runner.block(&Batch::whole(block, &schedule), &schedule)?.pop();
+            let values = output.map(|output| output.values).unwrap_or_default();
+            Ok((graph.nodes[block.output()].name(), render(&schedule, &values)))
         });
         each.collect()
     }

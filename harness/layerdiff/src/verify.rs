@@ -10,8 +10,8 @@ use crate::batch::Batch;
 use crate::input::{blind_spots, check_vocabulary};
 use crate::other_model::{Weights, is_past_last_layer, weights_evidence};
 use crate::progress::SILENT;
+use crate::reference_run::ReferenceRun;
 use crate::report::RunBuilder;
-use crate::runner::Runner;
 use crate::{Error, Layers, Progress, Report, Run, Verdict};
 
 /// Holds traces against a [`Model`], or against the [`Modules`](crate::Modules) of a family that has no graph.
@@ -20,6 +20,7 @@ pub struct Verify<'a, M = Model> {
     allow: Allow,
     activations: Precision,
     layers: Layers,
+    has_drift: bool,
     pub(crate) progress: Progress<'a>,
 }
 
@@ -31,6 +32,7 @@ impl<'a, M> Verify<'a, M> {
             allow: Allow::default(),
             activations: Precision::F32,
             layers: Layers::ALL,
+            has_drift: true,
             progress: SILENT,
         }
     }
@@ -66,6 +68,13 @@ impl Verify<'_> {
         Self { layers, ..self }
     }
 
+    /// Whether to measure drift and compare predictions, as is the default. That takes a run of the reference,
+    /// which is about a third of the time, and it never changes the verdict.
+    #[must_use]
+    pub fn drift(self, has_drift: bool) -> Self {
+        Self { has_drift, ..self }
+    }
+
     /// Judges every op whose output `trace` holds.
     pub fn run(&self, trace: &Trace) -> Result<Report, Error> {
         trace.check_replayable()?;
@@ -86,15 +95,12 @@ impl Verify<'_> {
         let last = batches.iter().rposition(|batch| batch.block.nodes.clone().any(is_recorded));
         batches.truncate(last.map_or(0, |last| last + 1));
         // Without the earlier positions and layers, the reference has no run of its own to compare with.
-        let mut reference = (!schedule.has_gaps() && chosen.start == 0)
-            .then(|| Runner::reference(graph, schedule.positions()));
+        let mut reference = (self.has_drift && !schedule.has_gaps() && chosen.start == 0)
+            .then(|| ReferenceRun::new(graph, schedule.positions()));
         let joined = schedule.joined();
         for (index, batch) in batches.iter().enumerate() {
-            let (expected, observations) = rayon::join(
-                || reference.as_mut().map(|runner| runner.block_output(batch, &joined)).transpose(),
-                || observe(&observer, batch),
-            );
-            builder.block(batch, &observations?, expected?.as_ref());
+            let expected = || reference.as_mut().map(|run| run.block(batch, &joined)).transpose();
+            builder.block(batch, &observe(&observer, batch)?, expected)?;
             (self.progress)(index + 1, batches.len());
         }
 

@@ -7,6 +7,7 @@ use layerdiff_trace::Recorded;
 use ndarray::ArcArray2;
 
 use super::{LayerError, Prediction, Run, Verdict};
+use crate::Error;
 use crate::batch::Batch;
 use crate::measures::{Distance, kl_divergence, top_token, top_tokens};
 
@@ -38,10 +39,17 @@ impl<'a> RunBuilder<'a> {
         }
     }
 
-    /// `reference` is the batch's output in the reference's own run.
-    pub fn block(&mut self, batch: &Batch, observations: &[Observation], reference: Option<&ArcArray2<f32>>) {
+    /// Judges a batch, while `reference` gives the batch's output in the reference's own run, if there is one.
+    pub fn block(
+        &mut self,
+        batch: &Batch,
+        observations: &[Observation],
+        reference: impl FnOnce() -> Result<Option<ArcArray2<f32>>, Error> + Send,
+    ) -> Result<(), Error> {
         let block = batch.block;
-        let own = self.judge.block(block, &batch.rows, observations);
+        let (own, reference) = rayon::join(|| self.judge.block(block, &batch.rows, observations), reference);
+        let reference = reference?;
+        let reference = reference.as_ref();
         let output = observations.last().and_then(Observation::output);
         let name = self.graph.nodes[block.output()].name();
         if batch.rows.start == 0 {
@@ -78,6 +86,7 @@ impl<'a> RunBuilder<'a> {
             prediction.agreement = prediction.agreement.map(|later| (agreed + later.0, all + later.1));
             self.prediction = Some(prediction);
         }
+        Ok(())
     }
 
     pub fn finish(mut self, engine: String, device: Option<String>, schedule: &Schedule) -> Run {
@@ -113,15 +122,7 @@ fn recorded_rows(recorded: &Recorded) -> impl DoubleEndedIterator<Item = usize> 
 
 /// The relative RMS difference on one token, if that was recorded.
 fn drift(got: &Recorded, reference: &ArcArray2<f32>, row: usize) -> Option<f64> {
-    got.present[row].then(|| {
-        let mut distance = Distance::default();
-        got.values
-            .row(row)
-            .iter()
-            .zip(reference.row(row))
-            .for_each(|(&got, &expected)| distance.add(got, expected, 0.0));
-        distance.relative()
-    })
+    got.present[row].then(|| Distance::between(got.values.row(row), reference.row(row)).relative())
 }
 
 fn predict(logits: &Recorded, reference: Option<&ArcArray2<f32>>) -> Option<Prediction> {
