@@ -4,85 +4,63 @@ use std::cell::RefCell;
 
 use layerdiff::ndarray::ArcArray2;
 use layerdiff::{
-    Affine, AnyBackend, Backend, Candidate, Encoding, Matmul, Op, Precision, TrialResult, Trials, Weight,
-    dequantize,
+    Affine, AnyBackend, Backend, Candidate, Encoding, Op, OpRun, Precision, TrialResult, Trials, Weight,
+    WeightFormat, WeightRange, dequantize, run_op,
 };
 use layerdiff_core::TensorFile;
-use proptest::collection::vec;
-use proptest::prelude::{Just, Strategy, any, prop_oneof};
+use proptest::prelude::{Strategy, any};
 use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
 
-use crate::case::{Case, Draw, affine_formats, steps_of};
+use crate::case::steps_at;
 use crate::files::{self, Outcome};
 
-/// For each format and property.
+/// For each format, size of group or tile, and type of scale.
 const CASES: u32 = 4;
 
 pub fn add(trials: &mut Trials, backends: &[Candidate]) {
     trials.for_each(backends, "dequant::embed_agrees_with_formula_and_cpu", |backend| {
-        for_all_weights(backend, |backend, weight| {
-            let terms = Term::all(weight);
-            let formula = terms.iter().map(|term| term.code.mul_add(term.scale, term.bias));
-            let got = decode(backend, weight)?;
-            agree(backend, weight, &got, formula, "the formula")?;
-            agree(backend, weight, &got, dequantize(weight), "the cpu decoder")
+        Affine::BITS.into_iter().try_for_each(|bits| {
+            holds(backend, WeightFormat::Affine { bits }, |backend, weight| {
+                let terms = Term::all(weight);
+                let formula = terms.iter().map(|term| term.code.mul_add(term.scale, term.bias));
+                let got = decode(backend, weight)?;
+                agree(backend, weight, &got, formula, "the formula")?;
+                agree(backend, weight, &got, dequantize(weight), "the cpu decoder")
+            })
         })
-    });
-    trials.for_each(backends, "dequant::fused_matmul_agrees_with_unfused", |backend| {
-        for_all_weights(backend, fused_agrees_with_unfused)
     });
     trials.for_each(backends, "dequant::embed_agrees_with_mlx", agrees_with_mlx);
 }
 
-/// Scales or biases of either sign: ordinary, subnormal in `precision`, and zero.
-fn factor(precision: Precision) -> impl Strategy<Value = f32> {
-    let size = prop_oneof![
-        6 => (-12.0_f32..4.0).prop_map(f32::exp2),
-        2 => (0.01_f32..1.0).prop_map(move |share| share * precision.tiny() as f32),
-        1 => Just(0.0),
-    ];
-    (size, any::<bool>()).prop_map(|(size, is_negative)| if is_negative { -size } else { size })
+/// Every code width, group size and type of scale.
+fn affine_formats() -> impl Iterator<Item = (usize, usize, Precision)> {
+    let with_groups = |bits| Affine::GROUPS.map(|group| (bits, group));
+    let with_scales = |(bits, group)| Precision::ALL.map(|scales| (bits, group, scales));
+    Affine::BITS.into_iter().flat_map(with_groups).flat_map(with_scales)
 }
 
-fn weights(bits: usize, group: usize, precision: Precision) -> impl Strategy<Value = Weight> {
-    (1_usize..10, 1_usize..5).prop_flat_map(move |(rows, groups)| {
-        let factors = || vec(factor(precision), rows * groups).prop_map(move |all| precision.encode(&all));
-        let codes = vec(any::<u8>(), rows * groups * group * bits / 8);
-        (factors(), factors(), codes).prop_map(move |(scales, biases, codes)| {
-            let [scales, biases, codes] = [scales, biases, codes].map(Into::into);
-            let affine = Affine { bits, group, codes, scales, biases, precision };
-            Weight::new("drawn", rows, groups * group, Encoding::Affine(affine)).expect("the bytes fit")
-        })
-    })
-}
-
-fn for_all_weights(
-    backend: &mut AnyBackend,
-    property: fn(&mut AnyBackend, &Weight) -> TrialResult,
-) -> TrialResult {
-    (0..).zip(affine_formats()).try_for_each(|(seed, (bits, group, precision))| {
-        holds(backend, seed, &weights(bits, group, precision), property)
-    })
-}
-
-/// Tries `property` on a few of `weights`, and shrinks the first that fails.
+/// Tries `property` on a few matrices of any bytes, and shrinks the first that fails.
 pub fn holds(
     backend: &mut AnyBackend,
-    seed: u64,
-    weights: &impl Strategy<Value = Weight>,
+    format: WeightFormat,
     property: fn(&mut AnyBackend, &Weight) -> TrialResult,
 ) -> TrialResult {
     let backend = RefCell::new(backend);
-    let mut runner = TestRunner::new(Config {
-        cases: CASES,
-        rng_seed: RngSeed::Fixed(seed),
-        failure_persistence: None,
-        max_shrink_iters: 200,
-        ..Config::default()
-    });
-    Ok(runner.run(weights, |weight| {
-        property(&mut backend.borrow_mut(), &weight).map_err(|error| TestCaseError::fail(error.to_string()))
-    })?)
+    (0..format.variants()).try_for_each(|variant| {
+        let config = Config {
+            cases: CASES,
+            rng_seed: RngSeed::Fixed(variant as u64),
+            failure_persistence: None,
+            max_shrink_iters: 200,
+            ..Config::default()
+        };
+        let draw = |(shape, seed)| format.draw(shape, variant, WeightRange::Any, seed);
+        let weights = ((1_usize..10, 1_usize..600), any::<u64>()).prop_map(draw);
+        Ok(TestRunner::new(config).run(&weights, |weight| {
+            property(&mut backend.borrow_mut(), &weight)
+                .map_err(|error| TestCaseError::fail(error.to_string()))
+        })?)
+    })
 }
 
 /// What one value is made of.
@@ -130,7 +108,8 @@ impl Term {
 
 /// Every row of `weight`, through the backend's embedding kernel.
 pub fn decode(backend: &mut AnyBackend, weight: &Weight) -> Outcome<ArcArray2<f32>> {
-    Draw::new(Precision::F32).case(Op::Embed(weight.clone()), steps_of(&[weight.rows()]), &[]).run(backend)
+    let (op, schedule) = (Op::Embed(weight.clone()), steps_at([(0, weight.rows())]));
+    Ok(run_op(backend, &OpRun { op: &op, schedule: &schedule, inputs: &[], precision: Precision::F32 })?)
 }
 
 fn agree(
@@ -151,21 +130,6 @@ fn agree(
         }
     }
     Ok(())
-}
-
-/// Both results must pass as the product with the decoded matrix, and the fused one as itself.
-pub fn fused_agrees_with_unfused(backend: &mut AnyBackend, weight: &Weight) -> TrialResult {
-    let decoded = Precision::F32.encode(&Vec::from_iter(decode(backend, weight)?));
-    let dense = Encoding::Dense(Precision::F32, decoded.into());
-    let matmul = |weight| Op::Matmul(Matmul { weight, bias: None });
-    let fused =
-        Draw::new(Precision::F32).case(matmul(weight.clone()), steps_of(&[1, 3]), &[weight.columns()]);
-    let unfused =
-        Case { op: matmul(Weight::new("decoded", weight.rows(), weight.columns(), dense)?), ..fused.clone() };
-    let product = fused.run(&mut *backend)?;
-    fused.judge(&product)?;
-    unfused.judge(&product)?;
-    unfused.judge(&unfused.run(backend)?)
 }
 
 fn agrees_with_mlx(backend: &mut AnyBackend) -> TrialResult {

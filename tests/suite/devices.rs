@@ -1,9 +1,11 @@
 //! What only wgpu and CUDA have: a compiler, a limit on bindings, and a device that can be lost.
 
-use layerdiff::{Backend, BackendError, Check, Error, Model, Precision, TrialResult, Trials, cuda, wgpu};
+use layerdiff::{
+    Backend, BackendError, Check, Error, Model, Precision, TrialResult, Trials, cuda, run_op, wgpu,
+};
 use layerdiff_core::launch::Routine;
 
-use crate::case::{OP_NAMES, same_bits, samples};
+use crate::case::{SAMPLED, same_bits, samples};
 use crate::files::{self, Outputs};
 
 /// In bytes. It cuts the weights, steps and caches below, and holds any one row or token's scores.
@@ -19,7 +21,16 @@ pub fn add(trials: &mut Trials) {
         Err(reason) => trials.add_missing("nvrtc", &reason.to_string()),
     }
     for adapter in wgpu::adapters().into_iter().flatten() {
-        let (name, to_lose) = (adapter.description(), adapter.clone());
+        let (name, to_lose, to_probe) = (adapter.description(), adapter.clone(), adapter.clone());
+        trials.add(&format!("{name}::probe"), move || {
+            let error = layerdiff::probe(&to_probe)?
+                .into_iter()
+                .find(|each| each.name == "sin within ±π")
+                .and_then(|each| each.error);
+            // No f32 sine is exact, and WGSL promises 11 bits.
+            assert!(error.is_some_and(|error| (1e-8..=1.0 / 2048.0).contains(&error)), "{error:?}");
+            Ok(())
+        });
         trials.add(&format!("{name}::lost_device"), move || lost_device(to_lose.open()?));
         trials.add(&format!("{name}::binding_limit"), move || {
             cuts_keep_the_bits(adapter.open()?, adapter.open_with_binding_limit(BINDING_LIMIT)?)
@@ -40,8 +51,11 @@ pub fn add(trials: &mut Trials) {
 
 fn cuts_keep_the_bits<B: Backend>(mut whole: B, mut cut: B) -> TrialResult {
     let context = format!("with bindings of {BINDING_LIMIT} bytes");
-    for case in OP_NAMES.into_iter().flat_map(|name| samples(name, Precision::Bf16)) {
-        same_bits(&case.run(&mut cut)?, &case.run(&mut whole)?, &format!("{case} {context}"))?;
+    for name in SAMPLED {
+        for case in samples(name, Precision::Bf16)? {
+            let run = case.as_run().ok_or("it is one op")?;
+            same_bits(&run_op(&mut cut, &run)?, &run_op(&mut whole, &run)?, &format!("{case} {context}"))?;
+        }
     }
     let model = Model::builtin();
     let schedule = files::steps(&model, "37,1,9")?;

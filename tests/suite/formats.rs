@@ -3,64 +3,51 @@
 //! A value of these formats takes one rounding at most, so every backend must give the same one.
 
 use layerdiff::ndarray::{ArcArray2, Array2, ArrayRef2, Axis, s};
-use layerdiff::{AnyBackend, Backend, Candidate, Precision, TrialResult, Trials, Weight, dequantize};
-use layerdiff_core::{Encoding, FloatMode, Fp8, Ggml, Microscaled, StoredTensor, TensorFile};
-use proptest::collection::vec;
-use proptest::prelude::{BoxedStrategy, Strategy, any};
-use proptest::sample::select;
+use layerdiff::{
+    AnyBackend, Backend, Candidate, Precision, TrialResult, Trials, Weight, WeightFormat, dequantize,
+};
+use layerdiff_core::{Encoding, Fp8, Ggml, Microscaled, StoredTensor, TensorFile};
 
-use crate::dequant::{decode, fused_agrees_with_unfused, holds};
+use crate::dequant::{decode, holds};
 use crate::files::{self, Outcome};
 
-#[derive(Clone, Copy)]
-enum Format {
-    Ggml(Ggml),
-    Mlx(FloatMode),
-    Fp8,
-}
-
-impl Format {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Ggml(format) => format.kind().name,
-            Self::Mlx(mode) => mode.name(),
-            Self::Fp8 => "fp8",
-        }
-    }
-
-    /// One of this format's tensors in the fixture.
-    fn part(self, name: &str) -> Outcome<StoredTensor> {
-        let mut file = TensorFile::open(&files::root().join("fixtures/dequant/blocks.safetensors"))?;
-        Ok(file.tensors.remove(&format!("{}.{name}", self.name())).ok_or("the fixture lacks a tensor")?)
-    }
+/// One of a format's tensors in the fixture.
+fn part(format: WeightFormat, name: &str) -> Outcome<StoredTensor> {
+    let format = match format {
+        WeightFormat::Ggml(format) => format.kind().name,
+        WeightFormat::Mlx(mode) => mode.name(),
+        _ => "fp8",
+    };
+    let mut file = TensorFile::open(&files::root().join("fixtures/dequant/blocks.safetensors"))?;
+    Ok(file.tensors.remove(&format!("{format}.{name}")).ok_or("the fixture lacks a tensor")?)
 }
 
 pub fn add(trials: &mut Trials, backends: &[Candidate]) {
-    let formats = Ggml::ALL.map(Format::Ggml).into_iter().chain(FloatMode::ALL.map(Format::Mlx));
+    let has_blocks = |format: &_| !matches!(format, WeightFormat::Dense(_) | WeightFormat::Affine { .. });
     // A trial has a device of its own, so one for each format compiles each kernel once.
-    for (seed, format) in (0..).zip(formats.chain([Format::Fp8])) {
-        trials.for_each(backends, &format!("dequant::{}", format.name()), move |backend| {
+    for format in WeightFormat::all().filter(has_blocks) {
+        trials.for_each(backends, &format!("dequant::{format}"), move |backend| {
             agrees_with_publisher(backend, format)?;
-            holds(backend, seed, &weights(format, false), agrees_with_reference)?;
-            holds(backend, seed, &weights(format, true), fused_agrees_with_unfused)
+            holds(backend, format, agrees_with_reference)
         });
     }
     trials.add("dequant::codebooks_are_ggufs", || {
         for format in Ggml::ALL.into_iter().filter(|format| format.kind().name.starts_with("IQ")) {
-            let expected = Format::Ggml(format).part("codebook")?.bytes.into_iter().map(u8::cast_signed);
+            let expected =
+                part(WeightFormat::Ggml(format), "codebook")?.bytes.into_iter().map(u8::cast_signed);
             assert_eq!(format.codebook(), Vec::from_iter(expected), "{format:?}");
         }
         Ok(())
     });
 }
 
-fn agrees_with_publisher(backend: &mut AnyBackend, format: Format) -> TrialResult {
-    let (codes, values) = (format.part("codes")?.bytes, format.part("values")?);
-    let scales = || format.part("scales").map(|scales| scales.bytes);
+fn agrees_with_publisher(backend: &mut AnyBackend, format: WeightFormat) -> TrialResult {
+    let (codes, values) = (part(format, "codes")?.bytes, part(format, "values")?);
+    let scales = || part(format, "scales").map(|scales| scales.bytes);
     let encoding = match format {
-        Format::Ggml(format) => Encoding::Ggml(format, codes),
-        Format::Mlx(mode) => Encoding::Microscaled(Microscaled { mode, codes, scales: scales()? }),
-        Format::Fp8 => {
+        WeightFormat::Ggml(format) => Encoding::Ggml(format, codes),
+        WeightFormat::Mlx(mode) => Encoding::Microscaled(Microscaled { mode, codes, scales: scales()? }),
+        _ => {
             let (scales, precision) = (scales()?, Precision::F32);
             Encoding::Fp8(Fp8 { codes, tile_rows: 4, tile_columns: 16, rows_above: 0, scales, precision })
         }
@@ -95,48 +82,4 @@ fn decodes_to(backend: &mut AnyBackend, weight: &Weight, expected: &ArrayRef2<f3
         Some((at, got)) => Err(format!("{weight:?} gives {got:e} at {at:?}, not {:e}", expected[at]).into()),
         None => Ok(()),
     }
-}
-
-/// Matrices of any bytes or, if `is_ordinary`, of values that a product can neither overflow nor lose.
-fn weights(format: Format, is_ordinary: bool) -> BoxedStrategy<Weight> {
-    let (values, bytes) = match format {
-        Format::Ggml(format) => (format.kind().block_values, format.kind().block_bytes),
-        Format::Mlx(mode) => (mode.group(), 1 + mode.group() * mode.bits() / 8),
-        Format::Fp8 => return fp8_weights(is_ordinary).boxed(),
-    };
-    let matrix = move |blocks: &[Vec<u8>], rows: usize| {
-        let encoding = match format {
-            Format::Mlx(mode) => Encoding::Microscaled(Microscaled {
-                mode,
-                codes: blocks.iter().flat_map(|block| block[1..].to_vec()).collect(),
-                scales: blocks.iter().map(|block| block[0]).collect(),
-            }),
-            Format::Ggml(format) => Encoding::Ggml(format, blocks.concat().into()),
-            Format::Fp8 => unreachable!("its tiles span rows"),
-        };
-        Weight::new("drawn", rows, blocks.len() / rows * values, encoding).expect("the bytes fit")
-    };
-    let block = vec(any::<u8>(), bytes).prop_filter("extreme values", move |block| {
-        let is_moderate = |&value: &f32| value == 0.0 || (1e-9..1e4).contains(&value.abs());
-        !is_ordinary || dequantize(&matrix(std::slice::from_ref(block), 1)).iter().all(is_moderate)
-    });
-    let shaped = move |(rows, blocks): (usize, usize)| {
-        vec(block.clone(), rows * blocks).prop_map(move |all| matrix(&all, rows))
-    };
-    (1_usize..10, 1_usize..6).prop_flat_map(shaped).boxed()
-}
-
-fn fp8_weights(is_ordinary: bool) -> impl Strategy<Value = Weight> {
-    let shapes =
-        (1_usize..10, 1_usize..100, 1_usize..6, select(&[8, 24, 128][..]), select(&Precision::ALL[..]));
-    shapes.prop_flat_map(move |(rows, columns, tile_rows, tile_columns, precision)| {
-        let code = any::<u8>().prop_filter("NaN", move |code| !is_ordinary || code & 0x7F != 0x7F);
-        let scale = (-20.0_f32..0.0, select(&[-1.0, 1.0][..])).prop_map(|(power, sign)| sign * power.exp2());
-        let tiles = rows.div_ceil(tile_rows) * columns.div_ceil(tile_columns);
-        (vec(code, rows * columns), vec(scale, tiles)).prop_map(move |(codes, scales)| {
-            let (codes, scales) = (codes.into(), precision.encode(&scales).into());
-            let fp8 = Fp8 { codes, tile_rows, tile_columns, rows_above: 0, scales, precision };
-            Weight::new("drawn", rows, columns, Encoding::Fp8(fp8)).expect("the bytes fit")
-        })
-    })
 }

@@ -6,19 +6,17 @@ mod altered;
 mod case;
 mod dequant;
 mod devices;
-mod experts;
 mod files;
 mod formats;
-mod memory;
+mod kernels;
 mod models;
 mod ops;
-mod recurrent;
 mod snapshots;
 mod widths;
 
 use std::process::ExitCode;
 
-use layerdiff::{Backend, Candidate, Trials, candidates};
+use layerdiff::{Trials, candidates, select};
 
 fn main() -> ExitCode {
     // SAFETY: no other thread has started.
@@ -33,12 +31,10 @@ fn main() -> ExitCode {
     }
 
     let mut backends = candidates();
-    backends.push(match layerdiff_cuda_host::open() {
-        Ok(host) => Candidate::new(host.describe(), layerdiff_cuda_host::open),
-        Err(reason) => Candidate::missing("cuda-on-host", reason),
-    });
+    backends.extend(select("cuda-on-host"));
     let mut trials = Trials::default();
-    for add in [ops::add, memory::add, widths::add, dequant::add, formats::add, models::add, snapshots::add] {
+    for add in [ops::add, kernels::add, widths::add, dequant::add, formats::add, models::add, snapshots::add]
+    {
         add(&mut trials, &backends);
     }
     devices::add(&mut trials);

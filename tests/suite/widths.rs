@@ -1,23 +1,27 @@
 //! A token has the same bits in a step of any width from 1 to 8, and on every run.
 
-use layerdiff::{Candidate, Precision, Schedule, Trials};
+use layerdiff::{Candidate, OpRun, Precision, Schedule, Step, Trials, run_op};
 
-use crate::case::{Case, OP_NAMES, same_bits, samples};
+use crate::case::{SAMPLED, same_bits, samples};
 use crate::files::{self, BUILTIN, Outputs};
 
 /// Each is held against a run at width 1, which is thereby also repeated.
 const WIDTHS: std::ops::RangeInclusive<usize> = 1..=8;
 
 pub fn add(trials: &mut Trials, backends: &[Candidate]) {
-    for name in OP_NAMES {
+    for name in SAMPLED {
         trials.for_each(backends, &format!("widths::{name}"), move |backend| {
-            for case in Precision::ALL.into_iter().flat_map(|precision| samples(name, precision)) {
-                let mut run = |width| {
-                    Case { schedule: recut(&case.schedule, width), ..case.clone() }.run(&mut *backend)
-                };
-                let alone = run(1)?;
+            for case in Precision::ALL
+                .map(|precision| samples(name, precision))
+                .into_iter()
+                .collect::<Result<Vec<_>, _>>()?
+                .concat()
+            {
+                let whole = case.as_run().ok_or("it is one op")?;
+                let alone = run_op(&mut *backend, &OpRun { schedule: &recut(whole.schedule, 1), ..whole })?;
                 for width in WIDTHS {
-                    same_bits(&run(width)?, &alone, &format!("{case} at width {width}"))?;
+                    let cut = OpRun { schedule: &recut(whole.schedule, width), ..whole };
+                    same_bits(&run_op(&mut *backend, &cut)?, &alone, &format!("{case} at width {width}"))?;
                 }
             }
             Ok(())
@@ -43,5 +47,15 @@ pub fn add(trials: &mut Trials, backends: &[Candidate]) {
 }
 
 fn recut(schedule: &Schedule, width: usize) -> Schedule {
-    Schedule::consecutive(schedule.joined().steps[0].tokens.chunks(width))
+    let cut = |whole: Step| {
+        let starts = (whole.start..).step_by(width);
+        Vec::from_iter(
+            whole
+                .tokens
+                .chunks(width)
+                .zip(starts)
+                .map(|(tokens, start)| Step { tokens: tokens.to_vec(), start }),
+        )
+    };
+    Schedule { steps: schedule.joined().steps.into_iter().flat_map(cut).collect() }
 }

@@ -126,6 +126,12 @@ impl Layout {
         Self { offset: rows.start * columns, rows: rows.len(), columns, stride: columns }
     }
 
+    /// The indices of one row's values.
+    pub fn row(&self, row: usize) -> std::ops::Range<usize> {
+        let first = self.offset + row * self.stride;
+        first..first + self.columns
+    }
+
     /// One past the index of the last value.
     pub fn end(&self) -> usize {
         let last_row = self.rows.saturating_sub(1).saturating_mul(self.stride);

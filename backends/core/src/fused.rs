@@ -5,6 +5,7 @@ use crate::{Activation, Matmul, Op, RmsNorm};
 /// A run of ops whose inner results need not exist. Only its output is judged.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[allow(clippy::large_enum_variant, reason = "few are made, and backends match on the fields")]
 pub enum Fused {
     /// `matmul(norm(x))`.
     NormMatmul {

@@ -7,6 +7,7 @@ use clap::{Args, Parser, Subcommand};
 use clap_complete::Shell;
 use layerdiff::{Injection, Layers, Precision, Rounding, StepWidths};
 
+use crate::ops::{Kernels, OpsArguments, Saving};
 use crate::prompt::Prompt;
 use crate::report_files::ReportFiles;
 use crate::traces::{DiffArguments, Lacking, ShowArguments};
@@ -57,6 +58,10 @@ Examples:
         #[arg(long)]
         list_faults: bool,
         #[command(flatten)]
+        kernels: Kernels,
+        #[command(flatten)]
+        saving: Saving,
+        #[command(flatten)]
         reports: ReportFiles,
     },
     /// Judge every op in another engine's trace
@@ -93,6 +98,8 @@ Examples:
         #[arg(short, long, value_name = "TRACE")]
         output: PathBuf,
     },
+    /// Test each op on its own, shrink what fails, and replay saved cases
+    Ops(OpsArguments),
     /// Audit a checkpoint, compare it with a conversion, or dequantize it
     #[command(after_help = "\
 Examples:
@@ -101,7 +108,11 @@ Examples:
   layerdiff weights model.gguf --export f32.safetensors")]
     Weights(WeightsArguments),
     /// Say which backends are available, and why the others are not
-    Backends,
+    Backends {
+        /// Measure each wgpu adapter's sin, exp, tanh, subnormals and NaN handling
+        #[arg(long)]
+        probe: bool,
+    },
     /// Print a shell's completion script
     #[command(after_help = "\
 Examples:
@@ -115,6 +126,7 @@ impl Command {
         match self {
             Self::Check { reports, .. }
             | Self::Verify(Verification { reports, .. })
+            | Self::Ops(OpsArguments { reports, .. })
             | Self::Diff(DiffArguments { reports, .. }) => reports.clone(),
             _ => ReportFiles::default(),
         }
@@ -161,6 +173,8 @@ pub struct Verification {
     /// Skip the reference's own run, which gives the drift and never the verdict
     #[arg(long)]
     pub no_drift: bool,
+    #[command(flatten)]
+    pub saving: Saving,
     #[command(flatten)]
     pub lacking: Lacking,
     #[command(flatten)]

@@ -5,12 +5,13 @@ use std::path::Path;
 use clap::CommandFactory;
 use clap_complete::Shell;
 use layerdiff::{
-    Check, Error, Input, Mistake, Model, Modules, Progress, Report, Schedule, Summary, Verdict, Verify,
-    candidates, escaped, select,
+    Check, Error, Input, KernelFile, Mistake, Model, Modules, Progress, Report, Schedule, Summary, Verdict,
+    Verify, candidates, check_kernels_run, escaped, select,
 };
 use serde_json::{Value, json};
 
 use crate::arguments::{Arguments, Command, Run, Verification};
+use crate::ops::{self, Saving};
 use crate::progress::with_bar;
 use crate::terminal::entry;
 
@@ -42,18 +43,22 @@ impl From<Report> for Answer {
 pub fn run(command: Command) -> Result<Answer, Error> {
     match command {
         Command::Check { list_faults: true, .. } => Ok(list_faults()),
-        Command::Check { run, backend, no_drift, .. } => check(&run, &backend, !no_drift),
+        Command::Check { run, backend, no_drift, kernels, saving, .. } => {
+            check(&run, &backend, !no_drift, &kernels.read()?, &saving)
+        }
         Command::Verify(arguments) => verify(&arguments),
         Command::Diff(arguments) => arguments.run(),
         Command::Show(arguments) => arguments.run(),
         Command::Record { run, backend, output } => record(&run, &backend, &output),
         Command::Weights(arguments) => arguments.run(),
-        Command::Backends => Ok(backends()),
+        Command::Ops(arguments) => arguments.run(),
+        Command::Backends { probe: true } => crate::probe::add_probes(backends()),
+        Command::Backends { .. } => Ok(backends()),
         Command::Completions { shell } => Ok(completions(shell)),
     }
 }
 
-fn open(name: &str) -> Result<Model, Error> {
+pub fn open(name: &str) -> Result<Model, Error> {
     Ok(if name == "builtin" { Model::builtin() } else { Model::open(name)? })
 }
 
@@ -80,27 +85,30 @@ fn reported(model: &Model, work: impl FnOnce() -> Result<Report, Error>) -> Resu
     })
 }
 
-fn check(run: &Run, names: &[String], has_drift: bool) -> Result<Answer, Error> {
-    let mut chosen = names.iter().map(|name| select(name)).collect::<Result<Vec<_>, _>>()?;
-    if names.is_empty() {
-        chosen = candidates();
-        chosen.dedup_by(|later, first| later.name == first.name);
-    }
+fn check(
+    run: &Run,
+    names: &[String],
+    has_drift: bool,
+    kernels: &[KernelFile],
+    saving: &Saving,
+) -> Result<Answer, Error> {
+    let chosen = ops::backends(names, kernels)?;
     let (mut backends, mut skipped) = (Vec::new(), Vec::new());
-    for candidate in chosen {
+    for candidate in &chosen {
         match candidate.open() {
-            Err(Error::Unavailable { backend, reason }) if names.is_empty() => {
+            Err(Error::Unavailable { backend, reason }) if names.is_empty() && kernels.is_empty() => {
                 skipped.push((backend, reason))
             }
             opened => backends.push(opened?),
         }
     }
     let model = open(&run.model)?;
+    check_kernels_run(kernels, &model)?;
     let check = configure(run, &model)?;
     reported(&model, || {
         let mut report = with_bar(|progress| check.drift(has_drift).progress(progress).run_all(backends))?;
         skipped.iter().for_each(|(backend, reason)| report.add_skipped(backend, reason));
-        Ok(report)
+        Ok(saving.save(report, &chosen))
     })
 }
 
@@ -114,7 +122,8 @@ fn verify(arguments: &Verification) -> Result<Answer, Error> {
     match open(&arguments.model) {
         Err(Error::Model(refusal)) if refusal.is_unknown_family() && arguments.layers.is_none() => {
             let modules = Modules::open(&arguments.model)?;
-            with_bar(|progress| configure(arguments, &modules, progress).run(&trace)).map(Answer::from)
+            let report = with_bar(|progress| configure(arguments, &modules, progress).run(&trace))?;
+            Ok(arguments.saving.save(report, &[]).into())
         }
         opened => {
             let model = opened?;
@@ -125,7 +134,7 @@ fn verify(arguments: &Verification) -> Result<Answer, Error> {
                     .fold(configure(arguments, &model, progress).drift(!arguments.no_drift), Verify::layers)
                     .run(&trace)
             };
-            reported(&model, || with_bar(run))
+            reported(&model, || Ok(arguments.saving.save(with_bar(run)?, &[])))
         }
     }
 }

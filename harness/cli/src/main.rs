@@ -2,6 +2,8 @@
 
 mod arguments;
 mod commands;
+mod ops;
+mod probe;
 mod progress;
 mod prompt;
 mod report_files;

@@ -16,6 +16,8 @@ pub(crate) struct Evidence<'a> {
     weights: Array2<f64>,
     precision: Precision,
     right: Misfit,
+    /// The `z²` that the right op leaves, before or after its result is rounded, whichever is less.
+    least_right_z2: f64,
     bits: Option<(NormBits<'a>, usize)>,
     /// Whether only matching bits make a fit.
     pub needs_bits: bool,
@@ -56,9 +58,20 @@ impl<'a> Evidence<'a> {
             },
         );
         let bits = bits.map(|bits| (bits, bits.mismatches(&got, right)));
-        let mut evidence =
-            Self { got, weights, precision, right: Misfit::default(), bits, needs_bits: false };
+        let mut evidence = Self {
+            got,
+            weights,
+            precision,
+            right: Misfit::default(),
+            least_right_z2: 0.0,
+            bits,
+            needs_bits: false,
+        };
         evidence.right = evidence.misfit(right);
+        // Where an op moves its input by less than half an ulp, rounding undoes it, which looks like skipping it.
+        let rounded =
+            right.mapv(|y| Some(f64::from(precision.round(y as f32))).filter(|y| y.is_finite()).unwrap_or(y));
+        evidence.least_right_z2 = evidence.right.z2.min(evidence.misfit(&rounded).z2);
         evidence
     }
 
@@ -96,7 +109,7 @@ impl<'a> Evidence<'a> {
         let leaves_rounding = misfit.outliers * 20 <= self.right.outliers
             && misfit.capped_z2 <= rms_limit(count).powi(2) * count as f64;
         let bits_agree = self.bits.is_some_and(|(bits, right)| bits.explains(&self.got, replay, right));
-        let clearly_better = !self.needs_bits && misfit.z2 <= 0.75 * self.right.z2;
+        let clearly_better = !self.needs_bits && misfit.z2 < 0.75 * self.least_right_z2;
         let score = if bits_agree { 0.0 } else { misfit.capped_z2 / count as f64 };
         (leaves_rounding && (clearly_better || bits_agree)).then_some(score)
     }

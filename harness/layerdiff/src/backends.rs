@@ -1,15 +1,18 @@
 //! Finds the backends and devices that this build and this machine have.
 
+use std::path::Path;
 use std::sync::Arc;
 
+use layerdiff_core::launch::KernelFile;
 use layerdiff_core::{Backend, BackendError, Description};
 use layerdiff_cpu::Cpu;
 use serde::Serialize;
 
-use crate::{AnyBackend, Error};
+use crate::{AnyBackend, Error, OpsError};
 
 type Open = Arc<dyn Fn() -> Result<AnyBackend, BackendError> + Send + Sync>;
-type Find = fn() -> Vec<Candidate>;
+/// Takes the files that replace the backend's own.
+type Find = fn(&[KernelFile]) -> Vec<Candidate>;
 
 /// A backend on one device, or a backend that is missing.
 #[derive(Clone, Serialize)]
@@ -22,6 +25,12 @@ pub struct Candidate {
     pub unavailable: Option<String>,
     #[serde(skip)]
     open: Open,
+    /// What selects it on the command line, if it is one of ours.
+    #[serde(skip)]
+    pub(crate) arguments: Option<String>,
+    /// Whether it was asked for by name, so that it may not be skipped.
+    #[serde(skip)]
+    pub(crate) is_required: bool,
 }
 
 impl Candidate {
@@ -31,54 +40,115 @@ impl Candidate {
         open: impl Fn() -> Result<B, BackendError> + Send + Sync + 'static,
     ) -> Self {
         let open = Arc::new(move || open().map(AnyBackend::new));
-        Self { name: description.name, device: Some(description.device), unavailable: None, open }
+        let (name, device) = (description.name, Some(description.device));
+        Self { name, device, unavailable: None, open, arguments: None, is_required: false }
     }
 
     /// A backend that cannot run here.
     pub fn missing(name: &str, reason: BackendError) -> Self {
         let unavailable = Some(reason.to_string());
-        Self { name: name.to_owned(), device: None, unavailable, open: Arc::new(move || Err(reason.clone())) }
+        let open = Arc::new(move || Err(reason.clone()));
+        Self { name: name.to_owned(), device: None, unavailable, open, arguments: None, is_required: false }
     }
 
     /// Starts the backend.
     pub fn open(&self) -> Result<AnyBackend, Error> {
-        (self.open)()
-            .map_err(|cause| Error::Unavailable { backend: self.name.clone(), reason: cause.to_string() })
+        (self.open)().map_err(|cause| match cause {
+            BackendError::Kernel(message) => OpsError::BrokenKernel(message).into(),
+            cause => Error::Unavailable { backend: self.name.clone(), reason: cause.to_string() },
+        })
+    }
+
+    /// The command that runs a saved case on `candidate`, or else judges its saved output.
+    pub(crate) fn replay_command(candidate: Option<&Self>, case: &Path) -> String {
+        let arguments = candidate.and_then(|candidate| candidate.arguments.as_ref());
+        let command = format!("layerdiff ops --replay {}", quoted(&case.to_string_lossy()));
+        arguments.iter().fold(command, |command, arguments| format!("{command} {arguments}"))
+    }
+
+    fn selected_by(self, index: usize, kernels: &[KernelFile]) -> Self {
+        let device = if index == 0 { String::new() } else { format!(":{index}") };
+        let swap =
+            |file: &KernelFile| format!(" --kernel {}", quoted(&format!("{}={}", file.name, file.path)));
+        let arguments =
+            format!("--backend {}{device}{}", self.name, String::from_iter(kernels.iter().map(swap)));
+        Self { arguments: Some(arguments), ..self }
     }
 }
 
+/// `word` as a shell takes it.
+fn quoted(word: &str) -> String {
+    let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "_-./=:".contains(c));
+    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}
+
 const BUILT_IN: &[(&str, Find)] = &[
-    ("cpu", || vec![Candidate::new(Cpu.describe(), || Ok(Cpu))]),
+    ("cpu", |_| vec![Candidate::new(Cpu.describe(), || Ok(Cpu))]),
     #[cfg(feature = "wgpu")]
-    ("wgpu", || match layerdiff_wgpu::adapters() {
+    ("wgpu", |kernels| match layerdiff_wgpu::adapters() {
         Ok(all) => {
-            all.into_iter().map(|each| Candidate::new(each.description(), move || each.open())).collect()
+            let candidate = |each: layerdiff_wgpu::Adapter| {
+                let kernels = kernels.to_vec();
+                Candidate::new(each.description(), move || each.open_with_kernels(&kernels))
+            };
+            all.into_iter().map(candidate).collect()
         }
         Err(reason) => vec![Candidate::missing("wgpu", reason)],
     }),
     #[cfg(feature = "cuda")]
-    ("cuda", || match layerdiff_cuda::devices() {
+    ("cuda", |kernels| match layerdiff_cuda::devices() {
         Ok(all) => {
-            all.into_iter().map(|each| Candidate::new(each.description(), move || each.open())).collect()
+            let candidate = |each: layerdiff_cuda::Device| {
+                let kernels = kernels.to_vec();
+                // SAFETY: on a GPU, a kernel cannot reach this process's memory.
+                Candidate::new(each.description(), move || unsafe { each.open()?.with_kernels(&kernels) })
+            };
+            all.into_iter().map(candidate).collect()
         }
         Err(reason) => vec![Candidate::missing("cuda", reason)],
     }),
 ];
 
+/// Backends that run only when they are named, as they stand in for others.
+const STAND_INS: &[(&str, Find)] = &[
+    #[cfg(feature = "cuda-on-host")]
+    ("cuda-on-host", |kernels| {
+        let kernels = kernels.to_vec();
+        // SAFETY: kernels come only from `choose_backends`, whose caller vouches for them.
+        let open = move || unsafe { layerdiff_cuda_host::open()?.with_kernels(&kernels) };
+        match layerdiff_cuda_host::open() {
+            Ok(host) => vec![Candidate::new(host.describe(), open)],
+            Err(reason) => vec![Candidate::missing("cuda-on-host", reason)],
+        }
+    }),
+];
+
 /// Every backend of this build: once for each of its devices, best first, or once as missing.
 pub fn candidates() -> Vec<Candidate> {
-    BUILT_IN.iter().flat_map(|(_, find)| find()).collect()
+    let found = BUILT_IN.iter().flat_map(|(_, find)| find(&[]).into_iter().enumerate());
+    found.map(|(index, candidate)| candidate.selected_by(index, &[])).collect()
 }
 
 /// The backend that `name` asks for: `wgpu` for its best device, or `wgpu:1` for its second.
 pub fn select(name: &str) -> Result<Candidate, Error> {
+    select_with(name, &|_| Vec::new())
+}
+
+/// `kernels` gives the files that replace those of the backend with some name.
+pub(crate) fn select_with(name: &str, kernels: &dyn Fn(&str) -> Vec<KernelFile>) -> Result<Candidate, Error> {
     let unknown =
         |known: Vec<String>| Error::UnknownBackend { name: name.to_owned(), known: known.join(", ") };
     let (backend, index) = name.trim().split_once(':').unwrap_or((name.trim(), "0"));
-    let Some((_, find)) = BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(backend)) else {
-        return Err(unknown(BUILT_IN.iter().map(|(known, _)| (*known).to_owned()).collect()));
+    let all = || BUILT_IN.iter().chain(STAND_INS);
+    let Some((backend, find)) = all().find(|(known, _)| known.eq_ignore_ascii_case(backend)) else {
+        return Err(unknown(all().map(|(known, _)| (*known).to_owned()).collect()));
     };
-    let found = find();
-    let chosen = index.parse().ok().and_then(|index: usize| found.get(index).cloned());
+    let kernels = kernels(backend);
+    let found = find(&kernels);
+    let chosen = index
+        .parse()
+        .ok()
+        .and_then(|index: usize| Some(found.get(index)?.clone().selected_by(index, &kernels)));
+    let chosen = chosen.map(|candidate| Candidate { is_required: true, ..candidate });
     chosen.ok_or_else(|| unknown((0..found.len()).map(|index| format!("{backend}:{index}")).collect()))
 }

@@ -90,7 +90,7 @@ impl<'a> Check<'a> {
         let (mut reference, joined) = (ReferenceRun::new(graph, schedule.positions()), schedule.joined());
         let start = |backend| {
             let judge = Judge::new(graph, &schedule, self.settings, None);
-            (self.runner(backend, &schedule), RunBuilder::new(graph, judge, self.settings))
+            (self.runner(backend, &schedule).fusing(), RunBuilder::new(graph, judge, self.settings))
         };
         let mut runs: Vec<_> = backends.into_iter().map(start).collect();
         let batches = Batch::all(graph, &schedule);
@@ -167,7 +167,10 @@ impl<'a> Check<'a> {
         Ok(schedule)
     }
 
-    fn observation(&self, name: &str, Output { values, is_filled_in }: Output) -> Observation {
+    fn observation(&self, name: &str, Output { values, is_filled_in, is_fused }: Output) -> Observation {
+        if is_fused {
+            return Observation::fused();
+        }
         let present = vec![true; values.nrows()];
         let recorded =
             Recorded { name: name.to_owned(), precision: self.settings.precision, values, present };

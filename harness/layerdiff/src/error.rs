@@ -18,6 +18,8 @@ pub enum Error {
     #[error(transparent)]
     Trace(#[from] TraceError),
     #[error(transparent)]
+    Ops(#[from] crate::OpsError),
+    #[error(transparent)]
     Operands(#[from] UnfitOperands),
     #[error("{backend} failed at {tap}: {cause}")]
     Backend { backend: String, tap: String, cause: BackendError },

@@ -48,6 +48,17 @@ impl<B: Backend> Lane<B> {
         let width = op.output_width(&widths).ok_or_else(unfit)?;
         // If the backend has a reordered weight copied, the copy goes with this clone.
         let kernel = self.backend.prepare(&op.clone(), self.precision)?;
+        self.run_kernel(id, (op, &kernel, width), schedule, inputs)
+    }
+
+    /// Runs a kernel that ends with `op` and gives rows of `width` values.
+    pub fn run_kernel(
+        &mut self,
+        id: NodeId,
+        (op, kernel, width): (&Op, &B::Kernel, usize),
+        schedule: &Schedule,
+        inputs: &[Value],
+    ) -> Result<ArcArray2<f32>, BackendError> {
         for (index, &(input, values)) in inputs.iter().enumerate() {
             if !self.buffers.contains_key(&input) {
                 let values = values.as_standard_layout();
@@ -69,7 +80,7 @@ impl<B: Backend> Lane<B> {
         for (step, rows) in schedule.spans() {
             if op.is_recurrent() {
                 let history = self.histories.entry(id).or_default();
-                history.rewind(step.start, &mut self.backend, (op, &kernel, self.precision), &mut state)?;
+                history.rewind(step.start, &mut self.backend, (op, kernel, self.precision), &mut state)?;
                 history.push(step, inputs, rows.clone());
             }
             let view = |&(input, values): &Value| View {
@@ -83,7 +94,7 @@ impl<B: Backend> Lane<B> {
                 state: state.iter_mut().collect(),
                 output: ViewMut { buffer: &mut output, layout: Layout::of_rows(rows.clone(), width) },
             };
-            self.backend.run(&kernel, call)?;
+            self.backend.run(kernel, call)?;
         }
         let values = self.backend.download(&output)?;
         self.state.insert(id, state);

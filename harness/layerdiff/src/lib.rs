@@ -13,22 +13,30 @@
 //! # Ok::<(), layerdiff::Error>(())
 //! ```
 //!
-//! [`Verify`] judges a trace from any other engine, and [`run_op`] with [`OpRun`] tests one op on its own.
+//! [`Verify`] judges a trace from any other engine. [`Suite`] tests each op on its own, on cases that it makes,
+//! and [`run_op`] with [`OpRun`] tests one on yours.
 
 mod any_backend;
 mod backends;
 mod batch;
+mod case;
 mod check;
 mod diff;
 mod error;
+mod fusion;
 mod history;
+mod host;
 mod inject;
 mod input;
+mod kernels;
 mod lane;
 mod layers;
 mod measures;
 mod modules;
+mod ops;
 mod other_model;
+#[cfg(feature = "wgpu")]
+mod probe;
 mod progress;
 mod random;
 mod reference_run;
@@ -46,16 +54,20 @@ mod wording;
 
 pub use any_backend::AnyBackend;
 pub use backends::{Candidate, candidates, select};
+pub use case::{Case, OpFault};
 pub use check::Check;
 pub use diff::{Comparison, Diff, DiffReport, Divergence, LogitsAgreement, TapDistance};
 pub use error::Error;
+pub use host::HostBackend;
 pub use inject::Injection;
 pub use input::{Input, StepWidths, Tokens};
+pub use kernels::{check_kernels_run, choose_backends, read_kernel};
 pub use lane::run_op;
+pub use layerdiff_core::launch::KernelFile;
 pub use layerdiff_core::{
     Activation, Affine, Attention, Backend, BackendError, Bytes, Call, Conv, Description, Encoding,
     FloatMode, Fp8, Fused, GatedDelta, Ggml, Layout, Matmul, Microscaled, Op, Precision, RmsNorm, Rope,
-    RopeScaling, Schedule, Step, View, ViewMut, Weight,
+    RopeScaling, Schedule, Stage, Step, View, ViewMut, Weight,
 };
 pub use layerdiff_cpu::{Cpu, dequantize, reference};
 #[cfg(feature = "cuda")]
@@ -69,6 +81,12 @@ pub use layerdiff_trace::{Import, NameMap, Trace, WholeFile};
 pub use layerdiff_wgpu as wgpu;
 pub use layers::Layers;
 pub use ndarray;
+pub use ops::{
+    CASES_FOLDER, OpsError, Suite, SuiteReport, SuiteRun, TrialOutcome, WeightFormat, WeightRange,
+    assert_case,
+};
+#[cfg(feature = "wgpu")]
+pub use probe::{Measurement, probe};
 pub use progress::Progress;
 pub use report::{LayerError, Prediction, Report, Run, Token, Verdict};
 pub use show::{Overview, Statistics, TapLayout, TapView};

@@ -12,6 +12,7 @@ use layerdiff_model::{Block, Graph, NodeId};
 use ndarray::{ArcArray2, s};
 
 use crate::batch::Batch;
+use crate::fusion::{Claim, claims};
 use crate::lane::{Lane, Value};
 use crate::{Error, Injection};
 
@@ -20,6 +21,8 @@ pub(crate) struct Output {
     pub values: ArcArray2<f32>,
     /// Whether the reference gave it, because the backend has no kernel for the op.
     pub is_filled_in: bool,
+    /// Whether it stayed inside a fused kernel. Then there are no values.
+    pub is_fused: bool,
 }
 
 pub(crate) struct Runner<'a, B: Backend> {
@@ -28,6 +31,7 @@ pub(crate) struct Runner<'a, B: Backend> {
     lane: Lane<B>,
     fallback: Lane<Cpu>,
     values: BTreeMap<NodeId, ArcArray2<f32>>,
+    may_fuse: bool,
     /// The fault that is still to be planted.
     injection: Option<&'a Injection>,
     /// The kinds of op that the reference has filled in.
@@ -51,6 +55,7 @@ impl<'a, B: Backend> Runner<'a, B> {
             lane,
             fallback,
             values: BTreeMap::new(),
+            may_fuse: false,
             injection,
             filled_in: BTreeSet::new(),
         }
@@ -58,6 +63,11 @@ impl<'a, B: Backend> Runner<'a, B> {
 
     pub fn describe(&self) -> Description {
         self.lane.backend.describe()
+    }
+
+    /// Lets the backend claim runs of ops as fused kernels, whose inner nodes then have no output.
+    pub fn fusing(self) -> Self {
+        Self { may_fuse: true, ..self }
     }
 
     /// The output of each node of `batch`. Batches must run in order, with the same schedule.
@@ -71,7 +81,17 @@ impl<'a, B: Backend> Runner<'a, B> {
                 self.fallback.forget(id);
             }
         }
-        let outputs = block.nodes.clone().map(|id| self.node(block, id, &steps)).collect::<Result<_, _>>()?;
+        let mut fused = BTreeMap::new();
+        // A fault is planted in one op, which must then run on its own.
+        if self.may_fuse && !self.injection.is_some_and(|injection| injection.is_due(block)) {
+            let found = claims(self.graph, block, &mut self.lane.backend, self.precision);
+            fused = found.map_err(|cause| self.failure(block.output(), cause))?;
+        }
+        let run = |id| match fused.remove(&id) {
+            Some(claim) => self.fused_node(id, claim, &steps),
+            None => self.node(block, id, &steps),
+        };
+        let outputs = block.nodes.clone().map(run).collect::<Result<_, _>>()?;
         if let Some(injection) = self.injection.filter(|injection| injection.is_due(block)) {
             return Err(injection.without_effect());
         }
@@ -100,6 +120,31 @@ impl<'a, B: Backend> Runner<'a, B> {
         self.fallback.forget_state(id);
     }
 
+    fn failure(&self, id: NodeId, cause: BackendError) -> Error {
+        Error::Backend {
+            backend: self.describe().to_string(),
+            tap: self.graph.nodes[id].name().to_owned(),
+            cause,
+        }
+    }
+
+    fn fused_node(
+        &mut self,
+        id: NodeId,
+        claim: Claim<B::Kernel>,
+        schedule: &Schedule,
+    ) -> Result<Output, Error> {
+        let Claim::Output(kernel, inputs) = claim else {
+            return Ok(Output { values: ArcArray2::default((0, 0)), is_filled_in: false, is_fused: true });
+        };
+        let node = &self.graph.nodes[id];
+        let inputs: Vec<Value> = inputs.iter().map(|&input| (input, &self.values[&input])).collect();
+        let result = self.lane.run_kernel(id, (&node.op, &kernel, node.width), schedule, &inputs);
+        let values = result.map_err(|cause| self.failure(id, cause))?;
+        self.values.insert(id, values.clone());
+        Ok(Output { values, is_filled_in: false, is_fused: false })
+    }
+
     fn node(&mut self, block: &Block, id: NodeId, schedule: &Schedule) -> Result<Output, Error> {
         let node = &self.graph.nodes[id];
         let inputs: Vec<Value> = node.inputs.iter().map(|&input| (input, &self.values[&input])).collect();
@@ -109,12 +154,7 @@ impl<'a, B: Backend> Runner<'a, B> {
             self.filled_in.insert(node.op.name());
             result = self.fallback.run(id, &node.op, schedule, &inputs);
         }
-        let failed = |cause| Error::Backend {
-            backend: self.describe().to_string(),
-            tap: node.name().to_owned(),
-            cause,
-        };
-        let mut values = result.map_err(failed)?;
+        let mut values = result.map_err(|cause| self.failure(id, cause))?;
 
         if let Some(injection) = self.injection.filter(|injection| injection.may_strike(node, block)) {
             let inputs: Vec<_> = inputs.iter().map(|(_, values)| (*values).clone()).collect();
@@ -133,6 +173,6 @@ impl<'a, B: Backend> Runner<'a, B> {
         }
         self.release(id);
         self.values.insert(id, values.clone());
-        Ok(Output { values, is_filled_in })
+        Ok(Output { values, is_filled_in, is_fused: false })
     }
 }

@@ -62,6 +62,16 @@ impl Trials {
         self.trials.push(Trial::test(name, || Ok(test()?)));
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.trials.len()
+    }
+
+    /// Marks the tests from this index on as ignored.
+    pub(crate) fn ignore_from(&mut self, first: usize) {
+        let ignored = self.trials.split_off(first).into_iter().map(|trial| trial.with_ignored_flag(true));
+        self.trials.extend(ignored);
+    }
+
     /// Lists, once, something that tests need and that this machine lacks.
     pub fn add_missing(&mut self, name: &str, reason: &str) {
         if self.missing.iter().any(|listed| listed == name) {

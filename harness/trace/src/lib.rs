@@ -18,6 +18,7 @@ pub use import::{Import, NameMap, llama};
 pub use order::{graph_order, split_layer};
 pub use origin::Origin;
 pub use read::{Recorded, Trace};
+pub use safetensors::Dtype;
 pub use slab::{Row, Slab};
 pub use tensor::{Values, printed_indices};
 pub use tensor_writer::TensorWriter;

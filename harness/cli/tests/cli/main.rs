@@ -1,6 +1,7 @@
 //! The `layerdiff` program, run as a user runs it.
 
 mod bad_input;
+mod cases;
 mod diff;
 mod diff_dumps;
 mod diff_imports;
@@ -8,6 +9,7 @@ mod diff_llama;
 mod fuzz;
 mod gguf;
 mod input_forms;
+mod kernels;
 mod limits;
 mod program;
 mod recording;

@@ -38,8 +38,9 @@ fn no_line_is_wider_than_100_columns() {
     runs.extend(commands.iter().map(|name| (vec!["help", name], 0)));
     for (arguments, code) in runs {
         let stdout = run(&arguments, code).stdout;
-        // A path is never broken, so that it can be copied.
-        let wide = stdout.lines().find(|line| line.chars().count() > 100 && !line.contains(&model));
+        // A path or a command is never broken, so that it can be copied.
+        let is_copied = |line: &str| line.contains(&model) || line.contains("reproduce: ");
+        let wide = stdout.lines().find(|line| line.chars().count() > 100 && !is_copied(line));
         assert_eq!(wide, None, "{arguments:?}");
     }
 }

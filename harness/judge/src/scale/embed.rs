@@ -1,6 +1,6 @@
 //! The scale of an embedding lookup.
 
-use layerdiff_core::Weight;
+use layerdiff_core::{Encoding, Precision, Weight};
 use layerdiff_cpu::group_biases;
 use ndarray::{Array1, Array2};
 
@@ -10,7 +10,10 @@ use crate::case::Case;
 /// A lookup only rounds, but an affine value may be rounded once for each of its two terms too.
 pub(super) fn expect(table: &Weight, case: &Case) -> Expectation {
     let (value, precision) = (case.replay(), case.precision);
-    let mut variance: Array2<f64> = value.mapv(|y| stored(precision, y));
+    // GPUs flush a scale that is subnormal in f32, which a code of up to 448 multiplies.
+    let flushed_scale =
+        if let Encoding::Dense(..) = table.format() { 0.0 } else { 448.0 * Precision::F32.tiny() };
+    let mut variance: Array2<f64> = value.mapv(|y| stored(precision, y) + square(flushed_scale));
     for ((mut variance, y), row) in variance.outer_iter_mut().zip(value.outer_iter()).zip(&case.rows) {
         let Some(biases) = group_biases(&table.block(row.token as usize, 1)) else { break };
         let group = y.len() / biases.len();

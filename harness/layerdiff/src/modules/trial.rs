@@ -128,6 +128,9 @@ impl<'a> Restated<'a> {
             if matches!(self.form, Form::Norm { is_centred: true, .. }) {
                 fault.op = "layer_norm";
             }
+            // A case holds a plain op, and what the engine gave for it.
+            let is_plain = self.finish(1.0, 0) == 1.0 && self.shift.is_none() && fault.op == self.op.name();
+            fault.exhibit = fault.exhibit.take().filter(|_| is_plain);
             let worst = &mut fault.worst;
             worst.got = self.finish(worst.got.into(), worst.column) as f32;
             worst.expected = self.finish(worst.expected, worst.column);

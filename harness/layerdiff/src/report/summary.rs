@@ -1,10 +1,11 @@
 //! A check's report in words and figures.
 
-use layerdiff_judge::Fault;
+use layerdiff_core::Precision;
+use layerdiff_judge::{Cause, Fault, WorstElement};
 
 use super::{LayerError, Prediction, Report, Run, Verdict};
-use crate::summary::{ErrorMap, Finding, Row, Section, Summary, Table, TopTokens};
-use crate::wording::{LISTED, count, grouped, list, number, titled, token};
+use crate::summary::{ErrorMap, Finding, REPRODUCE, Row, Section, Summary, Table, TopTokens};
+use crate::wording::{count, grouped, list, number, titled, token};
 
 /// Faults that are spelled out. A broken kernel is wrong in every layer, so the rest are only named.
 const DETAILED_FAULTS: usize = 4;
@@ -59,10 +60,7 @@ impl Run {
         section
             .left_out
             .extend(titled("no kernel, so run by the reference and not judged", self.filled_in.join(", ")));
-        section.notes.extend(self.warnings.iter().take(LISTED).map(|warning| format!("note: {warning}")));
-        if self.warnings.len() > LISTED {
-            section.notes.push(format!("--json has {}", count(self.warnings.len() - LISTED, "more note")));
-        }
+        section.note(&self.warnings);
         section
     }
 
@@ -113,33 +111,52 @@ impl Prediction {
 }
 
 fn finding(fault: &Fault) -> Finding {
-    let (worst, missing) = (&fault.worst, &fault.missing_taps);
+    let missing = &fault.missing_taps;
     let op = if missing.is_empty() {
         fault.op.to_owned()
     } else {
         format!("{} or an unrecorded op before it", fault.op)
     };
-    let ratio = match worst.ratio {
-        ratio @ ..10.0 => format!(", {ratio:.1} times what {} rounding explains", fault.precision),
-        ratio @ ..1e9 => {
-            format!(", {} times what {} rounding explains", grouped(ratio as usize), fault.precision)
-        }
-        _ => String::new(),
-    };
-    let (got, expected) = (number(worst.got.into()), number(worst.expected));
-    let unexplained = fault.causes.is_empty().then(|| "no known mistake fits".to_owned());
-    Finding {
-        tap: fault.tap.clone(),
-        place: format!("{op}, step {}, from position {}", fault.step, fault.position),
-        evidence: vec![
+    let place = format!("{op}, step {}, from position {}", fault.step, fault.position);
+    let worst = Some((&fault.worst, fault.precision));
+    let mut finding = Finding::of_op(&fault.tap, place, worst, &fault.pattern, &fault.causes);
+    finding.advice.extend(titled("to narrow it, record", list(missing)));
+    finding.advice.extend(fault.reproduce.iter().map(|command| format!("{REPRODUCE}{command}")));
+    finding.picture =
+        fault.picture.as_deref().map(|picture| (picture.clone(), "times what rounding explains"));
+    finding
+}
+
+impl Finding {
+    /// What is said of any wrong op.
+    pub(crate) fn of_op(
+        tap: &str,
+        place: String,
+        worst: Option<(&WorstElement, Precision)>,
+        pattern: &str,
+        causes: &[Cause],
+    ) -> Self {
+        let worst = worst.map(|(worst, precision)| {
+            let ratio = match worst.ratio {
+                ratio @ ..10.0 => format!(", {ratio:.1} times what {precision} rounding explains"),
+                ratio @ ..1e9 => {
+                    format!(", {} times what {precision} rounding explains", grouped(ratio as usize))
+                }
+                _ => String::new(),
+            };
+            let (got, expected) = (number(worst.got.into()), number(worst.expected));
             format!(
                 "worst element [{}, {}]: got {got}, expected {expected}{ratio}",
                 worst.position, worst.column
-            ),
-            format!("pattern: {}", fault.pattern),
-        ],
-        causes: fault.causes.iter().map(|cause| cause.text.clone()).collect(),
-        advice: unexplained.into_iter().chain(titled("to narrow it, record", list(missing))).collect(),
-        picture: fault.picture.as_deref().map(|picture| (picture.clone(), "times what rounding explains")),
+            )
+        });
+        Self {
+            tap: tap.to_owned(),
+            place,
+            evidence: worst.into_iter().chain([format!("pattern: {pattern}")]).collect(),
+            causes: causes.iter().map(|cause| cause.text.clone()).collect(),
+            advice: Vec::from_iter(causes.is_empty().then(|| "no known mistake fits".to_owned())),
+            picture: None,
+        }
     }
 }

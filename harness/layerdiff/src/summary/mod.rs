@@ -10,8 +10,11 @@ use std::fmt::{self, Formatter};
 
 use layerdiff_judge::Picture;
 
-use crate::wording::{escaped, line};
+use crate::wording::{LISTED, count, escaped, line};
 use crate::{Token, Verdict};
+
+/// Starts a piece of advice that is a command. It is never wrapped, so that it can be copied.
+pub(crate) const REPRODUCE: &str = "reproduce: ";
 
 /// A report, ready to be written as HTML, JUnit XML or Markdown.
 ///
@@ -138,6 +141,14 @@ impl Section {
         }
     }
 
+    /// Adds the first few of `warnings`.
+    pub fn note(&mut self, warnings: &[String]) {
+        self.notes.extend(warnings.iter().take(LISTED).map(|warning| format!("note: {warning}")));
+        if warnings.len() > LISTED {
+            self.notes.push(format!("--json has {}", count(warnings.len() - LISTED, "more note")));
+        }
+    }
+
     /// What follows the findings.
     fn footnotes(&self) -> impl Iterator<Item = &String> {
         self.remarks.iter().chain(&self.left_out).chain(&self.notes)
@@ -170,12 +181,13 @@ impl fmt::Display for Section {
         line(f, 0, &format!("{}  {}", self.verdict.word(), self.headline))?;
         for finding in &self.findings {
             line(f, 2, &format!("{}   {}", finding.tap, finding.place))?;
-            finding
-                .evidence
-                .iter()
-                .cloned()
-                .chain(finding.conclusions())
-                .try_for_each(|text| line(f, 4, &text))?;
+            finding.evidence.iter().cloned().chain(finding.conclusions()).try_for_each(|text| {
+                if text.starts_with(REPRODUCE) {
+                    writeln!(f, "    {}", escaped(&text))
+                } else {
+                    line(f, 4, &text)
+                }
+            })?;
         }
         self.footnotes().try_for_each(|text| line(f, 2, text))
     }

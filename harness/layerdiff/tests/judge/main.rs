@@ -9,3 +9,6 @@ mod head;
 mod healthy;
 mod overflow;
 mod partial;
+mod planted;
+mod public_bugs;
+mod suite;

@@ -1,0 +1,180 @@
+//! The `ops` command, and the options for kernels and saved cases that `check` and `verify` share with it.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use layerdiff::{
+    CASES_FOLDER, Candidate, Case, Error, KernelFile, Mistake, Precision, Report, Suite, SuiteReport,
+    choose_backends, read_kernel,
+};
+use serde_json::json;
+
+use crate::arguments::Declared;
+use crate::commands::{Answer, open};
+use crate::progress::with_bar;
+use crate::report_files::ReportFiles;
+
+/// Options that choose cases, which a file or a folder of cases has settled.
+const CHOOSING: [&str; 6] = ["filters", "model", "activations", "cases", "seed", "list"];
+/// Options that bear on running a backend.
+const RUNNING: [&str; 7] = ["backend", "kernel", "repeats", "bit_exact", "fail_fast", "inject", "save"];
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  layerdiff ops
+  layerdiff ops rms_norm matmul::q4_k --backend wgpu
+  layerdiff ops --kernel rms_norm=my.wgsl
+  layerdiff ops rope --activations f32 --emit cases && ./my-rope cases && layerdiff ops --judge cases")]
+pub struct OpsArguments {
+    /// Ops, weight formats or both, as in rms_norm, q4_k or matmul::q4_k [default: all]
+    #[arg(value_name = "TRIAL", value_delimiter = ',')]
+    filters: Vec<String>,
+    /// cpu, wgpu, cuda or cuda-on-host; wgpu:1 is a second adapter [default: each that is available]
+    #[arg(long, value_delimiter = ',', value_name = "NAMES")]
+    backend: Vec<String>,
+    #[command(flatten)]
+    kernels: Kernels,
+    /// Test this checkpoint's ops, with its own shapes and weights
+    #[arg(long, value_name = "MODEL")]
+    model: Option<String>,
+    /// The types of the activations [default: f32,f16,bf16]
+    #[arg(long, value_delimiter = ',', value_name = "TYPES")]
+    activations: Vec<Precision>,
+    #[command(flatten)]
+    declared: Declared,
+    /// Random cases in each trial, after the listed ones [default: 8]
+    #[arg(long, value_name = "N")]
+    cases: Option<usize>,
+    /// Draw other values and other random cases
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Runs of each case in each of its two layouts; more find rarer races
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u16).range(1..))]
+    repeats: u16,
+    /// Require the same bits from every run of a case
+    #[arg(long)]
+    bit_exact: bool,
+    /// Stop at the first fault, without shrinking or saving it
+    #[arg(long)]
+    fail_fast: bool,
+    /// Plant a mistake from `check --list-faults`, to see a failure
+    #[arg(long, value_name = "FAULT", value_parser = mistake)]
+    inject: Option<&'static Mistake>,
+    #[command(flatten)]
+    saving: Saving,
+    /// List the trials, and run none
+    #[arg(long, conflicts_with = "ReportFiles")]
+    list: bool,
+    /// Judge a saved case's output, or with --backend or --kernel run the case again
+    #[arg(long, value_name = "CASE", conflicts_with_all = CHOOSING, conflicts_with_all = ["inject", "save"])]
+    replay: Option<PathBuf>,
+    /// Write the cases to this folder, for a program in any language
+    #[arg(long, value_name = "FOLDER", conflicts_with_all = RUNNING, conflicts_with_all = ["replay", "list", "ReportFiles"])]
+    emit: Option<PathBuf>,
+    /// Judge the outputs that a program has written beside emitted cases
+    #[arg(long, value_name = "FOLDER", conflicts_with_all = RUNNING, conflicts_with_all = CHOOSING)]
+    #[arg(conflicts_with_all = ["replay", "emit"])]
+    judge: Option<PathBuf>,
+    #[command(flatten)]
+    pub reports: ReportFiles,
+}
+
+#[derive(Args)]
+pub struct Kernels {
+    /// Run your file in place of ours, as in rms_norm=my.wgsl or matmul=my.cu
+    #[arg(long, value_name = "NAME=FILE")]
+    kernel: Vec<String>,
+}
+
+impl Kernels {
+    pub fn read(&self) -> Result<Vec<KernelFile>, Error> {
+        self.kernel.iter().map(|argument| read_kernel(argument)).collect()
+    }
+}
+
+#[derive(Args)]
+pub struct Saving {
+    /// Where a fault is saved, as a case that `ops --replay` takes
+    #[arg(long, value_name = "FOLDER", default_value = CASES_FOLDER)]
+    save: PathBuf,
+    /// Save no cases
+    #[arg(long, conflicts_with = "save")]
+    no_save: bool,
+}
+
+impl Saving {
+    /// `report`, with its faults saved. `backends` are those that it ran on.
+    pub fn save(&self, mut report: Report, backends: &[Candidate]) -> Report {
+        self.folder().iter().for_each(|folder| report.save_cases(folder, backends));
+        report
+    }
+
+    fn folder(&self) -> Option<PathBuf> {
+        (!self.no_save).then(|| self.save.clone())
+    }
+}
+
+/// The named backends, or else those that `kernels` need, or else the best device of each.
+pub fn backends(names: &[String], kernels: &[KernelFile]) -> Result<Vec<Candidate>, Error> {
+    // SAFETY: the user asked for this code to run, and it can harm no more than a program of theirs.
+    unsafe { choose_backends(names, kernels) }
+}
+
+fn mistake(name: &str) -> Result<&'static Mistake, &'static str> {
+    Mistake::named(name).ok_or("use a fault from `layerdiff check --list-faults`")
+}
+
+impl From<SuiteReport> for Answer {
+    fn from(report: SuiteReport) -> Self {
+        Self::reported((&report).into(), report.to_string(), json!(report))
+    }
+}
+
+impl OpsArguments {
+    pub fn run(&self) -> Result<Answer, Error> {
+        let kernels = self.kernels.read()?;
+        let suite = self.suite()?.reaching(&kernels);
+        if self.list {
+            let names = suite.names()?;
+            return Ok(Answer::done(names.join("\n") + "\n", json!({ "trials": names })));
+        } else if let Some(folder) = &self.emit {
+            let paths = suite.emit(folder)?;
+            let text =
+                format!("wrote {} cases to {}\n", paths.len(), layerdiff::escaped(&folder.to_string_lossy()));
+            return Ok(Answer::done(
+                text,
+                json!({ "cases": Vec::from_iter(paths.iter().map(|path| path.to_string_lossy())) }),
+            ));
+        }
+        let chosen = || backends(&self.backend, &kernels);
+        let report = match (&self.judge, &self.replay) {
+            (Some(folder), _) => with_bar(|progress| suite.judge(folder, progress)),
+            (_, Some(path)) if self.backend.is_empty() && kernels.is_empty() => {
+                suite.replay_all(&Case::open(path)?, &[])
+            }
+            (_, Some(path)) => suite.replay_all(&Case::open(path)?, &chosen()?),
+            _ => with_bar(|progress| suite.run_all(&chosen()?, progress)),
+        };
+        report.map(Answer::from)
+    }
+
+    fn suite(&self) -> Result<Suite, Error> {
+        let mut suite = Suite::default()
+            .activations(&self.activations)
+            .seed(self.seed)
+            .repeats(self.repeats.into())
+            .save_in(self.saving.folder());
+        suite = self.filters.iter().map(String::as_str).fold(suite, Suite::only);
+        suite = self.declared.allow.iter().copied().fold(suite, Suite::allow);
+        suite = self.cases.into_iter().fold(suite, Suite::random_cases);
+        suite = self.inject.into_iter().fold(suite, Suite::inject);
+        if let Some(model) = &self.model {
+            suite = suite.model(&open(model)?);
+        }
+        if self.bit_exact {
+            suite = suite.bit_exact();
+        }
+        Ok(if self.fail_fast { suite.fail_fast() } else { suite })
+    }
+}

@@ -1,0 +1,190 @@
+//! Saves a fault of `check` or `verify` as the smallest case that still shows it.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::path::Path;
+
+use layerdiff_core::{Matmul, Op, Schedule, Step, expert_index};
+use layerdiff_judge::Exhibit;
+use ndarray::{ArcArray2, Axis, s};
+
+use super::{Case, Found, Rigour, Ruling, Tested};
+use crate::{AnyBackend, Candidate, Report};
+
+/// The largest case that is saved. One that spans whole layers holds all of their weights.
+const MOST_BYTES: usize = 64 << 20;
+/// Weight rows are cut at multiples of this, so that the wrong column keeps its place in a tile.
+const TILE: usize = 64;
+
+impl Report {
+    /// Saves faults as cases in `folder`, and notes each file in its fault. Of the faults with one kind of
+    /// op and one cause, the first is saved. What cannot be saved becomes a warning of its run.
+    ///
+    /// If a run's backend is among `backends`, each case is cut only as far as it still fails there.
+    pub fn save_cases(&mut self, folder: &Path, backends: &[Candidate]) {
+        for run in &mut self.runs {
+            let candidate = backends.iter().find(|each| each.name == run.engine && each.device == run.device);
+            let mut backend = None;
+            for fault in &mut run.faults {
+                let Some(exhibit) = fault.exhibit.clone() else { continue };
+                backend = backend.or_else(|| candidate?.open().ok());
+                let engine =
+                    run.device.iter().fold(run.engine.clone(), |name, device| format!("{name} ({device})"));
+                let problem = fault.causes.first().map_or(&fault.pattern, |cause| &cause.text).clone();
+                let whole = Case::of(&exhibit, &fault.tap, engine, problem);
+                let saved = match whole.smallest(exhibit.spot, backend.as_mut()) {
+                    Ok((case, fails_again)) => {
+                        case.save(folder).map(|path| (path, fails_again)).map_err(|error| error.to_string())
+                    }
+                    Err(reason) => Err(reason.to_owned()),
+                };
+                match saved {
+                    Ok((path, fails_again)) => {
+                        fault.reproduce =
+                            Some(Candidate::replay_command(candidate.filter(|_| fails_again), &path));
+                        fault.case = Some(path.display().to_string());
+                    }
+                    Err(reason) => {
+                        run.warnings.push(format!("no case was saved for {}: {reason}", fault.tap))
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Case {
+    fn of(exhibit: &Exhibit, tap: &str, engine: String, problem: String) -> Self {
+        let Exhibit { stages, schedule, inputs, output, judged, settings, .. } = exhibit.clone();
+        let found = Some(Found { engine, problem, output: Some(output) });
+        Self { name: tap.to_owned(), stages, schedule, inputs, settings, cached: 0, judged, found }
+    }
+
+    /// The smallest cut that fails on `backend`, or else the smallest whose saved output is wrong.
+    fn smallest(
+        &self,
+        spot: (usize, usize),
+        mut backend: Option<&mut AnyBackend>,
+    ) -> Result<(Self, bool), &'static str> {
+        let mut wrong = Err("it would take more than 64 MiB; record more taps, or use fewer tokens");
+        let cuts =
+            self.row_choices(spot.0).into_iter().flat_map(|rows| self.with_rows(&rows).weight_cuts(spot.1));
+        for cut in cuts.filter(|cut| cut.validate().is_ok() && cut.bytes() <= MOST_BYTES) {
+            if !cut.output().is_some_and(|output| matches!(cut.judge(output), Ruling::Wrong(_))) {
+                wrong = wrong.or(Err("the fault shows only in the whole run"));
+                continue;
+            }
+            let Some(backend) = &mut backend else { return Ok((cut, false)) };
+            if matches!(cut.test_any_way(backend, Rigour::default()), Ok(Tested::Failed(..))) {
+                return Ok((cut, true));
+            }
+            wrong = wrong.or(Ok((cut, false)));
+        }
+        wrong
+    }
+
+    /// This case, or a cut of its weights around the output's `column` that still fails.
+    pub(crate) fn with_fewer_weights(self, column: usize, fails: impl FnMut(&Self) -> bool) -> Self {
+        let mut cuts = self.weight_cuts(column);
+        cuts.pop();
+        cuts.into_iter().find(fails).unwrap_or(self)
+    }
+
+    fn output(&self) -> Option<&ArcArray2<f32>> {
+        self.found.as_ref()?.output.as_ref()
+    }
+
+    /// Sets of rows that hold `row`, from few to all.
+    fn row_choices(&self, row: usize) -> Vec<Vec<usize>> {
+        let (mut history, mut step) = (Vec::new(), 0..0);
+        for (each, rows) in self.schedule.spans().take_while(|(_, rows)| rows.start <= row) {
+            history.truncate(each.start);
+            history.extend(rows.clone());
+            step = rows;
+        }
+        let all = Vec::from_iter(0..self.schedule.rows());
+        let mut choices = match self.stages.iter().any(|stage| stage.op.has_history()) {
+            true => vec![history, all[..step.end].to_vec(), all],
+            false => vec![step.collect(), all],
+        };
+        choices.dedup();
+        choices
+    }
+
+    /// Each of `rows` stays in its step and at its position.
+    fn with_rows(&self, rows: &[usize]) -> Self {
+        let kept = BTreeSet::from_iter(rows);
+        let step = |(step, span): (&Step, Range<usize>)| {
+            let tokens =
+                span.zip(&step.tokens).filter(|(row, _)| kept.contains(row)).map(|(_, &token)| token);
+            Some(Step { tokens: tokens.collect(), start: step.start }).filter(|step| !step.tokens.is_empty())
+        };
+        let select = |values: &ArcArray2<f32>| values.select(Axis(0), rows).into_shared();
+        let mut cut = Self {
+            schedule: Schedule { steps: self.schedule.spans().filter_map(step).collect() },
+            inputs: self.inputs.iter().map(select).collect(),
+            judged: rows.iter().map(|&row| self.judged[row]).collect(),
+            ..self.clone()
+        };
+        cut.change_output(select);
+        cut
+    }
+
+    fn change_output(&mut self, change: impl Fn(&ArcArray2<f32>) -> ArcArray2<f32>) {
+        if let Some(Found { output: Some(output), .. }) = &mut self.found {
+            *output = change(output);
+        }
+    }
+
+    /// With only the weights that the output's `column` needs, and last with all of them.
+    fn weight_cuts(&self, column: usize) -> Vec<Self> {
+        let mut cut = self.clone();
+        let is_smaller = cut.keep_own_tokens() | cut.keep_chosen_experts();
+        let near = column / TILE * TILE..(column / TILE + 1) * TILE;
+        let around = column.saturating_sub(8 * TILE) / TILE * TILE..near.end + 8 * TILE;
+        let blocks = [near, around].into_iter().filter_map(|columns| cut.with_outputs(columns));
+        blocks.chain(is_smaller.then(|| cut.clone())).chain([self.clone()]).collect()
+    }
+
+    fn with_outputs(&self, columns: Range<usize>) -> Option<Self> {
+        let Op::Matmul(Matmul { weight, bias }) = self.last_op() else { return None };
+        let columns = Some(columns.start..columns.end.min(weight.rows()))
+            .filter(|kept| (1..weight.rows()).contains(&kept.len()))?;
+        let bias = bias.as_ref().map(|bias| bias[columns.clone()].into());
+        let mut cut = self.clone();
+        cut.stages.last_mut()?.op =
+            Op::Matmul(Matmul { weight: weight.block(columns.start, columns.len()), bias });
+        cut.change_output(|output| output.slice(s![.., columns.clone()]).to_shared());
+        Some(cut)
+    }
+
+    /// Cuts each embedding table down to the rows of the tokens, and numbers those anew.
+    fn keep_own_tokens(&mut self) -> bool {
+        let tokens = self.schedule.steps.iter().flat_map(|step| &step.tokens).map(|&token| token as usize);
+        let (used, mut has_table) = (Vec::from_iter(BTreeSet::from_iter(tokens)), false);
+        for stage in &mut self.stages {
+            if let Op::Embed(table) = &mut stage.op {
+                (*table, has_table) = (table.gather(&used), true);
+            }
+        }
+        for token in self.schedule.steps.iter_mut().flat_map(|step| &mut step.tokens).filter(|_| has_table) {
+            *token = used.partition_point(|&row| row < *token as usize) as u32;
+        }
+        has_table
+    }
+
+    /// Keeps the experts that a token chooses, and numbers those anew.
+    fn keep_chosen_experts(&mut self) -> bool {
+        let [layerdiff_core::Stage { op: Op::ExpertMatmul(experts), .. }] = &mut self.stages[..] else {
+            return false;
+        };
+        let index = |&id: &f32| expert_index(id.into(), experts.len());
+        // Expert 0 stays, as a kernel with a wrong stride reads it.
+        let used = Vec::from_iter(BTreeSet::from_iter(self.inputs[1].iter().filter_map(index).chain([0])));
+        self.inputs[1] = self.inputs[1]
+            .map(|id| index(id).map_or(f32::NAN, |id| used.partition_point(|&each| each < id) as f32))
+            .into_shared();
+        *experts = used.iter().map(|&id| experts[id].clone()).collect();
+        true
+    }
+}

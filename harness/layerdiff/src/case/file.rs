@@ -1,0 +1,218 @@
+//! A case as one safetensors file. docs/cases.md has the format.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use layerdiff_core::{Schedule, Stage, Step, TensorFile};
+use layerdiff_judge::Settings;
+use layerdiff_trace::{Dtype, TensorWriter};
+use ndarray::{ArcArray2, Array2, s};
+
+use super::fields::{Problem, Reader, Writer};
+use super::{Case, Found, ops};
+use crate::{Error, OpsError};
+
+pub(crate) const EXTENSION: &str = "case";
+const VERSION_KEY: &str = "layerdiff_case";
+const VERSION: u32 = 1;
+const CHECKSUM_KEY: &str = "checksum";
+const OUTPUT: &str = "output";
+
+impl Case {
+    /// Reads a saved case, and refuses one that is damaged.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref().to_owned();
+        let file = TensorFile::open(&path).map_err(OpsError::from)?;
+        match file.metadata.get(VERSION_KEY) {
+            None => Err(OpsError::NotACase(path).into()),
+            Some(version) if *version != VERSION.to_string() => {
+                Err(OpsError::NewerCase { path, version: version.clone() }.into())
+            }
+            Some(_) => read(&file).map_err(|problem| OpsError::DamagedCase { path, problem }.into()),
+        }
+    }
+
+    /// Writes the case into `folder`, under a name made of its own and its checksum.
+    ///
+    /// So two cases never share a name, and an output that was made for one cannot be taken for another's.
+    pub fn save(&self, folder: impl AsRef<Path>) -> Result<PathBuf, Error> {
+        let (folder, mut file) = (folder.as_ref(), self.fields());
+        let sum = checksum(&file);
+        let path = folder.join(self.name_with(&sum));
+        file.metadata.insert(CHECKSUM_KEY.to_owned(), sum);
+
+        std::fs::create_dir_all(folder).map_err(|cause| OpsError::Io { path: folder.to_owned(), cause })?;
+        let is_case = |file: &TensorFile| file.metadata.contains_key(VERSION_KEY);
+        if path.symlink_metadata().is_ok() && !TensorFile::open(&path).is_ok_and(|file| is_case(&file)) {
+            return Err(OpsError::InTheWay(path).into());
+        }
+        // Widest first, so that a program can use each tensor where it lies.
+        let mut tensors = Vec::from_iter(&file.tensors);
+        tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype.bitsize()));
+        let header = tensors.iter().map(|&(name, tensor)| (name.clone(), tensor.dtype, tensor.shape.clone()));
+        let mut writer = TensorWriter::create(
+            &path,
+            file.metadata.clone().into_iter().collect(),
+            header.collect(),
+            is_case,
+        )?;
+        tensors.iter().try_for_each(|(_, tensor)| writer.write(&tensor.bytes))?;
+        writer.finish()?;
+        Ok(path)
+    }
+
+    /// Whether `path` has the name that [`Case::save`] gives this.
+    pub(crate) fn is_saved_as(&self, path: &Path) -> bool {
+        path.ends_with(self.name_with(&checksum(&self.fields())))
+    }
+
+    fn name_with(&self, checksum: &str) -> String {
+        let words = self.name.split(|c: char| !c.is_ascii_alphanumeric() && !"_.".contains(c));
+        let mut stem = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-");
+        stem.truncate(100);
+        format!("{}-{}-{}.{EXTENSION}", stem.trim_start_matches('.'), self.precision(), &checksum[..10])
+    }
+
+    /// About how long its file is.
+    pub(super) fn bytes(&self) -> usize {
+        self.fields().tensors.values().map(|tensor| tensor.bytes.len()).sum()
+    }
+
+    fn fields(&self) -> TensorFile {
+        let mut file = TensorFile { tensors: BTreeMap::new(), metadata: BTreeMap::new() };
+        let mut out = Writer { file: &mut file, prefix: String::new() };
+        out.set(VERSION_KEY, VERSION);
+        out.set("name", &self.name);
+        out.set("op", self.op_name());
+        out.set("precision", self.precision());
+        out.set("allow", Vec::from_iter(self.settings.allow.iter().map(|each| each.name())).join(","));
+        out.set("cached", self.cached);
+        let steps = &self.schedule.steps;
+        out.integers("tokens", steps.iter().flat_map(|step| &step.tokens).map(|&token| token as usize));
+        out.integers("positions", steps.iter().flat_map(Step::positions));
+        out.integers("steps", steps.iter().map(|step| step.tokens.len()));
+        if self.judged[self.cached..].contains(&false) {
+            out.tensor(
+                "judged",
+                Dtype::U8,
+                &[self.judged.len()],
+                Vec::from_iter(self.judged.iter().map(|&is| u8::from(is))),
+            );
+        }
+        self.inputs
+            .iter()
+            .enumerate()
+            .for_each(|(index, input)| out.matrix(&format!("input.{index}"), input));
+        match &self.stages[..] {
+            [only] => ops::write(&mut out, &only.op),
+            stages => {
+                for (index, Stage { op, inputs }) in stages.iter().enumerate() {
+                    let mut out = out.within(&format!("stage.{index}"));
+                    out.set("inputs", Vec::from_iter(inputs.iter().map(usize::to_string)).join(","));
+                    ops::write(&mut out, op);
+                }
+            }
+        }
+        if let Some(found) = &self.found {
+            out.set("engine", &found.engine);
+            out.set("problem", &found.problem);
+            found
+                .output
+                .iter()
+                .for_each(|all| out.matrix(OUTPUT, &all.slice(s![self.cached.., ..]).to_shared()));
+        }
+        file
+    }
+}
+
+/// FNV-1a over every field but itself. It shows damage, and proves nothing more.
+fn checksum(file: &TensorFile) -> String {
+    let mut sum = 0xCBF2_9CE4_8422_2325_u64;
+    let mut add = |bytes: &[u8]| {
+        bytes
+            .iter()
+            .chain(&[0])
+            .for_each(|&byte| sum = (sum ^ u64::from(byte)).wrapping_mul(0x100_0000_01B3));
+    };
+    for (key, value) in file.metadata.iter().filter(|(key, _)| *key != CHECKSUM_KEY) {
+        add(key.as_bytes());
+        add(value.as_bytes());
+    }
+    for (name, tensor) in &file.tensors {
+        add(format!("{name} {} {:?}", tensor.dtype, tensor.shape).as_bytes());
+        add(&tensor.bytes);
+    }
+    format!("{sum:016x}")
+}
+
+fn read(file: &TensorFile) -> Result<Case, Problem> {
+    if file.metadata.get(CHECKSUM_KEY).is_some_and(|sum| *sum != checksum(file)) {
+        return Err("its checksum does not match".to_owned());
+    }
+    let from = Reader { file, prefix: String::new() };
+    let names = (0..).map(|index| format!("input.{index}")).take_while(|name| from.has(name));
+    let inputs = names.map(|name| from.matrix(&name)).collect::<Result<Vec<_>, _>>()?;
+    let op_names: String = from.get("op")?;
+    let stage = |(index, name): (usize, &str)| match name == op_names {
+        true => Ok(Stage { op: ops::read(&from, name)?, inputs: (0..inputs.len()).collect() }),
+        false => {
+            let from = from.within(&format!("stage.{index}"));
+            Ok(Stage { op: ops::read(&from, name)?, inputs: from.list("inputs")? })
+        }
+    };
+    let stages = op_names.split('+').enumerate().map(stage).collect::<Result<_, Problem>>()?;
+    let (schedule, cached) = (read_schedule(&from)?, from.optional("cached")?.unwrap_or(0));
+    let judged = match from.tensor("judged") {
+        Ok(rows) => rows.bytes.iter().map(|&byte| byte != 0).collect(),
+        Err(_) => (0..schedule.rows()).map(|row| row >= cached).collect(),
+    };
+    let settings =
+        Settings { precision: from.get("precision")?, allow: from.list("allow")?.into_iter().collect() };
+    let mut case =
+        Case { name: from.get("name")?, stages, schedule, inputs, settings, cached, judged, found: None };
+    case.validate()?;
+    if let Some(engine) = from.optional("engine")? {
+        let output = from.has(OUTPUT).then(|| output_of(&case, &from)).transpose()?;
+        case.found = Some(Found { engine, problem: from.get("problem")?, output });
+    }
+    Ok(case)
+}
+
+fn read_schedule(from: &Reader) -> Result<Schedule, Problem> {
+    let (tokens, positions) = (from.integers("tokens")?, from.integers("positions")?);
+    let (mut steps, mut first) = (Vec::new(), 0_usize);
+    for width in from.integers("steps")? {
+        let rows = first..first.saturating_add(width);
+        let (Some(tokens), Some(own @ [start, ..])) = (tokens.get(rows.clone()), positions.get(rows.clone()))
+        else {
+            return Err(from.unfit("steps"));
+        };
+        let step = Step { tokens: tokens.iter().map(|&token| token as u32).collect(), start: *start };
+        if !step.positions().eq(own.iter().copied()) {
+            return Err(from.unfit("positions"));
+        }
+        steps.push(step);
+        first = rows.end;
+    }
+    if first == tokens.len() { Ok(Schedule { steps }) } else { Err(from.unfit("steps")) }
+}
+
+/// The tensor `output`, with rows of zeros in front for the cached ones.
+fn output_of(case: &Case, from: &Reader) -> Result<ArcArray2<f32>, Problem> {
+    let (rows, width) = (case.schedule.rows(), case.width());
+    let (shape, expected) = (&from.tensor(OUTPUT)?.shape, [rows - case.cached, width]);
+    if *shape != expected {
+        return Err(format!("its {OUTPUT} has shape {shape:?}, not {expected:?}"));
+    }
+    let mut all = Array2::zeros((rows, width));
+    all.slice_mut(s![case.cached.., ..]).assign(&from.matrix(OUTPUT)?);
+    Ok(all.into_shared())
+}
+
+/// The output for `case` that another program has written to `path`.
+pub(crate) fn read_output(case: &Case, path: &Path) -> Result<ArcArray2<f32>, OpsError> {
+    let file = TensorFile::open(path)?;
+    let output = output_of(case, &Reader { file: &file, prefix: String::new() });
+    output.map_err(|problem| OpsError::UnfitOutput { path: path.to_owned(), problem })
+}

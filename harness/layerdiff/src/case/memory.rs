@@ -1,0 +1,194 @@
+//! Runs a case once, in buffers that show what a kernel reads and writes besides its own operands.
+
+use std::ops::Range;
+
+use layerdiff_core::{Backend, BackendError, Call, Layout, Op, Precision, View, ViewMut};
+use ndarray::{ArcArray2, Array2, s};
+
+use super::{Case, OpFault};
+
+/// Fills what a kernel must not write. Every precision holds it, and a stray NaN differs from it.
+pub(super) const SENTINEL: f32 = -12_288.0;
+/// Values after each step's rows, on top of one whole row.
+const GUARD: usize = 70;
+/// Unused rows at the end of a cache: what a page of 16 can leave.
+const SPARE_ROWS: usize = 15;
+
+/// How the operands of one run lie in memory.
+#[derive(Clone, Copy)]
+pub(super) struct Setting {
+    /// Whether each operand has an odd offset and stride of its own, and each cache has rows to spare.
+    pub is_strided: bool,
+    /// Fills what a kernel must not read.
+    pub poison: f32,
+}
+
+/// Where each step's rows of one tensor lie, with a gap after them.
+struct Places {
+    layouts: Vec<(Range<usize>, Layout)>,
+    length: usize,
+}
+
+impl Places {
+    fn new(case: &Case, operand: usize, columns: usize, setting: Setting) -> Self {
+        let (skew, stride) =
+            if setting.is_strided { (3 + 2 * operand, columns + 1 + 2 * operand) } else { (0, columns) };
+        let (mut layouts, mut length) = (Vec::new(), 0_usize);
+        for (_, rows) in case.schedule.spans().filter(|(_, rows)| rows.start >= case.cached) {
+            let layout =
+                Layout { offset: length.next_multiple_of(64) + skew, rows: rows.len(), columns, stride };
+            length = layout.end() + stride + GUARD;
+            layouts.push((rows, layout));
+        }
+        Self { layouts, length }
+    }
+
+    /// Each row of the tensor, and where it lies.
+    fn rows(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        self.layouts.iter().flat_map(|(rows, at)| {
+            let starts = (at.offset..).step_by(at.stride);
+            rows.clone().zip(starts.map(|start| start..start + at.columns))
+        })
+    }
+
+    fn buffer(&self, values: &ArcArray2<f32>, gaps: f32) -> Vec<f32> {
+        let mut buffer = vec![gaps; self.length];
+        for (row, place) in self.rows() {
+            ndarray::aview_mut1(&mut buffer[place]).assign(&values.row(row));
+        }
+        buffer
+    }
+
+    /// Says in words where an index outside the rows lies.
+    fn describe(&self, index: usize) -> String {
+        match self.rows().take_while(|(_, place)| place.end <= index).last() {
+            Some((row, place)) => {
+                format!("{} past the end of row {row}", crate::wording::count(index - place.end + 1, "value"))
+            }
+            None => "before the first row".to_owned(),
+        }
+    }
+}
+
+fn is_same(a: f32, b: f32) -> bool {
+    a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan()
+}
+
+pub(super) fn first_change<'a>(
+    now: impl IntoIterator<Item = &'a f32>,
+    before: impl IntoIterator<Item = &'a f32>,
+) -> Option<usize> {
+    now.into_iter().zip(before).position(|(&now, &before)| !is_same(now, before))
+}
+
+fn download<B: Backend>(
+    backend: &mut B,
+    buffer: &B::Buffer,
+    length: usize,
+) -> Result<Vec<f32>, BackendError> {
+    let values = Some(backend.download(buffer)?).filter(|values| values.len() == length);
+    values.ok_or_else(|| BackendError::InvalidCall("download did not give back the whole buffer".to_owned()))
+}
+
+/// The output, and the first thing that the kernel did to memory and should not have.
+pub(super) fn run<B: Backend>(
+    backend: &mut B,
+    kernel: &B::Kernel,
+    case: &Case,
+    setting: Setting,
+) -> Result<(ArcArray2<f32>, Option<OpFault>), BackendError> {
+    let (op, precision) = (case.last_op(), case.precision());
+    let mut inputs = Vec::new();
+    for (index, values) in case.inputs.iter().enumerate() {
+        let places = Places::new(case, index + 1, values.ncols(), setting);
+        let before = places.buffer(values, setting.poison);
+        inputs.push((backend.upload(&before, op.input_precision(index, precision))?, places, before));
+    }
+    let state_before = initial_state(case, setting);
+    let state_precision = if op.is_recurrent() { Precision::F32 } else { precision };
+    let state = state_before.iter().map(|values| backend.upload(values, state_precision));
+    let mut state = state.collect::<Result<Vec<_>, _>>()?;
+    // A sentinel shows an element that is not written, and NaN one that is read first.
+    let shape = (case.schedule.rows(), case.width());
+    let blank = ArcArray2::from_elem(shape, if setting.is_strided { setting.poison } else { SENTINEL });
+    let places = Places::new(case, 0, shape.1, setting);
+    let mut output = backend.upload(&places.buffer(&blank, SENTINEL), op.output_precision(precision))?;
+
+    for (index, step) in case.schedule.steps[usize::from(case.cached > 0)..].iter().enumerate() {
+        let views = inputs.iter().map(|(buffer, places, _)| View { buffer, layout: places.layouts[index].1 });
+        let call = Call {
+            tokens: &step.tokens,
+            start: step.start,
+            inputs: views.collect(),
+            state: state.iter_mut().collect(),
+            output: ViewMut { buffer: &mut output, layout: places.layouts[index].1 },
+        };
+        backend.run(kernel, call)?;
+    }
+
+    let (mut after, mut values) = (download(backend, &output, places.length)?, Array2::zeros(shape));
+    for (row, place) in places.rows() {
+        values.row_mut(row).assign(&ndarray::aview1(&after[place.clone()]));
+        after[place].fill(SENTINEL);
+    }
+    let mut fault = first_change(&after, std::iter::repeat(&SENTINEL)).map(|index| {
+        let pattern = format!("{} was written {}", after[index], places.describe(index));
+        OpFault::of_memory(case, "writes-outside-output", "the kernel writes outside its output", pattern)
+    });
+    for (input, (buffer, _, before)) in inputs.iter().enumerate() {
+        let changed = first_change(&download(backend, buffer, before.len())?, before).map(|index| {
+            let pattern = format!("value {index} of the buffer of input {input} changed");
+            OpFault::of_memory(case, "changes-input", "the kernel writes to an input", pattern)
+        });
+        fault = fault.or(changed);
+    }
+    for (index, (buffer, before)) in state.iter().zip(&state_before).enumerate() {
+        fault = fault.or(check_state(case, index, &download(backend, buffer, before.len())?));
+    }
+    Ok((values.into_shared(), fault))
+}
+
+/// Each state buffer: the cached rows, poison for the rest, and a guard.
+fn initial_state(case: &Case, setting: Setting) -> Vec<Vec<f32>> {
+    let positions = case.schedule.positions() + if setting.is_strided { SPARE_ROWS } else { 0 };
+    let buffer = |(index, length): (usize, usize)| {
+        let cached = case.inputs.get(index + 1).map(|rows| rows.slice(s![..case.cached, ..]));
+        let mut values = Vec::from_iter(cached.into_iter().flatten().copied());
+        values.resize(length, setting.poison);
+        values.extend([SENTINEL; GUARD]);
+        values
+    };
+    case.last_op().state_lengths(positions).into_iter().enumerate().map(buffer).collect()
+}
+
+fn check_state(case: &Case, index: usize, after: &[f32]) -> Option<OpFault> {
+    if let Some(past) = first_change(&after[after.len() - GUARD..], &[SENTINEL; GUARD]) {
+        let pattern = format!("value {past} after state buffer {index} changed");
+        return Some(OpFault::of_memory(
+            case,
+            "writes-past-state",
+            "the kernel writes past its state",
+            pattern,
+        ));
+    }
+    // A backend that declares a rounding may keep its caches rounded.
+    let Op::Attention(op) = case.last_op() else { return None };
+    if case.settings.allow.iter().next().is_some() {
+        return None;
+    }
+    let mut writers = Vec::new();
+    for (step, rows) in case.schedule.spans() {
+        writers.truncate(step.start);
+        writers.extend(rows);
+    }
+    let written =
+        |row: usize| case.inputs[index + 1].row(row).into_iter().map(|&x| case.precision().round(x));
+    let differs = |(&row, held): (&usize, &[f32])| {
+        written(row)
+            .zip(held)
+            .any(|(x, &held)| x != case.precision().round(held) && x.abs() >= case.precision().tiny() as f32)
+    };
+    let position = writers.iter().zip(after.chunks(op.kv_width())).position(differs)?;
+    let pattern = format!("position {position} of the cache of {}", ["keys", "values"][index]);
+    Some(OpFault::of_memory(case, "cache-changed", "the cache does not hold what was written to it", pattern))
+}

@@ -1,0 +1,102 @@
+//! A user's kernel files, and the backends that run them in place of ours.
+
+use std::path::Path;
+
+use layerdiff_core::launch::KernelFile;
+use layerdiff_core::{Op, map_file};
+use layerdiff_model::Model;
+
+use crate::backends::select_with;
+use crate::{Candidate, Error, OpsError};
+
+/// Each language's extension, and its backends with the usual one first.
+const LANGUAGES: [(&str, &[&str]); 2] = [("wgsl", &["wgpu"]), ("cu", &["cuda", "cuda-on-host"])];
+/// Far more than any kernel, so that a checkpoint given by mistake is not compiled.
+const MOST_BYTES: usize = 4 << 20;
+
+/// Reads the file of an argument such as `rms_norm=my.wgsl`.
+pub fn read_kernel(argument: &str) -> Result<KernelFile, Error> {
+    let parts = argument.split_once('=').filter(|(_, path)| !backends_for(path).is_empty());
+    let (name, path) = parts.ok_or_else(|| OpsError::NotAKernel(argument.to_owned()))?;
+    if !KernelFile::names().contains(name) {
+        let known = match name {
+            "attention" => "scores, softmax or mix, which are the three kernels of attention".to_owned(),
+            "gated_delta" => "delta_write or delta_read, which are the two kernels of that op".to_owned(),
+            _ => Vec::from_iter(KernelFile::names()).join(", "),
+        };
+        return Err(OpsError::UnknownKernel { name: name.to_owned(), known }.into());
+    }
+    let read = map_file(path.as_ref()).and_then(|bytes| match bytes.len() {
+        ..=MOST_BYTES => String::from_utf8(bytes.to_vec()).map_err(std::io::Error::other),
+        _ => Err(std::io::ErrorKind::FileTooLarge.into()),
+    });
+    let text = read.map_err(|cause| OpsError::Io { path: path.into(), cause })?;
+    Ok(KernelFile { name: name.to_owned(), path: path.to_owned(), text })
+}
+
+fn backends_for(path: &str) -> &'static [&'static str] {
+    let is_own =
+        |(extension, _): &&(&str, _)| Path::new(path).extension().is_some_and(|own| own == *extension);
+    LANGUAGES.iter().find(is_own).map_or(&[], |(_, backends)| backends)
+}
+
+/// The backends that `names` ask for, each with those of `kernels` that are in its language.
+///
+/// With no names, these are the backends that the kernels need or, with no kernels either, the best device
+/// of every backend. It is an error if a kernel would not run.
+///
+/// # Safety
+///
+/// `cuda-on-host` runs kernels in this process, so there they must stay inside their buffers.
+pub unsafe fn choose_backends(names: &[String], kernels: &[KernelFile]) -> Result<Vec<Candidate>, Error> {
+    if names.is_empty() && kernels.is_empty() {
+        let mut all = crate::candidates();
+        all.dedup_by(|later, first| later.name == first.name);
+        return Ok(all);
+    }
+    let runs = |backend: &str, file: &KernelFile| backends_for(&file.path).contains(&backend);
+    let needed =
+        LANGUAGES.iter().map(|(_, all)| all[0]).filter(|usual| kernels.iter().any(|file| runs(usual, file)));
+    let names =
+        if names.is_empty() { Vec::from_iter(needed) } else { names.iter().map(String::as_str).collect() };
+    let own = |backend: &str| kernels.iter().filter(|file| runs(backend, file)).cloned().collect();
+    let chosen = names.iter().map(|name| select_with(name, &own)).collect::<Result<Vec<_>, _>>()?;
+    for (index, file) in kernels.iter().enumerate() {
+        let replaces = |later: &KernelFile| {
+            later.name == file.name && backends_for(&later.path) == backends_for(&file.path)
+        };
+        let reason = if kernels[index + 1..].iter().any(replaces) {
+            format!("a later file replaces {} too; give one", file.name)
+        } else if !chosen.iter().any(|candidate| runs(&candidate.name, file)) {
+            format!("it needs --backend {}", backends_for(&file.path).join(" or "))
+        } else if let Some(reason) = chosen
+            .iter()
+            .find(|each| each.name == "cuda" && runs("cuda", file))
+            .and_then(|each| each.unavailable.as_ref())
+        {
+            format!("{reason}, or pass --backend cuda-on-host to run it on the CPU")
+        } else {
+            continue;
+        };
+        return Err(OpsError::IdleKernel { path: file.path.clone(), reason }.into());
+    }
+    Ok(chosen)
+}
+
+/// Refuses a kernel that no op of `model` runs, as a check would pass without it.
+pub fn check_kernels_run(kernels: &[KernelFile], model: &Model) -> Result<(), Error> {
+    Ok(check_used(kernels, model.graph().nodes.iter().map(|node| &node.op))?)
+}
+
+pub(crate) fn check_used<'a>(
+    kernels: &[KernelFile],
+    ops: impl IntoIterator<Item = &'a Op> + Clone,
+) -> Result<(), OpsError> {
+    match kernels.iter().find(|file| !ops.clone().into_iter().any(|op| file.is_used_by(op))) {
+        Some(file) => Err(OpsError::IdleKernel {
+            path: file.path.clone(),
+            reason: format!("none of these ops uses {}", file.name),
+        }),
+        None => Ok(()),
+    }
+}

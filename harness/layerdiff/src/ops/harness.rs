@@ -1,0 +1,60 @@
+//! The suite as tests of `cargo test` and nextest.
+
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use layerdiff_core::{Backend, BackendError};
+
+use super::Suite;
+use super::report::SuiteReport;
+use crate::progress::SILENT;
+use crate::{Candidate, Trials, Verdict};
+
+impl Suite {
+    /// The whole `main` of a test target with `harness = false`. Each trial gets a backend from `open`.
+    #[must_use = "return this from `main`, or a failure goes unnoticed"]
+    pub fn main<B: Backend + 'static>(
+        &self,
+        open: impl Fn() -> Result<B, BackendError> + Send + Sync + 'static,
+    ) -> ExitCode {
+        let mut trials = Trials::default();
+        match open().map(|backend| backend.describe()) {
+            Ok(description) => self.add_to(&mut trials, &[Candidate::new(description, open)]),
+            Err(reason @ BackendError::Unavailable(_)) => trials.add_missing("backend", &reason.to_string()),
+            Err(error) => trials.add("backend::opens", || Err(error.into())),
+        }
+        trials.run()
+    }
+
+    /// Adds a test for each trial and backend, named `{backend} ({device})::ops::{trial}`.
+    ///
+    /// It is ignored if the backend's `prepare` answers `Unsupported` to every one of its cases.
+    pub fn add_to(&self, tests: &mut Trials, backends: &[Candidate]) {
+        let trials = match self.chosen() {
+            Ok(trials) => trials,
+            Err(error) => return tests.add("ops", || Err(error.into())),
+        };
+        let suite = Arc::new(self.clone());
+        for candidate in backends {
+            // Test runners must know what is ignored before they run anything.
+            let mut backend = candidate.open().ok();
+            for trial in trials.iter().cloned() {
+                let is_supported = backend.as_mut().is_none_or(|backend| self.is_supported(&trial, backend));
+                let (name, suite, own) = (format!("ops::{}", trial.name), suite.clone(), candidate.clone());
+                let first = tests.len();
+                tests.for_each(std::slice::from_ref(candidate), &name, move |backend| {
+                    let run = suite.run_trials(std::slice::from_ref(&trial), backend, Some(&own), SILENT)?;
+                    let report = SuiteReport::new(vec![run]);
+                    if report.verdict != Verdict::Pass {
+                        return Err(report.to_string().into());
+                    }
+                    report.runs[0].warnings.iter().for_each(|warning| eprintln!("note: {warning}"));
+                    Ok(())
+                });
+                if !is_supported {
+                    tests.ignore_from(first);
+                }
+            }
+        }
+    }
+}

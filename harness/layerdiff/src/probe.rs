@@ -1,0 +1,120 @@
+//! Measures what WGSL leaves to each adapter: the accuracy of its functions, subnormals and NaN.
+
+use std::f32::consts::PI;
+
+use layerdiff_core::launch::KernelFile;
+use layerdiff_core::{Op, Precision, Schedule};
+use layerdiff_judge::OpRun;
+use layerdiff_wgpu::Adapter;
+use ndarray::ArcArray2;
+use serde::Serialize;
+
+use crate::{Error, run_op};
+
+/// Evenly spaced arguments on which a function is measured.
+const SAMPLES: usize = 4096;
+
+/// One thing that an adapter was seen to do.
+#[derive(Clone, Debug, Serialize)]
+pub struct Measurement {
+    /// What was computed.
+    pub name: &'static str,
+    /// The outcome in words.
+    pub result: String,
+    /// The largest error, where one was measured.
+    pub error: Option<f64>,
+}
+
+/// The cases of `probe.wgsl`.
+#[derive(Clone, Copy)]
+enum Function {
+    Sin,
+    Cos,
+    Exp,
+    Tanh,
+    Double,
+    UnpackF16,
+    DiffersFromItself,
+    TimesZero,
+    MaxWithOne,
+    Square,
+}
+
+/// Runs the adapter's own functions, which our kernels avoid or guard, and says how each behaves.
+pub fn probe(adapter: &Adapter) -> Result<Vec<Measurement>, Error> {
+    let failed = |cause| Error::Backend {
+        backend: adapter.description().to_string(),
+        tap: "the probe".to_owned(),
+        cause,
+    };
+    let kernel = KernelFile {
+        name: "scale".to_owned(),
+        path: "probe.wgsl".to_owned(),
+        text: include_str!("probe.wgsl").to_owned(),
+    };
+    let mut backend = adapter.open_with_kernels(&[kernel]).map_err(failed)?;
+    let mut apply = |function: Function, arguments: &[f32]| {
+        let (op, schedule) = (Op::Scale(f64::from(function as u8)), Schedule::consecutive([&[0][..]]));
+        let inputs = [ArcArray2::from_shape_fn((1, arguments.len()), |(_, index)| arguments[index])];
+        let run = OpRun { op: &op, schedule: &schedule, inputs: &inputs, precision: Precision::F32 };
+        run_op(&mut backend, &run).map(|results| results.row(0).to_vec()).map_err(failed)
+    };
+
+    let mut found = Vec::new();
+    let accuracies = [
+        ("sin within ±π", Function::Sin, f64::sin as fn(f64) -> f64, PI),
+        ("cos within ±π", Function::Cos, f64::cos, PI),
+        ("sin within ±131,072", Function::Sin, f64::sin, 131_072.0),
+        ("cos within ±131,072", Function::Cos, f64::cos, 131_072.0),
+        ("exp within ±87", Function::Exp, f64::exp, 87.0),
+        ("tanh within ±10", Function::Tanh, f64::tanh, 10.0),
+    ];
+    for (name, function, exact, limit) in accuracies {
+        let arguments = Vec::from_iter(
+            (0..SAMPLES).map(|index| limit * (2.0 * index as f32 / (SAMPLES - 1) as f32 - 1.0)),
+        );
+        let is_relative = matches!(function, Function::Exp);
+        let errors = apply(function, &arguments)?.into_iter().zip(arguments).map(|(got, x)| {
+            let exact = exact(x.into());
+            ((f64::from(got) - exact) / if is_relative { exact } else { 1.0 }).abs()
+        });
+        let (error, kind) =
+            (errors.max_by(f64::total_cmp), if is_relative { "relative" } else { "absolute" });
+        found.push(Measurement {
+            name,
+            result: format!("{kind} error up to {:.1e}", error.unwrap_or_default()),
+            error,
+        });
+    }
+
+    let large = Vec::from_iter((10..SAMPLES).map(|step| step as f32 / 20.0).skip_while(|&x| x < 10.0));
+    let broken = apply(Function::Tanh, &large)?
+        .into_iter()
+        .zip(&large)
+        .find(|(y, _)| y.is_nan() || (y - 1.0).abs() > 1e-3);
+    let result =
+        broken.map_or("stays at 1".to_owned(), |(y, x)| format!("gives {y} at {x}; clamp its argument"));
+    found.push(Measurement { name: "tanh from 10 to 200", result, error: None });
+
+    // Each has an argument, the result that IEEE 754 gives, and the words for that and for any other.
+    let behaviours = [
+        ("f32 subnormals in a sum", Function::Double, 1e-40, 2.0 * 1e-40, ["kept", "flushed to zero"]),
+        (
+            "f16 subnormals in unpack2x16float",
+            Function::UnpackF16,
+            1.0,
+            2_f32.powi(-24),
+            ["kept", "flushed to zero"],
+        ),
+        ("x != x for NaN", Function::DiffersFromItself, f32::NAN, 1.0, ["true", "false, so test the bits"]),
+        ("NaN · 0", Function::TimesZero, f32::NAN, f32::NAN, ["NaN", "not NaN, so a stray read can hide"]),
+        ("max(NaN, 1)", Function::MaxWithOne, f32::NAN, 1.0, ["1", "NaN"]),
+        ("pow(−2, 2)", Function::Square, -2.0, 4.0, ["4", "not 4, so multiply instead"]),
+    ];
+    for (name, function, argument, standard, words) in behaviours {
+        let got = apply(function, &[argument])?[0];
+        let is_standard = got == standard || got.is_nan() && standard.is_nan();
+        found.push(Measurement { name, result: words[usize::from(!is_standard)].to_owned(), error: None });
+    }
+    Ok(found)
+}
