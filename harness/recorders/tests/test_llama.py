@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -118,6 +119,15 @@ def test_a_hybrid_passes_in_k_quants(recorder: Path, name: str, tmp_path: Path) 
     )
     assert_clean(verify(model, record(recorder, model, tmp_path)))
     subprocess.run([PROGRAM, "weights", tmp_path / "checkpoint", model], check=True)
+
+
+def test_the_missing_eps_of_ggml_l2_norm_is_named(recorder: Path, tmp_path: Path) -> None:
+    model = shutil.copy(FIXTURES / "qwen35.gguf", tmp_path / "short-keys.gguf")
+    (convolution,) = (tensor for tensor in gguf.GGUFReader(model, "r+").tensors if "conv1d" in tensor.name)
+    convolution.data[...] *= 0.1
+    convolution.data.flush()
+    run = verify(model, record(recorder, model, tmp_path))
+    assert (faults(run), causes(run)) == (["model.layers.0.linear_attn.norm:in"], ["delta-no-eps"])
 
 
 def test_one_percent_in_a_quantized_matmul_is_located(recorder: Path, wide: Path, tmp_path: Path) -> None:

@@ -40,6 +40,20 @@ pub(super) const ALL: &[Mistake] = &[
     Mistake::fixed("delta-no-bias", "dt_bias is left out of the decay", |scene, _| {
         with_op(scene, |op| GatedDelta { bias: vec![0.0; op.heads()].into(), ..op.clone() })
     }),
+    Mistake::fixed(
+        "delta-no-eps",
+        "q and k are divided by their lengths with no 1e-6 under the root, as ggml_l2_norm does it",
+        |scene, _| {
+            let op = op(scene)?;
+            let both = s![.., ..2 * op.key_heads * op.key_dim];
+            let squares = scene.x().slice(both).pow2();
+            // It shows only in short vectors, and the same vectors made long have no use for the eps.
+            let is_short = squares.exact_chunks((1, op.key_dim)).into_iter().any(|head| head.sum() < 0.1);
+            let mut case = scene.case.clone();
+            case.inputs[0].slice_mut(both).mapv_inplace(|x| x * 1e9);
+            is_short.then(|| case.replay())
+        },
+    ),
     Mistake::fixed("delta-gates-swapped", "the gates a and b are swapped", |scene, _| {
         op(scene).map(|_| scene.with_inputs(|inputs| inputs.swap(1, 2)))
     }),
