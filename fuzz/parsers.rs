@@ -6,6 +6,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
 
+use layerdiff::protocol::{ProtocolError, read_hello, read_reply};
 use layerdiff::{
     Check, Cpu, Diff, Import, Model, Overview, Schedule, StepWidths, Summary, TapLayout, TapView, Tokens,
     Trace, Verify, WeightsReport,
@@ -146,4 +147,19 @@ fn examine(path: &Path, options: &Import) -> bool {
             .map(|report| (report.to_string(), Summary::from(&report).html()));
     }
     true
+}
+
+/// The input is all that an engine prints.
+pub fn protocol(mut input: &[u8]) -> bool {
+    let mut read_all = || {
+        read_hello(&mut input)?;
+        while !input.is_empty() {
+            let taps = read_reply(&mut input)?.taps;
+            assert!(taps.iter().all(|tap| tap.rows() > 0 && tap.values().len() % tap.rows() == 0));
+        }
+        Ok(())
+    };
+    read_all()
+        .inspect_err(|error: &ProtocolError| assert!(!error.to_string().contains(char::is_control)))
+        .is_ok()
 }

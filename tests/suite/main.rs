@@ -6,6 +6,7 @@ mod altered;
 mod case;
 mod dequant;
 mod devices;
+mod engines;
 mod files;
 mod formats;
 mod kernels;
@@ -37,6 +38,7 @@ fn main() -> ExitCode {
     {
         add(&mut trials, &backends);
     }
+    engines::add(&mut trials, &backends);
     devices::add(&mut trials);
     trials.run()
 }

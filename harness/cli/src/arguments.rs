@@ -7,6 +7,8 @@ use clap::{Args, Parser, Subcommand};
 use clap_complete::Shell;
 use layerdiff::{Injection, Layers, Precision, Rounding, StepWidths};
 
+use crate::bisect::Bisection;
+use crate::engines::Child;
 use crate::ops::{Kernels, OpsArguments, Saving};
 use crate::prompt::Prompt;
 use crate::report_files::ReportFiles;
@@ -45,12 +47,15 @@ Examples:
   layerdiff check --backend wgpu --activations f16
   layerdiff check --inject rope-adjacent-pairs@2 --html report.html
   layerdiff check ./my-model --prompt-file prompt.txt --chat --generate 8")]
+    #[command(mut_arg("engine", |engine| engine.conflicts_with("inject").requires("model")))]
     Check {
         #[command(flatten)]
         run: Run,
         /// cpu, wgpu or cuda; wgpu:1 is a second adapter [default: each that is available]
         #[arg(long, value_delimiter = ',', value_name = "NAMES")]
         backend: Vec<String>,
+        #[command(flatten)]
+        child: Child,
         /// Skip the reference's own run, which gives the drift and never the verdict
         #[arg(long)]
         no_drift: bool,
@@ -100,6 +105,16 @@ Examples:
     },
     /// Test each op on its own, shrink what fails, and replay saved cases
     Ops(OpsArguments),
+    /// Hold an engine against itself: across step widths, in speculation, or through its set-up
+    #[command(
+        subcommand,
+        after_help = "\
+Examples:
+  layerdiff bisect width --backend wgpu --exact
+  layerdiff bisect speculative ./my-model --eagle ./my-head
+  layerdiff bisect lifecycle --engine 'python my_engine.py'"
+    )]
+    Bisect(Bisection),
     /// Audit a checkpoint, compare it with a conversion, or dequantize it
     #[command(after_help = "\
 Examples:
@@ -128,6 +143,7 @@ impl Command {
             | Self::Verify(Verification { reports, .. })
             | Self::Ops(OpsArguments { reports, .. })
             | Self::Diff(DiffArguments { reports, .. }) => reports.clone(),
+            Self::Bisect(bisection) => bisection.subject().reports.clone(),
             _ => ReportFiles::default(),
         }
     }

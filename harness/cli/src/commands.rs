@@ -11,7 +11,8 @@ use layerdiff::{
 use serde_json::{Value, json};
 
 use crate::arguments::{Arguments, Command, Run, Verification};
-use crate::ops::{self, Saving};
+use crate::engines::{Child, Chosen};
+use crate::ops::Saving;
 use crate::progress::with_bar;
 use crate::terminal::entry;
 
@@ -43,6 +44,9 @@ impl From<Report> for Answer {
 pub fn run(command: Command) -> Result<Answer, Error> {
     match command {
         Command::Check { list_faults: true, .. } => Ok(list_faults()),
+        Command::Check { run, child, no_drift, saving, .. } if child.is_given() => {
+            check_engine(&run, &child, !no_drift, &saving)
+        }
         Command::Check { run, backend, no_drift, kernels, saving, .. } => {
             check(&run, &backend, !no_drift, &kernels.read()?, &saving)
         }
@@ -50,6 +54,7 @@ pub fn run(command: Command) -> Result<Answer, Error> {
         Command::Diff(arguments) => arguments.run(),
         Command::Show(arguments) => arguments.run(),
         Command::Record { run, backend, output } => record(&run, &backend, &output),
+        Command::Bisect(bisection) => bisection.run(),
         Command::Weights(arguments) => arguments.run(),
         Command::Ops(arguments) => arguments.run(),
         Command::Backends { probe: true } => crate::probe::add_probes(backends()),
@@ -92,16 +97,8 @@ fn check(
     kernels: &[KernelFile],
     saving: &Saving,
 ) -> Result<Answer, Error> {
-    let chosen = ops::backends(names, kernels)?;
-    let (mut backends, mut skipped) = (Vec::new(), Vec::new());
-    for candidate in &chosen {
-        match candidate.open() {
-            Err(Error::Unavailable { backend, reason }) if names.is_empty() && kernels.is_empty() => {
-                skipped.push((backend, reason))
-            }
-            opened => backends.push(opened?),
-        }
-    }
+    let Chosen { candidates: chosen, backends, skipped } = Chosen::open(names, kernels)?;
+    let backends = backends.into_iter().map(|(_, backend)| backend).collect();
     let model = open(&run.model)?;
     check_kernels_run(kernels, &model)?;
     let check = configure(run, &model)?;
@@ -110,6 +107,24 @@ fn check(
         skipped.iter().for_each(|(backend, reason)| report.add_skipped(backend, reason));
         Ok(saving.save(report, &chosen))
     })
+}
+
+fn check_engine(run: &Run, child: &Child, has_drift: bool, saving: &Saving) -> Result<Answer, Error> {
+    let model = open(&run.model)?;
+    let (check, mut engine, mut stopped) = (configure(run, &model)?, child.start()?, None);
+    let mut answer = reported(&model, || {
+        match with_bar(|progress| check.drift(has_drift).progress(progress).run_engine(&mut engine)) {
+            Err(Error::CutShort { report, cause }) => {
+                stopped = Some(cause);
+                Ok(saving.save(*report, &[]))
+            }
+            result => Ok(saving.save(result?, &[])),
+        }
+    })?;
+    if let Some(cause) = stopped {
+        answer.json["error"] = cause.to_string().into();
+    }
+    Ok(answer)
 }
 
 fn verify(arguments: &Verification) -> Result<Answer, Error> {

@@ -1,7 +1,9 @@
 //! The `layerdiff` program: arguments and printing.
 
 mod arguments;
+mod bisect;
 mod commands;
+mod engines;
 mod ops;
 mod probe;
 mod progress;
@@ -15,10 +17,10 @@ use std::panic::AssertUnwindSafe;
 use std::process::ExitCode;
 
 use clap::Parser;
-use layerdiff::Verdict;
+use layerdiff::{Error, Verdict};
 
 use crate::arguments::Arguments;
-use crate::terminal::complain;
+use crate::terminal::{complain, complain_with_quote};
 
 /// A run allocates and frees large tensors all the time, and the system's allocator unmaps each.
 #[global_allocator]
@@ -46,6 +48,11 @@ fn run(arguments: Arguments) -> ExitCode {
     let (text, code) = match arguments.command.report_files().around(|| commands::run(arguments.command)) {
         Ok(answer) => {
             let code = match answer.verdict {
+                // An engine stopped part of the way, and the answer has the results until then.
+                _ if let Some(error) = answer.json["error"].as_str() => {
+                    complain_with_quote(error);
+                    COULD_NOT_RUN
+                }
                 Verdict::Pass => 0,
                 Verdict::Fail => 1,
                 Verdict::Inconclusive | Verdict::Skipped => 3,
@@ -53,7 +60,11 @@ fn run(arguments: Arguments) -> ExitCode {
             (if arguments.json { format!("{:#}\n", answer.json) } else { answer.text }, code)
         }
         Err(error) => {
-            complain(&error);
+            if let Error::Engine(_) = error {
+                complain_with_quote(&error.to_string());
+            } else {
+                complain(&error);
+            }
             let json = serde_json::json!({ "error": error.to_string() });
             (if arguments.json { format!("{json:#}\n") } else { String::new() }, COULD_NOT_RUN)
         }

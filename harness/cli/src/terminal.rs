@@ -44,6 +44,13 @@ pub fn complain(error: &dyn Display) {
     let _ = writeln!(io::stderr(), "error: {}", escaped(&error.to_string()));
 }
 
+/// For an error that goes on with the last lines of an engine's stderr.
+pub fn complain_with_quote(error: &str) {
+    let (first, quote) = error.split_once('\n').unwrap_or((error, ""));
+    complain(&first);
+    let _ = quote.lines().try_for_each(|line| writeln!(io::stderr(), "{}", escaped(line)));
+}
+
 /// Makes Ctrl-C and `kill` remove the files that are half written, and then end the program as they would have.
 #[cfg(unix)]
 pub fn clean_up_on_signals() -> io::Result<()> {

@@ -21,10 +21,10 @@ use crate::{Error, Injection, Input, Progress, Report};
 pub struct Check<'a> {
     pub(crate) model: &'a Model,
     schedule: Option<Schedule>,
-    settings: Settings,
+    pub(crate) settings: Settings,
     injection: Option<Injection>,
-    has_drift: bool,
-    progress: Progress<'a>,
+    pub(crate) has_drift: bool,
+    pub(crate) progress: Progress<'a>,
 }
 
 impl<'a> Check<'a> {

@@ -21,6 +21,16 @@ pub enum Error {
     Ops(#[from] crate::OpsError),
     #[error(transparent)]
     Operands(#[from] UnfitOperands),
+    #[error(transparent)]
+    Engine(#[from] crate::EngineError),
+    #[error("{cause}")]
+    CutShort { report: Box<crate::Report>, cause: crate::EngineError },
+    #[error("the engine has no set-up step {name:?}; {remedy}")]
+    UnknownAction { name: String, remedy: String },
+    #[error("{what} must be from {least} to {most}")]
+    OutOfRange { what: &'static str, least: usize, most: usize },
+    #[error("the drafter {drafter} does not fit the engine: {problem}")]
+    UnfitDrafter { drafter: String, problem: String },
     #[error("{backend} failed at {tap}: {cause}")]
     Backend { backend: String, tap: String, cause: BackendError },
     #[error("the {backend} backend is not available: {reason}")]

@@ -16,7 +16,7 @@ use crate::wording::shortened;
 /// Kernels switch at these widths, and together they pass position 256, where bf16 stops counting.
 const DEFAULT_WIDTHS: [usize; 14] = [65, 1, 1, 2, 4, 5, 8, 9, 16, 31, 32, 33, 63, 64];
 /// The default input grows past a sliding window up to this long.
-const LONGEST_COVERED_WINDOW: usize = 1024;
+pub(crate) const LONGEST_COVERED_WINDOW: usize = 1024;
 
 /// What to feed a model. The default is long and varied enough to expose position, window and width faults.
 #[derive(Clone, Debug, Default)]
@@ -109,7 +109,7 @@ impl Input {
     }
 }
 
-fn windows(graph: &Graph) -> impl Iterator<Item = usize> {
+pub(crate) fn windows(graph: &Graph) -> impl Iterator<Item = usize> {
     graph.nodes.iter().filter_map(|node| if let Op::Attention(op) = &node.op { op.window } else { None })
 }
 

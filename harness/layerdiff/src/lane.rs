@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use layerdiff_core::{Backend, BackendError, Call, Layout, Op, Precision, Schedule, View, ViewMut};
 use layerdiff_judge::OpRun;
-use layerdiff_model::NodeId;
+use layerdiff_model::{Node, NodeId};
 use ndarray::ArcArray2;
 
 use crate::history::History;
@@ -118,6 +118,19 @@ impl<B: Backend> Lane<B> {
     pub fn forget_state(&mut self, id: NodeId) {
         self.state.remove(&id);
         self.histories.remove(&id);
+    }
+
+    /// Gives the KV caches of `nodes` room for `capacity` positions, and keeps what they hold.
+    pub fn grow(&mut self, nodes: &[Node], capacity: usize) -> Result<(), BackendError> {
+        for (&id, state) in self.state.iter_mut().filter(|(id, _)| !nodes[**id].op.is_recurrent()) {
+            for (buffer, length) in state.iter_mut().zip(nodes[id].op.state_lengths(capacity)) {
+                let mut values = self.backend.download(buffer)?;
+                values.resize(length, f32::NAN);
+                *buffer = self.backend.upload(&values, self.precision)?;
+            }
+        }
+        self.capacity = capacity;
+        Ok(())
     }
 }
 

@@ -15,13 +15,17 @@
 //!
 //! [`Verify`] judges a trace from any other engine. [`Suite`] tests each op on its own, on cases that it makes,
 //! and [`run_op`] with [`OpRun`] tests one on yours.
+//! [`Bisect`] holds a whole [`Engine`] against itself, across step widths, cache histories and set-up steps.
 
 mod any_backend;
 mod backends;
 mod batch;
+mod bisect;
 mod case;
 mod check;
 mod diff;
+mod draft;
+mod engine;
 mod error;
 mod fusion;
 mod history;
@@ -54,9 +58,17 @@ mod wording;
 
 pub use any_backend::AnyBackend;
 pub use backends::{Candidate, candidates, select};
+pub use bisect::{
+    Agreement, Bisect, BisectCase, BisectReport, BisectRun, EngineFault, Lifecycle, Speculation, Symptom,
+    Widths,
+};
 pub use case::{Case, OpFault};
 pub use check::Check;
 pub use diff::{Comparison, Diff, DiffReport, Divergence, LogitsAgreement, TapDistance};
+pub use draft::{Draft, Drafter, EagleDrafter, ModelDrafter, PromptLookup};
+pub use engine::{
+    ChildEngine, Engine, EngineError, EngineInfo, GraphEngine, Move, StepPath, StepRequest, Tap, protocol,
+};
 pub use error::Error;
 pub use host::HostBackend;
 pub use inject::Injection;
@@ -75,7 +87,7 @@ pub use layerdiff_cuda as cuda;
 pub use layerdiff_judge::{Allow, Cause, Fault, Mistake, OpRun, Picture, Rounding, WorstElement};
 #[cfg(feature = "text")]
 pub use layerdiff_model::Tokenizer;
-pub use layerdiff_model::{Model, ModelError, Modules};
+pub use layerdiff_model::{Eagle3, Model, ModelError, Modules};
 pub use layerdiff_trace::{Import, NameMap, Trace, WholeFile};
 #[cfg(feature = "wgpu")]
 pub use layerdiff_wgpu as wgpu;

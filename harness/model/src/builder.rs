@@ -70,6 +70,13 @@ impl Builder {
         self.nodes.len() - 1
     }
 
+    /// Appends a node whose value [is given](Node::is_given).
+    pub fn given(&mut self, name: &str, width: usize) -> NodeId {
+        let names = vec![name.to_owned()];
+        self.nodes.push(Node { op: Op::Scale(1.0), inputs: Vec::new(), width, names, fed: Vec::new() });
+        self.nodes.len() - 1
+    }
+
     /// Appends an op that is a whole module, so that a trace holds its input too.
     pub fn module(&mut self, module: &str, op: Op, input: NodeId) -> NodeId {
         self.within(module).op(module, op, &[input])

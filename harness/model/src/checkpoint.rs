@@ -167,6 +167,22 @@ impl Checkpoint {
         }
     }
 
+    /// A list of 64-bit integers, each turned into what it stands for by `read`, which is also given its index.
+    pub fn integers<T>(
+        &mut self,
+        name: &str,
+        length: usize,
+        read: impl Fn(usize, i64) -> Option<T>,
+    ) -> Result<Vec<T>, ModelError> {
+        let entry = self.take(name)?;
+        let bytes = entry.bytes_of_type(Dtype::I64, &[length])?;
+        let read = |(index, &bytes)| {
+            let out_of_range = || entry.error(format!("is out of range at index {index}; {MISMATCH}"));
+            read(index, i64::from_le_bytes(bytes)).ok_or_else(out_of_range)
+        };
+        bytes.as_chunks().0.iter().enumerate().map(read).collect()
+    }
+
     /// The weights of `count` projections that one module holds stacked, still mapped and packed.
     pub fn stack(
         &mut self,

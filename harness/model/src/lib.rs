@@ -14,6 +14,7 @@ mod chat;
 mod checkpoint;
 mod config;
 mod decoder;
+mod eagle;
 mod error;
 mod family;
 mod folder;
@@ -30,6 +31,7 @@ mod stored;
 #[cfg(feature = "text")]
 mod tokenizer;
 
+pub use eagle::Eagle3;
 pub use error::ModelError;
 pub use graph::{Block, Graph, Node, NodeId};
 pub use model::Model;

@@ -82,13 +82,8 @@ impl Model {
         if let Some(file) = &self.gguf {
             return crate::Tokenizer::of_gguf(file);
         }
-        #[cfg(feature = "hub")]
-        if let Some(Source::Hub(snapshot)) = &self.source {
-            snapshot.fetch_tokenizer()?;
-        }
-        match self.folder().filter(|folder| folder.join(folder::TOKENIZER).is_file()) {
-            Some(folder) => crate::Tokenizer::open(folder),
-            None => Err(ModelError::NoTokenizer { model: self.name.clone() }),
-        }
+        let source =
+            self.source.as_ref().ok_or_else(|| ModelError::NoTokenizer { model: self.name.clone() })?;
+        source.tokenizer(&self.name)
     }
 }

@@ -38,6 +38,19 @@ impl Source {
         folder::map_weights(self.folder(), checkpoint)
     }
 
+    /// Reads the tokenizer of the model that a user calls `name`, after downloading it if need be.
+    #[cfg(feature = "text")]
+    pub fn tokenizer(&self, name: &str) -> Result<crate::Tokenizer, ModelError> {
+        #[cfg(feature = "hub")]
+        if let Self::Hub(snapshot) = self {
+            snapshot.fetch_tokenizer()?;
+        }
+        if !self.folder().join(folder::TOKENIZER).is_file() {
+            return Err(ModelError::NoTokenizer { model: name.to_owned() });
+        }
+        crate::Tokenizer::open(self.folder())
+    }
+
     #[cfg(feature = "hub")]
     fn find_id(id: &str) -> Result<Self, ModelError> {
         Snapshot::open(id).map(Self::Hub)

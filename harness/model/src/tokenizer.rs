@@ -23,6 +23,11 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
+    /// That of a checkpoint folder or a Hugging Face id, whether or not its family has a graph.
+    pub fn of_checkpoint(spec: &str) -> Result<Self, ModelError> {
+        crate::source::Source::find(spec)?.tokenizer(spec)
+    }
+
     pub(crate) fn open(folder: &Path) -> Result<Self, ModelError> {
         let path = folder.join(TOKENIZER_CONFIG);
         let settings = if path.is_file() { Config::read(&path) } else { Config::parse(&path, "{}") }?;

@@ -66,3 +66,8 @@ fn trace() {
 fn dump() {
     run("../../fuzz/seeds/dump", 300, parsers::dump);
 }
+
+#[test]
+fn protocol() {
+    run("../../fuzz/seeds/protocol", 20_000, parsers::protocol);
+}

@@ -20,7 +20,7 @@ const ROUGH_MARGIN: f64 = 2.0;
 const QUANTIZED_WEIGHTS: f64 = 0.7;
 const QUANTIZED_ACTIVATIONS: f64 = 0.03;
 /// An error as large as the values leaves nothing of them.
-const UNRELATED: f64 = 1.0;
+pub(super) const UNRELATED: f64 = 1.0;
 /// With fewer tokens, the median is just another token.
 const FEWEST_FOR_MEDIAN: usize = 3;
 /// The layers that are assumed before a head when nothing else was recorded.
@@ -71,6 +71,8 @@ pub(super) struct Noise {
     /// Whether a router may have chosen other experts for good reasons.
     pub may_reroute: bool,
     pub has_tokens: bool,
+    /// Whether the runs may have different weights, as they cannot if one engine made both.
+    pub may_be_quantized: bool,
 }
 
 /// Follows the error through the taps, in graph order.
@@ -118,7 +120,7 @@ impl Limits {
                 () if self.seen.is_empty() && !self.noise.has_tokens => Some(Doubt::UnknownTokens),
                 () if is_unrelated => None,
                 () if error <= wrong => Some(Doubt::Small),
-                () if is_first && error <= ceiling => Some(Doubt::FirstOfKind),
+                () if is_first && self.noise.may_be_quantized && error <= ceiling => Some(Doubt::FirstOfKind),
                 () if self.has_rerouted || (self.noise.may_reroute && !is_broad) => Some(Doubt::Routing),
                 () => None,
             };

@@ -1,11 +1,13 @@
 //! Compares two traces without a model.
 
 mod align;
+pub(crate) mod itself;
 mod limits;
 mod logits;
 mod measure;
 mod noise;
 mod report;
+mod routing;
 mod summary;
 mod text;
 mod walk;

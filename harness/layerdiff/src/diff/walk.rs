@@ -16,7 +16,7 @@ use crate::{Error, Verdict};
 /// An error this large does not vanish before the end of its layer.
 const CARRIED: f64 = 0.5;
 /// However slowly it grew, a median error this large leaves room for any fault.
-const TOO_FAR: f64 = 0.3;
+pub(super) const TOO_FAR: f64 = 0.3;
 
 fn sides(traces: [&Trace; 2], name: &str) -> Sides {
     Sides(traces.map(|trace| trace.slabs(name)))
@@ -32,8 +32,10 @@ impl Diff<'_> {
         let floor = noise::floor(precisions[0].max(precisions[1]), allow, positions);
         let mut run = Comparison::new(other, precisions, allow);
         let twin = self.usable_twin(floor, positions, &mut run)?;
-        let may_reroute = floor >= Precision::F16.unit_roundoff() && may_have_experts(traces);
-        let mut limits = Limits::new(Noise { floor, may_reroute, has_tokens: alignment.is_certain });
+        let names = traces.iter().flat_map(|trace| trace.all_taps()).map(|(name, _)| name);
+        let may_reroute = floor >= Precision::F16.unit_roundoff() && may_have_experts(&Vec::from_iter(names));
+        let has_tokens = alignment.is_certain;
+        let mut limits = Limits::new(Noise { floor, may_reroute, has_tokens, may_be_quantized: true });
 
         let (mut widths, mut nan) = (None, None);
         for (name, own) in shared_taps(traces, &mut run.unjudged) {
@@ -132,13 +134,8 @@ fn shared_taps<'a>(traces: [&'a Trace; 2], unjudged: &mut Vec<String>) -> Vec<(&
     shared
 }
 
-fn may_have_experts(traces: [&Trace; 2]) -> bool {
-    let has = |parts: &[&str]| {
-        traces
-            .iter()
-            .flat_map(|trace| trace.all_taps())
-            .any(|(name, _)| parts.iter().any(|part| name.contains(part)))
-    };
+pub(super) fn may_have_experts(names: &[&str]) -> bool {
+    let has = |parts: &[&str]| names.iter().any(|name| parts.iter().any(|part| name.contains(part)));
     has(&["expert", "moe", "switch_mlp", "router", ".topk_"]) || !has(&["mlp.down_proj"])
 }
 
@@ -187,7 +184,7 @@ impl Comparison {
     }
 
     fn settle(&mut self, alignment: &Alignment, shared_nan: Option<&str>) {
-        if let Some(fault) = self.faults.pop_if(|fault| is_not_carried(fault, &self.taps)) {
+        if let Some(fault) = self.faults.pop_if(|fault| is_not_carried(&fault.tap, &self.taps)) {
             self.doubts.push(Divergence { doubt: Some(Doubt::NotCarried.text()), ..fault });
         }
         let limits = || self.taps.iter().map(|tap| tap.limit);
@@ -229,12 +226,12 @@ impl Comparison {
 }
 
 /// Engines order and scale some inner tensors differently. A real error of that size reaches the layer's output.
-fn is_not_carried(fault: &Divergence, taps: &[TapDistance]) -> bool {
+pub(super) fn is_not_carried(jumped: &str, taps: &[TapDistance]) -> bool {
     let is_layer = |tap: &&TapDistance| {
         split_layer(&tap.tap)
             .is_some_and(|(before, _, after)| before.ends_with("layers.") && after.is_empty())
     };
-    let (earlier, from_there) = taps.split_at(taps.iter().take_while(|tap| tap.tap != fault.tap).count());
+    let (earlier, from_there) = taps.split_at(taps.iter().take_while(|tap| tap.tap != jumped).count());
     let Some(own) = from_there.first() else { return false };
     let before = earlier.iter().map(|tap| tap.worst).fold(0.0, f64::max);
     let is_quiet = |output: &TapDistance| output.worst < own.limit.max(before).min(own.median / 16.0);

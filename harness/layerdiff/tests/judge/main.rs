@@ -1,14 +1,17 @@
 //! The judge's verdicts: on healthy kernels of many kinds, on planted faults, and on partial traces.
 
+mod bisections;
 mod caches;
 mod causes;
 mod edited;
 mod families;
+mod faulty_engine;
 mod formats;
 mod head;
 mod healthy;
 mod overflow;
 mod partial;
 mod planted;
+mod protocol;
 mod public_bugs;
 mod suite;

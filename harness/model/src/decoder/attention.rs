@@ -21,7 +21,7 @@ pub struct SelfAttention {
 
 impl Decoder {
     /// Gives the module's output, and its keys and values if it has its own.
-    pub(super) fn attention(
+    pub fn attention(
         &self,
         graph: &mut Builder,
         module: &str,

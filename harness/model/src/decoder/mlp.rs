@@ -20,7 +20,7 @@ pub struct Experts {
 
 impl Decoder {
     /// `parent` is a module around this one that has the same input.
-    pub(super) fn mlp(
+    pub fn mlp(
         &self,
         graph: &mut Builder,
         module: &str,

@@ -1,6 +1,7 @@
 """One view of NumPy, torch and MLX arrays."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,12 @@ def is_instance(value: object, module: str, name: str) -> bool:
 def type_name(value: object) -> str:
     """Such as `bfloat16`, whichever framework the array belongs to. Empty for anything else."""
     return str(getattr(value, "dtype", "")).rpartition(".")[2]
+
+
+def coarsest(arrays: Iterable[object]) -> str:
+    """The coarsest float type among them, as the program names it."""
+    found = {FLOATS.get(type_name(array)) for array in arrays}
+    return next((dtype for dtype in ("BF16", "F16") if dtype in found), "F32").lower()
 
 
 def stored(array: Any) -> Stored:

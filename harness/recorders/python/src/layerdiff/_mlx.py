@@ -63,10 +63,19 @@ def engine(_model: Any) -> str:
     return f"mlx-lm on {mx.default_device().type.name}"
 
 
-@contextmanager
-def stepper(model: Any) -> Iterator[Callable[[list[int]], Any]]:
-    """A function that feeds the next tokens through one cache and gives their logits."""
-    from mlx_lm.models.cache import make_prompt_cache  # `tapped` needs only MLX itself.
+class Stepper:
+    """Feeds the next tokens through one cache, and gives their logits."""
 
-    cache = make_prompt_cache(model)
-    yield lambda tokens: model(mx.array([tokens]), cache=cache)
+    def __init__(self, model: Any) -> None:
+        from mlx_lm.models.cache import make_prompt_cache  # `tapped` needs only MLX itself.
+
+        self.model = model
+        self.cache: Any = make_prompt_cache(model)
+
+    def __call__(self, tokens: list[int]) -> Any:
+        return self.model(mx.array([tokens]), cache=self.cache)
+
+
+@contextmanager
+def stepper(model: Any) -> Iterator[Stepper]:
+    yield Stepper(model)

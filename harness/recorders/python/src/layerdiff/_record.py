@@ -8,11 +8,12 @@ from types import ModuleType
 from typing import Any
 
 from layerdiff._arrays import is_instance
+from layerdiff._sink import Names
 from layerdiff._taps import Taps
-from layerdiff._writer import Names, Writer
+from layerdiff._writer import Writer
 
 
-def _framework(model: object) -> ModuleType:
+def framework_of(model: object) -> ModuleType:
     for name in ("torch", "mlx"):
         if is_instance(model, f"{name}.nn", "Module"):
             return import_module(f"layerdiff._{name}")
@@ -28,7 +29,7 @@ def hooks(trace: Writer, model: Any, tokens: Any, start: int | None = None) -> I
 
     `model` is a torch or MLX module, and is as before when the block ends, even by an error.
     """
-    framework = _framework(model)
+    framework = framework_of(model)
     trace.step(tokens, start)
     with framework.tapped(model, Taps(trace)):
         yield
@@ -49,7 +50,7 @@ def record(
 
     The options are those of `Writer`.
     """
-    framework = _framework(model)
+    framework = framework_of(model)
     writer = Writer(path, engine=framework.engine(model), allow=allow, only=only, layers=layers)
     with writer as trace, framework.stepper(model) as feed:
         for tokens in steps:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from layerdiff._arrays import FLOATS, Stored, stored, type_name
-from layerdiff._writer import Writer
+from layerdiff._sink import Sink
 
 
 def is_tapped(path: str) -> bool:
@@ -14,7 +14,7 @@ def is_tapped(path: str) -> bool:
 class Taps:
     """The taps of one step. A module that runs twice in it is recorded the first time."""
 
-    def __init__(self, trace: Writer) -> None:
+    def __init__(self, trace: Sink) -> None:
         self.trace = trace
         self._inputs: dict[str, Any] = {}
 

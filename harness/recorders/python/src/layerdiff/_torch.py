@@ -31,6 +31,12 @@ def roundings(device: str, dtype: torch.dtype) -> set[str]:
     return {"rounded-partial-sums"} if is_reduced.get(dtype) else set()
 
 
+def declared(model: torch.nn.Module) -> set[str]:
+    """The roundings of all its weights."""
+    kinds = {(each.device.type, each.dtype) for each in model.parameters() if each.ndim > 1}
+    return {rounding for device, dtype in kinds for rounding in roundings(device, dtype)}
+
+
 @contextmanager
 def tapped(model: torch.nn.Module, taps: Taps) -> Iterator[None]:
     running: list[str] = []
@@ -60,8 +66,7 @@ def tapped(model: torch.nn.Module, taps: Taps) -> Iterator[None]:
             taps.keep(f"{running[-1]}.{side}_rope", result)
         return result
 
-    for device, dtype in {(each.device.type, each.dtype) for each in model.parameters() if each.ndim > 1}:
-        taps.trace.allow |= roundings(device, dtype)
+    taps.trace.allow |= declared(model)
     with ExitStack() as undo:
         # In transformers RoPE is a function beside the model's classes, so no hook sees it.
         for source in {sys.modules.get(type(module).__module__) for module in model.modules()}:
@@ -78,22 +83,29 @@ def engine(model: Any) -> str:
     return f"transformers on {model.device.type}"
 
 
-@contextmanager
-def stepper(model: Any) -> Iterator[Callable[[list[int]], Any]]:
-    """A function that feeds the next tokens through one cache, without dropout, and gives their logits."""
-    parameters = inspect.signature(model.forward).parameters
-    slot = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
-    cache = None
+class Stepper:
+    """Feeds the next tokens through one cache, and gives their logits."""
 
-    def feed(tokens: list[int]) -> Any:
-        nonlocal cache
-        result = model(input_ids=torch.tensor([tokens], device=model.device), use_cache=True, **{slot: cache})
-        cache = getattr(result, slot)
+    def __init__(self, model: Any) -> None:
+        parameters = inspect.signature(model.forward).parameters
+        self._slot = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
+        self.model = model
+        self.cache: Any = None
+
+    @torch.no_grad()
+    def __call__(self, tokens: list[int]) -> Any:
+        ids = torch.tensor([tokens], device=self.model.device)
+        result = self.model(input_ids=ids, use_cache=True, **{self._slot: self.cache})
+        self.cache = getattr(result, self._slot)
         return getattr(result, "logits", None)
 
-    with ExitStack() as undo, torch.no_grad():
+
+@contextmanager
+def stepper(model: Any) -> Iterator[Stepper]:
+    """A `Stepper`, with dropout off for as long as it is used."""
+    with ExitStack() as undo:
         for module in model.modules():
             if module.training:
                 undo.callback(setattr, module, "training", True)
         model.eval()
-        yield feed
+        yield Stepper(model)

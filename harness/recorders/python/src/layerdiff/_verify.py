@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 
-from layerdiff._writer import Names, listed
+from layerdiff._sink import Names, listed
 
 Path = str | os.PathLike[str]
 

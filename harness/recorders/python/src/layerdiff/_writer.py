@@ -3,29 +3,21 @@
 import json
 import operator
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from layerdiff._arrays import Stored, stored
+from layerdiff._sink import Names, Sink
 
 FORMAT_VERSION = 1
-LAYER = re.compile(r"\.(\d+)(?=[.:]|$)")
-
-Names = str | Iterable[str]
 
 
-def listed(names: Names) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
-class Writer:
+class Writer(Sink):
     """A trace being written. It appears at `path`, whole, when the `with` block ends without an error.
 
         with layerdiff.Writer("run.safetensors", engine="my port") as trace:
@@ -45,15 +37,13 @@ class Writer:
         only: Names = "*",
         layers: Iterable[int] | None = None,
     ) -> None:
+        super().__init__(allow, only, layers)
         self.engine = engine
-        self.allow = set(listed(allow))
         self._path = Path(path)
         if self._path.exists() and not self._path.is_file():
             raise ValueError(f"{path} is not a regular file; give a file name")
-        self._patterns = listed(only)
-        self._layers = None if layers is None else set(layers)
         self._header: dict[str, Any] = {}
-        self._step, self._positions = -1, range(0)
+        self._step = -1
         # The header comes first in the file and is known last, so the values wait here until then.
         self._values = tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
 
@@ -64,11 +54,6 @@ class Writer:
         with self._values:
             if error is None:
                 self._publish()
-
-    @property
-    def tokens(self) -> int:
-        """How many tokens the current step has."""
-        return len(self._positions)
 
     def step(self, tokens: Any, start: int | None = None) -> None:
         """Begins a step with a list or an array of token ids.
@@ -86,35 +71,9 @@ class Writer:
         self._write("tokens", Stored("I64", ids.values.reshape(count)))
         self._write("positions", stored(np.array(self._positions)))
 
-    def selects(self, name: str) -> bool:
-        """Whether `only` and `layers` keep this tap."""
-        layer = LAYER.search(name)
-        is_in_layers = self._layers is None or layer is None or int(layer[1]) in self._layers
-        return is_in_layers and any(fnmatchcase(name, pattern) for pattern in self._patterns)
-
     def has(self, name: str) -> bool:
         """Whether the current step holds this tap."""
         return f"{self._step}/{name}" in self._header
-
-    def tap(self, name: str, array: Any) -> None:
-        """Records a NumPy, torch or MLX array in its own type, at once, so it may be overwritten afterwards.
-
-        It has one row a token, or only the last token's. A batch of one and split heads are flattened.
-        """
-        if self._step < 0:
-            raise ValueError(f"{name} belongs to no step; call step() first")
-        if not self.selects(name):
-            return
-        dtype, values = array if isinstance(array, Stored) else stored(array)
-        if values.ndim >= 3 and values.shape[0] == 1:
-            values = values[0]
-        values = np.atleast_2d(values)
-        is_state = name.endswith((".k_cache", ".v_cache", ".conv_state", ".state"))
-        if self.tokens == 1 and not is_state:
-            values = values.reshape(1, -1)
-        if values.size == 0 or len(values) not in (1, self.tokens) and not is_state:
-            raise ValueError(f"{name} has shape {values.shape}; record one row for each of {self.tokens} tokens")
-        self._write(name, Stored(dtype, values.reshape(len(values), -1)))
 
     def _write(self, name: str, tensor: Stored) -> None:
         if self.has(name):

@@ -1,0 +1,288 @@
+//! Compares outcomes, and gathers one engine's report.
+
+use layerdiff_judge::{Allow, Cause, Fault};
+use ndarray::aview1;
+
+use super::{Agreement, Bisect, BisectCase, BisectReport, BisectRun, EngineFault, Symptom};
+use crate::diff::itself::{Contrast, Yardstick};
+use crate::draft::common_start;
+use crate::engine::{LOGITS, Outcome, Place, Session};
+use crate::measures::top_tokens;
+use crate::wording::{count, figure, list};
+use crate::{EngineError, Error, Token, Verdict};
+
+/// How one outcome differs from another.
+#[derive(Clone, Default)]
+pub(super) struct Finding {
+    pub agreement: Agreement,
+    pub contrast: Contrast,
+    pub non_finite: Option<(Place, f32)>,
+    pub logit_difference: Option<f32>,
+    /// The op that the judge finds wrong on one side only, and whether that is the reference's side.
+    pub judged: Option<(Fault, bool)>,
+    /// Whether the judge has found every op right.
+    pub is_cleared: bool,
+}
+
+impl Finding {
+    /// Of an outcome that later ones are held against.
+    pub fn alone(outcome: &Outcome) -> Self {
+        let agreement = if outcome.non_finite.is_some() { Agreement::Wrong } else { Agreement::Reference };
+        Self { agreement, non_finite: outcome.non_finite.clone(), ..Self::default() }
+    }
+
+    /// Of something that is wrong at `place` with no comparison. `value` is what it holds there.
+    pub fn wrong_at(place: Place, value: f32) -> Self {
+        Self { agreement: Agreement::Wrong, non_finite: Some((place, value)), ..Self::default() }
+    }
+
+    /// Whether a retry shows what `original` does, and not only the rounding beside it.
+    pub fn is_like(&self, original: &Self) -> bool {
+        self.agreement >= original.agreement.clamp(Agreement::WithinRounding, Agreement::Unclear)
+    }
+
+    pub fn place(&self) -> Option<&Place> {
+        let leap = self.contrast.leap.as_ref().filter(|_| self.agreement >= Agreement::Unclear);
+        let non_finite = self.non_finite.as_ref().map(|(place, _)| place);
+        non_finite.or(leap.map(|leap| &leap.place)).or(self.contrast.first.as_ref())
+    }
+}
+
+pub(super) struct Examiner<'a> {
+    pub bisect: &'a Bisect<'a>,
+    pub run: BisectRun,
+    /// The tokens that the judge may still replay.
+    pub budget: usize,
+    /// The cases that are planned.
+    pub total: usize,
+    /// The smallest error that shows in a case that differs, at its bluntest tap.
+    bluntest: Option<f64>,
+    /// The cases in which a near tie chose other experts, and where.
+    tipped: Vec<(String, Place)>,
+    /// Whether the judge would be asked about rounding, if it had the model.
+    wants_model: bool,
+}
+
+pub(super) fn cause(id: &str, text: impl Into<String>) -> Cause {
+    Cause { id: id.to_owned(), text: text.into(), value: None }
+}
+
+impl<'a> Examiner<'a> {
+    pub fn new(bisect: &'a Bisect, session: &Session, prompt: usize, total: usize) -> Self {
+        let (precision, run) = (Some(session.precision), BisectRun::new(&session.info.name));
+        let run = BisectRun { prompt, precision, ..run };
+        let mut examiner = Self {
+            bisect,
+            run,
+            budget: super::second_opinion::BUDGET,
+            total,
+            bluntest: None,
+            tipped: Vec::new(),
+            wants_model: false,
+        };
+        examiner.wants_model = bisect.model.is_none() && examiner.yardstick(session).is_coarse();
+        examiner.run.allow =
+            examiner.yardstick(session).allow.iter().map(|rounding| rounding.name()).collect();
+        if !session.info.filled_in.is_empty() {
+            examiner
+                .skip(format!("{}: no kernel, so run by the reference", session.info.filled_in.join(", ")));
+        }
+        examiner
+    }
+
+    pub fn yardstick(&self, session: &Session) -> Yardstick {
+        let allow = Allow::from_iter(self.bisect.allow.iter().chain(session.info.allow.iter()));
+        Yardstick { precision: session.precision, allow }
+    }
+
+    /// Compares the tokens that both outcomes have, from the position `first` on.
+    pub fn compare(&self, session: &Session, expected: &Outcome, got: &Outcome, first: usize) -> Finding {
+        let positions = first..common_start(&expected.tokens, &got.tokens);
+        let contrast = self.yardstick(session).contrast(&expected.rows, &got.rows, positions.clone());
+        let agreement = match &contrast.leap {
+            _ if got.non_finite.is_some() => Agreement::Wrong,
+            Some(leap) if leap.doubt.is_none() => Agreement::Wrong,
+            Some(_) => Agreement::Unclear,
+            None if contrast.first.is_some() => Agreement::WithinRounding,
+            None => Agreement::SameBits,
+        };
+        let largest = |position| {
+            let pairs = expected.rows.row(LOGITS, position)?.into_iter().zip(got.rows.row(LOGITS, position)?);
+            pairs.map(|(a, b)| if a == b { 0.0 } else { (a - b).abs() }).max_by(f32::total_cmp)
+        };
+        let logit_difference = positions.filter_map(largest).max_by(f32::total_cmp);
+        Finding {
+            agreement,
+            contrast,
+            non_finite: got.non_finite.clone(),
+            logit_difference,
+            ..Finding::default()
+        }
+    }
+
+    pub fn symptom(&self, finding: &Finding) -> Option<Symptom> {
+        match (&finding.non_finite, finding.agreement) {
+            (Some((_, value)), _) if value.is_nan() => Some(Symptom::Nan),
+            (Some((_, value)), _) if value.is_infinite() => Some(Symptom::Inf),
+            (_, Agreement::Wrong) => Some(Symptom::Mismatch),
+            (_, Agreement::WithinRounding | Agreement::Unclear) if self.bisect.exact => Some(Symptom::Bits),
+            _ => None,
+        }
+    }
+
+    pub fn fails(&self, finding: &Finding) -> bool {
+        self.symptom(finding).is_some()
+    }
+
+    /// Lists a case, with what `got` predicts after `position`.
+    pub fn add_case(
+        &mut self,
+        name: &str,
+        finding: &Finding,
+        got: &Outcome,
+        position: usize,
+    ) -> &mut BisectCase {
+        let (contrast, logits) = (&finding.contrast, got.rows.row(LOGITS, position).unwrap_or_default());
+        self.run.judged += contrast.taps.len();
+        self.note_blind_spots(name, finding);
+        if let (Agreement::Unclear, false) = (finding.agreement, self.fails(finding)) {
+            let remedy = contrast.leap.as_ref().and_then(|leap| leap.doubt).unwrap_or_default();
+            self.run.doubts.push(self.fault(name, "compare", finding, cause("unclear", remedy)));
+        }
+        let watch = |&id: &u32| Some(Token { id, text: None, logit: *logits.get(id as usize)? });
+        let case = BisectCase {
+            name: name.to_owned(),
+            agreement: finding.agreement,
+            symptom: self.symptom(finding),
+            top: top_tokens(aview1(&logits))
+                .into_iter()
+                .filter(|token| !token.logit.is_nan())
+                .take(2)
+                .collect(),
+            watched: self.bisect.watched.iter().filter_map(watch).collect(),
+            logit_difference: finding.logit_difference,
+            first_difference: contrast.first.as_ref().map(|place| place.tap.clone()),
+            worst_layer: contrast.worst_layer().map(|(layer, _)| layer),
+            worst_error: contrast.worst_layer().map(|(_, error)| error),
+            ..BisectCase::default()
+        };
+        (self.bisect.progress)(self.run.cases.len() + 1, self.total.max(self.run.cases.len() + 1));
+        self.run.cases.push_mut(case)
+    }
+
+    fn note_blind_spots(&mut self, name: &str, finding: &Finding) {
+        let contrast = &finding.contrast;
+        if matches!(&contrast.taps[..], [only] if only.tap == LOGITS) {
+            self.skip("layers and ops: the engine gives only logits".to_owned());
+        }
+        if !contrast.unlike.is_empty() {
+            self.skip(format!("{}: laid out differently on different paths", list(&contrast.unlike)));
+        }
+        if let Some(place) = contrast.tipped.as_ref().filter(|_| !finding.is_cleared) {
+            self.tipped.push((name.to_owned(), place.clone()));
+        }
+        if finding.agreement == Agreement::WithinRounding && !finding.is_cleared {
+            let limits = contrast.taps.iter().map(|tap| tap.limit);
+            self.bluntest = limits.chain(self.bluntest).reduce(f64::max);
+        }
+    }
+
+    /// Says, once, that something was not checked.
+    pub fn skip(&mut self, what: String) {
+        if !self.run.unjudged.contains(&what) {
+            self.run.unjudged.push(what);
+        }
+    }
+
+    /// Notes that a run this long stays inside the engine's window.
+    pub fn note_window(&mut self, session: &Session, positions: usize) {
+        if let Some(window) = session.info.window.filter(|&window| window >= positions) {
+            self.skip(format!("the edge of the sliding window of {window}: give a prompt about that long"));
+        }
+    }
+
+    /// Lists the case that later ones are held against, and whether it is fit for that.
+    pub fn add_reference(
+        &mut self,
+        name: &str,
+        stage: &'static str,
+        outcome: &Outcome,
+        position: usize,
+    ) -> bool {
+        let finding = Finding::alone(outcome);
+        self.add_case(name, &finding, outcome, position);
+        if self.fails(&finding) {
+            self.blame(
+                name,
+                stage,
+                &finding,
+                cause("plain-step", format!("a plain {stage} step is not finite")),
+            );
+            self.skip("all later cases: there is nothing sound to hold them against".to_owned());
+        }
+        !self.fails(&finding)
+    }
+
+    pub fn blame(
+        &mut self,
+        case: &str,
+        stage: &'static str,
+        finding: &Finding,
+        cause: Cause,
+    ) -> &mut EngineFault {
+        let fault = self.fault(case, stage, finding, cause);
+        self.run.faults.push_mut(fault)
+    }
+
+    fn fault(&self, case: &str, stage: &'static str, finding: &Finding, first: Cause) -> EngineFault {
+        let symptom = self.symptom(finding).unwrap_or(Symptom::Mismatch);
+        let place = if symptom == Symptom::Bits { finding.contrast.first.as_ref() } else { finding.place() };
+        let Place { tap, step, position } = place.cloned().unwrap_or_default();
+        let leap = finding.contrast.leap.as_ref().filter(|_| symptom == Symptom::Mismatch);
+        let (error, limit) = leap.and_then(|leap| leap.excess).unzip();
+        let (case, causes, set_up) = (case.to_owned(), vec![first], Vec::new());
+        let op = self.bisect.op_of(&tap);
+        let mut fault =
+            EngineFault { case, stage, symptom, tap, op, step, position, error, limit, causes, set_up };
+        if let Some((judged, is_in_reference)) = &finding.judged {
+            super::second_opinion::add_to(&mut fault, judged, *is_in_reference);
+        }
+        fault
+    }
+
+    /// The report, even if the work stopped, unless it stopped before any case.
+    pub fn finish(mut self, check: &'static str, work: Result<(), Error>) -> Result<BisectReport, Error> {
+        let run = &mut self.run;
+        match work {
+            Err(error) if run.cases.is_empty() => return Err(error),
+            Err(error) => {
+                run.reason = Some("the engine stopped before the check was done".to_owned());
+                run.error = Some(error.to_string());
+            }
+            Ok(()) => {}
+        }
+        if let Some((case, Place { tap, position, .. })) = self.tipped.first() {
+            run.unjudged.push(format!(
+                "later layers and tokens in {}, where a near tie chose other experts, as in {case:?} at {tap}, position {position}",
+                count(self.tipped.len(), "case"),
+            ));
+        }
+        let doubt = run.doubts.first().map(|doubt| format!("the case {:?} may be wrong", doubt.case));
+        let idle = (run.judged == 0).then(|| "nothing could be compared".to_owned());
+        run.reason = run.reason.take().or(doubt).or(idle).filter(|_| run.faults.is_empty());
+        run.verdict = match &run.reason {
+            _ if !run.faults.is_empty() => Verdict::Fail,
+            Some(_) => Verdict::Inconclusive,
+            None => Verdict::Pass,
+        };
+        if let Some(limit) = self.bluntest.filter(|_| run.faults.is_empty()) {
+            let remedy = if self.wants_model { "giving MODEL sharpens that" } else { "`check` is sharper" };
+            run.warnings
+                .push(format!("a relative error of up to {} can pass for rounding; {remedy}", figure(limit)));
+        }
+        Ok(BisectReport { verdict: run.verdict, check, runs: vec![self.run] })
+    }
+}
+
+/// What a part of a check gives.
+pub(super) type Attempt<T = ()> = Result<T, EngineError>;

@@ -1,0 +1,100 @@
+//! Holds the tokens of an engine's own loop against its plain decode steps.
+
+use super::blame::each;
+use super::examiner::{Attempt, Examiner, Finding, cause};
+use super::{Agreement, Symptom};
+use crate::EngineError;
+use crate::diff::itself::{Contrast, Leap};
+use crate::engine::{LOGITS, Move, Outcome, Place, Session, StepPath, offered};
+use crate::wording::{count, number};
+
+const NAME: &str = "the engine's loop";
+/// A gap of more than a tie, and up to this many, proves nothing: the loop may take paths that were not measured.
+const UNCLEAR_TIES: f64 = 3.0;
+
+impl Examiner<'_> {
+    /// Each generated token must be the best after those before it, or nearly tie with the best.
+    pub fn generation(
+        &mut self,
+        session: &mut Session,
+        prompt: &[u32],
+        wanted: usize,
+        plain: &Outcome,
+    ) -> Attempt {
+        session.reset()?;
+        let Some(mut tokens) = offered(session.engine.generate(prompt, wanted))? else { return Ok(()) };
+        tokens.truncate(wanted);
+        if tokens.is_empty() || tokens.iter().any(|&token| token as usize >= session.info.vocabulary) {
+            return Err(EngineError::Failed("it generated no token, or one past its vocabulary".to_owned()));
+        } else if tokens.len() < wanted {
+            self.run.warnings.push(format!("{NAME} stopped after {}", count(tokens.len(), "token")));
+        }
+        if plain.tokens[prompt.len()..].starts_with(&tokens) {
+            let finding = Finding { agreement: Agreement::SameTokens, ..Finding::default() };
+            self.add_case(NAME, &finding, &Outcome::default(), 0);
+            return Ok(());
+        }
+
+        let script = [Move::Step(StepPath::Prefill, prompt.to_vec())]
+            .into_iter()
+            .chain(each(StepPath::Decode, &tokens));
+        let forced = session.run(&Vec::from_iter(script))?;
+        let healthy = self.run.cases.iter().filter(|case| case.agreement == Agreement::WithinRounding);
+        let moved = f64::from(healthy.filter_map(|case| case.logit_difference).fold(0.0, f32::max));
+        let floor = self.yardstick(session).floor(forced.tokens.len());
+        // For each token that is not the best: how many ties its gap is, the gap, and the position that chose it.
+        let gaps = (prompt.len() - 1..).zip(&tokens).filter_map(|(position, &token)| {
+            let best = forced.top(position, session.info.vocabulary).filter(|&best| best != token)?;
+            let logits = forced.rows.row(LOGITS, position)?;
+            let gap =
+                f64::from(logits[best as usize] - logits.get(token as usize).unwrap_or(&f32::NEG_INFINITY));
+            let largest = logits
+                .iter()
+                .filter(|logit| logit.is_finite())
+                .fold(0.0, |most, logit| logit.abs().max(most));
+            // Either logit may move.
+            let tie = 2.0 * moved.max(floor * f64::from(largest));
+            let agreement = match gap / tie {
+                ties if ties > UNCLEAR_TIES => Agreement::Wrong,
+                ties if ties > 1.0 => Agreement::Unclear,
+                _ => Agreement::WithinRounding,
+            };
+            Some((
+                agreement,
+                position,
+                format!(
+                    "gives token {token} after position {position}, {} below the best, {best}",
+                    number(gap)
+                ),
+            ))
+        });
+        let gaps = Vec::from_iter(gaps);
+        let wrong = gaps.iter().filter(|gap| gap.0 == Agreement::Wrong).count();
+        let Some((mut agreement, position, text)) = gaps.into_iter().rev().max_by_key(|gap| gap.0) else {
+            self.run.reason.get_or_insert("plain decoding gave other tokens the second time".to_owned());
+            return Ok(());
+        };
+
+        // The loop shows no routing, and other experts move a token's logits far more than rounding does.
+        if self.yardstick(session).may_reroute(&forced.rows) && 4 * wrong <= tokens.len() {
+            agreement = agreement.min(Agreement::Unclear);
+        }
+        let place = Place { tap: "tokens".to_owned(), step: position + 1 - prompt.len(), position };
+        let doubt =
+            Some("the gap is more than rounding was seen to cause, but may still be its work; run in f32");
+        let leap = Some(Leap { place: place.clone(), excess: None, doubt });
+        let contrast = Contrast { first: Some(place), leap, ..Contrast::default() };
+        let finding = Finding { agreement, contrast, ..Finding::default() };
+        match self.add_case(NAME, &finding, &forced, position).symptom {
+            Some(symptom) => {
+                let tie = if symptom == Symptom::Bits { ", which is a near tie" } else { "" };
+                self.blame(NAME, "generate", &finding, cause("generate", format!("{NAME} {text}{tie}")));
+            }
+            None if agreement == Agreement::WithinRounding => {
+                self.run.warnings.push(format!("{NAME} {text}: rounding tips a near tie"));
+            }
+            None => {}
+        }
+        Ok(())
+    }
+}

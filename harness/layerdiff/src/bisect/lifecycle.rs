@@ -1,0 +1,297 @@
+//! A fixed probe after each set-up step, and the fewest steps that break it.
+
+use super::examiner::{Attempt, Examiner, Finding, cause};
+use super::{Agreement, Bisect, BisectReport, Symptom};
+use crate::engine::{LOGITS, Outcome, Place, Session, StepPath, offered};
+
+use crate::{Engine, EngineError, Error};
+
+const PROMPT_TOKENS: usize = 17;
+/// The greedy tokens of a probe.
+const GENERATED: usize = 8;
+const START: &str = "(start)";
+
+/// What [`Bisect::lifecycle`] runs.
+#[derive(Clone, Debug, Default)]
+pub struct Lifecycle {
+    /// The set-up steps, which may repeat. Without any, all that the engine lists are run.
+    pub steps: Vec<String>,
+    /// Those that are meant to change the output, such as loading other weights. Later probes must match theirs.
+    pub changing: Vec<String>,
+}
+
+impl Bisect<'_> {
+    /// Runs the set-up steps with a probe after each, and then once more with no probe until the end.
+    ///
+    /// `open` must give a fresh engine each time. A probe starts on the cache as the step has left it.
+    pub fn lifecycle<E: Engine>(
+        &self,
+        mut open: impl FnMut() -> Result<E, Error>,
+        options: Lifecycle,
+    ) -> Result<BisectReport, Error> {
+        let mut engine = open()?;
+        let mut session = Session::new(&mut engine);
+        let prompt = self.checked_prompt(&session.info, |_| PROMPT_TOKENS)?;
+        let (Lifecycle { mut steps, changing }, known) = (options, &session.info.actions);
+        if let Some(name) = steps.iter().chain(&changing).find(|name| !known.contains(name)) {
+            let remedy =
+                if known.is_empty() { "it lists none".to_owned() } else { format!("use one of {known:?}") };
+            return Err(Error::UnknownAction { name: name.clone(), remedy });
+        } else if steps.is_empty() {
+            steps.clone_from(known);
+        }
+        let examiner = Examiner::new(self, &session, prompt.len(), steps.len() + 2);
+        let mut set_up = SetUp { examiner, prompt, steps, changing, reference: None, needed: Vec::new() };
+        let mut broken = None;
+        let probed = set_up.probe_each(&mut session, &mut broken).map_err(Error::from);
+        set_up.examiner.run.precision = Some(session.precision);
+        // Two copies of a model may not fit the device.
+        drop(engine);
+        // A broken engine may well crash in a later step, and the earlier fault is still the answer.
+        let work = if probed.is_ok() || broken.is_some() {
+            set_up.conclude(&mut open, broken).and(probed)
+        } else {
+            probed
+        };
+        set_up.examiner.finish("lifecycle", work)
+    }
+}
+
+/// What else happens between the steps of a trial and its probe.
+#[derive(Clone, Copy, Default)]
+struct Trial {
+    probes_between: bool,
+    resets: bool,
+}
+
+/// How many steps had run when a probe failed, and how it did.
+type Broken = (usize, Finding, Symptom);
+
+struct SetUp<'a> {
+    examiner: Examiner<'a>,
+    prompt: Vec<u32>,
+    steps: Vec<String>,
+    changing: Vec<String>,
+    /// The probe that later ones must match.
+    reference: Option<Outcome>,
+    /// The steps that it rests on, which every trial keeps.
+    needed: Vec<usize>,
+}
+
+impl SetUp<'_> {
+    /// `None` if the engine is not ready. It leaves the cache empty.
+    fn probe(&self, session: &mut Session) -> Attempt<Option<Outcome>> {
+        match session.step(StepPath::Prefill, &self.prompt) {
+            Err(EngineError::NotReady) => return Ok(None),
+            stepped => stepped?,
+        }
+        for _ in 0..GENERATED {
+            session.step(StepPath::Decode, &[session.next_token()])?;
+        }
+        let outcome = session.outcome();
+        session.reset().map(|()| Some(outcome))
+    }
+
+    fn repeats_a_token(&self, probe: &Outcome) -> bool {
+        probe.tokens[self.prompt.len()..].array_windows().all(|[a, b]| a == b)
+    }
+
+    fn assess(&self, session: &Session, probe: &Outcome) -> (Finding, Option<Symptom>) {
+        let last = self.prompt.len() - 1;
+        let is_flat = |logits: Vec<f32>| logits.len() > 1 && logits.iter().all(|&logit| logit == logits[0]);
+        let mut finding = match &self.reference {
+            Some(reference) => self.examiner.compare(session, reference, probe, 0),
+            None => Finding::alone(probe),
+        };
+        if finding.non_finite.is_none() && probe.rows.row(LOGITS, last).is_some_and(is_flat) {
+            let place =
+                finding.place().cloned().unwrap_or(Place { tap: LOGITS.to_owned(), step: 0, position: last });
+            finding.non_finite = Finding::wrong_at(place, 0.0).non_finite;
+            finding.agreement = Agreement::Wrong;
+        }
+        let was_varied = self.reference.as_ref().is_none_or(|reference| !self.repeats_a_token(reference));
+        let symptom = match self.examiner.symptom(&finding) {
+            Some(Symptom::Mismatch) if was_varied && self.repeats_a_token(probe) => Some(Symptom::Collapse),
+            symptom => symptom,
+        };
+        (finding, symptom)
+    }
+
+    fn probe_each(&mut self, session: &mut Session, broken: &mut Option<Broken>) -> Attempt {
+        let mut was_varied = false;
+        for done in 0..=self.steps.len() {
+            let name = done.checked_sub(1).map_or(START.to_owned(), |index| self.steps[index].clone());
+            if done > 0 {
+                act(session, &name)?;
+            }
+            let memory = offered(session.engine.memory())?;
+            let is_changing = done > 0 && self.changing.contains(&name);
+            if broken.is_none() && (is_changing || self.reference.is_none()) {
+                // Any step before the first probe may be what makes the engine ready, so only the last is kept.
+                self.needed.retain(|&index| self.changing.contains(&self.steps[index]));
+                self.needed.extend(done.checked_sub(1));
+                self.reference = None;
+            }
+            let Some(probe) = self.probe(session)? else {
+                let finding = Finding { agreement: Agreement::NotReady, ..Finding::default() };
+                self.examiner.add_case(&name, &finding, &Outcome::default(), 0).memory = memory;
+                continue;
+            };
+            let (finding, symptom) = self.assess(session, &probe);
+            let case = self.examiner.add_case(&name, &finding, &probe, self.prompt.len() - 1);
+            (case.symptom, case.memory) = (symptom, memory);
+            // Weights that are yet to be loaded may hold anything.
+            let awaits_change =
+                !was_varied && self.steps[done..].iter().any(|step| self.changing.contains(step));
+            match symptom {
+                _ if broken.is_some() => {}
+                Some(_) if self.reference.is_none() && awaits_change => {}
+                Some(symptom) => *broken = Some((done, finding, symptom)),
+                None if self.reference.is_none() => {
+                    self.note_repetition(&name, &probe, was_varied);
+                    was_varied = !self.repeats_a_token(&probe);
+                    self.reference = Some(probe);
+                }
+                None => {}
+            }
+        }
+        if self.examiner.run.cases.last().is_some_and(|case| case.agreement == Agreement::NotReady) {
+            self.examiner.run.reason = Some("the engine is not ready after the last step".to_owned());
+        } else if self.steps.is_empty() {
+            self.examiner.run.reason = Some("the engine lists no set-up steps".to_owned());
+        }
+        Ok(())
+    }
+
+    /// A healthy model may repeat a token too, above all after seeded ones.
+    fn note_repetition(&mut self, name: &str, probe: &Outcome, was_varied: bool) {
+        if self.repeats_a_token(probe) {
+            let note = format!(
+                "after {name}, the probe repeats one token; give a prompt that the model should go on from"
+            );
+            match was_varied {
+                true => self.examiner.run.reason = Some(note),
+                false => self.examiner.run.warnings.push(note),
+            }
+        }
+    }
+
+    /// The probe of a fresh engine after the `chosen` steps, unless it is not ready then.
+    fn trial<E: Engine>(
+        &self,
+        open: &mut impl FnMut() -> Result<E, Error>,
+        chosen: &[usize],
+        trial: Trial,
+    ) -> Result<Option<(Outcome, Finding, Option<Symptom>)>, Error> {
+        let mut engine = open()?;
+        let mut session = Session::new(&mut engine);
+        for &index in chosen {
+            if trial.probes_between {
+                self.probe(&mut session)?;
+            }
+            act(&mut session, &self.steps[index])?;
+        }
+        if trial.resets {
+            session.reset()?;
+        }
+        Ok(self.probe(&mut session)?.map(|probe| {
+            let (finding, symptom) = self.assess(&session, &probe);
+            (probe, finding, symptom)
+        }))
+    }
+
+    fn conclude<E: Engine>(
+        &mut self,
+        open: &mut impl FnMut() -> Result<E, Error>,
+        broken: Option<Broken>,
+    ) -> Result<(), Error> {
+        let is_probed = broken.is_some();
+        let (done, finding, symptom) = match broken {
+            Some(broken) => broken,
+            None if self.steps.is_empty() => return Ok(()),
+            // A probe and its reset can hide what one step leaves for the next.
+            None => {
+                let all = Vec::from_iter(0..self.steps.len());
+                let Some((probe, finding, symptom)) = self.trial(open, &all, Trial::default())? else {
+                    return Ok(());
+                };
+                self.examiner.add_case("(all, unprobed)", &finding, &probe, self.prompt.len() - 1).symptom =
+                    symptom;
+                let Some(symptom) = symptom else { return Ok(()) };
+                (all.len(), finding, symptom)
+            }
+        };
+        // A list that lacks a step which another needs may fail in any way. That is not the fault looked for.
+        let mut breaks = |chosen: &[usize], trial| {
+            self.trial(open, chosen, trial)
+                .is_ok_and(|found| found.is_some_and(|found| found.1.is_like(&finding)))
+        };
+        let mut chosen = Vec::from_iter(0..done);
+        let mut trials =
+            [false, true].map(|probes_between| Trial { probes_between, resets: false }).into_iter();
+        let trial = trials.find(|&trial| !is_probed || breaks(&chosen, trial));
+        if let Some(trial) = trial {
+            shrink(&mut chosen, &self.needed, |fewer| breaks(fewer, trial));
+        }
+        let is_dirty = trial.is_some_and(|trial| !breaks(&chosen, Trial { resets: true, ..trial }));
+
+        let names = Vec::from_iter(chosen.iter().map(|&index| self.steps[index].clone()));
+        let culprit = chosen.last().filter(|_| !is_probed).copied().or(done.checked_sub(1));
+        let culprit = culprit.map_or(START, |index| &self.steps[index]);
+        let blamed = Vec::from_iter(
+            chosen
+                .iter()
+                .filter(|index| !self.needed.contains(index))
+                .map(|&index| self.steps[index].as_str()),
+        );
+        let found = match blamed.len() {
+            _ if trial.is_none() => {
+                cause("not-repeatable", format!("the probe broke after {culprit}, but not a second time"))
+            }
+            0 if self.reference.is_some() => {
+                cause("not-repeatable", "two fresh engines disagree before any further step")
+            }
+            0 | 1 if done == 0 => cause("set-up-step", "the probe is broken before any set-up step"),
+            0 | 1 if is_dirty => {
+                cause("dirty-cache", format!("{culprit} leaves a dirty cache: a reset cures it"))
+            }
+            0 | 1 => cause("set-up-step", format!("{culprit} breaks the probe")),
+            _ => cause("steps-together", format!("{} break the probe only together", blamed.join(" and "))),
+        };
+        let fault = self.examiner.blame(culprit, "set-up", &finding, found);
+        (fault.symptom, fault.set_up) = (symptom, names);
+        if trial.is_some_and(|trial| trial.probes_between) {
+            fault.causes.push(cause("needs-use", "it shows only if the engine has run between the steps"));
+        }
+        Ok(())
+    }
+}
+
+fn act(session: &mut Session, name: &str) -> Attempt {
+    let lacking =
+        || EngineError::Failed(format!("it lists the set-up step {name:?}, and does not support it"));
+    offered(session.engine.action(name))?.ok_or_else(lacking)
+}
+
+/// Drops steps that are not `needed` for as long as the rest still `breaks`.
+fn shrink(chosen: &mut Vec<usize>, needed: &[usize], mut breaks: impl FnMut(&[usize]) -> bool) {
+    // Most often the last step does it alone, and each trial starts an engine.
+    let alone = Vec::from_iter(
+        chosen.iter().copied().filter(|step| needed.contains(step) || Some(step) == chosen.last()),
+    );
+    if alone.len() < chosen.len() && breaks(&alone) {
+        *chosen = alone;
+    }
+    loop {
+        let before = chosen.len();
+        for step in chosen.clone().into_iter().rev().filter(|step| !needed.contains(step)) {
+            let fewer = Vec::from_iter(chosen.iter().copied().filter(|&other| other != step));
+            if breaks(&fewer) {
+                *chosen = fewer;
+            }
+        }
+        if chosen.len() == before {
+            return;
+        }
+    }
+}

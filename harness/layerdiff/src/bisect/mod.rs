@@ -1,0 +1,138 @@
+//! Holds an engine against itself. That needs no reference, so it works for any architecture.
+
+mod blame;
+mod examiner;
+mod generation;
+mod history;
+mod lifecycle;
+mod report;
+mod second_opinion;
+mod speculative;
+mod summary;
+mod text;
+mod width;
+
+use layerdiff_judge::{Allow, Rounding};
+use layerdiff_model::Model;
+
+pub use self::lifecycle::Lifecycle;
+pub use self::report::{Agreement, BisectCase, BisectReport, BisectRun, EngineFault, Symptom};
+pub use self::speculative::Speculation;
+pub use self::width::Widths;
+use crate::input::{LONGEST_COVERED_WINDOW, MOST_TOKENS};
+use crate::progress::SILENT;
+use crate::random::splitmix;
+use crate::{EngineInfo, Error, Progress};
+
+/// The most tokens in a verify step, and the most that are generated.
+const WIDEST: usize = 4096;
+
+/// Checks for the faults that depend on a step's width, on a cache's history or on the order of set-up.
+///
+/// ```
+/// use layerdiff::{Bisect, Cpu, GraphEngine, Model, Precision, Speculation};
+///
+/// let model = Model::builtin();
+/// let mut engine = GraphEngine::new(&model, Cpu, Precision::F32)?;
+/// Bisect::default().exact().speculative(&mut engine, Speculation::default())?.assert_passed();
+/// # Ok::<(), layerdiff::Error>(())
+/// ```
+///
+/// If the engine fails part of the way, the report has the results so far, and [`BisectRun::error`].
+#[derive(Clone)]
+pub struct Bisect<'a> {
+    model: Option<&'a Model>,
+    prompt: Option<Vec<u32>>,
+    exact: bool,
+    allow: Allow,
+    watched: Vec<u32>,
+    progress: Progress<'a>,
+}
+
+impl Default for Bisect<'_> {
+    fn default() -> Self {
+        Self {
+            model: None,
+            prompt: None,
+            exact: false,
+            allow: Allow::default(),
+            watched: Vec::new(),
+            progress: SILENT,
+        }
+    }
+}
+
+impl<'a> Bisect<'a> {
+    /// Gives the model that the engine runs. The judge then names the cause of a wrong op, settles doubts, and finds
+    /// faults that are too small to stand out from f16 or bf16 rounding.
+    #[must_use]
+    pub fn model(self, model: &'a Model) -> Self {
+        Self { model: Some(model), ..self }
+    }
+
+    /// Starts from these tokens, and not from seeded ones that reach the engine's sliding window.
+    #[must_use]
+    pub fn prompt(self, tokens: Vec<u32>) -> Self {
+        Self { prompt: Some(tokens), ..self }
+    }
+
+    /// Fails on any bit that differs.
+    #[must_use]
+    pub fn exact(self) -> Self {
+        Self { exact: true, ..self }
+    }
+
+    /// Declares a rounding that the engine does on purpose.
+    #[must_use]
+    pub fn allow(self, rounding: Rounding) -> Self {
+        Self { allow: self.allow.with(rounding), ..self }
+    }
+
+    /// Gives this token's logit in each case.
+    #[must_use]
+    pub fn watch(mut self, token: u32) -> Self {
+        self.watched.push(token);
+        self
+    }
+
+    /// Tells `progress` how far the work has come.
+    #[must_use]
+    pub fn progress(self, progress: Progress<'a>) -> Self {
+        Self { progress, ..self }
+    }
+
+    /// The given prompt, or else seeded tokens: as many as `length` says for the engine's window, if it has one.
+    fn checked_prompt(
+        &self,
+        info: &EngineInfo,
+        length: impl Fn(Option<usize>) -> usize,
+    ) -> Result<Vec<u32>, Error> {
+        let window = info.window.filter(|&window| window <= LONGEST_COVERED_WINDOW);
+        let prompt = self.prompt.clone().unwrap_or_else(|| seeded(0, length(window), info));
+        if prompt.is_empty() {
+            return Err(Error::NoTokens);
+        } else if prompt.len() > MOST_TOKENS {
+            return Err(Error::TooManyTokens);
+        }
+        check_tokens(prompt.iter().chain(&self.watched), info).map(|()| prompt)
+    }
+}
+
+fn seeded(seed: u64, count: usize, info: &EngineInfo) -> Vec<u32> {
+    (0..count).map(|index| (splitmix(seed, index) % info.vocabulary.max(1) as u64) as u32).collect()
+}
+
+fn check_tokens<'t>(tokens: impl IntoIterator<Item = &'t u32>, info: &EngineInfo) -> Result<(), Error> {
+    match tokens.into_iter().find(|&&token| token as usize >= info.vocabulary) {
+        Some(&token) => Err(Error::TokenPastVocabulary { token, vocabulary: info.vocabulary }),
+        None => Ok(()),
+    }
+}
+
+fn check_size(what: &'static str, size: usize) -> Result<(), Error> {
+    if (1..=WIDEST).contains(&size) {
+        Ok(())
+    } else {
+        Err(Error::OutOfRange { what, least: 1, most: WIDEST })
+    }
+}

@@ -1,0 +1,280 @@
+//! Speculative decoding, stage by stage, against plain greedy decoding.
+
+use ndarray::Array2;
+
+use super::blame::Round;
+use super::examiner::{Attempt, Examiner, Finding, cause};
+use super::{Agreement, Bisect, BisectReport, check_size};
+use crate::draft::common_start;
+use crate::engine::{Move, Outcome, Place, Session, StepPath, first_non_finite, offered};
+use crate::wording::count;
+use crate::{Drafter, Engine, Error, PromptLookup};
+
+const PROMPT_TOKENS: usize = 17;
+/// The default prompt ends this far before the window's edge, so that rollbacks fall on both sides of it.
+const BEFORE_EDGE: usize = 7;
+
+/// What [`Bisect::speculative`] runs.
+pub struct Speculation<'a> {
+    /// Drafts in each verify step.
+    pub drafts: usize,
+    /// Tokens to generate in each case.
+    pub generate: usize,
+    /// Each gets a case. If there are none, and the engine has no `draft` of its own, [`PromptLookup`] does.
+    pub drafters: Vec<Box<dyn Drafter + 'a>>,
+}
+
+impl Default for Speculation<'_> {
+    fn default() -> Self {
+        Self { drafts: 4, generate: 16, drafters: Vec::new() }
+    }
+}
+
+/// Where a case's drafts come from.
+enum Source<'s> {
+    /// The right tokens, as many as the function gives for the round's index, and then wrong ones.
+    Forced(&'s dyn Fn(usize) -> usize),
+    Drafter(&'s mut dyn Drafter),
+    Engine,
+}
+
+enum Drafted {
+    Tokens(Vec<u32>),
+    /// A stage before the verify step went wrong.
+    Broken(&'static str, Box<Finding>, String),
+    /// The engine lacks what this source needs.
+    Impossible(Option<String>),
+}
+
+impl Bisect<'_> {
+    /// Speculates with none, some and all drafts accepted, and with each drafter. Every tap of every accepted
+    /// token is held against plain greedy decoding, and so are the tokens of the engine's own `generate`.
+    pub fn speculative(
+        &self,
+        engine: &mut dyn Engine,
+        mut options: Speculation,
+    ) -> Result<BisectReport, Error> {
+        check_size("the number of drafts", options.drafts)?;
+        check_size("the number of tokens to generate", options.generate)?;
+        let mut session = Session::new(engine);
+        let length = |window: Option<usize>| {
+            window.map_or(PROMPT_TOKENS, |edge| edge.saturating_sub(BEFORE_EDGE).max(2))
+        };
+        let prompt = self.checked_prompt(&session.info, length)?;
+        if options.drafters.iter().any(|drafter| !drafter.captures().is_empty()) {
+            session.tapped_rows = prompt.len();
+        }
+        let examiner = Examiner::new(self, &session, prompt.len(), options.drafters.len() + 7);
+        let (drafts, end) = (options.drafts, prompt.len() + options.generate);
+        let (plain, blamed) = Default::default();
+        let mut speculator = Speculator { examiner, session, prompt, drafts, end, plain, blamed };
+        let work = speculator.run(&mut options.drafters);
+        speculator.examiner.run.precision = Some(speculator.session.precision);
+        speculator.examiner.finish("speculative", work)
+    }
+}
+
+struct Speculator<'a, 'e> {
+    examiner: Examiner<'a>,
+    session: Session<'e>,
+    prompt: Vec<u32>,
+    drafts: usize,
+    /// No round starts at or past this position.
+    end: usize,
+    /// Greedy decoding, far enough to know the right drafts of every round.
+    plain: Outcome,
+    /// The worst that has been explained. Later cases would only repeat it.
+    blamed: Agreement,
+}
+
+impl Speculator<'_, '_> {
+    fn run(&mut self, drafters: &mut [Box<dyn Drafter + '_>]) -> Result<(), Error> {
+        let (first, drafts) = (self.prompt.len(), self.drafts);
+        let primed = self.session.run(&[Move::Step(StepPath::Prefill, self.prompt.clone())])?;
+        if !self.examiner.add_reference("prefill", "prefill", &primed, first - 1) {
+            return Ok(());
+        }
+        while self.session.position() <= self.end + drafts && self.session.now.non_finite.is_none() {
+            self.session.step(StepPath::Decode, &[self.session.next_token()])?;
+        }
+        self.plain = self.session.outcome();
+        let stage = if self.plain.tokens.len() == first + 1 { "first-token" } else { "decode" };
+        if !self.examiner.add_reference("plain decoding", stage, &self.plain, first) {
+            return Ok(());
+        }
+        self.examiner.note_window(&self.session, self.end);
+
+        self.case("all accepted", Source::Forced(&|_| drafts))?;
+        if self.session.snapshot()? {
+            self.case("some accepted", Source::Forced(&|round| (round + 1) % drafts.max(2)))?;
+            self.case("none accepted", Source::Forced(&|_| 0))?;
+            if !self.case("the engine's drafts", Source::Engine)? && drafters.is_empty() {
+                self.case(&PromptLookup.name(), Source::Drafter(&mut PromptLookup))?;
+            }
+            for drafter in drafters {
+                self.case(&drafter.name(), Source::Drafter(drafter.as_mut()))?;
+            }
+        } else {
+            self.examiner.skip("rejected drafts, and every drafter: the engine has no rollback".to_owned());
+            self.examiner.run.reason =
+                Some("no draft could be rejected; implement snapshot and rollback".to_owned());
+        }
+        Ok(self.examiner.generation(&mut self.session, &self.prompt, self.end - first, &self.plain)?)
+    }
+
+    /// Speculates to the end, and says whether that was possible.
+    fn case(&mut self, name: &str, mut source: Source) -> Result<bool, Error> {
+        let (first, mut rounds, mut broken) = (self.prompt.len(), Vec::new(), None);
+        self.session.reset()?;
+        self.session.step(StepPath::Prefill, &self.prompt)?;
+        while self.session.position() < self.end && self.session.now.non_finite.is_none() && broken.is_none()
+        {
+            match self.draft(&mut source, rounds.len())? {
+                Drafted::Tokens(drafts) => rounds.push(self.verify(&drafts)?),
+                Drafted::Broken(stage, finding, text) => broken = Some((stage, finding, text)),
+                Drafted::Impossible(reason) => {
+                    if let Some(reason) = reason {
+                        self.examiner.skip(format!("{name}: {reason}"));
+                        self.examiner.run.reason.get_or_insert(format!("{name} could not run"));
+                    }
+                    return Ok(false);
+                }
+            }
+        }
+        let accepted = rounds
+            .iter()
+            .fold((0, 0), |(kept, all), round| (kept + round.kept - 1, all + round.tokens.len() - 1));
+        if accepted.1 == 0 && broken.is_none() && self.session.now.non_finite.is_none() {
+            self.examiner.skip(format!("{name}: it guessed no token after this prompt"));
+        }
+        if self.session.now.non_finite.is_none() {
+            let start = self.session.position();
+            let tokens = vec![self.plain.tokens[start]];
+            self.session.step(StepPath::Decode, &tokens)?;
+            rounds.push(Round { start, path: StepPath::Decode, tokens, kept: 1 });
+        }
+
+        let got = self.session.outcome();
+        let mut finding = self.examiner.compare(&self.session, &self.plain, &got, first);
+        self.examiner.settle(&mut self.session, &mut finding, [&self.plain, &got])?;
+        // Wrong features would also break the draft, so the target answers first.
+        if let Some((stage, broken, text)) = broken.filter(|_| finding.agreement < Agreement::Wrong) {
+            self.examiner.add_case(name, &broken, &got, first).accepted = Some(accepted);
+            self.examiner.blame(name, stage, &broken, cause(stage, text));
+            return Ok(true);
+        }
+        self.examiner.add_case(name, &finding, &got, first).accepted = Some(accepted);
+        if self.examiner.fails(&finding) && finding.agreement > self.blamed {
+            let is_own = matches!(source, Source::Engine);
+            let (stage, found) = self.examiner.blame_round(
+                &mut self.session,
+                [&self.plain, &got],
+                (&rounds, &finding),
+                is_own,
+            )?;
+            self.examiner.blame(name, stage, &finding, found);
+            self.blamed = finding.agreement.max(Agreement::Unclear);
+        } else if finding.agreement == Agreement::WithinRounding {
+            self.note_ties(name, &got);
+        }
+        Ok(true)
+    }
+
+    /// Runs the next token with `drafts` after it, and rolls back those that plain decoding does not give.
+    fn verify(&mut self, drafts: &[u32]) -> Attempt<Round> {
+        let start = self.session.position();
+        let tokens = [&self.plain.tokens[start..=start], drafts].concat();
+        let kept = common_start(&tokens, &self.plain.tokens[start..]);
+        self.session.snapshot()?;
+        self.session.step(StepPath::Verify, &tokens)?;
+        if kept < tokens.len() && self.session.now.non_finite.is_none() {
+            self.session.rollback(start + kept)?;
+        }
+        Ok(Round { start, path: StepPath::Verify, tokens, kept })
+    }
+
+    fn draft(&mut self, source: &mut Source, round: usize) -> Result<Drafted, Error> {
+        let (start, vocabulary) = (self.session.position(), self.session.info.vocabulary);
+        let (tokens, later) = self.plain.tokens.split_at(start + 1);
+        let broken = |stage, tap: &str, position, value, text: String| {
+            let place = Place { tap: tap.to_owned(), step: self.session.now.steps, position };
+            Drafted::Broken(stage, Box::new(Finding::wrong_at(place, value)), text)
+        };
+        let mut drafts = match source {
+            Source::Forced(right) => {
+                let spoil = |(index, &token): (usize, &u32)| {
+                    (token + u32::from(index >= right(round))) % vocabulary as u32
+                };
+                later.iter().take(self.drafts).enumerate().map(spoil).collect()
+            }
+            Source::Engine => {
+                let Some(drafts) = offered(self.session.engine.draft(tokens, self.drafts))? else {
+                    return Ok(Drafted::Impossible(None));
+                };
+                if let Some(token) = drafts.iter().find(|&&token| token as usize >= vocabulary) {
+                    let text =
+                        format!("the engine drafts token {token}, past its vocabulary of {vocabulary}");
+                    return Ok(broken("draft", "tokens", start + 1, 0.0, text));
+                }
+                drafts
+            }
+            Source::Drafter(drafter) => {
+                let mut features = Vec::new();
+                for (position, tap) in
+                    (0..start).flat_map(|at| drafter.captures().iter().map(move |tap| (at, tap)))
+                {
+                    let Some(row) = self.session.now.rows.row(tap, position) else {
+                        return Ok(Drafted::Impossible(Some(format!(
+                            "the engine does not tap {tap} for every token"
+                        ))));
+                    };
+                    if let Some(&value) = row.iter().find(|value| !value.is_finite()) {
+                        return Ok(broken(
+                            "features",
+                            tap,
+                            position,
+                            value,
+                            "a captured feature is not finite".into(),
+                        ));
+                    }
+                    features.extend(row);
+                }
+                let features =
+                    Array2::from_shape_vec((start, features.len() / start), features).unwrap_or_default();
+                let draft = drafter.draft(tokens, features.view(), self.drafts)?;
+                if let Some((tap, back, value)) = first_non_finite(&draft.taps) {
+                    let position = (start + 1 + draft.tokens.len()).saturating_sub(back);
+                    return Ok(broken(
+                        "draft",
+                        tap,
+                        position,
+                        value,
+                        "the drafter's own logits are not finite".into(),
+                    ));
+                }
+                // A second model may pad its vocabulary further.
+                draft
+                    .tokens
+                    .into_iter()
+                    .take_while(|&token| (token as usize) < vocabulary)
+                    .collect::<Vec<_>>()
+            }
+        };
+        drafts.truncate(self.drafts);
+        Ok(Drafted::Tokens(drafts))
+    }
+
+    /// Logits within rounding of each other can only disagree on the best token where two nearly tie.
+    fn note_ties(&mut self, name: &str, got: &Outcome) {
+        let top = |outcome: &Outcome, position| outcome.top(position, self.session.info.vocabulary);
+        let positions = self.prompt.len()..got.tokens.len();
+        let tipped =
+            Vec::from_iter(positions.filter(|&position| top(got, position) != top(&self.plain, position)));
+        if let Some(position) = tipped.first() {
+            self.examiner.run.warnings.push(format!(
+                "{name}: rounding tips a near tie at {}, from {position}, so the text would differ from plain decoding",
+                count(tipped.len(), "position"),
+            ));
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! The same tokens as plain decode, in verify steps of each width, in chunks of a prefill, and again.
+
+use super::blame::{self, each, token_by_token};
+use super::examiner::{Attempt, Examiner, Finding, cause};
+use super::{Agreement, Bisect, BisectReport, check_size, check_tokens, seeded};
+use crate::engine::{Move, Outcome, Session, StepPath};
+use crate::{Engine, Error};
+
+/// Kernels switch at and around these.
+const DEFAULT_WIDTHS: [usize; 16] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 31, 32, 33, 63, 64, 65];
+const PROMPT_TOKENS: usize = 33;
+/// The last tokens of a prompt that are decoded one at a time, against its prefill.
+const DECODED_TAIL: usize = 32;
+
+/// What [`Bisect::width`] runs.
+#[derive(Clone, Debug)]
+pub struct Widths {
+    /// Primes the cache token by token, and not with one prefill.
+    pub token_by_token: bool,
+    /// Tokens that are decoded after the prompt, before the snapshot.
+    pub prefix: Vec<u32>,
+    /// The token in column 0. Without one, it is the most likely. Seeded tokens follow it.
+    pub probe: Option<u32>,
+    /// The widths of the verify steps. 1 is always run.
+    pub widths: Vec<usize>,
+    /// How often the first decode step and the widest step are run again.
+    pub repeats: usize,
+}
+
+impl Default for Widths {
+    fn default() -> Self {
+        Self {
+            token_by_token: false,
+            prefix: Vec::new(),
+            probe: None,
+            widths: DEFAULT_WIDTHS.to_vec(),
+            repeats: 2,
+        }
+    }
+}
+
+impl Bisect<'_> {
+    /// From one snapshot, runs tokens as plain decode and in verify steps of each width, and compares every tap.
+    /// Does likewise for a prefill at once and in chunks, and for repeated runs.
+    pub fn width(&self, engine: &mut dyn Engine, mut options: Widths) -> Result<BisectReport, Error> {
+        let session = Session::new(engine);
+        let prompt =
+            self.checked_prompt(&session.info, |window| PROMPT_TOKENS.max(window.unwrap_or(0) + 1))?;
+        check_tokens(options.prefix.iter().chain(&options.probe), &session.info)?;
+        options.widths.push(1);
+        options.widths.sort_unstable();
+        options.widths.dedup();
+        options.widths.iter().try_for_each(|&width| check_size("a width", width))?;
+        check_size("the number of repeats", options.repeats)?;
+
+        let examiner = Examiner::new(self, &session, prompt.len(), options.widths.len() + 10);
+        let mut context = match options.token_by_token {
+            true => token_by_token(&prompt),
+            false => vec![Move::Step(StepPath::Prefill, prompt.clone())],
+        };
+        context.extend(each(StepPath::Decode, &options.prefix));
+        let start = prompt.len() + options.prefix.len();
+        let mut sweep =
+            Sweep { examiner, session, context, start, plain: Outcome::default(), rolls_back: false };
+        let work = sweep.run(&prompt, &options);
+        sweep.examiner.run.precision = Some(sweep.session.precision);
+        sweep.examiner.finish("width", work.map_err(Error::from))
+    }
+}
+
+struct Sweep<'a, 'e> {
+    examiner: Examiner<'a>,
+    session: Session<'e>,
+    /// What fills the cache up to `start`, where the probe goes.
+    context: Vec<Move>,
+    start: usize,
+    /// The probe and the tokens after it, decoded one at a time.
+    plain: Outcome,
+    /// Whether the cache gets back to `start` by a rollback, or else is filled again.
+    rolls_back: bool,
+}
+
+impl Sweep<'_, '_> {
+    fn run(&mut self, prompt: &[u32], options: &Widths) -> Attempt {
+        let (start, widest) = (self.start, options.widths.last().copied().unwrap_or(1));
+        let short = self.session.run(&token_by_token(&prompt[..1]))?;
+        let primed = self.session.run(&self.context)?;
+        for (name, outcome) in [("prompt", &primed), ("one-token prompt", &short)] {
+            if outcome.non_finite.is_some() {
+                self.examiner.add_reference(name, "prefill", outcome, outcome.tokens.len() - 1);
+                return Ok(());
+            }
+        }
+        self.rolls_back = self.session.snapshot()?;
+        if !self.rolls_back {
+            self.examiner
+                .skip("rollback: the engine has none, so its cache was filled again each time".to_owned());
+        }
+        let mut probes = seeded(1, widest, &self.session.info);
+        probes[0] = options.probe.unwrap_or_else(|| self.session.next_token());
+        self.session.each(StepPath::Decode, &probes)?;
+        self.plain = self.session.outcome();
+        self.examiner.note_window(&self.session, start + widest);
+        if !self.examiner.add_reference("decode", "decode", &self.plain, start) {
+            return Ok(());
+        }
+
+        let decode = Move::Step(StepPath::Decode, probes[..1].to_vec());
+        let script = [&self.context[..], std::slice::from_ref(&decode)].concat();
+        let is_steady =
+            self.repeat("decode, repeated", &script, &self.plain.clone(), options.repeats, start)?
+                && self.repeat("short after long", &short.script, &short, 1, 0)?;
+        if !is_steady {
+            self.examiner
+                .skip("widths and chunks: the engine does not agree with itself even without them".into());
+            return Ok(());
+        }
+        let widest = self.widths(&probes, &options.widths)?;
+        if self.rolls_back {
+            let (got, finding) = self.attempt(&decode)?;
+            self.examiner.add_case("decode, rolled back", &finding, &got, start);
+        }
+        if let Some((step, first)) = widest {
+            let name = format!("width {}, repeated", probes.len());
+            self.repeat(&name, &[&self.context[..], &[step]].concat(), &first, options.repeats, start)?;
+        }
+        self.chunks(prompt, &decode)
+    }
+
+    /// Runs `script` again and again, and says whether it is still worth comparing other paths.
+    fn repeat(
+        &mut self,
+        name: &str,
+        script: &[Move],
+        first: &Outcome,
+        times: usize,
+        shown: usize,
+    ) -> Attempt<bool> {
+        let mut worst = (Outcome::default(), Finding::default());
+        for _ in 0..times {
+            let got = self.session.run(script)?;
+            let finding = self.examiner.compare(&self.session, first, &got, 0);
+            if finding.agreement > worst.1.agreement {
+                worst = (got, finding);
+            }
+        }
+        let (got, finding) = worst;
+        self.examiner.add_case(name, &finding, &got, shown);
+        if self.examiner.fails(&finding) {
+            self.examiner.blame(name, "reset", &finding, blame::not_repeatable());
+        }
+        Ok(!self.examiner.fails(&finding))
+    }
+
+    /// Runs one step from the snapshot. If a rollback is what spoils it, says so and runs it without one.
+    fn attempt(&mut self, step: &Move) -> Attempt<(Outcome, Finding)> {
+        let has_snapshot =
+            self.session.now.script.starts_with(&self.context) && self.session.can_keep(self.start);
+        let mut rolled_back = None;
+        if self.rolls_back && has_snapshot {
+            self.session.rollback(self.start)?;
+            self.session.apply(step)?;
+            let (mut got, mut finding) = self.against_plain();
+            if !self.examiner.fails(&finding) && finding.agreement < Agreement::Unclear {
+                // The steps that were rolled back need no second replay.
+                got.script = [&self.context[..], &[Move::Snapshot, step.clone()]].concat();
+                self.examiner.settle(&mut self.session, &mut finding, [&self.plain, &got])?;
+
+                return Ok((got, finding));
+            }
+            rolled_back = Some((got, finding));
+        }
+        let snapshot = Vec::from_iter(self.rolls_back.then_some(Move::Snapshot));
+        self.session.run(&[&self.context[..], &snapshot].concat())?;
+        self.session.apply(step)?;
+        let (got, mut finding) = self.against_plain();
+
+        if let Some((spoiled, mut spoiling)) = rolled_back.filter(|(_, first)| !finding.is_like(first)) {
+            let again = self.session.run(&spoiled.script)?;
+            let repeats =
+                self.examiner.compare(&self.session, &self.plain, &again, self.start).is_like(&spoiling);
+            self.examiner.settle(&mut self.session, &mut spoiling, [&self.plain, &spoiled])?;
+            self.examiner.add_case("after a rollback", &spoiling, &spoiled, self.start);
+            if self.examiner.fails(&spoiling) {
+                let found = if repeats { blame::rollback() } else { blame::not_repeatable() };
+                self.examiner.blame("after a rollback", "rollback", &spoiling, found);
+                self.rolls_back = false;
+            }
+        }
+        self.examiner.settle(&mut self.session, &mut finding, [&self.plain, &got])?;
+        // What a wrong step leaves in the cache must not count against the next.
+        self.rolls_back &= finding.agreement != Agreement::Wrong;
+        Ok((got, finding))
+    }
+
+    fn against_plain(&mut self) -> (Outcome, Finding) {
+        let got = self.session.outcome();
+        let finding = self.examiner.compare(&self.session, &self.plain, &got, self.start);
+        (got, finding)
+    }
+
+    /// Gives the widest step and its outcome, unless that is wrong.
+    fn widths(&mut self, probes: &[u32], widths: &[usize]) -> Attempt<Option<(Move, Outcome)>> {
+        let (mut previous, mut blamed, mut has_changed) = (None, Agreement::Reference, false);
+        // The next one last, each with its results if it has run already.
+        let mut pending = Vec::from_iter(widths.iter().rev().map(|&width| (width, None)));
+        let step = |width: usize| Move::Step(StepPath::Verify, probes[..width].to_vec());
+        while let Some((width, results)) = pending.pop() {
+            let budget = self.examiner.budget;
+            let (got, finding) = results.map_or_else(|| self.attempt(&step(width)), Ok)?;
+            let (narrower, before) =
+                previous.as_ref().map_or((0, &self.plain), |(width, outcome)| (*width, outcome));
+            let yardstick = self.examiner.yardstick(&self.session);
+            let change = yardstick.contrast(&before.rows, &got.rows, self.start..self.start + 1).first;
+            let is_new_fault = self.examiner.fails(&finding) && finding.agreement > blamed;
+            // A fault, or the first other kernel, starts somewhere between the two widths.
+            if (is_new_fault || change.is_some() && !has_changed) && width > narrower + 1 {
+                pending.extend([(width, Some((got, finding))), (narrower.midpoint(width), None)]);
+                self.examiner.budget = budget;
+                continue;
+            }
+
+            let name = format!("verify, width {width}");
+            has_changed |= change.is_some();
+            self.examiner.add_case(&name, &finding, &got, self.start).kernel_change =
+                change.map(|place| place.tap);
+            if is_new_fault {
+                let found = match width {
+                    1 => blame::verify_path(&finding),
+                    _ => self.examiner.blame_width(&mut self.session, &probes[..width], &finding)?,
+                };
+                self.examiner.blame(&name, "verify", &finding, found);
+                blamed = finding.agreement.max(Agreement::Unclear);
+            }
+            previous = Some((width, got));
+        }
+        Ok(previous.filter(|_| blamed < Agreement::Wrong).map(|(width, got)| (step(width), got)))
+    }
+
+    /// Each way to feed the prompt ends with `decode`, which reads the cache that it has left.
+    fn chunks(&mut self, prompt: &[u32], decode: &Move) -> Attempt {
+        let length = prompt.len();
+        if length < 2 {
+            self.examiner.skip("chunked prefill: the prompt has one token".to_owned());
+            return Ok(());
+        }
+        let prefill = |tokens: &[u32]| Move::Step(StepPath::Prefill, tokens.to_vec());
+        let whole = self.session.run(&[prefill(prompt), decode.clone()])?;
+        if !self.examiner.add_reference("prefill", "prefill", &whole, length - 1) {
+            return Ok(());
+        }
+        let split = |at: usize| {
+            (format!("prefill, {at} + {}", length - at), vec![prefill(&prompt[..at]), prefill(&prompt[at..])])
+        };
+        let (head, tail) = prompt.split_at(length.saturating_sub(DECODED_TAIL).max(1));
+        let decoded = [prefill(head)].into_iter().chain(each(StepPath::Decode, tail)).collect();
+        let mut ways = vec![split(1), split(length / 2), split(length - 1)];
+        ways.dedup();
+        ways.push((format!("prefill, {} + 1x{}", head.len(), tail.len()), decoded));
+
+        let mut blamed = Agreement::Reference;
+        for (name, mut script) in ways {
+            script.push(decode.clone());
+            let got = self.session.run(&script)?;
+            let mut finding = self.examiner.compare(&self.session, &whole, &got, 0);
+            self.examiner.settle(&mut self.session, &mut finding, [&whole, &got])?;
+            self.examiner.add_case(&name, &finding, &got, length - 1);
+            if self.examiner.fails(&finding) && finding.agreement > blamed {
+                let found = cause("chunked-prefill", "a prompt in chunks gives other values than at once");
+                self.examiner.blame(&name, "prefill", &finding, found);
+                blamed = finding.agreement.max(Agreement::Unclear);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,199 @@
+//! Drives an engine, holds it to the rules, and keeps what it has computed since its last reset.
+
+use std::collections::HashSet;
+
+use layerdiff_core::{Precision, canonical_path};
+use ndarray::aview1;
+
+use super::{
+    Engine, EngineError, EngineInfo, LOGITS, Place, Recording, Rows, StepPath, StepRequest, Tap,
+    first_non_finite, offered,
+};
+use crate::measures::top_token;
+use crate::wording::{escaped, shortened};
+
+/// All activations of a long prompt would take gigabytes.
+const TAPPED_ROWS: usize = 65;
+
+/// One thing that is done to an engine's cache.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Move {
+    /// Appends these tokens.
+    Step(StepPath, Vec<u32>),
+    /// Allows rollbacks to the present position and later ones.
+    Snapshot,
+    /// Keeps this many tokens.
+    Rollback(usize),
+    /// Empties the cache.
+    Reset,
+}
+
+/// What some moves have led to.
+#[derive(Clone, Default)]
+pub(crate) struct Outcome {
+    /// Since the last reset.
+    pub script: Vec<Move>,
+    /// Those in the cache.
+    pub tokens: Vec<u32>,
+    pub rows: Rows,
+    /// The first value that ruined a token's logits, even a token that was rolled back.
+    pub non_finite: Option<(Place, f32)>,
+    pub steps: usize,
+}
+
+impl Outcome {
+    /// The most likely token after `position`, among those below `vocabulary`.
+    pub fn top(&self, position: usize, vocabulary: usize) -> Option<u32> {
+        let logits = self.rows.row(LOGITS, position)?;
+        Some(top_token(aview1(&logits[..vocabulary.min(logits.len())])))
+    }
+}
+
+pub(crate) struct Session<'a> {
+    pub engine: &'a mut dyn Engine,
+    pub info: EngineInfo,
+    pub now: Outcome,
+    /// The coarsest type that the engine has declared or sent.
+    pub precision: Precision,
+    /// The last tokens of a prefill whose activations are asked for.
+    pub tapped_rows: usize,
+    /// Takes every step, with the activations of all its tokens.
+    pub recording: Option<Recording>,
+    /// The position of the snapshot.
+    saved: Option<usize>,
+}
+
+impl<'a> Session<'a> {
+    /// Takes the engine's cache to be empty.
+    pub fn new(engine: &'a mut dyn Engine) -> Self {
+        let info = engine.describe();
+        let (precision, now) = (info.precision, Outcome::default());
+        Self { engine, info, now, precision, tapped_rows: TAPPED_ROWS, recording: None, saved: None }
+    }
+
+    pub fn position(&self) -> usize {
+        self.now.tokens.len()
+    }
+
+    /// The token that greedy decoding takes next.
+    pub fn next_token(&self) -> u32 {
+        self.now.top(self.position().saturating_sub(1), self.info.vocabulary).unwrap_or_default()
+    }
+
+    pub fn step(&mut self, path: StepPath, tokens: &[u32]) -> Result<(), EngineError> {
+        let step = self.now.steps;
+        let taps = self.feed(path, tokens)?;
+        self.now.rows.push(step, self.now.tokens.len(), &taps);
+        self.now.script.push(Move::Step(path, tokens.to_vec()));
+        Ok(())
+    }
+
+    /// Feeds the tokens one at a time.
+    pub fn each(&mut self, path: StepPath, tokens: &[u32]) -> Result<(), EngineError> {
+        tokens.chunks(1).try_for_each(|token| self.step(path, token))
+    }
+
+    /// Whether the engine has snapshots.
+    pub fn snapshot(&mut self) -> Result<bool, EngineError> {
+        self.saved = offered(self.engine.snapshot())?.map(|()| self.position());
+        self.now.script.extend(self.saved.map(|_| Move::Snapshot));
+        Ok(self.saved.is_some())
+    }
+
+    /// Whether a rollback may keep this many tokens.
+    pub fn can_keep(&self, position: usize) -> bool {
+        self.saved.is_some_and(|saved| (saved..=self.position()).contains(&position))
+    }
+
+    pub fn rollback(&mut self, position: usize) -> Result<(), EngineError> {
+        let lacking =
+            || EngineError::Failed("it has snapshots but no rollback; implement both or neither".into());
+        let reached = offered(self.engine.rollback(position))?.ok_or_else(lacking)?;
+        if reached > position || !self.can_keep(reached) {
+            let saved = self.saved.unwrap_or_default();
+            return Err(EngineError::Failed(format!(
+                "a rollback to position {position} left {reached} tokens, with a snapshot at {saved}"
+            )));
+        }
+        let again = self.now.tokens[reached..position].to_vec();
+        self.now.tokens.truncate(reached);
+        // The rows stay those of the step that chose the tokens, and not of their replay.
+        self.now.rows.truncate(position);
+        self.now.script.push(Move::Rollback(position));
+        if !again.is_empty() {
+            self.feed(StepPath::Verify, &again)?;
+        }
+        Ok(())
+    }
+
+    pub fn reset(&mut self) -> Result<(), EngineError> {
+        (self.now, self.saved) = (Outcome::default(), None);
+        self.engine.reset()
+    }
+
+    pub fn apply(&mut self, next: &Move) -> Result<(), EngineError> {
+        match next {
+            Move::Step(path, tokens) => self.step(*path, tokens),
+            Move::Snapshot => self.snapshot().map(drop),
+            Move::Rollback(position) => self.rollback(*position),
+            Move::Reset => self.reset(),
+        }
+    }
+
+    /// Makes the moves from an empty cache.
+    pub fn run(&mut self, script: &[Move]) -> Result<Outcome, EngineError> {
+        self.reset()?;
+        script.iter().try_for_each(|next| self.apply(next))?;
+        Ok(self.outcome())
+    }
+
+    /// The state so far. A value that is not finite is in one outcome only.
+    pub fn outcome(&mut self) -> Outcome {
+        Outcome { non_finite: self.now.non_finite.take(), ..self.now.clone() }
+    }
+
+    fn feed(&mut self, path: StepPath, tokens: &[u32]) -> Result<Vec<Tap>, EngineError> {
+        let is_cut = path == StepPath::Prefill && self.recording.is_none();
+        let rows = if is_cut { tokens.len().min(self.tapped_rows) } else { tokens.len() };
+        let request = StepRequest { tokens, start: self.position(), path, taps: rows };
+        let mut taps = self.engine.step(&request)?;
+        taps.iter_mut().for_each(|tap| tap.name = canonical_path(&tap.name));
+        check(&taps, &request).map_err(|problem| {
+            let step = format!("a {path} step of width {} at position {}", tokens.len(), request.start);
+            EngineError::Failed(format!("{step} gave {}", escaped(&shortened(&problem))))
+        })?;
+        self.precision = taps.iter().map(|tap| tap.precision).fold(self.precision, Precision::max);
+        if let Some(recording) = &mut self.recording {
+            recording.add(tokens, request.start, &taps)?;
+        }
+
+        let now = &mut self.now;
+        now.tokens.extend(tokens);
+        if now.non_finite.is_none() {
+            now.non_finite = first_non_finite(&taps).map(|(tap, back, value)| {
+                (Place { tap: tap.to_owned(), step: now.steps, position: now.tokens.len() - back }, value)
+            });
+        }
+        now.steps += 1;
+        Ok(taps)
+    }
+}
+
+fn check(taps: &[Tap], request: &StepRequest) -> Result<(), String> {
+    let (mut names, width) = (HashSet::new(), request.tokens.len());
+    for tap in taps {
+        let is_whole = tap.width() > 0 && tap.rows * tap.width() * tap.precision.size() == tap.bytes.len();
+        if !is_whole || tap.rows > width {
+            return Err(format!("{} in {} rows; give one row a token", tap.name, tap.rows));
+        } else if !names.insert(&tap.name) {
+            return Err(format!("{} twice; give each tap once", tap.name));
+        }
+    }
+    match taps.iter().find(|tap| tap.name == LOGITS) {
+        None => Err("no tap named logits".to_owned()),
+        Some(logits) if request.path == StepPath::Verify && logits.rows < width => {
+            Err(format!("the logits of only {} of its tokens; this path needs them all", logits.rows))
+        }
+        Some(_) => Ok(()),
+    }
+}

@@ -1,0 +1,185 @@
+//! The cpu backend as an engine, with one fault that no single forward pass shows.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use layerdiff::{
+    Backend, BackendError, Call, Cpu, Description, Engine, EngineError, EngineInfo, Error, GraphEngine,
+    Model, Op, Precision, StepPath, StepRequest, Tap, View, ViewMut,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Plant {
+    Nothing,
+    /// From width 2, the second `down_proj` is one ulp off.
+    Ulp,
+    /// In a wide step past position 0, it is 3% too large.
+    Scaled,
+    /// The verify path rotates for the next position.
+    VerifyPath,
+    /// A wide step past position 0 sees only its own keys.
+    Mask,
+    /// Attention gives NaN there.
+    Nan,
+    /// It does so from width 12.
+    WideNan,
+    /// A rollback leaves recurrent state as it is.
+    Recurrent,
+    /// `warm-up` leaves its tokens in the cache.
+    DirtyCache,
+    /// The head's weights are lost once both `pack` and `tune` have run.
+    TwoSteps,
+    /// One element of a matmul changes on every run.
+    Race,
+    NoRollback,
+    /// Its own loop takes the token after the best one.
+    Generate,
+}
+
+/// What the engine tells its backend.
+#[derive(Default)]
+struct Signals {
+    verifies: Cell<bool>,
+    has_rolled_back: Cell<bool>,
+    packed: Cell<bool>,
+    tuned: Cell<bool>,
+    runs: Cell<u32>,
+}
+
+struct Faulty(Plant, Rc<Signals>);
+
+impl Backend for Faulty {
+    type Buffer = Vec<f32>;
+    type Kernel = (Op, Precision, <Cpu as Backend>::Kernel);
+
+    fn describe(&self) -> Description {
+        Cpu.describe()
+    }
+
+    fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
+        Ok((op.clone(), precision, Cpu.prepare(op, precision)?))
+    }
+
+    fn upload(&mut self, values: &[f32], precision: Precision) -> Result<Vec<f32>, BackendError> {
+        Cpu.upload(values, precision)
+    }
+
+    fn run(
+        &mut self,
+        (op, precision, kernel): &Self::Kernel,
+        call: Call<'_, Vec<f32>>,
+    ) -> Result<(), BackendError> {
+        let (Self(plant, signals), Call { tokens, start, inputs, state, output }) = (&*self, call);
+        let ViewMut { buffer, layout } = output;
+        let mut run = |start, state| {
+            let inputs =
+                inputs.iter().map(|view| View { buffer: view.buffer, layout: view.layout }).collect();
+            Cpu.run(
+                kernel,
+                Call { tokens, start, inputs, state, output: ViewMut { buffer: &mut *buffer, layout } },
+            )
+        };
+        let is_wide_and_late = matches!(op, Op::Attention(_)) && tokens.len() > 1 && start > 0;
+        let reads = |name: &str| matches!(op, Op::Matmul(matmul) if matmul.weight.name().contains(name));
+        let mut scratch = Vec::from_iter(state.iter().map(|buffer| vec![0.0; buffer.len()]));
+        match plant {
+            Plant::VerifyPath if signals.verifies.get() && matches!(op, Op::Rope(_)) => {
+                return run(start + 1, state);
+            }
+            // The engine rolls such state back by running the kept tokens again.
+            Plant::Recurrent if op.is_recurrent() && start == 0 && signals.has_rolled_back.get() => {
+                return Ok(());
+            }
+            _ => run(start, state)?,
+        }
+        match plant {
+            Plant::Mask if is_wide_and_late => run(0, scratch.iter_mut().collect())?,
+            Plant::Nan if is_wide_and_late => buffer[layout.end() - 1] = f32::NAN,
+            Plant::WideNan if is_wide_and_late && tokens.len() >= 12 => buffer[0] = f32::NAN,
+            Plant::Ulp if tokens.len() > 1 && reads("1.mlp.down_proj") => buffer[0] = buffer[0].next_up(),
+            Plant::Scaled if tokens.len() > 1 && start > 0 && reads("1.mlp.down_proj") => {
+                buffer.iter_mut().for_each(|value| *value = precision.round(*value * 1.03));
+            }
+            Plant::TwoSteps if signals.packed.get() && signals.tuned.get() && reads("lm_head") => {
+                buffer.fill(0.0)
+            }
+            Plant::Race if reads("1.mlp.down_proj") => {
+                buffer[0] += signals.runs.replace(signals.runs.get() + 1) as f32
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn download(&mut self, buffer: &Vec<f32>) -> Result<Vec<f32>, BackendError> {
+        Cpu.download(buffer)
+    }
+}
+
+pub struct Planted<'a> {
+    inner: GraphEngine<'a, Faulty>,
+    plant: Plant,
+    signals: Rc<Signals>,
+}
+
+impl<'a> Planted<'a> {
+    pub fn new(model: &'a Model, plant: Plant, precision: Precision) -> Result<Self, Error> {
+        let signals = Rc::new(Signals::default());
+        Ok(Self {
+            inner: GraphEngine::new(model, Faulty(plant, signals.clone()), precision)?,
+            plant,
+            signals,
+        })
+    }
+}
+
+impl Engine for Planted<'_> {
+    fn describe(&self) -> EngineInfo {
+        let actions = ["load", "pack", "warm-up", "tune"].map(str::to_owned).into();
+        EngineInfo { actions, ..self.inner.describe() }
+    }
+
+    fn step(&mut self, request: &StepRequest) -> Result<Vec<Tap>, EngineError> {
+        self.signals.verifies.set(request.path == StepPath::Verify);
+        self.inner.step(request)
+    }
+
+    fn reset(&mut self) -> Result<(), EngineError> {
+        self.signals.has_rolled_back.set(false);
+        self.inner.reset()
+    }
+
+    fn snapshot(&mut self) -> Result<(), EngineError> {
+        if self.plant == Plant::NoRollback { Err(EngineError::Unsupported) } else { self.inner.snapshot() }
+    }
+
+    fn rollback(&mut self, position: usize) -> Result<usize, EngineError> {
+        self.signals.has_rolled_back.set(position > 0);
+        self.inner.rollback(position)
+    }
+
+    fn action(&mut self, name: &str) -> Result<(), EngineError> {
+        match name {
+            "pack" => self.signals.packed.set(true),
+            "tune" => self.signals.tuned.set(true),
+            "warm-up" if self.plant == Plant::DirtyCache => {
+                self.step(&StepRequest { tokens: &[1, 2, 3], start: 0, path: StepPath::Prefill, taps: 0 })?;
+            }
+            _ => self.inner.action(name)?,
+        }
+        Ok(())
+    }
+
+    fn generate(&mut self, prompt: &[u32], count: usize) -> Result<Vec<u32>, EngineError> {
+        let mut tokens = prompt.to_vec();
+        for fed in [0].into_iter().chain(prompt.len()..).take(count) {
+            let request =
+                StepRequest { tokens: &tokens[fed..], start: fed, path: StepPath::Prefill, taps: 0 };
+            let logits = self.step(&request)?[0].values();
+            let best = (0..logits.len()).rev().max_by(|&a, &b| logits[a].total_cmp(&logits[b])).unwrap_or(0);
+            let slip = usize::from(self.plant == Plant::Generate && fed == prompt.len() + 2);
+            tokens.push(((best + slip) % logits.len()) as u32);
+        }
+        Ok(tokens.split_off(prompt.len()))
+    }
+}

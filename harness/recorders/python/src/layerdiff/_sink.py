@@ -1,0 +1,68 @@
+"""Takes the taps of a step as rows, for a trace or for a reply."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from layerdiff._arrays import Stored, stored
+
+LAYER = re.compile(r"\.(\d+)(?=[.:]|$)")
+
+Names = str | Iterable[str]
+
+
+def listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+class Sink(ABC):
+    """Where an engine puts its activations."""
+
+    def __init__(self, allow: Names, only: Names, layers: Iterable[int] | None) -> None:
+        self.allow = set(listed(allow))
+        self._patterns = listed(only)
+        self._layers = None if layers is None else set(layers)
+        self._positions = range(0)
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens the current step has."""
+        return len(self._positions)
+
+    def selects(self, name: str) -> bool:
+        """Whether `only` and `layers` keep this tap."""
+        layer = LAYER.search(name)
+        is_in_layers = self._layers is None or layer is None or int(layer[1]) in self._layers
+        return is_in_layers and any(fnmatchcase(name, pattern) for pattern in self._patterns)
+
+    @abstractmethod
+    def has(self, name: str) -> bool:
+        """Whether the current step holds this tap."""
+
+    def tap(self, name: str, array: Any) -> None:
+        """Records a NumPy, torch or MLX array in its own type, at once, so it may be overwritten afterwards.
+
+        It has one row a token, or only the last token's. A batch of one and split heads are flattened.
+        """
+        if self.tokens == 0:
+            raise ValueError(f"{name} belongs to no step; call step() first")
+        if not self.selects(name):
+            return
+        dtype, values = array if isinstance(array, Stored) else stored(array)
+        if values.ndim >= 3 and values.shape[0] == 1:
+            values = values[0]
+        values = np.atleast_2d(values)
+        is_state = name.endswith((".k_cache", ".v_cache", ".conv_state", ".state"))
+        if self.tokens == 1 and not is_state:
+            values = values.reshape(1, -1)
+        if values.size == 0 or len(values) not in (1, self.tokens) and not is_state:
+            raise ValueError(f"{name} has shape {values.shape}; record one row for each of {self.tokens} tokens")
+        self._write(name, Stored(dtype, values.reshape(len(values), -1)))
+
+    @abstractmethod
+    def _write(self, name: str, tensor: Stored) -> None:
+        """Takes `[rows, width]` values, which may change once this returns."""
