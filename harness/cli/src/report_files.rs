@@ -7,6 +7,8 @@ use layerdiff::{Error, Summary, WholeFile};
 
 use crate::commands::Answer;
 
+type Form = fn(&Summary) -> String;
+
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Reports")]
 pub struct ReportFiles {
@@ -24,7 +26,7 @@ pub struct ReportFiles {
 impl ReportFiles {
     /// Writes what `work` answers, or that it could not run. A file that cannot be made is refused before the work.
     pub fn around(&self, work: impl FnOnce() -> Result<Answer, Error>) -> Result<Answer, Error> {
-        let forms: [(_, fn(&Summary) -> String); 3] =
+        let forms: [(_, Form); 3] =
             [(&self.html, Summary::html), (&self.junit, Summary::junit), (&self.markdown, Summary::markdown)];
         let mut files = Vec::new();
         for (path, form) in forms {

@@ -122,7 +122,7 @@ def test_a_hybrid_passes_in_k_quants(recorder: Path, name: str, tmp_path: Path) 
 
 
 def test_the_missing_eps_of_ggml_l2_norm_is_named(recorder: Path, tmp_path: Path) -> None:
-    model = shutil.copy(FIXTURES / "qwen35.gguf", tmp_path / "short-keys.gguf")
+    model = Path(shutil.copy(FIXTURES / "qwen35.gguf", tmp_path))
     (convolution,) = (tensor for tensor in gguf.GGUFReader(model, "r+").tensors if "conv1d" in tensor.name)
     convolution.data[...] *= 0.1
     convolution.data.flush()

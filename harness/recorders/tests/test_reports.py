@@ -92,8 +92,8 @@ def test_names_stay_text(browser: Browser, tmp_path: Path) -> None:
     save_file(tensors | {f"0/{HOSTILE}": values}, trusted, {"engine": HOSTILE})
     save_file(tensors | {f"0/{HOSTILE}": values * float("nan")}, other, {"engine": HOSTILE})
     html, junit, markdown = (tmp_path / name for name in ("a.html", "a.xml", "a.md"))
-    for code, *command in [(0, "verify", MODELS / "qwen3", trusted), (1, "diff", trusted, other)]:
-        run(code, *command, "--html", html, "--junit", junit, "--markdown", markdown)
+    for code, command, first, second in [(0, "verify", MODELS / "qwen3", trusted), (1, "diff", trusted, other)]:
+        run(code, command, first, second, "--html", html, "--junit", junit, "--markdown", markdown)
         page = show(browser, html)
         assert (page.locator("script").count(), page.locator("img").count()) == (1, 0)
         assert "<script>throw 1</script><img src=x>&amp;" in page.inner_text("main")

@@ -86,7 +86,7 @@ impl WholeFile {
     /// Moves the file into place.
     pub fn finish(self) -> Result<(), TraceError> {
         let file = self.file.into_inner().map_err(io::Error::from);
-        file.and_then(|file| Ok(drop(file.persist(&self.target)?))).map_err(failed(&self.path))
+        file.and_then(|file| Ok(file.persist(&self.target)?)).map(drop).map_err(failed(&self.path))
     }
 
     /// Removes every unfinished file of this process, and calls `end` before another can be started.

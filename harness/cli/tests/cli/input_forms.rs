@@ -6,7 +6,8 @@ use safetensors::Dtype;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::program::{Tensor, assert_refused, fixture, json, load, path_in, run, save};
+use crate::program::{assert_refused, fixture, json, path_in, run};
+use crate::tensors::{Tensor, load, save};
 
 const HEAD: usize = 16;
 

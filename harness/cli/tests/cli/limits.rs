@@ -6,7 +6,8 @@ use std::io::Write;
 use safetensors::Dtype;
 use tempfile::TempDir;
 
-use crate::program::{Tensor, assert_refused, fixture, path_in, run, save};
+use crate::program::{assert_refused, fixture, path_in, run};
+use crate::tensors::{Tensor, save};
 
 fn copy_of_qwen3() -> TempDir {
     let copy = TempDir::new().unwrap();

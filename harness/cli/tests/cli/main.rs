@@ -16,6 +16,7 @@ mod program;
 mod recording;
 mod report_files;
 mod show;
+mod tensors;
 mod terminal;
 mod verdicts;
 mod weights;

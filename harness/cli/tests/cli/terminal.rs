@@ -5,7 +5,8 @@ use std::process::Stdio;
 use safetensors::Dtype;
 use tempfile::TempDir;
 
-use crate::program::{command, fixture, load, path_in, run, save};
+use crate::program::{command, fixture, path_in, run};
+use crate::tensors::{load, save};
 
 const FAULTY: [&str; 7] =
     ["check", "--backend", "cpu", "--steps", "9,1", "--inject", "rope-adjacent-pairs@2"];
