@@ -79,7 +79,7 @@ impl Device {
         for (index, variant) in file.variants().into_iter().enumerate() {
             let source = Source::new(variant, replacements);
             // naga is asked first, as its errors have places. What the device lacks, wgpu then says.
-            source.check(wgpu::naga::valid::Capabilities::all())?;
+            source.check(naga::valid::Capabilities::all())?;
             if index == 0 {
                 self.pipelines.get(&self.device, variant);
             }

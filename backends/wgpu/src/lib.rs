@@ -8,6 +8,7 @@
 mod adapter;
 mod device;
 mod failure;
+mod metal;
 mod pipelines;
 mod sources;
 
@@ -16,6 +17,7 @@ use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision};
 
 pub use adapter::{Adapter, adapters, quiet_headless_mesa};
 use device::Device;
+pub use metal::translate_all;
 
 /// An open wgpu device.
 pub struct Wgpu {

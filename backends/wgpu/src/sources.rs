@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use layerdiff_core::launch::{Decoder, KernelFile, Variant};
 use layerdiff_core::{BackendError, kernel_text};
-use wgpu::naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
-use wgpu::naga::{AddressSpace, Module, ShaderStage, Span, StorageAccess};
+use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
+use naga::{AddressSpace, Module, ShaderStage, Span, StorageAccess};
 
 use crate::pipelines::{OPERANDS, PLANES};
 
@@ -35,7 +35,7 @@ impl<'a> Source<'a> {
 
     /// Parses and validates the text, and holds its entry point and bindings to what launches give.
     pub fn check(&self, capabilities: Capabilities) -> Result<(Module, ModuleInfo), BackendError> {
-        let module = wgpu::naga::front::wgsl::parse_str(&self.text).map_err(|error| {
+        let module = naga::front::wgsl::parse_str(&self.text).map_err(|error| {
             let label = error.labels().map(|(_, label)| label).find(|label| !label.is_empty());
             let label = label.filter(|&label| label != error.message()).map(|label| format!(" ({label})"));
             let message = error.message().to_owned() + &label.unwrap_or_default();
