@@ -193,7 +193,10 @@ impl<'a> NormBits<'a> {
 
     pub fn of(case: &Case<'a>) -> Option<Self> {
         let Op::RmsNorm(norm) = case.op else { return None };
-        let tokens = BTreeSet::from_iter(case.rows.iter().map(|row| row.token)).len();
+        // Rows that eps outweighs all have the same factor, so they do not count.
+        let rows = case.rows.iter().zip(case.inputs[0].outer_iter());
+        let rows = rows.filter(|(_, x)| x.dot(x) >= x.len() as f64 * norm.eps);
+        let tokens = BTreeSet::from_iter(rows.map(|(row, _)| row.token)).len();
         let can_tell = case.precision != Precision::F32 && tokens >= Self::TOKENS;
         can_tell.then_some(Self { weight: &norm.weight, precision: case.precision })
     }

@@ -14,7 +14,7 @@ pub(super) fn expect(op: &RmsNorm, case: &Case, value: Array2<f64>) -> Expectati
     let (length, u) = (op.weight.len(), precision.unit_roundoff());
     let n = length as f64;
     let mut variance = Array2::zeros(value.dim());
-    let mut total_loss = 0.0;
+    let (mut total_loss, mut total_of_eps) = (0.0, 0.0);
     for ((variance, y), x) in variance.as_slice_mut().unwrap_or_default().chunks_mut(length).zip(y).zip(x) {
         let (mut sum, mut serial_sum, mut fourth_powers, mut loss) = (0.0, 0.0_f32, 0.0, 0.0_f64);
         for &x in x {
@@ -32,6 +32,11 @@ pub(super) fn expect(op: &RmsNorm, case: &Case, value: Array2<f64>) -> Expectati
         let unrounded_inputs = 1.0 + fourth_powers / padded_sum / padded_sum;
         let relative = square(u) * unrounded_inputs + square(E) * (n / 4.0 + 64.0) + square(loss);
         let factor = (n / padded_sum).sqrt();
+        // Some engines round the RMS or its inverse. Where eps outweighs the values, all rows round it alike.
+        if sum < n * op.eps {
+            let error = |x: f64| (f64::from(precision.round(x as f32)) / x - 1.0).abs().min(u);
+            total_of_eps += error(factor).max(error(1.0 / factor));
+        }
         fill(
             variance,
             [y, x, &weight],
@@ -42,6 +47,6 @@ pub(super) fn expect(op: &RmsNorm, case: &Case, value: Array2<f64>) -> Expectati
             },
         );
     }
-    let mean_loss = total_loss / (value.len() / length) as f64;
-    Expectation { bias: mean_loss / 2.0, ..Expectation::unbiased(value, variance, precision) }
+    let bias = (total_loss + total_of_eps) / (value.len() / length) as f64 / 2.0;
+    Expectation { bias, ..Expectation::unbiased(value, variance, precision) }
 }

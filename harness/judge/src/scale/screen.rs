@@ -22,11 +22,12 @@ pub(super) fn expect(op: &Attention, case: &Case) -> Expectation {
     let [value, spread] = QueryBlock::map(op, [q.view(), k.view(), v.view()], start, true, |block| {
         let mut p = block.scores();
         // In 16 bits the scores' own rounding is enough of a bound, which saves a product. A cap shrinks both.
-        let mut moved = if inner == Precision::F32 && !is_capped {
-            (block.q.pow2() * (per_product * square(op.scale) as f32)).dot(&block.k.pow2().t())
-        } else {
-            Array2::zeros(p.dim())
-        };
+        let mut moved = Array2::zeros(p.dim());
+        if inner == Precision::F32 && !is_capped {
+            // Not `dot`, which lays its result out by columns if a head has one value.
+            let factor = per_product * square(op.scale) as f32;
+            ndarray::linalg::general_mat_mul(factor, &block.q.pow2(), &block.k.pow2().t(), 0.0, &mut moved);
+        }
         let per_score = if is_capped { 1.0 } else { per_score };
         let mut all = Array2::zeros(p.dim());
         for row in 0..p.nrows() {

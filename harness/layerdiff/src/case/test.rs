@@ -54,30 +54,38 @@ impl Tested {
 
 const DIFFERS: &str = "runs on the same input differ within rounding, as with atomic sums or a race";
 
+/// Why a backend gave no output.
+enum Stop {
+    Error(BackendError),
+    /// A kernel in Rust panics where one in C would read or write out of bounds.
+    Panic(String),
+}
+
+/// Only the backend's own work goes in here, as a panic of ours is no verdict on it.
+fn catching<T>(work: impl FnOnce() -> Result<T, BackendError>) -> Result<T, Stop> {
+    let result = catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
+        let text =
+            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Stop::Panic(text.unwrap_or("a panic").to_owned())
+    });
+    result?.map_err(Stop::Error)
+}
+
 impl Case {
     pub(crate) fn test<B: Backend>(&self, backend: &mut B, rigour: Rigour) -> Result<Tested, BackendError> {
-        // A kernel in Rust panics where one in C would read or write out of bounds.
-        let result = catch_unwind(AssertUnwindSafe(|| {
-            let kernel = prepare(backend, &self.stages, self.precision())?;
+        let result = catching(|| prepare(backend, &self.stages, self.precision())).and_then(|kernel| {
             let run = |index: usize| Setting { is_strided: index % 2 == 1, poison: f32::NAN };
             let mut runs = Runs { case: self, backend, kernel, rigour, right: Vec::new(), note: None };
             runs.all((0..2 * rigour.repeats.max(1)).map(run))
-        }));
-        match result {
-            Ok(Err(BackendError::Unsupported)) => Ok(Tested::Unsupported),
-            Ok(result) => result,
-            Err(panic) => {
-                let text = panic
-                    .downcast_ref::<String>()
-                    .map(String::as_str)
-                    .or(panic.downcast_ref::<&str>().copied());
-                let pattern = text.unwrap_or("a panic").to_owned();
-                Ok(Tested::Failed(
-                    Box::new(OpFault::of_memory(self, "panic", "the run panics", pattern)),
-                    None,
-                ))
-            }
-        }
+        });
+        result.or_else(|stop| match stop {
+            Stop::Error(BackendError::Unsupported) => Ok(Tested::Unsupported),
+            Stop::Error(error) => Err(error),
+            Stop::Panic(text) => Ok(Tested::Failed(
+                Box::new(OpFault::of_memory(self, "panic", "the kernel panics", text)),
+                None,
+            )),
+        })
     }
 
     /// As [`Case::test`], but a run of ops that the backend does not fuse is tested op by op.
@@ -142,10 +150,10 @@ struct Runs<'a, B: Backend> {
 }
 
 impl<B: Backend> Runs<'_, B> {
-    fn all(&mut self, settings: impl Iterator<Item = Setting>) -> Result<Tested, BackendError> {
+    fn all(&mut self, settings: impl Iterator<Item = Setting>) -> Result<Tested, Stop> {
         for (index, setting) in settings.enumerate() {
             let (output, trespass) = match self.once(setting) {
-                Err(BackendError::Unsupported) if setting.is_strided => {
+                Err(Stop::Error(BackendError::Unsupported)) if setting.is_strided => {
                     self.note = Some("views with a stride are not supported, so they were not tested");
                     continue;
                 }
@@ -178,8 +186,8 @@ impl<B: Backend> Runs<'_, B> {
         Ok(Tested::Passed { output: self.right.swap_remove(0), note: self.note })
     }
 
-    fn once(&mut self, setting: Setting) -> Result<(ArcArray2<f32>, Option<OpFault>), BackendError> {
-        let (output, trespass) = memory::run(self.backend, &self.kernel, self.case, setting)?;
+    fn once(&mut self, setting: Setting) -> Result<(ArcArray2<f32>, Option<OpFault>), Stop> {
+        let (output, trespass) = catching(|| memory::run(self.backend, &self.kernel, self.case, setting))?;
         // A mistake is made in every row, which for a long cache would take minutes.
         let run = self.case.as_run().filter(|_| self.case.cached == 0);
         let planted = self.rigour.mistake.zip(run).and_then(|(mistake, run)| run.with_mistake(mistake, &[]));
@@ -193,7 +201,7 @@ impl<B: Backend> Runs<'_, B> {
         output: &ArcArray2<f32>,
         run: usize,
         setting: Setting,
-    ) -> Result<OpFault, BackendError> {
+    ) -> Result<OpFault, Stop> {
         // A right value may equal the sentinel by chance, but then it is not the worst.
         let is_unwritten = fault.worst.as_ref().is_some_and(|worst| worst.got == SENTINEL);
         let mut is_right =

@@ -175,7 +175,7 @@ fn matmul(format: WeightFormat) -> Vec<Recipe> {
 fn attention() -> Vec<Recipe> {
     let mut cases = vec![
         case(&[64, 3, 2, 0], &[33, 1, 2, 29, 1]),
-        case(&[1, 1, 1, 0], &[1, 1]),
+        case(&[1, 2, 2, 0], &[2, 1]),
         case(&[80, 1, 3, 0], &[1, 16]).variant(2),
         case(&[128, 4, 1, 0], &[17, 1]),
         case(&[256, 2, 1, 9], &[17, 1]).variant(1).with(Steep),

@@ -199,9 +199,8 @@ const WRONG: Fusing = Fusing {
 
 #[test]
 fn the_suite_judges_fused_kernels_and_lists_the_rest_as_unsupported() {
-    let cases = std::env::var("LAYERDIFF_CASES").map_or(8, |count| count.parse().unwrap());
     let suite = Suite::default().only("fused").only("rope").save_in(None);
-    let report = suite.clone().random_cases(cases).run(HEALTHY).unwrap();
+    let report = suite.run(HEALTHY).unwrap();
     report.assert_passed();
     assert_eq!(report.runs[0].unsupported, ["rope"]);
 
@@ -296,4 +295,24 @@ fn a_device_that_flushes_subnormal_scales_passes() {
         .run(planted(flushes))
         .unwrap()
         .assert_passed();
+}
+
+/// The order of candle's CPU kernel, and the same with a rounded inverse. The RMS of a small row is √eps.
+#[test]
+fn a_norm_that_rounds_its_rms_passes_also_where_eps_outweighs_the_rows() {
+    fn normalise(at: &mut crate::planted::Launch, apply: fn(Precision, f32, f32) -> f32) {
+        at.run_and(|at, (row, column), _| {
+            let Op::RmsNorm(norm) = &at.op else { panic!() };
+            let (length, x) = (norm.weight.len(), at.row(0, row));
+            let squares: f32 = x[column / length * length..][..length].iter().map(|x| x * x).sum();
+            let rms = (squares / length as f32 + norm.eps as f32).sqrt();
+            at.precision.round(apply(at.precision, x[column], rms)) * norm.weight[column % length]
+        });
+    }
+    let divides: Bug = |at| normalise(at, |precision, x, rms| x / precision.round(rms));
+    let suite = Suite::default().only("rms_norm").activations(&[Precision::Bf16]).repeats(1).fail_fast();
+    let multiplies: Bug = |at| normalise(at, |precision, x, rms| x * precision.round(1.0 / rms));
+    for order in [divides, multiplies] {
+        suite.clone().random_cases(60).run(planted(order)).unwrap().assert_passed();
+    }
 }
