@@ -86,8 +86,7 @@ impl<D: Driver> Backend for Cuda<D> {
     }
 
     fn download(&mut self, buffer: &Self::Buffer) -> Result<Vec<f32>, BackendError> {
-        let (memory, length) = buffer.parts();
-        self.0.fetch(memory, length)
+        buffer.download(&mut self.0)
     }
 }
 

@@ -97,16 +97,6 @@ impl Device {
         self.wait().ok();
     }
 
-    /// Waits for all launches and copies the first `length` values of `memory` back.
-    pub(crate) fn read(&mut self, memory: &wgpu::Buffer, length: usize) -> Result<Vec<f32>, BackendError> {
-        let mut values = vec![0.0; length];
-        let piece = self.binding_limit().max(4) / 4;
-        for (index, values) in values.chunks_mut(piece).enumerate() {
-            self.read_piece(memory, 4 * index * piece, bytemuck::cast_slice_mut(values))?;
-        }
-        self.failure.check().map(|()| values)
-    }
-
     fn read_piece(
         &mut self,
         memory: &wgpu::Buffer,
@@ -198,7 +188,12 @@ impl Launcher for Device {
     }
 
     fn fetch(&mut self, memory: &wgpu::Buffer, length: usize) -> Result<Vec<f32>, BackendError> {
-        self.read(memory, length)
+        let mut values = vec![0.0; length];
+        let piece = self.binding_limit().max(4) / 4;
+        for (index, values) in values.chunks_mut(piece).enumerate() {
+            self.read_piece(memory, 4 * index * piece, bytemuck::cast_slice_mut(values))?;
+        }
+        self.failure.check().map(|()| values)
     }
 
     fn launch(&mut self, launch: Launch<'_, wgpu::Buffer>) -> Result<(), BackendError> {

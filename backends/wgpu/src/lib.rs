@@ -54,7 +54,6 @@ impl Backend for Wgpu {
     }
 
     fn download(&mut self, buffer: &Self::Buffer) -> Result<Vec<f32>, BackendError> {
-        let (memory, length) = buffer.parts();
-        self.device.read(memory, length)
+        buffer.download(&mut self.device)
     }
 }

@@ -1,5 +1,7 @@
 //! The tensor types of ggml, and how much room each takes.
 
+use crate::Precision;
+
 /// A tensor type. A row is a whole number of blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GgmlType {
@@ -57,13 +59,18 @@ const TYPES: [GgmlType; 34] = [
 
 impl GgmlType {
     /// The type that a file calls `id`.
-    pub fn from_id(id: u32) -> Option<Self> {
+    pub(crate) fn from_id(id: u32) -> Option<Self> {
         TYPES.into_iter().find(|each| each.id == id)
     }
 
     /// The type of this name, in either case.
     pub fn from_name(name: &str) -> Option<Self> {
         TYPES.into_iter().find(|each| each.name.eq_ignore_ascii_case(name))
+    }
+
+    /// The precision of its values, if they are plain f32, f16 or bf16.
+    pub fn precision(self) -> Option<Precision> {
+        Precision::ALL.into_iter().find(|each| each.name().eq_ignore_ascii_case(self.name))
     }
 
     /// What one value takes, with its share of the block's scales.

@@ -59,7 +59,7 @@ impl<M> Stored<M> {
         x: &Operand<'_, M>,
         ids: &View<'_, Values<M>>,
     ) -> Result<(), BackendError> {
-        let (at, ids) = (ids.layout, device.fetch(&ids.buffer.memory, ids.buffer.length)?);
+        let (at, ids) = (ids.layout, ids.buffer.download(device)?);
         for (token, slot) in (0..at.rows).flat_map(|token| (0..at.columns).map(move |slot| (token, slot))) {
             let id = ids[at.offset + token * at.stride + slot];
             let Some(expert) = expert_index(id.into(), experts.len()) else { continue };

@@ -79,6 +79,13 @@ impl<M> Plan<M> {
             let p = Parameters { function, factor: factor as f32, ..plain };
             elementwise(device, p, &y, &inputs[0], inputs.get(1).or(vector.as_ref()))
         };
+        let step = recurrent::Step {
+            start: call.start,
+            rounding: self.rounding,
+            y: &y,
+            inputs: &inputs,
+            constants: vector.as_ref(),
+        };
         match &self.op {
             Op::Add => apply(Function::Add, 0.0),
             Op::Mul => apply(Function::Mul, 0.0),
@@ -98,26 +105,8 @@ impl<M> Plan<M> {
                 self.experts.project(device, weights, self.rounding, &y, &inputs[0], &call.inputs[1])
             }
             Op::WeightedSum => experts::weighted_sum(device, self.rounding, &y, &inputs),
-            Op::Conv(op) => {
-                let step = recurrent::Step {
-                    start: call.start,
-                    rounding: self.rounding,
-                    y,
-                    inputs,
-                    constants: vector,
-                };
-                step.conv(device, op, call.state[0])
-            }
-            Op::GatedDelta(op) => {
-                let step = recurrent::Step {
-                    start: call.start,
-                    rounding: self.rounding,
-                    y,
-                    inputs,
-                    constants: vector,
-                };
-                step.gated_delta(device, op, call.state[0])
-            }
+            Op::Conv(op) => step.conv(device, op, call.state[0]),
+            Op::GatedDelta(op) => step.gated_delta(device, op, call.state[0]),
             Op::Embed(table) => {
                 // A table may take gigabytes, so only the step's rows go to the device, still packed.
                 let used = Vec::from_iter(BTreeSet::from_iter(call.tokens.iter().map(|&id| id as usize)));

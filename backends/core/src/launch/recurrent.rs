@@ -9,15 +9,15 @@ use crate::{BackendError, Conv, GatedDelta, Layout, Precision};
 pub(super) struct Step<'a, M> {
     pub start: usize,
     pub rounding: Precision,
-    pub y: Operand<'a, M>,
-    pub inputs: Vec<Operand<'a, M>>,
+    pub y: &'a Operand<'a, M>,
+    pub inputs: &'a [Operand<'a, M>],
     /// The plan's vector, which both ops have.
-    pub constants: Option<Operand<'a, M>>,
+    pub constants: Option<&'a Operand<'a, M>>,
 }
 
 impl<'a, M> Step<'a, M> {
     fn constants(&self, index: usize, length: usize) -> Operand<'a, M> {
-        self.constants.as_ref().expect("the plan holds the op's constants").columns(index * length, length)
+        self.constants.expect("the plan holds the op's constants").columns(index * length, length)
     }
 
     /// Puts the state and the new rows in one buffer, so that each tap is that buffer shifted by a row.
@@ -37,7 +37,7 @@ impl<'a, M> Step<'a, M> {
         copy(device, &joined.rows(&(kept..kept + tokens)), &self.inputs[0])?;
         copy(device, &state, &joined.rows(&(tokens..tokens + kept)))?;
         let term = |tap| [joined.rows(&(tap..tap + tokens)), self.constants(tap, channels)];
-        sum_products(device, self.rounding, &self.y, op.taps, term)
+        sum_products(device, self.rounding, self.y, op.taps, term)
     }
 
     /// Computes the gates of all tokens, and then takes the tokens one by one.

@@ -79,20 +79,6 @@ impl From<Routine> for Variant {
 }
 
 impl Routine {
-    /// The decoder of its weights, if it reads any.
-    pub fn decoder(self) -> Option<Decoder> {
-        if let Self::Embed(decoder) | Self::Matmul(decoder) = self { Some(decoder) } else { None }
-    }
-
-    /// How many of `y`, `a` and `b` it may get.
-    pub fn operands(self) -> usize {
-        match self {
-            Self::Softmax => 1,
-            Self::Embed(_) | Self::TopK => 2,
-            _ => 3,
-        }
-    }
-
     fn of(op: &Op) -> Vec<Self> {
         let matmul = |weight: &Weight| Self::Matmul(decoder(weight).0);
         match op {

@@ -76,9 +76,7 @@ fn most_noise_of_format(weight: &Weight) -> f64 {
     let bits = match weight.encoding() {
         Encoding::Dense(precision, _) => return 2.0 * precision.unit_roundoff(),
         Encoding::Affine(affine) => affine.bits as f64,
-        Encoding::Ggml(format, _) => {
-            (8 * format.kind().block_bytes) as f64 / format.kind().block_values as f64
-        }
+        Encoding::Ggml(format, _) => format.kind().bits(),
         Encoding::Microscaled(packed) if packed.mode.bits() == 4 => 4.0,
         // E4M3 has three bits of fraction, whatever its range.
         Encoding::Microscaled(_) | Encoding::Fp8(_) => 6.0,

@@ -95,8 +95,8 @@ pub fn stored_name(architecture: &Architecture, own: &str) -> String {
 /// Floats as they are, or blocks as bytes with their format. The shape counts values in both.
 fn typed(stored: &Stored) -> Result<(StoredTensor, Option<Ggml>), ModelError> {
     let kind = stored.tensor.kind;
-    let (dtype, blocks) = match (kind.name.to_lowercase().parse::<Precision>(), Ggml::of(kind)) {
-        (Ok(precision), _) => (precision.dtype(), None),
+    let (dtype, blocks) = match (kind.precision(), Ggml::of(kind)) {
+        (Some(precision), _) => (precision.dtype(), None),
         (_, Some(format)) if stored.tensor.shape.len() > 1 => (Dtype::U8, Some(format)),
         _ => return Err(stored.error(format!("has the unsupported type {}; {REMEDY}", kind.name))),
     };
