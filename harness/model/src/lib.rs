@@ -27,15 +27,14 @@ mod modules;
 mod quantization;
 mod rope;
 mod source;
-mod stored;
 #[cfg(feature = "text")]
 mod tokenizer;
 
+pub use checkpoint::{Stored, StoredWeight};
 pub use eagle::Eagle3;
 pub use error::ModelError;
 pub use graph::{Block, Graph, Node, NodeId};
 pub use model::Model;
 pub use modules::{Module, Modules};
-pub use stored::{Stored, StoredWeight};
 #[cfg(feature = "text")]
 pub use tokenizer::Tokenizer;

@@ -14,11 +14,11 @@ pub mod vocabulary;
 use std::path::{Path, PathBuf};
 
 use layerdiff_core::gguf::MAGIC;
-use layerdiff_core::map_file;
+use layerdiff_core::{Weight, map_file};
 
 use self::shards::Shards;
 use crate::checkpoint::MISMATCH;
-use crate::{Graph, ModelError, family};
+use crate::{Graph, ModelError, Stored, StoredWeight, family};
 
 const REMEDY: &str = "convert the model again";
 
@@ -54,17 +54,17 @@ pub fn open(path: &Path) -> Result<(Graph, PathBuf), ModelError> {
 }
 
 /// The tensors of all shards, of any architecture.
-pub fn stored(path: &Path) -> Result<crate::Stored, ModelError> {
-    let mut stored = crate::Stored::default();
+pub fn stored(path: &Path) -> Result<Stored, ModelError> {
+    let mut stored = Stored::default();
     for each in Shards::open(path)?.tensors.into_values() {
         // ggml's integer types are I8 to I64.
         if each.tensor.kind.block_values == 1 && each.tensor.kind.name.starts_with('I') {
             stored.others.push(each.name);
             continue;
         }
-        let weight = layerdiff_core::Weight::from_gguf(&each.name, &each.tensor)
-            .map_err(|error| each.error(error.problem))?;
-        stored.weights.push(crate::StoredWeight { weight, shape: each.tensor.shape });
+        let weight =
+            Weight::from_gguf(&each.name, &each.tensor).map_err(|error| each.error(error.problem))?;
+        stored.weights.push(StoredWeight { weight, shape: each.tensor.shape });
     }
     Ok(stored)
 }

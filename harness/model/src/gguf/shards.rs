@@ -12,13 +12,13 @@ use crate::ModelError;
 const MOST_SHARDS: u64 = u16::MAX as u64;
 
 /// A tensor with what an error message says about it.
-pub struct Stored {
+pub struct Entry {
     pub file: PathBuf,
     pub name: String,
     pub tensor: GgufTensor,
 }
 
-impl Stored {
+impl Entry {
     pub fn error(&self, problem: impl Into<String>) -> ModelError {
         ModelError::Tensor { path: self.file.clone(), name: self.name.clone(), problem: problem.into() }
     }
@@ -28,7 +28,7 @@ pub struct Shards {
     /// The only shard that describes the model.
     pub first: PathBuf,
     pub metadata: BTreeMap<String, Value>,
-    pub tensors: BTreeMap<String, Stored>,
+    pub tensors: BTreeMap<String, Entry>,
 }
 
 impl Shards {
@@ -93,7 +93,7 @@ impl Shards {
     fn add(&mut self, file: &Path, tensors: BTreeMap<String, GgufTensor>) -> Result<(), ModelError> {
         for (name, tensor) in tensors {
             if let Some(twin) =
-                self.tensors.insert(name.clone(), Stored { file: file.to_owned(), name, tensor })
+                self.tensors.insert(name.clone(), Entry { file: file.to_owned(), name, tensor })
             {
                 return Err(twin.error("is also in another shard; download the shards again"));
             }

@@ -6,7 +6,7 @@ use safetensors::Dtype;
 
 use super::REMEDY;
 use super::architecture::Architecture;
-use super::shards::{Shards, Stored};
+use super::shards::{Entry, Shards};
 use crate::checkpoint::{Checkpoint, Order};
 use crate::decoder::Decoder;
 use crate::{Graph, ModelError};
@@ -93,7 +93,7 @@ pub fn stored_name(architecture: &Architecture, own: &str) -> String {
 }
 
 /// Floats as they are, or blocks as bytes with their format. The shape counts values in both.
-fn typed(stored: &Stored) -> Result<(StoredTensor, Option<Ggml>), ModelError> {
+fn typed(stored: &Entry) -> Result<(StoredTensor, Option<Ggml>), ModelError> {
     let kind = stored.tensor.kind;
     let (dtype, blocks) = match (kind.precision(), Ggml::of(kind)) {
         (Some(precision), _) => (precision.dtype(), None),
@@ -107,7 +107,7 @@ fn typed(stored: &Stored) -> Result<(StoredTensor, Option<Ggml>), ModelError> {
 }
 
 /// The converter stores Llama 3's scaling as a divisor for each frequency, for which a config has no words.
-pub fn divide_frequencies(graph: &mut Graph, stored: &Stored) -> Result<(), ModelError> {
+pub fn divide_frequencies(graph: &mut Graph, stored: &Entry) -> Result<(), ModelError> {
     let (tensor, _) = typed(stored)?;
     for node in &mut graph.nodes {
         let Op::Rope(rope) = &mut node.op else { continue };

@@ -1,0 +1,103 @@
+//! A module's weight, joined to the tensors that scale it.
+
+use layerdiff_core::{Affine, Encoding, Fp8, Microscaled, Weight};
+use safetensors::Dtype;
+
+use super::{Checkpoint, Entry, MISMATCH, Order};
+use crate::ModelError;
+use crate::quantization::Packing;
+
+/// A matrix whose row `i` is row `order[i]` of `parts`, laid one below the other. It stays mapped.
+pub fn reordered(parts: &[Weight], order: &[usize]) -> Weight {
+    Weight::reordered(parts, order, |rows| layerdiff_cpu::dequantize(rows).into_iter().collect())
+        .expect("the order was made for the shapes of the parts")
+}
+
+impl Checkpoint {
+    /// The values in a row of a packed weight.
+    pub fn unpacked_columns(&self, module: &str) -> Option<usize> {
+        let groups = self.shape(&format!("{module}.scales")).filter(|shape| !shape.contains(&0))?.last()?;
+        groups.checked_mul(self.quantization.as_ref()?.packing(module).ok()?.group())
+    }
+
+    /// The weights of `count` projections that one module holds stacked, still mapped and packed.
+    pub fn stack(
+        &mut self,
+        module: &str,
+        count: usize,
+        rows: usize,
+        columns: usize,
+    ) -> Result<Vec<Weight>, ModelError> {
+        let prefix = format!("{module}.");
+        for (_, entry) in self.entries.iter_mut().filter(|(name, _)| name.starts_with(&prefix)) {
+            match entry.tensor.shape[..] {
+                [stacked, each, last] if (stacked, each) == (count, rows) => {
+                    entry.tensor.shape = vec![count * rows, last]
+                }
+                _ => {
+                    let shape = &entry.tensor.shape;
+                    return Err(entry.error(format!(
+                        "has shape {shape:?}, not {count} matrices of {rows} rows; {MISMATCH}"
+                    )));
+                }
+            }
+        }
+        Ok(self.matrix(module, count * rows, columns)?.blocks(rows))
+    }
+
+    /// The weight of a projection or an embedding table, still mapped and packed.
+    pub fn matrix(&mut self, module: &str, rows: usize, columns: usize) -> Result<Weight, ModelError> {
+        let weight = self.take(&format!("{module}.weight"))?;
+        let is_packed = weight.is_packed()
+            || ["scales", "weight_scale_inv"].iter().any(|scales| self.has(&format!("{module}.{scales}")));
+        let encoding = match &self.quantization {
+            _ if let Some(format) = weight.blocks => Encoding::Ggml(format, weight.bytes(&[rows, columns])?),
+            Some(quantization) if is_packed => {
+                self.packed(module, &weight, quantization.packing(module)?, [rows, columns])?
+            }
+            None if is_packed => {
+                return Err(
+                    weight.error(format!("is packed, but the config has no quantization; {MISMATCH}"))
+                );
+            }
+            _ => {
+                let (precision, values) = weight.floats(&[rows, columns])?;
+                Encoding::Dense(precision, values)
+            }
+        };
+        let stored = Weight::new(&weight.name, rows, columns, encoding)
+            .map_err(|error| weight.error(format!("is unusable: {}", error.problem)))?;
+        Ok(if let Order::Rows(rows) = &weight.order { reordered(&[stored], rows) } else { stored })
+    }
+
+    /// The codes in `weight`, with the tensors of `module` that scale them.
+    fn packed(
+        &mut self,
+        module: &str,
+        weight: &Entry,
+        packing: Packing,
+        [rows, columns]: [usize; 2],
+    ) -> Result<Encoding, ModelError> {
+        let mut take = |name: &str| self.take(&format!("{module}.{name}"));
+        let groups = [rows, columns.div_ceil(packing.group())];
+        let words = |bits: usize| weight.bytes_of_type(Dtype::U32, &[rows, columns * bits / 32]);
+        Ok(match packing {
+            Packing::Affine { bits, group } => {
+                let (precision, scales) = take("scales")?.floats(&groups)?;
+                let biases = take("biases")?.bytes_of_type(precision.dtype(), &groups)?;
+                Encoding::Affine(Affine { bits, group, codes: words(bits)?, scales, biases, precision })
+            }
+            Packing::Microscaled(mode) => {
+                let scales = take("scales")?.bytes_of_type(Dtype::U8, &groups)?;
+                Encoding::Microscaled(Microscaled { mode, codes: words(mode.bits())?, scales })
+            }
+            Packing::Fp8([tile_rows, tile_columns]) => {
+                // Despite its name, it multiplies the codes.
+                let (precision, scales) =
+                    take("weight_scale_inv")?.floats(&[rows.div_ceil(tile_rows), groups[1]])?;
+                let codes = weight.bytes_of_type(Dtype::F8_E4M3, &[rows, columns])?;
+                Encoding::Fp8(Fp8 { codes, tile_rows, tile_columns, rows_above: 0, scales, precision })
+            }
+        })
+    }
+}

@@ -1,0 +1,147 @@
+//! A checkpoint's tensors by canonical name, handed out as weights of the shapes that a family asks for.
+
+mod entry;
+mod matrices;
+mod stored;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use entry::Entry;
+pub use entry::Order;
+use layerdiff_core::{Ggml, StoredTensor, canonical_path};
+pub use matrices::reordered;
+use safetensors::Dtype;
+pub use stored::{Stored, StoredWeight};
+
+use crate::ModelError;
+use crate::config::Config;
+use crate::quantization::Quantization;
+
+pub const MISMATCH: &str = "check that config.json belongs to these weights";
+
+/// The tensors that no op has taken yet.
+pub struct Checkpoint {
+    folder: PathBuf,
+    entries: BTreeMap<String, Entry>,
+    quantization: Option<Quantization>,
+}
+
+impl Checkpoint {
+    pub fn new(folder: &Path, config: &Config) -> Result<Self, ModelError> {
+        Ok(Self { quantization: Quantization::read(config)?, ..Self::unquantized(folder) })
+    }
+
+    /// One that hands out dense weights only.
+    pub fn unquantized(folder: &Path) -> Self {
+        Self { folder: folder.to_owned(), entries: BTreeMap::new(), quantization: None }
+    }
+
+    pub fn insert(&mut self, file: &Path, name: String, tensor: StoredTensor) -> Result<(), ModelError> {
+        match self.entries.insert(
+            canonical_path(&name),
+            Entry { file: file.to_owned(), name, tensor, blocks: None, order: Order::Kept },
+        ) {
+            Some(twin) => Err(twin.error("is stored twice; keep one copy".to_owned())),
+            None => Ok(()),
+        }
+    }
+
+    /// Adds a GGUF tensor that is stored as `name` under its `canonical` name.
+    pub fn insert_as(
+        &mut self,
+        canonical: String,
+        file: &Path,
+        name: &str,
+        tensor: StoredTensor,
+        blocks: Option<Ggml>,
+        order: Order,
+    ) {
+        self.entries
+            .insert(canonical, Entry { file: file.to_owned(), name: name.to_owned(), tensor, blocks, order });
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.entries.contains_key(name)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.entries.keys().map(String::as_str)
+    }
+
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        Some(&self.entries.get(name)?.tensor.shape)
+    }
+
+    /// A norm's weight or a projection's bias, widened.
+    pub fn vector(&mut self, name: &str, length: usize) -> Result<Arc<[f32]>, ModelError> {
+        self.floats(name, &[length])
+    }
+
+    /// A small tensor of any shape, widened and flattened.
+    pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Arc<[f32]>, ModelError> {
+        let entry = self.take(name)?;
+        let (precision, bytes) = entry.floats(shape)?;
+        let values = precision.decode(&bytes);
+        let Order::Rows(rows) = &entry.order else { return Ok(values.into()) };
+        let length = values.len() / rows.len();
+        Ok(rows.iter().flat_map(|row| &values[row * length..][..length]).copied().collect())
+    }
+
+    /// The inputs that the stored columns of a projection take, if they are not in their order.
+    pub fn column_order(&self, module: &str) -> Option<Arc<[usize]>> {
+        let Order::Columns(columns) = &self.entries.get(&format!("{module}.weight"))?.order else {
+            return None;
+        };
+        Some(columns.clone())
+    }
+
+    /// Files a tensor under another name, if it is there and that name is free.
+    pub fn rename(&mut self, name: &str, new: String) {
+        if !self.has(&new)
+            && let Some(entry) = self.entries.remove(name)
+        {
+            self.entries.insert(new, entry);
+        }
+    }
+
+    /// A list of 64-bit integers, each turned into what it stands for by `read`, which is also given its index.
+    pub fn integers<T>(
+        &mut self,
+        name: &str,
+        length: usize,
+        read: impl Fn(usize, i64) -> Option<T>,
+    ) -> Result<Vec<T>, ModelError> {
+        let entry = self.take(name)?;
+        let bytes = entry.bytes_of_type(Dtype::I64, &[length])?;
+        let read = |(index, &bytes)| {
+            let out_of_range = || entry.error(format!("is out of range at index {index}; {MISMATCH}"));
+            read(index, i64::from_le_bytes(bytes)).ok_or_else(out_of_range)
+        };
+        bytes.as_chunks().0.iter().enumerate().map(read).collect()
+    }
+
+    /// Drops the tensors of a module that the model does not run.
+    pub fn discard(&mut self, module: &str) {
+        let prefix = format!("{module}.");
+        self.entries.retain(|name, _| !name.starts_with(&prefix));
+    }
+
+    /// Refuses a tensor of `module` that no op took, as it stands for arithmetic that the graph lacks.
+    pub fn refuse_leftovers(&self, module: &str) -> Result<(), ModelError> {
+        let prefix = format!("{module}.");
+        let mut leftovers =
+            self.entries.range(prefix.clone()..).take_while(|(name, _)| name.starts_with(&prefix));
+        // Older checkpoints store RoPE's frequencies, which every engine computes again.
+        match leftovers.find(|(name, _)| !name.ends_with(".rotary_emb.inv_freq")) {
+            Some((_, entry)) => Err(entry.error(format!("has no place in this model; {MISMATCH}"))),
+            None => Ok(()),
+        }
+    }
+
+    fn take(&mut self, name: &str) -> Result<Entry, ModelError> {
+        let missing = || ModelError::MissingTensor { folder: self.folder.clone(), name: name.to_owned() };
+        self.entries.remove(name).ok_or_else(missing)
+    }
+}

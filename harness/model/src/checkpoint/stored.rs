@@ -1,0 +1,76 @@
+//! Every tensor of a checkpoint under its stored name, whatever its family.
+
+use std::path::Path;
+
+use layerdiff_core::{Encoding, Weight};
+
+use super::Checkpoint;
+use crate::source::Source;
+use crate::{ModelError, folder, gguf};
+
+/// A tensor as a matrix of its last axis. A packed one has taken in its scales and biases.
+#[derive(Clone, Debug)]
+pub struct StoredWeight {
+    /// Its values, still mapped and packed, under the name in the file.
+    pub weight: Weight,
+    /// Outermost axis first, counted in values.
+    pub shape: Vec<usize>,
+}
+
+/// The tensors of a checkpoint.
+#[derive(Clone, Debug, Default)]
+pub struct Stored {
+    /// Those that hold floating-point values, packed or not.
+    pub weights: Vec<StoredWeight>,
+    /// The names of those that hold integers or nothing.
+    pub others: Vec<String>,
+}
+
+impl Stored {
+    /// Takes what [`Model::open`](crate::Model::open) takes.
+    pub fn open(spec: &str) -> Result<Self, ModelError> {
+        if gguf::is_gguf(Path::new(spec)) {
+            return gguf::stored(Path::new(spec));
+        }
+        let source = Source::find(spec)?;
+        let mut checkpoint = Checkpoint::new(source.folder(), &folder::config(source.folder())?)?;
+        source.map_weights(&mut checkpoint)?;
+        checkpoint.into_stored()
+    }
+}
+
+impl Checkpoint {
+    /// Every tensor, with packed ones joined to their scales.
+    fn into_stored(mut self) -> Result<Stored, ModelError> {
+        let mut stored = Stored::default();
+        let packed = self.entries.iter().filter(|(_, entry)| entry.is_packed());
+        let modules = packed.filter_map(|(name, entry)| {
+            Some((name.strip_suffix(".weight")?.to_owned(), entry.tensor.shape.clone()))
+        });
+        for (module, mut shape) in Vec::from_iter(modules) {
+            let last = shape.pop().unwrap_or(1);
+            let columns = self.unpacked_columns(&module).unwrap_or(last);
+            for part in ["weight", "scales", "biases"] {
+                if let Some(entry) = self.entries.get_mut(&format!("{module}.{part}")) {
+                    entry.tensor.shape = as_matrix(&entry.tensor.shape).to_vec();
+                }
+            }
+            let weight = self.matrix(&module, shape.iter().product(), columns)?;
+            stored.weights.push(StoredWeight { weight, shape: [shape, vec![columns]].concat() });
+        }
+        for entry in self.entries.into_values() {
+            let ([rows, columns], bytes) = (as_matrix(&entry.tensor.shape), entry.tensor.bytes.clone());
+            let dense = entry.tensor.precision().map(|precision| Encoding::Dense(precision, bytes));
+            match dense.and_then(|encoding| Weight::new(&entry.name, rows, columns, encoding).ok()) {
+                Some(weight) => stored.weights.push(StoredWeight { weight, shape: entry.tensor.shape }),
+                None => stored.others.push(entry.name),
+            }
+        }
+        Ok(stored)
+    }
+}
+
+/// All axes but the last as one, and the last.
+fn as_matrix(shape: &[usize]) -> [usize; 2] {
+    shape.split_last().map_or([1, 1], |(&columns, outer)| [outer.iter().product(), columns])
+}
