@@ -1,12 +1,10 @@
 //! Decides whether a mistake reproduces what an engine gave, and fits its free value.
 
-use std::collections::BTreeSet;
-
-use layerdiff_core::{Op, Precision};
+use layerdiff_core::Precision;
 use ndarray::{Array2, Axis, Zip};
 
-use crate::case::Case;
 use crate::mistakes::Setting;
+use crate::norm_bits::NormBits;
 use crate::tally::{Z_LIMIT, rms_limit};
 
 /// Some wrong rows of an op's output.
@@ -171,57 +169,5 @@ impl<'a> Evidence<'a> {
         let (least, most) =
             by_row.fold((f64::INFINITY, 0.0_f64), |(least, most), &e| (least.min(e), most.max(e)));
         self.got.nrows() >= 4 && most < 30.0 * least && self.right.capped_z2 > self.got.len() as f64
-    }
-}
-
-/// Compares a 16-bit norm bit for bit, which shows mistakes far smaller than its rounding.
-///
-/// Nearly all engines round once at the end, or once before and once after the weight. Others exist, so
-/// odd bits alone prove nothing. A mistake that makes them all match does.
-#[derive(Clone, Copy)]
-pub(crate) struct NormBits<'a> {
-    weight: &'a [f32],
-    precision: Precision,
-}
-
-impl<'a> NormBits<'a> {
-    /// Rows that are enough to compare.
-    pub const ROWS: usize = 24;
-
-    /// Some engines round each row's factor, which one fitted value could mimic in fewer tokens than this.
-    const TOKENS: usize = 8;
-
-    pub fn of(case: &Case<'a>) -> Option<Self> {
-        let Op::RmsNorm(norm) = case.op else { return None };
-        // Rows that eps outweighs all have the same factor, so they do not count.
-        let rows = case.rows.iter().zip(case.inputs[0].outer_iter());
-        let rows = rows.filter(|(_, x)| x.dot(x) >= x.len() as f64 * norm.eps);
-        let tokens = BTreeSet::from_iter(rows.map(|(row, _)| row.token)).len();
-        let can_tell = case.precision != Precision::F32 && tokens >= Self::TOKENS;
-        can_tell.then_some(Self { weight: &norm.weight, precision: case.precision })
-    }
-
-    pub fn is_odd(self, got: &Array2<f64>, right: &Array2<f64>) -> bool {
-        Self::are_many(self.mismatches(got, right), got.len())
-    }
-
-    fn are_many(mismatches: usize, count: usize) -> bool {
-        mismatches >= 40.max(count / 200)
-    }
-
-    fn explains(self, got: &Array2<f64>, replay: &Array2<f64>, right_mismatches: usize) -> bool {
-        Self::are_many(right_mismatches, got.len()) && self.mismatches(got, replay) * 20 <= right_mismatches
-    }
-
-    /// Elements that differ, under the order of rounding that agrees best.
-    fn mismatches(self, got: &Array2<f64>, replay: &Array2<f64>) -> usize {
-        let round = |x: f64| f64::from(self.precision.round(x as f32));
-        let (mut once, mut twice) = (0, 0);
-        for ((&got, &y), &w) in got.iter().zip(replay).zip(self.weight.iter().cycle()) {
-            let w = f64::from(w);
-            once += usize::from(got != round(y));
-            twice += usize::from(w != 0.0 && got != round(round(w) * round(y / w)));
-        }
-        once.min(twice)
     }
 }

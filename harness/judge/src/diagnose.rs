@@ -5,10 +5,11 @@ use ndarray::parallel::prelude::*;
 use ndarray::{Array2, s};
 
 use crate::case::Case;
-use crate::cause::{Evidence, NormBits};
+use crate::cause::Evidence;
 use crate::examine::{Examination, Standing, Subject, spread, varied};
 use crate::finding::Cause;
 use crate::mistakes::{Mistake, Neighbour, Scene};
+use crate::norm_bits::NormBits;
 use crate::reading::Reading;
 use crate::rounding::{Allow, Rounding};
 use crate::scale::Effort;

@@ -8,8 +8,8 @@ use rayon::prelude::*;
 
 use crate::belief::Inherited;
 use crate::case::{Case, Operands};
-use crate::cause::NormBits;
 use crate::choice;
+use crate::norm_bits::NormBits;
 use crate::picture::{Picture, telling_rows};
 use crate::reading::Reading;
 use crate::scale::{Effort, Expectation, Projection, expect};

@@ -19,6 +19,13 @@ pub struct Cause {
     pub value: Option<f64>,
 }
 
+impl Cause {
+    /// One with no fitted value.
+    pub fn new(id: impl Into<String>, text: impl Into<String>) -> Self {
+        Self { id: id.into(), text: text.into(), value: None }
+    }
+}
+
 /// The element that rounding explains least.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct WorstElement {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::Arc;
 
 use layerdiff_core::{Op, Precision};
 use layerdiff_cpu::simd::all;
@@ -19,7 +20,7 @@ use crate::walk::Settings;
 
 pub(crate) struct Knowledge<'a> {
     pub graph: &'a Graph,
-    pub timeline: Timeline,
+    pub timeline: Arc<Timeline>,
     settings: Settings,
     pub is_from_trace: bool,
     /// Nodes that lack rows that a recorded node needs, and so have to be replayed.
@@ -32,7 +33,7 @@ pub(crate) struct Knowledge<'a> {
 impl<'a> Knowledge<'a> {
     pub fn new(
         graph: &'a Graph,
-        timeline: Timeline,
+        timeline: Arc<Timeline>,
         settings: Settings,
         bridged: Vec<bool>,
         is_from_trace: bool,
@@ -51,7 +52,7 @@ impl<'a> Knowledge<'a> {
     /// What is known of these rows, for ops that look at no other row.
     pub fn of_rows(&self, rows: &Range<usize>) -> Self {
         Self {
-            timeline: self.timeline.of_rows(rows.clone()),
+            timeline: self.timeline.of_rows(rows.clone()).into(),
             beliefs: self.beliefs.iter().map(|belief| Some(belief.as_ref()?.of_rows(rows))).collect(),
             bridged: self.bridged.clone(),
             ..*self

@@ -94,7 +94,7 @@ impl Mismatch {
                 ("cache-changed", "the cache does not hold what was written to those positions".to_owned())
             }
         };
-        Cause { id: id.to_owned(), text, value: None }
+        Cause::new(id, text)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::Arc;
 
 use layerdiff_core::{Op, Precision};
 use layerdiff_model::{Graph, NodeId};
@@ -11,6 +12,7 @@ use layerdiff_trace::{Recorded, Trace, TraceError};
 use crate::cache::Cache;
 use crate::mismatch::{Mismatch, Place, is_cast};
 use crate::naming;
+use crate::precision::precision_of;
 use crate::rounding::Allow;
 use crate::timeline::Timeline;
 
@@ -62,7 +64,7 @@ pub struct Observer<'a> {
     sources: Vec<Option<&'a str>>,
     present: Vec<Vec<bool>>,
     caches: Vec<Cache<'a>>,
-    timeline: Timeline,
+    pub(crate) timeline: Arc<Timeline>,
     precision: Precision,
     /// For each node, further taps of its output, with rows that its source lacks.
     supplements: Vec<Vec<&'a str>>,
@@ -100,7 +102,7 @@ impl<'a> Observer<'a> {
             supplements.push(found.iter().skip(1).map(|(name, _)| *name).collect());
             present.push(covered);
         }
-        let (caches, timeline) = (Cache::all(graph, trace, allow), Timeline::new(trace.schedule()));
+        let (caches, timeline) = (Cache::all(graph, trace, allow), Arc::new(Timeline::new(trace.schedule())));
         for cache in caches.iter().filter(|cache| sources[cache.source].is_none()) {
             present[cache.source] = cache.first_written(&timeline).present;
         }
@@ -242,27 +244,4 @@ impl<'a> Observer<'a> {
         }
         Ok((last, mismatch))
     }
-}
-
-/// The type that an engine gave its `computed` taps in. Many dumps widen their values, so this reads it off them.
-///
-/// It is the coarsest type that holds a quarter of the computed tensors exactly. An op that alone
-/// passes through a coarser type is a fault, and an engine that mixes types is held to the coarser.
-pub fn precision_of<'a>(trace: &Trace, computed: impl IntoIterator<Item = &'a str>) -> Precision {
-    /// Enough values that they do not all fit a coarser type by chance.
-    const SAMPLE: usize = 2048;
-    let tensors = computed.into_iter().filter_map(|tap| Some(trace.stored(tap).next()?.1));
-    let mut found: Vec<Precision> = tensors
-        .filter_map(|tensor| {
-            let stored = tensor.precision()?;
-            let mut sample =
-                stored.decode(&tensor.bytes[tensor.bytes.len().saturating_sub(SAMPLE * stored.size())..]);
-            sample.retain(|value| value.is_normal());
-            let holds = |precision: &Precision| sample.iter().all(|&value| precision.round(value) == value);
-            let widened = || Precision::ALL.into_iter().rev().find(holds).filter(|_| sample.len() >= 8);
-            if stored == Precision::F32 { widened() } else { Some(stored) }
-        })
-        .collect();
-    found.sort_unstable();
-    found.get(found.len() * 3 / 4).copied().unwrap_or_default()
 }

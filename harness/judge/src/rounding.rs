@@ -101,7 +101,7 @@ impl Rounding {
     /// The cause of a fault that declaring this would accept.
     pub fn undeclared(self) -> Cause {
         let text = format!("{}; if that is intended, pass --allow {self}", self.description());
-        Cause { id: format!("undeclared-{self}"), text, value: None }
+        Cause::new(format!("undeclared-{self}"), text)
     }
 
     /// Whether it rounds keys and values, and not queries.
@@ -168,6 +168,11 @@ impl Allow {
     /// The members, from the mildest to the coarsest.
     pub fn iter(self) -> impl Iterator<Item = Rounding> {
         Rounding::ALL.into_iter().filter(move |&rounding| self.has(rounding))
+    }
+
+    /// The members' names, in the same order.
+    pub fn names(self) -> Vec<&'static str> {
+        self.iter().map(Rounding::name).collect()
     }
 }
 
