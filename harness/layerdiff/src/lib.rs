@@ -38,7 +38,6 @@ mod layers;
 mod measures;
 mod modules;
 mod ops;
-mod other_model;
 #[cfg(feature = "wgpu")]
 mod probe;
 mod progress;

@@ -179,16 +179,7 @@ impl Contrast {
         if median >= TOO_FAR && measured.errors.len() > 2 {
             self.note(past(TOO_FAR, Some("the runs drift this far apart with no one jump")));
         }
-        let tokens = measured.errors.len();
-        self.taps.push(TapDistance {
-            tap: name.to_owned(),
-            tokens,
-            median,
-            worst,
-            limit,
-            twin: None,
-            jumps: jump.is_some(),
-        });
+        self.taps.push(TapDistance::new(name, &measured, limit, None, jump.is_some()));
     }
 
     /// The first fault takes the place of any doubt.

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 
 use layerdiff_trace::split_layer;
 
+use super::layer_of;
 use super::measure::{Level, Measured};
 
 /// Growth from one tap to the next that is odd, and growth that rounding does not cause. Healthy runs of
@@ -150,7 +151,7 @@ impl Limits {
 
     /// The layers that the error has passed through since the previous tap, and at least one.
     fn layers_up_to(&mut self, name: &str) -> usize {
-        let passed = match (split_layer(name).map(|(_, layer, _)| layer), self.layer) {
+        let passed = match (layer_of(name), self.layer) {
             (Some(layer), before) => {
                 self.layer = Some(layer);
                 before.map_or(layer + 1, |before| layer.saturating_sub(before))

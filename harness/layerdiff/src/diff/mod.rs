@@ -1,6 +1,7 @@
 //! Compares two traces without a model.
 
 mod align;
+mod detail;
 pub(crate) mod itself;
 mod limits;
 mod logits;
@@ -64,13 +65,12 @@ impl<'a> Diff<'a> {
     fn second_opinion(&self, other: &Trace, mut run: Comparison) -> Result<Comparison, Error> {
         let Some(first) = run.first_jump().cloned() else { return Ok(run) };
         let Some(mut stored) = self.in_stored_order(other, &first.tap, &run)? else { return Ok(run) };
-        let layer = |tap: &str| split_layer(tap).map(|(_, layer, _)| layer);
         let has_rotated = stored.taps.iter().any(|tap| tap.tap.ends_with("_rope") && tap.tokens > 1);
         let is_rotated =
-            |tap: &str| layer(tap) == layer(&first.tap) && (tap.ends_with("_rope") || tap.contains("o_proj"));
+            |tap: &str| layer_of(tap) == first.layer && (tap.ends_with("_rope") || tap.contains("o_proj"));
         if stored.taps.iter().any(|tap| is_rotated(&tap.tap) && tap.jumps && tap.worst > MISPAIRED) {
             let text = "q and k rows that were not permuted for llama.cpp's RoPE, which pairs (2i, 2i+1); convert the GGUF again";
-            let causes = vec![Cause { id: "qk-not-permuted".to_owned(), text: text.to_owned(), value: None }];
+            let causes = vec![Cause::new("qk-not-permuted", text)];
             (run.verdict, run.reason, run.doubts) = (Verdict::Fail, None, Vec::new());
             run.faults = vec![Divergence { causes, doubt: None, ..first }];
             return Ok(run);
@@ -106,4 +106,8 @@ impl<'a> Diff<'a> {
         }
         Ok(tried.into_iter().find(is_closer))
     }
+}
+
+fn layer_of(tap: &str) -> Option<usize> {
+    split_layer(tap).map(|(_, layer, _)| layer)
 }

@@ -6,7 +6,8 @@ use layerdiff_trace::Trace;
 use serde::Serialize;
 
 use super::LogitsAgreement;
-use super::summary::Detail;
+use super::detail::Detail;
+use super::measure::{Level, Measured};
 use crate::Verdict;
 
 /// What a comparison found. It prints as the report that `layerdiff diff` shows.
@@ -110,6 +111,13 @@ pub struct TapDistance {
     pub jumps: bool,
 }
 
+impl TapDistance {
+    pub(super) fn new(tap: &str, measured: &Measured, limit: f64, twin: Option<Level>, jumps: bool) -> Self {
+        let (Level { median, worst }, twin) = (measured.level, twin.map(|twin| twin.median));
+        Self { tap: tap.to_owned(), tokens: measured.errors.len(), median, worst, limit, twin, jumps }
+    }
+}
+
 impl Comparison {
     pub(super) fn new(trace: &Trace, precisions: [Precision; 2], allow: Allow) -> Self {
         Self {
@@ -117,7 +125,7 @@ impl Comparison {
             verdict: Verdict::Inconclusive,
             reason: None,
             precisions,
-            allow: allow.iter().map(|rounding| rounding.name()).collect(),
+            allow: allow.names(),
             tokens: 0,
             judged: 0,
             unjudged: Vec::new(),

@@ -1,66 +1,9 @@
 //! A comparison in words and figures.
 
-use std::collections::BTreeMap;
-
-use layerdiff_judge::Picture;
-use layerdiff_trace::split_layer;
-
-use super::align::Pair;
-use super::measure::{Measured, Sides, common, mean_square};
-use super::{Comparison, DiffReport, Divergence, LogitsAgreement, TapDistance};
+use super::{Comparison, DiffReport, Divergence, LogitsAgreement, TapDistance, layer_of};
 use crate::Verdict;
 use crate::summary::{ErrorMap, Finding, Row, Section, Summary, Table, TopTokens};
 use crate::wording::{LISTED, count, figure, grouped, list, number, titled};
-
-/// What only a drawing shows of a comparison.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Detail {
-    /// The step and the position of each shared token.
-    places: Vec<(usize, usize)>,
-    /// By tap, the tokens that it holds, each with its error.
-    errors: BTreeMap<String, Vec<(usize, f32)>>,
-    pictures: BTreeMap<String, Picture>,
-}
-
-impl Detail {
-    pub fn add(&mut self, tap: &str, sides: &Sides, measured: &Measured, pairs: &[Pair], is_reported: bool) {
-        if self.places.is_empty() {
-            self.places = pairs.iter().map(|pair| (pair.step, pair.position)).collect();
-        }
-        let index = |pair: Pair| pairs.partition_point(|other| other.rows[1] < pair.rows[1]);
-        self.errors.insert(
-            tap.to_owned(),
-            measured.errors.iter().map(|&(pair, error)| (index(pair), error as f32)).collect(),
-        );
-        if is_reported {
-            self.pictures.insert(tap.to_owned(), picture(sides, measured));
-        }
-    }
-
-    fn by_token(&self, tap: &str) -> Vec<f32> {
-        let mut all = vec![f32::NAN; self.places.len()];
-        self.errors.get(tap).into_iter().flatten().for_each(|&(token, error)| all[token] = error);
-        all
-    }
-}
-
-/// Of the worst token in each stretch of the run.
-fn picture(sides: &Sides, measured: &Measured) -> Picture {
-    let stretches = measured.errors.chunks(measured.errors.len().div_ceil(Picture::ROWS));
-    let pairs = Vec::from_iter(
-        stretches.filter_map(|tokens| Some(tokens.iter().max_by(|a, b| a.1.total_cmp(&b.1))?.0)),
-    );
-    let width = pairs.iter().filter_map(|&pair| Some(sides.slabs(pair)?[0].width)).max();
-    let mut picture = Picture { width: width.unwrap_or(0), ..Picture::default() };
-    for (position, rows) in pairs.iter().filter_map(|&pair| Some((pair.position, sides.rows(pair)?))) {
-        let size = mean_square(&rows[0]).sqrt();
-        picture.add(
-            position,
-            &Vec::from_iter(common(&rows).map(|(column, expected, got)| (column, got, expected, size))),
-        );
-    }
-    picture
-}
 
 impl From<&DiffReport> for Summary {
     fn from(report: &DiffReport) -> Self {
@@ -165,7 +108,7 @@ impl Comparison {
 
     /// The last tap of each layer, and every tap of the layer where the distance first jumps.
     pub(super) fn shown_taps(&self) -> Vec<&TapDistance> {
-        let layer = |tap: &TapDistance| split_layer(&tap.tap).map(|(_, layer, _)| layer);
+        let layer = |tap: &TapDistance| layer_of(&tap.tap);
         let opened = self.faults.first().or(self.doubts.first());
         let is_opened = |tap: &TapDistance| opened.is_some_and(|jump| jump.layer == layer(tap));
         let layers = self.taps.chunk_by(|a, b| layer(a).is_some() && layer(a) == layer(b) && !is_opened(a));

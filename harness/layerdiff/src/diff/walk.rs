@@ -8,7 +8,7 @@ use layerdiff_trace::{Trace, graph_order, split_layer};
 use super::align::Alignment;
 use super::limits::{Doubt, Jump, Limits, Noise};
 use super::measure::{Level, Measured, Sides, common};
-use super::{Comparison, Diff, Divergence, TapDistance, logits, noise};
+use super::{Comparison, Diff, Divergence, TapDistance, layer_of, logits, noise};
 use crate::verify::declared;
 use crate::wording::{count, figure, grouped};
 use crate::{Error, Verdict};
@@ -146,7 +146,7 @@ fn divergence(tap: &str, sides: &Sides, measured: &Measured, jump: Jump) -> Opti
     let (column, expected, got) = common(&sides.rows(pair)?).max_by(|a, b| gap(a).total_cmp(&gap(b)))?;
     Some(Divergence {
         tap: tap.to_owned(),
-        layer: split_layer(tap).map(|(_, layer, _)| layer),
+        layer: layer_of(tap),
         step: pair.step,
         position: pair.position,
         error,
@@ -173,9 +173,7 @@ impl Comparison {
         self.tokens = self.tokens.max(measured.errors.len());
         self.values_compared += measured.compared;
         self.values += measured.of;
-        let Level { median, worst } = measured.level;
-        let (tap, tokens, twin) = (tap.to_owned(), measured.errors.len(), twin.map(|twin| twin.median));
-        self.taps.push(TapDistance { tap, tokens, median, worst, limit, twin, jumps: jump.is_some() });
+        self.taps.push(TapDistance::new(tap, measured, limit, twin, jump.is_some()));
         // Past a fault, everything inherits it.
         match jump.filter(|_| self.faults.is_empty()) {
             Some(jump) if jump.doubt.is_some() => self.doubts.push(jump),

@@ -12,14 +12,14 @@ mod trial;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use layerdiff_judge::{Rounding, precision_of};
+use layerdiff_judge::precision_of;
 use layerdiff_model::{Module, Modules};
 use layerdiff_trace::{Trace, graph_order};
 
 use self::form::Hints;
 use self::siblings::Outcome;
 use self::specimen::{Kind, Specimen};
-use crate::verify::holds_nan;
+use crate::verify::{engine_of, holds_nan};
 use crate::{Error, Report, Run, Verdict, Verify};
 
 const LIMITS: &str = "this model's family has no graph; only linear, norm and embedding modules were judged, each from \
@@ -50,13 +50,12 @@ impl Verify<'_, Modules> {
         let mut run = self.conclude(trace, outcomes)?;
         run.warnings.extend(notes);
         run.precision = Some(settings.precision);
-        run.allow = settings.allow.iter().map(Rounding::name).collect();
+        run.allow = settings.allow.names();
         Ok(Report::named(self.model.name(), trace.schedule(), vec![run], vec![LIMITS.to_owned()]))
     }
 
     fn conclude(&self, trace: &Trace, outcomes: Vec<(&Specimen, Outcome)>) -> Result<Run, Error> {
-        let mut run =
-            Run::new(trace.metadata().engine.clone().unwrap_or_else(|| "trace".to_owned()), Verdict::Pass);
+        let mut run = Run::new(engine_of(trace), Verdict::Pass);
         let (mut whole, mut misfits, mut forms) = (Vec::new(), Vec::new(), BTreeSet::new());
         let (tried, mut has_arithmetic) = (outcomes.len(), false);
         for (specimen, outcome) in outcomes {
@@ -104,7 +103,7 @@ impl Verify<'_, Modules> {
             Some(format!("{name} holds NaN that no judged module made; check the op that gives it"))
         } else if unreadable * 3 > tried {
             Some(format!(
-                "the weights of {unreadable} modules cannot be read; use dense or MLX affine weights"
+                "the weights of {unreadable} modules cannot be read; use dense, MLX or block-scaled FP8 weights"
             ))
         } else if misfits.len() * 3 > tried {
             Some(format!(

@@ -1,6 +1,8 @@
 //! What a module's path says about its place in the model.
 
 /// What comes before the layer's number, that number, and the path within the layer.
+///
+/// Unlike `split_layer`, this takes only a whole part of the path, so that a model's last `norm_2` is in no layer.
 fn split(path: &str) -> Option<(&str, usize, &str)> {
     path.match_indices('.').find_map(|(dot, _)| {
         let rest = &path[dot + 1..];

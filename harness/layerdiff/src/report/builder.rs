@@ -104,7 +104,7 @@ impl<'a> RunBuilder<'a> {
             device,
             reason,
             precision: Some(self.settings.precision),
-            allow: self.settings.allow.iter().map(|rounding| rounding.name()).collect(),
+            allow: self.settings.allow.names(),
             judged: findings.judged,
             unjudged: findings.unjudged,
             faults: findings.faults,

@@ -62,7 +62,7 @@ fn changed_setting(name: &str, a: &[f64], b: &[f64]) -> Option<WeightFinding> {
         None => return None,
     };
     Some(WeightFinding {
-        causes: vec![cause("changed-setting", "a setting was changed or lost")],
+        causes: vec![Cause::new("changed-setting", "a setting was changed or lost")],
         ..WeightFinding::new(name, text)
     })
 }
@@ -143,7 +143,7 @@ fn difference(name: &str, a: &Matrix, b: &Matrix, limit: f64) -> Result<f64, Wei
         if fault.causes.is_empty() && is_scaled && scatter < limit.min(slope.abs() / 2.0) {
             fault.causes.push(Cause {
                 value: Some(slope),
-                ..cause("scaled", &format!("multiplied by {}", number(slope)))
+                ..Cause::new("scaled", format!("multiplied by {}", number(slope)))
             });
         }
         Err(fault)
@@ -153,10 +153,6 @@ fn difference(name: &str, a: &Matrix, b: &Matrix, limit: f64) -> Result<f64, Wei
     } else {
         Ok(error)
     }
-}
-
-fn cause(id: &str, text: &str) -> Cause {
-    Cause { id: id.to_owned(), text: text.to_owned(), value: None }
 }
 
 /// The known mistakes that turn a corner of `a` into that of `b`.
@@ -196,5 +192,5 @@ fn causes(a: &Matrix, b: &Matrix, limit: f64) -> Vec<Cause> {
             "each head's rows are reordered for RoPE's other pairing, once too often or too seldom",
         ),
     ];
-    known.into_iter().filter(|(fits, ..)| *fits).map(|(_, id, text)| cause(id, text)).collect()
+    known.into_iter().filter(|(fits, ..)| *fits).map(|(_, id, text)| Cause::new(id, text)).collect()
 }

@@ -11,11 +11,12 @@ const DETAILED: usize = 6;
 
 impl fmt::Display for WeightsReport {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let (word, summary) = match self.verdict {
-            Verdict::Fail => ("FAIL", count(self.faults.len(), "fault")),
-            Verdict::Pass => ("PASS", "no fault".to_owned()),
-            _ => ("INCONCLUSIVE", "most tensors could not be checked; no fault".to_owned()),
+        let summary = match self.verdict {
+            Verdict::Fail => count(self.faults.len(), "fault"),
+            Verdict::Pass => "no fault".to_owned(),
+            _ => "most tensors could not be checked; no fault".to_owned(),
         };
+        let word = self.verdict.word();
         line(
             f,
             0,

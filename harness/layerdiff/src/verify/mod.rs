@@ -1,18 +1,22 @@
 //! Judges every op in another engine's trace.
 
+mod hidden_rounding;
+mod other_model;
+
 use layerdiff_core::{Precision, canonical_path};
-use layerdiff_judge::{Allow, Cause, Fault, Judge, Observation, Observer, Rounding, Settings};
-use layerdiff_model::{Graph, Model};
+use layerdiff_judge::{Allow, Judge, Observation, Observer, Rounding, Settings};
+use layerdiff_model::Model;
 use layerdiff_trace::{Trace, TraceError};
 use rayon::prelude::*;
 
+use self::hidden_rounding::{hidden_rounding, is_unexplained};
+use self::other_model::{Weights, is_past_last_layer, weights_evidence};
 use crate::batch::Batch;
 use crate::input::{blind_spots, check_vocabulary};
-use crate::other_model::{Weights, is_past_last_layer, weights_evidence};
 use crate::progress::SILENT;
 use crate::reference_run::ReferenceRun;
 use crate::report::RunBuilder;
-use crate::{Error, Layers, Progress, Report, Run, Verdict};
+use crate::{Error, Layers, Progress, Report, Verdict};
 
 /// Holds traces against a [`Model`], or against the [`Modules`](crate::Modules) of a family that has no graph.
 pub struct Verify<'a, M = Model> {
@@ -104,11 +108,7 @@ impl Verify<'_> {
             (self.progress)(index + 1, batches.len());
         }
 
-        let mut run = builder.finish(
-            trace.metadata().engine.clone().unwrap_or_else(|| "trace".to_owned()),
-            None,
-            schedule,
-        );
+        let mut run = builder.finish(engine_of(trace), None, schedule);
         if let Some(tap) =
             unknown.iter().find(|tap| run.verdict == Verdict::Pass && holds_nan(trace, &canonical_path(tap)))
         {
@@ -151,6 +151,11 @@ impl Verify<'_> {
     }
 }
 
+/// What a report calls the engine that wrote `trace`.
+pub(crate) fn engine_of(trace: &Trace) -> String {
+    trace.metadata().engine.clone().unwrap_or_else(|| "trace".to_owned())
+}
+
 /// `allow`, and the roundings that `trace` declares.
 pub(crate) fn declared(allow: Allow, trace: &Trace) -> Result<Allow, Error> {
     let unknown = |cause| Error::TraceRounding { trace: trace.path().to_owned(), cause };
@@ -164,56 +169,6 @@ pub(crate) fn declared(allow: Allow, trace: &Trace) -> Result<Allow, Error> {
 /// One for each node of `batch`.
 fn observe(observer: &Observer, batch: &Batch) -> Result<Vec<Observation>, TraceError> {
     batch.block.nodes.clone().into_par_iter().map(|id| observer.observe(id, &batch.rows)).collect()
-}
-
-/// Whether a fault has no cause, and lies somewhere between two taps.
-fn is_unexplained(fault: &Fault) -> bool {
-    fault.causes.is_empty() && !fault.missing_taps.is_empty()
-}
-
-/// An engine that rounds inside its layers fails in every layer of a trace that does not show the inside.
-/// If so, this gives the mildest rounding under which the first of them passes.
-fn hidden_rounding(
-    graph: &Graph,
-    trace: &Trace,
-    observer: &Observer,
-    settings: Settings,
-    run: &Run,
-) -> Option<Cause> {
-    let mut computed =
-        run.layers.iter().filter(|layer| layer.own.is_some() && layer.name != graph.nodes[0].name());
-    if !run.faults.iter().all(is_unexplained) || !computed.clone().all(|layer| layer.failed) {
-        return None;
-    }
-    // One failing stretch is as likely a bug of that size.
-    let (first, _second) = (computed.next()?, computed.next()?);
-    let batches = Batch::all(graph, trace.schedule());
-    let last = batches.iter().rposition(|batch| graph.nodes[batch.block.output()].name() == first.name)?;
-    let passes = |settings: Settings| {
-        let mut judge = Judge::new(graph, trace.schedule(), settings, Some(observer));
-        batches[..=last].iter().all(|batch| {
-            observe(observer, batch)
-                .is_ok_and(|seen| judge.block(batch.block, &batch.rows, &seen).is_none_or(|own| !own.failed))
-        })
-    };
-    let declaring = |rounding: Rounding| {
-        (Settings { allow: settings.allow.with(rounding), ..settings }, rounding.undeclared())
-    };
-    let computing_in = |precision: Precision| {
-        let text = format!(
-            "the engine computes in {precision} between the taps; if so, pass --activations {precision}"
-        );
-        let cause = Cause { id: format!("undeclared-{precision}"), text, value: None };
-        (Settings { precision: precision.max(settings.precision), ..settings }, cause)
-    };
-    let candidates = [
-        declaring(Rounding::F16Cache),
-        declaring(Rounding::F16Activations),
-        computing_in(Precision::F16),
-        computing_in(Precision::Bf16),
-        declaring(Rounding::Int8Activations),
-    ];
-    candidates.into_iter().find(|(wider, _)| *wider != settings && passes(*wider)).map(|(_, cause)| cause)
 }
 
 /// Infinity is left alone, as masks and routers hold it on purpose.

@@ -2,25 +2,24 @@
 
 use layerdiff_core::{Encoding, Op, canonical_path};
 use layerdiff_model::Graph;
+use layerdiff_trace::split_layer;
 
 use crate::{Cause, Run};
 
-pub(crate) fn is_past_last_layer(tap: &str, graph: &Graph) -> bool {
-    let tap = canonical_path(tap);
-    let layer =
-        tap.strip_prefix("model.layers.").and_then(|rest| rest.split(['.', ':']).next()?.parse().ok());
-    layer.is_some_and(|layer: usize| graph.blocks.iter().all(|block| block.layer != Some(layer)))
+pub(super) fn is_past_last_layer(tap: &str, graph: &Graph) -> bool {
+    let is_missing = |layer| graph.blocks.iter().all(|block| block.layer != Some(layer));
+    matches!(split_layer(&canonical_path(tap)), Some(("model.layers.", layer, _)) if is_missing(layer))
 }
 
 /// What a run's faults say about the weights that the engine had.
-pub(crate) enum Weights {
+pub(super) enum Weights {
     Unremarkable,
     Doubtful,
     Other,
 }
 
 /// A broken kernel spares some op that reads weights. Another checkpoint of the same shapes spares none.
-pub(crate) fn weights_evidence(graph: &Graph, run: &Run, is_recorded: &dyn Fn(usize) -> bool) -> Weights {
+pub(super) fn weights_evidence(graph: &Graph, run: &Run, is_recorded: &dyn Fn(usize) -> bool) -> Weights {
     // Other weights look like rounding noise in a matmul. A lookup tells the two apart.
     let is_lookup_unexplained = run.faults.iter().any(|fault| fault.op == "embed" && fault.causes.is_empty());
     let is_noise = |cause: &Cause| is_lookup_unexplained && cause.id.starts_with("undeclared-");
