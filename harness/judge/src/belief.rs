@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use layerdiff_core::{Op, Precision};
 use ndarray::parallel::prelude::*;
-use ndarray::{ArcArray2, Array2, Axis, Zip, s};
+use ndarray::{ArcArray2, Array2, Axis, Zip, concatenate, s};
 
 use crate::case::{Operands, narrow_rows};
 use crate::choice;
@@ -58,6 +58,14 @@ impl Belief {
     pub fn of_rows(&self, rows: &Range<usize>) -> Self {
         let cut = |values: &ArcArray2<f32>| values.slice(s![rows.clone(), ..]).to_shared();
         Self { values: cut(&self.values), twins: self.twins.iter().map(cut).collect(), ..*self }
+    }
+
+    /// The rows `order` of this tensor with the `exact` rows below it.
+    pub fn interleaved(&self, exact: &Array2<f32>, order: &[usize]) -> Self {
+        let pick = |values: &ArcArray2<f32>| {
+            concatenate![Axis(0), *values, *exact].select(Axis(0), order).into_shared()
+        };
+        Self { values: pick(&self.values), twins: self.twins.iter().map(pick).collect(), ..*self }
     }
 
     pub fn is_recorded(&self) -> bool {

@@ -6,6 +6,7 @@ use layerdiff_trace::{Recorded, Trace};
 use ndarray::ArcArray2;
 
 use crate::mismatch::{Mismatch, Place, is_cast};
+use crate::naming::owner;
 use crate::rounding::{Allow, Rounding};
 use crate::timeline::Timeline;
 
@@ -36,11 +37,7 @@ impl<'a> Cache<'a> {
         let find = |(tap, name): (&'a str, &'a str)| {
             let (module, side) = tap.rsplit_once('.')?;
             let input = ["k_cache", "v_cache"].iter().position(|&known| known == side)? + 1;
-            let is_inside = |name: &str| name.strip_prefix(module).is_some_and(|rest| rest.starts_with('.'));
-            let attention = graph
-                .nodes
-                .iter()
-                .position(|node| matches!(node.op, Op::Attention(_)) && is_inside(node.name()))?;
+            let attention = owner(graph, module, |op| matches!(op, Op::Attention(_)))?;
             let source = graph.nodes[attention].inputs[input];
             let by_step = trace.stored(tap).collect();
             Some(Self { tap, name, attention, source, width: graph.nodes[source].width, precision, by_step })

@@ -13,6 +13,7 @@ use crate::knowledge::Knowledge;
 use crate::mistakes::Neighbour;
 use crate::observe::Observation;
 use crate::ruling::Ruling;
+use crate::state::Outcome;
 use crate::stretch::Stretch;
 use crate::verdict::Bench;
 
@@ -51,7 +52,8 @@ impl Docket {
         self.open.resize_with(examined.len(), Ruling::default);
         for ((id, observation), examined) in block.nodes.clone().zip(observations).zip(examined) {
             let neighbours = knowledge.neighbours(block, id, observations);
-            let ruling = self.decide(knowledge, id, observation, examined, &neighbours);
+            let mut ruling = self.decide(knowledge, id, observation, examined, &neighbours);
+            self.decide_state(knowledge, observation, &mut ruling);
             self.open[id - block.nodes.start].absorb(ruling, first, &knowledge.graph.nodes[id].op);
         }
         self.broken = self.broken.into_iter().chain(knowledge.broken).min();
@@ -161,6 +163,24 @@ impl Docket {
         Ruling { tap: output.name.clone(), tally: Some(tally), ..ruling }
     }
 
+    /// The state of an op that is wrong, or whose inputs may be, has nothing to add.
+    fn decide_state(&mut self, knowledge: &Knowledge, observation: &Observation, ruling: &mut Ruling) {
+        let Some(state) = &observation.state else { return };
+        let is_tainted =
+            knowledge.graph.nodes[state.node].inputs.iter().any(|input| self.tainted.contains(input));
+        let is_clear = !is_tainted && ruling.fault.is_none() && ruling.mismatch.is_none();
+        match if is_clear { knowledge.judge_state(state, observation) } else { Outcome::Unjudged } {
+            Outcome::Right => {}
+            Outcome::Wrong(fault) => ruling.mismatch = Some(*fault),
+            Outcome::Unjudged => {
+                ruling.unjudged.push(state.name.clone());
+                if state.holds_nan() {
+                    self.note_stray_nan(&state.name);
+                }
+            }
+        }
+    }
+
     fn note_unjudged(&mut self, output: &Recorded, ruling: &mut Ruling) {
         ruling.unjudged.push(output.name.clone());
         if finite_rows(&output.values)
@@ -168,9 +188,13 @@ impl Docket {
             .zip(&output.present)
             .any(|(&is_finite, &is_there)| is_there && !is_finite)
         {
-            let reason =
-                "holds NaN or infinity that no judged op made; check the weights, and record earlier taps";
-            self.findings.inconclusive.get_or_insert_with(|| format!("{} {reason}", output.name));
+            self.note_stray_nan(&output.name);
         }
+    }
+
+    fn note_stray_nan(&mut self, tap: &str) {
+        let reason =
+            "holds NaN or infinity that no judged op made; check the weights, and record earlier taps";
+        self.findings.inconclusive.get_or_insert_with(|| format!("{tap} {reason}"));
     }
 }

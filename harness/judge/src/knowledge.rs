@@ -14,6 +14,7 @@ use crate::case::{Operands, finite_rows};
 use crate::examine::Subject;
 use crate::mistakes::Neighbour;
 use crate::observe::Observation;
+use crate::state::{Outcome, State};
 use crate::stretch::Stretch;
 use crate::timeline::Timeline;
 use crate::walk::Settings;
@@ -122,6 +123,18 @@ impl<'a> Knowledge<'a> {
         rows.retain(|row| output.present[row.index]);
         let inherited = Inherited::of(&operands, &inputs, &rows, self.settings.precision);
         Some(Subject { operands, got: output.values.clone(), rows, inherited })
+    }
+
+    /// Holds a node's recorded state against its inputs.
+    pub fn judge_state(&self, state: &State, observation: &Observation) -> Outcome {
+        let Some(inputs) = self.inputs(state.node, observation) else { return Outcome::Unjudged };
+        let mut outcome = state.judge(&self.operands(state.node, &inputs, self.settings.precision), &inputs);
+        if let Outcome::Wrong(fault) = &mut outcome
+            && !inputs.iter().all(Belief::is_recorded)
+        {
+            fault.missing_taps = self.stretch(state.node).missing_taps();
+        }
+        outcome
     }
 
     /// What is kept of earlier blocks, and the block's own tensors other than node `id` and what follows from it.

@@ -29,6 +29,7 @@ mod rounding;
 mod ruling;
 mod scale;
 mod single;
+mod state;
 mod stretch;
 mod sums;
 mod tally;

@@ -30,9 +30,16 @@ pub(crate) enum Place {
     Output,
     /// A KV cache after this step.
     Cache { step: usize },
+    /// A convolution's state after this step.
+    State { step: usize },
 }
 
 impl Mismatch {
+    /// `None` if `copy` is a cast of `original`.
+    pub fn between(original: Recorded, copy: Recorded, place: Place) -> Option<Self> {
+        (!is_cast(&original, &copy)).then_some(Self { original, copy, place })
+    }
+
     /// The fault of `op`, whose own output is `output`.
     pub fn fault(
         &self,
@@ -55,6 +62,7 @@ impl Mismatch {
         let fault = describe(tap, &Op::Add, precision, &tally, vec![self.cause(op, neighbours)])?;
         Some(match self.place {
             Place::Cache { step } => Fault { op: "cache", step, steps: 1, ..fault },
+            Place::State { step } => Fault { op: "state", step, steps: 1, ..fault },
             _ => Fault { op: op.name(), ..fault },
         })
     }
@@ -79,6 +87,9 @@ impl Mismatch {
             }
             (Place::Output, _) => {
                 ("changed-output", format!("{copy} is not {original}, which the module should return"))
+            }
+            (Place::State { .. }, _) => {
+                ("conv-state-changed", "the state does not hold the convolution's latest inputs".to_owned())
             }
             (Place::Cache { .. }, Some(other)) => {
                 ("cache-wrong-tensor", format!("the cache holds {other}, in place of {original}"))

@@ -2,7 +2,7 @@
 
 use layerdiff_core::Op;
 use layerdiff_cpu::reference::embed;
-use layerdiff_model::Graph;
+use layerdiff_model::{Graph, NodeId};
 use layerdiff_trace::{Trace, TraceError};
 
 /// The names under which `trace` may hold each node's output, innermost first.
@@ -34,6 +34,14 @@ pub(crate) fn names<'a>(graph: &'a Graph, trace: &Trace) -> Result<Vec<Vec<&'a s
         }
     }
     Ok(names)
+}
+
+/// The one op of a kind in `module`, which the module's cache or state belongs to.
+pub(crate) fn owner(graph: &Graph, module: &str, is_kind: fn(&Op) -> bool) -> Option<NodeId> {
+    let is_inside = |name: &str| name.strip_prefix(module).is_some_and(|rest| rest.starts_with('.'));
+    let nodes = graph.nodes.iter().enumerate();
+    let mut found = nodes.filter(|(_, node)| is_kind(&node.op) && is_inside(node.name())).map(|(id, _)| id);
+    found.next().filter(|_| found.next().is_none())
 }
 
 /// Gemma's embedding module scales its result in transformers, and leaves that to its caller in MLX.

@@ -14,6 +14,7 @@ use crate::mismatch::{Mismatch, Place, is_cast};
 use crate::naming;
 use crate::precision::precision_of;
 use crate::rounding::Allow;
+use crate::state::State;
 use crate::timeline::Timeline;
 
 /// What an engine recorded of one node.
@@ -25,8 +26,9 @@ pub struct Observation {
     /// The first input as this op got it, if that is not the producer's output bit for bit.
     pub(crate) fed: Option<Recorded>,
     pub(crate) mismatch: Option<Mismatch>,
-    /// The node's recorded state that could not be judged.
+    /// The node's recorded caches that could not be judged.
     pub(crate) unjudged: Vec<String>,
+    pub(crate) state: Option<State>,
     pub(crate) is_fused: bool,
 }
 
@@ -64,6 +66,7 @@ pub struct Observer<'a> {
     sources: Vec<Option<&'a str>>,
     present: Vec<Vec<bool>>,
     caches: Vec<Cache<'a>>,
+    states: Vec<State>,
     pub(crate) timeline: Arc<Timeline>,
     precision: Precision,
     /// For each node, further taps of its output, with rows that its source lacks.
@@ -118,6 +121,7 @@ impl<'a> Observer<'a> {
             sources,
             present,
             caches,
+            states: State::all(graph, trace),
             timeline,
             chosen: 0..graph.nodes.len(),
         })
@@ -152,7 +156,8 @@ impl<'a> Observer<'a> {
     pub fn unknown_taps(&self) -> Vec<String> {
         let fed = self.graph.nodes.iter().flat_map(|node| &node.fed).map(String::as_str);
         let known = self.names.iter().flatten().copied().chain(fed);
-        let known: BTreeSet<&str> = known.chain(self.caches.iter().map(|cache| cache.tap)).collect();
+        let known = known.chain(self.caches.iter().map(|cache| cache.tap));
+        let known: BTreeSet<&str> = known.chain(self.states().map(|state| &*state.tap)).collect();
         let unknown = self.trace.taps().filter(|(canonical, _)| !known.contains(canonical));
         unknown.map(|(_, own)| own.to_owned()).chain(self.trace.strays().iter().cloned()).collect()
     }
@@ -192,7 +197,15 @@ impl<'a> Observer<'a> {
             observation.mismatch = observation.mismatch.or(mismatch);
             observation.unjudged.extend((!is_complete).then(|| cache.name.to_owned()));
         }
+        observation.state = self.states().find(|state| state.node == id).cloned();
         Ok(observation)
+    }
+
+    /// The states that are not past the last judged node, where the walk may end.
+    fn states(&self) -> impl Iterator<Item = &State> {
+        let is_reached =
+            |id| !self.chosen.contains(&id) || (id..self.chosen.end).any(|id| self.is_judged(id));
+        self.states.iter().filter(move |state| is_reached(state.node))
     }
 
     /// A node's output from its own tap, or else from the cache that it went into.

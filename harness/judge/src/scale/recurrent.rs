@@ -48,7 +48,10 @@ pub(super) fn expect_delta(op: &GatedDelta, case: &Case) -> Expectation {
             let argument = inputs[2][head] + f64::from(op.bias[head]);
             let from_argument = precision.half_ulp(argument) / argument.max(1.0);
             let decay_error = token.log_decay.abs() * (relative + square(from_argument)).sqrt() + 4.0 * E;
-            past.push(&token, &correction, decay_error, precision.tiny());
+            // A token with both gates closed leaves the state, and so its errors, as they were.
+            if position == 0 || token.beta > 0.0 || token.log_decay < 0.0 {
+                past.push(&token, &correction, decay_error, precision.tiny());
+            }
             if let Ok(row) = positions.binary_search(&position) {
                 let y = state.dot(&token.q);
                 let own = y.mapv(|y| stored(precision, y) + relative * y * y);

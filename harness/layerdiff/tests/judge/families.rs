@@ -100,16 +100,6 @@ fn an_embedding_that_is_never_scaled_is_a_fault() {
 }
 
 #[test]
-fn recurrent_state_is_listed_as_unjudged() {
-    let mut trace = Edited::open("qwen3_5", Precision::F32);
-    let names = ["conv_state", "state"].map(|name| format!("model.layers.0.linear_attn.{name}"));
-    for name in &names {
-        trace.file.tensors.insert(format!("0/{name}"), crate::edited::tensor(&[0.0; 12], 4, Precision::F32));
-    }
-    assert_eq!(trace.run().unjudged, names);
-}
-
-#[test]
 fn mistakes_in_the_embedding_scale_and_the_logit_cap_are_named() {
     let inputs =
         [ArcArray2::from_shape_fn((4, 64), |(row, column)| 20.0 * ((row * 64 + column) as f32).sin())];

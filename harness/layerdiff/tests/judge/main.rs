@@ -14,4 +14,5 @@ mod partial;
 mod planted;
 mod protocol;
 mod public_bugs;
+mod states;
 mod suite;
