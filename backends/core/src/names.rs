@@ -1,7 +1,9 @@
 //! One spelling for the module paths that checkpoints and traces prefix in different ways.
 
 /// Longest first, as some begin with others.
-const PREFIXES: [(&str, &str); 5] = [
+const PREFIXES: [(&str, &str); 7] = [
+    ("thinker.language_model.model", "model"),
+    ("thinker.language_model.lm_head", "lm_head"),
     ("model.language_model", "model"),
     ("language_model.model", "model"),
     ("language_model.lm_head", "lm_head"),
@@ -36,6 +38,8 @@ mod tests {
             assert_eq!(canonical_path(&format!("{prefix}layers.3.mlp:in")), "model.layers.3.mlp:in");
         }
         assert_eq!(canonical_path("thinker.lm_head.weight"), "lm_head.weight");
+        assert_eq!(canonical_path("thinker.language_model.model.norm"), "model.norm");
+        assert_eq!(canonical_path("thinker.language_model.lm_head.scales"), "lm_head.scales");
         assert_eq!(canonical_path("normalizer"), "normalizer");
     }
 }

@@ -147,3 +147,11 @@ fn a_transpose_is_named_in_a_family_without_a_graph() {
         &["checkpoint"],
     );
 }
+
+#[test]
+fn a_layer_scalar_may_be_rounded() {
+    for (factor, code) in [(1.003, 0), (1.02, 1)] {
+        let copy = converted("gemma4", "layer_scalar", |values, _| values[0] *= factor);
+        run(&["weights", &fixture("gemma4"), &path_in(&copy, "")], code);
+    }
+}

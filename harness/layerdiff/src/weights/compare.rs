@@ -16,6 +16,8 @@ use crate::{Error, Progress};
 const UNRELATED: f64 = 0.95;
 /// GGUF stores settings in f32, and some are derived from others.
 const SETTING_ERROR: f64 = 1e-5;
+/// Vocabularies are padded to a multiple of this.
+const PADDING: usize = 64;
 /// The most rows and columns on which mistakes are tried. No head is longer.
 const CORNER: usize = 512;
 
@@ -33,7 +35,15 @@ impl WeightsReport {
                     continue;
                 }
                 (Item::Matrix(a), Some(Item::Matrix(b))) => {
-                    difference(name, a, &b, most_noise(a) + most_noise(&b))
+                    let limit = most_noise(a) + most_noise(&b);
+                    if let Some(rows) = unpadded_rows(name, a, &b) {
+                        let text =
+                            format!("only one has padding after row {}, which was not compared", rows - 1);
+                        report.warnings.push(WeightFinding::new(name, text));
+                        difference(name, &a.first_rows(rows), &b.first_rows(rows), limit)
+                    } else {
+                        difference(name, a, &b, limit)
+                    }
                 }
                 (Item::Vector(a), Some(Item::Vector(b))) => {
                     difference(name, a, &b, 2.0 * Precision::Bf16.unit_roundoff())
@@ -53,6 +63,14 @@ impl WeightsReport {
         report.unchecked.extend(second.into_keys());
         Ok(report.concluded())
     }
+}
+
+/// The rows of the shorter matrix, if both have one a token and the longer is only padded, as Gemma 3's is until
+/// llama.cpp's converter trims it.
+fn unpadded_rows(name: &str, a: &Matrix, b: &Matrix) -> Option<usize> {
+    let (fewer, more) = (a.weight.rows().min(b.weight.rows()), a.weight.rows().max(b.weight.rows()));
+    let is_padded = more.is_multiple_of(PADDING) && (1..=PADDING).contains(&(more - fewer));
+    (is_padded && ["model.embed_tokens", "lm_head"].contains(&name)).then_some(fewer)
 }
 
 fn changed_setting(name: &str, a: &[f64], b: &[f64]) -> Option<WeightFinding> {

@@ -2,7 +2,8 @@
 
 use layerdiff_core::{Encoding, Op, Precision, Weight, canonical_path};
 use layerdiff_cpu::dequantize;
-use layerdiff_model::{Graph, Model, Stored};
+use layerdiff_model::{Graph, Model, ModelError, Stored};
+use layerdiff_trace::split_layer;
 use ndarray::{Array2, Axis};
 
 use crate::Error;
@@ -15,6 +16,10 @@ pub(super) struct Matrix {
 }
 
 impl Matrix {
+    pub fn first_rows(&self, rows: usize) -> Self {
+        Self { weight: self.weight.block(0, rows), columns: self.columns.clone() }
+    }
+
     /// The values of a block of the weight's rows.
     pub fn values(&self, block: &Weight) -> Array2<f32> {
         let stored = dequantize(block);
@@ -40,7 +45,7 @@ pub(super) type Contents = Vec<(String, Item)>;
 /// Through their graphs, which undo each file format's layout. By stored name if a family has none.
 pub(super) fn of_both(models: [&str; 2]) -> Result<[Contents; 2], Error> {
     let [first, second] = models.map(Model::open);
-    if [&first, &second].iter().any(|model| model.as_ref().is_err_and(|error| error.is_unknown_family())) {
+    if [&first, &second].iter().any(|model| model.as_ref().is_err_and(has_no_graph)) {
         let item = |weight: Weight| (canonical_path(weight.name()), Item::Matrix(weight.into()));
         let stored = |model| {
             Ok::<_, Error>(Stored::open(model)?.weights.into_iter().map(|each| item(each.weight)).collect())
@@ -48,6 +53,11 @@ pub(super) fn of_both(models: [&str; 2]) -> Result<[Contents; 2], Error> {
         return Ok([stored(models[0])?, stored(models[1])?]);
     }
     Ok([of_graph(first?.graph()), of_graph(second?.graph())])
+}
+
+fn has_no_graph(error: &ModelError) -> bool {
+    error.is_unknown_family()
+        || matches!(error, ModelError::Unsupported { key, .. } if key == "general.architecture")
 }
 
 fn of_graph(graph: &Graph) -> Contents {
@@ -99,6 +109,10 @@ fn of_graph(graph: &Graph) -> Contents {
                 add(" (soft cap)", one(op.soft_cap.unwrap_or(0.0)));
             }
             Op::Activation(kind) => add(" (kind of activation)", one(f64::from(*kind as u8))),
+            // A layer's last factor is a weight, and is rounded as weights are.
+            Op::Scale(scalar) if matches!(split_layer(node.name()), Some((_, _, ""))) => {
+                add(" (layer_scalar)", vector(&[*scalar as f32]))
+            }
             Op::Scale(constant) | Op::SoftCap(constant) => add(" (constant)", one(*constant)),
             Op::TopK(count) => add(" (experts a token)", one(*count as f64)),
             Op::RouterWeights { renormalise } => {

@@ -34,7 +34,7 @@ pub struct WeightsReport {
     pub largest_noise: Option<(f64, String)>,
     /// What is wrong.
     pub faults: Vec<WeightFinding>,
-    /// Blocks that are all zero, which padding explains as well as damage does.
+    /// Blocks that are all zero, which padding explains as well as damage does, and padding that only one has.
     pub warnings: Vec<WeightFinding>,
     /// Tensors that hold no floating-point values, or that only one checkpoint has.
     pub unchecked: Vec<String>,

@@ -65,6 +65,12 @@ pub fn hybrid(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelEr
             metadata.invalid("ssm.inner_size", &format!("a multiple of the {value_heads} value heads"))
         );
     }
+    // Later converters store two projections of one input as one tensor.
+    for layer in 0..layers.min(shards.tensors.len()) {
+        let name = |module: &str| format!("blk.{layer}.{module}.weight");
+        shards.split(&name("attn_qkv_gate"), ["attn_qkv", "attn_gate"].map(name), values);
+        shards.split(&name("ssm_beta_alpha"), ["ssm_beta", "ssm_alpha"].map(name), value_heads);
+    }
     let types = reader.optional("attention.recurrent_layers", |metadata, key| {
         let name = |flag: &Value| Some(if flag.as_bool()? { "linear_attention" } else { "full_attention" });
         metadata.typed(key, "a list of flags", |value| {

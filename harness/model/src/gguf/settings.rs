@@ -144,6 +144,7 @@ pub fn translate(
         ("attention.causal", json!(true)),
         ("expert_count", json!(0)),
         ("expert_used_count", json!(0)),
+        ("expert_shared_feed_forward_length", json!(0)),
     ];
     for key in metadata.keys().filter(|key| !reader.read.contains(key)) {
         let value = neutral.iter().find(|(name, _)| *name == key).map_or(&Value::Null, |(_, value)| value);

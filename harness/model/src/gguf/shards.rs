@@ -12,6 +12,7 @@ use crate::ModelError;
 const MOST_SHARDS: u64 = u16::MAX as u64;
 
 /// A tensor with what an error message says about it.
+#[derive(Clone)]
 pub struct Entry {
     pub file: PathBuf,
     pub name: String,
@@ -82,6 +83,25 @@ impl Shards {
 
     pub fn has(&self, name: &str) -> bool {
         self.tensors.contains_key(name)
+    }
+
+    /// Cuts the matrix `name` into `parts`, of which the second gets the last `rows` rows.
+    ///
+    /// One that cannot be cut so stays as it is, for the model to refuse.
+    pub fn split(&mut self, name: &str, parts: [String; 2], rows: usize) {
+        let Some(Entry { file, tensor, .. }) = self.tensors.get(name).cloned() else { return };
+        let &[all, columns] = &tensor.shape[..] else { return };
+        if all <= rows || parts.iter().any(|part| self.has(part)) {
+            return;
+        }
+        self.tensors.remove(name);
+        let row = tensor.bytes.len() / all;
+        for (name, rows) in parts.into_iter().zip([0..all - rows, all - rows..all]) {
+            let (shape, bytes) =
+                (vec![rows.len(), columns], tensor.bytes.slice(rows.start * row..rows.end * row));
+            let tensor = GgufTensor { kind: tensor.kind, shape, bytes };
+            self.tensors.insert(name.clone(), Entry { file: file.clone(), name, tensor });
+        }
     }
 
     /// The error for a tensor that the model needs.

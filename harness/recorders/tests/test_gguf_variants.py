@@ -1,0 +1,69 @@
+"""GGUF files as other versions of llama.cpp's converter write them."""
+
+import json
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import pytest
+from program import PROGRAM, ROOT, assert_clean, verify
+
+FIXTURES = ROOT / "fixtures" / "gguf"
+Tensors = dict[str, tuple[np.ndarray, gguf.GGMLQuantizationType]]
+
+
+def tensors_of(name: str) -> Tensors:
+    return {each.name: (each.data, each.tensor_type) for each in gguf.GGUFReader(FIXTURES / f"{name}.gguf").tensors}
+
+
+def rewritten(name: str, path: Path, tensors: Tensors, architecture: str = "", **sizes: int) -> Path:
+    out = gguf.GGUFWriter(path, architecture or name)
+    for key, field in gguf.GGUFReader(FIXTURES / f"{name}.gguf").fields.items():
+        if key.startswith(f"{name}.") and key.removeprefix(f"{name}.") not in sizes:
+            out.add_key_value(key, field.contents(), field.types[0], field.types[-1])
+    for key, size in sizes.items():
+        out.add_uint32(f"{name}.{key}", size)
+    for key, (data, kind) in tensors.items():
+        out.add_tensor(key, data, raw_dtype=kind)
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+    return path
+
+
+def weights(*models: Path) -> Any:
+    return json.loads(subprocess.run([PROGRAM, "weights", *models, "--json"], capture_output=True, check=False).stdout)
+
+
+def test_merged_projections_of_qwen3_5(tmp_path: Path) -> None:
+    tensors = tensors_of("qwen35")
+    for merged, parts in [("attn_qkv_gate", ["attn_qkv", "attn_gate"]), ("ssm_beta_alpha", ["ssm_beta", "ssm_alpha"])]:
+        (first, kind), (second, _) = (tensors.pop(f"blk.0.{part}.weight") for part in parts)
+        tensors[f"blk.0.{merged}.weight"] = np.concatenate([first, second]), kind
+    assert_clean(verify(rewritten("qwen35", tmp_path / "model.gguf", tensors), FIXTURES / "qwen35.trace.safetensors"))
+
+
+def test_a_shared_expert_of_width_zero_as_in_qwen3_coder(tmp_path: Path) -> None:
+    model = rewritten("qwen3moe", tmp_path / "model.gguf", tensors_of("qwen3moe"), expert_shared_feed_forward_length=0)
+    assert_clean(verify(model, FIXTURES / "qwen3moe.trace.safetensors"))
+
+
+@pytest.mark.parametrize(("rows", "verdict"), [(257, "pass"), (256, "pass"), (255, "fail")])
+def test_padding_may_be_trimmed_from_a_vocabulary(rows: int, verdict: str, tmp_path: Path) -> None:
+    tensors = tensors_of("qwen3")
+    table, kind = tensors["token_embd.weight"]
+    tensors["token_embd.weight"] = table[:rows], kind
+    trimmed = rewritten("qwen3", tmp_path / "model.gguf", tensors, vocab_size=rows)
+    assert weights(FIXTURES / "qwen3.gguf", trimmed)["verdict"] == verdict
+
+
+def test_an_unknown_architecture_is_compared_by_name(tmp_path: Path) -> None:
+    tensors = tensors_of("qwen2")
+    original = rewritten("qwen2", tmp_path / "original.gguf", tensors, "unheard_of")
+    values, kind = tensors["output_norm.weight"]
+    tensors["output_norm.weight"] = values + 1, kind
+    (fault,) = weights(original, rewritten("qwen2", tmp_path / "wrong.gguf", tensors, "unheard_of"))["faults"]
+    assert (fault["tensor"], fault["causes"][0]["id"]) == ("output_norm.weight", "norm-one-added")
