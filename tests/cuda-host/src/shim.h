@@ -64,6 +64,11 @@ inline float rsqrtf(float x) { return 1.0f / __builtin_sqrtf(x); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
+// CUDA's fast forms, with the accuracy of the plain ones.
+#define __expf __builtin_expf
+#define __logf __builtin_logf
+inline float __fdividef(float a, float b) { return a / b; }
+
 #define copysignf __builtin_copysignf
 #define cosf __builtin_cosf
 #define erfcf __builtin_erfcf
