@@ -110,7 +110,7 @@ impl Rounding {
     }
 
     /// Whether it changes the result of `op`.
-    pub(crate) fn affects(self, op: &Op) -> bool {
+    pub fn affects(self, op: &Op) -> bool {
         let is_matmul = matches!(op, Op::Matmul(_) | Op::ExpertMatmul(_));
         match self {
             Self::ApproximateSinCos => matches!(op, Op::Rope(_)),

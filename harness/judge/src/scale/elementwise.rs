@@ -17,13 +17,14 @@ pub(super) fn expect_activation(kind: Activation, case: &Case, value: Array2<f64
     };
     // `reach` is σ(−x), which is how far an error in exp reaches the result.
     let from_exp = |x: f64, reach: f64| 4.0 + square(8.0 + (6.0 + 4.0 * x.abs()) * reach);
+    // A sigmoid may be (1 + tanh(x / 2)) / 2, which cancels as GELU does.
     let mut variance = match kind {
         Activation::Silu => map(
             elements,
             #[inline(always)]
             move |[y, x]| {
                 let reach = if x == 0.0 { 0.5 } else { 1.0 - y / x };
-                common(y, x, -x.min(0.0)) + square(E * y) * (x * x + from_exp(x, reach))
+                common(y, x, -x.min(0.0)) + square(E * y) * (x * x + from_exp(x, reach)) + square(2.0 * E * x)
             },
         ),
         // The exponential and the sum may each be rounded.
@@ -35,6 +36,7 @@ pub(super) fn expect_activation(kind: Activation, case: &Case, value: Array2<f64
                     + 2.0 * square(u * y)
                     + square(tiny / 4.0)
                     + square(E * y) * from_exp(x, 1.0 - y)
+                    + square(2.0 * E)
             },
         ),
         // For negative x, 1 + erf and 1 + tanh cancel, and leave an error in proportion to x.
@@ -72,12 +74,20 @@ pub(super) fn expect_scale(case: &Case, value: Array2<f64>) -> Expectation {
 
 pub(super) fn expect_soft_cap(cap: f64, case: &Case, value: Array2<f64>) -> Expectation {
     let precision = case.precision;
-    with_constant(
+    let mut expectation = with_constant(
         case,
         value,
         #[inline(always)]
         move |x, y| soft_cap_variance(cap, [x, y], stored(precision, x), precision),
-    )
+    );
+    // The absolute error of a tanh may follow the sign of its argument, which near 0 looks like a slope.
+    let sums = Zip::from(&expectation.value).and(&expectation.variance);
+    let (sizes, squares) = sums.fold((0.0, 0.0), |(sizes, squares), y, variance| {
+        (sizes + y.abs() / variance, squares + y * y / variance)
+    });
+    // All zeros give NaN, which `max` drops.
+    expectation.bias += (E * cap * sizes / squares).max(0.0);
+    expectation
 }
 
 /// What reaches `y = cap · tanh(x / cap)` from a `variance` of `x`, and from rounding the quotient and the tanh.

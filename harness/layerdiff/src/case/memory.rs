@@ -171,9 +171,9 @@ fn check_state(case: &Case, index: usize, after: &[f32]) -> Option<OpFault> {
             pattern,
         ));
     }
-    // A backend that declares a rounding may keep its caches rounded.
+    // A backend that declares a rounding in attention may keep its caches rounded.
     let Op::Attention(op) = case.last_op() else { return None };
-    if case.settings.allow.iter().next().is_some() {
+    if case.settings.allow.iter().any(|rounding| rounding.affects(case.last_op())) {
         return None;
     }
     let mut writers = Vec::new();

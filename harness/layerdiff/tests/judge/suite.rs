@@ -54,6 +54,9 @@ fn each_misuse_of_memory_is_named() {
         let fault = fault_in(trial, bug);
         assert_eq!(fault.causes[0].id, id, "{fault:#?}");
     }
+    let of_matmul =
+        Suite::default().only("attention").allow(layerdiff::Rounding::Int8Activations).fail_fast();
+    assert_eq!(of_matmul.run(planted(bugs[6].2)).unwrap().runs[0].faults[0].causes[0].id, "cache-changed");
 }
 
 #[test]
@@ -315,4 +318,25 @@ fn a_norm_that_rounds_its_rms_passes_also_where_eps_outweighs_the_rows() {
     for order in [divides, multiplies] {
         suite.clone().random_cases(60).run(planted(order)).unwrap().assert_passed();
     }
+}
+
+/// A tanh that is made of exponentials, as Mesa's is, errs alike on all small arguments.
+#[test]
+fn kernels_that_are_built_on_a_tanh_pass() {
+    let suite = Suite::default().only("soft_cap").only("silu").only("sigmoid").repeats(1).random_cases(60);
+    let with_tanh: Bug = |at| {
+        at.run_and(|at, (row, column), _| {
+            let tanh = |x: f32| {
+                let grown = (2.0 * x.clamp(-15.0, 15.0)).exp().next_up();
+                (grown - 1.0) / (grown + 1.0)
+            };
+            let x = at.row(0, row)[column];
+            match at.op {
+                Op::SoftCap(cap) => cap as f32 * tanh(x / cap as f32),
+                Op::Activation(layerdiff::Activation::Silu) => 0.5 * x * (1.0 + tanh(0.5 * x)),
+                _ => 0.5 + 0.5 * tanh(0.5 * x),
+            }
+        });
+    };
+    suite.save_in(None).run(planted(with_tanh)).unwrap().assert_passed();
 }
