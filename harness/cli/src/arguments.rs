@@ -9,9 +9,11 @@ use layerdiff::{Injection, Layers, Precision, Rounding, StepWidths};
 
 use crate::bisect::Bisection;
 use crate::engines::Child;
-use crate::ops::{Kernels, OpsArguments, Saving};
+use crate::kernels::Kernels;
+use crate::ops::OpsArguments;
 use crate::prompt::Prompt;
 use crate::report_files::ReportFiles;
+use crate::saving::Saving;
 use crate::traces::{DiffArguments, Lacking, ShowArguments};
 use crate::weights::WeightsArguments;
 

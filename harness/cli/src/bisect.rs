@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::arguments::Declared;
 use crate::commands::{Answer, open};
 use crate::engines::{Child, Chosen};
-use crate::ops::Kernels;
+use crate::kernels::Kernels;
 use crate::progress::with_bar;
 use crate::prompt::{Prompt, token_list};
 use crate::report_files::ReportFiles;

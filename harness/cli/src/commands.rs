@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 
 use crate::arguments::{Arguments, Command, Run, Verification};
 use crate::engines::{Child, Chosen};
-use crate::ops::Saving;
 use crate::progress::with_bar;
+use crate::saving::Saving;
 use crate::terminal::entry;
 
 /// What a command prints, in both forms.

@@ -1,18 +1,17 @@
-//! The `ops` command, and the options for kernels and saved cases that `check` and `verify` share with it.
+//! The `ops` command.
 
 use std::path::PathBuf;
 
 use clap::Args;
-use layerdiff::{
-    CASES_FOLDER, Candidate, Case, Error, KernelFile, Mistake, Precision, Report, Suite, SuiteReport,
-    choose_backends, read_kernel,
-};
+use layerdiff::{Case, Error, Mistake, Precision, Suite, SuiteReport};
 use serde_json::json;
 
 use crate::arguments::Declared;
 use crate::commands::{Answer, open};
+use crate::kernels::{Kernels, backends};
 use crate::progress::with_bar;
 use crate::report_files::ReportFiles;
+use crate::saving::Saving;
 
 /// Options that choose cases, which a file or a folder of cases has settled.
 const CHOOSING: [&str; 6] = ["filters", "model", "activations", "cases", "seed", "list"];
@@ -78,47 +77,6 @@ pub struct OpsArguments {
     judge: Option<PathBuf>,
     #[command(flatten)]
     pub reports: ReportFiles,
-}
-
-#[derive(Args)]
-pub struct Kernels {
-    /// Run your file in place of ours, as in rms_norm=my.wgsl or matmul=my.cu
-    #[arg(long, value_name = "NAME=FILE")]
-    kernel: Vec<String>,
-}
-
-impl Kernels {
-    pub fn read(&self) -> Result<Vec<KernelFile>, Error> {
-        self.kernel.iter().map(|argument| read_kernel(argument)).collect()
-    }
-}
-
-#[derive(Args)]
-pub struct Saving {
-    /// Where a fault is saved, as a case that `ops --replay` takes
-    #[arg(long, value_name = "FOLDER", default_value = CASES_FOLDER)]
-    save: PathBuf,
-    /// Save no cases
-    #[arg(long, conflicts_with = "save")]
-    no_save: bool,
-}
-
-impl Saving {
-    /// `report`, with its faults saved. `backends` are those that it ran on.
-    pub fn save(&self, mut report: Report, backends: &[Candidate]) -> Report {
-        self.folder().iter().for_each(|folder| report.save_cases(folder, backends));
-        report
-    }
-
-    fn folder(&self) -> Option<PathBuf> {
-        (!self.no_save).then(|| self.save.clone())
-    }
-}
-
-/// The named backends, or else those that `kernels` need, or else the best device of each.
-pub fn backends(names: &[String], kernels: &[KernelFile]) -> Result<Vec<Candidate>, Error> {
-    // SAFETY: the user asked for this code to run, and it can harm no more than a program of theirs.
-    unsafe { choose_backends(names, kernels) }
 }
 
 fn mistake(name: &str) -> Result<&'static Mistake, &'static str> {

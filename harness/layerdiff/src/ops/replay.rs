@@ -53,9 +53,12 @@ impl Suite {
     fn rerun(&self, case: &Case, backend: &mut impl Backend) -> Result<SuiteRun, Error> {
         let description = backend.describe();
         let tested = case.clone().allowing(self.allow).test_any_way(backend, self.rigour);
-        let failed =
-            |cause| Error::Backend { backend: description.to_string(), tap: case.to_string(), cause };
-        Ok(record(SuiteRun::on(description.clone()), case, tested.map_err(failed)?))
+        let tested = tested.map_err(|cause| Error::Backend {
+            backend: description.to_string(),
+            tap: case.to_string(),
+            cause,
+        })?;
+        Ok(record(SuiteRun::on(description), case, tested))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use layerdiff_core::{Backend, BackendError, Fused, Stage};
+use layerdiff_core::{Backend, BackendError, Fused, Precision, Stage};
 use layerdiff_cpu::Cpu;
 use layerdiff_judge::Mistake;
 use ndarray::ArcArray2;
@@ -119,19 +119,18 @@ impl Case {
     }
 
     /// Whether the backend has a kernel for this.
-    pub(crate) fn is_supported(
-        backend: &mut impl Backend,
-        stages: &[Stage],
-        precision: layerdiff_core::Precision,
-    ) -> bool {
-        !matches!(prepare(backend, stages, precision), Err(BackendError::Unsupported))
+    pub(crate) fn is_supported(backend: &mut impl Backend, stages: &[Stage], precision: Precision) -> bool {
+        !matches!(
+            catching(|| prepare(backend, stages, precision)),
+            Err(Stop::Error(BackendError::Unsupported))
+        )
     }
 }
 
 fn prepare<B: Backend>(
     backend: &mut B,
     stages: &[Stage],
-    precision: layerdiff_core::Precision,
+    precision: Precision,
 ) -> Result<B::Kernel, BackendError> {
     match stages {
         [Stage { op, .. }] => backend.prepare(op, precision),

@@ -39,7 +39,7 @@ pub struct OpFault {
 }
 
 impl OpFault {
-    pub(crate) fn of_values(case: &Case, fault: Fault) -> Self {
+    pub(super) fn of_values(case: &Case, fault: Fault) -> Self {
         let Fault { step, position, worst, pattern, mut causes, .. } = fault;
         if (case.schedule.rows() - case.cached) * case.width() < TELLING_VALUES {
             causes.clear();
@@ -48,7 +48,7 @@ impl OpFault {
     }
 
     /// A fault that is not in the output's values.
-    pub(crate) fn of_memory(case: &Case, id: &str, text: &str, pattern: String) -> Self {
+    pub(super) fn of_memory(case: &Case, id: &str, text: &str, pattern: String) -> Self {
         Self::new(case, pattern).caused_by(id, text)
     }
 
@@ -70,7 +70,7 @@ impl OpFault {
     }
 
     /// With a cause that was observed, in place of those that merely fit.
-    pub(crate) fn caused_by(self, id: &str, text: &str) -> Self {
+    pub(super) fn caused_by(self, id: &str, text: &str) -> Self {
         Self { causes: vec![Cause { id: id.to_owned(), text: text.to_owned(), value: None }], ..self }
     }
 

@@ -1,0 +1,66 @@
+//! What a case that comes from a file, or from a cut, must hold to.
+
+use layerdiff_core::{Op, Stage, Step};
+use layerdiff_judge::OpRun;
+
+use super::Case;
+
+/// The most values in one tensor or state of a case, which keeps a damaged file from exhausting memory.
+const MOST_VALUES: usize = 1 << 28;
+/// The most multiplications that judging a case may take, which keeps such a file from running for days.
+const MOST_WORK: usize = 1 << 38;
+
+impl Case {
+    /// Says why the parts do not fit together. Everything else here relies on it.
+    pub(super) fn validate(&self) -> Result<(), &'static str> {
+        let require = |holds: bool, problem| if holds { Ok(()) } else { Err(problem) };
+        let (rows, steps) = (self.schedule.rows(), &self.schedule.steps);
+        let widths =
+            self.widths().filter(|_| !self.stages.is_empty()).ok_or("its inputs do not fit its op")?;
+        let is_in_order = |stage: &Stage| stage.inputs.iter().copied().eq(0..self.inputs.len());
+        require(self.stages.len() > 1 || is_in_order(&self.stages[0]), "its inputs do not fit its op")?;
+        require(steps.iter().all(|step| !step.tokens.is_empty()), "a step is empty")?;
+        require(u32::try_from(self.schedule.positions()).is_ok(), "a position is too large")?;
+        let lengths = self.inputs.iter().map(|input| input.nrows()).chain([self.judged.len()]);
+        require(lengths.into_iter().all(|length| length == rows), "its tensors differ in rows")?;
+        require(self.judged.contains(&true), "it has no row to judge")?;
+        let is_attention = matches!(self.as_run(), Some(OpRun { op: Op::Attention(_), .. }));
+        let is_step = is_attention && steps[0].tokens.len() == self.cached;
+        let is_unjudged = || !self.judged[..self.cached].contains(&true);
+        require(
+            self.cached == 0 || is_step && is_unjudged(),
+            "its cached rows are not attention's first step",
+        )?;
+        let values = widths.iter().fold(0_usize, |sum, width| sum.saturating_add(width.saturating_mul(rows)));
+        // The judge keeps a list of the cache's rows for each rollback.
+        let histories = rows.saturating_mul(self.schedule.joined().steps.len());
+        require(values <= MOST_VALUES && histories <= MOST_VALUES / 8, "it is too large")?;
+
+        let mut work = 0_usize;
+        for (Stage { op, .. }, width) in self.stages.iter().zip(&widths[self.inputs.len()..]) {
+            require(!op.has_history() || !self.schedule.has_gaps(), "a step skips positions")?;
+            let follows = |pair: &[Step]| [0, pair[0].positions().end].contains(&pair[1].start);
+            require(!op.is_recurrent() || steps.windows(2).all(follows), "it rolls a recurrent state back")?;
+            let terms = match op {
+                Op::Embed(table) => {
+                    let mut tokens = steps.iter().flat_map(|step| &step.tokens);
+                    require(
+                        tokens.all(|&token| (token as usize) < table.rows()),
+                        "a token is past its table",
+                    )?;
+                    1
+                }
+                Op::Matmul(op) => op.weight.columns(),
+                Op::ExpertMatmul(experts) => experts[0].columns(),
+                Op::Attention(_) => rows,
+                Op::Conv(op) => op.taps,
+                Op::GatedDelta(op) => rows.saturating_add(op.key_dim),
+                _ => 1,
+            };
+            let state = if op.is_recurrent() { op.state_lengths(0)[0] } else { 0 };
+            work = work.saturating_add((width * (rows - self.cached)).saturating_mul(terms));
+            require(work <= MOST_WORK && state <= MOST_VALUES, "it is too large")?;
+        }
+        Ok(())
+    }
+}
