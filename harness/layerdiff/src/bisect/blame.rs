@@ -3,7 +3,8 @@
 use layerdiff_judge::Cause;
 
 use super::Agreement;
-use super::examiner::{Attempt, Examiner, Finding, cause};
+use super::examiner::{Attempt, Examiner, cause};
+use super::finding::Finding;
 use crate::engine::{Move, Outcome, Session, StepPath};
 
 /// A verify step, or the decode step after the last one.
@@ -14,6 +15,9 @@ pub(super) struct Round {
     /// How many of them stay in the cache.
     pub kept: usize,
 }
+
+/// The stage at which something goes wrong, and what it depends on.
+pub(super) type Blame = (&'static str, Cause);
 
 /// One step for each token.
 pub(super) fn each(path: StepPath, tokens: &[u32]) -> impl Iterator<Item = Move> {
@@ -26,12 +30,12 @@ pub(super) fn token_by_token(tokens: &[u32]) -> Vec<Move> {
     each(StepPath::Prefill, first).chain(each(StepPath::Decode, rest)).collect()
 }
 
-pub(super) fn verify_path(finding: &Finding) -> Cause {
-    cause("verify-path", format!("the verify path {} even for one token", verb(finding)))
-}
-
 pub(super) fn rollback() -> Cause {
     cause("rollback", "a rollback leaves state behind: the same step is right on a cache that never had one")
+}
+
+pub(super) fn snapshot() -> Blame {
+    ("snapshot", cause("snapshot", "a snapshot changes the cache: the same step is right without one"))
 }
 
 pub(super) fn not_repeatable() -> Cause {
@@ -46,6 +50,32 @@ fn verb(finding: &Finding) -> &'static str {
 }
 
 impl Examiner<'_> {
+    /// Explains single verify steps that differ from decode steps, from the position `first` on.
+    ///
+    /// Either path may be the wrong one, so the judge or else a prefill of the same tokens decides.
+    pub fn blame_path(
+        &self,
+        session: &mut Session,
+        [decoded, verified]: [&Outcome; 2],
+        finding: &Finding,
+        first: usize,
+    ) -> Attempt<Blame> {
+        let is_decode = match &finding.judged {
+            Some((_, is_in_reference)) => *is_in_reference,
+            None if finding.agreement != Agreement::Wrong || finding.non_finite.is_some() => false,
+            None => {
+                let prefilled = session.run(&[Move::Step(StepPath::Prefill, verified.tokens.clone())])?;
+                let differs = |other| self.compare(session, other, &prefilled, first).is_like(finding);
+                differs(decoded) && !differs(verified)
+            }
+        };
+        Ok(if is_decode {
+            ("decode", cause("decode-path", "the decode path is the odd one out, and not the verify path"))
+        } else {
+            ("verify", cause("verify-path", format!("the verify path {} even for one token", verb(finding))))
+        })
+    }
+
     /// Explains a verify step of `tokens` that fails where single tokens do not, by trying it at position 0.
     pub fn blame_width(&self, session: &mut Session, tokens: &[u32], finding: &Finding) -> Attempt<Cause> {
         let (width, verb) = (tokens.len(), verb(finding));
@@ -75,7 +105,7 @@ impl Examiner<'_> {
         [plain, got]: [&Outcome; 2],
         (rounds, finding): (&[Round], &Finding),
         has_drafted_itself: bool,
-    ) -> Attempt<(&'static str, Cause)> {
+    ) -> Attempt<Blame> {
         let judged = finding.judged.as_ref().filter(|_| finding.contrast.leap.is_none());
         let position =
             judged.map(|(fault, _)| fault.position).or(finding.place().map(|place| place.position));
@@ -92,6 +122,9 @@ impl Examiner<'_> {
         let after_plain = |moves: Vec<Move>| [&plain.script[..1 + round.start - first], &moves].concat();
         let step = |tokens: &[u32]| Move::Step(round.path, tokens.to_vec());
 
+        if is_bad(&plain.script, 0)? {
+            return Ok(("reset", not_repeatable()));
+        }
         if is_bad(&after_plain(vec![step(&round.tokens)]), round.start)? {
             let known = &plain.tokens[round.start..][..round.tokens.len()];
             if round.path == StepPath::Decode {
@@ -102,10 +135,16 @@ impl Examiner<'_> {
                     &round.tokens[1..]
                 );
                 return Ok(("verify", cause("draft-tokens", text)));
-            } else if is_bad(&after_plain(each(StepPath::Verify, known).collect()), round.start)? {
-                return Ok(("verify", verify_path(finding)));
+            }
+            let singly = session.run(&after_plain(each(StepPath::Verify, known).collect()))?;
+            if self.recurs(session, finding, [plain, &singly], round.start)? {
+                return self.blame_path(session, [plain, &singly], finding, round.start);
             }
             return Ok(("verify", self.blame_width(session, known, finding)?));
+        }
+        let has_snapshots = got.script.contains(&Move::Snapshot);
+        if has_snapshots && is_bad(&after_plain(vec![Move::Snapshot, step(&round.tokens)]), round.start)? {
+            return Ok(snapshot());
         }
         if !is_bad(&got.script, first)? {
             let text = "the engine's own drafting changes its cache: the same steps are right without it";

@@ -1,52 +1,17 @@
 //! Compares outcomes, and gathers one engine's report.
 
-use layerdiff_judge::{Allow, Cause, Fault};
+use layerdiff_core::Precision;
+use layerdiff_judge::{Allow, Cause};
 use ndarray::aview1;
 
+use super::finding::Finding;
 use super::{Agreement, Bisect, BisectCase, BisectReport, BisectRun, EngineFault, Symptom};
-use crate::diff::itself::{Contrast, Yardstick};
+use crate::diff::itself::Yardstick;
 use crate::draft::common_start;
 use crate::engine::{LOGITS, Outcome, Place, Session};
 use crate::measures::top_tokens;
 use crate::wording::{count, figure, list};
 use crate::{EngineError, Error, Token, Verdict};
-
-/// How one outcome differs from another.
-#[derive(Clone, Default)]
-pub(super) struct Finding {
-    pub agreement: Agreement,
-    pub contrast: Contrast,
-    pub non_finite: Option<(Place, f32)>,
-    pub logit_difference: Option<f32>,
-    /// The op that the judge finds wrong on one side only, and whether that is the reference's side.
-    pub judged: Option<(Fault, bool)>,
-    /// Whether the judge has found every op right.
-    pub is_cleared: bool,
-}
-
-impl Finding {
-    /// Of an outcome that later ones are held against.
-    pub fn alone(outcome: &Outcome) -> Self {
-        let agreement = if outcome.non_finite.is_some() { Agreement::Wrong } else { Agreement::Reference };
-        Self { agreement, non_finite: outcome.non_finite.clone(), ..Self::default() }
-    }
-
-    /// Of something that is wrong at `place` with no comparison. `value` is what it holds there.
-    pub fn wrong_at(place: Place, value: f32) -> Self {
-        Self { agreement: Agreement::Wrong, non_finite: Some((place, value)), ..Self::default() }
-    }
-
-    /// Whether a retry shows what `original` does, and not only the rounding beside it.
-    pub fn is_like(&self, original: &Self) -> bool {
-        self.agreement >= original.agreement.clamp(Agreement::WithinRounding, Agreement::Unclear)
-    }
-
-    pub fn place(&self) -> Option<&Place> {
-        let leap = self.contrast.leap.as_ref().filter(|_| self.agreement >= Agreement::Unclear);
-        let non_finite = self.non_finite.as_ref().map(|(place, _)| place);
-        non_finite.or(leap.map(|leap| &leap.place)).or(self.contrast.first.as_ref())
-    }
-}
 
 pub(super) struct Examiner<'a> {
     pub bisect: &'a Bisect<'a>,
@@ -69,8 +34,7 @@ pub(super) fn cause(id: &str, text: impl Into<String>) -> Cause {
 
 impl<'a> Examiner<'a> {
     pub fn new(bisect: &'a Bisect, session: &Session, prompt: usize, total: usize) -> Self {
-        let (precision, run) = (Some(session.precision), BisectRun::new(&session.info.name));
-        let run = BisectRun { prompt, precision, ..run };
+        let run = BisectRun { prompt, ..BisectRun::new(&session.info.name) };
         let mut examiner = Self {
             bisect,
             run,
@@ -251,8 +215,14 @@ impl<'a> Examiner<'a> {
     }
 
     /// The report, even if the work stopped, unless it stopped before any case.
-    pub fn finish(mut self, check: &'static str, work: Result<(), Error>) -> Result<BisectReport, Error> {
+    pub fn finish(
+        mut self,
+        check: &'static str,
+        precision: Precision,
+        work: Result<(), Error>,
+    ) -> Result<BisectReport, Error> {
         let run = &mut self.run;
+        run.precision = Some(precision);
         match work {
             Err(error) if run.cases.is_empty() => return Err(error),
             Err(error) => {

@@ -1,7 +1,8 @@
 //! Holds the tokens of an engine's own loop against its plain decode steps.
 
-use super::blame::each;
-use super::examiner::{Attempt, Examiner, Finding, cause};
+use super::blame::{each, not_repeatable};
+use super::examiner::{Attempt, Examiner, cause};
+use super::finding::Finding;
 use super::{Agreement, Symptom};
 use crate::EngineError;
 use crate::diff::itself::{Contrast, Leap};
@@ -11,6 +12,14 @@ use crate::wording::{count, number};
 const NAME: &str = "the engine's loop";
 /// A gap of more than a tie, and up to this many, proves nothing: the loop may take paths that were not measured.
 const UNCLEAR_TIES: f64 = 3.0;
+
+/// A generated token that is not the best.
+struct Miss {
+    agreement: Agreement,
+    /// The position whose logits chose it.
+    position: usize,
+    text: String,
+}
 
 impl Examiner<'_> {
     /// Each generated token must be the best after those before it, or nearly tie with the best.
@@ -39,39 +48,24 @@ impl Examiner<'_> {
             .into_iter()
             .chain(each(StepPath::Decode, &tokens));
         let forced = session.run(&Vec::from_iter(script))?;
-        let healthy = self.run.cases.iter().filter(|case| case.agreement == Agreement::WithinRounding);
-        let moved = f64::from(healthy.filter_map(|case| case.logit_difference).fold(0.0, f32::max));
-        let floor = self.yardstick(session).floor(forced.tokens.len());
-        // For each token that is not the best: how many ties its gap is, the gap, and the position that chose it.
-        let gaps = (prompt.len() - 1..).zip(&tokens).filter_map(|(position, &token)| {
-            let best = forced.top(position, session.info.vocabulary).filter(|&best| best != token)?;
-            let logits = forced.rows.row(LOGITS, position)?;
-            let gap =
-                f64::from(logits[best as usize] - logits.get(token as usize).unwrap_or(&f32::NEG_INFINITY));
-            let largest = logits
-                .iter()
-                .filter(|logit| logit.is_finite())
-                .fold(0.0, |most, logit| logit.abs().max(most));
-            // Either logit may move.
-            let tie = 2.0 * moved.max(floor * f64::from(largest));
-            let agreement = match gap / tie {
-                ties if ties > UNCLEAR_TIES => Agreement::Wrong,
-                ties if ties > 1.0 => Agreement::Unclear,
-                _ => Agreement::WithinRounding,
-            };
-            Some((
-                agreement,
-                position,
-                format!(
-                    "gives token {token} after position {position}, {} below the best, {best}",
-                    number(gap)
-                ),
-            ))
-        });
-        let gaps = Vec::from_iter(gaps);
-        let wrong = gaps.iter().filter(|gap| gap.0 == Agreement::Wrong).count();
-        let Some((mut agreement, position, text)) = gaps.into_iter().rev().max_by_key(|gap| gap.0) else {
-            self.run.reason.get_or_insert("plain decoding gave other tokens the second time".to_owned());
+        if forced.non_finite.is_some() {
+            self.add_reference(NAME, "decode", &forced, prompt.len() - 1);
+            return Ok(());
+        }
+        let again = self.compare(session, plain, &forced, 0);
+        if self.fails(&again) {
+            self.add_case(NAME, &again, &forced, prompt.len() - 1);
+            self.blame(NAME, "reset", &again, not_repeatable());
+            return Ok(());
+        }
+        let misses = self.misses(session, &forced, prompt.len());
+        let wrong = misses.iter().filter(|miss| miss.agreement == Agreement::Wrong).count();
+        let Some(Miss { mut agreement, position, text }) =
+            misses.into_iter().rev().max_by_key(|miss| miss.agreement)
+        else {
+            // Each token is the best this time, so rounding differs from run to run and has tipped a tie.
+            self.add_case(NAME, &again, &forced, prompt.len() - 1);
+            self.run.warnings.push("rounding differs from run to run, and tips a near tie".to_owned());
             return Ok(());
         };
 
@@ -96,5 +90,33 @@ impl Examiner<'_> {
             None => {}
         }
         Ok(())
+    }
+
+    /// The tokens of `forced`, from the position `first` on, that were not the best after those before them.
+    fn misses(&self, session: &Session, forced: &Outcome, first: usize) -> Vec<Miss> {
+        let healthy = self.run.cases.iter().filter(|case| case.agreement == Agreement::WithinRounding);
+        let moved = f64::from(healthy.filter_map(|case| case.logit_difference).fold(0.0, f32::max));
+        let floor = self.yardstick(session).floor(forced.tokens.len());
+        let miss = |(position, &token): (usize, &u32)| {
+            let best = forced.top(position, session.info.vocabulary).filter(|&best| best != token)?;
+            let logits = forced.rows.row(LOGITS, position)?;
+            let gap =
+                f64::from(logits[best as usize] - logits.get(token as usize).unwrap_or(&f32::NEG_INFINITY));
+            let finite = logits.iter().filter(|logit| logit.is_finite());
+            let largest = finite.fold(0.0, |most, logit| logit.abs().max(most));
+            // Either logit may move.
+            let tie = 2.0 * moved.max(floor * f64::from(largest));
+            let agreement = match gap / tie {
+                ties if ties > UNCLEAR_TIES => Agreement::Wrong,
+                ties if ties > 1.0 => Agreement::Unclear,
+                _ => Agreement::WithinRounding,
+            };
+            let text = format!(
+                "gives token {token} after position {position}, {} below the best, {best}",
+                number(gap)
+            );
+            Some(Miss { agreement, position, text })
+        };
+        (first - 1..).zip(&forced.tokens[first..]).filter_map(miss).collect()
     }
 }

@@ -18,7 +18,7 @@ impl Bisect<'_> {
         check_tokens(tokens, &session.info)?;
         let mut examiner = Examiner::new(self, &session, 0, 2);
         let work = examiner.history(&mut session, moves);
-        examiner.finish("history", work.map_err(Error::from))
+        examiner.finish("history", session.precision, work.map_err(Error::from))
     }
 }
 

@@ -1,7 +1,9 @@
 //! Holds an engine against itself. That needs no reference, so it works for any architecture.
 
 mod blame;
+mod chunks;
 mod examiner;
+mod finding;
 mod generation;
 mod history;
 mod lifecycle;

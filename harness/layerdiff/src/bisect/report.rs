@@ -120,8 +120,8 @@ pub struct BisectCase {
 pub struct EngineFault {
     /// The [`BisectCase::name`].
     pub case: String,
-    /// `prefill`, `first-token`, `decode`, `features`, `draft`, `verify`, `accept`, `rollback`, `reset`, `generate`
-    /// or `set-up`. A doubt has `compare`.
+    /// `prefill`, `first-token`, `decode`, `features`, `draft`, `verify`, `accept`, `snapshot`, `rollback`, `reset`,
+    /// `generate` or `set-up`. A doubt has `compare`.
     pub stage: &'static str,
     /// What is wrong.
     pub symptom: Symptom,

@@ -2,7 +2,8 @@
 
 use layerdiff_judge::Fault;
 
-use super::examiner::{Attempt, Examiner, Finding, cause};
+use super::examiner::{Attempt, Examiner, cause};
+use super::finding::Finding;
 use super::{Agreement, Bisect, EngineFault};
 use crate::engine::{LOGITS, Move, Outcome, Recording, Session};
 use crate::{Run, Verdict, Verify};

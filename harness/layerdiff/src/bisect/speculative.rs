@@ -3,7 +3,8 @@
 use ndarray::Array2;
 
 use super::blame::Round;
-use super::examiner::{Attempt, Examiner, Finding, cause};
+use super::examiner::{Attempt, Examiner, cause};
+use super::finding::Finding;
 use super::{Agreement, Bisect, BisectReport, check_size};
 use crate::draft::common_start;
 use crate::engine::{Move, Outcome, Place, Session, StepPath, first_non_finite, offered};
@@ -69,8 +70,7 @@ impl Bisect<'_> {
         let (plain, blamed) = Default::default();
         let mut speculator = Speculator { examiner, session, prompt, drafts, end, plain, blamed };
         let work = speculator.run(&mut options.drafters);
-        speculator.examiner.run.precision = Some(speculator.session.precision);
-        speculator.examiner.finish("speculative", work)
+        speculator.examiner.finish("speculative", speculator.session.precision, work)
     }
 }
 
@@ -118,6 +118,10 @@ impl Speculator<'_, '_> {
             self.examiner.skip("rejected drafts, and every drafter: the engine has no rollback".to_owned());
             self.examiner.run.reason =
                 Some("no draft could be rejected; implement snapshot and rollback".to_owned());
+        }
+        if self.examiner.run.faults.iter().any(|fault| fault.stage == "reset") {
+            self.examiner.skip("the engine's loop: plain decoding does not agree with itself".to_owned());
+            return Ok(());
         }
         Ok(self.examiner.generation(&mut self.session, &self.prompt, self.end - first, &self.plain)?)
     }

@@ -1,7 +1,8 @@
 //! The same tokens as plain decode, in verify steps of each width, in chunks of a prefill, and again.
 
-use super::blame::{self, each, token_by_token};
-use super::examiner::{Attempt, Examiner, Finding, cause};
+use super::blame::{self, Blame, each, token_by_token};
+use super::examiner::{Attempt, Examiner};
+use super::finding::Finding;
 use super::{Agreement, Bisect, BisectReport, check_size, check_tokens, seeded};
 use crate::engine::{Move, Outcome, Session, StepPath};
 use crate::{Engine, Error};
@@ -9,8 +10,6 @@ use crate::{Engine, Error};
 /// Kernels switch at and around these.
 const DEFAULT_WIDTHS: [usize; 16] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 16, 31, 32, 33, 63, 64, 65];
 const PROMPT_TOKENS: usize = 33;
-/// The last tokens of a prompt that are decoded one at a time, against its prefill.
-const DECODED_TAIL: usize = 32;
 
 /// What [`Bisect::width`] runs.
 #[derive(Clone, Debug)]
@@ -63,8 +62,7 @@ impl Bisect<'_> {
         let mut sweep =
             Sweep { examiner, session, context, start, plain: Outcome::default(), rolls_back: false };
         let work = sweep.run(&prompt, &options);
-        sweep.examiner.run.precision = Some(sweep.session.precision);
-        sweep.examiner.finish("width", work.map_err(Error::from))
+        sweep.examiner.finish("width", sweep.session.precision, work.map_err(Error::from))
     }
 }
 
@@ -91,11 +89,6 @@ impl Sweep<'_, '_> {
                 return Ok(());
             }
         }
-        self.rolls_back = self.session.snapshot()?;
-        if !self.rolls_back {
-            self.examiner
-                .skip("rollback: the engine has none, so its cache was filled again each time".to_owned());
-        }
         let mut probes = seeded(1, widest, &self.session.info);
         probes[0] = options.probe.unwrap_or_else(|| self.session.next_token());
         self.session.each(StepPath::Decode, &probes)?;
@@ -105,6 +98,12 @@ impl Sweep<'_, '_> {
             return Ok(());
         }
 
+        // Only now, so that a snapshot which harms the cache cannot spoil the reference.
+        self.rolls_back = self.session.snapshot()?;
+        if !self.rolls_back {
+            self.examiner
+                .skip("rollback: the engine has none, so its cache was filled again each time".to_owned());
+        }
         let decode = Move::Step(StepPath::Decode, probes[..1].to_vec());
         let script = [&self.context[..], std::slice::from_ref(&decode)].concat();
         let is_steady =
@@ -118,13 +117,19 @@ impl Sweep<'_, '_> {
         let widest = self.widths(&probes, &options.widths)?;
         if self.rolls_back {
             let (got, finding) = self.attempt(&decode)?;
-            self.examiner.add_case("decode, rolled back", &finding, &got, start);
+            let name = "decode, rolled back";
+            let is_first_fault = self.examiner.run.faults.is_empty();
+            if self.examiner.add_case(name, &finding, &got, start).symptom.is_some() && is_first_fault {
+                let (stage, found) =
+                    self.blame_snapshot(&got, &finding)?.unwrap_or(("reset", blame::not_repeatable()));
+                self.examiner.blame(name, stage, &finding, found);
+            }
         }
         if let Some((step, first)) = widest {
             let name = format!("width {}, repeated", probes.len());
             self.repeat(&name, &[&self.context[..], &[step]].concat(), &first, options.repeats, start)?;
         }
-        self.chunks(prompt, &decode)
+        self.examiner.chunks(&mut self.session, prompt, &decode)
     }
 
     /// Runs `script` again and again, and says whether it is still worth comparing other paths.
@@ -165,7 +170,6 @@ impl Sweep<'_, '_> {
                 // The steps that were rolled back need no second replay.
                 got.script = [&self.context[..], &[Move::Snapshot, step.clone()]].concat();
                 self.examiner.settle(&mut self.session, &mut finding, [&self.plain, &got])?;
-
                 return Ok((got, finding));
             }
             rolled_back = Some((got, finding));
@@ -191,6 +195,17 @@ impl Sweep<'_, '_> {
         // What a wrong step leaves in the cache must not count against the next.
         self.rolls_back &= finding.agreement != Agreement::Wrong;
         Ok((got, finding))
+    }
+
+    /// Blames the snapshot that `got` came after, if that spoils a decode step too.
+    fn blame_snapshot(&mut self, got: &Outcome, finding: &Finding) -> Attempt<Option<Blame>> {
+        if !got.script.contains(&Move::Snapshot) {
+            return Ok(None);
+        }
+        let decode = Move::Step(StepPath::Decode, vec![self.plain.tokens[self.start]]);
+        let retry = self.session.run(&[&self.context[..], &[Move::Snapshot, decode]].concat())?;
+        let recurs = self.examiner.recurs(&mut self.session, finding, [&self.plain, &retry], self.start)?;
+        Ok(recurs.then(blame::snapshot))
     }
 
     fn against_plain(&mut self) -> (Outcome, Finding) {
@@ -225,52 +240,23 @@ impl Sweep<'_, '_> {
             self.examiner.add_case(&name, &finding, &got, self.start).kernel_change =
                 change.map(|place| place.tap);
             if is_new_fault {
-                let found = match width {
-                    1 => blame::verify_path(&finding),
-                    _ => self.examiner.blame_width(&mut self.session, &probes[..width], &finding)?,
+                let (stage, found) = match self.blame_snapshot(&got, &finding)? {
+                    Some(blamed) => blamed,
+                    None if width == 1 => self.examiner.blame_path(
+                        &mut self.session,
+                        [&self.plain, &got],
+                        &finding,
+                        self.start,
+                    )?,
+                    None => {
+                        ("verify", self.examiner.blame_width(&mut self.session, &probes[..width], &finding)?)
+                    }
                 };
-                self.examiner.blame(&name, "verify", &finding, found);
+                self.examiner.blame(&name, stage, &finding, found);
                 blamed = finding.agreement.max(Agreement::Unclear);
             }
             previous = Some((width, got));
         }
         Ok(previous.filter(|_| blamed < Agreement::Wrong).map(|(width, got)| (step(width), got)))
-    }
-
-    /// Each way to feed the prompt ends with `decode`, which reads the cache that it has left.
-    fn chunks(&mut self, prompt: &[u32], decode: &Move) -> Attempt {
-        let length = prompt.len();
-        if length < 2 {
-            self.examiner.skip("chunked prefill: the prompt has one token".to_owned());
-            return Ok(());
-        }
-        let prefill = |tokens: &[u32]| Move::Step(StepPath::Prefill, tokens.to_vec());
-        let whole = self.session.run(&[prefill(prompt), decode.clone()])?;
-        if !self.examiner.add_reference("prefill", "prefill", &whole, length - 1) {
-            return Ok(());
-        }
-        let split = |at: usize| {
-            (format!("prefill, {at} + {}", length - at), vec![prefill(&prompt[..at]), prefill(&prompt[at..])])
-        };
-        let (head, tail) = prompt.split_at(length.saturating_sub(DECODED_TAIL).max(1));
-        let decoded = [prefill(head)].into_iter().chain(each(StepPath::Decode, tail)).collect();
-        let mut ways = vec![split(1), split(length / 2), split(length - 1)];
-        ways.dedup();
-        ways.push((format!("prefill, {} + 1x{}", head.len(), tail.len()), decoded));
-
-        let mut blamed = Agreement::Reference;
-        for (name, mut script) in ways {
-            script.push(decode.clone());
-            let got = self.session.run(&script)?;
-            let mut finding = self.examiner.compare(&self.session, &whole, &got, 0);
-            self.examiner.settle(&mut self.session, &mut finding, [&whole, &got])?;
-            self.examiner.add_case(&name, &finding, &got, length - 1);
-            if self.examiner.fails(&finding) && finding.agreement > blamed {
-                let found = cause("chunked-prefill", "a prompt in chunks gives other values than at once");
-                self.examiner.blame(&name, "prefill", &finding, found);
-                blamed = finding.agreement.max(Agreement::Unclear);
-            }
-        }
-        Ok(())
     }
 }

@@ -151,6 +151,40 @@ fn a_race_is_not_blamed_on_a_width() {
         "model.layers.1.mlp.down_proj"
     );
     assert_eq!(report.runs[0].faults.len(), 1);
+
+    let (model, plant) = (model("qwen3"), Plant::Race);
+    let report = speculative(&model, plant, Precision::F32);
+    first(&report, "reset", "not-repeatable", Symptom::Mismatch);
+    assert_eq!(report.runs[0].faults.len(), 1);
+    assert_eq!(lifecycle(plant).runs[0].faults[0].causes[0].id, "not-repeatable");
+}
+
+#[test]
+fn the_verify_path_is_not_blamed_for_decode_or_for_a_snapshot() {
+    let model = model("qwen3");
+    for (plant, stage, cause) in
+        [(Plant::DecodePath, "decode", "decode-path"), (Plant::Snapshot, "snapshot", "snapshot")]
+    {
+        for bisect in [Bisect::default(), Bisect::default().model(&model)] {
+            first(&width(&bisect, &model, plant, Precision::F32), stage, cause, Symptom::Mismatch);
+        }
+        first(&speculative(&model, plant, Precision::F32), stage, cause, Symptom::Mismatch);
+    }
+    let report = width(&Bisect::default(), &model, Plant::DecodePath, Precision::F32);
+    assert_eq!(report.runs[0].faults[1].causes[0].id, "decode-or-prefill");
+}
+
+#[test]
+fn a_finite_mask_does_not_hide_wrong_logits() {
+    let report = speculative(&model("qwen3"), Plant::MaskedLogits, Precision::F32);
+    assert_eq!(first(&report, "verify", "verify-path", Symptom::Mismatch).tap, "logits");
+}
+
+#[test]
+fn a_tie_that_tips_from_run_to_run_is_no_fault_of_the_loop() {
+    let report = speculative(&model("qwen3"), Plant::Tie, Precision::F32);
+    report.assert_passed();
+    assert_eq!(report.runs[0].cases.last().unwrap().agreement, Agreement::WithinRounding);
 }
 
 #[test]
@@ -185,4 +219,25 @@ fn set_up_faults_shrink_to_the_steps_that_matter() {
         (fault.case.as_str(), fault.set_up.join(" "), fault.tap.as_str()),
         ("tune", "pack tune".into(), "logits")
     );
+}
+
+#[test]
+fn a_step_that_is_meant_to_change_the_output_may_not_leave_a_dirty_cache() {
+    let model = model("qwen3");
+    for steps in [&["load", "warm-up"][..], &["warm-up", "tune"]] {
+        let options = Lifecycle {
+            steps: steps.iter().map(|&step| step.into()).collect(),
+            changing: vec!["warm-up".into()],
+        };
+        let open = || Planted::new(&model, Plant::DirtyCache, Precision::F32);
+        let report = Bisect::default().lifecycle(open, options).unwrap();
+        assert_eq!(first(&report, "set-up", "dirty-cache", Symptom::Mismatch).set_up, ["warm-up"]);
+    }
+}
+
+#[test]
+fn steps_that_an_engine_needs_are_not_blamed() {
+    let report = lifecycle(Plant::NeedsTwo);
+    let fault = first(&report, "set-up", "set-up-step", Symptom::Collapse);
+    assert_eq!((fault.case.as_str(), fault.set_up.join(" ")), ("tune", "load pack tune".into()));
 }

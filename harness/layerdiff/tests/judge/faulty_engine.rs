@@ -17,6 +17,8 @@ pub enum Plant {
     Scaled,
     /// The verify path rotates for the next position.
     VerifyPath,
+    /// The decode path does.
+    DecodePath,
     /// A wide step past position 0 sees only its own keys.
     Mask,
     /// Attention gives NaN there.
@@ -32,6 +34,14 @@ pub enum Plant {
     /// One element of a matmul changes on every run.
     Race,
     NoRollback,
+    /// After a snapshot, the second `down_proj` is twice as large.
+    Snapshot,
+    /// It is not ready before `load` and `pack`, and `tune` loses the head's weights.
+    NeedsTwo,
+    /// It gives only logits, with token 0 at −1e9. Those of a verify step are 10% too large.
+    MaskedLogits,
+    /// Tokens 0 and 1 lead by one ulp in turn: the latter once its own loop has run.
+    Tie,
     /// Its own loop takes the token after the best one.
     Generate,
 }
@@ -39,7 +49,10 @@ pub enum Plant {
 /// What the engine tells its backend.
 #[derive(Default)]
 struct Signals {
-    verifies: Cell<bool>,
+    path: Cell<Option<StepPath>>,
+    has_snapshot: Cell<bool>,
+    has_generated: Cell<bool>,
+    loaded: Cell<bool>,
     has_rolled_back: Cell<bool>,
     packed: Cell<bool>,
     tuned: Cell<bool>,
@@ -82,10 +95,10 @@ impl Backend for Faulty {
         let is_wide_and_late = matches!(op, Op::Attention(_)) && tokens.len() > 1 && start > 0;
         let reads = |name: &str| matches!(op, Op::Matmul(matmul) if matmul.weight.name().contains(name));
         let mut scratch = Vec::from_iter(state.iter().map(|buffer| vec![0.0; buffer.len()]));
+        let rotates_in = |path| signals.path.get() == Some(path) && matches!(op, Op::Rope(_));
         match plant {
-            Plant::VerifyPath if signals.verifies.get() && matches!(op, Op::Rope(_)) => {
-                return run(start + 1, state);
-            }
+            Plant::VerifyPath if rotates_in(StepPath::Verify) => return run(start + 1, state),
+            Plant::DecodePath if rotates_in(StepPath::Decode) => return run(start + 1, state),
             // The engine rolls such state back by running the kept tokens again.
             Plant::Recurrent if op.is_recurrent() && start == 0 && signals.has_rolled_back.get() => {
                 return Ok(());
@@ -100,7 +113,12 @@ impl Backend for Faulty {
             Plant::Scaled if tokens.len() > 1 && start > 0 && reads("1.mlp.down_proj") => {
                 buffer.iter_mut().for_each(|value| *value = precision.round(*value * 1.03));
             }
-            Plant::TwoSteps if signals.packed.get() && signals.tuned.get() && reads("lm_head") => {
+            Plant::Snapshot if signals.has_snapshot.get() && reads("1.mlp.down_proj") => {
+                buffer.iter_mut().for_each(|value| *value *= 2.0);
+            }
+            Plant::TwoSteps | Plant::NeedsTwo
+                if signals.packed.get() && signals.tuned.get() && reads("lm_head") =>
+            {
                 buffer.fill(0.0)
             }
             Plant::Race if reads("1.mlp.down_proj") => {
@@ -140,16 +158,38 @@ impl Engine for Planted<'_> {
     }
 
     fn step(&mut self, request: &StepRequest) -> Result<Vec<Tap>, EngineError> {
-        self.signals.verifies.set(request.path == StepPath::Verify);
-        self.inner.step(request)
+        if self.plant == Plant::NeedsTwo && !(self.signals.loaded.get() && self.signals.packed.get()) {
+            return Err(EngineError::NotReady);
+        }
+        self.signals.path.set(Some(request.path));
+        let taps = self.inner.step(request)?;
+        let logits = &taps[taps.len() - 1];
+        let mut values = logits.values();
+        for row in values.chunks_mut(self.describe().vocabulary) {
+            match self.plant {
+                Plant::MaskedLogits => {
+                    let factor = if request.path == StepPath::Verify { 1.1 } else { 1.0 };
+                    row.iter_mut().for_each(|logit| *logit *= factor);
+                    row[0] = -1e9;
+                }
+                Plant::Tie => {
+                    row[..2].fill(50.0);
+                    row[usize::from(self.signals.has_generated.get())] = 50_f32.next_up();
+                }
+                _ => return Ok(taps),
+            }
+        }
+        Ok(vec![Tap::new("logits", logits.rows(), Precision::F32, &values)])
     }
 
     fn reset(&mut self) -> Result<(), EngineError> {
         self.signals.has_rolled_back.set(false);
+        self.signals.has_snapshot.set(false);
         self.inner.reset()
     }
 
     fn snapshot(&mut self) -> Result<(), EngineError> {
+        self.signals.has_snapshot.set(true);
         if self.plant == Plant::NoRollback { Err(EngineError::Unsupported) } else { self.inner.snapshot() }
     }
 
@@ -160,6 +200,7 @@ impl Engine for Planted<'_> {
 
     fn action(&mut self, name: &str) -> Result<(), EngineError> {
         match name {
+            "load" if self.plant == Plant::NeedsTwo => self.signals.loaded.set(true),
             "pack" => self.signals.packed.set(true),
             "tune" => self.signals.tuned.set(true),
             "warm-up" if self.plant == Plant::DirtyCache => {
@@ -171,6 +212,7 @@ impl Engine for Planted<'_> {
     }
 
     fn generate(&mut self, prompt: &[u32], count: usize) -> Result<Vec<u32>, EngineError> {
+        self.signals.has_generated.set(true);
         let mut tokens = prompt.to_vec();
         for fed in [0].into_iter().chain(prompt.len()..).take(count) {
             let request =

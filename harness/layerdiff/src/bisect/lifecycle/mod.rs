@@ -1,9 +1,11 @@
-//! A fixed probe after each set-up step, and the fewest steps that break it.
+//! A fixed probe after each set-up step.
 
-use super::examiner::{Attempt, Examiner, Finding, cause};
+mod culprit;
+
+use super::examiner::{Attempt, Examiner};
+use super::finding::Finding;
 use super::{Agreement, Bisect, BisectReport, Symptom};
 use crate::engine::{LOGITS, Outcome, Place, Session, StepPath, offered};
-
 use crate::{Engine, EngineError, Error};
 
 const PROMPT_TOKENS: usize = 17;
@@ -44,7 +46,7 @@ impl Bisect<'_> {
         let mut set_up = SetUp { examiner, prompt, steps, changing, reference: None, needed: Vec::new() };
         let mut broken = None;
         let probed = set_up.probe_each(&mut session, &mut broken).map_err(Error::from);
-        set_up.examiner.run.precision = Some(session.precision);
+        let precision = session.precision;
         // Two copies of a model may not fit the device.
         drop(engine);
         // A broken engine may well crash in a later step, and the earlier fault is still the answer.
@@ -53,19 +55,19 @@ impl Bisect<'_> {
         } else {
             probed
         };
-        set_up.examiner.finish("lifecycle", work)
+        set_up.examiner.finish("lifecycle", precision, work)
     }
 }
 
-/// What else happens between the steps of a trial and its probe.
-#[derive(Clone, Copy, Default)]
-struct Trial {
-    probes_between: bool,
-    resets: bool,
+/// The first probe that failed.
+struct Broken {
+    /// How many steps had run.
+    done: usize,
+    finding: Finding,
+    symptom: Symptom,
+    /// Whether it failed against the probe right after it, and not against an earlier one.
+    is_unsteady: bool,
 }
-
-/// How many steps had run when a probe failed, and how it did.
-type Broken = (usize, Finding, Symptom);
 
 struct SetUp<'a> {
     examiner: Examiner<'a>,
@@ -137,22 +139,25 @@ impl SetUp<'_> {
                 self.examiner.add_case(&name, &finding, &Outcome::default(), 0).memory = memory;
                 continue;
             };
-            let (finding, symptom) = self.assess(session, &probe);
+            let (mut finding, mut symptom) = self.assess(session, &probe);
+            let is_reference = broken.is_none() && self.reference.is_none() && symptom.is_none();
+            if is_reference {
+                self.note_repetition(&name, &probe, was_varied);
+                was_varied = !self.repeats_a_token(&probe);
+                // This step may have left a dirty cache too, so the reference is a second probe, after a reset.
+                self.reference = Some(self.probe(session)?.ok_or(EngineError::NotReady)?);
+                let again = self.assess(session, &probe);
+                if again.1.is_some() || again.0.agreement == Agreement::Unclear {
+                    (finding, symptom) = again;
+                }
+            }
             let case = self.examiner.add_case(&name, &finding, &probe, self.prompt.len() - 1);
             (case.symptom, case.memory) = (symptom, memory);
             // Weights that are yet to be loaded may hold anything.
             let awaits_change =
                 !was_varied && self.steps[done..].iter().any(|step| self.changing.contains(step));
-            match symptom {
-                _ if broken.is_some() => {}
-                Some(_) if self.reference.is_none() && awaits_change => {}
-                Some(symptom) => *broken = Some((done, finding, symptom)),
-                None if self.reference.is_none() => {
-                    self.note_repetition(&name, &probe, was_varied);
-                    was_varied = !self.repeats_a_token(&probe);
-                    self.reference = Some(probe);
-                }
-                None => {}
+            if broken.is_none() && (self.reference.is_some() || !awaits_change) {
+                *broken = symptom.map(|symptom| Broken { done, finding, symptom, is_unsteady: is_reference });
             }
         }
         if self.examiner.run.cases.last().is_some_and(|case| case.agreement == Agreement::NotReady) {
@@ -175,123 +180,10 @@ impl SetUp<'_> {
             }
         }
     }
-
-    /// The probe of a fresh engine after the `chosen` steps, unless it is not ready then.
-    fn trial<E: Engine>(
-        &self,
-        open: &mut impl FnMut() -> Result<E, Error>,
-        chosen: &[usize],
-        trial: Trial,
-    ) -> Result<Option<(Outcome, Finding, Option<Symptom>)>, Error> {
-        let mut engine = open()?;
-        let mut session = Session::new(&mut engine);
-        for &index in chosen {
-            if trial.probes_between {
-                self.probe(&mut session)?;
-            }
-            act(&mut session, &self.steps[index])?;
-        }
-        if trial.resets {
-            session.reset()?;
-        }
-        Ok(self.probe(&mut session)?.map(|probe| {
-            let (finding, symptom) = self.assess(&session, &probe);
-            (probe, finding, symptom)
-        }))
-    }
-
-    fn conclude<E: Engine>(
-        &mut self,
-        open: &mut impl FnMut() -> Result<E, Error>,
-        broken: Option<Broken>,
-    ) -> Result<(), Error> {
-        let is_probed = broken.is_some();
-        let (done, finding, symptom) = match broken {
-            Some(broken) => broken,
-            None if self.steps.is_empty() => return Ok(()),
-            // A probe and its reset can hide what one step leaves for the next.
-            None => {
-                let all = Vec::from_iter(0..self.steps.len());
-                let Some((probe, finding, symptom)) = self.trial(open, &all, Trial::default())? else {
-                    return Ok(());
-                };
-                self.examiner.add_case("(all, unprobed)", &finding, &probe, self.prompt.len() - 1).symptom =
-                    symptom;
-                let Some(symptom) = symptom else { return Ok(()) };
-                (all.len(), finding, symptom)
-            }
-        };
-        // A list that lacks a step which another needs may fail in any way. That is not the fault looked for.
-        let mut breaks = |chosen: &[usize], trial| {
-            self.trial(open, chosen, trial)
-                .is_ok_and(|found| found.is_some_and(|found| found.1.is_like(&finding)))
-        };
-        let mut chosen = Vec::from_iter(0..done);
-        let mut trials =
-            [false, true].map(|probes_between| Trial { probes_between, resets: false }).into_iter();
-        let trial = trials.find(|&trial| !is_probed || breaks(&chosen, trial));
-        if let Some(trial) = trial {
-            shrink(&mut chosen, &self.needed, |fewer| breaks(fewer, trial));
-        }
-        let is_dirty = trial.is_some_and(|trial| !breaks(&chosen, Trial { resets: true, ..trial }));
-
-        let names = Vec::from_iter(chosen.iter().map(|&index| self.steps[index].clone()));
-        let culprit = chosen.last().filter(|_| !is_probed).copied().or(done.checked_sub(1));
-        let culprit = culprit.map_or(START, |index| &self.steps[index]);
-        let blamed = Vec::from_iter(
-            chosen
-                .iter()
-                .filter(|index| !self.needed.contains(index))
-                .map(|&index| self.steps[index].as_str()),
-        );
-        let found = match blamed.len() {
-            _ if trial.is_none() => {
-                cause("not-repeatable", format!("the probe broke after {culprit}, but not a second time"))
-            }
-            0 if self.reference.is_some() => {
-                cause("not-repeatable", "two fresh engines disagree before any further step")
-            }
-            0 | 1 if done == 0 => cause("set-up-step", "the probe is broken before any set-up step"),
-            0 | 1 if is_dirty => {
-                cause("dirty-cache", format!("{culprit} leaves a dirty cache: a reset cures it"))
-            }
-            0 | 1 => cause("set-up-step", format!("{culprit} breaks the probe")),
-            _ => cause("steps-together", format!("{} break the probe only together", blamed.join(" and "))),
-        };
-        let fault = self.examiner.blame(culprit, "set-up", &finding, found);
-        (fault.symptom, fault.set_up) = (symptom, names);
-        if trial.is_some_and(|trial| trial.probes_between) {
-            fault.causes.push(cause("needs-use", "it shows only if the engine has run between the steps"));
-        }
-        Ok(())
-    }
 }
 
 fn act(session: &mut Session, name: &str) -> Attempt {
     let lacking =
         || EngineError::Failed(format!("it lists the set-up step {name:?}, and does not support it"));
     offered(session.engine.action(name))?.ok_or_else(lacking)
-}
-
-/// Drops steps that are not `needed` for as long as the rest still `breaks`.
-fn shrink(chosen: &mut Vec<usize>, needed: &[usize], mut breaks: impl FnMut(&[usize]) -> bool) {
-    // Most often the last step does it alone, and each trial starts an engine.
-    let alone = Vec::from_iter(
-        chosen.iter().copied().filter(|step| needed.contains(step) || Some(step) == chosen.last()),
-    );
-    if alone.len() < chosen.len() && breaks(&alone) {
-        *chosen = alone;
-    }
-    loop {
-        let before = chosen.len();
-        for step in chosen.clone().into_iter().rev().filter(|step| !needed.contains(step)) {
-            let fewer = Vec::from_iter(chosen.iter().copied().filter(|&other| other != step));
-            if breaks(&fewer) {
-                *chosen = fewer;
-            }
-        }
-        if chosen.len() == before {
-            return;
-        }
-    }
 }
