@@ -74,11 +74,33 @@ pub(super) const ALL: &[Mistake] = &[
         text: "every angle is multiplied by {}",
         guesses: |_| values([0.5, 0.25, 0.125, 2.0, 4.0, 8.0]),
         kind: Kind::Real,
-        run: |scene, factor| at_positions(scene, |row| row.position as f64 * factor.value),
+        // A factor of next to nothing is `rope-skipped`.
+        run: |scene, factor| {
+            at_positions(scene, |row| row.position as f64 * factor.value)
+                .filter(|_| factor.value.abs() > 1e-6)
+        },
     },
     Mistake::fixed("rope-reversed", "pairs turn the wrong way: the sine has the wrong sign", |scene, _| {
         at_positions(scene, |row| -(row.position as f64))
     }),
+    Mistake::fixed("rope-sin-cos-swapped", "the sine and the cosine have changed places", |scene, _| {
+        by_pairs(scene, |[a, b], cos, sin| [a * sin - b * cos, b * sin + a * cos])
+    }),
+    Mistake::fixed(
+        "rope-no-minus",
+        "the first of each pair adds its partner's part: a minus is missing",
+        |scene, _| by_pairs(scene, |[a, b], cos, sin| [a * cos + b * sin, b * cos + a * sin]),
+    ),
+    Mistake::fixed(
+        "rope-in-place",
+        "the first of each pair is overwritten before the second reads it",
+        |scene, _| {
+            by_pairs(scene, |[a, b], cos, sin| {
+                let a = a * cos - b * sin;
+                [a, b * cos + a * sin]
+            })
+        },
+    ),
     Mistake::fixed("rope-skipped", "nothing is rotated", |scene, _| op(scene).map(|_| scene.x().clone())),
     Mistake {
         id: "rope-partial",
@@ -148,6 +170,20 @@ fn thetas(scene: &Scene) -> Vec<Setting> {
 
 fn turn(scene: &Scene, angles: &Array2<f64>) -> Option<Array2<f64>> {
     Some(rotate(op(scene)?, scene.x().view(), angles.view()))
+}
+
+/// Puts each pair through `formula`, with its cosine and sine.
+fn by_pairs(scene: &Scene, formula: fn([f64; 2], f64, f64) -> [f64; 2]) -> Option<Array2<f64>> {
+    let (op, mut y) = (op(scene)?, scene.x().clone());
+    let angles = rope_angles(op, &scene.case.positions());
+    for ((row, pair), angle) in angles.indexed_iter() {
+        let (cos, sin) = (angle.cos() * op.amplitude(), angle.sin() * op.amplitude());
+        for column in (pair..y.ncols()).step_by(op.head_dim) {
+            let (first, second) = ((row, column), (row, column + angles.ncols()));
+            [y[first], y[second]] = formula([y[first], y[second]], cos, sin);
+        }
+    }
+    Some(y)
 }
 
 fn at_positions(scene: &Scene, position: impl Fn(&Row) -> f64) -> Option<Array2<f64>> {
