@@ -2,6 +2,9 @@
 
 use std::fmt::{self, Formatter};
 
+use textwrap::WordSeparator;
+use textwrap::core::Word;
+
 use crate::Token;
 
 pub(crate) const COLUMNS: usize = 100;
@@ -29,7 +32,20 @@ pub(crate) fn line(f: &mut Formatter<'_>, indent: usize, text: &str) -> fmt::Res
     let (first, rest) = (" ".repeat(indent), " ".repeat(indent + 2));
     let options = textwrap::Options::new(COLUMNS).initial_indent(&first).subsequent_indent(&rest);
     let options = options.word_splitter(textwrap::WordSplitter::NoHyphenation).break_words(false);
+    let options = options.word_separator(WordSeparator::Custom(words));
     writeln!(f, "{}", textwrap::fill(&escaped(text), options))
+}
+
+/// Splits at spaces, but not at those with which a quoted token begins, as in `" the"`.
+fn words(mut text: &str) -> Box<dyn Iterator<Item = Word<'_>> + '_> {
+    Box::new(std::iter::from_fn(move || {
+        let start =
+            text.len() - text.strip_prefix('"').map_or(text, |rest| rest.trim_start_matches(' ')).len();
+        let rest = text[start..].trim_start_matches(|c| c != ' ').trim_start_matches(' ');
+        let word = &text[..text.len() - rest.len()];
+        text = rest;
+        (!word.is_empty()).then(|| Word::from(word))
+    }))
 }
 
 /// `1 op` or `2,315 ops`.
@@ -73,4 +89,15 @@ pub(crate) fn top_list(top: &[Token]) -> String {
 /// A relative error, to two digits.
 pub(crate) fn figure(value: f64) -> String {
     if value == 0.0 { "0".to_owned() } else { format!("{value:.1e}") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::words;
+
+    #[test]
+    fn a_token_that_begins_with_a_space_is_one_word() {
+        let found = Vec::from_iter(words(r#"top:  " the" 1.5, "  " 1.2, "a" é"#).map(|word| word.word));
+        assert_eq!(found, ["top:", r#"" the""#, "1.5,", r#""  ""#, "1.2,", r#""a""#, "é"]);
+    }
 }
