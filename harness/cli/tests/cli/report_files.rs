@@ -57,3 +57,15 @@ fn a_report_never_replaces_tensors_and_is_refused_before_the_work() {
     assert_refused(&["check", "no/such/model", "--junit", &weights], &[&weights, "may be a checkpoint"]);
     assert_refused(&["check", "no/such/model", "--html", &nowhere], &[&nowhere]);
 }
+
+#[cfg(unix)]
+#[test]
+fn an_engines_last_words_keep_their_lines() {
+    let engine = "sh -c 'echo first >&2; echo second >&2'";
+    for form in written(&["bisect", "width", "--engine", engine], 2) {
+        assert!(
+            form.contains("  first\n  second") || form.contains("<li>first</li><li>second</li>"),
+            "{form}"
+        );
+    }
+}

@@ -1,6 +1,6 @@
 //! A report as one page that needs no other file.
 
-use super::{Finding, Section, Summary, Table, TopTokens, heat_map, markup, values_chart};
+use super::{Finding, REPRODUCE, Section, Summary, Table, TopTokens, heat_map, markup, values_chart};
 use crate::wording::{figure, token};
 
 /// The page can fetch nothing, whatever a name in it says.
@@ -82,8 +82,11 @@ impl Section {
 impl Finding {
     fn html(&self) -> String {
         let (tap, place) = (markup(&self.tap), markup(&self.place));
-        let conclusions: String =
-            self.conclusions().map(|text| format!("<p class=\"cause\">{}</p>", markup(&text))).collect();
+        let paragraph = |text: String| match text.strip_prefix(REPRODUCE) {
+            Some(command) => format!("<p class=\"command\">{REPRODUCE}<kbd>{}</kbd></p>", markup(command)),
+            None => format!("<p class=\"cause\">{}</p>", markup(&text)),
+        };
+        let conclusions: String = self.conclusions().map(paragraph).collect();
         format!(
             "<div class=\"finding\"><h3><code>{tap}</code> {place}</h3>{conclusions}{}</div>\n",
             items(&self.evidence)
@@ -115,8 +118,8 @@ impl Table {
         });
         (!columns.is_empty()).then(|| {
             format!(
-                "<h3>Layer by layer</h3>\n<p>{} Bars are logarithmic.</p>\n\
-                 <table class=\"errors\"><thead><tr><th>tensor</th>{head}</tr></thead><tbody>\n{}</tbody></table>\n",
+                "<h3>Errors</h3>\n<p>{} Bars are logarithmic.</p>\n\
+                 <table class=\"errors\"><thead><tr><td></td>{head}</tr></thead><tbody>\n{}</tbody></table>\n",
                 self.caption,
                 rows.collect::<String>()
             )

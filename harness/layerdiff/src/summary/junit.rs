@@ -24,7 +24,7 @@ impl Summary {
             count("error"),
             count("skipped")
         );
-        let output = lines(&[std::slice::from_ref(&self.subject), &self.notes].concat().join("\n"));
+        let output = Vec::from_iter(self.context().map(|line| markup(line))).join("\n");
         let cases: String = cases.iter().map(Case::element).collect();
         format!(
             r#"<?xml version="1.0" encoding="UTF-8"?>

@@ -9,13 +9,7 @@ impl Summary {
     pub fn markdown(&self) -> String {
         let mut blocks = vec![format!("## layerdiff: {}", self.verdict.word())];
         blocks.extend(self.by_verdict().into_iter().flat_map(Section::markdown));
-        blocks.push(fenced(
-            &[std::slice::from_ref(&self.subject), &self.notes]
-                .concat()
-                .iter()
-                .map(|line| escaped(line) + "\n")
-                .collect::<String>(),
-        ));
+        blocks.push(fenced(&self.context().map(|line| escaped(line) + "\n").collect::<String>()));
         blocks.join("\n\n") + "\n"
     }
 }

@@ -102,7 +102,12 @@ pub(crate) struct TopTokens {
 impl Summary {
     /// Says that there is no verdict, so that no earlier run's report is taken for this one's.
     pub fn of_error(error: &dyn fmt::Display) -> Self {
-        let section = Section::new("run", Verdict::Inconclusive, format!("could not run: {error}"));
+        // An engine's last lines of stderr may follow the first.
+        let error = error.to_string();
+        let mut lines = error.lines();
+        let headline = format!("could not run: {}", lines.next().unwrap_or_default());
+        let mut section = Section::new("run", Verdict::Inconclusive, headline);
+        section.remarks.extend(lines.map(|line| line.trim().to_owned()));
         Self {
             verdict: section.verdict,
             subject: "no result".to_owned(),
@@ -114,6 +119,11 @@ impl Summary {
     /// The answer.
     pub fn verdict(&self) -> Verdict {
         self.verdict
+    }
+
+    /// What was run, and what bears on all of it.
+    fn context(&self) -> impl Iterator<Item = &String> {
+        [&self.subject].into_iter().chain(&self.notes)
     }
 
     /// The worst first.

@@ -26,8 +26,8 @@ class HeatMap {
     ));
     this.used = new Set(this.grids.flatMap((grid) => grid.cells.flat()));
     const powers = [...this.used].filter((level) => !SPECIAL_LOOKS[level]).map((level) => this.power(level));
-    this.low = data.floor ? +data.floor : Math.floor(Math.min(0, ...powers));
-    // The scale always reaches an error as large as the values, so that rounding never looks dark.
+    // The scale always runs from rounding to an error as large as the values, so that neither looks like the other.
+    this.low = data.floor ? +data.floor : Math.floor(Math.min(-4, ...powers));
     this.high = Math.max(this.low + 3, Math.ceil(Math.max(0, ...powers)));
 
     const caption = add(figure, "figcaption");
