@@ -51,12 +51,14 @@ pub fn complain_with_quote(error: &str) {
     let _ = quote.lines().try_for_each(|line| writeln!(io::stderr(), "{}", escaped(line)));
 }
 
-/// Makes Ctrl-C and `kill` remove the files that are half written, and then end the program as they would have.
+/// Makes Ctrl-C, `kill` and a closed terminal remove the files that are half written, and then end the program as
+/// they would have.
 #[cfg(unix)]
 pub fn clean_up_on_signals() -> io::Result<()> {
-    use signal_hook::consts::{SIGINT, SIGTERM};
+    use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+    let heeded = [SIGHUP, SIGINT, SIGTERM].into_iter().filter(|&signal| !is_ignored(signal));
+    let mut signals = signal_hook::iterator::Signals::new(heeded)?;
     let wait = move || {
         for signal in signals.forever() {
             layerdiff::WholeFile::discard_all(|| {
@@ -65,4 +67,15 @@ pub fn clean_up_on_signals() -> io::Result<()> {
         }
     };
     std::thread::Builder::new().spawn(wait).map(drop)
+}
+
+/// As under `nohup`, where a handler would let the signal end the program after all.
+#[cfg(unix)]
+fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only writes the current one to it.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut current) == 0
+            && current.sa_sigaction == libc::SIG_IGN
+    }
 }

@@ -77,9 +77,11 @@ fn an_archive_that_claims_too_much_is_not_unpacked() {
 
 #[cfg(unix)]
 mod cut_off {
-    use std::os::unix::process::ExitStatusExt;
+    use std::os::unix::process::{CommandExt, ExitStatusExt};
     use std::process::Command;
     use std::time::Duration;
+
+    use libc::{SIG_DFL, SIG_IGN, SIGHUP, SIGINT, SIGTERM};
 
     use super::{TempDir, fs, path_in};
     use crate::program::command;
@@ -88,22 +90,45 @@ mod cut_off {
         folder.path().read_dir().unwrap().count()
     }
 
+    /// Sends `signals` in turn to a program that has begun to write, and gives the one that ended it.
+    fn ended_by(work: [&str; 2], signals: &[i32], ignored: Option<i32>) -> Option<i32> {
+        let folder = TempDir::new().unwrap();
+        let path = path_in(&folder, "result");
+        fs::write(&path, "older").unwrap();
+        let mut program = command(&[work[0], work[1], &path, "--backend", "cpu", "--steps", "9999"]);
+        // The tests themselves may have been started with some signals ignored.
+        let set_actions = move || {
+            for signal in [SIGHUP, SIGINT, SIGTERM] {
+                // SAFETY: neither action is a handler.
+                unsafe { libc::signal(signal, if ignored == Some(signal) { SIG_IGN } else { SIG_DFL }) };
+            }
+            Ok(())
+        };
+        // SAFETY: `signal` may be called between `fork` and `exec`.
+        let mut program = unsafe { program.pre_exec(set_actions) }.spawn().unwrap();
+        while files(&folder) < 2 {
+            assert!(program.try_wait().unwrap().is_none(), "it ended before it began to write");
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        for signal in signals {
+            Command::new("sh").args(["-c", &format!("kill -{signal} {}", program.id())]).status().unwrap();
+        }
+        let status = program.wait().unwrap();
+        assert_eq!((files(&folder), fs::read_to_string(&path).unwrap().as_str()), (1, "older"));
+        status.signal()
+    }
+
     #[test]
     fn a_signal_leaves_only_the_older_file() {
-        for (signal, work) in [(2, ["record", "-o"]), (15, ["check", "--html"])] {
-            let folder = TempDir::new().unwrap();
-            let path = path_in(&folder, "result");
-            fs::write(&path, "older").unwrap();
-            let mut program =
-                command(&[work[0], work[1], &path, "--backend", "cpu", "--steps", "9999"]).spawn().unwrap();
-            while files(&folder) < 2 {
-                assert!(program.try_wait().unwrap().is_none(), "it ended before it began to write");
-                std::thread::sleep(Duration::from_millis(5));
-            }
-            Command::new("sh").args(["-c", &format!("kill -{signal} {}", program.id())]).status().unwrap();
-            assert_eq!(program.wait().unwrap().signal(), Some(signal));
-            assert_eq!((files(&folder), fs::read_to_string(&path).unwrap().as_str()), (1, "older"));
+        let (trace, page) = (["record", "-o"], ["check", "--html"]);
+        for (signal, work) in [(SIGINT, trace), (SIGHUP, trace), (SIGTERM, page)] {
+            assert_eq!(ended_by(work, &[signal], None), Some(signal));
         }
+    }
+
+    #[test]
+    fn a_run_under_nohup_outlives_its_terminal() {
+        assert_eq!(ended_by(["record", "-o"], &[SIGHUP, SIGTERM], Some(SIGHUP)), Some(SIGTERM));
     }
 
     #[test]
