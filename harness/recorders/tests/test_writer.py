@@ -1,5 +1,6 @@
 """The plain writer, read back with the safetensors library."""
 
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -52,7 +53,8 @@ def test_steps_follow_each_other_or_roll_back(trace: Path) -> None:
     ("name", "array", "message"),
     [
         ("x", VALUES.T, "one row for each of 3"),
-        ("x", VALUES.astype(np.float64), "cannot record float64"),
+        ("x", VALUES > 0, "cannot record bool"),
+        (VALUES, "x", "name first"),
         ("x", [1.0], "cannot record list"),
         ("tokens", VALUES, "already has"),
     ],
@@ -92,3 +94,12 @@ def test_a_cache_keeps_its_positions_in_a_step_of_one_token(tmp_path: Path) -> N
         writer.step([5])
         writer.tap("attn.k_cache", np.zeros((7, 4), np.float32))
     assert safe_open(trace, "np").get_tensor("0/attn.k_cache").shape == (7, 4)
+
+
+def test_a_checkpoint_is_never_replaced(trace):
+    for _ in range(2):
+        with Writer(trace) as writer:
+            writer.step(5)
+    shutil.copy(MODELS / "mistral" / "model.safetensors", trace)
+    with pytest.raises(ValueError, match="may be a checkpoint"):
+        Writer(trace)

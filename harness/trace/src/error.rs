@@ -96,7 +96,7 @@ pub enum ImportProblem {
     OtherTokens,
     #[error(
         "there are {ids} token ids, but its tensors show {rows} tokens; give the ids that the engine was fed, \
-         BOS included, with --tokens, and their steps with --steps"
+         BOS included, with --tokens, and their steps with --steps, and save one row a token"
     )]
     TokenCount { ids: usize, rows: usize },
     #[error(
@@ -124,6 +124,8 @@ pub enum ImportProblem {
     NpyHeader(String),
     #[error("{name:?} has the type {descr:?}; save it as little-endian floats or as 32 or 64-bit integers")]
     NpyType { name: String, descr: String },
+    #[error("{0:?} is a pickled Python object; save a dict of arrays with numpy.savez(path, **arrays)")]
+    Pickled(String),
     #[error("it is not a whole .npz file ({0}); save it again with numpy.savez")]
     Zip(#[from] zip::result::ZipError),
     #[error("it unpacks to far more than activations do; save it with numpy.savez, which does not compress")]

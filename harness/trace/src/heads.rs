@@ -9,8 +9,20 @@ use crate::tensor::{Values, without_batch};
 /// The taps that have heads. Only here is a first axis of another length than 1 not taken for a batch.
 const WITH_HEADS: [&str; 7] = ["q_rope", "k_rope", "q_norm", "k_norm", "v_norm", "k_cache", "v_cache"];
 
+/// Nothing shows whether a tap's heads or its tokens come first.
+#[derive(PartialEq, Eq)]
+pub(crate) struct UnknownOrder;
+
+impl UnknownOrder {
+    pub const REASON: &str = "with as many tokens as heads, nothing tells which come first; flatten the heads, or add a step of another width";
+}
+
 /// Gives a tap's tensors one row a token, if their heads come before their tokens.
-pub(crate) fn put_tokens_first(name: &str, by_step: &mut BTreeMap<usize, StoredTensor>, schedule: &Schedule) {
+pub(crate) fn put_tokens_first(
+    name: &str,
+    by_step: &mut BTreeMap<usize, StoredTensor>,
+    schedule: &Schedule,
+) -> Result<(), UnknownOrder> {
     let has_heads = WITH_HEADS.iter().any(|end| name.trim_end_matches(":in").ends_with(end));
     let split = |step: usize, tensor: &StoredTensor| {
         let step = &schedule.steps[step];
@@ -20,17 +32,19 @@ pub(crate) fn put_tokens_first(name: &str, by_step: &mut BTreeMap<usize, StoredT
         (is_split && shape[1] == tokens && !shape.contains(&0)).then_some(shape)
     };
     // A step with as many tokens as heads shows nothing, so the other steps speak for it.
-    if !by_step.iter().any(|(&step, tensor)| {
-        split(step, tensor).is_some_and(|[heads, tokens, _]| heads != tokens && heads > 1)
-    }) {
-        return;
+    let shapes = Vec::from_iter(by_step.iter().map(|(&step, tensor)| split(step, tensor)));
+    if shapes.iter().all(|shape| shape.is_some_and(|[heads, tokens, _]| heads == tokens && heads > 1)) {
+        return Err(UnknownOrder);
     }
-    for (&step, tensor) in by_step {
-        if let Some([heads, tokens, head]) = split(step, tensor)
-            && let Some(Values::Whole(precision, bytes)) =
-                Values::of(tensor).map(|values| values.swapped(heads, tokens, head))
+    if !shapes.iter().flatten().any(|&[heads, tokens, _]| heads != tokens && heads > 1) {
+        return Ok(());
+    }
+    for (tensor, shape) in by_step.values_mut().zip(shapes) {
+        if let (Some([heads, tokens, head]), Some(values)) = (shape, Values::of(tensor))
+            && let Some(swapped) = values.swapped(heads, tokens, head).stored(&[tokens, heads * head])
         {
-            *tensor = StoredTensor { dtype: precision.dtype(), shape: vec![tokens, heads * head], bytes };
+            *tensor = swapped;
         }
     }
+    Ok(())
 }

@@ -1,20 +1,39 @@
 //! The trace format: one safetensors file with a run's tokens and any subset of its activations.
 //! The dumps of other tools are read as traces too.
+//!
+//! ```
+//! use layerdiff_core::{Precision, Schedule};
+//! use layerdiff_trace::{Metadata, Trace, TraceWriter};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("run.safetensors");
+//! let (steps, taps) = (Schedule::consecutive([&[5, 6][..], &[7]]), [("model.layers.0", 2)]);
+//! let mut writer = TraceWriter::create(&path, &Metadata::default(), &steps, Precision::F16, &taps)?;
+//! writer.append(0, &[1.0, 2.0, 3.0, 4.0])?;
+//! writer.append(0, &[5.0, 6.0])?;
+//! writer.finish()?;
+//!
+//! let layer = Trace::open(&path)?.read("model.layers.0", 2)?.expect("it was recorded");
+//! assert_eq!(layer.values.row(2).to_vec(), [5.0, 6.0]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod error;
 mod heads;
 mod import;
+mod integers;
 mod order;
 mod origin;
 mod read;
 mod slab;
+mod steps;
 mod tensor;
 mod tensor_writer;
 mod whole_file;
 mod write;
 
 pub use error::{ImportProblem, TraceError, TraceProblem};
-pub use import::{Import, NameMap, llama};
+pub use import::{Import, NameMap};
 pub use order::{graph_order, split_layer};
 pub use origin::Origin;
 pub use read::{Recorded, Trace};
@@ -34,7 +53,7 @@ pub const MOST_TOKENS: usize = 1 << 20;
 const MOST_REVISITED: usize = 1 << 26;
 
 /// The newest format version, which is the one written.
-pub const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 1;
 
 /// What a trace says about itself. A file may leave any of it out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use layerdiff_core::StoredTensor;
-
 use crate::tensor::Values;
 use crate::{ImportProblem, Trace, TraceError};
 
@@ -23,6 +21,12 @@ pub struct Origin {
 impl Origin {
     pub(crate) fn complete(tokens: usize) -> Self {
         Self { known_tokens: tokens, has_positions: true, notes: Vec::new(), reordered: BTreeMap::new() }
+    }
+
+    pub(crate) fn note_left_out(&mut self, names: &[String], reason: &str) {
+        let [first, rest @ ..] = names else { return };
+        let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+        self.notes.push(format!("left out {first}{more}: {reason}"));
     }
 }
 
@@ -49,10 +53,10 @@ impl Trace {
         let mut stored = self.clone();
         for (name, head) in std::mem::take(&mut stored.origin.reordered) {
             for (step, tensor) in self.stored(&name) {
-                if let Some(Values::Whole(_, bytes)) =
-                    Values::of(tensor).map(|all| all.swapped(2, head / 2, 1))
+                if let Some(values) = Values::of(tensor)
+                    && let Some(tensor) = values.swapped(2, head / 2, 1).stored(&tensor.shape)
                 {
-                    stored.insert(step, &name, StoredTensor { bytes, ..tensor.clone() });
+                    stored.insert(step, &name, tensor);
                 }
             }
             for tensor in stored.printed.get_mut(&name).into_iter().flat_map(BTreeMap::values_mut) {

@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::{Precision, Schedule, Step, StoredTensor, TensorFile, canonical_path};
+use layerdiff_core::{Precision, Schedule, StoredTensor, TensorFile, canonical_path};
 use ndarray::ArcArray2;
 use safetensors::Dtype;
 
-use crate::heads::put_tokens_first;
-use crate::tensor::Tensor;
+use crate::heads::{UnknownOrder, put_tokens_first};
+use crate::integers::{INTEGERS, widened_integers};
+use crate::steps::take_schedule;
+use crate::tensor::{Tensor, Values};
 use crate::{
-    ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, IDS_SUFFIX, Import, MOST_REVISITED, MOST_TOKENS, Metadata, Origin,
-    TraceError, TraceProblem, VERSION_KEY,
+    ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, IDS_SUFFIX, Import, Metadata, Origin, TraceError, TraceProblem,
+    VERSION_KEY,
 };
 
 /// One tap over a whole run.
@@ -85,15 +87,23 @@ impl Trace {
             if step >= trace.spans.len() {
                 return Err(TraceProblem::NoTokens(trace.spans.len()));
             }
-            if let Some(first) = trace.insert(step, name, tensor) {
+            let narrowed = (tensor.dtype == Dtype::F64).then(|| Values::of(&tensor)?.stored(&tensor.shape));
+            if let Some(first) = trace.insert(step, name, narrowed.flatten().unwrap_or(tensor)) {
                 return Err(TraceProblem::Duplicate { first: format!("{step}/{first}"), second: key });
             }
         }
-        trace
-            .taps
-            .iter_mut()
-            .for_each(|(name, tap)| put_tokens_first(name, &mut tap.by_step, &trace.schedule));
+        trace.order_heads();
         Ok(trace)
+    }
+
+    /// A wrong guess at the order would blame a healthy op, so such a tap is set aside.
+    fn order_heads(&mut self) {
+        let unordered = self.taps.extract_if(.., |name, tap| {
+            put_tokens_first(name, &mut tap.by_step, &self.schedule) == Err(UnknownOrder)
+        });
+        let names = Vec::from_iter(unordered.map(|(_, tap)| tap.name));
+        self.origin.note_left_out(&names, UnknownOrder::REASON);
+        self.strays.extend(names);
     }
 
     pub(crate) fn empty(path: &Path, metadata: Metadata, schedule: Schedule) -> Self {
@@ -136,7 +146,7 @@ impl Trace {
         self.taps.iter().map(|(canonical, tap)| (canonical.as_str(), tap.name.as_str()))
     }
 
-    /// Keys that belong to no step.
+    /// Tensors that belong to no step, or whose axes cannot be told apart.
     pub fn strays(&self) -> &[String] {
         &self.strays
     }
@@ -250,58 +260,4 @@ fn read_metadata(header: &BTreeMap<String, String>) -> Result<Metadata, TracePro
     let allow = header.get(ALLOW_KEY).into_iter().flat_map(|list| list.split(',')).map(str::trim);
     let allow = allow.filter(|name| !name.is_empty()).map(str::to_owned).collect();
     Ok(Metadata { engine: header.get(ENGINE_KEY).cloned(), allow })
-}
-
-fn take_schedule(tensors: &mut BTreeMap<String, StoredTensor>) -> Result<Schedule, TraceProblem> {
-    let mut schedule = Schedule::default();
-    for step in 0.. {
-        let key = format!("{step}/tokens");
-        let Some(tokens) = tensors.remove(&key) else { break };
-        let tokens = integers(&key, &tokens)?;
-        let key = format!("{step}/positions");
-        let Some(positions) = tensors.remove(&key) else {
-            schedule.push(&tokens);
-            continue;
-        };
-        let positions = integers(&key, &positions)?;
-        let step = Step { start: positions[0] as usize, tokens };
-        if !step.positions().eq(positions.iter().map(|&position| position as usize)) {
-            return Err(TraceProblem::Positions { key, tokens: step.tokens.len() });
-        }
-        schedule.steps.push(step);
-    }
-    let rows = schedule.rows();
-    let rollbacks = schedule.steps.windows(2).filter(|pair| pair[1].start < pair[0].positions().end);
-    if schedule.steps.is_empty() {
-        Err(TraceProblem::NoTokens(0))
-    } else if rows > MOST_TOKENS {
-        Err(TraceProblem::TooManyTokens)
-    } else if rollbacks.map(|pair| pair[1].start.min(rows)).sum::<usize>() > MOST_REVISITED {
-        Err(TraceProblem::TooManyRollbacks)
-    } else {
-        Ok(schedule)
-    }
-}
-
-const INTEGERS: [Dtype; 4] = [Dtype::I64, Dtype::U64, Dtype::I32, Dtype::U32];
-
-/// Empty for any type but [`INTEGERS`]. An unsigned value with its top bit set comes out negative.
-fn widened_integers(tensor: &StoredTensor) -> Vec<i64> {
-    let bytes = &tensor.bytes;
-    match tensor.dtype {
-        Dtype::I64 | Dtype::U64 => bytes.as_chunks().0.iter().map(|&v| i64::from_le_bytes(v)).collect(),
-        Dtype::I32 | Dtype::U32 => {
-            bytes.as_chunks().0.iter().map(|&v| i32::from_le_bytes(v).into()).collect()
-        }
-        _ => Vec::new(),
-    }
-}
-
-pub(crate) fn integers(key: &str, tensor: &StoredTensor) -> Result<Vec<u32>, TraceProblem> {
-    let values: Option<Vec<u32>> = widened_integers(tensor).into_iter().map(|v| v.try_into().ok()).collect();
-    let is_list = tensor.shape.iter().rev().skip(1).all(|&length| length == 1);
-    values.filter(|values| is_list && !values.is_empty()).ok_or_else(|| TraceProblem::NotIntegers {
-        key: key.to_owned(),
-        found: format!("{} of shape {:?}", tensor.dtype, tensor.shape),
-    })
 }

@@ -3,8 +3,10 @@
 use layerdiff_core::{Bytes, Precision, StoredTensor};
 use safetensors::Dtype;
 
+use crate::integers::{INTEGERS, widened_integers};
+
 /// How far a value printed to four decimals may be from the real one.
-pub const PRINTED_RESOLUTION: f64 = 5e-5;
+pub(crate) const PRINTED_RESOLUTION: f64 = 5e-5;
 
 /// What a trace holds of a tensor.
 #[derive(Clone, Debug)]
@@ -26,15 +28,18 @@ impl Values {
         let bytes = &tensor.bytes;
         let narrowed: Vec<f32> = match tensor.dtype {
             Dtype::F64 => bytes.as_chunks().0.iter().map(|&v| f64::from_le_bytes(v) as f32).collect(),
-            Dtype::I64 | Dtype::U64 => {
-                bytes.as_chunks().0.iter().map(|&v| i64::from_le_bytes(v) as f32).collect()
-            }
-            Dtype::I32 | Dtype::U32 => {
-                bytes.as_chunks().0.iter().map(|&v| i32::from_le_bytes(v) as f32).collect()
+            dtype if INTEGERS.contains(&dtype) => {
+                widened_integers(tensor).iter().map(|&v| v as f32).collect()
             }
             _ => return Some(Self::Whole(tensor.precision()?, bytes.clone())),
         };
         Some(Self::Whole(Precision::F32, Precision::F32.encode(&narrowed).into()))
+    }
+
+    /// The values as a tensor of this shape, if they are whole.
+    pub(crate) fn stored(&self, shape: &[usize]) -> Option<StoredTensor> {
+        let Self::Whole(precision, bytes) = self else { return None };
+        Some(StoredTensor { dtype: precision.dtype(), shape: shape.to_vec(), bytes: bytes.clone() })
     }
 
     /// Whether only a few values are known.

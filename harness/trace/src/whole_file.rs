@@ -10,6 +10,7 @@ use layerdiff_core::gguf::GgufFile;
 use tempfile::NamedTempFile;
 
 use crate::TraceError;
+use crate::import::is_numpy;
 
 /// The hidden files of this process. A signal ends it without running any destructor.
 static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -53,7 +54,9 @@ impl WholeFile {
             if path.metadata().is_ok_and(|found| !found.is_file()) {
                 return Err(io::Error::other("it is not a regular file; give a file name"));
             }
-            if TensorFile::open(path).is_ok_and(|file| !is_replaceable(&file)) || GgufFile::open(path).is_ok()
+            if TensorFile::open(path).is_ok_and(|file| !is_replaceable(&file))
+                || GgufFile::open(path).is_ok()
+                || is_numpy(path)
             {
                 return Err(io::Error::other(
                     "it holds other tensors, and may be a checkpoint; give another name",

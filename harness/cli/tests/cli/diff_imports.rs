@@ -70,6 +70,41 @@ fn a_folder_of_hooks_caches_text_and_logits_is_one_run() {
     assert_refused(&["show", &run], &[&cut, "896 bytes", "there are 100"]);
 }
 
+fn npz(arrays: &[(&str, Vec<u8>)]) -> Vec<u8> {
+    let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
+    for (name, bytes) in arrays {
+        let options = SimpleFileOptions::default().compression_method(zip::CompressionMethod::Deflated);
+        archive.start_file(*name, options).unwrap();
+        archive.write_all(bytes).unwrap();
+    }
+    archive.finish().unwrap().into_inner()
+}
+
+#[test]
+fn whatever_else_an_archive_holds_is_left_out() {
+    let (folder, values) = (tempdir().unwrap(), Run::load("f32"));
+    for ids in ["0/tokens.npy", "0/input_ids.npy", "tokens.npy"] {
+        let archive = npz(&[
+            (ids, npy("<i4", false, "5,", &ints(&values.tokens[..5]))),
+            (
+                "0/model.layers.0.npy",
+                npy("<f4", false, "5, 32", &floats(&values.rows("model.layers.0", 0..5))),
+            ),
+            ("0/mask.npy", npy("|b1", true, "5, 5", &[1; 25])),
+            ("0/freqs_cis.npy", npy("<c8", false, "5, 4", &[0; 160])),
+            ("0/past.npy", npy("<f4", false, "0, 32", &[])),
+            ("prompt.npy", npy("<U2", false, "", b"h\0\0\0i\0\0\0")),
+        ]);
+        let dump = write(&folder, "run.npz", archive);
+        assert_eq!(equal_taps(&[&dump]), json!({ "0": 5 }));
+        let report = json(&["verify", &fixture("llama"), &dump], 0).to_string();
+        assert!(report.contains("freqs_cis"), "{report}");
+        json(&["show", &dump], 0);
+        assert_refused(&["verify", &fixture("llama"), &dump, "--html", &dump], &["holds other tensors"]);
+    }
+    assert_refused(&["show", &write(&folder, "dict.npy", npy("|O", false, "", &[0]))], &["**arrays"]);
+}
+
 #[test]
 fn arrays_take_their_names_from_a_map() {
     let (folder, values) = (tempdir().unwrap(), Run::load("f32"));
@@ -81,22 +116,18 @@ fn arrays_take_their_names_from_a_map() {
         ("h1.npy", npy("<f8", false, "5, 32", &wide)),
         ("input_ids.npy", npy("<i4", false, "5,", &ints(&values.tokens[..5]))),
     ];
-    let mut archive = zip::ZipWriter::new(Cursor::new(Vec::new()));
     for (name, bytes) in &arrays {
         write(&folder, &format!("run/{name}"), bytes);
-        archive
-            .start_file(
-                *name,
-                SimpleFileOptions::default().compression_method(zip::CompressionMethod::Deflated),
-            )
-            .unwrap();
-        archive.write_all(bytes).unwrap();
     }
-    let archive = archive.finish().unwrap().into_inner();
+    let archive = npz(&arrays);
     for dump in [path_in(&folder, "run"), write(&folder, "run.npz", &archive)] {
         assert_eq!(equal_taps(&[&dump, "--map", "h{N}=model.layers.{N}"]), json!({ "0": 5, "1": 5 }));
         json(&["verify", &fixture("llama"), &dump, "--map", "h{N}=model.layers.{N}"], 0);
         assert_refused(&["diff", &trusted(), &dump], &["share no tap", "--map"]);
+        for (map, is_idle) in [("h{N}=layers.{N}", false), ("h_{N}=layers.{N}", true)] {
+            let report = json(&["show", &dump, "--map", map], 0).to_string();
+            assert_eq!(report.contains(&format!("'{map}' gave no tap")), is_idle, "{report}");
+        }
     }
     assert_refused(&["show", &write(&folder, "cut.npz", &archive[..300])], &["not a whole .npz"]);
     assert_refused(&["show", &write(&folder, "cut.npy", &arrays[0].1[..300])], &["640 bytes"]);

@@ -105,8 +105,15 @@ fn narrow_ids((_, dtype, _, bytes): &mut Tensor) {
     }
 }
 
+fn wide_floats((_, dtype, _, bytes): &mut Tensor) {
+    if *dtype == Dtype::F32 {
+        let values = bytes.as_chunks().0.iter().map(|&value| f64::from(f32::from_le_bytes(value)));
+        (*dtype, *bytes) = (Dtype::F64, values.flat_map(f64::to_le_bytes).collect());
+    }
+}
+
 #[test]
-fn a_batch_axis_split_heads_and_narrow_ids_change_nothing() {
+fn a_batch_axis_split_heads_narrow_ids_and_f64_change_nothing() {
     let (folder, model, original) =
         (TempDir::new().unwrap(), fixture("qwen3"), fixture("qwen3/f32.trace.safetensors"));
     let reports = |change: fn(&mut Tensor)| {
@@ -114,11 +121,25 @@ fn a_batch_axis_split_heads_and_narrow_ids_change_nothing() {
         [json(&["verify", &model, &trace], 0), json(&["diff", &original, &trace], 0)]
     };
     let clean = reports(|_| {});
-    let changes: [fn(&mut Tensor); 4] =
-        [|tensor| tensor.2.insert(0, 1), split_heads, heads_first, narrow_ids];
+    let changes: [fn(&mut Tensor); 5] =
+        [|tensor| tensor.2.insert(0, 1), split_heads, heads_first, narrow_ids, wide_floats];
     for (index, change) in changes.into_iter().enumerate() {
         assert!(reports(change) == clean, "change {index}");
     }
+}
+
+#[test]
+fn an_order_of_heads_that_no_step_shows_is_not_guessed() {
+    const QUERY_HEADS: usize = 4;
+    let (folder, model) = (TempDir::new().unwrap(), fixture("qwen3"));
+    let path = path_in(&folder, "square.safetensors");
+    run(&["record", &model, "--steps", &QUERY_HEADS.to_string(), "-o", &path], 0);
+    let mut tensors = load(&path);
+    tensors.iter_mut().for_each(heads_first);
+    save(&path, &tensors, "mine");
+    let unjudged = json(&["verify", &model, &path], 0)["runs"][0]["unjudged"].to_string();
+    assert!(unjudged.contains("0.self_attn.q_rope") && !unjudged.contains("k_rope"), "{unjudged}");
+    assert!(run(&["verify", &model, &path], 0).stdout.contains("as many tokens as"));
 }
 
 #[test]

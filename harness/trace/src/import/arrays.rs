@@ -5,9 +5,12 @@ use std::path::Path;
 use layerdiff_core::{StoredTensor, TensorFile};
 
 use super::dump::Dump;
-use crate::read::integers;
+use crate::integers::integers;
 use crate::tensor::{Tensor, Values, checked_count};
 use crate::{ImportProblem, Trace, TraceError};
+
+/// What token ids are called.
+pub(super) const ID_NAMES: [&str; 3] = ["tokens", "input_ids", "token_ids"];
 
 /// A file's path within its run, as the key of its array.
 pub(super) fn key(relative: &Path) -> String {
@@ -41,7 +44,10 @@ pub(super) fn place(key: &str, dump: &Dump) -> (usize, String) {
 /// Reads a file that is a run by itself. With steps in its keys, it is in the trace format.
 pub(super) fn open(path: &Path, mut file: TensorFile, mut dump: Dump) -> Result<Trace, TraceError> {
     let has_step = |key: &String| key.split_once('/').is_some_and(|(step, _)| step.parse::<usize>().is_ok());
-    let needs_no_help = dump.options.tokens.is_none() && file.tensors.keys().any(has_step);
+    let has_ids = |key: &String| matches!(place(key, &dump), (0, name) if ID_NAMES.contains(&name.as_str()));
+    let needs_no_help = dump.options.tokens.is_none()
+        && file.tensors.keys().any(has_step)
+        && !file.tensors.keys().any(has_ids);
     if !needs_no_help && !file.tensors.contains_key("0/tokens") {
         dump.file = path.to_owned();
         add_all(file, &mut dump).map_err(|problem| problem.at(path))?;
@@ -68,7 +74,7 @@ pub(super) fn add_all(file: TensorFile, dump: &mut Dump) -> Result<(), ImportPro
 
 pub(super) fn add(key: &str, tensor: &StoredTensor, dump: &mut Dump) -> Result<(), ImportProblem> {
     let (step, name) = place(key, dump);
-    if ["tokens", "input_ids", "token_ids"].contains(&name.as_str()) {
+    if ID_NAMES.contains(&name.as_str()) {
         let ids = integers(key, tensor)?;
         if step == 0 {
             return dump.set_prompt(ids);

@@ -4,10 +4,10 @@ use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use layerdiff_core::{Schedule, StoredTensor};
+use layerdiff_core::Schedule;
 
 use super::dump::Dump;
-use crate::tensor::{Tensor, Values, without_batch};
+use crate::tensor::{Tensor, without_batch};
 use crate::{ImportProblem, MOST_TOKENS, Origin, Trace, TraceError};
 
 impl Dump<'_> {
@@ -19,22 +19,20 @@ impl Dump<'_> {
             let tokens = trace.spans[step].len();
             let is_state = ["_cache", "state"].iter().any(|suffix| name.ends_with(suffix));
             match if is_state { Some(tensor) } else { by_token(tensor, tokens) } {
-                Some(Tensor { shape, values: Values::Whole(precision, bytes) }) => {
-                    trace.insert(step, &name, StoredTensor { dtype: precision.dtype(), shape, bytes });
+                Some(tensor) if let Some(whole) = tensor.values.stored(&tensor.shape) => {
+                    trace.insert(step, &name, whole);
                 }
                 Some(printed) => drop(trace.printed.entry(name).or_default().insert(step, printed)),
                 None => self.leave_out("no one axis of the shape counts the step's tokens", &name),
             }
         }
-        for (reason, names) in &self.left_out {
-            let first = names.first().map_or("", String::as_str);
-            let more = if names.len() > 1 { format!(" and {} more", names.len() - 1) } else { String::new() };
-            self.notes.push(format!("left out {first}{more}: {reason}"));
+        trace.origin = Origin { known_tokens, has_positions, notes: self.notes, reordered: self.reordered };
+        for (reason, names) in self.left_out {
+            trace.origin.note_left_out(&Vec::from_iter(names), reason);
         }
         if trace.all_taps().next().is_none() {
-            return Err(ImportProblem::NothingUsable(self.notes.join("; ")).at(path));
+            return Err(ImportProblem::NothingUsable(trace.origin.notes.join("; ")).at(path));
         }
-        trace.origin = Origin { known_tokens, has_positions, notes: self.notes, reordered: self.reordered };
         Ok(trace)
     }
 

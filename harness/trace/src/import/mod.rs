@@ -5,7 +5,7 @@ mod caches;
 mod dump;
 mod finish;
 mod ids;
-pub mod llama;
+mod llama;
 mod npy;
 mod options;
 mod raw;
@@ -60,6 +60,12 @@ impl Form {
     }
 }
 
+/// Whether a file's first bytes are those of a `.npy` or a `.npz`.
+pub(crate) fn is_numpy(path: &Path) -> bool {
+    map_file(path)
+        .is_ok_and(|bytes| [npy::MAGIC, npy::ARCHIVE_MAGIC].iter().any(|magic| bytes.starts_with(magic)))
+}
+
 fn stem(path: &Path) -> String {
     path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
 }
@@ -75,7 +81,16 @@ fn read(path: &Path) -> Result<Bytes, TraceError> {
 impl Trace {
     /// Reads a trace, or a file or folder that another tool wrote, with what `options` add to it.
     pub fn import(path: &Path, options: &Import) -> Result<Self, TraceError> {
-        let mut dump = Dump::new(options);
+        let mut trace = Self::gather(path, Dump::new(options))?;
+        let names = Vec::from_iter(trace.all_taps().map(|(name, _)| name));
+        let idle = options.map.iter().filter(|map| !map.gives_any(&names));
+        let note = |map| format!("--map '{map}' gave no tap; `layerdiff show` lists the names");
+        let notes = Vec::from_iter(idle.map(note));
+        trace.origin.notes.extend(notes);
+        Ok(trace)
+    }
+
+    fn gather(path: &Path, mut dump: Dump) -> Result<Self, TraceError> {
         if path.is_dir() {
             let files = files_under(path, DEEPEST_FOLDER)?;
             for file in &files {

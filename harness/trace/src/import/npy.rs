@@ -11,6 +11,7 @@ use crate::ImportProblem;
 use crate::tensor::{Values, checked_count};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
+pub(super) const ARCHIVE_MAGIC: &[u8] = b"PK\x03\x04";
 
 /// Activations pack to a quarter of their size at best. Masks and empty caches pack far better, but are small.
 const MOST_PACKING: usize = 32;
@@ -19,7 +20,7 @@ const FREE_BYTES: usize = 256 << 20;
 const MOST_AXES: usize = 64;
 
 /// NumPy has no bfloat16, so MLX and ml_dtypes save it as two opaque bytes.
-const TYPES: [(&str, Dtype); 9] = [
+const TYPES: [(&str, Dtype); 14] = [
     ("<f8", Dtype::F64),
     ("<f4", Dtype::F32),
     ("<f2", Dtype::F16),
@@ -29,7 +30,14 @@ const TYPES: [(&str, Dtype); 9] = [
     ("<u8", Dtype::U64),
     ("<i4", Dtype::I32),
     ("<u4", Dtype::U32),
+    ("<i2", Dtype::I16),
+    ("<u2", Dtype::U16),
+    ("|i1", Dtype::I8),
+    ("|u1", Dtype::U8),
+    ("|b1", Dtype::BOOL),
 ];
+/// Text and complex numbers, as of a prompt or a table for RoPE that was saved along.
+const OTHER_KINDS: [&str; 3] = ["<U", "|S", "<c"];
 
 struct Header {
     descr: String,
@@ -59,9 +67,16 @@ fn header(bytes: &[u8]) -> Option<Header> {
     })
 }
 
+/// An array that cannot hold activations comes out empty, so that it is left out and the others are used.
 pub(super) fn array(name: &str, bytes: Bytes) -> Result<StoredTensor, ImportProblem> {
     let damaged = || ImportProblem::NpyHeader(name.to_owned());
     let Header { descr, is_column_major, shape, data } = header(&bytes).ok_or_else(damaged)?;
+    if descr == "|O" {
+        return Err(ImportProblem::Pickled(name.to_owned()));
+    }
+    if shape.contains(&0) || OTHER_KINDS.iter().any(|kind| descr.starts_with(kind)) {
+        return Ok(StoredTensor { dtype: Dtype::U8, shape: vec![0], bytes: Bytes::new() });
+    }
     let Some(&(_, dtype)) = TYPES.iter().find(|known| known.0 == descr) else {
         return Err(ImportProblem::NpyType { name: name.to_owned(), descr });
     };
@@ -75,13 +90,10 @@ pub(super) fn array(name: &str, bytes: Bytes) -> Result<StoredTensor, ImportProb
 }
 
 fn row_major(tensor: &StoredTensor) -> Option<StoredTensor> {
-    let shape = tensor.shape.clone();
+    let shape = &tensor.shape;
     let bring_out =
         |values: Values, axis: usize| values.swapped(shape[axis + 1..].iter().product(), shape[axis], 1);
-    let Values::Whole(precision, bytes) = (0..shape.len()).fold(Values::of(tensor)?, bring_out) else {
-        return None;
-    };
-    Some(StoredTensor { dtype: precision.dtype(), shape, bytes })
+    (0..shape.len()).fold(Values::of(tensor)?, bring_out).stored(shape)
 }
 
 pub(super) fn archive(bytes: Bytes) -> Result<TensorFile, ImportProblem> {

@@ -1,6 +1,11 @@
 //! What a user adds to a dump that does not say everything.
 
+use std::fmt;
 use std::str::FromStr;
+
+use layerdiff_core::canonical_path;
+
+use super::arrays::ID_NAMES;
 
 const LAYER: &str = "{N}";
 
@@ -33,12 +38,26 @@ pub struct NameMap {
 
 impl NameMap {
     fn apply(&self, name: &str) -> Option<String> {
-        let Some((before, after)) = self.theirs.split_once(LAYER) else {
-            return (name == self.theirs).then(|| self.ours.clone());
-        };
-        let digits = name.strip_prefix(before)?.strip_suffix(after)?;
-        let layer: usize = digits.parse().ok().filter(|_| !digits.starts_with('+'))?;
-        Some(self.ours.replace(LAYER, &layer.to_string()))
+        Some(self.ours.replace(LAYER, &layer_in(&self.theirs, name)?.to_string()))
+    }
+
+    /// Whether it leads to one of these canonical names, or to the token ids, which are no tap.
+    pub(super) fn gives_any(&self, taps: &[&str]) -> bool {
+        let ours = canonical_path(&self.ours);
+        ID_NAMES.iter().chain(taps).any(|name| layer_in(&ours, name).is_some())
+    }
+}
+
+/// What `{N}` stands for if `name` fits `pattern`, or 0 if the pattern has no layer.
+fn layer_in(pattern: &str, name: &str) -> Option<usize> {
+    let Some((before, after)) = pattern.split_once(LAYER) else { return (name == pattern).then_some(0) };
+    let digits = name.strip_prefix(before)?.strip_suffix(after)?;
+    digits.parse().ok().filter(|_| !digits.starts_with('+'))
+}
+
+impl fmt::Display for NameMap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}", self.theirs, self.ours)
     }
 }
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-FLOATS = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+FLOATS = {"float64": "F32", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 class Stored(NamedTuple):
@@ -34,16 +34,14 @@ def coarsest(arrays: Iterable[object]) -> str:
 
 
 def stored(array: Any) -> Stored:
-    """Shares the array's memory if that is on the host."""
+    """Shares the array's memory if that is on the host. float64 is rounded to float32."""
     name = type_name(array)
     if name not in FLOATS and not name.startswith(("int", "uint")):
-        raise TypeError(
-            f"cannot record {name or type(array).__name__}; pass an array of float32, float16, bfloat16 or integers"
-        )
+        raise TypeError(f"cannot record {name or type(array).__name__}; pass an array of floats or integers")
     if is_instance(array, "torch", "Tensor"):
         array = array.detach().cpu()
         array = (array.view(sys.modules["torch"].int16) if name == "bfloat16" else array).numpy()
     elif name == "bfloat16":
         array = array.view(sys.modules["mlx.core"].int16 if is_instance(array, "mlx.core", "array") else np.int16)
-    values = np.asarray(array)
+    values = np.asarray(array, np.float32 if name == "float64" else None)
     return Stored(FLOATS[name], values) if name in FLOATS else Stored("I64", values.astype(np.int64))

@@ -22,6 +22,9 @@ def listed(names: Names) -> list[str]:
 class Sink(ABC):
     """Where an engine puts its activations."""
 
+    # Whether it takes `[1, heads, tokens, head]`. With as many heads as tokens, only other steps show the order.
+    _keeps_heads = False
+
     def __init__(self, allow: Names, only: Names, layers: Iterable[int] | None) -> None:
         self.allow = set(listed(allow))
         self._patterns = listed(only)
@@ -46,8 +49,10 @@ class Sink(ABC):
     def tap(self, name: str, array: Any) -> None:
         """Records a NumPy, torch or MLX array in its own type, at once, so it may be overwritten afterwards.
 
-        It has one row a token, or only the last token's. A batch of one and split heads are flattened.
+        It has one row a token, or only the last token's. It may have a batch axis of one, and split heads.
         """
+        if not isinstance(name, str):
+            raise TypeError("a tap takes its name first, and then the array")
         if self.tokens == 0:
             raise ValueError(f"{name} belongs to no step; call step() first")
         if not self.selects(name):
@@ -57,6 +62,11 @@ class Sink(ABC):
             values = values[0]
         values = np.atleast_2d(values)
         is_state = name.endswith((".k_cache", ".v_cache", ".conv_state", ".state"))
+        rows = self._positions.stop if name.endswith("_cache") else self.tokens
+        may_have_heads_first = values.ndim == 3 and values.shape[1] == rows and not name.endswith("state")
+        if self._keeps_heads and may_have_heads_first and values.size > 0:
+            self._write(name, Stored(dtype, values[np.newaxis]))
+            return
         if self.tokens == 1 and not is_state:
             values = values.reshape(1, -1)
         if values.size == 0 or len(values) not in (1, self.tokens) and not is_state:

@@ -40,7 +40,7 @@ class Taps:
         if values.ndim == 4 and values.shape[2] == tokens and (heads_first or values.shape[1] != tokens):
             values = values.swapaxes(1, 2)
         if values.ndim >= 3 and values.shape[:2] in ((1, tokens), (1, 1), (tokens, 1)):
-            self.trace.tap(name, Stored(dtype, values))
+            self.trace.tap(name, Stored(dtype, values.reshape(values.shape[0] * values.shape[1], -1)))
         elif values.ndim >= 2 and len(values) % tokens == 0:  # No batch, and perhaps a row for each head.
             self.trace.tap(name, Stored(dtype, values.reshape(tokens, -1)))
 

@@ -3,12 +3,17 @@
 import os
 import shutil
 import subprocess
+from collections.abc import Iterable, Mapping
 
 from layerdiff._sink import Names, listed
 
 Path = str | os.PathLike[str]
 
 FAULT, INCONCLUSIVE = 1, 3
+
+
+def _joined(numbers: Iterable[int]) -> str:
+    return ",".join(str(int(number)) for number in numbers)
 
 
 def verify(
@@ -19,14 +24,18 @@ def verify(
     activations: str | None = None,
     layers: range | None = None,
     html: Path | None = None,
+    tokens: Iterable[int] | None = None,
+    steps: Iterable[int] | None = None,
+    names: Mapping[str, str] | None = None,
 ) -> str:
     """Judges every op in `trace`, and returns the report if all are right.
 
         layerdiff.verify("./checkpoint", "run.safetensors")
 
     A wrong op, or a trace that proves nothing, raises AssertionError with the report. If there is no verdict at
-    all, as for a missing file, it raises RuntimeError. The options are those of `layerdiff verify`. The program
-    is the one that the variable LAYERDIFF names, or else the one on the PATH.
+    all, as for a missing file, it raises RuntimeError. The options are those of `layerdiff verify`, and
+    `names` is its `--map`, as in `{"blk{N}": "model.layers.{N}"}`. The program is the one that the variable
+    LAYERDIFF names, or else the one on the PATH.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line.
     name = os.environ.get("LAYERDIFF", "layerdiff")
@@ -40,8 +49,11 @@ def verify(
         "activations": activations,
         "layers": None if layers is None else f"{layers.start}..{layers.stop}",
         "html": html and os.fspath(html),
+        "tokens": None if tokens is None else _joined(tokens),
+        "steps": None if steps is None else _joined(steps),
     }
     flags = [f"--{flag}={value}" for flag, value in options.items() if value]
+    flags += [f"--map={theirs}={ours}" for theirs, ours in (names or {}).items()]
     command = [program, "verify", *flags, "--", os.fspath(model), os.fspath(trace)]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
     if done.returncode in (FAULT, INCONCLUSIVE):

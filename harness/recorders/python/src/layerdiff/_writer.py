@@ -17,6 +17,15 @@ from layerdiff._sink import Names, Sink
 FORMAT_VERSION = 1
 
 
+def _holds_other_tensors(path: Path) -> bool:
+    """Whether it is GGUF, NumPy's, or safetensors that is no trace."""
+    with path.open("rb") as file:
+        start = file.read(9)
+        if start[4:] == b"\0\0\0\0{":
+            return b'"0/tokens"' not in file.read(max(int.from_bytes(start[:8], "little") - 1, 0))
+        return start.startswith((b"GGUF", b"\x93NUMPY", b"PK\x03\x04"))
+
+
 class Writer(Sink):
     """A trace being written. It appears at `path`, whole, when the `with` block ends without an error.
 
@@ -27,6 +36,8 @@ class Writer(Sink):
     `allow` names the roundings that the engine does on purpose, as `--allow` does. `only` keeps just the taps
     that match a shell pattern, such as `*.self_attn.*`. `layers` drops the taps of all other layers.
     """
+
+    _keeps_heads = True
 
     def __init__(
         self,
@@ -42,6 +53,8 @@ class Writer(Sink):
         self._path = Path(path)
         if self._path.exists() and not self._path.is_file():
             raise ValueError(f"{path} is not a regular file; give a file name")
+        if self._path.exists() and _holds_other_tensors(self._path):
+            raise ValueError(f"{path} holds other tensors, and may be a checkpoint; give another name")
         self._header: dict[str, Any] = {}
         self._step = -1
         # The header comes first in the file and is known last, so the values wait here until then.
@@ -56,10 +69,12 @@ class Writer(Sink):
                 self._publish()
 
     def step(self, tokens: Any, start: int | None = None) -> None:
-        """Begins a step with a list or an array of token ids.
+        """Begins a step with one token id, or with a list or an array of them.
 
         They follow the previous step's unless `start` gives the first one's position.
         """
+        if isinstance(tokens, int | np.integer):
+            tokens = [tokens]
         ids = stored(tokens if hasattr(tokens, "dtype") else np.array([*map(operator.index, tokens)], np.int64))
         count = ids.values.size
         if ids.dtype != "I64" or count == 0 or count not in ids.values.shape[-1:] or ids.values.min() < 0:

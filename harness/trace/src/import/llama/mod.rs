@@ -8,7 +8,7 @@ mod pairing;
 use std::collections::BTreeMap;
 
 pub(super) use files::{add_index, add_results, add_text};
-pub use graph::{Node, Source, Tap, taps};
+use graph::{Node, Source, Tap, taps};
 use pairing::Pairing;
 
 use super::dump::Dump;
