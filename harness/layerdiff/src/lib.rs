@@ -109,3 +109,9 @@ pub use trials::{TrialResult, Trials};
 pub use verify::Verify;
 pub use weights::{WeightFinding, WeightsReport, export_weights};
 pub use wording::escaped;
+
+/// Runs the Rust in the manual.
+#[cfg(all(doctest, feature = "snapshots", feature = "trials"))]
+#[doc = include_str!("../../../docs/testing.md")]
+#[doc = include_str!("../../../docs/dequantization.md")]
+struct Manual;

@@ -24,6 +24,20 @@ use crate::{Error, Verdict};
 const MISPAIRED: f64 = 0.1;
 
 /// Holds runs against a trusted one, of any architecture.
+///
+/// ```
+/// use layerdiff::{Check, Cpu, Diff, Model, Trace};
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let [trusted, other] = ["trusted", "other"].map(|name| folder.path().join(name));
+/// let model = Model::builtin();
+/// Check::new(&model).record(Cpu, &trusted)?;
+/// Check::new(&model).inject("rope-reversed@1".parse()?).record(Cpu, &other)?;
+///
+/// let report = Diff::new(&Trace::open(&trusted)?).run(&Trace::open(&other)?)?;
+/// assert_eq!(report.runs[0].faults[0].tap, "model.layers.1.self_attn.q_rope");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct Diff<'a> {
     trusted: &'a Trace,

@@ -19,6 +19,20 @@ use crate::report::RunBuilder;
 use crate::{Error, Layers, Progress, Report, Verdict};
 
 /// Holds traces against a [`Model`], or against the [`Modules`](crate::Modules) of a family that has no graph.
+///
+/// ```
+/// use layerdiff::{Check, Cpu, Model, Trace, Verify};
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("run.safetensors");
+/// let model = Model::builtin();
+/// // This stands in for your engine.
+/// Check::new(&model).inject("rope-reversed@1".parse()?).record(Cpu, &path)?;
+///
+/// let report = Verify::new(&model).run(&Trace::open(&path)?)?;
+/// assert_eq!(report.runs[0].faults[0].causes[0].id, "rope-reversed");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Verify<'a, M = Model> {
     pub(crate) model: &'a M,
     allow: Allow,

@@ -19,6 +19,15 @@ use crate::Verdict;
 const BLOCK_VALUES: usize = 1 << 18;
 
 /// What was found in one checkpoint's weights, or between those of two.
+///
+/// ```
+/// use layerdiff::{Verdict, WeightsReport};
+///
+/// # let checkpoint = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fixtures/models/qwen3");
+/// let report = WeightsReport::audit(checkpoint, &|_done, _all| {})?;
+/// assert_eq!(report.verdict, Verdict::Pass, "{report}");
+/// # Ok::<(), layerdiff::Error>(())
+/// ```
 #[derive(Clone, Debug, Serialize)]
 #[must_use = "a report holds the verdict"]
 pub struct WeightsReport {
