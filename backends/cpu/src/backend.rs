@@ -4,9 +4,9 @@ use layerdiff_core::{Backend, BackendError, Call, Description, Layout, Op, Preci
 use ndarray::parallel::prelude::*;
 use ndarray::{ArrayView2, ArrayViewMut2, Axis, ShapeBuilder, aview1, s};
 
-use crate::matmul::project_into;
+use crate::matmul::{project_experts, project_into};
 use crate::simd::vectorised;
-use crate::{Rowwise, attend, project_experts, recurrent, reference};
+use crate::{Rowwise, attend, recurrent, reference};
 
 /// The most values of a long step that are widened to f64 at once.
 const WIDE_VALUES: usize = 1 << 22;
@@ -66,8 +66,7 @@ fn compute(op: &Op, call: &mut Call<'_, Vec<f32>>) {
             recurrent::conv(op, inputs[0], state)
         }
         Op::GatedDelta(op) => {
-            let state = view_mut(call.state[0], Layout::of_rows(0..op.value_width(), op.key_dim));
-            recurrent::gated_delta(op, &inputs, state)
+            recurrent::gated_delta(op, [inputs[0], inputs[1], inputs[2]], call.state[0], |y| y as f32)
         }
         Op::Attention(op) => {
             for (cache, new_rows) in call.state.iter_mut().zip(&inputs[1..]) {
@@ -102,6 +101,12 @@ pub fn apply(
     } else if let Op::Matmul(op) = op {
         project_into(&op.weight, inputs[0], output.view_mut());
         op.bias.iter().for_each(|bias| output += &aview1(bias));
+    } else if let Op::ExpertMatmul(experts) = op {
+        project_experts(experts, inputs[0], inputs[1], output);
+    } else if let Op::Select(columns) = op {
+        for (mut y, x) in output.outer_iter_mut().zip(inputs[0].outer_iter()) {
+            y.iter_mut().zip(&**columns).for_each(|(y, &column)| *y = x[column]);
+        }
     } else {
         let batch = WIDE_VALUES.div_ceil(output.ncols());
         for (first, mut y) in (0..).step_by(batch).zip(output.axis_chunks_iter_mut(Axis(0), batch)) {
@@ -110,10 +115,7 @@ pub fn apply(
             let inputs: Vec<_> =
                 inputs.iter().map(|x| x.slice(s![rows.clone(), ..]).mapv(f64::from)).collect();
             let inputs: Vec<_> = inputs.iter().map(|x| x.view()).collect();
-            let wide = match op {
-                Op::ExpertMatmul(experts) => project_experts(experts, inputs[0], inputs[1]),
-                _ => reference::run(op, &tokens[rows], &positions, &inputs),
-            };
+            let wide = reference::run(op, &tokens[rows], &positions, &inputs);
             y.zip_mut_with(&wide, |y, &wide| *y = wide as f32);
         }
     }

@@ -1,11 +1,12 @@
 //! The ndarray backend of layerdiff.
 //!
 //! [`reference`](mod@reference) is the specification: every op in plain f64. [`Cpu`] takes a tuned path where
-//! there is one: in f32 for matmul and attention, and vectorised for the simple ops.
+//! there is one: in f32 for matmul and attention, and vectorised for most other ops.
 
 mod attention;
 mod backend;
 mod decode;
+mod lanes;
 mod matmul;
 mod matvec;
 mod padded;
@@ -18,6 +19,7 @@ mod widen;
 pub use attention::{QueryBlock, attend, softmax};
 pub use backend::{Cpu, apply};
 pub use decode::{dequantize, dequantize_row, group_biases};
-pub use matmul::{products, project, project_experts};
+pub use matmul::{products, project};
 pub use padded::Padded;
+pub use recurrent::{delta_step, gated_delta};
 pub use rowwise::{Rowwise, rope_waves};

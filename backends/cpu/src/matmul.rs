@@ -5,6 +5,7 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::sync::Mutex;
 
 use layerdiff_core::Weight;
 use ndarray::parallel::prelude::*;
@@ -14,7 +15,7 @@ use pulp::Simd;
 use crate::decode::dequantize_row;
 use crate::matvec::matvec;
 use crate::padded::Padded;
-use crate::reference::{Assignment, assignments};
+use crate::reference::assignments;
 use crate::widen::{Widen, WithWiden, dispatch};
 
 /// Tokens that share a decoding of the weights. More would not stay in the cache while the tiles pass.
@@ -47,17 +48,19 @@ pub(crate) fn project_into(weight: &Weight, x: ArrayView2<f32>, mut y: ArrayView
     });
 }
 
-/// [`expert_matmul`](crate::reference::expert_matmul) by the tuned kernel. `x` must hold f32 values.
-pub fn project_experts(experts: &[Weight], x: ArrayView2<f64>, ids: ArrayView2<f64>) -> Array2<f64> {
-    let mut y = Array2::from_elem((ids.nrows(), ids.ncols() * experts[0].rows()), f64::NAN);
-    let result = |work: &Assignment| {
-        let [y] = products(work.weight, [&Padded::of(work.gather(x).view(), |x| x as f32)]);
-        y.mapv(f64::from)
-    };
-    let all = assignments(experts, ids);
-    let results: Vec<_> = all.par_iter().map(result).collect();
-    all.iter().zip(&results).for_each(|(work, result)| work.scatter(result, &mut y));
-    y
+/// [`expert_matmul`](crate::reference::expert_matmul) by the tuned kernel.
+pub(crate) fn project_experts(
+    experts: &[Weight],
+    x: ArrayView2<f32>,
+    ids: ArrayView2<f32>,
+    mut y: ArrayViewMut2<f32>,
+) {
+    y.fill(f32::NAN);
+    let y = Mutex::new(y);
+    assignments(experts, ids.mapv(f64::from).view()).par_iter().for_each(|work| {
+        let result = project(work.weight, work.gather(x).view());
+        work.scatter(&result, &mut y.lock().expect("scattering does not panic"));
+    });
 }
 
 /// The first operand times `Wᵀ`, and a second times `(W ∘ W)ᵀ`, for one decoding of the weights.

@@ -5,7 +5,7 @@ use std::f64::consts::FRAC_2_PI;
 use layerdiff_core::{Activation, Op, RmsNorm, Rope};
 
 use crate::reference;
-use crate::simd::{cos_sin, exp, fill, reduce, tanh, vectorised};
+use crate::simd::{add_scaled, cos_sin, exp, fill, reduce, tanh, vectorised};
 
 /// An op that is ready for one row after another.
 pub struct Rowwise<'a> {
@@ -19,9 +19,13 @@ impl<'a> Rowwise<'a> {
     pub fn of(op: &'a Op) -> Option<Self> {
         let frequencies = match op {
             Op::Rope(rope) => rope.frequencies(),
-            Op::RmsNorm(_) | Op::Activation(_) | Op::Mul | Op::Add | Op::Scale(_) | Op::SoftCap(_) => {
-                Vec::new()
-            }
+            Op::RmsNorm(_)
+            | Op::Activation(_)
+            | Op::Mul
+            | Op::Add
+            | Op::Scale(_)
+            | Op::SoftCap(_)
+            | Op::WeightedSum => Vec::new(),
             _ => return None,
         };
         Some(Self { op, frequencies })
@@ -56,6 +60,13 @@ impl<'a> Rowwise<'a> {
             Op::Activation(kind) => each!(|x| reference::activation(kind, x), a),
             Op::Scale(factor) => each!(|x| x * factor, a),
             Op::SoftCap(cap) => each!(|x| cap * tanh(x / cap), a),
+            Op::WeightedSum => {
+                let mut sum = vec![0.0; y.len()];
+                for (x, &weight) in a.chunks(y.len()).zip(b) {
+                    add_scaled(&mut sum, weight.into(), [x], |[x]| x.into());
+                }
+                fill(y, [&sum], move |[sum]| store(sum));
+            }
             Op::Mul => each!(|x, z| x * z, a, b),
             _ => each!(|x, z| x + z, a, b),
         }

@@ -16,6 +16,17 @@ pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
 /// Sets each element of `out` from those of `inputs`, which are at least as long.
 #[inline(always)]
 pub fn fill<T: Copy, U, const N: usize>(out: &mut [U], inputs: [&[T]; N], value: impl Fn([T; N]) -> U) {
+    update(
+        out,
+        inputs,
+        #[inline(always)]
+        move |out, operands| *out = value(operands),
+    );
+}
+
+/// Changes each element of `out` by those of `inputs`, which are at least as long.
+#[inline(always)]
+pub fn update<T: Copy, U, const N: usize>(out: &mut [U], inputs: [&[T]; N], change: impl Fn(&mut U, [T; N])) {
     vectorised(
         #[inline(always)]
         move || {
@@ -29,10 +40,20 @@ pub fn fill<T: Copy, U, const N: usize>(out: &mut [U], inputs: [&[T]; N], value:
                 for input in 1..N {
                     operands[input] = inputs[input][index];
                 }
-                out[index] = value(operands);
+                change(&mut out[index], operands);
             }
         },
     );
+}
+
+/// As `std::array::from_fn`, which is not always inlined.
+#[inline(always)]
+pub(crate) fn each<T: Copy + Default, const N: usize>(value: impl Fn(usize) -> T) -> [T; N] {
+    let mut all = [T::default(); N];
+    for (index, each) in all.iter_mut().enumerate() {
+        *each = value(index);
+    }
+    all
 }
 
 /// An array with one value for each element of `inputs`, which have one shape.
@@ -105,6 +126,38 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
         }
     }
     Arch::new().dispatch(Dot(a, &b[..a.len()]))
+}
+
+/// `Σ a · b` in f64, for use inside [`vectorised`].
+#[inline(always)]
+pub fn dot_wide<T: Copy + Into<f64>>(a: &[T], b: &[f64]) -> f64 {
+    let ((a, a_rest), (b, b_rest), mut lanes) = (a.as_chunks::<8>(), b.as_chunks::<8>(), [0.0; 8]);
+    for (a, b) in a.iter().zip(b) {
+        for lane in 0..8 {
+            lanes[lane] += a[lane].into() * b[lane];
+        }
+    }
+    let [s, t, u, v, w, x, y, z] = std::hint::black_box(lanes);
+    a_rest
+        .iter()
+        .zip(b_rest)
+        .fold(((s + t) + (u + v)) + ((w + x) + (y + z)), |sum, (&a, b)| sum + a.into() * b)
+}
+
+/// Adds `factor · term` of the elements of `inputs` to each of `sums`.
+#[inline(always)]
+pub fn add_scaled<T: Copy, const N: usize>(
+    sums: &mut [f64],
+    factor: f64,
+    inputs: [&[T]; N],
+    term: impl Fn([T; N]) -> f64,
+) {
+    update(
+        sums,
+        inputs,
+        #[inline(always)]
+        move |sum, operands| *sum += factor * term(operands),
+    );
 }
 
 /// `Σ xⁿ / n!` for `n` below `TERMS`.

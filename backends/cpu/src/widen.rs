@@ -27,10 +27,13 @@ pub(crate) trait Widen: Simd {
         by_lane::<Self>(|lane| i32::from(bytes[lane].cast_signed()).cast_unsigned())
     }
 
-    /// A byte holds two neighbours, the first in its low bits. Higher bits of the lanes hold anything.
+    /// Codes of under 8 bits in a little-endian stream, from code `first` on. Higher bits of the lanes hold anything.
     #[inline(always)]
-    fn nibbles(self, bytes: &[u8], first: usize) -> Self::u32s {
-        by_lane::<Self>(|lane| u32::from(bytes[(first + lane) / 2]) >> ((first + lane) % 2 * 4))
+    fn fields<const BITS: usize>(self, bytes: &[u8], first: usize) -> Self::u32s {
+        by_lane::<Self>(|lane| {
+            let bit = (first + lane) * BITS;
+            (u32::from(bytes[bit / 8]) | u32::from(bytes[(bit + BITS - 1) / 8]) << 8) >> (bit % 8)
+        })
     }
 
     #[inline(always)]
@@ -50,9 +53,11 @@ pub(crate) trait Widen: Simd {
         self.transmute_f32s_u32s(by_lane::<Self>(|lane| (integers[lane] as f32).to_bits()))
     }
 
+    /// The one of `levels` that the lowest four bits of each lane select.
     #[inline(always)]
-    fn shifted_right(self, words: Self::u32s, bits: u32) -> Self::u32s {
-        self.wrapping_dyn_shr_u32s(words, self.splat_u32s(bits))
+    fn look_up(self, codes: Self::u32s, levels: &[f32; 16]) -> Self::f32s {
+        let codes: &[u32] = pulp::bytemuck::cast_slice(std::slice::from_ref(&codes));
+        self.transmute_f32s_u32s(by_lane::<Self>(|lane| levels[codes[lane] as usize % 16].to_bits()))
     }
 
     /// The `value` of the lowest four bits of each lane.
@@ -97,11 +102,14 @@ impl Widen for pulp::aarch64::Neon {}
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
+    use std::arch::x86_64::{__m128i, __m256};
+
     use pulp::bytemuck::{Pod, pod_read_unaligned};
     use pulp::x86::{V3, V4};
     use pulp::{Simd, cast};
 
     use super::{Widen, WithWiden};
+    use crate::simd::each;
 
     /// pulp's AVX2 level leaves out F16C, which every processor with AVX2 has.
     #[target_feature(enable = "avx2,fma,f16c")]
@@ -112,6 +120,27 @@ mod x86 {
     #[inline(always)]
     fn load<T: Pod>(bytes: &[u8]) -> T {
         pod_read_unaligned(&bytes[..size_of::<T>()])
+    }
+
+    #[inline(always)]
+    fn padded(bytes: &[u8]) -> __m128i {
+        let mut all = [0_u8; 16];
+        all[..bytes.len()].copy_from_slice(bytes);
+        // Equal halves are spread over a vector as they are loaded.
+        let [low, high]: [u64; 2] = cast(all);
+        cast([low, if bytes.len() > 8 { high } else { low }])
+    }
+
+    /// For each lane's code in a stream: the places of the two bytes that hold it, and its first bit in them.
+    const fn spread<const BITS: usize, const LANES: usize>() -> [[u32; LANES]; 2] {
+        let (mut pairs, mut shifts, mut lane) = ([0; LANES], [0; LANES], 0);
+        while lane < LANES {
+            let bit = (lane * BITS) as u32;
+            // The top bit of a place clears that byte.
+            (pairs[lane], shifts[lane]) = (0x8080_0100 + bit / 8 * 0x101, bit % 8);
+            lane += 1;
+        }
+        [pairs, shifts]
     }
 
     impl Widen for V3 {
@@ -126,9 +155,20 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn nibbles(self, bytes: &[u8], first: usize) -> Self::u32s {
-            let word = self.splat_u32s(load(&bytes[first / 2..]));
-            self.wrapping_dyn_shr_u32s(word, cast([0_u32, 4, 8, 12, 16, 20, 24, 28]))
+        fn fields<const BITS: usize>(self, bytes: &[u8], first: usize) -> Self::u32s {
+            let (stream, [pairs, shifts]) =
+                (padded(&bytes[first * BITS / 8..][..BITS]), const { spread::<BITS, 8>() });
+            let pairs =
+                self.avx2._mm256_shuffle_epi8(self.avx2._mm256_broadcastsi128_si256(stream), cast(pairs));
+            self.wrapping_dyn_shr_u32s(cast(pairs), cast(shifts))
+        }
+
+        #[inline(always)]
+        fn look_up(self, codes: Self::u32s, levels: &[f32; 16]) -> Self::f32s {
+            let [low, high]: [__m256; 2] = cast(*levels);
+            let low = self.avx2._mm256_permutevar8x32_ps(low, cast(codes));
+            let high = self.avx2._mm256_permutevar8x32_ps(high, cast(codes));
+            cast(self.avx._mm256_blendv_ps(low, high, cast(self.avx2._mm256_slli_epi32::<28>(cast(codes)))))
         }
 
         #[inline(always)]
@@ -160,10 +200,22 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn nibbles(self, bytes: &[u8], first: usize) -> Self::u32s {
+        fn fields<const BITS: usize>(self, bytes: &[u8], first: usize) -> Self::u32s {
+            let (stream, [pairs, shifts]) =
+                (padded(&bytes[first * BITS / 8..][..2 * BITS]), const { spread::<BITS, 16>() });
+            if BITS <= 2 {
+                let shifts: [u32; 16] = each(|lane| (lane * BITS) as u32);
+                return self
+                    .wrapping_dyn_shr_u32s(cast(self.avx512f._mm512_broadcastd_epi32(stream)), cast(shifts));
+            }
             let pairs =
-                self.avx512f._mm512_cvtepu8_epi64(self.sse2._mm_set_epi64x(0, load(&bytes[first / 2..])));
-            self.or_u32s(cast(pairs), cast(self.avx512f._mm512_slli_epi64::<28>(pairs)))
+                self.avx512bw._mm512_shuffle_epi8(self.avx512f._mm512_broadcast_i32x4(stream), cast(pairs));
+            self.wrapping_dyn_shr_u32s(cast(pairs), cast(shifts))
+        }
+
+        #[inline(always)]
+        fn look_up(self, codes: Self::u32s, levels: &[f32; 16]) -> Self::f32s {
+            cast(self.avx512f._mm512_permutexvar_ps(cast(codes), cast(*levels)))
         }
 
         #[inline(always)]
@@ -185,7 +237,7 @@ mod x86 {
         #[inline(always)]
         fn of_nibbles(self, codes: Self::u32s, value: impl Fn(Self::f32s) -> Self::f32s) -> Self::f32s {
             let table = value(self.floats(cast([0_u32, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15])));
-            cast(self.avx512f._mm512_permutexvar_ps(cast(codes), cast(table)))
+            self.look_up(codes, &cast(table))
         }
     }
 }
@@ -194,7 +246,7 @@ mod x86 {
 mod tests {
     use std::cell::Cell;
 
-    use layerdiff_core::{Affine, Bytes, Encoding, Ggml, Precision, Weight};
+    use layerdiff_core::{Affine, Bytes, Encoding, FloatMode, Ggml, Microscaled, Precision, Weight};
     use ndarray::{Array2, s};
     use pulp::Arch;
 
@@ -213,14 +265,21 @@ mod tests {
         let (count, precision) = (rows * columns, Precision::F16);
         let mut encodings =
             Precision::ALL.map(|each| Encoding::Dense(each, bytes(count * each.size()))).to_vec();
-        for format in [Ggml::Q4_0, Ggml::Q8_0, Ggml::Q4_K, Ggml::Q6_K] {
+        for format in Ggml::ALL {
             encodings.push(Encoding::Ggml(
                 format,
                 bytes(count / format.kind().block_values * format.kind().block_bytes),
             ));
         }
-        let [codes, scales, biases] = [2, 32, 32].map(|share| bytes(count / share));
-        encodings.push(Encoding::Affine(Affine { bits: 4, group: 64, codes, scales, biases, precision }));
+        for (bits, group) in Affine::BITS.into_iter().flat_map(|bits| [(bits, 32), (bits, 128)]) {
+            let [codes, scales, biases] =
+                [count * bits / 8, 2 * count / group, 2 * count / group].map(&mut bytes);
+            encodings.push(Encoding::Affine(Affine { bits, group, codes, scales, biases, precision }));
+        }
+        for mode in FloatMode::ALL {
+            let [codes, scales] = [count * mode.bits() / 8, count / mode.group()].map(&mut bytes);
+            encodings.push(Encoding::Microscaled(Microscaled { mode, codes, scales }));
+        }
         let x = Array2::from_shape_simple_fn((11, columns), || rng.f32() - 0.5);
 
         let mut levels = vec![Arch::Scalar, Arch::new()];

@@ -1,9 +1,10 @@
 //! The tuned kernels against the plain ones. The judge replays with them, so it cannot vouch for them.
 
 use layerdiff_core::{
-    Activation, Attention, Encoding, Matmul, Op, Precision, RmsNorm, Rope, RopeScaling, Weight,
+    Activation, Attention, Backend, Call, Conv, Encoding, GatedDelta, Layout, Matmul, Op, Precision, RmsNorm,
+    Rope, RopeScaling, View, ViewMut, Weight,
 };
-use layerdiff_cpu::{Padded, Rowwise, attend, dequantize, products, project, reference, simd};
+use layerdiff_cpu::{Cpu, Padded, Rowwise, attend, dequantize, products, project, reference, simd};
 use ndarray::Array2;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -57,6 +58,41 @@ proptest! {
             for (tuned, plain) in tuned.iter().zip(plain) {
                 prop_assert!((tuned - plain).abs() <= 1e-10 * plain.abs() + slack, "{}: {tuned} {plain}", op.name());
             }
+        }
+    }
+
+    #[test]
+    fn the_ops_of_experts_and_of_recurrent_layers_match_to_f32_rounding(
+        (tokens, width, chosen) in (1..30_usize, 1..40_usize, 1..4_usize),
+        seed: u64,
+    ) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut random = |rows, columns| random(rows, columns, &mut rng, |rng| 2.0 * rng.f32() - 1.0);
+        let experts = (0..5).map(|_| {
+            let bytes = Precision::F32.encode(random(7, width).as_slice().unwrap()).into();
+            Weight::new("w", 7, width, Encoding::Dense(Precision::F32, bytes)).unwrap()
+        });
+        let (experts, ids) = (experts.collect(), random(tokens, chosen).mapv(|x| (x.abs() * 4.9).floor()));
+        let delta = GatedDelta { key_heads: 1, key_dim: width, value_dim: 5, rate: [0.01, 3.0].into(), bias: [0.2; 2].into() };
+        let cases = [
+            (Op::ExpertMatmul(experts), vec![random(tokens, width), ids]),
+            (Op::WeightedSum, vec![random(tokens, chosen * width), random(tokens, chosen)]),
+            (Op::Select([width - 1, 0].into()), vec![random(tokens, width)]),
+            (Op::Conv(Conv { weight: random(4, width).into_iter().collect(), taps: 4 }), vec![random(tokens, width)]),
+            (Op::GatedDelta(delta), vec![random(tokens, 2 * width + 10), random(tokens, 2), random(tokens, 2)]),
+        ];
+        for (op, inputs) in cases {
+            let (wide, ids) = (Vec::from_iter(inputs.iter().map(|x| x.mapv(f64::from))), vec![0; tokens]);
+            let plain = reference::run(&op, &ids, &Vec::from_iter(0..tokens), &Vec::from_iter(wide.iter().map(|x| x.view())));
+            let buffers = Vec::from_iter(inputs.iter().map(|x| x.flatten().to_vec()));
+            let views = buffers.iter().zip(&inputs).map(|(buffer, x)| View { buffer, layout: Layout::of_rows(0..tokens, x.ncols()) });
+            let mut state = Vec::from_iter(op.state_lengths(tokens).into_iter().map(|length| vec![f32::NAN; length]));
+            let mut tuned = vec![f32::NAN; plain.len()];
+            let output = ViewMut { buffer: &mut tuned, layout: Layout::of_rows(0..tokens, plain.ncols()) };
+            let call = Call { tokens: &ids, start: 0, inputs: views.collect(), state: state.iter_mut().collect(), output };
+            Cpu.run(&Cpu.prepare(&op, Precision::F32).unwrap(), call).unwrap();
+            // Terms are below 1, and a sum has up to 40 of them.
+            prop_assert!(tuned.iter().zip(&plain).all(|(&tuned, plain)| (f64::from(tuned) - plain).abs() < 2e-6), "{}", op.name());
         }
     }
 

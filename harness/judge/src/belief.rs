@@ -5,10 +5,12 @@
 //! at the next recorded tensor is the noise that it inherits.
 
 use std::ops::Range;
+use std::sync::Mutex;
 
 use layerdiff_core::{Op, Precision};
-use ndarray::parallel::prelude::*;
-use ndarray::{ArcArray2, Array2, Axis, Zip, concatenate, s};
+use layerdiff_cpu::simd::{dot, map, update, vectorised};
+use ndarray::{ArcArray2, Array2, Axis, concatenate, s};
+use rayon::prelude::*;
 
 use crate::case::{Operands, narrow_rows};
 use crate::choice;
@@ -78,27 +80,33 @@ impl Belief {
         if let Some(exact) = Self::exact(operands, inputs, &rows) {
             return exact;
         }
-        let mut scale = Array2::zeros((operands.timeline.rows.len(), operands.width));
-        let values = operands.assemble(&rows, |case| {
-            let case = Reading::Allowed.apply(case);
-            let expectation = expect(&case, Effort::Fast);
-            narrow_rows(&expectation.variance.sqrt(), &case.rows, &mut scale);
-            expectation.value
+        let (precision, width) = (operands.precision, operands.width);
+        let mut values = Array2::from_elem((operands.timeline.rows.len(), width), f32::NAN);
+        let mut moves = Array2::zeros(values.dim());
+        let outputs = Mutex::new((&mut values, &mut moves));
+        let pieces = operands.pieces(&rows).flat_map(|piece| piece.chunks(operands.rows_at_once()));
+        Vec::from_iter(pieces).into_par_iter().for_each(|rows| {
+            let expectation = expect(&Reading::Allowed.apply(operands.case(rows)), Effort::Fast);
+            let scale =
+                map([&expectation.variance], move |[variance]| variance.sqrt() * f64::from(gain(precision)));
+            let (values, moves) = &mut *outputs.lock().expect("storing rows does not panic");
+            narrow_rows(&expectation.value, rows, values);
+            narrow_rows(&scale, rows, moves);
         });
         let inherits = inputs.iter().any(|input| !input.is_recorded());
-        // Equal values round alike, which matters where a token repeats.
-        let mut signs = Array2::zeros(values.dim());
-        Zip::from(signs.rows_mut()).and(values.rows()).par_for_each(|mut signs, values| {
-            for (column, (signs, &value)) in signs.iter_mut().zip(values).enumerate() {
-                *signs = random_bits(operands.precision.round(value), column, seed);
-            }
-        });
-        scale *= gain(operands.precision);
+        let signs = signs(&values, precision, seed);
         let twins = (0..TWINS).into_par_iter().map(|twin| {
             let mut moved = if inherits { run_twin(operands, inputs, &rows, twin) } else { values.clone() };
-            Zip::from(&mut moved).and(&scale).and(&signs).for_each(|moved, &scale, signs| {
-                *moved += if signs >> twin & 1 == 0 { scale } else { -scale };
-            });
+            let (all, moves) =
+                (moved.as_slice_mut().unwrap_or_default(), moves.as_slice().unwrap_or_default());
+            vectorised(
+                #[inline(always)]
+                || {
+                    for ((moved, &by), signs) in all.iter_mut().zip(moves).zip(&signs) {
+                        *moved += if signs >> twin & 1 == 0 { by } else { -by };
+                    }
+                },
+            );
             moved.into_shared()
         });
         let twins = twins.collect();
@@ -112,11 +120,7 @@ impl Belief {
             Op::Select(_) => {
                 let twin = |twin| run_twin(operands, inputs, rows, twin).into_shared();
                 let twins = (0..inputs[0].twins.len()).map(twin).collect();
-                Some(Self {
-                    values: operands.assemble(rows, |case| case.replay()).into_shared(),
-                    twins,
-                    ..inputs[0]
-                })
+                Some(Self { values: operands.replay_fast(rows).into_shared(), twins, ..inputs[0] })
             }
             Op::TopK(_) => {
                 let noise = inputs[0].row_noise(operands.precision);
@@ -149,7 +153,24 @@ fn largest_bias(inputs: &[Belief]) -> f64 {
     inputs.iter().map(|input| input.bias).fold(0.0, f64::max)
 }
 
-/// One pseudo-random bit for each twin.
+/// For each element, one pseudo-random bit for each twin. Equal values round alike, which matters where a token repeats.
+fn signs(values: &Array2<f32>, precision: Precision, seed: usize) -> Vec<u8> {
+    let mut signs = vec![0; values.len()];
+    let rows = values.as_slice().unwrap_or_default().par_chunks(values.ncols());
+    signs.par_chunks_mut(values.ncols()).zip(rows).for_each(|(signs, values)| {
+        vectorised(
+            #[inline(always)]
+            || {
+                for (column, (signs, &value)) in signs.iter_mut().zip(values).enumerate() {
+                    *signs = random_bits(precision.round(value), column, seed);
+                }
+            },
+        );
+    });
+    signs
+}
+
+#[inline(always)]
 fn random_bits(value: f32, column: usize, seed: usize) -> u8 {
     const ODD: u64 = 0x9E37_79B9_7F4A_7C15;
     let state = (u64::from(value.to_bits()) << 32 ^ (seed as u64) << 20 ^ column as u64).wrapping_mul(ODD);
@@ -158,7 +179,7 @@ fn random_bits(value: f32, column: usize, seed: usize) -> u8 {
 
 fn run_twin(operands: &Operands, inputs: &[Belief], rows: &[Row], twin: usize) -> Array2<f32> {
     let inputs = inputs.iter().map(|input| input.twins.get(twin).unwrap_or(&input.values).clone()).collect();
-    Operands { inputs, ..*operands }.assemble(rows, |case| case.replay_fast())
+    Operands { inputs, ..*operands }.replay_fast(rows)
 }
 
 impl Inherited {
@@ -180,21 +201,23 @@ impl Inherited {
         if let Op::TopK(_) = operands.op {
             return inputs[0].row_noise(engine).map(Self::independent);
         }
-        let centre = operands.assemble(rows, |case| case.replay_fast());
-        let energy = centre.pow2().sum_axis(Axis(1));
+        let centre = operands.replay_fast(rows);
         let (mut variance, mut slopes) = (Array2::<f32>::zeros(centre.dim()), 0.0);
         let mut by_twin = Array2::zeros((TWINS, centre.nrows()));
         for (twin, mut by_row) in by_twin.outer_iter_mut().enumerate() {
-            let error = (run_twin(operands, inputs, rows, twin) - &centre) / gain(engine);
-            let slope = (&error * &centre).sum_axis(Axis(1)) / &energy;
-            slopes += slope
-                .iter()
-                .filter(|slope| slope.is_finite())
-                .map(|&slope| f64::from(slope).powi(2))
-                .sum::<f64>();
-            let squares = error.pow2();
-            variance.scaled_add(1.0 / TWINS as f32, &squares);
-            by_row.assign(&squares.sum_axis(Axis(1)));
+            let (mut errors, per_gain) = (run_twin(operands, inputs, rows, twin), gain(engine).recip());
+            for (row, (error, variance)) in errors.outer_iter_mut().zip(variance.outer_iter_mut()).enumerate()
+            {
+                let [error, variance] = [error, variance].map(|row| row.into_slice().unwrap_or_default());
+                let centre = centre.row(row).to_slice().unwrap_or_default();
+                update(error, [centre], move |error, [centre]| *error = (*error - centre) * per_gain);
+                update(variance, [error], |variance, [error]| {
+                    *variance += error * error * (1.0 / TWINS as f32)
+                });
+                let slope = dot(error, centre) / dot(centre, centre);
+                slopes += if slope.is_finite() { f64::from(slope).powi(2) } else { 0.0 };
+                by_row[row] = dot(error, error);
+            }
         }
         let sources = inputs.iter().filter(|input| !input.is_recorded()).count();
         let is_sampled = mixes(operands.op) || sources > 1 || inputs.iter().any(|input| input.is_mixed);

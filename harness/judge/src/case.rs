@@ -2,8 +2,8 @@
 
 use layerdiff_core::{Op, Precision};
 use layerdiff_cpu::simd::{all, fill, map};
-use layerdiff_cpu::{Rowwise, attend, project, project_experts, reference};
-use ndarray::{ArcArray2, Array2, ArrayRef2, Zip, aview1};
+use layerdiff_cpu::{Rowwise, apply, attend, gated_delta, reference};
+use ndarray::{ArcArray2, Array2, ArrayRef2, Axis, s};
 
 use crate::rounding::{Allow, Rounding};
 use crate::timeline::{Row, Timeline};
@@ -135,6 +135,21 @@ impl<'a> Operands<'a> {
         }
         output
     }
+
+    /// The same from the tuned kernels, without widening the inputs.
+    pub fn replay_fast(&self, rows: &[Row]) -> Array2<f32> {
+        if self.op.has_history() || !self.inputs.iter().all(|x| x.is_standard_layout()) {
+            return self.assemble(rows, |case| case.replay_fast());
+        }
+        let mut output = Array2::from_elem((self.timeline.rows.len(), self.width), f32::NAN);
+        for run in rows.chunk_by(|a, b| (a.index + 1, a.position + 1) == (b.index, b.position)) {
+            let (span, tokens) =
+                (s![run[0].index..run[0].index + run.len(), ..], run.iter().map(|row| row.token));
+            let inputs = Vec::from_iter(self.inputs.iter().map(|x| x.slice(span)));
+            apply(self.op, &Vec::from_iter(tokens), run[0].position, &inputs, output.slice_mut(span));
+        }
+        output
+    }
 }
 
 impl Case<'_> {
@@ -170,7 +185,7 @@ impl Case<'_> {
         let widen = |y: Array2<f32>| map([&y], |[y]| f64::from(y));
         if let Some(tuned) = Rowwise::of(self.op) {
             let inputs = [0, self.inputs.len() - 1].map(|input| self.inputs[input].as_standard_layout());
-            let mut y = Array2::zeros(inputs[0].dim());
+            let mut y = Array2::zeros(self.output_shape());
             for ((index, y), row) in y.outer_iter_mut().enumerate().zip(&self.rows) {
                 let operands = inputs.each_ref().map(|x| x.row(index).to_slice().unwrap_or_default());
                 tuned.row(row.position, operands, y.into_slice().unwrap_or_default(), |y| y);
@@ -178,18 +193,28 @@ impl Case<'_> {
             return y;
         }
         match self.op {
-            Op::Matmul(op) => {
-                let y = project(&op.weight, narrow(0).view());
-                widen(op.bias.iter().fold(y, |y, bias| y + aview1(bias)))
+            Op::Matmul(_) | Op::ExpertMatmul(_) => {
+                let inputs = Vec::from_iter((0..self.inputs.len()).map(narrow));
+                let mut y = Array2::zeros(self.output_shape());
+                apply(self.op, &[], 0, &Vec::from_iter(inputs.iter().map(|x| x.view())), y.view_mut());
+                widen(y)
             }
-            Op::ExpertMatmul(experts) => {
-                project_experts(experts, self.inputs[0].view(), self.inputs[1].view())
+            Op::GatedDelta(op) => {
+                let (positions, mut state) = (self.positions(), vec![0.0; op.value_width() * op.key_dim]);
+                let end = positions.iter().max().map_or(0, |last| last + 1);
+                let inputs = [0, 1, 2].map(|input| self.inputs[input].slice(s![..end, ..]));
+                gated_delta(op, inputs, &mut state, |y| y).select(Axis(0), &positions)
             }
             Op::Attention(op) if self.is_consecutive() => {
                 widen(attend(op, narrow(0).view(), narrow(1).view(), narrow(2).view(), self.rows[0].position))
             }
             _ => self.replay(),
         }
+    }
+
+    fn output_shape(&self) -> (usize, usize) {
+        let widths = Vec::from_iter(self.inputs.iter().map(Array2::ncols));
+        (self.inputs[0].nrows(), self.op.output_width(&widths).expect("a case's inputs fit its op"))
     }
 
     pub fn is_consecutive(&self) -> bool {
@@ -216,6 +241,7 @@ pub(crate) fn widen_rows(values: &ArrayRef2<f32>, rows: &[usize]) -> Array2<f64>
 /// Stores each row of `values` in the row of `output` that `rows` gives.
 pub(crate) fn narrow_rows(values: &Array2<f64>, rows: &[Row], output: &mut ArrayRef2<f32>) {
     for (wide, row) in values.outer_iter().zip(rows) {
-        Zip::from(output.row_mut(row.index)).and(wide).for_each(|x, &wide| *x = wide as f32);
+        let (wide, narrow) = (wide.as_standard_layout(), output.row_mut(row.index).into_slice());
+        fill(narrow.expect("rows are contiguous"), [wide.as_slice().unwrap_or_default()], |[x]| x as f32);
     }
 }

@@ -61,9 +61,14 @@ impl Subject<'_> {
         let replays = Reading::replays(self.operands.op, self.operands.allow);
         let readings = self.best_readings(&replays);
         let best = |row: &Row| readings[&row.step_width];
-        let has_screen =
-            matches!(self.operands.op, Op::Matmul(_) | Op::Attention(_)) && self.inherited.is_none();
-        let screened = has_screen.then(|| self.tally(best, Effort::Screen)).filter(Tally::is_clean);
+        let has_screen = match self.operands.op {
+            Op::Matmul(_) | Op::Attention(_) => self.inherited.is_none(),
+            op => matches!(op, Op::GatedDelta(_)),
+        };
+        let is_noisy =
+            |tally: &Tally| self.is_sampled() && tally.steady_rms().is_some_and(|rms| rms > USUAL_RMS);
+        let screened = has_screen.then(|| self.tally(best, Effort::Screen));
+        let screened = screened.filter(|tally| tally.is_clean() && !is_noisy(tally));
         let mut tally = screened.unwrap_or_else(|| self.tally(best, Effort::Fast));
         let mut lenient = None;
         if tally.fails() && !replays.is_empty() {
@@ -76,10 +81,9 @@ impl Subject<'_> {
         if lenient.is_none() && (tally.fails() || tally.has_gaps) {
             tally = self.tally(best, Effort::Plain);
         }
-        let is_noisy = self.is_sampled() && tally.steady_rms().is_some_and(|rms| rms > USUAL_RMS);
         let standing = if tally.fails() && lenient.is_none() {
             Standing::Wrong
-        } else if tally.fails() || tally.slope().is_some() || is_noisy {
+        } else if tally.fails() || tally.slope().is_some() || is_noisy(&tally) {
             Standing::Suspect
         } else if self.has_odd_bits() {
             Standing::OddBits

@@ -4,6 +4,7 @@ use layerdiff_core::{Encoding, Ggml, Weight};
 use ndarray::Array2;
 
 use super::{f16_at, k};
+use crate::simd::each;
 
 /// The value that a code of 0 stands for in each group of a row, `[rows, groups]`, if the format's codes
 /// count up from there.
@@ -29,19 +30,26 @@ fn of_stored(weight: &Weight) -> Option<Array2<f32>> {
     Array2::from_shape_vec((weight.rows(), biases.len() / weight.rows()), biases).ok()
 }
 
-fn of_blocks(format: Ggml, blocks: &[u8]) -> Option<Vec<f32>> {
-    let blocks = blocks.chunks(format.kind().block_bytes);
+fn of_blocks(format: Ggml, bytes: &[u8]) -> Option<Vec<f32>> {
+    fn all<const BYTES: usize, const GROUPS: usize>(
+        bytes: &[u8],
+        biases: impl Fn(&[u8; BYTES]) -> [f32; GROUPS],
+    ) -> Vec<f32> {
+        Vec::from_iter(bytes.as_chunks().0.iter().map(biases)).into_flattened()
+    }
+    let minimums = |factors: [f32; 16]| each::<_, 8>(|group| -factors[8 + group]);
     Some(match format {
-        Ggml::Q4_0 => blocks.map(|block| -8.0 * f16_at(block, 0)).collect(),
-        Ggml::Q5_0 => blocks.map(|block| -16.0 * f16_at(block, 0)).collect(),
-        Ggml::Q4_1 | Ggml::Q5_1 => blocks.map(|block| f16_at(block, 2)).collect(),
-        Ggml::Q2_K => blocks.flat_map(|block| k::q2_k_factors(block).map(|[_, minimum]| -minimum)).collect(),
-        Ggml::Q3_K => blocks.flat_map(|block| k::q3_k_scales(block).map(|scale| -4.0 * scale)).collect(),
-        Ggml::Q4_K | Ggml::Q5_K => {
-            blocks.flat_map(|block| k::q4_k_factors(block).map(|[_, minimum]| -minimum)).collect()
-        }
-        Ggml::Q6_K => blocks.flat_map(|block| k::q6_k_scales(block).map(|scale| -32.0 * scale)).collect(),
-        Ggml::TQ1_0 | Ggml::TQ2_0 => blocks.map(|block| -f16_at(block, block.len() - 2)).collect(),
+        Ggml::Q4_0 => all(bytes, |block: &[u8; 18]| [-8.0 * f16_at(block, 0)]),
+        Ggml::Q4_1 => all(bytes, |block: &[u8; 20]| [f16_at(block, 2)]),
+        Ggml::Q5_0 => all(bytes, |block: &[u8; 22]| [-16.0 * f16_at(block, 0)]),
+        Ggml::Q5_1 => all(bytes, |block: &[u8; 24]| [f16_at(block, 2)]),
+        Ggml::Q2_K => all(bytes, |block| k::q2_k_factors(block)[1].map(|minimum| -minimum)),
+        Ggml::Q3_K => all(bytes, |block| k::q3_k_scales(block).map(|scale| -4.0 * scale)),
+        Ggml::Q4_K => all(bytes, |block: &[u8; 144]| minimums(k::q4_k_factors(block))),
+        Ggml::Q5_K => all(bytes, |block: &[u8; 176]| minimums(k::q4_k_factors(block))),
+        Ggml::Q6_K => all(bytes, |block| k::q6_k_scales(block).map(|scale| -32.0 * scale)),
+        Ggml::TQ1_0 => all(bytes, |block: &[u8; 54]| [-f16_at(block, 52)]),
+        Ggml::TQ2_0 => all(bytes, |block: &[u8; 66]| [-f16_at(block, 64)]),
         _ => return None,
     })
 }

@@ -1,8 +1,10 @@
 //! Formats whose codes are 4-bit or 8-bit floats, in ggml, in MLX and in FP8 checkpoints.
 
-use layerdiff_core::{FloatMode, Fp8, Microscaled};
+use layerdiff_core::{Fp8, Microscaled};
 
-use super::{factor, in_groups, unpack};
+use super::{EACH_BYTE, factor, u64_at};
+use crate::lanes::{At, Values};
+use crate::widen::Widen;
 
 /// A float of a sign, `EXPONENT` bits and `MANTISSA` bits that has subnormals, but no infinity or NaN.
 #[inline(always)]
@@ -29,14 +31,32 @@ pub fn f16(code: u16) -> f32 {
     ALL[usize::from(code)]
 }
 
-#[inline(always)]
-fn e2m1(code: u8) -> f32 {
-    minifloat::<2, 1>(code.into())
+/// The value of each code, times `factor`, plus `zero`.
+const fn table<const EXPONENT: u32, const MANTISSA: u32, const CODES: usize>(
+    factor: f32,
+    zero: f32,
+) -> [f32; CODES] {
+    let (mut all, mut code) = ([0.0; CODES], 0);
+    while code < CODES {
+        all[code] = factor * minifloat::<EXPONENT, MANTISSA>(code as u16) + zero;
+        code += 1;
+    }
+    all
 }
 
+const E2M1: [f32; 16] = table::<2, 1, 16>(1.0, -0.0);
+/// ggml keeps E2M1 doubled as integers, which have no negative zero, and halves the scale.
+const DOUBLED: [f32; 16] = table::<2, 1, 16>(2.0, 0.0);
+
+/// The same as [`minifloat`] with a NaN, in fewer vector instructions.
 #[inline(always)]
 fn e4m3(code: u8) -> f32 {
-    if code & 0x7F == 0x7F { f32::NAN } else { minifloat::<4, 3>(code.into()) }
+    let magnitude = u32::from(code & 0x7F);
+    // Read as if it had a leading 1, a subnormal code is half its value plus 2⁻⁷.
+    let normal = f32::from_bits((magnitude << 20) + (120 << 23));
+    let subnormal = 2.0 * normal - 1.0 / 64.0;
+    let value = if subnormal < normal { subnormal } else { normal };
+    if magnitude == 0x7F { f32::NAN } else { f32::from_bits(u32::from(code & 0x80) << 24 | value.to_bits()) }
 }
 
 /// 2 to the power of `code` − 127.
@@ -45,54 +65,51 @@ fn e8m0(code: u8) -> f32 {
     if code == 0xFF { f32::NAN } else { f32::from_bits((u32::from(code) << 23).max(1 << 22)) }
 }
 
-/// ggml keeps E2M1 doubled as integers, which have no negative zero, and halves the scale.
 #[inline(always)]
-fn doubled(code: u8, half_scale: f32) -> f32 {
-    half_scale * (2.0 * e2m1(code) + 0.0)
-}
-
-#[inline(always)]
-pub fn mxfp4(block: &[u8; 17], out: &mut [f32; 32]) {
+pub fn mxfp4<S: Widen>(block: &[u8; 17], at: At<S>) -> Values<S> {
     // Halved, even the code of NaN is a number.
     let half_scale = block[0].checked_sub(1).map_or(e8m0(0) / 2.0, e8m0);
-    in_groups(&unpack::<32, 4, 16>(&block[1..]), &[half_scale], out, doubled);
+    at.runs::<4, 16>(&block[1..]).among(&DOUBLED) * half_scale
 }
 
 #[inline(always)]
-pub fn nvfp4(block: &[u8; 36], out: &mut [f32; 64]) {
-    let (codes, mut half_scales) = (unpack::<64, 4, 8>(&block[4..]), [0.0; 4]);
-    for (half_scale, &code) in half_scales.iter_mut().zip(block) {
-        // The scale has no sign, and ggml reads NaN as zero.
-        *half_scale = if code == 0x7F { 0.0 } else { minifloat::<4, 3>(u16::from(code & 0x7F)) / 2.0 };
-    }
-    in_groups(&codes, &half_scales, out, doubled);
+pub fn nvfp4<S: Widen>(block: &[u8; 36], at: At<S>) -> Values<S> {
+    const HALVED: [f32; 128] = table::<4, 3, 128>(0.5, 0.0);
+    let (scale, word) = (block[at.index / 16], u64_at(block, 4 + at.index / 16 * 8));
+    // The scale has no sign, and ggml reads NaN as zero.
+    let half_scale = HALVED[if scale == 0x7F { 0 } else { usize::from(scale & 0x7F) }];
+    at.octets(|octet| word >> (octet % 2 * 4) & (15 * EACH_BYTE)).among(&DOUBLED) * half_scale
+}
+
+/// In MLX a byte holds two neighbours.
+#[inline(always)]
+pub fn mlx_mxfp4<S: Widen>(codes: &[u8; 16], at: At<S>, scale: u8) -> Values<S> {
+    at.stream::<4>(codes).among(&E2M1) * e8m0(scale)
 }
 
 #[inline(always)]
-pub fn microscaled_row(packed: &Microscaled, row: usize, out: &mut [f32]) {
-    let codes = &packed.codes[row * out.len() * packed.mode.bits() / 8..];
-    let scales = &packed.scales[row * out.len() / packed.mode.group()..];
-    if packed.mode == FloatMode::Mxfp8 {
-        for (out, &code) in out.iter_mut().zip(codes) {
-            *out = e4m3(code);
+pub fn mlx_nvfp4<S: Widen>(codes: &[u8; 8], at: At<S>, scale: u8) -> Values<S> {
+    const SCALES: [f32; 256] = {
+        let mut all = table::<4, 3, 256>(1.0, -0.0);
+        (all[0x7F], all[0xFF]) = (f32::NAN, f32::NAN);
+        all
+    };
+    at.stream::<4>(codes).among(&E2M1) * SCALES[usize::from(scale)]
+}
+
+#[inline(always)]
+pub fn mxfp8_row(packed: &Microscaled, row: usize, out: &mut [f32]) {
+    let groups = packed.codes[row * out.len()..]
+        .as_chunks::<32>()
+        .0
+        .iter()
+        .zip(&packed.scales[row * out.len() / 32..]);
+    for (out, (codes, &scale)) in out.as_chunks_mut::<32>().0.iter_mut().zip(groups) {
+        for i in 0..32 {
+            out[i] = e4m3(codes[i]) * e8m0(scale);
         }
-    } else {
-        // In MLX a byte holds two neighbours.
-        for (pair, &byte) in out.as_chunks_mut().0.iter_mut().zip(codes) {
-            *pair = [e2m1(byte & 15), e2m1(byte >> 4)];
-        }
-    }
-    let (runs, rest) = out.as_chunks_mut::<32>();
-    for (run, out) in runs.iter_mut().enumerate() {
-        let scales = match packed.mode {
-            FloatMode::Mxfp4 | FloatMode::Mxfp8 => [e8m0(scales[run]); 2],
-            FloatMode::Nvfp4 => [e4m3(scales[2 * run]), e4m3(scales[2 * run + 1])],
-        };
-        in_groups(&{ *out }, &scales, out, |value, scale| value * scale);
-    }
-    // Only nvfp4 can end in a group of 16.
-    for value in rest {
-        *value *= e4m3(scales[2 * runs.len()]);
+        // LLVM would otherwise vectorise across groups, with slow gathers and scatters.
+        std::hint::black_box(());
     }
 }
 

@@ -1,88 +1,72 @@
 //! ggml's K formats: 256 codes in groups of 16 or 32, whose integer scales are multiples of one f16.
+//!
+//! Each format has one function for the factors of a block's groups, and one for its values.
 
-use super::{f16_at, in_groups, u32_at, unpack};
+use super::{f16_at, u32_at};
+use crate::lanes::{At, Values, code};
+use crate::simd::each;
+use crate::widen::Widen;
 
-/// The scale and the minimum of each group of a Q2_K block.
+/// The scale of each group, then the minimum of each.
 #[inline(always)]
-pub fn q2_k_factors(block: &[u8]) -> [[f32; 2]; 16] {
-    let (steps, mut factors) = ([f16_at(block, 80), f16_at(block, 82)], [[0.0; 2]; 16]);
-    for (factors, byte) in factors.iter_mut().zip(block) {
-        *factors = [steps[0] * f32::from(byte & 15), steps[1] * f32::from(byte >> 4)];
-    }
-    factors
+pub fn q2_k_factors(block: &[u8; 84]) -> [[f32; 16]; 2] {
+    let (scale, minimum) = (f16_at(block, 80), f16_at(block, 82));
+    [each(|group| scale * f32::from(block[group] & 15)), each(|group| minimum * f32::from(block[group] >> 4))]
 }
 
-/// The eight integer scales of a Q4_K or Q5_K block, then its minimums. Each has six bits: those of the first
-/// four groups are whole, and the others are a nibble under the two bits that the first ones leave free.
 #[inline(always)]
-pub fn q4_k_steps(block: &[u8]) -> [u8; 16] {
+pub fn q2_k<S: Widen>(block: &[u8; 84], at: At<S>, [scales, minimums]: &[[f32; 16]; 2]) -> Values<S> {
+    (at.runs::<2, 32>(&block[16..]) & 3).values() * scales[at.index / 16] - minimums[at.index / 16]
+}
+
+#[inline(always)]
+pub fn q3_k_scales(block: &[u8; 110]) -> [f32; 16] {
+    let codes: [u8; 16] =
+        each(|group| code::<4, 8>(&block[96..], group) | code::<2, 4>(&block[104..], group) << 4);
+    let step = f16_at(block, 108);
+    each(|group| step * (f32::from(codes[group]) - 32.0))
+}
+
+#[inline(always)]
+pub fn q3_k<S: Widen>(block: &[u8; 110], at: At<S>, scales: &[f32; 16]) -> Values<S> {
+    let codes = at.runs::<2, 32>(&block[32..]) & 3 | at.runs::<1, 32>(block) << 2 & 4;
+    (codes.values() - 4.0) * scales[at.index / 16]
+}
+
+/// The eight scales of a Q4_K or Q5_K block, then its minimums. Each code has six bits: those of the first four
+/// groups are whole, and the others are a nibble under the two bits that the first ones leave free.
+#[inline(always)]
+pub fn q4_k_factors<const BYTES: usize>(block: &[u8; BYTES]) -> [f32; 16] {
     let (scales, minimums, nibbles) = (u32_at(block, 4), u32_at(block, 8), u32_at(block, 12));
-    let join = |first: u32, nibbles: u32| {
-        let later = first >> 2 & 0x3030_3030 | nibbles & 0x0F0F_0F0F;
-        u128::from(first & 0x3F3F_3F3F) | u128::from(later) << 32
-    };
-    (join(scales, nibbles) | join(minimums, nibbles >> 4) << 64).to_le_bytes()
-}
-
-/// The scale and the minimum of each group of such a block.
-#[inline(always)]
-pub fn q4_k_factors(block: &[u8]) -> [[f32; 2]; 8] {
-    let (steps, mut factors) = (q4_k_steps(block), [[0.0; 2]; 8]);
-    for group in 0..8 {
-        factors[group] =
-            [f16_at(block, 0) * f32::from(steps[group]), f16_at(block, 2) * f32::from(steps[8 + group])];
-    }
-    factors
+    let later = |first: u32, nibbles: u32| first >> 2 & 0x3030_3030 | nibbles & 0x0F0F_0F0F;
+    let words = [scales, later(scales, nibbles), minimums, later(minimums, nibbles >> 4)];
+    let steps = [f16_at(block, 0), f16_at(block, 2)];
+    each(|index| steps[index / 8] * (words[index / 4] >> (index % 4 * 8) & 63).cast_signed() as f32)
 }
 
 #[inline(always)]
-pub fn q3_k_scales(block: &[u8]) -> [f32; 16] {
-    let codes = join(unpack::<16, 4, 8>(&block[96..]), unpack::<16, 2, 4>(&block[104..]), 4);
-    let (step, mut scales) = (f16_at(block, 108), [0.0; 16]);
-    for group in 0..16 {
-        scales[group] = step * (f32::from(codes[group]) - 32.0);
-    }
-    scales
+pub fn q4_k<S: Widen>(block: &[u8; 144], at: At<S>, factors: &[f32; 16]) -> Values<S> {
+    let (scale, minimum) = (factors[at.index / 32], factors[8 + at.index / 32]);
+    at.runs::<4, 32>(&block[16..]).of_nibbles(
+        #[inline(always)]
+        |code| code * scale - minimum,
+    )
 }
 
 #[inline(always)]
-pub fn q6_k_scales(block: &[u8]) -> [f32; 16] {
-    let (step, mut scales) = (f16_at(block, 208), [0.0; 16]);
-    for group in 0..16 {
-        scales[group] = step * f32::from(block[192 + group].cast_signed());
-    }
-    scales
+pub fn q5_k<S: Widen>(block: &[u8; 176], at: At<S>, factors: &[f32; 16]) -> Values<S> {
+    let codes = at.runs::<4, 32>(&block[48..]) & 15 | at.runs::<1, 32>(&block[16..]) << 4 & 16;
+    codes.values() * factors[at.index / 32] - factors[8 + at.index / 32]
 }
 
 #[inline(always)]
-fn join<const N: usize>(mut low: [u8; N], high: [u8; N], shift: u32) -> [u8; N] {
-    for i in 0..N {
-        low[i] |= high[i] << shift;
-    }
-    low
+pub fn q6_k_scales(block: &[u8; 210]) -> [f32; 16] {
+    let step = f16_at(block, 208);
+    each(|group| step * f32::from(block[192 + group].cast_signed()))
 }
 
 #[inline(always)]
-fn above_minimums(codes: [u8; 256], factors: &[[f32; 2]], out: &mut [f32; 256]) {
-    in_groups(&codes, factors, out, |code, [scale, minimum]| scale * f32::from(code) - minimum);
-}
-
-#[inline(always)]
-pub fn q2_k(block: &[u8; 84], out: &mut [f32; 256]) {
-    above_minimums(unpack::<256, 2, 32>(&block[16..]), &q2_k_factors(block), out);
-}
-
-#[inline(always)]
-pub fn q3_k(block: &[u8; 110], out: &mut [f32; 256]) {
-    let mut codes = join(unpack::<256, 2, 32>(&block[32..]), unpack::<256, 1, 32>(block), 2);
-    for code in &mut codes {
-        *code = code.wrapping_sub(4);
-    }
-    in_groups(&codes, &q3_k_scales(block), out, |code, scale| scale * f32::from(code.cast_signed()));
-}
-
-#[inline(always)]
-pub fn q5_k(block: &[u8; 176], out: &mut [f32; 256]) {
-    let codes = join(unpack::<256, 4, 32>(&block[48..]), unpack::<256, 1, 32>(&block[16..]), 4);
-    above_minimums(codes, &q4_k_factors(block), out);
+pub fn q6_k<S: Widen>(block: &[u8; 210], at: At<S>, scales: &[f32; 16]) -> Values<S> {
+    let codes = at.runs::<4, 64>(block) & 15 | at.runs::<2, 32>(&block[128..]) << 4 & 48;
+    (codes.values() - 32.0) * scales[at.index / 16]
 }

@@ -1,8 +1,10 @@
-//! The commonest formats, decoded straight into SIMD registers, so that one token runs at the speed of memory.
+//! Decodes weights straight into SIMD registers, so that one token runs at the speed of memory.
 
-use layerdiff_core::{Affine, Encoding, Ggml, Precision, Weight};
+use layerdiff_core::{Affine, Encoding, FloatMode, Ggml, Precision, Weight};
+use pulp::bytemuck::{cast_slice, pod_read_unaligned};
 
-use super::{f16_at, factor, k};
+use super::{factor, floats, iq, k, legacy, ternary};
+use crate::lanes::{At, Values};
 use crate::widen::Widen;
 
 /// A matrix as a sequence of blocks, none of which crosses the end of a row.
@@ -19,209 +21,174 @@ pub(crate) trait WithStream {
     fn with(self, stream: impl Stream);
 }
 
-/// Runs `work` on `weight`, if its format is streamed, and says whether it is.
+/// Runs `work` on `weight`, if its format is streamed, and says whether it is. 8-bit floats are not, nor are plain
+/// values in rows that are no multiple of 32.
 pub(crate) fn stream(weight: &Weight, work: impl WithStream) -> bool {
+    /// Streams `$bytes` in blocks of `$size` bytes and `$values` values. `$decode` gives the vector at one place.
+    /// `$shared` is computed once for a block, from its index and from `$extra`, which all blocks share.
+    macro_rules! blocks {
+        ($bytes:expr, $size:expr, $values:expr, |$block:ident, $at:ident| $decode:expr) => {
+            blocks!($bytes, $size, $values, () => (): (), |$block, _index| let _shared = (), |$at| $decode)
+        };
+        (
+            $bytes:expr, $size:expr, $values:expr, $given:expr => $extra:tt: $type:ty,
+            |$block:ident, $index:ident| let $name:ident = $shared:expr, |$at:ident| $decode:expr
+        ) => {{
+            #[derive(Clone, Copy)]
+            struct Blocks<'a>(&'a [[u8; $size]], $type);
+
+            impl Stream for Blocks<'_> {
+                const VALUES: usize = $values;
+
+                #[inline(always)]
+                fn block<S: Widen>(self, simd: S, $index: usize, take: impl FnMut(usize, S::f32s)) {
+                    let ($block, $extra) = (&self.0[$index], self.1);
+                    let $name = $shared;
+                    if $values == 256 {
+ in_memory(&$name);
+}
+                    each_vector::<S, { $values }>(
+                        simd,
+                        take,
+                        #[inline(always)]
+                        |$at| $decode,
+                    );
+                }
+            }
+            work.with(Blocks($bytes.as_chunks().0, $given))
+        }};
+    }
+    macro_rules! with_factors {
+        ($bytes:expr, $size:expr, $decode:path, $factors:path $(, $codebook:ident)?) => {
+            blocks!($bytes, $size, 256, ($($codebook,)?) => ($($codebook,)?): ($(with_factors!(@ $codebook),)?),
+                |block, _index| let factors = $factors(block $(, $codebook)?),
+                |at| $decode(block, at, &factors))
+        };
+        (@ $codebook:ident) => { &'a [u8] };
+    }
+    macro_rules! affine {
+        ($affine:expr, $bits:expr, $values:expr) => {
+            blocks!($affine.codes, $values * $bits / 8, $values, Groups::of($affine, $values) => groups: Groups<'a>,
+                |codes, index| let factors = groups.of_block(index),
+                |at| affine::<S, $bits>(codes, at, factors))
+        };
+    }
+
     match weight.encoding() {
-        _ if !weight.columns().is_multiple_of(32) => return false,
-        Encoding::Dense(Precision::F32, values) => work.with(F32(values.as_chunks().0)),
-        Encoding::Dense(Precision::F16, values) => work.with(F16(values.as_chunks().0)),
-        Encoding::Dense(Precision::Bf16, values) => work.with(Bf16(values.as_chunks().0)),
-        Encoding::Ggml(Ggml::Q4_0, blocks) => work.with(Q4(blocks.as_chunks().0)),
-        Encoding::Ggml(Ggml::Q8_0, blocks) => work.with(Q8(blocks.as_chunks().0)),
-        Encoding::Ggml(Ggml::Q4_K, blocks) => work.with(Q4K(blocks.as_chunks().0)),
-        Encoding::Ggml(Ggml::Q6_K, blocks) => work.with(Q6K(blocks.as_chunks().0)),
-        Encoding::Affine(affine @ Affine { bits: 4, group: 64, precision, .. }) => match precision {
-            Precision::F16 => work.with(Affine4::<true>::of(affine)),
-            Precision::Bf16 => work.with(Affine4::<false>::of(affine)),
-            Precision::F32 => return false,
+        Encoding::Dense(..) if !weight.columns().is_multiple_of(32) => return false,
+        Encoding::Dense(Precision::F32, bytes) => blocks!(bytes, 128, 32, |block, at| {
+            Values(at.simd, pod_read_unaligned(&block[4 * at.index..][..4 * S::F32_LANES]))
+        }),
+        Encoding::Dense(Precision::F16, bytes) => {
+            blocks!(bytes, 64, 32, |block, at| Values(at.simd, at.simd.f16s(&block[2 * at.index..])));
+        }
+        Encoding::Dense(Precision::Bf16, bytes) => {
+            blocks!(bytes, 64, 32, |block, at| (at.stream::<16>(block) << 16).as_bits());
+        }
+        Encoding::Affine(packed) => match packed.bits {
+            1 => affine!(packed, 1, 32),
+            2 => affine!(packed, 2, 32),
+            3 => affine!(packed, 3, 32),
+            4 if packed.group >= 64 => affine!(packed, 4, 64),
+            4 => affine!(packed, 4, 32),
+            5 => affine!(packed, 5, 32),
+            6 => affine!(packed, 6, 32),
+            _ => affine!(packed, 8, 32),
         },
-        _ => return false,
+        Encoding::Microscaled(packed) => match packed.mode {
+            FloatMode::Mxfp4 => blocks!(packed.codes, 16, 32, &packed.scales => scales: &'a [u8],
+                |codes, index| let scale = scales[index], |at| floats::mlx_mxfp4(codes, at, scale)),
+            FloatMode::Nvfp4 => blocks!(packed.codes, 8, 16, &packed.scales => scales: &'a [u8],
+                |codes, index| let scale = scales[index], |at| floats::mlx_nvfp4(codes, at, scale)),
+            FloatMode::Mxfp8 => return false,
+        },
+        Encoding::Fp8(_) => return false,
+        Encoding::Ggml(format, bytes) => {
+            let codebook: &[u8] = cast_slice(format.codebook());
+            match format {
+                Ggml::Q4_0 => blocks!(bytes, 18, 32, |block, at| legacy::q4_0(block, at)),
+                Ggml::Q4_1 => blocks!(bytes, 20, 32, |block, at| legacy::q4_1(block, at)),
+                Ggml::Q5_0 => blocks!(bytes, 22, 32, |block, at| legacy::q5_0(block, at)),
+                Ggml::Q5_1 => blocks!(bytes, 24, 32, |block, at| legacy::q5_1(block, at)),
+                Ggml::Q8_0 => blocks!(bytes, 34, 32, |block, at| legacy::q8_0(block, at)),
+                Ggml::Q2_K => with_factors!(bytes, 84, k::q2_k, k::q2_k_factors),
+                Ggml::Q3_K => with_factors!(bytes, 110, k::q3_k, k::q3_k_scales),
+                Ggml::Q4_K => with_factors!(bytes, 144, k::q4_k, k::q4_k_factors),
+                Ggml::Q5_K => with_factors!(bytes, 176, k::q5_k, k::q4_k_factors),
+                Ggml::Q6_K => with_factors!(bytes, 210, k::q6_k, k::q6_k_scales),
+                Ggml::IQ1_S => with_factors!(bytes, 50, iq::iq1_s, iq::iq1_s_factors, codebook),
+                Ggml::IQ1_M => with_factors!(bytes, 56, iq::iq1_m, iq::iq1_m_factors, codebook),
+                Ggml::IQ2_XXS => with_factors!(bytes, 66, iq::iq2_xxs, iq::iq2_xxs_factors, codebook),
+                Ggml::IQ2_XS => with_factors!(bytes, 74, iq::iq2_xs, iq::iq2_factors, codebook),
+                Ggml::IQ2_S => with_factors!(bytes, 82, iq::iq2_s, iq::iq2_factors, codebook),
+                Ggml::IQ3_XXS => with_factors!(bytes, 98, iq::iq3_xxs, iq::iq3_xxs_factors, codebook),
+                Ggml::IQ3_S => with_factors!(bytes, 110, iq::iq3_s, iq::iq3_s_factors, codebook),
+                Ggml::IQ4_NL => blocks!(bytes, 18, 32, &iq::levels(codebook) => levels: &'a [f32; 16],
+                    |block, _index| let _shared = (), |at| iq::iq4_nl(block, at, levels)),
+                Ggml::IQ4_XS => blocks!(bytes, 136, 256, &iq::levels(codebook) => levels: &'a [f32; 16],
+                    |block, _index| let _shared = (), |at| iq::iq4_xs(block, at, levels)),
+                Ggml::TQ1_0 => blocks!(bytes, 54, 256, |block, at| ternary::tq1_0(block, at)),
+                Ggml::TQ2_0 => blocks!(bytes, 66, 256, |block, at| ternary::tq2_0(block, at)),
+                Ggml::MXFP4 => blocks!(bytes, 17, 32, |block, at| floats::mxfp4(block, at)),
+                Ggml::NVFP4 => blocks!(bytes, 36, 64, |block, at| floats::nvfp4(block, at)),
+            }
+        }
     }
     true
 }
 
-/// Passes `$count` of a block's values, from `$first` on, to `$take`. `$at` counts those before each vector.
-macro_rules! each_vector {
-    ($take:ident, $first:expr, $count:expr, |$at:ident| $value:expr) => {
-        for vector in 0..$count / S::F32_LANES {
-            let $at = vector * S::F32_LANES;
-            $take($first / S::F32_LANES + vector, $value);
-        }
-    };
-}
-
-#[derive(Clone, Copy)]
-struct F32<'a>(&'a [[u8; 128]]);
-
-impl Stream for F32<'_> {
-    const VALUES: usize = 32;
-
-    #[inline(always)]
-    fn block<S: Widen>(self, _: S, index: usize, mut take: impl FnMut(usize, S::f32s)) {
-        let block = &self.0[index];
-        each_vector!(take, 0, 32, |at| pulp::bytemuck::pod_read_unaligned(
-            &block[4 * at..][..4 * S::F32_LANES]
-        ));
-    }
-}
-
-#[derive(Clone, Copy)]
-struct F16<'a>(&'a [[u8; 64]]);
-
-impl Stream for F16<'_> {
-    const VALUES: usize = 32;
-
-    #[inline(always)]
-    fn block<S: Widen>(self, simd: S, index: usize, mut take: impl FnMut(usize, S::f32s)) {
-        let block = &self.0[index];
-        each_vector!(take, 0, 32, |at| simd.f16s(&block[2 * at..]));
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Bf16<'a>(&'a [[u8; 64]]);
-
-impl Stream for Bf16<'_> {
-    const VALUES: usize = 32;
-
-    #[inline(always)]
-    fn block<S: Widen>(self, simd: S, index: usize, mut take: impl FnMut(usize, S::f32s)) {
-        let (block, shift) = (&self.0[index], simd.splat_u32s(16));
-        each_vector!(take, 0, 32, |at| {
-            simd.transmute_f32s_u32s(simd.wrapping_dyn_shl_u32s(simd.halves(&block[2 * at..]), shift))
-        });
-    }
-}
-
-/// ggml's Q4_0: an f16 scale, then 16 bytes whose low nibbles come before the high ones.
-#[derive(Clone, Copy)]
-struct Q4<'a>(&'a [[u8; 18]]);
-
-impl Stream for Q4<'_> {
-    const VALUES: usize = 32;
-
-    #[inline(always)]
-    fn block<S: Widen>(self, simd: S, index: usize, mut take: impl FnMut(usize, S::f32s)) {
-        let block = &self.0[index];
-        let (scale, zero) = (simd.splat_f32s(f16_at(block, 0)), simd.splat_f32s(8.0));
-        each_vector!(take, 0, 32, |at| {
-            let codes = simd.shifted_right(simd.bytes(&block[2 + at % 16..]), at as u32 / 16 * 4);
-            simd.of_nibbles(
-                codes,
-                #[inline(always)]
-                |code| simd.mul_f32s(scale, simd.sub_f32s(code, zero)),
-            )
-        });
-    }
-}
-
-/// ggml's Q8_0: an f16 scale, then 32 signed bytes.
-#[derive(Clone, Copy)]
-struct Q8<'a>(&'a [[u8; 34]]);
-
-impl Stream for Q8<'_> {
-    const VALUES: usize = 32;
-
-    #[inline(always)]
-    fn block<S: Widen>(self, simd: S, index: usize, mut take: impl FnMut(usize, S::f32s)) {
-        let block = &self.0[index];
-        let scale = simd.splat_f32s(f16_at(block, 0));
-        each_vector!(take, 0, 32, |at| simd
-            .mul_f32s(scale, simd.floats(simd.signed_bytes(&block[2 + at..]))));
-    }
-}
-
-/// The products of 16 signed bytes and their `units`.
+/// Passes each vector of a block to `take`. The inner loop is short enough to be unrolled, which folds its indices.
 #[inline(always)]
-fn times<S: Widen>(simd: S, steps: &[u8], mut units: [f32; 16]) -> [f32; 16] {
-    for (vector, units) in S::as_mut_simd_f32s(&mut units).0.iter_mut().enumerate() {
-        *units = simd.mul_f32s(*units, simd.floats(simd.signed_bytes(&steps[vector * S::F32_LANES..])));
-    }
-    // A value is spread over a vector for free as it is loaded from memory, and not from a register.
-    std::hint::black_box(units)
-}
-
-/// ggml's Q4_K: each run of 32 bytes holds one group in its low nibbles, and the next in its high ones.
-#[derive(Clone, Copy)]
-struct Q4K<'a>(&'a [[u8; 144]]);
-
-impl Stream for Q4K<'_> {
-    const VALUES: usize = 256;
-
-    #[inline(always)]
-    fn block<S: Widen>(self, simd: S, index: usize, mut take: impl FnMut(usize, S::f32s)) {
-        let block = &self.0[index];
-        let mut units = [f16_at(block, 0); 16];
-        units[8..].fill(f16_at(block, 2));
-        let factors = times(simd, &k::q4_k_steps(block), units);
-        for (pair, bytes) in block[16..].as_chunks::<32>().0.iter().enumerate() {
-            each_vector!(take, 64 * pair, 64, |at| {
-                let (scale, minimum) = (factors[2 * pair + at / 32], factors[8 + 2 * pair + at / 32]);
-                let (scale, minimum) = (simd.splat_f32s(scale), simd.splat_f32s(minimum));
-                let codes = simd.shifted_right(simd.bytes(&bytes[at % 32..]), at as u32 / 32 * 4);
-                simd.of_nibbles(
-                    codes,
-                    #[inline(always)]
-                    |code| simd.sub_f32s(simd.mul_f32s(scale, code), minimum),
-                )
-            });
+fn each_vector<S: Widen, const VALUES: usize>(
+    simd: S,
+    mut take: impl FnMut(usize, S::f32s),
+    decode: impl Fn(At<S>) -> Values<S>,
+) {
+    let run = VALUES.min(64);
+    for outer in 0..VALUES / run {
+        for inner in 0..run / S::F32_LANES {
+            let index = outer * run + inner * S::F32_LANES;
+            take(index / S::F32_LANES, decode(At { simd, index }).1);
         }
     }
 }
 
-/// ggml's Q6_K: each half has 64 bytes of nibbles, and 32 bytes with the two bits above them.
-#[derive(Clone, Copy)]
-struct Q6K<'a>(&'a [[u8; 210]]);
+/// A value is spread over a vector for free as it is loaded from memory, and not from a register.
+#[inline(always)]
+fn in_memory<T>(factors: &T) {
+    std::hint::black_box(factors);
+}
 
-impl Stream for Q6K<'_> {
-    const VALUES: usize = 256;
+/// The scales and the biases of MLX's affine quantization.
+#[derive(Clone, Copy)]
+struct Groups<'a> {
+    precision: Precision,
+    scales: &'a [u8],
+    biases: &'a [u8],
+    /// The logarithm of the blocks in a group.
+    shift: u32,
+}
+
+impl<'a> Groups<'a> {
+    fn of(Affine { precision, scales, biases, group, .. }: &'a Affine, block_values: usize) -> Self {
+        Self { precision: *precision, scales, biases, shift: (group / block_values).ilog2() }
+    }
 
     #[inline(always)]
-    fn block<S: Widen>(self, simd: S, index: usize, mut take: impl FnMut(usize, S::f32s)) {
-        let block = &self.0[index];
-        let scales = times(simd, &block[192..], [f16_at(block, 208); 16]);
-        for half in 0..2 {
-            let (nibbles, pairs) = (&block[64 * half..][..64], &block[128 + 32 * half..][..32]);
-            each_vector!(take, 128 * half, 128, |at| {
-                let low = simd.shifted_right(simd.bytes(&nibbles[at % 64..]), at as u32 / 64 * 4);
-                let high = simd.wrapping_dyn_shl_u32s(simd.bytes(&pairs[at % 32..]), simd.splat_u32s(4));
-                let high = simd.and_u32s(simd.shifted_right(high, at as u32 / 32 * 2), simd.splat_u32s(48));
-                let codes = simd.or_u32s(simd.and_u32s(low, simd.splat_u32s(15)), high);
-                let codes = simd.floats(simd.sub_u32s(codes, simd.splat_u32s(32)));
-                simd.mul_f32s(simd.splat_f32s(scales[8 * half + at / 16]), codes)
-            });
-        }
+    fn of_block(self, index: usize) -> (f32, f32) {
+        let group = index >> self.shift;
+        (factor(self.precision, self.scales, group), factor(self.precision, self.biases, group))
     }
 }
 
-/// MLX's default: four bits in groups of 64, with scales and biases in f16 or else in bf16.
-#[derive(Clone, Copy)]
-struct Affine4<'a, const IN_F16: bool> {
-    codes: &'a [[u8; 32]],
-    scales: &'a [[u8; 2]],
-    biases: &'a [[u8; 2]],
-}
-
-impl<'a, const IN_F16: bool> Affine4<'a, IN_F16> {
-    fn of(Affine { codes, scales, biases, .. }: &'a Affine) -> Self {
-        Self { codes: codes.as_chunks().0, scales: scales.as_chunks().0, biases: biases.as_chunks().0 }
+#[inline(always)]
+fn affine<S: Widen, const BITS: usize>(bytes: &[u8], at: At<S>, (scale, bias): (f32, f32)) -> Values<S> {
+    let codes = at.stream::<BITS>(bytes);
+    if BITS != 4 {
+        return (codes & ((1 << BITS) - 1)).values() * scale + bias;
     }
-}
-
-impl<const IN_F16: bool> Stream for Affine4<'_, IN_F16> {
-    const VALUES: usize = 64;
-
-    #[inline(always)]
-    fn block<S: Widen>(self, simd: S, index: usize, mut take: impl FnMut(usize, S::f32s)) {
-        let (codes, precision) = (&self.codes[index], if IN_F16 { Precision::F16 } else { Precision::Bf16 });
-        let scale = simd.splat_f32s(factor(precision, &self.scales[index], 0));
-        let bias = simd.splat_f32s(factor(precision, &self.biases[index], 0));
-        each_vector!(take, 0, 64, |at| {
-            simd.of_nibbles(
-                simd.nibbles(codes, at),
-                #[inline(always)]
-                |code| simd.add_f32s(simd.mul_f32s(code, scale), bias),
-            )
-        });
-    }
+    codes.of_nibbles(
+        #[inline(always)]
+        |code| code * scale + bias,
+    )
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use layerdiff_core::{Weight, expert_index};
-use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, s};
+use ndarray::{Array1, Array2, ArrayRef2, ArrayView1, ArrayView2, Axis, s};
 
 /// The indices of the `count` largest logits of each row, the largest first.
 pub fn top_k(count: usize, logits: ArrayView2<f64>) -> Array2<f64> {
@@ -77,9 +77,9 @@ pub fn assignments<'a>(experts: &'a [Weight], ids: ArrayView2<f64>) -> Vec<Assig
 
 impl Assignment<'_> {
     /// The expert's inputs, one row for each of its tokens.
-    pub fn gather(&self, x: ArrayView2<f64>) -> Array2<f64> {
+    pub fn gather<T: Copy + Default>(&self, x: ArrayView2<T>) -> Array2<T> {
         let width = self.weight.columns();
-        let mut inputs = Array2::zeros((self.places.len(), width));
+        let mut inputs = Array2::default((self.places.len(), width));
         for (mut input, &(row, slot)) in inputs.outer_iter_mut().zip(&self.places) {
             let first = slot * width % x.ncols();
             input.assign(&x.slice(s![row, first..first + width]));
@@ -88,7 +88,7 @@ impl Assignment<'_> {
     }
 
     /// Puts the expert's `results` in their places in `y`.
-    pub fn scatter(&self, results: &Array2<f64>, y: &mut Array2<f64>) {
+    pub fn scatter<T: Copy>(&self, results: &Array2<T>, y: &mut ArrayRef2<T>) {
         for (result, &(row, slot)) in results.outer_iter().zip(&self.places) {
             y.slice_mut(s![row, slot * result.len()..(slot + 1) * result.len()]).assign(&result);
         }

@@ -1,18 +1,23 @@
 //! The scales of a mixture of experts.
 
+use std::sync::Mutex;
+
 use layerdiff_core::{Matmul, Weight, expert_index};
-use layerdiff_cpu::reference::{assignments, softmax, weighted_sum};
+use layerdiff_cpu::reference::{assignments, softmax};
+use layerdiff_cpu::simd::{add_scaled, map};
 use ndarray::{Array2, Zip};
+use rayon::prelude::*;
 
 use super::{E, Effort, Expectation, matmul, square, stored};
 use crate::case::Case;
 
 /// Each expert is a matmul of the tokens that chose it.
 pub(super) fn expect_matmul(experts: &[Weight], case: &Case, effort: Effort) -> Expectation {
+    const SOUND: &str = "scattering does not panic";
     let (x, ids) = (&case.inputs[0], &case.inputs[1]);
     let unknown = Array2::from_elem((ids.nrows(), ids.ncols() * experts[0].rows()), f64::NAN);
-    let mut whole = Expectation { value: unknown.clone(), variance: unknown, bias: 0.0, shared: 0.0 };
-    for work in assignments(experts, ids.view()) {
+    let whole = Mutex::new(Expectation { value: unknown.clone(), variance: unknown, bias: 0.0, shared: 0.0 });
+    assignments(experts, ids.view()).par_iter().for_each(|work| {
         let own = Case {
             rows: Vec::new(),
             history: Vec::new(),
@@ -21,11 +26,12 @@ pub(super) fn expect_matmul(experts: &[Weight], case: &Case, effort: Effort) -> 
             ..*case
         };
         let part = matmul::expect(&Matmul { weight: work.weight.clone(), bias: None }, &own, effort);
+        let whole = &mut *whole.lock().expect(SOUND);
         work.scatter(&part.value, &mut whole.value);
         work.scatter(&part.variance, &mut whole.variance);
         (whole.bias, whole.shared) = (whole.bias.max(part.bias), whole.shared.max(part.shared));
-    }
-    whole
+    });
+    whole.into_inner().expect(SOUND)
 }
 
 /// MLX rounds the probabilities, and each partial sum of the chosen ones, before it divides. A fused router
@@ -59,16 +65,17 @@ pub(super) fn expect_weights(renormalise: bool, case: &Case) -> Expectation {
 
 /// Both factors, each product and each partial sum may be rounded, and the terms come in any order.
 pub(super) fn expect_sum(case: &Case) -> Expectation {
-    let (value, precision, [x, weights]) = (case.replay(), case.precision, [0, 1].map(|i| &case.inputs[i]));
-    let sum = |x: &Array2<f64>, weights: &Array2<f64>| weighted_sum(x.view(), weights.view());
-    let rounded = |values: &Array2<f64>| values.mapv(|value| stored(precision, value));
-    let operands = sum(&rounded(x), &weights.pow2()) + sum(&x.pow2(), &rounded(weights));
+    let (value, precision) = (case.replay_fast(), case.precision);
+    let [x, weights] = [0, 1].map(|input| case.inputs[input].as_standard_layout());
     let (terms, u) = (weights.ncols() as f64, precision.unit_roundoff());
-    let squares = sum(&x.pow2(), &weights.pow2());
-    let variance = Zip::from(&value).and(&squares).and(&operands).map_collect(|&y, squares, operands| {
-        let partial_sums = (terms - 1.0) / 2.0 * (squares + y * y);
-        let underflow = terms * square(precision.tiny() / 4.0);
-        stored(precision, y) + operands + square(u) * (squares + partial_sums) + underflow
-    });
+    let (partial_sums, underflow) = (square(u) * (terms - 1.0) / 2.0, terms * square(precision.tiny() / 4.0));
+    let mut variance = map([&value], move |[y]| stored(precision, y) + partial_sums * y * y + underflow);
+    for ((variance, x), weights) in variance.outer_iter_mut().zip(x.outer_iter()).zip(weights.outer_iter()) {
+        let variance = variance.into_slice().unwrap_or_default();
+        for (x, &w) in x.to_slice().unwrap_or_default().chunks(variance.len()).zip(weights) {
+            let per_square = stored(precision, w) + (square(u) + partial_sums) * w * w;
+            add_scaled(variance, 1.0, [x], move |[x]| stored(precision, x) * w * w + per_square * x * x);
+        }
+    }
     Expectation::unbiased(value, variance, precision)
 }

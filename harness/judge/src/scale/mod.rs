@@ -37,7 +37,7 @@ pub(crate) struct Expectation {
 /// Which arithmetic replays an op.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Effort {
-    /// As `Fast`, but without the dearest terms of matmul's and attention's scales, so it can only pass an op.
+    /// As `Fast`, but without the dearest terms of an op's scale, so it can only pass an op.
     Screen,
     /// The tuned kernels, which are enough to pass an op.
     Fast,
@@ -68,7 +68,12 @@ pub(crate) fn expect(case: &Case, effort: Effort) -> Expectation {
         Op::ExpertMatmul(weights) => experts::expect_matmul(weights, case, effort),
         Op::WeightedSum => experts::expect_sum(case),
         Op::Conv(op) => recurrent::expect_conv(op, case),
-        Op::GatedDelta(op) => recurrent::expect_delta(op, case),
+        Op::GatedDelta(op) => match effort {
+            Effort::Plain => {
+                Expectation { value: case.replay(), ..recurrent::expect_delta(op, case, effort) }
+            }
+            _ => recurrent::expect_delta(op, case, effort),
+        },
     }
 }
 

@@ -1,15 +1,21 @@
 //! The scales of the causal convolution and of the gated delta rule.
 
+use std::collections::VecDeque;
+
 use layerdiff_core::{Conv, GatedDelta};
+use layerdiff_cpu::delta_step;
 use layerdiff_cpu::reference::{DeltaHead, conv};
+use layerdiff_cpu::simd::{add_scaled, dot_wide, vectorised};
 use ndarray::parallel::prelude::*;
 use ndarray::{Array1, Array2, Axis, Zip};
 
-use super::{E, Expectation, constant_bias, flushed, square, stored};
+use super::{E, Effort, Expectation, constant_bias, flushed, square, stored};
 use crate::case::Case;
 
 /// Positions that the chunked form of the delta rule takes at once.
 const CHUNK: usize = 64;
+/// The latest writes that a screen takes one by one, so that its time is linear in the run's length.
+const SCREENED_WRITES: usize = 8;
 
 /// A sum of so few terms is often kept in the engine's own type, with each product rounded.
 pub(super) fn expect_conv(op: &Conv, case: &Case) -> Expectation {
@@ -27,7 +33,7 @@ pub(super) fn expect_conv(op: &Conv, case: &Case) -> Expectation {
 }
 
 /// The state is a sum of past corrections, `S = Σ decay · correction · kᵀ`, so its errors are too.
-pub(super) fn expect_delta(op: &GatedDelta, case: &Case) -> Expectation {
+pub(super) fn expect_delta(op: &GatedDelta, case: &Case, effort: Effort) -> Expectation {
     let (precision, positions) = (case.precision, case.positions());
     let (u, bias) = (precision.unit_roundoff(), constant_bias(case.op, precision));
     // A unit vector is rounded as a norm's result and again when it is scaled, and it meets a rounded operand.
@@ -38,12 +44,13 @@ pub(super) fn expect_delta(op: &GatedDelta, case: &Case) -> Expectation {
     let [values, variances] =
         [&mut value, &mut variance].map(|all| all.axis_chunks_iter_mut(Axis(1), op.value_dim));
     values.into_par_iter().zip(variances).enumerate().for_each(|(head, (mut value, mut variance))| {
-        let mut state = Array2::zeros((op.value_dim, op.key_dim));
-        let mut past = Past { writes: Vec::new(), relative };
+        let mut state = vec![0.0; op.value_dim * op.key_dim];
+        let most = if effort == Effort::Screen { SCREENED_WRITES } else { usize::MAX };
+        let mut past = Past { writes: VecDeque::new(), most, older: Array1::zeros(op.value_dim), relative };
         for position in 0..positions.last().map_or(0, |last| last + 1) {
             let inputs = [0, 1, 2].map(|input| case.inputs[input].row(position));
             let token = DeltaHead::new(op, head, inputs);
-            let correction = token.write(&mut state);
+            let [correction, y] = delta_step(&token, &mut state, |x| x);
             // MLX rounds a + bias, which moves the softplus by at most that share of itself.
             let argument = inputs[2][head] + f64::from(op.bias[head]);
             let from_argument = precision.half_ulp(argument) / argument.max(1.0);
@@ -53,7 +60,6 @@ pub(super) fn expect_delta(op: &GatedDelta, case: &Case) -> Expectation {
                 past.push(&token, &correction, decay_error, precision.tiny());
             }
             if let Ok(row) = positions.binary_search(&position) {
-                let y = state.dot(&token.q);
                 let own = y.mapv(|y| stored(precision, y) + relative * y * y);
                 variance.row_mut(row).assign(&(past.variance(&token.q, true) + own));
                 value.row_mut(row).assign(&y);
@@ -66,6 +72,7 @@ pub(super) fn expect_delta(op: &GatedDelta, case: &Case) -> Expectation {
 /// What one token wrote to one head's state.
 struct Write {
     k: Array1<f64>,
+    squared_k: Array1<f64>,
     log_decay: f64,
     /// How far `log_decay` may be off. Repeated tokens round alike, so these add up in full.
     decay_error: f64,
@@ -74,7 +81,11 @@ struct Write {
 }
 
 struct Past {
-    writes: Vec<Write>,
+    writes: VecDeque<Write>,
+    /// How many are kept.
+    most: usize,
+    /// The variance of the corrections before them, as it had decayed when the first of them came.
+    older: Array1<f64>,
     /// The relative variance of a product of rounded operands.
     relative: f64,
 }
@@ -82,8 +93,15 @@ struct Past {
 impl Past {
     fn push(&mut self, token: &DeltaHead, correction: &Array1<f64>, decay_error: f64, tiny: f64) {
         let nothing = Array1::zeros(correction.len());
-        self.writes.push(Write {
+        if self.writes.len() == self.most
+            && let Some(oldest) = self.writes.pop_front()
+        {
+            self.older *= (2.0 * oldest.log_decay).exp();
+            self.older += &oldest.correction_variance;
+        }
+        self.writes.push_back(Write {
             k: token.k.clone(),
+            squared_k: token.k.pow2(),
             log_decay: token.log_decay,
             decay_error,
             squared_correction: nothing.clone(),
@@ -108,25 +126,34 @@ impl Past {
         // The chunked form takes each decay as the difference of two running sums.
         let running_sum: f64 = self.writes.iter().rev().take(CHUNK).map(|write| write.log_decay).sum();
         let (mut log_decay, mut decay_error) = (0.0_f64, 0.0);
-        let spread = x.dot(x) / x.len() as f64;
+        let x2 = x.pow2();
+        let (spread, sums) = (x2.sum() / x.len() as f64, variance.as_slice_mut().unwrap_or_default());
         for (age, write) in self.writes.iter().rev().enumerate() {
-            let (product, squares) = Zip::from(x)
-                .and(&write.k)
-                .fold((0.0, 0.0), |(sum, squares), x, k| (sum + x * k, squares + square(x * k)));
+            let (product, squares) = vectorised(
+                #[inline(always)]
+                || (dot_wide(flat(x), flat(&write.k)), dot_wide(flat(&x2), flat(&write.squared_k))),
+            );
             // Later writes turn an error away from its own key, so any direction may meet a share of it.
             let reach = square(product) + if age > 0 { spread } else { 0.0 };
             let of_decay = square(decay_error) + square(E * running_sum) * age.min(CHUNK) as f64;
             let of_sum = squares * (self.relative + square(E) * age as f64);
             let kept = (2.0 * log_decay).exp();
-            variance.scaled_add(kept * (of_sum + reach * of_decay), &write.squared_correction);
+            add_scaled(sums, kept * (of_sum + reach * of_decay), [flat(&write.squared_correction)], |[x]| x);
             if with_corrections {
-                variance.scaled_add(kept * reach, &write.correction_variance);
+                add_scaled(sums, kept * reach, [flat(&write.correction_variance)], |[x]| x);
             }
             (log_decay, decay_error) = (log_decay + write.log_decay, decay_error + write.decay_error);
             if log_decay < FORGOTTEN {
-                break;
+                return variance;
             }
+        }
+        if with_corrections {
+            variance.scaled_add((2.0 * log_decay).exp() * spread, &self.older);
         }
         variance
     }
+}
+
+fn flat(x: &Array1<f64>) -> &[f64] {
+    x.as_slice().unwrap_or_default()
 }

@@ -60,7 +60,7 @@ pub(super) fn expect(op: &Attention, case: &Case) -> Expectation {
 
 #[cfg(test)]
 mod tests {
-    use layerdiff_core::{Attention, Encoding, Matmul, Op, Precision, Schedule, Weight};
+    use layerdiff_core::{Attention, Encoding, GatedDelta, Matmul, Op, Precision, Schedule, Weight};
     use ndarray::{ArcArray2, Zip};
 
     use crate::case::Operands;
@@ -97,7 +97,9 @@ mod tests {
             let bytes = precision.encode(random(64, 64).as_slice().unwrap()).into();
             let weight = Weight::new("w", 64, 64, Encoding::Dense(precision, bytes)).unwrap();
             let matmul = Op::Matmul(Matmul { weight, bias: None });
-            for (op, widths) in [(&attention, &[64, 32, 32][..]), (&matmul, &[64])] {
+            let (rate, bias) = ([1e-3, 0.05, 1.0, 9.0].into(), [0.5; 4].into());
+            let delta = Op::GatedDelta(GatedDelta { key_heads: 2, key_dim: 12, value_dim: 16, rate, bias });
+            for (op, widths) in [(&attention, &[64, 32, 32][..]), (&matmul, &[64]), (&delta, &[112, 4, 4])] {
                 let inputs = widths.iter().map(|&width| random(tokens, width)).collect();
                 let operands = Operands {
                     op,

@@ -1,6 +1,8 @@
 //! How far one tap is from the trusted run's, token by token.
 
+use layerdiff_cpu::simd::reduce;
 use layerdiff_trace::{Row, Slab};
+use ndarray::aview1;
 
 use super::align::Pair;
 use crate::measures::Distance;
@@ -59,8 +61,8 @@ pub(super) fn common<'a>([trusted, other]: &'a [Row; 2]) -> impl Iterator<Item =
 }
 
 pub(super) fn mean_square(row: &Row) -> f64 {
-    let finite = row.values.iter().filter(|value| value.is_finite());
-    finite.map(|&value| f64::from(value).powi(2)).sum::<f64>() / row.values.len().max(1) as f64
+    let square = |value: f32| if value.is_finite() { f64::from(value).powi(2) } else { 0.0 };
+    reduce(&row.values, 0.0, square, |sum, square| sum + square) / row.values.len().max(1) as f64
 }
 
 impl Sides {
@@ -96,8 +98,13 @@ impl Sides {
                 return Err(slabs.map(|slab| slab.width));
             }
             let rows = [0, 1].map(|side| slabs[side].row(pair.rows[side]));
-            let (mut distance, hidden) = (Distance::default(), slabs[0].resolution() + slabs[1].resolution());
-            for (_, expected, got) in common(&rows) {
+            let hidden = slabs[0].resolution() + slabs[1].resolution();
+            let whole =
+                (hidden == 0.0).then(|| Distance::between(aview1(&rows[1].values), aview1(&rows[0].values)));
+            let whole = whole.filter(|distance| distance.error.is_finite());
+            let mut distance = whole.unwrap_or_default();
+            // Only rows that are printed, or that hold NaN or infinity, are taken a value at a time.
+            for (_, expected, got) in common(&rows).take_while(|_| whole.is_none()) {
                 shares_nan |= expected.is_nan() && got.is_nan();
                 match (
                     expected.is_finite() && got.is_finite(),

@@ -1,0 +1,144 @@
+//! Vectors with operators, so that a decoder reads like its format's formula.
+
+use std::ops::{Add, BitAnd, BitOr, Mul, Shl, Shr, Sub};
+
+use crate::widen::Widen;
+
+/// 32-bit integers.
+#[derive(Clone, Copy)]
+pub(crate) struct Codes<S: Widen>(pub S, pub S::u32s);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Values<S: Widen>(pub S, pub S::f32s);
+
+/// An operator between a vector and one number.
+macro_rules! operators {
+    ($vector:ident, $number:ty, $splat:ident: $($trait:ident $method:ident $instruction:ident),*) => {$(
+        impl<S: Widen> $trait<$number> for $vector<S> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, number: $number) -> Self {
+                Self(self.0, self.0.$instruction(self.1, self.0.$splat(number as _)))
+            }
+        }
+    )*};
+}
+
+operators!(Codes, usize, splat_u32s: BitAnd bitand and_u32s, Mul mul mul_u32s);
+operators!(Codes, usize, splat_u32s: Shl shl wrapping_dyn_shl_u32s, Shr shr wrapping_dyn_shr_u32s);
+operators!(Values, f32, splat_f32s: Add add add_f32s, Sub sub sub_f32s, Mul mul mul_f32s);
+
+impl<S: Widen> BitOr for Codes<S> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0, self.0.or_u32s(self.1, other.1))
+    }
+}
+
+impl<S: Widen> Mul for Codes<S> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn mul(self, other: Self) -> Self {
+        Self(self.0, self.0.mul_u32s(self.1, other.1))
+    }
+}
+
+impl<S: Widen> Codes<S> {
+    /// Taken as signed.
+    #[inline(always)]
+    pub fn values(self) -> Values<S> {
+        Values(self.0, self.0.floats(self.1))
+    }
+
+    /// The one of `levels` that the lowest four bits of each lane select.
+    #[inline(always)]
+    pub fn among(self, levels: &[f32; 16]) -> Values<S> {
+        Values(self.0, self.0.look_up(self.1, levels))
+    }
+
+    /// The `value` of the lowest four bits of each lane.
+    #[inline(always)]
+    pub fn of_nibbles(self, value: impl Fn(Values<S>) -> Values<S>) -> Values<S> {
+        let Self(simd, codes) = self;
+        Values(
+            simd,
+            simd.of_nibbles(
+                codes,
+                #[inline(always)]
+                |code| value(Values(simd, code)).1,
+            ),
+        )
+    }
+
+    /// The bits of each lane, as an f32.
+    #[inline(always)]
+    pub fn as_bits(self) -> Values<S> {
+        Values(self.0, self.0.transmute_f32s_u32s(self.1))
+    }
+}
+
+/// The place of a vector among the values of a block. Its methods load the vector's share of the block's codes.
+#[derive(Clone, Copy)]
+pub(crate) struct At<S> {
+    pub simd: S,
+    /// The first lane's index. No vector crosses a multiple of 16.
+    pub index: usize,
+}
+
+impl<S: Widen> At<S> {
+    /// From a stream of little-endian codes of `BITS` bits. Higher bits of the lanes hold anything.
+    #[inline(always)]
+    pub fn stream<const BITS: usize>(self, bytes: &[u8]) -> Codes<S> {
+        let Self { simd, index } = self;
+        Codes(
+            simd,
+            match BITS {
+                8 => simd.bytes(&bytes[index..]),
+                16 => simd.halves(&bytes[2 * index..]),
+                _ => simd.fields::<BITS>(bytes, index),
+            },
+        )
+    }
+
+    /// From codes that are packed as [`place`] says, in runs of 16 or more. Higher bits of the lanes hold anything.
+    #[inline(always)]
+    pub fn runs<const BITS: usize, const RUN: usize>(self, bytes: &[u8]) -> Codes<S> {
+        let (byte, shift) = place::<BITS, RUN>(self.index);
+        Codes(self.simd, self.simd.bytes(&bytes[byte..])) >> shift
+    }
+
+    /// From signed bytes.
+    #[inline(always)]
+    pub fn signed(self, bytes: &[u8]) -> Codes<S> {
+        Codes(self.simd, self.simd.signed_bytes(&bytes[self.index..]))
+    }
+
+    /// From `octet(n)`, which holds codes 8n to 8n + 7 as signed bytes.
+    #[inline(always)]
+    pub fn octets(self, octet: impl Fn(usize) -> u64) -> Codes<S> {
+        let first = self.index / 8;
+        let words = [octet(first), if S::U32_LANES > 8 { octet(first + 1) } else { 0 }];
+        Codes(
+            self.simd,
+            self.simd.signed_bytes(&words.map(u64::to_le_bytes).as_flattened()[self.index % 8..]),
+        )
+    }
+}
+
+/// The byte and the bit at which ggml keeps a code: the lowest bits of a run of `RUN` bytes hold `RUN` consecutive
+/// codes, the next bits of the same bytes hold the next `RUN`, and so on.
+#[inline(always)]
+fn place<const BITS: usize, const RUN: usize>(index: usize) -> (usize, usize) {
+    (index / RUN * BITS / 8 * RUN + index % RUN, index / RUN * BITS % 8)
+}
+
+/// One code that is packed as [`place`] says.
+#[inline(always)]
+pub(crate) fn code<const BITS: usize, const RUN: usize>(bytes: &[u8], index: usize) -> u8 {
+    let (byte, shift) = place::<BITS, RUN>(index);
+    bytes[byte] >> shift & ((1 << BITS) - 1)
+}
