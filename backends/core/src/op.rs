@@ -211,6 +211,11 @@ impl Op {
     pub fn output_precision(&self, precision: Precision) -> Precision {
         if matches!(self, Self::TopK(_)) { Precision::F32 } else { precision }
     }
+
+    /// The precision of its state among activations of `precision`. A recurrent state is never rounded.
+    pub fn state_precision(&self, precision: Precision) -> Precision {
+        if self.is_recurrent() { Precision::F32 } else { precision }
+    }
 }
 
 /// The expert that a value of [`Op::TopK`] stands for, if it is one of `experts`.

@@ -7,6 +7,7 @@ use clap::{Args, Parser, Subcommand};
 use clap_complete::Shell;
 use layerdiff::{Injection, Layers, Precision, Rounding, StepWidths};
 
+use crate::bench::BenchArguments;
 use crate::bisect::Bisection;
 use crate::engines::Child;
 use crate::kernels::Kernels;
@@ -130,6 +131,12 @@ Examples:
         #[arg(long)]
         probe: bool,
     },
+    /// Time each backend on a model, or on one matmul in each weight format
+    #[command(after_help = "\
+Examples:
+  layerdiff bench model.gguf --backend cpu --prefill 512
+  layerdiff bench --formats q4_0,q4_k,affine4 --side 4096")]
+    Bench(BenchArguments),
     /// Print a shell's completion script
     #[command(after_help = "\
 Examples:

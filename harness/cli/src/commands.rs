@@ -59,6 +59,7 @@ pub fn run(command: Command) -> Result<Answer, Error> {
         Command::Ops(arguments) => arguments.run(),
         Command::Backends { probe: true } => crate::probe::add_probes(backends()),
         Command::Backends { .. } => Ok(backends()),
+        Command::Bench(arguments) => arguments.run(),
         Command::Completions { shell } => Ok(completions(shell)),
     }
 }

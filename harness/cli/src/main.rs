@@ -1,6 +1,7 @@
 //! The `layerdiff` program: arguments and printing.
 
 mod arguments;
+mod bench;
 mod bisect;
 mod commands;
 mod engines;

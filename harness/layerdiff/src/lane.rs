@@ -67,13 +67,12 @@ impl<B: Backend> Lane<B> {
                 self.buffers.insert(input, buffer);
             }
         }
-        let state_precision = if op.is_recurrent() { Precision::F32 } else { self.precision };
         let mut state = match self.state.remove(&id) {
             Some(state) => state,
             None => op
                 .state_lengths(self.capacity)
                 .into_iter()
-                .map(|length| self.poisoned(length, state_precision))
+                .map(|length| self.poisoned(length, op.state_precision(self.precision)))
                 .collect::<Result<_, _>>()?,
         };
         let mut output = self.poisoned(schedule.rows() * width, op.output_precision(self.precision))?;

@@ -20,6 +20,7 @@
 mod any_backend;
 mod backends;
 mod batch;
+mod bench;
 mod bisect;
 mod case;
 mod check;
@@ -57,6 +58,7 @@ mod wording;
 
 pub use any_backend::AnyBackend;
 pub use backends::{Candidate, candidates, select};
+pub use bench::{Bench, Speed, Timing};
 pub use bisect::{
     Agreement, Bisect, BisectCase, BisectReport, BisectRun, EngineFault, Lifecycle, Speculation, Symptom,
     Widths,

@@ -52,8 +52,7 @@ impl<'a> ReferenceRun<'a> {
 
             let is_read_again = |input: NodeId| {
                 let has_more_rows = input < batch.block.nodes.start && batch.rows.end < schedule.rows();
-                has_more_rows
-                    || self.graph.nodes[id + 1..].iter().any(|reader| reader.inputs.contains(&input))
+                has_more_rows || self.graph.last_reader(input) > Some(id)
             };
             for input in node.inputs.iter().chain([&id]).filter(|&&input| !is_read_again(input)) {
                 self.values.remove(input);

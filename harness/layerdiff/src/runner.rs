@@ -109,9 +109,8 @@ impl<'a, B: Backend> Runner<'a, B> {
 
     /// Frees what the devices hold for node `id` alone.
     fn release(&mut self, id: NodeId) {
-        let later = &self.graph.nodes[id + 1..];
         for &tensor in self.graph.nodes[id].inputs.iter().chain([&id]) {
-            if !later.iter().any(|reader| reader.inputs.contains(&tensor)) {
+            if self.graph.last_reader(tensor) <= Some(id) {
                 self.lane.forget(tensor);
                 self.fallback.forget(tensor);
             }

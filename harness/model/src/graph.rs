@@ -69,6 +69,11 @@ pub struct Graph {
 }
 
 impl Graph {
+    /// The last node that reads the output of `node`.
+    pub fn last_reader(&self, node: NodeId) -> Option<NodeId> {
+        self.nodes[node..].iter().rposition(|reader| reader.inputs.contains(&node)).map(|later| node + later)
+    }
+
     /// Whether any node after `block` reads the output of `node`, or could by mistake: where layers share
     /// keys and values, every layer's are candidates.
     pub fn is_kept_after(&self, node: NodeId, block: &Block) -> bool {

@@ -1,6 +1,7 @@
 //! The `layerdiff` program, run as a user runs it.
 
 mod bad_input;
+mod bench;
 mod bisect;
 mod cases;
 mod diff;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use layerdiff_core::{Backend, BackendError, Call, Layout, Op, Precision, View, ViewMut};
+use layerdiff_core::{Backend, BackendError, Call, Layout, Op, View, ViewMut};
 use ndarray::{ArcArray2, Array2, s};
 
 use super::{Case, OpFault};
@@ -105,7 +105,7 @@ pub(super) fn run<B: Backend>(
         inputs.push((backend.upload(&before, op.input_precision(index, precision))?, places, before));
     }
     let state_before = initial_state(case, setting);
-    let state_precision = if op.is_recurrent() { Precision::F32 } else { precision };
+    let state_precision = op.state_precision(precision);
     let state = state_before.iter().map(|values| backend.upload(values, state_precision));
     let mut state = state.collect::<Result<Vec<_>, _>>()?;
     // A sentinel shows an element that is not written, and NaN one that is read first.

@@ -27,19 +27,15 @@ pub(crate) struct Walk<'a, B: Backend> {
     /// For each node, unless its value is given.
     kernels: Vec<Option<Kernel<B>>>,
     /// For each node, the last that reads it.
-    last_readers: Vec<NodeId>,
+    last_readers: Vec<Option<NodeId>>,
     /// Each node's latest output.
     pub values: Vec<ArcArray2<f32>>,
 }
 
 impl<'a, B: Backend> Walk<'a, B> {
     pub fn new(graph: &'a Graph, backend: B, precision: Precision) -> Result<Self, EngineError> {
-        let mut last_readers = vec![0; graph.nodes.len()];
-        for (id, node) in graph.nodes.iter().enumerate() {
-            node.inputs.iter().for_each(|&input| last_readers[input] = id);
-        }
         let mut walk = Self {
-            last_readers,
+            last_readers: (0..graph.nodes.len()).map(|id| graph.last_reader(id)).collect(),
             graph,
             precision,
             lane: Lane::new(backend, precision, FIRST_CAPACITY),
@@ -86,7 +82,7 @@ impl<'a, B: Backend> Walk<'a, B> {
     /// The bytes of the KV caches and recurrent states.
     pub fn state_size(&self) -> usize {
         let sizes = self.graph.nodes.iter().map(|node| {
-            let precision = if node.op.is_recurrent() { Precision::F32 } else { self.precision };
+            let precision = node.op.state_precision(self.precision);
             node.op.state_lengths(self.capacity).iter().sum::<usize>() * precision.size()
         });
         sizes.sum()
@@ -129,7 +125,9 @@ impl<'a, B: Backend> Walk<'a, B> {
 
     /// Frees the inputs of a node that no later one reads. A long prefill would otherwise hold every layer's.
     pub fn release_inputs(&mut self, id: NodeId) {
-        for &input in self.graph.nodes[id].inputs.iter().filter(|&&input| self.last_readers[input] == id) {
+        for &input in
+            self.graph.nodes[id].inputs.iter().filter(|&&input| self.last_readers[input] == Some(id))
+        {
             self.values[input] = ArcArray2::default((0, 0));
             self.lane.forget(input);
             self.fallback.forget(input);

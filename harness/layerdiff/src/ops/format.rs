@@ -65,6 +65,11 @@ impl WeightFormat {
         if matches!(self, Self::Affine { .. } | Self::Fp8) { 9 } else { 1 }
     }
 
+    /// The variant that published checkpoints have: groups of 64, or tiles of 128 by 128, with f16 scales.
+    pub(crate) fn usual_variant(self) -> usize {
+        usize::from(matches!(self, Self::Affine { .. }))
+    }
+
     /// The values that a row's length must be a multiple of.
     pub(super) fn unit(self, variant: usize) -> usize {
         match self {

@@ -1,0 +1,175 @@
+"""Times layerdiff and its peers side by side, and prints the rows of docs/performance.md. It needs Linux."""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from random_model import write_gguf, write_mlx
+
+PREFILL, DECODE = 128, 16
+STEPS = f"{PREFILL},1x{DECODE}"
+Word = str | int | Path
+
+
+@dataclass
+class Row:
+    work: str
+    peer: str
+    unit: str
+    ours: float
+    theirs: float
+
+    def __str__(self) -> str:
+        """The ratio is above 1 where layerdiff does better."""
+        ratio = self.ours / self.theirs if self.unit.endswith("/s") else self.theirs / self.ours
+        ours, theirs = (f"{float(f'{value:.3g}'):,g} {self.unit}" for value in (self.ours, self.theirs))
+        return f"| {self.work} | {ours} | {self.peer} | {theirs} | {ratio:.2f} |"
+
+
+def output(*command: Word, **environment: str) -> Any:
+    done = subprocess.run(list(map(str, command)), capture_output=True, env=os.environ | environment, check=False)
+    if done.returncode:
+        sys.exit(f"{command} ended with {done.returncode}:\n{(done.stdout + done.stderr).decode()[-2000:]}")
+    return json.loads(done.stdout)
+
+
+def peer(*arguments: Word) -> list[Word]:
+    return [sys.executable, Path(__file__).with_name("peers.py"), *arguments]
+
+
+def seconds(*command: Word, runs: int = 5) -> float:
+    """The median for the whole process, after one run that fills the page cache."""
+    times = []
+    for _ in range(runs + 1):
+        start = time.perf_counter()
+        output(*command)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def megabytes(*command: Word) -> float:
+    """The peak of the memory that no file backs."""
+    peak = 0
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = max([peak, *map(int, re.findall(r"RssAnon:\s*(\d+)", status))])
+            time.sleep(0.002)
+    return peak / 1024
+
+
+@dataclass
+class Benchmarks:
+    options: argparse.Namespace
+    folder: Path
+
+    def layerdiff(self, *arguments: Word) -> list[Word]:
+        return [self.options.layerdiff, *arguments, "--json"]
+
+    def random(self, model: str, kind: str) -> Path:
+        path = self.folder / (f"{model}-mlx" if kind == "MLX 4-bit" else f"{model}-{kind}.gguf")
+        if not path.exists():
+            write_mlx(model, path) if kind == "MLX 4-bit" else write_gguf(model, path, kind)
+        return path
+
+    def trace(self, model: str, widths: list[int]) -> Path:
+        path = self.folder / f"{Path(model).name}-{sum(widths)}.safetensors"
+        if not path.exists():
+            output(*peer("record", model, path, *widths))
+        return path
+
+    def bench(self, backend: str, *arguments: Word) -> Any:
+        return output(*self.layerdiff("bench", "--backend", backend, *arguments))["timings"][0]["speeds"][0]
+
+    def llama(self, program: str, model: Path, prefill: int, decode: int, **environment: str) -> dict[str, float]:
+        command = [program, "-m", model, "-p", prefill, "-n", decode, "-r", 3, "-t", os.cpu_count() or 1, "-o", "json"]
+        tests = output(*map(str, command), **environment)
+        return {kind: statistics.median(test["samples_ts"]) for kind, test in zip(["prefill", "decode"], tests)}
+
+    def verdicts(self) -> Iterator[Row]:
+        for model in self.options.models:
+            name, trace = Path(model).name, self.trace(model, [PREFILL] + [1] * DECODE)
+            verify, hooks = self.layerdiff("verify", model, trace), peer("hooks", model, trace)
+            theirs = statistics.median(output(*hooks)["seconds"] for _ in range(3))
+            check = self.layerdiff("check", model, "--backend", "cpu", "--steps", STEPS, "--activations", "bf16")
+            yield Row(f"`verify`, {name}", "Hooks", "s", seconds(*verify), theirs)
+            yield Row("… its memory", "Hooks", "MB", megabytes(*verify), megabytes(*hooks))
+            yield Row("… with `--no-drift`", "Hooks", "s", seconds(*verify, "--no-drift"), theirs)
+            yield Row(f"`check --backend cpu`, {name}", "Hooks", "s", seconds(*check), theirs)
+
+    def long(self) -> Iterator[Row]:
+        model = self.options.models[0]
+        verify = self.layerdiff("verify", model, self.trace(model, [2048]))
+        theirs = output(*peer("limit", model, 2048))["seconds"]
+        yield Row(f"`verify`, {Path(model).name}, 2,048 tokens", "The limit", "s", seconds(*verify, runs=1), theirs)
+        yield Row("… with `--no-drift`", "The limit", "s", seconds(*verify, "--no-drift", runs=1), theirs)
+
+    def cpu(self) -> Iterator[Row]:
+        for kind in ["F16", "Q8_0", "Q4_0", "Q4_K", "MLX 4-bit"]:
+            ours, their_kind = self.bench("cpu", self.random("llama-1b", kind)), kind.replace("MLX 4-bit", "Q4_0")
+            theirs = self.llama(self.options.llama_cpu, self.random("llama-1b", their_kind), PREFILL, DECODE)
+            for phase, speed in theirs.items():
+                yield Row(f"cpu {phase}, 1B, {kind}", f"llama.cpp, {their_kind}", "tok/s", ours[phase], speed)
+            if kind == "F16":
+                speeds = [output(*peer("speed", "llama-1b", dtype, "cpu")) for dtype in ["float32", "bfloat16"]]
+                best = max(speed["decode"] for speed in speeds)
+                yield Row("cpu decode, 1B, F16", "transformers' best", "tok/s", ours["decode"], best)
+
+    def llvmpipe(self) -> Iterator[Row]:
+        model = self.random("llama-135m", "Q4_0")
+        ours = self.bench("wgpu", model, "--prefill", 32, "--decode", 2)
+        for phase, speed in self.llama(self.options.llama_vulkan, model, 32, 2, GGML_VK_VISIBLE_DEVICES="0").items():
+            yield Row(f"wgpu {phase}, 135M, Q4_0", "llama.cpp, Vulkan", "tok/s", ours[phase], speed)
+
+    def gpu(self) -> Iterator[Row]:
+        matvec = self.bench("cuda", "--formats", "q4_0", "--side", 32768, "--prefill", 1, "--decode", 64)
+        read, copied = matvec["decode"] * matvec["weights"] * 18 / 32, output(*peer("bandwidth"))["bytes"]
+        yield Row("cuda matvec, Q4_0, 604 MB", "A copy", "GB/s", read / 1e9, copied / 1e9)
+        for name in ["llama-1b", "llama-8b"]:
+            model, trace = self.random(name, "Q4_0"), self.folder / "recorded.safetensors"
+            hooks = output(*peer("speed", name, "bfloat16", "cuda"))
+            record = ["record", model, "--backend", "cuda", "--steps", STEPS, "--activations", "bf16", "-o", trace]
+            took = seconds(*self.layerdiff(*record), runs=1)
+            yield Row(f"cuda `record`, {name}", "transformers with hooks", "s", took, hooks["hooked"])
+        ours = self.bench("cuda", model, "--prefill", 512, "--activations", "bf16")
+        yield Row("cuda decode, 8B, Q4_0", "transformers, bf16", "tok/s", ours["decode"], hooks["decode"])
+        yield Row("wgpu decode, 8B, Q4_0", "cuda", "tok/s", self.bench("wgpu", model)["decode"], ours["decode"])
+        if self.options.llama_cuda:
+            for phase, speed in self.llama(self.options.llama_cuda, model, 512, DECODE).items():
+                yield Row(f"cuda {phase}, 8B, Q4_0", "llama.cpp, CUDA", "tok/s", ours[phase], speed)
+
+
+def main() -> None:
+    needs = {"verdicts": "models", "long": "models", "cpu": "llama_cpu", "llvmpipe": "llama_vulkan", "gpu": "layerdiff"}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="+", choices=needs)
+    parser.add_argument("--layerdiff", default="target/release/layerdiff", help="the program")
+    parser.add_argument("--models", nargs="+", metavar="FOLDER", help="checkpoints that transformers can run")
+    for backend in ["cpu", "vulkan", "cuda"]:
+        parser.add_argument(f"--llama-{backend}", metavar="PROGRAM", help=f"a llama-bench built for {backend}")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the random models and traces there")
+    options = parser.parse_args()
+    for group in options.groups:
+        if not getattr(options, needs[group]):
+            parser.error(f"{group} needs --{needs[group].replace('_', '-')}")
+    with tempfile.TemporaryDirectory() as temporary:
+        benchmarks = Benchmarks(options, options.keep or Path(temporary))
+        benchmarks.folder.mkdir(parents=True, exist_ok=True)
+        print("| Work | layerdiff | Peer | The peer's | Ratio |\n|---|---|---|---|---|")
+        for group in options.groups:
+            for row in getattr(benchmarks, group)():
+                print(row, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""What people run in place of layerdiff, in torch. Each command prints one JSON object, and times no import."""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from random_model import MODELS
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+PREFILL, DECODE = 128, 16
+
+
+def load(name: str, dtype: str, device: str = "cpu") -> Any:
+    """A checkpoint, or random weights with the sizes of one of `MODELS`."""
+    if name not in MODELS:
+        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**MODELS[name]()[0]), dtype=dtype).eval()
+
+
+def median_seconds(work: Callable[[], object]) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    once()
+    return statistics.median(once() for _ in range(3))
+
+
+@contextmanager
+def hooked(model: Any, taps: dict[str, torch.Tensor]) -> Iterator[None]:
+    """Copies the first input and the output of every module to the host."""
+
+    def keep(path: str, _module: object, inputs: tuple[Any, ...], output: Any) -> None:
+        for name, value in [(f"{path}:in", inputs[:1]), (path, output)]:
+            tensor = value[0] if isinstance(value, tuple) and value else value
+            if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+                taps[name] = tensor[0].to("cpu", copy=True)
+
+    with ExitStack() as undo:
+        for path, module in model.named_modules():
+            undo.enter_context(module.register_forward_hook(partial(keep, path)))
+        yield
+
+
+def feed(model: Any, steps: list[torch.Tensor], is_hooked: bool = False) -> dict[str, torch.Tensor]:
+    cache, trace = None, {}
+    for step, tokens in enumerate(steps):
+        taps: dict[str, torch.Tensor] = {}
+        with hooked(model, taps) if is_hooked else ExitStack():
+            cache = model(tokens[None], past_key_values=cache, use_cache=True).past_key_values
+        trace |= {f"{step}/{name}": value for name, value in taps.items()}
+    return trace
+
+
+def seeded_steps(model: Any, widths: list[int]) -> list[torch.Tensor]:
+    torch.manual_seed(0)
+    return list(torch.randint(model.config.vocab_size, (sum(widths),)).to(model.device).split(widths))
+
+
+def record(name: str, path: str, *widths: str) -> dict[str, float]:
+    """Writes a bf16 trace for the others to judge."""
+    import layerdiff
+
+    model = load(name, "bfloat16")
+    start = time.perf_counter()
+    layerdiff.record(model, [step.tolist() for step in seeded_steps(model, list(map(int, widths)))], path)
+    return {"seconds": time.perf_counter() - start}
+
+
+def hooks(name: str, path: str) -> dict[str, float]:
+    """The usual check of a trace: rerun its tokens in f32 with hooks, and take the cosine of each tensor."""
+    start = time.perf_counter()
+    model, theirs = load(name, "float32"), load_file(path)
+    count = sum(key.endswith("/tokens") for key in theirs)
+    ours = feed(model, [theirs[f"{step}/tokens"].long() for step in range(count)], is_hooked=True)
+    cosines = [torch.cosine_similarity(theirs[key].float(), ours[key]).min().item() for key in ours if key in theirs]
+    return {"seconds": time.perf_counter() - start, "lowest cosine": min(cosines)}
+
+
+def limit(name: str, tokens: str) -> dict[str, float]:
+    """One f32 matmul for each weight, and causal attention for each layer."""
+    model, count = load(name, "float32"), int(tokens)
+    config = model.config
+    weights = [module.weight for module in model.modules() if isinstance(module, torch.nn.Linear)]
+    inputs = {weight.shape[1]: torch.randn(count, weight.shape[1]) for weight in weights}
+    heads = torch.randn(1, config.num_attention_heads, count, config.head_dim)
+
+    def work() -> None:
+        for weight in weights:
+            torch.nn.functional.linear(inputs[weight.shape[1]], weight)
+        for _ in range(config.num_hidden_layers):
+            torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+
+    return {"seconds": median_seconds(work)}
+
+
+def speed(name: str, dtype: str, device: str) -> dict[str, float]:
+    """Tokens a second in decode, and on a GPU the seconds for the whole run with hooks."""
+    model = load(name, dtype, device)
+    steps = seeded_steps(model, [PREFILL] + [1] * DECODE)
+    figures = {"decode": DECODE / median_seconds(lambda: feed(model, steps[1:]))}
+    return figures if device == "cpu" else figures | {"hooked": median_seconds(lambda: feed(model, steps, True))}
+
+
+def bandwidth() -> dict[str, float]:
+    """Bytes read and written in a second by a copy on the GPU."""
+    source, target = torch.zeros(2, 1 << 31, dtype=torch.uint8, device="cuda")
+    return {"bytes": 2 * source.nbytes / median_seconds(lambda: target.copy_(source))}
+
+
+def main() -> None:
+    commands: list[Callable[..., dict[str, float]]] = [record, hooks, limit, speed, bandwidth]
+    by_name = {command.__name__: command for command in commands}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("command", choices=by_name)
+    parser.add_argument("arguments", nargs="*")
+    arguments = parser.parse_args()
+    with torch.no_grad():
+        print(json.dumps(by_name[arguments.command](*arguments.arguments)))
+
+
+if __name__ == "__main__":
+    main()
