@@ -138,8 +138,8 @@ class Benchmarks:
         for name in ["llama-1b", "llama-8b"]:
             model, trace = self.random(name, "Q4_0"), self.folder / "recorded.safetensors"
             hooks = output(*peer("speed", name, "bfloat16", "cuda"))
-            record = ["record", model, "--backend", "cuda", "--steps", STEPS, "--activations", "bf16", "-o", trace]
-            took = seconds(*self.layerdiff(*record), runs=1)
+            options = ["--backend", "cuda", "--steps", STEPS, "--activations", "bf16"]
+            took = seconds(*self.layerdiff("record", model, *options, "-o", trace), runs=1)
             yield Row(f"cuda `record`, {name}", "transformers with hooks", "s", took, hooks["hooked"])
         ours = self.bench("cuda", model, "--prefill", 512, "--activations", "bf16")
         yield Row("cuda decode, 8B, Q4_0", "transformers, bf16", "tok/s", ours["decode"], hooks["decode"])

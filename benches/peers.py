@@ -54,7 +54,7 @@ def hooked(model: Any, taps: dict[str, torch.Tensor]) -> Iterator[None]:
 
 
 def feed(model: Any, steps: list[torch.Tensor], is_hooked: bool = False) -> dict[str, torch.Tensor]:
-    cache, trace = None, {}
+    cache, trace = None, dict[str, torch.Tensor]()
     for step, tokens in enumerate(steps):
         taps: dict[str, torch.Tensor] = {}
         with hooked(model, taps) if is_hooked else ExitStack():
