@@ -11,7 +11,7 @@ use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, Zip, aview1, s};
 
 use crate::decode::{dequantize, dequantize_row};
 pub use experts::{Assignment, assignments, expert_matmul, router_weights, top_k, weighted_sum};
-pub use recurrent::{DeltaHead, conv, gated_delta};
+pub use recurrent::{DeltaHead, conv, gated_delta, gated_delta_step};
 
 /// Weight rows that are decoded at once.
 pub const BLOCK_ROWS: usize = 128;

@@ -8,7 +8,7 @@ use ndarray::parallel::prelude::*;
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, Zip, s};
 
 use super::elementwise::soft_cap_variance;
-use super::{E, Expectation, accumulator, intermediate, square, stored};
+use super::{E, Expectation, accumulator, intermediate, square, stored, with_running_sums};
 use crate::case::Case;
 use crate::rounding::Rounding;
 use crate::timeline::Row;
@@ -112,7 +112,9 @@ impl Shared<'_> {
             sums.push(self.softmax(query, keys.start, rows));
         }
 
-        value.assign(&p.dot(&v));
+        let visible = |row: usize| op.visible(queries[row].position);
+        let [mixed, running] = with_running_sums(p.view(), v, |row| visible(row).start - keys.start..visible(row).end - keys.start);
+        value.assign(&mixed);
         // Σ moved·(v − o)², expanded so that it takes matrix products.
         let (moved_total, moved_values) = (moved.sum_axis(Axis(1)), moved.dot(&v));
         variance.assign(&(moved + own_value).dot(&self.squared_values.slice(cached)));
@@ -123,10 +125,10 @@ impl Shared<'_> {
         for (index, (query, sum)) in queries.iter().zip(&sums).enumerate() {
             let (n, e) = (op.visible(query.position).len() as f64, value_accumulator(case));
             let relative = square(e) * n / 2.0 + square(e * n / 4.0) + square(sum.after) + square(sum.before);
-            Zip::from(variance.row_mut(index)).and(value.row(index)).and(moved_values.row(index)).for_each(
-                |variance, &o, &moved_value| {
+            Zip::from(variance.row_mut(index)).and(value.row(index)).and(moved_values.row(index)).and(running.row(index)).for_each(
+                |variance, &o, &moved_value, &running| {
                     let spread = *variance - 2.0 * o * moved_value + o * o * moved_total[index];
-                    *variance = spread.max(0.0) + stored(self.inner, o) + relative * o * o;
+                    *variance = (spread.max(0.0) + relative * o * o).max(square(e) * running) + stored(self.inner, o);
                 },
             );
         }

@@ -9,7 +9,7 @@ use layerdiff_cpu::{Padded, dequantize_row, group_biases, products, reference};
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, Axis};
 
-use super::{E, Effort, Expectation, accumulator, flushed, square, stored};
+use super::{E, Effort, Expectation, accumulator, flushed, square, stored, with_running_sums};
 use crate::case::Case;
 use crate::rounding::Rounding;
 
@@ -122,7 +122,14 @@ impl<'a> Projection<'a> {
             let weighted = self.weighted();
             let value = reference::by_weight_blocks(&weight, x.nrows(), |w| x.dot(&w.t()));
             let squares = reference::by_weight_blocks(&weight, x.nrows(), |w| weighted.dot(&w.pow2().t()));
-            return self.complete(&weight, &columns, &value, Some(&squares));
+            let mut expectation = self.complete(&weight, &columns, &value, Some(&squares));
+            // Only a fault is worth this third product.
+            let running = reference::by_weight_blocks(&weight, x.nrows(), |w| {
+                let [_, running] = with_running_sums(x.view(), w.t(), |_| 0..x.ncols());
+                running * square(accumulator(self.case))
+            });
+            expectation.variance.zip_mut_with(&running, |variance, &running| *variance = if running > *variance { running } else { *variance });
+            return expectation;
         }
         if let Some(got) = got.filter(|_| self.effort == Effort::Screen && self.case.noise[0].is_none()) {
             let [value] = products(&weight, [&self.x]);

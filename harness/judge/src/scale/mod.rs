@@ -14,9 +14,12 @@ mod recurrent;
 mod rope;
 mod screen;
 
+use std::ops::Range;
+
 use layerdiff_core::{Op, Precision};
 pub(crate) use matmul::Projection;
-use ndarray::Array2;
+use ndarray::linalg::general_mat_mul;
+use ndarray::{Array2, ArrayView2, s};
 
 use crate::case::Case;
 use crate::rounding::Rounding;
@@ -116,6 +119,29 @@ fn stored(precision: Precision, y: f64) -> f64 {
 #[inline(always)]
 fn flushed(precision: Precision, x: f64) -> f64 {
     if x.abs() < precision.tiny() { x * x } else { 0.0 }
+}
+
+/// `a · b`, and for each element the sum of the squares of its running sums, which `terms` gives the range of for each row.
+///
+/// A running sum is rounded in proportion to its size. If the terms keep one sign for long and then cancel, that is
+/// far above both the terms and the result.
+fn with_running_sums(
+    a: ArrayView2<f64>,
+    b: ArrayView2<f64>,
+    terms: impl Fn(usize) -> Range<usize>,
+) -> [Array2<f64>; 2] {
+    const SAMPLES: usize = 16;
+    let [mut sums, mut squares] = [(); 2].map(|()| Array2::zeros((a.nrows(), b.ncols())));
+    let length = a.ncols().div_ceil(SAMPLES);
+    for first in (0..a.ncols()).step_by(length) {
+        let end = a.ncols().min(first + length);
+        general_mat_mul(1.0, &a.slice(s![.., first..end]), &b.slice(s![first..end, ..]), 1.0, &mut sums);
+        for (row, (mut squares, sums)) in squares.outer_iter_mut().zip(sums.outer_iter()).enumerate() {
+            let count = (terms(row).start.max(first)..terms(row).end.min(end)).len() as f64;
+            squares.zip_mut_with(&sums, |squares, sum| *squares += count * sum * sum);
+        }
+    }
+    [sums, squares]
 }
 
 /// The unit roundoff of the engine's running sums.
