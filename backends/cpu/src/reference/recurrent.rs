@@ -59,7 +59,11 @@ impl DeltaHead {
 }
 
 /// One token's result. `state` is `[value heads · value_dim, key_dim]`.
-pub fn gated_delta_step(op: &GatedDelta, state: &mut Array2<f64>, token: [ArrayView1<f64>; 3]) -> Array1<f64> {
+pub fn gated_delta_step(
+    op: &GatedDelta,
+    state: &mut Array2<f64>,
+    token: [ArrayView1<f64>; 3],
+) -> Array1<f64> {
     let heads = state.axis_chunks_iter_mut(Axis(0), op.value_dim).enumerate();
     let results = heads.flat_map(|(head, mut state)| {
         let head = DeltaHead::new(op, head, token);

@@ -43,6 +43,18 @@ fn the_first_tap_and_token_are_found_across_other_steps_and_a_rollback() {
 }
 
 #[test]
+fn a_finite_mask_hides_no_error_in_the_other_logits() {
+    let folder = tempdir().unwrap();
+    let [healthy, broken] = [1.0, 2.0].map(|factor| {
+        let mut run = scaled("f32", &["logits"], 0, factor);
+        run.taps.get_mut("logits").unwrap().iter_mut().for_each(|row| row[3] = -1e9);
+        run.save(&folder, &format!("{factor}.safetensors"), &[0..11, 11..12])
+    });
+    json(&["diff", &healthy, &healthy], 0);
+    assert_eq!(json(&["diff", &healthy, &broken], 1)["runs"][0]["faults"][0]["tap"], "logits");
+}
+
+#[test]
 fn a_twin_finds_what_bf16_hides() {
     let (folder, tap) = (tempdir().unwrap(), "model.layers.1.input_layernorm");
     let broken = scaled("bf16", &[tap], 0, 1.04).save(&folder, "b.safetensors", &[0..11, 11..12]);

@@ -113,7 +113,9 @@ impl Shared<'_> {
         }
 
         let visible = |row: usize| op.visible(queries[row].position);
-        let [mixed, running] = with_running_sums(p.view(), v, |row| visible(row).start - keys.start..visible(row).end - keys.start);
+        let [mixed, running] = with_running_sums(p.view(), v, |row| {
+            visible(row).start - keys.start..visible(row).end - keys.start
+        });
         value.assign(&mixed);
         // Σ moved·(v − o)², expanded so that it takes matrix products.
         let (moved_total, moved_values) = (moved.sum_axis(Axis(1)), moved.dot(&v));
@@ -125,12 +127,15 @@ impl Shared<'_> {
         for (index, (query, sum)) in queries.iter().zip(&sums).enumerate() {
             let (n, e) = (op.visible(query.position).len() as f64, value_accumulator(case));
             let relative = square(e) * n / 2.0 + square(e * n / 4.0) + square(sum.after) + square(sum.before);
-            Zip::from(variance.row_mut(index)).and(value.row(index)).and(moved_values.row(index)).and(running.row(index)).for_each(
-                |variance, &o, &moved_value, &running| {
+            Zip::from(variance.row_mut(index))
+                .and(value.row(index))
+                .and(moved_values.row(index))
+                .and(running.row(index))
+                .for_each(|variance, &o, &moved_value, &running| {
                     let spread = *variance - 2.0 * o * moved_value + o * o * moved_total[index];
-                    *variance = (spread.max(0.0) + relative * o * o).max(square(e) * running) + stored(self.inner, o);
-                },
-            );
+                    *variance =
+                        (spread.max(0.0) + relative * o * o).max(square(e) * running) + stored(self.inner, o);
+                });
         }
         sums
     }

@@ -128,7 +128,9 @@ impl<'a> Projection<'a> {
                 let [_, running] = with_running_sums(x.view(), w.t(), |_| 0..x.ncols());
                 running * square(accumulator(self.case))
             });
-            expectation.variance.zip_mut_with(&running, |variance, &running| *variance = if running > *variance { running } else { *variance });
+            expectation.variance.zip_mut_with(&running, |variance, &running| {
+                *variance = if running > *variance { running } else { *variance }
+            });
             return expectation;
         }
         if let Some(got) = got.filter(|_| self.effort == Effort::Screen && self.case.noise[0].is_none()) {

@@ -124,9 +124,10 @@ mod tests {
                     .and(&plain.variance)
                     .for_each(|tuned, bound, y, variance| {
                         assert!((tuned - y).abs() <= 2.0 * variance.sqrt(), "{round} {}", op.name());
-                        // The two results may lie on either side of a power of two, where an ulp doubles.
-                        let leap =
-                            (precision.half_ulp(*tuned).powi(2) - precision.half_ulp(*y).powi(2)).max(0.0);
+                        // Results that differ in their last bits may lie on either side of a power of two, where an ulp doubles.
+                        let leap = (precision.half_ulp(*tuned).powi(2)
+                            - precision.half_ulp(y * (1.0 - 1e-12)).powi(2))
+                        .max(0.0);
                         assert!(
                             *bound <= 1.01 * variance + leap,
                             "{round} {}: {bound} {variance}",

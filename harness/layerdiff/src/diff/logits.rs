@@ -1,12 +1,39 @@
 //! What two runs' logits predict.
 
+use layerdiff_trace::{Slab, Values};
 use ndarray::ArrayView1;
 use serde::Serialize;
 
 use super::align::Pair;
 use super::measure::Sides;
 use crate::Token;
+use crate::engine::LOGITS;
 use crate::measures::{kl_divergence, top_token, top_tokens};
+
+/// A logit this low is a mask, if none of the others is past [`LARGEST_LOGIT`]. bf16 holds −10,000 as −9,984.
+const MASK: f32 = -9000.0;
+const LARGEST_LOGIT: f32 = 1000.0;
+
+/// If `name` is the logits, `slab` with −∞ for each finite mask. Beside a mask of −1e9, no error would count.
+pub(crate) fn with_infinite_masks(name: &str, slab: Slab) -> Slab {
+    let (LOGITS, Values::Whole(precision, bytes)) = (name, &slab.values) else { return slab };
+    let (mut values, mut has_masks) = (precision.decode(bytes), false);
+    for row in values.chunks_mut(slab.width.max(1)) {
+        let is_mask = |logit: &f32| (f32::MIN..=MASK).contains(logit);
+        if row.iter().any(is_mask)
+            && row.iter().all(|&logit| logit <= MASK || logit.abs() < LARGEST_LOGIT)
+            && row.iter().any(|&logit| logit > MASK)
+        {
+            row.iter_mut().filter(|logit| is_mask(logit)).for_each(|logit| *logit = f32::NEG_INFINITY);
+            has_masks = true;
+        }
+    }
+    if has_masks {
+        Slab { values: Values::Whole(*precision, precision.encode(&values).into()), ..slab }
+    } else {
+        slab
+    }
+}
 
 /// How far two runs' predictions agree. It does not decide the verdict.
 #[derive(Clone, Debug, Serialize)]

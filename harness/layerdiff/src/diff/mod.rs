@@ -16,6 +16,7 @@ mod walk;
 use layerdiff_judge::{Allow, Cause, Rounding};
 use layerdiff_trace::{Trace, split_layer};
 pub use logits::LogitsAgreement;
+pub(crate) use logits::with_infinite_masks;
 pub use report::{Comparison, DiffReport, Divergence, TapDistance};
 
 use crate::{Error, Verdict};

@@ -19,7 +19,9 @@ const CARRIED: f64 = 0.5;
 pub(super) const TOO_FAR: f64 = 0.3;
 
 fn sides(traces: [&Trace; 2], name: &str) -> Sides {
-    Sides(traces.map(|trace| trace.slabs(name)))
+    Sides(traces.map(|trace| {
+        trace.slabs(name).into_iter().map(|slab| super::with_infinite_masks(name, slab)).collect()
+    }))
 }
 
 impl Diff<'_> {

@@ -2,15 +2,12 @@
 
 use std::collections::HashMap;
 
-use layerdiff_core::Bytes;
 use layerdiff_trace::{Slab, Values};
 
 use super::Tap;
+use crate::diff::with_infinite_masks;
 
 pub(crate) const LOGITS: &str = "logits";
-/// A logit this low is a mask, if none of the others is past [`LARGEST_LOGIT`]. bf16 holds −10,000 as −9,984.
-const MASK: f32 = -9000.0;
-const LARGEST_LOGIT: f32 = 1000.0;
 
 /// One token of one tap.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -39,10 +36,9 @@ impl Rows {
                     previous.and_then(|previous| self.names.iter().rposition(|name| name == previous));
                 self.names.insert(after.map_or(0, |index| index + 1), tap.name.clone());
             }
-            let masked = if tap.name == LOGITS { with_infinite_masks(tap) } else { None };
-            let values = Values::Whole(tap.precision, masked.unwrap_or_else(|| tap.bytes.clone()));
+            let values = Values::Whole(tap.precision, tap.bytes.clone());
             let slab = Slab { step, rows: end - tap.rows..end, width: tap.width(), values };
-            self.slabs.entry(tap.name.clone()).or_default().push(slab);
+            self.slabs.entry(tap.name.clone()).or_default().push(with_infinite_masks(&tap.name, slab));
             previous = Some(&tap.name);
         }
     }
@@ -68,23 +64,6 @@ impl Rows {
     pub fn row(&self, name: &str, position: usize) -> Option<Vec<f32>> {
         Some(self.slab(name, position)?.row(position).values)
     }
-}
-
-/// The logits with −∞ for each finite mask, if they have any. Beside a mask of −1e9, no error would count.
-fn with_infinite_masks(logits: &Tap) -> Option<Bytes> {
-    let mut values = logits.values();
-    let is_mask = |logit: &f32| (f32::MIN..=MASK).contains(logit);
-    if !values.iter().any(is_mask) {
-        return None;
-    }
-    for row in values.chunks_mut(logits.width().max(1)) {
-        if row.iter().all(|&logit| logit <= MASK || logit.abs() < LARGEST_LOGIT)
-            && row.iter().any(|&logit| logit > MASK)
-        {
-            row.iter_mut().filter(|logit| is_mask(logit)).for_each(|logit| *logit = f32::NEG_INFINITY);
-        }
-    }
-    Some(logits.precision.encode(&values).into())
 }
 
 /// If a token has no usable logits, the first value of the step that is not finite, with its tap and its token's

@@ -393,10 +393,13 @@ fn a_serial_sum_whose_terms_keep_one_sign_and_then_cancel() {
         Array2::from_shape_fn((rows, columns), sign) + random(rows, columns, 0.02, F32, seed)
     };
     let w = turning(LENGTH, OUTPUTS, 1).reversed_axes().as_standard_layout().into_owned();
-    let weight = Weight::new("w", OUTPUTS, LENGTH, Encoding::Dense(F32, F32.encode(w.as_slice().unwrap()).into()));
+    let weight =
+        Weight::new("w", OUTPUTS, LENGTH, Encoding::Dense(F32, F32.encode(w.as_slice().unwrap()).into()));
     let x = random(LENGTH, LENGTH, 0.02, F32, 2) + 1.0;
-    let [q, k, v] = [random(LENGTH, 32, 0.1, F32, 3), random(LENGTH, 32, 0.1, F32, 4), turning(LENGTH, 32, 5)];
-    let attention = Attention { heads: 1, kv_heads: 1, head_dim: 32, scale: 0.18, window: None, soft_cap: None };
+    let [q, k, v] =
+        [random(LENGTH, 32, 0.1, F32, 3), random(LENGTH, 32, 0.1, F32, 4), turning(LENGTH, 32, 5)];
+    let attention =
+        Attention { heads: 1, kv_heads: 1, head_dim: 32, scale: 0.18, window: None, soft_cap: None };
     let cases = [
         (matmul(&weight.unwrap()), product(&x, &w, dot), vec![x]),
         (Op::Attention(attention), rounded_attention([&q, &k, &v], F32, F32), vec![q, k, v]),
