@@ -5,6 +5,7 @@
 
 mod attention;
 mod backend;
+mod bf16;
 mod decode;
 mod lanes;
 mod matmul;
@@ -18,6 +19,7 @@ mod widen;
 
 pub use attention::{QueryBlock, attend, softmax};
 pub use backend::{Cpu, apply};
+pub use bf16::Bf16Rows;
 pub use decode::{dequantize, dequantize_row, group_biases};
 pub use matmul::{products, project};
 pub use padded::Padded;

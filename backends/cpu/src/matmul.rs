@@ -135,7 +135,7 @@ type Sums<S, const TOKENS: usize> = [[<S as Simd>::f32s; REGISTER_ROWS]; TOKENS]
 
 /// Fills the rows of `y` from `token` on, `TOKENS` at a time, and returns the first that it left.
 #[inline(always)]
-fn multiply<S: Simd, const TOKENS: usize>(
+fn multiply<S: Widen, const TOKENS: usize>(
     simd: S,
     x: &Padded,
     tile: &Padded,
@@ -160,9 +160,7 @@ fn multiply<S: Simd, const TOKENS: usize>(
         for t in 0..TOKENS {
             let mut results = [[0.0; REGISTER_ROWS]; TILE_ROWS / REGISTER_ROWS];
             for (results, sums) in results.iter_mut().zip(&sums) {
-                for r in 0..REGISTER_ROWS {
-                    results[r] = simd.reduce_sum_f32s(sums[t][r]);
-                }
+                *results = simd.four_sums(sums[t]);
             }
             let y = y.row_mut(token + t).into_slice().expect("contiguous rows");
             y.copy_from_slice(&results.as_flattened()[..rows]);

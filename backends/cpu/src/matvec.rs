@@ -25,7 +25,9 @@ struct Whole<'a> {
 impl WithStream for Whole<'_> {
     fn with(self, stream: impl Stream) {
         let Self { weight, x, y } = self;
-        let rows = TASK_VALUES.div_ceil(x.len()).next_multiple_of(ROWS);
+        // A few long tasks for each thread, as the start of each is not prefetched.
+        let share = y.len().div_ceil(4 * rayon::current_num_threads());
+        let rows = TASK_VALUES.div_ceil(x.len()).max(share).next_multiple_of(ROWS);
         let tasks = y.par_chunks_mut(rows).enumerate();
         tasks.for_each(|(task, y)| dispatch(Part { weight, stream, first_row: task * rows, x, y }));
     }
@@ -66,8 +68,8 @@ impl<F: Stream> WithWiden for Part<'_, F> {
                 }
                 add!(0 1 2 3);
             }
-            for (index, sum) in sums.into_iter().enumerate() {
-                self.y[row(index)] = simd.reduce_sum_f32s(sum);
+            for (index, sum) in simd.four_sums(sums).into_iter().enumerate() {
+                self.y[row(index)] = sum;
             }
         }
     }

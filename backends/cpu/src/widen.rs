@@ -60,6 +60,16 @@ pub(crate) trait Widen: Simd {
         self.transmute_f32s_u32s(by_lane::<Self>(|lane| levels[codes[lane] as usize % 16].to_bits()))
     }
 
+    /// The sum of each vector's lanes, in an order that is the same for all four.
+    #[inline(always)]
+    fn four_sums(self, vectors: [Self::f32s; 4]) -> [f32; 4] {
+        crate::simd::each(|index| self.reduce_sum_f32s(vectors[index]))
+    }
+
+    /// Asks for the memory at `address`, which may be anywhere.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
     /// The `value` of the lowest four bits of each lane.
     #[inline(always)]
     fn of_nibbles(self, codes: Self::u32s, value: impl Fn(Self::f32s) -> Self::f32s) -> Self::f32s {
@@ -102,7 +112,7 @@ impl Widen for pulp::aarch64::Neon {}
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use std::arch::x86_64::{__m128i, __m256};
+    use std::arch::x86_64::{__m128i, __m256, _MM_HINT_T0};
 
     use pulp::bytemuck::{Pod, pod_read_unaligned};
     use pulp::x86::{V3, V4};
@@ -144,6 +154,21 @@ mod x86 {
     }
 
     impl Widen for V3 {
+        #[inline(always)]
+        fn four_sums(self, vectors: [Self::f32s; 4]) -> [f32; 4] {
+            let ([a, b, c, d], avx): ([__m256; 4], _) = (cast(vectors), self.avx);
+            let halves = avx._mm256_hadd_ps(avx._mm256_hadd_ps(a, b), avx._mm256_hadd_ps(c, d));
+            cast(
+                self.sse
+                    ._mm_add_ps(avx._mm256_castps256_ps128(halves), avx._mm256_extractf128_ps::<1>(halves)),
+            )
+        }
+
+        #[inline(always)]
+        fn prefetch(self, address: *const u8) {
+            self.sse._mm_prefetch::<_MM_HINT_T0>(address.cast());
+        }
+
         #[inline(always)]
         fn bytes(self, bytes: &[u8]) -> Self::u32s {
             cast(self.avx2._mm256_cvtepu8_epi32(self.sse2._mm_set_epi64x(0, load(bytes))))
@@ -189,6 +214,18 @@ mod x86 {
     }
 
     impl Widen for V4 {
+        #[inline(always)]
+        fn four_sums(self, vectors: [Self::f32s; 4]) -> [f32; 4] {
+            let halves: [[__m256; 2]; 4] = cast(vectors);
+            let fold = |[low, high]: [__m256; 2]| self.avx._mm256_add_ps(low, high);
+            (*self).four_sums(cast([fold(halves[0]), fold(halves[1]), fold(halves[2]), fold(halves[3])]))
+        }
+
+        #[inline(always)]
+        fn prefetch(self, address: *const u8) {
+            (*self).prefetch(address);
+        }
+
         #[inline(always)]
         fn bytes(self, bytes: &[u8]) -> Self::u32s {
             cast(self.avx512f._mm512_cvtepu8_epi32(load(bytes)))

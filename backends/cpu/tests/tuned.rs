@@ -4,7 +4,7 @@ use layerdiff_core::{
     Activation, Attention, Backend, Call, Conv, Encoding, GatedDelta, Layout, Matmul, Op, Precision, RmsNorm,
     Rope, RopeScaling, View, ViewMut, Weight,
 };
-use layerdiff_cpu::{Cpu, Padded, Rowwise, attend, dequantize, products, project, reference, simd};
+use layerdiff_cpu::{Bf16Rows, Cpu, Padded, Rowwise, attend, dequantize, products, project, reference, simd};
 use ndarray::Array2;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -23,7 +23,7 @@ proptest! {
 
     /// Sums of small integers are exact in any order.
     #[test]
-    fn matmul_is_exact_on_integers(tokens in 1..40_usize, rows in 1..150_usize, columns in prop_oneof![4 => 1..200_usize, 1 => 700..4000_usize], precision in 0..3_usize, seed: u64) {
+    fn matmul_is_exact_on_integers(tokens in 1..40_usize, rows in 1..150_usize, columns in prop_oneof![4 => 1..200_usize, 1 => 700..4000_usize, 2 => (1..40_usize).prop_map(|vectors| 32 * vectors)], precision in 0..3_usize, seed: u64) {
         let (mut rng, precision) = (fastrand::Rng::with_seed(seed), Precision::ALL[precision]);
         let [w, x] = [rows, tokens].map(|rows| random(rows, columns, &mut rng, |rng| rng.i8(-9..10).into()));
         let bytes = precision.encode(w.as_slice().unwrap()).into();
@@ -34,6 +34,10 @@ proptest! {
         prop_assert_eq!(project(&weight, x.view()).mapv(f64::from), plain.view());
         let [y, squares] = products(&weight, [&Padded::of(x.view(), |x| x), &Padded::of(x.view(), f32::abs)]);
         prop_assert_eq!(y.mapv(f64::from), plain);
+        if let Some(narrow) = Bf16Rows::of(x.mapv(f64::from).view(), &weight) {
+            prop_assert_eq!(narrow.times(&weight), y);
+            prop_assert!(Bf16Rows::of(x.mapv(|x| f64::from(x) + 1e-3).view(), &weight).is_none());
+        }
         prop_assert_eq!(squares, x.abs().dot(&w.pow2().t()));
     }
 

@@ -7,6 +7,9 @@ use super::{factor, floats, iq, k, legacy, ternary};
 use crate::lanes::{At, Values};
 use crate::widen::Widen;
 
+/// The bytes that are asked for before they are decoded. The processor's own prefetching stops at each page.
+const AHEAD: usize = 1024;
+
 /// A matrix as a sequence of blocks, none of which crosses the end of a row.
 pub(crate) trait Stream: Copy + Sync {
     /// Values in a block.
@@ -43,6 +46,9 @@ pub(crate) fn stream(weight: &Weight, work: impl WithStream) -> bool {
                 #[inline(always)]
                 fn block<S: Widen>(self, simd: S, $index: usize, take: impl FnMut(usize, S::f32s)) {
                     let ($block, $extra) = (&self.0[$index], self.1);
+                    for line in (0..$size).step_by(64) {
+                        simd.prefetch($block.as_ptr().wrapping_add(AHEAD + line));
+                    }
                     let $name = $shared;
                     if $values == 256 {
  in_memory(&$name);

@@ -23,12 +23,19 @@ fn add_products(sum: vec4<f32>, weights: mat4x4<f32>, v: vec4<f32>) -> vec4<f32>
     return fma(weights[3], v.wwww, fma(weights[2], v.zzzz, halfway));
 }
 
-fn add_chunk(sum: vec4<f32>, low: mat4x4<f32>, high: mat4x4<f32>, token: u32, chunk: u32) -> vec4<f32> {
+// One chunk of four weight rows, with a column for each value.
+fn weights(rows: vec4<u32>, chunk: u32) -> array<mat4x4<f32>, 2> {
+    let w = array(decode(rows.x, chunk), decode(rows.y, chunk), decode(rows.z, chunk), decode(rows.w, chunk));
+    let low = transpose(mat4x4(w[0].low, w[1].low, w[2].low, w[3].low));
+    return array(low, transpose(mat4x4(w[0].high, w[1].high, w[2].high, w[3].high)));
+}
+
+fn add_chunk(sum: vec4<f32>, w: array<mat4x4<f32>, 2>, token: u32, chunk: u32) -> vec4<f32> {
     if token >= p.tokens {
         return sum;
     }
-    let halfway = add_products(sum, low, inputs(token, 8u * chunk));
-    return add_products(halfway, high, inputs(token, 8u * chunk + 4u));
+    let halfway = add_products(sum, w[0], inputs(token, 8u * chunk));
+    return add_products(halfway, w[1], inputs(token, 8u * chunk + 4u));
 }
 
 @compute @workgroup_size(THREADS)
@@ -40,21 +47,22 @@ fn main(@builtin(workgroup_id) tile: vec3<u32>, @builtin(local_invocation_index)
     let rows = min(first_row + vec4(0u, 1u, 2u, 3u), vec4(p.columns - 1u));
 
     var sums: array<vec4<f32>, TILE_TOKENS>;
-    for (var chunk = member; chunk < chunks_in_row(); chunk += TEAM) {
-        let w = array(
-            decode(rows.x, chunk), decode(rows.y, chunk), decode(rows.z, chunk), decode(rows.w, chunk),
-        );
-        let low = transpose(mat4x4(w[0].low, w[1].low, w[2].low, w[3].low));
-        let high = transpose(mat4x4(w[0].high, w[1].high, w[2].high, w[3].high));
+    var chunk = member;
+    // A lone token has its own loop, because llvmpipe runs even the branches that no thread takes.
+    for (; first_token + 1u == p.tokens && chunk < chunks_in_row(); chunk += TEAM) {
+        sums[0] = add_chunk(sums[0], weights(rows, chunk), first_token, chunk);
+    }
+    for (; chunk < chunks_in_row(); chunk += TEAM) {
+        let w = weights(rows, chunk);
         // Written out, as constant indices keep the sums in registers and WGSL cannot ask for unrolling.
-        sums[0] = add_chunk(sums[0], low, high, first_token, chunk);
-        sums[1] = add_chunk(sums[1], low, high, first_token + 1u, chunk);
-        sums[2] = add_chunk(sums[2], low, high, first_token + 2u, chunk);
-        sums[3] = add_chunk(sums[3], low, high, first_token + 3u, chunk);
-        sums[4] = add_chunk(sums[4], low, high, first_token + 4u, chunk);
-        sums[5] = add_chunk(sums[5], low, high, first_token + 5u, chunk);
-        sums[6] = add_chunk(sums[6], low, high, first_token + 6u, chunk);
-        sums[7] = add_chunk(sums[7], low, high, first_token + 7u, chunk);
+        sums[0] = add_chunk(sums[0], w, first_token, chunk);
+        sums[1] = add_chunk(sums[1], w, first_token + 1u, chunk);
+        sums[2] = add_chunk(sums[2], w, first_token + 2u, chunk);
+        sums[3] = add_chunk(sums[3], w, first_token + 3u, chunk);
+        sums[4] = add_chunk(sums[4], w, first_token + 4u, chunk);
+        sums[5] = add_chunk(sums[5], w, first_token + 5u, chunk);
+        sums[6] = add_chunk(sums[6], w, first_token + 6u, chunk);
+        sums[7] = add_chunk(sums[7], w, first_token + 7u, chunk);
     }
     partial[thread] = sums;
     workgroupBarrier();

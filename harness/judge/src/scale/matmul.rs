@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use layerdiff_core::{Encoding, Matmul, Precision, Weight};
 use layerdiff_cpu::simd::{dot, fill, map, reduce, vectorised};
-use layerdiff_cpu::{Padded, dequantize_row, group_biases, products, reference};
+use layerdiff_cpu::{Bf16Rows, Padded, dequantize_row, group_biases, products, reference};
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, Axis};
 
@@ -78,6 +78,8 @@ pub(crate) struct Projection<'a> {
     effort: Effort,
     factors: Factors,
     x: Padded,
+    /// The same, for a screen in bf16, where no error of an f32 sum could tip it.
+    narrow: Option<Bf16Rows>,
     weighted: OnceLock<Padded>,
     /// For each row, the variance that all its elements have.
     floors: Vec<f64>,
@@ -94,6 +96,7 @@ impl<'a> Projection<'a> {
             let in_f32 = Precision::F32.tiny() * op.weight.columns() as f64 * (1.0 + 256.0 * largest);
             square(case.precision.tiny() / 4.0 * largest) + square(in_f32)
         };
+        let is_narrow = effort == Effort::Screen && case.precision == Precision::Bf16;
         let (floors, factors) = ((0..case.inputs[0].nrows()).map(floor).collect(), factors(&op.weight, case));
         Self {
             op,
@@ -102,6 +105,7 @@ impl<'a> Projection<'a> {
             factors,
             x,
             floors,
+            narrow: is_narrow.then(|| Bf16Rows::of(case.inputs[0].view(), &op.weight)).flatten(),
             weighted: OnceLock::new(),
             group_spread: OnceLock::new(),
         }
@@ -134,7 +138,10 @@ impl<'a> Projection<'a> {
             return expectation;
         }
         if let Some(got) = got.filter(|_| self.effort == Effort::Screen && self.case.noise[0].is_none()) {
-            let [value] = products(&weight, [&self.x]);
+            let value = match &self.narrow {
+                Some(narrow) => narrow.times(&weight),
+                None => products(&weight, [&self.x]).into_iter().next().expect("one for each operand"),
+            };
             let mut bound = self.complete(&weight, &columns, &value, None);
             if self.refine(&weight, got, &mut bound) {
                 return bound;
