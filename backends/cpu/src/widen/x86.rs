@@ -26,7 +26,7 @@ fn padded(bytes: &[u8]) -> __m128i {
     all[..bytes.len()].copy_from_slice(bytes);
     // Equal halves are spread over a vector as they are loaded.
     let [low, high]: [u64; 2] = cast(all);
-    cast([low, if bytes.len() > 8 { high } else { low }])
+    cast([low, if bytes.len().is_power_of_two() { low } else { high }])
 }
 
 /// For each lane's code in a stream: the places of the two bytes that hold it, and its first bit in them.
@@ -46,10 +46,7 @@ impl Widen for V3 {
     fn four_sums(self, vectors: [Self::f32s; 4]) -> [f32; 4] {
         let ([a, b, c, d], avx): ([__m256; 4], _) = (cast(vectors), self.avx);
         let halves = avx._mm256_hadd_ps(avx._mm256_hadd_ps(a, b), avx._mm256_hadd_ps(c, d));
-        cast(
-            self.sse
-                ._mm_add_ps(avx._mm256_castps256_ps128(halves), avx._mm256_extractf128_ps::<1>(halves)),
-        )
+        cast(self.sse._mm_add_ps(avx._mm256_castps256_ps128(halves), avx._mm256_extractf128_ps::<1>(halves)))
     }
 
     #[inline(always)]
@@ -71,8 +68,7 @@ impl Widen for V3 {
     fn fields<const BITS: usize>(self, bytes: &[u8], first: usize) -> Self::u32s {
         let (stream, [pairs, shifts]) =
             (padded(&bytes[first * BITS / 8..][..BITS]), const { spread::<BITS, 8>() });
-        let pairs =
-            self.avx2._mm256_shuffle_epi8(self.avx2._mm256_broadcastsi128_si256(stream), cast(pairs));
+        let pairs = self.avx2._mm256_shuffle_epi8(self.avx2._mm256_broadcastsi128_si256(stream), cast(pairs));
         self.wrapping_dyn_shr_u32s(cast(pairs), cast(shifts))
     }
 
