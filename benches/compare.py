@@ -18,6 +18,7 @@ from random_model import write_gguf, write_mlx
 
 PREFILL, DECODE = 128, 16
 STEPS = f"{PREFILL},1x{DECODE}"
+THREADS = len(os.sched_getaffinity(0))
 Word = str | int | Path
 
 
@@ -89,12 +90,18 @@ class Benchmarks:
         return path
 
     def bench(self, backend: str, *arguments: Word) -> Any:
-        return output(*self.layerdiff("bench", "--backend", backend, *arguments))["timings"][0]["speeds"][0]
+        timing = output(*self.layerdiff("bench", "--backend", backend, *arguments))["timings"][0]
+        return timing["speeds"][0] | {"device": timing["device"]}
 
     def llama(self, program: str, model: Path, prefill: int, decode: int, **environment: str) -> dict[str, float]:
-        command = [program, "-m", model, "-p", prefill, "-n", decode, "-r", 3, "-t", os.cpu_count() or 1, "-o", "json"]
-        tests = output(*map(str, command), **environment)
-        return {kind: statistics.median(test["samples_ts"]) for kind, test in zip(["prefill", "decode"], tests)}
+        def speed(*work: Word) -> float:
+            tests = output(program, "-m", model, *work, "-r", 3, "-t", THREADS, "-o", "json", **environment)
+            return float(statistics.median(tests[0]["samples_ts"]))
+
+        return {"prefill": speed("-p", prefill, "-n", 0), "decode": speed("-p", 0, "-n", decode, "-d", prefill)}
+
+    def wgpu_device(self) -> str:
+        return str(self.bench("wgpu", "--prefill", 1, "--decode", 1)["device"])
 
     def verdicts(self) -> Iterator[Row]:
         for model in self.options.models:
@@ -126,6 +133,8 @@ class Benchmarks:
                 yield Row("cpu decode, 1B, F16", "transformers' best", "tok/s", ours["decode"], best)
 
     def llvmpipe(self) -> Iterator[Row]:
+        if "llvmpipe" not in self.wgpu_device():
+            sys.exit("wgpu's first adapter is not llvmpipe; set VK_ICD_FILENAMES to Mesa's lvp_icd file")
         model = self.random("llama-135m", "Q4_0")
         ours = self.bench("wgpu", model, "--prefill", 32, "--decode", 2)
         for phase, speed in self.llama(self.options.llama_vulkan, model, 32, 2, GGML_VK_VISIBLE_DEVICES="0").items():
@@ -141,12 +150,15 @@ class Benchmarks:
             options = ["--backend", "cuda", "--steps", STEPS, "--activations", "bf16"]
             took = seconds(*self.layerdiff("record", model, *options, "-o", trace), runs=1)
             yield Row(f"cuda `record`, {name}", "transformers with hooks", "s", took, hooks["hooked"])
-        ours = self.bench("cuda", model, "--prefill", 512, "--activations", "bf16")
+        work: list[Word] = [model, "--prefill", 512, "--activations", "bf16"]
+        ours = self.bench("cuda", *work)
         yield Row("cuda decode, 8B, Q4_0", "transformers, bf16", "tok/s", ours["decode"], hooks["decode"])
-        yield Row("wgpu decode, 8B, Q4_0", "cuda", "tok/s", self.bench("wgpu", model)["decode"], ours["decode"])
         if self.options.llama_cuda:
             for phase, speed in self.llama(self.options.llama_cuda, model, 512, DECODE).items():
                 yield Row(f"cuda {phase}, 8B, Q4_0", "llama.cpp, CUDA", "tok/s", ours[phase], speed)
+        if ours["device"].split(",")[0] not in self.wgpu_device():
+            sys.exit(f"wgpu's first adapter is not {ours['device']}; install its Vulkan driver")
+        yield Row("wgpu decode, 8B, Q4_0", "cuda", "tok/s", self.bench("wgpu", *work)["decode"], ours["decode"])
 
 
 def main() -> None:
@@ -159,6 +171,7 @@ def main() -> None:
         parser.add_argument(f"--llama-{backend}", metavar="PROGRAM", help=f"a llama-bench built for {backend}")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the random models and traces there")
     options = parser.parse_args()
+    os.environ.update(RAYON_NUM_THREADS=str(THREADS), OMP_NUM_THREADS=str(THREADS))
     for group in options.groups:
         if not getattr(options, needs[group]):
             parser.error(f"{group} needs --{needs[group].replace('_', '-')}")

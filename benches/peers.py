@@ -4,8 +4,7 @@ import argparse
 import json
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -15,6 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 PREFILL, DECODE = 128, 16
+Taps = dict[str, torch.Tensor]
 
 
 def load(name: str, dtype: str, device: str = "cpu") -> Any:
@@ -37,28 +37,24 @@ def median_seconds(work: Callable[[], object]) -> float:
     return statistics.median(once() for _ in range(3))
 
 
-@contextmanager
-def hooked(model: Any, taps: dict[str, torch.Tensor]) -> Iterator[None]:
-    """Copies the first input and the output of every module to the host."""
+def hook(modules: Iterable[tuple[str, torch.nn.Module]], taps: Taps, with_inputs: bool) -> None:
+    """Has each module copy its output to the host, and perhaps its first input."""
 
     def keep(path: str, _module: object, inputs: tuple[Any, ...], output: Any) -> None:
-        for name, value in [(f"{path}:in", inputs[:1]), (path, output)]:
+        for name, value in [(f"{path}:in", inputs[:1] if with_inputs else None), (path, output)]:
             tensor = value[0] if isinstance(value, tuple) and value else value
             if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
                 taps[name] = tensor[0].to("cpu", copy=True)
 
-    with ExitStack() as undo:
-        for path, module in model.named_modules():
-            undo.enter_context(module.register_forward_hook(partial(keep, path)))
-        yield
+    for path, module in modules:
+        module.register_forward_hook(partial(keep, path))
 
 
-def feed(model: Any, steps: list[torch.Tensor], is_hooked: bool = False) -> dict[str, torch.Tensor]:
-    cache, trace = None, dict[str, torch.Tensor]()
+def feed(model: Any, steps: list[torch.Tensor], taps: Taps) -> Taps:
+    """Gives what the hooks put in `taps`, for each step."""
+    cache, trace = None, Taps()
     for step, tokens in enumerate(steps):
-        taps: dict[str, torch.Tensor] = {}
-        with hooked(model, taps) if is_hooked else ExitStack():
-            cache = model(tokens[None], past_key_values=cache, use_cache=True).past_key_values
+        cache = model(tokens[None], past_key_values=cache, use_cache=True).past_key_values
         trace |= {f"{step}/{name}": value for name, value in taps.items()}
     return trace
 
@@ -83,7 +79,8 @@ def hooks(name: str, path: str) -> dict[str, float]:
     start = time.perf_counter()
     model, theirs = load(name, "float32"), load_file(path)
     count = sum(key.endswith("/tokens") for key in theirs)
-    ours = feed(model, [theirs[f"{step}/tokens"].long() for step in range(count)], is_hooked=True)
+    hook(model.named_modules(), taps := Taps(), with_inputs=True)
+    ours = feed(model, [theirs[f"{step}/tokens"].long() for step in range(count)], taps)
     cosines = [torch.cosine_similarity(theirs[key].float(), ours[key]).min().item() for key in ours if key in theirs]
     return {"seconds": time.perf_counter() - start, "lowest cosine": min(cosines)}
 
@@ -109,8 +106,19 @@ def speed(name: str, dtype: str, device: str) -> dict[str, float]:
     """Tokens a second in decode, and on a GPU the seconds for the whole run with hooks."""
     model = load(name, dtype, device)
     steps = seeded_steps(model, [PREFILL] + [1] * DECODE)
-    figures = {"decode": DECODE / median_seconds(lambda: feed(model, steps[1:]))}
-    return figures if device == "cpu" else figures | {"hooked": median_seconds(lambda: feed(model, steps, True))}
+    cache = model(steps[0][None], use_cache=True).past_key_values
+
+    def decode() -> None:
+        for tokens in steps[1:]:
+            model(tokens[None], past_key_values=cache, use_cache=True)
+        cache.crop(-DECODE)
+
+    figures = {"decode": DECODE / median_seconds(decode)}
+    if device != "cpu":
+        tapped = [each for each in model.named_modules() if not list(each[1].children()) or each[0][-1:].isdigit()]
+        hook(tapped, taps := Taps(), with_inputs=False)
+        figures["hooked"] = median_seconds(lambda: feed(model, steps, taps))
+    return figures
 
 
 def bandwidth() -> dict[str, float]:

@@ -86,7 +86,7 @@ impl Belief {
         let outputs = Mutex::new((&mut values, &mut moves));
         let pieces = operands.pieces(&rows).flat_map(|piece| piece.chunks(operands.rows_at_once()));
         Vec::from_iter(pieces).into_par_iter().for_each(|rows| {
-            let expectation = expect(&Reading::Allowed.apply(operands.case(rows)), Effort::Fast);
+            let expectation = expect(&Reading::Allowed.apply(operands.case(rows)), Effort::Bridge);
             let scale =
                 map([&expectation.variance], move |[variance]| variance.sqrt() * f64::from(gain(precision)));
             let (values, moves) = &mut *outputs.lock().expect("storing rows does not panic");

@@ -51,8 +51,8 @@ pub(crate) fn stream(weight: &Weight, work: impl WithStream) -> bool {
                     }
                     let $name = $shared;
                     if $values == 256 {
- in_memory(&$name);
-}
+                        in_memory(&$name);
+                    }
                     each_vector::<S, { $values }>(
                         simd,
                         take,

@@ -126,16 +126,7 @@ impl<'a> Projection<'a> {
             let weighted = self.weighted();
             let value = reference::by_weight_blocks(&weight, x.nrows(), |w| x.dot(&w.t()));
             let squares = reference::by_weight_blocks(&weight, x.nrows(), |w| weighted.dot(&w.pow2().t()));
-            let mut expectation = self.complete(&weight, &columns, &value, Some(&squares));
-            // Only a fault is worth this third product.
-            let running = reference::by_weight_blocks(&weight, x.nrows(), |w| {
-                let [_, running] = with_running_sums(x.view(), w.t(), |_| 0..x.ncols());
-                running * square(accumulator(self.case))
-            });
-            expectation.variance.zip_mut_with(&running, |variance, &running| {
-                *variance = if running > *variance { running } else { *variance }
-            });
-            return expectation;
+            return self.with_running_sums(&weight, self.complete(&weight, &columns, &value, Some(&squares)));
         }
         if let Some(got) = got.filter(|_| self.effort == Effort::Screen && self.case.noise[0].is_none()) {
             let value = match &self.narrow {
@@ -149,7 +140,28 @@ impl<'a> Projection<'a> {
         }
         let weighted = self.weighted.get_or_init(|| Padded::of(self.weighted().view(), |x| x as f32));
         let [value, squares] = products(&weight, [&self.x, weighted]);
-        self.complete(&weight, &columns, &value, Some(&squares))
+        let expectation = self.complete(&weight, &columns, &value, Some(&squares));
+        // Sums that are kept in a finer type vanish in the roundings of the rest of a stretch.
+        let is_coarse = accumulator(self.case) >= self.case.precision.unit_roundoff();
+        if self.effort == Effort::Bridge && is_coarse {
+            self.with_running_sums(&weight, expectation)
+        } else {
+            expectation
+        }
+    }
+
+    /// Raises each variance to what rounding the running sums gives, which takes a third product.
+    fn with_running_sums(&self, weight: &Weight, mut expectation: Expectation) -> Expectation {
+        let (x, e) = (&self.case.inputs[0], accumulator(self.case));
+        let running = reference::by_weight_blocks(weight, x.nrows(), |w| {
+            let [_, running] = with_running_sums(x.view(), w.t(), |_| 0..x.ncols());
+            running * square(e)
+        });
+        // Unlike `max`, this keeps a NaN.
+        expectation
+            .variance
+            .zip_mut_with(&running, |own, &running| *own = if running > *own { running } else { *own });
+        expectation
     }
 
     /// From the products with `weight`, which gives `columns`, and with its squares.

@@ -44,6 +44,8 @@ pub(crate) enum Effort {
     Screen,
     /// The tuned kernels, which are enough to pass an op.
     Fast,
+    /// As `Fast`, with every term that can matter, for an op that was not recorded and so gets no second look.
+    Bridge,
     /// The plain f64 reference, which confirms a fault.
     Plain,
 }

@@ -17,6 +17,8 @@ use crate::{Error, WeightFormat, WeightRange};
 const MOST_TOKENS: usize = 1 << 16;
 const MOST_RUNS: usize = 1000;
 const LONGEST_SIDE: usize = 1 << 15;
+/// In the input of one matmul.
+const MOST_VALUES: usize = 1 << 26;
 
 /// How much work to time.
 ///
@@ -101,6 +103,7 @@ impl Bench {
     ) -> Result<Timing, Error> {
         let mut timing = self.start(&backend)?;
         within("the side of the matrix", side, LONGEST_SIDE)?;
+        within("the tokens of a prefill of this matrix", self.prefill, MOST_VALUES / side)?;
         for &format in formats {
             let speed = self.matmul(format, side, &mut backend);
             let speed = speed.map_err(|cause| timing.failure(&format.to_string(), cause))?;

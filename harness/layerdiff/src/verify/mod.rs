@@ -126,8 +126,9 @@ impl Verify<'_> {
         if let Some(tap) =
             unknown.iter().find(|tap| run.verdict == Verdict::Pass && holds_nan(trace, &canonical_path(tap)))
         {
-            let reason =
-                format!("{tap} holds NaN, and is no tensor of this model's graph; name it with --map");
+            let reason = format!(
+                "{tap} holds NaN, and was not judged; name it with --map, or record the taps before it"
+            );
             (run.verdict, run.reason) = (Verdict::Inconclusive, Some(reason));
         }
         if unknown.len() > (0..graph.nodes.len()).filter(|&id| is_recorded(id)).count() {

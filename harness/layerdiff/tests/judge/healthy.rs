@@ -59,7 +59,7 @@ pub fn dot(x: ArrayView1<f32>, w: ArrayView1<f32>) -> f32 {
     x.iter().zip(w).fold(0.0, |sum, (x, w)| sum + x * w)
 }
 
-fn product(
+pub fn product(
     x: &Array2<f32>,
     w: &Array2<f32>,
     sum: impl Fn(ArrayView1<f32>, ArrayView1<f32>) -> f32,
@@ -308,7 +308,7 @@ fn narrow_kv_caches() {
 
 /// Attention over one head of 32 in f32, but for `inputs` on q, k, v and the probabilities, and `sums` on the
 /// running sum of the values.
-fn rounded_attention([q, k, v]: [&Array2<f32>; 3], inputs: Precision, sums: Precision) -> Array2<f32> {
+pub fn rounded_attention([q, k, v]: [&Array2<f32>; 3], inputs: Precision, sums: Precision) -> Array2<f32> {
     let [q, k, v] = [q, k, v].map(|x| x.mapv(|x| inputs.round(x)));
     Array2::from_shape_fn(q.dim(), |(token, column)| {
         let powers = Vec::from_iter((0..=token).map(|key| (0.18 * dot(q.row(token), k.row(key))).exp()));
@@ -382,34 +382,4 @@ fn f32_products_flushed_to_zero() {
     let (schedule, inputs) = (Schedule::consecutive([&[0][..]]), [ArcArray2::ones((1, INPUTS))]);
     let run = OpRun { op: &op, schedule: &schedule, inputs: &inputs, precision: F32 };
     assert_eq!(run.judge(&ArcArray2::zeros((1, 1)), Allow::default()).unwrap(), None);
-}
-
-/// Values that drift along a text, under nearly even attention; and weights whose sign turns halfway along a row.
-#[test]
-fn a_serial_sum_whose_terms_keep_one_sign_and_then_cancel() {
-    const LENGTH: usize = 1024;
-    let turning = |rows: usize, columns: usize, seed: u64| {
-        let sign = |(row, _)| if row < rows / 2 { 1.0 } else { -1.0 };
-        Array2::from_shape_fn((rows, columns), sign) + random(rows, columns, 0.02, F32, seed)
-    };
-    let w = turning(LENGTH, OUTPUTS, 1).reversed_axes().as_standard_layout().into_owned();
-    let weight =
-        Weight::new("w", OUTPUTS, LENGTH, Encoding::Dense(F32, F32.encode(w.as_slice().unwrap()).into()));
-    let x = random(LENGTH, LENGTH, 0.02, F32, 2) + 1.0;
-    let [q, k, v] =
-        [random(LENGTH, 32, 0.1, F32, 3), random(LENGTH, 32, 0.1, F32, 4), turning(LENGTH, 32, 5)];
-    let attention =
-        Attention { heads: 1, kv_heads: 1, head_dim: 32, scale: 0.18, window: None, soft_cap: None };
-    let cases = [
-        (matmul(&weight.unwrap()), product(&x, &w, dot), vec![x]),
-        (Op::Attention(attention), rounded_attention([&q, &k, &v], F32, F32), vec![q, k, v]),
-    ];
-    let schedule = Schedule::consecutive([&Vec::from_iter(0..LENGTH as u32)[..]]);
-    for (op, y, inputs) in cases {
-        let inputs = Vec::from_iter(inputs.into_iter().map(Array2::into_shared));
-        let run = OpRun { op: &op, schedule: &schedule, inputs: &inputs, precision: F32 };
-        let judge = |factor: f32| run.judge(&(&y * factor).into_shared(), Allow::default()).unwrap();
-        assert_eq!(judge(1.0), None, "{}", op.name());
-        assert!(judge(1.01).is_some(), "{}", op.name());
-    }
 }

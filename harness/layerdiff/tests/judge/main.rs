@@ -14,5 +14,6 @@ mod partial;
 mod planted;
 mod protocol;
 mod public_bugs;
+mod running_sums;
 mod states;
 mod suite;
