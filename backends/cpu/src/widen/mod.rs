@@ -153,14 +153,17 @@ mod tests {
         }
         let x = Array2::from_shape_simple_fn((11, columns), || rng.f32() - 0.5);
 
-        let mut levels = vec![Arch::Scalar, Arch::new()];
-        #[cfg(target_arch = "x86_64")]
-        levels.extend(pulp::x86::V3::try_new().map(Arch::V3));
+        let levels = [
+            Some(Arch::Scalar),
+            Some(Arch::new()),
+            #[cfg(target_arch = "x86_64")]
+            pulp::x86::V3::try_new().map(Arch::V3),
+        ];
         for encoding in encodings {
             let weight = Weight::new("w", rows, columns, encoding).unwrap();
             LEVEL.set(Arch::new());
             let values = dequantize(&weight);
-            for &level in &levels {
+            for level in levels.into_iter().flatten() {
                 // So few rows make one task, which stays on this thread.
                 LEVEL.set(level);
                 assert_eq!(dequantize(&weight), values, "{level:?} {weight:?}");

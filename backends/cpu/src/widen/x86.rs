@@ -68,6 +68,10 @@ impl Widen for V3 {
     fn fields<const BITS: usize>(self, bytes: &[u8], first: usize) -> Self::u32s {
         let (stream, [pairs, shifts]) =
             (padded(&bytes[first * BITS / 8..][..BITS]), const { spread::<BITS, 8>() });
+        if BITS <= 4 {
+            let shifts: [u32; 8] = each(|lane| (lane * BITS) as u32);
+            return self.wrapping_dyn_shr_u32s(cast(self.avx2._mm256_broadcastd_epi32(stream)), cast(shifts));
+        }
         let pairs = self.avx2._mm256_shuffle_epi8(self.avx2._mm256_broadcastsi128_si256(stream), cast(pairs));
         self.wrapping_dyn_shr_u32s(cast(pairs), cast(shifts))
     }
