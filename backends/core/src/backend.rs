@@ -19,6 +19,11 @@ pub trait Backend {
     /// Names the backend and its device.
     fn describe(&self) -> Description;
 
+    /// Whether its kernels run on a real GPU, and not on the CPU in place of one. A pass says which, if this does.
+    fn is_gpu(&self) -> Option<bool> {
+        None
+    }
+
     /// Readies `op` for activations of `precision`, to which its results must be rounded: see
     /// [`Op::output_precision`].
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError>;
@@ -46,6 +51,10 @@ impl<B: Backend + ?Sized> Backend for &mut B {
 
     fn describe(&self) -> Description {
         B::describe(self)
+    }
+
+    fn is_gpu(&self) -> Option<bool> {
+        B::is_gpu(self)
     }
 
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {

@@ -13,6 +13,8 @@ const PREFIXES: [(&str, &str); 7] = [
 
 /// `path` as a text-only transformers model spells it: `language_model.model.norm` is `model.norm`.
 pub fn canonical_path(path: &str) -> String {
+    // `torch.compile` wraps a model, or any module in it, in one of this name.
+    let path = &*path.replace("_orig_mod.", "");
     let at_boundary = |rest: &&str| rest.is_empty() || rest.starts_with(['.', ':']);
     for (prefix, plain) in PREFIXES {
         if let Some(rest) = path.strip_prefix(prefix).filter(at_boundary) {
@@ -40,6 +42,7 @@ mod tests {
         assert_eq!(canonical_path("thinker.lm_head.weight"), "lm_head.weight");
         assert_eq!(canonical_path("thinker.language_model.model.norm"), "model.norm");
         assert_eq!(canonical_path("thinker.language_model.lm_head.scales"), "lm_head.scales");
+        assert_eq!(canonical_path("_orig_mod.model.layers.3._orig_mod.mlp"), "model.layers.3.mlp");
         assert_eq!(canonical_path("normalizer"), "normalizer");
     }
 }

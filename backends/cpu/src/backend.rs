@@ -25,6 +25,10 @@ impl Backend for Cpu {
         Description { name: "cpu".to_owned(), device: format!("ndarray, {}", std::env::consts::ARCH) }
     }
 
+    fn is_gpu(&self) -> Option<bool> {
+        Some(false)
+    }
+
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
         Ok((op.clone(), op.output_precision(precision)))
     }

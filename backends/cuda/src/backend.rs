@@ -72,6 +72,10 @@ impl<D: Driver> Backend for Cuda<D> {
         self.0.driver.describe()
     }
 
+    fn is_gpu(&self) -> Option<bool> {
+        Some(D::IS_GPU)
+    }
+
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
         Plan::new(&mut self.0, op, precision)
     }

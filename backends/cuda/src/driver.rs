@@ -26,6 +26,8 @@ pub unsafe trait Driver {
     type Memory;
     /// A compiled kernel.
     type Function;
+    /// Whether its kernels run on a real GPU.
+    const IS_GPU: bool;
 
     /// Names the backend and its device.
     fn describe(&self) -> Description;

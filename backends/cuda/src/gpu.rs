@@ -84,6 +84,7 @@ pub struct Gpu {
 unsafe impl Driver for Gpu {
     type Memory = CudaSlice<u8>;
     type Function = CudaFunction;
+    const IS_GPU: bool = true;
 
     fn describe(&self) -> Description {
         self.device.description()

@@ -99,6 +99,7 @@ impl Adapter {
                 description.device
             ))
         })?;
-        Ok(Wgpu { description, device: Device::new(device, queue, replacements)? })
+        let is_gpu = self.0.get_info().device_type != wgpu::DeviceType::Cpu;
+        Ok(Wgpu { description, is_gpu, device: Device::new(device, queue, replacements)? })
     }
 }

@@ -22,6 +22,7 @@ pub use metal::translate_all;
 /// An open wgpu device.
 pub struct Wgpu {
     description: Description,
+    is_gpu: bool,
     device: Device,
 }
 
@@ -38,6 +39,10 @@ impl Backend for Wgpu {
 
     fn describe(&self) -> Description {
         self.description.clone()
+    }
+
+    fn is_gpu(&self) -> Option<bool> {
+        Some(self.is_gpu)
     }
 
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {

@@ -24,6 +24,10 @@ impl Backend for AnyBackend {
         self.0.describe()
     }
 
+    fn is_gpu(&self) -> Option<bool> {
+        self.0.is_gpu()
+    }
+
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Boxed, BackendError> {
         self.0.prepare(op, precision)
     }
@@ -53,6 +57,10 @@ impl<B: Backend + 'static> Backend for Erased<B> {
 
     fn describe(&self) -> Description {
         self.0.describe()
+    }
+
+    fn is_gpu(&self) -> Option<bool> {
+        self.0.is_gpu()
     }
 
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Boxed, BackendError> {

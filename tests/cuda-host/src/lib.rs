@@ -25,6 +25,7 @@ pub struct Host(());
 unsafe impl Driver for Host {
     type Memory = Memory;
     type Function = Function;
+    const IS_GPU: bool = false;
 
     fn describe(&self) -> Description {
         Description { name: "cuda-on-host".into(), device: "CUDA kernels run on the CPU, not a GPU".into() }
