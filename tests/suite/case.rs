@@ -26,6 +26,8 @@ pub const SAMPLED: [&str; 23] = [
     "top_k",
     "router_weights",
     "weighted_sum",
+    "rescale",
+    "softmax",
     "conv",
     "gated_delta",
 ];

@@ -11,7 +11,7 @@ use crate::case::same_bits;
 pub type Outcome<T> = Result<T, Box<dyn Error>>;
 
 /// Checkpoints with f32 and bf16 traces from transformers.
-pub const TRANSFORMERS_MODELS: [&str; 13] = [
+pub const TRANSFORMERS_MODELS: [&str; 16] = [
     "llama",
     "mistral",
     "qwen2",
@@ -20,6 +20,9 @@ pub const TRANSFORMERS_MODELS: [&str; 13] = [
     "gemma2",
     "gemma3",
     "gemma4",
+    "gemma4_moe",
+    "gemma4_unified",
+    "mistral3",
     "qwen3_moe",
     "qwen3_omni",
     "qwen3_next",
@@ -27,8 +30,15 @@ pub const TRANSFORMERS_MODELS: [&str; 13] = [
     "qwen3_5_moe",
 ];
 /// Quantized checkpoints with a trace from MLX.
-pub const MLX_MODELS: [&str; 5] =
-    ["llama-mlx-floats", "qwen2-mlx-mixed", "qwen3-mlx-4bit", "gemma4-mlx-4bit", "qwen3_next-mlx-4bit"];
+pub const MLX_MODELS: [&str; 7] = [
+    "llama-mlx-floats",
+    "qwen2-mlx-mixed",
+    "qwen3-mlx-4bit",
+    "gemma4-mlx-4bit",
+    "gemma4_moe-mlx-4bit",
+    "mistral3-mlx-4bit",
+    "qwen3_next-mlx-4bit",
+];
 pub const BUILTIN: &str = "builtin";
 
 pub fn root() -> PathBuf {

@@ -1,6 +1,7 @@
 //! What every backend shares: the [`Backend`] trait, ops as data, precisions and weight formats.
 
 mod backend;
+mod factors;
 mod fused;
 pub mod gguf;
 pub mod launch;
@@ -15,6 +16,7 @@ mod weight;
 
 pub use backend::{Backend, BackendError, Call, Description, Layout, View, ViewMut};
 pub use bytes::Bytes;
+pub use factors::Factors;
 pub use fused::{Fused, Stage};
 pub use names::canonical_path;
 pub use op::{Activation, Attention, Matmul, Op, RmsNorm, expert_index};

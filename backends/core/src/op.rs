@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Conv, GatedDelta, Precision, Rope, Weight};
+use crate::{Conv, Factors, GatedDelta, Precision, Rope, Weight};
 
 /// One step of a model's arithmetic, with its weights and settings.
 #[derive(Clone, Debug)]
@@ -25,12 +25,16 @@ pub enum Op {
     Add,
     /// `x · factor`.
     Scale(f64),
+    /// `x` times factors that differ by column, by expert or by position.
+    Rescale(Factors),
     /// `cap · tanh(x / cap)`.
     SoftCap(f64),
     /// These columns of `x`, in this order. It splits a fused projection, or repeats a column.
     Select(Arc<[usize]>),
     /// The indices of this many of the largest router logits, in any order. They are never rounded.
     TopK(usize),
+    /// The softmax of each row of a router's logits.
+    Softmax,
     /// The softmax of the `logits` of all experts, at the chosen `ids`.
     RouterWeights {
         /// Whether the chosen weights are then divided by their sum.
@@ -126,9 +130,11 @@ impl Op {
             Self::Add => "add",
             Self::Activation(Activation::Sigmoid) => "sigmoid",
             Self::Scale(_) => "scale",
+            Self::Rescale(_) => "rescale",
             Self::SoftCap(_) => "soft_cap",
             Self::Select(_) => "select",
             Self::TopK(_) => "top_k",
+            Self::Softmax => "softmax",
             Self::RouterWeights { .. } => "router_weights",
             Self::ExpertMatmul(_) => "expert_matmul",
             Self::WeightedSum => "weighted_sum",
@@ -155,7 +161,8 @@ impl Op {
                 let heads_fit = holds(q, op.heads) && holds(k, op.kv_heads) && k == v;
                 (q, heads_fit && op.heads.is_multiple_of(op.kv_heads) && op.window != Some(0))
             }
-            (Self::Activation(_) | Self::Scale(_), &[x]) => (x, true),
+            (Self::Activation(_) | Self::Scale(_) | Self::Softmax, &[x]) => (x, true),
+            (Self::Rescale(factors), &[x, ..]) => (x, factors.takes(inputs)),
             (Self::SoftCap(cap), &[x]) => (x, *cap > 0.0),
             (Self::Select(columns), &[x]) => (columns.len(), columns.iter().all(|&column| column < x)),
             (Self::TopK(count), &[logits]) => (*count, *count <= logits),
@@ -203,7 +210,7 @@ impl Op {
 
     /// The type of an input among activations of `precision`. Indices of experts need f32 to stay exact.
     pub fn input_precision(&self, input: usize, precision: Precision) -> Precision {
-        let takes_ids = matches!(self, Self::RouterWeights { .. } | Self::ExpertMatmul(_));
+        let takes_ids = matches!(self, Self::RouterWeights { .. } | Self::ExpertMatmul(_) | Self::Rescale(_));
         if takes_ids && input == 1 { Precision::F32 } else { precision }
     }
 

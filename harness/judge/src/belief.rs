@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use layerdiff_core::{Op, Precision};
+use layerdiff_core::{Factors, Op, Precision};
 use layerdiff_cpu::simd::{dot, map, update, vectorised};
 use ndarray::{ArcArray2, Array2, Axis, concatenate, s};
 use rayon::prelude::*;
@@ -49,7 +49,16 @@ fn gain(precision: Precision) -> f32 {
 }
 
 fn mixes(op: &Op) -> bool {
-    !matches!(op, Op::Activation(_) | Op::Mul | Op::Add | Op::Scale(_) | Op::SoftCap(_) | Op::Select(_))
+    !matches!(
+        op,
+        Op::Activation(_)
+            | Op::Mul
+            | Op::Add
+            | Op::Scale(_)
+            | Op::Rescale(_)
+            | Op::SoftCap(_)
+            | Op::Select(_)
+    )
 }
 
 impl Belief {
@@ -116,11 +125,16 @@ impl Belief {
 
     /// The output of an op that rounds nothing.
     fn exact(operands: &Operands, inputs: &[Self], rows: &[Row]) -> Option<Self> {
+        let copied = || {
+            let twin = |twin| run_twin(operands, inputs, rows, twin).into_shared();
+            let twins = (0..inputs[0].twins.len()).map(twin).collect();
+            Self { values: operands.replay_fast(rows).into_shared(), twins, ..inputs[0] }
+        };
         match operands.op {
-            Op::Select(_) => {
-                let twin = |twin| run_twin(operands, inputs, rows, twin).into_shared();
-                let twins = (0..inputs[0].twins.len()).map(twin).collect();
-                Some(Self { values: operands.replay_fast(rows).into_shared(), twins, ..inputs[0] })
+            Op::Select(_) => Some(copied()),
+            // Within the first period, every factor is 1.
+            Op::Rescale(Factors::Positions { period, .. }) => {
+                rows.iter().all(|row| row.position < *period).then(copied)
             }
             Op::TopK(_) => {
                 let noise = inputs[0].row_noise(operands.precision);

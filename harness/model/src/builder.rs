@@ -1,11 +1,15 @@
 //! Appends ops to a graph, with their weights from a checkpoint and their taps named after modules.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use layerdiff_core::{Matmul, Op, RmsNorm, Weight};
 
 use crate::checkpoint::Checkpoint;
 use crate::{Block, Graph, ModelError, Node, NodeId};
+
+/// The tensor of a projection that multiplies its result, as NVFP4 has one in GGUF.
+pub const OUTPUT_SCALE: &str = "output_scale";
 
 /// A graph under construction.
 pub struct Builder {
@@ -27,6 +31,11 @@ pub struct Norm {
 /// The tap that holds a module's first input.
 pub fn input_of(module: &str) -> String {
     format!("{module}:in")
+}
+
+/// The tap that holds what `tap` holds, before it is multiplied by a stored factor.
+pub fn unscaled(tap: &str) -> String {
+    format!("{tap}.unscaled")
 }
 
 /// The columns `part` of each of `groups` runs of `group` columns.
@@ -92,10 +101,21 @@ impl Builder {
         let order = self.checkpoint.column_order(module);
         let weight = self.checkpoint.matrix(module, outputs, self.width(x))?;
         let bias = bias.then(|| self.checkpoint.vector(&format!("{module}.bias"), outputs)).transpose()?;
-        let matmul = Op::Matmul(Matmul { weight, bias });
-        let Some(order) = order else { return Ok(self.module(module, matmul, x)) };
-        let x = self.within(module).op(&format!("{module}.stored_order"), Op::Select(order), &[x]);
-        Ok(self.op(module, matmul, &[x]))
+        self.within(module);
+        let x = order.map_or(x, |order| self.op(&format!("{module}.stored_order"), Op::Select(order), &[x]));
+        let Some(scale) = self.output_scales(module, 1)?.map(|scales| scales[0]) else {
+            return Ok(self.op(module, Op::Matmul(Matmul { weight, bias }), &[x]));
+        };
+        // The scale belongs to the weight alone, so the bias goes in divided by it.
+        let bias = bias.map(|bias| bias.iter().map(|value| value / scale).collect());
+        let product = self.op(&unscaled(module), Op::Matmul(Matmul { weight, bias }), &[x]);
+        Ok(self.op(module, Op::Scale(scale.into()), &[product]))
+    }
+
+    /// The [scale](OUTPUT_SCALE) of each of the `count` matrices of `module`, if they have one.
+    pub fn output_scales(&mut self, module: &str, count: usize) -> Result<Option<Arc<[f32]>>, ModelError> {
+        let name = format!("{module}.{OUTPUT_SCALE}");
+        self.checkpoint.has(&name).then(|| self.checkpoint.vector(&name, count)).transpose()
     }
 
     /// A projection by a weight that is not stored under its name.
@@ -108,6 +128,11 @@ impl Builder {
         let stored = self.checkpoint.vector(&format!("{module}.weight"), length)?;
         let weight = if norm.adds_one { stored.iter().map(|w| 1.0 + w).collect() } else { stored };
         Ok(self.module(module, Op::RmsNorm(RmsNorm { weight, eps: norm.eps }), x))
+    }
+
+    /// The same with no weight.
+    pub fn unweighted_norm(&mut self, module: &str, x: NodeId, length: usize, norm: Norm) -> NodeId {
+        self.module(module, Op::RmsNorm(RmsNorm { weight: vec![1.0; length].into(), eps: norm.eps }), x)
     }
 
     /// Appends an op that takes the columns `part` of each of the `groups` equal groups of a fused tensor.

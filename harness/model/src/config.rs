@@ -57,6 +57,13 @@ impl Config {
         &self.path
     }
 
+    /// A copy in which `key` has another value.
+    pub fn with(&self, key: &str, value: impl Into<Value>) -> Self {
+        let mut copy = self.clone();
+        copy.values.insert(key.to_owned(), value.into());
+        copy
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.values.keys().map(String::as_str)
     }
@@ -112,6 +119,11 @@ impl Config {
         self.typed(key, "a positive number that f32 can hold", |value| {
             value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal())
         })
+    }
+
+    /// A [`positive`](Self::positive) number, where 0 stands for "not given".
+    pub fn nonzero(&self, key: &str) -> Result<Option<f64>, ModelError> {
+        if self.value(key).and_then(Value::as_f64) == Some(0.0) { Ok(None) } else { self.positive(key) }
     }
 
     pub fn object(&self, key: &str) -> Result<Option<Self>, ModelError> {

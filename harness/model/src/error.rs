@@ -79,7 +79,7 @@ pub enum ModelError {
     /// A GGUF file is unreadable or damaged.
     #[error(transparent)]
     Gguf(#[from] GgufError),
-    /// A shard of a split GGUF model is missing, renamed or another model's.
+    /// A shard of a split GGUF model is missing, renamed or another model's, or a GGUF file is in Ollama's layout.
     #[error("{path} {problem}")]
     Shard {
         /// The shard.

@@ -1,6 +1,9 @@
 //! RoPE settings from a config, in either spelling, resolved as transformers resolves them.
+//!
+//! A key that transformers does not read, such as `attn_factor`, changes nothing. Nor does `mrope_section`, which
+//! says which pairs follow an image's rows and columns: for text, all of them follow the position.
 
-use layerdiff_core::{Rope, RopeScaling};
+use layerdiff_core::{Factors, Rope, RopeScaling};
 
 use crate::ModelError;
 use crate::config::Config;
@@ -8,28 +11,7 @@ use crate::config::Config;
 const SHARE: &str = "partial_rotary_factor";
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
-/// Any other key among the RoPE settings is taken to change the arithmetic.
-const KNOWN_KEYS: [&str; 16] = [
-    "attention_factor",
-    "beta_fast",
-    "beta_slow",
-    "factor",
-    "finetuned",
-    "high_freq_factor",
-    "low_freq_factor",
-    "max_position_embeddings",
-    "mscale",
-    "mscale_all_dim",
-    ORIGINAL_CONTEXT,
-    SHARE,
-    "rope_theta",
-    "rope_type",
-    "truncate",
-    "type",
-];
-
-/// Say which pairs follow an image's rows and columns. For text, all of them follow the position.
-const SECTION_KEYS: [&str; 3] = ["interleaved", "mrope_interleaved", "mrope_section"];
+const QUERY_SCALE: &str = "llama_4_scaling_beta";
 const LAYER_TYPES: [&str; 2] = ["sliding_attention", "full_attention"];
 
 /// How a family reads its RoPE settings.
@@ -39,21 +21,24 @@ pub struct Rules {
     pub theta: f64,
     /// The default `partial_rotary_factor`, in a family that has partial RoPE.
     pub share: Option<f64>,
-    /// Whether it is multimodal, with sections of pairs for each axis.
-    pub has_sections: bool,
+    /// Whether the family applies the [`query_scale`] that the settings may hold.
+    pub has_query_scale: bool,
     /// Where each type of layer has its own settings, whether those of the sliding layers are wanted.
     pub is_sliding: Option<bool>,
 }
 
 impl Rules {
-    pub const PLAIN: Self = Self { theta: 10_000.0, share: None, has_sections: false, is_sliding: None };
+    pub const PLAIN: Self = Self { theta: 10_000.0, share: None, has_query_scale: false, is_sliding: None };
 }
 
 /// `context` is the model's `max_position_embeddings`.
 pub fn read(config: &Config, head_dim: usize, context: usize, rules: Rules) -> Result<Rope, ModelError> {
     let mut newer = config.object("rope_parameters")?;
     if let (Some(by_type), Some(is_sliding)) = (&newer, rules.is_sliding) {
-        if let Some(unknown) = by_type.keys().find(|key| !LAYER_TYPES.contains(key)) {
+        // Some versions of transformers save unused settings beside those of the layer types.
+        if !LAYER_TYPES.iter().any(|key| by_type.mentions(key))
+            && let Some(unknown) = by_type.keys().find(|key| by_type.value(key).is_some())
+        {
             return Err(
                 by_type.unsupported(unknown, "one object for sliding_attention and one for full_attention")
             );
@@ -61,8 +46,7 @@ pub fn read(config: &Config, head_dim: usize, context: usize, rules: Rules) -> R
         newer = by_type.object(LAYER_TYPES[usize::from(!is_sliding)])?;
     }
     let is_local = rules.is_sliding == Some(true);
-    let older =
-        config.object("rope_scaling")?.filter(|settings| settings.keys().next().is_some() && !is_local);
+    let older = older_spelling(config)?.filter(|_| !is_local);
     let settings = older.as_ref().or(newer.as_ref());
 
     let holder_of = |key: &str| settings.filter(|settings| settings.value(key).is_some());
@@ -84,8 +68,12 @@ pub fn read(config: &Config, head_dim: usize, context: usize, rules: Rules) -> R
     let holder = holder_of(SHARE).unwrap_or(config);
     let share = holder.positive(SHARE)?.or(rules.share).unwrap_or(1.0);
     let rotated = (head_dim as f64 * share) as usize;
+    settings
+        .iter()
+        .filter(|_| !rules.has_query_scale)
+        .try_for_each(|each| each.refuse_unless(QUERY_SCALE, &0.into()))?;
     let scaling = match settings {
-        Some(settings) => scaling(config, settings, context as f64, rotated / 2, rules)?,
+        Some(settings) => scaling(config, settings, context as f64, rotated / 2)?,
         None => RopeScaling::Default,
     };
     let is_proportional = matches!(scaling, RopeScaling::Proportional { .. });
@@ -101,18 +89,30 @@ pub fn read(config: &Config, head_dim: usize, context: usize, rules: Rules) -> R
     Ok(Rope { head_dim, rotary_dim, theta, scaling })
 }
 
+/// What multiplies the queries after RoPE, if anything does.
+pub fn query_scale(config: &Config, context: usize) -> Result<Option<Factors>, ModelError> {
+    let Some(settings) = older_spelling(config)?.or(config.object("rope_parameters")?) else {
+        return Ok(None);
+    };
+    let period = config.size(ORIGINAL_CONTEXT)?.or(settings.size(ORIGINAL_CONTEXT)?).unwrap_or(context);
+    Ok(settings.nonzero(QUERY_SCALE)?.map(|beta| Factors::Positions { beta, period }))
+}
+
+fn older_spelling(config: &Config) -> Result<Option<Config>, ModelError> {
+    Ok(config.object("rope_scaling")?.filter(|settings| settings.keys().next().is_some()))
+}
+
 fn scaling(
     config: &Config,
     settings: &Config,
     context: f64,
     pairs: usize,
-    rules: Rules,
 ) -> Result<RopeScaling, ModelError> {
     let original_context =
         config.positive(ORIGINAL_CONTEXT)?.or(settings.positive(ORIGINAL_CONTEXT)?).unwrap_or(context);
     let number = |key| settings.required(key, Config::positive);
     let type_key = if settings.mentions("rope_type") { "rope_type" } else { "type" };
-    let scaling = match settings.text(type_key)?.unwrap_or("default") {
+    Ok(match settings.text(type_key)?.unwrap_or("default") {
         "default" => RopeScaling::Default,
         "linear" => RopeScaling::Linear { factor: number("factor")? },
         "proportional" => {
@@ -133,20 +133,12 @@ fn scaling(
         }
         "yarn" => yarn(settings, context, original_context)?,
         _ => return Err(settings.unsupported(type_key, "default, linear, proportional, llama3 or yarn")),
-    };
-    let is_known = |key: &&str| KNOWN_KEYS.contains(key) || rules.has_sections && SECTION_KEYS.contains(key);
-    match settings.keys().find(|key| !is_known(key) && settings.value(key).is_some()) {
-        Some(unknown) => Err(settings.unimplemented(unknown)),
-        None => Ok(scaling),
-    }
+    })
 }
 
 fn yarn(settings: &Config, context: f64, original_context: f64) -> Result<RopeScaling, ModelError> {
     // For these settings, transformers reads a zero as "not given".
-    let nonzero = |key| match settings.value(key) {
-        Some(value) if value.as_f64() == Some(0.0) => Ok(None),
-        _ => settings.positive(key),
-    };
+    let nonzero = |key| settings.nonzero(key);
     let factor = settings.positive("factor")?.unwrap_or(context / original_context);
     let amplitude = |mscale: f64| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
     let implied = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {

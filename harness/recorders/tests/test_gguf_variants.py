@@ -51,6 +51,12 @@ def test_a_shared_expert_of_width_zero_as_in_qwen3_coder(tmp_path: Path) -> None
     assert_clean(verify(model, FIXTURES / "qwen3moe.trace.safetensors"))
 
 
+def test_the_keys_of_the_vision_tower_as_in_gemma_3_qat(tmp_path: Path) -> None:
+    keys = {"mm.tokens_per_image": 256, "vision.block_count": 27, "vision.attention.head_count": 16}
+    model = rewritten("gemma3", tmp_path / "model.gguf", tensors_of("gemma3"), "gemma3", **keys)
+    assert_clean(verify(model, FIXTURES / "gemma3.trace.safetensors"))
+
+
 @pytest.mark.parametrize(("rows", "verdict"), [(257, "pass"), (256, "pass"), (255, "fail")])
 def test_padding_may_be_trimmed_from_a_vocabulary(rows: int, verdict: str, tmp_path: Path) -> None:
     tensors = tensors_of("qwen3")

@@ -15,6 +15,7 @@ import pytest
 import tiny_models
 import tiny_tokenizers
 from gguf import GGMLQuantizationType as Type
+from gguf_tensors import Layout
 from program import PROGRAM, ROOT, STEPS, assert_clean, causes, faults, verify
 from safetensors.numpy import load_file
 
@@ -22,7 +23,7 @@ PREFIX = Path(os.environ.get("LLAMA_PREFIX", ""))
 FIXTURES = ROOT / "fixtures" / "gguf"
 # From 32 tokens on, a build with BLAS multiplies in another way.
 IDS = [",".join(map(str, step)) for step in [list(range(50, 90)), *STEPS[1:]]]
-REARRANGED = ["llama", "qwen3next", "qwen35", "qwen35moe", "qwen3vlmoe"]
+REARRANGED = ["llama", "qwen3next", "qwen35", "qwen35moe", "qwen3vlmoe", "gemma4_moe", "mistral3", "llama_fused"]
 
 pytestmark = pytest.mark.skipif(
     "LLAMA_PREFIX" not in os.environ, reason="needs llama.cpp: install micromamba, or set LLAMA_PREFIX to its folder"
@@ -87,6 +88,31 @@ def test_llama_cpp_and_transformers_agree_on_what_a_file_means(recorder: Path, n
     report = json.loads(subprocess.check_output([PROGRAM, "weights", checkpoint, path, "--json"]))
     assert report["unchecked"] == []
     assert report["largest_noise"][0] < 1e-6
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3next", "qwen35", "mistral3"])
+def test_matrices_with_scales_are_judged(recorder: Path, name: str, tmp_path: Path) -> None:
+    path, case = tmp_path / "model.gguf", replace(gguf_models.CASES[name], layout=Layout(scales=True))
+    gguf_models.write(name, case, path).save_pretrained(tmp_path / "checkpoint")
+    assert_clean(verify(path, record(recorder, path, tmp_path)))
+    report = json.loads(subprocess.check_output([PROGRAM, "weights", tmp_path / "checkpoint", path, "--json"]))
+    assert report["unchecked"] == []
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "qwen35", "gemma3", "mistral3"])
+def test_fused_attention_is_judged(recorder: Path, name: str, tmp_path: Path) -> None:
+    path = tmp_path / "model.gguf"
+    gguf_models.write(name, replace(gguf_models.CASES[name], layout=Layout(fuse_qkv=True)), path)
+    assert_clean(verify(path, record(recorder, path, tmp_path)))
+    assert_clean(verify(path, FIXTURES / f"{name}.trace.safetensors"))
+
+
+def test_yarn_attn_factor_changes_nothing(recorder: Path, tmp_path: Path) -> None:
+    path, case = tmp_path / "model.gguf", gguf_models.CASES["qwen3"]
+    yarn = gguf_models.rope("yarn", 800.0, factor=4.0, original_max_position_embeddings=64, attn_factor=0.878)
+    gguf_models.write("qwen3", replace(case, model=replace(case.model, settings=case.model.settings | yarn)), path)
+    assert "qwen3.rope.scaling.yarn_attn_factor" in gguf.GGUFReader(path).fields
+    assert_clean(verify(path, record(recorder, path, tmp_path)))
 
 
 @pytest.mark.parametrize(("name", "layers"), [("gemma2", 46), ("gemma3", 62)])

@@ -19,7 +19,7 @@ def load(name: str) -> Any:
     return load_model(MODELS / name)[0]
 
 
-@pytest.mark.parametrize("name", ["qwen3-mlx-4bit", "qwen2-mlx-mixed"])
+@pytest.mark.parametrize("name", ["qwen3-mlx-4bit", "qwen2-mlx-mixed", "gemma4_moe-mlx-4bit", "mistral3-mlx-4bit"])
 def test_a_healthy_model_passes(trace: Path, name: str) -> None:
     layerdiff.record(load(name), STEPS, trace)
     assert_clean(verify(MODELS / name, trace))
@@ -32,6 +32,15 @@ def test_a_planted_fault_is_located(trace: Path) -> None:
     run = verify(MODELS / "qwen3-mlx-4bit", trace)
     assert faults(run) == [f"model.layers.1.self_attn.{side}_rope" for side in "qk"]
     assert set(causes(run)) == {"rope-adjacent-pairs"}
+
+
+def test_a_router_without_its_scales_is_located(trace: Path) -> None:
+    model = load("gemma4_moe-mlx-4bit")
+    model.layers[1].router.per_expert_scale **= 0
+    layerdiff.record(model, STEPS, trace)
+    run = verify(MODELS / "gemma4_moe-mlx-4bit", trace)
+    assert faults(run) == ["language_model.model.layers.1.router.topk_weights"]
+    assert "scale-skipped" in causes(run)
 
 
 def test_an_error_leaves_the_model_as_it_was_and_no_file(trace: Path) -> None:

@@ -11,7 +11,7 @@ pub const MODEL_MODULES: [(&str, &str); 6] = [
 ];
 
 /// After `blk.N.` and `model.layers.N.`. In Gemma, `ffn_norm` is `pre_feedforward_layernorm` instead.
-pub const LAYER_MODULES: [(&str, &str); 25] = [
+pub const LAYER_MODULES: [(&str, &str); 28] = [
     ("attn_norm", "input_layernorm"),
     ("attn_q", "self_attn.q_proj"),
     ("attn_k", "self_attn.k_proj"),
@@ -26,6 +26,9 @@ pub const LAYER_MODULES: [(&str, &str); 25] = [
     ("ffn_up", "mlp.up_proj"),
     ("ffn_down", "mlp.down_proj"),
     ("post_ffw_norm", "post_feedforward_layernorm"),
+    ("post_ffw_norm_1", "post_feedforward_layernorm_1"),
+    ("pre_ffw_norm_2", "pre_feedforward_layernorm_2"),
+    ("post_ffw_norm_2", "post_feedforward_layernorm_2"),
     ("ffn_gate_exps", "mlp.switch_mlp.gate_proj"),
     ("ffn_up_exps", "mlp.switch_mlp.up_proj"),
     ("ffn_down_exps", "mlp.switch_mlp.down_proj"),

@@ -8,7 +8,7 @@ use super::{
     Block, Function, LONGEST_SUM, Launcher, MOST_TURNS, Operand, Parameters, Routine, Values, copy,
     elementwise, experts, launch_rows, recurrent, store_blocks,
 };
-use crate::{Activation, BackendError, Call, Layout, Op, Precision, Rope};
+use crate::{Activation, BackendError, Call, Factors, Layout, Op, Precision, Rope, View};
 
 /// An op with its weights on the device.
 pub struct Plan<M> {
@@ -94,9 +94,28 @@ impl<M> Plan<M> {
             Op::Activation(Activation::GeluTanh) => apply(Function::GeluTanh, 0.0),
             Op::Activation(Activation::Sigmoid) => apply(Function::Sigmoid, 0.0),
             Op::Scale(factor) => apply(Function::Scale, *factor),
+            Op::Rescale(factors) => {
+                let table = factor_table(device, factors, call.start, y.layout, call.inputs.get(1))?;
+                let table = table.view(Layout::of_rows(0..rows, y.layout.columns));
+                elementwise(
+                    device,
+                    Parameters { function: Function::Mul, ..plain },
+                    &y,
+                    &inputs[0],
+                    Some(&table),
+                )
+            }
             Op::SoftCap(cap) => apply(Function::SoftCap, *cap),
             Op::Select(_) => apply(Function::Select, 0.0),
             Op::TopK(_) => experts::route(device, Routine::TopK, plain, &y, &inputs),
+            Op::Softmax => {
+                let every_expert = Vec::from_iter((0..y.layout.columns).map(|id| id as f32));
+                let ids = Values::upload(device, &every_expert)?;
+                let ids = ids.view(Layout { offset: 0, stride: 0, ..y.layout });
+                let logits = call.inputs[0].buffer.view(call.inputs[0].layout);
+                let p = Parameters { function: Function::Copy, ..plain };
+                experts::route(device, Routine::RouterWeights, p, &y, &[logits, ids])
+            }
             Op::RouterWeights { renormalise } => {
                 let function = if *renormalise { Function::Renormalise } else { Function::Copy };
                 experts::route(device, Routine::RouterWeights, Parameters { function, ..plain }, &y, &inputs)
@@ -158,6 +177,22 @@ impl<M> Plan<M> {
             }
         }
     }
+}
+
+/// The factor of each element of `y`, whose first row has the position `start`. The `ids` are read back for it.
+fn factor_table<L: Launcher>(
+    device: &mut L,
+    factors: &Factors,
+    start: usize,
+    y: Layout,
+    ids: Option<&View<'_, Values<L::Memory>>>,
+) -> Result<Values<L::Memory>, BackendError> {
+    let ids = ids.map(|ids| ids.buffer.download(device).map(|all| (ids.layout, all))).transpose()?;
+    let of_row = |row: usize| {
+        let ids = ids.iter().flat_map(|(at, all)| &all[at.offset + row * at.stride..][..at.columns]);
+        factors.of_row(y.columns, start + row, ids.map(|&id| id.into()))
+    };
+    Values::upload(device, &Vec::from_iter((0..y.rows).flat_map(of_row).map(|factor| factor as f32)))
 }
 
 /// Each position's cosines, then its sines. Made in f64, as WGSL promises only 11 bits of either.

@@ -89,7 +89,7 @@ impl Routine {
             Op::Rope(_) => vec![Self::Rope],
             Op::Attention(_) => vec![Self::Elementwise, Self::Scores, Self::Softmax, Self::Mix],
             Op::TopK(_) => vec![Self::TopK],
-            Op::RouterWeights { .. } => vec![Self::RouterWeights],
+            Op::RouterWeights { .. } | Op::Softmax => vec![Self::RouterWeights],
             Op::GatedDelta(_) => vec![Self::Elementwise, Self::DeltaWrite, Self::DeltaRead],
             _ => vec![Self::Elementwise],
         }

@@ -16,6 +16,11 @@ pub fn top_k(count: usize, logits: ArrayView2<f64>) -> Array2<f64> {
     ids
 }
 
+/// The ids of all experts in their order, for each row of `logits`.
+pub fn every_expert(logits: ArrayView2<f64>) -> Array2<f64> {
+    Array2::from_shape_fn(logits.dim(), |(_, expert)| expert as f64)
+}
+
 /// `gate(logits)[ids]`, over its sum if `renormalise`. The models' gate is the softmax.
 pub fn router_weights(
     renormalise: bool,

@@ -5,12 +5,14 @@ mod recurrent;
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use layerdiff_core::{Activation, Attention, Matmul, Op, RmsNorm, Rope, Weight};
+use layerdiff_core::{Activation, Attention, Factors, Matmul, Op, RmsNorm, Rope, Weight};
 use ndarray::parallel::prelude::*;
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, Zip, aview1, s};
 
 use crate::decode::{dequantize, dequantize_row};
-pub use experts::{Assignment, assignments, expert_matmul, router_weights, top_k, weighted_sum};
+pub use experts::{
+    Assignment, assignments, every_expert, expert_matmul, router_weights, top_k, weighted_sum,
+};
 pub use recurrent::{DeltaHead, conv, gated_delta, gated_delta_step};
 
 /// Weight rows that are decoded at once.
@@ -33,11 +35,13 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
         Op::Mul => &inputs[0] * &inputs[1],
         Op::Add => &inputs[0] + &inputs[1],
         Op::Scale(factor) => &inputs[0] * *factor,
+        Op::Rescale(op) => &inputs[0] * &factors(op, inputs, positions),
         Op::SoftCap(cap) => Zip::from(inputs[0]).par_map_collect(|&x| soft_cap(*cap, x)),
         Op::Select(columns) => Array2::from_shape_fn((tokens.len(), columns.len()), |(row, column)| {
             inputs[0][[row, columns[column]]]
         }),
         Op::TopK(count) => top_k(*count, inputs[0]),
+        Op::Softmax => router_weights(false, inputs[0], every_expert(inputs[0]).view(), softmax),
         Op::RouterWeights { renormalise } => router_weights(*renormalise, inputs[0], inputs[1], softmax),
         Op::ExpertMatmul(experts) => expert_matmul(experts, inputs[0], inputs[1], |weight, x| {
             matmul(&Matmul { weight: weight.clone(), bias: None }, x)
@@ -46,6 +50,16 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
         Op::Conv(op) => conv(op, inputs[0], positions),
         Op::GatedDelta(op) => gated_delta(op, inputs, positions, |_, _| ()),
     }
+}
+
+/// The factor of each element of the first input. A second input holds the ids of experts.
+pub fn factors(op: &Factors, inputs: &[ArrayView2<f64>], positions: &[usize]) -> Array2<f64> {
+    let mut factors = Array2::zeros(inputs[0].dim());
+    for (row, mut factors) in factors.outer_iter_mut().enumerate() {
+        let ids = inputs[1..].iter().flat_map(|ids| ids.row(row)).copied();
+        factors.assign(&aview1(&op.of_row(inputs[0].ncols(), positions[row], ids)));
+    }
+    factors
 }
 
 /// The table's row for each token.

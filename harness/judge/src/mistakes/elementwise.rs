@@ -70,7 +70,7 @@ pub(super) const ALL: &[Mistake] = &[
         },
     },
     Mistake::fixed("scale-skipped", "the model's constant factor is not applied", |scene, _| {
-        matches!(scene.case.op, Op::Scale(_)).then(|| scene.x().clone())
+        matches!(scene.case.op, Op::Scale(_) | Op::Rescale(_)).then(|| scene.x().clone())
     }),
     Mistake::fixed(
         "scale-bf16",

@@ -1,6 +1,6 @@
 //! The scales of the ops that work element by element.
 
-use layerdiff_core::{Activation, Precision};
+use layerdiff_core::{Activation, Factors, Precision};
 use layerdiff_cpu::reference;
 use layerdiff_cpu::simd::map;
 use ndarray::{Array2, Zip};
@@ -70,6 +70,22 @@ pub(super) fn expect_copy(case: &Case) -> Expectation {
 pub(super) fn expect_scale(case: &Case, value: Array2<f64>) -> Expectation {
     let precision = case.precision;
     with_constant(case, value, move |x, y| if x == 0.0 { 0.0 } else { stored(precision, x) * square(y / x) })
+}
+
+/// As a scale. The engine may compute each factor in f32, and round it to its own type.
+pub(super) fn expect_rescale(op: &Factors, case: &Case, value: Array2<f64>) -> Expectation {
+    let (precision, inputs) = (case.precision, Vec::from_iter(case.inputs.iter().map(|x| x.view())));
+    let factors = reference::factors(op, &inputs, &case.positions());
+    // A factor of 0 gives NaN, which `max` drops.
+    let errors =
+        factors.mapv(|exact| (f64::from(precision.round(exact as f32)) / exact - 1.0).abs().max(0.0) + E);
+    let variance = Zip::from(&value).and(&case.inputs[0]).and(&factors).and(&errors).map_collect(
+        |&y, &x, factor, error| {
+            stored(precision, y) + stored(precision, x) * factor * factor + 3.0 * square(error * y)
+        },
+    );
+    let bias = errors.fold(0.0, |largest, error| error.max(largest));
+    Expectation { bias, ..Expectation::unbiased(value, variance, precision) }
 }
 
 pub(super) fn expect_soft_cap(cap: f64, case: &Case, value: Array2<f64>) -> Expectation {

@@ -2,8 +2,8 @@
 
 use std::sync::Mutex;
 
-use layerdiff_core::{Matmul, Weight, expert_index};
-use layerdiff_cpu::reference::{assignments, softmax};
+use layerdiff_core::{Matmul, Op, Weight, expert_index};
+use layerdiff_cpu::reference::{assignments, every_expert, softmax};
 use layerdiff_cpu::simd::{add_scaled, map};
 use ndarray::{Array2, Zip};
 use rayon::prelude::*;
@@ -32,6 +32,12 @@ pub(super) fn expect_matmul(experts: &[Weight], case: &Case, effort: Effort) -> 
         (whole.bias, whole.shared) = (whole.bias.max(part.bias), whole.shared.max(part.shared));
     });
     whole.into_inner().expect(SOUND)
+}
+
+/// These are the weights of a router that chooses every expert.
+pub(super) fn expect_softmax(case: &Case) -> Expectation {
+    let inputs = vec![case.inputs[0].clone(), every_expert(case.inputs[0].view())];
+    expect_weights(false, &Case { op: &Op::RouterWeights { renormalise: false }, inputs, ..case.clone() })
 }
 
 /// MLX rounds the probabilities, and each partial sum of the chosen ones, before it divides. A fused router

@@ -66,9 +66,11 @@ pub(crate) fn expect(case: &Case, effort: Effort) -> Expectation {
         Op::Mul => elementwise::expect_mul(case, replay()),
         Op::Add => elementwise::expect_add(case, replay()),
         Op::Scale(_) => elementwise::expect_scale(case, replay()),
+        Op::Rescale(op) => elementwise::expect_rescale(op, case, replay()),
         Op::SoftCap(cap) => elementwise::expect_soft_cap(*cap, case, replay()),
         // A choice of experts is judged in `choice`, as it depends on what the engine chose.
         Op::Select(_) | Op::TopK(_) => elementwise::expect_copy(case),
+        Op::Softmax => experts::expect_softmax(case),
         Op::RouterWeights { renormalise } => experts::expect_weights(*renormalise, case),
         Op::ExpertMatmul(weights) => experts::expect_matmul(weights, case, effort),
         Op::WeightedSum => experts::expect_sum(case),

@@ -1,6 +1,8 @@
 //! An op's settings and constants in a case's file.
 
-use layerdiff_core::{Activation, Attention, Conv, GatedDelta, Matmul, Op, RmsNorm, Rope, RopeScaling};
+use layerdiff_core::{
+    Activation, Attention, Conv, Factors, GatedDelta, Matmul, Op, RmsNorm, Rope, RopeScaling,
+};
 use layerdiff_trace::Dtype;
 
 use super::fields::{Problem, Reader, Writer};
@@ -27,6 +29,12 @@ pub(super) fn write(out: &mut Writer, op: &Op) {
             op.soft_cap.iter().for_each(|cap| out.set("soft_cap", cap));
         }
         Op::Scale(factor) => out.set("factor", factor),
+        Op::Rescale(Factors::Columns(factors)) => out.vector("column_factors", factors),
+        Op::Rescale(Factors::Experts(factors)) => out.vector("expert_factors", factors),
+        Op::Rescale(Factors::Positions { beta, period }) => {
+            out.set("beta", beta);
+            out.set("period", period);
+        }
         Op::SoftCap(cap) => out.set("cap", cap),
         Op::Select(columns) => out.integers("columns", columns.iter().copied()),
         Op::TopK(count) => out.set("count", count),
@@ -45,7 +53,7 @@ pub(super) fn write(out: &mut Writer, op: &Op) {
             out.vector("rate", &op.rate);
             out.vector("bias", &op.bias);
         }
-        Op::Activation(_) | Op::Mul | Op::Add | Op::WeightedSum => {}
+        Op::Activation(_) | Op::Mul | Op::Add | Op::Softmax | Op::WeightedSum => {}
     }
 }
 
@@ -73,6 +81,14 @@ pub(super) fn read(from: &Reader, name: &str) -> Result<Op, Problem> {
         "mul" => Op::Mul,
         "add" => Op::Add,
         "scale" => Op::Scale(from.get("factor")?),
+        "rescale" => Op::Rescale(if from.has("column_factors") {
+            Factors::Columns(from.floats("column_factors")?.into())
+        } else if from.has("expert_factors") {
+            Factors::Experts(from.floats("expert_factors")?.into())
+        } else {
+            Factors::Positions { beta: from.get("beta")?, period: from.get("period")? }
+        }),
+        "softmax" => Op::Softmax,
         "soft_cap" => Op::SoftCap(from.get("cap")?),
         "select" => Op::Select(from.integers("columns")?.into()),
         "top_k" => Op::TopK(from.get("count")?),

@@ -50,8 +50,8 @@ impl Kind {
             Self::Attention => &[Ordinary, Sunken, Steep, Heavy, EqualScores, Positive],
             Self::Activation(_) | Self::Scale | Self::SoftCap => &[Ordinary, Edges, Wide, Small],
             Self::Mul | Self::Add => &[Ordinary, PairedSizes],
-            Self::TopK | Self::RouterWeights => &[Ordinary, Sunken, Integers, Steep],
-            Self::WeightedSum => &[Ordinary, Positive, Small],
+            Self::TopK | Self::RouterWeights | Self::Softmax => &[Ordinary, Sunken, Integers, Steep],
+            Self::WeightedSum | Self::Rescale => &[Ordinary, Positive, Small],
             Self::GatedDelta => &[Ordinary, ShortKeys, Saturated, Repeated, Positive],
             Self::Gate => &[Ordinary, Wide],
             Self::GatedMatmul | Self::Given(_) => &[Ordinary],
@@ -111,6 +111,11 @@ impl Kind {
                 let routers = [[128, 8], [1, 1], [6, 6], [512, 10], [67, 65]].iter();
                 all_values(routers.flat_map(|sizes| each_variant(2, case(sizes, &[9, 1]))).collect())
             }
+            Self::Rescale => [[33, 4], [1, 8], [1041, 1]]
+                .iter()
+                .flat_map(|sizes| each_variant(3, case(sizes, &[]).at(&POSITIONS)))
+                .collect(),
+            Self::Softmax => all_values([128, 1, 67].map(|experts| case(&[experts], &[9, 1])).into()),
             Self::WeightedSum => {
                 [[130, 10], [1, 1], [1041, 1], [33, 2]].map(|sizes| case(&sizes, &[9, 1])).into()
             }
@@ -130,7 +135,7 @@ impl Kind {
                 formats.chain(each_value(case(&[132, 96], &[9, 1]))).collect()
             }
             Self::Given(given) => vec![match (&given.0, self.history()) {
-                (Op::Rope(_), _) => case(&[], &[]).at(&POSITIONS),
+                (Op::Rope(_) | Op::Rescale(_), _) => case(&[], &[]).at(&POSITIONS),
                 (Op::Attention(op), _) => Recipe {
                     cached: op.window.map_or(257, |window| window.min(4096).saturating_sub(2)),
                     ..case(&[], &[1, 1, 1, 33])

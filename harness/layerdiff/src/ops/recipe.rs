@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use layerdiff_core::{Activation, Op, Precision, Schedule, Stage, Step};
+use layerdiff_core::{Activation, Factors, Op, Precision, Schedule, Stage, Step};
 use layerdiff_judge::{Allow, Settings};
 use ndarray::ArcArray2;
 
@@ -32,6 +32,10 @@ pub(super) enum Kind {
     Add,
     Scale,
     SoftCap,
+    /// Values to a factor, factors in a row.
+    Rescale,
+    /// Experts.
+    Softmax,
     /// Inputs, outputs.
     Select,
     /// This and the next: experts, chosen ones.
@@ -81,9 +85,12 @@ impl Kind {
             Self::TopK | Self::RouterWeights => [a, b.min(a), 1, 1],
             Self::Conv => [a, b.max(2), 1, 1],
             Self::GatedDelta => [a, b, c, d],
-            Self::RmsNorm | Self::Select | Self::WeightedSum | Self::NormMatmul | Self::GatedMatmul => {
-                [a, b, 1, 1]
-            }
+            Self::RmsNorm
+            | Self::Rescale
+            | Self::Select
+            | Self::WeightedSum
+            | Self::NormMatmul
+            | Self::GatedMatmul => [a, b, 1, 1],
             Self::Given(_) => [1; 4],
             _ => [a, 1, 1, 1],
         };
@@ -148,6 +155,7 @@ impl Kind {
 
         let (experts, head_dim) = match op {
             Op::ExpertMatmul(experts) => (Some(experts.len()), 1),
+            Op::Rescale(Factors::Experts(factors)) => (Some(factors.len()), 1),
             Op::RouterWeights { .. } => (Some(widths[0]), 1),
             Op::RmsNorm(norm) => (None, norm.weight.len()),
             Op::Attention(op) => (None, op.head_dim.max(2)),

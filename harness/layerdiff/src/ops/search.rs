@@ -40,7 +40,7 @@ impl Kind {
         let most = match self {
             Self::Embed(_) | Self::Matmul(_) | Self::NormMatmul | Self::GatedMatmul => [600, 40, 1, 1],
             Self::ExpertMatmul(_) => [300, 12, 6, 3],
-            Self::RmsNorm | Self::WeightedSum | Self::Conv => [600, 5, 1, 1],
+            Self::RmsNorm | Self::Rescale | Self::WeightedSum | Self::Conv => [600, 5, 1, 1],
             Self::Rope => [140, 4, 280, 1],
             Self::Attention => [130, 3, 3, 40],
             Self::TopK | Self::RouterWeights => [300, 12, 1, 1],

@@ -1,8 +1,8 @@
 //! The op that a recipe stands for, with its weights and settings.
 
 use layerdiff_core::{
-    Activation, Attention, Conv, Fused, GatedDelta, Ggml, Matmul, Op, Precision, RmsNorm, Rope, RopeScaling,
-    Stage,
+    Activation, Attention, Conv, Factors, Fused, GatedDelta, Ggml, Matmul, Op, Precision, RmsNorm, Rope,
+    RopeScaling, Stage,
 };
 
 use super::format::{WeightFormat, WeightRange};
@@ -64,6 +64,12 @@ impl Kind {
                 let large = if recipe.values == Values::Edges { 1.0 } else { 2560_f64.sqrt() };
                 (Op::Scale([0.71, large, -0.3, 0.0][variant % 4]), vec![a])
             }
+            Self::Rescale => match variant % 3 {
+                0 => (Op::Rescale(Factors::Columns(constants(0, a * b, 2.0).into())), vec![a * b]),
+                1 => (Op::Rescale(Factors::Experts(constants(0, 300, 2.0).into())), vec![a * b, b]),
+                _ => (Op::Rescale(Factors::Positions { beta: 0.1, period: 8 }), vec![a * b]),
+            },
+            Self::Softmax => (Op::Softmax, vec![a]),
             Self::SoftCap => (Op::SoftCap([30.0, 1.0, 50.0][variant % 3]), vec![a]),
             Self::Select => {
                 let column = |index: usize| {

@@ -36,12 +36,14 @@ impl Trial {
             ("mul", Kind::Mul),
             ("add", Kind::Add),
             ("scale", Kind::Scale),
+            ("rescale", Kind::Rescale),
             ("soft_cap", Kind::SoftCap),
             ("select", Kind::Select),
             ("rms_norm", Kind::RmsNorm),
             ("rope", Kind::Rope),
             ("attention", Kind::Attention),
             ("top_k", Kind::TopK),
+            ("softmax", Kind::Softmax),
             ("router_weights", Kind::RouterWeights),
             ("weighted_sum", Kind::WeightedSum),
             ("conv", Kind::Conv),
@@ -64,7 +66,7 @@ impl Trial {
                 Op::Matmul(op) => (Some(&op.weight), op.bias.is_some().to_string()),
                 Op::ExpertMatmul(experts) => (experts.first(), String::new()),
                 Op::RmsNorm(op) => (None, op.weight.len().to_string()),
-                Op::Conv(_) | Op::GatedDelta(_) => (None, String::new()),
+                Op::Conv(_) | Op::GatedDelta(_) | Op::Rescale(_) => (None, String::new()),
                 other => (None, format!("{other:?}")),
             };
             let encoding = format.map(|weight| format!("{:?}", weight.format()));

@@ -1,6 +1,6 @@
 //! A checkpoint's tensors and settings, under names that another checkpoint of the same model shares.
 
-use layerdiff_core::{Encoding, Op, Precision, Weight, canonical_path};
+use layerdiff_core::{Encoding, Factors, Op, Precision, Weight, canonical_path};
 use layerdiff_cpu::dequantize;
 use layerdiff_model::{Graph, Model, ModelError, Stored};
 use layerdiff_trace::split_layer;
@@ -13,23 +13,25 @@ pub(super) struct Matrix {
     pub weight: Weight,
     /// Where each column is stored, if not in its place.
     columns: Option<Vec<usize>>,
+    /// Multiplies every value, as a `.scale` in GGUF does.
+    scale: f32,
 }
 
 impl Matrix {
     pub fn first_rows(&self, rows: usize) -> Self {
-        Self { weight: self.weight.block(0, rows), columns: self.columns.clone() }
+        Self { weight: self.weight.block(0, rows), columns: self.columns.clone(), ..*self }
     }
 
     /// The values of a block of the weight's rows.
     pub fn values(&self, block: &Weight) -> Array2<f32> {
-        let stored = dequantize(block);
+        let stored = dequantize(block) * self.scale;
         self.columns.as_ref().map(|columns| stored.select(Axis(1), columns)).unwrap_or(stored)
     }
 }
 
 impl From<Weight> for Matrix {
     fn from(weight: Weight) -> Self {
-        Self { weight, columns: None }
+        Self { weight, columns: None, scale: 1.0 }
     }
 }
 
@@ -63,8 +65,21 @@ fn has_no_graph(error: &ModelError) -> bool {
 fn of_graph(graph: &Graph) -> Contents {
     let layers = graph.blocks.iter().filter(|block| block.layer.is_some()).count();
     let mut contents = vec![("the number of layers".to_owned(), Item::Setting(vec![layers as f64]))];
-    for node in &graph.nodes {
-        let mut add = |part: &str, item: Item| contents.push((format!("{}{part}", node.name()), item));
+    let mut nodes = graph.nodes.iter().peekable();
+    while let Some(node) = nodes.next() {
+        // The op after an unscaled product applies the scale of its matrices, and has the name of their module.
+        let is_unscaled =
+            matches!(node.op, Op::Matmul(_) | Op::ExpertMatmul(_)) && node.name().ends_with(".unscaled");
+        let module = nodes.next_if(|next| {
+            is_unscaled && matches!(next.op, Op::Scale(_) | Op::Rescale(Factors::Experts(_)))
+        });
+        let scale = |expert: usize| match module.map(|module| &module.op) {
+            Some(Op::Scale(scale)) => *scale as f32,
+            Some(Op::Rescale(Factors::Experts(scales))) => scales[expert],
+            _ => 1.0,
+        };
+        let name = module.unwrap_or(node).name();
+        let mut add = |part: &str, item: Item| contents.push((format!("{name}{part}"), item));
         let one = |value: f64| Item::Setting(vec![value]);
         let vector = |values: &[f32]| {
             let encoding = Encoding::Dense(Precision::F32, Precision::F32.encode(values).into());
@@ -77,21 +92,26 @@ fn of_graph(graph: &Graph) -> Contents {
                 // A projection whose columns are stored in another order has its inputs put in that order.
                 let input = &graph.nodes[node.inputs[0]];
                 let columns = match &input.op {
-                    Op::Select(inputs) if input.name().starts_with(node.name()) => {
+                    Op::Select(inputs) if input.name().starts_with(name) => {
                         let mut columns = Vec::from_iter(0..inputs.len());
                         columns.sort_by_key(|&column| inputs[column]);
                         Some(columns)
                     }
                     _ => None,
                 };
-                add("", Item::Matrix(Matrix { weight: op.weight.clone(), columns }));
+                add("", Item::Matrix(Matrix { weight: op.weight.clone(), columns, scale: scale(0) }));
                 add(" (number of biases)", one(op.bias.as_ref().map_or(0, |bias| bias.len()) as f64));
-                op.bias.iter().for_each(|bias| add(" (bias)", vector(bias)));
+                op.bias.iter().for_each(|bias| {
+                    add(" (bias)", vector(&Vec::from_iter(bias.iter().map(|value| value * scale(0)))))
+                });
             }
             Op::ExpertMatmul(experts) => {
                 add(" (number of experts)", one(experts.len() as f64));
                 for (index, weight) in experts.iter().enumerate() {
-                    add(&format!(" (expert {index})"), Item::Matrix(weight.clone().into()));
+                    add(
+                        &format!(" (expert {index})"),
+                        Item::Matrix(Matrix { scale: scale(index), ..weight.clone().into() }),
+                    );
                 }
             }
             Op::RmsNorm(op) => {
@@ -114,6 +134,10 @@ fn of_graph(graph: &Graph) -> Contents {
                 add(" (layer_scalar)", vector(&[*scalar as f32]))
             }
             Op::Scale(constant) | Op::SoftCap(constant) => add(" (constant)", one(*constant)),
+            Op::Rescale(Factors::Columns(factors) | Factors::Experts(factors)) => add("", vector(factors)),
+            Op::Rescale(Factors::Positions { beta, period }) => {
+                add(" (beta and period)", Item::Setting(vec![*beta, *period as f64]))
+            }
             Op::TopK(count) => add(" (experts a token)", one(*count as f64)),
             Op::RouterWeights { renormalise } => {
                 add(" (renormalisation)", one(f64::from(u8::from(*renormalise))))
@@ -123,7 +147,7 @@ fn of_graph(graph: &Graph) -> Contents {
                 add(" (decay rate)", vector(&op.rate));
                 add(" (dt_bias)", vector(&op.bias));
             }
-            Op::Mul | Op::Add | Op::Select(_) | Op::WeightedSum => {}
+            Op::Mul | Op::Add | Op::Select(_) | Op::Softmax | Op::WeightedSum => {}
         }
     }
     contents

@@ -6,8 +6,18 @@ use layerdiff_core::{TensorFile, canonical_path};
 
 use crate::edited::{Edited, causes, fixture, is_layer_output, taps};
 
-const FAMILIES: [&str; 7] =
-    ["gemma2", "gemma3", "gemma4", "qwen3_moe", "qwen3_omni", "qwen3_next", "qwen3_5"];
+const FAMILIES: [&str; 10] = [
+    "gemma2",
+    "gemma3",
+    "gemma4",
+    "gemma4_moe",
+    "gemma4_unified",
+    "mistral3",
+    "qwen3_moe",
+    "qwen3_omni",
+    "qwen3_next",
+    "qwen3_5",
+];
 const PRECISIONS: [Precision; 2] = [Precision::F32, Precision::Bf16];
 
 #[track_caller]
@@ -75,6 +85,12 @@ fn faults_of_these_families_are_located_and_named() {
         ("qwen3_omni", "router-not-renormalised@0", weights),
         ("qwen3_next", "delta-state-lost@0", recurrence),
         ("qwen3_5", "conv-state-lost@0", recurrence),
+        ("gemma4_moe", "router-not-renormalised@0", "model.layers.0.router.topk_weights"),
+        ("gemma4_moe", "scale-skipped@1.router.topk_weights", "model.layers.1.router.topk_weights"),
+        ("gemma4_moe", "scale-skipped@1.router.scale", "model.layers.1.router.proj:in"),
+        ("gemma4_moe", "expert-stride@1", "model.layers.1.experts"),
+        ("gemma4_unified", "norm-centred@1.self_attn.v_norm", "model.layers.1.self_attn.v_norm"),
+        ("mistral3", "scale-skipped@1", "model.layers.1.self_attn.o_proj:in"),
         ("gemma4", "attention-wrong-kv-layer@3", "model.layers.3.self_attn.o_proj:in"),
     ] {
         for precision in PRECISIONS {
@@ -83,6 +99,20 @@ fn faults_of_these_families_are_located_and_named() {
             assert!(causes(&run).contains(&id), "{injection} in {precision}: {:#?}", run.faults);
         }
     }
+}
+
+#[test]
+fn a_query_scale_of_1_leaves_attention_as_sharp_as_without_it() {
+    let tap = "0/model.language_model.layers.0.self_attn.o_proj:in";
+    let mut trace = Edited::open("mistral3", Precision::F32);
+    // The scale first rises at position 6.
+    trace.file.tensors.retain(|key, _| key.starts_with("0/"));
+    for tensor in trace.file.tensors.values_mut() {
+        tensor.bytes = tensor.bytes.slice(..tensor.bytes.len() / 13 * 6);
+        tensor.shape[0] = 6;
+    }
+    let run = trace.change(tap, |values| values.iter_mut().for_each(|value| *value *= 1.01)).run();
+    assert_eq!((run.faults[0].op.as_str(), run.faults[0].missing_taps.len()), ("attention", 0));
 }
 
 #[test]

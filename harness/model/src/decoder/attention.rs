@@ -1,6 +1,6 @@
 //! A layer's `self_attn`.
 
-use layerdiff_core::{Activation, Attention, Op, RmsNorm, Rope};
+use layerdiff_core::{Activation, Attention, Factors, Op, Rope};
 
 use super::Decoder;
 use crate::builder::{Builder, input_of};
@@ -17,6 +17,10 @@ pub struct SelfAttention {
     pub soft_cap: Option<f64>,
     /// The earlier layer whose keys and values it reads. That one has its own, of the same sizes.
     pub kv_layer: Option<usize>,
+    /// Whether it has no `v_proj`, and takes its values from `k_proj`.
+    pub values_from_keys: bool,
+    /// Multiplies the queries after RoPE.
+    pub query_scale: Option<Factors>,
 }
 
 impl Decoder {
@@ -29,7 +33,7 @@ impl Decoder {
         x: NodeId,
         caches: &[Option<[NodeId; 2]>],
     ) -> Result<(NodeId, Option<[NodeId; 2]>), ModelError> {
-        let &SelfAttention { heads, kv_heads, ref rope, scale, window, soft_cap, kv_layer } = settings;
+        let &SelfAttention { heads, kv_heads, ref rope, scale, window, soft_cap, kv_layer, .. } = settings;
         let (head_dim, extras) = (rope.head_dim, self.extras);
         let path = |child: &str| format!("{module}.{child}");
         let shared = kv_layer.and_then(|layer| caches[layer]);
@@ -38,6 +42,7 @@ impl Decoder {
         let projected = project("q_proj", if extras.attention_gate { 2 * heads } else { heads })?;
         let [mut k, mut v] = match shared {
             Some(cache) => cache,
+            None if settings.values_from_keys => [project("k_proj", kv_heads)?; 2],
             None => [project("k_proj", kv_heads)?, project("v_proj", kv_heads)?],
         };
         let mut q = projected;
@@ -51,15 +56,17 @@ impl Decoder {
             k = graph.norm(&path("k_norm"), k, head_dim, self.norm)?;
         }
         if extras.value_norm && shared.is_none() {
-            let unweighted = RmsNorm { weight: vec![1.0; head_dim].into(), eps: self.norm.eps };
-            v = graph.module(&path("v_norm"), Op::RmsNorm(unweighted), v);
+            v = graph.unweighted_norm(&path("v_norm"), v, head_dim, self.norm);
         }
-        let q = graph.op(&path("q_rope"), Op::Rope(rope.clone()), &[q]);
+        q = graph.op(&path("q_rope"), Op::Rope(rope.clone()), &[q]);
         if shared.is_none() {
             k = graph.op(&path("k_rope"), Op::Rope(rope.clone()), &[k]);
         } else {
             // Published checkpoints hold these in every layer.
             ["k_proj", "v_proj", "k_norm"].iter().for_each(|child| graph.checkpoint.discard(&path(child)));
+        }
+        if let Some(factors) = &settings.query_scale {
+            q = graph.op(&path("q_scaled"), Op::Rescale(factors.clone()), &[q]);
         }
 
         let attention = Op::Attention(Attention { heads, kv_heads, head_dim, scale, window, soft_cap });

@@ -1,9 +1,9 @@
 //! A layer's `linear_attn`: a causal convolution, the gated delta rule and a gated norm.
 
-use layerdiff_core::{Activation, Conv, GatedDelta, Op, RmsNorm};
+use layerdiff_core::{Activation, Conv, Factors, GatedDelta, Op, RmsNorm};
 
 use super::Decoder;
-use crate::builder::{Builder, grouped_columns, input_of};
+use crate::builder::{Builder, grouped_columns, input_of, unscaled};
 use crate::checkpoint::{Checkpoint, reordered};
 use crate::{ModelError, NodeId};
 
@@ -91,7 +91,17 @@ impl LinearAttention {
             let columns = self.fused_columns();
             let mut order = Vec::from_iter(0..columns.len());
             order.sort_by_key(|&row| columns[row]);
-            graph.within(module).tied_linear(&path("qkvz"), x, reordered(&[qkv, z], &order))
+            let (tap, weight) = (path("qkvz"), reordered(&[qkv, z], &order));
+            let scales = [graph.output_scales(&path("qkv"), 1)?, graph.output_scales(&path("z"), 1)?];
+            if scales == [None, None] {
+                graph.within(module).tied_linear(&tap, x, weight)
+            } else {
+                let scales = scales.map(|scale| scale.map_or(1.0, |scale| scale[0]));
+                let by_column =
+                    order.iter().map(|&row| scales[usize::from(row >= 2 * keys + values)]).collect();
+                let product = graph.within(module).within(&tap).tied_linear(&unscaled(&tap), x, weight);
+                graph.op(&tap, Op::Rescale(Factors::Columns(by_column)), &[product])
+            }
         } else {
             project(graph, "qkvz", 2 * keys + 2 * values)?
         };

@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta;
+mod experts;
 mod mlp;
 mod per_layer;
 
@@ -9,7 +10,8 @@ use layerdiff_core::{Activation, Op};
 
 pub use attention::SelfAttention;
 pub use delta::LinearAttention;
-pub use mlp::Experts;
+pub use experts::Experts;
+pub use per_layer::PerLayerInput;
 
 use crate::builder::{Builder, Norm, input_of};
 use crate::checkpoint::Checkpoint;
@@ -42,8 +44,9 @@ pub struct Extras {
     pub branch_norms: bool,
     /// Each layer's output is multiplied by its `layer_scalar`.
     pub layer_scalar: bool,
-    /// The width of the embedding that each layer gets for itself.
-    pub per_layer_input: Option<usize>,
+    pub per_layer_input: Option<PerLayerInput>,
+    /// A layer with experts also has a dense MLP, and adds the results of both.
+    pub experts_beside_mlp: bool,
     pub logit_cap: Option<f64>,
 }
 
@@ -54,7 +57,7 @@ pub struct Layer {
     /// Takes the place of `attention`.
     pub linear_attention: Option<LinearAttention>,
     pub intermediate: usize,
-    /// Takes the place of the dense MLP.
+    /// Takes the place of the dense MLP, unless [`Extras::experts_beside_mlp`] is set.
     pub experts: Option<Experts>,
 }
 
@@ -75,7 +78,8 @@ pub struct Decoder {
 struct Shared {
     /// The keys and values of each earlier layer that has its own.
     caches: Vec<Option<[NodeId; 2]>>,
-    per_layer_inputs: Option<NodeId>,
+    /// The node with the inputs of all layers, and the width of one.
+    per_layer_inputs: Option<(NodeId, usize)>,
 }
 
 impl Decoder {
@@ -95,7 +99,7 @@ impl Decoder {
         }
         graph.end_block(None, &[EMBEDDING])?;
 
-        let inputs = self.extras.per_layer_input.map(|width| self.per_layer_inputs(&mut graph, x, width));
+        let inputs = self.extras.per_layer_input.map(|sizes| self.per_layer_inputs(&mut graph, x, sizes));
         let mut shared = Shared { per_layer_inputs: inputs.transpose()?, ..Shared::default() };
         for index in 0..self.layers.len() {
             x = self.layer(&mut graph, index, x, &mut shared)?;
@@ -145,6 +149,10 @@ impl Decoder {
 
         let normed = norm(graph, second_norm, x)?;
         let mut branch = match &layer.experts {
+            Some(experts) if extras.experts_beside_mlp => {
+                let dense = self.mlp(graph, &path("mlp"), None, layer.intermediate, normed)?;
+                self.experts_beside_mlp(graph, &module, experts, [x, dense])?
+            }
             Some(experts) => self.experts(graph, &path("mlp"), experts, normed)?,
             None => self.mlp(graph, &path("mlp"), None, layer.intermediate, normed)?,
         };

@@ -20,6 +20,7 @@ const GEMMA2: Defaults = Defaults {
     kv_heads: Some(4),
     head_dim: Some(256),
     context: 8192,
+    eps: 1e-6,
     tied_head: true,
     activation: ("hidden_activation", "gelu_pytorch_tanh"),
     rope: rope::Rules::PLAIN,

@@ -6,8 +6,10 @@ use crate::config::Config;
 use crate::decoder::{Biases, Decoder};
 
 pub fn read(config: &Config) -> Result<Decoder, ModelError> {
-    // Given a window, transformers would trim Llama's cache but not its mask, which is no model at all.
-    if config.value("sliding_window").is_some() {
+    // Given a window, transformers would trim Llama's cache but not its mask, which is no model at all. A
+    // window that holds the whole context trims nothing.
+    let context = settings::context(config, &Defaults::PLAIN)?;
+    if config.size("sliding_window")?.is_some_and(|window| window < context) {
         return Err(config.unsupported("sliding_window", "null, or the model_type mistral"));
     }
     let plain = settings::plain_decoder(config, &Defaults::PLAIN)?;

@@ -10,6 +10,9 @@ mod qwen3_moe;
 mod qwen3_next;
 mod settings;
 
+use serde_json::Value;
+pub use settings::MAX_LAYERS;
+
 use crate::ModelError;
 use crate::config::Config;
 use crate::decoder::Decoder;
@@ -19,14 +22,19 @@ type Family = fn(&Config) -> Result<Decoder, ModelError>;
 const TEXT: &[&str] = &["text_config"];
 
 /// Each `model_type`, with the keys that lead to the config of its text model.
-const FAMILIES: [(&str, &[&str], Family); 18] = [
+const FAMILIES: [(&str, &[&str], Family); 23] = [
     ("gemma2", &[], gemma::read_gemma2),
     ("gemma3", TEXT, gemma::read_gemma3),
     ("gemma3_text", &[], gemma::read_gemma3),
     ("gemma4", TEXT, gemma4::read),
     ("gemma4_text", &[], gemma4::read),
+    ("gemma4_unified", TEXT, gemma4::read_unified),
+    ("gemma4_unified_text", &[], gemma4::read_unified),
     ("llama", &[], llama::read),
+    ("ministral", &[], mistral::read),
+    ("ministral3", &[], mistral::read_ministral3),
     ("mistral", &[], mistral::read),
+    ("mistral3", &[], mistral::read_mistral3),
     ("qwen2", &[], qwen2::read),
     ("qwen3", &[], qwen3::read),
     ("qwen3_5", TEXT, qwen3_next::read_3_5),
@@ -47,7 +55,16 @@ pub fn read(config: &Config) -> Result<Decoder, ModelError> {
         return Err(config.unsupported("model_type", &FAMILIES.map(|(name, ..)| name).join(", ")));
     };
     let text = keys.iter().try_fold(config.clone(), |outer, key| outer.required(key, Config::object))?;
-    let mut decoder = read(&text)?;
+    let mut decoder = cut_short(&text, *read)?;
     decoder.tied_head |= config.flag("tie_word_embeddings")? == Some(true);
+    Ok(decoder)
+}
+
+/// A config with fewer layers than `layer_types` stands for the first layers of the whole model.
+fn cut_short(config: &Config, read: Family) -> Result<Decoder, ModelError> {
+    let listed = config.value(settings::LAYER_TYPES).and_then(Value::as_array).map_or(0, Vec::len);
+    let Some(kept) = settings::layers(config)?.filter(|&kept| kept < listed) else { return read(config) };
+    let mut decoder = read(&config.with("num_hidden_layers", listed))?;
+    decoder.layers.truncate(kept);
     Ok(decoder)
 }

@@ -20,7 +20,7 @@ const OMNI: Defaults = Defaults {
     layers: 28,
     heads: 28,
     intermediate: 18_944,
-    rope: rope::Rules { theta: 1e6, has_sections: true, ..rope::Rules::PLAIN },
+    rope: rope::Rules { theta: 1e6, ..rope::Rules::PLAIN },
     ..DEFAULTS
 };
 const EXPERTS: Experts =
@@ -42,10 +42,7 @@ pub fn read_omni(config: &Config) -> Result<Decoder, ModelError> {
 /// `decoder` with experts in the layers that the config gives them.
 pub fn with_experts(config: &Config, mut decoder: Decoder, defaults: Experts) -> Result<Decoder, ModelError> {
     let count = config.size("num_experts")?.or(config.size("num_local_experts")?).unwrap_or(defaults.count);
-    let chosen = config.size("num_experts_per_tok")?.unwrap_or(defaults.chosen);
-    if chosen > count {
-        return Err(config.invalid("num_experts_per_tok", &format!("at most the {count} experts")));
-    }
+    let chosen = settings::chosen_experts(config, "num_experts_per_tok", count, Some(defaults.chosen))?;
     let shared = |default| config.size("shared_expert_intermediate_size").map(|size| size.unwrap_or(default));
     let experts = Experts {
         count,

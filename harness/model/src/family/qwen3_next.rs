@@ -31,7 +31,6 @@ const QWEN3_5: Defaults = Defaults {
     layers: 32,
     intermediate: 12_288,
     kv_heads: Some(4),
-    rope: rope::Rules { has_sections: true, ..NEXT.rope },
     ..NEXT
 };
 const EXPERTS: Experts =

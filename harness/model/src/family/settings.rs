@@ -8,8 +8,8 @@ use crate::config::Config;
 use crate::decoder::{Biases, Decoder, Extras, Layer, SelfAttention};
 use crate::{ModelError, rope};
 
-const MOST_LAYERS: u64 = 10_000;
-const LAYER_TYPES: &str = "layer_types";
+pub const MAX_LAYERS: u64 = 10_000;
+pub const LAYER_TYPES: &str = "layer_types";
 pub const SLIDING: &str = "sliding_attention";
 const DEFAULT_WINDOW: usize = 4096;
 
@@ -39,6 +39,7 @@ pub struct Defaults {
     /// `None` for the hidden size divided among the query heads.
     pub head_dim: Option<usize>,
     pub context: usize,
+    pub eps: f64,
     pub tied_head: bool,
     /// The setting that names the activation, and its value.
     pub activation: (&'static str, &'static str),
@@ -58,6 +59,7 @@ impl Defaults {
         kv_heads: None,
         head_dim: None,
         context: 2048,
+        eps: 1e-6,
         tied_head: false,
         activation: ("hidden_act", "silu"),
         rope: rope::Rules::PLAIN,
@@ -71,10 +73,7 @@ pub fn plain_decoder(config: &Config, defaults: &Defaults) -> Result<Decoder, Mo
     refused.try_for_each(|(key, neutral)| config.refuse_unless(key, &neutral))?;
     let hidden = config.size("hidden_size")?.unwrap_or(defaults.hidden);
     let heads = config.size("num_attention_heads")?.unwrap_or(defaults.heads);
-    let kv_heads = nullable_size(config, "num_key_value_heads", defaults.kv_heads)?.unwrap_or(heads);
-    if !heads.is_multiple_of(kv_heads) {
-        return Err(config.invalid("num_key_value_heads", &format!("a divisor of the {heads} query heads")));
-    }
+    let kv_heads = kv_heads(config, "num_key_value_heads", heads, defaults.kv_heads)?;
     let head_dim = head_dim(config, "head_dim", defaults.head_dim.unwrap_or(hidden / heads))?;
     let rope = rope::read(config, head_dim, context(config, defaults)?, defaults.rope)?;
     let scale = 1.0 / (head_dim as f64).sqrt();
@@ -87,6 +86,8 @@ pub fn plain_decoder(config: &Config, defaults: &Defaults) -> Result<Decoder, Mo
             window: None,
             soft_cap: None,
             kv_layer: None,
+            values_from_keys: false,
+            query_scale: None,
         },
         linear_attention: None,
         intermediate: config.size("intermediate_size")?.unwrap_or(defaults.intermediate),
@@ -95,13 +96,44 @@ pub fn plain_decoder(config: &Config, defaults: &Defaults) -> Result<Decoder, Mo
     Ok(Decoder {
         vocabulary: config.size("vocab_size")?.unwrap_or(defaults.vocabulary),
         hidden,
-        norm: Norm { eps: config.positive("rms_norm_eps")?.unwrap_or(1e-6), adds_one: false },
+        norm: Norm { eps: config.positive("rms_norm_eps")?.unwrap_or(defaults.eps), adds_one: false },
         activation: activation(config, defaults.activation)?,
         tied_head: config.flag("tie_word_embeddings")?.unwrap_or(defaults.tied_head),
         biases: Biases::default(),
         extras: Extras::default(),
-        layers: vec![layer; config.whole("num_hidden_layers", 1, MOST_LAYERS)?.unwrap_or(defaults.layers)],
+        layers: vec![layer; layers(config)?.unwrap_or(defaults.layers)],
     })
+}
+
+pub fn layers(config: &Config) -> Result<Option<usize>, ModelError> {
+    config.whole("num_hidden_layers", 1, MAX_LAYERS)
+}
+
+/// The number of key and value heads. A null, or no `default`, stands for one to each of the query `heads`.
+pub fn kv_heads(
+    config: &Config,
+    key: &str,
+    heads: usize,
+    default: Option<usize>,
+) -> Result<usize, ModelError> {
+    let kv_heads = nullable_size(config, key, default)?.unwrap_or(heads);
+    if !heads.is_multiple_of(kv_heads) {
+        return Err(config.invalid(key, &format!("a divisor of the {heads} query heads")));
+    }
+    Ok(kv_heads)
+}
+
+/// The number of experts that a token goes through, of the `count` that there are.
+pub fn chosen_experts(
+    config: &Config,
+    key: &str,
+    count: usize,
+    default: Option<usize>,
+) -> Result<usize, ModelError> {
+    match config.size(key)?.or(default) {
+        Some(chosen) if chosen <= count => Ok(chosen),
+        _ => Err(config.invalid(key, &format!("at most the {count} experts"))),
+    }
 }
 
 /// The size of a head, which RoPE needs to be even.

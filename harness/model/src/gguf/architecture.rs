@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::order::{self, Rearrangement};
 use super::settings::Reader;
 use super::shards::Shards;
-use super::{gemma, qwen};
+use super::{gemma, llama, qwen};
 use crate::ModelError;
 use crate::checkpoint::Order;
 use crate::config::Config;
@@ -20,6 +20,8 @@ pub struct Architecture {
     pub settings: fn(&mut Reader, &mut Shards) -> Result<Value, ModelError>,
     /// The modules of a layer that it names differently from `LAYER_MODULES`.
     pub modules: Names,
+    /// The same for the tensors of a layer that are no module's weight, under their whole names.
+    pub parameters: Names,
     pub order: Rearrangement,
     /// Whether llama.cpp divides RoPE's frequencies by a tensor, if there is one.
     pub has_rope_factors: bool,
@@ -30,36 +32,39 @@ const PLAIN: Architecture = Architecture {
     model_type: "",
     settings: |_, _| Ok(json!({})),
     modules: &[],
+    parameters: &[],
     order: |_, _, _| Order::Kept,
     has_rope_factors: false,
 };
 
 const GEMMA: Architecture = Architecture { modules: gemma::MODULES, ..PLAIN };
+const LLAMA: Architecture = Architecture { order: order::adjacent_pairs, has_rope_factors: true, ..PLAIN };
 const MOE: Architecture =
     Architecture { model_type: "qwen3_moe", settings: qwen::moe, modules: qwen::EXPERT_MODULES, ..PLAIN };
 const HYBRID: Architecture =
     Architecture { settings: qwen::hybrid_moe, modules: qwen::HYBRID_MODULES, ..PLAIN };
 const QWEN3_5: Architecture = Architecture { order: order::dealt_value_heads, ..HYBRID };
 
-static ARCHITECTURES: [Architecture; 11] = [
+static ARCHITECTURES: [Architecture; 12] = [
     Architecture { name: "gemma2", model_type: "gemma2", settings: gemma::gemma2, ..GEMMA },
     Architecture { name: "gemma3", model_type: "gemma3_text", settings: gemma::gemma3, ..GEMMA },
-    Architecture { name: "gemma4", model_type: "gemma4_text", settings: gemma::gemma4, ..GEMMA },
     Architecture {
-        name: "llama",
-        model_type: "llama",
-        settings: llama,
-        order: order::adjacent_pairs,
-        has_rope_factors: true,
+        name: "gemma4",
+        model_type: "gemma4_text",
+        settings: gemma::gemma4,
+        modules: gemma::GEMMA4_MODULES,
+        parameters: gemma::GEMMA4_PARAMETERS,
         ..PLAIN
     },
+    Architecture { name: "llama", model_type: "llama", settings: llama::llama, ..LLAMA },
+    Architecture { name: "mistral3", model_type: "ministral3", settings: llama::mistral3, ..LLAMA },
     Architecture { name: "qwen2", model_type: "qwen2", ..PLAIN },
     Architecture { name: "qwen3", model_type: "qwen3", ..PLAIN },
     Architecture { name: "qwen35", model_type: "qwen3_5_text", settings: qwen::hybrid, ..QWEN3_5 },
     Architecture { name: "qwen35moe", model_type: "qwen3_5_moe_text", ..QWEN3_5 },
     Architecture { name: "qwen3moe", ..MOE },
     Architecture { name: "qwen3next", model_type: "qwen3_next", ..HYBRID },
-    Architecture { name: "qwen3vlmoe", settings: qwen::multimodal_moe, ..MOE },
+    Architecture { name: "qwen3vlmoe", ..MOE },
 ];
 
 /// `general` holds the keys of that group.
@@ -71,12 +76,4 @@ pub fn of(general: &Config) -> Result<&'static Architecture, ModelError> {
     ARCHITECTURES.iter().find(|each| each.name == name).ok_or_else(|| {
         general.unsupported("architecture", &ARCHITECTURES.each_ref().map(|each| each.name).join(", "))
     })
-}
-
-/// Mistral is stored as this too, without its window.
-fn llama(_: &mut Reader, shards: &mut Shards) -> Result<Value, ModelError> {
-    Ok(json!({
-        "attention_bias": shards.has("blk.0.attn_q.bias"),
-        "mlp_bias": shards.has("blk.0.ffn_up.bias"),
-    }))
 }

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::REMEDY;
 use super::architecture::Names;
-use super::settings::Reader;
+use super::settings::{KV_HEADS, Reader, sizes, uniform};
 use super::shards::Shards;
 use super::tensors::ROPE_FACTORS;
 use crate::ModelError;
@@ -13,6 +13,19 @@ use crate::config::Config;
 
 pub const MODULES: Names =
     &[("post_attention_norm", "post_attention_layernorm"), ("ffn_norm", "pre_feedforward_layernorm")];
+
+pub const GEMMA4_MODULES: Names = &[
+    MODULES[0],
+    MODULES[1],
+    ("ffn_gate_inp", "router.proj"),
+    ("ffn_gate_exps", "experts.switch_glu.gate_proj"),
+    ("ffn_up_exps", "experts.switch_glu.up_proj"),
+    ("ffn_gate_up_exps", "experts.switch_glu.gate_up_proj"),
+    ("ffn_down_exps", "experts.switch_glu.down_proj"),
+];
+/// llama.cpp multiplies each expert's result by the second, where transformers multiplies the expert's weight.
+pub const GEMMA4_PARAMETERS: Names =
+    &[("ffn_gate_inp.scale", "router.scale"), ("ffn_down_exps.scale", "router.per_expert_scale")];
 
 const PATTERN: &str = "attention.sliding_window_pattern";
 const SHARED: &str = "attention.shared_kv_layers";
@@ -23,9 +36,10 @@ const STILL: f32 = 1e30;
 pub fn gemma2(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> {
     Ok(json!({
         "query_pre_attn_scalar": query_scalar(reader, 46)?,
-        "sliding_window": reader.required("attention.sliding_window", Config::size)?,
-        "attn_logit_softcapping": reader.required("attn_logit_softcapping", Config::positive)?,
-        LOGIT_CAP: reader.required(LOGIT_CAP, Config::positive)?,
+        "sliding_window": reader.optional("attention.sliding_window", Config::size)?.unwrap_or(4096),
+        "layer_types": layer_types(&sliding_layers(reader, 2)?),
+        "attn_logit_softcapping": reader.optional("attn_logit_softcapping", Config::positive)?.unwrap_or(50.0),
+        LOGIT_CAP: reader.optional(LOGIT_CAP, Config::positive)?.unwrap_or(30.0),
     }))
 }
 
@@ -34,8 +48,9 @@ pub fn gemma3(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> 
     Ok(json!({
         "query_pre_attn_scalar": query_scalar(reader, 62)?,
         "sliding_window": reader.required("attention.sliding_window", Config::size)?,
+        "layer_types": layer_types(&sliding_layers(reader, 6)?),
         "rope_parameters": by_layer_type(reader, &full)?,
-        LOGIT_CAP: reader.optional(LOGIT_CAP, Config::positive)?,
+        LOGIT_CAP: reader.optional(LOGIT_CAP, Config::nonzero)?,
     }))
 }
 
@@ -46,11 +61,9 @@ pub fn gemma4(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelEr
     reader.only("rope.dimension_count_swa", head_dim)?;
     reader.only("rope.scaling.factor", 1)?;
 
-    let slides: Vec<bool> = reader.required(PATTERN, |metadata, key| {
-        metadata.typed(key, "a list of flags", |value| value.as_array()?.iter().map(Value::as_bool).collect())
-    })?;
-    if slides.len() != layout.layers || slides.ends_with(&[true]) {
-        return Err(metadata.invalid(PATTERN, "one flag for each layer, and false for the last"));
+    let slides = sliding_layers(reader, 6)?;
+    if slides.ends_with(&[true]) {
+        return Err(metadata.invalid(PATTERN, "false for the last layer"));
     }
     // llama.cpp reads the caches of the last two layers that have one, and transformers the last of each type.
     let shared = reader.optional(SHARED, count)?.unwrap_or(0);
@@ -58,9 +71,22 @@ pub fn gemma4(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelEr
     if shared > 0 && !slides[..owners].ends_with(&[true, false]) {
         return Err(metadata.unsupported(SHARED, "a count that leaves a sliding layer and a full one last"));
     }
-    let types = slides.iter().map(|&slides| if slides { "sliding_attention" } else { "full_attention" });
 
-    let widths = reader.feed_forward()?;
+    let kv_heads = reader.optional(KV_HEADS, sizes)?.unwrap_or(vec![layout.heads]);
+    if ![1, layout.layers].contains(&kv_heads.len()) {
+        return Err(metadata.invalid(KV_HEADS, "one number, or one for each layer"));
+    }
+    let overrides =
+        slides.iter().zip(kv_heads.iter().cycle()).enumerate().map(|(layer, (&slides, kv_heads))| {
+            let head_dim = if slides { head_dim } else { layout.head_dim };
+            (layer.to_string(), json!({"head_dim": head_dim, "num_key_value_heads": kv_heads}))
+        });
+    // No key says that the full layers take their values from `k_proj`. They just have no matrix for them.
+    let first_full = slides.iter().take_while(|&&slides| slides).count();
+    let has_values =
+        ["attn_v", "attn_qkv"].iter().any(|name| shards.has(&format!("blk.{first_full}.{name}.weight")));
+
+    let widths = reader.required("feed_forward_length", sizes)?;
     let is_widened = |by: usize| {
         widths
             .iter()
@@ -79,8 +105,14 @@ pub fn gemma4(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelEr
         layout.share_of_head(2 * turning_pairs(shards, layout.head_dim / 2)?).into();
     Ok(json!({
         "head_dim": head_dim,
-        "global_head_dim": layout.head_dim,
-        "layer_types": Value::from_iter(types),
+        "num_key_value_heads": kv_heads[0],
+        "per_layer_config": Value::from_iter(overrides),
+        "attention_k_eq_v": !has_values,
+        "layer_types": layer_types(&slides),
+        "enable_moe_block": shards.has("blk.0.ffn_gate_inp.weight"),
+        "num_experts": reader.optional("expert_count", count)?,
+        "top_k_experts": reader.optional("expert_used_count", count)?,
+        "moe_intermediate_size": reader.optional("expert_feed_forward_length", experts_width)?,
         "num_kv_shared_layers": shared,
         "intermediate_size": widths[0],
         "use_double_wide_mlp": !is_widened(1),
@@ -89,6 +121,29 @@ pub fn gemma4(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelEr
         "rope_parameters": by_layer_type(reader, &full)?,
         LOGIT_CAP: reader.required(LOGIT_CAP, Config::positive)?,
     }))
+}
+
+/// Whether each layer has a window. The file may list that, or give another `period` of the layers that have none.
+fn sliding_layers(reader: &mut Reader, period: usize) -> Result<Vec<bool>, ModelError> {
+    let (layers, metadata) = (reader.layout()?.layers, reader.metadata);
+    reader.ignore(PATTERN);
+    let Some(Value::Array(flags)) = metadata.value(PATTERN) else {
+        let period = metadata.size(PATTERN)?.unwrap_or(period);
+        return Ok((1..=layers).map(|layer| layer % period != 0).collect());
+    };
+    let flags: Option<Vec<bool>> = flags.iter().map(Value::as_bool).collect();
+    flags
+        .filter(|flags| flags.len() == layers)
+        .ok_or_else(|| metadata.invalid(PATTERN, "one flag for each layer"))
+}
+
+fn layer_types(slides: &[bool]) -> Value {
+    slides.iter().map(|&slides| if slides { "sliding_attention" } else { "full_attention" }).collect()
+}
+
+/// A model without experts may give them a width of 0.
+fn experts_width(metadata: &Config, key: &str) -> Result<Option<usize>, ModelError> {
+    if metadata.value(key) == Some(&0.into()) { Ok(None) } else { uniform(metadata, key) }
 }
 
 fn count(metadata: &Config, key: &str) -> Result<Option<usize>, ModelError> {

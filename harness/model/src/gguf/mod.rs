@@ -2,6 +2,7 @@
 
 mod architecture;
 mod gemma;
+mod llama;
 mod metadata;
 mod order;
 mod qwen;
@@ -18,6 +19,7 @@ use layerdiff_core::{Weight, map_file};
 
 use self::shards::Shards;
 use crate::checkpoint::MISMATCH;
+use crate::config::Config;
 use crate::{Graph, ModelError, Stored, StoredWeight, family};
 
 const REMEDY: &str = "convert the model again";
@@ -33,12 +35,14 @@ pub fn open(path: &Path) -> Result<(Graph, PathBuf), ModelError> {
     let mut shards = Shards::open(path)?;
     let architecture = architecture::of(&metadata::under(&shards.first, &shards.metadata, "general"))?;
     let metadata = metadata::under(&shards.first, &shards.metadata, architecture.name);
+    refuse_ollama(&shards, &metadata)?;
     let config = settings::translate(architecture, &metadata, &mut shards)?;
     let mut decoder = family::read(&config)?;
     // The converter has added the 1 of `1 + w` to the weights.
     decoder.norm.adds_one = false;
     let divisors =
         architecture.has_rope_factors.then(|| shards.tensors.remove(tensors::ROPE_FACTORS)).flatten();
+    tensors::split_fused_attention(&decoder, &mut shards);
     let checkpoint = tensors::translate(architecture, &decoder, &shards)?;
     let mut graph = decoder.graph(checkpoint).map_err(|error| match error {
         ModelError::MissingTensor { name, .. } => shards.lacks(&tensors::stored_name(architecture, &name)),
@@ -51,6 +55,20 @@ pub fn open(path: &Path) -> Result<(Graph, PathBuf), ModelError> {
         tensors::divide_frequencies(&mut graph, &divisors)?;
     }
     Ok((graph, shards.first))
+}
+
+/// Ollama's own converter leaves out settings that its engine knows by heart, such as Gemma 3's RoPE scaling, so
+/// such a file does not say what model it holds. Unlike llama.cpp's, it puts the image and sound encoders in too.
+fn refuse_ollama(shards: &Shards, metadata: &Config) -> Result<(), ModelError> {
+    let encoder =
+        shards.tensors.keys().find(|name| ["v.", "a.", "mm."].iter().any(|start| name.starts_with(start)));
+    let key = metadata.keys().find(|key| key.starts_with("rope.global.") || key.starts_with("rope.local."));
+    let Some(sign) = encoder.map(String::as_str).or(key) else { return Ok(()) };
+    let problem = format!(
+        "has {sign:?}, as the files of Ollama's own converter do, whose settings differ from llama.cpp's; \
+         use a GGUF from llama.cpp's converter, or the original checkpoint"
+    );
+    Err(ModelError::Shard { path: shards.first.clone(), problem })
 }
 
 /// The tensors of all shards, of any architecture.

@@ -1,9 +1,9 @@
-//! The settings of the Qwens that have experts, linear attention or sections in their RoPE.
+//! The settings of the Qwens that have experts or linear attention.
 
 use serde_json::{Value, json};
 
 use super::architecture::Names;
-use super::settings::Reader;
+use super::settings::{Reader, uniform};
 use super::shards::Shards;
 use crate::ModelError;
 use crate::config::Config;
@@ -28,7 +28,10 @@ pub const HYBRID_MODULES: Names = &[
 /// llama.cpp gives every layer experts, and always renormalises their weights.
 pub fn moe(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> {
     reader.ignore("feed_forward_length");
-    let intermediate = reader.required("expert_feed_forward_length", Config::size)?;
+    // These say what every such model does: weights by softmax, renormalised.
+    reader.only("expert_gating_func", 1)?;
+    reader.only("expert_weights_norm", true)?;
+    let intermediate = reader.required("expert_feed_forward_length", uniform)?;
     Ok(json!({
         "num_experts": reader.required("expert_count", Config::size)?,
         "num_experts_per_tok": reader.required("expert_used_count", Config::size)?,
@@ -36,13 +39,6 @@ pub fn moe(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> {
         "intermediate_size": intermediate,
         "norm_topk_prob": true,
     }))
-}
-
-/// The text model of Qwen3-Omni or Qwen3-VL. What this adds to [`moe`] only concerns images and sound.
-pub fn multimodal_moe(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelError> {
-    reader.ignore("n_deepstack_layers");
-    reader.ignore("rope.dimension_sections");
-    moe(reader, shards)
 }
 
 pub fn hybrid(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelError> {
@@ -67,9 +63,8 @@ pub fn hybrid(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelEr
     }
     // Later converters store two projections of one input as one tensor.
     for layer in 0..layers.min(shards.tensors.len()) {
-        let name = |module: &str| format!("blk.{layer}.{module}.weight");
-        shards.split(&name("attn_qkv_gate"), ["attn_qkv", "attn_gate"].map(name), values);
-        shards.split(&name("ssm_beta_alpha"), ["ssm_beta", "ssm_alpha"].map(name), value_heads);
+        shards.split(layer, "attn_qkv_gate", &["attn_qkv", "attn_gate"], values);
+        shards.split(layer, "ssm_beta_alpha", &["ssm_beta", "ssm_alpha"], value_heads);
     }
     let types = reader.optional("attention.recurrent_layers", |metadata, key| {
         let name = |flag: &Value| Some(if flag.as_bool()? { "linear_attention" } else { "full_attention" });
@@ -77,7 +72,6 @@ pub fn hybrid(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelEr
             value.as_array()?.iter().map(name).collect::<Option<Vec<_>>>()
         })
     })?;
-    reader.ignore("rope.dimension_sections");
     let rotated = reader.optional("rope.dimension_count", Config::size)?.unwrap_or(layout.head_dim);
     let mut rope = reader.rope()?;
     rope["partial_rotary_factor"] = layout.share_of_head(rotated).into();

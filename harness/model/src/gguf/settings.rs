@@ -9,6 +9,9 @@ use super::shards::Shards;
 use super::tensors::EMBEDDING;
 use crate::ModelError;
 use crate::config::Config;
+use crate::family::MAX_LAYERS;
+
+pub const KV_HEADS: &str = "attention.head_count_kv";
 
 /// The sizes that other settings depend on.
 pub struct Layout {
@@ -26,13 +29,53 @@ impl Layout {
     }
 }
 
-/// An architecture's metadata. A key that nothing reads is taken to change the arithmetic.
+/// The beginnings of the keys that have no bearing on what the text model computes.
+const UNRELATED: [&str; 12] = [
+    // These concern images and sound.
+    "audio.",
+    "image_",
+    "mm.",
+    "n_deepstack_layers",
+    "rope.dimension_sections",
+    "video_",
+    "vision.",
+    "vision_",
+    // This says what to do with the model's output.
+    "pooling_type",
+    // llama.cpp reads these only for other architectures, or not at all.
+    "attention.layer_norm_epsilon",
+    "rope.scaling.finetuned",
+    "tensor_data_layout",
+];
+
+/// An architecture's metadata. Any other key that nothing reads is taken to change the arithmetic.
 pub struct Reader<'a> {
     pub metadata: &'a Config,
     read: BTreeSet<&'static str>,
 }
 
 type Read<'a, T> = fn(&'a Config, &str) -> Result<Option<T>, ModelError>;
+
+/// A size, or a list with one for each layer.
+pub fn sizes(metadata: &Config, key: &str) -> Result<Option<Vec<usize>>, ModelError> {
+    metadata.typed(key, "a size above 0, or a list of them", |value| {
+        let sizes = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let size = |size: &Value| {
+            i32::try_from(size.as_u64()?).ok().filter(|&size| size > 0).map(|size| size as usize)
+        };
+        sizes.iter().map(size).collect::<Option<Vec<_>>>().filter(|sizes| !sizes.is_empty())
+    })
+}
+
+/// The same, in a family where all layers have one size.
+pub fn uniform(metadata: &Config, key: &str) -> Result<Option<usize>, ModelError> {
+    match sizes(metadata, key)? {
+        Some(sizes) if sizes.iter().any(|&size| size != sizes[0]) => {
+            Err(metadata.unsupported(key, "one size for all layers"))
+        }
+        sizes => Ok(sizes.map(|sizes| sizes[0])),
+    }
+}
 
 impl<'a> Reader<'a> {
     pub fn optional<T>(&mut self, key: &'static str, read: Read<'a, T>) -> Result<Option<T>, ModelError> {
@@ -60,45 +103,31 @@ impl<'a> Reader<'a> {
     pub fn rope(&mut self) -> Result<Value, ModelError> {
         let context = self.required("context_length", Config::size)?;
         let original = self.optional("rope.scaling.original_context_length", Config::size)?;
-        self.optional("rope.scaling.finetuned", Config::flag)?;
         self.only("rope.scaling.attn_factor", 1)?;
-        self.only("rope.scaling.yarn_beta_fast", 32)?;
-        self.only("rope.scaling.yarn_beta_slow", 1)?;
-        let theta = self.optional("rope.freq_base", Config::positive)?.unwrap_or(10_000.0);
-        let factor = self.optional("rope.scaling.factor", Config::positive)?;
-        Ok(match (self.optional("rope.scaling.type", Config::text)?, factor) {
-            (Some("none"), _) | (None | Some("linear" | "yarn"), None) => {
-                json!({"rope_type": "default", "rope_theta": theta})
-            }
-            (None | Some("linear"), _) => {
-                json!({"rope_type": "linear", "rope_theta": theta, "factor": factor})
-            }
-            (Some("yarn"), _) => json!({
-                "rope_type": "yarn",
-                "rope_theta": theta,
-                "factor": factor,
-                "original_max_position_embeddings": original.unwrap_or(context),
-            }),
+        self.only("rope.scaling.yarn_ext_factor", 1)?;
+        // llama.cpp derives YaRN's amplitude from its factor, whatever this says.
+        self.ignore("rope.scaling.yarn_attn_factor");
+        let oldest_spelling = self.optional("rope.scale_linear", Config::nonzero)?;
+        let factor = self.optional("rope.scaling.factor", Config::nonzero)?.or(oldest_spelling);
+        let kind = match (self.optional("rope.scaling.type", Config::text)?, factor) {
+            (Some("none"), _) | (None | Some("linear" | "yarn"), None) => "default",
+            (None | Some("linear"), _) => "linear",
+            (Some("yarn"), _) => "yarn",
             _ => return Err(self.metadata.unsupported("rope.scaling.type", "none, linear or yarn")),
-        })
-    }
-
-    /// The MLP's width in each layer, or one for all.
-    pub fn feed_forward(&mut self) -> Result<Vec<usize>, ModelError> {
-        self.required("feed_forward_length", |metadata, key| {
-            metadata.typed(key, "a size, or a list of sizes", |value| {
-                let widths = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-                let widths = widths
-                    .iter()
-                    .map(|width| u32::try_from(width.as_u64()?).ok().map(|width| width as usize));
-                widths.collect::<Option<Vec<_>>>().filter(|widths| !widths.is_empty())
-            })
-        })
+        };
+        Ok(json!({
+            "rope_type": kind,
+            "rope_theta": self.optional("rope.freq_base", Config::positive)?.unwrap_or(10_000.0),
+            "factor": factor.filter(|_| kind != "default"),
+            "original_max_position_embeddings": original.unwrap_or(context),
+            "beta_fast": self.optional("rope.scaling.yarn_beta_fast", Config::positive)?,
+            "beta_slow": self.optional("rope.scaling.yarn_beta_slow", Config::positive)?,
+        }))
     }
 
     pub fn layout(&mut self) -> Result<Layout, ModelError> {
         let hidden = self.required("embedding_length", Config::size)?;
-        let heads = self.required("attention.head_count", Config::size)?;
+        let heads = self.required("attention.head_count", uniform)?;
         // Values do not take their default from the keys.
         let head_dim = self.optional("attention.key_length", Config::size)?.unwrap_or(hidden / heads);
         if self.optional("attention.value_length", Config::size)?.unwrap_or(hidden / heads) != head_dim {
@@ -106,7 +135,8 @@ impl<'a> Reader<'a> {
                 .metadata
                 .invalid("attention.value_length", &format!("{head_dim}, as for the keys")));
         }
-        Ok(Layout { layers: self.required("block_count", Config::size)?, hidden, heads, head_dim })
+        let layers = self.required("block_count", |metadata, key| metadata.whole(key, 1, MAX_LAYERS))?;
+        Ok(Layout { layers, hidden, heads, head_dim })
     }
 }
 
@@ -126,7 +156,6 @@ pub fn translate(
         "hidden_size": layout.hidden,
         "num_attention_heads": layout.heads,
         "head_dim": layout.head_dim,
-        "num_key_value_heads": reader.optional("attention.head_count_kv", Config::size)?.unwrap_or(layout.heads),
         "max_position_embeddings": reader.required("context_length", Config::size)?,
         "rms_norm_eps": reader.required("attention.layer_norm_rms_epsilon", Config::positive)?,
         "rope_parameters": reader.rope()?,
@@ -136,17 +165,31 @@ pub fn translate(
     let own = (architecture.settings)(&mut reader, shards)?;
 
     if own.get("intermediate_size").is_none() {
-        common["intermediate_size"] = reader.required("feed_forward_length", Config::size)?.into();
+        common["intermediate_size"] = reader.required("feed_forward_length", uniform)?.into();
+    }
+    if own.get("num_key_value_heads").is_none() {
+        common["num_key_value_heads"] = reader.optional(KV_HEADS, uniform)?.unwrap_or(layout.heads).into();
     }
 
     let neutral = [
         ("rope.dimension_count", json!(layout.head_dim)),
+        ("embedding_length_out", json!(layout.hidden)),
         ("attention.causal", json!(true)),
+        ("attention.clamp_kqv", json!(0)),
+        ("attention.max_alibi_bias", json!(0)),
+        ("attention.sliding_window", json!(0)),
+        ("attention.temperature_scale", json!(0)),
+        ("rope.scaling.yarn_log_multiplier", json!(0)),
+        ("nextn_predict_layers", json!(0)),
+        ("expert_weights_scale", json!(1)),
+        ("expert_shared_count", json!(0)),
+        ("expert_feed_forward_length", json!(0)),
         ("expert_count", json!(0)),
         ("expert_used_count", json!(0)),
         ("expert_shared_feed_forward_length", json!(0)),
     ];
-    for key in metadata.keys().filter(|key| !reader.read.contains(key)) {
+    let is_unrelated = |key: &str| UNRELATED.iter().any(|start| key.starts_with(start));
+    for key in metadata.keys().filter(|key| !reader.read.contains(key) && !is_unrelated(key)) {
         let value = neutral.iter().find(|(name, _)| *name == key).map_or(&Value::Null, |(_, value)| value);
         metadata.refuse_unless(key, value)?;
     }

@@ -85,22 +85,29 @@ impl Shards {
         self.tensors.contains_key(name)
     }
 
-    /// Cuts the matrix `name` into `parts`, of which the second gets the last `rows` rows.
+    /// Cuts a layer's projection `whole` into `parts`. Each but the first gets `rows` rows, and all get its scale.
     ///
-    /// One that cannot be cut so stays as it is, for the model to refuse.
-    pub fn split(&mut self, name: &str, parts: [String; 2], rows: usize) {
-        let Some(Entry { file, tensor, .. }) = self.tensors.get(name).cloned() else { return };
-        let &[all, columns] = &tensor.shape[..] else { return };
-        if all <= rows || parts.iter().any(|part| self.has(part)) {
-            return;
-        }
-        self.tensors.remove(name);
-        let row = tensor.bytes.len() / all;
-        for (name, rows) in parts.into_iter().zip([0..all - rows, all - rows..all]) {
-            let (shape, bytes) =
-                (vec![rows.len(), columns], tensor.bytes.slice(rows.start * row..rows.end * row));
-            let tensor = GgufTensor { kind: tensor.kind, shape, bytes };
-            self.tensors.insert(name.clone(), Entry { file: file.clone(), name, tensor });
+    /// A tensor that cannot be cut so stays as it is, for the model to refuse.
+    pub fn split(&mut self, layer: usize, whole: &str, parts: &[&str], rows: usize) {
+        for suffix in ["weight", "bias", "scale"] {
+            let name = |module: &str| format!("blk.{layer}.{module}.{suffix}");
+            let Some(Entry { file, tensor, .. }) = self.tensors.get(&name(whole)).cloned() else { continue };
+            let all = tensor.shape.first().copied().unwrap_or(0);
+            let first_rows = all.saturating_sub(rows.saturating_mul(parts.len() - 1));
+            let can_be_cut = first_rows > 0 && tensor.bytes.len().is_multiple_of(all);
+            if suffix != "scale" && !can_be_cut || parts.iter().any(|part| self.has(&name(part))) {
+                continue;
+            }
+            self.tensors.remove(&name(whole));
+            for (index, part) in parts.iter().enumerate() {
+                let mut own = tensor.clone();
+                if suffix != "scale" {
+                    let (end, row) = (first_rows + index * rows, tensor.bytes.len() / all);
+                    own.shape[0] = if index == 0 { first_rows } else { rows };
+                    own.bytes = tensor.bytes.slice((end - own.shape[0]) * row..end * row);
+                }
+                self.tensors.insert(name(part), Entry { file: file.clone(), name: name(part), tensor: own });
+            }
         }
     }
 

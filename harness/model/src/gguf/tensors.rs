@@ -7,6 +7,7 @@ use safetensors::Dtype;
 use super::REMEDY;
 use super::architecture::Architecture;
 use super::shards::{Entry, Shards};
+use crate::builder::OUTPUT_SCALE;
 use crate::checkpoint::{Checkpoint, Order};
 use crate::decoder::Decoder;
 use crate::{Graph, ModelError};
@@ -21,13 +22,24 @@ const PARAMETERS: [(&str, &str); 3] = [
     ("ssm_dt.bias", "linear_attn.dt_bias"),
 ];
 
+/// Undoes the converter's `--fuse-qkv`, which stores the rows of the three projections one below the other.
+pub fn split_fused_attention(decoder: &Decoder, shards: &mut Shards) {
+    for (index, layer) in
+        decoder.layers.iter().enumerate().filter(|(_, layer)| layer.linear_attention.is_none())
+    {
+        let rows = layer.attention.kv_heads * layer.attention.rope.head_dim;
+        shards.split(index, "attn_qkv", &["attn_q", "attn_k", "attn_v"], rows);
+    }
+}
+
 pub fn translate(
     architecture: &Architecture,
     decoder: &Decoder,
     shards: &Shards,
 ) -> Result<Checkpoint, ModelError> {
     let mut checkpoint = Checkpoint::unquantized(&shards.first);
-    for stored in shards.tensors.values() {
+    // An `input_scale` says how an engine may quantize a projection's input, which is no part of the model.
+    for stored in shards.tensors.values().filter(|stored| !stored.name.ends_with(".input_scale")) {
         let name = own_name(architecture, decoder.layers.len(), &stored.name).ok_or_else(|| {
             stored.error(format!("has no place in a {} model that layerdiff can run", architecture.name))
         })?;
@@ -53,17 +65,25 @@ fn layer_modules(architecture: &Architecture) -> impl Iterator<Item = &(&'static
     architecture.modules.iter().chain(&LAYER_MODULES)
 }
 
+fn parameters(architecture: &Architecture) -> impl Iterator<Item = &(&'static str, &'static str)> {
+    architecture.parameters.iter().chain(&PARAMETERS)
+}
+
 /// transformers' name for a tensor.
 fn own_name(architecture: &Architecture, layers: usize, stored: &str) -> Option<String> {
     fn split(name: &str) -> Option<(&str, &str)> {
-        name.rsplit_once('.').filter(|(_, part)| ["weight", "bias"].contains(part))
+        match name.rsplit_once('.')? {
+            (module, "scale") => Some((module, OUTPUT_SCALE)),
+            (module, part @ ("weight" | "bias")) => Some((module, part)),
+            _ => None,
+        }
     }
     let Some((layer, tensor)) = stored.strip_prefix("blk.").and_then(|rest| rest.split_once('.')) else {
         let (module, part) = split(stored)?;
         return Some(format!("{}.{part}", MODEL_MODULES.iter().find(|names| names.0 == module)?.1));
     };
     layer.parse().ok().filter(|index: &usize| *index < layers && index.to_string() == layer)?;
-    if let Some((_, own)) = PARAMETERS.iter().find(|names| names.0 == tensor) {
+    if let Some((_, own)) = parameters(architecture).find(|names| names.0 == tensor) {
         return Some(format!("model.layers.{layer}.{own}"));
     }
     let (module, part) = split(tensor)?;
@@ -76,14 +96,16 @@ fn own_name(architecture: &Architecture, layers: usize, stored: &str) -> Option<
 /// The name in GGUF for one of transformers.
 pub fn stored_name(architecture: &Architecture, own: &str) -> String {
     // The graph asks for these where it finds neither of the forms that GGUF has.
-    let own = &own.replace(".A_log", ".A").replace(".experts.0.", ".switch_mlp.").replace("_qkvz.", "_qkv.");
+    let own = own.replace(".A_log", ".A").replace("_qkvz.", "_qkv.");
+    let own =
+        &own.replace(".mlp.experts.0.", ".mlp.switch_mlp.").replace(".experts.0.", ".experts.switch_glu.");
     let stored = || {
         let Some((layer, tensor)) = own.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.'))
         else {
             let (module, part) = own.rsplit_once('.')?;
             return Some(format!("{}.{part}", MODEL_MODULES.iter().find(|names| names.1 == module)?.0));
         };
-        if let Some((stored, _)) = PARAMETERS.iter().find(|names| names.1 == tensor) {
+        if let Some((stored, _)) = parameters(architecture).find(|names| names.1 == tensor) {
             return Some(format!("blk.{layer}.{stored}"));
         }
         let (module, part) = tensor.rsplit_once('.')?;

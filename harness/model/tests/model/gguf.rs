@@ -62,6 +62,57 @@ fn what_is_not_implemented_is_refused_by_name() {
 }
 
 #[test]
+fn keys_that_do_not_bear_on_the_text_model_are_accepted() {
+    // Each takes the place of a key that has this value by default.
+    for key in
+        ["mm.tokens_per_image_", "vision.block_count__", "audio.block_count___", "tensor_data_layout__"]
+    {
+        let (model, _folder) = opened(&renamed("gemma4.gguf", "rope.dimension_count", key)).unwrap();
+        assert_eq!(
+            model.graph().nodes.len(),
+            open(&fixture("gguf/gemma4.gguf")).unwrap().graph().nodes.len()
+        );
+    }
+}
+
+#[test]
+fn a_file_of_ollamas_converter_is_named() {
+    for (old, new) in
+        [("blk.1.attn_q.weight", "v.blk.attn_q.weight"), ("rope.freq_base_swa", "rope.local.freq_ba")]
+    {
+        assert_refused(opened(&renamed("gemma3.gguf", old, new)), "Ollama's own converter");
+    }
+}
+
+#[test]
+fn what_the_newer_layouts_lack_is_named_as_in_the_file() {
+    for (file, old, new, expected) in [
+        (
+            "gemma4_moe.gguf",
+            "0.ffn_down_exps.scale",
+            "0.ffn_up.input_scale_",
+            "ffn_up.input_scale_ has no place",
+        ),
+        (
+            "gemma4_moe.gguf",
+            "0.ffn_gate_inp.scale",
+            "0.ffn_up.input_scale",
+            "blk.0.ffn_gate_inp.scale is missing",
+        ),
+        (
+            "gemma4_moe.gguf",
+            "ffn_down_exps.weight",
+            "ffn_down.input_scale",
+            "blk.0.ffn_down_exps.weight is missing",
+        ),
+        ("llama_fused.gguf", "1.attn_qkv.weight", "1.ffn.input_scale", "blk.1.attn_q.weight is missing"),
+    ] {
+        assert_refused(opened(&renamed(file, old, new)), expected);
+    }
+    assert_refused(opened(&set("llama_fused.gguf", "head_count_kv", 4)), "blk.0.attn_qkv.bias has no place");
+}
+
+#[test]
 fn settings_must_fit_the_tensors() {
     for (key, value, expected) in [
         ("block_count", 3, "tensor blk.2.attn_norm.weight is missing"),

@@ -1,14 +1,39 @@
 //! What a config means, and which configs are refused.
 
-use layerdiff_core::Op;
+use layerdiff_core::{Factors, Op};
 use serde_json::{Value, json};
 
 use crate::copy::{Scratch, assert_refused, fixture, read_json};
-use crate::graphs::windows;
+use crate::graphs::{run, windows};
 
 #[track_caller]
 fn refuses(model: &str, settings: Value, expected: &str) {
     assert_refused(Scratch::of(model).set(&settings).open(), expected);
+}
+
+/// Each op of the model, with its settings if it has no weights.
+fn ops(scratch: Scratch) -> Vec<String> {
+    let model = scratch.open().unwrap();
+    let described = model.graph().nodes.iter().map(|node| match &node.op {
+        Op::Rope(_) | Op::Attention(_) | Op::Rescale(_) => format!("{:?}", node.op),
+        other => other.name().to_owned(),
+    });
+    described.collect()
+}
+
+/// A fixture with the setting at each JSON pointer changed. A null there removes it.
+fn edited(model: &str, changes: &[(&str, Value)]) -> Scratch {
+    Scratch::of(model).edit_json("config.json", |config| {
+        for (pointer, value) in changes {
+            let (parent, key) = pointer.rsplit_once('/').unwrap();
+            let parent = config.pointer_mut(parent).unwrap().as_object_mut().unwrap();
+            drop(if value.is_null() {
+                parent.remove(key)
+            } else {
+                parent.insert(key.to_owned(), value.clone())
+            });
+        }
+    })
 }
 
 #[test]
@@ -180,14 +205,6 @@ fn senseless_numbers_are_refused() {
 
 #[test]
 fn older_spellings_give_the_same_ops() {
-    let ops = |scratch: Scratch| {
-        let model = scratch.open().unwrap();
-        let described = model.graph().nodes.iter().map(|node| match &node.op {
-            Op::Rope(_) | Op::Attention(_) => format!("{:?}", node.op),
-            other => other.name().to_owned(),
-        });
-        Vec::from_iter(described)
-    };
     let scaling = json!({"rope_type": "linear", "factor": 4.0});
     for (family, older) in [
         ("gemma3", json!({"rope_theta": 3000, "rope_local_base_freq": 300, "rope_scaling": scaling})),
@@ -208,7 +225,18 @@ fn the_newer_families_refuse_what_they_cannot_compute() {
     for (family, settings, expected) in [
         ("gemma3", json!({"attn_logit_softcapping": 50}), "attn_logit_softcapping = 50 is not supported"),
         ("gemma3", json!({"rope_parameters": {"rope_theta": 10}}), "rope_parameters.rope_theta = 10 is not"),
-        ("gemma4", text(json!({"enable_moe_block": true})), "text_config.enable_moe_block = true is not"),
+        ("gemma4", text(json!({"enable_moe_block": true})), "text_config.num_experts is missing"),
+        (
+            "gemma4",
+            text(json!({"enable_moe_block": true, "num_experts": 2, "top_k_experts": 3})),
+            "at most the 2 experts",
+        ),
+        (
+            "gemma4",
+            text(json!({"attention_k_eq_v": true, "num_global_key_value_heads": 3})),
+            "a divisor of the 8 query heads",
+        ),
+        ("mistral3", text(json!({"model_type": "mistral4"})), "text_config.model_type = \"mistral4\" is not"),
         ("gemma4", text(json!({"use_bidirectional_attention": "all"})), "attention = \"all\" is not"),
         ("gemma4", text(json!({"num_kv_shared_layers": 29})), "num_kv_shared_layers is 29"),
         ("gemma4", json!({"text_config": null}), "text_config is null"),
@@ -220,4 +248,81 @@ fn the_newer_families_refuse_what_they_cannot_compute() {
     ] {
         refuses(family, settings, expected);
     }
+}
+
+#[test]
+fn settings_that_transformers_ignores_change_nothing() {
+    for (family, pointer, value) in [
+        ("qwen2", "/rope_scaling/attn_factor", json!(0.878)),
+        ("qwen2", "/rope_scaling/extrapolation_factor", json!(1)),
+        ("qwen3", "/rope_parameters/mrope_section", json!([4, 2, 2])),
+        ("qwen3", "/rope_parameters/llama_4_scaling_beta", json!(0)),
+        ("llama", "/sliding_window", json!(256)),
+        ("gemma3", "/rope_parameters/rope_type", json!("default")),
+        ("gemma4", "/text_config/rope_theta", json!(10_000)),
+        ("gemma4", "/text_config/num_global_key_value_heads", json!(2)),
+        ("gemma4_unified", "/text_config/hidden_size_per_layer_input", json!(8)),
+        ("mistral", "/model_type", json!("ministral")),
+        ("mistral3", "/text_config/llama_4_scaling", json!({"beta": 0.3})),
+        ("mistral3", "/text_config/rope_parameters/apply_yarn_scaling", json!(false)),
+    ] {
+        assert_eq!(ops(edited(family, &[(pointer, value)])), ops(Scratch::of(family)), "{family} {pointer}");
+    }
+    let saved_by_5_2 = Scratch::of("gemma3").edit_json("config.json", |config| {
+        config["rope_parameters"]["rope_theta"] = Value::Null;
+    });
+    assert_eq!(ops(saved_by_5_2), ops(Scratch::of("gemma3")));
+}
+
+#[test]
+fn fewer_layers_than_layer_types_are_the_first_layers() {
+    for (family, pointer, kept) in [
+        ("qwen3", "/num_hidden_layers", 1),
+        ("qwen3_5", "/text_config/num_hidden_layers", 1),
+        ("gemma4", "/text_config/num_hidden_layers", 1),
+        ("gemma4", "/text_config/num_hidden_layers", 3),
+        ("gemma4_moe", "/text_config/num_hidden_layers", 1),
+    ] {
+        let (whole, cut) =
+            (Scratch::of(family).open().unwrap(), edited(family, &[(pointer, json!(kept))]).open().unwrap());
+        let (whole, cut) = (whole.graph(), cut.graph());
+        let layers = Vec::from_iter(cut.blocks.iter().filter(|block| block.layer.is_some()));
+        assert_eq!(layers.len(), kept, "{family}");
+        let (tokens, last) = (Vec::from_iter(0..12), layers[kept - 1].output());
+        assert_eq!(run(cut, &tokens)[last], run(whole, &tokens)[last], "{family}");
+    }
+}
+
+#[test]
+fn the_published_spelling_of_gemma_4s_full_heads_gives_the_same_ops() {
+    let published = [
+        ("/text_config/per_layer_config", Value::Null),
+        ("/text_config/global_head_dim", json!(16)),
+        ("/text_config/num_global_key_value_heads", json!(1)),
+    ];
+    for family in ["gemma4_moe", "gemma4_unified"] {
+        assert_eq!(ops(edited(family, &published)), ops(Scratch::of(family)), "{family}");
+    }
+}
+
+#[test]
+fn mistral_3_has_the_text_model_that_it_names() {
+    let scale = |changes: &[(&str, Value)]| {
+        let model = edited("mistral3", changes).open().unwrap();
+        model
+            .graph()
+            .nodes
+            .iter()
+            .find_map(|node| if let Op::Rescale(by) = &node.op { Some(by.clone()) } else { None })
+    };
+    let no_rope = ("/text_config/rope_parameters", Value::Null);
+    assert_eq!(scale(&[]), Some(Factors::Positions { beta: 0.3, period: 6 }));
+    assert_eq!(scale(std::slice::from_ref(&no_rope)), Some(Factors::Positions { beta: 0.1, period: 16_384 }));
+    for model_type in [json!("mistral"), json!("ministral"), Value::Null] {
+        assert_eq!(scale(&[no_rope.clone(), ("/text_config/model_type", model_type)]), None);
+    }
+    let headless =
+        |scratch: Scratch| scratch.edit_tensors(|all| all.retain(|name, _| !name.contains("lm_head")));
+    headless(Scratch::of("mistral3").unset("tie_word_embeddings")).open().unwrap();
+    assert_refused(headless(Scratch::of("mistral3")).open(), "no tensor lm_head.weight");
 }

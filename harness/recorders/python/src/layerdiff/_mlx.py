@@ -40,6 +40,9 @@ def tapped(model: Any, taps: Taps) -> Iterator[None]:
         # The experts' weights never cross a module's boundary, but their ids do.
         if block != path and f"{block}.gate" in modules and len(args) > 1:
             taps.routing(f"{block}.gate", args[1])
+        # Gemma 4's router is a module of its own, which returns the ids and their weights.
+        if path.endswith(".router") and isinstance(result, tuple) and mx.issubdtype(result[0].dtype, mx.integer):
+            taps.routing(path, *result[:2])
         return result
 
     def rope(path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 use layerdiff_core::gguf::{LAYER_MODULES, MODEL_MODULES};
 
-use super::linear;
+use super::{linear, projections};
 
 /// A node of a ggml graph.
 #[derive(Clone, Debug)]
@@ -38,14 +38,16 @@ pub struct Tap {
 }
 
 /// The nodes of a layer that are told by their names alone.
-const NAMED: [(&str, &str); 12] = [
+const NAMED: [(&str, &str); 14] = [
     ("l_out", ""),
     ("Vcur_normed", ".self_attn.v_norm"),
+    ("Qcur_attn_temp_scaled", ".self_attn.q_scaled"),
     ("ffn_moe_topk", ".mlp.gate.topk_ids"),
     ("ffn_moe_weights_norm", ".mlp.gate.topk_weights"),
     ("ffn_moe_gate", ".mlp.switch_mlp.gate_proj"),
     ("ffn_moe_up", ".mlp.switch_mlp.up_proj"),
     ("ffn_moe_swiglu", ".mlp.switch_mlp.down_proj:in"),
+    ("ffn_moe_geglu", ".mlp.switch_mlp.down_proj:in"),
     ("ffn_moe_down", ".mlp.switch_mlp"),
     ("ffn_moe_out", ".mlp.experts"),
     ("shared_expert_gate_sigmoid", ".mlp.shared_expert_weight"),
@@ -53,18 +55,29 @@ const NAMED: [(&str, &str); 12] = [
     ("gate_sigmoid", ".self_attn.gate"),
 ];
 /// Taps whose tokens lie along the third axis, after heads, experts or layers.
-const GROUPED: [&str; 6] = ["_rope", "q_norm", "k_norm", "v_norm", "switch_mlp", "per_layer_inputs"];
+const GROUPED: [&str; 7] =
+    ["_rope", "q_scaled", "q_norm", "k_norm", "v_norm", "switch_mlp", "per_layer_inputs"];
 /// Taps whose input is no other tap's output.
 const WITH_INPUT: [&str; 4] = ["o_proj", "down_proj", "per_layer_input_gate", "per_layer_projection"];
+/// Gemma 4's names for the taps of experts, after Qwen's. Its weights are scaled later, with the experts' results.
+const GEMMA4_TAPS: [(&str, &str); 5] = [
+    (".mlp.gate.topk_ids", ".router.topk_ids"),
+    (".mlp.gate.topk_weights", ".router.topk_weights.unscaled"),
+    (".mlp.gate", ".router.proj"),
+    (".mlp.switch_mlp", ".experts.switch_glu"),
+    (".mlp.experts", ".experts"),
+];
 
 /// The taps in one graph, which may lack any nodes. Queries and keys keep the GGUF's order.
 pub fn taps(graph: &[Node]) -> Vec<Tap> {
     let sources = || graph.iter().flat_map(|node| &node.sources);
     // Gemma norms the output of attention, and calls the norm before its MLP something else.
     let has_sandwich = sources().any(|source| source.name.ends_with(".post_attention_norm.weight"));
+    let is_gemma4 = sources().any(|source| source.name.ends_with(".pre_ffw_norm_2.weight"));
     let mut taps: Vec<Tap> = Vec::new();
     let mut tap = |name: String, node: usize| {
         let rows = graph[node].ne[if GROUPED.iter().any(|part| name.contains(part)) { 2 } else { 1 }];
+        let name = if is_gemma4 { in_gemma4(name) } else { name };
         // A bias or a scale is a later node, and takes the tap over.
         taps.retain(|tap| tap.name != name);
         taps.push(Tap { name, node, rows });
@@ -81,8 +94,10 @@ pub fn taps(graph: &[Node]) -> Vec<Tap> {
             // Versions differ in which of the constants around this norm they fold into it.
             (_, Some(module), _) if module == "model.per_layer_projection_norm" => {}
             ("SCALE", ..) if node.name == "inp_scaled" => tap("model.embed_tokens".to_owned(), index),
+            ("MUL_MAT_ID", Some(module), _) => tap(module.trim_end_matches(".down_proj").to_owned(), index),
             ("MUL_MAT" | "MUL" | "ADD", Some(module), _) => {
                 let input = match node.op.as_str() {
+                    "MUL_MAT" if is_gemma4 && module.ends_with(".mlp.gate") => made_by(node, 1),
                     "MUL_MAT" if WITH_INPUT.iter().any(|end| module.ends_with(end)) => made_by(node, 1),
                     "MUL" if !module.contains("self_attn") && !module.ends_with("input_layernorm") => {
                         let norm = made_by(node, 0).map(|at| &graph[at]);
@@ -114,10 +129,25 @@ pub fn taps(graph: &[Node]) -> Vec<Tap> {
             tap("logits".to_owned(), index);
         }
     }
-    if linear::Heads::of(graph).is_some() {
+    let value_heads = linear::Heads::of(graph);
+    if value_heads.is_some() {
         taps.extend(linear::taps(graph));
     }
+    projections::split_fused(graph, &mut taps);
+    projections::follow_scales(graph, &mut taps);
+    if let Some(linear::Heads::Grouped) = value_heads {
+        // In transformers, Qwen3-Next's two products are one.
+        taps.retain(|tap| !["_qkv.unscaled", "_z.unscaled"].iter().any(|end| tap.name.ends_with(end)));
+    }
     taps
+}
+
+fn in_gemma4(tap: String) -> String {
+    let renamed = GEMMA4_TAPS.iter().find_map(|(qwen, own)| {
+        let (layer, rest) = tap.split_once(qwen)?;
+        (rest.is_empty() || rest.starts_with(['.', ':'])).then(|| format!("{layer}{own}{rest}"))
+    });
+    renamed.unwrap_or(tap)
 }
 
 fn module(weight: &str, has_sandwich: bool) -> Option<String> {

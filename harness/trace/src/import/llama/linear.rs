@@ -50,7 +50,7 @@ impl Heads {
         else {
             return Some(tensor);
         };
-        let (before, size) = match tap {
+        let (before, size) = match tap.trim_end_matches(".unscaled") {
             "out_proj" => return Some(tensor),
             "in_proj_qkv" | "conv1d" | "conv_act" => (2 * keys, size),
             "in_proj_a" | "in_proj_b" => (0, 1),

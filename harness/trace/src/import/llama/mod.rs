@@ -4,6 +4,7 @@ mod files;
 mod graph;
 mod linear;
 mod pairing;
+mod projections;
 
 use std::collections::BTreeMap;
 
@@ -33,10 +34,12 @@ const PLUMBING_OPS: [&str; 15] = [
     "ARGSORT",
     "FLASH_ATTN_EXT",
 ];
-const PLUMBING_NAMES: [&str; 11] = [
+const PLUMBING_NAMES: [&str; 13] = [
     "a_softplus",
     "beta_sigmoid",
     "ffn_moe_gate_up",
+    "ffn_moe_down_scaled",
+    "wqkv",
     "kq",
     "cache_",
     "node_",

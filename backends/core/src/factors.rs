@@ -1,0 +1,47 @@
+//! The factors of an op that multiplies by known numbers, which differ by column, by expert or by position.
+
+use std::sync::Arc;
+
+use crate::expert_index;
+
+/// What [`Op::Rescale`](crate::Op::Rescale) multiplies by.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Factors {
+    /// One factor for each column.
+    Columns(Arc<[f32]>),
+    /// One factor for each expert. A second input holds the chosen ids, and `x` one result for each, side by side.
+    Experts(Arc<[f32]>),
+    /// `1 + beta · ln(1 + ⌊position / period⌋)`, with which Ministral 3 sharpens attention in long contexts.
+    Positions {
+        /// How fast the factor grows.
+        beta: f64,
+        /// The factor is 1 before this position, and rises at each multiple of it. At least 1.
+        period: usize,
+    },
+}
+
+impl Factors {
+    /// The factor of each of the `width` values of a token that chose the experts `ids`.
+    ///
+    /// An id that is no expert's gives NaN.
+    pub fn of_row(&self, width: usize, position: usize, ids: impl Iterator<Item = f64>) -> Vec<f64> {
+        let distinct: Vec<f64> = match self {
+            Self::Columns(factors) => factors.iter().map(|&factor| factor.into()).collect(),
+            Self::Experts(factors) => ids
+                .map(|id| expert_index(id, factors.len()).map_or(f64::NAN, |expert| factors[expert].into()))
+                .collect(),
+            Self::Positions { beta, period } => vec![1.0 + beta * ((position / period) as f64).ln_1p()],
+        };
+        (0..width).map(|column| distinct[column * distinct.len() / width]).collect()
+    }
+
+    /// Whether it can take inputs of these widths.
+    pub(crate) fn takes(&self, inputs: &[usize]) -> bool {
+        match (self, inputs) {
+            (Self::Columns(factors), &[x]) => factors.len() == x,
+            (Self::Experts(factors), &[x, ids]) => !factors.is_empty() && x.is_multiple_of(ids),
+            (Self::Positions { period, .. }, [_]) => *period > 0,
+            _ => false,
+        }
+    }
+}
