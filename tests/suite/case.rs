@@ -4,7 +4,7 @@ use layerdiff::ndarray::ArcArray2;
 use layerdiff::{Case, Error, Precision, Schedule, Step, Suite, TrialResult};
 
 /// Trials of the op suite that reach every kernel between them.
-pub const SAMPLED: [&str; 23] = [
+pub const SAMPLED: [&str; 25] = [
     "embed::f32",
     "embed::affine3",
     "matmul::bf16",

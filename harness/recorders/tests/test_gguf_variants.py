@@ -2,13 +2,17 @@
 
 import json
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import gguf
+import gguf_models
+import layerdiff
 import numpy as np
 import pytest
-from program import PROGRAM, ROOT, assert_clean, verify
+from gguf_tensors import Layout
+from program import PROGRAM, ROOT, STEPS, assert_clean, verify
 
 FIXTURES = ROOT / "fixtures" / "gguf"
 Tensors = dict[str, tuple[np.ndarray, gguf.GGMLQuantizationType]]
@@ -44,6 +48,21 @@ def test_merged_projections_of_qwen3_5(tmp_path: Path) -> None:
         (first, kind), (second, _) = (tensors.pop(f"blk.0.{part}.weight") for part in parts)
         tensors[f"blk.0.{merged}.weight"] = np.concatenate([first, second]), kind
     assert_clean(verify(rewritten("qwen35", tmp_path / "model.gguf", tensors), FIXTURES / "qwen35.trace.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [(name, Layout(scales=True)) for name in ("llama", "qwen3next", "qwen35moe")]
+    + [(name, Layout(fuse_qkv=True)) for name in ("qwen3next", "qwen35")],
+)
+def test_scales_and_fused_attention_mean_what_transformers_computes(name: str, layout: Layout, trace: Path) -> None:
+    path, checkpoint = trace.with_name("model.gguf"), trace.with_name("checkpoint")
+    model = gguf_models.write(name, replace(gguf_models.CASES[name], layout=layout), path)
+    layerdiff.record(model, STEPS, trace)
+    assert_clean(verify(path, trace))
+    model.save_pretrained(checkpoint)
+    report = weights(checkpoint, path)
+    assert (report["verdict"], report["unchecked"]) == ("pass", [])
 
 
 def test_a_shared_expert_of_width_zero_as_in_qwen3_coder(tmp_path: Path) -> None:

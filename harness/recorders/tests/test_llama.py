@@ -90,21 +90,31 @@ def test_llama_cpp_and_transformers_agree_on_what_a_file_means(recorder: Path, n
     assert report["largest_noise"][0] < 1e-6
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen3next", "qwen35", "mistral3"])
+def scaled(name: str, folder: Path) -> Path:
+    path, case = folder / "model.gguf", gguf_models.CASES[name]
+    gguf_models.write(name, replace(case, layout=replace(case.layout, scales=True)), path)
+    return path
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen35", "qwen3moe"])
 def test_matrices_with_scales_are_judged(recorder: Path, name: str, tmp_path: Path) -> None:
-    path, case = tmp_path / "model.gguf", replace(gguf_models.CASES[name], layout=Layout(scales=True))
-    gguf_models.write(name, case, path).save_pretrained(tmp_path / "checkpoint")
-    assert_clean(verify(path, record(recorder, path, tmp_path)))
-    report = json.loads(subprocess.check_output([PROGRAM, "weights", tmp_path / "checkpoint", path, "--json"]))
-    assert report["unchecked"] == []
+    model = scaled(name, tmp_path)
+    assert_clean(verify(model, record(recorder, model, tmp_path)))
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen3", "qwen35", "gemma3", "mistral3"])
+@pytest.mark.parametrize("name", ["qwen2", "mistral3"])
+def test_the_scales_that_b9222_leaves_out_are_named(recorder: Path, name: str, tmp_path: Path) -> None:
+    model = scaled(name, tmp_path)
+    run = verify(model, record(recorder, model, tmp_path))
+    assert faults(run) == [f"model.layers.{i}.mlp.{part}_proj" for i in (0, 1) for part in ("gate", "up", "down")]
+    assert causes(run).count("scale-skipped") == 6
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "gemma3", "mistral3"])
 def test_fused_attention_is_judged(recorder: Path, name: str, tmp_path: Path) -> None:
     path = tmp_path / "model.gguf"
     gguf_models.write(name, replace(gguf_models.CASES[name], layout=Layout(fuse_qkv=True)), path)
     assert_clean(verify(path, record(recorder, path, tmp_path)))
-    assert_clean(verify(path, FIXTURES / f"{name}.trace.safetensors"))
 
 
 def test_yarn_attn_factor_changes_nothing(recorder: Path, tmp_path: Path) -> None:

@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 from tiny import SIZES
 
 SETTINGS = {**SIZES, "intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "rms_norm_eps": 1e-6}
+# The smallest fixtures have 48 tokens.
+LOW_STEPS = [[token % 48 for token in step] for step in STEPS]
 
 
 def load(name: str) -> Any:
@@ -21,7 +23,7 @@ def load(name: str) -> Any:
 
 @pytest.mark.parametrize("name", ["qwen3-mlx-4bit", "qwen2-mlx-mixed", "gemma4_moe-mlx-4bit", "mistral3-mlx-4bit"])
 def test_a_healthy_model_passes(trace: Path, name: str) -> None:
-    layerdiff.record(load(name), STEPS, trace)
+    layerdiff.record(load(name), LOW_STEPS, trace)
     assert_clean(verify(MODELS / name, trace))
 
 
@@ -37,7 +39,7 @@ def test_a_planted_fault_is_located(trace: Path) -> None:
 def test_a_router_without_its_scales_is_located(trace: Path) -> None:
     model = load("gemma4_moe-mlx-4bit")
     model.layers[1].router.per_expert_scale **= 0
-    layerdiff.record(model, STEPS, trace)
+    layerdiff.record(model, LOW_STEPS, trace)
     run = verify(MODELS / "gemma4_moe-mlx-4bit", trace)
     assert faults(run) == ["language_model.model.layers.1.router.topk_weights"]
     assert "scale-skipped" in causes(run)
