@@ -5,6 +5,7 @@ use layerdiff_cpu::simd::{all, fill, map};
 use layerdiff_cpu::{Rowwise, apply, attend, gated_delta, reference};
 use ndarray::{ArcArray2, Array2, ArrayRef2, Axis, s};
 
+use crate::rounded_weights::RoundedWeights;
 use crate::rounding::{Allow, Rounding};
 use crate::timeline::{Row, Timeline};
 
@@ -38,6 +39,10 @@ pub(crate) struct Case<'a> {
     pub inputs: Vec<Array2<f64>>,
     /// The variance of each input, where the engine rounds it in a way that is not replayed.
     pub noise: Vec<Option<Array2<f64>>>,
+    /// How the engine rounds the op's matrices, if that is declared.
+    pub weights: Option<RoundedWeights>,
+    /// The first input over the whole run, for roundings that take one scale from all rows of a step.
+    pub whole_input: Option<ArcArray2<f32>>,
     pub precision: Precision,
     /// The roundings that the scale must allow for.
     pub allow: Allow,
@@ -121,6 +126,8 @@ impl<'a> Operands<'a> {
             history,
             inputs,
             noise,
+            weights: None,
+            whole_input: self.inputs.first().cloned(),
             precision: self.precision,
             allow: self.allow,
         }

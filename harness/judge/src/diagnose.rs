@@ -1,24 +1,22 @@
 //! Looks for the known mistakes that reproduce a wrong result.
 
-use layerdiff_core::{Matmul, Op};
 use ndarray::parallel::prelude::*;
-use ndarray::{Array2, s};
+use ndarray::s;
 
 use crate::case::Case;
 use crate::cause::Evidence;
-use crate::examine::{Examination, Standing, Subject, spread, varied};
+use crate::examine::{Examination, Standing, Subject, around, spread, varied};
 use crate::finding::Cause;
 use crate::mistakes::{Mistake, Neighbour, Scene};
 use crate::norm_bits::NormBits;
-use crate::reading::Reading;
-use crate::rounding::{Allow, Rounding};
+use crate::rounding::Allow;
 use crate::scale::Effort;
 use crate::tally::Tally;
 use crate::timeline::Row;
+use crate::undeclared::Undeclared;
 
-/// Rows and matmul columns on which mistakes are tried. More would cost time and decide nothing else.
+/// Rows on which mistakes are tried. More would cost time and decide nothing else.
 const ROWS: usize = NormBits::ROWS;
-const COLUMNS: usize = 256;
 /// The most causes that a fault lists.
 const LISTED: usize = 3;
 
@@ -56,18 +54,18 @@ pub(crate) fn causes(
     let rows = sample(examination);
     let Some(plain) = subject.operands.cases(&rows).next() else { return Diagnosis::default() };
     let Some(worst) = worst_among(&examination.tally, &plain.rows) else { return Diagnosis::default() };
-    let (op, first_column) = around(subject.operands.op, worst.1);
-    let plain = Case { op: &op, ..plain };
-    let case = examination.readings[&plain.rows[0].step_width].apply(plain.clone());
+    let (op, columns) = around(subject.operands.op, worst.1, subject.operands.width);
+    let first_column = columns.start;
+    let case = Case { op: &op, ..examination.readings[&plain.rows[0].step_width].apply(plain.clone()) };
 
     let expectation = subject.expect(&case, first_column, Effort::Plain);
-    let got =
-        case.rows_of(&subject.got).slice_move(s![.., first_column..first_column + expectation.value.ncols()]);
+    let got = case.rows_of(&subject.got).slice_move(s![.., columns]);
     let bits = NormBits::of(&case).filter(|_| subject.inherited.is_none());
     let mut evidence =
         Evidence::new(got.clone(), &expectation.value, &expectation.variance, case.precision, bits);
     evidence.needs_bits = examination.standing == Standing::OddBits;
-    let mut scene = Scene::new(case, neighbours);
+    let held = case.weights.map(|rounded| rounded.of_op(&op, case.precision));
+    let mut scene = Scene::new(Case { op: held.as_ref().unwrap_or(&op), ..case }, neighbours);
     (scene.whole, scene.first_column, scene.spot) =
         (subject.operands.op, first_column, (worst.0, worst.1 - first_column));
     // The lazy replay is parallel itself, so it must not start inside the parallel search.
@@ -82,13 +80,17 @@ pub(crate) fn causes(
         })
         .collect();
     let undeclared =
-        Undeclared { subject, plain: &plain, first_column, got: &got, right: &expectation.value };
+        Undeclared { subject, plain: &plain, part: &op, first_column, got: &got, right: &expectation.value };
     fits.extend(undeclared.replayed(roundings));
-    let is_by_size = fits.is_empty() && evidence.looks_like_noise(&expectation.value);
-    if is_by_size {
-        fits.extend(undeclared.allowed(roundings));
+    if !fits.is_empty() {
+        Diagnosis { causes: best(fits), is_by_size: false }
+    } else if examination.lenient.is_some() {
+        Diagnosis { causes: undeclared.behind_declared_noise(), is_by_size: false }
+    } else if examination.standing == Standing::Wrong && evidence.looks_like_noise(&expectation.value) {
+        undeclared.by_size(roundings)
+    } else {
+        Diagnosis::default()
     }
-    Diagnosis { causes: best(fits), is_by_size }
 }
 
 /// Those that fit about as well as the best does.
@@ -115,53 +117,4 @@ fn worst_among(tally: &Tally, rows: &[Row]) -> Option<(usize, usize)> {
         .iter()
         .filter_map(|sums| Some((rows.binary_search_by_key(&sums.row.index, |row| row.index).ok()?, sums)));
     sums.max_by(|a, b| a.1.worst.z.total_cmp(&b.1.worst.z)).map(|(index, sums)| (index, sums.worst.column))
-}
-
-/// For a matmul, the part that gives the columns around `column`, and the first of those.
-fn around(op: &Op, column: usize) -> (Op, usize) {
-    let Op::Matmul(Matmul { weight, bias }) = op else { return (op.clone(), 0) };
-    let count = COLUMNS.min(weight.rows());
-    let first = column.saturating_sub(count / 2).min(weight.rows() - count);
-    let bias = bias.as_ref().map(|bias| bias[first..first + count].into());
-    (Op::Matmul(Matmul { weight: weight.block(first, count), bias }), first)
-}
-
-/// Tries roundings that the engine could have declared.
-struct Undeclared<'a> {
-    subject: &'a Subject<'a>,
-    plain: &'a Case<'a>,
-    first_column: usize,
-    got: &'a Array2<f64>,
-    right: &'a Array2<f64>,
-}
-
-impl Undeclared<'_> {
-    fn replayed(&self, roundings: Allow) -> Vec<(f64, Cause)> {
-        let fit = |reading: Reading| {
-            let Reading::Replayed(rounding, _) = reading else { return None };
-            let case = reading.apply(self.plain.clone());
-            // The scale of the declared op would be wide enough to hide a poor fit.
-            let case = Case { allow: self.plain.allow, ..case };
-            let replay = self.subject.expect(&case, self.first_column, Effort::Plain);
-            let evidence =
-                Evidence::new(self.got.clone(), self.right, &replay.variance, case.precision, None);
-            Some((evidence.score(&replay.value)?, rounding.undeclared()))
-        };
-        Reading::replays(self.plain.op, roundings).into_iter().filter_map(fit).collect()
-    }
-
-    /// The mild roundings whose noise is as large as the errors, and not much larger.
-    fn allowed(&self, roundings: Allow) -> Vec<(f64, Cause)> {
-        let is_matched = |rounding: &Rounding| {
-            let case = Reading::Allowed
-                .apply(Case { allow: self.plain.allow.with(*rounding), ..self.plain.clone() });
-            let replay = self.subject.expect(&case, self.first_column, Effort::Plain);
-            let z2 = (self.got - &replay.value).pow2() / &replay.variance;
-            z2.iter().all(|&z2| z2 < 25.0) && z2.mean().is_some_and(|mean| (0.01..1.0).contains(&mean))
-        };
-        // The noise of the coarser ones would match half of all bugs.
-        let mild = roundings.iter().filter(|&rounding| rounding <= Rounding::Int8Activations);
-        let matched = mild.filter(|rounding| rounding.affects(self.plain.op)).filter(is_matched);
-        matched.map(|rounding| (0.0, rounding.undeclared())).collect()
-    }
 }

@@ -1,6 +1,7 @@
 //! Holds one op's output against its replay.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use layerdiff_core::{Matmul, Op};
 use ndarray::{ArcArray2, Zip, s};
@@ -13,7 +14,7 @@ use crate::norm_bits::NormBits;
 use crate::picture::{Picture, telling_rows};
 use crate::reading::Reading;
 use crate::scale::{Effort, Expectation, Projection, expect};
-use crate::tally::Tally;
+use crate::tally::{Tally, USUAL_RMS};
 use crate::timeline::Row;
 
 /// Rows that are enough to tell which declared rounding an op did.
@@ -22,8 +23,6 @@ const SAMPLE_ROWS: usize = 4;
 const TILE_COLUMNS: usize = 256;
 /// After unrecorded ops, a row's errors may all stem from this few roundings.
 const SOURCES: usize = 16;
-/// After unrecorded ops, healthy engines stay under this RMS of `z`, so it is worth looking for a mistake.
-const USUAL_RMS: f64 = 0.46;
 
 /// An op, its inputs and what the engine made of them.
 pub(crate) struct Subject<'a> {
@@ -85,7 +84,8 @@ impl Subject<'_> {
             Standing::Wrong
         } else if tally.fails() || tally.slope().is_some() || is_noisy(&tally) {
             Standing::Suspect
-        } else if self.has_odd_bits() {
+        } else if let Some(share) = self.odd_bits() {
+            tally.odd_bits = Some(share);
             Standing::OddBits
         } else {
             Standing::Sound
@@ -183,9 +183,15 @@ impl Subject<'_> {
             let Some(case) = replays.first().and_then(|_| self.operands.cases(sample).next()) else {
                 return Reading::Exact;
             };
-            let got = case.rows_of(&self.got);
+            let (op, columns) = around(case.op, self.operands.width / 2, self.operands.width);
+            let got = case.rows_of(&self.got).slice_move(s![.., columns]);
             let distance = |reading: Reading| {
-                let replay = reading.apply(case.clone()).replay_fast();
+                let case = Case { op: &op, ..reading.apply(case.clone()) };
+                let replay = if case.weights.is_some() {
+                    expect(&case, Effort::Fast).value
+                } else {
+                    case.replay_fast()
+                };
                 // A wrong factor would drown out the rounding, and then fit under no reading.
                 let factor =
                     Some((&got * &replay).sum() / replay.pow2().sum()).filter(|factor| factor.is_finite());
@@ -199,14 +205,21 @@ impl Subject<'_> {
         by_width.iter().map(|(&width, rows)| (width, best(rows))).collect()
     }
 
-    /// Whether a 16-bit norm's bits match none of the usual orders of rounding.
-    fn has_odd_bits(&self) -> bool {
-        let is_odd = |case: Case| {
-            NormBits::of(&case).is_some_and(|bits| bits.is_odd(&case.rows_of(&self.got), &case.replay()))
-        };
+    /// The share of a 16-bit norm's results that differ, if its bits match none of the usual orders of rounding.
+    fn odd_bits(&self) -> Option<f64> {
+        let share = |case: Case| NormBits::of(&case)?.odd_share(&case.rows_of(&self.got), &case.replay());
         let is_norm = matches!(self.operands.op, Op::RmsNorm(_)) && self.inherited.is_none();
-        is_norm && self.operands.cases(&varied(&self.rows, NormBits::ROWS)).any(is_odd)
+        self.operands.cases(&is_norm.then(|| varied(&self.rows, NormBits::ROWS))?).find_map(share)
     }
+}
+
+/// For a matmul, the part that gives the columns around `column`, and those. Other ops keep all `width` of theirs.
+pub(crate) fn around(op: &Op, column: usize, width: usize) -> (Op, Range<usize>) {
+    let Op::Matmul(Matmul { weight, bias }) = op else { return (op.clone(), 0..width) };
+    let count = TILE_COLUMNS.min(width);
+    let first = column.saturating_sub(count / 2).min(width - count);
+    let bias = bias.as_ref().map(|bias| bias[first..first + count].into());
+    (Op::Matmul(Matmul { weight: weight.block(first, count), bias }), first..first + count)
 }
 
 /// At most `count` of `rows`, evenly spaced, and each with a token of its own.

@@ -34,8 +34,10 @@ impl<'a> NormBits<'a> {
         can_tell.then_some(Self { weight: &norm.weight, precision: case.precision })
     }
 
-    pub fn is_odd(self, got: &Array2<f64>, right: &Array2<f64>) -> bool {
-        Self::are_many(self.mismatches(got, right), got.len())
+    /// The share of the elements whose bits differ, if it is too large for chance.
+    pub fn odd_share(self, got: &Array2<f64>, right: &Array2<f64>) -> Option<f64> {
+        let mismatches = self.mismatches(got, right);
+        Self::are_many(mismatches, got.len()).then(|| mismatches as f64 / got.len() as f64)
     }
 
     fn are_many(mismatches: usize, count: usize) -> bool {
@@ -49,12 +51,15 @@ impl<'a> NormBits<'a> {
     /// Elements that differ, under the order of rounding that agrees best.
     pub fn mismatches(self, got: &Array2<f64>, replay: &Array2<f64>) -> usize {
         let round = |x: f64| f64::from(self.precision.round(x as f32));
-        let (mut once, mut twice) = (0, 0);
+        let mut counts = [0; 5];
         for ((&got, &y), &w) in got.iter().zip(replay).zip(self.weight.iter().cycle()) {
             let w = f64::from(w);
-            once += usize::from(got != round(y));
-            twice += usize::from(w != 0.0 && got != round(round(w) * round(y / w)));
+            let t = if w == 0.0 { 0.0 } else { y / w };
+            // The weight may be rounded on loading, and in some families it is stored less 1.
+            let (loaded, offset) = (round(w), 1.0 + round(w - 1.0));
+            let products = [y, loaded * t, offset * t, loaded * round(t), round(offset) * round(t)];
+            counts.iter_mut().zip(products).for_each(|(count, y)| *count += usize::from(got != round(y)));
         }
-        once.min(twice)
+        counts.into_iter().min().unwrap_or_default()
     }
 }

@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use layerdiff_core::Op;
 
 use crate::sums::RowSums;
-use crate::tally::{Tally, rms_limit};
+use crate::tally::{Tally, USUAL_RMS, rms_limit};
 
 pub(crate) fn describe(tally: &Tally, op: &Op) -> String {
     let (wrong, all) = (tally.wrong_rows(), &tally.rows);
     if wrong.is_empty() {
-        return "a small, steady error, which no single element shows".to_owned();
+        return statistic(tally);
     }
     let non_finite: Vec<&RowSums> = wrong.iter().copied().filter(|sums| sums.non_finite > 0).collect();
     let mut parts = Vec::new();
@@ -22,7 +22,35 @@ pub(crate) fn describe(tally: &Tally, op: &Op) -> String {
     }
     parts.extend(steps(&wrong, all));
     parts.extend(columns(tally, op, wrong.len()));
+    if all.iter().all(|sums| sums.outliers == 0) {
+        parts.push(statistic(tally));
+    }
     parts.join("; ")
+}
+
+/// What shows the fault, where no single element does.
+fn statistic(tally: &Tally) -> String {
+    let steps = tally.steps().map(|step| (step[0].row.step, tally.rms_and_limit(step)));
+    let failing = steps.filter(|(_, (rms, limit))| rms > limit);
+    let evidence = if let Some((step, (rms, limit))) = failing.max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0)) {
+        format!(
+            "the RMS error of step {step} is {rms:.2} times the rounding scale, where {limit:.2} is the limit"
+        )
+    } else if let Some(slope) = tally.slope() {
+        let (percent, side) = (100.0 * slope.abs(), if slope > 0.0 { "large" } else { "small" });
+        // Two significant digits.
+        let decimals = (1.0 - percent.log10().floor()).max(0.0) as usize;
+        format!("the results are {percent:.decimals$}% too {side} on the whole, which is more than chance")
+    } else if let Some(share) = tally.odd_bits {
+        format!("the bits of {:.1}% of the results match no usual order of rounding", 100.0 * share)
+    } else if let Some(rms) = tally.steady_rms().filter(|&rms| rms > USUAL_RMS) {
+        format!(
+            "the RMS error is {rms:.2} times the rounding scale, where healthy engines stay under {USUAL_RMS}"
+        )
+    } else {
+        return "a small, steady error, which no single element shows".to_owned();
+    };
+    format!("no single element shows it, but {evidence}")
 }
 
 fn positions(rows: &[&RowSums]) -> BTreeSet<usize> {

@@ -14,6 +14,8 @@ pub enum Rounding {
     ApproximateSinCos,
     /// Split-K partial sums are rounded to the activations' type, as in PyTorch on CUDA.
     RoundedPartialSums,
+    /// Weights are rounded to f16 when they are loaded or dequantized.
+    F16Weights,
     /// Keys and values are cached in f16.
     F16Cache,
     /// Attention alone rounds its inputs and probabilities to f16, as llama.cpp does on an f16 cache.
@@ -24,21 +26,27 @@ pub enum Rounding {
     Tf32,
     /// Attention sums its weighted values in f16, as llama.cpp's flash attention does.
     F16AttentionSums,
+    /// Weights are rounded to bf16 when they are loaded or dequantized.
+    Bf16Weights,
     /// Keys and values are cached in bf16.
     Bf16Cache,
     /// Matmul inputs are rounded to bf16.
     Bf16Activations,
-    /// Keys and values are cached as 8-bit integers in blocks of 32.
+    /// Keys and values are cached as 8-bit integers in blocks, as ggml or MLX does it.
     Int8Cache,
+    /// Matrices are quantized to 8-bit integers when they are loaded.
+    Int8Weights,
     /// Matmul inputs are rounded to 8-bit integers in blocks.
     Int8Activations,
+    /// Matrices and their inputs are both quantized to 8-bit integers, as by PyTorch's `quantize_dynamic`.
+    Int8Dynamic,
     /// Matrix products and attention sum in f16.
     F16Accumulation,
     /// Matmul inputs are scaled in blocks and rounded to FP8 (E4M3).
     Fp8Activations,
     /// Keys and values are cached in FP8 (E4M3).
     Fp8Cache,
-    /// Keys and values are cached as 4-bit integers in blocks of 32.
+    /// Keys and values are cached as 4-bit integers in blocks, as ggml or MLX does it.
     Int4Cache,
     /// Matrix products and attention sum in bf16.
     Bf16Accumulation,
@@ -46,18 +54,22 @@ pub enum Rounding {
 
 impl Rounding {
     /// Every rounding, from the mildest to the coarsest.
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 20] = [
         Self::ApproximateSinCos,
         Self::RoundedPartialSums,
+        Self::F16Weights,
         Self::F16Cache,
         Self::F16Attention,
         Self::F16Activations,
         Self::Tf32,
         Self::F16AttentionSums,
+        Self::Bf16Weights,
         Self::Bf16Cache,
         Self::Bf16Activations,
         Self::Int8Cache,
+        Self::Int8Weights,
         Self::Int8Activations,
+        Self::Int8Dynamic,
         Self::F16Accumulation,
         Self::Fp8Activations,
         Self::Fp8Cache,
@@ -77,9 +89,17 @@ impl Rounding {
 
     fn words(self) -> (&'static str, &'static str) {
         match self {
-            Self::ApproximateSinCos => ("approximate-sin-cos", "sine and cosine good to 11 bits"),
+            Self::ApproximateSinCos => ("approximate-sin-cos", "sine and cosine good to as few as 11 bits"),
             Self::RoundedPartialSums => {
                 ("rounded-partial-sums", "partial sums rounded to the activations' type")
+            }
+            Self::F16Weights => ("f16-weights", "weights rounded to f16"),
+            Self::Bf16Weights => ("bf16-weights", "weights rounded to bf16"),
+            Self::Int8Weights => {
+                ("int8-weights", "the weights differ from the checkpoint's, as they are quantized to 8 bits")
+            }
+            Self::Int8Dynamic => {
+                ("int8-dynamic", "weights and matmul inputs both quantized to 8 bits, as by quantize_dynamic")
             }
             Self::F16Cache => ("f16-cache", "keys and values cached in f16"),
             Self::F16Attention => ("f16-attention", "attention's inputs and probabilities rounded to f16"),
@@ -109,12 +129,26 @@ impl Rounding {
         self.name().ends_with("-cache")
     }
 
+    /// Whether it rounds weights, and no activations.
+    pub(crate) fn is_of_weights(self) -> bool {
+        matches!(self, Self::F16Weights | Self::Bf16Weights | Self::Int8Weights)
+    }
+
     /// Whether it changes the result of `op`.
     pub fn affects(self, op: &Op) -> bool {
         let is_matmul = matches!(op, Op::Matmul(_) | Op::ExpertMatmul(_));
         match self {
             Self::ApproximateSinCos => matches!(op, Op::Rope(_)),
+            Self::F16Weights | Self::Bf16Weights => {
+                is_matmul
+                    || matches!(
+                        op,
+                        Op::Embed(_) | Op::RmsNorm(_) | Op::Scale(_) | Op::Conv(_) | Op::GatedDelta(_)
+                    )
+            }
+            Self::Int8Weights => is_matmul || matches!(op, Op::Embed(_)),
             Self::RoundedPartialSums
+            | Self::Int8Dynamic
             | Self::Int8Activations
             | Self::Fp8Activations
             | Self::Bf16Activations => is_matmul,

@@ -14,6 +14,9 @@ use crate::timeline::Row;
 /// No healthy element gets this far. A scale is at least √3 standard deviations, so this is over ten.
 pub(crate) const Z_LIMIT: f64 = 6.0;
 
+/// After unrecorded ops, healthy engines stay under this RMS of `z`, so it is worth looking for a mistake.
+pub(crate) const USUAL_RMS: f64 = 0.46;
+
 /// The most that the RMS of `z` may be over `count` elements.
 pub(crate) fn rms_limit(count: usize) -> f64 {
     1.2 + 4.8 / (count as f64).sqrt()
@@ -26,6 +29,8 @@ pub(crate) struct Tally {
     pub rows: Vec<RowSums>,
     /// Whether rows were left out because the replay itself is not finite.
     pub has_gaps: bool,
+    /// For a norm whose bits match no usual order of rounding, the share of the elements that differ.
+    pub odd_bits: Option<f64>,
     /// The most errors of one row that may be taken as independent.
     sources: usize,
     pub columns: Columns,
@@ -38,7 +43,7 @@ impl Tally {
     pub fn new(width: usize, sources: usize) -> Self {
         let [z2, zt, t2] = std::array::from_fn(|_| vec![0.0; width]);
         let columns = Columns { z2, zt, t2, outliers: vec![0; width] };
-        Self { rows: Vec::new(), sources, has_gaps: false, columns, bias: 0.0, shared: 0.0 }
+        Self { rows: Vec::new(), sources, has_gaps: false, odd_bits: None, columns, bias: 0.0, shared: 0.0 }
     }
 
     pub fn width(&self) -> usize {
@@ -95,6 +100,7 @@ impl Tally {
 
     fn take_limits(&mut self, other: &Self) {
         self.has_gaps |= other.has_gaps;
+        self.odd_bits = self.odd_bits.or(other.odd_bits);
         (self.bias, self.shared) = (self.bias.max(other.bias), self.shared.max(other.shared));
     }
 
@@ -109,8 +115,14 @@ impl Tally {
     }
 
     fn step_fails(&self, step: &[RowSums]) -> bool {
-        let mean_z2 = step.iter().map(|sums| sums.z2).sum::<f64>() / (step.len() * self.width()) as f64;
-        mean_z2.sqrt() > rms_limit(t2_by_token(step).len() * self.independent())
+        let (rms, limit) = self.rms_and_limit(step);
+        rms > limit
+    }
+
+    /// The RMS of `z` over the `rows` of one step, and the most that it may be.
+    pub fn rms_and_limit(&self, rows: &[RowSums]) -> (f64, f64) {
+        let mean_z2 = rows.iter().map(|sums| sums.z2).sum::<f64>() / (rows.len() * self.width()) as f64;
+        (mean_z2.sqrt(), rms_limit(t2_by_token(rows).len() * self.independent()))
     }
 
     /// The RMS of `z`, if there are enough different tokens for it to be steady.

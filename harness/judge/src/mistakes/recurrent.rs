@@ -4,7 +4,7 @@ use layerdiff_core::{Conv, GatedDelta, Op, Precision};
 use layerdiff_cpu::reference::{conv, gated_delta};
 use ndarray::{Array2, Axis, s};
 
-use super::{Kind, Mistake, Scene};
+use super::{Kind, Mistake, Scene, values};
 
 pub(super) const ALL: &[Mistake] = &[
     Mistake::fixed(
@@ -45,15 +45,26 @@ pub(super) const ALL: &[Mistake] = &[
         "q and k are divided by their lengths with no 1e-6 under the root, as ggml_l2_norm does it",
         |scene, _| {
             let op = op(scene)?;
-            let both = s![.., ..2 * op.key_heads * op.key_dim];
-            let squares = scene.x().slice(both).pow2();
+            let squares = scene.x().slice(s![.., ..2 * op.key_heads * op.key_dim]).pow2();
             // It shows only in short vectors, and the same vectors made long have no use for the eps.
             let is_short = squares.exact_chunks((1, op.key_dim)).into_iter().any(|head| head.sum() < 0.1);
-            let mut case = scene.case.clone();
-            case.inputs[0].slice_mut(both).mapv_inplace(|x| x * 1e9);
-            is_short.then(|| case.replay())
+            is_short.then(|| with_lengths(scene, op, 1e9))
         },
     ),
+    Mistake {
+        id: "delta-eps",
+        text: "q and k are divided by their lengths with an eps of {} under the root, not 1e-6; mlx-lm up to 0.31 \
+               adds it to their mean square, which makes it head_dim times too large",
+        guesses: |scene| {
+            op(scene).map_or_else(Vec::new, |op| values([1e-2, op.key_dim as f64 * GatedDelta::EPS, 1e-5]))
+        },
+        kind: Kind::Real,
+        run: |scene, eps| {
+            // Next to no eps has its own name.
+            let op = op(scene).filter(|_| eps.value > GatedDelta::EPS / 10.0)?;
+            Some(with_lengths(scene, op, (GatedDelta::EPS / eps.value).sqrt()))
+        },
+    },
     Mistake::fixed("delta-gates-swapped", "the gates a and b are swapped", |scene, _| {
         op(scene).map(|_| scene.with_inputs(|inputs| inputs.swap(1, 2)))
     }),
@@ -79,6 +90,13 @@ fn op<'a>(scene: &Scene<'a>) -> Option<&'a GatedDelta> {
 
 fn with_op(scene: &Scene, change: fn(&GatedDelta) -> GatedDelta) -> Option<Array2<f64>> {
     Some(scene.case.replay_as(&Op::GatedDelta(change(op(scene)?))))
+}
+
+/// The result if q and k are `factor` times as long, which is the same as dividing eps by its square.
+fn with_lengths(scene: &Scene, op: &GatedDelta, factor: f64) -> Array2<f64> {
+    let mut case = scene.case.clone();
+    case.inputs[0].slice_mut(s![.., ..2 * op.key_heads * op.key_dim]).mapv_inplace(|x| x * factor);
+    case.replay()
 }
 
 /// Each step starts from a state whose values have gone through `keep`.

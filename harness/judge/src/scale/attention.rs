@@ -5,7 +5,7 @@ use std::ops::Range;
 use layerdiff_core::{Attention, Precision};
 use layerdiff_cpu::reference::soft_cap;
 use ndarray::parallel::prelude::*;
-use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, Zip, s};
+use ndarray::{Array2, ArrayView1, ArrayView2, ArrayViewMut2, Axis, Zip, s};
 
 use super::elementwise::soft_cap_variance;
 use super::{E, Expectation, accumulator, intermediate, square, stored, with_running_sums};
@@ -42,12 +42,16 @@ pub(super) fn expect(op: &Attention, case: &Case) -> Expectation {
         .map(|(head, rows, value, variance)| shared.block(head, rows, value, variance))
         .collect();
     let mean = |part: fn(&Normalisation) -> f64| {
-        sums.iter().flatten().map(part).sum::<f64>() / (q.nrows() * op.heads) as f64
+        sums.iter().flatten().map(|(sum, _)| part(sum)).sum::<f64>() / (q.nrows() * op.heads) as f64
     };
+    let slopes = Vec::from_iter(sums.iter().flatten().map(|(_, slope)| *slope));
+    let (from_scores, shared_by_row) = Slope::pooled(&slopes, q.nrows());
     let bias = mean(|sum| sum.after).abs()
         + mean(|sum| sum.before).abs()
-        + value_accumulator(case) * k.nrows() as f64 / 8.0;
-    Expectation { bias, ..Expectation::unbiased(value, variance, inner) }
+        + value_accumulator(case) * k.nrows() as f64 / 8.0
+        + from_scores;
+    let expectation = Expectation::unbiased(value, variance, inner);
+    Expectation { bias, shared: expectation.shared.hypot(shared_by_row), ..expectation }
 }
 
 /// The variance of a score for each squared product in it.
@@ -81,6 +85,51 @@ struct Normalisation {
     before: f64,
 }
 
+/// How far the errors of one query's scores can make its result too large or too small on the whole.
+///
+/// Weight that moves from key to key changes all columns at once, partly along the result. Nor do such moves
+/// average out, since the softmax is not linear: noisy scores pull the result towards the mean of the values.
+#[derive(Clone, Copy)]
+struct Slope {
+    /// The query's share in the slope of the whole op, which is its `Σ(y / s)²`.
+    weight: f64,
+    variance: f64,
+    bias: f64,
+}
+
+impl Slope {
+    /// From each key's probability `p`, the squared scale by which that has `moved`, and its value's product with `y`.
+    fn of([p, moved, products]: [ArrayView1<f64>; 3], y: ArrayView1<f64>, variance: ArrayView1<f64>) -> Self {
+        let (weight, y2) = ((&y * &y / variance).sum(), y.dot(&y));
+        let (mut variance, mut bias) = (0.0, 0.0);
+        Zip::from(p).and(moved).and(products).for_each(|&p, &moved, &product| {
+            if moved > 0.0 {
+                // A scale is √3 standard deviations. To second order, a probability is off by its variance over itself.
+                let along_result = product / y2 - 1.0;
+                variance += moved / 3.0 * square(along_result);
+                bias += moved / 3.0 / p.max(moved.sqrt()) * along_result.abs();
+            }
+        });
+        let is_defined = (weight * (variance + bias)).is_finite();
+        if is_defined {
+            Self { weight, variance, bias }
+        } else {
+            Self { weight: 0.0, variance: 0.0, bias: 0.0 }
+        }
+    }
+
+    /// The bias of all `slopes` together, and the error that the elements of a row share. Each head has `rows` of them.
+    fn pooled(slopes: &[Self], rows: usize) -> (f64, f64) {
+        let sum = |term: fn(&Self) -> f64| slopes.iter().map(term).sum::<f64>();
+        let of_row = |row: usize| slopes[row..].iter().step_by(rows).map(|slope| slope.weight).sum::<f64>();
+        let bias = sum(|slope| slope.weight * slope.bias) / sum(|slope| slope.weight);
+        let variance = sum(|slope| square(slope.weight) * slope.variance)
+            / (0..rows).map(|row| square(of_row(row))).sum::<f64>();
+        // Results that are all zero give NaN, which `max` drops.
+        (bias.max(0.0), variance.max(0.0).sqrt())
+    }
+}
+
 impl Shared<'_> {
     fn block(
         &self,
@@ -88,7 +137,7 @@ impl Shared<'_> {
         rows: Range<usize>,
         mut value: ArrayViewMut2<f64>,
         mut variance: ArrayViewMut2<f64>,
-    ) -> Vec<Normalisation> {
+    ) -> Vec<(Normalisation, Slope)> {
         let (op, case, queries) = (self.op, self.case, &self.case.rows[rows.clone()]);
         let keys = op.visible(queries[0].position).start..queries[queries.len() - 1].position + 1;
         let columns = |head: usize| head * op.head_dim..(head + 1) * op.head_dim;
@@ -119,7 +168,7 @@ impl Shared<'_> {
         value.assign(&mixed);
         // Σ moved·(v − o)², expanded so that it takes matrix products.
         let (moved_total, moved_values) = (moved.sum_axis(Axis(1)), moved.dot(&v));
-        variance.assign(&(moved + own_value).dot(&self.squared_values.slice(cached)));
+        variance.assign(&(own_value + &moved).dot(&self.squared_values.slice(cached)));
         if let Some(noise) = &case.noise[2] {
             // Equal values round alike, so their errors add up instead of averaging out.
             variance += &p.dot(&noise.slice(cached).sqrt()).pow2();
@@ -137,7 +186,11 @@ impl Shared<'_> {
                         (spread.max(0.0) + relative * o * o).max(square(e) * running) + stored(self.inner, o);
                 });
         }
-        sums
+        let products = value.dot(&v.t());
+        let slope = |row: usize| {
+            Slope::of([&p, &moved, &products].map(|x| x.row(row)), value.row(row), variance.row(row))
+        };
+        sums.into_iter().enumerate().map(|(row, sum)| (sum, slope(row))).collect()
     }
 
     /// Turns one query's scores into probabilities, and the scores' variances into theirs.
@@ -163,12 +216,14 @@ impl Shared<'_> {
         let largest = scores.iter().fold(f64::NEG_INFINITY, |largest, &score| largest.max(score));
         // A score that may move by more than a quarter is past where the softmax is linear.
         const LINEAR: f64 = 1.0 / 16.0;
-        let lowest_total = moved.iter().any(|&moved| moved > LINEAR).then(|| {
-            scores
-                .iter()
-                .zip(&*moved)
-                .map(|(score, moved)| (score - largest - 2.0 * moved.sqrt()).exp())
-                .sum::<f64>()
+        // The logarithm of the softmax's denominator if all scores fall by one scale, and by two.
+        let lowest_totals = moved.iter().any(|&moved| moved > LINEAR).then(|| {
+            [1.0, 2.0].map(|scales| {
+                let lowered =
+                    || scores.iter().zip(&*moved).map(|(score, moved)| score - scales * moved.sqrt());
+                let largest = lowered().fold(f64::NEG_INFINITY, f64::max);
+                largest + lowered().map(|score| (score - largest).exp()).sum::<f64>().ln()
+            })
         });
         for (power, score) in own_value.iter_mut().zip(&*scores) {
             *power = (score - largest).exp();
@@ -180,11 +235,15 @@ impl Shared<'_> {
             let p = *power / total;
             sums.after += self.rounding_error(p);
             sums.before += self.rounding_error(*power) / total;
-            let leap = lowest_total.filter(|_| *moved > LINEAR).map_or(0.0, |lowest_total| {
-                ((*score - largest + 2.0 * moved.sqrt()).exp() / lowest_total).min(1.0) - p
+            let leap = lowest_totals.filter(|_| *moved > LINEAR).map_or(0.0, |[by_one, by_two]| {
+                let scale = moved.sqrt();
+                let rise = |log: f64| log.min(0.0).exp() - p;
+                // Scores may well move by one scale, so all that this adds to the linear term counts. Two are rare.
+                (rise(*score + scale - by_one) - 2.0 * scale * p)
+                    .max(rise(*score + 2.0 * scale - by_two) / 4.0)
             });
             (*score, *moved, *power) =
-                (p, p * p * *moved + square(leap / 4.0), square(u * p.max(tiny)) + per_value * p * p);
+                (p, p * p * *moved + square(leap), square(u * p.max(tiny)) + per_value * p * p);
         }
         sums
     }

@@ -5,6 +5,7 @@ use layerdiff_cpu::reference;
 use layerdiff_cpu::simd::map;
 use ndarray::{Array2, Zip};
 
+use super::parameters::held_in;
 use super::{E, Expectation, constant_bias, intermediate, square, stored};
 use crate::case::Case;
 
@@ -117,7 +118,7 @@ pub(super) fn soft_cap_variance(cap: f64, [x, y]: [f64; 2], variance: f64, preci
 
 /// `inside` gives the variance that an input and its result bring, apart from storing the result.
 fn with_constant(case: &Case, value: Array2<f64>, inside: impl Fn(f64, f64) -> f64) -> Expectation {
-    let (precision, bias) = (case.precision, constant_bias(case.op, case.precision));
+    let (precision, bias) = (case.precision, constant_bias(case.op, held_in(case)));
     // A scale is √3 standard deviations, and the error of a constant is there in full every time.
     let variance = map(
         [&case.inputs[0], &value],

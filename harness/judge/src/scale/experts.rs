@@ -23,6 +23,7 @@ pub(super) fn expect_matmul(experts: &[Weight], case: &Case, effort: Effort) -> 
             history: Vec::new(),
             inputs: vec![work.gather(x.view())],
             noise: vec![case.noise[0].as_ref().map(|noise| work.gather(noise.view()))],
+            whole_input: None,
             ..*case
         };
         let part = matmul::expect(&Matmul { weight: work.weight.clone(), bias: None }, &own, effort);

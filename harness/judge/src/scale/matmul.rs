@@ -7,10 +7,13 @@ use layerdiff_core::{Encoding, Matmul, Precision, Weight};
 use layerdiff_cpu::simd::{dot, fill, map, reduce, vectorised};
 use layerdiff_cpu::{Bf16Rows, Padded, dequantize_row, group_biases, products, reference};
 use ndarray::linalg::general_mat_mul;
-use ndarray::{Array2, ArrayView2, Axis};
+use ndarray::{Array2, ArrayView2, Axis, concatenate};
+use rayon::prelude::*;
 
+use super::parameters::{fits, held_in, is_rounded, loading_variance};
 use super::{E, Effort, Expectation, accumulator, flushed, square, stored, with_running_sums};
 use crate::case::Case;
+use crate::rounded_weights::RoundedWeights;
 use crate::rounding::Rounding;
 
 /// The unit roundoff of TF32 and of f16.
@@ -43,9 +46,11 @@ fn factors(weight: &Weight, case: &Case) -> Factors {
         factors.y += square(u);
         factors.b += 2.0 * square(u);
     };
-    // The bits of bf16 fit those of f16 and TF32. Other weights may be rounded on their way to the multiplier.
-    let fits = |to: Precision| matches!(weight.format(), Encoding::Dense(from, _) if from >= to);
-    if case.precision != Precision::F32 && !fits(case.precision) {
+    // Weights may be rounded on their way to the multiplier.
+    let fits = |to: Precision| fits(weight, to);
+    if is_rounded(weight, case) {
+        round_weights(held_in(case).unit_roundoff());
+    } else if case.precision != Precision::F32 && (case.weights.is_some() || !fits(case.precision)) {
         round_weights(u);
     }
     if (case.allow.has(Rounding::Tf32) || case.allow.has(Rounding::F16Activations)) && !fits(Precision::F16) {
@@ -61,14 +66,31 @@ fn factors(weight: &Weight, case: &Case) -> Factors {
         factors.q += 2.0 * square(u);
         factors.y += 2.0 * square(u);
     }
-    if case.allow.has(Rounding::Int8Activations) {
+    if case.allow.has(Rounding::Int8Activations) || case.allow.has(Rounding::Int8Dynamic) {
         factors.shared += 1.0 / 254.0;
     }
     factors
 }
 
 pub(super) fn expect(op: &Matmul, case: &Case, effort: Effort) -> Expectation {
-    Projection::new(op, case, effort).expect(0..op.weight.rows(), None)
+    /// Rounded weights are copies in f64, so only this many rows of them are made at once.
+    const ROUNDED_ROWS: usize = 256;
+    let (projection, width) = (Projection::new(op, case, effort), op.weight.rows());
+    if case.weights.is_none() {
+        return projection.expect(0..width, None);
+    }
+    let firsts = (0..width).into_par_iter().step_by(ROUNDED_ROWS);
+    let parts: Vec<_> =
+        firsts.map(|first| projection.expect(first..width.min(first + ROUNDED_ROWS), None)).collect();
+    let join = |field: fn(&Expectation) -> ArrayView2<f64>| {
+        let joined = concatenate(Axis(1), &Vec::from_iter(parts.iter().map(field)));
+        joined.expect("the parts have the same rows").as_standard_layout().into_owned()
+    };
+    Expectation {
+        value: join(|part| part.value.view()),
+        variance: join(|part| part.variance.view()),
+        ..parts[0]
+    }
 }
 
 /// A matmul's inputs, ready for any of its columns.
@@ -77,6 +99,7 @@ pub(crate) struct Projection<'a> {
     case: &'a Case<'a>,
     effort: Effort,
     factors: Factors,
+    rounded: Option<RoundedWeights>,
     x: Padded,
     /// The same, for a screen in bf16, where no error of an f32 sum could tip it.
     narrow: Option<Bf16Rows>,
@@ -103,6 +126,7 @@ impl<'a> Projection<'a> {
             case,
             effort,
             factors,
+            rounded: case.weights.map(|rounded| rounded.for_matrix(&op.weight)),
             x,
             floors,
             narrow: is_narrow.then(|| Bf16Rows::of(case.inputs[0].view(), &op.weight)).flatten(),
@@ -121,7 +145,24 @@ impl<'a> Projection<'a> {
 
     /// A screen needs what the engine `got` in those columns, over the whole run.
     pub fn expect(&self, columns: Range<usize>, got: Option<ArrayView2<f32>>) -> Expectation {
-        let (x, weight) = (&self.case.inputs[0], self.op.weight.block(columns.start, columns.len()));
+        let weight = self.op.weight.block(columns.start, columns.len());
+        let Some(rounded) = self.rounded else { return self.expect_from(weight, columns, got) };
+        let (weight, variance) = rounded.of_block(&weight, self.case.precision);
+        let mut expectation = self.expect_from(weight, columns, None);
+        if let Some(variance) = variance {
+            general_mat_mul(1.0, &self.case.inputs[0].pow2(), &variance.t(), 1.0, &mut expectation.variance);
+        }
+        expectation
+    }
+
+    /// The same from the rows of the matrix that give `columns`, as the engine holds them.
+    fn expect_from(
+        &self,
+        weight: Weight,
+        columns: Range<usize>,
+        got: Option<ArrayView2<f32>>,
+    ) -> Expectation {
+        let x = &self.case.inputs[0];
         if self.effort == Effort::Plain {
             let weighted = self.weighted();
             let value = reference::by_weight_blocks(&weight, x.nrows(), |w| x.dot(&w.t()));
@@ -189,6 +230,7 @@ impl<'a> Projection<'a> {
                     // The bias may start the sum, or be added once the product has been rounded.
                     for ((variance, y), &bias) in variance.iter_mut().zip(y).zip(offsets.unwrap_or_default())
                     {
+                        *variance += loading_variance(self.case, bias);
                         let bias = f64::from(bias);
                         *y += bias;
                         *variance +=

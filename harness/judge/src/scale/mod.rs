@@ -10,6 +10,7 @@ mod embed;
 mod experts;
 mod matmul;
 mod norm;
+mod parameters;
 mod recurrent;
 mod rope;
 mod screen;

@@ -9,6 +9,7 @@ use layerdiff_cpu::simd::{add_scaled, dot_wide, vectorised};
 use ndarray::parallel::prelude::*;
 use ndarray::{Array1, Array2, Axis, Zip};
 
+use super::parameters::{held_in, loading_error, loading_variance};
 use super::{E, Effort, Expectation, constant_bias, flushed, square, stored};
 use crate::case::Case;
 
@@ -25,6 +26,11 @@ pub(super) fn expect_conv(op: &Conv, case: &Case) -> Expectation {
     let per_term = square(u) * (taps + 1.0) / 2.0;
     let terms = case.inputs[0].mapv(|x| per_term * x * x + flushed(precision, x));
     let mut variance = conv(&squared, terms.view(), &case.positions());
+    let loaded =
+        Conv { weight: op.weight.iter().map(|&w| loading_variance(case, w) as f32).collect(), ..*op };
+    if loaded.weight.iter().any(|&variance| variance > 0.0) {
+        variance += &conv(&loaded, case.inputs[0].pow2().view(), &case.positions());
+    }
     Zip::from(&mut variance).and(&value).for_each(|variance, &y| {
         *variance +=
             stored(precision, y) + square(u * y) * (taps - 1.0) / 2.0 + taps * square(precision.tiny() / 4.0);
@@ -47,6 +53,9 @@ pub(super) fn expect_delta(op: &GatedDelta, case: &Case, effort: Effort) -> Expe
         let mut state = vec![0.0; op.value_dim * op.key_dim];
         let most = if effort == Effort::Screen { SCREENED_WRITES } else { usize::MAX };
         let mut past = Past { writes: VecDeque::new(), most, older: Array1::zeros(op.value_dim), relative };
+        // A checkpoint stores the rate's logarithm, so the error of rounding that is a relative one.
+        let [rate_error, bias_error] = [op.rate[head].max(f32::MIN_POSITIVE).ln(), op.bias[head]]
+            .map(|x| loading_error(held_in(case), x).abs());
         for position in 0..positions.last().map_or(0, |last| last + 1) {
             let inputs = [0, 1, 2].map(|input| case.inputs[input].row(position));
             let token = DeltaHead::new(op, head, inputs);
@@ -54,7 +63,9 @@ pub(super) fn expect_delta(op: &GatedDelta, case: &Case, effort: Effort) -> Expe
             // MLX rounds a + bias, which moves the softplus by at most that share of itself.
             let argument = inputs[2][head] + f64::from(op.bias[head]);
             let from_argument = precision.half_ulp(argument) / argument.max(1.0);
-            let decay_error = token.log_decay.abs() * (relative + square(from_argument)).sqrt() + 4.0 * E;
+            let from_loading = 3.0 * square(rate_error + bias_error / argument.max(1.0));
+            let decay_error =
+                token.log_decay.abs() * (relative + square(from_argument) + from_loading).sqrt() + 4.0 * E;
             // A token with both gates closed leaves the state, and so its errors, as they were.
             if position == 0 || token.beta > 0.0 || token.log_decay < 0.0 {
                 past.push(&token, &correction, decay_error, precision.tiny());

@@ -11,12 +11,15 @@ use crate::rounding::Rounding;
 
 /// The absolute error that WGSL allows its sine and cosine.
 const SIN_COS_ERROR: f64 = 1.0 / 2048.0;
+/// The absolute error of CUDA's fast sine and cosine, 2^−21.41, which needs no declaring.
+const FAST_SIN_COS_ERROR: f64 = 6.03 * E;
 
 pub(super) fn expect(op: &Rope, case: &Case, value: Array2<f64>) -> Expectation {
     let (input, precision, half) = (case.inputs[0].as_standard_layout(), case.precision, op.rotary_dim / 2);
     let (frequencies, amplitude) = (op.frequencies(), op.amplitude());
     let approximate = case.allow.has(Rounding::ApproximateSinCos);
-    let table_error = 4.0 * square(E) + if approximate { 2.0 * square(SIN_COS_ERROR) } else { 0.0 };
+    let table_error =
+        square(FAST_SIN_COS_ERROR) + if approximate { 2.0 * square(SIN_COS_ERROR) } else { 0.0 };
     // Engines get a frequency by pow, by exp, or by multiplying the previous one.
     let frequency_errors: Vec<f64> = frequencies
         .iter()

@@ -147,10 +147,10 @@ impl Verify<'_> {
         if chosen.len() < graph.nodes.len() {
             warnings.push(format!("only layers {} were judged", self.layers));
         }
-        match weights_evidence(graph, &run, &is_recorded) {
+        match weights_evidence(graph, trace, &run, &is_recorded) {
             Weights::Unremarkable => {}
             Weights::Doubtful => warnings.push(
-                "every op that reads a weight matrix is wrong, and no known mistake fits; check that the engine ran \
+                "every recorded tensor that a weight matrix gives is wrong in every step; check that the engine ran \
                  this very checkpoint, with this quantization"
                     .to_owned(),
             ),

@@ -2,7 +2,7 @@
 
 use layerdiff_core::{Encoding, Op, canonical_path};
 use layerdiff_model::Graph;
-use layerdiff_trace::split_layer;
+use layerdiff_trace::{Trace, split_layer};
 
 use crate::{Cause, Run};
 
@@ -18,15 +18,23 @@ pub(super) enum Weights {
     Other,
 }
 
-/// A broken kernel spares some op that reads weights. Another checkpoint of the same shapes spares none.
-pub(super) fn weights_evidence(graph: &Graph, run: &Run, is_recorded: &dyn Fn(usize) -> bool) -> Weights {
+/// A broken kernel spares some op that reads weights, or some step. Another checkpoint of the same shapes spares none.
+pub(super) fn weights_evidence(
+    graph: &Graph,
+    trace: &Trace,
+    run: &Run,
+    is_recorded: &dyn Fn(usize) -> bool,
+) -> Weights {
     // Other weights look like rounding noise in a matmul. A lookup tells the two apart.
     let is_lookup_unexplained = run.faults.iter().any(|fault| fault.op == "embed" && fault.causes.is_empty());
-    let is_noise = |cause: &Cause| is_lookup_unexplained && cause.id.starts_with("undeclared-");
+    let is_noise = |cause: &Cause| {
+        cause.id == "weights-differ" || is_lookup_unexplained && cause.id.starts_with("undeclared-")
+    };
     let unexplained: Vec<String> = run
         .faults
         .iter()
         .filter(|fault| fault.causes.iter().all(is_noise))
+        .filter(|fault| fault.steps >= trace.stored(&canonical_path(&fault.tap)).count())
         .map(|fault| canonical_path(&fault.tap))
         .collect();
     let is_unexplained = |id: usize| {
