@@ -11,12 +11,13 @@ use crate::case::same_bits;
 pub type Outcome<T> = Result<T, Box<dyn Error>>;
 
 /// Checkpoints with f32 and bf16 traces from transformers.
-pub const TRANSFORMERS_MODELS: [&str; 16] = [
+pub const TRANSFORMERS_MODELS: [&str; 17] = [
     "llama",
     "mistral",
     "qwen2",
     "qwen3",
     "qwen3-fp8",
+    "ministral3-fp8",
     "gemma2",
     "gemma3",
     "gemma4",

@@ -8,7 +8,9 @@ use serde_json::Value;
 use crate::ModelError;
 use crate::config::Config;
 
-const SUPPORTED: &str = "f32, f16, bf16, MLX's modes or block-scaled FP8";
+const SUPPORTED: &str = "f32, f16, bf16, MLX's modes or FP8";
+/// The tile of FP8 with one scale for each matrix, which is how Ministral 3 is published.
+pub const WHOLE_MATRIX: [usize; 2] = [usize::MAX; 2];
 
 /// The settings of one module.
 #[derive(Clone, Copy)]
@@ -87,14 +89,12 @@ fn mlx_packing(settings: &Config) -> Result<Packing, ModelError> {
 
 fn fp8_tile(settings: &Config) -> Result<[usize; 2], ModelError> {
     const TILE: &str = "weight_block_size";
-    for (key, neutral) in [("activation_scheme", "dynamic"), ("fmt", "e4m3"), ("expert_dtype", "fp8")] {
+    for (key, neutral) in [("fmt", "e4m3"), ("expert_dtype", "fp8")] {
         settings.refuse_unless(key, &neutral.into())?;
     }
     let side = |side: &Value| u16::try_from(side.as_u64()?).ok().filter(|&side| side > 0).map(usize::from);
     let tile = settings.typed(TILE, "two whole numbers from 1 to 65535", |tile| {
         tile.as_array()?.iter().map(side).collect::<Option<Vec<_>>>()?.try_into().ok()
     })?;
-    // A null stands for one scale a tensor.
-    let default = (!settings.mentions(TILE)).then_some([128, 128]);
-    tile.or(default).ok_or_else(|| settings.unsupported(TILE, SUPPORTED))
+    Ok(tile.unwrap_or(if settings.mentions(TILE) { WHOLE_MATRIX } else { [128, 128] }))
 }

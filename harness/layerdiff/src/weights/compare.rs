@@ -142,9 +142,13 @@ fn difference(name: &str, a: &Matrix, b: &Matrix, limit: f64) -> Result<f64, Wei
     if shape(a) != shape(b) {
         return Err(fault(format!("its shape {:?} became {:?}", shape(a), shape(b))));
     }
-    let pairs = blocks(&a.weight).into_par_iter().zip(blocks(&b.weight));
-    let rows: Vec<Sums> = pairs
-        .flat_map_iter(|(left, right)| Sums::by_row(a.values(&left).view(), b.values(&right).view()))
+    let (left, right) = (blocks(&a.weight), blocks(&b.weight));
+    let rows: Vec<Sums> = (0..left.len())
+        .into_par_iter()
+        .flat_map_iter(|block| {
+            let first = block * left[0].rows();
+            Sums::by_row(a.values(&left[block], first).view(), b.values(&right[block], first).view())
+        })
         .collect();
     let total = Sums::total(&rows);
     let (error, slope) = (total.relative_error(), total.1 / total.0);
@@ -176,7 +180,7 @@ fn difference(name: &str, a: &Matrix, b: &Matrix, limit: f64) -> Result<f64, Wei
 /// The known mistakes that turn a corner of `a` into that of `b`.
 fn causes(a: &Matrix, b: &Matrix, limit: f64) -> Vec<Cause> {
     let [a, b] =
-        [a, b].map(|matrix| matrix.values(&matrix.weight.block(0, matrix.weight.rows().min(CORNER))));
+        [a, b].map(|matrix| matrix.values(&matrix.weight.block(0, matrix.weight.rows().min(CORNER)), 0));
     let [a, b] = [&a, &b].map(|values| values.slice(s![.., ..values.ncols().min(CORNER)]));
     let fits = |made: ArrayView2<f32>, b: ArrayView2<f32>| {
         let error = |from: ArrayView2<f32>| Sums::total(&Sums::by_row(from, b)).relative_error();

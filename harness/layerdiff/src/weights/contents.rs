@@ -13,25 +13,32 @@ pub(super) struct Matrix {
     pub weight: Weight,
     /// Where each column is stored, if not in its place.
     columns: Option<Vec<usize>>,
-    /// Multiplies every value, as a `.scale` in GGUF does.
-    scale: f32,
+    /// What multiplies each row, as a `.scale` in GGUF does, or one factor for all rows.
+    scales: Vec<f32>,
 }
 
 impl Matrix {
     pub fn first_rows(&self, rows: usize) -> Self {
-        Self { weight: self.weight.block(0, rows), columns: self.columns.clone(), ..*self }
+        Self {
+            weight: self.weight.block(0, rows),
+            columns: self.columns.clone(),
+            scales: self.scales.clone(),
+        }
     }
 
-    /// The values of a block of the weight's rows.
-    pub fn values(&self, block: &Weight) -> Array2<f32> {
-        let stored = dequantize(block) * self.scale;
+    /// The values of a block of the weight's rows, which starts at row `first`.
+    pub fn values(&self, block: &Weight, first: usize) -> Array2<f32> {
+        let mut stored = dequantize(block);
+        for (mut values, row) in stored.outer_iter_mut().zip(first..) {
+            values *= self.scales[row % self.scales.len()];
+        }
         self.columns.as_ref().map(|columns| stored.select(Axis(1), columns)).unwrap_or(stored)
     }
 }
 
 impl From<Weight> for Matrix {
     fn from(weight: Weight) -> Self {
-        Self { weight, columns: None, scale: 1.0 }
+        Self { weight, columns: None, scales: vec![1.0] }
     }
 }
 
@@ -70,13 +77,12 @@ fn of_graph(graph: &Graph) -> Contents {
         // The op after an unscaled product applies the scale of its matrices, and has the name of their module.
         let is_unscaled =
             matches!(node.op, Op::Matmul(_) | Op::ExpertMatmul(_)) && node.name().ends_with(".unscaled");
-        let module = nodes.next_if(|next| {
-            is_unscaled && matches!(next.op, Op::Scale(_) | Op::Rescale(Factors::Experts(_)))
-        });
-        let scale = |expert: usize| match module.map(|module| &module.op) {
-            Some(Op::Scale(scale)) => *scale as f32,
-            Some(Op::Rescale(Factors::Experts(scales))) => scales[expert],
-            _ => 1.0,
+        let module = nodes.next_if(|next| is_unscaled && matches!(next.op, Op::Scale(_) | Op::Rescale(_)));
+        let scales = |expert: usize| match module.map(|module| &module.op) {
+            Some(Op::Scale(scale)) => vec![*scale as f32],
+            Some(Op::Rescale(Factors::Columns(scales))) => scales.to_vec(),
+            Some(Op::Rescale(Factors::Experts(scales))) => vec![scales[expert]],
+            _ => vec![1.0],
         };
         let name = module.unwrap_or(node).name();
         let mut add = |part: &str, item: Item| contents.push((format!("{name}{part}"), item));
@@ -99,10 +105,15 @@ fn of_graph(graph: &Graph) -> Contents {
                     }
                     _ => None,
                 };
-                add("", Item::Matrix(Matrix { weight: op.weight.clone(), columns, scale: scale(0) }));
+                add("", Item::Matrix(Matrix { weight: op.weight.clone(), columns, scales: scales(0) }));
                 add(" (number of biases)", one(op.bias.as_ref().map_or(0, |bias| bias.len()) as f64));
                 op.bias.iter().for_each(|bias| {
-                    add(" (bias)", vector(&Vec::from_iter(bias.iter().map(|value| value * scale(0)))))
+                    add(
+                        " (bias)",
+                        vector(&Vec::from_iter(
+                            bias.iter().zip(scales(0).iter().cycle()).map(|(value, scale)| value * scale),
+                        )),
+                    )
                 });
             }
             Op::ExpertMatmul(experts) => {
@@ -110,7 +121,7 @@ fn of_graph(graph: &Graph) -> Contents {
                 for (index, weight) in experts.iter().enumerate() {
                     add(
                         &format!(" (expert {index})"),
-                        Item::Matrix(Matrix { scale: scale(index), ..weight.clone().into() }),
+                        Item::Matrix(Matrix { scales: scales(index), ..weight.clone().into() }),
                     );
                 }
             }

@@ -5,7 +5,7 @@ use safetensors::Dtype;
 
 use super::{Checkpoint, Entry, MISMATCH, Order};
 use crate::ModelError;
-use crate::quantization::Packing;
+use crate::quantization::{Packing, WHOLE_MATRIX};
 
 /// A matrix whose row `i` is row `order[i]` of `parts`, laid one below the other. It stays mapped.
 pub fn reordered(parts: &[Weight], order: &[usize]) -> Weight {
@@ -91,10 +91,14 @@ impl Checkpoint {
                 let scales = take("scales")?.bytes_of_type(Dtype::U8, &groups)?;
                 Encoding::Microscaled(Microscaled { mode, codes: words(mode.bits())?, scales })
             }
-            Packing::Fp8([tile_rows, tile_columns]) => {
-                // Despite its name, it multiplies the codes.
-                let (precision, scales) =
-                    take("weight_scale_inv")?.floats(&[rows.div_ceil(tile_rows), groups[1]])?;
+            Packing::Fp8(tile) => {
+                let [tile_rows, tile_columns] = if tile == WHOLE_MATRIX { [rows, columns] } else { tile };
+                // Despite its name, it multiplies the codes. A lone scale may have no axes.
+                let scales = take("weight_scale_inv")?;
+                let axes = if tile == WHOLE_MATRIX { scales.tensor.shape.len().min(2) } else { 2 };
+                let (precision, scales) = scales.floats(&[rows.div_ceil(tile[0]), groups[1]][..axes])?;
+                // This says how an engine may round the projection's input, which is no part of the model.
+                self.entries.remove(&format!("{module}.activation_scale"));
                 let codes = weight.bytes_of_type(Dtype::F8_E4M3, &[rows, columns])?;
                 Encoding::Fp8(Fp8 { codes, tile_rows, tile_columns, rows_above: 0, scales, precision })
             }

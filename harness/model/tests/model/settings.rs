@@ -149,10 +149,9 @@ fn quantization_must_be_known_and_fit_the_tensors() {
 fn fp8_must_be_scaled_by_tiles_that_fit_the_tensors() {
     for (mut settings, expected) in [
         (json!({}), "weight_scale_inv has shape [3, 2], not [1, 1]"),
-        (json!({"weight_block_size": null}), "weight_block_size = null is not supported"),
+        (json!({"weight_block_size": null}), "weight_scale_inv has shape [3, 2], not [1, 1]"),
         (json!({"weight_block_size": [16, 0]}), "two whole numbers from 1 to 65535"),
         (json!({"weight_block_size": [16, 28]}), "tiles of 16 by 28 are not supported"),
-        (json!({"activation_scheme": "static"}), "activation_scheme = \"static\" is not supported"),
         (json!({"fmt": "e5m2"}), "fmt = \"e5m2\" is not supported"),
     ] {
         settings["quant_method"] = json!("fp8");
