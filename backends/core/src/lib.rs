@@ -24,5 +24,5 @@ pub use precision::Precision;
 pub use recurrent::{Conv, GatedDelta};
 pub use rope::{Rope, RopeScaling};
 pub use schedule::{Schedule, Step};
-pub use tensor_file::{StoredTensor, TensorFile, TensorFileError, map_file};
+pub use tensor_file::{StoredTensor, TensorFile, TensorFileError, map_file, refuse_lfs_pointer};
 pub use weight::{Affine, Encoding, FloatMode, Fp8, Ggml, Microscaled, Weight, WeightError};

@@ -62,6 +62,11 @@ pub enum GgufProblem {
     Shape(String),
     #[error("it is cut short, inside or before tensor {0:?}; download or write it again")]
     DataCutShort(String),
+    #[error(
+        "its Q2_0 tensor {0:?} has no room for ggml's blocks of 64 values, as when a fork writes blocks of 128; \
+         use a file that stock llama.cpp loads"
+    )]
+    ForkedBlocks(String),
 }
 
 /// One tensor of a [`GgufFile`]. It keeps the mapping alive.
@@ -114,6 +119,8 @@ impl GgufFile {
             insert_once(&mut infos, name, info)?;
         }
 
+        refuse_forked_blocks(&infos)?;
+
         let alignment = metadata.get("general.alignment").map_or(Some(DEFAULT_ALIGNMENT), Value::as_u64);
         let alignment = alignment.filter(|bytes| bytes.is_power_of_two()).ok_or(GgufProblem::Alignment)?;
         let data = ((bytes.len() - header.rest.len()) as u64).next_multiple_of(alignment);
@@ -131,6 +138,18 @@ impl GgufFile {
 
 fn insert_once<T>(map: &mut BTreeMap<String, T>, key: String, value: T) -> Result<(), GgufProblem> {
     map.insert(key.clone(), value).map_or(Ok(()), |_| Err(GgufProblem::Duplicate(key)))
+}
+
+/// PrismML's fork of llama.cpp gives Q2_0's id to larger blocks. Read as ggml's, such a tensor runs into the next.
+fn refuse_forked_blocks(infos: &BTreeMap<String, Info>) -> Result<(), GgufProblem> {
+    let mut placed = Vec::from_iter(infos);
+    placed.sort_by_key(|(_, info)| (info.offset, info.length));
+    for ((name, info), (_, next)) in placed.iter().zip(placed.iter().skip(1)) {
+        if info.kind.name == "Q2_0" && next.offset - info.offset < info.length as u64 {
+            return Err(GgufProblem::ForkedBlocks((*name).clone()));
+        }
+    }
+    Ok(())
 }
 
 struct Info {
@@ -182,6 +201,22 @@ mod tests {
         let weight = &file.tensors["weight"];
         assert_eq!((weight.kind.name, &weight.shape[..]), ("Q8_0", &[3, 64][..]));
         assert_eq!(weight.bytes, Vec::from_iter(1..=204));
+    }
+
+    #[test]
+    fn refuses_q2_0_in_blocks_of_128() {
+        let parse = |bytes_of_first: u64| {
+            let mut bytes = [&b"GGUF\x03\0\0\0"[..], &2_u64.to_le_bytes(), &[0; 8]].concat();
+            for (name, offset) in [(b'a', 0), (b'b', bytes_of_first)] {
+                bytes.extend(1_u64.to_le_bytes().into_iter().chain([name, 1, 0, 0, 0]));
+                bytes.extend(2048_u64.to_le_bytes().into_iter().chain([42, 0, 0, 0]));
+                bytes.extend(offset.to_le_bytes());
+            }
+            bytes.resize(2000, 0);
+            GgufFile::parse(&bytes.into())
+        };
+        assert_eq!(parse(2048 / 64 * 18).unwrap().tensors["b"].kind.name, "Q2_0");
+        assert!(matches!(parse(2048 / 128 * 34), Err(GgufProblem::ForkedBlocks(name)) if name == "a"));
     }
 
     #[test]

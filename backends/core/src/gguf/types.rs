@@ -20,7 +20,7 @@ const fn ggml(id: u32, name: &'static str, block_values: usize, block_bytes: usi
 }
 
 /// The ids that are missing belong to types that ggml has withdrawn.
-const TYPES: [GgmlType; 34] = [
+const TYPES: [GgmlType; 35] = [
     ggml(0, "F32", 1, 4),
     ggml(1, "F16", 1, 2),
     ggml(2, "Q4_0", 32, 18),
@@ -55,6 +55,7 @@ const TYPES: [GgmlType; 34] = [
     ggml(39, "MXFP4", 32, 17),
     ggml(40, "NVFP4", 64, 36),
     ggml(41, "Q1_0", 128, 18),
+    ggml(42, "Q2_0", 64, 18),
 ];
 
 impl GgmlType {

@@ -128,7 +128,7 @@ fn decoder_files(decoder: Decoder) -> &'static [&'static str] {
         Decoder::Ggml(IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | IQ4_NL | IQ4_XS) => {
             &["decoders/ggml/common", "decoders/ggml/iq"]
         }
-        Decoder::Ggml(TQ1_0 | TQ2_0) => &["decoders/ggml/common", "decoders/ggml/ternary"],
+        Decoder::Ggml(TQ1_0 | TQ2_0 | Q1_0 | Q2_0) => &["decoders/ggml/common", "decoders/ggml/ternary"],
         Decoder::Ggml(MXFP4 | NVFP4) => &["decoders/ggml/common", "decoders/minifloats", "decoders/ggml/fp4"],
     }
 }

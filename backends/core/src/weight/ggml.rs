@@ -31,6 +31,8 @@ pub enum Ggml {
     TQ2_0 = 35,
     MXFP4 = 39,
     NVFP4 = 40,
+    Q1_0 = 41,
+    Q2_0 = 42,
 }
 
 /// A file of `codebooks/`, parsed when it is first used.
@@ -45,11 +47,12 @@ macro_rules! codebook {
 impl Ggml {
     /// Every format.
     #[rustfmt::skip]
-    pub const ALL: [Self; 23] = [
+    pub const ALL: [Self; 25] = [
         Self::Q4_0, Self::Q4_1, Self::Q5_0, Self::Q5_1, Self::Q8_0,
         Self::Q2_K, Self::Q3_K, Self::Q4_K, Self::Q5_K, Self::Q6_K,
         Self::IQ1_S, Self::IQ1_M, Self::IQ2_XXS, Self::IQ2_XS, Self::IQ2_S, Self::IQ3_XXS, Self::IQ3_S,
         Self::IQ4_NL, Self::IQ4_XS, Self::TQ1_0, Self::TQ2_0, Self::MXFP4, Self::NVFP4,
+        Self::Q1_0, Self::Q2_0,
     ];
 
     /// `None` for plain numbers, and for blocks that have no decoder.

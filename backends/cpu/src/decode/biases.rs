@@ -50,6 +50,7 @@ fn of_blocks(format: Ggml, bytes: &[u8]) -> Option<Vec<f32>> {
         Ggml::Q6_K => all(bytes, |block| k::q6_k_scales(block).map(|scale| -32.0 * scale)),
         Ggml::TQ1_0 => all(bytes, |block: &[u8; 54]| [-f16_at(block, 52)]),
         Ggml::TQ2_0 => all(bytes, |block: &[u8; 66]| [-f16_at(block, 64)]),
+        Ggml::Q1_0 | Ggml::Q2_0 => all(bytes, |block: &[u8; 18]| [-f16_at(block, 0)]),
         _ => return None,
     })
 }

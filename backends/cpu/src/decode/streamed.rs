@@ -135,6 +135,8 @@ pub(crate) fn stream(weight: &Weight, work: impl WithStream) -> bool {
                     |block, _index| let _shared = (), |at| iq::iq4_xs(block, at, levels)),
                 Ggml::TQ1_0 => blocks!(bytes, 54, 256, |block, at| ternary::tq1_0(block, at)),
                 Ggml::TQ2_0 => blocks!(bytes, 66, 256, |block, at| ternary::tq2_0(block, at)),
+                Ggml::Q1_0 => blocks!(bytes, 18, 128, |block, at| ternary::q1_0(block, at)),
+                Ggml::Q2_0 => blocks!(bytes, 18, 64, |block, at| ternary::q2_0(block, at)),
                 Ggml::MXFP4 => blocks!(bytes, 17, 32, |block, at| floats::mxfp4(block, at)),
                 Ggml::NVFP4 => blocks!(bytes, 36, 64, |block, at| floats::nvfp4(block, at)),
             }

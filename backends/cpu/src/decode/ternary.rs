@@ -1,4 +1,4 @@
-//! ggml's ternary formats: 256 values of −1, 0 or 1, then one f16 scale.
+//! ggml's formats for ternary and binary models. A TQ block has 256 values of −1, 0 or 1, then one f16 scale.
 
 use super::{EACH_BYTE, f16_at, u32_at, u64_at};
 use crate::lanes::{At, Values};
@@ -22,4 +22,16 @@ pub fn tq1_0<S: Widen>(block: &[u8; 54], at: At<S>) -> Values<S> {
 #[inline(always)]
 pub fn tq2_0<S: Widen>(block: &[u8; 66], at: At<S>) -> Values<S> {
     ((at.runs::<2, 32>(block) & 3).values() - 1.0) * f16_at(block, 64)
+}
+
+/// An f16 scale, then a bit for each of 128 values, which are −1 or 1.
+#[inline(always)]
+pub fn q1_0<S: Widen>(block: &[u8; 18], at: At<S>) -> Values<S> {
+    ((at.stream::<1>(&block[2..]) << 1 & 2).values() - 1.0) * f16_at(block, 0)
+}
+
+/// An f16 scale, then two bits for each of 64 values, which are −1, 0, 1 or 2.
+#[inline(always)]
+pub fn q2_0<S: Widen>(block: &[u8; 18], at: At<S>) -> Values<S> {
+    ((at.stream::<2>(&block[2..]) & 3).values() - 1.0) * f16_at(block, 0)
 }

@@ -1,4 +1,4 @@
-// Blocks of 256 values of −1, 0 or 1, which end with an f16 scale.
+// The formats for ternary and binary models. A TQ block has 256 values of −1, 0 or 1, and ends with an f16 scale.
 
 // A byte over 256 is a fraction whose digits in base 3 are codes. There are runs of 32, 16 and 4 bytes.
 __device__ inline float tq1_0(const Block& b, unsigned i) {
@@ -10,3 +10,8 @@ __device__ inline float tq1_0(const Block& b, unsigned i) {
 }
 
 __device__ inline float tq2_0(const Block& b, unsigned i) { return b.f16(64) * (b.field<2, 32>(0, i) - 1); }
+
+// These two start with their scale. Q1_0 has 128 signs, and Q2_0 has 64 values from −1 to 2.
+__device__ inline float q1_0(const Block& b, unsigned i) { return b.field<1>(2, i) ? b.f16(0) : -b.f16(0); }
+
+__device__ inline float q2_0(const Block& b, unsigned i) { return b.f16(0) * (b.field<2>(2, i) - 1); }
