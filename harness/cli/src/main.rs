@@ -7,6 +7,7 @@ mod commands;
 mod engines;
 mod kernels;
 mod ops;
+mod overwrites;
 mod probe;
 mod progress;
 mod prompt;
@@ -19,7 +20,7 @@ mod weights;
 use std::panic::AssertUnwindSafe;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use layerdiff::{Error, Verdict};
 
 use crate::arguments::Arguments;
@@ -34,7 +35,8 @@ const COULD_NOT_RUN: u8 = 2;
 fn main() -> ExitCode {
     // SAFETY: no other thread has started.
     unsafe { layerdiff::wgpu::quiet_headless_mesa() };
-    let arguments = Arguments::parse();
+    let matches = Arguments::command().get_matches();
+    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     #[cfg(unix)]
     if let Err(error) = terminal::clean_up_on_signals() {
         complain(&format!("cannot handle signals: {error}"));
@@ -44,11 +46,14 @@ fn main() -> ExitCode {
     // If the threads cannot be started, rayon says so when they are first needed.
     let _ = rayon::ThreadPoolBuilder::new().use_current_thread().build_global();
     // A bug of ours is no verdict on the user's engine.
-    std::panic::catch_unwind(AssertUnwindSafe(|| run(arguments))).unwrap_or(ExitCode::from(COULD_NOT_RUN))
+    std::panic::catch_unwind(AssertUnwindSafe(|| run(arguments, &matches)))
+        .unwrap_or(ExitCode::from(COULD_NOT_RUN))
 }
 
-fn run(arguments: Arguments) -> ExitCode {
-    let (text, code) = match arguments.command.report_files().around(|| commands::run(arguments.command)) {
+fn run(arguments: Arguments, matches: &ArgMatches) -> ExitCode {
+    let answer = overwrites::refuse(&Arguments::command(), matches)
+        .and_then(|()| arguments.command.report_files().around(|| commands::run(arguments.command)));
+    let (text, code) = match answer {
         Ok(answer) => {
             let code = match answer.verdict {
                 // An engine stopped part of the way, and the answer has the results until then.

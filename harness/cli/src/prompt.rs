@@ -56,6 +56,7 @@ fn read(path: &Path) -> io::Result<String> {
     if bytes.len() as u64 > MOST_BYTES {
         return Err(io::Error::other(format!("it is larger than {} MiB", MOST_BYTES >> 20)));
     }
+    layerdiff::refuse_lfs_pointer(&bytes)?;
     let text =
         String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8 text; save it as that"))?;
     let text = text.strip_prefix('\u{FEFF}').unwrap_or(&text);

@@ -28,14 +28,14 @@ impl ReportFiles {
     pub fn around(&self, work: impl FnOnce() -> Result<Answer, Error>) -> Result<Answer, Error> {
         let forms: [(_, Form); 3] =
             [(&self.html, Summary::html), (&self.junit, Summary::junit), (&self.markdown, Summary::markdown)];
-        let mut files = Vec::new();
-        for (path, form) in forms {
-            files.extend(path.as_deref().map(WholeFile::create).transpose()?.map(|file| (file, form)));
-        }
+        let files = || forms.iter().filter_map(|(path, form)| Some((path.as_deref()?, form)));
+        // Each is dropped at once, so that a run that is killed leaves nothing behind.
+        files().try_for_each(|(path, _)| WholeFile::create(path).map(drop))?;
         let answer = work();
         let failure = answer.as_ref().err().map(|error| Summary::of_error(error));
         if let Some(summary) = answer.as_ref().map_or(failure.as_ref(), |answer| answer.summary.as_ref()) {
-            for (mut file, form) in files {
+            for (path, form) in files() {
+                let mut file = WholeFile::create(path)?;
                 file.write(form(summary).as_bytes())?;
                 file.finish()?;
             }

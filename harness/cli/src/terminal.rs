@@ -51,13 +51,19 @@ pub fn complain_with_quote(error: &str) {
     let _ = quote.lines().try_for_each(|line| writeln!(io::stderr(), "{}", escaped(line)));
 }
 
-/// Makes Ctrl-C, `kill` and a closed terminal remove the files that are half written, and then end the program as
-/// they would have.
+/// Makes Ctrl-C, `kill`, a closed terminal and `ulimit -t` remove the files that are half written, and then end the
+/// program as they would have. A write past `ulimit -f` fails like one to a full disk.
 #[cfg(unix)]
 pub fn clean_up_on_signals() -> io::Result<()> {
-    use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+    use std::sync::Arc;
+    use std::sync::atomic::AtomicBool;
 
-    let heeded = [SIGHUP, SIGINT, SIGTERM].into_iter().filter(|&signal| !is_ignored(signal));
+    use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXCPU, SIGXFSZ};
+
+    // An engine that we start would inherit an ignored signal, but not a handler that does nothing.
+    signal_hook::flag::register(SIGXFSZ, Arc::new(AtomicBool::new(false)))?;
+    let heeded =
+        [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGXCPU].into_iter().filter(|&signal| !is_ignored(signal));
     let mut signals = signal_hook::iterator::Signals::new(heeded)?;
     let wait = move || {
         for signal in signals.forever() {

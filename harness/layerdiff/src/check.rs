@@ -126,6 +126,7 @@ impl<'a> Check<'a> {
 
     /// Writes the output of every op on `backend` to a trace. Nothing is judged.
     pub fn record(&self, backend: impl Backend, path: &Path) -> Result<(), Error> {
+        layerdiff_trace::check_outputs(&[path], &[Path::new(self.model.name())])?;
         let (graph, schedule) = (self.model.graph(), self.checked_schedule()?);
         let mut runner = self.runner(backend, &schedule);
         let allow = self.settings.allow.iter().map(|rounding| rounding.name().to_owned()).collect();

@@ -80,7 +80,7 @@ pub use layerdiff_core::launch::KernelFile;
 pub use layerdiff_core::{
     Activation, Affine, Attention, Backend, BackendError, Bytes, Call, Conv, Description, Encoding,
     FloatMode, Fp8, Fused, GatedDelta, Ggml, Layout, Matmul, Microscaled, Op, Precision, RmsNorm, Rope,
-    RopeScaling, Schedule, Stage, Step, View, ViewMut, Weight,
+    RopeScaling, Schedule, Stage, Step, View, ViewMut, Weight, refuse_lfs_pointer,
 };
 pub use layerdiff_cpu::{Cpu, dequantize, reference};
 #[cfg(feature = "cuda")]
@@ -89,7 +89,7 @@ pub use layerdiff_judge::{Allow, Cause, Fault, Mistake, OpRun, Picture, Rounding
 #[cfg(feature = "text")]
 pub use layerdiff_model::Tokenizer;
 pub use layerdiff_model::{Eagle3, Model, ModelError, Modules};
-pub use layerdiff_trace::{Import, NameMap, Trace, WholeFile};
+pub use layerdiff_trace::{Import, NameMap, Trace, WholeFile, check_outputs};
 #[cfg(feature = "wgpu")]
 pub use layerdiff_wgpu as wgpu;
 pub use layers::Layers;

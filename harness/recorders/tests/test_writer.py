@@ -103,3 +103,16 @@ def test_a_checkpoint_is_never_replaced(trace):
     shutil.copy(MODELS / "mistral" / "model.safetensors", trace)
     with pytest.raises(ValueError, match="may be a checkpoint"):
         Writer(trace)
+
+
+def test_no_file_of_a_checkpoint_is_replaced_or_hidden(tmp_path):
+    model = shutil.copytree(MODELS / "llama", tmp_path / "model")
+    (model / "README.md").write_text("A model card")
+    (tmp_path / "link").symlink_to("model/tokenizer.json")
+    names = ["config.json", "README.md", "model.safetensors", "chat_template.jinja", "../link", "../model/config.json"]
+    for name in names:
+        with pytest.raises(ValueError, match="a file of the checkpoint"):
+            Writer(model / name)
+    for _ in range(2):
+        with Writer(model / "run.safetensors") as writer:
+            writer.step(5)

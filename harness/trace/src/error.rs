@@ -40,6 +40,36 @@ pub enum TraceError {
         /// What the system said.
         cause: std::io::Error,
     },
+    /// Writing the file would destroy something, so it was not started.
+    #[error("cannot write {path}: {problem}; give another name")]
+    Protected {
+        /// The output.
+        path: PathBuf,
+        /// What would be lost.
+        problem: OutputProblem,
+    },
+}
+
+/// Why a path cannot be an output.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say what each field is")]
+pub enum OutputProblem {
+    #[error("it is not a regular file")]
+    NotAFile,
+    #[error("it holds other tensors, and may be a checkpoint")]
+    Tensors,
+    #[error("that would replace or hide a file of the checkpoint in {0}")]
+    Checkpoint(PathBuf),
+    #[error("that would replace the input {0}")]
+    Input(PathBuf),
+    #[error("it is the same file as the output {0}")]
+    OtherOutput(PathBuf),
+}
+
+impl OutputProblem {
+    pub(crate) fn at(self, path: &Path) -> TraceError {
+        TraceError::Protected { path: path.to_owned(), problem: self }
+    }
 }
 
 /// Why a safetensors file is not a usable trace. Keys are as the file spells them.

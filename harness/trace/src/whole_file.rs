@@ -6,11 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use layerdiff_core::TensorFile;
-use layerdiff_core::gguf::GgufFile;
 use tempfile::NamedTempFile;
 
-use crate::TraceError;
-use crate::import::is_numpy;
+use crate::{TraceError, protected};
 
 /// The hidden files of this process. A signal ends it without running any destructor.
 static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -40,7 +38,7 @@ pub struct WholeFile {
 }
 
 impl WholeFile {
-    /// A file of tensors that is already at `path` may be a checkpoint, and is never replaced.
+    /// Refuses a `path` that holds tensors, or that is a part of a checkpoint or would be taken for one.
     pub fn create(path: &Path) -> Result<Self, TraceError> {
         Self::replacing(path, |_| false)
     }
@@ -49,20 +47,9 @@ impl WholeFile {
         path: &Path,
         is_replaceable: fn(&TensorFile) -> bool,
     ) -> Result<Self, TraceError> {
+        protected::check_target(path, is_replaceable).map_err(|problem| problem.at(path))?;
         let start = || {
-            // Renaming onto a device or a folder would replace it, or fail only after all the work.
-            if path.metadata().is_ok_and(|found| !found.is_file()) {
-                return Err(io::Error::other("it is not a regular file; give a file name"));
-            }
-            if TensorFile::open(path).is_ok_and(|file| !is_replaceable(&file))
-                || GgufFile::open(path).is_ok()
-                || is_numpy(path)
-            {
-                return Err(io::Error::other(
-                    "it holds other tensors, and may be a checkpoint; give another name",
-                ));
-            }
-            let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+            let target = protected::target(path);
             let mut unfinished = unfinished();
             // Unlike tempfile's own way of opening, this gives the file the permissions of any other.
             let file = tempfile::Builder::new()

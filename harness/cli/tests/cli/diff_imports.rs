@@ -100,7 +100,7 @@ fn whatever_else_an_archive_holds_is_left_out() {
         let report = json(&["verify", &fixture("llama"), &dump], 0).to_string();
         assert!(report.contains("freqs_cis"), "{report}");
         json(&["show", &dump], 0);
-        assert_refused(&["verify", &fixture("llama"), &dump, "--html", &dump], &["holds other tensors"]);
+        assert_refused(&["verify", &fixture("llama"), &dump, "--html", &dump], &["would replace the input"]);
     }
     assert_refused(&["show", &write(&folder, "dict.npy", npy("|O", false, "", &[0]))], &["**arrays"]);
 }
@@ -135,6 +135,26 @@ fn arrays_take_their_names_from_a_map() {
         &["show", &write(&folder, "big.npy", npy(">f4", false, "1,", &[0; 4]))],
         &["little-endian"],
     );
+}
+
+#[test]
+fn a_slash_in_a_key_is_a_part_of_its_name() {
+    let (folder, values) = (tempdir().unwrap(), Run::load("f32"));
+    let layer =
+        |index| npy("<f4", false, "5, 32", &floats(&values.rows(&format!("model.layers.{index}"), 0..5)));
+    for pattern in ["/model/layers.{N}/Add_1_output_0", "decoder/layers/{N}/out"] {
+        let [first, second] = ["0", "1"].map(|index| pattern.replace("{N}", index));
+        let archive = npz(&[
+            ("input_ids.npy", npy("<i4", false, "5,", &ints(&values.tokens[..5]))),
+            (&format!("{first}.npy"), layer(0)),
+            (&format!("{second}.npy"), layer(1)),
+        ]);
+        let dump = write(&folder, "run.npz", archive);
+        let shown = json(&["show", &dump], 0).to_string();
+        assert!(shown.contains(&first) && shown.contains(&second), "{shown}");
+        let map = format!("{pattern}=model.layers.{{N}}");
+        assert_eq!(equal_taps(&[&dump, "--map", &map]), json!({ "0": 5, "1": 5 }));
+    }
 }
 
 #[test]

@@ -31,6 +31,19 @@ fn text_agrees_despite_a_warm_up_log_lines_and_crlf() {
 }
 
 #[test]
+fn a_timestamp_on_every_line_changes_nothing() {
+    let (folder, values) = (tempdir().unwrap(), Run::load("f32"));
+    let ids = values.ids(9).replace(", ", "\n  ");
+    let text = format!("number of input tokens = 9\n  {ids}\n{}", llama_text(&values.graph(0..9, true)));
+    let stamped =
+        text.lines().enumerate().map(|(index, line)| format!("2026-03-01T10:00:00.{index:07}Z {line}\n"));
+    let [plain, stamped] =
+        [text.clone(), stamped.collect()].map(|text| json(&["show", &write(&folder, "run.txt", text)], 0));
+    assert_eq!(stamped["steps"][0]["tokens"], json!(values.tokens[..9]));
+    assert_eq!(stamped, plain);
+}
+
+#[test]
 fn a_gguf_without_the_permutation_is_named() {
     let (folder, values) = (tempdir().unwrap(), Run::load("f32"));
     let dump = write(&folder, "run.txt", llama_text(&values.graph(0..5, false)));

@@ -137,11 +137,7 @@ mod cut_off {
             let folder = TempDir::new().unwrap();
             // A limit on the size of files fails a write as a full disk does.
             let mut limited = Command::new("sh");
-            limited.args([
-                "-c",
-                r#"trap "" XFSZ; ulimit -f 8; exec "$0" "$@""#,
-                env!("CARGO_BIN_EXE_layerdiff"),
-            ]);
+            limited.args(["-c", r#"ulimit -f 8; exec "$0" "$@""#, env!("CARGO_BIN_EXE_layerdiff")]);
             let output = limited
                 .args(work)
                 .args([&path_in(&folder, "result"), "--backend", "cpu", "--steps", "3"])

@@ -13,6 +13,7 @@ mod gguf;
 mod input_forms;
 mod kernels;
 mod limits;
+mod overwrites;
 mod program;
 mod recording;
 mod report_files;

@@ -6,7 +6,7 @@ use std::path::Path;
 use layerdiff_core::{Backend, Op, Precision, Schedule};
 use layerdiff_judge::OpRun;
 use layerdiff_model::{Stored, StoredWeight};
-use layerdiff_trace::TensorWriter;
+use layerdiff_trace::{TensorWriter, check_outputs};
 
 use super::blocks;
 use crate::{Error, Progress, run_op};
@@ -23,6 +23,7 @@ pub fn export_weights(
     path: &Path,
     progress: Progress,
 ) -> Result<Vec<String>, Error> {
+    check_outputs(&[path], &[Path::new(model)])?;
     let (Stored { weights, others }, precision) = (Stored::open(model)?, Precision::F32);
     let (decoder, entry) = (backend.describe().to_string(), |each: &StoredWeight| {
         (each.weight.name().to_owned(), precision.dtype(), each.shape.clone())

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use layerdiff_core::{StoredTensor, TensorFile};
+use layerdiff_core::{StoredTensor, TensorFile, canonical_path};
 
 use super::dump::Dump;
 use crate::integers::integers;
@@ -11,6 +11,9 @@ use crate::{ImportProblem, Trace, TraceError};
 
 /// What token ids are called.
 pub(super) const ID_NAMES: [&str; 3] = ["tokens", "input_ids", "token_ids"];
+
+/// What else is saved with the ids, and is no activation.
+const OTHER_INPUTS: [&str; 3] = ["positions", "position_ids", "attention_mask"];
 
 /// A file's path within its run, as the key of its array.
 pub(super) fn key(relative: &Path) -> String {
@@ -41,10 +44,30 @@ pub(super) fn place(key: &str, dump: &Dump) -> (usize, String) {
     }
 }
 
+/// The step and tap of a key within a file.
+///
+/// A `/` may be a part of the name there, as in ONNX's `/model/layers.0/mlp/Mul_output_0`. So what comes before it is
+/// dropped only if it is a step, or if a name that we know follows.
+fn place_of_key(key: &str, dump: &Dump) -> (usize, String) {
+    let (step, last) = place(key, dump);
+    let is_known = canonical_path(&last).starts_with("model.")
+        || last.starts_with("lm_head")
+        || ID_NAMES.iter().chain(&OTHER_INPUTS).chain(&["logits"]).any(|name| last == *name);
+    let Some((first, rest)) = key.split_once('/') else { return (step, last) };
+    let number = first.strip_prefix("step").map_or(first, |number| number.trim_start_matches(['_', '-']));
+    let (own_step, name) = number.parse().map_or((0, key), |step| (step, rest));
+    match dump.options.mapped(key).or_else(|| dump.options.mapped(name)) {
+        Some(ours) => (own_step, ours),
+        None if is_known => (step, last),
+        None => (own_step, name.to_owned()),
+    }
+}
+
 /// Reads a file that is a run by itself. With steps in its keys, it is in the trace format.
 pub(super) fn open(path: &Path, mut file: TensorFile, mut dump: Dump) -> Result<Trace, TraceError> {
     let has_step = |key: &String| key.split_once('/').is_some_and(|(step, _)| step.parse::<usize>().is_ok());
-    let has_ids = |key: &String| matches!(place(key, &dump), (0, name) if ID_NAMES.contains(&name.as_str()));
+    let has_ids =
+        |key: &String| matches!(place_of_key(key, &dump), (0, name) if ID_NAMES.contains(&name.as_str()));
     let needs_no_help = dump.options.tokens.is_none()
         && file.tensors.keys().any(has_step)
         && !file.tensors.keys().any(has_ids);
@@ -69,11 +92,15 @@ pub(super) fn add_all(file: TensorFile, dump: &mut Dump) -> Result<(), ImportPro
     if file.tensors.contains_key("0/tokens") {
         return Err(ImportProblem::TraceInFolder);
     }
-    file.tensors.iter().try_for_each(|(key, tensor)| add(key, tensor, dump))
+    file.tensors.iter().try_for_each(|(key, tensor)| add(key, place_of_key(key, dump), tensor, dump))
 }
 
-pub(super) fn add(key: &str, tensor: &StoredTensor, dump: &mut Dump) -> Result<(), ImportProblem> {
-    let (step, name) = place(key, dump);
+pub(super) fn add(
+    key: &str,
+    (step, name): (usize, String),
+    tensor: &StoredTensor,
+    dump: &mut Dump,
+) -> Result<(), ImportProblem> {
     if ID_NAMES.contains(&name.as_str()) {
         let ids = integers(key, tensor)?;
         if step == 0 {
@@ -83,7 +110,7 @@ pub(super) fn add(key: &str, tensor: &StoredTensor, dump: &mut Dump) -> Result<(
         return Ok(());
     }
     match Values::of(tensor).filter(|_| checked_count(&tensor.shape).is_some()) {
-        _ if ["positions", "position_ids", "attention_mask"].contains(&name.as_str()) => {}
+        _ if OTHER_INPUTS.contains(&name.as_str()) => {}
         Some(values) => dump.add(step, &name, Tensor { shape: tensor.shape.clone(), values })?,
         None => dump.leave_out("it is empty, or of a type that holds no activations", key),
     }

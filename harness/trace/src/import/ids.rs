@@ -3,11 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use super::dump::Dump;
-use super::{Form, read, stem};
+use super::{Form, read, stem, timestamps};
 use crate::{ImportProblem, TraceError};
 
 /// What follows a dump's name in the names of the files that may hold its ids.
 const SUFFIXES: [&str; 6] = ["-tokens.bin", "-prompt.txt", ".txt", ".stderr.txt", ".stderr", ".err"];
+
+/// What llama-eval-callback logs before the ids.
+pub(super) const COUNT_OF_IDS: &str = "number of input tokens =";
 
 /// The dump itself, and the files beside it that may hold its ids.
 pub(super) fn neighbours(path: &Path) -> impl Iterator<Item = PathBuf> {
@@ -29,7 +32,7 @@ pub(super) fn read_from(path: &Path, dump: &mut Dump) -> Result<(), TraceError> 
             }
         },
         Form::Text => {
-            let text = String::from_utf8_lossy(&bytes);
+            let text = timestamps::plain_text(&bytes);
             let generated = between(&text, "Generated tokens: [", "]").unwrap_or_default();
             dump.later_ids.extend((1..).zip(generated.into_iter().map(|id| vec![id])));
             prompt(&text).filter(|ids| !ids.is_empty())
@@ -53,7 +56,7 @@ fn prompt(text: &str) -> Option<Vec<u32>> {
 
 /// llama-eval-callback logs a count and then an id a line, perhaps after a time and a level.
 fn one_a_line(text: &str) -> Option<Vec<u32>> {
-    let mut lines = text.split_once("number of input tokens =")?.1.lines();
+    let mut lines = text.split_once(COUNT_OF_IDS)?.1.lines();
     let count = lines.next()?.trim().parse().ok()?;
     let id = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {
         [id] | ["I", id] | [_, "I", id] => id.parse().ok(),

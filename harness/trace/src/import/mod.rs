@@ -10,6 +10,7 @@ mod npy;
 mod options;
 mod raw;
 mod text;
+mod timestamps;
 mod torch_text;
 
 use std::path::{Path, PathBuf};
@@ -21,7 +22,7 @@ pub use options::{Import, NameMap};
 use crate::{ImportProblem, Trace, TraceError};
 
 /// A run's folder has its tensors at most this far down.
-const DEEPEST_FOLDER: usize = 2;
+pub(crate) const DEEPEST_FOLDER: usize = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Form {
@@ -44,7 +45,7 @@ impl Form {
         match extension.as_str() {
             _ if bytes.starts_with(gguf::MAGIC) => Self::Results,
             _ if bytes.starts_with(npy::MAGIC) => Self::Npy,
-            _ if bytes.get(8..10) == Some(b"{\"") && bytes[4..8] == [0; 4] => Self::Safetensors,
+            _ if is_safetensors(bytes) => Self::Safetensors,
             "safetensors" => Self::Safetensors,
             "gguf" => Self::Results,
             "npy" => Self::Npy,
@@ -61,9 +62,24 @@ impl Form {
 }
 
 /// Whether a file's first bytes are those of a `.npy` or a `.npz`.
-pub(crate) fn is_numpy(path: &Path) -> bool {
-    map_file(path)
-        .is_ok_and(|bytes| [npy::MAGIC, npy::ARCHIVE_MAGIC].iter().any(|magic| bytes.starts_with(magic)))
+pub(crate) fn is_numpy(bytes: &[u8]) -> bool {
+    [npy::MAGIC, npy::ARCHIVE_MAGIC].iter().any(|magic| bytes.starts_with(magic))
+}
+
+/// Whether a file starts with the length of a header and then with JSON.
+pub(crate) fn is_safetensors(bytes: &[u8]) -> bool {
+    bytes.get(4..10) == Some(b"\0\0\0\0{\"")
+}
+
+/// `path`, and the files beside it that are read with it if it is a dump.
+pub(crate) fn companions(path: &Path) -> Vec<PathBuf> {
+    let other_half = match map_file(path).map(|bytes| Form::of(path, &bytes)) {
+        Err(_) | Ok(Form::Safetensors | Form::Npz | Form::Unknown) => return vec![path.to_owned()],
+        Ok(Form::GraphIndex) => Some(path.with_extension("bin")),
+        Ok(Form::GraphValues) => Some(path.with_extension("jsonl")),
+        Ok(_) => None,
+    };
+    ids::neighbours(path).chain(other_half).collect()
 }
 
 fn stem(path: &Path) -> String {
@@ -134,16 +150,17 @@ fn add_file(path: &Path, relative: &Path, in_folder: bool, dump: &mut Dump) -> R
     match form {
         Form::Results => return llama::add_results(path, dump),
         Form::GraphIndex => llama::add_index(&bytes, &read(&path.with_extension("bin"))?, dump),
-        Form::Npy => npy::array(&key, bytes).and_then(|tensor| arrays::add(&key, &tensor, dump)),
+        Form::Npy => npy::array(&key, bytes)
+            .and_then(|tensor| arrays::add(&key, arrays::place(&key, dump), &tensor, dump)),
         Form::Raw => raw::add(path, &key, bytes, in_folder, dump),
-        Form::Text => text::add(&String::from_utf8_lossy(&bytes), dump),
+        Form::Text => text::add(&timestamps::plain_text(&bytes), dump),
         _ => Ok(()),
     }
     .map_err(|problem: ImportProblem| problem.at(path))
 }
 
 /// Sorted, and without hidden files.
-fn files_under(folder: &Path, depth: usize) -> Result<Vec<PathBuf>, TraceError> {
+pub(crate) fn files_under(folder: &Path, depth: usize) -> Result<Vec<PathBuf>, TraceError> {
     let entries = folder.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let mut files = Vec::new();
     for entry in entries.map_err(unreadable(folder))? {

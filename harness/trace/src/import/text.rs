@@ -5,7 +5,7 @@ use super::{llama, torch_text};
 use crate::ImportProblem;
 use crate::tensor::{Values, checked_count, printed_indices};
 
-const MARKERS: [&str; 2] = ["cb_eval:", "ggml_debug:"];
+pub(super) const MARKERS: [&str; 2] = ["cb_eval:", "ggml_debug:"];
 /// Entries at each end of an axis, unless a row shows otherwise.
 const USUAL_EDGE: usize = 3;
 

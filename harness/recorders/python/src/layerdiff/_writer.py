@@ -12,18 +12,10 @@ from typing import Any
 import numpy as np
 
 from layerdiff._arrays import Stored, stored
+from layerdiff._protected import check_target
 from layerdiff._sink import Names, Sink
 
 FORMAT_VERSION = 1
-
-
-def _holds_other_tensors(path: Path) -> bool:
-    """Whether it is GGUF, NumPy's, or safetensors that is no trace."""
-    with path.open("rb") as file:
-        start = file.read(9)
-        if start[4:] == b"\0\0\0\0{":
-            return b'"0/tokens"' not in file.read(max(int.from_bytes(start[:8], "little") - 1, 0))
-        return start.startswith((b"GGUF", b"\x93NUMPY", b"PK\x03\x04"))
 
 
 class Writer(Sink):
@@ -51,10 +43,7 @@ class Writer(Sink):
         super().__init__(allow, only, layers)
         self.engine = engine
         self._path = Path(path)
-        if self._path.exists() and not self._path.is_file():
-            raise ValueError(f"{path} is not a regular file; give a file name")
-        if self._path.exists() and _holds_other_tensors(self._path):
-            raise ValueError(f"{path} holds other tensors, and may be a checkpoint; give another name")
+        check_target(self._path)
         self._header: dict[str, Any] = {}
         self._step = -1
         # The header comes first in the file and is known last, so the values wait here until then.
