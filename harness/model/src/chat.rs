@@ -1,23 +1,23 @@
 //! Chat templates, rendered with the Jinja settings and functions that transformers gives them.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Kwargs;
+use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value, context};
 use serde::Serialize;
 use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 
 use crate::ModelError;
 use crate::config::{Config, read_text};
-use crate::folder::CHAT_TEMPLATE;
+use crate::source::Location;
 
 /// Far more than any template needs for one message, and spent in under a second by one that never ends.
 const FUEL: u64 = 5_000_000;
 
 /// What a template may add to the message, and the most that `tojson` gives. Real ones write a few kilobytes.
-const MOST_BYTES: usize = 1 << 20;
+const MAX_BYTES: usize = 1 << 20;
 
 /// transformers' `generation` tag only marks a part of the text, so a block that always runs can replace it.
 const GENERATION_TAGS: [(&str, &str); 4] = [
@@ -27,9 +27,9 @@ const GENERATION_TAGS: [(&str, &str); 4] = [
     (" endgeneration -%}", " endif -%}"),
 ];
 
-/// One user message and the generation prompt. `settings` is the folder's tokenizer config.
-pub fn render(folder: &Path, settings: &Config, message: &str) -> Result<String, ModelError> {
-    let (path, source) = template(folder, settings)?;
+/// One user message and the generation prompt. `settings` is the model's tokenizer config.
+pub fn render(location: &Location, settings: &Config, message: &str) -> Result<String, ModelError> {
+    let (path, source) = template(location, settings)?;
     let source = GENERATION_TAGS.iter().fold(source, |source, (tag, plain)| source.replace(tag, plain));
     let special_tokens = settings.keys().filter(|key| key.ends_with("_token")).filter_map(|key| {
         let token = settings.value(key)?;
@@ -43,26 +43,41 @@ pub fn render(folder: &Path, settings: &Config, message: &str) -> Result<String,
         ..Value::from_pairs(special_tokens)
     };
     let rendered = environment().and_then(|environment| environment.render_str(&source, variables));
-    let is_short = |text: &String| text.len() <= message.len() + MOST_BYTES;
+    let is_short = |text: &String| text.len() <= message.len() + MAX_BYTES;
     let rendered =
         rendered.and_then(|text| Some(text).filter(is_short).ok_or_else(|| invalid("its text is too long")));
     rendered.map_err(|cause| ModelError::ChatTemplate { path, cause: cause.to_string().replace('\n', " ") })
 }
 
-fn template(folder: &Path, settings: &Config) -> Result<(PathBuf, String), ModelError> {
-    let file = folder.join(CHAT_TEMPLATE);
-    if file.is_file() {
-        return read_text(&file).map(|source| (file, source));
+/// The template's file and its text. A multimodal model may have one only for its processor, which comes last.
+fn template(location: &Location, settings: &Config) -> Result<(PathBuf, String), ModelError> {
+    let source = match location {
+        Location::Checkpoint(source) => source,
+        Location::Gguf(file) => {
+            return template_in(settings)?.ok_or_else(|| ModelError::NoChatTemplate { folder: file.clone() });
+        }
+    };
+    if let Some(file) = source.file("chat_template.jinja")? {
+        return read_text(&file).map(|text| (file, text));
+    } else if let Some(found) = template_in(settings)? {
+        return Ok(found);
     }
-    let source =
+    let of_processor = source.file("chat_template.json")?.map(|file| template_in(&Config::read(&file)?));
+    of_processor
+        .transpose()?
+        .flatten()
+        .ok_or_else(|| ModelError::NoChatTemplate { folder: source.folder().to_owned() })
+}
+
+fn template_in(settings: &Config) -> Result<Option<(PathBuf, String)>, ModelError> {
+    let text =
         settings.typed("chat_template", "a string, or a list with a template named default", |value| {
             match value.as_array() {
                 Some(named) => named.iter().find(|each| each["name"] == "default")?["template"].as_str(),
                 None => value.as_str(),
             }
         })?;
-    let source = source.ok_or_else(|| ModelError::NoChatTemplate { folder: folder.to_owned() })?;
-    Ok((settings.path().to_owned(), source.to_owned()))
+    Ok(text.map(|text| (settings.path().to_owned(), text.to_owned())))
 }
 
 fn environment() -> Result<Environment<'static>, Error> {
@@ -73,6 +88,11 @@ fn environment() -> Result<Environment<'static>, Error> {
     environment.add_function("raise_exception", |message: &str| Err::<(), _>(invalid(message)));
     environment.add_function("strftime_now", |format: &str| {
         jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(invalid)
+    });
+    // These two ask what Python could do with the value, and minijinja's own tests answer otherwise.
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("sequence", |value: &Value| {
+        matches!(value.kind(), ValueKind::Seq | ValueKind::String | ValueKind::Map | ValueKind::Undefined)
     });
     environment.add_filter("tojson", to_json);
     Ok(environment)
@@ -106,7 +126,7 @@ struct Bounded(Vec<u8>);
 
 impl io::Write for Bounded {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() > MOST_BYTES {
+        if self.0.len() > MAX_BYTES {
             Err(io::Error::other("the JSON is too long"))
         } else {
             self.0.write(bytes)

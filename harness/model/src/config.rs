@@ -1,8 +1,9 @@
 //! Typed reads from a JSON object, with errors that name the file and the setting.
 
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
+use layerdiff_core::map_file;
 use serde_json::{Map, Value};
 
 use crate::ModelError;
@@ -25,7 +26,7 @@ pub struct Config {
 
 pub fn read_text(path: &Path) -> Result<String, ModelError> {
     let read = || match path.metadata()?.len() {
-        ..=LARGEST_FILE => fs::read_to_string(path),
+        ..=LARGEST_FILE => String::from_utf8(map_file(path)?.to_vec()).map_err(io::Error::other),
         _ => Err(io::Error::other(format!(
             "it is larger than {} MiB, unlike any real one",
             LARGEST_FILE >> 20

@@ -25,6 +25,12 @@ pub enum ModelError {
         /// The file.
         path: PathBuf,
     },
+    /// A GGUF file was given for a draft head, or for a family that has no graph.
+    #[error("{path} is a GGUF file, which cannot be used here; pass a safetensors checkpoint")]
+    NotSafetensors {
+        /// The file.
+        path: PathBuf,
+    },
     /// The folder lacks a part of a checkpoint.
     #[error("{folder} has no {file}; pass a complete safetensors checkpoint, or download it again")]
     MissingFile {

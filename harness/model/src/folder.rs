@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::TensorFile;
+use layerdiff_core::{TensorFile, map_file};
 
 use crate::ModelError;
 use crate::checkpoint::Checkpoint;
@@ -12,12 +12,6 @@ use crate::config::Config;
 pub const CONFIG: &str = "config.json";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
-#[cfg(feature = "text")]
-pub const TOKENIZER: &str = "tokenizer.json";
-#[cfg(feature = "text")]
-pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
-#[cfg(feature = "text")]
-pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 
 /// The folder that a user means by `path`, which may also be its config, its index or its weights.
 pub fn containing(path: &Path) -> Result<PathBuf, ModelError> {
@@ -25,11 +19,13 @@ pub fn containing(path: &Path) -> Result<PathBuf, ModelError> {
         return Ok(path.to_owned());
     }
     let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-    let is_shard = name.starts_with("model-") && name.ends_with(".safetensors");
-    if !is_shard && ![CONFIG, WEIGHTS, INDEX].contains(&name) {
-        return Err(ModelError::NotAFolder { path: path.to_owned() });
+    let folder = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+    if [CONFIG, WEIGHTS, INDEX].contains(&name) || weight_files(folder)?.contains(name) {
+        return Ok(folder.to_owned());
     }
-    Ok(path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new(".")).to_owned())
+    // A file that cannot be read, such as a pointer to a large one, may well be a model.
+    map_file(path).map_err(|cause| ModelError::Io { path: path.to_owned(), cause })?;
+    Err(ModelError::NotAFolder { path: path.to_owned() })
 }
 
 pub fn config(folder: &Path) -> Result<Config, ModelError> {
@@ -47,12 +43,65 @@ pub fn map_weights(folder: &Path, checkpoint: &mut Checkpoint) -> Result<(), Mod
     Ok(())
 }
 
-/// The single file of weights, or else the shards that the index names.
+/// The single file of weights, or else the shards that the index names, or else those that the folder has.
+///
+/// Conversions often keep their source's index, which then names files that they never had.
 pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>, ModelError> {
-    // The single file comes first, as in transformers: conversions often keep their source's index.
-    if folder.join(WEIGHTS).is_file() || !folder.join(INDEX).is_file() {
-        return Ok([WEIGHTS.to_owned()].into());
+    let single = || [WEIGHTS.to_owned()].into();
+    if folder.join(WEIGHTS).is_file() {
+        return Ok(single());
     }
+    let indexed = if folder.join(INDEX).is_file() { indexed_files(folder)? } else { BTreeSet::new() };
+    if indexed.iter().any(|file| folder.join(file).is_file()) {
+        return Ok(indexed);
+    }
+    let entries = folder.read_dir().into_iter().flatten();
+    let present = Vec::from_iter(entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()));
+    Ok([weights_among(&present), indexed].into_iter().find(|files| !files.is_empty()).unwrap_or_else(single))
+}
+
+/// The `model*.safetensors` among `files`, which is what mlx-lm loads. If some are numbered as shards, only those
+/// count, along with any that the numbers show to be missing.
+pub fn weights_among(files: &[String]) -> BTreeSet<String> {
+    let is_weights =
+        |file: &&String| file.starts_with("model") && file.ends_with(".safetensors") && !file.contains('/');
+    let (mut shards, mut others) = (BTreeSet::new(), BTreeSet::new());
+    for file in files.iter().filter(is_weights) {
+        match ShardName::parse(file) {
+            Some(name) if !shards.contains(file) => shards.extend(name.all().chain([file.clone()])),
+            Some(_) => {}
+            None => drop(others.insert(file.clone())),
+        }
+    }
+    if shards.is_empty() { others } else { shards }
+}
+
+/// A file's name of the form `{stem}-00002-of-00005.{extension}`.
+pub struct ShardName<'a> {
+    stem: &'a str,
+    digits: usize,
+    count: u16,
+    /// The count as it is spelled, and the extension.
+    ending: &'a str,
+}
+
+impl<'a> ShardName<'a> {
+    pub fn parse(file: &'a str) -> Option<Self> {
+        let (start, ending) = file.rsplit_once("-of-")?;
+        let (stem, number) = start.rsplit_once('-').filter(|(_, number)| number.parse::<u16>().is_ok())?;
+        let count = ending.split_once('.')?.0.parse().ok().filter(|&count| count > 0)?;
+        Some(Self { stem, digits: number.len(), count, ending })
+    }
+
+    /// The names of all the shards, counted from 1.
+    pub fn all(&self) -> impl Iterator<Item = String> {
+        let Self { stem, digits, count, ending } = *self;
+        (1..=count).map(move |number| format!("{stem}-{number:0digits$}-of-{ending}"))
+    }
+}
+
+/// The shards that the folder's index names.
+pub fn indexed_files(folder: &Path) -> Result<BTreeSet<String>, ModelError> {
     let places = Config::read(&folder.join(INDEX))?.required("weight_map", Config::object)?;
     let shard_of = |tensor| {
         let shard = places.required(tensor, Config::text)?;

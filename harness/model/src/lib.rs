@@ -10,6 +10,8 @@
 mod builder;
 mod builtin;
 #[cfg(feature = "text")]
+mod byte_level;
+#[cfg(feature = "text")]
 mod chat;
 mod checkpoint;
 mod config;

@@ -1,19 +1,17 @@
 //! A model by the name that a user gives it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use crate::checkpoint::Checkpoint;
-use crate::source::Source;
+use crate::source::Location;
 use crate::{Graph, ModelError, builtin, family, folder, gguf};
 
 /// A graph with its weights, which stay mapped from their files.
 #[derive(Clone, Debug)]
 pub struct Model {
     name: String,
-    /// The built-in model and GGUF models have none.
-    source: Option<Source>,
-    /// The GGUF file, or the first of its shards.
-    gguf: Option<PathBuf>,
+    /// The built-in model has none.
+    location: Option<Location>,
     graph: Graph,
     #[cfg(feature = "text")]
     tokenizer: std::sync::OnceLock<crate::Tokenizer>,
@@ -23,26 +21,31 @@ impl Model {
     /// Opens a checkpoint folder, a GGUF file or, with the `hub` feature, a Hugging Face id.
     ///
     /// The path of the folder's `config.json`, index or weights stands for the folder, and any shard of a
-    /// split GGUF model for all of them.
+    /// split GGUF model for all of them. An id is `owner/name`, and may go on with `@revision`, and with `:Q4_K_M`
+    /// or `/file.gguf` to choose a GGUF model.
     pub fn open(spec: &str) -> Result<Self, ModelError> {
-        if gguf::is_gguf(Path::new(spec)) {
-            let (graph, file) = gguf::open(Path::new(spec))?;
-            return Ok(Self { gguf: Some(file), ..Self::new(spec, graph) });
-        }
-        let source = Source::find(spec)?;
+        let source = match Location::find(spec)? {
+            Location::Checkpoint(source) => source,
+            Location::Gguf(shard) => {
+                let (graph, first) = gguf::open(&shard)?;
+                return Ok(Self { location: Some(Location::Gguf(first)), ..Self::new(spec, graph) });
+            }
+        };
         // The config is read first, so that no weights are fetched for a model that it rules out.
         let config = folder::config(source.folder())?;
         let decoder = family::read(&config)?;
         let mut checkpoint = Checkpoint::new(source.folder(), &config)?;
         source.map_weights(&mut checkpoint)?;
-        Ok(Self { source: Some(source), ..Self::new(spec, decoder.graph(checkpoint)?) })
+        Ok(Self {
+            location: Some(Location::Checkpoint(source)),
+            ..Self::new(spec, decoder.graph(checkpoint)?)
+        })
     }
 
     fn new(name: &str, graph: Graph) -> Self {
         Self {
             name: name.to_owned(),
-            source: None,
-            gguf: None,
+            location: None,
             graph,
             #[cfg(feature = "text")]
             tokenizer: Default::default(),
@@ -62,7 +65,10 @@ impl Model {
 
     /// Where its files lie. The built-in model has none.
     pub fn folder(&self) -> Option<&Path> {
-        self.source.as_ref().map(Source::folder).or_else(|| self.gguf.as_ref()?.parent())
+        match self.location.as_ref()? {
+            Location::Checkpoint(source) => Some(source.folder()),
+            Location::Gguf(file) => file.parent(),
+        }
     }
 
     /// Its ops and weights.
@@ -79,11 +85,7 @@ impl Model {
 
     #[cfg(feature = "text")]
     fn read_tokenizer(&self) -> Result<crate::Tokenizer, ModelError> {
-        if let Some(file) = &self.gguf {
-            return crate::Tokenizer::of_gguf(file);
-        }
-        let source =
-            self.source.as_ref().ok_or_else(|| ModelError::NoTokenizer { model: self.name.clone() })?;
-        source.tokenizer(&self.name)
+        let missing = || ModelError::NoTokenizer { model: self.name.clone() };
+        self.location.as_ref().ok_or_else(missing)?.tokenizer(&self.name)
     }
 }

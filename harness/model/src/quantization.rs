@@ -13,7 +13,7 @@ const SUPPORTED: &str = "f32, f16, bf16, MLX's modes or FP8";
 pub const WHOLE_MATRIX: [usize; 2] = [usize::MAX; 2];
 
 /// The settings of one module.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Packing {
     Affine {
         bits: usize,
@@ -67,6 +67,38 @@ impl Quantization {
             Self::Mlx { general, overrides } => mlx_packing(overrides.get(module).unwrap_or(general)),
             Self::Fp8(tile) => Ok(Packing::Fp8(*tile)),
         }
+    }
+
+    /// Whether the module's packing is to be read off its shapes. mlx-lm does so for every module that has no
+    /// override, as the general settings of a mixed recipe hold only for some.
+    pub fn leaves_open(&self, module: &str) -> bool {
+        matches!(self, Self::Mlx { overrides, .. } if !overrides.contains_key(module))
+    }
+}
+
+/// One row of a weight that MLX has packed.
+#[derive(Clone, Copy)]
+pub struct PackedRow {
+    /// The 32-bit words of its codes.
+    pub words: usize,
+    pub scales: usize,
+    /// The float modes keep a scale in a byte, and the affine mode never does.
+    pub has_byte_scales: bool,
+}
+
+impl PackedRow {
+    /// Each packing that gives such a row, with the number of values that the row then holds.
+    pub fn readings(self) -> impl Iterator<Item = (Packing, usize)> {
+        let affine = Affine::BITS
+            .into_iter()
+            .flat_map(|bits| Affine::GROUPS.map(|group| (Packing::Affine { bits, group }, bits)));
+        let floats = FloatMode::ALL.map(|mode| (Packing::Microscaled(mode), mode.bits()));
+        affine.chain(floats).filter_map(move |(packing, bits)| {
+            let columns = self.scales.checked_mul(packing.group())?;
+            let fits = matches!(packing, Packing::Microscaled(_)) == self.has_byte_scales
+                && columns.checked_mul(bits)? == self.words.checked_mul(32)?;
+            fits.then_some((packing, columns))
+        })
     }
 }
 

@@ -1,13 +1,46 @@
-//! Where a checkpoint's files come from.
+//! Where a model's files come from.
 
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::Checkpoint;
 #[cfg(feature = "hub")]
 use crate::hub::Snapshot;
-use crate::{ModelError, folder};
+use crate::{ModelError, folder, gguf};
 
-/// A checkpoint of which only the config is sure to be on this machine.
+/// What a model's name leads to.
+#[derive(Clone, Debug)]
+pub enum Location {
+    Checkpoint(Source),
+    /// A GGUF file on this machine, or any of its shards.
+    Gguf(PathBuf),
+}
+
+impl Location {
+    pub fn find(spec: &str) -> Result<Self, ModelError> {
+        match Path::new(spec) {
+            path if gguf::is_gguf(path) => Ok(Self::Gguf(path.to_owned())),
+            path if path.exists() => Ok(Self::Checkpoint(Source::Folder(folder::containing(path)?))),
+            #[cfg(feature = "hub")]
+            _ => crate::hub::find(spec),
+            #[cfg(not(feature = "hub"))]
+            _ => Err(ModelError::NoSuchFolder {
+                path: spec.into(),
+                remedy: "Hugging Face ids need the cargo feature `hub`",
+            }),
+        }
+    }
+
+    /// Reads the tokenizer of the model that a user calls `name`, after downloading it if need be.
+    #[cfg(feature = "text")]
+    pub fn tokenizer(&self, name: &str) -> Result<crate::Tokenizer, ModelError> {
+        match self {
+            Self::Checkpoint(source) => crate::Tokenizer::open(source, name),
+            Self::Gguf(file) => crate::Tokenizer::of_gguf(file),
+        }
+    }
+}
+
+/// A safetensors checkpoint of which only the config is sure to be on this machine.
 #[derive(Clone, Debug)]
 pub enum Source {
     Folder(PathBuf),
@@ -16,9 +49,12 @@ pub enum Source {
 }
 
 impl Source {
+    /// For the callers that cannot use a GGUF file.
     pub fn find(spec: &str) -> Result<Self, ModelError> {
-        let path = Path::new(spec);
-        if path.exists() { folder::containing(path).map(Self::Folder) } else { Self::find_id(spec) }
+        match Location::find(spec)? {
+            Location::Checkpoint(source) => Ok(source),
+            Location::Gguf(path) => Err(ModelError::NotSafetensors { path }),
+        }
     }
 
     pub fn folder(&self) -> &Path {
@@ -38,29 +74,13 @@ impl Source {
         folder::map_weights(self.folder(), checkpoint)
     }
 
-    /// Reads the tokenizer of the model that a user calls `name`, after downloading it if need be.
+    /// The path of a file that a checkpoint may lack, after downloading it if need be.
     #[cfg(feature = "text")]
-    pub fn tokenizer(&self, name: &str) -> Result<crate::Tokenizer, ModelError> {
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>, ModelError> {
         #[cfg(feature = "hub")]
         if let Self::Hub(snapshot) = self {
-            snapshot.fetch_tokenizer()?;
+            snapshot.fetch_optional(name)?;
         }
-        if !self.folder().join(folder::TOKENIZER).is_file() {
-            return Err(ModelError::NoTokenizer { model: name.to_owned() });
-        }
-        crate::Tokenizer::open(self.folder())
-    }
-
-    #[cfg(feature = "hub")]
-    fn find_id(id: &str) -> Result<Self, ModelError> {
-        Snapshot::open(id).map(Self::Hub)
-    }
-
-    #[cfg(not(feature = "hub"))]
-    fn find_id(id: &str) -> Result<Self, ModelError> {
-        Err(ModelError::NoSuchFolder {
-            path: id.into(),
-            remedy: "Hugging Face ids need the cargo feature `hub`",
-        })
+        Ok(Some(self.folder().join(name)).filter(|path| path.is_file()))
     }
 }

@@ -8,14 +8,17 @@ use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{Decoder, ModelWrapper, NormalizerWrapper};
 
 use crate::config::{Config, read_text};
-use crate::folder::{self, TOKENIZER, TOKENIZER_CONFIG};
-use crate::{ModelError, chat, gguf};
+use crate::source::{Location, Source};
+use crate::{ModelError, byte_level, chat, folder, gguf};
 
-/// A model's `tokenizer.json` or GGUF vocabulary, with its chat template.
+const TOKENIZER: &str = "tokenizer.json";
+const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+
+/// A model's tokenizer, with its chat template.
 #[derive(Clone, Debug)]
 pub struct Tokenizer {
-    /// Or the GGUF file.
-    folder: PathBuf,
+    /// Where the template is looked for, once a chat needs it.
+    location: Location,
     /// What the pipeline was read from.
     file: PathBuf,
     settings: Config,
@@ -23,27 +26,35 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// That of a checkpoint folder or a Hugging Face id, whether or not its family has a graph.
+    /// That of anything that [`Model::open`](crate::Model::open) takes, whether or not its family has a graph.
     pub fn of_checkpoint(spec: &str) -> Result<Self, ModelError> {
-        crate::source::Source::find(spec)?.tokenizer(spec)
+        Location::find(spec)?.tokenizer(spec)
     }
 
-    pub(crate) fn open(folder: &Path) -> Result<Self, ModelError> {
-        let path = folder.join(TOKENIZER_CONFIG);
-        let settings = if path.is_file() { Config::read(&path) } else { Config::parse(&path, "{}") }?;
-        let file = folder.join(TOKENIZER);
+    /// `name` is what a user calls the model.
+    pub(crate) fn open(source: &Source, name: &str) -> Result<Self, ModelError> {
+        let settings = match source.file(TOKENIZER_CONFIG)? {
+            Some(path) => Config::read(&path)?,
+            None => Config::parse(&source.folder().join(TOKENIZER_CONFIG), "{}")?,
+        };
+        let found = match source.file(TOKENIZER)? {
+            Some(file) => Some((file.clone(), read_text(&file)?)),
+            None => byte_level::read(source, &settings)?,
+        };
+        let (file, json) = found.ok_or_else(|| ModelError::NoTokenizer { model: name.to_owned() })?;
         let failed = |cause| failure(&file, cause);
-        let mut pipeline = read_text(&file)?.parse::<tokenizers::Tokenizer>().map_err(failed)?;
+        let mut pipeline = json.parse::<tokenizers::Tokenizer>().map_err(failed)?;
         pipeline.with_padding(None).with_truncation(None).map_err(failed)?;
-        let mut tokenizer = Self { folder: folder.to_owned(), file, settings, pipeline: pipeline.into() };
-        tokenizer.split_as_its_class()?;
+        let location = Location::Checkpoint(source.clone());
+        let mut tokenizer = Self { location, file, settings, pipeline: pipeline.into() };
+        tokenizer.split_as_its_class(source.folder())?;
         Ok(tokenizer)
     }
 
     pub(crate) fn of_gguf(file: &Path) -> Result<Self, ModelError> {
         let (json, settings) = gguf::vocabulary::read(file)?;
         let pipeline = Arc::new(json.parse().map_err(|cause| failure(file, cause))?);
-        Ok(Self { folder: file.to_owned(), file: file.to_owned(), settings, pipeline })
+        Ok(Self { location: Location::Gguf(file.to_owned()), file: file.to_owned(), settings, pipeline })
     }
 
     /// The ids of `text`, with the special tokens that the model expects around it.
@@ -54,7 +65,7 @@ impl Tokenizer {
     /// The ids of a chat in which the user says `text` and the assistant is about to answer.
     pub fn encode_chat(&self, text: &str) -> Result<Vec<u32>, ModelError> {
         // The template writes the special tokens itself.
-        self.ids(&chat::render(&self.folder, &self.settings, text)?, false)
+        self.ids(&chat::render(&self.location, &self.settings, text)?, false)
     }
 
     /// What a token adds to a text, such as `" Paris"`. `None` for an id that has no token.
@@ -74,8 +85,8 @@ impl Tokenizer {
 
     /// For the `llama` model type, transformers takes the vocabulary from the file, but the way to split a
     /// text from `tokenizer_class`. The two differ at spaces, as in Llama 2 and SmolLM2.
-    fn split_as_its_class(&mut self) -> Result<(), ModelError> {
-        if folder::config(&self.folder)?.text("model_type")? != Some("llama") {
+    fn split_as_its_class(&mut self, folder: &Path) -> Result<(), ModelError> {
+        if folder::config(folder)?.text("model_type")? != Some("llama") {
             return Ok(());
         }
         let prefix_space = self.settings.flag("add_prefix_space")?;

@@ -5,7 +5,7 @@ use safetensors::Dtype;
 
 use super::{Checkpoint, Entry, MISMATCH, Order};
 use crate::ModelError;
-use crate::quantization::{Packing, WHOLE_MATRIX};
+use crate::quantization::{PackedRow, Packing, WHOLE_MATRIX};
 
 /// A matrix whose row `i` is row `order[i]` of `parts`, laid one below the other. It stays mapped.
 pub fn reordered(parts: &[Weight], order: &[usize]) -> Weight {
@@ -14,10 +14,34 @@ pub fn reordered(parts: &[Weight], order: &[usize]) -> Weight {
 }
 
 impl Checkpoint {
-    /// The values in a row of a packed weight.
+    /// The values in a row of a packed weight, for a caller that has no graph to say so.
+    ///
+    /// Where the config does not fit the shapes, these leave a choice: 8 bits in groups of 64 look like 4 bits in
+    /// groups of 128. It is made only if a single one gives a width that some tensor of the checkpoint has as its height.
     pub fn unpacked_columns(&self, module: &str) -> Option<usize> {
-        let groups = self.shape(&format!("{module}.scales")).filter(|shape| !shape.contains(&0))?.last()?;
-        groups.checked_mul(self.quantization.as_ref()?.packing(module).ok()?.group())
+        let (quantization, row) = (self.quantization.as_ref()?, self.packed_row(module)?);
+        let declared = quantization.packing(module).ok()?;
+        if !quantization.leaves_open(module) || row.readings().any(|(packing, _)| packing == declared) {
+            return row.scales.checked_mul(declared.group());
+        }
+        let mut widths = Vec::from_iter(row.readings().map(|(_, columns)| columns));
+        if widths.len() > 1 {
+            widths.retain(|width| self.heights.contains(width));
+        }
+        if let [only] = widths[..] { Some(only) } else { None }
+    }
+
+    fn packed_row(&self, module: &str) -> Option<PackedRow> {
+        let tensor = |name: &str| {
+            Some(&self.entries.get(&format!("{module}.{name}"))?.tensor)
+                .filter(|tensor| !tensor.shape.contains(&0))
+        };
+        let (weight, scales) = (tensor("weight")?, tensor("scales")?);
+        Some(PackedRow {
+            words: *weight.shape.last()?,
+            scales: *scales.shape.last()?,
+            has_byte_scales: scales.dtype == Dtype::U8,
+        })
     }
 
     /// The weights of `count` projections that one module holds stacked, still mapped and packed.
@@ -47,13 +71,21 @@ impl Checkpoint {
 
     /// The weight of a projection or an embedding table, still mapped and packed.
     pub fn matrix(&mut self, module: &str, rows: usize, columns: usize) -> Result<Weight, ModelError> {
+        let row = self.packed_row(module);
         let weight = self.take(&format!("{module}.weight"))?;
         let is_packed = weight.is_packed()
             || ["scales", "weight_scale_inv"].iter().any(|scales| self.has(&format!("{module}.{scales}")));
         let encoding = match &self.quantization {
             _ if let Some(format) = weight.blocks => Encoding::Ggml(format, weight.bytes(&[rows, columns])?),
             Some(quantization) if is_packed => {
-                self.packed(module, &weight, quantization.packing(module)?, [rows, columns])?
+                let declared = quantization.packing(module)?;
+                let mut readings = row
+                    .filter(|_| quantization.leaves_open(module))
+                    .into_iter()
+                    .flat_map(PackedRow::readings);
+                let packing =
+                    readings.find(|&(_, width)| width == columns).map_or(declared, |(packing, _)| packing);
+                self.packed(module, &weight, packing, [rows, columns])?
             }
             None if is_packed => {
                 return Err(

@@ -1,12 +1,12 @@
 //! Every tensor of a checkpoint under its stored name, whatever its family.
 
-use std::path::Path;
+use std::collections::BTreeMap;
 
-use layerdiff_core::{Encoding, Weight};
+use layerdiff_core::{Encoding, Op, Weight, canonical_path};
 
 use super::Checkpoint;
-use crate::source::Source;
-use crate::{ModelError, folder, gguf};
+use crate::source::Location;
+use crate::{Model, ModelError, folder, gguf};
 
 /// A tensor as a matrix of its last axis. A packed one has taken in its scales and biases.
 #[derive(Clone, Debug)]
@@ -29,19 +29,32 @@ pub struct Stored {
 impl Stored {
     /// Takes what [`Model::open`](crate::Model::open) takes.
     pub fn open(spec: &str) -> Result<Self, ModelError> {
-        if gguf::is_gguf(Path::new(spec)) {
-            return gguf::stored(Path::new(spec));
-        }
-        let source = Source::find(spec)?;
+        let source = match Location::find(spec)? {
+            Location::Checkpoint(source) => source,
+            Location::Gguf(shard) => return gguf::stored(&shard),
+        };
         let mut checkpoint = Checkpoint::new(source.folder(), &folder::config(source.folder())?)?;
         source.map_weights(&mut checkpoint)?;
-        checkpoint.into_stored()
+        let is_packed = checkpoint.entries.values().any(|entry| entry.is_packed());
+        let model = is_packed.then(|| Model::open(spec).ok()).flatten();
+        checkpoint.into_stored(&model.as_ref().map(columns_by_name).unwrap_or_default())
     }
 }
 
+/// The width of each matrix of a graph, by canonical name. The shapes of a packed one do not always tell it.
+fn columns_by_name(model: &Model) -> BTreeMap<String, usize> {
+    let weights = model.graph().nodes.iter().filter_map(|node| match &node.op {
+        Op::Embed(table) => Some(table),
+        Op::Matmul(matmul) => Some(&matmul.weight),
+        Op::ExpertMatmul(experts) => experts.first(),
+        _ => None,
+    });
+    weights.map(|weight| (canonical_path(weight.name()), weight.columns())).collect()
+}
+
 impl Checkpoint {
-    /// Every tensor, with packed ones joined to their scales.
-    fn into_stored(mut self) -> Result<Stored, ModelError> {
+    /// Every tensor, with packed ones joined to their scales. `known_columns` has the widths that a graph gives.
+    fn into_stored(mut self, known_columns: &BTreeMap<String, usize>) -> Result<Stored, ModelError> {
         let mut stored = Stored::default();
         let packed = self.entries.iter().filter(|(_, entry)| entry.is_packed());
         let modules = packed.filter_map(|(name, entry)| {
@@ -49,7 +62,19 @@ impl Checkpoint {
         });
         for (module, mut shape) in Vec::from_iter(modules) {
             let last = shape.pop().unwrap_or(1);
-            let columns = self.unpacked_columns(&module).unwrap_or(last);
+            let name = format!("{module}.weight");
+            let columns = match known_columns.get(&name).copied().or_else(|| self.unpacked_columns(&module)) {
+                Some(columns) => columns,
+                None if self.has(&format!("{module}.scales"))
+                    && let Some(quantization) = &self.quantization =>
+                {
+                    quantization.packing(&module)?;
+                    let problem = "is not packed as config.json says, and its shapes do not settle how; add its bits and \
+                                   group_size to `quantization`, under its module's path";
+                    return Err(self.take(&name)?.error(problem.to_owned()));
+                }
+                None => last,
+            };
             for part in ["weight", "scales", "biases"] {
                 if let Some(entry) = self.entries.get_mut(&format!("{module}.{part}")) {
                     entry.tensor.shape = as_matrix(&entry.tensor.shape).to_vec();

@@ -27,7 +27,7 @@ const REMEDY: &str = "convert the model again";
 /// Whether `path` is meant as GGUF. Some tools keep such files under names without an extension.
 pub fn is_gguf(path: &Path) -> bool {
     let is_named = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
-    map_file(path).is_ok_and(|bytes| is_named || bytes.starts_with(MAGIC))
+    is_named && path.is_file() || map_file(path).is_ok_and(|bytes| bytes.starts_with(MAGIC))
 }
 
 /// The graph of the model that `path` is a shard of, and the shard that holds its metadata.

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use layerdiff_core::gguf::GgufFile;
 use serde_json::{Map, Value, json};
 
 use super::metadata;
+use super::shards::Shards;
 use crate::ModelError;
 use crate::config::Config;
 
@@ -16,10 +16,10 @@ const WHOLE_TYPES: [u64; 3] = [2, 3, 4];
 const LONGEST_MERGED: usize = 512;
 const INSTEAD: &str = "token ids with --tokens, or one of";
 
-const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+pub const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+pub const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+pub const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// Each pre-tokenizer's name, the patterns that split a text in turn, and whether it descends from tiktoken.
@@ -36,7 +36,7 @@ const PRE_TOKENIZERS: [(&str, &[&str], bool); 7] = [
 
 /// The text of a `tokenizer.json`, and the settings that a chat template needs.
 pub fn read(path: &Path) -> Result<(String, Config), ModelError> {
-    let file = GgufFile::open(path)?;
+    let file = Shards::open(path)?;
     let settings = metadata::under(path, &file.metadata, "tokenizer.ggml");
     let kind = settings.text("model")?.filter(|kind| !["none", "no_vocab"].contains(kind));
     let kind = kind.ok_or_else(|| ModelError::NoVocabulary { path: path.to_owned() })?;
@@ -62,23 +62,40 @@ pub fn read(path: &Path) -> Result<(String, Config), ModelError> {
     spec["added_tokens"] = whole.collect();
 
     let mut chat = Map::new();
-    let (mut sequence, mut around) = (vec![json!({"Sequence": {"id": "A", "type_id": 0}})], Map::new());
-    for (name, is_usual) in [("bos", starts_with_bos), ("eos", false)] {
+    let mut added = |name: &str, is_usual: bool, is_forced: bool| -> Result<_, ModelError> {
         let key = format!("{name}_token_id");
-        let id = settings.whole(&key, 0, tokens.len() as u64 - 1)?;
-        chat.extend(id.map(|id| (format!("{name}_token"), tokens[id].into())));
-        if settings.flag(&format!("add_{name}_token"))?.unwrap_or(is_usual) {
-            let id = id.ok_or_else(|| settings.invalid(&key, "given"))?;
-            around.insert(name.to_owned(), json!({"id": name, "ids": [id], "tokens": [tokens[id]]}));
-            let place = if name == "bos" { 0 } else { sequence.len() };
-            sequence.insert(place, json!({"SpecialToken": {"id": name, "type_id": 0}}));
-        }
-    }
-    spec["post_processor"] =
-        json!({"type": "TemplateProcessing", "single": sequence, "pair": [], "special_tokens": around});
+        let token = settings.whole(&key, 0, tokens.len() as u64 - 1)?.map(|id| (tokens[id], id));
+        chat.extend(token.map(|(text, _)| (format!("{name}_token"), text.into())));
+        let is_added = settings.flag(&format!("add_{name}_token"))?.unwrap_or(is_usual) || is_forced;
+        is_added.then(|| token.ok_or_else(|| settings.invalid(&key, "given"))).transpose()
+    };
+    // Early conversions of Gemma 4 say that there is no BOS, and llama.cpp adds one all the same.
+    let bos = added("bos", starts_with_bos, kind == "gemma4")?;
+    spec["post_processor"] = surrounding(bos, added("eos", false, false)?);
     let template = file.metadata.get("tokenizer.chat_template").and_then(|template| template.as_str());
     chat.insert("chat_template".to_owned(), template.into());
     Ok((spec.to_string(), Config::of(path, "tokenizer.", chat)))
+}
+
+/// The post-processor that puts these tokens, each given with its id, before and after a text.
+pub fn surrounding(bos: Option<(&str, usize)>, eos: Option<(&str, usize)>) -> Value {
+    let mut tokens = Map::new();
+    let [before, after] = [("bos", bos), ("eos", eos)].map(|(name, token)| {
+        let (text, id) = token?;
+        tokens.insert(name.to_owned(), json!({"id": name, "ids": [id], "tokens": [text]}));
+        Some(json!({"SpecialToken": {"id": name, "type_id": 0}}))
+    });
+    let sequence: Value =
+        [before, Some(json!({"Sequence": {"id": "A", "type_id": 0}})), after].into_iter().flatten().collect();
+    json!({"type": "TemplateProcessing", "single": sequence, "pair": [], "special_tokens": tokens})
+}
+
+/// The pre-tokenizer that splits a text by each pattern in turn and spells it in bytes, and the decoder for that.
+pub fn byte_level_steps(patterns: &[&str]) -> (Value, Value) {
+    let bytes =
+        json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
+    let steps: Value = patterns.iter().copied().map(split).chain([bytes.clone()]).collect();
+    (json!({"type": "Sequence", "pretokenizers": steps}), bytes)
 }
 
 /// A list that is not empty, and of `length` if that is given.
@@ -120,13 +137,11 @@ fn byte_level(settings: &Config, ids: &HashMap<&str, usize>) -> Result<(Value, b
             settings
                 .unsupported("pre", &format!("{INSTEAD} {}", PRE_TOKENIZERS.map(|each| each.0).join(", ")))
         })?;
-    let bytes =
-        json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-    let steps: Value = patterns.iter().copied().map(split).chain([bytes.clone()]).collect();
+    let (pre_tokenizer, decoder) = byte_level_steps(patterns);
     let spec = json!({
         "model": {"type": "BPE", "merges": stored_merges(settings, ids)?, "ignore_merges": is_tiktoken},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-        "decoder": bytes,
+        "pre_tokenizer": pre_tokenizer,
+        "decoder": decoder,
     });
     Ok((spec, is_tiktoken))
 }

@@ -1,35 +1,48 @@
-//! The two requests that we make of the Hub: a repository's newest commit, and one file of a commit.
+//! The requests that we make of the Hub: a revision's commit, its list of files, and one file.
 
-use std::fs::{self, File};
-use std::io::{self, Seek, SeekFrom};
+use std::fs::File;
+use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::Value;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Method, Request, Response, StatusCode, header};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::{home, variable};
+use super::environment;
+use super::reference::{Reference, is_hash, is_relative_path};
+use super::retry::{Failure, retrying};
 use crate::ModelError;
+use crate::folder::CONFIG;
 
-const ENDPOINT: &str = "https://huggingface.co";
-const TIMEOUT_SECONDS: u32 = 60;
-/// How often a transfer that breaks off is taken up again.
-const RETRIES: usize = 3;
+/// What is escaped in one segment of a URL's path, and in a path of several.
+const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+const PATH: &AsciiSet = &SEGMENT.remove(b'/');
+const MAX_REDIRECTS: u32 = 10;
+
+/// The files of a revision.
+pub struct Listing {
+    pub commit: String,
+    pub files: Vec<String>,
+}
 
 #[derive(Clone, Debug)]
 pub struct Client {
+    /// The model as the user named it.
+    spec: String,
+    /// The repository, as `owner/name`.
     id: String,
-    agent: Agent,
+    /// The error names a variable that holds no usable proxy, which matters only once a request is needed.
+    agent: Result<Agent, String>,
 }
 
 impl Client {
-    pub fn new(id: &str) -> Self {
-        let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok());
-        let timeout = Some(Duration::from_secs(seconds.unwrap_or(TIMEOUT_SECONDS).into()));
+    pub fn new(spec: &str, reference: &Reference) -> Self {
+        let timeout = Some(environment::timeout());
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but aws-lc is a long C build")]
         let ciphers = rustls::crypto::ring::default_provider();
         let tls = TlsConfig::builder()
@@ -44,83 +57,141 @@ impl Client {
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .timeout_connect(timeout)
             .timeout_per_read(timeout);
-        Self { id: id.to_owned(), agent: config.build().into() }
+        let agent = environment::proxy().map(|proxy| config.proxy(proxy).build().into());
+        Self { spec: spec.to_owned(), id: format!("{}/{}", reference.owner, reference.name), agent }
     }
 
-    /// The head of the main branch, or `None` if there is no such repository or it lacks `file`.
-    pub fn newest_commit(&self, file: &str) -> Result<Option<String>, ModelError> {
-        let Some(response) = self.request(Method::HEAD, "main", file, 0)? else { return Ok(None) };
-        let commit = response.headers().get("x-repo-commit").and_then(|commit| commit.to_str().ok());
-        // It becomes a folder's name.
-        match commit
-            .filter(|commit| !commit.is_empty() && commit.bytes().all(|digit| digit.is_ascii_hexdigit()))
-        {
-            Some(commit) => Ok(Some(commit.to_owned())),
-            None => Err(self.error("the server named no commit for it; check HF_ENDPOINT and any proxy")),
+    /// The commit that `revision` stands for, or `None` if there is no such revision or repository.
+    ///
+    /// It is read off the answer about a file where that has it, as some mirrors serve nothing but files.
+    pub fn commit(&self, revision: &str, file: Option<&str>) -> Result<Option<String>, ModelError> {
+        // The storage host that a large file redirects to knows no commits.
+        let (file, redirects) = file.map_or((CONFIG, MAX_REDIRECTS), |large| (large, 0));
+        let url = self.file_url(revision, file);
+        let response = self.retrying(|| self.send(Method::HEAD, &url, file, 0, redirects))?;
+        match response.headers().get("x-repo-commit").and_then(|commit| commit.to_str().ok()) {
+            Some(commit) if is_hash(commit) => Ok(Some(commit.to_owned())),
+            _ if response.status().is_success() => {
+                Err(self.error("the server named no commit for it; check HF_ENDPOINT and any proxy"))
+            }
+            _ => Ok(self.list(revision)?.map(|listing| listing.commit)),
         }
+    }
+
+    /// `None` if there is no such revision or repository.
+    pub fn list(&self, revision: &str) -> Result<Option<Listing>, ModelError> {
+        let revision = utf8_percent_encode(revision, SEGMENT);
+        let url = format!("{}/api/models/{}/revision/{revision}", environment::endpoint(), self.id);
+        let text = self.retrying(|| {
+            let response = self.send(Method::GET, &url, "list of files", 0, MAX_REDIRECTS)?;
+            let text = response.status().is_success().then(|| response.into_body().read_to_string());
+            text.transpose().map_err(|cause| {
+                Failure::interrupted(format!("its list of files broke off ({cause}); try again"))
+            })
+        })?;
+        let parse = |text: String| {
+            let answer: Value = serde_json::from_str(&text).ok()?;
+            let commit = answer["sha"].as_str().filter(|commit| is_hash(commit))?.to_owned();
+            let files = answer["siblings"].as_array()?.iter().filter_map(|file| file["rfilename"].as_str());
+            Some(Listing {
+                commit,
+                files: files.filter(|file| is_relative_path(file)).map(str::to_owned).collect(),
+            })
+        };
+        let malformed =
+            || self.error("the server's list of its files is malformed; check HF_ENDPOINT and any proxy");
+        text.map(|text| parse(text).ok_or_else(malformed)).transpose()
+    }
+
+    /// Whether the commit has `file`, which is not downloaded.
+    pub fn exists(&self, commit: &str, file: &str) -> Result<bool, ModelError> {
+        let response = self.retrying(|| self.send(Method::HEAD, &self.file_url(commit, file), file, 0, 0))?;
+        Ok(response.status() != StatusCode::NOT_FOUND)
     }
 
     /// Completes `out`, which may hold the file's beginning. `false` if the commit has no such file.
     pub fn download(&self, commit: &str, file: &str, out: &mut File) -> Result<bool, ModelError> {
-        let failed = |cause| {
-            self.error(format!("the download of its {file} broke off ({cause}); run again to resume"))
+        let failed = |cause: io::Error| match cause.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => Failure::lasting(
+                format!("its {file} cannot be saved ({cause}); make room, or set HF_HOME to another folder"),
+            ),
+            _ => Failure::interrupted(format!(
+                "the download of its {file} broke off ({cause}); run again to resume"
+            )),
         };
-        let mut retries = 0..RETRIES;
-        loop {
+        self.retrying(|| {
             let held = out.metadata().map_err(failed)?.len();
-            let Some(response) = self.request(Method::GET, commit, file, held)? else { return Ok(false) };
-            let first = if response.status() == StatusCode::PARTIAL_CONTENT { held } else { 0 };
-            match save(response.into_body(), file, first, out) {
-                Ok(()) => return Ok(true),
-                Err(cause) if retries.next().is_none() => return Err(failed(cause)),
-                Err(_) => {}
-            }
-        }
+            let response = self.send(Method::GET, &self.file_url(commit, file), file, held, MAX_REDIRECTS)?;
+            let first = match response.status() {
+                StatusCode::OK => 0,
+                StatusCode::PARTIAL_CONTENT => held,
+                StatusCode::NOT_FOUND => return Ok(false),
+                status => return Err(Failure::of_answer(file, status, response.headers())),
+            };
+            save(response.into_body(), file, first, out).map(|()| true).map_err(failed)
+        })
     }
 
-    /// Asks for `file` from byte `first` on. The answer may hold the whole file all the same.
-    fn request(
+    fn file_url(&self, revision: &str, file: &str) -> String {
+        let (revision, file) = (utf8_percent_encode(revision, SEGMENT), utf8_percent_encode(file, PATH));
+        format!("{}/{}/resolve/{revision}/{file}", environment::endpoint(), self.id)
+    }
+
+    fn retrying<T>(&self, attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, ModelError> {
+        retrying(attempt).map_err(|problem| self.error(problem))
+    }
+
+    /// Asks once for `url` from byte `first` on. The answer is a success, a redirect that was not followed, or 404.
+    ///
+    /// It may hold the whole file all the same. Messages call that `what`.
+    fn send(
         &self,
         method: Method,
-        revision: &str,
-        file: &str,
+        url: &str,
+        what: &str,
         first: u64,
-    ) -> Result<Option<Response<Body>>, ModelError> {
-        let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
-        if variable("HF_HUB_OFFLINE").is_some_and(is_on) {
-            return Err(
-                self.error(format!("its {file} is not in the cache; unset HF_HUB_OFFLINE to download it"))
-            );
+        redirects: u32,
+    ) -> Result<Response<Body>, Failure> {
+        if environment::is_offline() {
+            return Err(Failure::lasting(format!(
+                "its {what} is not in the cache; unset HF_HUB_OFFLINE to download it"
+            )));
         }
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| ENDPOINT.to_owned());
-        let url = format!("{}/{}/resolve/{revision}/{file}", endpoint.trim_end_matches('/'), self.id);
+        let agent = self.agent.as_ref().map_err(|variable| {
+            Failure::lasting(format!(
+                "{variable} holds no proxy that can be used; give an http, https or socks5 address"
+            ))
+        })?;
         let mut request = Request::builder().method(&method).uri(url);
-        if let Some(token) = variable("HF_TOKEN").or_else(|| fs::read_to_string(home()?.join("token")).ok()) {
-            request = request.header(header::AUTHORIZATION, format!("Bearer {}", token.trim()));
+        if let Some(token) = environment::token() {
+            request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
         }
         if first > 0 {
             request = request.header(header::RANGE, format!("bytes={first}-"));
         }
         let request = request.body(()).map_err(|cause| {
-            self.error(format!(
-                "the request for its {file} is malformed ({cause}); check HF_TOKEN and HF_ENDPOINT"
+            Failure::lasting(format!(
+                "the request for its {what} is malformed ({cause}); check HF_TOKEN and HF_ENDPOINT"
             ))
         })?;
-        let response = self.agent.run(request).map_err(|cause| {
-            self.error(format!(
-                "the Hugging Face Hub cannot be reached ({cause}); check the name and the connection"
-            ))
+        let response = agent.run(agent.configure_request(request).max_redirects(redirects).build()).map_err(|cause| {
+            let problem = format!(
+                "the Hugging Face Hub cannot be reached for its {what} ({cause}); check the name, the connection and any \
+                 proxy, or set HF_HUB_OFFLINE=1 to use the cache alone"
+            );
+            Failure::of_connection(problem, &cause)
         })?;
         match response.status() {
-            StatusCode::OK | StatusCode::PARTIAL_CONTENT => Ok(Some(response)),
-            StatusCode::NOT_FOUND => Ok(None),
-            StatusCode::RANGE_NOT_SATISFIABLE if first > 0 => self.request(method, revision, file, 0),
+            status if status.is_success() || status.is_redirection() || status == StatusCode::NOT_FOUND => {
+                Ok(response)
+            }
+            StatusCode::RANGE_NOT_SATISFIABLE if first > 0 => self.send(method, url, what, 0, redirects),
             // The Hub also answers so for a model that does not exist.
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(self.error(format!(
-                "the Hugging Face Hub denies access to its {file}; check the name, or set HF_TOKEN if the model \
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(Failure::lasting(format!(
+                "the Hugging Face Hub denies access to its {what}; check the name, or set HF_TOKEN if the model \
                  is gated or private"
             ))),
-            status => Err(self.error(format!("the Hugging Face Hub answers {status} for its {file}; try later"))),
+            status => Err(Failure::of_answer(what, status, response.headers())),
         }
     }
 
@@ -129,7 +200,7 @@ impl Client {
     }
 
     pub fn error(&self, problem: impl Into<String>) -> ModelError {
-        ModelError::Hub { id: self.id.clone(), problem: problem.into() }
+        ModelError::Hub { id: self.spec.clone(), problem: problem.into() }
     }
 }
 

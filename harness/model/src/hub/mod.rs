@@ -1,142 +1,103 @@
-//! Models by Hugging Face id, in the cache that huggingface_hub and transformers share.
-//!
-//! In a repository's folder, `refs/main` names a commit, and `snapshots/{commit}` holds that commit's files.
+//! Models by Hugging Face id: which files of a repository a model needs.
 
+mod choice;
 mod client;
+mod environment;
+mod reference;
+mod retry;
+mod snapshot;
 
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
-use std::{env, io};
+use std::path::PathBuf;
 
-use self::client::Client;
+use self::reference::{Choice, Reference};
+pub use self::snapshot::Snapshot;
 use crate::ModelError;
 use crate::folder::{self, CONFIG, INDEX, WEIGHTS};
+use crate::source::{Location, Source};
 
-/// One commit of a model. Its folder holds the files that have been fetched so far.
-#[derive(Clone, Debug)]
-pub struct Snapshot {
-    client: Client,
-    repository: PathBuf,
-    commit: String,
-    pub folder: PathBuf,
+/// Downloads the whole of a GGUF model, or only the config of a safetensors checkpoint.
+pub fn find(spec: &str) -> Result<Location, ModelError> {
+    let reference = Reference::parse(spec).ok_or_else(|| ModelError::NoSuchFolder {
+        path: spec.into(),
+        remedy: "pass a checkpoint folder, a GGUF file, or a Hugging Face id as owner/name",
+    })?;
+    let snapshot = Snapshot::open(spec, &reference)?;
+    let quantization = match &reference.choice {
+        Some(Choice::File(file)) => return snapshot.fetch_gguf(file).map(Location::Gguf),
+        Some(Choice::Quantization(quantization)) => Some(quantization.as_str()),
+        None if snapshot.is_checkpoint()? => return Ok(Location::Checkpoint(Source::Hub(snapshot))),
+        None => None,
+    };
+    let files = snapshot.files()?;
+    let file = choice::pick(&files, quantization).map_err(|problem| {
+        snapshot.client.error(if environment::is_offline() {
+            format!("as far as the cache shows, {problem}, or unset HF_HUB_OFFLINE")
+        } else if quantization.is_none() && choice::models(&files).is_empty() {
+            format!("its Hugging Face repository has no {CONFIG} and no GGUF model; check the name")
+        } else {
+            problem
+        })
+    })?;
+    snapshot.fetch_gguf(&file).map(Location::Gguf)
 }
 
 impl Snapshot {
-    /// The cached commit of `id`, or else its newest. Only the config is sure to be there.
-    pub fn open(id: &str) -> Result<Self, ModelError> {
-        let no_folder = |remedy| ModelError::NoSuchFolder { path: id.into(), remedy };
-        let (owner, name) = id
-            .split_once('/')
-            .filter(|&(owner, name)| is_id_part(owner) && is_id_part(name))
-            .ok_or_else(|| no_folder("pass a checkpoint folder, or a Hugging Face id as owner/name"))?;
-        let client = Client::new(id);
-        let cache = variable("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(home()?.join("hub")));
-        let cache = cache.ok_or_else(|| client.error("there is no home folder for a cache; set HF_HOME"))?;
-        let repository = cache.join(format!("models--{owner}--{name}"));
-        let at = |commit: &str| Self {
-            client: client.clone(),
-            repository: repository.clone(),
-            commit: commit.to_owned(),
-            folder: repository.join("snapshots").join(commit),
-        };
+    /// Whether the repository is a folder as transformers saves it. One of GGUF files often has a config too.
+    fn is_checkpoint(&self) -> Result<bool, ModelError> {
+        let has_config = if environment::is_offline() { self.has(CONFIG) } else { self.fetch(CONFIG)? };
+        if !has_config {
+            return Ok(false);
+        }
+        let may_ask = !environment::is_offline();
+        if self.has(WEIGHTS) || self.has(INDEX) || may_ask && (self.exists(WEIGHTS)? || self.exists(INDEX)?) {
+            return Ok(true);
+        }
+        let files = self.files()?;
+        Ok(!folder::weights_among(&files).is_empty() || choice::models(&files).is_empty())
+    }
 
-        let main = repository.join("refs/main");
-        let cached = fs::read_to_string(&main).map(|commit| at(commit.trim()));
-        if let Some(snapshot) = cached.ok().filter(|snapshot| snapshot.has(CONFIG)) {
-            return Ok(snapshot);
-        }
-        if Path::new(owner).is_dir() {
-            return Err(no_folder("check the path, or run from another folder if it is a Hugging Face id"));
-        }
-        match client.newest_commit(CONFIG)?.map(|commit| at(&commit)) {
-            Some(snapshot) if snapshot.fetch(CONFIG)? => {
-                let written = create_parent(&main).and_then(|()| fs::write(&main, &snapshot.commit));
-                written.map(|()| snapshot).map_err(|cause| client.unwritable(&main, &cause))
-            }
-            _ => {
-                Err(client
-                    .error(format!("the Hugging Face Hub has no {CONFIG} under that id; check the name")))
-            }
-        }
+    /// Downloads all the shards of the model that `file` is one of, and gives the path of the first.
+    fn fetch_gguf(&self, file: &str) -> Result<PathBuf, ModelError> {
+        let shards = choice::shards(file);
+        self.fetch_all(&shards, "check the file's name")?;
+        Ok(self.folder.join(&shards[0]))
     }
 
     /// Completes the weights, with no request if they are all there.
     pub fn fetch_weights(&self) -> Result<(), ModelError> {
-        let missing = || -> Result<Vec<String>, ModelError> {
-            Ok(folder::weight_files(&self.folder)?.into_iter().filter(|file| !self.has(file)).collect())
-        };
-        if missing()?.is_empty() || self.fetch(WEIGHTS)? {
+        const REMEDY: &str = "use a safetensors checkpoint or a GGUF file";
+        // Once the repository has been listed, the folder alone may not show what is missing.
+        let is_whole = self.listed_files().is_none()
+            && folder::weight_files(&self.folder)?.iter().all(|file| self.has(file));
+        if is_whole || self.fetch(WEIGHTS)? {
             return Ok(());
         }
-        let absent = |file: &str| {
-            self.client
-                .error(format!("its Hugging Face repository has no {file}; use a safetensors checkpoint"))
-        };
-        if !self.fetch(INDEX)? {
-            return Err(absent(WEIGHTS));
+        let indexed =
+            if self.fetch(INDEX)? { folder::indexed_files(&self.folder)? } else { Default::default() };
+        if let Some(first) = indexed.first()
+            && self.fetch(first)?
+        {
+            return self.fetch_all(&indexed, REMEDY);
         }
-        missing()?.iter().try_for_each(|shard| self.fetch(shard)?.then_some(()).ok_or_else(|| absent(shard)))
+        // There is no index, or a conversion has kept that of its source.
+        let listed = folder::weights_among(&self.files()?);
+        let files = [listed, indexed].into_iter().find(|files| !files.is_empty());
+        self.fetch_all(&files.unwrap_or_else(|| [WEIGHTS.to_owned()].into()), REMEDY)
     }
 
-    /// Fetches those of the tokenizer's files that the model has.
-    #[cfg(feature = "text")]
-    pub fn fetch_tokenizer(&self) -> Result<(), ModelError> {
-        use crate::folder::{CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG};
-
-        // The tokenizer itself comes last, so its presence says that the others have been tried.
-        if !self.has(TOKENIZER) {
-            for file in [TOKENIZER_CONFIG, CHAT_TEMPLATE, TOKENIZER] {
-                self.fetch(file)?;
-            }
-        }
-        Ok(())
+    fn fetch_all<'a>(
+        &self,
+        files: impl IntoIterator<Item = &'a String>,
+        remedy: &str,
+    ) -> Result<(), ModelError> {
+        files.into_iter().try_for_each(|file| {
+            let absent = || {
+                self.client.error(format!(
+                    "its Hugging Face repository has no {file} at commit {}; {remedy}",
+                    self.commit
+                ))
+            };
+            self.fetch(file)?.then_some(()).ok_or_else(absent)
+        })
     }
-
-    fn has(&self, file: &str) -> bool {
-        self.folder.join(file).is_file()
-    }
-
-    /// Whether the commit has `file`, which is then in the folder. It gets there only when it is whole.
-    fn fetch(&self, file: &str) -> Result<bool, ModelError> {
-        if self.has(file) {
-            return Ok(true);
-        }
-        let target = self.folder.join(file);
-        let partial = self.repository.join(format!("blobs/{}-{file}.incomplete", self.commit));
-        let unwritable = |cause| self.client.unwritable(&partial, &cause);
-        create_parent(&target).and_then(|()| create_parent(&partial)).map_err(unwritable)?;
-        let mut out =
-            File::options().write(true).create(true).truncate(false).open(&partial).map_err(unwritable)?;
-        // Another process may be fetching the same file, and has then finished it when the lock is ours.
-        out.lock().map_err(unwritable)?;
-        if !self.has(file) && self.client.download(&self.commit, file, &mut out)? {
-            fs::rename(&partial, &target).map_err(unwritable)?;
-        } else {
-            // It is empty or already gone, so a failure costs nothing.
-            fs::remove_file(&partial).ok();
-        }
-        Ok(self.has(file))
-    }
-}
-
-/// Whether the Hub allows `part` as an owner or a model's name, and it is no file's name.
-fn is_id_part(part: &str) -> bool {
-    part.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && part.chars().all(|each| each.is_ascii_alphanumeric() || "-_.".contains(each))
-        && ![".json", ".safetensors", ".gguf"].iter().any(|extension| part.ends_with(extension))
-}
-
-fn create_parent(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)
-}
-
-fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
-}
-
-/// The folder of the cache and of the saved token.
-fn home() -> Option<PathBuf> {
-    let caches =
-        variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".cache")));
-    variable("HF_HOME").map(PathBuf::from).or_else(|| Some(caches?.join("huggingface")))
 }

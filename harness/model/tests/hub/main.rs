@@ -1,143 +1,248 @@
-//! Downloads, from a stand-in for the Hub that serves the fixtures on the loopback interface.
+//! Downloads, from a stand-in for the Hub.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::{env, fs, thread};
+mod server;
 
-use layerdiff_model::Model;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::mpsc::Receiver;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+use layerdiff_model::{Model, Stored, Tokenizer};
+use server::{COMMIT, OLDER, TOKEN, fixture};
 use tempfile::TempDir;
 
-const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
-const TOKEN: &str = "open-sesame";
-
-fn fixture(model: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/models").join(model)
+/// A new server and an empty cache, which the environment points at for as long as this lives.
+struct Hub {
+    home: TempDir,
+    address: SocketAddr,
+    requests: Receiver<String>,
+    _environment: MutexGuard<'static, ()>,
 }
 
-/// Answers one request for `/{owner}/{fixture}/resolve/{revision}/{file}`, and reports the file.
-/// The owner's name picks how the server behaves.
-fn answer(mut stream: TcpStream, asked: &Sender<String>) {
-    let lines = BufReader::new(&stream).lines().map(Result::unwrap);
-    let request: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
-    let path: Vec<&str> = request[0].split(' ').nth(1).unwrap().split('/').collect();
-    let ["", owner, model, "resolve", "main" | COMMIT, file] = path[..] else { panic!("{request:?}") };
-    asked.send(file.to_owned()).unwrap();
-
-    let has = |ending: &str| request.iter().any(|header| header.ends_with(ending));
-    let contents = fs::read(fixture(model).join(file));
-    let (status, contents) = match (owner, contents) {
-        ("gated", _) if !has(&format!("Bearer {TOKEN}")) => (401, Vec::new()),
-        ("mamba", _) => (200, br#"{"model_type": "mamba"}"#.to_vec()),
-        (_, Ok(contents)) => (200, contents),
-        (_, Err(_)) => (404, Vec::new()),
-    };
-    let range = request.iter().find_map(|header| header.strip_prefix("range: bytes=")?.strip_suffix('-'));
-    let (status, rest) = match range.map(|first| first.parse::<usize>().unwrap()) {
-        Some(first) if first >= contents.len() => (416, &[][..]),
-        Some(first) if owner != "rangeless" => (206, &contents[first..]),
-        _ => (status, &contents[..]),
-    };
-    let head = format!("HTTP/1.1 {status} Status\r\nConnection: close\r\nContent-Length: {}\r\n", rest.len());
-    let reply = if request[0].starts_with("HEAD") {
-        format!("{head}X-Repo-Commit: {COMMIT}\r\n\r\n").into_bytes()
-    } else {
-        let sent = match owner {
-            "flaky" | "rangeless" if range.is_none() => rest.len() / 2,
-            "broken" => rest.len().min(2000),
-            _ => rest.len(),
-        };
-        [head.as_bytes(), b"\r\n", &rest[..sent]].concat()
-    };
-    stream.write_all(&reply).unwrap();
-}
-
-fn set(name: &str, value: Option<&str>) {
-    // SAFETY: this binary has one test, and its other threads never read the environment.
-    unsafe {
-        match value {
-            Some(value) => env::set_var(name, value),
-            None => env::remove_var(name),
+impl Hub {
+    fn start() -> Self {
+        static ENVIRONMENT: Mutex<()> = Mutex::new(());
+        let _environment = ENVIRONMENT.lock().unwrap_or_else(PoisonError::into_inner);
+        let (address, requests) = server::start();
+        let hub = Self { home: TempDir::new().unwrap(), address, requests, _environment };
+        for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+            if name.starts_with("HF_") || name.to_lowercase().ends_with("_proxy") {
+                hub.set(&name, None);
+            }
         }
+        hub.set("HF_HOME", hub.home.path().to_str());
+        hub.set("HF_ENDPOINT", Some(&format!("http://{address}/")));
+        hub
+    }
+
+    fn set(&self, name: &str, value: Option<&str>) {
+        // SAFETY: one test runs at a time, and its other threads never read the environment.
+        unsafe {
+            match value {
+                Some(value) => env::set_var(name, value),
+                None => env::remove_var(name),
+            }
+        }
+    }
+
+    /// What has been asked for since the last call, without repeats.
+    fn asked(&self) -> Vec<String> {
+        let mut files: Vec<String> = Vec::new();
+        for file in self.requests.try_iter() {
+            if !files.contains(&file) {
+                files.push(file);
+            }
+        }
+        files
+    }
+
+    fn snapshot(&self, id: &str, commit: &str) -> PathBuf {
+        self.home.path().join(format!("hub/models--{}/snapshots/{commit}", id.replace('/', "--")))
     }
 }
 
-/// Points the environment at a new stand-in and an empty cache.
-fn serve(home: &Path) -> Receiver<String> {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
-        if name.starts_with("HF_") || name.to_lowercase().ends_with("_proxy") {
-            set(&name, None);
-        }
-    }
-    set("HF_HOME", home.to_str());
-    set("HF_ENDPOINT", Some(&format!("http://{}/", listener.local_addr().unwrap())));
-    let (asked, requests) = channel();
-    thread::spawn(move || listener.incoming().for_each(|stream| answer(stream.unwrap(), &asked)));
-    requests
+#[track_caller]
+fn assert_refused(id: &str, expected: &str) {
+    let message = Model::open(id).unwrap_err().to_string();
+    assert!(message.contains(expected), "{message:?} lacks {expected:?}");
+}
+
+#[track_caller]
+fn assert_is(id: &str, path: &str) {
+    let names = |spec: &str| {
+        Vec::from_iter(
+            Model::open(spec).unwrap().graph().nodes.iter().map(|node| (node.name().to_owned(), node.width)),
+        )
+    };
+    assert!(names(id) == names(fixture(path).to_str().unwrap()), "{id} is not {path}");
 }
 
 #[test]
 fn models_are_fetched_once_and_only_as_far_as_needed() {
-    let home = TempDir::new().unwrap();
-    let requests = serve(home.path());
-    let asked = || {
-        let mut files: Vec<String> = requests.try_iter().collect();
-        files.dedup();
-        files
-    };
-    let refusal = |id| Model::open(id).unwrap_err().to_string();
-
+    let hub = Hub::start();
     let model = Model::open("open/qwen3").unwrap();
-    assert_eq!(asked(), ["config.json", "model.safetensors"]);
-    assert_eq!(model.folder().unwrap(), home.path().join("hub/models--open--qwen3/snapshots").join(COMMIT));
-    model.tokenizer().unwrap().encode_chat("Paris").unwrap();
-    assert_eq!(asked(), ["tokenizer_config.json", "chat_template.jinja", "tokenizer.json"]);
+    assert_eq!(hub.asked(), ["config.json", "model.safetensors"]);
+    assert_eq!(model.folder().unwrap(), hub.snapshot("open/qwen3", COMMIT));
+    model.tokenizer().unwrap();
+    assert_eq!(hub.asked(), ["tokenizer_config.json", "tokenizer.json"]);
+    // The template is fetched although the tokenizer is cached.
+    Model::open("open/qwen3").unwrap().tokenizer().unwrap().encode_chat("Paris").unwrap();
+    assert_eq!(hub.asked(), ["chat_template.jinja"]);
 
     let sharded = Model::open("open/llama").unwrap();
-    assert_eq!(asked().iter().filter(|file| file.contains("-of-00003")).count(), 3);
-    sharded.tokenizer().unwrap();
-    asked();
+    assert_eq!(hub.asked().iter().filter(|file| file.contains("-of-00003")).count(), 3);
+    sharded.tokenizer().unwrap().encode_chat("Paris").unwrap();
+    hub.asked();
     for id in ["open/qwen3", "open/llama"] {
         Model::open(id).unwrap().tokenizer().unwrap().encode_chat("Paris").unwrap();
-        assert!(asked().is_empty(), "{id} is cached");
+        assert!(hub.asked().is_empty(), "{id} is cached");
     }
 
-    // An interrupted download is completed.
     fs::remove_file(sharded.folder().unwrap().join("model-00002-of-00003.safetensors")).unwrap();
     Model::open("open/llama").unwrap();
-    assert_eq!(asked(), ["model.safetensors", "model-00002-of-00003.safetensors"]);
+    assert_eq!(hub.asked(), ["model-00002-of-00003.safetensors"]);
 
-    let weights = fs::read(fixture("qwen2").join("model.safetensors")).unwrap();
-    let blobs = home.path().join("hub/models--open--qwen2/blobs");
+    assert_refused("mamba/qwen2", "\"mamba\" is not supported");
+    assert!(!hub.snapshot("mamba/qwen2", COMMIT).join("model.safetensors").exists());
+    assert_refused("open/absent", "check the name");
+    hub.asked();
+
+    // Tests run in the crate's folder, which has a `src`.
+    assert_refused("src/qwen3", "no such folder");
+    hub.set("HF_HUB_OFFLINE", Some("1"));
+    fs::remove_dir_all(hub.snapshot("open/llama", "../.no_exist")).unwrap();
+    Model::open("open/llama").unwrap().tokenizer().unwrap().encode_chat("Paris").unwrap();
+    assert_refused("open/mistral", "unset HF_HUB_OFFLINE");
+    assert!(hub.asked().is_empty());
+}
+
+#[test]
+fn a_download_that_broke_off_is_resumed() {
+    let hub = Hub::start();
+    let weights = fs::read(fixture("models/qwen2/model.safetensors")).unwrap();
+    let blobs = hub.home.path().join("hub/models--open--qwen2/blobs");
     fs::create_dir_all(&blobs).unwrap();
     fs::write(blobs.join(format!("{COMMIT}-model.safetensors.incomplete")), &weights).unwrap();
     for id in ["flaky/qwen2", "rangeless/qwen2", "open/qwen2"] {
         let fetched = fs::read(Model::open(id).unwrap().folder().unwrap().join("model.safetensors")).unwrap();
         assert!(fetched == weights, "{id} was resumed wrongly");
     }
-    assert!(refusal("broken/qwen2").contains("run again to resume"));
-    let broken = home.path().join("hub/models--broken--qwen2/snapshots").join(COMMIT);
+    assert_refused("broken/qwen2", "run again to resume");
+    let broken = hub.snapshot("broken/qwen2", COMMIT);
     assert!(broken.join("config.json").exists() && !broken.join("model.safetensors").exists());
-    asked();
+}
 
-    assert!(refusal("mamba/qwen2").contains("\"mamba\" is not supported"));
-    assert_eq!(asked(), ["config.json"]);
-    assert!(refusal("open/absent").contains("check the name"));
-    assert!(refusal("gated/qwen2").contains("set HF_TOKEN"));
-    set("HF_TOKEN", Some("open\nsesame"));
-    let malformed = refusal("gated/qwen2");
+#[test]
+fn a_failure_that_may_pass_is_retried_a_few_times() {
+    let hub = Hub::start();
+    assert_is("busy/qwen2", "models/qwen2");
+    assert_is("dropping/qwen2", "models/qwen2");
+    let start = Instant::now();
+    assert_is("slow/qwen2", "models/qwen2");
+    assert!(start.elapsed() >= Duration::from_secs(1));
+    hub.asked();
+    for (id, expected, requests) in [
+        ("down/qwen2", "answers 500", 5),
+        ("limited/qwen2", "try again in 280 s", 1),
+        ("gated/qwen2", "denies", 1),
+    ] {
+        assert_refused(id, expected);
+        assert_eq!(hub.requests.try_iter().count(), requests, "{id}");
+    }
+}
+
+#[test]
+fn the_token_comes_from_a_variable_or_a_file() {
+    let hub = Hub::start();
+    assert_refused("gated/qwen2", "set HF_TOKEN");
+    hub.set("HF_TOKEN", Some("open\nsesame"));
+    let malformed = Model::open("gated/qwen2").unwrap_err().to_string();
     assert!(malformed.contains("check HF_TOKEN") && !malformed.contains("sesame"), "{malformed}");
-    set("HF_TOKEN", Some(TOKEN));
+    hub.set("HF_TOKEN", Some(TOKEN));
     let without_tokenizer = Model::open("gated/qwen2").unwrap();
     assert!(without_tokenizer.tokenizer().is_err_and(|error| error.to_string().contains("--tokens")));
-    asked();
 
-    // Tests run in the crate's folder, which has a `src`.
-    assert!(refusal("src/qwen3").starts_with("no such folder"));
-    set("HF_HUB_OFFLINE", Some("1"));
-    Model::open("open/llama").unwrap().tokenizer().unwrap();
-    assert!(refusal("open/mistral").contains("unset HF_HUB_OFFLINE"));
-    assert!(asked().is_empty());
+    let file = hub.home.path().join("elsewhere");
+    fs::write(&file, format!("{TOKEN}\n")).unwrap();
+    hub.set("HF_TOKEN", None);
+    hub.set("HF_TOKEN_PATH", file.to_str());
+    assert_is("gated/qwen3", "models/qwen3");
+}
+
+#[test]
+fn a_revision_has_its_own_files() {
+    let hub = Hub::start();
+    assert_is("open/qwen3", "models/qwen3");
+    for revision in ["v1", "refs/pr/3", OLDER] {
+        assert_is(&format!("open/qwen3@{revision}"), "models/mistral");
+    }
+    hub.asked();
+    assert_eq!(Model::open("open/qwen3@v1").unwrap().folder().unwrap(), hub.snapshot("open/qwen3", OLDER));
+    assert_is("open/qwen3", "models/qwen3");
+    assert!(hub.asked().is_empty());
+    assert_refused("open/qwen3@v9", "no such model at revision v9");
+}
+
+#[test]
+fn one_gguf_model_is_picked_with_its_shards() {
+    let hub = Hub::start();
+    assert_is("open/one-GGUF", "gguf/qwen2.gguf");
+    assert_eq!(hub.asked(), ["config.json", "list", "my model.gguf"]);
+    assert_refused("open/many-GGUF", "from Q8_0/m-Q8_0-00001-of-00003.gguf, m-Q4_K_M.gguf");
+    assert_refused("open/many-GGUF:Q4_K", "no such GGUF model");
+    assert_refused("open/many-GGUF/other.gguf", "has no other.gguf");
+    let chosen = [
+        ("open/many-GGUF:q4_k_m", "gguf/qwen3.gguf"),
+        ("open/many-GGUF:Q8_0", "gguf/mistral-00001-of-00003.gguf"),
+        ("other/many-GGUF/Q8_0/m-Q8_0-00002-of-00003.gguf", "gguf/mistral-00001-of-00003.gguf"),
+    ];
+    chosen.iter().for_each(|(id, path)| assert_is(id, path));
+    hub.asked();
+    chosen.iter().for_each(|(id, path)| assert_is(id, path));
+    assert!(!Stored::open(chosen[0].0).unwrap().weights.is_empty());
+    Tokenizer::of_checkpoint(chosen[0].0).unwrap().encode_chat("Paris").unwrap();
+    assert!(hub.asked().is_empty());
+
+    // This repository was never listed, as when another program has filled the cache.
+    hub.set("HF_HUB_OFFLINE", Some("1"));
+    assert_is("other/many-GGUF:Q8_0", chosen[1].1);
+}
+
+#[test]
+fn the_files_are_listed_if_the_index_is_stale() {
+    let hub = Hub::start();
+    assert_is("open/stale", "models/qwen2");
+    assert!(hub.asked().ends_with(&["list".to_owned(), "model-00001-of-00001.safetensors".to_owned()]));
+    assert_is("open/stale", "models/qwen2");
+    assert!(hub.asked().is_empty());
+}
+
+#[test]
+fn a_proxy_that_is_set_is_never_passed_by() {
+    let hub = Hub::start();
+    // Every request goes to the one server, which tells how it came.
+    let route = |id: &str| {
+        Model::open(id).unwrap();
+        let (proxied, files): (Vec<_>, Vec<_>) =
+            hub.requests.try_iter().partition(|each| each.ends_with(" proxy"));
+        assert!(proxied.is_empty() || proxied.len() == files.len());
+        proxied.into_iter().next().unwrap_or("direct".to_owned())
+    };
+    hub.set("ALL_PROXY", Some(&format!("socks5h://{}", hub.address)));
+    assert_eq!(route("a/qwen2"), "socks proxy");
+    hub.set("HTTP_PROXY", Some(&hub.address.to_string()));
+    assert_eq!(route("b/qwen2"), "http proxy");
+    hub.set("NO_PROXY", Some("localhost, 127.0.0.1"));
+    assert_eq!(route("c/qwen2"), "direct");
+
+    hub.set("NO_PROXY", None);
+    hub.set("HTTP_PROXY", Some(&format!("gopher://{}", hub.address)));
+    assert!(
+        Model::open("d/qwen2")
+            .is_err_and(|error| error.to_string().to_uppercase().contains("HTTP_PROXY HOLDS NO"))
+    );
+    Model::open("a/qwen2").unwrap();
+    assert!(hub.asked().is_empty());
 }

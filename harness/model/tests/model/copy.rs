@@ -60,6 +60,11 @@ impl Scratch {
         self
     }
 
+    pub fn rename(self, file: &str, new: &str) -> Self {
+        fs::rename(self.path(file), self.path(new)).unwrap();
+        self
+    }
+
     pub fn edit_json(self, file: &str, edit: impl FnOnce(&mut Value)) -> Self {
         let mut value = read_json(&self.path(file));
         edit(&mut value);

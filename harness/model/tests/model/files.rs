@@ -3,7 +3,7 @@
 use std::fs;
 
 use layerdiff_core::{Encoding, Op};
-use layerdiff_model::Model;
+use layerdiff_model::{Model, Stored};
 use safetensors::Dtype;
 use serde_json::json;
 
@@ -74,6 +74,24 @@ fn an_index_names_only_files_beside_it() {
 fn a_single_file_wins_over_a_stale_index() {
     let index = fs::read(fixture("models/llama/model.safetensors.index.json")).unwrap();
     Scratch::of("qwen2").write("model.safetensors.index.json", index).open().unwrap();
+}
+
+#[test]
+fn the_shards_that_are_there_win_over_a_stale_index() {
+    let renamed = |copy: Scratch, number| {
+        let new = format!("model.safetensors-0000{number}-of-00003.safetensors");
+        copy.rename(&format!("model-0000{number}-of-00003.safetensors"), &new)
+    };
+    let copy =
+        (1..=3).fold(Scratch::of("llama"), renamed).rename("f32.trace.safetensors", "model-run.safetensors");
+    let expected = logits(&open(&fixture("models/llama")).unwrap());
+    assert_eq!(logits(&copy.open().unwrap()), expected);
+    assert_eq!(logits(&open(&copy.path("model.safetensors-00002-of-00003.safetensors")).unwrap()), expected);
+    let copy = copy.remove("model.safetensors.index.json");
+    assert_eq!(logits(&copy.open().unwrap()), expected);
+    // Without this, a head in the missing shard could pass for a tied one.
+    let last = "model.safetensors-00003-of-00003.safetensors";
+    assert_refused(copy.remove(last).open(), &format!("has no {last}"));
 }
 
 #[test]
@@ -158,4 +176,33 @@ fn each_module_of_a_mixed_recipe_has_its_own_packing() {
         if let Encoding::Affine(affine) = matmul.weight.encoding() { Some(affine.bits) } else { None }
     };
     assert_eq!([Q_PROJ, "lm_head", "model.layers.1.mlp.down_proj"].map(bits), [Some(3), Some(6), None]);
+}
+
+/// The shape and the format of each tensor, as `weights` reads them.
+fn formats(copy: &Scratch) -> Result<Vec<String>, layerdiff_model::ModelError> {
+    let stored = Stored::open(copy.path("").to_str().unwrap())?;
+    Ok(stored.weights.iter().map(|each| format!("{:?} {:?}", each.shape, each.weight.encoding())).collect())
+}
+
+#[test]
+fn a_packing_that_the_config_leaves_out_is_read_off_the_shapes() {
+    for model in ["qwen2-mlx-mixed", "llama-mlx-floats", "qwen3_next-mlx-4bit", "gemma4-mlx-4bit"] {
+        let declared = Scratch::of(model);
+        for (bits, group) in [(4, 32), (4, 64), (8, 32), (2, 128)] {
+            let copy = Scratch::of(model).set(&json!({"quantization": {"bits": bits, "group_size": group}}));
+            assert_eq!(logits(&copy.open().unwrap()), logits(&declared.open().unwrap()), "{model}");
+            assert_eq!(formats(&copy).unwrap(), formats(&declared).unwrap(), "{model} {bits} {group}");
+        }
+    }
+}
+
+#[test]
+fn without_a_graph_a_packing_is_never_guessed() {
+    let unknown = |model| Scratch::of(model).set(&json!({"model_type": "new", "quantization": {"bits": 5}}));
+    assert_eq!(
+        formats(&unknown("llama-mlx-floats")).unwrap(),
+        formats(&Scratch::of("llama-mlx-floats")).unwrap()
+    );
+    // Rows of 64 values in 4 bits look like rows of 128 in 2 bits, and the model has both widths.
+    assert_refused(formats(&unknown("qwen3-mlx-4bit")), "its shapes do not settle how");
 }

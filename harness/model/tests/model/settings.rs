@@ -132,9 +132,9 @@ fn quantization_must_be_known_and_fit_the_tensors() {
         ),
         (json!({"bits": 7}), "quantization.bits = 7 is not supported"),
         (json!({"group_size": 16}), "quantization.group_size = 16 is not supported"),
-        (json!({"bits": 8}), "embed_tokens.weight has shape [128, 8], not [128, 16]"),
-        (json!({"group_size": 32}), "embed_tokens.scales has shape [128, 1], not [128, 2]"),
-        (json!({"group_size": 128}), "rows of 64 do not divide into groups of 128"),
+        (json!({"model.embed_tokens": {"bits": 8}}), "weight has shape [128, 8], not [128, 16]"),
+        (json!({"model.embed_tokens": {"group_size": 32}}), "scales has shape [128, 1], not [128, 2]"),
+        (json!({"model.embed_tokens": {"group_size": 128}}), "rows of 64 do not divide into groups of 128"),
         (json!(null), "is packed, but the config has no quantization"),
     ] {
         refuses(
