@@ -120,10 +120,17 @@ mod cut_off {
 
     #[test]
     fn a_signal_leaves_only_the_older_file() {
-        let (trace, page) = (["record", "-o"], ["check", "--html"]);
-        for (signal, work) in [(SIGINT, trace), (SIGHUP, trace), (SIGTERM, page)] {
-            assert_eq!(ended_by(work, &[signal], None), Some(signal));
+        for signal in [SIGINT, SIGHUP, SIGTERM] {
+            assert_eq!(ended_by(["record", "-o"], &[signal], None), Some(signal));
         }
+    }
+
+    #[test]
+    fn a_report_has_no_file_to_leave_behind_until_the_work_is_done() {
+        let folder = TempDir::new().unwrap();
+        let arguments = ["bisect", "width", "--html", "page", "--engine", "echo \"found [$(ls -A)]\" >&2"];
+        let output = command(&arguments).current_dir(folder.path()).output().unwrap();
+        assert!(String::from_utf8(output.stderr).unwrap().contains("found []"));
     }
 
     #[test]
