@@ -8,13 +8,12 @@ use serde_json::{Value, json};
 
 use crate::ModelError;
 use crate::config::{Config, read_text};
-use crate::gguf::vocabulary::{GPT2, QWEN2, QWEN35, byte_level_steps, surrounding};
+use crate::gguf::vocabulary::{GPT2, QWEN2, byte_level_steps, surrounding};
 use crate::source::Source;
 
 /// Each class, the pattern that splits its text, and whether it composes accents first.
-const CLASSES: [(&str, &str, bool); 3] =
-    [("Qwen2Tokenizer", QWEN2, true), ("Qwen3_5Tokenizer", QWEN35, true), ("GPT2Tokenizer", GPT2, false)];
-/// In all these classes, this stands for a special token that the settings leave out.
+const CLASSES: [(&str, &str, bool); 2] = [("Qwen2Tokenizer", QWEN2, true), ("GPT2Tokenizer", GPT2, false)];
+/// In both classes, this stands for a special token that the settings leave out.
 const END_OF_TEXT: &str = "<|endoftext|>";
 
 /// The path of the vocabulary and the text of a `tokenizer.json`, if the checkpoint has the two files.

@@ -155,8 +155,8 @@ fn the_librarys_writers_refuse_the_same() {
     let model = Model::open(folder.to_str().unwrap()).unwrap();
     for path in ["m/config.json", "m/model.safetensors", "m/README.md"].map(|file| work.path(file)) {
         assert!(WholeFile::create(&path).is_err());
-        assert!(Check::new(&model).record(Cpu::default(), &path).is_err());
-        assert!(export_weights(model.name(), Cpu::default(), &path, &|_, _| {}).is_err());
+        assert!(Check::new(&model).record(Cpu, &path).is_err());
+        assert!(export_weights(model.name(), Cpu, &path, &|_, _| {}).is_err());
     }
     assert!(Workspace::contents(work.0.path()) == before);
 }

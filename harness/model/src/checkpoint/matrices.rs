@@ -16,19 +16,15 @@ pub fn reordered(parts: &[Weight], order: &[usize]) -> Weight {
 impl Checkpoint {
     /// The values in a row of a packed weight, for a caller that has no graph to say so.
     ///
-    /// Where the config does not fit the shapes, these leave a choice: 8 bits in groups of 64 look like 4 bits in
-    /// groups of 128. It is made only if a single one gives a width that some tensor of the checkpoint has as its height.
+    /// It is `None` if the config does not fit the shapes and these leave a choice: 8 bits in groups of 64 look like
+    /// 4 bits in groups of 128.
     pub fn unpacked_columns(&self, module: &str) -> Option<usize> {
         let (quantization, row) = (self.quantization.as_ref()?, self.packed_row(module)?);
         let declared = quantization.packing(module).ok()?;
         if !quantization.leaves_open(module) || row.readings().any(|(packing, _)| packing == declared) {
             return row.scales.checked_mul(declared.group());
         }
-        let mut widths = Vec::from_iter(row.readings().map(|(_, columns)| columns));
-        if widths.len() > 1 {
-            widths.retain(|width| self.heights.contains(width));
-        }
-        if let [only] = widths[..] { Some(only) } else { None }
+        if let [(_, columns)] = Vec::from_iter(row.readings())[..] { Some(columns) } else { None }
     }
 
     fn packed_row(&self, module: &str) -> Option<PackedRow> {

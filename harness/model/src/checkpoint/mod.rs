@@ -4,7 +4,7 @@ mod entry;
 mod matrices;
 mod stored;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -26,8 +26,6 @@ pub struct Checkpoint {
     folder: PathBuf,
     entries: BTreeMap<String, Entry>,
     quantization: Option<Quantization>,
-    /// The number of rows of each safetensors matrix, and the length of each vector, even once it has been taken.
-    heights: BTreeSet<usize>,
 }
 
 impl Checkpoint {
@@ -37,16 +35,10 @@ impl Checkpoint {
 
     /// One that hands out dense weights only.
     pub fn unquantized(folder: &Path) -> Self {
-        Self {
-            folder: folder.to_owned(),
-            entries: BTreeMap::new(),
-            quantization: None,
-            heights: BTreeSet::new(),
-        }
+        Self { folder: folder.to_owned(), entries: BTreeMap::new(), quantization: None }
     }
 
     pub fn insert(&mut self, file: &Path, name: String, tensor: StoredTensor) -> Result<(), ModelError> {
-        self.heights.extend(tensor.shape.iter().rev().take(2).next_back());
         match self.entries.insert(
             canonical_path(&name),
             Entry { file: file.to_owned(), name, tensor, blocks: None, order: Order::Kept },

@@ -203,6 +203,6 @@ fn without_a_graph_a_packing_is_never_guessed() {
         formats(&unknown("llama-mlx-floats")).unwrap(),
         formats(&Scratch::of("llama-mlx-floats")).unwrap()
     );
-    // Rows of 64 values in 4 bits look like rows of 128 in 2 bits, and the model has both widths.
+    // Rows of 64 values in 4 bits look like rows of 128 in 2 bits.
     assert_refused(formats(&unknown("qwen3-mlx-4bit")), "its shapes do not settle how");
 }
