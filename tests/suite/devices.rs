@@ -36,7 +36,7 @@ pub fn add(trials: &mut Trials) {
             cuts_keep_the_bits(adapter.open()?, adapter.open_with_binding_limit(BINDING_LIMIT)?)
         });
     }
-    for device in cuda::devices().into_iter().flatten() {
+    for device in cuda::devices().into_iter().flatten().filter(|device| device.unavailable().is_none()) {
         trials.add(&format!("{}::binding_limit", device.description()), move || {
             cuts_keep_the_bits(device.open()?, device.open()?.with_binding_limit(BINDING_LIMIT))
         });

@@ -94,7 +94,8 @@ impl<D: Driver> Backend for Cuda<D> {
     }
 }
 
-impl<D: Driver> Launcher for Stream<D> {
+// SAFETY: `Driver` promises the size of each allocation, and the limit is never raised.
+unsafe impl<D: Driver> Launcher for Stream<D> {
     type Memory = D::Memory;
 
     fn binding_limit(&self) -> usize {

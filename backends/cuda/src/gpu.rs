@@ -19,7 +19,8 @@ pub struct Device {
     ordinal: i32,
     name: String,
     capability: (i32, i32),
-    nvrtc: Nvrtc,
+    /// The version that suits it, or why it cannot be used.
+    nvrtc: Result<Nvrtc, BackendError>,
 }
 
 /// The GPUs, in CUDA's order, which puts the fastest first.
@@ -41,12 +42,12 @@ pub fn devices() -> Result<Vec<Device>, BackendError> {
     if count < 1 {
         return Err(unavailable(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)));
     }
-    let nvrtc = Nvrtc::load()?;
-    (0..count).map(|ordinal| Device::query(ordinal, nvrtc).map_err(unavailable)).collect()
+    let versions = Nvrtc::installed()?;
+    (0..count).map(|ordinal| Device::query(ordinal, &versions).map_err(unavailable)).collect()
 }
 
 impl Device {
-    fn query(ordinal: i32, nvrtc: Nvrtc) -> Result<Self, DriverError> {
+    fn query(ordinal: i32, versions: &[Nvrtc]) -> Result<Self, DriverError> {
         let device = result::device::get(ordinal)?;
         // SAFETY: the driver has just given this handle.
         let attribute = |attribute| unsafe { result::device::get_attribute(device, attribute) };
@@ -54,7 +55,17 @@ impl Device {
             attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
             attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
         );
-        Ok(Self { ordinal, name: result::device::get_name(device)?, capability, nvrtc })
+        let name = result::device::get_name(device)?;
+        let nvrtc = context(ordinal, &name).and_then(|context| {
+            let load = |cubin| context.load_module(Ptx::from_binary(cubin)).map(drop).map_err(failure);
+            Nvrtc::suiting(versions, capability, load)
+        });
+        Ok(Self { ordinal, name, capability, nvrtc })
+    }
+
+    /// Why it cannot be used, if an empty kernel did not compile and load on it when it was listed.
+    pub fn unavailable(&self) -> Option<&BackendError> {
+        self.nvrtc.as_ref().err()
     }
 
     /// What [`Backend::describe`](layerdiff_core::Backend::describe) says once this device is open.
@@ -65,19 +76,24 @@ impl Device {
 
     /// Opens the device's primary context.
     pub fn open(&self) -> Result<Cuda, BackendError> {
-        let context = CudaContext::new(self.ordinal as usize).map_err(|DriverError(code)| {
-            BackendError::Unavailable(format!("cannot open {} ({code:?}); check nvidia-smi", self.name))
-        })?;
+        let (nvrtc, context) = (self.nvrtc.clone()?, context(self.ordinal, &self.name)?);
         // SAFETY: all work goes to one stream, which orders it without events.
         unsafe { context.disable_event_tracking() };
-        Ok(Cuda::new(Gpu { stream: context.default_stream(), device: self.clone() }))
+        Ok(Cuda::new(Gpu { stream: context.default_stream(), device: self.clone(), nvrtc }))
     }
+}
+
+fn context(ordinal: i32, name: &str) -> Result<Arc<CudaContext>, BackendError> {
+    CudaContext::new(ordinal as usize).map_err(|DriverError(code)| {
+        BackendError::Unavailable(format!("cannot open {name} ({code:?}); check nvidia-smi"))
+    })
 }
 
 /// The [`Driver`] of an open [`Device`].
 pub struct Gpu {
     stream: Arc<CudaStream>,
     device: Device,
+    nvrtc: Nvrtc,
 }
 
 // SAFETY: addresses are those of CUDA's own allocations, which are aligned to 256 bytes.
@@ -115,7 +131,7 @@ unsafe impl Driver for Gpu {
     }
 
     fn compile(&mut self, source: &str) -> Result<CudaFunction, BackendError> {
-        let cubin = self.device.nvrtc.compile(source, self.device.capability)?;
+        let cubin = self.nvrtc.compile(source, self.device.capability)?;
         let module = self.stream.context().load_module(Ptx::from_binary(cubin)).map_err(failure)?;
         module.load_function("run").map_err(failure)
     }

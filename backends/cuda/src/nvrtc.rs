@@ -1,19 +1,32 @@
 //! Compiling CUDA C with NVRTC, which needs no GPU.
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::ptr;
 
-use cudarc::nvrtc::{result, sys};
+use cudarc::nvrtc::sys::nvrtcProgram;
 use layerdiff_core::BackendError;
 use layerdiff_core::launch::Routine;
+use libloading::Library;
 
 use crate::sources::{compile_error, source};
 
 /// The compute capability that [`compile_all`] builds for: the oldest that CUDA 13 supports.
 const OLDEST_ARCHITECTURE: (i32, i32) = (7, 5);
+/// The libraries of NVRTC 13 and 12. cudarc would load only one, and does not know the name of 12 on Windows.
+const LIBRARIES: [&str; 2] = if cfg!(windows) {
+    ["nvrtc64_130_0.dll", "nvrtc64_120_0.dll"]
+} else {
+    ["libnvrtc.so.13", "libnvrtc.so.12"]
+};
+const INSTALL: &str = if cfg!(windows) {
+    "install the CUDA toolkit, or PyPI's nvidia-cuda-nvrtc with the folder of its DLLs on PATH"
+} else {
+    "install the CUDA toolkit, or PyPI's nvidia-cuda-nvrtc with its lib folder on LD_LIBRARY_PATH"
+};
 
 /// Compiles every kernel with every decoder to machine code, and counts them. It needs no GPU.
 pub fn compile_all() -> Result<usize, BackendError> {
-    let nvrtc = Nvrtc::load()?;
+    let nvrtc = Nvrtc::installed()?[0];
     Routine::all().try_fold(0, |count, routine| {
         nvrtc.compile(&source(routine.into(), &[]), OLDEST_ARCHITECTURE).map(|_| count + 1)
     })
@@ -21,64 +34,165 @@ pub fn compile_all() -> Result<usize, BackendError> {
 
 /// Says what to install if NVRTC is missing. It compiles nothing.
 pub fn find_nvrtc() -> Result<(), BackendError> {
-    Nvrtc::load().map(drop)
+    Nvrtc::installed().map(drop)
 }
 
-/// Proof that the library is there. cudarc panics on any call without it.
+type Texts = *const *const c_char;
+
+/// The two functions with which NVRTC gives the size of one of its results, and then its bytes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Nvrtc(());
+struct Output {
+    size: unsafe extern "C" fn(nvrtcProgram, *mut usize) -> c_int,
+    copy: unsafe extern "C" fn(nvrtcProgram, *mut u8) -> c_int,
+}
+
+/// One version of NVRTC, which stays loaded until the process ends. Its functions return 0 on success.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Nvrtc {
+    library: &'static str,
+    create:
+        unsafe extern "C" fn(*mut nvrtcProgram, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int,
+    compile: unsafe extern "C" fn(nvrtcProgram, c_int, Texts) -> c_int,
+    destroy: unsafe extern "C" fn(*mut nvrtcProgram) -> c_int,
+    log: Output,
+    cubin: Output,
+}
 
 impl Nvrtc {
-    pub(crate) fn load() -> Result<Self, BackendError> {
-        let (mut major, mut minor) = (0, 0);
-        // SAFETY: this loads NVIDIA's library and, if that worked, has it write two integers.
-        let found =
-            unsafe { sys::is_culib_present() && sys::nvrtcVersion(&mut major, &mut minor).result().is_ok() };
-        if found && major >= 12 {
-            return Ok(Self(()));
+    /// The installed versions, newest first. The list is never empty.
+    pub(crate) fn installed() -> Result<Vec<Self>, BackendError> {
+        let found = Vec::from_iter(LIBRARIES.into_iter().filter_map(|library| Self::load(library).ok()));
+        if found.is_empty() {
+            return Err(BackendError::Unavailable(format!("no NVRTC 12 or 13; {INSTALL}")));
         }
-        Err(BackendError::Unavailable(
-            "no NVRTC 12 or 13; install the CUDA toolkit, or PyPI's nvidia-cuda-nvrtc with its lib folder on \
-             LD_LIBRARY_PATH"
-                .into(),
-        ))
+        Ok(found)
+    }
+
+    fn load(library: &'static str) -> Result<Self, libloading::Error> {
+        // SAFETY: the library is NVIDIA's and is never unloaded, and the fields have the types of `nvrtc.h`.
+        unsafe {
+            let loaded = std::mem::ManuallyDrop::new(Library::new(library)?);
+            Ok(Self {
+                library,
+                create: *loaded.get("nvrtcCreateProgram")?,
+                compile: *loaded.get("nvrtcCompileProgram")?,
+                destroy: *loaded.get("nvrtcDestroyProgram")?,
+                log: Output {
+                    size: *loaded.get("nvrtcGetProgramLogSize")?,
+                    copy: *loaded.get("nvrtcGetProgramLog")?,
+                },
+                cubin: Output {
+                    size: *loaded.get("nvrtcGetCUBINSize")?,
+                    copy: *loaded.get("nvrtcGetCUBIN")?,
+                },
+            })
+        }
+    }
+
+    /// The first of `versions` that compiles an empty kernel for `capability`, to code that `load` accepts.
+    ///
+    /// NVRTC may be too new for the card, too old for it, or too new for the driver.
+    pub(crate) fn suiting(
+        versions: &[Self],
+        capability: (i32, i32),
+        load: impl Fn(Vec<u8>) -> Result<(), BackendError>,
+    ) -> Result<Self, BackendError> {
+        let mut refusals = Vec::new();
+        for &version in versions {
+            match version.compile(r#"extern "C" __global__ void run() {}"#, capability).and_then(&load) {
+                Ok(()) => return Ok(version),
+                Err(BackendError::Kernel(cause)) => refusals.push(format!("{}: {cause}", version.library)),
+                Err(other) => return Err(BackendError::Unavailable(other.to_string())),
+            }
+        }
+        let remedy = if capability < OLDEST_ARCHITECTURE {
+            "install NVRTC 12 (PyPI's nvidia-cuda-nvrtc-cu12), as 13 has dropped this card"
+        } else {
+            "install the NVRTC of the CUDA version that nvidia-smi shows"
+        };
+        let (major, minor) = capability;
+        Err(BackendError::Unavailable(format!(
+            "no installed NVRTC suits this sm_{major}{minor} GPU and its driver ({}); {remedy}",
+            refusals.join("; ")
+        )))
     }
 
     /// Machine code for one compute capability. Unlike PTX, it loads in a driver a little older than NVRTC.
     pub(crate) fn compile(self, source: &str, (major, minor): (i32, i32)) -> Result<Vec<u8>, BackendError> {
-        let refuse = |cause: result::NvrtcError| BackendError::Kernel(format!("NVRTC said {:?}", cause.0));
-        let source = CString::new(source).map_err(|cause| BackendError::Kernel(cause.to_string()))?;
-        let program = Program(result::create_program(&source, None).map_err(refuse)?);
+        let text = |text: &str| CString::new(text).map_err(|cause| BackendError::Kernel(cause.to_string()));
+        let (source, architecture) = (text(source)?, text(&format!("--gpu-architecture=sm_{major}{minor}"))?);
         // Only the source's own fmaf fuses, so the unrolled copies of a loop give every token the same bits.
-        let options = [&format!("--gpu-architecture=sm_{major}{minor}"), "--std=c++17", "--fmad=false"];
-        // SAFETY: the program is live and so is its source, and NVRTC says how long the buffer must be.
+        let options = [&architecture, c"--std=c++17", c"--fmad=false"].map(CStr::as_ptr);
+        let mut program = ptr::null_mut();
+        // SAFETY: the source and the options outlive the program, which is live until it is destroyed here.
         unsafe {
-            if let Err(cause) = result::compile_program(program.0, &options) {
-                return Err(compile_error(&format!("{}\nNVRTC said {:?}", program.log(), cause.0)));
-            }
-            let mut size = 0;
-            sys::nvrtcGetCUBINSize(program.0, &mut size).result().map_err(refuse)?;
-            let mut cubin = vec![0_u8; size];
-            sys::nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast()).result().map_err(refuse)?;
-            Ok(cubin)
+            succeeded((self.create)(
+                &mut program,
+                source.as_ptr(),
+                ptr::null(),
+                0,
+                ptr::null(),
+                ptr::null(),
+            ))?;
+            let result = match (self.compile)(program, options.len() as c_int, options.as_ptr()) {
+                0 => self.cubin.read(program),
+                code => self.log.read(program).and_then(|log| {
+                    let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+                    Err(compile_error(&format!("{log}\nNVRTC returned {code}")))
+                }),
+            };
+            (self.destroy)(&mut program);
+            result
         }
     }
 }
 
-struct Program(sys::nvrtcProgram);
-
-impl Program {
-    fn log(&self) -> String {
-        // SAFETY: the program is live.
-        let log = unsafe { result::get_program_log(self.0) }.unwrap_or_default();
-        let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default();
-        log.to_string_lossy().into_owned()
+impl Output {
+    /// # Safety
+    ///
+    /// `program` must be live, and come from the same library.
+    unsafe fn read(self, program: nvrtcProgram) -> Result<Vec<u8>, BackendError> {
+        let mut size = 0;
+        // SAFETY: the caller vouches for the program, and NVRTC says how long the buffer must be.
+        unsafe {
+            succeeded((self.size)(program, &mut size))?;
+            let mut bytes = vec![0; size];
+            succeeded((self.copy)(program, bytes.as_mut_ptr())).map(|()| bytes)
+        }
     }
 }
 
-impl Drop for Program {
-    fn drop(&mut self) {
-        // SAFETY: the program is live, and is not used again.
-        unsafe { result::destroy_program(self.0) }.ok();
+fn succeeded(code: c_int) -> Result<(), BackendError> {
+    if code == 0 { Ok(()) } else { Err(BackendError::Kernel(format!("NVRTC returned {code}"))) }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use layerdiff_core::BackendError;
+
+    use super::Nvrtc;
+
+    #[test]
+    fn a_version_that_does_not_suit_is_passed_over_or_named() {
+        // The suite reports a missing NVRTC.
+        let Ok(&[nvrtc, ..]) = Nvrtc::installed().as_deref() else { return };
+        let unavailable = |result| match result {
+            Err(BackendError::Unavailable(reason)) => reason,
+            other => panic!("{other:?}"),
+        };
+        let old_card = unavailable(Nvrtc::suiting(&[nvrtc], (3, 0), |_| Ok(())));
+        assert!(old_card.contains("sm_30") && old_card.contains("install NVRTC 12"), "{old_card}");
+
+        let loads = Cell::new(0);
+        let refuse_twice = |cubin: Vec<u8>| {
+            assert!(cubin.starts_with(b"\x7fELF"));
+            loads.set(loads.get() + 1);
+            if loads.get() > 2 { Ok(()) } else { Err(BackendError::Kernel("INVALID_IMAGE".into())) }
+        };
+        let old_driver = unavailable(Nvrtc::suiting(&[nvrtc], (8, 0), refuse_twice));
+        assert!(old_driver.contains("INVALID_IMAGE") && old_driver.contains("nvidia-smi"), "{old_driver}");
+        Nvrtc::suiting(&[nvrtc, nvrtc], (8, 0), refuse_twice).unwrap();
     }
 }

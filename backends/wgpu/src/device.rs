@@ -17,6 +17,8 @@ const BATCH: usize = 16;
 const SLOT: usize = 256;
 /// Bytes in the widest element of any binding.
 const ELEMENT: usize = 16;
+/// wgpu keeps a second copy of each upload until a submission has finished. This many bytes force one.
+const MAX_STAGED: usize = 16 << 20;
 
 struct Dispatch {
     pipeline: wgpu::ComputePipeline,
@@ -40,6 +42,8 @@ pub(crate) struct Device {
     marker: Dispatch,
     finished: wgpu::Buffer,
     submitted: u32,
+    /// The bytes that were uploaded since the device was last idle.
+    staged: usize,
     /// The name of the op that is being launched.
     pub(crate) op: &'static str,
 }
@@ -64,6 +68,7 @@ impl Device {
             marker: Dispatch { pipeline, bindings, grid: [1; 3] },
             finished,
             submitted: 0,
+            staged: 0,
             op: "",
             device,
             queue,
@@ -113,6 +118,7 @@ impl Device {
         let (sender, mapped) = mpsc::channel();
         staging.map_async(wgpu::MapMode::Read, .., move |result| drop(sender.send(result)));
         self.wait()?;
+        self.staged = 0;
         if mapped.try_recv() != Ok(Ok(())) {
             return Err(self.lose("a result could not be mapped"));
         }
@@ -156,7 +162,8 @@ impl Device {
     }
 }
 
-impl Launcher for Device {
+// SAFETY: each buffer is new and at least as large as was asked, and the device was opened within the limit.
+unsafe impl Launcher for Device {
     type Memory = wgpu::Buffer;
 
     fn binding_limit(&self) -> usize {
@@ -172,6 +179,12 @@ impl Launcher for Device {
             let mut last = [0; 4];
             last[..rest.len()].copy_from_slice(rest);
             self.queue.write_buffer(&memory, 4 * words.len() as u64, &last);
+        }
+        self.staged += bytes.len();
+        if self.staged >= MAX_STAGED {
+            self.queue.submit([]);
+            self.wait()?;
+            self.staged = 0;
         }
         self.failure.check().map(|()| memory)
     }
@@ -243,4 +256,26 @@ fn bind<'a>(
         layout,
         entries: &entries.collect::<Vec<_>>(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use layerdiff_core::launch::Launcher;
+
+    use super::MAX_STAGED;
+
+    #[test]
+    fn uploads_are_not_held_twice() {
+        // The suite reports a missing adapter.
+        let Ok(adapters) = crate::adapters() else { return };
+        let mut device = adapters[0].open().unwrap().device;
+        let piece = vec![1; MAX_STAGED / 2];
+        let stored = Vec::from_iter((0..9).map(|_| device.store(&piece).unwrap()));
+        // Metal keeps no such report.
+        if let Some(report) = device.device.generate_allocator_report() {
+            let held = report.total_allocated_bytes as usize;
+            assert!(held < stored.len() * piece.len() + MAX_STAGED, "{held}");
+        }
+        assert_eq!(device.fetch(&stored[0], 1).unwrap(), [f32::from_bits(0x0101_0101)]);
+    }
 }

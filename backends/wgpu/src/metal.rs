@@ -2,27 +2,71 @@
 
 use layerdiff_core::BackendError;
 use layerdiff_core::launch::Routine;
-use naga::back::msl;
+use naga::back::{msl, pipeline_constants};
+use naga::proc::{BoundsCheckPolicies, BoundsCheckPolicy};
 use naga::valid::Capabilities;
+use naga::{ResourceBinding, ShaderStage};
 
+use crate::pipelines::{OPERANDS, PLANES};
 use crate::sources::Source;
 
-/// The version of Metal's language in macOS 11, the first on Apple silicon.
-const OLDEST_LANGUAGE: (u8, u8) = (2, 3);
+/// The versions of Metal's language in macOS 11, the first on Apple silicon, and in macOS 26.
+const LANGUAGES: [(u8, u8); 2] = [(2, 3), (4, 0)];
 
 /// Every kernel, with every decoder, in Metal's language. It needs no adapter, and allows no optional feature.
 pub fn translate_all() -> Result<Vec<String>, BackendError> {
-    let options = msl::Options { lang_version: OLDEST_LANGUAGE, ..Default::default() };
-    let translate = |routine: Routine| {
-        let source = Source::new(routine.into(), &[]);
-        let (module, info) = source.check(Capabilities::empty())?;
-        let refuse = |cause: &dyn std::error::Error| source.error([], &cause.to_string());
-        let (text, mut translated) = msl::write_string(&module, &info, &options, &Default::default())
-            .map_err(|cause| refuse(&cause))?;
-        translated.entry_point_names.remove(0).map_err(|cause| refuse(&cause))?;
-        Ok(text)
+    Routine::all().map(|routine| translate(routine, LANGUAGES[0])).collect()
+}
+
+/// Takes the steps that wgpu's Metal backend takes to make a compute pipeline.
+fn translate(routine: Routine, language: (u8, u8)) -> Result<String, BackendError> {
+    let source = Source::new(routine.into(), &[]);
+    let (module, info) = source.check(Capabilities::empty())?;
+    let refuse = |cause: &dyn std::error::Error| source.error([], &cause.to_string());
+    let entry = module.entry_points[0].name.as_str();
+    let (module, info) = pipeline_constants::process_overrides(
+        &module,
+        &info,
+        Some((ShaderStage::Compute, entry)),
+        &Default::default(),
+    )
+    .map_err(|cause| refuse(&cause))?;
+    let pipeline = msl::PipelineOptions {
+        entry_point: Some((ShaderStage::Compute, entry.to_owned())),
+        vertex_pulling_transform: true,
+        ..Default::default()
     };
-    Routine::all().map(translate).collect()
+    let (text, mut translated) = msl::write_string(&module, &info, &options(entry, language), &pipeline)
+        .map_err(|cause| refuse(&cause))?;
+    translated.entry_point_names.remove(0).map_err(|cause| refuse(&cause))?;
+    Ok(text)
+}
+
+/// What wgpu makes of our bindings: a slot for each, then one for the buffers' sizes, which its bounds checks read.
+fn options(entry: &str, lang_version: (u8, u8)) -> msl::Options {
+    let bindings = (1 + OPERANDS + PLANES) as u8;
+    let slot = |index: u8| {
+        let target = msl::BindTarget { buffer: Some(index), mutable: index == 1, ..Default::default() };
+        (ResourceBinding { group: 0, binding: index.into() }, target)
+    };
+    let resources = msl::EntryPointResources {
+        resources: (0..bindings).map(slot).collect(),
+        immediates_buffer: None,
+        sizes_buffer: Some(bindings),
+    };
+    msl::Options {
+        lang_version,
+        fake_missing_bindings: false,
+        per_entry_point_map: [(entry.to_owned(), resources)].into(),
+        bounds_check_policies: BoundsCheckPolicies {
+            index: BoundsCheckPolicy::Restrict,
+            buffer: BoundsCheckPolicy::Restrict,
+            image_load: BoundsCheckPolicy::Restrict,
+            binding_array: BoundsCheckPolicy::Unchecked,
+        },
+        zero_initialize_workgroup_memory: false,
+        ..Default::default()
+    }
 }
 
 #[cfg(test)]
@@ -34,11 +78,15 @@ mod tests {
 
     #[test]
     fn every_kernel_translates() {
-        let kernels = translate_all().unwrap();
-        assert_eq!(
-            kernels.iter().filter(|text| text.contains("kernel void")).count(),
-            Routine::all().count()
-        );
+        let newest = Routine::all().map(|routine| translate(routine, LANGUAGES[1]).unwrap());
+        let kernels = Vec::from_iter(translate_all().unwrap().into_iter().chain(newest));
+        assert_eq!(kernels.len(), 2 * Routine::all().count());
+        for text in kernels {
+            // The result has its real slot, and its accesses are checked against its size.
+            for part in ["kernel void", "[[buffer(1)]]", "[[buffer(7)]]", "_buffer_sizes.size"] {
+                assert!(text.contains(part), "no {part} in {text}");
+            }
+        }
     }
 
     /// Under fast-math, each of these is inaccurate, overflows or flushes.

@@ -76,10 +76,21 @@ impl Candidate {
     }
 }
 
-/// `word` as a shell takes it.
+/// `word` as this system's shell takes it.
 fn quoted(word: &str) -> String {
-    let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "_-./=:".contains(c));
-    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    quoted_for(word, cfg!(windows))
+}
+
+fn quoted_for(word: &str, is_windows: bool) -> String {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-./=:".contains(c) || is_windows && c == '\\';
+    if word.chars().all(is_plain) {
+        word.to_owned()
+    } else if is_windows {
+        // Both cmd and PowerShell take these quotes, and no path on Windows holds one.
+        format!("\"{word}\"")
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
 }
 
 const BUILT_IN: &[(&str, Find)] = &[
@@ -99,6 +110,9 @@ const BUILT_IN: &[(&str, Find)] = &[
     ("cuda", |kernels| match layerdiff_cuda::devices() {
         Ok(all) => {
             let candidate = |each: layerdiff_cuda::Device| {
+                if let Some(reason) = each.unavailable() {
+                    return Candidate::missing("cuda", reason.clone());
+                }
                 let kernels = kernels.to_vec();
                 // SAFETY: on a GPU, a kernel cannot reach this process's memory.
                 Candidate::new(each.description(), move || unsafe { each.open()?.with_kernels(&kernels) })
@@ -151,4 +165,16 @@ pub(crate) fn select_with(name: &str, kernels: &dyn Fn(&str) -> Vec<KernelFile>)
         .and_then(|index: usize| Some(found.get(index)?.clone().selected_by(index, &kernels)));
     let chosen = chosen.map(|candidate| Candidate { is_required: true, ..candidate });
     chosen.ok_or_else(|| unknown((0..found.len()).map(|index| format!("{backend}:{index}")).collect()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::quoted_for;
+
+    #[test]
+    fn a_path_is_quoted_for_the_shell_of_its_system() {
+        assert_eq!(quoted_for("my cases/it's.case", false), r"'my cases/it'\''s.case'");
+        assert_eq!(quoted_for(r"C:\my cases\it's.case", true), r#""C:\my cases\it's.case""#);
+        assert_eq!(quoted_for(r"layerdiff-cases\a.case", true), r"layerdiff-cases\a.case");
+    }
 }

@@ -67,7 +67,14 @@ pub struct Launch<'a, M> {
 }
 
 /// A device that runs launches in the order in which it gets them.
-pub trait Launcher {
+///
+/// # Safety
+///
+/// [`Values`] and [`Plan`] remember how much they asked for, and a backend may hand their buffers to kernels that
+/// check no bounds. So [`store`](Self::store) and [`reserve`](Self::reserve) must give a buffer of at least that
+/// size, which nothing else frees or writes, and [`binding_limit`](Self::binding_limit) must be at most
+/// [`BINDING_LIMIT`], which keeps every index of a launch within 32 bits.
+pub unsafe trait Launcher {
     /// A buffer on the device.
     type Memory;
 

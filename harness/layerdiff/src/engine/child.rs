@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::process::{POLL, Process};
+use super::process::{self, POLL, Process};
 use super::protocol::{self, ProtocolError, Reply};
 use super::{Engine, EngineError, EngineInfo, StepRequest, Tap};
 use crate::wording::{escaped, shortened};
@@ -67,8 +67,7 @@ pub struct ChildEngine {
 impl ChildEngine {
     /// Runs `command` in the system's shell. Each reply, the first included, may take `timeout`.
     pub fn shell(command: &str, timeout: Duration) -> Result<Self, EngineError> {
-        let [shell, flag] = if cfg!(windows) { ["cmd", "/C"] } else { ["/bin/sh", "-c"] };
-        Self::start(Command::new(shell).args([flag, command]), timeout)
+        Self::start(&mut process::in_shell(command), timeout)
     }
 
     /// Starts `command`. Each reply, the first included, may take `timeout`.

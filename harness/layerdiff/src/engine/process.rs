@@ -7,6 +7,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use self::system::Group;
+pub(super) use self::system::in_shell;
 use crate::wording::{escaped, shortened};
 
 const KEPT_BYTES: usize = 16 << 10;
@@ -25,9 +27,8 @@ pub(super) struct Process {
 
 impl Process {
     pub fn start(command: &mut Command) -> io::Result<(Self, ChildStdin, ChildStdout)> {
-        let group = Group::around(command)?;
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let (group, mut child) =
+            Group::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
         let (Some(input), Some(output), Some(mut errors)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
@@ -88,38 +89,77 @@ fn within<T>(patience: Duration, mut ask: impl FnMut() -> Option<T>) -> Option<T
     }
 }
 
-/// A process group, led by a shell that kills it once its stdin closes.
-///
-/// The system closes that pipe however we end, so Ctrl-C and even SIGKILL need no signal handler.
-struct Group(Option<Child>);
+#[cfg(unix)]
+mod system {
+    use std::io;
+    use std::os::unix::process::CommandExt;
+    use std::process::{Child, Command, Stdio};
 
-impl Group {
-    #[cfg(unix)]
-    fn around(command: &mut Command) -> io::Result<Self> {
-        use std::os::unix::process::CommandExt;
-
-        let mut leader = Command::new("/bin/sh");
-        leader
-            .args(["-c", "trap '' HUP INT QUIT TERM TTIN TTOU; read -r _; kill -s KILL 0"])
-            .process_group(0);
-        let leader = leader.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        command.process_group(leader.id().cast_signed());
-        Ok(Self(Some(leader)))
+    pub fn in_shell(line: &str) -> Command {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", line]);
+        shell
     }
 
-    #[cfg(not(unix))]
-    fn around(_: &mut Command) -> io::Result<Self> {
-        Ok(Self(None))
+    /// A process group, led by a shell that kills it once its stdin closes.
+    ///
+    /// The system closes that pipe however we end, so Ctrl-C and even SIGKILL need no signal handler.
+    pub struct Group(Child);
+
+    impl Group {
+        pub fn spawn(command: &mut Command) -> io::Result<(Self, Child)> {
+            let mut leader = in_shell("trap '' HUP INT QUIT TERM TTIN TTOU; read -r _; kill -s KILL 0");
+            leader.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+            let group = Self(leader.spawn()?);
+            let child = command.process_group(group.0.id().cast_signed()).spawn()?;
+            Ok((group, child))
+        }
+
+        pub fn kill(&mut self) {
+            // Waiting closes its stdin first.
+            let _ = self.0.wait();
+        }
     }
 
-    fn kill(&mut self) {
-        // Waiting closes its stdin first.
-        let _ = self.0.take().map(|mut leader| leader.wait());
+    impl Drop for Group {
+        fn drop(&mut self) {
+            self.kill();
+        }
     }
 }
 
-impl Drop for Group {
-    fn drop(&mut self) {
-        self.kill();
+#[cfg(windows)]
+mod system {
+    use std::io;
+    use std::os::windows::io::AsRawHandle;
+    use std::os::windows::process::CommandExt;
+    use std::process::{Child, Command};
+
+    use win32job::{ExtendedLimitInfo, Job};
+
+    pub fn in_shell(line: &str) -> Command {
+        let mut shell = Command::new("cmd");
+        // cmd does not undo the escapes of an ordinary argument. With /S it strips the outer quotes and no others.
+        shell.args(["/D", "/S", "/C"]).raw_arg(format!("\"{line}\""));
+        shell
+    }
+
+    /// A job object, whose processes the system kills once it is closed, which it is however we end.
+    pub struct Group(Option<Job>);
+
+    impl Group {
+        pub fn spawn(command: &mut Command) -> io::Result<(Self, Child)> {
+            let job = Job::create_with_limit_info(ExtendedLimitInfo::new().limit_kill_on_job_close())?;
+            let mut child = command.spawn()?;
+            if let Err(cause) = job.assign_process(child.as_raw_handle() as isize) {
+                let _ = child.kill();
+                return Err(cause.into());
+            }
+            Ok((Self(Some(job)), child))
+        }
+
+        pub fn kill(&mut self) {
+            drop(self.0.take());
+        }
     }
 }
