@@ -50,10 +50,6 @@ pub(crate) fn claims<B: Backend>(
     Ok(claims)
 }
 
-fn readers(graph: &Graph, id: NodeId) -> Vec<NodeId> {
-    (id + 1..graph.nodes.len()).filter(|&later| graph.nodes[later].inputs.contains(&id)).collect()
-}
-
 fn norm_matmul(graph: &Graph, id: NodeId) -> Option<Offer> {
     let Op::RmsNorm(norm) = &graph.nodes[id].op else { return None };
     let kernel = |reader: NodeId| {
@@ -64,7 +60,7 @@ fn norm_matmul(graph: &Graph, id: NodeId) -> Option<Offer> {
             graph.nodes[id].inputs.clone(),
         ))
     };
-    let kernels: Vec<_> = readers(graph, id).into_iter().map(kernel).collect::<Option<_>>()?;
+    let kernels: Vec<_> = graph.readers(id).iter().copied().map(kernel).collect::<Option<_>>()?;
     (!kernels.is_empty()).then(|| Offer { inner: vec![id], kernels })
 }
 
@@ -72,7 +68,7 @@ fn gate(graph: &Graph, id: NodeId) -> Option<Offer> {
     let (Op::Mul, &[activated, up]) = (&graph.nodes[id].op, &graph.nodes[id].inputs[..]) else { return None };
     let Op::Activation(activation) = graph.nodes[activated].op else { return None };
     let kernels = vec![(id, Fused::Gate(activation), vec![graph.nodes[activated].inputs[0], up])];
-    (readers(graph, activated) == [id] && up != activated).then(|| Offer { inner: vec![activated], kernels })
+    (graph.readers(activated) == [id] && up != activated).then(|| Offer { inner: vec![activated], kernels })
 }
 
 fn gated_matmul(graph: &Graph, id: NodeId) -> Option<Offer> {
@@ -81,7 +77,7 @@ fn gated_matmul(graph: &Graph, id: NodeId) -> Option<Offer> {
     let [gate, up] = [0, 1].map(|index| &graph.nodes[projections[index]]);
     let (Op::Matmul(gate_op), Op::Matmul(up_op)) = (&gate.op, &up.op) else { return None };
     let fused = Fused::GatedMatmul { gate: gate_op.clone(), up: up_op.clone(), activation: *activation };
-    let is_private = projections.iter().all(|&projection| readers(graph, projection).len() == 1);
+    let is_private = projections.iter().all(|&projection| graph.readers(projection).len() == 1);
     let kernels = vec![(id, fused, gate.inputs.clone())];
     (is_private && gate.inputs == up.inputs)
         .then(|| Offer { inner: [&inner[..], projections].concat(), kernels })

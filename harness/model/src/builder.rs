@@ -148,6 +148,6 @@ impl Builder {
     }
 
     pub fn finish(self, vocabulary: usize) -> Graph {
-        Graph { nodes: self.nodes, blocks: self.blocks, vocabulary }
+        Graph::new(self.nodes, self.blocks, vocabulary)
     }
 }

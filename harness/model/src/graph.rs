@@ -66,23 +66,42 @@ pub struct Graph {
     pub blocks: Vec<Block>,
     /// Tokens that the embedding table has.
     pub vocabulary: usize,
+    /// For each node, those that read it, in order.
+    readers: Vec<Vec<NodeId>>,
+    /// The last attention node, if another one reads the same keys and values.
+    last_sharing: Option<NodeId>,
 }
 
 impl Graph {
+    /// Indexes the edges between `nodes`, which must not change afterwards.
+    pub fn new(nodes: Vec<Node>, blocks: Vec<Block>, vocabulary: usize) -> Self {
+        let mut readers = vec![Vec::new(); nodes.len()];
+        for (id, node) in nodes.iter().enumerate() {
+            node.inputs.iter().for_each(|&input| readers[input].push(id));
+        }
+        readers.iter_mut().for_each(Vec::dedup);
+        let last_attention = nodes.iter().rposition(|node| !node.cached().is_empty());
+        let last_sharing = last_attention
+            .filter(|&last| nodes[..last].iter().any(|node| node.cached() == nodes[last].cached()));
+        Self { nodes, blocks, vocabulary, readers, last_sharing }
+    }
+
+    /// The nodes that read the output of `node`, in order.
+    pub fn readers(&self, node: NodeId) -> &[NodeId] {
+        &self.readers[node]
+    }
+
     /// The last node that reads the output of `node`.
     pub fn last_reader(&self, node: NodeId) -> Option<NodeId> {
-        self.nodes[node..].iter().rposition(|reader| reader.inputs.contains(&node)).map(|later| node + later)
+        self.readers[node].last().copied()
     }
 
     /// Whether any node after `block` reads the output of `node`, or could by mistake: where layers share
     /// keys and values, every layer's are candidates.
     pub fn is_kept_after(&self, node: NodeId, block: &Block) -> bool {
-        let (done, later) = self.nodes.split_at(block.nodes.end);
-        let is_cached = || done.iter().any(|reader| reader.cached().contains(&node));
-        let is_shared_later = || {
-            let last = later.iter().map(Node::cached).rfind(|cached| !cached.is_empty());
-            last.is_some_and(|last| self.nodes.iter().filter(|reader| reader.cached() == last).count() > 1)
-        };
-        later.iter().any(|reader| reader.inputs.contains(&node)) || is_cached() && is_shared_later()
+        let is_later = |id: Option<NodeId>| id >= Some(block.nodes.end);
+        let is_cached =
+            || self.readers[node].iter().any(|&reader| self.nodes[reader].cached().contains(&node));
+        is_later(self.last_reader(node)) || is_later(self.last_sharing) && is_cached()
     }
 }

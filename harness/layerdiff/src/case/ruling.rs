@@ -50,7 +50,7 @@ impl Case {
         let stages = given.chain(self.stages.iter().cloned());
         let nodes = Vec::from_iter(stages.zip(self.widths().unwrap_or_default()).enumerate().map(node));
         let blocks = vec![Block { layer: None, nodes: 0..nodes.len() }];
-        let graph = Graph { nodes, blocks, vocabulary: 0 };
+        let graph = Graph::new(nodes, blocks, 0);
 
         let recorded = |id: usize, values: &ArcArray2<f32>, present| Recorded {
             name: graph.nodes[id].name().to_owned(),

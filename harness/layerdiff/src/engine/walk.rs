@@ -26,8 +26,6 @@ pub(crate) struct Walk<'a, B: Backend> {
     capacity: usize,
     /// For each node, unless its value is given.
     kernels: Vec<Option<Kernel<B>>>,
-    /// For each node, the last that reads it.
-    last_readers: Vec<Option<NodeId>>,
     /// Each node's latest output.
     pub values: Vec<ArcArray2<f32>>,
 }
@@ -35,7 +33,6 @@ pub(crate) struct Walk<'a, B: Backend> {
 impl<'a, B: Backend> Walk<'a, B> {
     pub fn new(graph: &'a Graph, backend: B, precision: Precision) -> Result<Self, EngineError> {
         let mut walk = Self {
-            last_readers: (0..graph.nodes.len()).map(|id| graph.last_reader(id)).collect(),
             graph,
             precision,
             lane: Lane::new(backend, precision, FIRST_CAPACITY),
@@ -126,7 +123,7 @@ impl<'a, B: Backend> Walk<'a, B> {
     /// Frees the inputs of a node that no later one reads. A long prefill would otherwise hold every layer's.
     pub fn release_inputs(&mut self, id: NodeId) {
         for &input in
-            self.graph.nodes[id].inputs.iter().filter(|&&input| self.last_readers[input] == Some(id))
+            self.graph.nodes[id].inputs.iter().filter(|&&input| self.graph.last_reader(input) == Some(id))
         {
             self.values[input] = ArcArray2::default((0, 0));
             self.lane.forget(input);

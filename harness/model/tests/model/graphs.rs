@@ -80,7 +80,7 @@ fn quantized_graphs_compute_what_mlx_does() {
 #[test]
 fn blocks_cover_the_nodes_and_end_in_their_modules() {
     let model = open(&fixture("models/qwen3")).unwrap();
-    let Graph { nodes, blocks, vocabulary } = model.graph();
+    let Graph { nodes, blocks, vocabulary, .. } = model.graph();
     assert!(blocks.iter().flat_map(|block| block.nodes.clone()).eq(0..nodes.len()));
     let ends: Vec<_> = blocks.iter().map(|block| (block.layer, nodes[block.output()].name())).collect();
     let layers = [(Some(0), "model.layers.0"), (Some(1), "model.layers.1")];
