@@ -1,5 +1,6 @@
 //! The `layerdiff` program: arguments and printing.
 
+mod allocator;
 mod arguments;
 mod bench;
 mod bisect;
@@ -25,10 +26,6 @@ use layerdiff::{Error, Verdict};
 
 use crate::arguments::Arguments;
 use crate::terminal::{complain, complain_with_quote};
-
-/// A run allocates and frees large tensors all the time, and the system's allocator unmaps each.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const COULD_NOT_RUN: u8 = 2;
 

@@ -42,6 +42,10 @@ pub enum Error {
     #[error("the input has more than {MOST_TOKENS} tokens; use fewer")]
     TooManyTokens,
     #[error(
+        "out of memory: one layer's activations for {tokens} tokens take {megabytes} MiB; use fewer tokens"
+    )]
+    OutOfMemory { tokens: usize, megabytes: usize },
+    #[error(
         "token {token} is past the end of this model's vocabulary of {vocabulary}; use ids from its own tokenizer"
     )]
     TokenPastVocabulary { token: u32, vocabulary: usize },

@@ -155,3 +155,21 @@ mod cut_off {
         }
     }
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn running_out_of_memory_is_an_error() {
+    // The first is refused before it starts, and the second fails in an allocation.
+    for (arguments, message) in [
+        ("check --steps 1000000", "for 1000000 tokens take"),
+        ("bench --prefill 65536", "error: out of memory;"),
+    ] {
+        let program = env!("CARGO_BIN_EXE_layerdiff");
+        let line = format!("ulimit -v 300000; exec \"$0\" {arguments} --backend cpu");
+        let mut shell = std::process::Command::new("/bin/sh");
+        let output = shell.args(["-c", &line, program]).env("RAYON_NUM_THREADS", "1").output().unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert_eq!((output.status.code(), stderr.lines().count()), (Some(2), 1), "{stderr}");
+        assert!(stderr.contains(message), "{stderr}");
+    }
+}

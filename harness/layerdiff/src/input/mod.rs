@@ -56,6 +56,7 @@ impl Input {
         let mut rest = &tokens[..];
         let mut schedule = Schedule::consecutive(widths.iter().filter_map(|&width| rest.split_off(..width)));
         check_vocabulary(&schedule, graph)?;
+        check_memory(steps + self.generate, graph)?;
         generate(graph, &mut schedule, self.generate)?;
         Ok(schedule)
     }
@@ -97,6 +98,18 @@ pub(crate) fn check_vocabulary(schedule: &Schedule, graph: &Graph) -> Result<(),
         Some(&token) => Err(Error::TokenPastVocabulary { token, vocabulary: graph.vocabulary }),
         None => Ok(()),
     }
+}
+
+/// A run holds one layer's activations for all tokens, and more. Asking the system for that much, without touching
+/// it, refuses at once a run that would otherwise be killed after hours.
+fn check_memory(tokens: usize, graph: &Graph) -> Result<(), Error> {
+    let layers = graph.blocks.iter().filter(|block| block.layer.is_some());
+    let widths =
+        layers.map(|block| graph.nodes[block.nodes.clone()].iter().map(|node| node.width).sum::<usize>());
+    let bytes = widths.max().unwrap_or(1).saturating_mul(tokens * size_of::<f32>());
+    memmap2::MmapMut::map_anon(bytes)
+        .map(drop)
+        .map_err(|_| Error::OutOfMemory { tokens, megabytes: bytes >> 20 })
 }
 
 /// The kinds of fault that `schedule` cannot expose.
