@@ -1,7 +1,8 @@
 // Feeds token ids through a stock libllama and writes every node of its graphs, for `layerdiff verify`.
 //
 // OUT.jsonl describes the nodes, OUT.bin holds their values and OUT-tokens.bin the ids. layerdiff finds the taps
-// from the ops and edges, and llama.cpp's roundings from the operands' types, so this file knows no model.
+// from the ops and edges, and llama.cpp's roundings from each node's backend and the types of its operands, so this
+// file knows no model.
 //
 // SPDX-License-Identifier: MIT OR Apache-2.0
 #include <ggml-backend.h>
@@ -79,6 +80,14 @@ void write_values(const ggml_tensor *node, std::ostream &out) {
     }
 }
 
+// The backend that ran the node. The CPU may write to memory that a GPU's backend has pinned for it.
+const char *backend_of(const ggml_tensor *node) {
+    ggml_backend_buffer_t buffer = node->view_src ? node->view_src->buffer : node->buffer;
+    if (!buffer || ggml_backend_buffer_is_host(buffer)) return "CPU";
+    ggml_backend_dev_t device = ggml_backend_buft_get_device(ggml_backend_buffer_get_type(buffer));
+    return device ? ggml_backend_reg_name(ggml_backend_dev_backend_reg(device)) : "CPU";
+}
+
 bool on_node(ggml_tensor *node, bool is_asking, void *user) {
     if (is_asking) return true;
     Recording &recording = *static_cast<Recording *>(user);
@@ -86,8 +95,8 @@ bool on_node(ggml_tensor *node, bool is_asking, void *user) {
     const long id = recording.ids.emplace(node, recording.ids.size()).first->second;
     const bool is_kept = has_wanted_values(node);
     index << "{\"step\":" << recording.step << ",\"id\":" << id << ",\"name\":" << std::quoted(node->name)
-          << ",\"op\":" << std::quoted(ggml_op_desc(node)) << ",\"ne\":[" << node->ne[0] << "," << node->ne[1] << ","
-          << node->ne[2] << "," << node->ne[3]
+          << ",\"op\":" << std::quoted(ggml_op_desc(node)) << ",\"backend\":" << std::quoted(backend_of(node))
+          << ",\"ne\":[" << node->ne[0] << "," << node->ne[1] << "," << node->ne[2] << "," << node->ne[3]
           << "],\"offset\":" << (is_kept ? std::to_string(recording.values.tellp()) : "null") << ",\"src\":[";
     const char *separator = "";
     for (const ggml_tensor *operand : node->src) {

@@ -3,11 +3,11 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
-use layerdiff_core::gguf::{GgmlType, GgufFile};
+use layerdiff_core::gguf::GgufFile;
 use layerdiff_core::{Bytes, Precision};
 use serde::Deserialize;
 
-use super::{Graph, Node, Source, add_graphs, declare_defaults};
+use super::{Graph, Node, Source, add_graphs, declare_defaults, roundings};
 use crate::import::dump::Dump;
 use crate::import::text::Block;
 use crate::tensor::{Tensor, checked_count};
@@ -65,6 +65,7 @@ struct Line {
     id: i64,
     name: String,
     op: String,
+    backend: Option<String>,
     ne: [usize; 4],
     offset: Option<usize>,
     src: Vec<Operand>,
@@ -101,7 +102,8 @@ pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) 
         if range.is_some() && bytes.is_none() {
             dump.leave_out("the file of values ends too soon", &line.name);
         }
-        allow.extend(line.src.iter().filter_map(|operand| rounding(&line.op, operand)));
+        let backend = line.backend.as_deref();
+        allow.extend(line.src.iter().flat_map(|src| roundings::of(backend, &line.op, &src.name, &src.kind)));
         let source = |operand: Operand| Source { name: operand.name, node: made.get(&operand.id).copied() };
         let node = Node {
             name: line.name,
@@ -117,30 +119,6 @@ pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) 
         dump.metadata.allow = allow.into_iter().map(str::to_owned).collect();
     }
     add_graphs(&graphs, dump)
-}
-
-/// What ggml rounds because of an operand's type: a matmul's input to suit its weights, or attention to suit
-/// the KV cache.
-fn rounding(op: &str, operand: &Operand) -> Option<&'static str> {
-    let kind = GgmlType::from_name(&operand.kind)?;
-    match (op, kind.name) {
-        ("GELU" | "GEGLU", _) => Some("f16-activations"),
-        (_, "F32") => None,
-        (_, name) if operand.name.starts_with("cache_") => match name {
-            "F16" => Some(match op {
-                "FLASH_ATTN_EXT" if operand.name.starts_with("cache_v") => "f16-attention-sums",
-                "FLASH_ATTN_EXT" | "MUL_MAT" => "f16-attention",
-                _ => "f16-cache",
-            }),
-            "BF16" => Some("bf16-cache"),
-            "Q8_0" => Some("int8-cache"),
-            _ => Some("int4-cache"),
-        },
-        ("MUL_MAT" | "MUL_MAT_ID", _) if kind.block_values > 1 => Some("int8-activations"),
-        ("MUL_MAT" | "MUL_MAT_ID", "F16") => Some("f16-activations"),
-        ("MUL_MAT" | "MUL_MAT_ID", "BF16") => Some("bf16-activations"),
-        _ => None,
-    }
 }
 
 /// The GGUF that `llama-results` writes. Its `logits` has a row for each token, whatever its shape says.

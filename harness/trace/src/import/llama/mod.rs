@@ -5,6 +5,7 @@ mod graph;
 mod linear;
 mod pairing;
 mod projections;
+mod roundings;
 
 use std::collections::BTreeMap;
 
