@@ -19,6 +19,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifdef _WIN32
+/* This is declared here because windows.h would fill the including file with macros. */
+#ifdef __cplusplus
+extern "C"
+#endif
+__declspec(dllimport) int __stdcall MoveFileExA(const char *from, const char *to, unsigned long flags);
+#endif
+
 typedef enum layerdiff_dtype { LAYERDIFF_F32, LAYERDIFF_F16, LAYERDIFF_BF16 } layerdiff_dtype;
 
 typedef enum layerdiff_status {
@@ -95,6 +103,15 @@ static inline layerdiff_status layerdiff_announce_(layerdiff_trace *trace, const
     return layerdiff_push_(trace, &trace->names, name);
 }
 
+/* Moves a file over any older one, which `rename` refuses to do on Windows. */
+static inline int layerdiff_replace_(const char *from, const char *to) {
+#ifdef _WIN32
+    return MoveFileExA(from, to, 1 /* MOVEFILE_REPLACE_EXISTING */) != 0;
+#else
+    return rename(from, to) == 0;
+#endif
+}
+
 /* Ends the header, appends the values and fills in the header's length. */
 static inline void layerdiff_assemble_(layerdiff_trace *trace) {
     char chunk[16384];
@@ -141,7 +158,8 @@ static inline layerdiff_trace *layerdiff_open(const char *path) {
     return trace;
 }
 
-/* Sets "engine", a name for reports, or "allow", the roundings that --allow would name, with commas. */
+/* Sets "engine", a name for reports; "allow", the roundings that --allow would name, with commas; or "unmodelled",
+ * a sentence that names something the engine did and a trace cannot describe, such as padding. */
 static inline layerdiff_status layerdiff_metadata(layerdiff_trace *trace, const char *key, const char *value) {
     layerdiff_status status = layerdiff_check_(trace, key && value, LAYERDIFF_BAD_ARGUMENT);
     if (status) return status;
@@ -199,7 +217,7 @@ static inline layerdiff_status layerdiff_close(layerdiff_trace *trace) {
     }
     if (trace->header) {
         int is_whole = fclose(trace->header) == 0 && trace->status == LAYERDIFF_OK;
-        is_whole = is_whole && rename(trace->header_path, trace->path) == 0;
+        is_whole = is_whole && layerdiff_replace_(trace->header_path, trace->path);
         if (layerdiff_check_(trace, is_whole, LAYERDIFF_CANNOT_WRITE)) remove(trace->header_path);
     }
     layerdiff_status status = trace->status;

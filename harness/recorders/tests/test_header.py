@@ -80,3 +80,22 @@ def test_a_bad_path_is_an_error(program: Path, tmp_path: Path, path: str) -> Non
     (tmp_path / "folder").mkdir()
     assert "cannot write" in run(program, "healthy", tmp_path / path)[1]
     assert list(tmp_path.iterdir()) == [tmp_path / "folder"]
+
+
+@pytest.mark.parametrize("language", ["c", "c++"])
+def test_a_second_run_replaces_the_trace_under_the_rules_of_windows(language: str, trace: Path) -> None:
+    """The stand-in replaces a file only when it is told to, and a call of `rename` would not link."""
+    stand_in, built = trace.with_name("windows.c"), trace.with_name("header")
+    stand_in.write_text("""
+        #include <stdio.h>
+        #include <unistd.h>
+        int MoveFileExA(const char *from, const char *to, unsigned long flags) {
+            return (flags & 1 || access(to, F_OK) != 0) && rename(from, to) == 0;
+        }""")
+    subprocess.run(["cc", "-c", stand_in, "-o", stand_in.with_suffix(".o")], check=True)
+    windows = ["-D_WIN32", "-D__declspec(x)=", "-D__stdcall=", "-Drename=no_rename", stand_in.with_suffix(".o")]
+    source = ["-I", ROOT / "harness/recorders/c", "-x", language, Path(__file__).with_name("header.c")]
+    subprocess.run([*COMPILERS[language], *STRICT, *windows, *source, "-o", built], check=True)
+    trace.write_text("old")
+    assert run(built, "healthy", trace) == ["no error"] * 2
+    assert load_file(trace)["1/tokens"].tolist() == [9]

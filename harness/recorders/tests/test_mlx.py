@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import layerdiff
+import mlx.core as mx
 import pytest
 import torch
 from mlx_lm.models import gemma3_text, qwen3_moe
 from mlx_lm.utils import load_model
 from program import MODELS, STEPS, assert_clean, causes, faults, verify
+from safetensors import safe_open
 from safetensors.torch import load_file
 from tiny import SIZES
 
@@ -72,3 +74,16 @@ def test_the_chosen_experts_are_recorded(trace: Path) -> None:
     layerdiff.record(model, STEPS, trace)
     tensors, router = load_file(trace), "0/model.layers.1.mlp.gate"
     assert torch.equal(tensors[f"{router}.topk_ids"].sort().values, tensors[router].topk(2).indices.sort().values)
+
+
+def test_tf32_is_declared_where_mlx_uses_it(trace: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    half, full, exact = load("qwen3-mlx-4bit"), load("qwen3-mlx-4bit"), mx.matmul
+    full.set_dtype(mx.float32)
+
+    def allowed(model: Any) -> str | None:
+        layerdiff.record(model, STEPS[:1], trace)
+        return safe_open(trace, "np").metadata().get("allow")
+
+    assert allowed(full) is None
+    monkeypatch.setattr(mx, "matmul", lambda a, b: exact((a.view(mx.int32) & ~0x1FFF).view(mx.float32), b))
+    assert (allowed(half), allowed(full), layerdiff.ModelEngine(full).allow) == (None, "tf32", {"tf32"})

@@ -7,8 +7,14 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
+from layerdiff import _mlx_calls
+from layerdiff._calls import Call, arguments
 from layerdiff._taps import Taps, is_tapped
+
+# Narrower products may take kernels that always work in f32.
+PROBE_WIDTH = 128
 
 
 @contextmanager
@@ -24,6 +30,32 @@ def _wrapped(module: Any, around: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         object.__setattr__(module, "__class__", base)
+
+
+@contextmanager
+def watched(model: Any, call: Call) -> Iterator[None]:
+    """Checks the outermost call of a module that holds layers."""
+
+    def checked(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not call.is_seen:
+            call.is_seen = True
+            _mlx_calls.check(model, module, arguments(forward, args, kwargs), call)
+        return forward(*args, **kwargs)
+
+    with ExitStack() as undo:
+        for module in model.modules():
+            if callable(module) and hasattr(module, "layers"):
+                undo.enter_context(_wrapped(module, partial(checked, module)))
+        yield
+
+
+def declared(model: Any) -> set[str]:
+    """On an M5 and on CUDA, MLX multiplies f32 matrices in TF32 by default. One product shows whether it does."""
+    weights = dict(tree_flatten(model.parameters())).values()
+    if not any(each.ndim > 1 and each.dtype == mx.float32 for each in weights):
+        return set()
+    values = mx.full((PROBE_WIDTH, PROBE_WIDTH), 1 + 2**-20, mx.float32)
+    return set() if mx.array_equal(mx.matmul(values, mx.eye(PROBE_WIDTH)), values) else {"tf32"}
 
 
 @contextmanager
@@ -54,6 +86,7 @@ def tapped(model: Any, taps: Taps) -> Iterator[None]:
         turned.add(attention)
         return result
 
+    taps.trace.allow |= declared(model)
     with ExitStack() as undo:
         for path, module in modules.items():
             # A module that several paths share could not tell which of them is calling.
@@ -80,5 +113,5 @@ class Stepper:
 
 
 @contextmanager
-def stepper(model: Any) -> Iterator[Stepper]:
+def stepper(model: Any, _tokens: int) -> Iterator[Stepper]:
     yield Stepper(model)

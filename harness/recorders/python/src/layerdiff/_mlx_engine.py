@@ -8,6 +8,7 @@ from mlx_lm.generate import generate_step, speculative_generate_step
 from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache, trim_prompt_cache
 
 from layerdiff._arrays import coarsest
+from layerdiff._mlx import declared
 
 
 def _weights(model: Any) -> dict[str, Any]:
@@ -20,7 +21,7 @@ def describe(model: Any) -> tuple[int, str, int | None, set[str]]:
     window = max((layer.max_size for layer in cache if hasattr(layer, "max_size")), default=None)
     # Every family keeps its vocabulary somewhere else. Nothing is computed, as only the shape is read.
     vocabulary = model(mx.array([[0]]), cache=cache).shape[-1]
-    return vocabulary, coarsest(_weights(model).values()), window, set()
+    return vocabulary, coarsest(_weights(model).values()), window, declared(model)
 
 
 def trim(cache: Any, count: int) -> bool:

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
+from layerdiff._calls import Call
 from layerdiff._engine import Engine, Step
 from layerdiff._record import framework_of
 from layerdiff._taps import Taps
@@ -39,8 +40,12 @@ class ModelEngine(Engine):
         return self._feed.cache
 
     def step(self, step: Step) -> Any:
-        with self._framework.tapped(self.model, Taps(step)) if step.wants_taps else nullcontext():
+        call = Call(step.ids, step.start, has_own_cache=False)
+        tapped = self._framework.tapped(self.model, Taps(step)) if step.wants_taps else nullcontext()
+        with self._framework.watched(self.model, call), tapped:
             logits = self._feed(step.ids)
+        if call.unmodelled:
+            raise ValueError(f"layerdiff cannot judge this step, as {call.unmodelled[0]}")
         self._position += len(step.ids)
         return logits
 

@@ -1,6 +1,7 @@
 """Recording from a model, whichever framework it belongs to."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -8,12 +9,24 @@ from types import ModuleType
 from typing import Any
 
 from layerdiff._arrays import is_instance
+from layerdiff._calls import Call
 from layerdiff._sink import Names
 from layerdiff._taps import Taps
 from layerdiff._writer import Writer
 
+MIN_TRANSFORMERS = (4, 51)
+
+
+def transformers_version() -> tuple[int, ...]:
+    """The major and minor version of the one that has been imported."""
+    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
+
 
 def framework_of(model: object) -> ModuleType:
+    is_transformers = is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
+    if is_transformers and (found := transformers_version()) < MIN_TRANSFORMERS:
+        needed, have = (".".join(map(str, version)) for version in (MIN_TRANSFORMERS, found))
+        raise RuntimeError(f"layerdiff needs transformers {needed} or later, and this is {have}; upgrade it")
     for name in ("torch", "mlx"):
         if is_instance(model, f"{name}.nn", "Module"):
             return import_module(f"layerdiff._{name}")
@@ -27,11 +40,19 @@ def hooks(trace: Writer, model: Any, tokens: Any, start: int | None = None) -> I
         with layerdiff.hooks(trace, model, tokens):
             trace.tap("logits", model(tokens))
 
-    `model` is a torch or MLX module, and is as before when the block ends, even by an error.
+    `model` is a torch or MLX module, and is as before when the block ends, even by an error. A batch raises
+    ValueError. Padding, images and whatever else a trace cannot describe go into `trace.unmodelled`.
     """
+    with _recorded(trace, model, tokens, start, has_own_cache=True):
+        yield
+
+
+@contextmanager
+def _recorded(trace: Writer, model: Any, tokens: Any, start: int | None, *, has_own_cache: bool) -> Iterator[None]:
     framework = framework_of(model)
     trace.step(tokens, start)
-    with framework.tapped(model, Taps(trace)):
+    call = Call(trace.ids, trace.start, has_own_cache, trace.unmodelled)
+    with framework.watched(model, call), framework.tapped(model, Taps(trace)):
         yield
 
 
@@ -50,11 +71,11 @@ def record(
 
     The options are those of `Writer`.
     """
-    framework = framework_of(model)
+    framework, steps = framework_of(model), list(steps)
+    if any(isinstance(tokens, int) for tokens in steps):
+        raise TypeError("each step is a list of token ids, as in [[5, 6, 7], [8]]")
     writer = Writer(path, engine=framework.engine(model), allow=allow, only=only, layers=layers)
-    with writer as trace, framework.stepper(model) as feed:
+    with writer as trace, framework.stepper(model, sum(map(len, steps))) as feed:
         for tokens in steps:
-            if isinstance(tokens, int):
-                raise TypeError("each step is a list of token ids, as in [[5, 6, 7], [8]]")
-            with hooks(trace, model, tokens):
-                Taps(trace).keep("logits", feed([int(token) for token in tokens]))
+            with _recorded(trace, model, tokens, None, has_own_cache=False):
+                Taps(trace).keep("logits", feed(trace.ids))

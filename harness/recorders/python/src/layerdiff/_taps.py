@@ -3,6 +3,7 @@
 from typing import Any
 
 from layerdiff._arrays import FLOATS, Stored, stored, type_name
+from layerdiff._calls import refuse_batch
 from layerdiff._sink import Sink
 
 
@@ -17,10 +18,16 @@ class Taps:
     def __init__(self, trace: Sink) -> None:
         self.trace = trace
         self._inputs: dict[str, Any] = {}
+        self._has_seen_ids = False
 
     def enter(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         value = args[0] if args else kwargs.get("hidden_states")
         self._inputs[path] = value
+        # The first integers that a module takes are the token ids.
+        if not self._has_seen_ids and type_name(value).startswith(("int", "uint")):
+            self._has_seen_ids = True
+            if tuple(value.shape[1:]) == (self.trace.tokens,):
+                refuse_batch(tuple(value.shape))
         if not path.endswith(".conv1d"):  # Its input also holds rows of earlier steps.
             self.keep(f"{path}:in", value, heads_first=self._has_heads_first(value))
 

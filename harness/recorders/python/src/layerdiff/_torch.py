@@ -11,8 +11,13 @@ from unittest.mock import patch
 import torch
 
 from layerdiff._taps import Taps, is_tapped
+from layerdiff._torch_calls import watched
+
+__all__ = ["Stepper", "engine", "stepper", "tapped", "watched"]
 
 ROPE = "apply_rotary_pos_emb"
+# The tokens that a cache of a fixed size has room for, where the length of the run is not known ahead.
+DEFAULT_CAPACITY = 8192
 
 
 def roundings(device: str, dtype: torch.dtype) -> set[str]:
@@ -83,29 +88,50 @@ def engine(model: Any) -> str:
     return f"transformers on {model.device.type}"
 
 
+def fixed_cache_class(model: torch.nn.Module) -> Any:
+    """Up to transformers 4.52, Gemma needs a cache of a fixed size, and makes one that holds its first step alone."""
+    sources = (sys.modules.get(type(module).__module__) for module in model.modules())
+    return next((each.HybridCache for each in sources if each and hasattr(each, "HybridCache")), None)
+
+
 class Stepper:
     """Feeds the next tokens through one cache, and gives their logits."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, capacity: int = DEFAULT_CAPACITY) -> None:
         parameters = inspect.signature(model.forward).parameters
         self._slot = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
         self.model = model
         self.cache: Any = None
+        self._capacity = capacity
+        self._fixed_cache = fixed_cache_class(model)
 
     @torch.no_grad()
     def __call__(self, tokens: list[int]) -> Any:
         ids = torch.tensor([tokens], device=self.model.device)
-        result = self.model(input_ids=ids, use_cache=True, **{self._slot: self.cache})
+        options = self._fixed_positions(len(tokens)) if self._fixed_cache else {}
+        result = self.model(input_ids=ids, use_cache=True, **{self._slot: self.cache}, **options)
         self.cache = getattr(result, self._slot)
         return getattr(result, "logits", None)
 
+    def _fixed_positions(self, count: int) -> dict[str, torch.Tensor]:
+        """That cache cannot count past its window, so it carries its length through copies and rollbacks."""
+        if self.cache is None:
+            place = {"device": self.model.device, "dtype": self.model.dtype}
+            # It starts to drop tokens one position before it is full.
+            self.cache = self._fixed_cache(self.model.config.get_text_config(), 1, self._capacity + 1, **place)
+            self.cache.length = 0
+        start, self.cache.length = self.cache.length, self.cache.length + count
+        if self.cache.length > self._capacity:
+            raise ValueError(f"this model's cache holds {self._capacity} tokens; use transformers 4.53 or later")
+        return {"cache_position": torch.arange(start, self.cache.length, device=self.model.device)}
+
 
 @contextmanager
-def stepper(model: Any) -> Iterator[Stepper]:
-    """A `Stepper`, with dropout off for as long as it is used."""
+def stepper(model: Any, tokens: int) -> Iterator[Stepper]:
+    """A `Stepper` for a run of so many tokens, with dropout off for as long as it is used."""
     with ExitStack() as undo:
         for module in model.modules():
             if module.training:
                 undo.callback(setattr, module, "training", True)
         model.eval()
-        yield Stepper(model)
+        yield Stepper(model, tokens)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from layerdiff._arrays import coarsest
-from layerdiff._torch import declared
+from layerdiff._torch import declared, fixed_cache_class
 
 LOOKUP_TOKENS = 4
 
@@ -46,9 +46,12 @@ def memory(model: Any) -> int:
 def generate(model: Any, draft_model: Any, prompt: list[int], count: int) -> list[int]:
     ids = torch.tensor([prompt], device=model.device)
     drafting = {"prompt_lookup_num_tokens": LOOKUP_TOKENS} if draft_model is None else {"assistant_model": draft_model}
-    if draft_model is None and getattr(model, "_is_stateful", False):
+    has_fixed_cache = fixed_cache_class(model) is not None
+    if draft_model is None and (getattr(model, "_is_stateful", False) or has_fixed_cache):
         drafting = {}  # transformers refuses to speculate with these.
     # A checkpoint's own settings, such as a repetition penalty, would make it other than greedy.
-    with patch.object(model, "generation_config", transformers.GenerationConfig()):
+    # Prompt lookup in transformers 4 needs an end token, so it gets one that is never chosen.
+    never = model.config.get_text_config().vocab_size
+    with patch.object(model, "generation_config", transformers.GenerationConfig(eos_token_id=never, pad_token_id=0)):
         tokens = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **drafting)
     return tokens[0, len(prompt) :].tolist()

@@ -12,10 +12,13 @@ from typing import Any
 import numpy as np
 
 from layerdiff._arrays import Stored, stored
+from layerdiff._calls import refuse_batch
 from layerdiff._protected import check_target
 from layerdiff._sink import Names, Sink
 
 FORMAT_VERSION = 1
+# The clauses of later steps mostly repeat the first with other numbers.
+MAX_UNMODELLED = 3
 
 
 class Writer(Sink):
@@ -42,6 +45,11 @@ class Writer(Sink):
     ) -> None:
         super().__init__(allow, only, layers)
         self.engine = engine
+        #: The current step's token ids, and the position of the first.
+        self.ids: list[int] = []
+        self.start = 0
+        #: What the engine did that a trace cannot describe, as clauses. With any, `verify` is inconclusive.
+        self.unmodelled: list[str] = []
         self._path = Path(path)
         check_target(self._path)
         self._header: dict[str, Any] = {}
@@ -66,12 +74,14 @@ class Writer(Sink):
             tokens = [tokens]
         ids = stored(tokens if hasattr(tokens, "dtype") else np.array([*map(operator.index, tokens)], np.int64))
         count = ids.values.size
+        refuse_batch(ids.values.shape)
         if ids.dtype != "I64" or count == 0 or count not in ids.values.shape[-1:] or ids.values.min() < 0:
             raise ValueError("a step takes one sequence of one or more token ids")
         start = self._positions.stop if start is None else start
         if start < 0:
             raise ValueError(f"a step cannot start at position {start}")
         self._step, self._positions = self._step + 1, range(start, start + count)
+        self.ids, self.start = ids.values.ravel().tolist(), start
         self._write("tokens", Stored("I64", ids.values.reshape(count)))
         self._write("positions", stored(np.array(self._positions)))
 
@@ -93,6 +103,8 @@ class Writer(Sink):
         metadata = {"layerdiff_version": str(FORMAT_VERSION), "engine": self.engine}
         if self.allow:
             metadata["allow"] = ",".join(sorted(self.allow))
+        if self.unmodelled:
+            metadata["unmodelled"] = "; ".join(list(dict.fromkeys(self.unmodelled))[:MAX_UNMODELLED])
         header = json.dumps({"__metadata__": metadata, **self._header}, separators=(",", ":")).encode()
         header += b" " * (-len(header) % 8)
         # A file in a temporary folder, unlike a temporary file, gets the permissions of any other.

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from layerdiff import ModelEngine, serve
+from layerdiff._record import transformers_version
 
 TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
@@ -12,7 +13,8 @@ def _load_transformers(name: str, dtype: str | None, device: str) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype or "auto").to(device)
+    option = "dtype" if transformers_version() >= (4, 56) else "torch_dtype"
+    return transformers.AutoModelForCausalLM.from_pretrained(name, **{option: dtype or "auto"}).to(device)
 
 
 def _load_mlx(name: str, dtype: str | None) -> Any:
