@@ -10,6 +10,7 @@ from pathlib import Path
 import gguf
 import gguf_models
 import layerdiff
+import llama_record
 import numpy as np
 import pytest
 import tiny_models
@@ -32,11 +33,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(scope="module")
 def recorder(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    built, source = tmp_path_factory.mktemp("llama") / "llama-record", ROOT / "harness/recorders/llama/record.cpp"
-    library = [f"-L{PREFIX}/lib", f"-Wl,-rpath,{PREFIX}/lib", "-lllama", "-lggml", "-lggml-base"]
-    compiler = ["c++", "-std=c++17", "-Wall", "-Wextra", "-Werror", f"-isystem{PREFIX}/include"]
-    subprocess.run([*compiler, str(source), *library, "-o", str(built)], check=True)
-    return built
+    return llama_record.build(PREFIX, tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="module")
@@ -51,12 +48,6 @@ def wide(tmp_path_factory: pytest.TempPathFactory) -> Path:
 def record(recorder: Path, model: Path, folder: Path, *options: str) -> Path:
     subprocess.run([recorder, model, folder / "run", *options, *IDS], check=True)
     return folder / "run.jsonl"
-
-
-def quantize(model: Path, kind: str, folder: Path) -> Path:
-    out = folder / f"{kind}.gguf"
-    subprocess.run([PREFIX / "bin/llama-quantize", model, out, kind, "1"], check=True, capture_output=True)
-    return out
 
 
 @pytest.mark.parametrize("options", ["", "--flash", "--f32-cache"])
@@ -76,6 +67,7 @@ def test_llama_cpp_and_transformers_agree_on_what_a_file_means(recorder: Path, n
     layerdiff.record(getattr(model, "thinker", model), [[int(id) for id in step.split(",")] for step in IDS], trace)
     index = record(recorder, path, tmp_path, "--f32-cache")
     values, expected = np.fromfile(index.with_suffix(".bin"), np.float32), load_file(trace)
+    assert {json.loads(line)["backend"] for line in index.read_text().splitlines()} == {"CPU"}
     heads = [node for node in map(json.loads, index.read_text().splitlines()) if node["name"] == "result_output"]
     assert len(heads) == len(IDS)
     for step, node in enumerate(heads):
@@ -137,7 +129,7 @@ def test_a_gemma_of_27b_scales_its_scores_otherwise(recorder: Path, name: str, l
     "kind", ["F32", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ3_S", "IQ4_NL", "IQ4_XS"]
 )
 def test_each_quantization_passes(recorder: Path, wide: Path, kind: str, tmp_path: Path) -> None:
-    model = quantize(wide, kind, tmp_path)
+    model = llama_record.quantize(PREFIX, wide, kind, tmp_path)
     assert_clean(verify(model, record(recorder, model, tmp_path, "--flash")))
 
 
@@ -148,7 +140,7 @@ def test_a_hybrid_passes_in_k_quants(recorder: Path, name: str, tmp_path: Path) 
     sizes |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
     case = replace(case, matrices=Type.F32, others={}, model=replace(case.model, settings=case.model.settings | sizes))
     gguf_models.write(name, case, tmp_path / "f32.gguf").save_pretrained(tmp_path / "checkpoint")
-    model = quantize(tmp_path / "f32.gguf", "Q3_K_M", tmp_path)
+    model = llama_record.quantize(PREFIX, tmp_path / "f32.gguf", "Q3_K_M", tmp_path)
     kinds = {tensor.name: tensor.tensor_type for tensor in gguf.GGUFReader(model).tensors}
     assert (
         kinds["blk.0.attn_qkv.weight"] != kinds["blk.0.attn_gate.weight"] == kinds["blk.0.ssm_out.weight"] == Type.Q3_K
@@ -167,7 +159,7 @@ def test_the_missing_eps_of_ggml_l2_norm_is_named(recorder: Path, tmp_path: Path
 
 
 def test_one_percent_in_a_quantized_matmul_is_located(recorder: Path, wide: Path, tmp_path: Path) -> None:
-    model = quantize(wide, "Q4_0", tmp_path)
+    model = llama_record.quantize(PREFIX, wide, "Q4_0", tmp_path)
     index = record(recorder, model, tmp_path, "--flash")
     values = np.memmap(index.with_suffix(".bin"), np.float32, "r+")
     for node in map(json.loads, index.read_text().splitlines()):

@@ -21,7 +21,7 @@ class Taps:
         self._has_seen_ids = False
 
     def enter(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        value = args[0] if args else kwargs.get("hidden_states")
+        value: Any = args[0] if args else kwargs.get("hidden_states")
         self._inputs[path] = value
         # The first integers that a module takes are the token ids.
         if not self._has_seen_ids and type_name(value).startswith(("int", "uint")):
