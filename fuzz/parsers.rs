@@ -23,7 +23,7 @@ pub fn gguf(input: &[u8]) -> bool {
 /// As [`gguf`], and calls `more` on a model that opens.
 pub fn gguf_and(input: &[u8], more: impl Fn(&Model)) -> bool {
     let folder = tempdir().unwrap();
-    let [bare, filled] = [0, 96 << 10].map(|room| {
+    let [bare, filled] = [0, 128 << 10].map(|room| {
         let path = folder.path().join(format!("{room}.gguf"));
         fs::write(&path, [input, &vec![0x21; room]].concat()).unwrap();
         path.to_str().unwrap().to_owned()
