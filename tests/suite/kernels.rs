@@ -87,7 +87,11 @@ impl Language {
         let model = Model::builtin();
         let check = Check::new(&model).schedule(files::steps(&model, "3")?);
         let report = check.run(self.with("add", self.wrong_add)?.0.open()?)?;
-        assert_eq!(Vec::from_iter(report.runs[0].faults.iter().map(|fault| fault.op)), ["add"], "\n{report}");
+        assert_eq!(
+            Vec::from_iter(report.runs[0].faults.iter().map(|fault| &*fault.op)),
+            ["add"],
+            "\n{report}"
+        );
         Ok(())
     }
 }

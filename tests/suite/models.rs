@@ -103,6 +103,6 @@ fn one_kernel() -> TrialResult {
     assert!(report.to_string().contains("run by the reference and not judged"), "\n{report}");
 
     let report = run(Treatment::Nudge)?;
-    assert_eq!(Vec::from_iter(report.runs[0].faults.iter().map(|fault| fault.op)), vec!["rms_norm"; norms]);
+    assert_eq!(Vec::from_iter(report.runs[0].faults.iter().map(|fault| &*fault.op)), vec!["rms_norm"; norms]);
     Ok(())
 }

@@ -25,7 +25,7 @@ use crate::weights::WeightsArguments;
     version,
     max_term_width = crate::terminal::COLUMNS,
     after_help = "\
-Exit codes: 0 pass, 1 a fault, 2 could not run, 3 ran but the evidence proves nothing.
+Exit codes: 0 pass, 1 a fault, 2 could not run, 3 no fault, but not everything could be judged.
 
 Examples:
   layerdiff check
@@ -59,6 +59,8 @@ Examples:
         backend: Vec<String>,
         #[command(flatten)]
         child: Child,
+        #[command(flatten)]
+        ignored: Ignored,
         /// Skip the reference's own run, which gives the drift and never the verdict
         #[arg(long)]
         no_drift: bool,
@@ -151,6 +153,7 @@ impl Command {
             Self::Check { reports, .. }
             | Self::Verify(Verification { reports, .. })
             | Self::Ops(OpsArguments { reports, .. })
+            | Self::Weights(WeightsArguments { reports, .. })
             | Self::Diff(DiffArguments { reports, .. }) => reports.clone(),
             Self::Bisect(bisection) => bisection.subject().reports.clone(),
             _ => ReportFiles::default(),
@@ -192,6 +195,8 @@ pub struct Verification {
     pub activations: Option<Precision>,
     #[command(flatten)]
     pub declared: Declared,
+    #[command(flatten)]
+    pub ignored: Ignored,
     /// Judge only these layers, as in 0..16 or 16.., to split the work over jobs
     #[arg(long, value_name = "A..B")]
     pub layers: Option<Layers>,
@@ -204,6 +209,20 @@ pub struct Verification {
     pub lacking: Lacking,
     #[command(flatten)]
     pub reports: ReportFiles,
+}
+
+#[derive(Args)]
+pub struct Ignored {
+    /// Pass although these tensors cannot be judged, as in 'debug.*'; may be repeated, and hides no fault
+    #[arg(long, value_name = "PATTERN")]
+    ignore: Vec<String>,
+}
+
+impl Ignored {
+    /// `command`, after `ignore` has given it each pattern.
+    pub fn apply<T>(&self, command: T, ignore: impl Fn(T, &str) -> T) -> T {
+        self.ignore.iter().map(String::as_str).fold(command, ignore)
+    }
 }
 
 #[derive(Args)]

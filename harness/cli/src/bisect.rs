@@ -6,9 +6,8 @@ use layerdiff::{
     Model, ModelDrafter, ModelError, Precision, PromptLookup, Speculation, StepWidths, Tokenizer, Tokens,
     Widths, check_kernels_run, select,
 };
-use serde_json::json;
 
-use crate::arguments::Declared;
+use crate::arguments::{Declared, Ignored};
 use crate::commands::{Answer, open};
 use crate::engines::{Child, Chosen};
 use crate::kernels::Kernels;
@@ -97,6 +96,8 @@ pub struct Subject {
     #[command(flatten)]
     declared: Declared,
     #[command(flatten)]
+    ignored: Ignored,
+    #[command(flatten)]
     pub reports: ReportFiles,
 }
 
@@ -123,7 +124,12 @@ impl Subject {
     fn configure<'a>(&self, model: Option<&'a Model>, prompt: Option<Vec<u32>>) -> Bisect<'a> {
         let bisect = if self.exact { Bisect::default().exact() } else { Bisect::default() };
         let bisect = prompt.into_iter().fold(model.into_iter().fold(bisect, Bisect::model), Bisect::prompt);
-        let bisect = self.declared.allow.iter().copied().fold(bisect, Bisect::allow);
+        let bisect = self
+            .declared
+            .allow
+            .iter()
+            .copied()
+            .fold(self.ignored.apply(bisect, Bisect::ignore), Bisect::allow);
         self.watch.iter().flat_map(|Tokens(ids)| ids).copied().fold(bisect, Bisect::watch)
     }
 }
@@ -164,11 +170,7 @@ impl Bisection {
         if let Ok(tokenizer) = subject.tokenizer(model) {
             report.name_tokens(|id| tokenizer.token_text(id));
         }
-        let mut json = json!(report);
-        if let Some(error) = report.runs.iter().find_map(|run| run.error.as_deref()) {
-            json["error"] = error.into();
-        }
-        Ok(Answer::reported((&report).into(), report.to_string(), json))
+        Ok(report.into())
     }
 
     /// Runs the check on the engines that `start` gives. Drafters get `backend` and `precision`.

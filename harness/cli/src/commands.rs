@@ -5,12 +5,12 @@ use std::path::Path;
 use clap::CommandFactory;
 use clap_complete::Shell;
 use layerdiff::{
-    Check, Error, Input, KernelFile, Mistake, Model, Modules, Progress, Report, Schedule, Summary, Verdict,
-    Verify, candidates, check_kernels_run, escaped, select,
+    Check, Details, Error, Input, KernelFile, Mistake, Model, Modules, Progress, Report, Schedule, Summary,
+    Verdict, Verify, candidates, check_kernels_run, escaped, select,
 };
 use serde_json::{Value, json};
 
-use crate::arguments::{Arguments, Command, Run, Verification};
+use crate::arguments::{Arguments, Command, Ignored, Run, Verification};
 use crate::engines::{Child, Chosen};
 use crate::progress::with_bar;
 use crate::saving::Saving;
@@ -29,23 +29,23 @@ impl Answer {
     pub fn done(text: String, json: Value) -> Self {
         Self { verdict: Verdict::Pass, text, json, summary: None }
     }
-
-    pub fn reported(summary: Summary, text: String, json: Value) -> Self {
-        Self { verdict: summary.verdict(), text, json, summary: Some(summary) }
-    }
 }
 
-impl From<Report> for Answer {
-    fn from(report: Report) -> Self {
-        Self::reported((&report).into(), report.to_string(), json!(report))
+impl<D: Details> From<Report<D>> for Answer {
+    fn from(report: Report<D>) -> Self {
+        let mut json = json!(report);
+        if let Some(error) = report.error() {
+            json["error"] = error.into();
+        }
+        Self { verdict: report.verdict, text: report.to_string(), json, summary: Some((&report).into()) }
     }
 }
 
 pub fn run(command: Command) -> Result<Answer, Error> {
     match command {
         Command::Check { list_faults: true, .. } => Ok(list_faults()),
-        Command::Check { run, child, no_drift, saving, .. } if child.is_given() => {
-            check_engine(&run, &child, !no_drift, &saving)
+        Command::Check { run, child, no_drift, saving, ignored, .. } if child.is_given() => {
+            check_engine(&run, &child, !no_drift, &saving, &ignored)
         }
         Command::Check { run, backend, no_drift, kernels, saving, .. } => {
             check(&run, &backend, !no_drift, &kernels.read()?, &saving)
@@ -110,28 +110,27 @@ fn check(
     })
 }
 
-fn check_engine(run: &Run, child: &Child, has_drift: bool, saving: &Saving) -> Result<Answer, Error> {
+fn check_engine(
+    run: &Run,
+    child: &Child,
+    has_drift: bool,
+    saving: &Saving,
+    ignored: &Ignored,
+) -> Result<Answer, Error> {
     let model = open(&run.model)?;
-    let (check, mut engine, mut stopped) = (configure(run, &model)?, child.start()?, None);
-    let mut answer = reported(&model, || {
+    let (check, mut engine) = (ignored.apply(configure(run, &model)?, Check::ignore), child.start()?);
+    reported(&model, || {
         match with_bar(|progress| check.drift(has_drift).progress(progress).run_engine(&mut engine)) {
-            Err(Error::CutShort { report, cause }) => {
-                stopped = Some(cause);
-                Ok(saving.save(*report, &[]))
-            }
+            Err(Error::CutShort { report, .. }) => Ok(saving.save(*report, &[])),
             result => Ok(saving.save(result?, &[])),
         }
-    })?;
-    if let Some(cause) = stopped {
-        answer.json["error"] = cause.to_string().into();
-    }
-    Ok(answer)
+    })
 }
 
 fn verify(arguments: &Verification) -> Result<Answer, Error> {
     fn configure<'a, M>(arguments: &Verification, model: &'a M, progress: Progress<'a>) -> Verify<'a, M> {
-        let verify =
-            Verify::new(model).activations(arguments.activations.unwrap_or_default()).progress(progress);
+        let verify = arguments.ignored.apply(Verify::new(model).progress(progress), Verify::ignore);
+        let verify = arguments.activations.into_iter().fold(verify, Verify::activations);
         arguments.declared.allow.iter().copied().fold(verify, Verify::allow)
     }
     let trace = arguments.lacking.open(&arguments.trace)?;

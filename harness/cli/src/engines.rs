@@ -41,7 +41,7 @@ impl Chosen {
         let mut chosen = Self { candidates: wanted.clone(), backends: Vec::new(), skipped: Vec::new() };
         for candidate in wanted {
             match candidate.open() {
-                Err(Error::Unavailable { backend, reason }) if names.is_empty() && kernels.is_empty() => {
+                Err(Error::Unavailable { backend, reason }) if !candidate.is_required() => {
                     chosen.skipped.push((backend, reason));
                 }
                 opened => chosen.backends.push((candidate, opened?)),

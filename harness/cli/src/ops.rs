@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use layerdiff::{Case, Error, Mistake, Precision, Suite, SuiteReport};
+use layerdiff::{Case, Error, Mistake, Precision, Suite};
 use serde_json::json;
 
 use crate::arguments::Declared;
@@ -81,12 +81,6 @@ pub struct OpsArguments {
 
 fn mistake(name: &str) -> Result<&'static Mistake, &'static str> {
     Mistake::named(name).ok_or("use a fault from `layerdiff check --list-faults`")
-}
-
-impl From<SuiteReport> for Answer {
-    fn from(report: SuiteReport) -> Self {
-        Self::reported((&report).into(), report.to_string(), json!(report))
-    }
 }
 
 impl OpsArguments {

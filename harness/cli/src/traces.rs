@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 use layerdiff::{Diff, Error, Import, NameMap, Overview, StepWidths, TapLayout, TapView, Tokens, Trace};
 use serde_json::json;
 
-use crate::arguments::Declared;
+use crate::arguments::{Declared, Ignored};
 use crate::commands::Answer;
 use crate::prompt::token_list;
 use crate::report_files::ReportFiles;
@@ -52,6 +52,8 @@ pub struct DiffArguments {
     #[command(flatten)]
     declared: Declared,
     #[command(flatten)]
+    ignored: Ignored,
+    #[command(flatten)]
     lacking: Lacking,
     #[command(flatten)]
     pub reports: ReportFiles,
@@ -62,8 +64,7 @@ impl DiffArguments {
         let (trusted, other) = (self.lacking.open(&self.a)?, self.lacking.open(&self.b)?);
         let twin = self.twin.as_deref().map(|path| self.lacking.open(path)).transpose()?;
         let diff = self.declared.allow.iter().copied().fold(Diff::new(&trusted), Diff::allow);
-        let report = twin.iter().fold(diff, Diff::twin).run(&other)?;
-        Ok(Answer::reported((&report).into(), report.to_string(), json!(report)))
+        Ok(twin.iter().fold(self.ignored.apply(diff, Diff::ignore), Diff::twin).run(&other)?.into())
     }
 }
 

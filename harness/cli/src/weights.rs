@@ -3,11 +3,13 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use layerdiff::{Error, WeightsReport, escaped, export_weights, select};
+use layerdiff::{Error, Weights, escaped, export_weights, select};
 use serde_json::json;
 
+use crate::arguments::Ignored;
 use crate::commands::Answer;
 use crate::progress::with_bar;
+use crate::report_files::ReportFiles;
 
 #[derive(Args)]
 pub struct WeightsArguments {
@@ -16,11 +18,15 @@ pub struct WeightsArguments {
     /// A conversion of MODEL, to hold against it
     other: Option<String>,
     /// Write every tensor to this safetensors file, dequantized to f32
-    #[arg(long, value_name = "FILE", conflicts_with = "other")]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["other", "Ignored", "ReportFiles"])]
     export: Option<PathBuf>,
     /// The backend whose decoders --export uses [default: cpu]
     #[arg(long, value_name = "NAME", requires = "export")]
     backend: Option<String>,
+    #[command(flatten)]
+    ignored: Ignored,
+    #[command(flatten)]
+    pub reports: ReportFiles,
 }
 
 impl WeightsArguments {
@@ -36,10 +42,11 @@ impl WeightsArguments {
             let json = json!({ "export": path.to_string_lossy(), "left_out": left_out });
             return Ok(Answer::done(format!("wrote {}{note}\n", escaped(&path.to_string_lossy())), json));
         }
+        let weights = self.ignored.apply(Weights::default(), Weights::ignore);
         let report = with_bar(|progress| match &self.other {
-            Some(other) => WeightsReport::compare(&self.model, other, progress),
-            None => WeightsReport::audit(&self.model, progress),
+            Some(other) => weights.compare(&self.model, other, progress),
+            None => weights.audit(&self.model, progress),
         })?;
-        Ok(Answer { verdict: report.verdict, ..Answer::done(report.to_string(), json!(report)) })
+        Ok(report.into())
     }
 }

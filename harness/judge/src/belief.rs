@@ -83,21 +83,23 @@ impl Belief {
         self.twins.is_empty()
     }
 
-    /// The output of an op that was not recorded. `operands` has the values of `inputs`.
-    pub fn derived(operands: &Operands, inputs: &[Self], seed: usize) -> Self {
+    /// The output of an op that was not recorded. `operands` has the values of `inputs`, and `engine` is the
+    /// coarsest type of any step.
+    pub fn derived(operands: &Operands, inputs: &[Self], engine: Precision, seed: usize) -> Self {
         let rows = operands.replayable();
-        if let Some(exact) = Self::exact(operands, inputs, &rows) {
+        if let Some(exact) = Self::exact(operands, inputs, &rows, engine) {
             return exact;
         }
-        let (precision, width) = (operands.precision, operands.width);
+        let (precision, width) = (operands.coarsest(), operands.width);
         let mut values = Array2::from_elem((operands.timeline.rows.len(), width), f32::NAN);
         let mut moves = Array2::zeros(values.dim());
         let outputs = Mutex::new((&mut values, &mut moves));
         let pieces = operands.pieces(&rows).flat_map(|piece| piece.chunks(operands.rows_at_once()));
         Vec::from_iter(pieces).into_par_iter().for_each(|rows| {
             let expectation = expect(&Reading::Allowed.apply(operands.case(rows)), Effort::Bridge);
-            let scale =
-                map([&expectation.variance], move |[variance]| variance.sqrt() * f64::from(gain(precision)));
+            // The f32 steps of a 16-bit engine need the gain too, and their noise then counts as that much larger.
+            let gain = gain(engine).max(gain(operands.precision_in(rows[0].step)));
+            let scale = map([&expectation.variance], move |[variance]| variance.sqrt() * f64::from(gain));
             let (values, moves) = &mut *outputs.lock().expect("storing rows does not panic");
             narrow_rows(&expectation.value, rows, values);
             narrow_rows(&scale, rows, moves);
@@ -119,12 +121,12 @@ impl Belief {
             moved.into_shared()
         });
         let twins = twins.collect();
-        let bias = largest_bias(inputs) + constant_bias(operands.op, operands.precision);
+        let bias = largest_bias(inputs) + constant_bias(operands.op, precision);
         Self { values: values.into_shared(), twins, is_mixed: inherits, bias }
     }
 
     /// The output of an op that rounds nothing.
-    fn exact(operands: &Operands, inputs: &[Self], rows: &[Row]) -> Option<Self> {
+    fn exact(operands: &Operands, inputs: &[Self], rows: &[Row], engine: Precision) -> Option<Self> {
         let copied = || {
             let twin = |twin| run_twin(operands, inputs, rows, twin).into_shared();
             let twins = (0..inputs[0].twins.len()).map(twin).collect();
@@ -137,7 +139,7 @@ impl Belief {
                 rows.iter().all(|row| row.position < *period).then(copied)
             }
             Op::TopK(_) => {
-                let noise = inputs[0].row_noise(operands.precision);
+                let noise = inputs[0].row_noise(engine);
                 Some(Self::recorded(
                     operands.assemble(rows, |case| choice::infer(&case, noise.as_ref())).into(),
                 ))
@@ -200,6 +202,23 @@ impl Inherited {
     /// Noise of a known variance, independent between elements.
     pub fn independent(variance: Array2<f32>) -> Self {
         Self { variance, is_sampled: false, shared: 0.0, bias: 0.0 }
+    }
+
+    /// `noise`, and what a bf16 run loses by being saved in f16, which has fewer bits for numbers near zero.
+    pub fn with_f16_storage(noise: Option<Self>, operands: &Operands, rows: &[Row]) -> Self {
+        let step = 2.0 * Precision::F16.half_ulp(0.0) as f32;
+        // From this size on, f16 has all the bits of a bf16.
+        let exact = step / 2.0 / Precision::Bf16.unit_roundoff() as f32;
+        let centre = operands.replay_fast(rows);
+        let mut noise = noise.unwrap_or_else(|| Self::independent(Array2::zeros(centre.dim())));
+        noise.variance += step * step;
+        let values = |&input: &usize| operands.op.input_precision(input, Precision::F16) == Precision::F16;
+        for input in (0..operands.inputs.len()).filter(values) {
+            let mut moved = operands.clone();
+            moved.inputs[input].mapv_inplace(|x| if x.abs() < exact { x + step } else { x });
+            noise.variance += &(moved.replay_fast(rows) - &centre).pow2();
+        }
+        noise
     }
 
     /// For a choice of experts, this is the variance of each row's logits.

@@ -24,7 +24,10 @@ pub(crate) struct Operands<'a> {
     /// Values in a row of the output.
     pub width: usize,
     pub timeline: &'a Timeline,
+    /// The finest type that any step is held to.
     pub precision: Precision,
+    /// The type of each step, where some are coarser than that.
+    pub by_step: &'a [Precision],
     pub allow: Allow,
 }
 
@@ -73,18 +76,37 @@ impl<'a> Operands<'a> {
         rows
     }
 
-    /// What to allow, given that a 16-bit engine casts an input that was recorded in a finer type.
+    /// The type that a step is held to.
+    pub fn precision_in(&self, step: usize) -> Precision {
+        self.by_step.get(step).map_or(self.precision, |&own| own.max(self.precision))
+    }
+
+    /// The coarsest type of any step.
+    pub fn coarsest(&self) -> Precision {
+        self.by_step.iter().copied().fold(self.precision, Precision::max)
+    }
+
+    /// What to allow, given that a 16-bit engine casts an input that was recorded in a finer type, and its cache
+    /// when it changes type between steps.
     pub fn with_cast(&self) -> Allow {
-        let is_finer = |x: &ArcArray2<f32>| {
-            x.outer_iter()
-                .next_back()
-                .is_some_and(|row| row.iter().any(|&x| x.is_finite() && self.precision.round(x) != x))
-        };
-        match self.precision {
-            Precision::F16 if self.inputs.iter().any(is_finer) => self.allow.with(Rounding::F16Activations),
-            Precision::Bf16 if self.inputs.iter().any(is_finer) => self.allow.with(Rounding::Bf16Activations),
-            _ => self.allow,
+        let mut allow = self.allow;
+        for (precision, inputs, cache) in [
+            (Precision::F16, Rounding::F16Activations, Rounding::F16Cache),
+            (Precision::Bf16, Rounding::Bf16Activations, Rounding::Bf16Cache),
+        ] {
+            let mut rows = self.timeline.rows.iter();
+            let Some(last) = rows.rfind(|row| self.precision_in(row.step) == precision) else { continue };
+            let is_finer = |x: &ArcArray2<f32>| {
+                x.row(last.index).iter().any(|&x| x.is_finite() && precision.round(x) != x)
+            };
+            if self.inputs.iter().any(is_finer) {
+                allow = allow.with(inputs);
+            }
+            if rows.any(|earlier| self.precision_in(earlier.step) != precision) {
+                allow = allow.with(cache);
+            }
         }
+        allow
     }
 
     /// Cases that cover `rows`, which must be replayable and in order.
@@ -92,7 +114,7 @@ impl<'a> Operands<'a> {
         self.pieces(rows).map(|rows| self.case(rows))
     }
 
-    /// Runs of `rows` that see one history, and that are each worth a thread.
+    /// Runs of `rows` that have one type and see one history, and that are each worth a thread.
     pub fn pieces<'r>(&'r self, rows: &'r [Row]) -> impl Iterator<Item = &'r [Row]> + 'r {
         let most = match self.op {
             // Each piece would start again from position 0.
@@ -101,7 +123,11 @@ impl<'a> Operands<'a> {
             _ => PIECE_ROWS,
         };
         let looks_back = self.op.has_history();
-        rows.chunk_by(move |a, b| !looks_back || self.timeline.segment_of(a) == self.timeline.segment_of(b))
+        let are_alike = move |a: &Row, b: &Row| {
+            self.precision_in(a.step) == self.precision_in(b.step)
+                && (!looks_back || self.timeline.segment_of(a) == self.timeline.segment_of(b))
+        };
+        rows.chunk_by(are_alike)
             .flat_map(move |rows| rows.chunks(rows.len().div_ceil(rows.len().div_ceil(most))))
     }
 
@@ -128,7 +154,7 @@ impl<'a> Operands<'a> {
             noise,
             weights: None,
             whole_input: self.inputs.first().cloned(),
-            precision: self.precision,
+            precision: rows.first().map_or(self.precision, |row| self.precision_in(row.step)),
             allow: self.allow,
         }
     }

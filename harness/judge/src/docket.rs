@@ -1,4 +1,4 @@
-//! Gathers the rulings on a run's nodes, and says when the lack of a fault proves nothing.
+//! Gathers the rulings on a run's nodes, and notes what they leave open.
 
 use std::collections::BTreeSet;
 
@@ -6,15 +6,17 @@ use layerdiff_core::Op;
 use layerdiff_model::{Block, Graph, NodeId};
 use layerdiff_trace::Recorded;
 
-use crate::case::finite_rows;
 use crate::examine::{Examination, Subject};
-use crate::finding::{BlockError, Findings};
+use crate::finding::{BlockError, Findings, Gap};
 use crate::knowledge::Knowledge;
+use crate::level::Level;
 use crate::mistakes::Neighbour;
 use crate::observe::Observation;
 use crate::ruling::Ruling;
 use crate::state::Outcome;
 use crate::stretch::Stretch;
+use crate::sums::RowSums;
+use crate::tally::Tally;
 use crate::verdict::Bench;
 
 /// What has been decided so far.
@@ -26,18 +28,15 @@ pub(crate) struct Docket {
     open: Vec<Ruling>,
     /// Bridged nodes that may hold a reported fault, which whatever reads them would inherit.
     pub tainted: BTreeSet<NodeId>,
-    /// Whether anything but a plain table lookup has been judged.
+    /// Whether anything but a plain table lookup has been judged sharply.
     has_judged_arithmetic: bool,
-    recorded_rows: usize,
-    judged_rows: usize,
     /// The first node whose replay is not finite although its inputs are.
     broken: Option<NodeId>,
-    /// Of the taps judged across several layers, the one with the most noise, and its relative noise.
-    blunt: Option<(String, f64)>,
 }
 
-/// A stretch whose noise is more than this share of its values would pass a broken layer.
-const TOO_BLUNT: f64 = 0.25;
+/// Within one layer, what rounding explains is this far only where the engine declares a very coarse one. A healthy
+/// token can be further off than over several layers, as the last layer cancels the largest values.
+const FAR_IN_A_LAYER: Level = Level { median: 0.1, worst: 0.3 };
 
 impl Docket {
     /// Rules on each node of `block`, on the rows that `knowledge` covers. They start at row `first` of the run.
@@ -81,29 +80,15 @@ impl Docket {
     /// What was found in all blocks.
     pub fn finish(mut self, graph: &Graph) -> Findings {
         self.bench.drop_chance_matches(&mut self.findings.faults);
-        let Self { findings, broken, recorded_rows, judged_rows, blunt, has_judged_arithmetic, .. } =
-            &mut self;
-        if let Some(id) = broken {
-            let tap = graph.nodes[*id].name();
-            findings.inconclusive =
-                Some(format!("the replay of {tap} is not finite; look for NaN or infinity in its weights"));
-        } else if *recorded_rows > 2 * *judged_rows {
-            let reason = "most of what was recorded could not be judged; record more taps, and every step from position 0";
-            findings.inconclusive.get_or_insert_with(|| reason.to_owned());
+        if let Some(id) = self.broken {
+            let tap = graph.nodes[id].name();
+            let reason =
+                format!("the replay of {tap} is not finite; look for NaN or infinity in its weights");
+            self.findings.gaps.insert(0, Gap::new(reason));
         }
-        if let Some((tap, noise)) = blunt.take() {
-            let note = format!(
-                "{tap} is judged across several layers, where rounding may move it by {:.2}%, so an error of a few times that cannot show",
-                100.0 * noise
-            );
-            if !*has_judged_arithmetic {
-                findings.inconclusive.get_or_insert_with(|| format!("{note}; record layer outputs"));
-            }
-            findings.warnings.push(note);
-        }
-        if !*has_judged_arithmetic {
-            let reason = "no computed tensor could be judged; record layer outputs or logits under transformers' names";
-            findings.inconclusive.get_or_insert_with(|| reason.to_owned());
+        if !self.has_judged_arithmetic {
+            let reason = "no computed tensor could be judged; record layer outputs under transformers' names";
+            self.findings.gaps.push(Gap::new(reason));
         }
         self.findings
     }
@@ -123,18 +108,18 @@ impl Docket {
         let mismatch = observation.mismatch.as_ref();
         let mismatch = mismatch
             .and_then(|found| found.fault(observation.output(), &node.op, &knowledge.timeline, neighbours));
-        let mut ruling = Ruling { mismatch, unjudged: observation.unjudged.clone(), ..Ruling::default() };
+        let mut ruling = Ruling { mismatch, gaps: observation.gaps.clone(), ..Ruling::default() };
 
         let Some(output) = observation.output() else { return ruling };
         let recorded = output.present.iter().filter(|&&is_there| is_there).count();
-        self.recorded_rows += recorded;
         let Some((examination, subject)) = examined.filter(|_| !inherits_fault) else {
-            self.note_unjudged(output, &mut ruling);
+            let reason = if inherits_fault { "it is computed from a wrong tensor" } else { knowledge.lack() };
+            ruling.gaps.push(unjudged(output, reason));
             return ruling;
         };
         let tally = &examination.lenient.as_deref().unwrap_or(&examination).tally;
         if tally.rows.len() < recorded {
-            self.note_unjudged(output, &mut ruling);
+            ruling.gaps.push(unjudged(output, knowledge.lack()));
         }
         self.broken = self.broken.or(tally.has_gaps.then_some(id));
         if tally.rows.is_empty() {
@@ -142,18 +127,27 @@ impl Docket {
         }
         // A lookup says nothing about the layers, unless it is all that a backend implements.
         let is_lookup = matches!(node.op, Op::Embed(_)) && knowledge.is_from_trace;
-        let stretch = subject.inherited.as_ref().map(|_| knowledge.stretch(id));
-        let noise =
-            if stretch.as_ref().is_some_and(Stretch::spans_layers) { tally.relative_noise() } else { 0.0 };
-        if noise > self.blunt.as_ref().map_or(0.0, |(_, most)| *most) {
-            self.blunt = Some((output.name.clone(), noise));
-        }
-        self.has_judged_arithmetic |= !is_lookup && noise < TOO_BLUNT;
-        self.judged_rows += tally.rows.len();
+        let is_bridged = node.inputs.iter().any(|&input| knowledge.bridged[input]);
+        let stretch = (is_bridged && subject.inherited.is_some()).then(|| knowledge.stretch(id));
         if ruling.mismatch.is_none() {
             ruling.fault =
                 self.bench.fault(&output.name, &subject, &examination, neighbours, stretch.as_ref());
         }
+        if let Some(fault) = ruling.fault.as_mut().filter(|_| knowledge.may_have_overflowed(output)) {
+            fault.doubt =
+                Some("f16 cannot hold every value of a bf16 run; save the trace in bf16 or f32".into());
+        }
+        // A fused kernel is short, and is judged on inputs that are made to cancel.
+        let must_be_near =
+            knowledge.is_from_trace && ruling.fault.is_none() && !matches!(node.op, Op::TopK(_));
+        let far = stretch
+            .as_ref()
+            .filter(|_| must_be_near)
+            .and_then(|stretch| too_far(&output.name, tally, stretch));
+        self.has_judged_arithmetic |= !is_lookup && far.is_none();
+        ruling.gaps.extend(far);
+        self.findings.nodes.insert(id);
+        self.findings.nodes.extend(stretch.iter().filter(|it| !it.spans_layers()).flat_map(|it| &it.nodes));
         let searched = stretch.iter().filter(|_| ruling.fault.is_some()).flat_map(|stretch| &stretch.nodes);
         self.tainted.extend(searched.filter(|&&id| knowledge.bridged[id]));
         let tally = match examination.lenient {
@@ -173,28 +167,36 @@ impl Docket {
             Outcome::Right => {}
             Outcome::Wrong(fault) => ruling.mismatch = Some(*fault),
             Outcome::Unjudged => {
-                ruling.unjudged.push(state.name.clone());
-                if state.holds_nan() {
-                    self.note_stray_nan(&state.name);
-                }
+                let reason =
+                    "it fits no known layout in any step, or its op's inputs were not recorded; record those";
+                let gap = Gap::non_finite(&state.name, state.values());
+                ruling.gaps.push(gap.unwrap_or_else(|| Gap::at(&state.name, reason)));
             }
         }
     }
+}
 
-    fn note_unjudged(&mut self, output: &Recorded, ruling: &mut Ruling) {
-        ruling.unjudged.push(output.name.clone());
-        if finite_rows(&output.values)
-            .iter()
-            .zip(&output.present)
-            .any(|(&is_finite, &is_there)| is_there && !is_finite)
-        {
-            self.note_stray_nan(&output.name);
-        }
-    }
+fn unjudged(output: &Recorded, reason: &str) -> Gap {
+    let rows = output.values.outer_iter().zip(&output.present).filter(|(_, is_there)| **is_there);
+    let values = rows.flat_map(|(row, _)| row.into_iter().copied());
+    Gap::non_finite(&output.name, values).unwrap_or_else(|| Gap::at(&output.name, reason))
+}
 
-    fn note_stray_nan(&mut self, tap: &str) {
-        let reason =
-            "holds NaN or infinity that no judged op made; check the weights, and record earlier taps";
-        self.findings.inconclusive.get_or_insert_with(|| format!("{tap} {reason}"));
-    }
+/// The noise of many unrecorded ops can be as large as a fault's error. So a tensor after them is right only if it is
+/// also near its replay.
+fn too_far(tap: &str, tally: &Tally, stretch: &Stretch) -> Option<Gap> {
+    let level = Level::of(tally.rows.iter().map(RowSums::relative_error));
+    level.exceeds(if stretch.spans_layers() { Level::FAR } else { FAR_IN_A_LAYER }).then(|| {
+        let taps = match &stretch.missing_taps()[..] {
+            [first, _, .., last] => format!("the taps from {first} to {last}"),
+            few => few.join(" and "),
+        };
+        let reason = format!(
+            "it is {:.1}% from its replay, and {:.1}% on the worst token, which may be rounding or a fault in the \
+             unrecorded ops before it; record {taps}",
+            100.0 * level.median,
+            100.0 * level.worst
+        );
+        Gap::at(tap, reason)
+    })
 }

@@ -53,7 +53,7 @@ impl Exhibit {
             inputs,
             output: subject.got.clone(),
             judged,
-            settings: Settings { precision: operands.precision, allow: operands.allow },
+            settings: Settings { precision: operands.precision_in(worst.row.step), allow: operands.allow },
             spot: (worst.row.index, worst.worst.column),
         })
     }

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use layerdiff_core::{Op, Precision};
+use layerdiff_core::Op;
 use layerdiff_cpu::simd::all;
-use layerdiff_model::{Block, Graph, NodeId};
+use layerdiff_model::{Block, Graph, Node, NodeId};
+use layerdiff_trace::Recorded;
 use ndarray::ArcArray2;
 
 use crate::belief::{Belief, Inherited};
@@ -17,12 +18,13 @@ use crate::observe::Observation;
 use crate::state::{Outcome, State};
 use crate::stretch::Stretch;
 use crate::timeline::Timeline;
-use crate::walk::Settings;
+use crate::{Allow, Precisions};
 
 pub(crate) struct Knowledge<'a> {
     pub graph: &'a Graph,
     pub timeline: Arc<Timeline>,
-    settings: Settings,
+    precisions: Arc<Precisions>,
+    allow: Allow,
     pub is_from_trace: bool,
     /// Nodes that lack rows that a recorded node needs, and so have to be replayed.
     pub bridged: Vec<bool>,
@@ -35,14 +37,16 @@ impl<'a> Knowledge<'a> {
     pub fn new(
         graph: &'a Graph,
         timeline: Arc<Timeline>,
-        settings: Settings,
+        precisions: Arc<Precisions>,
+        allow: Allow,
         bridged: Vec<bool>,
         is_from_trace: bool,
     ) -> Self {
         Self {
             graph,
             timeline,
-            settings,
+            precisions,
+            allow,
             bridged,
             is_from_trace,
             broken: None,
@@ -56,6 +60,7 @@ impl<'a> Knowledge<'a> {
             timeline: self.timeline.of_rows(rows.clone()).into(),
             beliefs: self.beliefs.iter().map(|belief| Some(belief.as_ref()?.of_rows(rows))).collect(),
             bridged: self.bridged.clone(),
+            precisions: self.precisions.clone(),
             ..*self
         }
     }
@@ -67,8 +72,8 @@ impl<'a> Knowledge<'a> {
         self.beliefs[id] = match self.inputs(id, observation).filter(|_| self.bridged[id]) {
             None => recorded.map(|recorded| Belief::recorded(without_huge(&recorded.values))),
             Some(inputs) => {
-                let operands = self.operands(id, &inputs, self.settings.precision);
-                let mut belief = Belief::derived(&operands, &inputs, id);
+                let operands = self.operands(id, &inputs);
+                let mut belief = Belief::derived(&operands, &inputs, self.precisions.engine(), id);
                 let finite = finite_rows(&belief.values);
                 // A choice of experts that is too near a tie to tell is NaN on purpose.
                 let is_broken = !matches!(operands.op, Op::TopK(_))
@@ -99,7 +104,7 @@ impl<'a> Knowledge<'a> {
         Some(inputs)
     }
 
-    fn operands(&self, id: NodeId, inputs: &[Belief], precision: Precision) -> Operands<'_> {
+    fn operands(&self, id: NodeId, inputs: &[Belief]) -> Operands<'_> {
         let (node, inputs) =
             (&self.graph.nodes[id], inputs.iter().map(|input| input.values.clone()).collect());
         Operands {
@@ -107,28 +112,33 @@ impl<'a> Knowledge<'a> {
             inputs,
             width: node.width,
             timeline: &self.timeline,
-            precision,
-            allow: self.settings.allow,
+            precision: self.precisions.finest(),
+            by_step: self.precisions.of_node(id),
+            allow: self.allow,
         }
     }
 
     /// What there is to judge of a node, if its output was recorded.
     pub fn subject(&self, id: NodeId, observation: &Observation) -> Option<Subject<'_>> {
         let (output, inputs) = (observation.output.as_ref()?, self.inputs(id, observation)?);
-        let mut operands = self.operands(id, &inputs, self.settings.precision.max(output.precision));
+        let mut operands = self.operands(id, &inputs);
         if inputs.iter().all(Belief::is_recorded) {
             operands.allow = operands.with_cast();
         }
         let mut rows = operands.replayable();
         rows.retain(|row| output.present[row.index]);
-        let inherited = Inherited::of(&operands, &inputs, &rows, self.settings.precision);
+        let mut inherited = Inherited::of(&operands, &inputs, &rows, self.precisions.engine());
+        if self.precisions.is_bf16_in_f16() && !matches!(operands.op, Op::TopK(_)) {
+            inherited = Some(Inherited::with_f16_storage(inherited, &operands, &rows));
+        }
         Some(Subject { operands, got: output.values.clone(), rows, inherited })
     }
 
     /// Holds a node's recorded state against its inputs.
     pub fn judge_state(&self, state: &State, observation: &Observation) -> Outcome {
         let Some(inputs) = self.inputs(state.node, observation) else { return Outcome::Unjudged };
-        let mut outcome = state.judge(&self.operands(state.node, &inputs, self.settings.precision), &inputs);
+        let operands = Operands { precision: self.precisions.engine(), ..self.operands(state.node, &inputs) };
+        let mut outcome = state.judge(&operands, &inputs);
         if let Outcome::Wrong(fault) = &mut outcome
             && !inputs.iter().all(Belief::is_recorded)
         {
@@ -154,6 +164,23 @@ impl<'a> Knowledge<'a> {
         };
         // Of earlier blocks, only the tensors that are still kept have a belief.
         (0..block.nodes.end).filter(&mut is_independent).filter_map(named).collect()
+    }
+
+    /// Whether the engine's values may have overflowed on their way into the trace.
+    pub fn may_have_overflowed(&self, output: &Recorded) -> bool {
+        self.precisions.is_bf16_in_f16() && output.values.iter().any(|value| value.is_infinite())
+    }
+
+    /// Why some rows of a recorded tensor have no replay.
+    pub fn lack(&self) -> &'static str {
+        let is_choice = |node: &Node| matches!(node.op, Op::TopK(_));
+        if self.timeline.rows.iter().any(|row| row.position > row.index) {
+            "the earlier positions that it depends on were not recorded; record every step from position 0"
+        } else if self.graph.nodes.iter().any(is_choice) {
+            "it depends on a choice of experts that rounding could have tipped; record each router's topk_ids"
+        } else {
+            "what it is computed from is not finite; check the ops before it"
+        }
     }
 
     /// Node `id` and the bridged nodes that lead to it.

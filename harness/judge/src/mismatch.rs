@@ -61,9 +61,9 @@ impl Mismatch {
         // The columns are those of the copy, so they have no heads of the op's.
         let fault = describe(tap, &Op::Add, precision, &tally, vec![self.cause(op, neighbours)])?;
         Some(match self.place {
-            Place::Cache { step } => Fault { op: "cache", step, steps: 1, ..fault },
-            Place::State { step } => Fault { op: "state", step, steps: 1, ..fault },
-            _ => Fault { op: op.name(), ..fault },
+            Place::Cache { step } => Fault { op: "cache".into(), step, steps: 1, ..fault },
+            Place::State { step } => Fault { op: "state".into(), step, steps: 1, ..fault },
+            _ => Fault { op: op.name().into(), ..fault },
         })
     }
 
@@ -112,7 +112,11 @@ impl Mismatch {
 /// Whether the rows that both hold are equal, once rounded to the coarser of their types.
 pub(crate) fn is_cast(original: &Recorded, copy: &Recorded) -> bool {
     let precision = original.precision.max(copy.precision);
-    let same = |&a: &f32, &b: &f32| precision.round(a) == precision.round(b) || a.is_nan() && b.is_nan();
+    // A run that mixes the two 16-bit types may have cast through either.
+    let same = |&a: &f32, &b: &f32| {
+        let agree_in = |precision: Precision| precision.round(a) == precision.round(b);
+        agree_in(precision) || agree_in(precision.min(Precision::F16)) || a.is_nan() && b.is_nan()
+    };
     let mut shared = (0..copy.present.len()).filter(|&row| original.present[row] && copy.present[row]);
     shared.all(|row| Zip::from(original.values.row(row)).and(copy.values.row(row)).all(same))
 }

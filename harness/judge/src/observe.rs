@@ -10,12 +10,13 @@ use layerdiff_model::{Graph, NodeId};
 use layerdiff_trace::{Recorded, Trace, TraceError};
 
 use crate::cache::Cache;
+use crate::finding::Gap;
 use crate::mismatch::{Mismatch, Place, is_cast};
 use crate::naming;
-use crate::precision::precision_of;
+use crate::precision::Precisions;
 use crate::rounding::Allow;
 use crate::state::State;
-use crate::timeline::Timeline;
+use crate::timeline::{Row, Timeline};
 
 /// What an engine recorded of one node.
 #[derive(Clone, Debug, Default)]
@@ -27,7 +28,7 @@ pub struct Observation {
     pub(crate) fed: Option<Recorded>,
     pub(crate) mismatch: Option<Mismatch>,
     /// The node's recorded caches that could not be judged.
-    pub(crate) unjudged: Vec<String>,
+    pub(crate) gaps: Vec<Gap>,
     pub(crate) state: Option<State>,
     pub(crate) is_fused: bool,
 }
@@ -58,7 +59,7 @@ impl From<Recorded> for Observation {
 /// A trace, matched to a graph.
 #[derive(Debug)]
 pub struct Observer<'a> {
-    graph: &'a Graph,
+    pub(crate) graph: &'a Graph,
     trace: &'a Trace,
     /// For each node, the names of its output in this trace.
     names: Vec<Vec<&'a str>>,
@@ -68,7 +69,7 @@ pub struct Observer<'a> {
     caches: Vec<Cache<'a>>,
     states: Vec<State>,
     pub(crate) timeline: Arc<Timeline>,
-    precision: Precision,
+    precisions: Precisions,
     /// For each node, further taps of its output, with rows that its source lacks.
     supplements: Vec<Vec<&'a str>>,
     /// The nodes to judge.
@@ -87,7 +88,7 @@ impl<'a> Observer<'a> {
             }
         }
         let (mut sources, mut supplements, mut present) =
-            (Vec::<Option<&str>>::new(), Vec::new(), Vec::new());
+            (Vec::<Option<&str>>::new(), Vec::<Vec<&str>>::new(), Vec::new());
         let count = |rows: &[bool]| rows.iter().filter(|&&is_there| is_there).count();
         for (node, names) in graph.nodes.iter().zip(names) {
             let mut found = Vec::new();
@@ -110,10 +111,12 @@ impl<'a> Observer<'a> {
             present[cache.source] = cache.first_written(&timeline).present;
         }
 
-        let computed = graph.nodes.iter().zip(&sources).filter(|(node, _)| !matches!(node.op, Op::Embed(_)));
-        let precision = precision_of(trace, computed.filter_map(|(_, source)| *source));
+        let taps = sources
+            .iter()
+            .zip(&supplements)
+            .map(|(source, more)| source.iter().chain(more).copied().collect());
         Ok(Self {
-            precision,
+            precisions: Precisions::read(graph, trace, &Vec::from_iter(taps)),
             supplements,
             graph,
             trace,
@@ -138,12 +141,18 @@ impl<'a> Observer<'a> {
         self.chosen.contains(&id) && self.present[id].contains(&true)
     }
 
+    /// Whether the tap with this canonical name is what a chosen node is judged by.
+    pub fn judges(&self, tap: &str) -> bool {
+        self.sources[self.chosen.clone()].contains(&Some(tap))
+    }
+
     /// Which nodes lack rows that a judged node depends on, and so have to be replayed.
     pub(crate) fn bridged(&self) -> Vec<bool> {
         let mut bridged = vec![false; self.graph.nodes.len()];
         for (id, node) in self.graph.nodes.iter().enumerate().rev() {
             let is_judged = self.is_judged(id);
-            let needs_all = bridged[id] || is_judged && node.op.has_history();
+            let has_state = self.chosen.contains(&id) && self.states.iter().any(|state| state.node == id);
+            let needs_all = bridged[id] || has_state || is_judged && node.op.has_history();
             for &input in &node.inputs {
                 let mut rows = self.present[input].iter().zip(&self.present[id]);
                 bridged[input] |= rows.any(|(&has, &is_there)| !has && (is_there && is_judged || needs_all));
@@ -152,19 +161,57 @@ impl<'a> Observer<'a> {
         bridged
     }
 
-    /// The trace's own names of the tensors that are no part of the graph.
-    pub fn unknown_taps(&self) -> Vec<String> {
+    /// The last chosen node of which anything was recorded: its output, its input, its cache or its state.
+    pub fn last_recorded(&self) -> Option<NodeId> {
+        self.chosen.clone().rfind(|&id| {
+            self.is_judged(id)
+                || self.graph.nodes[id].fed.iter().any(|name| self.trace.stored(name).next().is_some())
+                || self.caches.iter().any(|cache| cache.attention == id)
+                || self.states.iter().any(|state| state.node == id)
+        })
+    }
+
+    /// The canonical names under which the graph can take a tensor from this trace.
+    pub fn known_taps(&self) -> BTreeSet<&str> {
         let fed = self.graph.nodes.iter().flat_map(|node| &node.fed).map(String::as_str);
         let known = self.names.iter().flatten().copied().chain(fed);
         let known = known.chain(self.caches.iter().map(|cache| cache.tap));
-        let known: BTreeSet<&str> = known.chain(self.states().map(|state| &*state.tap)).collect();
-        let unknown = self.trace.taps().filter(|(canonical, _)| !known.contains(canonical));
-        unknown.map(|(_, own)| own.to_owned()).chain(self.trace.strays().iter().cloned()).collect()
+        known.chain(self.states.iter().map(|state| &*state.tap)).collect()
     }
 
-    /// The type that the engine computes in: see [`precision_of`].
-    pub fn precision(&self) -> Precision {
-        self.precision
+    /// The types that the engine computes in, as its values show them.
+    pub fn precisions(&self) -> &Precisions {
+        &self.precisions
+    }
+
+    /// Whether the 16-bit tensors in the trace are the very ones that the engine computed with, if anything tells.
+    ///
+    /// An engine's sum or product of two tensors is then that of their records, rounded once. It is not if the
+    /// engine had more bits than the trace keeps.
+    pub fn has_exact_operands(&self) -> Result<Option<bool>, TraceError> {
+        const MAX_OPS: usize = 15;
+        let mut votes = Vec::new();
+        for (id, node) in self.graph.nodes.iter().enumerate() {
+            let combine: fn(f32, f32) -> f32 = match node.op {
+                _ if votes.len() == MAX_OPS => break,
+                Op::Add => |a, b| a + b,
+                Op::Mul => |a, b| a * b,
+                _ => continue,
+            };
+            let (ids, by_step) = ([node.inputs[0], node.inputs[1], id], self.precisions.of_node(id));
+            let tells = |row: &&Row| {
+                by_step[row.step] != Precision::F32 && ids.iter().all(|&id| self.present[id][row.index])
+            };
+            let Some(row) = self.timeline.rows.iter().rfind(tells) else { continue };
+            let [a, b, y] = ids.map(|id| self.output(id, &(row.index..row.index + 1)));
+            let (Some(a), Some(b), Some(y)) = (a?, b?, y?) else { continue };
+            let round = |value| by_step[row.step].round(value);
+            let triples = a.values.iter().zip(&b.values).zip(&y.values);
+            let differing = triples.filter(|&((&a, &b), &y)| round(combine(a, b)) != round(y)).count();
+            votes.push(differing * 20 < node.width);
+        }
+        let exact = votes.iter().filter(|&&is_exact| is_exact).count();
+        Ok((!votes.is_empty()).then_some(2 * exact >= votes.len()))
     }
 
     /// Reads `rows` of a node's tensors, and compares their copies. Caches need all rows.
@@ -195,17 +242,12 @@ impl<'a> Observer<'a> {
             let (mismatch, is_complete) =
                 cache.check(self.output(cache.source, rows)?.as_ref(), &self.timeline);
             observation.mismatch = observation.mismatch.or(mismatch);
-            observation.unjudged.extend((!is_complete).then(|| cache.name.to_owned()));
+            let reason =
+                "it is quantized, or not laid out as [positions, width]; record it so, in floating point";
+            observation.gaps.extend((!is_complete).then(|| Gap::at(cache.name, reason)));
         }
-        observation.state = self.states().find(|state| state.node == id).cloned();
+        observation.state = self.states.iter().find(|state| state.node == id).cloned();
         Ok(observation)
-    }
-
-    /// The states that are not past the last judged node, where the walk may end.
-    fn states(&self) -> impl Iterator<Item = &State> {
-        let is_reached =
-            |id| !self.chosen.contains(&id) || (id..self.chosen.end).any(|id| self.is_judged(id));
-        self.states.iter().filter(move |state| is_reached(state.node))
     }
 
     /// A node's output from its own tap, or else from the cache that it went into.
@@ -240,14 +282,19 @@ impl<'a> Observer<'a> {
         answers_for: impl Fn(&str) -> bool,
     ) -> Result<(Option<Recorded>, Option<Mismatch>), TraceError> {
         let width = self.graph.nodes[id].width;
-        let (mut previous, mut last, mut mismatch) = (source, None, None);
+        let (mut previous, mut last, mut mismatch) = (source, None::<Recorded>, None);
         for name in copies.iter().map(AsRef::as_ref).filter(|name| self.trace.stored(name).next().is_some()) {
             if !self.trace.are_identical(previous, name, rows)
-                && let (Some(original), Some(copy)) =
+                && let (Some(mut original), Some(copy)) =
                     (self.trace.read_rows(previous, width, rows)?, self.trace.read_rows(name, width, rows)?)
             {
+                // Each name may have been recorded in other steps.
+                if original.present.contains(&false) {
+                    last.iter().chain(&self.output(id, rows)?).for_each(|other| original.supplement(other));
+                }
                 // A dump may have widened a copy that the engine cast to its own type.
-                let as_cast = Recorded { precision: copy.precision.max(self.precision), ..copy.clone() };
+                let precision = copy.precision.max(self.precisions.engine());
+                let as_cast = Recorded { precision, ..copy.clone() };
                 if mismatch.is_none() && answers_for(name) && !is_cast(&original, &as_cast) {
                     mismatch = Some(Mismatch { original, copy: copy.clone(), place: Place::Input });
                 }

@@ -136,7 +136,7 @@ fn columns(tally: &Tally, op: &Op, wrong_rows: usize) -> Option<String> {
 }
 
 /// `positions 1-4, 7`, cut short if there are many runs.
-pub(crate) fn list(noun: &str, numbers: BTreeSet<usize>) -> String {
+pub fn list(noun: &str, numbers: BTreeSet<usize>) -> String {
     const SHOWN: usize = 4;
     let numbers = Vec::from_iter(numbers);
     let runs: Vec<&[usize]> = numbers.chunk_by(|a, b| a + 1 == *b).collect();

@@ -1,27 +1,155 @@
-//! Reads an engine's precision off its values.
+//! Reads an engine's precision off its values, for each step and tensor.
+//!
+//! The type that a tensor is stored in says little: many dumps widen their values to f32, and some save a bf16 run
+//! as f16. So the type is the coarsest that holds the values exactly.
 
-use layerdiff_core::Precision;
-use layerdiff_trace::Trace;
+use std::collections::BTreeMap;
 
-/// The type that an engine gave its `computed` taps in. Many dumps widen their values, so this reads it off them.
-///
-/// It is the coarsest type that holds a quarter of the computed tensors exactly. An op that alone
-/// passes through a coarser type is a fault, and an engine that mixes types is held to the coarser.
+use layerdiff_core::{Op, Precision, StoredTensor};
+use layerdiff_model::{Graph, NodeId};
+use layerdiff_trace::{Trace, split_layer};
+
+/// Enough values that they do not all fit a coarser type by chance.
+const SAMPLE: usize = 512;
+const MIN_SAMPLE: usize = 8;
+
+/// The type of each node's output in each step of a run.
+#[derive(Clone, Debug)]
+pub struct Precisions {
+    /// The finest and the coarsest type that a whole step computes in.
+    range: [Precision; 2],
+    /// Empty where all of a run is in one type.
+    by_node: Vec<Vec<Precision>>,
+    is_bf16_in_f16: bool,
+}
+
+impl Precisions {
+    pub(crate) fn uniform(precision: Precision) -> Self {
+        Self { range: [precision; 2], by_node: Vec::new(), is_bf16_in_f16: false }
+    }
+
+    /// `taps` has, for each node, the taps that hold its output.
+    ///
+    /// A step is held to the type of its tensors: see [`usual`]. A tensor is held to a coarser one if it is stored in
+    /// that, or if its like in every other layer has it too. One op that alone passes through it is a fault.
+    pub(crate) fn read(graph: &Graph, trace: &Trace, taps: &[Vec<&str>]) -> Self {
+        let steps = trace.schedule().steps.len();
+        let (mut stored, mut is_bf16_in_f16) = (vec![vec![Precision::F32; steps]; taps.len()], false);
+        let mut shown = vec![BTreeMap::<NodeId, Precision>::new(); steps];
+        for (id, taps) in taps.iter().enumerate() {
+            for (step, tensor) in taps.iter().flat_map(|tap| trace.stored(tap)) {
+                stored[id][step] = stored[id][step].max(tensor.precision().unwrap_or_default());
+                let own = shown_by(tensor).filter(|_| is_computed(graph, id));
+                shown[step].extend(own.map(|own| (id, own)));
+            }
+        }
+        let by_step = step_precisions(&shown);
+        let kinds = Vec::from_iter(graph.nodes.iter().map(|node| kind_of(node.name())));
+        let (mut in_step, mut in_like_steps) = (BTreeMap::new(), BTreeMap::new());
+        for (step, shown) in shown.iter().enumerate() {
+            for (&id, &own) in shown {
+                let finest = |finest: &mut Precision| *finest = own.min(*finest);
+                in_step.entry((kinds[id], step)).and_modify(finest).or_insert(own);
+                in_like_steps.entry((kinds[id], by_step[step])).and_modify(finest).or_insert(own);
+                is_bf16_in_f16 |= [stored[id][step], by_step[step]] == [Precision::F16, Precision::Bf16];
+            }
+        }
+        let mut by_node = stored;
+        for (id, own) in by_node.iter_mut().enumerate() {
+            let mut so_far = Precision::F32;
+            for (step, (own, &usual)) in own.iter_mut().zip(&by_step).enumerate() {
+                let of_kind = in_step.get(&(kinds[id], step)).or(in_like_steps.get(&(kinds[id], usual)));
+                *own = usual.max(*own).max(of_kind.copied().unwrap_or_default()).max(so_far);
+                // A recurrent state keeps the roundings of earlier steps.
+                so_far = if graph.nodes[id].op.is_recurrent() { *own } else { so_far };
+            }
+        }
+        let range = [by_step.iter().min(), by_step.iter().max()].map(|end| end.copied().unwrap_or_default());
+        Self { range, by_node, is_bf16_in_f16 }
+    }
+
+    /// These, with nothing finer than `precision`.
+    #[must_use]
+    pub fn at_least(&self, precision: Precision) -> Self {
+        Self { range: self.range.map(|end| end.max(precision)), ..self.clone() }
+    }
+
+    /// The finest type that a whole step computes in.
+    pub fn finest(&self) -> Precision {
+        self.range[0]
+    }
+
+    /// The coarsest type that a whole step computes in.
+    pub fn engine(&self) -> Precision {
+        self.range[1]
+    }
+
+    /// The types that a node is held to, by step. It is empty if the whole run has one type.
+    pub fn of_node(&self, id: NodeId) -> &[Precision] {
+        self.by_node.get(id).map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether bf16 values were saved as f16, which changes the largest and the smallest of them.
+    pub(crate) fn is_bf16_in_f16(&self) -> bool {
+        self.is_bf16_in_f16
+    }
+}
+
+/// An embedding is a copy of weights, and so is what only picks from it or scales it by a power of two.
+fn is_computed(graph: &Graph, id: NodeId) -> bool {
+    match graph.nodes[id].op {
+        Op::Embed(_) | Op::TopK(_) => false,
+        Op::Select(_) | Op::Scale(_) => graph.nodes[id].inputs.iter().any(|&input| is_computed(graph, input)),
+        _ => true,
+    }
+}
+
+/// A name without its layer's number.
+fn kind_of(name: &str) -> (&str, &str) {
+    split_layer(name).map_or((name, ""), |(before, _, after)| (before, after))
+}
+
+/// The type of each step, from those that its tensors show.
+fn step_precisions(shown: &[BTreeMap<NodeId, Precision>]) -> Vec<Precision> {
+    let own = Vec::from_iter(shown.iter().map(|step| usual(step.values().copied().collect())));
+    let coarsest = own.iter().flatten().max().copied().unwrap_or_default();
+    let coarse_steps = shown.iter().zip(&own).filter(|(_, own)| **own == Some(coarsest));
+    let in_coarse_steps = BTreeMap::from_iter(coarse_steps.flat_map(|(step, _)| step));
+    // A step may have recorded only tensors that are always fine, such as a residual in f32. So it counts as finer
+    // only if some tensor is finer in it than in the coarsest steps.
+    let settle = |(step, own): (&BTreeMap<NodeId, Precision>, &Option<Precision>)| {
+        let has_changed =
+            step.iter().any(|(id, now)| in_coarse_steps.get(id).is_some_and(|other| now < *other));
+        own.filter(|_| has_changed).unwrap_or(coarsest)
+    };
+    shown.iter().zip(&own).map(settle).collect()
+}
+
+/// The coarsest type that a quarter of some tensors have, so that an engine which mixes types is held to the coarser.
+fn usual(mut types: Vec<Precision>) -> Option<Precision> {
+    types.sort_unstable();
+    types.get(types.len() * 3 / 4).copied()
+}
+
+/// The coarsest type that holds a tensor's values, or else its own if that is 16 bits wide.
+fn shown_by(tensor: &StoredTensor) -> Option<Precision> {
+    let stored = tensor.precision()?;
+    let mut sample =
+        stored.decode(&tensor.bytes[tensor.bytes.len().saturating_sub(SAMPLE * stored.size())..]);
+    sample.retain(|value| value.is_normal());
+    // One f16 in eight is a bf16 by chance, so it takes more of them to tell. Equal values count once.
+    sample.dedup();
+    if sample.len() < if stored == Precision::F32 { MIN_SAMPLE } else { 2 * MIN_SAMPLE } {
+        return (stored != Precision::F32).then_some(stored);
+    }
+    Precision::ALL.into_iter().rfind(|precision| sample.iter().all(|&value| precision.round(value) == value))
+}
+
+/// The coarsest type that any step of an engine gave its `computed` taps in. It needs no graph.
 pub fn precision_of<'a>(trace: &Trace, computed: impl IntoIterator<Item = &'a str>) -> Precision {
-    /// Enough values that they do not all fit a coarser type by chance.
-    const SAMPLE: usize = 2048;
-    let tensors = computed.into_iter().filter_map(|tap| Some(trace.stored(tap).next()?.1));
-    let mut found: Vec<Precision> = tensors
-        .filter_map(|tensor| {
-            let stored = tensor.precision()?;
-            let mut sample =
-                stored.decode(&tensor.bytes[tensor.bytes.len().saturating_sub(SAMPLE * stored.size())..]);
-            sample.retain(|value| value.is_normal());
-            let holds = |precision: &Precision| sample.iter().all(|&value| precision.round(value) == value);
-            let widened = || Precision::ALL.into_iter().rev().find(holds).filter(|_| sample.len() >= 8);
-            if stored == Precision::F32 { widened() } else { Some(stored) }
-        })
-        .collect();
-    found.sort_unstable();
-    found.get(found.len() * 3 / 4).copied().unwrap_or_default()
+    let mut by_step = BTreeMap::<usize, Vec<Precision>>::new();
+    for (step, tensor) in computed.into_iter().flat_map(|tap| trace.stored(tap)) {
+        by_step.entry(step).or_default().extend(shown_by(tensor));
+    }
+    by_step.into_values().filter_map(usual).max().unwrap_or_default()
 }

@@ -2,7 +2,7 @@
 
 use layerdiff_core::Op;
 
-use crate::finding::{Fault, Findings};
+use crate::finding::{Fault, Findings, Gap};
 use crate::tally::Tally;
 use crate::verdict::describe;
 
@@ -15,7 +15,7 @@ pub(crate) struct Ruling {
     pub fault: Option<Fault>,
     /// Of the rows that were judged.
     pub tally: Option<Tally>,
-    pub unjudged: Vec<String>,
+    pub gaps: Vec<Gap>,
 }
 
 impl Ruling {
@@ -28,11 +28,7 @@ impl Ruling {
         self.mismatch = self.mismatch.take().or(later.mismatch);
         let faults = self.fault.take().into_iter().chain(later.fault);
         self.fault = faults.min_by_key(|fault| fault.causes.is_empty());
-        for tap in later.unjudged {
-            if !self.unjudged.contains(&tap) {
-                self.unjudged.push(tap);
-            }
-        }
+        self.gaps.extend(later.gaps);
         let Some(mut tally) = later.tally else { return };
         self.tap = later.tap;
         tally.rows.iter_mut().for_each(|sums| sums.row.index += first);
@@ -46,7 +42,8 @@ impl Ruling {
     }
 
     pub fn file(self, findings: &mut Findings) {
-        findings.unjudged.extend(self.unjudged);
+        findings.gaps.extend(self.gaps);
+        findings.steps.extend(self.tally.iter().flat_map(|tally| &tally.rows).map(|sums| sums.row.step));
         findings.judged += self.tally.as_ref().map_or(0, |tally| tally.steps().count());
         if let Some(fault) = self.mismatch.or(self.fault) {
             findings.faults.push(fault);

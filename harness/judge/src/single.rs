@@ -121,6 +121,7 @@ impl OpRun<'_> {
             width,
             timeline,
             precision: self.precision,
+            by_step: &[],
             allow,
         })
     }

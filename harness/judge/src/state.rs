@@ -55,8 +55,9 @@ impl State {
         trace.taps().filter_map(find).collect()
     }
 
-    pub fn holds_nan(&self) -> bool {
-        self.by_step.iter().filter_map(|(_, tensor)| values(tensor)).any(|all| all.iter().any(|x| x.is_nan()))
+    /// Its values in all steps.
+    pub fn values(&self) -> impl Iterator<Item = f32> {
+        self.by_step.iter().filter_map(|(_, tensor)| values(tensor)).flatten()
     }
 
     /// `operands` has the values of `inputs`, and the engine's precision.
@@ -165,7 +166,7 @@ impl State {
 
         // The probes are ours, so the report speaks of the step's last token, and of `[heads, value, key]`.
         let last_position = |step| Some(operands.timeline.history_after(step)?.len() - 1);
-        let worst = &fault.worst;
+        let worst = fault.worst.as_ref()?;
         let key = worst.position + op.key_dim - schedule.steps[worst.step].positions().end;
         let worst = WorstElement {
             position: last_position(worst.step)?,
@@ -176,7 +177,15 @@ impl State {
         };
         let (position, pattern) =
             (last_position(fault.step)?, format!("after {}", pattern::list("step", steps)));
-        let fault = Fault { op: "state", position, worst, pattern, exhibit: None, picture: None, ..fault };
+        let fault = Fault {
+            op: "state".into(),
+            position,
+            worst: Some(worst),
+            pattern,
+            exhibit: None,
+            picture: None,
+            ..fault
+        };
         Some(Outcome::Wrong(Box::new(fault)))
     }
 

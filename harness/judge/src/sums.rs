@@ -25,7 +25,6 @@ pub(crate) struct RowSums {
     pub t2: f64,
     error2: f64,
     expected2: f64,
-    variance: f64,
     /// Elements past [`Z_LIMIT`], those that are not finite included.
     pub outliers: usize,
     pub non_finite: usize,
@@ -76,8 +75,7 @@ impl RowSums {
             }
         }
         let worst = Element { column, got: got[column], expected: y[column], z: largest.sqrt() };
-        let (variance, non_finite) = (total_variance, non_finite.len());
-        Some(Self { row, z2, t2, error2, expected2, variance, outliers, non_finite, worst })
+        Some(Self { row, z2, t2, error2, expected2, outliers, non_finite: non_finite.len(), worst })
     }
 
     /// Takes in the sums over the columns from `first` on.
@@ -86,7 +84,6 @@ impl RowSums {
         self.t2 += more.t2;
         self.error2 += more.error2;
         self.expected2 += more.expected2;
-        self.variance += more.variance;
         self.outliers += more.outliers;
         self.non_finite += more.non_finite;
         if more.worst.z > self.worst.z {
@@ -97,11 +94,6 @@ impl RowSums {
     /// The norm of the errors over the norm of the expected values.
     pub fn relative_error(&self) -> f64 {
         if self.error2 == 0.0 { 0.0 } else { (self.error2 / self.expected2).sqrt() }
-    }
-
-    /// The same for the scales.
-    pub fn relative_noise(&self) -> f64 {
-        (self.variance / self.expected2).sqrt()
     }
 }
 

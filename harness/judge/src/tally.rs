@@ -131,13 +131,6 @@ impl Tally {
         (t2_by_token(&self.rows).len() >= 16).then(|| mean_z2.sqrt())
     }
 
-    /// The size of the scales against the values, on the median row.
-    pub fn relative_noise(&self) -> f64 {
-        let mut noises: Vec<f64> = self.rows.iter().map(RowSums::relative_noise).collect();
-        noises.sort_by(f64::total_cmp);
-        noises.get(noises.len() / 2).copied().unwrap_or_default()
-    }
-
     /// The rows that show the fault: those wrong on their own, or else those of the failing steps.
     pub fn wrong_rows(&self) -> Vec<&RowSums> {
         let is_wrong = |sums: &&RowSums| {

@@ -80,21 +80,22 @@ impl Bench {
         let exhibit = is_new.then(|| Exhibit::of(subject, &examination.tally, stretch)).flatten();
         self.pictures += 1;
         let picture = (self.pictures <= PICTURES).then(|| Box::new(subject.picture(examination)));
-        Some(Fault { missing_taps, picture, exhibit: exhibit.map(Arc::new), ..fault })
+        let precision = subject.operands.precision_in(fault.step);
+        Some(Fault { missing_taps, precision, picture, exhibit: exhibit.map(Arc::new), ..fault })
     }
 
     /// An engine that rounds does so in most ops of a kind. In a few, errors of that size are chance.
     pub fn drop_chance_matches(&self, faults: &mut [Fault]) {
-        let mut counts = BTreeMap::<(&str, String), usize>::new();
+        let mut counts = BTreeMap::<(String, String), usize>::new();
         for fault in &*faults {
             fault
                 .causes
                 .iter()
-                .for_each(|cause| *counts.entry((fault.op, cause.id.clone())).or_default() += 1);
+                .for_each(|cause| *counts.entry((fault.op.clone(), cause.id.clone())).or_default() += 1);
         }
         for fault in faults.iter_mut().filter(|fault| self.by_size.contains(&fault.tap)) {
-            let (op, judged) = (fault.op, self.judged.get(fault.op).copied().unwrap_or_default());
-            fault.causes.retain(|cause| 3 * counts[&(op, cause.id.clone())] > judged);
+            let (op, judged) = (&fault.op, self.judged.get(&*fault.op).copied().unwrap_or_default());
+            fault.causes.retain(|cause| 3 * counts[&(op.clone(), cause.id.clone())] > judged);
         }
     }
 }
@@ -112,26 +113,21 @@ pub(crate) fn describe(
         wrong = tally.rows.iter().collect();
     }
     Some(Fault {
-        tap: tap.to_owned(),
-        op: op.name(),
+        op: op.name().to_owned(),
         step: wrong[0].row.step,
         position: wrong[0].row.position,
         steps: wrong.chunk_by(|a, b| a.row.step == b.row.step).count(),
         precision,
-        worst: WorstElement {
+        worst: Some(WorstElement {
             step: worst.row.step,
             position: worst.row.position,
             column: worst.worst.column,
             got: worst.worst.got,
             expected: worst.worst.expected,
             ratio: worst.worst.z,
-        },
+        }),
         pattern: pattern::describe(tally, op),
         causes,
-        missing_taps: Vec::new(),
-        case: None,
-        reproduce: None,
-        exhibit: None,
-        picture: None,
+        ..Fault::at(tap)
     })
 }

@@ -1,7 +1,6 @@
 //! Walks a graph block by block, and judges every tensor that was recorded.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use layerdiff_core::{Precision, Schedule};
 use layerdiff_model::{Block, Graph, NodeId};
@@ -11,6 +10,7 @@ use crate::docket::Docket;
 use crate::finding::{BlockError, Findings};
 use crate::knowledge::Knowledge;
 use crate::observe::{Observation, Observer};
+use crate::precision::Precisions;
 use crate::rounding::Allow;
 use crate::timeline::Timeline;
 
@@ -30,20 +30,27 @@ pub struct Judge<'a> {
 }
 
 impl<'a> Judge<'a> {
-    /// `observer` knows which taps a trace lacks. Without one, every node is observed.
-    ///
-    /// Every token of `schedule` must be in the graph's vocabulary.
-    pub fn new(
-        graph: &'a Graph,
-        schedule: &Schedule,
-        settings: Settings,
-        observer: Option<&Observer>,
-    ) -> Self {
-        let (timeline, bridged) = match observer {
-            Some(observer) => (observer.timeline.clone(), observer.bridged()),
-            None => (Arc::new(Timeline::new(schedule)), vec![false; graph.nodes.len()]),
-        };
-        let knowledge = Knowledge::new(graph, timeline, settings, bridged, observer.is_some());
+    /// For a run in which every node is observed. Every token of `schedule` must be in the graph's vocabulary.
+    pub fn new(graph: &'a Graph, schedule: &Schedule, settings: Settings) -> Self {
+        let (timeline, precisions) = (Timeline::new(schedule), Precisions::uniform(settings.precision));
+        let bridged = vec![false; graph.nodes.len()];
+        let knowledge =
+            Knowledge::new(graph, timeline.into(), precisions.into(), settings.allow, bridged, false);
+        Self { knowledge, docket: Docket::default() }
+    }
+
+    /// For a trace, which may lack any taps. No step is held to a finer type than that of `settings`.
+    pub fn of_trace(observer: &Observer<'a>, settings: Settings) -> Self {
+        let (timeline, precisions) =
+            (observer.timeline.clone(), observer.precisions().at_least(settings.precision));
+        let knowledge = Knowledge::new(
+            observer.graph,
+            timeline,
+            precisions.into(),
+            settings.allow,
+            observer.bridged(),
+            true,
+        );
         Self { knowledge, docket: Docket::default() }
     }
 

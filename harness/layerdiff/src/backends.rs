@@ -51,6 +51,11 @@ impl Candidate {
         Self { name: name.to_owned(), device: None, unavailable, open, arguments: None, is_required: false }
     }
 
+    /// Whether it may not be skipped: it was asked for by name, or `LAYERDIFF_REQUIRE` names it.
+    pub fn is_required(&self) -> bool {
+        self.is_required || is_required(&self.name)
+    }
+
     /// Starts the backend.
     pub fn open(&self) -> Result<AnyBackend, Error> {
         (self.open)().map_err(|cause| match cause {
@@ -74,6 +79,11 @@ impl Candidate {
             format!("--backend {}{device}{}", self.name, String::from_iter(kernels.iter().map(swap)));
         Self { arguments: Some(arguments), ..self }
     }
+}
+
+/// Whether the environment variable `LAYERDIFF_REQUIRE`, a list with commas, has `name`.
+pub(crate) fn is_required(name: &str) -> bool {
+    std::env::var("LAYERDIFF_REQUIRE").is_ok_and(|names| names.split(',').any(|each| each.trim() == name))
 }
 
 /// `word` as this system's shell takes it.

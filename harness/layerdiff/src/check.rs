@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use layerdiff_core::{Backend, Precision, Schedule};
-use layerdiff_judge::{Judge, Observation, Rounding, Settings};
+use layerdiff_judge::{Gap, Judge, Observation, Rounding, Settings};
 use layerdiff_model::Model;
 use layerdiff_trace::{Metadata, Recorded, TraceWriter};
 use ndarray::ArcArray2;
@@ -12,9 +12,9 @@ use crate::batch::Batch;
 use crate::input::{blind_spots, check_vocabulary};
 use crate::progress::SILENT;
 use crate::reference_run::ReferenceRun;
-use crate::report::RunBuilder;
+use crate::report::{Evidence, Ignore, RunBuilder};
 use crate::runner::{Output, Runner};
-use crate::{Error, Injection, Input, Progress, Report};
+use crate::{Error, Injection, Input, ModelInput, ModelRun, Progress, Report, Run};
 
 /// A model, an input and a precision to run on backends.
 #[derive(Clone)]
@@ -23,6 +23,7 @@ pub struct Check<'a> {
     schedule: Option<Schedule>,
     pub(crate) settings: Settings,
     injection: Option<Injection>,
+    pub(crate) ignore: Ignore,
     pub(crate) has_drift: bool,
     pub(crate) progress: Progress<'a>,
 }
@@ -35,6 +36,7 @@ impl<'a> Check<'a> {
             schedule: None,
             settings: Settings::default(),
             injection: None,
+            ignore: Ignore::default(),
             has_drift: true,
             progress: SILENT,
         }
@@ -58,6 +60,12 @@ impl<'a> Check<'a> {
     pub fn allow(mut self, rounding: Rounding) -> Self {
         self.settings.allow = self.settings.allow.with(rounding);
         self
+    }
+
+    /// Leaves out the taps of a whole [engine](Self::run_engine) that match `pattern`: see [`Verify::ignore`](crate::Verify::ignore).
+    #[must_use]
+    pub fn ignore(self, pattern: &str) -> Self {
+        Self { ignore: self.ignore.with(pattern), ..self }
     }
 
     /// Plants a fault in each backend.
@@ -88,16 +96,16 @@ impl<'a> Check<'a> {
     pub fn run_all<B: Backend>(&self, backends: Vec<B>) -> Result<Report, Error> {
         let (graph, schedule) = (self.model.graph(), self.checked_schedule()?);
         let (mut reference, joined) = (ReferenceRun::new(graph, schedule.positions()), schedule.joined());
-        let start = |backend| {
-            let judge = Judge::new(graph, &schedule, self.settings, None);
-            (self.runner(backend, &schedule).fusing(), RunBuilder::new(graph, judge, self.settings))
+        let start = |backend: B| {
+            let judge = Judge::new(graph, &schedule, self.settings);
+            (self.evidence(&backend), self.runner(backend, &schedule).fusing(), RunBuilder::new(graph, judge))
         };
         let mut runs: Vec<_> = backends.into_iter().map(start).collect();
         let batches = Batch::all(graph, &schedule);
         let (mut done, total, has_drift) = (0, batches.len() * runs.len(), self.has_drift);
         for batch in &batches {
             let mut expected: Option<ArcArray2<f32>> = None;
-            for (runner, builder) in &mut runs {
+            for (_, runner, builder) in &mut runs {
                 let outputs =
                     graph.nodes[batch.block.nodes.clone()].iter().zip(runner.block(batch, &schedule)?);
                 let observations: Vec<_> =
@@ -112,16 +120,29 @@ impl<'a> Check<'a> {
                 (self.progress)(done, total);
             }
         }
-        let runs = runs.into_iter().map(|(runner, builder)| {
-            let description = runner.describe();
-            let mut run = builder.finish(description.name, Some(description.device), &schedule);
-            run.filled_in = Vec::from_iter(runner.filled_in);
-            if run.judged == 0 && !run.filled_in.is_empty() {
-                run.reason = Some("the backend has a kernel for none of this model's ops".to_owned());
-            }
-            run
+        let runs = runs.into_iter().map(|(mut evidence, runner, builder)| {
+            let figures = builder.finish(&mut evidence, &schedule);
+            self.conclude(evidence, ModelRun { filled_in: Vec::from_iter(runner.filled_in), ..figures })
         });
-        Ok(Report::new(self.model, &schedule, runs.collect(), blind_spots(&schedule, graph)))
+        let input = ModelInput::new(self.model.name(), &schedule);
+        Ok(Report::new(input, runs.collect(), blind_spots(&schedule, graph)))
+    }
+
+    /// What is known of a run on `backend` before it starts.
+    pub(crate) fn evidence(&self, backend: &impl Backend) -> Evidence {
+        let Settings { precision, allow } = self.settings;
+        let mut evidence = Evidence::of_backend(backend.describe(), backend.is_gpu());
+        evidence.coverage.precisions.insert(precision);
+        Evidence { precision: Some(precision), allow, ..evidence }
+    }
+
+    pub(crate) fn conclude(&self, mut evidence: Evidence, figures: ModelRun) -> Run {
+        if evidence.coverage.ops.is_empty() && !figures.filled_in.is_empty() {
+            let reason =
+                "the backend has a kernel for none of this model's ops; choose a model that has them";
+            evidence.gaps.insert(0, Gap::new(reason));
+        }
+        evidence.conclude(&self.ignore, figures)
     }
 
     /// Writes the output of every op on `backend` to a trace. Nothing is judged.

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use layerdiff_core::BackendError;
+use layerdiff_core::{BackendError, Precision};
 use layerdiff_judge::{UnfitOperands, UnknownRounding};
 use layerdiff_model::ModelError;
 use layerdiff_trace::TraceError;
@@ -75,6 +75,11 @@ pub enum Error {
     Incomparable { first: PathBuf, second: PathBuf, reason: String },
     #[error("{trace} has no {what}; {remedy}")]
     NotInTrace { trace: PathBuf, what: String, remedy: String },
+    #[error(
+        "{trace} holds {shown} values, so it cannot show that the engine computes in {stated}; leave --activations \
+         out, or save the tensors in {stated}"
+    )]
+    CoarserThanStated { trace: PathBuf, shown: Precision, stated: Precision },
     #[error("{trace}: {cause}")]
     TraceRounding { trace: PathBuf, cause: UnknownRounding },
     #[error("{trace} does not belong to {model}: {evidence}; pass the checkpoint that the engine ran")]

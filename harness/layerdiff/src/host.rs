@@ -1,6 +1,10 @@
 //! A backend made of one function, for kernels that work on host memory.
 
+use std::collections::BTreeSet;
+
 use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision, ViewMut};
+
+use crate::ops::op_names;
 
 /// Makes a [`Backend`] of a function that computes in f32. Its results are rounded to each precision.
 ///
@@ -22,13 +26,17 @@ use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision, Vi
 pub struct HostBackend<F> {
     name: String,
     ops: Vec<&'static str>,
+    /// The name of every op.
+    known: BTreeSet<String>,
     kernel: F,
 }
 
 impl<F: FnMut(&Op, Call<'_, Vec<f32>>) -> Result<(), BackendError>> HostBackend<F> {
     /// `kernel` gets each step of the ops whose [names](Op::name) are in `ops`. Others are unsupported.
+    ///
+    /// A name that no op has is an error as soon as the backend is used.
     pub fn new(name: &str, ops: &[&'static str], kernel: F) -> Self {
-        Self { name: name.to_owned(), ops: ops.to_vec(), kernel }
+        Self { name: name.to_owned(), ops: ops.to_vec(), known: op_names(), kernel }
     }
 }
 
@@ -41,6 +49,10 @@ impl<F: FnMut(&Op, Call<'_, Vec<f32>>) -> Result<(), BackendError>> Backend for 
     }
 
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
+        if let Some(unknown) = self.ops.iter().find(|name| !self.known.contains(**name)) {
+            let known = Vec::from_iter(self.known.iter().map(String::as_str)).join(", ");
+            return Err(BackendError::InvalidCall(format!("there is no op {unknown:?}; use {known}")));
+        }
         let kernel = self.ops.contains(&op.name()).then(|| (op.clone(), op.output_precision(precision)));
         kernel.ok_or(BackendError::Unsupported)
     }

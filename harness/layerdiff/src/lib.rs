@@ -60,12 +60,11 @@ pub use any_backend::AnyBackend;
 pub use backends::{Candidate, candidates, select};
 pub use bench::{Bench, Speed, Timing};
 pub use bisect::{
-    Agreement, Bisect, BisectCase, BisectReport, BisectRun, EngineFault, Lifecycle, Speculation, Symptom,
-    Widths,
+    Agreement, Bisect, BisectCase, BisectInput, BisectReport, BisectRun, Lifecycle, Speculation, Widths,
 };
-pub use case::{Case, OpFault};
+pub use case::Case;
 pub use check::Check;
-pub use diff::{Comparison, Diff, DiffReport, Divergence, LogitsAgreement, TapDistance};
+pub use diff::{Comparison, Diff, DiffInput, DiffReport, LogitsAgreement, TapDistance};
 pub use draft::{Draft, Drafter, EagleDrafter, ModelDrafter, PromptLookup};
 pub use engine::{
     ChildEngine, Engine, EngineError, EngineInfo, GraphEngine, Move, StepPath, StepRequest, Tap, protocol,
@@ -85,7 +84,9 @@ pub use layerdiff_core::{
 pub use layerdiff_cpu::{Cpu, dequantize, reference};
 #[cfg(feature = "cuda")]
 pub use layerdiff_cuda as cuda;
-pub use layerdiff_judge::{Allow, Cause, Fault, Mistake, OpRun, Picture, Rounding, WorstElement};
+pub use layerdiff_judge::{
+    Allow, Cause, Fault, Gap, Mistake, OpRun, Picture, Rounding, Symptom, WorstElement,
+};
 #[cfg(feature = "text")]
 pub use layerdiff_model::Tokenizer;
 pub use layerdiff_model::{Eagle3, Model, ModelError, Modules};
@@ -95,13 +96,15 @@ pub use layerdiff_wgpu as wgpu;
 pub use layers::Layers;
 pub use ndarray;
 pub use ops::{
-    CASES_FOLDER, OpsError, Suite, SuiteReport, SuiteRun, TrialOutcome, WeightFormat, WeightRange,
-    assert_case,
+    CASES_FOLDER, OpsError, Suite, SuiteInput, SuiteReport, SuiteRun, TrialOutcome, WeightFormat,
+    WeightRange, assert_case,
 };
 #[cfg(feature = "wgpu")]
 pub use probe::{Measurement, probe};
 pub use progress::Progress;
-pub use report::{LayerError, Prediction, Report, Run, Token, Verdict};
+pub use report::{
+    Coverage, Details, LayerError, ModelInput, ModelRun, Prediction, Report, Run, Token, Verdict,
+};
 pub use show::{Overview, Statistics, TapLayout, TapView};
 #[cfg(feature = "snapshots")]
 pub use snapshot::Snapshots;
@@ -109,7 +112,7 @@ pub use summary::Summary;
 #[cfg(feature = "trials")]
 pub use trials::{TrialResult, Trials};
 pub use verify::Verify;
-pub use weights::{WeightFinding, WeightsReport, export_weights};
+pub use weights::{Weights, WeightsInput, WeightsReport, WeightsRun, export_weights};
 pub use wording::escaped;
 
 /// Runs the Rust in the manual.

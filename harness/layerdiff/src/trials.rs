@@ -5,10 +5,8 @@ use std::sync::Arc;
 
 use libtest_mimic::{Arguments, Trial};
 
+use crate::backends::is_required;
 use crate::{AnyBackend, Candidate};
-
-/// The comma-separated backends whose absence is a failure.
-const REQUIRE: &str = "LAYERDIFF_REQUIRE";
 
 /// What a trial gives. Any error fails it, and so does a panic.
 pub type TrialResult = Result<(), Box<dyn std::error::Error>>;
@@ -78,12 +76,10 @@ impl Trials {
             return;
         }
         self.missing.push(name.to_owned());
-        let is_required =
-            std::env::var(REQUIRE).is_ok_and(|names| names.split(',').any(|each| each.trim() == name));
         let failure = format!("{name} is missing: {reason}");
         // The reason is in the name, which every test runner shows for an ignored test.
         let trial = Trial::test(format!("{name}::missing ({reason})"), || Err(failure.into()));
-        self.trials.push(trial.with_ignored_flag(!is_required));
+        self.trials.push(trial.with_ignored_flag(!is_required(name)));
     }
 
     /// Runs the tests that the command line asks for.

@@ -69,3 +69,4 @@ pub struct Metadata {
 const VERSION_KEY: &str = "layerdiff_version";
 const ENGINE_KEY: &str = "engine";
 const ALLOW_KEY: &str = "allow";
+const UNMODELLED_KEY: &str = "unmodelled";

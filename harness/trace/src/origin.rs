@@ -1,32 +1,45 @@
 //! What an imported dump lacks, and what was done to it on the way in.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::tensor::Values;
 use crate::{ImportProblem, Trace, TraceError};
 
 /// How a trace falls short of one in our own format.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Origin {
     /// How many of the first tokens have known ids.
     pub known_tokens: usize,
     /// False if nothing tells how wide the steps were, as with bare logits. Each then counts as one token.
     pub has_positions: bool,
-    /// What was dropped, and why.
+    /// Tensors that could not be read as activations with a row a token, by the reason.
+    pub left_out: BTreeMap<&'static str, BTreeSet<String>>,
+    /// Anything else that a user should know about the import.
     pub notes: Vec<String>,
+    /// The taps that are nodes inside an op of a known engine's graph, and that no model has a name for.
+    pub inner_nodes: BTreeSet<String>,
+    /// What the engine did that layerdiff cannot replay, such as masking padding, if its recorder saw any.
+    pub unmodelled: Option<String>,
     /// Queries and keys that were moved from llama.cpp's order to transformers', with the width of a head.
     pub reordered: BTreeMap<String, usize>,
 }
 
 impl Origin {
     pub(crate) fn complete(tokens: usize) -> Self {
-        Self { known_tokens: tokens, has_positions: true, notes: Vec::new(), reordered: BTreeMap::new() }
+        Self { known_tokens: tokens, has_positions: true, ..Self::default() }
     }
 
-    pub(crate) fn note_left_out(&mut self, names: &[String], reason: &str) {
-        let [first, rest @ ..] = names else { return };
-        let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
-        self.notes.push(format!("left out {first}{more}: {reason}"));
+    pub(crate) fn leave_out(&mut self, reason: &'static str, name: &str) {
+        self.left_out.entry(reason).or_default().insert(name.to_owned());
+    }
+
+    /// The notes, and a sentence for each reason for which tensors were left out.
+    pub fn remarks(&self) -> Vec<String> {
+        let left_out = self.left_out.iter().filter_map(|(reason, names)| {
+            let more = if names.len() > 1 { format!(" and {} more", names.len() - 1) } else { String::new() };
+            Some(format!("left out {}{more}: {reason}", names.first()?))
+        });
+        self.notes.iter().cloned().chain(left_out).collect()
     }
 }
 

@@ -14,7 +14,7 @@ use crate::steps::take_schedule;
 use crate::tensor::{Tensor, Values};
 use crate::{
     ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, IDS_SUFFIX, Import, Metadata, Origin, TraceError, TraceProblem,
-    VERSION_KEY,
+    UNMODELLED_KEY, VERSION_KEY,
 };
 
 /// One tap over a whole run.
@@ -58,7 +58,6 @@ pub struct Trace {
     taps: BTreeMap<String, Tap>,
     /// By canonical name and step, as `[rows, width]`.
     pub(crate) printed: BTreeMap<String, BTreeMap<usize, Tensor>>,
-    strays: Vec<String>,
     pub(crate) origin: Origin,
 }
 
@@ -77,11 +76,14 @@ impl Trace {
         let metadata = read_metadata(&file.metadata)?;
         let schedule = take_schedule(&mut file.tensors)?;
         let mut trace = Self::empty(path, metadata, schedule);
+        trace.origin.unmodelled = file.metadata.remove(UNMODELLED_KEY);
         for (key, tensor) in file.tensors {
             let Some((step, name)) =
                 key.split_once('/').and_then(|(step, name)| Some((step.parse().ok()?, name)))
             else {
-                trace.strays.push(key);
+                if tensor.precision().is_some() || tensor.dtype == Dtype::F64 {
+                    trace.origin.leave_out("its key has no step; name it STEP/TAP", &key);
+                }
                 continue;
             };
             if step >= trace.spans.len() {
@@ -101,9 +103,16 @@ impl Trace {
         let unordered = self.taps.extract_if(.., |name, tap| {
             put_tokens_first(name, &mut tap.by_step, &self.schedule) == Err(UnknownOrder)
         });
-        let names = Vec::from_iter(unordered.map(|(_, tap)| tap.name));
-        self.origin.note_left_out(&names, UnknownOrder::REASON);
-        self.strays.extend(names);
+        unordered.for_each(|(_, tap)| self.origin.leave_out(UnknownOrder::REASON, &tap.name));
+    }
+
+    /// This trace with the tap `from` in place of any tap `to`. Both are canonical names.
+    #[must_use]
+    pub fn renamed(&self, from: &str, to: &str) -> Self {
+        let mut renamed = self.clone();
+        let moved = renamed.taps.remove(from);
+        renamed.taps.extend(moved.map(|tap| (to.to_owned(), tap)));
+        renamed
     }
 
     pub(crate) fn empty(path: &Path, metadata: Metadata, schedule: Schedule) -> Self {
@@ -115,7 +124,6 @@ impl Trace {
             schedule,
             taps: BTreeMap::new(),
             printed: BTreeMap::new(),
-            strays: Vec::new(),
         }
     }
 
@@ -144,11 +152,6 @@ impl Trace {
     /// Each whole tap's canonical name, with the file's own name for it.
     pub fn taps(&self) -> impl Iterator<Item = (&str, &str)> {
         self.taps.iter().map(|(canonical, tap)| (canonical.as_str(), tap.name.as_str()))
-    }
-
-    /// Tensors that belong to no step, or whose axes cannot be told apart.
-    pub fn strays(&self) -> &[String] {
-        &self.strays
     }
 
     /// A tap's tensors as they are stored, by step.

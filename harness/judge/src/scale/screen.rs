@@ -102,6 +102,7 @@ mod tests {
             for (op, widths) in [(&attention, &[64, 32, 32][..]), (&matmul, &[64]), (&delta, &[112, 4, 4])] {
                 let inputs = widths.iter().map(|&width| random(tokens, width)).collect();
                 let operands = Operands {
+                    by_step: &[],
                     op,
                     inputs,
                     width: 64,

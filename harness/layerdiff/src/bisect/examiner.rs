@@ -1,29 +1,32 @@
 //! Compares outcomes, and gathers one engine's report.
 
 use layerdiff_core::Precision;
-use layerdiff_judge::{Allow, Cause};
+use layerdiff_judge::{Allow, Cause, Fault, Gap};
 use ndarray::aview1;
 
 use super::finding::Finding;
-use super::{Agreement, Bisect, BisectCase, BisectReport, BisectRun, EngineFault, Symptom};
+use super::{Agreement, Bisect, BisectCase, BisectInput, BisectReport, BisectRun, Symptom};
+use crate::diff::are_constant;
 use crate::diff::itself::Yardstick;
 use crate::draft::common_start;
 use crate::engine::{LOGITS, Outcome, Place, Session};
 use crate::measures::top_tokens;
-use crate::wording::{count, figure, list};
-use crate::{EngineError, Error, Token, Verdict};
+use crate::report::Evidence;
+use crate::wording::figure;
+use crate::{EngineError, Error, Token};
 
 pub(super) struct Examiner<'a> {
     pub bisect: &'a Bisect<'a>,
-    pub run: BisectRun,
+    pub run: Evidence,
+    pub cases: Vec<BisectCase>,
+    /// Tokens in the prompt.
+    prompt: usize,
     /// The tokens that the judge may still replay.
     pub budget: usize,
     /// The cases that are planned.
     pub total: usize,
     /// The smallest error that shows in a case that differs, at its bluntest tap.
     bluntest: Option<f64>,
-    /// The cases in which a near tie chose other experts, and where.
-    tipped: Vec<(String, Place)>,
     /// Whether the judge would be asked about rounding, if it had the model.
     wants_model: bool,
 }
@@ -34,19 +37,20 @@ pub(super) fn cause(id: &str, text: impl Into<String>) -> Cause {
 
 impl<'a> Examiner<'a> {
     pub fn new(bisect: &'a Bisect, session: &Session, prompt: usize, total: usize) -> Self {
-        let run = BisectRun { prompt, ..BisectRun::new(&session.info.name) };
+        let mut run = Evidence::new(&session.info.name);
+        run.coverage.gpu = session.engine.is_gpu();
         let mut examiner = Self {
             bisect,
             run,
+            cases: Vec::new(),
+            prompt,
             budget: super::second_opinion::BUDGET,
             total,
             bluntest: None,
-            tipped: Vec::new(),
             wants_model: false,
         };
         examiner.wants_model = bisect.model.is_none() && examiner.yardstick(session).is_coarse();
-        examiner.run.allow =
-            examiner.yardstick(session).allow.iter().map(|rounding| rounding.name()).collect();
+        examiner.run.allow = examiner.yardstick(session).allow;
         if !session.info.filled_in.is_empty() {
             examiner
                 .skip(format!("{}: no kernel, so run by the reference", session.info.filled_in.join(", ")));
@@ -108,10 +112,12 @@ impl<'a> Examiner<'a> {
     ) -> &mut BisectCase {
         let (contrast, logits) = (&finding.contrast, got.rows.row(LOGITS, position).unwrap_or_default());
         self.run.judged += contrast.taps.len();
+        contrast.taps.iter().for_each(|tap| self.run.coverage.add_tap(&tap.tap));
         self.note_blind_spots(name, finding);
         if let (Agreement::Unclear, false) = (finding.agreement, self.fails(finding)) {
             let remedy = contrast.leap.as_ref().and_then(|leap| leap.doubt).unwrap_or_default();
-            self.run.doubts.push(self.fault(name, "compare", finding, cause("unclear", remedy)));
+            let fault = self.fault(name, "compare", finding, cause("unclear", remedy));
+            self.run.faults.push(Fault { doubt: Some(remedy.to_owned()), ..fault });
         }
         let watch = |&id: &u32| Some(Token { id, text: None, logit: *logits.get(id as usize)? });
         let case = BisectCase {
@@ -130,8 +136,8 @@ impl<'a> Examiner<'a> {
             worst_error: contrast.worst_layer().map(|(_, error)| error),
             ..BisectCase::default()
         };
-        (self.bisect.progress)(self.run.cases.len() + 1, self.total.max(self.run.cases.len() + 1));
-        self.run.cases.push_mut(case)
+        (self.bisect.progress)(self.cases.len() + 1, self.total.max(self.cases.len() + 1));
+        self.cases.push_mut(case)
     }
 
     fn note_blind_spots(&mut self, name: &str, finding: &Finding) {
@@ -139,11 +145,14 @@ impl<'a> Examiner<'a> {
         if matches!(&contrast.taps[..], [only] if only.tap == LOGITS) {
             self.skip("layers and ops: the engine gives only logits".to_owned());
         }
-        if !contrast.unlike.is_empty() {
-            self.skip(format!("{}: laid out differently on different paths", list(&contrast.unlike)));
-        }
-        if let Some(place) = contrast.tipped.as_ref().filter(|_| !finding.is_cleared) {
-            self.tipped.push((name.to_owned(), place.clone()));
+        let unlike = "its shape or layout differs between the engine's paths; tap it alike on each";
+        self.run.gaps.extend(contrast.unlike.iter().map(|tap| Gap::at(tap, unlike)));
+        if let Some(Place { tap, position, .. }) = contrast.tipped.as_ref().filter(|_| !finding.is_cleared) {
+            let reason = format!(
+                "a near tie chose other experts at position {position} of {name:?}, so later layers and tokens were not \
+                 compared; give MODEL or run in f32"
+            );
+            self.run.gaps.push(Gap::at(tap, reason));
         }
         if finding.agreement == Agreement::WithinRounding && !finding.is_cleared {
             let limits = contrast.taps.iter().map(|tap| tap.limit);
@@ -151,11 +160,16 @@ impl<'a> Examiner<'a> {
         }
     }
 
-    /// Says, once, that something was not checked.
+    /// Says, once, that the engine or the prompt gives no way to check something.
     pub fn skip(&mut self, what: String) {
-        if !self.run.unjudged.contains(&what) {
-            self.run.unjudged.push(what);
+        if !self.run.out_of_scope.contains(&what) {
+            self.run.out_of_scope.push(what);
         }
+    }
+
+    /// Keeps the run from passing, as what it is meant to check did not happen.
+    pub fn leave_open(&mut self, reason: impl Into<String>) {
+        self.run.gaps.push(Gap::new(reason));
     }
 
     /// Notes that a run this long stays inside the engine's window.
@@ -183,31 +197,37 @@ impl<'a> Examiner<'a> {
                 cause("plain-step", format!("a plain {stage} step is not finite")),
             );
             self.skip("all later cases: there is nothing sound to hold them against".to_owned());
+        } else if are_constant(outcome.rows.slabs(LOGITS), &outcome.tokens) {
+            self.leave_open(
+                "the logits do not depend on the tokens, so any two paths agree; check that the model runs",
+            );
         }
         !self.fails(&finding)
     }
 
-    pub fn blame(
-        &mut self,
-        case: &str,
-        stage: &'static str,
-        finding: &Finding,
-        cause: Cause,
-    ) -> &mut EngineFault {
+    pub fn blame(&mut self, case: &str, stage: &'static str, finding: &Finding, cause: Cause) -> &mut Fault {
         let fault = self.fault(case, stage, finding, cause);
         self.run.faults.push_mut(fault)
     }
 
-    fn fault(&self, case: &str, stage: &'static str, finding: &Finding, first: Cause) -> EngineFault {
+    fn fault(&self, case: &str, stage: &'static str, finding: &Finding, first: Cause) -> Fault {
         let symptom = self.symptom(finding).unwrap_or(Symptom::Mismatch);
         let place = if symptom == Symptom::Bits { finding.contrast.first.as_ref() } else { finding.place() };
         let Place { tap, step, position } = place.cloned().unwrap_or_default();
         let leap = finding.contrast.leap.as_ref().filter(|_| symptom == Symptom::Mismatch);
         let (error, limit) = leap.and_then(|leap| leap.excess).unzip();
-        let (case, causes, set_up) = (case.to_owned(), vec![first], Vec::new());
-        let op = self.bisect.op_of(&tap);
-        let mut fault =
-            EngineFault { case, stage, symptom, tap, op, step, position, error, limit, causes, set_up };
+        let mut fault = Fault {
+            case: Some(case.to_owned()),
+            stage: Some(stage),
+            symptom: Some(symptom),
+            op: self.bisect.op_of(&tap).unwrap_or_default().to_owned(),
+            causes: vec![first],
+            step,
+            position,
+            error,
+            limit,
+            ..Fault::at(&tap)
+        };
         if let Some((judged, is_in_reference)) = &finding.judged {
             super::second_opinion::add_to(&mut fault, judged, *is_in_reference);
         }
@@ -221,36 +241,22 @@ impl<'a> Examiner<'a> {
         precision: Precision,
         work: Result<(), Error>,
     ) -> Result<BisectReport, Error> {
-        let run = &mut self.run;
-        run.precision = Some(precision);
         match work {
-            Err(error) if run.cases.is_empty() => return Err(error),
-            Err(error) => {
-                run.reason = Some("the engine stopped before the check was done".to_owned());
-                run.error = Some(error.to_string());
-            }
-            Ok(()) => {}
+            Err(error) if self.cases.is_empty() => return Err(error),
+            work => self.run.error = work.err().map(|error| error.to_string()),
         }
-        if let Some((case, Place { tap, position, .. })) = self.tipped.first() {
-            run.unjudged.push(format!(
-                "later layers and tokens in {}, where a near tie chose other experts, as in {case:?} at {tap}, position {position}",
-                count(self.tipped.len(), "case"),
-            ));
-        }
-        let doubt = run.doubts.first().map(|doubt| format!("the case {:?} may be wrong", doubt.case));
-        let idle = (run.judged == 0).then(|| "nothing could be compared".to_owned());
-        run.reason = run.reason.take().or(doubt).or(idle).filter(|_| run.faults.is_empty());
-        run.verdict = match &run.reason {
-            _ if !run.faults.is_empty() => Verdict::Fail,
-            Some(_) => Verdict::Inconclusive,
-            None => Verdict::Pass,
-        };
-        if let Some(limit) = self.bluntest.filter(|_| run.faults.is_empty()) {
+        self.run.precision = Some(precision);
+        self.run.coverage.precisions.insert(precision);
+        self.run.faults.iter_mut().for_each(|fault| fault.precision = precision);
+        if let Some(limit) = self.bluntest.filter(|_| self.run.proven().next().is_none()) {
             let remedy = if self.wants_model { "giving MODEL sharpens that" } else { "`check` is sharper" };
-            run.warnings
+            self.run
+                .warnings
                 .push(format!("a relative error of up to {} can pass for rounding; {remedy}", figure(limit)));
         }
-        Ok(BisectReport { verdict: run.verdict, check, runs: vec![self.run] })
+        let run =
+            self.run.conclude(&self.bisect.ignore, BisectRun { prompt: self.prompt, cases: self.cases });
+        Ok(BisectReport::new(BisectInput { check }, vec![run], Vec::new()))
     }
 }
 

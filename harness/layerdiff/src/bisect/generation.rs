@@ -94,7 +94,7 @@ impl Examiner<'_> {
 
     /// The tokens of `forced`, from the position `first` on, that were not the best after those before them.
     fn misses(&self, session: &Session, forced: &Outcome, first: usize) -> Vec<Miss> {
-        let healthy = self.run.cases.iter().filter(|case| case.agreement == Agreement::WithinRounding);
+        let healthy = self.cases.iter().filter(|case| case.agreement == Agreement::WithinRounding);
         let moved = f64::from(healthy.filter_map(|case| case.logit_difference).fold(0.0, f32::max));
         let floor = self.yardstick(session).floor(forced.tokens.len());
         let miss = |(position, &token): (usize, &u32)| {

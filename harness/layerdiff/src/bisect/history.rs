@@ -31,8 +31,7 @@ impl Examiner<'_> {
                 Move::Step(_, tokens) if tokens.is_empty() => {}
                 Move::Step(StepPath::Decode, tokens) => session.each(StepPath::Decode, tokens)?,
                 Move::Snapshot if !session.snapshot()? => {
-                    self.run.reason =
-                        Some("no rollback could run; implement snapshot and rollback".to_owned());
+                    self.leave_open("no rollback could run; implement snapshot and rollback");
                 }
                 Move::Snapshot => {}
                 Move::Rollback(position) => {

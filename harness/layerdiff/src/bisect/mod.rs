@@ -14,16 +14,17 @@ mod summary;
 mod text;
 mod width;
 
-use layerdiff_judge::{Allow, Rounding};
+use layerdiff_judge::{Allow, Rounding, Symptom};
 use layerdiff_model::Model;
 
 pub use self::lifecycle::Lifecycle;
-pub use self::report::{Agreement, BisectCase, BisectReport, BisectRun, EngineFault, Symptom};
+pub use self::report::{Agreement, BisectCase, BisectInput, BisectReport, BisectRun};
 pub use self::speculative::Speculation;
 pub use self::width::Widths;
 use crate::input::{LONGEST_COVERED_WINDOW, MOST_TOKENS};
 use crate::progress::SILENT;
 use crate::random::splitmix;
+use crate::report::Ignore;
 use crate::{EngineInfo, Error, Progress};
 
 /// The most tokens in a verify step, and the most that are generated.
@@ -40,13 +41,14 @@ const WIDEST: usize = 4096;
 /// # Ok::<(), layerdiff::Error>(())
 /// ```
 ///
-/// If the engine fails part of the way, the report has the results so far, and [`BisectRun::error`].
+/// If the engine fails part of the way, the report has the results so far, and [`Run::error`](crate::Run::error).
 #[derive(Clone)]
 pub struct Bisect<'a> {
     model: Option<&'a Model>,
     prompt: Option<Vec<u32>>,
     exact: bool,
     allow: Allow,
+    ignore: Ignore,
     watched: Vec<u32>,
     progress: Progress<'a>,
 }
@@ -58,6 +60,7 @@ impl Default for Bisect<'_> {
             prompt: None,
             exact: false,
             allow: Allow::default(),
+            ignore: Ignore::default(),
             watched: Vec::new(),
             progress: SILENT,
         }
@@ -88,6 +91,12 @@ impl<'a> Bisect<'a> {
     #[must_use]
     pub fn allow(self, rounding: Rounding) -> Self {
         Self { allow: self.allow.with(rounding), ..self }
+    }
+
+    /// Leaves out the taps that match `pattern`, if they cannot be compared: see [`Verify::ignore`](crate::Verify::ignore).
+    #[must_use]
+    pub fn ignore(self, pattern: &str) -> Self {
+        Self { ignore: self.ignore.with(pattern), ..self }
     }
 
     /// Gives this token's logit in each case.

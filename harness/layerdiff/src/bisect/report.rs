@@ -1,50 +1,25 @@
-//! The result of a bisection, as data. Its JSON form is what `--json` prints.
+//! What a bisection adds to a report: its cases.
 
-use layerdiff_core::Precision;
-use layerdiff_judge::Cause;
+use layerdiff_judge::Symptom;
 use serde::Serialize;
 
-use crate::{Token, Verdict};
+use crate::{Report, Token};
 
-/// What a bisection found. It prints as the report that `layerdiff bisect` shows.
+/// What a bisection found. It counts the taps that were compared in each case.
+pub type BisectReport = Report<BisectRun>;
+
+/// Which bisection ran.
 #[derive(Clone, Debug, Serialize)]
-#[must_use = "a report holds the verdict; call `assert_passed` or read it"]
-pub struct BisectReport {
-    /// The worst verdict of any run.
-    pub verdict: Verdict,
+pub struct BisectInput {
     /// `width`, `speculative`, `lifecycle` or `history`.
     pub check: &'static str,
-    /// One for each engine.
-    pub runs: Vec<BisectRun>,
 }
 
-/// What was found in one engine.
-#[derive(Clone, Debug, Serialize)]
+/// The cases of one engine.
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct BisectRun {
-    /// What it calls itself.
-    pub engine: String,
-    /// The answer.
-    pub verdict: Verdict,
-    /// Why the run was skipped or is inconclusive.
-    pub reason: Option<String>,
-    /// What stopped the engine part of the way. The other fields hold the results until then.
-    pub error: Option<String>,
-    /// The type of its activations.
-    pub precision: Option<Precision>,
-    /// The roundings that were declared.
-    pub allow: Vec<&'static str>,
     /// Tokens in the prompt.
     pub prompt: usize,
-    /// Taps compared, counting each case's.
-    pub judged: usize,
-    /// Checks that did not run and taps that were not compared, each with the reason.
-    pub unjudged: Vec<String>,
-    /// In the order in which they were found.
-    pub faults: Vec<EngineFault>,
-    /// Differences that may be faults or rounding. Each has one cause, which says how to tell.
-    pub doubts: Vec<EngineFault>,
-    /// Other things that bear on the answer.
-    pub warnings: Vec<String>,
     /// Each path, scenario or set-up step, in the order in which they ran.
     pub cases: Vec<BisectCase>,
 }
@@ -68,22 +43,6 @@ pub enum Agreement {
     Unclear,
     /// Rounding does not do this.
     Wrong,
-}
-
-/// What is wrong with a case.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Symptom {
-    /// A NaN reaches the logits.
-    Nan,
-    /// An infinity does.
-    Inf,
-    /// Values differ by more than rounding.
-    Mismatch,
-    /// Greedy decoding repeats one token, and did not before.
-    Collapse,
-    /// Bits differ, in an exact check.
-    Bits,
 }
 
 /// One path, scenario or set-up step.
@@ -115,79 +74,11 @@ pub struct BisectCase {
     pub memory: Option<u64>,
 }
 
-/// Where a case first goes wrong, and what that depends on.
-#[derive(Clone, Debug, Serialize)]
-pub struct EngineFault {
-    /// The [`BisectCase::name`].
-    pub case: String,
-    /// `prefill`, `first-token`, `decode`, `features`, `draft`, `verify`, `accept`, `snapshot`, `rollback`, `reset`,
-    /// `generate` or `set-up`. A doubt has `compare`.
-    pub stage: &'static str,
-    /// What is wrong.
-    pub symptom: Symptom,
-    /// The first tensor that is.
-    pub tap: String,
-    /// The kind of op that gives it, if the model or the name tells.
-    pub op: Option<&'static str>,
-    /// The step, counted from the engine's last reset.
-    pub step: usize,
-    /// The token's position.
-    pub position: usize,
-    /// Its relative error.
-    pub error: Option<f64>,
-    /// What rounding explains.
-    pub limit: Option<f64>,
-    /// What the fault depends on, and then the known mistakes that fit.
-    pub causes: Vec<Cause>,
-    /// The fewest set-up steps that break the engine.
-    pub set_up: Vec<String>,
-}
-
 impl BisectReport {
-    /// This report with the runs of the same check on other engines.
-    pub fn merged(mut self, other: Self) -> Self {
-        self.verdict = self.verdict.max(other.verdict);
-        self.runs.extend(other.runs);
-        self
-    }
-
-    /// Lists an engine that did not run. It never counts as passed.
-    pub fn add_skipped(&mut self, engine: &str, reason: &str) {
-        self.runs.push(BisectRun { reason: Some(reason.to_owned()), ..BisectRun::new(engine) });
-    }
-
     /// Gives each token the text that `text` has for its id.
     pub fn name_tokens(&mut self, text: impl Fn(u32) -> Option<String>) {
         for case in self.runs.iter_mut().flat_map(|run| &mut run.cases) {
             case.top.iter_mut().chain(&mut case.watched).for_each(|token| token.text = text(token.id));
-        }
-    }
-
-    /// # Panics
-    /// With the whole report, unless the verdict is a pass.
-    #[track_caller]
-    pub fn assert_passed(&self) {
-        let errors = String::from_iter(self.runs.iter().filter_map(|run| run.error.as_deref()));
-        assert!(self.verdict == Verdict::Pass, "\n{self}{errors}");
-    }
-}
-
-impl BisectRun {
-    pub(super) fn new(engine: &str) -> Self {
-        Self {
-            engine: engine.to_owned(),
-            verdict: Verdict::Skipped,
-            reason: None,
-            error: None,
-            precision: None,
-            allow: Vec::new(),
-            prompt: 0,
-            judged: 0,
-            unjudged: Vec::new(),
-            faults: Vec::new(),
-            doubts: Vec::new(),
-            warnings: Vec::new(),
-            cases: Vec::new(),
         }
     }
 }

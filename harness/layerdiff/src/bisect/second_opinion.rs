@@ -4,8 +4,9 @@ use layerdiff_judge::Fault;
 
 use super::examiner::{Attempt, Examiner, cause};
 use super::finding::Finding;
-use super::{Agreement, Bisect, EngineFault};
+use super::{Agreement, Bisect};
 use crate::engine::{LOGITS, Move, Outcome, Recording, Session};
+use crate::report::op_by_name;
 use crate::{Run, Verdict, Verify};
 
 /// The tokens that the judge may replay for one engine.
@@ -58,9 +59,10 @@ impl Examiner<'_> {
         if finding.judged.is_some() {
             finding.agreement = Agreement::Wrong;
         } else if let Some(fault) = got.faults.first() {
-            let note =
-                format!("by the judge, {} is wrong on every path; `layerdiff check` says how", fault.tap);
-            self.run.warnings.push(note);
+            self.leave_open(format!(
+                "by the judge, {} is wrong on every path; `layerdiff check` says how",
+                fault.tap
+            ));
         }
         Ok(())
     }
@@ -95,19 +97,20 @@ impl Examiner<'_> {
         };
         let recording = recording.filter(|_| (0..outcome.tokens.len()).all(is_same));
         // Taps that do not fit the model leave the judge with no opinion, and the limits' verdict stands.
-        let report = recording
-            .and_then(|all| all.judge(Verify::new(model).drift(false), session, self.bisect.allow).ok());
+        let report = recording.and_then(|all| {
+            all.judge(Verify::new(model).drift(false), session, self.bisect.allow, None).ok()
+        });
         Ok(report.and_then(|mut report| report.runs.pop()))
     }
 }
 
 /// Puts what the judge found into `fault`.
-pub(super) fn add_to(fault: &mut EngineFault, judged: &Fault, is_in_reference: bool) {
+pub(super) fn add_to(fault: &mut Fault, judged: &Fault, is_in_reference: bool) {
     if judged.tap != fault.tap || fault.error.is_none() {
         (fault.tap, fault.step, fault.position) = (judged.tap.clone(), judged.step, judged.position);
         (fault.error, fault.limit) = (None, None);
     }
-    fault.op = Some(judged.op);
+    (fault.op, fault.layer) = (judged.op.clone(), judged.layer);
     if is_in_reference {
         let text = "by the judge, the op is wrong in the reference case and right in this one";
         fault.causes.push(cause("reference-is-wrong", text));
@@ -118,18 +121,8 @@ pub(super) fn add_to(fault: &mut EngineFault, judged: &Fault, is_in_reference: b
 impl Bisect<'_> {
     /// The kind of op that gives a tap: by the model's graph, or else by the usual names.
     pub(super) fn op_of(&self, tap: &str) -> Option<&'static str> {
-        const ENDINGS: [(&str, &str); 8] = [
-            ("o_proj:in", "attention"),
-            ("down_proj:in", "mul"),
-            ("embed_tokens", "embed"),
-            ("_proj", "matmul"),
-            ("lm_head", "matmul"),
-            ("norm", "norm"),
-            ("_rope", "rope"),
-            (".topk_ids", "top_k"),
-        ];
         let mut nodes = self.model.into_iter().flat_map(|model| &model.graph().nodes);
         let known = nodes.find(|node| node.names.iter().any(|name| name == tap)).map(|node| node.op.name());
-        known.or_else(|| Some(ENDINGS.iter().find(|(ending, _)| tap.ends_with(ending))?.1))
+        known.or_else(|| op_by_name(tap))
     }
 }

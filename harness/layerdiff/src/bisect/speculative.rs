@@ -116,10 +116,9 @@ impl Speculator<'_, '_> {
             }
         } else {
             self.examiner.skip("rejected drafts, and every drafter: the engine has no rollback".to_owned());
-            self.examiner.run.reason =
-                Some("no draft could be rejected; implement snapshot and rollback".to_owned());
+            self.examiner.leave_open("no draft could be rejected; implement snapshot and rollback");
         }
-        if self.examiner.run.faults.iter().any(|fault| fault.stage == "reset") {
+        if self.examiner.run.faults.iter().any(|fault| fault.stage == Some("reset")) {
             self.examiner.skip("the engine's loop: plain decoding does not agree with itself".to_owned());
             return Ok(());
         }
@@ -139,7 +138,7 @@ impl Speculator<'_, '_> {
                 Drafted::Impossible(reason) => {
                     if let Some(reason) = reason {
                         self.examiner.skip(format!("{name}: {reason}"));
-                        self.examiner.run.reason.get_or_insert(format!("{name} could not run"));
+                        self.examiner.leave_open(format!("{name} could not run"));
                     }
                     return Ok(false);
                 }

@@ -1,4 +1,4 @@
-//! A bisection as a terminal shows it: the answer first, then a line for each case.
+//! A bisection's cases as a terminal shows them, one to a line.
 
 use std::fmt::{self, Formatter};
 
@@ -11,16 +11,13 @@ use crate::wording::{COLUMNS, count, escaped, figure, line, token, top_list};
 /// The widest that a column of names or tokens gets.
 const LONGEST_CELL: usize = 28;
 
-impl fmt::Display for BisectReport {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.runs.iter().try_for_each(|run| run.section().fmt(f))?;
-        for run in self.runs.iter().filter(|run| !run.cases.is_empty()) {
-            writeln!(f)?;
-            line(f, 0, &format!("{}, after a prompt of {}", run.engine, count(run.prompt, "token")))?;
-            table(f, &run.cases)?;
-        }
-        Ok(())
+pub(super) fn cases(report: &BisectReport, f: &mut Formatter<'_>) -> fmt::Result {
+    for run in report.runs.iter().filter(|run| !run.cases.is_empty()) {
+        writeln!(f)?;
+        line(f, 0, &format!("{}, after a prompt of {}", run.engine, count(run.prompt, "token")))?;
+        table(f, &run.cases)?;
     }
+    Ok(())
 }
 
 fn result(case: &BisectCase) -> &'static str {

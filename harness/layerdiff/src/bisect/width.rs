@@ -118,7 +118,7 @@ impl Sweep<'_, '_> {
         if self.rolls_back {
             let (got, finding) = self.attempt(&decode)?;
             let name = "decode, rolled back";
-            let is_first_fault = self.examiner.run.faults.is_empty();
+            let is_first_fault = self.examiner.run.proven().next().is_none();
             if self.examiner.add_case(name, &finding, &got, start).symptom.is_some() && is_first_fault {
                 let (stage, found) =
                     self.blame_snapshot(&got, &finding)?.unwrap_or(("reset", blame::not_repeatable()));

@@ -24,14 +24,11 @@ impl Report {
     pub fn save_cases(&mut self, folder: &Path, backends: &[Candidate]) {
         for run in &mut self.runs {
             let candidate = backends.iter().find(|each| each.name == run.engine && each.device == run.device);
-            let mut backend = None;
+            let (mut backend, engine) = (None, run.full_name());
             for fault in &mut run.faults {
                 let Some(exhibit) = fault.exhibit.clone() else { continue };
                 backend = backend.or_else(|| candidate?.open().ok());
-                let engine =
-                    run.device.iter().fold(run.engine.clone(), |name, device| format!("{name} ({device})"));
-                let problem = fault.causes.first().map_or(&fault.pattern, |cause| &cause.text).clone();
-                let whole = Case::of(&exhibit, &fault.tap, engine, problem);
+                let whole = Case::of(&exhibit, &fault.tap, engine.clone(), fault.summary().to_owned());
                 let saved = match whole.smallest(exhibit.spot, backend.as_mut()) {
                     Ok((case, fails_again)) => {
                         case.save(folder).map(|path| (path, fails_again)).map_err(|error| error.to_string())

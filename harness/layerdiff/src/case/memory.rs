@@ -5,7 +5,8 @@ use std::ops::Range;
 use layerdiff_core::{Backend, BackendError, Call, Layout, Op, View, ViewMut};
 use ndarray::{ArcArray2, Array2, s};
 
-use super::{Case, OpFault};
+use super::Case;
+use crate::Fault;
 
 /// Fills what a kernel must not write. Every precision holds it, and a stray NaN differs from it.
 pub(super) const SENTINEL: f32 = -12_288.0;
@@ -96,7 +97,7 @@ pub(super) fn run<B: Backend>(
     kernel: &B::Kernel,
     case: &Case,
     setting: Setting,
-) -> Result<(ArcArray2<f32>, Option<OpFault>), BackendError> {
+) -> Result<(ArcArray2<f32>, Option<Fault>), BackendError> {
     let (op, precision) = (case.last_op(), case.precision());
     let mut inputs = Vec::new();
     for (index, values) in case.inputs.iter().enumerate() {
@@ -133,12 +134,12 @@ pub(super) fn run<B: Backend>(
     }
     let mut fault = first_change(&after, std::iter::repeat(&SENTINEL)).map(|index| {
         let pattern = format!("{} was written {}", after[index], places.describe(index));
-        OpFault::of_memory(case, "writes-outside-output", "the kernel writes outside its output", pattern)
+        case.wrong_memory("writes-outside-output", "the kernel writes outside its output", pattern)
     });
     for (input, (buffer, _, before)) in inputs.iter().enumerate() {
         let changed = first_change(&download(backend, buffer, before.len())?, before).map(|index| {
             let pattern = format!("value {index} of the buffer of input {input} changed");
-            OpFault::of_memory(case, "changes-input", "the kernel writes to an input", pattern)
+            case.wrong_memory("changes-input", "the kernel writes to an input", pattern)
         });
         fault = fault.or(changed);
     }
@@ -161,15 +162,10 @@ fn initial_state(case: &Case, setting: Setting) -> Vec<Vec<f32>> {
     case.last_op().state_lengths(positions).into_iter().enumerate().map(buffer).collect()
 }
 
-fn check_state(case: &Case, index: usize, after: &[f32]) -> Option<OpFault> {
+fn check_state(case: &Case, index: usize, after: &[f32]) -> Option<Fault> {
     if let Some(past) = first_change(&after[after.len() - GUARD..], &[SENTINEL; GUARD]) {
         let pattern = format!("value {past} after state buffer {index} changed");
-        return Some(OpFault::of_memory(
-            case,
-            "writes-past-state",
-            "the kernel writes past its state",
-            pattern,
-        ));
+        return Some(case.wrong_memory("writes-past-state", "the kernel writes past its state", pattern));
     }
     // A backend that declares a rounding in attention may keep its caches rounded.
     let Op::Attention(op) = case.last_op() else { return None };
@@ -190,5 +186,5 @@ fn check_state(case: &Case, index: usize, after: &[f32]) -> Option<OpFault> {
     };
     let position = writers.iter().zip(after.chunks(op.kv_width())).position(differs)?;
     let pattern = format!("position {position} of the cache of {}", ["keys", "values"][index]);
-    Some(OpFault::of_memory(case, "cache-changed", "the cache does not hold what was written to it", pattern))
+    Some(case.wrong_memory("cache-changed", "the cache does not hold what was written to it", pattern))
 }

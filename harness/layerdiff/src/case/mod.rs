@@ -16,7 +16,6 @@ use layerdiff_core::{Op, Precision, Schedule, Stage};
 use layerdiff_judge::{Allow, OpRun, Settings};
 use ndarray::ArcArray2;
 
-pub use fault::OpFault;
 pub(crate) use file::{EXTENSION, read_output};
 use ruling::Ruling;
 pub(crate) use runs::{Rigour, Tested};

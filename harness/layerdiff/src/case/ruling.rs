@@ -6,12 +6,12 @@ use layerdiff_model::{Block, Graph, Node};
 use layerdiff_trace::Recorded;
 use ndarray::ArcArray2;
 
-use super::{Case, OpFault};
+use super::Case;
 
 /// What the judge makes of an output.
 pub(super) enum Ruling {
     Right,
-    Wrong(Box<OpFault>),
+    Wrong(Box<Fault>),
     /// Some rows have no right answer, as when a weight is NaN.
     Unjudged,
 }
@@ -31,7 +31,7 @@ impl Case {
             None => self.judge_stretch(output),
         };
         match fault {
-            Some(fault) => Ruling::Wrong(Box::new(OpFault::of_values(self, fault))),
+            Some(fault) => Ruling::Wrong(Box::new(self.wrong_values(fault))),
             None if is_whole => Ruling::Right,
             None => Ruling::Unjudged,
         }
@@ -63,10 +63,10 @@ impl Case {
             Vec::from_iter(inputs.map(|(id, x)| Observation::given(recorded(id, x, vec![true; x.nrows()]))));
         seen.resize(graph.nodes.len() - 1, Observation::fused());
         seen.push(recorded(seen.len(), output, self.judged.clone()).into());
-        let mut judge = Judge::new(&graph, &self.schedule, self.settings, None);
+        let mut judge = Judge::new(&graph, &self.schedule, self.settings);
         judge.block(&graph.blocks[0], &(0..self.schedule.rows()), &seen);
         let findings = judge.finish();
-        let is_whole = findings.unjudged.is_empty() && findings.inconclusive.is_none();
+        let is_whole = findings.gaps.is_empty();
         (findings.faults.into_iter().next(), is_whole)
     }
 }

@@ -7,8 +7,10 @@ use layerdiff_cpu::Cpu;
 use layerdiff_judge::Mistake;
 use ndarray::ArcArray2;
 
+use super::fault::caused_by;
 use super::memory::{self, SENTINEL, Setting, first_change};
-use super::{Case, OpFault, Ruling};
+use super::{Case, Ruling};
+use crate::Fault;
 use crate::wording::count;
 
 /// How hard a case is tested.
@@ -38,7 +40,7 @@ pub(crate) enum Tested {
         note: Option<&'static str>,
     },
     /// With the output, if that shows the fault.
-    Failed(Box<OpFault>, Option<ArcArray2<f32>>),
+    Failed(Box<Fault>, Option<ArcArray2<f32>>),
 }
 
 impl Tested {
@@ -81,10 +83,9 @@ impl Case {
         result.or_else(|stop| match stop {
             Stop::Error(BackendError::Unsupported) => Ok(Tested::Unsupported),
             Stop::Error(error) => Err(error),
-            Stop::Panic(text) => Ok(Tested::Failed(
-                Box::new(OpFault::of_memory(self, "panic", "the kernel panics", text)),
-                None,
-            )),
+            Stop::Panic(text) => {
+                Ok(Tested::Failed(Box::new(self.wrong_memory("panic", "the kernel panics", text)), None))
+            }
         })
     }
 
@@ -171,7 +172,7 @@ impl<B: Backend> Runs<'_, B> {
             }
             let unsteady = (self.rigour.is_bit_exact && self.right.first().is_some_and(differs)).then(|| {
                 let pattern = format!("run {} differs from the first", index + 1);
-                OpFault::of_memory(self.case, "not-bit-exact", DIFFERS, pattern)
+                self.case.wrong_memory("not-bit-exact", DIFFERS, pattern)
             });
             if let Some(fault) = trespass.or(unsteady) {
                 return Ok(Tested::Failed(Box::new(fault), None));
@@ -185,7 +186,7 @@ impl<B: Backend> Runs<'_, B> {
         Ok(Tested::Passed { output: self.right.swap_remove(0), note: self.note })
     }
 
-    fn once(&mut self, setting: Setting) -> Result<(ArcArray2<f32>, Option<OpFault>), Stop> {
+    fn once(&mut self, setting: Setting) -> Result<(ArcArray2<f32>, Option<Fault>), Stop> {
         let (output, trespass) = catching(|| memory::run(self.backend, &self.kernel, self.case, setting))?;
         // A mistake is made in every row, which for a long cache would take minutes.
         let run = self.case.as_run().filter(|_| self.case.cached == 0);
@@ -196,26 +197,34 @@ impl<B: Backend> Runs<'_, B> {
     /// Adds what the memory around a wrong output, and the other runs, say about it.
     fn explain(
         &mut self,
-        fault: OpFault,
+        fault: Fault,
         output: &ArcArray2<f32>,
         run: usize,
         setting: Setting,
-    ) -> Result<OpFault, Stop> {
+    ) -> Result<Fault, Stop> {
         // A right value may equal the sentinel by chance, but then it is not the worst.
         let is_unwritten = fault.worst.as_ref().is_some_and(|worst| worst.got == SENTINEL);
         let mut is_right =
             |setting| self.once(setting).map(|(output, _)| matches!(self.case.judge(&output), Ruling::Right));
         Ok(if run >= 2 || is_right(setting)? {
-            fault.caused_by("race", "the same input gives a right result in another run, as with a race or state left by an earlier call")
+            caused_by(
+                fault,
+                "race",
+                "the same input gives a right result in another run, as with a race or state left by an earlier call",
+            )
         } else if is_unwritten {
             let unwritten = output.iter().filter(|&&y| y == SENTINEL).count();
-            fault
-                .caused_by("unwritten", &format!("{} of the output never written", count(unwritten, "value")))
+            caused_by(
+                fault,
+                "unwritten",
+                &format!("{} of the output never written", count(unwritten, "value")),
+            )
         } else if output.iter().any(|y| y.is_nan()) && is_right(Setting { poison: 0.0, ..setting })? {
             let text = "the kernel reads outside its inputs, or what nothing has written: it is right with zeros there, and wrong with NaN";
-            fault.caused_by("reads-outside-input", text)
+            caused_by(fault, "reads-outside-input", text)
         } else if setting.is_strided {
-            fault.caused_by(
+            caused_by(
+                fault,
                 "offset-or-stride",
                 "it is wrong only where views have an odd offset and a stride wider than a row",
             )

@@ -14,11 +14,10 @@ pub(super) struct Detail {
     pub places: Vec<(usize, usize)>,
     /// By tap, the tokens that it holds, each with its error.
     errors: BTreeMap<String, Vec<(usize, f32)>>,
-    pub pictures: BTreeMap<String, Picture>,
 }
 
 impl Detail {
-    pub fn add(&mut self, tap: &str, sides: &Sides, measured: &Measured, pairs: &[Pair], is_reported: bool) {
+    pub fn add(&mut self, tap: &str, measured: &Measured, pairs: &[Pair]) {
         if self.places.is_empty() {
             self.places = pairs.iter().map(|pair| (pair.step, pair.position)).collect();
         }
@@ -27,9 +26,6 @@ impl Detail {
             tap.to_owned(),
             measured.errors.iter().map(|&(pair, error)| (index(pair), error as f32)).collect(),
         );
-        if is_reported {
-            self.pictures.insert(tap.to_owned(), picture(sides, measured));
-        }
     }
 
     pub fn by_token(&self, tap: &str) -> Vec<f32> {
@@ -40,7 +36,7 @@ impl Detail {
 }
 
 /// Of the worst token in each stretch of the run.
-fn picture(sides: &Sides, measured: &Measured) -> Picture {
+pub(super) fn picture(sides: &Sides, measured: &Measured) -> Picture {
     let stretches = measured.errors.chunks(measured.errors.len().div_ceil(Picture::ROWS));
     let pairs = Vec::from_iter(
         stretches.filter_map(|tokens| Some(tokens.iter().max_by(|a, b| a.1.total_cmp(&b.1))?.0)),

@@ -7,10 +7,10 @@ use layerdiff_judge::Allow;
 use layerdiff_trace::{Slab, Values, split_layer};
 
 use super::align::Pair;
-use super::limits::{Jump, Limits, Noise, UNRELATED};
+use super::limits::{Doubt, Jump, Limits, Noise, UNRELATED};
 use super::measure::Sides;
 use super::routing::{self, IDS};
-use super::walk::{TOO_FAR, is_not_carried, may_have_experts};
+use super::walk::{is_not_carried, may_have_experts};
 use super::{TapDistance, noise};
 use crate::engine::{LOGITS, Place, Rows};
 
@@ -19,6 +19,7 @@ const FEWEST_FOR_MAJORITY: usize = 8;
 const TIES: &str =
     "rounding or a near tie between experts can do this; run in f32, or tap every op and the chosen ids";
 const SMALL: &str = "rounding seldom grows this fast, but it can; run in f32, or give MODEL";
+const FAR: &str = "the runs are far apart with no one jump; run in f32, or tap every op and give MODEL";
 
 /// Where a run leaves the other by more than rounding usually does.
 #[derive(Clone, Debug)]
@@ -113,9 +114,8 @@ impl Yardstick {
                 Place { tap: name.to_owned(), step: step.map_or(0, |slab| slab.step), position }
             };
             if !name.ends_with(IDS) && !contrast.unlike.iter().any(|tap| tap == name) {
-                // These hold one part for each chosen expert, in the order of the ids.
-                let is_by_expert = name.contains("switch_mlp") || name.contains(".topk_");
-                let shared = positions.clone().filter(|at| !is_by_expert || !reordered.contains(at));
+                let shared =
+                    positions.clone().filter(|at| !routing::is_by_expert(name) || !reordered.contains(at));
                 let shared =
                     shared.filter_map(|at| Some((at, [runs[0].slab(name, at)?, runs[1].slab(name, at)?])));
                 contrast.add(name, &Vec::from_iter(shared), runs, (&mut limits, may_reroute), place);
@@ -124,14 +124,20 @@ impl Yardstick {
             let is_router = !runs[1].slabs(&format!("{name}{IDS}")).is_empty();
             let lone_ids = name.strip_suffix(IDS).filter(|router| runs[1].slabs(router).is_empty());
             if let Some(router) = lone_ids.or(is_router.then_some(name)) {
-                let routing = routing::compare(runs, router, positions.clone(), floor);
+                let [ids, scores] = [&format!("{router}{IDS}"), router].map(|name| sides(runs, name));
+                let routing =
+                    routing::compare(&ids, &scores, &Vec::from_iter(positions.clone().map(pair)), floor);
+                let [tipped, wrong] =
+                    [routing.tipped, routing.wrong].map(|pair| pair.map(|pair| pair.position));
+                // After a near tie, the later tokens of the two runs have other histories.
+                let wrong = wrong.filter(|&wrong| tipped.is_none_or(|tipped| wrong < tipped));
                 let chosen = |position| Place { tap: format!("{router}{IDS}"), ..place(position) };
-                contrast.first = contrast.first.or(routing.tipped.or(routing.wrong).map(chosen));
-                contrast.note(routing.wrong.map(|at| Leap { place: chosen(at), excess: None, doubt: None }));
-                if let Some(position) = routing.tipped.filter(|_| contrast.leap.is_none()) {
+                contrast.first = contrast.first.or(wrong.or(tipped).map(chosen));
+                contrast.note(wrong.map(|at| Leap { place: chosen(at), excess: None, doubt: None }));
+                if let Some(position) = tipped.filter(|_| contrast.leap.is_none()) {
                     (contrast.tipped, positions.end) = (Some(chosen(position)), position);
                 }
-                reordered = routing.reordered;
+                reordered = routing.unlike;
             }
         }
         contrast
@@ -147,16 +153,15 @@ impl Contrast {
         (limits, may_reroute): (&mut Limits, bool),
         place: impl Fn(usize) -> Place,
     ) {
-        let pair = |&(position, _): &(usize, _)| Pair { rows: [position; 2], step: 0, position };
-        let sides = Sides(runs.map(|run| run.slabs(name).to_vec()));
-        let measured = match sides.measure(&Vec::from_iter(shared.iter().map(pair))) {
-            Ok(Some(measured)) => measured,
-            Ok(None) => return,
-            Err(_) if name == LOGITS => {
-                return self.note(Some(Leap { place: place(shared[0].0), excess: None, doubt: None }));
-            }
-            Err(_) => return self.unlike.push(name.to_owned()),
-        };
+        let measured =
+            match sides(runs, name).measure(&Vec::from_iter(shared.iter().map(|(at, _)| pair(*at)))) {
+                Ok(Some(measured)) => measured,
+                Ok(None) => return,
+                Err(_) if name == LOGITS => {
+                    return self.note(Some(Leap { place: place(shared[0].0), excess: None, doubt: None }));
+                }
+                Err(_) => return self.unlike.push(name.to_owned()),
+            };
         if self.first.is_none() {
             let differs = |(at, [a, b]): &&(usize, [&Slab; 2])| match (bytes(a, *at), bytes(b, *at)) {
                 (first, second) if first.0 == second.0 => first.1 != second.1,
@@ -165,7 +170,7 @@ impl Contrast {
             self.first = shared.iter().find(differs).map(|(position, _)| place(*position));
         }
         let (limit, jump) = limits.judge(name, &measured, None);
-        let (median, worst) = (measured.level.median, measured.level.worst);
+        let worst = measured.level.worst;
         let past = |limit: f64, doubt| {
             let &(pair, error) =
                 measured.errors.iter().find(|token| token.1 > limit || token.1.is_infinite())?;
@@ -173,12 +178,13 @@ impl Contrast {
         };
         let may_be_ties = may_reroute && measured.errors.len() < FEWEST_FOR_MAJORITY && worst < UNRELATED;
         let doubt = |jump: Jump| {
-            (jump.doubt.is_some() || may_be_ties).then_some(if may_reroute { TIES } else { SMALL })
+            (jump.doubt.is_some() || may_be_ties).then_some(match jump.doubt {
+                _ if may_reroute => TIES,
+                Some(Doubt::Far) => FAR,
+                _ => SMALL,
+            })
         };
         self.note(jump.and_then(|jump| past(jump.limit, doubt(jump))));
-        if median >= TOO_FAR && measured.errors.len() > 2 {
-            self.note(past(TOO_FAR, Some("the runs drift this far apart with no one jump")));
-        }
         self.taps.push(TapDistance::new(name, &measured, limit, None, jump.is_some()));
     }
 
@@ -189,6 +195,14 @@ impl Contrast {
             self.leap = Some(leap);
         }
     }
+}
+
+fn sides(runs: [&Rows; 2], name: &str) -> Sides {
+    Sides(runs.map(|run| run.slabs(name).to_vec()))
+}
+
+fn pair(position: usize) -> Pair {
+    Pair { rows: [position; 2], step: 0, position }
 }
 
 fn bytes(slab: &Slab, position: usize) -> (Precision, &[u8]) {

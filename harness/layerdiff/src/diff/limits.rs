@@ -3,18 +3,27 @@
 //! Healthy error grows from tap to tap until it is as large as many a fault's, so its level proves nothing.
 //! But it grows by small factors. A fault is a jump.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use layerdiff_judge::Level;
 use layerdiff_trace::split_layer;
 
+use super::align::Pair;
 use super::layer_of;
-use super::measure::{Level, Measured};
+use super::measure::Measured;
 
 /// Growth from one tap to the next that is odd, and growth that rounding does not cause. Healthy runs of
 /// SmolLM2 grow up to 4 times on the median token, and 10 times on the worst.
 const GROWTH: [Level; 2] = [Level { median: 6.0, worst: 16.0 }, Level { median: 16.0, worst: 48.0 }];
 /// The same for the distance in units of the twin's.
 const TWIN_GROWTH: [Level; 2] = [Level { median: 2.0, worst: 6.0 }, Level { median: 3.0, worst: 12.0 }];
+/// A token that is this far off, and `TWIN_GROWTH[0].worst` times as far as the same token of the twin, is odd or
+/// wrong, however far the twin's worst token is.
+const LOST_TOKEN: [f64; 2] = [0.25, 0.5];
+/// From layer to layer, healthy error that is already several percent grows by less than this.
+const SLOW_GROWTH: Level = Level { median: 2.0, worst: 3.0 };
+/// However slowly it grew, a median error this large leaves room for any fault.
+const TOO_FAR: f64 = 0.3;
 /// Six values tell a token's error only roughly.
 const ROUGH_MARGIN: f64 = 2.0;
 /// The most that quantized weights do to an op, and the most that 8-bit activations do.
@@ -31,6 +40,7 @@ const USUAL_DEPTH: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Doubt {
     Small,
+    Far,
     FirstOfKind,
     Routing,
     UnknownTokens,
@@ -41,6 +51,10 @@ impl Doubt {
     pub fn text(self) -> &'static str {
         match self {
             Self::Small => "rounding seldom grows this fast, but it can; give --twin, or use `verify`",
+            Self::Far => {
+                "the runs are far apart with no one jump, which may be rounding or a fault; record every op, give --twin, \
+                 or use `verify`"
+            }
             Self::FirstOfKind => {
                 "no such op agreed before, so quantized weights or an undeclared rounding may explain it; \
                  give --allow or --twin, or use `verify`"
@@ -81,6 +95,8 @@ pub(super) struct Limits {
     noise: Noise,
     /// The highest error so far.
     level: Level,
+    /// The highest error so far in a layer's output.
+    between_layers: Level,
     /// How many times the twin's error it has been, at most.
     excess: Level,
     /// What printing hid in the previous tap.
@@ -89,18 +105,37 @@ pub(super) struct Limits {
     seen: BTreeSet<String>,
     kinds: BTreeSet<String>,
     has_rerouted: bool,
+    has_jumped: bool,
 }
 
 impl Limits {
     pub fn new(noise: Noise) -> Self {
         let (seen, kinds) = Default::default();
         let (level, excess) = (Level::default(), Level::flat(1.0));
-        Self { noise, level, excess, hidden: 0.0, layer: None, seen, kinds, has_rerouted: false }
+        let (has_rerouted, has_jumped) = (false, false);
+        Self {
+            noise,
+            level,
+            between_layers: level,
+            excess,
+            hidden: 0.0,
+            layer: None,
+            seen,
+            kinds,
+            has_rerouted,
+            has_jumped,
+        }
+    }
+
+    /// Notes that a near tie has sent a token to other experts.
+    pub fn expect_rerouting(&mut self) {
+        self.noise.may_reroute = true;
     }
 
     /// The largest median error that passes in this tap, and its jump, if it has one.
-    pub fn judge(&mut self, name: &str, measured: &Measured, twin: Option<Level>) -> (f64, Option<Jump>) {
-        let (spread, error) = ((self.layers_up_to(name) as f64).sqrt(), measured.level);
+    pub fn judge(&mut self, name: &str, measured: &Measured, twin: Option<&Measured>) -> (f64, Option<Jump>) {
+        let (layers, lost) = (self.layers_up_to(name), twin.and_then(|twin| self.lost_token(measured, twin)));
+        let (spread, error, twin) = ((layers as f64).sqrt(), measured.level, twin.map(|twin| twin.level));
         let least = Level::flat(self.noise.floor);
         let twin = twin.map(|twin| twin.max(Level::flat(self.noise.floor / 4.0)));
         let (expected, growth) = match twin {
@@ -132,7 +167,16 @@ impl Limits {
         };
         let broad = weigh(error.median, odd.median, wrong.median, true).filter(|_| has_median);
         let narrow = weigh(error.worst, odd.worst, wrong.worst, false);
+        let narrow = narrow.into_iter().chain(lost).min_by_key(|jump| jump.doubt.is_some());
         let jump = broad.into_iter().chain(narrow).min_by_key(|jump| jump.doubt.is_some());
+        let is_between_layers =
+            split_layer(name).is_none_or(|(before, _, after)| before.ends_with('.') && after.is_empty());
+        let far = self.far(measured, layers, twin.is_none() && (is_between_layers || layers > 1));
+        let jump = jump.or(far.filter(|_| !self.has_jumped));
+        self.has_jumped |= jump.is_some();
+        if is_between_layers {
+            self.between_layers = self.between_layers.max(error);
+        }
 
         self.has_rerouted |= self.noise.may_reroute && broad.is_none() && narrow.is_some();
         let reached = if has_median { error } else { Level { median: error.worst, ..error } };
@@ -147,6 +191,38 @@ impl Limits {
         self.seen.insert(name.to_owned());
         self.kinds.insert(kind);
         (measured.resolution + if has_median { odd.median } else { odd.worst }, jump)
+    }
+
+    /// A distance with no jump that still leaves room for a broken op. The tensors inside a layer are further apart
+    /// than its output in healthy runs, and a twin says how far is healthy, so only others `are_held_near`.
+    fn far(&self, measured: &Measured, layers: usize, are_held_near: bool) -> Option<Jump> {
+        let (error, has_median) = (measured.level, measured.errors.len() >= FEWEST_FOR_MEDIAN);
+        let near = Level::FAR.times(Level::flat(if measured.is_rough { ROUGH_MARGIN } else { 1.0 }));
+        let grown = self.between_layers.times(SLOW_GROWTH).max(near);
+        let median = if are_held_near { grown.median.min(SLOW_GROWTH.median * near.median) } else { TOO_FAR };
+        let limit = match () {
+            () if error.median > median && (has_median || error.median > TOO_FAR) => median,
+            () if are_held_near && (layers > 1 || !has_median) && error.worst > grown.worst => grown.worst,
+            () => return None,
+        };
+        Some(Jump { doubt: Some(Doubt::Far), limit })
+    }
+
+    /// The jump of a token that is far off where the twin's is not. The twin's worst token may be another one.
+    fn lost_token(&self, measured: &Measured, twin: &Measured) -> Option<Jump> {
+        let in_twin = BTreeMap::from_iter(twin.errors.iter().map(|(pair, error)| (pair.rows[0], *error)));
+        let is_lost = |&(pair, error): &(Pair, f64)| {
+            let usual = in_twin.get(&pair.rows[0]).map_or(twin.level.worst, |own| own.max(twin.level.median));
+            (error > usual * self.excess.worst * TWIN_GROWTH[0].worst).then_some(error)
+        };
+        let worst = measured.errors.iter().filter_map(is_lost).fold(0.0, f64::max);
+        let ([odd, wrong], may_reroute) = (LOST_TOKEN, self.noise.may_reroute);
+        match () {
+            () if worst <= odd || measured.is_rough => None,
+            () if may_reroute => Some(Jump { doubt: Some(Doubt::Routing), limit: odd }),
+            () if worst <= wrong => Some(Jump { doubt: Some(Doubt::Small), limit: odd }),
+            () => Some(Jump { doubt: None, limit: wrong }),
+        }
     }
 
     /// The layers that the error has passed through since the previous tap, and at least one.
@@ -168,13 +244,40 @@ impl Limits {
         passed.max(1)
     }
 
-    /// Whether one op made this tap from one that was compared, with no matrix or cache to be quantized.
+    /// Whether every matrix and cache on the way to this tap lies before one that was compared, so that quantizing
+    /// them cannot be what sets this one apart.
     fn is_weightless_step(&self, name: &str) -> bool {
-        let input = match name.strip_suffix("_rope") {
-            Some(side) if name.ends_with("q_rope") || name.ends_with("k_rope") => format!("{side}_proj"),
-            _ if name.ends_with("norm") || name.ends_with("act_fn") => format!("{name}:in"),
-            _ => return false,
+        const ATTENTION: &[&str] =
+            &[".self_attn.o_proj", ".self_attn", ".linear_attn.out_proj", ".linear_attn"];
+        const MLP: &[&str] = &[".mlp.down_proj", ".mlp"];
+        let Some((before, layer, module)) = split_layer(name) else {
+            return name.ends_with("norm") && self.seen.contains(&format!("{name}:in"));
         };
-        self.seen.contains(&input)
+        let has = |modules: &[&str]| {
+            modules.iter().any(|module| self.seen.contains(&format!("{before}{layer}{module}")))
+        };
+        match module {
+            _ if has(&[&format!("{module}:in")])
+                && (module.ends_with("norm") || module.ends_with("act_fn")) =>
+            {
+                true
+            }
+            ":in" | ".input_layernorm:in" | ".input_layernorm" | ".self_attn:in" => {
+                match layer.checked_sub(1) {
+                    Some(previous) => self.seen.contains(&format!("{before}{previous}")),
+                    None => self.seen.contains("model.embed_tokens"),
+                }
+            }
+            ".self_attn.q_norm" | ".self_attn.q_rope" => has(&[".self_attn.q_proj", ".self_attn.q_norm"]),
+            ".self_attn.k_norm" | ".self_attn.k_rope" => has(&[".self_attn.k_proj", ".self_attn.k_norm"]),
+            ".self_attn" | ".post_attention_layernorm:in" | ".post_attention_layernorm" | ".mlp:in" => {
+                has(ATTENTION)
+            }
+            ".mlp.act_fn" => has(&[".mlp.gate_proj"]),
+            ".mlp.down_proj:in" => has(&[".mlp.up_proj"]) && has(&[".mlp.gate_proj", ".mlp.act_fn"]),
+            ".mlp" => has(MLP),
+            "" => has(MLP) && has(ATTENTION),
+            _ => false,
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! What two runs' logits predict.
 
+use std::collections::BTreeSet;
+
 use layerdiff_trace::{Slab, Values};
 use ndarray::ArrayView1;
 use serde::Serialize;
@@ -32,6 +34,22 @@ pub(crate) fn with_infinite_masks(name: &str, slab: Slab) -> Slab {
         Slab { values: Values::Whole(*precision, precision.encode(&values).into()), ..slab }
     } else {
         slab
+    }
+}
+
+/// Whether logits favour no token, or are the same after each of `tokens` though those differ. Runs with such logits
+/// agree whatever is wrong.
+pub(crate) fn are_constant(logits: &[Slab], tokens: &[u32]) -> bool {
+    let mut rows = logits.iter().flat_map(|slab| slab.rows.clone().map(|row| slab.row(row).values));
+    let Some(first) = rows.next() else { return false };
+    let is_flat = |row: &[f32]| row.len() > 1 && row.iter().all(|&logit| logit == row[0]);
+    let fed = BTreeSet::from_iter(
+        logits.iter().flat_map(|slab| slab.rows.clone()).filter_map(|row| tokens.get(row)),
+    );
+    if is_flat(&first) {
+        rows.all(|row| is_flat(&row))
+    } else {
+        fed.len() > 1 && rows.all(|row| row == first)
     }
 }
 

@@ -1,6 +1,7 @@
 //! How far one tap is from the trusted run's, token by token.
 
 use layerdiff_cpu::simd::reduce;
+use layerdiff_judge::Level;
 use layerdiff_trace::{Row, Slab};
 use ndarray::aview1;
 
@@ -8,27 +9,6 @@ use super::align::Pair;
 use crate::measures::Distance;
 
 const FEW_VALUES: usize = 16;
-
-/// Relative errors over a tap's tokens.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Level {
-    pub median: f64,
-    pub worst: f64,
-}
-
-impl Level {
-    pub fn flat(error: f64) -> Self {
-        Self { median: error, worst: error }
-    }
-
-    pub fn max(self, other: Self) -> Self {
-        Self { median: self.median.max(other.median), worst: self.worst.max(other.worst) }
-    }
-
-    pub fn times(self, factors: Self) -> Self {
-        Self { median: self.median * factors.median, worst: self.worst * factors.worst }
-    }
-}
 
 /// One tap, in the runs that are compared.
 pub(super) struct Sides(pub [Vec<Slab>; 2]);
@@ -42,16 +22,10 @@ pub(super) struct Measured {
     pub of: usize,
     /// The relative error that printing hides.
     pub resolution: f64,
-    /// Whether both runs have a NaN in the same place.
-    pub shares_nan: bool,
+    /// The values that are not finite, and that both runs have in the same place.
+    pub non_finite: Vec<f32>,
     /// Whether a token has so few known values that they tell its error only roughly.
     pub is_rough: bool,
-}
-
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values = Vec::from_iter(values);
-    values.sort_by(f64::total_cmp);
-    values.get(values.len().saturating_sub(1) / 2).copied().unwrap_or(0.0)
 }
 
 /// Each column that both rows know, with the trusted value and the other.
@@ -92,7 +66,7 @@ impl Sides {
 
     /// Fails with the two widths if they differ. Gives nothing if no value is known on both sides.
     pub fn measure(&self, pairs: &[Pair]) -> Result<Option<Measured>, [usize; 2]> {
-        let (mut tokens, mut of, mut slack, mut shares_nan) = (Vec::new(), 0, 0.0_f64, false);
+        let (mut tokens, mut of, mut slack, mut non_finite) = (Vec::new(), 0, 0.0_f64, Vec::new());
         for (pair, slabs) in pairs.iter().filter_map(|&pair| Some((pair, self.slabs(pair)?))) {
             if slabs[0].width != slabs[1].width {
                 return Err(slabs.map(|slab| slab.width));
@@ -105,14 +79,17 @@ impl Sides {
             let mut distance = whole.unwrap_or_default();
             // Only rows that are printed, or that hold NaN or infinity, are taken a value at a time.
             for (_, expected, got) in common(&rows).take_while(|_| whole.is_none()) {
-                shares_nan |= expected.is_nan() && got.is_nan();
                 match (
                     expected.is_finite() && got.is_finite(),
                     expected == got || expected.is_nan() && got.is_nan(),
                 ) {
                     (true, _) => distance.add(got, expected, hidden),
                     // Both may mask a logit.
-                    (false, true) => distance.add(0.0, 0.0, 0.0),
+                    (false, true) => {
+                        non_finite.push(got);
+                        non_finite.dedup_by_key(|value| value.to_bits());
+                        distance.add(0.0, 0.0, 0.0);
+                    }
                     (false, false) => distance.add(f32::INFINITY, 0.0, 0.0),
                 }
             }
@@ -126,7 +103,11 @@ impl Sides {
         }
         // A few values may all be small by chance, so such a token counts as no smaller than a usual one.
         let is_few = slack > 0.0 || tokens[0].1.count < FEW_VALUES;
-        let usual = if is_few { median(tokens.iter().map(|token| token.2)).max(slack * slack) } else { 0.0 };
+        let usual = if is_few {
+            Level::of(tokens.iter().map(|token| token.2)).median.max(slack * slack)
+        } else {
+            0.0
+        };
         let relative = |&(pair, distance, own): &(Pair, Distance, f64)| {
             let size = distance.size.max(own.max(usual) * distance.count as f64).max(f64::MIN_POSITIVE);
             (
@@ -142,14 +123,13 @@ impl Sides {
         if slack > 0.0 {
             self.add_sums(&mut errors, tokens.iter().map(|token| token.2).fold(usual, f64::max).sqrt());
         }
-        let all = || errors.iter().map(|token| token.1);
         Ok(Some(Measured {
-            level: Level { median: median(all()), worst: all().fold(0.0, f64::max) },
+            level: Level::of(errors.iter().map(|token| token.1)),
             compared: tokens.iter().map(|token| token.1.count).sum(),
             resolution: if slack > 0.0 { slack / usual.sqrt() } else { 0.0 },
             errors,
             of,
-            shares_nan,
+            non_finite,
             is_rough: is_few,
         }))
     }

@@ -2,6 +2,7 @@
 
 mod align;
 mod detail;
+mod gaps;
 pub(crate) mod itself;
 mod limits;
 mod logits;
@@ -13,13 +14,15 @@ mod summary;
 mod text;
 mod walk;
 
-use layerdiff_judge::{Allow, Cause, Rounding};
+use layerdiff_judge::{Allow, Cause, Fault, Gap, Rounding};
 use layerdiff_trace::{Trace, split_layer};
 pub use logits::LogitsAgreement;
-pub(crate) use logits::with_infinite_masks;
-pub use report::{Comparison, DiffReport, Divergence, TapDistance};
+pub(crate) use logits::{are_constant, with_infinite_masks};
+pub use report::{Comparison, DiffInput, DiffReport, TapDistance};
 
-use crate::{Error, Verdict};
+use self::walk::Compared;
+use crate::Error;
+use crate::report::Ignore;
 
 /// Rotating the wrong pairs puts some token further off than this.
 const MISPAIRED: f64 = 0.1;
@@ -39,17 +42,18 @@ const MISPAIRED: f64 = 0.1;
 /// assert_eq!(report.runs[0].faults[0].tap, "model.layers.1.self_attn.q_rope");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Diff<'a> {
     trusted: &'a Trace,
     twin: Option<&'a Trace>,
     allow: Allow,
+    ignore: Ignore,
 }
 
 impl<'a> Diff<'a> {
     /// Takes its limits from the two runs' precisions, and from how their distance grows.
     pub fn new(trusted: &'a Trace) -> Self {
-        Self { trusted, twin: None, allow: Allow::default() }
+        Self { trusted, twin: None, allow: Allow::default(), ignore: Ignore::default() }
     }
 
     /// Takes its limits from `twin`, the trusted engine's run in the precision of the runs in question.
@@ -64,39 +68,45 @@ impl<'a> Diff<'a> {
         Self { allow: self.allow.with(rounding), ..self }
     }
 
+    /// Leaves out the taps that match `pattern`, if they cannot be compared: see [`Verify::ignore`](crate::Verify::ignore).
+    #[must_use]
+    pub fn ignore(self, pattern: &str) -> Self {
+        Self { ignore: self.ignore.with(pattern), ..self }
+    }
+
     /// Finds the first tap and token at which `other` leaves the trusted run.
     pub fn run(&self, other: &Trace) -> Result<DiffReport, Error> {
-        let run = self.second_opinion(other, self.compare(other)?)?;
+        let Compared { evidence, figures } = self.second_opinion(other, self.compare(other)?)?;
         let notes =
             [("A", self.trusted), ("B", other)].into_iter().chain(self.twin.map(|twin| ("the twin", twin)));
         let notes = notes
             .flat_map(|(who, trace)| trace.origin().notes.iter().map(move |note| format!("{who}: {note}")));
-        let trusted = self.trusted.path().display().to_string();
-        Ok(DiffReport { verdict: run.verdict, trusted, warnings: notes.collect(), runs: [run] })
+        let [trusted, other] = [self.trusted, other].map(|trace| trace.path().display().to_string());
+        Ok(DiffReport::new(
+            DiffInput { trusted, other },
+            vec![evidence.conclude(&self.ignore, figures)],
+            notes.collect(),
+        ))
     }
 
     /// llama.cpp's q and k were reordered because its RoPE pairs neighbours. That is wrong for a model that
     /// does so in transformers too, and it is how a GGUF that lacks the permutation shows.
-    fn second_opinion(&self, other: &Trace, mut run: Comparison) -> Result<Comparison, Error> {
-        let Some(first) = run.first_jump().cloned() else { return Ok(run) };
-        let Some(mut stored) = self.in_stored_order(other, &first.tap, &run)? else { return Ok(run) };
-        let has_rotated = stored.taps.iter().any(|tap| tap.tap.ends_with("_rope") && tap.tokens > 1);
+    fn second_opinion(&self, other: &Trace, mut run: Compared) -> Result<Compared, Error> {
+        let Some(first) = run.evidence.faults.first().cloned() else { return Ok(run) };
+        let Some(mut stored) = self.in_stored_order(other, &first.tap, &run.figures)? else { return Ok(run) };
+        let has_rotated = stored.figures.taps.iter().any(|tap| tap.tap.ends_with("_rope") && tap.tokens > 1);
         let is_rotated =
             |tap: &str| layer_of(tap) == first.layer && (tap.ends_with("_rope") || tap.contains("o_proj"));
-        if stored.taps.iter().any(|tap| is_rotated(&tap.tap) && tap.jumps && tap.worst > MISPAIRED) {
+        if stored.figures.taps.iter().any(|tap| is_rotated(&tap.tap) && tap.jumps && tap.worst > MISPAIRED) {
             let text = "q and k rows that were not permuted for llama.cpp's RoPE, which pairs (2i, 2i+1); convert the GGUF again";
             let causes = vec![Cause::new("qk-not-permuted", text)];
-            (run.verdict, run.reason, run.doubts) = (Verdict::Fail, None, Vec::new());
-            run.faults = vec![Divergence { causes, doubt: None, ..first }];
+            run.evidence.faults = vec![Fault { causes, doubt: None, ..first }];
             return Ok(run);
         }
         let note = "q and k agree in the GGUF's own order, and were compared in it";
-        stored.warnings.push(note.to_owned());
-        if stored.verdict == Verdict::Pass && !has_rotated {
-            stored.verdict = Verdict::Inconclusive;
-            stored.reason =
-                Some("the GGUF may lack the permutation of q and k; record the values after RoPE".to_owned());
-        }
+        stored.evidence.warnings.push(note.to_owned());
+        let reason = "the GGUF may lack the permutation of q and k; record the values after RoPE";
+        stored.evidence.gaps.extend((!has_rotated).then(|| Gap::new(reason)));
         Ok(stored)
     }
 
@@ -106,10 +116,10 @@ impl<'a> Diff<'a> {
         other: &Trace,
         tap: &str,
         reordered: &Comparison,
-    ) -> Result<Option<Comparison>, Error> {
+    ) -> Result<Option<Compared>, Error> {
         let median = |run: &Comparison| run.taps.iter().find(|each| each.tap == tap).map(|each| each.median);
-        let is_closer = |run: &Comparison| {
-            median(run).zip(median(reordered)).is_some_and(|(now, before)| now < before / 4.0)
+        let is_closer = |run: &Compared| {
+            median(&run.figures).zip(median(reordered)).is_some_and(|(now, before)| now < before / 4.0)
         };
         let mut tried = Vec::new();
         if other.origin().reordered.contains_key(tap) {
@@ -117,7 +127,7 @@ impl<'a> Diff<'a> {
         }
         if self.trusted.origin().reordered.contains_key(tap) {
             let (trusted, twin) = (self.trusted.in_stored_order(), self.twin.map(Trace::in_stored_order));
-            tried.push(Diff { trusted: &trusted, twin: twin.as_ref(), allow: self.allow }.compare(other)?);
+            tried.push(Diff { trusted: &trusted, twin: twin.as_ref(), ..self.clone() }.compare(other)?);
         }
         Ok(tried.into_iter().find(is_closer))
     }

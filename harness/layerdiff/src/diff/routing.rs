@@ -1,37 +1,49 @@
 //! Tells a router's near tie, which rounding may tip either way, from a wrong choice of experts.
 
-use std::ops::Range;
+use std::cell::LazyCell;
 
-use crate::engine::Rows;
+use super::align::Pair;
+use super::measure::Sides;
 
 pub(super) const IDS: &str = ".topk_ids";
 
 /// How two runs chose experts at one router.
 #[derive(Default)]
 pub(super) struct Routing {
-    /// Positions with the same experts in another order.
-    pub reordered: Vec<usize>,
-    /// The first position with other experts for a good reason.
-    pub tipped: Option<usize>,
-    /// The first position with other experts for none.
-    pub wrong: Option<usize>,
+    /// The other run's rows whose ids are not the trusted run's in the same order.
+    pub unlike: Vec<usize>,
+    /// The first token with other experts for a good reason, or for one that the router's scores would tell.
+    pub tipped: Option<Pair>,
+    /// The first token with other experts for none.
+    pub wrong: Option<Pair>,
+}
+
+/// Whether a tap has one part for each chosen expert, in the order of the ids.
+pub(super) fn is_by_expert(name: &str) -> bool {
+    name.contains("switch_mlp") || name.contains(".topk_")
 }
 
 /// `floor` is the relative error of a few roundings.
-pub(super) fn compare(runs: [&Rows; 2], router: &str, positions: Range<usize>, floor: f64) -> Routing {
-    let (mut routing, name) = (Routing::default(), format!("{router}{IDS}"));
-    let both = |name: &str, position| Some([runs[0].row(name, position)?, runs[1].row(name, position)?]);
-    // A router that adds a bias or picks among groups shows no tie in its scores.
-    let is_plain = || {
-        let chosen = |position| Some((runs[0].row(router, position)?, runs[0].row(&name, position)?));
-        positions.clone().filter_map(chosen).all(|(scores, ids)| shortfall(&scores, &ids) == Some(0.0))
+pub(super) fn compare(ids: &Sides, scores: &Sides, pairs: &[Pair], floor: f64) -> Routing {
+    let both = |sides: &Sides, pair| {
+        // Text has all of a row only if that is short.
+        let (width, rows) = (sides.slabs(pair)?[0].width, sides.rows(pair)?);
+        rows.iter()
+            .all(|row| row.columns.is_none() || row.values.len() == width)
+            .then(|| rows.map(|row| row.values))
     };
-    for position in positions.clone() {
-        let Some([expected, got]) = both(&name, position).filter(|[expected, got]| expected != got) else {
+    // A router that adds a bias or picks among groups shows no tie in its scores.
+    let is_plain = LazyCell::new(|| {
+        let chosen = |&pair: &Pair| Some((both(scores, pair)?, both(ids, pair)?));
+        pairs.iter().filter_map(chosen).all(|(scores, ids)| shortfall(&scores[0], &ids[0]) == Some(0.0))
+    });
+    let mut routing = Routing::default();
+    for &pair in pairs {
+        let Some([expected, got]) = both(ids, pair).filter(|[expected, got]| expected != got) else {
             continue;
         };
+        routing.unlike.push(pair.rows[1]);
         if expected.len() == got.len() && expected.iter().all(|id| got.contains(id)) {
-            routing.reordered.push(position);
             continue;
         }
         let is_tie = |[trusted, other]: [Vec<f32>; 2]| {
@@ -40,14 +52,11 @@ pub(super) fn compare(runs: [&Rows; 2], router: &str, positions: Range<usize>, f
             // Scores that differ can round to one probability.
             let rounding = floor * largest(&mut trusted.iter().map(|score| score.abs())).max(1.0);
             shortfall(&trusted, &got).is_some_and(|gap| gap <= 2.0 * moved + rounding)
-                || moved > 0.0 && !is_plain()
+                || moved > 0.0 && !*is_plain
         };
-        if both(router, position).is_none_or(is_tie) {
-            routing.tipped = Some(position);
-        } else {
-            routing.wrong = Some(position);
-        }
-        break;
+        let first =
+            if both(scores, pair).is_none_or(is_tie) { &mut routing.tipped } else { &mut routing.wrong };
+        first.get_or_insert(pair);
     }
     routing
 }

@@ -1,21 +1,20 @@
-//! A comparison as a terminal shows it: the answer first, then the figures behind it.
+//! A comparison's figures, as a terminal shows them.
 
 use std::fmt::{self, Formatter};
 
-use super::{Comparison, DiffReport, LogitsAgreement};
+use super::{Comparison, DiffInput, LogitsAgreement};
+use crate::Run;
 use crate::wording::{escaped, figure, line, top_list};
 
-impl fmt::Display for DiffReport {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let [run] = &self.runs;
-        writeln!(f, "{}", self.answer())?;
-        self.sides().iter().try_for_each(|side| line(f, 0, side))?;
-        table(f, run)?;
-        run.logits.iter().try_for_each(|logits| predictions(f, logits))
-    }
+pub(super) fn figures(run: &Run<Comparison>, input: &DiffInput, f: &mut Formatter<'_>) -> fmt::Result {
+    writeln!(f)?;
+    line(f, 0, &format!("A: {}, in {}", input.trusted, run.precisions[0]))?;
+    line(f, 0, &format!("B: {}, in {}", input.other, run.precisions[1]))?;
+    table(f, run)?;
+    run.logits.iter().try_for_each(|logits| predictions(f, logits))
 }
 
-fn table(f: &mut Formatter<'_>, run: &Comparison) -> fmt::Result {
+fn table(f: &mut Formatter<'_>, run: &Run<Comparison>) -> fmt::Result {
     let shown = run.shown_taps();
     let width = shown.iter().map(|tap| tap.tap.len()).fold("relative error".len(), usize::max).min(60);
     let has_twin = shown.iter().any(|tap| tap.twin.is_some());

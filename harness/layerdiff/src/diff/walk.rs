@@ -3,20 +3,28 @@
 use std::collections::BTreeMap;
 
 use layerdiff_core::Precision;
+use layerdiff_judge::{Cause, Fault, Gap, WorstElement};
 use layerdiff_trace::{Trace, graph_order, split_layer};
 
-use super::align::Alignment;
+use super::align::{Alignment, Pair};
 use super::limits::{Doubt, Jump, Limits, Noise};
-use super::measure::{Level, Measured, Sides, common};
-use super::{Comparison, Diff, Divergence, TapDistance, layer_of, logits, noise};
+use super::measure::{Measured, Sides, common};
+use super::routing::{self, IDS, Routing};
+use super::{Comparison, Diff, TapDistance, detail, gaps, logits, noise};
+use crate::Error;
+use crate::engine::LOGITS;
+use crate::report::Evidence;
 use crate::verify::declared;
-use crate::wording::{count, figure, grouped};
-use crate::{Error, Verdict};
+use crate::wording::count;
 
 /// An error this large does not vanish before the end of its layer.
 const CARRIED: f64 = 0.5;
-/// However slowly it grew, a median error this large leaves room for any fault.
-pub(super) const TOO_FAR: f64 = 0.3;
+
+/// What two traces have shown so far.
+pub(super) struct Compared {
+    pub evidence: Evidence,
+    pub figures: Comparison,
+}
 
 fn sides(traces: [&Trace; 2], name: &str) -> Sides {
     Sides(traces.map(|trace| {
@@ -25,55 +33,91 @@ fn sides(traces: [&Trace; 2], name: &str) -> Sides {
 }
 
 impl Diff<'_> {
-    pub(super) fn compare(&self, other: &Trace) -> Result<Comparison, Error> {
+    pub(super) fn compare(&self, other: &Trace) -> Result<Compared, Error> {
         let traces = [self.trusted, other];
         let alignment = self.align(other)?;
         let allow = declared(declared(self.allow, self.trusted)?, other)?;
         let precisions = traces.map(noise::precision);
         let positions = alignment.pairs.iter().map(|pair| pair.position + 1).max().unwrap_or(0);
         let floor = noise::floor(precisions[0].max(precisions[1]), allow, positions);
-        let mut run = Comparison::new(other, precisions, allow);
-        let twin = self.usable_twin(floor, positions, &mut run)?;
+        let mut evidence = Evidence {
+            precision: Some(precisions[1]),
+            allow,
+            ..Evidence::new(other.path().display().to_string())
+        };
+        evidence.coverage.all_steps = Some(other.schedule().steps.len());
+        let twin = self.usable_twin(floor, positions, &mut evidence)?;
+        let mut run = Compared { evidence, figures: Comparison { precisions, ..Comparison::default() } };
         let names = traces.iter().flat_map(|trace| trace.all_taps()).map(|(name, _)| name);
         let may_reroute = floor >= Precision::F16.unit_roundoff() && may_have_experts(&Vec::from_iter(names));
         let has_tokens = alignment.is_certain;
         let mut limits = Limits::new(Noise { floor, may_reroute, has_tokens, may_be_quantized: true });
 
-        let (mut widths, mut nan) = (None, None);
-        for (name, own) in shared_taps(traces, &mut run.unjudged) {
-            let sides = sides(traces, name);
-            if name == "model.embed_tokens" && sides.differ_by_root_of_width(&alignment.pairs) {
-                run.warnings
-                    .push(format!("only one run records {own} after Gemma's scale, so it was not compared"));
-                run.unjudged.push(own.to_owned());
+        let (mut widths, mut compared, mut unlike_rows) = (None, Vec::new(), None);
+        for (name, own) in shared_taps(traces, &mut run.evidence.out_of_scope) {
+            let (sides, mut pairs) = (sides(traces, name), alignment.pairs.clone());
+            if let Some(router) = name.strip_suffix(IDS) {
+                let scores = self::sides(traces, router);
+                let routing = routing::compare(&sides, &scores, &pairs, floor);
+                routing.tipped.iter().for_each(|_| limits.expect_rerouting());
+                run.add_routing(own, &routing, &scores);
+                compared.push(name);
+                unlike_rows = Some((super::layer_of(name), routing.unlike));
                 continue;
             }
-            let measured = sides.measure(&alignment.pairs).inspect_err(|[a, b]| {
-                widths.get_or_insert(format!("{own} is {a} wide in A and {b} wide in B"));
-            });
-            let Ok(Some(measured)) = measured else {
-                run.unjudged.push(own.to_owned());
-                continue;
+            match unlike_rows.as_ref().filter(|(layer, _)| *layer == super::layer_of(name)) {
+                Some((_, rows)) if routing::is_by_expert(name) => {
+                    pairs.retain(|pair| rows.binary_search(&pair.rows[1]).is_err())
+                }
+                // Without the ids, nothing says in which order the weights are.
+                None if name.contains(".topk_") => pairs.clear(),
+                _ => {}
+            }
+            if name == "model.embed_tokens" && sides.differ_by_root_of_width(&pairs) {
+                let note = format!("only one run records {own} after Gemma's scale, so it was not compared");
+                run.evidence.warnings.push(note);
+                pairs.clear();
+            }
+            let measured = match sides.measure(&pairs) {
+                Ok(Some(measured)) => measured,
+                Ok(None) => {
+                    run.evidence.out_of_scope.push(own.to_owned());
+                    continue;
+                }
+                Err([a, b]) => {
+                    let reason = format!("it is {a} wide in A and {b} wide in B; record it alike in both");
+                    widths.get_or_insert(format!("{own} is {a} wide in A and {b} wide in B"));
+                    run.evidence.gaps.push(Gap::at(own, reason));
+                    continue;
+                }
             };
             let twin = twin.as_ref().and_then(|(twin, alignment)| {
                 self::sides([self.trusted, twin], name).measure(&alignment.pairs).ok().flatten()
             });
-            let twin = twin.map(|twin| twin.level).filter(|level| level.worst.is_finite());
-            let (limit, jump) = limits.judge(name, &measured, twin);
-            run.detail.add(own, &sides, &measured, &alignment.pairs, jump.is_some() && run.faults.is_empty());
-            nan = nan.or(measured.shares_nan.then_some(own));
-            run.add(
+            let twin = twin.filter(|twin| twin.level.worst.is_finite());
+            let (limit, jump) = limits.judge(name, &measured, twin.as_ref());
+            run.figures.detail.add(own, &measured, &alignment.pairs);
+            // Both runs may mask a logit.
+            let non_finite =
+                measured.non_finite.iter().filter(|&&value| name != LOGITS || value != f32::NEG_INFINITY);
+            run.evidence.gaps.extend(Gap::non_finite(own, non_finite.copied()));
+            run.figures.taps.push(TapDistance::new(
                 own,
                 &measured,
                 limit,
-                twin,
-                jump.and_then(|jump| divergence(own, &sides, &measured, jump)),
-            );
-            if name == "logits" {
-                run.logits = logits::agreement(&sides, &alignment.pairs);
+                twin.map(|twin| twin.level),
+                jump.is_some(),
+            ));
+            run.add(name, &measured);
+            // Past a fault, everything inherits it.
+            let jump = jump.filter(|_| run.evidence.proven().next().is_none());
+            run.evidence.faults.extend(jump.and_then(|jump| divergence(own, &sides, &measured, jump)));
+            compared.push(name);
+            if name == LOGITS {
+                run.figures.logits = logits::agreement(&sides, &pairs);
             }
         }
-        if run.taps.is_empty() {
+        if run.figures.taps.is_empty() {
             let unshared =
                 "they share no tap at any token; `layerdiff show` lists the taps, and --map renames them";
             let reason = widths.map_or(unshared.to_owned(), |widths| {
@@ -81,8 +125,8 @@ impl Diff<'_> {
             });
             return Err(self.incomparable(other, reason));
         }
-        run.warnings.extend(widths);
-        run.settle(&alignment, nan);
+        run.evidence.gaps.extend(gaps::find(traces, &compared));
+        run.finish(&alignment);
         Ok(run)
     }
 
@@ -104,7 +148,7 @@ impl Diff<'_> {
         &self,
         floor: f64,
         positions: usize,
-        run: &mut Comparison,
+        run: &mut Evidence,
     ) -> Result<Option<(&Trace, Alignment)>, Error> {
         let Some(twin) = self.twin else { return Ok(None) };
         let alignment = self.align(twin)?;
@@ -127,9 +171,7 @@ fn shared_taps<'a>(traces: [&'a Trace; 2], unjudged: &mut Vec<String>) -> Vec<(&
     let mut all =
         Vec::from_iter(second.iter().chain(first.iter().filter(|(name, _)| !second.contains_key(*name))));
     all.sort_by_cached_key(|(name, _)| graph_order(name));
-    // Chosen experts come in any order, and the router's own output is compared.
-    let is_shared =
-        |name: &str| first.contains_key(name) && second.contains_key(name) && !name.contains(".topk_");
+    let is_shared = |name: &str| first.contains_key(name) && second.contains_key(name);
     let (shared, rest): (Vec<_>, Vec<_>) =
         all.into_iter().map(|(&name, &own)| (name, own)).partition(|tap| is_shared(tap.0));
     unjudged.extend(rest.into_iter().map(|(_, own)| own.to_owned()));
@@ -141,86 +183,70 @@ pub(super) fn may_have_experts(names: &[&str]) -> bool {
     has(&["expert", "moe", "switch_mlp", "router", ".topk_"]) || !has(&["mlp.down_proj"])
 }
 
-fn divergence(tap: &str, sides: &Sides, measured: &Measured, jump: Jump) -> Option<Divergence> {
-    let beyond = || measured.errors.iter().filter(|token| token.1 > jump.limit || token.1.is_infinite());
-    let &(pair, error) = beyond().next()?;
+fn divergence(tap: &str, sides: &Sides, measured: &Measured, jump: Jump) -> Option<Fault> {
+    let beyond =
+        Vec::from_iter(measured.errors.iter().filter(|token| token.1 > jump.limit || token.1.is_infinite()));
+    let (first, &&(pair, error)) =
+        (beyond.first()?.0, beyond.iter().rev().max_by(|a, b| a.1.total_cmp(&b.1))?);
     let gap = |&(_, expected, got): &(usize, f32, f32)| (got - expected).abs();
     let (column, expected, got) = common(&sides.rows(pair)?).max_by(|a, b| gap(a).total_cmp(&gap(b)))?;
-    Some(Divergence {
-        tap: tap.to_owned(),
-        layer: layer_of(tap),
-        step: pair.step,
-        position: pair.position,
-        error,
-        limit: jump.limit,
-        tokens: beyond().count(),
-        column,
-        got,
-        expected,
-        causes: Vec::new(),
-        doubt: jump.doubt.map(Doubt::text),
+    let Pair { step, position, .. } = pair;
+    Some(Fault {
+        step: first.step,
+        position: first.position,
+        steps: beyond.chunk_by(|a, b| a.0.step == b.0.step).count(),
+        worst: Some(WorstElement { step, position, column, got, expected: expected.into(), ratio: f64::NAN }),
+        error: Some(error),
+        limit: Some(jump.limit),
+        pattern: format!("{} of {}", beyond.len(), count(measured.errors.len(), "token")),
+        doubt: jump.doubt.map(|doubt| doubt.text().to_owned()),
+        picture: Some(Box::new(detail::picture(sides, measured))),
+        ..Fault::at(tap)
     })
 }
 
-impl Comparison {
-    fn add(
-        &mut self,
-        tap: &str,
-        measured: &Measured,
-        limit: f64,
-        twin: Option<Level>,
-        jump: Option<Divergence>,
-    ) {
-        self.judged += 1;
-        self.tokens = self.tokens.max(measured.errors.len());
-        self.values_compared += measured.compared;
-        self.values += measured.of;
-        self.taps.push(TapDistance::new(tap, measured, limit, twin, jump.is_some()));
-        // Past a fault, everything inherits it.
-        match jump.filter(|_| self.faults.is_empty()) {
-            Some(jump) if jump.doubt.is_some() => self.doubts.push(jump),
-            jump => self.faults.extend(jump),
+impl Compared {
+    /// Counts a tap that was compared.
+    fn add(&mut self, name: &str, measured: &Measured) {
+        let Self { evidence, figures } = self;
+        evidence.judged += 1;
+        evidence.coverage.add_tap(name);
+        evidence.coverage.steps.extend(measured.errors.iter().map(|(pair, _)| pair.step));
+        figures.tokens = figures.tokens.max(measured.errors.len());
+        figures.values_compared += measured.compared;
+        figures.values += measured.of;
+    }
+
+    fn add_routing(&mut self, tap: &str, routing: &Routing, scores: &Sides) {
+        let evidence = &mut self.evidence;
+        evidence.judged += 1;
+        evidence.coverage.add_tap(tap);
+        if let Some(Pair { step, position, .. }) =
+            routing.wrong.filter(|_| evidence.proven().next().is_none())
+        {
+            let causes =
+                vec![Cause::new("other-experts", "B chooses other experts, where the scores show no tie")];
+            evidence.faults.push(Fault { op: "top_k".to_owned(), step, position, causes, ..Fault::at(tap) });
+        } else if routing.tipped.is_some_and(|pair| scores.rows(pair).is_none()) {
+            let reason = "the runs choose other experts, which is right only near a tie; record the router's scores in both";
+            evidence.gaps.push(Gap::at(tap, reason));
         }
     }
 
-    fn settle(&mut self, alignment: &Alignment, shared_nan: Option<&str>) {
-        if let Some(fault) = self.faults.pop_if(|fault| is_not_carried(&fault.tap, &self.taps)) {
-            self.doubts.push(Divergence { doubt: Some(Doubt::NotCarried.text()), ..fault });
+    fn finish(&mut self, alignment: &Alignment) {
+        let Self { evidence, figures } = self;
+        for fault in &mut evidence.faults {
+            fault.precision = figures.precisions[0].max(figures.precisions[1]);
+            if fault.doubt.is_none() && is_not_carried(&fault.tap, &figures.taps) {
+                fault.doubt = Some(Doubt::NotCarried.text().to_owned());
+            }
         }
-        let limits = || self.taps.iter().map(|tap| tap.limit);
-        self.sensitivity = [limits().fold(f64::INFINITY, f64::min), limits().fold(0.0, f64::max)];
-        let blunt = self.taps.iter().find(|tap| tap.median >= TOO_FAR);
-        let reasons = [
-            self.doubts
-                .first()
-                .map(|doubt| format!("the distance jumps at {}, which proves no fault", doubt.tap)),
-            shared_nan.map(|tap| format!("both runs have NaN in {tap}")),
-            blunt.map(|tap| {
-                format!("the runs drift {} apart by {}, with no one jump", figure(tap.median), tap.tap)
-            }),
-            alignment.mismatch.clone(),
-        ];
-        let mut reasons = reasons.into_iter().flatten();
-        if self.faults.is_empty() {
-            self.reason = reasons.next();
-            self.verdict = if self.reason.is_some() { Verdict::Inconclusive } else { Verdict::Pass };
-            self.warnings.extend(reasons);
-        } else {
-            self.verdict = Verdict::Fail;
-            self.warnings.extend(alignment.mismatch.clone());
-        }
+        let limits = || figures.taps.iter().map(|tap| tap.limit);
+        figures.sensitivity = [limits().fold(f64::INFINITY, f64::min), limits().fold(0.0, f64::max)];
+        evidence.gaps.extend(alignment.mismatch.clone().map(Gap::new));
         if !alignment.is_certain {
-            self.warnings.push(
-                "a trace lacks token ids, so the runs were taken to have the same; give --tokens".to_owned(),
-            );
-        }
-        if self.values_compared < self.values {
-            self.warnings.push(format!(
-                "text holds only corners and a sum: {} of {} were compared, and a fault in the others shows only \
-                 where it spreads",
-                grouped(self.values_compared),
-                count(self.values, "value"),
-            ));
+            let note = "a trace lacks token ids, so the runs were taken to have the same; give --tokens";
+            evidence.warnings.push(note.to_owned());
         }
     }
 }

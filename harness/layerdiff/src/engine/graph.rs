@@ -40,6 +40,10 @@ impl<B: Backend> Engine for GraphEngine<'_, B> {
         }
     }
 
+    fn is_gpu(&self) -> Option<bool> {
+        self.walk.backend().is_gpu()
+    }
+
     fn step(&mut self, request: &StepRequest) -> Result<Vec<Tap>, EngineError> {
         let (nodes, width) = (&self.walk.graph.nodes, request.tokens.len());
         let (step, mut taps) = (Step { tokens: request.tokens.to_vec(), start: self.position }, Vec::new());

@@ -31,6 +31,11 @@ pub trait Engine {
     /// What the engine is, and what it computes in.
     fn describe(&self) -> EngineInfo;
 
+    /// Whether it runs on a real GPU. A pass says which, if this does.
+    fn is_gpu(&self) -> Option<bool> {
+        None
+    }
+
     /// Appends tokens to the cache. Gives a tap named `logits`, after any others in the order in which they ran.
     fn step(&mut self, request: &StepRequest) -> Result<Vec<Tap>, EngineError>;
 

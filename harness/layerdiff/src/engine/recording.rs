@@ -13,8 +13,7 @@ use memmap2::Mmap;
 use safetensors::Dtype;
 
 use super::{Engine, EngineError, Session, StepPath, Tap};
-use crate::wording::count;
-use crate::{Check, Error, Report, Verdict, Verify};
+use crate::{Check, Error, Report, Verify};
 
 /// Steps so far. Their values wait in a temporary file, as a whole run may not fit in memory.
 pub(crate) struct Recording {
@@ -62,7 +61,14 @@ impl Recording {
     }
 
     /// What the judge says of the steps, with the roundings in `allow` and those that the engine declares.
-    pub fn judge(&self, verify: Verify<Model>, session: &Session, allow: Allow) -> Result<Report, Error> {
+    /// `error` is what stopped the engine, if anything did.
+    pub fn judge(
+        &self,
+        verify: Verify<Model>,
+        session: &Session,
+        allow: Allow,
+        error: Option<String>,
+    ) -> Result<Report, Error> {
         // SAFETY: the file has no name, and is written only through `&mut self`.
         let mut rest = Bytes::from_owner(unsafe { Mmap::map(&self.file) }.map_err(unwritable)?);
         let tensors = self.tensors.iter().map(|(key, dtype, shape, length)| {
@@ -71,9 +77,10 @@ impl Recording {
         let file = TensorFile { tensors: tensors.collect(), metadata: BTreeMap::new() };
         let trace = Trace::from_tensors(Path::new("the engine's run"), file)?;
         let verify = allow.iter().chain(session.info.allow.iter()).fold(verify, Verify::allow);
-        let mut report = verify.activations(session.precision).run(&trace)?;
-        report.runs[0].engine.clone_from(&session.info.name);
-        Ok(report)
+        let (mut evidence, figures) = verify.examine(&trace, session.precision)?;
+        (evidence.engine, evidence.error) = (session.info.name.clone(), error);
+        evidence.coverage.gpu = session.engine.is_gpu();
+        Ok(verify.report(&trace, (evidence, figures)))
     }
 }
 
@@ -111,17 +118,13 @@ impl Check<'_> {
             return Err(fed.err().map_or(Error::NoTokens, Error::from));
         };
         let second_half = |done, total| (self.progress)(total + done, 2 * total);
-        let mut report = recording.judge(
-            Verify::new(self.model).drift(self.has_drift).progress(&second_half),
-            &session,
-            self.settings.allow,
-        )?;
-        let Err(cause) = fed else { return Ok(report) };
-        if report.verdict != Verdict::Fail {
-            let reason = format!("nothing is wrong in the {} that ran", count(recording.steps, "step"));
-            (report.runs[0].verdict, report.runs[0].reason) = (Verdict::Inconclusive, Some(reason));
-            report.verdict = Verdict::Inconclusive;
+        let mut verify = Verify::new(self.model).drift(self.has_drift).progress(&second_half);
+        verify.ignore = self.ignore.clone();
+        let error = fed.as_ref().err().map(EngineError::to_string);
+        let report = recording.judge(verify, &session, self.settings.allow, error)?;
+        match fed {
+            Ok(()) => Ok(report),
+            Err(cause) => Err(Error::CutShort { report: Box::new(report), cause }),
         }
-        Err(Error::CutShort { report: Box::new(report), cause })
     }
 }

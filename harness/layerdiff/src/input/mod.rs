@@ -124,12 +124,6 @@ pub(crate) fn blind_spots(schedule: &Schedule, graph: &Graph) -> Vec<String> {
         spots
             .push("no step follows another, so faults in the KV cache cannot show; add a second step".into());
     }
-    if schedule.has_gaps() {
-        spots.push(
-            "the run skips positions, so attention past the gap is not judged; record from position 0 on"
-                .into(),
-        );
-    }
     if let Some(window) = windows(graph).filter(|&window| window >= positions).min() {
         spots.push(format!(
             "the run is no longer than the sliding window of {window}, so window faults cannot show"

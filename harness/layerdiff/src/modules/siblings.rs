@@ -141,7 +141,9 @@ impl<'a> Member<'a> {
             };
             let Outcome::Judged(trial) = self.under(form, settings)? else { continue };
             let Some(fault) = &trial.judgement.fault else { return Ok(Outcome::Misfit) };
-            if fault.causes.iter().any(is_telling) || fault.worst.got.is_nan() && has_own_weight {
+            if fault.causes.iter().any(is_telling)
+                || fault.worst.as_ref().is_some_and(|worst| worst.got.is_nan()) && has_own_weight
+            {
                 return Ok(Outcome::Judged(trial));
             }
             if is_single && distance <= NEAR && fault.causes.is_empty() {

@@ -2,7 +2,7 @@
 
 use layerdiff_core::{Encoding, Matmul, Op, RmsNorm, Schedule, Weight};
 use layerdiff_cpu::{dequantize, project, reference};
-use layerdiff_judge::{Judgement, OpRun, Settings};
+use layerdiff_judge::{Fault, Judgement, OpRun, Settings};
 use ndarray::{ArcArray2, Array1, Array2, Axis, aview1};
 
 use super::form::Form;
@@ -124,16 +124,18 @@ impl<'a> Restated<'a> {
         let run = OpRun { op: &self.op, schedule: &self.schedule, inputs: &inputs, precision };
         let mut judgement = run.judge_rows(&got, &present, noise, settings.allow)?;
         if let Some(fault) = &mut judgement.fault {
-            fault.tap = self.specimen.name.to_owned();
+            let Fault { tap, layer, .. } = Fault::at(self.specimen.name);
+            (fault.tap, fault.layer) = (tap, layer);
             if matches!(self.form, Form::Norm { is_centred: true, .. }) {
-                fault.op = "layer_norm";
+                fault.op = "layer_norm".to_owned();
             }
             // A case holds a plain op, and what the engine gave for it.
             let is_plain = self.finish(1.0, 0) == 1.0 && self.shift.is_none() && fault.op == self.op.name();
             fault.exhibit = fault.exhibit.take().filter(|_| is_plain);
-            let worst = &mut fault.worst;
-            worst.got = self.finish(worst.got.into(), worst.column) as f32;
-            worst.expected = self.finish(worst.expected, worst.column);
+            if let Some(worst) = &mut fault.worst {
+                worst.got = self.finish(worst.got.into(), worst.column) as f32;
+                worst.expected = self.finish(worst.expected, worst.column);
+            }
         }
         let is_whole = judgement.rows == output.present.iter().filter(|&&is_there| is_there).count();
         Ok(Trial { form: self.form, judgement, is_whole })

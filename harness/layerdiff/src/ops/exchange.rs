@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::report::{SuiteReport, SuiteRun, TrialOutcome};
+use super::report::{Results, SuiteReport, TrialOutcome};
 use super::{OpsError, Suite};
 use crate::case::{EXTENSION, Tested, read_output};
-use crate::{Case, Error, OpFault, Progress, Verdict};
+use crate::{Case, Error, Fault, Progress};
 
 /// Takes the place of a case's extension in the name of its output.
 const OUTPUT_EXTENSION: &str = "out";
@@ -42,56 +42,49 @@ impl Suite {
         if paths.is_empty() {
             return Err(OpsError::NoCases(folder.to_owned()).into());
         }
-        let mut run = SuiteRun::new(folder.display().to_string(), None);
-        let mut trials = BTreeMap::<String, (TrialOutcome, Vec<(usize, OpFault)>)>::new();
-        let mut missing = 0;
+        let mut run = Results::new(&folder.display().to_string());
+        let mut trials = BTreeMap::<String, (TrialOutcome, Vec<(usize, Fault)>)>::new();
+        let missing = paths.iter().filter(|path| !path.with_extension(OUTPUT_EXTENSION).exists()).count();
+        let lacking = format!(
+            "{missing} of {} cases have no .{OUTPUT_EXTENSION} file beside them; run your program on each, or emit only its ops",
+            paths.len()
+        );
         for (index, path) in paths.iter().enumerate() {
             let case = Case::open(path)?.allowing(self.allow);
             let (outcome, faults) = trials
                 .entry(case.name.clone())
                 .or_insert_with(|| (TrialOutcome::new(&case.name), Vec::new()));
             let output = path.with_extension(OUTPUT_EXTENSION);
-            let tested = if output.exists() {
-                Tested::of(&case, read_output(&case, &output)?)
-            } else {
-                missing += 1;
-                Tested::Unjudged
-            };
+            if !output.exists() {
+                run.leave_open(outcome, &lacking);
+                continue;
+            }
+            let tested = Tested::of(&case, read_output(&case, &output)?);
             let size = (case.schedule.rows() - case.cached) * case.width();
             let fault = run.count(outcome, tested);
-            faults.extend(
-                fault.map(|fault| (size, OpFault { case: Some(path.display().to_string()), ..fault })),
-            );
+            faults
+                .extend(fault.map(|fault| (size, Fault { case: Some(path.display().to_string()), ..fault })));
             progress(index + 1, paths.len());
         }
         for (outcome, faults) in trials.into_values() {
             run.trials.push(outcome);
-            run.faults.extend(most_telling(faults));
+            run.evidence.faults.extend(most_telling(faults));
         }
-        let mut run = run.finish();
-        if missing > 0 {
-            let text =
-                format!("{missing} of {} cases have no .{OUTPUT_EXTENSION} file beside them", paths.len());
-            match run.verdict {
-                Verdict::Fail => run.warnings.push(text),
-                _ => run.reason = Some(format!("{text}; run your program on each, or emit only its ops")),
-            }
-        }
-        Ok(SuiteReport::new(vec![run]))
+        Ok(SuiteReport::of(run.finish()))
     }
 }
 
 /// Of a trial's faults and their cases' sizes, the smallest with the cause that the most values bear out.
-fn most_telling(faults: Vec<(usize, OpFault)>) -> Option<OpFault> {
+fn most_telling(faults: Vec<(usize, Fault)>) -> Option<Fault> {
     /// More values than this say no more.
     const ENOUGH: usize = 1000;
-    let cause = |fault: &OpFault| fault.causes.first().map(|cause| cause.id.clone());
+    let cause = |fault: &Fault| fault.causes.first().map(|cause| cause.id.clone());
     let mut support = BTreeMap::<String, usize>::new();
     for (size, fault) in &faults {
         cause(fault).into_iter().for_each(|id| *support.entry(id).or_default() += ENOUGH.min(*size));
     }
     let rank =
-        |(size, fault): &(usize, OpFault)| (cause(fault).map(|id| support[&id]), std::cmp::Reverse(*size));
+        |(size, fault): &(usize, Fault)| (cause(fault).map(|id| support[&id]), std::cmp::Reverse(*size));
     faults.into_iter().max_by_key(rank).map(|(_, fault)| fault)
 }
 

@@ -7,6 +7,7 @@ use layerdiff_core::{Backend, BackendError};
 
 use super::Suite;
 use super::report::SuiteReport;
+use super::run::NEVER_RAN;
 use crate::progress::SILENT;
 use crate::{Candidate, Trials, Verdict};
 
@@ -28,7 +29,8 @@ impl Suite {
 
     /// Adds a test for each trial and backend, named `{backend} ({device})::ops::{trial}`.
     ///
-    /// It is ignored if the backend's `prepare` answers `Unsupported` to every one of its cases.
+    /// It is ignored if the backend's `prepare` answers `Unsupported` to every one of its cases. If that holds
+    /// for all trials of one [filter](Suite::only), a further test fails.
     pub fn add_to(&self, tests: &mut Trials, backends: &[Candidate]) {
         let trials = match self.chosen() {
             Ok(trials) => trials,
@@ -38,13 +40,20 @@ impl Suite {
         for candidate in backends {
             // Test runners must know what is ignored before they run anything.
             let mut backend = candidate.open().ok();
+            for filter in
+                backend.as_mut().map(|backend| self.idle_filters(&trials, backend)).unwrap_or_default()
+            {
+                let failure = format!("{filter}: {NEVER_RAN}");
+                tests
+                    .add(&format!("{}::ops::{filter}::has_a_kernel", candidate.name), || Err(failure.into()));
+            }
             for trial in trials.iter().cloned() {
                 let is_supported = backend.as_mut().is_none_or(|backend| self.is_supported(&trial, backend));
                 let (name, suite, own) = (format!("ops::{}", trial.name), suite.clone(), candidate.clone());
                 let first = tests.len();
                 tests.for_each(std::slice::from_ref(candidate), &name, move |backend| {
                     let run = suite.run_trials(std::slice::from_ref(&trial), backend, Some(&own), SILENT)?;
-                    let report = SuiteReport::new(vec![run]);
+                    let report = SuiteReport::of(run.finish());
                     if report.verdict != Verdict::Pass {
                         return Err(report.to_string().into());
                     }

@@ -27,8 +27,9 @@ use layerdiff_model::Model;
 pub use error::OpsError;
 pub use format::{WeightFormat, WeightRange};
 pub use replay::assert_case;
-pub use report::{SuiteReport, SuiteRun, TrialOutcome};
+pub use report::{SuiteInput, SuiteReport, SuiteRun, TrialOutcome};
 use trial::Trial;
+pub(crate) use trial::{op_names, trial_name};
 
 use crate::case::Rigour;
 use crate::{Case, Error};
@@ -78,6 +79,8 @@ impl Default for Suite {
 
 impl Suite {
     /// Keeps the trials of an op (`matmul`), of a format (`q4_k`) or of both (`matmul::q4_k`). Calls add up.
+    ///
+    /// A backend that has a kernel for none of one filter's trials does not pass.
     pub fn only(mut self, filter: &str) -> Self {
         self.filters.push(filter.to_owned());
         self

@@ -5,9 +5,9 @@ use std::path::Path;
 use layerdiff_core::Backend;
 
 use super::Suite;
-use super::report::{SuiteReport, SuiteRun, TrialOutcome};
+use super::report::{Results, SuiteReport, SuiteRun, TrialOutcome};
 use crate::case::{Found, Tested};
-use crate::{Candidate, Case, Error};
+use crate::{Candidate, Case, Error, Fault, Run};
 
 /// Runs a saved case on `backend`, as a test of one line.
 ///
@@ -24,7 +24,7 @@ pub fn assert_case(path: impl AsRef<Path>, backend: impl Backend) {
 impl Suite {
     /// Runs `case` on one backend, with this suite's repeats and declared roundings.
     pub fn replay(&self, case: &Case, mut backend: impl Backend) -> Result<SuiteReport, Error> {
-        Ok(SuiteReport::new(vec![self.rerun(case, &mut backend)?]))
+        Ok(SuiteReport::of(self.rerun(case, &mut backend)?))
     }
 
     /// Runs `case` on each of `backends`. With none, it judges the output that was saved with the case.
@@ -36,21 +36,21 @@ impl Suite {
         }
         const REMEDY: &str = "add --backend or --kernel to run it";
         let engine = case.found.as_ref().map_or("the case", |found| &found.engine);
-        let mut run = SuiteRun::new(engine.to_owned(), None);
-        match &case.found {
+        let (mut run, mut outcome) = (Results::new(engine), TrialOutcome::new(&case.name));
+        let fault = match &case.found {
             Some(Found { output: Some(output), .. }) => {
-                run.warnings.push(format!("this is the output that was saved; {REMEDY} again"));
-                run = record(run, case, Tested::of(&case.clone().allowing(self.allow), output.clone()));
+                run.evidence.warnings.push(format!("this is the output that was saved; {REMEDY} again"));
+                run.count(&mut outcome, Tested::of(&case.clone().allowing(self.allow), output.clone()))
             }
             _ => {
-                run = record(run, case, Tested::Unjudged);
-                run.reason = Some(format!("no output was saved with it; {REMEDY}"));
+                run.leave_open(&mut outcome, &format!("no output was saved with it; {REMEDY}"));
+                None
             }
-        }
-        Ok(SuiteReport::new(vec![run]))
+        };
+        Ok(SuiteReport::of(finish(run, case, outcome, fault)))
     }
 
-    fn rerun(&self, case: &Case, backend: &mut impl Backend) -> Result<SuiteRun, Error> {
+    fn rerun(&self, case: &Case, backend: &mut impl Backend) -> Result<Run<SuiteRun>, Error> {
         let description = backend.describe();
         let tested = case.clone().allowing(self.allow).test_any_way(backend, self.rigour);
         let tested = tested.map_err(|cause| Error::Backend {
@@ -58,16 +58,16 @@ impl Suite {
             tap: case.to_string(),
             cause,
         })?;
-        Ok(record(SuiteRun::on(description), case, tested))
+        let (mut run, mut outcome) = (Results::on(backend), TrialOutcome::new(&case.name));
+        let fault = run.count(&mut outcome, tested);
+        Ok(finish(run, case, outcome, fault))
     }
 }
 
-fn record(mut run: SuiteRun, case: &Case, tested: Tested) -> SuiteRun {
-    let mut outcome = TrialOutcome::new(&case.name);
-    let fault = run.count(&mut outcome, tested);
-    run.faults.extend(fault);
+fn finish(mut run: Results, case: &Case, outcome: TrialOutcome, fault: Option<Fault>) -> Run<SuiteRun> {
+    run.evidence.faults.extend(fault);
     run.trials.push(outcome);
-    run.warnings.extend(
+    run.evidence.warnings.extend(
         case.found.iter().map(|found| format!("it was saved from {} for: {}", found.engine, found.problem)),
     );
     run.finish()

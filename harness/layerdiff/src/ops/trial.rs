@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use layerdiff_core::{Activation, Backend, Op};
+use layerdiff_core::{Activation, Backend, Op, Weight};
 use layerdiff_model::Graph;
 
 use super::format::WeightFormat;
@@ -17,6 +17,27 @@ use crate::Case;
 pub(super) struct Trial {
     pub name: String,
     pub kind: Kind,
+}
+
+/// The name of the trial that tests `op`, such as `rms_norm` or `matmul::q4_k`.
+pub(crate) fn trial_name(op: &Op) -> String {
+    weight_of(op)
+        .map_or(op.name().to_owned(), |weight| format!("{}::{}", op.name(), WeightFormat::of(weight)))
+}
+
+/// The name of every op.
+pub(crate) fn op_names() -> BTreeSet<String> {
+    let single = Trial::all().into_iter().filter(|trial| !trial.matches("fused"));
+    single.filter_map(|trial| Some(trial.name.split("::").next()?.to_owned())).collect()
+}
+
+fn weight_of(op: &Op) -> Option<&Weight> {
+    match op {
+        Op::Embed(table) => Some(table),
+        Op::Matmul(op) => Some(&op.weight),
+        Op::ExpertMatmul(experts) => experts.first(),
+        _ => None,
+    }
 }
 
 impl Trial {
@@ -61,18 +82,17 @@ impl Trial {
         let mut seen = BTreeSet::new();
         let trials = graph.nodes.iter().filter_map(|node| {
             let widths = Vec::from_iter(node.inputs.iter().map(|&input| graph.nodes[input].width));
-            let (format, settings) = match &node.op {
-                Op::Embed(table) => (Some(table), String::new()),
-                Op::Matmul(op) => (Some(&op.weight), op.bias.is_some().to_string()),
-                Op::ExpertMatmul(experts) => (experts.first(), String::new()),
-                Op::RmsNorm(op) => (None, op.weight.len().to_string()),
-                Op::Conv(_) | Op::GatedDelta(_) | Op::Rescale(_) => (None, String::new()),
-                other => (None, format!("{other:?}")),
+            let settings = match &node.op {
+                Op::Matmul(op) => op.bias.is_some().to_string(),
+                Op::RmsNorm(op) => op.weight.len().to_string(),
+                Op::Embed(_) | Op::ExpertMatmul(_) | Op::Conv(_) | Op::GatedDelta(_) | Op::Rescale(_) => {
+                    String::new()
+                }
+                other => format!("{other:?}"),
             };
-            let encoding = format.map(|weight| format!("{:?}", weight.format()));
-            let format = format.map_or(String::new(), |weight| format!("::{}", WeightFormat::of(weight)));
+            let encoding = weight_of(&node.op).map(|weight| format!("{:?}", weight.format()));
             seen.insert((node.op.name(), widths.clone(), node.width, encoding, settings)).then(|| Self {
-                name: format!("{}{format}::{}", node.op.name(), node.name()),
+                name: format!("{}::{}", trial_name(&node.op), node.name()),
                 kind: Kind::Given(Arc::new((node.op.clone(), widths))),
             })
         });
@@ -80,7 +100,7 @@ impl Trial {
     }
 
     /// Whether some of the parts of its name, in a row, are `filter`.
-    fn matches(&self, filter: &str) -> bool {
+    pub fn matches(&self, filter: &str) -> bool {
         format!("::{}::", self.name).contains(&format!("::{}::", filter.trim()))
     }
 
@@ -131,6 +151,14 @@ impl Suite {
     pub(super) fn is_supported(&self, trial: &Trial, backend: &mut impl Backend) -> bool {
         self.recipes(trial)
             .any(|recipe| Case::is_supported(backend, &trial.kind.stages(&recipe, None).0, recipe.precision))
+    }
+
+    /// The filters for which `backend` has no kernel in any of `trials`.
+    pub(super) fn idle_filters(&self, trials: &[Trial], backend: &mut impl Backend) -> Vec<&str> {
+        let mut runs = |filter: &str| {
+            trials.iter().any(|trial| trial.matches(filter) && self.is_supported(trial, backend))
+        };
+        self.filters.iter().map(String::as_str).filter(|filter| !runs(filter)).collect()
     }
 
     pub(super) fn case(&self, trial: &Trial, recipe: &Recipe) -> Case {

@@ -1,12 +1,12 @@
 //! Gathers a run's report block by block: the judge's findings, and the drift from the reference's own run.
 
 use layerdiff_core::Schedule;
-use layerdiff_judge::{Judge, Observation, Settings};
+use layerdiff_judge::{Judge, Observation};
 use layerdiff_model::Graph;
 use layerdiff_trace::Recorded;
 use ndarray::ArcArray2;
 
-use super::{LayerError, Prediction, Run, Verdict};
+use super::{Evidence, LayerError, ModelRun, Prediction};
 use crate::Error;
 use crate::batch::Batch;
 use crate::measures::{Distance, kl_divergence, top_token, top_tokens};
@@ -14,7 +14,6 @@ use crate::measures::{Distance, kl_divergence, top_token, top_tokens};
 pub(crate) struct RunBuilder<'a> {
     graph: &'a Graph,
     judge: Judge<'a>,
-    settings: Settings,
     layers: Vec<LayerError>,
     /// The drift of the latest block's input and output.
     inherited: Option<f64>,
@@ -26,11 +25,10 @@ pub(crate) struct RunBuilder<'a> {
 }
 
 impl<'a> RunBuilder<'a> {
-    pub fn new(graph: &'a Graph, judge: Judge<'a>, settings: Settings) -> Self {
+    pub fn new(graph: &'a Graph, judge: Judge<'a>) -> Self {
         Self {
             graph,
             judge,
-            settings,
             layers: Vec::new(),
             inherited: None,
             drift: None,
@@ -89,30 +87,20 @@ impl<'a> RunBuilder<'a> {
         Ok(())
     }
 
-    pub fn finish(mut self, engine: String, device: Option<String>, schedule: &Schedule) -> Run {
+    /// Adds the judge's findings to `evidence`, and gives the figures.
+    pub fn finish(mut self, evidence: &mut Evidence, schedule: &Schedule) -> ModelRun {
         let findings = self.judge.finish();
-        let (verdict, reason) = match findings.inconclusive {
-            _ if !findings.faults.is_empty() => (Verdict::Fail, None),
-            Some(reason) => (Verdict::Inconclusive, Some(reason)),
-            None => (Verdict::Pass, None),
-        };
+        evidence.judged += findings.judged;
+        evidence.faults.extend(findings.faults);
+        evidence.gaps.extend(findings.gaps);
+        evidence.warnings.extend(findings.warnings);
+        evidence.coverage.add_nodes(self.graph, findings.nodes);
+        (evidence.coverage.steps, evidence.coverage.all_steps) = (findings.steps, Some(schedule.steps.len()));
         if let Some(prediction) = &mut self.prediction {
             let mut positions = schedule.steps.iter().flat_map(|step| step.positions());
             prediction.position = positions.nth(prediction.position).unwrap_or_default();
         }
-        Run {
-            device,
-            reason,
-            precision: Some(self.settings.precision),
-            allow: self.settings.allow.names(),
-            judged: findings.judged,
-            unjudged: findings.unjudged,
-            faults: findings.faults,
-            warnings: findings.warnings,
-            layers: self.layers,
-            prediction: self.prediction,
-            ..Run::new(engine, verdict)
-        }
+        ModelRun { filled_in: Vec::new(), layers: self.layers, prediction: self.prediction }
     }
 }
 

@@ -1,66 +1,68 @@
-//! The result of a check, as data. Its JSON form is what `--json` prints.
+//! The one report that every command gives, as data. Its JSON form is what `--json` prints.
 
+mod answer;
 mod builder;
-mod summary;
-mod text;
+mod coverage;
+mod model_run;
+mod model_summary;
+mod model_text;
+mod verdict;
+
+use std::fmt::{self, Debug, Formatter};
+use std::ops::{Deref, DerefMut};
 
 pub(crate) use builder::RunBuilder;
-use layerdiff_core::{Precision, Schedule};
-use layerdiff_judge::Fault;
-use layerdiff_model::Model;
+pub use coverage::Coverage;
+pub(crate) use coverage::op_by_name;
+use layerdiff_core::Precision;
+use layerdiff_judge::{Fault, Gap};
+pub use model_run::{LayerError, ModelInput, ModelRun, Prediction, Token};
 use serde::Serialize;
+pub use verdict::Verdict;
+pub(crate) use verdict::{Evidence, Ignore};
 
-/// The answer for one run, or for all of them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Verdict {
-    /// The backend did not run. Only a run has this verdict.
-    Skipped,
-    /// Every judged op is right.
-    Pass,
-    /// It ran, but the evidence proves nothing.
-    Inconclusive,
-    /// An op is wrong.
-    Fail,
-}
+use crate::summary::Section;
 
-impl Verdict {
-    /// The word that a report leads with.
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Skipped => "SKIPPED",
-            Self::Pass => "PASS",
-            Self::Inconclusive => "INCONCLUSIVE",
-            Self::Fail => "FAIL",
-        }
+/// The figures that one kind of command adds to each run of its report, and their words.
+pub trait Details: Clone + Debug + Default + Serialize {
+    /// What the command was given. It prints as the report's title.
+    type Subject: Clone + Debug + Serialize + fmt::Display;
+
+    /// What a run that passed or failed says in its first line.
+    fn outcome(run: &Run<Self>) -> String;
+
+    /// Adds remarks and figures to the answer for one run.
+    fn add_to(_section: &mut Section, _run: &Run<Self>, _subject: &Self::Subject) {}
+
+    /// Prints the figures that follow the answers in a terminal.
+    fn print(_report: &Report<Self>, _f: &mut Formatter<'_>) -> fmt::Result {
+        Ok(())
     }
 }
 
-/// What a check found. It prints as the report that the `layerdiff` program shows.
+/// What a command found. It prints as the `layerdiff` program shows it.
+///
+/// The fields of its `subject` can be read as its own, as in `report.model`, and so it is in JSON.
 #[derive(Clone, Debug, Serialize)]
 #[must_use = "a report holds the verdict; call `assert_passed` or read it"]
-pub struct Report {
+pub struct Report<D: Details = ModelRun> {
     /// The worst verdict of any run.
     pub verdict: Verdict,
-    /// The model's name.
-    pub model: String,
-    /// Tokens in all steps.
-    pub tokens: usize,
-    /// The width of each step.
-    pub steps: Vec<usize>,
+    /// What was run.
+    #[serde(flatten)]
+    pub subject: D::Subject,
     /// What the input could not expose, and other things that bear on every run.
     pub warnings: Vec<String>,
-    /// One for each backend, or one for a trace.
-    pub runs: Vec<Run>,
-    /// The step and the position of each token.
-    #[serde(skip)]
-    pub places: Vec<(usize, usize)>,
+    /// One for each backend, engine or trace.
+    pub runs: Vec<Run<D>>,
 }
 
 /// What was found in one engine's run.
+///
+/// The fields of its `details` can be read as its own, as in `run.layers`, and so it is in JSON.
 #[derive(Clone, Debug, Serialize)]
-pub struct Run {
-    /// The backend's name, or what a trace calls its engine.
+pub struct Run<D = ModelRun> {
+    /// The backend's name, or what an engine or a file is called.
     pub engine: String,
     /// The hardware that a backend ran on.
     pub device: Option<String>,
@@ -68,147 +70,94 @@ pub struct Run {
     pub verdict: Verdict,
     /// Why the run was skipped or is inconclusive.
     pub reason: Option<String>,
-    /// The type of the engine's activations.
+    /// What stopped the engine part of the way. The other fields hold the results until then.
+    pub error: Option<String>,
+    /// The type of the engine's activations, or the coarsest of several.
     pub precision: Option<Precision>,
     /// The roundings that were declared.
     pub allow: Vec<&'static str>,
-    /// Ops judged, counting each step's.
+    /// How many ops, taps, cases or tensors were judged. An op counts in each step.
     pub judged: usize,
-    /// Tensors that the trace holds and that could not be judged, in whole or in part.
+    /// What they cover.
+    pub coverage: Coverage,
+    /// The taps of the `gaps`, and then whatever the command makes no claim about.
     pub unjudged: Vec<String>,
-    /// Kinds of op that the backend lacks. The reference ran them, and they do not count as judged.
-    pub filled_in: Vec<&'static str>,
-    /// In graph order.
+    /// What was recorded or asked for and was not judged. With any, the run does not pass.
+    pub gaps: Vec<Gap>,
+    /// The taps that would be gaps, had the user not left them out.
+    pub ignored: Vec<String>,
+    /// In graph order, or in the order in which they were found.
     pub faults: Vec<Fault>,
-    /// Things that look odd but prove no fault.
+    /// What may be a fault and may be healthy. With any, the run does not pass.
+    pub doubts: Vec<Fault>,
+    /// Things that look odd, and lie within rounding.
     pub warnings: Vec<String>,
-    /// The embedding, each layer and the head, as far as they were recorded.
-    pub layers: Vec<LayerError>,
-    /// What the last token predicts, if there are logits.
-    pub prediction: Option<Prediction>,
+    /// The command's own figures.
+    #[serde(flatten)]
+    pub details: D,
 }
 
-/// A layer's own error beside the drift around it. Each is a relative RMS, on the worst token.
-#[derive(Clone, Debug, Serialize)]
-pub struct LayerError {
-    /// The tap of the layer's output.
-    pub name: String,
-    /// Whether an op in it is wrong.
-    pub failed: bool,
-    /// The largest error of one of its ops, against that op's replay from the engine's own inputs.
-    pub own: Option<f64>,
-    /// The op that has it.
-    pub own_tap: Option<String>,
-    /// How far the layer's input is from the reference's own f32 run. It does not decide the verdict.
-    pub inherited: Option<f64>,
-    /// The same for the layer's output.
-    pub drift: Option<f64>,
-    /// `own` on each token: infinite for a NaN, and NaN or missing where it is not known.
-    #[serde(skip)]
-    pub own_by_token: Vec<f32>,
-    /// The same for `drift`.
-    #[serde(skip)]
-    pub drift_by_token: Vec<f32>,
-}
-
-/// The most likely next tokens.
-#[derive(Clone, Debug, Serialize)]
-pub struct Prediction {
-    /// The position whose logits these are.
-    pub position: usize,
-    /// Best first.
-    pub top: Vec<Token>,
-    /// The best logit less the second.
-    pub margin: f32,
-    /// The reference's best token.
-    pub reference: Option<Token>,
-    /// The reference's best few, best first.
-    pub reference_top: Vec<Token>,
-    /// KL(reference ‖ engine), in nats.
-    pub kl: Option<f64>,
-    /// Of the positions with logits, how many have the reference's best token, and how many there are.
-    pub agreement: Option<(usize, usize)>,
-}
-
-/// A token and its logit.
-#[derive(Clone, Debug, Serialize)]
-pub struct Token {
-    /// Its id.
-    pub id: u32,
-    /// Its text, once [`Report::name_tokens`] has been called.
-    pub text: Option<String>,
-    /// Its logit.
-    pub logit: f32,
-}
-
-impl Report {
-    pub(crate) fn new(model: &Model, schedule: &Schedule, runs: Vec<Run>, warnings: Vec<String>) -> Self {
-        Self::named(model.name(), schedule, runs, warnings)
+impl<D: Details> Report<D> {
+    pub(crate) fn new(subject: D::Subject, runs: Vec<Run<D>>, warnings: Vec<String>) -> Self {
+        let worst = runs.iter().map(|run| run.verdict).filter(|&verdict| verdict != Verdict::Skipped).max();
+        Self { verdict: worst.unwrap_or(Verdict::Inconclusive), subject, warnings, runs }
     }
 
-    pub(crate) fn named(model: &str, schedule: &Schedule, runs: Vec<Run>, warnings: Vec<String>) -> Self {
-        let verdict = runs.iter().map(|run| run.verdict).max().unwrap_or(Verdict::Inconclusive);
-        let steps = schedule.steps.iter().map(|step| step.tokens.len()).collect();
-        let places = schedule
-            .steps
-            .iter()
-            .enumerate()
-            .flat_map(|(index, step)| step.positions().map(move |position| (index, position)));
-        Self {
-            verdict,
-            model: model.to_owned(),
-            tokens: schedule.rows(),
-            steps,
-            warnings,
-            runs,
-            places: places.collect(),
-        }
+    /// This report with the runs of the same check on other engines.
+    pub fn merged(self, other: Self) -> Self {
+        Self::new(self.subject, [self.runs, other.runs].concat(), self.warnings)
     }
 
     /// Lists a backend that did not run. It never counts as passed.
     pub fn add_skipped(&mut self, engine: &str, reason: &str) {
-        self.runs
-            .push(Run { reason: Some(reason.to_owned()), ..Run::new(engine.to_owned(), Verdict::Skipped) });
+        self.runs.push(Run::skipped(engine, reason));
     }
 
-    /// Gives each predicted token the text that `text` has for its id.
-    pub fn name_tokens(&mut self, text: impl Fn(u32) -> Option<String>) {
-        for prediction in self.runs.iter_mut().filter_map(|run| run.prediction.as_mut()) {
-            for token in prediction
-                .top
-                .iter_mut()
-                .chain(&mut prediction.reference)
-                .chain(&mut prediction.reference_top)
-            {
-                token.text = text(token.id);
-            }
-        }
+    /// What stopped an engine part of the way, if anything did.
+    pub fn error(&self) -> Option<&str> {
+        self.runs.iter().find_map(|run| run.error.as_deref())
     }
 
     /// # Panics
     /// With the whole report, unless the verdict is a pass.
     #[track_caller]
     pub fn assert_passed(&self) {
-        assert!(self.verdict == Verdict::Pass, "\n{self}");
+        assert!(self.verdict == Verdict::Pass, "\n{self}{}", self.error().unwrap_or_default());
     }
 }
 
-impl Run {
-    pub(crate) fn new(engine: String, verdict: Verdict) -> Self {
-        Self {
-            engine,
-            device: None,
-            verdict,
-            reason: None,
-            precision: None,
-            allow: Vec::new(),
-            judged: 0,
-            unjudged: Vec::new(),
-            filled_in: Vec::new(),
-            faults: Vec::new(),
-            warnings: Vec::new(),
-            layers: Vec::new(),
-            prediction: None,
-        }
+impl<D: Default> Run<D> {
+    pub(crate) fn skipped(engine: &str, reason: &str) -> Self {
+        let idle = Evidence::new(engine).conclude(&Ignore::default(), D::default());
+        Self { verdict: Verdict::Skipped, reason: Some(reason.to_owned()), gaps: Vec::new(), ..idle }
+    }
+}
+
+impl<D> Run<D> {
+    /// The engine's name, with its device.
+    pub(crate) fn full_name(&self) -> String {
+        self.device.iter().fold(self.engine.clone(), |name, device| format!("{name} ({device})"))
+    }
+}
+
+impl<D: Details> Deref for Report<D> {
+    type Target = D::Subject;
+
+    fn deref(&self) -> &D::Subject {
+        &self.subject
+    }
+}
+
+impl<D> Deref for Run<D> {
+    type Target = D;
+
+    fn deref(&self) -> &D {
+        &self.details
+    }
+}
+
+impl<D> DerefMut for Run<D> {
+    fn deref_mut(&mut self) -> &mut D {
+        &mut self.details
     }
 }

@@ -70,9 +70,9 @@ impl Overview {
             });
             (!slabs.is_empty()).then(|| Statistics::new(own, &slabs, &positions))
         };
-        let mut warnings = origin.notes.clone();
+        let mut warnings = origin.remarks();
         let unreadable = names.iter().filter(|(name, _)| trace.slabs(name).is_empty()).map(|(_, own)| *own);
-        let unread = Vec::from_iter(unreadable.chain(trace.strays().iter().map(String::as_str)));
+        let unread = Vec::from_iter(unreadable);
         warnings.extend(
             (!unread.is_empty())
                 .then(|| format!("not shown, for want of a step, a type or a shape: {}", list(&unread))),

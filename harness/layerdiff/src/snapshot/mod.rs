@@ -9,12 +9,15 @@ use insta::{Comparator, Snapshot};
 use layerdiff_core::{Backend, Precision, Schedule};
 use layerdiff_model::Model;
 
-use self::table::{is_close, render};
+use self::table::{is_close, render, tokens_in};
 use crate::batch::Batch;
-use crate::{Check, Error, Injection, Input};
+use crate::{Check, Error, Fault, Injection, Input, ModelInput, ModelRun, Report};
 
-/// A prefill past a short window, two single tokens, and a short step.
-const STEPS: &str = "19,1,1,3";
+/// A prefill past a short window and past a kernel's first tile of up to 128 keys, two single tokens, and a short step.
+const STEPS: &str = "131,1,1,3";
+/// The steps of a stored snapshot that has 24 tokens.
+const SHORT_STEPS: (usize, &str) = (24, "19,1,1,3");
+
 /// One small text snapshot for each layer's f32 output, which `cargo insta review` shows and accepts.
 ///
 /// ```no_run
@@ -42,7 +45,7 @@ impl<'a> Snapshots<'a> {
         }
     }
 
-    /// Runs these steps, in place of 24 seeded tokens.
+    /// Runs these steps, in place of 136 seeded tokens.
     #[must_use]
     pub fn schedule(self, schedule: Schedule) -> Self {
         Self { schedule: Some(schedule), ..self }
@@ -57,45 +60,71 @@ impl<'a> Snapshots<'a> {
     /// Holds every layer's output on `backend` against its snapshot.
     ///
     /// # Panics
-    /// If a layer differs or has no snapshot yet, after insta has left a pending one for each such layer.
+    /// With the report of [`Snapshots::run`], unless that is a pass.
     #[track_caller]
     pub fn assert_matches(&self, backend: impl Backend) {
-        let description = backend.describe();
-        let layers = match self.render(backend) {
-            Ok(layers) => layers,
+        match self.run(backend) {
+            Ok(report) => report.assert_passed(),
             Err(error) => panic!("{error}"),
-        };
-        let differs = |(layer, text): &&(&str, String)| !self.matches(layer, text, &description.name);
-        let changed: Vec<&str> = layers.iter().filter(differs).map(|(layer, _)| *layer).collect();
-        if let [first, later @ ..] = &changed[..] {
-            let later = later.len();
-            panic!(
-                "{description} differs from the {:?} snapshots first at {first}, and in {later} later ones. `Check` \
-                 says which op is wrong. If the change is meant, run `cargo insta review`.",
-                self.name
-            );
         }
     }
 
-    fn render(&self, backend: impl Backend) -> Result<Vec<(&'a str, String)>, Error> {
+    /// Has a fault for the first layer that differs or has no snapshot yet. insta leaves a pending snapshot for each.
+    pub fn run(&self, backend: impl Backend) -> Result<Report, Error> {
         let (model, graph) = (self.check.model, self.check.model.graph());
-        let seeded = || Input { steps: Some(STEPS.parse()?), ..Input::default() }.schedule(model);
-        let check = self.check.clone().schedule(self.schedule.clone().map_or_else(seeded, Ok)?);
-        let schedule = check.checked_schedule()?;
-        let mut runner = check.runner(backend, &schedule);
-        let each = graph.blocks.iter().map(|block| {
-            let output = runner.block(&Batch::whole(block, &schedule), &schedule)?.pop();
-            let values = output.map(|output| output.values).unwrap_or_default();
-            Ok((graph.nodes[block.output()].name(), render(&schedule, &values)))
+        let check = self.check.clone().schedule(self.schedule.clone().map_or_else(|| self.seeded(), Ok)?);
+        let (schedule, mut evidence) = (check.checked_schedule()?, check.evidence(&backend));
+        let (mut runner, mut layers) = (check.runner(backend, &schedule), Vec::new());
+        for block in &graph.blocks {
+            let outputs = runner.block(&Batch::whole(block, &schedule), &schedule)?;
+            let own =
+                Vec::from_iter(block.nodes.clone().zip(&outputs).filter(|(_, output)| !output.is_filled_in));
+            evidence.judged += own.len() * schedule.steps.len();
+            evidence.coverage.add_nodes(graph, own.iter().map(|(id, _)| *id));
+            layers.extend(outputs.last().map(|output| (block.output(), render(&schedule, &output.values))));
+        }
+        (evidence.coverage.steps, evidence.coverage.all_steps) =
+            ((0..schedule.steps.len()).collect(), Some(schedule.steps.len()));
+        // The reference's own outputs must not be offered as a backend's snapshots.
+        layers.retain(|(id, text)| {
+            evidence.judged > 0 && !self.matches(graph.nodes[*id].name(), text, &evidence.engine)
         });
-        each.collect()
+        if let [(first, _), later @ ..] = &layers[..] {
+            let pattern = format!(
+                "it is the first to differ from the {:?} snapshots, and {} later ones do; `Check` says which op is \
+                 wrong, and if the change is meant, run `cargo insta review`",
+                self.name,
+                later.len()
+            );
+            let found_in = Some(format!("in {}", self.folder.display()));
+            evidence.faults.push(Fault { found_in, pattern, ..Fault::at(graph.nodes[*first].name()) });
+        }
+        let figures = ModelRun { filled_in: Vec::from_iter(runner.filled_in), ..ModelRun::default() };
+        Ok(Report::new(
+            ModelInput::new(model.name(), &schedule),
+            vec![check.conclude(evidence, figures)],
+            Vec::new(),
+        ))
+    }
+
+    /// Stored snapshots keep the tokens that they were taken with.
+    fn seeded(&self) -> Result<Schedule, Error> {
+        let (model, graph) = (self.check.model, self.check.model.graph());
+        let stored =
+            graph.blocks.iter().find_map(|block| self.read(graph.nodes[block.output()].name(), "snap"));
+        let is_short = stored.is_some_and(|stored| tokens_in(&text_of(&stored)) == SHORT_STEPS.0);
+        Input { steps: Some(if is_short { SHORT_STEPS.1 } else { STEPS }.parse()?), ..Input::default() }
+            .schedule(model)
+    }
+
+    fn read(&self, layer: &str, extension: &str) -> Option<Snapshot> {
+        Snapshot::from_file(&self.folder.join(format!("{}.{layer}.{extension}", self.name))).ok()
     }
 
     fn matches(&self, layer: &str, text: &str, backend: &str) -> bool {
         let name = format!("{}.{layer}", self.name);
         let source = format!("output of {layer}, as last accepted from {backend}");
-        let read =
-            |extension: &str| Snapshot::from_file(&self.folder.join(format!("{name}.{extension}"))).ok();
+        let read = |extension| self.read(layer, extension);
         // On a match insta deletes the pending snapshot, which must not be one that another backend left.
         if read("snap.new").is_some_and(|pending| pending.metadata().description() != Some(&source))
             && read("snap").is_some_and(|stored| is_close(&text_of(&stored), text))

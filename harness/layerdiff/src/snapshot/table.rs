@@ -43,6 +43,11 @@ fn project(row: ArrayView1<f32>, seed: u64) -> f64 {
     row.iter().enumerate().map(|(column, &x)| f64::from(x) * weight(splitmix(seed, column))).sum()
 }
 
+/// The tokens of a table: a line for each, under two of heading.
+pub(super) fn tokens_in(table: &str) -> usize {
+    table.lines().skip(2).count()
+}
+
 /// The two lines of the heading must be equal. NaN is close to nothing, itself included.
 pub(super) fn is_close(stored: &str, fresh: &str) -> bool {
     let is_close_row = |(stored, fresh): (&str, &str)| match (parse_row(stored), parse_row(fresh)) {

@@ -37,23 +37,23 @@ pub struct Summary {
 
 /// One engine's run. It prints as the answer that a terminal leads with.
 #[derive(Clone, Debug)]
-pub(crate) struct Section {
+pub struct Section {
     /// Stays the same from run to run, for CI to follow.
-    pub name: String,
-    pub verdict: Verdict,
+    pub(crate) name: String,
+    pub(crate) verdict: Verdict,
     /// What follows the verdict's word.
-    pub headline: String,
-    pub findings: Vec<Finding>,
-    pub remarks: Vec<String>,
+    pub(crate) headline: String,
+    pub(crate) findings: Vec<Finding>,
+    pub(crate) remarks: Vec<String>,
     /// What was not judged, and so has not passed.
-    pub left_out: Vec<String>,
-    pub notes: Vec<String>,
-    pub table: Table,
+    pub(crate) left_out: Vec<String>,
+    pub(crate) notes: Vec<String>,
+    pub(crate) table: Table,
     /// Each has the rows of `table`, and a column for each of the `places`.
-    pub maps: Vec<ErrorMap>,
+    pub(crate) maps: Vec<ErrorMap>,
     /// The step and the position of each token.
-    pub places: Vec<(usize, usize)>,
-    pub top: Option<TopTokens>,
+    pub(crate) places: Vec<(usize, usize)>,
+    pub(crate) top: Option<TopTokens>,
 }
 
 /// A fault, or something that looks like one.
@@ -135,7 +135,7 @@ impl Summary {
 }
 
 impl Section {
-    pub fn new(name: &str, verdict: Verdict, headline: String) -> Self {
+    pub(crate) fn new(name: &str, verdict: Verdict, headline: String) -> Self {
         Self {
             name: name.to_owned(),
             verdict,
@@ -152,7 +152,7 @@ impl Section {
     }
 
     /// Adds the first few of `warnings`.
-    pub fn note(&mut self, warnings: &[String]) {
+    pub(crate) fn note(&mut self, warnings: &[String]) {
         self.notes.extend(warnings.iter().take(LISTED).map(|warning| format!("note: {warning}")));
         if warnings.len() > LISTED {
             self.notes.push(format!("--json has {}", count(warnings.len() - LISTED, "more note")));
@@ -188,7 +188,13 @@ impl TopTokens {
 
 impl fmt::Display for Section {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        line(f, 0, &format!("{}  {}", self.verdict.word(), self.headline))?;
+        let headline = format!("{}  {}", self.verdict.word(), self.headline);
+        // A pass says in one line what it covers, however long that is.
+        if self.verdict == Verdict::Pass {
+            writeln!(f, "{}", escaped(&headline))
+        } else {
+            line(f, 0, &headline)
+        }?;
         for finding in &self.findings {
             line(f, 2, &format!("{}   {}", finding.tap, finding.place))?;
             finding.evidence.iter().cloned().chain(finding.conclusions()).try_for_each(|text| {

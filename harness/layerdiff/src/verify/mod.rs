@@ -1,22 +1,22 @@
 //! Judges every op in another engine's trace.
 
-mod hidden_rounding;
+pub(crate) mod leftovers;
 mod other_model;
+mod retry;
 
-use layerdiff_core::{Precision, canonical_path};
-use layerdiff_judge::{Allow, Judge, Observation, Observer, Rounding, Settings};
+use layerdiff_core::Precision;
+use layerdiff_judge::{Allow, Fault, Judge, Observation, Observer, Rounding, Settings};
 use layerdiff_model::Model;
-use layerdiff_trace::{Trace, TraceError};
+use layerdiff_trace::{Trace, TraceError, split_layer};
 use rayon::prelude::*;
 
-use self::hidden_rounding::{hidden_rounding, is_unexplained};
 use self::other_model::{Weights, is_past_last_layer, weights_evidence};
 use crate::batch::Batch;
 use crate::input::{blind_spots, check_vocabulary};
 use crate::progress::SILENT;
 use crate::reference_run::ReferenceRun;
-use crate::report::RunBuilder;
-use crate::{Error, Layers, Progress, Report, Verdict};
+use crate::report::{Evidence, Ignore, RunBuilder};
+use crate::{Error, Layers, ModelInput, ModelRun, Progress, Report};
 
 /// Holds traces against a [`Model`], or against the [`Modules`](crate::Modules) of a family that has no graph.
 ///
@@ -36,7 +36,8 @@ use crate::{Error, Layers, Progress, Report, Verdict};
 pub struct Verify<'a, M = Model> {
     pub(crate) model: &'a M,
     allow: Allow,
-    activations: Precision,
+    activations: Option<Precision>,
+    pub(crate) ignore: Ignore,
     layers: Layers,
     has_drift: bool,
     pub(crate) progress: Progress<'a>,
@@ -48,7 +49,8 @@ impl<'a, M> Verify<'a, M> {
         Self {
             model,
             allow: Allow::default(),
-            activations: Precision::F32,
+            activations: None,
+            ignore: Ignore::default(),
             layers: Layers::ALL,
             has_drift: true,
             progress: SILENT,
@@ -62,9 +64,18 @@ impl<'a, M> Verify<'a, M> {
     }
 
     /// Says that the engine computes in `precision`, where the recorded tensors are too fine to show it.
+    ///
+    /// A trace whose values are coarser than that cannot bear it out, and is an error.
     #[must_use]
     pub fn activations(self, precision: Precision) -> Self {
-        Self { activations: precision, ..self }
+        Self { activations: Some(precision), ..self }
+    }
+
+    /// Lets the run pass although taps that match `pattern` could not be judged. `*` stands for any text, and `?` for
+    /// one character. Calls add up. It hides no fault, and no NaN.
+    #[must_use]
+    pub fn ignore(self, pattern: &str) -> Self {
+        Self { ignore: self.ignore.with(pattern), ..self }
     }
 
     /// Tells `progress` how far the work has come.
@@ -73,9 +84,12 @@ impl<'a, M> Verify<'a, M> {
         Self { progress, ..self }
     }
 
-    /// What to hold `trace` to, given the precision that its values show.
+    /// What to hold `trace` to, apart from the precision `shown` by its values.
     pub(crate) fn settings(&self, trace: &Trace, shown: Precision) -> Result<Settings, Error> {
-        Ok(Settings { precision: shown.max(self.activations), allow: declared(self.allow, trace)? })
+        if let Some(stated) = self.activations.filter(|&stated| stated < shown) {
+            return Err(Error::CoarserThanStated { trace: trace.path().to_owned(), shown, stated });
+        }
+        Ok(Settings { precision: self.activations.unwrap_or_default(), allow: declared(self.allow, trace)? })
     }
 }
 
@@ -95,61 +109,65 @@ impl Verify<'_> {
 
     /// Judges every op whose output `trace` holds.
     pub fn run(&self, trace: &Trace) -> Result<Report, Error> {
-        trace.check_replayable()?;
+        Ok(self.report(trace, self.examine(trace, Precision::F32)?))
+    }
+
+    /// The report on what [`Verify::examine`] found in `trace`.
+    pub(crate) fn report(&self, trace: &Trace, (evidence, figures): (Evidence, ModelRun)) -> Report {
         let (graph, schedule) = (self.model.graph(), trace.schedule());
-        check_vocabulary(schedule, graph).map_err(|error| self.other_model(trace, error.to_string()))?;
+        let run = evidence.conclude(&self.ignore, figures);
+        Report::new(ModelInput::new(self.model.name(), schedule), vec![run], blind_spots(schedule, graph))
+    }
+
+    /// What there is to find in `trace`, if no step is held to a finer type than `finest`.
+    pub(crate) fn examine(&self, trace: &Trace, finest: Precision) -> Result<(Evidence, ModelRun), Error> {
+        trace.check_replayable()?;
+        check_vocabulary(trace.schedule(), self.model.graph())
+            .map_err(|error| self.other_model(trace, error.to_string()))?;
+        let (mut evidence, mut figures) = self.judge(trace, finest)?;
+        if let Some(renamed) = retry::with_normed_last_layer(self.model.graph(), trace, &evidence.faults) {
+            let again = self.judge(&renamed, finest)?;
+            if again.0.proven().count() < evidence.proven().count() {
+                (evidence, figures) = again;
+                evidence
+                    .warnings
+                    .push("the last layer's output is that of the final norm, and was judged as that".into());
+            }
+        }
+        doubt_if_unmodelled(trace, &mut evidence);
+        Ok((evidence, figures))
+    }
+
+    fn judge(&self, trace: &Trace, finest: Precision) -> Result<(Evidence, ModelRun), Error> {
+        let graph = self.model.graph();
         let chosen = self.layers.nodes(graph)?;
         let observer = Observer::new(graph, trace, declared(self.allow, trace)?)?.only(chosen.clone());
-        let unknown = observer.unknown_taps();
-        if let Some(tap) = unknown.iter().find(|tap| is_past_last_layer(tap, graph)) {
+        let known = observer.known_taps();
+        let mut unknown = trace.taps().filter(|(name, _)| !known.contains(name));
+        if let Some((_, tap)) = unknown.find(|(name, _)| is_past_last_layer(name, graph)) {
             return Err(self.other_model(trace, format!("it has {tap:?}, and the model has fewer layers")));
         }
-        let settings = self.settings(trace, observer.precision())?;
-        let mut builder =
-            RunBuilder::new(graph, Judge::new(graph, schedule, settings, Some(&observer)), settings);
-
-        let is_recorded = |id: usize| observer.is_judged(id);
-        let mut batches = Batch::all(graph, schedule);
-        let last = batches.iter().rposition(|batch| batch.block.nodes.clone().any(is_recorded));
-        batches.truncate(last.map_or(0, |last| last + 1));
-        // Without the earlier positions and layers, the reference has no run of its own to compare with.
-        let mut reference = (self.has_drift && !schedule.has_gaps() && chosen.start == 0)
-            .then(|| ReferenceRun::new(graph, schedule.positions()));
-        let joined = schedule.joined();
-        for (index, batch) in batches.iter().enumerate() {
-            let expected = || reference.as_mut().map(|run| run.block(batch, &joined)).transpose();
-            builder.block(batch, &observe(&observer, batch)?, expected)?;
-            (self.progress)(index + 1, batches.len());
+        let mut settings = self.settings(trace, observer.precisions().engine())?;
+        settings.precision = settings.precision.max(finest);
+        let is_narrowed = observer.has_exact_operands()? == Some(false);
+        if is_narrowed {
+            settings.allow = settings.allow.with(retry::rounded_inputs(observer.precisions().engine()));
         }
 
-        let mut run = builder.finish(engine_of(trace), None, schedule);
-        if let Some(tap) =
-            unknown.iter().find(|tap| run.verdict == Verdict::Pass && holds_nan(trace, &canonical_path(tap)))
-        {
-            let reason = format!(
-                "{tap} holds NaN, and was not judged; name it with --map, or record the taps before it"
-            );
-            (run.verdict, run.reason) = (Verdict::Inconclusive, Some(reason));
+        let (mut evidence, mut figures) = self.walk(trace, &observer, settings)?;
+        if let Some((wider, cause)) = retry::hidden_rounding(graph, trace, &observer, settings, &evidence)? {
+            let first = evidence.faults.swap_remove(0);
+            (evidence, figures) = self.walk(trace, &observer, wider)?;
+            let doubt = Some(cause.text.clone());
+            evidence.faults.insert(0, Fault { causes: vec![cause], doubt, exhibit: None, ..first });
         }
-        if unknown.len() > (0..graph.nodes.len()).filter(|&id| is_recorded(id)).count() {
-            run.warnings.push("most taps have names that this model lacks; --map renames them".to_owned());
+        if is_narrowed {
+            let note = "the trace keeps fewer bits than the engine computed with, so its inputs were taken as rounded";
+            evidence.warnings.push(note.to_owned());
         }
-        run.unjudged.extend(unknown);
-        run.unjudged.extend(trace.printed_taps().map(str::to_owned));
-        run.warnings.extend(trace.origin().notes.iter().cloned());
-        if let Some(cause) = hidden_rounding(graph, trace, &observer, settings, &run) {
-            run.faults.iter_mut().for_each(|fault| fault.causes.push(cause.clone()));
-        } else if settings.precision == Precision::F32 && run.faults.iter().any(is_unexplained) {
-            let note = "the ops between taps were held to f32; if the engine rounds more there, pass --activations or --allow";
-            run.warnings.push(note.to_owned());
-        }
-        let mut warnings = blind_spots(schedule, graph);
-        if chosen.len() < graph.nodes.len() {
-            warnings.push(format!("only layers {} were judged", self.layers));
-        }
-        match weights_evidence(graph, trace, &run, &is_recorded) {
+        match weights_evidence(graph, trace, &evidence.faults, &|id| observer.is_judged(id)) {
             Weights::Unremarkable => {}
-            Weights::Doubtful => warnings.push(
+            Weights::Doubtful => evidence.warnings.push(
                 "every recorded tensor that a weight matrix gives is wrong in every step; check that the engine ran \
                  this very checkpoint, with this quantization"
                     .to_owned(),
@@ -158,7 +176,46 @@ impl Verify<'_> {
                 return Err(self.other_model(trace, "every op that reads a weight gives other values".to_owned()));
             }
         }
-        Ok(Report::new(self.model, schedule, vec![run], warnings))
+
+        let is_chosen =
+            |layer| graph.blocks.iter().any(|it| it.layer == Some(layer) && chosen.contains(&it.output()));
+        let reason = |name: &str| match split_layer(name) {
+            Some((_, layer, _)) if chosen.len() < graph.nodes.len() && !is_chosen(layer) => None,
+            _ if graph.nodes.iter().any(|node| node.names.iter().any(|own| own == name)) => {
+                Some("its columns follow the order of the chosen experts; record each router's topk_ids")
+            }
+            _ => Some("this model has no tensor of that name; give it the model's name with --map"),
+        };
+        let judged = Vec::from_iter(trace.taps().map(|(name, _)| name).filter(|name| known.contains(name)));
+        leftovers::account_for(trace, &judged, reason, &mut evidence);
+        Ok((evidence, figures))
+    }
+
+    /// Takes the judge through the graph, as far as anything was recorded.
+    fn walk(
+        &self,
+        trace: &Trace,
+        observer: &Observer,
+        settings: Settings,
+    ) -> Result<(Evidence, ModelRun), Error> {
+        let (graph, schedule) = (self.model.graph(), trace.schedule());
+        let mut builder = RunBuilder::new(graph, Judge::of_trace(observer, settings));
+        let (mut batches, last) = (Batch::all(graph, schedule), observer.last_recorded());
+        batches.retain(|batch| Some(batch.block.nodes.start) <= last);
+        // Without the earlier positions and layers, the reference has no run of its own to compare with.
+        let mut reference = (self.has_drift && !schedule.has_gaps() && self.layers.nodes(graph)?.start == 0)
+            .then(|| ReferenceRun::new(graph, schedule.positions()));
+        let joined = schedule.joined();
+        for (index, batch) in batches.iter().enumerate() {
+            let expected = || reference.as_mut().map(|run| run.block(batch, &joined)).transpose();
+            builder.block(batch, &observe(observer, batch)?, expected)?;
+            (self.progress)(index + 1, batches.len());
+        }
+        let precisions = observer.precisions().at_least(settings.precision);
+        let mut evidence = evidence_of(trace, Settings { precision: precisions.engine(), ..settings });
+        evidence.coverage.precisions.insert(precisions.finest());
+        let figures = builder.finish(&mut evidence, schedule);
+        Ok((evidence, figures))
     }
 
     fn other_model(&self, trace: &Trace, evidence: String) -> Error {
@@ -166,9 +223,19 @@ impl Verify<'_> {
     }
 }
 
-/// What a report calls the engine that wrote `trace`.
-pub(crate) fn engine_of(trace: &Trace) -> String {
-    trace.metadata().engine.clone().unwrap_or_else(|| "trace".to_owned())
+/// What is known of the engine that wrote `trace`, before anything is judged.
+pub(crate) fn evidence_of(trace: &Trace, Settings { precision, allow }: Settings) -> Evidence {
+    let mut evidence = Evidence::new(trace.metadata().engine.as_deref().unwrap_or("trace"));
+    evidence.coverage.precisions.insert(precision);
+    Evidence { precision: Some(precision), allow, ..evidence }
+}
+
+/// Where an engine did something that no replay does, a difference from the replay proves nothing.
+pub(crate) fn doubt_if_unmodelled(trace: &Trace, evidence: &mut Evidence) {
+    let Some(what) = &trace.origin().unmodelled else { return };
+    for fault in &mut evidence.faults {
+        (fault.doubt, fault.exhibit) = (Some(format!("the run cannot be replayed as it was: {what}")), None);
+    }
 }
 
 /// `allow`, and the roundings that `trace` declares.
@@ -184,11 +251,4 @@ pub(crate) fn declared(allow: Allow, trace: &Trace) -> Result<Allow, Error> {
 /// One for each node of `batch`.
 fn observe(observer: &Observer, batch: &Batch) -> Result<Vec<Observation>, TraceError> {
     batch.block.nodes.clone().into_par_iter().map(|id| observer.observe(id, &batch.rows)).collect()
-}
-
-/// Infinity is left alone, as masks and routers hold it on purpose.
-pub(crate) fn holds_nan(trace: &Trace, path: &str) -> bool {
-    let mut values =
-        trace.stored(path).filter_map(|(_, tensor)| Some(tensor.precision()?.decode(&tensor.bytes)));
-    values.any(|values| values.iter().any(|value| value.is_nan()))
 }

@@ -4,7 +4,7 @@ use layerdiff_core::{Encoding, Op, canonical_path};
 use layerdiff_model::Graph;
 use layerdiff_trace::{Trace, split_layer};
 
-use crate::{Cause, Run};
+use crate::{Cause, Fault};
 
 pub(super) fn is_past_last_layer(tap: &str, graph: &Graph) -> bool {
     let is_missing = |layer| graph.blocks.iter().all(|block| block.layer != Some(layer));
@@ -22,16 +22,15 @@ pub(super) enum Weights {
 pub(super) fn weights_evidence(
     graph: &Graph,
     trace: &Trace,
-    run: &Run,
+    faults: &[Fault],
     is_recorded: &dyn Fn(usize) -> bool,
 ) -> Weights {
     // Other weights look like rounding noise in a matmul. A lookup tells the two apart.
-    let is_lookup_unexplained = run.faults.iter().any(|fault| fault.op == "embed" && fault.causes.is_empty());
+    let is_lookup_unexplained = faults.iter().any(|fault| fault.op == "embed" && fault.causes.is_empty());
     let is_noise = |cause: &Cause| {
         cause.id == "weights-differ" || is_lookup_unexplained && cause.id.starts_with("undeclared-")
     };
-    let unexplained: Vec<String> = run
-        .faults
+    let unexplained: Vec<String> = faults
         .iter()
         .filter(|fault| fault.causes.iter().all(is_noise))
         .filter(|fault| fault.steps >= trace.stored(&canonical_path(&fault.tap)).count())

@@ -3,17 +3,21 @@
 use std::collections::BTreeMap;
 
 use layerdiff_core::{Encoding, Precision, Weight};
-use layerdiff_judge::Cause;
+use layerdiff_judge::{Cause, Fault, Gap};
+use layerdiff_trace::split_layer;
 use ndarray::{ArrayView1, ArrayView2, Axis, Zip, s};
 use rayon::prelude::*;
 
 use super::contents::{self, Item, Matrix};
-use super::{WeightFinding, WeightsReport, blocks};
+use super::{Weights, WeightsReport, WeightsRun, blocks, fault};
+use crate::report::Evidence;
 use crate::wording::number;
 use crate::{Error, Progress};
 
 /// Unrelated or reordered weights are √2 apart, and even one bit a value keeps them closer than this.
 const UNRELATED: f64 = 0.95;
+/// Two bits a value leave less noise than this.
+const MAX_NOISE: f64 = 0.6;
 /// GGUF stores settings in f32, and some are derived from others.
 const SETTING_ERROR: f64 = 1e-5;
 /// Vocabularies are padded to a multiple of this.
@@ -21,48 +25,92 @@ const PADDING: usize = 64;
 /// The most rows and columns on which mistakes are tried. No head is longer.
 const CORNER: usize = 512;
 
-impl WeightsReport {
+impl Weights {
     /// Holds the weights and settings of `other` against those of `model`.
-    pub fn compare(model: &str, other: &str, progress: Progress) -> Result<Self, Error> {
+    pub fn compare(&self, model: &str, other: &str, progress: Progress) -> Result<WeightsReport, Error> {
+        const UNSHARED: &str =
+            "only one checkpoint has it; check that the conversion is meant to add or drop it";
         let [first, second] = contents::of_both([model, other])?;
         let mut second = BTreeMap::from_iter(second);
-        let mut report = Self::new(&[model, other]);
+        let (mut evidence, mut figures) = (Evidence::default(), WeightsRun::default());
+        // For each kind of matrix, whether it has unexplained noise in every layer.
+        let mut is_always_noisy = BTreeMap::new();
         for (index, (name, item)) in first.iter().enumerate() {
             progress(index + 1, first.len());
             let outcome = match (item, second.remove(name)) {
                 (Item::Setting(a), Some(Item::Setting(b))) => {
-                    report.faults.extend(changed_setting(name, a, &b));
+                    let cause = || vec![Cause::new("changed-setting", "a setting was changed or lost")];
+                    evidence
+                        .faults
+                        .extend(changed_setting(a, &b).map(|text| fault(other, name, text, cause())));
                     continue;
                 }
                 (Item::Matrix(a), Some(Item::Matrix(b))) => {
                     let limit = most_noise(a) + most_noise(&b);
-                    if let Some(rows) = unpadded_rows(name, a, &b) {
-                        let text =
-                            format!("only one has padding after row {}, which was not compared", rows - 1);
-                        report.warnings.push(WeightFinding::new(name, text));
-                        difference(name, &a.first_rows(rows), &b.first_rows(rows), limit)
+                    let outcome = if let Some(rows) = unpadded_rows(name, a, &b) {
+                        evidence
+                            .warnings
+                            .push(format!("{name}: only one has padding after row {}", rows - 1));
+                        difference(&a.first_rows(rows), &b.first_rows(rows), limit)
                     } else {
-                        difference(name, a, &b, limit)
-                    }
+                        difference(a, &b, limit)
+                    };
+                    let is_noisy =
+                        [a, &b].iter().all(|matrix| matches!(matrix.weight.format(), Encoding::Dense(..)))
+                            && outcome.as_ref().is_err_and(|difference| difference.is_noise);
+                    *is_always_noisy.entry(kind_of(name)).or_insert(true) &= is_noisy;
+                    outcome
                 }
                 (Item::Vector(a), Some(Item::Vector(b))) => {
-                    difference(name, a, &b, 2.0 * Precision::Bf16.unit_roundoff())
+                    difference(a, &b, 2.0 * Precision::Bf16.unit_roundoff())
                 }
                 _ => {
-                    report.unchecked.push(name.clone());
+                    evidence.gaps.push(Gap::at(name, UNSHARED));
                     continue;
                 }
             };
-            report.checked += 1;
+            evidence.judged += 1;
+            evidence.coverage.layers.extend(split_layer(name).map(|(_, layer, _)| layer));
             match outcome {
-                Ok(noise) if report.largest_noise.as_ref().is_some_and(|(largest, _)| *largest >= noise) => {}
-                Ok(noise) => report.largest_noise = Some((noise, name.clone())),
-                Err(fault) => report.faults.push(fault),
+                Ok(noise) if figures.largest_noise.as_ref().is_some_and(|(largest, _)| *largest >= noise) => {
+                }
+                Ok(noise) => figures.largest_noise = Some((noise, name.clone())),
+                Err(Difference { text, causes, .. }) => {
+                    evidence.faults.push(fault(other, name, text, causes))
+                }
             }
         }
-        report.unchecked.extend(second.into_keys());
-        Ok(report.concluded())
+        evidence.gaps.extend(second.keys().map(|name| Gap::at(name, UNSHARED)));
+        doubt_even_noise(&mut evidence.faults, &is_always_noisy);
+        Ok(self.report(&[model, other], evidence, figures))
     }
+}
+
+/// A tensor's name without the numbers of its layer and its expert.
+fn kind_of(name: &str) -> String {
+    name.replace(|c: char| c.is_ascii_digit(), "")
+}
+
+/// Weights that were quantized and then dequantized are dense, and still have the noise of their format. That shows
+/// in every layer, whereas damage does not.
+fn doubt_even_noise(faults: &mut [Fault], is_always_noisy: &BTreeMap<String, bool>) {
+    const DOUBT: &str = "this matrix has noise in every layer, as after quantizing and dequantizing or a fine-tune; \
+                         compare with the quantized checkpoint itself";
+    let is_noisy = |fault: &Fault| is_always_noisy.get(&kind_of(&fault.tap)) == Some(&true);
+    if faults.iter().filter(|fault| is_noisy(fault) && fault.layer.is_some()).count() > 1 {
+        faults
+            .iter_mut()
+            .filter(|fault| is_noisy(fault))
+            .for_each(|fault| fault.doubt = Some(DOUBT.to_owned()));
+    }
+}
+
+/// How a tensor differs by more than its format explains.
+struct Difference {
+    text: String,
+    causes: Vec<Cause>,
+    /// Whether it is spread as quantization noise is, and no larger than that of two bits.
+    is_noise: bool,
 }
 
 /// The rows of the shorter matrix, if both have one a token and the longer is only padded, as Gemma 3's is until
@@ -73,16 +121,11 @@ fn unpadded_rows(name: &str, a: &Matrix, b: &Matrix) -> Option<usize> {
     (is_padded && ["model.embed_tokens", "lm_head"].contains(&name)).then_some(fewer)
 }
 
-fn changed_setting(name: &str, a: &[f64], b: &[f64]) -> Option<WeightFinding> {
-    let text = match a.iter().zip(b).rfind(|(a, b)| (*a - *b).abs() > SETTING_ERROR * a.abs()) {
-        Some((&a, &b)) => format!("{} became {}", number(a), number(b)),
-        None if a.len() != b.len() => format!("{} values became {}", a.len(), b.len()),
-        None => return None,
-    };
-    Some(WeightFinding {
-        causes: vec![Cause::new("changed-setting", "a setting was changed or lost")],
-        ..WeightFinding::new(name, text)
-    })
+fn changed_setting(a: &[f64], b: &[f64]) -> Option<String> {
+    match a.iter().zip(b).rfind(|(a, b)| (*a - *b).abs() > SETTING_ERROR * a.abs()) {
+        Some((&a, &b)) => Some(format!("{} became {}", number(a), number(b))),
+        None => (a.len() != b.len()).then(|| format!("{} values became {}", a.len(), b.len())),
+    }
 }
 
 /// The largest relative error that storing a matrix in this format explains.
@@ -134,11 +177,10 @@ impl Sums {
 }
 
 /// The relative difference if it is noise, which `limit` bounds.
-fn difference(name: &str, a: &Matrix, b: &Matrix, limit: f64) -> Result<f64, WeightFinding> {
+fn difference(a: &Matrix, b: &Matrix, limit: f64) -> Result<f64, Difference> {
     let (shape, limit) =
         (|matrix: &Matrix| [matrix.weight.rows(), matrix.weight.columns()], limit.min(UNRELATED));
-    let fault =
-        |text: String| WeightFinding { causes: causes(a, b, limit), ..WeightFinding::new(name, text) };
+    let fault = |text: String| Difference { text, causes: causes(a, b, limit), is_noise: false };
     if shape(a) != shape(b) {
         return Err(fault(format!("its shape {:?} became {:?}", shape(a), shape(b))));
     }
@@ -168,6 +210,8 @@ fn difference(name: &str, a: &Matrix, b: &Matrix, limit: f64) -> Result<f64, Wei
                 ..Cause::new("scaled", format!("multiplied by {}", number(slope)))
             });
         }
+        fault.is_noise =
+            fault.causes.is_empty() && !is_scaled && error < MAX_NOISE && !rows.iter().any(is_wrong);
         Err(fault)
     } else if let Some(first) = rows.iter().position(is_wrong) {
         let count = rows.iter().filter(|row| is_wrong(row)).count();

@@ -9,11 +9,12 @@ mod text;
 use std::collections::BTreeMap;
 
 use layerdiff_core::Weight;
-use layerdiff_judge::Cause;
+use layerdiff_judge::{Cause, Fault};
 use serde::Serialize;
 
 pub use self::export::export_weights;
-use crate::Verdict;
+use crate::report::{Evidence, Ignore};
+use crate::{Error, Progress, Report};
 
 /// Values that are decoded at once, which bounds memory.
 const BLOCK_VALUES: usize = 1 << 18;
@@ -28,65 +29,61 @@ const BLOCK_VALUES: usize = 1 << 18;
 /// assert_eq!(report.verdict, Verdict::Pass, "{report}");
 /// # Ok::<(), layerdiff::Error>(())
 /// ```
+pub type WeightsReport = Report<WeightsRun>;
+
+/// The checkpoints that were read.
 #[derive(Clone, Debug, Serialize)]
-#[must_use = "a report holds the verdict"]
-pub struct WeightsReport {
-    /// Fails on NaN, infinity, or a difference that quantization does not explain.
-    pub verdict: Verdict,
+pub struct WeightsInput {
     /// The checkpoint, and the other one if two were compared.
     pub models: Vec<String>,
-    /// Tensors checked.
-    pub checked: usize,
+}
+
+/// The figures of the tensors that were checked.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct WeightsRun {
     /// In an audit, the tensors and the values in each format.
     pub formats: BTreeMap<String, (usize, usize)>,
     /// In a comparison, the largest relative difference that is only quantization, and its tensor.
     pub largest_noise: Option<(f64, String)>,
-    /// What is wrong.
-    pub faults: Vec<WeightFinding>,
-    /// Blocks that are all zero, which padding explains as well as damage does, and padding that only one has.
-    pub warnings: Vec<WeightFinding>,
-    /// Tensors that hold no floating-point values, or that only one checkpoint has.
-    pub unchecked: Vec<String>,
 }
 
-/// Something about one tensor or setting.
-#[derive(Clone, Debug, Serialize)]
-pub struct WeightFinding {
-    /// The tensor's stored name, or the tap of the op that has it.
-    pub tensor: String,
-    /// What was found.
-    pub text: String,
-    /// The conversion mistakes that fit.
-    pub causes: Vec<Cause>,
+/// Audits and compares checkpoints, with options.
+#[derive(Clone, Debug, Default)]
+pub struct Weights {
+    ignore: Ignore,
 }
 
-impl WeightFinding {
-    fn new(tensor: &str, text: String) -> Self {
-        Self { tensor: tensor.to_owned(), text, causes: Vec::new() }
+impl Weights {
+    /// Leaves out the tensors that match `pattern`, if they cannot be checked: see [`Verify::ignore`](crate::Verify::ignore).
+    #[must_use]
+    pub fn ignore(self, pattern: &str) -> Self {
+        Self { ignore: self.ignore.with(pattern) }
     }
+
+    fn report(&self, models: &[&str], mut evidence: Evidence, figures: WeightsRun) -> WeightsReport {
+        evidence.engine = models.join(" and ");
+        let input = WeightsInput { models: models.iter().map(|&model| model.to_owned()).collect() };
+        Report::new(input, vec![evidence.conclude(&self.ignore, figures)], Vec::new())
+    }
+}
+
+impl WeightsReport {
+    /// [`Weights::audit`], with no options.
+    pub fn audit(model: &str, progress: Progress) -> Result<Self, Error> {
+        Weights::default().audit(model, progress)
+    }
+
+    /// [`Weights::compare`], with no options.
+    pub fn compare(model: &str, other: &str, progress: Progress) -> Result<Self, Error> {
+        Weights::default().compare(model, other, progress)
+    }
+}
+
+/// What is wrong with one tensor or setting of `model`.
+fn fault(model: &str, tensor: &str, pattern: String, causes: Vec<Cause>) -> Fault {
+    Fault { found_in: Some(format!("in {model}")), pattern, causes, ..Fault::at(tensor) }
 }
 
 fn blocks(weight: &Weight) -> Vec<Weight> {
     weight.blocks(BLOCK_VALUES / weight.columns())
-}
-
-impl WeightsReport {
-    fn new(models: &[&str]) -> Self {
-        Self {
-            verdict: Verdict::Pass,
-            models: models.iter().map(|&model| model.to_owned()).collect(),
-            checked: 0,
-            formats: BTreeMap::new(),
-            largest_noise: None,
-            faults: Vec::new(),
-            warnings: Vec::new(),
-            unchecked: Vec::new(),
-        }
-    }
-
-    fn concluded(self) -> Self {
-        let is_thin = self.checked == 0 || self.checked < self.unchecked.len();
-        let otherwise = if is_thin { Verdict::Inconclusive } else { Verdict::Pass };
-        Self { verdict: if self.faults.is_empty() { otherwise } else { Verdict::Fail }, ..self }
-    }
 }

@@ -1,7 +1,7 @@
 //! Each planted fault of an engine is found and named.
 
 use layerdiff::{
-    Agreement, Bisect, BisectReport, EngineFault, Lifecycle, Model, Move, Precision, Speculation, StepPath,
+    Agreement, Bisect, BisectReport, Fault, Lifecycle, Model, Move, Precision, Speculation, StepPath,
     Symptom, Verdict, Widths,
 };
 
@@ -31,13 +31,13 @@ fn lifecycle(plant: Plant) -> BisectReport {
 
 /// The first fault, which must have this stage, cause and symptom.
 #[track_caller]
-fn first<'a>(report: &'a BisectReport, stage: &str, cause: &str, symptom: Symptom) -> &'a EngineFault {
+fn first<'a>(report: &'a BisectReport, stage: &str, cause: &str, symptom: Symptom) -> &'a Fault {
     assert_eq!(report.verdict, Verdict::Fail, "\n{report}");
     assert!(report.to_string().lines().all(|line| line.chars().count() <= 100), "\n{report}");
     let fault = &report.runs[0].faults[0];
     assert_eq!(
         (fault.stage, fault.causes[0].id.as_str(), fault.symptom),
-        (stage, cause, symptom),
+        (Some(stage), cause, Some(symptom)),
         "\n{report}"
     );
     fault
@@ -56,7 +56,10 @@ fn one_ulp_is_rounding_and_fails_only_an_exact_check() {
 
     let report = width(&Bisect::default().exact(), &model, Plant::Ulp, Precision::F32);
     let fault = first(&report, "verify", "kernel-change", Symptom::Bits);
-    assert_eq!((fault.case.as_str(), fault.tap.as_str(), fault.op), ("verify, width 2", tap, Some("matmul")));
+    assert_eq!(
+        (fault.case.as_deref().unwrap(), fault.tap.as_str(), fault.op.as_str()),
+        ("verify, width 2", tap, "matmul")
+    );
 }
 
 #[test]
@@ -65,7 +68,11 @@ fn a_verify_path_is_wrong_at_width_1() {
     for precision in Precision::ALL {
         let report = width(&Bisect::default(), &model, Plant::VerifyPath, precision);
         let fault = first(&report, "verify", "verify-path", Symptom::Mismatch);
-        assert_eq!((fault.case.as_str(), fault.op), ("verify, width 1", Some("rope")), "\n{report}");
+        assert_eq!(
+            (fault.case.as_deref().unwrap(), fault.op.as_str()),
+            ("verify, width 1", "rope"),
+            "\n{report}"
+        );
         first(&speculative(&model, Plant::VerifyPath, precision), "verify", "verify-path", Symptom::Mismatch);
     }
 }
@@ -79,7 +86,7 @@ fn a_mask_or_a_nan_shows_only_in_wide_steps_past_position_0() {
             let fault = first(&report, "verify", "wide-step-past-start", symptom);
             let position = if plant == Plant::Nan { 34 } else { 33 };
             assert_eq!(
-                (fault.case.as_str(), fault.tap.as_str(), fault.position),
+                (fault.case.as_deref().unwrap(), fault.tap.as_str(), fault.position),
                 ("verify, width 2", ATTENTION, position)
             );
             assert_eq!(report.runs[0].faults[1].causes[0].id, "chunked-prefill");
@@ -95,7 +102,10 @@ fn the_narrowest_wrong_width_is_found_between_those_that_are_listed() {
     let model = model("qwen3");
     let mut engine = Planted::new(&model, Plant::WideNan, Precision::F32).unwrap();
     let report = Bisect::default().width(&mut engine, Widths::default()).unwrap();
-    assert_eq!(first(&report, "verify", "wide-step-past-start", Symptom::Nan).case, "verify, width 12");
+    assert_eq!(
+        first(&report, "verify", "wide-step-past-start", Symptom::Nan).case.as_deref().unwrap(),
+        "verify, width 12"
+    );
 }
 
 #[test]
@@ -211,12 +221,12 @@ fn set_up_faults_shrink_to_the_steps_that_matter() {
     lifecycle(Plant::Nothing).assert_passed();
     let report = lifecycle(Plant::DirtyCache);
     let fault = first(&report, "set-up", "dirty-cache", Symptom::Mismatch);
-    assert_eq!((fault.case.as_str(), &fault.set_up[..]), ("warm-up", &["warm-up".to_owned()][..]));
+    assert_eq!((fault.case.as_deref().unwrap(), &fault.set_up[..]), ("warm-up", &["warm-up".to_owned()][..]));
 
     let report = lifecycle(Plant::TwoSteps);
     let fault = first(&report, "set-up", "steps-together", Symptom::Collapse);
     assert_eq!(
-        (fault.case.as_str(), fault.set_up.join(" "), fault.tap.as_str()),
+        (fault.case.as_deref().unwrap(), fault.set_up.join(" "), fault.tap.as_str()),
         ("tune", "pack tune".into(), "logits")
     );
 }
@@ -239,5 +249,5 @@ fn a_step_that_is_meant_to_change_the_output_may_not_leave_a_dirty_cache() {
 fn steps_that_an_engine_needs_are_not_blamed() {
     let report = lifecycle(Plant::NeedsTwo);
     let fault = first(&report, "set-up", "set-up-step", Symptom::Collapse);
-    assert_eq!((fault.case.as_str(), fault.set_up.join(" ")), ("tune", "load pack tune".into()));
+    assert_eq!((fault.case.as_deref().unwrap(), fault.set_up.join(" ")), ("tune", "load pack tune".into()));
 }

@@ -112,7 +112,7 @@ fn a_query_scale_of_1_leaves_attention_as_sharp_as_without_it() {
         tensor.shape[0] = 6;
     }
     let run = trace.change(tap, |values| values.iter_mut().for_each(|value| *value *= 1.01)).run();
-    assert_eq!((run.faults[0].op, run.faults[0].missing_taps.len()), ("attention", 0));
+    assert_eq!((&*run.faults[0].op, run.faults[0].missing_taps.len()), ("attention", 0));
 }
 
 #[test]

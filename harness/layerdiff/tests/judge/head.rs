@@ -42,7 +42,7 @@ fn batches_of_the_head_give_one_verdict() {
     let run = check.run(Cpu).unwrap().runs.remove(0);
     assert_eq!((run.verdict, run.judged), (Verdict::Pass, 3 * model.graph().nodes.len()));
     assert_eq!(run.layers.len(), model.graph().blocks.len());
-    let prediction = run.prediction.unwrap();
+    let prediction = run.details.prediction.unwrap();
     assert_eq!((prediction.position, prediction.agreement), (143, Some((144, 144))));
 
     check.activations(Precision::Bf16).record(Cpu, &path).unwrap();

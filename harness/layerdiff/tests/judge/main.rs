@@ -11,6 +11,7 @@ mod head;
 mod healthy;
 mod overflow;
 mod partial;
+mod pass_rule;
 mod planted;
 mod protocol;
 mod public_bugs;

@@ -78,8 +78,8 @@ fn one_wrong_element_is_found_at_its_step() {
     for tap in ["conv_state", "state"] {
         let run = run(tap, moved_in_step_2);
         assert_eq!(taps(&run), [format!("{MODULE}.{tap}")]);
-        let (fault, worst) = (&run.faults[0], &run.faults[0].worst);
-        assert_eq!((fault.op, fault.step, fault.steps, worst.position), ("state", 2, 1, 7), "{fault:#?}");
+        let (fault, worst) = (&run.faults[0], run.faults[0].worst.as_ref().unwrap());
+        assert_eq!((&*fault.op, fault.step, fault.steps, worst.position), ("state", 2, 1, 7), "{fault:#?}");
         assert!((f64::from(worst.got) - worst.expected - 0.01).abs() < 1e-5, "{worst:?}");
     }
 }

@@ -2,13 +2,13 @@
 
 use layerdiff::ndarray::ArcArray2;
 use layerdiff::{
-    Backend, BackendError, Call, Case, Check, Cpu, Description, Fused, Input, Model, Op, OpFault, OpRun,
+    Backend, BackendError, Call, Case, Check, Cpu, Description, Fault, Fused, Input, Model, Op, OpRun,
     Precision, Schedule, Stage, Suite, Verdict, assert_case, run_op,
 };
 
 use crate::planted::{Bug, planted};
 
-fn fault_in(trial: &str, bug: Bug) -> OpFault {
+fn fault_in(trial: &str, bug: Bug) -> Fault {
     Suite::default().only(trial).save_in(None).run(planted(bug)).unwrap().runs.remove(0).faults.remove(0)
 }
 

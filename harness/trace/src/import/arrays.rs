@@ -110,9 +110,22 @@ pub(super) fn add(
         return Ok(());
     }
     match Values::of(tensor).filter(|_| checked_count(&tensor.shape).is_some()) {
+        Some(values) if name == "attention_mask" && hides_tokens(&values, &tensor.shape) => {
+            dump.origin.unmodelled =
+                Some("its attention_mask hides padding; run the sequence without that".to_owned());
+        }
         _ if OTHER_INPUTS.contains(&name.as_str()) => {}
         Some(values) => dump.add(step, &name, Tensor { shape: tensor.shape.clone(), values })?,
-        None => dump.leave_out("it is empty, or of a type that holds no activations", key),
+        None => dump
+            .origin
+            .notes
+            .push(format!("left out {key}: it is empty, or of a type that holds no activations")),
     }
     Ok(())
+}
+
+/// Whether a mask with a 1 or a 0 for each token has both.
+fn hides_tokens(mask: &Values, shape: &[usize]) -> bool {
+    let ([tokens] | [1, tokens]) = *shape else { return false };
+    [0.0, 1.0].iter().all(|&flag| (0..tokens).any(|token| mask.get(token) == Some(flag)))
 }

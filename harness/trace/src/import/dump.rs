@@ -1,13 +1,13 @@
 //! What the importers gather, before steps and tokens are settled.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use layerdiff_core::{Bytes, canonical_path};
 
 use super::Import;
 use crate::tensor::Tensor;
-use crate::{ImportProblem, MOST_TOKENS, Metadata};
+use crate::{ImportProblem, MOST_TOKENS, Metadata, Origin};
 
 pub(super) struct Dump<'a> {
     pub options: &'a Import,
@@ -22,12 +22,9 @@ pub(super) struct Dump<'a> {
     pub prompt: Vec<u32>,
     /// The ids of the steps that follow, counted from 1. The last may never have been fed.
     pub later_ids: BTreeMap<usize, Vec<u32>>,
-    /// Taps whose heads were moved from adjacent pairs to halves, each with the width of a head.
-    pub reordered: BTreeMap<String, usize>,
     pub text_file: Option<PathBuf>,
-    /// Tensors that could not be imported, by the reason.
-    pub left_out: BTreeMap<&'static str, BTreeSet<String>>,
-    pub notes: Vec<String>,
+    /// What was left out, reordered and noted so far.
+    pub origin: Origin,
 }
 
 impl<'a> Dump<'a> {
@@ -40,10 +37,8 @@ impl<'a> Dump<'a> {
             caches: BTreeMap::new(),
             prompt: Vec::new(),
             later_ids: BTreeMap::new(),
-            reordered: BTreeMap::new(),
             text_file: None,
-            left_out: BTreeMap::new(),
-            notes: Vec::new(),
+            origin: Origin::default(),
         }
     }
 
@@ -65,7 +60,7 @@ impl<'a> Dump<'a> {
     }
 
     pub fn leave_out(&mut self, reason: &'static str, name: &str) {
-        self.left_out.entry(reason).or_default().insert(name.to_owned());
+        self.origin.leave_out(reason, name);
     }
 
     pub fn set_prompt(&mut self, ids: Vec<u32>) -> Result<(), ImportProblem> {

@@ -2,16 +2,17 @@
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use layerdiff_core::Schedule;
 
 use super::dump::Dump;
-use crate::tensor::{Tensor, without_batch};
+use crate::tensor::{Tensor, Values, without_batch};
 use crate::{ImportProblem, MOST_TOKENS, Origin, Trace, TraceError};
 
 impl Dump<'_> {
     pub fn finish(mut self, path: &Path) -> Result<Trace, TraceError> {
+        self.split_last_rows();
         let (schedule, known_tokens, has_positions) = self.schedule().map_err(|problem| problem.at(path))?;
         self.shape_caches(&schedule);
         let mut trace = Trace::empty(path, self.metadata.clone(), schedule);
@@ -26,21 +27,43 @@ impl Dump<'_> {
                 None => self.leave_out("no one axis of the shape counts the step's tokens", &name),
             }
         }
-        trace.origin = Origin { known_tokens, has_positions, notes: self.notes, reordered: self.reordered };
-        for (reason, names) in self.left_out {
-            trace.origin.note_left_out(&Vec::from_iter(names), reason);
-        }
+        trace.origin = Origin { known_tokens, has_positions, ..self.origin };
         if trace.all_taps().next().is_none() {
-            return Err(ImportProblem::NothingUsable(trace.origin.notes.join("; ")).at(path));
+            return Err(ImportProblem::NothingUsable(trace.origin.remarks().join("; ")).at(path));
         }
         Ok(trace)
+    }
+
+    /// Gives each step its own row of a tensor that has one row for each of the given steps, as the logits of a
+    /// `generate` call do.
+    fn split_last_rows(&mut self) {
+        let Some(widths) = self.options.steps.as_ref().filter(|widths| widths.len() > 1) else { return };
+        let is_stacked = |(step, _): &(usize, String), (tensor, _): &mut (Tensor, PathBuf)| {
+            let has_rows =
+                matches!(*without_batch(&tensor.shape), [rows, _] | [rows, 1, _] if rows == widths.len());
+            *step == 0 && has_rows && !tensor.values.is_printed()
+        };
+        if self.tensors.keys().any(|(step, _)| *step > 0) || widths[0] == widths.len() {
+            return;
+        }
+        for ((_, name), (tensor, file)) in Vec::from_iter(self.tensors.extract_if(.., is_stacked)) {
+            let (Values::Whole(precision, bytes), width) = (&tensor.values, tensor.count() / widths.len())
+            else {
+                continue;
+            };
+            for (step, row) in bytes.chunks(width * precision.size()).enumerate() {
+                let row =
+                    Tensor { shape: vec![1, width], values: Values::Whole(*precision, bytes.slice_ref(row)) };
+                self.tensors.insert((step, name.clone()), (row, file.clone()));
+            }
+        }
     }
 
     /// The steps, how many of their tokens are known, and whether their positions are.
     fn schedule(&mut self) -> Result<(Schedule, usize, bool), ImportProblem> {
         let seen = self.seen_widths();
         if seen.is_empty() {
-            let reasons = Vec::from_iter(self.left_out.keys().copied()).join("; ");
+            let reasons = Vec::from_iter(self.origin.left_out.keys().copied()).join("; ");
             return Err(if reasons.is_empty() {
                 ImportProblem::Empty
             } else {
@@ -91,7 +114,9 @@ impl Dump<'_> {
             if given.len() >= seen.len() && seen.iter().zip(given).all(fits) && !given.contains(&0) {
                 return (given.clone(), true);
             }
-            self.notes.push("--steps does not fit the shapes of its tensors, which were followed".to_owned());
+            self.origin
+                .notes
+                .push("--steps does not fit the shapes of its tensors, which were followed".to_owned());
         }
         let mut widths: Vec<usize> = seen.iter().map(|width| width.unwrap_or(1)).collect();
         let has_embedding = self.tensors.contains_key(&(0, "model.embed_tokens".to_owned()));

@@ -102,7 +102,7 @@ impl SetUp<'_> {
             _ => cause("steps-together", format!("{} break the probe only together", blamed.join(" and "))),
         };
         let fault = self.examiner.blame(culprit, "set-up", &finding, found);
-        (fault.symptom, fault.set_up) = (symptom, names);
+        (fault.symptom, fault.set_up) = (Some(symptom), names);
         if trial.is_some_and(|trial| trial.probes_between) {
             fault.causes.push(cause("needs-use", "it shows only if the engine has run between the steps"));
         }

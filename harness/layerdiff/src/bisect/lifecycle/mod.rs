@@ -160,10 +160,10 @@ impl SetUp<'_> {
                 *broken = symptom.map(|symptom| Broken { done, finding, symptom, is_unsteady: is_reference });
             }
         }
-        if self.examiner.run.cases.last().is_some_and(|case| case.agreement == Agreement::NotReady) {
-            self.examiner.run.reason = Some("the engine is not ready after the last step".to_owned());
+        if self.examiner.cases.last().is_some_and(|case| case.agreement == Agreement::NotReady) {
+            self.examiner.leave_open("the engine is not ready after the last step");
         } else if self.steps.is_empty() {
-            self.examiner.run.reason = Some("the engine lists no set-up steps".to_owned());
+            self.examiner.leave_open("the engine lists no set-up steps");
         }
         Ok(())
     }
@@ -175,7 +175,7 @@ impl SetUp<'_> {
                 "after {name}, the probe repeats one token; give a prompt that the model should go on from"
             );
             match was_varied {
-                true => self.examiner.run.reason = Some(note),
+                true => self.examiner.leave_open(note),
                 false => self.examiner.run.warnings.push(note),
             }
         }

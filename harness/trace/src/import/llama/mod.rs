@@ -115,6 +115,9 @@ fn add_graphs(graphs: &[Graph], dump: &mut Dump) -> Result<(), ImportProblem> {
         for Tap { mut name, node, rows } in graph.named(dump) {
             let Some(values) = graph.values[node].clone() else { continue };
             let mut tensor = Tensor { shape: graph.nodes[node].ne.to_vec(), values }.with_rows(rows);
+            if name == graph.nodes[node].name {
+                dump.origin.inner_nodes.insert(name.clone());
+            }
             if rows != tokens && rows != 1 {
                 dump.leave_out("the dump does not say which tokens its rows are", &name);
                 continue;
@@ -128,10 +131,13 @@ fn add_graphs(graphs: &[Graph], dump: &mut Dump) -> Result<(), ImportProblem> {
                         if head % 2 == 0 && tensor.shape[1].is_multiple_of(head) =>
                     {
                         tensor.values = tensor.values.swapped(head / 2, 2, 1);
-                        dump.reordered.insert(name.clone(), head);
+                        dump.origin.reordered.insert(name.clone(), head);
                     }
                     // Only another dump of llama.cpp has this name, and the same order.
-                    _ => name += " (GGUF order)",
+                    _ => {
+                        name += " (GGUF order)";
+                        dump.origin.inner_nodes.insert(name.clone());
+                    }
                 }
             }
             match value_heads.unwrap_or(linear::Heads::Grouped).grouped(&name, tensor) {

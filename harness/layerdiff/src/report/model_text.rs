@@ -1,28 +1,20 @@
-//! The report as a terminal shows it: the answer first, then the figures behind it.
+//! The figures of a model's run, as a terminal shows them.
 
 use std::fmt::{self, Formatter};
 
 use super::{Prediction, Report, Run};
 use crate::wording::{figure, line, token, top_list};
 
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        for run in &self.runs {
-            run.answer().fmt(f)?;
-        }
-        for warning in &self.warnings {
-            line(f, 0, &format!("note: {warning}"))?;
-        }
-        writeln!(f)?;
-        line(f, 0, &self.subject())?;
-        let ran: Vec<&Run> = self.runs.iter().filter(|run| !run.layers.is_empty()).collect();
-        // More than four runs do not fit side by side.
-        ran.chunks(4).try_for_each(|runs| layers(f, runs))?;
-        for run in ran {
-            run.prediction.iter().try_for_each(|prediction| predicted(f, run, prediction))?;
-        }
-        Ok(())
+pub(super) fn figures(report: &Report, f: &mut Formatter<'_>) -> fmt::Result {
+    writeln!(f)?;
+    line(f, 0, &report.subject.to_string())?;
+    let ran: Vec<&Run> = report.runs.iter().filter(|run| !run.layers.is_empty()).collect();
+    // More than four runs do not fit side by side.
+    ran.chunks(4).try_for_each(|runs| layers(f, runs))?;
+    for run in ran {
+        run.prediction.iter().try_for_each(|prediction| predicted(f, run, prediction))?;
     }
+    Ok(())
 }
 
 fn layers(f: &mut Formatter<'_>, runs: &[&Run]) -> fmt::Result {

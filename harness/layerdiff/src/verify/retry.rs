@@ -1,0 +1,103 @@
+//! Second readings of a trace that fails, for what healthy engines do and a trace does not say.
+
+use std::collections::BTreeSet;
+
+use layerdiff_core::{Op, Precision, canonical_path};
+use layerdiff_judge::{Cause, Fault, Judge, Observer, Rounding, Settings};
+use layerdiff_model::Graph;
+use layerdiff_trace::{Trace, TraceError};
+
+use super::observe;
+use crate::batch::Batch;
+use crate::report::Evidence;
+
+/// `trace` with its last layer's output taken for that of the final norm, if that layer is wrong and may be so.
+///
+/// transformers' `output_hidden_states` gives the last state after that norm.
+pub(super) fn with_normed_last_layer(graph: &Graph, trace: &Trace, faults: &[Fault]) -> Option<Trace> {
+    let last = graph.blocks.iter().rfind(|block| block.layer.is_some())?.output();
+    let norm =
+        graph.nodes[last..].iter().find(|node| node.inputs == [last] && matches!(node.op, Op::RmsNorm(_)))?;
+    let layer = faults
+        .iter()
+        .map(|fault| canonical_path(&fault.tap))
+        .find(|tap| graph.nodes[last].names.contains(tap))?;
+    let has_own_norm = trace.stored(norm.name()).next().is_some()
+        && !trace.are_identical(&layer, norm.name(), &(0..trace.schedule().rows()));
+    (!has_own_norm).then(|| trace.renamed(&layer, norm.name()))
+}
+
+/// What an engine in `precision` is allowed if its trace keeps fewer bits than it computed with.
+pub(super) fn rounded_inputs(precision: Precision) -> Rounding {
+    if precision == Precision::Bf16 { Rounding::Bf16Activations } else { Rounding::F16Activations }
+}
+
+/// An engine that rounds where its trace does not show it fails in most layers, and for no other known reason. If
+/// this one does, this gives the mildest settings under which its first wrong block passes, and what they stand for.
+pub(super) fn hidden_rounding(
+    graph: &Graph,
+    trace: &Trace,
+    observer: &Observer,
+    settings: Settings,
+    evidence: &Evidence,
+) -> Result<Option<(Settings, Cause)>, TraceError> {
+    let declaring = |rounding: Rounding| {
+        (Settings { allow: settings.allow.with(rounding), ..settings }, rounding.undeclared())
+    };
+    let computing_in = |precision: Precision| {
+        let text = format!(
+            "the engine computes in {precision} between the taps; if so, pass --activations {precision}"
+        );
+        let cause = Cause::new(format!("undeclared-{precision}"), text);
+        (Settings { precision: precision.max(settings.precision), ..settings }, cause)
+    };
+    let is_unexplained =
+        |fault: &&Fault| fault.causes.iter().all(|cause| cause.id.starts_with("undeclared-"));
+    let unexplained = Vec::from_iter(evidence.faults.iter().filter(is_unexplained));
+    let Some(first) = unexplained.first() else { return Ok(None) };
+    let candidates = if !first.missing_taps.is_empty() {
+        vec![
+            declaring(Rounding::F16Cache),
+            declaring(Rounding::F16Activations),
+            computing_in(Precision::F16),
+            computing_in(Precision::Bf16),
+            declaring(Rounding::Int8Activations),
+        ]
+    } else if first.precision != Precision::F32 && observer.has_exact_operands()?.is_none() {
+        let rounding = rounded_inputs(first.precision);
+        let text = format!(
+            "the trace keeps fewer bits than the engine computed with; if so, pass --allow {rounding}"
+        );
+        vec![(declaring(rounding).0, Cause::new(rounding.undeclared().id, text))]
+    } else {
+        return Ok(None);
+    };
+    // A rounding shows wherever the engine does it. So a layer that passes with the same taps rules it out.
+    let wrong = BTreeSet::from_iter(unexplained.iter().filter_map(|fault| fault.layer));
+    let is_spared =
+        |tap: &str| is_like(tap, &first.tap) && evidence.faults.iter().all(|fault| fault.tap != tap);
+    let spared = trace.taps().filter(|(name, own)| is_spared(own) && observer.judges(name)).count();
+    if spared >= wrong.len().max(1) {
+        return Ok(None);
+    }
+    let batches = Batch::all(graph, trace.schedule());
+    for (wider, cause) in candidates.into_iter().filter(|(wider, _)| *wider != settings) {
+        let mut judge = Judge::of_trace(observer, wider);
+        for batch in &batches {
+            let own = judge.block(batch.block, &batch.rows, &observe(observer, batch)?);
+            if own.is_some() && batch.block.layer == first.layer && batch.block.nodes.start > 0 {
+                break;
+            }
+        }
+        if judge.finish().faults.iter().all(|fault| fault.tap != first.tap) {
+            return Ok(Some((wider, cause)));
+        }
+    }
+    Ok(None)
+}
+
+/// Whether two taps differ only in their layer.
+fn is_like(first: &str, second: &str) -> bool {
+    let kind = |tap| layerdiff_trace::split_layer(tap).map(|(before, _, after)| (before, after));
+    kind(first).is_some() && kind(first) == kind(second)
+}
