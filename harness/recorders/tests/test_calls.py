@@ -133,7 +133,7 @@ def test_record_and_serve_see_the_cache_too(trace):
     layerdiff.record(model, STEPS, trace)
     assert "kept its first 4" in unmodelled(trace)
     with pytest.raises(ValueError, match="kept its first 4"):
-        layerdiff.ModelEngine(model).step(layerdiff.Step(TOKENS, 0, "prefill", 0))
+        layerdiff.ModelEngine(model).step(layerdiff.Step(TOKENS, 0, "prefill", 1))
 
 
 def test_mlx_embeddings_are_named(trace):

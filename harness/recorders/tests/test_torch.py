@@ -92,3 +92,15 @@ def test_cuda_settings_are_declared() -> None:
         assert roundings("cpu", torch.float32) == set()
     finally:
         matmul.fp32_precision, matmul.allow_bf16_reduced_precision_reduction = "none", True
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("rwkv", {}), ("recurrent_gemma", {"lru_width": 32, "head_dim": 8, "block_types": ["recurrent", "attention"]})],
+)
+def test_state_that_is_no_cache_is_carried_between_steps(trace: Path, family: str, settings: dict[str, Any]) -> None:
+    model, tokens = tiny(family, **settings).eval(), STEPS[0]
+    expected = model(torch.tensor([tokens])).logits[0, -1]
+    for _ in range(2):
+        layerdiff.record(model, [tokens[:-2], tokens[-2:-1], tokens[-1:]], trace)
+        torch.testing.assert_close(load_file(trace)["2/logits"][0], expected, atol=1e-4, rtol=1e-4)

@@ -102,6 +102,8 @@ def engine(_model: Any) -> str:
 class Stepper:
     """Feeds the next tokens through one cache, and gives their logits."""
 
+    has_hidden_state = False
+
     def __init__(self, model: Any) -> None:
         from mlx_lm.models.cache import make_prompt_cache  # `tapped` needs only MLX itself.
 

@@ -2,12 +2,12 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
 from layerdiff._calls import Call
-from layerdiff._engine import Engine, Step
+from layerdiff._engine import Engine, Step, Unsupported
 from layerdiff._record import framework_of
 from layerdiff._taps import Taps
 
@@ -41,8 +41,11 @@ class ModelEngine(Engine):
 
     def step(self, step: Step) -> Any:
         call = Call(step.ids, step.start, has_own_cache=False)
-        tapped = self._framework.tapped(self.model, Taps(step)) if step.wants_taps else nullcontext()
-        with self._framework.watched(self.model, call), tapped:
+        with ExitStack() as hooks:
+            # Without taps the model runs untouched, which keeps a compiled one whole.
+            if step.wants_taps:
+                hooks.enter_context(self._framework.watched(self.model, call))
+                hooks.enter_context(self._framework.tapped(self.model, Taps(step)))
             logits = self._feed(step.ids)
         if call.unmodelled:
             raise ValueError(f"layerdiff cannot judge this step, as {call.unmodelled[0]}")
@@ -54,6 +57,8 @@ class ModelEngine(Engine):
         self._saved: tuple[Any, int] = (None, 0)
 
     def snapshot(self) -> None:
+        if self._feed.has_hidden_state:
+            raise Unsupported
         self._saved = (copy.deepcopy(self.cache), self._position)
 
     def rollback(self, position: int) -> int:

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 
 from layerdiff._taps import Taps, is_tapped
-from layerdiff._torch_calls import watched
+from layerdiff._torch_calls import STATES, watched
 
 __all__ = ["Stepper", "engine", "stepper", "tapped", "watched"]
 
@@ -99,31 +99,45 @@ class Stepper:
 
     def __init__(self, model: Any, capacity: int = DEFAULT_CAPACITY) -> None:
         parameters = inspect.signature(model.forward).parameters
-        self._slot = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
+        self._slot = next((name for name in ("cache", *STATES) if name in parameters), "past_key_values")
         self.model = model
         self.cache: Any = None
         self._capacity = capacity
         self._fixed_cache = fixed_cache_class(model)
+        #: RecurrentGemma keeps its state in its modules, and does not return the cache that it makes.
+        self.has_hidden_state = hasattr(model, "_setup_cache")
 
     @torch.no_grad()
     def __call__(self, tokens: list[int]) -> Any:
         ids = torch.tensor([tokens], device=self.model.device)
-        options = self._fixed_positions(len(tokens)) if self._fixed_cache else {}
+        options = self._positions(len(tokens)) if self._fixed_cache or self.has_hidden_state else {}
         result = self.model(input_ids=ids, use_cache=True, **{self._slot: self.cache}, **options)
-        self.cache = getattr(result, self._slot)
+        if not self.has_hidden_state:
+            self.cache = getattr(result, self._slot)
         return getattr(result, "logits", None)
 
-    def _fixed_positions(self, count: int) -> dict[str, torch.Tensor]:
-        """That cache cannot count past its window, so it carries its length through copies and rollbacks."""
+    def _positions(self, count: int) -> dict[str, torch.Tensor]:
+        """These models' caches cannot count tokens. The count is kept on the cache, so that a copy has it too."""
         if self.cache is None:
-            place = {"device": self.model.device, "dtype": self.model.dtype}
-            # It starts to drop tokens one position before it is full.
-            self.cache = self._fixed_cache(self.model.config.get_text_config(), 1, self._capacity + 1, **place)
+            self.cache = self._new_cache()
             self.cache.length = 0
-        start, self.cache.length = self.cache.length, self.cache.length + count
+        positions = torch.arange(self.cache.length, self.cache.length + count, device=self.model.device)
+        self.cache.length += count
+        if self.has_hidden_state:
+            return {"position_ids": positions[None]}
         if self.cache.length > self._capacity:
             raise ValueError(f"this model's cache holds {self._capacity} tokens; use transformers 4.53 or later")
-        return {"cache_position": torch.arange(start, self.cache.length, device=self.model.device)}
+        return {"cache_position": positions}
+
+    def _new_cache(self) -> Any:
+        config, device, dtype = self.model.config.get_text_config(), self.model.device, self.model.dtype
+        if self._fixed_cache:
+            # It starts to drop tokens one position before it is full.
+            return self._fixed_cache(config, 1, self._capacity + 1, device=device, dtype=dtype)
+        from transformers import DynamicCache  # `tapped` needs only torch itself.
+
+        self.model._setup_cache(config, 1, device, dtype)
+        return DynamicCache(config=config)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from layerdiff._arrays import is_instance
 from layerdiff._calls import Call, arguments, refuse_batch
 
 CACHES = ("cache", "past_key_values")
+STATES = ("cache_params", "state")
 POSITIONS = ("position_ids", "cache_position")
 # An additive mask hides a key with this value or a lower one. Older code uses -10,000.
 MASKED = -1e3
@@ -43,7 +44,7 @@ def watched(model: torch.nn.Module, call: Call) -> Iterator[None]:
 
 def _check(model: Any, named: dict[str, Any], call: Call) -> None:
     config = model.config.get_text_config()
-    known = {"input_ids", "attention_mask", "labels", *POSITIONS}
+    known = {"input_ids", "attention_mask", "labels", *POSITIONS, *STATES}
     known |= {name for name, value in named.items() if name.endswith("token_type_ids") and not value.any()}
     if "input_ids" in named:
         call.check_ids(named["input_ids"])
@@ -57,7 +58,7 @@ def _check(model: Any, named: dict[str, Any], call: Call) -> None:
     for each in positions:
         call.check_positions(each)
     cache = next((named[name] for name in CACHES if name in named), None)
-    if not positions and cache is None and "cache_params" not in named:
+    if not positions and cache is None and named.keys().isdisjoint(STATES):
         call.check_cache_length(0)
     elif is_instance(cache, "transformers.cache_utils", "Cache"):
         _check_cache(cache, config, call, has_positions=bool(positions))
