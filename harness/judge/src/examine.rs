@@ -14,6 +14,7 @@ use crate::norm_bits::NormBits;
 use crate::picture::{Picture, telling_rows};
 use crate::reading::Reading;
 use crate::scale::{Effort, Expectation, Projection, expect};
+use crate::sharpness;
 use crate::tally::{Tally, USUAL_RMS};
 use crate::timeline::Row;
 
@@ -83,6 +84,9 @@ impl Subject<'_> {
         let standing = if tally.fails() && lenient.is_none() {
             Standing::Wrong
         } else if tally.fails() || tally.slope().is_some() || is_noisy(&tally) {
+            Standing::Suspect
+        } else if let Some(change) = sharpness::change(self) {
+            tally.score_change = Some(change);
             Standing::Suspect
         } else if let Some(share) = self.odd_bits() {
             tally.odd_bits = Some(share);

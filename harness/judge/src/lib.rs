@@ -32,6 +32,7 @@ mod rounded_weights;
 mod rounding;
 mod ruling;
 mod scale;
+mod sharpness;
 mod single;
 mod state;
 mod stretch;

@@ -43,6 +43,9 @@ fn statistic(tally: &Tally) -> String {
         format!("the results are {percent:.decimals$}% too {side} on the whole, which is more than chance")
     } else if let Some(share) = tally.odd_bits {
         format!("the bits of {:.1}% of the results match no usual order of rounding", 100.0 * share)
+    } else if let Some(change) = tally.score_change {
+        let side = if change > 0.0 { "sharp" } else { "flat" };
+        format!("the weights of the keys are too {side} on the whole, which is more than chance")
     } else if let Some(rms) = tally.steady_rms().filter(|&rms| rms > USUAL_RMS) {
         format!(
             "the RMS error is {rms:.2} times the rounding scale, where healthy engines stay under {USUAL_RMS}"

@@ -31,6 +31,8 @@ pub(crate) struct Tally {
     pub has_gaps: bool,
     /// For a norm whose bits match no usual order of rounding, the share of the elements that differ.
     pub odd_bits: Option<f64>,
+    /// For attention whose errors follow a common factor on its scores, the relative change that they show.
+    pub score_change: Option<f64>,
     /// The most errors of one row that may be taken as independent.
     sources: usize,
     pub columns: Columns,
@@ -43,7 +45,16 @@ impl Tally {
     pub fn new(width: usize, sources: usize) -> Self {
         let [z2, zt, t2] = std::array::from_fn(|_| vec![0.0; width]);
         let columns = Columns { z2, zt, t2, outliers: vec![0; width] };
-        Self { rows: Vec::new(), sources, has_gaps: false, odd_bits: None, columns, bias: 0.0, shared: 0.0 }
+        Self {
+            rows: Vec::new(),
+            sources,
+            has_gaps: false,
+            odd_bits: None,
+            score_change: None,
+            columns,
+            bias: 0.0,
+            shared: 0.0,
+        }
     }
 
     pub fn width(&self) -> usize {
@@ -101,6 +112,7 @@ impl Tally {
     fn take_limits(&mut self, other: &Self) {
         self.has_gaps |= other.has_gaps;
         self.odd_bits = self.odd_bits.or(other.odd_bits);
+        self.score_change = self.score_change.or(other.score_change);
         (self.bias, self.shared) = (self.bias.max(other.bias), self.shared.max(other.shared));
     }
 

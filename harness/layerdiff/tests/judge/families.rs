@@ -2,7 +2,8 @@
 
 use layerdiff::ndarray::{ArcArray2, array};
 use layerdiff::{Allow, Check, Cpu, Mistake, Op, OpRun, Precision, Run, Schedule, Trace, Verdict};
-use layerdiff_core::{TensorFile, canonical_path};
+use layerdiff_core::{Attention, TensorFile, canonical_path};
+use layerdiff_cpu::reference;
 
 use crate::edited::{Edited, causes, fixture, is_layer_output, taps};
 
@@ -138,5 +139,45 @@ fn mistakes_in_the_embedding_scale_and_the_logit_cap_are_named() {
         let run = OpRun { op: &op, schedule: &schedule, inputs: &inputs, precision: Precision::F32 };
         let wrong = run.with_mistake(Mistake::named(id).unwrap(), &[]).unwrap();
         assert_eq!(run.judge(&wrong.into(), Allow::default()).unwrap().unwrap().causes[0].id, id);
+    }
+}
+
+#[test]
+fn a_factor_on_scores_as_large_as_gemma_4s_is_named() {
+    let op = Attention { heads: 8, kv_heads: 8, head_dim: 512, scale: 1.0, window: None, soft_cap: None };
+    let schedule = Schedule::consecutive([&Vec::from_iter(0..24)[..]]);
+    // These have an RMS of 1.2, so the scores have one of 33.
+    let inputs = [1.1, 2.3, 3.7].map(|seed: f64| {
+        let value = |index: usize| 1.7 * (seed * (index as f64).powi(2)).sin();
+        ArcArray2::from_shape_fn((24, 4096), |(row, column)| {
+            Precision::Bf16.round(value(row * 4096 + column) as f32)
+        })
+    });
+    let wide = inputs.each_ref().map(|x| x.mapv(f64::from));
+    let run = OpRun {
+        op: &Op::Attention(op.clone()),
+        schedule: &schedule,
+        inputs: &inputs,
+        precision: Precision::Bf16,
+    };
+    for (scale, cause) in
+        [(1.0, None), (1.004, None), (1.1, Some("attention-scale")), (0.935, Some("attention-scale"))]
+    {
+        let changed = Attention { scale, ..op };
+        let got = reference::attention(
+            &changed,
+            wide[0].view(),
+            wide[1].view(),
+            wide[2].view(),
+            &Vec::from_iter(0..24),
+        );
+        let fault =
+            run.judge(&got.mapv(|y| Precision::Bf16.round(y as f32)).into(), Allow::default()).unwrap();
+        assert_eq!(fault.as_ref().map(|fault| fault.causes[0].id.as_str()), cause, "{scale}");
+        assert!(
+            fault.iter().all(|fault| fault.pattern.contains("weights of the keys")),
+            "{scale}: {:?}",
+            fault.map(|fault| fault.pattern)
+        );
     }
 }
