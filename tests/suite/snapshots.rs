@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use layerdiff::{Candidate, Model, Op, Snapshots, TrialResult, Trials};
+use layerdiff::{Candidate, Cpu, HostBackend, Model, Op, Snapshots, TrialResult, Trials, Verdict};
 
 use crate::altered::{Altered, Treatment};
 use crate::files::{self, BUILTIN};
@@ -17,6 +17,17 @@ pub const NUDGED_RUN: &str = "LAYERDIFF_SUITE_NUDGED_RUN";
 pub fn add(trials: &mut Trials, backends: &[Candidate]) {
     trials.for_each(backends, "snapshots", |backend| {
         Snapshots::new(&Model::builtin(), files::root().join("snapshots"), BUILTIN).assert_matches(backend);
+        Ok(())
+    });
+    trials.add("snapshots::those_of_24_tokens_still_match", || {
+        Snapshots::new(&Model::builtin(), files::root().join("fixtures/snapshots"), BUILTIN)
+            .assert_matches(Cpu);
+        Ok(())
+    });
+    trials.add("snapshots::a_backend_that_runs_no_op_does_not_pass", || {
+        let idle = HostBackend::new("idle", &[], |_, _| Ok(()));
+        let report = Snapshots::new(&Model::builtin(), files::root().join("snapshots"), BUILTIN).run(idle)?;
+        assert_eq!(report.verdict, Verdict::Inconclusive);
         Ok(())
     });
     trials.add("snapshots::one_moved_element_fails_and_names_its_layer", one_moved_element);
@@ -47,7 +58,7 @@ fn one_moved_element() -> TrialResult {
 
     let failed = child.output()?;
     let message = String::from_utf8_lossy(&failed.stderr);
-    assert!(!failed.status.success() && message.contains("first at model.layers.2,"), "{message}");
+    assert!(!failed.status.success() && message.contains("model.layers.2   in "), "{message}");
 
     // This is what `cargo insta accept` does.
     for file in fs::read_dir(copy.path())? {

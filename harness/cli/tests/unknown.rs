@@ -84,7 +84,7 @@ fn every_module_is_judged_and_the_rest_is_listed() {
         ("qwen2-mlx-mixed", "mlx.trace.safetensors", 21),
     ];
     for (name, trace, modules) in cases {
-        let run = Unknown::new(name, trace).verify(0);
+        let run = Unknown::new(name, trace).verify(3);
         assert_eq!(run["judged"], 4 * modules, "{name}");
         for tap in ["self_attn.q_rope", "self_attn.o_proj:in", "mlp.down_proj:in"] {
             assert!(is_unjudged(&run, &format!("model.layers.1.{tap}")), "{name} {tap}");
@@ -96,9 +96,10 @@ fn every_module_is_judged_and_the_rest_is_listed() {
 #[test]
 fn only_verify_goes_on_and_it_says_why() {
     let unknown = Unknown::new("qwen3", TRACE);
-    let report = json(&["verify", &unknown.model, &unknown.trace], 0);
-    assert!(report["warnings"][0].as_str().unwrap().contains("family has no graph"));
-    assert!(run(&["verify", &unknown.model, &unknown.trace], 0).stdout.starts_with("PASS"));
+    assert!(unknown.verify(3)["reason"].as_str().unwrap().contains("family has no graph"));
+    let knowingly = ["verify", &unknown.model, &unknown.trace, "--ignore", "*"];
+    assert!(run(&knowingly, 0).stdout.starts_with("PASS"));
+    assert!(json(&knowingly, 0)["runs"][0]["ignored"].to_string().contains("o_proj:in"));
     assert_refused(&["check", &unknown.model, "--backend", "cpu"], &["unheard_of"]);
     assert_refused(&["record", &unknown.model, "-o", &unknown.trace], &["unheard_of"]);
 }
@@ -134,7 +135,7 @@ fn siblings_tell_a_gross_fault_from_an_unknown_form() {
     unknown.alter(second, f32::cos);
     assert_eq!(faults(&unknown.verify(1)), [second]);
     unknown.alter(first, f32::cos);
-    let run = unknown.verify(0);
+    let run = unknown.verify(3);
     assert!(is_unjudged(&run, first) && is_unjudged(&run, second));
 }
 
@@ -143,18 +144,18 @@ fn norms_may_add_one_to_their_weights() {
     // These weights are bf16 values stored as f16, so taking 1 off is exact.
     let unknown = Unknown::new("mistral", TRACE);
     unknown.alter_weights("norm.weight", |w| w - 1.0);
-    let run = unknown.verify(0);
+    let run = unknown.verify(3);
     assert_eq!(run["judged"], 84);
     assert!(run["warnings"][0].as_str().unwrap().contains("RMSNorm with 1 + w"));
 
     // With one layer for each form, neither can be blamed.
     unknown.alter_weights("0.input_layernorm.weight", |w| w + 1.0);
-    assert!(is_unjudged(&unknown.verify(0), "model.layers.1.input_layernorm"));
+    assert!(is_unjudged(&unknown.verify(3), "model.layers.1.input_layernorm"));
 }
 
 #[test]
 fn dense_weights_are_judged_under_another_librarys_quantization() {
-    let run = Unknown::new("qwen3", TRACE).with("quantization_config", json!({})).verify(0);
+    let run = Unknown::new("qwen3", TRACE).with("quantization_config", json!({})).verify(3);
     assert_eq!(run["judged"], 100);
 }
 
@@ -176,7 +177,7 @@ fn what_proves_nothing_does_not_pass() {
 
     let unknown = Unknown::new("qwen3", TRACE);
     unknown.alter("_proj", f32::cos);
-    assert!(unknown.verify(3)["reason"].as_str().unwrap().contains("fit no known form"));
+    assert!(unknown.verify(3)["reason"].as_str().unwrap().contains("fits no known form"));
 
     let unknown = Unknown::new("qwen3", TRACE);
     unknown.alter_weights("weight", |w| (40.0 * w).sin());
@@ -184,7 +185,7 @@ fn what_proves_nothing_does_not_pass() {
 
     let unknown =
         Unknown::new("qwen3-mlx-4bit", "mlx.trace.safetensors").with("quantization", json!({"mode": "int7"}));
-    assert!(unknown.verify(3)["reason"].as_str().unwrap().contains("cannot be read"));
+    assert!(unknown.verify(3)["gaps"].to_string().contains("cannot be read"));
 
     let unknown = Unknown::new("qwen3", TRACE);
     run(&["verify", &unknown.model, &fixture("mistral/f32.trace.safetensors")], 3);

@@ -66,6 +66,20 @@ impl Belief {
         Self { values, twins: Vec::new(), is_mixed: false, bias: 0.0 }
     }
 
+    /// A tensor that the engine held in more bits than the `stored` type has.
+    pub fn rounded(values: ArcArray2<f32>, stored: Precision, seed: usize) -> Self {
+        let signs = signs(&values.to_owned(), stored, !seed);
+        let twin = |twin: usize| {
+            let mut moved = values.clone();
+            for (value, signs) in moved.iter_mut().zip(&signs) {
+                *value +=
+                    stored.half_ulp((*value).into()) as f32 * if signs >> twin & 1 == 0 { 1.0 } else { -1.0 };
+            }
+            moved
+        };
+        Self { twins: (0..TWINS).map(twin).collect(), ..Self::recorded(values) }
+    }
+
     pub fn of_rows(&self, rows: &Range<usize>) -> Self {
         let cut = |values: &ArcArray2<f32>| values.slice(s![rows.clone(), ..]).to_shared();
         Self { values: cut(&self.values), twins: self.twins.iter().map(cut).collect(), ..*self }
@@ -156,10 +170,11 @@ impl Belief {
     }
 
     /// Takes over the rows that the engine did record.
-    pub fn overlay(&mut self, recorded: &ArcArray2<f32>, present: &[bool]) {
-        for values in self.twins.iter_mut().chain([&mut self.values]) {
+    pub fn overlay(&mut self, recorded: &Self, present: &[bool]) {
+        for (twin, values) in self.twins.iter_mut().enumerate().chain([(TWINS, &mut self.values)]) {
+            let source = recorded.twins.get(twin).unwrap_or(&recorded.values);
             for row in (0..present.len()).filter(|&row| present[row]) {
-                values.row_mut(row).assign(&recorded.row(row));
+                values.row_mut(row).assign(&source.row(row));
             }
         }
     }

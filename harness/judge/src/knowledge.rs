@@ -18,7 +18,7 @@ use crate::observe::Observation;
 use crate::state::{Outcome, State};
 use crate::stretch::Stretch;
 use crate::timeline::Timeline;
-use crate::{Allow, Precisions};
+use crate::{Allow, Precisions, Rounding};
 
 pub(crate) struct Knowledge<'a> {
     pub graph: &'a Graph,
@@ -70,7 +70,7 @@ impl<'a> Knowledge<'a> {
         self.bridged[id] |= observation.is_fused;
         let recorded = observation.returned.as_ref().or(observation.output.as_ref());
         self.beliefs[id] = match self.inputs(id, observation).filter(|_| self.bridged[id]) {
-            None => recorded.map(|recorded| Belief::recorded(without_huge(&recorded.values))),
+            None => recorded.map(|recorded| self.believe(id, without_huge(&recorded.values))),
             Some(inputs) => {
                 let operands = self.operands(id, &inputs);
                 let mut belief = Belief::derived(&operands, &inputs, self.precisions.engine(), id);
@@ -79,10 +79,25 @@ impl<'a> Knowledge<'a> {
                 let is_broken = !matches!(operands.op, Op::TopK(_))
                     && operands.replayable().iter().any(|row| !finite[row.index]);
                 self.broken = self.broken.or(is_broken.then_some(id));
-                recorded.iter().for_each(|recorded| belief.overlay(&recorded.values, &recorded.present));
+                recorded.iter().for_each(|recorded| {
+                    belief.overlay(&self.believe(id, recorded.values.clone()), &recorded.present)
+                });
                 Some(belief)
             }
         };
+    }
+
+    /// What a record of node `id` says of the tensor that the engine held.
+    ///
+    /// Rounding inputs to the trace's own type changes nothing. So where that is allowed, the engine's had more bits.
+    fn believe(&self, id: NodeId, values: ArcArray2<f32>) -> Belief {
+        let (engine, is_index) = (self.precisions.engine(), matches!(self.graph.nodes[id].op, Op::TopK(_)));
+        match Rounding::of_inputs(engine) {
+            Some(rounding) if self.is_from_trace && self.allow.has(rounding) && !is_index => {
+                Belief::rounded(values, engine, id)
+            }
+            _ => Belief::recorded(values),
+        }
     }
 
     /// Drops what no block after `block` reads.
@@ -99,7 +114,7 @@ impl<'a> Knowledge<'a> {
         let inputs = self.graph.nodes[id].inputs.iter().map(|&input| self.beliefs[input].clone());
         let mut inputs: Vec<Belief> = inputs.collect::<Option<_>>()?;
         if let (Some(first), Some(fed)) = (inputs.first_mut(), &observation.fed) {
-            first.overlay(&fed.values, &fed.present);
+            first.overlay(&self.believe(self.graph.nodes[id].inputs[0], fed.values.clone()), &fed.present);
         }
         Some(inputs)
     }

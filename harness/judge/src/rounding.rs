@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use layerdiff_core::Op;
+use layerdiff_core::{Op, Precision};
 
 use crate::finding::Cause;
 
@@ -80,6 +80,15 @@ impl Rounding {
     /// The name that `--allow` and a trace's metadata use.
     pub fn name(self) -> &'static str {
         self.words().0
+    }
+
+    /// The one that rounds the inputs of ops to `precision`.
+    pub fn of_inputs(precision: Precision) -> Option<Self> {
+        match precision {
+            Precision::F32 => None,
+            Precision::F16 => Some(Self::F16Activations),
+            Precision::Bf16 => Some(Self::Bf16Activations),
+        }
     }
 
     /// What the engine does.

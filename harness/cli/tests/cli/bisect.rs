@@ -15,7 +15,8 @@ fn each_check_passes_on_a_backend() {
         let arguments = [&["bisect", check, &model, "--backend", "cpu"], options].concat();
         let (text, report) = (run(&arguments, 0).stdout, json(&arguments, 0));
         assert!(
-            text.starts_with("PASS  cpu") && text.lines().all(|line| line.chars().count() <= 100),
+            text.lines().next().is_some_and(|line| line.starts_with("PASS") && line.ends_with("no GPU"))
+                && text.lines().all(|line| line.chars().count() <= 100),
             "{text}"
         );
         assert_eq!(
@@ -103,7 +104,8 @@ mod child {
     #[test]
     fn what_an_engine_lacks_is_said() {
         let script = format!("{HELLO}; left=1000; {STEPS}");
-        let report = json(&["bisect", "width", "--widths", "1", "--engine", &script], 0);
+        let report = json(&["bisect", "width", "--widths", "1", "--engine", &script], 3);
+        assert!(report["runs"][0]["reason"].as_str().unwrap().contains("logits do not depend on the tokens"));
         let unjudged = report["runs"][0]["unjudged"].to_string();
         assert!(unjudged.contains("rollback") && unjudged.contains("only logits"), "{unjudged}");
         assert!(run(&["bisect", "lifecycle", "--engine", &script], 3).stdout.contains("no set-up steps"));

@@ -23,7 +23,7 @@ fn trials_are_chosen_by_op_or_format_and_the_unsupported_never_pass() {
         run(&["ops", "--list", "q4_k", "rope"], 0).stdout,
         "rope\nembed::q4_k\nmatmul::q4_k\nexpert_matmul::q4_k\n"
     );
-    let report = json(&["ops", "add,fused::gate", "--backend", "cpu"], 0);
+    let report = json(&["ops", "add,fused::gate", "--backend", "cpu"], 3);
     assert_eq!(report["runs"][0]["unsupported"][0], "fused::gate");
     run(&["ops", "fused", "--backend", "cpu"], 3);
     assert_refused(&["ops", "norm"], &["\"norm\"", "--list"]);

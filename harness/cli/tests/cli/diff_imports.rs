@@ -63,7 +63,11 @@ fn a_folder_of_hooks_caches_text_and_logits_is_one_run() {
         "0.self_attn.k_rope": 8, "1": 8, "logits": 2,
     });
     assert_eq!(equal_taps(&[&run]), expected);
-    assert_eq!(json(&["verify", &fixture("llama"), &run], 0)["steps"], json!([7, 1]));
+    let report = json(&["verify", &fixture("llama"), &run], 3);
+    assert!(report["runs"][0]["reason"].as_str().unwrap().contains("text has too few values"));
+    let report =
+        json(&["verify", &fixture("llama"), &run, "--ignore", "*.q_*", "--ignore", "model.embed_tokens"], 0);
+    assert_eq!(report["steps"], json!([7, 1]));
 
     let file = path_in(&folder, "tensors/model.layers.1_out_1.bin");
     let cut = write(&folder, "tensors/model.layers.1_out_1.bin", &std::fs::read(file).unwrap()[..132]);
@@ -103,6 +107,22 @@ fn whatever_else_an_archive_holds_is_left_out() {
         assert_refused(&["verify", &fixture("llama"), &dump, "--html", &dump], &["would replace the input"]);
     }
     assert_refused(&["show", &write(&folder, "dict.npy", npy("|O", false, "", &[0]))], &["**arrays"]);
+}
+
+#[test]
+fn one_row_for_each_step_is_its_last_token_and_padding_is_named() {
+    let (folder, values, model) = (tempdir().unwrap(), Run::load("f32"), fixture("llama"));
+    let logits = values.rows("logits", 4..7);
+    let logits = ("logits.npy", npy("<f4", false, &format!("3, {}", logits.len() / 3), &floats(&logits)));
+    let ids = ("tokens.npy", npy("<i4", false, "7,", &ints(&values.tokens[..7])));
+    let dump = write(&folder, "run.npz", npz(&[ids.clone(), logits.clone()]));
+    assert_eq!(json(&["verify", &model, &dump, "--steps", "5,1x2"], 0)["runs"][0]["judged"], 3);
+
+    let wrong = values.rows("model.layers.0", 1..8);
+    let wrong = ("model.layers.0.npy", npy("<f4", false, "7, 32", &floats(&wrong)));
+    let mask = ("attention_mask.npy", npy("<i4", false, "1, 7", &ints(&[0, 1, 1, 1, 1, 1, 1])));
+    let dump = write(&folder, "padded.npz", npz(&[ids, wrong, mask]));
+    assert!(json(&["verify", &model, &dump], 3)["runs"][0]["reason"].as_str().unwrap().contains("padding"));
 }
 
 #[test]

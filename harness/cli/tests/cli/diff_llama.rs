@@ -26,7 +26,7 @@ fn text_agrees_despite_a_warm_up_log_lines_and_crlf() {
         ["model.layers.1.self_attn.q_rope", "model.layers.0", "model.layers.1"].map(tokens),
         [7, 7, 2]
     );
-    assert!(run(&["diff", &trusted(), &dump], 0).stdout.contains("only corners and a sum"));
+    assert!(run(&["diff", &trusted(), &dump], 0).stdout.contains("that text holds"));
     assert_refused(&["verify", &fixture("llama"), &dump], &["run.txt", "layerdiff diff"]);
 }
 
@@ -86,12 +86,12 @@ fn text_that_stops_anywhere_keeps_its_whole_blocks() {
     let text = llama_text(&values.graph(0..5, true));
     let start = text.find("l_out-0").unwrap();
     for end in [start + 20, start + 150, start + 300] {
-        let report = json(&["diff", &trusted(), &write(&folder, "run.txt", &text[..end])], 0);
+        let report = json(&["diff", &trusted(), &write(&folder, "run.txt", &text[..end])], 3);
         assert_eq!(
             report["runs"][0]["taps"].as_array().unwrap().last().unwrap()["tap"],
             "model.layers.0.self_attn.o_proj"
         );
-        assert!(report["warnings"][0].as_str().unwrap().contains("l_out-0: the text is cut short"));
+        assert!(report["runs"][0]["reason"].as_str().unwrap().contains("l_out-0: the text is cut short"));
     }
     assert_refused(&["show", &write(&folder, "run.txt", &text[..200])], &["run.txt", "cut short"]);
     assert_refused(

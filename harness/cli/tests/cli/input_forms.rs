@@ -137,9 +137,9 @@ fn an_order_of_heads_that_no_step_shows_is_not_guessed() {
     let mut tensors = load(&path);
     tensors.iter_mut().for_each(heads_first);
     save(&path, &tensors, "mine");
-    let unjudged = json(&["verify", &model, &path], 0)["runs"][0]["unjudged"].to_string();
+    let unjudged = json(&["verify", &model, &path], 3)["runs"][0]["unjudged"].to_string();
     assert!(unjudged.contains("0.self_attn.q_rope") && !unjudged.contains("k_rope"), "{unjudged}");
-    assert!(run(&["verify", &model, &path], 0).stdout.contains("as many tokens as"));
+    assert!(json(&["verify", &model, &path], 3).to_string().contains("as many tokens as"));
 }
 
 #[test]

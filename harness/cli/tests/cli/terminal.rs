@@ -86,7 +86,7 @@ fn names_cannot_command_the_terminal() {
     tensors.push((format!("0/{NAME}"), Dtype::F32, vec![13, 1], vec![0; 52]));
     save(&trace, &tensors, NAME);
     for (arguments, code) in [
-        (&["verify", &model, &trace][..], 0),
+        (&["verify", &model, &trace][..], 3),
         (&["diff", &trace, &trace], 0),
         (&["show", &trace], 0),
         (&["show", &trace, NAME], 0),

@@ -94,3 +94,18 @@ fn a_missing_backend_is_skipped_unless_it_is_asked_for() {
     assert_refused(&["check", "--backend", "cpu,cuda"], &["cuda backend is not available", reason]);
     assert_refused(&["check", "--backend", "metal"], &["metal", "cpu, wgpu, cuda"]);
 }
+
+#[test]
+fn a_required_backend_may_not_be_skipped() {
+    let has_cuda = json(&["backends"], 0)["backends"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .any(|each| each["name"] == "cuda" && each["unavailable"].is_null());
+    for arguments in [&["check", "--steps", "2"][..], &["ops", "add"], &["bisect", "width", "--widths", "1"]]
+    {
+        let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_layerdiff"));
+        let ran = command.args(arguments).env("LAYERDIFF_REQUIRE", "cpu, cuda").output().unwrap();
+        assert_eq!(ran.status.code(), Some(if has_cuda { 0 } else { 2 }), "{arguments:?}");
+    }
+}

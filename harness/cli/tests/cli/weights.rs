@@ -54,7 +54,10 @@ fn an_export_holds_the_weights_that_mlx_ran() {
     for family in ["qwen3-mlx-4bit", "llama-mlx-floats"] {
         let copy = converted(family, "", |_, _| {});
         let report = json(&["weights", &fixture(family), &path_in(&copy, "")], 0);
-        assert_eq!((&report["largest_noise"][0], &report["unchecked"]), (&json!(0.0), &json!([])));
+        assert_eq!(
+            (&report["runs"][0]["largest_noise"][0], &report["runs"][0]["unjudged"]),
+            (&json!(0.0), &json!([]))
+        );
     }
     // MLX's own lookups are rows of the exported table, rounded to bf16.
     let copy = converted("qwen3-mlx-4bit", "", |_, _| {});
@@ -71,15 +74,24 @@ fn an_export_holds_the_weights_that_mlx_ran() {
 #[test]
 fn an_audit_lists_formats_and_finds_nan_and_zeros() {
     let report = json(&["weights", &fixture("qwen3-mlx-4bit")], 0);
-    assert!(report["formats"].as_object().unwrap().keys().any(|format| format.starts_with("4-bit affine")));
+    assert!(
+        report["runs"][0]["formats"]
+            .as_object()
+            .unwrap()
+            .keys()
+            .any(|format| format.starts_with("4-bit affine"))
+    );
     let damaged = converted("qwen3", "1.mlp.up_proj.weight", |values, columns| {
         values[3 * columns + 1] = f32::NAN;
         values[5 * columns..][..32].fill(0.0);
     });
     let report = json(&["weights", &path_in(&damaged, "")], 1);
-    assert_eq!(report["faults"][0]["tensor"], "model.layers.1.mlp.up_proj.weight");
-    assert_eq!(report["faults"][0]["text"], "values that are NaN or infinite: 1, from row 3");
-    assert_eq!(report["warnings"][0]["text"], "blocks of 32 zeros: 1, from row 5");
+    assert_eq!(report["runs"][0]["faults"][0]["tap"], "model.layers.1.mlp.up_proj.weight");
+    assert_eq!(report["runs"][0]["faults"][0]["pattern"], "values that are NaN or infinite: 1, from row 3");
+    assert_eq!(
+        report["runs"][0]["warnings"][0],
+        "model.layers.1.mlp.up_proj.weight: blocks of 32 zeros: 1, from row 5"
+    );
     run(&["weights", &fixture("qwen3"), &path_in(&damaged, "")], 1);
 }
 
@@ -101,7 +113,10 @@ fn conversion_mistakes_are_named_through_quantization_noise() {
     };
     let cause_of = |folder: TempDir| {
         let report = json(&["weights", &fixture(FAMILY), &path_in(&folder, "")], 1);
-        report["faults"][0]["causes"][0]["id"].as_str().unwrap_or_else(|| panic!("{report:#}")).to_owned()
+        report["runs"][0]["faults"][0]["causes"][0]["id"]
+            .as_str()
+            .unwrap_or_else(|| panic!("{report:#}"))
+            .to_owned()
     };
     let shifted = |by: f32| {
         converted(FAMILY, "input_layernorm.weight", move |values, _| values.iter_mut().for_each(|w| *w += by))
@@ -141,7 +156,7 @@ fn a_transpose_is_named_in_a_family_without_a_graph() {
     let right = save([40, 24], |row, column| ((row * 31 + column * column) as f32).sin());
     let wrong = save([24, 40], |column, row| ((row * 31 + column * column) as f32).sin());
     let report = json(&["weights", &path_in(&right, ""), &path_in(&wrong, "")], 1);
-    assert_eq!(report["faults"][0]["causes"][0]["id"], "transposed");
+    assert_eq!(report["runs"][0]["faults"][0]["causes"][0]["id"], "transposed");
     assert_refused(
         &["weights", &path_in(&right, ""), "--export", &path_in(&right, "model.safetensors")],
         &["checkpoint"],
@@ -153,5 +168,31 @@ fn a_layer_scalar_may_be_rounded() {
     for (factor, code) in [(1.003, 0), (1.02, 1)] {
         let copy = converted("gemma4", "layer_scalar", |values, _| values[0] *= factor);
         run(&["weights", &fixture("gemma4"), &path_in(&copy, "")], code);
+    }
+}
+
+#[test]
+fn a_hole_in_a_file_is_a_fault_and_padding_is_not() {
+    let with_zeros = |range: fn(usize) -> std::ops::Range<usize>| {
+        converted("qwen3", "1.mlp.up_proj.weight", move |values, columns| values[range(columns)].fill(0.0))
+    };
+    run(&["weights", &path_in(&with_zeros(|columns| 2 * columns..4 * columns), "")], 0);
+    let empty = converted("qwen3", "1.mlp.up_proj.weight", |values, _| values.fill(0.0));
+    assert_eq!(
+        json(&["weights", &path_in(&empty, "")], 1)["runs"][0]["faults"][0]["causes"][0]["id"],
+        "unwritten"
+    );
+}
+
+#[test]
+fn noise_in_every_layer_proves_nothing_and_noise_in_one_is_a_fault() {
+    let to_four_bits = |values: &mut Vec<f32>, _| {
+        for group in values.chunks_mut(32) {
+            let step = group.iter().fold(0.0_f32, |largest, w| largest.max(w.abs())) / 7.0;
+            group.iter_mut().for_each(|w| *w = (*w / step).round() * step);
+        }
+    };
+    for (tensors, code) in [("proj.weight", 3), ("1.mlp.up_proj.weight", 1)] {
+        run(&["weights", &fixture("qwen3"), &path_in(&converted("qwen3", tensors, to_four_bits), "")], code);
     }
 }

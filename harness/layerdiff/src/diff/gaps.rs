@@ -5,7 +5,7 @@ use layerdiff_trace::{Trace, graph_order, split_layer};
 
 use super::logits::are_constant;
 use crate::engine::LOGITS;
-use crate::verify::leftovers::{non_finite, unread};
+use crate::verify::leftovers::{holds_no_activations, non_finite, unread};
 
 /// The gaps of two traces of which the taps `compared`, by canonical name and in graph order, were compared.
 pub(super) fn find(traces: [&Trace; 2], compared: &[&str]) -> Vec<Gap> {
@@ -22,7 +22,12 @@ pub(super) fn find(traces: [&Trace; 2], compared: &[&str]) -> Vec<Gap> {
     } else if let Some(&last) = compared.last() {
         let end = graph_order(last);
         let later = traces.map(|trace| {
-            Vec::from_iter(trace.all_taps().filter(|(name, _)| graph_order(name) > end).map(|(_, own)| own))
+            Vec::from_iter(
+                trace
+                    .all_taps()
+                    .filter(|(name, _)| graph_order(name) > end && !holds_no_activations(trace, name))
+                    .map(|(_, own)| own),
+            )
         });
         if let [[first, ..], second @ [_, ..]] = later.each_ref().map(Vec::as_slice) {
             let reason = format!(

@@ -7,7 +7,7 @@ use layerdiff_judge::{Fault, Symptom, WorstElement};
 use super::verdict::sentence;
 use super::{Details, Report, Run, Verdict};
 use crate::summary::{Finding, REPRODUCE, Section, Summary};
-use crate::wording::{LISTED, count, figure, grouped, line, list, number, titled};
+use crate::wording::{COLUMNS, LISTED, count, figure, grouped, line, list, number, titled};
 
 /// An element that is off by fewer of its scales than this is not why its op failed.
 const MIN_RATIO: f64 = 6.0;
@@ -35,15 +35,21 @@ impl<D: Details> From<&Report<D>> for Summary {
 impl<D: Details> Report<D> {
     fn section(&self, run: &Run<D>) -> Section {
         let has_passed = run.verdict == Verdict::Pass;
-        let headline = match (&run.reason, run.coverage.phrase()) {
-            (Some(reason), _) => format!("{}: {reason}", run.full_name()),
-            (None, covered) if has_passed && covered.is_empty() => {
-                format!("{}: {}", run.engine, D::outcome(run))
-            }
-            (None, covered) if has_passed => format!("{}: {}; {covered}", run.engine, D::outcome(run)),
-            (None, _) => format!("{}: {}", run.full_name(), D::outcome(run)),
+        let (outcome, covered) = (D::outcome(run), run.coverage.phrase());
+        let headline = match &run.reason {
+            None if has_passed => format!("{}: {outcome}", run.engine),
+            reason => format!("{}: {}", run.full_name(), reason.as_ref().unwrap_or(&outcome)),
         };
         let mut section = Section::new(&run.engine, run.verdict, headline);
+        if has_passed && !covered.is_empty() {
+            // What a pass covers is always in its first line, and the rest follows if there is no room.
+            let whole = format!("{}; {covered}", section.headline);
+            if whole.chars().count() + "PASS  ".len() <= COLUMNS {
+                section.headline = whole;
+            } else {
+                section.remarks.push(std::mem::replace(&mut section.headline, covered));
+            }
+        }
         if has_passed {
             section.remarks.extend(run.device.iter().map(|device| format!("device: {device}")));
             section
@@ -57,7 +63,7 @@ impl<D: Details> Report<D> {
                 if has_shrunk { fault.shrunk_to.is_some() } else { index < LISTED }
             };
             let (detailed, more): (Vec<_>, Vec<_>) = faults.iter().enumerate().partition(is_detailed);
-            section.findings.extend(detailed.into_iter().map(|(_, fault)| finding(fault)));
+            section.findings.extend(detailed.into_iter().map(|(_, fault)| finding(fault, &section.headline)));
             section
                 .remarks
                 .extend(titled(title, list(&Vec::from_iter(more.iter().map(|(_, fault)| &fault.tap)))));
@@ -88,7 +94,8 @@ fn left_out<D>(run: &Run<D>) -> Vec<String> {
     lines
 }
 
-fn finding(fault: &Fault) -> Finding {
+/// What `headline` has said is not said again.
+fn finding(fault: &Fault, headline: &str) -> Finding {
     let op = match (&*fault.op, fault.missing_taps.is_empty()) {
         ("", _) => String::new(),
         (op, true) => format!("{op}, "),
@@ -108,7 +115,11 @@ fn finding(fault: &Fault) -> Finding {
     let advice = [
         (was_replayed && fault.causes.is_empty() && fault.doubt.is_none())
             .then(|| "no known mistake fits".to_owned()),
-        fault.doubt.as_ref().map(|doubt| format!("no proof: {doubt}")),
+        fault
+            .doubt
+            .as_ref()
+            .filter(|doubt| !headline.ends_with(*doubt))
+            .map(|doubt| format!("no proof: {doubt}")),
         titled("to narrow it, record", list(&fault.missing_taps)),
         fault.shrunk_to.as_ref().map(|case| format!("shrunk to: {case}")),
         fault.reproduce.as_ref().map(|command| format!("{REPRODUCE}{command}")).or(saved),

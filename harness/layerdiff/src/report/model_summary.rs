@@ -18,7 +18,7 @@ impl Details for ModelRun {
                     grouped(run.faults.iter().map(|fault| fault.steps).sum())
                 )
             }
-            _ => format!("{judged} judged {types}, none wrong"),
+            _ => format!("{judged} right {types}"),
         }
     }
 

@@ -96,7 +96,13 @@ impl Evidence {
         if self.judged == 0 && gaps.is_empty() && faults.is_empty() {
             gaps.push(Gap::new("nothing was judged"));
         }
-        let doubt = doubts.first().map(|doubt| format!("{} may be wrong, or may be healthy", doubt.tap));
+        let doubt = doubts.first().map(|first| {
+            format!(
+                "{} differs, with no proof of a fault: {}",
+                first.tap,
+                first.doubt.as_deref().unwrap_or_default()
+            )
+        });
         let (verdict, reason) = match doubt.or(gaps.first().map(sentence)) {
             _ if !faults.is_empty() => (Verdict::Fail, None),
             Some(reason) => (Verdict::Inconclusive, Some(reason)),
@@ -148,7 +154,7 @@ fn without_ignored(all: Vec<Gap>, ignore: &Ignore) -> (Vec<Gap>, Vec<String>) {
 pub(super) fn sentence(gap: &Gap) -> String {
     match (list(&gap.taps), &gap.reason) {
         (taps, reason) if taps.is_empty() => reason.clone(),
-        (taps, reason) if gap.can_be_ignored => format!("{taps}: {reason}, or leave it out with --ignore"),
+        (taps, reason) if gap.can_be_ignored => format!("{taps}: {reason} (--ignore leaves it out)"),
         (taps, reason) => format!("{taps}: {reason}"),
     }
 }

@@ -188,13 +188,7 @@ impl TopTokens {
 
 impl fmt::Display for Section {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let headline = format!("{}  {}", self.verdict.word(), self.headline);
-        // A pass says in one line what it covers, however long that is.
-        if self.verdict == Verdict::Pass {
-            writeln!(f, "{}", escaped(&headline))
-        } else {
-            line(f, 0, &headline)
-        }?;
+        line(f, 0, &format!("{}  {}", self.verdict.word(), self.headline))?;
         for finding in &self.findings {
             line(f, 2, &format!("{}   {}", finding.tap, finding.place))?;
             finding.evidence.iter().cloned().chain(finding.conclusions()).try_for_each(|text| {

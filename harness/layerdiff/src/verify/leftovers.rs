@@ -62,13 +62,12 @@ pub(crate) fn non_finite(tap: &str, slabs: &[Slab]) -> Option<Gap> {
     Gap::non_finite(tap, values.chain(sums))
 }
 
-/// Positions, masks and the like. The chosen experts are integers too, and they are a result.
-fn holds_no_activations(trace: &Trace, name: &str) -> bool {
-    let is_whole_number =
-        |dtype| matches!(dtype, Dtype::BOOL | Dtype::I32 | Dtype::I64 | Dtype::U32 | Dtype::U64);
+/// Positions, masks, RoPE's complex tables and empty tensors. The chosen experts are integers too, but a result.
+pub(crate) fn holds_no_activations(trace: &Trace, name: &str) -> bool {
+    const TYPES: [Dtype; 6] = [Dtype::BOOL, Dtype::I32, Dtype::I64, Dtype::U32, Dtype::U64, Dtype::C64];
     let mut tensors = trace.stored(name).peekable();
     tensors.peek().is_some()
-        && tensors.all(|(_, tensor)| is_whole_number(tensor.dtype))
+        && tensors.all(|(_, tensor)| TYPES.contains(&tensor.dtype) || tensor.bytes.is_empty())
         && !name.ends_with("topk_ids")
 }
 

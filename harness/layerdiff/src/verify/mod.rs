@@ -150,9 +150,8 @@ impl Verify<'_> {
         let mut settings = self.settings(trace, observer.precisions().engine())?;
         settings.precision = settings.precision.max(finest);
         let is_narrowed = observer.has_exact_operands()? == Some(false);
-        if is_narrowed {
-            settings.allow = settings.allow.with(retry::rounded_inputs(observer.precisions().engine()));
-        }
+        let rounded_inputs = Rounding::of_inputs(observer.precisions().engine()).filter(|_| is_narrowed);
+        settings.allow = rounded_inputs.into_iter().fold(settings.allow, Allow::with);
 
         let (mut evidence, mut figures) = self.walk(trace, &observer, settings)?;
         if let Some((wider, cause)) = retry::hidden_rounding(graph, trace, &observer, settings, &evidence)? {

@@ -27,11 +27,6 @@ pub(super) fn with_normed_last_layer(graph: &Graph, trace: &Trace, faults: &[Fau
     (!has_own_norm).then(|| trace.renamed(&layer, norm.name()))
 }
 
-/// What an engine in `precision` is allowed if its trace keeps fewer bits than it computed with.
-pub(super) fn rounded_inputs(precision: Precision) -> Rounding {
-    if precision == Precision::Bf16 { Rounding::Bf16Activations } else { Rounding::F16Activations }
-}
-
 /// An engine that rounds where its trace does not show it fails in most layers, and for no other known reason. If
 /// this one does, this gives the mildest settings under which its first wrong block passes, and what they stand for.
 pub(super) fn hidden_rounding(
@@ -63,8 +58,9 @@ pub(super) fn hidden_rounding(
             computing_in(Precision::Bf16),
             declaring(Rounding::Int8Activations),
         ]
-    } else if first.precision != Precision::F32 && observer.has_exact_operands()?.is_none() {
-        let rounding = rounded_inputs(first.precision);
+    } else if let Some(rounding) = Rounding::of_inputs(first.precision)
+        && observer.has_exact_operands()?.is_none()
+    {
         let text = format!(
             "the trace keeps fewer bits than the engine computed with; if so, pass --allow {rounding}"
         );

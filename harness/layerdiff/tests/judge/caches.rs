@@ -41,7 +41,7 @@ fn a_ring_is_listed_and_not_blamed() {
         values.rotate_left(width);
     };
     let run = with_caches(ring).run();
-    assert_eq!((run.verdict, run.unjudged.len()), (Verdict::Pass, 2));
+    assert_eq!((run.verdict, run.unjudged.len()), (Verdict::Inconclusive, 2));
 }
 
 #[test]

@@ -37,7 +37,15 @@ fn partial_traces_raise_no_alarm() {
     for (family, precision) in FAMILIES.into_iter().flat_map(|family| PRECISIONS.map(|each| (family, each))) {
         for (index, subset) in subsets.into_iter().enumerate() {
             let run = Edited::open(family, precision).keep(subset).run();
-            assert_passed(&run, &format!("{family} in {precision}, subset {index}"));
+            // Without the ids, a token near a tie and the tensors in the order of the experts cannot be judged.
+            let lacks_ids = index != 2
+                && !run.gaps.is_empty()
+                && run.gaps.iter().all(|gap| gap.reason.contains("topk_ids"));
+            let expected = if lacks_ids { Verdict::Inconclusive } else { Verdict::Pass };
+            assert!(
+                run.verdict == expected && run.judged > 0,
+                "{family} in {precision}, subset {index}: {run:#?}"
+            );
         }
     }
 }

@@ -93,7 +93,8 @@ fn rounding_that_the_taps_hide_is_named_and_can_be_stated() {
         }
         trace
     };
-    assert_eq!(causes(&hidden().run()), ["undeclared-bf16"]);
+    let run = hidden().run();
+    assert_eq!((run.verdict, &*run.doubts[0].causes[0].id), (Verdict::Inconclusive, "undeclared-bf16"));
     hidden().verify_with(|verify| verify.activations(Precision::Bf16)).unwrap().assert_passed();
 }
 
@@ -116,7 +117,7 @@ fn attention_is_not_judged_without_the_earlier_positions() {
         |(key, tensor): (&String, &_)| Some((format!("0/{}", key.strip_prefix("3/")?), Clone::clone(tensor)));
     trace.file.tensors = trace.file.tensors.iter().filter_map(last_step).collect();
     let run = trace.run();
-    assert_eq!(run.verdict, Verdict::Pass);
+    assert!(run.verdict == Verdict::Inconclusive && run.reason.unwrap().contains("from position 0"));
     assert_eq!(run.unjudged, ["model.layers.0.self_attn.o_proj:in", "model.layers.1.self_attn.o_proj:in"]);
 }
 
@@ -209,12 +210,6 @@ fn nan_that_is_not_judged_does_not_pass() {
     let mut trace = Edited::open("llama", Precision::F32);
     trace.file.tensors.insert("0/scratch".to_owned(), tensor(&[f32::NAN; 13], 1, Precision::F32));
     assert_eq!(trace.run().verdict, Verdict::Inconclusive);
-}
-
-#[test]
-fn logits_alone_say_how_little_they_prove() {
-    let run = Edited::open("llama", Precision::Bf16).keep(|tap| tap == "logits").run();
-    assert!(run.warnings[0].contains("cannot show"), "{:?}", run.warnings);
 }
 
 #[test]

@@ -95,7 +95,7 @@ fn an_unknown_layout_or_size_is_listed_and_not_blamed() {
         [|_, state| state.slice_move(s![.., ..;-1]), |_, state| state.slice_move(s![2.., ..])];
     for (tap, edit) in ["conv_state", "state"].into_iter().flat_map(|tap| edits.map(|edit| (tap, edit))) {
         let run = run(tap, edit);
-        assert_eq!((run.verdict, run.unjudged), (Verdict::Pass, vec![format!("{MODULE}.{tap}")]));
+        assert_eq!((run.verdict, run.unjudged), (Verdict::Inconclusive, vec![format!("{MODULE}.{tap}")]));
     }
 }
 

@@ -204,8 +204,12 @@ const WRONG: Fusing = Fusing {
 fn the_suite_judges_fused_kernels_and_lists_the_rest_as_unsupported() {
     let suite = Suite::default().only("fused").only("rope").save_in(None);
     let report = suite.run(HEALTHY).unwrap();
-    report.assert_passed();
+    assert_eq!(
+        (report.verdict, &report.runs[0].unjudged[..]),
+        (Verdict::Inconclusive, &["rope".to_owned()][..])
+    );
     assert_eq!(report.runs[0].unsupported, ["rope"]);
+    Suite::default().only("fused").run(HEALTHY).unwrap().assert_passed();
 
     let folder = tempfile::tempdir().unwrap();
     let report = suite.save_in(Some(folder.path().into())).run(WRONG).unwrap();

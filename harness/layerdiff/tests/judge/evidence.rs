@@ -1,0 +1,173 @@
+//! What keeps a run from passing although no op is wrong, and what a pass says that it covers.
+
+use std::path::Path;
+
+use layerdiff::{Check, Cpu, Diff, DiffReport, HostBackend, Model, Precision, Suite, Trace, Verdict};
+use layerdiff_core::TensorFile;
+
+use crate::edited::{Edited, is_layer_output, tensor};
+
+fn llama() -> Edited {
+    Edited::open("llama", Precision::F32)
+}
+
+fn with_tap(mut trace: Edited, key: &str, values: &[f32]) -> Edited {
+    trace.file.tensors.insert(key.to_owned(), tensor(values, values.len() / 13, Precision::F32));
+    trace
+}
+
+fn ignoring(trace: Edited, pattern: &str) -> Verdict {
+    trace.verify_with(|verify| verify.ignore(pattern)).unwrap().verdict
+}
+
+#[test]
+fn an_unknown_tap_must_be_a_copy_or_be_ignored() {
+    let known = llama().values("0/model.layers.1");
+    let narrowed = Vec::from_iter(known.iter().map(|&value| Precision::F16.round(value)));
+    for copy in [&known, &narrowed] {
+        let run = with_tap(llama(), "0/debug.x", copy).run();
+        assert_eq!((run.verdict, run.unjudged.len()), (Verdict::Pass, 0));
+    }
+    let mut other = known.clone();
+    *other.last_mut().unwrap() += 1.0;
+    let trace = || with_tap(llama(), "0/debug.x", &other);
+    assert!(trace().run().reason.unwrap().starts_with("debug.x: this model has no tensor"));
+    assert_eq!(
+        [ignoring(trace(), "debug.*"), ignoring(trace(), "debug")],
+        [Verdict::Pass, Verdict::Inconclusive]
+    );
+}
+
+#[test]
+fn ignoring_hides_no_fault_and_no_nan() {
+    assert_eq!(ignoring(llama().change("0/logits", |values| values.reverse()), "*"), Verdict::Fail);
+    for (value, verdict) in [
+        (f32::NAN, Verdict::Inconclusive),
+        (f32::INFINITY, Verdict::Inconclusive),
+        (f32::NEG_INFINITY, Verdict::Pass),
+    ] {
+        assert_eq!(with_tap(llama(), "0/mask", &[value; 13]).run().verdict, Verdict::Inconclusive);
+        assert_eq!(ignoring(with_tap(llama(), "0/mask", &[value; 13]), "mask"), verdict);
+    }
+}
+
+#[test]
+fn an_input_after_the_last_output_is_compared() {
+    let trace = llama().keep(|tap| is_layer_output(tap) || tap == "model.norm:in");
+    assert_eq!(trace.change("0/model.norm:in", |values| values.reverse()).run().verdict, Verdict::Fail);
+}
+
+#[test]
+fn logits_that_are_far_off_do_not_pass_for_noise() {
+    let logits = |error: f32| {
+        let trace = Edited::open("llama", Precision::Bf16).keep(|tap| tap == "logits");
+        let moved = |values: &mut Vec<f32>| {
+            values.iter_mut().enumerate().for_each(|(index, y)| *y *= 1.0 + error * (index as f32).sin())
+        };
+        trace
+            .change("0/logits", moved)
+            .verify_with(|verify| verify.allow("fp8-activations".parse().unwrap()))
+            .unwrap()
+            .runs
+            .remove(0)
+    };
+    assert_eq!(logits(0.0).verdict, Verdict::Pass);
+    let run = logits(0.08);
+    assert_eq!(run.verdict, Verdict::Inconclusive);
+    assert!(run.reason.unwrap().contains("model.layers.1"));
+}
+
+#[test]
+fn a_last_layer_after_the_final_norm_is_judged_as_that() {
+    let mut trace = llama().keep(|tap| is_layer_output(tap) || tap == "model.norm" || tap == "logits");
+    for step in 0..4 {
+        let normed = trace.file.tensors.remove(&format!("{step}/model.norm")).unwrap();
+        trace.file.tensors.insert(format!("{step}/model.layers.1"), normed);
+    }
+    assert_eq!(trace.run().verdict, Verdict::Pass);
+}
+
+#[test]
+fn an_engine_that_did_what_no_replay_does_is_not_blamed() {
+    let mut trace = llama().change("0/model.embed_tokens", |values| values[..32].fill(0.5));
+    trace.file.metadata.insert("unmodelled".to_owned(), "it was given an image".to_owned());
+    let run = trace.run();
+    assert_eq!(run.verdict, Verdict::Inconclusive);
+    assert!(run.reason.unwrap().contains("it was given an image"));
+}
+
+#[test]
+fn a_pass_says_in_its_first_line_what_it_covers() {
+    let first_line = |report: layerdiff::Report| report.to_string().lines().next().unwrap().to_owned();
+    let mut trace = llama().keep(|tap| tap.starts_with("model.layers.0.input_layernorm"));
+    trace.file.tensors.retain(|key, _| !key.starts_with("2/model"));
+    let line = first_line(trace.verify_with(|verify| verify).unwrap());
+    assert!(line.ends_with("layer 0 of 2, 3 of 4 steps, only embed (f32), rms_norm"), "{line}");
+    let report = Check::new(&Model::builtin()).drift(false).run(Cpu).unwrap();
+    assert!(report.runs[0].coverage.ops.contains("matmul::affine4"));
+    assert!(first_line(report).ends_with("all 4 layers, all 14 steps, 8 kinds of op, no GPU"));
+}
+
+#[test]
+fn a_backend_that_ran_nothing_does_not_pass() {
+    let backend = |ops: &[&'static str]| HostBackend::new("mine", ops, |_, _| Ok(()));
+    let model = Model::builtin();
+    let check = Check::new(&model).drift(false);
+    assert!(check.run(backend(&["rmsnorm"])).unwrap_err().to_string().contains("there is no op \"rmsnorm\""));
+    assert!(Suite::default().run(backend(&["rmsnorm"])).is_err());
+    assert_eq!(check.run(backend(&[])).unwrap().verdict, Verdict::Inconclusive);
+}
+
+fn diff(trusted: Edited, other: Edited, twin: Option<Edited>) -> DiffReport {
+    let open = |file: TensorFile| Trace::from_tensors(Path::new("edited"), file).unwrap();
+    let (trusted, twin) = (open(trusted.file), twin.map(|twin| open(twin.file)));
+    twin.iter().fold(Diff::new(&trusted), Diff::twin).run(&open(other.file)).unwrap()
+}
+
+#[test]
+fn diff_passes_only_what_reaches_the_end_of_a_run() {
+    let verdict = |other: Edited| diff(llama(), other, None).verdict;
+    let first_layer = || llama().keep(|tap| tap.starts_with("model.layers.0"));
+    assert_eq!(verdict(first_layer()), Verdict::Pass);
+    assert_eq!(verdict(with_tap(first_layer(), "0/blk.1.out", &[1.0; 26])), Verdict::Inconclusive);
+    assert_eq!(verdict(llama().keep(|tap| tap == "model.embed_tokens")), Verdict::Inconclusive);
+    assert_eq!(verdict(with_tap(llama(), "0/scratch", &[f32::NAN; 13])), Verdict::Inconclusive);
+    assert_eq!(verdict(with_tap(llama(), "0/logits", &[1.0; 13 * 500])), Verdict::Inconclusive);
+    let dead =
+        || (0..4).fold(llama(), |trace, step| trace.change(&format!("{step}/logits"), |all| all.fill(0.0)));
+    assert_eq!(diff(dead(), dead(), None).verdict, Verdict::Inconclusive);
+}
+
+#[test]
+fn diff_blames_a_jump_that_no_weights_can_explain() {
+    let tap = "model.layers.0.post_attention_layernorm:in";
+    let moved = llama().change(&format!("0/{tap}"), |values| values.iter_mut().for_each(|y| *y *= 1.29));
+    assert_eq!(diff(llama(), moved, None).runs[0].faults[0].tap, tap);
+}
+
+#[test]
+fn diff_holds_each_token_against_the_same_token_of_the_twin() {
+    let off = |errors: &[(usize, f32)]| {
+        Edited::open("llama", Precision::Bf16).change("0/model.layers.1", |values| {
+            let width = values.len() / 13;
+            errors.iter().for_each(|&(row, by)| {
+                values[row * width..][..width].iter_mut().for_each(|y| *y *= 1.0 + by)
+            });
+        })
+    };
+    let report = diff(llama(), off(&[(2, 0.62), (7, 0.79)]), Some(off(&[(2, 0.03), (7, 0.08), (9, 0.2)])));
+    assert_eq!(report.runs[0].faults[0].position, 2, "{report}");
+}
+
+#[test]
+fn diff_compares_the_chosen_experts() {
+    let open = || Edited::open("qwen3_moe", Precision::F32);
+    assert_eq!(diff(open(), open(), None).verdict, Verdict::Pass);
+    let (mut other, key) = (open(), "0/model.layers.0.mlp.gate.topk_ids");
+    let ids = other.file.tensors.get_mut(key).unwrap();
+    let mut bytes = ids.bytes.to_vec();
+    // Every token gets the experts of the next.
+    bytes.rotate_left(ids.bytes.len() / 13);
+    ids.bytes = bytes.into();
+    assert_eq!(diff(open(), other, None).runs[0].faults[0].tap, key[2..]);
+}
