@@ -147,7 +147,7 @@ impl Docket {
         self.has_judged_arithmetic |= !is_lookup && far.is_none();
         ruling.gaps.extend(far);
         self.findings.nodes.insert(id);
-        self.findings.nodes.extend(stretch.iter().filter(|it| !it.spans_layers()).flat_map(|it| &it.nodes));
+        self.findings.bridged.extend(stretch.iter().flat_map(|stretch| &stretch.nodes));
         let searched = stretch.iter().filter(|_| ruling.fault.is_some()).flat_map(|stretch| &stretch.nodes);
         self.tainted.extend(searched.filter(|&&id| knowledge.bridged[id]));
         let tally = match examination.lenient {

@@ -194,8 +194,10 @@ pub struct Findings {
     pub gaps: Vec<Gap>,
     /// Things that look odd but prove no fault.
     pub warnings: Vec<String>,
-    /// The nodes that were judged: by their own taps, or inside a fused kernel or a layer whose output was.
+    /// The nodes that were judged by their own taps.
     pub nodes: BTreeSet<NodeId>,
+    /// The nodes that were not recorded, and for which a later tap answered.
+    pub bridged: BTreeSet<NodeId>,
     /// The steps in which any of them was.
     pub steps: BTreeSet<usize>,
 }

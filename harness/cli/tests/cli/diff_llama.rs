@@ -26,7 +26,7 @@ fn text_agrees_despite_a_warm_up_log_lines_and_crlf() {
         ["model.layers.1.self_attn.q_rope", "model.layers.0", "model.layers.1"].map(tokens),
         [7, 7, 2]
     );
-    assert!(run(&["diff", &trusted(), &dump], 0).stdout.contains("that text holds"));
+    assert!(run(&["diff", &trusted(), &dump], 0).stdout.contains("only corners and a sum"));
     assert_refused(&["verify", &fixture("llama"), &dump], &["run.txt", "layerdiff diff"]);
 }
 

@@ -54,14 +54,16 @@ impl Sides {
         self.slabs(pair).map(|slabs| [0, 1].map(|side| slabs[side].row(pair.rows[side])))
     }
 
-    /// Whether one side is about √width times the other.
+    /// Whether one side is about √width times the other, for the whole width or for one of its equal parts.
     pub fn differ_by_root_of_width(&self, pairs: &[Pair]) -> bool {
         let rows = Vec::from_iter(pairs.iter().filter_map(|&pair| self.rows(pair)));
         let add = |[a, b]: [f64; 2], (_, x, y): (usize, f32, f32)| {
             [a + f64::from(x).powi(2), b + f64::from(y).powi(2)]
         };
         let [a, b] = rows.iter().flat_map(common).fold([0.0; 2], add);
-        self.0[0].first().is_some_and(|slab| (0.5..2.0).contains(&((a / b).max(b / a) / slab.width as f64)))
+        let (square, width) = ((a / b).max(b / a), self.0[0].first().map_or(0, |slab| slab.width));
+        let part = square.round() as usize;
+        (0.5..2.0).contains(&(square / width as f64)) || part >= 4 && width.is_multiple_of(part)
     }
 
     /// Fails with the two widths if they differ. Gives nothing if no value is known on both sides.

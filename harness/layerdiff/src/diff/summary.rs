@@ -19,10 +19,6 @@ impl Details for Comparison {
     fn outcome(run: &Run<Self>) -> String {
         let (taps, tokens) = (count(run.judged, "tap"), count(run.tokens, "token"));
         match run.faults.first().map(|fault| fault.layer) {
-            None if run.values_compared < run.values => {
-                let (printed, all) = (grouped(run.values_compared), count(run.values, "value"));
-                format!("no divergence in {taps} over {tokens}, in the {printed} of {all} that text holds")
-            }
             None => format!("no divergence in {taps} over {tokens}"),
             Some(Some(layer)) => format!("B diverges from A in layer {layer}"),
             Some(None) => "B diverges from A".to_owned(),
@@ -30,6 +26,12 @@ impl Details for Comparison {
     }
 
     fn add_to(section: &mut Section, run: &Run<Self>, _: &DiffInput) {
+        if run.values_compared < run.values {
+            let (printed, all) = (grouped(run.values_compared), count(run.values, "value"));
+            section
+                .remarks
+                .push(format!("text holds only corners and a sum: {printed} of {all} were compared"));
+        }
         if run.faults.is_empty() {
             let [sharpest, bluntest] = run.sensitivity.map(figure);
             let range =

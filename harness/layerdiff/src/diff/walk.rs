@@ -73,7 +73,7 @@ impl Diff<'_> {
                 None if name.contains(".topk_") => pairs.clear(),
                 _ => {}
             }
-            if name == "model.embed_tokens" && sides.differ_by_root_of_width(&pairs) {
+            if name.starts_with("model.embed_tokens") && sides.differ_by_root_of_width(&pairs) {
                 let note = format!("only one run records {own} after Gemma's scale, so it was not compared");
                 run.evidence.warnings.push(note);
                 pairs.clear();

@@ -10,6 +10,7 @@ use super::{Evidence, LayerError, ModelRun, Prediction};
 use crate::Error;
 use crate::batch::Batch;
 use crate::measures::{Distance, kl_divergence, top_token, top_tokens};
+use crate::ops::trial_name;
 
 pub(crate) struct RunBuilder<'a> {
     graph: &'a Graph,
@@ -95,6 +96,7 @@ impl<'a> RunBuilder<'a> {
         evidence.gaps.extend(findings.gaps);
         evidence.warnings.extend(findings.warnings);
         evidence.coverage.add_nodes(self.graph, findings.nodes);
+        evidence.coverage.ops.extend(findings.bridged.iter().map(|&id| trial_name(&self.graph.nodes[id].op)));
         (evidence.coverage.steps, evidence.coverage.all_steps) = (findings.steps, Some(schedule.steps.len()));
         if let Some(prediction) = &mut self.prediction {
             let mut positions = schedule.steps.iter().flat_map(|step| step.positions());

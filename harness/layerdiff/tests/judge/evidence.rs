@@ -163,7 +163,7 @@ fn diff_holds_each_token_against_the_same_token_of_the_twin() {
 fn diff_compares_the_chosen_experts() {
     let open = || Edited::open("qwen3_moe", Precision::F32);
     assert_eq!(diff(open(), open(), None).verdict, Verdict::Pass);
-    let (mut other, key) = (open(), "0/model.layers.0.mlp.gate.topk_ids");
+    let (mut other, key) = (open(), "0/model.layers.1.mlp.gate.topk_ids");
     let ids = other.file.tensors.get_mut(key).unwrap();
     let mut bytes = ids.bytes.to_vec();
     // Every token gets the experts of the next.

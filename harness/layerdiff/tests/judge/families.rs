@@ -21,11 +21,6 @@ const FAMILIES: [&str; 10] = [
 ];
 const PRECISIONS: [Precision; 2] = [Precision::F32, Precision::Bf16];
 
-#[track_caller]
-fn assert_passed(run: &Run, context: &str) {
-    assert!(run.verdict == Verdict::Pass && run.judged > 0, "{context}: {run:#?}");
-}
-
 #[test]
 fn partial_traces_raise_no_alarm() {
     let subsets: [fn(&str) -> bool; 4] = [
