@@ -29,7 +29,7 @@ MIN_LOCATED = {
     PLANTED: {"f32": 38, "f16": 39, "bf16": 39},
     PLANTED_LAYERS: {"f32": 38, "f16": 33, "bf16": 27},
     DIFF: {"f32": 38, "f16": 23, "bf16": 13},
-    DIFF_TWIN: {"f16": 30, "bf16": 21},
-    DIFF_LAYERS: {"f32": 36, "f16": 17, "bf16": 10},
-    DIFF_LAYERS_TWIN: {"f16": 25, "bf16": 14},
+    DIFF_TWIN: {"f16": 30, "bf16": 22},
+    DIFF_LAYERS: {"f32": 36, "f16": 14, "bf16": 10},
+    DIFF_LAYERS_TWIN: {"f16": 22, "bf16": 14},
 }

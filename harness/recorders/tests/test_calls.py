@@ -7,7 +7,7 @@ import torch
 import transformers
 from mlx_lm.models.cache import BatchKVCache, RotatingKVCache, make_prompt_cache
 from mlx_lm.utils import load_model
-from program import MODELS, assert_clean, faults, verify
+from program import MODELS, PROGRAM, assert_clean, faults, verify
 from safetensors import safe_open
 
 STEPS = [[3, 41, 19, 26, 23, 18, 9, 39, 32, 38, 46, 27, 43], [13], [27, 15, 2, 8], [41, 9]]
@@ -59,6 +59,14 @@ def run_steps(trace, model, feed):
 )
 def test_what_a_trace_cannot_describe_is_named(trace, name, use, words):
     assert words in run(trace, load(name), use)
+    assert verify(MODELS / name, trace)["verdict"] != "fail"
+
+
+def test_verify_names_the_padding(trace, monkeypatch):
+    monkeypatch.setenv("LAYERDIFF", str(PROGRAM))
+    run(trace, load("llama"), lambda model: model(IDS, torch.arange(COUNT)[None] > 2))
+    with pytest.raises(AssertionError, match=r"(?s)^INCONCLUSIVE.*padded\s+row"):
+        layerdiff.verify(MODELS / "llama", trace)
 
 
 @pytest.mark.parametrize(
@@ -123,8 +131,7 @@ def test_an_mlx_cache_that_drops_tokens_is_named(trace, name, layer, words):
     cache = [layer(own) for own in make_prompt_cache(model)]
     said = run_steps(trace, model, lambda tokens: model(mx.array([tokens]), cache=cache))
     assert words in said and bool(said) == bool(words)
-    if not words:
-        assert_clean(verify(MODELS / name, trace))
+    assert verify(MODELS / name, trace)["verdict"] == ("inconclusive" if words else "pass")
 
 
 def test_record_and_serve_see_the_cache_too(trace):

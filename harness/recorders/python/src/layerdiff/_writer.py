@@ -48,7 +48,7 @@ class Writer(Sink):
         #: The current step's token ids, and the position of the first.
         self.ids: list[int] = []
         self.start = 0
-        #: What the engine did that a trace cannot describe, as clauses. With any, `verify` is inconclusive.
+        #: What the engine did that a trace cannot describe, as clauses. With any, `verify` reports no fault.
         self.unmodelled: list[str] = []
         self._path = Path(path)
         check_target(self._path)
