@@ -1,7 +1,8 @@
 //! Looks for the known mistakes that reproduce a wrong result.
 
-use ndarray::parallel::prelude::*;
-use ndarray::s;
+use layerdiff_core::Op;
+use rayon::iter::Either;
+use rayon::prelude::*;
 
 use crate::case::Case;
 use crate::cause::Evidence;
@@ -10,7 +11,6 @@ use crate::finding::Cause;
 use crate::mistakes::{Mistake, Neighbour, Scene};
 use crate::norm_bits::NormBits;
 use crate::rounding::Allow;
-use crate::scale::Effort;
 use crate::tally::Tally;
 use crate::timeline::Row;
 use crate::undeclared::Undeclared;
@@ -54,43 +54,51 @@ pub(crate) fn causes(
     let rows = sample(examination);
     let Some(plain) = subject.operands.cases(&rows).next() else { return Diagnosis::default() };
     let Some(worst) = worst_among(&examination.tally, &plain.rows) else { return Diagnosis::default() };
+    let reading = examination.readings[&plain.rows[0].step_width];
     let (op, columns) = around(subject.operands.op, worst.1, subject.operands.width);
     let first_column = columns.start;
-    let case = Case { op: &op, ..examination.readings[&plain.rows[0].step_width].apply(plain.clone()) };
+    let undeclared = Undeclared::new(subject, plain, reading, &op, columns.clone());
+    let Undeclared { got, expectation, .. } = &undeclared;
 
-    let expectation = subject.expect(&case, first_column, Effort::Plain);
-    let got = case.rows_of(&subject.got).slice_move(s![.., columns]);
+    let case = undeclared.case.clone();
     let bits = NormBits::of(&case).filter(|_| subject.inherited.is_none());
     let mut evidence =
         Evidence::new(got.clone(), &expectation.value, &expectation.variance, case.precision, bits);
     evidence.needs_bits = examination.standing == Standing::OddBits;
-    let held = case.weights.map(|rounded| rounded.of_op(&op, case.precision));
-    let mut scene = Scene::new(Case { op: held.as_ref().unwrap_or(&op), ..case }, neighbours);
+    let mut scene = Scene::new(case, neighbours);
     (scene.whole, scene.first_column, scene.spot) =
         (subject.operands.op, first_column, (worst.0, worst.1 - first_column));
     // The lazy replay is parallel itself, so it must not start inside the parallel search.
     scene.right();
 
     let tried = mistakes.into_par_iter().filter(|mistake| !(mistake.can_overfit() && evidence.is_thin()));
-    let mut fits: Vec<(f64, Cause)> = tried
+    let (local, mut fits): (Vec<_>, Vec<_>) = tried
         .filter_map(|mistake| {
             let run = |setting| mistake.run(&scene, setting);
             let fit = evidence.fit(&mistake.guesses(&scene), mistake.has_real_value(), run)?;
-            Some((fit.score, mistake.cause(&scene, fit.setting)))
+            Some((mistake.is_local(), (fit.score, mistake.cause(&scene, fit.setting))))
         })
-        .collect();
-    let undeclared =
-        Undeclared { subject, plain: &plain, part: &op, first_column, got: &got, right: &expectation.value };
+        .partition_map(|(is_local, fit)| if is_local { Either::Left(fit) } else { Either::Right(fit) });
     fits.extend(undeclared.replayed(roundings));
-    if !fits.is_empty() {
-        Diagnosis { causes: best(fits), is_by_size: false }
-    } else if examination.lenient.is_some() {
-        Diagnosis { causes: undeclared.behind_declared_noise(), is_by_size: false }
-    } else if examination.standing == Standing::Wrong && evidence.looks_like_noise(&expectation.value) {
-        undeclared.by_size(roundings)
-    } else {
-        Diagnosis::default()
+
+    // Wrong weights show best over all rows. If they are only just wrong, a lone element may be all that fails.
+    let is_wrong = examination.standing == Standing::Wrong;
+    let is_matmul = matches!(op, Op::Matmul(_) | Op::ExpertMatmul(_));
+    if fits.is_empty() && is_matmul && (is_wrong || examination.lenient.is_some()) {
+        let mut rows = subject.rows.clone();
+        rows.retain(|row| examination.readings[&row.step_width] == reading);
+        let plain = subject.operands.case(&varied(&rows, 2 * ROWS));
+        let causes = Undeclared::new(subject, plain, reading, &op, columns).in_weights(!is_wrong);
+        if !causes.is_empty() {
+            return Diagnosis { causes, is_by_size: false };
+        }
     }
+    fits.extend(local);
+    let is_by_size = fits.is_empty() && evidence.looks_like_noise(&expectation.value);
+    if is_by_size {
+        fits.extend(undeclared.by_size(roundings).into_iter().map(|rounding| (0.0, rounding.undeclared())));
+    }
+    Diagnosis { causes: best(fits), is_by_size }
 }
 
 /// Those that fit about as well as the best does.

@@ -13,7 +13,7 @@ use crate::choice;
 use crate::norm_bits::NormBits;
 use crate::picture::{Picture, telling_rows};
 use crate::reading::Reading;
-use crate::scale::{Effort, Expectation, Projection, expect};
+use crate::scale::{Effort, Expectation, Projection, expect, replay_fast};
 use crate::sharpness;
 use crate::tally::{Tally, USUAL_RMS};
 use crate::timeline::Row;
@@ -183,19 +183,19 @@ impl Subject<'_> {
                 // Rounding an input that is only known roughly does not reproduce the engine's rounding.
                 return Reading::Allowed;
             }
-            let sample = &rows[rows.len().saturating_sub(SAMPLE_ROWS)..];
-            let Some(case) = replays.first().and_then(|_| self.operands.cases(sample).next()) else {
+            // One scale for a whole step can round all rows but an outlier's to zero. It takes both kinds to tell.
+            let (earlier, last) = rows.split_at(rows.len().saturating_sub(SAMPLE_ROWS));
+            let has_values = |row: &&Row| self.got.row(row.index).iter().any(|&y| y != 0.0);
+            let outlier =
+                earlier.iter().rfind(has_values).filter(|_| !last.iter().any(|row| has_values(&row)));
+            let sample = Vec::from_iter(outlier.into_iter().chain(last).copied());
+            let Some(case) = replays.first().and_then(|_| self.operands.cases(&sample).next()) else {
                 return Reading::Exact;
             };
             let (op, columns) = around(case.op, self.operands.width / 2, self.operands.width);
             let got = case.rows_of(&self.got).slice_move(s![.., columns]);
             let distance = |reading: Reading| {
-                let case = Case { op: &op, ..reading.apply(case.clone()) };
-                let replay = if case.weights.is_some() {
-                    expect(&case, Effort::Fast).value
-                } else {
-                    case.replay_fast()
-                };
+                let replay = replay_fast(&Case { op: &op, ..reading.apply(case.clone()) });
                 // A wrong factor would drown out the rounding, and then fit under no reading.
                 let factor =
                     Some((&got * &replay).sum() / replay.pow2().sum()).filter(|factor| factor.is_finite());

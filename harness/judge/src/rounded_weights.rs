@@ -1,6 +1,6 @@
 //! Matrices as an engine holds them if it rounds or quantizes them on loading.
 
-use layerdiff_core::{Encoding, Matmul, Op, Precision, Weight};
+use layerdiff_core::{Encoding, Op, Precision, Weight};
 use layerdiff_cpu::dequantize;
 use ndarray::Array2;
 use rayon::prelude::*;
@@ -55,11 +55,5 @@ impl RoundedWeights {
         let encoding = Encoding::Dense(Precision::F32, bytes.into());
         let rounded = Weight::new(block.name(), block.rows(), block.columns(), encoding);
         (rounded.expect("rounding keeps the shape"), variance)
-    }
-
-    /// A matmul of a few columns, with the weights to replay with. Other ops stay as they are.
-    pub fn of_op(self, op: &Op, precision: Precision) -> Op {
-        let Op::Matmul(Matmul { weight, bias }) = op else { return op.clone() };
-        Op::Matmul(Matmul { weight: self.of_block(weight, precision).0, bias: bias.clone() })
     }
 }

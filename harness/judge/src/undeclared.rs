@@ -1,11 +1,13 @@
 //! Looks for a rounding that the engine did not declare, and for weights that are not the checkpoint's.
 
+use std::ops::Range;
+
 use layerdiff_core::Op;
-use ndarray::{Array2, Axis};
+use ndarray::{Array2, Axis, s};
 
 use crate::case::Case;
 use crate::cause::Evidence;
-use crate::diagnose::{Diagnosis, best};
+use crate::diagnose::best;
 use crate::examine::Subject;
 use crate::finding::Cause;
 use crate::linearity::LinearShare;
@@ -16,16 +18,16 @@ use crate::scale::{Effort, Expectation};
 /// A scale is at least √3 standard deviations, so rounding leaves a mean `z²` of at most a third. This is clearly more.
 const MAX_MEAN_Z2: f64 = 0.5;
 
-/// Some wrong rows of an op.
+/// Some rows and columns of a wrong op.
 pub(crate) struct Undeclared<'a> {
-    pub subject: &'a Subject<'a>,
+    subject: &'a Subject<'a>,
     /// The whole op on those rows, with no rounding applied.
-    pub plain: &'a Case<'a>,
-    /// The part of the op that gives the columns from `first_column` on, which `got` and `right` have.
-    pub part: &'a Op,
-    pub first_column: usize,
-    pub got: &'a Array2<f64>,
-    pub right: &'a Array2<f64>,
+    plain: Case<'a>,
+    /// The part of the op that gives those columns, under the reading that fits best.
+    pub case: Case<'a>,
+    first_column: usize,
+    pub got: Array2<f64>,
+    pub expectation: Expectation,
 }
 
 /// The sign that a matmul's errors come from its weights.
@@ -37,6 +39,20 @@ struct WeightErrors {
 }
 
 impl<'a> Undeclared<'a> {
+    /// `part` is the part of the op that gives `columns`.
+    pub fn new(
+        subject: &'a Subject,
+        plain: Case<'a>,
+        reading: Reading,
+        part: &'a Op,
+        columns: Range<usize>,
+    ) -> Self {
+        let (case, first_column) = (Case { op: part, ..reading.apply(plain.clone()) }, columns.start);
+        let expectation = subject.expect(&case, first_column, Effort::Plain);
+        let got = case.rows_of(&subject.got).slice_move(s![.., columns]);
+        Self { subject, plain, case, first_column, got, expectation }
+    }
+
     /// The known forms of `roundings` that reproduce the result, with their scores.
     pub fn replayed(&self, roundings: Allow) -> Vec<(f64, Cause)> {
         let fit = |reading: Reading| {
@@ -47,21 +63,26 @@ impl<'a> Undeclared<'a> {
                 case.allow = self.plain.allow;
             }
             let replay = self.expect(&case);
-            let evidence =
-                Evidence::new(self.got.clone(), self.right, &replay.variance, case.precision, None);
+            let evidence = Evidence::new(
+                self.got.clone(),
+                &self.expectation.value,
+                &replay.variance,
+                case.precision,
+                None,
+            );
             Some((evidence.score(&replay.value)?, rounding.undeclared()))
         };
         Reading::replays(self.plain.op, roundings).into_iter().filter_map(fit).collect()
     }
 
-    /// The mild ones of `roundings` whose noise is as large as the errors, or else that the weights differ.
-    pub fn by_size(&self, roundings: Allow) -> Diagnosis {
+    /// The mild ones of `roundings` whose noise is as large as the errors, and not much larger.
+    pub fn by_size(&self, roundings: Allow) -> Vec<Rounding> {
         // The noise of the coarser ones would match half of all bugs.
         let mild =
             roundings.iter().filter(|&each| each <= Rounding::Int8Activations && each.affects(self.plain.op));
-        let weight_errors = self.weight_errors();
+        let is_in_weights = self.weight_errors().is_some();
         let is_plausible = |rounding: &Rounding| match self.plain.op {
-            Op::Matmul(_) | Op::ExpertMatmul(_) => rounding.is_of_weights() == weight_errors.is_some(),
+            Op::Matmul(_) | Op::ExpertMatmul(_) => rounding.is_of_weights() == is_in_weights,
             // The rows of a fine-tuned table differ by about as much as 8 bits lose.
             _ => *rounding != Rounding::Int8Weights,
         };
@@ -70,34 +91,43 @@ impl<'a> Undeclared<'a> {
         if matched.first().is_some_and(|rounding| rounding.is_of_weights()) {
             matched.truncate(1);
         }
-        if matched.is_empty() && weight_errors.is_some_and(|errors| errors.is_certain) {
-            return Diagnosis { causes: Vec::from_iter(self.other_weights()), is_by_size: false };
-        }
-        let fits = matched.into_iter().map(|rounding| (0.0, rounding.undeclared()));
-        Diagnosis { causes: best(fits.collect()), is_by_size: true }
+        matched
     }
 
-    /// The fault of an op that passes only with its inputs taken as noisy, if the errors are in its weights instead.
-    pub fn behind_declared_noise(&self) -> Vec<Cause> {
+    /// The cause of a matmul's errors, if they certainly lie in its weights and nothing that is declared allows that.
+    ///
+    /// With `tries_replays`, this first looks for a known form of rounded weights that reproduces them.
+    pub fn in_weights(&self, tries_replays: bool) -> Vec<Cause> {
         let Some(WeightErrors { share, is_certain: true }) = self.weight_errors() else { return Vec::new() };
         // A multiplier that takes inputs in bf16 takes weights in bf16 too.
         let declared = self.plain.allow;
         let implied = declared.has(Rounding::Bf16Activations).then_some(Rounding::Bf16Weights);
         let mut case = self.read(Reading::Allowed, declared.iter().chain(implied).collect());
         case.noise.fill(None);
-        let z2 = (self.got - self.right).pow2() / self.expect(&case).variance;
-        if !z2.mean().is_some_and(|mean| share * mean > MAX_MEAN_Z2) {
+        let allowed = self.expect(&case);
+        let is_past_scale =
+            |y: &Array2<f64>| share * typical_mean((&self.got - y).pow2() / &allowed.variance) > MAX_MEAN_Z2;
+        if !(is_past_scale(&allowed.value) && is_past_scale(&self.expectation.value)) {
             return Vec::new();
         }
-        let of_weights =
-            Rounding::ALL.into_iter().filter(|&each| each.is_of_weights() || each == Rounding::Int8Dynamic);
-        let roundings = of_weights.filter(|&each| !declared.has(each)).collect();
-        let causes = best(self.replayed(roundings));
-        if causes.is_empty() { Vec::from_iter(self.other_weights()) } else { causes }
+        let undeclared = || Rounding::ALL.into_iter().filter(|&each| !declared.has(each));
+        let with_weights = undeclared().filter(|&each| each.is_of_weights() || each == Rounding::Int8Dynamic);
+        let causes = if tries_replays { best(self.replayed(with_weights.collect())) } else { Vec::new() };
+        if !causes.is_empty() {
+            return causes;
+        }
+        let matched = undeclared().find(|&each| each.is_of_weights() && self.matches_size(each));
+        Vec::from_iter(matched.map(Rounding::undeclared).or_else(|| self.other_weights()))
+    }
+
+    /// The errors but for a wrong factor, which is linear too and has its own name.
+    fn errors(&self) -> Array2<f64> {
+        let y = &self.expectation.value;
+        &self.got - y * ((&self.got * y).sum() / y.pow2().sum())
     }
 
     fn read(&self, reading: Reading, allow: Allow) -> Case<'a> {
-        Case { op: self.part, ..reading.apply(Case { allow, ..self.plain.clone() }) }
+        Case { op: self.case.op, ..reading.apply(Case { allow, ..self.plain.clone() }) }
     }
 
     fn expect(&self, case: &Case) -> Expectation {
@@ -105,8 +135,13 @@ impl<'a> Undeclared<'a> {
     }
 
     fn matches_size(&self, rounding: Rounding) -> bool {
-        let replay = self.expect(&self.read(Reading::Allowed, self.plain.allow.with(rounding)));
-        let z2 = (self.got - &replay.value).pow2() / &replay.variance;
+        let mut case = self.read(Reading::Allowed, self.plain.allow.with(rounding));
+        if rounding.is_of_weights() {
+            // Declared noise in the inputs would hide how large the errors of the weights are.
+            case.noise.fill(None);
+        }
+        let replay = self.expect(&case);
+        let z2 = (&self.got - &replay.value).pow2() / &replay.variance;
         let usual = match rounding {
             // This is a bound that a language promises, and a device may do any amount better.
             Rounding::ApproximateSinCos => 0.0..1.0,
@@ -119,10 +154,10 @@ impl<'a> Undeclared<'a> {
     /// `None` unless the errors are more like those of wrong weights than like those of rounded inputs.
     fn weight_errors(&self) -> Option<WeightErrors> {
         const STANDARD_ERRORS: f64 = 6.0;
-        let of = |errors: Array2<f64>| LinearShare::of(self.plain, &errors);
+        let of = |errors: Array2<f64>| LinearShare::of(&self.plain, &errors);
         // Errors that all tokens have in common, such as a wrong bias leaves, can give far more than 1.
         let LinearShare { share, standard_error } =
-            of(self.got - self.right).filter(|linear| (0.5..1.5).contains(&linear.share))?;
+            of(self.errors()).filter(|linear| (0.5..1.5).contains(&linear.share))?;
         // Rounding is linear too where it makes zeros of the inputs beside an outlier, so this measures how far.
         let exact = self.read(Reading::Exact, Allow::default()).replay_fast();
         let in_8_bits = Reading::replays(self.plain.op, Allow::from_iter([Rounding::Int8Activations]));
@@ -137,8 +172,9 @@ impl<'a> Undeclared<'a> {
     /// Every mistake in indexing is linear too. Those are large, or keep to some columns, and get no such name.
     fn other_weights(&self) -> Option<Cause> {
         const MAX_ERROR: f64 = 0.25;
-        let by_column = (self.got - self.right).pow2().sum_axis(Axis(0));
-        let (error, mean) = ((by_column.sum() / self.right.pow2().sum()).sqrt(), by_column.mean()?);
+        let by_column = self.errors().pow2().sum_axis(Axis(0));
+        let (error, mean) =
+            ((by_column.sum() / self.expectation.value.pow2().sum()).sqrt(), by_column.mean()?);
         let is_spread = 4 * by_column.iter().filter(|&&sum| sum < mean / 100.0).count() < by_column.len();
         let text = format!(
             "the weights differ from the checkpoint's by about {:.2}%, or are decoded wrongly: each token's error is \
@@ -147,4 +183,13 @@ impl<'a> Undeclared<'a> {
         );
         (error < MAX_ERROR && is_spread).then(|| Cause::new("weights-differ", text))
     }
+}
+
+/// The mean of squared normal `errors`, taken from their median so that a few far ones do not count.
+fn typical_mean(errors: Array2<f64>) -> f64 {
+    /// The median of the square of a standard normal variable.
+    const MEDIAN: f64 = 0.455;
+    let mut errors = errors.into_raw_vec_and_offset().0;
+    let middle = errors.len() / 2;
+    *errors.select_nth_unstable_by(middle, f64::total_cmp).1 / MEDIAN
 }

@@ -19,6 +19,7 @@ use ndarray::{ArcArray2, Array2};
 
 use crate::case::Case;
 use crate::finding::Cause;
+use crate::scale::replay_fast;
 
 /// A wrong variant of an op.
 #[derive(Debug)]
@@ -212,5 +213,5 @@ fn tails(length: usize) -> Vec<Setting> {
 
 /// Mistakes in the simple ops are made from the reference's parts, so one that changes nothing must match it exactly.
 fn replay(case: &Case) -> Array2<f64> {
-    if Rowwise::of(case.op).is_some() { case.replay() } else { case.replay_fast() }
+    if Rowwise::of(case.op).is_some() { case.replay() } else { replay_fast(case) }
 }

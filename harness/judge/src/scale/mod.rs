@@ -85,6 +85,12 @@ pub(crate) fn expect(case: &Case, effort: Effort) -> Expectation {
     }
 }
 
+/// The result from the tuned kernels, with the matrices rounded if `case` says so.
+pub(crate) fn replay_fast(case: &Case) -> Array2<f64> {
+    let is_rounded = case.weights.is_some_and(|rounded| rounded.is_replayed);
+    if is_rounded { expect(case, Effort::Fast).value } else { case.replay_fast() }
+}
+
 /// The relative error of every result of an engine that holds the op's constants in its own type.
 pub(crate) fn constant_bias(op: &Op, precision: Precision) -> f64 {
     let error = |constant: f64| {

@@ -1,8 +1,13 @@
 //! Planted faults are located, named and described.
 
-use layerdiff::{Check, Cpu, Error, Input, Mistake, Model, Precision, Run, Schedule};
+use layerdiff::ndarray::s;
+use layerdiff::{
+    Check, Cpu, Error, GatedDelta, Input, Mistake, Model, Op, Precision, RmsNorm, Run, Schedule,
+};
 
 use crate::edited::{Edited, causes, taps};
+use crate::healthy::{TOKENS, random};
+use crate::rounded_weights::{judge, result_of};
 
 fn schedule(model: &Model) -> Schedule {
     Input { steps: Some("19,1,1,5".parse().unwrap()), ..Input::default() }.schedule(model).unwrap()
@@ -148,4 +153,62 @@ fn a_huge_value_is_not_blamed_on_the_ops_that_read_it() {
     let trace =
         Edited::open("llama", Precision::F32).keep(|tap| !tap.ends_with(":in") || tap.ends_with("_proj:in"));
     assert_eq!(taps(&trace.change("0/model.layers.0", |values| values[70] = 1e30).run()), ["model.layers.0"]);
+}
+
+#[test]
+fn a_fault_that_no_element_shows_gives_the_statistic_that_does() {
+    let pattern = |change: fn(usize, f32) -> f32| {
+        let change =
+            |values: &mut Vec<f32>| values.iter_mut().enumerate().for_each(|(at, y)| *y = change(at, *y));
+        let run = Edited::open("llama", Precision::Bf16)
+            .keep(|tap| tap != "lm_head")
+            .change("0/logits", change)
+            .run();
+        assert!(run.faults[0].worst.ratio < 6.0, "{:#?}", run.faults[0]);
+        run.faults[0].pattern.clone()
+    };
+    let by_rms = pattern(|at, y| if at % 2 == 0 { y * 1.014 } else { y / 1.014 });
+    assert!(by_rms.contains("the RMS error of step 0 is"), "{by_rms}");
+
+    // Truncating takes half an ulp off on average, which is about 0.28% in bf16.
+    let run = injected(&Model::builtin(), "truncated@0.mlp.up_proj", Precision::Bf16).unwrap();
+    assert!(run.faults[0].pattern.contains("% too small on the whole"), "{:#?}", run.faults[0]);
+}
+
+#[test]
+fn logits_that_are_wrong_in_one_step_do_not_put_the_checkpoint_in_doubt() {
+    let doubts_checkpoint = |steps: &[usize]| {
+        let trace = Edited::open("llama", Precision::F32).keep(|tap| tap == "logits");
+        let trace =
+            steps.iter().fold(trace, |trace, step| trace.change(&format!("{step}/logits"), |y| y.reverse()));
+        let report = trace.verify_with(|verify| verify).unwrap();
+        assert_eq!(taps(&report.runs[0]), ["logits"]);
+        report.to_string().contains("very checkpoint")
+    };
+    assert!(!doubts_checkpoint(&[2]));
+    assert!(doubts_checkpoint(&[0, 1, 2, 3]));
+}
+
+/// mlx-lm up to 0.31 makes unit vectors with an RMSNorm, whose eps meets the mean square.
+#[test]
+fn a_delta_rule_whose_eps_meets_the_mean_square() {
+    let (rate, bias) = ([0.1, 0.5].into(), [0.0, 1.0].into());
+    let op = Op::GatedDelta(GatedDelta { key_heads: 2, key_dim: 64, value_dim: 16, rate, bias });
+    let [qkv, b, a] =
+        [(288, 0.1), (2, 1.0), (2, 0.9)].map(|(width, size)| random(TOKENS, width, size, Precision::F32, 3));
+    // Vectors an eighth as long have the same direction, and their sum of squares is the others' mean square.
+    let mut short = qkv.clone();
+    short.slice_mut(s![.., ..256]).mapv_inplace(|x| x / 8.0);
+    let fault = judge(&op, &[&qkv, &b, &a], &result_of(&op, &[&short, &b, &a]), Precision::F32, &[]).unwrap();
+    assert_eq!((&*fault.causes[0].id, fault.causes[0].value), ("delta-eps", Some(6.4e-5)));
+}
+
+#[test]
+fn a_fault_in_the_bits_of_a_norm_says_so() {
+    let x = random(TOKENS, 512, 0.1, Precision::Bf16, 3);
+    let weight = random(1, 512, 1.0, Precision::Bf16, 4);
+    let [op, wrong] =
+        [1e-6, 1e-5].map(|eps| Op::RmsNorm(RmsNorm { weight: weight.iter().copied().collect(), eps }));
+    let fault = judge(&op, &[&x], &result_of(&wrong, &[&x]), Precision::Bf16, &[]).unwrap();
+    assert!(fault.pattern.contains("% of the results match no usual order of rounding"), "{}", fault.pattern);
 }

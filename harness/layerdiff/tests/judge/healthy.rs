@@ -20,7 +20,7 @@ pub fn random(rows: usize, columns: usize, size: f32, precision: Precision, seed
     Array2::from_shape_simple_fn((rows, columns), || precision.round(size * value()))
 }
 
-fn dense(precision: Precision) -> Weight {
+pub fn dense(precision: Precision) -> Weight {
     let values = random(OUTPUTS, INPUTS, 0.05, precision, 1);
     Weight::new(
         "w",
@@ -32,7 +32,7 @@ fn dense(precision: Precision) -> Weight {
 }
 
 /// Eight-bit weights, with their codes, scales and biases.
-fn affine() -> (Weight, [Array2<f32>; 3]) {
+pub fn affine() -> (Weight, [Array2<f32>; 3]) {
     let mut rng = fastrand::Rng::with_seed(2);
     let codes = Array2::from_shape_simple_fn((OUTPUTS, INPUTS), || rng.u8(..128) + rng.u8(..128));
     let scales =
@@ -223,7 +223,7 @@ fn bf16_activations() {
 }
 
 /// Symmetric 8-bit blocks, as in ggml's Q8_0 and Q8_K.
-fn int8(x: &Array2<f32>, length: usize, scale: Precision, round: fn(f32) -> f32) -> Array2<f32> {
+pub fn int8(x: &Array2<f32>, length: usize, scale: Precision, round: fn(f32) -> f32) -> Array2<f32> {
     let mut x = x.clone();
     for mut block in x.exact_chunks_mut((1, length)) {
         let step = block.fold(0.0_f32, |largest, x| largest.max(x.abs())) / 127.0;
@@ -272,15 +272,89 @@ fn fp8_activations_in_known_and_unknown_blocks() {
 }
 
 #[test]
-fn sine_and_cosine_good_to_11_bits() {
-    let (op, x) = (Rope::whole(32, 1e4, RopeScaling::Default), random(TOKENS, 96, 1.0, F32, 3));
-    let coarse = |value: f32| (value * 2048.0).floor() / 2048.0;
-    let y = Array2::from_shape_fn(x.dim(), |(position, column)| {
-        let angle = position as f32 * 1e4_f32.powf(-((column % 16) as f32) / 16.0);
-        let partner = if column % 32 < 16 { -x[[position, column + 16]] } else { x[[position, column - 16]] };
-        x[[position, column]] * coarse(angle.cos()) + partner * coarse(angle.sin())
-    });
-    assert_healthy(&Op::Rope(op), &[&x], &y, F32, Some(Rounding::ApproximateSinCos));
+fn sine_and_cosine_as_good_as_each_language_promises() {
+    let (op, x) = (Op::Rope(Rope::whole(32, 1e4, RopeScaling::Default)), random(TOKENS, 96, 1.0, F32, 3));
+    let coarse = Some(Rounding::ApproximateSinCos);
+    // WGSL, Metal, a device that does better than it must, and CUDA.
+    for (bits, declared) in [(11.0, coarse), (13.0, coarse), (16.0, coarse), (21.41, None)] {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let errors = Array2::from_shape_simple_fn(
+            (TOKENS, 32),
+            || if rng.bool() { 1.0 } else { -rng.f32() } * 0.5_f32.powf(bits),
+        );
+        let y = Array2::from_shape_fn(x.dim(), |(position, column)| {
+            let pair = column % 16;
+            let angle = position as f32 * 1e4_f32.powf(-(pair as f32) / 16.0);
+            let partner =
+                if column % 32 < 16 { -x[[position, column + 16]] } else { x[[position, column - 16]] };
+            x[[position, column]] * (angle.cos() + errors[[position, pair]])
+                + partner * (angle.sin() + errors[[position, 16 + pair]])
+        });
+        assert_healthy(&op, &[&x], &y, F32, declared);
+    }
+}
+
+/// Rounding moves such scores by far more than 1, so the weights go to other keys than in exact arithmetic.
+#[test]
+fn bf16_attention_whose_scores_are_rounded_as_in_eager_transformers() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for round in 0..150 {
+        let (tokens, head_dim) = (rng.usize(1..40), rng.usize(1..80));
+        let (size, window) = ([0.0, 1.0, 3.0, 10.0, 100.0][round % 5], [2, 6, 64][round % 3]);
+        let scale = (head_dim as f64).powf(-0.5);
+        let op = Attention { heads: 1, kv_heads: 1, head_dim, scale, window: Some(window), soft_cap: None };
+        let [q, k, v] = [size, -size, 0.0].map(|mean| {
+            ArcArray2::from_shape_simple_fn((tokens, head_dim), || Bf16.round(mean + 2.0 * rng.f32() - 1.0))
+        });
+        let mut y = ArcArray2::zeros(q.dim());
+        for token in 0..tokens {
+            let keys = s![op.visible(token), ..];
+            let scores = k.slice(keys).dot(&q.row(token)).mapv(|a| Bf16.round(Bf16.round(a) * scale as f32));
+            let powers = (&scores - scores.fold(f32::MIN, |a, &b| a.max(b))).exp();
+            let weights = (&powers / powers.sum()).mapv(|p| Bf16.round(p));
+            y.row_mut(token).assign(&weights.dot(&v.slice(keys)).mapv(|y| Bf16.round(y)));
+        }
+        let ids = Vec::from_iter(0..tokens as u32);
+        let schedule = Schedule::consecutive(ids.chunks(if round % 2 == 0 { 1 } else { tokens }));
+        let run = OpRun { op: &Op::Attention(op), schedule: &schedule, inputs: &[q, k, v], precision: Bf16 };
+        assert_eq!(run.judge(&y, Allow::default()).unwrap(), None, "round {round}");
+        if size == 0.0 && y.len() > 100 {
+            let wrong = y.mapv(|y| Bf16.round(1.01 * y)).into_shared();
+            assert!(run.judge(&wrong, Allow::default()).unwrap().is_some(), "round {round}");
+        }
+    }
+}
+
+/// What MLX's `quantize` and then `dequantize` give, with every step of the latter rounded to `precision`.
+fn mlx_affine(x: &Array2<f32>, group: usize, bits: i32, precision: Precision) -> Array2<f32> {
+    let (mut x, top) = (x.clone(), 2_f32.powi(bits) - 1.0);
+    for mut block in x.exact_chunks_mut((1, group)) {
+        let (low, high) = block.fold((f32::MAX, f32::MIN), |(low, high), &x| (low.min(x), high.max(x)));
+        let (bias, other) = if -low > high { (low, high) } else { (high, low) };
+        let step = bias / (bias / ((other - bias) / top)).round_ties_even();
+        block.mapv_inplace(|x| {
+            let code = ((x - bias) / step).round_ties_even().clamp(0.0, top);
+            precision.round(precision.round(code * precision.round(step)) + bias)
+        });
+    }
+    x
+}
+
+#[test]
+fn mlx_quantized_caches() {
+    let op = Attention { heads: 2, kv_heads: 1, head_dim: 128, scale: 0.09, window: None, soft_cap: None };
+    for (precision, group) in [(F32, 32), (F32, 64), (F32, 128), (F16, 64), (Bf16, 64)] {
+        let [q, k, v] =
+            [(256, 3), (128, 4), (128, 5)].map(|(width, seed)| random(TOKENS, width, 1.0, precision, seed));
+        for (bits, rounding) in [(8, Rounding::Int8Cache), (4, Rounding::Int4Cache)] {
+            let [wide_k, wide_v] = [&k, &v].map(|x| mlx_affine(x, group, bits, precision).mapv(f64::from));
+            let positions = Vec::from_iter(0..TOKENS);
+            let y =
+                reference::attention(&op, q.mapv(f64::from).view(), wide_k.view(), wide_v.view(), &positions);
+            let y = y.mapv(|y| y as f32);
+            assert_healthy(&Op::Attention(op.clone()), &[&q, &k, &v], &y, precision, Some(rounding));
+        }
+    }
 }
 
 #[test]

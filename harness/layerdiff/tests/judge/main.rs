@@ -17,6 +17,7 @@ mod planted;
 mod precisions;
 mod protocol;
 mod public_bugs;
+mod rounded_weights;
 mod running_sums;
 mod states;
 mod suite;
