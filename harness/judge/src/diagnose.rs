@@ -4,16 +4,16 @@ use layerdiff_core::Op;
 use rayon::iter::Either;
 use rayon::prelude::*;
 
-use crate::case::Case;
 use crate::cause::Evidence;
 use crate::examine::{Examination, Standing, Subject, around, spread, varied};
+use crate::excerpt::Excerpt;
 use crate::finding::Cause;
 use crate::mistakes::{Mistake, Neighbour, Scene};
 use crate::norm_bits::NormBits;
+use crate::reading::Reading;
 use crate::rounding::Allow;
 use crate::tally::Tally;
 use crate::timeline::Row;
-use crate::undeclared::Undeclared;
 
 /// Rows on which mistakes are tried. More would cost time and decide nothing else.
 const ROWS: usize = NormBits::ROWS;
@@ -56,49 +56,77 @@ pub(crate) fn causes(
     let Some(worst) = worst_among(&examination.tally, &plain.rows) else { return Diagnosis::default() };
     let reading = examination.readings[&plain.rows[0].step_width];
     let (op, columns) = around(subject.operands.op, worst.1, subject.operands.width);
-    let first_column = columns.start;
-    let undeclared = Undeclared::new(subject, plain, reading, &op, columns.clone());
-    let Undeclared { got, expectation, .. } = &undeclared;
+    let search =
+        Search { subject, examination, neighbours, mistakes, spot: (worst.0, worst.1 - columns.start) };
+    let excerpt = Excerpt::new(subject, plain.clone(), reading, &op, columns.clone());
+    let Fits { mut fits, local, looks_like_noise } = search.run(&excerpt);
+    fits.extend(excerpt.replayed(roundings));
 
-    let case = undeclared.case.clone();
-    let bits = NormBits::of(&case).filter(|_| subject.inherited.is_none());
-    let mut evidence =
-        Evidence::new(got.clone(), &expectation.value, &expectation.variance, case.precision, bits);
-    evidence.needs_bits = examination.standing == Standing::OddBits;
-    let mut scene = Scene::new(case, neighbours);
-    (scene.whole, scene.first_column, scene.spot) =
-        (subject.operands.op, first_column, (worst.0, worst.1 - first_column));
-    // The lazy replay is parallel itself, so it must not start inside the parallel search.
-    scene.right();
-
-    let tried = mistakes.into_par_iter().filter(|mistake| !(mistake.can_overfit() && evidence.is_thin()));
-    let (local, mut fits): (Vec<_>, Vec<_>) = tried
-        .filter_map(|mistake| {
-            let run = |setting| mistake.run(&scene, setting);
-            let fit = evidence.fit(&mistake.guesses(&scene), mistake.has_real_value(), run)?;
-            Some((mistake.is_local(), (fit.score, mistake.cause(&scene, fit.setting))))
-        })
-        .partition_map(|(is_local, fit)| if is_local { Either::Left(fit) } else { Either::Right(fit) });
-    fits.extend(undeclared.replayed(roundings));
+    // If no replay does what the engine declares, a mistake fits only with that taken as noise.
+    let is_wrong = examination.standing == Standing::Wrong;
+    let has_replays = !Reading::replays(plain.op, plain.allow).is_empty();
+    if fits.is_empty() && is_wrong && has_replays && reading != Reading::Allowed {
+        fits = search.run(&Excerpt::new(subject, plain, Reading::Allowed, &op, columns.clone())).fits;
+    }
 
     // Wrong weights show best over all rows. If they are only just wrong, a lone element may be all that fails.
-    let is_wrong = examination.standing == Standing::Wrong;
     let is_matmul = matches!(op, Op::Matmul(_) | Op::ExpertMatmul(_));
     if fits.is_empty() && is_matmul && (is_wrong || examination.lenient.is_some()) {
         let mut rows = subject.rows.clone();
         rows.retain(|row| examination.readings[&row.step_width] == reading);
         let plain = subject.operands.case(&varied(&rows, 2 * ROWS));
-        let causes = Undeclared::new(subject, plain, reading, &op, columns).in_weights(!is_wrong);
+        let causes = Excerpt::new(subject, plain, reading, &op, columns).in_weights(!is_wrong);
         if !causes.is_empty() {
             return Diagnosis { causes, is_by_size: false };
         }
     }
     fits.extend(local);
-    let is_by_size = fits.is_empty() && evidence.looks_like_noise(&expectation.value);
+    let is_by_size = fits.is_empty() && looks_like_noise;
     if is_by_size {
-        fits.extend(undeclared.by_size(roundings).into_iter().map(|rounding| (0.0, rounding.undeclared())));
+        fits.extend(excerpt.by_size(roundings).into_iter().map(|rounding| (0.0, rounding.undeclared())));
     }
     Diagnosis { causes: best(fits), is_by_size }
+}
+
+/// A search through mistakes, of which the local ones are made at `spot`.
+struct Search<'a> {
+    subject: &'a Subject<'a>,
+    examination: &'a Examination,
+    neighbours: &'a [Neighbour],
+    mistakes: &'a [&'static Mistake],
+    spot: (usize, usize),
+}
+
+/// The mistakes that fit, each with its score.
+struct Fits {
+    fits: Vec<(f64, Cause)>,
+    /// Those in one element or column, which fit any lone outlier.
+    local: Vec<(f64, Cause)>,
+    looks_like_noise: bool,
+}
+
+impl Search<'_> {
+    fn run(&self, excerpt: &Excerpt) -> Fits {
+        let Excerpt { case, got, expectation, first_column, .. } = excerpt;
+        let bits = NormBits::of(case).filter(|_| self.subject.inherited.is_none());
+        let mut evidence =
+            Evidence::new(got.clone(), &expectation.value, &expectation.variance, case.precision, bits);
+        evidence.needs_bits = self.examination.standing == Standing::OddBits;
+        let mut scene = Scene::new(case.clone(), self.neighbours);
+        (scene.whole, scene.first_column, scene.spot) = (self.subject.operands.op, *first_column, self.spot);
+        // The lazy replay is parallel itself, so it must not start inside the parallel search.
+        scene.right();
+
+        let tried = self.mistakes.par_iter().filter(|mistake| !(mistake.can_overfit() && evidence.is_thin()));
+        let fitting = tried.filter_map(|mistake| {
+            let run = |setting| mistake.run(&scene, setting);
+            let fit = evidence.fit(&mistake.guesses(&scene), mistake.has_real_value(), run)?;
+            let fit = (fit.score, mistake.cause(&scene, fit.setting));
+            Some(if mistake.is_local() { Either::Left(fit) } else { Either::Right(fit) })
+        });
+        let (local, fits) = fitting.collect();
+        Fits { fits, local, looks_like_noise: evidence.looks_like_noise(&expectation.value) }
+    }
 }
 
 /// Those that fit about as well as the best does.

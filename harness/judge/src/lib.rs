@@ -12,6 +12,7 @@ mod choice;
 mod diagnose;
 mod docket;
 mod examine;
+mod excerpt;
 mod exhibit;
 mod finding;
 mod form;
@@ -39,7 +40,6 @@ mod stretch;
 mod sums;
 mod tally;
 mod timeline;
-mod undeclared;
 mod verdict;
 mod walk;
 

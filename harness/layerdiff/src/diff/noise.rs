@@ -43,8 +43,14 @@ pub(super) fn floor(precision: Precision, allow: Allow, positions: usize) -> f64
 fn roundoff(rounding: Rounding) -> f64 {
     let [half, brain] = [Precision::F16, Precision::Bf16].map(Precision::unit_roundoff);
     match rounding {
-        Rounding::F16Cache | Rounding::F16Attention | Rounding::F16Activations | Rounding::Tf32 => half,
-        Rounding::Fp8Cache | Rounding::Int4Cache | Rounding::Bf16Accumulation => 8.0 * brain,
+        Rounding::F16Cache
+        | Rounding::F16Attention
+        | Rounding::F16Activations
+        | Rounding::F16Weights
+        | Rounding::Tf32 => half,
+        Rounding::Int8Dynamic | Rounding::Fp8Cache | Rounding::Int4Cache | Rounding::Bf16Accumulation => {
+            8.0 * brain
+        }
         _ => brain,
     }
 }

@@ -164,7 +164,7 @@ fn a_fault_that_no_element_shows_gives_the_statistic_that_does() {
             .keep(|tap| tap != "lm_head")
             .change("0/logits", change)
             .run();
-        assert!(run.faults[0].worst.ratio < 6.0, "{:#?}", run.faults[0]);
+        assert!(run.faults[0].worst.as_ref().is_some_and(|worst| worst.ratio < 6.0), "{:#?}", run.faults[0]);
         run.faults[0].pattern.clone()
     };
     let by_rms = pattern(|at, y| if at % 2 == 0 { y * 1.014 } else { y / 1.014 });

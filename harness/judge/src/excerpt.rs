@@ -1,4 +1,5 @@
-//! Looks for a rounding that the engine did not declare, and for weights that are not the checkpoint's.
+//! Looks in a part of a wrong result for a rounding that the engine did not declare, and for weights that are not
+//! the checkpoint's.
 
 use std::ops::Range;
 
@@ -19,13 +20,13 @@ use crate::scale::{Effort, Expectation};
 const MAX_MEAN_Z2: f64 = 0.5;
 
 /// Some rows and columns of a wrong op.
-pub(crate) struct Undeclared<'a> {
+pub(crate) struct Excerpt<'a> {
     subject: &'a Subject<'a>,
     /// The whole op on those rows, with no rounding applied.
     plain: Case<'a>,
     /// The part of the op that gives those columns, under the reading that fits best.
     pub case: Case<'a>,
-    first_column: usize,
+    pub first_column: usize,
     pub got: Array2<f64>,
     pub expectation: Expectation,
 }
@@ -38,7 +39,7 @@ struct WeightErrors {
     is_certain: bool,
 }
 
-impl<'a> Undeclared<'a> {
+impl<'a> Excerpt<'a> {
     /// `part` is the part of the op that gives `columns`.
     pub fn new(
         subject: &'a Subject,
