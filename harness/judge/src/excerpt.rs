@@ -107,7 +107,7 @@ impl<'a> Excerpt<'a> {
         case.noise.fill(None);
         let allowed = self.expect(&case);
         let is_past_scale =
-            |y: &Array2<f64>| share * typical_mean((&self.got - y).pow2() / &allowed.variance) > MAX_MEAN_Z2;
+            |y: &Array2<f64>| share * typical_mean(self.errors(y).pow2() / &allowed.variance) > MAX_MEAN_Z2;
         if !(is_past_scale(&allowed.value) && is_past_scale(&self.expectation.value)) {
             return Vec::new();
         }
@@ -121,9 +121,8 @@ impl<'a> Excerpt<'a> {
         Vec::from_iter(matched.map(Rounding::undeclared).or_else(|| self.other_weights()))
     }
 
-    /// The errors but for a wrong factor, which is linear too and has its own name.
-    fn errors(&self) -> Array2<f64> {
-        let y = &self.expectation.value;
+    /// The errors against the replay `y`, but for a wrong factor, which is linear too and has its own name.
+    fn errors(&self, y: &Array2<f64>) -> Array2<f64> {
         &self.got - y * ((&self.got * y).sum() / y.pow2().sum())
     }
 
@@ -158,7 +157,7 @@ impl<'a> Excerpt<'a> {
         let of = |errors: Array2<f64>| LinearShare::of(&self.plain, &errors);
         // Errors that all tokens have in common, such as a wrong bias leaves, can give far more than 1.
         let LinearShare { share, standard_error } =
-            of(self.errors()).filter(|linear| (0.5..1.5).contains(&linear.share))?;
+            of(self.errors(&self.expectation.value)).filter(|linear| (0.5..1.5).contains(&linear.share))?;
         // Rounding is linear too where it makes zeros of the inputs beside an outlier, so this measures how far.
         let exact = self.read(Reading::Exact, Allow::default()).replay_fast();
         let in_8_bits = Reading::replays(self.plain.op, Allow::from_iter([Rounding::Int8Activations]));
@@ -173,7 +172,7 @@ impl<'a> Excerpt<'a> {
     /// Every mistake in indexing is linear too. Those are large, or keep to some columns, and get no such name.
     fn other_weights(&self) -> Option<Cause> {
         const MAX_ERROR: f64 = 0.25;
-        let by_column = self.errors().pow2().sum_axis(Axis(0));
+        let by_column = self.errors(&self.expectation.value).pow2().sum_axis(Axis(0));
         let (error, mean) =
             ((by_column.sum() / self.expectation.value.pow2().sum()).sqrt(), by_column.mean()?);
         let is_spread = 4 * by_column.iter().filter(|&&sum| sum < mean / 100.0).count() < by_column.len();

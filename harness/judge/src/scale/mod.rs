@@ -102,6 +102,7 @@ pub(crate) fn constant_bias(op: &Op, precision: Precision) -> f64 {
     };
     match op {
         Op::Scale(constant) | Op::SoftCap(constant) => error(*constant),
+        Op::RmsNorm(op) => norm::loading_bias(op, precision),
         // MLX makes unit vectors from an RMSNorm, times 1/key_dim for queries and its root for keys.
         Op::GatedDelta(op) => error(1.0 / op.key_dim as f64) + error(1.0 / (op.key_dim as f64).sqrt()),
         _ => 0.0,

@@ -55,27 +55,41 @@ pub(super) fn expect(op: &RmsNorm, case: &Case, value: Array2<f64>) -> Expectati
 
 /// The squared scale of each weight as the engine holds it, and the relative error that they have in common.
 fn weight_errors(op: &RmsNorm, case: &Case) -> (Vec<f64>, f64) {
-    let (held, u) = (held_in(case), case.precision.unit_roundoff());
     let mut variances = Vec::from_iter(op.weight.iter().map(|&w| loading_variance(case, w)));
+    let [plain, offset] = loading_errors(op, held_in(case));
+    variances.iter_mut().zip(&offset).for_each(|(variance, error)| *variance += 3.0 * square(*error));
+    // The slope weighs each column by one over its relative variance.
+    let u = case.precision.unit_roundoff();
+    let share = |w: f64, error: f64| 1.0 / (square(u) + 3.0 * square(error / w));
+    (variances, common_error(op, &plain, share).max(common_error(op, &offset, share)))
+}
+
+/// How far rounding the weights to `precision` on loading changes the length of every token's result.
+pub(super) fn loading_bias(op: &RmsNorm, precision: Precision) -> f64 {
+    let [plain, offset] = loading_errors(op, precision).map(|errors| common_error(op, &errors, |w, _| w * w));
+    plain.max(offset)
+}
+
+/// What loading in `precision` adds to each weight if it is stored as it is, and if it is stored less 1. Either is
+/// empty if it cannot happen.
+fn loading_errors(op: &RmsNorm, precision: Precision) -> [Vec<f64>; 2] {
     let fits = |precision: Precision| all(&op.weight, |w| precision.round(w) == w);
-    if fits(held) {
-        return (variances, 0.0);
+    if fits(precision) {
+        return Default::default();
     }
-    let common = |error: &dyn Fn(f32) -> f64| {
-        let relative = op.weight.iter().filter(|&&w| w != 0.0).map(|&w| error(w) / f64::from(w));
-        // The slope weighs each column by one over its relative variance.
-        let shares = relative.map(|error| (error, 1.0 / (square(u) + 3.0 * square(error))));
-        let (sum, total) =
-            shares.fold((0.0, 0.0), |(sum, total), (error, share)| (sum + error * share, total + share));
-        f64::abs(sum / total)
-    };
-    let mut bias = common(&|w| loading_error(held, w));
-    // Gemma and Qwen3-Next store each weight less 1, and that is what gets rounded. The op has the sums. They
-    // lose nothing when 1 is taken off again, which of other weights is true only of large or 16-bit ones.
-    if !fits(Precision::F16) && !fits(Precision::Bf16) && all(&op.weight, |w| w - 1.0 + 1.0 == w) {
-        let error = |w: f32| loading_error(held, w - 1.0);
-        variances.iter_mut().zip(&*op.weight).for_each(|(variance, &w)| *variance += 3.0 * square(error(w)));
-        bias = bias.max(common(&error));
+    let errors =
+        |offset: f32| Vec::from_iter(op.weight.iter().map(|&w| loading_error(precision, w - offset)));
+    // Gemma and Qwen3-Next store each weight less 1, and the op has the sums. Those lose nothing when 1 is taken
+    // off again, which of other weights is true only of large or 16-bit ones.
+    let is_sum = !fits(Precision::F16) && !fits(Precision::Bf16) && all(&op.weight, |w| w - 1.0 + 1.0 == w);
+    [errors(0.0), if is_sum { errors(1.0) } else { Vec::new() }]
+}
+
+/// The size of the mean relative error of the weights, each with the `share` that it and its error give.
+fn common_error(op: &RmsNorm, errors: &[f64], share: impl Fn(f64, f64) -> f64) -> f64 {
+    let (mut sum, mut total) = (0.0, 0.0);
+    for (w, &error) in op.weight.iter().map(|&w| f64::from(w)).zip(errors).filter(|&(w, _)| w != 0.0) {
+        (sum, total) = (sum + share(w, error) * error / w, total + share(w, error));
     }
-    (variances, bias)
+    if total > 0.0 { f64::abs(sum / total) } else { 0.0 }
 }
