@@ -43,7 +43,9 @@ impl Precisions {
                 shown[step].extend(own.map(|own| (id, own)));
             }
         }
-        let by_step = step_precisions(&shown);
+        // Where no values tell, tensors of 16 bits may be of either type.
+        let is_narrow = stored.iter().flatten().any(|&stored| stored != Precision::F32);
+        let by_step = step_precisions(&shown, if is_narrow { Precision::Bf16 } else { Precision::F32 });
         let kinds = Vec::from_iter(graph.nodes.iter().map(|node| kind_of(node.name())));
         let (mut in_step, mut in_like_steps) = (BTreeMap::new(), BTreeMap::new());
         for (step, shown) in shown.iter().enumerate() {
@@ -109,10 +111,10 @@ fn kind_of(name: &str) -> (&str, &str) {
     split_layer(name).map_or((name, ""), |(before, _, after)| (before, after))
 }
 
-/// The type of each step, from those that its tensors show.
-fn step_precisions(shown: &[BTreeMap<NodeId, Precision>]) -> Vec<Precision> {
+/// The type of each step, from those that its tensors show, or `otherwise` if none shows any.
+fn step_precisions(shown: &[BTreeMap<NodeId, Precision>], otherwise: Precision) -> Vec<Precision> {
     let own = Vec::from_iter(shown.iter().map(|step| usual(step.values().copied().collect())));
-    let coarsest = own.iter().flatten().max().copied().unwrap_or_default();
+    let coarsest = own.iter().flatten().max().copied().unwrap_or(otherwise);
     let coarse_steps = shown.iter().zip(&own).filter(|(_, own)| **own == Some(coarsest));
     let in_coarse_steps = BTreeMap::from_iter(coarse_steps.flat_map(|(step, _)| step));
     // A step may have recorded only tensors that are always fine, such as a residual in f32. So it counts as finer
@@ -131,18 +133,21 @@ fn usual(mut types: Vec<Precision>) -> Option<Precision> {
     types.get(types.len() * 3 / 4).copied()
 }
 
-/// The coarsest type that holds a tensor's values, or else its own if that is 16 bits wide.
+/// The coarsest type that holds a tensor's values, if they tell.
 fn shown_by(tensor: &StoredTensor) -> Option<Precision> {
     let stored = tensor.precision()?;
     let mut sample =
         stored.decode(&tensor.bytes[tensor.bytes.len().saturating_sub(SAMPLE * stored.size())..]);
-    sample.retain(|value| value.is_normal());
-    // One f16 in eight is a bf16 by chance, so it takes more of them to tell. Equal values count once.
+    // A number such as 0, 1 or 0.75 fits any type, and equal values count once.
+    sample.retain(|value| value.is_normal() && value.to_bits().trailing_zeros() < 21);
     sample.dedup();
-    if sample.len() < if stored == Precision::F32 { MIN_SAMPLE } else { 2 * MIN_SAMPLE } {
-        return (stored != Precision::F32).then_some(stored);
+    let holds = |precision: &Precision| sample.iter().all(|&value| precision.round(value) == value);
+    match (stored, Precision::ALL.into_iter().rfind(holds)?) {
+        (Precision::Bf16, _) => Some(stored),
+        // One f16 in eight is a bf16 by chance.
+        (Precision::F16, Precision::Bf16) if sample.len() < MIN_SAMPLE => None,
+        (_, shown) => (!sample.is_empty()).then_some(shown),
     }
-    Precision::ALL.into_iter().rfind(|precision| sample.iter().all(|&value| precision.round(value) == value))
 }
 
 /// The coarsest type that any step of an engine gave its `computed` taps in. It needs no graph.

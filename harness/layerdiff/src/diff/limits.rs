@@ -24,6 +24,8 @@ const LOST_TOKEN: [f64; 2] = [0.25, 0.5];
 const SLOW_GROWTH: Level = Level { median: 2.0, worst: 3.0 };
 /// However slowly it grew, a median error this large leaves room for any fault.
 const TOO_FAR: f64 = 0.3;
+/// The same for the error of one token.
+const LOST: f64 = 0.4;
 /// Six values tell a token's error only roughly.
 const ROUGH_MARGIN: f64 = 2.0;
 /// The most that quantized weights do to an op, and the most that 8-bit activations do.
@@ -171,7 +173,7 @@ impl Limits {
         let jump = broad.into_iter().chain(narrow).min_by_key(|jump| jump.doubt.is_some());
         let is_between_layers =
             split_layer(name).is_none_or(|(before, _, after)| before.ends_with('.') && after.is_empty());
-        let far = self.far(measured, layers, twin.is_none() && (is_between_layers || layers > 1));
+        let far = self.far(measured, layers, is_between_layers, twin.is_some());
         let jump = jump.or(far.filter(|_| !self.has_jumped));
         self.has_jumped |= jump.is_some();
         if is_between_layers {
@@ -194,15 +196,23 @@ impl Limits {
     }
 
     /// A distance with no jump that still leaves room for a broken op. The tensors inside a layer are further apart
-    /// than its output in healthy runs, and a twin says how far is healthy, so only others `are_held_near`.
-    fn far(&self, measured: &Measured, layers: usize, are_held_near: bool) -> Option<Jump> {
+    /// than its output in healthy runs, and a twin says how far is healthy, so only the other taps must stay near.
+    fn far(
+        &self,
+        measured: &Measured,
+        layers: usize,
+        is_between_layers: bool,
+        has_twin: bool,
+    ) -> Option<Jump> {
+        let is_held_near = !has_twin && (is_between_layers || layers > 1);
         let (error, has_median) = (measured.level, measured.errors.len() >= FEWEST_FOR_MEDIAN);
         let near = Level::FAR.times(Level::flat(if measured.is_rough { ROUGH_MARGIN } else { 1.0 }));
         let grown = self.between_layers.times(SLOW_GROWTH).max(near);
-        let median = if are_held_near { grown.median.min(SLOW_GROWTH.median * near.median) } else { TOO_FAR };
+        let median = if is_held_near { grown.median.min(SLOW_GROWTH.median * near.median) } else { TOO_FAR };
         let limit = match () {
             () if error.median > median && (has_median || error.median > TOO_FAR) => median,
-            () if are_held_near && (layers > 1 || !has_median) && error.worst > grown.worst => grown.worst,
+            () if is_held_near && (layers > 1 || !has_median) && error.worst > grown.worst => grown.worst,
+            () if !has_twin && error.worst > LOST => LOST,
             () => return None,
         };
         Some(Jump { doubt: Some(Doubt::Far), limit })

@@ -1,11 +1,9 @@
 //! Second readings of a trace that fails, for what healthy engines do and a trace does not say.
 
-use std::collections::BTreeSet;
-
 use layerdiff_core::{Op, Precision, canonical_path};
 use layerdiff_judge::{Cause, Fault, Judge, Observer, Rounding, Settings};
 use layerdiff_model::Graph;
-use layerdiff_trace::{Trace, TraceError};
+use layerdiff_trace::{Trace, TraceError, split_layer};
 
 use super::observe;
 use crate::batch::Batch;
@@ -27,8 +25,8 @@ pub(super) fn with_normed_last_layer(graph: &Graph, trace: &Trace, faults: &[Fau
     (!has_own_norm).then(|| trace.renamed(&layer, norm.name()))
 }
 
-/// An engine that rounds where its trace does not show it fails in most layers, and for no other known reason. If
-/// this one does, this gives the mildest settings under which its first wrong block passes, and what they stand for.
+/// If an engine may round where its trace does not show it, this gives the mildest settings under which its first
+/// wrong tensor passes, and what they stand for.
 pub(super) fn hidden_rounding(
     graph: &Graph,
     trace: &Trace,
@@ -46,35 +44,36 @@ pub(super) fn hidden_rounding(
         let cause = Cause::new(format!("undeclared-{precision}"), text);
         (Settings { precision: precision.max(settings.precision), ..settings }, cause)
     };
-    let is_unexplained =
-        |fault: &&Fault| fault.causes.iter().all(|cause| cause.id.starts_with("undeclared-"));
-    let unexplained = Vec::from_iter(evidence.faults.iter().filter(is_unexplained));
-    let Some(first) = unexplained.first() else { return Ok(None) };
-    let candidates = if !first.missing_taps.is_empty() {
-        vec![
-            declaring(Rounding::F16Cache),
-            declaring(Rounding::F16Activations),
-            computing_in(Precision::F16),
-            computing_in(Precision::Bf16),
-            declaring(Rounding::Int8Activations),
-        ]
-    } else if let Some(rounding) = Rounding::of_inputs(first.precision)
+    let Some(first) = evidence.faults.first() else { return Ok(None) };
+    let is_wrong = |tap: &str| evidence.faults.iter().any(|fault| canonical_path(&fault.tap) == tap);
+    // A rounding shows wherever the engine does it, so it is ruled out if most of the taps that could show it pass.
+    let most_pass = |taps: Vec<&str>| 2 * taps.iter().filter(|tap| !is_wrong(tap)).count() > taps.len();
+    let (own, kind) =
+        (canonical_path(&first.tap), |tap| split_layer(tap).map(|(before, _, after)| (before, after)));
+    let like = observer.judged_taps().filter(|(_, tap)| kind(tap).is_some() && kind(tap) == kind(&own));
+    let is_rare = most_pass(like.map(|(_, tap)| tap).collect());
+    let is_direct_matmul = |id: usize| matches!(graph.nodes[id].op, Op::Matmul(_)) && observer.has_inputs(id);
+    let matmuls = observer.judged_taps().filter(|(id, _)| is_direct_matmul(*id)).map(|(_, tap)| tap);
+
+    let mut candidates = Vec::new();
+    if let Some(rounding) = Rounding::of_inputs(first.precision)
+        && !(is_rare && matches!(kind(&own), Some((_, ""))))
+        && !most_pass(matmuls.collect())
         && observer.has_exact_operands()?.is_none()
     {
         let text = format!(
             "the trace keeps fewer bits than the engine computed with; if so, pass --allow {rounding}"
         );
-        vec![(declaring(rounding).0, Cause::new(rounding.undeclared().id, text))]
-    } else {
-        return Ok(None);
-    };
-    // A rounding shows wherever the engine does it. So a layer that passes with the same taps rules it out.
-    let wrong = BTreeSet::from_iter(unexplained.iter().filter_map(|fault| fault.layer));
-    let is_spared =
-        |tap: &str| is_like(tap, &first.tap) && evidence.faults.iter().all(|fault| fault.tap != tap);
-    let spared = trace.taps().filter(|(name, own)| is_spared(own) && observer.judges(name)).count();
-    if spared >= wrong.len().max(1) {
-        return Ok(None);
+        candidates.push((declaring(rounding).0, Cause::new(rounding.undeclared().id, text)));
+    }
+    if !first.missing_taps.is_empty() && first.causes.is_empty() && !is_rare {
+        candidates.extend([
+            declaring(Rounding::F16Cache),
+            declaring(Rounding::F16Activations),
+            computing_in(Precision::F16),
+            computing_in(Precision::Bf16),
+            declaring(Rounding::Int8Activations),
+        ]);
     }
     let batches = Batch::all(graph, trace.schedule());
     for (wider, cause) in candidates.into_iter().filter(|(wider, _)| *wider != settings) {
@@ -90,10 +89,4 @@ pub(super) fn hidden_rounding(
         }
     }
     Ok(None)
-}
-
-/// Whether two taps differ only in their layer.
-fn is_like(first: &str, second: &str) -> bool {
-    let kind = |tap| layerdiff_trace::split_layer(tap).map(|(before, _, after)| (before, after));
-    kind(first).is_some() && kind(first) == kind(second)
 }
