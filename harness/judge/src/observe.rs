@@ -141,17 +141,9 @@ impl<'a> Observer<'a> {
         self.chosen.contains(&id) && self.present[id].contains(&true)
     }
 
-    /// Each chosen node that has a tap, with that tap's canonical name.
-    pub fn judged_taps(&self) -> impl Iterator<Item = (NodeId, &str)> {
-        self.chosen.clone().filter_map(|id| Some((id, self.sources[id]?)))
-    }
-
-    /// Whether a node's inputs were recorded wherever its output was.
-    pub fn has_inputs(&self, id: NodeId) -> bool {
-        let covers = |&input: &NodeId| {
-            self.present[input].iter().zip(&self.present[id]).all(|(has, needs)| has >= needs)
-        };
-        self.graph.nodes[id].inputs.iter().all(covers)
+    /// The canonical name of the tap that each chosen node is judged by.
+    pub fn judged_taps(&self) -> impl Iterator<Item = &str> {
+        self.sources[self.chosen.clone()].iter().flatten().copied()
     }
 
     /// Which nodes lack rows that a judged node depends on, and so have to be replayed.

@@ -137,10 +137,11 @@ impl Tally {
         (mean_z2.sqrt(), rms_limit(t2_by_token(rows).len() * self.independent()))
     }
 
-    /// The RMS of `z`, if there are enough different tokens for it to be steady.
+    /// The RMS of `z`, if there are enough different tokens and elements for it to be steady.
     pub fn steady_rms(&self) -> Option<f64> {
         let mean_z2 = self.columns.z2.iter().sum::<f64>() / (self.rows.len() * self.width()) as f64;
-        (t2_by_token(&self.rows).len() >= 16).then(|| mean_z2.sqrt())
+        let tokens = t2_by_token(&self.rows).len();
+        (tokens >= 16 && tokens * self.width() >= 256).then(|| mean_z2.sqrt())
     }
 
     /// The rows that show the fault: those wrong on their own, or else those of the failing steps.

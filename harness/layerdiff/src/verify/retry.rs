@@ -47,18 +47,15 @@ pub(super) fn hidden_rounding(
     let Some(first) = evidence.faults.first() else { return Ok(None) };
     let is_wrong = |tap: &str| evidence.faults.iter().any(|fault| canonical_path(&fault.tap) == tap);
     // A rounding shows wherever the engine does it, so it is ruled out if most of the taps that could show it pass.
-    let most_pass = |taps: Vec<&str>| 2 * taps.iter().filter(|tap| !is_wrong(tap)).count() > taps.len();
     let (own, kind) =
         (canonical_path(&first.tap), |tap| split_layer(tap).map(|(before, _, after)| (before, after)));
-    let like = observer.judged_taps().filter(|(_, tap)| kind(tap).is_some() && kind(tap) == kind(&own));
-    let is_rare = most_pass(like.map(|(_, tap)| tap).collect());
-    let is_direct_matmul = |id: usize| matches!(graph.nodes[id].op, Op::Matmul(_)) && observer.has_inputs(id);
-    let matmuls = observer.judged_taps().filter(|(id, _)| is_direct_matmul(*id)).map(|(_, tap)| tap);
+    let like = observer.judged_taps().filter(|tap| kind(tap).is_some() && kind(tap) == kind(&own));
+    let (wrong, right): (Vec<_>, Vec<_>) = like.partition(|tap| is_wrong(tap));
+    let is_rare = right.len() > wrong.len();
 
     let mut candidates = Vec::new();
     if let Some(rounding) = Rounding::of_inputs(first.precision)
         && !(is_rare && matches!(kind(&own), Some((_, ""))))
-        && !most_pass(matmuls.collect())
         && observer.has_exact_operands()?.is_none()
     {
         let text = format!(

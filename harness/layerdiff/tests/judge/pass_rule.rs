@@ -159,7 +159,8 @@ fn try_case(seed: u64) -> (Vec<String>, [bool; 2]) {
     let mut rng = Rng::with_seed(seed);
     let Runs { model, mut got, healthy, trusted, is_faulty, mut story } = draw(&mut rng);
     story += &format!(", {}", thin_out(&mut got, &mut rng));
-    let gross = gross_keys(&got, &healthy);
+    // Rounding alone may send a token to other experts, so a fault must set it apart from both healthy runs.
+    let gross = &gross_keys(&got, &healthy) & &gross_keys(&got, &trusted);
     let renamed = resave(&mut got, &mut rng, &mut story);
     let [trace, trusted] = [got, trusted].map(|file| Trace::from_tensors(Path::new("case"), file).unwrap());
     let verified =
