@@ -127,8 +127,8 @@ impl Docket {
         }
         // A lookup says nothing about the layers, unless it is all that a backend implements.
         let is_lookup = matches!(node.op, Op::Embed(_)) && knowledge.is_from_trace;
-        let is_bridged = node.inputs.iter().any(|&input| knowledge.bridged[input]);
-        let stretch = (is_bridged && subject.inherited.is_some()).then(|| knowledge.stretch(id));
+        let stretch = subject.inherited.as_ref().map(|_| knowledge.stretch(id, &subject.rows));
+        let stretch = stretch.filter(|stretch| stretch.nodes.len() > 1);
         if ruling.mismatch.is_none() {
             ruling.fault =
                 self.bench.fault(&output.name, &subject, &examination, neighbours, stretch.as_ref());

@@ -1,6 +1,6 @@
 //! The tensors that the judge holds while it walks a graph: those that were recorded, and those in between.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use crate::mistakes::Neighbour;
 use crate::observe::Observation;
 use crate::state::{Outcome, State};
 use crate::stretch::Stretch;
-use crate::timeline::Timeline;
+use crate::timeline::{Row, Timeline};
 use crate::{Allow, Precisions, Rounding};
 
 pub(crate) struct Knowledge<'a> {
@@ -28,7 +28,9 @@ pub(crate) struct Knowledge<'a> {
     pub is_from_trace: bool,
     /// Nodes that lack rows that a recorded node needs, and so have to be replayed.
     pub bridged: Vec<bool>,
-    beliefs: Vec<Option<Belief>>,
+    /// Of the bridged nodes that were recorded in part, which rows were.
+    in_part: BTreeMap<NodeId, Vec<bool>>,
+    beliefs: BTreeMap<NodeId, Belief>,
     /// The first bridged node whose replay is not finite although its inputs are.
     pub broken: Option<NodeId>,
 }
@@ -50,7 +52,8 @@ impl<'a> Knowledge<'a> {
             bridged,
             is_from_trace,
             broken: None,
-            beliefs: vec![None; graph.nodes.len()],
+            in_part: BTreeMap::new(),
+            beliefs: BTreeMap::new(),
         }
     }
 
@@ -58,7 +61,8 @@ impl<'a> Knowledge<'a> {
     pub fn of_rows(&self, rows: &Range<usize>) -> Self {
         Self {
             timeline: self.timeline.of_rows(rows.clone()).into(),
-            beliefs: self.beliefs.iter().map(|belief| Some(belief.as_ref()?.of_rows(rows))).collect(),
+            beliefs: self.beliefs.iter().map(|(&id, belief)| (id, belief.of_rows(rows))).collect(),
+            in_part: self.in_part.iter().map(|(&id, present)| (id, present[rows.clone()].to_vec())).collect(),
             bridged: self.bridged.clone(),
             precisions: self.precisions.clone(),
             ..*self
@@ -69,7 +73,7 @@ impl<'a> Knowledge<'a> {
     pub fn learn(&mut self, id: NodeId, observation: &Observation) {
         self.bridged[id] |= observation.is_fused;
         let recorded = observation.returned.as_ref().or(observation.output.as_ref());
-        self.beliefs[id] = match self.inputs(id, observation).filter(|_| self.bridged[id]) {
+        let belief = match self.inputs(id, observation).filter(|_| self.bridged[id]) {
             None => recorded.map(|recorded| self.believe(id, without_huge(&recorded.values))),
             Some(inputs) => {
                 let operands = self.operands(id, &inputs);
@@ -79,12 +83,14 @@ impl<'a> Knowledge<'a> {
                 let is_broken = !matches!(operands.op, Op::TopK(_))
                     && operands.replayable().iter().any(|row| !finite[row.index]);
                 self.broken = self.broken.or(is_broken.then_some(id));
-                recorded.iter().for_each(|recorded| {
-                    belief.overlay(&self.believe(id, recorded.values.clone()), &recorded.present)
-                });
+                if let Some(recorded) = recorded {
+                    belief.overlay(&self.believe(id, recorded.values.clone()), &recorded.present);
+                    self.in_part.insert(id, recorded.present.clone());
+                }
                 Some(belief)
             }
         };
+        self.beliefs.extend(belief.map(|belief| (id, belief)));
     }
 
     /// What a record of node `id` says of the tensor that the engine held.
@@ -102,16 +108,12 @@ impl<'a> Knowledge<'a> {
 
     /// Drops what no block after `block` reads.
     pub fn leave(&mut self, block: &Block) {
-        for id in 0..block.nodes.end {
-            if self.beliefs[id].is_some() && !self.graph.is_kept_after(id, block) {
-                self.beliefs[id] = None;
-            }
-        }
+        self.beliefs.retain(|&id, _| self.graph.is_kept_after(id, block));
     }
 
     /// The inputs as the op got them.
     fn inputs(&self, id: NodeId, observation: &Observation) -> Option<Vec<Belief>> {
-        let inputs = self.graph.nodes[id].inputs.iter().map(|&input| self.beliefs[input].clone());
+        let inputs = self.graph.nodes[id].inputs.iter().map(|input| self.beliefs.get(input).cloned());
         let mut inputs: Vec<Belief> = inputs.collect::<Option<_>>()?;
         if let (Some(first), Some(fed)) = (inputs.first_mut(), &observation.fed) {
             first.overlay(&self.believe(self.graph.nodes[id].inputs[0], fed.values.clone()), &fed.present);
@@ -157,7 +159,7 @@ impl<'a> Knowledge<'a> {
         if let Outcome::Wrong(fault) = &mut outcome
             && !inputs.iter().all(Belief::is_recorded)
         {
-            fault.missing_taps = self.stretch(state.node).missing_taps();
+            fault.missing_taps = self.stretch(state.node, &self.timeline.rows).missing_taps();
         }
         outcome
     }
@@ -175,10 +177,10 @@ impl<'a> Knowledge<'a> {
             let recorded =
                 other.checked_sub(block.nodes.start).and_then(|index| observations[index].output.as_ref());
             let name = recorded.map_or(self.graph.nodes[other].name(), |output| &output.name).to_owned();
-            Some(Neighbour { name, values: self.beliefs[other].as_ref()?.values.clone() })
+            Some(Neighbour { name, values: self.beliefs.get(&other)?.values.clone() })
         };
-        // Of earlier blocks, only the tensors that are still kept have a belief.
-        (0..block.nodes.end).filter(&mut is_independent).filter_map(named).collect()
+        let earlier = self.beliefs.range(..block.nodes.start).map(|(&other, _)| other);
+        earlier.chain(block.nodes.clone().filter(&mut is_independent)).filter_map(named).collect()
     }
 
     /// Whether the engine's values may have overflowed on their way into the trace.
@@ -198,18 +200,29 @@ impl<'a> Knowledge<'a> {
         }
     }
 
-    /// Node `id` and the bridged nodes that lead to it.
-    pub fn stretch(&self, id: NodeId) -> Stretch<'a> {
-        let mut nodes = BTreeSet::from([id]);
-        for later in (0..=id).rev() {
-            if nodes.contains(&later) {
-                nodes.extend(self.graph.nodes[later].inputs.iter().filter(|&&input| self.bridged[input]));
-            }
+    /// Node `id` and the bridged nodes that its `rows` are replayed through.
+    pub fn stretch(&self, id: NodeId, rows: &[Row]) -> Stretch<'a> {
+        // Each node comes with whether its earlier rows are needed too.
+        let (mut pending, mut nodes) = (BTreeMap::from([(id, false)]), BTreeSet::new());
+        while let Some((later, needs_earlier)) = pending.pop_last() {
+            nodes.insert(later);
+            let node = &self.graph.nodes[later];
+            let needs_earlier = needs_earlier || node.op.has_history();
+            let is_enough = |present: &Vec<bool>| match rows.last() {
+                Some(last) if needs_earlier => !present[..=last.index].contains(&false),
+                _ => rows.iter().all(|row| present[row.index]),
+            };
+            let lacks_rows =
+                |input: &&NodeId| self.bridged[**input] && !self.in_part.get(input).is_some_and(is_enough);
+            node.inputs
+                .iter()
+                .filter(lacks_rows)
+                .for_each(|&input| *pending.entry(input).or_default() |= needs_earlier);
         }
         let inputs = nodes.iter().flat_map(|&id| &self.graph.nodes[id].inputs);
-        let values =
-            inputs.map(|&input| Some((input, self.beliefs[input].as_ref()?.values.clone()))).collect();
-        Stretch { graph: self.graph, nodes: Vec::from_iter(nodes), values }
+        let values = inputs.map(|&input| Some((input, self.beliefs.get(&input)?.values.clone()))).collect();
+        let in_part = nodes.range(..id).filter_map(|id| Some((*id, self.in_part.get(id)?.clone()))).collect();
+        Stretch { graph: self.graph, nodes: Vec::from_iter(nodes), values, in_part }
     }
 }
 

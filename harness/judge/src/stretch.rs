@@ -29,6 +29,8 @@ pub(crate) struct Stretch<'a> {
     pub nodes: Vec<NodeId>,
     /// The healthy value of each of them and of their inputs, if all lie in one block.
     pub values: Option<BTreeMap<NodeId, ArcArray2<f32>>>,
+    /// Of the others that were recorded in some steps, which rows were. Those are what later ops got.
+    pub in_part: BTreeMap<NodeId, Vec<bool>>,
 }
 
 impl Stretch<'_> {
@@ -160,6 +162,7 @@ impl Search<'_> {
                 replayable.binary_search_by_key(&row.index, |row| row.index).is_ok()
                     || self.sample.contains(row)
             });
+            rows.retain(|row| self.stretch.in_part.get(&id).is_none_or(|present| !present[row.index]));
             for case in operands.cases(&rows) {
                 let rows = case.rows.clone();
                 let y = if site.contains(&id) {

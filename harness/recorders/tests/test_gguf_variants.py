@@ -62,7 +62,7 @@ def test_scales_and_fused_attention_mean_what_transformers_computes(name: str, l
     assert_clean(verify(path, trace))
     model.save_pretrained(checkpoint)
     report = weights(checkpoint, path)
-    assert (report["verdict"], report["unchecked"]) == ("pass", [])
+    assert (report["verdict"], report["runs"][0]["unjudged"]) == ("pass", [])
 
 
 def test_a_shared_expert_of_width_zero_as_in_qwen3_coder(tmp_path: Path) -> None:
@@ -90,5 +90,5 @@ def test_an_unknown_architecture_is_compared_by_name(tmp_path: Path) -> None:
     original = rewritten("qwen2", tmp_path / "original.gguf", tensors, "unheard_of")
     values, kind = tensors["output_norm.weight"]
     tensors["output_norm.weight"] = values + 1, kind
-    (fault,) = weights(original, rewritten("qwen2", tmp_path / "wrong.gguf", tensors, "unheard_of"))["faults"]
-    assert (fault["tensor"], fault["causes"][0]["id"]) == ("output_norm.weight", "norm-one-added")
+    (fault,) = weights(original, rewritten("qwen2", tmp_path / "wrong.gguf", tensors, "unheard_of"))["runs"][0]["faults"]
+    assert (fault["tap"], fault["causes"][0]["id"]) == ("output_norm.weight", "norm-one-added")

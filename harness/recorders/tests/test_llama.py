@@ -78,8 +78,8 @@ def test_llama_cpp_and_transformers_agree_on_what_a_file_means(recorder: Path, n
     assert (run["verdict"], [tap for tap in run["unjudged"] if not tap.endswith("state")]) == ("pass", [])
     model.save_pretrained(checkpoint)
     report = json.loads(subprocess.check_output([PROGRAM, "weights", checkpoint, path, "--json"]))
-    assert report["unchecked"] == []
-    assert report["largest_noise"][0] < 1e-6
+    assert report["runs"][0]["unjudged"] == []
+    assert report["runs"][0]["largest_noise"][0] < 1e-6
 
 
 def scaled(name: str, folder: Path) -> Path:

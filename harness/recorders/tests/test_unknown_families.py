@@ -35,11 +35,11 @@ def weighted(model: Any) -> dict[str, Any]:
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_module_with_a_weight_passes(trace: Path, family: str, dtype: torch.dtype) -> None:
+def test_every_module_with_a_weight_is_judged(trace: Path, family: str, dtype: torch.dtype) -> None:
     model = saved(family, trace.parent, dtype)
     layerdiff.record(model, STEPS, trace)
     run = verify(trace.parent, trace)
-    assert (run["verdict"], run["faults"]) == ("pass", [])
+    assert (run["verdict"], run["faults"]) == ("inconclusive", [])
     assert not set(weighted(model)) & set(run["unjudged"])
     assert any(name.endswith(":in") for name in run["unjudged"]), "attention's result is not judged"
 
@@ -89,6 +89,5 @@ def test_a_form_of_the_models_own_is_not_blamed(trace: Path, form: str) -> None:
             )
     layerdiff.record(model, STEPS, trace)
     run = verify(trace.parent, trace)
-    assert run["verdict"] == "pass"
-    assert f"model.layers.0.{name}" in run["unjudged"]
-    assert any(f"model.layers.*.{name}" in note for note in run["warnings"])
+    assert run["verdict"] == "inconclusive"
+    assert any(f"model.layers.0.{name}" in gap["taps"] and "no known form" in gap["reason"] for gap in run["gaps"])

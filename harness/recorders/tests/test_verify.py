@@ -24,7 +24,7 @@ def test_a_healthy_trace_gives_the_report(tmp_path: Path, monkeypatch: pytest.Mo
     report = layerdiff.verify(MODEL, "-my trace", allow=["tf32", "f16-cache"], layers=range(1), html="my.html")
     assert report.startswith("PASS")
     assert "f16-cache, tf32" in report
-    assert "only layers 0..1" in report
+    assert "layer 0 of 2" in report.partition("\n")[0]
     assert "PASS" in Path("my.html").read_text(encoding="utf-8")
 
 
@@ -40,6 +40,13 @@ def test_a_trace_that_proves_nothing_does_not_pass(trace: Path) -> None:
     save_file({"0/tokens": np.array([1, 2]), "0/unknown": np.zeros((2, 4), np.float32)}, trace)
     with pytest.raises(AssertionError, match="^INCONCLUSIVE"):
         layerdiff.verify(MODEL, trace)
+
+
+def test_a_tap_that_cannot_be_judged_must_be_ignored(trace: Path) -> None:
+    save_file(load_file(HEALTHY) | {"0/debug": np.ones((13, 4), np.float32)}, trace)
+    with pytest.raises(AssertionError, match="^INCONCLUSIVE .*debug"):
+        layerdiff.verify(MODEL, trace)
+    assert "ignored: debug" in layerdiff.verify(MODEL, trace, ignore=["deb*"])
 
 
 def test_no_verdict_is_no_assertion(trace: Path, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -196,3 +196,15 @@ fn noise_in_every_layer_proves_nothing_and_noise_in_one_is_a_fault() {
         run(&["weights", &fixture("qwen3"), &path_in(&converted("qwen3", tensors, to_four_bits), "")], code);
     }
 }
+
+#[test]
+fn an_experts_factor_counts_with_its_last_matrix() {
+    let times = |family: &str, suffix, factor: f32| {
+        converted(family, suffix, |values, _| values.iter_mut().for_each(|w| *w *= factor))
+    };
+    let doubled = times("gemma4_moe", "per_expert_scale", 2.0);
+    let report = json(&["weights", &fixture("gemma4_moe"), &path_in(&doubled, "")], 1);
+    assert_eq!(report["runs"][0]["faults"][0]["causes"][0]["id"], "scaled");
+    let folded = times(&path_in(&doubled, ""), "experts.down_proj", 0.5);
+    run(&["weights", &fixture("gemma4_moe"), &path_in(&folded, "")], 0);
+}

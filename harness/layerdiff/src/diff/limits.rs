@@ -152,7 +152,9 @@ impl Limits {
         let kind = split_layer(name).map_or(name.to_owned(), |(before, _, after)| format!("{before}{after}"));
         let is_first = !self.kinds.contains(&kind) && !self.is_weightless_step(name);
         let weigh = |error: f64, odd: f64, wrong: f64, is_broad: bool| {
-            let is_unrelated = error >= UNRELATED && (is_broad || !has_median);
+            // Other experts give a token unrelated values too.
+            let may_be_rerouted = self.noise.may_reroute && name.contains("mlp");
+            let is_unrelated = error >= UNRELATED && (is_broad || !has_median && !may_be_rerouted);
             let doubt = match () {
                 () if error.is_infinite() => None,
                 () if self.seen.is_empty() && !self.noise.has_tokens => Some(Doubt::UnknownTokens),

@@ -53,7 +53,7 @@ impl Diff<'_> {
         let has_tokens = alignment.is_certain;
         let mut limits = Limits::new(Noise { floor, may_reroute, has_tokens, may_be_quantized: true });
 
-        let (mut widths, mut compared, mut unlike_rows) = (None, Vec::new(), None);
+        let (mut widths, mut compared, mut alike_rows) = (None, Vec::new(), None);
         for (name, own) in shared_taps(traces, &mut run.evidence.out_of_scope) {
             let (sides, mut pairs) = (sides(traces, name), alignment.pairs.clone());
             if let Some(router) = name.strip_suffix(IDS) {
@@ -62,16 +62,17 @@ impl Diff<'_> {
                 routing.tipped.iter().for_each(|_| limits.expect_rerouting());
                 run.add_routing(own, &routing, &scores);
                 compared.push(name);
-                unlike_rows = Some((super::layer_of(name), routing.unlike));
+                pairs.retain(|&pair| {
+                    sides.slabs(pair).is_some() && routing.unlike.binary_search(&pair.rows[1]).is_err()
+                });
+                alike_rows =
+                    Some((super::layer_of(name), Vec::from_iter(pairs.iter().map(|pair| pair.rows[1]))));
                 continue;
             }
-            match unlike_rows.as_ref().filter(|(layer, _)| *layer == super::layer_of(name)) {
-                Some((_, rows)) if routing::is_by_expert(name) => {
-                    pairs.retain(|pair| rows.binary_search(&pair.rows[1]).is_err())
-                }
-                // Without the ids, nothing says in which order the weights are.
-                None if name.contains(".topk_") => pairs.clear(),
-                _ => {}
+            if routing::is_by_expert(name) {
+                // Such a tap is in the order of its token's ids, which engines are free to choose.
+                let rows = alike_rows.as_ref().filter(|(layer, _)| *layer == super::layer_of(name));
+                pairs.retain(|pair| rows.is_some_and(|(_, rows)| rows.binary_search(&pair.rows[1]).is_ok()));
             }
             if name.starts_with("model.embed_tokens") && sides.differ_by_root_of_width(&pairs) {
                 let note = format!("only one run records {own} after Gemma's scale, so it was not compared");

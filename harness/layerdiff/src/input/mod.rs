@@ -115,12 +115,7 @@ fn check_memory(tokens: usize, graph: &Graph) -> Result<(), Error> {
 /// The kinds of fault that `schedule` cannot expose.
 pub(crate) fn blind_spots(schedule: &Schedule, graph: &Graph) -> Vec<String> {
     let (mut spots, positions) = (Vec::new(), schedule.positions());
-    if positions == 1 {
-        spots.push(
-            "only position 0 ran, which hides every fault in RoPE and in attention's scores; use more tokens"
-                .into(),
-        );
-    } else if schedule.steps.iter().all(|step| step.start == 0) {
+    if schedule.steps.iter().all(|step| step.start == 0) {
         spots
             .push("no step follows another, so faults in the KV cache cannot show; add a second step".into());
     }

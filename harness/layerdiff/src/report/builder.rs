@@ -1,7 +1,7 @@
 //! Gathers a run's report block by block: the judge's findings, and the drift from the reference's own run.
 
-use layerdiff_core::Schedule;
-use layerdiff_judge::{Judge, Observation};
+use layerdiff_core::{Op, Schedule};
+use layerdiff_judge::{Gap, Judge, Observation};
 use layerdiff_model::Graph;
 use layerdiff_trace::Recorded;
 use ndarray::ArcArray2;
@@ -95,6 +95,13 @@ impl<'a> RunBuilder<'a> {
         evidence.faults.extend(findings.faults);
         evidence.gaps.extend(findings.gaps);
         evidence.warnings.extend(findings.warnings);
+        let mut ops = findings.nodes.iter().chain(&findings.bridged).map(|&id| &self.graph.nodes[id].op);
+        if findings.steps.iter().all(|&step| schedule.steps[step].positions().end == 1)
+            && ops.any(|op| matches!(op, Op::Rope(_) | Op::Attention(_)))
+        {
+            let reason = "only position 0 was judged, where RoPE and attention's scores change nothing; use more tokens";
+            evidence.gaps.push(Gap::new(reason));
+        }
         evidence.coverage.add_nodes(self.graph, findings.nodes);
         evidence.coverage.ops.extend(findings.bridged.iter().map(|&id| trial_name(&self.graph.nodes[id].op)));
         (evidence.coverage.steps, evidence.coverage.all_steps) = (findings.steps, Some(schedule.steps.len()));

@@ -2,7 +2,7 @@
 
 use layerdiff_core::{Encoding, Factors, Op, Precision, Weight, canonical_path};
 use layerdiff_cpu::dequantize;
-use layerdiff_model::{Graph, Model, ModelError, Stored};
+use layerdiff_model::{Graph, Model, ModelError, Node, Stored};
 use layerdiff_trace::split_layer;
 use ndarray::{Array2, Axis};
 
@@ -69,6 +69,18 @@ fn has_no_graph(error: &ModelError) -> bool {
         || matches!(error, ModelError::Unsupported { key, .. } if key == "general.architecture")
 }
 
+/// The factor that each expert's weight has, if `node` gives the experts' results. llama.cpp's converter stores the
+/// scale of an NVFP4 matrix in that factor, so only their product is the same in both checkpoints.
+fn factors_of_results<'a>(graph: &'a Graph, node: &Node) -> Option<&'a [f32]> {
+    let sums = graph.nodes.iter().filter(|sum| matches!(sum.op, Op::WeightedSum));
+    let mut inputs = sums.map(|sum| Vec::from_iter(sum.inputs.iter().map(|&input| &graph.nodes[input])));
+    let inputs = inputs.find(|inputs| inputs.iter().any(|input| input.name() == node.name()))?;
+    inputs.into_iter().find_map(|input| match &input.op {
+        Op::Rescale(Factors::Experts(factors)) if input.name() != node.name() => Some(&factors[..]),
+        _ => None,
+    })
+}
+
 fn of_graph(graph: &Graph) -> Contents {
     let layers = graph.blocks.iter().filter(|block| block.layer.is_some()).count();
     let mut contents = vec![("the number of layers".to_owned(), Item::Setting(vec![layers as f64]))];
@@ -118,6 +130,10 @@ fn of_graph(graph: &Graph) -> Contents {
             }
             Op::ExpertMatmul(experts) => {
                 add(" (number of experts)", one(experts.len() as f64));
+                let factors = factors_of_results(graph, module.unwrap_or(node));
+                let scales = |index| {
+                    scales(index).iter().map(|scale| scale * factors.map_or(1.0, |all| all[index])).collect()
+                };
                 for (index, weight) in experts.iter().enumerate() {
                     add(
                         &format!(" (expert {index})"),
@@ -145,7 +161,9 @@ fn of_graph(graph: &Graph) -> Contents {
                 add(" (layer_scalar)", vector(&[*scalar as f32]))
             }
             Op::Scale(constant) | Op::SoftCap(constant) => add(" (constant)", one(*constant)),
-            Op::Rescale(Factors::Columns(factors) | Factors::Experts(factors)) => add("", vector(factors)),
+            Op::Rescale(Factors::Columns(factors)) => add("", vector(factors)),
+            // These are compared as part of the experts' last matrices.
+            Op::Rescale(Factors::Experts(_)) => {}
             Op::Rescale(Factors::Positions { beta, period }) => {
                 add(" (beta and period)", Item::Setting(vec![*beta, *period as f64]))
             }

@@ -126,8 +126,9 @@ fn short_inputs_say_what_they_cannot_expose() {
     let (model, file) = (Model::builtin(), tempfile::NamedTempFile::new().unwrap());
     let schedule = Input { tokens: Some("5".parse().unwrap()), ..Input::default() }.schedule(&model).unwrap();
     Check::new(&model).schedule(schedule).record(Cpu, file.path()).unwrap();
-    let warnings = Verify::new(&model).run(&Trace::open(file.path()).unwrap()).unwrap().warnings;
-    assert!(warnings[0].contains("only position 0") && warnings[1].contains("window of 16"), "{warnings:?}");
+    let report = Verify::new(&model).run(&Trace::open(file.path()).unwrap()).unwrap();
+    assert!(report.verdict == Verdict::Inconclusive && report.to_string().contains("only position 0"));
+    assert!(report.warnings[1].contains("window of 16"), "{report}");
 }
 
 #[test]

@@ -21,6 +21,7 @@ def verify(
     trace: Path,
     *,
     allow: Names = (),
+    ignore: Iterable[str] = (),
     activations: str | None = None,
     layers: range | None = None,
     html: Path | None = None,
@@ -32,7 +33,7 @@ def verify(
 
         layerdiff.verify("./checkpoint", "run.safetensors")
 
-    A wrong op, or a trace that proves nothing, raises AssertionError with the report. If there is no verdict at
+    A wrong op, or a tap that cannot be judged, raises AssertionError with the report. If there is no verdict at
     all, as for a missing file, it raises RuntimeError. The options are those of `layerdiff verify`, and
     `names` is its `--map`, as in `{"blk{N}": "model.layers.{N}"}`. The program is the one that the variable
     LAYERDIFF names, or else the one on the PATH.
@@ -53,6 +54,7 @@ def verify(
         "steps": None if steps is None else _joined(steps),
     }
     flags = [f"--{flag}={value}" for flag, value in options.items() if value]
+    flags += [f"--ignore={pattern}" for pattern in ([ignore] if isinstance(ignore, str) else ignore)]
     flags += [f"--map={theirs}={ours}" for theirs, ours in (names or {}).items()]
     command = [program, "verify", *flags, "--", os.fspath(model), os.fspath(trace)]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
