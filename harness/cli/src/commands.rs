@@ -21,23 +21,31 @@ pub struct Answer {
     pub verdict: Verdict,
     pub text: String,
     pub json: Value,
+    /// What stopped an engine part of the way. The rest has the results until then.
+    pub error: Option<String>,
     /// For the commands that write reports to files.
     pub summary: Option<Summary>,
 }
 
 impl Answer {
     pub fn done(text: String, json: Value) -> Self {
-        Self { verdict: Verdict::Pass, text, json, summary: None }
+        Self { verdict: Verdict::Pass, text, json, error: None, summary: None }
     }
 }
 
 impl<D: Details> From<Report<D>> for Answer {
     fn from(report: Report<D>) -> Self {
-        let mut json = json!(report);
-        if let Some(error) = report.error() {
-            json["error"] = error.into();
+        let (mut json, error) = (json!(report), report.error().map(str::to_owned));
+        if let Some(error) = &error {
+            json["error"] = error.as_str().into();
         }
-        Self { verdict: report.verdict, text: report.to_string(), json, summary: Some((&report).into()) }
+        Self {
+            verdict: report.verdict,
+            text: report.to_string(),
+            json,
+            error,
+            summary: Some((&report).into()),
+        }
     }
 }
 

@@ -53,8 +53,7 @@ fn run(arguments: Arguments, matches: &ArgMatches) -> ExitCode {
     let (text, code) = match answer {
         Ok(answer) => {
             let code = match answer.verdict {
-                // An engine stopped part of the way, and the answer has the results until then.
-                _ if let Some(error) = answer.json["error"].as_str() => {
+                _ if let Some(error) = &answer.error => {
                     complain_with_quote(error);
                     COULD_NOT_RUN
                 }

@@ -178,6 +178,7 @@ fn what_proves_nothing_does_not_pass() {
     let unknown = Unknown::new("qwen3", TRACE);
     unknown.alter("_proj", f32::cos);
     assert!(unknown.verify(3)["reason"].as_str().unwrap().contains("fits no known form"));
+    run(&["verify", &unknown.model, &unknown.trace, "--ignore", "*"], 3);
 
     let unknown = Unknown::new("qwen3", TRACE);
     unknown.alter_weights("weight", |w| (40.0 * w).sin());

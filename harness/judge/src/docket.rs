@@ -28,8 +28,6 @@ pub(crate) struct Docket {
     open: Vec<Ruling>,
     /// Bridged nodes that may hold a reported fault, which whatever reads them would inherit.
     pub tainted: BTreeSet<NodeId>,
-    /// Whether anything but a plain table lookup has been judged sharply.
-    has_judged_arithmetic: bool,
     /// The first node whose replay is not finite although its inputs are.
     broken: Option<NodeId>,
 }
@@ -86,7 +84,7 @@ impl Docket {
                 format!("the replay of {tap} is not finite; look for NaN or infinity in its weights");
             self.findings.gaps.insert(0, Gap::new(reason));
         }
-        if !self.has_judged_arithmetic {
+        if self.findings.steps.is_empty() {
             let reason = "no computed tensor could be judged; record layer outputs under transformers' names";
             self.findings.gaps.push(Gap::new(reason));
         }
@@ -144,10 +142,14 @@ impl Docket {
             .as_ref()
             .filter(|_| must_be_near)
             .and_then(|stretch| too_far(&output.name, tally, stretch));
-        self.has_judged_arithmetic |= !is_lookup && far.is_none();
+        if !is_lookup && far.is_none() {
+            self.findings.steps.extend(tally.rows.iter().map(|sums| sums.row.step));
+        }
+        if far.is_none() {
+            self.findings.nodes.insert(id);
+            self.findings.bridged.extend(stretch.iter().flat_map(|stretch| &stretch.nodes));
+        }
         ruling.gaps.extend(far);
-        self.findings.nodes.insert(id);
-        self.findings.bridged.extend(stretch.iter().flat_map(|stretch| &stretch.nodes));
         let searched = stretch.iter().filter(|_| ruling.fault.is_some()).flat_map(|stretch| &stretch.nodes);
         self.tainted.extend(searched.filter(|&&id| knowledge.bridged[id]));
         let tally = match examination.lenient {
@@ -186,7 +188,12 @@ fn unjudged(output: &Recorded, reason: &str) -> Gap {
 /// also near its replay.
 fn too_far(tap: &str, tally: &Tally, stretch: &Stretch) -> Option<Gap> {
     let level = Level::of(tally.rows.iter().map(RowSums::relative_error));
-    level.exceeds(if stretch.spans_layers() { Level::FAR } else { FAR_IN_A_LAYER }).then(|| {
+    let far = match () {
+        () if !stretch.spans_layers() => FAR_IN_A_LAYER,
+        () if stretch.holds_all_layers() => Level::FAR_WITHOUT_LAYERS,
+        () => Level::FAR,
+    };
+    level.exceeds(far).then(|| {
         let taps = match &stretch.missing_taps()[..] {
             [first, _, .., last] => format!("the taps from {first} to {last}"),
             few => few.join(" and "),

@@ -20,6 +20,8 @@ use crate::timeline::Row;
 
 /// Rows that are enough to tell which declared rounding an op did.
 const SAMPLE_ROWS: usize = 4;
+/// A narrow op needs more rows, so that they have this many values.
+const SAMPLE_VALUES: usize = 64;
 /// Columns of a matmul that are judged at once.
 const TILE_COLUMNS: usize = 256;
 /// After unrecorded ops, a row's errors may all stem from this few roundings.
@@ -184,7 +186,8 @@ impl Subject<'_> {
                 return Reading::Allowed;
             }
             // One scale for a whole step can round all rows but an outlier's to zero. It takes both kinds to tell.
-            let (earlier, last) = rows.split_at(rows.len().saturating_sub(SAMPLE_ROWS));
+            let count = SAMPLE_ROWS.max(SAMPLE_VALUES / self.operands.width.max(1));
+            let (earlier, last) = rows.split_at(rows.len().saturating_sub(count));
             let has_values = |row: &&Row| self.got.row(row.index).iter().any(|&y| y != 0.0);
             let outlier =
                 earlier.iter().rfind(has_values).filter(|_| !last.iter().any(|row| has_values(&row)));
@@ -196,10 +199,10 @@ impl Subject<'_> {
             let got = case.rows_of(&self.got).slice_move(s![.., columns]);
             let distance = |reading: Reading| {
                 let replay = replay_fast(&Case { op: &op, ..reading.apply(case.clone()) });
-                // A wrong factor would drown out the rounding, and then fit under no reading.
-                let factor =
-                    Some((&got * &replay).sum() / replay.pow2().sum()).filter(|factor| factor.is_finite());
-                let factor = factor.unwrap_or(1.0);
+                // A wrong factor would drown out the rounding, and then fit under no reading. But a factor also makes
+                // any reading fit a few values.
+                let factor = (&got * &replay).sum() / replay.pow2().sum();
+                let factor = if factor.is_finite() && got.len() >= SAMPLE_VALUES / 2 { factor } else { 1.0 };
                 Zip::from(&got).and(&replay).fold(0.0, |sum, got, y| sum + (got - factor * y).powi(2))
             };
             let all = [Reading::Exact].into_iter().chain(replays.iter().copied());

@@ -198,6 +198,6 @@ pub struct Findings {
     pub nodes: BTreeSet<NodeId>,
     /// The nodes that were not recorded, and for which a later tap answered.
     pub bridged: BTreeSet<NodeId>,
-    /// The steps in which any of them was.
+    /// The steps in which anything but a plain table lookup was.
     pub steps: BTreeSet<usize>,
 }

@@ -13,6 +13,9 @@ impl Level {
     /// From here on, a layer's output is so far from the reference's that a broken op may be the reason. Whole bf16
     /// models stay below it, and one layer that skips RoPE passes it.
     pub const FAR: Self = Self { median: 0.03, worst: 0.1 };
+    /// The same where no layer was recorded. A layer that is broken in one step moves the logits by less than it
+    /// moves its own output.
+    pub const FAR_WITHOUT_LAYERS: Self = Self { worst: 0.05, ..Self::FAR };
 
     /// Of these tokens' errors.
     pub fn of(errors: impl IntoIterator<Item = f64>) -> Self {

@@ -138,8 +138,8 @@ fn shown_by(tensor: &StoredTensor) -> Option<Precision> {
     let stored = tensor.precision()?;
     let mut sample =
         stored.decode(&tensor.bytes[tensor.bytes.len().saturating_sub(SAMPLE * stored.size())..]);
-    // A number such as 0, 1 or 0.75 fits any type, and equal values count once.
-    sample.retain(|value| value.is_normal() && value.to_bits().trailing_zeros() < 21);
+    // A number such as 0, 1 or 9.5 fits any type, and equal values count once.
+    sample.retain(|value| value.is_normal() && value.to_bits().trailing_zeros() < 19);
     // Near zero f16 has as few bits as bf16, so such a number does not tell them apart.
     sample.retain(|&value| {
         f64::from(value.abs()) >= Precision::F16.tiny() || Precision::F16.round(value) != value

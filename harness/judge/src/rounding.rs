@@ -135,7 +135,7 @@ impl Rounding {
 
     /// Whether it rounds keys and values, and not queries.
     pub(crate) fn is_of_cache(self) -> bool {
-        self.name().ends_with("-cache")
+        matches!(self, Self::F16Cache | Self::Bf16Cache | Self::Int8Cache | Self::Fp8Cache | Self::Int4Cache)
     }
 
     /// Whether it rounds weights, and no activations.

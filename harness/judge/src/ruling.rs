@@ -43,7 +43,6 @@ impl Ruling {
 
     pub fn file(self, findings: &mut Findings) {
         findings.gaps.extend(self.gaps);
-        findings.steps.extend(self.tally.iter().flat_map(|tally| &tally.rows).map(|sums| sums.row.step));
         findings.judged += self.tally.as_ref().map_or(0, |tally| tally.steps().count());
         if let Some(fault) = self.mismatch.or(self.fault) {
             findings.faults.push(fault);

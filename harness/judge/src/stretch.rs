@@ -39,6 +39,12 @@ impl Stretch<'_> {
         self.graph.blocks.iter().filter(is_crossed).count() > 1
     }
 
+    /// Whether no layer's output was recorded before the end of this stretch, nor is one that end.
+    pub fn holds_all_layers(&self) -> bool {
+        let inner = &self.nodes[..self.nodes.len() - 1];
+        self.graph.blocks.iter().all(|block| block.layer.is_none() || inner.contains(&block.output()))
+    }
+
     /// The taps that would narrow the fault most: those of whole blocks first.
     pub fn missing_taps(&self) -> Vec<String> {
         let inner = &self.nodes[..self.nodes.len() - 1];

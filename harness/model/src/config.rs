@@ -1,5 +1,6 @@
 //! Typed reads from a JSON object, with errors that name the file and the setting.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -67,6 +68,19 @@ impl Config {
 
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.values.keys().map(String::as_str)
+    }
+
+    /// Every number, by its key. The keys of nested objects are joined by dots.
+    pub fn numbers(&self) -> BTreeMap<String, f64> {
+        let mut pending =
+            Vec::from_iter(self.keys().filter_map(|key| Some((key.to_owned(), self.value(key)?))));
+        let mut numbers = BTreeMap::new();
+        while let Some((path, value)) = pending.pop() {
+            let inner = value.as_object().into_iter().flatten();
+            pending.extend(inner.map(|(key, value)| (format!("{path}.{key}"), value)));
+            numbers.extend(value.as_f64().map(|number| (path, number)));
+        }
+        numbers
     }
 
     /// Whether the key is there, even as a null, which for some settings differs from the default.

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use layerdiff_core::Weight;
-use serde_json::Value;
 
 use crate::checkpoint::Checkpoint;
 use crate::source::Source;
@@ -57,8 +56,11 @@ impl Modules {
             let module = is_plain.then(|| read(&mut checkpoint, &path)).flatten().unwrap_or(other);
             modules.insert(path, module);
         }
-        let mut numbers = Vec::new();
-        config.keys().for_each(|key| gather(key, config.value(key), &mut numbers));
+        let usable =
+            config.numbers().into_iter().filter(|&(_, number)| number > 0.0 && (number as f32).is_normal());
+        let numbers = usable
+            .map(|(path, number)| (path.rsplit('.').next().unwrap_or_default().to_owned(), number))
+            .collect();
         Ok(Self { name: spec.to_owned(), modules, numbers })
     }
 
@@ -113,16 +115,5 @@ fn read(checkpoint: &mut Checkpoint, module: &str) -> Option<Module> {
             Some(Module::Matrix(checkpoint.matrix(module, rows, columns).ok()?, bias))
         }
         _ => None,
-    }
-}
-
-fn gather(key: &str, value: Option<&Value>, numbers: &mut Vec<(String, f64)>) {
-    match value {
-        Some(Value::Object(inner)) => inner.iter().for_each(|(key, value)| gather(key, Some(value), numbers)),
-        Some(value) => {
-            let number = value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal());
-            numbers.extend(number.map(|number| (key.to_owned(), number)));
-        }
-        None => {}
     }
 }

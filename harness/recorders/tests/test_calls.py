@@ -154,3 +154,23 @@ def test_an_old_transformers_is_refused(trace, monkeypatch):
     monkeypatch.setattr("transformers.__version__", "4.50.3")
     with pytest.raises(RuntimeError, match=r"needs transformers 4\.51 or later, and this is 4\.50"):
         layerdiff.record(model, STEPS, trace)
+
+
+def test_a_module_that_takes_one_token_at_a_time_is_named(trace):
+    model = load("llama")
+    whole = model.model.layers[1].mlp.forward
+    model.model.layers[1].mlp.forward = lambda x: torch.cat([whole(token) for token in x.split(1, dim=1)], dim=1)
+    assert "several times in a step" in run(trace, model, lambda model: model(IDS))
+    assert verify(MODELS / "llama", trace)["verdict"] == "inconclusive"
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe", "gemma4_moe"])
+@pytest.mark.parametrize("cast", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kept", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("only", ["*", "model.layers.?"])
+def test_autocast_is_no_fault(trace, name, cast, kept, only):
+    with torch.autocast("cpu", cast):
+        layerdiff.record(
+            load(name).to(kept), [list(range(3, 16)), *([token] for token in range(20, 45))], trace, only=only
+        )
+    assert verify(MODELS / name, trace)["verdict"] != "fail"

@@ -76,13 +76,17 @@ def test_the_keys_of_the_vision_tower_as_in_gemma_3_qat(tmp_path: Path) -> None:
     assert_clean(verify(model, FIXTURES / "gemma3.trace.safetensors"))
 
 
-@pytest.mark.parametrize(("rows", "verdict"), [(257, "pass"), (256, "pass"), (255, "fail")])
-def test_padding_may_be_trimmed_from_a_vocabulary(rows: int, verdict: str, tmp_path: Path) -> None:
+@pytest.mark.parametrize(
+    ("rows", "kept", "verdict"), [(65536, 65473, "pass"), (320, 257, "inconclusive"), (65536, 65471, "fail")]
+)
+def test_padding_may_be_trimmed_from_a_vocabulary(rows: int, kept: int, verdict: str, tmp_path: Path) -> None:
     tensors = tensors_of("qwen3")
     table, kind = tensors["token_embd.weight"]
-    tensors["token_embd.weight"] = table[:rows], kind
-    trimmed = rewritten("qwen3", tmp_path / "model.gguf", tensors, vocab_size=rows)
-    assert weights(FIXTURES / "qwen3.gguf", trimmed)["verdict"] == verdict
+    models = []
+    for count in (rows, kept):
+        tensors["token_embd.weight"] = table[np.arange(count) % len(table)], kind
+        models.append(rewritten("qwen3", tmp_path / f"{count}.gguf", tensors, vocab_size=count))
+    assert weights(*models)["verdict"] == verdict
 
 
 def test_an_unknown_architecture_is_compared_by_name(tmp_path: Path) -> None:
@@ -90,5 +94,7 @@ def test_an_unknown_architecture_is_compared_by_name(tmp_path: Path) -> None:
     original = rewritten("qwen2", tmp_path / "original.gguf", tensors, "unheard_of")
     values, kind = tensors["output_norm.weight"]
     tensors["output_norm.weight"] = values + 1, kind
-    (fault,) = weights(original, rewritten("qwen2", tmp_path / "wrong.gguf", tensors, "unheard_of"))["runs"][0]["faults"]
+    (fault,) = weights(original, rewritten("qwen2", tmp_path / "wrong.gguf", tensors, "unheard_of"))["runs"][0][
+        "faults"
+    ]
     assert (fault["tap"], fault["causes"][0]["id"]) == ("output_norm.weight", "norm-one-added")

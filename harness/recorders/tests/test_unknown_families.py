@@ -64,6 +64,25 @@ def test_a_wrong_eps_is_named(trace: Path, name: str) -> None:
     assert (faults(run), causes(run), run["faults"][0]["op"]) == ([name], ["norm-eps"], "layer_norm")
 
 
+def test_a_usual_eps_that_is_not_the_configs_is_named_and_not_blamed(trace: Path) -> None:
+    model = tiny("biogpt", layer_norm_eps=1e-3)  # Its code leaves each norm at PyTorch's own 1e-5.
+    model.save_pretrained(trace.parent)
+    layerdiff.record(model, STEPS, trace)
+    run = verify(trace.parent, trace)
+    assert (run["verdict"], run["faults"]) == ("inconclusive", [])
+    assert any("1e-5 and not the config's" in warning for warning in run["warnings"])
+
+
+def test_a_norm_over_groups_is_not_blamed_where_it_passes_in_one_layer(trace: Path) -> None:
+    model = saved("olmo2", trace.parent, torch.float32)
+    for module in (layer.post_attention_layernorm for layer in model.model.layers[1:]):
+        module.forward = lambda x, w=module.weight: (
+            w * torch.rms_norm(x.unflatten(-1, (2, -1)), [len(w) // 2]).flatten(-2)
+        )
+    layerdiff.record(model, STEPS, trace)
+    assert verify(trace.parent, trace)["verdict"] == "inconclusive"
+
+
 @pytest.mark.parametrize("factor", [1.0, 1.01])
 def test_a_head_may_cap_its_logits(trace: Path, factor: float) -> None:
     model = saved("phi3", trace.parent, torch.float32)

@@ -22,6 +22,7 @@ mod error;
 mod heads;
 mod import;
 mod integers;
+mod non_finite;
 mod order;
 mod origin;
 mod protected;

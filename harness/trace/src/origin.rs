@@ -14,6 +14,8 @@ pub struct Origin {
     pub has_positions: bool,
     /// Tensors that could not be read as activations with a row a token, by the reason.
     pub left_out: BTreeMap<&'static str, BTreeSet<String>>,
+    /// Those of them that hold NaN or infinity, each with such a value.
+    pub non_finite: BTreeMap<String, f32>,
     /// Anything else that a user should know about the import.
     pub notes: Vec<String>,
     /// The taps that are nodes inside an op of a known engine's graph, and that no model has a name for.
@@ -31,6 +33,12 @@ impl Origin {
 
     pub(crate) fn leave_out(&mut self, reason: &'static str, name: &str) {
         self.left_out.entry(reason).or_default().insert(name.to_owned());
+    }
+
+    /// Leaves out a tensor whose values are known. `non_finite` is one of them that is not finite.
+    pub(crate) fn set_aside(&mut self, reason: &'static str, name: &str, non_finite: Option<f32>) {
+        self.leave_out(reason, name);
+        self.non_finite.extend(non_finite.map(|value| (name.to_owned(), value)));
     }
 
     /// The notes, and a sentence for each reason for which tensors were left out.

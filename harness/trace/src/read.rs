@@ -10,6 +10,7 @@ use safetensors::Dtype;
 
 use crate::heads::{UnknownOrder, put_tokens_first};
 use crate::integers::{INTEGERS, widened_integers};
+use crate::non_finite::in_tensor;
 use crate::steps::take_schedule;
 use crate::tensor::{Tensor, Values};
 use crate::{
@@ -81,8 +82,9 @@ impl Trace {
             let Some((step, name)) =
                 key.split_once('/').and_then(|(step, name)| Some((step.parse().ok()?, name)))
             else {
-                if tensor.precision().is_some() || tensor.dtype == Dtype::F64 {
-                    trace.origin.leave_out("its key has no step; name it STEP/TAP", &key);
+                let non_finite = in_tensor(&tensor);
+                if tensor.precision().is_some() || tensor.dtype == Dtype::F64 || non_finite.is_some() {
+                    trace.origin.set_aside("its key has no step; name it STEP/TAP", &key, non_finite);
                 }
                 continue;
             };
@@ -103,7 +105,9 @@ impl Trace {
         let unordered = self.taps.extract_if(.., |name, tap| {
             put_tokens_first(name, &mut tap.by_step, &self.schedule) == Err(UnknownOrder)
         });
-        unordered.for_each(|(_, tap)| self.origin.leave_out(UnknownOrder::REASON, &tap.name));
+        for (_, tap) in unordered {
+            self.origin.set_aside(UnknownOrder::REASON, &tap.name, tap.by_step.values().find_map(in_tensor));
+        }
     }
 
     /// This trace with the tap `from` in place of any tap `to`. Both are canonical names.
@@ -239,9 +243,11 @@ impl Trace {
         let (span, count) = (self.spans[step].clone(), tensor.bytes.len() * 8 / tensor.dtype.bitsize());
         // A batch axis may come first, and the heads may be split after the tokens.
         let outermost = tensor.shape.iter().find(|&&length| length != 1);
+        // transformers gives this norm a row for each head of each token.
+        let is_by_token = outermost == Some(&span.len()) || tap.name.contains(".linear_attn.norm");
         if count == width {
             Ok((span.end - 1..span.end, precision))
-        } else if count == span.len() * width && outermost == Some(&span.len()) {
+        } else if count == span.len() * width && is_by_token {
             Ok((span, precision))
         } else {
             Err(invalid(TraceProblem::Shape {

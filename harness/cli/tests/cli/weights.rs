@@ -25,11 +25,15 @@ fn read(path: &str) -> Tensors {
 
 /// An f32 copy of a fixture, with the tensor whose name ends in `suffix` changed.
 fn converted(family: &str, suffix: &str, change: impl Fn(&mut Vec<f32>, usize)) -> TempDir {
+    copy_of(fixture(family), suffix, change)
+}
+
+fn copy_of(source: String, suffix: &str, change: impl Fn(&mut Vec<f32>, usize)) -> TempDir {
     let folder = TempDir::new().unwrap();
     let path = path_in(&folder, "model.safetensors");
-    run(&["weights", &fixture(family), "--export", &path], 0);
+    run(&["weights", &source, "--export", &path], 0);
     let mut config: Value =
-        serde_json::from_slice(&fs::read(fixture(&format!("{family}/config.json"))).unwrap()).unwrap();
+        serde_json::from_slice(&fs::read(format!("{source}/config.json")).unwrap()).unwrap();
     config.as_object_mut().unwrap().retain(|key, _| !key.starts_with("quantization"));
     fs::write(path_in(&folder, "config.json"), config.to_string()).unwrap();
     let mut tensors = read(&path);
@@ -178,6 +182,8 @@ fn a_hole_in_a_file_is_a_fault_and_padding_is_not() {
     };
     run(&["weights", &path_in(&with_zeros(|columns| 2 * columns..4 * columns), "")], 0);
     let empty = converted("qwen3", "1.mlp.up_proj.weight", |values, _| values.fill(0.0));
+    run(&["weights", &path_in(&empty, "")], 3);
+    let empty = converted("qwen3", "_proj.weight", |values, _| values.fill(0.0));
     assert_eq!(
         json(&["weights", &path_in(&empty, "")], 1)["runs"][0]["faults"][0]["causes"][0]["id"],
         "unwritten"
@@ -199,12 +205,40 @@ fn noise_in_every_layer_proves_nothing_and_noise_in_one_is_a_fault() {
 
 #[test]
 fn an_experts_factor_counts_with_its_last_matrix() {
-    let times = |family: &str, suffix, factor: f32| {
-        converted(family, suffix, |values, _| values.iter_mut().for_each(|w| *w *= factor))
+    let times = |source, suffix, factor: f32| {
+        copy_of(source, suffix, |values, _| values.iter_mut().for_each(|w| *w *= factor))
     };
-    let doubled = times("gemma4_moe", "per_expert_scale", 2.0);
+    let doubled = times(fixture("gemma4_moe"), "per_expert_scale", 2.0);
     let report = json(&["weights", &fixture("gemma4_moe"), &path_in(&doubled, "")], 1);
     assert_eq!(report["runs"][0]["faults"][0]["causes"][0]["id"], "scaled");
-    let folded = times(&path_in(&doubled, ""), "experts.down_proj", 0.5);
+    let folded = times(path_in(&doubled, ""), "experts.down_proj", 0.5);
     run(&["weights", &fixture("gemma4_moe"), &path_in(&folded, "")], 0);
+}
+
+#[test]
+fn far_more_noise_than_a_format_leaves_does_not_pass() {
+    let damaged = converted("qwen3-mlx-4bit", "1.mlp.up_proj.weight", |values, _| {
+        values.iter_mut().step_by(4).for_each(|w| *w = 0.0)
+    });
+    run(&["weights", &fixture("qwen3-mlx-4bit"), &path_in(&damaged, "")], 3);
+}
+
+#[test]
+fn without_a_graph_the_stated_settings_are_compared() {
+    let with = |settings: Value| {
+        let folder = converted("qwen3", "", |_, _| {});
+        fs::write(
+            path_in(&folder, "config.json"),
+            json!({"model_type": "unheard_of", "text_config": settings}).to_string(),
+        )
+        .unwrap();
+        folder
+    };
+    let original = with(json!({"rms_norm_eps": 1e-6, "pad_token_id": 0}));
+    for (settings, code) in [
+        (json!({"rms_norm_eps": 1e-6, "pad_token_id": 1, "rope_theta": 1e4}), 0),
+        (json!({"rms_norm_eps": 1e-5}), 1),
+    ] {
+        run(&["weights", &path_in(&original, ""), &path_in(&with(settings), "")], code);
+    }
 }

@@ -3,7 +3,7 @@
 use layerdiff_judge::Cause;
 
 use super::Agreement;
-use super::examiner::{Attempt, Examiner, cause};
+use super::examiner::{Attempt, Examiner};
 use super::finding::Finding;
 use crate::engine::{Move, Outcome, Session, StepPath};
 
@@ -31,15 +31,18 @@ pub(super) fn token_by_token(tokens: &[u32]) -> Vec<Move> {
 }
 
 pub(super) fn rollback() -> Cause {
-    cause("rollback", "a rollback leaves state behind: the same step is right on a cache that never had one")
+    Cause::new(
+        "rollback",
+        "a rollback leaves state behind: the same step is right on a cache that never had one",
+    )
 }
 
 pub(super) fn snapshot() -> Blame {
-    ("snapshot", cause("snapshot", "a snapshot changes the cache: the same step is right without one"))
+    ("snapshot", Cause::new("snapshot", "a snapshot changes the cache: the same step is right without one"))
 }
 
 pub(super) fn not_repeatable() -> Cause {
-    cause(
+    Cause::new(
         "not-repeatable",
         "the same steps give other values each time: a race, or state that a reset leaves",
     )
@@ -70,9 +73,15 @@ impl Examiner<'_> {
             }
         };
         Ok(if is_decode {
-            ("decode", cause("decode-path", "the decode path is the odd one out, and not the verify path"))
+            (
+                "decode",
+                Cause::new("decode-path", "the decode path is the odd one out, and not the verify path"),
+            )
         } else {
-            ("verify", cause("verify-path", format!("the verify path {} even for one token", verb(finding))))
+            (
+                "verify",
+                Cause::new("verify-path", format!("the verify path {} even for one token", verb(finding))),
+            )
         })
     }
 
@@ -82,16 +91,16 @@ impl Examiner<'_> {
         let value = Some(width as f64);
         if finding.agreement != Agreement::Wrong {
             let text = format!("a kernel changes with the width: a step of {width} tokens {verb}");
-            return Ok(Cause { value, ..cause("kernel-change", text) });
+            return Ok(Cause { value, ..Cause::new("kernel-change", text) });
         }
         let plain = session.run(&token_by_token(tokens))?;
         let wide = session.run(&[Move::Step(StepPath::Verify, tokens.to_vec())])?;
         let found = if self.recurs(session, finding, [&plain, &wide], 0)? {
-            cause("wide-step", format!("a step of {width} tokens {verb}, even at position 0"))
+            Cause::new("wide-step", format!("a step of {width} tokens {verb}, even at position 0"))
         } else {
             let text =
                 format!("a step of {width} tokens {verb} past position 0, and right on an empty cache");
-            cause("wide-step-past-start", text)
+            Cause::new("wide-step-past-start", text)
         };
         Ok(Cause { value, ..found })
     }
@@ -134,7 +143,7 @@ impl Examiner<'_> {
                     "the drafts {:?} break a step that is right with other tokens",
                     &round.tokens[1..]
                 );
-                return Ok(("verify", cause("draft-tokens", text)));
+                return Ok(("verify", Cause::new("draft-tokens", text)));
             }
             let singly = session.run(&after_plain(each(StepPath::Verify, known).collect()))?;
             if self.recurs(session, finding, [plain, &singly], round.start)? {
@@ -149,7 +158,7 @@ impl Examiner<'_> {
         if !is_bad(&got.script, first)? {
             let text = "the engine's own drafting changes its cache: the same steps are right without it";
             return Ok(if has_drafted_itself {
-                ("draft", cause("draft", text))
+                ("draft", Cause::new("draft", text))
             } else {
                 ("verify", not_repeatable())
             });
@@ -163,7 +172,7 @@ impl Examiner<'_> {
         } else {
             let text =
                 "accepted drafts leave another cache than decoding does: this step is right after decoding";
-            ("accept", cause("cache", text))
+            ("accept", Cause::new("cache", text))
         })
     }
 }

@@ -1,8 +1,10 @@
 //! A prompt at once, against the same prompt in chunks and token by token.
 
+use layerdiff_judge::Cause;
+
 use super::Agreement;
 use super::blame::each;
-use super::examiner::{Attempt, Examiner, cause};
+use super::examiner::{Attempt, Examiner};
 use crate::engine::{Move, Session, StepPath};
 
 /// The last tokens of a prompt that are decoded one at a time, against its prefill.
@@ -33,11 +35,11 @@ impl Examiner<'_> {
         let mut blamed = Agreement::Reference;
         for (name, mut script) in ways {
             let found = match script.last() {
-                Some(Move::Step(StepPath::Decode, _)) => cause(
+                Some(Move::Step(StepPath::Decode, _)) => Cause::new(
                     "decode-or-prefill",
                     "a prompt that is decoded token by token gives other values than its prefill",
                 ),
-                _ => cause("chunked-prefill", "a prompt in chunks gives other values than at once"),
+                _ => Cause::new("chunked-prefill", "a prompt in chunks gives other values than at once"),
             };
             script.push(decode.clone());
             let got = session.run(&script)?;

@@ -31,10 +31,6 @@ pub(super) struct Examiner<'a> {
     wants_model: bool,
 }
 
-pub(super) fn cause(id: &str, text: impl Into<String>) -> Cause {
-    Cause { id: id.to_owned(), text: text.into(), value: None }
-}
-
 impl<'a> Examiner<'a> {
     pub fn new(bisect: &'a Bisect, session: &Session, prompt: usize, total: usize) -> Self {
         let mut run = Evidence::new(&session.info.name);
@@ -116,7 +112,7 @@ impl<'a> Examiner<'a> {
         self.note_blind_spots(name, finding);
         if let (Agreement::Unclear, false) = (finding.agreement, self.fails(finding)) {
             let remedy = contrast.leap.as_ref().and_then(|leap| leap.doubt).unwrap_or_default();
-            let fault = self.fault(name, "compare", finding, cause("unclear", remedy));
+            let fault = self.fault(name, "compare", finding, Cause::new("unclear", remedy));
             self.run.faults.push(Fault { doubt: Some(remedy.to_owned()), ..fault });
         }
         let watch = |&id: &u32| Some(Token { id, text: None, logit: *logits.get(id as usize)? });
@@ -150,7 +146,7 @@ impl<'a> Examiner<'a> {
         if let Some(Place { tap, position, .. }) = contrast.tipped.as_ref().filter(|_| !finding.is_cleared) {
             let reason = format!(
                 "a near tie chose other experts at position {position} of {name:?}, so later layers and tokens were not \
-                 compared; give MODEL or run in f32"
+                 compared; run in f32, or tap every op and give MODEL"
             );
             self.run.gaps.push(Gap::at(tap, reason));
         }
@@ -194,7 +190,7 @@ impl<'a> Examiner<'a> {
                 name,
                 stage,
                 &finding,
-                cause("plain-step", format!("a plain {stage} step is not finite")),
+                Cause::new("plain-step", format!("a plain {stage} step is not finite")),
             );
             self.skip("all later cases: there is nothing sound to hold them against".to_owned());
         } else if are_constant(outcome.rows.slabs(LOGITS), &outcome.tokens) {

@@ -1,7 +1,9 @@
 //! Holds the tokens of an engine's own loop against its plain decode steps.
 
+use layerdiff_judge::Cause;
+
 use super::blame::{each, not_repeatable};
-use super::examiner::{Attempt, Examiner, cause};
+use super::examiner::{Attempt, Examiner};
 use super::finding::Finding;
 use super::{Agreement, Symptom};
 use crate::EngineError;
@@ -82,7 +84,7 @@ impl Examiner<'_> {
         match self.add_case(NAME, &finding, &forced, position).symptom {
             Some(symptom) => {
                 let tie = if symptom == Symptom::Bits { ", which is a near tie" } else { "" };
-                self.blame(NAME, "generate", &finding, cause("generate", format!("{NAME} {text}{tie}")));
+                self.blame(NAME, "generate", &finding, Cause::new("generate", format!("{NAME} {text}{tie}")));
             }
             None if agreement == Agreement::WithinRounding => {
                 self.run.warnings.push(format!("{NAME} {text}: rounding tips a near tie"));

@@ -1,7 +1,9 @@
 //! Any history of a cache must end as a fresh run of the surviving tokens does.
 
+use layerdiff_judge::Cause;
+
 use super::blame::token_by_token;
-use super::examiner::{Attempt, Examiner, cause};
+use super::examiner::{Attempt, Examiner};
 use super::{Bisect, BisectReport, check_tokens};
 use crate::engine::{Move, Session, StepPath};
 use crate::{Engine, Error};
@@ -53,7 +55,7 @@ impl Examiner<'_> {
             self.settle(session, &mut finding, [&fresh, &got])?;
             if self.add_case("history", &finding, &got, last).symptom.is_some() {
                 let found =
-                    cause("history", "the moves end otherwise than a fresh run of the surviving tokens");
+                    Cause::new("history", "the moves end otherwise than a fresh run of the surviving tokens");
                 self.blame("history", "decode", &finding, found);
             }
         }

@@ -1,8 +1,8 @@
 //! Asks the judge about two outcomes that differ. It replays each op, so it tells which side is wrong.
 
-use layerdiff_judge::Fault;
+use layerdiff_judge::{Cause, Fault};
 
-use super::examiner::{Attempt, Examiner, cause};
+use super::examiner::{Attempt, Examiner};
 use super::finding::Finding;
 use super::{Agreement, Bisect};
 use crate::engine::{LOGITS, Move, Outcome, Recording, Session};
@@ -113,7 +113,7 @@ pub(super) fn add_to(fault: &mut Fault, judged: &Fault, is_in_reference: bool) {
     (fault.op, fault.layer) = (judged.op.clone(), judged.layer);
     if is_in_reference {
         let text = "by the judge, the op is wrong in the reference case and right in this one";
-        fault.causes.push(cause("reference-is-wrong", text));
+        fault.causes.push(Cause::new("reference-is-wrong", text));
     }
     fault.causes.extend(judged.causes.iter().cloned());
 }

@@ -2,8 +2,10 @@
 
 use ndarray::Array2;
 
+use layerdiff_judge::Cause;
+
 use super::blame::Round;
-use super::examiner::{Attempt, Examiner, cause};
+use super::examiner::{Attempt, Examiner};
 use super::finding::Finding;
 use super::{Agreement, Bisect, BisectReport, check_size};
 use crate::draft::common_start;
@@ -112,7 +114,18 @@ impl Speculator<'_, '_> {
                 self.case(&PromptLookup.name(), Source::Drafter(&mut PromptLookup))?;
             }
             for drafter in drafters {
-                self.case(&drafter.name(), Source::Drafter(drafter.as_mut()))?;
+                let name = drafter.name();
+                self.case(&name, Source::Drafter(drafter.as_mut()))?;
+                if self
+                    .examiner
+                    .cases
+                    .last()
+                    .is_some_and(|case| case.accepted.is_some_and(|(_, drafted)| drafted == 0))
+                {
+                    self.examiner.leave_open(format!(
+                        "{name} was asked for, and guessed no token; give another prompt"
+                    ));
+                }
             }
         } else {
             self.examiner.skip("rejected drafts, and every drafter: the engine has no rollback".to_owned());
@@ -163,7 +176,7 @@ impl Speculator<'_, '_> {
         // Wrong features would also break the draft, so the target answers first.
         if let Some((stage, broken, text)) = broken.filter(|_| finding.agreement < Agreement::Wrong) {
             self.examiner.add_case(name, &broken, &got, first).accepted = Some(accepted);
-            self.examiner.blame(name, stage, &broken, cause(stage, text));
+            self.examiner.blame(name, stage, &broken, Cause::new(stage, text));
             return Ok(true);
         }
         self.examiner.add_case(name, &finding, &got, first).accepted = Some(accepted);

@@ -242,12 +242,9 @@ impl Sweep<'_, '_> {
             if is_new_fault {
                 let (stage, found) = match self.blame_snapshot(&got, &finding)? {
                     Some(blamed) => blamed,
-                    None if width == 1 => self.examiner.blame_path(
-                        &mut self.session,
-                        [&self.plain, &got],
-                        &finding,
-                        self.start,
-                    )?,
+                    None if width == 1 || matches!(finding.judged, Some((_, true))) => self
+                        .examiner
+                        .blame_path(&mut self.session, [&self.plain, &got], &finding, self.start)?,
                     None => {
                         ("verify", self.examiner.blame_width(&mut self.session, &probes[..width], &finding)?)
                     }

@@ -19,7 +19,7 @@ pub(super) struct Alignment {
     pub pairs: Vec<Pair>,
     /// Whether both traces give the id of every shared token.
     pub is_certain: bool,
-    /// Where the ids first differ, if that ends what the runs share.
+    /// Where the ids or the positions first differ, if that ends what the runs share.
     pub mismatch: Option<String>,
 }
 
@@ -73,7 +73,8 @@ impl Alignment {
         let pairs: Vec<Pair> = second.iter().enumerate().filter_map(partner).collect();
         let is_certain = pairs.iter().all(|pair| (0..2).all(|side| runs[side][pair.rows[side]].id.is_some()));
         let shared = pairs.iter().map(|pair| pair.position + 1).max().unwrap_or(0);
-        Self { pairs, is_certain, mismatch: mismatch(&runs, shared) }
+        let mismatch = mismatch(&runs, shared).or_else(|| other_positions(&runs, &pairs));
+        Self { pairs, is_certain, mismatch }
     }
 }
 
@@ -112,4 +113,11 @@ fn mismatch(runs: &[Vec<Fed>; 2], position: usize) -> Option<String> {
     Some(format!(
         "the token ids differ at position {position}: A has {first} and B has {second}{hint}; feed both the same ids"
     ))
+}
+
+/// Where both runs go on after their last shared token, and do so at different positions.
+fn other_positions(runs: &[Vec<Fed>; 2], pairs: &[Pair]) -> Option<String> {
+    let next = |side: usize| runs[side].get(pairs.iter().map(|pair| pair.rows[side]).max()? + 1);
+    let (a, b) = (next(0)?.position, next(1)?.position);
+    (a != b).then(|| format!("A goes on at position {a} and B at position {b}; feed both the same positions"))
 }

@@ -1,41 +1,32 @@
 //! What a comparison leaves open although no tap jumps.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use layerdiff_judge::Gap;
 use layerdiff_trace::{Trace, graph_order, split_layer};
 
+use super::align::Pair;
 use super::logits::are_constant;
 use crate::engine::LOGITS;
-use crate::verify::leftovers::{holds_no_activations, non_finite, unread};
+use crate::verify::leftovers::{holds_no_activations, unread};
 
 /// The gaps of two traces of which the taps `compared`, by canonical name and in graph order, were compared.
-pub(super) fn find(traces: [&Trace; 2], compared: &[&str]) -> Vec<Gap> {
+pub(super) fn find(traces: [&Trace; 2], pairs: &[Pair], compared: &[&str]) -> Vec<Gap> {
     let mut gaps = Vec::new();
     for trace in traces {
-        let rest = trace.all_taps().filter(|(name, _)| !compared.contains(name));
-        gaps.extend(rest.filter_map(|(name, own)| non_finite(own, &trace.slabs(name))));
+        for (name, own) in trace.all_taps() {
+            // A run may mask a logit.
+            let is_mask = |value: &f32| name == LOGITS && *value == f32::NEG_INFINITY;
+            gaps.extend(Gap::non_finite(own, trace.non_finite(name).filter(|value| !is_mask(value))));
+        }
         gaps.extend(unread(trace));
     }
     if compared.iter().all(|name| is_embedding(name)) {
         gaps.push(Gap::new(
             "only the embedding was compared; give later taps the same names in both with --map",
         ));
-    } else if let Some(&last) = compared.last() {
-        let end = graph_order(last);
-        let later = traces.map(|trace| {
-            Vec::from_iter(
-                trace
-                    .all_taps()
-                    .filter(|(name, _)| graph_order(name) > end && !holds_no_activations(trace, name))
-                    .map(|(_, own)| own),
-            )
-        });
-        if let [[first, ..], second @ [_, ..]] = later.each_ref().map(Vec::as_slice) {
-            let reason = format!(
-                "both runs go on past {last}, the last tap that was compared, and A has {first} there; give them the \
-                 same names with --map"
-            );
-            gaps.extend(second.iter().map(|own| Gap::at(own, &*reason)));
-        }
+    } else {
+        gaps.extend(uncompared_ends(traces, pairs, compared));
     }
     let tokens =
         Vec::from_iter(traces[1].schedule().steps.iter().flat_map(|step| step.tokens.iter().copied()));
@@ -45,8 +36,41 @@ pub(super) fn find(traces: [&Trace; 2], compared: &[&str]) -> Vec<Gap> {
     gaps
 }
 
+/// For each token that ends a step, the taps that both runs have for it after the last one that they share.
+fn uncompared_ends(traces: [&Trace; 2], pairs: &[Pair], compared: &[&str]) -> Vec<Gap> {
+    let compared = BTreeSet::from_iter(compared.iter().copied());
+    let taps = traces.map(|trace| {
+        let rows_of = |name| Vec::from_iter(trace.slabs(name).into_iter().map(|slab| slab.rows));
+        let taps = trace.all_taps().filter(|(name, _)| !holds_no_activations(trace, name));
+        let mut taps = Vec::from_iter(taps.map(|(name, own)| (graph_order(name), name, own, rows_of(name))));
+        taps.sort_by(|a, b| b.0.cmp(&a.0));
+        taps
+    });
+    let mut gaps = BTreeMap::new();
+    for pair in pairs.chunk_by(|a, b| a.step == b.step).filter_map(<[Pair]>::last) {
+        let [first, second] = [0, 1].map(|side| {
+            taps[side]
+                .iter()
+                .filter(move |(.., rows)| rows.iter().any(|rows| rows.contains(&pair.rows[side])))
+        });
+        let is_shared = |name: &str| compared.contains(name) && first.clone().any(|tap| tap.1 == name);
+        let end = second.clone().find(|tap| is_shared(tap.1));
+        let is_later = |tap: &&(_, _, _, _)| Some(&tap.0) > end.map(|end| &end.0);
+        let Some((_, _, next, _)) = first.clone().take_while(is_later).last() else { continue };
+        let reason = format!(
+            "in step {} both runs go on past {}, and A has {next} there; give them the same names with --map",
+            pair.step,
+            end.map_or("its start".to_owned(), |end| format!("{}, the last tap that was compared", end.1))
+        );
+        for (order, _, own, _) in second.take_while(is_later) {
+            gaps.entry((order, own)).or_insert_with(|| Gap::at(own, &*reason));
+        }
+    }
+    gaps.into_values().collect()
+}
+
 /// Whether a tap holds what the first layer is given, which no arithmetic has touched.
-fn is_embedding(name: &str) -> bool {
+pub(super) fn is_embedding(name: &str) -> bool {
     match split_layer(name) {
         Some((_, layer, module)) => {
             layer == 0 && [":in", ".input_layernorm:in", ".ln_1:in"].contains(&module)

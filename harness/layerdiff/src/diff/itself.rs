@@ -18,7 +18,7 @@ use crate::engine::{LOGITS, Place, Rows};
 const FEWEST_FOR_MAJORITY: usize = 8;
 const TIES: &str =
     "rounding or a near tie between experts can do this; run in f32, or tap every op and the chosen ids";
-const SMALL: &str = "rounding seldom grows this fast, but it can; run in f32, or give MODEL";
+const SMALL: &str = "rounding seldom grows this fast, but it can; run in f32, or tap every op and give MODEL";
 const FAR: &str = "the runs are far apart with no one jump; run in f32, or tap every op and give MODEL";
 
 /// Where a run leaves the other by more than rounding usually does.

@@ -19,7 +19,7 @@ const GROWTH: [Level; 2] = [Level { median: 6.0, worst: 16.0 }, Level { median: 
 const TWIN_GROWTH: [Level; 2] = [Level { median: 2.0, worst: 6.0 }, Level { median: 3.0, worst: 12.0 }];
 /// A token that is this far off, and `TWIN_GROWTH[0].worst` times as far as the same token of the twin, is odd or
 /// wrong, however far the twin's worst token is.
-const LOST_TOKEN: [f64; 2] = [0.25, 0.5];
+const LOST_TOKEN: [f64; 2] = [0.1, 0.5];
 /// From layer to layer, healthy error that is already several percent grows by less than this.
 const SLOW_GROWTH: Level = Level { median: 2.0, worst: 3.0 };
 /// However slowly it grew, a median error this large leaves room for any fault.
@@ -208,12 +208,15 @@ impl Limits {
     ) -> Option<Jump> {
         let is_held_near = !has_twin && (is_between_layers || layers > 1);
         let (error, has_median) = (measured.level, measured.errors.len() >= FEWEST_FOR_MEDIAN);
-        let near = Level::FAR.times(Level::flat(if measured.is_rough { ROUGH_MARGIN } else { 1.0 }));
+        let far = if self.layer.is_none() && layers > 1 { Level::FAR_WITHOUT_LAYERS } else { Level::FAR };
+        let near = far.times(Level::flat(if measured.is_rough { ROUGH_MARGIN } else { 1.0 }));
         let grown = self.between_layers.times(SLOW_GROWTH).max(near);
         let median = if is_held_near { grown.median.min(SLOW_GROWTH.median * near.median) } else { TOO_FAR };
         let limit = match () {
             () if error.median > median && (has_median || error.median > TOO_FAR) => median,
+            () if is_held_near && layers > 1 && error.median > SLOW_GROWTH.median * near.median => median,
             () if is_held_near && (layers > 1 || !has_median) && error.worst > grown.worst => grown.worst,
+            () if is_held_near && error.worst > grown.worst.max(LOST / 2.0) => grown.worst.max(LOST / 2.0),
             () if !has_twin && error.worst > LOST => LOST,
             () => return None,
         };

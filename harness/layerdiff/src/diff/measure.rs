@@ -22,8 +22,6 @@ pub(super) struct Measured {
     pub of: usize,
     /// The relative error that printing hides.
     pub resolution: f64,
-    /// The values that are not finite, and that both runs have in the same place.
-    pub non_finite: Vec<f32>,
     /// Whether a token has so few known values that they tell its error only roughly.
     pub is_rough: bool,
 }
@@ -54,21 +52,25 @@ impl Sides {
         self.slabs(pair).map(|slabs| [0, 1].map(|side| slabs[side].row(pair.rows[side])))
     }
 
-    /// Whether one side is about √width times the other, for the whole width or for one of its equal parts.
-    pub fn differ_by_root_of_width(&self, pairs: &[Pair]) -> bool {
+    /// Whether one side is the other times about √width. With `has_parts`, it may be the width of one of equal parts.
+    pub fn differ_by_root_of_width(&self, pairs: &[Pair], has_parts: bool) -> bool {
         let rows = Vec::from_iter(pairs.iter().filter_map(|&pair| self.rows(pair)));
-        let add = |[a, b]: [f64; 2], (_, x, y): (usize, f32, f32)| {
-            [a + f64::from(x).powi(2), b + f64::from(y).powi(2)]
+        let add = |[aa, bb, ab]: [f64; 3], (_, a, b): (usize, f32, f32)| {
+            let (a, b) = (f64::from(a), f64::from(b));
+            [aa + a * a, bb + b * b, ab + a * b]
         };
-        let [a, b] = rows.iter().flat_map(common).fold([0.0; 2], add);
-        let (square, width) = ((a / b).max(b / a), self.0[0].first().map_or(0, |slab| slab.width));
+        let [aa, bb, ab] = rows.iter().flat_map(common).fold([0.0; 3], add);
+        let (square, width) = ((aa / bb).max(bb / aa), self.0[0].first().map_or(0, |slab| slab.width));
         let part = square.round() as usize;
-        (0.5..2.0).contains(&(square / width as f64)) || part >= 4 && width.is_multiple_of(part)
+        let is_root = (0.5..2.0).contains(&(square / width as f64))
+            || has_parts && part > 1 && width.is_multiple_of(part);
+        // Quantizing one table leaves the two this much alike.
+        is_root && ab > 0.9 * (aa * bb).sqrt()
     }
 
     /// Fails with the two widths if they differ. Gives nothing if no value is known on both sides.
     pub fn measure(&self, pairs: &[Pair]) -> Result<Option<Measured>, [usize; 2]> {
-        let (mut tokens, mut of, mut slack, mut non_finite) = (Vec::new(), 0, 0.0_f64, Vec::new());
+        let (mut tokens, mut of, mut slack) = (Vec::new(), 0, 0.0_f64);
         for (pair, slabs) in pairs.iter().filter_map(|&pair| Some((pair, self.slabs(pair)?))) {
             if slabs[0].width != slabs[1].width {
                 return Err(slabs.map(|slab| slab.width));
@@ -87,11 +89,7 @@ impl Sides {
                 ) {
                     (true, _) => distance.add(got, expected, hidden),
                     // Both may mask a logit.
-                    (false, true) => {
-                        non_finite.push(got);
-                        non_finite.dedup_by_key(|value| value.to_bits());
-                        distance.add(0.0, 0.0, 0.0);
-                    }
+                    (false, true) => distance.add(0.0, 0.0, 0.0),
                     (false, false) => distance.add(f32::INFINITY, 0.0, 0.0),
                 }
             }
@@ -131,7 +129,6 @@ impl Sides {
             resolution: if slack > 0.0 { slack / usual.sqrt() } else { 0.0 },
             errors,
             of,
-            non_finite,
             is_rough: is_few,
         }))
     }

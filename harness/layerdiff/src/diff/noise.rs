@@ -4,10 +4,12 @@ use layerdiff_core::Precision;
 use layerdiff_judge::{Allow, Rounding, precision_of};
 use layerdiff_trace::{Slab, Trace, Values};
 
+use super::gaps::is_embedding;
+
 /// The type of a run's activations. Text says f32 whatever they were, so it is read off the digits.
 pub(super) fn precision(trace: &Trace) -> Precision {
     // An embedding is a copy of weights, in the checkpoint's type.
-    let is_computed = |name: &&str| !name.contains("embed_tokens") && !name.ends_with(":in");
+    let is_computed = |name: &&str| !is_embedding(name);
     let printed = trace.printed_taps().filter(is_computed).flat_map(|name| trace.slabs(name));
     let whole = precision_of(trace, trace.taps().map(|(name, _)| name).filter(is_computed));
     whole.max(printed_precision(printed))

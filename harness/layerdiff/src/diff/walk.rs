@@ -1,6 +1,6 @@
 //! Goes through the taps that two traces share, in graph order.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_core::Precision;
 use layerdiff_judge::{Cause, Fault, Gap, WorstElement};
@@ -72,9 +72,17 @@ impl Diff<'_> {
             if routing::is_by_expert(name) {
                 // Such a tap is in the order of its token's ids, which engines are free to choose.
                 let rows = alike_rows.as_ref().filter(|(layer, _)| *layer == super::layer_of(name));
-                pairs.retain(|pair| rows.is_some_and(|(_, rows)| rows.binary_search(&pair.rows[1]).is_ok()));
+                let Some((_, rows)) = rows else {
+                    let reason =
+                        "its columns follow the order of the chosen experts; record topk_ids in both";
+                    run.evidence.gaps.push(Gap::at(own, reason));
+                    continue;
+                };
+                pairs.retain(|pair| rows.binary_search(&pair.rows[1]).is_ok());
             }
-            if name.starts_with("model.embed_tokens") && sides.differ_by_root_of_width(&pairs) {
+            if name.starts_with("model.embed_tokens")
+                && sides.differ_by_root_of_width(&pairs, name.ends_with("per_layer"))
+            {
                 let note = format!("only one run records {own} after Gemma's scale, so it was not compared");
                 run.evidence.warnings.push(note);
                 pairs.clear();
@@ -98,10 +106,6 @@ impl Diff<'_> {
             let twin = twin.filter(|twin| twin.level.worst.is_finite());
             let (limit, jump) = limits.judge(name, &measured, twin.as_ref());
             run.figures.detail.add(own, &measured, &alignment.pairs);
-            // Both runs may mask a logit.
-            let non_finite =
-                measured.non_finite.iter().filter(|&&value| name != LOGITS || value != f32::NEG_INFINITY);
-            run.evidence.gaps.extend(Gap::non_finite(own, non_finite.copied()));
             run.figures.taps.push(TapDistance::new(
                 own,
                 &measured,
@@ -126,7 +130,7 @@ impl Diff<'_> {
             });
             return Err(self.incomparable(other, reason));
         }
-        run.evidence.gaps.extend(gaps::find(traces, &compared));
+        run.evidence.gaps.extend(gaps::find(traces, &alignment.pairs, &compared));
         run.finish(&alignment);
         Ok(run)
     }
@@ -179,9 +183,16 @@ fn shared_taps<'a>(traces: [&'a Trace; 2], unjudged: &mut Vec<String>) -> Vec<(&
     shared
 }
 
+/// A model is known to have none only if each of its recorded layers shows a dense MLP.
 pub(super) fn may_have_experts(names: &[&str]) -> bool {
-    let has = |parts: &[&str]| names.iter().any(|name| parts.iter().any(|part| name.contains(part)));
-    has(&["expert", "moe", "switch_mlp", "router", ".topk_"]) || !has(&["mlp.down_proj"])
+    const OF_EXPERTS: [&str; 5] = ["expert", "moe", "switch_mlp", "router", ".topk_"];
+    let dense = names.iter().filter(|name| name.contains("mlp.down_proj"));
+    let dense = BTreeSet::from_iter(dense.map(|name| super::layer_of(name)));
+    let may_be_sparse = |name: &&str| {
+        OF_EXPERTS.iter().any(|part| name.contains(part))
+            || super::layer_of(name).is_some_and(|layer| !dense.contains(&Some(layer)))
+    };
+    dense.is_empty() || names.iter().any(may_be_sparse)
 }
 
 fn divergence(tap: &str, sides: &Sides, measured: &Measured, jump: Jump) -> Option<Fault> {
@@ -212,7 +223,9 @@ impl Compared {
         let Self { evidence, figures } = self;
         evidence.judged += 1;
         evidence.coverage.add_tap(name);
-        evidence.coverage.steps.extend(measured.errors.iter().map(|(pair, _)| pair.step));
+        if !gaps::is_embedding(name) {
+            evidence.coverage.steps.extend(measured.errors.iter().map(|(pair, _)| pair.step));
+        }
         figures.tokens = figures.tokens.max(measured.errors.len());
         figures.values_compared += measured.compared;
         figures.values += measured.of;

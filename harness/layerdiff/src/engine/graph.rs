@@ -23,7 +23,13 @@ pub struct GraphEngine<'a, B: Backend> {
 impl<'a, B: Backend> GraphEngine<'a, B> {
     /// Loads `model`, for activations of `precision`.
     pub fn new(model: &'a Model, backend: B, precision: Precision) -> Result<Self, EngineError> {
-        Ok(Self { walk: Walk::new(model.graph(), backend, precision)?, position: 0 })
+        let walk = Walk::new(model.graph(), backend, precision)?;
+        if !walk.has_own_kernel() {
+            return Err(EngineError::Failed(
+                "the backend has a kernel for none of this model's ops".to_owned(),
+            ));
+        }
+        Ok(Self { walk, position: 0 })
     }
 }
 

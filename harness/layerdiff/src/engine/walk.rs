@@ -66,6 +66,11 @@ impl<'a, B: Backend> Walk<'a, B> {
         Ok(())
     }
 
+    /// Whether the backend runs any op itself.
+    pub fn has_own_kernel(&self) -> bool {
+        self.kernels.iter().any(|kernel| matches!(kernel, Some(Kernel::Own(_))))
+    }
+
     /// The kinds of op that the reference runs, because the backend has no kernel for them.
     pub fn filled_in(&self) -> Vec<&'static str> {
         let nodes = self.graph.nodes.iter().zip(&self.kernels);

@@ -79,8 +79,7 @@ impl Form {
                 }
             }
             Kind::Norm { weight, .. } => {
-                let usual = USUAL_EPS.iter().filter(|_| !hints.fixes_eps(specimen));
-                for &eps in hints.eps.iter().chain(usual) {
+                for &eps in hints.eps.iter().chain(&USUAL_EPS) {
                     let is_unstated = !hints.eps.is_empty() && !hints.eps.contains(&eps);
                     for (is_centred, adds_one) in [(false, false), (false, true), (true, false), (true, true)]
                     {

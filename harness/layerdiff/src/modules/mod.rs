@@ -68,7 +68,7 @@ impl Verify<'_, Modules> {
         run: &mut Evidence,
     ) -> Result<(), Error> {
         let (mut whole, mut misfits, mut forms) = (Vec::new(), Vec::new(), BTreeSet::new());
-        let mut has_arithmetic = false;
+        let (tried, mut has_arithmetic) = (outcomes.len(), false);
         run.coverage.all_steps = Some(trace.schedule().steps.len());
         for (specimen, outcome) in outcomes {
             match outcome {
@@ -105,6 +105,13 @@ impl Verify<'_, Modules> {
         let is_unreadable = |path: &str| matches!(self.model.get(path), Some(Module::Unreadable));
         let reason = |path: &str| Some(if is_unreadable(path) { UNREADABLE } else { NO_GRAPH });
         leftovers::account_for(trace, &whole, reason, run);
+        // A healthy model has a few modules of its own. So many are no gap to ignore.
+        let unreadable = trace.taps().filter(|(path, _)| is_unreadable(path)).count();
+        if 3 * misfits.len().max(unreadable) > tried {
+            let reason = "many modules fit no known form or cannot be read; check the kernel that they share, and that \
+                          the engine ran this very checkpoint";
+            run.gaps.push(Gap::new(reason));
+        }
         if !has_arithmetic {
             let reason =
                 "no linear or norm module could be judged; record their outputs, and their inputs as NAME:in";

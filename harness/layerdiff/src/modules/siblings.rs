@@ -59,7 +59,10 @@ pub(super) fn judge(
     forms.retain(|&form| rank(form) == rank(settled));
     let is_disputed =
         |member: &Member| forms.iter().any(|&form| member.is_sound(form) != member.is_sound(settled));
-    let has_quorum = 2 * votes(settled) >= members.iter().filter(|member| !member.is_spoiled).count();
+    let usable = members.iter().filter(|member| !member.is_spoiled).count();
+    // Norms have more forms than are listed, and one of those may agree with a listed one in the first layer.
+    let is_norm = matches!(group[0].kind, Kind::Norm { .. });
+    let has_quorum = 2 * votes(settled) >= usable + usize::from(is_norm);
 
     let outcome = |mut member: Member| {
         if member.is_sound(settled) {
@@ -71,8 +74,17 @@ pub(super) fn judge(
         }
         if is_disputed(&member) {
             Ok(Outcome::Misfit)
-        } else if has_quorum || member.is_near(settled) {
+        } else if has_quorum {
             member.under(settled, settings)
+        } else if member.is_near(settled) {
+            Ok(match member.under(settled, settings)? {
+                Outcome::Judged(trial)
+                    if is_norm && trial.judgement.fault.iter().any(|fault| fault.causes.is_empty()) =>
+                {
+                    Outcome::Misfit
+                }
+                outcome => outcome,
+            })
         } else {
             member.alone(hints, settings)
         }

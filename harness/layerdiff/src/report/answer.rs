@@ -144,6 +144,7 @@ fn size(fault: &Fault) -> Option<String> {
         (Some(Symptom::Bits), _) => "the first bits that differ".to_owned(),
         (Some(Symptom::Collapse), _) => "the probe collapses to one repeated token".to_owned(),
         (_, Some((f64::INFINITY, _))) => "only one run has NaN or Inf here".to_owned(),
+        (_, Some((error, _))) if error > f32::MAX.into() => "a token is all zeros in one run only".to_owned(),
         (_, Some((error, limit))) => format!("relative error {}, past {}", figure(error), figure(limit)),
         (symptom, None) => symptom.map(|_| "a mismatch".to_owned())?,
     };

@@ -99,6 +99,11 @@ impl<'a> Snapshots<'a> {
             let found_in = Some(format!("in {}", self.folder.display()));
             evidence.faults.push(Fault { found_in, pattern, ..Fault::at(graph.nodes[*first].name()) });
         }
+        if self.schedule.is_none() && schedule.rows() == SHORT_STEPS.0 {
+            evidence.warnings.push(
+                "these snapshots have 24 tokens; delete them for new ones that cross a kernel's tiles".into(),
+            );
+        }
         let figures = ModelRun { filled_in: Vec::from_iter(runner.filled_in), ..ModelRun::default() };
         Ok(Report::new(
             ModelInput::new(model.name(), &schedule),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use layerdiff_core::Precision;
 use layerdiff_judge::Gap;
-use layerdiff_trace::{Dtype, Slab, Trace, graph_order};
+use layerdiff_trace::{Dtype, Origin, Slab, Trace, graph_order};
 
 use crate::report::Evidence;
 
@@ -28,11 +28,11 @@ pub(crate) fn account_for(
     let is_copy = |slab: &Slab| {
         originals
             .get(&(slab.step, slab.width))
-            .is_some_and(|all| all.iter().any(|other| is_cast(other, slab)))
+            .is_some_and(|all| all.iter().any(|other| has_rows_of(slab, other)))
     };
     for (name, own) in rest {
         let (Some(reason), slabs) = (reason(name), trace.slabs(name)) else { continue };
-        if let Some(gap) = non_finite(own, &slabs) {
+        if let Some(gap) = Gap::non_finite(own, trace.non_finite(name)) {
             evidence.gaps.push(gap);
         } else if trace.origin().inner_nodes.contains(name) || holds_no_activations(trace, name) {
             evidence.out_of_scope.push(own.to_owned());
@@ -50,16 +50,11 @@ pub(crate) fn account_for(
 
 /// The tensors that the importer could not read.
 pub(crate) fn unread(trace: &Trace) -> impl Iterator<Item = Gap> {
-    let left_out = trace.origin().left_out.iter();
-    left_out.flat_map(|(&reason, names)| names.iter().map(move |name| Gap::at(name, reason)))
-}
-
-/// The gap in a tap that was not judged, if it holds NaN or infinity.
-pub(crate) fn non_finite(tap: &str, slabs: &[Slab]) -> Option<Gap> {
-    // The sum of a printed tensor also shows what was not printed.
-    let sums = slabs.iter().filter(|slab| slab.values.is_printed()).map(|slab| slab.sum() as f32);
-    let values = slabs.iter().flat_map(|slab| slab.rows.clone().flat_map(|row| slab.row(row).values));
-    Gap::non_finite(tap, values.chain(sums))
+    let Origin { left_out, non_finite, .. } = trace.origin();
+    let gap = |reason: &str, name: &String| {
+        Gap::non_finite(name, non_finite.get(name).copied()).unwrap_or_else(|| Gap::at(name, reason))
+    };
+    left_out.iter().flat_map(move |(reason, names)| names.iter().map(move |name| gap(reason, name)))
 }
 
 /// Positions, masks, RoPE's complex tables and empty tensors. The chosen experts are integers too, but a result.
@@ -72,7 +67,7 @@ pub(crate) fn holds_no_activations(trace: &Trace, name: &str) -> bool {
 }
 
 /// Whether `copy` has rows of `original`, as they are or in another type.
-fn is_cast(original: &Slab, copy: &Slab) -> bool {
+fn has_rows_of(copy: &Slab, original: &Slab) -> bool {
     let is_same = |a: f32, b: f32| Precision::ALL.iter().any(|to| to.round(a) == b || to.round(b) == a);
     let first = |slab: &Slab| slab.values.get((copy.rows.start - slab.rows.start) * slab.width);
     original.rows.start <= copy.rows.start

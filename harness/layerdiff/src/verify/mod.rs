@@ -10,7 +10,7 @@ use layerdiff_model::Model;
 use layerdiff_trace::{Trace, TraceError, split_layer};
 use rayon::prelude::*;
 
-use self::other_model::{Weights, is_past_last_layer, weights_evidence};
+use self::other_model::{Likeness, is_past_last_layer, weights_evidence};
 use crate::batch::Batch;
 use crate::input::{blind_spots, check_vocabulary};
 use crate::progress::SILENT;
@@ -165,13 +165,13 @@ impl Verify<'_> {
             evidence.warnings.push(note.to_owned());
         }
         match weights_evidence(graph, trace, &evidence.faults, &|id| observer.is_judged(id)) {
-            Weights::Unremarkable => {}
-            Weights::Doubtful => evidence.warnings.push(
+            Likeness::Unremarkable => {}
+            Likeness::Doubtful => evidence.warnings.push(
                 "every recorded tensor that a weight matrix gives is wrong in every step; check that the engine ran \
                  this very checkpoint, with this quantization"
                     .to_owned(),
             ),
-            Weights::Other => {
+            Likeness::Other => {
                 return Err(self.other_model(trace, "every op that reads a weight gives other values".to_owned()));
             }
         }

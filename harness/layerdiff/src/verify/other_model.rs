@@ -12,7 +12,7 @@ pub(super) fn is_past_last_layer(tap: &str, graph: &Graph) -> bool {
 }
 
 /// What a run's faults say about the weights that the engine had.
-pub(super) enum Weights {
+pub(super) enum Likeness {
     Unremarkable,
     Doubtful,
     Other,
@@ -24,7 +24,7 @@ pub(super) fn weights_evidence(
     trace: &Trace,
     faults: &[Fault],
     is_recorded: &dyn Fn(usize) -> bool,
-) -> Weights {
+) -> Likeness {
     // Other weights look like rounding noise in a matmul. A lookup tells the two apart.
     let is_lookup_unexplained = faults.iter().any(|fault| fault.op == "embed" && fault.causes.is_empty());
     let is_noise = |cause: &Cause| {
@@ -61,10 +61,10 @@ pub(super) fn weights_evidence(
         && has_projections
         && (lookup_is_wrong || all_wrong(|op| matches!(op, Op::RmsNorm(_))))
     {
-        Weights::Other
+        Likeness::Other
     } else if matrices_are_wrong || layers_are_wrong() {
-        Weights::Doubtful
+        Likeness::Doubtful
     } else {
-        Weights::Unremarkable
+        Likeness::Unremarkable
     }
 }

@@ -50,7 +50,10 @@ pub(super) fn hidden_rounding(
     let (own, kind) =
         (canonical_path(&first.tap), |tap| split_layer(tap).map(|(before, _, after)| (before, after)));
     let like = observer.judged_taps().filter(|tap| kind(tap).is_some() && kind(tap) == kind(&own));
-    let (wrong, right): (Vec<_>, Vec<_>) = like.partition(|tap| is_wrong(tap));
+    let (wrong, mut right): (Vec<_>, Vec<_>) = like.partition(|tap| is_wrong(tap));
+    right.retain(|tap| {
+        evidence.gaps.iter().flat_map(|gap| &gap.taps).all(|open| canonical_path(open) != *tap)
+    });
     let is_rare = right.len() > wrong.len();
 
     let mut candidates = Vec::new();
@@ -71,6 +74,13 @@ pub(super) fn hidden_rounding(
             computing_in(Precision::Bf16),
             declaring(Rounding::Int8Activations),
         ]);
+    }
+    if !is_rare {
+        // An engine that mixes types may keep a table, such as RoPE's, in the coarser one.
+        let computed = trace.taps().filter(|(name, _)| split_layer(name).is_some() && !name.ends_with(":in"));
+        let stored =
+            computed.flat_map(|(name, _)| trace.stored(name)).filter_map(|(_, tensor)| tensor.precision());
+        candidates.extend(stored.max().filter(|&coarsest| coarsest > first.precision).map(computing_in));
     }
     let batches = Batch::all(graph, trace.schedule());
     for (wider, cause) in candidates.into_iter().filter(|(wider, _)| *wider != settings) {

@@ -1,13 +1,15 @@
 //! Looks for damage in one checkpoint's weights.
 
+use std::collections::BTreeSet;
+
 use layerdiff_core::Weight;
 use layerdiff_cpu::dequantize;
-use layerdiff_judge::{Cause, Gap};
+use layerdiff_judge::{Cause, Fault, Gap};
 use layerdiff_model::{Stored, StoredWeight};
 use layerdiff_trace::split_layer;
 use rayon::prelude::*;
 
-use super::{Weights, WeightsReport, WeightsRun, blocks, fault};
+use super::{UNDECODABLE, Weights, WeightsReport, WeightsRun, blocks, fault};
 use crate::report::Evidence;
 use crate::{Error, Progress};
 
@@ -17,12 +19,11 @@ const GROUP: usize = 32;
 impl Weights {
     /// Lists the formats of a checkpoint of any family, and finds NaN, infinity and values that were never written.
     pub fn audit(&self, model: &str, progress: Progress) -> Result<WeightsReport, Error> {
-        let Stored { weights, others } = Stored::open(model)?;
+        let Stored { weights, others, .. } = Stored::open(model)?;
         let (mut evidence, mut figures) =
             (Evidence { judged: weights.len(), ..Evidence::default() }, WeightsRun::default());
-        let unread =
-            "it holds integers, or is in a format that cannot be decoded; check it with its own tools";
-        evidence.gaps.extend(others.iter().map(|name| Gap::at(name, unread)));
+        evidence.gaps.extend(others.iter().map(|name| Gap::at(name, UNDECODABLE)));
+        let mut empty = Vec::new();
         for (index, StoredWeight { weight, .. }) in weights.iter().enumerate() {
             let (tensors, values) = figures.formats.entry(format!("{:?}", weight.encoding())).or_default();
             (*tensors, *values) = (*tensors + 1, *values + weight.rows() * weight.columns());
@@ -35,21 +36,25 @@ impl Weights {
             let non_finite = describe("values that are NaN or infinite", |row| row.non_finite);
             evidence.faults.extend(non_finite.map(|text| fault(model, weight.name(), text, Vec::new())));
             // A bias or a 1 + w norm may well be zero.
-            let Some(zeros) =
-                describe("blocks of 32 zeros", |row| row.zero_groups).filter(|_| weight.rows() > 1)
-            else {
-                progress(index + 1, weights.len());
-                continue;
-            };
-            if is_unwritten(&rows, weight.columns()) {
-                let cause =
-                    Cause::new("unwritten", "a download or a copy that did not finish; fetch the file again");
-                evidence.faults.push(fault(model, weight.name(), zeros, vec![cause]));
-            } else {
-                evidence.warnings.push(format!("{}: {zeros}", weight.name()));
+            let zeros = describe("blocks of 32 zeros", |row| row.zero_groups).filter(|_| weight.rows() > 1);
+            match zeros.map(|zeros| (zeros, longest_zeros(&rows, weight.columns()))) {
+                Some((zeros, Zeros::Padding)) => {
+                    evidence.warnings.push(format!("{}: {zeros}", weight.name()))
+                }
+                Some((zeros, kind)) => empty.push((kind, fault(model, weight.name(), zeros, Vec::new()))),
+                None => {}
             }
             progress(index + 1, weights.len());
         }
+        // Matrices that start as zeros, as an adapter's do, have one name. A hole goes on into its neighbours.
+        let modules = BTreeSet::from_iter(empty.iter().map(|(_, fault)| fault.tap.rsplit('.').nth(1)));
+        let is_hole = modules.len() > 1 || empty.iter().any(|(kind, _)| *kind == Zeros::Hole);
+        let causes =
+            vec![Cause::new("unwritten", "a download or a copy that did not finish; fetch the file again")];
+        let doubt =
+            (!is_hole).then(|| "a matrix may be zero on purpose; compare it with another copy".to_owned());
+        let with_cause = |(_, fault)| Fault { causes: causes.clone(), doubt: doubt.clone(), ..fault };
+        evidence.faults.extend(empty.into_iter().map(with_cause));
         Ok(self.report(&[model], evidence, figures))
     }
 }
@@ -78,17 +83,31 @@ fn count_by_row(block: &Weight) -> Vec<Counts> {
     dequantize(block).outer_iter().map(count).collect()
 }
 
-/// Whether a run of zeros is a hole in the file. Padding and unused tokens are a few whole rows, whereas a hole is a
-/// large part of its tensor, or starts or ends within a row.
-fn is_unwritten(rows: &[Counts], columns: usize) -> bool {
+/// What a run of zeros in a matrix looks like.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Zeros {
+    /// A few whole rows or less, as of padding and unused tokens.
+    Padding,
+    /// Over a quarter of the rows.
+    ManyRows,
+    /// It spans a row, and starts or ends within another.
+    Hole,
+}
+
+fn longest_zeros(rows: &[Counts], columns: usize) -> Zeros {
     let is_zero = |row: &Counts| row.edges[0] == columns;
     let runs = Vec::from_iter(rows.chunk_by(|a, b| is_zero(a) == is_zero(b)));
-    runs.iter().enumerate().filter(|(_, run)| is_zero(&run[0])).any(|(index, run)| {
+    // A matrix whose columns are padded has zeros at the end of every row.
+    let usual = rows.iter().filter(|row| !is_zero(row)).map(|row| row.edges[1]).min().unwrap_or(0);
+    let kinds = runs.iter().enumerate().filter(|(_, run)| is_zero(&run[0])).map(|(index, run)| {
         let before =
             index.checked_sub(1).and_then(|before| runs[before].last()).map_or(0, |row| row.edges[1]);
         let after = runs.get(index + 1).map_or(0, |next| next[0].edges[0]);
-        // A matrix whose columns are padded has zeros at the end of every row.
-        let usual = rows.iter().filter(|row| !is_zero(row)).map(|row| row.edges[1]).min().unwrap_or(0);
-        4 * run.len() > rows.len() || before >= usual + GROUP || after >= GROUP
-    })
+        match () {
+            () if before >= usual + GROUP || after >= GROUP => Zeros::Hole,
+            () if 4 * run.len() > rows.len() => Zeros::ManyRows,
+            () => Zeros::Padding,
+        }
+    });
+    kinds.max().unwrap_or(Zeros::Padding)
 }

@@ -47,6 +47,10 @@ pub(super) enum Item {
     /// Values that the graph holds widened, so that their stored type is not known.
     Vector(Matrix),
     Setting(Vec<f64>),
+    /// A number in the config of a family without a graph. Another config may leave it to its default.
+    Stated(f64),
+    /// A tensor of integers, which only its own library can decode.
+    Undecodable,
 }
 
 pub(super) type Contents = Vec<(String, Item)>;
@@ -57,11 +61,21 @@ pub(super) fn of_both(models: [&str; 2]) -> Result<[Contents; 2], Error> {
     if [&first, &second].iter().any(|model| model.as_ref().is_err_and(has_no_graph)) {
         let item = |weight: Weight| (canonical_path(weight.name()), Item::Matrix(weight.into()));
         let stored = |model| {
-            Ok::<_, Error>(Stored::open(model)?.weights.into_iter().map(|each| item(each.weight)).collect())
+            let Stored { weights, others, settings } = Stored::open(model)?;
+            let settings = settings.into_iter().filter(|(key, _)| changes_arithmetic(key));
+            let rest = settings.map(|(key, value)| (key, Item::Stated(value)));
+            let rest = rest.chain(others.into_iter().map(|name| (name, Item::Undecodable)));
+            Ok::<_, Error>(weights.into_iter().map(|each| item(each.weight)).chain(rest).collect())
         };
         return Ok([stored(models[0])?, stored(models[1])?]);
     }
     Ok([of_graph(first?.graph()), of_graph(second?.graph())])
+}
+
+/// Whether a config's key names a constant of some op. Sizes show in the tensors' shapes.
+fn changes_arithmetic(key: &str) -> bool {
+    const WORDS: [&str; 9] = ["eps", "rope", "rotary", "window", "scal", "cap", "mult", "head", "per_tok"];
+    !key.starts_with("quantization") && WORDS.iter().any(|word| key.contains(word))
 }
 
 fn has_no_graph(error: &ModelError) -> bool {

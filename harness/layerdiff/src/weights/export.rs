@@ -24,7 +24,7 @@ pub fn export_weights(
     progress: Progress,
 ) -> Result<Vec<String>, Error> {
     check_outputs(&[path], &[Path::new(model)])?;
-    let (Stored { weights, others }, precision) = (Stored::open(model)?, Precision::F32);
+    let (Stored { weights, others, .. }, precision) = (Stored::open(model)?, Precision::F32);
     let (decoder, entry) = (backend.describe().to_string(), |each: &StoredWeight| {
         (each.weight.name().to_owned(), precision.dtype(), each.shape.clone())
     });

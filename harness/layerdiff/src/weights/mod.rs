@@ -3,6 +3,7 @@
 mod audit;
 mod compare;
 mod contents;
+mod difference;
 mod export;
 mod text;
 
@@ -18,6 +19,8 @@ use crate::{Error, Progress, Report};
 
 /// Values that are decoded at once, which bounds memory.
 const BLOCK_VALUES: usize = 1 << 18;
+const UNDECODABLE: &str =
+    "it holds integers, or is in a format that cannot be decoded; check it with its own tools";
 
 /// What was found in one checkpoint's weights, or between those of two.
 ///
@@ -77,6 +80,11 @@ impl WeightsReport {
     pub fn compare(model: &str, other: &str, progress: Progress) -> Result<Self, Error> {
         Weights::default().compare(model, other, progress)
     }
+}
+
+/// A tensor's name without the numbers of its layer and its expert.
+fn kind_of(name: &str) -> String {
+    name.replace(|c: char| c.is_ascii_digit(), "")
 }
 
 /// What is wrong with one tensor or setting of `model`.

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use layerdiff::{Check, Cpu, Diff, DiffReport, HostBackend, Model, Precision, Suite, Trace, Verdict};
-use layerdiff_core::TensorFile;
+use layerdiff_core::{StoredTensor, TensorFile};
+use layerdiff_trace::Dtype;
 
 use crate::edited::{Edited, is_layer_output, tensor};
 
@@ -170,4 +171,104 @@ fn diff_compares_the_chosen_experts() {
     bytes.rotate_left(ids.bytes.len() / 13);
     ids.bytes = bytes.into();
     assert_eq!(diff(open(), other, None).runs[0].faults[0].tap, key[2..]);
+}
+
+#[test]
+fn nan_in_a_row_that_only_one_run_has_does_not_pass() {
+    let mut trusted = llama();
+    trusted.file.tensors.retain(|key, _| key.starts_with("0/"));
+    let other = llama().change("2/logits", |values| values.fill(f32::NAN));
+    assert_eq!(diff(trusted, other, None).verdict, Verdict::Inconclusive);
+}
+
+#[test]
+fn nan_shows_in_any_type_and_under_any_key() {
+    let nan = tensor(&[f32::NAN; 26], 2, Precision::F32);
+    let complex = StoredTensor { dtype: Dtype::C64, shape: vec![13], ..nan.clone() };
+    let fp8 = StoredTensor { dtype: Dtype::F8_E4M3, shape: vec![13], bytes: vec![0xFF; 13].into() };
+    for (key, stored) in
+        [("0/freqs", complex), ("0/scratch", fp8), ("0/x.k_cache", nan.clone()), ("stray", nan)]
+    {
+        let trace = || {
+            let mut trace = llama();
+            trace.file.tensors.insert(key.to_owned(), stored.clone());
+            trace
+        };
+        assert_eq!(
+            [ignoring(trace(), "*"), diff(llama(), trace(), None).verdict],
+            [Verdict::Inconclusive; 2],
+            "{key}"
+        );
+    }
+}
+
+#[test]
+fn diff_takes_only_a_multiple_of_the_embedding_for_gemmas_scale() {
+    let embedding = |change: fn(&mut Vec<f32>)| {
+        let key = |step| format!("{step}/model.embed_tokens");
+        diff(llama(), (0..4).fold(llama(), |trace, step| trace.change(&key(step), change)), None).verdict
+    };
+    assert_eq!(embedding(|values| values.iter_mut().for_each(|x| *x *= 32_f32.sqrt())), Verdict::Pass);
+    assert_ne!(embedding(|values| values.iter_mut().for_each(|x| *x *= -32_f32.sqrt())), Verdict::Pass);
+    assert_ne!(embedding(|values| values.iter_mut().for_each(|x| *x /= 2.0)), Verdict::Pass);
+}
+
+/// `trace` with another name for each tap of the steps after the first, apart from the embedding.
+fn with_later_steps_renamed(mut trace: Edited) -> Edited {
+    let is_kept = |key: &str| key.starts_with("0/") || key.ends_with("tokens") || key.ends_with("positions");
+    let renamed =
+        |(key, tensor): (String, _)| (if is_kept(&key) { key } else { format!("{key}_decode") }, tensor);
+    trace.file.tensors = trace.file.tensors.into_iter().map(renamed).collect();
+    trace
+}
+
+#[test]
+fn a_step_counts_only_if_more_than_its_embedding_was_judged() {
+    let prefill = || {
+        let mut trace = with_later_steps_renamed(llama());
+        trace.file.tensors.retain(|key, _| !key.ends_with("_decode"));
+        trace
+    };
+    assert_eq!(prefill().run().coverage.steps, [0].into());
+    let report = diff(llama(), prefill(), None);
+    assert_eq!((report.verdict, &report.runs[0].coverage.steps), (Verdict::Pass, &[0].into()));
+}
+
+#[test]
+fn diff_does_not_pass_steps_that_both_runs_have_and_that_it_cannot_pair() {
+    let reason = |other: Edited| diff(llama(), other, None).runs.remove(0).reason.unwrap();
+    let renamed = with_later_steps_renamed(llama().keep(|tap| is_layer_output(tap) || tap == "logits"));
+    assert!(reason(renamed).contains("in step 1 both runs go on"));
+    let mut moved = llama();
+    moved.file.tensors.retain(|key, _| key.starts_with("0/") || key.starts_with("1/"));
+    let positions =
+        StoredTensor { dtype: Dtype::I32, shape: vec![1], bytes: 20_i32.to_le_bytes().to_vec().into() };
+    moved.file.tensors.insert("1/positions".to_owned(), positions);
+    assert!(reason(moved).contains("A goes on at position 13 and B at position 20"));
+}
+
+#[test]
+fn diff_needs_the_ids_to_compare_the_weights_of_experts() {
+    let open = || Edited::open("qwen3_moe", Precision::F32);
+    let report = diff(open(), open().keep(|tap| is_layer_output(tap) || tap.ends_with("topk_weights")), None);
+    assert!(report.runs[0].reason.as_ref().unwrap().contains("record topk_ids in both"), "{report}");
+}
+
+#[test]
+fn diff_reads_the_precision_off_the_inputs_of_layers() {
+    let inputs = Edited::open("llama", Precision::Bf16).keep(|tap| tap.ends_with("input_layernorm:in"));
+    assert_eq!(diff(llama(), inputs, None).verdict, Verdict::Pass);
+}
+
+#[test]
+fn diff_does_not_pass_one_token_that_is_far_off() {
+    let bf16 = |is_kept: fn(&str) -> bool| Edited::open("llama", Precision::Bf16).keep(is_kept);
+    let off =
+        |trace: Edited, key: &str, by: f32| trace.change(key, |all| all.iter_mut().for_each(|y| *y *= by));
+    let layers = || off(bf16(is_layer_output), "1/model.layers.1", 1.22);
+    assert_ne!(diff(llama(), layers(), None).verdict, Verdict::Pass);
+    assert_ne!(diff(llama(), layers(), Some(bf16(is_layer_output))).verdict, Verdict::Pass);
+    let logits = || bf16(|tap| tap == "logits");
+    assert_eq!(diff(llama(), logits(), None).verdict, Verdict::Pass);
+    assert_ne!(diff(llama(), off(logits(), "1/logits", 1.08), None).verdict, Verdict::Pass);
 }

@@ -24,6 +24,8 @@ pub struct Stored {
     pub weights: Vec<StoredWeight>,
     /// The names of those that hold integers or nothing.
     pub others: Vec<String>,
+    /// The numbers in its config or metadata, by their keys. Those of nested objects are joined by dots.
+    pub settings: BTreeMap<String, f64>,
 }
 
 impl Stored {
@@ -33,11 +35,13 @@ impl Stored {
             Location::Checkpoint(source) => source,
             Location::Gguf(shard) => return gguf::stored(&shard),
         };
-        let mut checkpoint = Checkpoint::new(source.folder(), &folder::config(source.folder())?)?;
+        let config = folder::config(source.folder())?;
+        let mut checkpoint = Checkpoint::new(source.folder(), &config)?;
         source.map_weights(&mut checkpoint)?;
         let is_packed = checkpoint.entries.values().any(|entry| entry.is_packed());
         let model = is_packed.then(|| Model::open(spec).ok()).flatten();
-        checkpoint.into_stored(&model.as_ref().map(columns_by_name).unwrap_or_default())
+        let stored = checkpoint.into_stored(&model.as_ref().map(columns_by_name).unwrap_or_default())?;
+        Ok(Stored { settings: config.numbers(), ..stored })
     }
 }
 

@@ -73,8 +73,12 @@ fn refuse_ollama(shards: &Shards, metadata: &Config) -> Result<(), ModelError> {
 
 /// The tensors of all shards, of any architecture.
 pub fn stored(path: &Path) -> Result<Stored, ModelError> {
-    let mut stored = Stored::default();
-    for each in Shards::open(path)?.tensors.into_values() {
+    let Shards { metadata, tensors, .. } = Shards::open(path)?;
+    let architecture =
+        metadata.get("general.architecture").and_then(|name| name.as_str()).unwrap_or_default();
+    let mut stored =
+        Stored { settings: metadata::under(path, &metadata, architecture).numbers(), ..Stored::default() };
+    for each in tensors.into_values() {
         // ggml's integer types are I8 to I64.
         if each.tensor.kind.block_values == 1 && each.tensor.kind.name.starts_with('I') {
             stored.others.push(each.name);

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use layerdiff_core::Schedule;
 
 use super::dump::Dump;
+use crate::non_finite::in_values;
 use crate::tensor::{Tensor, Values, without_batch};
 use crate::{ImportProblem, MOST_TOKENS, Origin, Trace, TraceError};
 
@@ -19,12 +20,17 @@ impl Dump<'_> {
         for ((step, name), (tensor, _)) in std::mem::take(&mut self.tensors) {
             let tokens = trace.spans[step].len();
             let is_state = ["_cache", "state"].iter().any(|suffix| name.ends_with(suffix));
+            let values = tensor.values.clone();
             match if is_state { Some(tensor) } else { by_token(tensor, tokens) } {
                 Some(tensor) if let Some(whole) = tensor.values.stored(&tensor.shape) => {
                     trace.insert(step, &name, whole);
                 }
                 Some(printed) => drop(trace.printed.entry(name).or_default().insert(step, printed)),
-                None => self.leave_out("no one axis of the shape counts the step's tokens", &name),
+                None => self.origin.set_aside(
+                    "no one axis of the shape counts the step's tokens",
+                    &name,
+                    in_values(&values),
+                ),
             }
         }
         trace.origin = Origin { known_tokens, has_positions, ..self.origin };

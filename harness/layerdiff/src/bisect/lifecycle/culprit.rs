@@ -1,8 +1,9 @@
 //! Fresh engines run fewer and fewer set-up steps, to find those that break the probe.
 
+use layerdiff_judge::Cause;
+
 use super::{Broken, START, SetUp, act};
 use crate::bisect::blame::not_repeatable;
-use crate::bisect::examiner::cause;
 use crate::bisect::finding::Finding;
 use crate::engine::{Outcome, Session};
 use crate::{Engine, Error, Symptom};
@@ -84,27 +85,33 @@ impl SetUp<'_> {
         }
         let blamed = Vec::from_iter(blamed.into_iter().map(|index| self.steps[index].as_str()));
         let found = match blamed.len() {
-            _ if trial.is_none() => {
-                cause("not-repeatable", format!("the probe broke after {culprit}, but not a second time"))
-            }
+            _ if trial.is_none() => Cause::new(
+                "not-repeatable",
+                format!("the probe broke after {culprit}, but not a second time"),
+            ),
             _ if is_unsteady && !is_dirty => not_repeatable(),
             0 if is_dirty && chosen.is_empty() => {
-                cause("dirty-cache", "the engine starts with a dirty cache: a reset cures it")
+                Cause::new("dirty-cache", "the engine starts with a dirty cache: a reset cures it")
             }
             0 | 1 if is_dirty => {
-                cause("dirty-cache", format!("{culprit} leaves a dirty cache: a reset cures it"))
+                Cause::new("dirty-cache", format!("{culprit} leaves a dirty cache: a reset cures it"))
             }
             0 if self.reference.is_some() => {
-                cause("not-repeatable", "two fresh engines disagree before any further step")
+                Cause::new("not-repeatable", "two fresh engines disagree before any further step")
             }
-            0 | 1 if done == 0 => cause("set-up-step", "the probe is broken before any set-up step"),
-            0 | 1 => cause("set-up-step", format!("{culprit} breaks the probe")),
-            _ => cause("steps-together", format!("{} break the probe only together", blamed.join(" and "))),
+            0 | 1 if done == 0 => Cause::new("set-up-step", "the probe is broken before any set-up step"),
+            0 | 1 => Cause::new("set-up-step", format!("{culprit} breaks the probe")),
+            _ => Cause::new(
+                "steps-together",
+                format!("{} break the probe only together", blamed.join(" and ")),
+            ),
         };
         let fault = self.examiner.blame(culprit, "set-up", &finding, found);
         (fault.symptom, fault.set_up) = (Some(symptom), names);
         if trial.is_some_and(|trial| trial.probes_between) {
-            fault.causes.push(cause("needs-use", "it shows only if the engine has run between the steps"));
+            fault
+                .causes
+                .push(Cause::new("needs-use", "it shows only if the engine has run between the steps"));
         }
         Ok(())
     }

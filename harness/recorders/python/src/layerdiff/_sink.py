@@ -27,6 +27,7 @@ class Sink(ABC):
 
     def __init__(self, allow: Names, only: Names, layers: Iterable[int] | None) -> None:
         self.allow = set(listed(allow))
+        self.unmodelled: list[str] = []
         self._patterns = listed(only)
         self._layers = None if layers is None else set(layers)
         self._positions = range(0)

@@ -19,6 +19,8 @@ class Taps:
         self.trace = trace
         self._inputs: dict[str, Any] = {}
         self._has_seen_ids = False
+        # The taps whose one row was taken for that of the step's last token.
+        self._last_rows: set[str] = set()
 
     def enter(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         value: Any = args[0] if args else kwargs.get("hidden_states")
@@ -40,6 +42,8 @@ class Taps:
 
         `heads_first` tells `[1, heads, tokens, width]` from `[1, tokens, heads, width]` where the shape cannot.
         """
+        if name in self._last_rows:
+            self.trace.unmodelled.append("a module ran several times in a step, on one token each time")
         if type_name(value) not in FLOATS or not self._wants(name) or 0 in value.shape:
             return
         dtype, values = stored(value)
@@ -48,6 +52,8 @@ class Taps:
             values = values.swapaxes(1, 2)
         if values.ndim >= 3 and values.shape[:2] in ((1, tokens), (1, 1), (tokens, 1)):
             self.trace.tap(name, Stored(dtype, values.reshape(values.shape[0] * values.shape[1], -1)))
+            if values.shape[0] * values.shape[1] < tokens:
+                self._last_rows.add(name)
         elif values.ndim >= 2 and len(values) % tokens == 0:  # No batch, and perhaps a row for each head.
             self.trace.tap(name, Stored(dtype, values.reshape(tokens, -1)))
 

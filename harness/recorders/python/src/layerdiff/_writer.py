@@ -49,7 +49,6 @@ class Writer(Sink):
         self.ids: list[int] = []
         self.start = 0
         #: What the engine did that a trace cannot describe, as clauses. With any, `verify` reports no fault.
-        self.unmodelled: list[str] = []
         self._path = Path(path)
         check_target(self._path)
         self._header: dict[str, Any] = {}

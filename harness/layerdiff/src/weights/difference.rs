@@ -1,0 +1,204 @@
+//! Tells one tensor's quantization noise from a mistake in its conversion.
+
+use layerdiff_core::{Encoding, Precision, Weight};
+use layerdiff_judge::Cause;
+use ndarray::{ArrayView1, ArrayView2, Axis, Zip, s};
+use rayon::prelude::*;
+
+use super::blocks;
+use super::contents::Matrix;
+use crate::wording::number;
+
+/// Unrelated or reordered weights are √2 apart, and even one bit a value keeps them closer than this.
+const UNRELATED: f64 = 0.95;
+/// Two bits a value leave less noise than this.
+const MAX_NOISE: f64 = 0.6;
+/// The most values that share a scale in the usual formats.
+const GROUP: usize = 128;
+/// The most rows and columns on which mistakes are tried. No head is longer.
+const CORNER: usize = 512;
+
+/// How a tensor differs by more than its format explains.
+pub(super) struct Difference {
+    pub text: String,
+    pub causes: Vec<Cause>,
+    /// Whether it is spread as quantization noise is, and no larger than that of two bits.
+    pub is_noise: bool,
+    /// Whether a careless quantizer could leave that much.
+    pub is_possible: bool,
+}
+
+/// The relative error that storing a matrix explains.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Noise {
+    /// That of a dense type.
+    pub rounding: f64,
+    /// Half a step of a quantized format, as a share of the largest value of a group.
+    pub half_step: f64,
+}
+
+impl Noise {
+    /// The sum for two matrices.
+    pub fn of(matrices: [&Matrix; 2]) -> Self {
+        let worst = |matrix: &Matrix| {
+            let sources = matrix.weight.sources();
+            sources
+                .iter()
+                .map(Self::of_format)
+                .max_by(|a, b| a.most().total_cmp(&b.most()))
+                .unwrap_or_default()
+        };
+        let [a, b] = matrices.map(worst);
+        Self { rounding: a.rounding + b.rounding, half_step: a.half_step + b.half_step }
+    }
+
+    fn of_format(weight: &Weight) -> Self {
+        let bits = match weight.encoding() {
+            Encoding::Dense(precision, _) => {
+                return Self { rounding: 2.0 * precision.unit_roundoff(), half_step: 0.0 };
+            }
+            Encoding::Affine(affine) => affine.bits as f64,
+            Encoding::Ggml(format, _) => format.kind().bits(),
+            Encoding::Microscaled(packed) if packed.mode.bits() == 4 => 4.0,
+            // E4M3 has three bits of fraction, whatever its range.
+            Encoding::Microscaled(_) | Encoding::Fp8(_) => 6.0,
+        };
+        Self { rounding: 0.0, half_step: (-bits).exp2() }
+    }
+
+    /// A group's largest value is at most this many times its RMS.
+    fn most(self) -> f64 {
+        self.rounding + (GROUP as f64).sqrt() * self.half_step
+    }
+
+    /// Where the groups' largest values are `peak` times the RMS. Rounding to the nearest step leaves 0.58 half steps.
+    fn usual(self, peak: f64) -> f64 {
+        self.rounding + 1.5 * peak * self.half_step
+    }
+}
+
+/// Σa², Σab and Σ(b − a)², and Σa² if each value were the largest of its group.
+#[derive(Clone, Copy, Default)]
+struct Sums(f64, f64, f64, f64);
+
+impl Sums {
+    fn of(a: ArrayView1<f32>, b: ArrayView1<f32>) -> Self {
+        let peak = |group: ArrayView1<f32>| {
+            f64::from(group.fold(0.0, |most, a| a.abs().max(most))).powi(2) * group.len() as f64
+        };
+        let peaks = Self(0.0, 0.0, 0.0, a.axis_chunks_iter(Axis(0), GROUP).map(peak).sum());
+        Zip::from(a).and(b).fold(peaks, |sums, &a, &b| {
+            let (a, b) = (f64::from(a), f64::from(b));
+            sums.plus(Self(a * a, a * b, (b - a).powi(2), 0.0))
+        })
+    }
+
+    fn by_row(a: ArrayView2<f32>, b: ArrayView2<f32>) -> Vec<Self> {
+        a.outer_iter().zip(b.outer_iter()).map(|(a, b)| Self::of(a, b)).collect()
+    }
+
+    fn plus(self, other: Self) -> Self {
+        Self(self.0 + other.0, self.1 + other.1, self.2 + other.2, self.3 + other.3)
+    }
+
+    fn total(rows: &[Self]) -> Self {
+        rows.iter().copied().fold(Self::default(), Self::plus)
+    }
+
+    /// Infinite if a value is NaN.
+    fn relative_error(self) -> f64 {
+        if self.2 == 0.0 { 0.0 } else { (self.2 / self.0).sqrt().min(f64::INFINITY) }
+    }
+}
+
+/// The relative difference if `noise` explains it.
+pub(super) fn difference(a: &Matrix, b: &Matrix, noise: Noise) -> Result<f64, Difference> {
+    let (shape, limit) =
+        (|matrix: &Matrix| [matrix.weight.rows(), matrix.weight.columns()], noise.most().min(UNRELATED));
+    let fault =
+        |text: String| Difference { text, causes: causes(a, b, limit), is_noise: false, is_possible: false };
+    if shape(a) != shape(b) {
+        return Err(fault(format!("its shape {:?} became {:?}", shape(a), shape(b))));
+    }
+    let (left, right) = (blocks(&a.weight), blocks(&b.weight));
+    let rows: Vec<Sums> = (0..left.len())
+        .into_par_iter()
+        .flat_map_iter(|block| {
+            let first = block * left[0].rows();
+            Sums::by_row(a.values(&left[block], first).view(), b.values(&right[block], first).view())
+        })
+        .collect();
+    let total = Sums::total(&rows);
+    let (error, slope) = (total.relative_error(), total.1 / total.0);
+    // Clipping shrinks values, but by less than the noise that it adds.
+    let scatter = (error * error - (slope - 1.0).powi(2)).max(0.0).sqrt();
+    let is_scaled = rows.len() * a.weight.columns() >= 64
+        && (slope - 1.0).abs() > 1.5 * scatter + Precision::Bf16.unit_roundoff();
+    // A faint row may drown in the noise of the scale that it shares.
+    let is_wrong = |row: &Sums| {
+        row.0 * 4.0 * rows.len() as f64 > total.0 && row.relative_error() > UNRELATED.max(3.0 * error)
+    };
+    if error > limit || is_scaled {
+        let mut fault = fault(format!("differs by {:.2}%, which its format does not explain", 100.0 * error));
+        if fault.causes.is_empty() && is_scaled && scatter < limit.min(slope.abs() / 2.0) {
+            fault.causes.push(Cause {
+                value: Some(slope),
+                ..Cause::new("scaled", format!("multiplied by {}", number(slope)))
+            });
+        }
+        fault.is_noise =
+            fault.causes.is_empty() && !is_scaled && error < MAX_NOISE && !rows.iter().any(is_wrong);
+        Err(fault)
+    } else if let Some(first) = rows.iter().position(is_wrong) {
+        let count = rows.iter().filter(|row| is_wrong(row)).count();
+        Err(fault(format!("rows that hold other values: {count}, from row {first}")))
+    } else if error > noise.usual((total.3 / total.0).sqrt()) {
+        let fault = fault(format!(
+            "differs by {:.2}%, which is far more than its format usually leaves",
+            100.0 * error
+        ));
+        Err(Difference { is_possible: fault.causes.is_empty(), ..fault })
+    } else {
+        Ok(error)
+    }
+}
+
+/// The known mistakes that turn a corner of `a` into that of `b`.
+fn causes(a: &Matrix, b: &Matrix, limit: f64) -> Vec<Cause> {
+    let [a, b] =
+        [a, b].map(|matrix| matrix.values(&matrix.weight.block(0, matrix.weight.rows().min(CORNER)), 0));
+    let [a, b] = [&a, &b].map(|values| values.slice(s![.., ..values.ncols().min(CORNER)]));
+    let fits = |made: ArrayView2<f32>, b: ArrayView2<f32>| {
+        let error = |from: ArrayView2<f32>| Sums::total(&Sums::by_row(from, b)).relative_error();
+        made.dim() == b.dim()
+            && error(made) <= limit
+            && (a.ncols() != b.ncols() || error(made) < error(a) / 1.5)
+    };
+    let is_permuted = |head: usize| {
+        let interleaved: Vec<usize> = (0..head).map(|row| row % 2 * head / 2 + row / 2).collect();
+        let split: Vec<usize> = (0..head).map(|row| row % (head / 2) * 2 + row / (head / 2)).collect();
+        [interleaved, split]
+            .iter()
+            .any(|order| fits(a.select(Axis(0), order).view(), b.slice(s![..head, ..])))
+    };
+    let mut heads = (4..=a.nrows().min(b.nrows())).step_by(2);
+    let known = [
+        (fits(a.t(), b), "transposed", "the matrix is transposed"),
+        (
+            fits((&a + 1.0).view(), b),
+            "norm-one-added",
+            "1 was added to the weights, as when 1 + w is applied twice",
+        ),
+        (
+            fits((&a - 1.0).view(), b),
+            "norm-one-missing",
+            "the weights are 1 too small, as when 1 + w is never applied",
+        ),
+        (
+            heads.any(is_permuted),
+            "qk-permutation",
+            "each head's rows are reordered for RoPE's other pairing, once too often or too seldom",
+        ),
+    ];
+    known.into_iter().filter(|(fits, ..)| *fits).map(|(_, id, text)| Cause::new(id, text)).collect()
+}

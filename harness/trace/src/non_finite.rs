@@ -1,0 +1,41 @@
+//! Finds NaN and infinity in a tensor of any type and shape.
+
+use layerdiff_core::{Precision, StoredTensor};
+use safetensors::Dtype;
+
+use crate::Trace;
+use crate::tensor::Values;
+
+/// The most telling of the values that are not finite: NaN or +∞, or else −∞, which masks hold on purpose.
+fn worst(values: impl IntoIterator<Item = f32>) -> Option<f32> {
+    values.into_iter().filter(|value| !value.is_finite()).min_by_key(|&value| value < 0.0)
+}
+
+pub(crate) fn in_values(values: &Values) -> Option<f32> {
+    match values {
+        Values::Whole(precision, bytes) => {
+            worst(bytes.chunks(1 << 16).filter_map(|part| worst(precision.decode(part))))
+        }
+        // The sum also shows what was not printed.
+        Values::Printed { entries, sum } => worst(entries.iter().map(|entry| entry.1).chain([*sum as f32])),
+    }
+}
+
+pub(crate) fn in_tensor(tensor: &StoredTensor) -> Option<f32> {
+    let has_byte = |mask: u8| tensor.bytes.iter().any(|byte| byte & mask == mask).then_some(f32::NAN);
+    match tensor.dtype {
+        Dtype::C64 => worst(Precision::F32.decode(&tensor.bytes)),
+        Dtype::F8_E4M3 => has_byte(0x7F),
+        Dtype::F8_E5M2 => has_byte(0x7C),
+        _ => in_values(&Values::of(tensor)?),
+    }
+}
+
+impl Trace {
+    /// A value of the tap that is not finite, if it has any. It is −∞ only if all of those are.
+    pub fn non_finite(&self, name: &str) -> Option<f32> {
+        let printed =
+            self.printed.get(name).into_iter().flatten().filter_map(|(_, tensor)| in_values(&tensor.values));
+        worst(self.stored(name).filter_map(|(_, tensor)| in_tensor(tensor)).chain(printed))
+    }
+}
