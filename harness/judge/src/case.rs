@@ -100,7 +100,8 @@ impl<'a> Operands<'a> {
                 x.row(last.index).iter().any(|&x| x.is_finite() && precision.round(x) != x)
             };
             if self.inputs.iter().any(is_finer) {
-                allow = allow.with(inputs);
+                // An engine that mixes the two 16-bit types is held to bf16, and may cast to f16.
+                allow = allow.with(inputs).with(Rounding::F16Activations);
             }
             if rows.any(|earlier| self.precision_in(earlier.step) != precision) {
                 allow = allow.with(cache);

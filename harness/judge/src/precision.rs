@@ -20,12 +20,13 @@ pub struct Precisions {
     range: [Precision; 2],
     /// Empty where all of a run is in one type.
     by_node: Vec<Vec<Precision>>,
-    is_bf16_in_f16: bool,
+    /// The coarsest type of a step that has a tensor stored as f16.
+    stored_as_f16: Option<Precision>,
 }
 
 impl Precisions {
     pub(crate) fn uniform(precision: Precision) -> Self {
-        Self { range: [precision; 2], by_node: Vec::new(), is_bf16_in_f16: false }
+        Self { range: [precision; 2], by_node: Vec::new(), stored_as_f16: None }
     }
 
     /// `taps` has, for each node, the taps that hold its output.
@@ -34,7 +35,7 @@ impl Precisions {
     /// that, or if its like in every other layer has it too. One op that alone passes through it is a fault.
     pub(crate) fn read(graph: &Graph, trace: &Trace, taps: &[Vec<&str>]) -> Self {
         let steps = trace.schedule().steps.len();
-        let (mut stored, mut is_bf16_in_f16) = (vec![vec![Precision::F32; steps]; taps.len()], false);
+        let (mut stored, mut stored_as_f16) = (vec![vec![Precision::F32; steps]; taps.len()], None);
         let mut shown = vec![BTreeMap::<NodeId, Precision>::new(); steps];
         for (id, taps) in taps.iter().enumerate() {
             for (step, tensor) in taps.iter().flat_map(|tap| trace.stored(tap)) {
@@ -53,7 +54,8 @@ impl Precisions {
                 let finest = |finest: &mut Precision| *finest = own.min(*finest);
                 in_step.entry((kinds[id], step)).and_modify(finest).or_insert(own);
                 in_like_steps.entry((kinds[id], by_step[step])).and_modify(finest).or_insert(own);
-                is_bf16_in_f16 |= [stored[id][step], by_step[step]] == [Precision::F16, Precision::Bf16];
+                stored_as_f16 =
+                    stored_as_f16.max((stored[id][step] == Precision::F16).then_some(by_step[step]));
             }
         }
         let mut by_node = stored;
@@ -67,13 +69,14 @@ impl Precisions {
             }
         }
         let range = [by_step.iter().min(), by_step.iter().max()].map(|end| end.copied().unwrap_or_default());
-        Self { range, by_node, is_bf16_in_f16 }
+        Self { range, by_node, stored_as_f16 }
     }
 
     /// These, with nothing finer than `precision`.
     #[must_use]
     pub fn at_least(&self, precision: Precision) -> Self {
-        Self { range: self.range.map(|end| end.max(precision)), ..self.clone() }
+        let raise = |own: Precision| own.max(precision);
+        Self { range: self.range.map(raise), stored_as_f16: self.stored_as_f16.map(raise), ..self.clone() }
     }
 
     /// The finest type that a whole step computes in.
@@ -93,7 +96,7 @@ impl Precisions {
 
     /// Whether bf16 values were saved as f16, which changes the largest and the smallest of them.
     pub(crate) fn is_bf16_in_f16(&self) -> bool {
-        self.is_bf16_in_f16
+        self.stored_as_f16 == Some(Precision::Bf16)
     }
 }
 

@@ -16,8 +16,8 @@ IDS, COUNT = torch.tensor([TOKENS]), len(TOKENS)
 CAUSAL = torch.ones(1, 1, COUNT, COUNT).tril().bool()
 
 
-def load(name):
-    return transformers.AutoModelForCausalLM.from_pretrained(MODELS / name, dtype=torch.float32)
+def load(name, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(MODELS / name, dtype=dtype)
 
 
 def additive(sees):
@@ -171,6 +171,6 @@ def test_a_module_that_takes_one_token_at_a_time_is_named(trace):
 def test_autocast_is_no_fault(trace, name, cast, kept, only):
     with torch.autocast("cpu", cast):
         layerdiff.record(
-            load(name).to(kept), [list(range(3, 16)), *([token] for token in range(20, 45))], trace, only=only
+            load(name, kept), [list(range(3, 16)), *([token] for token in range(20, 45))], trace, only=only
         )
     assert verify(MODELS / name, trace)["verdict"] != "fail"

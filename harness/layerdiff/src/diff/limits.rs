@@ -99,6 +99,8 @@ pub(super) struct Limits {
     level: Level,
     /// The highest error so far in a layer's output.
     between_layers: Level,
+    /// The size of each token in the latest layer's output, by its row in the trusted run.
+    sizes: BTreeMap<usize, f64>,
     /// How many times the twin's error it has been, at most.
     excess: Level,
     /// What printing hid in the previous tap.
@@ -119,6 +121,7 @@ impl Limits {
             noise,
             level,
             between_layers: level,
+            sizes: BTreeMap::new(),
             excess,
             hidden: 0.0,
             layer: None,
@@ -151,6 +154,7 @@ impl Limits {
         let ceiling = spread * if twin.is_some() { QUANTIZED_ACTIVATIONS } else { QUANTIZED_WEIGHTS };
         let kind = split_layer(name).map_or(name.to_owned(), |(before, _, after)| format!("{before}{after}"));
         let is_first = !self.kinds.contains(&kind) && !self.is_weightless_step(name);
+        let worst = if twin.is_none() { self.worst_before_shrinking(name, measured) } else { error.worst };
         let weigh = |error: f64, odd: f64, wrong: f64, is_broad: bool| {
             // Other experts give a token unrelated values too.
             let may_be_rerouted = self.noise.may_reroute && name.contains("mlp");
@@ -170,12 +174,12 @@ impl Limits {
             })
         };
         let broad = weigh(error.median, odd.median, wrong.median, true).filter(|_| has_median);
-        let narrow = weigh(error.worst, odd.worst, wrong.worst, false);
+        let narrow = weigh(worst, odd.worst, wrong.worst, false);
         let narrow = narrow.into_iter().chain(lost).min_by_key(|jump| jump.doubt.is_some());
         let jump = broad.into_iter().chain(narrow).min_by_key(|jump| jump.doubt.is_some());
         let is_between_layers =
             split_layer(name).is_none_or(|(before, _, after)| before.ends_with('.') && after.is_empty());
-        let far = self.far(measured, layers, is_between_layers, twin.is_some());
+        let far = self.far(measured, worst, layers, is_between_layers, twin.is_some());
         let jump = jump.or(far.filter(|_| !self.has_jumped));
         self.has_jumped |= jump.is_some();
         if is_between_layers {
@@ -202,6 +206,7 @@ impl Limits {
     fn far(
         &self,
         measured: &Measured,
+        worst: f64,
         layers: usize,
         is_between_layers: bool,
         has_twin: bool,
@@ -215,12 +220,25 @@ impl Limits {
         let limit = match () {
             () if error.median > median && (has_median || error.median > TOO_FAR) => median,
             () if is_held_near && layers > 1 && error.median > SLOW_GROWTH.median * near.median => median,
-            () if is_held_near && (layers > 1 || !has_median) && error.worst > grown.worst => grown.worst,
-            () if is_held_near && error.worst > grown.worst.max(LOST / 2.0) => grown.worst.max(LOST / 2.0),
+            () if is_held_near && (layers > 1 || !has_median) && worst > grown.worst => grown.worst,
+            () if is_held_near && worst > grown.worst.max(LOST / 2.0) => grown.worst.max(LOST / 2.0),
             () if !has_twin && error.worst > LOST => LOST,
             () => return None,
         };
         Some(Jump { doubt: Some(Doubt::Far), limit })
+    }
+
+    /// The worst token's error. In a layer's output it is taken over the token's size in the layer before, if that was
+    /// larger. A last layer may cancel a token's largest values, and their rounding errors stay.
+    fn worst_before_shrinking(&mut self, name: &str, measured: &Measured) -> f64 {
+        if !matches!(split_layer(name), Some((_, _, ""))) || measured.is_rough {
+            return measured.level.worst;
+        }
+        let unshrunk = |(&(pair, error), &size): (&(Pair, f64), &f64)| {
+            let before = self.sizes.insert(pair.rows[0], size).unwrap_or(size);
+            if before > size && error < LOST { error * size / before } else { error }
+        };
+        measured.errors.iter().zip(&measured.sizes).map(unshrunk).fold(0.0, f64::max)
     }
 
     /// The jump of a token that is far off where the twin's is not. The twin's worst token may be another one.

@@ -16,6 +16,8 @@ pub(super) struct Sides(pub [Vec<Slab>; 2]);
 pub(super) struct Measured {
     /// Each token that both hold, with its relative error. A NaN or Inf on one side alone is infinite.
     pub errors: Vec<(Pair, f64)>,
+    /// The RMS of each of those tokens in the trusted run.
+    pub sizes: Vec<f64>,
     pub level: Level,
     /// Values compared, and values that those tokens have.
     pub compared: usize,
@@ -125,6 +127,7 @@ impl Sides {
         }
         Ok(Some(Measured {
             level: Level::of(errors.iter().map(|token| token.1)),
+            sizes: tokens.iter().map(|token| token.2.max(usual).sqrt()).collect(),
             compared: tokens.iter().map(|token| token.1.count).sum(),
             resolution: if slack > 0.0 { slack / usual.sqrt() } else { 0.0 },
             errors,

@@ -25,8 +25,8 @@ pub(super) fn with_normed_last_layer(graph: &Graph, trace: &Trace, faults: &[Fau
     (!has_own_norm).then(|| trace.renamed(&layer, norm.name()))
 }
 
-/// If an engine may round where its trace does not show it, this gives the mildest settings under which its first
-/// wrong tensor passes, and what they stand for.
+/// If an engine may round where its trace does not show it, this gives the mildest rounding under which its first
+/// wrong tensor passes, and the settings to hold the rest to.
 pub(super) fn hidden_rounding(
     graph: &Graph,
     trace: &Trace,
@@ -92,7 +92,11 @@ pub(super) fn hidden_rounding(
             }
         }
         if judge.finish().faults.iter().all(|fault| fault.tap != first.tap) {
-            return Ok(Some((wider, cause)));
+            // One tensor does not tell which of its values an engine rounds to f16, and later ones may show more.
+            let may_round_more = wider.allow != settings.allow && !first.missing_taps.is_empty();
+            let precision =
+                if may_round_more { wider.precision.max(Precision::F16) } else { wider.precision };
+            return Ok(Some((Settings { precision, ..wider }, cause)));
         }
     }
     Ok(None)

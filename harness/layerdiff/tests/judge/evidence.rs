@@ -272,3 +272,17 @@ fn diff_does_not_pass_one_token_that_is_far_off() {
     assert_eq!(diff(llama(), logits(), None).verdict, Verdict::Pass);
     assert_ne!(diff(llama(), off(logits(), "1/logits", 1.08), None).verdict, Verdict::Pass);
 }
+
+#[test]
+fn diff_allows_for_the_error_that_a_layer_leaves_when_it_cancels_large_values() {
+    // The first token of SmolLM2-360M is 40 times smaller after its last layer, and 21% off there in bf16.
+    let verdict = |size_before: f32| {
+        let [trusted, other] = [(Precision::F32, 1.0), (Precision::Bf16, 1.25)].map(|(precision, off)| {
+            let scale = |by: f32| move |all: &mut Vec<f32>| all[..32].iter_mut().for_each(|y| *y *= by);
+            let trace = Edited::open("llama", precision).keep(is_layer_output);
+            trace.change("0/model.layers.0", scale(size_before)).change("0/model.layers.1", scale(off))
+        });
+        diff(trusted, other, None).verdict
+    };
+    assert_eq!([verdict(64.0), verdict(1.0)], [Verdict::Pass, Verdict::Inconclusive]);
+}
