@@ -113,8 +113,10 @@ fn gross_keys(got: &TensorFile, healthy: &TensorFile) -> BTreeSet<String> {
             return false;
         };
         let width = *got.tensors[*key].shape.last().unwrap();
-        // A lone gate near zero moves by its own size through rounding alone.
-        let usual = right.iter().map(|x| x * x).sum::<f32>() * width as f32 / right.len() as f32;
+        // A lone gate near zero moves by its own size through rounding alone, so the tap's size in all steps counts.
+        let steps = healthy.tensors.iter().filter(|(other, _)| split(other).1 == split(key).1);
+        let all = Vec::from_iter(steps.filter_map(|(_, tensor)| values(tensor)).flatten());
+        let usual = all.iter().map(|x| x * x).sum::<f32>() * width as f32 / all.len() as f32;
         moved.chunks(width).zip(right.chunks(width)).any(|(moved, right)| {
             let error: f32 = moved.iter().zip(right).map(|(a, b)| (a - b) * (a - b)).sum();
             error.is_nan() || error > GROSS * GROSS * right.iter().map(|x| x * x).sum::<f32>().max(usual)
