@@ -61,7 +61,16 @@ pub(crate) struct Examination {
 impl Subject<'_> {
     pub fn examine(&self) -> Examination {
         let replays = Reading::replays(self.operands.op, self.operands.allow);
-        let readings = self.best_readings(&replays);
+        let mut readings = self.best_readings(&replays);
+        // The few values of a narrow op may favour any reading by chance. So one under which all rows pass comes first.
+        if !replays.is_empty() && self.operands.width < SAMPLE_VALUES && self.inherited.is_none() {
+            let passes = |reading: &Reading| !self.tally(|_| *reading, Effort::Fast).fails();
+            if self.tally(|row| readings[&row.step_width], Effort::Fast).fails()
+                && let Some(better) = [Reading::Exact].into_iter().chain(replays.iter().copied()).find(passes)
+            {
+                readings.values_mut().for_each(|reading| *reading = better);
+            }
+        }
         let best = |row: &Row| readings[&row.step_width];
         let has_screen = match self.operands.op {
             Op::Matmul(_) | Op::Attention(_) => self.inherited.is_none(),

@@ -70,17 +70,21 @@ impl Config {
         self.values.keys().map(String::as_str)
     }
 
-    /// Every number, by its key. The keys of nested objects are joined by dots.
-    pub fn numbers(&self) -> BTreeMap<String, f64> {
+    /// Every value that is neither an object nor null, by its key. The keys of nested objects are joined by dots.
+    pub fn flattened(&self) -> BTreeMap<String, Value> {
         let mut pending =
             Vec::from_iter(self.keys().filter_map(|key| Some((key.to_owned(), self.value(key)?))));
-        let mut numbers = BTreeMap::new();
+        let mut values = BTreeMap::new();
         while let Some((path, value)) = pending.pop() {
-            let inner = value.as_object().into_iter().flatten();
-            pending.extend(inner.map(|(key, value)| (format!("{path}.{key}"), value)));
-            numbers.extend(value.as_f64().map(|number| (path, number)));
+            match value {
+                Value::Object(inner) => {
+                    pending.extend(inner.iter().map(|(key, value)| (format!("{path}.{key}"), value)));
+                }
+                Value::Null => {}
+                _ => _ = values.insert(path, value.clone()),
+            }
         }
-        numbers
+        values
     }
 
     /// Whether the key is there, even as a null, which for some settings differs from the default.

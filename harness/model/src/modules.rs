@@ -56,8 +56,9 @@ impl Modules {
             let module = is_plain.then(|| read(&mut checkpoint, &path)).flatten().unwrap_or(other);
             modules.insert(path, module);
         }
-        let usable =
-            config.numbers().into_iter().filter(|&(_, number)| number > 0.0 && (number as f32).is_normal());
+        let numbers =
+            config.flattened().into_iter().filter_map(|(path, value)| Some((path, value.as_f64()?)));
+        let usable = numbers.filter(|&(_, number)| number > 0.0 && (number as f32).is_normal());
         let numbers = usable
             .map(|(path, number)| (path.rsplit('.').next().unwrap_or_default().to_owned(), number))
             .collect();

@@ -174,3 +174,13 @@ def test_autocast_is_no_fault(trace, name, cast, kept, only):
             load(name, kept), [list(range(3, 16)), *([token] for token in range(20, 45))], trace, only=only
         )
     assert verify(MODELS / name, trace)["verdict"] != "fail"
+
+
+@pytest.mark.parametrize("only", ["*", "model.layers.?"])
+def test_autocast_is_no_fault_on_short_prompts(trace, only):
+    model = load("qwen3_next")
+    for seed in range(12):
+        ids = torch.randint(90, [9], generator=torch.manual_seed(seed)).tolist()
+        with torch.autocast("cpu", torch.bfloat16):
+            layerdiff.record(model, [ids[:6], *([token] for token in ids[6:])], trace, only=only)
+        assert verify(MODELS / "qwen3_next", trace)["verdict"] != "fail", seed

@@ -8,6 +8,7 @@ import layerdiff
 import pytest
 import torch
 from program import STEPS, causes, faults, verify
+from safetensors import safe_open
 from tiny import tiny
 
 FAMILIES: dict[str, dict[str, object]] = {
@@ -71,6 +72,13 @@ def test_a_usual_eps_that_is_not_the_configs_is_named_and_not_blamed(trace: Path
     run = verify(trace.parent, trace)
     assert (run["verdict"], run["faults"]) == ("inconclusive", [])
     assert any("1e-5 and not the config's" in warning for warning in run["warnings"])
+
+
+def test_rows_that_are_ordered_by_expert_are_not_recorded(trace: Path) -> None:
+    layerdiff.record(tiny("llama4_text", num_local_experts=4, intermediate_size_mlp=48, head_dim=8), STEPS, trace)
+    names = safe_open(trace, "np").keys()
+    assert any(name.endswith(".feed_forward") for name in names)
+    assert not any(".experts" in name for name in names)
 
 
 def test_a_norm_over_groups_is_not_blamed_where_it_passes_in_one_layer(trace: Path) -> None:

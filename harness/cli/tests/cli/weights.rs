@@ -234,9 +234,11 @@ fn without_a_graph_the_stated_settings_are_compared() {
         .unwrap();
         folder
     };
-    let original = with(json!({"rms_norm_eps": 1e-6, "pad_token_id": 0}));
+    let original = with(json!({"rms_norm_eps": 1e-6, "pad_token_id": 0, "hidden_act": "silu"}));
     for (settings, code) in [
-        (json!({"rms_norm_eps": 1e-6, "pad_token_id": 1, "rope_theta": 1e4}), 0),
+        (json!({"rms_norm_eps": 1e-6, "pad_token_id": 1, "is_decoder": false}), 0),
+        (json!({"rms_norm_eps": 1e-6, "hidden_act": "gelu"}), 3),
+        (json!({"rms_norm_eps": 1e-6, "rope_scaling": {"factor": 8}}), 3),
         (json!({"rms_norm_eps": 1e-5}), 1),
     ] {
         run(&["weights", &path_in(&original, ""), &path_in(&with(settings), "")], code);

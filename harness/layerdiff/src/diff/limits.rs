@@ -99,8 +99,8 @@ pub(super) struct Limits {
     level: Level,
     /// The highest error so far in a layer's output.
     between_layers: Level,
-    /// The size of each token in the latest layer's output, by its row in the trusted run.
-    sizes: BTreeMap<usize, f64>,
+    /// The size and the error of each token in the latest layer's output, by its row in the other run.
+    tokens: BTreeMap<usize, [f64; 2]>,
     /// How many times the twin's error it has been, at most.
     excess: Level,
     /// What printing hid in the previous tap.
@@ -121,7 +121,7 @@ impl Limits {
             noise,
             level,
             between_layers: level,
-            sizes: BTreeMap::new(),
+            tokens: BTreeMap::new(),
             excess,
             hidden: 0.0,
             layer: None,
@@ -132,7 +132,7 @@ impl Limits {
         }
     }
 
-    /// Notes that a near tie has sent a token to other experts.
+    /// Notes that a near tie may have sent a token to other experts.
     pub fn expect_rerouting(&mut self) {
         self.noise.may_reroute = true;
     }
@@ -154,7 +154,8 @@ impl Limits {
         let ceiling = spread * if twin.is_some() { QUANTIZED_ACTIVATIONS } else { QUANTIZED_WEIGHTS };
         let kind = split_layer(name).map_or(name.to_owned(), |(before, _, after)| format!("{before}{after}"));
         let is_first = !self.kinds.contains(&kind) && !self.is_weightless_step(name);
-        let worst = if twin.is_none() { self.worst_before_shrinking(name, measured) } else { error.worst };
+        let (worst, lost) =
+            if twin.is_none() { self.follow_tokens(name, measured) } else { (error.worst, lost) };
         let weigh = |error: f64, odd: f64, wrong: f64, is_broad: bool| {
             // Other experts give a token unrelated values too.
             let may_be_rerouted = self.noise.may_reroute && name.contains("mlp");
@@ -228,17 +229,23 @@ impl Limits {
         Some(Jump { doubt: Some(Doubt::Far), limit })
     }
 
-    /// The worst token's error. In a layer's output it is taken over the token's size in the layer before, if that was
-    /// larger. A last layer may cancel a token's largest values, and their rounding errors stay.
-    fn worst_before_shrinking(&mut self, name: &str, measured: &Measured) -> f64 {
+    /// The worst token's error, and the jump of any token that is far off where it was near in the layer before.
+    ///
+    /// In a layer's output an error is taken over the token's size in the layer before, if that was larger. A last
+    /// layer may cancel a token's largest values, and their rounding errors stay.
+    fn follow_tokens(&mut self, name: &str, measured: &Measured) -> (f64, Option<Jump>) {
         if !matches!(split_layer(name), Some((_, _, ""))) || measured.is_rough {
-            return measured.level.worst;
+            return (measured.level.worst, None);
         }
-        let unshrunk = |(&(pair, error), &size): (&(Pair, f64), &f64)| {
-            let before = self.sizes.insert(pair.rows[0], size).unwrap_or(size);
-            if before > size && error < LOST { error * size / before } else { error }
-        };
-        measured.errors.iter().zip(&measured.sizes).map(unshrunk).fold(0.0, f64::max)
+        let (mut worst, mut is_lost, limit) = (0.0_f64, false, LOST_TOKEN[0]);
+        for (&(pair, error), &size) in measured.errors.iter().zip(&measured.sizes) {
+            let [was, before] = self.tokens.insert(pair.rows[1], [size, error]).unwrap_or([size, error]);
+            let error = if was > size && error < LOST { error * size / was } else { error };
+            is_lost |= error > limit.max(GROWTH[0].median * before.max(measured.level.median));
+            worst = worst.max(error);
+        }
+        let doubt = Some(if self.noise.may_reroute { Doubt::Routing } else { Doubt::Small });
+        (worst, is_lost.then_some(Jump { doubt, limit }))
     }
 
     /// The jump of a token that is far off where the twin's is not. The twin's worst token may be another one.

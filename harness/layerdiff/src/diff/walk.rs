@@ -49,7 +49,8 @@ impl Diff<'_> {
         let twin = self.usable_twin(floor, positions, &mut evidence)?;
         let mut run = Compared { evidence, figures: Comparison { precisions, ..Comparison::default() } };
         let names = traces.iter().flat_map(|trace| trace.all_taps()).map(|(name, _)| name);
-        let may_reroute = floor >= Precision::F16.unit_roundoff() && may_have_experts(&Vec::from_iter(names));
+        let has_experts = may_have_experts(&Vec::from_iter(names));
+        let may_reroute = has_experts && floor >= Precision::F16.unit_roundoff();
         let has_tokens = alignment.is_certain;
         let mut limits = Limits::new(Noise { floor, may_reroute, has_tokens, may_be_quantized: true });
 
@@ -105,6 +106,10 @@ impl Diff<'_> {
             });
             let twin = twin.filter(|twin| twin.level.worst.is_finite());
             let (limit, jump) = limits.judge(name, &measured, twin.as_ref());
+            // A run may round more coarsely than its values show.
+            if has_experts && measured.level.median >= Precision::F16.unit_roundoff() {
+                limits.expect_rerouting();
+            }
             run.figures.detail.add(own, &measured, &alignment.pairs);
             run.figures.taps.push(TapDistance::new(
                 own,

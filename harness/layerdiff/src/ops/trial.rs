@@ -154,6 +154,7 @@ impl Suite {
     }
 
     /// The filters for which `backend` has no kernel in any of `trials`.
+    #[cfg(feature = "trials")]
     pub(super) fn idle_filters(&self, trials: &[Trial], backend: &mut impl Backend) -> Vec<&str> {
         let mut runs = |filter: &str| {
             trials.iter().any(|trial| trial.matches(filter) && self.is_supported(trial, backend))

@@ -25,8 +25,8 @@ pub(super) fn with_normed_last_layer(graph: &Graph, trace: &Trace, faults: &[Fau
     (!has_own_norm).then(|| trace.renamed(&layer, norm.name()))
 }
 
-/// If an engine may round where its trace does not show it, this gives the mildest rounding under which its first
-/// wrong tensor passes, and the settings to hold the rest to.
+/// If an engine may round where its trace does not show it, this gives the mildest rounding under which all of it
+/// passes, or else its first wrong tensor, and the settings to hold the rest to.
 pub(super) fn hidden_rounding(
     graph: &Graph,
     trace: &Trace,
@@ -75,6 +75,12 @@ pub(super) fn hidden_rounding(
             declaring(Rounding::Int8Activations),
         ]);
     }
+    if !first.missing_taps.is_empty() && first.causes.is_empty() {
+        // An engine that rounds the inputs of its ops, as under autocast, may round their results too.
+        let is_declared =
+            |&precision: &Precision| Rounding::of_inputs(precision).is_some_and(|it| settings.allow.has(it));
+        candidates.extend(Precision::ALL.into_iter().filter(is_declared).map(computing_in));
+    }
     if !is_rare {
         // An engine that mixes types may keep a table, such as RoPE's, in the coarser one.
         let computed = trace.taps().filter(|(name, _)| split_layer(name).is_some() && !name.ends_with(":in"));
@@ -83,21 +89,32 @@ pub(super) fn hidden_rounding(
         candidates.extend(stored.max().filter(|&coarsest| coarsest > first.precision).map(computing_in));
     }
     let batches = Batch::all(graph, trace.schedule());
-    for (wider, cause) in candidates.into_iter().filter(|(wider, _)| *wider != settings) {
+    let faults_under = |wider: Settings, stops_at_first: bool| -> Result<Vec<Fault>, TraceError> {
         let mut judge = Judge::of_trace(observer, wider);
         for batch in &batches {
             let own = judge.block(batch.block, &batch.rows, &observe(observer, batch)?);
-            if own.is_some() && batch.block.layer == first.layer && batch.block.nodes.start > 0 {
+            if stops_at_first
+                && own.is_some()
+                && batch.block.layer == first.layer
+                && batch.block.nodes.start > 0
+            {
                 break;
             }
         }
-        if judge.finish().faults.iter().all(|fault| fault.tap != first.tap) {
-            // One tensor does not tell which of its values an engine rounds to f16, and later ones may show more.
-            let may_round_more = wider.allow != settings.allow && !first.missing_taps.is_empty();
-            let precision =
-                if may_round_more { wider.precision.max(Precision::F16) } else { wider.precision };
-            return Ok(Some((Settings { precision, ..wider }, cause)));
+        Ok(judge.finish().faults)
+    };
+    let mut mildest = None;
+    for (wider, cause) in candidates.into_iter().filter(|(wider, _)| *wider != settings) {
+        if mildest.is_none() && faults_under(wider, true)?.iter().any(|fault| fault.tap == first.tap) {
+            continue;
         }
+        // A rounding that is too mild may explain one tensor, and leave later ones just past their limits.
+        if faults_under(wider, false)?.is_empty() {
+            return Ok(Some((wider, cause)));
+        }
+        mildest.get_or_insert((wider, cause));
     }
-    Ok(None)
+    // How coarsely the engine rounds between its taps is still open, so a fault must show in the coarsest type.
+    let precision = if first.missing_taps.is_empty() { Precision::F32 } else { Precision::Bf16 };
+    Ok(mildest.map(|(wider, cause)| (Settings { precision: wider.precision.max(precision), ..wider }, cause)))
 }

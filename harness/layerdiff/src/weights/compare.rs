@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use layerdiff_core::{Encoding, Precision};
 use layerdiff_judge::{Cause, Fault, Gap};
 use layerdiff_trace::split_layer;
+use serde_json::Value;
 
 use super::contents::{self, Item, Matrix};
 use super::difference::{Difference, Noise, difference};
@@ -38,9 +39,8 @@ impl Weights {
                     continue;
                 }
                 (Item::Stated(a), b) => {
-                    if let Some(Item::Stated(b)) = b {
-                        evidence.faults.extend(changed_setting(other, name, &[*a], &[b]));
-                    }
+                    let b = if let Some(Item::Stated(b)) = &b { Some(b) } else { None };
+                    compare_stated(other, name, a, b, &mut evidence);
                     continue;
                 }
                 (Item::Undecodable, _) | (_, Some(Item::Undecodable)) => {
@@ -93,8 +93,12 @@ impl Weights {
                 }
             }
         }
-        second.retain(|_, item| !matches!(item, Item::Stated(_)));
-        evidence.gaps.extend(second.keys().map(|name| Gap::at(name, UNSHARED)));
+        for (name, item) in &second {
+            match item {
+                Item::Stated(value) => compare_stated(other, name, value, None, &mut evidence),
+                _ => evidence.gaps.push(Gap::at(name, UNSHARED)),
+            }
+        }
         doubt_even_noise(&mut evidence.faults, &is_always_noisy);
         Ok(self.report(&[model, other], evidence, figures))
     }
@@ -120,6 +124,25 @@ fn unpadded_rows(name: &str, a: &Matrix, b: &Matrix) -> Option<usize> {
     let (fewer, more) = (a.weight.rows().min(b.weight.rows()), a.weight.rows().max(b.weight.rows()));
     let is_padded = more.is_multiple_of(PADDING) && (1..=PADDING).contains(&(more - fewer));
     (is_padded && ["model.embed_tokens", "lm_head"].contains(&name)).then_some(fewer)
+}
+
+/// Compares what two configs state for `key`, where no graph says what it means.
+fn compare_stated(model: &str, key: &str, a: &Value, b: Option<&Value>, evidence: &mut Evidence) {
+    const CONSTANTS: [&str; 9] =
+        ["eps", "rope", "rotary", "window", "scal", "cap", "mult", "head", "per_tok"];
+    let is_constant = CONSTANTS.iter().any(|word| key.contains(word));
+    let reason = match (b, a.as_f64().zip(b.and_then(Value::as_f64))) {
+        (_, Some((a, b))) if is_constant => {
+            return evidence.faults.extend(changed_setting(model, key, &[a], &[b]));
+        }
+        (_, Some((a, b))) if a == b => return,
+        (Some(b), _) if a != b => {
+            "the configs give it different values; check that the model does not read it"
+        }
+        (None, _) if is_constant => "only one config states it; check that it is the model's default",
+        _ => return,
+    };
+    evidence.gaps.push(Gap::at(key, reason));
 }
 
 fn changed_setting(model: &str, name: &str, a: &[f64], b: &[f64]) -> Option<Fault> {

@@ -47,8 +47,8 @@ pub(super) enum Item {
     /// Values that the graph holds widened, so that their stored type is not known.
     Vector(Matrix),
     Setting(Vec<f64>),
-    /// A number in the config of a family without a graph. Another config may leave it to its default.
-    Stated(f64),
+    /// A value in the config of a family without a graph. Another config may leave it to its default.
+    Stated(serde_json::Value),
     /// A tensor of integers, which only its own library can decode.
     Undecodable,
 }
@@ -62,7 +62,7 @@ pub(super) fn of_both(models: [&str; 2]) -> Result<[Contents; 2], Error> {
         let item = |weight: Weight| (canonical_path(weight.name()), Item::Matrix(weight.into()));
         let stored = |model| {
             let Stored { weights, others, settings } = Stored::open(model)?;
-            let settings = settings.into_iter().filter(|(key, _)| changes_arithmetic(key));
+            let settings = settings.into_iter().filter(|(key, _)| !is_bookkeeping(key));
             let rest = settings.map(|(key, value)| (key, Item::Stated(value)));
             let rest = rest.chain(others.into_iter().map(|name| (name, Item::Undecodable)));
             Ok::<_, Error>(weights.into_iter().map(|each| item(each.weight)).chain(rest).collect())
@@ -72,10 +72,24 @@ pub(super) fn of_both(models: [&str; 2]) -> Result<[Contents; 2], Error> {
     Ok([of_graph(first?.graph()), of_graph(second?.graph())])
 }
 
-/// Whether a config's key names a constant of some op. Sizes show in the tensors' shapes.
-fn changes_arithmetic(key: &str) -> bool {
-    const WORDS: [&str; 9] = ["eps", "rope", "rotary", "window", "scal", "cap", "mult", "head", "per_tok"];
-    !key.starts_with("quantization") && WORDS.iter().any(|word| key.contains(word))
+/// Whether a config's key is known to leave the arithmetic as it is, or to show in the tensors.
+fn is_bookkeeping(key: &str) -> bool {
+    const PARTS: [&str; 13] = [
+        "quantization",
+        "_token_id",
+        "version",
+        "dtype",
+        "name_or_path",
+        "architectures",
+        "auto_map",
+        "use_cache",
+        "dropout",
+        "pdrop",
+        "initializer",
+        "output_router_logits",
+        "vocab_size",
+    ];
+    PARTS.iter().any(|part| key.contains(part))
 }
 
 fn has_no_graph(error: &ModelError) -> bool {

@@ -286,3 +286,29 @@ fn diff_allows_for_the_error_that_a_layer_leaves_when_it_cancels_large_values() 
     };
     assert_eq!([verdict(64.0), verdict(1.0)], [Verdict::Pass, Verdict::Inconclusive]);
 }
+
+#[test]
+fn diff_does_not_let_one_noisy_token_hide_another_that_jumps() {
+    let off = |row: usize, by: f32| {
+        move |all: &mut Vec<f32>| all[32 * row..][..32].iter_mut().for_each(|y| *y *= by)
+    };
+    let noisy = || {
+        let trace = Edited::open("llama", Precision::Bf16).keep(is_layer_output);
+        trace.change("0/model.layers.0", off(3, 1.09)).change("0/model.layers.1", off(3, 1.12))
+    };
+    assert_eq!(diff(llama(), noisy(), None).verdict, Verdict::Pass);
+    assert_eq!(
+        diff(llama(), noisy().change("0/model.layers.1", off(8, 1.15)), None).verdict,
+        Verdict::Inconclusive
+    );
+}
+
+#[test]
+fn diff_expects_other_experts_once_a_run_shows_coarse_rounding() {
+    let open = || Edited::open("qwen3_moe", Precision::F32).keep(|tap| tap.ends_with(".mlp"));
+    let rounded = open().change("0/model.layers.0.mlp", |all| {
+        all.iter_mut().for_each(|y| *y = Precision::Bf16.round(*y) * 1.0001);
+    });
+    let rerouted = rounded.change("0/model.layers.1.mlp", |all| all[..32].iter_mut().for_each(|y| *y *= 1.6));
+    assert_eq!(diff(open(), rerouted, None).verdict, Verdict::Inconclusive);
+}

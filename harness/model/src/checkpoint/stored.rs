@@ -24,8 +24,8 @@ pub struct Stored {
     pub weights: Vec<StoredWeight>,
     /// The names of those that hold integers or nothing.
     pub others: Vec<String>,
-    /// The numbers in its config or metadata, by their keys. Those of nested objects are joined by dots.
-    pub settings: BTreeMap<String, f64>,
+    /// The values in its config or metadata, by their keys. Those of nested objects are joined by dots.
+    pub settings: BTreeMap<String, serde_json::Value>,
 }
 
 impl Stored {
@@ -41,7 +41,7 @@ impl Stored {
         let is_packed = checkpoint.entries.values().any(|entry| entry.is_packed());
         let model = is_packed.then(|| Model::open(spec).ok()).flatten();
         let stored = checkpoint.into_stored(&model.as_ref().map(columns_by_name).unwrap_or_default())?;
-        Ok(Stored { settings: config.numbers(), ..stored })
+        Ok(Stored { settings: config.flattened(), ..stored })
     }
 }
 

@@ -77,7 +77,7 @@ pub fn stored(path: &Path) -> Result<Stored, ModelError> {
     let architecture =
         metadata.get("general.architecture").and_then(|name| name.as_str()).unwrap_or_default();
     let mut stored =
-        Stored { settings: metadata::under(path, &metadata, architecture).numbers(), ..Stored::default() };
+        Stored { settings: metadata::under(path, &metadata, architecture).flattened(), ..Stored::default() };
     for each in tensors.into_values() {
         // ggml's integer types are I8 to I64.
         if each.tensor.kind.block_values == 1 && each.tensor.kind.name.starts_with('I') {

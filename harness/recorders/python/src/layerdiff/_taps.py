@@ -54,6 +54,8 @@ class Taps:
             self.trace.tap(name, Stored(dtype, values.reshape(values.shape[0] * values.shape[1], -1)))
             if values.shape[0] * values.shape[1] < tokens:
                 self._last_rows.add(name)
+        elif ".experts" in name and len(values) != tokens:  # Llama 4 gives each expert a copy of every token.
+            return
         elif values.ndim >= 2 and len(values) % tokens == 0:  # No batch, and perhaps a row for each head.
             self.trace.tap(name, Stored(dtype, values.reshape(tokens, -1)))
 
