@@ -180,7 +180,7 @@ def test_autocast_is_no_fault(trace, name, cast, kept, only):
 def test_autocast_is_no_fault_on_short_prompts(trace, only):
     model = load("qwen3_next")
     for seed in range(12):
-        ids = torch.randint(90, [9], generator=torch.manual_seed(seed)).tolist()
+        ids = torch.randint(model.config.vocab_size, [9], generator=torch.manual_seed(seed)).tolist()
         with torch.autocast("cpu", torch.bfloat16):
             layerdiff.record(model, [ids[:6], *([token] for token in ids[6:])], trace, only=only)
         assert verify(MODELS / "qwen3_next", trace)["verdict"] != "fail", seed
