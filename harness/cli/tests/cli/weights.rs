@@ -224,6 +224,22 @@ fn far_more_noise_than_a_format_leaves_does_not_pass() {
 }
 
 #[test]
+fn noise_in_one_group_of_columns_does_not_pass() {
+    let damaged = converted("qwen3-mlx-4bit", "1.mlp.down_proj.weight", |values, columns| {
+        let factors = [0.72, 1.28].into_iter().cycle();
+        values
+            .chunks_mut(columns)
+            .zip(factors)
+            .for_each(|(row, by)| row[..64].iter_mut().for_each(|w| *w *= by));
+    });
+    let report = json(&["weights", &fixture("qwen3-mlx-4bit"), &path_in(&damaged, "")], 3);
+    assert!(
+        report["runs"][0]["doubts"][0]["pattern"].as_str().unwrap().contains("group of columns"),
+        "{report}"
+    );
+}
+
+#[test]
 fn without_a_graph_the_stated_settings_are_compared() {
     let with = |settings: Value| {
         let folder = converted("qwen3", "", |_, _| {});

@@ -72,7 +72,7 @@ impl Weights {
                 (Item::Vector(a), Some(Item::Vector(b))) => difference(
                     a,
                     &b,
-                    Noise { rounding: 2.0 * Precision::Bf16.unit_roundoff(), half_step: 0.0 },
+                    Noise { rounding: 2.0 * Precision::Bf16.unit_roundoff(), ..Noise::default() },
                 ),
                 _ => {
                     evidence.gaps.push(Gap::at(name, UNSHARED));

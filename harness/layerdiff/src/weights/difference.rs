@@ -35,6 +35,8 @@ pub(super) struct Noise {
     pub rounding: f64,
     /// Half a step of a quantized format, as a share of the largest value of a group.
     pub half_step: f64,
+    /// The columns that share a scale, if any do.
+    pub group: Option<usize>,
 }
 
 impl Noise {
@@ -49,21 +51,26 @@ impl Noise {
                 .unwrap_or_default()
         };
         let [a, b] = matrices.map(worst);
-        Self { rounding: a.rounding + b.rounding, half_step: a.half_step + b.half_step }
+        Self {
+            rounding: a.rounding + b.rounding,
+            half_step: a.half_step + b.half_step,
+            group: a.group.max(b.group),
+        }
     }
 
     fn of_format(weight: &Weight) -> Self {
-        let bits = match weight.encoding() {
+        let (bits, group) = match weight.encoding() {
             Encoding::Dense(precision, _) => {
-                return Self { rounding: 2.0 * precision.unit_roundoff(), half_step: 0.0 };
+                return Self { rounding: 2.0 * precision.unit_roundoff(), ..Self::default() };
             }
-            Encoding::Affine(affine) => affine.bits as f64,
-            Encoding::Ggml(format, _) => format.kind().bits(),
-            Encoding::Microscaled(packed) if packed.mode.bits() == 4 => 4.0,
+            Encoding::Affine(affine) => (affine.bits as f64, Some(affine.group)),
+            Encoding::Ggml(format, _) => (format.kind().bits(), Some(format.kind().block_values)),
+            Encoding::Microscaled(packed) if packed.mode.bits() == 4 => (4.0, Some(packed.mode.group())),
             // E4M3 has three bits of fraction, whatever its range.
-            Encoding::Microscaled(_) | Encoding::Fp8(_) => 6.0,
+            Encoding::Microscaled(packed) => (6.0, Some(packed.mode.group())),
+            Encoding::Fp8(_) => (6.0, None),
         };
-        Self { rounding: 0.0, half_step: (-bits).exp2() }
+        Self { rounding: 0.0, half_step: (-bits).exp2(), group }
     }
 
     /// A group's largest value is at most this many times its RMS.
@@ -97,6 +104,12 @@ impl Sums {
         a.outer_iter().zip(b.outer_iter()).map(|(a, b)| Self::of(a, b)).collect()
     }
 
+    /// The sums of each `group` of columns over all rows.
+    fn by_columns(a: ArrayView2<f32>, b: ArrayView2<f32>, group: usize) -> Vec<Self> {
+        let groups = a.axis_chunks_iter(Axis(1), group).zip(b.axis_chunks_iter(Axis(1), group));
+        groups.map(|(a, b)| Self::total(&Self::by_row(a, b))).collect()
+    }
+
     fn plus(self, other: Self) -> Self {
         Self(self.0 + other.0, self.1 + other.1, self.2 + other.2, self.3 + other.3)
     }
@@ -121,13 +134,16 @@ pub(super) fn difference(a: &Matrix, b: &Matrix, noise: Noise) -> Result<f64, Di
         return Err(fault(format!("its shape {:?} became {:?}", shape(a), shape(b))));
     }
     let (left, right) = (blocks(&a.weight), blocks(&b.weight));
-    let rows: Vec<Sums> = (0..left.len())
-        .into_par_iter()
-        .flat_map_iter(|block| {
-            let first = block * left[0].rows();
-            Sums::by_row(a.values(&left[block], first).view(), b.values(&right[block], first).view())
-        })
-        .collect();
+    let of_block = |block: usize| {
+        let first = block * left[0].rows();
+        let (a, b) = (a.values(&left[block], first), b.values(&right[block], first));
+        let columns = noise.group.map(|group| Sums::by_columns(a.view(), b.view(), group));
+        (Sums::by_row(a.view(), b.view()), columns.unwrap_or_default())
+    };
+    let (rows, columns): (Vec<_>, Vec<_>) = (0..left.len()).into_par_iter().map(of_block).unzip();
+    let rows = rows.concat();
+    let join = |a: Vec<Sums>, b: Vec<Sums>| a.into_iter().zip(b).map(|(a, b)| a.plus(b)).collect();
+    let columns = columns.into_iter().reduce(join).unwrap_or_default();
     let total = Sums::total(&rows);
     let (error, slope) = (total.relative_error(), total.1 / total.0);
     // Clipping shrinks values, but by less than the noise that it adds.
@@ -138,6 +154,8 @@ pub(super) fn difference(a: &Matrix, b: &Matrix, noise: Noise) -> Result<f64, Di
     let is_wrong = |row: &Sums| {
         row.0 * 4.0 * rows.len() as f64 > total.0 && row.relative_error() > UNRELATED.max(3.0 * error)
     };
+    let is_noisy = |part: &Sums| part.relative_error() > noise.usual((part.3 / part.0).sqrt());
+    let has_noisy_columns = |part: &&Sums| part.0 * 4.0 * columns.len() as f64 > total.0 && is_noisy(part);
     if error > limit || is_scaled {
         let mut fault = fault(format!("differs by {:.2}%, which its format does not explain", 100.0 * error));
         if fault.causes.is_empty() && is_scaled && scatter < limit.min(slope.abs() / 2.0) {
@@ -152,10 +170,13 @@ pub(super) fn difference(a: &Matrix, b: &Matrix, noise: Noise) -> Result<f64, Di
     } else if let Some(first) = rows.iter().position(is_wrong) {
         let count = rows.iter().filter(|row| is_wrong(row)).count();
         Err(fault(format!("rows that hold other values: {count}, from row {first}")))
-    } else if error > noise.usual((total.3 / total.0).sqrt()) {
+    } else if let Some(part) =
+        Some(&total).filter(|all| is_noisy(all)).or(columns.iter().find(has_noisy_columns))
+    {
         let fault = fault(format!(
-            "differs by {:.2}%, which is far more than its format usually leaves",
-            100.0 * error
+            "differs by {:.2}%{}, which is far more than its format usually leaves",
+            100.0 * part.relative_error(),
+            if is_noisy(&total) { "" } else { " in one group of columns" }
         ));
         Err(Difference { is_possible: fault.causes.is_empty(), ..fault })
     } else {
