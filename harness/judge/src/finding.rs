@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use layerdiff_core::Precision;
 use layerdiff_model::NodeId;
-use layerdiff_trace::split_layer;
+use layerdiff_trace::layer_of;
 use serde::{Serialize, Serializer};
 
 use crate::{Exhibit, Picture};
@@ -123,7 +123,7 @@ pub struct Fault {
 impl Fault {
     /// A fault in the tensor `tap`, of which nothing else is known yet.
     pub fn at(tap: &str) -> Self {
-        let layer = split_layer(tap).map(|(_, layer, _)| layer);
+        let layer = layer_of(tap);
         Self { tap: tap.to_owned(), layer, steps: 1, ..Self::default() }
     }
 

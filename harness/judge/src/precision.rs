@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use layerdiff_core::{Op, Precision, StoredTensor};
 use layerdiff_model::{Graph, NodeId};
-use layerdiff_trace::{Trace, split_layer};
+use layerdiff_trace::{Trace, kind_of};
 
 /// Enough values that they do not all fit a coarser type by chance.
 const SAMPLE: usize = 512;
@@ -107,11 +107,6 @@ fn is_computed(graph: &Graph, id: NodeId) -> bool {
         Op::Select(_) | Op::Scale(_) => graph.nodes[id].inputs.iter().any(|&input| is_computed(graph, input)),
         _ => true,
     }
-}
-
-/// A name without its layer's number.
-fn kind_of(name: &str) -> (&str, &str) {
-    split_layer(name).map_or((name, ""), |(before, _, after)| (before, after))
 }
 
 /// The type of each step, from those that its tensors show, or `otherwise` if none shows any.

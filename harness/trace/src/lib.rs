@@ -36,7 +36,7 @@ mod write;
 
 pub use error::{ImportProblem, OutputProblem, TraceError, TraceProblem};
 pub use import::{Import, NameMap};
-pub use order::{graph_order, split_layer};
+pub use order::{graph_order, kind_of, layer_of, split_layer};
 pub use origin::Origin;
 pub use protected::check_outputs;
 pub use read::{Recorded, Trace};

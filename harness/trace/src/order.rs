@@ -60,6 +60,16 @@ pub fn split_layer(name: &str) -> Option<(&str, usize, &str)> {
     None
 }
 
+/// The layer that a name belongs to, if it has one.
+pub fn layer_of(name: &str) -> Option<usize> {
+    split_layer(name).map(|(_, layer, _)| layer)
+}
+
+/// What stands before and after the layer's number in a name, which is the same for its like in every layer.
+pub fn kind_of(name: &str) -> (&str, &str) {
+    split_layer(name).map_or((name, ""), |(before, _, after)| (before, after))
+}
+
 /// Sorts canonical names: a module's input, then its children, then its output.
 pub fn graph_order(name: &str) -> impl Ord + use<> {
     let (path, is_input) = name.strip_suffix(":in").map_or((name, false), |path| (path, true));

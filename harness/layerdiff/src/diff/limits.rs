@@ -6,10 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_judge::Level;
-use layerdiff_trace::split_layer;
+use layerdiff_trace::{kind_of, layer_of, split_layer};
 
 use super::align::Pair;
-use super::layer_of;
 use super::measure::Measured;
 
 /// Growth from one tap to the next that is odd, and growth that rounding does not cause. Healthy runs of
@@ -152,7 +151,8 @@ impl Limits {
 
         let has_median = measured.errors.len() >= FEWEST_FOR_MEDIAN;
         let ceiling = spread * if twin.is_some() { QUANTIZED_ACTIVATIONS } else { QUANTIZED_WEIGHTS };
-        let kind = split_layer(name).map_or(name.to_owned(), |(before, _, after)| format!("{before}{after}"));
+        let (before, after) = kind_of(name);
+        let kind = format!("{before}{after}");
         let is_first = !self.kinds.contains(&kind) && !self.is_weightless_step(name);
         let (worst, lost) =
             if twin.is_none() { self.follow_tokens(name, measured) } else { (error.worst, lost) };

@@ -15,7 +15,7 @@ mod text;
 mod walk;
 
 use layerdiff_judge::{Allow, Cause, Fault, Gap, Rounding};
-use layerdiff_trace::{Trace, split_layer};
+use layerdiff_trace::{Trace, layer_of};
 pub use logits::LogitsAgreement;
 pub(crate) use logits::{are_constant, with_infinite_masks};
 pub use report::{Comparison, DiffInput, DiffReport, TapDistance};
@@ -131,8 +131,4 @@ impl<'a> Diff<'a> {
         }
         Ok(tried.into_iter().find(is_closer))
     }
-}
-
-fn layer_of(tap: &str) -> Option<usize> {
-    split_layer(tap).map(|(_, layer, _)| layer)
 }

@@ -2,7 +2,9 @@
 
 use std::fmt::{self, Formatter};
 
-use super::{Comparison, DiffInput, DiffReport, LogitsAgreement, TapDistance, layer_of, text};
+use layerdiff_trace::layer_of;
+
+use super::{Comparison, DiffInput, DiffReport, LogitsAgreement, TapDistance, text};
 use crate::summary::{ErrorMap, Row, Section, Table, TopTokens};
 use crate::wording::{count, figure, grouped};
 use crate::{Details, Run};

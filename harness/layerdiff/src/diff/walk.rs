@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_core::Precision;
 use layerdiff_judge::{Cause, Fault, Gap, WorstElement};
-use layerdiff_trace::{Trace, graph_order, split_layer};
+use layerdiff_trace::{Trace, graph_order, layer_of, split_layer};
 
 use super::align::{Alignment, Pair};
 use super::limits::{Doubt, Jump, Limits, Noise};
@@ -66,13 +66,12 @@ impl Diff<'_> {
                 pairs.retain(|&pair| {
                     sides.slabs(pair).is_some() && routing.unlike.binary_search(&pair.rows[1]).is_err()
                 });
-                alike_rows =
-                    Some((super::layer_of(name), Vec::from_iter(pairs.iter().map(|pair| pair.rows[1]))));
+                alike_rows = Some((layer_of(name), Vec::from_iter(pairs.iter().map(|pair| pair.rows[1]))));
                 continue;
             }
             if routing::is_by_expert(name) {
                 // Such a tap is in the order of its token's ids, which engines are free to choose.
-                let rows = alike_rows.as_ref().filter(|(layer, _)| *layer == super::layer_of(name));
+                let rows = alike_rows.as_ref().filter(|(layer, _)| *layer == layer_of(name));
                 let Some((_, rows)) = rows else {
                     let reason =
                         "its columns follow the order of the chosen experts; record topk_ids in both";
@@ -192,10 +191,10 @@ fn shared_taps<'a>(traces: [&'a Trace; 2], unjudged: &mut Vec<String>) -> Vec<(&
 pub(super) fn may_have_experts(names: &[&str]) -> bool {
     const OF_EXPERTS: [&str; 5] = ["expert", "moe", "switch_mlp", "router", ".topk_"];
     let dense = names.iter().filter(|name| name.contains("mlp.down_proj"));
-    let dense = BTreeSet::from_iter(dense.map(|name| super::layer_of(name)));
+    let dense = BTreeSet::from_iter(dense.map(|name| layer_of(name)));
     let may_be_sparse = |name: &&str| {
         OF_EXPERTS.iter().any(|part| name.contains(part))
-            || super::layer_of(name).is_some_and(|layer| !dense.contains(&Some(layer)))
+            || layer_of(name).is_some_and(|layer| !dense.contains(&Some(layer)))
     };
     dense.is_empty() || names.iter().any(may_be_sparse)
 }

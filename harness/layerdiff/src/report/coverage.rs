@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use layerdiff_core::Precision;
 use layerdiff_judge::numbered;
 use layerdiff_model::{Graph, NodeId};
-use layerdiff_trace::split_layer;
+use layerdiff_trace::layer_of;
 use serde::Serialize;
 
 use crate::ops::trial_name;
@@ -36,7 +36,7 @@ pub struct Coverage {
 impl Coverage {
     /// Adds the layer and the kind of op that a tap's name tells of.
     pub(crate) fn add_tap(&mut self, tap: &str) {
-        self.layers.extend(split_layer(tap).map(|(_, layer, _)| layer));
+        self.layers.extend(layer_of(tap));
         self.ops.extend(op_by_name(tap).map(str::to_owned));
     }
 

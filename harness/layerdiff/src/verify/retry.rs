@@ -3,7 +3,7 @@
 use layerdiff_core::{Op, Precision, canonical_path};
 use layerdiff_judge::{Cause, Fault, Judge, Observer, Rounding, Settings};
 use layerdiff_model::Graph;
-use layerdiff_trace::{Trace, TraceError, split_layer};
+use layerdiff_trace::{Trace, TraceError, kind_of, layer_of, split_layer};
 
 use super::observe;
 use crate::batch::Batch;
@@ -47,9 +47,8 @@ pub(super) fn hidden_rounding(
     let Some(first) = evidence.faults.first() else { return Ok(None) };
     let is_wrong = |tap: &str| evidence.faults.iter().any(|fault| canonical_path(&fault.tap) == tap);
     // A rounding shows wherever the engine does it, so it is ruled out if most of the taps that could show it pass.
-    let (own, kind) =
-        (canonical_path(&first.tap), |tap| split_layer(tap).map(|(before, _, after)| (before, after)));
-    let like = observer.judged_taps().filter(|tap| kind(tap).is_some() && kind(tap) == kind(&own));
+    let own = canonical_path(&first.tap);
+    let like = observer.judged_taps().filter(|tap| layer_of(tap).is_some() && kind_of(tap) == kind_of(&own));
     let (wrong, mut right): (Vec<_>, Vec<_>) = like.partition(|tap| is_wrong(tap));
     right.retain(|tap| {
         evidence.gaps.iter().flat_map(|gap| &gap.taps).all(|open| canonical_path(open) != *tap)
@@ -58,7 +57,7 @@ pub(super) fn hidden_rounding(
 
     let mut candidates = Vec::new();
     if let Some(rounding) = Rounding::of_inputs(first.precision)
-        && !(is_rare && matches!(kind(&own), Some((_, ""))))
+        && !(is_rare && matches!(split_layer(&own), Some((_, _, ""))))
         && observer.has_exact_operands()?.is_none()
     {
         let text = format!(
@@ -66,7 +65,8 @@ pub(super) fn hidden_rounding(
         );
         candidates.push((declaring(rounding).0, Cause::new(rounding.undeclared().id, text)));
     }
-    if !first.missing_taps.is_empty() && first.causes.is_empty() && !is_rare {
+    let is_unexplained_stretch = !first.missing_taps.is_empty() && first.causes.is_empty();
+    if is_unexplained_stretch && !is_rare {
         candidates.extend([
             declaring(Rounding::F16Cache),
             declaring(Rounding::F16Activations),
@@ -75,7 +75,7 @@ pub(super) fn hidden_rounding(
             declaring(Rounding::Int8Activations),
         ]);
     }
-    if !first.missing_taps.is_empty() && first.causes.is_empty() {
+    if is_unexplained_stretch {
         // An engine that rounds the inputs of its ops, as under autocast, may round their results too.
         let is_declared =
             |&precision: &Precision| Rounding::of_inputs(precision).is_some_and(|it| settings.allow.has(it));

@@ -6,7 +6,7 @@ use layerdiff_core::Weight;
 use layerdiff_cpu::dequantize;
 use layerdiff_judge::{Cause, Fault, Gap};
 use layerdiff_model::{Stored, StoredWeight};
-use layerdiff_trace::split_layer;
+use layerdiff_trace::layer_of;
 use rayon::prelude::*;
 
 use super::{UNDECODABLE, Weights, WeightsReport, WeightsRun, blocks, fault};
@@ -27,7 +27,7 @@ impl Weights {
         for (index, StoredWeight { weight, .. }) in weights.iter().enumerate() {
             let (tensors, values) = figures.formats.entry(format!("{:?}", weight.encoding())).or_default();
             (*tensors, *values) = (*tensors + 1, *values + weight.rows() * weight.columns());
-            evidence.coverage.layers.extend(split_layer(weight.name()).map(|(_, layer, _)| layer));
+            evidence.coverage.layers.extend(layer_of(weight.name()));
             let rows: Vec<Counts> = blocks(weight).par_iter().flat_map_iter(count_by_row).collect();
             let describe = |what: &str, count: fn(&Counts) -> usize| {
                 let first = rows.iter().position(|row| count(row) > 0)?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use layerdiff_core::{Encoding, Precision};
 use layerdiff_judge::{Cause, Fault, Gap};
-use layerdiff_trace::split_layer;
+use layerdiff_trace::layer_of;
 use serde_json::Value;
 
 use super::contents::{self, Item, Matrix};
@@ -80,7 +80,7 @@ impl Weights {
                 }
             };
             evidence.judged += 1;
-            evidence.coverage.layers.extend(split_layer(name).map(|(_, layer, _)| layer));
+            evidence.coverage.layers.extend(layer_of(name));
             match outcome {
                 Ok(noise) if figures.largest_noise.as_ref().is_some_and(|(largest, _)| *largest >= noise) => {
                 }
