@@ -7,7 +7,7 @@ use layerdiff::{
     Affine, AnyBackend, Backend, Candidate, Encoding, Op, OpRun, Precision, TrialResult, Trials, Weight,
     WeightFormat, WeightRange, dequantize, run_op,
 };
-use layerdiff_core::TensorFile;
+use layerdiff_model::TensorFile;
 use proptest::prelude::{Strategy, any};
 use proptest::test_runner::{Config, RngSeed, TestCaseError, TestRunner};
 

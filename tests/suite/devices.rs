@@ -3,7 +3,7 @@
 use layerdiff::{
     Backend, BackendError, Check, Error, Model, Precision, TrialResult, Trials, cuda, run_op, wgpu,
 };
-use layerdiff_core::launch::Routine;
+use layerdiff_gpu::Routine;
 
 use crate::case::{SAMPLED, same_bits, samples};
 use crate::files::{self, Outputs};
@@ -41,9 +41,9 @@ pub fn add(trials: &mut Trials) {
             cuts_keep_the_bits(device.open()?, device.open()?.with_binding_limit(BINDING_LIMIT))
         });
     }
-    if let Ok(host) = layerdiff_cuda_host::open() {
+    if let Ok(host) = layerdiff_host::open() {
         trials.add(&format!("{}::binding_limit", host.describe()), || {
-            let open = layerdiff_cuda_host::open;
+            let open = layerdiff_host::open;
             cuts_keep_the_bits(open()?, open()?.with_binding_limit(BINDING_LIMIT))
         });
     }

@@ -8,7 +8,7 @@ use layerdiff::{
     GraphEngine, Lifecycle, Model, ModelDrafter, Move, Precision, PromptLookup, Speculation, StepPath,
     StepRequest, TrialResult, Trials, Widths,
 };
-use layerdiff_core::TensorFile;
+use layerdiff_model::TensorFile;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};

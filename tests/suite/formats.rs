@@ -6,7 +6,8 @@ use layerdiff::ndarray::{ArcArray2, Array2, ArrayRef2, Axis, s};
 use layerdiff::{
     AnyBackend, Backend, Candidate, Precision, TrialResult, Trials, Weight, WeightFormat, dequantize,
 };
-use layerdiff_core::{Encoding, Fp8, Ggml, Microscaled, StoredTensor, TensorFile};
+use layerdiff_core::{Encoding, Fp8, Ggml, Microscaled};
+use layerdiff_model::{StoredTensor, TensorFile};
 
 use crate::dequant::{decode, holds};
 use crate::files::{self, Outcome};

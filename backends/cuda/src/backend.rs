@@ -2,8 +2,8 @@
 
 use std::collections::hash_map::{Entry, HashMap};
 
-use layerdiff_core::launch::{BINDING_LIMIT, KernelFile, Launch, Launcher, Plan, THREADS, Values, Variant};
 use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision};
+use layerdiff_gpu::{BINDING_LIMIT, KernelFile, Launch, Launcher, Plan, THREADS, Values, Variant};
 
 use crate::sources::{check_signature, source};
 use crate::{Arguments, Driver, Gpu};

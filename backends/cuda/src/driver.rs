@@ -1,7 +1,7 @@
 //! The little that the backend needs from CUDA, so that tests can stand in for a GPU.
 
-use layerdiff_core::launch::PARAMETER_WORDS;
 use layerdiff_core::{BackendError, Description};
+use layerdiff_gpu::PARAMETER_WORDS;
 
 /// What every kernel takes, in the order of `KERNEL` in `common.cu`. An address of 0 is not used.
 #[derive(Clone, Copy, Debug)]

@@ -5,7 +5,7 @@ use std::ptr;
 
 use cudarc::nvrtc::sys::nvrtcProgram;
 use layerdiff_core::BackendError;
-use layerdiff_core::launch::Routine;
+use layerdiff_gpu::Routine;
 use libloading::Library;
 
 use crate::sources::{compile_error, source};

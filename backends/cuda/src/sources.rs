@@ -1,7 +1,7 @@
 //! Puts each routine's CUDA C together.
 
-use layerdiff_core::launch::{Decoder, KernelFile, Variant};
-use layerdiff_core::{BackendError, kernel_text};
+use layerdiff_core::BackendError;
+use layerdiff_gpu::{Decoder, KernelFile, Variant, kernel_text};
 
 /// Each file is under its own name, so that a compiler's errors point into it.
 pub(crate) fn source(variant: Variant, replacements: &[KernelFile]) -> String {

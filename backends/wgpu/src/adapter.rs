@@ -1,7 +1,7 @@
 //! Finding and opening adapters.
 
-use layerdiff_core::launch::{BINDING_LIMIT, KernelFile};
 use layerdiff_core::{BackendError, Description};
+use layerdiff_gpu::{BINDING_LIMIT, KernelFile};
 use wgpu::DeviceType;
 
 use crate::Wgpu;

@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 use std::sync::mpsc;
 
 use layerdiff_core::BackendError;
-use layerdiff_core::launch::{KernelFile, Launch, Launcher, PARAMETER_WORDS, Span, Variant};
+use layerdiff_gpu::{KernelFile, Launch, Launcher, PARAMETER_WORDS, Span, Variant};
 use wgpu::BufferUsages as Usages;
 
 use crate::failure::Failure;
@@ -260,7 +260,7 @@ fn bind<'a>(
 
 #[cfg(test)]
 mod tests {
-    use layerdiff_core::launch::Launcher;
+    use layerdiff_gpu::Launcher;
 
     use super::MAX_STAGED;
 

@@ -12,11 +12,10 @@ mod metal;
 mod pipelines;
 mod sources;
 
-use layerdiff_core::launch::{Plan, Values};
-use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision};
-
 pub use adapter::{Adapter, adapters, quiet_headless_mesa};
 use device::Device;
+use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision};
+use layerdiff_gpu::{Plan, Values};
 pub use metal::translate_all;
 
 /// An open wgpu device.

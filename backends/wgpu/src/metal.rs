@@ -1,7 +1,7 @@
 //! What can be known of Metal on a machine that has none.
 
 use layerdiff_core::BackendError;
-use layerdiff_core::launch::Routine;
+use layerdiff_gpu::Routine;
 use naga::back::{msl, pipeline_constants};
 use naga::proc::{BoundsCheckPolicies, BoundsCheckPolicy};
 use naga::valid::Capabilities;
@@ -71,7 +71,7 @@ fn options(entry: &str, lang_version: (u8, u8)) -> msl::Options {
 
 #[cfg(test)]
 mod tests {
-    use layerdiff_core::launch::THREADS;
+    use layerdiff_gpu::THREADS;
     use naga::{Expression, MathFunction};
 
     use super::*;

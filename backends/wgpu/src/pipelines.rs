@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use layerdiff_core::launch::{KernelFile, Variant};
+use layerdiff_gpu::{KernelFile, Variant};
 
 use crate::sources::Source;
 

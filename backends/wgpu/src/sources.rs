@@ -3,8 +3,8 @@
 use std::error::Error;
 use std::ops::Range;
 
-use layerdiff_core::launch::{Decoder, KernelFile, Variant};
-use layerdiff_core::{BackendError, kernel_text};
+use layerdiff_core::BackendError;
+use layerdiff_gpu::{Decoder, KernelFile, Variant, kernel_text};
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 use naga::{AddressSpace, Module, ShaderStage, Span, StorageAccess};
 

@@ -1,17 +1,16 @@
 //! Looks for the known mistakes that reproduce a wrong result.
 
-use layerdiff_core::Op;
+use layerdiff_core::{Allow, Op};
+use layerdiff_report::Cause;
 use rayon::iter::Either;
 use rayon::prelude::*;
 
 use crate::cause::Evidence;
 use crate::examine::{Examination, Standing, Subject, around, spread, varied};
 use crate::excerpt::Excerpt;
-use crate::finding::Cause;
 use crate::mistakes::{Mistake, Neighbour, Scene};
 use crate::norm_bits::NormBits;
 use crate::reading::Reading;
-use crate::rounding::Allow;
 use crate::tally::Tally;
 use crate::timeline::Row;
 
@@ -83,7 +82,9 @@ pub(crate) fn causes(
     fits.extend(local);
     let is_by_size = fits.is_empty() && looks_like_noise;
     if is_by_size {
-        fits.extend(excerpt.by_size(roundings).into_iter().map(|rounding| (0.0, rounding.undeclared())));
+        fits.extend(
+            excerpt.by_size(roundings).into_iter().map(|rounding| (0.0, Cause::undeclared(rounding))),
+        );
     }
     Diagnosis { causes: best(fits), is_by_size }
 }

@@ -4,19 +4,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use layerdiff_core::{Matmul, Op};
+use layerdiff_report::Picture;
 use ndarray::{ArcArray2, Zip, s};
 use rayon::prelude::*;
 
 use crate::belief::Inherited;
 use crate::case::{Case, Operands};
-use crate::choice;
 use crate::norm_bits::NormBits;
-use crate::picture::{Picture, telling_rows};
+use crate::picture::telling_rows;
 use crate::reading::Reading;
 use crate::scale::{Effort, Expectation, Projection, expect, replay_fast};
-use crate::sharpness;
 use crate::tally::{Tally, USUAL_RMS};
 use crate::timeline::Row;
+use crate::{choice, sharpness};
 
 /// Rows that are enough to tell which declared rounding an op did.
 const SAMPLE_ROWS: usize = 4;
@@ -126,7 +126,12 @@ impl Subject<'_> {
         let reading = |row: &Row| examination.readings[&row.step_width];
         for rows in telling_rows(&examination.tally).chunk_by(|a, b| reading(a) == reading(b)) {
             for case in self.operands.cases(rows).map(|case| reading(&rows[0]).apply(case)) {
-                picture.add_judged(&case.rows, &self.got, &self.expect(&case, 0, Effort::Fast));
+                crate::picture::add_judged(
+                    &mut picture,
+                    &case.rows,
+                    &self.got,
+                    &self.expect(&case, 0, Effort::Fast),
+                );
             }
         }
         picture

@@ -3,17 +3,16 @@
 
 use std::ops::Range;
 
-use layerdiff_core::Op;
+use layerdiff_core::{Allow, Op, Rounding};
+use layerdiff_report::Cause;
 use ndarray::{Array2, Axis, s};
 
 use crate::case::Case;
 use crate::cause::Evidence;
 use crate::diagnose::best;
 use crate::examine::Subject;
-use crate::finding::Cause;
 use crate::linearity::LinearShare;
 use crate::reading::Reading;
-use crate::rounding::{Allow, Rounding};
 use crate::scale::{Effort, Expectation};
 
 /// A scale is at least √3 standard deviations, so rounding leaves a mean `z²` of at most a third. This is clearly more.
@@ -71,7 +70,7 @@ impl<'a> Excerpt<'a> {
                 case.precision,
                 None,
             );
-            Some((evidence.score(&replay.value)?, rounding.undeclared()))
+            Some((evidence.score(&replay.value)?, Cause::undeclared(rounding)))
         };
         Reading::replays(self.plain.op, roundings).into_iter().filter_map(fit).collect()
     }
@@ -118,7 +117,7 @@ impl<'a> Excerpt<'a> {
             return causes;
         }
         let matched = undeclared().find(|&each| each.is_of_weights() && self.matches_size(each));
-        Vec::from_iter(matched.map(Rounding::undeclared).or_else(|| self.other_weights()))
+        Vec::from_iter(matched.map(Cause::undeclared).or_else(|| self.other_weights()))
     }
 
     /// The errors against the replay `y`, but for a wrong factor, which is linear too and has its own name.

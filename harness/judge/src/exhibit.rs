@@ -1,62 +1,42 @@
 //! What a wrong op got and gave, kept so that the fault can be saved and judged again without the model.
 
 use layerdiff_core::{Schedule, Stage, Step};
+use layerdiff_report::Exhibit;
 use ndarray::ArcArray2;
 
 use crate::examine::Subject;
 use crate::stretch::Stretch;
 use crate::tally::Tally;
-use crate::walk::Settings;
 
-/// The operands and the result of a wrong op, or of a wrong run of ops.
-#[derive(Clone)]
-pub struct Exhibit {
-    /// The last of them gave the output.
-    pub stages: Vec<Stage>,
-    /// The tokens and their steps.
-    pub schedule: Schedule,
-    /// One row for each token. A row that nobody knows holds NaN.
-    pub inputs: Vec<ArcArray2<f32>>,
-    /// What the engine gave.
-    pub output: ArcArray2<f32>,
-    /// Whether each of its rows was judged.
-    pub judged: Vec<bool>,
-    /// What it was held to.
-    pub settings: Settings,
-    /// The row and the column of a wrong element: the worst one in the first wrong step.
-    pub spot: (usize, usize),
-}
-
-impl Exhibit {
-    pub(crate) fn of(subject: &Subject, tally: &Tally, stretch: Option<&Stretch>) -> Option<Self> {
-        let operands = &subject.operands;
-        let (stages, inputs) = match stretch {
-            Some(stretch) => stages_of(stretch)?,
-            // Noise from outside the op cannot be kept.
-            None if subject.inherited.is_some() => return None,
-            None => {
-                let stage = Stage { op: operands.op.clone(), inputs: (0..operands.inputs.len()).collect() };
-                (vec![stage], operands.inputs.clone())
-            }
-        };
-        let steps = operands.timeline.rows.chunk_by(|a, b| a.step == b.step);
-        let steps = steps
-            .map(|rows| Step { start: rows[0].position, tokens: rows.iter().map(|row| row.token).collect() });
-        let mut judged = vec![false; operands.timeline.rows.len()];
-        tally.rows.iter().for_each(|sums| judged[sums.row.index] = true);
-        let wrong = tally.wrong_rows();
-        let in_first_step = wrong.iter().copied().take_while(|sums| sums.row.step == wrong[0].row.step);
-        let worst = in_first_step.max_by(|a, b| a.worst.z.total_cmp(&b.worst.z)).or(tally.worst())?;
-        Some(Self {
-            stages,
-            schedule: Schedule { steps: steps.collect() },
-            inputs,
-            output: subject.got.clone(),
-            judged,
-            settings: Settings { precision: operands.precision_in(worst.row.step), allow: operands.allow },
-            spot: (worst.row.index, worst.worst.column),
-        })
-    }
+pub(crate) fn reproducer(subject: &Subject, tally: &Tally, stretch: Option<&Stretch>) -> Option<Exhibit> {
+    let operands = &subject.operands;
+    let (stages, inputs) = match stretch {
+        Some(stretch) => stages_of(stretch)?,
+        // Noise from outside the op cannot be kept.
+        None if subject.inherited.is_some() => return None,
+        None => {
+            let stage = Stage { op: operands.op.clone(), inputs: (0..operands.inputs.len()).collect() };
+            (vec![stage], operands.inputs.clone())
+        }
+    };
+    let steps = operands.timeline.rows.chunk_by(|a, b| a.step == b.step);
+    let steps = steps
+        .map(|rows| Step { start: rows[0].position, tokens: rows.iter().map(|row| row.token).collect() });
+    let mut judged = vec![false; operands.timeline.rows.len()];
+    tally.rows.iter().for_each(|sums| judged[sums.row.index] = true);
+    let wrong = tally.wrong_rows();
+    let in_first_step = wrong.iter().copied().take_while(|sums| sums.row.step == wrong[0].row.step);
+    let worst = in_first_step.max_by(|a, b| a.worst.z.total_cmp(&b.worst.z)).or(tally.worst())?;
+    Some(Exhibit {
+        stages,
+        schedule: Schedule { steps: steps.collect() },
+        inputs,
+        output: subject.got.clone(),
+        judged,
+        precision: operands.precision_in(worst.row.step),
+        allow: operands.allow,
+        spot: (worst.row.index, worst.worst.column),
+    })
 }
 
 fn stages_of(stretch: &Stretch) -> Option<(Vec<Stage>, Vec<ArcArray2<f32>>)> {
@@ -69,17 +49,4 @@ fn stages_of(stretch: &Stretch) -> Option<(Vec<Stage>, Vec<ArcArray2<f32>>)> {
         Some(Stage { op: node.op.clone(), inputs: inputs.collect::<Option<_>>()? })
     };
     Some((stretch.nodes.iter().map(stage).collect::<Option<_>>()?, inputs))
-}
-
-impl std::fmt::Debug for Exhibit {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Exhibit").field("spot", &self.spot).finish_non_exhaustive()
-    }
-}
-
-/// The rest of a fault says what is wrong, so any two exhibits of equal faults count as equal.
-impl PartialEq for Exhibit {
-    fn eq(&self, _: &Self) -> bool {
-        true
-    }
 }

@@ -1,9 +1,8 @@
 //! The ways in which engines are known to do each rounding.
 
-use layerdiff_core::{Op, Precision};
+use layerdiff_core::{Op, Precision, Rounding};
 
 use crate::grid::{Extent, Grid};
-use crate::rounding::Rounding;
 
 /// What one kind of engine rounds an op's operands to.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use layerdiff_core::Op;
+use layerdiff_core::{Allow, Op, Rounding};
 use layerdiff_cpu::simd::all;
 use layerdiff_model::{Block, Graph, Node, NodeId};
 use layerdiff_trace::Recorded;
 use ndarray::ArcArray2;
 
+use crate::Precisions;
 use crate::belief::{Belief, Inherited};
 use crate::case::{Operands, finite_rows};
 use crate::examine::Subject;
@@ -18,7 +19,6 @@ use crate::observe::Observation;
 use crate::state::{Outcome, State};
 use crate::stretch::Stretch;
 use crate::timeline::{Row, Timeline};
-use crate::{Allow, Precisions, Rounding};
 
 pub(crate) struct Knowledge<'a> {
     pub graph: &'a Graph,

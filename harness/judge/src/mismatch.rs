@@ -1,13 +1,12 @@
 //! The fault when two records of one tensor differ.
 
-use layerdiff_core::{Op, Precision};
+use layerdiff_core::{Op, Precision, Rounding};
+use layerdiff_report::{Cause, Fault};
 use layerdiff_trace::Recorded;
 use ndarray::Zip;
 
 use crate::case::widen_rows;
-use crate::finding::{Cause, Fault};
 use crate::mistakes::Neighbour;
-use crate::rounding::Rounding;
 use crate::scale::Expectation;
 use crate::tally::Tally;
 use crate::timeline::{Row, Timeline};
@@ -100,7 +99,7 @@ impl Mismatch {
                     is_cast(&self.original, &Recorded { precision, ..self.copy.clone() })
                 };
                 if let Some((_, rounding)) = narrowed.into_iter().find(fits) {
-                    return rounding.undeclared();
+                    return Cause::undeclared(rounding);
                 }
                 ("cache-changed", "the cache does not hold what was written to those positions".to_owned())
             }

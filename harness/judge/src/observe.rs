@@ -5,16 +5,15 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use layerdiff_core::{Op, Precision};
+use layerdiff_core::{Allow, Op, Precision};
 use layerdiff_model::{Graph, NodeId};
+use layerdiff_report::Gap;
 use layerdiff_trace::{Recorded, Trace, TraceError};
 
 use crate::cache::Cache;
-use crate::finding::Gap;
 use crate::mismatch::{Mismatch, Place, is_cast};
 use crate::naming;
 use crate::precision::Precisions;
-use crate::rounding::Allow;
 use crate::state::State;
 use crate::timeline::{Row, Timeline};
 

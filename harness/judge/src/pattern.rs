@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 
 use layerdiff_core::Op;
 
+use layerdiff_report::wording::numbered;
+
 use crate::sums::RowSums;
 use crate::tally::{Tally, USUAL_RMS, rms_limit};
 
@@ -15,7 +17,10 @@ pub(crate) fn describe(tally: &Tally, op: &Op) -> String {
     let non_finite: Vec<&RowSums> = wrong.iter().copied().filter(|sums| sums.non_finite > 0).collect();
     let mut parts = Vec::new();
     if !non_finite.is_empty() {
-        parts.push(format!("NaN or infinity is born here, at {}", list("position", positions(&non_finite))));
+        parts.push(format!(
+            "NaN or infinity is born here, at {}",
+            numbered("position", positions(&non_finite))
+        ));
     }
     if non_finite.len() < wrong.len() {
         parts.push(rows(&wrong, all));
@@ -68,7 +73,7 @@ fn rows(wrong: &[&RowSums], all: &[RowSums]) -> String {
     } else if wrong.len() == later && later > 2 {
         format!("every position from {} on", first.position)
     } else {
-        list("position", positions(wrong))
+        numbered("position", positions(wrong))
     }
 }
 
@@ -85,9 +90,9 @@ fn steps(wrong: &[&RowSums], all: &[RowSums]) -> Option<String> {
     if bad.iter().all(|row| row.step > 0) && good.iter().all(|row| row.step == 0) {
         Some("in every step but the first".to_owned())
     } else if good.iter().all(|row| !widths.contains(&row.step_width)) {
-        Some(format!("only in steps of {}", list("width", widths)))
+        Some(format!("only in steps of {}", numbered("width", widths)))
     } else {
-        Some(format!("only in {}", list("step", wrong_steps)))
+        Some(format!("only in {}", numbered("step", wrong_steps)))
     }
 }
 
@@ -124,7 +129,7 @@ fn columns(tally: &Tally, op: &Op, wrong_rows: usize) -> Option<String> {
     if wrong.len() == width {
         None
     } else if heads.len() * head_dim < width && wrong.len() * 2 > heads.len() * head_dim {
-        Some(format!("only {} of {}", list("head", heads), width / head_dim))
+        Some(format!("only {} of {}", numbered("head", heads), width / head_dim))
     } else if is_run && last + 1 == width && wrong.len() > 1 {
         Some(format!("only the last {} of {width} columns", wrong.len()))
     } else if is_run && wrong.len() >= 8 && wrong.len().is_power_of_two() && first % wrong.len() == 0 {
@@ -132,22 +137,8 @@ fn columns(tally: &Tally, op: &Op, wrong_rows: usize) -> Option<String> {
     } else if let Some(period) = period {
         Some(format!("only columns that are {} modulo {period}", first % period))
     } else if head_dim < width && heads.len() > 1 && within.len() * 4 <= head_dim * 3 {
-        Some(format!("only {} of each head", list("column", within)))
+        Some(format!("only {} of each head", numbered("column", within)))
     } else {
-        (is_run || wrong.len() * 2 <= width).then(|| format!("only {} of {width}", list("column", wrong)))
+        (is_run || wrong.len() * 2 <= width).then(|| format!("only {} of {width}", numbered("column", wrong)))
     }
-}
-
-/// `positions 1-4, 7`, cut short if there are many runs.
-pub fn list(noun: &str, numbers: BTreeSet<usize>) -> String {
-    const SHOWN: usize = 4;
-    let numbers = Vec::from_iter(numbers);
-    let runs: Vec<&[usize]> = numbers.chunk_by(|a, b| a + 1 == *b).collect();
-    let shown = runs.iter().take(SHOWN).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    let more: usize = runs.iter().skip(SHOWN).map(|run| run.len()).sum();
-    let more = if more == 0 { String::new() } else { format!(" and {more} more") };
-    format!("{noun}{} {}{more}", if numbers.len() == 1 { "" } else { "s" }, Vec::from_iter(shown).join(", "))
 }

@@ -5,9 +5,9 @@
 
 use std::collections::BTreeMap;
 
-use layerdiff_core::{Op, Precision, StoredTensor};
-use layerdiff_model::{Graph, NodeId};
-use layerdiff_trace::{Trace, kind_of};
+use layerdiff_core::{Op, Precision};
+use layerdiff_model::{Graph, NodeId, StoredTensor, kind_of};
+use layerdiff_trace::Trace;
 
 /// Enough values that they do not all fit a coarser type by chance.
 const SAMPLE: usize = 512;

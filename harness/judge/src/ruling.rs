@@ -1,8 +1,9 @@
 //! What holds for one node, gathered over the batches of rows in which it was judged.
 
 use layerdiff_core::Op;
+use layerdiff_report::{Fault, Gap};
 
-use crate::finding::{Fault, Findings, Gap};
+use crate::finding::Findings;
 use crate::tally::Tally;
 use crate::verdict::describe;
 

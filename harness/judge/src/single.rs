@@ -1,14 +1,13 @@
 //! One op on its own, outside any model.
 
-use layerdiff_core::{Op, Precision, Schedule};
+use layerdiff_core::{Allow, Op, Precision, Schedule};
+use layerdiff_report::Fault;
 use ndarray::{ArcArray2, Array2};
 
 use crate::belief::Inherited;
 use crate::case::Operands;
 use crate::examine::Subject;
-use crate::finding::Fault;
 use crate::mistakes::{Mistake, Neighbour, Scene};
-use crate::rounding::Allow;
 use crate::timeline::Timeline;
 use crate::verdict::Bench;
 

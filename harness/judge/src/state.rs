@@ -5,18 +5,17 @@
 
 use std::collections::BTreeSet;
 
-use layerdiff_core::{Conv, GatedDelta, Op, Precision, Schedule, Step, StoredTensor};
-use layerdiff_model::{Graph, NodeId};
+use layerdiff_core::{Conv, GatedDelta, Op, Precision, Schedule, Step};
+use layerdiff_model::{Graph, NodeId, StoredTensor};
+use layerdiff_report::{Fault, WorstElement};
 use layerdiff_trace::{Recorded, Trace};
 use ndarray::{ArcArray2, Array2, Array3, ArrayView1};
 
 use crate::belief::{Belief, Inherited};
 use crate::case::Operands;
 use crate::examine::{Standing, Subject};
-use crate::finding::{Fault, WorstElement};
 use crate::mismatch::{Mismatch, Place};
 use crate::naming::owner;
-use crate::pattern;
 use crate::timeline::Timeline;
 use crate::verdict::Bench;
 
@@ -175,8 +174,10 @@ impl State {
             expected: worst.expected * f64::from(root),
             ..*worst
         };
-        let (position, pattern) =
-            (last_position(fault.step)?, format!("after {}", pattern::list("step", steps)));
+        let (position, pattern) = (
+            last_position(fault.step)?,
+            format!("after {}", layerdiff_report::wording::numbered("step", steps)),
+        );
         let fault = Fault {
             op: "state".into(),
             position,

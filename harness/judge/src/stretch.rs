@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_core::Op;
 use layerdiff_model::{Block, Graph, NodeId};
+use layerdiff_report::Cause;
 use ndarray::ArcArray2;
 use ndarray::parallel::prelude::*;
 
@@ -11,7 +12,6 @@ use crate::case::Operands;
 use crate::cause::Evidence;
 use crate::diagnose;
 use crate::examine::{Examination, Standing, Subject};
-use crate::finding::Cause;
 use crate::mistakes::{Mistake, Neighbour, Scene, Setting};
 use crate::reading::Reading;
 use crate::scale::Effort;

@@ -3,17 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use layerdiff_core::{Op, Precision};
+use layerdiff_core::{Allow, Op, Precision, Rounding};
+use layerdiff_report::{Cause, Fault, WorstElement};
 
-use crate::diagnose::Diagnosis;
+use crate::diagnose::{self, Diagnosis};
 use crate::examine::{Examination, Standing, Subject};
-use crate::exhibit::Exhibit;
-use crate::finding::{Cause, Fault, WorstElement};
+use crate::exhibit::reproducer;
 use crate::mistakes::{Mistake, Neighbour};
-use crate::rounding::{Allow, Rounding};
+use crate::pattern;
 use crate::stretch::Stretch;
 use crate::tally::Tally;
-use crate::{diagnose, pattern};
 
 /// Searches through all mistakes for each kind of op in one run. A broken kernel is wrong in every layer,
 /// and after that many only the mistakes already found are tried.
@@ -61,7 +60,8 @@ impl Bench {
             .collect();
         let undeclared =
             Rounding::ALL.into_iter().filter(|&rounding| is_wrong && !subject.operands.allow.has(rounding));
-        let roundings: Allow = undeclared.filter(|rounding| is_tried(&rounding.undeclared().id)).collect();
+        let roundings: Allow =
+            undeclared.filter(|&rounding| is_tried(&Cause::undeclared(rounding).id)).collect();
 
         let Diagnosis { causes, is_by_size } = match stretch {
             Some(stretch) => {
@@ -77,7 +77,7 @@ impl Bench {
         let fault = describe(tap, op, subject.operands.precision, &examination.tally, causes)?;
         let missing_taps = stretch.map_or_else(Vec::new, Stretch::missing_taps);
         let is_new = self.exhibited.insert((op.name(), fault.causes.first().map(|cause| cause.id.clone())));
-        let exhibit = is_new.then(|| Exhibit::of(subject, &examination.tally, stretch)).flatten();
+        let exhibit = is_new.then(|| reproducer(subject, &examination.tally, stretch)).flatten();
         self.pictures += 1;
         let picture = (self.pictures <= PICTURES).then(|| Box::new(subject.picture(examination)));
         let precision = subject.operands.precision_in(fault.step);

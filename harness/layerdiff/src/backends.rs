@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use layerdiff_core::launch::KernelFile;
 use layerdiff_core::{Backend, BackendError, Description};
 use layerdiff_cpu::Cpu;
+use layerdiff_gpu::KernelFile;
 use serde::Serialize;
 
 use crate::{AnyBackend, Error, OpsError};
@@ -139,8 +139,8 @@ const STAND_INS: &[(&str, Find)] = &[
     ("cuda-on-host", |kernels| {
         let kernels = kernels.to_vec();
         // SAFETY: kernels come only from `choose_backends`, whose caller vouches for them.
-        let open = move || unsafe { layerdiff_cuda_host::open()?.with_kernels(&kernels) };
-        match layerdiff_cuda_host::open() {
+        let open = move || unsafe { layerdiff_host::open()?.with_kernels(&kernels) };
+        match layerdiff_host::open() {
             Ok(host) => vec![Candidate::new(host.describe(), open)],
             Err(reason) => vec![Candidate::missing("cuda-on-host", reason)],
         }

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use layerdiff_core::{Backend, Precision, Schedule};
-use layerdiff_judge::{Gap, Judge, Observation, Rounding, Settings};
+use layerdiff_core::{Backend, Precision, Rounding, Schedule};
+use layerdiff_judge::{Judge, Observation, Settings};
 use layerdiff_model::Model;
+use layerdiff_report::{Evidence, Gap, Ignore};
 use layerdiff_trace::{Metadata, Recorded, TraceWriter};
 use ndarray::ArcArray2;
 
@@ -12,7 +13,7 @@ use crate::batch::Batch;
 use crate::input::{blind_spots, check_vocabulary};
 use crate::progress::SILENT;
 use crate::reference_run::ReferenceRun;
-use crate::report::{Evidence, Ignore, RunBuilder};
+use crate::run_builder::RunBuilder;
 use crate::runner::{Output, Runner};
 use crate::{Error, Injection, Input, ModelInput, ModelRun, Progress, Report, Run};
 

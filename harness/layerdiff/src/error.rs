@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use layerdiff_core::{BackendError, Precision};
-use layerdiff_judge::{UnfitOperands, UnknownRounding};
+use layerdiff_core::{BackendError, Precision, UnknownRounding};
+use layerdiff_judge::UnfitOperands;
 use layerdiff_model::ModelError;
 use layerdiff_trace::TraceError;
 

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use layerdiff_core::launch::KernelFile;
-use layerdiff_core::{Op, map_file};
-use layerdiff_model::Model;
+use layerdiff_core::Op;
+use layerdiff_gpu::KernelFile;
+use layerdiff_model::{Model, map_file};
 
 use crate::backends::select_with;
 use crate::{Candidate, Error, OpsError};

@@ -45,16 +45,15 @@ mod progress;
 mod random;
 mod reference_run;
 mod report;
+mod run_builder;
 mod runner;
 mod show;
 #[cfg(feature = "snapshots")]
 mod snapshot;
-mod summary;
 #[cfg(feature = "trials")]
 mod trials;
 mod verify;
 mod weights;
-mod wording;
 
 pub use any_backend::AnyBackend;
 pub use backends::{Candidate, candidates, select};
@@ -75,21 +74,27 @@ pub use inject::Injection;
 pub use input::{Input, StepWidths, Tokens};
 pub use kernels::{check_kernels_run, choose_backends, read_kernel};
 pub use lane::run_op;
-pub use layerdiff_core::launch::KernelFile;
 pub use layerdiff_core::{
     Activation, Affine, Attention, Backend, BackendError, Bytes, Call, Conv, Description, Encoding,
     FloatMode, Fp8, Fused, GatedDelta, Ggml, Layout, Matmul, Microscaled, Op, Precision, RmsNorm, Rope,
-    RopeScaling, Schedule, Stage, Step, View, ViewMut, Weight, refuse_lfs_pointer,
+    RopeScaling, Schedule, Stage, Step, View, ViewMut, Weight,
 };
+pub use layerdiff_core::{Allow, Rounding};
 pub use layerdiff_cpu::{Cpu, dequantize, reference};
 #[cfg(feature = "cuda")]
 pub use layerdiff_cuda as cuda;
-pub use layerdiff_judge::{
-    Allow, Cause, Fault, Gap, Mistake, OpRun, Picture, Rounding, Symptom, WorstElement,
-};
+pub use layerdiff_gpu::KernelFile;
+pub use layerdiff_judge::{Mistake, OpRun};
 #[cfg(feature = "text")]
 pub use layerdiff_model::Tokenizer;
+pub use layerdiff_model::refuse_lfs_pointer;
 pub use layerdiff_model::{Eagle3, Model, ModelError, Modules};
+pub use layerdiff_report::Summary;
+pub use layerdiff_report::wording::escaped;
+pub use layerdiff_report::{Cause, Fault, Gap, Picture, Symptom, WorstElement};
+pub use layerdiff_report::{
+    Coverage, Details, LayerError, ModelInput, ModelRun, Prediction, Run, Token, Verdict,
+};
 pub use layerdiff_trace::{Import, NameMap, Trace, WholeFile, check_outputs};
 #[cfg(feature = "wgpu")]
 pub use layerdiff_wgpu as wgpu;
@@ -102,18 +107,14 @@ pub use ops::{
 #[cfg(feature = "wgpu")]
 pub use probe::{Measurement, probe};
 pub use progress::Progress;
-pub use report::{
-    Coverage, Details, LayerError, ModelInput, ModelRun, Prediction, Report, Run, Token, Verdict,
-};
+pub use report::Report;
 pub use show::{Overview, Statistics, TapLayout, TapView};
 #[cfg(feature = "snapshots")]
 pub use snapshot::Snapshots;
-pub use summary::Summary;
 #[cfg(feature = "trials")]
 pub use trials::{TrialResult, Trials};
 pub use verify::Verify;
 pub use weights::{Weights, WeightsInput, WeightsReport, WeightsRun, export_weights};
-pub use wording::escaped;
 
 /// Runs the Rust in the manual.
 #[cfg(all(doctest, feature = "snapshots", feature = "trials"))]

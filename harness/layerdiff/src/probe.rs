@@ -2,8 +2,8 @@
 
 use std::f32::consts::PI;
 
-use layerdiff_core::launch::KernelFile;
 use layerdiff_core::{Op, Precision, Schedule};
+use layerdiff_gpu::KernelFile;
 use layerdiff_judge::OpRun;
 use layerdiff_wgpu::Adapter;
 use ndarray::ArcArray2;

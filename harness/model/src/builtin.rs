@@ -5,13 +5,13 @@
 
 use std::path::Path;
 
-use layerdiff_core::{Precision, StoredTensor};
+use layerdiff_core::Precision;
 use safetensors::Dtype;
 use serde_json::json;
 
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
-use crate::{Graph, ModelError, family};
+use crate::{Graph, ModelError, StoredTensor, family};
 
 pub const NAME: &str = "built-in";
 

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::map_file;
 use serde_json::{Map, Value};
 
-use crate::ModelError;
+use crate::{ModelError, map_file};
 
 /// Far above any real width, and small enough that a product of two cannot overflow.
 const LARGEST_SIZE: u64 = i32::MAX as u64;

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use layerdiff_core::TensorFileError;
-use layerdiff_core::gguf::GgufError;
+use crate::TensorFileError;
+use crate::gguf::file::GgufError;
 
 /// Why a model or its tokenizer cannot be used. Each message is one line.
 #[derive(Debug, thiserror::Error)]

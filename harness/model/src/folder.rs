@@ -3,11 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::{TensorFile, map_file};
-
-use crate::ModelError;
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
+use crate::{ModelError, TensorFile, map_file};
 
 pub const CONFIG: &str = "config.json";
 pub const WEIGHTS: &str = "model.safetensors";

@@ -26,17 +26,25 @@ mod graph;
 mod hub;
 mod model;
 mod modules;
+mod names;
+mod order;
 mod quantization;
 mod rope;
 mod source;
+mod tensor_file;
 #[cfg(feature = "text")]
 mod tokenizer;
 
 pub use checkpoint::{Stored, StoredWeight};
 pub use eagle::Eagle3;
 pub use error::ModelError;
+pub use gguf::file::{GgufError, GgufFile, MAGIC as GGUF_MAGIC};
+pub use gguf::names::{LAYER_MODULES, MODEL_MODULES};
 pub use graph::{Block, Graph, Node, NodeId};
 pub use model::Model;
 pub use modules::{Module, Modules};
+pub use names::canonical_path;
+pub use order::{graph_order, kind_of, layer_of, split_layer};
+pub use tensor_file::{StoredTensor, TensorFile, TensorFileError, map_file, refuse_lfs_pointer};
 #[cfg(feature = "text")]
 pub use tokenizer::Tokenizer;

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use layerdiff_core::{Affine, FloatMode, canonical_path};
+use layerdiff_core::{Affine, FloatMode};
 use serde_json::Value;
 
-use crate::ModelError;
 use crate::config::Config;
+use crate::{ModelError, canonical_path};
 
 const SUPPORTED: &str = "f32, f16, bf16, MLX's modes or FP8";
 /// The tile of FP8 with one scale for each matrix, which is how Ministral 3 is published.

@@ -2,8 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::TensorFileError;
-use layerdiff_core::gguf::GgufError;
+use layerdiff_model::{GgufError, TensorFileError};
 
 use crate::{FORMAT_VERSION, MOST_REVISITED, MOST_TOKENS};
 

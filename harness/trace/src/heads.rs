@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use layerdiff_core::{Schedule, StoredTensor};
+use layerdiff_core::Schedule;
+use layerdiff_model::StoredTensor;
 
 use crate::tensor::{Values, without_batch};
 

@@ -1,6 +1,6 @@
 //! Token ids, positions and the ids of experts, in any of the types that they come in.
 
-use layerdiff_core::StoredTensor;
+use layerdiff_model::StoredTensor;
 use safetensors::Dtype;
 
 use crate::TraceProblem;

@@ -23,7 +23,6 @@ mod heads;
 mod import;
 mod integers;
 mod non_finite;
-mod order;
 mod origin;
 mod protected;
 mod read;
@@ -36,7 +35,6 @@ mod write;
 
 pub use error::{ImportProblem, OutputProblem, TraceError, TraceProblem};
 pub use import::{Import, NameMap};
-pub use order::{graph_order, kind_of, layer_of, split_layer};
 pub use origin::Origin;
 pub use protected::check_outputs;
 pub use read::{Recorded, Trace};

@@ -1,6 +1,7 @@
 //! Finds NaN and infinity in a tensor of any type and shape.
 
-use layerdiff_core::{Precision, StoredTensor};
+use layerdiff_core::Precision;
+use layerdiff_model::StoredTensor;
 use safetensors::Dtype;
 
 use crate::Trace;

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::{TensorFile, gguf, map_file};
+use layerdiff_model::{GGUF_MAGIC, TensorFile, map_file};
 
 use crate::import::{DEEPEST_FOLDER, companions, files_under, is_numpy, is_safetensors};
 use crate::{OutputProblem, TraceError};
@@ -63,7 +63,7 @@ pub(crate) fn check_target(
     }
     // The first bytes decide, so that a download that is not yet whole is kept too.
     let holds_tensors =
-        |bytes: &[u8]| bytes.starts_with(gguf::MAGIC) || is_numpy(bytes) || is_safetensors(bytes);
+        |bytes: &[u8]| bytes.starts_with(GGUF_MAGIC) || is_numpy(bytes) || is_safetensors(bytes);
     if map_file(path).is_ok_and(|bytes| holds_tensors(&bytes))
         && !TensorFile::open(path).is_ok_and(|file| is_replaceable(&file))
     {

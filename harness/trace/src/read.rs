@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::{Precision, Schedule, StoredTensor, TensorFile, canonical_path};
+use layerdiff_core::{Precision, Schedule};
+use layerdiff_model::{StoredTensor, TensorFile, canonical_path};
 use ndarray::ArcArray2;
 use safetensors::Dtype;
 

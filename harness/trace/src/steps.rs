@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use layerdiff_core::{Schedule, Step, StoredTensor};
+use layerdiff_core::{Schedule, Step};
+use layerdiff_model::StoredTensor;
 
 use crate::integers::integers;
 use crate::{MOST_REVISITED, MOST_TOKENS, TraceProblem};

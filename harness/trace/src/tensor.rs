@@ -1,6 +1,7 @@
 //! A tensor's values: all of them, or the few that a text dump prints.
 
-use layerdiff_core::{Bytes, Precision, StoredTensor};
+use layerdiff_core::{Bytes, Precision};
+use layerdiff_model::StoredTensor;
 use safetensors::Dtype;
 
 use crate::integers::{INTEGERS, widened_integers};

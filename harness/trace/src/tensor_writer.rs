@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::TensorFile;
+use layerdiff_model::TensorFile;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata as Header, TensorInfo};
 

@@ -5,7 +5,7 @@ use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use layerdiff_core::TensorFile;
+use layerdiff_model::TensorFile;
 use tempfile::NamedTempFile;
 
 use crate::{TraceError, protected};

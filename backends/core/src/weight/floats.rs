@@ -76,7 +76,7 @@ impl Fp8 {
     }
 
     /// The scales of each of `rows` in turn, as if every tile were one row high.
-    pub(crate) fn scales_by_row(&self, rows: impl Iterator<Item = usize>, columns: usize) -> Vec<u8> {
+    pub fn scales_by_row(&self, rows: impl Iterator<Item = usize>, columns: usize) -> Vec<u8> {
         rows.map(|row| &self.scales[self.scales_of(row, 1, columns)]).collect::<Vec<_>>().concat()
     }
 }

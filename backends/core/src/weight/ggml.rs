@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use crate::gguf::GgmlType;
+use crate::GgmlType;
 
 /// A ggml type that packs values in blocks, and that every backend decodes. Its number is its id in a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -3,6 +3,7 @@
 mod encoding;
 mod floats;
 mod ggml;
+mod ggml_types;
 mod reordered;
 
 use std::ops::Range;
@@ -14,7 +15,7 @@ pub use floats::{FloatMode, Fp8, Microscaled};
 pub use ggml::Ggml;
 use reordered::Reordered;
 
-use crate::gguf::GgufTensor;
+pub use ggml_types::GgmlType;
 
 /// A matrix whose bytes do not fit its shape or format.
 #[derive(Debug, thiserror::Error)]
@@ -50,21 +51,6 @@ impl Weight {
         }
         encoding.check(rows, columns).map_err(refuse)?;
         Ok(Self { name: name.into(), rows, columns, storage: Storage::Stored(encoding) })
-    }
-
-    /// A GGUF tensor, still mapped. Its last axis gives the columns, and all others together the rows.
-    pub fn from_gguf(name: &str, tensor: &GgufTensor) -> Result<Self, WeightError> {
-        let GgufTensor { kind, shape, bytes } = tensor;
-        let encoding = match (kind.precision(), Ggml::of(*kind)) {
-            (Some(precision), _) => Encoding::Dense(precision, bytes.clone()),
-            (_, Some(format)) => Encoding::Ggml(format, bytes.clone()),
-            _ => {
-                let problem = format!("ggml type {} is not supported; convert it to another type", kind.name);
-                return Err(WeightError { name: name.to_owned(), problem });
-            }
-        };
-        let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
-        Self::new(name, outer.iter().fold(1, |rows, &axis| axis.saturating_mul(rows)), columns, encoding)
     }
 
     /// The name in the checkpoint.

@@ -15,10 +15,10 @@ use std::sync::OnceLock;
 
 use layerdiff_core::Op;
 use layerdiff_cpu::Rowwise;
+use layerdiff_report::Cause;
 use ndarray::{ArcArray2, Array2};
 
 use crate::case::Case;
-use crate::finding::Cause;
 use crate::scale::replay_fast;
 
 /// A wrong variant of an op.

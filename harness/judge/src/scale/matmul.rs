@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use layerdiff_core::{Encoding, Matmul, Precision, Weight};
+use layerdiff_core::{Encoding, Matmul, Precision, Rounding, Weight};
 use layerdiff_cpu::simd::{dot, fill, map, reduce, vectorised};
 use layerdiff_cpu::{Bf16Rows, Padded, dequantize_row, group_biases, products, reference};
 use ndarray::linalg::general_mat_mul;
@@ -14,7 +14,6 @@ use super::parameters::{fits, held_in, is_rounded, loading_variance};
 use super::{E, Effort, Expectation, accumulator, flushed, square, stored, with_running_sums};
 use crate::case::Case;
 use crate::rounded_weights::RoundedWeights;
-use crate::rounding::Rounding;
 
 /// The unit roundoff of TF32 and of f16.
 const U_TF32: f64 = 1.0 / 2048.0;

@@ -17,13 +17,12 @@ mod screen;
 
 use std::ops::Range;
 
-use layerdiff_core::{Op, Precision};
+use layerdiff_core::{Op, Precision, Rounding};
 pub(crate) use matmul::Projection;
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, s};
 
 use crate::case::Case;
-use crate::rounding::Rounding;
 
 pub(crate) const E: f64 = 1.0 / 16_777_216.0;
 

@@ -1,10 +1,9 @@
 //! What an op's weights lose when the engine loads them in a coarser type than the checkpoint's.
 
-use layerdiff_core::{Encoding, Precision, Weight};
+use layerdiff_core::{Encoding, Precision, Rounding, Weight};
 
 use super::{flushed, square};
 use crate::case::Case;
-use crate::rounding::Rounding;
 
 /// The coarsest type that the engine may hold weights in: that of its activations, or one that it declares.
 #[inline(always)]

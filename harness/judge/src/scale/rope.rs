@@ -1,13 +1,12 @@
 //! The scale of RoPE.
 
-use layerdiff_core::Rope;
+use layerdiff_core::{Rope, Rounding};
 use layerdiff_cpu::rope_waves;
 use layerdiff_cpu::simd::{fill, map};
 use ndarray::Array2;
 
 use super::{E, Expectation, flushed, square, stored};
 use crate::case::Case;
-use crate::rounding::Rounding;
 
 /// The absolute error that WGSL allows its sine and cosine.
 const SIN_COS_ERROR: f64 = 1.0 / 2048.0;

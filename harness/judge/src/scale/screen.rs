@@ -60,11 +60,10 @@ pub(super) fn expect(op: &Attention, case: &Case) -> Expectation {
 
 #[cfg(test)]
 mod tests {
-    use layerdiff_core::{Attention, Encoding, GatedDelta, Matmul, Op, Precision, Schedule, Weight};
+    use layerdiff_core::{Allow, Attention, Encoding, GatedDelta, Matmul, Op, Precision, Schedule, Weight};
     use ndarray::{ArcArray2, Zip};
 
     use crate::case::Operands;
-    use crate::rounding::Allow;
     use crate::scale::{Effort, Projection, expect};
     use crate::timeline::Timeline;
 

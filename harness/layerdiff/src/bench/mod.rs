@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use layerdiff_core::{Backend, BackendError, Call, Layout, Matmul, Op, Precision, View, ViewMut};
 use layerdiff_model::Model;
+use layerdiff_report::wording::{count, grouped, line};
 use serde::Serialize;
 
 use self::resident::Resident;
 use crate::random::splitmix;
-use crate::wording::{count, grouped, line};
 use crate::{Error, WeightFormat, WeightRange};
 
 const MOST_TOKENS: usize = 1 << 16;

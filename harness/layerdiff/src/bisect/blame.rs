@@ -1,6 +1,6 @@
 //! Retries that say what a fault depends on.
 
-use layerdiff_judge::Cause;
+use layerdiff_report::Cause;
 
 use super::Agreement;
 use super::examiner::{Attempt, Examiner};

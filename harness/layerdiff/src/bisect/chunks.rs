@@ -1,6 +1,6 @@
 //! A prompt at once, against the same prompt in chunks and token by token.
 
-use layerdiff_judge::Cause;
+use layerdiff_report::Cause;
 
 use super::Agreement;
 use super::blame::each;

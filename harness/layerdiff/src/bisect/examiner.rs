@@ -1,7 +1,8 @@
 //! Compares outcomes, and gathers one engine's report.
 
-use layerdiff_core::Precision;
-use layerdiff_judge::{Allow, Cause, Fault, Gap};
+use layerdiff_core::{Allow, Precision};
+use layerdiff_report::wording::figure;
+use layerdiff_report::{Cause, Evidence, Fault, Gap};
 use ndarray::aview1;
 
 use super::finding::Finding;
@@ -11,8 +12,6 @@ use crate::diff::itself::Yardstick;
 use crate::draft::common_start;
 use crate::engine::{LOGITS, Outcome, Place, Session};
 use crate::measures::top_tokens;
-use crate::report::Evidence;
-use crate::wording::figure;
 use crate::{EngineError, Error, Token};
 
 pub(super) struct Examiner<'a> {

@@ -1,6 +1,6 @@
 //! What a comparison of two outcomes gives.
 
-use layerdiff_judge::Fault;
+use layerdiff_report::Fault;
 
 use super::Agreement;
 use crate::diff::itself::Contrast;

@@ -1,6 +1,7 @@
 //! Holds the tokens of an engine's own loop against its plain decode steps.
 
-use layerdiff_judge::Cause;
+use layerdiff_report::Cause;
+use layerdiff_report::wording::{count, number};
 
 use super::blame::{each, not_repeatable};
 use super::examiner::{Attempt, Examiner};
@@ -9,7 +10,6 @@ use super::{Agreement, Symptom};
 use crate::EngineError;
 use crate::diff::itself::{Contrast, Leap};
 use crate::engine::{LOGITS, Move, Outcome, Place, Session, StepPath, offered};
-use crate::wording::{count, number};
 
 const NAME: &str = "the engine's loop";
 /// A gap of more than a tie, and up to this many, proves nothing: the loop may take paths that were not measured.

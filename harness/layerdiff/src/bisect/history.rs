@@ -1,6 +1,6 @@
 //! Any history of a cache must end as a fresh run of the surviving tokens does.
 
-use layerdiff_judge::Cause;
+use layerdiff_report::Cause;
 
 use super::blame::token_by_token;
 use super::examiner::{Attempt, Examiner};

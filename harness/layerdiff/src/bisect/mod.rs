@@ -14,8 +14,9 @@ mod summary;
 mod text;
 mod width;
 
-use layerdiff_judge::{Allow, Rounding, Symptom};
+use layerdiff_core::{Allow, Rounding};
 use layerdiff_model::Model;
+use layerdiff_report::{Ignore, Symptom};
 
 pub use self::lifecycle::Lifecycle;
 pub use self::report::{Agreement, BisectCase, BisectInput, BisectReport, BisectRun};
@@ -24,7 +25,6 @@ pub use self::width::Widths;
 use crate::input::{LONGEST_COVERED_WINDOW, MOST_TOKENS};
 use crate::progress::SILENT;
 use crate::random::splitmix;
-use crate::report::Ignore;
 use crate::{EngineInfo, Error, Progress};
 
 /// The most tokens in a verify step, and the most that are generated.

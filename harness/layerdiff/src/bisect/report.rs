@@ -1,6 +1,6 @@
 //! What a bisection adds to a report: its cases.
 
-use layerdiff_judge::Symptom;
+use layerdiff_report::Symptom;
 use serde::Serialize;
 
 use crate::{Report, Token};
@@ -72,13 +72,4 @@ pub struct BisectCase {
     pub accepted: Option<(usize, usize)>,
     /// The bytes in use after a set-up step.
     pub memory: Option<u64>,
-}
-
-impl BisectReport {
-    /// Gives each token the text that `text` has for its id.
-    pub fn name_tokens(&mut self, text: impl Fn(u32) -> Option<String>) {
-        for case in self.runs.iter_mut().flat_map(|run| &mut run.cases) {
-            case.top.iter_mut().chain(&mut case.watched).for_each(|token| token.text = text(token.id));
-        }
-    }
 }

@@ -1,12 +1,11 @@
 //! Asks the judge about two outcomes that differ. It replays each op, so it tells which side is wrong.
 
-use layerdiff_judge::{Cause, Fault};
+use layerdiff_report::{Cause, Fault, op_by_name};
 
 use super::examiner::{Attempt, Examiner};
 use super::finding::Finding;
 use super::{Agreement, Bisect};
 use crate::engine::{LOGITS, Move, Outcome, Recording, Session};
-use crate::report::op_by_name;
 use crate::{Run, Verdict, Verify};
 
 /// The tokens that the judge may replay for one engine.

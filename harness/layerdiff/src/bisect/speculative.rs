@@ -1,8 +1,8 @@
 //! Speculative decoding, stage by stage, against plain greedy decoding.
 
+use layerdiff_report::Cause;
+use layerdiff_report::wording::count;
 use ndarray::Array2;
-
-use layerdiff_judge::Cause;
 
 use super::blame::Round;
 use super::examiner::{Attempt, Examiner};
@@ -10,7 +10,6 @@ use super::finding::Finding;
 use super::{Agreement, Bisect, BisectReport, check_size};
 use crate::draft::common_start;
 use crate::engine::{Move, Outcome, Place, Session, StepPath, first_non_finite, offered};
-use crate::wording::count;
 use crate::{Drafter, Engine, Error, PromptLookup};
 
 const PROMPT_TOKENS: usize = 17;

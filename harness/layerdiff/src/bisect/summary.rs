@@ -2,10 +2,11 @@
 
 use std::fmt::{self, Formatter};
 
-use super::{Agreement, BisectCase, BisectInput, BisectReport, BisectRun, text};
-use crate::summary::{Row, Section, Table};
-use crate::wording::{count, titled};
-use crate::{Details, Run};
+use layerdiff_report::summary::{Row, Section, Table};
+use layerdiff_report::wording::{count, titled};
+
+use super::{Agreement, BisectCase, BisectInput, BisectRun, text};
+use crate::{Details, Run, Token};
 
 impl fmt::Display for BisectInput {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -44,8 +45,12 @@ impl Details for BisectRun {
         };
     }
 
-    fn print(report: &BisectReport, f: &mut Formatter<'_>) -> fmt::Result {
-        text::cases(report, f)
+    fn tokens_mut(&mut self) -> Vec<&mut Token> {
+        self.cases.iter_mut().flat_map(|case| case.top.iter_mut().chain(&mut case.watched)).collect()
+    }
+
+    fn print(runs: &[Run<Self>], _: &Self::Subject, f: &mut Formatter<'_>) -> fmt::Result {
+        text::cases(runs, f)
     }
 }
 

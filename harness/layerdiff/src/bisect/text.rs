@@ -2,17 +2,17 @@
 
 use std::fmt::{self, Formatter};
 
-use layerdiff_trace::split_layer;
+use layerdiff_model::split_layer;
+use layerdiff_report::wording::{COLUMNS, count, escaped, figure, line, token, top_list};
 
-use super::{Agreement, BisectCase, BisectReport, Symptom};
-
-use crate::wording::{COLUMNS, count, escaped, figure, line, token, top_list};
+use super::{Agreement, BisectCase, BisectRun, Symptom};
+use crate::Run;
 
 /// The widest that a column of names or tokens gets.
 const LONGEST_CELL: usize = 28;
 
-pub(super) fn cases(report: &BisectReport, f: &mut Formatter<'_>) -> fmt::Result {
-    for run in report.runs.iter().filter(|run| !run.cases.is_empty()) {
+pub(super) fn cases(runs: &[Run<BisectRun>], f: &mut Formatter<'_>) -> fmt::Result {
+    for run in runs.iter().filter(|run| !run.cases.is_empty()) {
         writeln!(f)?;
         line(f, 0, &format!("{}, after a prompt of {}", run.engine, count(run.prompt, "token")))?;
         table(f, &run.cases)?;

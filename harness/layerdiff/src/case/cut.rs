@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use layerdiff_core::{Matmul, Op, Schedule, Step, expert_index};
-use layerdiff_judge::Exhibit;
+use layerdiff_report::Exhibit;
 use ndarray::{ArcArray2, Axis, s};
 
 use super::{Case, Found, Rigour, Ruling, Tested};
@@ -52,7 +52,8 @@ impl Report {
 
 impl Case {
     fn of(exhibit: &Exhibit, tap: &str, engine: String, problem: String) -> Self {
-        let Exhibit { stages, schedule, inputs, output, judged, settings, .. } = exhibit.clone();
+        let Exhibit { stages, schedule, inputs, output, judged, precision, allow, .. } = exhibit.clone();
+        let settings = layerdiff_judge::Settings { precision, allow };
         let found = Some(Found { engine, problem, output: Some(output) });
         Self { name: tap.to_owned(), stages, schedule, inputs, settings, cached: 0, judged, found }
     }

@@ -1,6 +1,6 @@
 //! What is wrong with a backend's run of one case.
 
-use layerdiff_judge::{Cause, Fault};
+use layerdiff_report::{Cause, Fault};
 
 use super::Case;
 

@@ -3,7 +3,8 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
-use layerdiff_core::{Bytes, Precision, StoredTensor, TensorFile};
+use layerdiff_core::{Bytes, Precision};
+use layerdiff_model::{StoredTensor, TensorFile};
 use layerdiff_trace::Dtype;
 use ndarray::ArcArray2;
 

@@ -4,8 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::{Schedule, Stage, Step, TensorFile};
+use layerdiff_core::{Schedule, Stage, Step};
 use layerdiff_judge::Settings;
+use layerdiff_model::TensorFile;
 use layerdiff_trace::{Dtype, TensorWriter};
 use ndarray::{ArcArray2, Array2, s};
 

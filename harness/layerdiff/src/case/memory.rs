@@ -64,7 +64,10 @@ impl Places {
     fn describe(&self, index: usize) -> String {
         match self.rows().take_while(|(_, place)| place.end <= index).last() {
             Some((row, place)) => {
-                format!("{} past the end of row {row}", crate::wording::count(index - place.end + 1, "value"))
+                format!(
+                    "{} past the end of row {row}",
+                    layerdiff_report::wording::count(index - place.end + 1, "value")
+                )
             }
             None => "before the first row".to_owned(),
         }

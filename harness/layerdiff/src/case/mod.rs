@@ -12,11 +12,10 @@ mod text;
 mod validate;
 mod weights;
 
-use layerdiff_core::{Op, Precision, Schedule, Stage};
-use layerdiff_judge::{Allow, OpRun, Settings};
-use ndarray::ArcArray2;
-
 pub(crate) use file::{EXTENSION, read_output};
+use layerdiff_core::{Allow, Op, Precision, Schedule, Stage};
+use layerdiff_judge::{OpRun, Settings};
+use ndarray::ArcArray2;
 use ruling::Ruling;
 pub(crate) use runs::{Rigour, Tested};
 pub(crate) use weights::guarded;

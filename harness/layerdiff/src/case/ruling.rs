@@ -1,8 +1,9 @@
 //! Puts an output for a case before the judge.
 
 use layerdiff_core::{Op, Stage};
-use layerdiff_judge::{Fault, Judge, Observation};
+use layerdiff_judge::{Judge, Observation};
 use layerdiff_model::{Block, Graph, Node};
+use layerdiff_report::Fault;
 use layerdiff_trace::Recorded;
 use ndarray::ArcArray2;
 

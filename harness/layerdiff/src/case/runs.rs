@@ -5,13 +5,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use layerdiff_core::{Backend, BackendError, Fused, Precision, Stage};
 use layerdiff_cpu::Cpu;
 use layerdiff_judge::Mistake;
+use layerdiff_report::wording::count;
 use ndarray::ArcArray2;
 
 use super::fault::caused_by;
 use super::memory::{self, SENTINEL, Setting, first_change};
 use super::{Case, Ruling};
 use crate::Fault;
-use crate::wording::count;
 
 /// How hard a case is tested.
 #[derive(Clone, Copy, Debug)]

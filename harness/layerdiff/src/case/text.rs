@@ -3,9 +3,9 @@
 use std::fmt;
 
 use layerdiff_core::{Matmul, Op};
+use layerdiff_report::wording::{count, grouped};
 
 use super::Case;
-use crate::wording::{count, grouped};
 
 /// Such as `matmul in f16, 10 tokens of 544 in 2 steps, 35 by 544 weights (Q4_0)`.
 impl fmt::Display for Case {

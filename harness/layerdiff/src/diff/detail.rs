@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use layerdiff_judge::Picture;
+use layerdiff_report::Picture;
 
 use super::align::Pair;
 use super::measure::{Measured, Sides, common, mean_square};

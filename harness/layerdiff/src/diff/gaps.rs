@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use layerdiff_judge::Gap;
-use layerdiff_trace::{Trace, graph_order, split_layer};
+use layerdiff_model::{graph_order, split_layer};
+use layerdiff_report::Gap;
+use layerdiff_trace::Trace;
 
 use super::align::Pair;
 use super::logits::are_constant;

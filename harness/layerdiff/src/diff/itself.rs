@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use layerdiff_core::Precision;
-use layerdiff_judge::Allow;
-use layerdiff_trace::{Slab, Values, split_layer};
+use layerdiff_core::{Allow, Precision};
+use layerdiff_model::split_layer;
+use layerdiff_trace::{Slab, Values};
 
 use super::align::Pair;
 use super::limits::{Doubt, Jump, Limits, Noise, UNRELATED};

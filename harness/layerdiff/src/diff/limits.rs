@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_judge::Level;
-use layerdiff_trace::{kind_of, layer_of, split_layer};
+use layerdiff_model::{kind_of, layer_of, split_layer};
 
 use super::align::Pair;
 use super::measure::Measured;

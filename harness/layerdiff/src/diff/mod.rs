@@ -14,15 +14,16 @@ mod summary;
 mod text;
 mod walk;
 
-use layerdiff_judge::{Allow, Cause, Fault, Gap, Rounding};
-use layerdiff_trace::{Trace, layer_of};
+use layerdiff_core::{Allow, Rounding};
+use layerdiff_model::layer_of;
+use layerdiff_report::{Cause, Fault, Gap, Ignore};
+use layerdiff_trace::Trace;
 pub use logits::LogitsAgreement;
 pub(crate) use logits::{are_constant, with_infinite_masks};
 pub use report::{Comparison, DiffInput, DiffReport, TapDistance};
 
 use self::walk::Compared;
 use crate::Error;
-use crate::report::Ignore;
 
 /// Rotating the wrong pairs puts some token further off than this.
 const MISPAIRED: f64 = 0.1;

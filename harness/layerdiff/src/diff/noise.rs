@@ -1,7 +1,7 @@
 //! What rounding alone does to a run, read off its values and what it declares.
 
-use layerdiff_core::Precision;
-use layerdiff_judge::{Allow, Rounding, precision_of};
+use layerdiff_core::{Allow, Precision, Rounding};
+use layerdiff_judge::precision_of;
 use layerdiff_trace::{Slab, Trace, Values};
 
 use super::gaps::is_embedding;

@@ -2,11 +2,11 @@
 
 use std::fmt::{self, Formatter};
 
-use layerdiff_trace::layer_of;
+use layerdiff_model::layer_of;
+use layerdiff_report::summary::{ErrorMap, Row, Section, Table, TopTokens};
+use layerdiff_report::wording::{count, figure, grouped};
 
-use super::{Comparison, DiffInput, DiffReport, LogitsAgreement, TapDistance, text};
-use crate::summary::{ErrorMap, Row, Section, Table, TopTokens};
-use crate::wording::{count, figure, grouped};
+use super::{Comparison, DiffInput, LogitsAgreement, TapDistance, text};
 use crate::{Details, Run};
 
 impl fmt::Display for DiffInput {
@@ -40,7 +40,7 @@ impl Details for Comparison {
                 if sharpest == bluntest { sharpest } else { format!("{sharpest} to {bluntest}, by tap") };
             section.remarks.push(format!("smallest relative error that could show: {range}"));
         }
-        let shown = run.shown_taps();
+        let shown = Comparison::shown_taps(run);
         let row = |tap: &&TapDistance| Row {
             name: tap.tap.clone(),
             is_wrong: run.faults.iter().any(|fault| fault.tap == tap.tap),
@@ -61,18 +61,18 @@ impl Details for Comparison {
         });
     }
 
-    fn print(report: &DiffReport, f: &mut Formatter<'_>) -> fmt::Result {
-        report.runs.iter().try_for_each(|run| text::figures(run, report, f))
+    fn print(runs: &[Run<Self>], input: &Self::Subject, f: &mut Formatter<'_>) -> fmt::Result {
+        runs.iter().try_for_each(|run| text::figures(run, input, f))
     }
 }
 
-impl Run<Comparison> {
+impl Comparison {
     /// The last tap of each layer, and every tap of the layer where the distance first jumps.
-    pub(super) fn shown_taps(&self) -> Vec<&TapDistance> {
+    pub(super) fn shown_taps(run: &Run<Self>) -> Vec<&TapDistance> {
         let layer = |tap: &TapDistance| layer_of(&tap.tap);
-        let opened = self.faults.first().or(self.doubts.first());
+        let opened = run.faults.first().or(run.doubts.first());
         let is_opened = |tap: &TapDistance| opened.is_some_and(|jump| jump.layer == layer(tap));
-        let layers = self.taps.chunk_by(|a, b| layer(a).is_some() && layer(a) == layer(b) && !is_opened(a));
+        let layers = run.taps.chunk_by(|a, b| layer(a).is_some() && layer(a) == layer(b) && !is_opened(a));
         let last = layers.filter_map(<[_]>::last);
         last.filter(|tap| tap.jumps || !tap.tap.ends_with(":in") || tap.tap.contains("o_proj")).collect()
     }

@@ -2,9 +2,10 @@
 
 use std::fmt::{self, Formatter};
 
+use layerdiff_report::wording::{escaped, figure, line, top_list};
+
 use super::{Comparison, DiffInput, LogitsAgreement};
 use crate::Run;
-use crate::wording::{escaped, figure, line, top_list};
 
 pub(super) fn figures(run: &Run<Comparison>, input: &DiffInput, f: &mut Formatter<'_>) -> fmt::Result {
     writeln!(f)?;
@@ -15,7 +16,7 @@ pub(super) fn figures(run: &Run<Comparison>, input: &DiffInput, f: &mut Formatte
 }
 
 fn table(f: &mut Formatter<'_>, run: &Run<Comparison>) -> fmt::Result {
-    let shown = run.shown_taps();
+    let shown = Comparison::shown_taps(run);
     let width = shown.iter().map(|tap| tap.tap.len()).fold("relative error".len(), usize::max).min(60);
     let has_twin = shown.iter().any(|tap| tap.twin.is_some());
     let mut row = |title: &str, cells: [String; 4]| {

@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_core::Precision;
-use layerdiff_judge::{Cause, Fault, Gap, WorstElement};
-use layerdiff_trace::{Trace, graph_order, layer_of, split_layer};
+use layerdiff_model::{graph_order, layer_of, split_layer};
+use layerdiff_report::wording::count;
+use layerdiff_report::{Cause, Evidence, Fault, Gap, WorstElement};
+use layerdiff_trace::Trace;
 
 use super::align::{Alignment, Pair};
 use super::limits::{Doubt, Jump, Limits, Noise};
@@ -13,9 +15,7 @@ use super::routing::{self, IDS, Routing};
 use super::{Comparison, Diff, TapDistance, detail, gaps, logits, noise};
 use crate::Error;
 use crate::engine::LOGITS;
-use crate::report::Evidence;
 use crate::verify::declared;
-use crate::wording::count;
 
 /// An error this large does not vanish before the end of its layer.
 const CARRIED: f64 = 0.5;

@@ -6,12 +6,12 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use layerdiff_report::wording::{escaped, shortened};
 use serde::Serialize;
 
 use super::process::{self, POLL, Process};
 use super::protocol::{self, ProtocolError, Reply};
 use super::{Engine, EngineError, EngineInfo, StepRequest, Tap};
-use crate::wording::{escaped, shortened};
 
 /// How long a process gets to end by itself, and its last reply to arrive once it has.
 const GRACE: Duration = Duration::from_secs(2);

@@ -11,8 +11,7 @@ mod walk;
 
 use std::fmt;
 
-use layerdiff_core::{Bytes, Precision};
-use layerdiff_judge::Allow;
+use layerdiff_core::{Allow, Bytes, Precision};
 use serde::Serialize;
 
 pub use self::child::ChildEngine;

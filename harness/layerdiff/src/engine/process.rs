@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use layerdiff_report::wording::{escaped, shortened};
+
 use self::system::Group;
 pub(super) use self::system::in_shell;
-use crate::wording::{escaped, shortened};
 
 const KEPT_BYTES: usize = 16 << 10;
 const KEPT_LINES: usize = 12;

@@ -10,12 +10,11 @@
 
 use std::io::{self, BufRead, Read};
 
-use layerdiff_core::{Bytes, Precision};
-use layerdiff_judge::Allow;
+use layerdiff_core::{Allow, Bytes, Precision};
+use layerdiff_report::wording::{escaped, shortened};
 use serde::Deserialize;
 
 use super::{EngineInfo, Tap};
-use crate::wording::{escaped, shortened};
 
 /// The version that this build speaks.
 pub const VERSION: u32 = 1;

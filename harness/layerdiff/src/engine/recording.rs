@@ -5,9 +5,8 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
-use layerdiff_core::{Bytes, StoredTensor, TensorFile};
-use layerdiff_judge::Allow;
-use layerdiff_model::Model;
+use layerdiff_core::{Allow, Bytes};
+use layerdiff_model::{Model, StoredTensor, TensorFile};
 use layerdiff_trace::Trace;
 use memmap2::Mmap;
 use safetensors::Dtype;

@@ -2,7 +2,9 @@
 
 use std::collections::HashSet;
 
-use layerdiff_core::{Precision, canonical_path};
+use layerdiff_core::Precision;
+use layerdiff_model::canonical_path;
+use layerdiff_report::wording::{escaped, shortened};
 use ndarray::aview1;
 
 use super::{
@@ -10,7 +12,6 @@ use super::{
     first_non_finite, offered,
 };
 use crate::measures::top_token;
-use crate::wording::{escaped, shortened};
 
 /// All activations of a long prompt would take gigabytes.
 const TAPPED_ROWS: usize = 65;

@@ -2,9 +2,10 @@
 
 use std::str::FromStr;
 
+use layerdiff_report::wording::shortened;
+
 use super::MOST_TOKENS;
 use crate::Error;
-use crate::wording::shortened;
 
 /// Token ids, parsed from a list such as `1,2,3` or `[1, 2, 3]`.
 #[derive(Clone, Debug, PartialEq, Eq)]

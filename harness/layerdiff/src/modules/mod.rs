@@ -12,14 +12,14 @@ mod trial;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use layerdiff_judge::{Gap, precision_of};
-use layerdiff_model::{Module, Modules};
-use layerdiff_trace::{Trace, graph_order};
+use layerdiff_judge::precision_of;
+use layerdiff_model::{Module, Modules, graph_order};
+use layerdiff_report::{Evidence, Gap};
+use layerdiff_trace::Trace;
 
 use self::form::Hints;
 use self::siblings::Outcome;
 use self::specimen::{Kind, Specimen};
-use crate::report::Evidence;
 use crate::verify::{doubt_if_unmodelled, evidence_of, leftovers};
 use crate::{Error, ModelInput, ModelRun, Report, Verify};
 

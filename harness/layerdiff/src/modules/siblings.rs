@@ -2,7 +2,8 @@
 
 use std::cmp::Reverse;
 
-use layerdiff_judge::{Cause, Settings};
+use layerdiff_judge::Settings;
+use layerdiff_report::Cause;
 use rayon::prelude::*;
 
 use super::form::{Form, Hints};

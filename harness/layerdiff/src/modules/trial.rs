@@ -2,7 +2,8 @@
 
 use layerdiff_core::{Encoding, Matmul, Op, RmsNorm, Schedule, Weight};
 use layerdiff_cpu::{dequantize, project, reference};
-use layerdiff_judge::{Fault, Judgement, OpRun, Settings};
+use layerdiff_judge::{Judgement, OpRun, Settings};
+use layerdiff_report::Fault;
 use ndarray::{ArcArray2, Array1, Array2, Axis, aview1};
 
 use super::form::Form;

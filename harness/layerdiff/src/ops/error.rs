@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use layerdiff_core::TensorFileError;
+use layerdiff_model::TensorFileError;
 
 /// Something that kept the op suite from reaching a verdict.
 #[derive(Debug, thiserror::Error)]

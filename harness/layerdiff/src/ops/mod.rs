@@ -19,13 +19,12 @@ mod values;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use layerdiff_core::Precision;
-use layerdiff_core::launch::KernelFile;
-use layerdiff_judge::{Allow, Mistake, Rounding};
-use layerdiff_model::Model;
-
 pub use error::OpsError;
 pub use format::{WeightFormat, WeightRange};
+use layerdiff_core::{Allow, Precision, Rounding};
+use layerdiff_gpu::KernelFile;
+use layerdiff_judge::Mistake;
+use layerdiff_model::Model;
 pub use replay::assert_case;
 pub use report::{SuiteInput, SuiteReport, SuiteRun, TrialOutcome};
 use trial::Trial;

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use layerdiff_core::{Activation, Factors, Op, Precision, Schedule, Stage, Step};
-use layerdiff_judge::{Allow, Settings};
+use layerdiff_core::{Activation, Allow, Factors, Op, Precision, Schedule, Stage, Step};
+use layerdiff_judge::Settings;
 use ndarray::ArcArray2;
 
 use super::format::{WeightFormat, WeightRange};

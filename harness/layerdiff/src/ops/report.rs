@@ -3,13 +3,12 @@
 use std::fmt::{self, Formatter};
 
 use layerdiff_core::Backend;
-use layerdiff_judge::Gap;
+use layerdiff_report::summary::Section;
+use layerdiff_report::wording::{count, grouped, list, titled};
+use layerdiff_report::{Evidence, Gap, Ignore};
 use serde::Serialize;
 
 use crate::case::Tested;
-use crate::report::{Evidence, Ignore};
-use crate::summary::Section;
-use crate::wording::{count, grouped, list, titled};
 use crate::{AnyBackend, Candidate, Details, Error, Fault, Report, Run, Verdict};
 
 /// What a [`Suite`](crate::Suite) found.

@@ -4,13 +4,13 @@ mod overview;
 mod statistics;
 mod tap;
 
+use layerdiff_report::wording::count;
 use layerdiff_trace::{Slab, Trace};
 pub use overview::Overview;
 pub use statistics::Statistics;
 pub use tap::{TapLayout, TapView};
 
 use crate::Error;
-use crate::wording::count;
 
 /// The position of each row of a run.
 fn positions(trace: &Trace) -> Vec<usize> {

@@ -2,13 +2,14 @@
 
 use std::fmt::{self, Formatter};
 
-use layerdiff_trace::{Trace, graph_order};
+use layerdiff_model::graph_order;
+use layerdiff_report::wording::{COLUMNS, count, escaped, line, list, top_list};
+use layerdiff_trace::Trace;
 use rayon::prelude::*;
 use serde::Serialize;
 
 use super::{Statistics, check_step, positions, slabs};
 use crate::measures::top_tokens;
-use crate::wording::{COLUMNS, count, escaped, line, list, top_list};
 use crate::{Error, Token};
 
 /// Steps, and ids in a step, that the text spells out.

@@ -3,10 +3,9 @@
 use std::fmt;
 
 use layerdiff_core::Precision;
+use layerdiff_report::wording::{count, grouped, number};
 use layerdiff_trace::{Slab, Values};
 use serde::Serialize;
-
-use crate::wording::{count, grouped, number};
 
 /// A tap's values over some steps. Minimum, maximum, mean and RMS are those of the known, finite ones.
 #[derive(Clone, Debug, Serialize)]

@@ -2,13 +2,13 @@
 
 use std::fmt::{self, Formatter};
 
-use layerdiff_core::canonical_path;
+use layerdiff_model::canonical_path;
+use layerdiff_report::wording::{escaped, line, list};
 use layerdiff_trace::{Trace, printed_indices};
 use serde::Serialize;
 
 use super::{Statistics, check_step, positions, slabs};
 use crate::Error;
-use crate::wording::{escaped, line, list};
 
 /// Entries that llama.cpp prints at each end of an axis.
 const EDGE: usize = 3;

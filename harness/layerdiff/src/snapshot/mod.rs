@@ -80,7 +80,7 @@ impl<'a> Snapshots<'a> {
             let own =
                 Vec::from_iter(block.nodes.clone().zip(&outputs).filter(|(_, output)| !output.is_filled_in));
             evidence.judged += own.len() * schedule.steps.len();
-            evidence.coverage.add_nodes(graph, own.iter().map(|(id, _)| *id));
+            crate::run_builder::cover_nodes(&mut evidence.coverage, graph, own.iter().map(|(id, _)| *id));
             layers.extend(outputs.last().map(|output| (block.output(), render(&schedule, &output.values))));
         }
         (evidence.coverage.steps, evidence.coverage.all_steps) =

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use layerdiff_core::Precision;
-use layerdiff_judge::Gap;
-use layerdiff_trace::{Dtype, Origin, Slab, Trace, graph_order};
-
-use crate::report::Evidence;
+use layerdiff_model::graph_order;
+use layerdiff_report::{Evidence, Gap};
+use layerdiff_trace::{Dtype, Origin, Slab, Trace};
 
 /// Makes a gap of each recorded activation that is not among the `judged` and is no copy of one that is.
 ///

@@ -4,10 +4,11 @@ pub(crate) mod leftovers;
 mod other_model;
 mod retry;
 
-use layerdiff_core::Precision;
-use layerdiff_judge::{Allow, Fault, Judge, Observation, Observer, Rounding, Settings};
-use layerdiff_model::Model;
-use layerdiff_trace::{Trace, TraceError, split_layer};
+use layerdiff_core::{Allow, Precision, Rounding};
+use layerdiff_judge::{Judge, Observation, Observer, Settings};
+use layerdiff_model::{Model, split_layer};
+use layerdiff_report::{Evidence, Fault, Ignore};
+use layerdiff_trace::{Trace, TraceError};
 use rayon::prelude::*;
 
 use self::other_model::{Likeness, is_past_last_layer, weights_evidence};
@@ -15,7 +16,7 @@ use crate::batch::Batch;
 use crate::input::{blind_spots, check_vocabulary};
 use crate::progress::SILENT;
 use crate::reference_run::ReferenceRun;
-use crate::report::{Evidence, Ignore, RunBuilder};
+use crate::run_builder::RunBuilder;
 use crate::{Error, Layers, ModelInput, ModelRun, Progress, Report};
 
 /// Holds traces against a [`Model`], or against the [`Modules`](crate::Modules) of a family that has no graph.

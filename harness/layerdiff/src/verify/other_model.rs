@@ -1,8 +1,8 @@
 //! Signs that a trace comes from another checkpoint than the one that it is held against.
 
-use layerdiff_core::{Encoding, Op, canonical_path};
-use layerdiff_model::Graph;
-use layerdiff_trace::{Trace, split_layer};
+use layerdiff_core::{Encoding, Op};
+use layerdiff_model::{Graph, canonical_path, split_layer};
+use layerdiff_trace::Trace;
 
 use crate::{Cause, Fault};
 

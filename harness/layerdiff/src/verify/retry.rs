@@ -1,13 +1,13 @@
 //! Second readings of a trace that fails, for what healthy engines do and a trace does not say.
 
-use layerdiff_core::{Op, Precision, canonical_path};
-use layerdiff_judge::{Cause, Fault, Judge, Observer, Rounding, Settings};
-use layerdiff_model::Graph;
-use layerdiff_trace::{Trace, TraceError, kind_of, layer_of, split_layer};
+use layerdiff_core::{Op, Precision, Rounding};
+use layerdiff_judge::{Judge, Observer, Settings};
+use layerdiff_model::{Graph, canonical_path, kind_of, layer_of, split_layer};
+use layerdiff_report::{Cause, Evidence, Fault};
+use layerdiff_trace::{Trace, TraceError};
 
 use super::observe;
 use crate::batch::Batch;
-use crate::report::Evidence;
 
 /// `trace` with its last layer's output taken for that of the final norm, if that layer is wrong and may be so.
 ///
@@ -35,7 +35,7 @@ pub(super) fn hidden_rounding(
     evidence: &Evidence,
 ) -> Result<Option<(Settings, Cause)>, TraceError> {
     let declaring = |rounding: Rounding| {
-        (Settings { allow: settings.allow.with(rounding), ..settings }, rounding.undeclared())
+        (Settings { allow: settings.allow.with(rounding), ..settings }, Cause::undeclared(rounding))
     };
     let computing_in = |precision: Precision| {
         let text = format!(
@@ -63,7 +63,7 @@ pub(super) fn hidden_rounding(
         let text = format!(
             "the trace keeps fewer bits than the engine computed with; if so, pass --allow {rounding}"
         );
-        candidates.push((declaring(rounding).0, Cause::new(rounding.undeclared().id, text)));
+        candidates.push((declaring(rounding).0, Cause::new(Cause::undeclared(rounding).id, text)));
     }
     let is_unexplained_stretch = !first.missing_taps.is_empty() && first.causes.is_empty();
     if is_unexplained_stretch && !is_rare {

@@ -4,13 +4,11 @@ use std::collections::BTreeSet;
 
 use layerdiff_core::Weight;
 use layerdiff_cpu::dequantize;
-use layerdiff_judge::{Cause, Fault, Gap};
-use layerdiff_model::{Stored, StoredWeight};
-use layerdiff_trace::layer_of;
+use layerdiff_model::{Stored, StoredWeight, layer_of};
+use layerdiff_report::{Cause, Evidence, Fault, Gap};
 use rayon::prelude::*;
 
 use super::{UNDECODABLE, Weights, WeightsReport, WeightsRun, blocks, fault};
-use crate::report::Evidence;
 use crate::{Error, Progress};
 
 /// The run of values that shares a scale in most formats.

@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 
 use layerdiff_core::{Encoding, Precision};
-use layerdiff_judge::{Cause, Fault, Gap};
-use layerdiff_trace::layer_of;
+use layerdiff_model::layer_of;
+use layerdiff_report::wording::number;
+use layerdiff_report::{Cause, Evidence, Fault, Gap};
 use serde_json::Value;
 
 use super::contents::{self, Item, Matrix};
 use super::difference::{Difference, Noise, difference};
 use super::{UNDECODABLE, Weights, WeightsReport, WeightsRun, fault, kind_of};
-use crate::report::Evidence;
-use crate::wording::number;
 use crate::{Error, Progress};
 
 /// GGUF stores settings in f32, and some are derived from others.

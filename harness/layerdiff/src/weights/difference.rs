@@ -1,13 +1,13 @@
 //! Tells one tensor's quantization noise from a mistake in its conversion.
 
 use layerdiff_core::{Encoding, Precision, Weight};
-use layerdiff_judge::Cause;
+use layerdiff_report::Cause;
+use layerdiff_report::wording::number;
 use ndarray::{ArrayView1, ArrayView2, Axis, Zip, s};
 use rayon::prelude::*;
 
 use super::blocks;
 use super::contents::Matrix;
-use crate::wording::number;
 
 /// Unrelated or reordered weights are √2 apart, and even one bit a value keeps them closer than this.
 const UNRELATED: f64 = 0.95;

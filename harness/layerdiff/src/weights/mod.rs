@@ -10,11 +10,10 @@ mod text;
 use std::collections::BTreeMap;
 
 use layerdiff_core::Weight;
-use layerdiff_judge::{Cause, Fault};
+use layerdiff_report::{Cause, Evidence, Fault, Ignore};
 use serde::Serialize;
 
 pub use self::export::export_weights;
-use crate::report::{Evidence, Ignore};
 use crate::{Error, Progress, Report};
 
 /// Values that are decoded at once, which bounds memory.

@@ -2,9 +2,10 @@
 
 use std::fmt::{self, Formatter};
 
+use layerdiff_report::summary::Section;
+use layerdiff_report::wording::{count, figure};
+
 use super::{WeightsInput, WeightsRun};
-use crate::summary::Section;
-use crate::wording::{count, figure};
 use crate::{Details, Run};
 
 impl fmt::Display for WeightsInput {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use layerdiff::{Error, Model, Precision, Report, Run, Trace, Verify};
-use layerdiff_core::{StoredTensor, TensorFile};
+use layerdiff_model::{StoredTensor, TensorFile};
 
 pub struct Edited {
     pub model: Model,

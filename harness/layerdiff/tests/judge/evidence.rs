@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use layerdiff::{Check, Cpu, Diff, DiffReport, HostBackend, Model, Precision, Suite, Trace, Verdict};
-use layerdiff_core::{StoredTensor, TensorFile};
+use layerdiff_model::{StoredTensor, TensorFile};
 use layerdiff_trace::Dtype;
 
 use crate::edited::{Edited, is_layer_output, tensor};

@@ -2,8 +2,9 @@
 
 use layerdiff::ndarray::{ArcArray2, array};
 use layerdiff::{Allow, Check, Cpu, Mistake, Op, OpRun, Precision, Run, Schedule, Trace, Verdict};
-use layerdiff_core::{Attention, TensorFile, canonical_path};
+use layerdiff_core::Attention;
 use layerdiff_cpu::reference;
+use layerdiff_model::{TensorFile, canonical_path};
 
 use crate::edited::{Edited, causes, fixture, is_layer_output, taps};
 

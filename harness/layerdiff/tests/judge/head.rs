@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use layerdiff::{Check, Cpu, Input, Model, Precision, Verdict};
-use layerdiff_core::TensorFile;
+use layerdiff_model::TensorFile;
 use layerdiff_trace::TensorWriter;
 
 use crate::edited::{Edited, causes, fixture, taps};

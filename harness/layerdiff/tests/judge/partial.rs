@@ -1,7 +1,7 @@
 //! Traces that lack taps, rows or whole layers, and traces of something else.
 
 use layerdiff::{Check, Cpu, Input, Model, Precision, Trace, Verdict, Verify};
-use layerdiff_core::TensorFile;
+use layerdiff_model::TensorFile;
 
 use crate::edited::{Edited, causes, is_layer_output, taps, tensor};
 

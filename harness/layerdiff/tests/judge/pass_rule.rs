@@ -8,7 +8,7 @@ use std::path::Path;
 
 use fastrand::Rng;
 use layerdiff::{Check, Cpu, Diff, Input, Mistake, Model, Precision, Tokens, Trace, Verdict, Verify};
-use layerdiff_core::{StoredTensor, TensorFile};
+use layerdiff_model::{StoredTensor, TensorFile};
 
 use crate::edited::{Edited, fixture, is_layer_output, tensor};
 

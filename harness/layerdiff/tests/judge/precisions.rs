@@ -1,7 +1,7 @@
 //! Runs that mix types, or that were saved in another type than they were computed in.
 
 use layerdiff::{Error, Precision, Verdict};
-use layerdiff_core::StoredTensor;
+use layerdiff_model::StoredTensor;
 
 use crate::edited::{Edited, causes, taps, tensor};
 

@@ -3,7 +3,7 @@
 use layerdiff::Precision::F32;
 use layerdiff::ndarray::Array2;
 use layerdiff::{Allow, Attention, Check, Cpu, Encoding, Model, Op, OpRun, Schedule, Verdict, Weight};
-use layerdiff_core::TensorFile;
+use layerdiff_model::TensorFile;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::json;

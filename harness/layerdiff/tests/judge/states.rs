@@ -3,7 +3,7 @@
 use layerdiff::ndarray::{Array2, ArrayView1, s};
 use layerdiff::reference::gated_delta_step;
 use layerdiff::{Check, Cpu, Op, Precision, Run, Schedule, Step, Verdict};
-use layerdiff_core::TensorFile;
+use layerdiff_model::TensorFile;
 
 use crate::edited::{Edited, causes, taps, tensor};
 

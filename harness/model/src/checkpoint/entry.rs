@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use layerdiff_core::{Bytes, Ggml, Precision, StoredTensor};
+use layerdiff_core::{Bytes, Ggml, Precision};
 use safetensors::Dtype;
 
 use super::MISMATCH;
-use crate::ModelError;
+use crate::{ModelError, StoredTensor};
 
 /// A tensor with what an error message says about it.
 pub(super) struct Entry {

@@ -10,14 +10,14 @@ use std::sync::Arc;
 
 use entry::Entry;
 pub use entry::Order;
-use layerdiff_core::{Ggml, StoredTensor, canonical_path};
+use layerdiff_core::Ggml;
 pub use matrices::reordered;
 use safetensors::Dtype;
 pub use stored::{Stored, StoredWeight};
 
-use crate::ModelError;
 use crate::config::Config;
 use crate::quantization::Quantization;
+use crate::{ModelError, StoredTensor, canonical_path};
 
 pub const MISMATCH: &str = "check that config.json belongs to these weights";
 

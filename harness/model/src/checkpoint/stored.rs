@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use layerdiff_core::{Encoding, Op, Weight, canonical_path};
+use layerdiff_core::{Encoding, Op, Weight};
 
 use super::Checkpoint;
 use crate::source::Location;
-use crate::{Model, ModelError, folder, gguf};
+use crate::{Model, ModelError, canonical_path, folder, gguf};
 
 /// A tensor as a matrix of its last axis. A packed one has taken in its scales and biases.
 #[derive(Clone, Debug)]

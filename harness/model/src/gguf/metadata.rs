@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use layerdiff_core::gguf::Value;
 use serde_json::{Number, Value as Json};
 
 use crate::config::Config;
+use crate::gguf::value::Value;
 
 /// The keys that begin with `group` and a dot, without that beginning.
 pub fn under(path: &Path, metadata: &BTreeMap<String, Value>, group: &str) -> Config {

@@ -1,26 +1,27 @@
 //! A GGUF model, translated into the config and the checkpoint that transformers would have for it.
 
 mod architecture;
+pub mod file;
 mod gemma;
 mod llama;
 mod metadata;
+pub mod names;
 mod order;
 mod qwen;
 mod settings;
 mod shards;
 mod tensors;
+mod value;
 #[cfg(feature = "text")]
 pub mod vocabulary;
 
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::gguf::MAGIC;
-use layerdiff_core::{Weight, map_file};
-
 use self::shards::Shards;
 use crate::checkpoint::MISMATCH;
 use crate::config::Config;
-use crate::{Graph, ModelError, Stored, StoredWeight, family};
+use crate::gguf::file::MAGIC;
+use crate::{Graph, ModelError, Stored, StoredWeight, family, map_file};
 
 const REMEDY: &str = "convert the model again";
 
@@ -84,8 +85,7 @@ pub fn stored(path: &Path) -> Result<Stored, ModelError> {
             stored.others.push(each.name);
             continue;
         }
-        let weight =
-            Weight::from_gguf(&each.name, &each.tensor).map_err(|error| each.error(error.problem))?;
+        let weight = each.tensor.weight(&each.name).map_err(|error| each.error(error.problem))?;
         stored.weights.push(StoredWeight { weight, shape: each.tensor.shape });
     }
     Ok(stored)

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::gguf::{GgufFile, GgufTensor, Value};
-
 use super::metadata;
 use crate::ModelError;
+use crate::gguf::file::{GgufFile, GgufTensor};
+use crate::gguf::value::Value;
 
 /// A file counts its shards in 16 bits.
 const MOST_SHARDS: u64 = u16::MAX as u64;

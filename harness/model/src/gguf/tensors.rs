@@ -1,7 +1,6 @@
 //! GGUF tensors under transformers' names, with what the converter did to them undone.
 
-use layerdiff_core::gguf::{LAYER_MODULES, MODEL_MODULES};
-use layerdiff_core::{Ggml, Op, Precision, RopeScaling, StoredTensor};
+use layerdiff_core::{Ggml, Op, Precision, RopeScaling};
 use safetensors::Dtype;
 
 use super::REMEDY;
@@ -10,7 +9,8 @@ use super::shards::{Entry, Shards};
 use crate::builder::OUTPUT_SCALE;
 use crate::checkpoint::{Checkpoint, Order};
 use crate::decoder::Decoder;
-use crate::{Graph, ModelError};
+use crate::gguf::names::{LAYER_MODULES, MODEL_MODULES};
+use crate::{Graph, ModelError, StoredTensor};
 
 pub const EMBEDDING: &str = "token_embd.weight";
 pub const ROPE_FACTORS: &str = "rope_freqs.weight";

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::{StoredTensor, TensorFile};
-use layerdiff_model::{Model, ModelError};
+use layerdiff_model::{Model, ModelError, StoredTensor, TensorFile};
 use safetensors::tensor::TensorView;
 use serde_json::Value;
 use tempfile::TempDir;

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use layerdiff_core::{Op, Precision, TensorFile};
+use layerdiff_core::{Op, Precision};
 use layerdiff_cpu::reference;
-use layerdiff_model::{Graph, Model};
+use layerdiff_model::{Graph, Model, TensorFile};
 use ndarray::Array2;
 
 use crate::copy::{fixture, open};

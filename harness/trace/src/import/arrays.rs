@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use layerdiff_core::{StoredTensor, TensorFile, canonical_path};
+use layerdiff_model::{StoredTensor, TensorFile, canonical_path};
 
 use super::dump::Dump;
 use crate::integers::integers;

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use layerdiff_core::{Bytes, canonical_path};
+use layerdiff_core::Bytes;
+use layerdiff_model::canonical_path;
 
 use super::Import;
 use crate::tensor::Tensor;

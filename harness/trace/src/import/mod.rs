@@ -16,7 +16,8 @@ mod torch_text;
 use std::path::{Path, PathBuf};
 
 use dump::Dump;
-use layerdiff_core::{Bytes, TensorFile, TensorFileError, gguf, map_file};
+use layerdiff_core::Bytes;
+use layerdiff_model::{GGUF_MAGIC, TensorFile, TensorFileError, map_file};
 pub use options::{Import, NameMap};
 
 use crate::{ImportProblem, Trace, TraceError};
@@ -43,7 +44,7 @@ impl Form {
     fn of(path: &Path, bytes: &[u8]) -> Self {
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         match extension.as_str() {
-            _ if bytes.starts_with(gguf::MAGIC) => Self::Results,
+            _ if bytes.starts_with(GGUF_MAGIC) => Self::Results,
             _ if bytes.starts_with(npy::MAGIC) => Self::Npy,
             _ if is_safetensors(bytes) => Self::Safetensors,
             "safetensors" => Self::Safetensors,

@@ -2,7 +2,8 @@
 
 use std::io::{Cursor, Read};
 
-use layerdiff_core::{Bytes, StoredTensor, TensorFile};
+use layerdiff_core::Bytes;
+use layerdiff_model::{StoredTensor, TensorFile};
 use safetensors::Dtype;
 use zip::ZipArchive;
 use zip::result::ZipError;

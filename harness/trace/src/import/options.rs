@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use layerdiff_core::canonical_path;
+use layerdiff_model::canonical_path;
 
 use super::arrays::ID_NAMES;
 

@@ -1,6 +1,6 @@
 //! Fresh engines run fewer and fewer set-up steps, to find those that break the probe.
 
-use layerdiff_judge::Cause;
+use layerdiff_report::Cause;
 
 use super::{Broken, START, SetUp, act};
 use crate::bisect::blame::not_repeatable;

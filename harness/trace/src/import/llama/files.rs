@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
-use layerdiff_core::gguf::GgufFile;
 use layerdiff_core::{Bytes, Precision};
+use layerdiff_model::GgufFile;
 use serde::Deserialize;
 
 use super::{Graph, Node, Source, add_graphs, declare_defaults, roundings};

@@ -1,6 +1,6 @@
 //! Which nodes of a llama.cpp graph are which taps. Names repeat, so this goes by op, weight and edge.
 
-use layerdiff_core::gguf::{LAYER_MODULES, MODEL_MODULES};
+use layerdiff_model::{LAYER_MODULES, MODEL_MODULES};
 
 use super::{linear, projections};
 

@@ -11,11 +11,12 @@ use std::collections::BTreeMap;
 
 pub(super) use files::{add_index, add_results, add_text};
 use graph::{Node, Source, Tap, taps};
+use layerdiff_model::split_layer;
 use pairing::Pairing;
 
 use super::dump::Dump;
 use crate::tensor::Tensor;
-use crate::{ImportProblem, Values, split_layer};
+use crate::{ImportProblem, Values};
 
 /// Ops that only move values, and nodes that hold padding, have no token axis or are a step within an op.
 const PLUMBING_OPS: [&str; 15] = [

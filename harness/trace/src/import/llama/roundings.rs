@@ -1,6 +1,6 @@
 //! What ggml rounds in a node, which follows from the types of its operands and from the backend that ran it.
 
-use layerdiff_core::gguf::GgmlType;
+use layerdiff_core::GgmlType;
 
 /// The backends that differ in what they round.
 #[derive(Clone, Copy, PartialEq)]

@@ -1,0 +1,154 @@
+//! Gathers a run's report block by block: the judge's findings, and the drift from the reference's own run.
+
+use layerdiff_core::{Op, Schedule};
+use layerdiff_judge::{Judge, Observation};
+use layerdiff_model::{Graph, NodeId};
+use layerdiff_report::Gap;
+use layerdiff_trace::Recorded;
+use ndarray::ArcArray2;
+
+use crate::Error;
+use crate::batch::Batch;
+use crate::measures::{Distance, kl_divergence, top_token, top_tokens};
+use crate::ops::trial_name;
+use layerdiff_report::{Coverage, Evidence, LayerError, ModelRun, Prediction};
+
+pub(crate) struct RunBuilder<'a> {
+    graph: &'a Graph,
+    judge: Judge<'a>,
+    layers: Vec<LayerError>,
+    /// The drift of the latest block's input and output.
+    inherited: Option<f64>,
+    drift: Option<f64>,
+    /// The same for each token of the output so far.
+    drifts: Vec<f32>,
+    /// Its `position` is a row of the run until [`RunBuilder::finish`].
+    prediction: Option<Prediction>,
+}
+
+impl<'a> RunBuilder<'a> {
+    pub fn new(graph: &'a Graph, judge: Judge<'a>) -> Self {
+        Self {
+            graph,
+            judge,
+            layers: Vec::new(),
+            inherited: None,
+            drift: None,
+            drifts: Vec::new(),
+            prediction: None,
+        }
+    }
+
+    /// Judges a batch, while `reference` gives the batch's output in the reference's own run, if there is one.
+    pub fn block(
+        &mut self,
+        batch: &Batch,
+        observations: &[Observation],
+        reference: impl FnOnce() -> Result<Option<ArcArray2<f32>>, Error> + Send,
+    ) -> Result<(), Error> {
+        let block = batch.block;
+        let (own, reference) = rayon::join(|| self.judge.block(block, &batch.rows, observations), reference);
+        let reference = reference?;
+        let reference = reference.as_ref();
+        let output = observations.last().and_then(Observation::output);
+        let name = self.graph.nodes[block.output()].name();
+        if batch.rows.start == 0 {
+            self.inherited = self.drift.take();
+            self.drifts.clear();
+        }
+        let compared = output.zip(reference);
+        for row in 0..batch.rows.len() {
+            let drift = compared.and_then(|(got, reference)| drift(got, reference, row));
+            // NaN is the worst of all.
+            self.drift = self.drift.into_iter().chain(drift).max_by(f64::total_cmp);
+            self.drifts.push(drift.map_or(f32::NAN, |drift| drift.min(f64::INFINITY) as f32));
+        }
+        if own.is_some() || output.is_some() {
+            // The judge speaks only once it has had a block's last rows.
+            self.layers.pop_if(|layer| layer.name == name);
+            self.layers.push(LayerError {
+                name: name.to_owned(),
+                failed: own.as_ref().is_some_and(|own| own.failed),
+                own: own.as_ref().map(|own| own.relative),
+                own_tap: own.as_ref().map(|own| own.tap.clone()),
+                own_by_token: own.map(|own| own.by_token).unwrap_or_default(),
+                drift_by_token: self.drifts.clone(),
+                inherited: self.inherited,
+                drift: self.drift,
+            });
+        }
+        if block.nodes.end == self.graph.nodes.len()
+            && let Some(mut prediction) = output.and_then(|logits| predict(logits, reference))
+        {
+            prediction.position += batch.rows.start;
+            let (agreed, all) =
+                self.prediction.take().and_then(|earlier| earlier.agreement).unwrap_or_default();
+            prediction.agreement = prediction.agreement.map(|later| (agreed + later.0, all + later.1));
+            self.prediction = Some(prediction);
+        }
+        Ok(())
+    }
+
+    /// Adds the judge's findings to `evidence`, and gives the figures.
+    pub fn finish(mut self, evidence: &mut Evidence, schedule: &Schedule) -> ModelRun {
+        let findings = self.judge.finish();
+        evidence.judged += findings.judged;
+        evidence.faults.extend(findings.faults);
+        evidence.gaps.extend(findings.gaps);
+        evidence.warnings.extend(findings.warnings);
+        let mut ops = findings.nodes.iter().chain(&findings.bridged).map(|&id| &self.graph.nodes[id].op);
+        if findings.steps.iter().all(|&step| schedule.steps[step].positions().end == 1)
+            && ops.any(|op| matches!(op, Op::Rope(_) | Op::Attention(_)))
+        {
+            let reason = "only position 0 was judged, where RoPE and attention's scores change nothing; use more tokens";
+            evidence.gaps.push(Gap::new(reason));
+        }
+        cover_nodes(&mut evidence.coverage, self.graph, findings.nodes);
+        evidence.coverage.ops.extend(findings.bridged.iter().map(|&id| trial_name(&self.graph.nodes[id].op)));
+        (evidence.coverage.steps, evidence.coverage.all_steps) = (findings.steps, Some(schedule.steps.len()));
+        if let Some(prediction) = &mut self.prediction {
+            let mut positions = schedule.steps.iter().flat_map(|step| step.positions());
+            prediction.position = positions.nth(prediction.position).unwrap_or_default();
+        }
+        ModelRun { filled_in: Vec::new(), layers: self.layers, prediction: self.prediction }
+    }
+}
+
+fn recorded_rows(recorded: &Recorded) -> impl DoubleEndedIterator<Item = usize> {
+    (0..recorded.present.len()).filter(|&row| recorded.present[row])
+}
+
+/// The relative RMS difference on one token, if that was recorded.
+fn drift(got: &Recorded, reference: &ArcArray2<f32>, row: usize) -> Option<f64> {
+    got.present[row].then(|| Distance::between(got.values.row(row), reference.row(row)).relative())
+}
+
+fn predict(logits: &Recorded, reference: Option<&ArcArray2<f32>>) -> Option<Prediction> {
+    let last = recorded_rows(logits).next_back()?;
+    let reference_top = reference.map(|all| top_tokens(all.row(last))).unwrap_or_default();
+    let top = top_tokens(logits.values.row(last));
+    let kl = |reference: &ArcArray2<f32>| kl_divergence(reference.row(last), logits.values.row(last));
+    let agreement = |reference: &ArcArray2<f32>| {
+        let agrees = |&row: &usize| top_token(logits.values.row(row)) == top_token(reference.row(row));
+        (recorded_rows(logits).filter(agrees).count(), recorded_rows(logits).count())
+    };
+    Some(Prediction {
+        position: last,
+        margin: top[0].logit - top.get(1).unwrap_or(&top[0]).logit,
+        top,
+        reference: reference_top.first().cloned(),
+        reference_top,
+        kl: reference.map(kl),
+        agreement: reference.map(agreement),
+    })
+}
+
+/// Adds the layers and the kinds of op of some nodes.
+pub(crate) fn cover_nodes(coverage: &mut Coverage, graph: &Graph, nodes: impl IntoIterator<Item = NodeId>) {
+    coverage.all_layers = Some(graph.blocks.iter().filter(|block| block.layer.is_some()).count());
+    for id in nodes {
+        let block = graph.blocks.partition_point(|block| block.nodes.end <= id);
+        coverage.layers.extend(graph.blocks[block].layer);
+        coverage.ops.insert(trial_name(&graph.nodes[id].op));
+    }
+}

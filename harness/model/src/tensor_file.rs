@@ -1,0 +1,117 @@
+//! A mapped safetensors file, which is how checkpoints and traces are both stored.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use layerdiff_core::{Bytes, Precision};
+use memmap2::Mmap;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+
+/// A file that could not be read as safetensors.
+#[derive(Debug, thiserror::Error)]
+pub enum TensorFileError {
+    /// The file is missing or unreadable.
+    #[error("cannot read {path}: {cause}")]
+    Io {
+        /// The file.
+        path: PathBuf,
+        /// What the system said.
+        cause: std::io::Error,
+    },
+    /// The header promises another length than the file has.
+    #[error("{path} is cut short or is not a safetensors file; download or write it again")]
+    Truncated {
+        /// The file.
+        path: PathBuf,
+    },
+    /// The header is damaged.
+    #[error("{path} is not a valid safetensors file ({cause}); download or write it again")]
+    Malformed {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: SafeTensorError,
+    },
+}
+
+/// One tensor of a [`TensorFile`]. It keeps the mapping alive.
+#[derive(Clone, Debug)]
+pub struct StoredTensor {
+    /// The type of its elements.
+    pub dtype: Dtype,
+    /// Outermost dimension first.
+    pub shape: Vec<usize>,
+    /// Little-endian, row-major and not always aligned.
+    pub bytes: Bytes,
+}
+
+impl StoredTensor {
+    /// The precision of the elements, if they are f32, f16 or bf16.
+    pub fn precision(&self) -> Option<Precision> {
+        Precision::ALL.into_iter().find(|precision| precision.dtype() == self.dtype)
+    }
+}
+
+/// The tensors and metadata of a safetensors file. Values are read only when they are used.
+#[derive(Debug)]
+pub struct TensorFile {
+    /// By name.
+    pub tensors: BTreeMap<String, StoredTensor>,
+    /// The header's `__metadata__`.
+    pub metadata: BTreeMap<String, String>,
+}
+
+/// A file's bytes, which are read from the disk only when they are used.
+pub fn map_file(path: &Path) -> std::io::Result<Bytes> {
+    // Opening a pipe would wait for a writer.
+    if !path.metadata()?.is_file() {
+        let kind = std::io::ErrorKind::IsADirectory;
+        return Err(if path.is_dir() {
+            kind.into()
+        } else {
+            std::io::Error::other("it is not a regular file")
+        });
+    }
+    // SAFETY: the mapping is read-only, and its bytes are only ever read as numbers or parsed
+    // once. Like every loader of large checkpoints, we rely on nobody shrinking the file meanwhile.
+    let mapped = unsafe { Mmap::map(&File::open(path)?) }?;
+    refuse_lfs_pointer(&mapped)?;
+    Ok(Bytes::from_owner(mapped))
+}
+
+/// Fails if `contents` are the few lines that a clone without Git LFS has in place of a large file.
+pub fn refuse_lfs_pointer(contents: &[u8]) -> std::io::Result<()> {
+    // The specification keeps a pointer under 1,024 bytes.
+    if contents.len() < 1024 && contents.starts_with(b"version https://git-lfs.github.com/spec/") {
+        return Err(std::io::Error::other(
+            "it is only a Git LFS pointer; run `git lfs pull` to get the file",
+        ));
+    }
+    Ok(())
+}
+
+impl TensorFile {
+    /// Maps the file and checks its header against its length.
+    pub fn open(path: &Path) -> Result<Self, TensorFileError> {
+        let path = path.to_owned();
+        let bytes = match map_file(&path) {
+            Ok(bytes) => bytes,
+            Err(cause) => return Err(TensorFileError::Io { path, cause }),
+        };
+        let (header_length, header) = SafeTensors::read_metadata(&bytes).map_err(|cause| match cause {
+            SafeTensorError::HeaderTooSmall
+            | SafeTensorError::HeaderTooLarge
+            | SafeTensorError::InvalidHeaderLength
+            | SafeTensorError::MetadataIncompleteBuffer => TensorFileError::Truncated { path },
+            cause => TensorFileError::Malformed { path, cause },
+        })?;
+        let data = bytes.slice(size_of::<u64>() + header_length..);
+        let tensors = header.tensors().into_iter().map(|(name, info)| {
+            let bytes = data.slice(info.data_offsets.0..info.data_offsets.1);
+            (name, StoredTensor { dtype: info.dtype, shape: info.shape.clone(), bytes })
+        });
+        let metadata = header.metadata().clone().into_iter().flatten().collect();
+        Ok(Self { tensors: tensors.collect(), metadata })
+    }
+}

@@ -1,0 +1,174 @@
+//! What a report can find: a fault with its causes, or a gap in the evidence.
+
+use std::sync::Arc;
+
+use layerdiff_core::{Precision, Rounding};
+use layerdiff_model::layer_of;
+use serde::{Serialize, Serializer};
+
+use crate::{Exhibit, Picture};
+
+/// A known mistake that reproduces what the engine gave.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Cause {
+    /// A stable name, such as `rope-adjacent-pairs`.
+    pub id: String,
+    /// The mistake in words, with its fitted value.
+    pub text: String,
+    /// The fitted theta, eps, scale, offset or window, if the mistake has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub value: Option<f64>,
+}
+
+impl Cause {
+    /// The cause of a fault that declaring this would accept.
+    pub fn undeclared(rounding: Rounding) -> Self {
+        let text = format!("{}; if that is intended, pass --allow {rounding}", rounding.description());
+        Self::new(format!("undeclared-{rounding}"), text)
+    }
+
+    /// One with no fitted value.
+    pub fn new(id: impl Into<String>, text: impl Into<String>) -> Self {
+        Self { id: id.into(), text: text.into(), value: None }
+    }
+}
+
+/// The element that rounding explains least.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct WorstElement {
+    /// Its token's step.
+    pub step: usize,
+    /// Its token's position.
+    pub position: usize,
+    /// Its index in the token's row.
+    pub column: usize,
+    /// What the engine gave.
+    pub got: f32,
+    /// What it should have given.
+    pub expected: f64,
+    /// The error as a multiple of the op's rounding scale. It is infinite for NaN and infinity, and NaN
+    /// where two runs are compared, which gives no such scale.
+    pub ratio: f64,
+}
+
+/// What is wrong with a case of a bisection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Symptom {
+    /// A NaN reaches the logits.
+    Nan,
+    /// An infinity does.
+    Inf,
+    /// Values differ by more than rounding.
+    Mismatch,
+    /// Greedy decoding repeats one token, and did not before.
+    Collapse,
+    /// Bits differ, in an exact check.
+    Bits,
+}
+
+/// Something that is wrong: an op's result, a kernel's use of memory, a tensor of a run or of a checkpoint.
+///
+/// Every command reports this one type, and fills in the fields that it has evidence for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Fault {
+    /// The engine's own name for the wrong tensor. In the op suite it is the trial.
+    pub tap: String,
+    /// The layer that the name gives.
+    pub layer: Option<usize>,
+    /// The kind of op, or nothing if that is not known. Those of a fused kernel are joined by `+`.
+    #[serde(serialize_with = "null_if_empty")]
+    pub op: String,
+    /// The first step that is wrong.
+    pub step: usize,
+    /// The first wrong position in that step.
+    pub position: usize,
+    /// How many steps are wrong.
+    pub steps: usize,
+    /// The precision that it was held to.
+    pub precision: Precision,
+    /// The largest error, unless the fault is not in a value.
+    pub worst: Option<WorstElement>,
+    /// Where two runs are compared, the relative error of the worst token. A NaN in one run makes it infinite.
+    pub error: Option<f64>,
+    /// The relative error that rounding explains there.
+    pub limit: Option<f64>,
+    /// Which positions, steps, heads and columns are wrong, and how.
+    pub pattern: String,
+    /// The known mistakes that fit, best first. May be empty.
+    pub causes: Vec<Cause>,
+    /// Why a healthy engine may do this too, and how to tell. With one, this is no proof of a fault.
+    pub doubt: Option<String>,
+    /// Taps that the trace lacks, so that the fault may lie in any of their ops. Recording them narrows it.
+    pub missing_taps: Vec<String>,
+    /// The case of the op suite in words, or the checkpoint that has a wrong tensor.
+    pub found_in: Option<String>,
+    /// The smallest case that still fails, in words.
+    pub shrunk_to: Option<String>,
+    /// In a bisection: `prefill`, `first-token`, `decode`, `features`, `draft`, `verify`, `accept`, `snapshot`,
+    /// `rollback`, `reset`, `generate` or `set-up`. A doubt has `compare`.
+    pub stage: Option<&'static str>,
+    /// In a bisection, what is wrong.
+    pub symptom: Option<Symptom>,
+    /// In a bisection, the fewest set-up steps that break the engine.
+    pub set_up: Vec<String>,
+    /// The file that reproduces it, once one has been saved. In a bisection it is the name of the case.
+    pub case: Option<String>,
+    /// The command that replays that file.
+    pub reproduce: Option<String>,
+    /// What a case is saved from. Of the faults with one kind of op and one cause, only the first has it.
+    #[serde(skip)]
+    pub exhibit: Option<Arc<Exhibit>>,
+    /// Where in the tensor it is wrong. Only the first few faults of a run have one.
+    #[serde(skip)]
+    pub picture: Option<Box<Picture>>,
+}
+
+impl Fault {
+    /// A fault in the tensor `tap`, of which nothing else is known yet.
+    pub fn at(tap: &str) -> Self {
+        let layer = layer_of(tap);
+        Self { tap: tap.to_owned(), layer, steps: 1, ..Self::default() }
+    }
+
+    /// Its best cause, or else its pattern.
+    pub fn summary(&self) -> &str {
+        self.causes.first().map_or(&self.pattern, |cause| &cause.text)
+    }
+}
+
+fn null_if_empty<S: Serializer>(text: &str, serializer: S) -> Result<S::Ok, S::Error> {
+    (!text.is_empty()).then_some(text).serialize(serializer)
+}
+
+/// Something that was recorded or asked for, and that the evidence does not cover. A run with one cannot pass.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Gap {
+    /// The tensors or trials that it is about. There are none if it is about the whole run.
+    pub taps: Vec<String>,
+    /// What is missing, and the remedy.
+    pub reason: String,
+    /// Whether a user may leave its taps out knowingly.
+    pub can_be_ignored: bool,
+}
+
+impl Gap {
+    /// A gap in the whole run.
+    pub fn new(reason: impl Into<String>) -> Self {
+        Self { taps: Vec::new(), reason: reason.into(), can_be_ignored: false }
+    }
+
+    /// A tensor or a trial that was not judged.
+    pub fn at(tap: &str, reason: impl Into<String>) -> Self {
+        Self { taps: vec![tap.to_owned()], reason: reason.into(), can_be_ignored: true }
+    }
+
+    /// The gap in a tensor that was not judged, if its `values` are not all finite. Masks hold −∞ on purpose, so
+    /// only that can be ignored.
+    pub fn non_finite(tap: &str, values: impl IntoIterator<Item = f32>) -> Option<Self> {
+        let can_be_ignored =
+            values.into_iter().filter(|value| !value.is_finite()).map(|value| value < 0.0).min()?;
+        let reason = "NaN or infinity that no judged op made; check the op that gives it, and the weights";
+        Some(Self { can_be_ignored, ..Self::at(tap, reason) })
+    }
+}

@@ -1,0 +1,92 @@
+//! What `check`, `verify` and snapshots add to a report: each layer's error, and what the model predicts.
+
+use layerdiff_core::Schedule;
+use serde::Serialize;
+
+/// The model and the tokens that it was fed.
+#[derive(Clone, Debug, Serialize)]
+pub struct ModelInput {
+    /// The model's name.
+    pub model: String,
+    /// Tokens in all steps.
+    pub tokens: usize,
+    /// The width of each step.
+    pub steps: Vec<usize>,
+    /// The step and the position of each token.
+    #[serde(skip)]
+    pub places: Vec<(usize, usize)>,
+}
+
+impl ModelInput {
+    /// The input of `model` when it runs `schedule`.
+    pub fn new(model: &str, schedule: &Schedule) -> Self {
+        let steps = schedule.steps.iter().enumerate();
+        let places = steps.flat_map(|(index, step)| step.positions().map(move |position| (index, position)));
+        let steps = schedule.steps.iter().map(|step| step.tokens.len()).collect();
+        Self { model: model.to_owned(), tokens: schedule.rows(), steps, places: places.collect() }
+    }
+}
+
+/// The figures of one run of a model.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct ModelRun {
+    /// Kinds of op that the backend lacks. The reference ran them, and they do not count as judged.
+    pub filled_in: Vec<&'static str>,
+    /// The embedding, each layer and the head, as far as they were recorded.
+    pub layers: Vec<LayerError>,
+    /// What the last token predicts, if there are logits.
+    pub prediction: Option<Prediction>,
+}
+
+/// A layer's own error beside the drift around it. Each is a relative RMS, on the worst token.
+#[derive(Clone, Debug, Serialize)]
+pub struct LayerError {
+    /// The tap of the layer's output.
+    pub name: String,
+    /// Whether an op in it is wrong.
+    pub failed: bool,
+    /// The largest error of one of its ops, against that op's replay from the engine's own inputs.
+    pub own: Option<f64>,
+    /// The op that has it.
+    pub own_tap: Option<String>,
+    /// How far the layer's input is from the reference's own f32 run. It does not decide the verdict.
+    pub inherited: Option<f64>,
+    /// The same for the layer's output.
+    pub drift: Option<f64>,
+    /// `own` on each token: infinite for a NaN, and NaN or missing where it is not known.
+    #[serde(skip)]
+    pub own_by_token: Vec<f32>,
+    /// The same for `drift`.
+    #[serde(skip)]
+    pub drift_by_token: Vec<f32>,
+}
+
+/// The most likely next tokens.
+#[derive(Clone, Debug, Serialize)]
+pub struct Prediction {
+    /// The position whose logits these are.
+    pub position: usize,
+    /// Best first.
+    pub top: Vec<Token>,
+    /// The best logit less the second.
+    pub margin: f32,
+    /// The reference's best token.
+    pub reference: Option<Token>,
+    /// The reference's best few, best first.
+    pub reference_top: Vec<Token>,
+    /// KL(reference ‖ engine), in nats.
+    pub kl: Option<f64>,
+    /// Of the positions with logits, how many have the reference's best token, and how many there are.
+    pub agreement: Option<(usize, usize)>,
+}
+
+/// A token and its logit.
+#[derive(Clone, Debug, Serialize)]
+pub struct Token {
+    /// Its id.
+    pub id: u32,
+    /// Its text, once `Report::name_tokens` has been called.
+    pub text: Option<String>,
+    /// Its logit.
+    pub logit: f32,
+}

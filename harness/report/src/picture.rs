@@ -1,0 +1,51 @@
+//! Where in a tensor the errors lie, small enough to keep and to draw.
+
+/// A wrong tensor at a coarse grain, and the values around its worst element.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Picture {
+    /// Values in a row of the tensor.
+    pub width: usize,
+    /// Some of its tokens: each one's position, and the largest error in each run of [`Picture::run`] columns.
+    /// That is infinite for a NaN, and NaN where no value is known.
+    pub rows: Vec<(usize, Vec<f32>)>,
+    /// The position, the column and the error of the worst element.
+    pub worst: (usize, usize, f32),
+    /// That token's columns near it, each with the value that the engine gave and the one expected.
+    pub values: Vec<(usize, f32, f32)>,
+}
+
+impl Picture {
+    /// The most tokens that are worth adding.
+    pub const ROWS: usize = 32;
+    const COLUMNS: usize = 512;
+    const VALUES: usize = 48;
+
+    /// The columns that share a cell.
+    pub fn run(&self) -> usize {
+        self.width.div_ceil(Self::COLUMNS).max(1)
+    }
+
+    /// Adds a token. An element is a column below `width`, what the engine gave, what was expected, and the unit
+    /// of their difference.
+    pub fn add(&mut self, position: usize, elements: &[(usize, f32, f32, f64)]) {
+        let mut cells = vec![f32::NAN; self.width.div_ceil(self.run())];
+        let mut worst = None;
+        for (index, &(column, got, expected, unit)) in elements.iter().enumerate() {
+            let is_same = got == expected || got.is_nan() && expected.is_nan();
+            let error =
+                if is_same { 0.0 } else { ((f64::from(got) - f64::from(expected)).abs() / unit) as f32 };
+            let error = if error.is_nan() { f32::INFINITY } else { error };
+            cells[column / self.run()] = error.max(cells[column / self.run()]);
+            if error > self.worst.2 {
+                (self.worst, worst) = ((position, column, error), Some(index));
+            }
+        }
+        if let Some(index) = worst {
+            let first =
+                index.saturating_sub(Self::VALUES / 2).min(elements.len().saturating_sub(Self::VALUES));
+            let near = elements.iter().skip(first).take(Self::VALUES);
+            self.values = near.map(|&(column, got, expected, _)| (column, got, expected)).collect();
+        }
+        self.rows.push((position, cells));
+    }
+}

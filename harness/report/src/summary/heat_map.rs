@@ -1,0 +1,108 @@
+//! Errors as the grids that `page.js` draws, with one character for a cell.
+
+use super::{Section, markup};
+use crate::Picture;
+
+/// The cells of all of a page's maps of layers, which is most of its size.
+pub(super) const CELLS: usize = 1 << 20;
+const MOST_COLUMNS: usize = 2048;
+/// A cell's character is `?` for this power of ten or less, and one more for each step.
+const LEAST_POWER: f32 = -9.0;
+const STEPS_A_DECADE: f32 = 4.0;
+
+/// The largest of `errors`. No character needs an escape.
+fn cell(errors: &[f32]) -> char {
+    match errors.iter().copied().fold(f32::NAN, f32::max) {
+        0.0 => '0',
+        f32::INFINITY => '!',
+        error if error.is_nan() => '-',
+        error => {
+            (b'?' + ((error.log10() - LEAST_POWER) * STEPS_A_DECADE).round().clamp(0.0, 63.0) as u8) as char
+        }
+    }
+}
+
+/// Grids that share their rows, their columns and a scale of colours.
+struct Grids<'a> {
+    /// Each with whether it is marked as wrong.
+    rows: Vec<(String, bool)>,
+    /// What each column stands for: briefly for the axis, and in full.
+    columns: Vec<(usize, String)>,
+    axis: &'a str,
+    unit: &'a str,
+    /// Each title with its rows of cells.
+    grids: Vec<(&'a str, Vec<String>)>,
+    /// The power of ten at which the colours start, if it is not the data's.
+    floor: Option<i32>,
+}
+
+impl Grids<'_> {
+    fn html(&self) -> String {
+        let label = |(name, is_wrong): &(String, bool)| {
+            format!("<li{}>{}</li>", if *is_wrong { r#" class="wrong""# } else { "" }, markup(name))
+        };
+        let grid = |(title, rows): &(&str, Vec<String>)| {
+            format!(
+                r#"<div class="grid"><h4>{title}</h4><canvas tabindex="0" role="img" aria-label="{title}. The arrow keys read its cells." data-cells="{}"></canvas></div>"#,
+                rows.join(" ")
+            )
+        };
+        let [ticks, columns] =
+            [|column: &(usize, String)| column.0.to_string(), |column: &(usize, String)| column.1.clone()]
+                .map(|part| Vec::from_iter(self.columns.iter().map(part)).join(";"));
+        format!(
+            r#"<figure class="heat" data-ticks="{ticks}" data-columns="{columns}" data-axis="{}" data-unit="{}" data-floor="{}" data-least="{LEAST_POWER}" data-steps="{STEPS_A_DECADE}">
+<div class="grids"><ol>{}</ol>{}</div>
+<noscript>This map needs JavaScript.</noscript></figure>
+"#,
+            self.axis,
+            self.unit,
+            self.floor.map(|power| power.to_string()).unwrap_or_default(),
+            self.rows.iter().map(label).collect::<String>(),
+            self.grids.iter().map(grid).collect::<String>(),
+        )
+    }
+}
+
+/// Layers against tokens, in at most `cells` cells. Where tokens share a cell, it shows the worst.
+pub(super) fn of_layers(section: &Section, cells: usize) -> Option<String> {
+    let maps = Vec::from_iter(
+        section.maps.iter().filter(|map| map.rows.iter().flatten().any(|error| !error.is_nan())),
+    );
+    let (tokens, rows) = (section.places.len(), maps.len() * section.table.rows.len());
+    // Naming a column takes as much room as this many cells.
+    let run = tokens.div_ceil((cells / (rows + 48)).clamp(1, MOST_COLUMNS)).max(1);
+    let column = |places: &[(usize, usize)]| match *places {
+        [(_, first), .., (_, last)] => (first, format!("positions {first} to {last}")),
+        _ => (places[0].1, format!("step {}, position {}", places[0].0, places[0].1)),
+    };
+    let row = |errors: &Vec<f32>| errors.chunks(run).map(cell).collect();
+    let grids = Grids {
+        rows: section.table.rows.iter().map(|row| (row.name.clone(), row.is_wrong)).collect(),
+        columns: section.places.chunks(run).map(column).collect(),
+        axis: "position",
+        unit: "relative error",
+        grids: maps.iter().map(|map| (map.title, map.rows.iter().map(row).collect())).collect(),
+        floor: None,
+    };
+    (rows > 0 && tokens > 0).then(|| grids.html())
+}
+
+/// Tokens against the columns of one tensor.
+pub(super) fn of_tensor(picture: &Picture, unit: &str) -> String {
+    let column = |first: usize| match (first + picture.run()).min(picture.width) - 1 {
+        last if last == first => (first, format!("column {first}")),
+        last => (first, format!("columns {first} to {last}")),
+    };
+    let cells = picture.rows.iter().map(|(_, errors)| errors.chunks(1).map(cell).collect());
+    Grids {
+        rows: picture.rows.iter().map(|(position, _)| (format!("position {position}"), false)).collect(),
+        columns: (0..picture.width).step_by(picture.run()).map(column).collect(),
+        axis: "column",
+        unit,
+        grids: vec![("Where it is wrong", cells.collect())],
+        // Errors far below the worst are rounding, and would only blur the pattern.
+        floor: Some((picture.worst.2.min(1e4).log10().floor() as i32).saturating_sub(3).clamp(-9, 0)),
+    }
+    .html()
+}
