@@ -9,6 +9,7 @@ mod recurrent;
 mod rope;
 mod rounding;
 mod schedule;
+mod timeline;
 mod weight;
 
 pub use backend::{Backend, BackendError, Call, Description, Layout, View, ViewMut};
@@ -21,4 +22,5 @@ pub use recurrent::{Conv, GatedDelta};
 pub use rope::{Rope, RopeScaling};
 pub use rounding::{Allow, Rounding, UnknownRounding};
 pub use schedule::{Schedule, Step};
+pub use timeline::{Row, Segment, Timeline};
 pub use weight::{Affine, Encoding, FloatMode, Fp8, Ggml, GgmlType, Microscaled, Weight, WeightError};

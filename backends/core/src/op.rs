@@ -7,6 +7,11 @@ use crate::{Conv, Factors, GatedDelta, Precision, Rope, Weight};
 /// One step of a model's arithmetic, with its weights and settings.
 #[derive(Clone, Debug)]
 pub enum Op {
+    /// Rows that come from outside the graph, as a draft head's features do. No backend is asked to run it.
+    Input {
+        /// Values in a row.
+        width: usize,
+    },
     /// Looks each token up in a table. No inputs.
     Embed(Weight),
     /// `x · Wᵀ + bias`.
@@ -118,6 +123,7 @@ impl Op {
     /// The name that reports use.
     pub fn name(&self) -> &'static str {
         match self {
+            Self::Input { .. } => "input",
             Self::Embed(_) => "embed",
             Self::Matmul(_) => "matmul",
             Self::RmsNorm(_) => "rms_norm",
@@ -146,6 +152,7 @@ impl Op {
     /// The width of the output for inputs of these widths, or `None` if the op cannot take them.
     pub fn output_width(&self, inputs: &[usize]) -> Option<usize> {
         let (width, fits) = match (self, inputs) {
+            (Self::Input { width }, []) => (*width, true),
             (Self::Embed(table), []) => (table.columns(), true),
             (Self::Matmul(Matmul { weight, bias }), &[x]) => {
                 let bias_fits = bias.as_ref().is_none_or(|bias| bias.len() == weight.rows());

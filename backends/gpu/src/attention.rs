@@ -5,7 +5,7 @@ use std::ops::Range;
 use layerdiff_core::{Attention, BackendError, Layout};
 
 use super::{
-    Function, LONGEST_SUM, Launcher, MOST_TURNS, Operand, Parameters, Routine, cut, launch, rows_at_once,
+    Function, LONGEST_SUM, Launcher, MAX_TURNS, Operand, Parameters, Routine, cut, launch, rows_at_once,
 };
 
 /// Attends over caches that already hold the step's rows, a batch of tokens and a run of keys at a time.
@@ -25,7 +25,7 @@ pub(super) fn attend<L: Launcher>(
     let step = Parameters { depth, heads, group, window, factor: op.scale as f32, ..step };
     let scores = Layout::of_rows(0..y.layout.rows, heads * window);
     let batch = rows_at_once(device, [y.layout, q.layout, scores], scores.columns * depth)?;
-    let run = rows_at_once(device, [keys.layout], 1)?.min(MOST_TURNS);
+    let run = rows_at_once(device, [keys.layout], 1)?.min(MAX_TURNS);
     let scratch = device.reserve(4 * batch * scores.columns)?;
     for tokens in cut(0..y.layout.rows, batch) {
         let p = Parameters { start: step.start + tokens.start, ..step };

@@ -5,8 +5,7 @@ use std::sync::OnceLock;
 use layerdiff_core::{BackendError, Op, Precision, View, Weight, expert_index};
 
 use super::{
-    Block, Launcher, MOST_TURNS, Operand, Parameters, Routine, Values, launch_rows, store_blocks,
-    sum_products,
+    Block, Launcher, MAX_TURNS, Operand, Parameters, Routine, Values, launch_rows, store_blocks, sum_products,
 };
 
 /// Launches a routine in which each thread loops over the logits of all experts, which are the first input.
@@ -18,7 +17,7 @@ pub(super) fn route<L: Launcher>(
     inputs: &[Operand<'_, L::Memory>],
 ) -> Result<(), BackendError> {
     let count = inputs[0].layout.columns;
-    if count > MOST_TURNS {
+    if count > MAX_TURNS {
         return Err(BackendError::Unsupported);
     }
     launch_rows(

@@ -33,11 +33,11 @@ pub const PARAMETER_WORDS: usize = 20;
 /// The most bytes of one buffer that a launch may see under WebGPU's default limits.
 pub const BINDING_LIMIT: usize = 128 << 20;
 
-const MOST_GROUPS: usize = 65_535;
+const MAX_GROUPS: usize = 65_535;
 /// llvmpipe silently ends a thread's loops after 65,535 turns in all. This bounds a loop of one thread.
-const MOST_TURNS: usize = 1 << 14;
+const MAX_TURNS: usize = 1 << 14;
 /// The longest sum that a whole group shares.
-const LONGEST_SUM: usize = MOST_TURNS * THREADS;
+const LONGEST_SUM: usize = MAX_TURNS * THREADS;
 /// Values that a decoder gives at once.
 const CHUNK: usize = 8;
 /// The tokens and the weight rows of one group of a matmul.

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use layerdiff_core::{BackendError, Layout, Precision};
 
-use super::{Function, Launch, Launcher, MOST_GROUPS, PARAMETER_WORDS, Parameters, Routine, Span, TILE};
+use super::{Function, Launch, Launcher, MAX_GROUPS, PARAMETER_WORDS, Parameters, Routine, Span, TILE};
 
 /// Words in WebGPU's coarsest alignment of a binding.
 const ALIGNMENT: usize = 64;
 /// Multiplications that keep a launch far from a watchdog's patience on a slow GPU.
-const MOST_WORK: usize = 1 << 30;
+const MAX_WORK: usize = 1 << 30;
 
 /// A tensor in a buffer. With a stride of 0, every token reads the same row.
 pub(super) struct Operand<'a, M> {
@@ -82,7 +82,7 @@ pub(super) fn rows_at_once(
     layouts: impl IntoIterator<Item = Layout>,
     work: usize,
 ) -> Result<usize, BackendError> {
-    let most = (MOST_WORK / work.max(1)).max(1).next_multiple_of(TILE.0).min(MOST_GROUPS);
+    let most = (MAX_WORK / work.max(1)).max(1).next_multiple_of(TILE.0).min(MAX_GROUPS);
     layouts.into_iter().try_fold(most, |most, Layout { rows, columns, stride, .. }| {
         let spare = usable_words(device).checked_sub(columns).ok_or_else(|| {
             let limit = device.binding_limit();

@@ -7,7 +7,7 @@ use layerdiff_core::{Activation, BackendError, Call, Factors, Layout, Op, Precis
 
 use super::attention::attend;
 use super::{
-    Block, Function, LONGEST_SUM, Launcher, MOST_TURNS, Operand, Parameters, Routine, Values, copy,
+    Block, Function, LONGEST_SUM, Launcher, MAX_TURNS, Operand, Parameters, Routine, Values, copy,
     elementwise, experts, launch_rows, recurrent, store_blocks,
 };
 
@@ -34,7 +34,7 @@ impl<M> Plan<M> {
             Op::Matmul(matmul) => (Some(&matmul.weight), matmul.bias.as_deref()),
             Op::RmsNorm(norm) if norm.weight.len() > LONGEST_SUM => return Err(BackendError::Unsupported),
             Op::RmsNorm(norm) => (None, Some(&*norm.weight)),
-            Op::Attention(op) if op.head_dim > MOST_TURNS => return Err(BackendError::Unsupported),
+            Op::Attention(op) if op.head_dim > MAX_TURNS => return Err(BackendError::Unsupported),
             // The indices travel as f32.
             Op::Select(columns) if columns.iter().any(|&column| column >> f32::MANTISSA_DIGITS > 0) => {
                 return Err(BackendError::Unsupported);
@@ -44,7 +44,7 @@ impl<M> Plan<M> {
                 (None, Some(&*made))
             }
             Op::Conv(op) => (None, Some(&*op.weight)),
-            Op::GatedDelta(op) if op.key_dim > MOST_TURNS => return Err(BackendError::Unsupported),
+            Op::GatedDelta(op) if op.key_dim > MAX_TURNS => return Err(BackendError::Unsupported),
             Op::GatedDelta(op) => {
                 made = [&*op.bias, &*op.rate].concat();
                 (None, Some(&*made))
@@ -88,6 +88,7 @@ impl<M> Plan<M> {
             constants: vector.as_ref(),
         };
         match &self.op {
+            Op::Input { .. } => Err(BackendError::Unsupported),
             Op::Add => apply(Function::Add, 0.0),
             Op::Mul => apply(Function::Mul, 0.0),
             Op::Activation(Activation::Silu) => apply(Function::Silu, 0.0),

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use layerdiff_core::{BackendError, Encoding, FloatMode, Ggml, Precision, Weight};
 
-use super::{CHUNK, LONGEST_SUM, Launcher, MOST_GROUPS, Parameters, TILE, usable_words};
+use super::{CHUNK, LONGEST_SUM, Launcher, MAX_GROUPS, Parameters, TILE, usable_words};
 
 /// The decoder of a weight format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,7 +48,7 @@ pub(super) fn store_blocks<L: Launcher>(
     // No later plane has longer rows than the first.
     let row_bytes = planes(&matrix.block(0, 1))[0].len();
     // A block's part of an output row must fit a binding too.
-    let rows = (usable_words(device) / row_bytes.div_ceil(4)).clamp(1, MOST_GROUPS * TILE.1);
+    let rows = (usable_words(device) / row_bytes.div_ceil(4)).clamp(1, MAX_GROUPS * TILE.1);
     let blocks = matrix.blocks(rows).into_iter().enumerate().map(|(index, block)| {
         let planes = planes(&block).iter().map(|plane| device.store(plane)).collect::<Result<_, _>>()?;
         let parameters = Parameters { rounding, first: index * rows, count: block.rows(), ..settings };

@@ -8,8 +8,8 @@ use layerdiff_core::BackendError;
 use layerdiff_cuda::Arguments;
 
 /// CUDA's limits on the blocks of a grid and the threads of a block.
-const MOST_BLOCKS: [u32; 3] = [(1 << 31) - 1, 65_535, 65_535];
-const MOST_THREADS: u32 = 1024;
+const MAX_BLOCKS: [u32; 3] = [(1 << 31) - 1, 65_535, 65_535];
+const MAX_THREADS: u32 = 1024;
 const STACK_BYTES: usize = 64 << 10;
 
 /// Whom a thread waits for.
@@ -54,7 +54,7 @@ pub(crate) unsafe fn run(
     arguments: &Arguments,
 ) -> Result<(), BackendError> {
     let fits = |(size, most): (u32, u32)| (1..=most).contains(&size);
-    if !grid.into_iter().zip(MOST_BLOCKS).all(fits) || !fits((threads, MOST_THREADS)) {
+    if !grid.into_iter().zip(MAX_BLOCKS).all(fits) || !fits((threads, MAX_THREADS)) {
         return Err(BackendError::Kernel(format!("CUDA cannot launch {grid:?} blocks of {threads} threads")));
     }
     let arguments = *arguments;

@@ -9,7 +9,7 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use layerdiff::{Error, ModelError, Tokenizer, Tokens};
 
 /// Room for the most tokens that a run can have, as text or as ids.
-const MOST_BYTES: u64 = 16 << 20;
+const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Args)]
 #[command(group = clap::ArgGroup::new("text").args(["prompt", "prompt_file"]))]
@@ -52,9 +52,9 @@ pub fn token_list(argument: &str) -> Result<Tokens, Box<dyn std::error::Error + 
 /// The text of a file or a pipe, without what editors put around it.
 fn read(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(MOST_BYTES + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > MOST_BYTES {
-        return Err(io::Error::other(format!("it is larger than {} MiB", MOST_BYTES >> 20)));
+    File::open(path)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(io::Error::other(format!("it is larger than {} MiB", MAX_BYTES >> 20)));
     }
     layerdiff::refuse_lfs_pointer(&bytes)?;
     let text =

@@ -7,7 +7,7 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use layerdiff_core::{Factors, Op, Precision};
+use layerdiff_core::{Factors, Op, Precision, Row};
 use layerdiff_cpu::simd::{dot, map, update, vectorised};
 use ndarray::{ArcArray2, Array2, Axis, concatenate, s};
 use rayon::prelude::*;
@@ -16,7 +16,6 @@ use crate::case::{Operands, narrow_rows};
 use crate::choice;
 use crate::reading::Reading;
 use crate::scale::{Effort, Expectation, constant_bias, expect};
-use crate::timeline::Row;
 
 const TWINS: usize = 6;
 

@@ -1,13 +1,12 @@
 //! A recorded KV cache, read as copies of the keys or values that went into it.
 
-use layerdiff_core::{Allow, Op, Precision, Rounding};
+use layerdiff_core::{Allow, Op, Precision, Rounding, Timeline};
 use layerdiff_model::{Graph, NodeId, StoredTensor};
 use layerdiff_trace::{Recorded, Trace};
 use ndarray::ArcArray2;
 
 use crate::mismatch::{Mismatch, Place, is_cast};
 use crate::naming::owner;
-use crate::timeline::Timeline;
 
 /// The key cache or the value cache of one attention op.
 #[derive(Debug)]

@@ -1,12 +1,11 @@
 //! An op with its inputs: over a whole run, and cut into pieces that are small enough to replay.
 
-use layerdiff_core::{Allow, Op, Precision, Rounding};
+use layerdiff_core::{Allow, Op, Precision, Rounding, Row, Timeline};
 use layerdiff_cpu::simd::{all, fill, map};
 use layerdiff_cpu::{Rowwise, apply, attend, gated_delta, reference};
 use ndarray::{ArcArray2, Array2, ArrayRef2, Axis, s};
 
 use crate::rounded_weights::RoundedWeights;
-use crate::timeline::{Row, Timeline};
 
 /// Enough rows to pay for decoding the weights.
 const PIECE_ROWS: usize = 288;

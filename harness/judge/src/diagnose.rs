@@ -1,6 +1,6 @@
 //! Looks for the known mistakes that reproduce a wrong result.
 
-use layerdiff_core::{Allow, Op};
+use layerdiff_core::{Allow, Op, Row};
 use layerdiff_report::Cause;
 use rayon::iter::Either;
 use rayon::prelude::*;
@@ -12,7 +12,6 @@ use crate::mistakes::{Mistake, Neighbour, Scene};
 use crate::norm_bits::NormBits;
 use crate::reading::Reading;
 use crate::tally::Tally;
-use crate::timeline::Row;
 
 /// Rows on which mistakes are tried. More would cost time and decide nothing else.
 const ROWS: usize = NormBits::ROWS;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use layerdiff_core::{Matmul, Op};
+use layerdiff_core::{Matmul, Op, Row};
 use layerdiff_report::Picture;
 use ndarray::{ArcArray2, Zip, s};
 use rayon::prelude::*;
@@ -15,7 +15,6 @@ use crate::picture::telling_rows;
 use crate::reading::Reading;
 use crate::scale::{Effort, Expectation, Projection, expect, replay_fast};
 use crate::tally::{Tally, USUAL_RMS};
-use crate::timeline::Row;
 use crate::{choice, sharpness};
 
 /// Rows that are enough to tell which declared rounding an op did.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use layerdiff_core::{Allow, Op, Rounding};
+use layerdiff_core::{Allow, Op, Rounding, Row, Timeline};
 use layerdiff_cpu::simd::all;
 use layerdiff_model::{Block, Graph, Node, NodeId};
 use layerdiff_trace::Recorded;
@@ -18,7 +18,6 @@ use crate::mistakes::Neighbour;
 use crate::observe::Observation;
 use crate::state::{Outcome, State};
 use crate::stretch::Stretch;
-use crate::timeline::{Row, Timeline};
 
 pub(crate) struct Knowledge<'a> {
     pub graph: &'a Graph,

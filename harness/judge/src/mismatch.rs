@@ -1,6 +1,6 @@
 //! The fault when two records of one tensor differ.
 
-use layerdiff_core::{Op, Precision, Rounding};
+use layerdiff_core::{Op, Precision, Rounding, Row, Timeline};
 use layerdiff_report::{Cause, Fault};
 use layerdiff_trace::Recorded;
 use ndarray::Zip;
@@ -9,7 +9,6 @@ use crate::case::widen_rows;
 use crate::mistakes::Neighbour;
 use crate::scale::Expectation;
 use crate::tally::Tally;
-use crate::timeline::{Row, Timeline};
 use crate::verdict::describe;
 
 /// Two records of one tensor that differ by more than a cast.

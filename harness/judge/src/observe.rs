@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use layerdiff_core::{Allow, Op, Precision};
+use layerdiff_core::{Allow, Op, Precision, Row, Timeline};
 use layerdiff_model::{Graph, NodeId};
 use layerdiff_report::Gap;
 use layerdiff_trace::{Recorded, Trace, TraceError};
@@ -15,7 +15,6 @@ use crate::mismatch::{Mismatch, Place, is_cast};
 use crate::naming;
 use crate::precision::Precisions;
 use crate::state::State;
-use crate::timeline::{Row, Timeline};
 
 /// What an engine recorded of one node.
 #[derive(Clone, Debug, Default)]

@@ -1,11 +1,11 @@
 //! Draws the errors of a wrong op, in units of their scales.
 
+use layerdiff_core::Row;
 use layerdiff_report::Picture;
 use ndarray::ArrayRef2;
 
 use crate::scale::Expectation;
 use crate::tally::Tally;
-use crate::timeline::Row;
 
 /// Adds `rows` of the engine's output `got`, with errors in units of their scales.
 pub(crate) fn add_judged(

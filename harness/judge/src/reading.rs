@@ -6,7 +6,7 @@
 use std::iter::repeat_n;
 use std::ops::Range;
 
-use layerdiff_core::{Allow, Op, Rounding};
+use layerdiff_core::{Allow, Op, Rounding, Row};
 use layerdiff_cpu::simd::map;
 use ndarray::s;
 
@@ -14,7 +14,6 @@ use crate::case::Case;
 use crate::form::{Form, forms};
 use crate::grid::{Bounds, Grid, Rounded};
 use crate::rounded_weights::RoundedWeights;
-use crate::timeline::Row;
 
 /// How the judge takes the roundings that an engine declares.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,6 +1,6 @@
 //! One op on its own, outside any model.
 
-use layerdiff_core::{Allow, Op, Precision, Schedule};
+use layerdiff_core::{Allow, Op, Precision, Schedule, Timeline};
 use layerdiff_report::Fault;
 use ndarray::{ArcArray2, Array2};
 
@@ -8,7 +8,6 @@ use crate::belief::Inherited;
 use crate::case::Operands;
 use crate::examine::Subject;
 use crate::mistakes::{Mistake, Neighbour, Scene};
-use crate::timeline::Timeline;
 use crate::verdict::Bench;
 
 /// An op with its inputs over the steps of a run.

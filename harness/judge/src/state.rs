@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use layerdiff_core::{Conv, GatedDelta, Op, Precision, Schedule, Step};
+use layerdiff_core::{Conv, GatedDelta, Op, Precision, Schedule, Step, Timeline};
 use layerdiff_model::{Graph, NodeId, StoredTensor};
 use layerdiff_report::{Fault, WorstElement};
 use layerdiff_trace::{Recorded, Trace};
@@ -16,7 +16,6 @@ use crate::case::Operands;
 use crate::examine::{Standing, Subject};
 use crate::mismatch::{Mismatch, Place};
 use crate::naming::owner;
-use crate::timeline::Timeline;
 use crate::verdict::Bench;
 
 /// Far enough from 0 to close a gate, and to outweigh the eps under a vector's length.
@@ -183,7 +182,7 @@ impl State {
             position,
             worst: Some(worst),
             pattern,
-            exhibit: None,
+            reproducer: None,
             picture: None,
             ..fault
         };

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use layerdiff_core::Op;
+use layerdiff_core::{Op, Row};
 use layerdiff_model::{Block, Graph, NodeId};
 use layerdiff_report::Cause;
 use ndarray::ArcArray2;
@@ -15,7 +15,6 @@ use crate::examine::{Examination, Standing, Subject};
 use crate::mistakes::{Mistake, Neighbour, Scene, Setting};
 use crate::reading::Reading;
 use crate::scale::Effort;
-use crate::timeline::Row;
 
 /// The most multiply-adds in one replay of a stretch whose cause is looked for. It takes hundreds.
 const WORK: usize = 200_000_000;

@@ -2,11 +2,11 @@
 //!
 //! For each element, `z` is its error over its scale and `t` its expected value over its scale.
 
+use layerdiff_core::Row;
 use layerdiff_cpu::simd::fill;
 use pulp::{Arch, Scalar, Simd, WithSimd};
 
 use crate::tally::Z_LIMIT;
-use crate::timeline::Row;
 
 /// One element, against what was expected.
 #[derive(Clone, Copy, Debug)]

@@ -5,11 +5,11 @@
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
 
+use layerdiff_core::Row;
 use ndarray::{ArrayRef2, aview1};
 
 use crate::scale::Expectation;
 use crate::sums::{Columns, RowSums};
-use crate::timeline::Row;
 
 /// No healthy element gets this far. A scale is at least √3 standard deviations, so this is over ten.
 pub(crate) const Z_LIMIT: f64 = 6.0;

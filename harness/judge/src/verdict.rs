@@ -8,9 +8,9 @@ use layerdiff_report::{Cause, Fault, WorstElement};
 
 use crate::diagnose::{self, Diagnosis};
 use crate::examine::{Examination, Standing, Subject};
-use crate::exhibit::reproducer;
 use crate::mistakes::{Mistake, Neighbour};
 use crate::pattern;
+use crate::reproducer::reproducer;
 use crate::stretch::Stretch;
 use crate::tally::Tally;
 
@@ -30,8 +30,8 @@ pub(crate) struct Bench {
     judged: BTreeMap<&'static str, usize>,
     /// The taps whose causes match only the size of their errors.
     by_size: BTreeSet<String>,
-    /// The kinds of op and the causes that have an exhibit, which keeps its tensors in memory.
-    exhibited: BTreeSet<(&'static str, Option<String>)>,
+    /// The kinds of op and the causes that have an reproducer, which keeps its tensors in memory.
+    reproducered: BTreeSet<(&'static str, Option<String>)>,
     pictures: usize,
 }
 
@@ -76,12 +76,13 @@ impl Bench {
         }
         let fault = describe(tap, op, subject.operands.precision, &examination.tally, causes)?;
         let missing_taps = stretch.map_or_else(Vec::new, Stretch::missing_taps);
-        let is_new = self.exhibited.insert((op.name(), fault.causes.first().map(|cause| cause.id.clone())));
-        let exhibit = is_new.then(|| reproducer(subject, &examination.tally, stretch)).flatten();
+        let is_new =
+            self.reproducered.insert((op.name(), fault.causes.first().map(|cause| cause.id.clone())));
+        let reproducer = is_new.then(|| reproducer(subject, &examination.tally, stretch)).flatten();
         self.pictures += 1;
         let picture = (self.pictures <= PICTURES).then(|| Box::new(subject.picture(examination)));
         let precision = subject.operands.precision_in(fault.step);
-        Some(Fault { missing_taps, precision, picture, exhibit: exhibit.map(Arc::new), ..fault })
+        Some(Fault { missing_taps, precision, picture, reproducer: reproducer.map(Arc::new), ..fault })
     }
 
     /// An engine that rounds does so in most ops of a kind. In a few, errors of that size are chance.

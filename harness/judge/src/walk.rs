@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use layerdiff_core::{Allow, Precision, Schedule};
+use layerdiff_core::{Allow, Precision, Schedule, Timeline};
 use layerdiff_model::{Block, Graph, NodeId};
 use rayon::prelude::*;
 
@@ -11,7 +11,6 @@ use crate::finding::{BlockError, Findings};
 use crate::knowledge::Knowledge;
 use crate::observe::{Observation, Observer};
 use crate::precision::Precisions;
-use crate::timeline::Timeline;
 
 /// How an engine computes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

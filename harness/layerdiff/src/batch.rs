@@ -9,9 +9,9 @@ use layerdiff_core::{Schedule, Step};
 use layerdiff_model::{Block, Graph};
 
 /// The logits in one batch.
-const MOST_VALUES: usize = 1 << 24;
+const MAX_VALUES: usize = 1 << 24;
 /// Whatever the vocabulary, a step this wide stays whole.
-const FEWEST_ROWS: usize = 96;
+const MIN_ROWS: usize = 96;
 
 /// A block over some rows of a run.
 #[derive(Clone, Debug)]
@@ -28,7 +28,7 @@ impl<'a> Batch<'a> {
     /// Every block over every row, in order.
     pub fn all(graph: &'a Graph, schedule: &Schedule) -> Vec<Self> {
         let Some((head, body)) = graph.blocks.split_last() else { return Vec::new() };
-        let most = (MOST_VALUES / graph.vocabulary).max(FEWEST_ROWS);
+        let most = (MAX_VALUES / graph.vocabulary).max(MIN_ROWS);
         let batches = pack(schedule, most).into_iter().map(|rows| Self { block: head, rows });
         body.iter().map(|block| Self::whole(block, schedule)).chain(batches).collect()
     }

@@ -7,7 +7,7 @@ use layerdiff_judge::UnfitOperands;
 use layerdiff_model::ModelError;
 use layerdiff_trace::TraceError;
 
-use crate::input::MOST_TOKENS;
+use crate::input::MAX_TOKENS;
 
 /// Something that kept a check from reaching a verdict. A wrong op is a verdict, and no error.
 #[derive(Debug, thiserror::Error)]
@@ -39,7 +39,7 @@ pub enum Error {
     UnknownBackend { name: String, known: String },
     #[error("the input has no tokens; give a prompt or token ids")]
     NoTokens,
-    #[error("the input has more than {MOST_TOKENS} tokens; use fewer")]
+    #[error("the input has more than {MAX_TOKENS} tokens; use fewer")]
     TooManyTokens,
     #[error(
         "out of memory: one layer's activations for {tokens} tokens take {megabytes} MiB; use fewer tokens"

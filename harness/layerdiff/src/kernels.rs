@@ -12,7 +12,7 @@ use crate::{Candidate, Error, OpsError};
 /// Each language's extension, and its backends with the usual one first.
 const LANGUAGES: [(&str, &[&str]); 2] = [("wgsl", &["wgpu"]), ("cu", &["cuda", "cuda-on-host"])];
 /// Far more than any kernel, so that a checkpoint given by mistake is not compiled.
-const MOST_BYTES: usize = 4 << 20;
+const MAX_BYTES: usize = 4 << 20;
 
 /// Reads the file of an argument such as `rms_norm=my.wgsl`.
 pub fn read_kernel(argument: &str) -> Result<KernelFile, Error> {
@@ -27,7 +27,7 @@ pub fn read_kernel(argument: &str) -> Result<KernelFile, Error> {
         return Err(OpsError::UnknownKernel { name: name.to_owned(), known }.into());
     }
     let read = map_file(path.as_ref()).and_then(|bytes| match bytes.len() {
-        ..=MOST_BYTES => String::from_utf8(bytes.to_vec()).map_err(std::io::Error::other),
+        ..=MAX_BYTES => String::from_utf8(bytes.to_vec()).map_err(std::io::Error::other),
         _ => Err(std::io::ErrorKind::FileTooLarge.into()),
     });
     let text = read.map_err(|cause| OpsError::Io { path: path.into(), cause })?;

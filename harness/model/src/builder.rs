@@ -79,10 +79,10 @@ impl Builder {
         self.nodes.len() - 1
     }
 
-    /// Appends a node whose value [is given](Node::is_given).
-    pub fn given(&mut self, name: &str, width: usize) -> NodeId {
+    /// Appends an [`Op::Input`].
+    pub fn input(&mut self, name: &str, width: usize) -> NodeId {
         let names = vec![name.to_owned()];
-        self.nodes.push(Node { op: Op::Scale(1.0), inputs: Vec::new(), width, names, fed: Vec::new() });
+        self.nodes.push(Node { op: Op::Input { width }, inputs: Vec::new(), width, names, fed: Vec::new() });
         self.nodes.len() - 1
     }
 

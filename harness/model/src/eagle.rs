@@ -14,8 +14,8 @@ const EMBEDDING: &str = "model.embed_tokens";
 /// Settings of later variants, which add norms.
 const UNIMPLEMENTED: [&str; 3] = ["fc_norm", "norm_before_fc", "norm_output"];
 
-/// A head with its weights. No op joins tensors, so its graph has three blocks, each of which starts with a node
-/// whose value [is given](crate::Node::is_given):
+/// A head with its weights. No op joins tensors, so its graph has three blocks, each of which starts with an
+/// [`Op::Input`]:
 ///
 /// | Block | Is given | Ends with |
 /// |---|---|---|
@@ -58,11 +58,11 @@ impl Eagle3 {
         let path = |child: &str| format!("{module}.{child}");
         let mut graph = Builder::new(checkpoint);
 
-        let features = graph.given(&input_of("fc"), captured.iter().map(|&id| target.nodes[id].width).sum());
+        let features = graph.input(&input_of("fc"), captured.iter().map(|&id| target.nodes[id].width).sum());
         graph.linear("fc", features, hidden, false)?;
         graph.end_block(None, &["fc"])?;
 
-        let state = graph.given(&input_of(module), hidden);
+        let state = graph.input(&input_of(module), hidden);
         let table = match &target.nodes[0].op {
             Op::Embed(table)
                 if !graph.checkpoint.has(&format!("{EMBEDDING}.weight")) && table.columns() == hidden =>
@@ -78,7 +78,7 @@ impl Eagle3 {
         ];
         graph.end_block(None, &[])?;
 
-        let joined = graph.given(&input_of(&path("self_attn")), 2 * hidden);
+        let joined = graph.input(&input_of(&path("self_attn")), 2 * hidden);
         let (branch, _) = decoder.attention(&mut graph, &path("self_attn"), &layer.attention, joined, &[])?;
         let residual = if config.flag("norm_before_residual")? == Some(true) { halves[1] } else { state };
         let second_norm = path("post_attention_layernorm");

@@ -30,11 +30,6 @@ impl Node {
         &self.names[0]
     }
 
-    /// Whether its value comes from outside the graph, as a draft head's features do.
-    pub fn is_given(&self) -> bool {
-        self.inputs.is_empty() && !matches!(self.op, Op::Embed(_))
-    }
-
     /// The keys and the values, if this is attention.
     fn cached(&self) -> &[NodeId] {
         if matches!(self.op, Op::Attention(_)) { &self.inputs[1..] } else { &[] }

@@ -6,7 +6,7 @@ use layerdiff_core::{Precision, Rounding};
 use layerdiff_model::layer_of;
 use serde::{Serialize, Serializer};
 
-use crate::{Exhibit, Picture};
+use crate::{Picture, Reproducer};
 
 /// A known mistake that reproduces what the engine gave.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -118,7 +118,7 @@ pub struct Fault {
     pub reproduce: Option<String>,
     /// What a case is saved from. Of the faults with one kind of op and one cause, only the first has it.
     #[serde(skip)]
-    pub exhibit: Option<Arc<Exhibit>>,
+    pub reproducer: Option<Arc<Reproducer>>,
     /// Where in the tensor it is wrong. Only the first few faults of a run have one.
     #[serde(skip)]
     pub picture: Option<Box<Picture>>,

@@ -18,7 +18,7 @@ pub use coverage::{Coverage, op_by_name};
 pub use fault::{Cause, Fault, Gap, Symptom, WorstElement};
 pub use model_run::{LayerError, ModelInput, ModelRun, Prediction, Token};
 pub use picture::Picture;
-pub use reproducer::Exhibit;
+pub use reproducer::Reproducer;
 pub use run::{Details, Run};
 pub use summary::Summary;
 pub use verdict::{Evidence, Ignore, Verdict};

@@ -5,7 +5,7 @@ use ndarray::ArcArray2;
 
 /// The operands and the result of a wrong op, or of a wrong run of ops.
 #[derive(Clone)]
-pub struct Exhibit {
+pub struct Reproducer {
     /// The last of them gave the output.
     pub stages: Vec<Stage>,
     /// The tokens and their steps.
@@ -24,14 +24,14 @@ pub struct Exhibit {
     pub spot: (usize, usize),
 }
 
-impl std::fmt::Debug for Exhibit {
+impl std::fmt::Debug for Reproducer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Exhibit").field("spot", &self.spot).finish_non_exhaustive()
+        f.debug_struct("Reproducer").field("spot", &self.spot).finish_non_exhaustive()
     }
 }
 
-/// The rest of a fault says what is wrong, so any two exhibits of equal faults count as equal.
-impl PartialEq for Exhibit {
+/// The rest of a fault says what is wrong, so any two reproducers of equal faults count as equal.
+impl PartialEq for Reproducer {
     fn eq(&self, _: &Self) -> bool {
         true
     }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use layerdiff_model::{GgufError, TensorFileError};
 
-use crate::{FORMAT_VERSION, MOST_REVISITED, MOST_TOKENS};
+use crate::{FORMAT_VERSION, MAX_REVISITED, MAX_TOKENS};
 
 /// A trace that could not be read or written.
 #[derive(Debug, thiserror::Error)]
@@ -85,9 +85,9 @@ pub enum TraceProblem {
     NotIntegers { key: String, found: String },
     #[error("{key:?} must hold {tokens} consecutive positions, one for each token of its step")]
     Positions { key: String, tokens: usize },
-    #[error("it has more than {MOST_TOKENS} tokens; record a shorter run")]
+    #[error("it has more than {MAX_TOKENS} tokens; record a shorter run")]
     TooManyTokens,
-    #[error("its rollbacks reach over more than {MOST_REVISITED} positions in all; record a shorter run")]
+    #[error("its rollbacks reach over more than {MAX_REVISITED} positions in all; record a shorter run")]
     TooManyRollbacks,
     #[error("{first:?} and {second:?} name the same tensor; record it once")]
     Duplicate { first: String, second: String },

@@ -49,9 +49,9 @@ pub use write::TraceWriter;
 const IDS_SUFFIX: &str = ".topk_ids";
 
 /// The most tokens in one run.
-pub const MOST_TOKENS: usize = 1 << 20;
+pub const MAX_TOKENS: usize = 1 << 20;
 /// The most positions, summed over a run's rollbacks, that come before them. Judging keeps a list for each.
-const MOST_REVISITED: usize = 1 << 26;
+const MAX_REVISITED: usize = 1 << 26;
 
 /// The newest format version, which is the one written.
 const FORMAT_VERSION: u32 = 1;

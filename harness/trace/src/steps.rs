@@ -6,7 +6,7 @@ use layerdiff_core::{Schedule, Step};
 use layerdiff_model::StoredTensor;
 
 use crate::integers::integers;
-use crate::{MOST_REVISITED, MOST_TOKENS, TraceProblem};
+use crate::{MAX_REVISITED, MAX_TOKENS, TraceProblem};
 
 pub(crate) fn take_schedule(tensors: &mut BTreeMap<String, StoredTensor>) -> Result<Schedule, TraceProblem> {
     let mut schedule = Schedule::default();
@@ -30,9 +30,9 @@ pub(crate) fn take_schedule(tensors: &mut BTreeMap<String, StoredTensor>) -> Res
     let rollbacks = schedule.steps.windows(2).filter(|pair| pair[1].start < pair[0].positions().end);
     if schedule.steps.is_empty() {
         Err(TraceProblem::NoTokens(0))
-    } else if rows > MOST_TOKENS {
+    } else if rows > MAX_TOKENS {
         Err(TraceProblem::TooManyTokens)
-    } else if rollbacks.map(|pair| pair[1].start.min(rows)).sum::<usize>() > MOST_REVISITED {
+    } else if rollbacks.map(|pair| pair[1].start.min(rows)).sum::<usize>() > MAX_REVISITED {
         Err(TraceProblem::TooManyRollbacks)
     } else {
         Ok(schedule)

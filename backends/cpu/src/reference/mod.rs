@@ -26,6 +26,8 @@ pub const BLOCK_ROWS: usize = 128;
 /// If the inputs do not fit the op: see [`Op::output_width`].
 pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f64>]) -> Array2<f64> {
     match op {
+        // Only the caller knows these rows.
+        Op::Input { width } => Array2::from_elem((tokens.len(), *width), f64::NAN),
         Op::Embed(table) => embed(table, tokens),
         Op::Matmul(op) => matmul(op, inputs[0]),
         Op::RmsNorm(op) => rms_norm(op, inputs[0]),

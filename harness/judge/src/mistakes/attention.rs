@@ -2,12 +2,11 @@
 
 use std::ops::Range;
 
-use layerdiff_core::{Attention, Op};
+use layerdiff_core::{Attention, Op, Row};
 use layerdiff_cpu::reference;
 use ndarray::{Array2, Axis, s};
 
 use super::{Kind, Mistake, Scene, Setting, values};
-use crate::timeline::Row;
 
 pub(super) const ALL: &[Mistake] = &[
     Mistake::fixed(

@@ -1,11 +1,10 @@
 //! Mistakes in RoPE.
 
-use layerdiff_core::{Op, Precision, Rope, RopeScaling};
+use layerdiff_core::{Op, Precision, Rope, RopeScaling, Row};
 use layerdiff_cpu::reference::{rope_angles, rotate};
 use ndarray::{Array2, Axis, aview1, s};
 
 use super::{Kind, Mistake, Scene, Setting, forms, values};
-use crate::timeline::Row;
 
 pub(super) const ALL: &[Mistake] = &[
     Mistake::fixed(

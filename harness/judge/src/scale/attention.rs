@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use layerdiff_core::{Attention, Precision, Rounding};
+use layerdiff_core::{Attention, Precision, Rounding, Row};
 use layerdiff_cpu::reference::soft_cap;
 use ndarray::parallel::prelude::*;
 use ndarray::{Array2, ArrayView1, ArrayView2, ArrayViewMut2, Axis, Zip, s};
@@ -10,7 +10,6 @@ use ndarray::{Array2, ArrayView1, ArrayView2, ArrayViewMut2, Axis, Zip, s};
 use super::elementwise::soft_cap_variance;
 use super::{E, Expectation, accumulator, intermediate, square, stored, with_running_sums};
 use crate::case::Case;
-use crate::timeline::Row;
 
 /// Queries that share a pass over the keys.
 const BLOCK: usize = 48;

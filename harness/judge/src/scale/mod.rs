@@ -53,6 +53,7 @@ pub(crate) enum Effort {
 pub(crate) fn expect(case: &Case, effort: Effort) -> Expectation {
     let replay = || if effort == Effort::Plain { case.replay() } else { case.replay_fast() };
     match case.op {
+        Op::Input { .. } => elementwise::expect_copy(case),
         Op::Embed(table) => embed::expect(table, case),
         Op::Matmul(op) => matmul::expect(op, case, effort),
         Op::RmsNorm(op) => norm::expect(op, case, replay()),

@@ -60,12 +60,13 @@ pub(super) fn expect(op: &Attention, case: &Case) -> Expectation {
 
 #[cfg(test)]
 mod tests {
-    use layerdiff_core::{Allow, Attention, Encoding, GatedDelta, Matmul, Op, Precision, Schedule, Weight};
+    use layerdiff_core::{
+        Allow, Attention, Encoding, GatedDelta, Matmul, Op, Precision, Schedule, Timeline, Weight,
+    };
     use ndarray::{ArcArray2, Zip};
 
     use crate::case::Operands;
     use crate::scale::{Effort, Projection, expect};
-    use crate::timeline::Timeline;
 
     /// A screen that were wider than the scale anywhere could pass a wrong op.
     #[test]

@@ -14,11 +14,11 @@ use self::resident::Resident;
 use crate::random::splitmix;
 use crate::{Error, WeightFormat, WeightRange};
 
-const MOST_TOKENS: usize = 1 << 16;
-const MOST_RUNS: usize = 1000;
+const MAX_TOKENS: usize = 1 << 16;
+const MAX_RUNS: usize = 1000;
 const LONGEST_SIDE: usize = 1 << 15;
 /// In the input of one matmul.
-const MOST_VALUES: usize = 1 << 26;
+const MAX_VALUES: usize = 1 << 26;
 
 /// How much work to time.
 ///
@@ -103,7 +103,7 @@ impl Bench {
     ) -> Result<Timing, Error> {
         let mut timing = self.start(&backend)?;
         within("the side of the matrix", side, LONGEST_SIDE)?;
-        within("the tokens of a prefill of this matrix", self.prefill, MOST_VALUES / side)?;
+        within("the tokens of a prefill of this matrix", self.prefill, MAX_VALUES / side)?;
         for &format in formats {
             let speed = self.matmul(format, side, &mut backend);
             let speed = speed.map_err(|cause| timing.failure(&format.to_string(), cause))?;
@@ -142,9 +142,9 @@ impl Bench {
     }
 
     fn start(&self, backend: &impl Backend) -> Result<Timing, Error> {
-        within("the tokens of the prefill", self.prefill, MOST_TOKENS)?;
-        within("the steps of one token", self.decode, MOST_TOKENS)?;
-        within("the runs", self.runs, MOST_RUNS)?;
+        within("the tokens of the prefill", self.prefill, MAX_TOKENS)?;
+        within("the steps of one token", self.decode, MAX_TOKENS)?;
+        within("the runs", self.runs, MAX_RUNS)?;
         let description = backend.describe();
         Ok(Timing { engine: description.name, device: description.device, bench: *self, speeds: Vec::new() })
     }

@@ -22,7 +22,7 @@ pub use self::lifecycle::Lifecycle;
 pub use self::report::{Agreement, BisectCase, BisectInput, BisectReport, BisectRun};
 pub use self::speculative::Speculation;
 pub use self::width::Widths;
-use crate::input::{LONGEST_COVERED_WINDOW, MOST_TOKENS};
+use crate::input::{LONGEST_COVERED_WINDOW, MAX_TOKENS};
 use crate::progress::SILENT;
 use crate::random::splitmix;
 use crate::{EngineInfo, Error, Progress};
@@ -122,7 +122,7 @@ impl<'a> Bisect<'a> {
         let prompt = self.prompt.clone().unwrap_or_else(|| seeded(0, length(window), info));
         if prompt.is_empty() {
             return Err(Error::NoTokens);
-        } else if prompt.len() > MOST_TOKENS {
+        } else if prompt.len() > MAX_TOKENS {
             return Err(Error::TooManyTokens);
         }
         check_tokens(prompt.iter().chain(&self.watched), info).map(|()| prompt)

@@ -5,14 +5,14 @@ use std::ops::Range;
 use std::path::Path;
 
 use layerdiff_core::{Matmul, Op, Schedule, Step, expert_index};
-use layerdiff_report::Exhibit;
+use layerdiff_report::Reproducer;
 use ndarray::{ArcArray2, Axis, s};
 
 use super::{Case, Found, Rigour, Ruling, Tested};
 use crate::{AnyBackend, Candidate, Report};
 
 /// The largest case that is saved. One that spans whole layers holds all of their weights.
-const MOST_BYTES: usize = 64 << 20;
+const MAX_BYTES: usize = 64 << 20;
 /// Weight rows are cut at multiples of this, so that the wrong column keeps its place in a tile.
 const TILE: usize = 64;
 
@@ -26,10 +26,10 @@ impl Report {
             let candidate = backends.iter().find(|each| each.name == run.engine && each.device == run.device);
             let (mut backend, engine) = (None, run.full_name());
             for fault in &mut run.faults {
-                let Some(exhibit) = fault.exhibit.clone() else { continue };
+                let Some(reproducer) = fault.reproducer.clone() else { continue };
                 backend = backend.or_else(|| candidate?.open().ok());
-                let whole = Case::of(&exhibit, &fault.tap, engine.clone(), fault.summary().to_owned());
-                let saved = match whole.smallest(exhibit.spot, backend.as_mut()) {
+                let whole = Case::of(&reproducer, &fault.tap, engine.clone(), fault.summary().to_owned());
+                let saved = match whole.smallest(reproducer.spot, backend.as_mut()) {
                     Ok((case, fails_again)) => {
                         case.save(folder).map(|path| (path, fails_again)).map_err(|error| error.to_string())
                     }
@@ -51,8 +51,9 @@ impl Report {
 }
 
 impl Case {
-    fn of(exhibit: &Exhibit, tap: &str, engine: String, problem: String) -> Self {
-        let Exhibit { stages, schedule, inputs, output, judged, precision, allow, .. } = exhibit.clone();
+    fn of(reproducer: &Reproducer, tap: &str, engine: String, problem: String) -> Self {
+        let Reproducer { stages, schedule, inputs, output, judged, precision, allow, .. } =
+            reproducer.clone();
         let settings = layerdiff_judge::Settings { precision, allow };
         let found = Some(Found { engine, problem, output: Some(output) });
         Self { name: tap.to_owned(), stages, schedule, inputs, settings, cached: 0, judged, found }
@@ -67,7 +68,7 @@ impl Case {
         let mut wrong = Err("it would take more than 64 MiB; record more taps, or use fewer tokens");
         let cuts =
             self.row_choices(spot.0).into_iter().flat_map(|rows| self.with_rows(&rows).weight_cuts(spot.1));
-        for cut in cuts.filter(|cut| cut.validate().is_ok() && cut.bytes() <= MOST_BYTES) {
+        for cut in cuts.filter(|cut| cut.validate().is_ok() && cut.bytes() <= MAX_BYTES) {
             if !cut.output().is_some_and(|output| matches!(cut.judge(output), Ruling::Wrong(_))) {
                 wrong = wrong.or(Err("the fault shows only in the whole run"));
                 continue;

@@ -53,7 +53,7 @@ pub(super) fn write(out: &mut Writer, op: &Op) {
             out.vector("rate", &op.rate);
             out.vector("bias", &op.bias);
         }
-        Op::Activation(_) | Op::Mul | Op::Add | Op::Softmax | Op::WeightedSum => {}
+        Op::Input { .. } | Op::Activation(_) | Op::Mul | Op::Add | Op::Softmax | Op::WeightedSum => {}
     }
 }
 

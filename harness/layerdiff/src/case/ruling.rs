@@ -40,7 +40,8 @@ impl Case {
 
     /// Judges the stages as a model whose inner tensors were not recorded.
     fn judge_stretch(&self, output: &ArcArray2<f32>) -> (Option<Fault>, bool) {
-        let given = self.inputs.iter().map(|_| Stage { op: Op::Scale(1.0), inputs: Vec::new() });
+        let given =
+            self.inputs.iter().map(|x| Stage { op: Op::Input { width: x.ncols() }, inputs: Vec::new() });
         let node = |(id, (Stage { op, inputs }, width)): (usize, (Stage, usize))| {
             let name = match id.checked_sub(self.inputs.len()) {
                 Some(stage) => format!("{} (stage {stage})", op.name()),

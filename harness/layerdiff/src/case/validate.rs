@@ -6,9 +6,9 @@ use layerdiff_judge::OpRun;
 use super::Case;
 
 /// The most values in one tensor or state of a case, which keeps a damaged file from exhausting memory.
-const MOST_VALUES: usize = 1 << 28;
+const MAX_VALUES: usize = 1 << 28;
 /// The most multiplications that judging a case may take, which keeps such a file from running for days.
-const MOST_WORK: usize = 1 << 38;
+const MAX_WORK: usize = 1 << 38;
 
 impl Case {
     /// Says why the parts do not fit together. Everything else here relies on it.
@@ -34,7 +34,7 @@ impl Case {
         let values = widths.iter().fold(0_usize, |sum, width| sum.saturating_add(width.saturating_mul(rows)));
         // The judge keeps a list of the cache's rows for each rollback.
         let histories = rows.saturating_mul(self.schedule.joined().steps.len());
-        require(values <= MOST_VALUES && histories <= MOST_VALUES / 8, "it is too large")?;
+        require(values <= MAX_VALUES && histories <= MAX_VALUES / 8, "it is too large")?;
 
         let mut work = 0_usize;
         for (Stage { op, .. }, width) in self.stages.iter().zip(&widths[self.inputs.len()..]) {
@@ -59,7 +59,7 @@ impl Case {
             };
             let state = if op.is_recurrent() { op.state_lengths(0)[0] } else { 0 };
             work = work.saturating_add((width * (rows - self.cached)).saturating_mul(terms));
-            require(work <= MOST_WORK && state <= MOST_VALUES, "it is too large")?;
+            require(work <= MAX_WORK && state <= MAX_VALUES, "it is too large")?;
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use super::{TapDistance, noise};
 use crate::engine::{LOGITS, Place, Rows};
 
 /// Among fewer tokens, near ties between experts may happen to move most.
-const FEWEST_FOR_MAJORITY: usize = 8;
+const MIN_FOR_MAJORITY: usize = 8;
 const TIES: &str =
     "rounding or a near tie between experts can do this; run in f32, or tap every op and the chosen ids";
 const SMALL: &str = "rounding seldom grows this fast, but it can; run in f32, or tap every op and give MODEL";
@@ -176,7 +176,7 @@ impl Contrast {
                 measured.errors.iter().find(|token| token.1 > limit || token.1.is_infinite())?;
             Some(Leap { place: place(pair.position), excess: Some((error, limit)), doubt })
         };
-        let may_be_ties = may_reroute && measured.errors.len() < FEWEST_FOR_MAJORITY && worst < UNRELATED;
+        let may_be_ties = may_reroute && measured.errors.len() < MIN_FOR_MAJORITY && worst < UNRELATED;
         let doubt = |jump: Jump| {
             (jump.doubt.is_some() || may_be_ties).then_some(match jump.doubt {
                 _ if may_reroute => TIES,

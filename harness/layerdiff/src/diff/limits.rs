@@ -33,7 +33,7 @@ const QUANTIZED_ACTIVATIONS: f64 = 0.03;
 /// An error as large as the values leaves nothing of them.
 pub(super) const UNRELATED: f64 = 1.0;
 /// With fewer tokens, the median is just another token.
-const FEWEST_FOR_MEDIAN: usize = 3;
+const MIN_FOR_MEDIAN: usize = 3;
 /// The layers that are assumed before a head when nothing else was recorded.
 const USUAL_DEPTH: usize = 32;
 
@@ -149,7 +149,7 @@ impl Limits {
         let margin = Level::flat(if measured.is_rough { ROUGH_MARGIN } else { 1.0 });
         let [odd, wrong] = growth.map(|growth| expected.times(growth).times(margin));
 
-        let has_median = measured.errors.len() >= FEWEST_FOR_MEDIAN;
+        let has_median = measured.errors.len() >= MIN_FOR_MEDIAN;
         let ceiling = spread * if twin.is_some() { QUANTIZED_ACTIVATIONS } else { QUANTIZED_WEIGHTS };
         let (before, after) = kind_of(name);
         let kind = format!("{before}{after}");
@@ -213,7 +213,7 @@ impl Limits {
         has_twin: bool,
     ) -> Option<Jump> {
         let is_held_near = !has_twin && (is_between_layers || layers > 1);
-        let (error, has_median) = (measured.level, measured.errors.len() >= FEWEST_FOR_MEDIAN);
+        let (error, has_median) = (measured.level, measured.errors.len() >= MIN_FOR_MEDIAN);
         let far = if self.layer.is_none() && layers > 1 { Level::FAR_WITHOUT_LAYERS } else { Level::FAR };
         let near = far.times(Level::flat(if measured.is_rough { ROUGH_MARGIN } else { 1.0 }));
         let grown = self.between_layers.times(SLOW_GROWTH).max(near);

@@ -59,7 +59,7 @@ impl<'a, B: Backend> Walk<'a, B> {
                 }
                 prepared => prepared.map(Kernel::Own),
             };
-            let kernel = (!node.is_given()).then(prepare).transpose();
+            let kernel = (!matches!(node.op, layerdiff_core::Op::Input { .. })).then(prepare).transpose();
             let kernel = kernel.map_err(|cause| self.failed(node.name(), &cause))?;
             self.kernels.push(kernel);
         }

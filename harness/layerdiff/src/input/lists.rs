@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use layerdiff_report::wording::shortened;
 
-use super::MOST_TOKENS;
+use super::MAX_TOKENS;
 use crate::Error;
 
 /// Token ids, parsed from a list such as `1,2,3` or `[1, 2, 3]`.
@@ -24,8 +24,8 @@ impl FromStr for Tokens {
 
     fn from_str(list: &str) -> Result<Self, Error> {
         let ids = items(list).map(|item| item.parse().map_err(|_| Error::NotAToken(shortened(item))));
-        let ids: Vec<u32> = ids.take(MOST_TOKENS + 1).collect::<Result<_, _>>()?;
-        if ids.len() > MOST_TOKENS {
+        let ids: Vec<u32> = ids.take(MAX_TOKENS + 1).collect::<Result<_, _>>()?;
+        if ids.len() > MAX_TOKENS {
             Err(Error::TooManyTokens)
         } else if list.split(']').filter(|part| items(part).next().is_some()).count() > 1 {
             Err(Error::SeveralLists)
@@ -46,7 +46,7 @@ impl FromStr for StepWidths {
                 return Err(Error::NotAStep(item.to_owned()));
             };
             total = total.saturating_add(width.saturating_mul(count));
-            if total > MOST_TOKENS {
+            if total > MAX_TOKENS {
                 return Err(Error::TooManyTokens);
             }
             widths.extend(std::iter::repeat_n(width, count));
@@ -76,7 +76,7 @@ mod tests {
         }
         assert!("[[1, 2], [3, 4]]".parse::<Tokens>().unwrap_err().to_string().contains("one sequence"));
         assert!(
-            "1 ".repeat(super::MOST_TOKENS + 1)
+            "1 ".repeat(super::MAX_TOKENS + 1)
                 .parse::<Tokens>()
                 .unwrap_err()
                 .to_string()

@@ -4,7 +4,7 @@ mod lists;
 
 use layerdiff_core::{Op, Schedule, Step};
 use layerdiff_model::{Graph, Model};
-pub(crate) use layerdiff_trace::MOST_TOKENS;
+pub(crate) use layerdiff_trace::MAX_TOKENS;
 pub use lists::{StepWidths, Tokens};
 
 use crate::Error;
@@ -50,7 +50,7 @@ impl Input {
             return Err(Error::NoTokens);
         } else if tokens.len() != steps {
             return Err(Error::StepsDoNotAddUp { steps, tokens: tokens.len() });
-        } else if steps.saturating_add(self.generate) > MOST_TOKENS {
+        } else if steps.saturating_add(self.generate) > MAX_TOKENS {
             return Err(Error::TooManyTokens);
         }
         let mut rest = &tokens[..];

@@ -132,7 +132,7 @@ impl<'a> Restated<'a> {
             }
             // A case holds a plain op, and what the engine gave for it.
             let is_plain = self.finish(1.0, 0) == 1.0 && self.shift.is_none() && fault.op == self.op.name();
-            fault.exhibit = fault.exhibit.take().filter(|_| is_plain);
+            fault.reproducer = fault.reproducer.take().filter(|_| is_plain);
             if let Some(worst) = &mut fault.worst {
                 worst.got = self.finish(worst.got.into(), worst.column) as f32;
                 worst.expected = self.finish(worst.expected, worst.column);

@@ -159,7 +159,7 @@ impl Verify<'_> {
             let first = evidence.faults.swap_remove(0);
             (evidence, figures) = self.walk(trace, &observer, wider)?;
             let doubt = Some(cause.text.clone());
-            evidence.faults.insert(0, Fault { causes: vec![cause], doubt, exhibit: None, ..first });
+            evidence.faults.insert(0, Fault { causes: vec![cause], doubt, reproducer: None, ..first });
         }
         if is_narrowed {
             let note = "the trace keeps fewer bits than the engine computed with, so its inputs were taken as rounded";
@@ -234,7 +234,8 @@ pub(crate) fn evidence_of(trace: &Trace, Settings { precision, allow }: Settings
 pub(crate) fn doubt_if_unmodelled(trace: &Trace, evidence: &mut Evidence) {
     let Some(what) = &trace.origin().unmodelled else { return };
     for fault in &mut evidence.faults {
-        (fault.doubt, fault.exhibit) = (Some(format!("the run cannot be replayed as it was: {what}")), None);
+        (fault.doubt, fault.reproducer) =
+            (Some(format!("the run cannot be replayed as it was: {what}")), None);
     }
 }
 

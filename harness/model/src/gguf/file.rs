@@ -11,9 +11,9 @@ use crate::map_file;
 /// The first bytes of every GGUF file.
 pub const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: u64 = 32;
-const MOST_AXES: u32 = 4;
+const MAX_AXES: u32 = 4;
 /// The largest models have a few thousand tensors, and a hundred keys.
-const MOST_ENTRIES: usize = 1 << 16;
+const MAX_ENTRIES: usize = 1 << 16;
 
 /// A file that could not be read as GGUF.
 #[derive(Debug, thiserror::Error)]
@@ -42,7 +42,7 @@ pub enum GgufProblem {
     #[error("metadata {0:?} is larger than any real file's; download or write it again")]
     HugeValue(String),
     #[error(
-        "it has more than {MOST_ENTRIES} tensors or keys, unlike any real file; download or write it again"
+        "it has more than {MAX_ENTRIES} tensors or keys, unlike any real file; download or write it again"
     )]
     TooManyEntries,
     #[error("general.alignment is not a power of two; write the file again")]
@@ -113,7 +113,7 @@ impl GgufFile {
             return Err(GgufProblem::Version(version));
         }
         let (tensor_count, key_count) = (header.count()?, header.count()?);
-        if tensor_count.max(key_count) > MOST_ENTRIES {
+        if tensor_count.max(key_count) > MAX_ENTRIES {
             return Err(GgufProblem::TooManyEntries);
         }
         let mut metadata = BTreeMap::new();
@@ -172,7 +172,7 @@ struct Info {
 impl Info {
     fn read(name: &str, header: &mut Cursor) -> Result<Self, GgufProblem> {
         let unfit = || GgufProblem::Shape(name.to_owned());
-        let axes = Some(header.u32()?).filter(|&axes| axes <= MOST_AXES).ok_or_else(unfit)?;
+        let axes = Some(header.u32()?).filter(|&axes| axes <= MAX_AXES).ok_or_else(unfit)?;
         let mut shape = Vec::new();
         for _ in 0..axes {
             shape.insert(0, usize::try_from(header.u64()?).map_err(|_| unfit())?);

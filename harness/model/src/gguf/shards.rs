@@ -9,7 +9,7 @@ use crate::gguf::file::{GgufFile, GgufTensor};
 use crate::gguf::value::Value;
 
 /// A file counts its shards in 16 bits.
-const MOST_SHARDS: u64 = u16::MAX as u64;
+const MAX_SHARDS: u64 = u16::MAX as u64;
 
 /// A tensor with what an error message says about it.
 #[derive(Clone)]
@@ -37,7 +37,7 @@ impl Shards {
     pub fn open(path: &Path) -> Result<Self, ModelError> {
         let given = GgufFile::open(path)?;
         let split = metadata::under(path, &given.metadata, "split");
-        let count = split.whole("count", 0, MOST_SHARDS)?.unwrap_or(0);
+        let count = split.whole("count", 0, MAX_SHARDS)?.unwrap_or(0);
         if count <= 1 {
             let mut whole =
                 Self { first: path.to_owned(), metadata: given.metadata, tensors: BTreeMap::new() };

@@ -5,9 +5,9 @@ use super::file::GgufProblem;
 /// Real files nest arrays once at most. The limit keeps a damaged one from overflowing the stack.
 const DEEPEST_ARRAY: usize = 8;
 /// Far above any vocabulary or list of merges. A value takes 32 times the room of its smallest encoding.
-const MOST_VALUES: usize = 1 << 23;
+const MAX_VALUES: usize = 1 << 23;
 /// The text of all values together. A whole `tokenizer.json` takes an eighth of it.
-const MOST_TEXT: usize = 1 << 28;
+const MAX_TEXT: usize = 1 << 28;
 /// ggml itself takes 64 bytes for the name of a tensor.
 const LONGEST_NAME: usize = 1 << 10;
 
@@ -93,7 +93,7 @@ impl<'a> Cursor<'a> {
     /// The value of `key`, which is of type `kind` and lies inside `depth` arrays.
     pub fn value(&mut self, key: &str, kind: u32, depth: usize) -> Result<Value, GgufProblem> {
         self.values += 1;
-        if self.values > MOST_VALUES || depth > DEEPEST_ARRAY {
+        if self.values > MAX_VALUES || depth > DEEPEST_ARRAY {
             return Err(GgufProblem::HugeValue(key.to_owned()));
         }
         Ok(match kind {
@@ -106,7 +106,7 @@ impl<'a> Cursor<'a> {
             6 => Value::Float(f32::from_le_bytes(self.take()?).into()),
             7 => Value::Bool(self.take()? != [0]),
             8 => Value::String(
-                self.string(MOST_TEXT.saturating_sub(self.text))?
+                self.string(MAX_TEXT.saturating_sub(self.text))?
                     .ok_or_else(|| GgufProblem::HugeValue(key.to_owned()))?,
             ),
             9 => {

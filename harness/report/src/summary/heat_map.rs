@@ -5,9 +5,9 @@ use crate::Picture;
 
 /// The cells of all of a page's maps of layers, which is most of its size.
 pub(super) const CELLS: usize = 1 << 20;
-const MOST_COLUMNS: usize = 2048;
+const MAX_COLUMNS: usize = 2048;
 /// A cell's character is `?` for this power of ten or less, and one more for each step.
-const LEAST_POWER: f32 = -9.0;
+const MIN_POWER: f32 = -9.0;
 const STEPS_A_DECADE: f32 = 4.0;
 
 /// The largest of `errors`. No character needs an escape.
@@ -17,7 +17,7 @@ fn cell(errors: &[f32]) -> char {
         f32::INFINITY => '!',
         error if error.is_nan() => '-',
         error => {
-            (b'?' + ((error.log10() - LEAST_POWER) * STEPS_A_DECADE).round().clamp(0.0, 63.0) as u8) as char
+            (b'?' + ((error.log10() - MIN_POWER) * STEPS_A_DECADE).round().clamp(0.0, 63.0) as u8) as char
         }
     }
 }
@@ -51,7 +51,7 @@ impl Grids<'_> {
             [|column: &(usize, String)| column.0.to_string(), |column: &(usize, String)| column.1.clone()]
                 .map(|part| Vec::from_iter(self.columns.iter().map(part)).join(";"));
         format!(
-            r#"<figure class="heat" data-ticks="{ticks}" data-columns="{columns}" data-axis="{}" data-unit="{}" data-floor="{}" data-least="{LEAST_POWER}" data-steps="{STEPS_A_DECADE}">
+            r#"<figure class="heat" data-ticks="{ticks}" data-columns="{columns}" data-axis="{}" data-unit="{}" data-floor="{}" data-least="{MIN_POWER}" data-steps="{STEPS_A_DECADE}">
 <div class="grids"><ol>{}</ol>{}</div>
 <noscript>This map needs JavaScript.</noscript></figure>
 "#,
@@ -71,7 +71,7 @@ pub(super) fn of_layers(section: &Section, cells: usize) -> Option<String> {
     );
     let (tokens, rows) = (section.places.len(), maps.len() * section.table.rows.len());
     // Naming a column takes as much room as this many cells.
-    let run = tokens.div_ceil((cells / (rows + 48)).clamp(1, MOST_COLUMNS)).max(1);
+    let run = tokens.div_ceil((cells / (rows + 48)).clamp(1, MAX_COLUMNS)).max(1);
     let column = |places: &[(usize, usize)]| match *places {
         [(_, first), .., (_, last)] => (first, format!("positions {first} to {last}")),
         _ => (places[0].1, format!("step {}, position {}", places[0].0, places[0].1)),

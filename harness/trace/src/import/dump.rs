@@ -8,7 +8,7 @@ use layerdiff_model::canonical_path;
 
 use super::Import;
 use crate::tensor::Tensor;
-use crate::{ImportProblem, MOST_TOKENS, Metadata, Origin};
+use crate::{ImportProblem, MAX_TOKENS, Metadata, Origin};
 
 pub(super) struct Dump<'a> {
     pub options: &'a Import,
@@ -81,5 +81,5 @@ impl<'a> Dump<'a> {
 
 /// A step's number comes from a name, and sizes a list.
 pub(super) fn check_step(step: usize, name: &str) -> Result<(), ImportProblem> {
-    if step < MOST_TOKENS { Ok(()) } else { Err(ImportProblem::Step(name.to_owned())) }
+    if step < MAX_TOKENS { Ok(()) } else { Err(ImportProblem::Step(name.to_owned())) }
 }

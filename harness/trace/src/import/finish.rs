@@ -9,7 +9,7 @@ use layerdiff_core::Schedule;
 use super::dump::Dump;
 use crate::non_finite::in_values;
 use crate::tensor::{Tensor, Values, without_batch};
-use crate::{ImportProblem, MOST_TOKENS, Origin, Trace, TraceError};
+use crate::{ImportProblem, MAX_TOKENS, Origin, Trace, TraceError};
 
 impl Dump<'_> {
     pub fn finish(mut self, path: &Path) -> Result<Trace, TraceError> {
@@ -78,7 +78,7 @@ impl Dump<'_> {
         }
         let (widths, has_positions) = self.widths(&seen);
         let rows = widths.iter().fold(0_usize, |rows, &width| rows.saturating_add(width));
-        if rows > MOST_TOKENS {
+        if rows > MAX_TOKENS {
             return Err(ImportProblem::TooManyTokens(rows));
         }
         let mut tokens = self.tokens(&widths, rows)?;

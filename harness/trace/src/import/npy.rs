@@ -15,10 +15,10 @@ pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 pub(super) const ARCHIVE_MAGIC: &[u8] = b"PK\x03\x04";
 
 /// Activations pack to a quarter of their size at best. Masks and empty caches pack far better, but are small.
-const MOST_PACKING: usize = 32;
+const MAX_PACKING: usize = 32;
 const FREE_BYTES: usize = 256 << 20;
 /// NumPy's own limit.
-const MOST_AXES: usize = 64;
+const MAX_AXES: usize = 64;
 
 /// NumPy has no bfloat16, so MLX and ml_dtypes save it as two opaque bytes.
 const TYPES: [(&str, Dtype); 14] = [
@@ -81,7 +81,7 @@ pub(super) fn array(name: &str, bytes: Bytes) -> Result<StoredTensor, ImportProb
     let Some(&(_, dtype)) = TYPES.iter().find(|known| known.0 == descr) else {
         return Err(ImportProblem::NpyType { name: name.to_owned(), descr });
     };
-    let count = checked_count(&shape).filter(|_| shape.len() <= MOST_AXES).ok_or_else(damaged)?;
+    let count = checked_count(&shape).filter(|_| shape.len() <= MAX_AXES).ok_or_else(damaged)?;
     let (expected, found) = (count * (dtype.bitsize() / 8), bytes.len() - data);
     if expected != found {
         return Err(ImportProblem::Size { what: format!("{name:?} of shape {shape:?}"), expected, found });
@@ -98,7 +98,7 @@ fn row_major(tensor: &StoredTensor) -> Option<StoredTensor> {
 }
 
 pub(super) fn archive(bytes: Bytes) -> Result<TensorFile, ImportProblem> {
-    let mut room = bytes.len().saturating_mul(MOST_PACKING).saturating_add(FREE_BYTES);
+    let mut room = bytes.len().saturating_mul(MAX_PACKING).saturating_add(FREE_BYTES);
     let mut archive = ZipArchive::new(Cursor::new(bytes))?;
     let mut file = TensorFile { tensors: Default::default(), metadata: Default::default() };
     for index in 0..archive.len() {

@@ -6,7 +6,7 @@
 use super::Graph;
 
 /// Heads to look at. A text dump prints few, and a long one that is whole has millions.
-const MOST_HEADS: usize = 1 << 16;
+const MAX_HEADS: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Pairing {
@@ -24,7 +24,7 @@ pub(super) fn of(graph: &Graph) -> Option<Pairing> {
             let point = |values: &crate::Values| Some([values.get(at)?, values.get(at + 1)?].map(f64::from));
             point(before).zip(point(after)).filter(|(a, b)| (a[0] + a[1] + b[0] + b[1]).is_finite())
         };
-        let pairs = Vec::from_iter((0..(heads * tokens).min(MOST_HEADS)).filter_map(|row| pair(row * head)));
+        let pairs = Vec::from_iter((0..(heads * tokens).min(MAX_HEADS)).filter_map(|row| pair(row * head)));
         let sum =
             |term: &dyn Fn([f64; 2], [f64; 2]) -> f64| pairs.iter().map(|&(a, b)| term(a, b)).sum::<f64>();
         let length = |[x, y]: [f64; 2]| x.hypot(y);

@@ -1,14 +1,14 @@
 //! What a wrong op got and gave, kept so that the fault can be saved and judged again without the model.
 
 use layerdiff_core::{Schedule, Stage, Step};
-use layerdiff_report::Exhibit;
+use layerdiff_report::Reproducer;
 use ndarray::ArcArray2;
 
 use crate::examine::Subject;
 use crate::stretch::Stretch;
 use crate::tally::Tally;
 
-pub(crate) fn reproducer(subject: &Subject, tally: &Tally, stretch: Option<&Stretch>) -> Option<Exhibit> {
+pub(crate) fn reproducer(subject: &Subject, tally: &Tally, stretch: Option<&Stretch>) -> Option<Reproducer> {
     let operands = &subject.operands;
     let (stages, inputs) = match stretch {
         Some(stretch) => stages_of(stretch)?,
@@ -27,7 +27,7 @@ pub(crate) fn reproducer(subject: &Subject, tally: &Tally, stretch: Option<&Stre
     let wrong = tally.wrong_rows();
     let in_first_step = wrong.iter().copied().take_while(|sums| sums.row.step == wrong[0].row.step);
     let worst = in_first_step.max_by(|a, b| a.worst.z.total_cmp(&b.worst.z)).or(tally.worst())?;
-    Some(Exhibit {
+    Some(Reproducer {
         stages,
         schedule: Schedule { steps: steps.collect() },
         inputs,

@@ -2,18 +2,22 @@
 
 use std::ops::Range;
 
-use layerdiff_core::Schedule;
+use crate::Schedule;
 
 /// One token of one step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Row {
+pub struct Row {
     /// Its row in every tensor of the run.
     pub index: usize,
+    /// The token id.
     pub token: u32,
+    /// Its place in the sequence.
     pub position: usize,
+    /// The index of its step.
     pub step: usize,
     /// The position of its step's first token.
     pub step_start: usize,
+    /// The tokens in its step.
     pub step_width: usize,
 }
 
@@ -26,7 +30,8 @@ impl Row {
 
 /// Rows between two jumps in position, which all see the same cache.
 #[derive(Clone, Debug)]
-pub(crate) struct Segment {
+pub struct Segment {
+    /// Their indices.
     pub rows: Range<usize>,
     /// The row that wrote each position of the cache. Empty if the run skipped some of them.
     pub history: Vec<usize>,
@@ -34,12 +39,15 @@ pub(crate) struct Segment {
 
 /// A [`Schedule`] spelled out row by row.
 #[derive(Clone, Debug)]
-pub(crate) struct Timeline {
+pub struct Timeline {
+    /// One for each token of each step.
     pub rows: Vec<Row>,
+    /// They cover the rows, in order.
     pub segments: Vec<Segment>,
 }
 
 impl Timeline {
+    /// The rows and histories of `schedule`.
     pub fn new(schedule: &Schedule) -> Self {
         let mut rows = Vec::new();
         for (step, (tokens, span)) in schedule.spans().enumerate() {
@@ -82,7 +90,7 @@ impl Timeline {
 
 #[cfg(test)]
 mod tests {
-    use layerdiff_core::{Schedule, Step};
+    use crate::{Schedule, Step};
 
     use super::Timeline;
 
