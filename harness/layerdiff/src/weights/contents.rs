@@ -203,7 +203,7 @@ fn of_graph(graph: &Graph) -> Contents {
                 add(" (decay rate)", vector(&op.rate));
                 add(" (dt_bias)", vector(&op.bias));
             }
-            Op::Mul | Op::Add | Op::Select(_) | Op::Softmax | Op::WeightedSum => {}
+            Op::Mul | Op::Add | Op::Input { .. } | Op::Select(_) | Op::Softmax | Op::WeightedSum => {}
         }
     }
     contents
