@@ -5,12 +5,11 @@ use std::collections::BTreeSet;
 use layerdiff_core::Op;
 use layerdiff_model::{Block, Graph, NodeId};
 use layerdiff_report::Gap;
-use layerdiff_trace::Recorded;
+use layerdiff_trace::{Level, Recorded};
 
 use crate::examine::{Examination, Subject};
 use crate::finding::{BlockError, Findings};
 use crate::knowledge::Knowledge;
-use crate::level::Level;
 use crate::mistakes::Neighbour;
 use crate::observe::Observation;
 use crate::ruling::Ruling;

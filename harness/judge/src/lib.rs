@@ -17,7 +17,6 @@ mod finding;
 mod form;
 mod grid;
 mod knowledge;
-mod level;
 mod linearity;
 mod mismatch;
 mod mistakes;
@@ -42,9 +41,8 @@ mod verdict;
 mod walk;
 
 pub use finding::{BlockError, Findings};
-pub use level::Level;
 pub use mistakes::{Mistake, Neighbour};
 pub use observe::{Observation, Observer};
-pub use precision::{Precisions, precision_of};
+pub use precision::Precisions;
 pub use single::{Judgement, OpRun, UnfitOperands};
 pub use walk::{Judge, Settings};

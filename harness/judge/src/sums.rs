@@ -4,6 +4,7 @@
 
 use layerdiff_core::Row;
 use layerdiff_cpu::simd::fill;
+use layerdiff_trace::Distance;
 use pulp::{Arch, Scalar, Simd, WithSimd};
 
 use crate::tally::Z_LIMIT;
@@ -23,8 +24,7 @@ pub(crate) struct RowSums {
     pub row: Row,
     pub z2: f64,
     pub t2: f64,
-    error2: f64,
-    expected2: f64,
+    distance: Distance,
     /// Elements past [`Z_LIMIT`], those that are not finite included.
     pub outliers: usize,
     pub non_finite: usize,
@@ -75,15 +75,15 @@ impl RowSums {
             }
         }
         let worst = Element { column, got: got[column], expected: y[column], z: largest.sqrt() };
-        Some(Self { row, z2, t2, error2, expected2, outliers, non_finite: non_finite.len(), worst })
+        let distance = Distance { squared_error: error2, squared_size: expected2 };
+        Some(Self { row, z2, t2, distance, outliers, non_finite: non_finite.len(), worst })
     }
 
     /// Takes in the sums over the columns from `first` on.
     pub fn widen(&mut self, more: &Self, first: usize) {
         self.z2 += more.z2;
         self.t2 += more.t2;
-        self.error2 += more.error2;
-        self.expected2 += more.expected2;
+        self.distance += more.distance;
         self.outliers += more.outliers;
         self.non_finite += more.non_finite;
         if more.worst.z > self.worst.z {
@@ -93,7 +93,7 @@ impl RowSums {
 
     /// The norm of the errors over the norm of the expected values.
     pub fn relative_error(&self) -> f64 {
-        if self.error2 == 0.0 { 0.0 } else { (self.error2 / self.expected2).sqrt() }
+        self.distance.relative()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use layerdiff_core::{BackendError, Precision, UnknownRounding};
+use layerdiff_core::{BackendError, Precision};
 use layerdiff_judge::UnfitOperands;
 use layerdiff_model::ModelError;
 use layerdiff_trace::TraceError;
@@ -80,8 +80,6 @@ pub enum Error {
          out, or save the tensors in {stated}"
     )]
     CoarserThanStated { trace: PathBuf, shown: Precision, stated: Precision },
-    #[error("{trace}: {cause}")]
-    TraceRounding { trace: PathBuf, cause: UnknownRounding },
     #[error("{trace} does not belong to {model}: {evidence}; pass the checkpoint that the engine ran")]
     OtherModel { trace: PathBuf, model: String, evidence: String },
 }

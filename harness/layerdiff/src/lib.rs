@@ -24,6 +24,7 @@ mod bench;
 mod bisect;
 mod case;
 mod check;
+mod check_engine;
 mod diff;
 mod draft;
 mod engine;
@@ -36,7 +37,6 @@ mod input;
 mod kernels;
 mod lane;
 mod layers;
-mod measures;
 mod modules;
 mod ops;
 #[cfg(feature = "wgpu")]

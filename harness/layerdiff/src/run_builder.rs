@@ -3,15 +3,14 @@
 use layerdiff_core::{Op, Schedule};
 use layerdiff_judge::{Judge, Observation};
 use layerdiff_model::{Graph, NodeId};
-use layerdiff_report::Gap;
-use layerdiff_trace::Recorded;
+use layerdiff_report::{Coverage, Evidence, Gap, LayerError, ModelRun, Prediction};
+use layerdiff_trace::logits::{kl_divergence, top_token, top_tokens};
+use layerdiff_trace::{Distance, Recorded};
 use ndarray::ArcArray2;
 
 use crate::Error;
 use crate::batch::Batch;
-use crate::measures::{Distance, kl_divergence, top_token, top_tokens};
 use crate::ops::trial_name;
-use layerdiff_report::{Coverage, Evidence, LayerError, ModelRun, Prediction};
 
 pub(crate) struct RunBuilder<'a> {
     graph: &'a Graph,

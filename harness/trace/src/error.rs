@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use layerdiff_core::UnknownRounding;
 use layerdiff_model::{GgufError, TensorFileError};
 
 use crate::{FORMAT_VERSION, MAX_REVISITED, MAX_TOKENS};
@@ -77,6 +78,8 @@ impl OutputProblem {
 pub enum TraceProblem {
     #[error("its format version is {0:?}, and this build reads up to {FORMAT_VERSION}; update layerdiff")]
     Version(String),
+    #[error(transparent)]
+    Rounding(UnknownRounding),
     #[error("it has no tensor \"{0}/tokens\"; record the token ids of every step, counting steps from 0")]
     NoTokens(usize),
     #[error(

@@ -18,28 +18,32 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod distance;
 mod error;
 mod heads;
 mod import;
+mod import_info;
 mod integers;
+pub mod logits;
 mod non_finite;
-mod origin;
+pub mod precision;
 mod protected;
 mod read;
-mod slab;
+mod step_tensor;
 mod steps;
 mod tensor;
 mod tensor_writer;
 mod whole_file;
 mod write;
 
+pub use distance::{Distance, Level};
 pub use error::{ImportProblem, OutputProblem, TraceError, TraceProblem};
 pub use import::{Import, NameMap};
-pub use origin::Origin;
+pub use import_info::ImportInfo;
 pub use protected::check_outputs;
 pub use read::{Recorded, Trace};
 pub use safetensors::Dtype;
-pub use slab::{Row, Slab};
+pub use step_tensor::{KnownRow, StepTensor};
 pub use tensor::{Values, printed_indices};
 pub use tensor_writer::TensorWriter;
 pub use whole_file::WholeFile;

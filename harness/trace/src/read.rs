@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::{Precision, Schedule};
+use layerdiff_core::{Allow, Precision, Schedule};
 use layerdiff_model::{StoredTensor, TensorFile, canonical_path};
 use ndarray::ArcArray2;
 use safetensors::Dtype;
@@ -15,8 +15,8 @@ use crate::non_finite::in_tensor;
 use crate::steps::take_schedule;
 use crate::tensor::{Tensor, Values};
 use crate::{
-    ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, IDS_SUFFIX, Import, Metadata, Origin, TraceError, TraceProblem,
-    UNMODELLED_KEY, VERSION_KEY,
+    ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, IDS_SUFFIX, Import, ImportInfo, Metadata, TraceError,
+    TraceProblem, UNMODELLED_KEY, VERSION_KEY,
 };
 
 /// One tap over a whole run.
@@ -60,7 +60,7 @@ pub struct Trace {
     taps: BTreeMap<String, Tap>,
     /// By canonical name and step, as `[rows, width]`.
     pub(crate) printed: BTreeMap<String, BTreeMap<usize, Tensor>>,
-    pub(crate) origin: Origin,
+    pub(crate) import_info: ImportInfo,
 }
 
 impl Trace {
@@ -78,14 +78,14 @@ impl Trace {
         let metadata = read_metadata(&file.metadata)?;
         let schedule = take_schedule(&mut file.tensors)?;
         let mut trace = Self::empty(path, metadata, schedule);
-        trace.origin.unmodelled = file.metadata.remove(UNMODELLED_KEY);
+        trace.import_info.unmodelled = file.metadata.remove(UNMODELLED_KEY);
         for (key, tensor) in file.tensors {
             let Some((step, name)) =
                 key.split_once('/').and_then(|(step, name)| Some((step.parse().ok()?, name)))
             else {
                 let non_finite = in_tensor(&tensor);
                 if tensor.precision().is_some() || tensor.dtype == Dtype::F64 || non_finite.is_some() {
-                    trace.origin.set_aside("its key has no step; name it STEP/TAP", &key, non_finite);
+                    trace.import_info.set_aside("its key has no step; name it STEP/TAP", &key, non_finite);
                 }
                 continue;
             };
@@ -107,7 +107,11 @@ impl Trace {
             put_tokens_first(name, &mut tap.by_step, &self.schedule) == Err(UnknownOrder)
         });
         for (_, tap) in unordered {
-            self.origin.set_aside(UnknownOrder::REASON, &tap.name, tap.by_step.values().find_map(in_tensor));
+            self.import_info.set_aside(
+                UnknownOrder::REASON,
+                &tap.name,
+                tap.by_step.values().find_map(in_tensor),
+            );
         }
     }
 
@@ -125,7 +129,7 @@ impl Trace {
             path: path.to_owned(),
             metadata,
             spans: schedule.spans().map(|(_, rows)| rows).collect(),
-            origin: Origin::complete(schedule.rows()),
+            import_info: ImportInfo::complete(schedule.rows()),
             schedule,
             taps: BTreeMap::new(),
             printed: BTreeMap::new(),
@@ -149,7 +153,27 @@ impl Trace {
         &self.metadata
     }
 
-    /// The tokens and their steps. Ids past [`Origin::known_tokens`] are 0.
+    /// `allow`, and the roundings that the trace itself declares.
+    pub fn declared_roundings(&self, allow: Allow) -> Result<Allow, TraceError> {
+        let unknown =
+            |cause| TraceError::Invalid { path: self.path.clone(), problem: TraceProblem::Rounding(cause) };
+        self.metadata
+            .allow
+            .iter()
+            .try_fold(allow, |allow, name| Ok(allow.with(name.parse().map_err(unknown)?)))
+    }
+
+    /// Whether a tap is empty, or holds positions, a mask or RoPE's complex table. The ids of chosen experts are
+    /// integers too, but they are a result.
+    pub fn holds_no_activations(&self, name: &str) -> bool {
+        const TYPES: [Dtype; 6] = [Dtype::BOOL, Dtype::I32, Dtype::I64, Dtype::U32, Dtype::U64, Dtype::C64];
+        let mut tensors = self.stored(name).peekable();
+        tensors.peek().is_some()
+            && tensors.all(|(_, tensor)| TYPES.contains(&tensor.dtype) || tensor.bytes.is_empty())
+            && !name.ends_with("topk_ids")
+    }
+
+    /// The tokens and their steps. Ids past [`ImportInfo::known_tokens`] are 0.
     pub fn schedule(&self) -> &Schedule {
         &self.schedule
     }

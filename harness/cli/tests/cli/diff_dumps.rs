@@ -45,9 +45,9 @@ impl Run {
         let trace = Trace::open(fixture(&format!("llama/{precision}.trace.safetensors")).as_ref()).unwrap();
         let rows = |name: &str| {
             trace
-                .slabs(name)
+                .tensors(name)
                 .iter()
-                .flat_map(|slab| slab.rows.clone().map(|row| slab.row(row).values))
+                .flat_map(|tensor| tensor.rows.clone().map(|row| tensor.row(row).values))
                 .collect()
         };
         let taps = trace.taps().map(|(name, _)| (name.to_owned(), rows(name))).collect();

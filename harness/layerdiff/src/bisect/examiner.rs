@@ -3,15 +3,14 @@
 use layerdiff_core::{Allow, Precision};
 use layerdiff_report::wording::figure;
 use layerdiff_report::{Cause, Evidence, Fault, Gap};
+use layerdiff_trace::logits::{LOGITS, are_constant, top_tokens};
 use ndarray::aview1;
 
 use super::finding::Finding;
 use super::{Agreement, Bisect, BisectCase, BisectInput, BisectReport, BisectRun, Symptom};
-use crate::diff::are_constant;
 use crate::diff::itself::Yardstick;
 use crate::draft::common_start;
-use crate::engine::{LOGITS, Outcome, Place, Session};
-use crate::measures::top_tokens;
+use crate::engine::{Outcome, Place, Session};
 use crate::{EngineError, Error, Token};
 
 pub(super) struct Examiner<'a> {
@@ -192,7 +191,7 @@ impl<'a> Examiner<'a> {
                 Cause::new("plain-step", format!("a plain {stage} step is not finite")),
             );
             self.skip("all later cases: there is nothing sound to hold them against".to_owned());
-        } else if are_constant(outcome.rows.slabs(LOGITS), &outcome.tokens) {
+        } else if are_constant(outcome.rows.tensors(LOGITS), &outcome.tokens) {
             self.leave_open(
                 "the logits do not depend on the tokens, so any two paths agree; check that the model runs",
             );

@@ -2,6 +2,7 @@
 
 use layerdiff_report::Cause;
 use layerdiff_report::wording::{count, number};
+use layerdiff_trace::logits::LOGITS;
 
 use super::blame::{each, not_repeatable};
 use super::examiner::{Attempt, Examiner};
@@ -9,7 +10,7 @@ use super::finding::Finding;
 use super::{Agreement, Symptom};
 use crate::EngineError;
 use crate::diff::itself::{Contrast, Leap};
-use crate::engine::{LOGITS, Move, Outcome, Place, Session, StepPath, offered};
+use crate::engine::{Move, Outcome, Place, Session, StepPath, offered};
 
 const NAME: &str = "the engine's loop";
 /// A gap of more than a tie, and up to this many, proves nothing: the loop may take paths that were not measured.

@@ -1,11 +1,13 @@
 //! Asks the judge about two outcomes that differ. It replays each op, so it tells which side is wrong.
 
 use layerdiff_report::{Cause, Fault, op_by_name};
+use layerdiff_trace::logits::LOGITS;
 
 use super::examiner::{Attempt, Examiner};
 use super::finding::Finding;
 use super::{Agreement, Bisect};
-use crate::engine::{LOGITS, Move, Outcome, Recording, Session};
+use crate::check_engine::judge_recording;
+use crate::engine::{Move, Outcome, Recording, Session};
 use crate::{Run, Verdict, Verify};
 
 /// The tokens that the judge may replay for one engine.
@@ -97,7 +99,7 @@ impl Examiner<'_> {
         let recording = recording.filter(|_| (0..outcome.tokens.len()).all(is_same));
         // Taps that do not fit the model leave the judge with no opinion, and the limits' verdict stands.
         let report = recording.and_then(|all| {
-            all.judge(Verify::new(model).drift(false), session, self.bisect.allow, None).ok()
+            judge_recording(all, Verify::new(model).drift(false), session, self.bisect.allow, None).ok()
         });
         Ok(report.and_then(|mut report| report.runs.pop()))
     }

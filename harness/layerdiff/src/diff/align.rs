@@ -34,7 +34,7 @@ fn fed(trace: &Trace) -> Vec<Fed> {
     let steps = trace.schedule().steps.iter().enumerate();
     let tokens = steps
         .flat_map(|(step, each)| each.positions().zip(&each.tokens).map(move |(at, &id)| (step, at, id)));
-    let is_known = |row| row < trace.origin().known_tokens;
+    let is_known = |row| row < trace.import_info().known_tokens;
     tokens
         .enumerate()
         .map(|(row, (step, position, id))| Fed { step, position, id: is_known(row).then_some(id) })
@@ -48,7 +48,7 @@ impl Alignment {
             let position = runs[0][rows[0]].position.max(runs[1][rows[1]].position);
             Pair { rows, step: runs[1][rows[1]].step, position }
         };
-        if traces.iter().any(|trace| !trace.origin().has_positions) {
+        if traces.iter().any(|trace| !trace.import_info().has_positions) {
             let [first, second] = traces.map(|trace| trace.schedule().spans().map(|(_, rows)| rows.end - 1));
             let pairs = first.zip(second).map(|rows| pair(rows.into())).collect();
             return Self { pairs, is_certain: false, mismatch: None };

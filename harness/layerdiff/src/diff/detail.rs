@@ -41,7 +41,7 @@ pub(super) fn picture(sides: &Sides, measured: &Measured) -> Picture {
     let pairs = Vec::from_iter(
         stretches.filter_map(|tokens| Some(tokens.iter().max_by(|a, b| a.1.total_cmp(&b.1))?.0)),
     );
-    let width = pairs.iter().filter_map(|&pair| Some(sides.slabs(pair)?[0].width)).max();
+    let width = pairs.iter().filter_map(|&pair| Some(sides.tensors(pair)?[0].width)).max();
     let mut picture = Picture { width: width.unwrap_or(0), ..Picture::default() };
     for (position, rows) in pairs.iter().filter_map(|&pair| Some((pair.position, sides.rows(pair)?))) {
         let size = mean_square(&rows[0]).sqrt();

@@ -5,11 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use layerdiff_model::{graph_order, split_layer};
 use layerdiff_report::Gap;
 use layerdiff_trace::Trace;
+use layerdiff_trace::logits::{LOGITS, are_constant};
 
 use super::align::Pair;
-use super::logits::are_constant;
-use crate::engine::LOGITS;
-use crate::verify::leftovers::{holds_no_activations, unread};
 
 /// The gaps of two traces of which the taps `compared`, by canonical name and in graph order, were compared.
 pub(super) fn find(traces: [&Trace; 2], pairs: &[Pair], compared: &[&str]) -> Vec<Gap> {
@@ -20,7 +18,7 @@ pub(super) fn find(traces: [&Trace; 2], pairs: &[Pair], compared: &[&str]) -> Ve
             let is_mask = |value: &f32| name == LOGITS && *value == f32::NEG_INFINITY;
             gaps.extend(Gap::non_finite(own, trace.non_finite(name).filter(|value| !is_mask(value))));
         }
-        gaps.extend(unread(trace));
+        gaps.extend(trace.unread());
     }
     if compared.iter().all(|name| is_embedding(name)) {
         gaps.push(Gap::new(
@@ -31,7 +29,7 @@ pub(super) fn find(traces: [&Trace; 2], pairs: &[Pair], compared: &[&str]) -> Ve
     }
     let tokens =
         Vec::from_iter(traces[1].schedule().steps.iter().flat_map(|step| step.tokens.iter().copied()));
-    if are_constant(&traces[1].slabs(LOGITS), &tokens) {
+    if are_constant(&traces[1].tensors(LOGITS), &tokens) {
         gaps.push(Gap::new("the logits do not depend on the tokens; check that the model runs"));
     }
     gaps
@@ -41,8 +39,8 @@ pub(super) fn find(traces: [&Trace; 2], pairs: &[Pair], compared: &[&str]) -> Ve
 fn uncompared_ends(traces: [&Trace; 2], pairs: &[Pair], compared: &[&str]) -> Vec<Gap> {
     let compared = BTreeSet::from_iter(compared.iter().copied());
     let taps = traces.map(|trace| {
-        let rows_of = |name| Vec::from_iter(trace.slabs(name).into_iter().map(|slab| slab.rows));
-        let taps = trace.all_taps().filter(|(name, _)| !holds_no_activations(trace, name));
+        let rows_of = |name| Vec::from_iter(trace.tensors(name).into_iter().map(|tensor| tensor.rows));
+        let taps = trace.all_taps().filter(|(name, _)| !trace.holds_no_activations(name));
         let mut taps = Vec::from_iter(taps.map(|(name, own)| (graph_order(name), name, own, rows_of(name))));
         taps.sort_by(|a, b| b.0.cmp(&a.0));
         taps

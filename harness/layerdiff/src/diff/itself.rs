@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use layerdiff_core::{Allow, Precision};
 use layerdiff_model::split_layer;
-use layerdiff_trace::{Slab, Values};
+use layerdiff_trace::logits::LOGITS;
+use layerdiff_trace::{StepTensor, Values};
 
 use super::align::Pair;
 use super::limits::{Doubt, Jump, Limits, Noise, UNRELATED};
@@ -12,7 +13,7 @@ use super::measure::Sides;
 use super::routing::{self, IDS};
 use super::walk::{is_not_carried, may_have_experts};
 use super::{TapDistance, noise};
-use crate::engine::{LOGITS, Place, Rows};
+use crate::engine::{Place, Rows};
 
 /// Among fewer tokens, near ties between experts may happen to move most.
 const MIN_FOR_MAJORITY: usize = 8;
@@ -102,7 +103,7 @@ impl Yardstick {
         let is_shown = |run: &&Rows| {
             names
                 .iter()
-                .any(|name| name.ends_with(IDS) && positions.clone().all(|at| run.slab(name, at).is_some()))
+                .any(|name| name.ends_with(IDS) && positions.clone().all(|at| run.tensor(name, at).is_some()))
         };
         let may_reroute = self.may_reroute(runs[1]) && !runs.iter().all(is_shown);
         let mut limits = Limits::new(Noise { floor, may_reroute, has_tokens: true, may_be_quantized: false });
@@ -110,19 +111,19 @@ impl Yardstick {
 
         for &name in &names {
             let place = |position| {
-                let step = runs[1].slab(name, position).or(runs[1].slab(LOGITS, position));
-                Place { tap: name.to_owned(), step: step.map_or(0, |slab| slab.step), position }
+                let step = runs[1].tensor(name, position).or(runs[1].tensor(LOGITS, position));
+                Place { tap: name.to_owned(), step: step.map_or(0, |tensor| tensor.step), position }
             };
             if !name.ends_with(IDS) && !contrast.unlike.iter().any(|tap| tap == name) {
                 let shared =
                     positions.clone().filter(|at| !routing::is_by_expert(name) || !reordered.contains(at));
-                let shared =
-                    shared.filter_map(|at| Some((at, [runs[0].slab(name, at)?, runs[1].slab(name, at)?])));
+                let shared = shared
+                    .filter_map(|at| Some((at, [runs[0].tensor(name, at)?, runs[1].tensor(name, at)?])));
                 contrast.add(name, &Vec::from_iter(shared), runs, (&mut limits, may_reroute), place);
             }
             // The ids may be listed after what the experts gave, so they are read as soon as the scores have been.
-            let is_router = !runs[1].slabs(&format!("{name}{IDS}")).is_empty();
-            let lone_ids = name.strip_suffix(IDS).filter(|router| runs[1].slabs(router).is_empty());
+            let is_router = !runs[1].tensors(&format!("{name}{IDS}")).is_empty();
+            let lone_ids = name.strip_suffix(IDS).filter(|router| runs[1].tensors(router).is_empty());
             if let Some(router) = lone_ids.or(is_router.then_some(name)) {
                 let [ids, scores] = [&format!("{router}{IDS}"), router].map(|name| sides(runs, name));
                 let routing =
@@ -148,7 +149,7 @@ impl Contrast {
     fn add(
         &mut self,
         name: &str,
-        shared: &[(usize, [&Slab; 2])],
+        shared: &[(usize, [&StepTensor; 2])],
         runs: [&Rows; 2],
         (limits, may_reroute): (&mut Limits, bool),
         place: impl Fn(usize) -> Place,
@@ -163,7 +164,7 @@ impl Contrast {
                 Err(_) => return self.unlike.push(name.to_owned()),
             };
         if self.first.is_none() {
-            let differs = |(at, [a, b]): &&(usize, [&Slab; 2])| match (bytes(a, *at), bytes(b, *at)) {
+            let differs = |(at, [a, b]): &&(usize, [&StepTensor; 2])| match (bytes(a, *at), bytes(b, *at)) {
                 (first, second) if first.0 == second.0 => first.1 != second.1,
                 _ => a.row(*at).values != b.row(*at).values,
             };
@@ -198,15 +199,15 @@ impl Contrast {
 }
 
 fn sides(runs: [&Rows; 2], name: &str) -> Sides {
-    Sides(runs.map(|run| run.slabs(name).to_vec()))
+    Sides(runs.map(|run| run.tensors(name).to_vec()))
 }
 
 fn pair(position: usize) -> Pair {
     Pair { rows: [position; 2], step: 0, position }
 }
 
-fn bytes(slab: &Slab, position: usize) -> (Precision, &[u8]) {
-    let Values::Whole(precision, bytes) = &slab.values else { return (Precision::F32, &[]) };
-    let length = slab.width * precision.size();
-    (*precision, &bytes[(position - slab.rows.start) * length..][..length])
+fn bytes(tensor: &StepTensor, position: usize) -> (Precision, &[u8]) {
+    let Values::Whole(precision, bytes) = &tensor.values else { return (Precision::F32, &[]) };
+    let length = tensor.width * precision.size();
+    (*precision, &bytes[(position - tensor.rows.start) * length..][..length])
 }

@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use layerdiff_judge::Level;
 use layerdiff_model::{kind_of, layer_of, split_layer};
+use layerdiff_trace::Level;
 
 use super::align::Pair;
 use super::measure::Measured;

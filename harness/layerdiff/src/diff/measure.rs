@@ -1,17 +1,15 @@
 //! How far one tap is from the trusted run's, token by token.
 
 use layerdiff_cpu::simd::reduce;
-use layerdiff_judge::Level;
-use layerdiff_trace::{Row, Slab};
+use layerdiff_trace::{Distance, KnownRow, Level, StepTensor};
 use ndarray::aview1;
 
 use super::align::Pair;
-use crate::measures::Distance;
 
 const FEW_VALUES: usize = 16;
 
 /// One tap, in the runs that are compared.
-pub(super) struct Sides(pub [Vec<Slab>; 2]);
+pub(super) struct Sides(pub [Vec<StepTensor>; 2]);
 
 pub(super) struct Measured {
     /// Each token that both hold, with its relative error. A NaN or Inf on one side alone is infinite.
@@ -29,29 +27,31 @@ pub(super) struct Measured {
 }
 
 /// Each column that both rows know, with the trusted value and the other.
-pub(super) fn common<'a>([trusted, other]: &'a [Row; 2]) -> impl Iterator<Item = (usize, f32, f32)> + 'a {
+pub(super) fn common<'a>(
+    [trusted, other]: &'a [KnownRow; 2],
+) -> impl Iterator<Item = (usize, f32, f32)> + 'a {
     let fewer = if trusted.columns.is_some() { trusted } else { other };
     fewer.entries().filter_map(|(column, _)| Some((column, trusted.get(column)?, other.get(column)?)))
 }
 
-pub(super) fn mean_square(row: &Row) -> f64 {
+pub(super) fn mean_square(row: &KnownRow) -> f64 {
     let square = |value: f32| if value.is_finite() { f64::from(value).powi(2) } else { 0.0 };
     reduce(&row.values, 0.0, square, |sum, square| sum + square) / row.values.len().max(1) as f64
 }
 
 impl Sides {
     /// The latest record of a token on each side. Only a cache holds a token more than once.
-    pub fn slabs(&self, pair: Pair) -> Option<[&Slab; 2]> {
+    pub fn tensors(&self, pair: Pair) -> Option<[&StepTensor; 2]> {
         let find = |side: usize| {
-            let (slabs, row) = (&self.0[side], pair.rows[side]);
-            let started = &slabs[..slabs.partition_point(|slab| slab.rows.start <= row)];
-            started.last().filter(|slab| slab.rows.contains(&row))
+            let (tensors, row) = (&self.0[side], pair.rows[side]);
+            let started = &tensors[..tensors.partition_point(|tensor| tensor.rows.start <= row)];
+            started.last().filter(|tensor| tensor.rows.contains(&row))
         };
         Some([find(0)?, find(1)?])
     }
 
-    pub fn rows(&self, pair: Pair) -> Option<[Row; 2]> {
-        self.slabs(pair).map(|slabs| [0, 1].map(|side| slabs[side].row(pair.rows[side])))
+    pub fn rows(&self, pair: Pair) -> Option<[KnownRow; 2]> {
+        self.tensors(pair).map(|tensors| [0, 1].map(|side| tensors[side].row(pair.rows[side])))
     }
 
     /// Whether one side is the other times about √width. With `has_parts`, it may be the width of one of equal parts.
@@ -62,7 +62,7 @@ impl Sides {
             [aa + a * a, bb + b * b, ab + a * b]
         };
         let [aa, bb, ab] = rows.iter().flat_map(common).fold([0.0; 3], add);
-        let (square, width) = ((aa / bb).max(bb / aa), self.0[0].first().map_or(0, |slab| slab.width));
+        let (square, width) = ((aa / bb).max(bb / aa), self.0[0].first().map_or(0, |tensor| tensor.width));
         let part = square.round() as usize;
         let is_root = (0.5..2.0).contains(&(square / width as f64))
             || has_parts && part > 1 && width.is_multiple_of(part);
@@ -73,49 +73,49 @@ impl Sides {
     /// Fails with the two widths if they differ. Gives nothing if no value is known on both sides.
     pub fn measure(&self, pairs: &[Pair]) -> Result<Option<Measured>, [usize; 2]> {
         let (mut tokens, mut of, mut slack) = (Vec::new(), 0, 0.0_f64);
-        for (pair, slabs) in pairs.iter().filter_map(|&pair| Some((pair, self.slabs(pair)?))) {
-            if slabs[0].width != slabs[1].width {
-                return Err(slabs.map(|slab| slab.width));
+        for (pair, tensors) in pairs.iter().filter_map(|&pair| Some((pair, self.tensors(pair)?))) {
+            if tensors[0].width != tensors[1].width {
+                return Err(tensors.map(|tensor| tensor.width));
             }
-            let rows = [0, 1].map(|side| slabs[side].row(pair.rows[side]));
-            let hidden = slabs[0].resolution() + slabs[1].resolution();
+            let rows = [0, 1].map(|side| tensors[side].row(pair.rows[side]));
+            let hidden = tensors[0].resolution() + tensors[1].resolution();
             let whole =
                 (hidden == 0.0).then(|| Distance::between(aview1(&rows[1].values), aview1(&rows[0].values)));
-            let whole = whole.filter(|distance| distance.error.is_finite());
-            let mut distance = whole.unwrap_or_default();
+            let whole = whole.filter(|distance| distance.squared_error.is_finite());
+            let (mut distance, mut count) =
+                whole.map_or_else(Default::default, |whole| (whole, tensors[0].width));
             // Only rows that are printed, or that hold NaN or infinity, are taken a value at a time.
             for (_, expected, got) in common(&rows).take_while(|_| whole.is_none()) {
-                match (
-                    expected.is_finite() && got.is_finite(),
-                    expected == got || expected.is_nan() && got.is_nan(),
-                ) {
-                    (true, _) => distance.add(got, expected, hidden),
-                    // Both may mask a logit.
-                    (false, true) => distance.add(0.0, 0.0, 0.0),
-                    (false, false) => distance.add(f32::INFINITY, 0.0, 0.0),
+                count += 1;
+                if expected.is_finite() && got.is_finite() {
+                    let beyond = ((f64::from(got) - f64::from(expected)).abs() - hidden).max(0.0);
+                    distance +=
+                        Distance { squared_error: beyond.powi(2), squared_size: f64::from(expected).powi(2) };
+                } else if expected != got && !(expected.is_nan() && got.is_nan()) {
+                    distance.squared_error = f64::INFINITY;
                 }
             }
-            (of, slack) = (of + slabs[0].width, slack.max(hidden));
-            if distance.count > 0 {
-                tokens.push((pair, distance, mean_square(&rows[0])));
+            (of, slack) = (of + tensors[0].width, slack.max(hidden));
+            if count > 0 {
+                tokens.push((pair, distance, mean_square(&rows[0]), count));
             }
         }
         if tokens.is_empty() {
             return Ok(None);
         }
         // A few values may all be small by chance, so such a token counts as no smaller than a usual one.
-        let is_few = slack > 0.0 || tokens[0].1.count < FEW_VALUES;
+        let is_few = slack > 0.0 || tokens[0].3 < FEW_VALUES;
         let usual = if is_few {
             Level::of(tokens.iter().map(|token| token.2)).median.max(slack * slack)
         } else {
             0.0
         };
-        let relative = |&(pair, distance, own): &(Pair, Distance, f64)| {
-            let size = distance.size.max(own.max(usual) * distance.count as f64).max(f64::MIN_POSITIVE);
+        let relative = |&(pair, distance, own, count): &(Pair, Distance, f64, usize)| {
+            let size = distance.squared_size.max(own.max(usual) * count as f64).max(f64::MIN_POSITIVE);
             (
                 pair,
-                if distance.error.is_finite() {
-                    Distance { size, ..distance }.relative().min(f64::MAX)
+                if distance.squared_error.is_finite() {
+                    Distance { squared_size: size, ..distance }.relative().min(f64::MAX)
                 } else {
                     f64::INFINITY
                 },
@@ -128,7 +128,7 @@ impl Sides {
         Ok(Some(Measured {
             level: Level::of(errors.iter().map(|token| token.1)),
             sizes: tokens.iter().map(|token| token.2.max(usual).sqrt()).collect(),
-            compared: tokens.iter().map(|token| token.1.count).sum(),
+            compared: tokens.iter().map(|token| token.3).sum(),
             resolution: if slack > 0.0 { slack / usual.sqrt() } else { 0.0 },
             errors,
             of,
@@ -138,10 +138,12 @@ impl Sides {
 
     /// The mean of one side's values for these tokens. Text gives it only for all tokens of a step.
     fn mean(&self, side: usize, tokens: &[(Pair, f64)]) -> Option<f64> {
-        let first = self.slabs(tokens[0].0)?[side];
+        let first = self.tensors(tokens[0].0)?[side];
         let rows = || tokens.iter().map(|token| token.0.rows[side]);
         let row_sum = |&(pair, _): &(Pair, f64)| {
-            Some(self.slabs(pair)?[side].row(pair.rows[side]).values.into_iter().map(f64::from).sum::<f64>())
+            Some(
+                self.tensors(pair)?[side].row(pair.rows[side]).values.into_iter().map(f64::from).sum::<f64>(),
+            )
         };
         let sum = if first.values.is_printed() {
             rows().eq(first.rows.clone()).then(|| first.sum())
@@ -154,7 +156,8 @@ impl Sides {
     /// A sum sees the values that are not printed. The RMS error is at least the error of the mean.
     fn add_sums(&self, errors: &mut [(Pair, f64)], size: f64) {
         let printed_steps = |pair| {
-            self.slabs(pair).map(|slabs| slabs.map(|slab| slab.values.is_printed().then_some(slab.step)))
+            self.tensors(pair)
+                .map(|tensors| tensors.map(|tensor| tensor.values.is_printed().then_some(tensor.step)))
         };
         for step in errors.chunk_by_mut(|a, b| printed_steps(a.0) == printed_steps(b.0)) {
             let [Some(expected), Some(got)] = [0, 1].map(|side| self.mean(side, step)) else { continue };

@@ -19,7 +19,6 @@ use layerdiff_model::layer_of;
 use layerdiff_report::{Cause, Fault, Gap, Ignore};
 use layerdiff_trace::Trace;
 pub use logits::LogitsAgreement;
-pub(crate) use logits::{are_constant, with_infinite_masks};
 pub use report::{Comparison, DiffInput, DiffReport, TapDistance};
 
 use self::walk::Compared;
@@ -80,8 +79,9 @@ impl<'a> Diff<'a> {
         let Compared { evidence, figures } = self.second_opinion(other, self.compare(other)?)?;
         let notes =
             [("A", self.trusted), ("B", other)].into_iter().chain(self.twin.map(|twin| ("the twin", twin)));
-        let notes = notes
-            .flat_map(|(who, trace)| trace.origin().notes.iter().map(move |note| format!("{who}: {note}")));
+        let notes = notes.flat_map(|(who, trace)| {
+            trace.import_info().notes.iter().map(move |note| format!("{who}: {note}"))
+        });
         let [trusted, other] = [self.trusted, other].map(|trace| trace.path().display().to_string());
         Ok(DiffReport::new(
             DiffInput { trusted, other },
@@ -123,10 +123,10 @@ impl<'a> Diff<'a> {
             median(&run.figures).zip(median(reordered)).is_some_and(|(now, before)| now < before / 4.0)
         };
         let mut tried = Vec::new();
-        if other.origin().reordered.contains_key(tap) {
+        if other.import_info().reordered.contains_key(tap) {
             tried.push(self.compare(&other.in_stored_order())?);
         }
-        if self.trusted.origin().reordered.contains_key(tap) {
+        if self.trusted.import_info().reordered.contains_key(tap) {
             let (trusted, twin) = (self.trusted.in_stored_order(), self.twin.map(Trace::in_stored_order));
             tried.push(Diff { trusted: &trusted, twin: twin.as_ref(), ..self.clone() }.compare(other)?);
         }

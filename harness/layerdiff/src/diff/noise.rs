@@ -1,8 +1,8 @@
 //! What rounding alone does to a run, read off its values and what it declares.
 
 use layerdiff_core::{Allow, Precision, Rounding};
-use layerdiff_judge::precision_of;
-use layerdiff_trace::{Slab, Trace, Values};
+use layerdiff_trace::precision::precision_of;
+use layerdiff_trace::{StepTensor, Trace, Values};
 
 use super::gaps::is_embedding;
 
@@ -10,20 +10,20 @@ use super::gaps::is_embedding;
 pub(super) fn precision(trace: &Trace) -> Precision {
     // An embedding is a copy of weights, in the checkpoint's type.
     let is_computed = |name: &&str| !is_embedding(name);
-    let printed = trace.printed_taps().filter(is_computed).flat_map(|name| trace.slabs(name));
+    let printed = trace.printed_taps().filter(is_computed).flat_map(|name| trace.tensors(name));
     let whole = precision_of(trace, trace.taps().map(|(name, _)| name).filter(is_computed));
     whole.max(printed_precision(printed))
 }
 
-fn printed_precision(slabs: impl Iterator<Item = Slab>) -> Precision {
+fn printed_precision(tensors: impl Iterator<Item = StepTensor>) -> Precision {
     /// Four decimals of a smaller number fit any type.
     const TELLING: f32 = 1.0;
     let mut fits = [0_usize; 3];
-    for slab in slabs {
-        let Values::Printed { entries, .. } = &slab.values else { continue };
+    for tensor in tensors {
+        let Values::Printed { entries, .. } = &tensor.values else { continue };
         for &(_, value) in entries.iter().filter(|entry| entry.1.is_finite() && entry.1.abs() > TELLING) {
             let holds = |precision: Precision| {
-                f64::from(precision.round(value) - value).abs() <= 1.1 * slab.resolution()
+                f64::from(precision.round(value) - value).abs() <= 1.1 * tensor.resolution()
             };
             fits.iter_mut()
                 .zip(Precision::ALL)

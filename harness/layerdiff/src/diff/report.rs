@@ -1,7 +1,7 @@
 //! What a comparison of two traces adds to a report.
 
 use layerdiff_core::Precision;
-use layerdiff_judge::Level;
+use layerdiff_trace::Level;
 use serde::Serialize;
 
 use super::LogitsAgreement;

@@ -27,7 +27,7 @@ pub(super) fn is_by_expert(name: &str) -> bool {
 pub(super) fn compare(ids: &Sides, scores: &Sides, pairs: &[Pair], floor: f64) -> Routing {
     let both = |sides: &Sides, pair| {
         // Text has all of a row only if that is short.
-        let (width, rows) = (sides.slabs(pair)?[0].width, sides.rows(pair)?);
+        let (width, rows) = (sides.tensors(pair)?[0].width, sides.rows(pair)?);
         rows.iter()
             .all(|row| row.columns.is_none() || row.values.len() == width)
             .then(|| rows.map(|row| row.values))

@@ -7,6 +7,7 @@ use layerdiff_model::{graph_order, layer_of, split_layer};
 use layerdiff_report::wording::count;
 use layerdiff_report::{Cause, Evidence, Fault, Gap, WorstElement};
 use layerdiff_trace::Trace;
+use layerdiff_trace::logits::LOGITS;
 
 use super::align::{Alignment, Pair};
 use super::limits::{Doubt, Jump, Limits, Noise};
@@ -14,8 +15,6 @@ use super::measure::{Measured, Sides, common};
 use super::routing::{self, IDS, Routing};
 use super::{Comparison, Diff, TapDistance, detail, gaps, logits, noise};
 use crate::Error;
-use crate::engine::LOGITS;
-use crate::verify::declared;
 
 /// An error this large does not vanish before the end of its layer.
 const CARRIED: f64 = 0.5;
@@ -28,7 +27,11 @@ pub(super) struct Compared {
 
 fn sides(traces: [&Trace; 2], name: &str) -> Sides {
     Sides(traces.map(|trace| {
-        trace.slabs(name).into_iter().map(|slab| super::with_infinite_masks(name, slab)).collect()
+        trace
+            .tensors(name)
+            .into_iter()
+            .map(|tensor| layerdiff_trace::logits::with_infinite_masks(name, tensor))
+            .collect()
     }))
 }
 
@@ -36,7 +39,7 @@ impl Diff<'_> {
     pub(super) fn compare(&self, other: &Trace) -> Result<Compared, Error> {
         let traces = [self.trusted, other];
         let alignment = self.align(other)?;
-        let allow = declared(declared(self.allow, self.trusted)?, other)?;
+        let allow = other.declared_roundings(self.trusted.declared_roundings(self.allow)?)?;
         let precisions = traces.map(noise::precision);
         let positions = alignment.pairs.iter().map(|pair| pair.position + 1).max().unwrap_or(0);
         let floor = noise::floor(precisions[0].max(precisions[1]), allow, positions);
@@ -64,7 +67,7 @@ impl Diff<'_> {
                 run.add_routing(own, &routing, &scores);
                 compared.push(name);
                 pairs.retain(|&pair| {
-                    sides.slabs(pair).is_some() && routing.unlike.binary_search(&pair.rows[1]).is_err()
+                    sides.tensors(pair).is_some() && routing.unlike.binary_search(&pair.rows[1]).is_err()
                 });
                 alike_rows = Some((layer_of(name), Vec::from_iter(pairs.iter().map(|pair| pair.rows[1]))));
                 continue;
@@ -162,13 +165,14 @@ impl Diff<'_> {
         let Some(twin) = self.twin else { return Ok(None) };
         let alignment = self.align(twin)?;
         let precision = noise::precision(twin);
-        let unfit = if noise::floor(precision, declared(Default::default(), twin)?, positions) < floor {
-            format!("it runs in {precision}, and rounds less than A or B does")
-        } else if alignment.pairs.iter().all(|pair| pair.position + 1 < positions) {
-            "it lacks some of the tokens".to_owned()
-        } else {
-            return Ok(Some((twin, alignment)));
-        };
+        let unfit =
+            if noise::floor(precision, twin.declared_roundings(Default::default())?, positions) < floor {
+                format!("it runs in {precision}, and rounds less than A or B does")
+            } else if alignment.pairs.iter().all(|pair| pair.position + 1 < positions) {
+                "it lacks some of the tokens".to_owned()
+            } else {
+                return Ok(Some((twin, alignment)));
+            };
         run.warnings.push(format!("the twin was not used: {unfit}"));
         Ok(None)
     }

@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use layerdiff_core::{Backend, Precision, Step};
 use layerdiff_model::{Eagle3, NodeId};
+use layerdiff_trace::logits::LOGITS;
 use ndarray::{ArcArray2, ArrayView2, Axis, concatenate, s};
 
 use super::{Draft, Drafter, common_start};
-use crate::engine::{LOGITS, Walk};
+use crate::engine::Walk;
 use crate::{EngineError, Error, Tap};
 
 /// Drafts with an [`Eagle3`] head. Its position `p` takes the target's features at `p` and the token at `p + 1`.

@@ -4,13 +4,13 @@ mod eagle;
 mod lookup;
 mod model;
 
+use layerdiff_trace::logits::{LOGITS, top_token};
 use ndarray::{ArrayView2, aview1};
 
 pub use self::eagle::EagleDrafter;
 pub use self::lookup::PromptLookup;
 pub use self::model::ModelDrafter;
-use crate::engine::{LOGITS, first_non_finite};
-use crate::measures::top_token;
+use crate::engine::first_non_finite;
 use crate::{Error, Tap};
 
 /// Guesses tokens, for [`Bisect::speculative`](crate::Bisect::speculative).

@@ -2,8 +2,9 @@
 
 use layerdiff_core::{Backend, Precision, Step};
 use layerdiff_model::Model;
+use layerdiff_trace::logits::LOGITS;
 
-use super::{Engine, EngineError, EngineInfo, LOGITS, StepPath, StepRequest, Tap, Walk};
+use super::{Engine, EngineError, EngineInfo, StepPath, StepRequest, Tap, Walk};
 use crate::input::windows;
 
 const LOAD: &str = "load";

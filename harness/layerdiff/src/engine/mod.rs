@@ -17,7 +17,7 @@ use serde::Serialize;
 pub use self::child::ChildEngine;
 pub use self::graph::GraphEngine;
 pub(crate) use self::recording::Recording;
-pub(crate) use self::rows::{LOGITS, Place, Rows, first_non_finite};
+pub(crate) use self::rows::{Place, Rows, first_non_finite};
 pub use self::session::Move;
 pub(crate) use self::session::{Outcome, Session};
 pub(crate) use self::walk::Walk;

@@ -2,12 +2,10 @@
 
 use std::collections::HashMap;
 
-use layerdiff_trace::{Slab, Values};
+use layerdiff_trace::logits::{LOGITS, with_infinite_masks};
+use layerdiff_trace::{StepTensor, Values};
 
 use super::Tap;
-use crate::diff::with_infinite_masks;
-
-pub(crate) const LOGITS: &str = "logits";
 
 /// One token of one tap.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,12 +16,12 @@ pub(crate) struct Place {
     pub position: usize,
 }
 
-/// Every tap, in slabs whose rows are positions.
+/// Every tap, in tensors whose rows are positions.
 #[derive(Clone, Default)]
 pub(crate) struct Rows {
     /// In the order in which they ran.
     pub names: Vec<String>,
-    slabs: HashMap<String, Vec<Slab>>,
+    tensors: HashMap<String, Vec<StepTensor>>,
 }
 
 impl Rows {
@@ -31,38 +29,38 @@ impl Rows {
     pub fn push(&mut self, step: usize, end: usize, taps: &[Tap]) {
         let mut previous: Option<&String> = None;
         for tap in taps {
-            if !self.slabs.contains_key(&tap.name) {
+            if !self.tensors.contains_key(&tap.name) {
                 let after =
                     previous.and_then(|previous| self.names.iter().rposition(|name| name == previous));
                 self.names.insert(after.map_or(0, |index| index + 1), tap.name.clone());
             }
             let values = Values::Whole(tap.precision, tap.bytes.clone());
-            let slab = Slab { step, rows: end - tap.rows..end, width: tap.width(), values };
-            self.slabs.entry(tap.name.clone()).or_default().push(with_infinite_masks(&tap.name, slab));
+            let tensor = StepTensor { step, rows: end - tap.rows..end, width: tap.width(), values };
+            self.tensors.entry(tap.name.clone()).or_default().push(with_infinite_masks(&tap.name, tensor));
             previous = Some(&tap.name);
         }
     }
 
     /// Drops the rows from `position` on.
     pub fn truncate(&mut self, position: usize) {
-        for slabs in self.slabs.values_mut() {
-            slabs.retain(|slab| slab.rows.start < position);
-            slabs.iter_mut().for_each(|slab| slab.rows.end = slab.rows.end.min(position));
+        for tensors in self.tensors.values_mut() {
+            tensors.retain(|tensor| tensor.rows.start < position);
+            tensors.iter_mut().for_each(|tensor| tensor.rows.end = tensor.rows.end.min(position));
         }
     }
 
-    pub fn slabs(&self, name: &str) -> &[Slab] {
-        self.slabs.get(name).map_or(&[], Vec::as_slice)
+    pub fn tensors(&self, name: &str) -> &[StepTensor] {
+        self.tensors.get(name).map_or(&[], Vec::as_slice)
     }
 
-    pub fn slab(&self, name: &str, position: usize) -> Option<&Slab> {
-        let slabs = self.slabs(name);
-        let slab = slabs.get(slabs.partition_point(|slab| slab.rows.end <= position))?;
-        slab.rows.contains(&position).then_some(slab)
+    pub fn tensor(&self, name: &str, position: usize) -> Option<&StepTensor> {
+        let tensors = self.tensors(name);
+        let tensor = tensors.get(tensors.partition_point(|tensor| tensor.rows.end <= position))?;
+        tensor.rows.contains(&position).then_some(tensor)
     }
 
     pub fn row(&self, name: &str, position: usize) -> Option<Vec<f32>> {
-        Some(self.slab(name, position)?.row(position).values)
+        Some(self.tensor(name, position)?.row(position).values)
     }
 }
 

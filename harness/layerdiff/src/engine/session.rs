@@ -5,13 +5,13 @@ use std::collections::HashSet;
 use layerdiff_core::Precision;
 use layerdiff_model::canonical_path;
 use layerdiff_report::wording::{escaped, shortened};
+use layerdiff_trace::logits::{LOGITS, top_token};
 use ndarray::aview1;
 
 use super::{
-    Engine, EngineError, EngineInfo, LOGITS, Place, Recording, Rows, StepPath, StepRequest, Tap,
-    first_non_finite, offered,
+    Engine, EngineError, EngineInfo, Place, Recording, Rows, StepPath, StepRequest, Tap, first_non_finite,
+    offered,
 };
-use crate::measures::top_token;
 
 /// All activations of a long prompt would take gigabytes.
 const TAPPED_ROWS: usize = 65;

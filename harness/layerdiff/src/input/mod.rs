@@ -5,11 +5,11 @@ mod lists;
 use layerdiff_core::{Op, Schedule, Step};
 use layerdiff_model::{Graph, Model};
 pub(crate) use layerdiff_trace::MAX_TOKENS;
+use layerdiff_trace::logits::top_token;
 pub use lists::{StepWidths, Tokens};
 
 use crate::Error;
 use crate::batch::Batch;
-use crate::measures::top_token;
 use crate::random::splitmix;
 use crate::reference_run::ReferenceRun;
 

@@ -12,10 +12,10 @@ mod trial;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use layerdiff_judge::precision_of;
 use layerdiff_model::{Module, Modules, graph_order};
 use layerdiff_report::{Evidence, Gap};
 use layerdiff_trace::Trace;
+use layerdiff_trace::precision::precision_of;
 
 use self::form::Hints;
 use self::siblings::Outcome;

@@ -4,6 +4,7 @@ use layerdiff_core::{Encoding, Matmul, Op, RmsNorm, Schedule, Weight};
 use layerdiff_cpu::{dequantize, project, reference};
 use layerdiff_judge::{Judgement, OpRun, Settings};
 use layerdiff_report::Fault;
+use layerdiff_trace::Distance;
 use ndarray::{ArcArray2, Array1, Array2, Axis, aview1};
 
 use super::form::Form;
@@ -95,12 +96,12 @@ impl<'a> Restated<'a> {
             }
         };
         let mut errors = Vec::from_iter(rows.iter().zip(replay.rows()).map(|(&row, replay)| {
-            let (mut error, mut size) = (0.0, f64::MIN_POSITIVE);
+            let mut distance = Distance { squared_error: 0.0, squared_size: f64::MIN_POSITIVE };
             for (column, (&got, &y)) in self.values.output.values.row(row).iter().zip(replay).enumerate() {
-                error += (f64::from(got) - self.finish(y, column)).powi(2);
-                size += self.finish(y, column).powi(2);
+                distance += Distance::of_value(got.into(), self.finish(y, column));
             }
-            if error.is_nan() { f64::INFINITY } else { (error / size).sqrt() }
+            // NaN counts as infinite.
+            distance.relative().min(f64::INFINITY)
         }));
         errors.sort_by(f64::total_cmp);
         errors[(errors.len() - 1) / 2]

@@ -5,7 +5,7 @@ mod statistics;
 mod tap;
 
 use layerdiff_report::wording::count;
-use layerdiff_trace::{Slab, Trace};
+use layerdiff_trace::{StepTensor, Trace};
 pub use overview::Overview;
 pub use statistics::Statistics;
 pub use tap::{TapLayout, TapView};
@@ -18,10 +18,10 @@ fn positions(trace: &Trace) -> Vec<usize> {
 }
 
 /// A tap's tensors in `step`, or in all.
-fn slabs(trace: &Trace, name: &str, step: Option<usize>) -> Vec<Slab> {
-    let mut slabs = trace.slabs(name);
-    slabs.retain(|slab| step.is_none_or(|step| slab.step == step));
-    slabs
+fn tensors(trace: &Trace, name: &str, step: Option<usize>) -> Vec<StepTensor> {
+    let mut tensors = trace.tensors(name);
+    tensors.retain(|tensor| step.is_none_or(|step| tensor.step == step));
+    tensors
 }
 
 fn check_step(trace: &Trace, step: Option<usize>) -> Result<(), Error> {

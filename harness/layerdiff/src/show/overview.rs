@@ -5,11 +5,11 @@ use std::fmt::{self, Formatter};
 use layerdiff_model::graph_order;
 use layerdiff_report::wording::{COLUMNS, count, escaped, line, list, top_list};
 use layerdiff_trace::Trace;
+use layerdiff_trace::logits::top_tokens;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::{Statistics, check_step, positions, slabs};
-use crate::measures::top_tokens;
+use super::{Statistics, check_step, positions, tensors};
 use crate::{Error, Token};
 
 /// Steps, and ids in a step, that the text spells out.
@@ -41,19 +41,22 @@ impl Overview {
     /// Reads every tap in `only` that step, or in all.
     pub fn new(trace: &Trace, only: Option<usize>) -> Result<Self, Error> {
         check_step(trace, only)?;
-        let (origin, positions, logits) = (trace.origin(), positions(trace), trace.slabs("logits"));
+        let (import_info, positions, logits) =
+            (trace.import_info(), positions(trace), trace.tensors("logits"));
         let steps =
             trace.schedule().spans().enumerate().filter(|(step, _)| only.is_none_or(|only| only == *step));
         let steps = steps.map(|(step, (fed, rows))| {
-            let slab = logits.binary_search_by_key(&step, |slab| slab.step).ok().map(|found| &logits[found]);
-            let last =
-                slab.filter(|slab| !slab.values.is_printed()).map(|slab| slab.row(rows.end - 1).values);
+            let tensor =
+                logits.binary_search_by_key(&step, |tensor| tensor.step).ok().map(|found| &logits[found]);
+            let last = tensor
+                .filter(|tensor| !tensor.values.is_printed())
+                .map(|tensor| tensor.row(rows.end - 1).values);
             StepView {
                 step,
-                position: origin.has_positions.then_some(fed.start),
+                position: import_info.has_positions.then_some(fed.start),
                 tokens: rows
                     .zip(&fed.tokens)
-                    .map(|(row, &id)| (row < origin.known_tokens).then_some(id))
+                    .map(|(row, &id)| (row < import_info.known_tokens).then_some(id))
                     .collect(),
                 top: last.map_or_else(Vec::new, |row| top_tokens((&row).into())),
             }
@@ -61,18 +64,18 @@ impl Overview {
         let mut names = Vec::from_iter(trace.all_taps());
         names.sort_by_cached_key(|(name, _)| graph_order(name));
         let statistics = |&(name, own): &(&str, &str)| {
-            let mut slabs = slabs(trace, name, only);
+            let mut tensors = tensors(trace, name, only);
             // Each step's cache holds the earlier ones.
-            slabs.dedup_by(|later, earlier| {
+            tensors.dedup_by(|later, earlier| {
                 later.rows.start < earlier.rows.end && {
                     *earlier = later.clone();
                     true
                 }
             });
-            (!slabs.is_empty()).then(|| Statistics::new(own, &slabs, &positions))
+            (!tensors.is_empty()).then(|| Statistics::new(own, &tensors, &positions))
         };
-        let mut warnings = origin.remarks();
-        let unreadable = names.iter().filter(|(name, _)| trace.slabs(name).is_empty()).map(|(_, own)| *own);
+        let mut warnings = import_info.remarks();
+        let unreadable = names.iter().filter(|(name, _)| trace.tensors(name).is_empty()).map(|(_, own)| *own);
         let unread = Vec::from_iter(unreadable);
         warnings.extend(
             (!unread.is_empty())

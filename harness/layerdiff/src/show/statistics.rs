@@ -4,7 +4,7 @@ use std::fmt;
 
 use layerdiff_core::Precision;
 use layerdiff_report::wording::{count, grouped, number};
-use layerdiff_trace::{Slab, Values};
+use layerdiff_trace::{StepTensor, Values};
 use serde::Serialize;
 
 /// A tap's values over some steps. Minimum, maximum, mean and RMS are those of the known, finite ones.
@@ -31,35 +31,38 @@ pub struct Statistics {
 }
 
 impl Statistics {
-    pub(super) fn new(tap: &str, slabs: &[Slab], positions: &[usize]) -> Self {
-        let stored =
-            |slab: &Slab| if let Values::Whole(precision, _) = slab.values { Some(precision) } else { None };
+    pub(super) fn new(tap: &str, tensors: &[StepTensor], positions: &[usize]) -> Self {
+        let stored = |tensor: &StepTensor| {
+            if let Values::Whole(precision, _) = tensor.values { Some(precision) } else { None }
+        };
         let mut all = Self {
             tap: tap.to_owned(),
             shape: [
-                slabs.iter().map(|slab| slab.rows.len()).sum(),
-                slabs.first().map_or(0, |slab| slab.width),
+                tensors.iter().map(|tensor| tensor.rows.len()).sum(),
+                tensors.first().map_or(0, |tensor| tensor.width),
             ],
-            precision: slabs.iter().filter_map(stored).max(),
+            precision: tensors.iter().filter_map(stored).max(),
             known: 0,
             min: f32::NAN,
             max: f32::NAN,
             mean: 0.0,
             rms: 0.0,
-            sum: slabs.iter().map(Slab::sum).sum(),
+            sum: tensors.iter().map(StepTensor::sum).sum(),
             nan: 0,
             inf: 0,
             first_non_finite: None,
         };
-        for (slab, row) in slabs.iter().flat_map(|slab| slab.rows.clone().map(move |row| (slab, row))) {
-            for (column, value) in slab.row(row).entries() {
+        for (tensor, row) in
+            tensors.iter().flat_map(|tensor| tensor.rows.clone().map(move |row| (tensor, row)))
+        {
+            for (column, value) in tensor.row(row).entries() {
                 all.known += 1;
                 if value.is_finite() {
                     (all.min, all.max) = (all.min.min(value), all.max.max(value));
                     (all.mean, all.rms) = (all.mean + f64::from(value), all.rms + f64::from(value).powi(2));
                 } else {
                     *(if value.is_nan() { &mut all.nan } else { &mut all.inf }) += 1;
-                    all.first_non_finite.get_or_insert([slab.step, positions[row], column]);
+                    all.first_non_finite.get_or_insert([tensor.step, positions[row], column]);
                 }
             }
         }

@@ -7,7 +7,7 @@ use layerdiff_report::wording::{escaped, line, list};
 use layerdiff_trace::{Trace, printed_indices};
 use serde::Serialize;
 
-use super::{Statistics, check_step, positions, slabs};
+use super::{Statistics, check_step, positions, tensors};
 use crate::Error;
 
 /// Entries that llama.cpp prints at each end of an axis.
@@ -66,28 +66,31 @@ impl TapView {
                 return Err(missing(format!("one tap {tap:?}"), format!("choose from {}", list(&names))));
             }
         };
-        let (slabs, positions) = (slabs(trace, name, step), positions(trace));
-        if slabs.is_empty() {
+        let (tensors, positions) = (tensors(trace, name, step), positions(trace));
+        if tensors.is_empty() {
             return Err(missing(format!("values of {own:?} there"), "try another --step".to_owned()));
         }
-        let steps = slabs.iter().map(|slab| {
+        let steps = tensors.iter().map(|tensor| {
             let columns: Vec<usize> = match layout {
-                TapLayout::Statistics if slab.values.is_printed() => {
-                    slab.row(slab.rows.start).entries().map(|(column, _)| column).take(FIRST_VALUES).collect()
-                }
-                TapLayout::Statistics => (0..slab.width.min(FIRST_VALUES)).collect(),
-                TapLayout::Llama => printed_indices(slab.width, EDGE).collect(),
+                TapLayout::Statistics if tensor.values.is_printed() => tensor
+                    .row(tensor.rows.start)
+                    .entries()
+                    .map(|(column, _)| column)
+                    .take(FIRST_VALUES)
+                    .collect(),
+                TapLayout::Statistics => (0..tensor.width.min(FIRST_VALUES)).collect(),
+                TapLayout::Llama => printed_indices(tensor.width, EDGE).collect(),
             };
             let rows =
-                printed_indices(slab.rows.len(), EDGE).map(|index| slab.rows.start + index).map(|row| {
-                    let known = slab.row(row);
+                printed_indices(tensor.rows.len(), EDGE).map(|index| tensor.rows.start + index).map(|row| {
+                    let known = tensor.row(row);
                     RowValues {
                         position: positions[row],
                         values: columns.iter().map(|&at| known.get(at)).collect(),
                     }
                 });
-            let statistics = Statistics::new(own, std::slice::from_ref(slab), &positions);
-            StepValues { step: slab.step, statistics, rows: rows.collect(), columns }
+            let statistics = Statistics::new(own, std::slice::from_ref(tensor), &positions);
+            StepValues { step: tensor.step, statistics, rows: rows.collect(), columns }
         });
         Ok(Self { layout, steps: steps.collect() })
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use layerdiff_core::Precision;
 use layerdiff_model::graph_order;
 use layerdiff_report::{Evidence, Gap};
-use layerdiff_trace::{Dtype, Origin, Slab, Trace};
+use layerdiff_trace::{StepTensor, Trace};
 
 /// Makes a gap of each recorded activation that is not among the `judged` and is no copy of one that is.
 ///
@@ -20,55 +20,37 @@ pub(crate) fn account_for(
     judged.iter().for_each(|name| _ = rest.remove(name));
     let mut rest = Vec::from_iter(rest);
     rest.sort_by_cached_key(|(name, _)| graph_order(name));
-    let mut originals = BTreeMap::<(usize, usize), Vec<Slab>>::new();
-    for slab in judged.iter().filter(|_| !rest.is_empty()).flat_map(|name| trace.slabs(name)) {
-        originals.entry((slab.step, slab.width)).or_default().push(slab);
+    let mut originals = BTreeMap::<(usize, usize), Vec<StepTensor>>::new();
+    for tensor in judged.iter().filter(|_| !rest.is_empty()).flat_map(|name| trace.tensors(name)) {
+        originals.entry((tensor.step, tensor.width)).or_default().push(tensor);
     }
-    let is_copy = |slab: &Slab| {
+    let is_copy = |tensor: &StepTensor| {
         originals
-            .get(&(slab.step, slab.width))
-            .is_some_and(|all| all.iter().any(|other| has_rows_of(slab, other)))
+            .get(&(tensor.step, tensor.width))
+            .is_some_and(|all| all.iter().any(|other| has_rows_of(tensor, other)))
     };
     for (name, own) in rest {
-        let (Some(reason), slabs) = (reason(name), trace.slabs(name)) else { continue };
+        let (Some(reason), tensors) = (reason(name), trace.tensors(name)) else { continue };
         if let Some(gap) = Gap::non_finite(own, trace.non_finite(name)) {
             evidence.gaps.push(gap);
-        } else if trace.origin().inner_nodes.contains(name) || holds_no_activations(trace, name) {
+        } else if trace.import_info().inner_nodes.contains(name) || trace.holds_no_activations(name) {
             evidence.out_of_scope.push(own.to_owned());
-        } else if slabs.iter().any(|slab| slab.values.is_printed()) {
+        } else if tensors.iter().any(|tensor| tensor.values.is_printed()) {
             evidence
                 .gaps
                 .push(Gap::at(own, "text has too few values to replay an op from; compare it with `diff`"));
-        } else if slabs.len() < trace.stored(name).count() || !slabs.iter().all(is_copy) {
+        } else if tensors.len() < trace.stored(name).count() || !tensors.iter().all(is_copy) {
             evidence.gaps.push(Gap::at(own, reason));
         }
     }
-    evidence.gaps.extend(unread(trace));
-    evidence.warnings.extend(trace.origin().notes.iter().cloned());
-}
-
-/// The tensors that the importer could not read.
-pub(crate) fn unread(trace: &Trace) -> impl Iterator<Item = Gap> {
-    let Origin { left_out, non_finite, .. } = trace.origin();
-    let gap = |reason: &str, name: &String| {
-        Gap::non_finite(name, non_finite.get(name).copied()).unwrap_or_else(|| Gap::at(name, reason))
-    };
-    left_out.iter().flat_map(move |(reason, names)| names.iter().map(move |name| gap(reason, name)))
-}
-
-/// Positions, masks, RoPE's complex tables and empty tensors. The chosen experts are integers too, but a result.
-pub(crate) fn holds_no_activations(trace: &Trace, name: &str) -> bool {
-    const TYPES: [Dtype; 6] = [Dtype::BOOL, Dtype::I32, Dtype::I64, Dtype::U32, Dtype::U64, Dtype::C64];
-    let mut tensors = trace.stored(name).peekable();
-    tensors.peek().is_some()
-        && tensors.all(|(_, tensor)| TYPES.contains(&tensor.dtype) || tensor.bytes.is_empty())
-        && !name.ends_with("topk_ids")
+    evidence.gaps.extend(trace.unread());
+    evidence.warnings.extend(trace.import_info().notes.iter().cloned());
 }
 
 /// Whether `copy` has rows of `original`, as they are or in another type.
-fn has_rows_of(copy: &Slab, original: &Slab) -> bool {
+fn has_rows_of(copy: &StepTensor, original: &StepTensor) -> bool {
     let is_same = |a: f32, b: f32| Precision::ALL.iter().any(|to| to.round(a) == b || to.round(b) == a);
-    let first = |slab: &Slab| slab.values.get((copy.rows.start - slab.rows.start) * slab.width);
+    let first = |tensor: &StepTensor| tensor.values.get((copy.rows.start - tensor.rows.start) * tensor.width);
     original.rows.start <= copy.rows.start
         && !original.values.is_printed()
         && first(original).zip(first(copy)).is_some_and(|(a, b)| is_same(a, b))

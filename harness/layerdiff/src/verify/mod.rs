@@ -90,7 +90,10 @@ impl<'a, M> Verify<'a, M> {
         if let Some(stated) = self.activations.filter(|&stated| stated < shown) {
             return Err(Error::CoarserThanStated { trace: trace.path().to_owned(), shown, stated });
         }
-        Ok(Settings { precision: self.activations.unwrap_or_default(), allow: declared(self.allow, trace)? })
+        Ok(Settings {
+            precision: self.activations.unwrap_or_default(),
+            allow: trace.declared_roundings(self.allow)?,
+        })
     }
 }
 
@@ -142,7 +145,8 @@ impl Verify<'_> {
     fn judge(&self, trace: &Trace, finest: Precision) -> Result<(Evidence, ModelRun), Error> {
         let graph = self.model.graph();
         let chosen = self.layers.nodes(graph)?;
-        let observer = Observer::new(graph, trace, declared(self.allow, trace)?)?.only(chosen.clone());
+        let observer =
+            Observer::new(graph, trace, trace.declared_roundings(self.allow)?)?.only(chosen.clone());
         let known = observer.known_taps();
         let mut unknown = trace.taps().filter(|(name, _)| !known.contains(name));
         if let Some((_, tap)) = unknown.find(|(name, _)| is_past_last_layer(name, graph)) {
@@ -232,21 +236,11 @@ pub(crate) fn evidence_of(trace: &Trace, Settings { precision, allow }: Settings
 
 /// Where an engine did something that no replay does, a difference from the replay proves nothing.
 pub(crate) fn doubt_if_unmodelled(trace: &Trace, evidence: &mut Evidence) {
-    let Some(what) = &trace.origin().unmodelled else { return };
+    let Some(what) = &trace.import_info().unmodelled else { return };
     for fault in &mut evidence.faults {
         (fault.doubt, fault.reproducer) =
             (Some(format!("the run cannot be replayed as it was: {what}")), None);
     }
-}
-
-/// `allow`, and the roundings that `trace` declares.
-pub(crate) fn declared(allow: Allow, trace: &Trace) -> Result<Allow, Error> {
-    let unknown = |cause| Error::TraceRounding { trace: trace.path().to_owned(), cause };
-    trace
-        .metadata()
-        .allow
-        .iter()
-        .try_fold(allow, |allow, name| Ok(allow.with(name.parse().map_err(unknown)?)))
 }
 
 /// One for each node of `batch`.

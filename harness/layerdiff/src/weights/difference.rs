@@ -3,6 +3,7 @@
 use layerdiff_core::{Encoding, Precision, Weight};
 use layerdiff_report::Cause;
 use layerdiff_report::wording::number;
+use layerdiff_trace::Distance;
 use ndarray::{ArrayView1, ArrayView2, Axis, Zip, s};
 use rayon::prelude::*;
 
@@ -84,19 +85,26 @@ impl Noise {
     }
 }
 
-/// Σa², Σab and Σ(b − a)², and Σa² if each value were the largest of its group.
+/// Sums over the values `a` of one matrix and `b` of the other.
 #[derive(Clone, Copy, Default)]
-struct Sums(f64, f64, f64, f64);
+struct Sums {
+    /// Of `b` from `a`.
+    distance: Distance,
+    /// Σab.
+    products: f64,
+    /// Σa², if each value were the largest of its group.
+    peaks: f64,
+}
 
 impl Sums {
     fn of(a: ArrayView1<f32>, b: ArrayView1<f32>) -> Self {
         let peak = |group: ArrayView1<f32>| {
             f64::from(group.fold(0.0, |most, a| a.abs().max(most))).powi(2) * group.len() as f64
         };
-        let peaks = Self(0.0, 0.0, 0.0, a.axis_chunks_iter(Axis(0), GROUP).map(peak).sum());
+        let peaks = Self { peaks: a.axis_chunks_iter(Axis(0), GROUP).map(peak).sum(), ..Self::default() };
         Zip::from(a).and(b).fold(peaks, |sums, &a, &b| {
             let (a, b) = (f64::from(a), f64::from(b));
-            sums.plus(Self(a * a, a * b, (b - a).powi(2), 0.0))
+            sums.plus(Self { distance: Distance::of_value(b, a), products: a * b, peaks: 0.0 })
         })
     }
 
@@ -111,7 +119,11 @@ impl Sums {
     }
 
     fn plus(self, other: Self) -> Self {
-        Self(self.0 + other.0, self.1 + other.1, self.2 + other.2, self.3 + other.3)
+        Self {
+            distance: self.distance + other.distance,
+            products: self.products + other.products,
+            peaks: self.peaks + other.peaks,
+        }
     }
 
     fn total(rows: &[Self]) -> Self {
@@ -120,7 +132,12 @@ impl Sums {
 
     /// Infinite if a value is NaN.
     fn relative_error(self) -> f64 {
-        if self.2 == 0.0 { 0.0 } else { (self.2 / self.0).sqrt().min(f64::INFINITY) }
+        self.distance.relative().min(f64::INFINITY)
+    }
+
+    /// Σa².
+    fn size(self) -> f64 {
+        self.distance.squared_size
     }
 }
 
@@ -145,17 +162,19 @@ pub(super) fn difference(a: &Matrix, b: &Matrix, noise: Noise) -> Result<f64, Di
     let join = |a: Vec<Sums>, b: Vec<Sums>| a.into_iter().zip(b).map(|(a, b)| a.plus(b)).collect();
     let columns = columns.into_iter().reduce(join).unwrap_or_default();
     let total = Sums::total(&rows);
-    let (error, slope) = (total.relative_error(), total.1 / total.0);
+    let (error, slope) = (total.relative_error(), total.products / total.size());
     // Clipping shrinks values, but by less than the noise that it adds.
     let scatter = (error * error - (slope - 1.0).powi(2)).max(0.0).sqrt();
     let is_scaled = rows.len() * a.weight.columns() >= 64
         && (slope - 1.0).abs() > 1.5 * scatter + Precision::Bf16.unit_roundoff();
     // A faint row may drown in the noise of the scale that it shares.
     let is_wrong = |row: &Sums| {
-        row.0 * 4.0 * rows.len() as f64 > total.0 && row.relative_error() > UNRELATED.max(3.0 * error)
+        row.size() * 4.0 * rows.len() as f64 > total.size()
+            && row.relative_error() > UNRELATED.max(3.0 * error)
     };
-    let is_noisy = |part: &Sums| part.relative_error() > noise.usual((part.3 / part.0).sqrt());
-    let has_noisy_columns = |part: &&Sums| part.0 * 4.0 * columns.len() as f64 > total.0 && is_noisy(part);
+    let is_noisy = |part: &Sums| part.relative_error() > noise.usual((part.peaks / part.size()).sqrt());
+    let has_noisy_columns =
+        |part: &&Sums| part.size() * 4.0 * columns.len() as f64 > total.size() && is_noisy(part);
     if error > limit || is_scaled {
         let mut fault = fault(format!("differs by {:.2}%, which its format does not explain", 100.0 * error));
         if fault.causes.is_empty() && is_scaled && scatter < limit.min(slope.abs() / 2.0) {

@@ -111,13 +111,13 @@ pub(super) fn add(
     }
     match Values::of(tensor).filter(|_| checked_count(&tensor.shape).is_some()) {
         Some(values) if name == "attention_mask" && hides_tokens(&values, &tensor.shape) => {
-            dump.origin.unmodelled =
+            dump.import_info.unmodelled =
                 Some("its attention_mask hides padding; run the sequence without that".to_owned());
         }
         _ if OTHER_INPUTS.contains(&name.as_str()) => {}
         Some(values) => dump.add(step, &name, Tensor { shape: tensor.shape.clone(), values })?,
         None => dump
-            .origin
+            .import_info
             .notes
             .push(format!("left out {key}: it is empty, or of a type that holds no activations")),
     }

@@ -8,7 +8,7 @@ use layerdiff_model::canonical_path;
 
 use super::Import;
 use crate::tensor::Tensor;
-use crate::{ImportProblem, MAX_TOKENS, Metadata, Origin};
+use crate::{ImportInfo, ImportProblem, MAX_TOKENS, Metadata};
 
 pub(super) struct Dump<'a> {
     pub options: &'a Import,
@@ -25,7 +25,7 @@ pub(super) struct Dump<'a> {
     pub later_ids: BTreeMap<usize, Vec<u32>>,
     pub text_file: Option<PathBuf>,
     /// What was left out, reordered and noted so far.
-    pub origin: Origin,
+    pub import_info: ImportInfo,
 }
 
 impl<'a> Dump<'a> {
@@ -39,7 +39,7 @@ impl<'a> Dump<'a> {
             prompt: Vec::new(),
             later_ids: BTreeMap::new(),
             text_file: None,
-            origin: Origin::default(),
+            import_info: ImportInfo::default(),
         }
     }
 
@@ -61,7 +61,7 @@ impl<'a> Dump<'a> {
     }
 
     pub fn leave_out(&mut self, reason: &'static str, name: &str) {
-        self.origin.leave_out(reason, name);
+        self.import_info.leave_out(reason, name);
     }
 
     pub fn set_prompt(&mut self, ids: Vec<u32>) -> Result<(), ImportProblem> {

@@ -9,7 +9,7 @@ use layerdiff_core::Schedule;
 use super::dump::Dump;
 use crate::non_finite::in_values;
 use crate::tensor::{Tensor, Values, without_batch};
-use crate::{ImportProblem, MAX_TOKENS, Origin, Trace, TraceError};
+use crate::{ImportInfo, ImportProblem, MAX_TOKENS, Trace, TraceError};
 
 impl Dump<'_> {
     pub fn finish(mut self, path: &Path) -> Result<Trace, TraceError> {
@@ -26,16 +26,16 @@ impl Dump<'_> {
                     trace.insert(step, &name, whole);
                 }
                 Some(printed) => drop(trace.printed.entry(name).or_default().insert(step, printed)),
-                None => self.origin.set_aside(
+                None => self.import_info.set_aside(
                     "no one axis of the shape counts the step's tokens",
                     &name,
                     in_values(&values),
                 ),
             }
         }
-        trace.origin = Origin { known_tokens, has_positions, ..self.origin };
+        trace.import_info = ImportInfo { known_tokens, has_positions, ..self.import_info };
         if trace.all_taps().next().is_none() {
-            return Err(ImportProblem::NothingUsable(trace.origin.remarks().join("; ")).at(path));
+            return Err(ImportProblem::NothingUsable(trace.import_info.remarks().join("; ")).at(path));
         }
         Ok(trace)
     }
@@ -69,7 +69,7 @@ impl Dump<'_> {
     fn schedule(&mut self) -> Result<(Schedule, usize, bool), ImportProblem> {
         let seen = self.seen_widths();
         if seen.is_empty() {
-            let reasons = Vec::from_iter(self.origin.left_out.keys().copied()).join("; ");
+            let reasons = Vec::from_iter(self.import_info.left_out.keys().copied()).join("; ");
             return Err(if reasons.is_empty() {
                 ImportProblem::Empty
             } else {
@@ -120,7 +120,7 @@ impl Dump<'_> {
             if given.len() >= seen.len() && seen.iter().zip(given).all(fits) && !given.contains(&0) {
                 return (given.clone(), true);
             }
-            self.origin
+            self.import_info
                 .notes
                 .push("--steps does not fit the shapes of its tensors, which were followed".to_owned());
         }

@@ -103,7 +103,7 @@ impl Trace {
         let idle = options.map.iter().filter(|map| !map.gives_any(&names));
         let note = |map| format!("--map '{map}' gave no tap; `layerdiff show` lists the names");
         let notes = Vec::from_iter(idle.map(note));
-        trace.origin.notes.extend(notes);
+        trace.import_info.notes.extend(notes);
         Ok(trace)
     }
 

@@ -2,10 +2,12 @@
 
 mod culprit;
 
+use layerdiff_trace::logits::LOGITS;
+
 use super::examiner::{Attempt, Examiner};
 use super::finding::Finding;
 use super::{Agreement, Bisect, BisectReport, Symptom};
-use crate::engine::{LOGITS, Outcome, Place, Session, StepPath, offered};
+use crate::engine::{Outcome, Place, Session, StepPath, offered};
 use crate::{Engine, EngineError, Error};
 
 const PROMPT_TOKENS: usize = 17;

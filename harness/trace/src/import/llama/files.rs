@@ -41,7 +41,7 @@ pub(in crate::import) fn add_text(blocks: &[Block], dump: &mut Dump) -> Result<(
     }
     if is_warm_up(&Vec::from_iter(graphs.iter().map(Graph::tokens)), dump) {
         graphs.remove(0);
-        dump.origin.notes.push("its first graph is llama.cpp's warm-up, and was left out".to_owned());
+        dump.import_info.notes.push("its first graph is llama.cpp's warm-up, and was left out".to_owned());
     }
     add_graphs(&graphs, dump)
 }
@@ -86,7 +86,7 @@ pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) 
     for line in serde_json::Deserializer::from_slice(index).into_iter::<Line>() {
         let line = match line {
             Err(cause) if cause.is_eof() => {
-                dump.origin.notes.push(format!("its index is cut short in line {}", cause.line()));
+                dump.import_info.notes.push(format!("its index is cut short in line {}", cause.line()));
                 break;
             }
             line => line

@@ -117,7 +117,7 @@ fn add_graphs(graphs: &[Graph], dump: &mut Dump) -> Result<(), ImportProblem> {
             let Some(values) = graph.values[node].clone() else { continue };
             let mut tensor = Tensor { shape: graph.nodes[node].ne.to_vec(), values }.with_rows(rows);
             if name == graph.nodes[node].name {
-                dump.origin.inner_nodes.insert(name.clone());
+                dump.import_info.inner_nodes.insert(name.clone());
             }
             if rows != tokens && rows != 1 {
                 dump.leave_out("the dump does not say which tokens its rows are", &name);
@@ -132,12 +132,12 @@ fn add_graphs(graphs: &[Graph], dump: &mut Dump) -> Result<(), ImportProblem> {
                         if head % 2 == 0 && tensor.shape[1].is_multiple_of(head) =>
                     {
                         tensor.values = tensor.values.swapped(head / 2, 2, 1);
-                        dump.origin.reordered.insert(name.clone(), head);
+                        dump.import_info.reordered.insert(name.clone(), head);
                     }
                     // Only another dump of llama.cpp has this name, and the same order.
                     _ => {
                         name += " (GGUF order)";
-                        dump.origin.inner_nodes.insert(name.clone());
+                        dump.import_info.inner_nodes.insert(name.clone());
                     }
                 }
             }

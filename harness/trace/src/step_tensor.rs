@@ -7,7 +7,7 @@ use crate::tensor::{PRINTED_RESOLUTION, Values};
 
 /// What one step recorded of a tap.
 #[derive(Clone, Debug)]
-pub struct Slab {
+pub struct StepTensor {
     /// The step.
     pub step: usize,
     /// The rows of the run that it holds.
@@ -20,14 +20,14 @@ pub struct Slab {
 
 /// The known values of one token.
 #[derive(Clone, Debug, Default)]
-pub struct Row {
+pub struct KnownRow {
     /// The column of each value, unless the row is whole.
     pub columns: Option<Vec<usize>>,
     /// In the order of their columns.
     pub values: Vec<f32>,
 }
 
-impl Row {
+impl KnownRow {
     /// Each value with its column.
     pub fn entries(&self) -> impl Iterator<Item = (usize, f32)> {
         let column = |index| self.columns.as_ref().map_or(index, |columns| columns[index]);
@@ -41,19 +41,19 @@ impl Row {
     }
 }
 
-impl Slab {
-    /// A row of the run, which must be one of [`Slab::rows`].
-    pub fn row(&self, row: usize) -> Row {
+impl StepTensor {
+    /// A row of the run, which must be one of [`StepTensor::rows`].
+    pub fn row(&self, row: usize) -> KnownRow {
         let start = (row - self.rows.start) * self.width;
         match &self.values {
             Values::Whole(precision, bytes) => {
                 let bytes = &bytes[start * precision.size()..][..self.width * precision.size()];
-                Row { columns: None, values: precision.decode(bytes) }
+                KnownRow { columns: None, values: precision.decode(bytes) }
             }
             Values::Printed { entries, .. } => {
                 let within = entries.iter().filter(|(at, _)| (start..start + self.width).contains(at));
                 let (columns, values) = within.map(|&(at, value)| (at - start, value)).unzip();
-                Row { columns: Some(columns), values }
+                KnownRow { columns: Some(columns), values }
             }
         }
     }
@@ -77,12 +77,12 @@ impl Trace {
     ///
     /// A tensor without an axis for the tokens, such as a recurrent state, is the last token's row.
     /// A KV cache is left out unless it has a row for each token so far.
-    pub fn slabs(&self, name: &str) -> Vec<Slab> {
+    pub fn tensors(&self, name: &str) -> Vec<StepTensor> {
         let whole =
             self.stored(name).filter_map(|(step, tensor)| Some((step, &tensor.shape, Values::of(tensor)?)));
         let printed = self.printed.get(name).into_iter().flatten();
         let printed = printed.map(|(&step, tensor)| (step, &tensor.shape, tensor.values.clone()));
-        let slab = |(step, shape, values): (usize, &Vec<usize>, Values)| {
+        let tensor = |(step, shape, values): (usize, &Vec<usize>, Values)| {
             let (span, count) = (self.spans[step].clone(), shape.iter().product::<usize>());
             let outermost = shape.iter().rev().skip(1).rfind(|&&length| length != 1).copied().unwrap_or(1);
             let rows = if name.ends_with(".k_cache") || name.ends_with(".v_cache") {
@@ -93,11 +93,11 @@ impl Trace {
             } else {
                 span.end - 1..span.end
             };
-            (count > 0).then(|| Slab { step, width: count / rows.len(), rows, values })
+            (count > 0).then(|| StepTensor { step, width: count / rows.len(), rows, values })
         };
-        let mut slabs: Vec<Slab> = whole.chain(printed).filter_map(slab).collect();
-        slabs.sort_by_key(|slab| slab.step);
-        slabs
+        let mut tensors: Vec<StepTensor> = whole.chain(printed).filter_map(tensor).collect();
+        tensors.sort_by_key(|tensor| tensor.step);
+        tensors
     }
 
     /// The canonical name of every tap, whole or printed, with the trace's own name for it.

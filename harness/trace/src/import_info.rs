@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use layerdiff_report::Gap;
+
 use crate::tensor::Values;
 use crate::{ImportProblem, Trace, TraceError};
 
 /// How a trace falls short of one in our own format.
 #[derive(Clone, Debug, Default)]
-pub struct Origin {
+pub struct ImportInfo {
     /// How many of the first tokens have known ids.
     pub known_tokens: usize,
     /// False if nothing tells how wide the steps were, as with bare logits. Each then counts as one token.
@@ -26,7 +28,7 @@ pub struct Origin {
     pub reordered: BTreeMap<String, usize>,
 }
 
-impl Origin {
+impl ImportInfo {
     pub(crate) fn complete(tokens: usize) -> Self {
         Self { known_tokens: tokens, has_positions: true, ..Self::default() }
     }
@@ -53,13 +55,22 @@ impl Origin {
 
 impl Trace {
     /// What the trace lacks.
-    pub fn origin(&self) -> &Origin {
-        &self.origin
+    pub fn import_info(&self) -> &ImportInfo {
+        &self.import_info
+    }
+
+    /// A gap for each tensor that the importer could not read.
+    pub fn unread(&self) -> impl Iterator<Item = Gap> {
+        let ImportInfo { left_out, non_finite, .. } = &self.import_info;
+        let gap = |reason: &str, name: &String| {
+            Gap::non_finite(name, non_finite.get(name).copied()).unwrap_or_else(|| Gap::at(name, reason))
+        };
+        left_out.iter().flat_map(move |(reason, names)| names.iter().map(move |name| gap(reason, name)))
     }
 
     /// Fails unless ops can be replayed from the trace, which takes whole tensors and every token's id.
     pub fn check_replayable(&self) -> Result<(), TraceError> {
-        match self.schedule().rows() - self.origin.known_tokens {
+        match self.schedule().rows() - self.import_info.known_tokens {
             _ if self.taps().next().is_none() && !self.printed.is_empty() => {
                 Err(ImportProblem::OnlyPrinted.at(self.path()))
             }
@@ -68,11 +79,11 @@ impl Trace {
         }
     }
 
-    /// The trace with [`Origin::reordered`] undone.
+    /// The trace with [`ImportInfo::reordered`] undone.
     #[must_use]
     pub fn in_stored_order(&self) -> Self {
         let mut stored = self.clone();
-        for (name, head) in std::mem::take(&mut stored.origin.reordered) {
+        for (name, head) in std::mem::take(&mut stored.import_info.reordered) {
             for (step, tensor) in self.stored(&name) {
                 if let Some(values) = Values::of(tensor)
                     && let Some(tensor) = values.swapped(2, head / 2, 1).stored(&tensor.shape)

@@ -1,0 +1,68 @@
+//! Judges every op of a whole engine: it records the engine's steps as a trace, and verifies that.
+
+use layerdiff_core::Allow;
+
+use crate::engine::{Engine, EngineError, Recording, Session, StepPath};
+use crate::{Check, Error, Report, Verify};
+
+impl Check<'_> {
+    /// Judges every op that a whole engine taps, as [`Verify`] does for a trace.
+    ///
+    /// The first step is a prefill. After it, single tokens take the decode path and wider steps the verify path.
+    /// If the engine fails part of the way, the error is [`Error::CutShort`], with the report so far.
+    pub fn run_engine(&self, engine: &mut dyn Engine) -> Result<Report, Error> {
+        let (schedule, mut session) = (self.checked_schedule()?, Session::new(engine));
+        session.recording = Some(Recording::new()?);
+        session.precision = session.precision.max(self.settings.precision);
+        let mut feed = || -> Result<(), EngineError> {
+            session.reset()?;
+            if schedule.joined().steps.len() > 1 && !session.snapshot()? {
+                return Err(EngineError::Failed("the steps go back, and it has no rollback".to_owned()));
+            }
+            for (index, step) in schedule.steps.iter().enumerate() {
+                if step.start < session.position() {
+                    session.rollback(step.start)?;
+                }
+                let path = match step.tokens.len() {
+                    _ if step.start == 0 => StepPath::Prefill,
+                    1 => StepPath::Decode,
+                    _ => StepPath::Verify,
+                };
+                session.step(path, &step.tokens)?;
+                session.now.rows = Default::default();
+                (self.progress)(index + 1, 2 * schedule.steps.len());
+            }
+            Ok(())
+        };
+        let fed = feed();
+        let Some(recording) = session.recording.take().filter(|recording| !recording.is_empty()) else {
+            return Err(fed.err().map_or(Error::NoTokens, Error::from));
+        };
+        let second_half = |done, total| (self.progress)(total + done, 2 * total);
+        let mut verify = Verify::new(self.model).drift(self.has_drift).progress(&second_half);
+        verify.ignore = self.ignore.clone();
+        let error = fed.as_ref().err().map(EngineError::to_string);
+        let report = judge_recording(recording, verify, &session, self.settings.allow, error)?;
+        match fed {
+            Ok(()) => Ok(report),
+            Err(cause) => Err(Error::CutShort { report: Box::new(report), cause }),
+        }
+    }
+}
+
+/// What the judge says of the steps, with the roundings in `allow` and those that the engine declares.
+/// `error` is what stopped the engine, if anything did.
+pub(crate) fn judge_recording(
+    recording: Recording,
+    verify: Verify,
+    session: &Session,
+    allow: Allow,
+    error: Option<String>,
+) -> Result<Report, Error> {
+    let trace = recording.finish()?;
+    let verify = allow.iter().chain(session.info.allow.iter()).fold(verify, Verify::allow);
+    let (mut evidence, figures) = verify.examine(&trace, session.precision)?;
+    (evidence.engine, evidence.error) = (session.info.name.clone(), error);
+    evidence.coverage.gpu = session.engine.is_gpu();
+    Ok(verify.report(&trace, (evidence, figures)))
+}
