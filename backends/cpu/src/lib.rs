@@ -1,27 +1,13 @@
 //! The ndarray backend of layerdiff.
 //!
-//! [`reference`](mod@reference) is the specification: every op in plain f64. [`Cpu`] takes a tuned path where
-//! there is one: in f32 for matmul and attention, and vectorised for most other ops.
+//! - [`reference`](mod@reference) is the specification: every op in plain f64.
+//! - [`fast`] holds all tuned code. It may use the reference, and is tested against it.
+//! - [`simd`] has vectorised loops that know nothing of ops or weights.
+//! - [`Cpu`] is the backend, which runs [`fast`].
 
-mod attention;
 mod backend;
-mod bf16;
-mod decode;
-mod lanes;
-mod matmul;
-mod matvec;
-mod padded;
-mod recurrent;
+pub mod fast;
 pub mod reference;
-mod rowwise;
 pub mod simd;
-mod widen;
 
-pub use attention::{QueryBlock, attend, softmax};
-pub use backend::{Cpu, apply};
-pub use bf16::Bf16Rows;
-pub use decode::{dequantize, dequantize_row, group_biases};
-pub use matmul::{products, project};
-pub use padded::Padded;
-pub use recurrent::{delta_step, gated_delta};
-pub use rowwise::{Rowwise, rope_waves};
+pub use backend::Cpu;

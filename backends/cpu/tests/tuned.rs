@@ -4,7 +4,8 @@ use layerdiff_core::{
     Activation, Attention, Backend, Call, Conv, Encoding, GatedDelta, Layout, Matmul, Op, Precision, RmsNorm,
     Rope, RopeScaling, View, ViewMut, Weight,
 };
-use layerdiff_cpu::{Bf16Rows, Cpu, Padded, Rowwise, attend, dequantize, products, project, reference, simd};
+use layerdiff_cpu::fast::{Bf16Rows, Padded, Rowwise, attend, dequantize, products, project};
+use layerdiff_cpu::{Cpu, reference, simd};
 use ndarray::Array2;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

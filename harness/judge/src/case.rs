@@ -1,8 +1,9 @@
 //! An op with its inputs: over a whole run, and cut into pieces that are small enough to replay.
 
 use layerdiff_core::{Allow, Op, Precision, Rounding, Row, Timeline};
+use layerdiff_cpu::fast::{Rowwise, apply, attend, gated_delta};
+use layerdiff_cpu::reference;
 use layerdiff_cpu::simd::{all, fill, map};
-use layerdiff_cpu::{Rowwise, apply, attend, gated_delta, reference};
 use ndarray::{ArcArray2, Array2, ArrayRef2, Axis, s};
 
 use crate::rounded_weights::RoundedWeights;

@@ -1,7 +1,7 @@
 //! Matrices as an engine holds them if it rounds or quantizes them on loading.
 
 use layerdiff_core::{Encoding, Op, Precision, Weight};
-use layerdiff_cpu::dequantize;
+use layerdiff_cpu::fast::dequantize;
 use ndarray::Array2;
 use rayon::prelude::*;
 

@@ -75,12 +75,12 @@ pub use input::{Input, StepWidths, Tokens};
 pub use kernels::{check_kernels_run, choose_backends, read_kernel};
 pub use lane::run_op;
 pub use layerdiff_core::{
-    Activation, Affine, Attention, Backend, BackendError, Bytes, Call, Conv, Description, Encoding,
+    Activation, Affine, Allow, Attention, Backend, BackendError, Bytes, Call, Conv, Description, Encoding,
     FloatMode, Fp8, Fused, GatedDelta, Ggml, Layout, Matmul, Microscaled, Op, Precision, RmsNorm, Rope,
-    RopeScaling, Schedule, Stage, Step, View, ViewMut, Weight,
+    RopeScaling, Rounding, Schedule, Stage, Step, View, ViewMut, Weight,
 };
-pub use layerdiff_core::{Allow, Rounding};
-pub use layerdiff_cpu::{Cpu, dequantize, reference};
+pub use layerdiff_cpu::fast::dequantize;
+pub use layerdiff_cpu::{Cpu, reference};
 #[cfg(feature = "cuda")]
 pub use layerdiff_cuda as cuda;
 pub use layerdiff_gpu::KernelFile;

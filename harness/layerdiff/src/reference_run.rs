@@ -82,7 +82,13 @@ impl<'a> ReferenceRun<'a> {
                 self.values[input].slice(s![first + rows.start..first + rows.end, ..])
             };
             let inputs = Vec::from_iter(node.inputs.iter().map(input));
-            layerdiff_cpu::apply(&node.op, &step.tokens, step.start, &inputs, output.slice_mut(s![rows, ..]));
+            layerdiff_cpu::fast::apply(
+                &node.op,
+                &step.tokens,
+                step.start,
+                &inputs,
+                output.slice_mut(s![rows, ..]),
+            );
         }
         output.into_shared()
     }

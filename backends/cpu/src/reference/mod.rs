@@ -9,7 +9,7 @@ use layerdiff_core::{Activation, Attention, Factors, Matmul, Op, RmsNorm, Rope, 
 use ndarray::parallel::prelude::*;
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, Zip, aview1, s};
 
-use crate::decode::{dequantize, dequantize_row};
+use crate::fast::decode::{dequantize, dequantize_row};
 pub use experts::{
     Assignment, assignments, every_expert, expert_matmul, router_weights, top_k, weighted_sum,
 };

@@ -1,7 +1,8 @@
 //! Mistakes in decoding weights, in a matmul or in an embedding.
 
 use layerdiff_core::{Affine, Bytes, Encoding, FloatMode, Ggml, Microscaled, Op, Precision, Weight};
-use layerdiff_cpu::{dequantize, reference};
+use layerdiff_cpu::fast::dequantize;
+use layerdiff_cpu::reference;
 use ndarray::{Array2, Axis, concatenate};
 
 use super::matmul::with_bias;

@@ -1,7 +1,8 @@
 //! Mistakes in a matmul's loops and sums.
 
 use layerdiff_core::{Matmul, Op, Precision};
-use layerdiff_cpu::{dequantize, reference};
+use layerdiff_cpu::fast::dequantize;
+use layerdiff_cpu::reference;
 use ndarray::{Array1, Array2, Axis, Zip, aview1, s};
 
 use super::{Kind, Mistake, Scene, Setting, tails, values};

@@ -14,7 +14,7 @@ mod rope;
 use std::sync::OnceLock;
 
 use layerdiff_core::Op;
-use layerdiff_cpu::Rowwise;
+use layerdiff_cpu::fast::Rowwise;
 use layerdiff_report::Cause;
 use ndarray::{ArcArray2, Array2};
 

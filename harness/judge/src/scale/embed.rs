@@ -1,7 +1,7 @@
 //! The scale of an embedding lookup.
 
 use layerdiff_core::{Encoding, Precision, Weight};
-use layerdiff_cpu::group_biases;
+use layerdiff_cpu::fast::group_biases;
 use ndarray::{Array1, Array2};
 
 use super::parameters::{held_in, is_rounded};

@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use layerdiff_core::{Encoding, Matmul, Precision, Rounding, Weight};
+use layerdiff_cpu::fast::{Bf16Rows, Padded, dequantize_row, group_biases, products};
+use layerdiff_cpu::reference;
 use layerdiff_cpu::simd::{dot, fill, map, reduce, vectorised};
-use layerdiff_cpu::{Bf16Rows, Padded, dequantize_row, group_biases, products, reference};
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, Axis, concatenate};
 use rayon::prelude::*;

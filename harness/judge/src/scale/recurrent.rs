@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use layerdiff_core::{Conv, GatedDelta};
-use layerdiff_cpu::delta_step;
+use layerdiff_cpu::fast::delta_step;
 use layerdiff_cpu::reference::{DeltaHead, conv};
 use layerdiff_cpu::simd::{add_scaled, dot_wide, vectorised};
 use ndarray::parallel::prelude::*;

@@ -1,7 +1,7 @@
 //! The scale of RoPE.
 
 use layerdiff_core::{Rope, Rounding};
-use layerdiff_cpu::rope_waves;
+use layerdiff_cpu::fast::rope_waves;
 use layerdiff_cpu::simd::{fill, map};
 use ndarray::Array2;
 

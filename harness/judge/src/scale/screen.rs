@@ -1,8 +1,8 @@
 //! Attention's result with a lower bound of its scale, in f32. What is within that bound is within the scale.
 
 use layerdiff_core::{Attention, Precision};
+use layerdiff_cpu::fast::{QueryBlock, softmax};
 use layerdiff_cpu::simd::{fill, map};
-use layerdiff_cpu::{QueryBlock, softmax};
 use ndarray::Array2;
 
 use super::attention::{per_product, per_score};

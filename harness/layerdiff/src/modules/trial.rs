@@ -1,7 +1,8 @@
 //! One module under one form, restated as an op that the judge knows.
 
 use layerdiff_core::{Encoding, Matmul, Op, RmsNorm, Schedule, Weight};
-use layerdiff_cpu::{dequantize, project, reference};
+use layerdiff_cpu::fast::{dequantize, project};
+use layerdiff_cpu::reference;
 use layerdiff_judge::{Judgement, OpRun, Settings};
 use layerdiff_report::Fault;
 use layerdiff_trace::Distance;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use layerdiff_core::{Affine, Encoding, FloatMode, Fp8, Ggml, Microscaled, Precision, Weight};
-use layerdiff_cpu::dequantize;
+use layerdiff_cpu::fast::dequantize;
 
 use super::noise::Noise;
 use crate::case::guarded;

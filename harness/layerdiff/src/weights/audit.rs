@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use layerdiff_core::Weight;
-use layerdiff_cpu::dequantize;
+use layerdiff_cpu::fast::dequantize;
 use layerdiff_model::{Stored, StoredWeight, layer_of};
 use layerdiff_report::{Cause, Evidence, Fault, Gap};
 use rayon::prelude::*;

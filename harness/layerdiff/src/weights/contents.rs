@@ -1,7 +1,7 @@
 //! A checkpoint's tensors and settings, under names that another checkpoint of the same model shares.
 
 use layerdiff_core::{Encoding, Factors, Op, Precision, Weight};
-use layerdiff_cpu::dequantize;
+use layerdiff_cpu::fast::dequantize;
 use layerdiff_model::{Graph, Model, ModelError, Node, Stored, canonical_path, split_layer};
 use ndarray::{Array2, Axis};
 

@@ -41,12 +41,14 @@ pub(crate) trait Widen: Simd {
 
     #[inline(always)]
     fn halves(self, bytes: &[u8]) -> Self::u32s {
-        by_lane::<Self>(|lane| crate::decode::u16_at(bytes, 2 * lane).into())
+        by_lane::<Self>(|lane| crate::fast::decode::u16_at(bytes, 2 * lane).into())
     }
 
     #[inline(always)]
     fn f16s(self, bytes: &[u8]) -> Self::f32s {
-        self.transmute_f32s_u32s(by_lane::<Self>(|lane| crate::decode::f16_at(bytes, 2 * lane).to_bits()))
+        self.transmute_f32s_u32s(by_lane::<Self>(|lane| {
+            crate::fast::decode::f16_at(bytes, 2 * lane).to_bits()
+        }))
     }
 
     /// The lanes, taken as signed, as floats.
@@ -121,7 +123,7 @@ mod tests {
     use ndarray::{Array2, s};
     use pulp::Arch;
 
-    use crate::{dequantize, project};
+    use crate::fast::{dequantize, project};
 
     thread_local! {
         pub static LEVEL: Cell<Arch> = Cell::new(Arch::new());

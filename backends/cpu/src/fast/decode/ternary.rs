@@ -1,8 +1,8 @@
 //! ggml's formats for ternary and binary models. A TQ block has 256 values of −1, 0 or 1, then one f16 scale.
 
 use super::{EACH_BYTE, f16_at, u32_at, u64_at};
-use crate::lanes::{At, Values};
-use crate::widen::Widen;
+use crate::fast::lanes::{At, Values};
+use crate::fast::widen::Widen;
 
 /// Runs of 32, 16 and 4 bytes. A byte is a fraction of 256, and its first digits in base 3 are the codes.
 #[inline(always)]

@@ -80,7 +80,7 @@ mod kernel {
     use pulp::x86::V4;
 
     use super::Bf16Rows;
-    use crate::widen::Widen;
+    use crate::fast::widen::Widen;
 
     /// Tokens that stay in registers, and weight rows that stay in the cache while all tokens pass.
     const TOKENS: usize = 6;

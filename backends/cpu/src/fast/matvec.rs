@@ -1,10 +1,10 @@
-//! One token times a [streamed](crate::decode::streamed) matrix, summed in the order of the tuned matmul.
+//! One token times a [streamed](crate::fast::decode::streamed) matrix, summed in the order of the tuned matmul.
 
 use layerdiff_core::Weight;
 use rayon::prelude::*;
 
-use crate::decode::streamed::{Stream, WithStream, stream};
-use crate::widen::{Widen, WithWiden, dispatch};
+use crate::fast::decode::streamed::{Stream, WithStream, stream};
+use crate::fast::widen::{Widen, WithWiden, dispatch};
 
 /// Weight rows whose sums run side by side, as each sum waits for its own last term.
 const ROWS: usize = 4;

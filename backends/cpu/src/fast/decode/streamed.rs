@@ -4,8 +4,8 @@ use layerdiff_core::{Affine, Encoding, FloatMode, Ggml, Precision, Weight};
 use pulp::bytemuck::{cast_slice, pod_read_unaligned};
 
 use super::{factor, floats, iq, k, legacy, ternary};
-use crate::lanes::{At, Values};
-use crate::widen::Widen;
+use crate::fast::lanes::{At, Values};
+use crate::fast::widen::Widen;
 
 /// The bytes that are asked for before they are decoded. The processor's own prefetching stops at each page.
 const AHEAD: usize = 1024;

@@ -3,8 +3,8 @@
 use layerdiff_core::{Fp8, Microscaled};
 
 use super::{EACH_BYTE, factor, u64_at};
-use crate::lanes::{At, Values};
-use crate::widen::Widen;
+use crate::fast::lanes::{At, Values};
+use crate::fast::widen::Widen;
 
 /// A float of a sign, `EXPONENT` bits and `MANTISSA` bits that has subnormals, but no infinity or NaN.
 #[inline(always)]

@@ -1,8 +1,8 @@
 //! ggml's first formats: 32 codes after an f16 scale and, where the name ends in 1, an f16 minimum.
 
 use super::f16_at;
-use crate::lanes::{At, Codes, Values};
-use crate::widen::Widen;
+use crate::fast::lanes::{At, Codes, Values};
+use crate::fast::widen::Widen;
 
 #[inline(always)]
 pub fn q4_0<S: Widen>(block: &[u8; 18], at: At<S>) -> Values<S> {

@@ -14,8 +14,8 @@ use ndarray::Array2;
 use pulp::bytemuck::pod_read_unaligned;
 use streamed::{Stream, WithStream, stream};
 
+use crate::fast::widen::{Widen, WithWiden, dispatch};
 use crate::simd::vectorised;
-use crate::widen::{Widen, WithWiden, dispatch};
 
 /// Every value of a matrix.
 pub fn dequantize(weight: &Weight) -> Array2<f32> {

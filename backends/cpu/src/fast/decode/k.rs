@@ -3,9 +3,9 @@
 //! Each format has one function for the factors of a block's groups, and one for its values.
 
 use super::{f16_at, u32_at};
-use crate::lanes::{At, Values, code};
+use crate::fast::lanes::{At, Values, code};
+use crate::fast::widen::Widen;
 use crate::simd::each;
-use crate::widen::Widen;
 
 /// The scale of each group, then the minimum of each.
 #[inline(always)]

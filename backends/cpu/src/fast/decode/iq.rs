@@ -2,9 +2,9 @@
 
 use super::floats::f16;
 use super::{EACH_BYTE, f16_at, u16_at, u32_at, u64_at};
-use crate::lanes::{At, Values, code};
+use crate::fast::lanes::{At, Values, code};
+use crate::fast::widen::Widen;
 use crate::simd::each;
-use crate::widen::Widen;
 
 /// A block's codebook, and the scale of each 16 values.
 pub struct Factors<'a> {

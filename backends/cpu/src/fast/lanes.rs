@@ -2,7 +2,7 @@
 
 use std::ops::{Add, BitAnd, BitOr, Mul, Shl, Shr, Sub};
 
-use crate::widen::Widen;
+use crate::fast::widen::Widen;
 
 /// 32-bit integers.
 #[derive(Clone, Copy)]

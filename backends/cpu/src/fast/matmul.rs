@@ -12,11 +12,11 @@ use ndarray::parallel::prelude::*;
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, s};
 use pulp::Simd;
 
-use crate::decode::dequantize_row;
-use crate::matvec::matvec;
-use crate::padded::Padded;
+use crate::fast::decode::dequantize_row;
+use crate::fast::matvec::matvec;
+use crate::fast::padded::Padded;
+use crate::fast::widen::{Widen, WithWiden, dispatch};
 use crate::reference::assignments;
-use crate::widen::{Widen, WithWiden, dispatch};
 
 /// Tokens that share a decoding of the weights. More would not stay in the cache while the tiles pass.
 const PIECE_TOKENS: usize = 288;
