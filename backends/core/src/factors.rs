@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::expert_index;
+use crate::{Field, FieldSource};
 
 /// What [`Op::Rescale`](crate::Op::Rescale) multiplies by.
 #[derive(Clone, Debug, PartialEq)]
@@ -44,4 +44,27 @@ impl Factors {
             _ => false,
         }
     }
+
+    pub(crate) fn fields(&self) -> Vec<(&'static str, Field)> {
+        match self {
+            Self::Columns(factors) => vec![("column_factors", Field::vector(factors))],
+            Self::Experts(factors) => vec![("expert_factors", Field::vector(factors))],
+            &Self::Positions { beta, period } => {
+                vec![("beta", Field::Number(beta)), ("period", Field::Count(period))]
+            }
+        }
+    }
+
+    pub(crate) fn from_fields(from: &dyn FieldSource) -> Result<Self, String> {
+        Ok(match (from.optional_floats("column_factors")?, from.optional_floats("expert_factors")?) {
+            (Some(factors), _) => Self::Columns(factors),
+            (None, Some(factors)) => Self::Experts(factors),
+            (None, None) => Self::Positions { beta: from.get("beta")?, period: from.get("period")? },
+        })
+    }
+}
+
+/// The expert that a value of [`Op::TopK`](crate::Op::TopK) stands for, if it is one of `experts`.
+pub fn expert_index(id: f64, experts: usize) -> Option<usize> {
+    (id.fract() == 0.0 && (0.0..experts as f64).contains(&id)).then_some(id as usize)
 }

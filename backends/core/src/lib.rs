@@ -2,6 +2,7 @@
 
 mod backend;
 mod factors;
+mod field;
 mod fused;
 mod op;
 mod precision;
@@ -14,9 +15,10 @@ mod weight;
 
 pub use backend::{Backend, BackendError, Call, Description, Layout, View, ViewMut};
 pub use bytes::Bytes;
-pub use factors::Factors;
+pub use factors::{Factors, expert_index};
+pub use field::{Field, FieldSource};
 pub use fused::{Fused, Stage};
-pub use op::{Activation, Attention, Matmul, Op, RmsNorm, expert_index};
+pub use op::*;
 pub use precision::Precision;
 pub use recurrent::{Conv, GatedDelta};
 pub use rope::{Rope, RopeScaling};

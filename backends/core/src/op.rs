@@ -1,8 +1,12 @@
 //! Ops as data. Every input and output is `[tokens, width]`, with heads flattened.
+//!
+//! This file holds all that core knows about an op. To add one, add a variant to [`Op`]. The compiler then asks
+//! for its properties, its output's width and its fields, and a test asks for its line in `CONSTRUCTORS`.
 
+use std::slice;
 use std::sync::Arc;
 
-use crate::{Conv, Factors, GatedDelta, Precision, Rope, Weight};
+use crate::{Conv, Factors, Field, FieldSource, GatedDelta, Precision, Rope, Weight};
 
 /// One step of a model's arithmetic, with its weights and settings.
 #[derive(Clone, Debug)]
@@ -119,95 +123,271 @@ pub enum Activation {
     Sigmoid,
 }
 
+/// The facts about an op that do not depend on its inputs. The default is that of an element-wise op.
+#[derive(Default)]
+struct Properties<'a> {
+    name: &'static str,
+    /// Its weight matrices, which may be quantized.
+    matrices: &'a [Weight],
+    /// Whether it multiplies its input by those matrices.
+    is_matmul: bool,
+    /// Whether it holds other learned numbers that engines load, and so may round, as they do matrices.
+    has_small_weights: bool,
+    carries: Carries,
+    /// The index of the input that holds indices of experts.
+    ids_input: Option<usize>,
+    /// Whether its output holds indices of experts.
+    gives_ids: bool,
+    /// The products that one value of the output sums, besides those with earlier tokens.
+    terms: usize,
+    /// Whether each value of the output also has a term for every earlier token.
+    sums_over_tokens: bool,
+}
+
+/// What an op keeps from one step for the next.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Carries {
+    #[default]
+    Nothing,
+    /// A key cache and a value cache, each with this many values for every position.
+    Caches { width: usize },
+    /// One buffer of a fixed length, which sums up all earlier positions.
+    Summary { length: usize },
+}
+
+/// Makes an op of the fields that [`Op::fields`] lists.
+type Constructor = fn(&dyn FieldSource) -> Result<Op, String>;
+
+/// Every op that a backend may be asked to run, by its name.
+const CONSTRUCTORS: &[(&str, Constructor)] = &[
+    ("add", |_| Ok(Op::Add)),
+    ("attention", |from| {
+        Ok(Op::Attention(Attention {
+            heads: from.get("heads")?,
+            kv_heads: from.get("kv_heads")?,
+            head_dim: from.get("head_dim")?,
+            scale: from.get("scale")?,
+            window: from.optional("window")?,
+            soft_cap: from.optional("soft_cap")?,
+        }))
+    }),
+    ("conv", |from| Conv::from_fields(from).map(Op::Conv)),
+    ("embed", |from| from.matrix("weight").map(Op::Embed)),
+    ("expert_matmul", |from| {
+        let experts = (0..from.get("experts")?).map(|index: usize| from.matrix(&format!("expert.{index}")));
+        experts.collect::<Result<_, _>>().map(Op::ExpertMatmul)
+    }),
+    ("gated_delta", |from| GatedDelta::from_fields(from).map(Op::GatedDelta)),
+    ("gelu", |_| Ok(Op::Activation(Activation::Gelu))),
+    ("gelu_tanh", |_| Ok(Op::Activation(Activation::GeluTanh))),
+    ("matmul", |from| {
+        Ok(Op::Matmul(Matmul { weight: from.matrix("weight")?, bias: from.optional_floats("bias")? }))
+    }),
+    ("mul", |_| Ok(Op::Mul)),
+    ("rescale", |from| Factors::from_fields(from).map(Op::Rescale)),
+    ("rms_norm", |from| Ok(Op::RmsNorm(RmsNorm { weight: from.floats("weight")?, eps: from.get("eps")? }))),
+    ("rope", |from| Rope::from_fields(from).map(Op::Rope)),
+    ("router_weights", |from| Ok(Op::RouterWeights { renormalise: from.get("renormalise")? })),
+    ("scale", |from| from.get("factor").map(Op::Scale)),
+    ("select", |from| from.indices("columns").map(Op::Select)),
+    ("sigmoid", |_| Ok(Op::Activation(Activation::Sigmoid))),
+    ("silu", |_| Ok(Op::Activation(Activation::Silu))),
+    ("soft_cap", |from| from.get("cap").map(Op::SoftCap)),
+    ("softmax", |_| Ok(Op::Softmax)),
+    ("top_k", |from| from.get("count").map(Op::TopK)),
+    ("weighted_sum", |_| Ok(Op::WeightedSum)),
+];
+
 impl Op {
-    /// The name that reports use.
-    pub fn name(&self) -> &'static str {
+    /// The settings may still be invalid here, so nothing in this table may overflow or divide by zero.
+    #[inline]
+    fn properties(&self) -> Properties<'_> {
+        let plain = |name| Properties { name, terms: 1, ..Properties::default() };
+        let product = |name, matrices| Properties {
+            matrices,
+            is_matmul: true,
+            terms: <[Weight]>::first(matrices).map_or(0, Weight::columns),
+            ..plain(name)
+        };
         match self {
-            Self::Input { .. } => "input",
-            Self::Embed(_) => "embed",
-            Self::Matmul(_) => "matmul",
-            Self::RmsNorm(_) => "rms_norm",
-            Self::Rope(_) => "rope",
-            Self::Attention(_) => "attention",
-            Self::Activation(Activation::Silu) => "silu",
-            Self::Activation(Activation::Gelu) => "gelu",
-            Self::Activation(Activation::GeluTanh) => "gelu_tanh",
-            Self::Mul => "mul",
-            Self::Add => "add",
-            Self::Activation(Activation::Sigmoid) => "sigmoid",
-            Self::Scale(_) => "scale",
-            Self::Rescale(_) => "rescale",
-            Self::SoftCap(_) => "soft_cap",
-            Self::Select(_) => "select",
-            Self::TopK(_) => "top_k",
-            Self::Softmax => "softmax",
-            Self::RouterWeights { .. } => "router_weights",
-            Self::ExpertMatmul(_) => "expert_matmul",
-            Self::WeightedSum => "weighted_sum",
-            Self::Conv(_) => "conv",
-            Self::GatedDelta(_) => "gated_delta",
+            Self::Input { .. } => plain("input"),
+            Self::Embed(table) => Properties { matrices: slice::from_ref(table), ..plain("embed") },
+            Self::Matmul(op) => product("matmul", slice::from_ref(&op.weight)),
+            Self::RmsNorm(_) => Properties { has_small_weights: true, ..plain("rms_norm") },
+            Self::Rope(_) => plain("rope"),
+            Self::Attention(op) => Properties {
+                carries: Carries::Caches { width: op.kv_heads.saturating_mul(op.head_dim) },
+                terms: 0,
+                sums_over_tokens: true,
+                ..plain("attention")
+            },
+            Self::Activation(Activation::Silu) => plain("silu"),
+            Self::Activation(Activation::Gelu) => plain("gelu"),
+            Self::Activation(Activation::GeluTanh) => plain("gelu_tanh"),
+            Self::Activation(Activation::Sigmoid) => plain("sigmoid"),
+            Self::Mul => plain("mul"),
+            Self::Add => plain("add"),
+            Self::Scale(_) => Properties { has_small_weights: true, ..plain("scale") },
+            Self::Rescale(_) => Properties { ids_input: Some(1), ..plain("rescale") },
+            Self::SoftCap(_) => plain("soft_cap"),
+            Self::Select(_) => plain("select"),
+            Self::TopK(_) => Properties { gives_ids: true, ..plain("top_k") },
+            Self::Softmax => plain("softmax"),
+            Self::RouterWeights { .. } => Properties { ids_input: Some(1), ..plain("router_weights") },
+            Self::ExpertMatmul(experts) => {
+                Properties { ids_input: Some(1), ..product("expert_matmul", experts) }
+            }
+            Self::WeightedSum => plain("weighted_sum"),
+            Self::Conv(op) => Properties {
+                has_small_weights: true,
+                carries: Carries::Summary { length: op.weight.len() - op.channels() },
+                terms: op.taps,
+                ..plain("conv")
+            },
+            Self::GatedDelta(op) => Properties {
+                has_small_weights: true,
+                carries: Carries::Summary { length: op.value_width().saturating_mul(op.key_dim) },
+                terms: op.key_dim,
+                sums_over_tokens: true,
+                ..plain("gated_delta")
+            },
         }
     }
 
     /// The width of the output for inputs of these widths, or `None` if the op cannot take them.
     pub fn output_width(&self, inputs: &[usize]) -> Option<usize> {
-        let (width, fits) = match (self, inputs) {
-            (Self::Input { width }, []) => (*width, true),
-            (Self::Embed(table), []) => (table.columns(), true),
-            (Self::Matmul(Matmul { weight, bias }), &[x]) => {
+        let [x, second, third] = std::array::from_fn(|index| inputs.get(index).copied().unwrap_or(0));
+        // Each arm gives the number of inputs, the output's width, and whether the widths and settings fit.
+        let (count, width, fits) = match self {
+            Self::Input { width } => (0, *width, true),
+            Self::Embed(table) => (0, table.columns(), true),
+            Self::Matmul(Matmul { weight, bias }) => {
                 let bias_fits = bias.as_ref().is_none_or(|bias| bias.len() == weight.rows());
-                (weight.rows(), x == weight.columns() && bias_fits)
+                (1, weight.rows(), x == weight.columns() && bias_fits)
             }
-            (Self::RmsNorm(norm), &[x]) => (x, x.is_multiple_of(norm.weight.len())),
-            (Self::Rope(rope), &[x]) => {
+            Self::RmsNorm(norm) => (1, x, x.is_multiple_of(norm.weight.len())),
+            Self::Rope(rope) => {
                 let has_pairs = (2..=rope.head_dim).contains(&rope.rotary_dim) && rope.rotary_dim % 2 == 0;
-                (x, x.is_multiple_of(rope.head_dim) && has_pairs)
+                (1, x, x.is_multiple_of(rope.head_dim) && has_pairs)
             }
-            (Self::Attention(op), &[q, k, v]) => {
+            Self::Attention(op) => {
                 let holds = |width: usize, heads: usize| heads.checked_mul(op.head_dim) == Some(width);
-                let heads_fit = holds(q, op.heads) && holds(k, op.kv_heads) && k == v;
-                (q, heads_fit && op.heads.is_multiple_of(op.kv_heads) && op.window != Some(0))
+                let heads_fit = holds(x, op.heads) && holds(second, op.kv_heads) && second == third;
+                (3, x, heads_fit && op.heads.is_multiple_of(op.kv_heads) && op.window != Some(0))
             }
-            (Self::Activation(_) | Self::Scale(_) | Self::Softmax, &[x]) => (x, true),
-            (Self::Rescale(factors), &[x, ..]) => (x, factors.takes(inputs)),
-            (Self::SoftCap(cap), &[x]) => (x, *cap > 0.0),
-            (Self::Select(columns), &[x]) => (columns.len(), columns.iter().all(|&column| column < x)),
-            (Self::TopK(count), &[logits]) => (*count, *count <= logits),
-            (Self::RouterWeights { .. }, &[logits, ids]) => (ids, ids <= logits),
-            (Self::ExpertMatmul(experts), &[x, ids]) => {
+            Self::Activation(_) | Self::Scale(_) | Self::Softmax => (1, x, true),
+            Self::Mul | Self::Add => (2, x, x == second),
+            Self::Rescale(factors) => (inputs.len(), x, factors.takes(inputs)),
+            Self::SoftCap(cap) => (1, x, *cap > 0.0),
+            Self::Select(columns) => (1, columns.len(), columns.iter().all(|&column| column < x)),
+            Self::TopK(count) => (1, *count, *count <= x),
+            Self::RouterWeights { .. } => (2, second, second <= x),
+            Self::ExpertMatmul(experts) => {
                 let shape = |expert: &Weight| (expert.rows(), expert.columns());
                 let (rows, columns) = shape(experts.first()?);
                 let are_alike = experts.iter().all(|expert| shape(expert) == (rows, columns));
-                (ids.checked_mul(rows)?, are_alike && (x == columns || Some(x) == ids.checked_mul(columns)))
+                let input_fits = x == columns || Some(x) == second.checked_mul(columns);
+                (2, second.checked_mul(rows)?, are_alike && input_fits)
             }
-            (Self::WeightedSum, &[x, weights]) => (x.checked_div(weights)?, x.is_multiple_of(weights)),
-            (Self::Conv(op), &[x]) => (x, op.taps > 1 && op.taps.checked_mul(x) == Some(op.weight.len())),
-            (Self::GatedDelta(op), &[qkv, b, a]) => (op.value_width(), op.takes(qkv, b, a)),
-            (Self::Mul | Self::Add, &[a, b]) => (a, a == b),
-            _ => return None,
+            Self::WeightedSum => (2, x.checked_div(second)?, x.is_multiple_of(second)),
+            Self::Conv(op) => (1, x, op.taps > 1 && op.taps.checked_mul(x) == Some(op.weight.len())),
+            Self::GatedDelta(op) => (3, op.value_width(), op.takes(x, second, third)),
         };
-        (fits && width > 0).then_some(width)
+        (inputs.len() == count && fits && width > 0).then_some(width)
+    }
+
+    /// Its settings and tensors, each with its key. [`Op::from_fields`] makes the op of them again.
+    ///
+    /// Saved cases use these keys, so they must not change.
+    pub fn fields(&self) -> Vec<(&'static str, Field)> {
+        use Field::{Count, Flag, Indices, Matrices, Matrix, Number, Unset};
+        match self {
+            Self::Input { width } => vec![("width", Count(*width))],
+            Self::Embed(table) => vec![("weight", Matrix(table.clone()))],
+            Self::Matmul(op) => vec![
+                ("weight", Matrix(op.weight.clone())),
+                ("bias", op.bias.as_ref().map_or(Unset, Field::vector)),
+            ],
+            Self::RmsNorm(op) => vec![("weight", Field::vector(&op.weight)), ("eps", Number(op.eps))],
+            Self::Rope(op) => op.fields(),
+            Self::Attention(op) => vec![
+                ("heads", Count(op.heads)),
+                ("kv_heads", Count(op.kv_heads)),
+                ("head_dim", Count(op.head_dim)),
+                ("scale", Number(op.scale)),
+                ("window", op.window.map_or(Unset, Count)),
+                ("soft_cap", op.soft_cap.map_or(Unset, Number)),
+            ],
+            Self::Scale(factor) => vec![("factor", Number(*factor))],
+            Self::Rescale(factors) => factors.fields(),
+            Self::SoftCap(cap) => vec![("cap", Number(*cap))],
+            Self::Select(columns) => vec![("columns", Indices(columns.clone()))],
+            Self::TopK(count) => vec![("count", Count(*count))],
+            Self::RouterWeights { renormalise } => vec![("renormalise", Flag(*renormalise))],
+            Self::ExpertMatmul(all) => vec![("experts", Count(all.len())), ("expert", Matrices(all.clone()))],
+            Self::Conv(op) => op.fields(),
+            Self::GatedDelta(op) => op.fields(),
+            Self::Activation(_) | Self::Mul | Self::Add | Self::Softmax | Self::WeightedSum => Vec::new(),
+        }
+    }
+
+    /// The op with one of the [names](Op::names), made of its [fields](Op::fields). An error says what is wrong
+    /// with them. Only [`Op::output_width`] checks that the fields fit each other.
+    pub fn from_fields(name: &str, source: &dyn FieldSource) -> Result<Self, String> {
+        let known = CONSTRUCTORS.iter().find(|(known, _)| *known == name);
+        let (_, construct) = known.ok_or_else(|| format!("it has an unknown op, {name:?}"))?;
+        construct(source)
+    }
+
+    /// The name of every op that a backend may be asked to run, which leaves out [`Op::Input`].
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        CONSTRUCTORS.iter().map(|(name, _)| *name)
+    }
+
+    /// The name that reports use.
+    pub fn name(&self) -> &'static str {
+        self.properties().name
+    }
+
+    /// Its weight matrices, which all have one shape.
+    pub fn matrices(&self) -> &[Weight] {
+        self.properties().matrices
+    }
+
+    /// Whether it multiplies its input by its matrices.
+    pub fn is_matmul(&self) -> bool {
+        self.properties().is_matmul
+    }
+
+    /// Whether an engine that rounds its weights on loading changes this op: it has matrices, or smaller weights.
+    pub fn has_weights(&self) -> bool {
+        self.properties().has_small_weights || !self.matrices().is_empty()
+    }
+
+    /// About how many multiplications one value of the output takes, in a run of this many tokens.
+    pub fn terms_per_value(&self, tokens: usize) -> usize {
+        let Properties { terms, sums_over_tokens, .. } = self.properties();
+        terms.saturating_add(if sums_over_tokens { tokens } else { 0 })
     }
 
     /// The length of each state buffer that the op needs to reach `positions` positions.
     pub fn state_lengths(&self, positions: usize) -> Vec<usize> {
-        match self {
-            Self::Attention(attention) => vec![positions * attention.kv_width(); 2],
-            Self::Conv(op) => vec![(op.taps - 1) * op.channels()],
-            Self::GatedDelta(op) => vec![op.value_width() * op.key_dim],
-            _ => Vec::new(),
+        match self.properties().carries {
+            Carries::Nothing => Vec::new(),
+            Carries::Caches { width } => vec![positions * width; 2],
+            Carries::Summary { length } => vec![length],
         }
     }
 
     /// Whether its state sums up all earlier positions, so that a step must start at 0 or where the last
     /// one ended. Such state is held in f32. A step at position 0 takes it as zero, whatever it holds.
     pub fn is_recurrent(&self) -> bool {
-        matches!(self, Self::Conv(_) | Self::GatedDelta(_))
+        matches!(self.properties().carries, Carries::Summary { .. })
     }
 
     /// Whether a token's result depends on earlier tokens.
     pub fn has_history(&self) -> bool {
-        self.is_recurrent() || matches!(self, Self::Attention(_))
+        self.properties().carries != Carries::Nothing
     }
 
     /// Whether a token's result depends on earlier tokens' rows of the input with this index.
@@ -217,22 +397,16 @@ impl Op {
 
     /// The type of an input among activations of `precision`. Indices of experts need f32 to stay exact.
     pub fn input_precision(&self, input: usize, precision: Precision) -> Precision {
-        let takes_ids = matches!(self, Self::RouterWeights { .. } | Self::ExpertMatmul(_) | Self::Rescale(_));
-        if takes_ids && input == 1 { Precision::F32 } else { precision }
+        if self.properties().ids_input == Some(input) { Precision::F32 } else { precision }
     }
 
     /// The type of the result among activations of `precision`.
     pub fn output_precision(&self, precision: Precision) -> Precision {
-        if matches!(self, Self::TopK(_)) { Precision::F32 } else { precision }
+        if self.properties().gives_ids { Precision::F32 } else { precision }
     }
 
     /// The precision of its state among activations of `precision`. A recurrent state is never rounded.
     pub fn state_precision(&self, precision: Precision) -> Precision {
         if self.is_recurrent() { Precision::F32 } else { precision }
     }
-}
-
-/// The expert that a value of [`Op::TopK`] stands for, if it is one of `experts`.
-pub fn expert_index(id: f64, experts: usize) -> Option<usize> {
-    (id.fract() == 0.0 && (0.0..experts as f64).contains(&id)).then_some(id as usize)
 }

@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::{Field, FieldSource};
+
 /// `y[t] = Σ weight[i] · x[t − (taps − 1) + i]` in each column, with zeros before position 0.
 ///
 /// Its state is the last `taps − 1` rows of `x`, oldest first.
@@ -17,7 +19,19 @@ pub struct Conv {
 impl Conv {
     /// Values in a row.
     pub fn channels(&self) -> usize {
-        self.weight.len() / self.taps
+        self.weight.len() / self.taps.max(1)
+    }
+
+    pub(crate) fn fields(&self) -> Vec<(&'static str, Field)> {
+        vec![(
+            "weight",
+            Field::Floats { shape: vec![self.taps, self.channels()], values: self.weight.clone() },
+        )]
+    }
+
+    pub(crate) fn from_fields(from: &dyn FieldSource) -> Result<Self, String> {
+        let Some(&[taps, _]) = from.shape("weight").as_deref() else { return Err(from.invalid("weight")) };
+        Ok(Self { weight: from.floats("weight")?, taps })
     }
 }
 
@@ -70,5 +84,25 @@ impl GatedDelta {
         let keys = self.key_heads.saturating_mul(self.key_dim);
         let heads_fit = [b, a, self.bias.len()] == [self.heads(); 3] && b.is_multiple_of(self.key_heads);
         heads_fit && keys > 0 && qkv == keys.saturating_mul(2).saturating_add(self.value_width())
+    }
+
+    pub(crate) fn fields(&self) -> Vec<(&'static str, Field)> {
+        vec![
+            ("key_heads", Field::Count(self.key_heads)),
+            ("key_dim", Field::Count(self.key_dim)),
+            ("value_dim", Field::Count(self.value_dim)),
+            ("rate", Field::vector(&self.rate)),
+            ("bias", Field::vector(&self.bias)),
+        ]
+    }
+
+    pub(crate) fn from_fields(from: &dyn FieldSource) -> Result<Self, String> {
+        Ok(Self {
+            key_heads: from.get("key_heads")?,
+            key_dim: from.get("key_dim")?,
+            value_dim: from.get("value_dim")?,
+            rate: from.floats("rate")?,
+            bias: from.floats("bias")?,
+        })
     }
 }

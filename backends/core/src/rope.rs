@@ -3,6 +3,8 @@
 use std::f64::consts::TAU;
 use std::sync::Arc;
 
+use crate::{Field, FieldSource};
+
 /// Rotates the pairs `(i, i + rotary_dim / 2)` of each head by position × frequency.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
@@ -117,5 +119,77 @@ impl Rope {
                 blend(factor, 1.0 - (pair - first) / length)
             }
         }
+    }
+
+    pub(crate) fn fields(&self) -> Vec<(&'static str, Field)> {
+        use Field::{Count, Derived, Flag, Number, Word};
+        let (scaling, settings) = match self.scaling {
+            RopeScaling::Default => ("default", vec![]),
+            RopeScaling::Linear { factor } => ("linear", vec![("factor", Number(factor))]),
+            RopeScaling::Proportional { factor, pairs } => {
+                ("proportional", vec![("factor", Number(factor)), ("pairs", Count(pairs))])
+            }
+            RopeScaling::Llama3 { factor, low_freq_factor, high_freq_factor, original_context } => (
+                "llama3",
+                vec![
+                    ("factor", Number(factor)),
+                    ("low_freq_factor", Number(low_freq_factor)),
+                    ("high_freq_factor", Number(high_freq_factor)),
+                    ("original_context", Number(original_context)),
+                ],
+            ),
+            RopeScaling::Divided(ref factors) => ("divided", vec![("factors", Field::vector(factors))]),
+            RopeScaling::Yarn { factor, beta_slow, beta_fast, original_context, truncate, .. } => (
+                "yarn",
+                vec![
+                    ("factor", Number(factor)),
+                    ("beta_slow", Number(beta_slow)),
+                    ("beta_fast", Number(beta_fast)),
+                    ("original_context", Number(original_context)),
+                    ("truncate", Flag(truncate)),
+                ],
+            ),
+        };
+        let common = vec![
+            ("head_dim", Count(self.head_dim)),
+            ("rotary_dim", Count(self.rotary_dim)),
+            ("theta", Number(self.theta)),
+            ("amplitude", Number(self.amplitude())),
+            ("frequencies", Derived(self.frequencies())),
+            ("scaling", Word(scaling)),
+        ];
+        [common, settings].concat()
+    }
+
+    pub(crate) fn from_fields(from: &dyn FieldSource) -> Result<Self, String> {
+        let scaling = match from.get::<String>("scaling")?.as_str() {
+            "default" => RopeScaling::Default,
+            "linear" => RopeScaling::Linear { factor: from.get("factor")? },
+            "proportional" => {
+                RopeScaling::Proportional { factor: from.get("factor")?, pairs: from.get("pairs")? }
+            }
+            "llama3" => RopeScaling::Llama3 {
+                factor: from.get("factor")?,
+                low_freq_factor: from.get("low_freq_factor")?,
+                high_freq_factor: from.get("high_freq_factor")?,
+                original_context: from.get("original_context")?,
+            },
+            "divided" => RopeScaling::Divided(from.floats("factors")?),
+            "yarn" => RopeScaling::Yarn {
+                factor: from.get("factor")?,
+                beta_slow: from.get("beta_slow")?,
+                beta_fast: from.get("beta_fast")?,
+                original_context: from.get("original_context")?,
+                truncate: from.get("truncate")?,
+                attention_factor: from.get("amplitude")?,
+            },
+            _ => return Err(from.invalid("scaling")),
+        };
+        Ok(Self {
+            head_dim: from.get("head_dim")?,
+            rotary_dim: from.get("rotary_dim")?,
+            theta: from.get("theta")?,
+            scaling,
+        })
     }
 }

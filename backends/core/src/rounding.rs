@@ -137,17 +137,11 @@ impl Rounding {
 
     /// Whether it changes the result of `op`.
     pub fn affects(self, op: &Op) -> bool {
-        let is_matmul = matches!(op, Op::Matmul(_) | Op::ExpertMatmul(_));
+        let is_matmul = op.is_matmul();
         match self {
             Self::ApproximateSinCos => matches!(op, Op::Rope(_)),
-            Self::F16Weights | Self::Bf16Weights => {
-                is_matmul
-                    || matches!(
-                        op,
-                        Op::Embed(_) | Op::RmsNorm(_) | Op::Scale(_) | Op::Conv(_) | Op::GatedDelta(_)
-                    )
-            }
-            Self::Int8Weights => is_matmul || matches!(op, Op::Embed(_)),
+            Self::F16Weights | Self::Bf16Weights => op.has_weights(),
+            Self::Int8Weights => !op.matrices().is_empty(),
             Self::RoundedPartialSums
             | Self::Int8Dynamic
             | Self::Int8Activations

@@ -1,10 +1,6 @@
 //! A backend made of one function, for kernels that work on host memory.
 
-use std::collections::BTreeSet;
-
 use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision, ViewMut};
-
-use crate::ops::op_names;
 
 /// Makes a [`Backend`] of a function that computes in f32. Its results are rounded to each precision.
 ///
@@ -26,8 +22,6 @@ use crate::ops::op_names;
 pub struct HostBackend<F> {
     name: String,
     ops: Vec<&'static str>,
-    /// The name of every op.
-    known: BTreeSet<String>,
     kernel: F,
 }
 
@@ -36,7 +30,7 @@ impl<F: FnMut(&Op, Call<'_, Vec<f32>>) -> Result<(), BackendError>> HostBackend<
     ///
     /// A name that no op has is an error as soon as the backend is used.
     pub fn new(name: &str, ops: &[&'static str], kernel: F) -> Self {
-        Self { name: name.to_owned(), ops: ops.to_vec(), known: op_names(), kernel }
+        Self { name: name.to_owned(), ops: ops.to_vec(), kernel }
     }
 }
 
@@ -49,8 +43,8 @@ impl<F: FnMut(&Op, Call<'_, Vec<f32>>) -> Result<(), BackendError>> Backend for 
     }
 
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
-        if let Some(unknown) = self.ops.iter().find(|name| !self.known.contains(**name)) {
-            let known = Vec::from_iter(self.known.iter().map(String::as_str)).join(", ");
+        if let Some(unknown) = self.ops.iter().find(|&&name| Op::names().all(|known| known != name)) {
+            let known = Vec::from_iter(Op::names()).join(", ");
             return Err(BackendError::InvalidCall(format!("there is no op {unknown:?}; use {known}")));
         }
         let kernel = self.ops.contains(&op.name()).then(|| (op.clone(), op.output_precision(precision)));

@@ -53,6 +53,7 @@ mod snapshot;
 #[cfg(feature = "trials")]
 mod trials;
 mod verify;
+mod weight_format;
 mod weights;
 
 pub use any_backend::AnyBackend;
@@ -101,8 +102,7 @@ pub use layerdiff_wgpu as wgpu;
 pub use layers::Layers;
 pub use ndarray;
 pub use ops::{
-    CASES_FOLDER, OpsError, Suite, SuiteInput, SuiteReport, SuiteRun, TrialOutcome, WeightFormat,
-    WeightRange, assert_case,
+    CASES_FOLDER, OpsError, Suite, SuiteInput, SuiteReport, SuiteRun, TrialOutcome, WeightRange, assert_case,
 };
 #[cfg(feature = "wgpu")]
 pub use probe::{Measurement, probe};
@@ -114,6 +114,7 @@ pub use snapshot::Snapshots;
 #[cfg(feature = "trials")]
 pub use trials::{TrialResult, Trials};
 pub use verify::Verify;
+pub use weight_format::WeightFormat;
 pub use weights::{Weights, WeightsInput, WeightsReport, WeightsRun, export_weights};
 
 /// Runs the Rust in the manual.

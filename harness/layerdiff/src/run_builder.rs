@@ -10,7 +10,7 @@ use ndarray::ArcArray2;
 
 use crate::Error;
 use crate::batch::Batch;
-use crate::ops::trial_name;
+use crate::weight_format::trial_name;
 
 pub(crate) struct RunBuilder<'a> {
     graph: &'a Graph,

@@ -1,17 +1,17 @@
-//! The named settings and tensors of a case's file.
+//! The named settings and tensors of a case's file, among them those of its ops.
 
 use std::fmt::Display;
 use std::str::FromStr;
+use std::sync::Arc;
 
-use layerdiff_core::{Bytes, Precision};
+use layerdiff_core::{Affine, Bytes, Encoding, Field, FieldSource, Fp8, Microscaled, Op, Precision, Weight};
 use layerdiff_model::{StoredTensor, TensorFile};
 use layerdiff_trace::Dtype;
 use ndarray::ArcArray2;
 
-/// What is wrong with a file, in words.
-pub(super) type Problem = String;
+use crate::weight_format::{WeightFormat, guarded};
 
-/// Adds fields whose names start with a prefix.
+/// Adds fields whose keys start with a prefix.
 pub(super) struct Writer<'a> {
     pub file: &'a mut TensorFile,
     pub prefix: String,
@@ -31,25 +31,83 @@ impl Writer<'_> {
         self.file.tensors.insert(format!("{}{key}", self.prefix), tensor);
     }
 
-    pub fn floats(&mut self, key: &str, shape: &[usize], values: &[f32]) {
-        self.tensor(key, Dtype::F32, shape, Precision::F32.encode(values));
+    pub fn activations(&mut self, key: &str, values: &ArcArray2<f32>) {
+        let bytes = Precision::F32.encode(&Vec::from_iter(values.iter().copied()));
+        self.tensor(key, Dtype::F32, values.shape(), bytes);
     }
 
-    pub fn vector(&mut self, key: &str, values: &[f32]) {
-        self.floats(key, &[values.len()], values);
-    }
-
-    pub fn matrix(&mut self, key: &str, values: &ArcArray2<f32>) {
-        self.floats(key, values.shape(), &Vec::from_iter(values.iter().copied()));
-    }
-
-    pub fn integers(&mut self, key: &str, values: impl IntoIterator<Item = usize>) {
+    pub fn indices(&mut self, key: &str, values: impl IntoIterator<Item = usize>) {
         let bytes = Vec::from_iter(values.into_iter().flat_map(|value| (value as u32).to_le_bytes()));
         self.tensor(key, Dtype::U32, &[bytes.len() / 4], bytes);
     }
+
+    pub fn op(&mut self, op: &Op) {
+        for (key, field) in op.fields() {
+            match field {
+                Field::Unset => {}
+                Field::Count(count) => self.set(key, count),
+                Field::Number(number) => self.set(key, number),
+                Field::Flag(flag) => self.set(key, flag),
+                Field::Word(word) => self.set(key, word),
+                Field::Floats { shape, values } => {
+                    self.tensor(key, Dtype::F32, &shape, Precision::F32.encode(&values));
+                }
+                Field::Derived(values) => {
+                    let bytes = Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()));
+                    self.tensor(key, Dtype::F64, &[values.len()], bytes);
+                }
+                Field::Indices(indices) => self.indices(key, indices.iter().copied()),
+                Field::Matrix(weight) => self.matrix(key, &weight),
+                Field::Matrices(all) => {
+                    all.iter()
+                        .zip(0..)
+                        .for_each(|(each, index)| self.matrix(&format!("{key}.{index}"), each));
+                }
+            }
+        }
+    }
+
+    /// The matrix stays packed.
+    fn matrix(&mut self, key: &str, weight: &Weight) {
+        let out = &mut self.within(key);
+        let (rows, columns) = (weight.rows(), weight.columns());
+        out.set("format", WeightFormat::of(weight));
+        out.set("rows", rows);
+        out.set("columns", columns);
+        let part = |out: &mut Writer, key, dtype: Dtype, rows: usize, bytes: &Bytes| {
+            out.tensor(key, dtype, &[rows, bytes.len() / rows * 8 / dtype.bitsize()], bytes.clone());
+        };
+        match weight.clone().encoding() {
+            Encoding::Dense(precision, values) => part(out, "values", precision.dtype(), rows, values),
+            Encoding::Affine(affine) => {
+                out.set("group", affine.group);
+                part(out, "codes", Dtype::U32, rows, &affine.codes);
+                part(out, "scales", affine.precision.dtype(), rows, &affine.scales);
+                part(out, "biases", affine.precision.dtype(), rows, &affine.biases);
+            }
+            Encoding::Ggml(_, blocks) => part(out, "blocks", Dtype::U8, rows, blocks),
+            Encoding::Microscaled(packed) => {
+                part(out, "codes", Dtype::U8, rows, &packed.codes);
+                part(out, "scales", Dtype::U8, rows, &packed.scales);
+            }
+            Encoding::Fp8(fp8) => {
+                out.set("tile_rows", fp8.tile_rows);
+                out.set("tile_columns", fp8.tile_columns);
+                out.set("rows_above", fp8.rows_above);
+                part(out, "codes", Dtype::U8, rows, &fp8.codes);
+                part(
+                    out,
+                    "scales",
+                    fp8.precision.dtype(),
+                    (fp8.rows_above + rows).div_ceil(fp8.tile_rows),
+                    &fp8.scales,
+                );
+            }
+        }
+    }
 }
 
-/// Reads fields whose names start with a prefix.
+/// Reads fields whose keys start with a prefix. An error says in words what is wrong with the file.
 pub(super) struct Reader<'a> {
     pub file: &'a TensorFile,
     pub prefix: String,
@@ -60,51 +118,83 @@ impl<'a> Reader<'a> {
         Self { file: self.file, prefix: format!("{}{part}.", self.prefix) }
     }
 
-    pub fn unfit(&self, key: &str) -> Problem {
-        format!("its {}{key} is missing or invalid", self.prefix)
+    pub fn get<T: FromStr>(&self, key: &str) -> Result<T, String> {
+        <dyn FieldSource>::get(self, key)
     }
 
-    pub fn optional<T: FromStr>(&self, key: &str) -> Result<Option<T>, Problem> {
-        let text = self.file.metadata.get(&format!("{}{key}", self.prefix));
-        text.map(|text| text.parse().map_err(|_| self.unfit(key))).transpose()
+    /// Values with commas between them. An absent list is empty.
+    pub fn list<T: FromStr>(&self, key: &str) -> Result<Vec<T>, String> {
+        let text = self.text(key).unwrap_or_default();
+        text.split_terminator(',').map(|each| each.parse().map_err(|_| self.invalid(key))).collect()
     }
 
-    pub fn get<T: FromStr>(&self, key: &str) -> Result<T, Problem> {
-        self.optional(key)?.ok_or_else(|| self.unfit(key))
+    pub fn tensor(&self, key: &str) -> Result<&'a StoredTensor, String> {
+        self.file.tensors.get(&format!("{}{key}", self.prefix)).ok_or_else(|| self.invalid(key))
     }
 
-    /// Values with commas between them.
-    pub fn list<T: FromStr>(&self, key: &str) -> Result<Vec<T>, Problem> {
-        let text: String = self.optional(key)?.unwrap_or_default();
-        text.split_terminator(',').map(|each| each.parse().map_err(|_| self.unfit(key))).collect()
+    fn precision_of(&self, key: &str) -> Result<Precision, String> {
+        self.tensor(key)?.precision().ok_or_else(|| self.invalid(key))
     }
 
-    pub fn has(&self, key: &str) -> bool {
-        self.tensor(key).is_ok()
-    }
-
-    pub fn tensor(&self, key: &str) -> Result<&'a StoredTensor, Problem> {
-        self.file.tensors.get(&format!("{}{key}", self.prefix)).ok_or_else(|| self.unfit(key))
-    }
-
-    pub fn precision_of(&self, key: &str) -> Result<Precision, Problem> {
-        self.tensor(key)?.precision().ok_or_else(|| self.unfit(key))
-    }
-
-    pub fn floats(&self, key: &str) -> Result<Vec<f32>, Problem> {
-        Ok(self.precision_of(key)?.decode(&self.tensor(key)?.bytes))
-    }
-
-    pub fn matrix(&self, key: &str) -> Result<ArcArray2<f32>, Problem> {
+    pub fn activations(&self, key: &str) -> Result<ArcArray2<f32>, String> {
         let &[rows @ (1..), columns @ (1..)] = &self.tensor(key)?.shape[..] else {
-            return Err(self.unfit(key));
+            return Err(self.invalid(key));
         };
-        ArcArray2::from_shape_vec((rows, columns), self.floats(key)?).map_err(|_| self.unfit(key))
+        ArcArray2::from_shape_vec((rows, columns), self.floats(key)?.to_vec()).map_err(|_| self.invalid(key))
+    }
+}
+
+impl FieldSource for Reader<'_> {
+    fn text(&self, key: &str) -> Option<String> {
+        self.file.metadata.get(&format!("{}{key}", self.prefix)).cloned()
     }
 
-    pub fn integers(&self, key: &str) -> Result<Vec<usize>, Problem> {
+    fn shape(&self, key: &str) -> Option<Vec<usize>> {
+        Some(self.tensor(key).ok()?.shape.clone())
+    }
+
+    fn floats(&self, key: &str) -> Result<Arc<[f32]>, String> {
+        Ok(self.precision_of(key)?.decode(&self.tensor(key)?.bytes).into())
+    }
+
+    fn indices(&self, key: &str) -> Result<Arc<[usize]>, String> {
         let tensor = Some(self.tensor(key)?).filter(|tensor| tensor.dtype == Dtype::U32);
-        let words = tensor.ok_or_else(|| self.unfit(key))?.bytes.as_chunks().0;
+        let words = tensor.ok_or_else(|| self.invalid(key))?.bytes.as_chunks().0;
         Ok(words.iter().map(|&word| u32::from_le_bytes(word) as usize).collect())
+    }
+
+    fn matrix(&self, key: &str) -> Result<Weight, String> {
+        let from = self.within(key);
+        let part = |key| from.tensor(key).map(|tensor| guarded(&tensor.bytes));
+        let encoding = match from.get("format")? {
+            WeightFormat::Dense(precision) => Encoding::Dense(precision, part("values")?),
+            WeightFormat::Affine { bits } => Encoding::Affine(Affine {
+                bits,
+                group: from.get("group")?,
+                codes: part("codes")?,
+                scales: part("scales")?,
+                biases: part("biases")?,
+                precision: from.precision_of("scales")?,
+            }),
+            WeightFormat::Ggml(format) => Encoding::Ggml(format, part("blocks")?),
+            WeightFormat::Mlx(mode) => {
+                Encoding::Microscaled(Microscaled { mode, codes: part("codes")?, scales: part("scales")? })
+            }
+            WeightFormat::Fp8 => Encoding::Fp8(Fp8 {
+                codes: part("codes")?,
+                tile_rows: from.get("tile_rows")?,
+                tile_columns: from.get("tile_columns")?,
+                rows_above: from.get("rows_above")?,
+                scales: part("scales")?,
+                precision: from.precision_of("scales")?,
+            }),
+        };
+        let name = from.prefix.trim_end_matches('.');
+        Weight::new(name, from.get("rows")?, from.get("columns")?, encoding)
+            .map_err(|error| error.to_string())
+    }
+
+    fn invalid(&self, key: &str) -> String {
+        format!("its {}{key} is missing or invalid", self.prefix)
     }
 }

@@ -4,14 +4,14 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::{Schedule, Stage, Step};
+use layerdiff_core::{FieldSource, Op, Schedule, Stage, Step};
 use layerdiff_judge::Settings;
 use layerdiff_model::TensorFile;
 use layerdiff_trace::{Dtype, TensorWriter};
 use ndarray::{ArcArray2, Array2, s};
 
-use super::fields::{Problem, Reader, Writer};
-use super::{Case, Found, ops};
+use super::fields::{Reader, Writer};
+use super::{Case, Found};
 use crate::{Error, OpsError};
 
 pub(crate) const EXTENSION: &str = "case";
@@ -90,9 +90,9 @@ impl Case {
         out.set("allow", Vec::from_iter(self.settings.allow.iter().map(|each| each.name())).join(","));
         out.set("cached", self.cached);
         let steps = &self.schedule.steps;
-        out.integers("tokens", steps.iter().flat_map(|step| &step.tokens).map(|&token| token as usize));
-        out.integers("positions", steps.iter().flat_map(Step::positions));
-        out.integers("steps", steps.iter().map(|step| step.tokens.len()));
+        out.indices("tokens", steps.iter().flat_map(|step| &step.tokens).map(|&token| token as usize));
+        out.indices("positions", steps.iter().flat_map(Step::positions));
+        out.indices("steps", steps.iter().map(|step| step.tokens.len()));
         if self.judged[self.cached..].contains(&false) {
             out.tensor(
                 "judged",
@@ -104,14 +104,14 @@ impl Case {
         self.inputs
             .iter()
             .enumerate()
-            .for_each(|(index, input)| out.matrix(&format!("input.{index}"), input));
+            .for_each(|(index, input)| out.activations(&format!("input.{index}"), input));
         match &self.stages[..] {
-            [only] => ops::write(&mut out, &only.op),
+            [only] => out.op(&only.op),
             stages => {
                 for (index, Stage { op, inputs }) in stages.iter().enumerate() {
                     let mut out = out.within(&format!("stage.{index}"));
                     out.set("inputs", Vec::from_iter(inputs.iter().map(usize::to_string)).join(","));
-                    ops::write(&mut out, op);
+                    out.op(op);
                 }
             }
         }
@@ -121,7 +121,7 @@ impl Case {
             found
                 .output
                 .iter()
-                .for_each(|all| out.matrix(OUTPUT, &all.slice(s![self.cached.., ..]).to_shared()));
+                .for_each(|all| out.activations(OUTPUT, &all.slice(s![self.cached.., ..]).to_shared()));
         }
         file
     }
@@ -147,23 +147,24 @@ fn checksum(file: &TensorFile) -> String {
     format!("{sum:016x}")
 }
 
-fn read(file: &TensorFile) -> Result<Case, Problem> {
+fn read(file: &TensorFile) -> Result<Case, String> {
     if file.metadata.get(CHECKSUM_KEY).is_some_and(|sum| *sum != checksum(file)) {
         return Err("its checksum does not match".to_owned());
     }
     let from = Reader { file, prefix: String::new() };
-    let names = (0..).map(|index| format!("input.{index}")).take_while(|name| from.has(name));
-    let inputs = names.map(|name| from.matrix(&name)).collect::<Result<Vec<_>, _>>()?;
+    let names = (0..).map(|index| format!("input.{index}")).take_while(|name| from.shape(name).is_some());
+    let inputs = names.map(|name| from.activations(&name)).collect::<Result<Vec<_>, _>>()?;
     let op_names: String = from.get("op")?;
     let stage = |(index, name): (usize, &str)| match name == op_names {
-        true => Ok(Stage { op: ops::read(&from, name)?, inputs: (0..inputs.len()).collect() }),
+        true => Ok(Stage { op: Op::from_fields(name, &from)?, inputs: (0..inputs.len()).collect() }),
         false => {
             let from = from.within(&format!("stage.{index}"));
-            Ok(Stage { op: ops::read(&from, name)?, inputs: from.list("inputs")? })
+            Ok(Stage { op: Op::from_fields(name, &from)?, inputs: from.list("inputs")? })
         }
     };
-    let stages = op_names.split('+').enumerate().map(stage).collect::<Result<_, Problem>>()?;
-    let (schedule, cached) = (read_schedule(&from)?, from.optional("cached")?.unwrap_or(0));
+    let stages = op_names.split('+').enumerate().map(stage).collect::<Result<_, String>>()?;
+    let (schedule, cached) =
+        (read_schedule(&from)?, <dyn FieldSource>::optional(&from, "cached")?.unwrap_or(0));
     let judged = match from.tensor("judged") {
         Ok(rows) => rows.bytes.iter().map(|&byte| byte != 0).collect(),
         Err(_) => (0..schedule.rows()).map(|row| row >= cached).collect(),
@@ -173,41 +174,41 @@ fn read(file: &TensorFile) -> Result<Case, Problem> {
     let mut case =
         Case { name: from.get("name")?, stages, schedule, inputs, settings, cached, judged, found: None };
     case.validate()?;
-    if let Some(engine) = from.optional("engine")? {
-        let output = from.has(OUTPUT).then(|| output_of(&case, &from)).transpose()?;
+    if let Some(engine) = from.text("engine") {
+        let output = from.shape(OUTPUT).map(|_| output_of(&case, &from)).transpose()?;
         case.found = Some(Found { engine, problem: from.get("problem")?, output });
     }
     Ok(case)
 }
 
-fn read_schedule(from: &Reader) -> Result<Schedule, Problem> {
-    let (tokens, positions) = (from.integers("tokens")?, from.integers("positions")?);
+fn read_schedule(from: &Reader) -> Result<Schedule, String> {
+    let (tokens, positions) = (from.indices("tokens")?, from.indices("positions")?);
     let (mut steps, mut first) = (Vec::new(), 0_usize);
-    for width in from.integers("steps")? {
+    for &width in from.indices("steps")?.iter() {
         let rows = first..first.saturating_add(width);
         let (Some(tokens), Some(own @ [start, ..])) = (tokens.get(rows.clone()), positions.get(rows.clone()))
         else {
-            return Err(from.unfit("steps"));
+            return Err(from.invalid("steps"));
         };
         let step = Step { tokens: tokens.iter().map(|&token| token as u32).collect(), start: *start };
         if !step.positions().eq(own.iter().copied()) {
-            return Err(from.unfit("positions"));
+            return Err(from.invalid("positions"));
         }
         steps.push(step);
         first = rows.end;
     }
-    if first == tokens.len() { Ok(Schedule { steps }) } else { Err(from.unfit("steps")) }
+    if first == tokens.len() { Ok(Schedule { steps }) } else { Err(from.invalid("steps")) }
 }
 
 /// The tensor `output`, with rows of zeros in front for the cached ones.
-fn output_of(case: &Case, from: &Reader) -> Result<ArcArray2<f32>, Problem> {
+fn output_of(case: &Case, from: &Reader) -> Result<ArcArray2<f32>, String> {
     let (rows, width) = (case.schedule.rows(), case.width());
     let (shape, expected) = (&from.tensor(OUTPUT)?.shape, [rows - case.cached, width]);
     if *shape != expected {
         return Err(format!("its {OUTPUT} has shape {shape:?}, not {expected:?}"));
     }
     let mut all = Array2::zeros((rows, width));
-    all.slice_mut(s![case.cached.., ..]).assign(&from.matrix(OUTPUT)?);
+    all.slice_mut(s![case.cached.., ..]).assign(&from.activations(OUTPUT)?);
     Ok(all.into_shared())
 }
 

@@ -5,12 +5,10 @@ mod fault;
 mod fields;
 mod file;
 mod memory;
-mod ops;
 mod ruling;
 mod runs;
 mod text;
 mod validate;
-mod weights;
 
 pub(crate) use file::{EXTENSION, read_output};
 use layerdiff_core::{Allow, Op, Precision, Schedule, Stage};
@@ -18,7 +16,6 @@ use layerdiff_judge::{OpRun, Settings};
 use ndarray::ArcArray2;
 use ruling::Ruling;
 pub(crate) use runs::{Rigour, Tested};
-pub(crate) use weights::guarded;
 
 /// An op, or a run of ops, with its weights and inputs.
 #[derive(Clone, Debug)]

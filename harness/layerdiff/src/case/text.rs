@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use layerdiff_core::{Matmul, Op};
-use layerdiff_report::wording::{count, grouped};
+use layerdiff_core::{Field, Weight};
+use layerdiff_report::wording::{count, grouped, number};
 
 use super::Case;
 
@@ -20,47 +20,25 @@ impl fmt::Display for Case {
         if steps[0].start > 0 {
             write!(f, " from position {}", grouped(steps[0].start))?;
         }
-        match self
-            .stages
-            .iter()
-            .map(|stage| &stage.op)
-            .find(|op| matches!(op, Op::Matmul(_)))
-            .unwrap_or(self.last_op())
-        {
-            Op::Embed(weight) | Op::Matmul(Matmul { weight, .. }) => {
-                write!(
-                    f,
-                    ", {} by {} weights ({:?})",
-                    grouped(weight.rows()),
-                    grouped(weight.columns()),
-                    weight.format()
-                )
+        // Of a run of ops, the first matmul says the most.
+        let mut ops = self.stages.iter().map(|stage| &stage.op);
+        for (key, field) in ops.find(|op| op.is_matmul()).unwrap_or(self.last_op()).fields() {
+            match field {
+                Field::Unset | Field::Derived(_) => {}
+                Field::Count(count) => write!(f, ", {key} {count}")?,
+                Field::Number(value) => write!(f, ", {key} {}", number(value))?,
+                Field::Flag(flag) => write!(f, ", {key} {flag}")?,
+                Field::Word(word) => write!(f, ", {key} {word}")?,
+                Field::Floats { shape, .. } => write!(f, ", {key} {shape:?}")?,
+                Field::Indices(indices) => write!(f, ", {key} [{}]", indices.len())?,
+                Field::Matrix(weight) => write!(f, ", {}", matrix(&weight))?,
+                Field::Matrices(all) => write!(f, ", each {}", matrix(&all[0]))?,
             }
-            Op::ExpertMatmul(all) => {
-                write!(
-                    f,
-                    ", {} of {} by {} ({:?})",
-                    count(all.len(), "expert"),
-                    all[0].rows(),
-                    all[0].columns(),
-                    all[0].format()
-                )
-            }
-            Op::RmsNorm(op) => write!(f, ", in runs of {}, eps {:e}", op.weight.len(), op.eps),
-            Op::Rope(op) => {
-                write!(f, ", {} of each {} rotated, theta {}", op.rotary_dim, op.head_dim, op.theta)
-            }
-            Op::Attention(op) => {
-                write!(f, ", {} query and {} KV heads of {}", op.heads, op.kv_heads, op.head_dim)?;
-                op.window.iter().try_for_each(|window| write!(f, ", window {window}"))?;
-                op.soft_cap.iter().try_for_each(|cap| write!(f, ", soft cap {cap}"))
-            }
-            Op::TopK(chosen) => write!(f, ", choosing {chosen}"),
-            Op::Conv(op) => write!(f, ", {} taps", op.taps),
-            Op::GatedDelta(op) => {
-                write!(f, ", {} of {} by {}", count(op.heads(), "head"), op.value_dim, op.key_dim)
-            }
-            _ => Ok(()),
         }
+        Ok(())
     }
+}
+
+fn matrix(weight: &Weight) -> String {
+    format!("{} by {} weights ({:?})", grouped(weight.rows()), grouped(weight.columns()), weight.format())
 }

@@ -41,24 +41,13 @@ impl Case {
             require(!op.has_history() || !self.schedule.has_gaps(), "a step skips positions")?;
             let follows = |pair: &[Step]| [0, pair[0].positions().end].contains(&pair[1].start);
             require(!op.is_recurrent() || steps.windows(2).all(follows), "it rolls a recurrent state back")?;
-            let terms = match op {
-                Op::Embed(table) => {
-                    let mut tokens = steps.iter().flat_map(|step| &step.tokens);
-                    require(
-                        tokens.all(|&token| (token as usize) < table.rows()),
-                        "a token is past its table",
-                    )?;
-                    1
-                }
-                Op::Matmul(op) => op.weight.columns(),
-                Op::ExpertMatmul(experts) => experts[0].columns(),
-                Op::Attention(_) => rows,
-                Op::Conv(op) => op.taps,
-                Op::GatedDelta(op) => rows.saturating_add(op.key_dim),
-                _ => 1,
-            };
+            if let Op::Embed(table) = op {
+                let mut tokens = steps.iter().flat_map(|step| &step.tokens);
+                require(tokens.all(|&token| (token as usize) < table.rows()), "a token is past its table")?;
+            }
             let state = if op.is_recurrent() { op.state_lengths(0)[0] } else { 0 };
-            work = work.saturating_add((width * (rows - self.cached)).saturating_mul(terms));
+            work =
+                work.saturating_add((width * (rows - self.cached)).saturating_mul(op.terms_per_value(rows)));
             require(work <= MAX_WORK && state <= MAX_VALUES, "it is too large")?;
         }
         Ok(())

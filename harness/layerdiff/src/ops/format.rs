@@ -1,34 +1,13 @@
 //! Random weights in every format.
 
-use std::fmt;
-use std::str::FromStr;
-
-use layerdiff_core::{Affine, Encoding, FloatMode, Fp8, Ggml, Microscaled, Precision, Weight};
+use layerdiff_core::{Affine, Encoding, Fp8, Microscaled, Precision, Weight};
 use layerdiff_cpu::fast::dequantize;
 
 use super::noise::Noise;
-use crate::case::guarded;
+use crate::weight_format::{WeightFormat, guarded};
 
 /// Rows that are drawn. A taller matrix repeats them, with a period that no tile divides.
 const DRAWN_ROWS: usize = 509;
-
-/// A way to store weights that has a decoder, and so a trial, of its own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WeightFormat {
-    /// Plain floating-point values.
-    Dense(Precision),
-    /// MLX's affine quantization, in groups of any size.
-    Affine {
-        /// Bits in a code.
-        bits: usize,
-    },
-    /// One of ggml's blocks.
-    Ggml(Ggml),
-    /// One of MLX's floating-point modes.
-    Mlx(FloatMode),
-    /// 8-bit floats with a scale for each tile.
-    Fp8,
-}
 
 /// How far drawn weights range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,24 +21,6 @@ pub enum WeightRange {
 }
 
 impl WeightFormat {
-    /// Every format.
-    pub fn all() -> impl Iterator<Item = Self> {
-        let plain =
-            Precision::ALL.map(Self::Dense).into_iter().chain(Affine::BITS.map(|bits| Self::Affine { bits }));
-        plain.chain(Ggml::ALL.map(Self::Ggml)).chain(FloatMode::ALL.map(Self::Mlx)).chain([Self::Fp8])
-    }
-
-    /// The format of `weight`.
-    pub fn of(weight: &Weight) -> Self {
-        match &weight.format() {
-            Encoding::Dense(precision, _) => Self::Dense(*precision),
-            Encoding::Affine(affine) => Self::Affine { bits: affine.bits },
-            Encoding::Ggml(format, _) => Self::Ggml(*format),
-            Encoding::Microscaled(packed) => Self::Mlx(packed.mode),
-            Encoding::Fp8(_) => Self::Fp8,
-        }
-    }
-
     /// How many sizes of group or tile, times types of scale, it has.
     pub fn variants(self) -> usize {
         if matches!(self, Self::Affine { .. } | Self::Fp8) { 9 } else { 1 }
@@ -230,26 +191,5 @@ fn scale(noise: Noise, size: f32, precision: Precision, range: WeightRange) -> f
         0 => 0.0,
         1 | 2 => unit * precision.tiny() as f32,
         _ => (octaves.start + (octaves.end - octaves.start) * unit.abs()).exp2().copysign(unit) * size,
-    }
-}
-
-/// Such as `bf16`, `affine4`, `q4_k`, `mlx_nvfp4` or `fp8`.
-impl fmt::Display for WeightFormat {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Dense(precision) => write!(f, "{precision}"),
-            Self::Affine { bits } => write!(f, "affine{bits}"),
-            Self::Ggml(format) => f.write_str(&format.kind().name.to_lowercase()),
-            Self::Mlx(mode) => write!(f, "mlx_{}", mode.name()),
-            Self::Fp8 => f.write_str("fp8"),
-        }
-    }
-}
-
-impl FromStr for WeightFormat {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        Self::all().find(|format| format.to_string() == name).ok_or("no weight format has this name")
     }
 }

@@ -4,10 +4,10 @@
 
 use layerdiff_core::{Ggml, Op, Precision};
 
-use super::format::WeightFormat;
 use super::recipe::{History, Kind, Recipe};
 use super::settings::ROPE_VARIANTS;
 use super::values::Values::{self, *};
+use crate::WeightFormat;
 
 /// The widths at which engines switch kernels.
 const WIDTHS: [usize; 13] = [1, 2, 4, 5, 8, 9, 16, 31, 32, 33, 63, 64, 65];

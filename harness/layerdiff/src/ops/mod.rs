@@ -20,7 +20,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use error::OpsError;
-pub use format::{WeightFormat, WeightRange};
+pub use format::WeightRange;
 use layerdiff_core::{Allow, Precision, Rounding};
 use layerdiff_gpu::KernelFile;
 use layerdiff_judge::Mistake;
@@ -28,7 +28,6 @@ use layerdiff_model::Model;
 pub use replay::assert_case;
 pub use report::{SuiteInput, SuiteReport, SuiteRun, TrialOutcome};
 use trial::Trial;
-pub(crate) use trial::{op_names, trial_name};
 
 use crate::case::Rigour;
 use crate::{Case, Error};

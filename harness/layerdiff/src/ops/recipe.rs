@@ -6,10 +6,11 @@ use layerdiff_core::{Activation, Allow, Factors, Op, Precision, Schedule, Stage,
 use layerdiff_judge::Settings;
 use ndarray::ArcArray2;
 
-use super::format::{WeightFormat, WeightRange};
+use super::format::WeightRange;
 use super::noise::Noise;
 use super::values::{At, Values};
 use crate::Case;
+use crate::WeightFormat;
 
 /// What a trial tests. Each says what a recipe's `sizes` are to it.
 #[derive(Clone, Debug)]

@@ -5,10 +5,11 @@ use layerdiff_core::{
     RopeScaling, Stage,
 };
 
-use super::format::{WeightFormat, WeightRange};
+use super::format::WeightRange;
 use super::noise::Noise;
 use super::recipe::{Kind, Recipe};
 use super::values::Values;
+use crate::WeightFormat;
 
 const GATES: [Activation; 3] = [Activation::Silu, Activation::GeluTanh, Activation::Gelu];
 /// A fused kernel is tested with the formats that it is most often written for.

@@ -3,41 +3,21 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use layerdiff_core::{Activation, Backend, Op, Weight};
+use layerdiff_core::{Activation, Backend, Op};
 use layerdiff_model::Graph;
 
-use super::format::WeightFormat;
 use super::noise::Noise;
 use super::recipe::{Kind, Recipe};
 use super::{OpsError, Suite};
 use crate::Case;
+use crate::WeightFormat;
+use crate::weight_format::trial_name;
 
 /// One op in one weight format.
 #[derive(Clone, Debug)]
 pub(super) struct Trial {
     pub name: String,
     pub kind: Kind,
-}
-
-/// The name of the trial that tests `op`, such as `rms_norm` or `matmul::q4_k`.
-pub(crate) fn trial_name(op: &Op) -> String {
-    weight_of(op)
-        .map_or(op.name().to_owned(), |weight| format!("{}::{}", op.name(), WeightFormat::of(weight)))
-}
-
-/// The name of every op.
-pub(crate) fn op_names() -> BTreeSet<String> {
-    let single = Trial::all().into_iter().filter(|trial| !trial.matches("fused"));
-    single.filter_map(|trial| Some(trial.name.split("::").next()?.to_owned())).collect()
-}
-
-fn weight_of(op: &Op) -> Option<&Weight> {
-    match op {
-        Op::Embed(table) => Some(table),
-        Op::Matmul(op) => Some(&op.weight),
-        Op::ExpertMatmul(experts) => experts.first(),
-        _ => None,
-    }
 }
 
 impl Trial {
@@ -90,7 +70,7 @@ impl Trial {
                 }
                 other => format!("{other:?}"),
             };
-            let encoding = weight_of(&node.op).map(|weight| format!("{:?}", weight.format()));
+            let encoding = node.op.matrices().first().map(|weight| format!("{:?}", weight.format()));
             seen.insert((node.op.name(), widths.clone(), node.width, encoding, settings)).then(|| Self {
                 name: format!("{}::{}", trial_name(&node.op), node.name()),
                 kind: Kind::Given(Arc::new((node.op.clone(), widths))),

@@ -1,6 +1,6 @@
 //! A checkpoint's tensors and settings, under names that another checkpoint of the same model shares.
 
-use layerdiff_core::{Encoding, Factors, Op, Precision, Weight};
+use layerdiff_core::{Encoding, Factors, Field, Op, Precision, Weight};
 use layerdiff_cpu::fast::dequantize;
 use layerdiff_model::{Graph, Model, ModelError, Node, Stored, canonical_path, split_layer};
 use ndarray::{Array2, Axis};
@@ -132,7 +132,6 @@ fn of_graph(graph: &Graph) -> Contents {
                 .map_or(Item::Setting(Vec::new()), |weight| Item::Vector(weight.into()))
         };
         match &node.op {
-            Op::Embed(table) => add("", Item::Matrix(table.clone().into())),
             Op::Matmul(op) => {
                 // A projection whose columns are stored in another order has its inputs put in that order.
                 let input = &graph.nodes[node.inputs[0]];
@@ -168,42 +167,38 @@ fn of_graph(graph: &Graph) -> Contents {
                     );
                 }
             }
-            Op::RmsNorm(op) => {
-                add("", vector(&op.weight));
-                add(" (eps)", one(op.eps));
-            }
+            // Formats state one scaling in different ways, so only what follows from it is compared.
             Op::Rope(op) => {
                 add(" (frequencies, from theta and its scaling)", Item::Setting(op.frequencies()));
                 add(" (attention factor)", one(op.amplitude()));
-            }
-            Op::Attention(op) => {
-                add(" (KV heads)", one(op.kv_heads as f64));
-                add(" (scale)", one(op.scale));
-                add(" (sliding window)", one(op.window.unwrap_or(0) as f64));
-                add(" (soft cap)", one(op.soft_cap.unwrap_or(0.0)));
             }
             Op::Activation(kind) => add(" (kind of activation)", one(f64::from(*kind as u8))),
             // A layer's last factor is a weight, and is rounded as weights are.
             Op::Scale(scalar) if matches!(split_layer(node.name()), Some((_, _, ""))) => {
                 add(" (layer_scalar)", vector(&[*scalar as f32]))
             }
-            Op::Scale(constant) | Op::SoftCap(constant) => add(" (constant)", one(*constant)),
-            Op::Rescale(Factors::Columns(factors)) => add("", vector(factors)),
             // These are compared as part of the experts' last matrices.
             Op::Rescale(Factors::Experts(_)) => {}
-            Op::Rescale(Factors::Positions { beta, period }) => {
-                add(" (beta and period)", Item::Setting(vec![*beta, *period as f64]))
+            op => {
+                for (key, field) in op.fields() {
+                    let part = if key == "weight" { String::new() } else { format!(" ({key})") };
+                    match field {
+                        Field::Unset => add(&part, one(0.0)),
+                        Field::Count(count) => add(&part, one(count as f64)),
+                        Field::Number(number) => add(&part, one(number)),
+                        Field::Flag(flag) => add(&part, one(u8::from(flag).into())),
+                        Field::Word(word) => add(&part, Item::Stated(word.into())),
+                        Field::Floats { values, .. } => add(&part, vector(&values)),
+                        Field::Derived(values) => add(&part, Item::Setting(values)),
+                        // Indices only undo the order in which a format stores columns.
+                        Field::Indices(_) => {}
+                        Field::Matrix(weight) => add(&part, Item::Matrix(weight.into())),
+                        Field::Matrices(all) => all.iter().zip(0..).for_each(|(weight, index)| {
+                            add(&format!(" ({key} {index})"), Item::Matrix(weight.clone().into()));
+                        }),
+                    }
+                }
             }
-            Op::TopK(count) => add(" (experts a token)", one(*count as f64)),
-            Op::RouterWeights { renormalise } => {
-                add(" (renormalisation)", one(f64::from(u8::from(*renormalise))))
-            }
-            Op::Conv(op) => add("", vector(&op.weight)),
-            Op::GatedDelta(op) => {
-                add(" (decay rate)", vector(&op.rate));
-                add(" (dt_bias)", vector(&op.bias));
-            }
-            Op::Mul | Op::Add | Op::Input { .. } | Op::Select(_) | Op::Softmax | Op::WeightedSum => {}
         }
     }
     contents
