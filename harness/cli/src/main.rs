@@ -1,22 +1,12 @@
 //! The `layerdiff` program: arguments and printing.
 
 mod allocator;
-mod arguments;
-mod bench;
-mod bisect;
+mod answer;
 mod commands;
-mod engines;
-mod kernels;
-mod ops;
+mod options;
 mod overwrites;
-mod probe;
 mod progress;
-mod prompt;
-mod report_files;
-mod saving;
 mod terminal;
-mod traces;
-mod weights;
 
 use std::panic::AssertUnwindSafe;
 use std::process::ExitCode;
@@ -24,7 +14,7 @@ use std::process::ExitCode;
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use layerdiff::{Error, Verdict};
 
-use crate::arguments::Arguments;
+use crate::commands::CommandLine;
 use crate::terminal::{complain, complain_with_quote};
 
 const COULD_NOT_RUN: u8 = 2;
@@ -32,8 +22,8 @@ const COULD_NOT_RUN: u8 = 2;
 fn main() -> ExitCode {
     // SAFETY: no other thread has started.
     unsafe { layerdiff::wgpu::quiet_headless_mesa() };
-    let matches = Arguments::command().get_matches();
-    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let matches = CommandLine::command().get_matches();
+    let arguments = CommandLine::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     #[cfg(unix)]
     if let Err(error) = terminal::clean_up_on_signals() {
         complain(&format!("cannot handle signals: {error}"));
@@ -47,9 +37,8 @@ fn main() -> ExitCode {
         .unwrap_or(ExitCode::from(COULD_NOT_RUN))
 }
 
-fn run(arguments: Arguments, matches: &ArgMatches) -> ExitCode {
-    let answer = overwrites::refuse(&Arguments::command(), matches)
-        .and_then(|()| arguments.command.report_files().around(|| commands::run(arguments.command)));
+fn run(arguments: CommandLine, matches: &ArgMatches) -> ExitCode {
+    let answer = overwrites::refuse(&CommandLine::command(), matches).and_then(|()| arguments.command.run());
     let (text, code) = match answer {
         Ok(answer) => {
             let code = match answer.verdict {

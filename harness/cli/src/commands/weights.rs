@@ -6,13 +6,12 @@ use clap::Args;
 use layerdiff::{Error, Weights, escaped, export_weights, select};
 use serde_json::json;
 
-use crate::arguments::Ignored;
-use crate::commands::Answer;
+use crate::answer::Answer;
+use crate::options::{Ignored, ReportFiles};
 use crate::progress::with_bar;
-use crate::report_files::ReportFiles;
 
 #[derive(Args)]
-pub struct WeightsArguments {
+pub struct Arguments {
     /// A checkpoint folder, a GGUF file or a Hugging Face id
     model: String,
     /// A conversion of MODEL, to hold against it
@@ -29,7 +28,7 @@ pub struct WeightsArguments {
     pub reports: ReportFiles,
 }
 
-impl WeightsArguments {
+impl Arguments {
     pub fn run(&self) -> Result<Answer, Error> {
         if let Some(path) = &self.export {
             let backend = select(self.backend.as_deref().unwrap_or("cpu"))?.open()?;

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use clap::Args;
 use layerdiff::{Error, Summary, WholeFile};
 
-use crate::commands::Answer;
+use crate::answer::Answer;
 
 type Form = fn(&Summary) -> String;
 
-#[derive(Args, Clone, Default)]
+#[derive(Args)]
 #[command(next_help_heading = "Reports")]
 pub struct ReportFiles {
     /// Also write one self-contained page, with heat maps, to attach to a bug report

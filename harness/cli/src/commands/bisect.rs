@@ -7,13 +7,9 @@ use layerdiff::{
     Widths, check_kernels_run, select,
 };
 
-use crate::arguments::{Declared, Ignored};
-use crate::commands::{Answer, open};
-use crate::engines::{Child, Chosen};
-use crate::kernels::Kernels;
+use crate::answer::Answer;
+use crate::options::{Child, Chosen, Declared, Ignored, Kernels, Prompt, ReportFiles, open, token_list};
 use crate::progress::with_bar;
-use crate::prompt::{Prompt, token_list};
-use crate::report_files::ReportFiles;
 
 #[derive(Subcommand)]
 pub enum Bisection {
@@ -124,12 +120,7 @@ impl Subject {
     fn configure<'a>(&self, model: Option<&'a Model>, prompt: Option<Vec<u32>>) -> Bisect<'a> {
         let bisect = if self.exact { Bisect::default().exact() } else { Bisect::default() };
         let bisect = prompt.into_iter().fold(model.into_iter().fold(bisect, Bisect::model), Bisect::prompt);
-        let bisect = self
-            .declared
-            .allow
-            .iter()
-            .copied()
-            .fold(self.ignored.apply(bisect, Bisect::ignore), Bisect::allow);
+        let bisect = self.declared.apply(self.ignored.apply(bisect, Bisect::ignore), Bisect::allow);
         self.watch.iter().flat_map(|Tokens(ids)| ids).copied().fold(bisect, Bisect::watch)
     }
 }

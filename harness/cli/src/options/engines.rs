@@ -37,7 +37,7 @@ pub struct Chosen {
 impl Chosen {
     /// Opens the named backends, or else the best device of each that is available.
     pub fn open(names: &[String], kernels: &[KernelFile]) -> Result<Self, Error> {
-        let wanted = crate::kernels::backends(names, kernels)?;
+        let wanted = crate::options::backends(names, kernels)?;
         let mut chosen = Self { candidates: wanted.clone(), backends: Vec::new(), skipped: Vec::new() };
         for candidate in wanted {
             match candidate.open() {

@@ -4,12 +4,12 @@ use clap::Args;
 use layerdiff::{Bench, Error, Precision, WeightFormat};
 use serde_json::json;
 
-use crate::commands::{Answer, open};
-use crate::engines::Chosen;
+use crate::answer::Answer;
+use crate::options::{Chosen, open};
 use crate::terminal::entry;
 
 #[derive(Args)]
-pub struct BenchArguments {
+pub struct Arguments {
     /// A checkpoint folder, a GGUF file, a Hugging Face id, or `builtin` for a small 4-bit model
     #[arg(default_value = "builtin")]
     model: String,
@@ -36,7 +36,7 @@ pub struct BenchArguments {
     side: usize,
 }
 
-impl BenchArguments {
+impl Arguments {
     pub fn run(self) -> Result<Answer, Error> {
         let Self { prefill, decode, runs, activations, .. } = self;
         let bench = Bench { prefill, decode, runs, activations };

@@ -6,12 +6,9 @@ use clap::Args;
 use layerdiff::{Case, Error, Mistake, Precision, Suite};
 use serde_json::json;
 
-use crate::arguments::Declared;
-use crate::commands::{Answer, open};
-use crate::kernels::{Kernels, backends};
+use crate::answer::Answer;
+use crate::options::{Declared, Kernels, ReportFiles, Saving, backends, open};
 use crate::progress::with_bar;
-use crate::report_files::ReportFiles;
-use crate::saving::Saving;
 
 /// Options that choose cases, which a file or a folder of cases has settled.
 const CHOOSING: [&str; 6] = ["filters", "model", "activations", "cases", "seed", "list"];
@@ -25,7 +22,7 @@ Examples:
   layerdiff ops rms_norm matmul::q4_k --backend wgpu
   layerdiff ops --kernel rms_norm=my.wgsl
   layerdiff ops rope --activations f32 --emit cases && ./my-rope cases && layerdiff ops --judge cases")]
-pub struct OpsArguments {
+pub struct Arguments {
     /// Ops, weight formats or both, as in rms_norm, q4_k or matmul::q4_k [default: all]
     #[arg(value_name = "TRIAL", value_delimiter = ',')]
     filters: Vec<String>,
@@ -83,7 +80,7 @@ fn mistake(name: &str) -> Result<&'static Mistake, &'static str> {
     Mistake::named(name).ok_or("use a fault from `layerdiff check --list-faults`")
 }
 
-impl OpsArguments {
+impl Arguments {
     pub fn run(&self) -> Result<Answer, Error> {
         let kernels = self.kernels.read()?;
         let suite = self.suite()?.reaching(&kernels);
@@ -118,7 +115,7 @@ impl OpsArguments {
             .repeats(self.repeats.into())
             .save_in(self.saving.folder());
         suite = self.filters.iter().map(String::as_str).fold(suite, Suite::only);
-        suite = self.declared.allow.iter().copied().fold(suite, Suite::allow);
+        suite = self.declared.apply(suite, Suite::allow);
         suite = self.cases.into_iter().fold(suite, Suite::random_cases);
         suite = self.inject.into_iter().fold(suite, Suite::inject);
         if let Some(model) = &self.model {

@@ -1,0 +1,60 @@
+//! The `verify` command.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use layerdiff::{Error, Layers, Modules, Precision, Verify};
+
+use crate::answer::{Answer, with_token_text};
+use crate::options::{Declared, Ignored, ImportOptions, ReportFiles, Saving, open};
+use crate::progress::with_bar;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// A checkpoint folder, a GGUF file, a Hugging Face id, or `builtin`
+    model: String,
+    /// The trace, or another tool's dump
+    trace: PathBuf,
+    /// The type that the engine computes in, if the trace has only finer tensors: f16 or bf16
+    #[arg(long, value_name = "TYPE")]
+    activations: Option<Precision>,
+    #[command(flatten)]
+    declared: Declared,
+    #[command(flatten)]
+    ignored: Ignored,
+    /// Judge only these layers, as in 0..16 or 16.., to split the work over jobs
+    #[arg(long, value_name = "A..B")]
+    layers: Option<Layers>,
+    /// Skip the reference's own run, which gives the drift and never the verdict
+    #[arg(long)]
+    no_drift: bool,
+    #[command(flatten)]
+    saving: Saving,
+    #[command(flatten)]
+    import: ImportOptions,
+    #[command(flatten)]
+    pub reports: ReportFiles,
+}
+
+impl Arguments {
+    pub fn run(&self) -> Result<Answer, Error> {
+        let trace = self.import.open(&self.trace)?;
+        let model = match open(&self.model) {
+            Err(Error::Model(error)) if error.is_unknown_family() && self.layers.is_none() => {
+                let modules = Modules::open(&self.model)?;
+                let report = with_bar(|progress| self.verify(&modules).progress(progress).run(&trace))?;
+                return Ok(self.saving.save(report, &[]).into());
+            }
+            opened => opened?,
+        };
+        let verify = self.layers.into_iter().fold(self.verify(&model).drift(!self.no_drift), Verify::layers);
+        with_token_text(&model, || {
+            Ok(self.saving.save(with_bar(|progress| verify.progress(progress).run(&trace))?, &[]))
+        })
+    }
+
+    fn verify<'a, M>(&self, model: &'a M) -> Verify<'a, M> {
+        let verify = self.activations.into_iter().fold(Verify::new(model), Verify::activations);
+        self.ignored.apply(self.declared.apply(verify, Verify::allow), Verify::ignore)
+    }
+}

@@ -1,0 +1,19 @@
+//! The options that several commands share.
+
+mod engines;
+mod import;
+mod judging;
+mod kernels;
+mod prompt;
+mod report_files;
+mod run;
+mod saving;
+
+pub use engines::{Child, Chosen};
+pub use import::ImportOptions;
+pub use judging::{Declared, Ignored};
+pub use kernels::{Kernels, backends};
+pub use prompt::{Prompt, token_list};
+pub use report_files::ReportFiles;
+pub use run::{RunOptions, open};
+pub use saving::Saving;
