@@ -38,6 +38,13 @@ pub trait Backend {
     /// Copies values to the device. `precision` holds each of them exactly.
     fn upload(&mut self, values: &[f32], precision: Precision) -> Result<Self::Buffer, BackendError>;
 
+    /// A buffer of `length` NaNs, so that reading or leaving what nothing wrote shows.
+    ///
+    /// The default uploads them.
+    fn allocate(&mut self, length: usize, precision: Precision) -> Result<Self::Buffer, BackendError> {
+        self.upload(&vec![f32::NAN; length], precision)
+    }
+
     /// Runs one step of an op. The work may still be queued when this returns.
     fn run(&mut self, kernel: &Self::Kernel, call: Call<'_, Self::Buffer>) -> Result<(), BackendError>;
 

@@ -29,6 +29,10 @@ impl Backend for Cpu {
         Ok(values.to_vec())
     }
 
+    fn allocate(&mut self, length: usize, _: Precision) -> Result<Vec<f32>, BackendError> {
+        Ok(vec![f32::NAN; length])
+    }
+
     fn run(
         &mut self,
         (op, precision): &Self::Kernel,

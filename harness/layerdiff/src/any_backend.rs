@@ -40,6 +40,10 @@ impl Backend for AnyBackend {
         self.0.upload(values, precision)
     }
 
+    fn allocate(&mut self, length: usize, precision: Precision) -> Result<Boxed, BackendError> {
+        self.0.allocate(length, precision)
+    }
+
     fn run(&mut self, kernel: &Boxed, call: Call<'_, Boxed>) -> Result<(), BackendError> {
         self.0.run(kernel, call)
     }
@@ -73,6 +77,10 @@ impl<B: Backend + 'static> Backend for Erased<B> {
 
     fn upload(&mut self, values: &[f32], precision: Precision) -> Result<Boxed, BackendError> {
         Ok(Box::new(self.0.upload(values, precision)?))
+    }
+
+    fn allocate(&mut self, length: usize, precision: Precision) -> Result<Boxed, BackendError> {
+        Ok(Box::new(self.0.allocate(length, precision)?))
     }
 
     fn run(&mut self, kernel: &Boxed, call: Call<'_, Boxed>) -> Result<(), BackendError> {

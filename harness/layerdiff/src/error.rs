@@ -1,13 +1,15 @@
 //! Why a check could not run.
 
+mod engine;
+
 use std::path::PathBuf;
 
 use layerdiff_core::{BackendError, Precision};
 use layerdiff_judge::UnfitOperands;
 use layerdiff_model::ModelError;
-use layerdiff_trace::TraceError;
+use layerdiff_trace::{MAX_TOKENS, TraceError};
 
-use crate::input::MAX_TOKENS;
+pub use self::engine::EngineError;
 
 /// Something that kept a check from reaching a verdict. A wrong op is a verdict, and no error.
 #[derive(Debug, thiserror::Error)]
@@ -22,9 +24,9 @@ pub enum Error {
     #[error(transparent)]
     Operands(#[from] UnfitOperands),
     #[error(transparent)]
-    Engine(#[from] crate::EngineError),
+    Engine(#[from] EngineError),
     #[error("{cause}")]
-    CutShort { report: Box<crate::Report>, cause: crate::EngineError },
+    CutShort { report: Box<crate::Report>, cause: EngineError },
     #[error("the engine has no set-up step {name:?}; {remedy}")]
     UnknownAction { name: String, remedy: String },
     #[error("{what} must be from {least} to {most}")]
@@ -62,7 +64,7 @@ pub enum Error {
     #[error("{0:?} is not a range of layers; write 0..16 for layers 0 to 15, or 16.. for the rest")]
     NotLayers(String),
     #[error("layers {layers} lie past the end of a model with {count} layers, counted from 0")]
-    NoSuchLayers { layers: crate::Layers, count: usize },
+    NoSuchLayers { layers: String, count: usize },
     #[error("a step is empty or skips positions; start each where an earlier one ended, or before")]
     BrokenSchedule,
     #[error(

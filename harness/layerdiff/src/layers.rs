@@ -26,7 +26,7 @@ impl Layers {
         };
         let Some(start) = (if self.first == 0 { Some(0) } else { start_of(self.first) }) else {
             let count = graph.blocks.iter().filter(|block| block.layer.is_some()).count();
-            return Err(Error::NoSuchLayers { layers: self, count });
+            return Err(Error::NoSuchLayers { layers: self.to_string(), count });
         };
         Ok(start..self.end.and_then(start_of).unwrap_or(graph.nodes.len()))
     }

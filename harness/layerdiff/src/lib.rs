@@ -19,7 +19,6 @@
 
 mod any_backend;
 mod backends;
-mod batch;
 mod bench;
 mod bisect;
 mod case;
@@ -29,24 +28,18 @@ mod diff;
 mod draft;
 mod engine;
 mod error;
-mod fusion;
-mod history;
+mod executor;
 mod host;
-mod inject;
 mod input;
+mod judged_run;
 mod kernels;
-mod lane;
 mod layers;
-mod modules;
 mod ops;
 #[cfg(feature = "wgpu")]
 mod probe;
 mod progress;
 mod random;
-mod reference_run;
 mod report;
-mod run_builder;
-mod runner;
 mod show;
 #[cfg(feature = "snapshots")]
 mod snapshot;
@@ -64,17 +57,15 @@ pub use bisect::{
 };
 pub use case::Case;
 pub use check::Check;
+pub use check::Injection;
 pub use diff::{Comparison, Diff, DiffInput, DiffReport, LogitsAgreement, TapDistance};
 pub use draft::{Draft, Drafter, EagleDrafter, ModelDrafter, PromptLookup};
-pub use engine::{
-    ChildEngine, Engine, EngineError, EngineInfo, GraphEngine, Move, StepPath, StepRequest, Tap, protocol,
-};
-pub use error::Error;
+pub use engine::{ChildEngine, Engine, EngineInfo, GraphEngine, Move, StepPath, StepRequest, Tap, protocol};
+pub use error::{EngineError, Error};
+pub use executor::run_op;
 pub use host::HostBackend;
-pub use inject::Injection;
 pub use input::{Input, StepWidths, Tokens};
 pub use kernels::{check_kernels_run, choose_backends, read_kernel};
-pub use lane::run_op;
 pub use layerdiff_core::{
     Activation, Affine, Allow, Attention, Backend, BackendError, Bytes, Call, Conv, Description, Encoding,
     FloatMode, Fp8, Fused, GatedDelta, Ggml, Layout, Matmul, Microscaled, Op, Precision, RmsNorm, Rope,

@@ -1,20 +1,20 @@
 //! Runs an EAGLE-3 head on a backend.
 
-use std::ops::Range;
-
-use layerdiff_core::{Backend, Precision, Step};
+use layerdiff_core::{Backend, Precision, Schedule, Step};
 use layerdiff_model::{Eagle3, NodeId};
-use layerdiff_trace::logits::LOGITS;
 use ndarray::{ArcArray2, ArrayView2, Axis, concatenate, s};
 
 use super::{Draft, Drafter, common_start};
-use crate::engine::Walk;
+use crate::engine::graph::{FIRST_CAPACITY, failed, tap};
+use crate::executor::{Batch, Executor, Policy};
 use crate::{EngineError, Error, Tap};
 
 /// Drafts with an [`Eagle3`] head. Its position `p` takes the target's features at `p` and the token at `p + 1`.
 pub struct EagleDrafter<'a, B: Backend> {
     head: &'a Eagle3,
-    walk: Walk<'a, B>,
+    executor: Executor<'a, B>,
+    /// Each node's latest output.
+    outputs: Vec<ArcArray2<f32>>,
     /// The tokens of the last call. The cache's rows past theirs came from guessed features.
     seen: Vec<u32>,
 }
@@ -22,28 +22,43 @@ pub struct EagleDrafter<'a, B: Backend> {
 impl<'a, B: Backend> EagleDrafter<'a, B> {
     /// Loads `head`, for activations of `precision`.
     pub fn new(head: &'a Eagle3, backend: B, precision: Precision) -> Result<Self, EngineError> {
-        Ok(Self { head, walk: Walk::new(&head.graph, backend, precision)?, seen: Vec::new() })
+        let mut executor = Executor::new(&head.graph, backend, precision, Policy::Keep, FIRST_CAPACITY);
+        executor.load().map_err(failed)?;
+        Ok(Self {
+            head,
+            executor,
+            outputs: vec![ArcArray2::default((0, 0)); head.graph.nodes.len()],
+            seen: Vec::new(),
+        })
     }
 
+    /// Runs one of the head's blocks on its `input`, and adds a tap for each node.
     fn block(
         &mut self,
         index: usize,
-        given: ArcArray2<f32>,
+        input: ArcArray2<f32>,
         step: &Step,
-    ) -> Result<Range<NodeId>, EngineError> {
-        let nodes = self.head.graph.blocks[index].nodes.clone();
-        self.walk.give(nodes.start, given);
-        self.walk.run(nodes.clone(), step).map(|()| nodes)
+        taps: &mut Vec<Tap>,
+    ) -> Result<NodeId, Error> {
+        let (block, schedule) = (&self.head.graph.blocks[index], Schedule { steps: vec![step.clone()] });
+        let precision = self.executor.precision();
+        self.executor.set(block.nodes.start, input.mapv_into(|value| precision.round(value)));
+        self.executor.run(&Batch::whole(block, &schedule), &schedule, &mut |executor, id, _| {
+            self.outputs[id] = executor.output(id)?;
+            taps.push(tap(executor, id, step.tokens.len())?);
+            Ok(())
+        })?;
+        Ok(block.output())
     }
 
-    /// Runs the layer and the head on a hidden state, and gives the taps from the node `first` on.
-    fn layer(&mut self, state: ArcArray2<f32>, step: &Step, first: NodeId) -> Result<Vec<Tap>, EngineError> {
-        self.block(1, state, step)?;
-        let halves = self.head.halves.map(|half| self.walk.values[half].view());
+    /// Runs the layer and the head on the output of node `state`, and gives their taps after `taps`.
+    fn layer(&mut self, state: NodeId, step: &Step, mut taps: Vec<Tap>) -> Result<Vec<Tap>, Error> {
+        let last_rows = self.outputs[state].slice(s![-(step.tokens.len() as isize).., ..]).to_shared();
+        self.block(1, last_rows, step, &mut taps)?;
+        let halves = self.head.halves.map(|half| self.outputs[half].view());
         let joined = concatenate(Axis(1), &halves).expect("both have a row for each token");
-        let last = self.block(2, joined.into_shared(), step)?.end - 1;
-        let name = |id: NodeId| if id == last { LOGITS } else { self.head.graph.nodes[id].name() };
-        Ok((first..=last).map(|id| self.walk.tap(id, name(id), step.tokens.len())).collect())
+        self.block(2, joined.into_shared(), step, &mut taps)?;
+        Ok(taps)
     }
 }
 
@@ -66,8 +81,9 @@ impl<B: Backend> Drafter for EagleDrafter<'_, B> {
         let start = common_start(&self.seen, &tokens[..expected.0]).saturating_sub(1);
         self.seen = tokens.to_vec();
         let mut step = Step { tokens: tokens[start + 1..].to_vec(), start };
-        let fused = self.block(0, features.slice(s![start.., ..]).to_shared(), &step)?;
-        let mut taps = self.layer(self.walk.values[fused.end - 1].clone(), &step, 0)?;
+        let mut taps = Vec::new();
+        let fused = self.block(0, features.slice(s![start.., ..]).to_shared(), &step, &mut taps)?;
+        taps = self.layer(fused, &step, taps)?;
 
         while let Some(index) = draft.best(taps).filter(|_| count > 0) {
             draft.tokens.push(head.target_ids[index as usize]);
@@ -75,8 +91,7 @@ impl<B: Backend> Drafter for EagleDrafter<'_, B> {
                 break;
             }
             step = Step { tokens: vec![head.target_ids[index as usize]], start: step.positions().end };
-            let state = self.walk.values[head.output].slice(s![-1.., ..]).to_shared();
-            taps = self.layer(state, &step, fused.end)?;
+            taps = self.layer(head.output, &step, Vec::new())?;
         }
         Ok(draft)
     }

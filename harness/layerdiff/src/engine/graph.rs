@@ -1,69 +1,71 @@
 //! A backend and a model as one engine.
 
 use layerdiff_core::{Backend, Precision, Step};
-use layerdiff_model::Model;
+use layerdiff_model::{Model, NodeId};
 use layerdiff_trace::logits::LOGITS;
+use ndarray::s;
 
-use super::{Engine, EngineError, EngineInfo, StepPath, StepRequest, Tap, Walk};
+use super::{Engine, EngineError, EngineInfo, StepPath, StepRequest, Tap};
+use crate::Error;
+use crate::executor::{Executor, Policy};
 use crate::input::windows;
 
+/// Caches start this small, and double as they fill.
+pub(crate) const FIRST_CAPACITY: usize = 64;
 const LOAD: &str = "load";
 const WARM_UP: &str = "warm-up";
 /// Past the first size of the caches, so that they grow.
-const WARM_UP_TOKENS: usize = 65;
+const WARM_UP_TOKENS: usize = FIRST_CAPACITY + 1;
 
 /// Runs a [`Model`] on a [`Backend`], with the whole model on the device.
 ///
 /// Every path runs the same ops. Its set-up steps are `load`, which prepares every kernel again, and `warm-up`.
 /// Its memory is that of its KV caches and recurrent states.
 pub struct GraphEngine<'a, B: Backend> {
-    walk: Walk<'a, B>,
+    executor: Executor<'a, B>,
     position: usize,
 }
 
 impl<'a, B: Backend> GraphEngine<'a, B> {
     /// Loads `model`, for activations of `precision`.
     pub fn new(model: &'a Model, backend: B, precision: Precision) -> Result<Self, EngineError> {
-        let walk = Walk::new(model.graph(), backend, precision)?;
-        if !walk.has_own_kernel() {
+        let mut executor = Executor::new(model.graph(), backend, precision, Policy::Keep, FIRST_CAPACITY);
+        if executor.load().map_err(failed)? == 0 {
             return Err(EngineError::Failed(
                 "the backend has a kernel for none of this model's ops".to_owned(),
             ));
         }
-        Ok(Self { walk, position: 0 })
+        Ok(Self { executor, position: 0 })
     }
 }
 
 impl<B: Backend> Engine for GraphEngine<'_, B> {
     fn describe(&self) -> EngineInfo {
         EngineInfo {
-            name: self.walk.backend().describe().to_string(),
-            vocabulary: self.walk.graph.vocabulary,
-            precision: self.walk.precision,
-            window: windows(self.walk.graph).max(),
+            name: self.executor.backend().describe().to_string(),
+            vocabulary: self.executor.graph.vocabulary,
+            precision: self.executor.precision(),
+            window: windows(self.executor.graph).max(),
             actions: vec![LOAD.to_owned(), WARM_UP.to_owned()],
-            filled_in: self.walk.filled_in(),
+            filled_in: self.executor.filled_in(),
             ..EngineInfo::default()
         }
     }
 
     fn is_gpu(&self) -> Option<bool> {
-        self.walk.backend().is_gpu()
+        self.executor.backend().is_gpu()
     }
 
     fn step(&mut self, request: &StepRequest) -> Result<Vec<Tap>, EngineError> {
-        let (nodes, width) = (&self.walk.graph.nodes, request.tokens.len());
-        let (step, mut taps) = (Step { tokens: request.tokens.to_vec(), start: self.position }, Vec::new());
-        for (id, node) in nodes.iter().enumerate() {
-            self.walk.run(id..id + 1, &step)?;
-            self.walk.release_inputs(id);
-            if id + 1 == nodes.len() {
-                let rows = if request.path == StepPath::Prefill { request.taps.max(1) } else { width };
-                taps.push(self.walk.tap(id, LOGITS, rows));
-            } else if request.taps > 0 {
-                taps.push(self.walk.tap(id, node.name(), request.taps));
-            }
-        }
+        let (width, mut taps) = (request.tokens.len(), Vec::new());
+        let logits = if request.path == StepPath::Prefill { request.taps.max(1) } else { width };
+        let step = Step { tokens: request.tokens.to_vec(), start: self.position };
+        let result = self.executor.step(step, width, &mut |executor, id, _| {
+            let rows = if id + 1 == executor.graph.nodes.len() { logits } else { request.taps };
+            taps.extend((rows > 0).then(|| tap(executor, id, rows)).transpose()?);
+            Ok(())
+        });
+        result.map_err(failed)?;
         self.position += width;
         Ok(taps)
     }
@@ -86,7 +88,7 @@ impl<B: Backend> Engine for GraphEngine<'_, B> {
 
     fn action(&mut self, name: &str) -> Result<(), EngineError> {
         match name {
-            LOAD => self.walk.load(),
+            LOAD => self.executor.load().map(drop).map_err(failed),
             WARM_UP => {
                 let tokens = &[0; WARM_UP_TOKENS];
                 self.step(&StepRequest { tokens, start: self.position, path: StepPath::Prefill, taps: 0 })?;
@@ -97,6 +99,23 @@ impl<B: Backend> Engine for GraphEngine<'_, B> {
     }
 
     fn memory(&mut self) -> Result<u64, EngineError> {
-        Ok(self.walk.state_size() as u64)
+        let sizes = self.executor.graph.nodes.iter().map(|node| {
+            let precision = node.op.state_precision(self.executor.precision());
+            node.op.state_lengths(self.executor.capacity()).iter().sum::<usize>() * precision.size()
+        });
+        Ok(sizes.sum::<usize>() as u64)
     }
+}
+
+/// The last `rows` rows of a node that has just run. The graph's last node gives the logits.
+pub(crate) fn tap<B: Backend>(executor: &mut Executor<B>, id: NodeId, rows: usize) -> Result<Tap, Error> {
+    let (values, nodes) = (executor.output(id)?, &executor.graph.nodes);
+    let last = values.slice(s![values.nrows().saturating_sub(rows).., ..]);
+    let name = if id + 1 == nodes.len() { LOGITS } else { nodes[id].name() };
+    let precision = nodes[id].op.output_precision(executor.precision());
+    Ok(Tap::new(name, last.nrows(), precision, last.as_standard_layout().as_slice().expect("it is standard")))
+}
+
+pub(crate) fn failed(error: Error) -> EngineError {
+    EngineError::Failed(error.to_string())
 }

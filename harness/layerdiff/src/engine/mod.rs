@@ -1,13 +1,12 @@
 //! Whole engines: a model with its cache, which is stepped, rolled back and set up from outside.
 
 mod child;
-mod graph;
+pub(crate) mod graph;
 mod process;
 pub mod protocol;
 mod recording;
 mod rows;
 mod session;
-mod walk;
 
 use std::fmt;
 
@@ -20,7 +19,7 @@ pub(crate) use self::recording::Recording;
 pub(crate) use self::rows::{Place, Rows, first_non_finite};
 pub use self::session::Move;
 pub(crate) use self::session::{Outcome, Session};
-pub(crate) use self::walk::Walk;
+pub(crate) use crate::error::EngineError;
 
 /// A model with one sequence's cache.
 ///
@@ -160,36 +159,6 @@ impl Tap {
 
     fn width(&self) -> usize {
         (self.bytes.len() / self.precision.size()).checked_div(self.rows).unwrap_or(0)
-    }
-}
-
-/// Why an engine did not do what it was asked.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum EngineError {
-    /// The engine does not offer this.
-    #[error("the engine does not support an operation that every engine needs; implement step and reset")]
-    Unsupported,
-    /// It cannot step until more of its set-up has run.
-    #[error("the engine is not ready to step; have it finish its set-up first")]
-    NotReady,
-    /// It failed, or broke the rules of [`Engine`].
-    #[error("the engine failed: {0}")]
-    Failed(String),
-    /// A child process failed, and has been stopped.
-    #[error("the engine {problem}{}", last_words(stderr))]
-    Stopped {
-        /// What it did, and when.
-        problem: String,
-        /// Its last lines on stderr, with control characters escaped.
-        stderr: Vec<String>,
-    },
-}
-
-fn last_words(stderr: &[String]) -> String {
-    if stderr.is_empty() {
-        "; its stderr was empty".to_owned()
-    } else {
-        format!("; its last stderr:\n  {}", stderr.join("\n  "))
     }
 }
 

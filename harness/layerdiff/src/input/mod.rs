@@ -2,16 +2,16 @@
 
 mod lists;
 
-use layerdiff_core::{Op, Schedule, Step};
+use layerdiff_core::{Op, Precision, Schedule};
+use layerdiff_cpu::Cpu;
 use layerdiff_model::{Graph, Model};
 pub(crate) use layerdiff_trace::MAX_TOKENS;
 use layerdiff_trace::logits::top_token;
 pub use lists::{StepWidths, Tokens};
 
 use crate::Error;
-use crate::batch::Batch;
+use crate::executor::{Executor, Policy};
 use crate::random::splitmix;
-use crate::reference_run::ReferenceRun;
 
 /// Kernels switch at these widths, and together they pass position 256, where bf16 stops counting.
 const DEFAULT_WIDTHS: [usize; 14] = [65, 1, 1, 2, 4, 5, 8, 9, 16, 31, 32, 33, 63, 64];
@@ -77,17 +77,11 @@ fn default_widths(graph: &Graph) -> Vec<usize> {
 
 /// Adds `count` steps of the reference's most likely token.
 fn generate(graph: &Graph, schedule: &mut Schedule, count: usize) -> Result<(), Error> {
-    let mut runner = ReferenceRun::new(graph, schedule.positions() + count).resumable();
-    let mut fed = schedule.joined();
+    let mut reference = Executor::new(graph, Cpu, Precision::F32, Policy::Keep, schedule.positions() + count);
+    let mut step = schedule.joined().steps.remove(0);
     for _ in 0..count {
-        let mut logits = Default::default();
-        for block in &graph.blocks {
-            let first = if block.nodes.end == graph.nodes.len() { fed.rows() - 1 } else { 0 };
-            logits = runner.block(&Batch { block, rows: first..fed.rows() }, &fed)?;
-        }
-        let tokens = vec![top_token(logits.row(0))];
-        fed.steps = vec![Step { tokens, start: schedule.positions() }];
-        schedule.steps.extend(fed.steps.clone());
+        schedule.push(&[top_token(reference.next_logits(step)?.row(0))]);
+        step = schedule.steps[schedule.steps.len() - 1].clone();
     }
     Ok(())
 }

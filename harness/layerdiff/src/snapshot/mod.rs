@@ -10,7 +10,8 @@ use layerdiff_core::{Backend, Precision, Schedule};
 use layerdiff_model::Model;
 
 use self::table::{is_close, render, tokens_in};
-use crate::batch::Batch;
+use crate::executor::{Batch, Source};
+use crate::judged_run::cover_nodes;
 use crate::{Check, Error, Fault, Injection, Input, ModelInput, ModelRun, Report};
 
 /// A prefill past a short window and past a kernel's first tile of up to 128 keys, two single tokens, and a short step.
@@ -74,14 +75,15 @@ impl<'a> Snapshots<'a> {
         let (model, graph) = (self.check.model, self.check.model.graph());
         let check = self.check.clone().schedule(self.schedule.clone().map_or_else(|| self.seeded(), Ok)?);
         let (schedule, mut evidence) = (check.checked_schedule()?, check.evidence(&backend));
-        let (mut runner, mut layers) = (check.runner(backend, &schedule), Vec::new());
+        let (mut run, mut layers) = (check.start(backend, &schedule), Vec::new());
         for block in &graph.blocks {
-            let outputs = runner.block(&Batch::whole(block, &schedule), &schedule)?;
-            let own =
-                Vec::from_iter(block.nodes.clone().zip(&outputs).filter(|(_, output)| !output.is_filled_in));
+            let outputs = run.outputs(&Batch::whole(block, &schedule), &schedule)?;
+            let own = Vec::from_iter(
+                block.nodes.clone().zip(&outputs).filter(|(_, (source, _))| *source == Source::Backend),
+            );
             evidence.judged += own.len() * schedule.steps.len();
-            crate::run_builder::cover_nodes(&mut evidence.coverage, graph, own.iter().map(|(id, _)| *id));
-            layers.extend(outputs.last().map(|output| (block.output(), render(&schedule, &output.values))));
+            cover_nodes(&mut evidence.coverage, graph, own.iter().map(|(id, _)| *id));
+            layers.extend(outputs.last().map(|(_, values)| (block.output(), render(&schedule, values))));
         }
         (evidence.coverage.steps, evidence.coverage.all_steps) =
             ((0..schedule.steps.len()).collect(), Some(schedule.steps.len()));
@@ -104,7 +106,7 @@ impl<'a> Snapshots<'a> {
                 "these snapshots have 24 tokens; delete them for new ones that cross a kernel's tiles".into(),
             );
         }
-        let figures = ModelRun { filled_in: Vec::from_iter(runner.filled_in), ..ModelRun::default() };
+        let figures = ModelRun { filled_in: run.executor.filled_in(), ..ModelRun::default() };
         Ok(Report::new(
             ModelInput::new(model.name(), &schedule),
             vec![check.conclude(evidence, figures)],

@@ -1,6 +1,7 @@
 //! Judges every op in another engine's trace.
 
 pub(crate) mod leftovers;
+mod modules;
 mod other_model;
 mod retry;
 
@@ -12,11 +13,10 @@ use layerdiff_trace::{Trace, TraceError};
 use rayon::prelude::*;
 
 use self::other_model::{Likeness, is_past_last_layer, weights_evidence};
-use crate::batch::Batch;
+use crate::executor::{Batch, Executor};
 use crate::input::{blind_spots, check_vocabulary};
+use crate::judged_run::JudgedRun;
 use crate::progress::SILENT;
-use crate::reference_run::ReferenceRun;
-use crate::run_builder::RunBuilder;
 use crate::{Error, Layers, ModelInput, ModelRun, Progress, Report};
 
 /// Holds traces against a [`Model`], or against the [`Modules`](crate::Modules) of a family that has no graph.
@@ -203,22 +203,22 @@ impl Verify<'_> {
         settings: Settings,
     ) -> Result<(Evidence, ModelRun), Error> {
         let (graph, schedule) = (self.model.graph(), trace.schedule());
-        let mut builder = RunBuilder::new(graph, Judge::of_trace(observer, settings));
+        let mut judged = JudgedRun::new(graph, Judge::of_trace(observer, settings));
         let (mut batches, last) = (Batch::all(graph, schedule), observer.last_recorded());
         batches.retain(|batch| Some(batch.block.nodes.start) <= last);
         // Without the earlier positions and layers, the reference has no run of its own to compare with.
         let mut reference = (self.has_drift && !schedule.has_gaps() && self.layers.nodes(graph)?.start == 0)
-            .then(|| ReferenceRun::new(graph, schedule.positions()));
+            .then(|| Executor::reference(graph, schedule));
         let joined = schedule.joined();
         for (index, batch) in batches.iter().enumerate() {
-            let expected = || reference.as_mut().map(|run| run.block(batch, &joined)).transpose();
-            builder.block(batch, &observe(observer, batch)?, expected)?;
+            let expected = || reference.as_mut().map(|run| run.block_output(batch, &joined)).transpose();
+            judged.add(batch, &observe(observer, batch)?, expected)?;
             (self.progress)(index + 1, batches.len());
         }
         let precisions = observer.precisions().at_least(settings.precision);
         let mut evidence = evidence_of(trace, Settings { precision: precisions.engine(), ..settings });
         evidence.coverage.precisions.insert(precisions.finest());
-        let figures = builder.finish(&mut evidence, schedule);
+        let figures = judged.finish(&mut evidence, schedule);
         Ok((evidence, figures))
     }
 

@@ -7,7 +7,7 @@ use layerdiff_report::{Cause, Evidence, Fault};
 use layerdiff_trace::{Trace, TraceError};
 
 use super::observe;
-use crate::batch::Batch;
+use crate::executor::Batch;
 
 /// `trace` with its last layer's output taken for that of the final norm, if that layer is wrong and may be so.
 ///

@@ -1,4 +1,4 @@
-//! Gathers a run's report block by block: the judge's findings, and the drift from the reference's own run.
+//! Takes a model's run to the judge batch by batch, for `check` and `verify` alike.
 
 use layerdiff_core::{Op, Schedule};
 use layerdiff_judge::{Judge, Observation};
@@ -9,10 +9,12 @@ use layerdiff_trace::{Distance, Recorded};
 use ndarray::ArcArray2;
 
 use crate::Error;
-use crate::batch::Batch;
+use crate::executor::Batch;
 use crate::weight_format::trial_name;
 
-pub(crate) struct RunBuilder<'a> {
+/// The judge of a run, and the figures that a report shows beside its findings: each layer's error, what the model
+/// predicts, and the drift. That is the distance from the reference's own run, which never decides a verdict.
+pub(crate) struct JudgedRun<'a> {
     graph: &'a Graph,
     judge: Judge<'a>,
     layers: Vec<LayerError>,
@@ -21,11 +23,11 @@ pub(crate) struct RunBuilder<'a> {
     drift: Option<f64>,
     /// The same for each token of the output so far.
     drifts: Vec<f32>,
-    /// Its `position` is a row of the run until [`RunBuilder::finish`].
+    /// Its `position` is a row of the run until [`JudgedRun::finish`].
     prediction: Option<Prediction>,
 }
 
-impl<'a> RunBuilder<'a> {
+impl<'a> JudgedRun<'a> {
     pub fn new(graph: &'a Graph, judge: Judge<'a>) -> Self {
         Self {
             graph,
@@ -39,7 +41,7 @@ impl<'a> RunBuilder<'a> {
     }
 
     /// Judges a batch, while `reference` gives the batch's output in the reference's own run, if there is one.
-    pub fn block(
+    pub fn add(
         &mut self,
         batch: &Batch,
         observations: &[Observation],
@@ -63,7 +65,7 @@ impl<'a> RunBuilder<'a> {
             self.drifts.push(drift.map_or(f32::NAN, |drift| drift.min(f64::INFINITY) as f32));
         }
         if own.is_some() || output.is_some() {
-            // The judge speaks only once it has had a block's last rows.
+            // The judge gives a block's own error only with its last batch, which replaces the earlier ones' line.
             self.layers.pop_if(|layer| layer.name == name);
             self.layers.push(LayerError {
                 name: name.to_owned(),

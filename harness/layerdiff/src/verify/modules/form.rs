@@ -4,19 +4,19 @@ use layerdiff_core::Precision;
 use layerdiff_model::Modules;
 
 use super::paths;
-use super::specimen::{Kind, Specimen, is_dense};
+use super::recorded::{ModuleKind, RecordedModule, is_dense};
 
 /// What a model's code may give a norm without asking the config.
 const USUAL_EPS: [f64; 4] = [1e-5, 1e-6, 1e-8, 1e-12];
 
 /// The settings of a config that forms are made from.
-pub(super) struct Hints {
+pub(super) struct ConfigHints {
     eps: Vec<f64>,
     embedding_scales: Vec<f64>,
     soft_caps: Vec<f64>,
 }
 
-impl Hints {
+impl ConfigHints {
     pub fn read(modules: &Modules) -> Self {
         let roots = modules.settings(|key| key.starts_with("hidden_size")).into_iter().map(f64::sqrt);
         let factors =
@@ -29,9 +29,9 @@ impl Hints {
     }
 
     /// Whether the config says which eps this norm has. Those inside attention often keep their class's own.
-    pub fn fixes_eps(&self, specimen: &Specimen) -> bool {
-        let has_weight = matches!(specimen.kind, Kind::Norm { weight: Some(_), .. });
-        !self.eps.is_empty() && has_weight && !paths::is_nested(specimen.path)
+    pub fn fixes_eps(&self, module: &RecordedModule) -> bool {
+        let has_weight = matches!(module.kind, ModuleKind::Norm { weight: Some(_), .. });
+        !self.eps.is_empty() && has_weight && !paths::is_nested(module.path)
     }
 }
 
@@ -53,14 +53,14 @@ pub(super) enum Form {
 
 impl Form {
     /// The forms that fit a module's shapes, the more usual first.
-    pub fn all(specimen: &Specimen, hints: &Hints) -> Vec<Self> {
+    pub fn all(module: &RecordedModule, hints: &ConfigHints) -> Vec<Self> {
         let mut forms = Vec::new();
         let mut add = |form| forms.extend((!forms.contains(&form)).then_some(form));
-        match &specimen.kind {
-            Kind::Table(_) if specimen.path.contains("pos") || specimen.path.ends_with("wpe") => {
+        match &module.kind {
+            ModuleKind::Table(_) if module.path.contains("pos") || module.path.ends_with("wpe") => {
                 [0, 2].into_iter().for_each(|offset| add(Self::Positions { offset }));
             }
-            Kind::Table(table) => {
+            ModuleKind::Table(table) => {
                 for &scale in [1.0, (table.columns() as f64).sqrt()].iter().chain(&hints.embedding_scales) {
                     // Engines round the factor, and not always to the type that they compute in.
                     Precision::ALL
@@ -68,17 +68,17 @@ impl Form {
                         .for_each(|to| add(Self::Tokens { scale: to.round(scale as f32) }));
                 }
             }
-            Kind::Linear { weight, is_tied, .. } => {
-                if weight.rows() == specimen.outputs {
+            ModuleKind::Linear { weight, is_tied, .. } => {
+                if weight.rows() == module.outputs {
                     add(Self::Linear);
-                    let caps = hints.soft_caps.iter().filter(|_| !paths::is_in_layer(specimen.path));
+                    let caps = hints.soft_caps.iter().filter(|_| !paths::is_in_layer(module.path));
                     caps.for_each(|&cap| add(Self::SoftCapped { cap }));
                 }
-                if weight.columns() == specimen.outputs && is_dense(weight) && !is_tied {
+                if weight.columns() == module.outputs && is_dense(weight) && !is_tied {
                     add(Self::Transposed);
                 }
             }
-            Kind::Norm { weight, .. } => {
+            ModuleKind::Norm { weight, .. } => {
                 for &eps in hints.eps.iter().chain(&USUAL_EPS) {
                     let is_unstated = !hints.eps.is_empty() && !hints.eps.contains(&eps);
                     for (is_centred, adds_one) in [(false, false), (false, true), (true, false), (true, true)]

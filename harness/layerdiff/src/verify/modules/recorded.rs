@@ -11,7 +11,7 @@ use super::paths;
 type Vector = Arc<[f32]>;
 
 /// What the module's tensors and the widths of its taps say that it may be.
-pub(super) enum Kind {
+pub(super) enum ModuleKind {
     Table(Weight),
     /// `is_tied` if the weight is an embedding's, which the head is only presumed to share.
     Linear {
@@ -25,25 +25,25 @@ pub(super) enum Kind {
     },
 }
 
-pub(super) struct Specimen<'a> {
+pub(super) struct RecordedModule<'a> {
     pub trace: &'a Trace,
     /// Canonical.
     pub path: &'a str,
     /// As the trace spells it.
     pub name: &'a str,
-    pub kind: Kind,
+    pub kind: ModuleKind,
     /// Values in a row of the input, which a table does not have.
     pub inputs: Option<usize>,
     pub outputs: usize,
 }
 
 /// A module's taps over the whole run.
-pub(super) struct Values {
+pub(super) struct ModuleTaps {
     pub input: Option<Recorded>,
     pub output: Recorded,
 }
 
-impl Values {
+impl ModuleTaps {
     /// The rows that have an output and a finite input.
     pub fn usable_rows(&self) -> Vec<usize> {
         let has_input =
@@ -52,7 +52,7 @@ impl Values {
     }
 }
 
-impl<'a> Specimen<'a> {
+impl<'a> RecordedModule<'a> {
     /// The module whose output is the tap `path`, if it can be judged.
     pub fn find(modules: &Modules, trace: &'a Trace, path: &'a str, name: &'a str) -> Option<Self> {
         let (inputs, outputs) = (width(trace, &format!("{path}:in")), width(trace, path)?);
@@ -63,17 +63,21 @@ impl<'a> Specimen<'a> {
                 if paths::is_embedding(path)
                     && inputs.is_none_or(|inputs| ![table.rows(), table.columns()].contains(&inputs)) =>
             {
-                (table.columns() == outputs).then(|| Kind::Table(table.clone()))?
+                (table.columns() == outputs).then(|| ModuleKind::Table(table.clone()))?
             }
             (Some(Module::Matrix(weight, bias)), Some(inputs)) => {
                 let shape = [weight.rows(), weight.columns()];
                 let fits = shape == [outputs, inputs] || shape == [inputs, outputs] && is_dense(weight);
                 let fits = fits && bias.iter().all(|bias| bias.len() == outputs);
-                fits.then(|| Kind::Linear { weight: weight.clone(), bias: bias.clone(), is_tied: false })?
+                fits.then(|| ModuleKind::Linear {
+                    weight: weight.clone(),
+                    bias: bias.clone(),
+                    is_tied: false,
+                })?
             }
             (Some(Module::Vector(weight, bias)), _) => {
                 let fits = is_norm(weight.len()) && bias.iter().all(|bias| bias.len() == weight.len());
-                fits.then(|| Kind::Norm { weight: Some(weight.clone()), bias: bias.clone() })?
+                fits.then(|| ModuleKind::Norm { weight: Some(weight.clone()), bias: bias.clone() })?
             }
             (None, Some(inputs)) if path.ends_with("lm_head") => {
                 let mut tables = modules.iter().filter_map(|(path, module)| match module {
@@ -82,35 +86,37 @@ impl<'a> Specimen<'a> {
                 });
                 let fits = |table: &&Weight| [table.rows(), table.columns()] == [outputs, inputs];
                 let weight = tables.find(fits).filter(|_| !tables.any(|other| fits(&other)))?.clone();
-                Kind::Linear { weight, bias: None, is_tied: true }
+                ModuleKind::Linear { weight, bias: None, is_tied: true }
             }
-            (None, _) if path.ends_with("norm") && is_norm(1) => Kind::Norm { weight: None, bias: None },
+            (None, _) if path.ends_with("norm") && is_norm(1) => {
+                ModuleKind::Norm { weight: None, bias: None }
+            }
             _ => return None,
         };
-        let inputs = inputs.filter(|_| !matches!(kind, Kind::Table(_)));
+        let inputs = inputs.filter(|_| !matches!(kind, ModuleKind::Table(_)));
         Some(Self { trace, path, name, kind, inputs, outputs })
     }
 
     /// Equal for siblings: the same name in other layers, with the same kinds of tensor.
     pub fn group(&self) -> impl Ord + use<> {
         let kind = match &self.kind {
-            Kind::Table(_) => "table",
-            Kind::Linear { .. } => "linear",
-            Kind::Norm { weight: Some(_), .. } => "norm",
-            Kind::Norm { weight: None, .. } => "norm without weight",
+            ModuleKind::Table(_) => "table",
+            ModuleKind::Linear { .. } => "linear",
+            ModuleKind::Norm { weight: Some(_), .. } => "norm",
+            ModuleKind::Norm { weight: None, .. } => "norm without weight",
         };
         (paths::sibling_name(self.path), kind)
     }
 
     /// A lookup in a dense table proves nothing about an engine.
     pub fn has_arithmetic(&self) -> bool {
-        !matches!(&self.kind, Kind::Table(table) if is_dense(table))
+        !matches!(&self.kind, ModuleKind::Table(table) if is_dense(table))
     }
 
-    pub fn read(&self) -> Result<Values, TraceError> {
+    pub fn read(&self) -> Result<ModuleTaps, TraceError> {
         let input = self.inputs.map(|width| self.trace.read(&format!("{}:in", self.path), width));
         let output = self.trace.read(self.path, self.outputs)?.expect("the tap was found in this trace");
-        Ok(Values { input: input.transpose()?.flatten(), output })
+        Ok(ModuleTaps { input: input.transpose()?.flatten(), output })
     }
 }
 

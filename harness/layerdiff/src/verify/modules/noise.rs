@@ -4,7 +4,7 @@ use layerdiff_core::{Op, Precision, RmsNorm};
 use ndarray::{Array2, Zip, aview1};
 
 use super::form::Form;
-use super::trial::Restated;
+use super::restated::Restated;
 
 impl Restated<'_> {
     /// The variance that a healthy engine's roundings outside the op add to the op's result.

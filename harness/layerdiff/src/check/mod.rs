@@ -1,5 +1,8 @@
 //! Runs the same tokens through backends, and judges or records every op.
 
+mod backend_run;
+mod inject;
+
 use std::path::Path;
 
 use layerdiff_core::{Backend, Precision, Rounding, Schedule};
@@ -9,13 +12,13 @@ use layerdiff_report::{Evidence, Gap, Ignore};
 use layerdiff_trace::{Metadata, Recorded, TraceWriter};
 use ndarray::ArcArray2;
 
-use crate::batch::Batch;
+use self::backend_run::BackendRun;
+pub use self::inject::Injection;
+use crate::executor::{Batch, Executor, Policy, Source};
 use crate::input::{blind_spots, check_vocabulary};
+use crate::judged_run::JudgedRun;
 use crate::progress::SILENT;
-use crate::reference_run::ReferenceRun;
-use crate::run_builder::RunBuilder;
-use crate::runner::{Output, Runner};
-use crate::{Error, Injection, Input, ModelInput, ModelRun, Progress, Report, Run};
+use crate::{Error, Input, ModelInput, ModelRun, Progress, Report, Run};
 
 /// A model, an input and a precision to run on backends.
 #[derive(Clone)]
@@ -96,24 +99,25 @@ impl<'a> Check<'a> {
     /// Judges every op on each backend. [`AnyBackend`](crate::AnyBackend) lets them differ in type.
     pub fn run_all<B: Backend>(&self, backends: Vec<B>) -> Result<Report, Error> {
         let (graph, schedule) = (self.model.graph(), self.checked_schedule()?);
-        let (mut reference, joined) = (ReferenceRun::new(graph, schedule.positions()), schedule.joined());
+        let (mut reference, joined) = (Executor::reference(graph, &schedule), schedule.joined());
         let start = |backend: B| {
-            let judge = Judge::new(graph, &schedule, self.settings);
-            (self.evidence(&backend), self.runner(backend, &schedule).fusing(), RunBuilder::new(graph, judge))
+            let (evidence, mut run) = (self.evidence(&backend), self.start(backend, &schedule));
+            run.may_fuse = true;
+            (evidence, run, JudgedRun::new(graph, Judge::new(graph, &schedule, self.settings)))
         };
         let mut runs: Vec<_> = backends.into_iter().map(start).collect();
         let batches = Batch::all(graph, &schedule);
         let (mut done, total, has_drift) = (0, batches.len() * runs.len(), self.has_drift);
         for batch in &batches {
             let mut expected: Option<ArcArray2<f32>> = None;
-            for (_, runner, builder) in &mut runs {
+            for (_, run, judged) in &mut runs {
                 let outputs =
-                    graph.nodes[batch.block.nodes.clone()].iter().zip(runner.block(batch, &schedule)?);
+                    graph.nodes[batch.block.nodes.clone()].iter().zip(run.outputs(batch, &schedule)?);
                 let observations: Vec<_> =
                     outputs.map(|(node, output)| self.observation(node.name(), output)).collect();
-                builder.block(batch, &observations, || {
+                judged.add(batch, &observations, || {
                     if has_drift && expected.is_none() {
-                        expected = Some(reference.block(batch, &joined)?);
+                        expected = Some(reference.block_output(batch, &joined)?);
                     }
                     Ok(expected.clone())
                 })?;
@@ -121,9 +125,9 @@ impl<'a> Check<'a> {
                 (self.progress)(done, total);
             }
         }
-        let runs = runs.into_iter().map(|(mut evidence, runner, builder)| {
-            let figures = builder.finish(&mut evidence, &schedule);
-            self.conclude(evidence, ModelRun { filled_in: Vec::from_iter(runner.filled_in), ..figures })
+        let runs = runs.into_iter().map(|(mut evidence, run, judged)| {
+            let figures = judged.finish(&mut evidence, &schedule);
+            self.conclude(evidence, ModelRun { filled_in: run.executor.filled_in(), ..figures })
         });
         let input = ModelInput::new(self.model.name(), &schedule);
         Ok(Report::new(input, runs.collect(), blind_spots(&schedule, graph)))
@@ -150,9 +154,9 @@ impl<'a> Check<'a> {
     pub fn record(&self, backend: impl Backend, path: &Path) -> Result<(), Error> {
         layerdiff_trace::check_outputs(&[path], &[Path::new(self.model.name())])?;
         let (graph, schedule) = (self.model.graph(), self.checked_schedule()?);
-        let mut runner = self.runner(backend, &schedule);
         let allow = self.settings.allow.iter().map(|rounding| rounding.name().to_owned()).collect();
-        let metadata = Metadata { engine: Some(runner.describe().to_string()), allow };
+        let metadata = Metadata { engine: Some(backend.describe().to_string()), allow };
+        let mut run = self.start(backend, &schedule);
         let mut taps: Vec<(&str, usize)> = graph.nodes.iter().map(|node| (node.name(), node.width)).collect();
         if let Some(last) = taps.last_mut() {
             last.0 = "logits";
@@ -160,22 +164,18 @@ impl<'a> Check<'a> {
         let mut writer = TraceWriter::create(path, &metadata, &schedule, self.settings.precision, &taps)?;
         let batches = Batch::all(graph, &schedule);
         for (index, batch) in batches.iter().enumerate() {
-            for (id, output) in batch.block.nodes.clone().zip(runner.block(batch, &schedule)?) {
-                writer.append(id, output.values.as_slice().unwrap_or_default())?;
+            for (id, (_, values)) in batch.block.nodes.clone().zip(run.outputs(batch, &schedule)?) {
+                writer.append(id, values.as_standard_layout().as_slice().expect("it is standard"))?;
             }
             (self.progress)(index + 1, batches.len());
         }
         Ok(writer.finish()?)
     }
 
-    pub(crate) fn runner<B: Backend>(&self, backend: B, schedule: &Schedule) -> Runner<'_, B> {
-        Runner::new(
-            self.model.graph(),
-            backend,
-            self.settings.precision,
-            schedule.positions(),
-            self.injection.as_ref(),
-        )
+    pub(crate) fn start<B: Backend>(&self, backend: B, schedule: &Schedule) -> BackendRun<'_, B> {
+        let (graph, precision) = (self.model.graph(), self.settings.precision);
+        let executor = Executor::new(graph, backend, precision, Policy::Stream, schedule.positions());
+        BackendRun::new(executor, self.injection.as_ref())
     }
 
     pub(crate) fn checked_schedule(&self) -> Result<Schedule, Error> {
@@ -190,13 +190,14 @@ impl<'a> Check<'a> {
         Ok(schedule)
     }
 
-    fn observation(&self, name: &str, Output { values, is_filled_in, is_fused }: Output) -> Observation {
-        if is_fused {
-            return Observation::fused();
-        }
+    fn observation(&self, name: &str, (source, values): (Source, ArcArray2<f32>)) -> Observation {
         let present = vec![true; values.nrows()];
         let recorded =
             Recorded { name: name.to_owned(), precision: self.settings.precision, values, present };
-        if is_filled_in { Observation::given(recorded) } else { recorded.into() }
+        match source {
+            Source::Backend => recorded.into(),
+            Source::Reference | Source::Caller => Observation::given(recorded),
+            Source::Fused => Observation::fused(),
+        }
     }
 }

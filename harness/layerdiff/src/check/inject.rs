@@ -10,7 +10,7 @@ use crate::Error;
 
 /// A known mistake and where to make it, written `FAULT@LAYER`.
 ///
-/// It strikes the first op of the layer that it changes. `FAULT@3.mlp.down_proj` picks the op.
+/// It is made in the first op of the layer that it changes. `FAULT@3.mlp.down_proj` picks the op.
 #[derive(Clone, Debug)]
 pub struct Injection {
     mistake: &'static Mistake,
@@ -24,23 +24,23 @@ impl Injection {
         self.mistake
     }
 
-    pub(crate) fn may_strike(&self, node: &Node, block: &Block) -> bool {
+    pub(crate) fn may_change(&self, node: &Node, block: &Block) -> bool {
         let is_named = |module: &String| node.name().ends_with(&format!(".{module}"));
         block.layer == Some(self.layer) && self.module.as_ref().is_none_or(is_named)
     }
 
-    /// Whether it should have struck once `block` has run.
-    pub(crate) fn is_due(&self, block: &Block) -> bool {
+    /// Whether `block` is the layer that it names.
+    pub(crate) fn is_in(&self, block: &Block) -> bool {
         block.layer == Some(self.layer)
     }
 
     /// Refuses a place that the model does not have.
     pub(crate) fn check_against(&self, graph: &Graph) -> Result<(), Error> {
-        let Some(block) = graph.blocks.iter().find(|block| self.is_due(block)) else {
+        let Some(block) = graph.blocks.iter().find(|block| self.is_in(block)) else {
             let layers = graph.blocks.iter().filter(|block| block.layer.is_some()).count();
             return Err(self.refusal(format!("the model has {layers} layers, counted from 0")));
         };
-        let is_there = graph.nodes[block.nodes.clone()].iter().any(|node| self.may_strike(node, block));
+        let is_there = graph.nodes[block.nodes.clone()].iter().any(|node| self.may_change(node, block));
         if is_there { Ok(()) } else { Err(self.refusal("the layer has no such module".to_owned())) }
     }
 

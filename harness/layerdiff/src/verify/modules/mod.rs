@@ -6,9 +6,9 @@
 mod form;
 mod noise;
 mod paths;
+mod recorded;
+mod restated;
 mod siblings;
-mod specimen;
-mod trial;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,15 +17,15 @@ use layerdiff_report::{Evidence, Gap};
 use layerdiff_trace::Trace;
 use layerdiff_trace::precision::precision_of;
 
-use self::form::Hints;
-use self::siblings::Outcome;
-use self::specimen::{Kind, Specimen};
-use crate::verify::{doubt_if_unmodelled, evidence_of, leftovers};
+use self::form::ConfigHints;
+use self::recorded::{ModuleKind, RecordedModule};
+use self::siblings::ModuleOutcome;
+use super::{doubt_if_unmodelled, evidence_of, leftovers};
 use crate::{Error, ModelInput, ModelRun, Report, Verify};
 
 const NO_GRAPH: &str = "this model's family has no graph, so only its linear, norm and embedding modules can be \
                         judged; compare the rest with a trusted run through `diff`";
-const MISFIT: &str =
+const NO_FORM_FITS: &str =
     "it fits no known form of its module, so it is wrong or has a form of its own; check its kernel";
 const UNREADABLE: &str = "its weights cannot be read; use dense, MLX or block-scaled FP8 weights";
 
@@ -34,24 +34,26 @@ impl Verify<'_, Modules> {
     /// is a [gap](crate::Run::gaps), so that the run does not pass unless those are [ignored](Verify::ignore).
     pub fn run(&self, trace: &Trace) -> Result<Report, Error> {
         trace.check_replayable()?;
-        let specimens: Vec<Specimen> =
-            trace.taps().filter_map(|(path, name)| Specimen::find(self.model, trace, path, name)).collect();
-        let computed = specimens.iter().filter(|specimen| !matches!(specimen.kind, Kind::Table(_)));
-        let shown = precision_of(trace, computed.map(|specimen| specimen.path));
+        let modules: Vec<RecordedModule> = trace
+            .taps()
+            .filter_map(|(path, name)| RecordedModule::find(self.model, trace, path, name))
+            .collect();
+        let computed = modules.iter().filter(|module| !matches!(module.kind, ModuleKind::Table(_)));
+        let shown = precision_of(trace, computed.map(|module| module.path));
         let mut settings = self.settings(trace, shown)?;
         settings.precision = settings.precision.max(shown);
-        let hints = Hints::read(self.model);
+        let hints = ConfigHints::read(self.model);
 
-        let mut groups = BTreeMap::<_, Vec<&Specimen>>::new();
-        for specimen in &specimens {
-            groups.entry(specimen.group()).or_default().push(specimen);
+        let mut groups = BTreeMap::<_, Vec<&RecordedModule>>::new();
+        for module in &modules {
+            groups.entry(module.group()).or_default().push(module);
         }
         let (mut outcomes, mut notes) = (Vec::new(), Vec::new());
         for (index, group) in groups.values().enumerate() {
             outcomes.extend(group.iter().copied().zip(siblings::judge(group, &hints, settings, &mut notes)?));
             (self.progress)(index + 1, groups.len());
         }
-        outcomes.sort_by_cached_key(|(specimen, _)| graph_order(specimen.path));
+        outcomes.sort_by_cached_key(|(module, _)| graph_order(module.path));
 
         let mut evidence = evidence_of(trace, settings);
         self.gather(trace, outcomes, &mut evidence)?;
@@ -64,31 +66,30 @@ impl Verify<'_, Modules> {
     fn gather(
         &self,
         trace: &Trace,
-        outcomes: Vec<(&Specimen, Outcome)>,
+        outcomes: Vec<(&RecordedModule, ModuleOutcome)>,
         run: &mut Evidence,
     ) -> Result<(), Error> {
-        let (mut whole, mut misfits, mut forms) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let (mut whole, mut unfit, mut forms) = (Vec::new(), Vec::new(), BTreeSet::new());
         let (tried, mut has_arithmetic) = (outcomes.len(), false);
         run.coverage.all_steps = Some(trace.schedule().steps.len());
-        for (specimen, outcome) in outcomes {
+        for (module, outcome) in outcomes {
             match outcome {
-                Outcome::Judged(trial) => {
-                    run.judged += trial.judgement.steps;
-                    has_arithmetic |= trial.judgement.steps > 0 && specimen.has_arithmetic();
-                    run.coverage.add_tap(specimen.path);
-                    run.coverage.steps.extend(trace.stored(specimen.path).map(|(step, _)| step));
-                    run.faults.extend(trial.judgement.fault);
-                    whole.extend(trial.is_whole.then_some(specimen.path));
-                    forms.extend(trial.form.description());
+                ModuleOutcome::Judged(result) => {
+                    run.judged += result.judgement.steps;
+                    has_arithmetic |= result.judgement.steps > 0 && module.has_arithmetic();
+                    run.coverage.add_tap(module.path);
+                    run.coverage.steps.extend(trace.stored(module.path).map(|(step, _)| step));
+                    run.faults.extend(result.judgement.fault);
+                    whole.extend(result.is_whole.then_some(module.path));
+                    forms.extend(result.form.description());
                 }
-                Outcome::Misfit => misfits.push(specimen),
-                Outcome::Spoiled => {}
+                ModuleOutcome::NoFormFits => unfit.push(module),
+                ModuleOutcome::NoInput => {}
             }
         }
-        let misfit_names =
-            BTreeSet::from_iter(misfits.iter().map(|specimen| paths::sibling_name(specimen.name)));
+        let unfit_names = BTreeSet::from_iter(unfit.iter().map(|module| paths::sibling_name(module.name)));
         // A few modules of a healthy model may have forms of their own. All of them do not.
-        if run.judged == 0 && misfit_names.len() >= 4 {
+        if run.judged == 0 && unfit_names.len() >= 4 {
             let (trace, model) = (trace.path().to_owned(), self.model.name().to_owned());
             return Err(Error::OtherModel {
                 trace,
@@ -96,7 +97,7 @@ impl Verify<'_, Modules> {
                 evidence: "no module fits its weights".to_owned(),
             });
         }
-        run.gaps.extend(misfits.iter().map(|specimen| Gap::at(specimen.name, MISFIT)));
+        run.gaps.extend(unfit.iter().map(|module| Gap::at(module.name, NO_FORM_FITS)));
         if !forms.is_empty() {
             let forms = Vec::from_iter(forms).join("; ");
             run.warnings.push(format!("read off the trace, so check that the model means it: {forms}"));
@@ -107,7 +108,7 @@ impl Verify<'_, Modules> {
         leftovers::account_for(trace, &whole, reason, run);
         // A healthy model has a few modules of its own. So many are no gap to ignore.
         let unreadable = trace.taps().filter(|(path, _)| is_unreadable(path)).count();
-        if 3 * misfits.len().max(unreadable) > tried {
+        if 3 * unfit.len().max(unreadable) > tried {
             let reason = "many modules fit no known form or cannot be read; check the kernel that they share, and that \
                           the engine ran this very checkpoint";
             run.gaps.push(Gap::new(reason));

@@ -9,7 +9,7 @@ use layerdiff_trace::Distance;
 use ndarray::{ArcArray2, Array1, Array2, Axis, aview1};
 
 use super::form::Form;
-use super::specimen::{Kind, Specimen, Values};
+use super::recorded::{ModuleKind, ModuleTaps, RecordedModule};
 use crate::Error;
 
 /// Rows on which a form's distance is measured.
@@ -18,23 +18,23 @@ const SAMPLE_ROWS: usize = 8;
 const NARROWEST_HEAD: usize = 4;
 
 /// What the judge makes of a module under a form.
-pub(super) struct Trial {
+pub(super) struct FormResult {
     pub form: Form,
     pub judgement: Judgement,
     /// Whether every recorded row was judged.
     pub is_whole: bool,
 }
 
-impl Trial {
-    pub fn is_sound(&self) -> bool {
+impl FormResult {
+    pub fn passes(&self) -> bool {
         self.judgement.fault.is_none() && self.judgement.rows > 0
     }
 }
 
 /// A module as `finish(op(input))`.
 pub(super) struct Restated<'a> {
-    specimen: &'a Specimen<'a>,
-    pub values: &'a Values,
+    module: &'a RecordedModule<'a>,
+    pub values: &'a ModuleTaps,
     pub form: Form,
     pub op: Op,
     schedule: Schedule,
@@ -44,11 +44,11 @@ pub(super) struct Restated<'a> {
 
 impl<'a> Restated<'a> {
     /// `None` if a table has no row for some token or position.
-    pub fn new(specimen: &'a Specimen, values: &'a Values, form: Form) -> Option<Self> {
-        let schedule = specimen.trace.schedule();
-        let with = |op| Self { specimen, values, form, op, schedule: schedule.clone(), shift: None };
-        match (&specimen.kind, form) {
-            (Kind::Table(table), _) => {
+    pub fn new(module: &'a RecordedModule, values: &'a ModuleTaps, form: Form) -> Option<Self> {
+        let schedule = module.trace.schedule();
+        let with = |op| Self { module, values, form, op, schedule: schedule.clone(), shift: None };
+        match (&module.kind, form) {
+            (ModuleKind::Table(table), _) => {
                 let mut restated = with(Op::Embed(table.clone()));
                 for step in &mut restated.schedule.steps {
                     if let Form::Positions { offset } = form {
@@ -58,24 +58,24 @@ impl<'a> Restated<'a> {
                 }
                 Some(restated)
             }
-            (Kind::Linear { weight, bias, .. }, _) => {
+            (ModuleKind::Linear { weight, bias, .. }, _) => {
                 let weight = if form == Form::Transposed { transposed(weight)? } else { weight.clone() };
                 let op = Op::Matmul(Matmul { weight, bias: bias.clone() });
-                op.output_width(&[specimen.inputs?]).map(|_| with(op))
+                op.output_width(&[module.inputs?]).map(|_| with(op))
             }
-            (Kind::Norm { weight: Some(weight), bias }, Form::Norm { adds_one, eps, .. }) => {
+            (ModuleKind::Norm { weight: Some(weight), bias }, Form::Norm { adds_one, eps, .. }) => {
                 let weight = weight.iter().map(|w| w + f32::from(adds_one)).collect();
-                let shift = bias.as_ref().map(|bias| repeated(bias, specimen.outputs));
+                let shift = bias.as_ref().map(|bias| repeated(bias, module.outputs));
                 Some(Self { shift, ..with(Op::RmsNorm(RmsNorm { weight, eps })) })
             }
             // No weight shows the width of a head, and it may differ between layers.
-            (Kind::Norm { .. }, Form::Norm { eps, .. }) => (NARROWEST_HEAD..=specimen.outputs)
-                .filter(|&length| specimen.outputs.is_multiple_of(length))
+            (ModuleKind::Norm { .. }, Form::Norm { eps, .. }) => (NARROWEST_HEAD..=module.outputs)
+                .filter(|&length| module.outputs.is_multiple_of(length))
                 .map(|length| with(Op::RmsNorm(RmsNorm { weight: vec![1.0; length].into(), eps })))
                 .map(|restated| (restated.distance(), restated))
                 .min_by(|a, b| a.0.total_cmp(&b.0))
                 .map(|(_, restated)| restated),
-            (Kind::Norm { .. }, _) => None,
+            (ModuleKind::Norm { .. }, _) => None,
         }
     }
 
@@ -108,7 +108,7 @@ impl<'a> Restated<'a> {
         errors[(errors.len() - 1) / 2]
     }
 
-    pub fn judge(&self, settings: Settings) -> Result<Trial, Error> {
+    pub fn judge(&self, settings: Settings) -> Result<FormResult, Error> {
         let (output, mut present) = (&self.values.output, self.values.output.present.clone());
         let precision = settings.precision.max(output.precision);
         let x = self.values.input.as_ref().map(|input| input.values.mapv(f64::from));
@@ -127,7 +127,7 @@ impl<'a> Restated<'a> {
         let run = OpRun { op: &self.op, schedule: &self.schedule, inputs: &inputs, precision };
         let mut judgement = run.judge_rows(&got, &present, noise, settings.allow)?;
         if let Some(fault) = &mut judgement.fault {
-            let Fault { tap, layer, .. } = Fault::at(self.specimen.name);
+            let Fault { tap, layer, .. } = Fault::at(self.module.name);
             (fault.tap, fault.layer) = (tap, layer);
             if matches!(self.form, Form::Norm { is_centred: true, .. }) {
                 fault.op = "layer_norm".to_owned();
@@ -141,7 +141,7 @@ impl<'a> Restated<'a> {
             }
         }
         let is_whole = judgement.rows == output.present.iter().filter(|&&is_there| is_there).count();
-        Ok(Trial { form: self.form, judgement, is_whole })
+        Ok(FormResult { form: self.form, judgement, is_whole })
     }
 
     /// LayerNorm is RMSNorm of an input less its mean.

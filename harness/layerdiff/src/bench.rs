@@ -1,22 +1,21 @@
 //! Times a backend's kernels, on a whole model or on one matrix. Nothing is judged.
 
-mod resident;
-
 use std::fmt;
+use std::ops::Range;
 use std::time::Instant;
 
-use layerdiff_core::{Backend, BackendError, Call, Layout, Matmul, Op, Precision, View, ViewMut};
+use layerdiff_core::{Backend, BackendError, Call, Layout, Matmul, Op, Precision, Step, View, ViewMut};
 use layerdiff_model::Model;
 use layerdiff_report::wording::{count, grouped, line};
 use serde::Serialize;
 
-use self::resident::Resident;
+use crate::executor::{Executor, Policy};
 use crate::random::splitmix;
 use crate::{Error, WeightFormat, WeightRange};
 
 const MAX_TOKENS: usize = 1 << 16;
 const MAX_RUNS: usize = 1000;
-const LONGEST_SIDE: usize = 1 << 15;
+const MAX_SIDE: usize = 1 << 15;
 /// In the input of one matmul.
 const MAX_VALUES: usize = 1 << 26;
 
@@ -80,16 +79,22 @@ impl Bench {
         let (mut timing, graph) = (self.start(&backend)?, model.graph());
         let ids = 0..self.prefill + self.decode;
         let tokens = Vec::from_iter(ids.map(|index| (splitmix(0, index) % graph.vocabulary as u64) as u32));
-        let measure = || {
-            let mut resident = Resident::new(graph, backend, self.activations, (self.prefill, tokens.len()))?;
-            self.speed(model.name(), |is_prefill| {
-                if is_prefill {
-                    return resident.step(&tokens[..self.prefill], 0).map(drop);
-                }
-                (self.prefill..tokens.len()).try_for_each(|at| resident.step(&tokens[at..=at], at).map(drop))
-            })
+        let mut executor = Executor::new(graph, backend, self.activations, Policy::Benchmark, tokens.len());
+        let mut step = |positions: Range<usize>| {
+            executor.next_logits(Step { start: positions.start, tokens: tokens[positions].to_vec() })?;
+            // The time of an op that the reference runs would pass for the backend's.
+            executor
+                .filled_in()
+                .first()
+                .map_or(Ok(()), |op| Err(timing.failure(op, BackendError::Unsupported)))
         };
-        let speed = measure().map_err(|cause| timing.failure(model.name(), cause))?;
+        let speed = self.speed(model.name(), |is_prefill| {
+            if is_prefill {
+                step(0..self.prefill)
+            } else {
+                (self.prefill..tokens.len()).try_for_each(|at| step(at..at + 1))
+            }
+        })?;
         timing.speeds.push(speed);
         Ok(timing)
     }
@@ -102,7 +107,7 @@ impl Bench {
         mut backend: impl Backend,
     ) -> Result<Timing, Error> {
         let mut timing = self.start(&backend)?;
-        within("the side of the matrix", side, LONGEST_SIDE)?;
+        within("the side of the matrix", side, MAX_SIDE)?;
         within("the tokens of a prefill of this matrix", self.prefill, MAX_VALUES / side)?;
         for &format in formats {
             let speed = self.matmul(format, side, &mut backend);
@@ -150,11 +155,7 @@ impl Bench {
     }
 
     /// `work` does the prefill if it is given `true`, and else every step after it.
-    fn speed(
-        &self,
-        name: &str,
-        mut work: impl FnMut(bool) -> Result<(), BackendError>,
-    ) -> Result<Speed, BackendError> {
+    fn speed<E>(&self, name: &str, mut work: impl FnMut(bool) -> Result<(), E>) -> Result<Speed, E> {
         let mut seconds = [Vec::new(), Vec::new()];
         for _ in 0..=self.runs {
             for (seconds, is_prefill) in seconds.iter_mut().zip([true, false]) {
