@@ -1,16 +1,18 @@
 //! The floating-point types that engines compute in.
 
-use std::fmt;
 use std::str::FromStr;
 
 use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
-use safetensors::Dtype;
 use serde::Serialize;
+use strum::{Display, IntoStaticStr};
 
 /// A floating-point type, ordered from finest to coarsest.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Display, IntoStaticStr,
+)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Precision {
     /// IEEE binary32.
     #[default]
@@ -27,25 +29,12 @@ impl Precision {
 
     /// The name that flags and reports use.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::F32 => "f32",
-            Self::F16 => "f16",
-            Self::Bf16 => "bf16",
-        }
+        self.into()
     }
 
     /// Bytes in one stored value.
     pub fn size(self) -> usize {
         if self == Self::F32 { 4 } else { 2 }
-    }
-
-    /// The safetensors type that stores this precision.
-    pub fn dtype(self) -> Dtype {
-        match self {
-            Self::F32 => Dtype::F32,
-            Self::F16 => Dtype::F16,
-            Self::Bf16 => Dtype::BF16,
-        }
     }
 
     /// The largest relative error of one rounding.
@@ -131,12 +120,6 @@ impl Precision {
             Self::F16 => Vec::from_iter(values.map(|&x| f16::from_f32(x).to_le_bytes())).into_flattened(),
             Self::Bf16 => Vec::from_iter(values.map(|&x| bf16::from_f32(x).to_le_bytes())).into_flattened(),
         }
-    }
-}
-
-impl fmt::Display for Precision {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
     }
 }
 

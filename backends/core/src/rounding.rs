@@ -1,83 +1,86 @@
 //! Losses of precision that are faults unless the engine declares them.
 
-use std::fmt;
 use std::str::FromStr;
+
+use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 
 use crate::{Op, Precision};
 
 /// A rounding that an engine may declare, ordered from the mildest to the coarsest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumMessage, IntoStaticStr, VariantArray,
+)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Rounding {
     /// Sine and cosine are only as accurate as WGSL promises.
+    #[strum(message = "sine and cosine good to as few as 11 bits")]
     ApproximateSinCos,
     /// Split-K partial sums are rounded to the activations' type, as in PyTorch on CUDA.
+    #[strum(message = "partial sums rounded to the activations' type")]
     RoundedPartialSums,
     /// Weights are rounded to f16 when they are loaded or dequantized.
+    #[strum(message = "weights rounded to f16")]
     F16Weights,
     /// Keys and values are cached in f16.
+    #[strum(message = "keys and values cached in f16")]
     F16Cache,
     /// Attention alone rounds its inputs and probabilities to f16, as llama.cpp does on an f16 cache.
+    #[strum(message = "attention's inputs and probabilities rounded to f16")]
     F16Attention,
     /// The inputs of matmul, attention and activation functions are rounded to f16.
+    #[strum(message = "inputs rounded to f16")]
     F16Activations,
     /// Matrix products round or truncate their operands to TF32.
+    #[strum(message = "operands rounded to TF32")]
     Tf32,
     /// Attention sums its weighted values in f16, as llama.cpp's flash attention does.
+    #[strum(message = "attention's weighted values summed in f16")]
     F16AttentionSums,
     /// Weights are rounded to bf16 when they are loaded or dequantized.
+    #[strum(message = "weights rounded to bf16")]
     Bf16Weights,
     /// Keys and values are cached in bf16.
+    #[strum(message = "keys and values cached in bf16")]
     Bf16Cache,
     /// Matmul inputs are rounded to bf16.
+    #[strum(message = "matmul inputs rounded to bf16")]
     Bf16Activations,
     /// Keys and values are cached as 8-bit integers in blocks, as ggml or MLX does it.
+    #[strum(message = "keys and values cached in 8-bit blocks")]
     Int8Cache,
     /// Matrices are quantized to 8-bit integers when they are loaded.
+    #[strum(message = "the weights differ from the checkpoint's, as they are quantized to 8 bits")]
     Int8Weights,
     /// Matmul inputs are rounded to 8-bit integers in blocks.
+    #[strum(message = "matmul inputs rounded to 8-bit blocks")]
     Int8Activations,
     /// Matrices and their inputs are both quantized to 8-bit integers, as by PyTorch's `quantize_dynamic`.
+    #[strum(message = "weights and matmul inputs both quantized to 8 bits, as by quantize_dynamic")]
     Int8Dynamic,
     /// Matrix products and attention sum in f16.
+    #[strum(message = "sums accumulated in f16")]
     F16Accumulation,
     /// Matmul inputs are scaled in blocks and rounded to FP8 (E4M3).
+    #[strum(message = "matmul inputs rounded to FP8")]
     Fp8Activations,
     /// Keys and values are cached in FP8 (E4M3).
+    #[strum(message = "keys and values cached in FP8")]
     Fp8Cache,
     /// Keys and values are cached as 4-bit integers in blocks, as ggml or MLX does it.
+    #[strum(message = "keys and values cached in 4-bit blocks")]
     Int4Cache,
     /// Matrix products and attention sum in bf16.
+    #[strum(message = "sums accumulated in bf16")]
     Bf16Accumulation,
 }
 
 impl Rounding {
     /// Every rounding, from the mildest to the coarsest.
-    pub const ALL: [Self; 20] = [
-        Self::ApproximateSinCos,
-        Self::RoundedPartialSums,
-        Self::F16Weights,
-        Self::F16Cache,
-        Self::F16Attention,
-        Self::F16Activations,
-        Self::Tf32,
-        Self::F16AttentionSums,
-        Self::Bf16Weights,
-        Self::Bf16Cache,
-        Self::Bf16Activations,
-        Self::Int8Cache,
-        Self::Int8Weights,
-        Self::Int8Activations,
-        Self::Int8Dynamic,
-        Self::F16Accumulation,
-        Self::Fp8Activations,
-        Self::Fp8Cache,
-        Self::Int4Cache,
-        Self::Bf16Accumulation,
-    ];
+    pub const ALL: [Self; Self::VARIANTS.len()] = *Self::VARIANTS.first_chunk().unwrap();
 
     /// The name that `--allow` and a trace's metadata use.
     pub fn name(self) -> &'static str {
-        self.words().0
+        self.into()
     }
 
     /// The one that rounds the inputs of ops to `precision`.
@@ -91,38 +94,7 @@ impl Rounding {
 
     /// What the engine does.
     pub fn description(self) -> &'static str {
-        self.words().1
-    }
-
-    fn words(self) -> (&'static str, &'static str) {
-        match self {
-            Self::ApproximateSinCos => ("approximate-sin-cos", "sine and cosine good to as few as 11 bits"),
-            Self::RoundedPartialSums => {
-                ("rounded-partial-sums", "partial sums rounded to the activations' type")
-            }
-            Self::F16Weights => ("f16-weights", "weights rounded to f16"),
-            Self::Bf16Weights => ("bf16-weights", "weights rounded to bf16"),
-            Self::Int8Weights => {
-                ("int8-weights", "the weights differ from the checkpoint's, as they are quantized to 8 bits")
-            }
-            Self::Int8Dynamic => {
-                ("int8-dynamic", "weights and matmul inputs both quantized to 8 bits, as by quantize_dynamic")
-            }
-            Self::F16Cache => ("f16-cache", "keys and values cached in f16"),
-            Self::F16Attention => ("f16-attention", "attention's inputs and probabilities rounded to f16"),
-            Self::F16Activations => ("f16-activations", "inputs rounded to f16"),
-            Self::Tf32 => ("tf32", "operands rounded to TF32"),
-            Self::F16AttentionSums => ("f16-attention-sums", "attention's weighted values summed in f16"),
-            Self::Bf16Cache => ("bf16-cache", "keys and values cached in bf16"),
-            Self::Bf16Activations => ("bf16-activations", "matmul inputs rounded to bf16"),
-            Self::Int8Cache => ("int8-cache", "keys and values cached in 8-bit blocks"),
-            Self::Int8Activations => ("int8-activations", "matmul inputs rounded to 8-bit blocks"),
-            Self::F16Accumulation => ("f16-accumulation", "sums accumulated in f16"),
-            Self::Fp8Activations => ("fp8-activations", "matmul inputs rounded to FP8"),
-            Self::Fp8Cache => ("fp8-cache", "keys and values cached in FP8"),
-            Self::Int4Cache => ("int4-cache", "keys and values cached in 4-bit blocks"),
-            Self::Bf16Accumulation => ("bf16-accumulation", "sums accumulated in bf16"),
-        }
+        self.get_message().expect("every rounding has a message")
     }
 
     /// Whether it rounds keys and values, and not queries.
@@ -156,12 +128,6 @@ impl Rounding {
                 matches!(op, Op::Attention(_))
             }
         }
-    }
-}
-
-impl fmt::Display for Rounding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
     }
 }
 
@@ -208,5 +174,21 @@ impl Allow {
 impl FromIterator<Rounding> for Allow {
     fn from_iter<I: IntoIterator<Item = Rounding>>(roundings: I) -> Self {
         roundings.into_iter().fold(Self::default(), Self::with)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Rounding;
+
+    /// Traces store these names, so renaming a variant must not change them.
+    #[test]
+    fn names_are_those_that_traces_store() {
+        let stored = "approximate-sin-cos rounded-partial-sums f16-weights f16-cache f16-attention f16-activations \
+                      tf32 f16-attention-sums bf16-weights bf16-cache bf16-activations int8-cache int8-weights \
+                      int8-activations int8-dynamic f16-accumulation fp8-activations fp8-cache int4-cache \
+                      bf16-accumulation";
+        assert_eq!(Rounding::ALL.map(Rounding::name).join(" "), stored);
+        assert!(Rounding::ALL.iter().all(|rounding| !rounding.description().is_empty()));
     }
 }

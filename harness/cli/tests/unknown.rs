@@ -43,7 +43,7 @@ impl Unknown {
         let mut bytes = fs::read(file).unwrap();
         let (length, header) = SafeTensors::read_metadata(&bytes).unwrap();
         for (_, info) in header.tensors().into_iter().filter(|(key, _)| key.ends_with(suffix)) {
-            let precision = Precision::ALL.into_iter().find(|each| each.dtype() == info.dtype).unwrap();
+            let precision: Precision = info.dtype.to_string().to_lowercase().parse().unwrap();
             let stored = &mut bytes[8 + length..][info.data_offsets.0..info.data_offsets.1];
             let values: Vec<f32> = precision.decode(stored).into_iter().map(&change).collect();
             stored.copy_from_slice(&precision.encode(&values));

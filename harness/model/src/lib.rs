@@ -45,6 +45,6 @@ pub use model::Model;
 pub use modules::{Module, Modules};
 pub use names::canonical_path;
 pub use order::{graph_order, kind_of, layer_of, split_layer};
-pub use tensor_file::{StoredTensor, TensorFile, TensorFileError, map_file, refuse_lfs_pointer};
+pub use tensor_file::{StoredTensor, TensorFile, TensorFileError, dtype_of, map_file, refuse_lfs_pointer};
 #[cfg(feature = "text")]
 pub use tokenizer::Tokenizer;

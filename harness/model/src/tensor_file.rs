@@ -46,10 +46,19 @@ pub struct StoredTensor {
     pub bytes: Bytes,
 }
 
+/// The safetensors type that stores values of `precision`.
+pub fn dtype_of(precision: Precision) -> Dtype {
+    match precision {
+        Precision::F32 => Dtype::F32,
+        Precision::F16 => Dtype::F16,
+        Precision::Bf16 => Dtype::BF16,
+    }
+}
+
 impl StoredTensor {
     /// The precision of the elements, if they are f32, f16 or bf16.
     pub fn precision(&self) -> Option<Precision> {
-        Precision::ALL.into_iter().find(|precision| precision.dtype() == self.dtype)
+        Precision::ALL.into_iter().find(|&precision| dtype_of(precision) == self.dtype)
     }
 }
 

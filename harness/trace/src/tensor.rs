@@ -1,7 +1,7 @@
 //! A tensor's values: all of them, or the few that a text dump prints.
 
 use layerdiff_core::{Bytes, Precision};
-use layerdiff_model::StoredTensor;
+use layerdiff_model::{StoredTensor, dtype_of};
 use safetensors::Dtype;
 
 use crate::integers::{INTEGERS, widened_integers};
@@ -40,7 +40,7 @@ impl Values {
     /// The values as a tensor of this shape, if they are whole.
     pub(crate) fn stored(&self, shape: &[usize]) -> Option<StoredTensor> {
         let Self::Whole(precision, bytes) = self else { return None };
-        Some(StoredTensor { dtype: precision.dtype(), shape: shape.to_vec(), bytes: bytes.clone() })
+        Some(StoredTensor { dtype: dtype_of(*precision), shape: shape.to_vec(), bytes: bytes.clone() })
     }
 
     /// Whether only a few values are known.

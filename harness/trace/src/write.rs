@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use layerdiff_core::{Precision, Schedule};
+use layerdiff_model::dtype_of;
 use safetensors::Dtype;
 
 use crate::{
@@ -43,7 +44,7 @@ impl TraceWriter {
             );
         }
         for &(name, width) in taps {
-            let dtype = if name.ends_with(IDS_SUFFIX) { Dtype::I32 } else { precision.dtype() };
+            let dtype = if name.ends_with(IDS_SUFFIX) { Dtype::I32 } else { dtype_of(precision) };
             tensors.extend(
                 widths().map(|(step, tokens)| (format!("{step}/{name}"), dtype, vec![tokens, width])),
             );

@@ -1,11 +1,13 @@
 //! Formats whose codes are small floating-point numbers: value = code · scale.
 
 use bytes::Bytes;
+use strum::IntoStaticStr;
 
 use crate::Precision;
 
 /// One of MLX's modes other than affine. It fixes the codes, the scales and the size of a group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum FloatMode {
     /// E2M1 codes, and an E8M0 scale for each 32.
     Mxfp4,
@@ -21,11 +23,7 @@ impl FloatMode {
 
     /// As MLX's config spells it.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Mxfp4 => "mxfp4",
-            Self::Mxfp8 => "mxfp8",
-            Self::Nvfp4 => "nvfp4",
-        }
+        self.into()
     }
 
     /// Bits in a code.

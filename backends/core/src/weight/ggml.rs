@@ -2,10 +2,12 @@
 
 use std::sync::LazyLock;
 
-use crate::GgmlType;
+use strum::VariantArray;
+
+use super::ggml_types::GgmlType;
 
 /// A ggml type that packs values in blocks, and that every backend decodes. Its number is its id in a file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, VariantArray)]
 #[allow(missing_docs, non_camel_case_types, reason = "these are ggml's names")]
 pub enum Ggml {
     Q4_0 = 2,
@@ -18,15 +20,15 @@ pub enum Ggml {
     Q4_K = 12,
     Q5_K = 13,
     Q6_K = 14,
+    IQ1_S = 19,
+    IQ1_M = 29,
     IQ2_XXS = 16,
     IQ2_XS = 17,
-    IQ3_XXS = 18,
-    IQ1_S = 19,
-    IQ4_NL = 20,
-    IQ3_S = 21,
     IQ2_S = 22,
+    IQ3_XXS = 18,
+    IQ3_S = 21,
+    IQ4_NL = 20,
     IQ4_XS = 23,
-    IQ1_M = 29,
     TQ1_0 = 34,
     TQ2_0 = 35,
     MXFP4 = 39,
@@ -46,14 +48,7 @@ macro_rules! codebook {
 
 impl Ggml {
     /// Every format.
-    #[rustfmt::skip]
-    pub const ALL: [Self; 25] = [
-        Self::Q4_0, Self::Q4_1, Self::Q5_0, Self::Q5_1, Self::Q8_0,
-        Self::Q2_K, Self::Q3_K, Self::Q4_K, Self::Q5_K, Self::Q6_K,
-        Self::IQ1_S, Self::IQ1_M, Self::IQ2_XXS, Self::IQ2_XS, Self::IQ2_S, Self::IQ3_XXS, Self::IQ3_S,
-        Self::IQ4_NL, Self::IQ4_XS, Self::TQ1_0, Self::TQ2_0, Self::MXFP4, Self::NVFP4,
-        Self::Q1_0, Self::Q2_0,
-    ];
+    pub const ALL: [Self; Self::VARIANTS.len()] = *Self::VARIANTS.first_chunk().unwrap();
 
     /// `None` for plain numbers, and for blocks that have no decoder.
     pub fn of(kind: GgmlType) -> Option<Self> {

@@ -13,9 +13,8 @@ use bytes::Bytes;
 pub use encoding::{Affine, Encoding};
 pub use floats::{FloatMode, Fp8, Microscaled};
 pub use ggml::Ggml;
-use reordered::Reordered;
-
 pub use ggml_types::GgmlType;
+use reordered::Reordered;
 
 /// A matrix whose bytes do not fit its shape or format.
 #[derive(Debug, thiserror::Error)]

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use layerdiff_core::{Affine, Bytes, Encoding, Field, FieldSource, Fp8, Microscaled, Op, Precision, Weight};
-use layerdiff_model::{StoredTensor, TensorFile};
+use layerdiff_model::{StoredTensor, TensorFile, dtype_of};
 use layerdiff_trace::Dtype;
 use ndarray::ArcArray2;
 
@@ -78,12 +78,12 @@ impl Writer<'_> {
             out.tensor(key, dtype, &[rows, bytes.len() / rows * 8 / dtype.bitsize()], bytes.clone());
         };
         match weight.clone().encoding() {
-            Encoding::Dense(precision, values) => part(out, "values", precision.dtype(), rows, values),
+            Encoding::Dense(precision, values) => part(out, "values", dtype_of(*precision), rows, values),
             Encoding::Affine(affine) => {
                 out.set("group", affine.group);
                 part(out, "codes", Dtype::U32, rows, &affine.codes);
-                part(out, "scales", affine.precision.dtype(), rows, &affine.scales);
-                part(out, "biases", affine.precision.dtype(), rows, &affine.biases);
+                part(out, "scales", dtype_of(affine.precision), rows, &affine.scales);
+                part(out, "biases", dtype_of(affine.precision), rows, &affine.biases);
             }
             Encoding::Ggml(_, blocks) => part(out, "blocks", Dtype::U8, rows, blocks),
             Encoding::Microscaled(packed) => {
@@ -98,7 +98,7 @@ impl Writer<'_> {
                 part(
                     out,
                     "scales",
-                    fp8.precision.dtype(),
+                    dtype_of(fp8.precision),
                     (fp8.rows_above + rows).div_ceil(fp8.tile_rows),
                     &fp8.scales,
                 );

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use layerdiff_core::Bytes;
-use layerdiff_model::{StoredTensor, TensorFile};
+use layerdiff_model::{StoredTensor, TensorFile, dtype_of};
 use layerdiff_trace::Trace;
 use memmap2::Mmap;
 use safetensors::Dtype;
@@ -41,7 +41,7 @@ impl Recording {
         }
         // A trace holds every token of a step, or its last.
         for tap in taps.iter().filter(|tap| [1, tokens.len()].contains(&tap.rows)) {
-            self.write(&tap.name, tap.precision.dtype(), vec![tap.rows, tap.width()], &tap.bytes)?;
+            self.write(&tap.name, dtype_of(tap.precision), vec![tap.rows, tap.width()], &tap.bytes)?;
         }
         self.steps += 1;
         Ok(())

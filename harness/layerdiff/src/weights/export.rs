@@ -5,7 +5,7 @@ use std::path::Path;
 
 use layerdiff_core::{Backend, Op, Precision, Schedule};
 use layerdiff_judge::OpRun;
-use layerdiff_model::{Stored, StoredWeight};
+use layerdiff_model::{Stored, StoredWeight, dtype_of};
 use layerdiff_trace::{TensorWriter, check_outputs};
 
 use super::blocks;
@@ -26,7 +26,7 @@ pub fn export_weights(
     check_outputs(&[path], &[Path::new(model)])?;
     let (Stored { weights, others, .. }, precision) = (Stored::open(model)?, Precision::F32);
     let (decoder, entry) = (backend.describe().to_string(), |each: &StoredWeight| {
-        (each.weight.name().to_owned(), precision.dtype(), each.shape.clone())
+        (each.weight.name().to_owned(), dtype_of(precision), each.shape.clone())
     });
     let metadata = HashMap::from([(DECODED_BY.to_owned(), decoder.clone())]);
     let mut file = TensorWriter::create(path, metadata, weights.iter().map(entry).collect(), |old| {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use layerdiff::{Error, Model, Precision, Report, Run, Trace, Verify};
-use layerdiff_model::{StoredTensor, TensorFile};
+use layerdiff_model::{StoredTensor, TensorFile, dtype_of};
 
 pub struct Edited {
     pub model: Model,
@@ -16,7 +16,7 @@ pub fn fixture(name: &str) -> PathBuf {
 
 pub fn tensor(values: &[f32], width: usize, precision: Precision) -> StoredTensor {
     let shape = vec![values.len() / width, width];
-    StoredTensor { dtype: precision.dtype(), shape, bytes: precision.encode(values).into() }
+    StoredTensor { dtype: dtype_of(precision), shape, bytes: precision.encode(values).into() }
 }
 
 impl Edited {

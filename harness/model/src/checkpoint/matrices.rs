@@ -4,8 +4,8 @@ use layerdiff_core::{Affine, Encoding, Fp8, Microscaled, Weight};
 use safetensors::Dtype;
 
 use super::{Checkpoint, Entry, MISMATCH, Order};
-use crate::ModelError;
 use crate::quantization::{PackedRow, Packing, WHOLE_MATRIX};
+use crate::{ModelError, dtype_of};
 
 /// A matrix whose row `i` is row `order[i]` of `parts`, laid one below the other. It stays mapped.
 pub fn reordered(parts: &[Weight], order: &[usize]) -> Weight {
@@ -112,7 +112,7 @@ impl Checkpoint {
         Ok(match packing {
             Packing::Affine { bits, group } => {
                 let (precision, scales) = take("scales")?.floats(&groups)?;
-                let biases = take("biases")?.bytes_of_type(precision.dtype(), &groups)?;
+                let biases = take("biases")?.bytes_of_type(dtype_of(precision), &groups)?;
                 Encoding::Affine(Affine { bits, group, codes: words(bits)?, scales, biases, precision })
             }
             Packing::Microscaled(mode) => {

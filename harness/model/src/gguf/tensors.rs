@@ -10,7 +10,7 @@ use crate::builder::OUTPUT_SCALE;
 use crate::checkpoint::{Checkpoint, Order};
 use crate::decoder::Decoder;
 use crate::gguf::names::{LAYER_MODULES, MODEL_MODULES};
-use crate::{Graph, ModelError, StoredTensor};
+use crate::{Graph, ModelError, StoredTensor, dtype_of};
 
 pub const EMBEDDING: &str = "token_embd.weight";
 pub const ROPE_FACTORS: &str = "rope_freqs.weight";
@@ -118,7 +118,7 @@ pub fn stored_name(architecture: &Architecture, own: &str) -> String {
 fn typed(stored: &Entry) -> Result<(StoredTensor, Option<Ggml>), ModelError> {
     let kind = stored.tensor.kind;
     let (dtype, blocks) = match (kind.precision(), Ggml::of(kind)) {
-        (Some(precision), _) => (precision.dtype(), None),
+        (Some(precision), _) => (dtype_of(precision), None),
         (_, Some(format)) if stored.tensor.shape.len() > 1 => (Dtype::U8, Some(format)),
         _ => return Err(stored.error(format!("has the unsupported type {}; {REMEDY}", kind.name))),
     };
