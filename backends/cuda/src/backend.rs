@@ -3,21 +3,20 @@
 use std::collections::hash_map::{Entry, HashMap};
 
 use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision};
-use layerdiff_gpu::{BINDING_LIMIT, KernelFile, Launch, Launcher, Plan, THREADS, Values, Variant};
+use layerdiff_gpu::{BINDING_LIMIT, F32Buffer, KernelFile, Launch, Launcher, Plan, THREADS, Variant};
 
+use crate::driver::{Arguments, Driver};
+use crate::gpu::Gpu;
 use crate::sources::{check_signature, source};
-use crate::{Arguments, Driver, Gpu};
 
 /// An open CUDA device.
-pub struct Cuda<D: Driver = Gpu>(Stream<D>);
+pub struct Cuda<D: Driver = Gpu>(CudaLauncher<D>);
 
 /// Private, as a launch is sound only when a [`Plan`] made it.
-struct Stream<D: Driver> {
+struct CudaLauncher<D: Driver> {
     driver: D,
     compiled: HashMap<Variant, D::Function>,
     replacements: Vec<KernelFile>,
-    /// The name of the op that is being launched.
-    op: &'static str,
     binding_limit: usize,
 }
 
@@ -25,18 +24,17 @@ impl<D: Driver> Cuda<D> {
     /// A backend that compiles each kernel when it is first used.
     pub fn new(driver: D) -> Self {
         // CUDA has no bindings, but WebGPU's limit also keeps every index of a launch within 32 bits.
-        Self(Stream {
+        Self(CudaLauncher {
             driver,
             compiled: HashMap::new(),
             replacements: Vec::new(),
-            op: "",
             binding_limit: BINDING_LIMIT,
         })
     }
 
     /// Shows a launch at most `bytes` of any buffer, to test large-tensor paths on small ones.
     pub fn with_binding_limit(self, bytes: usize) -> Self {
-        Self(Stream { binding_limit: bytes.min(BINDING_LIMIT), ..self.0 })
+        Self(CudaLauncher { binding_limit: bytes.min(BINDING_LIMIT), ..self.0 })
     }
 
     /// Runs these files in place of ours. One that does not compile gives an error with its path and line.
@@ -46,16 +44,17 @@ impl<D: Driver> Cuda<D> {
     /// The kernels must stay inside the buffers that they are given. On a GPU, one that does not spoils only
     /// that device's results. On a [`Driver`] that runs kernels in this process, it can do anything.
     pub unsafe fn with_kernels(self, replacements: &[KernelFile]) -> Result<Self, BackendError> {
-        let mut stream = Stream { compiled: HashMap::new(), replacements: replacements.to_vec(), ..self.0 };
+        let mut launcher =
+            CudaLauncher { compiled: HashMap::new(), replacements: replacements.to_vec(), ..self.0 };
         for variant in replacements.iter().filter_map(|file| file.variants().first().copied()) {
             check_signature(variant, replacements)?;
-            stream.compile(variant)?;
+            launcher.compile(variant)?;
         }
-        Ok(Self(stream))
+        Ok(Self(launcher))
     }
 }
 
-impl<D: Driver> Stream<D> {
+impl<D: Driver> CudaLauncher<D> {
     fn compile(&mut self, variant: Variant) -> Result<(), BackendError> {
         if let Entry::Vacant(new) = self.compiled.entry(variant) {
             new.insert(self.driver.compile(&source(variant, &self.replacements))?);
@@ -65,7 +64,7 @@ impl<D: Driver> Stream<D> {
 }
 
 impl<D: Driver> Backend for Cuda<D> {
-    type Buffer = Values<D::Memory>;
+    type Buffer = F32Buffer<D::Memory>;
     type Kernel = Plan<D::Memory>;
 
     fn describe(&self) -> Description {
@@ -81,11 +80,10 @@ impl<D: Driver> Backend for Cuda<D> {
     }
 
     fn upload(&mut self, values: &[f32], _: Precision) -> Result<Self::Buffer, BackendError> {
-        Values::upload(&mut self.0, values)
+        F32Buffer::upload(&mut self.0, values)
     }
 
     fn run(&mut self, kernel: &Self::Kernel, call: Call<'_, Self::Buffer>) -> Result<(), BackendError> {
-        self.0.op = kernel.op().name();
         kernel.run(&mut self.0, call)
     }
 
@@ -95,7 +93,7 @@ impl<D: Driver> Backend for Cuda<D> {
 }
 
 // SAFETY: `Driver` promises the size of each allocation, and the limit is never raised.
-unsafe impl<D: Driver> Launcher for Stream<D> {
+unsafe impl<D: Driver> Launcher for CudaLauncher<D> {
     type Memory = D::Memory;
 
     fn binding_limit(&self) -> usize {
@@ -117,17 +115,17 @@ unsafe impl<D: Driver> Launcher for Stream<D> {
     }
 
     fn launch(&mut self, launch: Launch<'_, D::Memory>) -> Result<(), BackendError> {
-        let variant = Variant::new(launch.routine, self.op, &self.replacements);
+        let variant = launch.variant.given(&self.replacements);
         self.compile(variant)?;
         let function = &self.compiled[&variant];
         let mut arguments = Arguments { parameters: launch.parameters, planes: [0; 3], operands: [0; 3] };
         for (address, plane) in arguments.planes.iter_mut().zip(launch.planes) {
             *address = self.driver.address(plane);
         }
-        for (address, span) in arguments.operands.iter_mut().zip(&launch.operands) {
-            *address = self.driver.address(span.memory) + 4 * span.words.start as u64;
+        for (address, binding) in arguments.operands.iter_mut().zip(&launch.operands) {
+            *address = self.driver.address(binding.memory) + 4 * binding.words.start as u64;
         }
-        // SAFETY: the plan has checked every span against its buffer, and kernels stay inside their spans.
+        // SAFETY: the plan has checked every binding against its buffer, and kernels stay inside their bindings.
         unsafe { self.driver.launch(function, launch.grid, THREADS as u32, &arguments) }
     }
 }

@@ -8,13 +8,15 @@
 //! ```
 
 mod backend;
+mod device;
 mod driver;
 mod gpu;
 mod nvrtc;
 mod sources;
 
 pub use backend::Cuda;
+pub use device::{Device, devices};
 pub use driver::{Arguments, Driver};
-pub use gpu::{Device, Gpu, devices};
+pub use gpu::Gpu;
 pub use nvrtc::{compile_all, find_nvrtc};
 pub use sources::compile_error;

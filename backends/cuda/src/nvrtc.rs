@@ -41,7 +41,7 @@ type Texts = *const *const c_char;
 
 /// The two functions with which NVRTC gives the size of one of its results, and then its bytes.
 #[derive(Clone, Copy, Debug)]
-struct Output {
+struct ResultGetters {
     size: unsafe extern "C" fn(nvrtcProgram, *mut usize) -> c_int,
     copy: unsafe extern "C" fn(nvrtcProgram, *mut u8) -> c_int,
 }
@@ -54,8 +54,8 @@ pub(crate) struct Nvrtc {
         unsafe extern "C" fn(*mut nvrtcProgram, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int,
     compile: unsafe extern "C" fn(nvrtcProgram, c_int, Texts) -> c_int,
     destroy: unsafe extern "C" fn(*mut nvrtcProgram) -> c_int,
-    log: Output,
-    cubin: Output,
+    log: ResultGetters,
+    cubin: ResultGetters,
 }
 
 impl Nvrtc {
@@ -77,11 +77,11 @@ impl Nvrtc {
                 create: *loaded.get("nvrtcCreateProgram")?,
                 compile: *loaded.get("nvrtcCompileProgram")?,
                 destroy: *loaded.get("nvrtcDestroyProgram")?,
-                log: Output {
+                log: ResultGetters {
                     size: *loaded.get("nvrtcGetProgramLogSize")?,
                     copy: *loaded.get("nvrtcGetProgramLog")?,
                 },
-                cubin: Output {
+                cubin: ResultGetters {
                     size: *loaded.get("nvrtcGetCUBINSize")?,
                     copy: *loaded.get("nvrtcGetCUBIN")?,
                 },
@@ -92,7 +92,7 @@ impl Nvrtc {
     /// The first of `versions` that compiles an empty kernel for `capability`, to code that `load` accepts.
     ///
     /// NVRTC may be too new for the card, too old for it, or too new for the driver.
-    pub(crate) fn suiting(
+    pub(crate) fn first_usable(
         versions: &[Self],
         capability: (i32, i32),
         load: impl Fn(Vec<u8>) -> Result<(), BackendError>,
@@ -147,7 +147,7 @@ impl Nvrtc {
     }
 }
 
-impl Output {
+impl ResultGetters {
     /// # Safety
     ///
     /// `program` must be live, and come from the same library.
@@ -182,7 +182,7 @@ mod tests {
             Err(BackendError::Unavailable(reason)) => reason,
             other => panic!("{other:?}"),
         };
-        let old_card = unavailable(Nvrtc::suiting(&[nvrtc], (3, 0), |_| Ok(())));
+        let old_card = unavailable(Nvrtc::first_usable(&[nvrtc], (3, 0), |_| Ok(())));
         assert!(old_card.contains("sm_30") && old_card.contains("install NVRTC 12"), "{old_card}");
 
         let loads = Cell::new(0);
@@ -191,8 +191,8 @@ mod tests {
             loads.set(loads.get() + 1);
             if loads.get() > 2 { Ok(()) } else { Err(BackendError::Kernel("INVALID_IMAGE".into())) }
         };
-        let old_driver = unavailable(Nvrtc::suiting(&[nvrtc], (8, 0), refuse_twice));
+        let old_driver = unavailable(Nvrtc::first_usable(&[nvrtc], (8, 0), refuse_twice));
         assert!(old_driver.contains("INVALID_IMAGE") && old_driver.contains("nvidia-smi"), "{old_driver}");
-        Nvrtc::suiting(&[nvrtc, nvrtc], (8, 0), refuse_twice).unwrap();
+        Nvrtc::first_usable(&[nvrtc, nvrtc], (8, 0), refuse_twice).unwrap();
     }
 }

@@ -1,7 +1,8 @@
 //! Puts each routine's CUDA C together.
 
+use include_dir::{Dir, File, include_dir};
 use layerdiff_core::BackendError;
-use layerdiff_gpu::{Decoder, KernelFile, Variant, kernel_text};
+use layerdiff_gpu::{Decoder, KernelFile, Variant};
 
 /// Each file is under its own name, so that a compiler's errors point into it.
 pub(crate) fn source(variant: Variant, replacements: &[KernelFile]) -> String {
@@ -9,7 +10,7 @@ pub(crate) fn source(variant: Variant, replacements: &[KernelFile]) -> String {
     for (name, replacement) in variant.files(replacements) {
         let (path, text) = match replacement {
             Some(file) => (file.path.clone(), &*file.text),
-            None => (format!("{name}.cu"), kernel_text!(name, "cu")),
+            None => (format!("{name}.cu"), built_in(&format!("{name}.cu"))),
         };
         source += &format!("#line 1 {path:?}\n{text}\n");
     }
@@ -27,6 +28,15 @@ pub(crate) fn check_signature(variant: Variant, replacements: &[KernelFile]) -> 
         }
         _ => Ok(()),
     }
+}
+
+/// The text of our own file at `path` under `src/kernels`.
+fn built_in(path: &str) -> &'static str {
+    static KERNELS: Dir = include_dir!("$CARGO_MANIFEST_DIR/src/kernels");
+    KERNELS
+        .get_file(path)
+        .and_then(File::contents_utf8)
+        .unwrap_or_else(|| panic!("src/kernels has no {path}"))
 }
 
 /// Tells a file that decodes several formats which of them is meant.

@@ -1,13 +1,17 @@
 //! What a launch tells its kernel.
 
 use layerdiff_core::Precision;
+use strum::IntoStaticStr;
+
+/// Words in the parameter block of a launch.
+pub const PARAMETER_WORDS: usize = 20;
 
 /// The settings of a launch. `common.wgsl` and `common.cu` say what each means to a kernel.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Parameters {
+pub(crate) struct Parameters {
     pub rounding: Precision,
     pub depth: usize,
-    pub function: Function,
+    pub operation: Operation,
     pub stored: Precision,
     pub bits: usize,
     pub group: usize,
@@ -20,23 +24,29 @@ pub(super) struct Parameters {
 }
 
 impl Parameters {
+    /// Those of an `operation` that has no settings.
+    pub fn of(operation: Operation) -> Self {
+        Self { operation, ..Self::default() }
+    }
+
     /// The kernels' struct after the operands' places, for an output of this shape.
     pub fn words(self, tokens: usize, columns: usize) -> [u32; 14] {
         let Self { depth, bits, group, first, count, start, window, heads, .. } = self;
-        let [rounding, function, stored] =
-            [self.rounding as usize, self.function as usize, self.stored as usize];
+        let [rounding, operation, stored] =
+            [self.rounding as usize, self.operation as usize, self.stored as usize];
         let factor = self.factor.to_bits() as usize;
         [
-            tokens, columns, rounding, depth, function, stored, bits, group, first, count, start, window,
+            tokens, columns, rounding, depth, operation, stored, bits, group, first, count, start, window,
             heads, factor,
         ]
         .map(|word| word as u32)
     }
 }
 
-/// What `Routine::Elementwise` computes, or the variant of another routine.
-#[derive(Clone, Copy, Default)]
-pub(super) enum Function {
+/// What `Routine::Elementwise` computes, or a choice within another routine. The kernels have the same numbers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub(crate) enum Operation {
     #[default]
     Copy,
     Add,

@@ -1,11 +1,15 @@
 //! The kernels that both GPU backends have, and their grids.
 
-use super::{CHUNK, Decoder, Parameters, THREADS, TILE};
+use strum::{EnumIter, IntoEnumIterator};
 
-/// One compiled kernel. It writes `y` and reads `a` and `b`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+use crate::decoder::Decoder;
+use crate::limits::{CHUNK, THREADS, TILE_ROWS, TILE_TOKENS};
+use crate::parameters::{Operation, Parameters};
+
+/// A kernel that each GPU backend has in its own language. It writes `y` and reads `a` and `b`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, EnumIter)]
 pub enum Routine {
-    /// `a` holds token ids. Tokens outside the block of weights are left alone.
+    /// `a` holds token ids. Tokens outside the given rows of the table are left alone.
     Embed(Decoder),
     /// `a` is the input and `b` the bias.
     Matmul(Decoder),
@@ -31,13 +35,42 @@ pub enum Routine {
     DeltaRead,
 }
 
+/// The groups of a launch, from its parameters and the tokens and columns of `y`.
+type GridOf = fn(&Parameters, usize, usize) -> [usize; 3];
+
+const THREAD_PER_COLUMN: GridOf = |_, tokens, columns| [columns.div_ceil(THREADS), tokens, 1];
+/// One group for each run of `depth` columns.
+const GROUP_PER_HEAD: GridOf = |p, tokens, columns| [columns / p.depth, tokens, 1];
+
 impl Routine {
+    /// Its own source files, how many of `y`, `a` and `b` it may get, and its grid.
+    fn definition(self) -> (&'static [&'static str], usize, GridOf) {
+        match self {
+            Self::Embed(_) => {
+                (&["embed"], 2, |_, tokens, columns| [columns.div_ceil(CHUNK * THREADS), tokens, 1])
+            }
+            Self::Matmul(_) => (&["matmul"], 3, |_, tokens, columns| {
+                [columns.div_ceil(TILE_ROWS), tokens.div_ceil(TILE_TOKENS), 1]
+            }),
+            Self::RmsNorm => (&["reduce", "rms_norm"], 3, GROUP_PER_HEAD),
+            Self::Rope => (&["rope"], 3, THREAD_PER_COLUMN),
+            Self::Scores => (&["scores"], 3, |p, tokens, _| [p.count.div_ceil(THREADS), tokens, p.heads]),
+            Self::Softmax => (&["reduce", "softmax"], 1, |p, tokens, _| [p.heads, tokens, 1]),
+            Self::Mix => (&["mix"], 3, THREAD_PER_COLUMN),
+            Self::Elementwise => (&["elementwise"], 3, THREAD_PER_COLUMN),
+            Self::TopK => (&["top_k"], 2, |p, tokens, _| [p.count.div_ceil(THREADS), tokens, 1]),
+            Self::RouterWeights => (&["router_weights"], 3, THREAD_PER_COLUMN),
+            Self::DeltaWrite => {
+                (&["delta_write"], 3, |p, _, _| [(p.heads * p.count).div_ceil(THREADS), 1, 1])
+            }
+            Self::DeltaRead => (&["delta_read"], 3, THREAD_PER_COLUMN),
+        }
+    }
+
     /// Every routine with every decoder.
     pub fn all() -> impl Iterator<Item = Self> {
         let decoding = Decoder::all().flat_map(|each| [Self::Embed(each), Self::Matmul(each)]);
-        decoding
-            .chain([Self::RmsNorm, Self::Rope, Self::Scores, Self::Softmax, Self::Mix, Self::Elementwise])
-            .chain([Self::TopK, Self::RouterWeights, Self::DeltaWrite, Self::DeltaRead])
+        decoding.chain(Self::iter().filter(|routine| routine.decoder().is_none()))
     }
 
     /// The decoder of its weights, if it reads any.
@@ -47,25 +80,32 @@ impl Routine {
 
     /// How many of `y`, `a` and `b` it may get.
     pub fn operands(self) -> usize {
-        match self {
-            Self::Softmax => 1,
-            Self::Embed(_) | Self::TopK => 2,
-            _ => 3,
-        }
+        self.definition().1
     }
 
-    pub(super) fn grid(self, p: &Parameters, tokens: usize, columns: usize) -> [usize; 3] {
-        match self {
-            Self::Embed(_) => [columns.div_ceil(CHUNK * THREADS), tokens, 1],
-            Self::Matmul(_) => [columns.div_ceil(TILE.1), tokens.div_ceil(TILE.0), 1],
-            Self::RmsNorm => [columns / p.depth, tokens, 1],
-            Self::Scores => [p.count.div_ceil(THREADS), tokens, p.heads],
-            Self::Softmax => [p.heads, tokens, 1],
-            Self::TopK => [p.count.div_ceil(THREADS), tokens, 1],
-            Self::DeltaWrite => [(p.heads * p.count).div_ceil(THREADS), 1, 1],
-            Self::Rope | Self::Mix | Self::Elementwise | Self::RouterWeights | Self::DeltaRead => {
-                [columns.div_ceil(THREADS), tokens, 1]
-            }
-        }
+    pub(crate) fn grid(self, p: &Parameters, tokens: usize, columns: usize) -> [usize; 3] {
+        self.definition().2(p, tokens, columns)
+    }
+
+    /// Paths under a backend's `src/kernels`, with no extension. Each file uses only those before it, and the last
+    /// has the entry point.
+    pub(crate) fn files(self) -> Vec<&'static str> {
+        let decoding = self.decoder().map(|decoder| [&["decoders/common"], decoder.files()].concat());
+        [&["common"], &*decoding.unwrap_or_default(), self.definition().0].concat()
+    }
+}
+
+/// A routine as it is compiled. Several ops share [`Routine::Elementwise`], and a user may replace it for just one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Variant {
+    /// The kernel.
+    pub routine: Routine,
+    /// The one op that it is for. `None` stands for all of them.
+    pub(crate) only_for: Option<Operation>,
+}
+
+impl From<Routine> for Variant {
+    fn from(routine: Routine) -> Self {
+        Self { routine, only_for: None }
     }
 }

@@ -9,11 +9,11 @@ use layerdiff_core::BackendError;
 use layerdiff_cuda::compile_error;
 use libloading::Library;
 
-use crate::grid::Entry;
+use crate::grid::EntryPoint;
 
 /// A compiled kernel. Its library stays loaded until the process ends.
 #[derive(Clone, Copy)]
-pub struct Function(pub(crate) Entry);
+pub struct Function(pub(crate) EntryPoint);
 
 /// As with NVRTC, only the source's own `fmaf` fuses. `-march=native` makes that one instruction.
 const FLAGS: [&str; 7] =
@@ -47,9 +47,9 @@ fn build(source: &str) -> Result<(Function, Library), Box<dyn Error>> {
     if !result.status.success() {
         return Err(String::from_utf8_lossy(&result.stderr).into());
     }
-    // SAFETY: the library has no initialisers, and `entry.h` gives `run_thread` the signature of `Entry`.
+    // SAFETY: the library has no initialisers, and `entry.h` gives `run_thread` the signature of `EntryPoint`.
     unsafe {
         let library = Library::new(&output)?;
-        Ok((Function(*library.get::<Entry>("run_thread")?), library))
+        Ok((Function(*library.get::<EntryPoint>("run_thread")?), library))
     }
 }

@@ -33,7 +33,7 @@ pub(crate) struct Thread<'a> {
 }
 
 /// Runs one thread of a kernel.
-pub(crate) type Entry = unsafe extern "C" fn(&Thread<'_>, &Arguments);
+pub(crate) type EntryPoint = unsafe extern "C" fn(&Thread<'_>, &Arguments);
 
 extern "C" fn barrier(fiber: &Fiber, is_of_block: bool) {
     fiber.suspend(if is_of_block { Wait::Block } else { Wait::Warp });
@@ -48,7 +48,7 @@ thread_local! {
 ///
 /// With these arguments, the kernel must touch only live memory.
 pub(crate) unsafe fn run(
-    entry: Entry,
+    entry: EntryPoint,
     grid: [u32; 3],
     threads: u32,
     arguments: &Arguments,
@@ -110,7 +110,7 @@ fn finish(fibers: &mut [Coroutine<(), Wait, ()>]) -> bool {
 mod tests {
     use super::*;
 
-    fn launch(entry: Entry, grid: [u32; 3], threads: u32) -> Result<(), String> {
+    fn launch(entry: EntryPoint, grid: [u32; 3], threads: u32) -> Result<(), String> {
         let arguments = Arguments { parameters: Default::default(), planes: [0; 3], operands: [0; 3] };
         // SAFETY: these kernels use no arguments.
         unsafe { run(entry, grid, threads, &arguments) }.map_err(|error| error.to_string())

@@ -5,7 +5,7 @@ use layerdiff_gpu::{BINDING_LIMIT, KernelFile};
 use wgpu::DeviceType;
 
 use crate::Wgpu;
-use crate::device::Device;
+use crate::device::WgpuLauncher;
 
 /// A GPU, or a software implementation of one.
 #[derive(Clone, Debug)]
@@ -100,6 +100,6 @@ impl Adapter {
             ))
         })?;
         let is_gpu = self.0.get_info().device_type != wgpu::DeviceType::Cpu;
-        Ok(Wgpu { description, is_gpu, device: Device::new(device, queue, replacements)? })
+        Ok(Wgpu { description, is_gpu, device: WgpuLauncher::new(device, queue, replacements)? })
     }
 }

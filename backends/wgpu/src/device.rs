@@ -4,12 +4,12 @@ use std::num::NonZeroU64;
 use std::sync::mpsc;
 
 use layerdiff_core::BackendError;
-use layerdiff_gpu::{KernelFile, Launch, Launcher, PARAMETER_WORDS, Span, Variant};
+use layerdiff_gpu::{Binding, KernelFile, Launch, Launcher, MAX_OPERANDS, MAX_PLANES, PARAMETER_WORDS};
 use wgpu::BufferUsages as Usages;
 
-use crate::failure::Failure;
-use crate::pipelines::{self, OPERANDS, PLANES, Pipelines};
-use crate::sources::Source;
+use crate::failure::FirstFailure;
+use crate::pipelines::{self, Pipelines};
+use crate::sources::Shader;
 
 /// Launches in one submission: enough to share its cost, too few for a watchdog to end it.
 const BATCH: usize = 16;
@@ -26,11 +26,12 @@ struct Dispatch {
     grid: [u32; 3],
 }
 
-pub(crate) struct Device {
+/// An open device, which queues launches and submits them in batches.
+pub(crate) struct WgpuLauncher {
     device: wgpu::Device,
     queue: wgpu::Queue,
     limits: wgpu::Limits,
-    failure: Failure,
+    failure: FirstFailure,
     pipelines: Pipelines,
     /// Launches that are not yet submitted, and their parameter blocks.
     waiting: Vec<Dispatch>,
@@ -44,17 +45,15 @@ pub(crate) struct Device {
     submitted: u32,
     /// The bytes that were uploaded since the device was last idle.
     staged: usize,
-    /// The name of the op that is being launched.
-    pub(crate) op: &'static str,
 }
 
-impl Device {
+impl WgpuLauncher {
     pub(crate) fn new(
         device: wgpu::Device,
         queue: wgpu::Queue,
         replacements: &[KernelFile],
     ) -> Result<Self, BackendError> {
-        let failure = Failure::watch(&device);
+        let failure = FirstFailure::watch(&device);
         let finished = buffer(&device, 4, Usages::STORAGE | Usages::COPY_SRC);
         let pipeline = pipelines::marker(&device);
         let bindings = bind(&device, &pipeline.get_bind_group_layout(0), [finished.as_entire_binding()]);
@@ -69,7 +68,6 @@ impl Device {
             finished,
             submitted: 0,
             staged: 0,
-            op: "",
             device,
             queue,
             failure,
@@ -82,7 +80,7 @@ impl Device {
     /// Checks every variant that holds `file`, and has the driver compile one of them.
     fn check(&mut self, file: &KernelFile, replacements: &[KernelFile]) -> Result<(), BackendError> {
         for (index, variant) in file.variants().into_iter().enumerate() {
-            let source = Source::new(variant, replacements);
+            let source = Shader::new(variant, replacements);
             // naga is asked first, as its errors have places. What the device lacks, wgpu then says.
             source.check(naga::valid::Capabilities::all())?;
             if index == 0 {
@@ -163,7 +161,7 @@ impl Device {
 }
 
 // SAFETY: each buffer is new and at least as large as was asked, and the device was opened within the limit.
-unsafe impl Launcher for Device {
+unsafe impl Launcher for WgpuLauncher {
     type Memory = wgpu::Buffer;
 
     fn binding_limit(&self) -> usize {
@@ -211,13 +209,13 @@ unsafe impl Launcher for Device {
 
     fn launch(&mut self, launch: Launch<'_, wgpu::Buffer>) -> Result<(), BackendError> {
         let slot = self.waiting_parameters.len();
-        let parameters = Span { memory: &self.parameters, words: slot / 4..slot / 4 + PARAMETER_WORDS };
+        let parameters = Binding { memory: &self.parameters, words: slot / 4..slot / 4 + PARAMETER_WORDS };
         let unused = std::iter::repeat_with(|| self.unused.as_entire_binding());
-        let operands = launch.operands.iter().map(binding).chain(unused).take(OPERANDS);
-        let planes = launch.planes.iter().map(wgpu::Buffer::as_entire_binding).chain(unused).take(PLANES);
+        let operands = launch.operands.iter().map(binding).chain(unused).take(MAX_OPERANDS);
+        let planes = launch.planes.iter().map(wgpu::Buffer::as_entire_binding).chain(unused).take(MAX_PLANES);
         let resources = [binding(&parameters)].into_iter().chain(operands).chain(planes);
         let bindings = bind(&self.device, &self.pipelines.bindings, resources);
-        let variant = Variant::new(launch.routine, self.op, &self.pipelines.replacements);
+        let variant = launch.variant.given(&self.pipelines.replacements);
         let pipeline = self.pipelines.get(&self.device, variant).clone();
 
         self.waiting.push(Dispatch { pipeline, bindings, grid: launch.grid });
@@ -240,9 +238,9 @@ fn buffer(device: &wgpu::Device, bytes: usize, usage: Usages) -> wgpu::Buffer {
     })
 }
 
-fn binding<'a>(span: &Span<'a, wgpu::Buffer>) -> wgpu::BindingResource<'a> {
-    let (offset, size) = (4 * span.words.start as u64, NonZeroU64::new(4 * span.words.len() as u64));
-    wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer: span.memory, offset, size })
+fn binding<'a>(part: &Binding<'a, wgpu::Buffer>) -> wgpu::BindingResource<'a> {
+    let (offset, size) = (4 * part.words.start as u64, NonZeroU64::new(4 * part.words.len() as u64));
+    wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer: part.memory, offset, size })
 }
 
 fn bind<'a>(

@@ -6,9 +6,9 @@ use layerdiff_core::BackendError;
 
 /// The first failure of a device. It stays: queued work may have gone with it, so no later result is safe.
 #[derive(Clone, Default)]
-pub(crate) struct Failure(Arc<Mutex<Option<BackendError>>>);
+pub(crate) struct FirstFailure(Arc<Mutex<Option<BackendError>>>);
 
-impl Failure {
+impl FirstFailure {
     pub(crate) fn watch(device: &wgpu::Device) -> Self {
         let failure = Self::default();
         let (on_error, on_loss) = (failure.clone(), failure.clone());

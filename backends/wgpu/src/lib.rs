@@ -13,16 +13,16 @@ mod pipelines;
 mod sources;
 
 pub use adapter::{Adapter, adapters, quiet_headless_mesa};
-use device::Device;
+use device::WgpuLauncher;
 use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision};
-use layerdiff_gpu::{Plan, Values};
+use layerdiff_gpu::{F32Buffer, Plan};
 pub use metal::translate_all;
 
 /// An open wgpu device.
 pub struct Wgpu {
     description: Description,
     is_gpu: bool,
-    device: Device,
+    device: WgpuLauncher,
 }
 
 impl Wgpu {
@@ -33,7 +33,7 @@ impl Wgpu {
 }
 
 impl Backend for Wgpu {
-    type Buffer = Values<wgpu::Buffer>;
+    type Buffer = F32Buffer<wgpu::Buffer>;
     type Kernel = Plan<wgpu::Buffer>;
 
     fn describe(&self) -> Description {
@@ -49,11 +49,10 @@ impl Backend for Wgpu {
     }
 
     fn upload(&mut self, values: &[f32], _: Precision) -> Result<Self::Buffer, BackendError> {
-        Values::upload(&mut self.device, values)
+        F32Buffer::upload(&mut self.device, values)
     }
 
     fn run(&mut self, kernel: &Self::Kernel, call: Call<'_, Self::Buffer>) -> Result<(), BackendError> {
-        self.device.op = kernel.op().name();
         kernel.run(&mut self.device, call)
     }
 

@@ -1,14 +1,13 @@
 //! What can be known of Metal on a machine that has none.
 
 use layerdiff_core::BackendError;
-use layerdiff_gpu::Routine;
+use layerdiff_gpu::{MAX_OPERANDS, MAX_PLANES, Routine};
 use naga::back::{msl, pipeline_constants};
 use naga::proc::{BoundsCheckPolicies, BoundsCheckPolicy};
 use naga::valid::Capabilities;
 use naga::{ResourceBinding, ShaderStage};
 
-use crate::pipelines::{OPERANDS, PLANES};
-use crate::sources::Source;
+use crate::sources::Shader;
 
 /// The versions of Metal's language in macOS 11, the first on Apple silicon, and in macOS 26.
 const LANGUAGES: [(u8, u8); 2] = [(2, 3), (4, 0)];
@@ -20,7 +19,7 @@ pub fn translate_all() -> Result<Vec<String>, BackendError> {
 
 /// Takes the steps that wgpu's Metal backend takes to make a compute pipeline.
 fn translate(routine: Routine, language: (u8, u8)) -> Result<String, BackendError> {
-    let source = Source::new(routine.into(), &[]);
+    let source = Shader::new(routine.into(), &[]);
     let (module, info) = source.check(Capabilities::empty())?;
     let refuse = |cause: &dyn std::error::Error| source.error([], &cause.to_string());
     let entry = module.entry_points[0].name.as_str();
@@ -44,7 +43,7 @@ fn translate(routine: Routine, language: (u8, u8)) -> Result<String, BackendErro
 
 /// What wgpu makes of our bindings: a slot for each, then one for the buffers' sizes, which its bounds checks read.
 fn options(entry: &str, lang_version: (u8, u8)) -> msl::Options {
-    let bindings = (1 + OPERANDS + PLANES) as u8;
+    let bindings = (1 + MAX_OPERANDS + MAX_PLANES) as u8;
     let slot = |index: u8| {
         let target = msl::BindTarget { buffer: Some(index), mutable: index == 1, ..Default::default() };
         (ResourceBinding { group: 0, binding: index.into() }, target)
@@ -94,7 +93,7 @@ mod tests {
     fn no_kernel_has_a_known_trap() {
         use MathFunction::{Cos, Pow, Sin, Tanh, Unpack2x16float};
         for routine in Routine::all() {
-            let (module, _) = Source::new(routine.into(), &[]).check(Capabilities::empty()).unwrap();
+            let (module, _) = Shader::new(routine.into(), &[]).check(Capabilities::empty()).unwrap();
             let entry = &module.entry_points[0];
             assert_eq!(entry.workgroup_size, [THREADS as u32, 1, 1], "{routine:?}");
             let functions = module.functions.iter().map(|(_, function)| function).chain([&entry.function]);

@@ -2,15 +2,11 @@
 
 use std::collections::HashMap;
 
-use layerdiff_gpu::{KernelFile, Variant};
+use layerdiff_gpu::{KernelFile, MAX_OPERANDS, MAX_PLANES, Variant};
 
-use crate::sources::Source;
+use crate::sources::Shader;
 
-/// Bindings after the parameters: `y`, `a` and `b`, then three planes of weights.
-pub(crate) const OPERANDS: usize = 3;
-pub(crate) const PLANES: usize = 3;
-
-/// The compiled routines of one device, which all have the same bindings.
+/// The compiled routines of one device, which all have the same bindings: the parameters, the operands and the planes.
 pub(crate) struct Pipelines {
     pub(crate) bindings: wgpu::BindGroupLayout,
     layout: wgpu::PipelineLayout,
@@ -20,7 +16,7 @@ pub(crate) struct Pipelines {
 
 impl Pipelines {
     pub(crate) fn new(device: &wgpu::Device, replacements: Vec<KernelFile>) -> Self {
-        let entries = (0..=(OPERANDS + PLANES) as u32).map(|binding| {
+        let entries = (0..=(MAX_OPERANDS + MAX_PLANES) as u32).map(|binding| {
             let ty = match binding {
                 0 => wgpu::BufferBindingType::Uniform,
                 _ => wgpu::BufferBindingType::Storage { read_only: binding > 1 },
@@ -40,7 +36,7 @@ impl Pipelines {
 
     pub(crate) fn get(&mut self, device: &wgpu::Device, variant: Variant) -> &wgpu::ComputePipeline {
         self.compiled.entry(variant).or_insert_with(|| {
-            let source = Source::new(variant, &self.replacements);
+            let source = Shader::new(variant, &self.replacements);
             compile(
                 device,
                 &format!("{:?}", variant.routine),

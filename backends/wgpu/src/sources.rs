@@ -3,29 +3,28 @@
 use std::error::Error;
 use std::ops::Range;
 
+use include_dir::{Dir, File, include_dir};
 use layerdiff_core::BackendError;
-use layerdiff_gpu::{Decoder, KernelFile, Variant, kernel_text};
+use layerdiff_gpu::{Decoder, KernelFile, MAX_OPERANDS, MAX_PLANES, Variant};
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 use naga::{AddressSpace, Module, ShaderStage, Span, StorageAccess};
 
-use crate::pipelines::{OPERANDS, PLANES};
-
-/// The whole text of one variant.
-pub(crate) struct Source<'a> {
+/// The whole WGSL text of one variant.
+pub(crate) struct Shader<'a> {
     pub text: String,
     variant: Variant,
     /// The replacements, and where each lies in the text.
     places: Vec<(&'a KernelFile, Range<usize>)>,
 }
 
-impl<'a> Source<'a> {
+impl<'a> Shader<'a> {
     pub fn new(variant: Variant, replacements: &'a [KernelFile]) -> Self {
         let (mut text, mut places, mut files) = (String::new(), Vec::new(), variant.files(replacements));
         // Declarations may come in any order, but a user's `enable` must be first.
         files.sort_by_key(|(_, replacement)| replacement.is_none());
         for (name, replacement) in files {
             let start = text.len();
-            text += replacement.map_or(kernel_text!(name, "wgsl"), |file| &file.text);
+            text += replacement.map_or(built_in(&format!("{name}.wgsl")), |file| &file.text);
             text.push('\n');
             places.extend(replacement.map(|file| (file, start..text.len())));
         }
@@ -56,16 +55,19 @@ impl<'a> Source<'a> {
         }
         for (handle, variable) in module.global_variables.iter() {
             let binding = variable.binding.filter(|_| !info.get_entry_point(0)[handle].is_empty());
-            if let Some(problem) = binding.and_then(|at| self.misfit(at.group, at.binding, variable.space)) {
+            if let Some(problem) =
+                binding.and_then(|at| self.binding_problem(at.group, at.binding, variable.space))
+            {
                 return Err(self.error([module.global_variables.get_span(handle)], &problem));
             }
         }
         Ok((module, info))
     }
 
-    fn misfit(&self, group: u32, binding: u32, space: AddressSpace) -> Option<String> {
+    fn binding_problem(&self, group: u32, binding: u32, space: AddressSpace) -> Option<String> {
         let (routine, index) = (self.variant.routine, binding as usize);
-        let is_plane = routine.decoder().is_some() && (OPERANDS + 1..=OPERANDS + PLANES).contains(&index);
+        let is_plane =
+            routine.decoder().is_some() && (MAX_OPERANDS + 1..=MAX_OPERANDS + MAX_PLANES).contains(&index);
         if group != 0 || index > routine.operands() && !is_plane {
             let last = routine.operands();
             return Some(format!(
@@ -98,6 +100,15 @@ impl<'a> Source<'a> {
         });
         BackendError::Kernel(format!("{place}: {}", crate::failure::one_line(message)))
     }
+}
+
+/// The text of our own file at `path` under `src/kernels`.
+fn built_in(path: &str) -> &'static str {
+    static KERNELS: Dir = include_dir!("$CARGO_MANIFEST_DIR/src/kernels");
+    KERNELS
+        .get_file(path)
+        .and_then(File::contents_utf8)
+        .unwrap_or_else(|| panic!("src/kernels has no {path}"))
 }
 
 /// Tells a file that decodes several formats which of them is meant.

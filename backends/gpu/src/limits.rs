@@ -1,0 +1,23 @@
+//! The sizes that the kernels are written for, and the limits that keep a launch safe on any device.
+
+/// Threads in a group.
+pub const THREADS: usize = 64;
+/// The most bytes of one buffer that a launch may see under WebGPU's default limits.
+pub const BINDING_LIMIT: usize = 128 << 20;
+/// The most tensors that a launch has: `y`, `a` and `b`.
+pub const MAX_OPERANDS: usize = 3;
+/// The most planes that a launch has. A plane is one buffer of a packed matrix, such as its codes or its scales.
+pub const MAX_PLANES: usize = 3;
+
+/// Groups in one dimension of a grid.
+pub(crate) const MAX_GROUPS: usize = 65_535;
+/// llvmpipe silently ends a thread's loops after 65,535 iterations in all. This bounds a loop of one thread.
+pub(crate) const MAX_ITERATIONS: usize = 1 << 14;
+/// The most terms in a sum that a whole group shares.
+pub(crate) const MAX_TERMS: usize = MAX_ITERATIONS * THREADS;
+/// Values that a decoder gives at once.
+pub(crate) const CHUNK: usize = 8;
+/// The tokens that one group of a matmul takes.
+pub(crate) const TILE_TOKENS: usize = 8;
+/// The weight rows that one group of a matmul takes.
+pub(crate) const TILE_ROWS: usize = 32;

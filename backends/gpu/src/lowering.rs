@@ -1,0 +1,120 @@
+//! An op in terms of routines: what it keeps on the device, and what one step of it launches.
+
+use std::sync::Arc;
+
+use layerdiff_core::{BackendError, Call, Precision, Weight};
+
+use crate::decoder::Decoder;
+use crate::launcher::F32Buffer;
+use crate::matrix::DeviceMatrix;
+use crate::parameters::{Operation, Parameters};
+use crate::queue::{Operand, Queue, Queued};
+use crate::routine::Routine;
+
+type Launches<M> = dyn Fn(&mut Queue<M>, &StepTensors<M>) -> Queued + Send + Sync;
+
+/// All that the GPU backends know of one op. Making it needs no device.
+pub(crate) struct Lowering<M> {
+    /// Every routine that `launches` may launch.
+    pub routines: Vec<Routine>,
+    /// The op's operation, if it is just one of [`Routine::Elementwise`].
+    pub operation: Option<Operation>,
+    pub matrices: Vec<DeviceMatrix<M>>,
+    /// Its small weights in one row, such as a matmul's bias or a norm's weight.
+    pub constants: Option<Arc<[f32]>>,
+    /// Whether its sizes are within the kernels' limits.
+    pub is_supported: bool,
+    pub launches: Box<Launches<M>>,
+}
+
+impl<M> Lowering<M> {
+    pub fn new(
+        routines: &[Routine],
+        launches: impl Fn(&mut Queue<M>, &StepTensors<M>) -> Queued + Send + Sync + 'static,
+    ) -> Self {
+        let (routines, launches) = (routines.to_vec(), Box::new(launches));
+        Self {
+            routines,
+            operation: None,
+            matrices: Vec::new(),
+            constants: None,
+            is_supported: true,
+            launches,
+        }
+    }
+
+    /// An op that is one routine, whose `a` and `b` are the op's inputs and then its constants.
+    pub fn single(routine: Routine, p: Parameters) -> Self {
+        Self::new(&[routine], move |queue, step| {
+            queue.launch_rows(routine, step.rounded(p), &step.operands(), &[])
+        })
+    }
+
+    /// The same for one operation of [`Routine::Elementwise`].
+    pub fn elementwise(operation: Operation, factor: f64) -> Self {
+        let p = Parameters { factor: factor as f32, ..Parameters::of(operation) };
+        let lowering = Self::new(&[Routine::Elementwise], move |queue, step| {
+            queue.elementwise(step.rounded(p), &step.operands())
+        });
+        Self { operation: Some(operation), ..lowering }
+    }
+
+    /// An op that multiplies by some of these `matrices`.
+    pub fn matmul(
+        matrices: &[Weight],
+        launches: impl Fn(&mut Queue<M>, &StepTensors<M>) -> Queued + Send + Sync + 'static,
+    ) -> Self {
+        let routines = Vec::from_iter(matrices.iter().map(|matrix| Routine::Matmul(Decoder::of(matrix).0)));
+        Self {
+            matrices: matrices.iter().cloned().map(DeviceMatrix::new).collect(),
+            ..Self::new(&routines, launches)
+        }
+    }
+
+    pub fn with_constants(self, constants: Arc<[f32]>) -> Self {
+        Self { constants: Some(constants), ..self }
+    }
+
+    pub fn supported_if(self, is_supported: bool) -> Self {
+        Self { is_supported, ..self }
+    }
+}
+
+/// The tensors of one step of an op. They have been checked against the op, so it may index them.
+pub(crate) struct StepTensors<'a, M> {
+    pub call: &'a Call<'a, F32Buffer<M>>,
+    /// The type that the op's result is rounded to.
+    pub precision: Precision,
+    pub y: Operand<'a, M>,
+    pub inputs: Vec<Operand<'a, M>>,
+    pub matrices: &'a [DeviceMatrix<M>],
+    pub constants: Option<Operand<'a, M>>,
+}
+
+impl<'a, M> StepTensors<'a, M> {
+    pub fn tokens(&self) -> usize {
+        self.y.layout.rows
+    }
+
+    /// `p` for a launch that writes the op's result.
+    pub fn rounded(&self, p: Parameters) -> Parameters {
+        Parameters { rounding: self.precision, ..p }
+    }
+
+    /// The output, the inputs and the constants.
+    pub fn operands(&self) -> Vec<Operand<'a, M>> {
+        [&[self.y], &self.inputs[..], self.constants.as_slice()].concat()
+    }
+
+    /// Run number `index` of `length` constants.
+    pub fn constants(&self, index: usize, length: usize) -> Operand<'a, M> {
+        self.constants.expect("the op's lowering has constants").columns(index * length, length)
+    }
+
+    /// Reads back each token's chosen experts, which are the second input. Without one, a token has none.
+    pub fn expert_ids(&self, queue: &mut Queue<M>) -> Result<Vec<Vec<f32>>, BackendError> {
+        let Some(view) = self.call.inputs.get(1) else { return Ok(vec![Vec::new(); self.tokens()]) };
+        let ids = view.buffer.download(queue.device)?;
+        Ok((0..self.tokens()).map(|token| ids[view.layout.row(token)].to_vec()).collect())
+    }
+}

@@ -1,0 +1,81 @@
+//! The ops of a mixture of experts.
+
+use layerdiff_core::{BackendError, Weight, expert_index};
+
+use crate::launcher::F32Buffer;
+use crate::limits::MAX_ITERATIONS;
+use crate::lowering::{Lowering, StepTensors};
+use crate::matrix::MatrixPart;
+use crate::parameters::{Operation, Parameters};
+use crate::queue::{Operand, Queue, Queued};
+use crate::routine::Routine::{self, Elementwise, RouterWeights, TopK};
+
+pub fn top_k<M>() -> Lowering<M> {
+    Lowering::new(&[TopK], |queue, step| route(queue, step, TopK, Operation::Copy, &step.operands()))
+}
+
+pub fn router_weights<M>(renormalise: bool) -> Lowering<M> {
+    let operation = if renormalise { Operation::Renormalise } else { Operation::Copy };
+    Lowering::new(&[RouterWeights], move |queue, step| {
+        route(queue, step, RouterWeights, operation, &step.operands())
+    })
+}
+
+/// A router's softmax is its weights when every expert is chosen.
+pub fn softmax<M>() -> Lowering<M> {
+    Lowering::new(&[RouterWeights], |queue, step| {
+        let ids = Vec::from_iter((0..step.y.layout.columns).map(|id| id as f32));
+        let ids = F32Buffer::upload(queue.device, &ids)?;
+        route(
+            queue,
+            step,
+            RouterWeights,
+            Operation::Copy,
+            &[step.y, step.inputs[0], ids.repeated(step.tokens())],
+        )
+    })
+}
+
+/// Launches a routine in which each thread loops over the logits of all experts, which are the first input.
+fn route<M>(
+    queue: &mut Queue<M>,
+    step: &StepTensors<M>,
+    routine: Routine,
+    operation: Operation,
+    operands: &[Operand<M>],
+) -> Queued {
+    let count = step.inputs[0].layout.columns;
+    if count > MAX_ITERATIONS {
+        return Err(BackendError::Unsupported);
+    }
+    queue.launch_rows(routine, step.rounded(Parameters { count, ..Parameters::of(operation) }), operands, &[])
+}
+
+/// Reads the ids back, and launches the plain matmul for each. An id that is no expert's writes nothing.
+pub fn matmul<M>(experts: &[Weight]) -> Lowering<M> {
+    Lowering::matmul(experts, |queue, step| {
+        for (token, ids) in step.expert_ids(queue)?.into_iter().enumerate() {
+            let [y, x] = [step.y, step.inputs[0]].map(|tensor| tensor.rows(&(token..token + 1)));
+            for (slot, id) in ids.into_iter().enumerate() {
+                let Some(expert) = expert_index(id.into(), step.matrices.len()) else { continue };
+                let matrix = &step.matrices[expert];
+                let (rows, columns) = (matrix.weight.rows(), matrix.weight.columns());
+                let x = x.columns(slot * columns % x.layout.columns, columns);
+                for MatrixPart { decoder, parameters: p, planes } in matrix.parts(queue.device)? {
+                    let y = y.columns(slot * rows + p.first, p.count);
+                    queue.launch_rows(Routine::Matmul(*decoder), step.rounded(*p), &[y, x], planes)?;
+                }
+            }
+        }
+        Ok(())
+    })
+}
+
+pub fn weighted_sum<M>() -> Lowering<M> {
+    Lowering::new(&[Elementwise], |queue, step| {
+        let (x, weights, width) = (step.inputs[0], step.inputs[1], step.y.layout.columns);
+        let terms = (0..weights.layout.columns)
+            .map(|slot| [x.columns(slot * width, width), weights.columns(slot, 1)]);
+        queue.sum_products(step.precision, step.y, &Vec::from_iter(terms))
+    })
+}

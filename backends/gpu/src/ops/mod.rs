@@ -1,0 +1,50 @@
+//! How each op runs on a GPU. An op that is one launch is written here, and the others have a module.
+
+mod attention;
+mod experts;
+mod matrices;
+mod recurrent;
+mod tables;
+
+use layerdiff_core::{Activation, BackendError, Op};
+
+use crate::limits::MAX_TERMS;
+use crate::lowering::Lowering;
+use crate::parameters::{Operation, Parameters};
+use crate::routine::Routine;
+
+pub(crate) fn lower<M>(op: &Op) -> Lowering<M> {
+    match op {
+        Op::Input { .. } => Lowering::new(&[], |_, _| Err(BackendError::Unsupported)),
+        Op::Add => Lowering::elementwise(Operation::Add, 0.0),
+        Op::Mul => Lowering::elementwise(Operation::Mul, 0.0),
+        Op::Activation(Activation::Silu) => Lowering::elementwise(Operation::Silu, 0.0),
+        Op::Activation(Activation::Gelu) => Lowering::elementwise(Operation::Gelu, 0.0),
+        Op::Activation(Activation::GeluTanh) => Lowering::elementwise(Operation::GeluTanh, 0.0),
+        Op::Activation(Activation::Sigmoid) => Lowering::elementwise(Operation::Sigmoid, 0.0),
+        Op::Scale(factor) => Lowering::elementwise(Operation::Scale, *factor),
+        Op::SoftCap(cap) => Lowering::elementwise(Operation::SoftCap, *cap),
+        // The indices travel as f32.
+        Op::Select(columns) => Lowering::elementwise(Operation::Select, 0.0)
+            .with_constants(columns.iter().map(|&column| column as f32).collect())
+            .supported_if(columns.iter().all(|&column| column >> f32::MANTISSA_DIGITS == 0)),
+        Op::RmsNorm(norm) => {
+            let p = Parameters { depth: norm.weight.len(), factor: norm.eps as f32, ..Parameters::default() };
+            Lowering::single(Routine::RmsNorm, p)
+                .with_constants(norm.weight.clone())
+                .supported_if(p.depth <= MAX_TERMS)
+        }
+        Op::Embed(table) => matrices::embed(table.clone()),
+        Op::Matmul(op) => matrices::matmul(op),
+        Op::Rope(rope) => tables::rope(rope.clone()),
+        Op::Rescale(factors) => tables::rescale(factors.clone()),
+        Op::Attention(op) => attention::attention(op.clone()),
+        Op::TopK(_) => experts::top_k(),
+        Op::Softmax => experts::softmax(),
+        Op::RouterWeights { renormalise } => experts::router_weights(*renormalise),
+        Op::ExpertMatmul(experts) => experts::matmul(experts),
+        Op::WeightedSum => experts::weighted_sum(),
+        Op::Conv(op) => recurrent::conv(op),
+        Op::GatedDelta(op) => recurrent::gated_delta(op.clone()),
+    }
+}

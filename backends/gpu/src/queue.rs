@@ -1,0 +1,149 @@
+//! Launches a routine on tensors, as many rows at a time as a device takes.
+
+use std::ops::Range;
+
+use layerdiff_core::{BackendError, Layout, Precision};
+
+use crate::launcher::{Binding, F32Buffer, Launch, Launcher};
+use crate::limits::{MAX_GROUPS, MAX_OPERANDS, TILE_TOKENS};
+use crate::parameters::{Operation, PARAMETER_WORDS, Parameters};
+use crate::routine::{Routine, Variant};
+
+/// Words in WebGPU's coarsest alignment of a binding.
+const ALIGNMENT: usize = 64;
+/// The most multiplications in a launch. A driver resets a GPU that takes seconds over one.
+const MAX_WORK: usize = 1 << 30;
+
+/// Whether launches could be queued.
+pub(crate) type Queued = Result<(), BackendError>;
+
+/// A tensor in a buffer. With a stride of 0, every token reads the same row.
+pub(crate) struct Operand<'a, M> {
+    pub memory: &'a M,
+    pub layout: Layout,
+}
+
+impl<M> Copy for Operand<'_, M> {}
+
+impl<M> Clone for Operand<'_, M> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<M> Operand<'_, M> {
+    pub fn rows(self, rows: &Range<usize>) -> Self {
+        let offset = self.layout.offset + rows.start * self.layout.stride;
+        Self { layout: Layout { offset, rows: rows.len(), ..self.layout }, ..self }
+    }
+
+    pub fn columns(self, first: usize, columns: usize) -> Self {
+        Self { layout: Layout { offset: self.layout.offset + first, columns, ..self.layout }, ..self }
+    }
+}
+
+impl<M> F32Buffer<M> {
+    pub(crate) fn view(&self, layout: Layout) -> Operand<'_, M> {
+        Operand { memory: &self.memory, layout }
+    }
+
+    /// All of the values, as the row of each of `rows` tokens.
+    pub(crate) fn repeated(&self, rows: usize) -> Operand<'_, M> {
+        self.view(Layout { offset: 0, rows, columns: self.length, stride: 0 })
+    }
+}
+
+/// A device, while it takes the launches of one op.
+pub(crate) struct Queue<'a, M> {
+    pub device: &'a mut dyn Launcher<Memory = M>,
+    /// Those that the op says it launches.
+    pub routines: &'a [Routine],
+    /// The op's operation, if it is just one of [`Routine::Elementwise`].
+    pub operation: Option<Operation>,
+}
+
+impl<M> Queue<'_, M> {
+    /// Launches [`Routine::Elementwise`] on `y`, `a` and perhaps `b`. If `b` is narrower than `y`, its columns repeat.
+    pub fn elementwise(&mut self, p: Parameters, operands: &[Operand<M>]) -> Queued {
+        let depth = operands.get(2).unwrap_or(&operands[0]).layout.columns;
+        self.launch_rows(Routine::Elementwise, Parameters { depth, ..p }, operands, &[])
+    }
+
+    pub fn copy(&mut self, to: Operand<M>, from: Operand<M>) -> Queued {
+        self.elementwise(Parameters::of(Operation::Copy), &[to, from])
+    }
+
+    /// `y = Σ a · b` over the `terms`, in their order, and rounded once.
+    pub fn sum_products(&mut self, rounding: Precision, y: Operand<M>, terms: &[[Operand<M>; 2]]) -> Queued {
+        terms.iter().enumerate().try_for_each(|(index, &[a, b])| {
+            let operation = if index == 0 { Operation::Mul } else { Operation::MulAdd };
+            let rounding = if index + 1 == terms.len() { rounding } else { Precision::F32 };
+            self.elementwise(Parameters { rounding, ..Parameters::of(operation) }, &[y, a, b])
+        })
+    }
+
+    /// How many rows of these tensors one launch can take, if a row costs `work` multiplications.
+    pub fn rows_at_once(&self, layouts: &[Layout], work: usize) -> Result<usize, BackendError> {
+        let most = (MAX_WORK / work.max(1)).max(1).next_multiple_of(TILE_TOKENS).min(MAX_GROUPS);
+        let limit = self.device.binding_limit();
+        layouts.iter().try_fold(most, |most, &Layout { rows, columns, stride, .. }| {
+            let too_long = || format!("a row of {columns} values does not fit a binding of {limit} bytes");
+            let spare = usable_words(limit)
+                .checked_sub(columns)
+                .ok_or_else(|| BackendError::OutOfMemory(too_long()))?;
+            Ok(most.min(rows).min(spare.checked_div(stride).map_or(rows, |further| further + 1)))
+        })
+    }
+
+    /// Launches a routine whose operands all have one row for each token, on as many tokens at once as fit.
+    pub fn launch_rows(
+        &mut self,
+        routine: Routine,
+        p: Parameters,
+        operands: &[Operand<M>],
+        planes: &[M],
+    ) -> Queued {
+        let layouts = Vec::from_iter(operands.iter().map(|operand| operand.layout));
+        let Layout { rows, columns, .. } = layouts[0];
+        let work = if matches!(routine, Routine::Matmul(_)) { columns * p.depth } else { columns };
+        cut(0..rows, self.rows_at_once(&layouts, work)?).try_for_each(|tokens| {
+            let operands = Vec::from_iter(operands.iter().map(|operand| operand.rows(&tokens)));
+            self.launch(routine, p, &operands, planes)
+        })
+    }
+
+    pub fn launch(
+        &mut self,
+        routine: Routine,
+        p: Parameters,
+        operands: &[Operand<M>],
+        planes: &[M],
+    ) -> Queued {
+        // If the list were wrong, a user's file for this routine would not be tested on this op.
+        debug_assert!(self.routines.contains(&routine), "the op's lowering does not list {routine:?}");
+        let Layout { rows: tokens, columns, .. } = operands[0].layout;
+        let mut parameters = [0; PARAMETER_WORDS];
+        let (places, settings) = parameters.split_at_mut(2 * MAX_OPERANDS);
+        // A binding's length bounds every stride that is used, and `Call::validate` bounds positions.
+        let bindings =
+            operands.iter().zip(places.chunks_mut(2)).map(|(&Operand { memory, layout }, place)| {
+                let skipped = layout.offset % ALIGNMENT;
+                place.copy_from_slice(&[skipped as u32, layout.stride as u32]);
+                Binding { memory, words: layout.offset - skipped..layout.end() }
+            });
+        let operands = bindings.collect();
+        settings.copy_from_slice(&p.words(tokens, columns));
+        let grid = routine.grid(&p, tokens, columns).map(|groups| groups as u32);
+        let variant = Variant { routine, only_for: self.operation };
+        self.device.launch(Launch { variant, parameters, grid, operands, planes })
+    }
+}
+
+pub(crate) fn cut(all: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    all.clone().step_by(size).map(move |first| first..all.end.min(first + size))
+}
+
+/// Words that fit a binding of `limit` bytes wherever they start.
+pub(crate) fn usable_words(limit: usize) -> usize {
+    (limit / 4).saturating_sub(ALIGNMENT)
+}
