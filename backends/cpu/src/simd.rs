@@ -62,9 +62,10 @@ pub fn map<T: Copy, U: Copy + Default, const N: usize>(
     inputs: [&ArrayRef2<T>; N],
     value: impl Fn([T; N]) -> U,
 ) -> Array2<U> {
+    assert!(inputs.iter().all(|x| x.dim() == inputs[0].dim()), "the inputs have one shape");
     let (inputs, mut out) = (inputs.map(|x| x.as_standard_layout()), Array2::default(inputs[0].dim()));
-    let slices = inputs.each_ref().map(|x| x.as_slice().unwrap_or_default());
-    fill(out.as_slice_mut().unwrap_or_default(), slices, value);
+    let slices = inputs.each_ref().map(|x| x.as_slice().expect("a standard layout"));
+    fill(out.as_slice_mut().expect("a new array is contiguous"), slices, value);
     out
 }
 
@@ -224,4 +225,20 @@ pub fn cos_sin(angle: f64) -> [f64; 2] {
         (cos, sin) = ((cos - sin) * (cos + sin), 2.0 * sin * cos);
     }
     [cos, sin]
+}
+
+/// `amplitude` times the cosine, and times the sine, of `position` times each of `frequencies`.
+pub fn waves(amplitude: f64, frequencies: &[f64], position: usize) -> [Vec<f64>; 2] {
+    let mut waves = [(); 2].map(|()| vec![0.0; frequencies.len()]);
+    let [cos, sin] = &mut waves;
+    vectorised(
+        #[inline(always)]
+        move || {
+            for ((cos, sin), frequency) in cos.iter_mut().zip(sin).zip(frequencies) {
+                let unit = cos_sin(position as f64 * frequency);
+                (*cos, *sin) = (amplitude * unit[0], amplitude * unit[1]);
+            }
+        },
+    );
+    waves
 }

@@ -4,9 +4,10 @@ use layerdiff_core::{
     Activation, Attention, Backend, Call, Conv, Encoding, GatedDelta, Layout, Matmul, Op, Precision, RmsNorm,
     Rope, RopeScaling, View, ViewMut, Weight,
 };
-use layerdiff_cpu::fast::{Bf16Rows, Padded, Rowwise, attend, dequantize, products, project};
-use layerdiff_cpu::{Cpu, reference, simd};
-use ndarray::Array2;
+use layerdiff_cpu::fast::{self, MatmulInput, ScoreVariance};
+use layerdiff_cpu::reference::DeltaHead;
+use layerdiff_cpu::{Cpu, parallel, reference, simd};
+use ndarray::{Array2, aview1, s};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -29,17 +30,18 @@ proptest! {
         let [w, x] = [rows, tokens].map(|rows| random(rows, columns, &mut rng, |rng| rng.i8(-9..10).into()));
         let bytes = precision.encode(w.as_slice().unwrap()).into();
         let weight = Weight::new("w", rows, columns, Encoding::Dense(precision, bytes)).unwrap();
-        prop_assert_eq!(&dequantize(&weight), &w);
+        prop_assert_eq!(&fast::dequantize(&weight), &w);
 
-        let plain = reference::matmul(&Matmul { weight: weight.clone(), bias: None }, x.mapv(f64::from).view());
-        prop_assert_eq!(project(&weight, x.view()).mapv(f64::from), plain.view());
-        let [y, squares] = products(&weight, [&Padded::of(x.view(), |x| x), &Padded::of(x.view(), f32::abs)]);
+        let (op, x) = (Matmul { weight: weight.clone(), bias: None }, x.mapv(f64::from));
+        let plain = reference::matmul(&op, x.view());
+        prop_assert_eq!(&fast::run(&Op::Matmul(op), &[], &vec![0; tokens], &[x.view()]), &plain);
+        let [y, squares] = MatmulInput::new(x.view()).times_with_squares(&weight, &MatmulInput::new(x.abs().view()));
         prop_assert_eq!(y.mapv(f64::from), plain);
-        if let Some(narrow) = Bf16Rows::of(x.mapv(f64::from).view(), &weight) {
-            prop_assert_eq!(narrow.times(&weight), y);
-            prop_assert!(Bf16Rows::of(x.mapv(|x| f64::from(x) + 1e-3).view(), &weight).is_none());
-        }
-        prop_assert_eq!(squares, x.abs().dot(&w.pow2().t()));
+        prop_assert_eq!(squares, x.abs().mapv(|x| x as f32).dot(&w.pow2().t()));
+        prop_assert_eq!(MatmulInput::allowing_bf16(x.view(), &weight).times(&weight), y);
+        // Inputs that bf16 does not hold must not be rounded to it.
+        let finer = x + 1e-3;
+        prop_assert_eq!(MatmulInput::allowing_bf16(finer.view(), &weight).times(&weight), MatmulInput::new(finer.view()).times(&weight));
     }
 
     #[test]
@@ -56,8 +58,8 @@ proptest! {
         let kinds = [Activation::Silu, Activation::Sigmoid, Activation::Gelu, Activation::GeluTanh];
         let others = [Op::Rope(rope), Op::RmsNorm(norm), Op::Mul, Op::Add, Op::Scale(0.3), Op::SoftCap(30.0)];
         for op in kinds.map(Op::Activation).into_iter().chain(others) {
-            let (plain, mut tuned) = (reference::run(&op, &[0], &[position], &[a.view(), b.view()]), vec![0.0; a.len()]);
-            Rowwise::of(&op).unwrap().row(position, [&a, &b].map(|x| x.as_slice().unwrap()), &mut tuned, |y| y);
+            let inputs = &[a.view(), b.view()][..if op.output_width(&[a.len()]).is_some() { 1 } else { 2 }];
+            let [plain, tuned] = [reference::run, fast::run].map(|run| run(&op, &[0], &[position], inputs));
             // An angle is rounded in proportion to its size, and 1 + tanh cancels.
             let slack = 2_f64.powi(exponent) * 1e-14 * if let Op::Rope(_) = op { 1.0 + position as f64 } else { 1.0 };
             for (tuned, plain) in tuned.iter().zip(plain) {
@@ -88,7 +90,9 @@ proptest! {
         ];
         for (op, inputs) in cases {
             let (wide, ids) = (Vec::from_iter(inputs.iter().map(|x| x.mapv(f64::from))), vec![0; tokens]);
-            let plain = reference::run(&op, &ids, &Vec::from_iter(0..tokens), &Vec::from_iter(wide.iter().map(|x| x.view())));
+            let (positions, wide) = (Vec::from_iter(0..tokens), Vec::from_iter(wide.iter().map(|x| x.view())));
+            let [plain, of_arrays] = [reference::run, fast::run].map(|run| run(&op, &ids, &positions, &wide));
+            prop_assert!((of_arrays - &plain).iter().all(|error| error.abs() < 2e-6), "{}", op.name());
             let buffers = Vec::from_iter(inputs.iter().map(|x| x.flatten().to_vec()));
             let views = buffers.iter().zip(&inputs).map(|(buffer, x)| View { buffer, layout: Layout::of_rows(0..tokens, x.ncols()) });
             let mut state = Vec::from_iter(op.state_lengths(tokens).into_iter().map(|length| vec![f32::NAN; length]));
@@ -118,10 +122,43 @@ proptest! {
         let mut rng = fastrand::Rng::with_seed(seed);
         let shapes = [(tokens, op.heads * head_dim), (start + tokens, op.kv_width()), (start + tokens, op.kv_width())];
         let [q, k, v] = shapes.map(|(rows, columns)| random(rows, columns, &mut rng, |rng| 2.0 * rng.f32() - 1.0));
-        let tuned = attend(&op, q.view(), k.view(), v.view(), start).mapv(f64::from);
-        let [q, k, v] = [q, k, v].map(|x| x.mapv(f64::from));
-        let plain = reference::attention(&op, q.view(), k.view(), v.view(), &Vec::from_iter(start..start + tokens));
+        let errors = ScoreVariance { per_product: if seed % 2 == 0 { 0.0 } else { 3.0 }, per_score: 2.0, constant: 0.5 };
+        let [value, variance] = fast::attention_with_variance(&op, [q.view(), k.view(), v.view()], start, errors).map(|y| y.mapv(f64::from));
+        let ([q, k, v], positions) = ([q, k, v].map(|x| x.mapv(f64::from)), Vec::from_iter(start..start + tokens));
+        let [plain, tuned] = [reference::run, fast::run].map(|run| run(&Op::Attention(op.clone()), &[], &positions, &[q.view(), k.view(), v.view()]));
         // Results are means of values up to 1, so this is a few dozen ulps of the largest.
-        prop_assert!((tuned - plain).iter().all(|error| error.abs() < 2e-6));
+        prop_assert!([tuned, value].iter().all(|tuned| (tuned - &plain).iter().all(|error| error.abs() < 2e-6)));
+
+        // The variance of the last head, by its formula.
+        let (query, cached) = (q.ncols() - head_dim.., k.ncols() - head_dim..);
+        for (row, &position) in positions.iter().enumerate() {
+            let [k, v] = [&k, &v].map(|x| x.slice(s![op.visible(position), cached.clone()]));
+            let [q, o, variance] = [&q, &plain, &variance].map(|x| x.slice(s![row, query.clone()]));
+            let terms = &k * &q * op.scale;
+            let [scores, squares] = [terms.clone(), terms.pow2()].map(|x| x.sum_axis(ndarray::Axis(1)));
+            let of_scores = squares * f64::from(errors.per_product) + scores.pow2() * 2.0 + 0.5;
+            let p2 = reference::softmax(scores.view()).pow2();
+            let exact = (&p2 * &of_scores).dot(&(&v - &o).pow2()) + p2.dot(&v.pow2());
+            // The bound leaves out a ten-thousandth of the terms that may cancel.
+            let positive = (&p2 * &of_scores).dot(&(v.pow2() + o.pow2())) + p2.dot(&v.pow2());
+            prop_assert!((0..head_dim).all(|i| (0.0..=2e-4 * positive[i]).contains(&(exact[i] - variance[i]))));
+        }
+    }
+
+    #[test]
+    fn a_step_of_the_delta_rule_matches_in_f64((key_dim, value_dim) in (1..40_usize, 1..9_usize), seed: u64) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut random = |rows, columns| random(rows, columns, &mut rng, |rng| 2.0 * rng.f32() - 1.0).mapv(f64::from);
+        let [q, k, v] = [key_dim, key_dim, value_dim].map(|length| random(1, length).row(0).to_owned());
+        let (token, mut plain) = (DeltaHead { q, k, v, beta: 0.7, log_decay: -0.2 }, random(value_dim, key_dim));
+        let mut tuned = plain.flatten().to_vec();
+        let [correction, y] = fast::delta_step(&token, &mut tuned, |x| x);
+        let errors = [correction - token.write(&mut plain), y - plain.dot(&token.q), &aview1(&tuned) - &plain.flatten()];
+        prop_assert!(errors.iter().flatten().all(|error| error.abs() < 1e-12));
+    }
+
+    #[test]
+    fn parallel_results_keep_the_order_of_their_tasks(count in 0..300_usize) {
+        prop_assert_eq!(parallel::map(0..count, |task| 2 * task), Vec::from_iter((0..2 * count).step_by(2)));
     }
 }

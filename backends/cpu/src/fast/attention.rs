@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use layerdiff_core::Attention;
-use ndarray::parallel::prelude::*;
+use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, Axis, s};
 
-use crate::simd::{dot, exp_f32, reduce, tanh, vectorised};
+use crate::parallel;
+use crate::simd::{dot, exp_f32, fill, reduce, tanh, vectorised};
 
 /// Steps up to this wide run a token at a time, so that a token's bits do not depend on the width.
 const NARROW: usize = 8;
@@ -34,6 +35,61 @@ pub fn attend(
     y
 }
 
+/// The variance of each score `s = scale · Σ q·k` of an attention, which is
+/// `per_product · Σ (scale·q·k)² + per_score · s² + constant`.
+#[derive(Clone, Copy, Debug)]
+pub struct ScoreVariance {
+    /// If this is zero, one matrix product is saved.
+    pub per_product: f32,
+    /// It meets the score after any soft cap.
+    pub per_score: f32,
+    /// What every score has.
+    pub constant: f32,
+}
+
+/// Attention's result `o` for queries at positions from `start` on, and a lower bound of the variance that independent
+/// errors give it: `Σ p² · (variance of the score · (v − o)² + v²)` over the keys, whose probabilities are `p`.
+///
+/// The last term is for a relative error of each `p · v`, whose variance is the unit of all the others. The bound leaves
+/// out what f32 may have lost to cancellation, so it can be negative. A value that is not finite spoils nearby rows too.
+pub fn attention_with_variance(
+    op: &Attention,
+    [q, k, v]: [ArrayView2<f32>; 3],
+    start: usize,
+    ScoreVariance { per_product, per_score, constant }: ScoreVariance,
+) -> [Array2<f32>; 2] {
+    QueryBlock::map(op, [q.view(), k.view(), v.view()], start, true, |block| {
+        let mut p = block.scores();
+        // These end as p² times the variance of the score, without and with p² itself.
+        let [mut of_scores, mut of_all] = [(); 2].map(|()| Array2::zeros(p.dim()));
+        if per_product != 0.0 {
+            // Not `dot`, which lays its result out by columns if a head has one value.
+            let factor = per_product * (op.scale * op.scale) as f32;
+            general_mat_mul(factor, &block.q.pow2(), &block.k.pow2().t(), 0.0, &mut of_scores);
+        }
+        for row in 0..p.nrows() {
+            let [p, of_scores, of_all] = [&mut p, &mut of_scores, &mut of_all]
+                .map(|x| block.mask(row, x.row_mut(row).into_slice().expect("contiguous")));
+            fill(of_all, [p, of_scores], move |[s, of_products]| of_products + per_score * s * s + constant);
+            softmax(p);
+            fill(of_scores, [p, of_all], |[p, variance]| p * p * variance);
+            fill(of_all, [p, of_scores], |[p, of_score]| of_score + p * p);
+        }
+        // (v − o)² is expanded, so that each of its terms is a matrix product.
+        let (o, linear) = (block.mix(&p, block.v), block.mix(&of_scores, block.v));
+        let mut variance = block.mix(&of_all, block.v.pow2().view());
+        for (row, of_scores) in of_scores.outer_iter().enumerate() {
+            let total = of_scores.sum();
+            for ((variance, o), linear) in
+                variance.row_mut(row).iter_mut().zip(o.row(row)).zip(linear.row(row))
+            {
+                *variance = 0.9999 * (*variance + o * o * total) - 2.0 * o * linear;
+            }
+        }
+        [o, variance]
+    })
+}
+
 /// Some tokens' queries of the heads that share one KV head, and the keys and values that they see.
 pub struct QueryBlock<'a> {
     op: &'a Attention,
@@ -41,7 +97,7 @@ pub struct QueryBlock<'a> {
     pub q: Array2<f32>,
     /// One row for each position that any of the queries sees.
     pub k: ArrayView2<'a, f32>,
-    /// Likewise.
+    /// The values of the same positions.
     pub v: ArrayView2<'a, f32>,
     /// The first token's position.
     start: usize,
@@ -73,7 +129,7 @@ impl QueryBlock<'_> {
                 tasks.push((kv_head, first..first + tokens, blocks));
             }
         }
-        tasks.into_par_iter().for_each(|(kv_head, tokens, outputs)| {
+        parallel::for_each(tasks, |(kv_head, tokens, outputs)| {
             let keys = op.visible(start + tokens.start).start..start + tokens.end;
             let cached = s![keys, kv_head * op.head_dim..(kv_head + 1) * op.head_dim];
             let q = q.slice(s![tokens.clone(), kv_head * size.1..(kv_head + 1) * size.1]);
@@ -107,7 +163,7 @@ impl QueryBlock<'_> {
                 }
             }
         } else {
-            ndarray::linalg::general_mat_mul(scale, &self.q, &self.k.t(), 0.0, &mut scores);
+            general_mat_mul(scale, &self.q, &self.k.t(), 0.0, &mut scores);
         }
         match self.op.soft_cap {
             Some(cap) => {

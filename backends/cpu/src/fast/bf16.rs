@@ -9,11 +9,11 @@ const LANES: usize = 32;
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
-struct Vector([u16; LANES]);
+struct Bf16Vector([u16; LANES]);
 
 /// Rows of bf16 values. One exists only where the processor has the instruction.
 pub struct Bf16Rows {
-    vectors: Vec<Vector>,
+    vectors: Vec<Bf16Vector>,
     rows: usize,
 }
 
@@ -27,7 +27,7 @@ impl Bf16Rows {
         {
             return None;
         }
-        let (values, mut vectors) = (x.as_slice()?, vec![Vector([0; LANES]); x.len() / LANES]);
+        let (values, mut vectors) = (x.as_slice()?, vec![Bf16Vector([0; LANES]); x.len() / LANES]);
         let is_exact = crate::simd::vectorised(
             #[inline(always)]
             || {
@@ -80,7 +80,7 @@ mod kernel {
     use pulp::x86::V4;
 
     use super::Bf16Rows;
-    use crate::fast::widen::Widen;
+    use crate::fast::level::SimdLevel;
 
     /// Tokens that stay in registers, and weight rows that stay in the cache while all tokens pass.
     const TOKENS: usize = 6;

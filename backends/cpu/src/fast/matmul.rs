@@ -8,14 +8,15 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use layerdiff_core::Weight;
-use ndarray::parallel::prelude::*;
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, s};
 use pulp::Simd;
 
+use super::bf16::Bf16Rows;
 use crate::fast::decode::dequantize_row;
+use crate::fast::level::{SimdLevel, WithLevel, dispatch};
 use crate::fast::matvec::matvec;
 use crate::fast::padded::Padded;
-use crate::fast::widen::{Widen, WithWiden, dispatch};
+use crate::parallel;
 use crate::reference::assignments;
 
 /// Tokens that share a decoding of the weights. More would not stay in the cache while the tiles pass.
@@ -27,10 +28,45 @@ const TILE_VALUES: usize = 3 << 15;
 /// Weight rows that one pass over a token's values serves.
 const REGISTER_ROWS: usize = 4;
 /// Columns of a few tokens that stay in the first-level cache while a tile's rows pass.
-const STRETCH: usize = 768;
+const PASS_COLUMNS: usize = 768;
 
 thread_local! {
     static TILE: RefCell<Padded> = RefCell::default();
+}
+
+/// The rows `x` of a matmul, rounded to f32 and laid out once for products with many blocks of a matrix.
+pub struct MatmulInput {
+    rows: Padded,
+    bf16: Option<Bf16Rows>,
+}
+
+impl MatmulInput {
+    /// For products with the bits that [`apply`](super::apply) gives.
+    pub fn new(x: ArrayView2<f64>) -> Self {
+        Self { rows: Padded::of(x, |x| x as f32), bf16: None }
+    }
+
+    /// For products with blocks of `weight` only. If it and `x` are in bf16, [`times`](Self::times) uses the processor's
+    /// own instruction, where there is one. That is twice as fast, but sums in another order and reads subnormals as zero.
+    pub fn allowing_bf16(x: ArrayView2<f64>, weight: &Weight) -> Self {
+        Self { bf16: Bf16Rows::of(x, weight), ..Self::new(x) }
+    }
+
+    /// One row, followed by up to 15 zeros.
+    pub fn row(&self, index: usize) -> &[f32] {
+        self.rows.row(index)
+    }
+
+    /// `x · Wᵀ`.
+    pub fn times(&self, weight: &Weight) -> Array2<f32> {
+        let [y] = self.bf16.as_ref().map_or_else(|| products(weight, [&self.rows]), |x| [x.times(weight)]);
+        y
+    }
+
+    /// `x · Wᵀ`, and `other` times the squares of `Wᵀ`, for one decoding of the weights.
+    pub fn times_with_squares(&self, weight: &Weight, other: &Self) -> [Array2<f32>; 2] {
+        products(weight, [&self.rows, &other.rows])
+    }
 }
 
 /// `x · Wᵀ`.
@@ -40,10 +76,10 @@ pub fn project(weight: &Weight, x: ArrayView2<f32>) -> Array2<f32> {
     y
 }
 
-/// The rows of `y` must be contiguous.
+/// The same into `y`, whose rows must be contiguous.
 pub(crate) fn project_into(weight: &Weight, x: ArrayView2<f32>, mut y: ArrayViewMut2<f32>) {
-    let pieces = x.axis_chunks_iter(Axis(0), PIECE_TOKENS).into_par_iter();
-    pieces.zip(y.axis_chunks_iter_mut(Axis(0), PIECE_TOKENS)).for_each(|(x, y)| {
+    let pieces = x.axis_chunks_iter(Axis(0), PIECE_TOKENS).zip(y.axis_chunks_iter_mut(Axis(0), PIECE_TOKENS));
+    parallel::for_each(pieces, |(x, y)| {
         multiply_into(weight, &[&Padded::of(x, |x| x)], &mut [y]);
     });
 }
@@ -57,7 +93,7 @@ pub(crate) fn project_experts(
 ) {
     y.fill(f32::NAN);
     let y = Mutex::new(y);
-    assignments(experts, ids.mapv(f64::from).view()).par_iter().for_each(|work| {
+    parallel::for_each(assignments(experts, ids.mapv(f64::from).view()), |work| {
         let result = project(work.weight, work.gather(x).view());
         work.scatter(&result, &mut y.lock().expect("scattering does not panic"));
     });
@@ -70,7 +106,7 @@ pub fn products<const N: usize>(weight: &Weight, operands: [&Padded; N]) -> [Arr
     outputs
 }
 
-/// The rows of each output must be contiguous.
+/// The first operand times `Wᵀ`, and a second times the squares of `Wᵀ`. The rows of each output must be contiguous.
 fn multiply_into(weight: &Weight, operands: &[&Padded], outputs: &mut [ArrayViewMut2<f32>]) {
     if let ([x], [y]) = (operands, &mut *outputs)
         && x.rows() == 1
@@ -87,15 +123,16 @@ fn multiply_into(weight: &Weight, operands: &[&Padded], outputs: &mut [ArrayView
     let tasks = (0..weight.rows())
         .step_by(task_rows)
         .map(|first_row| (first_row, blocks.iter_mut().filter_map(Iterator::next).collect()));
-    tasks.collect::<Vec<_>>().into_par_iter().for_each(|(first_row, outputs)| {
+    parallel::for_each(tasks, |(first_row, outputs)| {
         TILE.with_borrow_mut(|tile| {
             tile.reshape(tile_rows, weight.columns());
-            dispatch(Task { weight, first_row, tile, operands, outputs });
+            dispatch(MatmulTask { weight, first_row, tile, operands, outputs });
         });
     });
 }
 
-struct Task<'a, 'y> {
+/// The products for as many weight rows as each output has columns, from `first_row` on.
+struct MatmulTask<'a, 'y> {
     weight: &'a Weight,
     first_row: usize,
     tile: &'a mut Padded,
@@ -103,9 +140,9 @@ struct Task<'a, 'y> {
     outputs: Vec<ArrayViewMut2<'y, f32>>,
 }
 
-impl WithWiden for Task<'_, '_> {
+impl WithLevel for MatmulTask<'_, '_> {
     #[inline(always)]
-    fn with<S: Widen>(mut self, simd: S) {
+    fn with<S: SimdLevel>(mut self, simd: S) {
         let total = self.outputs[0].ncols();
         for first in (0..total).step_by(self.tile.rows()) {
             let rows = self.tile.rows().min(total - first);
@@ -131,11 +168,11 @@ impl WithWiden for Task<'_, '_> {
     }
 }
 
-type Sums<S, const TOKENS: usize> = [[<S as Simd>::f32s; REGISTER_ROWS]; TOKENS];
+type Accumulators<S, const TOKENS: usize> = [[<S as Simd>::f32s; REGISTER_ROWS]; TOKENS];
 
 /// Fills the rows of `y` from `token` on, `TOKENS` at a time, and returns the first that it left.
 #[inline(always)]
-fn multiply<S: Widen, const TOKENS: usize>(
+fn multiply<S: SimdLevel, const TOKENS: usize>(
     simd: S,
     x: &Padded,
     tile: &Padded,
@@ -147,11 +184,11 @@ fn multiply<S: Widen, const TOKENS: usize>(
     }
     let (vectors, rows) = (x.stride() / S::F32_LANES, y.ncols());
     // One token's row is small enough as it is.
-    let stretch = if TOKENS == 1 { vectors } else { STRETCH / S::F32_LANES };
+    let pass = if TOKENS == 1 { vectors } else { PASS_COLUMNS / S::F32_LANES };
     let mut sums = vec![[[simd.splat_f32s(0.0); REGISTER_ROWS]; TOKENS]; rows.div_ceil(REGISTER_ROWS)];
     while token + TOKENS <= x.rows() {
-        for start in (0..vectors).step_by(stretch) {
-            let part = start..vectors.min(start + stretch);
+        for start in (0..vectors).step_by(pass) {
+            let part = start..vectors.min(start + pass);
             simd.vectorize(
                 #[inline(always)]
                 || accumulate(simd, &mut sums, (x, token), tile, part),
@@ -174,7 +211,7 @@ fn multiply<S: Widen, const TOKENS: usize>(
 #[inline(always)]
 fn accumulate<S: Simd, const TOKENS: usize>(
     simd: S,
-    all: &mut [Sums<S, TOKENS>],
+    all: &mut [Accumulators<S, TOKENS>],
     (x, token): (&Padded, usize),
     tile: &Padded,
     part: Range<usize>,

@@ -1,64 +1,70 @@
-//! One token times a [streamed](crate::fast::decode::streamed) matrix, summed in the order of the tuned matmul.
+//! One token times a matrix. The weights go from their decoder into the sums without being stored, and the sums have
+//! the order of the tuned matmul.
 
 use layerdiff_core::Weight;
-use rayon::prelude::*;
 
-use crate::fast::decode::streamed::{Stream, WithStream, stream};
-use crate::fast::widen::{Widen, WithWiden, dispatch};
+use super::decode::blocks::{BlockDecoder, WithDecoder, with_decoder};
+use super::level::{SimdLevel, WithLevel, dispatch, is_fallback};
+use crate::parallel;
 
 /// Weight rows whose sums run side by side, as each sum waits for its own last term.
 const ROWS: usize = 4;
 /// The fewest weights that are worth handing to another thread.
 const TASK_VALUES: usize = 1 << 16;
 
-/// Fills `y` with `W · x`, if the format of `weight` is streamed, and says whether it is.
-pub(crate) fn matvec(weight: &Weight, x: &[f32], y: &mut [f32]) -> bool {
-    matches!(weight.sources(), [source] if stream(source, Whole { weight, x, y }))
+/// Fills `y` with `W · x`, and says whether it did. That takes one [`BlockDecoder`] for all rows, and vector instructions.
+pub(super) fn matvec(weight: &Weight, x: &[f32], y: &mut [f32]) -> bool {
+    let [source] = weight.sources() else { return false };
+    !is_fallback() && with_decoder(source, Matvec { weight, first_row: 0, x, y })
 }
 
-struct Whole<'a> {
+/// The product for as many rows as `y` has, from `first_row` on.
+struct Matvec<'a> {
     weight: &'a Weight,
-    x: &'a [f32],
-    y: &'a mut [f32],
-}
-
-impl WithStream for Whole<'_> {
-    fn with(self, stream: impl Stream) {
-        let Self { weight, x, y } = self;
-        // A few long tasks for each thread, as the start of each is not prefetched.
-        let share = y.len().div_ceil(4 * rayon::current_num_threads());
-        let rows = TASK_VALUES.div_ceil(x.len()).max(share).next_multiple_of(ROWS);
-        let tasks = y.par_chunks_mut(rows).enumerate();
-        tasks.for_each(|(task, y)| dispatch(Part { weight, stream, first_row: task * rows, x, y }));
-    }
-}
-
-struct Part<'a, F> {
-    weight: &'a Weight,
-    /// Of its one source.
-    stream: F,
     first_row: usize,
     x: &'a [f32],
     y: &'a mut [f32],
 }
 
-impl<F: Stream> WithWiden for Part<'_, F> {
+impl Matvec<'_> {
+    /// Runs `work` on parts of the rows, on all cores.
+    fn split(self, work: &(dyn Fn(Matvec) + Sync)) {
+        let Self { weight, x, y, .. } = self;
+        // A few long tasks for each thread, as the start of each is not prefetched.
+        let share = y.len().div_ceil(4 * rayon::current_num_threads());
+        let rows = TASK_VALUES.div_ceil(x.len()).max(share).next_multiple_of(ROWS);
+        let tasks = (0..).step_by(rows).zip(y.chunks_mut(rows));
+        parallel::for_each(tasks, |(first_row, y)| work(Matvec { weight, first_row, x, y }));
+    }
+}
+
+impl WithDecoder for Matvec<'_> {
+    fn with(self, decoder: impl BlockDecoder) {
+        self.split(&|part| dispatch((part, decoder)));
+    }
+}
+
+impl<D: BlockDecoder> WithLevel for (Matvec<'_>, D) {
     #[inline(always)]
-    fn with<S: Widen>(self, simd: S) {
-        let (blocks, x) = (self.x.len() / F::VALUES, S::as_simd_f32s(self.x).0);
+    fn with<S: SimdLevel>(self, simd: S) {
+        if S::IS_FALLBACK {
+            unreachable!("`matvec` checked, so that the loop below is not compiled for this level");
+        }
+        let (Matvec { weight, first_row, x, y }, decoder) = self;
+        let (blocks, x) = (x.len() / D::VALUES, S::as_simd_f32s(x).0);
         // Each sum walks its own quarter of the rows, so that memory is read in long runs.
-        let (count, share) = (self.y.len(), self.y.len().div_ceil(ROWS));
+        let (count, share) = (y.len(), y.len().div_ceil(ROWS));
         for first in 0..share {
             let mut sums = [simd.splat_f32s(0.0); ROWS];
             let row = |index: usize| (first + index * share).min(count - 1);
             let mut starts = [0; ROWS];
             for (index, start) in starts.iter_mut().enumerate() {
-                *start = self.weight.place_of(self.first_row + row(index)).1 * blocks;
+                *start = weight.place_of(first_row + row(index)).1 * blocks;
             }
-            for (block, x) in x.chunks_exact(F::VALUES / S::F32_LANES).enumerate() {
+            for (block, x) in x.chunks_exact(D::VALUES / S::F32_LANES).enumerate() {
                 macro_rules! add {
                     ($($index:literal)*) => {$(
-                        self.stream.block(
+                        decoder.block(
                             simd,
                             starts[$index] + block,
                             #[inline(always)]
@@ -69,7 +75,7 @@ impl<F: Stream> WithWiden for Part<'_, F> {
                 add!(0 1 2 3);
             }
             for (index, sum) in simd.four_sums(sums).into_iter().enumerate() {
-                self.y[row(index)] = sum;
+                y[row(index)] = sum;
             }
         }
     }

@@ -1,84 +1,142 @@
-//! Runs each op by its tuned code.
+//! Runs whole ops, on the rows of a backend's call, of f32 arrays or of f64 arrays.
 
 use layerdiff_core::{Call, Layout, Op};
-use ndarray::parallel::prelude::*;
-use ndarray::{ArrayView2, ArrayViewMut2, Axis, ShapeBuilder, aview1, s};
+use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, ShapeBuilder, aview1, s};
 
+use super::attention::attend;
+use super::decode::dequantize_row;
 use super::matmul::{project_experts, project_into};
-use super::{Rowwise, attend, recurrent};
-use crate::reference;
+use super::recurrent::{conv, gated_delta};
+use super::tuned::Tuned;
+use crate::simd::map;
+use crate::{parallel, reference};
 
 /// The most values of a long step that are widened to f64 at once.
 const WIDE_VALUES: usize = 1 << 22;
 /// The fewest values that are worth handing to another thread.
 const TASK_VALUES: usize = 1 << 15;
 
-pub(crate) fn compute(op: &Op, call: &mut Call<'_, Vec<f32>>) {
-    let inputs: Vec<_> = call.inputs.iter().map(|input| view(input.buffer, input.layout)).collect();
-    let mut output = view_mut(call.output.buffer, call.output.layout);
-    let positions = call.start..call.start + call.tokens.len();
-    if op.is_recurrent() && call.start == 0 {
-        call.state[0][..op.state_lengths(0)[0]].fill(0.0);
-    }
-    let y = match op {
-        Op::Conv(op) => {
-            let state = view_mut(call.state[0], Layout::of_rows(0..op.taps - 1, op.channels()));
-            recurrent::conv(op, inputs[0], state)
-        }
-        Op::GatedDelta(op) => {
-            recurrent::gated_delta(op, [inputs[0], inputs[1], inputs[2]], call.state[0], |y| y as f32)
-        }
-        Op::Attention(op) => {
-            for (cache, new_rows) in call.state.iter_mut().zip(&inputs[1..]) {
-                view_mut(cache, Layout::of_rows(positions.clone(), op.kv_width())).assign(new_rows);
-            }
-            let filled = Layout::of_rows(0..positions.end, op.kv_width());
-            attend(op, inputs[0], view(call.state[0], filled), view(call.state[1], filled), call.start)
-        }
-        _ => return apply(op, call.tokens, call.start, &inputs, output),
+/// As [`reference::run`], but faster. Matmuls and attention are computed in f32, and other ops to 10 digits or more.
+///
+/// # Panics
+/// If the inputs do not fit the op.
+pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f64>]) -> Array2<f64> {
+    let shape = || {
+        let widths = Vec::from_iter(inputs.iter().map(|x| x.ncols()));
+        (positions.len(), op.output_width(&widths).expect("the inputs fit the op"))
     };
-    output.assign(&y);
+    let narrow = || Vec::from_iter(inputs.iter().map(|x| map([x], |[x]| x as f32)));
+    let widen = |y: Array2<f32>| map([&y], |[y]| f64::from(y));
+    match Tuned::of(op) {
+        Tuned::Rowwise(op) => {
+            let mut y = Array2::zeros(shape());
+            let inputs = [0, inputs.len() - 1].map(|input| inputs[input].as_standard_layout());
+            for (row, &position) in positions.iter().enumerate() {
+                let operands = inputs.each_ref().map(|x| x.row(row).to_slice().expect("a standard layout"));
+                op.row(position, operands, y.row_mut(row).into_slice().expect("a new array"), |y| y);
+            }
+            y
+        }
+        Tuned::Embed(_) | Tuned::Matmul(_) | Tuned::ExpertMatmul(_) => {
+            let (inputs, mut y) = (narrow(), Array2::zeros(shape()));
+            apply(op, tokens, 0, &Vec::from_iter(inputs.iter().map(|x| x.view())), y.view_mut());
+            widen(y)
+        }
+        Tuned::GatedDelta(op) => {
+            let end = positions.iter().max().map_or(0, |last| last + 1);
+            let inputs = [0, 1, 2].map(|input| inputs[input].slice(s![..end, ..]));
+            let mut state = vec![0.0; op.value_width() * op.key_dim];
+            gated_delta(op, inputs, &mut state, |y| y).select(Axis(0), positions)
+        }
+        Tuned::Attention(op) if positions.chunk_by(|&a, &b| a + 1 == b).count() == 1 => {
+            let inputs = narrow();
+            widen(attend(op, inputs[0].view(), inputs[1].view(), inputs[2].view(), positions[0]))
+        }
+        Tuned::Attention(_) | Tuned::Select(_) | Tuned::Conv(_) | Tuned::Reference => {
+            reference::run(op, tokens, positions, inputs)
+        }
+    }
 }
 
 /// Runs an op that has no state on `tokens` at the positions from `start` on, in f32.
 ///
 /// # Panics
-/// If the operands do not fit the op, or their rows are not contiguous.
-pub fn apply(
+/// If the op has a state, the operands do not fit it, or their rows are not contiguous.
+pub fn apply(op: &Op, tokens: &[u32], start: usize, inputs: &[ArrayView2<f32>], output: ArrayViewMut2<f32>) {
+    apply_with_state(op, tokens, start, inputs, &mut [], output);
+}
+
+/// Runs a call that has been validated.
+pub(crate) fn compute(op: &Op, call: &mut Call<'_, Vec<f32>>) {
+    let inputs = Vec::from_iter(call.inputs.iter().map(|input| view(input.buffer, input.layout)));
+    if op.is_recurrent() && call.start == 0 {
+        call.state[0][..op.state_lengths(0)[0]].fill(0.0);
+    }
+    let output = view_mut(call.output.buffer, call.output.layout);
+    apply_with_state(op, call.tokens, call.start, &inputs, &mut call.state, output);
+}
+
+fn apply_with_state(
     op: &Op,
     tokens: &[u32],
     start: usize,
     inputs: &[ArrayView2<f32>],
+    state: &mut [&mut Vec<f32>],
     mut output: ArrayViewMut2<f32>,
 ) {
-    if let Some(tuned) = Rowwise::of(op) {
-        let batch = TASK_VALUES.div_ceil(output.ncols());
-        output.outer_iter_mut().into_par_iter().enumerate().with_min_len(batch).for_each(|(row, y)| {
+    match Tuned::of(op) {
+        Tuned::Rowwise(op) => for_each_row(output, &|row, y| {
             let operands = [0, inputs.len() - 1].map(|input| inputs[input].row(row).to_slice());
-            let operands = operands.map(|row| row.expect("rows are contiguous"));
-            tuned.row(start + row, operands, y.into_slice().expect("rows are contiguous"), |y| y as f32);
-        });
-    } else if let Op::Matmul(op) = op {
-        project_into(&op.weight, inputs[0], output.view_mut());
-        op.bias.iter().for_each(|bias| output += &aview1(bias));
-    } else if let Op::ExpertMatmul(experts) = op {
-        project_experts(experts, inputs[0], inputs[1], output);
-    } else if let Op::Select(columns) = op {
-        for (mut y, x) in output.outer_iter_mut().zip(inputs[0].outer_iter()) {
-            y.iter_mut().zip(&**columns).for_each(|(y, &column)| *y = x[column]);
+            op.row(start + row, operands.map(|x| x.expect("rows are contiguous")), y, |y| y as f32);
+        }),
+        Tuned::Embed(table) => for_each_row(output, &|row, y| dequantize_row(table, tokens[row] as usize, y)),
+        Tuned::Select(columns) => for_each_row(output, &|row, y| {
+            let x = inputs[0].row(row);
+            y.iter_mut().zip(columns).for_each(|(y, &column)| *y = x[column]);
+        }),
+        Tuned::Matmul(op) => {
+            project_into(&op.weight, inputs[0], output.view_mut());
+            op.bias.iter().for_each(|bias| output += &aview1(bias));
         }
-    } else {
-        let batch = WIDE_VALUES.div_ceil(output.ncols());
-        for (first, mut y) in (0..).step_by(batch).zip(output.axis_chunks_iter_mut(Axis(0), batch)) {
-            let (rows, positions) =
-                (first..first + y.nrows(), Vec::from_iter((start + first..).take(y.nrows())));
-            let inputs: Vec<_> =
-                inputs.iter().map(|x| x.slice(s![rows.clone(), ..]).mapv(f64::from)).collect();
-            let inputs: Vec<_> = inputs.iter().map(|x| x.view()).collect();
-            let wide = reference::run(op, &tokens[rows], &positions, &inputs);
-            y.zip_mut_with(&wide, |y, &wide| *y = wide as f32);
+        Tuned::ExpertMatmul(experts) => project_experts(experts, inputs[0], inputs[1], output),
+        Tuned::Attention(op) => {
+            let end = start + tokens.len();
+            for (cache, new_rows) in state.iter_mut().zip(&inputs[1..]) {
+                view_mut(cache, Layout::of_rows(start..end, op.kv_width())).assign(new_rows);
+            }
+            let filled = Layout::of_rows(0..end, op.kv_width());
+            output.assign(&attend(op, inputs[0], view(state[0], filled), view(state[1], filled), start));
+        }
+        Tuned::Conv(op) => {
+            let state = view_mut(state[0], Layout::of_rows(0..op.taps - 1, op.channels()));
+            output.assign(&conv(op, inputs[0], state));
+        }
+        Tuned::GatedDelta(op) => {
+            output.assign(&gated_delta(op, [inputs[0], inputs[1], inputs[2]], state[0], |y| y as f32));
+        }
+        Tuned::Reference => {
+            let batch = WIDE_VALUES.div_ceil(output.ncols());
+            for (first, mut y) in (0..).step_by(batch).zip(output.axis_chunks_iter_mut(Axis(0), batch)) {
+                let rows = first..first + y.nrows();
+                let positions = Vec::from_iter(rows.clone().map(|row| start + row));
+                let inputs =
+                    Vec::from_iter(inputs.iter().map(|x| x.slice(s![rows.clone(), ..]).mapv(f64::from)));
+                let inputs = Vec::from_iter(inputs.iter().map(|x| x.view()));
+                let wide = reference::run(op, &tokens[rows], &positions, &inputs);
+                y.zip_mut_with(&wide, |y, &wide| *y = wide as f32);
+            }
         }
     }
+}
+
+/// Calls `fill` with each row of `output` and its index, on all cores.
+fn for_each_row(mut output: ArrayViewMut2<f32>, fill: &(dyn Fn(usize, &mut [f32]) + Sync)) {
+    let batch = TASK_VALUES.div_ceil(output.ncols());
+    parallel::for_each(output.axis_chunks_iter_mut(Axis(0), batch).enumerate(), |(task, mut rows)| {
+        for (row, y) in (task * batch..).zip(rows.outer_iter_mut()) {
+            fill(row, y.into_slice().expect("rows are contiguous"));
+        }
+    });
 }
 
 fn view(buffer: &[f32], at: Layout) -> ArrayView2<'_, f32> {

@@ -25,12 +25,12 @@ impl Padded {
         padded.reshape(x.nrows(), x.ncols());
         for (index, row) in x.outer_iter().enumerate() {
             let row = row.as_standard_layout();
-            fill(padded.values_mut(index), [row.as_slice().unwrap_or_default()], move |[x]| value(x));
+            fill(padded.values_mut(index), [row.as_slice().expect("a standard layout")], move |[x]| value(x));
         }
         padded
     }
 
-    /// Takes a new shape, with any values.
+    /// Takes a new shape. The values are garbage until they are written.
     pub(crate) fn reshape(&mut self, rows: usize, columns: usize) {
         if (rows, columns) == (self.rows, self.columns) {
             return;

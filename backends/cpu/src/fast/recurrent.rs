@@ -2,11 +2,12 @@
 
 use layerdiff_core::{Conv, GatedDelta};
 use ndarray::{Array1, Array2, ArrayView2, ArrayViewMut2, Axis, concatenate, s};
-use rayon::prelude::*;
 
+use crate::parallel;
 use crate::reference::DeltaHead;
 use crate::simd::{add_scaled, dot_wide, fill, vectorised};
 
+/// The convolution of consecutive tokens. `state` holds the rows before them.
 pub(crate) fn conv(op: &Conv, x: ArrayView2<f32>, mut state: ArrayViewMut2<f32>) -> Array2<f32> {
     let joined = concatenate![Axis(0), state, x];
     state.assign(&joined.slice(s![x.nrows().., ..]));
@@ -22,7 +23,7 @@ pub(crate) fn conv(op: &Conv, x: ArrayView2<f32>, mut state: ArrayViewMut2<f32>)
     y
 }
 
-/// The gated delta rule on consecutive tokens. `store` makes a result a value.
+/// The gated delta rule on consecutive tokens. `store` rounds a result to the type that holds it.
 ///
 /// The state is stored after every token, and not every step, so a token has the same bits at any width.
 pub fn gated_delta<T: Copy + Default + Into<f64> + Send + Sync>(
@@ -33,16 +34,15 @@ pub fn gated_delta<T: Copy + Default + Into<f64> + Send + Sync>(
 ) -> Array2<T> {
     let inputs = inputs.map(|x| x.mapv(Into::into));
     let mut y = Array2::default((inputs[0].nrows(), op.value_width()));
-    let heads = y.axis_chunks_iter_mut(Axis(1), op.value_dim).into_par_iter();
-    heads.zip(state.par_chunks_mut(op.value_dim * op.key_dim)).enumerate().for_each(
-        |(head, (mut y, state))| {
-            for (token, mut y) in y.outer_iter_mut().enumerate() {
-                let token = DeltaHead::new(op, head, inputs.each_ref().map(|x| x.row(token)));
-                let [_, result] = delta_step(&token, state, store);
-                y.zip_mut_with(&result, |y, &result| *y = store(result));
-            }
-        },
-    );
+    let heads =
+        y.axis_chunks_iter_mut(Axis(1), op.value_dim).zip(state.chunks_mut(op.value_dim * op.key_dim));
+    parallel::for_each(heads.enumerate(), |(head, (mut y, state))| {
+        for (token, mut y) in y.outer_iter_mut().enumerate() {
+            let token = DeltaHead::new(op, head, inputs.each_ref().map(|x| x.row(token)));
+            let [_, result] = delta_step(&token, state, store);
+            y.zip_mut_with(&result, |y, &result| *y = store(result));
+        }
+    });
     y
 }
 

@@ -1,15 +1,16 @@
 //! Every op in plain f64. These functions are the specification, so they stay close to the formulas.
 
+mod decode;
 mod experts;
 mod recurrent;
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use layerdiff_core::{Activation, Attention, Factors, Matmul, Op, RmsNorm, Rope, Weight};
-use ndarray::parallel::prelude::*;
-use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, Zip, aview1, s};
+use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, aview1, s};
 
-use crate::fast::decode::{dequantize, dequantize_row};
+use crate::parallel;
+pub use decode::dequantize;
 pub use experts::{
     Assignment, assignments, every_expert, expert_matmul, router_weights, top_k, weighted_sum,
 };
@@ -33,12 +34,12 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
         Op::RmsNorm(op) => rms_norm(op, inputs[0]),
         Op::Rope(op) => rope(op, inputs[0], positions),
         Op::Attention(op) => attention(op, inputs[0], inputs[1], inputs[2], positions),
-        Op::Activation(kind) => Zip::from(inputs[0]).par_map_collect(|&x| activation(*kind, x)),
+        Op::Activation(kind) => each_value(inputs[0], &|x| activation(*kind, x)),
         Op::Mul => &inputs[0] * &inputs[1],
         Op::Add => &inputs[0] + &inputs[1],
         Op::Scale(factor) => &inputs[0] * *factor,
         Op::Rescale(op) => &inputs[0] * &factors(op, inputs, positions),
-        Op::SoftCap(cap) => Zip::from(inputs[0]).par_map_collect(|&x| soft_cap(*cap, x)),
+        Op::SoftCap(cap) => each_value(inputs[0], &|x| soft_cap(*cap, x)),
         Op::Select(columns) => Array2::from_shape_fn((tokens.len(), columns.len()), |(row, column)| {
             inputs[0][[row, columns[column]]]
         }),
@@ -54,6 +55,14 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
     }
 }
 
+/// `function` of each element of `x`, on all cores.
+fn each_value(x: ArrayView2<f64>, function: &(dyn Fn(f64) -> f64 + Sync)) -> Array2<f64> {
+    let mut y = x.as_standard_layout().into_owned();
+    let tasks = y.as_slice_mut().expect("a standard layout").chunks_mut(4096);
+    parallel::for_each(tasks, |values| values.iter_mut().for_each(|x| *x = function(*x)));
+    y
+}
+
 /// The factor of each element of the first input. A second input holds the ids of experts.
 pub fn factors(op: &Factors, inputs: &[ArrayView2<f64>], positions: &[usize]) -> Array2<f64> {
     let mut factors = Array2::zeros(inputs[0].dim());
@@ -67,10 +76,8 @@ pub fn factors(op: &Factors, inputs: &[ArrayView2<f64>], positions: &[usize]) ->
 /// The table's row for each token.
 pub fn embed(table: &Weight, tokens: &[u32]) -> Array2<f64> {
     let mut y = Array2::zeros((tokens.len(), table.columns()));
-    let mut row = vec![0.0; table.columns()];
     for (mut y, &token) in y.outer_iter_mut().zip(tokens) {
-        dequantize_row(table, token as usize, &mut row);
-        y.assign(&aview1(&row).mapv(f64::from));
+        y.assign(&dequantize(&table.block(token as usize, 1)).row(0).mapv(f64::from));
     }
     y
 }
@@ -91,8 +98,8 @@ pub fn by_weight_blocks(
     columns: impl Fn(Array2<f64>) -> Array2<f64> + Sync,
 ) -> Array2<f64> {
     let mut y = Array2::zeros((tokens, weight.rows()));
-    let blocks = y.axis_chunks_iter_mut(Axis(1), BLOCK_ROWS).into_par_iter().zip(weight.blocks(BLOCK_ROWS));
-    blocks.for_each(|(mut y, block)| y.assign(&columns(dequantize(&block).mapv(f64::from))));
+    let blocks = y.axis_chunks_iter_mut(Axis(1), BLOCK_ROWS).zip(weight.blocks(BLOCK_ROWS));
+    parallel::for_each(blocks, |(mut y, block)| y.assign(&columns(dequantize(&block).mapv(f64::from))));
     y
 }
 
@@ -145,7 +152,8 @@ pub fn attention(
 ) -> Array2<f64> {
     let columns = |head: usize| head * op.head_dim..(head + 1) * op.head_dim;
     let mut y = Array2::zeros(q.dim());
-    Zip::from(y.rows_mut()).and(q.rows()).and(positions).par_for_each(|mut y, q, &position| {
+    assert_eq!(positions.len(), q.nrows(), "each query has a position");
+    parallel::for_each(y.outer_iter_mut().zip(q.outer_iter()).zip(positions), |((mut y, q), &position)| {
         for head in 0..op.heads {
             let cached = s![op.visible(position), columns(head / (op.heads / op.kv_heads))];
             let scores = k.slice(cached).dot(&q.slice(s![columns(head)])) * op.scale;

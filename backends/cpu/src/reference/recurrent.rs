@@ -1,9 +1,7 @@
 //! The ops with a recurrent state. Their inputs have one row for each position from 0 on.
 
-use layerdiff_core::{Activation, Conv, GatedDelta};
+use layerdiff_core::{Conv, GatedDelta};
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, aview1, s};
-
-use super::activation;
 
 /// `y[t] = Σ weight[i] · x[t − (taps − 1) + i]`, at each of `positions`.
 pub fn conv(op: &Conv, x: ArrayView2<f64>, positions: &[usize]) -> Array2<f64> {
@@ -42,7 +40,7 @@ impl DeltaHead {
             q: unit(q) / (op.key_dim as f64).sqrt(),
             k: unit(k),
             v: v.to_owned(),
-            beta: activation(Activation::Sigmoid, b[head]),
+            beta: 1.0 / (1.0 + (-b[head]).exp()),
             log_decay: -f64::from(op.rate[head]) * softplus(a[head] + f64::from(op.bias[head])),
         }
     }

@@ -3,7 +3,8 @@
 use layerdiff_core::{Encoding, Ggml, Weight};
 use ndarray::Array2;
 
-use super::{f16_at, k};
+use super::k;
+use crate::fast::scalars::f16_at;
 use crate::simd::each;
 
 /// The value that a code of 0 stands for in each group of a row, `[rows, groups]`, if the format's codes

@@ -2,34 +2,9 @@
 
 use layerdiff_core::{Fp8, Microscaled};
 
-use super::{EACH_BYTE, factor, u64_at};
-use crate::fast::lanes::{At, Values};
-use crate::fast::widen::Widen;
-
-/// A float of a sign, `EXPONENT` bits and `MANTISSA` bits that has subnormals, but no infinity or NaN.
-#[inline(always)]
-const fn minifloat<const EXPONENT: u32, const MANTISSA: u32>(code: u16) -> f32 {
-    let (width, bias) = (EXPONENT + MANTISSA, (1 << (EXPONENT - 1)) - 1);
-    let (sign, magnitude) = ((code as u32) >> width << 31, code as u32 & ((1 << width) - 1));
-    let normal = f32::from_bits((magnitude << (23 - MANTISSA)) + ((127 - bias) << 23));
-    let subnormal = magnitude as i32 as f32 / (1 << (bias + MANTISSA - 1)) as f32;
-    f32::from_bits(sign | if magnitude >> MANTISSA == 0 { subnormal } else { normal }.to_bits())
-}
-
-/// Most blocks have an f16 scale, and converting one takes as long as decoding the block.
-#[inline(always)]
-pub fn f16(code: u16) -> f32 {
-    static ALL: [f32; 1 << 16] = {
-        let (mut all, mut code) = ([0.0; 1 << 16], 0);
-        while code < all.len() {
-            let finite = minifloat::<5, 10>(code as u16).to_bits();
-            all[code] = f32::from_bits(if code & 0x7C00 == 0x7C00 { finite | 0xFF << 23 } else { finite });
-            code += 1;
-        }
-        all
-    };
-    ALL[usize::from(code)]
-}
+use crate::fast::level::SimdLevel;
+use crate::fast::scalars::{EACH_BYTE, float_at, minifloat, u64_at};
+use crate::fast::vector::{Floats, VectorAt};
 
 /// The value of each code, times `factor`, plus `zero`.
 const fn table<const EXPONENT: u32, const MANTISSA: u32, const CODES: usize>(
@@ -66,14 +41,14 @@ fn e8m0(code: u8) -> f32 {
 }
 
 #[inline(always)]
-pub fn mxfp4<S: Widen>(block: &[u8; 17], at: At<S>) -> Values<S> {
+pub fn mxfp4<S: SimdLevel>(block: &[u8; 17], at: VectorAt<S>) -> Floats<S> {
     // Halved, even the code of NaN is a number.
     let half_scale = block[0].checked_sub(1).map_or(e8m0(0) / 2.0, e8m0);
     at.runs::<4, 16>(&block[1..]).among(&DOUBLED) * half_scale
 }
 
 #[inline(always)]
-pub fn nvfp4<S: Widen>(block: &[u8; 36], at: At<S>) -> Values<S> {
+pub fn nvfp4<S: SimdLevel>(block: &[u8; 36], at: VectorAt<S>) -> Floats<S> {
     const HALVED: [f32; 128] = table::<4, 3, 128>(0.5, 0.0);
     let (scale, word) = (block[at.index / 16], u64_at(block, 4 + at.index / 16 * 8));
     // The scale has no sign, and ggml reads NaN as zero.
@@ -83,12 +58,12 @@ pub fn nvfp4<S: Widen>(block: &[u8; 36], at: At<S>) -> Values<S> {
 
 /// In MLX a byte holds two neighbours.
 #[inline(always)]
-pub fn mlx_mxfp4<S: Widen>(codes: &[u8; 16], at: At<S>, scale: u8) -> Values<S> {
+pub fn mlx_mxfp4<S: SimdLevel>(codes: &[u8; 16], at: VectorAt<S>, scale: u8) -> Floats<S> {
     at.stream::<4>(codes).among(&E2M1) * e8m0(scale)
 }
 
 #[inline(always)]
-pub fn mlx_nvfp4<S: Widen>(codes: &[u8; 8], at: At<S>, scale: u8) -> Values<S> {
+pub fn mlx_nvfp4<S: SimdLevel>(codes: &[u8; 8], at: VectorAt<S>, scale: u8) -> Floats<S> {
     const SCALES: [f32; 256] = {
         let mut all = table::<4, 3, 256>(1.0, -0.0);
         (all[0x7F], all[0xFF]) = (f32::NAN, f32::NAN);
@@ -118,7 +93,7 @@ pub fn fp8_row(packed: &Fp8, row: usize, out: &mut [f32]) {
     let scales = &packed.scales[packed.scales_of(row, 1, out.len())];
     let codes = packed.codes[row * out.len()..].chunks(packed.tile_columns);
     for (tile, (out, codes)) in out.chunks_mut(packed.tile_columns).zip(codes).enumerate() {
-        let scale = factor(packed.precision, scales, tile);
+        let scale = float_at(packed.precision, scales, tile);
         for (out, &code) in out.iter_mut().zip(codes) {
             *out = e4m3(code) * scale;
         }

@@ -1,18 +1,17 @@
 //! ggml's IQ formats, whose codes select entries of a codebook. An octet is eight consecutive values.
 
-use super::floats::f16;
-use super::{EACH_BYTE, f16_at, u16_at, u32_at, u64_at};
-use crate::fast::lanes::{At, Values, code};
-use crate::fast::widen::Widen;
+use crate::fast::level::SimdLevel;
+use crate::fast::scalars::{EACH_BYTE, f16, f16_at, u16_at, u32_at, u64_at};
+use crate::fast::vector::{Floats, VectorAt, code};
 use crate::simd::each;
 
 /// A block's codebook, and the scale of each 16 values.
-pub struct Factors<'a> {
+pub struct ScaledCodebook<'a> {
     codebook: &'a [u8],
     scales: [f32; 16],
 }
 
-impl<'a> Factors<'a> {
+impl<'a> ScaledCodebook<'a> {
     /// A group whose code is n has a scale of 2n + 1 steps.
     #[inline(always)]
     fn new(codebook: &'a [u8], step: f32, code: impl Fn(usize) -> u32) -> Self {
@@ -32,7 +31,7 @@ impl<'a> Factors<'a> {
 
     /// `octet` gives magnitudes, of which none is zero, and a byte whose set bits negate them.
     #[inline(always)]
-    fn signed<S: Widen>(&self, at: At<S>, octet: impl Fn(usize) -> (u64, u8)) -> Values<S> {
+    fn signed<S: SimdLevel>(&self, at: VectorAt<S>, octet: impl Fn(usize) -> (u64, u8)) -> Floats<S> {
         const MASKS: [u64; 256] = {
             let (mut masks, mut bit) = ([0; 256], 0);
             while bit < 256 * 8 {
@@ -49,12 +48,12 @@ impl<'a> Factors<'a> {
                 (magnitudes ^ mask) + (mask & EACH_BYTE)
             },
         );
-        codes.values() * self.scales[at.index / 16]
+        codes.floats() * self.scales[at.index / 16]
     }
 
     /// `octet` gives ternary values, and whether they move down by an eighth, or else up. The scales are an eighth's.
     #[inline(always)]
-    fn shifted<S: Widen>(&self, at: At<S>, octet: impl Fn(usize) -> (u64, bool)) -> Values<S> {
+    fn shifted<S: SimdLevel>(&self, at: VectorAt<S>, octet: impl Fn(usize) -> (u64, bool)) -> Floats<S> {
         let codes = at.octets(
             #[inline(always)]
             |index| {
@@ -63,7 +62,7 @@ impl<'a> Factors<'a> {
                 8 * from_zero + u64::from(!is_down) * 2 * EACH_BYTE
             },
         );
-        (codes.values() - 9.0) * self.scales[at.index / 16]
+        (codes.floats() - 9.0) * self.scales[at.index / 16]
     }
 }
 
@@ -82,12 +81,14 @@ fn with_parity(signs: u32) -> u8 {
 }
 
 #[inline(always)]
-pub fn iq1_s_factors<'a>(block: &[u8; 50], codebook: &'a [u8]) -> Factors<'a> {
-    Factors::new(codebook, f16_at(block, 0) / 8.0, |group| u32::from(block[35 + group / 2 * 2] >> 4 & 7))
+pub fn iq1_s_factors<'a>(block: &[u8; 50], codebook: &'a [u8]) -> ScaledCodebook<'a> {
+    ScaledCodebook::new(codebook, f16_at(block, 0) / 8.0, |group| {
+        u32::from(block[35 + group / 2 * 2] >> 4 & 7)
+    })
 }
 
 #[inline(always)]
-pub fn iq1_s<S: Widen>(block: &[u8; 50], at: At<S>, factors: &Factors) -> Values<S> {
+pub fn iq1_s<S: SimdLevel>(block: &[u8; 50], at: VectorAt<S>, factors: &ScaledCodebook) -> Floats<S> {
     let word = usize::from(u16_at(block, 34 + at.index / 32 * 2));
     factors.shifted(at, |octet| {
         (factors.octet(usize::from(block[2 + octet]) | (word >> (octet % 4 * 3) & 7) << 8), word >> 15 == 1)
@@ -96,14 +97,14 @@ pub fn iq1_s<S: Widen>(block: &[u8; 50], at: At<S>, factors: &Factors) -> Values
 
 /// Each of the last four u16 holds four scales under one nibble of the f16.
 #[inline(always)]
-pub fn iq1_m_factors<'a>(block: &[u8; 56], codebook: &'a [u8]) -> Factors<'a> {
+pub fn iq1_m_factors<'a>(block: &[u8; 56], codebook: &'a [u8]) -> ScaledCodebook<'a> {
     let word = |quarter: usize| u16_at(block, 48 + 2 * quarter);
     let step = f16(word(0) >> 12 | word(1) >> 12 << 4 | word(2) >> 12 << 8 | word(3) >> 12 << 12);
-    Factors::new(codebook, step / 8.0, |group| u32::from(word(group / 4)) >> (group % 4 * 3) & 7)
+    ScaledCodebook::new(codebook, step / 8.0, |group| u32::from(word(group / 4)) >> (group % 4 * 3) & 7)
 }
 
 #[inline(always)]
-pub fn iq1_m<S: Widen>(block: &[u8; 56], at: At<S>, factors: &Factors) -> Values<S> {
+pub fn iq1_m<S: SimdLevel>(block: &[u8; 56], at: VectorAt<S>, factors: &ScaledCodebook) -> Floats<S> {
     factors.shifted(at, |octet| {
         let high = code::<4, 1>(&block[32..], octet);
         (factors.octet(usize::from(block[octet]) | usize::from(high & 7) << 8), high >= 8)
@@ -112,12 +113,12 @@ pub fn iq1_m<S: Widen>(block: &[u8; 56], at: At<S>, factors: &Factors) -> Values
 
 /// In IQ2_XXS and IQ3_XXS, each 32 values have a word with the signs of their four octets, then their scale.
 #[inline(always)]
-pub fn iq2_xxs_factors<'a>(block: &[u8; 66], codebook: &'a [u8]) -> Factors<'a> {
-    Factors::new(codebook, f16_at(block, 0) / 8.0, |group| u32::from(block[9 + group / 2 * 8] >> 4))
+pub fn iq2_xxs_factors<'a>(block: &[u8; 66], codebook: &'a [u8]) -> ScaledCodebook<'a> {
+    ScaledCodebook::new(codebook, f16_at(block, 0) / 8.0, |group| u32::from(block[9 + group / 2 * 8] >> 4))
 }
 
 #[inline(always)]
-pub fn iq2_xxs<S: Widen>(block: &[u8; 66], at: At<S>, factors: &Factors) -> Values<S> {
+pub fn iq2_xxs<S: SimdLevel>(block: &[u8; 66], at: VectorAt<S>, factors: &ScaledCodebook) -> Floats<S> {
     let (first, signs) = (2 + at.index / 32 * 8, u32_at(block, 6 + at.index / 32 * 8));
     factors.signed(at, |octet| {
         (factors.octet(block[first + octet % 4].into()), with_parity(signs >> (octet % 4 * 7)))
@@ -125,12 +126,12 @@ pub fn iq2_xxs<S: Widen>(block: &[u8; 66], at: At<S>, factors: &Factors) -> Valu
 }
 
 #[inline(always)]
-pub fn iq3_xxs_factors<'a>(block: &[u8; 98], codebook: &'a [u8]) -> Factors<'a> {
-    Factors::new(codebook, f16_at(block, 0) / 4.0, |group| u32::from(block[69 + group / 2 * 4] >> 4))
+pub fn iq3_xxs_factors<'a>(block: &[u8; 98], codebook: &'a [u8]) -> ScaledCodebook<'a> {
+    ScaledCodebook::new(codebook, f16_at(block, 0) / 4.0, |group| u32::from(block[69 + group / 2 * 4] >> 4))
 }
 
 #[inline(always)]
-pub fn iq3_xxs<S: Widen>(block: &[u8; 98], at: At<S>, factors: &Factors) -> Values<S> {
+pub fn iq3_xxs<S: SimdLevel>(block: &[u8; 98], at: VectorAt<S>, factors: &ScaledCodebook) -> Floats<S> {
     let signs = u32_at(block, 66 + at.index / 32 * 4);
     factors.signed(at, |octet| {
         let codes = [block[2 + 2 * octet].into(), block[3 + 2 * octet].into()];
@@ -140,12 +141,14 @@ pub fn iq3_xxs<S: Widen>(block: &[u8; 98], at: At<S>, factors: &Factors) -> Valu
 
 /// IQ2_XS and IQ2_S end in a nibble for each 16 values.
 #[inline(always)]
-pub fn iq2_factors<'a, const BYTES: usize>(block: &[u8; BYTES], codebook: &'a [u8]) -> Factors<'a> {
-    Factors::new(codebook, f16_at(block, 0) / 8.0, |group| code::<4, 1>(&block[BYTES - 8..], group).into())
+pub fn iq2_factors<'a, const BYTES: usize>(block: &[u8; BYTES], codebook: &'a [u8]) -> ScaledCodebook<'a> {
+    ScaledCodebook::new(codebook, f16_at(block, 0) / 8.0, |group| {
+        code::<4, 1>(&block[BYTES - 8..], group).into()
+    })
 }
 
 #[inline(always)]
-pub fn iq2_xs<S: Widen>(block: &[u8; 74], at: At<S>, factors: &Factors) -> Values<S> {
+pub fn iq2_xs<S: SimdLevel>(block: &[u8; 74], at: VectorAt<S>, factors: &ScaledCodebook) -> Floats<S> {
     factors.signed(at, |octet| {
         let word = u16_at(block, 2 + 2 * octet);
         (factors.octet(usize::from(word & 511)), with_parity(u32::from(word >> 9)))
@@ -153,7 +156,7 @@ pub fn iq2_xs<S: Widen>(block: &[u8; 74], at: At<S>, factors: &Factors) -> Value
 }
 
 #[inline(always)]
-pub fn iq2_s<S: Widen>(block: &[u8; 82], at: At<S>, factors: &Factors) -> Values<S> {
+pub fn iq2_s<S: SimdLevel>(block: &[u8; 82], at: VectorAt<S>, factors: &ScaledCodebook) -> Floats<S> {
     factors.signed(at, |octet| {
         let high = usize::from(code::<2, 1>(&block[66..], octet));
         (factors.octet(usize::from(block[2 + octet]) | high << 8), block[34 + octet])
@@ -161,12 +164,12 @@ pub fn iq2_s<S: Widen>(block: &[u8; 82], at: At<S>, factors: &Factors) -> Values
 }
 
 #[inline(always)]
-pub fn iq3_s_factors<'a>(block: &[u8; 110], codebook: &'a [u8]) -> Factors<'a> {
-    Factors::new(codebook, f16_at(block, 0), |group| code::<4, 1>(&block[106..], group / 2).into())
+pub fn iq3_s_factors<'a>(block: &[u8; 110], codebook: &'a [u8]) -> ScaledCodebook<'a> {
+    ScaledCodebook::new(codebook, f16_at(block, 0), |group| code::<4, 1>(&block[106..], group / 2).into())
 }
 
 #[inline(always)]
-pub fn iq3_s<S: Widen>(block: &[u8; 110], at: At<S>, factors: &Factors) -> Values<S> {
+pub fn iq3_s<S: SimdLevel>(block: &[u8; 110], at: VectorAt<S>, factors: &ScaledCodebook) -> Floats<S> {
     let high = usize::from(block[66 + at.index / 32]);
     let code = |quartet: usize| usize::from(block[2 + quartet]) | (high >> (quartet % 8) & 1) << 8;
     factors.signed(at, |octet| (factors.quartets([code(2 * octet), code(2 * octet + 1)]), block[74 + octet]))
@@ -180,12 +183,12 @@ pub fn levels(codebook: &[u8]) -> [f32; 16] {
 }
 
 #[inline(always)]
-pub fn iq4_nl<S: Widen>(block: &[u8; 18], at: At<S>, levels: &[f32; 16]) -> Values<S> {
+pub fn iq4_nl<S: SimdLevel>(block: &[u8; 18], at: VectorAt<S>, levels: &[f32; 16]) -> Floats<S> {
     at.runs::<4, 16>(&block[2..]).among(levels) * f16_at(block, 0)
 }
 
 #[inline(always)]
-pub fn iq4_xs<S: Widen>(block: &[u8; 136], at: At<S>, levels: &[f32; 16]) -> Values<S> {
+pub fn iq4_xs<S: SimdLevel>(block: &[u8; 136], at: VectorAt<S>, levels: &[f32; 16]) -> Floats<S> {
     let steps = code::<4, 1>(&block[4..], at.index / 32) | code::<2, 1>(&block[2..], at.index / 32) << 4;
     at.runs::<4, 16>(&block[8..]).among(levels) * (f16_at(block, 0) * (f32::from(steps) - 32.0))
 }

@@ -2,9 +2,9 @@
 //!
 //! Each format has one function for the factors of a block's groups, and one for its values.
 
-use super::{f16_at, u32_at};
-use crate::fast::lanes::{At, Values, code};
-use crate::fast::widen::Widen;
+use crate::fast::level::SimdLevel;
+use crate::fast::scalars::{f16_at, u32_at};
+use crate::fast::vector::{Floats, VectorAt, code};
 use crate::simd::each;
 
 /// The scale of each group, then the minimum of each.
@@ -15,8 +15,12 @@ pub fn q2_k_factors(block: &[u8; 84]) -> [[f32; 16]; 2] {
 }
 
 #[inline(always)]
-pub fn q2_k<S: Widen>(block: &[u8; 84], at: At<S>, [scales, minimums]: &[[f32; 16]; 2]) -> Values<S> {
-    (at.runs::<2, 32>(&block[16..]) & 3).values() * scales[at.index / 16] - minimums[at.index / 16]
+pub fn q2_k<S: SimdLevel>(
+    block: &[u8; 84],
+    at: VectorAt<S>,
+    [scales, minimums]: &[[f32; 16]; 2],
+) -> Floats<S> {
+    (at.runs::<2, 32>(&block[16..]) & 3).floats() * scales[at.index / 16] - minimums[at.index / 16]
 }
 
 #[inline(always)]
@@ -28,9 +32,9 @@ pub fn q3_k_scales(block: &[u8; 110]) -> [f32; 16] {
 }
 
 #[inline(always)]
-pub fn q3_k<S: Widen>(block: &[u8; 110], at: At<S>, scales: &[f32; 16]) -> Values<S> {
+pub fn q3_k<S: SimdLevel>(block: &[u8; 110], at: VectorAt<S>, scales: &[f32; 16]) -> Floats<S> {
     let codes = at.runs::<2, 32>(&block[32..]) & 3 | at.runs::<1, 32>(block) << 2 & 4;
-    (codes.values() - 4.0) * scales[at.index / 16]
+    (codes.floats() - 4.0) * scales[at.index / 16]
 }
 
 /// The eight scales of a Q4_K or Q5_K block, then its minimums. Each code has six bits: those of the first four
@@ -45,7 +49,7 @@ pub fn q4_k_factors<const BYTES: usize>(block: &[u8; BYTES]) -> [f32; 16] {
 }
 
 #[inline(always)]
-pub fn q4_k<S: Widen>(block: &[u8; 144], at: At<S>, factors: &[f32; 16]) -> Values<S> {
+pub fn q4_k<S: SimdLevel>(block: &[u8; 144], at: VectorAt<S>, factors: &[f32; 16]) -> Floats<S> {
     let (scale, minimum) = (factors[at.index / 32], factors[8 + at.index / 32]);
     at.runs::<4, 32>(&block[16..]).of_nibbles(
         #[inline(always)]
@@ -54,9 +58,9 @@ pub fn q4_k<S: Widen>(block: &[u8; 144], at: At<S>, factors: &[f32; 16]) -> Valu
 }
 
 #[inline(always)]
-pub fn q5_k<S: Widen>(block: &[u8; 176], at: At<S>, factors: &[f32; 16]) -> Values<S> {
+pub fn q5_k<S: SimdLevel>(block: &[u8; 176], at: VectorAt<S>, factors: &[f32; 16]) -> Floats<S> {
     let codes = at.runs::<4, 32>(&block[48..]) & 15 | at.runs::<1, 32>(&block[16..]) << 4 & 16;
-    codes.values() * factors[at.index / 32] - factors[8 + at.index / 32]
+    codes.floats() * factors[at.index / 32] - factors[8 + at.index / 32]
 }
 
 #[inline(always)]
@@ -66,7 +70,7 @@ pub fn q6_k_scales(block: &[u8; 210]) -> [f32; 16] {
 }
 
 #[inline(always)]
-pub fn q6_k<S: Widen>(block: &[u8; 210], at: At<S>, scales: &[f32; 16]) -> Values<S> {
+pub fn q6_k<S: SimdLevel>(block: &[u8; 210], at: VectorAt<S>, scales: &[f32; 16]) -> Floats<S> {
     let codes = at.runs::<4, 64>(block) & 15 | at.runs::<2, 32>(&block[128..]) << 4 & 48;
-    (codes.values() - 32.0) * scales[at.index / 16]
+    (codes.floats() - 32.0) * scales[at.index / 16]
 }

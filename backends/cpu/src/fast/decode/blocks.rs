@@ -1,34 +1,38 @@
-//! Decodes weights straight into SIMD registers, so that one token runs at the speed of memory.
+//! Chooses the decoder of a matrix's blocks.
+//!
+//! A decoder hands its values over in SIMD registers, so a matmul of one token need not store them, and runs at the
+//! speed of memory.
 
 use layerdiff_core::{Affine, Encoding, FloatMode, Ggml, Precision, Weight};
 use pulp::bytemuck::{cast_slice, pod_read_unaligned};
 
-use super::{factor, floats, iq, k, legacy, ternary};
-use crate::fast::lanes::{At, Values};
-use crate::fast::widen::Widen;
+use super::{floats, iq, k, legacy, ternary};
+use crate::fast::level::SimdLevel;
+use crate::fast::scalars::float_at;
+use crate::fast::vector::{Floats, VectorAt};
 
-/// The bytes that are asked for before they are decoded. The processor's own prefetching stops at each page.
+/// How many bytes ahead of the decoder memory is prefetched. The processor's own prefetching stops at each page.
 const AHEAD: usize = 1024;
 
-/// A matrix as a sequence of blocks, none of which crosses the end of a row.
-pub(crate) trait Stream: Copy + Sync {
+/// Decodes the blocks of one matrix. A block is a fixed number of consecutive values, and never crosses the end of a row.
+pub(crate) trait BlockDecoder: Copy + Sync {
     /// Values in a block.
     const VALUES: usize;
 
     /// Passes the values of a block to `take` in order, a vector at a time, with the vector's index in the block.
-    fn block<S: Widen>(self, simd: S, index: usize, take: impl FnMut(usize, S::f32s));
+    fn block<S: SimdLevel>(self, simd: S, index: usize, take: impl FnMut(usize, S::f32s));
 }
 
-/// Work that is compiled once for each [`Stream`].
-pub(crate) trait WithStream {
-    fn with(self, stream: impl Stream);
+/// Work that is compiled once for each [`BlockDecoder`].
+pub(crate) trait WithDecoder {
+    fn with(self, decoder: impl BlockDecoder);
 }
 
-/// Runs `work` on `weight`, if its format is streamed, and says whether it is. 8-bit floats are not, nor are plain
-/// values in rows that are no multiple of 32.
-pub(crate) fn stream(weight: &Weight, work: impl WithStream) -> bool {
-    /// Streams `$bytes` in blocks of `$size` bytes and `$values` values. `$decode` gives the vector at one place.
-    /// `$shared` is computed once for a block, from its index and from `$extra`, which all blocks share.
+/// Runs `work` with the decoder of `weight`, and says whether there is one. 8-bit floats have none, nor have plain values
+/// in rows that are no multiple of 32.
+pub(crate) fn with_decoder(weight: &Weight, work: impl WithDecoder) -> bool {
+    /// Defines a decoder of `$bytes`, whose blocks have `$size` bytes and `$values` values, and runs `work` with it.
+    /// `$decode` gives one vector of a block. `$shared` is computed once for each block, and `$extra` once for all.
     macro_rules! blocks {
         ($bytes:expr, $size:expr, $values:expr, |$block:ident, $at:ident| $decode:expr) => {
             blocks!($bytes, $size, $values, () => (): (), |$block, _index| let _shared = (), |$at| $decode)
@@ -40,11 +44,11 @@ pub(crate) fn stream(weight: &Weight, work: impl WithStream) -> bool {
             #[derive(Clone, Copy)]
             struct Blocks<'a>(&'a [[u8; $size]], $type);
 
-            impl Stream for Blocks<'_> {
+            impl BlockDecoder for Blocks<'_> {
                 const VALUES: usize = $values;
 
                 #[inline(always)]
-                fn block<S: Widen>(self, simd: S, $index: usize, take: impl FnMut(usize, S::f32s)) {
+                fn block<S: SimdLevel>(self, simd: S, $index: usize, take: impl FnMut(usize, S::f32s)) {
                     let ($block, $extra) = (&self.0[$index], self.1);
                     for line in (0..$size).step_by(64) {
                         simd.prefetch($block.as_ptr().wrapping_add(AHEAD + line));
@@ -83,10 +87,10 @@ pub(crate) fn stream(weight: &Weight, work: impl WithStream) -> bool {
     match weight.encoding() {
         Encoding::Dense(..) if !weight.columns().is_multiple_of(32) => return false,
         Encoding::Dense(Precision::F32, bytes) => blocks!(bytes, 128, 32, |block, at| {
-            Values(at.simd, pod_read_unaligned(&block[4 * at.index..][..4 * S::F32_LANES]))
+            Floats(at.simd, pod_read_unaligned(&block[4 * at.index..][..4 * S::F32_LANES]))
         }),
         Encoding::Dense(Precision::F16, bytes) => {
-            blocks!(bytes, 64, 32, |block, at| Values(at.simd, at.simd.f16s(&block[2 * at.index..])));
+            blocks!(bytes, 64, 32, |block, at| Floats(at.simd, at.simd.f16s(&block[2 * at.index..])));
         }
         Encoding::Dense(Precision::Bf16, bytes) => {
             blocks!(bytes, 64, 32, |block, at| (at.stream::<16>(block) << 16).as_bits());
@@ -147,21 +151,21 @@ pub(crate) fn stream(weight: &Weight, work: impl WithStream) -> bool {
 
 /// Passes each vector of a block to `take`. The inner loop is short enough to be unrolled, which folds its indices.
 #[inline(always)]
-fn each_vector<S: Widen, const VALUES: usize>(
+fn each_vector<S: SimdLevel, const VALUES: usize>(
     simd: S,
     mut take: impl FnMut(usize, S::f32s),
-    decode: impl Fn(At<S>) -> Values<S>,
+    decode: impl Fn(VectorAt<S>) -> Floats<S>,
 ) {
     let run = VALUES.min(64);
     for outer in 0..VALUES / run {
         for inner in 0..run / S::F32_LANES {
             let index = outer * run + inner * S::F32_LANES;
-            take(index / S::F32_LANES, decode(At { simd, index }).1);
+            take(index / S::F32_LANES, decode(VectorAt { simd, index }).1);
         }
     }
 }
 
-/// A value is spread over a vector for free as it is loaded from memory, and not from a register.
+/// Keeps `factors` out of registers. Copying a number into all lanes is free only while it is loaded from memory.
 #[inline(always)]
 fn in_memory<T>(factors: &T) {
     std::hint::black_box(factors);
@@ -173,7 +177,7 @@ struct Groups<'a> {
     precision: Precision,
     scales: &'a [u8],
     biases: &'a [u8],
-    /// The logarithm of the blocks in a group.
+    /// A group has 2 to the power of this many blocks.
     shift: u32,
 }
 
@@ -185,15 +189,19 @@ impl<'a> Groups<'a> {
     #[inline(always)]
     fn of_block(self, index: usize) -> (f32, f32) {
         let group = index >> self.shift;
-        (factor(self.precision, self.scales, group), factor(self.precision, self.biases, group))
+        (float_at(self.precision, self.scales, group), float_at(self.precision, self.biases, group))
     }
 }
 
 #[inline(always)]
-fn affine<S: Widen, const BITS: usize>(bytes: &[u8], at: At<S>, (scale, bias): (f32, f32)) -> Values<S> {
+fn affine<S: SimdLevel, const BITS: usize>(
+    bytes: &[u8],
+    at: VectorAt<S>,
+    (scale, bias): (f32, f32),
+) -> Floats<S> {
     let codes = at.stream::<BITS>(bytes);
     if BITS != 4 {
-        return (codes & ((1 << BITS) - 1)).values() * scale + bias;
+        return (codes & ((1 << BITS) - 1)).floats() * scale + bias;
     }
     codes.of_nibbles(
         #[inline(always)]

@@ -2,19 +2,20 @@
 
 use std::ops::{Add, BitAnd, BitOr, Mul, Shl, Shr, Sub};
 
-use crate::fast::widen::Widen;
+use crate::fast::level::SimdLevel;
 
-/// 32-bit integers.
+/// A SIMD vector of 32-bit integers. The first field proves that the processor has the instructions.
 #[derive(Clone, Copy)]
-pub(crate) struct Codes<S: Widen>(pub S, pub S::u32s);
+pub(crate) struct Codes<S: SimdLevel>(pub S, pub S::u32s);
 
+/// A SIMD vector of f32.
 #[derive(Clone, Copy)]
-pub(crate) struct Values<S: Widen>(pub S, pub S::f32s);
+pub(crate) struct Floats<S: SimdLevel>(pub S, pub S::f32s);
 
 /// An operator between a vector and one number.
 macro_rules! operators {
     ($vector:ident, $number:ty, $splat:ident: $($trait:ident $method:ident $instruction:ident),*) => {$(
-        impl<S: Widen> $trait<$number> for $vector<S> {
+        impl<S: SimdLevel> $trait<$number> for $vector<S> {
             type Output = Self;
 
             #[inline(always)]
@@ -27,9 +28,9 @@ macro_rules! operators {
 
 operators!(Codes, usize, splat_u32s: BitAnd bitand and_u32s, Mul mul mul_u32s);
 operators!(Codes, usize, splat_u32s: Shl shl wrapping_dyn_shl_u32s, Shr shr wrapping_dyn_shr_u32s);
-operators!(Values, f32, splat_f32s: Add add add_f32s, Sub sub sub_f32s, Mul mul mul_f32s);
+operators!(Floats, f32, splat_f32s: Add add add_f32s, Sub sub sub_f32s, Mul mul mul_f32s);
 
-impl<S: Widen> BitOr for Codes<S> {
+impl<S: SimdLevel> BitOr for Codes<S> {
     type Output = Self;
 
     #[inline(always)]
@@ -38,7 +39,7 @@ impl<S: Widen> BitOr for Codes<S> {
     }
 }
 
-impl<S: Widen> Mul for Codes<S> {
+impl<S: SimdLevel> Mul for Codes<S> {
     type Output = Self;
 
     #[inline(always)]
@@ -47,50 +48,50 @@ impl<S: Widen> Mul for Codes<S> {
     }
 }
 
-impl<S: Widen> Codes<S> {
-    /// Taken as signed.
+impl<S: SimdLevel> Codes<S> {
+    /// Converts each lane, which is read as a signed integer.
     #[inline(always)]
-    pub fn values(self) -> Values<S> {
-        Values(self.0, self.0.floats(self.1))
+    pub fn floats(self) -> Floats<S> {
+        Floats(self.0, self.0.floats(self.1))
     }
 
     /// The one of `levels` that the lowest four bits of each lane select.
     #[inline(always)]
-    pub fn among(self, levels: &[f32; 16]) -> Values<S> {
-        Values(self.0, self.0.look_up(self.1, levels))
+    pub fn among(self, levels: &[f32; 16]) -> Floats<S> {
+        Floats(self.0, self.0.look_up(self.1, levels))
     }
 
     /// The `value` of the lowest four bits of each lane.
     #[inline(always)]
-    pub fn of_nibbles(self, value: impl Fn(Values<S>) -> Values<S>) -> Values<S> {
+    pub fn of_nibbles(self, value: impl Fn(Floats<S>) -> Floats<S>) -> Floats<S> {
         let Self(simd, codes) = self;
-        Values(
+        Floats(
             simd,
             simd.of_nibbles(
                 codes,
                 #[inline(always)]
-                |code| value(Values(simd, code)).1,
+                |code| value(Floats(simd, code)).1,
             ),
         )
     }
 
     /// The bits of each lane, as an f32.
     #[inline(always)]
-    pub fn as_bits(self) -> Values<S> {
-        Values(self.0, self.0.transmute_f32s_u32s(self.1))
+    pub fn as_bits(self) -> Floats<S> {
+        Floats(self.0, self.0.transmute_f32s_u32s(self.1))
     }
 }
 
 /// The place of a vector among the values of a block. Its methods load the vector's share of the block's codes.
 #[derive(Clone, Copy)]
-pub(crate) struct At<S> {
+pub(crate) struct VectorAt<S> {
     pub simd: S,
     /// The first lane's index. No vector crosses a multiple of 16.
     pub index: usize,
 }
 
-impl<S: Widen> At<S> {
-    /// From a stream of little-endian codes of `BITS` bits. Higher bits of the lanes hold anything.
+impl<S: SimdLevel> VectorAt<S> {
+    /// Loads from a stream of little-endian codes of `BITS` bits. The higher bits of each lane are garbage.
     #[inline(always)]
     pub fn stream<const BITS: usize>(self, bytes: &[u8]) -> Codes<S> {
         let Self { simd, index } = self;
@@ -104,20 +105,20 @@ impl<S: Widen> At<S> {
         )
     }
 
-    /// From codes that are packed as [`place`] says, in runs of 16 or more. Higher bits of the lanes hold anything.
+    /// Loads from codes that are packed as [`place`] says, in runs of 16 or more. The higher bits of each lane are garbage.
     #[inline(always)]
     pub fn runs<const BITS: usize, const RUN: usize>(self, bytes: &[u8]) -> Codes<S> {
         let (byte, shift) = place::<BITS, RUN>(self.index);
         Codes(self.simd, self.simd.bytes(&bytes[byte..])) >> shift
     }
 
-    /// From signed bytes.
+    /// Loads from signed bytes.
     #[inline(always)]
     pub fn signed(self, bytes: &[u8]) -> Codes<S> {
         Codes(self.simd, self.simd.signed_bytes(&bytes[self.index..]))
     }
 
-    /// From `octet(n)`, which holds codes 8n to 8n + 7 as signed bytes.
+    /// Loads from `octet(n)`, which holds codes 8n to 8n + 7 as signed bytes.
     #[inline(always)]
     pub fn octets(self, octet: impl Fn(usize) -> u64) -> Codes<S> {
         let first = self.index / 8;

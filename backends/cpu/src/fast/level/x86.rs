@@ -1,4 +1,4 @@
-//! Those loads and conversions in AVX2 and in AVX-512.
+//! The SIMD levels of x86: AVX2, which pulp calls V3, and AVX-512, which it calls V4.
 
 use std::arch::x86_64::{__m128i, __m256, _MM_HINT_T0};
 
@@ -6,12 +6,12 @@ use pulp::bytemuck::{Pod, pod_read_unaligned};
 use pulp::x86::{V3, V4};
 use pulp::{Simd, cast};
 
-use super::{Widen, WithWiden};
+use super::{SimdLevel, WithLevel};
 use crate::simd::each;
 
 /// pulp's AVX2 level leaves out F16C, which every processor with AVX2 has.
 #[target_feature(enable = "avx2,fma,f16c")]
-pub fn with_f16c(simd: V3, work: impl WithWiden) {
+pub fn with_f16c(simd: V3, work: impl WithLevel) {
     work.with(simd);
 }
 
@@ -20,6 +20,7 @@ fn load<T: Pod>(bytes: &[u8]) -> T {
     pod_read_unaligned(&bytes[..size_of::<T>()])
 }
 
+/// Up to 16 bytes in one register.
 #[inline(always)]
 fn padded(bytes: &[u8]) -> __m128i {
     let mut all = [0_u8; 16];
@@ -41,7 +42,7 @@ const fn spread<const BITS: usize, const LANES: usize>() -> [[u32; LANES]; 2] {
     [pairs, shifts]
 }
 
-impl Widen for V3 {
+impl SimdLevel for V3 {
     #[inline(always)]
     fn four_sums(self, vectors: [Self::f32s; 4]) -> [f32; 4] {
         let ([a, b, c, d], avx): ([__m256; 4], _) = (cast(vectors), self.avx);
@@ -101,7 +102,7 @@ impl Widen for V3 {
     }
 }
 
-impl Widen for V4 {
+impl SimdLevel for V4 {
     #[inline(always)]
     fn four_sums(self, vectors: [Self::f32s; 4]) -> [f32; 4] {
         let halves: [[__m256; 2]; 4] = cast(vectors);

@@ -1,0 +1,183 @@
+//! The tuned decoders against the plain ones, at every SIMD level that this processor has. Only a unit test can choose
+//! the level, which holds for its own thread. The matrices are so small that they make one task, which stays there.
+
+use layerdiff_core::{
+    Affine, Bytes, Encoding, FloatMode, Fp8, Ggml, Matmul, Microscaled, Op, Precision, Weight,
+};
+use ndarray::{Array2, ArrayView2, Axis, s};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use pulp::Arch;
+
+use super::level::LEVEL;
+use super::{MatmulInput, apply, dequantize, group_biases};
+use crate::reference;
+
+const COLUMNS: usize = 512;
+
+/// A matrix in each format. The bytes are random, but for the bits that `mask` clears.
+fn every_format(rows: usize, mask: u8, rng: &mut fastrand::Rng) -> Vec<Weight> {
+    let (mut choices, count) = (rng.fork(), rows * COLUMNS);
+    let mut bytes = |count: usize| Bytes::from_iter((0..count).map(|_| rng.u8(..) & mask));
+    let mut all = Vec::new();
+    let mut add = |columns, encoding| all.push(Weight::new("w", rows, columns, encoding).unwrap());
+    for precision in Precision::ALL {
+        for columns in [COLUMNS, choices.usize(1..300)] {
+            add(columns, Encoding::Dense(precision, bytes(rows * columns * precision.size())));
+        }
+        let (columns, tile_rows, tile_columns) =
+            (choices.usize(1..300), choices.usize(1..5), 8 * choices.usize(1..20));
+        let rows_above = choices.usize(..tile_rows);
+        let tiles = (rows_above + rows).div_ceil(tile_rows) * columns.div_ceil(tile_columns);
+        let (codes, scales) = (bytes(rows * columns), bytes(tiles * precision.size()));
+        add(columns, Encoding::Fp8(Fp8 { codes, tile_rows, tile_columns, rows_above, scales, precision }));
+    }
+    for format in Ggml::ALL {
+        let kind = format.kind();
+        add(COLUMNS, Encoding::Ggml(format, bytes(count / kind.block_values * kind.block_bytes)));
+    }
+    for (bits, group) in Affine::BITS.into_iter().flat_map(|bits| Affine::GROUPS.map(|group| (bits, group))) {
+        let precision = Precision::ALL[choices.usize(..3)];
+        let [scales, biases] = [(); 2].map(|()| bytes(count / group * precision.size()));
+        let codes = bytes(count * bits / 8);
+        add(COLUMNS, Encoding::Affine(Affine { bits, group, codes, scales, biases, precision }));
+    }
+    for mode in FloatMode::ALL {
+        let (codes, scales) = (bytes(count * mode.bits() / 8), bytes(count / mode.group()));
+        add(COLUMNS, Encoding::Microscaled(Microscaled { mode, codes, scales }));
+    }
+    all
+}
+
+/// Runs `test` at each level.
+fn at_every_level(mut test: impl FnMut(Arch)) {
+    let levels = [
+        Some(Arch::Scalar),
+        #[cfg(target_arch = "x86_64")]
+        pulp::x86::V3::try_new().map(Arch::V3),
+        Some(Arch::new()),
+    ];
+    for level in levels.into_iter().flatten() {
+        LEVEL.set(level);
+        test(level);
+    }
+}
+
+/// The bits of each value, where all NaNs count as one.
+fn bits(values: &Array2<f32>) -> Array2<Option<u32>> {
+    values.mapv(|x| (!x.is_nan()).then(|| x.to_bits()))
+}
+
+fn output_of(op: &Op, tokens: &[u32], inputs: &[ArrayView2<f32>]) -> Array2<f32> {
+    let width = op.output_width(&Vec::from_iter(inputs.iter().map(|x| x.ncols()))).unwrap();
+    let mut y = Array2::zeros((inputs.first().map_or(tokens.len(), |x| x.nrows()), width));
+    apply(op, tokens, 0, inputs, y.view_mut());
+    y
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(12) })]
+
+    #[test]
+    fn any_bytes_decode_to_the_bits_of_the_reference(rows in 1..30_usize, seed: u64) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        for stored in every_format(rows, 0xFF, &mut rng) {
+            let order = Vec::from_iter((0..rows).map(|_| rng.usize(..rows)));
+            let tokens = Vec::from_iter(order.iter().map(|&row| row as u32));
+            let (plain, embed) = (bits(&reference::dequantize(&stored)), Op::Embed(stored.clone()));
+            at_every_level(|level| {
+                assert_eq!(bits(&dequantize(&stored)), plain, "{level:?} {stored:?}");
+                assert_eq!(bits(&output_of(&embed, &tokens, &[])), plain.select(Axis(0), &order), "{level:?} {stored:?}");
+            });
+        }
+    }
+
+    /// A token that is 1 in one column and 0 elsewhere reads that column of the matrix. Since 0 · ∞ is NaN, it does so
+    /// only in rows that are finite. Without the bit that 0xBF clears, no float is infinite.
+    #[test]
+    fn each_matmul_multiplies_by_the_values_of_the_reference(rows in 1..8_usize, mask in prop_oneof![Just(0xFF_u8), Just(0xBF)], seed: u64) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        for weight in every_format(rows, mask, &mut rng) {
+            let (plain, identity) = (reference::dequantize(&weight), Array2::<f32>::eye(weight.columns()));
+            // Every seventh column keeps the test quick, and reaches every lane.
+            let read = Vec::from_iter((rng.usize(..7).min(weight.columns() - 1)..weight.columns()).step_by(7));
+            let tokens = identity.select(Axis(0), &read);
+            let (matmul, experts) = (Op::Matmul(Matmul { weight: weight.clone(), bias: None }), Op::ExpertMatmul([weight.clone()].into()));
+            let input = MatmulInput::new(tokens.mapv(f64::from).view());
+            at_every_level(|level| {
+                let holds = |got: ArrayView2<f32>, expected: &Array2<f32>, path: &str| {
+                    for (got, expected) in got.columns().into_iter().zip(expected.rows()) {
+                        let is_finite = expected.iter().all(|x| x.is_finite());
+                        let agrees = if is_finite { got == expected.select(Axis(0), &read) } else { got.iter().all(|x| !x.is_finite()) };
+                        assert!(agrees, "{path} {level:?} {weight:?}: {got} {expected}");
+                    }
+                };
+                let mut one_by_one = Array2::zeros((read.len(), rows));
+                for (mut y, x) in one_by_one.outer_iter_mut().zip(tokens.axis_chunks_iter(Axis(0), 1)) {
+                    y.assign(&output_of(&matmul, &[], &[x]).row(0));
+                }
+                holds(one_by_one.view(), &plain, "one token");
+                let [y, squares] = input.times_with_squares(&weight, &input);
+                holds(y.view(), &plain, "many tokens");
+                holds(squares.view(), &plain.pow2(), "squares");
+                let ids = Array2::zeros((read.len(), 1));
+                holds(output_of(&experts, &[], &[tokens.view(), ids.view()]).view(), &plain, "experts");
+            });
+        }
+    }
+
+    #[test]
+    fn a_token_has_the_same_bits_at_any_width(seed: u64) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        for weight in every_format(7, 0xBF, &mut rng) {
+            let x = Array2::from_shape_simple_fn((11, weight.columns()), || rng.f32() - 0.5);
+            let op = Op::Matmul(Matmul { weight, bias: None });
+            at_every_level(|level| {
+                let wide = output_of(&op, &[], &[x.view()]);
+                for token in 0..x.nrows() {
+                    assert_eq!(output_of(&op, &[], &[x.slice(s![token..=token, ..])]).row(0), wide.row(token), "{level:?} {op:?}");
+                }
+            });
+        }
+    }
+
+    #[test]
+    fn a_bias_is_the_value_of_a_code_of_zero(rows in 1..5_usize, seed: u64) {
+        for weight in every_format(rows, 0xBF, &mut fastrand::Rng::with_seed(seed)) {
+            let (biases, zeroed) = (group_biases(&weight), with_codes_of_zero(weight.encoding()));
+            assert_eq!(biases.is_some(), zeroed.is_some(), "{weight:?}");
+            let (Some(biases), Some(zeroed)) = (biases, zeroed) else { continue };
+            let values = reference::dequantize(&Weight::new("w", rows, COLUMNS, zeroed).unwrap());
+            for ((row, column), &value) in values.indexed_iter() {
+                assert_eq!(biases[[row, column * biases.ncols() / COLUMNS]], value, "{weight:?}");
+            }
+        }
+    }
+}
+
+/// `None` for a format whose codes do not count up from a bias.
+fn with_codes_of_zero(encoding: &Encoding) -> Option<Encoding> {
+    let (format, mut bytes) = match encoding {
+        Encoding::Affine(affine) => {
+            return Some(Encoding::Affine(Affine {
+                codes: vec![0; affine.codes.len()].into(),
+                ..affine.clone()
+            }));
+        }
+        Encoding::Ggml(format, bytes) => (*format, bytes.to_vec()),
+        _ => return None,
+    };
+    let size = format.kind().block_bytes;
+    let codes = match format {
+        Ggml::Q4_0 | Ggml::Q5_0 | Ggml::Q1_0 | Ggml::Q2_0 => 2..size,
+        Ggml::Q4_1 | Ggml::Q5_1 => 4..size,
+        Ggml::Q2_K => 16..80,
+        Ggml::Q3_K => 0..96,
+        Ggml::Q4_K | Ggml::Q5_K => 16..size,
+        Ggml::Q6_K => 0..192,
+        Ggml::TQ1_0 | Ggml::TQ2_0 => 0..size - 2,
+        _ => return None,
+    };
+    bytes.chunks_mut(size).for_each(|block| block[codes.clone()].fill(0));
+    Some(Encoding::Ggml(format, bytes.into()))
+}

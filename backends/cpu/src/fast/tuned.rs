@@ -1,0 +1,160 @@
+//! Which tuned code runs each op, and that code for the simple ops.
+
+use std::f64::consts::FRAC_2_PI;
+
+use layerdiff_core::{Activation, Attention, Conv, GatedDelta, Matmul, Op, RmsNorm, Rope, Weight};
+
+use crate::reference;
+use crate::simd::{add_scaled, exp, fill, reduce, tanh, vectorised, waves};
+
+/// The code that runs an op.
+pub(super) enum Tuned<'a> {
+    Rowwise(Rowwise<'a>),
+    Embed(&'a Weight),
+    Matmul(&'a Matmul),
+    ExpertMatmul(&'a [Weight]),
+    Select(&'a [usize]),
+    Attention(&'a Attention),
+    Conv(&'a Conv),
+    GatedDelta(&'a GatedDelta),
+    /// The reference is fast enough. This suits any op that has no state.
+    Reference,
+}
+
+impl<'a> Tuned<'a> {
+    pub fn of(op: &'a Op) -> Self {
+        match op {
+            Op::RmsNorm(op) => Self::Rowwise(Rowwise::RmsNorm(op)),
+            Op::Rope(op) => Self::Rowwise(Rowwise::Rope(op, op.frequencies())),
+            Op::Activation(kind) => Self::Rowwise(Rowwise::Activation(*kind)),
+            Op::Mul => Self::Rowwise(Rowwise::Mul),
+            Op::Add => Self::Rowwise(Rowwise::Add),
+            Op::Scale(factor) => Self::Rowwise(Rowwise::Scale(*factor)),
+            Op::SoftCap(cap) => Self::Rowwise(Rowwise::SoftCap(*cap)),
+            Op::WeightedSum => Self::Rowwise(Rowwise::WeightedSum),
+            Op::Embed(table) => Self::Embed(table),
+            Op::Matmul(op) => Self::Matmul(op),
+            Op::ExpertMatmul(experts) => Self::ExpertMatmul(experts),
+            Op::Select(columns) => Self::Select(columns),
+            Op::Attention(op) => Self::Attention(op),
+            Op::Conv(op) => Self::Conv(op),
+            Op::GatedDelta(op) => Self::GatedDelta(op),
+            Op::Input { .. } | Op::Rescale(_) | Op::TopK(_) | Op::Softmax | Op::RouterWeights { .. } => {
+                Self::Reference
+            }
+        }
+    }
+}
+
+/// A simple op, which takes each row on its own. It computes in f64, as the reference does.
+#[allow(missing_docs)]
+pub enum Rowwise<'a> {
+    RmsNorm(&'a RmsNorm),
+    /// With the frequency of each pair.
+    Rope(&'a Rope, Vec<f64>),
+    Activation(Activation),
+    Mul,
+    Add,
+    Scale(f64),
+    SoftCap(f64),
+    WeightedSum,
+}
+
+impl<'a> Rowwise<'a> {
+    /// `None` if `op` has no such form.
+    pub fn of(op: &'a Op) -> Option<Self> {
+        if let Tuned::Rowwise(rowwise) = Tuned::of(op) { Some(rowwise) } else { None }
+    }
+
+    /// Fills `y` from one row of each input. An op with one input ignores `b`. `store` rounds a result to `T`.
+    #[inline(always)]
+    pub fn row<T: Copy + Into<f64>>(
+        &self,
+        position: usize,
+        [a, b]: [&[T]; 2],
+        y: &mut [T],
+        store: impl Fn(f64) -> T + Copy,
+    ) {
+        macro_rules! each {
+            (|$($x:ident),*| $value:expr, $($input:ident),*) => {
+                fill(y, [$($input),*], #[inline(always)] move |[$($x),*]: [T; _]| {
+                    $(let $x: f64 = $x.into();)*
+                    store($value)
+                })
+            };
+        }
+        match *self {
+            Self::RmsNorm(op) => rms_norm(op, a, y, store),
+            Self::Rope(op, ref frequencies) => {
+                rope(op, &waves(op.amplitude(), frequencies, position), a, y, store)
+            }
+            Self::Activation(Activation::Silu) => each!(|x| x / (1.0 + exp(-x)), a),
+            Self::Activation(Activation::Sigmoid) => each!(|x| 1.0 / (1.0 + exp(-x)), a),
+            // (1 + tanh t) / 2 is σ(2t).
+            Self::Activation(Activation::GeluTanh) => {
+                each!(|x| x / (1.0 + exp(-2.0 * FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x))), a);
+            }
+            Self::Activation(Activation::Gelu) => each!(|x| reference::activation(Activation::Gelu, x), a),
+            Self::Scale(factor) => each!(|x| x * factor, a),
+            Self::SoftCap(cap) => each!(|x| cap * tanh(x / cap), a),
+            Self::WeightedSum => {
+                let mut sum = vec![0.0; y.len()];
+                for (x, &weight) in a.chunks(y.len()).zip(b) {
+                    add_scaled(&mut sum, weight.into(), [x], |[x]| x.into());
+                }
+                fill(y, [&sum], move |[sum]| store(sum));
+            }
+            Self::Mul => each!(|x, z| x * z, a, b),
+            Self::Add => each!(|x, z| x + z, a, b),
+        }
+    }
+}
+
+/// The cosine and the sine of each pair, times the amplitude. `frequencies` are those of `rope`.
+pub fn rope_waves(rope: &Rope, frequencies: &[f64], position: usize) -> [Vec<f64>; 2] {
+    waves(rope.amplitude(), frequencies, position)
+}
+
+#[inline(always)]
+fn rms_norm<T: Copy + Into<f64>>(op: &RmsNorm, x: &[T], y: &mut [T], store: impl Fn(f64) -> T + Copy) {
+    for (x, y) in x.chunks(op.weight.len()).zip(y.chunks_mut(op.weight.len())) {
+        let squares = reduce(x, 0.0, |x| x.into() * x.into(), |sum, square| sum + square);
+        let factor = (squares / x.len() as f64 + op.eps).sqrt().recip();
+        vectorised(
+            #[inline(always)]
+            move || {
+                for ((y, &x), &weight) in y.iter_mut().zip(x).zip(&*op.weight) {
+                    *y = store(x.into() * factor * f64::from(weight));
+                }
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn rope<T: Copy + Into<f64>>(
+    op: &Rope,
+    [cos, sin]: &[Vec<f64>; 2],
+    x: &[T],
+    y: &mut [T],
+    store: impl Fn(f64) -> T + Copy,
+) {
+    let half = cos.len();
+    vectorised(
+        #[inline(always)]
+        move || {
+            for (x, y) in x.chunks(op.head_dim).zip(y.chunks_mut(op.head_dim)) {
+                let (a, b, sin) = (&x[..half], &x[half..2 * half], &sin[..half]);
+                for (i, y) in y[..half].iter_mut().enumerate() {
+                    *y = store(a[i].into() * cos[i] - b[i].into() * sin[i]);
+                }
+                for (i, y) in y[half..2 * half].iter_mut().enumerate() {
+                    *y = store(b[i].into() * cos[i] + a[i].into() * sin[i]);
+                }
+                for (y, &x) in y.iter_mut().zip(x).skip(2 * half) {
+                    *y = store(x.into());
+                }
+            }
+        },
+    );
+}
