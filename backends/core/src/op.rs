@@ -10,6 +10,7 @@ use crate::{Conv, Factors, Field, FieldSource, GatedDelta, Precision, Rope, Weig
 
 /// One step of a model's arithmetic, with its weights and settings.
 #[derive(Clone, Debug)]
+#[cfg_attr(test, derive(strum::EnumCount))]
 pub enum Op {
     /// Rows that come from outside the graph, as a draft head's features do. No backend is asked to run it.
     Input {
@@ -408,5 +409,62 @@ impl Op {
     /// The precision of its state among activations of `precision`. A recurrent state is never rounded.
     pub fn state_precision(&self, precision: Precision) -> Precision {
         if self.is_recurrent() { Precision::F32 } else { precision }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::sync::Arc;
+
+    use strum::EnumCount;
+
+    use super::Op;
+    use crate::{Encoding, FieldSource, Precision, Weight};
+
+    /// Has a value for every key.
+    struct Ones;
+
+    impl FieldSource for Ones {
+        fn text(&self, key: &str) -> Option<String> {
+            let text = match key {
+                "scaling" => "default",
+                "renormalise" => "true",
+                _ => "1",
+            };
+            Some(text.to_owned())
+        }
+
+        fn shape(&self, _: &str) -> Option<Vec<usize>> {
+            Some(vec![1, 1])
+        }
+
+        fn floats(&self, _: &str) -> Result<Arc<[f32]>, String> {
+            Ok([1.0].into())
+        }
+
+        fn indices(&self, _: &str) -> Result<Arc<[usize]>, String> {
+            Ok([1].into())
+        }
+
+        fn matrix(&self, key: &str) -> Result<Weight, String> {
+            let one = Encoding::Dense(Precision::F32, Precision::F32.encode(&[1.0]).into());
+            Weight::new(key, 1, 1, one).map_err(|error| error.to_string())
+        }
+
+        fn invalid(&self, key: &str) -> String {
+            key.to_owned()
+        }
+    }
+
+    #[test]
+    fn every_op_but_the_input_has_a_constructor_under_its_own_name() {
+        let mut variants = HashSet::new();
+        for name in Op::names() {
+            let op = Op::from_fields(name, &Ones).unwrap();
+            assert_eq!(op.name(), name);
+            variants.insert(std::mem::discriminant(&op));
+        }
+        assert_eq!(variants.len(), Op::COUNT - 1);
     }
 }

@@ -1,6 +1,7 @@
 //! Why a check could not run.
 
 mod engine;
+mod suite;
 
 use std::path::PathBuf;
 
@@ -10,6 +11,7 @@ use layerdiff_model::ModelError;
 use layerdiff_trace::{MAX_TOKENS, TraceError};
 
 pub use self::engine::EngineError;
+pub use self::suite::OpsError;
 
 /// Something that kept a check from reaching a verdict. A wrong op is a verdict, and no error.
 #[derive(Debug, thiserror::Error)]
@@ -20,7 +22,7 @@ pub enum Error {
     #[error(transparent)]
     Trace(#[from] TraceError),
     #[error(transparent)]
-    Ops(#[from] crate::OpsError),
+    Ops(#[from] OpsError),
     #[error(transparent)]
     Operands(#[from] UnfitOperands),
     #[error(transparent)]

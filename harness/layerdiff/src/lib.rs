@@ -34,7 +34,6 @@ mod input;
 mod judged_run;
 mod kernels;
 mod layers;
-mod ops;
 #[cfg(feature = "wgpu")]
 mod probe;
 mod progress;
@@ -43,6 +42,7 @@ mod report;
 mod show;
 #[cfg(feature = "snapshots")]
 mod snapshot;
+mod suite;
 #[cfg(feature = "trials")]
 mod trials;
 mod verify;
@@ -61,7 +61,7 @@ pub use check::Injection;
 pub use diff::{Comparison, Diff, DiffInput, DiffReport, LogitsAgreement, TapDistance};
 pub use draft::{Draft, Drafter, EagleDrafter, ModelDrafter, PromptLookup};
 pub use engine::{ChildEngine, Engine, EngineInfo, GraphEngine, Move, StepPath, StepRequest, Tap, protocol};
-pub use error::{EngineError, Error};
+pub use error::{EngineError, Error, OpsError};
 pub use executor::run_op;
 pub use host::HostBackend;
 pub use input::{Input, StepWidths, Tokens};
@@ -92,9 +92,6 @@ pub use layerdiff_trace::{Import, NameMap, Trace, WholeFile, check_outputs};
 pub use layerdiff_wgpu as wgpu;
 pub use layers::Layers;
 pub use ndarray;
-pub use ops::{
-    CASES_FOLDER, OpsError, Suite, SuiteInput, SuiteReport, SuiteRun, TrialOutcome, WeightRange, assert_case,
-};
 #[cfg(feature = "wgpu")]
 pub use probe::{Measurement, probe};
 pub use progress::Progress;
@@ -102,6 +99,9 @@ pub use report::Report;
 pub use show::{Overview, Statistics, TapLayout, TapView};
 #[cfg(feature = "snapshots")]
 pub use snapshot::Snapshots;
+pub use suite::{
+    CASES_FOLDER, Suite, SuiteInput, SuiteReport, SuiteRun, TrialOutcome, WeightRange, assert_case,
+};
 #[cfg(feature = "trials")]
 pub use trials::{TrialResult, Trials};
 pub use verify::Verify;

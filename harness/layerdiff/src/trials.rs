@@ -44,30 +44,29 @@ impl Trials {
     ) {
         let test = Arc::new(test);
         for candidate in candidates {
-            match (&candidate.device, &candidate.unavailable) {
-                (Some(device), None) => {
-                    let (name, candidate, test) =
-                        (format!("{} ({device})::{name}", candidate.name), candidate.clone(), test.clone());
-                    self.add(&name, move || test(&mut candidate.open()?));
-                }
-                (_, reason) => self.add_missing(&candidate.name, reason.as_deref().unwrap_or_default()),
-            }
+            let test = test.clone();
+            self.add_for(candidate, name, false, move |backend| test(backend));
         }
+    }
+
+    pub(crate) fn add_for(
+        &mut self,
+        candidate: &Candidate,
+        name: &str,
+        is_ignored: bool,
+        test: impl FnOnce(&mut AnyBackend) -> TrialResult + Send + 'static,
+    ) {
+        let (Some(device), None) = (&candidate.device, &candidate.unavailable) else {
+            return self.add_missing(&candidate.name, candidate.unavailable.as_deref().unwrap_or_default());
+        };
+        let (name, candidate) = (format!("{} ({device})::{name}", candidate.name), candidate.clone());
+        let trial = Trial::test(name, move || Ok(test(&mut candidate.open()?)?));
+        self.trials.push(trial.with_ignored_flag(is_ignored));
     }
 
     /// Adds one test.
     pub fn add(&mut self, name: &str, test: impl FnOnce() -> TrialResult + Send + 'static) {
         self.trials.push(Trial::test(name, || Ok(test()?)));
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        self.trials.len()
-    }
-
-    /// Marks the tests from this index on as ignored.
-    pub(crate) fn ignore_from(&mut self, first: usize) {
-        let ignored = self.trials.split_off(first).into_iter().map(|trial| trial.with_ignored_flag(true));
-        self.trials.extend(ignored);
     }
 
     /// Lists, once, something that tests need and that this machine lacks.

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 
-use layerdiff_core::{Matmul, Op, Schedule, Step, expert_index};
+use layerdiff_core::{Matmul, Op, Row, Schedule, Stage, Step, Timeline, expert_index};
 use layerdiff_report::Reproducer;
 use ndarray::{ArcArray2, Axis, s};
 
-use super::{Case, Found, Rigour, Ruling, Tested};
+use super::{Case, CaseResult, SavedFault, TestOptions};
 use crate::{AnyBackend, Candidate, Report};
 
 /// The largest case that is saved. One that spans whole layers holds all of their weights.
@@ -29,22 +29,16 @@ impl Report {
                 let Some(reproducer) = fault.reproducer.clone() else { continue };
                 backend = backend.or_else(|| candidate?.open().ok());
                 let whole = Case::of(&reproducer, &fault.tap, engine.clone(), fault.summary().to_owned());
-                let saved = match whole.smallest(reproducer.spot, backend.as_mut()) {
-                    Ok((case, fails_again)) => {
-                        case.save(folder).map(|path| (path, fails_again)).map_err(|error| error.to_string())
-                    }
-                    Err(reason) => Err(reason.to_owned()),
-                };
-                match saved {
-                    Ok((path, fails_again)) => {
-                        fault.reproduce =
-                            Some(Candidate::replay_command(candidate.filter(|_| fails_again), &path));
-                        fault.case = Some(path.display().to_string());
-                    }
-                    Err(reason) => {
-                        run.warnings.push(format!("no case was saved for {}: {reason}", fault.tap))
-                    }
-                }
+                let smallest = whole.smallest(reproducer.spot, backend.as_mut()).map_err(str::to_owned);
+                let saved = smallest.and_then(|(case, fails_again)| {
+                    let path = case.save(folder).map_err(|error| error.to_string())?;
+                    fault.reproduce =
+                        Some(Candidate::replay_command(candidate.filter(|_| fails_again), &path));
+                    fault.case = Some(path.display().to_string());
+                    Ok(())
+                });
+                run.warnings
+                    .extend(saved.err().map(|why| format!("no case was saved for {}: {why}", fault.tap)));
             }
         }
     }
@@ -54,12 +48,12 @@ impl Case {
     fn of(reproducer: &Reproducer, tap: &str, engine: String, problem: String) -> Self {
         let Reproducer { stages, schedule, inputs, output, judged, precision, allow, .. } =
             reproducer.clone();
-        let settings = layerdiff_judge::Settings { precision, allow };
-        let found = Some(Found { engine, problem, output: Some(output) });
-        Self { name: tap.to_owned(), stages, schedule, inputs, settings, cached: 0, judged, found }
+        let fault = Some(SavedFault { engine, problem, output: Some(output) });
+        Self { name: tap.to_owned(), stages, schedule, inputs, precision, allow, cached: 0, judged, fault }
     }
 
-    /// The smallest cut that fails on `backend`, or else the smallest whose saved output is wrong.
+    /// The smallest cut that fails on `backend`, or else the smallest whose saved output is wrong, and whether it is
+    /// the first. A cut is this case with fewer rows or weights. `spot` is the row and column of a wrong value.
     fn smallest(
         &self,
         spot: (usize, usize),
@@ -69,12 +63,18 @@ impl Case {
         let cuts =
             self.row_choices(spot.0).into_iter().flat_map(|rows| self.with_rows(&rows).weight_cuts(spot.1));
         for cut in cuts.filter(|cut| cut.validate().is_ok() && cut.bytes() <= MAX_BYTES) {
-            if !cut.output().is_some_and(|output| matches!(cut.judge(output), Ruling::Wrong(_))) {
+            if !cut
+                .saved_output()
+                .is_some_and(|output| matches!(cut.judge(output), CaseResult::Failed { .. }))
+            {
                 wrong = wrong.or(Err("the fault shows only in the whole run"));
                 continue;
             }
             let Some(backend) = &mut backend else { return Ok((cut, false)) };
-            if matches!(cut.test_any_way(backend, Rigour::default()), Ok(Tested::Failed(..))) {
+            if matches!(
+                cut.test_fused_or_apart(backend, TestOptions::default()),
+                Ok(CaseResult::Failed { .. })
+            ) {
                 return Ok((cut, true));
             }
             wrong = wrong.or(Ok((cut, false)));
@@ -89,22 +89,16 @@ impl Case {
         cuts.into_iter().find(fails).unwrap_or(self)
     }
 
-    fn output(&self) -> Option<&ArcArray2<f32>> {
-        self.found.as_ref()?.output.as_ref()
-    }
-
     /// Sets of rows that hold `row`, from few to all.
     fn row_choices(&self, row: usize) -> Vec<Vec<usize>> {
-        let (mut history, mut step) = (Vec::new(), 0..0);
-        for (each, rows) in self.schedule.spans().take_while(|(_, rows)| rows.start <= row) {
-            history.truncate(each.start);
-            history.extend(rows.clone());
-            step = rows;
-        }
-        let all = Vec::from_iter(0..self.schedule.rows());
-        let mut choices = match self.stages.iter().any(|stage| stage.op.has_history()) {
-            true => vec![history, all[..step.end].to_vec(), all],
-            false => vec![step.collect(), all],
+        let timeline = Timeline::new(&self.schedule);
+        let Row { position, step, step_start, step_width, .. } = timeline.rows[row];
+        let (first, all) = (row - (position - step_start), Vec::from_iter(0..self.schedule.rows()));
+        let mut choices = if self.stages.iter().any(|stage| stage.op.has_history()) {
+            let history = timeline.history_after(step).into_iter();
+            Vec::from_iter(history.chain([&all[..first + step_width], &all]).map(<[usize]>::to_vec))
+        } else {
+            vec![(first..first + step_width).collect(), all]
         };
         choices.dedup();
         choices
@@ -130,7 +124,7 @@ impl Case {
     }
 
     fn change_output(&mut self, change: impl Fn(&ArcArray2<f32>) -> ArcArray2<f32>) {
-        if let Some(Found { output: Some(output), .. }) = &mut self.found {
+        if let Some(SavedFault { output: Some(output), .. }) = &mut self.fault {
             *output = change(output);
         }
     }
@@ -166,7 +160,7 @@ impl Case {
                 (*table, has_table) = (table.gather(&used), true);
             }
         }
-        for token in self.schedule.steps.iter_mut().flat_map(|step| &mut step.tokens).filter(|_| has_table) {
+        for token in self.tokens_mut().filter(|_| has_table) {
             *token = used.partition_point(|&row| row < *token as usize) as u32;
         }
         has_table
@@ -174,7 +168,7 @@ impl Case {
 
     /// Keeps the experts that a token chooses, and numbers those anew.
     fn keep_chosen_experts(&mut self) -> bool {
-        let [layerdiff_core::Stage { op: Op::ExpertMatmul(experts), .. }] = &mut self.stages[..] else {
+        let [Stage { op: Op::ExpertMatmul(experts), .. }] = &mut self.stages[..] else {
             return false;
         };
         let index = |&id: &f32| expert_index(id.into(), experts.len());

@@ -95,13 +95,8 @@ impl Writer<'_> {
                 out.set("tile_columns", fp8.tile_columns);
                 out.set("rows_above", fp8.rows_above);
                 part(out, "codes", Dtype::U8, rows, &fp8.codes);
-                part(
-                    out,
-                    "scales",
-                    dtype_of(fp8.precision),
-                    (fp8.rows_above + rows).div_ceil(fp8.tile_rows),
-                    &fp8.scales,
-                );
+                let tiles_down = (fp8.rows_above + rows).div_ceil(fp8.tile_rows);
+                part(out, "scales", dtype_of(fp8.precision), tiles_down, &fp8.scales);
             }
         }
     }

@@ -5,13 +5,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use layerdiff_core::{FieldSource, Op, Schedule, Stage, Step};
-use layerdiff_judge::Settings;
 use layerdiff_model::TensorFile;
 use layerdiff_trace::{Dtype, TensorWriter};
 use ndarray::{ArcArray2, Array2, s};
 
 use super::fields::{Reader, Writer};
-use super::{Case, Found};
+use super::{Case, SavedFault};
 use crate::{Error, OpsError};
 
 pub(crate) const EXTENSION: &str = "case";
@@ -52,15 +51,18 @@ impl Case {
         let mut tensors = Vec::from_iter(&file.tensors);
         tensors.sort_by_key(|(_, tensor)| Reverse(tensor.dtype.bitsize()));
         let header = tensors.iter().map(|&(name, tensor)| (name.clone(), tensor.dtype, tensor.shape.clone()));
-        let mut writer = TensorWriter::create(
-            &path,
-            file.metadata.clone().into_iter().collect(),
-            header.collect(),
-            is_case,
-        )?;
+        let metadata = file.metadata.clone().into_iter().collect();
+        let mut writer = TensorWriter::create(&path, metadata, header.collect(), is_case)?;
         tensors.iter().try_for_each(|(_, tensor)| writer.write(&tensor.bytes))?;
         writer.finish()?;
         Ok(path)
+    }
+
+    /// Reads the output for this case that another program has written to `path`.
+    pub(crate) fn read_output(&self, path: &Path) -> Result<ArcArray2<f32>, OpsError> {
+        let file = TensorFile::open(path)?;
+        let output = output_of(self, &Reader { file: &file, prefix: String::new() });
+        output.map_err(|problem| OpsError::UnfitOutput { path: path.to_owned(), problem })
     }
 
     /// Whether `path` has the name that [`Case::save`] gives this.
@@ -72,7 +74,7 @@ impl Case {
         let words = self.name.split(|c: char| !c.is_ascii_alphanumeric() && !"_.".contains(c));
         let mut stem = Vec::from_iter(words.filter(|word| !word.is_empty())).join("-");
         stem.truncate(100);
-        format!("{}-{}-{}.{EXTENSION}", stem.trim_start_matches('.'), self.precision(), &checksum[..10])
+        format!("{}-{}-{}.{EXTENSION}", stem.trim_start_matches('.'), self.precision, &checksum[..10])
     }
 
     /// About how long its file is.
@@ -86,25 +88,20 @@ impl Case {
         out.set(VERSION_KEY, VERSION);
         out.set("name", &self.name);
         out.set("op", self.op_name());
-        out.set("precision", self.precision());
-        out.set("allow", Vec::from_iter(self.settings.allow.iter().map(|each| each.name())).join(","));
+        out.set("precision", self.precision);
+        out.set("allow", self.allow.names().join(","));
         out.set("cached", self.cached);
         let steps = &self.schedule.steps;
         out.indices("tokens", steps.iter().flat_map(|step| &step.tokens).map(|&token| token as usize));
         out.indices("positions", steps.iter().flat_map(Step::positions));
         out.indices("steps", steps.iter().map(|step| step.tokens.len()));
         if self.judged[self.cached..].contains(&false) {
-            out.tensor(
-                "judged",
-                Dtype::U8,
-                &[self.judged.len()],
-                Vec::from_iter(self.judged.iter().map(|&is| u8::from(is))),
-            );
+            let judged = Vec::from_iter(self.judged.iter().map(|&is_judged| u8::from(is_judged)));
+            out.tensor("judged", Dtype::U8, &[judged.len()], judged);
         }
-        self.inputs
-            .iter()
-            .enumerate()
-            .for_each(|(index, input)| out.activations(&format!("input.{index}"), input));
+        for (index, input) in self.inputs.iter().enumerate() {
+            out.activations(&format!("input.{index}"), input);
+        }
         match &self.stages[..] {
             [only] => out.op(&only.op),
             stages => {
@@ -115,13 +112,12 @@ impl Case {
                 }
             }
         }
-        if let Some(found) = &self.found {
-            out.set("engine", &found.engine);
-            out.set("problem", &found.problem);
-            found
-                .output
-                .iter()
-                .for_each(|all| out.activations(OUTPUT, &all.slice(s![self.cached.., ..]).to_shared()));
+        if let Some(fault) = &self.fault {
+            out.set("engine", &fault.engine);
+            out.set("problem", &fault.problem);
+        }
+        if let Some(output) = self.saved_output() {
+            out.activations(OUTPUT, &output.slice(s![self.cached.., ..]).to_shared());
         }
         file
     }
@@ -155,28 +151,37 @@ fn read(file: &TensorFile) -> Result<Case, String> {
     let names = (0..).map(|index| format!("input.{index}")).take_while(|name| from.shape(name).is_some());
     let inputs = names.map(|name| from.activations(&name)).collect::<Result<Vec<_>, _>>()?;
     let op_names: String = from.get("op")?;
-    let stage = |(index, name): (usize, &str)| match name == op_names {
-        true => Ok(Stage { op: Op::from_fields(name, &from)?, inputs: (0..inputs.len()).collect() }),
-        false => {
-            let from = from.within(&format!("stage.{index}"));
-            Ok(Stage { op: Op::from_fields(name, &from)?, inputs: from.list("inputs")? })
+    let op_names = Vec::from_iter(op_names.split('+'));
+    let stage = |(index, name): (usize, &&str)| {
+        if op_names.len() == 1 {
+            return Ok(Stage { op: Op::from_fields(name, &from)?, inputs: (0..inputs.len()).collect() });
         }
+        let from = from.within(&format!("stage.{index}"));
+        Ok(Stage { op: Op::from_fields(name, &from)?, inputs: from.list("inputs")? })
     };
-    let stages = op_names.split('+').enumerate().map(stage).collect::<Result<_, String>>()?;
+    let stages = op_names.iter().enumerate().map(stage).collect::<Result<_, String>>()?;
     let (schedule, cached) =
         (read_schedule(&from)?, <dyn FieldSource>::optional(&from, "cached")?.unwrap_or(0));
     let judged = match from.tensor("judged") {
         Ok(rows) => rows.bytes.iter().map(|&byte| byte != 0).collect(),
         Err(_) => (0..schedule.rows()).map(|row| row >= cached).collect(),
     };
-    let settings =
-        Settings { precision: from.get("precision")?, allow: from.list("allow")?.into_iter().collect() };
-    let mut case =
-        Case { name: from.get("name")?, stages, schedule, inputs, settings, cached, judged, found: None };
+    let (precision, allow) = (from.get("precision")?, from.list("allow")?.into_iter().collect());
+    let mut case = Case {
+        name: from.get("name")?,
+        stages,
+        schedule,
+        inputs,
+        precision,
+        allow,
+        cached,
+        judged,
+        fault: None,
+    };
     case.validate()?;
     if let Some(engine) = from.text("engine") {
         let output = from.shape(OUTPUT).map(|_| output_of(&case, &from)).transpose()?;
-        case.found = Some(Found { engine, problem: from.get("problem")?, output });
+        case.fault = Some(SavedFault { engine, problem: from.get("problem")?, output });
     }
     Ok(case)
 }
@@ -210,11 +215,4 @@ fn output_of(case: &Case, from: &Reader) -> Result<ArcArray2<f32>, String> {
     let mut all = Array2::zeros((rows, width));
     all.slice_mut(s![case.cached.., ..]).assign(&from.activations(OUTPUT)?);
     Ok(all.into_shared())
-}
-
-/// The output for `case` that another program has written to `path`.
-pub(crate) fn read_output(case: &Case, path: &Path) -> Result<ArcArray2<f32>, OpsError> {
-    let file = TensorFile::open(path)?;
-    let output = output_of(case, &Reader { file: &file, prefix: String::new() });
-    output.map_err(|problem| OpsError::UnfitOutput { path: path.to_owned(), problem })
 }

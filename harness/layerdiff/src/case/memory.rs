@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use layerdiff_core::{Backend, BackendError, Call, Layout, Op, View, ViewMut};
+use layerdiff_core::{Backend, BackendError, Call, Layout, Op, Timeline, View, ViewMut};
+use layerdiff_report::wording::count;
+use layerdiff_report::{Cause, Fault};
 use ndarray::{ArcArray2, Array2, s};
 
 use super::Case;
-use crate::Fault;
 
 /// Fills what a kernel must not write. Every precision holds it, and a stray NaN differs from it.
 pub(super) const SENTINEL: f32 = -12_288.0;
@@ -17,36 +18,38 @@ const SPARE_ROWS: usize = 15;
 
 /// How the operands of one run lie in memory.
 #[derive(Clone, Copy)]
-pub(super) struct Setting {
+pub(super) struct Placement {
     /// Whether each operand has an odd offset and stride of its own, and each cache has rows to spare.
     pub is_strided: bool,
-    /// Fills what a kernel must not read.
-    pub poison: f32,
+    /// Fills what a kernel must not read, which is NaN unless we ask whether that made a difference.
+    pub padding: f32,
 }
 
 /// Where each step's rows of one tensor lie, with a gap after them.
-struct Places {
-    layouts: Vec<(Range<usize>, Layout)>,
+struct TensorLayout {
+    /// The rows of each step, and their place.
+    steps: Vec<(Range<usize>, Layout)>,
+    /// Values in the whole buffer.
     length: usize,
 }
 
-impl Places {
-    fn new(case: &Case, operand: usize, columns: usize, setting: Setting) -> Self {
+impl TensorLayout {
+    fn new(case: &Case, operand: usize, columns: usize, placement: Placement) -> Self {
         let (skew, stride) =
-            if setting.is_strided { (3 + 2 * operand, columns + 1 + 2 * operand) } else { (0, columns) };
-        let (mut layouts, mut length) = (Vec::new(), 0_usize);
+            if placement.is_strided { (3 + 2 * operand, columns + 1 + 2 * operand) } else { (0, columns) };
+        let (mut steps, mut length) = (Vec::new(), 0_usize);
         for (_, rows) in case.schedule.spans().filter(|(_, rows)| rows.start >= case.cached) {
             let layout =
                 Layout { offset: length.next_multiple_of(64) + skew, rows: rows.len(), columns, stride };
             length = layout.end() + stride + GUARD;
-            layouts.push((rows, layout));
+            steps.push((rows, layout));
         }
-        Self { layouts, length }
+        Self { steps, length }
     }
 
     /// Each row of the tensor, and where it lies.
     fn rows(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
-        self.layouts.iter().flat_map(|(rows, at)| {
+        self.steps.iter().flat_map(|(rows, at)| {
             let starts = (at.offset..).step_by(at.stride);
             rows.clone().zip(starts.map(|start| start..start + at.columns))
         })
@@ -63,26 +66,18 @@ impl Places {
     /// Says in words where an index outside the rows lies.
     fn describe(&self, index: usize) -> String {
         match self.rows().take_while(|(_, place)| place.end <= index).last() {
-            Some((row, place)) => {
-                format!(
-                    "{} past the end of row {row}",
-                    layerdiff_report::wording::count(index - place.end + 1, "value")
-                )
-            }
+            Some((row, at)) => format!("{} past the end of row {row}", count(index - at.end + 1, "value")),
             None => "before the first row".to_owned(),
         }
     }
 }
 
-fn is_same(a: f32, b: f32) -> bool {
-    a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan()
-}
-
+/// The index of the first value whose bits differ. Any two NaNs count as equal.
 pub(super) fn first_change<'a>(
     now: impl IntoIterator<Item = &'a f32>,
     before: impl IntoIterator<Item = &'a f32>,
 ) -> Option<usize> {
-    now.into_iter().zip(before).position(|(&now, &before)| !is_same(now, before))
+    now.into_iter().zip(before).position(|(a, b)| a.to_bits() != b.to_bits() && !(a.is_nan() && b.is_nan()))
 }
 
 fn download<B: Backend>(
@@ -99,50 +94,50 @@ pub(super) fn run<B: Backend>(
     backend: &mut B,
     kernel: &B::Kernel,
     case: &Case,
-    setting: Setting,
+    placement: Placement,
 ) -> Result<(ArcArray2<f32>, Option<Fault>), BackendError> {
-    let (op, precision) = (case.last_op(), case.precision());
+    let (op, precision) = (case.last_op(), case.precision);
     let mut inputs = Vec::new();
     for (index, values) in case.inputs.iter().enumerate() {
-        let places = Places::new(case, index + 1, values.ncols(), setting);
-        let before = places.buffer(values, setting.poison);
-        inputs.push((backend.upload(&before, op.input_precision(index, precision))?, places, before));
+        let layout = TensorLayout::new(case, index + 1, values.ncols(), placement);
+        let before = layout.buffer(values, placement.padding);
+        inputs.push((backend.upload(&before, op.input_precision(index, precision))?, layout, before));
     }
-    let state_before = initial_state(case, setting);
+    let state_before = initial_state(case, placement);
     let state_precision = op.state_precision(precision);
     let state = state_before.iter().map(|values| backend.upload(values, state_precision));
     let mut state = state.collect::<Result<Vec<_>, _>>()?;
     // A sentinel shows an element that is not written, and NaN one that is read first.
     let shape = (case.schedule.rows(), case.width());
-    let blank = ArcArray2::from_elem(shape, if setting.is_strided { setting.poison } else { SENTINEL });
-    let places = Places::new(case, 0, shape.1, setting);
-    let mut output = backend.upload(&places.buffer(&blank, SENTINEL), op.output_precision(precision))?;
+    let blank = ArcArray2::from_elem(shape, if placement.is_strided { placement.padding } else { SENTINEL });
+    let layout = TensorLayout::new(case, 0, shape.1, placement);
+    let mut output = backend.upload(&layout.buffer(&blank, SENTINEL), op.output_precision(precision))?;
 
     for (index, step) in case.schedule.steps[usize::from(case.cached > 0)..].iter().enumerate() {
-        let views = inputs.iter().map(|(buffer, places, _)| View { buffer, layout: places.layouts[index].1 });
+        let views = inputs.iter().map(|(buffer, layout, _)| View { buffer, layout: layout.steps[index].1 });
         let call = Call {
             tokens: &step.tokens,
             start: step.start,
             inputs: views.collect(),
             state: state.iter_mut().collect(),
-            output: ViewMut { buffer: &mut output, layout: places.layouts[index].1 },
+            output: ViewMut { buffer: &mut output, layout: layout.steps[index].1 },
         };
         backend.run(kernel, call)?;
     }
 
-    let (mut after, mut values) = (download(backend, &output, places.length)?, Array2::zeros(shape));
-    for (row, place) in places.rows() {
+    let (mut after, mut values) = (download(backend, &output, layout.length)?, Array2::zeros(shape));
+    for (row, place) in layout.rows() {
         values.row_mut(row).assign(&ndarray::aview1(&after[place.clone()]));
         after[place].fill(SENTINEL);
     }
     let mut fault = first_change(&after, std::iter::repeat(&SENTINEL)).map(|index| {
-        let pattern = format!("{} was written {}", after[index], places.describe(index));
-        case.wrong_memory("writes-outside-output", "the kernel writes outside its output", pattern)
+        let pattern = format!("{} was written {}", after[index], layout.describe(index));
+        case.fault(vec![Cause::new("writes-outside-output", "the kernel writes outside its output")], pattern)
     });
     for (input, (buffer, _, before)) in inputs.iter().enumerate() {
         let changed = first_change(&download(backend, buffer, before.len())?, before).map(|index| {
             let pattern = format!("value {index} of the buffer of input {input} changed");
-            case.wrong_memory("changes-input", "the kernel writes to an input", pattern)
+            case.fault(vec![Cause::new("changes-input", "the kernel writes to an input")], pattern)
         });
         fault = fault.or(changed);
     }
@@ -152,42 +147,46 @@ pub(super) fn run<B: Backend>(
     Ok((values.into_shared(), fault))
 }
 
-/// Each state buffer: the cached rows, poison for the rest, and a guard.
-fn initial_state(case: &Case, setting: Setting) -> Vec<Vec<f32>> {
-    let positions = case.schedule.positions() + if setting.is_strided { SPARE_ROWS } else { 0 };
+/// Each state buffer: the cached rows, padding for the rest, and a guard.
+fn initial_state(case: &Case, placement: Placement) -> Vec<Vec<f32>> {
+    let positions = case.schedule.positions() + if placement.is_strided { SPARE_ROWS } else { 0 };
     let buffer = |(index, length): (usize, usize)| {
         let cached = case.inputs.get(index + 1).map(|rows| rows.slice(s![..case.cached, ..]));
         let mut values = Vec::from_iter(cached.into_iter().flatten().copied());
-        values.resize(length, setting.poison);
+        values.resize(length, placement.padding);
         values.extend([SENTINEL; GUARD]);
         values
     };
     case.last_op().state_lengths(positions).into_iter().enumerate().map(buffer).collect()
 }
 
+/// Checks the guard after a state buffer and, for attention, that the cache holds each position's row.
 fn check_state(case: &Case, index: usize, after: &[f32]) -> Option<Fault> {
     if let Some(past) = first_change(&after[after.len() - GUARD..], &[SENTINEL; GUARD]) {
         let pattern = format!("value {past} after state buffer {index} changed");
-        return Some(case.wrong_memory("writes-past-state", "the kernel writes past its state", pattern));
+        return Some(
+            case.fault(vec![Cause::new("writes-past-state", "the kernel writes past its state")], pattern),
+        );
     }
     // A backend that declares a rounding in attention may keep its caches rounded.
     let Op::Attention(op) = case.last_op() else { return None };
-    if case.settings.allow.iter().any(|rounding| rounding.affects(case.last_op())) {
+    if case.allow.iter().any(|rounding| rounding.affects(case.last_op())) {
         return None;
     }
-    let mut writers = Vec::new();
-    for (step, rows) in case.schedule.spans() {
-        writers.truncate(step.start);
-        writers.extend(rows);
-    }
-    let written =
-        |row: usize| case.inputs[index + 1].row(row).into_iter().map(|&x| case.precision().round(x));
+    let timeline = Timeline::new(&case.schedule);
+    let writers = &timeline.segments.last()?.history;
+    let written = |row: usize| case.inputs[index + 1].row(row).into_iter().map(|&x| case.precision.round(x));
     let differs = |(&row, held): (&usize, &[f32])| {
         written(row)
             .zip(held)
-            .any(|(x, &held)| x != case.precision().round(held) && x.abs() >= case.precision().tiny() as f32)
+            .any(|(x, &held)| x != case.precision.round(held) && x.abs() >= case.precision.tiny() as f32)
     };
     let position = writers.iter().zip(after.chunks(op.kv_width())).position(differs)?;
     let pattern = format!("position {position} of the cache of {}", ["keys", "values"][index]);
-    Some(case.wrong_memory("cache-changed", "the cache does not hold what was written to it", pattern))
+    Some(
+        case.fault(
+            vec![Cause::new("cache-changed", "the cache does not hold what was written to it")],
+            pattern,
+        ),
+    )
 }

@@ -1,41 +1,45 @@
 //! One op with all of its operands: what the suite runs, what a failure is saved as, and what is replayed.
 
 mod cut;
-mod fault;
 mod fields;
 mod file;
+mod judge;
 mod memory;
-mod ruling;
 mod runs;
 mod text;
 mod validate;
 
-pub(crate) use file::{EXTENSION, read_output};
+pub(crate) use file::EXTENSION;
+pub(crate) use judge::CaseResult;
 use layerdiff_core::{Allow, Op, Precision, Schedule, Stage};
-use layerdiff_judge::{OpRun, Settings};
+use layerdiff_judge::OpRun;
 use ndarray::ArcArray2;
-use ruling::Ruling;
-pub(crate) use runs::{Rigour, Tested};
+pub(crate) use runs::{TestOptions, has_kernel};
 
 /// An op, or a run of ops, with its weights and inputs.
+///
+/// It holds all that running and judging need, so a failure can be reproduced without the model.
 #[derive(Clone, Debug)]
 pub struct Case {
     /// The trial or the tap that it comes from.
     pub(crate) name: String,
     pub(crate) stages: Vec<Stage>,
     pub(crate) schedule: Schedule,
+    /// Each has one row for each token of the schedule.
     pub(crate) inputs: Vec<ArcArray2<f32>>,
-    pub(crate) settings: Settings,
-    /// Leading rows, a step of their own, that are put in attention's caches and not computed.
+    /// The type of the activations.
+    pub(crate) precision: Precision,
+    pub(crate) allow: Allow,
+    /// Leading rows that are put in attention's caches and not computed. They form the first step.
     pub(crate) cached: usize,
-    /// The rows that have a right answer.
+    /// Whether each row has a right answer.
     pub(crate) judged: Vec<bool>,
-    pub(crate) found: Option<Found>,
+    pub(crate) fault: Option<SavedFault>,
 }
 
 /// The failure that a case was saved for.
 #[derive(Clone, Debug)]
-pub(crate) struct Found {
+pub(crate) struct SavedFault {
     pub engine: String,
     /// What was wrong, in words.
     pub problem: String,
@@ -47,11 +51,11 @@ impl Case {
     /// The op and its inputs, unless this is a run of several ops. [`run_op`](crate::run_op) runs it.
     pub fn as_run(&self) -> Option<OpRun<'_>> {
         let [Stage { op, .. }] = &self.stages[..] else { return None };
-        Some(OpRun { op, schedule: &self.schedule, inputs: &self.inputs, precision: self.settings.precision })
+        Some(OpRun { op, schedule: &self.schedule, inputs: &self.inputs, precision: self.precision })
     }
 
     /// Such as `matmul`, or `rms_norm+matmul` for a run of ops.
-    pub(crate) fn op_name(&self) -> String {
+    fn op_name(&self) -> String {
         Vec::from_iter(self.stages.iter().map(|stage| stage.op.name())).join("+")
     }
 
@@ -59,7 +63,7 @@ impl Case {
         &self.stages[self.stages.len() - 1].op
     }
 
-    /// The widths of the inputs, and then of each stage's output.
+    /// The widths of the inputs, and then of each stage's output. It is `None` if they do not fit the ops.
     fn widths(&self) -> Option<Vec<usize>> {
         let mut widths = Vec::from_iter(self.inputs.iter().map(|input| input.ncols()));
         for Stage { op, inputs } in &self.stages {
@@ -70,17 +74,26 @@ impl Case {
     }
 
     /// Values in a row of the output.
-    pub(crate) fn width(&self) -> usize {
+    fn width(&self) -> usize {
         self.widths().and_then(|mut widths| widths.pop()).expect("a case is valid")
     }
 
-    /// This case, also allowing `more`.
-    pub(crate) fn allowing(mut self, more: Allow) -> Self {
-        self.settings.allow = self.settings.allow.iter().chain(more.iter()).collect();
-        self
+    /// Values that a backend has to compute.
+    pub(crate) fn output_values(&self) -> usize {
+        (self.schedule.rows() - self.cached) * self.width()
     }
 
-    pub(crate) fn precision(&self) -> Precision {
-        self.settings.precision
+    /// The wrong output that it was saved with, if there is one.
+    pub(crate) fn saved_output(&self) -> Option<&ArcArray2<f32>> {
+        self.fault.as_ref()?.output.as_ref()
+    }
+
+    pub(crate) fn tokens_mut(&mut self) -> impl Iterator<Item = &mut u32> {
+        self.schedule.steps.iter_mut().flat_map(|step| &mut step.tokens)
+    }
+
+    /// This case, also allowing `more`.
+    pub(crate) fn allowing(self, more: Allow) -> Self {
+        Self { allow: self.allow.iter().chain(more.iter()).collect(), ..self }
     }
 }

@@ -12,7 +12,7 @@ impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let steps = &self.schedule.steps[usize::from(self.cached > 0)..];
         let tokens = count(self.schedule.rows() - self.cached, "token");
-        write!(f, "{} in {}, {tokens}", self.op_name(), self.precision())?;
+        write!(f, "{} in {}, {tokens}", self.op_name(), self.precision)?;
         self.inputs.first().iter().try_for_each(|x| write!(f, " of {}", count(x.ncols(), "value")))?;
         if steps.len() > 1 {
             write!(f, " in {} steps", steps.len())?;

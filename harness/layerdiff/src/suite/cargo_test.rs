@@ -36,33 +36,31 @@ impl Suite {
             Ok(trials) => trials,
             Err(error) => return tests.add("ops", || Err(error.into())),
         };
-        let suite = Arc::new(self.clone());
+        // Each test runs one trial, so the filters have done their work, and are checked here.
+        let suite = Arc::new(Self { filters: Vec::new(), ..self.clone() });
         for candidate in backends {
-            // Test runners must know what is ignored before they run anything.
+            // Test runners must know what is ignored before they run anything. If the backend does not open, its
+            // tests must run, to say why.
             let mut backend = candidate.open().ok();
-            for filter in
-                backend.as_mut().map(|backend| self.idle_filters(&trials, backend)).unwrap_or_default()
-            {
-                let failure = format!("{filter}: {NEVER_RAN}");
-                tests
-                    .add(&format!("{}::ops::{filter}::has_a_kernel", candidate.name), || Err(failure.into()));
+            let is_supported =
+                |trial| backend.as_mut().is_none_or(|backend| self.is_supported(trial, backend));
+            let supported = Vec::from_iter(trials.iter().map(is_supported));
+            for filter in &self.filters {
+                if !trials.iter().zip(&supported).any(|(trial, &runs)| runs && trial.matches(filter)) {
+                    let (name, failure) = (&candidate.name, format!("{filter}: {NEVER_RAN}"));
+                    tests.add(&format!("{name}::ops::{filter}::has_a_kernel"), || Err(failure.into()));
+                }
             }
-            for trial in trials.iter().cloned() {
-                let is_supported = backend.as_mut().is_none_or(|backend| self.is_supported(&trial, backend));
+            for (trial, is_supported) in trials.iter().cloned().zip(supported) {
                 let (name, suite, own) = (format!("ops::{}", trial.name), suite.clone(), candidate.clone());
-                let first = tests.len();
-                tests.for_each(std::slice::from_ref(candidate), &name, move |backend| {
-                    let run = suite.run_trials(std::slice::from_ref(&trial), backend, Some(&own), SILENT)?;
-                    let report = SuiteReport::of(run.finish());
+                tests.add_for(candidate, &name, !is_supported, move |backend| {
+                    let report = SuiteReport::of(suite.run_trials(&[trial], backend, Some(&own), SILENT)?);
                     if report.verdict != Verdict::Pass {
                         return Err(report.to_string().into());
                     }
                     report.runs[0].warnings.iter().for_each(|warning| eprintln!("note: {warning}"));
                     Ok(())
                 });
-                if !is_supported {
-                    tests.ignore_from(first);
-                }
             }
         }
     }

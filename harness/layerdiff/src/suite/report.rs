@@ -8,7 +8,7 @@ use layerdiff_report::wording::{count, grouped, list, titled};
 use layerdiff_report::{Evidence, Gap, Ignore};
 use serde::Serialize;
 
-use crate::case::Tested;
+use crate::case::CaseResult;
 use crate::{AnyBackend, Candidate, Details, Error, Fault, Report, Run, Verdict};
 
 /// What a [`Suite`](crate::Suite) found.
@@ -42,19 +42,13 @@ pub struct TrialOutcome {
     pub digest: Option<String>,
 }
 
-impl TrialOutcome {
-    pub(super) fn new(name: &str) -> Self {
-        Self { name: name.to_owned(), verdict: Verdict::Skipped, judged: 0, unsupported: 0, digest: None }
-    }
-}
-
-/// The trials of one backend so far.
-pub(super) struct Results {
+/// Collects the results of cases into the run of one backend.
+pub(super) struct SuiteRunBuilder {
     pub evidence: Evidence,
     pub trials: Vec<TrialOutcome>,
 }
 
-impl Results {
+impl SuiteRunBuilder {
     pub fn new(engine: &str) -> Self {
         Self { evidence: Evidence::new(engine), trials: Vec::new() }
     }
@@ -63,32 +57,47 @@ impl Results {
         Self { evidence: Evidence::of_backend(backend.describe(), backend.is_gpu()), trials: Vec::new() }
     }
 
-    /// Counts a case of `trial`, and gives its fault.
-    pub fn count(&mut self, trial: &mut TrialOutcome, tested: Tested) -> Option<Fault> {
-        let (verdict, fault) = match tested {
-            Tested::Unsupported => (Verdict::Skipped, None),
-            Tested::Unjudged => {
-                self.leave_open(trial, "a case has no right answer; look for NaN or infinity in its weights");
+    /// The trial with this name, which starts out as skipped.
+    pub fn trial(&mut self, name: &str) -> &mut TrialOutcome {
+        let index = self.trials.iter().rposition(|trial| trial.name == name).unwrap_or_else(|| {
+            let (name, verdict) = (name.to_owned(), Verdict::Skipped);
+            self.trials.push(TrialOutcome { name, verdict, judged: 0, unsupported: 0, digest: None });
+            self.trials.len() - 1
+        });
+        &mut self.trials[index]
+    }
+
+    /// Counts a case of the trial `name`. It gives the case's fault back, for the caller to add to and report.
+    pub fn count(&mut self, name: &str, result: CaseResult) -> Option<Fault> {
+        let (verdict, fault) = match result {
+            CaseResult::Unsupported => (Verdict::Skipped, None),
+            CaseResult::Unjudged => {
+                self.count_unjudged(
+                    name,
+                    "a case has no right answer; look for NaN or infinity in its weights",
+                );
                 return None;
             }
-            Tested::Failed(fault, _) => (Verdict::Fail, Some(*fault)),
-            Tested::Passed { note, .. } => {
+            CaseResult::Failed { fault, .. } => (Verdict::Fail, Some(*fault)),
+            CaseResult::Passed { note, .. } => {
                 let (note, warnings) =
-                    (note.map(|note| format!("{}: {note}", trial.name)), &mut self.evidence.warnings);
+                    (note.map(|note| format!("{name}: {note}")), &mut self.evidence.warnings);
                 warnings.extend(note.filter(|note| !warnings.contains(note)));
                 (Verdict::Pass, None)
             }
         };
+        let trial = self.trial(name);
         trial.verdict = trial.verdict.max(verdict);
         trial.judged += usize::from(verdict != Verdict::Skipped);
         trial.unsupported += usize::from(verdict == Verdict::Skipped);
         fault
     }
 
-    /// Notes that a case of `trial` could not be judged.
-    pub fn leave_open(&mut self, trial: &mut TrialOutcome, reason: &str) {
+    /// Notes that a case of the trial `name` could not be judged.
+    pub fn count_unjudged(&mut self, name: &str, reason: &str) {
+        let trial = self.trial(name);
         trial.verdict = trial.verdict.max(Verdict::Inconclusive);
-        self.evidence.gaps.push(Gap { can_be_ignored: false, ..Gap::at(&trial.name, reason) });
+        self.evidence.gaps.push(Gap { can_be_ignored: false, ..Gap::at(name, reason) });
     }
 
     pub fn finish(self) -> Run<SuiteRun> {
@@ -96,9 +105,8 @@ impl Results {
         let with = |verdict| trials.iter().filter(move |trial| trial.verdict == verdict);
         let declined: usize = with(Verdict::Pass).map(|trial| trial.unsupported).sum();
         if declined > 0 {
-            evidence
-                .warnings
-                .push(format!("in the trials that passed, the backend declined {}", count(declined, "case")));
+            let cases = count(declined, "case");
+            evidence.warnings.push(format!("in the trials that passed, the backend declined {cases}"));
         }
         evidence.judged = trials.iter().map(|trial| trial.judged).sum();
         evidence.coverage.ops =

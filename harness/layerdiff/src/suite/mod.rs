@@ -1,36 +1,40 @@
 //! The op suite: each op on its own, in each weight format, on the cases where kernels tend to break.
+//!
+//! A [`Trial`] tests one op in one format. The op's file in [`ops`] lists its cases, and gives the ranges for
+//! [`random`] ones. Each starts as a [`CaseSpec`] of a few numbers, which the trial expands into a [`Case`] with
+//! weights and inputs. [`run`] tests those on a backend, and has [`shrink`] lower the numbers of one that fails.
 
-mod error;
-mod exchange;
-mod format;
 #[cfg(feature = "trials")]
-mod harness;
-mod listed;
-mod noise;
-mod recipe;
+mod cargo_test;
+mod emit;
+mod fill;
+mod ops;
+mod random;
 mod replay;
 mod report;
 mod run;
-mod search;
-mod settings;
+mod seed;
+mod shrink;
+mod spec;
 mod trial;
-mod values;
+mod weights;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use error::OpsError;
-pub use format::WeightRange;
 use layerdiff_core::{Allow, Precision, Rounding};
 use layerdiff_gpu::KernelFile;
 use layerdiff_judge::Mistake;
 use layerdiff_model::Model;
 pub use replay::assert_case;
 pub use report::{SuiteInput, SuiteReport, SuiteRun, TrialOutcome};
+use seed::Seed;
+use spec::CaseSpec;
 use trial::Trial;
+pub use weights::WeightRange;
 
-use crate::case::Rigour;
-use crate::{Case, Error};
+use crate::case::TestOptions;
+use crate::{Case, Error, OpsError};
 
 /// Where failures are saved unless another folder is named.
 pub const CASES_FOLDER: &str = "layerdiff-cases";
@@ -51,7 +55,7 @@ pub struct Suite {
     allow: Allow,
     random_cases: Option<usize>,
     seed: u64,
-    rigour: Rigour,
+    options: TestOptions,
     model: Option<Arc<[Trial]>>,
     kernels: Vec<KernelFile>,
     folder: Option<PathBuf>,
@@ -66,7 +70,7 @@ impl Default for Suite {
             allow: Allow::default(),
             random_cases: None,
             seed: 0,
-            rigour: Rigour::default(),
+            options: TestOptions::default(),
             model: None,
             kernels: Vec::new(),
             folder: Some(CASES_FOLDER.into()),
@@ -109,13 +113,13 @@ impl Suite {
 
     /// Runs each case this many times in each of its two layouts, in place of twice. More find rarer races.
     pub fn repeats(mut self, count: usize) -> Self {
-        self.rigour.repeats = count;
+        self.options.repeats = count;
         self
     }
 
     /// Requires the same bits from every run of a case. Otherwise each run only has to be right.
     pub fn bit_exact(mut self) -> Self {
-        self.rigour.is_bit_exact = true;
+        self.options.is_bit_exact = true;
         self
     }
 
@@ -141,7 +145,7 @@ impl Suite {
 
     /// Plants a mistake in every case that it changes, to show what a failure looks like.
     pub fn inject(mut self, mistake: &'static Mistake) -> Self {
-        self.rigour.mistake = Some(mistake);
+        self.options.mistake = Some(mistake);
         self
     }
 
@@ -153,8 +157,36 @@ impl Suite {
     /// Each case of each trial, made when it is asked for.
     pub fn cases(&self) -> Result<impl Iterator<Item = Case>, Error> {
         Ok(self.chosen()?.into_iter().flat_map(move |trial| {
-            let recipes = Vec::from_iter(self.recipes(&trial));
-            recipes.into_iter().map(move |recipe| self.case(&trial, &recipe))
+            let specs = Vec::from_iter(self.specs(&trial));
+            specs.into_iter().map(move |spec| trial.case(&spec, self.allow))
         }))
+    }
+
+    /// The trials that the filters name and, if kernels were replaced, that run one of them.
+    fn chosen(&self) -> Result<Vec<Trial>, OpsError> {
+        let mut trials = self.model.as_deref().map_or_else(Trial::all, <[_]>::to_vec);
+        if let Some(idle) = self.filters.iter().find(|name| !trials.iter().any(|trial| trial.matches(name))) {
+            return Err(OpsError::NoTrial(idle.clone()));
+        }
+        trials.retain(|trial| self.filters.is_empty() || self.filters.iter().any(|name| trial.matches(name)));
+        if !self.kernels.is_empty() {
+            crate::kernels::check_used(&self.kernels, trials.iter().filter_map(Trial::op))?;
+            let is_reached = |op| self.kernels.iter().any(|file| file.is_used_by(op));
+            trials =
+                Vec::from_iter(trials.iter().filter(|trial| trial.op().is_some_and(is_reached)).cloned());
+        }
+        Ok(trials)
+    }
+
+    /// The listed cases of `trial` in each precision, and then its random ones.
+    fn specs<'a>(&'a self, trial: &'a Trial) -> impl Iterator<Item = CaseSpec> + 'a {
+        let seed = trial.name.bytes().fold(Seed(self.seed), |seed, byte| seed.at(byte.into()));
+        let listed = self.precisions.iter().flat_map(move |&precision| {
+            let listed = trial.shape.listed().into_iter().enumerate();
+            listed.map(move |(index, spec)| trial.fit(CaseSpec { precision, seed: seed.at(index), ..spec }))
+        });
+        // A model's matrices are large, and only the steps could vary.
+        let count = self.random_cases.unwrap_or(if self.model.is_some() { 0 } else { 8 });
+        listed.chain(random::random_specs(trial, &self.precisions, seed).take(count))
     }
 }

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::report::{Results, SuiteReport, TrialOutcome};
-use super::{OpsError, Suite};
-use crate::case::{EXTENSION, Tested, read_output};
-use crate::{Case, Error, Fault, Progress};
+use super::Suite;
+use super::report::{SuiteReport, SuiteRunBuilder};
+use crate::case::EXTENSION;
+use crate::{Case, Error, Fault, OpsError, Progress};
 
 /// Takes the place of a case's extension in the name of its output.
 const OUTPUT_EXTENSION: &str = "out";
@@ -18,10 +18,9 @@ impl Suite {
     pub fn emit(&self, folder: &Path) -> Result<Vec<PathBuf>, Error> {
         let cases = self.cases()?;
         let earlier = if folder.exists() { cases_in(folder)? } else { Vec::new() };
-        for path in earlier
-            .into_iter()
-            .filter(|path| Case::open(path).is_ok_and(|case| case.found.is_none() && case.is_saved_as(path)))
-        {
+        let is_emitted =
+            |path: &Path| Case::open(path).is_ok_and(|c| c.fault.is_none() && c.is_saved_as(path));
+        for path in earlier.into_iter().filter(|path| is_emitted(path)) {
             remove_output(&path)?;
             std::fs::remove_file(&path).map_err(|cause| OpsError::Io { path, cause })?;
         }
@@ -42,8 +41,8 @@ impl Suite {
         if paths.is_empty() {
             return Err(OpsError::NoCases(folder.to_owned()).into());
         }
-        let mut run = Results::new(&folder.display().to_string());
-        let mut trials = BTreeMap::<String, (TrialOutcome, Vec<(usize, Fault)>)>::new();
+        let mut run = SuiteRunBuilder::new(&folder.display().to_string());
+        let mut faults_by_trial = BTreeMap::<String, Vec<(usize, Fault)>>::new();
         let missing = paths.iter().filter(|path| !path.with_extension(OUTPUT_EXTENSION).exists()).count();
         let lacking = format!(
             "{missing} of {} cases have no .{OUTPUT_EXTENSION} file beside them; run your program on each, or emit only its ops",
@@ -51,37 +50,30 @@ impl Suite {
         );
         for (index, path) in paths.iter().enumerate() {
             let case = Case::open(path)?.allowing(self.allow);
-            let (outcome, faults) = trials
-                .entry(case.name.clone())
-                .or_insert_with(|| (TrialOutcome::new(&case.name), Vec::new()));
             let output = path.with_extension(OUTPUT_EXTENSION);
             if !output.exists() {
-                run.leave_open(outcome, &lacking);
-                continue;
+                run.count_unjudged(&case.name, &lacking);
+            } else if let Some(fault) = run.count(&case.name, case.judge(&case.read_output(&output)?)) {
+                let fault = Fault { case: Some(path.display().to_string()), ..fault };
+                faults_by_trial.entry(case.name.clone()).or_default().push((case.output_values(), fault));
             }
-            let tested = Tested::of(&case, read_output(&case, &output)?);
-            let size = (case.schedule.rows() - case.cached) * case.width();
-            let fault = run.count(outcome, tested);
-            faults
-                .extend(fault.map(|fault| (size, Fault { case: Some(path.display().to_string()), ..fault })));
             progress(index + 1, paths.len());
         }
-        for (outcome, faults) in trials.into_values() {
-            run.trials.push(outcome);
-            run.evidence.faults.extend(most_telling(faults));
-        }
+        run.trials.sort_by(|a, b| a.name.cmp(&b.name));
+        run.evidence.faults.extend(faults_by_trial.into_values().filter_map(clearest));
         Ok(SuiteReport::of(run.finish()))
     }
 }
 
-/// Of a trial's faults and their cases' sizes, the smallest with the cause that the most values bear out.
-fn most_telling(faults: Vec<(usize, Fault)>) -> Option<Fault> {
-    /// More values than this say no more.
-    const ENOUGH: usize = 1000;
+/// Picks one of a trial's faults, each given with its case's number of output values: the smallest case that has
+/// the cause which the most values support.
+fn clearest(faults: Vec<(usize, Fault)>) -> Option<Fault> {
+    /// A case counts for this many values at most, so that one large case does not decide alone.
+    const MAX_SUPPORT: usize = 1000;
     let cause = |fault: &Fault| fault.causes.first().map(|cause| cause.id.clone());
     let mut support = BTreeMap::<String, usize>::new();
     for (size, fault) in &faults {
-        cause(fault).into_iter().for_each(|id| *support.entry(id).or_default() += ENOUGH.min(*size));
+        cause(fault).into_iter().for_each(|id| *support.entry(id).or_default() += MAX_SUPPORT.min(*size));
     }
     let rank =
         |(size, fault): &(usize, Fault)| (cause(fault).map(|id| support[&id]), std::cmp::Reverse(*size));

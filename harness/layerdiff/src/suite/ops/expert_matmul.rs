@@ -1,0 +1,72 @@
+//! The cases of a product with the matrices of each token's chosen experts.
+
+use layerdiff_core::Op;
+use ndarray::ArcArray2;
+
+use super::matmul;
+use crate::suite::fill::{Fill, LARGE};
+use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, Size, case};
+use crate::{Case, WeightFormat, WeightRange};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct ExpertMatmulShape {
+    format: WeightFormat,
+    inputs: usize,
+    outputs: usize,
+    experts: usize,
+    /// Experts that each token uses.
+    chosen: usize,
+}
+
+impl ExpertMatmulShape {
+    pub fn new(format: WeightFormat) -> Self {
+        Self { format, inputs: 1, outputs: 1, experts: 1, chosen: 1 }
+    }
+}
+
+impl CaseShape for ExpertMatmulShape {
+    fn sizes(&mut self) -> Vec<Size<'_>> {
+        let Self { inputs, outputs, experts, chosen, .. } = self;
+        vec![(inputs, 1..=300), (outputs, 1..=12), (experts, 1..=6), (chosen, 1..=3)]
+    }
+
+    fn fit(&mut self, variant: usize) {
+        self.inputs = self.inputs.next_multiple_of(self.format.block_values(variant));
+        self.chosen = self.chosen.min(self.experts);
+    }
+
+    fn fills(&self) -> Vec<&'static Fill> {
+        matmul::FILLS.to_vec()
+    }
+
+    fn listed(&self) -> Vec<CaseSpec> {
+        let ordinary = Self { inputs: 96, outputs: 33, experts: 6, chosen: 3, ..*self };
+        let uneven = Self { inputs: 33, outputs: 7, experts: 4, chosen: 2, ..*self };
+        // bf16 cannot hold every index of this many experts.
+        let many = Self { inputs: 1, outputs: 1, experts: 300, chosen: 2, ..*self };
+        vec![
+            case(ordinary).widths(&[9, 1]),
+            case(uneven).widths(&[33]).variant(1).fill(&LARGE),
+            case(many).widths(&[5]).variant(5),
+        ]
+    }
+
+    fn build(&self, draw: &Draw) -> Computation {
+        let Self { format, inputs, outputs, experts, chosen } = *self;
+        let matrices =
+            draw.matrix(0, format, (experts * outputs, inputs), WeightRange::Moderate).blocks(outputs);
+        // A token's experts share one input, or each has its own.
+        Computation::of(Op::ExpertMatmul(matrices.into()), &[draw.pick(&[inputs, chosen * inputs]), chosen])
+    }
+
+    fn adjust(&self, case: &mut Case, spec: &CaseSpec) {
+        choose_experts(case, spec, case.last_op().matrices().len());
+    }
+}
+
+/// Fills the second input with the indices of different experts in each row, in no order of rank.
+pub(super) fn choose_experts(case: &mut Case, spec: &CaseSpec, experts: usize) {
+    case.inputs[1] = ArcArray2::from_shape_fn(case.inputs[1].dim(), |(row, column)| {
+        ((spec.input_seed(1).at(row).below(experts) + experts - column % experts) % experts) as f32
+    });
+}

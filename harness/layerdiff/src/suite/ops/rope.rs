@@ -1,0 +1,80 @@
+//! The cases of rotary position embedding.
+
+use layerdiff_core::{Op, Rope, RopeScaling};
+
+use crate::suite::fill::{Fill, LARGE, ORDINARY, OUTLIERS, SMALL};
+use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, FAR_STEPS, STEP_WIDTHS, Size, case};
+
+/// The number of settings that [`RopeShape::build`] picks from.
+const VARIANTS: usize = 8;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct RopeShape {
+    head_dim: usize,
+    heads: usize,
+    /// The values of a head that are rotated.
+    rotary_dim: usize,
+}
+
+impl CaseShape for RopeShape {
+    /// `rotary_dim` ranges past `head_dim`, so that many random cases rotate whole heads.
+    fn sizes(&mut self) -> Vec<Size<'_>> {
+        vec![(&mut self.head_dim, 2..=140), (&mut self.heads, 1..=4), (&mut self.rotary_dim, 2..=280)]
+    }
+
+    fn fit(&mut self, _: usize) {
+        self.rotary_dim = self.rotary_dim.min(self.head_dim) / 2 * 2;
+    }
+
+    fn fills(&self) -> Vec<&'static Fill> {
+        vec![&ORDINARY, &LARGE, &SMALL, &OUTLIERS]
+    }
+
+    fn listed(&self) -> Vec<CaseSpec> {
+        let shapes = [
+            Self { head_dim: 64, heads: 6, rotary_dim: 64 },
+            Self { head_dim: 256, heads: 2, rotary_dim: 64 },
+            Self { head_dim: 512, heads: 2, rotary_dim: 512 },
+            Self { head_dim: 80, heads: 3, rotary_dim: 80 },
+            Self { head_dim: 2, heads: 1, rotary_dim: 2 },
+            Self { head_dim: 7, heads: 3, rotary_dim: 2 },
+        ];
+        let far = shapes.into_iter().flat_map(|shape| case(shape).steps(&FAR_STEPS).each_variant(VARIANTS));
+        far.chain([case(Self { head_dim: 128, heads: 1, rotary_dim: 128 }).widths(&STEP_WIDTHS)]).collect()
+    }
+
+    fn build(&self, draw: &Draw) -> Computation {
+        let Self { head_dim, heads, rotary_dim } = *self;
+        let yarn = |truncate| RopeScaling::Yarn {
+            factor: 4.0,
+            beta_slow: 1.0,
+            beta_fast: 32.0,
+            original_context: 32_768.0,
+            truncate,
+            attention_factor: 1.1386,
+        };
+        let llama3 = RopeScaling::Llama3 {
+            factor: 8.0,
+            low_freq_factor: 1.0,
+            high_freq_factor: 4.0,
+            original_context: 8192.0,
+        };
+        let divisors = (0..rotary_dim / 2).map(|pair| 1.0 + 7.0 * draw.spec.seed.at(pair).signed().abs());
+        let settings: [_; VARIANTS] = [
+            (1e4, RopeScaling::Default),
+            (1e6, RopeScaling::Default),
+            (1e6, RopeScaling::Linear { factor: 8.0 }),
+            (5e5, llama3),
+            (1e6, yarn(true)),
+            (1e7, yarn(false)),
+            (1e6, RopeScaling::Proportional { factor: 2.0, pairs: rotary_dim.div_ceil(8) }),
+            (5e5, RopeScaling::Divided(divisors.collect())),
+        ];
+        let (theta, scaling) = draw.pick(&settings);
+        Computation::of(Op::Rope(Rope { head_dim, rotary_dim, theta, scaling }), &[heads * head_dim])
+    }
+
+    fn model_steps(&self, _: &Op, spec: CaseSpec) -> CaseSpec {
+        spec.steps(&FAR_STEPS)
+    }
+}

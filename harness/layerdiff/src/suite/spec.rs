@@ -1,0 +1,199 @@
+//! A case in a few numbers, which can be listed, drawn at random and shrunk, and the trait that makes an op of them.
+
+use std::fmt::Debug;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use layerdiff_core::{Op, Precision, Stage, Weight};
+
+use super::fill::{Fill, ORDINARY};
+use super::seed::Seed;
+use super::weights::{RandomMatrix, WeightRange};
+use crate::{Case, WeightFormat};
+
+/// The widths of a step at which engines switch kernels.
+pub(super) const STEP_WIDTHS: [usize; 13] = [1, 2, 4, 5, 8, 9, 16, 31, 32, 33, 63, 64, 65];
+/// Steps, each as its first position and its width, where angles outgrow bf16, f16, fast sines and 16-bit indices.
+pub(super) const FAR_STEPS: [(usize, usize); 7] =
+    [(0, 9), (9, 1), (257, 1), (2049, 1), (4095, 3), (32_767, 3), (131_071, 1)];
+
+/// One field of a [`CaseShape`], and its range.
+pub(super) type Size<'a> = (&'a mut usize, RangeInclusive<usize>);
+
+/// The sizes of an op in one case, such as its number of heads, and all else that the suite knows about that op.
+///
+/// Each op has a struct with named fields that implements this. Listed, random and shrunk cases all come from it.
+pub(super) trait CaseShape: CloneShape + Debug + Send + Sync {
+    /// Each size with its range. Shrinking stops at the range's start, and random cases stay within its end.
+    ///
+    /// A size that may be 0 is an optional setting, which half of the random cases leave out. There may be four
+    /// sizes at most. Changing their order or their ranges changes the random cases of every seed.
+    fn sizes(&mut self) -> Vec<Size<'_>>;
+
+    /// Makes the sizes fit each other, and the settings that `variant` picks.
+    fn fit(&mut self, _variant: usize) {}
+
+    /// The fills that suit the op, starting with [`ORDINARY`].
+    fn fills(&self) -> Vec<&'static Fill>;
+
+    /// The cases that every run has, in every precision: those at which public kernels have broken.
+    ///
+    /// The first must be of ordinary size, because a report explains the first failure.
+    fn listed(&self) -> Vec<CaseSpec>;
+
+    /// The op with its weights and settings, and the widths of its inputs.
+    fn build(&self, draw: &Draw) -> Computation;
+
+    /// Values in a head, for fills that treat neighbouring heads differently. By default a row is one head.
+    fn head_dim(&self) -> usize {
+        usize::MAX
+    }
+
+    /// Replaces what no fill can give, such as tokens or the indices of experts.
+    ///
+    /// This also serves a model's own ops, so it must read sizes from `case`, and not from `self`.
+    fn adjust(&self, _case: &mut Case, _spec: &CaseSpec) {}
+
+    /// Gives `spec` the steps on which to test a model's own `op`, which is of this kind.
+    fn model_steps(&self, _op: &Op, spec: CaseSpec) -> CaseSpec {
+        spec.widths(&[33, 1])
+    }
+
+    /// The name of its trial, if that is not the op's name and weight format.
+    fn trial_name(&self) -> Option<&'static str> {
+        None
+    }
+}
+
+/// Lets a boxed [`CaseShape`] be cloned. Deriving `Clone` is enough to get it.
+pub(super) trait CloneShape {
+    fn boxed(&self) -> Box<dyn CaseShape>;
+}
+
+impl<T: CaseShape + Clone + 'static> CloneShape for T {
+    fn boxed(&self) -> Box<dyn CaseShape> {
+        Box::new(self.clone())
+    }
+}
+
+impl Clone for Box<dyn CaseShape> {
+    fn clone(&self) -> Self {
+        (**self).boxed()
+    }
+}
+
+/// What a case computes: one op or a fused run of ops, and the widths of its inputs.
+#[derive(Clone, Debug)]
+pub(super) struct Computation {
+    pub stages: Vec<Stage>,
+    pub widths: Vec<usize>,
+}
+
+impl Computation {
+    pub fn of(op: Op, widths: &[usize]) -> Self {
+        Self { stages: vec![Stage { op, inputs: (0..widths.len()).collect() }], widths: widths.to_vec() }
+    }
+}
+
+/// Everything in which the cases of one trial differ.
+#[derive(Clone, Debug)]
+pub(super) struct CaseSpec {
+    pub shape: Box<dyn CaseShape>,
+    /// Each step's first position and width. Positions count from the end of the cached rows.
+    pub steps: Vec<(usize, usize)>,
+    /// Rows that are in attention's caches beforehand.
+    pub cached: usize,
+    /// Picks among the op's settings, through [`Draw::pick`]. 0 gives the simplest.
+    pub variant: usize,
+    pub fill: &'static Fill,
+    pub precision: Precision,
+    pub seed: Seed,
+}
+
+impl CaseSpec {
+    /// The simplest case of a shape: one token, with ordinary values.
+    pub fn of(shape: Box<dyn CaseShape>) -> Self {
+        let (steps, precision) = (vec![(0, 1)], Precision::F32);
+        Self { shape, steps, cached: 0, variant: 0, fill: &ORDINARY, precision, seed: Seed(0) }
+    }
+
+    /// With steps of these widths, which follow each other from position 0.
+    pub fn widths(self, widths: &[usize]) -> Self {
+        let step = |(index, &width): (usize, &usize)| (widths[..index].iter().sum(), width);
+        Self { steps: widths.iter().enumerate().map(step).collect(), ..self }
+    }
+
+    /// With these steps, each as its first position and its width.
+    pub fn steps(self, steps: &[(usize, usize)]) -> Self {
+        Self { steps: steps.to_vec(), ..self }
+    }
+
+    pub fn cached(self, cached: usize) -> Self {
+        Self { cached, ..self }
+    }
+
+    pub fn variant(self, variant: usize) -> Self {
+        Self { variant, ..self }
+    }
+
+    pub fn fill(self, fill: &'static Fill) -> Self {
+        Self { fill, ..self }
+    }
+
+    /// The seed of one input's values. Lower indices are the slots of a [`Draw`], and that of the tokens.
+    pub fn input_seed(&self, input: usize) -> Seed {
+        self.seed.at(9 + input)
+    }
+
+    /// This case in each of the first `count` variants.
+    pub fn each_variant(self, count: usize) -> impl Iterator<Item = Self> {
+        (0..count).map(move |variant| self.clone().variant(variant))
+    }
+
+    /// This case with each fill that suits its op.
+    pub fn each_fill(self) -> impl Iterator<Item = Self> {
+        self.shape.fills().into_iter().map(move |fill| self.clone().fill(fill))
+    }
+}
+
+/// Starts a listed case. See [`CaseSpec::of`].
+pub(super) fn case(shape: impl CaseShape + 'static) -> CaseSpec {
+    CaseSpec::of(Box::new(shape))
+}
+
+/// Draws the weights and settings of one case.
+///
+/// Each tensor has a `slot`, a number below 8. Tensors in different slots get independent values.
+pub(super) struct Draw<'a> {
+    pub spec: &'a CaseSpec,
+    /// Whether the op's results must stay within the range of f16.
+    pub must_fit_f16: bool,
+    /// Whether matrices may be all zeros, which saves time where only an op's shape and format matter.
+    pub is_blank: bool,
+}
+
+impl Draw<'_> {
+    /// The one of `choices` that the case's variant stands for.
+    pub fn pick<T: Clone>(&self, choices: &[T]) -> T {
+        choices[self.spec.variant % choices.len()].clone()
+    }
+
+    /// A `(rows, columns)` matrix, with the columns rounded up to whole blocks.
+    pub fn matrix(
+        &self,
+        slot: usize,
+        format: WeightFormat,
+        shape: (usize, usize),
+        range: WeightRange,
+    ) -> Weight {
+        let matrix =
+            RandomMatrix { format, variant: self.spec.variant, range, seed: self.spec.seed.at(slot) };
+        if self.is_blank { matrix.blank(shape) } else { matrix.draw(shape) }
+    }
+
+    /// Values between `-size` and `size`. The type of the activations holds them, as a kernel may keep them in it.
+    pub fn vector(&self, slot: usize, length: usize, size: f32) -> Arc<[f32]> {
+        let CaseSpec { precision, seed, .. } = self.spec;
+        (0..length).map(|index| precision.round(seed.at(slot).at(index).signed() * size)).collect()
+    }
+}
