@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use strum::{Display, EnumMessage, IntoStaticStr, VariantArray};
 
-use crate::{Op, Precision};
+use crate::Precision;
 
 /// A rounding that an engine may declare, ordered from the mildest to the coarsest.
 #[derive(
@@ -105,29 +105,6 @@ impl Rounding {
     /// Whether it rounds weights, and no activations.
     pub fn is_of_weights(self) -> bool {
         matches!(self, Self::F16Weights | Self::Bf16Weights | Self::Int8Weights)
-    }
-
-    /// Whether it changes the result of `op`.
-    pub fn affects(self, op: &Op) -> bool {
-        let is_matmul = op.is_matmul();
-        match self {
-            Self::ApproximateSinCos => matches!(op, Op::Rope(_)),
-            Self::F16Weights | Self::Bf16Weights => op.has_weights(),
-            Self::Int8Weights => !op.matrices().is_empty(),
-            Self::RoundedPartialSums
-            | Self::Int8Dynamic
-            | Self::Int8Activations
-            | Self::Fp8Activations
-            | Self::Bf16Activations => is_matmul,
-            Self::F16Activations => is_matmul || matches!(op, Op::Attention(_) | Op::Activation(_)),
-            Self::Tf32 | Self::F16Accumulation | Self::Bf16Accumulation => {
-                is_matmul || matches!(op, Op::Attention(_))
-            }
-            Self::F16Attention | Self::F16AttentionSums => matches!(op, Op::Attention(_)),
-            Self::F16Cache | Self::Bf16Cache | Self::Int8Cache | Self::Fp8Cache | Self::Int4Cache => {
-                matches!(op, Op::Attention(_))
-            }
-        }
     }
 }
 

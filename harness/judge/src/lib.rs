@@ -1,48 +1,40 @@
 //! Says which op of a run is wrong, and why.
 //!
-//! Each op is replayed from the engine's own recorded inputs, and the difference is held against what that
-//! op's arithmetic can produce at the engine's precision. So an error never counts against a later op, and
-//! there is no tolerance to choose.
+//! Each op is replayed from the engine's own recorded inputs, and the difference is held against what that op's
+//! arithmetic can produce at the engine's precision. So an error never counts against a later op, and there is no
+//! tolerance to choose. [`Judge`] does this for a graph, block by block, and [`OpRun`] for one op on its own.
+//!
+//! # From recorded tensors to a fault
+//!
+//! 1. `taps` finds a node's tensors in a trace, and checks that their copies agree. The result is an [`Observation`].
+//! 2. `replay::store` keeps an `Estimate` of every tensor that a later op reads: the record if there is one, and else a
+//!    replay with its uncertainty. From those it puts together an `ObservedOp`: the op, its inputs and the engine's output.
+//! 3. `replay::assess` cuts the rows into `Piece`s, and asks the op's file in `ops` for an `Expectation` of each: the
+//!    right values and an error scale for every element. `rounding` supplies what the engine declares that it rounds.
+//! 4. `stats` sums each error over its scale into a `Tally`, whose tests say whether the op is right, suspect or wrong.
+//!    Tuned code may pass an op, but only the plain reference fails one.
+//! 5. `diagnose` tries the op's known [`Mistake`]s on the wrong rows, and writes the fault with those that fit. A suspect
+//!    op is a fault only if one does.
+//! 6. `collector` gathers the faults, and the gaps where something could not be judged, into [`Findings`].
+//!
+//! A recorded recurrent state takes the same path by way of `state`.
 
-mod belief;
-mod cache;
-mod case;
-mod cause;
-mod choice;
+mod arrays;
+mod collector;
 mod diagnose;
-mod docket;
-mod examine;
-mod excerpt;
-mod finding;
-mod form;
-mod grid;
-mod knowledge;
-mod linearity;
-mod mismatch;
-mod mistakes;
-mod naming;
-mod norm_bits;
-mod observe;
-mod pattern;
-mod picture;
-mod precision;
-mod reading;
-mod reproducer;
-mod rounded_weights;
-mod ruling;
-mod scale;
-mod sharpness;
+mod findings;
+mod judge;
+mod ops;
+mod replay;
+mod rounding;
 mod single;
 mod state;
-mod stretch;
-mod sums;
-mod tally;
-mod verdict;
-mod walk;
+mod stats;
+mod taps;
 
-pub use finding::{BlockError, Findings};
-pub use mistakes::{Mistake, Neighbour};
-pub use observe::{Observation, Observer};
-pub use precision::Precisions;
+pub use findings::{BlockError, Findings};
+pub use judge::{Judge, Settings};
+pub use ops::{Mistake, Neighbour, affects};
+pub use replay::PlainRows;
 pub use single::{Judgement, OpRun, UnfitOperands};
-pub use walk::{Judge, Settings};
+pub use taps::{Observation, Observer, Precisions};

@@ -4,11 +4,10 @@ use layerdiff_core::{Allow, Op, Precision, Schedule, Timeline};
 use layerdiff_report::Fault;
 use ndarray::{ArcArray2, Array2};
 
-use crate::belief::Inherited;
-use crate::case::Operands;
-use crate::examine::Subject;
-use crate::mistakes::{Mistake, Neighbour, Scene};
-use crate::verdict::Bench;
+use crate::arrays::standard;
+use crate::diagnose::Diagnoser;
+use crate::ops::{self, Mistake, Neighbour};
+use crate::replay::{InheritedNoise, ObservedOp, Operands, PlainRows};
 
 /// An op with its inputs over the steps of a run.
 #[derive(Clone, Copy, Debug)]
@@ -17,7 +16,7 @@ pub struct OpRun<'a> {
     pub op: &'a Op,
     /// The tokens and their steps.
     pub schedule: &'a Schedule,
-    /// One row for each token of each step.
+    /// One row for each token of each step. These and the output may have any memory layout.
     pub inputs: &'a [ArcArray2<f32>],
     /// The type of the activations.
     pub precision: Precision,
@@ -46,7 +45,7 @@ impl OpRun<'_> {
     /// The fault in `output`, if it is not what the op gives.
     pub fn judge(&self, output: &ArcArray2<f32>, allow: Allow) -> Result<Option<Fault>, UnfitOperands> {
         let Judgement { fault, rows, .. } =
-            self.judge_rows(output, &vec![true; output.nrows()], None, allow)?;
+            self.judge_rows(output, &vec![true; output.nrows()], None, allow, PlainRows::Sample)?;
         if fault.is_none() && rows < output.nrows() {
             return Err(self.unfit(
                 "some rows cannot be judged; give finite inputs, and attention every earlier position",
@@ -64,6 +63,7 @@ impl OpRun<'_> {
         present: &[bool],
         noise: Option<Array2<f32>>,
         allow: Allow,
+        plain: PlainRows,
     ) -> Result<Judgement, UnfitOperands> {
         let timeline = Timeline::new(self.schedule);
         let operands = self.operands(&timeline, allow)?;
@@ -74,11 +74,15 @@ impl OpRun<'_> {
         }
         let mut rows = operands.replayable();
         rows.retain(|row| present[row.index]);
-        let subject =
-            Subject { rows, operands, got: output.clone(), inherited: noise.map(Inherited::independent) };
-        let examination = subject.examine();
-        let fault = Bench::default().fault(self.op.name(), &subject, &examination, &[], None);
-        Ok(Judgement { fault, rows: examination.tally.rows.len(), steps: examination.tally.steps().count() })
+        let observed = ObservedOp {
+            rows,
+            operands,
+            got: standard(output),
+            inherited: noise.map(InheritedNoise::independent),
+        };
+        let assessment = observed.assess(plain);
+        let fault = Diagnoser::default().fault(self.op.name(), &observed, &assessment, &[], None);
+        Ok(Judgement { fault, rows: assessment.tally.rows.len(), steps: assessment.tally.steps().count() })
     }
 
     /// What an engine that makes `mistake` would give, or `None` if that changes nothing here.
@@ -86,16 +90,16 @@ impl OpRun<'_> {
         let timeline = Timeline::new(self.schedule);
         let operands = self.operands(&timeline, Allow::default()).ok()?;
         let precision = self.op.output_precision(self.precision);
-        let (mut setting, mut applies, mut changes) = (None, true, false);
-        let output = operands.assemble(&operands.replayable(), |case| {
-            let scene = Scene::new(case, neighbours);
-            setting = setting.or_else(|| mistake.guesses(&scene).first().copied());
-            let wrong = setting.and_then(|setting| mistake.run(&scene, setting));
+        let (mut guess, mut applies, mut changes) = (None, true, false);
+        let output = operands.assemble(&operands.replayable(), |piece| {
+            let site = ops::site(piece, neighbours);
+            guess = guess.or_else(|| (mistake.guesses)(&site).first().copied());
+            let wrong = guess.and_then(|guess| (mistake.run)(&site, guess));
             let differs = |(&wrong, &right): (&f64, &f64)| {
                 precision.round(wrong as f32) != precision.round(right as f32)
             };
             applies &= wrong.is_some();
-            changes |= wrong.as_ref().is_some_and(|wrong| wrong.iter().zip(scene.right()).any(differs));
+            changes |= wrong.as_ref().is_some_and(|wrong| wrong.iter().zip(site.right()).any(differs));
             wrong.unwrap_or_default()
         });
         (applies && changes).then(|| output.mapv_into(|y| precision.round(y)))
@@ -115,7 +119,7 @@ impl OpRun<'_> {
         }
         Ok(Operands {
             op: self.op,
-            inputs: self.inputs.to_vec(),
+            inputs: self.inputs.iter().map(standard).collect(),
             width,
             timeline,
             precision: self.precision,

@@ -18,18 +18,34 @@ pub struct Cause {
     /// The fitted theta, eps, scale, offset or window, if the mistake has one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub value: Option<f64>,
+    /// What code may test for. The id and the text are only for readers.
+    #[serde(skip)]
+    pub kind: CauseKind,
+}
+
+/// The kinds of [`Cause`] that are treated differently. Of causes that fit equally well, the lesser is listed first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum CauseKind {
+    /// A rounding that the engine may declare, and did not.
+    Rounding(Rounding),
+    /// The known mistake with this index in the judge's list.
+    Mistake(usize),
+    /// The engine's weights are not the checkpoint's.
+    OtherWeights,
+    /// Anything else.
+    Other,
 }
 
 impl Cause {
     /// The cause of a fault that declaring this would accept.
     pub fn undeclared(rounding: Rounding) -> Self {
         let text = format!("{}; if that is intended, pass --allow {rounding}", rounding.description());
-        Self::new(format!("undeclared-{rounding}"), text)
+        Self { kind: CauseKind::Rounding(rounding), ..Self::new(format!("undeclared-{rounding}"), text) }
     }
 
     /// One with no fitted value.
     pub fn new(id: impl Into<String>, text: impl Into<String>) -> Self {
-        Self { id: id.into(), text: text.into(), value: None }
+        Self { id: id.into(), text: text.into(), value: None, kind: CauseKind::Other }
     }
 }
 

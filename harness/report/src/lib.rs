@@ -15,7 +15,7 @@ mod verdict;
 pub mod wording;
 
 pub use coverage::{Coverage, op_by_name};
-pub use fault::{Cause, Fault, Gap, Symptom, WorstElement};
+pub use fault::{Cause, CauseKind, Fault, Gap, Symptom, WorstElement};
 pub use model_run::{LayerError, ModelInput, ModelRun, Prediction, Token};
 pub use picture::Picture;
 pub use reproducer::Reproducer;

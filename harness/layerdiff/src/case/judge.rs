@@ -1,7 +1,7 @@
 //! Judges one output of a case.
 
 use layerdiff_core::{Op, Stage};
-use layerdiff_judge::{Judge, Observation, Settings};
+use layerdiff_judge::{Judge, Observation, PlainRows, Settings};
 use layerdiff_model::{Block, Graph, Node};
 use layerdiff_report::{Cause, Fault};
 use layerdiff_trace::Recorded;
@@ -35,7 +35,7 @@ impl Case {
     pub(crate) fn judge(&self, output: &ArcArray2<f32>) -> CaseResult {
         let (fault, is_whole) = match self.as_run() {
             Some(run) => {
-                let judgement = run.judge_rows(output, &self.judged, None, self.allow);
+                let judgement = run.judge_rows(output, &self.judged, None, self.allow, PlainRows::All);
                 let judgement = judgement.expect("a case is valid");
                 let rows = self.judged.iter().filter(|&&is_judged| is_judged).count();
                 (judgement.fault, judgement.rows == rows)
@@ -97,7 +97,7 @@ impl Case {
         seen.resize(graph.nodes.len() - 1, Observation::fused());
         seen.push(recorded(seen.len(), output, self.judged.clone()).into());
         let settings = Settings { precision: self.precision, allow: self.allow };
-        let mut judge = Judge::new(&graph, &self.schedule, settings);
+        let mut judge = Judge::new(&graph, &self.schedule, settings).plain_rows(PlainRows::All);
         judge.block(&graph.blocks[0], &(0..self.schedule.rows()), &seen);
         let findings = judge.finish();
         let is_whole = findings.gaps.is_empty();

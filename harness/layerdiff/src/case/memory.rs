@@ -170,7 +170,7 @@ fn check_state(case: &Case, index: usize, after: &[f32]) -> Option<Fault> {
     }
     // A backend that declares a rounding in attention may keep its caches rounded.
     let Op::Attention(op) = case.last_op() else { return None };
-    if case.allow.iter().any(|rounding| rounding.affects(case.last_op())) {
+    if case.allow.iter().any(|rounding| layerdiff_judge::affects(rounding, case.last_op())) {
         return None;
     }
     let timeline = Timeline::new(&case.schedule);

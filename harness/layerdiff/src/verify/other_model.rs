@@ -2,6 +2,7 @@
 
 use layerdiff_core::{Encoding, Op};
 use layerdiff_model::{Graph, canonical_path, split_layer};
+use layerdiff_report::CauseKind;
 use layerdiff_trace::Trace;
 
 use crate::{Cause, Fault};
@@ -28,7 +29,8 @@ pub(super) fn weights_evidence(
     // Other weights look like rounding noise in a matmul. A lookup tells the two apart.
     let is_lookup_unexplained = faults.iter().any(|fault| fault.op == "embed" && fault.causes.is_empty());
     let is_noise = |cause: &Cause| {
-        cause.id == "weights-differ" || is_lookup_unexplained && cause.id.starts_with("undeclared-")
+        cause.kind == CauseKind::OtherWeights
+            || is_lookup_unexplained && matches!(cause.kind, CauseKind::Rounding(_))
     };
     let unexplained: Vec<String> = faults
         .iter()

@@ -63,7 +63,7 @@ pub(super) fn hidden_rounding(
         let text = format!(
             "the trace keeps fewer bits than the engine computed with; if so, pass --allow {rounding}"
         );
-        candidates.push((declaring(rounding).0, Cause::new(Cause::undeclared(rounding).id, text)));
+        candidates.push((declaring(rounding).0, Cause { text, ..Cause::undeclared(rounding) }));
     }
     let is_unexplained_stretch = !first.missing_taps.is_empty() && first.causes.is_empty();
     if is_unexplained_stretch && !is_rare {

@@ -10,6 +10,7 @@ mod faulty_engine;
 mod formats;
 mod head;
 mod healthy;
+mod layouts;
 mod overflow;
 mod partial;
 mod pass_rule;

@@ -3,7 +3,7 @@
 use layerdiff_core::{Encoding, Matmul, Op, RmsNorm, Schedule, Weight};
 use layerdiff_cpu::fast::{dequantize, project};
 use layerdiff_cpu::reference;
-use layerdiff_judge::{Judgement, OpRun, Settings};
+use layerdiff_judge::{Judgement, OpRun, PlainRows, Settings};
 use layerdiff_report::Fault;
 use layerdiff_trace::Distance;
 use ndarray::{ArcArray2, Array1, Array2, Axis, aview1};
@@ -125,7 +125,7 @@ impl<'a> Restated<'a> {
         }
 
         let run = OpRun { op: &self.op, schedule: &self.schedule, inputs: &inputs, precision };
-        let mut judgement = run.judge_rows(&got, &present, noise, settings.allow)?;
+        let mut judgement = run.judge_rows(&got, &present, noise, settings.allow, PlainRows::None)?;
         if let Some(fault) = &mut judgement.fault {
             let Fault { tap, layer, .. } = Fault::at(self.module.name);
             (fault.tap, fault.layer) = (tap, layer);

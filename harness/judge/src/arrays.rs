@@ -1,0 +1,46 @@
+//! Rows of arrays as slices, and their conversion between f32 and f64.
+//!
+//! Vector loops need slices. Every array that comes from outside is put in [`standard`] layout when it enters the judge,
+//! so another layout further in is a bug, and panics. It is never read as an empty slice, which would pass any test.
+
+use layerdiff_core::Row;
+use layerdiff_cpu::simd::{all, fill};
+use ndarray::{ArcArray2, Array2, ArrayRef2, ArrayView, ArrayViewMut, Dimension};
+
+const LAYOUT: &str = "the judge keeps its arrays in standard layout";
+
+/// `values` with its rows one after another in memory. It is copied only if they are not.
+pub(crate) fn standard(values: &ArcArray2<f32>) -> ArcArray2<f32> {
+    if values.is_standard_layout() { values.clone() } else { values.as_standard_layout().to_shared() }
+}
+
+/// The elements of a view in standard layout.
+pub(crate) fn flat<T, D: Dimension>(values: ArrayView<'_, T, D>) -> &[T] {
+    values.to_slice().expect(LAYOUT)
+}
+
+/// The elements of a mutable view in standard layout.
+pub(crate) fn flat_mut<T, D: Dimension>(values: ArrayViewMut<'_, T, D>) -> &mut [T] {
+    values.into_slice().expect(LAYOUT)
+}
+
+/// Whether each row is free of NaN and infinity.
+pub(crate) fn finite_rows(values: &ArrayRef2<f32>) -> Vec<bool> {
+    values.outer_iter().map(|row| all(flat(row), f32::is_finite)).collect()
+}
+
+/// These `rows` of `values`, which may have any layout, in f64.
+pub(crate) fn widen_rows(values: &ArrayRef2<f32>, rows: &[Row]) -> Array2<f64> {
+    let mut wide = Array2::zeros((rows.len(), values.ncols()));
+    for (wide, row) in wide.outer_iter_mut().zip(rows) {
+        fill(flat_mut(wide), [flat(values.row(row.index).as_standard_layout().view())], |[x]| x.into());
+    }
+    wide
+}
+
+/// Stores each row of `values`, which may have any layout, in the row of `output` that `rows` gives.
+pub(crate) fn narrow_rows(values: &Array2<f64>, rows: &[Row], output: &mut ArrayRef2<f32>) {
+    for (wide, row) in values.outer_iter().zip(rows) {
+        fill(flat_mut(output.row_mut(row.index)), [flat(wide.as_standard_layout().view())], |[x]| x as f32);
+    }
+}

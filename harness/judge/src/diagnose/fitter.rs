@@ -1,0 +1,209 @@
+//! Decides whether a mistake reproduces what an engine gave, and fits its free value.
+
+use std::collections::BTreeSet;
+
+use layerdiff_core::Precision;
+use layerdiff_report::{Cause, CauseKind};
+use ndarray::{Array2, Axis, Zip};
+
+use crate::ops::{Guess, Mistake, Site};
+use crate::stats::{Z_LIMIT, rms_limit};
+
+/// Some wrong rows of an op's output, against which the replays of mistakes are scored.
+pub(crate) struct Fitter<'a> {
+    got: Array2<f64>,
+    /// One over the variance that a correct replay of the mistake may leave.
+    weights: Array2<f64>,
+    precision: Precision,
+    right: Misfit,
+    /// The `z²` that the right op leaves, before or after its result is rounded, whichever is less.
+    least_right_z2: f64,
+    /// For an op that is compared bit for bit, whether a replay has the engine's bits where the right result does not.
+    pub explains_bits: Option<&'a (dyn Fn(&Array2<f64>) -> bool + Sync)>,
+    /// Whether only matching bits make a fit.
+    pub needs_bits: bool,
+}
+
+/// How far a replay is from the engine's output, as sums over all elements.
+#[derive(Clone, Copy, Default)]
+struct Misfit {
+    z2: f64,
+    /// With each element's share capped at the limit.
+    capped_z2: f64,
+    outliers: usize,
+}
+
+/// A guess with which a mistake fits. A lower score is a closer fit.
+#[derive(Clone, Copy)]
+pub(crate) struct Fit {
+    pub guess: Guess,
+    pub score: f64,
+}
+
+impl Fitter<'_> {
+    /// `right` and `variance` are the right op's.
+    pub fn new(got: Array2<f64>, right: &Array2<f64>, variance: &Array2<f64>, precision: Precision) -> Self {
+        // The wrong computation has rounding errors of its own, in proportion to how far it went.
+        let slack = (3.0 * precision.unit_roundoff()).max(1e-4).powi(2);
+        let moved = (&got - right).mapv(|error| if error.is_finite() { slack * error * error } else { 0.0 });
+        let moved_in_row = moved.sum_axis(Axis(1)).insert_axis(Axis(1)) / got.ncols() as f64;
+        let weights = Zip::from(variance).and(&got).and(&moved).and_broadcast(&moved_in_row).map_collect(
+            |&variance, &got, moved, in_row| {
+                let stored = if got.is_finite() { precision.half_ulp(got).powi(2) } else { 0.0 };
+                1.0 / (variance.max(stored) + moved + in_row)
+            },
+        );
+
+        let mut fitter = Self {
+            got,
+            weights,
+            precision,
+            right: Misfit::default(),
+            least_right_z2: 0.0,
+            explains_bits: None,
+            needs_bits: false,
+        };
+        fitter.right = fitter.misfit(right);
+        // Where an op moves its input by less than half an ulp, rounding undoes it, which looks like skipping it.
+        let rounded =
+            right.mapv(|y| Some(f64::from(precision.round(y as f32))).filter(|y| y.is_finite()).unwrap_or(y));
+        fitter.least_right_z2 = fitter.right.z2.min(fitter.misfit(&rounded).z2);
+        fitter
+    }
+
+    /// Whether the error lies in so few elements that a free value could be fitted to them whatever their cause.
+    pub fn has_few_outliers(&self) -> bool {
+        (1..8).contains(&self.right.outliers) && self.right.z2 > 2.0 * self.right.capped_z2
+    }
+
+    fn misfit(&self, replay: &Array2<f64>) -> Misfit {
+        /// Stands for the `z²` of a NaN or an infinity that is not reproduced.
+        const HUGE: f64 = 1e12;
+        Zip::from(&self.got).and(replay).and(&self.weights).fold(
+            Misfit::default(),
+            |sum, &got, &y, weight| {
+                let z2 = if (got - y).is_finite() {
+                    (got - y).powi(2) * weight
+                } else if got.is_nan() && y.is_nan()
+                    || got == f64::from(self.precision.round(y as f32)) && !y.is_finite()
+                {
+                    0.0
+                } else {
+                    HUGE
+                };
+                let (limit, outliers) =
+                    (Z_LIMIT * Z_LIMIT, sum.outliers + usize::from(z2 > Z_LIMIT * Z_LIMIT));
+                Misfit { z2: sum.z2 + z2, capped_z2: sum.capped_z2 + z2.min(limit), outliers }
+            },
+        )
+    }
+
+    /// The score of `replay`, if it leaves only rounding and does clearly better than the right op.
+    pub fn score(&self, replay: &Array2<f64>) -> Option<f64> {
+        let (misfit, count) = (self.misfit(replay), self.got.len());
+        // A replayed rounding falls the other way now and then, so a few outliers may stay.
+        let leaves_rounding = misfit.outliers * 20 <= self.right.outliers
+            && misfit.capped_z2 <= rms_limit(count).powi(2) * count as f64;
+        let bits_agree = leaves_rounding && self.explains_bits.is_some_and(|explains| explains(replay));
+        let clearly_better = !self.needs_bits && misfit.z2 < 0.75 * self.least_right_z2;
+        let score = if bits_agree { 0.0 } else { misfit.capped_z2 / count as f64 };
+        (leaves_rounding && (clearly_better || bits_agree)).then_some(score)
+    }
+
+    /// The best of `guesses`. With `refine`, its value may move if that fits clearly better.
+    pub fn fit(
+        &self,
+        guesses: &[Guess],
+        refine: bool,
+        run: impl Fn(Guess) -> Option<Array2<f64>>,
+    ) -> Option<Fit> {
+        let scored =
+            |guess: Guess, replay: &Array2<f64>| self.score(replay).map(|score| Fit { guess, score });
+        let (mut best_fit, mut nearest) = (None::<Fit>, None::<(f64, Guess)>);
+        for (guess, replay) in guesses.iter().filter_map(|&guess| Some((guess, run(guess)?))) {
+            let z2 = self.misfit(&replay).z2;
+            if nearest.is_none_or(|(least, _)| z2 < least) && (guess.value != 0.0 || !refine) {
+                nearest = Some((z2, guess));
+            }
+            if let Some(fit) =
+                scored(guess, &replay).filter(|fit| best_fit.is_none_or(|best| fit.score < best.score))
+            {
+                best_fit = Some(fit);
+            }
+        }
+        let refined = nearest.filter(|_| refine).and_then(|(_, start)| {
+            let (guess, replay) = self.refine(start, &run)?;
+            scored(guess, &replay)
+        });
+        // A guess is a round number, so it is the better answer unless it fits worse.
+        refined.filter(|refined| best_fit.is_none_or(|best| refined.score < 0.95 * best.score)).or(best_fit)
+    }
+
+    /// Improves the value of a guess by Gauss-Newton steps, and gives its replay too.
+    fn refine(
+        &self,
+        mut at: Guess,
+        run: &impl Fn(Guess) -> Option<Array2<f64>>,
+    ) -> Option<(Guess, Array2<f64>)> {
+        let mut replay = run(at)?;
+        for _ in 0..8 {
+            let nudge = at.value * 1e-3;
+            let slope = (run(Guess { value: at.value + nudge, ..at })? - &replay) / nudge;
+            let weighted = &slope * &self.weights;
+            let step = (&weighted * (&self.got - &replay)).sum() / (weighted * slope).sum();
+            if !step.is_finite() || step.abs() < at.value.abs() * 1e-8 {
+                break;
+            }
+            at.value += step;
+            replay = run(at)?;
+        }
+        Some((at, replay))
+    }
+
+    /// Whether the errors are spread like rounding: alike in every row.
+    pub fn looks_like_noise(&self, right: &Array2<f64>) -> bool {
+        let errors = &self.got - right;
+        let by_row = errors.pow2().sum_axis(Axis(1)) / right.pow2().sum_axis(Axis(1));
+        let (least, most) =
+            by_row.fold((f64::INFINITY, 0.0_f64), |(least, most), &e| (least.min(e), most.max(e)));
+        self.got.nrows() >= 4 && most < 30.0 * least && self.right.capped_z2 > self.got.len() as f64
+    }
+}
+
+/// What stands for `mistake` among the kinds of cause.
+pub(crate) fn cause_kind(mistake: &Mistake) -> CauseKind {
+    CauseKind::Mistake(Mistake::all().take_while(|&each| !std::ptr::eq(each, mistake)).count())
+}
+
+/// The cause that says that `mistake` was made at `site` with this `guess`.
+pub(crate) fn cause(mistake: &Mistake, site: &Site, guess: Guess) -> Cause {
+    // Five significant digits.
+    let value = format!("{:.4e}", guess.value).parse().unwrap_or(guess.value);
+    let shown = if value != 0.0 && !(1e-3..1e9).contains(&f64::abs(value)) {
+        format!("{value:e}")
+    } else {
+        value.to_string()
+    };
+    let mut text = mistake.text.replace("{}", &shown);
+    if let Some(neighbour) = site.neighbours.get(guess.form) {
+        text = text.replace("{name}", &neighbour.name);
+    }
+    let value = mistake.text.contains("{}").then_some(value);
+    Cause { kind: cause_kind(mistake), value, ..Cause::new(mistake.id, text) }
+}
+
+/// The causes whose scores are about as low as the lowest.
+pub(crate) fn best_causes(mut fits: Vec<(f64, Cause)>) -> Vec<Cause> {
+    /// The most causes that a fault lists.
+    const MAX_CAUSES: usize = 3;
+    let limit = 1.1 * fits.iter().map(|(score, _)| *score).fold(f64::INFINITY, f64::min) + 1e-3;
+    fits.retain(|(score, _)| *score <= limit);
+    // A mistake says more if it fits with nothing to adjust, and if it is particular to its op.
+    fits.sort_by_key(|(_, cause)| (cause.value.is_some(), cause.kind));
+    let mut listed = BTreeSet::new();
+    fits.into_iter()
+        .map(|(_, cause)| cause)
+        .filter(|cause| listed.insert(cause.kind))
+        .take(MAX_CAUSES)
+        .collect()
+}

@@ -1,0 +1,55 @@
+//! What a wrong op got and gave, kept so that the fault can be saved and judged again without the model.
+
+use layerdiff_core::{Schedule, Stage, Step};
+use layerdiff_report::Reproducer;
+use ndarray::ArcArray2;
+
+use crate::replay::{ObservedOp, UnrecordedSpan};
+use crate::stats::Tally;
+
+pub(crate) fn reproducer(
+    observed: &ObservedOp,
+    tally: &Tally,
+    span: Option<&UnrecordedSpan>,
+) -> Option<Reproducer> {
+    let operands = &observed.operands;
+    let (stages, inputs) = match span {
+        Some(span) => stages_of(span)?,
+        // Noise from outside the op cannot be kept.
+        None if observed.inherited.is_some() => return None,
+        None => {
+            let stage = Stage { op: operands.op.clone(), inputs: (0..operands.inputs.len()).collect() };
+            (vec![stage], operands.inputs.clone())
+        }
+    };
+    let steps = operands.timeline.rows.chunk_by(|a, b| a.step == b.step);
+    let steps = steps
+        .map(|rows| Step { start: rows[0].position, tokens: rows.iter().map(|row| row.token).collect() });
+    let mut judged = vec![false; operands.timeline.rows.len()];
+    tally.rows.iter().for_each(|sums| judged[sums.row.index] = true);
+    let wrong = tally.wrong_rows();
+    let in_first_step = wrong.iter().copied().take_while(|sums| sums.row.step == wrong[0].row.step);
+    let worst = in_first_step.max_by(|a, b| a.worst.z.total_cmp(&b.worst.z)).or(tally.worst())?;
+    Some(Reproducer {
+        stages,
+        schedule: Schedule { steps: steps.collect() },
+        inputs,
+        output: observed.got.clone(),
+        judged,
+        precision: operands.precision_in(worst.row.step),
+        allow: operands.allow,
+        spot: (worst.row.index, worst.worst.column),
+    })
+}
+
+fn stages_of(span: &UnrecordedSpan) -> Option<(Vec<Stage>, Vec<ArcArray2<f32>>)> {
+    let outside = span.values.as_ref()?.iter().filter(|(id, _)| !span.nodes.contains(id));
+    let (mut order, inputs): (Vec<usize>, Vec<_>) = outside.map(|(&id, values)| (id, values.clone())).unzip();
+    order.extend(&span.nodes);
+    let stage = |&id: &usize| {
+        let node = &span.graph.nodes[id];
+        let inputs = node.inputs.iter().map(|input| order.iter().position(|id| id == input));
+        Some(Stage { op: node.op.clone(), inputs: inputs.collect::<Option<_>>()? })
+    };
+    Some((span.nodes.iter().map(stage).collect::<Option<_>>()?, inputs))
+}

@@ -1,0 +1,168 @@
+//! Looks for the cause of a fault that may lie in any of several ops, because taps are missing.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use layerdiff_core::Row;
+use layerdiff_model::{Node, NodeId};
+use layerdiff_report::Cause;
+use ndarray::{ArcArray2, Array2};
+use rayon::prelude::*;
+
+use crate::arrays::{narrow_rows, widen_rows};
+use crate::diagnose::fitter::{Fitter, best_causes, cause};
+use crate::diagnose::search::rows_to_try;
+use crate::ops::{self, Effort, Guess, Mistake, MistakeKind, Neighbour};
+use crate::replay::{Assessment, Assumption, ObservedOp, Operands, Status, UnrecordedSpan};
+
+/// The most multiply-adds in one replay of a span whose cause is looked for. It takes hundreds.
+const WORK: usize = 200_000_000;
+
+/// Wrong rows that are enough to tell mistakes apart.
+const ROWS: usize = 6;
+
+/// The causes among `mistakes` that fit, each made in one op or in all ops of a kind.
+pub(crate) fn causes(
+    span: &UnrecordedSpan,
+    observed: &ObservedOp,
+    assessment: &Assessment,
+    mistakes: &[&'static Mistake],
+) -> Vec<Cause> {
+    let Some(search) = search(span, observed, assessment) else { return Vec::new() };
+    let mut kinds = BTreeMap::<&str, Vec<NodeId>>::new();
+    for &id in &span.nodes {
+        kinds.entry(span.graph.nodes[id].op.name()).or_default().push(id);
+    }
+    let singles = span.nodes.iter().map(|&id| vec![id]);
+    let sets: BTreeSet<Vec<NodeId>> = singles.chain(kinds.into_values()).collect();
+    let attempts: Vec<_> = sets
+        .iter()
+        .flat_map(|wrong_nodes| mistakes.iter().map(move |mistake| (wrong_nodes, *mistake)))
+        .collect();
+    best_causes(
+        attempts
+            .into_par_iter()
+            .filter_map(|(wrong_nodes, mistake)| search.attempt(wrong_nodes, mistake))
+            .collect(),
+    )
+}
+
+fn search<'s>(
+    span: &'s UnrecordedSpan,
+    observed: &'s ObservedOp,
+    assessment: &Assessment,
+) -> Option<SpanSearch<'s>> {
+    let values = span.values.as_ref()?;
+
+    let work = |&id: &NodeId| {
+        let Node { op, width, .. } = &span.graph.nodes[id];
+        // A recurrent op passes over its state several times for each token.
+        width * op.terms_per_value(0) * if op.is_recurrent() { 4 } else { 1 }
+    };
+    let affordable = WORK / span.nodes.iter().map(work).sum::<usize>().max(1);
+    // A mistake before attention reaches a row through every earlier one.
+    let needs_earlier = span.nodes.iter().any(|&id| span.graph.nodes[id].op.has_history());
+    let mut sample = rows_to_try(assessment);
+    sample.retain(|row| if needs_earlier { row.index < affordable } else { ROWS <= affordable });
+    if assessment.status == Status::Suspect {
+        // Small mistakes in positions and windows grow along the run.
+        sample.drain(..sample.len().saturating_sub(2 * ROWS));
+    } else {
+        sample.truncate(ROWS);
+    }
+    let piece = observed.operands.pieces(&sample).next()?;
+    let earlier = &observed.operands.timeline.rows[..=piece.rows.last()?.index];
+    let rows = if needs_earlier { earlier.to_vec() } else { piece.rows.clone() };
+    let piece = Assumption::Noise.apply(piece);
+    let expectation = observed.expect(&piece, 0, Effort::Plain);
+    let got = piece.rows_of(&observed.got);
+    let fitter = Fitter::new(got, &expectation.value, &expectation.variance, piece.precision);
+    let named = |(&id, values): (&NodeId, &ArcArray2<f32>)| Neighbour {
+        name: span.graph.nodes[id].name().to_owned(),
+        values: values.clone(),
+    };
+    let neighbours = values.iter().map(named).collect();
+    Some(SpanSearch { span, observed, values, neighbours, rows, sample: piece.rows, fitter })
+}
+
+struct SpanSearch<'a> {
+    span: &'a UnrecordedSpan<'a>,
+    observed: &'a ObservedOp<'a>,
+    values: &'a BTreeMap<NodeId, ArcArray2<f32>>,
+    neighbours: Vec<Neighbour>,
+    /// The rows to replay, and those of them to compare.
+    rows: Vec<Row>,
+    sample: Vec<Row>,
+    fitter: Fitter<'a>,
+}
+
+impl SpanSearch<'_> {
+    /// The score and the cause, if making `mistake` in `wrong_nodes` reproduces the output of the span.
+    fn attempt(&self, wrong_nodes: &[NodeId], mistake: &Mistake) -> Option<(f64, Cause)> {
+        let operands = self.operands(wrong_nodes[0], self.values);
+
+        // A mistake at an unknown element would need a search of its own, and rounding drowns in the noise.
+        if mistake.is_local()
+            || mistake.kind == MistakeKind::Rounding
+            || mistake.can_overfit() && self.fitter.has_few_outliers()
+        {
+            return None;
+        }
+        let site = ops::site(operands.pieces(&self.sample).next()?, self.earlier(wrong_nodes[0]));
+        let run = |guess| self.replay(wrong_nodes, mistake, guess);
+        let fit = self.fitter.fit(&(mistake.guesses)(&site), mistake.has_real_value(), run)?;
+        let mut cause = cause(mistake, &site, fit.guess);
+        let node = &self.span.graph.nodes[wrong_nodes[0]];
+        let place =
+            if wrong_nodes.len() == 1 { node.name().to_owned() } else { format!("every {}", node.op.name()) };
+        cause.text = format!("in {place}, {}", cause.text);
+        Some((fit.score, cause))
+    }
+
+    /// The tensors that exist when node `id` runs.
+    fn earlier(&self, id: NodeId) -> &[Neighbour] {
+        &self.neighbours[..self.values.range(..id).count()]
+    }
+
+    fn operands(&self, id: NodeId, values: &BTreeMap<NodeId, ArcArray2<f32>>) -> Operands<'_> {
+        let node = &self.span.graph.nodes[id];
+        let inputs = node.inputs.iter().map(|input| values[input].clone()).collect();
+        Operands { op: &node.op, inputs, width: node.width, ..self.observed.operands }
+    }
+
+    /// The sample's rows of the span's output, with the mistake made in each node of `wrong_nodes`.
+    fn replay(&self, wrong_nodes: &[NodeId], mistake: &Mistake, guess: Guess) -> Option<Array2<f64>> {
+        let (mut values, mut changed) = (self.values.clone(), BTreeSet::new());
+        for &id in &self.span.nodes {
+            let node = &self.span.graph.nodes[id];
+            if !wrong_nodes.contains(&id) && !node.inputs.iter().any(|input| changed.contains(input)) {
+                continue;
+            }
+            let operands = self.operands(id, &values);
+            let mut output = values.get(&id).cloned().unwrap_or_else(|| self.observed.got.clone());
+            let mut rows = if self.feeds_history(id) { self.rows.clone() } else { self.sample.clone() };
+            let replayable = operands.replayable();
+            rows.retain(|row| {
+                replayable.binary_search_by_key(&row.index, |row| row.index).is_ok()
+                    || self.sample.contains(row)
+            });
+            rows.retain(|row| self.span.in_part.get(&id).is_none_or(|present| !present[row.index]));
+            for piece in operands.pieces(&rows) {
+                let rows = piece.rows.clone();
+                let y = if wrong_nodes.contains(&id) {
+                    (mistake.run)(&ops::site(piece, self.earlier(wrong_nodes[0])), guess)?
+                } else {
+                    piece.replay_fast()
+                };
+                narrow_rows(&y, &rows, &mut output);
+            }
+            values.insert(id, output);
+            changed.insert(id);
+        }
+
+        Some(widen_rows(&values[self.span.nodes.last()?], &self.sample))
+    }
+
+    fn feeds_history(&self, id: NodeId) -> bool {
+        self.span.nodes.iter().any(|&later| later > id && self.span.graph.nodes[later].op.has_history())
+    }
+}

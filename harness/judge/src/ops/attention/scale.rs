@@ -1,0 +1,262 @@
+//! The scale of attention. The result falls out of the same matrix products.
+
+use std::ops::Range;
+
+use layerdiff_core::{Attention, Precision, Rounding, Row};
+use layerdiff_cpu::reference::soft_cap;
+use ndarray::parallel::prelude::*;
+use ndarray::{Array2, ArrayView1, ArrayView2, ArrayViewMut2, Axis, Zip, s};
+
+use crate::arrays::flat_mut;
+use crate::ops::scaling::soft_cap_variance;
+use crate::ops::shared::{E, Piece, accumulator, intermediate, square, stored, with_running_sums};
+use crate::stats::Expectation;
+
+/// Queries that share a pass over the keys.
+const BLOCK: usize = 48;
+
+pub(super) fn expect(op: &Attention, piece: &Piece) -> Expectation {
+    let [q, k, v] = [0, 1, 2].map(|input| &piece.inputs[input]);
+    // The variance of a score from rounding its products: Σ (q² · key_terms + query noise · k²).
+    let key_terms = piece.noise[1].iter().fold(k.pow2() * per_product(op, piece), |sum, noise| sum + noise);
+    let inner = inner_type(piece);
+    let prepared = PreparedAttention { op, piece, inner, key_terms, squared_values: v.pow2() };
+
+    let (mut value, mut variance) = (Array2::zeros(q.dim()), Array2::zeros(q.dim()));
+    let mut tasks = Vec::new();
+    let by_head = value
+        .axis_chunks_iter_mut(Axis(1), op.head_dim)
+        .zip(variance.axis_chunks_iter_mut(Axis(1), op.head_dim));
+    for (head, (mut value, mut variance)) in by_head.enumerate() {
+        for first in (0..q.nrows()).step_by(BLOCK) {
+            let rows = first..q.nrows().min(first + BLOCK);
+            let (value_block, variance_block);
+            (value_block, value) = value.split_at(Axis(0), rows.len());
+            (variance_block, variance) = variance.split_at(Axis(0), rows.len());
+            tasks.push((head, rows, value_block, variance_block));
+        }
+    }
+    let sums: Vec<_> = tasks
+        .into_par_iter()
+        .map(|(head, rows, value, variance)| prepared.block(head, rows, value, variance))
+        .collect();
+    let mean = |part: fn(&Normalisation) -> f64| {
+        sums.iter().flatten().map(|(sum, _)| part(sum)).sum::<f64>() / (q.nrows() * op.heads) as f64
+    };
+    let slopes = Vec::from_iter(sums.iter().flatten().map(|(_, slope)| *slope));
+    let (from_scores, shared_by_row) = Slope::pooled(&slopes, q.nrows());
+    let bias = mean(|sum| sum.after).abs()
+        + mean(|sum| sum.before).abs()
+        + value_accumulator(piece) * k.nrows() as f64 / 8.0
+        + from_scores;
+    let expectation = Expectation::unbiased(value, variance, inner);
+    Expectation { bias, shared: expectation.shared.hypot(shared_by_row), ..expectation }
+}
+
+/// The type that the engine may round scores and probabilities to.
+pub(super) fn inner_type(piece: &Piece) -> Precision {
+    let declared = if piece.allow.has(Rounding::F16Attention) { Precision::F16 } else { Precision::F32 };
+    intermediate(piece).max(declared)
+}
+
+/// The variance of a score for each squared product in it.
+pub(super) fn per_product(op: &Attention, piece: &Piece) -> f64 {
+    square(inner_type(piece).unit_roundoff()) + square(accumulator(piece)) * op.head_dim as f64 / 2.0
+}
+
+/// The variance of a score for its own square.
+pub(super) fn per_score(op: &Attention, piece: &Piece) -> f64 {
+    square(inner_type(piece).unit_roundoff()) + per_product(op, piece)
+}
+
+/// The unit roundoff of the sum over keys, which may be coarser than that of a score's sum.
+fn value_accumulator(piece: &Piece) -> f64 {
+    let is_narrow = piece.allow.has(Rounding::F16AttentionSums);
+    accumulator(piece).max(if is_narrow { Precision::F16.unit_roundoff() } else { E })
+}
+
+/// What all heads and blocks of queries have in common.
+struct PreparedAttention<'a> {
+    op: &'a Attention,
+    piece: &'a Piece<'a>,
+    inner: Precision,
+    key_terms: Array2<f64>,
+    squared_values: Array2<f64>,
+}
+
+/// How far a query's rounded probabilities sum from 1, if rounded `after` or `before` the division.
+#[derive(Clone, Copy)]
+struct Normalisation {
+    after: f64,
+    before: f64,
+}
+
+/// How far the errors of one query's scores can make its result too large or too small on the whole.
+///
+/// Weight that moves from key to key changes all columns at once, partly along the result. Nor do such moves
+/// average out, since the softmax is not linear: noisy scores pull the result towards the mean of the values.
+#[derive(Clone, Copy)]
+struct Slope {
+    /// The query's share in the slope of the whole op, which is its `Σ(y / s)²`.
+    weight: f64,
+    variance: f64,
+    bias: f64,
+}
+
+impl Slope {
+    /// From each key's probability `p`, the squared scale by which that has `moved`, and its value's product with `y`.
+    fn of([p, moved, products]: [ArrayView1<f64>; 3], y: ArrayView1<f64>, variance: ArrayView1<f64>) -> Self {
+        let (weight, y2) = ((&y * &y / variance).sum(), y.dot(&y));
+        let (mut variance, mut bias) = (0.0, 0.0);
+        Zip::from(p).and(moved).and(products).for_each(|&p, &moved, &product| {
+            if moved > 0.0 {
+                // A scale is √3 standard deviations. To second order, a probability is off by its variance over itself.
+                let along_result = product / y2 - 1.0;
+                variance += moved / 3.0 * square(along_result);
+                bias += moved / 3.0 / p.max(moved.sqrt()) * along_result.abs();
+            }
+        });
+        let is_defined = (weight * (variance + bias)).is_finite();
+        if is_defined {
+            Self { weight, variance, bias }
+        } else {
+            Self { weight: 0.0, variance: 0.0, bias: 0.0 }
+        }
+    }
+
+    /// The bias of all `slopes` together, and the error that the elements of a row share. Each head has `rows` of them.
+    fn pooled(slopes: &[Self], rows: usize) -> (f64, f64) {
+        let sum = |term: fn(&Self) -> f64| slopes.iter().map(term).sum::<f64>();
+        let of_row = |row: usize| slopes[row..].iter().step_by(rows).map(|slope| slope.weight).sum::<f64>();
+        let bias = sum(|slope| slope.weight * slope.bias) / sum(|slope| slope.weight);
+        let variance = sum(|slope| square(slope.weight) * slope.variance)
+            / (0..rows).map(|row| square(of_row(row))).sum::<f64>();
+        // Results that are all zero give NaN, which `max` drops.
+        (bias.max(0.0), variance.max(0.0).sqrt())
+    }
+}
+
+impl PreparedAttention<'_> {
+    fn block(
+        &self,
+        head: usize,
+        rows: Range<usize>,
+        mut value: ArrayViewMut2<f64>,
+        mut variance: ArrayViewMut2<f64>,
+    ) -> Vec<(Normalisation, Slope)> {
+        let (op, piece, queries) = (self.op, self.piece, &self.piece.rows[rows.clone()]);
+        let keys = op.visible(queries[0].position).start..queries[queries.len() - 1].position + 1;
+        let columns = |head: usize| head * op.head_dim..(head + 1) * op.head_dim;
+        let (own, cached) =
+            (s![rows, columns(head)], s![keys.clone(), columns(head / (op.heads / op.kv_heads))]);
+        let [q, k, v]: [ArrayView2<f64>; 3] =
+            [piece.inputs[0].slice(own), piece.inputs[1].slice(cached), piece.inputs[2].slice(cached)];
+
+        // These two start as scores and their variances, and end as probabilities and theirs.
+        let mut p = (&q * op.scale).dot(&k.t());
+        let mut moved = (&q * op.scale).pow2().dot(&self.key_terms.slice(cached).t());
+        if let Some(noise) = &piece.noise[0] {
+            moved += &(&noise.slice(own) * square(op.scale)).dot(&k.pow2().t());
+        }
+        // The variance that each key adds in proportion to its value's square.
+        let mut own_value = Array2::zeros(p.dim());
+        let mut sums = Vec::new();
+        for (index, query) in queries.iter().enumerate() {
+            let rows = [&mut p, &mut moved, &mut own_value].map(|x| flat_mut(x.row_mut(index)));
+            sums.push(self.softmax(query, keys.start, rows));
+        }
+
+        let visible = |row: usize| op.visible(queries[row].position);
+        let [mixed, running] = with_running_sums(p.view(), v, |row| {
+            visible(row).start - keys.start..visible(row).end - keys.start
+        });
+        value.assign(&mixed);
+        // Σ moved·(v − o)², expanded so that it takes matrix products.
+        let (moved_total, moved_values) = (moved.sum_axis(Axis(1)), moved.dot(&v));
+        variance.assign(&(own_value + &moved).dot(&self.squared_values.slice(cached)));
+        if let Some(noise) = &piece.noise[2] {
+            // Equal values round alike, so their errors add up instead of averaging out.
+            variance += &p.dot(&noise.slice(cached).sqrt()).pow2();
+        }
+        for (index, (query, sum)) in queries.iter().zip(&sums).enumerate() {
+            let (n, e) = (op.visible(query.position).len() as f64, value_accumulator(piece));
+            let relative = square(e) * n / 2.0 + square(e * n / 4.0) + square(sum.after) + square(sum.before);
+            Zip::from(variance.row_mut(index))
+                .and(value.row(index))
+                .and(moved_values.row(index))
+                .and(running.row(index))
+                .for_each(|variance, &o, &moved_value, &running| {
+                    let spread = *variance - 2.0 * o * moved_value + o * o * moved_total[index];
+                    *variance =
+                        (spread.max(0.0) + relative * o * o).max(square(e) * running) + stored(self.inner, o);
+                });
+        }
+        let products = value.dot(&v.t());
+        let slope = |row: usize| {
+            Slope::of([&p, &moved, &products].map(|x| x.row(row)), value.row(row), variance.row(row))
+        };
+        sums.into_iter().enumerate().map(|(row, sum)| (sum, slope(row))).collect()
+    }
+
+    /// Turns one query's scores into probabilities, and the scores' variances into theirs.
+    fn softmax(&self, query: &Row, first_key: usize, rows: [&mut [f64]; 3]) -> Normalisation {
+        let visible = self.op.visible(query.position);
+        let [scores, moved, own_value] = rows.map(|row| {
+            let (before, rest) = row.split_at_mut(visible.start - first_key);
+            let (seen, after) = rest.split_at_mut(visible.len());
+            before.fill(0.0);
+            after.fill(0.0);
+            seen
+        });
+        let (u, tiny, per_score) =
+            (self.inner.unit_roundoff(), self.inner.tiny(), per_score(self.op, self.piece));
+        for (moved, score) in moved.iter_mut().zip(&mut *scores) {
+            *moved += per_score * square(*score) + 4.0 * square(E);
+            if let Some(cap) = self.op.soft_cap {
+                let capped = soft_cap(cap, *score);
+                (*moved, *score) = (soft_cap_variance(cap, [*score, capped], *moved, self.inner), capped);
+                *moved += square(u * *score);
+            }
+        }
+        let largest = scores.iter().fold(f64::NEG_INFINITY, |largest, &score| largest.max(score));
+        // A score that may move by more than a quarter is past where the softmax is linear.
+        const LINEAR: f64 = 1.0 / 16.0;
+        // The logarithm of the softmax's denominator if all scores fall by one scale, and by two.
+        let lowest_totals = moved.iter().any(|&moved| moved > LINEAR).then(|| {
+            [1.0, 2.0].map(|scales| {
+                let lowered =
+                    || scores.iter().zip(&*moved).map(|(score, moved)| score - scales * moved.sqrt());
+                let largest = lowered().fold(f64::NEG_INFINITY, f64::max);
+                largest + lowered().map(|score| (score - largest).exp()).sum::<f64>().ln()
+            })
+        });
+        for (power, score) in own_value.iter_mut().zip(&*scores) {
+            *power = (score - largest).exp();
+        }
+        let total: f64 = own_value.iter().sum();
+        let per_value = square(value_accumulator(self.piece)) * visible.len() as f64 / 2.0;
+        let mut sums = Normalisation { after: 0.0, before: 0.0 };
+        for ((score, moved), power) in scores.iter_mut().zip(moved).zip(own_value) {
+            let p = *power / total;
+            sums.after += self.rounding_error(p);
+            sums.before += self.rounding_error(*power) / total;
+            let nonlinear = lowest_totals.filter(|_| *moved > LINEAR).map_or(0.0, |[by_one, by_two]| {
+                let scale = moved.sqrt();
+                let rise = |log: f64| log.min(0.0).exp() - p;
+                // Scores may well move by one scale, so all that this adds to the linear term counts. Two are rare.
+                (rise(*score + scale - by_one) - 2.0 * scale * p)
+                    .max(rise(*score + 2.0 * scale - by_two) / 4.0)
+            });
+            (*score, *moved, *power) =
+                (p, p * p * *moved + square(nonlinear), square(u * p.max(tiny)) + per_value * p * p);
+        }
+        sums
+    }
+
+    /// `round(x) − x` for a non-negative `x`: adding 2⁵² ulps pushes the rest out of an f64.
+    #[inline]
+    fn rounding_error(&self, x: f64) -> f64 {
+        let shift = self.inner.half_ulp(x) * 9_007_199_254_740_992.0;
+        (x + shift) - shift - x
+    }
+}

@@ -1,0 +1,263 @@
+//! The gated delta rule.
+
+use std::collections::VecDeque;
+
+use layerdiff_core::{GatedDelta, Op, Precision};
+use layerdiff_cpu::fast::delta_step;
+use layerdiff_cpu::reference::{DeltaHead, gated_delta};
+use layerdiff_cpu::simd::{add_scaled, dot_wide, vectorised};
+use ndarray::parallel::prelude::*;
+use ndarray::{Array1, Array2, Axis, s};
+
+use crate::arrays::{flat, flat_mut};
+use crate::ops::shared::{
+    E, Effort, Mistake, MistakeKind, OpRules, OutputKind, Piece, Site, WEIGHT_CASTS, constant_error, held_in,
+    loading_error, square, stored, values,
+};
+use crate::stats::Expectation;
+
+/// Positions that the chunked form of the delta rule takes at once.
+const CHUNK: usize = 64;
+
+/// The latest writes that a screen takes one by one, so that its time is linear in the run's length.
+const SCREENED_WRITES: usize = 8;
+
+pub(super) fn rules(op: &GatedDelta) -> OpRules<'_> {
+    let rules = OpRules::new(
+        OutputKind::Mixed,
+        WEIGHT_CASTS,
+        |precision| constant_bias(op, precision),
+        |piece, effort| expect(op, piece, effort),
+    );
+    OpRules { has_screen: true, head_width: Some(op.value_dim), ..rules }
+}
+
+/// MLX makes unit vectors from an RMSNorm, times 1/key_dim for queries and its root for keys.
+fn constant_bias(op: &GatedDelta, precision: Precision) -> f64 {
+    let length = op.key_dim as f64;
+    constant_error(1.0 / length, precision) + constant_error(1.0 / length.sqrt(), precision)
+}
+
+/// The state is a sum of past corrections, `S = Σ decay · correction · kᵀ`, so its errors are too.
+fn expect(op: &GatedDelta, piece: &Piece, effort: Effort) -> Expectation {
+    let (precision, positions) = (piece.precision, piece.positions());
+    let (u, bias) = (precision.unit_roundoff(), constant_bias(op, precision));
+    // A unit vector is rounded as a norm's result and again when it is scaled, and it meets a rounded operand.
+    let relative =
+        3.0 * square(u) + square(E) * (op.key_dim as f64 / 2.0 + CHUNK as f64) + 3.0 * square(bias);
+    let mut value = Array2::zeros((positions.len(), op.value_width()));
+    let mut variance = value.clone();
+    let [values, variances] =
+        [&mut value, &mut variance].map(|all| all.axis_chunks_iter_mut(Axis(1), op.value_dim));
+    values.into_par_iter().zip(variances).enumerate().for_each(|(head, (mut value, mut variance))| {
+        let mut state = vec![0.0; op.value_dim * op.key_dim];
+        let most = if effort == Effort::Screen { SCREENED_WRITES } else { usize::MAX };
+        let mut past =
+            WriteHistory { writes: VecDeque::new(), most, older: Array1::zeros(op.value_dim), relative };
+        // A checkpoint stores the rate's logarithm, so the error of rounding that is a relative one.
+        let [rate_error, bias_error] = [op.rate[head].max(f32::MIN_POSITIVE).ln(), op.bias[head]]
+            .map(|x| loading_error(held_in(piece), x).abs());
+        for position in 0..positions.last().map_or(0, |last| last + 1) {
+            let inputs = [0, 1, 2].map(|input| piece.inputs[input].row(position));
+            let token = DeltaHead::new(op, head, inputs);
+            let [correction, y] = delta_step(&token, &mut state, |x| x);
+            // MLX rounds a + bias, which moves the softplus by at most that share of itself.
+            let argument = inputs[2][head] + f64::from(op.bias[head]);
+            let from_argument = precision.half_ulp(argument) / argument.max(1.0);
+            let from_loading = 3.0 * square(rate_error + bias_error / argument.max(1.0));
+            let decay_error =
+                token.log_decay.abs() * (relative + square(from_argument) + from_loading).sqrt() + 4.0 * E;
+            // A token with both gates closed leaves the state, and so its errors, as they were.
+            if position == 0 || token.beta > 0.0 || token.log_decay < 0.0 {
+                past.push(&token, &correction, decay_error, precision.tiny());
+            }
+            if let Ok(row) = positions.binary_search(&position) {
+                let own = y.mapv(|y| stored(precision, y) + relative * y * y);
+                variance.row_mut(row).assign(&(past.variance(&token.q, true) + own));
+                value.row_mut(row).assign(&y);
+            }
+        }
+    });
+    let value = if effort == Effort::Plain { piece.replay() } else { value };
+    Expectation { value, variance, bias: bias + E * op.key_dim as f64 / 8.0, shared: relative.sqrt() }
+}
+
+/// What one token wrote to one head's state.
+struct StateWrite {
+    k: Array1<f64>,
+    squared_k: Array1<f64>,
+    log_decay: f64,
+    /// How far `log_decay` may be off. Repeated tokens round alike, so these add up in full.
+    decay_error: f64,
+    squared_correction: Array1<f64>,
+    correction_variance: Array1<f64>,
+}
+
+/// The writes to one head's state so far, from which the error of reading it follows.
+struct WriteHistory {
+    writes: VecDeque<StateWrite>,
+    /// How many are kept.
+    most: usize,
+    /// The variance of the corrections before them, as it had decayed when the first of them came.
+    older: Array1<f64>,
+    /// The relative variance of a product of rounded operands.
+    relative: f64,
+}
+
+impl WriteHistory {
+    fn push(&mut self, token: &DeltaHead, correction: &Array1<f64>, decay_error: f64, tiny: f64) {
+        let nothing = Array1::zeros(correction.len());
+        if self.writes.len() == self.most
+            && let Some(oldest) = self.writes.pop_front()
+        {
+            self.older *= (2.0 * oldest.log_decay).exp();
+            self.older += &oldest.correction_variance;
+        }
+        self.writes.push_back(StateWrite {
+            k: token.k.clone(),
+            squared_k: token.k.pow2(),
+            log_decay: token.log_decay,
+            decay_error,
+            squared_correction: nothing.clone(),
+            correction_variance: nothing,
+        });
+        // The correction is β·v − β·S k, whose terms may cancel.
+        let written = &token.v * token.beta;
+        let terms = written.pow2() + (&written - correction).pow2();
+        // The rule corrects errors of earlier corrections as it does any other, so they do not feed back.
+        let recalled = self.variance(&token.k, false) * square(token.beta);
+        let variance = terms * self.relative + recalled + (token.v.pow2() + 1.0) * square(tiny / 4.0);
+        let last = self.writes.len() - 1;
+        (self.writes[last].squared_correction, self.writes[last].correction_variance) =
+            (correction.pow2(), variance);
+    }
+
+    /// The variance of `S x`, with or without the errors of the corrections themselves.
+    fn variance(&self, x: &Array1<f64>, with_corrections: bool) -> Array1<f64> {
+        /// WriteHistory this logarithm of the decay, nothing of a write is left in f32.
+        const FORGOTTEN: f64 = -104.0;
+        let mut variance = Array1::zeros(self.writes[0].squared_correction.len());
+        // The chunked form takes each decay as the difference of two running sums.
+        let running_sum: f64 = self.writes.iter().rev().take(CHUNK).map(|write| write.log_decay).sum();
+        let (mut log_decay, mut decay_error) = (0.0_f64, 0.0);
+        let x2 = x.pow2();
+        let (spread, sums) = (x2.sum() / x.len() as f64, flat_mut(variance.view_mut()));
+        for (age, write) in self.writes.iter().rev().enumerate() {
+            let (product, squares) = vectorised(
+                #[inline(always)]
+                || {
+                    (
+                        dot_wide(flat(x.view()), flat(write.k.view())),
+                        dot_wide(flat(x2.view()), flat(write.squared_k.view())),
+                    )
+                },
+            );
+            // Later writes turn an error away from its own key, so any direction may meet a share of it.
+            let reach = square(product) + if age > 0 { spread } else { 0.0 };
+            let of_decay = square(decay_error) + square(E * running_sum) * age.min(CHUNK) as f64;
+            let of_sum = squares * (self.relative + square(E) * age as f64);
+            let kept = (2.0 * log_decay).exp();
+            add_scaled(
+                sums,
+                kept * (of_sum + reach * of_decay),
+                [flat(write.squared_correction.view())],
+                |[x]| x,
+            );
+            if with_corrections {
+                add_scaled(sums, kept * reach, [flat(write.correction_variance.view())], |[x]| x);
+            }
+            (log_decay, decay_error) = (log_decay + write.log_decay, decay_error + write.decay_error);
+            if log_decay < FORGOTTEN {
+                return variance;
+            }
+        }
+        if with_corrections {
+            variance.scaled_add((2.0 * log_decay).exp() * spread, &self.older);
+        }
+        variance
+    }
+}
+
+pub(crate) static MISTAKES: &[Mistake] = &[
+    Mistake::fixed("delta-state-lost", "the recurrent state is not carried from step to step", |site, _| {
+        between_steps(site, |_| 0.0)
+    }),
+    Mistake::fixed(
+        "delta-state-bf16",
+        "the recurrent state is kept in bf16 between steps; keep it in f32",
+        |site, _| between_steps(site, |x| Precision::Bf16.round(x as f32).into()),
+    )
+    .of_kind(MistakeKind::Rounding),
+    Mistake::fixed("delta-no-decay", "the recurrent state does not decay", |site, _| {
+        with_op(site, |op| GatedDelta { rate: vec![0.0; op.heads()].into(), ..op.clone() })
+    }),
+    Mistake::fixed("delta-no-bias", "dt_bias is left out of the decay", |site, _| {
+        with_op(site, |op| GatedDelta { bias: vec![0.0; op.heads()].into(), ..op.clone() })
+    }),
+    Mistake::fixed(
+        "delta-no-eps",
+        "q and k are divided by their lengths with no 1e-6 under the root, as ggml_l2_norm does it",
+        |site, _| {
+            let op = op(site)?;
+            let squares = site.x().slice(s![.., ..2 * op.key_heads * op.key_dim]).pow2();
+            // It shows only in short vectors, and the same vectors made long have no use for the eps.
+            let is_short = squares.exact_chunks((1, op.key_dim)).into_iter().any(|head| head.sum() < 0.1);
+            is_short.then(|| with_lengths(site, op, 1e9))
+        },
+    ),
+    Mistake {
+        id: "delta-eps",
+        text: "q and k are divided by their lengths with an eps of {} under the root, not 1e-6; mlx-lm up to 0.31 \
+               adds it to their mean square, which makes it head_dim times too large",
+        guesses: |site| {
+            op(site).map_or_else(Vec::new, |op| values([1e-2, op.key_dim as f64 * GatedDelta::EPS, 1e-5]))
+        },
+        kind: MistakeKind::Real,
+        run: |site, eps| {
+            // Next to no eps has its own name.
+            let op = op(site).filter(|_| eps.value > GatedDelta::EPS / 10.0)?;
+            Some(with_lengths(site, op, (GatedDelta::EPS / eps.value).sqrt()))
+        },
+    },
+    Mistake::fixed("delta-gates-swapped", "the gates a and b are swapped", |site, _| {
+        op(site).map(|_| site.with_inputs(|inputs| inputs.swap(1, 2)))
+    }),
+    Mistake::fixed(
+        "delta-heads-modulo",
+        "value head h reads key head h % key_heads, not h / (value_heads / key_heads)",
+        |site, _| {
+            let op = op(site)?;
+            let (keys, ungrouped) = (op.key_heads * op.key_dim, op.heads() * op.key_dim);
+            let tiled = |first: usize| (0..ungrouped).map(move |column| first + column % keys);
+            let columns: Vec<usize> = tiled(0).chain(tiled(keys)).chain(2 * keys..site.x().ncols()).collect();
+            let mut piece = site.piece.clone();
+            piece.inputs[0] = site.x().select(Axis(1), &columns);
+            Some(piece.replay_as(&Op::GatedDelta(GatedDelta { key_heads: op.heads(), ..op.clone() })))
+        },
+    ),
+];
+
+fn op<'a>(site: &Site<'a>) -> Option<&'a GatedDelta> {
+    if let Op::GatedDelta(op) = site.piece.op { Some(op) } else { None }
+}
+
+fn with_op(site: &Site, change: fn(&GatedDelta) -> GatedDelta) -> Option<Array2<f64>> {
+    Some(site.piece.replay_as(&Op::GatedDelta(change(op(site)?))))
+}
+
+/// The result if q and k are `factor` times as long, which is the same as dividing eps by its square.
+fn with_lengths(site: &Site, op: &GatedDelta, factor: f64) -> Array2<f64> {
+    let mut piece = site.piece.clone();
+    piece.inputs[0].slice_mut(s![.., ..2 * op.key_heads * op.key_dim]).mapv_inplace(|x| x * factor);
+    piece.replay()
+}
+
+/// Each step starts from a state whose values have gone through `keep`.
+fn between_steps(site: &Site, keep: fn(f64) -> f64) -> Option<Array2<f64>> {
+    let inputs = Vec::from_iter(site.piece.inputs.iter().map(|x| x.view()));
+    Some(gated_delta(op(site)?, &inputs, &site.piece.positions(), |position, state| {
+        if site.piece.history[position].step_start == position {
+            state.mapv_inplace(keep);
+        }
+    }))
+}

@@ -1,0 +1,224 @@
+//! Mistakes in decoding weights, in a matmul or in an embedding.
+
+use layerdiff_core::{Affine, Bytes, Encoding, FloatMode, Ggml, Microscaled, Op, Precision, Weight};
+use layerdiff_cpu::fast::dequantize;
+use layerdiff_cpu::reference;
+use ndarray::{Array2, Axis, concatenate};
+
+use crate::ops::matmul::mistakes::with_bias;
+use crate::ops::shared::{Mistake, MistakeKind, Site, values};
+
+pub(crate) static MISTAKES: &[Mistake] = &[
+    Mistake::fixed(
+        "dequant-nibble-order",
+        "the two nibbles of each byte are swapped; the low one comes first",
+        |site, _| reordered(site, |weight, i| Some(i ^ nibble_distance(weight)?)),
+    ),
+    Mistake::fixed("dequant-word-order", "the codes of each word are read from its high end", |site, _| {
+        reordered(site, |weight, i| {
+            let (bits, _) = stream(weight)?;
+            32_usize.is_multiple_of(bits).then(|| i ^ (32 / bits - 1))
+        })
+    }),
+    Mistake::fixed(
+        "dequant-split-nibbles",
+        "a byte is read as values j and j + 16, as in ggml, not 2j and 2j + 1",
+        |site, _| {
+            reordered(site, |weight, i| {
+                matches!(stream(weight)?, (4, 32..)).then_some(i / 32 * 32 + i % 16 * 2 + i % 32 / 16)
+            })
+        },
+    ),
+    Mistake::fixed(
+        "dequant-adjacent-nibbles",
+        "a byte is read as values 2j and 2j + 1; in ggml its nibbles are half a group apart",
+        |site, _| {
+            reordered(site, |weight, i| {
+                let half = nibble_distance(weight).filter(|&distance| distance > 1)?;
+                let within = i % (2 * half);
+                Some(i - within + within / 2 + within % 2 * half)
+            })
+        },
+    ),
+    Mistake::fixed(
+        "dequant-raw-scale",
+        "each scale's byte is taken as an integer, not decoded as a float",
+        |site, _| decoded_by(site, with_raw_scales),
+    ),
+    Mistake::fixed("dequant-byte-order", "the bytes of each word are read in reverse", |site, _| {
+        misread(site, |affine| {
+            let codes = affine.codes.chunks(4).flat_map(|word| word.iter().rev().copied()).collect();
+            Some(Affine { codes, ..affine.clone() })
+        })
+    }),
+    Mistake::fixed("dequant-bias-ignored", "each group's bias is left out", |site, _| {
+        with_formula(site, |code, scale, _, _| code * scale)
+    }),
+    Mistake::fixed("dequant-bias-subtracted", "each group's bias is subtracted, not added", |site, _| {
+        with_formula(site, |code, scale, bias, _| code * scale - bias)
+    }),
+    Mistake::fixed(
+        "dequant-bias-as-zero-point",
+        "values are (code − bias) · scale, not code · scale + bias",
+        |site, _| with_formula(site, |code, scale, bias, _| (code - bias) * scale),
+    ),
+    Mistake::fixed(
+        "dequant-symmetric",
+        "values are (code − midpoint) · scale, as in Q4_0, with no bias",
+        |site, _| with_formula(site, |code, scale, _, midpoint| (code - midpoint) * scale),
+    ),
+    Mistake::fixed("dequant-signed-codes", "codes are sign-extended; they are unsigned", |site, _| {
+        with_formula(site, |code, scale, bias, midpoint| {
+            (if code >= midpoint { code - 2.0 * midpoint } else { code }) * scale + bias
+        })
+    }),
+    Mistake::fixed("dequant-unsigned-scale", "negative scales lose their sign", |site, _| {
+        with_formula(site, |code, scale, bias, _| code * scale.abs() + bias)
+    }),
+    Mistake::fixed("dequant-scale-bias-swapped", "scales and biases are swapped", |site, _| {
+        with_formula(site, |code, scale, bias, _| code * bias + scale)
+    }),
+    Mistake {
+        id: "dequant-group-size",
+        text: "each row's scales are taken to cover {} values each",
+        guesses: |_| values([128.0, 64.0]),
+        kind: MistakeKind::Listed,
+        run: |site, group| {
+            decoded_by(site, |weight| {
+                let (affine, assumed) = (affine(weight)?, group.value as usize);
+                let columns: Vec<usize> = (0..weight.columns()).map(|i| i / assumed * affine.group).collect();
+                let [codes, scales, biases] = parts(weight).filter(|_| assumed > affine.group)?;
+                Some(codes * scales.select(Axis(1), &columns) + biases.select(Axis(1), &columns))
+            })
+        },
+    },
+    Mistake::fixed(
+        "dequant-f16-bf16-mixed-up",
+        "16-bit weights or scales are read as f16 for bf16, or the reverse",
+        |site, _| {
+            let other = |precision| match precision {
+                Precision::F32 => None,
+                Precision::F16 => Some(Precision::Bf16),
+                Precision::Bf16 => Some(Precision::F16),
+            };
+            decoded_by(site, |weight| match weight.encoding() {
+                Encoding::Dense(precision, bytes) => {
+                    decode_as(weight, Encoding::Dense(other(*precision)?, bytes.clone()))
+                }
+                Encoding::Affine(affine) => decode_as(
+                    weight,
+                    Encoding::Affine(Affine { precision: other(affine.precision)?, ..affine.clone() }),
+                ),
+                _ => None,
+            })
+        },
+    ),
+];
+
+fn affine(weight: &Weight) -> Option<&Affine> {
+    if let Encoding::Affine(affine) = weight.encoding() { Some(affine) } else { None }
+}
+
+/// The bits of a code and the values in a group, for MLX's formats, whose codes lie in the values' order.
+fn stream(weight: &Weight) -> Option<(usize, usize)> {
+    match weight.encoding() {
+        Encoding::Affine(affine) => Some((affine.bits, affine.group)),
+        Encoding::Microscaled(packed) => Some((packed.mode.bits(), packed.mode.group())),
+        _ => None,
+    }
+}
+
+/// How far apart the two values of a byte are, for 4-bit formats in which they share a scale.
+fn nibble_distance(weight: &Weight) -> Option<usize> {
+    match weight.encoding() {
+        Encoding::Ggml(Ggml::Q4_0 | Ggml::Q4_1 | Ggml::IQ4_NL | Ggml::IQ4_XS | Ggml::MXFP4, _) => Some(16),
+        Encoding::Ggml(Ggml::NVFP4, _) => Some(8),
+        _ => matches!(stream(weight)?, (4, _)).then_some(1),
+    }
+}
+
+/// Each code times the byte that encodes its scale.
+fn with_raw_scales(weight: &Weight) -> Option<Array2<f64>> {
+    const E8M0_ONE: u8 = 127;
+    const E4M3_ONE: u8 = 0x38;
+    let (scales, unscaled) = match weight.encoding() {
+        Encoding::Microscaled(packed) => {
+            let one = if packed.mode == FloatMode::Nvfp4 { E4M3_ONE } else { E8M0_ONE };
+            let scales = vec![one; packed.scales.len()].into();
+            (packed.scales.to_vec(), Encoding::Microscaled(Microscaled { scales, ..packed.clone() }))
+        }
+        Encoding::Ggml(format @ Ggml::MXFP4, blocks) => {
+            let mut blocks = blocks.to_vec();
+            let scales = blocks.iter_mut().step_by(format.kind().block_bytes);
+            (
+                scales.map(|scale| std::mem::replace(scale, E8M0_ONE)).collect(),
+                Encoding::Ggml(*format, blocks.into()),
+            )
+        }
+        _ => return None,
+    };
+    let mut values = decode_as(weight, unscaled)?;
+    let group = values.len() / scales.len();
+    values.iter_mut().enumerate().for_each(|(i, value)| *value *= f64::from(scales[i / group]));
+    Some(values)
+}
+
+fn decode_as(weight: &Weight, encoding: Encoding) -> Option<Array2<f64>> {
+    let weight = Weight::new(weight.name(), weight.rows(), weight.columns(), encoding).ok()?;
+    Some(dequantize(&weight).mapv(f64::from))
+}
+
+/// The code, the scale and the bias of every value.
+fn parts(weight: &Weight) -> Option<[Array2<f64>; 3]> {
+    let affine = affine(weight)?;
+    let groups = affine.scales.len() / affine.precision.size();
+    let [zeros, ones] = [0.0, 1.0].map(|value| Bytes::from(affine.precision.encode(&vec![value; groups])));
+    let decode = |scales: &Bytes, biases: &Bytes| {
+        decode_as(
+            weight,
+            Encoding::Affine(Affine { scales: scales.clone(), biases: biases.clone(), ..affine.clone() }),
+        )
+    };
+    Some([decode(&ones, &zeros)?, decode(&zeros, &affine.scales)?, decode(&zeros, &affine.biases)?])
+}
+
+/// The op's result if `decode` gave the values of any block of rows of its weights.
+fn decoded_by(site: &Site, decode: impl Fn(&Weight) -> Option<Array2<f64>>) -> Option<Array2<f64>> {
+    let join = |axis: usize, blocks: Vec<Array2<f64>>| {
+        concatenate(Axis(axis), &Vec::from_iter(blocks.iter().map(|block| block.view()))).ok()
+    };
+    match site.piece.op {
+        Op::Embed(table) => {
+            let rows = site.piece.rows.iter().map(|row| decode(&table.block(row.token as usize, 1)));
+            join(0, rows.collect::<Option<_>>()?)
+        }
+        Op::Matmul(op) => {
+            let blocks = op.weight.blocks(reference::BLOCK_ROWS);
+            let products = blocks.iter().map(|block| Some(site.x().dot(&decode(block)?.t())));
+            Some(with_bias(op, join(1, products.collect::<Option<_>>()?)?, 1.0))
+        }
+        _ => None,
+    }
+}
+
+fn misread(site: &Site, change: fn(&Affine) -> Option<Affine>) -> Option<Array2<f64>> {
+    decoded_by(site, |weight| decode_as(weight, Encoding::Affine(change(affine(weight)?)?)))
+}
+
+/// Value `i` of a row gets the code of the value that `source` gives for the matrix and `i`.
+fn reordered(site: &Site, source: fn(&Weight, usize) -> Option<usize>) -> Option<Array2<f64>> {
+    decoded_by(site, |weight| {
+        let columns: Vec<usize> = (0..weight.columns()).map(|i| source(weight, i)).collect::<Option<_>>()?;
+        Some(dequantize(weight).select(Axis(1), &columns).mapv(f64::from))
+    })
+}
+
+/// `formula` takes a value's code, scale and bias, and the middle of the range of codes.
+fn with_formula(site: &Site, formula: fn(f64, f64, f64, f64) -> f64) -> Option<Array2<f64>> {
+    decoded_by(site, |weight| {
+        let ([codes, scales, biases], midpoint) =
+            (parts(weight)?, f64::from(1 << (affine(weight)?.bits - 1)));
+        let each = ndarray::Zip::from(&codes).and(&scales).and(&biases);
+        Some(each.map_collect(|&code, &scale, &bias| formula(code, scale, bias, midpoint)))
+    })
+}

@@ -1,0 +1,101 @@
+//! What the judge knows about each op: its error scale, its known mistakes and its other [`OpRules`].
+//!
+//! Each op has one file, or one folder if it is large. A new op gets such a file, an arm in [`rules`] and an entry in
+//! [`Mistake::all`].
+
+mod activation;
+mod add;
+mod any_op;
+mod attention;
+mod conv;
+mod embed;
+mod expert_matmul;
+mod gated_delta;
+mod matmul;
+mod mul;
+mod rms_norm;
+mod rope;
+mod router;
+mod scaling;
+mod select;
+mod shared;
+mod top_k;
+mod weighted_sum;
+
+pub(crate) use matmul::scale::PreparedMatmul;
+pub(crate) use matmul::{TILE_COLUMNS, tile_around};
+pub(crate) use shared::{Effort, Guess, MistakeKind, OutputKind, Piece, Site};
+pub use shared::{Mistake, Neighbour};
+
+use layerdiff_core::{Op, Rounding};
+
+use crate::ops::shared::{OpRules, UNBIASED, expect_copy};
+
+/// What the judge knows about `op`.
+pub(crate) fn rules(op: &Op) -> OpRules<'_> {
+    match op {
+        // Only the caller knows these rows, so their replay is NaN and they are never judged.
+        Op::Input { .. } => OpRules::new(OutputKind::Elementwise, &[], UNBIASED, expect_copy),
+        Op::Embed(table) => embed::rules(table),
+        Op::Matmul(op) => matmul::rules(op),
+        Op::RmsNorm(op) => rms_norm::rules(op),
+        Op::Rope(op) => rope::rules(op),
+        Op::Attention(op) => attention::rules(op),
+        Op::Activation(kind) => activation::rules(*kind),
+        Op::Mul => mul::rules(),
+        Op::Add => add::rules(),
+        Op::Scale(factor) => scaling::scale_rules(*factor),
+        Op::Rescale(factors) => scaling::rescale_rules(factors),
+        Op::SoftCap(cap) => scaling::soft_cap_rules(*cap),
+        Op::Select(_) => select::rules(),
+        Op::TopK(_) => top_k::rules(),
+        Op::Softmax => router::softmax_rules(),
+        Op::RouterWeights { renormalise } => router::weights_rules(*renormalise),
+        Op::ExpertMatmul(experts) => expert_matmul::rules(experts),
+        Op::WeightedSum => weighted_sum::rules(),
+        Op::Conv(op) => conv::rules(op),
+        Op::GatedDelta(op) => gated_delta::rules(op),
+    }
+}
+
+/// Whether `rounding` can change the result of `op`.
+pub fn affects(rounding: Rounding, op: &Op) -> bool {
+    rules(op).roundings.contains(&rounding)
+}
+
+/// The site of a mistake in `piece`.
+pub(crate) fn site<'a>(piece: Piece<'a>, neighbours: &'a [Neighbour]) -> Site<'a> {
+    let rules = rules(piece.op);
+    Site::new(piece, rules, neighbours)
+}
+
+impl Mistake {
+    /// Every known mistake, with those that any op can make last. Of causes that fit equally, the earlier is named first.
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        let groups = [
+            rope::MISTAKES,
+            rms_norm::MISTAKES,
+            attention::mistakes::MISTAKES,
+            matmul::mistakes::MISTAKES,
+            matmul::decoding::MISTAKES,
+            activation::MISTAKES,
+            mul::MISTAKES,
+            scaling::MISTAKES,
+            select::MISTAKES,
+            add::MISTAKES,
+            top_k::MISTAKES,
+            router::MISTAKES,
+            expert_matmul::MISTAKES,
+            weighted_sum::MISTAKES,
+            conv::MISTAKES,
+            gated_delta::MISTAKES,
+            any_op::MISTAKES,
+        ];
+        groups.into_iter().flatten()
+    }
+
+    /// The mistake with this id.
+    pub fn named(id: &str) -> Option<&'static Self> {
+        Self::all().find(|mistake| mistake.id == id)
+    }
+}

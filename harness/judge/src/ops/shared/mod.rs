@@ -1,0 +1,17 @@
+//! What the ops' own files are written with.
+
+mod mistake;
+mod piece;
+mod rules;
+mod scale;
+mod weights;
+
+pub(crate) use mistake::{Guess, MistakeKind, Site, forms, tails, values};
+pub use mistake::{Mistake, Neighbour};
+pub(crate) use piece::Piece;
+pub(crate) use rules::{Choice, Effort, OpRules, OutputKind, Sampler, UNBIASED};
+pub(crate) use scale::{
+    E, accumulator, constant_error, expect_binary, expect_copy, flushed, intermediate, square, stored,
+    with_running_sums,
+};
+pub(crate) use weights::{WEIGHT_CASTS, fits, held_in, is_rounded, loading_error, loading_variance};

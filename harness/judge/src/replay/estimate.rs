@@ -1,0 +1,316 @@
+//! What the judge knows of a tensor, also if it was not recorded.
+//!
+//! An unrecorded tensor is replayed from its own inputs. To learn how far the engine's may lie from that, a few perturbed
+//! copies run beside it, each moved up or down by the op's error scale in every element. Their spread at the next
+//! recorded tensor is the noise that it inherits.
+
+use std::ops::Range;
+use std::sync::Mutex;
+
+use layerdiff_core::{Precision, Row};
+use layerdiff_cpu::simd::{dot, map, update, vectorised};
+use ndarray::{ArcArray2, Array2, ArrayRef2, Axis, concatenate, s};
+use rayon::prelude::*;
+
+use crate::arrays::{flat, flat_mut, narrow_rows, standard};
+use crate::ops::{self, Effort, OutputKind};
+use crate::replay::assumption::Assumption;
+use crate::replay::operands::Operands;
+use crate::stats::Expectation;
+
+/// How many perturbed copies an unrecorded tensor has.
+const PERTURBATIONS: usize = 6;
+
+/// A tensor over the whole run, with what is needed to tell how far the engine's may be from it. Its arrays are in
+/// standard layout, and a row that is not known holds NaN.
+#[derive(Clone)]
+pub(crate) struct Estimate {
+    pub values: ArcArray2<f32>,
+    /// The perturbed copies. There are none if the tensor is known exactly.
+    perturbations: Vec<ArcArray2<f32>>,
+    /// Whether each element's noise has many sources, so that the perturbations only sample it.
+    is_mixed: bool,
+    /// The relative error that all elements may share, from unrecorded ops that round a constant.
+    bias: f64,
+}
+
+/// The noise in an op's output that comes from inputs that were not recorded.
+pub(crate) struct InheritedNoise {
+    variance: Array2<f32>,
+    /// Whether the variance is only an estimate from a few samples.
+    pub is_sampled: bool,
+    /// The relative error that the elements of a row share.
+    shared: f64,
+    /// The relative error that all elements may share.
+    bias: f64,
+}
+
+/// Perturbed copies are stored in f32, where a move of one scale would be lost in rounding. So they move this many.
+fn gain(precision: Precision) -> f32 {
+    if precision == Precision::F32 { 32.0 } else { 1.0 }
+}
+
+impl Estimate {
+    pub fn recorded(values: ArcArray2<f32>) -> Self {
+        Self { values: standard(&values), perturbations: Vec::new(), is_mixed: false, bias: 0.0 }
+    }
+
+    /// A tensor that the engine held in more bits than the `stored` type has.
+    pub fn rounded(values: ArcArray2<f32>, stored: Precision, seed: usize) -> Self {
+        let values = standard(&values);
+        let signs = signs(&values, stored, !seed);
+        let copy = |copy: usize| {
+            let mut moved = values.clone();
+            for (value, signs) in moved.iter_mut().zip(&signs) {
+                *value +=
+                    stored.half_ulp((*value).into()) as f32 * if signs >> copy & 1 == 0 { 1.0 } else { -1.0 };
+            }
+            moved
+        };
+        Self { perturbations: (0..PERTURBATIONS).map(copy).collect(), ..Self::recorded(values) }
+    }
+
+    pub fn of_rows(&self, rows: &Range<usize>) -> Self {
+        let cut = |values: &ArcArray2<f32>| values.slice(s![rows.clone(), ..]).to_shared();
+        Self {
+            values: cut(&self.values),
+            perturbations: self.perturbations.iter().map(cut).collect(),
+            ..*self
+        }
+    }
+
+    /// The rows `order` of this tensor with the `exact` rows below it.
+    pub fn interleaved(&self, exact: &Array2<f32>, order: &[usize]) -> Self {
+        let pick = |values: &ArcArray2<f32>| {
+            standard(&concatenate![Axis(0), *values, *exact].select(Axis(0), order).into_shared())
+        };
+        Self {
+            values: pick(&self.values),
+            perturbations: self.perturbations.iter().map(pick).collect(),
+            ..*self
+        }
+    }
+
+    pub fn is_recorded(&self) -> bool {
+        self.perturbations.is_empty()
+    }
+
+    /// The output of an op that was not recorded. `operands` has the values of `inputs`, and `engine` is the
+    /// coarsest type of any step.
+    pub fn replayed(operands: &Operands, inputs: &[Self], engine: Precision, seed: usize) -> Self {
+        let rows = operands.replayable();
+        if let Some(exact) = Self::exact(operands, inputs, &rows, engine) {
+            return exact;
+        }
+        let (precision, width, rules) = (operands.coarsest(), operands.width, ops::rules(operands.op));
+        let mut values = Array2::from_elem((operands.timeline.rows.len(), width), f32::NAN);
+        let mut moves = Array2::zeros(values.dim());
+        let outputs = Mutex::new((&mut values, &mut moves));
+        let pieces = operands.split(&rows).flat_map(|piece| piece.chunks(operands.rows_at_once()));
+        Vec::from_iter(pieces).into_par_iter().for_each(|rows| {
+            let expectation =
+                (rules.expect)(&Assumption::Noise.apply(operands.piece(rows)), Effort::Unrecorded);
+            // The f32 steps of a 16-bit engine need the gain too, and their noise then counts as that much larger.
+            let gain = gain(engine).max(gain(operands.precision_in(rows[0].step)));
+            let scale = map([&expectation.variance], move |[variance]| variance.sqrt() * f64::from(gain));
+            let (values, moves) = &mut *outputs.lock().expect("storing rows does not panic");
+            narrow_rows(&expectation.value, rows, values);
+            narrow_rows(&scale, rows, moves);
+        });
+        let inherits = inputs.iter().any(|input| !input.is_recorded());
+        let signs = signs(&values, precision, seed);
+        let perturbations = (0..PERTURBATIONS).into_par_iter().map(|copy| {
+            let mut moved =
+                if inherits { replay_perturbed(operands, inputs, &rows, copy) } else { values.clone() };
+            let (all, moves) = (flat_mut(moved.view_mut()), flat(moves.view()));
+            vectorised(
+                #[inline(always)]
+                || {
+                    for ((moved, &by), signs) in all.iter_mut().zip(moves).zip(&signs) {
+                        *moved += if signs >> copy & 1 == 0 { by } else { -by };
+                    }
+                },
+            );
+            moved.into_shared()
+        });
+        let perturbations = perturbations.collect();
+        let bias = largest_bias(inputs) + (rules.constant_bias)(precision);
+        Self { values: values.into_shared(), perturbations, is_mixed: inherits, bias }
+    }
+
+    /// The output of an op that rounds nothing: a choice, or a copy.
+    fn exact(operands: &Operands, inputs: &[Self], rows: &[Row], engine: Precision) -> Option<Self> {
+        let rules = ops::rules(operands.op);
+        if let OutputKind::Choice(choice) = rules.output {
+            let noise = inputs[0].row_noise(engine);
+            return Some(Self::recorded(
+                operands.assemble(rows, |piece| (choice.infer)(&piece, noise.as_ref())).into(),
+            ));
+        }
+        rules.copies_until.filter(|&end| rows.iter().all(|row| row.position < end))?;
+        let copy = |copy| replay_perturbed(operands, inputs, rows, copy).into_shared();
+        let perturbations = (0..inputs[0].perturbations.len()).map(copy).collect();
+        Some(Self { values: operands.replay_fast(rows).into_shared(), perturbations, ..inputs[0] })
+    }
+
+    /// One column, with the mean variance of each row's elements.
+    fn row_noise(&self, engine: Precision) -> Option<Array2<f32>> {
+        let squares = self.perturbations.iter().map(|copy| ((copy - &self.values) / gain(engine)).pow2());
+        let total = squares.reduce(|sum, squares| sum + squares)?.mean_axis(Axis(1))?;
+        Some(total.insert_axis(Axis(1)) / PERTURBATIONS as f32)
+    }
+
+    /// Takes over the rows that the engine did record.
+    pub fn overlay(&mut self, recorded: &Self, present: &[bool]) {
+        for (copy, values) in
+            self.perturbations.iter_mut().enumerate().chain([(PERTURBATIONS, &mut self.values)])
+        {
+            let source = recorded.perturbations.get(copy).unwrap_or(&recorded.values);
+            for row in (0..present.len()).filter(|&row| present[row]) {
+                values.row_mut(row).assign(&source.row(row));
+            }
+        }
+    }
+}
+
+fn largest_bias(inputs: &[Estimate]) -> f64 {
+    inputs.iter().map(|input| input.bias).fold(0.0, f64::max)
+}
+
+/// For each element, one pseudo-random bit for each copy. Equal values round alike, which matters where a token repeats.
+fn signs(values: &ArrayRef2<f32>, precision: Precision, seed: usize) -> Vec<u8> {
+    let mut signs = vec![0; values.len()];
+    let rows = flat(values.view()).par_chunks(values.ncols());
+    signs.par_chunks_mut(values.ncols()).zip(rows).for_each(|(signs, values)| {
+        vectorised(
+            #[inline(always)]
+            || {
+                for (column, (signs, &value)) in signs.iter_mut().zip(values).enumerate() {
+                    *signs = random_bits(precision.round(value), column, seed);
+                }
+            },
+        );
+    });
+    signs
+}
+
+#[inline(always)]
+fn random_bits(value: f32, column: usize, seed: usize) -> u8 {
+    const ODD: u64 = 0x9E37_79B9_7F4A_7C15;
+    let state = (u64::from(value.to_bits()) << 32 ^ (seed as u64) << 20 ^ column as u64).wrapping_mul(ODD);
+    ((state ^ state >> 32).wrapping_mul(ODD) >> 56) as u8
+}
+
+/// The op's result for one perturbed copy of each input.
+fn replay_perturbed(operands: &Operands, inputs: &[Estimate], rows: &[Row], copy: usize) -> Array2<f32> {
+    let inputs =
+        inputs.iter().map(|input| input.perturbations.get(copy).unwrap_or(&input.values).clone()).collect();
+    Operands { inputs, ..*operands }.replay_fast(rows)
+}
+
+impl InheritedNoise {
+    /// Noise of a known variance, independent between elements.
+    pub fn independent(variance: Array2<f32>) -> Self {
+        Self { variance, is_sampled: false, shared: 0.0, bias: 0.0 }
+    }
+
+    /// `noise`, and what a bf16 run loses by being saved in f16, which has fewer bits for numbers near zero.
+    pub fn with_f16_storage(noise: Option<Self>, operands: &Operands, rows: &[Row]) -> Self {
+        let step = 2.0 * Precision::F16.half_ulp(0.0) as f32;
+        // From this size on, f16 has all the bits of a bf16.
+        let exact = step / 2.0 / Precision::Bf16.unit_roundoff() as f32;
+        let centre = operands.replay_fast(rows);
+        let mut noise = noise.unwrap_or_else(|| Self::independent(Array2::zeros(centre.dim())));
+        noise.variance += step * step;
+        let values = |&input: &usize| operands.op.input_precision(input, Precision::F16) == Precision::F16;
+        for input in (0..operands.inputs.len()).filter(values) {
+            let mut moved = operands.clone();
+            moved.inputs[input].mapv_inplace(|x| if x.abs() < exact { x + step } else { x });
+            noise.variance += &(moved.replay_fast(rows) - &centre).pow2();
+        }
+        noise
+    }
+
+    /// For a choice of experts, this is the variance of each row's logits.
+    pub fn variance(&self) -> &Array2<f32> {
+        &self.variance
+    }
+
+    /// The noise that `inputs` bring to `rows` of the op's output, if any of them was not recorded.
+    pub fn of(operands: &Operands, inputs: &[Estimate], rows: &[Row], engine: Precision) -> Option<Self> {
+        if inputs.iter().all(|input| input.is_recorded()) || rows.is_empty() {
+            return None;
+        }
+        let rules = ops::rules(operands.op);
+        if rules.is_choice() {
+            return inputs[0].row_noise(engine).map(Self::independent);
+        }
+        let centre = operands.replay_fast(rows);
+        let (mut variance, mut slopes) = (Array2::<f32>::zeros(centre.dim()), 0.0);
+        let mut by_copy = Array2::zeros((PERTURBATIONS, centre.nrows()));
+        for (copy, mut by_row) in by_copy.outer_iter_mut().enumerate() {
+            let (mut errors, per_gain) =
+                (replay_perturbed(operands, inputs, rows, copy), gain(engine).recip());
+            for (row, (error, variance)) in errors.outer_iter_mut().zip(variance.outer_iter_mut()).enumerate()
+            {
+                let [error, variance] = [error, variance].map(flat_mut);
+                let centre = flat(centre.row(row));
+                update(error, [centre], move |error, [centre]| *error = (*error - centre) * per_gain);
+                update(variance, [error], |variance, [error]| {
+                    *variance += error * error * (1.0 / PERTURBATIONS as f32)
+                });
+                let slope = dot(error, centre) / dot(centre, centre);
+                slopes += if slope.is_finite() { f64::from(slope).powi(2) } else { 0.0 };
+                by_row[row] = dot(error, error);
+            }
+        }
+        let sources = inputs.iter().filter(|input| !input.is_recorded()).count();
+        let is_sampled = matches!(rules.output, OutputKind::Mixed)
+            || sources > 1
+            || inputs.iter().any(|input| input.is_mixed);
+        if is_sampled {
+            raise_to_pooled(&mut variance, rows);
+            // The copies disagree on a row's noise where it has few sources, and there the engine's may be far larger.
+            for (mut variance, perturbations) in variance.outer_iter_mut().zip(by_copy.columns()) {
+                let disagreement = perturbations.std(1.0) / perturbations.sum() * PERTURBATIONS as f32;
+                variance *= if disagreement.is_finite() { 0.5 + 2.0 * disagreement } else { 1.0 };
+            }
+        }
+        Some(Self {
+            variance,
+            is_sampled,
+            shared: (slopes / (PERTURBATIONS * rows.len()) as f64).sqrt(),
+            bias: largest_bias(inputs),
+        })
+    }
+
+    /// Widens the `expectation` of `rows`, whose columns start at `first_column` of the output, by this noise.
+    pub fn add_to(&self, expectation: &mut Expectation, rows: &[Row], first_column: usize) {
+        let columns = first_column..first_column + expectation.variance.ncols();
+        for (mut variance, row) in expectation.variance.outer_iter_mut().zip(rows) {
+            variance.zip_mut_with(&self.variance.slice(s![row.index, columns.clone()]), |own, &more| {
+                *own += f64::from(more)
+            });
+        }
+        expectation.bias += self.bias;
+        expectation.shared = expectation.shared.hypot(self.shared);
+    }
+}
+
+/// A few perturbations may all miss an element's noise by chance, so each gets at least what its row and its
+/// column together suggest.
+fn raise_to_pooled(variance: &mut Array2<f32>, rows: &[Row]) {
+    /// Every column starts as if this many rows had shown it to be average.
+    const PRIOR_ROWS: f32 = 2.0;
+    let by_row = variance.sum_axis(Axis(1)) / variance.ncols() as f32;
+    let usable: Vec<usize> =
+        rows.iter().map(|row| row.index).filter(|&row| by_row[row].is_normal()).collect();
+    let mut by_column = ndarray::Array1::from_elem(variance.ncols(), PRIOR_ROWS);
+    for &row in &usable {
+        by_column.scaled_add(1.0 / by_row[row], &variance.row(row));
+    }
+    by_column /= usable.len() as f32 + PRIOR_ROWS;
+    for &row in &usable {
+        variance.row_mut(row).zip_mut_with(&by_column, |own, column| *own = own.max(by_row[row] * column));
+    }
+}

@@ -1,0 +1,16 @@
+//! Replays ops from what is known of their inputs, and compares the results with the engine's.
+
+mod assess;
+mod assumption;
+mod estimate;
+mod operands;
+mod span;
+mod store;
+
+pub use assess::PlainRows;
+pub(crate) use assess::{Assessment, ObservedOp, Status, spread, varied};
+pub(crate) use assumption::Assumption;
+pub(crate) use estimate::{Estimate, InheritedNoise};
+pub(crate) use operands::Operands;
+pub(crate) use span::UnrecordedSpan;
+pub(crate) use store::{ReplayFailure, TensorStore};

@@ -1,0 +1,40 @@
+//! The ops that lie between recorded tensors.
+
+use std::collections::BTreeMap;
+
+use layerdiff_model::{Block, Graph, NodeId};
+use ndarray::ArcArray2;
+
+/// A recorded node, with the unrecorded nodes before it that it is replayed through. An error in its output may stem
+/// from any of them.
+pub(crate) struct UnrecordedSpan<'a> {
+    pub graph: &'a Graph,
+    /// In graph order. Only the last one's output was recorded.
+    pub nodes: Vec<NodeId>,
+    /// The healthy value of each of them and of their inputs, if all lie in one block.
+    pub values: Option<BTreeMap<NodeId, ArcArray2<f32>>>,
+    /// For the earlier nodes that were recorded in some steps, which rows were. Later ops got those very values.
+    pub in_part: BTreeMap<NodeId, Vec<bool>>,
+}
+
+impl UnrecordedSpan<'_> {
+    pub fn crosses_layers(&self) -> bool {
+        let is_crossed = |block: &&Block| block.layer.is_some() && self.nodes.contains(&block.output());
+        self.graph.blocks.iter().filter(is_crossed).count() > 1
+    }
+
+    /// Whether the output of every layer is among its unrecorded nodes.
+    pub fn holds_all_layers(&self) -> bool {
+        let inner = &self.nodes[..self.nodes.len() - 1];
+        self.graph.blocks.iter().all(|block| block.layer.is_none() || inner.contains(&block.output()))
+    }
+
+    /// The taps that would narrow the fault most: those of whole blocks first.
+    pub fn missing_taps(&self) -> Vec<String> {
+        let inner = &self.nodes[..self.nodes.len() - 1];
+        let outputs: Vec<NodeId> =
+            self.graph.blocks.iter().map(|block| block.output()).filter(|id| inner.contains(id)).collect();
+        let taps = if outputs.len() > 1 { &outputs } else { inner };
+        taps.iter().map(|&id| self.graph.nodes[id].name().to_owned()).collect()
+    }
+}

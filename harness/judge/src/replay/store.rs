@@ -1,0 +1,260 @@
+//! The tensors that the judge holds while it walks a graph: those that were recorded, and those in between.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use layerdiff_core::{Allow, Precision, Rounding, Row, Timeline};
+use layerdiff_cpu::simd::all;
+use layerdiff_model::{Block, Graph, Node, NodeId};
+use layerdiff_trace::Recorded;
+use ndarray::ArcArray2;
+
+use crate::arrays::{finite_rows, flat, standard};
+use crate::ops::{self, Neighbour};
+use crate::replay::assess::ObservedOp;
+use crate::replay::assumption::Assumption;
+use crate::replay::estimate::{Estimate, InheritedNoise};
+use crate::replay::operands::Operands;
+use crate::replay::span::UnrecordedSpan;
+use crate::taps::{Observation, Observer, Precisions};
+
+/// An [`Estimate`] of each node's output that a later op still reads, with what holds for the whole run.
+pub(crate) struct TensorStore<'a> {
+    pub graph: &'a Graph,
+    pub timeline: Arc<Timeline>,
+    pub precisions: Arc<Precisions>,
+    allow: Allow,
+    pub is_from_trace: bool,
+    /// Nodes that why_unjudged rows that a recorded node needs, and so have to be replayed.
+    pub needs_replay: Vec<bool>,
+    /// For the replayed nodes that were recorded in part, which rows were.
+    in_part: BTreeMap<NodeId, Vec<bool>>,
+    estimates: BTreeMap<NodeId, Estimate>,
+    /// The first unrecorded node that could not be replayed although its inputs are finite.
+    pub broken: Option<(NodeId, ReplayFailure)>,
+}
+
+impl<'a> TensorStore<'a> {
+    /// For a backend's run, in which every node is observed.
+    pub fn new(graph: &'a Graph, timeline: Arc<Timeline>, precisions: Precisions, allow: Allow) -> Self {
+        Self {
+            graph,
+            timeline,
+            precisions: precisions.into(),
+            allow,
+            is_from_trace: false,
+            needs_replay: vec![false; graph.nodes.len()],
+            in_part: BTreeMap::new(),
+            estimates: BTreeMap::new(),
+            broken: None,
+        }
+    }
+
+    /// For a trace, which may lack any taps. No step is held to a finer type than `precision`.
+    pub fn of_trace(observer: &Observer<'a>, precision: Precision, allow: Allow) -> Self {
+        let store = Self::new(
+            observer.graph,
+            observer.timeline.clone(),
+            observer.precisions().at_least(precision),
+            allow,
+        );
+        Self { is_from_trace: true, needs_replay: observer.needs_replay(), ..store }
+    }
+
+    /// What is known of these rows, for ops that look at no other row.
+    pub fn of_rows(&self, rows: &Range<usize>) -> Self {
+        Self {
+            timeline: self.timeline.of_rows(rows.clone()).into(),
+            estimates: self.estimates.iter().map(|(&id, estimate)| (id, estimate.of_rows(rows))).collect(),
+            in_part: self.in_part.iter().map(|(&id, present)| (id, present[rows.clone()].to_vec())).collect(),
+            needs_replay: self.needs_replay.clone(),
+            precisions: self.precisions.clone(),
+            ..*self
+        }
+    }
+
+    /// Takes in the next node's output, and replays it where it was not recorded.
+    pub fn insert(&mut self, id: NodeId, observation: &Observation) {
+        self.needs_replay[id] |= observation.is_fused;
+        let recorded = observation.returned.as_ref().or(observation.output.as_ref());
+        let estimate = match self.inputs(id, observation).filter(|_| self.needs_replay[id]) {
+            None => recorded.map(|recorded| self.estimate_of(id, without_huge(&recorded.values))),
+            Some(inputs) => {
+                let operands = self.operands(id, &inputs);
+                let mut estimate = Estimate::replayed(&operands, &inputs, self.precisions.engine(), id);
+                let failure = ReplayFailure::of(operands, &estimate);
+                if failure == Some(ReplayFailure::TunedCodeDiffers) {
+                    // Nothing that is computed from a wrong replay may be called a fault of the engine's.
+                    estimate.values.fill(f32::NAN);
+                }
+                self.broken = self.broken.or(failure.map(|failure| (id, failure)));
+                if let Some(recorded) = recorded {
+                    estimate.overlay(&self.estimate_of(id, recorded.values.clone()), &recorded.present);
+                    self.in_part.insert(id, recorded.present.clone());
+                }
+                Some(estimate)
+            }
+        };
+        self.estimates.extend(estimate.map(|estimate| (id, estimate)));
+    }
+
+    /// What a record of node `id` says of the tensor that the engine held.
+    ///
+    /// Rounding inputs to the trace's own type changes nothing. So declaring that rounding says that the engine's
+    /// tensors had more bits than the trace keeps.
+    fn estimate_of(&self, id: NodeId, values: ArcArray2<f32>) -> Estimate {
+        let (engine, is_index) = (self.precisions.engine(), ops::rules(&self.graph.nodes[id].op).is_choice());
+        match Rounding::of_inputs(engine) {
+            Some(rounding) if self.is_from_trace && self.allow.has(rounding) && !is_index => {
+                Estimate::rounded(values, engine, id)
+            }
+            _ => Estimate::recorded(values),
+        }
+    }
+
+    /// Drops what no block after `block` reads.
+    pub fn leave(&mut self, block: &Block) {
+        self.estimates.retain(|&id, _| self.graph.is_kept_after(id, block));
+    }
+
+    /// The inputs as the op got them.
+    pub fn inputs(&self, id: NodeId, observation: &Observation) -> Option<Vec<Estimate>> {
+        let inputs = self.graph.nodes[id].inputs.iter().map(|input| self.estimates.get(input).cloned());
+        let mut inputs: Vec<Estimate> = inputs.collect::<Option<_>>()?;
+        if let (Some(first), Some(fed)) = (inputs.first_mut(), &observation.fed) {
+            first
+                .overlay(&self.estimate_of(self.graph.nodes[id].inputs[0], fed.values.clone()), &fed.present);
+        }
+        Some(inputs)
+    }
+
+    pub fn operands(&self, id: NodeId, inputs: &[Estimate]) -> Operands<'_> {
+        let (node, inputs) =
+            (&self.graph.nodes[id], inputs.iter().map(|input| input.values.clone()).collect());
+        Operands {
+            op: &node.op,
+            inputs,
+            width: node.width,
+            timeline: &self.timeline,
+            precision: self.precisions.finest(),
+            by_step: self.precisions.of_node(id),
+            allow: self.allow,
+        }
+    }
+
+    /// What there is to judge of a node, if its output was recorded.
+    pub fn observed(&self, id: NodeId, observation: &Observation) -> Option<ObservedOp<'_>> {
+        let (output, inputs) = (observation.output.as_ref()?, self.inputs(id, observation)?);
+        let mut operands = self.operands(id, &inputs);
+        if inputs.iter().all(Estimate::is_recorded) {
+            operands.allow = operands.with_cast();
+        }
+        let mut rows = operands.replayable();
+        rows.retain(|row| output.present[row.index]);
+        let mut inherited = InheritedNoise::of(&operands, &inputs, &rows, self.precisions.engine());
+        if self.precisions.is_bf16_in_f16() && !ops::rules(operands.op).is_choice() {
+            inherited = Some(InheritedNoise::with_f16_storage(inherited, &operands, &rows));
+        }
+        Some(ObservedOp { operands, got: standard(&output.values), rows, inherited })
+    }
+
+    /// What is kept of earlier blocks, and the block's own tensors other than node `id` and what follows from it.
+    pub fn neighbours(&self, block: &Block, id: NodeId, observations: &[Observation]) -> Vec<Neighbour> {
+        let mut later = BTreeSet::from([id]);
+        let mut is_independent = |&other: &NodeId| {
+            let follows =
+                other == id || self.graph.nodes[other].inputs.iter().any(|input| later.contains(input));
+            later.extend(follows.then_some(other));
+            !follows
+        };
+        let named = |other: NodeId| {
+            let recorded =
+                other.checked_sub(block.nodes.start).and_then(|index| observations[index].output.as_ref());
+            let name = recorded.map_or(self.graph.nodes[other].name(), |output| &output.name).to_owned();
+            Some(Neighbour { name, values: self.estimates.get(&other)?.values.clone() })
+        };
+        let earlier = self.estimates.range(..block.nodes.start).map(|(&other, _)| other);
+        earlier.chain(block.nodes.clone().filter(&mut is_independent)).filter_map(named).collect()
+    }
+
+    /// Whether the engine's values may have overflowed on their way into the trace.
+    pub fn may_have_overflowed(&self, output: &Recorded) -> bool {
+        self.precisions.is_bf16_in_f16() && output.values.iter().any(|value| value.is_infinite())
+    }
+
+    /// Why some rows of a recorded tensor have no replay.
+    pub fn why_unjudged(&self) -> &'static str {
+        let is_choice = |node: &Node| ops::rules(&node.op).is_choice();
+        if self.timeline.rows.iter().any(|row| row.position > row.index) {
+            "the earlier positions that it depends on were not recorded; record every step from position 0"
+        } else if self.graph.nodes.iter().any(is_choice) {
+            "it depends on a choice of experts that rounding could have tipped; record each router's topk_ids"
+        } else {
+            "what it is computed from is not finite; check the ops before it"
+        }
+    }
+
+    /// Node `id` and the unrecorded nodes that its `rows` are replayed through.
+    pub fn span(&self, id: NodeId, rows: &[Row]) -> UnrecordedSpan<'a> {
+        // Each node comes with whether its earlier rows are needed too.
+        let (mut pending, mut nodes) = (BTreeMap::from([(id, false)]), BTreeSet::new());
+        while let Some((later, needs_earlier)) = pending.pop_last() {
+            nodes.insert(later);
+            let node = &self.graph.nodes[later];
+            let needs_earlier = needs_earlier || node.op.has_history();
+            let is_enough = |present: &Vec<bool>| match rows.last() {
+                Some(last) if needs_earlier => !present[..=last.index].contains(&false),
+                _ => rows.iter().all(|row| present[row.index]),
+            };
+            let lacks_rows = |input: &&NodeId| {
+                self.needs_replay[**input] && !self.in_part.get(input).is_some_and(is_enough)
+            };
+            node.inputs
+                .iter()
+                .filter(lacks_rows)
+                .for_each(|&input| *pending.entry(input).or_default() |= needs_earlier);
+        }
+        let inputs = nodes.iter().flat_map(|&id| &self.graph.nodes[id].inputs);
+        let values = inputs.map(|&input| Some((input, self.estimates.get(&input)?.values.clone()))).collect();
+        let in_part = nodes.range(..id).filter_map(|id| Some((*id, self.in_part.get(id)?.clone()))).collect();
+        UnrecordedSpan { graph: self.graph, nodes: Vec::from_iter(nodes), values, in_part }
+    }
+}
+
+/// No kernel can square a value past this in f32, so what reads it inherits a fault, as from infinity.
+fn without_huge(values: &ArcArray2<f32>) -> ArcArray2<f32> {
+    const HUGE: f32 = 1e18;
+    if !all(flat(values.as_standard_layout().view()), |x| x.is_nan() | (x.abs() <= HUGE)) {
+        values.mapv(|x| if x.abs() > HUGE { f32::INFINITY } else { x }).into_shared()
+    } else {
+        values.clone()
+    }
+}
+
+/// Why an op has no usable replay although its inputs are finite.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum ReplayFailure {
+    NotFinite,
+    /// The tuned replay of an unrecorded op fails against the plain reference, which is a bug in layerdiff.
+    TunedCodeDiffers,
+}
+
+impl ReplayFailure {
+    /// Checks the `estimate` of an unrecorded op. Its inputs are gone by the time that a later op fails, so this is the
+    /// only chance to hold it against the plain reference.
+    fn of(operands: Operands, estimate: &Estimate) -> Option<Self> {
+        // A choice that is too near a tie to tell is NaN on purpose.
+        if ops::rules(operands.op).is_choice() {
+            return None;
+        }
+        let (finite, rows) = (finite_rows(&estimate.values), operands.replayable());
+        if rows.iter().any(|row| !finite[row.index]) {
+            return Some(Self::NotFinite);
+        }
+        let replay = ObservedOp { operands, got: estimate.values.clone(), rows, inherited: None };
+        replay
+            .plain_sample_fails(&replay.assumptions(|_| Assumption::Noise))
+            .then_some(Self::TunedCodeDiffers)
+    }
+}

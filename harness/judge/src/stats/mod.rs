@@ -1,0 +1,26 @@
+//! The statistics that decide whether an op's errors are rounding. Nothing here knows any op.
+//!
+//! Each element has an error *scale*, which is at least √3 standard deviations of what healthy rounding does to it.
+//! Throughout, `z` is an element's error over its scale, and `t` is its expected value over its scale.
+
+mod expectation;
+mod limits;
+mod sums;
+mod tally;
+
+pub(crate) use expectation::Expectation;
+pub(crate) use limits::{USUAL_RMS, Z_LIMIT, rms_limit, typical_mean};
+pub(crate) use sums::RowSums;
+pub(crate) use tally::Tally;
+
+#[cfg(test)]
+mod tests {
+    use std::f64::consts::TAU;
+
+    use fastrand::Rng;
+
+    /// A standard normal variable, by the Box-Muller transform.
+    pub fn normal(rng: &mut Rng) -> f64 {
+        (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (TAU * rng.f64()).cos()
+    }
+}

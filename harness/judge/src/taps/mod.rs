@@ -1,0 +1,13 @@
+//! Reads a trace's taps as the tensors of a graph's nodes. A tap is one named tensor of a trace.
+
+mod cache;
+mod mismatch;
+mod naming;
+mod observer;
+mod precision;
+mod state;
+
+pub(crate) use mismatch::{CopyKind, Mismatch, is_cast};
+pub use observer::{Observation, Observer};
+pub use precision::Precisions;
+pub(crate) use state::{StateTap, decoded};

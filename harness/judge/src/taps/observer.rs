@@ -1,0 +1,307 @@
+//! Finds each node's tensors in a trace, where one tensor may stand under several names.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use layerdiff_core::{Allow, Op, Precision, Row, Timeline};
+use layerdiff_model::{Graph, NodeId};
+use layerdiff_report::Gap;
+use layerdiff_trace::{Recorded, Trace, TraceError};
+
+use crate::taps::cache::CacheTap;
+use crate::taps::mismatch::{CopyKind, Mismatch, is_cast};
+use crate::taps::naming;
+use crate::taps::precision::Precisions;
+use crate::taps::state::StateTap;
+
+/// What an engine recorded of one node. Its arrays may have any memory layout.
+#[derive(Clone, Debug, Default)]
+pub struct Observation {
+    pub(crate) output: Option<Recorded>,
+    /// The output as later ops get it, if an enclosing module returned something else.
+    pub(crate) returned: Option<Recorded>,
+    /// The first input as this op got it, if that is not the producer's output bit for bit.
+    pub(crate) fed: Option<Recorded>,
+    pub(crate) mismatch: Option<Mismatch>,
+    /// The node's recorded caches that could not be judged.
+    pub(crate) gaps: Vec<Gap>,
+    pub(crate) state: Option<StateTap>,
+    pub(crate) is_fused: bool,
+}
+
+impl Observation {
+    /// A tensor that the engine did not compute. Later ops read it, and it is not judged.
+    pub fn given(values: Recorded) -> Self {
+        Self { returned: Some(values), ..Self::default() }
+    }
+
+    /// A result inside a fused kernel. It is replayed, and an error in it shows in the kernel's output.
+    pub fn fused() -> Self {
+        Self { is_fused: true, ..Self::default() }
+    }
+
+    /// The node's output, if any of it was recorded.
+    pub fn output(&self) -> Option<&Recorded> {
+        self.output.as_ref()
+    }
+}
+
+impl From<Recorded> for Observation {
+    fn from(output: Recorded) -> Self {
+        Self { output: Some(output), ..Self::default() }
+    }
+}
+
+/// A trace that is matched to a graph, and gives an [`Observation`] of each node.
+#[derive(Debug)]
+pub struct Observer<'a> {
+    pub(crate) graph: &'a Graph,
+    trace: &'a Trace,
+    /// For each node, the names of its output in this trace.
+    names: Vec<Vec<&'a str>>,
+    /// For each node, the tap that stands for its output.
+    sources: Vec<Option<&'a str>>,
+    present: Vec<Vec<bool>>,
+    caches: Vec<CacheTap<'a>>,
+    states: Vec<StateTap>,
+    pub(crate) timeline: Arc<Timeline>,
+    precisions: Precisions,
+    /// For each node, further taps of its output, with rows that its source lacks.
+    supplements: Vec<Vec<&'a str>>,
+    /// The nodes to judge.
+    chosen: Range<NodeId>,
+}
+
+impl<'a> Observer<'a> {
+    /// Checks the shape of every tap that the graph knows.
+    pub fn new(graph: &'a Graph, trace: &'a Trace, allow: Allow) -> Result<Self, TraceError> {
+        let own = naming::names(graph, trace)?;
+        let mut names: Vec<Vec<&str>> = Vec::new();
+        for (node, own) in graph.nodes.iter().zip(&own) {
+            names.push(own.clone());
+            if let Some(&input) = node.inputs.first() {
+                names[input].extend(node.fed.iter().map(String::as_str));
+            }
+        }
+        let (mut sources, mut supplements, mut present) =
+            (Vec::<Option<&str>>::new(), Vec::<Vec<&str>>::new(), Vec::new());
+        let count = |rows: &[bool]| rows.iter().filter(|&&is_there| is_there).count();
+        for (node, names) in graph.nodes.iter().zip(names) {
+            let mut found = Vec::new();
+            for name in names {
+                found.extend(trace.present(name, node.width)?.map(|rows| (name, rows)));
+            }
+            found.sort_by_key(|(_, rows)| Reverse(count(rows)));
+            let mut covered = vec![false; trace.schedule().rows()];
+            found.retain(|(_, rows)| {
+                let before = count(&covered);
+                covered.iter_mut().zip(rows).for_each(|(is_covered, is_there)| *is_covered |= is_there);
+                count(&covered) > before
+            });
+            sources.push(found.first().map(|(name, _)| *name));
+            supplements.push(found.iter().skip(1).map(|(name, _)| *name).collect());
+            present.push(covered);
+        }
+        let (caches, timeline) =
+            (CacheTap::all(graph, trace, allow), Arc::new(Timeline::new(trace.schedule())));
+        for cache in caches.iter().filter(|cache| sources[cache.source].is_none()) {
+            present[cache.source] = cache.first_written(&timeline).present;
+        }
+
+        let taps = sources
+            .iter()
+            .zip(&supplements)
+            .map(|(source, more)| source.iter().chain(more).copied().collect());
+        Ok(Self {
+            precisions: Precisions::read(graph, trace, &Vec::from_iter(taps)),
+            supplements,
+            graph,
+            trace,
+            names: own,
+            sources,
+            present,
+            caches,
+            states: StateTap::all(graph, trace),
+            timeline,
+            chosen: 0..graph.nodes.len(),
+        })
+    }
+
+    /// Leaves the nodes outside `chosen` unjudged. Those before it are still read where it depends on them.
+    #[must_use]
+    pub fn only(self, chosen: Range<NodeId>) -> Self {
+        Self { chosen, ..self }
+    }
+
+    /// Whether the node is chosen, and any of its output was recorded.
+    pub fn is_judged(&self, id: NodeId) -> bool {
+        self.chosen.contains(&id) && self.present[id].contains(&true)
+    }
+
+    /// The canonical name of the tap that each chosen node is judged by.
+    pub fn judged_taps(&self) -> impl Iterator<Item = &str> {
+        self.sources[self.chosen.clone()].iter().flatten().copied()
+    }
+
+    /// Which nodes lack rows that a judged node depends on, and so have to be replayed.
+    pub(crate) fn needs_replay(&self) -> Vec<bool> {
+        let mut needs_replay = vec![false; self.graph.nodes.len()];
+        for (id, node) in self.graph.nodes.iter().enumerate().rev() {
+            let is_judged = self.is_judged(id);
+            let has_state = self.chosen.contains(&id) && self.states.iter().any(|state| state.node == id);
+            let needs_all = needs_replay[id] || has_state || is_judged && node.op.has_history();
+            for &input in &node.inputs {
+                let mut rows = self.present[input].iter().zip(&self.present[id]);
+                needs_replay[input] |=
+                    rows.any(|(&has, &is_there)| !has && (is_there && is_judged || needs_all));
+            }
+        }
+        needs_replay
+    }
+
+    /// The last chosen node of which anything was recorded: its output, its input, its cache or its state.
+    pub fn last_recorded(&self) -> Option<NodeId> {
+        self.chosen.clone().rfind(|&id| {
+            self.is_judged(id)
+                || self.graph.nodes[id].fed.iter().any(|name| self.trace.stored(name).next().is_some())
+                || self.caches.iter().any(|cache| cache.attention == id)
+                || self.states.iter().any(|state| state.node == id)
+        })
+    }
+
+    /// The canonical names under which the graph can take a tensor from this trace.
+    pub fn known_taps(&self) -> BTreeSet<&str> {
+        let fed = self.graph.nodes.iter().flat_map(|node| &node.fed).map(String::as_str);
+        let known = self.names.iter().flatten().copied().chain(fed);
+        let known = known.chain(self.caches.iter().map(|cache| cache.tap));
+        known.chain(self.states.iter().map(|state| &*state.tap)).collect()
+    }
+
+    /// The types that the engine computes in, as its values show them.
+    pub fn precisions(&self) -> &Precisions {
+        &self.precisions
+    }
+
+    /// Whether the 16-bit tensors in the trace are the very ones that the engine computed with, if anything tells.
+    ///
+    /// An engine's sum or product of two tensors is then that of their records, rounded once. It is not if the
+    /// engine had more bits than the trace keeps.
+    pub fn has_exact_operands(&self) -> Result<Option<bool>, TraceError> {
+        const MAX_OPS: usize = 15;
+        let mut votes = Vec::new();
+        for (id, node) in self.graph.nodes.iter().enumerate() {
+            let combine: fn(f32, f32) -> f32 = match node.op {
+                _ if votes.len() == MAX_OPS => break,
+                Op::Add => |a, b| a + b,
+                Op::Mul => |a, b| a * b,
+                _ => continue,
+            };
+            let (ids, by_step) = ([node.inputs[0], node.inputs[1], id], self.precisions.of_node(id));
+            let tells = |row: &&Row| {
+                by_step[row.step] != Precision::F32 && ids.iter().all(|&id| self.present[id][row.index])
+            };
+            let Some(row) = self.timeline.rows.iter().rfind(tells) else { continue };
+            let [a, b, y] = ids.map(|id| self.output(id, &(row.index..row.index + 1)));
+            let (Some(a), Some(b), Some(y)) = (a?, b?, y?) else { continue };
+            let round = |value| by_step[row.step].round(value);
+            let triples = a.values.iter().zip(&b.values).zip(&y.values);
+            let differing = triples.filter(|&((&a, &b), &y)| round(combine(a, b)) != round(y)).count();
+            votes.push(differing * 20 < node.width);
+        }
+        let exact = votes.iter().filter(|&&is_exact| is_exact).count();
+        Ok((!votes.is_empty()).then_some(2 * exact >= votes.len()))
+    }
+
+    /// Reads `rows` of a node's tensors, and compares their copies. Caches need all rows.
+    pub fn observe(&self, id: NodeId, rows: &Range<usize>) -> Result<Observation, TraceError> {
+        if !self.chosen.contains(&id) {
+            return Ok(self.output(id, rows)?.map(Observation::given).unwrap_or_default());
+        }
+        let node = &self.graph.nodes[id];
+        let mut observation = Observation::default();
+        if let Some(&input) = node.inputs.first()
+            && let Some(source) = self.passed_on(input)
+        {
+            // Several ops share a module's input, and a change in it is reported at the first of them.
+            let earlier = &self.graph.nodes[input..id];
+            let is_first = |name: &str| !earlier.iter().any(|node| node.fed.iter().any(|fed| fed == name));
+            (observation.fed, observation.mismatch) =
+                self.follow(source, &node.fed, input, rows, is_first)?;
+        }
+        observation.output = self.output(id, rows)?;
+        if let Some(source) = self.sources[id] {
+            let (returned, mismatch) = self.follow(source, &self.names[id], id, rows, |_| true)?;
+            observation.returned =
+                returned.filter(|returned| returned.present == self.present[id][rows.clone()]);
+            observation.mismatch =
+                observation.mismatch.or(mismatch.map(|found| Mismatch { kind: CopyKind::Output, ..found }));
+        }
+        for cache in self.caches.iter().filter(|cache| cache.attention == id) {
+            let (mismatch, is_complete) =
+                cache.check(self.output(cache.source, rows)?.as_ref(), &self.timeline);
+            observation.mismatch = observation.mismatch.or(mismatch);
+            let reason =
+                "it is quantized, or not laid out as [positions, width]; record it so, in floating point";
+            observation.gaps.extend((!is_complete).then(|| Gap::at(cache.name, reason)));
+        }
+        observation.state = self.states.iter().find(|state| state.node == id).cloned();
+        Ok(observation)
+    }
+
+    /// A node's output from its own tap, or else from the cache that it went into.
+    fn output(&self, id: NodeId, rows: &Range<usize>) -> Result<Option<Recorded>, TraceError> {
+        if let Some(source) = self.sources[id] {
+            let read = |name| self.trace.read_rows(name, self.graph.nodes[id].width, rows);
+            let Some(mut output) = read(source)? else { return Ok(None) };
+            for &name in &self.supplements[id] {
+                read(name)?.iter().for_each(|more| output.supplement(more));
+            }
+            return Ok(Some(output));
+        }
+        let cache = self.caches.iter().find(|cache| cache.source == id && self.present[id].contains(&true));
+        Ok(cache.map(|cache| cache.first_written(&self.timeline)))
+    }
+
+    /// The outermost record of a node's output.
+    fn passed_on(&self, id: NodeId) -> Option<&'a str> {
+        let node = &self.graph.nodes[id];
+        let is_full = |name: &&str| matches!(self.trace.present(name, node.width), Ok(Some(rows)) if rows == self.present[id]);
+        self.names[id].iter().rev().copied().find(is_full).or(self.sources[id])
+    }
+
+    /// Follows a tensor from `source` through its `copies`. Gives the last copy if it is not the source
+    /// bit for bit, and the first change that is more than a cast and that `is_reported` accepts.
+    fn follow(
+        &self,
+        source: &str,
+        copies: &[impl AsRef<str>],
+        id: NodeId,
+        rows: &Range<usize>,
+        is_reported: impl Fn(&str) -> bool,
+    ) -> Result<(Option<Recorded>, Option<Mismatch>), TraceError> {
+        let width = self.graph.nodes[id].width;
+        let (mut previous, mut last, mut mismatch) = (source, None::<Recorded>, None);
+        for name in copies.iter().map(AsRef::as_ref).filter(|name| self.trace.stored(name).next().is_some()) {
+            if !self.trace.are_identical(previous, name, rows)
+                && let (Some(mut original), Some(copy)) =
+                    (self.trace.read_rows(previous, width, rows)?, self.trace.read_rows(name, width, rows)?)
+            {
+                // Each name may have been recorded in other steps.
+                if original.present.contains(&false) {
+                    last.iter().chain(&self.output(id, rows)?).for_each(|other| original.supplement(other));
+                }
+                // A dump may have widened a copy that the engine cast to its own type.
+                let precision = copy.precision.max(self.precisions.engine());
+                let as_cast = Recorded { precision, ..copy.clone() };
+                if mismatch.is_none() && is_reported(name) && !is_cast(&original, &as_cast) {
+                    mismatch = Some(Mismatch { original, copy: copy.clone(), kind: CopyKind::Input });
+                }
+                last = Some(copy);
+            }
+            previous = name;
+        }
+        Ok((last, mismatch))
+    }
+}
