@@ -147,7 +147,7 @@ impl Collector {
         }
         if far.is_none() {
             self.findings.nodes.insert(id);
-            self.findings.bridged.extend(span.iter().flat_map(|span| &span.nodes));
+            self.findings.unrecorded.extend(span.iter().flat_map(|span| &span.nodes));
         }
         result.gaps.extend(far);
         let searched = span.iter().filter(|_| result.fault.is_some()).flat_map(|span| &span.nodes);
@@ -178,6 +178,7 @@ impl Collector {
     }
 }
 
+/// The gap for an output that was not judged. One that is not finite says so instead of the `reason`.
 fn unjudged(output: &Recorded, reason: &str) -> Gap {
     let rows = output.values.outer_iter().zip(&output.present).filter(|(_, is_there)| **is_there);
     let values = rows.flat_map(|(row, _)| row.into_iter().copied());

@@ -33,8 +33,8 @@ pub struct Findings {
     pub warnings: Vec<String>,
     /// The nodes that were judged by their own taps.
     pub nodes: BTreeSet<NodeId>,
-    /// The nodes that were not recorded, and for which a later tap answered.
-    pub bridged: BTreeSet<NodeId>,
+    /// The nodes that were not recorded, and were judged through a later tap.
+    pub unrecorded: BTreeSet<NodeId>,
     /// The steps in which anything but a plain table lookup was judged.
     pub steps: BTreeSet<usize>,
 }

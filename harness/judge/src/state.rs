@@ -16,9 +16,10 @@ use crate::diagnose::Diagnoser;
 use crate::replay::{Estimate, InheritedNoise, ObservedOp, Operands, PlainRows, Status, TensorStore};
 use crate::taps::{CopyKind, Mismatch, Observation, StateTap, decoded, is_cast};
 
-/// Far enough from 0 to close a gate, and to outweigh the eps under a vector's length.
+/// A probe's input. It is far enough from 0 to close a gate, and to outweigh the eps under a vector's length.
 const FAR: f32 = 1e4;
 
+/// What the judge makes of a recorded state.
 pub(crate) enum StateResult {
     Right,
     Wrong(Box<Fault>),

@@ -97,7 +97,7 @@ impl<'a> JudgedRun<'a> {
         evidence.faults.extend(findings.faults);
         evidence.gaps.extend(findings.gaps);
         evidence.warnings.extend(findings.warnings);
-        let mut ops = findings.nodes.iter().chain(&findings.bridged).map(|&id| &self.graph.nodes[id].op);
+        let mut ops = findings.nodes.iter().chain(&findings.unrecorded).map(|&id| &self.graph.nodes[id].op);
         if findings.steps.iter().all(|&step| schedule.steps[step].positions().end == 1)
             && ops.any(|op| matches!(op, Op::Rope(_) | Op::Attention(_)))
         {
@@ -105,7 +105,10 @@ impl<'a> JudgedRun<'a> {
             evidence.gaps.push(Gap::new(reason));
         }
         cover_nodes(&mut evidence.coverage, self.graph, findings.nodes);
-        evidence.coverage.ops.extend(findings.bridged.iter().map(|&id| trial_name(&self.graph.nodes[id].op)));
+        evidence
+            .coverage
+            .ops
+            .extend(findings.unrecorded.iter().map(|&id| trial_name(&self.graph.nodes[id].op)));
         (evidence.coverage.steps, evidence.coverage.all_steps) = (findings.steps, Some(schedule.steps.len()));
         if let Some(prediction) = &mut self.prediction {
             let mut positions = schedule.steps.iter().flat_map(|step| step.positions());

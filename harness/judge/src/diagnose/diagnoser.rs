@@ -15,8 +15,7 @@ use crate::diagnose::span_search;
 use crate::ops::{self, Mistake, MistakeKind, Neighbour};
 use crate::replay::{Assessment, ObservedOp, Status, UnrecordedSpan};
 
-/// Searches through all mistakes for each kind of op in one run. A broken kernel is wrong in every layer,
-/// and after that many only the mistakes already found are tried.
+/// How often all mistakes are tried for each kind of op in one run. After that, only those already found are.
 const FULL_SEARCHES: usize = 4;
 /// A picture takes another replay, and a report spells out only this many faults.
 const PICTURES: usize = 4;
@@ -57,7 +56,6 @@ impl Diagnoser {
         let (op, is_wrong) = (observed.operands.op, assessment.status == Status::Wrong);
         let searches = self.searches.entry((op.name(), is_wrong)).or_default();
         *searches += 1;
-
         let is_full = *searches <= FULL_SEARCHES || ops::rules(op).is_always_searched && span.is_none();
         let is_tried = |kind: CauseKind| is_full || self.found.contains(&kind);
         let mistakes: Vec<&Mistake> = Mistake::all()
@@ -79,20 +77,21 @@ impl Diagnoser {
         self.by_size.extend(is_by_size.then(|| tap.to_owned()));
         self.found.extend(causes.iter().map(|cause| cause.kind));
         if causes.is_empty() && !is_wrong {
+            // No mistake explains it, so it passes, unless it is suspect with its roundings taken as noise too.
             return self.fault(tap, observed, assessment.lenient.as_deref()?, neighbours, span);
         }
-        let fault = Fault {
-            op: op.name().to_owned(),
-            causes,
-            ..locate(tap, &assessment.tally, ops::rules(op).head_width)?
-        };
-        let missing_taps = span.map_or_else(Vec::new, UnrecordedSpan::missing_taps);
-        let is_new = self.with_reproducer.insert((op.name(), fault.causes.first().map(|cause| cause.kind)));
-        let reproducer = is_new.then(|| reproducer(observed, &assessment.tally, span)).flatten();
+        let fault = locate(tap, &assessment.tally, ops::rules(op).head_width)?;
+        let is_new = self.with_reproducer.insert((op.name(), causes.first().map(|cause| cause.kind)));
         self.pictures += 1;
-        let picture = (self.pictures <= PICTURES).then(|| Box::new(picture(observed, assessment)));
-        let precision = observed.operands.precision_in(fault.step);
-        Some(Fault { missing_taps, precision, picture, reproducer: reproducer.map(Arc::new), ..fault })
+        Some(Fault {
+            op: op.name().to_owned(),
+            precision: observed.operands.precision_in(fault.step),
+            causes,
+            missing_taps: span.map_or_else(Vec::new, UnrecordedSpan::missing_taps),
+            picture: (self.pictures <= PICTURES).then(|| Box::new(picture(observed, assessment))),
+            reproducer: is_new.then(|| reproducer(observed, &assessment.tally, span)).flatten().map(Arc::new),
+            ..fault
+        })
     }
 
     /// Drops the roundings that match only the size of the errors, unless many ops of that kind show them. An engine
@@ -100,10 +99,9 @@ impl Diagnoser {
     pub fn drop_chance_matches(&self, faults: &mut [Fault]) {
         let mut counts = BTreeMap::<(String, CauseKind), usize>::new();
         for fault in &*faults {
-            fault
-                .causes
-                .iter()
-                .for_each(|cause| *counts.entry((fault.op.clone(), cause.kind)).or_default() += 1);
+            for cause in &fault.causes {
+                *counts.entry((fault.op.clone(), cause.kind)).or_default() += 1;
+            }
         }
         for fault in faults.iter_mut().filter(|fault| self.by_size.contains(&fault.tap)) {
             let (op, judged) = (&fault.op, self.judged.get(&*fault.op).copied().unwrap_or_default());

@@ -35,9 +35,9 @@ struct Misfit {
 
 /// A guess with which a mistake fits. A lower score is a closer fit.
 #[derive(Clone, Copy)]
-pub(crate) struct Fit {
-    pub guess: Guess,
-    pub score: f64,
+struct Fit {
+    guess: Guess,
+    score: f64,
 }
 
 impl Fitter<'_> {
@@ -72,7 +72,7 @@ impl Fitter<'_> {
     }
 
     /// Whether the error lies in so few elements that a free value could be fitted to them whatever their cause.
-    pub fn has_few_outliers(&self) -> bool {
+    fn has_few_outliers(&self) -> bool {
         (1..8).contains(&self.right.outliers) && self.right.z2 > 2.0 * self.right.capped_z2
     }
 
@@ -110,13 +110,19 @@ impl Fitter<'_> {
         (leaves_rounding && (clearly_better || bits_agree)).then_some(score)
     }
 
-    /// The best of `guesses`. With `refine`, its value may move if that fits clearly better.
+    /// The score and the cause, if `mistake` fits when it is made at `site`. `run` replays it with one guess.
+    ///
+    /// A real value may move away from the best guess, if that fits clearly better.
     pub fn fit(
         &self,
-        guesses: &[Guess],
-        refine: bool,
+        mistake: &Mistake,
+        site: &Site,
         run: impl Fn(Guess) -> Option<Array2<f64>>,
-    ) -> Option<Fit> {
+    ) -> Option<(f64, Cause)> {
+        if mistake.can_overfit() && self.has_few_outliers() {
+            return None;
+        }
+        let (guesses, refine) = ((mistake.guesses)(site), mistake.has_real_value());
         let scored =
             |guess: Guess, replay: &Array2<f64>| self.score(replay).map(|score| Fit { guess, score });
         let (mut best_fit, mut nearest) = (None::<Fit>, None::<(f64, Guess)>);
@@ -136,7 +142,10 @@ impl Fitter<'_> {
             scored(guess, &replay)
         });
         // A guess is a round number, so it is the better answer unless it fits worse.
-        refined.filter(|refined| best_fit.is_none_or(|best| refined.score < 0.95 * best.score)).or(best_fit)
+        let fit = refined
+            .filter(|refined| best_fit.is_none_or(|best| refined.score < 0.95 * best.score))
+            .or(best_fit)?;
+        Some((fit.score, cause(mistake, site, fit.guess)))
     }
 
     /// Improves the value of a guess by Gauss-Newton steps, and gives its replay too.
@@ -176,7 +185,7 @@ pub(crate) fn cause_kind(mistake: &Mistake) -> CauseKind {
 }
 
 /// The cause that says that `mistake` was made at `site` with this `guess`.
-pub(crate) fn cause(mistake: &Mistake, site: &Site, guess: Guess) -> Cause {
+fn cause(mistake: &Mistake, site: &Site, guess: Guess) -> Cause {
     // Five significant digits.
     let value = format!("{:.4e}", guess.value).parse().unwrap_or(guess.value);
     let shown = if value != 0.0 && !(1e-3..1e9).contains(&f64::abs(value)) {

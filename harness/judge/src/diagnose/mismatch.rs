@@ -11,7 +11,7 @@ use crate::stats::{Expectation, Tally};
 use crate::taps::{CopyKind, Mismatch, is_cast};
 
 impl Mismatch {
-    /// The fault of `op`, whose own output is `output`.
+    /// The fault that this mismatch is in `op`, whose own output is `output`.
     pub fn fault(
         &self,
         output: Option<&Recorded>,

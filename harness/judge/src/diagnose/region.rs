@@ -11,7 +11,7 @@ use crate::diagnose::fitter::{Fitter, best_causes};
 use crate::diagnose::linearity::LinearShare;
 use crate::ops::{self, Effort, Piece};
 use crate::replay::{Assumption, ObservedOp};
-use crate::stats::{Expectation, typical_mean};
+use crate::stats::{Expectation, typical_mean, without_factor};
 
 /// A scale is at least √3 standard deviations, so rounding leaves a mean `z²` of at most a third. This is clearly more.
 const MAX_MEAN_Z2: f64 = 0.5;
@@ -28,11 +28,11 @@ pub(crate) struct Region<'a> {
     pub expectation: Expectation,
 }
 
-/// The sign that a matmul's errors come from its weights.
+/// The evidence that a matmul's errors come from its weights.
 struct WeightErrors {
-    /// How much of the squared error does.
+    /// The share of the squared error that is linear in the input.
     share: f64,
-    /// Whether rounded inputs could not give that sign by chance.
+    /// Whether rounded inputs could not give that share by chance.
     is_certain: bool,
 }
 
@@ -101,8 +101,9 @@ impl<'a> Region<'a> {
         let mut piece = self.assuming(Assumption::Noise, declared.iter().chain(implied).collect());
         piece.noise.fill(None);
         let allowed = self.expect(&piece);
-        let is_past_scale =
-            |y: &Array2<f64>| share * typical_mean(self.errors(y).pow2() / &allowed.variance) > MAX_MEAN_Z2;
+        let is_past_scale = |y: &Array2<f64>| {
+            share * typical_mean(without_factor(&self.got, y).pow2() / &allowed.variance) > MAX_MEAN_Z2
+        };
         if !(is_past_scale(&allowed.value) && is_past_scale(&self.expectation.value)) {
             return Vec::new();
         }
@@ -117,11 +118,7 @@ impl<'a> Region<'a> {
         Vec::from_iter(matched.map(Cause::undeclared).or_else(|| self.other_weights()))
     }
 
-    /// The errors against the replay `y`, but for a wrong factor, which is linear too and has its own name.
-    fn errors(&self, y: &Array2<f64>) -> Array2<f64> {
-        &self.got - y * ((&self.got * y).sum() / y.pow2().sum())
-    }
-
+    /// The region's part of the op under another assumption, if the engine declared `allow`.
     fn assuming(&self, assumption: Assumption, allow: Allow) -> Piece<'a> {
         Piece { op: self.piece.op, ..assumption.apply(Piece { allow, ..self.unrounded.clone() }) }
     }
@@ -152,9 +149,10 @@ impl<'a> Region<'a> {
     fn weight_errors(&self) -> Option<WeightErrors> {
         const STANDARD_ERRORS: f64 = 6.0;
         let of = |errors: Array2<f64>| LinearShare::of(&self.unrounded, &errors);
+        // A wrong factor is linear too, and is left out because it has its own name.
         // Errors that all tokens have in common, such as a wrong bias leaves, can give far more than 1.
-        let LinearShare { share, standard_error } =
-            of(self.errors(&self.expectation.value)).filter(|linear| (0.5..1.5).contains(&linear.share))?;
+        let LinearShare { share, standard_error } = of(without_factor(&self.got, &self.expectation.value))
+            .filter(|linear| (0.5..1.5).contains(&linear.share))?;
         // Rounding is linear too where it makes zeros of the inputs beside an outlier, so this measures how far.
         let exact = self.assuming(Assumption::Unrounded, Allow::default()).replay_fast();
         let in_8_bits = Assumption::replays(self.unrounded.op, Allow::from_iter([Rounding::Int8Activations]));
@@ -166,10 +164,11 @@ impl<'a> Region<'a> {
         (share > (1.0 + of_inputs) / 2.0).then_some(WeightErrors { share, is_certain })
     }
 
-    /// Every mistake in indexing is linear too. Those are large, or keep to some columns, and get no such name.
+    /// The cause for weights that differ in no known way. A mistake in indexing is linear too, but its errors are large
+    /// or keep to some columns, so it does not get this cause.
     fn other_weights(&self) -> Option<Cause> {
         const MAX_ERROR: f64 = 0.25;
-        let by_column = self.errors(&self.expectation.value).pow2().sum_axis(Axis(0));
+        let by_column = without_factor(&self.got, &self.expectation.value).pow2().sum_axis(Axis(0));
         let (error, mean) =
             ((by_column.sum() / self.expectation.value.pow2().sum()).sqrt(), by_column.mean()?);
         let is_spread = 4 * by_column.iter().filter(|&&sum| sum < mean / 100.0).count() < by_column.len();

@@ -6,7 +6,7 @@ use ndarray::Array2;
 use rayon::iter::Either;
 use rayon::prelude::*;
 
-use crate::diagnose::fitter::{Fitter, best_causes, cause};
+use crate::diagnose::fitter::{Fitter, best_causes};
 use crate::diagnose::region::Region;
 use crate::ops::{self, Mistake, Neighbour, tile_around};
 use crate::replay::{Assessment, Assumption, ObservedOp, Status, spread, varied};
@@ -32,7 +32,7 @@ pub(crate) fn rows_to_try(assessment: &Assessment) -> Vec<Row> {
 /// What fits a wrong op.
 #[derive(Default)]
 pub(crate) struct Diagnosis {
-    /// Best first.
+    /// The causes, with the best first.
     pub causes: Vec<Cause>,
     /// Whether they are roundings that match only the size of the errors.
     pub is_by_size: bool,
@@ -83,7 +83,7 @@ pub(crate) fn causes(
     Diagnosis { causes: best_causes(fits), is_by_size }
 }
 
-/// A search through mistakes, of which the local ones are made at `spot`.
+/// A search through the known mistakes. Those in one element or column are made at `spot`, a row and a column.
 struct Search<'a> {
     observed: &'a ObservedOp<'a>,
     assessment: &'a Assessment,
@@ -95,7 +95,7 @@ struct Search<'a> {
 /// The mistakes that fit, each with its score.
 struct Fits {
     fits: Vec<(f64, Cause)>,
-    /// Those in one element or column, which fit any lone outlier.
+    /// Those in one element or column. They fit any lone outlier, so they are kept apart from the others.
     local: Vec<(f64, Cause)>,
     looks_like_noise: bool,
 }
@@ -114,12 +114,8 @@ impl Search<'_> {
         // The lazy replay is parallel itself, so it must not start inside the parallel search.
         site.right();
 
-        let tried =
-            self.mistakes.par_iter().filter(|mistake| !(mistake.can_overfit() && fitter.has_few_outliers()));
-        let fitting = tried.filter_map(|mistake| {
-            let run = |guess| (mistake.run)(&site, guess);
-            let fit = fitter.fit(&(mistake.guesses)(&site), mistake.has_real_value(), run)?;
-            let fit = (fit.score, cause(mistake, &site, fit.guess));
+        let fitting = self.mistakes.par_iter().filter_map(|mistake| {
+            let fit = fitter.fit(mistake, &site, |guess| (mistake.run)(&site, guess))?;
             Some(if mistake.is_local() { Either::Left(fit) } else { Either::Right(fit) })
         });
         let (local, fits) = fitting.collect();

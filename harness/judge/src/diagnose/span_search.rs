@@ -9,12 +9,12 @@ use ndarray::{ArcArray2, Array2};
 use rayon::prelude::*;
 
 use crate::arrays::{narrow_rows, widen_rows};
-use crate::diagnose::fitter::{Fitter, best_causes, cause};
+use crate::diagnose::fitter::{Fitter, best_causes};
 use crate::diagnose::search::rows_to_try;
 use crate::ops::{self, Effort, Guess, Mistake, MistakeKind, Neighbour};
 use crate::replay::{Assessment, Assumption, ObservedOp, Operands, Status, UnrecordedSpan};
 
-/// The most multiply-adds in one replay of a span whose cause is looked for. It takes hundreds.
+/// The most multiply-adds that one replay of a span may take, since a search needs hundreds of replays.
 const WORK: usize = 200_000_000;
 
 /// Wrong rows that are enough to tell mistakes apart.
@@ -46,6 +46,7 @@ pub(crate) fn causes(
     )
 }
 
+/// Picks the rows to replay. `None` if the span's values are no longer held, or if no wrong row is cheap enough.
 fn search<'s>(
     span: &'s UnrecordedSpan,
     observed: &'s ObservedOp,
@@ -84,6 +85,7 @@ fn search<'s>(
     Some(SpanSearch { span, observed, values, neighbours, rows, sample: piece.rows, fitter })
 }
 
+/// What every attempt to reproduce a span's wrong output shares.
 struct SpanSearch<'a> {
     span: &'a UnrecordedSpan<'a>,
     observed: &'a ObservedOp<'a>,
@@ -101,21 +103,17 @@ impl SpanSearch<'_> {
         let operands = self.operands(wrong_nodes[0], self.values);
 
         // A mistake at an unknown element would need a search of its own, and rounding drowns in the noise.
-        if mistake.is_local()
-            || mistake.kind == MistakeKind::Rounding
-            || mistake.can_overfit() && self.fitter.has_few_outliers()
-        {
+        if mistake.is_local() || mistake.kind == MistakeKind::Rounding {
             return None;
         }
         let site = ops::site(operands.pieces(&self.sample).next()?, self.earlier(wrong_nodes[0]));
-        let run = |guess| self.replay(wrong_nodes, mistake, guess);
-        let fit = self.fitter.fit(&(mistake.guesses)(&site), mistake.has_real_value(), run)?;
-        let mut cause = cause(mistake, &site, fit.guess);
+        let (score, mut cause) =
+            self.fitter.fit(mistake, &site, |guess| self.replay(wrong_nodes, mistake, guess))?;
         let node = &self.span.graph.nodes[wrong_nodes[0]];
         let place =
             if wrong_nodes.len() == 1 { node.name().to_owned() } else { format!("every {}", node.op.name()) };
         cause.text = format!("in {place}, {}", cause.text);
-        Some((fit.score, cause))
+        Some((score, cause))
     }
 
     /// The tensors that exist when node `id` runs.
@@ -162,6 +160,7 @@ impl SpanSearch<'_> {
         Some(widen_rows(&values[self.span.nodes.last()?], &self.sample))
     }
 
+    /// Whether a later op of the span looks at earlier tokens, and so may need earlier rows of node `id`.
     fn feeds_history(&self, id: NodeId) -> bool {
         self.span.nodes.iter().any(|&later| later > id && self.span.graph.nodes[later].op.has_history())
     }

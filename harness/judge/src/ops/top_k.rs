@@ -36,7 +36,7 @@ impl ProbabilityBounds {
     }
 }
 
-/// Whether each of the `chosen` is at least as high, by `own`, as every other expert is by `others`.
+/// Whether no other expert's probability in `others` is above that of any `chosen` expert in `own`.
 fn leads(chosen: &[usize], own: &Array1<f64>, others: &Array1<f64>) -> bool {
     let lowest = chosen.iter().map(|&expert| own[expert]).fold(f64::INFINITY, f64::min);
     others.indexed_iter().all(|(expert, &other)| other <= lowest || chosen.contains(&expert))

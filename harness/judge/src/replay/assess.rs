@@ -10,10 +10,12 @@ use crate::ops::{self, Effort, OutputKind, Piece, PreparedMatmul, TILE_COLUMNS, 
 use crate::replay::assumption::Assumption;
 use crate::replay::estimate::InheritedNoise;
 use crate::replay::operands::Operands;
-use crate::stats::{Expectation, Tally, USUAL_RMS};
+use crate::stats::{Expectation, Tally, USUAL_RMS, without_factor};
 
 /// After unrecorded ops, a row's errors may all stem from this few roundings.
 const SOURCES: usize = 16;
+/// An op with fewer columns than this counts as narrow.
+const NARROW: usize = 64;
 
 /// Which rows of every op are held against the plain reference, even if the tuned replay passes them.
 ///
@@ -63,18 +65,18 @@ pub(crate) struct Assessment {
 }
 
 impl ObservedOp<'_> {
+    /// Replays the op with as little effort as decides it, and tests its errors.
     pub fn assess(&self, plain: PlainRows) -> Assessment {
-        /// An op with fewer columns than this may fit the wrong assumption best by chance.
-        const NARROW: usize = 64;
         let replays = Assumption::replays(self.operands.op, self.operands.allow);
         let mut assumptions = self.assumptions(|rows| self.nearest_assumption(rows, &replays));
-        let needs_plain =
-            plain == PlainRows::All || plain == PlainRows::Sample && self.plain_sample_fails(&assumptions);
-        let effort = if needs_plain { Effort::Plain } else { Effort::Fast };
-        let screened = if needs_plain { None } else { self.screen(&assumptions) };
+        let mut effort = if plain == PlainRows::All { Effort::Plain } else { Effort::Fast };
+        let screened = if effort == Effort::Fast { self.screen(&assumptions) } else { None };
         let mut tally = screened.unwrap_or_else(|| self.tally(&self.rows, &assumptions, effort));
-
-        let mut lenient = None;
+        if plain == PlainRows::Sample && !tally.fails() && self.plain_sample_fails(&assumptions) {
+            effort = Effort::Plain;
+            tally = self.tally(&self.rows, &assumptions, effort);
+        }
+        // The few values of a narrow op may fit the wrong assumption best by chance, so any that passes will do.
         if tally.fails() && !replays.is_empty() && self.operands.width < NARROW && self.inherited.is_none() {
             assumptions = self.assumptions(|rows| {
                 let nearest = assumptions[&rows[0].step_width];
@@ -88,6 +90,7 @@ impl ObservedOp<'_> {
             });
             tally = self.tally(&self.rows, &assumptions, effort);
         }
+        let mut lenient = None;
         if tally.fails() && !replays.is_empty() {
             let assumptions = self.assumptions(|_| Assumption::Noise);
             let tally = self.tally(&self.rows, &assumptions, effort);
@@ -96,7 +99,7 @@ impl ObservedOp<'_> {
                 (!tally.fails()).then(|| Box::new(Assessment { status, tally, assumptions, lenient: None }));
         }
         // Tuned code may pass an op, but only the plain reference fails one.
-        if !needs_plain && lenient.is_none() && (tally.fails() || tally.has_gaps) {
+        if effort != Effort::Plain && lenient.is_none() && (tally.fails() || tally.has_gaps) {
             tally = self.tally(&self.rows, &assumptions, Effort::Plain);
         }
         let status = if tally.fails() && lenient.is_none() {
@@ -178,6 +181,7 @@ impl ObservedOp<'_> {
         (tally.is_clean() && !self.is_noisy(&tally)).then_some(tally)
     }
 
+    /// What the op's own check finds, if it has one.
     fn own_check(&self) -> Option<String> {
         let check = ops::rules(self.operands.op).own_check.filter(|_| self.inherited.is_none())?;
         check(self.operands.precision, &|count| {
@@ -197,6 +201,7 @@ impl ObservedOp<'_> {
         self.is_sampled() && tally.steady_rms().is_some_and(|rms| rms > USUAL_RMS)
     }
 
+    /// Replays `rows` in parallel, and sums their errors.
     fn tally(&self, rows: &[Row], assumptions: &Assumptions, effort: Effort) -> Tally {
         let (operands, width) = (&self.operands, self.operands.width);
         let assumption = |row: &Row| assumptions[&row.step_width];
@@ -264,9 +269,7 @@ impl ObservedOp<'_> {
         let distance = |assumption: Assumption| {
             let replay = rules.replay_rounded(&Piece { op: &op, ..assumption.apply(piece.clone()) });
             // A wrong factor on the result would drown out the rounding, so the best factor is taken out.
-            let factor =
-                Some((&got * &replay).sum() / replay.pow2().sum()).filter(|factor| factor.is_finite());
-            (&got - replay * factor.unwrap_or(1.0)).pow2().sum()
+            without_factor(&got, &replay).pow2().sum()
         };
         let ranked = [Assumption::Unrounded].iter().chain(replays).map(|&each| (distance(each), each));
         ranked.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(Assumption::Unrounded, |(_, nearest)| nearest)

@@ -28,7 +28,7 @@ pub(crate) struct Estimate {
     pub values: ArcArray2<f32>,
     /// The perturbed copies. There are none if the tensor is known exactly.
     perturbations: Vec<ArcArray2<f32>>,
-    /// Whether each element's noise has many sources, so that the perturbations only sample it.
+    /// Whether each element's noise has many sources, so that the copies only sample it.
     is_mixed: bool,
     /// The relative error that all elements may share, from unrecorded ops that round a constant.
     bias: f64,
@@ -51,6 +51,7 @@ fn gain(precision: Precision) -> f32 {
 }
 
 impl Estimate {
+    /// A tensor that is known exactly.
     pub fn recorded(values: ArcArray2<f32>) -> Self {
         Self { values: standard(&values), perturbations: Vec::new(), is_mixed: false, bias: 0.0 }
     }
@@ -79,7 +80,7 @@ impl Estimate {
         }
     }
 
-    /// The rows `order` of this tensor with the `exact` rows below it.
+    /// Appends the `exact` rows to this tensor, and gives those rows of the result that `order` lists.
     pub fn interleaved(&self, exact: &Array2<f32>, order: &[usize]) -> Self {
         let pick = |values: &ArcArray2<f32>| {
             standard(&concatenate![Axis(0), *values, *exact].select(Axis(0), order).into_shared())
@@ -153,7 +154,7 @@ impl Estimate {
         Some(Self { values: operands.replay_fast(rows).into_shared(), perturbations, ..inputs[0] })
     }
 
-    /// One column, with the mean variance of each row's elements.
+    /// One column that has the mean variance of each row's elements.
     fn row_noise(&self, engine: Precision) -> Option<Array2<f32>> {
         let squares = self.perturbations.iter().map(|copy| ((copy - &self.values) / gain(engine)).pow2());
         let total = squares.reduce(|sum, squares| sum + squares)?.mean_axis(Axis(1))?;
@@ -214,7 +215,7 @@ impl InheritedNoise {
         Self { variance, is_sampled: false, shared: 0.0, bias: 0.0 }
     }
 
-    /// `noise`, and what a bf16 run loses by being saved in f16, which has fewer bits for numbers near zero.
+    /// Adds to `noise` what a bf16 run loses by being saved in f16, which has fewer bits for numbers near zero.
     pub fn with_f16_storage(noise: Option<Self>, operands: &Operands, rows: &[Row]) -> Self {
         let step = 2.0 * Precision::F16.half_ulp(0.0) as f32;
         // From this size on, f16 has all the bits of a bf16.
@@ -297,7 +298,7 @@ impl InheritedNoise {
     }
 }
 
-/// A few perturbations may all miss an element's noise by chance, so each gets at least what its row and its
+/// A few perturbed copies may all miss an element's noise by chance, so each gets at least what its row and its
 /// column together suggest.
 fn raise_to_pooled(variance: &mut Array2<f32>, rows: &[Row]) {
     /// Every column starts as if this many rows had shown it to be average.

@@ -63,8 +63,8 @@ impl<'a> Operands<'a> {
         self.by_step.iter().copied().fold(self.precision, Precision::max)
     }
 
-    /// What to allow, given that a 16-bit engine casts an input that was recorded in a finer type, and its cache
-    /// when it changes type between steps.
+    /// The declared roundings, and the casts that need no declaring: a 16-bit engine casts an input that was recorded in a
+    /// finer type, and it casts its cache when it changes type between steps.
     pub fn with_cast(&self) -> Allow {
         let mut allow = self.allow;
         for (precision, inputs, cache) in [
@@ -147,7 +147,7 @@ impl<'a> Operands<'a> {
         output
     }
 
-    /// The same from the tuned kernels, without widening the inputs.
+    /// An output over the whole run from the tuned kernels, without widening the inputs.
     pub fn replay_fast(&self, rows: &[Row]) -> Array2<f32> {
         if self.op.has_history() {
             return self.assemble(rows, |piece| piece.replay_fast());

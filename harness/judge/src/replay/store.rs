@@ -159,7 +159,8 @@ impl<'a> TensorStore<'a> {
         Some(ObservedOp { operands, got: standard(&output.values), rows, inherited })
     }
 
-    /// What is kept of earlier blocks, and the block's own tensors other than node `id` and what follows from it.
+    /// The tensors that node `id` could read by mistake: what is kept of earlier blocks, and those of its own block that
+    /// do not follow from it.
     pub fn neighbours(&self, block: &Block, id: NodeId, observations: &[Observation]) -> Vec<Neighbour> {
         let mut later = BTreeSet::from([id]);
         let mut is_independent = |&other: &NodeId| {

@@ -1,4 +1,4 @@
-//! How large `z` may be, for one element and on average.
+//! How large `z` may be, for one element and on average, and two estimates that ignore a part of the errors.
 
 use ndarray::Array2;
 
@@ -20,6 +20,12 @@ pub(crate) fn typical_mean(errors: Array2<f64>) -> f64 {
     let mut errors = errors.into_raw_vec_and_offset().0;
     let middle = errors.len() / 2;
     *errors.select_nth_unstable_by(middle, f64::total_cmp).1 / MEDIAN
+}
+
+/// The errors of `got` against the multiple of `expected` that fits it best, by least squares.
+pub(crate) fn without_factor(got: &Array2<f64>, expected: &Array2<f64>) -> Array2<f64> {
+    let factor = (got * expected).sum() / expected.pow2().sum();
+    got - expected * if factor.is_finite() { factor } else { 1.0 }
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Twins of bugs that were reported in public engines, each of which the default op suite must catch.
+//! Imitations of bugs that were reported in public engines, each of which the default op suite must catch.
 
 use layerdiff::{Cpu, Encoding, Ggml, Mistake, Op, Precision, Suite, Verdict, Weight};
 
@@ -26,8 +26,8 @@ const KNOWN: [(&str, &str, &str); 18] = [
     ("mistral.rs#2094", "attention", "attention-window-ignored"),
 ];
 
-/// Bugs that show only under their report's own conditions, which each twin keeps.
-const TWINS: [(&str, &str, Bug); 22] = [
+/// Bugs that show only under their report's own conditions, which each imitation keeps.
+const CONDITIONAL: [(&str, &str, Bug); 22] = [
     ("llama.cpp#2373", "rms_norm", |at| {
         let Op::RmsNorm(op) = &mut at.op else { panic!() };
         op.eps = 1e-6;
@@ -161,7 +161,7 @@ fn with_blocks(at: &mut Launch, change: fn(&mut [u8])) {
             .unwrap();
 }
 
-/// Without random cases, so that no twin is caught by luck.
+/// Without random cases, so that no bug is caught by luck.
 fn listed(trial: &str) -> Suite {
     Suite::default().only(trial).random_cases(0).fail_fast()
 }
@@ -176,7 +176,7 @@ fn each_known_mistake_is_caught_and_named() {
 
 #[test]
 fn each_twin_is_caught() {
-    for (report, trial, bug) in TWINS {
+    for (report, trial, bug) in CONDITIONAL {
         let found = listed(trial).run(planted(bug)).unwrap();
         assert_eq!(found.verdict, Verdict::Fail, "{report}");
         assert!(found.runs[0].faults[0].causes.iter().all(|cause| cause.id != "panic"), "{report}\n{found}");

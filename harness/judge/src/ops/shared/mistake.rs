@@ -43,7 +43,7 @@ pub(crate) enum MistakeKind {
 /// A choice for the free parts of a mistake.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Guess {
-    /// What the report quotes.
+    /// The number that the report quotes, such as an eps.
     pub value: f64,
     /// Picks among forms of the same mistake.
     pub form: usize,
@@ -74,7 +74,7 @@ pub(crate) struct Site<'a> {
 }
 
 impl<'a> Site<'a> {
-    /// `rules` are those of the piece's op. The spot is in the middle row, in a column that no tile starts at.
+    /// `rules` are those of the piece's op. The spot starts at an arbitrary place, which is where faults are planted.
     pub fn new(piece: Piece<'a>, rules: OpRules<'a>, neighbours: &'a [Neighbour]) -> Self {
         let spot = (piece.rows.len() / 2, 11);
         Self { whole: piece.op, piece, first_column: 0, spot, neighbours, rules, right: OnceLock::new() }
