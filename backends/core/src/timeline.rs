@@ -1,5 +1,6 @@
 //! The rows of a run, and which earlier rows each finds in the KV cache.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use crate::Schedule;
@@ -76,6 +77,16 @@ impl Timeline {
         Self { rows: self.rows[rows].iter().enumerate().map(renumbered).collect(), segments: Vec::new() }
     }
 
+    /// For each row, the latest earlier row at the position before its own. Unlike a [`Segment`]'s history, this is
+    /// also known in a run that skips positions.
+    pub fn parents(&self) -> impl Iterator<Item = Option<usize>> {
+        let mut latest = HashMap::new();
+        self.rows.iter().map(move |row| {
+            latest.insert(row.position, row.index);
+            latest.get(&row.position.checked_sub(1)?).copied()
+        })
+    }
+
     /// The index of the segment that `row` is in.
     pub fn segment_of(&self, row: &Row) -> usize {
         self.segments.partition_point(|segment| segment.rows.end <= row.index)
@@ -101,5 +112,13 @@ mod tests {
         let histories: Vec<_> =
             Timeline::new(&Schedule { steps }).segments.into_iter().map(|s| s.history).collect();
         assert_eq!(histories, [vec![0, 1, 2, 3, 4], vec![0, 1, 2, 3, 5, 6], vec![], vec![0, 8]]);
+    }
+
+    #[test]
+    fn a_row_follows_the_latest_row_of_the_position_before_it() {
+        let steps = [(0, 3), (2, 2), (100, 2), (101, 1)];
+        let steps = steps.map(|(start, width)| Step { start, tokens: vec![7; width] }).to_vec();
+        let parents = Vec::from_iter(Timeline::new(&Schedule { steps }).parents());
+        assert_eq!(parents, [None, Some(0), Some(1), Some(1), Some(3), None, Some(5), Some(5)]);
     }
 }

@@ -29,7 +29,7 @@ impl Check<'_> {
                     _ => StepPath::Verify,
                 };
                 session.step(path, &step.tokens)?;
-                session.now.rows = Default::default();
+                session.now.taps = Default::default();
                 (self.progress)(index + 1, 2 * schedule.steps.len());
             }
             Ok(())

@@ -83,7 +83,7 @@ pub use layerdiff_model::refuse_lfs_pointer;
 pub use layerdiff_model::{Eagle3, Model, ModelError, Modules};
 pub use layerdiff_report::Summary;
 pub use layerdiff_report::wording::escaped;
-pub use layerdiff_report::{Cause, Fault, Gap, Picture, Symptom, WorstElement};
+pub use layerdiff_report::{BisectStage, Cause, Fault, Gap, Picture, Symptom, WorstElement};
 pub use layerdiff_report::{
     Coverage, Details, LayerError, ModelInput, ModelRun, Prediction, Run, Token, Verdict,
 };

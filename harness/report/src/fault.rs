@@ -1,11 +1,13 @@
 //! What a report can find: a fault with its causes, or a gap in the evidence.
 
+use std::fmt;
 use std::sync::Arc;
 
 use layerdiff_core::{Precision, Rounding};
 use layerdiff_model::layer_of;
 use serde::{Serialize, Serializer};
 
+use crate::wording::list;
 use crate::{Picture, Reproducer};
 
 /// A known mistake that reproduces what the engine gave.
@@ -83,6 +85,45 @@ pub enum Symptom {
     Bits,
 }
 
+/// The part of an engine's work in which a bisection finds a fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum BisectStage {
+    /// Running the prompt.
+    Prefill,
+    /// The first decode step after it.
+    FirstToken,
+    /// Any later decode step.
+    Decode,
+    /// Capturing the layers that a drafter reads.
+    Features,
+    /// Guessing tokens.
+    Draft,
+    /// The step that checks the guesses.
+    Verify,
+    /// Keeping those that were right.
+    Accept,
+    /// Saving the cache.
+    Snapshot,
+    /// Dropping tokens from the cache.
+    Rollback,
+    /// Emptying the cache.
+    Reset,
+    /// The engine's own loop.
+    Generate,
+    /// A set-up step.
+    SetUp,
+    /// None in particular, as the comparison leaves a doubt.
+    Compare,
+}
+
+/// It prints as it is spelled in JSON.
+impl fmt::Display for BisectStage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
 /// Something that is wrong: an op's result, a kernel's use of memory, a tensor of a run or of a checkpoint.
 ///
 /// Every command reports this one type, and fills in the fields that it has evidence for.
@@ -121,9 +162,8 @@ pub struct Fault {
     pub found_in: Option<String>,
     /// The smallest case that still fails, in words.
     pub shrunk_to: Option<String>,
-    /// In a bisection: `prefill`, `first-token`, `decode`, `features`, `draft`, `verify`, `accept`, `snapshot`,
-    /// `rollback`, `reset`, `generate` or `set-up`. A doubt has `compare`.
-    pub stage: Option<&'static str>,
+    /// In a bisection, the part of generation that is wrong.
+    pub stage: Option<BisectStage>,
     /// In a bisection, what is wrong.
     pub symptom: Option<Symptom>,
     /// In a bisection, the fewest set-up steps that break the engine.
@@ -186,5 +226,14 @@ impl Gap {
             values.into_iter().filter(|value| !value.is_finite()).map(|value| value < 0.0).min()?;
         let reason = "NaN or infinity that no judged op made; check the op that gives it, and the weights";
         Some(Self { can_be_ignored, ..Self::at(tap, reason) })
+    }
+
+    /// The gap in words.
+    pub(crate) fn sentence(&self) -> String {
+        match (list(&self.taps), &self.reason) {
+            (taps, reason) if taps.is_empty() => reason.clone(),
+            (taps, reason) if self.can_be_ignored => format!("{taps}: {reason} (--ignore leaves it out)"),
+            (taps, reason) => format!("{taps}: {reason}"),
+        }
     }
 }

@@ -1,13 +1,18 @@
-//! The one report that every command of layerdiff gives: its faults, its verdict, and its forms for a terminal, a
-//! browser and CI.
+//! The one report that every command of layerdiff gives.
+//!
+//! 1. A command gathers [`Evidence`]: its [`Fault`]s, its [`Gap`]s and its [`Coverage`].
+//! 2. [`Evidence::conclude`] turns that into a [`Run`] with a [`Verdict`]. That is the data which `--json` prints.
+//! 3. [`Run::section`] puts a run into words, to which each command adds its own through [`Details`].
+//! 4. A [`Summary`] of those sections is rendered for a terminal, as HTML, as JUnit XML or as Markdown.
 
-mod answer;
 mod coverage;
+mod details;
+mod evidence;
 mod fault;
+mod model_details;
 mod model_run;
-mod model_summary;
-mod model_text;
 mod picture;
+mod render;
 mod reproducer;
 mod run;
 pub mod summary;
@@ -15,10 +20,12 @@ mod verdict;
 pub mod wording;
 
 pub use coverage::{Coverage, op_by_name};
-pub use fault::{Cause, CauseKind, Fault, Gap, Symptom, WorstElement};
+pub use details::Details;
+pub use evidence::{Evidence, Ignore};
+pub use fault::{BisectStage, Cause, CauseKind, Fault, Gap, Symptom, WorstElement};
 pub use model_run::{LayerError, ModelInput, ModelRun, Prediction, Token};
 pub use picture::Picture;
 pub use reproducer::Reproducer;
-pub use run::{Details, Run};
+pub use run::Run;
 pub use summary::Summary;
-pub use verdict::{Evidence, Ignore, Verdict};
+pub use verdict::Verdict;

@@ -1,35 +1,11 @@
 //! What a command found in one engine's run, as data.
 
-use std::fmt::{self, Debug, Formatter};
 use std::ops::{Deref, DerefMut};
 
 use layerdiff_core::Precision;
 use serde::Serialize;
 
-use crate::summary::Section;
-use crate::{Coverage, Evidence, Fault, Gap, Ignore, ModelRun, Token, Verdict};
-
-/// The figures that one kind of command adds to each run of its report, and their words.
-pub trait Details: Clone + Debug + Default + Serialize {
-    /// What the command was given. It prints as the report's title.
-    type Subject: Clone + Debug + Serialize + fmt::Display;
-
-    /// What a run that passed or failed says in its first line.
-    fn outcome(run: &Run<Self>) -> String;
-
-    /// Adds remarks and figures to the answer for one run.
-    fn add_to(_section: &mut Section, _run: &Run<Self>, _subject: &Self::Subject) {}
-
-    /// The tokens that these figures mention, so that they can be given their text.
-    fn tokens_mut(&mut self) -> Vec<&mut Token> {
-        Vec::new()
-    }
-
-    /// Prints the figures that follow the answers in a terminal.
-    fn print(_runs: &[Run<Self>], _subject: &Self::Subject, _f: &mut Formatter<'_>) -> fmt::Result {
-        Ok(())
-    }
-}
+use crate::{Coverage, Fault, Gap, ModelRun, Verdict};
 
 /// What was found in one engine's run.
 ///
@@ -69,14 +45,6 @@ pub struct Run<D = ModelRun> {
     /// The command's own figures.
     #[serde(flatten)]
     pub details: D,
-}
-
-impl<D: Default> Run<D> {
-    /// The run of a backend that is not available.
-    pub fn skipped(engine: &str, reason: &str) -> Self {
-        let idle = Evidence::new(engine).conclude(&Ignore::default(), D::default());
-        Self { verdict: Verdict::Skipped, reason: Some(reason.to_owned()), gaps: Vec::new(), ..idle }
-    }
 }
 
 impl<D> Run<D> {

@@ -1,4 +1,4 @@
-//! Numbers, lists and lines as every report spells them.
+//! Numbers, lists, lines and tables as every report spells them.
 
 use std::collections::BTreeSet;
 use std::fmt::{self, Formatter};
@@ -11,7 +11,7 @@ use crate::Token;
 /// The width at which lines wrap.
 pub const COLUMNS: usize = 100;
 /// Names or warnings that a list shows.
-pub const LISTED: usize = 4;
+pub(crate) const LISTED: usize = 4;
 
 /// `text` with escapes for the characters that command a terminal, break a line or reverse its direction, and for
 /// those that XML forbids. Names and token text come from files that anyone may have written.
@@ -48,6 +48,40 @@ fn words(mut text: &str) -> Box<dyn Iterator<Item = Word<'_>> + '_> {
         text = rest;
         (!word.is_empty()).then(|| Word::from(word))
     }))
+}
+
+/// The side of its column at which a cell of a table stands.
+#[derive(Clone, Copy)]
+pub enum Align {
+    /// Two spaces follow each column.
+    Left,
+    /// One space comes before each column.
+    Right,
+}
+
+/// A table as lines of equal length, with escaped cells. A column with no text is left out, and a very long cell
+/// lengthens only its own line.
+pub fn table(rows: &[Vec<String>], align: Align) -> Vec<String> {
+    const MAX_WIDTH: usize = 60;
+    let mut lines = vec![String::new(); rows.len()];
+    for column in 0..rows.iter().map(Vec::len).max().unwrap_or(0) {
+        let cells = Vec::from_iter(
+            rows.iter().map(|row| row.get(column).map(|cell| escaped(cell)).unwrap_or_default()),
+        );
+        let width = cells.iter().map(|cell| cell.chars().count()).max().unwrap_or(0).min(MAX_WIDTH);
+        for (line, cell) in lines.iter_mut().zip(cells).filter(|_| width > 0) {
+            *line += &match align {
+                Align::Left => format!("{cell:width$}  "),
+                Align::Right => format!(" {cell:>width$}"),
+            };
+        }
+    }
+    lines
+}
+
+/// Writes a table whose cells stand at the left.
+pub fn write_table(f: &mut Formatter<'_>, rows: &[Vec<String>]) -> fmt::Result {
+    table(rows, Align::Left).iter().try_for_each(|line| writeln!(f, "{}", line.trim_end()))
 }
 
 /// `1 op` or `2,315 ops`.
@@ -113,7 +147,14 @@ pub fn figure(value: f64) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::words;
+    use super::{Align, table, words};
+
+    #[test]
+    fn a_table_pads_by_characters_and_keeps_text_from_commanding_the_terminal() {
+        let rows = [["Δ", "", "a"], ["b\n", "", "cd"]].map(|row| row.map(str::to_owned).to_vec());
+        assert_eq!(table(&rows, Align::Left), ["Δ    a   ", "b\\n  cd  "]);
+        assert_eq!(table(&rows, Align::Right), ["   Δ  a", " b\\n cd"]);
+    }
 
     #[test]
     fn a_token_that_begins_with_a_space_is_one_word() {

@@ -18,7 +18,7 @@ const MASK: f32 = -9000.0;
 const LARGEST_LOGIT: f32 = 1000.0;
 
 /// If `name` is the logits, `tensor` with −∞ for each finite mask. Beside a mask of −1e9, no error would count.
-pub fn with_infinite_masks(name: &str, tensor: StepTensor) -> StepTensor {
+pub(crate) fn with_infinite_masks(name: &str, tensor: StepTensor) -> StepTensor {
     let (LOGITS, Values::Whole(precision, bytes)) = (name, &tensor.values) else { return tensor };
     let (mut values, mut has_masks) = (precision.decode(bytes), false);
     for row in values.chunks_mut(tensor.width.max(1)) {

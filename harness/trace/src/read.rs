@@ -74,6 +74,14 @@ impl Trace {
         Self::parse(path, file).map_err(|problem| TraceError::Invalid { path: path.to_owned(), problem })
     }
 
+    /// A run that was recorded in this process. Each tensor comes with its step and its tap, and has a row for each
+    /// token of the step or for the last one. `path` names the run in errors.
+    pub fn from_steps(path: &Path, schedule: Schedule, tensors: Vec<(usize, String, StoredTensor)>) -> Self {
+        let mut trace = Self::empty(path, Metadata::default(), schedule);
+        tensors.into_iter().for_each(|(step, name, tensor)| _ = trace.insert(step, &name, tensor));
+        trace
+    }
+
     fn parse(path: &Path, mut file: TensorFile) -> Result<Self, TraceProblem> {
         let metadata = read_metadata(&file.metadata)?;
         let schedule = take_schedule(&mut file.tensors)?;

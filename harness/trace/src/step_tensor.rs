@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use layerdiff_cpu::simd::reduce;
+
 use crate::Trace;
 use crate::tensor::{PRINTED_RESOLUTION, Values};
 
@@ -39,6 +41,18 @@ impl KnownRow {
         let index = self.columns.as_ref().map_or(Some(column), |all| all.binary_search(&column).ok())?;
         self.values.get(index).copied()
     }
+
+    /// Each column that both rows know, with this row's value and the other's.
+    pub fn zip<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = (usize, f32, f32)> {
+        let fewer = if self.columns.is_some() { self } else { other };
+        fewer.entries().filter_map(|(column, _)| Some((column, self.get(column)?, other.get(column)?)))
+    }
+
+    /// The mean of the squares, in which NaN and infinity count as 0.
+    pub fn mean_square(&self) -> f64 {
+        let square = |value: f32| if value.is_finite() { f64::from(value).powi(2) } else { 0.0 };
+        reduce(&self.values, 0.0, square, |sum, square| sum + square) / self.values.len().max(1) as f64
+    }
 }
 
 impl StepTensor {
@@ -70,6 +84,12 @@ impl StepTensor {
     pub fn resolution(&self) -> f64 {
         if self.values.is_printed() { PRINTED_RESOLUTION } else { 0.0 }
     }
+}
+
+/// The latest of a tap's tensors that holds `row`. Only a cache holds a row more than once.
+pub(crate) fn tensor_with_row(tensors: &[StepTensor], row: usize) -> Option<&StepTensor> {
+    let started = &tensors[..tensors.partition_point(|tensor| tensor.rows.start <= row)];
+    started.last().filter(|tensor| tensor.rows.contains(&row))
 }
 
 impl Trace {

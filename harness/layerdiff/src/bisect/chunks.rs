@@ -1,26 +1,26 @@
 //! A prompt at once, against the same prompt in chunks and token by token.
 
-use layerdiff_report::Cause;
+use layerdiff_report::{BisectStage, Cause};
 
 use super::Agreement;
-use super::blame::each;
-use super::examiner::{Attempt, Examiner};
+use super::checker::{Checker, EngineResult};
+use super::explain::each;
 use crate::engine::{Move, Session, StepPath};
 
 /// The last tokens of a prompt that are decoded one at a time, against its prefill.
 const DECODED_TAIL: usize = 32;
 
-impl Examiner<'_> {
+impl Checker<'_> {
     /// Each way to feed the prompt ends with `decode`, which reads the cache that it has left.
-    pub fn chunks(&mut self, session: &mut Session, prompt: &[u32], decode: &Move) -> Attempt {
+    pub fn chunks(&mut self, session: &mut Session, prompt: &[u32], decode: &Move) -> EngineResult {
         let length = prompt.len();
         if length < 2 {
-            self.skip("chunked prefill: the prompt has one token".to_owned());
+            self.skip("chunked prefill: the prompt has one token");
             return Ok(());
         }
         let prefill = |tokens: &[u32]| Move::Step(StepPath::Prefill, tokens.to_vec());
         let whole = session.run(&[prefill(prompt), decode.clone()])?;
-        if !self.add_reference("prefill", "prefill", &whole, length - 1) {
+        if !self.add_reference("prefill", BisectStage::Prefill, &whole, length - 1) {
             return Ok(());
         }
         let split = |at: usize| {
@@ -32,9 +32,9 @@ impl Examiner<'_> {
         ways.dedup();
         ways.push((format!("prefill, {} + 1x{}", head.len(), tail.len()), decoded));
 
-        let mut blamed = Agreement::Reference;
+        let mut explained = Agreement::Reference;
         for (name, mut script) in ways {
-            let found = match script.last() {
+            let cause = match script.last() {
                 Some(Move::Step(StepPath::Decode, _)) => Cause::new(
                     "decode-or-prefill",
                     "a prompt that is decoded token by token gives other values than its prefill",
@@ -43,12 +43,11 @@ impl Examiner<'_> {
             };
             script.push(decode.clone());
             let got = session.run(&script)?;
-            let mut finding = self.compare(session, &whole, &got, 0);
-            self.settle(session, &mut finding, [&whole, &got])?;
-            self.add_case(&name, &finding, &got, length - 1);
-            if self.fails(&finding) && finding.agreement > blamed {
-                self.blame(&name, "prefill", &finding, found);
-                blamed = finding.agreement.max(Agreement::Unclear);
+            let result = self.compare_and_judge(session, [&whole, &got], 0)?;
+            self.add_case(&name, &result, &got, length - 1);
+            if self.fails(&result) && result.agreement > explained {
+                self.add_fault(&name, BisectStage::Prefill, &result, cause);
+                explained = result.agreement.max(Agreement::Unclear);
             }
         }
         Ok(())

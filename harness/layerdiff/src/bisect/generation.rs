@@ -1,16 +1,16 @@
 //! Holds the tokens of an engine's own loop against its plain decode steps.
 
-use layerdiff_report::Cause;
 use layerdiff_report::wording::{count, number};
+use layerdiff_report::{BisectStage, Cause};
+use layerdiff_trace::compare::{Differences, TapToken};
 use layerdiff_trace::logits::LOGITS;
 
-use super::blame::{each, not_repeatable};
-use super::examiner::{Attempt, Examiner};
-use super::finding::Finding;
+use super::case_result::CaseResult;
+use super::checker::{Checker, EngineResult};
+use super::explain::{each, not_repeatable};
 use super::{Agreement, Symptom};
 use crate::EngineError;
-use crate::diff::itself::{Contrast, Leap};
-use crate::engine::{Move, Outcome, Place, Session, StepPath, offered};
+use crate::engine::{Move, Outcome, Session, StepPath, offered};
 
 const NAME: &str = "the engine's loop";
 /// A gap of more than a tie, and up to this many, proves nothing: the loop may take paths that were not measured.
@@ -24,7 +24,7 @@ struct Miss {
     text: String,
 }
 
-impl Examiner<'_> {
+impl Checker<'_> {
     /// Each generated token must be the best after those before it, or nearly tie with the best.
     pub fn generation(
         &mut self,
@@ -32,18 +32,18 @@ impl Examiner<'_> {
         prompt: &[u32],
         wanted: usize,
         plain: &Outcome,
-    ) -> Attempt {
+    ) -> EngineResult {
         session.reset()?;
         let Some(mut tokens) = offered(session.engine.generate(prompt, wanted))? else { return Ok(()) };
         tokens.truncate(wanted);
         if tokens.is_empty() || tokens.iter().any(|&token| token as usize >= session.info.vocabulary) {
             return Err(EngineError::Failed("it generated no token, or one past its vocabulary".to_owned()));
         } else if tokens.len() < wanted {
-            self.run.warnings.push(format!("{NAME} stopped after {}", count(tokens.len(), "token")));
+            self.evidence.warnings.push(format!("{NAME} stopped after {}", count(tokens.len(), "token")));
         }
         if plain.tokens[prompt.len()..].starts_with(&tokens) {
-            let finding = Finding { agreement: Agreement::SameTokens, ..Finding::default() };
-            self.add_case(NAME, &finding, &Outcome::default(), 0);
+            let result = CaseResult { agreement: Agreement::SameTokens, ..CaseResult::default() };
+            self.add_case(NAME, &result, &Outcome::default(), 0);
             return Ok(());
         }
 
@@ -52,13 +52,13 @@ impl Examiner<'_> {
             .chain(each(StepPath::Decode, &tokens));
         let forced = session.run(&Vec::from_iter(script))?;
         if forced.non_finite.is_some() {
-            self.add_reference(NAME, "decode", &forced, prompt.len() - 1);
+            self.add_reference(NAME, BisectStage::Decode, &forced, prompt.len() - 1);
             return Ok(());
         }
         let again = self.compare(session, plain, &forced, 0);
         if self.fails(&again) {
             self.add_case(NAME, &again, &forced, prompt.len() - 1);
-            self.blame(NAME, "reset", &again, not_repeatable());
+            self.add_fault(NAME, BisectStage::Reset, &again, not_repeatable());
             return Ok(());
         }
         let misses = self.misses(session, &forced, prompt.len());
@@ -68,27 +68,30 @@ impl Examiner<'_> {
         else {
             // Each token is the best this time, so rounding differs from run to run and has tipped a tie.
             self.add_case(NAME, &again, &forced, prompt.len() - 1);
-            self.run.warnings.push("rounding differs from run to run, and tips a near tie".to_owned());
+            self.evidence.warnings.push("rounding differs from run to run, and tips a near tie".to_owned());
             return Ok(());
         };
 
         // The loop shows no routing, and other experts move a token's logits far more than rounding does.
-        if self.yardstick(session).may_reroute(&forced.rows) && 4 * wrong <= tokens.len() {
+        if self.noise_floor(session).may_reroute(&forced.taps) && 4 * wrong <= tokens.len() {
             agreement = agreement.min(Agreement::Unclear);
         }
-        let place = Place { tap: "tokens".to_owned(), step: position + 1 - prompt.len(), position };
-        let doubt =
-            Some("the gap is more than rounding was seen to cause, but may still be its work; run in f32");
-        let leap = Some(Leap { place: place.clone(), excess: None, doubt });
-        let contrast = Contrast { first: Some(place), leap, ..Contrast::default() };
-        let finding = Finding { agreement, contrast, ..Finding::default() };
-        match self.add_case(NAME, &finding, &forced, position).symptom {
+        let at = TapToken { tap: "tokens".to_owned(), step: position + 1 - prompt.len(), position };
+        let differences = Differences { first_other_bits: Some(at), ..Differences::default() };
+        let remedy = "the gap is more than rounding was seen to cause, but may still be its work; run in f32";
+        let result = CaseResult { agreement, differences, remedy, ..CaseResult::default() };
+        match self.add_case(NAME, &result, &forced, position).symptom {
             Some(symptom) => {
                 let tie = if symptom == Symptom::Bits { ", which is a near tie" } else { "" };
-                self.blame(NAME, "generate", &finding, Cause::new("generate", format!("{NAME} {text}{tie}")));
+                self.add_fault(
+                    NAME,
+                    BisectStage::Generate,
+                    &result,
+                    Cause::new("generate", format!("{NAME} {text}{tie}")),
+                );
             }
             None if agreement == Agreement::WithinRounding => {
-                self.run.warnings.push(format!("{NAME} {text}: rounding tips a near tie"));
+                self.evidence.warnings.push(format!("{NAME} {text}: rounding tips a near tie"));
             }
             None => {}
         }
@@ -99,10 +102,10 @@ impl Examiner<'_> {
     fn misses(&self, session: &Session, forced: &Outcome, first: usize) -> Vec<Miss> {
         let healthy = self.cases.iter().filter(|case| case.agreement == Agreement::WithinRounding);
         let moved = f64::from(healthy.filter_map(|case| case.logit_difference).fold(0.0, f32::max));
-        let floor = self.yardstick(session).floor(forced.tokens.len());
+        let floor = self.noise_floor(session).error(forced.tokens.len());
         let miss = |(position, &token): (usize, &u32)| {
             let best = forced.top(position, session.info.vocabulary).filter(|&best| best != token)?;
-            let logits = forced.rows.row(LOGITS, position)?;
+            let logits = forced.taps.row(LOGITS, position)?;
             let gap =
                 f64::from(logits[best as usize] - logits.get(token as usize).unwrap_or(&f32::NEG_INFINITY));
             let finite = logits.iter().filter(|logit| logit.is_finite());

@@ -1,9 +1,9 @@
 //! Any history of a cache must end as a fresh run of the surviving tokens does.
 
-use layerdiff_report::Cause;
+use layerdiff_report::{BisectStage, Cause};
 
-use super::blame::token_by_token;
-use super::examiner::{Attempt, Examiner};
+use super::checker::{Checker, EngineResult};
+use super::explain::token_by_token;
 use super::{Bisect, BisectReport, check_tokens};
 use crate::engine::{Move, Session, StepPath};
 use crate::{Engine, Error};
@@ -18,14 +18,14 @@ impl Bisect<'_> {
         let tokens =
             moves.iter().flat_map(|next| if let Move::Step(_, tokens) = next { &tokens[..] } else { &[] });
         check_tokens(tokens, &session.info)?;
-        let mut examiner = Examiner::new(self, &session, 0, 2);
-        let work = examiner.history(&mut session, moves);
-        examiner.finish("history", session.precision, work.map_err(Error::from))
+        let mut checker = Checker::new(self, &session, 0, 2);
+        let work = checker.history(&mut session, moves);
+        checker.finish("history", session.precision, work.map_err(Error::from))
     }
 }
 
-impl Examiner<'_> {
-    fn history(&mut self, session: &mut Session, moves: &[Move]) -> Attempt {
+impl Checker<'_> {
+    fn history(&mut self, session: &mut Session, moves: &[Move]) -> EngineResult {
         session.reset()?;
         for next in moves {
             match next {
@@ -33,7 +33,7 @@ impl Examiner<'_> {
                 Move::Step(_, tokens) if tokens.is_empty() => {}
                 Move::Step(StepPath::Decode, tokens) => session.each(StepPath::Decode, tokens)?,
                 Move::Snapshot if !session.snapshot()? => {
-                    self.leave_open("no rollback could run; implement snapshot and rollback");
+                    self.add_gap("no rollback could run; implement snapshot and rollback");
                 }
                 Move::Snapshot => {}
                 Move::Rollback(position) => {
@@ -50,13 +50,12 @@ impl Examiner<'_> {
 
         let got = session.outcome();
         let (fresh, last) = (session.run(&token_by_token(&got.tokens))?, got.tokens.len() - 1);
-        if self.add_reference("fresh run", "decode", &fresh, last) {
-            let mut finding = self.compare(session, &fresh, &got, 0);
-            self.settle(session, &mut finding, [&fresh, &got])?;
-            if self.add_case("history", &finding, &got, last).symptom.is_some() {
-                let found =
+        if self.add_reference("fresh run", BisectStage::Decode, &fresh, last) {
+            let result = self.compare_and_judge(session, [&fresh, &got], 0)?;
+            if self.add_case("history", &result, &got, last).symptom.is_some() {
+                let cause =
                     Cause::new("history", "the moves end otherwise than a fresh run of the surviving tokens");
-                self.blame("history", "decode", &finding, found);
+                self.add_fault("history", BisectStage::Decode, &result, cause);
             }
         }
         Ok(())

@@ -1,14 +1,18 @@
 //! Holds an engine against itself. That needs no reference, so it works for any architecture.
+//!
+//! Each of `width`, `speculative`, `lifecycle` and `history` runs the same tokens in several ways, which are its cases.
+//! The `checker` compares each with the plainest way, `judge` replays the ops of those that differ, and `explain`
+//! retries a failed one to find what its fault depends on.
 
-mod blame;
+mod case_result;
+mod checker;
 mod chunks;
-mod examiner;
-mod finding;
+mod explain;
 mod generation;
 mod history;
+mod judge;
 mod lifecycle;
 mod report;
-mod second_opinion;
 mod speculative;
 mod summary;
 mod text;
@@ -68,7 +72,7 @@ impl Default for Bisect<'_> {
 }
 
 impl<'a> Bisect<'a> {
-    /// Gives the model that the engine runs. The judge then names the cause of a wrong op, settles doubts, and finds
+    /// Gives the model that the engine runs. The judge then names the cause of a wrong op, decides doubts, and finds
     /// faults that are too small to stand out from f16 or bf16 rounding.
     #[must_use]
     pub fn model(self, model: &'a Model) -> Self {

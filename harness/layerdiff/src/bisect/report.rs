@@ -66,6 +66,9 @@ pub struct BisectCase {
     pub worst_layer: Option<usize>,
     /// That layer's relative error, on its worst token.
     pub worst_error: Option<f64>,
+    /// The width of its verify step, if `width` ran one.
+    #[serde(skip)]
+    pub width: Option<usize>,
     /// The first tap at which column 0 has other bits than at the width before: a kernel has changed.
     pub kernel_change: Option<String>,
     /// Drafts accepted, and drafts made.

@@ -1,15 +1,16 @@
 //! Speculative decoding, stage by stage, against plain greedy decoding.
 
-use layerdiff_report::Cause;
 use layerdiff_report::wording::count;
+use layerdiff_report::{BisectStage, Cause};
+use layerdiff_trace::compare::TapToken;
 use ndarray::Array2;
 
-use super::blame::Round;
-use super::examiner::{Attempt, Examiner};
-use super::finding::Finding;
+use super::case_result::CaseResult;
+use super::checker::{Checker, EngineResult};
+use super::explain::Round;
 use super::{Agreement, Bisect, BisectReport, check_size};
 use crate::draft::common_start;
-use crate::engine::{Move, Outcome, Place, Session, StepPath, first_non_finite, offered};
+use crate::engine::{Move, Outcome, Session, StepPath, first_non_finite, offered};
 use crate::{Drafter, Engine, Error, PromptLookup};
 
 const PROMPT_TOKENS: usize = 17;
@@ -33,7 +34,7 @@ impl Default for Speculation<'_> {
 }
 
 /// Where a case's drafts come from.
-enum Source<'s> {
+enum DraftSource<'s> {
     /// The right tokens, as many as the function gives for the round's index, and then wrong ones.
     Forced(&'s dyn Fn(usize) -> usize),
     Drafter(&'s mut dyn Drafter),
@@ -42,8 +43,8 @@ enum Source<'s> {
 
 enum Drafted {
     Tokens(Vec<u32>),
-    /// A stage before the verify step went wrong.
-    Broken(&'static str, Box<Finding>, String),
+    /// A stage before the verify step went wrong. This has the stage, the bad value, and the cause in words.
+    Broken(BisectStage, (TapToken, f32), String),
     /// The engine lacks what this source needs.
     Impossible(Option<String>),
 }
@@ -66,17 +67,18 @@ impl Bisect<'_> {
         if options.drafters.iter().any(|drafter| !drafter.captures().is_empty()) {
             session.tapped_rows = prompt.len();
         }
-        let examiner = Examiner::new(self, &session, prompt.len(), options.drafters.len() + 7);
+        let checker = Checker::new(self, &session, prompt.len(), options.drafters.len() + 7);
         let (drafts, end) = (options.drafts, prompt.len() + options.generate);
-        let (plain, blamed) = Default::default();
-        let mut speculator = Speculator { examiner, session, prompt, drafts, end, plain, blamed };
-        let work = speculator.run(&mut options.drafters);
-        speculator.examiner.finish("speculative", speculator.session.precision, work)
+        let (plain, explained) = Default::default();
+        let mut sweep = SpeculationSweep { checker, session, prompt, drafts, end, plain, explained };
+        let work = sweep.run(&mut options.drafters);
+        sweep.checker.finish("speculative", sweep.session.precision, work)
     }
 }
 
-struct Speculator<'a, 'e> {
-    examiner: Examiner<'a>,
+/// [`Bisect::speculative`] in progress.
+struct SpeculationSweep<'a, 'e> {
+    checker: Checker<'a>,
     session: Session<'e>,
     prompt: Vec<u32>,
     drafts: usize,
@@ -85,60 +87,55 @@ struct Speculator<'a, 'e> {
     /// Greedy decoding, far enough to know the right drafts of every round.
     plain: Outcome,
     /// The worst that has been explained. Later cases would only repeat it.
-    blamed: Agreement,
+    explained: Agreement,
 }
 
-impl Speculator<'_, '_> {
+impl SpeculationSweep<'_, '_> {
     fn run(&mut self, drafters: &mut [Box<dyn Drafter + '_>]) -> Result<(), Error> {
         let (first, drafts) = (self.prompt.len(), self.drafts);
         let primed = self.session.run(&[Move::Step(StepPath::Prefill, self.prompt.clone())])?;
-        if !self.examiner.add_reference("prefill", "prefill", &primed, first - 1) {
+        if !self.checker.add_reference("prefill", BisectStage::Prefill, &primed, first - 1) {
             return Ok(());
         }
         while self.session.position() <= self.end + drafts && self.session.now.non_finite.is_none() {
             self.session.step(StepPath::Decode, &[self.session.next_token()])?;
         }
         self.plain = self.session.outcome();
-        let stage = if self.plain.tokens.len() == first + 1 { "first-token" } else { "decode" };
-        if !self.examiner.add_reference("plain decoding", stage, &self.plain, first) {
+        let stage =
+            if self.plain.tokens.len() == first + 1 { BisectStage::FirstToken } else { BisectStage::Decode };
+        if !self.checker.add_reference("plain decoding", stage, &self.plain, first) {
             return Ok(());
         }
-        self.examiner.note_window(&self.session, self.end);
+        self.checker.note_window(&self.session, self.end);
 
-        self.case("all accepted", Source::Forced(&|_| drafts))?;
+        self.case("all accepted", DraftSource::Forced(&|_| drafts))?;
         if self.session.snapshot()? {
-            self.case("some accepted", Source::Forced(&|round| (round + 1) % drafts.max(2)))?;
-            self.case("none accepted", Source::Forced(&|_| 0))?;
-            if !self.case("the engine's drafts", Source::Engine)? && drafters.is_empty() {
-                self.case(&PromptLookup.name(), Source::Drafter(&mut PromptLookup))?;
+            self.case("some accepted", DraftSource::Forced(&|round| (round + 1) % drafts.max(2)))?;
+            self.case("none accepted", DraftSource::Forced(&|_| 0))?;
+            if !self.case("the engine's drafts", DraftSource::Engine)? && drafters.is_empty() {
+                self.case(&PromptLookup.name(), DraftSource::Drafter(&mut PromptLookup))?;
             }
             for drafter in drafters {
                 let name = drafter.name();
-                self.case(&name, Source::Drafter(drafter.as_mut()))?;
-                if self
-                    .examiner
-                    .cases
-                    .last()
-                    .is_some_and(|case| case.accepted.is_some_and(|(_, drafted)| drafted == 0))
-                {
-                    self.examiner.leave_open(format!(
-                        "{name} was asked for, and guessed no token; give another prompt"
-                    ));
+                self.case(&name, DraftSource::Drafter(drafter.as_mut()))?;
+                if let Some((_, 0)) = self.checker.cases.last().and_then(|case| case.accepted) {
+                    self.checker
+                        .add_gap(format!("{name} was asked for, and guessed no token; give another prompt"));
                 }
             }
         } else {
-            self.examiner.skip("rejected drafts, and every drafter: the engine has no rollback".to_owned());
-            self.examiner.leave_open("no draft could be rejected; implement snapshot and rollback");
+            self.checker.skip("rejected drafts, and every drafter: the engine has no rollback");
+            self.checker.add_gap("no draft could be rejected; implement snapshot and rollback");
         }
-        if self.examiner.run.faults.iter().any(|fault| fault.stage == Some("reset")) {
-            self.examiner.skip("the engine's loop: plain decoding does not agree with itself".to_owned());
+        if self.checker.evidence.faults.iter().any(|fault| fault.stage == Some(BisectStage::Reset)) {
+            self.checker.skip("the engine's loop: plain decoding does not agree with itself");
             return Ok(());
         }
-        Ok(self.examiner.generation(&mut self.session, &self.prompt, self.end - first, &self.plain)?)
+        Ok(self.checker.generation(&mut self.session, &self.prompt, self.end - first, &self.plain)?)
     }
 
     /// Speculates to the end, and says whether that was possible.
-    fn case(&mut self, name: &str, mut source: Source) -> Result<bool, Error> {
+    fn case(&mut self, name: &str, mut source: DraftSource) -> Result<bool, Error> {
         let (first, mut rounds, mut broken) = (self.prompt.len(), Vec::new(), None);
         self.session.reset()?;
         self.session.step(StepPath::Prefill, &self.prompt)?;
@@ -146,11 +143,11 @@ impl Speculator<'_, '_> {
         {
             match self.draft(&mut source, rounds.len())? {
                 Drafted::Tokens(drafts) => rounds.push(self.verify(&drafts)?),
-                Drafted::Broken(stage, finding, text) => broken = Some((stage, finding, text)),
+                Drafted::Broken(stage, value, text) => broken = Some((stage, value, text)),
                 Drafted::Impossible(reason) => {
                     if let Some(reason) = reason {
-                        self.examiner.skip(format!("{name}: {reason}"));
-                        self.examiner.leave_open(format!("{name} could not run"));
+                        self.checker.skip(format!("{name}: {reason}"));
+                        self.checker.add_gap(format!("{name} could not run"));
                     }
                     return Ok(false);
                 }
@@ -160,7 +157,7 @@ impl Speculator<'_, '_> {
             .iter()
             .fold((0, 0), |(kept, all), round| (kept + round.kept - 1, all + round.tokens.len() - 1));
         if accepted.1 == 0 && broken.is_none() && self.session.now.non_finite.is_none() {
-            self.examiner.skip(format!("{name}: it guessed no token after this prompt"));
+            self.checker.skip(format!("{name}: it guessed no token after this prompt"));
         }
         if self.session.now.non_finite.is_none() {
             let start = self.session.position();
@@ -170,33 +167,34 @@ impl Speculator<'_, '_> {
         }
 
         let got = self.session.outcome();
-        let mut finding = self.examiner.compare(&self.session, &self.plain, &got, first);
-        self.examiner.settle(&mut self.session, &mut finding, [&self.plain, &got])?;
+        let result = self.checker.compare_and_judge(&mut self.session, [&self.plain, &got], first)?;
         // Wrong features would also break the draft, so the target answers first.
-        if let Some((stage, broken, text)) = broken.filter(|_| finding.agreement < Agreement::Wrong) {
-            self.examiner.add_case(name, &broken, &got, first).accepted = Some(accepted);
-            self.examiner.blame(name, stage, &broken, Cause::new(stage, text));
+        if let Some((stage, value, text)) = broken.filter(|_| result.agreement < Agreement::Wrong) {
+            let broken =
+                CaseResult { agreement: Agreement::Wrong, bad_value: Some(value), ..CaseResult::default() };
+            self.checker.add_case(name, &broken, &got, first).accepted = Some(accepted);
+            self.checker.add_fault(name, stage, &broken, Cause::new(stage.to_string(), text));
             return Ok(true);
         }
-        self.examiner.add_case(name, &finding, &got, first).accepted = Some(accepted);
-        if self.examiner.fails(&finding) && finding.agreement > self.blamed {
-            let is_own = matches!(source, Source::Engine);
-            let (stage, found) = self.examiner.blame_round(
+        self.checker.add_case(name, &result, &got, first).accepted = Some(accepted);
+        if self.checker.fails(&result) && result.agreement > self.explained {
+            let is_own = matches!(source, DraftSource::Engine);
+            let (stage, cause) = self.checker.explain_round(
                 &mut self.session,
                 [&self.plain, &got],
-                (&rounds, &finding),
+                (&rounds, &result),
                 is_own,
             )?;
-            self.examiner.blame(name, stage, &finding, found);
-            self.blamed = finding.agreement.max(Agreement::Unclear);
-        } else if finding.agreement == Agreement::WithinRounding {
+            self.checker.add_fault(name, stage, &result, cause);
+            self.explained = result.agreement.max(Agreement::Unclear);
+        } else if result.agreement == Agreement::WithinRounding {
             self.note_ties(name, &got);
         }
         Ok(true)
     }
 
     /// Runs the next token with `drafts` after it, and rolls back those that plain decoding does not give.
-    fn verify(&mut self, drafts: &[u32]) -> Attempt<Round> {
+    fn verify(&mut self, drafts: &[u32]) -> EngineResult<Round> {
         let start = self.session.position();
         let tokens = [&self.plain.tokens[start..=start], drafts].concat();
         let kept = common_start(&tokens, &self.plain.tokens[start..]);
@@ -208,44 +206,44 @@ impl Speculator<'_, '_> {
         Ok(Round { start, path: StepPath::Verify, tokens, kept })
     }
 
-    fn draft(&mut self, source: &mut Source, round: usize) -> Result<Drafted, Error> {
+    fn draft(&mut self, source: &mut DraftSource, round: usize) -> Result<Drafted, Error> {
         let (start, vocabulary) = (self.session.position(), self.session.info.vocabulary);
         let (tokens, later) = self.plain.tokens.split_at(start + 1);
         let broken = |stage, tap: &str, position, value, text: String| {
-            let place = Place { tap: tap.to_owned(), step: self.session.now.steps, position };
-            Drafted::Broken(stage, Box::new(Finding::wrong_at(place, value)), text)
+            let at = TapToken { tap: tap.to_owned(), step: self.session.now.steps, position };
+            Drafted::Broken(stage, (at, value), text)
         };
         let mut drafts = match source {
-            Source::Forced(right) => {
+            DraftSource::Forced(right) => {
                 let spoil = |(index, &token): (usize, &u32)| {
                     (token + u32::from(index >= right(round))) % vocabulary as u32
                 };
                 later.iter().take(self.drafts).enumerate().map(spoil).collect()
             }
-            Source::Engine => {
+            DraftSource::Engine => {
                 let Some(drafts) = offered(self.session.engine.draft(tokens, self.drafts))? else {
                     return Ok(Drafted::Impossible(None));
                 };
                 if let Some(token) = drafts.iter().find(|&&token| token as usize >= vocabulary) {
                     let text =
                         format!("the engine drafts token {token}, past its vocabulary of {vocabulary}");
-                    return Ok(broken("draft", "tokens", start + 1, 0.0, text));
+                    return Ok(broken(BisectStage::Draft, "tokens", start + 1, 0.0, text));
                 }
                 drafts
             }
-            Source::Drafter(drafter) => {
+            DraftSource::Drafter(drafter) => {
                 let mut features = Vec::new();
                 for (position, tap) in
                     (0..start).flat_map(|at| drafter.captures().iter().map(move |tap| (at, tap)))
                 {
-                    let Some(row) = self.session.now.rows.row(tap, position) else {
+                    let Some(row) = self.session.now.taps.row(tap, position) else {
                         return Ok(Drafted::Impossible(Some(format!(
                             "the engine does not tap {tap} for every token"
                         ))));
                     };
                     if let Some(&value) = row.iter().find(|value| !value.is_finite()) {
                         return Ok(broken(
-                            "features",
+                            BisectStage::Features,
                             tap,
                             position,
                             value,
@@ -260,7 +258,7 @@ impl Speculator<'_, '_> {
                 if let Some((tap, back, value)) = first_non_finite(&draft.taps) {
                     let position = (start + 1 + draft.tokens.len()).saturating_sub(back);
                     return Ok(broken(
-                        "draft",
+                        BisectStage::Draft,
                         tap,
                         position,
                         value,
@@ -286,7 +284,7 @@ impl Speculator<'_, '_> {
         let tipped =
             Vec::from_iter(positions.filter(|&position| top(got, position) != top(&self.plain, position)));
         if let Some(position) = tipped.first() {
-            self.examiner.run.warnings.push(format!(
+            self.checker.evidence.warnings.push(format!(
                 "{name}: rounding tips a near tie at {}, from {position}, so the text would differ from plain decoding",
                 count(tipped.len(), "position"),
             ));

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Formatter};
 
-use layerdiff_report::summary::{Row, Section, Table};
+use layerdiff_report::summary::{ErrorRow, ErrorTable, Section};
 use layerdiff_report::wording::{count, titled};
 
 use super::{Agreement, BisectCase, BisectInput, BisectRun, text};
@@ -30,15 +30,15 @@ impl Details for BisectRun {
     fn add_to(section: &mut Section, run: &Run<Self>, _: &BisectInput) {
         if let Some(fault) = run.faults.first() {
             // The first cause is the headline, and a doubt beside a fault is most often the same fault again.
-            section.findings[0].causes.retain(|cause| cause != fault.summary());
-            section.findings.truncate(run.faults.len());
+            section.faults[0].causes.retain(|cause| cause != fault.summary());
+            section.faults.truncate(run.faults.len());
         }
         let changes = run.cases.iter().filter(|case| case.kernel_change.is_some());
-        let widths = Vec::from_iter(changes.filter_map(|case| case.name.rsplit(' ').next()));
+        let widths = Vec::from_iter(changes.filter_map(|case| Some(case.width?.to_string())));
         section.remarks.extend(titled("widths at which column 0 changes its bits", widths.join(", ")));
         // A backend's name stays the same on any device.
         section.name = run.engine.split(" (").next().unwrap_or_default().to_owned();
-        section.table = Table {
+        section.table = ErrorTable {
             caption: "How far each case is from its reference: in any logit, and relatively in the worst layer.",
             columns: vec!["logits", "worst layer"],
             rows: run.cases.iter().filter(|case| case.agreement >= Agreement::SameBits).map(row).collect(),
@@ -54,7 +54,7 @@ impl Details for BisectRun {
     }
 }
 
-fn row(case: &BisectCase) -> Row {
+fn row(case: &BisectCase) -> ErrorRow {
     let errors = vec![case.logit_difference.map(f64::from), case.worst_error];
-    Row { name: case.name.clone(), is_wrong: case.symptom.is_some(), errors }
+    ErrorRow { name: case.name.clone(), is_wrong: case.symptom.is_some(), errors }
 }

@@ -3,7 +3,7 @@
 use std::fmt::{self, Formatter};
 
 use layerdiff_model::split_layer;
-use layerdiff_report::wording::{COLUMNS, count, escaped, figure, line, token, top_list};
+use layerdiff_report::wording::{Align, COLUMNS, count, escaped, figure, line, table, token, top_list};
 
 use super::{Agreement, BisectCase, BisectRun, Symptom};
 use crate::Run;
@@ -15,7 +15,7 @@ pub(super) fn cases(runs: &[Run<BisectRun>], f: &mut Formatter<'_>) -> fmt::Resu
     for run in runs.iter().filter(|run| !run.cases.is_empty()) {
         writeln!(f)?;
         line(f, 0, &format!("{}, after a prompt of {}", run.engine, count(run.prompt, "token")))?;
-        table(f, &run.cases)?;
+        write_cases(f, &run.cases)?;
     }
     Ok(())
 }
@@ -60,7 +60,7 @@ fn fitted(text: &str, width: usize) -> String {
     }
 }
 
-fn table(f: &mut Formatter<'_>, cases: &[BisectCase]) -> fmt::Result {
+fn write_cases(f: &mut Formatter<'_>, cases: &[BisectCase]) -> fmt::Result {
     let differing = |value: Option<f64>| value.filter(|&value| value != 0.0).map(figure);
     let cells = |case: &BisectCase| {
         [
@@ -76,28 +76,21 @@ fn table(f: &mut Formatter<'_>, cases: &[BisectCase]) -> fmt::Result {
         ]
         .map(|cell| escaped(&cell.unwrap_or_default()))
     };
+    let mut rows = Vec::from_iter(cases.iter().map(cells));
     let titles = ["case", "result", "accepted", "memory", "top two", "Δlogit", "worst", "first to differ"];
-    let rows = Vec::from_iter(cases.iter().map(cells));
-    let width = |column: usize| {
-        let longest =
-            rows.iter().map(|row| row[column].chars().count()).max().filter(|&longest| longest > 0)?;
-        Some((column, longest.min(LONGEST_CELL).max(titles[column].chars().count())))
-    };
-    let columns = Vec::from_iter((0..titles.len()).filter_map(width));
-    let write = |f: &mut Formatter<'_>, row: [&str; 8]| {
-        let mut text = String::new();
-        for &(column, width) in &columns {
-            let left = COLUMNS.saturating_sub(text.chars().count());
-            let width = if column == titles.len() - 1 { left } else { width.min(left) };
-            if width > 0 {
-                text += &format!("{:width$}  ", fitted(row[column], width));
-            }
-        }
-        writeln!(f, "{}", text.trim_end())
-    };
-    write(f, titles)?;
-    for (case, row) in cases.iter().zip(&rows) {
-        write(f, row.each_ref().map(String::as_str))?;
+    let title =
+        |column: usize| if rows.iter().any(|row| !row[column].is_empty()) { titles[column] } else { "" };
+    rows.insert(0, std::array::from_fn(|column| title(column).to_owned()));
+    // The last column gets the room that the others leave.
+    let cut = |[cells @ .., _]: &[String; 8]| cells.iter().map(|cell| fitted(cell, LONGEST_CELL)).collect();
+    let starts = table(&Vec::from_iter(rows.iter().map(cut)), Align::Left);
+    let mut lines = starts.iter().zip(&rows).map(|(start, [.., last])| {
+        let whole = format!("{start}{}", fitted(last, COLUMNS.saturating_sub(start.chars().count())));
+        whole.trim_end().chars().take(COLUMNS).collect::<String>()
+    });
+    writeln!(f, "{}", lines.next().unwrap_or_default())?;
+    for (case, text) in cases.iter().zip(lines) {
+        writeln!(f, "{text}")?;
         if !case.watched.is_empty() {
             let watched = case.watched.iter().map(|each| format!("{} {}", token(each), each.logit));
             line(f, 2, &format!("watched: {}", Vec::from_iter(watched).join(", ")))?;

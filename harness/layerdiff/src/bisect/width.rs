@@ -1,8 +1,11 @@
 //! The same tokens as plain decode, in verify steps of each width, in chunks of a prefill, and again.
 
-use super::blame::{self, Blame, each, token_by_token};
-use super::examiner::{Attempt, Examiner};
-use super::finding::Finding;
+use layerdiff_report::BisectStage;
+use layerdiff_trace::compare::Differences;
+
+use super::case_result::CaseResult;
+use super::checker::{Checker, EngineResult};
+use super::explain::{self, Explanation, each, token_by_token};
 use super::{Agreement, Bisect, BisectReport, check_size, check_tokens, seeded};
 use crate::engine::{Move, Outcome, Session, StepPath};
 use crate::{Engine, Error};
@@ -52,7 +55,7 @@ impl Bisect<'_> {
         options.widths.iter().try_for_each(|&width| check_size("a width", width))?;
         check_size("the number of repeats", options.repeats)?;
 
-        let examiner = Examiner::new(self, &session, prompt.len(), options.widths.len() + 10);
+        let checker = Checker::new(self, &session, prompt.len(), options.widths.len() + 10);
         let mut context = match options.token_by_token {
             true => token_by_token(&prompt),
             false => vec![Move::Step(StepPath::Prefill, prompt.clone())],
@@ -60,14 +63,15 @@ impl Bisect<'_> {
         context.extend(each(StepPath::Decode, &options.prefix));
         let start = prompt.len() + options.prefix.len();
         let mut sweep =
-            Sweep { examiner, session, context, start, plain: Outcome::default(), rolls_back: false };
+            WidthSweep { checker, session, context, start, plain: Outcome::default(), rolls_back: false };
         let work = sweep.run(&prompt, &options);
-        sweep.examiner.finish("width", sweep.session.precision, work.map_err(Error::from))
+        sweep.checker.finish("width", sweep.session.precision, work.map_err(Error::from))
     }
 }
 
-struct Sweep<'a, 'e> {
-    examiner: Examiner<'a>,
+/// [`Bisect::width`] in progress. The probe is the token in column 0 of every step that is compared.
+struct WidthSweep<'a, 'e> {
+    checker: Checker<'a>,
     session: Session<'e>,
     /// What fills the cache up to `start`, where the probe goes.
     context: Vec<Move>,
@@ -78,14 +82,14 @@ struct Sweep<'a, 'e> {
     rolls_back: bool,
 }
 
-impl Sweep<'_, '_> {
-    fn run(&mut self, prompt: &[u32], options: &Widths) -> Attempt {
+impl WidthSweep<'_, '_> {
+    fn run(&mut self, prompt: &[u32], options: &Widths) -> EngineResult {
         let (start, widest) = (self.start, options.widths.last().copied().unwrap_or(1));
         let short = self.session.run(&token_by_token(&prompt[..1]))?;
         let primed = self.session.run(&self.context)?;
         for (name, outcome) in [("prompt", &primed), ("one-token prompt", &short)] {
             if outcome.non_finite.is_some() {
-                self.examiner.add_reference(name, "prefill", outcome, outcome.tokens.len() - 1);
+                self.checker.add_reference(name, BisectStage::Prefill, outcome, outcome.tokens.len() - 1);
                 return Ok(());
             }
         }
@@ -93,16 +97,15 @@ impl Sweep<'_, '_> {
         probes[0] = options.probe.unwrap_or_else(|| self.session.next_token());
         self.session.each(StepPath::Decode, &probes)?;
         self.plain = self.session.outcome();
-        self.examiner.note_window(&self.session, start + widest);
-        if !self.examiner.add_reference("decode", "decode", &self.plain, start) {
+        self.checker.note_window(&self.session, start + widest);
+        if !self.checker.add_reference("decode", BisectStage::Decode, &self.plain, start) {
             return Ok(());
         }
 
         // Only now, so that a snapshot which harms the cache cannot spoil the reference.
         self.rolls_back = self.session.snapshot()?;
         if !self.rolls_back {
-            self.examiner
-                .skip("rollback: the engine has none, so its cache was filled again each time".to_owned());
+            self.checker.skip("rollback: the engine has none, so its cache was filled again each time");
         }
         let decode = Move::Step(StepPath::Decode, probes[..1].to_vec());
         let script = [&self.context[..], std::slice::from_ref(&decode)].concat();
@@ -110,26 +113,26 @@ impl Sweep<'_, '_> {
             self.repeat("decode, repeated", &script, &self.plain.clone(), options.repeats, start)?
                 && self.repeat("short after long", &short.script, &short, 1, 0)?;
         if !is_steady {
-            self.examiner
-                .skip("widths and chunks: the engine does not agree with itself even without them".into());
+            self.checker.skip("widths and chunks: the engine does not agree with itself even without them");
             return Ok(());
         }
         let widest = self.widths(&probes, &options.widths)?;
         if self.rolls_back {
-            let (got, finding) = self.attempt(&decode)?;
+            let (got, result) = self.attempt(&decode)?;
             let name = "decode, rolled back";
-            let is_first_fault = self.examiner.run.proven().next().is_none();
-            if self.examiner.add_case(name, &finding, &got, start).symptom.is_some() && is_first_fault {
-                let (stage, found) =
-                    self.blame_snapshot(&got, &finding)?.unwrap_or(("reset", blame::not_repeatable()));
-                self.examiner.blame(name, stage, &finding, found);
+            let is_first_fault = self.checker.evidence.proven().next().is_none();
+            if self.checker.add_case(name, &result, &got, start).symptom.is_some() && is_first_fault {
+                let (stage, cause) = self
+                    .explain_snapshot(&got, &result)?
+                    .unwrap_or((BisectStage::Reset, explain::not_repeatable()));
+                self.checker.add_fault(name, stage, &result, cause);
             }
         }
         if let Some((step, first)) = widest {
             let name = format!("width {}, repeated", probes.len());
             self.repeat(&name, &[&self.context[..], &[step]].concat(), &first, options.repeats, start)?;
         }
-        self.examiner.chunks(&mut self.session, prompt, &decode)
+        self.checker.chunks(&mut self.session, prompt, &decode)
     }
 
     /// Runs `script` again and again, and says whether it is still worth comparing other paths.
@@ -140,120 +143,130 @@ impl Sweep<'_, '_> {
         first: &Outcome,
         times: usize,
         shown: usize,
-    ) -> Attempt<bool> {
-        let mut worst = (Outcome::default(), Finding::default());
+    ) -> EngineResult<bool> {
+        let mut worst = (Outcome::default(), CaseResult::default());
         for _ in 0..times {
             let got = self.session.run(script)?;
-            let finding = self.examiner.compare(&self.session, first, &got, 0);
-            if finding.agreement > worst.1.agreement {
-                worst = (got, finding);
+            let result = self.checker.compare(&self.session, first, &got, 0);
+            if result.agreement > worst.1.agreement {
+                worst = (got, result);
             }
         }
-        let (got, finding) = worst;
-        self.examiner.add_case(name, &finding, &got, shown);
-        if self.examiner.fails(&finding) {
-            self.examiner.blame(name, "reset", &finding, blame::not_repeatable());
+        let (got, result) = worst;
+        self.checker.add_case(name, &result, &got, shown);
+        if self.checker.fails(&result) {
+            self.checker.add_fault(name, BisectStage::Reset, &result, explain::not_repeatable());
         }
-        Ok(!self.examiner.fails(&finding))
+        Ok(!self.checker.fails(&result))
     }
 
     /// Runs one step from the snapshot. If a rollback is what spoils it, says so and runs it without one.
-    fn attempt(&mut self, step: &Move) -> Attempt<(Outcome, Finding)> {
+    fn attempt(&mut self, step: &Move) -> EngineResult<(Outcome, CaseResult)> {
         let has_snapshot =
             self.session.now.script.starts_with(&self.context) && self.session.can_keep(self.start);
         let mut rolled_back = None;
         if self.rolls_back && has_snapshot {
             self.session.rollback(self.start)?;
             self.session.apply(step)?;
-            let (mut got, mut finding) = self.against_plain();
-            if !self.examiner.fails(&finding) && finding.agreement < Agreement::Unclear {
+            let (mut got, mut result) = self.against_plain();
+            if !self.checker.fails(&result) && result.agreement < Agreement::Unclear {
                 // The steps that were rolled back need no second replay.
                 got.script = [&self.context[..], &[Move::Snapshot, step.clone()]].concat();
-                self.examiner.settle(&mut self.session, &mut finding, [&self.plain, &got])?;
-                return Ok((got, finding));
+                self.checker.ask_judge(&mut self.session, &mut result, [&self.plain, &got])?;
+                return Ok((got, result));
             }
-            rolled_back = Some((got, finding));
+            rolled_back = Some((got, result));
         }
         let snapshot = Vec::from_iter(self.rolls_back.then_some(Move::Snapshot));
         self.session.run(&[&self.context[..], &snapshot].concat())?;
         self.session.apply(step)?;
-        let (got, mut finding) = self.against_plain();
+        let (got, mut result) = self.against_plain();
 
-        if let Some((spoiled, mut spoiling)) = rolled_back.filter(|(_, first)| !finding.is_like(first)) {
+        if let Some((spoiled, mut spoiling)) = rolled_back.filter(|(_, first)| !result.is_like(first)) {
             let again = self.session.run(&spoiled.script)?;
             let repeats =
-                self.examiner.compare(&self.session, &self.plain, &again, self.start).is_like(&spoiling);
-            self.examiner.settle(&mut self.session, &mut spoiling, [&self.plain, &spoiled])?;
-            self.examiner.add_case("after a rollback", &spoiling, &spoiled, self.start);
-            if self.examiner.fails(&spoiling) {
-                let found = if repeats { blame::rollback() } else { blame::not_repeatable() };
-                self.examiner.blame("after a rollback", "rollback", &spoiling, found);
+                self.checker.compare(&self.session, &self.plain, &again, self.start).is_like(&spoiling);
+            self.checker.ask_judge(&mut self.session, &mut spoiling, [&self.plain, &spoiled])?;
+            self.checker.add_case("after a rollback", &spoiling, &spoiled, self.start);
+            if self.checker.fails(&spoiling) {
+                let cause = if repeats { explain::rollback() } else { explain::not_repeatable() };
+                self.checker.add_fault("after a rollback", BisectStage::Rollback, &spoiling, cause);
                 self.rolls_back = false;
             }
         }
-        self.examiner.settle(&mut self.session, &mut finding, [&self.plain, &got])?;
+        self.checker.ask_judge(&mut self.session, &mut result, [&self.plain, &got])?;
         // What a wrong step leaves in the cache must not count against the next.
-        self.rolls_back &= finding.agreement != Agreement::Wrong;
-        Ok((got, finding))
+        self.rolls_back &= result.agreement != Agreement::Wrong;
+        Ok((got, result))
     }
 
-    /// Blames the snapshot that `got` came after, if that spoils a decode step too.
-    fn blame_snapshot(&mut self, got: &Outcome, finding: &Finding) -> Attempt<Option<Blame>> {
+    /// Explains a fault by the snapshot that `got` came after, if that spoils a decode step too.
+    fn explain_snapshot(&mut self, got: &Outcome, result: &CaseResult) -> EngineResult<Option<Explanation>> {
         if !got.script.contains(&Move::Snapshot) {
             return Ok(None);
         }
         let decode = Move::Step(StepPath::Decode, vec![self.plain.tokens[self.start]]);
         let retry = self.session.run(&[&self.context[..], &[Move::Snapshot, decode]].concat())?;
-        let recurs = self.examiner.recurs(&mut self.session, finding, [&self.plain, &retry], self.start)?;
-        Ok(recurs.then(blame::snapshot))
+        let recurs = self.checker.recurs(&mut self.session, result, [&self.plain, &retry], self.start)?;
+        Ok(recurs.then(explain::snapshot))
     }
 
-    fn against_plain(&mut self) -> (Outcome, Finding) {
+    fn against_plain(&mut self) -> (Outcome, CaseResult) {
         let got = self.session.outcome();
-        let finding = self.examiner.compare(&self.session, &self.plain, &got, self.start);
-        (got, finding)
+        let result = self.checker.compare(&self.session, &self.plain, &got, self.start);
+        (got, result)
     }
 
     /// Gives the widest step and its outcome, unless that is wrong.
-    fn widths(&mut self, probes: &[u32], widths: &[usize]) -> Attempt<Option<(Move, Outcome)>> {
-        let (mut previous, mut blamed, mut has_changed) = (None, Agreement::Reference, false);
+    fn widths(&mut self, probes: &[u32], widths: &[usize]) -> EngineResult<Option<(Move, Outcome)>> {
+        let (mut previous, mut explained, mut has_changed) = (None, Agreement::Reference, false);
         // The next one last, each with its results if it has run already.
         let mut pending = Vec::from_iter(widths.iter().rev().map(|&width| (width, None)));
         let step = |width: usize| Move::Step(StepPath::Verify, probes[..width].to_vec());
         while let Some((width, results)) = pending.pop() {
-            let budget = self.examiner.budget;
-            let (got, finding) = results.map_or_else(|| self.attempt(&step(width)), Ok)?;
+            let budget = self.checker.budget;
+            let (got, result) = results.map_or_else(|| self.attempt(&step(width)), Ok)?;
             let (narrower, before) =
                 previous.as_ref().map_or((0, &self.plain), |(width, outcome)| (*width, outcome));
-            let yardstick = self.examiner.yardstick(&self.session);
-            let change = yardstick.contrast(&before.rows, &got.rows, self.start..self.start + 1).first;
-            let is_new_fault = self.examiner.fails(&finding) && finding.agreement > blamed;
+            let noise = self.checker.noise_floor(&self.session);
+            let change =
+                Differences::of_one_engine([&before.taps, &got.taps], self.start..self.start + 1, noise)
+                    .first_other_bits;
+            let is_new_fault = self.checker.fails(&result) && result.agreement > explained;
             // A fault, or the first other kernel, starts somewhere between the two widths.
             if (is_new_fault || change.is_some() && !has_changed) && width > narrower + 1 {
-                pending.extend([(width, Some((got, finding))), (narrower.midpoint(width), None)]);
-                self.examiner.budget = budget;
+                pending.extend([(width, Some((got, result))), (narrower.midpoint(width), None)]);
+                self.checker.budget = budget;
                 continue;
             }
 
             let name = format!("verify, width {width}");
             has_changed |= change.is_some();
-            self.examiner.add_case(&name, &finding, &got, self.start).kernel_change =
-                change.map(|place| place.tap);
+            let case = self.checker.add_case(&name, &result, &got, self.start);
+            (case.width, case.kernel_change) = (Some(width), change.map(|at| at.tap));
             if is_new_fault {
-                let (stage, found) = match self.blame_snapshot(&got, &finding)? {
-                    Some(blamed) => blamed,
-                    None if width == 1 || matches!(finding.judged, Some((_, true))) => self
-                        .examiner
-                        .blame_path(&mut self.session, [&self.plain, &got], &finding, self.start)?,
-                    None => {
-                        ("verify", self.examiner.blame_width(&mut self.session, &probes[..width], &finding)?)
+                let (stage, cause) = match self.explain_snapshot(&got, &result)? {
+                    Some(explanation) => explanation,
+                    None if width == 1
+                        || result.judged.as_ref().is_some_and(|judged| judged.is_in_reference) =>
+                    {
+                        self.checker.explain_path(
+                            &mut self.session,
+                            [&self.plain, &got],
+                            &result,
+                            self.start,
+                        )?
                     }
+                    None => (
+                        BisectStage::Verify,
+                        self.checker.explain_width(&mut self.session, &probes[..width], &result)?,
+                    ),
                 };
-                self.examiner.blame(&name, stage, &finding, found);
-                blamed = finding.agreement.max(Agreement::Unclear);
+                self.checker.add_fault(&name, stage, &result, cause);
+                explained = result.agreement.max(Agreement::Unclear);
             }
             previous = Some((width, got));
         }
-        Ok(previous.filter(|_| blamed < Agreement::Wrong).map(|(width, got)| (step(width), got)))
+        Ok(previous.filter(|_| explained < Agreement::Wrong).map(|(width, got)| (step(width), got)))
     }
 }

@@ -1,27 +1,16 @@
 //! Compares two traces without a model.
 
-mod align;
-mod detail;
-mod gaps;
-pub(crate) mod itself;
-mod limits;
-mod logits;
-mod measure;
-mod noise;
+mod evidence;
 mod report;
-mod routing;
-mod summary;
 mod text;
-mod walk;
 
 use layerdiff_core::{Allow, Rounding};
 use layerdiff_model::layer_of;
-use layerdiff_report::{Cause, Fault, Gap, Ignore};
+use layerdiff_report::{Cause, Evidence, Fault, Gap, Ignore};
 use layerdiff_trace::Trace;
-pub use logits::LogitsAgreement;
-pub use report::{Comparison, DiffInput, DiffReport, TapDistance};
+pub use layerdiff_trace::compare::TapDistance;
+pub use report::{Comparison, DiffInput, DiffReport, LogitsAgreement};
 
-use self::walk::Compared;
 use crate::Error;
 
 /// Rotating the wrong pairs puts some token further off than this.
@@ -76,7 +65,7 @@ impl<'a> Diff<'a> {
 
     /// Finds the first tap and token at which `other` leaves the trusted run.
     pub fn run(&self, other: &Trace) -> Result<DiffReport, Error> {
-        let Compared { evidence, figures } = self.second_opinion(other, self.compare(other)?)?;
+        let (evidence, figures) = self.compare_in_either_order(other)?;
         let notes =
             [("A", self.trusted), ("B", other)].into_iter().chain(self.twin.map(|twin| ("the twin", twin)));
         let notes = notes.flat_map(|(who, trace)| {
@@ -90,25 +79,31 @@ impl<'a> Diff<'a> {
         ))
     }
 
-    /// llama.cpp's q and k were reordered because its RoPE pairs neighbours. That is wrong for a model that
-    /// does so in transformers too, and it is how a GGUF that lacks the permutation shows.
-    fn second_opinion(&self, other: &Trace, mut run: Compared) -> Result<Compared, Error> {
-        let Some(first) = run.evidence.faults.first().cloned() else { return Ok(run) };
-        let Some(mut stored) = self.in_stored_order(other, &first.tap, &run.figures)? else { return Ok(run) };
-        let has_rotated = stored.figures.taps.iter().any(|tap| tap.tap.ends_with("_rope") && tap.tokens > 1);
+    /// Compares the runs, and if they part at q or k, also with those in the order in which they were stored.
+    ///
+    /// The importer reorders llama.cpp's q and k because its RoPE pairs neighbours. That is wrong for a model that
+    /// does so in transformers too, and for a GGUF whose converter left out the permutation.
+    fn compare_in_either_order(&self, other: &Trace) -> Result<(Evidence, Comparison), Error> {
+        let (mut evidence, figures) = self.compare(other)?;
+        let Some(first) = evidence.faults.first().cloned() else { return Ok((evidence, figures)) };
+        let Some(stored) = self.in_stored_order(other, &first.tap, &figures)? else {
+            return Ok((evidence, figures));
+        };
         let is_rotated =
             |tap: &str| layer_of(tap) == first.layer && (tap.ends_with("_rope") || tap.contains("o_proj"));
-        if stored.figures.taps.iter().any(|tap| is_rotated(&tap.tap) && tap.jumps && tap.worst > MISPAIRED) {
+        if stored.1.taps.iter().any(|tap| is_rotated(&tap.tap) && tap.jumps && tap.worst > MISPAIRED) {
             let text = "q and k rows that were not permuted for llama.cpp's RoPE, which pairs (2i, 2i+1); convert the GGUF again";
             let causes = vec![Cause::new("qk-not-permuted", text)];
-            run.evidence.faults = vec![Fault { causes, doubt: None, ..first }];
-            return Ok(run);
+            evidence.faults = vec![Fault { causes, doubt: None, ..first }];
+            return Ok((evidence, figures));
         }
-        let note = "q and k agree in the GGUF's own order, and were compared in it";
-        stored.evidence.warnings.push(note.to_owned());
-        let reason = "the GGUF may lack the permutation of q and k; record the values after RoPE";
-        stored.evidence.gaps.extend((!has_rotated).then(|| Gap::new(reason)));
-        Ok(stored)
+        let (mut evidence, figures) = stored;
+        evidence.warnings.push("q and k agree in the GGUF's own order, and were compared in it".to_owned());
+        if !figures.taps.iter().any(|tap| tap.tap.ends_with("_rope") && tap.tokens > 1) {
+            let reason = "the GGUF may lack the permutation of q and k; record the values after RoPE";
+            evidence.gaps.push(Gap::new(reason));
+        }
+        Ok((evidence, figures))
     }
 
     /// The comparison with either run's q and k as they were stored, if that brings `tap` much closer.
@@ -117,10 +112,10 @@ impl<'a> Diff<'a> {
         other: &Trace,
         tap: &str,
         reordered: &Comparison,
-    ) -> Result<Option<Compared>, Error> {
+    ) -> Result<Option<(Evidence, Comparison)>, Error> {
         let median = |run: &Comparison| run.taps.iter().find(|each| each.tap == tap).map(|each| each.median);
-        let is_closer = |run: &Compared| {
-            median(&run.figures).zip(median(reordered)).is_some_and(|(now, before)| now < before / 4.0)
+        let is_closer = |(_, stored): &(Evidence, Comparison)| {
+            median(stored).zip(median(reordered)).is_some_and(|(now, before)| now < before / 4.0)
         };
         let mut tried = Vec::new();
         if other.import_info().reordered.contains_key(tap) {

@@ -1,13 +1,12 @@
 //! What a comparison of two traces adds to a report.
 
 use layerdiff_core::Precision;
-use layerdiff_trace::Level;
+use layerdiff_trace::compare::{TapDistance, TapPair, TokenPair};
+use layerdiff_trace::logits::{kl_divergence, top_token, top_tokens};
+use ndarray::ArrayView1;
 use serde::Serialize;
 
-use super::LogitsAgreement;
-use super::detail::Detail;
-use super::measure::Measured;
-use crate::Report;
+use crate::{Report, Token};
 
 /// What a comparison found. It has one run, which is the one in question, and counts the taps compared.
 pub type DiffReport = Report<Comparison>;
@@ -32,38 +31,49 @@ pub struct Comparison {
     pub values_compared: usize,
     /// Values in the compared taps. A text dump has few of them.
     pub values: usize,
-    /// The smallest error in all tokens that could show: at the sharpest tap, and at the bluntest.
+    /// The smallest error in all tokens that could show: at the tap with the lowest limit, and at that with the highest.
     pub sensitivity: [f64; 2],
     /// Every compared tap, in graph order.
     pub taps: Vec<TapDistance>,
     /// The predictions, if both runs have whole logits.
     pub logits: Option<LogitsAgreement>,
+    /// The step and the position of each shared token.
     #[serde(skip)]
-    pub(super) detail: Detail,
+    pub(super) places: Vec<(usize, usize)>,
 }
 
-/// How far one tap is from the trusted run's.
+/// How far two runs' predictions agree. It does not decide the verdict.
 #[derive(Clone, Debug, Serialize)]
-pub struct TapDistance {
-    /// The name that the run in question has for it.
-    pub tap: String,
-    /// Tokens compared.
-    pub tokens: usize,
-    /// The median token's error.
-    pub median: f64,
-    /// The worst token's.
-    pub worst: f64,
-    /// The largest median that passes.
-    pub limit: f64,
-    /// The twin's median.
-    pub twin: Option<f64>,
-    /// Whether the median or the worst token is past its limit.
-    pub jumps: bool,
+pub struct LogitsAgreement {
+    /// The last position at which both runs have whole logits.
+    pub position: usize,
+    /// The trusted run's best tokens there.
+    pub trusted_top: Vec<Token>,
+    /// The other run's.
+    pub top: Vec<Token>,
+    /// KL(trusted ‖ other) there, in nats.
+    pub kl: f64,
+    /// The highest KL at any position.
+    pub worst_kl: f64,
+    /// Of the positions with logits, how many have the same best token, and how many there are.
+    pub agreement: (usize, usize),
 }
 
-impl TapDistance {
-    pub(super) fn new(tap: &str, measured: &Measured, limit: f64, twin: Option<Level>, jumps: bool) -> Self {
-        let (Level { median, worst }, twin) = (measured.level, twin.map(|twin| twin.median));
-        Self { tap: tap.to_owned(), tokens: measured.errors.len(), median, worst, limit, twin, jumps }
+impl LogitsAgreement {
+    pub(super) fn of(logits: &TapPair, pairs: &[TokenPair]) -> Option<Self> {
+        let whole = |&pair: &TokenPair| {
+            let rows = logits.rows(pair).filter(|rows| rows.iter().all(|row| row.columns.is_none()))?;
+            Some((pair.position, rows.map(|row| row.values)))
+        };
+        let (mut agreed, mut all, mut worst_kl, mut last) = (0, 0, 0.0_f64, None);
+        for (position, rows) in pairs.iter().filter_map(whole) {
+            let [trusted, other] = rows.each_ref().map(ArrayView1::from);
+            let kl = kl_divergence(trusted, other);
+            (agreed, all) = (agreed + usize::from(top_token(trusted) == top_token(other)), all + 1);
+            (worst_kl, last) = (worst_kl.max(kl), Some((position, kl, rows)));
+        }
+        let (position, kl, rows) = last?;
+        let [trusted_top, top] = rows.each_ref().map(|row| top_tokens(row.into()));
+        Some(Self { position, trusted_top, top, kl, worst_kl, agreement: (agreed, all) })
     }
 }

@@ -1,42 +1,118 @@
-//! A comparison's figures, as a terminal shows them.
+//! A comparison in words and figures.
 
 use std::fmt::{self, Formatter};
 
-use layerdiff_report::wording::{escaped, figure, line, top_list};
+use layerdiff_model::layer_of;
+use layerdiff_report::summary::{ErrorMap, ErrorRow, ErrorTable, Section, TopTokens};
+use layerdiff_report::wording::{count, figure, grouped, line, top_list, write_table};
 
-use super::{Comparison, DiffInput, LogitsAgreement};
-use crate::Run;
+use super::{Comparison, DiffInput, LogitsAgreement, TapDistance};
+use crate::{Details, Run};
 
-pub(super) fn figures(run: &Run<Comparison>, input: &DiffInput, f: &mut Formatter<'_>) -> fmt::Result {
-    writeln!(f)?;
-    line(f, 0, &format!("A: {}, in {}", input.trusted, run.precisions[0]))?;
-    line(f, 0, &format!("B: {}, in {}", input.other, run.precisions[1]))?;
-    table(f, run)?;
-    run.logits.iter().try_for_each(|logits| predictions(f, logits))
+impl fmt::Display for DiffInput {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "A: {}; B: {}", self.trusted, self.other)
+    }
 }
 
-fn table(f: &mut Formatter<'_>, run: &Run<Comparison>) -> fmt::Result {
-    let shown = Comparison::shown_taps(run);
-    let width = shown.iter().map(|tap| tap.tap.len()).fold("relative error".len(), usize::max).min(60);
-    let has_twin = shown.iter().any(|tap| tap.twin.is_some());
-    let mut row = |title: &str, cells: [String; 4]| {
-        let cells: String = cells.iter().map(|cell| format!("{cell:10}")).collect();
-        writeln!(f, "{}", format!("{:width$}  {cells}", escaped(title)).trim_end())
-    };
-    row(
-        "relative error",
-        ["median", "worst", "limit", if has_twin { "twin" } else { "" }].map(str::to_owned),
-    )?;
-    shown.iter().try_for_each(|tap| {
-        let median = figure(tap.median) + if tap.jumps { "!" } else { "" };
-        row(
-            &tap.tap,
-            [median, figure(tap.worst), figure(tap.limit), tap.twin.map(figure).unwrap_or_default()],
+impl Details for Comparison {
+    type Subject = DiffInput;
+
+    fn outcome(run: &Run<Self>) -> String {
+        let (taps, tokens) = (count(run.judged, "tap"), count(run.tokens, "token"));
+        match run.faults.first().map(|fault| fault.layer) {
+            None => format!("no divergence in {taps} over {tokens}"),
+            Some(Some(layer)) => format!("B diverges from A in layer {layer}"),
+            Some(None) => "B diverges from A".to_owned(),
+        }
+    }
+
+    fn add_to(section: &mut Section, run: &Run<Self>, _: &DiffInput) {
+        if run.values_compared < run.values {
+            let (printed, all) = (grouped(run.values_compared), count(run.values, "value"));
+            section
+                .remarks
+                .push(format!("text holds only corners and a sum: {printed} of {all} were compared"));
+        }
+        if run.faults.is_empty() {
+            let [lowest, highest] = run.sensitivity.map(figure);
+            let range = if lowest == highest { lowest } else { format!("{lowest} to {highest}, by tap") };
+            section.remarks.push(format!("smallest relative error that could show: {range}"));
+        }
+        let shown = Comparison::shown_taps(run);
+        let row = |tap: &&TapDistance| ErrorRow {
+            name: tap.tap.clone(),
+            is_wrong: run.faults.iter().any(|fault| fault.tap == tap.tap),
+            errors: vec![Some(tap.median), Some(tap.worst), Some(tap.limit), tap.twin],
+        };
+        section.table = ErrorTable {
+            caption: "Relative error of B against A. The limit is the largest median that the earlier taps explain.",
+            columns: vec!["median token", "worst token", "limit", "twin"],
+            rows: shown.iter().map(row).collect(),
+        };
+        let rows = shown.iter().map(|tap| tap.by_token.clone()).collect();
+        section.maps = vec![ErrorMap { title: "Distance of B from A", rows }];
+        section.places.clone_from(&run.places);
+        section.top = run.logits.as_ref().map(|logits| TopTokens {
+            position: logits.position,
+            lists: vec![("A".to_owned(), logits.trusted_top.clone()), ("B".to_owned(), logits.top.clone())],
+            remark: Some(logits.overall()),
+        });
+    }
+
+    fn print(runs: &[Run<Self>], input: &Self::Subject, f: &mut Formatter<'_>) -> fmt::Result {
+        for run in runs {
+            writeln!(f)?;
+            line(f, 0, &format!("A: {}, in {}", input.trusted, run.precisions[0]))?;
+            line(f, 0, &format!("B: {}, in {}", input.other, run.precisions[1]))?;
+            write_taps(f, &Comparison::shown_taps(run))?;
+            run.logits.iter().try_for_each(|logits| write_predictions(f, logits))?;
+        }
+        Ok(())
+    }
+}
+
+impl Comparison {
+    /// The last tap of each layer, and every tap of the layer where the distance first jumps.
+    fn shown_taps(run: &Run<Self>) -> Vec<&TapDistance> {
+        let layer = |tap: &TapDistance| layer_of(&tap.tap);
+        let opened = run.faults.first().or(run.doubts.first());
+        let is_opened = |tap: &TapDistance| opened.is_some_and(|jump| jump.layer == layer(tap));
+        let layers = run.taps.chunk_by(|a, b| layer(a).is_some() && layer(a) == layer(b) && !is_opened(a));
+        let last = layers.filter_map(<[_]>::last);
+        last.filter(|tap| tap.jumps || !tap.tap.ends_with(":in") || tap.tap.contains("o_proj")).collect()
+    }
+}
+
+impl LogitsAgreement {
+    fn overall(&self) -> String {
+        let (agreed, all) = self.agreement;
+        format!(
+            "the same best token at {} of {}; KL at most {}",
+            grouped(agreed),
+            count(all, "position"),
+            figure(self.worst_kl)
         )
-    })
+    }
 }
 
-fn predictions(f: &mut Formatter<'_>, logits: &LogitsAgreement) -> fmt::Result {
+fn write_taps(f: &mut Formatter<'_>, taps: &[&TapDistance]) -> fmt::Result {
+    let twin = if taps.iter().any(|tap| tap.twin.is_some()) { "twin" } else { "" };
+    let mut rows = vec![["relative error", "median", "worst", "limit", twin].map(str::to_owned).to_vec()];
+    for tap in taps {
+        let (median, twin) = (figure(tap.median) + if tap.jumps { "!" } else { "" }, tap.twin.map(figure));
+        rows.push(vec![
+            tap.tap.clone(),
+            median,
+            figure(tap.worst),
+            figure(tap.limit),
+            twin.unwrap_or_default(),
+        ]);
+    }
+    write_table(f, &rows)
+}
+
+fn write_predictions(f: &mut Formatter<'_>, logits: &LogitsAgreement) -> fmt::Result {
     writeln!(f)?;
     line(f, 0, &format!("logits: {}", logits.overall()))?;
     line(f, 2, &format!("after position {}, KL {}", logits.position, figure(logits.kl)))?;

@@ -5,7 +5,6 @@ pub(crate) mod graph;
 mod process;
 pub mod protocol;
 mod recording;
-mod rows;
 mod session;
 
 use std::fmt;
@@ -16,9 +15,8 @@ use serde::Serialize;
 pub use self::child::ChildEngine;
 pub use self::graph::GraphEngine;
 pub(crate) use self::recording::Recording;
-pub(crate) use self::rows::{Place, Rows, first_non_finite};
 pub use self::session::Move;
-pub(crate) use self::session::{Outcome, Session};
+pub(crate) use self::session::{Outcome, Session, first_non_finite};
 pub(crate) use crate::error::EngineError;
 
 /// A model with one sequence's cache.

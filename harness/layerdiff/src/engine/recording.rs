@@ -1,25 +1,22 @@
 //! An engine's steps as a trace, so that the judge can replay each of its ops.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
-use layerdiff_core::Bytes;
-use layerdiff_model::{StoredTensor, TensorFile, dtype_of};
+use layerdiff_core::{Bytes, Schedule, Step};
+use layerdiff_model::{StoredTensor, dtype_of};
 use layerdiff_trace::Trace;
 use memmap2::Mmap;
-use safetensors::Dtype;
 
 use super::{EngineError, Tap};
-use crate::Error;
 
-/// Steps so far. Their values wait in a temporary file, as a whole run may not fit in memory.
+/// The steps so far. Their values wait in a temporary file, as a whole run may not fit in memory.
 pub(crate) struct Recording {
     file: File,
-    /// In the order of the file, without their bytes and with the number of them.
-    tensors: Vec<(String, Dtype, Vec<usize>, usize)>,
-    steps: usize,
+    schedule: Schedule,
+    /// The step, name and tensor of each tap, in the order of the file. The tensors have no bytes yet.
+    tensors: Vec<(usize, String, StoredTensor)>,
 }
 
 fn unwritable(cause: io::Error) -> EngineError {
@@ -30,47 +27,34 @@ fn unwritable(cause: io::Error) -> EngineError {
 
 impl Recording {
     pub fn new() -> Result<Self, EngineError> {
-        Ok(Self { file: tempfile::tempfile().map_err(unwritable)?, tensors: Vec::new(), steps: 0 })
+        let file = tempfile::tempfile().map_err(unwritable)?;
+        Ok(Self { file, schedule: Schedule::default(), tensors: Vec::new() })
     }
 
     pub fn add(&mut self, tokens: &[u32], start: usize, taps: &[Tap]) -> Result<(), EngineError> {
-        let positions = Vec::from_iter((start as u32..).take(tokens.len()));
-        for (name, values) in [("tokens", tokens), ("positions", &positions)] {
-            let bytes = Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()));
-            self.write(name, Dtype::U32, vec![values.len()], &bytes)?;
-        }
         // A trace holds every token of a step, or its last.
-        for tap in taps.iter().filter(|tap| [1, tokens.len()].contains(&tap.rows)) {
-            self.write(&tap.name, dtype_of(tap.precision), vec![tap.rows, tap.width()], &tap.bytes)?;
+        let taps = taps.iter().filter(|tap| [1, tokens.len()].contains(&tap.rows));
+        taps.clone().try_for_each(|tap| self.file.write_all(&tap.bytes)).map_err(unwritable)?;
+        for tap in taps {
+            let (dtype, shape) = (dtype_of(tap.precision), vec![tap.rows, tap.width()]);
+            let tensor = StoredTensor { dtype, shape, bytes: Bytes::new() };
+            self.tensors.push((self.schedule.steps.len(), tap.name.clone(), tensor));
         }
-        self.steps += 1;
-        Ok(())
-    }
-
-    fn write(
-        &mut self,
-        name: &str,
-        dtype: Dtype,
-        shape: Vec<usize>,
-        bytes: &[u8],
-    ) -> Result<(), EngineError> {
-        self.file.write_all(bytes).map_err(unwritable)?;
-        self.tensors.push((format!("{}/{name}", self.steps), dtype, shape, bytes.len()));
+        self.schedule.steps.push(Step { start, tokens: tokens.to_vec() });
         Ok(())
     }
 
     pub fn is_empty(&self) -> bool {
-        self.steps == 0
+        self.schedule.steps.is_empty()
     }
 
     /// The steps as a trace.
-    pub fn finish(self) -> Result<Trace, Error> {
+    pub fn finish(mut self) -> Result<Trace, EngineError> {
         // SAFETY: the file has no name, and its only handle is dropped here.
         let mut rest = Bytes::from_owner(unsafe { Mmap::map(&self.file) }.map_err(unwritable)?);
-        let tensors = self.tensors.into_iter().map(|(key, dtype, shape, length)| {
-            (key, StoredTensor { dtype, shape, bytes: rest.split_to(length) })
-        });
-        let file = TensorFile { tensors: tensors.collect(), metadata: BTreeMap::new() };
-        Ok(Trace::from_tensors(Path::new("the engine's run"), file)?)
+        for (.., tensor) in &mut self.tensors {
+            tensor.bytes = rest.split_to(tensor.shape.iter().product::<usize>() * tensor.dtype.bitsize() / 8);
+        }
+        Ok(Trace::from_steps(Path::new("the engine's run"), self.schedule, self.tensors))
     }
 }

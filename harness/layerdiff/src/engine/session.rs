@@ -5,13 +5,12 @@ use std::collections::HashSet;
 use layerdiff_core::Precision;
 use layerdiff_model::canonical_path;
 use layerdiff_report::wording::{escaped, shortened};
+use layerdiff_trace::compare::{Activations, TapToken};
 use layerdiff_trace::logits::{LOGITS, top_token};
+use layerdiff_trace::{StepTensor, Values};
 use ndarray::aview1;
 
-use super::{
-    Engine, EngineError, EngineInfo, Place, Recording, Rows, StepPath, StepRequest, Tap, first_non_finite,
-    offered,
-};
+use super::{Engine, EngineError, EngineInfo, Recording, StepPath, StepRequest, Tap, offered};
 
 /// All activations of a long prompt would take gigabytes.
 const TAPPED_ROWS: usize = 65;
@@ -29,27 +28,30 @@ pub enum Move {
     Reset,
 }
 
-/// What some moves have led to.
+/// What an engine has computed since its last reset, and the moves that led there.
 #[derive(Clone, Default)]
 pub(crate) struct Outcome {
-    /// Since the last reset.
+    /// The moves, which can be made again.
     pub script: Vec<Move>,
-    /// Those in the cache.
+    /// The tokens in the cache.
     pub tokens: Vec<u32>,
-    pub rows: Rows,
-    /// The first value that ruined a token's logits, even a token that was rolled back.
-    pub non_finite: Option<(Place, f32)>,
+    /// The taps of those tokens. A token's row is its position.
+    pub taps: Activations,
+    /// The first NaN or infinity that reached a token's logits, even if that token was rolled back.
+    pub non_finite: Option<(TapToken, f32)>,
+    /// How many steps have run.
     pub steps: usize,
 }
 
 impl Outcome {
     /// The most likely token after `position`, among those below `vocabulary`.
     pub fn top(&self, position: usize, vocabulary: usize) -> Option<u32> {
-        let logits = self.rows.row(LOGITS, position)?;
+        let logits = self.taps.row(LOGITS, position)?;
         Some(top_token(aview1(&logits[..vocabulary.min(logits.len())])))
     }
 }
 
+/// An engine in use. It checks what each step gives, and keeps the [`Outcome`] so far.
 pub(crate) struct Session<'a> {
     pub engine: &'a mut dyn Engine,
     pub info: EngineInfo,
@@ -84,7 +86,11 @@ impl<'a> Session<'a> {
     pub fn step(&mut self, path: StepPath, tokens: &[u32]) -> Result<(), EngineError> {
         let step = self.now.steps;
         let taps = self.feed(path, tokens)?;
-        self.now.rows.push(step, self.now.tokens.len(), &taps);
+        let end = self.position();
+        self.now.taps.add_step(taps.iter().map(|tap| {
+            let values = Values::Whole(tap.precision, tap.bytes.clone());
+            (tap.name(), StepTensor { step, rows: end - tap.rows..end, width: tap.width(), values })
+        }));
         self.now.script.push(Move::Step(path, tokens.to_vec()));
         Ok(())
     }
@@ -119,7 +125,7 @@ impl<'a> Session<'a> {
         let again = self.now.tokens[reached..position].to_vec();
         self.now.tokens.truncate(reached);
         // The rows stay those of the step that chose the tokens, and not of their replay.
-        self.now.rows.truncate(position);
+        self.now.taps.truncate(position);
         self.now.script.push(Move::Rollback(position));
         if !again.is_empty() {
             self.feed(StepPath::Verify, &again)?;
@@ -172,7 +178,7 @@ impl<'a> Session<'a> {
         now.tokens.extend(tokens);
         if now.non_finite.is_none() {
             now.non_finite = first_non_finite(&taps).map(|(tap, back, value)| {
-                (Place { tap: tap.to_owned(), step: now.steps, position: now.tokens.len() - back }, value)
+                (TapToken { tap: tap.to_owned(), step: now.steps, position: now.tokens.len() - back }, value)
             });
         }
         now.steps += 1;
@@ -197,4 +203,20 @@ fn check(taps: &[Tap], request: &StepRequest) -> Result<(), String> {
         }
         Some(_) => Ok(()),
     }
+}
+
+/// If a token has no usable logits, the first value of the step that is not finite, with its tap and its token's
+/// distance from the step's end.
+///
+/// Other taps do not decide, as masks and routers hold infinity on purpose. Logits may hold −∞ too.
+pub(crate) fn first_non_finite(taps: &[Tap]) -> Option<(&str, usize, f32)> {
+    let is_nan_or_inf = |value: &f32| value.is_nan() || *value == f32::INFINITY;
+    let logits = taps.iter().find(|tap| tap.name == LOGITS)?;
+    let is_usable = |row: &[f32]| !row.iter().any(is_nan_or_inf) && row.iter().any(|value| value.is_finite());
+    let unusable = logits.values().chunks(logits.width().max(1)).position(|row| !is_usable(row))?;
+    let found = taps.iter().find_map(|tap| {
+        let (index, value) = tap.values().into_iter().enumerate().find(|(_, value)| is_nan_or_inf(value))?;
+        Some((tap.name(), tap.rows - index / tap.width().max(1), value))
+    });
+    found.or(Some((LOGITS, logits.rows - unusable, f32::NEG_INFINITY)))
 }

@@ -3,9 +3,9 @@
 use std::fmt::{self, Formatter};
 
 use layerdiff_model::graph_order;
-use layerdiff_report::wording::{COLUMNS, count, escaped, line, list, top_list};
+use layerdiff_report::wording::{Align, COLUMNS, count, escaped, line, list, table, top_list};
 use layerdiff_trace::Trace;
-use layerdiff_trace::logits::top_tokens;
+use layerdiff_trace::logits::{LOGITS, top_tokens};
 use rayon::prelude::*;
 use serde::Serialize;
 
@@ -41,8 +41,7 @@ impl Overview {
     /// Reads every tap in `only` that step, or in all.
     pub fn new(trace: &Trace, only: Option<usize>) -> Result<Self, Error> {
         check_step(trace, only)?;
-        let (import_info, positions, logits) =
-            (trace.import_info(), positions(trace), trace.tensors("logits"));
+        let (import_info, positions, logits) = (trace.import_info(), positions(trace), trace.tensors(LOGITS));
         let steps =
             trace.schedule().spans().enumerate().filter(|(step, _)| only.is_none_or(|only| only == *step));
         let steps = steps.map(|(step, (fed, rows))| {
@@ -91,32 +90,25 @@ impl Overview {
         })
     }
 
-    fn table(&self, f: &mut Formatter<'_>) -> fmt::Result {
+    fn write_taps(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let head = ["shape", "type", "min", "max", "mean", "rms"].map(str::to_owned).to_vec();
         let cells = |tap: &Statistics| {
-            [[format!("{:?}", tap.shape), tap.kind().to_owned()].as_slice(), &tap.figures()].concat()
+            [&[format!("{:?}", tap.shape), tap.kind().to_owned()][..], &tap.figures()].concat()
         };
-        let head = (
-            "tap".to_owned(),
-            ["shape", "type", "min", "max", "mean", "rms"].map(str::to_owned).to_vec(),
-            None,
-        );
-        let taps = self.taps.iter().map(|tap| (escaped(&tap.tap), cells(tap), tap.trouble()));
-        let rows = Vec::from_iter([head].into_iter().chain(taps));
-        let widths = Vec::from_iter(
-            (0..6).map(|column| rows.iter().map(|row| row.1[column].len() + 1).max().unwrap_or(0)),
-        );
-        let room = COLUMNS.saturating_sub(widths.iter().sum());
+        let figures =
+            table(&Vec::from_iter([head].into_iter().chain(self.taps.iter().map(cells))), Align::Right);
+        let taps = self.taps.iter().map(|tap| (escaped(&tap.tap), tap.non_finite()));
+        let rows = Vec::from_iter([("tap".to_owned(), None)].into_iter().chain(taps));
+        let room = COLUMNS.saturating_sub(figures[0].len());
         let width =
             rows.iter().map(|row| row.0.chars().count()).filter(|&length| length <= room).max().unwrap_or(0);
-        for (name, cells, trouble) in &rows {
-            let cells: String =
-                cells.iter().zip(&widths).map(|(cell, width)| format!("{cell:>width$}")).collect();
+        for ((name, non_finite), cells) in rows.iter().zip(figures) {
             // A name that leaves no room for its figures has them in the next line.
             let gap = width
                 .checked_sub(name.chars().count())
                 .map_or(format!("\n{:width$}", ""), |gap| " ".repeat(gap));
             writeln!(f, "{name}{gap}{cells}")?;
-            trouble.iter().try_for_each(|trouble| line(f, 2, trouble))?;
+            non_finite.iter().try_for_each(|non_finite| line(f, 2, non_finite))?;
         }
         Ok(())
     }
@@ -139,12 +131,12 @@ impl fmt::Display for Overview {
         if self.steps.len() > SHOWN {
             line(f, 2, &format!("--step and --json have {}", count(self.steps.len() - SHOWN, "more step")))?;
         }
-        let troubled = self.taps.iter().filter_map(|tap| Some((tap, tap.trouble()?)));
+        let not_finite = self.taps.iter().filter_map(|tap| Some((tap, tap.non_finite()?)));
         // The cache carries a NaN into the earlier taps of later steps.
-        if let Some((tap, trouble)) =
-            troubled.min_by_key(|(tap, _)| tap.first_non_finite.map_or(0, |at| at[0]))
+        if let Some((tap, non_finite)) =
+            not_finite.min_by_key(|(tap, _)| tap.first_non_finite.map_or(0, |at| at[0]))
         {
-            line(f, 2, &format!("first not finite: {}: {trouble}", tap.tap))?;
+            line(f, 2, &format!("first not finite: {}: {non_finite}", tap.tap))?;
         }
         if !self.allow.is_empty() {
             line(f, 2, &format!("allowed: {}", self.allow.join(", ")))?;
@@ -166,7 +158,7 @@ impl fmt::Display for Overview {
         }
         self.warnings.iter().try_for_each(|note| line(f, 2, &format!("note: {note}")))?;
         writeln!(f)?;
-        self.table(f)
+        self.write_taps(f)
     }
 }
 

@@ -79,7 +79,7 @@ impl Statistics {
     }
 
     /// Where the tap is not finite, if anywhere.
-    pub(super) fn trouble(&self) -> Option<String> {
+    pub(super) fn non_finite(&self) -> Option<String> {
         let Some([step, position, column]) = self.first_non_finite else {
             return (!self.sum.is_finite()).then(|| format!("its sum is {}", self.sum));
         };

@@ -29,21 +29,21 @@ pub enum TapLayout {
 pub struct TapView {
     #[serde(skip)]
     layout: TapLayout,
-    steps: Vec<StepValues>,
+    steps: Vec<TapStep>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-struct StepValues {
+struct TapStep {
     step: usize,
     #[serde(flatten)]
     statistics: Statistics,
     /// The columns that each row shows.
     columns: Vec<usize>,
-    rows: Vec<RowValues>,
+    rows: Vec<ShownRow>,
 }
 
 #[derive(Clone, Debug, Serialize)]
-struct RowValues {
+struct ShownRow {
     position: usize,
     /// Nothing where a text dump has no value.
     values: Vec<Option<f32>>,
@@ -84,13 +84,13 @@ impl TapView {
             let rows =
                 printed_indices(tensor.rows.len(), EDGE).map(|index| tensor.rows.start + index).map(|row| {
                     let known = tensor.row(row);
-                    RowValues {
+                    ShownRow {
                         position: positions[row],
                         values: columns.iter().map(|&at| known.get(at)).collect(),
                     }
                 });
             let statistics = Statistics::new(own, std::slice::from_ref(tensor), &positions);
-            StepValues { step: tensor.step, statistics, rows: rows.collect(), columns }
+            TapStep { step: tensor.step, statistics, rows: rows.collect(), columns }
         });
         Ok(Self { layout, steps: steps.collect() })
     }
@@ -109,7 +109,7 @@ fn cell(value: &Option<f32>) -> String {
     value.map_or("?".to_owned(), |value| format!("{value:.4}").to_lowercase())
 }
 
-impl StepValues {
+impl TapStep {
     fn skips_before(&self, row: usize) -> bool {
         row == EDGE && self.statistics.shape[0] > 2 * EDGE
     }
@@ -117,7 +117,7 @@ impl StepValues {
     fn statistics(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let all = &self.statistics;
         line(f, 0, &format!("{}   step {}, {:?}, {}", all.tap, self.step, all.shape, all.kind()))?;
-        [all.to_string()].iter().chain(&all.trouble()).try_for_each(|text| line(f, 2, text))?;
+        [all.to_string()].iter().chain(&all.non_finite()).try_for_each(|text| line(f, 2, text))?;
         let cells = |cells: Vec<String>| cells.iter().map(|cell| format!(" {cell:>10}")).collect::<String>();
         writeln!(
             f,

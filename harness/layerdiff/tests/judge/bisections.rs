@@ -36,8 +36,8 @@ fn first<'a>(report: &'a BisectReport, stage: &str, cause: &str, symptom: Sympto
     assert!(report.to_string().lines().all(|line| line.chars().count() <= 100), "\n{report}");
     let fault = &report.runs[0].faults[0];
     assert_eq!(
-        (fault.stage, fault.causes[0].id.as_str(), fault.symptom),
-        (Some(stage), cause, Some(symptom)),
+        (fault.stage.map(|stage| stage.to_string()), fault.causes[0].id.as_str(), fault.symptom),
+        (Some(stage.to_owned()), cause, Some(symptom)),
         "\n{report}"
     );
     fault

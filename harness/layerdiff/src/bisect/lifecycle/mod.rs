@@ -1,13 +1,14 @@
-//! A fixed probe after each set-up step.
+//! Runs a probe after each set-up step. A probe is a prefill of the same prompt, and a few greedy tokens.
 
-mod culprit;
+mod shrink;
 
+use layerdiff_trace::compare::TapToken;
 use layerdiff_trace::logits::LOGITS;
 
-use super::examiner::{Attempt, Examiner};
-use super::finding::Finding;
+use super::case_result::CaseResult;
+use super::checker::{Checker, EngineResult};
 use super::{Agreement, Bisect, BisectReport, Symptom};
-use crate::engine::{Outcome, Place, Session, StepPath, offered};
+use crate::engine::{Outcome, Session, StepPath, offered};
 use crate::{Engine, EngineError, Error};
 
 const PROMPT_TOKENS: usize = 17;
@@ -44,8 +45,8 @@ impl Bisect<'_> {
         } else if steps.is_empty() {
             steps.clone_from(known);
         }
-        let examiner = Examiner::new(self, &session, prompt.len(), steps.len() + 2);
-        let mut set_up = SetUp { examiner, prompt, steps, changing, reference: None, needed: Vec::new() };
+        let checker = Checker::new(self, &session, prompt.len(), steps.len() + 2);
+        let mut set_up = SetUpSweep { checker, prompt, steps, changing, reference: None, needed: Vec::new() };
         let mut broken = None;
         let probed = set_up.probe_each(&mut session, &mut broken).map_err(Error::from);
         let precision = session.precision;
@@ -53,38 +54,39 @@ impl Bisect<'_> {
         drop(engine);
         // A broken engine may well crash in a later step, and the earlier fault is still the answer.
         let work = if probed.is_ok() || broken.is_some() {
-            set_up.conclude(&mut open, broken).and(probed)
+            set_up.find_breaking_steps(&mut open, broken).and(probed)
         } else {
             probed
         };
-        set_up.examiner.finish("lifecycle", precision, work)
+        set_up.checker.finish("lifecycle", precision, work)
     }
 }
 
 /// The first probe that failed.
-struct Broken {
+struct FailedProbe {
     /// How many steps had run.
     done: usize,
-    finding: Finding,
+    result: CaseResult,
     symptom: Symptom,
     /// Whether it failed against the probe right after it, and not against an earlier one.
     is_unsteady: bool,
 }
 
-struct SetUp<'a> {
-    examiner: Examiner<'a>,
+/// [`Bisect::lifecycle`] in progress.
+struct SetUpSweep<'a> {
+    checker: Checker<'a>,
     prompt: Vec<u32>,
     steps: Vec<String>,
     changing: Vec<String>,
     /// The probe that later ones must match.
     reference: Option<Outcome>,
-    /// The steps that it rests on, which every trial keeps.
+    /// The steps that it rests on, which every retry keeps.
     needed: Vec<usize>,
 }
 
-impl SetUp<'_> {
+impl SetUpSweep<'_> {
     /// `None` if the engine is not ready. It leaves the cache empty.
-    fn probe(&self, session: &mut Session) -> Attempt<Option<Outcome>> {
+    fn probe(&self, session: &mut Session) -> EngineResult<Option<Outcome>> {
         match session.step(StepPath::Prefill, &self.prompt) {
             Err(EngineError::NotReady) => return Ok(None),
             stepped => stepped?,
@@ -100,28 +102,30 @@ impl SetUp<'_> {
         probe.tokens[self.prompt.len()..].array_windows().all(|[a, b]| a == b)
     }
 
-    fn assess(&self, session: &Session, probe: &Outcome) -> (Finding, Option<Symptom>) {
+    fn assess(&self, session: &Session, probe: &Outcome) -> (CaseResult, Option<Symptom>) {
         let last = self.prompt.len() - 1;
         let is_flat = |logits: Vec<f32>| logits.len() > 1 && logits.iter().all(|&logit| logit == logits[0]);
-        let mut finding = match &self.reference {
-            Some(reference) => self.examiner.compare(session, reference, probe, 0),
-            None => Finding::alone(probe),
+        let mut result = match &self.reference {
+            Some(reference) => self.checker.compare(session, reference, probe, 0),
+            None => CaseResult::of_reference(probe),
         };
-        if finding.non_finite.is_none() && probe.rows.row(LOGITS, last).is_some_and(is_flat) {
-            let place =
-                finding.place().cloned().unwrap_or(Place { tap: LOGITS.to_owned(), step: 0, position: last });
-            finding.non_finite = Finding::wrong_at(place, 0.0).non_finite;
-            finding.agreement = Agreement::Wrong;
+        if result.bad_value.is_none() && probe.taps.row(LOGITS, last).is_some_and(is_flat) {
+            let at = result.location().cloned().unwrap_or(TapToken {
+                tap: LOGITS.to_owned(),
+                step: 0,
+                position: last,
+            });
+            (result.agreement, result.bad_value) = (Agreement::Wrong, Some((at, 0.0)));
         }
         let was_varied = self.reference.as_ref().is_none_or(|reference| !self.repeats_a_token(reference));
-        let symptom = match self.examiner.symptom(&finding) {
+        let symptom = match self.checker.symptom(&result) {
             Some(Symptom::Mismatch) if was_varied && self.repeats_a_token(probe) => Some(Symptom::Collapse),
             symptom => symptom,
         };
-        (finding, symptom)
+        (result, symptom)
     }
 
-    fn probe_each(&mut self, session: &mut Session, broken: &mut Option<Broken>) -> Attempt {
+    fn probe_each(&mut self, session: &mut Session, broken: &mut Option<FailedProbe>) -> EngineResult {
         let mut was_varied = false;
         for done in 0..=self.steps.len() {
             let name = done.checked_sub(1).map_or(START.to_owned(), |index| self.steps[index].clone());
@@ -137,11 +141,11 @@ impl SetUp<'_> {
                 self.reference = None;
             }
             let Some(probe) = self.probe(session)? else {
-                let finding = Finding { agreement: Agreement::NotReady, ..Finding::default() };
-                self.examiner.add_case(&name, &finding, &Outcome::default(), 0).memory = memory;
+                let result = CaseResult { agreement: Agreement::NotReady, ..CaseResult::default() };
+                self.checker.add_case(&name, &result, &Outcome::default(), 0).memory = memory;
                 continue;
             };
-            let (mut finding, mut symptom) = self.assess(session, &probe);
+            let (mut result, mut symptom) = self.assess(session, &probe);
             let is_reference = broken.is_none() && self.reference.is_none() && symptom.is_none();
             if is_reference {
                 self.note_repetition(&name, &probe, was_varied);
@@ -150,22 +154,23 @@ impl SetUp<'_> {
                 self.reference = Some(self.probe(session)?.ok_or(EngineError::NotReady)?);
                 let again = self.assess(session, &probe);
                 if again.1.is_some() || again.0.agreement == Agreement::Unclear {
-                    (finding, symptom) = again;
+                    (result, symptom) = again;
                 }
             }
-            let case = self.examiner.add_case(&name, &finding, &probe, self.prompt.len() - 1);
+            let case = self.checker.add_case(&name, &result, &probe, self.prompt.len() - 1);
             (case.symptom, case.memory) = (symptom, memory);
             // Weights that are yet to be loaded may hold anything.
             let awaits_change =
                 !was_varied && self.steps[done..].iter().any(|step| self.changing.contains(step));
             if broken.is_none() && (self.reference.is_some() || !awaits_change) {
-                *broken = symptom.map(|symptom| Broken { done, finding, symptom, is_unsteady: is_reference });
+                *broken =
+                    symptom.map(|symptom| FailedProbe { done, result, symptom, is_unsteady: is_reference });
             }
         }
-        if self.examiner.cases.last().is_some_and(|case| case.agreement == Agreement::NotReady) {
-            self.examiner.leave_open("the engine is not ready after the last step");
+        if self.checker.cases.last().is_some_and(|case| case.agreement == Agreement::NotReady) {
+            self.checker.add_gap("the engine is not ready after the last step");
         } else if self.steps.is_empty() {
-            self.examiner.leave_open("the engine lists no set-up steps");
+            self.checker.add_gap("the engine lists no set-up steps");
         }
         Ok(())
     }
@@ -177,14 +182,14 @@ impl SetUp<'_> {
                 "after {name}, the probe repeats one token; give a prompt that the model should go on from"
             );
             match was_varied {
-                true => self.examiner.leave_open(note),
-                false => self.examiner.run.warnings.push(note),
+                true => self.checker.add_gap(note),
+                false => self.checker.evidence.warnings.push(note),
             }
         }
     }
 }
 
-fn act(session: &mut Session, name: &str) -> Attempt {
+fn act(session: &mut Session, name: &str) -> EngineResult {
     let lacking =
         || EngineError::Failed(format!("it lists the set-up step {name:?}, and does not support it"));
     offered(session.engine.action(name))?.ok_or_else(lacking)

@@ -2,29 +2,32 @@
 //!
 //! Healthy error grows from tap to tap until it is as large as many a fault's, so its level proves nothing.
 //! But it grows by small factors. A fault is a jump.
+//!
+//! A twin is a second run of the trusted engine, in the precision of the run in question. If there is one, its distance
+//! from the trusted run says what is healthy at each tap, in place of the earlier taps.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_model::{kind_of, layer_of, split_layer};
-use layerdiff_trace::Level;
 
-use super::align::Pair;
-use super::measure::Measured;
+use super::TokenPair;
+use super::measure::TapErrors;
+use super::names::{is_layer_output, layer_of_possible_output};
+use crate::Level;
 
-/// Growth from one tap to the next that is odd, and growth that rounding does not cause. Healthy runs of
-/// SmolLM2 grow up to 4 times on the median token, and 10 times on the worst.
+/// The growth from one tap to the next that raises a doubt, and that which proves a fault. Healthy runs of SmolLM2
+/// grow up to 4 times on the median token, and 10 times on the worst.
 const GROWTH: [Level; 2] = [Level { median: 6.0, worst: 16.0 }, Level { median: 16.0, worst: 48.0 }];
 /// The same for the distance in units of the twin's.
 const TWIN_GROWTH: [Level; 2] = [Level { median: 2.0, worst: 6.0 }, Level { median: 3.0, worst: 12.0 }];
-/// A token that is this far off, and `TWIN_GROWTH[0].worst` times as far as the same token of the twin, is odd or
-/// wrong, however far the twin's worst token is.
-const LOST_TOKEN: [f64; 2] = [0.1, 0.5];
+/// The errors at which one token raises a doubt and proves a fault, if it is far above its own usual error.
+const OUTLIER: [f64; 2] = [0.1, 0.5];
 /// From layer to layer, healthy error that is already several percent grows by less than this.
 const SLOW_GROWTH: Level = Level { median: 2.0, worst: 3.0 };
 /// However slowly it grew, a median error this large leaves room for any fault.
 const TOO_FAR: f64 = 0.3;
 /// The same for the error of one token.
-const LOST: f64 = 0.4;
+const TOKEN_TOO_FAR: f64 = 0.4;
 /// Six values tell a token's error only roughly.
 const ROUGH_MARGIN: f64 = 2.0;
 /// The most that quantized weights do to an op, and the most that 8-bit activations do.
@@ -37,40 +40,24 @@ const MIN_FOR_MEDIAN: usize = 3;
 /// The layers that are assumed before a head when nothing else was recorded.
 const USUAL_DEPTH: usize = 32;
 
-/// Why a jump is no proof of a fault.
+/// Why a divergence is no proof of a fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Doubt {
+pub enum Doubt {
+    /// Rounding seldom grows this fast, but it can.
     Small,
+    /// The runs are far apart with no one jump.
     Far,
+    /// No op of this kind agreed before, so the runs may have other weights or roundings.
     FirstOfKind,
+    /// A near tie between experts can do this.
     Routing,
+    /// The runs may have had other tokens.
     UnknownTokens,
+    /// The layer's output agrees, so the runs may only record different things under this name.
     NotCarried,
 }
 
-impl Doubt {
-    pub fn text(self) -> &'static str {
-        match self {
-            Self::Small => "rounding seldom grows this fast, but it can; give --twin, or use `verify`",
-            Self::Far => {
-                "the runs are far apart with no one jump, which may be rounding or a fault; record every op, give --twin, \
-                 or use `verify`"
-            }
-            Self::FirstOfKind => {
-                "no such op agreed before, so quantized weights or an undeclared rounding may explain it; \
-                 give --allow or --twin, or use `verify`"
-            }
-            Self::Routing => {
-                "a near tie between experts can do this to a token; use `verify`, or record in f32"
-            }
-            Self::UnknownTokens => "the runs may have had other tokens; give their ids with --tokens",
-            Self::NotCarried => {
-                "the layer's output agrees, so the engines may only record different things here"
-            }
-        }
-    }
-}
-
+/// A tap's error that is past what the earlier taps explain.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Jump {
     /// Nothing, if the jump is a fault.
@@ -79,21 +66,23 @@ pub(super) struct Jump {
     pub limit: f64,
 }
 
-/// What the two runs are, as far as it bears on their distance.
-#[derive(Clone, Copy)]
-pub(super) struct Noise {
+/// What is known of two runs that can set them apart without a fault.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Conditions {
     /// The error of a few roundings in the coarser run.
     pub floor: f64,
-    /// Whether a router may have chosen other experts for good reasons.
+    /// Whether a near tie may have sent a token to other experts.
     pub may_reroute: bool,
-    pub has_tokens: bool,
+    /// Whether the runs are known to have had the same tokens.
+    pub has_ids: bool,
     /// Whether the runs may have different weights, as they cannot if one engine made both.
     pub may_be_quantized: bool,
 }
 
-/// Follows the error through the taps, in graph order.
+/// The errors of the taps so far, from which the limits of the next one follow.
+#[derive(Default)]
 pub(super) struct Limits {
-    noise: Noise,
+    pub conditions: Conditions,
     /// The highest error so far.
     level: Level,
     /// The highest error so far in a layer's output.
@@ -104,82 +93,73 @@ pub(super) struct Limits {
     excess: Level,
     /// What printing hid in the previous tap.
     hidden: f64,
+    /// The latest layer that had a tap.
     layer: Option<usize>,
+    /// The names of the taps so far, and the same without their layers' numbers.
     seen: BTreeSet<String>,
     kinds: BTreeSet<String>,
+    /// Whether a few tokens have jumped that may have gone to other experts. Attention then spreads their error.
     has_rerouted: bool,
     has_jumped: bool,
 }
 
 impl Limits {
-    pub fn new(noise: Noise) -> Self {
-        let (seen, kinds) = Default::default();
-        let (level, excess) = (Level::default(), Level::flat(1.0));
-        let (has_rerouted, has_jumped) = (false, false);
-        Self {
-            noise,
-            level,
-            between_layers: level,
-            tokens: BTreeMap::new(),
-            excess,
-            hidden: 0.0,
-            layer: None,
-            seen,
-            kinds,
-            has_rerouted,
-            has_jumped,
-        }
+    pub fn new(conditions: Conditions) -> Self {
+        Self { conditions, excess: Level::flat(1.0), ..Self::default() }
     }
 
-    /// Notes that a near tie may have sent a token to other experts.
-    pub fn expect_rerouting(&mut self) {
-        self.noise.may_reroute = true;
-    }
-
-    /// The largest median error that passes in this tap, and its jump, if it has one.
-    pub fn judge(&mut self, name: &str, measured: &Measured, twin: Option<&Measured>) -> (f64, Option<Jump>) {
-        let (layers, lost) = (self.layers_up_to(name), twin.and_then(|twin| self.lost_token(measured, twin)));
+    /// Takes in the next tap. Gives the largest median error that passes in it, and its jump, if it has one.
+    pub fn next_tap(
+        &mut self,
+        name: &str,
+        measured: &TapErrors,
+        twin: Option<&TapErrors>,
+    ) -> (f64, Option<Jump>) {
+        let layers = self.layers_up_to(name);
+        let (worst, outlier) = match twin {
+            Some(twin) => (measured.level.worst, self.outlier_against_twin(measured, twin)),
+            None => self.follow_tokens(name, measured),
+        };
         let (spread, error, twin) = ((layers as f64).sqrt(), measured.level, twin.map(|twin| twin.level));
-        let least = Level::flat(self.noise.floor);
-        let twin = twin.map(|twin| twin.max(Level::flat(self.noise.floor / 4.0)));
+        let least = Level::flat(self.conditions.floor);
+        let twin = twin.map(|twin| twin.max(Level::flat(self.conditions.floor / 4.0)));
         let (expected, growth) = match twin {
             Some(twin) => (twin.times(self.excess).max(Level::flat(measured.resolution)), TWIN_GROWTH),
             None => (self.level.max(least).max(Level::flat(self.hidden)).times(Level::flat(spread)), GROWTH),
         };
         let margin = Level::flat(if measured.is_rough { ROUGH_MARGIN } else { 1.0 });
-        let [odd, wrong] = growth.map(|growth| expected.times(growth).times(margin));
+        let [doubtful, wrong] = growth.map(|growth| expected.times(growth).times(margin));
 
         let has_median = measured.errors.len() >= MIN_FOR_MEDIAN;
         let ceiling = spread * if twin.is_some() { QUANTIZED_ACTIVATIONS } else { QUANTIZED_WEIGHTS };
         let (before, after) = kind_of(name);
         let kind = format!("{before}{after}");
-        let is_first = !self.kinds.contains(&kind) && !self.is_weightless_step(name);
-        let (worst, lost) =
-            if twin.is_none() { self.follow_tokens(name, measured) } else { (error.worst, lost) };
-        let weigh = |error: f64, odd: f64, wrong: f64, is_broad: bool| {
+        let is_first = !self.kinds.contains(&kind) && !self.follows_compared_weights(name);
+        let jump_of = |error: f64, doubtful: f64, wrong: f64, is_broad: bool| {
             // Other experts give a token unrelated values too.
-            let may_be_rerouted = self.noise.may_reroute && name.contains("mlp");
+            let may_be_rerouted = self.conditions.may_reroute && name.contains("mlp");
             let is_unrelated = error >= UNRELATED && (is_broad || !has_median && !may_be_rerouted);
             let doubt = match () {
                 () if error.is_infinite() => None,
-                () if self.seen.is_empty() && !self.noise.has_tokens => Some(Doubt::UnknownTokens),
+                () if self.seen.is_empty() && !self.conditions.has_ids => Some(Doubt::UnknownTokens),
                 () if is_unrelated => None,
                 () if error <= wrong => Some(Doubt::Small),
-                () if is_first && self.noise.may_be_quantized && error <= ceiling => Some(Doubt::FirstOfKind),
-                () if self.has_rerouted || (self.noise.may_reroute && !is_broad) => Some(Doubt::Routing),
+                () if is_first && self.conditions.may_be_quantized && error <= ceiling => {
+                    Some(Doubt::FirstOfKind)
+                }
+                () if self.has_rerouted || (self.conditions.may_reroute && !is_broad) => Some(Doubt::Routing),
                 () => None,
             };
-            (error > odd || error.is_infinite()).then_some(Jump {
+            (error > doubtful || error.is_infinite()).then_some(Jump {
                 doubt,
-                limit: if doubt.is_none() { wrong.min(error / 2.0).max(odd) } else { odd },
+                limit: if doubt.is_none() { wrong.min(error / 2.0).max(doubtful) } else { doubtful },
             })
         };
-        let broad = weigh(error.median, odd.median, wrong.median, true).filter(|_| has_median);
-        let narrow = weigh(worst, odd.worst, wrong.worst, false);
-        let narrow = narrow.into_iter().chain(lost).min_by_key(|jump| jump.doubt.is_some());
-        let jump = broad.into_iter().chain(narrow).min_by_key(|jump| jump.doubt.is_some());
-        let is_between_layers =
-            split_layer(name).is_none_or(|(before, _, after)| before.ends_with('.') && after.is_empty());
+        // A fault is broad if it moves the median token, and narrow if it moves only the worst.
+        let broad = jump_of(error.median, doubtful.median, wrong.median, true).filter(|_| has_median);
+        let narrow = jump_of(worst, doubtful.worst, wrong.worst, false);
+        let jump = [broad, narrow, outlier].into_iter().flatten().min_by_key(|jump| jump.doubt.is_some());
+        let is_between_layers = layer_of(name).is_none() || is_layer_output(name);
         let far = self.far(measured, worst, layers, is_between_layers, twin.is_some());
         let jump = jump.or(far.filter(|_| !self.has_jumped));
         self.has_jumped |= jump.is_some();
@@ -187,7 +167,7 @@ impl Limits {
             self.between_layers = self.between_layers.max(error);
         }
 
-        self.has_rerouted |= self.noise.may_reroute && broad.is_none() && narrow.is_some();
+        self.has_rerouted |= self.conditions.may_reroute && broad.is_none() && narrow.or(outlier).is_some();
         let reached = if has_median { error } else { Level { median: error.worst, ..error } };
         self.level = self.level.max(reached);
         // Only a jump is carried on, or else each chance excess would widen all later limits.
@@ -199,14 +179,14 @@ impl Limits {
         self.hidden = measured.resolution;
         self.seen.insert(name.to_owned());
         self.kinds.insert(kind);
-        (measured.resolution + if has_median { odd.median } else { odd.worst }, jump)
+        (measured.resolution + if has_median { doubtful.median } else { doubtful.worst }, jump)
     }
 
     /// A distance with no jump that still leaves room for a broken op. The tensors inside a layer are further apart
     /// than its output in healthy runs, and a twin says how far is healthy, so only the other taps must stay near.
     fn far(
         &self,
-        measured: &Measured,
+        measured: &TapErrors,
         worst: f64,
         layers: usize,
         is_between_layers: bool,
@@ -222,8 +202,10 @@ impl Limits {
             () if error.median > median && (has_median || error.median > TOO_FAR) => median,
             () if is_held_near && layers > 1 && error.median > SLOW_GROWTH.median * near.median => median,
             () if is_held_near && (layers > 1 || !has_median) && worst > grown.worst => grown.worst,
-            () if is_held_near && worst > grown.worst.max(LOST / 2.0) => grown.worst.max(LOST / 2.0),
-            () if !has_twin && error.worst > LOST => LOST,
+            () if is_held_near && worst > grown.worst.max(TOKEN_TOO_FAR / 2.0) => {
+                grown.worst.max(TOKEN_TOO_FAR / 2.0)
+            }
+            () if !has_twin && error.worst > TOKEN_TOO_FAR => TOKEN_TOO_FAR,
             () => return None,
         };
         Some(Jump { doubt: Some(Doubt::Far), limit })
@@ -233,34 +215,39 @@ impl Limits {
     ///
     /// In a layer's output an error is taken over the token's size in the layer before, if that was larger. A last
     /// layer may cancel a token's largest values, and their rounding errors stay.
-    fn follow_tokens(&mut self, name: &str, measured: &Measured) -> (f64, Option<Jump>) {
-        if !matches!(split_layer(name), Some((_, _, ""))) || measured.is_rough {
+    fn follow_tokens(&mut self, name: &str, measured: &TapErrors) -> (f64, Option<Jump>) {
+        if layer_of_possible_output(name).is_none() || measured.is_rough {
             return (measured.level.worst, None);
         }
-        let (mut worst, mut is_lost, limit) = (0.0_f64, false, LOST_TOKEN[0]);
+        let mut tokens = Vec::new();
         for (&(pair, error), &size) in measured.errors.iter().zip(&measured.sizes) {
             let [was, before] = self.tokens.insert(pair.rows[1], [size, error]).unwrap_or([size, error]);
-            let error = if was > size && error < LOST { error * size / was } else { error };
-            is_lost |= error > limit.max(GROWTH[0].median * before.max(measured.level.median));
-            worst = worst.max(error);
+            let error = if was > size && error < TOKEN_TOO_FAR { error * size / was } else { error };
+            tokens.push((error, GROWTH[0].median * before.max(measured.level.median)));
         }
-        let doubt = Some(if self.noise.may_reroute { Doubt::Routing } else { Doubt::Small });
-        (worst, is_lost.then_some(Jump { doubt, limit }))
+        (tokens.iter().map(|token| token.0).fold(0.0, f64::max), self.outlier(&tokens, false))
     }
 
     /// The jump of a token that is far off where the twin's is not. The twin's worst token may be another one.
-    fn lost_token(&self, measured: &Measured, twin: &Measured) -> Option<Jump> {
+    fn outlier_against_twin(&self, measured: &TapErrors, twin: &TapErrors) -> Option<Jump> {
         let in_twin = BTreeMap::from_iter(twin.errors.iter().map(|(pair, error)| (pair.rows[0], *error)));
-        let is_lost = |&(pair, error): &(Pair, f64)| {
+        let with_limit = |&(pair, error): &(TokenPair, f64)| {
             let usual = in_twin.get(&pair.rows[0]).map_or(twin.level.worst, |own| own.max(twin.level.median));
-            (error > usual * self.excess.worst * TWIN_GROWTH[0].worst).then_some(error)
+            (error, usual * self.excess.worst * TWIN_GROWTH[0].worst)
         };
-        let worst = measured.errors.iter().filter_map(is_lost).fold(0.0, f64::max);
-        let ([odd, wrong], may_reroute) = (LOST_TOKEN, self.noise.may_reroute);
+        self.outlier(&Vec::from_iter(measured.errors.iter().map(with_limit)), true)
+            .filter(|_| !measured.is_rough)
+    }
+
+    /// The jump of the worst token that is past its own limit. `tokens` has each one's error and limit.
+    fn outlier(&self, tokens: &[(f64, f64)], can_prove: bool) -> Option<Jump> {
+        let worst =
+            tokens.iter().filter(|(error, limit)| error > limit).map(|token| token.0).fold(0.0, f64::max);
+        let [doubtful, wrong] = OUTLIER;
         match () {
-            () if worst <= odd || measured.is_rough => None,
-            () if may_reroute => Some(Jump { doubt: Some(Doubt::Routing), limit: odd }),
-            () if worst <= wrong => Some(Jump { doubt: Some(Doubt::Small), limit: odd }),
+            () if worst <= doubtful => None,
+            () if self.conditions.may_reroute => Some(Jump { doubt: Some(Doubt::Routing), limit: doubtful }),
+            () if worst <= wrong || !can_prove => Some(Jump { doubt: Some(Doubt::Small), limit: doubtful }),
             () => Some(Jump { doubt: None, limit: wrong }),
         }
     }
@@ -286,7 +273,7 @@ impl Limits {
 
     /// Whether every matrix and cache on the way to this tap lies before one that was compared, so that quantizing
     /// them cannot be what sets this one apart.
-    fn is_weightless_step(&self, name: &str) -> bool {
+    fn follows_compared_weights(&self, name: &str) -> bool {
         const ATTENTION: &[&str] =
             &[".self_attn.o_proj", ".self_attn", ".linear_attn.out_proj", ".linear_attn"];
         const MLP: &[&str] = &[".mlp.down_proj", ".mlp"];

@@ -1,10 +1,10 @@
-//! A model's run in words, and its figures for a page.
+//! The words and figures of a model's run, for `check`, `verify` and snapshots.
 
 use std::fmt::{self, Formatter};
 
-use super::{Details, LayerError, ModelInput, ModelRun, Prediction, Run, Token, Verdict, model_text};
-use crate::summary::{ErrorMap, Row, Section, Table, TopTokens};
-use crate::wording::{count, grouped, titled, token};
+use crate::summary::{ErrorMap, ErrorRow, ErrorTable, Section, TopTokens};
+use crate::wording::{count, figure, grouped, line, titled, token, top_list, write_table};
+use crate::{Details, LayerError, ModelInput, ModelRun, Prediction, Run, Token, Verdict};
 
 impl Details for ModelRun {
     type Subject = ModelInput;
@@ -37,7 +37,15 @@ impl Details for ModelRun {
     }
 
     fn print(runs: &[Run], input: &ModelInput, f: &mut Formatter<'_>) -> fmt::Result {
-        model_text::figures(runs, input, f)
+        writeln!(f)?;
+        line(f, 0, &input.to_string())?;
+        let ran: Vec<&Run> = runs.iter().filter(|run| !run.layers.is_empty()).collect();
+        // More than four runs do not fit side by side.
+        ran.chunks(4).try_for_each(|runs| write_layers(f, runs))?;
+        for run in ran {
+            run.prediction.iter().try_for_each(|prediction| write_prediction(f, run, prediction))?;
+        }
+        Ok(())
     }
 }
 
@@ -48,13 +56,13 @@ impl fmt::Display for ModelInput {
 }
 
 impl Run {
-    fn table(&self) -> Table {
-        let row = |layer: &LayerError| Row {
+    fn table(&self) -> ErrorTable {
+        let row = |layer: &LayerError| ErrorRow {
             name: layer.name.clone(),
             is_wrong: layer.failed,
             errors: vec![layer.own, layer.inherited, layer.drift],
         };
-        Table {
+        ErrorTable {
             caption: "Relative error on the worst token. Own is what a layer's ops add, each against its replay, and only \
                       that decides. Drift is the distance from the reference's own run.",
             columns: vec!["own", "drift of input", "drift of output"],
@@ -87,9 +95,36 @@ impl Run {
 }
 
 impl Prediction {
-    pub(crate) fn against_reference(&self) -> Option<String> {
+    fn against_reference(&self) -> Option<String> {
         let (best, kl, (agreed, all)) = (self.reference.as_ref()?, self.kl?, self.agreement?);
         let agreement = format!("the same best token at {} of {}", grouped(agreed), count(all, "position"));
         Some(format!("the reference predicts {}, KL {kl:.1e}; {agreement}", token(best)))
     }
+}
+
+/// A line for each layer, with the runs side by side.
+fn write_layers(f: &mut Formatter<'_>, runs: &[&Run]) -> fmt::Result {
+    let row = |title: &str, cell: &dyn Fn(&Run) -> String| {
+        Vec::from_iter([title.to_owned()].into_iter().chain(runs.iter().map(|run| cell(run))))
+    };
+    let errors = |layer: &LayerError| {
+        let [own, inherited] = [layer.own, layer.inherited].map(|error| error.map_or("-".to_owned(), figure));
+        format!("{:8}{inherited}", own + if layer.failed { "!" } else { "" })
+    };
+    let mut rows = Vec::from_iter((runs.len() > 1).then(|| row("", &|run| run.engine.clone())));
+    rows.push(row("relative error", &|_| format!("{:8}inherited", "own")));
+    for LayerError { name, .. } in &runs[0].layers {
+        rows.push(row(name, &|run| {
+            run.layers.iter().find(|layer| layer.name == *name).map(errors).unwrap_or_default()
+        }));
+    }
+    write_table(f, &rows)
+}
+
+fn write_prediction(f: &mut Formatter<'_>, run: &Run, prediction: &Prediction) -> fmt::Result {
+    let Prediction { position, top, margin, .. } = prediction;
+    writeln!(f)?;
+    line(f, 0, &format!("{} predicts {} by a margin of {margin:.2}", run.engine, token(&top[0])))?;
+    line(f, 2, &format!("top after position {position}: {}", top_list(top)))?;
+    prediction.against_reference().iter().try_for_each(|remark| line(f, 2, remark))
 }

@@ -1,7 +1,7 @@
 //! A report as Markdown, for a job's summary or a comment on a pull request.
 
-use super::{Section, Summary, Table, TopTokens};
 use crate::Token;
+use crate::summary::{ErrorTable, Section, Summary, TopTokens};
 use crate::wording::{escaped, figure, token};
 
 impl Summary {
@@ -24,7 +24,7 @@ impl Section {
     }
 }
 
-impl Table {
+impl ErrorTable {
     fn markdown(&self) -> Option<String> {
         let columns = self.filled();
         let head =

@@ -1,7 +1,8 @@
 //! Errors as the grids that `page.js` draws, with one character for a cell.
 
-use super::{Section, markup};
+use super::markup::markup;
 use crate::Picture;
+use crate::summary::Section;
 
 /// The cells of all of a page's maps of layers, which is most of its size.
 pub(super) const CELLS: usize = 1 << 20;

@@ -1,18 +1,8 @@
-//! What any report says, in words and figures, and its forms for a browser and for CI.
+//! What a report says, as words and figures that any of its forms can show.
 
-mod heat_map;
-mod html;
-mod junit;
-mod markdown;
-mod values_chart;
+use std::fmt;
 
-use std::fmt::{self, Formatter};
-
-use crate::wording::{LISTED, count, escaped, line};
 use crate::{Picture, Token, Verdict};
-
-/// Starts a piece of advice that is a command. It is never wrapped, so that it can be copied.
-pub const REPRODUCE: &str = "reproduce: ";
 
 /// A report, ready to be written as HTML, JUnit XML or Markdown.
 #[derive(Clone, Debug)]
@@ -37,15 +27,15 @@ pub struct Section {
     /// What follows the verdict's word.
     pub headline: String,
     /// The faults and doubts that are spelled out.
-    pub findings: Vec<Finding>,
-    /// Lines that follow the findings.
+    pub faults: Vec<FaultText>,
+    /// Lines that follow the faults.
     pub remarks: Vec<String>,
     /// What was not judged, and so has not passed.
     pub left_out: Vec<String>,
     /// The run's warnings.
     pub notes: Vec<String>,
     /// The errors of its layers or taps.
-    pub table: Table,
+    pub table: ErrorTable,
     /// Each has the rows of `table`, and a column for each of the `places`.
     pub maps: Vec<ErrorMap>,
     /// The step and the position of each token.
@@ -54,9 +44,9 @@ pub struct Section {
     pub top: Option<TopTokens>,
 }
 
-/// A fault, or something that looks like one.
+/// A fault or a doubt, in words.
 #[derive(Clone, Debug, Default)]
-pub struct Finding {
+pub struct FaultText {
     /// The wrong tensor.
     pub tap: String,
     /// Its op, step and position.
@@ -67,24 +57,26 @@ pub struct Finding {
     pub causes: Vec<String>,
     /// What to do next.
     pub advice: Vec<String>,
+    /// The command that reproduces it.
+    pub command: Option<String>,
     /// With the unit of its errors.
     pub picture: Option<(Picture, &'static str)>,
 }
 
 /// Relative errors, with a row for each layer or tap.
 #[derive(Clone, Debug, Default)]
-pub struct Table {
+pub struct ErrorTable {
     /// What the figures mean.
     pub caption: &'static str,
     /// The heading of each column.
     pub columns: Vec<&'static str>,
     /// In graph order.
-    pub rows: Vec<Row>,
+    pub rows: Vec<ErrorRow>,
 }
 
-/// One line of a [`Table`].
+/// One line of an [`ErrorTable`].
 #[derive(Clone, Debug)]
-pub struct Row {
+pub struct ErrorRow {
     /// The layer or tap.
     pub name: String,
     /// Whether it has a fault.
@@ -136,12 +128,12 @@ impl Summary {
     }
 
     /// What was run, and what bears on all of it.
-    fn context(&self) -> impl Iterator<Item = &String> {
+    pub(crate) fn context(&self) -> impl Iterator<Item = &String> {
         [&self.subject].into_iter().chain(&self.notes)
     }
 
     /// The worst first.
-    fn by_verdict(&self) -> Vec<&Section> {
+    pub(crate) fn by_verdict(&self) -> Vec<&Section> {
         let mut sections = Vec::from_iter(&self.sections);
         sections.sort_by_key(|section| std::cmp::Reverse(section.verdict));
         sections
@@ -150,45 +142,37 @@ impl Summary {
 
 impl Section {
     /// A section with only its first line.
-    pub fn new(name: &str, verdict: Verdict, headline: String) -> Self {
+    pub(crate) fn new(name: &str, verdict: Verdict, headline: String) -> Self {
         Self {
             name: name.to_owned(),
             verdict,
             headline,
-            findings: Vec::new(),
+            faults: Vec::new(),
             remarks: Vec::new(),
             left_out: Vec::new(),
             notes: Vec::new(),
-            table: Table::default(),
+            table: ErrorTable::default(),
             maps: Vec::new(),
             places: Vec::new(),
             top: None,
         }
     }
 
-    /// Adds the first few of `warnings`.
-    pub fn note(&mut self, warnings: &[String]) {
-        self.notes.extend(warnings.iter().take(LISTED).map(|warning| format!("note: {warning}")));
-        if warnings.len() > LISTED {
-            self.notes.push(format!("--json has {}", count(warnings.len() - LISTED, "more note")));
-        }
-    }
-
-    /// What follows the findings.
-    fn footnotes(&self) -> impl Iterator<Item = &String> {
+    /// What follows the faults.
+    pub(crate) fn footnotes(&self) -> impl Iterator<Item = &String> {
         self.remarks.iter().chain(&self.left_out).chain(&self.notes)
     }
 }
 
-impl Finding {
-    fn conclusions(&self) -> impl Iterator<Item = String> {
+impl FaultText {
+    pub(crate) fn conclusions(&self) -> impl Iterator<Item = String> {
         self.causes.iter().map(|cause| format!("consistent with: {cause}")).chain(self.advice.iter().cloned())
     }
 }
 
-impl Table {
+impl ErrorTable {
     /// The columns that have any figure.
-    fn filled(&self) -> Vec<usize> {
+    pub(crate) fn filled(&self) -> Vec<usize> {
         (0..self.columns.len())
             .filter(|&column| self.rows.iter().any(|row| row.errors[column].is_some()))
             .collect()
@@ -196,30 +180,7 @@ impl Table {
 }
 
 impl TopTokens {
-    fn ranks(&self) -> usize {
+    pub(crate) fn ranks(&self) -> usize {
         self.lists.iter().map(|(_, top)| top.len()).max().unwrap_or(0)
     }
-}
-
-impl fmt::Display for Section {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        line(f, 0, &format!("{}  {}", self.verdict.word(), self.headline))?;
-        for finding in &self.findings {
-            line(f, 2, &format!("{}   {}", finding.tap, finding.place))?;
-            finding.evidence.iter().cloned().chain(finding.conclusions()).try_for_each(|text| {
-                if text.starts_with(REPRODUCE) {
-                    writeln!(f, "    {}", escaped(&text))
-                } else {
-                    line(f, 4, &text)
-                }
-            })?;
-        }
-        self.footnotes().try_for_each(|text| line(f, 2, text))
-    }
-}
-
-/// Text that stays text in an element or a quoted attribute, of HTML or of XML.
-fn markup(text: &str) -> String {
-    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;")];
-    entities.iter().fold(escaped(text), |text, (plain, entity)| text.replace(*plain, entity))
 }

@@ -1,13 +1,48 @@
 //! What rounding alone does to a run, read off its values and what it declares.
 
 use layerdiff_core::{Allow, Precision, Rounding};
-use layerdiff_trace::precision::precision_of;
-use layerdiff_trace::{StepTensor, Trace, Values};
 
-use super::gaps::is_embedding;
+use super::Activations;
+use super::names::{is_embedding, may_have_experts};
+use crate::precision::precision_of;
+use crate::{StepTensor, Trace, Values};
+
+/// The relative error that rounding alone leaves after an op or two. No limit of a comparison is below it.
+#[derive(Clone, Copy)]
+pub struct NoiseFloor {
+    /// The type of the coarser run's activations.
+    pub precision: Precision,
+    /// The roundings that either run declares.
+    pub allow: Allow,
+}
+
+impl NoiseFloor {
+    /// The error in a run of this many positions.
+    pub fn error(self, positions: usize) -> f64 {
+        // Long sums lose several roundings, and an f32 RoPE angle loses one for each position.
+        let arithmetic = Precision::F32.unit_roundoff() * (16 + positions) as f64;
+        let roundoff = self.allow.iter().map(roundoff).fold(self.precision.unit_roundoff(), f64::max);
+        arithmetic.max(2.0 * roundoff)
+    }
+
+    /// Whether the engine rounds to 16 bits or fewer anywhere.
+    pub fn is_coarse(self) -> bool {
+        is_coarse(self.error(0))
+    }
+
+    /// Whether near ties between experts are common enough to expect in such a run.
+    pub fn may_reroute(self, run: &Activations) -> bool {
+        self.is_coarse() && may_have_experts(&run.names())
+    }
+}
+
+/// Whether a relative error is as large as a rounding to 16 bits.
+pub(super) fn is_coarse(error: f64) -> bool {
+    error >= Precision::F16.unit_roundoff()
+}
 
 /// The type of a run's activations. Text says f32 whatever they were, so it is read off the digits.
-pub(super) fn precision(trace: &Trace) -> Precision {
+pub fn activation_precision(trace: &Trace) -> Precision {
     // An embedding is a copy of weights, in the checkpoint's type.
     let is_computed = |name: &&str| !is_embedding(name);
     let printed = trace.printed_taps().filter(is_computed).flat_map(|name| trace.tensors(name));
@@ -17,11 +52,11 @@ pub(super) fn precision(trace: &Trace) -> Precision {
 
 fn printed_precision(tensors: impl Iterator<Item = StepTensor>) -> Precision {
     /// Four decimals of a smaller number fit any type.
-    const TELLING: f32 = 1.0;
+    const MIN_SIZE: f32 = 1.0;
     let mut fits = [0_usize; 3];
     for tensor in tensors {
         let Values::Printed { entries, .. } = &tensor.values else { continue };
-        for &(_, value) in entries.iter().filter(|entry| entry.1.is_finite() && entry.1.abs() > TELLING) {
+        for &(_, value) in entries.iter().filter(|entry| entry.1.is_finite() && entry.1.abs() > MIN_SIZE) {
             let holds = |precision: Precision| {
                 f64::from(precision.round(value) - value).abs() <= 1.1 * tensor.resolution()
             };
@@ -32,14 +67,6 @@ fn printed_precision(tensors: impl Iterator<Item = StepTensor>) -> Precision {
     }
     let coarsest = Precision::ALL.into_iter().zip(fits).rfind(|&(_, count)| 2 * count > fits[0]);
     coarsest.map_or(Precision::F32, |(precision, _)| precision)
-}
-
-/// The relative error that an op or two leave in such a run, `positions` long.
-pub(super) fn floor(precision: Precision, allow: Allow, positions: usize) -> f64 {
-    // Long sums lose several roundings, and an f32 RoPE angle loses one for each position.
-    let arithmetic = Precision::F32.unit_roundoff() * (16 + positions) as f64;
-    let roundoff = allow.iter().map(roundoff).fold(precision.unit_roundoff(), f64::max);
-    arithmetic.max(2.0 * roundoff)
 }
 
 fn roundoff(rounding: Rounding) -> f64 {

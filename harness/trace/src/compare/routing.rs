@@ -1,40 +1,32 @@
-//! Tells a router's near tie, which rounding may tip either way, from a wrong choice of experts.
+//! Tells a router's near tie, which rounding may decide either way, from a wrong choice of experts.
 
 use std::cell::LazyCell;
 
-use super::align::Pair;
-use super::measure::Sides;
-
-pub(super) const IDS: &str = ".topk_ids";
+use super::{TapPair, TokenPair};
 
 /// How two runs chose experts at one router.
 #[derive(Default)]
 pub(super) struct Routing {
     /// The other run's rows whose ids are not the trusted run's in the same order.
-    pub unlike: Vec<usize>,
-    /// The first token with other experts for a good reason, or for one that the router's scores would tell.
-    pub tipped: Option<Pair>,
-    /// The first token with other experts for none.
-    pub wrong: Option<Pair>,
-}
-
-/// Whether a tap has one part for each chosen expert, in the order of the ids.
-pub(super) fn is_by_expert(name: &str) -> bool {
-    name.contains("switch_mlp") || name.contains(".topk_")
+    pub other_ids: Vec<usize>,
+    /// The first token with other experts because of a near tie, or with no scores to tell.
+    pub tie: Option<TokenPair>,
+    /// The first token with other experts although the scores show no tie.
+    pub wrong: Option<TokenPair>,
 }
 
 /// `floor` is the relative error of a few roundings.
-pub(super) fn compare(ids: &Sides, scores: &Sides, pairs: &[Pair], floor: f64) -> Routing {
-    let both = |sides: &Sides, pair| {
+pub(super) fn compare(ids: &TapPair, scores: &TapPair, pairs: &[TokenPair], floor: f64) -> Routing {
+    let both = |tap: &TapPair, pair| {
         // Text has all of a row only if that is short.
-        let (width, rows) = (sides.tensors(pair)?[0].width, sides.rows(pair)?);
+        let (width, rows) = (tap.tensors(pair)?[0].width, tap.rows(pair)?);
         rows.iter()
             .all(|row| row.columns.is_none() || row.values.len() == width)
             .then(|| rows.map(|row| row.values))
     };
     // A router that adds a bias or picks among groups shows no tie in its scores.
     let is_plain = LazyCell::new(|| {
-        let chosen = |&pair: &Pair| Some((both(scores, pair)?, both(ids, pair)?));
+        let chosen = |&pair: &TokenPair| Some((both(scores, pair)?, both(ids, pair)?));
         pairs.iter().filter_map(chosen).all(|(scores, ids)| shortfall(&scores[0], &ids[0]) == Some(0.0))
     });
     let mut routing = Routing::default();
@@ -42,7 +34,7 @@ pub(super) fn compare(ids: &Sides, scores: &Sides, pairs: &[Pair], floor: f64) -
         let Some([expected, got]) = both(ids, pair).filter(|[expected, got]| expected != got) else {
             continue;
         };
-        routing.unlike.push(pair.rows[1]);
+        routing.other_ids.push(pair.rows[1]);
         if expected.len() == got.len() && expected.iter().all(|id| got.contains(id)) {
             continue;
         }
@@ -54,8 +46,7 @@ pub(super) fn compare(ids: &Sides, scores: &Sides, pairs: &[Pair], floor: f64) -
             shortfall(&trusted, &got).is_some_and(|gap| gap <= 2.0 * moved + rounding)
                 || moved > 0.0 && !*is_plain
         };
-        let first =
-            if both(scores, pair).is_none_or(is_tie) { &mut routing.tipped } else { &mut routing.wrong };
+        let first = if both(scores, pair).is_none_or(is_tie) { &mut routing.tie } else { &mut routing.wrong };
         first.get_or_insert(pair);
     }
     routing

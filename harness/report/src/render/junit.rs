@@ -1,9 +1,10 @@
 //! A report as the JUnit XML that CI services show.
 
-use super::{Section, Summary, markup};
+use super::markup::markup;
 use crate::Verdict;
+use crate::summary::{Section, Summary};
 
-struct Case {
+struct TestCase {
     name: String,
     /// The element that says why it did not pass, with its message.
     outcome: Option<(&'static str, String)>,
@@ -25,7 +26,7 @@ impl Summary {
             count("skipped")
         );
         let output = Vec::from_iter(self.context().map(|line| markup(line))).join("\n");
-        let cases: String = cases.iter().map(Case::element).collect();
+        let cases: String = cases.iter().map(TestCase::element).collect();
         format!(
             r#"<?xml version="1.0" encoding="UTF-8"?>
 <testsuites {counts}>
@@ -39,10 +40,13 @@ impl Summary {
 }
 
 impl Section {
-    fn cases(&self) -> impl Iterator<Item = Case> {
-        let first = self.findings.first().map(|finding| {
-            let conclusion = finding.conclusions().next();
-            format!("{}: {}", finding.tap, conclusion.as_ref().unwrap_or(&finding.place))
+    fn cases(&self) -> impl Iterator<Item = TestCase> {
+        let first = self.faults.first().map(|fault| {
+            let conclusion = fault
+                .conclusions()
+                .chain(fault.command.iter().map(|command| format!("reproduce: {command}")))
+                .next();
+            format!("{}: {}", fault.tap, conclusion.as_ref().unwrap_or(&fault.place))
         });
         let outcome = match self.verdict {
             Verdict::Pass => None,
@@ -50,16 +54,16 @@ impl Section {
             Verdict::Inconclusive => Some(("error", self.headline.clone())),
             Verdict::Skipped => Some(("skipped", self.headline.clone())),
         };
-        let left_out = (!self.left_out.is_empty()).then(|| Case {
+        let left_out = (!self.left_out.is_empty()).then(|| TestCase {
             name: format!("{} (not judged)", self.name),
             outcome: Some(("skipped", self.left_out.join("; "))),
             text: String::new(),
         });
-        [Case { name: self.name.clone(), outcome, text: self.to_string() }].into_iter().chain(left_out)
+        [TestCase { name: self.name.clone(), outcome, text: self.to_string() }].into_iter().chain(left_out)
     }
 }
 
-impl Case {
+impl TestCase {
     fn element(&self) -> String {
         let (name, text) = (markup(&self.name), lines(&self.text));
         let body = match &self.outcome {

@@ -2,15 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use layerdiff_model::{graph_order, split_layer};
+use layerdiff_model::graph_order;
 use layerdiff_report::Gap;
-use layerdiff_trace::Trace;
-use layerdiff_trace::logits::{LOGITS, are_constant};
 
-use super::align::Pair;
+use super::TokenPair;
+use super::names::is_embedding;
+use crate::Trace;
+use crate::logits::{LOGITS, are_constant};
+use crate::step_tensor::tensor_with_row;
 
-/// The gaps of two traces of which the taps `compared`, by canonical name and in graph order, were compared.
-pub(super) fn find(traces: [&Trace; 2], pairs: &[Pair], compared: &[&str]) -> Vec<Gap> {
+/// What keeps two traces from passing although no tap diverges. `compared` has the canonical names of the taps that
+/// were compared.
+pub fn gaps(traces: [&Trace; 2], pairs: &[TokenPair], compared: &[String]) -> Vec<Gap> {
     let mut gaps = Vec::new();
     for trace in traces {
         for (name, own) in trace.all_taps() {
@@ -35,22 +38,22 @@ pub(super) fn find(traces: [&Trace; 2], pairs: &[Pair], compared: &[&str]) -> Ve
     gaps
 }
 
-/// For each token that ends a step, the taps that both runs have for it after the last one that they share.
-fn uncompared_ends(traces: [&Trace; 2], pairs: &[Pair], compared: &[&str]) -> Vec<Gap> {
-    let compared = BTreeSet::from_iter(compared.iter().copied());
-    let taps = traces.map(|trace| {
-        let rows_of = |name| Vec::from_iter(trace.tensors(name).into_iter().map(|tensor| tensor.rows));
+/// The taps at the end of a step that both runs have, under names that do not match. A fault in them would be missed.
+fn uncompared_ends(traces: [&Trace; 2], pairs: &[TokenPair], compared: &[String]) -> Vec<Gap> {
+    let compared = BTreeSet::from_iter(compared.iter().map(String::as_str));
+    let last_first = traces.map(|trace| {
         let taps = trace.all_taps().filter(|(name, _)| !trace.holds_no_activations(name));
-        let mut taps = Vec::from_iter(taps.map(|(name, own)| (graph_order(name), name, own, rows_of(name))));
+        let mut taps =
+            Vec::from_iter(taps.map(|(name, own)| (graph_order(name), name, own, trace.tensors(name))));
         taps.sort_by(|a, b| b.0.cmp(&a.0));
         taps
     });
     let mut gaps = BTreeMap::new();
-    for pair in pairs.chunk_by(|a, b| a.step == b.step).filter_map(<[Pair]>::last) {
+    for pair in pairs.chunk_by(|a, b| a.step == b.step).filter_map(<[_]>::last) {
         let [first, second] = [0, 1].map(|side| {
-            taps[side]
+            last_first[side]
                 .iter()
-                .filter(move |(.., rows)| rows.iter().any(|rows| rows.contains(&pair.rows[side])))
+                .filter(move |(.., tensors)| tensor_with_row(tensors, pair.rows[side]).is_some())
         });
         let is_shared = |name: &str| compared.contains(name) && first.clone().any(|tap| tap.1 == name);
         let end = second.clone().find(|tap| is_shared(tap.1));
@@ -66,14 +69,4 @@ fn uncompared_ends(traces: [&Trace; 2], pairs: &[Pair], compared: &[&str]) -> Ve
         }
     }
     gaps.into_values().collect()
-}
-
-/// Whether a tap holds what the first layer is given, which no arithmetic has touched.
-pub(super) fn is_embedding(name: &str) -> bool {
-    match split_layer(name) {
-        Some((_, layer, module)) => {
-            layer == 0 && [":in", ".input_layernorm:in", ".ln_1:in"].contains(&module)
-        }
-        None => ["embed", "wte", "wpe"].iter().any(|part| name.contains(part)),
-    }
 }

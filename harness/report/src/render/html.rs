@@ -1,6 +1,8 @@
 //! A report as one page that needs no other file.
 
-use super::{Finding, REPRODUCE, Section, Summary, Table, TopTokens, heat_map, markup, values_chart};
+use super::markup::markup;
+use super::{heat_map, values_chart};
+use crate::summary::{ErrorTable, FaultText, Section, Summary, TopTokens};
 use crate::wording::{figure, token};
 
 /// The page can fetch nothing, whatever a name in it says.
@@ -47,10 +49,10 @@ fn items<T: AsRef<str>>(lines: impl IntoIterator<Item = T>) -> String {
 impl Section {
     fn answer_html(&self) -> String {
         let (word, headline) = (self.verdict.word(), markup(&self.headline));
-        let findings: String = self.findings.iter().map(Finding::html).collect();
+        let faults: String = self.faults.iter().map(FaultText::html).collect();
         let footnotes = items(self.footnotes());
         format!(
-            "<section class=\"answer {word}\">\n<h2><b>{word}</b> {headline}</h2>\n{findings}{footnotes}</section>\n"
+            "<section class=\"answer {word}\">\n<h2><b>{word}</b> {headline}</h2>\n{faults}{footnotes}</section>\n"
         )
     }
 
@@ -59,10 +61,8 @@ impl Section {
         parts.extend(
             heat_map::of_layers(self, cells).map(|map| format!("<h3>Layers against tokens</h3>\n{map}")),
         );
-        let drawn = self
-            .findings
-            .iter()
-            .filter_map(|finding| Some((markup(&finding.tap), finding.picture.as_ref()?)));
+        let drawn =
+            self.faults.iter().filter_map(|fault| Some((markup(&fault.tap), fault.picture.as_ref()?)));
         for (index, (tap, (picture, unit))) in
             drawn.filter(|(_, (picture, _))| !picture.values.is_empty()).enumerate()
         {
@@ -79,14 +79,15 @@ impl Section {
     }
 }
 
-impl Finding {
+impl FaultText {
     fn html(&self) -> String {
         let (tap, place) = (markup(&self.tap), markup(&self.place));
-        let paragraph = |text: String| match text.strip_prefix(REPRODUCE) {
-            Some(command) => format!("<p class=\"command\">{REPRODUCE}<kbd>{}</kbd></p>", markup(command)),
-            None => format!("<p class=\"cause\">{}</p>", markup(&text)),
-        };
-        let conclusions: String = self.conclusions().map(paragraph).collect();
+        let command = self
+            .command
+            .iter()
+            .map(|command| format!("<p class=\"command\">reproduce: <kbd>{}</kbd></p>", markup(command)));
+        let conclusions = self.conclusions().map(|text| format!("<p class=\"cause\">{}</p>", markup(&text)));
+        let conclusions: String = conclusions.chain(command).collect();
         format!(
             "<div class=\"finding\"><h3><code>{tap}</code> {place}</h3>{conclusions}{}</div>\n",
             items(&self.evidence)
@@ -94,7 +95,7 @@ impl Finding {
     }
 }
 
-impl Table {
+impl ErrorTable {
     fn html(&self) -> Option<String> {
         // A bar is empty at an error of 1e-8, and full at 1.
         let cell = |error: Option<f64>| match error {

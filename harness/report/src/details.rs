@@ -1,13 +1,37 @@
-//! Any report in words: the verdict, the faults and the gaps, before a command's own figures.
+//! Puts a run into words: its verdict, faults and gaps, and then what its command adds through [`Details`].
 
-use super::{Details, Run, Verdict};
-use crate::summary::{Finding, REPRODUCE, Section};
-use crate::verdict::sentence;
+use std::fmt::{self, Debug, Formatter};
+
+use serde::Serialize;
+
+use crate::summary::{FaultText, Section};
 use crate::wording::{COLUMNS, LISTED, count, figure, grouped, list, number, titled};
-use crate::{Fault, Symptom, WorstElement};
+use crate::{Fault, Gap, Run, Symptom, Token, Verdict, WorstElement};
 
 /// An element that is off by fewer of its scales than this is not why its op failed.
 const MIN_RATIO: f64 = 6.0;
+
+/// The figures that one kind of command adds to each run of its report, and their words.
+pub trait Details: Clone + Debug + Default + Serialize {
+    /// What the command was given. It prints as the report's title.
+    type Subject: Clone + Debug + Serialize + fmt::Display;
+
+    /// What a run that passed or failed says in its first line.
+    fn outcome(run: &Run<Self>) -> String;
+
+    /// Adds remarks and figures to the answer for one run.
+    fn add_to(_section: &mut Section, _run: &Run<Self>, _subject: &Self::Subject) {}
+
+    /// The tokens that these figures mention, so that they can be given their text.
+    fn tokens_mut(&mut self) -> Vec<&mut Token> {
+        Vec::new()
+    }
+
+    /// Prints the figures that follow the answers in a terminal.
+    fn print(_runs: &[Run<Self>], _subject: &Self::Subject, _f: &mut Formatter<'_>) -> fmt::Result {
+        Ok(())
+    }
+}
 
 impl<D: Details> Run<D> {
     /// The answer for this run, in words.
@@ -20,7 +44,7 @@ impl<D: Details> Run<D> {
         };
         let mut section = Section::new(&self.engine, self.verdict, headline);
         if has_passed && !covered.is_empty() {
-            // What a pass covers is always in its first and the rest follows if there is no room.
+            // The first line of a pass always says what it covers. The outcome moves down if there is no room.
             let whole = format!("{}; {covered}", section.headline);
             if whole.chars().count() + "PASS  ".len() <= COLUMNS {
                 section.headline = whole;
@@ -41,17 +65,25 @@ impl<D: Details> Run<D> {
                 if has_shrunk { fault.shrunk_to.is_some() } else { index < LISTED }
             };
             let (detailed, more): (Vec<_>, Vec<_>) = faults.iter().enumerate().partition(is_detailed);
-            section.findings.extend(detailed.into_iter().map(|(_, fault)| finding(fault, &section.headline)));
+            section
+                .faults
+                .extend(detailed.into_iter().map(|(_, fault)| fault_text(fault, &section.headline)));
             section
                 .remarks
                 .extend(titled(title, list(&Vec::from_iter(more.iter().map(|(_, fault)| &fault.tap)))));
         }
         section.remarks.extend(titled("allowed", self.allow.join(", ")));
         section.left_out = left_out(self);
-        section.note(&self.warnings);
+        section.notes = first_few(&self.warnings, "note", "more note");
         D::add_to(&mut section, self, subject);
         section
     }
+}
+
+/// The first few of `lines`, each after `title`, and a line that counts the rest as `noun`.
+fn first_few(lines: &[String], title: &str, noun: &str) -> Vec<String> {
+    let rest = (lines.len() > LISTED).then(|| format!("--json has {}", count(lines.len() - LISTED, noun)));
+    lines.iter().take(LISTED).map(|line| format!("{title}: {line}")).chain(rest).collect()
 }
 
 /// What was not judged, apart from the gap that the headline gives.
@@ -59,12 +91,8 @@ fn left_out<D>(run: &Run<D>) -> Vec<String> {
     let mut lines = Vec::new();
     let mut taps = &run.unjudged[..];
     if run.verdict != Verdict::Fail {
-        let gaps =
-            Vec::from_iter(run.gaps.iter().map(sentence).filter(|gap| Some(gap) != run.reason.as_ref()));
-        lines.extend(gaps.iter().take(LISTED).map(|gap| format!("also: {gap}")));
-        lines.extend(
-            (gaps.len() > LISTED).then(|| format!("--json has {}", count(gaps.len() - LISTED, "more gap"))),
-        );
+        let gaps = run.gaps.iter().map(Gap::sentence).filter(|gap| Some(gap) != run.reason.as_ref());
+        lines = first_few(&Vec::from_iter(gaps), "also", "more gap");
         taps = &taps[run.gaps.iter().map(|gap| gap.taps.len()).sum()..];
     }
     lines.extend(titled("not judged", list(taps)));
@@ -72,8 +100,8 @@ fn left_out<D>(run: &Run<D>) -> Vec<String> {
     lines
 }
 
-/// What `headline` has said is not said again.
-fn finding(fault: &Fault, headline: &str) -> Finding {
+/// A fault in words. What `headline` has said is not said again.
+fn fault_text(fault: &Fault, headline: &str) -> FaultText {
     let op = match (&*fault.op, fault.missing_taps.is_empty()) {
         ("", _) => String::new(),
         (op, true) => format!("{op}, "),
@@ -100,16 +128,17 @@ fn finding(fault: &Fault, headline: &str) -> Finding {
             .map(|doubt| format!("no proof: {doubt}")),
         titled("to narrow it, record", list(&fault.missing_taps)),
         fault.shrunk_to.as_ref().map(|case| format!("shrunk to: {case}")),
-        fault.reproduce.as_ref().map(|command| format!("{REPRODUCE}{command}")).or(saved),
+        saved.filter(|_| fault.reproduce.is_none()),
     ];
     let unit = if was_replayed { "times what rounding explains" } else { "error over the token's RMS" };
     let causes = fault.causes.iter().map(|cause| cause.text.clone());
-    Finding {
+    FaultText {
         tap: fault.tap.clone(),
         place: fault.found_in.clone().unwrap_or(place),
         evidence: evidence.into_iter().flatten().collect(),
         causes: causes.filter(|cause| Some(cause) != fault.doubt.as_ref()).collect(),
         advice: advice.into_iter().flatten().collect(),
+        command: fault.reproduce.clone(),
         picture: fault.picture.as_deref().map(|picture| (picture.clone(), unit)),
     }
 }

@@ -1,0 +1,75 @@
+//! What a comparison of one case with its reference gives.
+
+use layerdiff_report::{Cause, Fault};
+use layerdiff_trace::compare::{Differences, TapToken};
+
+use super::Agreement;
+use crate::engine::Outcome;
+
+/// How one outcome differs from its reference. A [`BisectCase`](super::BisectCase) is its summary for the report.
+#[derive(Clone, Default)]
+pub(super) struct CaseResult {
+    pub agreement: Agreement,
+    pub differences: Differences,
+    /// Why the case proves no fault and how to tell, if it is unclear.
+    pub remedy: &'static str,
+    /// A value that is wrong whatever the reference has, such as a NaN.
+    pub bad_value: Option<(TapToken, f32)>,
+    /// The largest difference in any logit.
+    pub logit_difference: Option<f32>,
+    pub judged: Option<JudgedFault>,
+    /// Whether the judge has found every op right.
+    pub has_passed_judge: bool,
+}
+
+impl CaseResult {
+    /// The result of an outcome that later ones are held against.
+    pub fn of_reference(outcome: &Outcome) -> Self {
+        let agreement = if outcome.non_finite.is_some() { Agreement::Wrong } else { Agreement::Reference };
+        Self { agreement, bad_value: outcome.non_finite.clone(), ..Self::default() }
+    }
+
+    /// Whether a retry shows what `original` does, and not only the rounding beside it.
+    pub fn is_like(&self, original: &Self) -> bool {
+        self.agreement >= original.agreement.clamp(Agreement::WithinRounding, Agreement::Unclear)
+    }
+
+    /// Where the case goes wrong, or else where its bits first differ.
+    pub fn location(&self) -> Option<&TapToken> {
+        let divergence = self.differences.main_divergence().filter(|_| self.agreement >= Agreement::Unclear);
+        let bad_value = self.bad_value.as_ref().map(|(at, _)| at);
+        bad_value
+            .or(divergence.map(|divergence| &divergence.at))
+            .or(self.differences.first_other_bits.as_ref())
+    }
+
+    /// The judge's fault, if it is too small for the comparison to show.
+    pub fn only_judged(&self) -> Option<&JudgedFault> {
+        self.judged.as_ref().filter(|_| self.differences.divergences.is_empty())
+    }
+}
+
+/// An op that the judge finds wrong in only one of two outcomes.
+#[derive(Clone)]
+pub(super) struct JudgedFault {
+    pub fault: Fault,
+    /// Whether that outcome is the reference.
+    pub is_in_reference: bool,
+}
+
+impl JudgedFault {
+    /// Puts the op and its causes into the fault of a case.
+    pub fn add_to(&self, fault: &mut Fault) {
+        let judged = &self.fault;
+        if judged.tap != fault.tap || fault.error.is_none() {
+            (fault.tap, fault.step, fault.position) = (judged.tap.clone(), judged.step, judged.position);
+            (fault.error, fault.limit) = (None, None);
+        }
+        (fault.op, fault.layer) = (judged.op.clone(), judged.layer);
+        if self.is_in_reference {
+            let text = "by the judge, the op is wrong in the reference case and right in this one";
+            fault.causes.push(Cause::new("reference-is-wrong", text));
+        }
+        fault.causes.extend(judged.causes.iter().cloned());
+    }
+}

@@ -1,0 +1,116 @@
+//! Asks the judge about two outcomes that differ. It replays each op, so it tells which side is wrong.
+
+use layerdiff_report::Fault;
+use layerdiff_trace::logits::LOGITS;
+
+use super::Agreement;
+use super::case_result::{CaseResult, JudgedFault};
+use super::checker::{Checker, EngineResult};
+use crate::check_engine::judge_recording;
+use crate::engine::{Move, Outcome, Recording, Session};
+use crate::{Run, Verdict, Verify};
+
+/// The part of the judge's budget that is kept for cases that look wrong. It is also the most for one case.
+const RESERVE: usize = 2048;
+
+fn replayed_tokens(outcome: &Outcome) -> usize {
+    outcome.script.iter().map(|next| if let Move::Step(_, tokens) = next { tokens.len() } else { 0 }).sum()
+}
+
+impl Checker<'_> {
+    /// [`Checker::compare`], and then [`Checker::ask_judge`].
+    pub fn compare_and_judge(
+        &mut self,
+        session: &mut Session,
+        [expected, got]: [&Outcome; 2],
+        first: usize,
+    ) -> EngineResult<CaseResult> {
+        let mut result = self.compare(session, expected, got, first);
+        self.ask_judge(session, &mut result, [expected, got]).map(|()| result)
+    }
+
+    /// Has the judge explain a wrong result, decide an unclear one, and look into one that coarse rounding could
+    /// hide a fault in. This moves the engine's cache.
+    pub fn ask_judge(
+        &mut self,
+        session: &mut Session,
+        result: &mut CaseResult,
+        [expected, got]: [&Outcome; 2],
+    ) -> EngineResult {
+        let (tokens, is_suspect) = (replayed_tokens(got), result.agreement >= Agreement::Unclear);
+        let may_hide_fault =
+            result.agreement == Agreement::WithinRounding && self.noise_floor(session).is_coarse();
+        let is_affordable = tokens <= RESERVE && tokens + if is_suspect { 0 } else { RESERVE } <= self.budget;
+        if !(is_suspect || may_hide_fault) || !is_affordable || result.bad_value.is_some() {
+            return Ok(());
+        }
+        self.budget -= tokens;
+        let Some(got) = self.judge(session, got)? else { return Ok(()) };
+        // With few taps, the judge finds no smaller errors than the comparison does.
+        let has_ops = result.differences.taps.iter().any(|tap| tap.tap.ends_with("_proj"));
+        if may_hide_fault && got.faults.is_empty() {
+            result.has_passed_judge = has_ops && got.verdict == Verdict::Pass;
+            return Ok(());
+        }
+        let Some(expected) = self.judge(session, expected)? else { return Ok(()) };
+        if has_ops && [&expected, &got].iter().all(|run| run.verdict == Verdict::Pass) {
+            (result.agreement, result.has_passed_judge) = (Agreement::WithinRounding, true);
+            return Ok(());
+        }
+        // One answer is enough, and each costs a replay.
+        self.budget = 0;
+        // An op that is wrong on both sides is not what sets them apart, and it may only just fail in some layers.
+        let own = |side: &Run, other: &Run, is_in_reference| {
+            let is_own = |fault: &&Fault| other.faults.iter().all(|shared| shared.op != fault.op);
+            Some(JudgedFault { fault: side.faults.iter().find(is_own)?.clone(), is_in_reference })
+        };
+        result.judged = own(&got, &expected, false).or_else(|| own(&expected, &got, true));
+        if result.judged.is_some() {
+            result.agreement = Agreement::Wrong;
+        } else if let Some(fault) = got.faults.first() {
+            self.add_gap(format!(
+                "by the judge, {} is wrong on every path; `layerdiff check` says how",
+                fault.tap
+            ));
+        }
+        Ok(())
+    }
+
+    /// Whether `retry` shows what `original` does, and not only the rounding beside it.
+    pub fn recurs(
+        &self,
+        session: &mut Session,
+        original: &CaseResult,
+        [expected, retry]: [&Outcome; 2],
+        first: usize,
+    ) -> EngineResult<bool> {
+        let result = self.compare(session, expected, retry, first);
+        Ok(match original.only_judged() {
+            Some(JudgedFault { fault, is_in_reference: false })
+                if result.agreement == Agreement::WithinRounding =>
+            {
+                self.judge(session, retry)?
+                    .is_some_and(|run| run.faults.iter().any(|again| again.op == fault.op))
+            }
+            _ => result.is_like(original),
+        })
+    }
+
+    /// What the judge says of the moves that led to `outcome`, if they lead there again.
+    fn judge(&self, session: &mut Session, outcome: &Outcome) -> EngineResult<Option<Run>> {
+        let Some(model) = self.bisect.model else { return Ok(None) };
+        session.recording = Some(Recording::new()?);
+        let again = session.run(&outcome.script);
+        let (recording, again) = (session.recording.take(), again?);
+        let is_same = |position| {
+            let both = outcome.taps.row(LOGITS, position).zip(again.taps.row(LOGITS, position));
+            both.is_none_or(|(first, second)| first == second)
+        };
+        let recording = recording.filter(|_| (0..outcome.tokens.len()).all(is_same));
+        // Taps that do not fit the model leave the judge with no opinion, and the limits' verdict stands.
+        let report = recording.and_then(|all| {
+            judge_recording(all, Verify::new(model).drift(false), session, self.bisect.allow, None).ok()
+        });
+        Ok(report.and_then(|mut report| report.runs.pop()))
+    }
+}

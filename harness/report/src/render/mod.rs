@@ -1,0 +1,11 @@
+//! Writes a [`Summary`](crate::Summary) for a terminal, a browser and CI.
+//!
+//! Names and token text come from files that anyone may have written, so each form escapes all that it is given.
+
+mod heat_map;
+mod html;
+mod junit;
+mod markdown;
+mod markup;
+mod terminal;
+mod values_chart;

@@ -1,0 +1,27 @@
+//! The answer for one run, as a terminal shows it.
+
+use std::fmt::{self, Formatter};
+
+use crate::summary::Section;
+use crate::wording::{escaped, line};
+
+impl fmt::Display for Section {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        line(f, 0, &format!("{}  {}", self.verdict.word(), self.headline))?;
+        for fault in &self.faults {
+            line(f, 2, &format!("{}   {}", fault.tap, fault.place))?;
+            fault
+                .evidence
+                .iter()
+                .cloned()
+                .chain(fault.conclusions())
+                .try_for_each(|text| line(f, 4, &text))?;
+            // A command is never wrapped, so that it can be copied.
+            fault
+                .command
+                .iter()
+                .try_for_each(|command| writeln!(f, "    reproduce: {}", escaped(command)))?;
+        }
+        self.footnotes().try_for_each(|text| line(f, 2, text))
+    }
+}
