@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use layerdiff_core::UnknownRounding;
 use layerdiff_model::{GgufError, TensorFileError};
 
-use crate::{FORMAT_VERSION, MAX_REVISITED, MAX_TOKENS};
+use crate::MAX_TOKENS;
+use crate::format::{FORMAT_VERSION, MAX_REVISITED};
 
 /// A trace that could not be read or written.
 #[derive(Debug, thiserror::Error)]

@@ -2,12 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use layerdiff_report::Gap;
-
-use crate::tensor::Values;
-use crate::{ImportProblem, Trace, TraceError};
-
-/// How a trace falls short of one in our own format.
+/// What a trace lacks because it was read from another tool's dump, and what the importer did to it.
+///
+/// A file in our own format usually lacks nothing.
 #[derive(Clone, Debug, Default)]
 pub struct ImportInfo {
     /// How many of the first tokens have known ids.
@@ -50,51 +47,5 @@ impl ImportInfo {
             Some(format!("left out {}{more}: {reason}", names.first()?))
         });
         self.notes.iter().cloned().chain(left_out).collect()
-    }
-}
-
-impl Trace {
-    /// What the trace lacks.
-    pub fn import_info(&self) -> &ImportInfo {
-        &self.import_info
-    }
-
-    /// A gap for each tensor that the importer could not read.
-    pub fn unread(&self) -> impl Iterator<Item = Gap> {
-        let ImportInfo { left_out, non_finite, .. } = &self.import_info;
-        let gap = |reason: &str, name: &String| {
-            Gap::non_finite(name, non_finite.get(name).copied()).unwrap_or_else(|| Gap::at(name, reason))
-        };
-        left_out.iter().flat_map(move |(reason, names)| names.iter().map(move |name| gap(reason, name)))
-    }
-
-    /// Fails unless ops can be replayed from the trace, which takes whole tensors and every token's id.
-    pub fn check_replayable(&self) -> Result<(), TraceError> {
-        match self.schedule().rows() - self.import_info.known_tokens {
-            _ if self.taps().next().is_none() && !self.printed.is_empty() => {
-                Err(ImportProblem::OnlyPrinted.at(self.path()))
-            }
-            0 => Ok(()),
-            unknown => Err(ImportProblem::NoTokens(unknown).at(self.path())),
-        }
-    }
-
-    /// The trace with [`ImportInfo::reordered`] undone.
-    #[must_use]
-    pub fn in_stored_order(&self) -> Self {
-        let mut stored = self.clone();
-        for (name, head) in std::mem::take(&mut stored.import_info.reordered) {
-            for (step, tensor) in self.stored(&name) {
-                if let Some(values) = Values::of(tensor)
-                    && let Some(tensor) = values.swapped(2, head / 2, 1).stored(&tensor.shape)
-                {
-                    stored.insert(step, &name, tensor);
-                }
-            }
-            for tensor in stored.printed.get_mut(&name).into_iter().flat_map(BTreeMap::values_mut) {
-                tensor.values = tensor.values.swapped(2, head / 2, 1);
-            }
-        }
-        stored
     }
 }

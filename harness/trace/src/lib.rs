@@ -1,5 +1,7 @@
 //! The trace format: one safetensors file with a run's tokens and any subset of its activations.
-//! The dumps of other tools are read as traces too.
+//! The dumps of other tools are read as traces too, and [`compare`] finds where one run leaves another.
+//!
+//! A tap is one recorded tensor of the model, such as `model.layers.0.mlp`, over all steps of a run.
 //!
 //! ```
 //! use layerdiff_core::{Precision, Schedule};
@@ -21,56 +23,35 @@
 pub mod compare;
 mod distance;
 mod error;
+mod format;
 mod heads;
 mod import;
 mod import_info;
 mod integers;
 pub mod logits;
 mod non_finite;
+mod parse;
 pub mod precision;
 mod protected;
 mod read;
 mod step_tensor;
-mod steps;
 mod tensor;
 mod tensor_writer;
+mod trace;
 mod whole_file;
 mod write;
 
 pub use distance::{Distance, Level};
 pub use error::{ImportProblem, OutputProblem, TraceError, TraceProblem};
+pub use format::{MAX_TOKENS, Metadata};
 pub use import::{Import, NameMap};
 pub use import_info::ImportInfo;
 pub use protected::check_outputs;
-pub use read::{Recorded, Trace};
+pub use read::Recorded;
 pub use safetensors::Dtype;
 pub use step_tensor::{KnownRow, StepTensor};
 pub use tensor::{Values, printed_indices};
 pub use tensor_writer::TensorWriter;
+pub use trace::Trace;
 pub use whole_file::WholeFile;
 pub use write::TraceWriter;
-
-/// Ends the name of a tap that holds the indices of chosen experts, as integers.
-const IDS_SUFFIX: &str = ".topk_ids";
-
-/// The most tokens in one run.
-pub const MAX_TOKENS: usize = 1 << 20;
-/// The most positions, summed over a run's rollbacks, that come before them. Judging keeps a list for each.
-const MAX_REVISITED: usize = 1 << 26;
-
-/// The newest format version, which is the one written.
-const FORMAT_VERSION: u32 = 1;
-
-/// What a trace says about itself. A file may leave any of it out.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Metadata {
-    /// The engine that ran.
-    pub engine: Option<String>,
-    /// The roundings that the engine declares, by the names that `--allow` takes.
-    pub allow: Vec<String>,
-}
-
-const VERSION_KEY: &str = "layerdiff_version";
-const ENGINE_KEY: &str = "engine";
-const ALLOW_KEY: &str = "allow";
-const UNMODELLED_KEY: &str = "unmodelled";

@@ -4,11 +4,10 @@ use layerdiff_core::Precision;
 use layerdiff_model::StoredTensor;
 use safetensors::Dtype;
 
-use crate::Trace;
 use crate::tensor::Values;
 
-/// The most telling of the values that are not finite: NaN or +∞, or else −∞, which masks hold on purpose.
-fn worst(values: impl IntoIterator<Item = f32>) -> Option<f32> {
+/// The most alarming of the values that are not finite: NaN or +∞, or else −∞, which masks hold on purpose.
+pub(crate) fn worst(values: impl IntoIterator<Item = f32>) -> Option<f32> {
     values.into_iter().filter(|value| !value.is_finite()).min_by_key(|&value| value < 0.0)
 }
 
@@ -29,14 +28,5 @@ pub(crate) fn in_tensor(tensor: &StoredTensor) -> Option<f32> {
         Dtype::F8_E4M3 => has_byte(0x7F),
         Dtype::F8_E5M2 => has_byte(0x7C),
         _ => in_values(&Values::of(tensor)?),
-    }
-}
-
-impl Trace {
-    /// A value of the tap that is not finite, if it has any. It is −∞ only if all of those are.
-    pub fn non_finite(&self, name: &str) -> Option<f32> {
-        let printed =
-            self.printed.get(name).into_iter().flatten().filter_map(|(_, tensor)| in_values(&tensor.values));
-        worst(self.stored(name).filter_map(|(_, tensor)| in_tensor(tensor)).chain(printed))
     }
 }

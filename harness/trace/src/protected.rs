@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use layerdiff_model::{GGUF_MAGIC, TensorFile, map_file};
 
-use crate::import::{DEEPEST_FOLDER, companions, files_under, is_numpy, is_safetensors};
+use crate::import::companions;
+use crate::import::files::{DEEPEST_FOLDER, files_under, is_numpy, is_safetensors};
 use crate::{OutputProblem, TraceError};
 
 /// Linux follows no longer chain of symbolic links.

@@ -7,7 +7,7 @@ use layerdiff_cpu::simd::reduce;
 use crate::Trace;
 use crate::tensor::{PRINTED_RESOLUTION, Values};
 
-/// What one step recorded of a tap.
+/// What one step recorded of a tap: a row for each of its tokens, or for the last one alone.
 #[derive(Clone, Debug)]
 pub struct StepTensor {
     /// The step.
@@ -20,7 +20,7 @@ pub struct StepTensor {
     pub values: Values,
 }
 
-/// The known values of one token.
+/// The values of one token that a trace holds. A text dump holds only a few.
 #[derive(Clone, Debug, Default)]
 pub struct KnownRow {
     /// The column of each value, unless the row is whole.
@@ -118,16 +118,5 @@ impl Trace {
         let mut tensors: Vec<StepTensor> = whole.chain(printed).filter_map(tensor).collect();
         tensors.sort_by_key(|tensor| tensor.step);
         tensors
-    }
-
-    /// The canonical name of every tap, whole or printed, with the trace's own name for it.
-    pub fn all_taps(&self) -> impl Iterator<Item = (&str, &str)> {
-        let only_printed = self.printed_taps().filter(|name| self.stored(name).next().is_none());
-        self.taps().chain(only_printed.map(|name| (name, name)))
-    }
-
-    /// The taps of which some step is known only from a text dump.
-    pub fn printed_taps(&self) -> impl Iterator<Item = &str> {
-        self.printed.keys().map(String::as_str)
     }
 }

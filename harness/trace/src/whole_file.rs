@@ -19,9 +19,9 @@ fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
 
 /// Keeps a file in [`UNFINISHED`].
 #[derive(Debug)]
-struct Listed(PathBuf);
+struct UnfinishedEntry(PathBuf);
 
-impl Drop for Listed {
+impl Drop for UnfinishedEntry {
     fn drop(&mut self) {
         unfinished().retain(|path| *path != self.0);
     }
@@ -34,7 +34,7 @@ pub struct WholeFile {
     /// Where `path` leads, if it is a link.
     target: PathBuf,
     file: BufWriter<NamedTempFile>,
-    _listed: Listed,
+    _entry: UnfinishedEntry,
 }
 
 impl WholeFile {
@@ -55,9 +55,9 @@ impl WholeFile {
             let file = tempfile::Builder::new()
                 .prefix(".layerdiff-")
                 .make_in(target.parent().unwrap_or(&target), |path| File::create_new(path))?;
-            let listed = Listed(file.path().to_owned());
-            unfinished.push(listed.0.clone());
-            Ok(Self { path: path.to_owned(), target, file: BufWriter::new(file), _listed: listed })
+            let entry = UnfinishedEntry(file.path().to_owned());
+            unfinished.push(entry.0.clone());
+            Ok(Self { path: path.to_owned(), target, file: BufWriter::new(file), _entry: entry })
         };
         start().map_err(failed(path))
     }

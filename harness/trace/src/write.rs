@@ -7,9 +7,8 @@ use layerdiff_core::{Precision, Schedule};
 use layerdiff_model::dtype_of;
 use safetensors::Dtype;
 
-use crate::{
-    ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, IDS_SUFFIX, Metadata, TensorWriter, TraceError, VERSION_KEY,
-};
+use crate::format::{ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, IDS_SUFFIX, VERSION_KEY};
+use crate::{Metadata, TensorWriter, TraceError};
 
 /// A trace being written. It appears at its path, whole, only in [`TraceWriter::finish`].
 #[derive(Debug)]

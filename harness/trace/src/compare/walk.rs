@@ -12,7 +12,7 @@ use super::{
     Activations, Alignment, Caveat, Differences, Divergence, DivergenceKind, Doubt, NoiseFloor, TapDistance,
     TapPair, TapToken, TokenPair, routing,
 };
-use crate::IDS_SUFFIX;
+use crate::format::IDS_SUFFIX;
 use crate::logits::LOGITS;
 
 /// Among fewer tokens, near ties between experts may happen to move most.

@@ -5,12 +5,10 @@ use std::path::Path;
 use layerdiff_model::{StoredTensor, TensorFile, canonical_path};
 
 use super::dump::Dump;
+use super::options::ID_NAMES;
 use crate::integers::integers;
 use crate::tensor::{Tensor, Values, checked_count};
 use crate::{ImportProblem, Trace, TraceError};
-
-/// What token ids are called.
-pub(super) const ID_NAMES: [&str; 3] = ["tokens", "input_ids", "token_ids"];
 
 /// What else is saved with the ids, and is no activation.
 const OTHER_INPUTS: [&str; 3] = ["positions", "position_ids", "attention_mask"];
@@ -29,7 +27,7 @@ pub(super) fn hooked(name: &str) -> Option<String> {
 }
 
 /// The step and tap of `2/tap`, of `module_out_3`, which counts its steps from 1, or of a bare name.
-pub(super) fn place(key: &str, dump: &Dump) -> (usize, String) {
+pub(super) fn step_and_tap(key: &str, dump: &Dump) -> (usize, String) {
     let (folder, name) = key.rsplit_once('/').unwrap_or(("", key));
     let step = folder.rsplit(['/', '_', '-']).next().and_then(|step| step.parse().ok()).unwrap_or(0);
     if let Some(ours) = dump.options.mapped(key).or_else(|| dump.options.mapped(name)) {
@@ -48,8 +46,8 @@ pub(super) fn place(key: &str, dump: &Dump) -> (usize, String) {
 ///
 /// A `/` may be a part of the name there, as in ONNX's `/model/layers.0/mlp/Mul_output_0`. So what comes before it is
 /// dropped only if it is a step, or if a name that we know follows.
-fn place_of_key(key: &str, dump: &Dump) -> (usize, String) {
-    let (step, last) = place(key, dump);
+fn step_and_tap_of_key(key: &str, dump: &Dump) -> (usize, String) {
+    let (step, last) = step_and_tap(key, dump);
     let is_known = canonical_path(&last).starts_with("model.")
         || last.starts_with("lm_head")
         || ID_NAMES.iter().chain(&OTHER_INPUTS).chain(&["logits"]).any(|name| last == *name);
@@ -66,8 +64,7 @@ fn place_of_key(key: &str, dump: &Dump) -> (usize, String) {
 /// Reads a file that is a run by itself. With steps in its keys, it is in the trace format.
 pub(super) fn open(path: &Path, mut file: TensorFile, mut dump: Dump) -> Result<Trace, TraceError> {
     let has_step = |key: &String| key.split_once('/').is_some_and(|(step, _)| step.parse::<usize>().is_ok());
-    let has_ids =
-        |key: &String| matches!(place_of_key(key, &dump), (0, name) if ID_NAMES.contains(&name.as_str()));
+    let has_ids = |key: &String| matches!(step_and_tap_of_key(key, &dump), (0, name) if ID_NAMES.contains(&name.as_str()));
     let needs_no_help = dump.options.tokens.is_none()
         && file.tensors.keys().any(has_step)
         && !file.tensors.keys().any(has_ids);
@@ -92,7 +89,7 @@ pub(super) fn add_all(file: TensorFile, dump: &mut Dump) -> Result<(), ImportPro
     if file.tensors.contains_key("0/tokens") {
         return Err(ImportProblem::TraceInFolder);
     }
-    file.tensors.iter().try_for_each(|(key, tensor)| add(key, place_of_key(key, dump), tensor, dump))
+    file.tensors.iter().try_for_each(|(key, tensor)| add(key, step_and_tap_of_key(key, dump), tensor, dump))
 }
 
 pub(super) fn add(

@@ -1,4 +1,4 @@
-//! What the importers gather, before steps and tokens are settled.
+//! What the importers gather, before steps and tokens are known.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -10,6 +10,7 @@ use super::Import;
 use crate::tensor::Tensor;
 use crate::{ImportInfo, ImportProblem, MAX_TOKENS, Metadata};
 
+/// The tensors and token ids that have been read so far from the files of one run.
 pub(super) struct Dump<'a> {
     pub options: &'a Import,
     /// The file that is being read.

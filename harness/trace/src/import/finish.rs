@@ -1,4 +1,4 @@
-//! Settles a dump's steps and tokens, and gives its tensors one row a token.
+//! Works out a dump's steps and tokens, and gives its tensors one row a token.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;

@@ -3,14 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use super::dump::Dump;
-use super::{Form, read, stem, timestamps};
+use super::files::{FileKind, read, stem};
+use super::text::COUNT_OF_IDS;
+use super::timestamps;
 use crate::{ImportProblem, TraceError};
 
 /// What follows a dump's name in the names of the files that may hold its ids.
 const SUFFIXES: [&str; 6] = ["-tokens.bin", "-prompt.txt", ".txt", ".stderr.txt", ".stderr", ".err"];
-
-/// What llama-eval-callback logs before the ids.
-pub(super) const COUNT_OF_IDS: &str = "number of input tokens =";
 
 /// The dump itself, and the files beside it that may hold its ids.
 pub(super) fn neighbours(path: &Path) -> impl Iterator<Item = PathBuf> {
@@ -21,8 +20,8 @@ pub(super) fn neighbours(path: &Path) -> impl Iterator<Item = PathBuf> {
 
 pub(super) fn read_from(path: &Path, dump: &mut Dump) -> Result<(), TraceError> {
     let bytes = read(path)?;
-    let prompt = match Form::of(path, &bytes) {
-        Form::TokenIds => match bytes.as_chunks() {
+    let prompt = match FileKind::of(path, &bytes) {
+        FileKind::TokenIds => match bytes.as_chunks() {
             (ids @ [_, ..], []) => Some(ids.iter().map(|&id| u32::from_le_bytes(id)).collect()),
             _ => {
                 let (expected, found) = (bytes.len().max(1).next_multiple_of(4), bytes.len());
@@ -31,7 +30,7 @@ pub(super) fn read_from(path: &Path, dump: &mut Dump) -> Result<(), TraceError> 
                 );
             }
         },
-        Form::Text => {
+        FileKind::Text => {
             let text = timestamps::plain_text(&bytes);
             let generated = between(&text, "Generated tokens: [", "]").unwrap_or_default();
             dump.later_ids.extend((1..).zip(generated.into_iter().map(|id| vec![id])));

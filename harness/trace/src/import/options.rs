@@ -5,8 +5,8 @@ use std::str::FromStr;
 
 use layerdiff_model::canonical_path;
 
-use super::arrays::ID_NAMES;
-
+/// What token ids are called.
+pub(super) const ID_NAMES: [&str; 3] = ["tokens", "input_ids", "token_ids"];
 const LAYER: &str = "{N}";
 
 /// What a dump may lack. Whatever a trace says itself stands.

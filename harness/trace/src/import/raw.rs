@@ -23,7 +23,7 @@ pub(super) fn add(
         dump.caches.insert((name, step), bytes);
         return Ok(());
     }
-    let (step, name) = arrays::place(key, dump);
+    let (step, name) = arrays::step_and_tap(key, dump);
     if let Some((shape, count)) = shape(&bytes) {
         let (expected, found) = (count * size_of::<f32>(), bytes.len() - SHAPE_BYTES);
         if expected != found {

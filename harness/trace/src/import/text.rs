@@ -1,22 +1,23 @@
 //! Blocks of text in llama.cpp's debug layout: a header, the corners of a tensor, and its sum.
 
 use super::dump::Dump;
-use super::{llama, torch_text};
-use crate::ImportProblem;
 use crate::tensor::{Values, checked_count, printed_indices};
 
 pub(super) const MARKERS: [&str; 2] = ["cb_eval:", "ggml_debug:"];
+/// What llama-eval-callback logs before the ids.
+pub(super) const COUNT_OF_IDS: &str = "number of input tokens =";
 /// Entries at each end of an axis, unless a row shows otherwise.
 const USUAL_EDGE: usize = 3;
 
 /// One printed tensor.
-pub(super) struct Block<'a> {
+pub(super) struct TextBlock<'a> {
     pub name: &'a str,
     /// The op and its sources.
     pub call: &'a str,
     /// Outermost axis first.
     pub shape: Vec<usize>,
-    is_torch: bool,
+    /// Whether a Python script printed it from transformers, and not llama.cpp itself.
+    pub is_torch: bool,
     rows: Vec<Vec<f32>>,
     edge: usize,
     sum: Option<f64>,
@@ -27,11 +28,12 @@ pub(super) fn has_blocks(bytes: &[u8]) -> bool {
     MARKERS.iter().any(|marker| start.contains(marker))
 }
 
-pub(super) fn add(text: &str, dump: &mut Dump) -> Result<(), ImportProblem> {
-    let (mut blocks, mut is_open) = (Vec::<Block>::new(), false);
+/// The blocks of a text. Those with a damaged header are noted in `dump` as left out.
+pub(super) fn blocks<'a>(text: &'a str, dump: &mut Dump) -> Vec<TextBlock<'a>> {
+    let (mut blocks, mut is_open) = (Vec::<TextBlock>::new(), false);
     for line in text.lines() {
         if let Some((_, header)) = MARKERS.iter().find_map(|marker| line.split_once(marker)) {
-            let block = Block::start(header);
+            let block = TextBlock::start(header);
             is_open = block.is_some();
             if !is_open {
                 dump.leave_out(DAMAGED, header.split('=').next().unwrap_or_default().trim());
@@ -41,16 +43,12 @@ pub(super) fn add(text: &str, dump: &mut Dump) -> Result<(), ImportProblem> {
             block.read_line(line.trim());
         }
     }
-    let Some(first) = blocks.first() else { return Ok(()) };
-    if let Some(other) = dump.text_file.replace(dump.file.clone()) {
-        return Err(ImportProblem::Twice { what: "a text dump".to_owned(), other });
-    }
-    if first.is_torch { torch_text::add(&blocks, dump) } else { llama::add_text(&blocks, dump) }
+    blocks
 }
 
 const DAMAGED: &str = "the text is cut short or garbled there";
 
-impl<'a> Block<'a> {
+impl<'a> TextBlock<'a> {
     /// Reads `NAME = (TYPE) CALL = {SHAPE}`.
     fn start(header: &'a str) -> Option<Self> {
         let (name, rest) = header.split_once(" = (")?;

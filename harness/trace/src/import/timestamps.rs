@@ -1,7 +1,6 @@
 //! Takes the timestamps out of a text dump that went through a logger.
 
-use super::ids::COUNT_OF_IDS;
-use super::text::MARKERS;
+use super::text::{COUNT_OF_IDS, MARKERS};
 
 /// llama.cpp's own stamp, as in `0.01.234.567 E `, with a 0 for each digit and a `?` for the level. Builds that log a
 /// tensor value by value put it in the middle of lines too.

@@ -2,11 +2,11 @@
 
 use super::arrays::hooked;
 use super::dump::Dump;
-use super::text::Block;
+use super::text::TextBlock;
 use crate::ImportProblem;
 use crate::tensor::Tensor;
 
-pub(super) fn add(blocks: &[Block], dump: &mut Dump) -> Result<(), ImportProblem> {
+pub(super) fn add(blocks: &[TextBlock], dump: &mut Dump) -> Result<(), ImportProblem> {
     dump.metadata.engine = Some("transformers".to_owned());
     let is_module =
         |name: &str| (name.contains('.') && !name.starts_with('.')) || name.starts_with("lm_head");

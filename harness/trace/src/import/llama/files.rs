@@ -7,9 +7,10 @@ use layerdiff_core::{Bytes, Precision};
 use layerdiff_model::GgufFile;
 use serde::Deserialize;
 
-use super::{Graph, Node, Source, add_graphs, declare_defaults, roundings};
+use super::graph::{GgmlGraph, GgmlNode, NodeInput};
+use super::{add_graphs, declare_defaults, roundings};
 use crate::import::dump::Dump;
-use crate::import::text::Block;
+use crate::import::text::TextBlock;
 use crate::tensor::{Tensor, checked_count};
 use crate::{ImportProblem, TraceError, Values};
 
@@ -17,29 +18,30 @@ use crate::{ImportProblem, TraceError, Values};
 const WIDEST_WARM_UP: usize = 2;
 
 /// The text of `llama-eval-callback` and `llama-debug`.
-pub(in crate::import) fn add_text(blocks: &[Block], dump: &mut Dump) -> Result<(), ImportProblem> {
+pub(in crate::import) fn add_text(blocks: &[TextBlock], dump: &mut Dump) -> Result<(), ImportProblem> {
     declare_defaults(dump);
-    let (mut graphs, mut latest) = (Vec::<Graph>::new(), HashMap::new());
+    let (mut graphs, mut latest) = (Vec::<GgmlGraph>::new(), HashMap::new());
     // A graph starts where the first block comes again, with the same op on the same operand.
     let (first_name, first_call) = (blocks[0].name, blocks[0].call.split('{').next());
     for block in blocks {
         let [ne3, ne2, ne1, ne0] = block.shape[..] else { continue };
         if graphs.is_empty() || (block.name == first_name && block.call.split('{').next() == first_call) {
-            graphs.push(Graph::default());
+            graphs.push(GgmlGraph::default());
             latest.clear();
         }
         let (op, operands) = block.call.split_once('(').unwrap_or_default();
         let names = operands.split('}').filter_map(|operand| operand.split_once('{'));
         let names = names.map(|(name, _)| name.trim_start_matches([',', ' ']));
         let sources =
-            names.map(|name| Source { name: name.to_owned(), node: latest.get(name).copied() }).collect();
-        let node = Node { name: block.name.to_owned(), op: op.to_owned(), ne: [ne0, ne1, ne2, ne3], sources };
+            names.map(|name| NodeInput { name: name.to_owned(), node: latest.get(name).copied() }).collect();
+        let node =
+            GgmlNode { name: block.name.to_owned(), op: op.to_owned(), ne: [ne0, ne1, ne2, ne3], sources };
         if let Some(graph) = graphs.last_mut().filter(|_| !node.ne.contains(&0)) {
             latest.insert(block.name, graph.nodes.len());
             graph.push(node, block.values(dump));
         }
     }
-    if is_warm_up(&Vec::from_iter(graphs.iter().map(Graph::tokens)), dump) {
+    if is_warm_up(&Vec::from_iter(graphs.iter().map(GgmlGraph::tokens)), dump) {
         graphs.remove(0);
         dump.import_info.notes.push("its first graph is llama.cpp's warm-up, and was left out".to_owned());
     }
@@ -60,7 +62,7 @@ fn is_warm_up(widths: &[usize], dump: &Dump) -> bool {
 }
 
 #[derive(Deserialize)]
-struct Line {
+struct IndexLine {
     step: usize,
     id: i64,
     name: String,
@@ -68,11 +70,11 @@ struct Line {
     backend: Option<String>,
     ne: [usize; 4],
     offset: Option<usize>,
-    src: Vec<Operand>,
+    src: Vec<IndexOperand>,
 }
 
 #[derive(Deserialize)]
-struct Operand {
+struct IndexOperand {
     id: i64,
     name: String,
     #[serde(rename = "type")]
@@ -81,9 +83,9 @@ struct Operand {
 
 /// A JSON line for each node, beside a file with the f32 values of all.
 pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) -> Result<(), ImportProblem> {
-    let (mut graphs, mut made) = (Vec::<Graph>::new(), HashMap::new());
+    let (mut graphs, mut made) = (Vec::<GgmlGraph>::new(), HashMap::new());
     let (mut allow, mut step) = (BTreeSet::new(), None);
-    for line in serde_json::Deserializer::from_slice(index).into_iter::<Line>() {
+    for line in serde_json::Deserializer::from_slice(index).into_iter::<IndexLine>() {
         let line = match line {
             Err(cause) if cause.is_eof() => {
                 dump.import_info.notes.push(format!("its index is cut short in line {}", cause.line()));
@@ -93,7 +95,7 @@ pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) 
                 .map_err(|cause| ImportProblem::IndexLine { line: cause.line(), cause: cause.to_string() })?,
         };
         if step.replace(line.step) != Some(line.step) {
-            graphs.push(Graph::default());
+            graphs.push(GgmlGraph::default());
             made.clear();
         }
         let (Some(graph), Some(count)) = (graphs.last_mut(), checked_count(&line.ne)) else { continue };
@@ -104,8 +106,9 @@ pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) 
         }
         let backend = line.backend.as_deref();
         allow.extend(line.src.iter().flat_map(|src| roundings::of(backend, &line.op, &src.name, &src.kind)));
-        let source = |operand: Operand| Source { name: operand.name, node: made.get(&operand.id).copied() };
-        let node = Node {
+        let source =
+            |operand: IndexOperand| NodeInput { name: operand.name, node: made.get(&operand.id).copied() };
+        let node = GgmlNode {
             name: line.name,
             op: line.op,
             ne: line.ne,

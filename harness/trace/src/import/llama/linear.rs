@@ -1,6 +1,6 @@
 //! The nodes of the gated delta layers of Qwen3-Next and Qwen3.5.
 
-use super::graph::{Node, Tap};
+use super::graph::{GgmlNode, NodeTap, maker};
 use crate::tensor::Tensor;
 
 /// The node that takes each of a layer's weights.
@@ -16,23 +16,23 @@ const BY_WEIGHT: [(&str, &str); 8] = [
 ];
 
 /// The layer and the role of the weight that a node takes.
-fn weight(node: &Node) -> Option<(&str, &str)> {
+fn weight(node: &GgmlNode) -> Option<(&str, &str)> {
     let mut names = node.sources.iter().filter_map(|source| source.name.strip_suffix(".weight"));
     names.find_map(|name| name.rsplit('#').next()?.strip_prefix("blk.")?.split_once('.'))
 }
 
 /// How the value heads of a graph are arranged.
 #[derive(Clone, Copy)]
-pub(super) enum Heads {
+pub(super) enum ValueHeads {
     /// As in transformers, where those that share a key head lie together.
     Grouped,
     /// The first of each key head, then the second of each. Qwen3.5's converter does this.
-    Dealt { keys: usize, values: usize, size: usize },
+    Interleaved { keys: usize, values: usize, size: usize },
 }
 
-impl Heads {
+impl ValueHeads {
     /// Nothing for another architecture, or for a dump that lacks the nodes that tell.
-    pub fn of(graph: &[Node]) -> Option<Self> {
+    pub fn of(graph: &[GgmlNode]) -> Option<Self> {
         let width = |role| {
             graph.iter().find(|node| weight(node).is_some_and(|own| own.1 == role)).map(|node| node.ne[0])
         };
@@ -41,12 +41,13 @@ impl Heads {
         }
         let (values, size) = (width("ssm_alpha")?, width("ssm_norm")?);
         let keys = width("ssm_conv1d")?.checked_div(size)?.checked_sub(values)? / 2;
-        (values > 0 && values.is_multiple_of(keys)).then_some(Self::Dealt { keys, values, size })
+        (values > 0 && values.is_multiple_of(keys)).then_some(Self::Interleaved { keys, values, size })
     }
 
     /// The `[rows, width]` of a tap, in transformers' order. Nothing if its width does not fit the heads.
     pub fn grouped(self, name: &str, tensor: Tensor) -> Option<Tensor> {
-        let (Self::Dealt { keys, values, size }, Some((_, tap))) = (self, name.split_once(".linear_attn."))
+        let (Self::Interleaved { keys, values, size }, Some((_, tap))) =
+            (self, name.split_once(".linear_attn."))
         else {
             return Some(tensor);
         };
@@ -66,17 +67,15 @@ impl Heads {
     }
 }
 
-pub(super) fn taps(graph: &[Node]) -> Vec<Tap> {
+pub(super) fn taps(graph: &[GgmlNode]) -> Vec<NodeTap> {
     let mut taps = Vec::new();
     for (index, node) in
         graph.iter().enumerate().filter(|(_, node)| node.op != "RESHAPE" && node.op != "VIEW")
     {
         let mut tap = |layer: &str, name: &str, at: Option<usize>, axis: usize| {
             let name = format!("model.layers.{layer}.linear_attn.{name}");
-            taps.extend(at.map(|at| Tap { name, node: at, rows: graph[at].ne[axis] }));
+            taps.extend(at.map(|at| NodeTap { name, node: at, rows: graph[at].ne[axis] }));
         };
-        let made_by =
-            |at: usize, operand: usize| graph[at].sources.get(operand)?.node.filter(|&source| source < at);
         if let Some(layer) = node.name.strip_prefix("conv_output_silu-") {
             tap(layer, "conv_act", Some(index), 1);
         }
@@ -85,8 +84,10 @@ pub(super) fn taps(graph: &[Node]) -> Vec<Tap> {
             tap(layer, name, Some(index), if role == "ssm_norm" { 2 } else { 1 });
         }
         match role {
-            "ssm_norm" => tap(layer, "norm:in", made_by(index, 0).and_then(|norm| made_by(norm, 0)), 2),
-            "ssm_out" => tap(layer, "norm", made_by(index, 1), 1),
+            "ssm_norm" => {
+                tap(layer, "norm:in", maker(graph, index, 0).and_then(|norm| maker(graph, norm, 0)), 2)
+            }
+            "ssm_out" => tap(layer, "norm", maker(graph, index, 1), 1),
             _ => {}
         }
     }

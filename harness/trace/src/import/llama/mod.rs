@@ -6,20 +6,22 @@ mod linear;
 mod pairing;
 mod projections;
 mod roundings;
+mod taps;
 
 use std::collections::BTreeMap;
 
 pub(super) use files::{add_index, add_results, add_text};
-use graph::{Node, Source, Tap, taps};
+use graph::{GgmlGraph, NodeInput, NodeTap};
 use layerdiff_model::split_layer;
-use pairing::Pairing;
+use pairing::RopePairing;
+use taps::taps;
 
 use super::dump::Dump;
+use crate::ImportProblem;
 use crate::tensor::Tensor;
-use crate::{ImportProblem, Values};
 
 /// Ops that only move values, and nodes that hold padding, have no token axis or are a step within an op.
-const PLUMBING_OPS: [&str; 15] = [
+const INTERNAL_OPS: [&str; 15] = [
     "CONCAT",
     "L2_NORM",
     "GATED_DELTA_NET",
@@ -36,7 +38,7 @@ const PLUMBING_OPS: [&str; 15] = [
     "ARGSORT",
     "FLASH_ATTN_EXT",
 ];
-const PLUMBING_NAMES: [&str; 13] = [
+const INTERNAL_NAMES: [&str; 13] = [
     "a_softplus",
     "beta_sigmoid",
     "ffn_moe_gate_up",
@@ -52,48 +54,38 @@ const PLUMBING_NAMES: [&str; 13] = [
     "per_layer_proj",
 ];
 
-/// One step's nodes, with the values of those that have them.
-#[derive(Default)]
-struct Graph {
-    nodes: Vec<Node>,
-    values: Vec<Option<Values>>,
-}
-
-impl Graph {
-    fn push(&mut self, node: Node, values: Option<Values>) {
-        self.nodes.push(node);
-        self.values.push(values);
-    }
-
+impl GgmlGraph {
+    /// The tokens of the step.
     fn tokens(&self) -> usize {
         let widest = taps(&self.nodes).iter().map(|tap| tap.rows).max();
         widest.or(self.nodes.first().map(|node| node.ne[1])).unwrap_or(1)
     }
 
     /// The known taps, those that the user maps, and then every other per-token node under its own name.
-    fn named(&self, dump: &Dump) -> Vec<Tap> {
+    fn named(&self, dump: &Dump) -> Vec<NodeTap> {
         let (known, tokens) = (taps(&self.nodes), self.tokens());
         let mut is_known = vec![false; self.nodes.len()];
         known.iter().for_each(|tap| is_known[tap.node] = true);
         for node in known.iter().map(|tap| &self.nodes[tap.node]) {
             // A product without its bias is part of the tap, and nothing to compare apart from it.
-            if let [Source { node: Some(product), .. }, bias] = &node.sources[..] {
+            if let [NodeInput { node: Some(product), .. }, bias] = &node.sources[..] {
                 is_known[*product] |= bias.name.ends_with(".bias");
             }
         }
-        let mut named: BTreeMap<String, Tap> = known.into_iter().map(|tap| (tap.name.clone(), tap)).collect();
+        let mut named: BTreeMap<String, NodeTap> =
+            known.into_iter().map(|tap| (tap.name.clone(), tap)).collect();
         for (index, node) in self.nodes.iter().enumerate() {
             let rows = match node.ne {
                 [_, _, rows, 1] | [_, rows, 1, 1] if rows == tokens => rows,
                 [_, 1, 1, 1] => 1,
                 _ => continue,
             };
-            let is_plumbing = PLUMBING_OPS.contains(&node.op.as_str())
+            let is_internal = INTERNAL_OPS.contains(&node.op.as_str())
                 || node.sources.iter().any(|source| source.name.ends_with(".ssm_a"))
-                || PLUMBING_NAMES.iter().any(|prefix| node.name.starts_with(prefix));
-            let own = (!is_known[index] && !is_plumbing).then(|| node.name.clone());
+                || INTERNAL_NAMES.iter().any(|prefix| node.name.starts_with(prefix));
+            let own = (!is_known[index] && !is_internal).then(|| node.name.clone());
             if let Some(name) = dump.options.mapped(&node.name).or(own) {
-                named.insert(name.clone(), Tap { name, node: index, rows });
+                named.insert(name.clone(), NodeTap { name, node: index, rows });
             }
         }
         named.into_values().collect()
@@ -106,14 +98,14 @@ pub(super) fn declare_defaults(dump: &mut Dump) {
     dump.metadata.allow = vec!["f16-activations".to_owned(), "f16-cache".to_owned()];
 }
 
-fn add_graphs(graphs: &[Graph], dump: &mut Dump) -> Result<(), ImportProblem> {
+fn add_graphs(graphs: &[GgmlGraph], dump: &mut Dump) -> Result<(), ImportProblem> {
     let pairing = graphs.iter().find_map(pairing::of);
     let ropes = graphs.iter().flat_map(|graph| &graph.nodes).filter(|node| node.op == "ROPE");
     let heads: BTreeMap<usize, usize> =
         ropes.filter_map(|node| Some((split_layer(&node.name)?.1, node.ne[0]))).collect();
     for (step, graph) in graphs.iter().enumerate() {
-        let (tokens, value_heads) = (graph.tokens(), linear::Heads::of(&graph.nodes));
-        for Tap { mut name, node, rows } in graph.named(dump) {
+        let (tokens, value_heads) = (graph.tokens(), linear::ValueHeads::of(&graph.nodes));
+        for NodeTap { mut name, node, rows } in graph.named(dump) {
             let Some(values) = graph.values[node].clone() else { continue };
             let mut tensor = Tensor { shape: graph.nodes[node].ne.to_vec(), values }.with_rows(rows);
             if name == graph.nodes[node].name {
@@ -127,8 +119,8 @@ fn add_graphs(graphs: &[Graph], dump: &mut Dump) -> Result<(), ImportProblem> {
                 let head =
                     split_layer(&name).and_then(|(_, layer, _)| heads.get(&layer).or(heads.values().next()));
                 match (pairing, head) {
-                    (Some(Pairing::Halves), _) => {}
-                    (Some(Pairing::Adjacent), Some(&head))
+                    (Some(RopePairing::Halves), _) => {}
+                    (Some(RopePairing::Adjacent), Some(&head))
                         if head % 2 == 0 && tensor.shape[1].is_multiple_of(head) =>
                     {
                         tensor.values = tensor.values.swapped(head / 2, 2, 1);
@@ -141,7 +133,7 @@ fn add_graphs(graphs: &[Graph], dump: &mut Dump) -> Result<(), ImportProblem> {
                     }
                 }
             }
-            match value_heads.unwrap_or(linear::Heads::Grouped).grouped(&name, tensor) {
+            match value_heads.unwrap_or(linear::ValueHeads::Grouped).grouped(&name, tensor) {
                 Some(tensor) => dump.add(step, &name, tensor)?,
                 None => dump.leave_out("its width is not that of the layer's heads", &name),
             }

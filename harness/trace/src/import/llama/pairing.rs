@@ -3,19 +3,19 @@
 //! Where llama.cpp rotates adjacent pairs and transformers pairs `i` with `i + head / 2`, the converter
 //! permutes the rows of q and k to match. A dump names neither the architecture nor the kind of RoPE.
 
-use super::Graph;
+use super::graph::GgmlGraph;
 
 /// Heads to look at. A text dump prints few, and a long one that is whole has millions.
 const MAX_HEADS: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Pairing {
+pub(super) enum RopePairing {
     Adjacent,
     Halves,
 }
 
 /// A rotation keeps the length of a pair, up to one factor for all. At position 0 it shows nothing.
-pub(super) fn of(graph: &Graph) -> Option<Pairing> {
+pub(super) fn of(graph: &GgmlGraph) -> Option<RopePairing> {
     graph.nodes.iter().enumerate().filter(|(_, node)| node.op == "ROPE").find_map(|(index, node)| {
         let (before, after) =
             (graph.values.get(node.sources.first()?.node?)?.as_ref()?, graph.values[index].as_ref()?);
@@ -32,7 +32,7 @@ pub(super) fn of(graph: &Graph) -> Option<Pairing> {
         let factor = sum(&|a, b| length(a) * length(b)) / size;
         let stretched = sum(&|a, b| (length(b) - factor * length(a)).powi(2));
         let moved = sum(&|a, b| length([b[0] - factor * a[0], b[1] - factor * a[1]]).powi(2));
-        let pairing = if stretched < 1e-3 * moved { Pairing::Adjacent } else { Pairing::Halves };
+        let pairing = if stretched < 1e-3 * moved { RopePairing::Adjacent } else { RopePairing::Halves };
         (pairs.len() > 1 && moved > 1e-3 * size).then_some(pairing)
     })
 }

@@ -1,6 +1,6 @@
 //! Projections that take more than one node: those with a scale, and q, k and v as one matrix.
 
-use super::graph::{Node, Tap};
+use super::graph::{GgmlNode, NodeTap, maker};
 
 /// The nodes that may stand between a node and the tensor that it stems from, without changing any value.
 const MOVES: [&str; 5] = ["VIEW", "CONT", "RESHAPE", "REPEAT", "GET_ROWS"];
@@ -8,19 +8,14 @@ const MOVES: [&str; 5] = ["VIEW", "CONT", "RESHAPE", "REPEAT", "GET_ROWS"];
 const PARTS: [(&str, &str); 4] =
     [("Qcur", "q_proj"), ("Qcur_full", "q_proj"), ("Kcur", "k_proj"), ("Vcur", "v_proj")];
 
-/// The node that made an operand of node `at`.
-fn maker(graph: &[Node], at: usize, operand: usize) -> Option<usize> {
-    graph[at].sources.get(operand)?.node.filter(|&source| source < at)
-}
-
 /// Node `at`, and the nodes that its values were moved from, latest first.
-fn origins(graph: &[Node], at: usize) -> impl Iterator<Item = usize> {
+fn origins(graph: &[GgmlNode], at: usize) -> impl Iterator<Item = usize> {
     let earlier = |&at: &usize| maker(graph, at, 0).filter(|_| MOVES.contains(&graph[at].op.as_str()));
     std::iter::successors(Some(at), earlier)
 }
 
 /// Taps the parts of each `attn_qkv` that holds attention's three projections.
-pub(super) fn split_fused(graph: &[Node], taps: &mut Vec<Tap>) {
+pub(super) fn split_fused(graph: &[GgmlNode], taps: &mut Vec<NodeTap>) {
     for (index, node) in graph.iter().enumerate() {
         let Some((name, layer)) =
             node.name.rsplit_once('-').filter(|(_, layer)| layer.parse::<usize>().is_ok())
@@ -36,13 +31,13 @@ pub(super) fn split_fused(graph: &[Node], taps: &mut Vec<Tap>) {
                 format!("model.layers.{layer}.linear_attn."),
             );
             taps.retain(|tap| tap.name != name && !tap.name.starts_with(&other));
-            taps.push(Tap { name, node: index, rows: whole.ne[1] });
+            taps.push(NodeTap { name, node: index, rows: whole.ne[1] });
         }
     }
 }
 
 /// Where a product is multiplied by its matrix's `.scale`, the tap moves on to that, and the product is `.unscaled`.
-pub(super) fn follow_scales(graph: &[Node], taps: &mut Vec<Tap>) {
+pub(super) fn follow_scales(graph: &[GgmlNode], taps: &mut Vec<NodeTap>) {
     for (index, node) in graph.iter().enumerate().filter(|(_, node)| node.op == "MUL") {
         // Each token's scales are picked from those of all experts.
         let picked = maker(graph, index, 1).into_iter().flat_map(|factor| origins(graph, factor));
@@ -54,9 +49,9 @@ pub(super) fn follow_scales(graph: &[Node], taps: &mut Vec<Tap>) {
             continue;
         };
         // Gemma 4's scale on the experts' results is one on their weights in transformers.
-        let is_scaled = |tap: &&mut Tap| tap.node == product && !tap.name.ends_with(".switch_glu");
+        let is_scaled = |tap: &&mut NodeTap| tap.node == product && !tap.name.ends_with(".switch_glu");
         if let Some(tap) = taps.iter_mut().find(is_scaled) {
-            let unscaled = Tap { name: format!("{}.unscaled", tap.name), ..tap.clone() };
+            let unscaled = NodeTap { name: format!("{}.unscaled", tap.name), ..tap.clone() };
             tap.node = index;
             taps.push(unscaled);
         }

@@ -4,7 +4,7 @@ use layerdiff_core::GgmlType;
 
 /// The backends that differ in what they round.
 #[derive(Clone, Copy, PartialEq)]
-enum Backend {
+enum GgmlBackend {
     Cpu,
     Metal,
     /// CUDA, and the others. They are taken to round as coarsely as it does.
@@ -16,17 +16,17 @@ enum Backend {
 /// `backend` is ggml's name for it. An index that names none comes from a CPU.
 pub(super) fn of(backend: Option<&str>, op: &str, name: &str, kind: &str) -> Vec<&'static str> {
     let backend = match backend {
-        None | Some("CPU") => Backend::Cpu,
-        Some("Metal" | "MTL") => Backend::Metal,
-        Some(_) => Backend::OtherGpu,
+        None | Some("CPU") => GgmlBackend::Cpu,
+        Some("Metal" | "MTL") => GgmlBackend::Metal,
+        Some(_) => GgmlBackend::OtherGpu,
     };
     let Some(kind) = GgmlType::from_name(kind) else { return Vec::new() };
     match (op, backend) {
         _ if name.starts_with("cache_") => cache(backend, op, name.starts_with("cache_v"), kind.name),
         // The CPU looks GELU up in a table of f16.
-        ("GELU" | "GEGLU", Backend::Cpu) => vec!["f16-activations"],
+        ("GELU" | "GEGLU", GgmlBackend::Cpu) => vec!["f16-activations"],
         // The GPUs' kernels are compiled with fast-math.
-        ("ROPE", Backend::Metal | Backend::OtherGpu) => vec!["approximate-sin-cos"],
+        ("ROPE", GgmlBackend::Metal | GgmlBackend::OtherGpu) => vec!["approximate-sin-cos"],
         ("MUL_MAT" | "MUL_MAT_ID", _) => {
             matmul(backend, kind.name, kind.block_values > 1, name.ends_with(".weight"))
         }
@@ -34,22 +34,22 @@ pub(super) fn of(backend: Option<&str>, op: &str, name: &str, kind: &str) -> Vec
     }
 }
 
-fn matmul(backend: Backend, kind: &str, is_quantized: bool, is_weight: bool) -> Vec<&'static str> {
+fn matmul(backend: GgmlBackend, kind: &str, is_quantized: bool, is_weight: bool) -> Vec<&'static str> {
     match (backend, kind) {
         (_, "BF16") => vec!["bf16-activations"],
-        (Backend::Cpu | Backend::Metal, "F16") => vec!["f16-activations"],
-        (Backend::OtherGpu, "F16") => vec!["f16-activations", "f16-accumulation"],
-        (Backend::Cpu, _) if is_quantized => vec!["int8-activations"],
+        (GgmlBackend::Cpu | GgmlBackend::Metal, "F16") => vec!["f16-activations"],
+        (GgmlBackend::OtherGpu, "F16") => vec!["f16-activations", "f16-accumulation"],
+        (GgmlBackend::Cpu, _) if is_quantized => vec!["int8-activations"],
         // Cards without integer kernels for a type or a width dequantize to f16.
-        (Backend::OtherGpu, _) if is_quantized => vec!["int8-activations", "f16-accumulation"],
+        (GgmlBackend::OtherGpu, _) if is_quantized => vec!["int8-activations", "f16-accumulation"],
         // Metal stages both operands as half, and has no 8-bit activations.
-        (Backend::Metal, _) if is_weight => vec!["f16-activations"],
-        (Backend::OtherGpu, "F32") if is_weight => vec!["tf32"],
+        (GgmlBackend::Metal, _) if is_weight => vec!["f16-activations"],
+        (GgmlBackend::OtherGpu, "F32") if is_weight => vec!["tf32"],
         _ => Vec::new(),
     }
 }
 
-fn cache(backend: Backend, op: &str, holds_values: bool, kind: &str) -> Vec<&'static str> {
+fn cache(backend: GgmlBackend, op: &str, holds_values: bool, kind: &str) -> Vec<&'static str> {
     let stored = match kind {
         "F32" => None,
         "F16" => Some("f16-cache"),
@@ -59,9 +59,9 @@ fn cache(backend: Backend, op: &str, holds_values: bool, kind: &str) -> Vec<&'st
     };
     let is_flash = op == "FLASH_ATTN_EXT";
     // A GPU attends in f16 or TF32, whatever the cache holds.
-    let attends_in_f16 = (is_flash || op == "MUL_MAT") && (kind == "F16" || backend != Backend::Cpu);
+    let attends_in_f16 = (is_flash || op == "MUL_MAT") && (kind == "F16" || backend != GgmlBackend::Cpu);
     let sums_in_f16 =
-        attends_in_f16 && holds_values && (is_flash || backend == Backend::OtherGpu && kind == "F16");
+        attends_in_f16 && holds_values && (is_flash || backend == GgmlBackend::OtherGpu && kind == "F16");
     let computed = [(attends_in_f16, "f16-attention"), (sums_in_f16, "f16-attention-sums")];
     stored.into_iter().chain(computed.into_iter().filter_map(|(does, name)| does.then_some(name))).collect()
 }

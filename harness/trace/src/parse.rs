@@ -1,0 +1,105 @@
+//! Makes a trace of tensors that have the keys of the trace format.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use layerdiff_core::{Schedule, Step};
+use layerdiff_model::{StoredTensor, TensorFile};
+use safetensors::Dtype;
+
+use crate::format::{ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, MAX_REVISITED, UNMODELLED_KEY, VERSION_KEY};
+use crate::heads::{UnknownOrder, put_tokens_first};
+use crate::integers::integers;
+use crate::non_finite::in_tensor;
+use crate::{MAX_TOKENS, Metadata, Trace, TraceError, TraceProblem, Values};
+
+impl Trace {
+    /// Reads tensors that have the keys of the trace format. `path` names them in errors.
+    pub fn from_tensors(path: &Path, file: TensorFile) -> Result<Self, TraceError> {
+        Self::parse(path, file).map_err(|problem| TraceError::Invalid { path: path.to_owned(), problem })
+    }
+
+    fn parse(path: &Path, mut file: TensorFile) -> Result<Self, TraceProblem> {
+        let metadata = read_metadata(&file.metadata)?;
+        let schedule = take_schedule(&mut file.tensors)?;
+        let mut trace = Self::empty(path, metadata, schedule);
+        trace.import_info.unmodelled = file.metadata.remove(UNMODELLED_KEY);
+        for (key, tensor) in file.tensors {
+            let Some((step, name)) =
+                key.split_once('/').and_then(|(step, name)| Some((step.parse().ok()?, name)))
+            else {
+                let non_finite = in_tensor(&tensor);
+                if tensor.precision().is_some() || tensor.dtype == Dtype::F64 || non_finite.is_some() {
+                    trace.import_info.set_aside("its key has no step; name it STEP/TAP", &key, non_finite);
+                }
+                continue;
+            };
+            if step >= trace.spans.len() {
+                return Err(TraceProblem::NoTokens(trace.spans.len()));
+            }
+            let narrowed = (tensor.dtype == Dtype::F64).then(|| Values::of(&tensor)?.stored(&tensor.shape));
+            if let Some(first) = trace.insert(step, name, narrowed.flatten().unwrap_or(tensor)) {
+                return Err(TraceProblem::Duplicate { first: format!("{step}/{first}"), second: key });
+            }
+        }
+        trace.order_heads();
+        Ok(trace)
+    }
+
+    /// A wrong guess at the order would make a healthy op look wrong, so such a tap is set aside.
+    fn order_heads(&mut self) {
+        let unordered = self.taps.extract_if(.., |name, tap| {
+            put_tokens_first(name, &mut tap.by_step, &self.schedule) == Err(UnknownOrder)
+        });
+        for (_, tap) in unordered {
+            self.import_info.set_aside(
+                UnknownOrder::REASON,
+                &tap.name,
+                tap.by_step.values().find_map(in_tensor),
+            );
+        }
+    }
+}
+
+fn read_metadata(header: &BTreeMap<String, String>) -> Result<Metadata, TraceProblem> {
+    if let Some(version) = header.get(VERSION_KEY)
+        && !version.parse().is_ok_and(|version: u32| (1..=FORMAT_VERSION).contains(&version))
+    {
+        return Err(TraceProblem::Version(version.clone()));
+    }
+    let allow = header.get(ALLOW_KEY).into_iter().flat_map(|list| list.split(',')).map(str::trim);
+    let allow = allow.filter(|name| !name.is_empty()).map(str::to_owned).collect();
+    Ok(Metadata { engine: header.get(ENGINE_KEY).cloned(), allow })
+}
+
+/// Takes the tokens and positions of every step out of `tensors`.
+fn take_schedule(tensors: &mut BTreeMap<String, StoredTensor>) -> Result<Schedule, TraceProblem> {
+    let mut schedule = Schedule::default();
+    for step in 0.. {
+        let key = format!("{step}/tokens");
+        let Some(tokens) = tensors.remove(&key) else { break };
+        let tokens = integers(&key, &tokens)?;
+        let key = format!("{step}/positions");
+        let Some(positions) = tensors.remove(&key) else {
+            schedule.push(&tokens);
+            continue;
+        };
+        let positions = integers(&key, &positions)?;
+        let step = Step { start: positions[0] as usize, tokens };
+        if !step.positions().eq(positions.iter().map(|&position| position as usize)) {
+            return Err(TraceProblem::Positions { key, tokens: step.tokens.len() });
+        }
+        schedule.steps.push(step);
+    }
+    let rows = schedule.rows();
+    let rollbacks = schedule.steps.windows(2).filter(|pair| pair[1].start < pair[0].positions().end);
+    if schedule.steps.is_empty() {
+        Err(TraceProblem::NoTokens(0))
+    } else if rows > MAX_TOKENS {
+        Err(TraceProblem::TooManyTokens)
+    } else if rollbacks.map(|pair| pair[1].start.min(rows)).sum::<usize>() > MAX_REVISITED {
+        Err(TraceProblem::TooManyRollbacks)
+    } else {
+        Ok(schedule)
+    }
+}
