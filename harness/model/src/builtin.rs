@@ -9,9 +9,9 @@ use layerdiff_core::Precision;
 use safetensors::Dtype;
 use serde_json::json;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Quantization};
 use crate::config::Config;
-use crate::{Graph, ModelError, StoredTensor, family};
+use crate::{Graph, Result, StoredTensor, family};
 
 pub const NAME: &str = "built-in";
 
@@ -32,7 +32,7 @@ const PROJECTION_DIVISOR: f32 = 2048.0;
 /// Embeddings of about 0.3: small enough for the first norm's epsilon to show.
 const EMBEDDING_DIVISOR: f32 = 512.0;
 
-pub fn graph() -> Result<Graph, ModelError> {
+pub fn graph() -> Result<Graph> {
     let config = json!({
         "model_type": "qwen3",
         "vocab_size": VOCABULARY,
@@ -52,7 +52,7 @@ pub fn graph() -> Result<Graph, ModelError> {
     });
     let origin = Path::new(NAME);
     let config = Config::parse(origin, &config.to_string())?;
-    let mut checkpoint = Checkpoint::new(origin, &config)?;
+    let mut checkpoint = Checkpoint::new(origin, Quantization::read(&config)?);
     for (name, tensor) in tensors() {
         checkpoint.insert(origin, name, tensor)?;
     }

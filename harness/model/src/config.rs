@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use crate::{ModelError, map_file};
+use crate::{ModelError, Result, map_file};
 
 /// Far above any real width, and small enough that a product of two cannot overflow.
-const LARGEST_SIZE: u64 = i32::MAX as u64;
+const MAX_SIZE: u64 = i32::MAX as u64;
 /// Four times the largest tokenizers, and more for any config, index or template.
-const LARGEST_FILE: u64 = 128 << 20;
+const MAX_FILE_BYTES: u64 = 128 << 20;
 /// How much of a value an error message quotes.
 const QUOTED_CHARS: usize = 80;
 
@@ -24,23 +24,23 @@ pub struct Config {
     values: Map<String, Value>,
 }
 
-pub fn read_text(path: &Path) -> Result<String, ModelError> {
+pub fn read_text(path: &Path) -> Result<String> {
     let read = || match path.metadata()?.len() {
-        ..=LARGEST_FILE => String::from_utf8(map_file(path)?.to_vec()).map_err(io::Error::other),
+        ..=MAX_FILE_BYTES => String::from_utf8(map_file(path)?.to_vec()).map_err(io::Error::other),
         _ => Err(io::Error::other(format!(
             "it is larger than {} MiB, unlike any real one",
-            LARGEST_FILE >> 20
+            MAX_FILE_BYTES >> 20
         ))),
     };
     read().map_err(|cause| ModelError::Io { path: path.to_owned(), cause })
 }
 
 impl Config {
-    pub fn read(path: &Path) -> Result<Self, ModelError> {
+    pub fn read(path: &Path) -> Result<Self> {
         Self::parse(path, &read_text(path)?)
     }
 
-    pub fn parse(path: &Path, json: &str) -> Result<Self, ModelError> {
+    pub fn parse(path: &Path, json: &str) -> Result<Self> {
         let path = path.to_owned();
         match serde_json::from_str(json) {
             Ok(values) => Ok(Self { path, prefix: String::new(), values }),
@@ -101,7 +101,7 @@ impl Config {
         key: &str,
         expected: &str,
         convert: impl FnOnce(&'a Value) -> Option<T>,
-    ) -> Result<Option<T>, ModelError> {
+    ) -> Result<Option<T>> {
         self.value(key).map(|value| convert(value).ok_or_else(|| self.invalid(key, expected))).transpose()
     }
 
@@ -109,42 +109,42 @@ impl Config {
     pub fn required<'a, T>(
         &'a self,
         key: &str,
-        read: impl FnOnce(&'a Self, &str) -> Result<Option<T>, ModelError>,
-    ) -> Result<T, ModelError> {
+        read: impl FnOnce(&'a Self, &str) -> Result<Option<T>>,
+    ) -> Result<T> {
         read(self, key)?.ok_or_else(|| self.invalid(key, "given"))
     }
 
-    pub fn flag(&self, key: &str) -> Result<Option<bool>, ModelError> {
+    pub fn flag(&self, key: &str) -> Result<Option<bool>> {
         self.typed(key, "true or false", Value::as_bool)
     }
 
-    pub fn text(&self, key: &str) -> Result<Option<&str>, ModelError> {
+    pub fn text(&self, key: &str) -> Result<Option<&str>> {
         self.typed(key, "a string", Value::as_str)
     }
 
-    pub fn size(&self, key: &str) -> Result<Option<usize>, ModelError> {
-        self.whole(key, 1, LARGEST_SIZE)
+    pub fn size(&self, key: &str) -> Result<Option<usize>> {
+        self.whole(key, 1, MAX_SIZE)
     }
 
-    pub fn whole(&self, key: &str, least: u64, most: u64) -> Result<Option<usize>, ModelError> {
+    pub fn whole(&self, key: &str, least: u64, most: u64) -> Result<Option<usize>> {
         self.typed(key, &format!("a whole number from {least} to {most}"), |value| {
             value.as_u64().filter(|number| (least..=most).contains(number))?.try_into().ok()
         })
     }
 
     /// Engines hold settings in f32, so a number that it cannot hold makes no sense.
-    pub fn positive(&self, key: &str) -> Result<Option<f64>, ModelError> {
+    pub fn positive(&self, key: &str) -> Result<Option<f64>> {
         self.typed(key, "a positive number that f32 can hold", |value| {
             value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal())
         })
     }
 
     /// A [`positive`](Self::positive) number, where 0 stands for "not given".
-    pub fn nonzero(&self, key: &str) -> Result<Option<f64>, ModelError> {
+    pub fn nonzero(&self, key: &str) -> Result<Option<f64>> {
         if self.value(key).and_then(Value::as_f64) == Some(0.0) { Ok(None) } else { self.positive(key) }
     }
 
-    pub fn object(&self, key: &str) -> Result<Option<Self>, ModelError> {
+    pub fn object(&self, key: &str) -> Result<Option<Self>> {
         Ok(self.typed(key, "an object", Value::as_object)?.map(|values| Self {
             path: self.path.clone(),
             prefix: format!("{}{key}.", self.prefix),
@@ -153,7 +153,7 @@ impl Config {
     }
 
     /// Refuses any value of `key` but null and `neutral`, the one that changes nothing.
-    pub fn refuse_unless(&self, key: &str, neutral: &Value) -> Result<(), ModelError> {
+    pub fn refuse_unless(&self, key: &str, neutral: &Value) -> Result<()> {
         // As JSON values, 1 and 1.0 differ.
         let is_neutral = |value: &Value| {
             value == neutral || neutral.as_f64().is_some_and(|number| value.as_f64() == Some(number))

@@ -3,14 +3,14 @@
 use layerdiff_core::Op;
 use serde_json::Value;
 
-use crate::builder::{Builder, input_of};
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::Quantization;
+use crate::components::{Builder, CommonSettings, EMBEDDING, input_of};
 use crate::config::Config;
-use crate::source::Source;
+use crate::family::Family;
+use crate::source::CheckpointSource;
 use crate::{Graph, Model, ModelError, NodeId, family, folder};
 
 const LAYER_IDS: &str = "eagle_aux_hidden_state_layer_ids";
-const EMBEDDING: &str = "model.embed_tokens";
 /// Settings of later variants, which add norms.
 const UNIMPLEMENTED: [&str; 3] = ["fc_norm", "norm_before_fc", "norm_output"];
 
@@ -41,28 +41,27 @@ pub struct Eagle3 {
 impl Eagle3 {
     /// Opens a head's folder or, with the `hub` feature, its Hugging Face id.
     pub fn open(spec: &str, target: &Model) -> Result<Self, ModelError> {
-        let (source, target) = (Source::find(spec)?, target.graph());
+        let (source, target) = (CheckpointSource::find(spec)?, target.graph());
         let config = folder::config(source.folder())?;
         UNIMPLEMENTED.iter().try_for_each(|key| config.refuse_unless(key, &Value::Bool(false)))?;
         let layer_config = config.object("transformer_layer_config")?.unwrap_or_else(|| config.clone());
-        let decoder = family::read(&layer_config)?;
-        let [layer] = &decoder.layers[..] else {
+        let Family { common, forward } = family::read(&layer_config)?;
+        if common.layers != 1 {
             return Err(layer_config.invalid("num_hidden_layers", "1 in an EAGLE-3 head"));
-        };
-        let (hidden, norm) = (decoder.hidden, decoder.norm);
-        let captured = captured(&config, target)?;
-        let mut checkpoint = Checkpoint::new(source.folder(), &config)?;
-        source.map_weights(&mut checkpoint)?;
+        }
+        let (hidden, captured) = (common.hidden, captured(&config, target)?);
+        let checkpoint = source.map_weights(Quantization::read(&config)?)?;
         let module =
             if checkpoint.has("midlayer.hidden_norm.weight") { "midlayer" } else { "model.layers.0" };
         let path = |child: &str| format!("{module}.{child}");
-        let mut graph = Builder::new(checkpoint);
+        let mut graph = Builder::new(checkpoint, CommonSettings { vocabulary: target.vocabulary, ..common });
 
-        let features = graph.input(&input_of("fc"), captured.iter().map(|&id| target.nodes[id].width).sum());
+        let width = captured.iter().map(|&id| target.nodes[id].width).sum();
+        let features = graph.op(&input_of("fc"), Op::Input { width }, &[]);
         graph.linear("fc", features, hidden, false)?;
         graph.end_block(None, &["fc"])?;
 
-        let state = graph.input(&input_of(module), hidden);
+        let state = graph.op(&input_of(module), Op::Input { width: hidden }, &[]);
         let table = match &target.nodes[0].op {
             Op::Embed(table)
                 if !graph.checkpoint.has(&format!("{EMBEDDING}.weight")) && table.columns() == hidden =>
@@ -72,21 +71,19 @@ impl Eagle3 {
             _ => graph.checkpoint.matrix(EMBEDDING, target.vocabulary, hidden)?,
         };
         let embedded = graph.op(EMBEDDING, Op::Embed(table), &[]);
-        let halves = [
-            graph.norm(&path("input_layernorm"), embedded, hidden, norm)?,
-            graph.norm(&path("hidden_norm"), state, hidden, norm)?,
-        ];
+        let halves =
+            [graph.norm(&path("input_layernorm"), embedded)?, graph.norm(&path("hidden_norm"), state)?];
         graph.end_block(None, &[])?;
 
-        let joined = graph.input(&input_of(&path("self_attn")), 2 * hidden);
-        let (branch, _) = decoder.attention(&mut graph, &path("self_attn"), &layer.attention, joined, &[])?;
+        let joined = graph.op(&input_of(&path("self_attn")), Op::Input { width: 2 * hidden }, &[]);
+        let branch = forward.attention(&mut graph, &path("self_attn"), 0, joined)?;
         let residual = if config.flag("norm_before_residual")? == Some(true) { halves[1] } else { state };
         let second_norm = path("post_attention_layernorm");
         let x = graph.op(&input_of(&second_norm), Op::Add, &[residual, branch]);
-        let normed = graph.norm(&second_norm, x, hidden, norm)?;
-        let branch = decoder.mlp(&mut graph, &path("mlp"), None, layer.intermediate, normed)?;
+        let normed = graph.norm(&second_norm, x)?;
+        let branch = graph.mlp(&path("mlp"), None, common.intermediate, normed)?;
         let output = graph.op(module, Op::Add, &[x, branch]);
-        let normed = graph.norm("model.norm", output, hidden, norm)?;
+        let normed = graph.norm("model.norm", output)?;
         let drafted = config.size("draft_vocab_size")?.unwrap_or(target.vocabulary);
         graph.linear("lm_head", normed, drafted, false)?;
         graph.end_block(Some(0), &[module, "model.norm", "lm_head"])?;
@@ -103,14 +100,7 @@ impl Eagle3 {
             graph.checkpoint.integers("d2t", drafted, target_id)?
         };
         let captures = captured.iter().map(|&id| target.nodes[id].name().to_owned()).collect();
-        Ok(Self {
-            name: spec.to_owned(),
-            graph: graph.finish(target.vocabulary),
-            captures,
-            halves,
-            output,
-            target_ids,
-        })
+        Ok(Self { name: spec.to_owned(), graph: graph.finish(), captures, halves, output, target_ids })
     }
 }
 

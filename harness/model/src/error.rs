@@ -2,8 +2,10 @@
 
 use std::path::PathBuf;
 
-use crate::TensorFileError;
-use crate::gguf::file::GgufError;
+use crate::{GgufError, TensorFileError};
+
+/// What the crate's own functions give.
+pub type Result<T> = std::result::Result<T, ModelError>;
 
 /// Why a model or its tokenizer cannot be used. Each message is one line.
 #[derive(Debug, thiserror::Error)]

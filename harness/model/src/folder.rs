@@ -3,16 +3,16 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Quantization};
 use crate::config::Config;
-use crate::{ModelError, TensorFile, map_file};
+use crate::{ModelError, Result, TensorFile, map_file};
 
 pub const CONFIG: &str = "config.json";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 
 /// The folder that a user means by `path`, which may also be its config, its index or its weights.
-pub fn containing(path: &Path) -> Result<PathBuf, ModelError> {
+pub fn containing(path: &Path) -> Result<PathBuf> {
     if path.is_dir() {
         return Ok(path.to_owned());
     }
@@ -26,25 +26,26 @@ pub fn containing(path: &Path) -> Result<PathBuf, ModelError> {
     Err(ModelError::NotAFolder { path: path.to_owned() })
 }
 
-pub fn config(folder: &Path) -> Result<Config, ModelError> {
+pub fn config(folder: &Path) -> Result<Config> {
     Config::read(&existing(folder, CONFIG)?)
 }
 
 /// Maps the weights. Other `.safetensors` files in the folder, such as traces, are never opened.
-pub fn map_weights(folder: &Path, checkpoint: &mut Checkpoint) -> Result<(), ModelError> {
+pub fn map_weights(folder: &Path, quantization: Option<Quantization>) -> Result<Checkpoint> {
+    let mut checkpoint = Checkpoint::new(folder, quantization);
     for file in weight_files(folder)? {
         let path = existing(folder, &file)?;
         for (name, tensor) in TensorFile::open(&path)?.tensors {
             checkpoint.insert(&path, name, tensor)?;
         }
     }
-    Ok(())
+    Ok(checkpoint)
 }
 
 /// The single file of weights, or else the shards that the index names, or else those that the folder has.
 ///
 /// Conversions often keep their source's index, which then names files that they never had.
-pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>, ModelError> {
+pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
     let single = || [WEIGHTS.to_owned()].into();
     if folder.join(WEIGHTS).is_file() {
         return Ok(single());
@@ -99,7 +100,7 @@ impl<'a> ShardName<'a> {
 }
 
 /// The shards that the folder's index names.
-pub fn indexed_files(folder: &Path) -> Result<BTreeSet<String>, ModelError> {
+pub fn indexed_files(folder: &Path) -> Result<BTreeSet<String>> {
     let places = Config::read(&folder.join(INDEX))?.required("weight_map", Config::object)?;
     let shard_of = |tensor| {
         let shard = places.required(tensor, Config::text)?;
@@ -111,7 +112,7 @@ pub fn indexed_files(folder: &Path) -> Result<BTreeSet<String>, ModelError> {
     places.keys().map(shard_of).collect()
 }
 
-fn existing(folder: &Path, file: &str) -> Result<PathBuf, ModelError> {
+fn existing(folder: &Path, file: &str) -> Result<PathBuf> {
     let missing = || ModelError::MissingFile { folder: folder.to_owned(), file: file.to_owned() };
     Some(folder.join(file)).filter(|path| path.is_file()).ok_or_else(missing)
 }

@@ -7,18 +7,14 @@
 //!
 //! The feature `hub` opens models by their Hugging Face id, and `text` adds tokenizers and chat templates.
 
-mod builder;
 mod builtin;
-#[cfg(feature = "text")]
-mod byte_level;
-#[cfg(feature = "text")]
-mod chat;
 mod checkpoint;
+mod components;
 mod config;
-mod decoder;
 mod eagle;
 mod error;
 mod family;
+mod file;
 mod folder;
 mod gguf;
 mod graph;
@@ -27,24 +23,23 @@ mod hub;
 mod model;
 mod modules;
 mod names;
-mod order;
-mod quantization;
-mod rope;
 mod source;
-mod tensor_file;
+mod stored;
 #[cfg(feature = "text")]
 mod tokenizer;
 
 pub use checkpoint::{Stored, StoredWeight};
 pub use eagle::Eagle3;
 pub use error::ModelError;
-pub use gguf::file::{GgufError, GgufFile, MAGIC as GGUF_MAGIC};
-pub use gguf::names::{LAYER_MODULES, MODEL_MODULES};
+use error::Result;
+pub use file::gguf::{GgufError, GgufFile, MAGIC as GGUF_MAGIC};
+pub use file::mapping::{map_file, refuse_lfs_pointer};
+pub use file::safetensors::{StoredTensor, TensorFile, TensorFileError, dtype_of};
 pub use graph::{Block, Graph, Node, NodeId};
 pub use model::Model;
 pub use modules::{Module, Modules};
-pub use names::canonical_path;
-pub use order::{graph_order, kind_of, layer_of, split_layer};
-pub use tensor_file::{StoredTensor, TensorFile, TensorFileError, dtype_of, map_file, refuse_lfs_pointer};
+pub use names::canonical::canonical_path;
+pub use names::gguf::{LAYER_MODULES, MODEL_MODULES};
+pub use names::order::{graph_order, kind_of, layer_of, split_layer};
 #[cfg(feature = "text")]
 pub use tokenizer::Tokenizer;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::Quantization;
 use crate::source::Location;
 use crate::{Graph, ModelError, builtin, family, folder, gguf};
 
@@ -28,24 +28,20 @@ impl Model {
             Location::Checkpoint(source) => source,
             Location::Gguf(shard) => {
                 let (graph, first) = gguf::open(&shard)?;
-                return Ok(Self { location: Some(Location::Gguf(first)), ..Self::new(spec, graph) });
+                return Ok(Self::new(spec, Some(Location::Gguf(first)), graph));
             }
         };
         // The config is read first, so that no weights are fetched for a model that it rules out.
         let config = folder::config(source.folder())?;
-        let decoder = family::read(&config)?;
-        let mut checkpoint = Checkpoint::new(source.folder(), &config)?;
-        source.map_weights(&mut checkpoint)?;
-        Ok(Self {
-            location: Some(Location::Checkpoint(source)),
-            ..Self::new(spec, decoder.graph(checkpoint)?)
-        })
+        let family = family::read(&config)?;
+        let graph = family.graph(source.map_weights(Quantization::read(&config)?)?)?;
+        Ok(Self::new(spec, Some(Location::Checkpoint(source)), graph))
     }
 
-    fn new(name: &str, graph: Graph) -> Self {
+    fn new(name: &str, location: Option<Location>, graph: Graph) -> Self {
         Self {
             name: name.to_owned(),
-            location: None,
+            location,
             graph,
             #[cfg(feature = "text")]
             tokenizer: Default::default(),
@@ -55,7 +51,7 @@ impl Model {
     /// A small 4-bit Qwen3 that needs no files. Its weights are the same on every platform.
     pub fn builtin() -> Self {
         let graph = builtin::graph().expect("the built-in weights fit the built-in config");
-        Self::new(builtin::NAME, graph)
+        Self::new(builtin::NAME, None, graph)
     }
 
     /// The name under which it was opened.
@@ -79,13 +75,11 @@ impl Model {
     /// Its tokenizer, which the first call reads, after downloading it if need be.
     #[cfg(feature = "text")]
     pub fn tokenizer(&self) -> Result<crate::Tokenizer, ModelError> {
-        let tokenizer = self.tokenizer.get().cloned().map_or_else(|| self.read_tokenizer(), Ok)?;
-        Ok(self.tokenizer.get_or_init(|| tokenizer).clone())
-    }
-
-    #[cfg(feature = "text")]
-    fn read_tokenizer(&self) -> Result<crate::Tokenizer, ModelError> {
+        if let Some(known) = self.tokenizer.get() {
+            return Ok(known.clone());
+        }
         let missing = || ModelError::NoTokenizer { model: self.name.clone() };
-        self.location.as_ref().ok_or_else(missing)?.tokenizer(&self.name)
+        let tokenizer = crate::Tokenizer::read(self.location.as_ref().ok_or_else(missing)?, &self.name)?;
+        Ok(self.tokenizer.get_or_init(|| tokenizer).clone())
     }
 }

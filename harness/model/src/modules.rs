@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use layerdiff_core::Weight;
 
-use crate::checkpoint::Checkpoint;
-use crate::source::Source;
+use crate::checkpoint::{Checkpoint, Quantization};
+use crate::source::CheckpointSource;
 use crate::{ModelError, folder};
 
 /// The tensors that a checkpoint holds for one module.
@@ -33,14 +33,13 @@ pub struct Modules {
 impl Modules {
     /// Takes what [`Model::open`](crate::Model::open) takes.
     pub fn open(spec: &str) -> Result<Self, ModelError> {
-        let source = Source::find(spec)?;
+        let source = CheckpointSource::find(spec)?;
         let config = folder::config(source.folder())?;
-        let mut checkpoint = match Checkpoint::new(source.folder(), &config) {
+        let mut checkpoint = source.map_weights(match Quantization::read(&config) {
             // Another library's quantization leaves the norms, at least, as they were.
-            Err(ModelError::Unsupported { .. }) => Checkpoint::unquantized(source.folder()),
+            Err(ModelError::Unsupported { .. }) => None,
             other => other?,
-        };
-        source.map_weights(&mut checkpoint)?;
+        })?;
 
         let mut tensors = BTreeMap::<String, Vec<String>>::new();
         for (module, tensor) in checkpoint.names().filter_map(|name| name.rsplit_once('.')) {

@@ -2,26 +2,31 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Quantization};
 #[cfg(feature = "hub")]
 use crate::hub::Snapshot;
-use crate::{ModelError, folder, gguf};
+use crate::{ModelError, Result, folder, gguf};
 
 /// What a model's name leads to.
 #[derive(Clone, Debug)]
 pub enum Location {
-    Checkpoint(Source),
+    Checkpoint(CheckpointSource),
     /// A GGUF file on this machine, or any of its shards.
     Gguf(PathBuf),
 }
 
 impl Location {
-    pub fn find(spec: &str) -> Result<Self, ModelError> {
+    pub fn find(spec: &str) -> Result<Self> {
         match Path::new(spec) {
             path if gguf::is_gguf(path) => Ok(Self::Gguf(path.to_owned())),
-            path if path.exists() => Ok(Self::Checkpoint(Source::Folder(folder::containing(path)?))),
+            path if path.exists() => {
+                Ok(Self::Checkpoint(CheckpointSource::Folder(folder::containing(path)?)))
+            }
             #[cfg(feature = "hub")]
-            _ => crate::hub::find(spec),
+            _ => Ok(match crate::hub::find(spec)? {
+                (_, Some(gguf)) => Self::Gguf(gguf),
+                (snapshot, None) => Self::Checkpoint(CheckpointSource::Hub(snapshot)),
+            }),
             #[cfg(not(feature = "hub"))]
             _ => Err(ModelError::NoSuchFolder {
                 path: spec.into(),
@@ -29,28 +34,19 @@ impl Location {
             }),
         }
     }
-
-    /// Reads the tokenizer of the model that a user calls `name`, after downloading it if need be.
-    #[cfg(feature = "text")]
-    pub fn tokenizer(&self, name: &str) -> Result<crate::Tokenizer, ModelError> {
-        match self {
-            Self::Checkpoint(source) => crate::Tokenizer::open(source, name),
-            Self::Gguf(file) => crate::Tokenizer::of_gguf(file),
-        }
-    }
 }
 
 /// A safetensors checkpoint of which only the config is sure to be on this machine.
 #[derive(Clone, Debug)]
-pub enum Source {
+pub enum CheckpointSource {
     Folder(PathBuf),
     #[cfg(feature = "hub")]
     Hub(Snapshot),
 }
 
-impl Source {
+impl CheckpointSource {
     /// For the callers that cannot use a GGUF file.
-    pub fn find(spec: &str) -> Result<Self, ModelError> {
+    pub fn find(spec: &str) -> Result<Self> {
         match Location::find(spec)? {
             Location::Checkpoint(source) => Ok(source),
             Location::Gguf(path) => Err(ModelError::NotSafetensors { path }),
@@ -66,17 +62,17 @@ impl Source {
     }
 
     /// Maps the weights, after downloading them if need be.
-    pub fn map_weights(&self, checkpoint: &mut Checkpoint) -> Result<(), ModelError> {
+    pub fn map_weights(&self, quantization: Option<Quantization>) -> Result<Checkpoint> {
         #[cfg(feature = "hub")]
         if let Self::Hub(snapshot) = self {
             snapshot.fetch_weights()?;
         }
-        folder::map_weights(self.folder(), checkpoint)
+        folder::map_weights(self.folder(), quantization)
     }
 
     /// The path of a file that a checkpoint may lack, after downloading it if need be.
     #[cfg(feature = "text")]
-    pub fn file(&self, name: &str) -> Result<Option<PathBuf>, ModelError> {
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         #[cfg(feature = "hub")]
         if let Self::Hub(snapshot) = self {
             snapshot.fetch_optional(name)?;

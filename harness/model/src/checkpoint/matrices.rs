@@ -3,9 +3,9 @@
 use layerdiff_core::{Affine, Encoding, Fp8, Microscaled, Weight};
 use safetensors::Dtype;
 
-use super::{Checkpoint, Entry, MISMATCH, Order};
-use crate::quantization::{PackedRow, Packing, WHOLE_MATRIX};
-use crate::{ModelError, dtype_of};
+use super::quantization::{PackedRow, Packing, WHOLE_MATRIX};
+use super::{Checkpoint, CheckpointEntry, MISMATCH, StoredOrder};
+use crate::{Result, dtype_of};
 
 /// A matrix whose row `i` is row `order[i]` of `parts`, laid one below the other. It stays mapped.
 pub fn reordered(parts: &[Weight], order: &[usize]) -> Weight {
@@ -41,13 +41,7 @@ impl Checkpoint {
     }
 
     /// The weights of `count` projections that one module holds stacked, still mapped and packed.
-    pub fn stack(
-        &mut self,
-        module: &str,
-        count: usize,
-        rows: usize,
-        columns: usize,
-    ) -> Result<Vec<Weight>, ModelError> {
+    pub fn stack(&mut self, module: &str, count: usize, rows: usize, columns: usize) -> Result<Vec<Weight>> {
         let prefix = format!("{module}.");
         for (_, entry) in self.entries.iter_mut().filter(|(name, _)| name.starts_with(&prefix)) {
             match entry.tensor.shape[..] {
@@ -66,7 +60,7 @@ impl Checkpoint {
     }
 
     /// The weight of a projection or an embedding table, still mapped and packed.
-    pub fn matrix(&mut self, module: &str, rows: usize, columns: usize) -> Result<Weight, ModelError> {
+    pub fn matrix(&mut self, module: &str, rows: usize, columns: usize) -> Result<Weight> {
         let row = self.packed_row(module);
         let weight = self.take(&format!("{module}.weight"))?;
         let is_packed = weight.is_packed()
@@ -95,17 +89,17 @@ impl Checkpoint {
         };
         let stored = Weight::new(&weight.name, rows, columns, encoding)
             .map_err(|error| weight.error(format!("is unusable: {}", error.problem)))?;
-        Ok(if let Order::Rows(rows) = &weight.order { reordered(&[stored], rows) } else { stored })
+        Ok(if let StoredOrder::Rows(rows) = &weight.order { reordered(&[stored], rows) } else { stored })
     }
 
     /// The codes in `weight`, with the tensors of `module` that scale them.
     fn packed(
         &mut self,
         module: &str,
-        weight: &Entry,
+        weight: &CheckpointEntry,
         packing: Packing,
         [rows, columns]: [usize; 2],
-    ) -> Result<Encoding, ModelError> {
+    ) -> Result<Encoding> {
         let mut take = |name: &str| self.take(&format!("{module}.{name}"));
         let groups = [rows, columns.div_ceil(packing.group())];
         let words = |bits: usize| weight.bytes_of_type(Dtype::U32, &[rows, columns * bits / 32]);

@@ -2,64 +2,45 @@
 
 mod entry;
 mod matrices;
+mod quantization;
 mod stored;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use entry::Entry;
-pub use entry::Order;
-use layerdiff_core::Ggml;
+pub use entry::{CheckpointEntry, MISMATCH, StoredOrder};
 pub use matrices::reordered;
+pub use quantization::Quantization;
 use safetensors::Dtype;
 pub use stored::{Stored, StoredWeight};
 
-use crate::config::Config;
-use crate::quantization::Quantization;
-use crate::{ModelError, StoredTensor, canonical_path};
-
-pub const MISMATCH: &str = "check that config.json belongs to these weights";
+use crate::{ModelError, Result, StoredTensor, canonical_path};
 
 /// The tensors that no op has taken yet.
 pub struct Checkpoint {
     folder: PathBuf,
-    entries: BTreeMap<String, Entry>,
+    entries: BTreeMap<String, CheckpointEntry>,
     quantization: Option<Quantization>,
 }
 
 impl Checkpoint {
-    pub fn new(folder: &Path, config: &Config) -> Result<Self, ModelError> {
-        Ok(Self { quantization: Quantization::read(config)?, ..Self::unquantized(folder) })
+    /// An empty one. With no `quantization`, it refuses a weight that is packed with separate scales.
+    pub fn new(folder: &Path, quantization: Option<Quantization>) -> Self {
+        Self { folder: folder.to_owned(), entries: BTreeMap::new(), quantization }
     }
 
-    /// One that hands out dense weights only.
-    pub fn unquantized(folder: &Path) -> Self {
-        Self { folder: folder.to_owned(), entries: BTreeMap::new(), quantization: None }
+    /// Adds a tensor of a safetensors file.
+    pub fn insert(&mut self, file: &Path, name: String, tensor: StoredTensor) -> Result<()> {
+        let (canonical, file) = (canonical_path(&name), file.to_owned());
+        let entry = CheckpointEntry { file, name, tensor, blocks: None, order: StoredOrder::Kept };
+        let earlier = self.insert_as(canonical, entry);
+        earlier.map_or(Ok(()), |earlier| Err(earlier.error("is stored twice; keep one copy".to_owned())))
     }
 
-    pub fn insert(&mut self, file: &Path, name: String, tensor: StoredTensor) -> Result<(), ModelError> {
-        match self.entries.insert(
-            canonical_path(&name),
-            Entry { file: file.to_owned(), name, tensor, blocks: None, order: Order::Kept },
-        ) {
-            Some(twin) => Err(twin.error("is stored twice; keep one copy".to_owned())),
-            None => Ok(()),
-        }
-    }
-
-    /// Adds a GGUF tensor that is stored as `name` under its `canonical` name.
-    pub fn insert_as(
-        &mut self,
-        canonical: String,
-        file: &Path,
-        name: &str,
-        tensor: StoredTensor,
-        blocks: Option<Ggml>,
-        order: Order,
-    ) {
-        self.entries
-            .insert(canonical, Entry { file: file.to_owned(), name: name.to_owned(), tensor, blocks, order });
+    /// Adds a tensor under its `canonical` name, and gives the one that had that name.
+    pub fn insert_as(&mut self, canonical: String, entry: CheckpointEntry) -> Option<CheckpointEntry> {
+        self.entries.insert(canonical, entry)
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -75,23 +56,23 @@ impl Checkpoint {
     }
 
     /// A norm's weight or a projection's bias, widened.
-    pub fn vector(&mut self, name: &str, length: usize) -> Result<Arc<[f32]>, ModelError> {
+    pub fn vector(&mut self, name: &str, length: usize) -> Result<Arc<[f32]>> {
         self.floats(name, &[length])
     }
 
     /// A small tensor of any shape, widened and flattened.
-    pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Arc<[f32]>, ModelError> {
+    pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Arc<[f32]>> {
         let entry = self.take(name)?;
         let (precision, bytes) = entry.floats(shape)?;
         let values = precision.decode(&bytes);
-        let Order::Rows(rows) = &entry.order else { return Ok(values.into()) };
+        let StoredOrder::Rows(rows) = &entry.order else { return Ok(values.into()) };
         let length = values.len() / rows.len();
         Ok(rows.iter().flat_map(|row| &values[row * length..][..length]).copied().collect())
     }
 
     /// The inputs that the stored columns of a projection take, if they are not in their order.
     pub fn column_order(&self, module: &str) -> Option<Arc<[usize]>> {
-        let Order::Columns(columns) = &self.entries.get(&format!("{module}.weight"))?.order else {
+        let StoredOrder::Columns(columns) = &self.entries.get(&format!("{module}.weight"))?.order else {
             return None;
         };
         Some(columns.clone())
@@ -112,7 +93,7 @@ impl Checkpoint {
         name: &str,
         length: usize,
         read: impl Fn(usize, i64) -> Option<T>,
-    ) -> Result<Vec<T>, ModelError> {
+    ) -> Result<Vec<T>> {
         let entry = self.take(name)?;
         let bytes = entry.bytes_of_type(Dtype::I64, &[length])?;
         let read = |(index, &bytes)| {
@@ -129,7 +110,7 @@ impl Checkpoint {
     }
 
     /// Refuses a tensor of `module` that no op took, as it stands for arithmetic that the graph lacks.
-    pub fn refuse_leftovers(&self, module: &str) -> Result<(), ModelError> {
+    pub fn refuse_leftovers(&self, module: &str) -> Result<()> {
         let prefix = format!("{module}.");
         let mut leftovers =
             self.entries.range(prefix.clone()..).take_while(|(name, _)| name.starts_with(&prefix));
@@ -140,7 +121,7 @@ impl Checkpoint {
         }
     }
 
-    fn take(&mut self, name: &str) -> Result<Entry, ModelError> {
+    fn take(&mut self, name: &str) -> Result<CheckpointEntry> {
         let missing = || ModelError::MissingTensor { folder: self.folder.clone(), name: name.to_owned() };
         self.entries.remove(name).ok_or_else(missing)
     }

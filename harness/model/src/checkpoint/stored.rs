@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use layerdiff_core::{Encoding, Op, Weight};
+use layerdiff_core::{Encoding, Weight};
 
 use super::Checkpoint;
-use crate::source::Location;
-use crate::{Model, ModelError, canonical_path, folder, gguf};
+use crate::Result;
 
 /// A tensor as a matrix of its last axis. A packed one has taken in its scales and biases.
 #[derive(Clone, Debug)]
@@ -28,37 +27,14 @@ pub struct Stored {
     pub settings: BTreeMap<String, serde_json::Value>,
 }
 
-impl Stored {
-    /// Takes what [`Model::open`](crate::Model::open) takes.
-    pub fn open(spec: &str) -> Result<Self, ModelError> {
-        let source = match Location::find(spec)? {
-            Location::Checkpoint(source) => source,
-            Location::Gguf(shard) => return gguf::stored(&shard),
-        };
-        let config = folder::config(source.folder())?;
-        let mut checkpoint = Checkpoint::new(source.folder(), &config)?;
-        source.map_weights(&mut checkpoint)?;
-        let is_packed = checkpoint.entries.values().any(|entry| entry.is_packed());
-        let model = is_packed.then(|| Model::open(spec).ok()).flatten();
-        let stored = checkpoint.into_stored(&model.as_ref().map(columns_by_name).unwrap_or_default())?;
-        Ok(Stored { settings: config.flattened(), ..stored })
-    }
-}
-
-/// The width of each matrix of a graph, by canonical name. The shapes of a packed one do not always tell it.
-fn columns_by_name(model: &Model) -> BTreeMap<String, usize> {
-    let weights = model.graph().nodes.iter().filter_map(|node| match &node.op {
-        Op::Embed(table) => Some(table),
-        Op::Matmul(matmul) => Some(&matmul.weight),
-        Op::ExpertMatmul(experts) => experts.first(),
-        _ => None,
-    });
-    weights.map(|weight| (canonical_path(weight.name()), weight.columns())).collect()
-}
-
 impl Checkpoint {
+    /// Whether any tensor holds codes.
+    pub fn is_packed(&self) -> bool {
+        self.entries.values().any(|entry| entry.is_packed())
+    }
+
     /// Every tensor, with packed ones joined to their scales. `known_columns` has the widths that a graph gives.
-    fn into_stored(mut self, known_columns: &BTreeMap<String, usize>) -> Result<Stored, ModelError> {
+    pub fn into_stored(mut self, known_columns: &BTreeMap<String, usize>) -> Result<Stored> {
         let mut stored = Stored::default();
         let packed = self.entries.iter().filter(|(_, entry)| entry.is_packed());
         let modules = packed.filter_map(|(name, entry)| {

@@ -1,12 +1,14 @@
 //! Gemma 2 and Gemma 3: a scaled embedding, norms by `1 + w` on both sides of each branch, and layers that
 //! take turns at a sliding window.
 
-use layerdiff_core::Rope;
+use layerdiff_core::{Op, Rope};
 
+use super::forward::{Family, Forward};
+use super::rope::{self, RopeRules};
 use super::settings::{self, Defaults, SLIDING};
+use crate::components::{Builder, CommonSettings, LayerPath, SelfAttention};
 use crate::config::Config;
-use crate::decoder::Decoder;
-use crate::{ModelError, rope};
+use crate::{NodeId, Result};
 
 pub const LOGIT_CAP: &str = "final_logit_softcapping";
 const SCORE_CAP: &str = "attn_logit_softcapping";
@@ -23,7 +25,7 @@ const GEMMA2: Defaults = Defaults {
     eps: 1e-6,
     tied_head: true,
     activation: ("hidden_activation", "gelu_pytorch_tanh"),
-    rope: rope::Rules::PLAIN,
+    rope: RopeRules::PLAIN,
     implemented: &[LOGIT_CAP, SCORE_CAP],
 };
 
@@ -31,54 +33,78 @@ const GEMMA2: Defaults = Defaults {
 pub const GEMMA3: Defaults = Defaults {
     vocabulary: 262_208,
     context: 131_072,
-    rope: rope::Rules { is_sliding: Some(true), ..rope::Rules::PLAIN },
+    rope: RopeRules { is_sliding: Some(true), ..RopeRules::PLAIN },
     implemented: &[LOGIT_CAP],
     ..GEMMA2
 };
 
-pub fn read_gemma2(config: &Config) -> Result<Decoder, ModelError> {
-    let cap = |key, default| if config.mentions(key) { config.positive(key) } else { Ok(Some(default)) };
-    let (mut decoder, score_cap) = (with_pattern(config, &GEMMA2, 2)?, cap(SCORE_CAP, 50.0)?);
-    decoder.extras.logit_cap = cap(LOGIT_CAP, 30.0)?;
-    decoder.layers.iter_mut().for_each(|layer| layer.attention.soft_cap = score_cap);
-    Ok(decoder)
+struct Gemma {
+    /// One for each layer.
+    attention: Vec<SelfAttention>,
+    /// Whether each query and key head is normed before RoPE.
+    head_norms: bool,
+    logit_cap: Option<f64>,
 }
 
-pub fn read_gemma3(config: &Config) -> Result<Decoder, ModelError> {
-    let mut decoder = with_pattern(config, &GEMMA3, config.size("sliding_window_pattern")?.unwrap_or(6))?;
-    decoder.extras.head_norms = true;
-    for layer in decoder.layers.iter_mut().filter(|layer| layer.attention.window.is_none()) {
-        layer.attention.rope = global_rope(config, layer.attention.rope.head_dim)?;
+impl Forward for Gemma {
+    fn forward(&self, graph: &mut Builder) -> Result<()> {
+        let (mut x, table) = graph.embedding(Some((graph.common.hidden as f64).sqrt()))?;
+        for index in 0..graph.common.layers {
+            let layer = LayerPath(index);
+            let normed = graph.input_norm(layer, x)?;
+            let branch = self.attention(graph, &layer.child("self_attn"), index, normed)?;
+            let branch = graph.norm(&layer.child("post_attention_layernorm"), branch)?;
+
+            let [sum, normed] = graph.add_and_norm(layer, "pre_feedforward_layernorm", [x, branch])?;
+            let branch = graph.mlp(&layer.child("mlp"), None, graph.common.intermediate, normed)?;
+            let branch = graph.norm(&layer.child("post_feedforward_layernorm"), branch)?;
+            x = graph.end_layer(layer, Op::Add, &[sum, branch])?;
+        }
+        graph.head(x, table, self.logit_cap)
     }
-    Ok(decoder)
+
+    fn attention(&self, graph: &mut Builder, module: &str, index: usize, x: NodeId) -> Result<NodeId> {
+        let attention = &self.attention[index];
+        let [q, k, v] = attention.qkv(graph, module, x)?;
+        let qk = if self.head_norms { attention.norm_heads(graph, module, [q, k])? } else { [q, k] };
+        let [q, k] = attention.rotate(graph, module, qk);
+        attention.output(graph, module, attention.op(), &[q, k, v])
+    }
 }
 
-/// What every Gemma has, apart from its windows.
-pub fn common(config: &Config, defaults: &Defaults) -> Result<Decoder, ModelError> {
-    let mut decoder = settings::plain_decoder(config, defaults)?;
-    decoder.biases = settings::attention_biases(config)?;
-    (decoder.extras.scaled_embedding, decoder.extras.branch_norms) = (true, true);
-    decoder.extras.logit_cap = config.positive(LOGIT_CAP)?;
-    Ok(decoder)
+pub fn read_gemma2(config: &Config) -> Result<Family> {
+    let cap = |key, default| if config.mentions(key) { config.positive(key) } else { Ok(Some(default)) };
+    let ((common, mut attention), score_cap) = (with_pattern(config, &GEMMA2, 2)?, cap(SCORE_CAP, 50.0)?);
+    attention.iter_mut().for_each(|layer| layer.soft_cap = score_cap);
+    Ok(Family::new(common, Gemma { attention, head_norms: false, logit_cap: cap(LOGIT_CAP, 30.0)? }))
+}
+
+pub fn read_gemma3(config: &Config) -> Result<Family> {
+    let period = config.size("sliding_window_pattern")?.unwrap_or(6);
+    let (common, mut attention) = with_pattern(config, &GEMMA3, period)?;
+    for layer in attention.iter_mut().filter(|layer| layer.window.is_none()) {
+        layer.rope = global_rope(config, layer.rope.head_dim)?;
+    }
+    Ok(Family::new(common, Gemma { attention, head_norms: true, logit_cap: config.positive(LOGIT_CAP)? }))
 }
 
 /// The RoPE of the layers that have no window.
-pub fn global_rope(config: &Config, head_dim: usize) -> Result<Rope, ModelError> {
-    let rules = rope::Rules { theta: 1e6, is_sliding: Some(false), ..rope::Rules::PLAIN };
+pub fn global_rope(config: &Config, head_dim: usize) -> Result<Rope> {
+    let rules = RopeRules { theta: 1e6, is_sliding: Some(false), ..RopeRules::PLAIN };
     rope::read(config, head_dim, settings::context(config, &GEMMA3)?, rules)
 }
 
 /// Unless `layer_types` says otherwise, the last of every `period` layers has no window.
-fn with_pattern(config: &Config, defaults: &Defaults, period: usize) -> Result<Decoder, ModelError> {
-    let mut decoder = common(config, defaults)?;
-    decoder.norm.adds_one = true;
+fn with_pattern(
+    config: &Config,
+    defaults: &Defaults,
+    period: usize,
+) -> Result<(CommonSettings, Vec<SelfAttention>)> {
+    let (mut common, mut attention) = settings::common_with_bias(config, defaults)?;
+    common.norm.adds_one = true;
     let window =
         settings::sliding_window(config)?.ok_or_else(|| config.invalid("sliding_window", "given"))?;
-    let scale = config.positive("query_pre_attn_scalar")?.unwrap_or(256.0).sqrt().recip();
-    let slides =
-        settings::local_layers(config, decoder.layers.len(), SLIDING, |layer| (layer + 1) % period != 0)?;
-    for (layer, slides) in decoder.layers.iter_mut().zip(slides) {
-        (layer.attention.window, layer.attention.scale) = (slides.then_some(window), scale);
-    }
-    Ok(decoder)
+    attention.scale = config.positive("query_pre_attn_scalar")?.unwrap_or(256.0).sqrt().recip();
+    let slides = settings::local_layers(config, common.layers, SLIDING, |layer| (layer + 1) % period != 0)?;
+    Ok((common, attention.with_windows(slides.into_iter().map(|slides| slides.then_some(window)))))
 }

@@ -1,12 +1,14 @@
-//! The Mistrals: no biases, and a sliding window in every layer unless `layer_types` says otherwise. Ministral 3
-//! also scales its queries by their position.
+//! The Mistrals: Llama with no biases, and a sliding window in every layer unless `layer_types` says otherwise.
+//! Ministral 3 also scales its queries by their position.
 
 use serde_json::json;
 
+use super::forward::Family;
+use super::llama::Llama;
+use super::rope::{self, RopeRules};
 use super::settings::{self, Defaults};
+use crate::Result;
 use crate::config::Config;
-use crate::decoder::Decoder;
-use crate::{ModelError, rope};
 
 const MISTRAL: Defaults =
     Defaults { intermediate: 14_336, kv_heads: Some(8), context: 131_072, ..Defaults::PLAIN };
@@ -16,17 +18,17 @@ const MINISTRAL3: Defaults = Defaults {
     head_dim: Some(128),
     context: 262_144,
     eps: 1e-5,
-    rope: rope::Rules { has_query_scale: true, ..rope::Rules::PLAIN },
+    rope: RopeRules { has_query_scale: true, ..RopeRules::PLAIN },
     // This repeats the scale of the queries in vLLM's spelling.
     implemented: &["llama_4_scaling"],
     ..MISTRAL
 };
 
-pub fn read(config: &Config) -> Result<Decoder, ModelError> {
+pub fn read(config: &Config) -> Result<Family> {
     with_window(config, &MISTRAL, settings::sliding_window(config)?)
 }
 
-pub fn read_ministral3(config: &Config) -> Result<Decoder, ModelError> {
+pub fn read_ministral3(config: &Config) -> Result<Family> {
     let published = json!({
         "rope_type": "yarn",
         "rope_theta": 1e6,
@@ -38,23 +40,13 @@ pub fn read_ministral3(config: &Config) -> Result<Decoder, ModelError> {
     });
     let has_rope = ["rope_parameters", "rope_scaling"].iter().any(|key| config.value(key).is_some());
     let config = &if has_rope { config.clone() } else { config.with("rope_parameters", published) };
-    let mut decoder = with_window(config, &MINISTRAL3, config.size("sliding_window")?)?;
-    let query_scale = rope::query_scale(config, settings::context(config, &MINISTRAL3)?)?;
-    decoder.layers.iter_mut().for_each(|layer| layer.attention.query_scale = query_scale.clone());
-    Ok(decoder)
+    with_window(config, &MINISTRAL3, config.size("sliding_window")?)
 }
 
-/// The multimodal Mistral 3, whose text model names a family of its own.
-pub fn read_mistral3(config: &Config) -> Result<Decoder, ModelError> {
-    let text = config.required("text_config", Config::object)?;
-    let is_typed = text.value("model_type").is_some();
-    let mut decoder = super::read(&if is_typed { text } else { text.with("model_type", "mistral") })?;
-    decoder.tied_head |= !config.mentions("tie_word_embeddings");
-    Ok(decoder)
-}
-
-fn with_window(config: &Config, defaults: &Defaults, window: Option<usize>) -> Result<Decoder, ModelError> {
-    let plain = settings::plain_decoder(config, defaults)?;
-    let windows = settings::windows(config, plain.layers.len(), window, 0)?;
-    Ok(plain.with_windows(windows))
+fn with_window(config: &Config, defaults: &Defaults, window: Option<usize>) -> Result<Family> {
+    let (common, attention) = settings::common(config, defaults)?;
+    let attention = attention.with_windows(settings::windows(config, common.layers, window, 0)?);
+    let context = settings::context(config, defaults)?;
+    let query_scale = if defaults.rope.has_query_scale { rope::query_scale(config, context)? } else { None };
+    Ok(Family::new(common, Llama { attention, query_scale, ..Llama::default() }))
 }

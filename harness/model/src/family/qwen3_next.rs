@@ -1,17 +1,20 @@
 //! Qwen3-Next and Qwen3.5: most layers use the gated delta rule, and the others gated attention with partial
 //! RoPE. Next and Qwen3.5-MoE have experts, with one that is shared.
 
-use layerdiff_core::Activation;
+use layerdiff_core::{Activation, Op};
 use serde_json::json;
 
+use super::forward::{Family, Forward};
+use super::rope::RopeRules;
 use super::settings::{self, Defaults};
-use super::{qwen3, qwen3_moe};
+use crate::components::{
+    Builder, Experts, LayerPath, LinearAttention, SelfAttention, input_of, is_converted_by_mlx,
+};
 use crate::config::Config;
-use crate::decoder::{Decoder, Experts, LinearAttention};
-use crate::{ModelError, rope};
+use crate::{NodeId, Result};
 
 /// Far above any real head count or size, and small enough that a sum of their products cannot overflow.
-const LARGEST: u64 = 1 << 24;
+const MAX_LINEAR_SIZE: u64 = 1 << 24;
 
 const NEXT: Defaults = Defaults {
     vocabulary: 151_936,
@@ -22,7 +25,7 @@ const NEXT: Defaults = Defaults {
     kv_heads: Some(2),
     head_dim: Some(256),
     context: 32_768,
-    rope: rope::Rules { share: Some(0.25), ..rope::Rules::PLAIN },
+    rope: RopeRules { share: Some(0.25), ..RopeRules::PLAIN },
     ..Defaults::PLAIN
 };
 const QWEN3_5: Defaults = Defaults {
@@ -36,15 +39,62 @@ const QWEN3_5: Defaults = Defaults {
 const EXPERTS: Experts =
     Experts { count: 512, chosen: 10, intermediate: 512, renormalise: true, shared: Some(512) };
 
-pub fn read_next(config: &Config) -> Result<Decoder, ModelError> {
-    qwen3_moe::with_experts(config, hybrid(config, &NEXT, true)?, EXPERTS)
+struct Qwen3Next {
+    attention: SelfAttention,
+    linear: LinearAttention,
+    /// By layer, whether it has `linear` in place of `attention`.
+    is_linear: Vec<bool>,
+    /// By layer, the experts that take the place of its MLP.
+    experts: Vec<Option<Experts>>,
 }
 
-pub fn read_3_5(config: &Config) -> Result<Decoder, ModelError> {
-    hybrid(config, &QWEN3_5, false)
+impl Forward for Qwen3Next {
+    fn forward(&self, graph: &mut Builder) -> Result<()> {
+        graph.common.norm.adds_one &= !is_converted_by_mlx(&graph.checkpoint);
+        let (mut x, table) = graph.embedding(None)?;
+        for index in 0..graph.common.layers {
+            let layer = LayerPath(index);
+            let normed = graph.input_norm(layer, x)?;
+            let branch = if self.is_linear[index] {
+                graph.linear_attention(&layer.child("linear_attn"), &self.linear, normed)?
+            } else {
+                self.attention(graph, &layer.child("self_attn"), index, normed)?
+            };
+            let [sum, normed] = graph.add_and_norm(layer, "post_attention_layernorm", [x, branch])?;
+            let branch = match &self.experts[index] {
+                Some(experts) => graph.experts(&layer.child("mlp"), experts, normed)?,
+                None => graph.mlp(&layer.child("mlp"), None, graph.common.intermediate, normed)?,
+            };
+            x = graph.end_layer(layer, Op::Add, &[sum, branch])?;
+        }
+        graph.head(x, table, None)
+    }
+
+    /// For each head, `q_proj` gives a query and then a gate for that head's result.
+    fn attention(&self, graph: &mut Builder, module: &str, _: usize, x: NodeId) -> Result<NodeId> {
+        let attention = &self.attention;
+        let (heads, head_dim, path) =
+            (attention.heads, attention.rope.head_dim, |child| format!("{module}.{child}"));
+        let [both, k, v] = SelfAttention { heads: 2 * heads, ..attention.clone() }.qkv(graph, module, x)?;
+        let q = graph.split(&input_of(&path("q_norm")), both, heads, 0..head_dim);
+        let qk = attention.norm_heads(graph, module, [q, k])?;
+        let [q, k] = attention.rotate(graph, module, qk);
+        let attended = graph.op(&path("ungated"), attention.op(), &[q, k, v]);
+        let gate = graph.split(&input_of(&path("gate")), both, heads, head_dim..2 * head_dim);
+        let gate = graph.op(&path("gate"), Op::Activation(Activation::Sigmoid), &[gate]);
+        attention.output(graph, module, Op::Mul, &[gate, attended])
+    }
 }
 
-pub fn read_3_5_moe(config: &Config) -> Result<Decoder, ModelError> {
+pub fn read_next(config: &Config) -> Result<Family> {
+    read(config, &NEXT, true, Some(EXPERTS))
+}
+
+pub fn read_3_5(config: &Config) -> Result<Family> {
+    read(config, &QWEN3_5, false, None)
+}
+
+pub fn read_3_5_moe(config: &Config) -> Result<Family> {
     // transformers ignores these, and other engines do not.
     for (key, neutral) in
         [("norm_topk_prob", json!(true)), ("decoder_sparse_step", json!(1)), ("mlp_only_layers", json!([]))]
@@ -52,21 +102,19 @@ pub fn read_3_5_moe(config: &Config) -> Result<Decoder, ModelError> {
         config.refuse_unless(key, &neutral)?;
     }
     let defaults = Defaults { hidden: 2048, layers: 40, kv_heads: Some(2), ..QWEN3_5 };
-    qwen3_moe::with_experts(
-        config,
-        hybrid(config, &defaults, false)?,
-        Experts { count: 256, chosen: 8, ..EXPERTS },
-    )
+    read(config, &defaults, false, Some(Experts { count: 256, chosen: 8, ..EXPERTS }))
 }
 
-fn hybrid(config: &Config, defaults: &Defaults, is_fused: bool) -> Result<Decoder, ModelError> {
-    let mut decoder = qwen3::without_windows(config, defaults)?;
+/// `experts` has their defaults, in a family that has any.
+fn read(config: &Config, defaults: &Defaults, is_fused: bool, experts: Option<Experts>) -> Result<Family> {
+    let (mut common, attention) = settings::common_with_bias(config, defaults)?;
     // transformers would also use another activation after the convolution, and other engines would not.
-    if decoder.activation != Activation::Silu {
+    if common.activation != Activation::Silu {
         return Err(config.unsupported("hidden_act", "silu"));
     }
-    (decoder.norm.adds_one, decoder.extras.attention_gate) = (true, true);
-    let size = |key, least, default| config.whole(key, least, LARGEST).map(|size| size.unwrap_or(default));
+    common.norm.adds_one = true;
+    let size =
+        |key, least, default| config.whole(key, least, MAX_LINEAR_SIZE).map(|size| size.unwrap_or(default));
     let linear = LinearAttention {
         key_heads: size("linear_num_key_heads", 1, 16)?,
         value_heads: size("linear_num_value_heads", 1, 32)?,
@@ -80,11 +128,9 @@ fn hybrid(config: &Config, defaults: &Defaults, is_fused: bool) -> Result<Decode
         return Err(config.invalid("linear_num_key_heads", &divisor));
     }
     let period = config.size("full_attention_interval")?.unwrap_or(4);
-    let types = settings::local_layers(config, decoder.layers.len(), "linear_attention", |layer| {
-        (layer + 1) % period != 0
-    })?;
-    for (layer, is_linear) in decoder.layers.iter_mut().zip(types) {
-        layer.linear_attention = is_linear.then_some(linear);
-    }
-    Ok(decoder)
+    let is_linear =
+        settings::local_layers(config, common.layers, "linear_attention", |layer| (layer + 1) % period != 0)?;
+    let dense = Ok(vec![None; common.layers]);
+    let experts = experts.map_or(dense, |defaults| settings::experts(config, common.layers, defaults))?;
+    Ok(Family::new(common, Qwen3Next { attention, linear, is_linear, experts }))
 }

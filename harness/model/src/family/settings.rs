@@ -3,10 +3,10 @@
 use layerdiff_core::Activation;
 use serde_json::Value;
 
-use crate::builder::Norm;
+use super::rope::{self, RopeRules};
+use crate::Result;
+use crate::components::{CommonSettings, Experts, Norm, SelfAttention};
 use crate::config::Config;
-use crate::decoder::{Biases, Decoder, Extras, Layer, SelfAttention};
-use crate::{ModelError, rope};
 
 pub const MAX_LAYERS: u64 = 10_000;
 pub const LAYER_TYPES: &str = "layer_types";
@@ -43,7 +43,7 @@ pub struct Defaults {
     pub tied_head: bool,
     /// The setting that names the activation, and its value.
     pub activation: (&'static str, &'static str),
-    pub rope: rope::Rules,
+    pub rope: RopeRules,
     /// The settings that other families refuse, and that this one reads itself.
     pub implemented: &'static [&'static str],
 }
@@ -62,13 +62,13 @@ impl Defaults {
         eps: 1e-6,
         tied_head: false,
         activation: ("hidden_act", "silu"),
-        rope: rope::Rules::PLAIN,
+        rope: RopeRules::PLAIN,
         implemented: &[],
     };
 }
 
-/// A decoder with no biases, extras or windows.
-pub fn plain_decoder(config: &Config, defaults: &Defaults) -> Result<Decoder, ModelError> {
+/// What every family has, and its attention with no biases, window or cap.
+pub fn common(config: &Config, defaults: &Defaults) -> Result<(CommonSettings, SelfAttention)> {
     let mut refused = UNIMPLEMENTED.into_iter().filter(|(key, _)| !defaults.implemented.contains(key));
     refused.try_for_each(|(key, neutral)| config.refuse_unless(key, &neutral))?;
     let hidden = config.size("hidden_size")?.unwrap_or(defaults.hidden);
@@ -77,45 +77,36 @@ pub fn plain_decoder(config: &Config, defaults: &Defaults) -> Result<Decoder, Mo
     let head_dim = head_dim(config, "head_dim", defaults.head_dim.unwrap_or(hidden / heads))?;
     let rope = rope::read(config, head_dim, context(config, defaults)?, defaults.rope)?;
     let scale = 1.0 / (head_dim as f64).sqrt();
-    let layer = Layer {
-        attention: SelfAttention {
-            heads,
-            kv_heads,
-            rope,
-            scale,
-            window: None,
-            soft_cap: None,
-            kv_layer: None,
-            values_from_keys: false,
-            query_scale: None,
-        },
-        linear_attention: None,
+    let common = CommonSettings {
         intermediate: config.size("intermediate_size")?.unwrap_or(defaults.intermediate),
-        experts: None,
-    };
-    Ok(Decoder {
         vocabulary: config.size("vocab_size")?.unwrap_or(defaults.vocabulary),
         hidden,
+        mlp_bias: false,
         norm: Norm { eps: config.positive("rms_norm_eps")?.unwrap_or(defaults.eps), adds_one: false },
         activation: activation(config, defaults.activation)?,
         tied_head: config.flag("tie_word_embeddings")?.unwrap_or(defaults.tied_head),
-        biases: Biases::default(),
-        extras: Extras::default(),
-        layers: vec![layer; layers(config)?.unwrap_or(defaults.layers)],
-    })
+        layers: layers(config)?.unwrap_or(defaults.layers),
+    };
+    let (window, soft_cap) = (None, None);
+    Ok((
+        common,
+        SelfAttention { heads, kv_heads, rope, scale, window, soft_cap, qkv_bias: false, output_bias: false },
+    ))
 }
 
-pub fn layers(config: &Config) -> Result<Option<usize>, ModelError> {
+/// The same, in a family where `attention_bias` gives biases to all four projections.
+pub fn common_with_bias(config: &Config, defaults: &Defaults) -> Result<(CommonSettings, SelfAttention)> {
+    let ((common, attention), bias) =
+        (common(config, defaults)?, config.flag("attention_bias")? == Some(true));
+    Ok((common, SelfAttention { qkv_bias: bias, output_bias: bias, ..attention }))
+}
+
+pub fn layers(config: &Config) -> Result<Option<usize>> {
     config.whole("num_hidden_layers", 1, MAX_LAYERS)
 }
 
 /// The number of key and value heads. A null, or no `default`, stands for one to each of the query `heads`.
-pub fn kv_heads(
-    config: &Config,
-    key: &str,
-    heads: usize,
-    default: Option<usize>,
-) -> Result<usize, ModelError> {
+pub fn kv_heads(config: &Config, key: &str, heads: usize, default: Option<usize>) -> Result<usize> {
     let kv_heads = nullable_size(config, key, default)?.unwrap_or(heads);
     if !heads.is_multiple_of(kv_heads) {
         return Err(config.invalid(key, &format!("a divisor of the {heads} query heads")));
@@ -124,20 +115,35 @@ pub fn kv_heads(
 }
 
 /// The number of experts that a token goes through, of the `count` that there are.
-pub fn chosen_experts(
-    config: &Config,
-    key: &str,
-    count: usize,
-    default: Option<usize>,
-) -> Result<usize, ModelError> {
+pub fn chosen_experts(config: &Config, key: &str, count: usize, default: Option<usize>) -> Result<usize> {
     match config.size(key)?.or(default) {
         Some(chosen) if chosen <= count => Ok(chosen),
         _ => Err(config.invalid(key, &format!("at most the {count} experts"))),
     }
 }
 
+/// The experts of each layer that has them, in Qwen's spelling.
+pub fn experts(config: &Config, layers: usize, defaults: Experts) -> Result<Vec<Option<Experts>>> {
+    let count = config.size("num_experts")?.or(config.size("num_local_experts")?).unwrap_or(defaults.count);
+    let shared = |default| config.size("shared_expert_intermediate_size").map(|size| size.unwrap_or(default));
+    let experts = Experts {
+        count,
+        chosen: chosen_experts(config, "num_experts_per_tok", count, Some(defaults.chosen))?,
+        intermediate: config.size("moe_intermediate_size")?.unwrap_or(defaults.intermediate),
+        renormalise: config.flag("norm_topk_prob")?.unwrap_or(defaults.renormalise),
+        shared: defaults.shared.map(shared).transpose()?,
+    };
+    let period = config.size("decoder_sparse_step")?.unwrap_or(1);
+    let dense: Option<Vec<u64>> = config.typed("mlp_only_layers", "a list of layer indices", |value| {
+        value.as_array()?.iter().map(Value::as_u64).collect()
+    })?;
+    let dense = dense.unwrap_or_default();
+    let is_sparse = |layer: usize| (layer + 1).is_multiple_of(period) && !dense.contains(&(layer as u64));
+    Ok((0..layers).map(|layer| is_sparse(layer).then_some(experts)).collect())
+}
+
 /// The size of a head, which RoPE needs to be even.
-pub fn head_dim(config: &Config, key: &str, default: usize) -> Result<usize, ModelError> {
+pub fn head_dim(config: &Config, key: &str, default: usize) -> Result<usize> {
     let head_dim = config.size(key)?.unwrap_or(default);
     if head_dim == 0 || !head_dim.is_multiple_of(2) {
         return Err(config.invalid(key, &format!("even and above 0, where it comes to {head_dim}")));
@@ -145,18 +151,12 @@ pub fn head_dim(config: &Config, key: &str, default: usize) -> Result<usize, Mod
     Ok(head_dim)
 }
 
-pub fn context(config: &Config, defaults: &Defaults) -> Result<usize, ModelError> {
+pub fn context(config: &Config, defaults: &Defaults) -> Result<usize> {
     Ok(config.size("max_position_embeddings")?.unwrap_or(defaults.context))
 }
 
-/// The biases that `attention_bias` turns on.
-pub fn attention_biases(config: &Config) -> Result<Biases, ModelError> {
-    let bias = config.flag("attention_bias")?.unwrap_or(false);
-    Ok(Biases { qkv: bias, output: bias, mlp: false })
-}
-
 /// The window of the layers that slide, in a family that has one.
-pub fn sliding_window(config: &Config) -> Result<Option<usize>, ModelError> {
+pub fn sliding_window(config: &Config) -> Result<Option<usize>> {
     nullable_size(config, "sliding_window", Some(DEFAULT_WINDOW))
 }
 
@@ -166,7 +166,7 @@ pub fn windows(
     layers: usize,
     window: Option<usize>,
     first_sliding: usize,
-) -> Result<Vec<Option<usize>>, ModelError> {
+) -> Result<Vec<Option<usize>>> {
     let slides = local_layers(config, layers, SLIDING, |layer| window.is_some() && layer >= first_sliding)?;
     if window.is_none() && slides.contains(&true) {
         return Err(config.invalid(LAYER_TYPES, "all full_attention in a model with no window"));
@@ -180,7 +180,7 @@ pub fn local_layers(
     layers: usize,
     local: &str,
     default: impl Fn(usize) -> bool,
-) -> Result<Vec<bool>, ModelError> {
+) -> Result<Vec<bool>> {
     let list = format!("a list of {layers} types, one for each layer");
     let Some(types) =
         config.typed(LAYER_TYPES, &list, |value| value.as_array().filter(|types| types.len() == layers))?
@@ -195,7 +195,7 @@ pub fn local_layers(
     types.iter().map(is_local).collect()
 }
 
-fn activation(config: &Config, (key, default): (&str, &str)) -> Result<Activation, ModelError> {
+fn activation(config: &Config, (key, default): (&str, &str)) -> Result<Activation> {
     match config.text(key)?.unwrap_or(default) {
         "silu" => Ok(Activation::Silu),
         "gelu" => Ok(Activation::Gelu),
@@ -205,6 +205,6 @@ fn activation(config: &Config, (key, default): (&str, &str)) -> Result<Activatio
 }
 
 /// A size that takes its default when it is left out, but not when it is null.
-fn nullable_size(config: &Config, key: &str, default: Option<usize>) -> Result<Option<usize>, ModelError> {
+fn nullable_size(config: &Config, key: &str, default: Option<usize>) -> Result<Option<usize>> {
     if config.mentions(key) { config.size(key) } else { Ok(default) }
 }

@@ -1,29 +1,19 @@
 //! A GGUF model, translated into the config and the checkpoint that transformers would have for it.
 
 mod architecture;
-pub mod file;
-mod gemma;
-mod llama;
-mod metadata;
-pub mod names;
-mod order;
-mod qwen;
+pub mod metadata;
+mod reader;
 mod settings;
-mod shards;
+pub mod shards;
 mod tensors;
-mod value;
-#[cfg(feature = "text")]
-pub mod vocabulary;
 
 use std::path::{Path, PathBuf};
 
-use self::shards::Shards;
+use self::shards::{REMEDY, ROPE_FACTORS, Shards};
 use crate::checkpoint::MISMATCH;
 use crate::config::Config;
-use crate::gguf::file::MAGIC;
-use crate::{Graph, ModelError, Stored, StoredWeight, family, map_file};
-
-const REMEDY: &str = "convert the model again";
+use crate::file::gguf::MAGIC;
+use crate::{Graph, ModelError, Result, Stored, StoredWeight, family, map_file};
 
 /// Whether `path` is meant as GGUF. Some tools keep such files under names without an extension.
 pub fn is_gguf(path: &Path) -> bool {
@@ -32,20 +22,18 @@ pub fn is_gguf(path: &Path) -> bool {
 }
 
 /// The graph of the model that `path` is a shard of, and the shard that holds its metadata.
-pub fn open(path: &Path) -> Result<(Graph, PathBuf), ModelError> {
+pub fn open(path: &Path) -> Result<(Graph, PathBuf)> {
     let mut shards = Shards::open(path)?;
     let architecture = architecture::of(&metadata::under(&shards.first, &shards.metadata, "general"))?;
     let metadata = metadata::under(&shards.first, &shards.metadata, architecture.name);
     refuse_ollama(&shards, &metadata)?;
     let config = settings::translate(architecture, &metadata, &mut shards)?;
-    let mut decoder = family::read(&config)?;
+    let mut family = family::read(&config)?;
     // The converter has added the 1 of `1 + w` to the weights.
-    decoder.norm.adds_one = false;
-    let divisors =
-        architecture.has_rope_factors.then(|| shards.tensors.remove(tensors::ROPE_FACTORS)).flatten();
-    tensors::split_fused_attention(&decoder, &mut shards);
-    let checkpoint = tensors::translate(architecture, &decoder, &shards)?;
-    let mut graph = decoder.graph(checkpoint).map_err(|error| match error {
+    family.common.norm.adds_one = false;
+    let divisors = architecture.has_rope_factors.then(|| shards.tensors.remove(ROPE_FACTORS)).flatten();
+    let checkpoint = tensors::translate(architecture, &config, &mut shards)?;
+    let mut graph = family.graph(checkpoint).map_err(|error| match error {
         ModelError::MissingTensor { name, .. } => shards.lacks(&tensors::stored_name(architecture, &name)),
         ModelError::Tensor { path, name, problem } => {
             ModelError::Tensor { path, name, problem: problem.replace(MISMATCH, REMEDY) }
@@ -58,9 +46,9 @@ pub fn open(path: &Path) -> Result<(Graph, PathBuf), ModelError> {
     Ok((graph, shards.first))
 }
 
-/// Ollama's own converter leaves out settings that its engine knows by heart, such as Gemma 3's RoPE scaling, so
+/// Ollama's own converter leaves out settings that its engine hard-codes, such as Gemma 3's RoPE scaling, so
 /// such a file does not say what model it holds. Unlike llama.cpp's, it puts the image and sound encoders in too.
-fn refuse_ollama(shards: &Shards, metadata: &Config) -> Result<(), ModelError> {
+fn refuse_ollama(shards: &Shards, metadata: &Config) -> Result<()> {
     let encoder =
         shards.tensors.keys().find(|name| ["v.", "a.", "mm."].iter().any(|start| name.starts_with(start)));
     let key = metadata.keys().find(|key| key.starts_with("rope.global.") || key.starts_with("rope.local."));
@@ -73,7 +61,7 @@ fn refuse_ollama(shards: &Shards, metadata: &Config) -> Result<(), ModelError> {
 }
 
 /// The tensors of all shards, of any architecture.
-pub fn stored(path: &Path) -> Result<Stored, ModelError> {
+pub fn stored(path: &Path) -> Result<Stored> {
     let Shards { metadata, tensors, .. } = Shards::open(path)?;
     let architecture =
         metadata.get("general.architecture").and_then(|name| name.as_str()).unwrap_or_default();

@@ -4,37 +4,42 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::metadata;
-use crate::ModelError;
-use crate::gguf::file::{GgufFile, GgufTensor};
-use crate::gguf::value::Value;
+use crate::file::gguf::GgufValue;
+use crate::file::gguf::{GgufFile, GgufTensor};
+use crate::{ModelError, Result};
 
+/// The remedy for a tensor that does not fit the metadata.
+pub const REMEDY: &str = "convert the model again";
+/// The tensor with a divisor for each of RoPE's frequencies.
+pub const ROPE_FACTORS: &str = "rope_freqs.weight";
 /// A file counts its shards in 16 bits.
 const MAX_SHARDS: u64 = u16::MAX as u64;
 
 /// A tensor with what an error message says about it.
 #[derive(Clone)]
-pub struct Entry {
+pub struct ShardEntry {
     pub file: PathBuf,
     pub name: String,
     pub tensor: GgufTensor,
 }
 
-impl Entry {
+impl ShardEntry {
     pub fn error(&self, problem: impl Into<String>) -> ModelError {
         ModelError::Tensor { path: self.file.clone(), name: self.name.clone(), problem: problem.into() }
     }
 }
 
+/// The metadata and all the tensors of a model, whichever shards hold them.
 pub struct Shards {
     /// The only shard that describes the model.
     pub first: PathBuf,
-    pub metadata: BTreeMap<String, Value>,
-    pub tensors: BTreeMap<String, Entry>,
+    pub metadata: BTreeMap<String, GgufValue>,
+    pub tensors: BTreeMap<String, ShardEntry>,
 }
 
 impl Shards {
     /// Takes any of the shards.
-    pub fn open(path: &Path) -> Result<Self, ModelError> {
+    pub fn open(path: &Path) -> Result<Self> {
         let given = GgufFile::open(path)?;
         let split = metadata::under(path, &given.metadata, "split");
         let count = split.whole("count", 0, MAX_SHARDS)?.unwrap_or(0);
@@ -91,7 +96,9 @@ impl Shards {
     pub fn split(&mut self, layer: usize, whole: &str, parts: &[&str], rows: usize) {
         for suffix in ["weight", "bias", "scale"] {
             let name = |module: &str| format!("blk.{layer}.{module}.{suffix}");
-            let Some(Entry { file, tensor, .. }) = self.tensors.get(&name(whole)).cloned() else { continue };
+            let Some(ShardEntry { file, tensor, .. }) = self.tensors.get(&name(whole)).cloned() else {
+                continue;
+            };
             let all = tensor.shape.first().copied().unwrap_or(0);
             let first_rows = all.saturating_sub(rows.saturating_mul(parts.len() - 1));
             let can_be_cut = first_rows > 0 && tensor.bytes.len().is_multiple_of(all);
@@ -106,23 +113,24 @@ impl Shards {
                     own.shape[0] = if index == 0 { first_rows } else { rows };
                     own.bytes = tensor.bytes.slice((end - own.shape[0]) * row..end * row);
                 }
-                self.tensors.insert(name(part), Entry { file: file.clone(), name: name(part), tensor: own });
+                self.tensors
+                    .insert(name(part), ShardEntry { file: file.clone(), name: name(part), tensor: own });
             }
         }
     }
 
     /// The error for a tensor that the model needs.
     pub fn lacks(&self, name: &str) -> ModelError {
-        let problem = format!("is missing; {}", super::REMEDY);
+        let problem = format!("is missing; {REMEDY}");
         ModelError::Tensor { path: self.first.clone(), name: name.to_owned(), problem }
     }
 
-    fn add(&mut self, file: &Path, tensors: BTreeMap<String, GgufTensor>) -> Result<(), ModelError> {
+    fn add(&mut self, file: &Path, tensors: BTreeMap<String, GgufTensor>) -> Result<()> {
         for (name, tensor) in tensors {
-            if let Some(twin) =
-                self.tensors.insert(name.clone(), Entry { file: file.to_owned(), name, tensor })
+            if let Some(earlier) =
+                self.tensors.insert(name.clone(), ShardEntry { file: file.to_owned(), name, tensor })
             {
-                return Err(twin.error("is also in another shard; download the shards again"));
+                return Err(earlier.error("is also in another shard; download the shards again"));
             }
         }
         Ok(())

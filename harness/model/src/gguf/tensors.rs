@@ -3,17 +3,13 @@
 use layerdiff_core::{Ggml, Op, Precision, RopeScaling};
 use safetensors::Dtype;
 
-use super::REMEDY;
 use super::architecture::Architecture;
-use super::shards::{Entry, Shards};
-use crate::builder::OUTPUT_SCALE;
-use crate::checkpoint::{Checkpoint, Order};
-use crate::decoder::Decoder;
-use crate::gguf::names::{LAYER_MODULES, MODEL_MODULES};
-use crate::{Graph, ModelError, StoredTensor, dtype_of};
-
-pub const EMBEDDING: &str = "token_embd.weight";
-pub const ROPE_FACTORS: &str = "rope_freqs.weight";
+use super::shards::{REMEDY, ShardEntry, Shards};
+use crate::checkpoint::{Checkpoint, CheckpointEntry, StoredOrder};
+use crate::components::OUTPUT_SCALE;
+use crate::config::Config;
+use crate::names::gguf::{LAYER_MODULES, MODEL_MODULES};
+use crate::{Graph, Result, StoredTensor, dtype_of};
 
 /// The tensors of a layer that are no module's weight or bias, under their whole names.
 const PARAMETERS: [(&str, &str); 3] = [
@@ -23,24 +19,35 @@ const PARAMETERS: [(&str, &str); 3] = [
 ];
 
 /// Undoes the converter's `--fuse-qkv`, which stores the rows of the three projections one below the other.
-pub fn split_fused_attention(decoder: &Decoder, shards: &mut Shards) {
-    for (index, layer) in
-        decoder.layers.iter().enumerate().filter(|(_, layer)| layer.linear_attention.is_none())
-    {
-        let rows = layer.attention.kv_heads * layer.attention.rope.head_dim;
-        shards.split(index, "attn_qkv", &["attn_q", "attn_k", "attn_v"], rows);
+fn split_fused_attention(config: &Config, layers: usize, shards: &mut Shards) -> Result<()> {
+    let overrides = config.object("per_layer_config")?;
+    for layer in 0..layers {
+        // In a layer with linear attention, the tensor of this name is one projection.
+        let linear = format!("blk.{layer}.ssm_");
+        if shards.tensors.range(linear.clone()..).next().is_some_and(|(name, _)| name.starts_with(&linear)) {
+            continue;
+        }
+        let own =
+            overrides.as_ref().map(|all| all.required(&layer.to_string(), Config::object)).transpose()?;
+        let size = |key| own.as_ref().unwrap_or(config).required(key, Config::size);
+        shards.split(
+            layer,
+            "attn_qkv",
+            &["attn_q", "attn_k", "attn_v"],
+            size("num_key_value_heads")? * size("head_dim")?,
+        );
     }
+    Ok(())
 }
 
-pub fn translate(
-    architecture: &Architecture,
-    decoder: &Decoder,
-    shards: &Shards,
-) -> Result<Checkpoint, ModelError> {
-    let mut checkpoint = Checkpoint::unquantized(&shards.first);
+/// `config` is the translated one, and its family has accepted it.
+pub fn translate(architecture: &Architecture, config: &Config, shards: &mut Shards) -> Result<Checkpoint> {
+    let layers = config.required("num_hidden_layers", Config::size)?;
+    split_fused_attention(config, layers, shards)?;
+    let mut checkpoint = Checkpoint::new(&shards.first, None);
     // An `input_scale` says how an engine may quantize a projection's input, which is no part of the model.
     for stored in shards.tensors.values().filter(|stored| !stored.name.ends_with(".input_scale")) {
-        let name = own_name(architecture, decoder.layers.len(), &stored.name).ok_or_else(|| {
+        let name = own_name(architecture, layers, &stored.name).ok_or_else(|| {
             stored.error(format!("has no place in a {} model that layerdiff can run", architecture.name))
         })?;
         let (mut tensor, blocks) = typed(stored)?;
@@ -52,11 +59,12 @@ pub fn translate(
         }
         // Only a tensor that has values has axes that the size of the file bounds.
         let order = if tensor.bytes.is_empty() {
-            Order::Kept
+            StoredOrder::Kept
         } else {
-            (architecture.order)(decoder, &name, &tensor.shape)
+            (architecture.order)(config, &name, &tensor.shape)?
         };
-        checkpoint.insert_as(name, &stored.file, &stored.name, tensor, blocks, order);
+        let (file, stored_name) = (stored.file.clone(), stored.name.clone());
+        checkpoint.insert_as(name, CheckpointEntry { file, name: stored_name, tensor, blocks, order });
     }
     Ok(checkpoint)
 }
@@ -115,7 +123,7 @@ pub fn stored_name(architecture: &Architecture, own: &str) -> String {
 }
 
 /// Floats as they are, or blocks as bytes with their format. The shape counts values in both.
-fn typed(stored: &Entry) -> Result<(StoredTensor, Option<Ggml>), ModelError> {
+fn typed(stored: &ShardEntry) -> Result<(StoredTensor, Option<Ggml>)> {
     let kind = stored.tensor.kind;
     let (dtype, blocks) = match (kind.precision(), Ggml::of(kind)) {
         (Some(precision), _) => (dtype_of(precision), None),
@@ -128,8 +136,8 @@ fn typed(stored: &Entry) -> Result<(StoredTensor, Option<Ggml>), ModelError> {
     ))
 }
 
-/// The converter stores Llama 3's scaling as a divisor for each frequency, for which a config has no words.
-pub fn divide_frequencies(graph: &mut Graph, stored: &Entry) -> Result<(), ModelError> {
+/// The converter stores Llama 3's scaling as a divisor for each frequency, for which a config has no setting.
+pub fn divide_frequencies(graph: &mut Graph, stored: &ShardEntry) -> Result<()> {
     let (tensor, _) = typed(stored)?;
     for node in &mut graph.nodes {
         let Op::Rope(rope) = &mut node.op else { continue };

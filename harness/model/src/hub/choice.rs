@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::reference::is_gguf;
+use super::id::is_gguf;
 use crate::folder::ShardName;
 
 /// How many files a message lists.

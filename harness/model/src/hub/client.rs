@@ -14,8 +14,8 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::environment;
-use super::reference::{Reference, is_hash, is_relative_path};
-use super::retry::{Failure, retrying};
+use super::id::{ModelId, is_hash, is_relative_path};
+use super::retry::{RequestFailure, retrying};
 use crate::ModelError;
 use crate::folder::CONFIG;
 
@@ -35,13 +35,13 @@ pub struct Client {
     /// The model as the user named it.
     spec: String,
     /// The repository, as `owner/name`.
-    id: String,
+    repository: String,
     /// The error names a variable that holds no usable proxy, which matters only once a request is needed.
     agent: Result<Agent, String>,
 }
 
 impl Client {
-    pub fn new(spec: &str, reference: &Reference) -> Self {
+    pub fn new(spec: &str, id: &ModelId) -> Self {
         let timeout = Some(environment::timeout());
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but aws-lc is a long C build")]
         let ciphers = rustls::crypto::ring::default_provider();
@@ -58,7 +58,7 @@ impl Client {
             .timeout_connect(timeout)
             .timeout_per_read(timeout);
         let agent = environment::proxy().map(|proxy| config.proxy(proxy).build().into());
-        Self { spec: spec.to_owned(), id: format!("{}/{}", reference.owner, reference.name), agent }
+        Self { spec: spec.to_owned(), repository: format!("{}/{}", id.owner, id.name), agent }
     }
 
     /// The commit that `revision` stands for, or `None` if there is no such revision or repository.
@@ -81,12 +81,12 @@ impl Client {
     /// `None` if there is no such revision or repository.
     pub fn list(&self, revision: &str) -> Result<Option<Listing>, ModelError> {
         let revision = utf8_percent_encode(revision, SEGMENT);
-        let url = format!("{}/api/models/{}/revision/{revision}", environment::endpoint(), self.id);
+        let url = format!("{}/api/models/{}/revision/{revision}", environment::endpoint(), self.repository);
         let text = self.retrying(|| {
             let response = self.send(Method::GET, &url, "list of files", 0, MAX_REDIRECTS)?;
             let text = response.status().is_success().then(|| response.into_body().read_to_string());
             text.transpose().map_err(|cause| {
-                Failure::interrupted(format!("its list of files broke off ({cause}); try again"))
+                RequestFailure::interrupted(format!("its list of files broke off ({cause}); try again"))
             })
         })?;
         let parse = |text: String| {
@@ -112,10 +112,12 @@ impl Client {
     /// Completes `out`, which may hold the file's beginning. `false` if the commit has no such file.
     pub fn download(&self, commit: &str, file: &str, out: &mut File) -> Result<bool, ModelError> {
         let failed = |cause: io::Error| match cause.kind() {
-            ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => Failure::lasting(
-                format!("its {file} cannot be saved ({cause}); make room, or set HF_HOME to another folder"),
-            ),
-            _ => Failure::interrupted(format!(
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
+                RequestFailure::permanent(format!(
+                    "its {file} cannot be saved ({cause}); make room, or set HF_HOME to another folder"
+                ))
+            }
+            _ => RequestFailure::interrupted(format!(
                 "the download of its {file} broke off ({cause}); run again to resume"
             )),
         };
@@ -126,7 +128,7 @@ impl Client {
                 StatusCode::OK => 0,
                 StatusCode::PARTIAL_CONTENT => held,
                 StatusCode::NOT_FOUND => return Ok(false),
-                status => return Err(Failure::of_answer(file, status, response.headers())),
+                status => return Err(RequestFailure::of_answer(file, status, response.headers())),
             };
             save(response.into_body(), file, first, out).map(|()| true).map_err(failed)
         })
@@ -134,10 +136,10 @@ impl Client {
 
     fn file_url(&self, revision: &str, file: &str) -> String {
         let (revision, file) = (utf8_percent_encode(revision, SEGMENT), utf8_percent_encode(file, PATH));
-        format!("{}/{}/resolve/{revision}/{file}", environment::endpoint(), self.id)
+        format!("{}/{}/resolve/{revision}/{file}", environment::endpoint(), self.repository)
     }
 
-    fn retrying<T>(&self, attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, ModelError> {
+    fn retrying<T>(&self, attempt: impl FnMut() -> Result<T, RequestFailure>) -> Result<T, ModelError> {
         retrying(attempt).map_err(|problem| self.error(problem))
     }
 
@@ -151,14 +153,14 @@ impl Client {
         what: &str,
         first: u64,
         redirects: u32,
-    ) -> Result<Response<Body>, Failure> {
+    ) -> Result<Response<Body>, RequestFailure> {
         if environment::is_offline() {
-            return Err(Failure::lasting(format!(
+            return Err(RequestFailure::permanent(format!(
                 "its {what} is not in the cache; unset HF_HUB_OFFLINE to download it"
             )));
         }
         let agent = self.agent.as_ref().map_err(|variable| {
-            Failure::lasting(format!(
+            RequestFailure::permanent(format!(
                 "{variable} holds no proxy that can be used; give an http, https or socks5 address"
             ))
         })?;
@@ -170,7 +172,7 @@ impl Client {
             request = request.header(header::RANGE, format!("bytes={first}-"));
         }
         let request = request.body(()).map_err(|cause| {
-            Failure::lasting(format!(
+            RequestFailure::permanent(format!(
                 "the request for its {what} is malformed ({cause}); check HF_TOKEN and HF_ENDPOINT"
             ))
         })?;
@@ -179,7 +181,7 @@ impl Client {
                 "the Hugging Face Hub cannot be reached for its {what} ({cause}); check the name, the connection and any \
                  proxy, or set HF_HUB_OFFLINE=1 to use the cache alone"
             );
-            Failure::of_connection(problem, &cause)
+            RequestFailure::of_connection(problem, &cause)
         })?;
         match response.status() {
             status if status.is_success() || status.is_redirection() || status == StatusCode::NOT_FOUND => {
@@ -187,11 +189,11 @@ impl Client {
             }
             StatusCode::RANGE_NOT_SATISFIABLE if first > 0 => self.send(method, url, what, 0, redirects),
             // The Hub also answers so for a model that does not exist.
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(Failure::lasting(format!(
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(RequestFailure::permanent(format!(
                 "the Hugging Face Hub denies access to its {what}; check the name, or set HF_TOKEN if the model \
                  is gated or private"
             ))),
-            status => Err(Failure::of_answer(what, status, response.headers())),
+            status => Err(RequestFailure::of_answer(what, status, response.headers())),
         }
     }
 

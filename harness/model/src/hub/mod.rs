@@ -3,29 +3,30 @@
 mod choice;
 mod client;
 mod environment;
-mod reference;
+mod id;
 mod retry;
 mod snapshot;
 
 use std::path::PathBuf;
 
-use self::reference::{Choice, Reference};
+use self::id::{Choice, ModelId};
 pub use self::snapshot::Snapshot;
-use crate::ModelError;
 use crate::folder::{self, CONFIG, INDEX, WEIGHTS};
-use crate::source::{Location, Source};
+use crate::{ModelError, Result};
 
 /// Downloads the whole of a GGUF model, or only the config of a safetensors checkpoint.
-pub fn find(spec: &str) -> Result<Location, ModelError> {
-    let reference = Reference::parse(spec).ok_or_else(|| ModelError::NoSuchFolder {
+///
+/// Of a GGUF model, it also gives the first shard.
+pub fn find(spec: &str) -> Result<(Snapshot, Option<PathBuf>)> {
+    let id = ModelId::parse(spec).ok_or_else(|| ModelError::NoSuchFolder {
         path: spec.into(),
         remedy: "pass a checkpoint folder, a GGUF file, or a Hugging Face id as owner/name",
     })?;
-    let snapshot = Snapshot::open(spec, &reference)?;
-    let quantization = match &reference.choice {
-        Some(Choice::File(file)) => return snapshot.fetch_gguf(file).map(Location::Gguf),
+    let snapshot = Snapshot::open(spec, &id)?;
+    let quantization = match &id.choice {
+        Some(Choice::File(file)) => return snapshot.fetch_gguf(file).map(|first| (snapshot, Some(first))),
         Some(Choice::Quantization(quantization)) => Some(quantization.as_str()),
-        None if snapshot.is_checkpoint()? => return Ok(Location::Checkpoint(Source::Hub(snapshot))),
+        None if snapshot.is_checkpoint()? => return Ok((snapshot, None)),
         None => None,
     };
     let files = snapshot.files()?;
@@ -38,12 +39,12 @@ pub fn find(spec: &str) -> Result<Location, ModelError> {
             problem
         })
     })?;
-    snapshot.fetch_gguf(&file).map(Location::Gguf)
+    snapshot.fetch_gguf(&file).map(|first| (snapshot, Some(first)))
 }
 
 impl Snapshot {
     /// Whether the repository is a folder as transformers saves it. One of GGUF files often has a config too.
-    fn is_checkpoint(&self) -> Result<bool, ModelError> {
+    fn is_checkpoint(&self) -> Result<bool> {
         let has_config = if environment::is_offline() { self.has(CONFIG) } else { self.fetch(CONFIG)? };
         if !has_config {
             return Ok(false);
@@ -57,14 +58,14 @@ impl Snapshot {
     }
 
     /// Downloads all the shards of the model that `file` is one of, and gives the path of the first.
-    fn fetch_gguf(&self, file: &str) -> Result<PathBuf, ModelError> {
+    fn fetch_gguf(&self, file: &str) -> Result<PathBuf> {
         let shards = choice::shards(file);
         self.fetch_all(&shards, "check the file's name")?;
         Ok(self.folder.join(&shards[0]))
     }
 
     /// Completes the weights, with no request if they are all there.
-    pub fn fetch_weights(&self) -> Result<(), ModelError> {
+    pub fn fetch_weights(&self) -> Result<()> {
         const REMEDY: &str = "use a safetensors checkpoint or a GGUF file";
         // Once the repository has been listed, the folder alone may not show what is missing.
         let is_whole = self.listed_files().is_none()
@@ -85,11 +86,7 @@ impl Snapshot {
         self.fetch_all(&files.unwrap_or_else(|| [WEIGHTS.to_owned()].into()), REMEDY)
     }
 
-    fn fetch_all<'a>(
-        &self,
-        files: impl IntoIterator<Item = &'a String>,
-        remedy: &str,
-    ) -> Result<(), ModelError> {
+    fn fetch_all<'a>(&self, files: impl IntoIterator<Item = &'a String>, remedy: &str) -> Result<()> {
         files.into_iter().try_for_each(|file| {
             let absent = || {
                 self.client.error(format!(

@@ -1,4 +1,4 @@
-//! Tries a request again after a failure that may pass.
+//! Tries a request again after a transient failure.
 
 use std::io::ErrorKind;
 use std::thread;
@@ -9,32 +9,32 @@ use ureq::http::{HeaderMap, StatusCode, header};
 const MAX_RETRIES: u32 = 4;
 /// Each further retry waits twice as long, unless the server says how long to wait.
 const FIRST_WAIT: Duration = Duration::from_millis(500);
-/// If a server asks for more patience, the user is told so at once.
+/// If a server asks for a longer wait, the user is told so at once.
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
 /// One attempt that failed.
-pub struct Failure {
+pub struct RequestFailure {
     /// What happened, and what to do.
     problem: String,
-    may_pass: bool,
+    is_transient: bool,
     /// How long to wait, if that is known.
     wait: Option<Duration>,
 }
 
-impl Failure {
-    pub fn lasting(problem: String) -> Self {
-        Self { problem, may_pass: false, wait: None }
+impl RequestFailure {
+    pub fn permanent(problem: String) -> Self {
+        Self { problem, is_transient: false, wait: None }
     }
 
     /// A transfer that broke off after it had begun.
     pub fn interrupted(problem: String) -> Self {
-        Self { problem, may_pass: true, wait: Some(Duration::ZERO) }
+        Self { problem, is_transient: true, wait: Some(Duration::ZERO) }
     }
 
     pub fn of_connection(problem: String, cause: &ureq::Error) -> Self {
         use ureq::Error::{ConnectProxyFailed, ConnectionFailed, HostNotFound, Io, Protocol, Timeout};
 
-        let may_pass = match cause {
+        let is_transient = match cause {
             // This is how a certificate is rejected.
             Io(cause) => cause.kind() != ErrorKind::InvalidData,
             _ => matches!(
@@ -42,7 +42,7 @@ impl Failure {
                 Timeout(_) | HostNotFound | ConnectionFailed | ConnectProxyFailed(_) | Protocol(_)
             ),
         };
-        Self { problem, may_pass, wait: None }
+        Self { problem, is_transient, wait: None }
     }
 
     pub fn of_answer(what: &str, status: StatusCode, headers: &HeaderMap) -> Self {
@@ -50,11 +50,11 @@ impl Failure {
         let when = wait
             .filter(|wait| *wait > MAX_WAIT)
             .map_or("later".to_owned(), |wait| format!("again in {} s", wait.as_secs()));
-        let may_pass = status.is_server_error()
+        let is_transient = status.is_server_error()
             || matches!(status, StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS);
         Self {
             problem: format!("the Hugging Face Hub answers {status} for its {what}; try {when}"),
-            may_pass,
+            is_transient,
             wait,
         }
     }
@@ -70,7 +70,7 @@ fn wait_of(value: &str) -> Option<Duration> {
 }
 
 /// The first success of `attempt`, or its last problem.
-pub fn retrying<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, String> {
+pub fn retrying<T>(mut attempt: impl FnMut() -> Result<T, RequestFailure>) -> Result<T, String> {
     let mut usual_waits = (0..MAX_RETRIES).map(|retry| FIRST_WAIT * (1 << retry));
     loop {
         let failure = match attempt() {
@@ -78,7 +78,7 @@ pub fn retrying<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T,
             Err(failure) => failure,
         };
         match usual_waits.next().map(|usual| failure.wait.unwrap_or(usual)) {
-            Some(wait) if failure.may_pass && wait <= MAX_WAIT => thread::sleep(wait),
+            Some(wait) if failure.is_transient && wait <= MAX_WAIT => thread::sleep(wait),
             _ => return Err(failure.problem),
         }
     }

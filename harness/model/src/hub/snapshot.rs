@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 
 use super::client::Client;
 use super::environment;
-use super::reference::{Choice, Reference, is_gguf, is_hash, is_relative_path};
-use crate::ModelError;
+use super::id::{Choice, ModelId, is_gguf, is_hash, is_relative_path};
 use crate::folder::CONFIG;
+use crate::{ModelError, Result};
 
 /// Repositories keep their GGUF files at most this many folders down.
 const MAX_DEPTH: usize = 3;
@@ -29,9 +29,9 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// The commit that the cache has for the revision, or else the one that the Hub has.
-    pub(super) fn open(spec: &str, reference: &Reference) -> Result<Self, ModelError> {
-        let Reference { owner, name, revision, choice } = reference;
-        let client = Client::new(spec, reference);
+    pub(super) fn open(spec: &str, id: &ModelId) -> Result<Self> {
+        let ModelId { owner, name, revision, choice } = id;
+        let client = Client::new(spec, id);
         let cache = environment::cache()
             .ok_or_else(|| client.error("there is no home folder for a cache; set HF_HOME"))?;
         let repository = cache.join(format!("models--{owner}--{name}"));
@@ -43,8 +43,7 @@ impl Snapshot {
         };
 
         let pointer = repository.join("refs").join(revision);
-        let known =
-            if reference.is_commit() { Some(revision.clone()) } else { fs::read_to_string(&pointer).ok() };
+        let known = if id.is_commit() { Some(revision.clone()) } else { fs::read_to_string(&pointer).ok() };
         let cached = known.as_deref().map(str::trim).filter(|commit| is_hash(commit)).map(at);
         let has_model = |snapshot: &Self| {
             snapshot.has(CONFIG) || snapshot.cached_files().iter().any(|file| is_gguf(file))
@@ -73,27 +72,23 @@ impl Snapshot {
     }
 
     /// Whether the commit has `file`, which is not downloaded.
-    pub(super) fn exists(&self, file: &str) -> Result<bool, ModelError> {
+    pub(super) fn exists(&self, file: &str) -> Result<bool> {
         self.ask(file, || self.client.exists(&self.commit, file))
     }
 
     /// Whether the commit has `file`, which is then in the folder. It gets there only when it is whole.
-    pub(super) fn fetch(&self, file: &str) -> Result<bool, ModelError> {
+    pub(super) fn fetch(&self, file: &str) -> Result<bool> {
         self.ask(file, || self.download(file))
     }
 
     /// As [`fetch`](Self::fetch), for a file that a model may lack. Offline, one that is not cached counts as absent.
     #[cfg(feature = "text")]
-    pub fn fetch_optional(&self, file: &str) -> Result<bool, ModelError> {
+    pub fn fetch_optional(&self, file: &str) -> Result<bool> {
         if environment::is_offline() { Ok(self.has(file)) } else { self.fetch(file) }
     }
 
     /// Whether the commit has `file`, by `request` only if the cache does not know.
-    fn ask(
-        &self,
-        file: &str,
-        request: impl FnOnce() -> Result<bool, ModelError>,
-    ) -> Result<bool, ModelError> {
+    fn ask(&self, file: &str, request: impl FnOnce() -> Result<bool>) -> Result<bool> {
         let absent = self.repository.join(".no_exist").join(&self.commit).join(file);
         if self.has(file) || absent.is_file() {
             return Ok(self.has(file));
@@ -106,7 +101,7 @@ impl Snapshot {
         Ok(exists)
     }
 
-    fn download(&self, file: &str) -> Result<bool, ModelError> {
+    fn download(&self, file: &str) -> Result<bool> {
         let (target, partial) = (self.folder.join(file), self.blob(&format!("{file}.incomplete")));
         let unwritable = |cause| self.client.unwritable(&partial, &cause);
         create_parent(&target).and_then(|()| create_parent(&partial)).map_err(unwritable)?;
@@ -124,7 +119,7 @@ impl Snapshot {
     }
 
     /// The paths of the commit's files. Offline, and if they were never listed, those that are in the cache.
-    pub(super) fn files(&self) -> Result<Vec<String>, ModelError> {
+    pub(super) fn files(&self) -> Result<Vec<String>> {
         if let Some(files) = self.listed_files() {
             return Ok(files);
         } else if environment::is_offline() {

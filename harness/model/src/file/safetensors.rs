@@ -1,12 +1,12 @@
 //! A mapped safetensors file, which is how checkpoints and traces are both stored.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use layerdiff_core::{Bytes, Precision};
-use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
+
+use super::mapping::map_file;
 
 /// A file that could not be read as safetensors.
 #[derive(Debug, thiserror::Error)]
@@ -69,35 +69,6 @@ pub struct TensorFile {
     pub tensors: BTreeMap<String, StoredTensor>,
     /// The header's `__metadata__`.
     pub metadata: BTreeMap<String, String>,
-}
-
-/// A file's bytes, which are read from the disk only when they are used.
-pub fn map_file(path: &Path) -> std::io::Result<Bytes> {
-    // Opening a pipe would wait for a writer.
-    if !path.metadata()?.is_file() {
-        let kind = std::io::ErrorKind::IsADirectory;
-        return Err(if path.is_dir() {
-            kind.into()
-        } else {
-            std::io::Error::other("it is not a regular file")
-        });
-    }
-    // SAFETY: the mapping is read-only, and its bytes are only ever read as numbers or parsed
-    // once. Like every loader of large checkpoints, we rely on nobody shrinking the file meanwhile.
-    let mapped = unsafe { Mmap::map(&File::open(path)?) }?;
-    refuse_lfs_pointer(&mapped)?;
-    Ok(Bytes::from_owner(mapped))
-}
-
-/// Fails if `contents` are the few lines that a clone without Git LFS has in place of a large file.
-pub fn refuse_lfs_pointer(contents: &[u8]) -> std::io::Result<()> {
-    // The specification keeps a pointer under 1,024 bytes.
-    if contents.len() < 1024 && contents.starts_with(b"version https://git-lfs.github.com/spec/") {
-        return Err(std::io::Error::other(
-            "it is only a Git LFS pointer; run `git lfs pull` to get the file",
-        ));
-    }
-    Ok(())
 }
 
 impl TensorFile {

@@ -5,22 +5,17 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use super::metadata;
-use super::shards::Shards;
-use crate::ModelError;
+use super::steps::{GPT2, LLAMA3, QWEN2, QWEN35, TEKKEN, byte_level_steps, split, surrounding};
 use crate::config::Config;
+use crate::gguf::metadata;
+use crate::gguf::shards::Shards;
+use crate::{ModelError, Result};
 
 /// The values of `token_type` for tokens that are matched whole: unknown, control and user-defined.
 const WHOLE_TYPES: [u64; 3] = [2, 3, 4];
 /// Far above any real token. Each is tried at every cut, which takes the square of its length.
-const LONGEST_MERGED: usize = 512;
+const MAX_MERGED_BYTES: usize = 512;
 const INSTEAD: &str = "token ids with --tokens, or one of";
-
-pub const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
-const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-pub const QWEN2: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const QWEN35: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// Each pre-tokenizer's name, the patterns that split a text in turn, and whether it descends from tiktoken.
 /// Those take a word that is in the vocabulary without merging, and start with BOS.
@@ -35,7 +30,7 @@ const PRE_TOKENIZERS: [(&str, &[&str], bool); 7] = [
 ];
 
 /// The text of a `tokenizer.json`, and the settings that a chat template needs.
-pub fn read(path: &Path) -> Result<(String, Config), ModelError> {
+pub fn read(path: &Path) -> Result<(String, Config)> {
     let file = Shards::open(path)?;
     let settings = metadata::under(path, &file.metadata, "tokenizer.ggml");
     let kind = settings.text("model")?.filter(|kind| !["none", "no_vocab"].contains(kind));
@@ -62,7 +57,7 @@ pub fn read(path: &Path) -> Result<(String, Config), ModelError> {
     spec["added_tokens"] = whole.collect();
 
     let mut chat = Map::new();
-    let mut added = |name: &str, is_usual: bool, is_forced: bool| -> Result<_, ModelError> {
+    let mut added = |name: &str, is_usual: bool, is_forced: bool| -> Result<_> {
         let key = format!("{name}_token_id");
         let token = settings.whole(&key, 0, tokens.len() as u64 - 1)?.map(|id| (tokens[id], id));
         chat.extend(token.map(|(text, _)| (format!("{name}_token"), text.into())));
@@ -77,27 +72,6 @@ pub fn read(path: &Path) -> Result<(String, Config), ModelError> {
     Ok((spec.to_string(), Config::of(path, "tokenizer.", chat)))
 }
 
-/// The post-processor that puts these tokens, each given with its id, before and after a text.
-pub fn surrounding(bos: Option<(&str, usize)>, eos: Option<(&str, usize)>) -> Value {
-    let mut tokens = Map::new();
-    let [before, after] = [("bos", bos), ("eos", eos)].map(|(name, token)| {
-        let (text, id) = token?;
-        tokens.insert(name.to_owned(), json!({"id": name, "ids": [id], "tokens": [text]}));
-        Some(json!({"SpecialToken": {"id": name, "type_id": 0}}))
-    });
-    let sequence: Value =
-        [before, Some(json!({"Sequence": {"id": "A", "type_id": 0}})), after].into_iter().flatten().collect();
-    json!({"type": "TemplateProcessing", "single": sequence, "pair": [], "special_tokens": tokens})
-}
-
-/// The pre-tokenizer that splits a text by each pattern in turn and spells it in bytes, and the decoder for that.
-pub fn byte_level_steps(patterns: &[&str]) -> (Value, Value) {
-    let bytes =
-        json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-    let steps: Value = patterns.iter().copied().map(split).chain([bytes.clone()]).collect();
-    (json!({"type": "Sequence", "pretokenizers": steps}), bytes)
-}
-
 /// A list that is not empty, and of `length` if that is given.
 fn list<'a, T>(
     settings: &'a Config,
@@ -105,7 +79,7 @@ fn list<'a, T>(
     items: &str,
     length: Option<usize>,
     convert: impl Fn(&'a Value) -> Option<T>,
-) -> Result<Vec<T>, ModelError> {
+) -> Result<Vec<T>> {
     let expected = format!("a list of {items}{}", length.map_or("", |_| ", one for each token"));
     let fits = |list: &&Vec<Value>| !list.is_empty() && length.is_none_or(|length| list.len() == length);
     settings.required(key, |settings, key| {
@@ -113,10 +87,7 @@ fn list<'a, T>(
     })
 }
 
-fn stored_merges<'a>(
-    settings: &'a Config,
-    ids: &HashMap<&str, usize>,
-) -> Result<Vec<[&'a str; 2]>, ModelError> {
+fn stored_merges<'a>(settings: &'a Config, ids: &HashMap<&str, usize>) -> Result<Vec<[&'a str; 2]>> {
     list(settings, "merges", "pairs of tokens that join into a token", None, |merge| {
         let (left, right) = merge.as_str()?.split_once(' ')?;
         [left, right, &format!("{left}{right}")]
@@ -126,11 +97,7 @@ fn stored_merges<'a>(
     })
 }
 
-fn split(pattern: &str) -> Value {
-    json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
-}
-
-fn byte_level(settings: &Config, ids: &HashMap<&str, usize>) -> Result<(Value, bool), ModelError> {
+fn byte_level(settings: &Config, ids: &HashMap<&str, usize>) -> Result<(Value, bool)> {
     let name = settings.text("pre")?;
     let &(_, patterns, is_tiktoken) =
         PRE_TOKENIZERS.iter().find(|each| Some(each.0) == name).ok_or_else(|| {
@@ -152,10 +119,10 @@ fn merges_by_score<'a>(
     settings: &Config,
     tokens: &[&'a str],
     ids: &HashMap<&str, usize>,
-) -> Result<Vec<[&'a str; 2]>, ModelError> {
+) -> Result<Vec<[&'a str; 2]>> {
     let scores = list(settings, "scores", "numbers", Some(tokens.len()), Value::as_f64)?;
     let mut ranked =
-        Vec::from_iter(tokens.iter().zip(scores).filter(|(token, _)| token.len() <= LONGEST_MERGED));
+        Vec::from_iter(tokens.iter().zip(scores).filter(|(token, _)| token.len() <= MAX_MERGED_BYTES));
     ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
     let cuts =
         ranked.iter().flat_map(|(token, _)| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
@@ -163,7 +130,7 @@ fn merges_by_score<'a>(
 }
 
 /// A mark stands for a space, and a character that has no token is spelled in bytes.
-fn with_byte_tokens(merges: &[[&str; 2]], settings: &Config) -> Result<Value, ModelError> {
+fn with_byte_tokens(merges: &[[&str; 2]], settings: &Config) -> Result<Value> {
     let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
     let has_prefix =
         settings.text("model")? == Some("llama") && settings.flag("add_space_prefix")? != Some(false);

@@ -1,27 +1,30 @@
 //! What llama.cpp's converter and graph do for each `general.architecture`.
 
+mod gemma;
+mod llama;
+mod qwen;
+mod rearrangement;
+
 use serde_json::{Value, json};
 
-use super::order::{self, Rearrangement};
-use super::settings::Reader;
+use self::rearrangement::{Rearrangement, adjacent_pairs, interleaved_value_heads};
+use super::reader::MetadataReader;
 use super::shards::Shards;
-use super::{gemma, llama, qwen};
-use crate::ModelError;
-use crate::checkpoint::Order;
+use crate::Result;
+use crate::checkpoint::StoredOrder;
 use crate::config::Config;
+use crate::names::gguf::NamePairs;
 
-/// Pairs of a name in GGUF and in transformers.
-pub type Names = &'static [(&'static str, &'static str)];
-
+/// How to turn the files of one architecture into what transformers has for its `model_type`.
 pub struct Architecture {
     pub name: &'static str,
     pub model_type: &'static str,
     /// The settings of its own, which replace the common ones. It takes the tensors that only hold settings.
-    pub settings: fn(&mut Reader, &mut Shards) -> Result<Value, ModelError>,
+    pub settings: fn(&mut MetadataReader, &mut Shards) -> Result<Value>,
     /// The modules of a layer that it names differently from `LAYER_MODULES`.
-    pub modules: Names,
+    pub modules: NamePairs,
     /// The same for the tensors of a layer that are no module's weight, under their whole names.
-    pub parameters: Names,
+    pub parameters: NamePairs,
     pub order: Rearrangement,
     /// Whether llama.cpp divides RoPE's frequencies by a tensor, if there is one.
     pub has_rope_factors: bool,
@@ -33,17 +36,17 @@ const PLAIN: Architecture = Architecture {
     settings: |_, _| Ok(json!({})),
     modules: &[],
     parameters: &[],
-    order: |_, _, _| Order::Kept,
+    order: |_, _, _| Ok(StoredOrder::Kept),
     has_rope_factors: false,
 };
 
 const GEMMA: Architecture = Architecture { modules: gemma::MODULES, ..PLAIN };
-const LLAMA: Architecture = Architecture { order: order::adjacent_pairs, has_rope_factors: true, ..PLAIN };
+const LLAMA: Architecture = Architecture { order: adjacent_pairs, has_rope_factors: true, ..PLAIN };
 const MOE: Architecture =
     Architecture { model_type: "qwen3_moe", settings: qwen::moe, modules: qwen::EXPERT_MODULES, ..PLAIN };
 const HYBRID: Architecture =
     Architecture { settings: qwen::hybrid_moe, modules: qwen::HYBRID_MODULES, ..PLAIN };
-const QWEN3_5: Architecture = Architecture { order: order::dealt_value_heads, ..HYBRID };
+const QWEN3_5: Architecture = Architecture { order: interleaved_value_heads, ..HYBRID };
 
 static ARCHITECTURES: [Architecture; 12] = [
     Architecture { name: "gemma2", model_type: "gemma2", settings: gemma::gemma2, ..GEMMA },
@@ -68,7 +71,7 @@ static ARCHITECTURES: [Architecture; 12] = [
 ];
 
 /// `general` holds the keys of that group.
-pub fn of(general: &Config) -> Result<&'static Architecture, ModelError> {
+pub fn of(general: &Config) -> Result<&'static Architecture> {
     if general.text("type")?.is_some_and(|kind| kind != "model") {
         return Err(general.unsupported("type", "the file of the model itself"));
     }

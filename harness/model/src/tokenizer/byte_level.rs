@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::ModelError;
+use super::steps::{GPT2, QWEN2, byte_level_steps, surrounding};
 use crate::config::{Config, read_text};
-use crate::gguf::vocabulary::{GPT2, QWEN2, byte_level_steps, surrounding};
-use crate::source::Source;
+use crate::source::CheckpointSource;
+use crate::{ModelError, Result};
 
 /// Each class, the pattern that splits its text, and whether it composes accents first.
 const CLASSES: [(&str, &str, bool); 2] = [("Qwen2Tokenizer", QWEN2, true), ("GPT2Tokenizer", GPT2, false)];
@@ -17,7 +17,7 @@ const CLASSES: [(&str, &str, bool); 2] = [("Qwen2Tokenizer", QWEN2, true), ("GPT
 const END_OF_TEXT: &str = "<|endoftext|>";
 
 /// The path of the vocabulary and the text of a `tokenizer.json`, if the checkpoint has the two files.
-pub fn read(source: &Source, settings: &Config) -> Result<Option<(PathBuf, String)>, ModelError> {
+pub fn read(source: &CheckpointSource, settings: &Config) -> Result<Option<(PathBuf, String)>> {
     let Some(path) = source.file("vocab.json")? else { return Ok(None) };
     let Some(merges) = source.file("merges.txt")? else { return Ok(None) };
     let class = settings.text("tokenizer_class")?.map(|class| class.trim_end_matches("Fast"));
@@ -52,7 +52,7 @@ pub fn read(source: &Source, settings: &Config) -> Result<Option<(PathBuf, Strin
     Ok(Some((path, spec.to_string())))
 }
 
-fn ids_by_token(path: &Path) -> Result<serde_json::Map<String, Value>, ModelError> {
+fn ids_by_token(path: &Path) -> Result<serde_json::Map<String, Value>> {
     serde_json::from_str(&read_text(path)?).map_err(|cause| ModelError::Json { path: path.to_owned(), cause })
 }
 
@@ -63,10 +63,10 @@ fn text_of(token: &Value) -> Option<&str> {
 
 /// The tokens that are matched whole, by rising id.
 fn added_tokens(
-    source: &Source,
+    source: &CheckpointSource,
     settings: &Config,
     vocabulary: &serde_json::Map<String, Value>,
-) -> Result<Vec<Value>, ModelError> {
+) -> Result<Vec<Value>> {
     const LISTED: &str = "added_tokens_decoder";
     let mut tokens: Vec<(u64, Value)> = match settings.typed(LISTED, "an object", Value::as_object)? {
         Some(listed) => {

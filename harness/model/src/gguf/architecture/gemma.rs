@@ -1,20 +1,18 @@
-//! The settings of the Gemmas, some of which llama.cpp knows by heart and no file holds.
+//! The settings of the Gemmas, some of which llama.cpp hard-codes and no file holds.
 
 use layerdiff_core::Precision;
 use serde_json::{Value, json};
 
-use super::REMEDY;
-use super::architecture::Names;
-use super::settings::{KV_HEADS, Reader, sizes, uniform};
-use super::shards::Shards;
-use super::tensors::ROPE_FACTORS;
-use crate::ModelError;
+use crate::Result;
 use crate::config::Config;
+use crate::gguf::reader::{KV_HEADS, MetadataReader, sizes, uniform};
+use crate::gguf::shards::{REMEDY, ROPE_FACTORS, Shards};
+use crate::names::gguf::NamePairs;
 
-pub const MODULES: Names =
+pub const MODULES: NamePairs =
     &[("post_attention_norm", "post_attention_layernorm"), ("ffn_norm", "pre_feedforward_layernorm")];
 
-pub const GEMMA4_MODULES: Names = &[
+pub const GEMMA4_MODULES: NamePairs = &[
     MODULES[0],
     MODULES[1],
     ("ffn_gate_inp", "router.proj"),
@@ -24,16 +22,16 @@ pub const GEMMA4_MODULES: Names = &[
     ("ffn_down_exps", "experts.switch_glu.down_proj"),
 ];
 /// llama.cpp multiplies each expert's result by the second, where transformers multiplies the expert's weight.
-pub const GEMMA4_PARAMETERS: Names =
+pub const GEMMA4_PARAMETERS: NamePairs =
     &[("ffn_gate_inp.scale", "router.scale"), ("ffn_down_exps.scale", "router.per_expert_scale")];
 
 const PATTERN: &str = "attention.sliding_window_pattern";
 const SHARED: &str = "attention.shared_kv_layers";
 const LOGIT_CAP: &str = "final_logit_softcapping";
-/// The converter stops a pair from turning by dividing its frequency by this.
-const STILL: f32 = 1e30;
+/// The converter stops a pair from rotating by dividing its frequency by this.
+const NO_ROTATION: f32 = 1e30;
 
-pub fn gemma2(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> {
+pub fn gemma2(reader: &mut MetadataReader, _: &mut Shards) -> Result<Value> {
     Ok(json!({
         "query_pre_attn_scalar": query_scalar(reader, 46)?,
         "sliding_window": reader.optional("attention.sliding_window", Config::size)?.unwrap_or(4096),
@@ -43,7 +41,7 @@ pub fn gemma2(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> 
     }))
 }
 
-pub fn gemma3(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> {
+pub fn gemma3(reader: &mut MetadataReader, _: &mut Shards) -> Result<Value> {
     let full = reader.rope()?;
     Ok(json!({
         "query_pre_attn_scalar": query_scalar(reader, 62)?,
@@ -54,8 +52,8 @@ pub fn gemma3(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> 
     }))
 }
 
-pub fn gemma4(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelError> {
-    let (layout, metadata) = (reader.layout()?, reader.metadata);
+pub fn gemma4(reader: &mut MetadataReader, shards: &mut Shards) -> Result<Value> {
+    let (main, metadata) = (reader.main_sizes()?, reader.metadata);
     let head_dim = reader.required("attention.key_length_swa", Config::size)?;
     reader.only("attention.value_length_swa", head_dim)?;
     reader.only("rope.dimension_count_swa", head_dim)?;
@@ -67,18 +65,18 @@ pub fn gemma4(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelEr
     }
     // llama.cpp reads the caches of the last two layers that have one, and transformers the last of each type.
     let shared = reader.optional(SHARED, count)?.unwrap_or(0);
-    let owners = layout.layers.saturating_sub(shared);
+    let owners = main.layers.saturating_sub(shared);
     if shared > 0 && !slides[..owners].ends_with(&[true, false]) {
         return Err(metadata.unsupported(SHARED, "a count that leaves a sliding layer and a full one last"));
     }
 
-    let kv_heads = reader.optional(KV_HEADS, sizes)?.unwrap_or(vec![layout.heads]);
-    if ![1, layout.layers].contains(&kv_heads.len()) {
+    let kv_heads = reader.optional(KV_HEADS, sizes)?.unwrap_or(vec![main.heads]);
+    if ![1, main.layers].contains(&kv_heads.len()) {
         return Err(metadata.invalid(KV_HEADS, "one number, or one for each layer"));
     }
     let overrides =
         slides.iter().zip(kv_heads.iter().cycle()).enumerate().map(|(layer, (&slides, kv_heads))| {
-            let head_dim = if slides { head_dim } else { layout.head_dim };
+            let head_dim = if slides { head_dim } else { main.head_dim };
             (layer.to_string(), json!({"head_dim": head_dim, "num_key_value_heads": kv_heads}))
         });
     // No key says that the full layers take their values from `k_proj`. They just have no matrix for them.
@@ -101,8 +99,7 @@ pub fn gemma4(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelEr
 
     let mut full = reader.rope()?;
     full["rope_type"] = "proportional".into();
-    full["partial_rotary_factor"] =
-        layout.share_of_head(2 * turning_pairs(shards, layout.head_dim / 2)?).into();
+    full["partial_rotary_factor"] = main.share_of_head(2 * rotated_pairs(shards, main.head_dim / 2)?).into();
     Ok(json!({
         "head_dim": head_dim,
         "num_key_value_heads": kv_heads[0],
@@ -124,8 +121,8 @@ pub fn gemma4(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelEr
 }
 
 /// Whether each layer has a window. The file may list that, or give another `period` of the layers that have none.
-fn sliding_layers(reader: &mut Reader, period: usize) -> Result<Vec<bool>, ModelError> {
-    let (layers, metadata) = (reader.layout()?.layers, reader.metadata);
+fn sliding_layers(reader: &mut MetadataReader, period: usize) -> Result<Vec<bool>> {
+    let (layers, metadata) = (reader.main_sizes()?.layers, reader.metadata);
     reader.ignore(PATTERN);
     let Some(Value::Array(flags)) = metadata.value(PATTERN) else {
         let period = metadata.size(PATTERN)?.unwrap_or(period);
@@ -142,33 +139,35 @@ fn layer_types(slides: &[bool]) -> Value {
 }
 
 /// A model without experts may give them a width of 0.
-fn experts_width(metadata: &Config, key: &str) -> Result<Option<usize>, ModelError> {
+fn experts_width(metadata: &Config, key: &str) -> Result<Option<usize>> {
     if metadata.value(key) == Some(&0.into()) { Ok(None) } else { uniform(metadata, key) }
 }
 
-fn count(metadata: &Config, key: &str) -> Result<Option<usize>, ModelError> {
+fn count(metadata: &Config, key: &str) -> Result<Option<usize>> {
     metadata.whole(key, 0, i32::MAX as u64)
 }
 
 /// llama.cpp tells the 27B model, which scales its scores in another way, by its number of layers.
-fn query_scalar(reader: &mut Reader, layers_of_27b: usize) -> Result<usize, ModelError> {
-    let layout = reader.layout()?;
-    Ok(if layout.layers == layers_of_27b { layout.hidden / layout.heads } else { layout.head_dim })
+fn query_scalar(reader: &mut MetadataReader, layers_of_27b: usize) -> Result<usize> {
+    let main = reader.main_sizes()?;
+    Ok(if main.layers == layers_of_27b { main.hidden / main.heads } else { main.head_dim })
 }
 
-fn by_layer_type(reader: &mut Reader, full: &Value) -> Result<Value, ModelError> {
+fn by_layer_type(reader: &mut MetadataReader, full: &Value) -> Result<Value> {
     let theta = reader.optional("rope.freq_base_swa", Config::positive)?.unwrap_or(10_000.0);
     Ok(json!({"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": theta}}))
 }
 
 /// Proportional RoPE is stored as a divisor for each of the `pairs` of a full layer's head.
-fn turning_pairs(shards: &mut Shards, pairs: usize) -> Result<usize, ModelError> {
+fn rotated_pairs(shards: &mut Shards, pairs: usize) -> Result<usize> {
     let stored = shards.tensors.remove(ROPE_FACTORS).ok_or_else(|| shards.lacks(ROPE_FACTORS))?;
-    let is_fit = stored.tensor.kind.name == "F32" && stored.tensor.shape == [pairs];
+    let is_fit = stored.tensor.kind.precision() == Some(Precision::F32) && stored.tensor.shape == [pairs];
     let divisors = if is_fit { Precision::F32.decode(&stored.tensor.bytes) } else { Vec::new() };
-    let turning = divisors.iter().take_while(|&&divisor| divisor == 1.0).count();
-    if turning == 0 || divisors[turning..].iter().any(|&divisor| divisor != STILL) {
-        return Err(stored.error(format!("must be {pairs} f32 values, first 1 and then {STILL:e}; {REMEDY}")));
+    let rotated = divisors.iter().take_while(|&&divisor| divisor == 1.0).count();
+    if rotated == 0 || divisors[rotated..].iter().any(|&divisor| divisor != NO_ROTATION) {
+        return Err(
+            stored.error(format!("must be {pairs} f32 values, first 1 and then {NO_ROTATION:e}; {REMEDY}"))
+        );
     }
-    Ok(turning)
+    Ok(rotated)
 }

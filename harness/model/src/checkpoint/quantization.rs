@@ -6,7 +6,7 @@ use layerdiff_core::{Affine, FloatMode};
 use serde_json::Value;
 
 use crate::config::Config;
-use crate::{ModelError, canonical_path};
+use crate::{Result, canonical_path};
 
 const SUPPORTED: &str = "f32, f16, bf16, MLX's modes or FP8";
 /// The tile of FP8 with one scale for each matrix, which is how Ministral 3 is published.
@@ -44,7 +44,7 @@ pub enum Quantization {
 
 impl Quantization {
     /// `None` for a checkpoint that is not quantized.
-    pub fn read(config: &Config) -> Result<Option<Self>, ModelError> {
+    pub fn read(config: &Config) -> Result<Option<Self>> {
         // mlx-lm repeats `quantization` as `quantization_config`. Alone, that key is another library's.
         let Some(general) = config.object("quantization")? else {
             let Some(other) = config.object("quantization_config")? else { return Ok(None) };
@@ -62,7 +62,7 @@ impl Quantization {
     }
 
     /// An override replaces the general settings as a whole: what it leaves out is MLX's default.
-    pub fn packing(&self, module: &str) -> Result<Packing, ModelError> {
+    pub fn packing(&self, module: &str) -> Result<Packing> {
         match self {
             Self::Mlx { general, overrides } => mlx_packing(overrides.get(module).unwrap_or(general)),
             Self::Fp8(tile) => Ok(Packing::Fp8(*tile)),
@@ -102,7 +102,7 @@ impl PackedRow {
     }
 }
 
-fn mlx_packing(settings: &Config) -> Result<Packing, ModelError> {
+fn mlx_packing(settings: &Config) -> Result<Packing> {
     let one_of = |key: &str, supported: &[usize], default: usize| {
         let value = settings.size(key)?.unwrap_or(default);
         let refusal = || settings.unsupported(key, &format!("one of {supported:?}"));
@@ -119,7 +119,7 @@ fn mlx_packing(settings: &Config) -> Result<Packing, ModelError> {
     Ok(Packing::Microscaled(mode))
 }
 
-fn fp8_tile(settings: &Config) -> Result<[usize; 2], ModelError> {
+fn fp8_tile(settings: &Config) -> Result<[usize; 2]> {
     const TILE: &str = "weight_block_size";
     for (key, neutral) in [("fmt", "e4m3"), ("expert_dtype", "fp8")] {
         settings.refuse_unless(key, &neutral.into())?;

@@ -1,5 +1,8 @@
 //! The modules that llama.cpp's tensors belong to: its name for each, and transformers'.
 
+/// Pairs of a name in GGUF and in transformers.
+pub type NamePairs = &'static [(&'static str, &'static str)];
+
 /// Outside the layers.
 pub const MODEL_MODULES: [(&str, &str); 6] = [
     ("token_embd", "model.embed_tokens"),

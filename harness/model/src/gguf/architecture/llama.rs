@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::settings::Reader;
-use super::shards::Shards;
-use crate::ModelError;
+use crate::Result;
 use crate::config::Config;
+use crate::gguf::reader::MetadataReader;
+use crate::gguf::shards::Shards;
 
 /// The earlier Mistrals are stored as this too, without their window.
-pub fn llama(_: &mut Reader, shards: &mut Shards) -> Result<Value, ModelError> {
+pub fn llama(_: &mut MetadataReader, shards: &mut Shards) -> Result<Value> {
     Ok(json!({
         "attention_bias": shards.has("blk.0.attn_q.bias") || shards.has("blk.0.attn_qkv.bias"),
         "mlp_bias": shards.has("blk.0.ffn_up.bias"),
@@ -16,7 +16,7 @@ pub fn llama(_: &mut Reader, shards: &mut Shards) -> Result<Value, ModelError> {
 }
 
 /// Ministral 3, and Mistral Small 3.1 and 3.2, which have neither YaRN nor a scale on the queries.
-pub fn mistral3(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> {
+pub fn mistral3(reader: &mut MetadataReader, _: &mut Shards) -> Result<Value> {
     let mut rope = reader.rope()?;
     rope["llama_4_scaling_beta"] = reader.optional("attention.temperature_scale", Config::nonzero)?.into();
     rope["mscale_all_dim"] = reader.optional("rope.scaling.yarn_log_multiplier", Config::nonzero)?.into();

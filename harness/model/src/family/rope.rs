@@ -5,7 +5,7 @@
 
 use layerdiff_core::{Factors, Rope, RopeScaling};
 
-use crate::ModelError;
+use crate::Result;
 use crate::config::Config;
 
 const SHARE: &str = "partial_rotary_factor";
@@ -16,7 +16,7 @@ const LAYER_TYPES: [&str; 2] = ["sliding_attention", "full_attention"];
 
 /// How a family reads its RoPE settings.
 #[derive(Clone, Copy)]
-pub struct Rules {
+pub struct RopeRules {
     /// The default.
     pub theta: f64,
     /// The default `partial_rotary_factor`, in a family that has partial RoPE.
@@ -27,12 +27,12 @@ pub struct Rules {
     pub is_sliding: Option<bool>,
 }
 
-impl Rules {
+impl RopeRules {
     pub const PLAIN: Self = Self { theta: 10_000.0, share: None, has_query_scale: false, is_sliding: None };
 }
 
 /// `context` is the model's `max_position_embeddings`.
-pub fn read(config: &Config, head_dim: usize, context: usize, rules: Rules) -> Result<Rope, ModelError> {
+pub fn read(config: &Config, head_dim: usize, context: usize, rules: RopeRules) -> Result<Rope> {
     let mut newer = config.object("rope_parameters")?;
     if let (Some(by_type), Some(is_sliding)) = (&newer, rules.is_sliding) {
         // Some versions of transformers save unused settings beside those of the layer types.
@@ -90,7 +90,7 @@ pub fn read(config: &Config, head_dim: usize, context: usize, rules: Rules) -> R
 }
 
 /// What multiplies the queries after RoPE, if anything does.
-pub fn query_scale(config: &Config, context: usize) -> Result<Option<Factors>, ModelError> {
+pub fn query_scale(config: &Config, context: usize) -> Result<Option<Factors>> {
     let Some(settings) = older_spelling(config)?.or(config.object("rope_parameters")?) else {
         return Ok(None);
     };
@@ -98,16 +98,11 @@ pub fn query_scale(config: &Config, context: usize) -> Result<Option<Factors>, M
     Ok(settings.nonzero(QUERY_SCALE)?.map(|beta| Factors::Positions { beta, period }))
 }
 
-fn older_spelling(config: &Config) -> Result<Option<Config>, ModelError> {
+fn older_spelling(config: &Config) -> Result<Option<Config>> {
     Ok(config.object("rope_scaling")?.filter(|settings| settings.keys().next().is_some()))
 }
 
-fn scaling(
-    config: &Config,
-    settings: &Config,
-    context: f64,
-    pairs: usize,
-) -> Result<RopeScaling, ModelError> {
+fn scaling(config: &Config, settings: &Config, context: f64, pairs: usize) -> Result<RopeScaling> {
     let original_context =
         config.positive(ORIGINAL_CONTEXT)?.or(settings.positive(ORIGINAL_CONTEXT)?).unwrap_or(context);
     let number = |key| settings.required(key, Config::positive);
@@ -136,7 +131,7 @@ fn scaling(
     })
 }
 
-fn yarn(settings: &Config, context: f64, original_context: f64) -> Result<RopeScaling, ModelError> {
+fn yarn(settings: &Config, context: f64, original_context: f64) -> Result<RopeScaling> {
     // For these settings, transformers reads a zero as "not given".
     let nonzero = |key| settings.nonzero(key);
     let factor = settings.positive("factor")?.unwrap_or(context / original_context);

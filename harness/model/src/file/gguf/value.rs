@@ -1,19 +1,19 @@
 //! The typed values of a GGUF header, and the cursor that reads them.
 
-use super::file::GgufProblem;
+use super::error::GgufProblem;
 
 /// Real files nest arrays once at most. The limit keeps a damaged one from overflowing the stack.
-const DEEPEST_ARRAY: usize = 8;
+const MAX_ARRAY_DEPTH: usize = 8;
 /// Far above any vocabulary or list of merges. A value takes 32 times the room of its smallest encoding.
 const MAX_VALUES: usize = 1 << 23;
 /// The text of all values together. A whole `tokenizer.json` takes an eighth of it.
 const MAX_TEXT: usize = 1 << 28;
 /// ggml itself takes 64 bytes for the name of a tensor.
-const LONGEST_NAME: usize = 1 << 10;
+const MAX_NAME_BYTES: usize = 1 << 10;
 
 /// A metadata value. Numbers are widened without loss.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Value {
+pub enum GgufValue {
     /// Any unsigned integer.
     Unsigned(u64),
     /// Any signed integer.
@@ -25,10 +25,10 @@ pub enum Value {
     /// Text. Bytes that are not UTF-8 become U+FFFD.
     String(String),
     /// Values of one type.
-    Array(Vec<Value>),
+    Array(Vec<GgufValue>),
 }
 
-impl Value {
+impl GgufValue {
     /// An integer that is not negative, whichever type the writer chose for it.
     pub fn as_u64(&self) -> Option<u64> {
         match *self {
@@ -78,7 +78,7 @@ impl<'a> Cursor<'a> {
 
     /// A key, or the name of a tensor.
     pub fn name(&mut self) -> Result<String, GgufProblem> {
-        self.string(LONGEST_NAME)?.ok_or(GgufProblem::HeaderCutShort)
+        self.string(MAX_NAME_BYTES)?.ok_or(GgufProblem::HeaderCutShort)
     }
 
     /// `None` if it has more than `most` bytes.
@@ -91,31 +91,33 @@ impl<'a> Cursor<'a> {
     }
 
     /// The value of `key`, which is of type `kind` and lies inside `depth` arrays.
-    pub fn value(&mut self, key: &str, kind: u32, depth: usize) -> Result<Value, GgufProblem> {
+    pub fn value(&mut self, key: &str, kind: u32, depth: usize) -> Result<GgufValue, GgufProblem> {
         self.values += 1;
-        if self.values > MAX_VALUES || depth > DEEPEST_ARRAY {
+        if self.values > MAX_VALUES || depth > MAX_ARRAY_DEPTH {
             return Err(GgufProblem::HugeValue(key.to_owned()));
         }
         Ok(match kind {
-            0 => Value::Unsigned(u8::from_le_bytes(self.take()?).into()),
-            1 => Value::Signed(i8::from_le_bytes(self.take()?).into()),
-            2 => Value::Unsigned(u16::from_le_bytes(self.take()?).into()),
-            3 => Value::Signed(i16::from_le_bytes(self.take()?).into()),
-            4 => Value::Unsigned(self.u32()?.into()),
-            5 => Value::Signed(i32::from_le_bytes(self.take()?).into()),
-            6 => Value::Float(f32::from_le_bytes(self.take()?).into()),
-            7 => Value::Bool(self.take()? != [0]),
-            8 => Value::String(
+            0 => GgufValue::Unsigned(u8::from_le_bytes(self.take()?).into()),
+            1 => GgufValue::Signed(i8::from_le_bytes(self.take()?).into()),
+            2 => GgufValue::Unsigned(u16::from_le_bytes(self.take()?).into()),
+            3 => GgufValue::Signed(i16::from_le_bytes(self.take()?).into()),
+            4 => GgufValue::Unsigned(self.u32()?.into()),
+            5 => GgufValue::Signed(i32::from_le_bytes(self.take()?).into()),
+            6 => GgufValue::Float(f32::from_le_bytes(self.take()?).into()),
+            7 => GgufValue::Bool(self.take()? != [0]),
+            8 => GgufValue::String(
                 self.string(MAX_TEXT.saturating_sub(self.text))?
                     .ok_or_else(|| GgufProblem::HugeValue(key.to_owned()))?,
             ),
             9 => {
                 let (kind, count) = (self.u32()?, self.count()?);
-                Value::Array((0..count).map(|_| self.value(key, kind, depth + 1)).collect::<Result<_, _>>()?)
+                GgufValue::Array(
+                    (0..count).map(|_| self.value(key, kind, depth + 1)).collect::<Result<_, _>>()?,
+                )
             }
-            10 => Value::Unsigned(self.u64()?),
-            11 => Value::Signed(i64::from_le_bytes(self.take()?)),
-            12 => Value::Float(f64::from_le_bytes(self.take()?)),
+            10 => GgufValue::Unsigned(self.u64()?),
+            11 => GgufValue::Signed(i64::from_le_bytes(self.take()?)),
+            12 => GgufValue::Float(f64::from_le_bytes(self.take()?)),
             _ => return Err(GgufProblem::ValueType { key: key.to_owned(), kind }),
         })
     }

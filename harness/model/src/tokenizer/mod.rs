@@ -1,5 +1,10 @@
 //! Text to token ids and back, as transformers does it.
 
+mod byte_level;
+mod chat;
+mod gguf;
+mod steps;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -8,8 +13,8 @@ use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{Decoder, ModelWrapper, NormalizerWrapper};
 
 use crate::config::{Config, read_text};
-use crate::source::{Location, Source};
-use crate::{ModelError, byte_level, chat, folder, gguf};
+use crate::source::{CheckpointSource, Location};
+use crate::{ModelError, folder};
 
 const TOKENIZER: &str = "tokenizer.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
@@ -28,11 +33,18 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// That of anything that [`Model::open`](crate::Model::open) takes, whether or not its family has a graph.
     pub fn of_checkpoint(spec: &str) -> Result<Self, ModelError> {
-        Location::find(spec)?.tokenizer(spec)
+        Self::read(&Location::find(spec)?, spec)
     }
 
-    /// `name` is what a user calls the model.
-    pub(crate) fn open(source: &Source, name: &str) -> Result<Self, ModelError> {
+    /// Reads that of the model that a user calls `name`, after downloading it if need be.
+    pub(crate) fn read(location: &Location, name: &str) -> Result<Self, ModelError> {
+        match location {
+            Location::Checkpoint(source) => Self::of_folder(source, name),
+            Location::Gguf(file) => Self::of_gguf(file),
+        }
+    }
+
+    fn of_folder(source: &CheckpointSource, name: &str) -> Result<Self, ModelError> {
         let settings = match source.file(TOKENIZER_CONFIG)? {
             Some(path) => Config::read(&path)?,
             None => Config::parse(&source.folder().join(TOKENIZER_CONFIG), "{}")?,
@@ -51,8 +63,8 @@ impl Tokenizer {
         Ok(tokenizer)
     }
 
-    pub(crate) fn of_gguf(file: &Path) -> Result<Self, ModelError> {
-        let (json, settings) = gguf::vocabulary::read(file)?;
+    fn of_gguf(file: &Path) -> Result<Self, ModelError> {
+        let (json, settings) = gguf::read(file)?;
         let pipeline = Arc::new(json.parse().map_err(|cause| failure(file, cause))?);
         Ok(Self { location: Location::Gguf(file.to_owned()), file: file.to_owned(), settings, pipeline })
     }

@@ -2,12 +2,11 @@
 
 use layerdiff_core::{Activation, Conv, Factors, GatedDelta, Op, RmsNorm};
 
-use super::Decoder;
-use crate::builder::{Builder, grouped_columns, input_of, unscaled};
+use super::builder::{Builder, grouped_columns, input_of, unscaled};
 use crate::checkpoint::{Checkpoint, reordered};
-use crate::{ModelError, NodeId};
+use crate::{NodeId, Result};
 
-/// `key_heads` divides `value_heads`, and there are at least 2 `taps`.
+/// The sizes of linear attention. `key_heads` divides `value_heads`, and there are at least 2 `taps`.
 #[derive(Clone, Copy)]
 pub struct LinearAttention {
     pub key_heads: usize,
@@ -20,56 +19,57 @@ pub struct LinearAttention {
 }
 
 /// MLX's conversion makes a convolution `[channels, taps, 1]`, and adds the 1 of `1 + w` to the norms' weights.
-pub(super) fn is_converted_by_mlx(checkpoint: &Checkpoint) -> bool {
+pub fn is_converted_by_mlx(checkpoint: &Checkpoint) -> bool {
     let mut convolutions = checkpoint.names().filter(|name| name.ends_with(".linear_attn.conv1d.weight"));
     convolutions.any(|name| matches!(checkpoint.shape(name), Some([_, _, 1])))
 }
 
-impl Decoder {
-    pub(super) fn linear_attention(
-        &self,
-        graph: &mut Builder,
+impl Builder {
+    pub fn linear_attention(
+        &mut self,
         module: &str,
         settings: &LinearAttention,
         x: NodeId,
-    ) -> Result<NodeId, ModelError> {
+    ) -> Result<NodeId> {
         let &LinearAttention { key_heads, value_heads, key_dim, value_dim, taps, .. } = settings;
         let path = |child: &str| format!("{module}.{child}");
-        let [qkv, z, b, a] = settings.project(graph, module, x)?;
+        let [qkv, z, b, a] = settings.project(self, module, x)?;
 
-        let channels = graph.width(qkv);
+        let channels = self.width(qkv);
         let shape =
-            if is_converted_by_mlx(&graph.checkpoint) { [channels, taps, 1] } else { [channels, 1, taps] };
-        let stored = graph.checkpoint.floats(&path("conv1d.weight"), &shape)?;
+            if is_converted_by_mlx(&self.checkpoint) { [channels, taps, 1] } else { [channels, 1, taps] };
+        let stored = self.checkpoint.floats(&path("conv1d.weight"), &shape)?;
         let weight =
             (0..stored.len()).map(|index| stored[index % channels * taps + index / channels]).collect();
-        let convolved = graph.op(&path("conv1d"), Op::Conv(Conv { weight, taps }), &[qkv]);
-        let qkv = graph.op(&path("conv_act"), Op::Activation(Activation::Silu), &[convolved]);
+        let convolved = self.op(&path("conv1d"), Op::Conv(Conv { weight, taps }), &[qkv]);
+        let qkv = self.op(&path("conv_act"), Op::Activation(Activation::Silu), &[convolved]);
 
         // GGUF stores `A`, which is −exp(A_log).
-        let rate = if graph.checkpoint.has(&path("A")) {
-            graph.checkpoint.vector(&path("A"), value_heads)?.iter().map(|a| -a).collect()
+        let rate = if self.checkpoint.has(&path("A")) {
+            self.checkpoint.vector(&path("A"), value_heads)?.iter().map(|a| -a).collect()
         } else {
-            graph.checkpoint.vector(&path("A_log"), value_heads)?.iter().map(|log| log.exp()).collect()
+            self.checkpoint.vector(&path("A_log"), value_heads)?.iter().map(|log| log.exp()).collect()
         };
-        let bias = graph.checkpoint.vector(&path("dt_bias"), value_heads)?;
+        let bias = self.checkpoint.vector(&path("dt_bias"), value_heads)?;
         let rule = Op::GatedDelta(GatedDelta { key_heads, key_dim, value_dim, rate, bias });
-        let attended = graph.op(&input_of(&path("norm")), rule, &[qkv, b, a]);
+        let attended = self.op(&input_of(&path("norm")), rule, &[qkv, b, a]);
 
         // Unlike the model's other norms, this one never adds 1 to its weight.
-        let norm =
-            RmsNorm { weight: graph.checkpoint.vector(&path("norm.weight"), value_dim)?, eps: self.norm.eps };
-        let normed = graph.op(&path("norm.ungated"), Op::RmsNorm(norm), &[attended]);
-        let gate = graph.op(&path("norm.gate"), Op::Activation(Activation::Silu), &[z]);
-        let gated = graph.op(&path("norm"), Op::Mul, &[gate, normed]);
-        let output = graph.linear(&path("out_proj"), gated, self.hidden, false)?;
-        Ok(graph.returns(module, output))
+        let norm = RmsNorm {
+            weight: self.checkpoint.vector(&path("norm.weight"), value_dim)?,
+            eps: self.common.norm.eps,
+        };
+        let normed = self.op(&path("norm.ungated"), Op::RmsNorm(norm), &[attended]);
+        let gate = self.op(&path("norm.gate"), Op::Activation(Activation::Silu), &[z]);
+        let gated = self.op(&path("norm"), Op::Mul, &[gate, normed]);
+        let output = self.linear(&path("out_proj"), gated, self.common.hidden, false)?;
+        Ok(self.returns(module, output))
     }
 }
 
 impl LinearAttention {
     /// The tensors `qkv`, `z`, `b` and `a`.
-    fn project(&self, graph: &mut Builder, module: &str, x: NodeId) -> Result<[NodeId; 4], ModelError> {
+    fn project(&self, graph: &mut Builder, module: &str, x: NodeId) -> Result<[NodeId; 4]> {
         let (heads, groups) = (self.value_heads, self.key_heads);
         let (keys, values) = (groups * self.key_dim, heads * self.value_dim);
         let path = |part: &str| format!("{module}.in_proj_{part}");

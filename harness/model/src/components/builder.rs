@@ -3,21 +3,38 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use layerdiff_core::{Matmul, Op, RmsNorm, Weight};
+use layerdiff_core::{Activation, Matmul, Op, RmsNorm, Weight};
 
 use crate::checkpoint::Checkpoint;
-use crate::{Block, Graph, ModelError, Node, NodeId};
+use crate::{Block, Graph, Node, NodeId, Result};
 
 /// The tensor of a projection that multiplies its result, as NVFP4 has one in GGUF.
 pub const OUTPUT_SCALE: &str = "output_scale";
 
-/// A graph under construction.
+/// A graph under construction, with the tensors that no op has taken yet.
 pub struct Builder {
     pub checkpoint: Checkpoint,
+    pub common: CommonSettings,
     nodes: Vec<Node>,
     blocks: Vec<Block>,
     /// The `:in` names of enclosing modules, which go to the next node.
     entered: Vec<String>,
+}
+
+/// The settings that every family has, and that components read without being given them.
+#[derive(Clone, Copy)]
+pub struct CommonSettings {
+    pub vocabulary: usize,
+    pub hidden: usize,
+    /// The layers to build. If the model was cut short, its family has settings for more.
+    pub layers: usize,
+    /// Of a dense MLP.
+    pub intermediate: usize,
+    pub mlp_bias: bool,
+    pub norm: Norm,
+    pub activation: Activation,
+    /// Whether the head may use the embedding's table.
+    pub tied_head: bool,
 }
 
 /// How a model's RMSNorms compute.
@@ -44,12 +61,25 @@ pub fn grouped_columns(groups: usize, group: usize, part: Range<usize>) -> impl 
 }
 
 impl Builder {
-    pub fn new(checkpoint: Checkpoint) -> Self {
-        Self { checkpoint, nodes: Vec::new(), blocks: Vec::new(), entered: Vec::new() }
+    pub fn new(checkpoint: Checkpoint, common: CommonSettings) -> Self {
+        Self { checkpoint, common, nodes: Vec::new(), blocks: Vec::new(), entered: Vec::new() }
     }
 
     pub fn width(&self, node: NodeId) -> usize {
         self.nodes[node].width
+    }
+
+    /// The inputs of the node whose output is called `name`.
+    ///
+    /// # Panics
+    /// If there is none, which is a mistake in a family.
+    pub fn inputs_of(&self, name: &str) -> &[NodeId] {
+        &self
+            .nodes
+            .iter()
+            .rfind(|node| node.name() == name)
+            .unwrap_or_else(|| panic!("no node {name}"))
+            .inputs
     }
 
     /// Says that the next op gets its first input as the input of `module`.
@@ -79,25 +109,13 @@ impl Builder {
         self.nodes.len() - 1
     }
 
-    /// Appends an [`Op::Input`].
-    pub fn input(&mut self, name: &str, width: usize) -> NodeId {
-        let names = vec![name.to_owned()];
-        self.nodes.push(Node { op: Op::Input { width }, inputs: Vec::new(), width, names, fed: Vec::new() });
-        self.nodes.len() - 1
-    }
-
     /// Appends an op that is a whole module, so that a trace holds its input too.
     pub fn module(&mut self, module: &str, op: Op, input: NodeId) -> NodeId {
         self.within(module).op(module, op, &[input])
     }
 
-    pub fn linear(
-        &mut self,
-        module: &str,
-        x: NodeId,
-        outputs: usize,
-        bias: bool,
-    ) -> Result<NodeId, ModelError> {
+    /// A projection by the tensors of `module`.
+    pub fn linear(&mut self, module: &str, x: NodeId, outputs: usize, bias: bool) -> Result<NodeId> {
         let order = self.checkpoint.column_order(module);
         let weight = self.checkpoint.matrix(module, outputs, self.width(x))?;
         let bias = bias.then(|| self.checkpoint.vector(&format!("{module}.bias"), outputs)).transpose()?;
@@ -113,7 +131,7 @@ impl Builder {
     }
 
     /// The [scale](OUTPUT_SCALE) of each of the `count` matrices of `module`, if they have one.
-    pub fn output_scales(&mut self, module: &str, count: usize) -> Result<Option<Arc<[f32]>>, ModelError> {
+    pub fn output_scales(&mut self, module: &str, count: usize) -> Result<Option<Arc<[f32]>>> {
         let name = format!("{module}.{OUTPUT_SCALE}");
         self.checkpoint.has(&name).then(|| self.checkpoint.vector(&name, count)).transpose()
     }
@@ -123,16 +141,26 @@ impl Builder {
         self.module(module, Op::Matmul(Matmul { weight, bias: None }), x)
     }
 
+    /// RMSNorm over the whole row.
+    pub fn norm(&mut self, module: &str, x: NodeId) -> Result<NodeId> {
+        self.head_norm(module, x, self.width(x))
+    }
+
     /// RMSNorm over each run of `length` values.
-    pub fn norm(&mut self, module: &str, x: NodeId, length: usize, norm: Norm) -> Result<NodeId, ModelError> {
+    pub fn head_norm(&mut self, module: &str, x: NodeId, length: usize) -> Result<NodeId> {
+        let Norm { eps, adds_one } = self.common.norm;
         let stored = self.checkpoint.vector(&format!("{module}.weight"), length)?;
-        let weight = if norm.adds_one { stored.iter().map(|w| 1.0 + w).collect() } else { stored };
-        Ok(self.module(module, Op::RmsNorm(RmsNorm { weight, eps: norm.eps }), x))
+        let weight = if adds_one { stored.iter().map(|w| 1.0 + w).collect() } else { stored };
+        Ok(self.module(module, Op::RmsNorm(RmsNorm { weight, eps }), x))
     }
 
     /// The same with no weight.
-    pub fn unweighted_norm(&mut self, module: &str, x: NodeId, length: usize, norm: Norm) -> NodeId {
-        self.module(module, Op::RmsNorm(RmsNorm { weight: vec![1.0; length].into(), eps: norm.eps }), x)
+    pub fn unweighted_norm(&mut self, module: &str, x: NodeId, length: usize) -> NodeId {
+        self.module(
+            module,
+            Op::RmsNorm(RmsNorm { weight: vec![1.0; length].into(), eps: self.common.norm.eps }),
+            x,
+        )
     }
 
     /// Appends an op that takes the columns `part` of each of the `groups` equal groups of a fused tensor.
@@ -141,13 +169,13 @@ impl Builder {
     }
 
     /// Makes a block of the nodes since the last one. They must have used every tensor of `modules`.
-    pub fn end_block(&mut self, layer: Option<usize>, modules: &[&str]) -> Result<(), ModelError> {
+    pub fn end_block(&mut self, layer: Option<usize>, modules: &[&str]) -> Result<()> {
         let first = self.blocks.last().map_or(0, |block| block.nodes.end);
         self.blocks.push(Block { layer, nodes: first..self.nodes.len() });
         modules.iter().try_for_each(|module| self.checkpoint.refuse_leftovers(module))
     }
 
-    pub fn finish(self, vocabulary: usize) -> Graph {
-        Graph::new(self.nodes, self.blocks, vocabulary)
+    pub fn finish(self) -> Graph {
+        Graph::new(self.nodes, self.blocks, self.common.vocabulary)
     }
 }

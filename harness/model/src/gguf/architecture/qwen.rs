@@ -2,16 +2,16 @@
 
 use serde_json::{Value, json};
 
-use super::architecture::Names;
-use super::settings::{Reader, uniform};
-use super::shards::Shards;
-use crate::ModelError;
+use crate::Result;
 use crate::config::Config;
+use crate::gguf::reader::{MetadataReader, uniform};
+use crate::gguf::shards::Shards;
+use crate::names::gguf::NamePairs;
 
 /// The converter also writes the gate and up matrices of experts as one, if it is asked to.
-pub const EXPERT_MODULES: Names = &[("ffn_gate_up_exps", "mlp.switch_mlp.gate_up_proj")];
+pub const EXPERT_MODULES: NamePairs = &[("ffn_gate_up_exps", "mlp.switch_mlp.gate_up_proj")];
 
-pub const HYBRID_MODULES: Names = &[
+pub const HYBRID_MODULES: NamePairs = &[
     EXPERT_MODULES[0],
     ("post_attention_norm", "post_attention_layernorm"),
     ("attn_qkv", "linear_attn.in_proj_qkv"),
@@ -26,7 +26,7 @@ pub const HYBRID_MODULES: Names = &[
 ];
 
 /// llama.cpp gives every layer experts, and always renormalises their weights.
-pub fn moe(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> {
+pub fn moe(reader: &mut MetadataReader, _: &mut Shards) -> Result<Value> {
     reader.ignore("feed_forward_length");
     // These say what every such model does: weights by softmax, renormalised.
     reader.only("expert_gating_func", 1)?;
@@ -41,16 +41,16 @@ pub fn moe(reader: &mut Reader, _: &mut Shards) -> Result<Value, ModelError> {
     }))
 }
 
-pub fn hybrid(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelError> {
-    let (layout, metadata) = (reader.layout()?, reader.metadata);
+pub fn hybrid(reader: &mut MetadataReader, shards: &mut Shards) -> Result<Value> {
+    let (main, metadata) = (reader.main_sizes()?, reader.metadata);
     // The last blocks may be for speculation, and are no part of the model's own pass.
     let drafts =
         reader.optional("nextn_predict_layers", |metadata, key| metadata.whole(key, 0, 255))?.unwrap_or(0);
-    if drafts >= layout.layers {
+    if drafts >= main.layers {
         return Err(metadata.invalid("nextn_predict_layers", "less than block_count"));
     }
-    let layers = layout.layers - drafts;
-    for draft in layers..layout.layers {
+    let layers = main.layers - drafts;
+    for draft in layers..main.layers {
         shards.tensors.retain(|name, _| !name.starts_with(&format!("blk.{draft}.")));
     }
 
@@ -72,10 +72,10 @@ pub fn hybrid(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelEr
             value.as_array()?.iter().map(name).collect::<Option<Vec<_>>>()
         })
     })?;
-    let rotated = reader.optional("rope.dimension_count", Config::size)?.unwrap_or(layout.head_dim);
+    let rotated = reader.optional("rope.dimension_count", Config::size)?.unwrap_or(main.head_dim);
     let mut rope = reader.rope()?;
-    rope["partial_rotary_factor"] = layout.share_of_head(rotated).into();
-    if rotated > layout.head_dim {
+    rope["partial_rotary_factor"] = main.share_of_head(rotated).into();
+    if rotated > main.head_dim {
         return Err(metadata.invalid("rope.dimension_count", "at most the size of a head"));
     }
     Ok(json!({
@@ -91,7 +91,7 @@ pub fn hybrid(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelEr
     }))
 }
 
-pub fn hybrid_moe(reader: &mut Reader, shards: &mut Shards) -> Result<Value, ModelError> {
+pub fn hybrid_moe(reader: &mut MetadataReader, shards: &mut Shards) -> Result<Value> {
     let mut settings = hybrid(reader, shards)?;
     for (key, value) in moe(reader, shards)?.as_object().into_iter().flatten() {
         settings[key] = value.clone();

@@ -14,7 +14,7 @@ pub enum Choice {
 
 /// A model's name, taken apart. Every part is safe to use in a path.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Reference {
+pub struct ModelId {
     pub owner: String,
     pub name: String,
     /// A branch, a tag or a commit.
@@ -22,7 +22,7 @@ pub struct Reference {
     pub choice: Option<Choice>,
 }
 
-impl Reference {
+impl ModelId {
     /// `None` if `spec` cannot name anything on the Hub.
     pub fn parse(spec: &str) -> Option<Self> {
         let address = HOSTS.iter().find_map(|host| spec.strip_prefix(host));
@@ -89,7 +89,7 @@ pub fn is_relative_path(path: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::{Choice, Reference};
+    use super::{Choice, ModelId};
 
     #[test]
     fn every_spelling_gives_its_revision_and_file() {
@@ -109,18 +109,18 @@ mod tests {
             ("https://huggingface.co/a/b/resolve/v1/q/x.gguf?download=true", "v1", &file),
             ("https://huggingface.co/a/b/tree/v1", "v1", &None),
         ] {
-            let expected = Reference {
+            let expected = ModelId {
                 owner: "a".into(),
                 name: "b".into(),
                 revision: revision.into(),
                 choice: choice.clone(),
             };
-            assert_eq!(Reference::parse(spec), Some(expected), "{spec}");
+            assert_eq!(ModelId::parse(spec), Some(expected), "{spec}");
         }
         for spec in
             ["a", "a/b/c", "a/x.gguf", "a/b@", "a/b:", "a/b@../c", "a/b/../x.gguf", "a/b//x.gguf", "C:/a/b"]
         {
-            assert_eq!(Reference::parse(spec), None, "{spec}");
+            assert_eq!(ModelId::parse(spec), None, "{spec}");
         }
     }
 }

@@ -1,66 +1,23 @@
 //! The GGUF container: typed metadata and mapped tensors. What they mean is the caller's business.
 
+mod error;
+mod value;
+
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use layerdiff_core::{Bytes, Encoding, Ggml, GgmlType, Weight, WeightError};
 
-use super::value::{Cursor, Value};
-use crate::map_file;
+pub use self::error::GgufError;
+use self::error::{GgufProblem, MAX_ENTRIES};
+use self::value::Cursor;
+pub use self::value::GgufValue;
+use super::mapping::map_file;
 
 /// The first bytes of every GGUF file.
 pub const MAGIC: &[u8; 4] = b"GGUF";
 const DEFAULT_ALIGNMENT: u64 = 32;
 const MAX_AXES: u32 = 4;
-/// The largest models have a few thousand tensors, and a hundred keys.
-const MAX_ENTRIES: usize = 1 << 16;
-
-/// A file that could not be read as GGUF.
-#[derive(Debug, thiserror::Error)]
-#[error("{path}: {problem}")]
-pub struct GgufError {
-    /// The file.
-    pub path: PathBuf,
-    /// What is wrong with it.
-    pub problem: GgufProblem,
-}
-
-/// Why a file is not whole GGUF.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say what each field is")]
-pub enum GgufProblem {
-    #[error("cannot read it: {0}")]
-    Io(#[from] std::io::Error),
-    #[error("it is not a GGUF file; download or write it again")]
-    Magic,
-    #[error("its GGUF version is {0}, and only little-endian versions 2 and 3 are read; convert it again")]
-    Version(u32),
-    #[error("its GGUF header is cut short or damaged; download or write it again")]
-    HeaderCutShort,
-    #[error("metadata {key:?} has the unknown type {kind}; download or write it again")]
-    ValueType { key: String, kind: u32 },
-    #[error("metadata {0:?} is larger than any real file's; download or write it again")]
-    HugeValue(String),
-    #[error(
-        "it has more than {MAX_ENTRIES} tensors or keys, unlike any real file; download or write it again"
-    )]
-    TooManyEntries,
-    #[error("general.alignment is not a power of two; write the file again")]
-    Alignment,
-    #[error("it has {0:?} twice; write it again")]
-    Duplicate(String),
-    #[error("tensor {name:?} has the unknown ggml type {id}; update layerdiff, or quantize to another type")]
-    TensorType { name: String, id: u32 },
-    #[error("tensor {0:?} has a shape that its type cannot hold; download or write it again")]
-    Shape(String),
-    #[error("it is cut short, inside or before tensor {0:?}; download or write it again")]
-    DataCutShort(String),
-    #[error(
-        "its Q2_0 tensor {0:?} has no room for ggml's blocks of 64 values, as when a fork writes blocks of 128; \
-         use a file that stock llama.cpp loads"
-    )]
-    ForkedBlocks(String),
-}
 
 /// One tensor of a [`GgufFile`]. It keeps the mapping alive.
 #[derive(Clone, Debug)]
@@ -77,7 +34,7 @@ pub struct GgufTensor {
 #[derive(Debug)]
 pub struct GgufFile {
     /// By key.
-    pub metadata: BTreeMap<String, Value>,
+    pub metadata: BTreeMap<String, GgufValue>,
     /// By name.
     pub tensors: BTreeMap<String, GgufTensor>,
 }
@@ -125,16 +82,16 @@ impl GgufFile {
         let mut infos = BTreeMap::new();
         for _ in 0..tensor_count {
             let name = header.name()?;
-            let info = Info::read(&name, &mut header)?;
+            let info = TensorInfo::read(&name, &mut header)?;
             insert_once(&mut infos, name, info)?;
         }
 
         refuse_forked_blocks(&infos)?;
 
-        let alignment = metadata.get("general.alignment").map_or(Some(DEFAULT_ALIGNMENT), Value::as_u64);
+        let alignment = metadata.get("general.alignment").map_or(Some(DEFAULT_ALIGNMENT), GgufValue::as_u64);
         let alignment = alignment.filter(|bytes| bytes.is_power_of_two()).ok_or(GgufProblem::Alignment)?;
         let data = ((bytes.len() - header.rest.len()) as u64).next_multiple_of(alignment);
-        let tensors = infos.into_iter().map(|(name, Info { kind, shape, offset, length })| {
+        let tensors = infos.into_iter().map(|(name, TensorInfo { kind, shape, offset, length })| {
             let start = data.checked_add(offset).and_then(|start| usize::try_from(start).ok());
             let range = start.and_then(|start| Some(start..start.checked_add(length)?));
             match range.filter(|range| range.end <= bytes.len()) {
@@ -151,25 +108,25 @@ fn insert_once<T>(map: &mut BTreeMap<String, T>, key: String, value: T) -> Resul
 }
 
 /// PrismML's fork of llama.cpp gives Q2_0's id to larger blocks. Read as ggml's, such a tensor runs into the next.
-fn refuse_forked_blocks(infos: &BTreeMap<String, Info>) -> Result<(), GgufProblem> {
+fn refuse_forked_blocks(infos: &BTreeMap<String, TensorInfo>) -> Result<(), GgufProblem> {
     let mut placed = Vec::from_iter(infos);
     placed.sort_by_key(|(_, info)| (info.offset, info.length));
     for ((name, info), (_, next)) in placed.iter().zip(placed.iter().skip(1)) {
-        if info.kind.name == "Q2_0" && next.offset - info.offset < info.length as u64 {
+        if info.kind == Ggml::Q2_0.kind() && next.offset - info.offset < info.length as u64 {
             return Err(GgufProblem::ForkedBlocks((*name).clone()));
         }
     }
     Ok(())
 }
 
-struct Info {
+struct TensorInfo {
     kind: GgmlType,
     shape: Vec<usize>,
     offset: u64,
     length: usize,
 }
 
-impl Info {
+impl TensorInfo {
     fn read(name: &str, header: &mut Cursor) -> Result<Self, GgufProblem> {
         let unfit = || GgufProblem::Shape(name.to_owned());
         let axes = Some(header.u32()?).filter(|&axes| axes <= MAX_AXES).ok_or_else(unfit)?;
@@ -189,7 +146,7 @@ impl Info {
 
 #[cfg(test)]
 mod tests {
-    use super::{GgufFile, GgufProblem, Value};
+    use super::{GgufFile, GgufProblem, GgufValue};
 
     /// A key with two i16, and a Q8_0 tensor of three rows of 64, laid out as the specification says.
     fn file() -> Vec<u8> {
@@ -207,7 +164,10 @@ mod tests {
     #[test]
     fn reads_metadata_and_blocks() {
         let file = GgufFile::parse(&file().into()).unwrap();
-        assert_eq!(file.metadata["list"], Value::Array(vec![Value::Signed(-2), Value::Signed(7)]));
+        assert_eq!(
+            file.metadata["list"],
+            GgufValue::Array(vec![GgufValue::Signed(-2), GgufValue::Signed(7)])
+        );
         let weight = &file.tensors["weight"];
         assert_eq!((weight.kind.name, &weight.shape[..]), ("Q8_0", &[3, 64][..]));
         assert_eq!(weight.bytes, Vec::from_iter(1..=204));
