@@ -152,7 +152,7 @@ proptest! {
         let [q, k, v] = [key_dim, key_dim, value_dim].map(|length| random(1, length).row(0).to_owned());
         let (token, mut plain) = (DeltaHead { q, k, v, beta: 0.7, log_decay: -0.2 }, random(value_dim, key_dim));
         let mut tuned = plain.flatten().to_vec();
-        let [correction, y] = fast::delta_step(&token, &mut tuned, |x| x);
+        let [correction, y] = fast::delta_step(&token, &mut tuned);
         let errors = [correction - token.write(&mut plain), y - plain.dot(&token.q), &aview1(&tuned) - &plain.flatten()];
         prop_assert!(errors.iter().flatten().all(|error| error.abs() < 1e-12));
     }

@@ -15,7 +15,7 @@ const NARROW: usize = 8;
 const BLOCK: usize = 96;
 
 /// Attention of queries at positions from `start` on, over caches with one row a position.
-pub fn attend(
+pub(super) fn attend(
     op: &Attention,
     q: ArrayView2<f32>,
     k: ArrayView2<f32>,
@@ -91,21 +91,21 @@ pub fn attention_with_variance(
 }
 
 /// Some tokens' queries of the heads that share one KV head, and the keys and values that they see.
-pub struct QueryBlock<'a> {
+struct QueryBlock<'a> {
     op: &'a Attention,
     /// One row for each head of each token.
-    pub q: Array2<f32>,
+    q: Array2<f32>,
     /// One row for each position that any of the queries sees.
-    pub k: ArrayView2<'a, f32>,
+    k: ArrayView2<'a, f32>,
     /// The values of the same positions.
-    pub v: ArrayView2<'a, f32>,
+    v: ArrayView2<'a, f32>,
     /// The first token's position.
     start: usize,
 }
 
 impl QueryBlock<'_> {
     /// Gathers `results` of each block, which are laid out as its queries, into arrays that are laid out as `q`.
-    pub fn map<const N: usize>(
+    fn map<const N: usize>(
         op: &Attention,
         [q, k, v]: [ArrayView2<f32>; 3],
         start: usize,
@@ -151,7 +151,7 @@ impl QueryBlock<'_> {
     }
 
     /// Each query's score for each key, scaled and capped, and not yet masked.
-    pub fn scores(&self) -> Array2<f32> {
+    fn scores(&self) -> Array2<f32> {
         let mut scores = Array2::zeros((self.q.nrows(), self.k.nrows()));
         let scale = self.op.scale as f32;
         if self.has_one_token() {
@@ -174,14 +174,14 @@ impl QueryBlock<'_> {
     }
 
     /// The keys that the query in `row` sees.
-    pub fn visible(&self, row: usize) -> Range<usize> {
+    fn visible(&self, row: usize) -> Range<usize> {
         let first = self.op.visible(self.start).start;
         let visible = self.op.visible(self.start + row / (self.op.heads / self.op.kv_heads));
         visible.start - first..visible.end - first
     }
 
     /// Zeroes the values for keys that the query in `row` does not see, and gives the others.
-    pub fn mask<'v>(&self, row: usize, values: &'v mut [f32]) -> &'v mut [f32] {
+    fn mask<'v>(&self, row: usize, values: &'v mut [f32]) -> &'v mut [f32] {
         let visible = self.visible(row);
         values[..visible.start].fill(0.0);
         values[visible.end..].fill(0.0);
@@ -189,7 +189,7 @@ impl QueryBlock<'_> {
     }
 
     /// `weights · values`.
-    pub fn mix(&self, weights: &Array2<f32>, values: ArrayView2<f32>) -> Array2<f32> {
+    fn mix(&self, weights: &Array2<f32>, values: ArrayView2<f32>) -> Array2<f32> {
         /// Keys in one running sum, which stays accurate if it is short.
         const RUN: usize = 64;
         if !self.has_one_token() {
@@ -219,7 +219,7 @@ impl QueryBlock<'_> {
 }
 
 /// Turns scores into probabilities.
-pub fn softmax(scores: &mut [f32]) {
+fn softmax(scores: &mut [f32]) {
     let largest = reduce(scores, f32::NEG_INFINITY, |score| score, |a, b| if b > a { b } else { a });
     vectorised(
         #[inline(always)]

@@ -12,7 +12,7 @@ const LANES: usize = 32;
 struct Bf16Vector([u16; LANES]);
 
 /// Rows of bf16 values. One exists only where the processor has the instruction.
-pub struct Bf16Rows {
+pub(super) struct Bf16Rows {
     vectors: Vec<Bf16Vector>,
     rows: usize,
 }

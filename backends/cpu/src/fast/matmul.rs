@@ -69,15 +69,8 @@ impl MatmulInput {
     }
 }
 
-/// `x · Wᵀ`.
-pub fn project(weight: &Weight, x: ArrayView2<f32>) -> Array2<f32> {
-    let mut y = Array2::zeros((x.nrows(), weight.rows()));
-    project_into(weight, x, y.view_mut());
-    y
-}
-
-/// The same into `y`, whose rows must be contiguous.
-pub(crate) fn project_into(weight: &Weight, x: ArrayView2<f32>, mut y: ArrayViewMut2<f32>) {
+/// Fills `y`, whose rows must be contiguous, with `x · Wᵀ`.
+pub(crate) fn multiply_rows(weight: &Weight, x: ArrayView2<f32>, mut y: ArrayViewMut2<f32>) {
     let pieces = x.axis_chunks_iter(Axis(0), PIECE_TOKENS).zip(y.axis_chunks_iter_mut(Axis(0), PIECE_TOKENS));
     parallel::for_each(pieces, |(x, y)| {
         multiply_into(weight, &[&Padded::of(x, |x| x)], &mut [y]);
@@ -85,7 +78,7 @@ pub(crate) fn project_into(weight: &Weight, x: ArrayView2<f32>, mut y: ArrayView
 }
 
 /// [`expert_matmul`](crate::reference::expert_matmul) by the tuned kernel.
-pub(crate) fn project_experts(
+pub(crate) fn multiply_experts(
     experts: &[Weight],
     x: ArrayView2<f32>,
     ids: ArrayView2<f32>,
@@ -94,13 +87,15 @@ pub(crate) fn project_experts(
     y.fill(f32::NAN);
     let y = Mutex::new(y);
     parallel::for_each(assignments(experts, ids.mapv(f64::from).view()), |work| {
-        let result = project(work.weight, work.gather(x).view());
+        let x = work.gather(x);
+        let mut result = Array2::zeros((x.nrows(), work.weight.rows()));
+        multiply_rows(work.weight, x.view(), result.view_mut());
         work.scatter(&result, &mut y.lock().expect("scattering does not panic"));
     });
 }
 
 /// The first operand times `Wᵀ`, and a second times `(W ∘ W)ᵀ`, for one decoding of the weights.
-pub fn products<const N: usize>(weight: &Weight, operands: [&Padded; N]) -> [Array2<f32>; N] {
+fn products<const N: usize>(weight: &Weight, operands: [&Padded; N]) -> [Array2<f32>; N] {
     let mut outputs = operands.map(|x| Array2::zeros((x.rows(), weight.rows())));
     multiply_into(weight, &operands, &mut outputs.each_mut().map(|y| y.view_mut()));
     outputs

@@ -2,6 +2,12 @@
 //!
 //! The judge replays with these, so it cannot vouch for them. Each public item is property-tested against the
 //! [`reference`](mod@crate::reference).
+//!
+//! | To get | Use |
+//! |---|---|
+//! | An op's result | [`run`] on f64 arrays, or [`apply`] on f32 arrays |
+//! | A matrix's values | [`dequantize`], [`dequantize_row`], [`group_biases`] |
+//! | A result with the sums that its error scale needs | [`MatmulInput`], [`attention_with_variance`], [`delta_step`] |
 
 mod attention;
 mod bf16;
@@ -18,12 +24,9 @@ mod tests;
 mod tuned;
 mod vector;
 
-pub use attention::{QueryBlock, ScoreVariance, attend, attention_with_variance, softmax};
-pub use bf16::Bf16Rows;
+pub use attention::{ScoreVariance, attention_with_variance};
 pub use decode::{dequantize, dequantize_row, group_biases};
-pub use matmul::{MatmulInput, products, project};
+pub use matmul::MatmulInput;
 pub use ops::{apply, run};
 pub(crate) use ops::{compute, view_mut};
-pub use padded::Padded;
-pub use recurrent::{delta_step, gated_delta};
-pub use tuned::{Rowwise, rope_waves};
+pub use recurrent::delta_step;

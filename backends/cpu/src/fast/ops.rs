@@ -5,7 +5,7 @@ use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, ShapeBuilder, aview1, s};
 
 use super::attention::attend;
 use super::decode::dequantize_row;
-use super::matmul::{project_experts, project_into};
+use super::matmul::{multiply_experts, multiply_rows};
 use super::recurrent::{conv, gated_delta};
 use super::tuned::Tuned;
 use crate::simd::map;
@@ -23,7 +23,10 @@ const TASK_VALUES: usize = 1 << 15;
 pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f64>]) -> Array2<f64> {
     let shape = || {
         let widths = Vec::from_iter(inputs.iter().map(|x| x.ncols()));
-        (positions.len(), op.output_width(&widths).expect("the inputs fit the op"))
+        (
+            inputs.first().map_or(tokens.len(), |x| x.nrows()),
+            op.output_width(&widths).expect("the inputs fit the op"),
+        )
     };
     let narrow = || Vec::from_iter(inputs.iter().map(|x| map([x], |[x]| x as f32)));
     let widen = |y: Array2<f32>| map([&y], |[y]| f64::from(y));
@@ -31,9 +34,9 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
         Tuned::Rowwise(op) => {
             let mut y = Array2::zeros(shape());
             let inputs = [0, inputs.len() - 1].map(|input| inputs[input].as_standard_layout());
-            for (row, &position) in positions.iter().enumerate() {
+            for (row, y) in y.outer_iter_mut().enumerate() {
                 let operands = inputs.each_ref().map(|x| x.row(row).to_slice().expect("a standard layout"));
-                op.row(position, operands, y.row_mut(row).into_slice().expect("a new array"), |y| y);
+                op.row(positions[row], operands, y.into_slice().expect("a new array"), |y| y);
             }
             y
         }
@@ -95,10 +98,10 @@ fn apply_with_state(
             y.iter_mut().zip(columns).for_each(|(y, &column)| *y = x[column]);
         }),
         Tuned::Matmul(op) => {
-            project_into(&op.weight, inputs[0], output.view_mut());
+            multiply_rows(&op.weight, inputs[0], output.view_mut());
             op.bias.iter().for_each(|bias| output += &aview1(bias));
         }
-        Tuned::ExpertMatmul(experts) => project_experts(experts, inputs[0], inputs[1], output),
+        Tuned::ExpertMatmul(experts) => multiply_experts(experts, inputs[0], inputs[1], output),
         Tuned::Attention(op) => {
             let end = start + tokens.len();
             for (cache, new_rows) in state.iter_mut().zip(&inputs[1..]) {

@@ -9,7 +9,7 @@ const LINE: usize = 16;
 
 /// Rows that each start on a cache line and end in zeros, so that no vector is split or partial.
 #[derive(Default)]
-pub struct Padded {
+pub(super) struct Padded {
     values: Vec<f32>,
     first: usize,
     rows: usize,
@@ -31,7 +31,7 @@ impl Padded {
     }
 
     /// Takes a new shape. The values are garbage until they are written.
-    pub(crate) fn reshape(&mut self, rows: usize, columns: usize) {
+    pub fn reshape(&mut self, rows: usize, columns: usize) {
         if (rows, columns) == (self.rows, self.columns) {
             return;
         }
@@ -44,13 +44,13 @@ impl Padded {
         }
     }
 
-    pub(crate) fn rows(&self) -> usize {
+    pub fn rows(&self) -> usize {
         self.rows
     }
 
     /// The length of a row with its zeros.
     #[inline(always)]
-    pub(crate) fn stride(&self) -> usize {
+    pub fn stride(&self) -> usize {
         self.columns.next_multiple_of(LINE)
     }
 
@@ -62,7 +62,7 @@ impl Padded {
 
     /// A row without its zeros.
     #[inline(always)]
-    pub(crate) fn values_mut(&mut self, index: usize) -> &mut [f32] {
+    pub fn values_mut(&mut self, index: usize) -> &mut [f32] {
         &mut self.values[self.first + index * self.pitch..][..self.columns]
     }
 }

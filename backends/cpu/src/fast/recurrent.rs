@@ -26,7 +26,7 @@ pub(crate) fn conv(op: &Conv, x: ArrayView2<f32>, mut state: ArrayViewMut2<f32>)
 /// The gated delta rule on consecutive tokens. `store` rounds a result to the type that holds it.
 ///
 /// The state is stored after every token, and not every step, so a token has the same bits at any width.
-pub fn gated_delta<T: Copy + Default + Into<f64> + Send + Sync>(
+pub(super) fn gated_delta<T: Copy + Default + Into<f64> + Send + Sync>(
     op: &GatedDelta,
     inputs: [ArrayView2<T>; 3],
     state: &mut [T],
@@ -39,7 +39,7 @@ pub fn gated_delta<T: Copy + Default + Into<f64> + Send + Sync>(
     parallel::for_each(heads.enumerate(), |(head, (mut y, state))| {
         for (token, mut y) in y.outer_iter_mut().enumerate() {
             let token = DeltaHead::new(op, head, inputs.each_ref().map(|x| x.row(token)));
-            let [_, result] = delta_step(&token, state, store);
+            let [_, result] = step(&token, state, store);
             y.zip_mut_with(&result, |y, &result| *y = store(result));
         }
     });
@@ -47,7 +47,11 @@ pub fn gated_delta<T: Copy + Default + Into<f64> + Send + Sync>(
 }
 
 /// As [`DeltaHead::write`] on one head's state. Gives the correction, and the result `S q`.
-pub fn delta_step<T: Copy + Into<f64>>(
+pub fn delta_step(token: &DeltaHead, state: &mut [f64]) -> [Array1<f64>; 2] {
+    step(token, state, |x| x)
+}
+
+fn step<T: Copy + Into<f64>>(
     token: &DeltaHead,
     state: &mut [T],
     store: impl Fn(f64) -> T + Copy,

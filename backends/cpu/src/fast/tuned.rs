@@ -47,8 +47,7 @@ impl<'a> Tuned<'a> {
 }
 
 /// A simple op, which takes each row on its own. It computes in f64, as the reference does.
-#[allow(missing_docs)]
-pub enum Rowwise<'a> {
+pub(super) enum Rowwise<'a> {
     RmsNorm(&'a RmsNorm),
     /// With the frequency of each pair.
     Rope(&'a Rope, Vec<f64>),
@@ -60,12 +59,7 @@ pub enum Rowwise<'a> {
     WeightedSum,
 }
 
-impl<'a> Rowwise<'a> {
-    /// `None` if `op` has no such form.
-    pub fn of(op: &'a Op) -> Option<Self> {
-        if let Tuned::Rowwise(rowwise) = Tuned::of(op) { Some(rowwise) } else { None }
-    }
-
+impl Rowwise<'_> {
     /// Fills `y` from one row of each input. An op with one input ignores `b`. `store` rounds a result to `T`.
     #[inline(always)]
     pub fn row<T: Copy + Into<f64>>(
@@ -108,11 +102,6 @@ impl<'a> Rowwise<'a> {
             Self::Add => each!(|x, z| x + z, a, b),
         }
     }
-}
-
-/// The cosine and the sine of each pair, times the amplitude. `frequencies` are those of `rope`.
-pub fn rope_waves(rope: &Rope, frequencies: &[f64], position: usize) -> [Vec<f64>; 2] {
-    waves(rope.amplitude(), frequencies, position)
 }
 
 #[inline(always)]

@@ -84,22 +84,24 @@ pub fn embed(table: &Weight, tokens: &[u32]) -> Array2<f64> {
 
 /// `x · Wᵀ + bias`.
 pub fn matmul(op: &Matmul, x: ArrayView2<f64>) -> Array2<f64> {
-    let mut y = by_weight_blocks(&op.weight, x.nrows(), |w| x.dot(&w.t()));
+    let mut y = by_weight_blocks(&op.weight, dequantize, x.nrows(), &|w| x.dot(&w.t()));
     if let Some(bias) = &op.bias {
         y += &aview1(bias).mapv(f64::from);
     }
     y
 }
 
-/// Builds `[tokens, weight rows]` from blocks of decoded rows, as a whole matrix in f64 may not fit memory.
+/// Builds `[tokens, weight rows]` from the `columns` that each block of rows gives, as a whole matrix in f64 may not
+/// fit memory. `decode` is [`dequantize`], or its tuned form where the result is not the one that is judged.
 pub fn by_weight_blocks(
     weight: &Weight,
+    decode: fn(&Weight) -> Array2<f32>,
     tokens: usize,
-    columns: impl Fn(Array2<f64>) -> Array2<f64> + Sync,
+    columns: &(dyn Fn(Array2<f64>) -> Array2<f64> + Sync),
 ) -> Array2<f64> {
     let mut y = Array2::zeros((tokens, weight.rows()));
     let blocks = y.axis_chunks_iter_mut(Axis(1), BLOCK_ROWS).zip(weight.blocks(BLOCK_ROWS));
-    parallel::for_each(blocks, |(mut y, block)| y.assign(&columns(dequantize(&block).mapv(f64::from))));
+    parallel::for_each(blocks, |(mut y, block)| y.assign(&columns(decode(&block).mapv(f64::from))));
     y
 }
 

@@ -60,7 +60,7 @@ fn expect(op: &GatedDelta, piece: &Piece, effort: Effort) -> Expectation {
         for position in 0..positions.last().map_or(0, |last| last + 1) {
             let inputs = [0, 1, 2].map(|input| piece.inputs[input].row(position));
             let token = DeltaHead::new(op, head, inputs);
-            let [correction, y] = delta_step(&token, &mut state, |x| x);
+            let [correction, y] = delta_step(&token, &mut state);
             // MLX rounds a + bias, which moves the softplus by at most that share of itself.
             let argument = inputs[2][head] + f64::from(op.bias[head]);
             let from_argument = precision.half_ulp(argument) / argument.max(1.0);

@@ -1,9 +1,8 @@
 //! The rotary position embedding.
 
 use layerdiff_core::{Op, Precision, Rope, RopeScaling, Rounding, Row};
-use layerdiff_cpu::fast::rope_waves;
 use layerdiff_cpu::reference::{rope_angles, rotate};
-use layerdiff_cpu::simd::{fill, map};
+use layerdiff_cpu::simd::{fill, map, waves};
 use ndarray::{Array2, Axis, aview1, s};
 
 use crate::arrays::{flat, flat_mut};
@@ -40,7 +39,7 @@ fn expect(op: &Rope, piece: &Piece, value: Array2<f64>) -> Expectation {
     let mut more = vec![0.0; half];
     for ((mut variance, input), row) in variance.outer_iter_mut().zip(input.outer_iter()).zip(&piece.rows) {
         let (position, input) = (row.position as f64, flat(input));
-        let [cos, sin] = rope_waves(op, &frequencies, row.position);
+        let [cos, sin] = waves(amplitude, &frequencies, row.position);
         for first in (0..input.len()).step_by(op.head_dim) {
             // Each output is x·cos + r·sin.
             for (own, partner, sign) in [(first, first + half, -1.0), (first + half, first, 1.0)] {

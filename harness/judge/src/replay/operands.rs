@@ -1,7 +1,7 @@
 //! An op with its inputs over a whole run, and how that is cut into pieces.
 
 use layerdiff_core::{Allow, Op, Precision, Rounding, Row, Timeline};
-use layerdiff_cpu::fast::{Rowwise, apply};
+use layerdiff_cpu::fast::apply;
 use ndarray::{ArcArray2, Array2, s};
 
 use crate::arrays::{finite_rows, narrow_rows, widen_rows};
@@ -111,7 +111,8 @@ impl<'a> Operands<'a> {
 
     /// How many rows of a piece to replay at once, if they need not be together.
     pub fn rows_at_once(&self) -> usize {
-        if Rowwise::of(self.op).is_some() { CACHED_VALUES.div_ceil(self.width) } else { usize::MAX }
+        let shares_work = ops::rules(self.op).has_matrix() || self.op.has_history();
+        if shares_work { usize::MAX } else { CACHED_VALUES.div_ceil(self.width) }
     }
 
     /// The piece of `rows`, which must lie in one of the runs that [`Self::split`] gives.

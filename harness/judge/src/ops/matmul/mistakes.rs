@@ -100,7 +100,7 @@ pub(crate) fn with_bias(op: &Matmul, y: Array2<f64>, times: f64) -> Array2<f64> 
 /// The running sums are rounded after each `block` terms.
 fn accumulated(site: &Site, precision: Precision, block: usize) -> Option<Array2<f64>> {
     let (op, x) = (op(site)?, site.x());
-    let y = reference::by_weight_blocks(&op.weight, x.nrows(), |w| {
+    let y = reference::by_weight_blocks(&op.weight, dequantize, x.nrows(), &|w| {
         let mut sums = Array2::zeros((x.nrows(), w.nrows()));
         for (x, w) in x.axis_chunks_iter(Axis(1), block).zip(w.axis_chunks_iter(Axis(1), block)) {
             Zip::from(&mut sums).and(&x.dot(&w.t())).for_each(|sum: &mut f64, terms| {

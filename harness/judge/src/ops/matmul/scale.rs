@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use layerdiff_core::{Encoding, Matmul, Precision, Rounding, Weight};
-use layerdiff_cpu::fast::{Bf16Rows, Padded, dequantize, dequantize_row, group_biases, products};
+use layerdiff_cpu::fast::{MatmulInput, dequantize, dequantize_row, group_biases};
 use layerdiff_cpu::reference;
 use layerdiff_cpu::simd::{dot, fill, map, reduce, vectorised};
 use ndarray::linalg::general_mat_mul;
@@ -104,10 +104,8 @@ pub(crate) struct PreparedMatmul<'a> {
     effort: Effort,
     coefficients: Coefficients,
     rounded: Option<RoundedWeights>,
-    x: Padded,
-    /// The inputs in bf16, for a screen of a bf16 engine, whose scale is far above the error of an f32 sum.
-    narrow: Option<Bf16Rows>,
-    weighted: OnceLock<Padded>,
+    x: MatmulInput,
+    weighted: OnceLock<MatmulInput>,
     /// For each row, the variance that all its elements have.
     floors: Vec<f64>,
     group_spread: OnceLock<Array2<f64>>,
@@ -115,7 +113,12 @@ pub(crate) struct PreparedMatmul<'a> {
 
 impl<'a> PreparedMatmul<'a> {
     pub fn new(op: &'a Matmul, piece: &'a Piece<'a>, effort: Effort) -> Self {
-        let x = Padded::of(piece.inputs[0].view(), |x| x as f32);
+        // The scale of a bf16 engine is far above the error of an f32 sum in any order.
+        let x = if effort == Effort::Screen && piece.precision == Precision::Bf16 {
+            MatmulInput::allowing_bf16(piece.inputs[0].view(), &op.weight)
+        } else {
+            MatmulInput::new(piece.inputs[0].view())
+        };
         let floor = |row: usize| {
             // A subnormal weight may be flushed, and may meet the largest input.
             let largest = f64::from(reduce(x.row(row), 0.0, f32::abs, |a, b| if b > a { b } else { a }));
@@ -123,7 +126,6 @@ impl<'a> PreparedMatmul<'a> {
             let in_f32 = Precision::F32.tiny() * op.weight.columns() as f64 * (1.0 + 256.0 * largest);
             square(piece.precision.tiny() / 4.0 * largest) + square(in_f32)
         };
-        let is_narrow = effort == Effort::Screen && piece.precision == Precision::Bf16;
         let (floors, coefficients) =
             ((0..piece.inputs[0].nrows()).map(floor).collect(), coefficients(&op.weight, piece));
         Self {
@@ -134,7 +136,6 @@ impl<'a> PreparedMatmul<'a> {
             rounded: piece.weights.map(|rounded| rounded.for_matrix(&op.weight)),
             x,
             floors,
-            narrow: is_narrow.then(|| Bf16Rows::of(piece.inputs[0].view(), &op.weight)).flatten(),
             weighted: OnceLock::new(),
             group_spread: OnceLock::new(),
         }
@@ -152,10 +153,8 @@ impl<'a> PreparedMatmul<'a> {
     pub fn expect(&self, columns: Range<usize>, got: Option<ArrayView2<f32>>) -> Expectation {
         let weight = self.op.weight.block(columns.start, columns.len());
         let Some(rounded) = self.rounded else { return self.expect_from(weight, columns, got) };
-        let decoded = match self.effort {
-            Effort::Plain => reference::embed(&weight, &Vec::from_iter(0..weight.rows() as u32)),
-            _ => dequantize(&weight).mapv(f64::from),
-        };
+        let decode = if self.effort == Effort::Plain { reference::dequantize } else { dequantize };
+        let decoded = decode(&weight).mapv(f64::from);
         let (weight, variance) = rounded.of_block(&weight, decoded, self.piece.precision);
         let mut expectation = self.expect_from(weight, columns, None);
         if let Some(variance) = variance {
@@ -174,22 +173,20 @@ impl<'a> PreparedMatmul<'a> {
         let x = &self.piece.inputs[0];
         if self.effort == Effort::Plain {
             let weighted = self.weighted();
-            let value = reference::by_weight_blocks(&weight, x.nrows(), |w| x.dot(&w.t()));
-            let squares = reference::by_weight_blocks(&weight, x.nrows(), |w| weighted.dot(&w.pow2().t()));
+            let value =
+                reference::by_weight_blocks(&weight, reference::dequantize, x.nrows(), &|w| x.dot(&w.t()));
+            let squares =
+                reference::by_weight_blocks(&weight, dequantize, x.nrows(), &|w| weighted.dot(&w.pow2().t()));
             return self.with_running_sums(&weight, self.complete(&weight, &columns, &value, Some(&squares)));
         }
         if let Some(got) = got.filter(|_| self.effort == Effort::Screen && self.piece.noise[0].is_none()) {
-            let value = match &self.narrow {
-                Some(narrow) => narrow.times(&weight),
-                None => products(&weight, [&self.x]).into_iter().next().expect("one for each operand"),
-            };
-            let mut bound = self.complete(&weight, &columns, &value, None);
+            let mut bound = self.complete(&weight, &columns, &self.x.times(&weight), None);
             if self.refine(&weight, got, &mut bound) {
                 return bound;
             }
         }
-        let weighted = self.weighted.get_or_init(|| Padded::of(self.weighted().view(), |x| x as f32));
-        let [value, squares] = products(&weight, [&self.x, weighted]);
+        let weighted = self.weighted.get_or_init(|| MatmulInput::new(self.weighted().view()));
+        let [value, squares] = self.x.times_with_squares(&weight, weighted);
         let expectation = self.complete(&weight, &columns, &value, Some(&squares));
         // Sums that are kept in a finer type vanish in the roundings of the rest of a span.
         let is_coarse = accumulator(self.piece) >= self.piece.precision.unit_roundoff();
@@ -203,7 +200,7 @@ impl<'a> PreparedMatmul<'a> {
     /// Raises each variance to what rounding the running sums gives, which takes a third product.
     fn with_running_sums(&self, weight: &Weight, mut expectation: Expectation) -> Expectation {
         let (x, e) = (&self.piece.inputs[0], accumulator(self.piece));
-        let running = reference::by_weight_blocks(weight, x.nrows(), |w| {
+        let running = reference::by_weight_blocks(weight, dequantize, x.nrows(), &|w| {
             let [_, running] = with_running_sums(x.view(), w.t(), |_| 0..x.ncols());
             running * square(e)
         });

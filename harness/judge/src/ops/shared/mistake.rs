@@ -3,7 +3,6 @@
 use std::sync::OnceLock;
 
 use layerdiff_core::Op;
-use layerdiff_cpu::fast::Rowwise;
 use ndarray::{ArcArray2, Array2, ArrayView1};
 
 use crate::ops::shared::piece::Piece;
@@ -111,7 +110,8 @@ impl<'a> Site<'a> {
 
     /// Mistakes in the simple ops are made from the reference's parts, so one that changes nothing must match it exactly.
     fn replay(&self, piece: &Piece) -> Array2<f64> {
-        if Rowwise::of(piece.op).is_some() { piece.replay() } else { self.rules.replay_rounded(piece) }
+        let is_costly = self.rules.has_matrix() || piece.op.has_history();
+        if is_costly { self.rules.replay_rounded(piece) } else { piece.replay() }
     }
 }
 

@@ -1,12 +1,10 @@
 //! An op with its inputs on some rows, which is what a scale or a mistake is computed from.
 
 use layerdiff_core::{Allow, Op, Precision, Row};
-use layerdiff_cpu::fast::{Rowwise, apply, attend, gated_delta};
-use layerdiff_cpu::reference;
-use layerdiff_cpu::simd::map;
-use ndarray::{ArcArray2, Array2, ArrayRef2, Axis, s};
+use layerdiff_cpu::{fast, reference};
+use ndarray::{ArcArray2, Array2, ArrayRef2, ArrayView2};
 
-use crate::arrays::{flat, flat_mut, widen_rows};
+use crate::arrays::widen_rows;
 use crate::rounding::RoundedWeights;
 
 /// An op and its inputs on some rows of a run, in f64. A run is cut into pieces so that they fit memory and can be
@@ -47,47 +45,20 @@ impl Piece<'_> {
 
     /// The reference's result for another op on the same inputs.
     pub fn replay_as(&self, op: &Op) -> Array2<f64> {
-        let tokens: Vec<u32> = self.rows.iter().map(|row| row.token).collect();
-        let inputs: Vec<_> = self.inputs.iter().map(|x| x.view()).collect();
-        reference::run(op, &tokens, &self.positions(), &inputs)
+        reference::run(op, &self.tokens(), &self.positions(), &self.views())
     }
 
     /// The result from the tuned kernels.
     pub fn replay_fast(&self) -> Array2<f64> {
-        let narrow = |input: usize| map([&self.inputs[input]], |[x]| x as f32);
-        let widen = |y: Array2<f32>| map([&y], |[y]| f64::from(y));
-        if let Some(tuned) = Rowwise::of(self.op) {
-            let inputs = [0, self.inputs.len() - 1].map(|input| self.inputs[input].as_standard_layout());
-            let mut y = Array2::zeros(self.output_shape());
-            for ((index, y), row) in y.outer_iter_mut().enumerate().zip(&self.rows) {
-                let operands = inputs.each_ref().map(|x| flat(x.row(index)));
-                tuned.row(row.position, operands, flat_mut(y), |y| y);
-            }
-            return y;
-        }
-        match self.op {
-            Op::Matmul(_) | Op::ExpertMatmul(_) => {
-                let inputs = Vec::from_iter((0..self.inputs.len()).map(narrow));
-                let mut y = Array2::zeros(self.output_shape());
-                apply(self.op, &[], 0, &Vec::from_iter(inputs.iter().map(|x| x.view())), y.view_mut());
-                widen(y)
-            }
-            Op::GatedDelta(op) => {
-                let (positions, mut state) = (self.positions(), vec![0.0; op.value_width() * op.key_dim]);
-                let end = positions.iter().max().map_or(0, |last| last + 1);
-                let inputs = [0, 1, 2].map(|input| self.inputs[input].slice(s![..end, ..]));
-                gated_delta(op, inputs, &mut state, |y| y).select(Axis(0), &positions)
-            }
-            Op::Attention(op) if self.is_consecutive() => {
-                widen(attend(op, narrow(0).view(), narrow(1).view(), narrow(2).view(), self.rows[0].position))
-            }
-            _ => self.replay(),
-        }
+        fast::run(self.op, &self.tokens(), &self.positions(), &self.views())
     }
 
-    fn output_shape(&self) -> (usize, usize) {
-        let widths = Vec::from_iter(self.inputs.iter().map(Array2::ncols));
-        (self.inputs[0].nrows(), self.op.output_width(&widths).expect("a piece's inputs fit its op"))
+    fn tokens(&self) -> Vec<u32> {
+        self.rows.iter().map(|row| row.token).collect()
+    }
+
+    fn views(&self) -> Vec<ArrayView2<'_, f64>> {
+        self.inputs.iter().map(|x| x.view()).collect()
     }
 
     /// Whether each row has the position after that of the row before.

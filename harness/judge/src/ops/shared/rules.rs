@@ -123,11 +123,15 @@ impl<'a> OpRules<'a> {
         matches!(self.output, OutputKind::Choice(_))
     }
 
+    /// Whether the op multiplies by a matrix, or looks rows up in one.
+    pub fn has_matrix(&self) -> bool {
+        self.with_matrix_rows.is_some() || matches!(self.output, OutputKind::Lookup)
+    }
+
     /// The known ways of doing `rounding` to this op's operands.
     pub fn schemes(&self, rounding: Rounding) -> Vec<Scheme> {
-        let has_matrix = self.with_matrix_rows.is_some() || matches!(self.output, OutputKind::Lookup);
         if self.roundings.contains(&rounding) {
-            schemes(rounding, has_matrix, self.head_width)
+            schemes(rounding, self.has_matrix(), self.head_width)
         } else {
             Vec::new()
         }

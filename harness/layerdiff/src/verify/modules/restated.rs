@@ -1,7 +1,7 @@
 //! One module under one form, restated as an op that the judge knows.
 
 use layerdiff_core::{Encoding, Matmul, Op, RmsNorm, Schedule, Weight};
-use layerdiff_cpu::fast::{dequantize, project};
+use layerdiff_cpu::fast::{self, dequantize};
 use layerdiff_cpu::reference;
 use layerdiff_judge::{Judgement, OpRun, PlainRows, Settings};
 use layerdiff_report::Fault;
@@ -86,9 +86,7 @@ impl<'a> Restated<'a> {
         let x = self.values.input.as_ref().map(|input| input.values.select(Axis(0), &rows));
         let replay = match (&self.op, x) {
             _ if rows.is_empty() => return f64::INFINITY,
-            (Op::Matmul(op), Some(x)) => {
-                op.bias.iter().fold(project(&op.weight, x.view()), |y, bias| y + aview1(bias)).mapv(f64::from)
-            }
+            (op @ Op::Matmul(_), Some(x)) => fast::run(op, &[], &[], &[x.mapv(f64::from).view()]),
             (op, x) => {
                 let tokens = Vec::from_iter(self.schedule.steps.iter().flat_map(|step| &step.tokens));
                 let x = x.map(|x| self.centred(x.mapv(f64::from)));
