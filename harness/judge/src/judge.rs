@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use layerdiff_core::{Allow, Precision, Schedule, Timeline};
+use layerdiff_cpu::parallel;
 use layerdiff_model::{Block, Graph, NodeId};
-use rayon::prelude::*;
 
 use crate::collector::Collector;
 use crate::findings::{BlockError, Findings};
@@ -68,7 +68,7 @@ impl<'a> Judge<'a> {
         let assess = |&(id, observation): &(NodeId, &Observation)| {
             store.observed(id, observation).map(|observed| (observed.assess(self.plain), observed))
         };
-        let assessed: Vec<_> = nodes.par_iter().map(assess).collect();
+        let assessed = parallel::map(&nodes, assess);
 
         // A fault in one batch says nothing about the rows of the next.
         let tainted = (rows.end < all).then(|| collector.tainted.clone());

@@ -1,10 +1,9 @@
 //! Looks for the known mistakes that reproduce the wrong result of one op.
 
 use layerdiff_core::{Allow, Row};
+use layerdiff_cpu::parallel;
 use layerdiff_report::Cause;
 use ndarray::Array2;
-use rayon::iter::Either;
-use rayon::prelude::*;
 
 use crate::diagnose::fitter::{Fitter, best_causes};
 use crate::diagnose::region::Region;
@@ -114,11 +113,14 @@ impl Search<'_> {
         // The lazy replay is parallel itself, so it must not start inside the parallel search.
         site.right();
 
-        let fitting = self.mistakes.par_iter().filter_map(|mistake| {
+        let fitting = parallel::map(self.mistakes, |mistake| {
             let fit = fitter.fit(mistake, &site, |guess| (mistake.run)(&site, guess))?;
-            Some(if mistake.is_local() { Either::Left(fit) } else { Either::Right(fit) })
+            Some((mistake.is_local(), fit))
         });
-        let (local, fits) = fitting.collect();
+        let (mut local, mut fits) = (Vec::new(), Vec::new());
+        for (is_local, fit) in fitting.into_iter().flatten() {
+            if is_local { local.push(fit) } else { fits.push(fit) }
+        }
         Fits { fits, local, looks_like_noise: fitter.looks_like_noise(&expectation.value) }
     }
 }

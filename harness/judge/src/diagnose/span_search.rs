@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_core::Row;
+use layerdiff_cpu::parallel;
 use layerdiff_model::{Node, NodeId};
 use layerdiff_report::Cause;
 use ndarray::{ArcArray2, Array2};
-use rayon::prelude::*;
 
 use crate::arrays::{narrow_rows, widen_rows};
 use crate::diagnose::fitter::{Fitter, best_causes};
@@ -38,12 +38,8 @@ pub(crate) fn causes(
         .iter()
         .flat_map(|wrong_nodes| mistakes.iter().map(move |mistake| (wrong_nodes, *mistake)))
         .collect();
-    best_causes(
-        attempts
-            .into_par_iter()
-            .filter_map(|(wrong_nodes, mistake)| search.attempt(wrong_nodes, mistake))
-            .collect(),
-    )
+    let fits = parallel::map(attempts, |(wrong_nodes, mistake)| search.attempt(wrong_nodes, mistake));
+    best_causes(fits.into_iter().flatten().collect())
 }
 
 /// Picks the rows to replay. `None` if the span's values are no longer held, or if no wrong row is cheap enough.

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use layerdiff_core::{Matmul, Op, Weight};
+use layerdiff_cpu::parallel;
 use layerdiff_cpu::reference::assignments;
 use ndarray::{Array2, ArrayView1};
-use rayon::prelude::*;
 
 use crate::ops::matmul;
 use crate::ops::shared::{Effort, Mistake, OpRules, OutputKind, Piece, Site, UNBIASED};
@@ -32,7 +32,7 @@ fn expect(experts: &[Weight], piece: &Piece, effort: Effort) -> Expectation {
     let (x, ids) = (&piece.inputs[0], &piece.inputs[1]);
     let unknown = Array2::from_elem((ids.nrows(), ids.ncols() * experts[0].rows()), f64::NAN);
     let whole = Mutex::new(Expectation { value: unknown.clone(), variance: unknown, bias: 0.0, shared: 0.0 });
-    assignments(experts, ids.view()).par_iter().for_each(|work| {
+    parallel::for_each(assignments(experts, ids.view()), |work| {
         let own = Piece {
             rows: Vec::new(),
             history: Vec::new(),

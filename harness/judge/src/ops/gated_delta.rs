@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use layerdiff_core::{GatedDelta, Op, Precision};
 use layerdiff_cpu::fast::delta_step;
+use layerdiff_cpu::parallel;
 use layerdiff_cpu::reference::{DeltaHead, gated_delta};
 use layerdiff_cpu::simd::{add_scaled, dot_wide, vectorised};
-use ndarray::parallel::prelude::*;
 use ndarray::{Array1, Array2, Axis, s};
 
 use crate::arrays::{flat, flat_mut};
@@ -49,7 +49,7 @@ fn expect(op: &GatedDelta, piece: &Piece, effort: Effort) -> Expectation {
     let mut variance = value.clone();
     let [values, variances] =
         [&mut value, &mut variance].map(|all| all.axis_chunks_iter_mut(Axis(1), op.value_dim));
-    values.into_par_iter().zip(variances).enumerate().for_each(|(head, (mut value, mut variance))| {
+    parallel::for_each(values.zip(variances).enumerate(), |(head, (mut value, mut variance))| {
         let mut state = vec![0.0; op.value_dim * op.key_dim];
         let most = if effort == Effort::Screen { SCREENED_WRITES } else { usize::MAX };
         let mut past =

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_core::{Matmul, Op, Row};
+use layerdiff_cpu::parallel;
 use ndarray::{ArcArray2, Array2, s};
-use rayon::prelude::*;
 
 use crate::ops::{self, Effort, OutputKind, Piece, PreparedMatmul, TILE_COLUMNS, tile_around};
 use crate::replay::assumption::Assumption;
@@ -221,7 +221,7 @@ impl ObservedOp<'_> {
         let pieces: Vec<&[Row]> = alike.flat_map(|rows| operands.split(rows)).collect();
         let mut tally = Tally::new(width, sources);
         // Sums are joined in a fixed order, so that no verdict depends on the threads.
-        let tallies: Vec<Tally> = pieces.into_par_iter().map(of_piece).collect();
+        let tallies = parallel::map(pieces, of_piece);
         tallies.into_iter().for_each(|piece| tally.extend(piece));
         tally
     }
@@ -240,8 +240,7 @@ impl ObservedOp<'_> {
             tally.add(&piece.rows, &got, &expectation);
             tally
         };
-        let tiles: Vec<Tally> =
-            (0..op.weight.rows()).into_par_iter().step_by(TILE_COLUMNS).map(of_tile).collect();
+        let tiles = parallel::map((0..op.weight.rows()).step_by(TILE_COLUMNS), of_tile);
         let joined = tiles.into_iter().reduce(|mut tally, tile| {
             tally.widen(tile);
             tally

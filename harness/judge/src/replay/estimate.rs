@@ -8,9 +8,9 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use layerdiff_core::{Precision, Row};
+use layerdiff_cpu::parallel;
 use layerdiff_cpu::simd::{dot, map, update, vectorised};
 use ndarray::{ArcArray2, Array2, ArrayRef2, Axis, concatenate, s};
-use rayon::prelude::*;
 
 use crate::arrays::{flat, flat_mut, narrow_rows, standard};
 use crate::ops::{self, Effort, OutputKind};
@@ -108,7 +108,7 @@ impl Estimate {
         let mut moves = Array2::zeros(values.dim());
         let outputs = Mutex::new((&mut values, &mut moves));
         let pieces = operands.split(&rows).flat_map(|piece| piece.chunks(operands.rows_at_once()));
-        Vec::from_iter(pieces).into_par_iter().for_each(|rows| {
+        parallel::for_each(pieces, |rows| {
             let expectation =
                 (rules.expect)(&Assumption::Noise.apply(operands.piece(rows)), Effort::Unrecorded);
             // The f32 steps of a 16-bit engine need the gain too, and their noise then counts as that much larger.
@@ -120,7 +120,7 @@ impl Estimate {
         });
         let inherits = inputs.iter().any(|input| !input.is_recorded());
         let signs = signs(&values, precision, seed);
-        let perturbations = (0..PERTURBATIONS).into_par_iter().map(|copy| {
+        let perturbations = parallel::map(0..PERTURBATIONS, |copy| {
             let mut moved =
                 if inherits { replay_perturbed(operands, inputs, &rows, copy) } else { values.clone() };
             let (all, moves) = (flat_mut(moved.view_mut()), flat(moves.view()));
@@ -134,7 +134,7 @@ impl Estimate {
             );
             moved.into_shared()
         });
-        let perturbations = perturbations.collect();
+        let perturbations = perturbations;
         let bias = largest_bias(inputs) + (rules.constant_bias)(precision);
         Self { values: values.into_shared(), perturbations, is_mixed: inherits, bias }
     }
@@ -181,8 +181,8 @@ fn largest_bias(inputs: &[Estimate]) -> f64 {
 /// For each element, one pseudo-random bit for each copy. Equal values round alike, which matters where a token repeats.
 fn signs(values: &ArrayRef2<f32>, precision: Precision, seed: usize) -> Vec<u8> {
     let mut signs = vec![0; values.len()];
-    let rows = flat(values.view()).par_chunks(values.ncols());
-    signs.par_chunks_mut(values.ncols()).zip(rows).for_each(|(signs, values)| {
+    let rows = flat(values.view()).chunks(values.ncols());
+    parallel::for_each(signs.chunks_mut(values.ncols()).zip(rows), |(signs, values)| {
         vectorised(
             #[inline(always)]
             || {

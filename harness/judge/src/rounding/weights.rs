@@ -2,8 +2,8 @@
 
 use layerdiff_core::{Encoding, Op, Precision, Weight};
 use layerdiff_cpu::fast::dequantize;
+use layerdiff_cpu::parallel;
 use ndarray::Array2;
-use rayon::prelude::*;
 
 use crate::rounding::grid::{Bounds, Grid};
 
@@ -29,9 +29,8 @@ impl RoundedWeights {
         if self.bounds.is_some() || !self.grid.spans_tensor() {
             return self;
         }
-        let bounds =
-            matrix.blocks(BLOCK_ROWS).into_par_iter().map(|block| Bounds::of(dequantize(&block).view()));
-        Self { bounds: bounds.reduce_with(Bounds::join), ..self }
+        let bounds = parallel::map(matrix.blocks(BLOCK_ROWS), |block| Bounds::of(dequantize(&block).view()));
+        Self { bounds: bounds.into_iter().reduce(Bounds::join), ..self }
     }
 
     /// The weights to replay with, and the squared scale of each if the engine's may be other ones.

@@ -2,11 +2,11 @@
 
 use std::fmt::{self, Formatter};
 
+use layerdiff_cpu::parallel;
 use layerdiff_model::graph_order;
 use layerdiff_report::wording::{Align, COLUMNS, count, escaped, line, list, table, top_list};
 use layerdiff_trace::Trace;
 use layerdiff_trace::logits::{LOGITS, top_tokens};
-use rayon::prelude::*;
 use serde::Serialize;
 
 use super::{Statistics, check_step, positions, tensors};
@@ -85,7 +85,7 @@ impl Overview {
             engine: trace.metadata().engine.clone(),
             allow: trace.metadata().allow.clone(),
             steps: steps.collect(),
-            taps: names.par_iter().filter_map(statistics).collect(),
+            taps: parallel::map(&names, statistics).into_iter().flatten().collect(),
             warnings,
         })
     }

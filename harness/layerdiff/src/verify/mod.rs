@@ -6,11 +6,11 @@ mod other_model;
 mod retry;
 
 use layerdiff_core::{Allow, Precision, Rounding};
+use layerdiff_cpu::parallel;
 use layerdiff_judge::{Judge, Observation, Observer, Settings};
 use layerdiff_model::{Model, split_layer};
 use layerdiff_report::{Evidence, Fault, Ignore};
 use layerdiff_trace::{Trace, TraceError};
-use rayon::prelude::*;
 
 use self::other_model::{Likeness, is_past_last_layer, weights_evidence};
 use crate::executor::{Batch, Executor};
@@ -245,5 +245,5 @@ pub(crate) fn doubt_if_unmodelled(trace: &Trace, evidence: &mut Evidence) {
 
 /// One for each node of `batch`.
 fn observe(observer: &Observer, batch: &Batch) -> Result<Vec<Observation>, TraceError> {
-    batch.block.nodes.clone().into_par_iter().map(|id| observer.observe(id, &batch.rows)).collect()
+    parallel::map(batch.block.nodes.clone(), |id| observer.observe(id, &batch.rows)).into_iter().collect()
 }

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use layerdiff_core::Weight;
 use layerdiff_cpu::fast::dequantize;
+use layerdiff_cpu::parallel;
 use layerdiff_model::{Stored, StoredWeight, layer_of};
 use layerdiff_report::{Cause, Evidence, Fault, Gap};
-use rayon::prelude::*;
 
 use super::{UNDECODABLE, Weights, WeightsReport, WeightsRun, blocks, fault};
 use crate::{Error, Progress};
@@ -26,7 +26,7 @@ impl Weights {
             let (tensors, values) = figures.formats.entry(format!("{:?}", weight.encoding())).or_default();
             (*tensors, *values) = (*tensors + 1, *values + weight.rows() * weight.columns());
             evidence.coverage.layers.extend(layer_of(weight.name()));
-            let rows: Vec<Counts> = blocks(weight).par_iter().flat_map_iter(count_by_row).collect();
+            let rows = Vec::from_iter(parallel::map(&blocks(weight), count_by_row).into_iter().flatten());
             let describe = |what: &str, count: fn(&Counts) -> usize| {
                 let first = rows.iter().position(|row| count(row) > 0)?;
                 Some(format!("{what}: {}, from row {first}", rows.iter().map(count).sum::<usize>()))

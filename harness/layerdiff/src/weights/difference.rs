@@ -1,11 +1,11 @@
 //! Tells one tensor's quantization noise from a mistake in its conversion.
 
 use layerdiff_core::{Encoding, Precision, Weight};
+use layerdiff_cpu::parallel;
 use layerdiff_report::Cause;
 use layerdiff_report::wording::number;
 use layerdiff_trace::Distance;
 use ndarray::{ArrayView1, ArrayView2, Axis, Zip, s};
-use rayon::prelude::*;
 
 use super::blocks;
 use super::contents::Matrix;
@@ -157,7 +157,7 @@ pub(super) fn difference(a: &Matrix, b: &Matrix, noise: Noise) -> Result<f64, Di
         let columns = noise.group.map(|group| Sums::by_columns(a.view(), b.view(), group));
         (Sums::by_row(a.view(), b.view()), columns.unwrap_or_default())
     };
-    let (rows, columns): (Vec<_>, Vec<_>) = (0..left.len()).into_par_iter().map(of_block).unzip();
+    let (rows, columns): (Vec<_>, Vec<_>) = parallel::map(0..left.len(), of_block).into_iter().unzip();
     let rows = rows.concat();
     let join = |a: Vec<Sums>, b: Vec<Sums>| a.into_iter().zip(b).map(|(a, b)| a.plus(b)).collect();
     let columns = columns.into_iter().reduce(join).unwrap_or_default();

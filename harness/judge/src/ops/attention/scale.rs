@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use layerdiff_core::{Attention, Precision, Rounding, Row};
+use layerdiff_cpu::parallel;
 use layerdiff_cpu::reference::soft_cap;
-use ndarray::parallel::prelude::*;
 use ndarray::{Array2, ArrayView1, ArrayView2, ArrayViewMut2, Axis, Zip, s};
 
 use crate::arrays::flat_mut;
@@ -36,10 +36,8 @@ pub(super) fn expect(op: &Attention, piece: &Piece) -> Expectation {
             tasks.push((head, rows, value_block, variance_block));
         }
     }
-    let sums: Vec<_> = tasks
-        .into_par_iter()
-        .map(|(head, rows, value, variance)| prepared.block(head, rows, value, variance))
-        .collect();
+    let sums =
+        parallel::map(tasks, |(head, rows, value, variance)| prepared.block(head, rows, value, variance));
     let mean = |part: fn(&Normalisation) -> f64| {
         sums.iter().flatten().map(|(sum, _)| part(sum)).sum::<f64>() / (q.nrows() * op.heads) as f64
     };

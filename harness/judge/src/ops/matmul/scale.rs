@@ -5,11 +5,11 @@ use std::sync::OnceLock;
 
 use layerdiff_core::{Encoding, Matmul, Precision, Rounding, Weight};
 use layerdiff_cpu::fast::{MatmulInput, dequantize, dequantize_row, group_biases};
+use layerdiff_cpu::parallel;
 use layerdiff_cpu::reference;
 use layerdiff_cpu::simd::{dot, fill, map, reduce, vectorised};
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, Axis, concatenate};
-use rayon::prelude::*;
 
 use crate::arrays::{flat, flat_mut};
 use crate::ops::shared::{
@@ -83,9 +83,8 @@ pub(crate) fn expect(op: &Matmul, piece: &Piece, effort: Effort) -> Expectation 
     if piece.weights.is_none() {
         return prepared.expect(0..width, None);
     }
-    let firsts = (0..width).into_par_iter().step_by(ROUNDED_ROWS);
-    let parts: Vec<_> =
-        firsts.map(|first| prepared.expect(first..width.min(first + ROUNDED_ROWS), None)).collect();
+    let firsts = (0..width).step_by(ROUNDED_ROWS);
+    let parts = parallel::map(firsts, |first| prepared.expect(first..width.min(first + ROUNDED_ROWS), None));
     let join = |field: fn(&Expectation) -> ArrayView2<f64>| {
         let joined = concatenate(Axis(1), &Vec::from_iter(parts.iter().map(field)));
         joined.expect("the parts have the same rows").as_standard_layout().into_owned()

@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
+use layerdiff_cpu::parallel;
 use layerdiff_judge::Settings;
 use layerdiff_report::Cause;
-use rayon::prelude::*;
 
 use super::form::{ConfigHints, Form};
 use super::paths;
@@ -40,8 +40,9 @@ pub(super) fn judge(
     settings: Settings,
     notes: &mut Vec<String>,
 ) -> Result<Vec<ModuleOutcome>, Error> {
-    let siblings: Vec<Sibling> =
-        group.par_iter().map(|module| Sibling::new(module, hints, settings)).collect::<Result<_, _>>()?;
+    let siblings: Vec<Sibling> = parallel::map(group, |module| Sibling::new(module, hints, settings))
+        .into_iter()
+        .collect::<Result<_, _>>()?;
     let votes = |form: Form| siblings.iter().filter(|sibling| sibling.passes(form)).count();
     let rank = |form: Form| (votes(form), form.unstated_eps().is_none());
     let mut forms =
@@ -49,7 +50,7 @@ pub(super) fn judge(
     forms.retain(|&form| votes(form) > 0);
     // Of equals, this takes the first, which is the more usual.
     let Some(settled) = forms.iter().copied().min_by_key(|&form| Reverse(rank(form))) else {
-        return siblings.into_par_iter().map(|sibling| sibling.alone(hints, settings)).collect();
+        return parallel::map(siblings, |sibling| sibling.alone(hints, settings)).into_iter().collect();
     };
     if let Some(eps) = settled.unstated_eps() {
         let name = paths::sibling_name(group[0].name);
@@ -91,7 +92,7 @@ pub(super) fn judge(
             sibling.alone(hints, settings)
         }
     };
-    siblings.into_par_iter().map(outcome).collect()
+    parallel::map(siblings, outcome).into_iter().collect()
 }
 
 impl<'a> Sibling<'a> {
