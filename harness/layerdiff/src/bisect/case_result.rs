@@ -1,6 +1,6 @@
 //! What a comparison of one case with its reference gives.
 
-use layerdiff_report::{Cause, Fault};
+use layerdiff_report::{Cause, Fault, Symptom};
 use layerdiff_trace::compare::{Differences, TapToken};
 
 use super::Agreement;
@@ -11,6 +11,10 @@ use crate::engine::Outcome;
 pub(super) struct CaseResult {
     pub agreement: Agreement,
     pub differences: Differences,
+    /// Whether any bit that differs fails the case.
+    pub is_exact: bool,
+    /// Whether greedy decoding repeats one token, and the reference does not.
+    pub has_collapsed: bool,
     /// Why the case proves no fault and how to tell, if it is unclear.
     pub remedy: &'static str,
     /// A value that is wrong whatever the reference has, such as a NaN.
@@ -27,6 +31,22 @@ impl CaseResult {
     pub fn of_reference(outcome: &Outcome) -> Self {
         let agreement = if outcome.non_finite.is_some() { Agreement::Wrong } else { Agreement::Reference };
         Self { agreement, bad_value: outcome.non_finite.clone(), ..Self::default() }
+    }
+
+    /// Why the case fails, if it does.
+    pub fn symptom(&self) -> Option<Symptom> {
+        match (&self.bad_value, self.agreement) {
+            (Some((_, value)), _) if value.is_nan() => Some(Symptom::Nan),
+            (Some((_, value)), _) if value.is_infinite() => Some(Symptom::Inf),
+            (_, Agreement::Wrong) if self.has_collapsed => Some(Symptom::Collapse),
+            (_, Agreement::Wrong) => Some(Symptom::Mismatch),
+            (_, Agreement::WithinRounding | Agreement::Unclear) if self.is_exact => Some(Symptom::Bits),
+            _ => None,
+        }
+    }
+
+    pub fn fails(&self) -> bool {
+        self.symptom().is_some()
     }
 
     /// Whether a retry shows what `original` does, and not only the rounding beside it.

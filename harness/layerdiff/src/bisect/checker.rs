@@ -19,6 +19,9 @@ const JUDGE_BUDGET: usize = 4096;
 /// What a part of a bisection gives.
 pub(super) type EngineResult<T = ()> = Result<T, EngineError>;
 
+/// The stage at which something goes wrong, and what it depends on.
+pub(super) type Explanation = (BisectStage, Cause);
+
 /// One bisection of one engine, in progress. A case is one way to run some tokens, and its reference is the plainest.
 pub(super) struct Checker<'a> {
     pub bisect: &'a Bisect<'a>,
@@ -42,9 +45,8 @@ impl<'a> Checker<'a> {
         let mut evidence = Evidence { allow, ..Evidence::new(&session.info.name) };
         evidence.coverage.gpu = session.engine.is_gpu();
         if !session.info.filled_in.is_empty() {
-            evidence
-                .out_of_scope
-                .push(format!("{}: no kernel, so run by the reference", session.info.filled_in.join(", ")));
+            let ops = session.info.filled_in.join(", ");
+            evidence.out_of_scope.push(format!("{ops}: no kernel, so run by the reference"));
         }
         let wants_model =
             bisect.model.is_none() && NoiseFloor { precision: session.precision, allow }.is_coarse();
@@ -85,26 +87,12 @@ impl<'a> Checker<'a> {
         CaseResult {
             agreement,
             differences,
+            is_exact: self.bisect.exact,
             remedy: doubt.flatten().map_or("", remedy),
             bad_value: got.non_finite.clone(),
             logit_difference,
             ..CaseResult::default()
         }
-    }
-
-    /// Why a case fails, if it does.
-    pub fn symptom(&self, result: &CaseResult) -> Option<Symptom> {
-        match (&result.bad_value, result.agreement) {
-            (Some((_, value)), _) if value.is_nan() => Some(Symptom::Nan),
-            (Some((_, value)), _) if value.is_infinite() => Some(Symptom::Inf),
-            (_, Agreement::Wrong) => Some(Symptom::Mismatch),
-            (_, Agreement::WithinRounding | Agreement::Unclear) if self.bisect.exact => Some(Symptom::Bits),
-            _ => None,
-        }
-    }
-
-    pub fn fails(&self, result: &CaseResult) -> bool {
-        self.symptom(result).is_some()
     }
 
     /// Lists a case, with what `got` predicts after `position`.
@@ -119,20 +107,17 @@ impl<'a> Checker<'a> {
         self.evidence.judged += differences.taps.len();
         differences.taps.iter().for_each(|tap| self.evidence.coverage.add_tap(&tap.tap));
         self.note_what_was_missed(name, result);
-        if let (Agreement::Unclear, false) = (result.agreement, self.fails(result)) {
-            let fault = self.fault(name, BisectStage::Compare, result, Cause::new("unclear", result.remedy));
-            self.evidence.faults.push(Fault { doubt: Some(result.remedy.to_owned()), ..fault });
+        if result.agreement == Agreement::Unclear && !result.fails() {
+            let explanation = (BisectStage::Compare, Cause::new("unclear", result.remedy));
+            self.add_fault(name, result, explanation).doubt = Some(result.remedy.to_owned());
         }
+        let top = top_tokens(aview1(&logits)).into_iter().filter(|token| !token.logit.is_nan());
         let watch = |&id: &u32| Some(Token { id, text: None, logit: *logits.get(id as usize)? });
         let case = BisectCase {
             name: name.to_owned(),
             agreement: result.agreement,
-            symptom: self.symptom(result),
-            top: top_tokens(aview1(&logits))
-                .into_iter()
-                .filter(|token| !token.logit.is_nan())
-                .take(2)
-                .collect(),
+            symptom: result.symptom(),
+            top: top.take(2).collect(),
             watched: self.bisect.watched.iter().filter_map(watch).collect(),
             logit_difference: result.logit_difference,
             first_difference: differences.first_other_bits.as_ref().map(|at| at.tap.clone()),
@@ -149,11 +134,11 @@ impl<'a> Checker<'a> {
         if matches!(&differences.taps[..], [only] if only.tap == LOGITS) {
             self.skip("layers and ops: the engine gives only logits");
         }
-        let unlike = "its shape or layout differs between the engine's paths; tap it alike on each";
+        let remedy = "its shape or layout differs between the engine's paths; tap it alike on each";
         let mut tie = None;
         for (tap, caveat) in &differences.caveats {
             match caveat {
-                Caveat::OtherWidths(_) | Caveat::OtherLayout => self.evidence.gaps.push(Gap::at(tap, unlike)),
+                Caveat::OtherWidths(_) | Caveat::OtherLayout => self.evidence.gaps.push(Gap::at(tap, remedy)),
                 Caveat::Tie { position, .. } => tie = Some((tap, position)),
                 Caveat::NoSharedValues | Caveat::UnknownExpertOrder | Caveat::ScaledEmbedding => {}
             }
@@ -201,43 +186,28 @@ impl<'a> Checker<'a> {
     ) -> bool {
         let result = CaseResult::of_reference(outcome);
         self.add_case(name, &result, outcome, position);
-        if self.fails(&result) {
-            self.add_fault(
-                name,
-                stage,
-                &result,
-                Cause::new("plain-step", format!("a plain {stage} step is not finite")),
-            );
+        if result.fails() {
+            let cause = Cause::new("plain-step", format!("a plain {stage} step is not finite"));
+            self.add_fault(name, &result, (stage, cause));
             self.skip("all later cases: there is nothing sound to hold them against");
         } else if are_constant(outcome.taps.tensors(LOGITS), &outcome.tokens) {
             self.add_gap(
                 "the logits do not depend on the tokens, so any two paths agree; check that the model runs",
             );
         }
-        !self.fails(&result)
+        !result.fails()
     }
 
-    pub fn add_fault(
-        &mut self,
-        case: &str,
-        stage: BisectStage,
-        result: &CaseResult,
-        cause: Cause,
-    ) -> &mut Fault {
-        let fault = self.fault(case, stage, result, cause);
-        self.evidence.faults.push_mut(fault)
-    }
-
-    fn fault(&self, case: &str, stage: BisectStage, result: &CaseResult, first: Cause) -> Fault {
-        let symptom = self.symptom(result).unwrap_or(Symptom::Mismatch);
-        let at = if symptom == Symptom::Bits {
-            result.differences.first_other_bits.as_ref()
-        } else {
-            result.location()
-        };
+    /// Reports the fault of a case.
+    pub fn add_fault(&mut self, case: &str, result: &CaseResult, explanation: Explanation) -> &mut Fault {
+        let ((stage, cause), differences) = (explanation, &result.differences);
+        let symptom = result.symptom().unwrap_or(Symptom::Mismatch);
+        let at =
+            if symptom == Symptom::Bits { differences.first_other_bits.as_ref() } else { result.location() };
         let TapToken { tap, step, position } = at.cloned().unwrap_or_default();
-        let (error, limit) = match result.differences.main_divergence().map(|divergence| &divergence.kind) {
-            Some(&DivergenceKind::Jump { error, limit, .. }) if symptom == Symptom::Mismatch => {
+        let (error, limit) = match (symptom, differences.main_divergence().map(|divergence| &divergence.kind))
+        {
+            (Symptom::Mismatch | Symptom::Collapse, Some(&DivergenceKind::Jump { error, limit, .. })) => {
                 (Some(error), Some(limit))
             }
             _ => (None, None),
@@ -247,7 +217,7 @@ impl<'a> Checker<'a> {
             stage: Some(stage),
             symptom: Some(symptom),
             op: self.op_of(&tap).unwrap_or_default().to_owned(),
-            causes: vec![first],
+            causes: vec![cause],
             step,
             position,
             error,
@@ -255,7 +225,7 @@ impl<'a> Checker<'a> {
             ..Fault::at(&tap)
         };
         result.judged.iter().for_each(|judged| judged.add_to(&mut fault));
-        fault
+        self.evidence.faults.push_mut(fault)
     }
 
     /// The kind of op that gives a tap: by the model's graph, or else by the usual names.

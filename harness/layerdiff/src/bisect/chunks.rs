@@ -4,7 +4,7 @@ use layerdiff_report::{BisectStage, Cause};
 
 use super::Agreement;
 use super::checker::{Checker, EngineResult};
-use super::explain::each;
+use super::moves::{decoding, prefill};
 use crate::engine::{Move, Session, StepPath};
 
 /// The last tokens of a prompt that are decoded one at a time, against its prefill.
@@ -18,7 +18,6 @@ impl Checker<'_> {
             self.skip("chunked prefill: the prompt has one token");
             return Ok(());
         }
-        let prefill = |tokens: &[u32]| Move::Step(StepPath::Prefill, tokens.to_vec());
         let whole = session.run(&[prefill(prompt), decode.clone()])?;
         if !self.add_reference("prefill", BisectStage::Prefill, &whole, length - 1) {
             return Ok(());
@@ -27,10 +26,9 @@ impl Checker<'_> {
             (format!("prefill, {at} + {}", length - at), vec![prefill(&prompt[..at]), prefill(&prompt[at..])])
         };
         let (head, tail) = prompt.split_at(length.saturating_sub(DECODED_TAIL).max(1));
-        let decoded = [prefill(head)].into_iter().chain(each(StepPath::Decode, tail)).collect();
         let mut ways = vec![split(1), split(length / 2), split(length - 1)];
         ways.dedup();
-        ways.push((format!("prefill, {} + 1x{}", head.len(), tail.len()), decoded));
+        ways.push((format!("prefill, {} + 1x{}", head.len(), tail.len()), decoding(head, tail)));
 
         let mut explained = Agreement::Reference;
         for (name, mut script) in ways {
@@ -45,8 +43,8 @@ impl Checker<'_> {
             let got = session.run(&script)?;
             let result = self.compare_and_judge(session, [&whole, &got], 0)?;
             self.add_case(&name, &result, &got, length - 1);
-            if self.fails(&result) && result.agreement > explained {
-                self.add_fault(&name, BisectStage::Prefill, &result, cause);
+            if result.fails() && result.agreement > explained {
+                self.add_fault(&name, &result, (BisectStage::Prefill, cause));
                 explained = result.agreement.max(Agreement::Unclear);
             }
         }

@@ -4,7 +4,8 @@ use layerdiff_report::{BisectStage, Cause};
 
 use super::Agreement;
 use super::case_result::CaseResult;
-use super::checker::{Checker, EngineResult};
+use super::checker::{Checker, EngineResult, Explanation};
+use super::moves::{each, prefill, token_by_token};
 use crate::engine::{Move, Outcome, Session, StepPath};
 
 /// A verify step, or the decode step after the last one.
@@ -16,167 +17,138 @@ pub(super) struct Round {
     pub kept: usize,
 }
 
-/// The stage at which something goes wrong, and what it depends on.
-pub(super) type Explanation = (BisectStage, Cause);
-
-/// One step for each token.
-pub(super) fn each(path: StepPath, tokens: &[u32]) -> impl Iterator<Item = Move> {
-    tokens.iter().map(move |&token| Move::Step(path, vec![token]))
+pub(super) fn rollback() -> Explanation {
+    let text = "a rollback leaves state behind: the same step is right on a cache that never had one";
+    (BisectStage::Rollback, Cause::new("rollback", text))
 }
 
-/// The tokens one at a time from an empty cache, as plainly as an engine can run them.
-pub(super) fn token_by_token(tokens: &[u32]) -> Vec<Move> {
-    let (first, rest) = tokens.split_at(tokens.len().min(1));
-    each(StepPath::Prefill, first).chain(each(StepPath::Decode, rest)).collect()
+pub(super) fn not_repeatable(stage: BisectStage) -> Explanation {
+    let text = "the same steps give other values each time: a race, or state that a reset leaves";
+    (stage, Cause::new("not-repeatable", text))
 }
 
-pub(super) fn rollback() -> Cause {
-    Cause::new(
-        "rollback",
-        "a rollback leaves state behind: the same step is right on a cache that never had one",
-    )
+/// A failed case, and what it takes to retry it.
+pub(super) struct Explainer<'r, 'e> {
+    pub checker: &'r Checker<'r>,
+    pub session: &'r mut Session<'e>,
+    /// The reference, which decodes one token at a time.
+    pub plain: &'r Outcome,
+    pub got: &'r Outcome,
+    pub result: &'r CaseResult,
 }
 
-pub(super) fn snapshot() -> Explanation {
-    (
-        BisectStage::Snapshot,
-        Cause::new("snapshot", "a snapshot changes the cache: the same step is right without one"),
-    )
-}
+impl Explainer<'_, '_> {
+    /// Whether these moves go wrong as the case did, from the position `first` on.
+    fn fails(&mut self, script: &[Move], first: usize) -> EngineResult<bool> {
+        let retry = self.session.run(script)?;
+        self.checker.recurs(self.session, self.result, [self.plain, &retry], first)
+    }
 
-pub(super) fn not_repeatable() -> Cause {
-    Cause::new(
-        "not-repeatable",
-        "the same steps give other values each time: a race, or state that a reset leaves",
-    )
-}
+    fn verb(&self) -> &'static str {
+        if self.result.agreement == Agreement::Wrong { "is wrong" } else { "has other bits than decode" }
+    }
 
-fn verb(result: &CaseResult) -> &'static str {
-    if result.agreement == Agreement::Wrong { "is wrong" } else { "has other bits than decode" }
-}
+    /// Explains the fault by a snapshot, if the case had one, and `step` also fails after `context` and a snapshot.
+    pub fn snapshot(
+        &mut self,
+        context: &[Move],
+        step: Move,
+        first: usize,
+    ) -> EngineResult<Option<Explanation>> {
+        let is_cause = self.got.script.contains(&Move::Snapshot)
+            && self.fails(&[context, &[Move::Snapshot, step]].concat(), first)?;
+        let text = "a snapshot changes the cache: the same step is right without one";
+        Ok(is_cause.then(|| (BisectStage::Snapshot, Cause::new("snapshot", text))))
+    }
 
-impl Checker<'_> {
     /// Explains single verify steps that differ from decode steps, from the position `first` on.
     ///
     /// Either path may be the wrong one, so the judge or else a prefill of the same tokens decides.
-    pub fn explain_path(
-        &self,
-        session: &mut Session,
-        [decoded, verified]: [&Outcome; 2],
-        result: &CaseResult,
-        first: usize,
-    ) -> EngineResult<Explanation> {
-        let is_decode = match &result.judged {
+    pub fn path(&mut self, verified: &Outcome, first: usize) -> EngineResult<Explanation> {
+        let is_decode = match &self.result.judged {
             Some(judged) => judged.is_in_reference,
-            None if result.agreement != Agreement::Wrong || result.bad_value.is_some() => false,
+            None if self.result.agreement != Agreement::Wrong || self.result.bad_value.is_some() => false,
             None => {
-                let prefilled = session.run(&[Move::Step(StepPath::Prefill, verified.tokens.clone())])?;
-                let differs = |other| self.compare(session, other, &prefilled, first).is_like(result);
-                differs(decoded) && !differs(verified)
+                let prefilled = self.session.run(&[prefill(&verified.tokens)])?;
+                let against = |other| self.checker.compare(self.session, other, &prefilled, first);
+                against(self.plain).is_like(self.result) && !against(verified).is_like(self.result)
             }
         };
         Ok(if is_decode {
-            (
-                BisectStage::Decode,
-                Cause::new("decode-path", "the decode path is the odd one out, and not the verify path"),
-            )
+            let text = "the decode path is the odd one out, and not the verify path";
+            (BisectStage::Decode, Cause::new("decode-path", text))
         } else {
-            (
-                BisectStage::Verify,
-                Cause::new("verify-path", format!("the verify path {} even for one token", verb(result))),
-            )
+            let text = format!("the verify path {} even for one token", self.verb());
+            (BisectStage::Verify, Cause::new("verify-path", text))
         })
     }
 
     /// Explains a verify step of `tokens` that fails where single tokens do not, by trying it at position 0.
-    pub fn explain_width(
-        &self,
-        session: &mut Session,
-        tokens: &[u32],
-        result: &CaseResult,
-    ) -> EngineResult<Cause> {
-        let (width, verb) = (tokens.len(), verb(result));
-        let value = Some(width as f64);
-        if result.agreement != Agreement::Wrong {
-            let text = format!("a kernel changes with the width: a step of {width} tokens {verb}");
-            return Ok(Cause { value, ..Cause::new("kernel-change", text) });
-        }
-        let plain = session.run(&token_by_token(tokens))?;
-        let wide = session.run(&[Move::Step(StepPath::Verify, tokens.to_vec())])?;
-        let cause = if self.recurs(session, result, [&plain, &wide], 0)? {
-            Cause::new("wide-step", format!("a step of {width} tokens {verb}, even at position 0"))
+    pub fn width(&mut self, tokens: &[u32]) -> EngineResult<Explanation> {
+        let step = format!("a step of {} tokens {}", tokens.len(), self.verb());
+        let cause = if self.result.agreement == Agreement::Wrong {
+            let plain = self.session.run(&token_by_token(tokens))?;
+            let wide = self.session.run(&[Move::Step(StepPath::Verify, tokens.to_vec())])?;
+            if self.checker.recurs(self.session, self.result, [&plain, &wide], 0)? {
+                Cause::new("wide-step", step + ", even at position 0")
+            } else {
+                Cause::new("wide-step-past-start", step + " past position 0, and right on an empty cache")
+            }
         } else {
-            let text =
-                format!("a step of {width} tokens {verb} past position 0, and right on an empty cache");
-            Cause::new("wide-step-past-start", text)
+            Cause::new("kernel-change", format!("a kernel changes with the width: {step}"))
         };
-        Ok(Cause { value, ..cause })
+        Ok((BisectStage::Verify, Cause { value: Some(tokens.len() as f64), ..cause }))
     }
 
     /// Says whether the width, the cache or the draft causes a failed speculation, and at which stage.
-    ///
-    /// `plain` is greedy decoding: a prefill, then one step a token.
-    pub fn explain_round(
-        &self,
-        session: &mut Session,
-        [plain, got]: [&Outcome; 2],
-        (rounds, result): (&[Round], &CaseResult),
-        has_drafted_itself: bool,
-    ) -> EngineResult<Explanation> {
+    pub fn rounds(&mut self, rounds: &[Round], has_drafted_itself: bool) -> EngineResult<Explanation> {
+        let Self { plain, got, result, .. } = *self;
         let judged = result.only_judged().map(|judged| judged.fault.position);
         let position = judged.or(result.location().map(|at| at.position)).unwrap_or_default();
         let started = rounds.partition_point(|round| round.start <= position);
         // Speculation stops at a value that is not finite, which may be a rejected token's.
         let rounds = if result.bad_value.is_some() { rounds } else { &rounds[..started] };
         let Some((round, earlier)) = rounds.split_last() else {
-            return Ok((BisectStage::Prefill, not_repeatable()));
+            return Ok(not_repeatable(BisectStage::Prefill));
         };
         let first = rounds[0].start;
-        let mut is_bad = |script: &[Move], from: usize| -> EngineResult<bool> {
-            let retry = session.run(script)?;
-            self.recurs(session, result, [plain, &retry], from)
-        };
-        let after_plain = |moves: Vec<Move>| [&plain.script[..1 + round.start - first], &moves].concat();
+        let context = &plain.script[..1 + round.start - first];
         let step = |tokens: &[u32]| Move::Step(round.path, tokens.to_vec());
+        let after_context = |tokens| [context, &[step(tokens)]].concat();
 
-        if is_bad(&plain.script, 0)? {
-            return Ok((BisectStage::Reset, not_repeatable()));
+        if self.fails(&plain.script, 0)? {
+            return Ok(not_repeatable(BisectStage::Reset));
         }
-        if is_bad(&after_plain(vec![step(&round.tokens)]), round.start)? {
-            let known = &plain.tokens[round.start..][..round.tokens.len()];
+        if self.fails(&after_context(&round.tokens), round.start)? {
+            let (known, drafts) = (&plain.tokens[round.start..][..round.tokens.len()], &round.tokens[1..]);
             if round.path == StepPath::Decode {
-                return Ok((BisectStage::Decode, not_repeatable()));
-            } else if known != round.tokens && !is_bad(&after_plain(vec![step(known)]), round.start)? {
-                let text = format!(
-                    "the drafts {:?} break a step that is right with other tokens",
-                    &round.tokens[1..]
-                );
+                return Ok(not_repeatable(BisectStage::Decode));
+            } else if known != round.tokens && !self.fails(&after_context(known), round.start)? {
+                let text = format!("the drafts {drafts:?} break a step that is right with other tokens");
                 return Ok((BisectStage::Verify, Cause::new("draft-tokens", text)));
             }
-            let singly = session.run(&after_plain(each(StepPath::Verify, known).collect()))?;
-            if self.recurs(session, result, [plain, &singly], round.start)? {
-                return self.explain_path(session, [plain, &singly], result, round.start);
-            }
-            return Ok((BisectStage::Verify, self.explain_width(session, known, result)?));
+            let singly =
+                self.session.run(&[context, &Vec::from_iter(each(StepPath::Verify, known))].concat())?;
+            let is_path = self.checker.recurs(self.session, result, [plain, &singly], round.start)?;
+            return if is_path { self.path(&singly, round.start) } else { self.width(known) };
         }
-        let has_snapshots = got.script.contains(&Move::Snapshot);
-        if has_snapshots && is_bad(&after_plain(vec![Move::Snapshot, step(&round.tokens)]), round.start)? {
-            return Ok(snapshot());
+        if let Some(explanation) = self.snapshot(context, step(&round.tokens), round.start)? {
+            return Ok(explanation);
         }
-        if !is_bad(&got.script, first)? {
+        if !self.fails(&got.script, first)? {
             let text = "the engine's own drafting changes its cache: the same steps are right without it";
             return Ok(if has_drafted_itself {
                 (BisectStage::Draft, Cause::new("draft", text))
             } else {
-                (BisectStage::Verify, not_repeatable())
+                not_repeatable(BisectStage::Verify)
             });
         }
         let accepted =
             earlier.iter().map(|round| Move::Step(round.path, round.tokens[..round.kept].to_vec()));
         let script = plain.script[..1].iter().cloned().chain(accepted).chain([step(&round.tokens)]);
         let has_rolled_back = earlier.iter().any(|round| round.kept < round.tokens.len());
-        Ok(if has_rolled_back && !is_bad(&Vec::from_iter(script), first)? {
-            (BisectStage::Rollback, rollback())
+        Ok(if has_rolled_back && !self.fails(&Vec::from_iter(script), first)? {
+            rollback()
         } else {
             let text =
                 "accepted drafts leave another cache than decoding does: this step is right after decoding";

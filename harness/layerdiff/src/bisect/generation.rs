@@ -7,10 +7,11 @@ use layerdiff_trace::logits::LOGITS;
 
 use super::case_result::CaseResult;
 use super::checker::{Checker, EngineResult};
-use super::explain::{each, not_repeatable};
+use super::explain::not_repeatable;
+use super::moves::decoding;
 use super::{Agreement, Symptom};
 use crate::EngineError;
-use crate::engine::{Move, Outcome, Session, StepPath, offered};
+use crate::engine::{Outcome, Session, offered};
 
 const NAME: &str = "the engine's loop";
 /// A gap of more than a tie, and up to this many, proves nothing: the loop may take paths that were not measured.
@@ -47,18 +48,15 @@ impl Checker<'_> {
             return Ok(());
         }
 
-        let script = [Move::Step(StepPath::Prefill, prompt.to_vec())]
-            .into_iter()
-            .chain(each(StepPath::Decode, &tokens));
-        let forced = session.run(&Vec::from_iter(script))?;
+        let forced = session.run(&decoding(prompt, &tokens))?;
         if forced.non_finite.is_some() {
             self.add_reference(NAME, BisectStage::Decode, &forced, prompt.len() - 1);
             return Ok(());
         }
         let again = self.compare(session, plain, &forced, 0);
-        if self.fails(&again) {
+        if again.fails() {
             self.add_case(NAME, &again, &forced, prompt.len() - 1);
-            self.add_fault(NAME, BisectStage::Reset, &again, not_repeatable());
+            self.add_fault(NAME, &again, not_repeatable(BisectStage::Reset));
             return Ok(());
         }
         let misses = self.misses(session, &forced, prompt.len());
@@ -79,21 +77,20 @@ impl Checker<'_> {
         let at = TapToken { tap: "tokens".to_owned(), step: position + 1 - prompt.len(), position };
         let differences = Differences { first_other_bits: Some(at), ..Differences::default() };
         let remedy = "the gap is more than rounding was seen to cause, but may still be its work; run in f32";
-        let result = CaseResult { agreement, differences, remedy, ..CaseResult::default() };
-        match self.add_case(NAME, &result, &forced, position).symptom {
-            Some(symptom) => {
-                let tie = if symptom == Symptom::Bits { ", which is a near tie" } else { "" };
-                self.add_fault(
-                    NAME,
-                    BisectStage::Generate,
-                    &result,
-                    Cause::new("generate", format!("{NAME} {text}{tie}")),
-                );
-            }
-            None if agreement == Agreement::WithinRounding => {
-                self.evidence.warnings.push(format!("{NAME} {text}: rounding tips a near tie"));
-            }
-            None => {}
+        let result = CaseResult {
+            agreement,
+            differences,
+            remedy,
+            is_exact: self.bisect.exact,
+            ..CaseResult::default()
+        };
+        self.add_case(NAME, &result, &forced, position);
+        if let Some(symptom) = result.symptom() {
+            let tie = if symptom == Symptom::Bits { ", which is a near tie" } else { "" };
+            let cause = Cause::new("generate", format!("{NAME} {text}{tie}"));
+            self.add_fault(NAME, &result, (BisectStage::Generate, cause));
+        } else if agreement == Agreement::WithinRounding {
+            self.evidence.warnings.push(format!("{NAME} {text}: rounding tips a near tie"));
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use layerdiff_report::{BisectStage, Cause};
 
 use super::checker::{Checker, EngineResult};
-use super::explain::token_by_token;
+use super::moves::token_by_token;
 use super::{Bisect, BisectReport, check_tokens};
 use crate::engine::{Move, Session, StepPath};
 use crate::{Engine, Error};
@@ -52,10 +52,10 @@ impl Checker<'_> {
         let (fresh, last) = (session.run(&token_by_token(&got.tokens))?, got.tokens.len() - 1);
         if self.add_reference("fresh run", BisectStage::Decode, &fresh, last) {
             let result = self.compare_and_judge(session, [&fresh, &got], 0)?;
-            if self.add_case("history", &result, &got, last).symptom.is_some() {
-                let cause =
-                    Cause::new("history", "the moves end otherwise than a fresh run of the surviving tokens");
-                self.add_fault("history", BisectStage::Decode, &result, cause);
+            self.add_case("history", &result, &got, last);
+            if result.fails() {
+                let text = "the moves end otherwise than a fresh run of the surviving tokens";
+                self.add_fault("history", &result, (BisectStage::Decode, Cause::new("history", text)));
             }
         }
         Ok(())

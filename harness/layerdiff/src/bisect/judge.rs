@@ -67,11 +67,8 @@ impl Checker<'_> {
         result.judged = own(&got, &expected, false).or_else(|| own(&expected, &got, true));
         if result.judged.is_some() {
             result.agreement = Agreement::Wrong;
-        } else if let Some(fault) = got.faults.first() {
-            self.add_gap(format!(
-                "by the judge, {} is wrong on every path; `layerdiff check` says how",
-                fault.tap
-            ));
+        } else if let Some(Fault { tap, .. }) = got.faults.first() {
+            self.add_gap(format!("by the judge, {tap} is wrong on every path; `layerdiff check` says how"));
         }
         Ok(())
     }
@@ -85,15 +82,12 @@ impl Checker<'_> {
         first: usize,
     ) -> EngineResult<bool> {
         let result = self.compare(session, expected, retry, first);
-        Ok(match original.only_judged() {
-            Some(JudgedFault { fault, is_in_reference: false })
-                if result.agreement == Agreement::WithinRounding =>
-            {
-                self.judge(session, retry)?
-                    .is_some_and(|run| run.faults.iter().any(|again| again.op == fault.op))
-            }
-            _ => result.is_like(original),
-        })
+        let judged = original.only_judged().filter(|judged| !judged.is_in_reference);
+        let Some(judged) = judged.filter(|_| result.agreement == Agreement::WithinRounding) else {
+            return Ok(result.is_like(original));
+        };
+        let run = self.judge(session, retry)?;
+        Ok(run.is_some_and(|run| run.faults.iter().any(|again| again.op == judged.fault.op)))
     }
 
     /// What the judge says of the moves that led to `outcome`, if they lead there again.

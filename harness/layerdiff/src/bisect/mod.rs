@@ -12,6 +12,7 @@ mod generation;
 mod history;
 mod judge;
 mod lifecycle;
+mod moves;
 mod report;
 mod speculative;
 mod summary;

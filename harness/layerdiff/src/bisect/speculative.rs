@@ -7,11 +7,12 @@ use ndarray::Array2;
 
 use super::case_result::CaseResult;
 use super::checker::{Checker, EngineResult};
-use super::explain::Round;
+use super::explain::{Explainer, Round};
+use super::moves::prefill;
 use super::{Agreement, Bisect, BisectReport, check_size};
 use crate::draft::common_start;
-use crate::engine::{Move, Outcome, Session, StepPath, first_non_finite, offered};
-use crate::{Drafter, Engine, Error, PromptLookup};
+use crate::engine::{Outcome, Session, StepPath, first_non_finite, offered};
+use crate::{Drafter, Engine, EngineError, Error, PromptLookup};
 
 const PROMPT_TOKENS: usize = 17;
 /// The default prompt ends this far before the window's edge, so that rollbacks fall on both sides of it.
@@ -93,7 +94,7 @@ struct SpeculationSweep<'a, 'e> {
 impl SpeculationSweep<'_, '_> {
     fn run(&mut self, drafters: &mut [Box<dyn Drafter + '_>]) -> Result<(), Error> {
         let (first, drafts) = (self.prompt.len(), self.drafts);
-        let primed = self.session.run(&[Move::Step(StepPath::Prefill, self.prompt.clone())])?;
+        let primed = self.session.run(&[prefill(&self.prompt)])?;
         if !self.checker.add_reference("prefill", BisectStage::Prefill, &primed, first - 1) {
             return Ok(());
         }
@@ -168,24 +169,20 @@ impl SpeculationSweep<'_, '_> {
 
         let got = self.session.outcome();
         let result = self.checker.compare_and_judge(&mut self.session, [&self.plain, &got], first)?;
-        // Wrong features would also break the draft, so the target answers first.
+        // Wrong features would also break the draft, so a fault of the engine itself comes first.
         if let Some((stage, value, text)) = broken.filter(|_| result.agreement < Agreement::Wrong) {
             let broken =
                 CaseResult { agreement: Agreement::Wrong, bad_value: Some(value), ..CaseResult::default() };
             self.checker.add_case(name, &broken, &got, first).accepted = Some(accepted);
-            self.checker.add_fault(name, stage, &broken, Cause::new(stage.to_string(), text));
+            self.checker.add_fault(name, &broken, (stage, Cause::new(stage.to_string(), text)));
             return Ok(true);
         }
         self.checker.add_case(name, &result, &got, first).accepted = Some(accepted);
-        if self.checker.fails(&result) && result.agreement > self.explained {
-            let is_own = matches!(source, DraftSource::Engine);
-            let (stage, cause) = self.checker.explain_round(
-                &mut self.session,
-                [&self.plain, &got],
-                (&rounds, &result),
-                is_own,
-            )?;
-            self.checker.add_fault(name, stage, &result, cause);
+        if result.fails() && result.agreement > self.explained {
+            let Self { checker, session, plain, .. } = self;
+            let mut explainer = Explainer { checker, session, plain, got: &got, result: &result };
+            let explanation = explainer.rounds(&rounds, matches!(source, DraftSource::Engine))?;
+            checker.add_fault(name, &result, explanation);
             self.explained = result.agreement.max(Agreement::Unclear);
         } else if result.agreement == Agreement::WithinRounding {
             self.note_ties(name, &got);
@@ -233,44 +230,30 @@ impl SpeculationSweep<'_, '_> {
             }
             DraftSource::Drafter(drafter) => {
                 let mut features = Vec::new();
-                for (position, tap) in
-                    (0..start).flat_map(|at| drafter.captures().iter().map(move |tap| (at, tap)))
-                {
+                let captures = drafter.captures();
+                for (position, tap) in (0..start).flat_map(|at| captures.iter().map(move |tap| (at, tap))) {
                     let Some(row) = self.session.now.taps.row(tap, position) else {
-                        return Ok(Drafted::Impossible(Some(format!(
-                            "the engine does not tap {tap} for every token"
-                        ))));
+                        let reason = format!("the engine does not tap {tap} for every token");
+                        return Ok(Drafted::Impossible(Some(reason)));
                     };
                     if let Some(&value) = row.iter().find(|value| !value.is_finite()) {
-                        return Ok(broken(
-                            BisectStage::Features,
-                            tap,
-                            position,
-                            value,
-                            "a captured feature is not finite".into(),
-                        ));
+                        let text = "a captured feature is not finite".to_owned();
+                        return Ok(broken(BisectStage::Features, tap, position, value, text));
                     }
                     features.extend(row);
                 }
                 let features =
-                    Array2::from_shape_vec((start, features.len() / start), features).unwrap_or_default();
+                    Array2::from_shape_vec((start, features.len() / start), features).map_err(|_| {
+                        EngineError::Failed("a captured tap changes its width between steps".to_owned())
+                    })?;
                 let draft = drafter.draft(tokens, features.view(), self.drafts)?;
                 if let Some((tap, back, value)) = first_non_finite(&draft.taps) {
                     let position = (start + 1 + draft.tokens.len()).saturating_sub(back);
-                    return Ok(broken(
-                        BisectStage::Draft,
-                        tap,
-                        position,
-                        value,
-                        "the drafter's own logits are not finite".into(),
-                    ));
+                    let text = "the drafter's own logits are not finite".to_owned();
+                    return Ok(broken(BisectStage::Draft, tap, position, value, text));
                 }
                 // A second model may pad its vocabulary further.
-                draft
-                    .tokens
-                    .into_iter()
-                    .take_while(|&token| (token as usize) < vocabulary)
-                    .collect::<Vec<_>>()
+                Vec::from_iter(draft.tokens.into_iter().take_while(|&token| (token as usize) < vocabulary))
             }
         };
         drafts.truncate(self.drafts);
@@ -281,12 +264,12 @@ impl SpeculationSweep<'_, '_> {
     fn note_ties(&mut self, name: &str, got: &Outcome) {
         let top = |outcome: &Outcome, position| outcome.top(position, self.session.info.vocabulary);
         let positions = self.prompt.len()..got.tokens.len();
-        let tipped =
+        let ties =
             Vec::from_iter(positions.filter(|&position| top(got, position) != top(&self.plain, position)));
-        if let Some(position) = tipped.first() {
+        if let Some(position) = ties.first() {
             self.checker.evidence.warnings.push(format!(
                 "{name}: rounding tips a near tie at {}, from {position}, so the text would differ from plain decoding",
-                count(tipped.len(), "position"),
+                count(ties.len(), "position"),
             ));
         }
     }

@@ -4,8 +4,9 @@ use layerdiff_report::BisectStage;
 use layerdiff_trace::compare::Differences;
 
 use super::case_result::CaseResult;
-use super::checker::{Checker, EngineResult};
-use super::explain::{self, Explanation, each, token_by_token};
+use super::checker::{Checker, EngineResult, Explanation};
+use super::explain::{Explainer, not_repeatable, rollback};
+use super::moves::{each, prefill, token_by_token};
 use super::{Agreement, Bisect, BisectReport, check_size, check_tokens, seeded};
 use crate::engine::{Move, Outcome, Session, StepPath};
 use crate::{Engine, Error};
@@ -58,7 +59,7 @@ impl Bisect<'_> {
         let checker = Checker::new(self, &session, prompt.len(), options.widths.len() + 10);
         let mut context = match options.token_by_token {
             true => token_by_token(&prompt),
-            false => vec![Move::Step(StepPath::Prefill, prompt.clone())],
+            false => vec![prefill(&prompt)],
         };
         context.extend(each(StepPath::Decode, &options.prefix));
         let start = prompt.len() + options.prefix.len();
@@ -121,11 +122,9 @@ impl WidthSweep<'_, '_> {
             let (got, result) = self.attempt(&decode)?;
             let name = "decode, rolled back";
             let is_first_fault = self.checker.evidence.proven().next().is_none();
-            if self.checker.add_case(name, &result, &got, start).symptom.is_some() && is_first_fault {
-                let (stage, cause) = self
-                    .explain_snapshot(&got, &result)?
-                    .unwrap_or((BisectStage::Reset, explain::not_repeatable()));
-                self.checker.add_fault(name, stage, &result, cause);
+            self.checker.add_case(name, &result, &got, start);
+            if result.fails() && is_first_fault {
+                self.add_fault(name, (&got, &result), |_| Ok(not_repeatable(BisectStage::Reset)))?;
             }
         }
         if let Some((step, first)) = widest {
@@ -154,10 +153,10 @@ impl WidthSweep<'_, '_> {
         }
         let (got, result) = worst;
         self.checker.add_case(name, &result, &got, shown);
-        if self.checker.fails(&result) {
-            self.checker.add_fault(name, BisectStage::Reset, &result, explain::not_repeatable());
+        if result.fails() {
+            self.checker.add_fault(name, &result, not_repeatable(BisectStage::Reset));
         }
-        Ok(!self.checker.fails(&result))
+        Ok(!result.fails())
     }
 
     /// Runs one step from the snapshot. If a rollback is what spoils it, says so and runs it without one.
@@ -169,7 +168,7 @@ impl WidthSweep<'_, '_> {
             self.session.rollback(self.start)?;
             self.session.apply(step)?;
             let (mut got, mut result) = self.against_plain();
-            if !self.checker.fails(&result) && result.agreement < Agreement::Unclear {
+            if !result.fails() && result.agreement < Agreement::Unclear {
                 // The steps that were rolled back need no second replay.
                 got.script = [&self.context[..], &[Move::Snapshot, step.clone()]].concat();
                 self.checker.ask_judge(&mut self.session, &mut result, [&self.plain, &got])?;
@@ -188,9 +187,9 @@ impl WidthSweep<'_, '_> {
                 self.checker.compare(&self.session, &self.plain, &again, self.start).is_like(&spoiling);
             self.checker.ask_judge(&mut self.session, &mut spoiling, [&self.plain, &spoiled])?;
             self.checker.add_case("after a rollback", &spoiling, &spoiled, self.start);
-            if self.checker.fails(&spoiling) {
-                let cause = if repeats { explain::rollback() } else { explain::not_repeatable() };
-                self.checker.add_fault("after a rollback", BisectStage::Rollback, &spoiling, cause);
+            if spoiling.fails() {
+                let explanation = if repeats { rollback() } else { not_repeatable(BisectStage::Rollback) };
+                self.checker.add_fault("after a rollback", &spoiling, explanation);
                 self.rolls_back = false;
             }
         }
@@ -200,15 +199,21 @@ impl WidthSweep<'_, '_> {
         Ok((got, result))
     }
 
-    /// Explains a fault by the snapshot that `got` came after, if that spoils a decode step too.
-    fn explain_snapshot(&mut self, got: &Outcome, result: &CaseResult) -> EngineResult<Option<Explanation>> {
-        if !got.script.contains(&Move::Snapshot) {
-            return Ok(None);
-        }
-        let decode = Move::Step(StepPath::Decode, vec![self.plain.tokens[self.start]]);
-        let retry = self.session.run(&[&self.context[..], &[Move::Snapshot, decode]].concat())?;
-        let recurs = self.checker.recurs(&mut self.session, result, [&self.plain, &retry], self.start)?;
-        Ok(recurs.then(explain::snapshot))
+    /// Reports the fault of a step from the snapshot. That is the cause if it spoils a decode step too, and else
+    /// `explain` finds one.
+    fn add_fault(
+        &mut self,
+        name: &str,
+        (got, result): (&Outcome, &CaseResult),
+        explain: impl FnOnce(&mut Explainer) -> EngineResult<Explanation>,
+    ) -> EngineResult {
+        let Self { checker, session, plain, context, start, .. } = self;
+        let decode = Move::Step(StepPath::Decode, vec![plain.tokens[*start]]);
+        let mut explainer = Explainer { checker, session, plain, got, result };
+        let explanation =
+            explainer.snapshot(context, decode, *start)?.map_or_else(|| explain(&mut explainer), Ok)?;
+        checker.add_fault(name, result, explanation);
+        Ok(())
     }
 
     fn against_plain(&mut self) -> (Outcome, CaseResult) {
@@ -228,11 +233,10 @@ impl WidthSweep<'_, '_> {
             let (got, result) = results.map_or_else(|| self.attempt(&step(width)), Ok)?;
             let (narrower, before) =
                 previous.as_ref().map_or((0, &self.plain), |(width, outcome)| (*width, outcome));
-            let noise = self.checker.noise_floor(&self.session);
-            let change =
-                Differences::of_one_engine([&before.taps, &got.taps], self.start..self.start + 1, noise)
-                    .first_other_bits;
-            let is_new_fault = self.checker.fails(&result) && result.agreement > explained;
+            let (noise, start) = (self.checker.noise_floor(&self.session), self.start);
+            let first_column = Differences::of_one_engine([&before.taps, &got.taps], start..start + 1, noise);
+            let change = first_column.first_other_bits;
+            let is_new_fault = result.fails() && result.agreement > explained;
             // A fault, or the first other kernel, starts somewhere between the two widths.
             if (is_new_fault || change.is_some() && !has_changed) && width > narrower + 1 {
                 pending.extend([(width, Some((got, result))), (narrower.midpoint(width), None)]);
@@ -245,24 +249,11 @@ impl WidthSweep<'_, '_> {
             let case = self.checker.add_case(&name, &result, &got, self.start);
             (case.width, case.kernel_change) = (Some(width), change.map(|at| at.tap));
             if is_new_fault {
-                let (stage, cause) = match self.explain_snapshot(&got, &result)? {
-                    Some(explanation) => explanation,
-                    None if width == 1
-                        || result.judged.as_ref().is_some_and(|judged| judged.is_in_reference) =>
-                    {
-                        self.checker.explain_path(
-                            &mut self.session,
-                            [&self.plain, &got],
-                            &result,
-                            self.start,
-                        )?
-                    }
-                    None => (
-                        BisectStage::Verify,
-                        self.checker.explain_width(&mut self.session, &probes[..width], &result)?,
-                    ),
-                };
-                self.checker.add_fault(&name, stage, &result, cause);
+                let is_path =
+                    width == 1 || result.judged.as_ref().is_some_and(|judged| judged.is_in_reference);
+                self.add_fault(&name, (&got, &result), |explainer| {
+                    if is_path { explainer.path(&got, start) } else { explainer.width(&probes[..width]) }
+                })?;
                 explained = result.agreement.max(Agreement::Unclear);
             }
             previous = Some((width, got));

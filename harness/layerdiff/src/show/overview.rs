@@ -4,7 +4,7 @@ use std::fmt::{self, Formatter};
 
 use layerdiff_cpu::parallel;
 use layerdiff_model::graph_order;
-use layerdiff_report::wording::{Align, COLUMNS, count, escaped, line, list, table, top_list};
+use layerdiff_report::wording::{Align, COLUMNS, count, escaped, line, list, table, titled, top_list};
 use layerdiff_trace::Trace;
 use layerdiff_trace::logits::{LOGITS, top_tokens};
 use serde::Serialize;
@@ -41,24 +41,16 @@ impl Overview {
     /// Reads every tap in `only` that step, or in all.
     pub fn new(trace: &Trace, only: Option<usize>) -> Result<Self, Error> {
         check_step(trace, only)?;
-        let (import_info, positions, logits) = (trace.import_info(), positions(trace), trace.tensors(LOGITS));
+        let (info, positions, logits) = (trace.import_info(), positions(trace), trace.tensors(LOGITS));
         let steps =
             trace.schedule().spans().enumerate().filter(|(step, _)| only.is_none_or(|only| only == *step));
         let steps = steps.map(|(step, (fed, rows))| {
-            let tensor =
-                logits.binary_search_by_key(&step, |tensor| tensor.step).ok().map(|found| &logits[found]);
-            let last = tensor
-                .filter(|tensor| !tensor.values.is_printed())
-                .map(|tensor| tensor.row(rows.end - 1).values);
-            StepView {
-                step,
-                position: import_info.has_positions.then_some(fed.start),
-                tokens: rows
-                    .zip(&fed.tokens)
-                    .map(|(row, &id)| (row < import_info.known_tokens).then_some(id))
-                    .collect(),
-                top: last.map_or_else(Vec::new, |row| top_tokens((&row).into())),
-            }
+            let found = logits.binary_search_by_key(&step, |tensor| tensor.step).ok();
+            let whole = found.map(|index| &logits[index]).filter(|tensor| !tensor.values.is_printed());
+            let top =
+                whole.map_or_else(Vec::new, |tensor| top_tokens((&tensor.row(rows.end - 1).values).into()));
+            let ids = rows.zip(&fed.tokens).map(|(row, &id)| (row < info.known_tokens).then_some(id));
+            StepView { step, position: info.has_positions.then_some(fed.start), tokens: ids.collect(), top }
         });
         let mut names = Vec::from_iter(trace.all_taps());
         names.sort_by_cached_key(|(name, _)| graph_order(name));
@@ -73,13 +65,10 @@ impl Overview {
             });
             (!tensors.is_empty()).then(|| Statistics::new(own, &tensors, &positions))
         };
-        let mut warnings = import_info.remarks();
+        let mut warnings = info.remarks();
         let unreadable = names.iter().filter(|(name, _)| trace.tensors(name).is_empty()).map(|(_, own)| *own);
         let unread = Vec::from_iter(unreadable);
-        warnings.extend(
-            (!unread.is_empty())
-                .then(|| format!("not shown, for want of a step, a type or a shape: {}", list(&unread))),
-        );
+        warnings.extend(titled("not shown, for want of a step, a type or a shape", list(&unread)));
         Ok(Self {
             trace: trace.path().display().to_string(),
             engine: trace.metadata().engine.clone(),
@@ -117,16 +106,8 @@ impl Overview {
 impl fmt::Display for Overview {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let engine = self.engine.as_ref().map_or(String::new(), |engine| format!(" ({engine})"));
-        line(
-            f,
-            0,
-            &format!(
-                "{}{engine}: {}, {}",
-                self.trace,
-                count(self.steps.len(), "step"),
-                count(self.taps.len(), "tap")
-            ),
-        )?;
+        let (steps, taps) = (count(self.steps.len(), "step"), count(self.taps.len(), "tap"));
+        line(f, 0, &format!("{}{engine}: {steps}, {taps}", self.trace))?;
         self.steps.iter().take(SHOWN).try_for_each(|step| step.write(f))?;
         if self.steps.len() > SHOWN {
             line(f, 2, &format!("--step and --json have {}", count(self.steps.len() - SHOWN, "more step")))?;
@@ -144,16 +125,11 @@ impl fmt::Display for Overview {
         let printed = Vec::from_iter(self.taps.iter().filter(|tap| tap.precision.is_none()));
         if !printed.is_empty() {
             let known: usize = printed.iter().map(|tap| tap.known).sum();
-            let all = printed
-                .iter()
-                .fold(0_usize, |all, tap| all.saturating_add(tap.shape[0].saturating_mul(tap.shape[1])));
+            let all = count(printed.iter().map(|tap| tap.values()).fold(0, usize::saturating_add), "value");
             line(
                 f,
                 2,
-                &format!(
-                    "note: the text holds {known} of {}, to four decimals; its figures are of those",
-                    count(all, "value")
-                ),
+                &format!("note: the text holds {known} of {all}, to four decimals; its figures are of those"),
             )?;
         }
         self.warnings.iter().try_for_each(|note| line(f, 2, &format!("note: {note}")))?;

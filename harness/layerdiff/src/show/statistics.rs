@@ -70,6 +70,11 @@ impl Statistics {
         Self { mean: all.mean / finite, rms: (all.rms / finite).sqrt(), ..all }
     }
 
+    /// How many values the tap has, known or not.
+    pub(super) fn values(&self) -> usize {
+        self.shape[0].saturating_mul(self.shape[1])
+    }
+
     pub(super) fn kind(&self) -> &'static str {
         self.precision.map_or("text", Precision::name)
     }
@@ -92,7 +97,7 @@ impl fmt::Display for Statistics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [min, max, mean, rms] = self.figures();
         write!(f, "min {min}, max {max}, mean {mean}, rms {rms}")?;
-        if self.known < self.shape[0].saturating_mul(self.shape[1]) {
+        if self.known < self.values() {
             write!(f, " of the {}", count(self.known, "printed value"))?;
         }
         write!(f, "; sum {}", number(self.sum))

@@ -72,23 +72,22 @@ impl TapView {
         }
         let steps = tensors.iter().map(|tensor| {
             let columns: Vec<usize> = match layout {
-                TapLayout::Statistics if tensor.values.is_printed() => tensor
+                TapLayout::Statistics => tensor
                     .row(tensor.rows.start)
                     .entries()
                     .map(|(column, _)| column)
                     .take(FIRST_VALUES)
                     .collect(),
-                TapLayout::Statistics => (0..tensor.width.min(FIRST_VALUES)).collect(),
                 TapLayout::Llama => printed_indices(tensor.width, EDGE).collect(),
             };
-            let rows =
-                printed_indices(tensor.rows.len(), EDGE).map(|index| tensor.rows.start + index).map(|row| {
-                    let known = tensor.row(row);
-                    ShownRow {
-                        position: positions[row],
-                        values: columns.iter().map(|&at| known.get(at)).collect(),
-                    }
-                });
+            let rows = printed_indices(tensor.rows.len(), EDGE).map(|index| {
+                let row = tensor.rows.start + index;
+                let known = tensor.row(row);
+                ShownRow {
+                    position: positions[row],
+                    values: columns.iter().map(|&at| known.get(at)).collect(),
+                }
+            });
             let statistics = Statistics::new(own, std::slice::from_ref(tensor), &positions);
             TapStep { step: tensor.step, statistics, rows: rows.collect(), columns }
         });

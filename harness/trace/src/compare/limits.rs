@@ -28,7 +28,7 @@ const SLOW_GROWTH: Level = Level { median: 2.0, worst: 3.0 };
 const TOO_FAR: f64 = 0.3;
 /// The same for the error of one token.
 const TOKEN_TOO_FAR: f64 = 0.4;
-/// Six values tell a token's error only roughly.
+/// The six values that a text dump prints tell a token's error only roughly.
 const ROUGH_MARGIN: f64 = 2.0;
 /// The most that quantized weights do to an op, and the most that 8-bit activations do.
 const QUANTIZED_WEIGHTS: f64 = 0.7;
@@ -182,7 +182,7 @@ impl Limits {
         (measured.resolution + if has_median { doubtful.median } else { doubtful.worst }, jump)
     }
 
-    /// A distance with no jump that still leaves room for a broken op. The tensors inside a layer are further apart
+    /// The doubt about a distance that has no jump, and still leaves room for a broken op. The tensors inside a layer are further apart
     /// than its output in healthy runs, and a twin says how far is healthy, so only the other taps must stay near.
     fn far(
         &self,
@@ -254,18 +254,13 @@ impl Limits {
 
     /// The layers that the error has passed through since the previous tap, and at least one.
     fn layers_up_to(&mut self, name: &str) -> usize {
+        let is_past_layers = self.seen.contains("model.norm") || self.seen.contains("lm_head");
         let passed = match (layer_of(name), self.layer) {
             (Some(layer), before) => {
                 self.layer = Some(layer);
                 before.map_or(layer + 1, |before| layer.saturating_sub(before))
             }
-            (None, _)
-                if name.contains("embed")
-                    || self.seen.contains("model.norm")
-                    || self.seen.contains("lm_head") =>
-            {
-                1
-            }
+            (None, _) if name.contains("embed") || is_past_layers => 1,
             (None, before) => USUAL_DEPTH.saturating_sub(before.unwrap_or(0)),
         };
         passed.max(1)
@@ -283,12 +278,9 @@ impl Limits {
         let has = |modules: &[&str]| {
             modules.iter().any(|module| self.seen.contains(&format!("{before}{layer}{module}")))
         };
+        let has_no_matrix = module.ends_with("norm") || module.ends_with("act_fn");
         match module {
-            _ if has(&[&format!("{module}:in")])
-                && (module.ends_with("norm") || module.ends_with("act_fn")) =>
-            {
-                true
-            }
+            _ if has_no_matrix && has(&[&format!("{module}:in")]) => true,
             ":in" | ".input_layernorm:in" | ".input_layernorm" | ".self_attn:in" => {
                 match layer.checked_sub(1) {
                     Some(previous) => self.seen.contains(&format!("{before}{previous}")),

@@ -20,7 +20,7 @@ const MIN_FOR_MAJORITY: usize = 8;
 
 /// What a comparison needs to know if its runs come from two engines.
 ///
-/// Those may have other weights, and record other things under one name. Two runs of one engine have no such excuse.
+/// Those may have other weights, and record other things under one name. Two runs of one engine may not.
 #[derive(Clone, Copy)]
 pub struct TwoEngines<'a> {
     /// The tokens that the runs share.
@@ -90,11 +90,8 @@ fn with_ids_after_scores(run: &Activations) -> Vec<&str> {
 
 /// Each of `positions` paired with itself, with the step in which `run` computed it.
 fn pairs_at(run: &Activations, positions: &Range<usize>) -> Vec<TokenPair> {
-    let mut pairs = Vec::from_iter(positions.clone().map(|position| TokenPair {
-        rows: [position; 2],
-        step: 0,
-        position,
-    }));
+    let pair = |position| TokenPair { rows: [position; 2], step: 0, position };
+    let mut pairs = Vec::from_iter(positions.clone().map(pair));
     for tensor in run.names().into_iter().flat_map(|name| run.tensors(name)) {
         for position in tensor.rows.start.max(positions.start)..tensor.rows.end.min(positions.end) {
             pairs[position - positions.start].step = tensor.step;
@@ -142,11 +139,9 @@ impl<'a> TapWalk<'a> {
     /// Notes a divergence, unless a fault is proven already. Says whether it did.
     fn diverge(&mut self, name: &str, pair: TokenPair, kind: DivergenceKind, doubt: Option<Doubt>) -> bool {
         let is_new = self.found.divergences.last().is_none_or(|last| last.doubt.is_some());
-        self.found.divergences.extend(is_new.then(|| Divergence {
-            at: TapToken::new(name, pair),
-            kind,
-            doubt,
-        }));
+        if is_new {
+            self.found.divergences.push(Divergence { at: TapToken::new(name, pair), kind, doubt });
+        }
         is_new
     }
 
@@ -252,12 +247,9 @@ impl<'a> TapWalk<'a> {
         }
     }
 
-    fn note_jump(
-        &mut self,
-        name: &str,
-        TapErrors { errors, level, .. }: TapErrors,
-        Jump { mut doubt, limit }: Jump,
-    ) {
+    /// One engine has no other weights or tokens, so in a model with experts a near tie is its likeliest doubt.
+    fn note_jump(&mut self, name: &str, measured: TapErrors, jump: Jump) {
+        let (TapErrors { errors, level, .. }, Jump { mut doubt, limit }) = (measured, jump);
         let may_be_ties = errors.len() < MIN_FOR_MAJORITY && level.worst < UNRELATED;
         if self.engines.is_none() && self.limits.conditions.may_reroute && (doubt.is_some() || may_be_ties) {
             doubt = Some(Doubt::Routing);

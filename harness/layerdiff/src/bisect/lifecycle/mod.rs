@@ -7,7 +7,7 @@ use layerdiff_trace::logits::LOGITS;
 
 use super::case_result::CaseResult;
 use super::checker::{Checker, EngineResult};
-use super::{Agreement, Bisect, BisectReport, Symptom};
+use super::{Agreement, Bisect, BisectReport};
 use crate::engine::{Outcome, Session, StepPath, offered};
 use crate::{Engine, EngineError, Error};
 
@@ -67,7 +67,6 @@ struct FailedProbe {
     /// How many steps had run.
     done: usize,
     result: CaseResult,
-    symptom: Symptom,
     /// Whether it failed against the probe right after it, and not against an earlier one.
     is_unsteady: bool,
 }
@@ -102,7 +101,8 @@ impl SetUpSweep<'_> {
         probe.tokens[self.prompt.len()..].array_windows().all(|[a, b]| a == b)
     }
 
-    fn assess(&self, session: &Session, probe: &Outcome) -> (CaseResult, Option<Symptom>) {
+    /// Compares a probe with the reference, if there is one yet. Logits that are all equal are wrong in any case.
+    fn assess(&self, session: &Session, probe: &Outcome) -> CaseResult {
         let last = self.prompt.len() - 1;
         let is_flat = |logits: Vec<f32>| logits.len() > 1 && logits.iter().all(|&logit| logit == logits[0]);
         let mut result = match &self.reference {
@@ -110,19 +110,12 @@ impl SetUpSweep<'_> {
             None => CaseResult::of_reference(probe),
         };
         if result.bad_value.is_none() && probe.taps.row(LOGITS, last).is_some_and(is_flat) {
-            let at = result.location().cloned().unwrap_or(TapToken {
-                tap: LOGITS.to_owned(),
-                step: 0,
-                position: last,
-            });
+            let logits = TapToken { tap: LOGITS.to_owned(), step: 0, position: last };
+            let at = result.location().cloned().unwrap_or(logits);
             (result.agreement, result.bad_value) = (Agreement::Wrong, Some((at, 0.0)));
         }
         let was_varied = self.reference.as_ref().is_none_or(|reference| !self.repeats_a_token(reference));
-        let symptom = match self.checker.symptom(&result) {
-            Some(Symptom::Mismatch) if was_varied && self.repeats_a_token(probe) => Some(Symptom::Collapse),
-            symptom => symptom,
-        };
-        (result, symptom)
+        CaseResult { has_collapsed: was_varied && self.repeats_a_token(probe), ..result }
     }
 
     fn probe_each(&mut self, session: &mut Session, broken: &mut Option<FailedProbe>) -> EngineResult {
@@ -145,26 +138,24 @@ impl SetUpSweep<'_> {
                 self.checker.add_case(&name, &result, &Outcome::default(), 0).memory = memory;
                 continue;
             };
-            let (mut result, mut symptom) = self.assess(session, &probe);
-            let is_reference = broken.is_none() && self.reference.is_none() && symptom.is_none();
+            let mut result = self.assess(session, &probe);
+            let is_reference = broken.is_none() && self.reference.is_none() && !result.fails();
             if is_reference {
                 self.note_repetition(&name, &probe, was_varied);
                 was_varied = !self.repeats_a_token(&probe);
                 // This step may have left a dirty cache too, so the reference is a second probe, after a reset.
                 self.reference = Some(self.probe(session)?.ok_or(EngineError::NotReady)?);
                 let again = self.assess(session, &probe);
-                if again.1.is_some() || again.0.agreement == Agreement::Unclear {
-                    (result, symptom) = again;
+                if again.fails() || again.agreement == Agreement::Unclear {
+                    result = again;
                 }
             }
-            let case = self.checker.add_case(&name, &result, &probe, self.prompt.len() - 1);
-            (case.symptom, case.memory) = (symptom, memory);
+            self.checker.add_case(&name, &result, &probe, self.prompt.len() - 1).memory = memory;
             // Weights that are yet to be loaded may hold anything.
             let awaits_change =
                 !was_varied && self.steps[done..].iter().any(|step| self.changing.contains(step));
             if broken.is_none() && (self.reference.is_some() || !awaits_change) {
-                *broken =
-                    symptom.map(|symptom| FailedProbe { done, result, symptom, is_unsteady: is_reference });
+                *broken = result.fails().then_some(FailedProbe { done, result, is_unsteady: is_reference });
             }
         }
         if self.checker.cases.last().is_some_and(|case| case.agreement == Agreement::NotReady) {

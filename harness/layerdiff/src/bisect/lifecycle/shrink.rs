@@ -6,7 +6,7 @@ use super::{FailedProbe, START, SetUpSweep, act};
 use crate::bisect::case_result::CaseResult;
 use crate::bisect::explain::not_repeatable;
 use crate::engine::{Outcome, Session};
-use crate::{Engine, Error, Symptom};
+use crate::{Engine, Error};
 
 /// What else happens between the steps of a retry and its probe.
 #[derive(Clone, Copy, Default)]
@@ -22,7 +22,7 @@ impl SetUpSweep<'_> {
         open: &mut impl FnMut() -> Result<E, Error>,
         chosen: &[usize],
         retry: Retry,
-    ) -> Result<Option<(Outcome, CaseResult, Option<Symptom>)>, Error> {
+    ) -> Result<Option<(CaseResult, Outcome)>, Error> {
         let mut engine = open()?;
         let mut session = Session::new(&mut engine);
         for &index in chosen {
@@ -34,10 +34,7 @@ impl SetUpSweep<'_> {
         if retry.resets {
             session.reset()?;
         }
-        Ok(self.probe(&mut session)?.map(|probe| {
-            let (result, symptom) = self.assess(&session, &probe);
-            (probe, result, symptom)
-        }))
+        Ok(self.probe(&mut session)?.map(|probe| (self.assess(&session, &probe), probe)))
     }
 
     /// Names the steps behind `broken`. With no such probe, it runs them all with no probe between.
@@ -47,26 +44,22 @@ impl SetUpSweep<'_> {
         broken: Option<FailedProbe>,
     ) -> Result<(), Error> {
         let is_probed = broken.is_some();
-        let FailedProbe { done, result, symptom, is_unsteady } = match broken {
+        let FailedProbe { done, result, is_unsteady } = match broken {
             Some(broken) => broken,
             None if self.steps.is_empty() => return Ok(()),
             // A probe and its reset can hide what one step leaves for the next.
             None => {
                 let all = Vec::from_iter(0..self.steps.len());
-                let Some((probe, result, symptom)) = self.retry(open, &all, Retry::default())? else {
+                let Some((result, probe)) = self.retry(open, &all, Retry::default())? else { return Ok(()) };
+                self.checker.add_case("(all, unprobed)", &result, &probe, self.prompt.len() - 1);
+                if !result.fails() {
                     return Ok(());
-                };
-                self.checker.add_case("(all, unprobed)", &result, &probe, self.prompt.len() - 1).symptom =
-                    symptom;
-                let Some(symptom) = symptom else { return Ok(()) };
-                FailedProbe { done: all.len(), result, symptom, is_unsteady: false }
+                }
+                FailedProbe { done: all.len(), result, is_unsteady: false }
             }
         };
         // A list that lacks a step which another needs may fail in any way. That is not the fault looked for.
-        let mut breaks = |chosen: &[usize], retry| {
-            self.retry(open, chosen, retry)
-                .is_ok_and(|found| found.is_some_and(|found| found.1.is_like(&result)))
-        };
+        let mut breaks = |chosen: &[usize], retry| matches!(self.retry(open, chosen, retry), Ok(Some((again, _))) if again.is_like(&result));
         let mut chosen = Vec::from_iter(0..done);
         let mut retries =
             [false, true].map(|probes_between| Retry { probes_between, resets: false }).into_iter();
@@ -85,34 +78,30 @@ impl SetUpSweep<'_> {
             at_fault.retain(|&step| matches!(self.retry(open, &without(&chosen, step), retry), Ok(Some(_))));
         }
         let at_fault = Vec::from_iter(at_fault.into_iter().map(|index| self.steps[index].as_str()));
-        let cause = match at_fault.len() {
-            _ if retry.is_none() => Cause::new(
-                "not-repeatable",
-                format!("the probe broke after {last_step}, but not a second time"),
-            ),
-            _ if is_unsteady && !is_dirty => not_repeatable(),
+        let cause = |id, text: String| (BisectStage::SetUp, Cause::new(id, text));
+        let explanation = match at_fault.len() {
+            _ if retry.is_none() => {
+                cause("not-repeatable", format!("the probe broke after {last_step}, but not a second time"))
+            }
+            _ if is_unsteady && !is_dirty => not_repeatable(BisectStage::SetUp),
             0 if is_dirty && chosen.is_empty() => {
-                Cause::new("dirty-cache", "the engine starts with a dirty cache: a reset cures it")
+                cause("dirty-cache", "the engine starts with a dirty cache: a reset cures it".into())
             }
             0 | 1 if is_dirty => {
-                Cause::new("dirty-cache", format!("{last_step} leaves a dirty cache: a reset cures it"))
+                cause("dirty-cache", format!("{last_step} leaves a dirty cache: a reset cures it"))
             }
             0 if self.reference.is_some() => {
-                Cause::new("not-repeatable", "two fresh engines disagree before any further step")
+                cause("not-repeatable", "two fresh engines disagree before any further step".into())
             }
-            0 | 1 if done == 0 => Cause::new("set-up-step", "the probe is broken before any set-up step"),
-            0 | 1 => Cause::new("set-up-step", format!("{last_step} breaks the probe")),
-            _ => Cause::new(
-                "steps-together",
-                format!("{} break the probe only together", at_fault.join(" and ")),
-            ),
+            0 | 1 if done == 0 => cause("set-up-step", "the probe is broken before any set-up step".into()),
+            0 | 1 => cause("set-up-step", format!("{last_step} breaks the probe")),
+            _ => cause("steps-together", format!("{} break the probe only together", at_fault.join(" and "))),
         };
-        let fault = self.checker.add_fault(last_step, BisectStage::SetUp, &result, cause);
-        (fault.symptom, fault.set_up) = (Some(symptom), names);
+        let fault = self.checker.add_fault(last_step, &result, explanation);
+        fault.set_up = names;
         if retry.is_some_and(|retry| retry.probes_between) {
-            fault
-                .causes
-                .push(Cause::new("needs-use", "it shows only if the engine has run between the steps"));
+            let text = "it shows only if the engine has run between the steps";
+            fault.causes.push(Cause::new("needs-use", text));
         }
         Ok(())
     }
