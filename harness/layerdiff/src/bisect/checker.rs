@@ -7,7 +7,7 @@ use layerdiff_trace::compare::{Caveat, Differences, DivergenceKind, Doubt, Noise
 use layerdiff_trace::logits::{LOGITS, are_constant, top_tokens};
 use ndarray::aview1;
 
-use super::case_result::CaseResult;
+use super::case_diff::CaseDiff;
 use super::{Agreement, Bisect, BisectCase, BisectInput, BisectReport, BisectRun, Symptom};
 use crate::draft::common_start;
 use crate::engine::{Outcome, Session};
@@ -67,7 +67,7 @@ impl<'a> Checker<'a> {
     }
 
     /// Compares the tokens that both outcomes have, from the position `first` on.
-    pub fn compare(&self, session: &Session, expected: &Outcome, got: &Outcome, first: usize) -> CaseResult {
+    pub fn compare(&self, session: &Session, expected: &Outcome, got: &Outcome, first: usize) -> CaseDiff {
         let positions = first..common_start(&expected.tokens, &got.tokens);
         let runs = [&expected.taps, &got.taps];
         let differences = Differences::of_one_engine(runs, positions.clone(), self.noise_floor(session));
@@ -84,14 +84,14 @@ impl<'a> Checker<'a> {
             pairs.map(|(a, b)| if a == b { 0.0 } else { (a - b).abs() }).max_by(f32::total_cmp)
         };
         let logit_difference = positions.filter_map(largest).max_by(f32::total_cmp);
-        CaseResult {
+        CaseDiff {
             agreement,
             differences,
             is_exact: self.bisect.exact,
             remedy: doubt.flatten().map_or("", remedy),
             bad_value: got.non_finite.clone(),
             logit_difference,
-            ..CaseResult::default()
+            ..CaseDiff::default()
         }
     }
 
@@ -99,7 +99,7 @@ impl<'a> Checker<'a> {
     pub fn add_case(
         &mut self,
         name: &str,
-        result: &CaseResult,
+        result: &CaseDiff,
         got: &Outcome,
         position: usize,
     ) -> &mut BisectCase {
@@ -129,7 +129,7 @@ impl<'a> Checker<'a> {
         self.cases.push_mut(case)
     }
 
-    fn note_what_was_missed(&mut self, name: &str, result: &CaseResult) {
+    fn note_what_was_missed(&mut self, name: &str, result: &CaseDiff) {
         let differences = &result.differences;
         if matches!(&differences.taps[..], [only] if only.tap == LOGITS) {
             self.skip("layers and ops: the engine gives only logits");
@@ -184,7 +184,7 @@ impl<'a> Checker<'a> {
         outcome: &Outcome,
         position: usize,
     ) -> bool {
-        let result = CaseResult::of_reference(outcome);
+        let result = CaseDiff::of_reference(outcome);
         self.add_case(name, &result, outcome, position);
         if result.fails() {
             let cause = Cause::new("plain-step", format!("a plain {stage} step is not finite"));
@@ -199,7 +199,7 @@ impl<'a> Checker<'a> {
     }
 
     /// Reports the fault of a case.
-    pub fn add_fault(&mut self, case: &str, result: &CaseResult, explanation: Explanation) -> &mut Fault {
+    pub fn add_fault(&mut self, case: &str, result: &CaseDiff, explanation: Explanation) -> &mut Fault {
         let ((stage, cause), differences) = (explanation, &result.differences);
         let symptom = result.symptom().unwrap_or(Symptom::Mismatch);
         let at =

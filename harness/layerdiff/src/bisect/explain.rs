@@ -3,7 +3,7 @@
 use layerdiff_report::{BisectStage, Cause};
 
 use super::Agreement;
-use super::case_result::CaseResult;
+use super::case_diff::CaseDiff;
 use super::checker::{Checker, EngineResult, Explanation};
 use super::moves::{each, prefill, token_by_token};
 use crate::engine::{Move, Outcome, Session, StepPath};
@@ -34,7 +34,7 @@ pub(super) struct Explainer<'r, 'e> {
     /// The reference, which decodes one token at a time.
     pub plain: &'r Outcome,
     pub got: &'r Outcome,
-    pub result: &'r CaseResult,
+    pub result: &'r CaseDiff,
 }
 
 impl Explainer<'_, '_> {

@@ -5,7 +5,7 @@ use layerdiff_report::{BisectStage, Cause};
 use layerdiff_trace::compare::{Differences, TapToken};
 use layerdiff_trace::logits::LOGITS;
 
-use super::case_result::CaseResult;
+use super::case_diff::CaseDiff;
 use super::checker::{Checker, EngineResult};
 use super::explain::not_repeatable;
 use super::moves::decoding;
@@ -43,7 +43,7 @@ impl Checker<'_> {
             self.evidence.warnings.push(format!("{NAME} stopped after {}", count(tokens.len(), "token")));
         }
         if plain.tokens[prompt.len()..].starts_with(&tokens) {
-            let result = CaseResult { agreement: Agreement::SameTokens, ..CaseResult::default() };
+            let result = CaseDiff { agreement: Agreement::SameTokens, ..CaseDiff::default() };
             self.add_case(NAME, &result, &Outcome::default(), 0);
             return Ok(());
         }
@@ -77,13 +77,8 @@ impl Checker<'_> {
         let at = TapToken { tap: "tokens".to_owned(), step: position + 1 - prompt.len(), position };
         let differences = Differences { first_other_bits: Some(at), ..Differences::default() };
         let remedy = "the gap is more than rounding was seen to cause, but may still be its work; run in f32";
-        let result = CaseResult {
-            agreement,
-            differences,
-            remedy,
-            is_exact: self.bisect.exact,
-            ..CaseResult::default()
-        };
+        let result =
+            CaseDiff { agreement, differences, remedy, is_exact: self.bisect.exact, ..CaseDiff::default() };
         self.add_case(NAME, &result, &forced, position);
         if let Some(symptom) = result.symptom() {
             let tie = if symptom == Symptom::Bits { ", which is a near tie" } else { "" };

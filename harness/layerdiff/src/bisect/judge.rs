@@ -4,7 +4,7 @@ use layerdiff_report::Fault;
 use layerdiff_trace::logits::LOGITS;
 
 use super::Agreement;
-use super::case_result::{CaseResult, JudgedFault};
+use super::case_diff::{CaseDiff, JudgedFault};
 use super::checker::{Checker, EngineResult};
 use crate::check_engine::judge_recording;
 use crate::engine::{Move, Outcome, Recording, Session};
@@ -24,7 +24,7 @@ impl Checker<'_> {
         session: &mut Session,
         [expected, got]: [&Outcome; 2],
         first: usize,
-    ) -> EngineResult<CaseResult> {
+    ) -> EngineResult<CaseDiff> {
         let mut result = self.compare(session, expected, got, first);
         self.ask_judge(session, &mut result, [expected, got]).map(|()| result)
     }
@@ -34,7 +34,7 @@ impl Checker<'_> {
     pub fn ask_judge(
         &mut self,
         session: &mut Session,
-        result: &mut CaseResult,
+        result: &mut CaseDiff,
         [expected, got]: [&Outcome; 2],
     ) -> EngineResult {
         let (tokens, is_suspect) = (replayed_tokens(got), result.agreement >= Agreement::Unclear);
@@ -77,7 +77,7 @@ impl Checker<'_> {
     pub fn recurs(
         &self,
         session: &mut Session,
-        original: &CaseResult,
+        original: &CaseDiff,
         [expected, retry]: [&Outcome; 2],
         first: usize,
     ) -> EngineResult<bool> {
@@ -101,7 +101,7 @@ impl Checker<'_> {
             both.is_none_or(|(first, second)| first == second)
         };
         let recording = recording.filter(|_| (0..outcome.tokens.len()).all(is_same));
-        // Taps that do not fit the model leave the judge with no opinion, and the limits' verdict stands.
+        // The judge can say nothing of taps that do not fit the model, so the comparison's result stands.
         let report = recording.and_then(|all| {
             judge_recording(all, Verify::new(model).drift(false), session, self.bisect.allow, None).ok()
         });

@@ -4,7 +4,7 @@
 //! The `checker` compares each with the plainest way, `judge` replays the ops of those that differ, and `explain`
 //! retries a failed one to find what its fault depends on.
 
-mod case_result;
+mod case_diff;
 mod checker;
 mod chunks;
 mod explain;

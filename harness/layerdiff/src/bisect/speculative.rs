@@ -5,7 +5,7 @@ use layerdiff_report::{BisectStage, Cause};
 use layerdiff_trace::compare::TapToken;
 use ndarray::Array2;
 
-use super::case_result::CaseResult;
+use super::case_diff::CaseDiff;
 use super::checker::{Checker, EngineResult};
 use super::explain::{Explainer, Round};
 use super::moves::prefill;
@@ -172,7 +172,7 @@ impl SpeculationSweep<'_, '_> {
         // Wrong features would also break the draft, so a fault of the engine itself comes first.
         if let Some((stage, value, text)) = broken.filter(|_| result.agreement < Agreement::Wrong) {
             let broken =
-                CaseResult { agreement: Agreement::Wrong, bad_value: Some(value), ..CaseResult::default() };
+                CaseDiff { agreement: Agreement::Wrong, bad_value: Some(value), ..CaseDiff::default() };
             self.checker.add_case(name, &broken, &got, first).accepted = Some(accepted);
             self.checker.add_fault(name, &broken, (stage, Cause::new(stage.to_string(), text)));
             return Ok(true);

@@ -3,7 +3,7 @@
 use layerdiff_report::BisectStage;
 use layerdiff_trace::compare::Differences;
 
-use super::case_result::CaseResult;
+use super::case_diff::CaseDiff;
 use super::checker::{Checker, EngineResult, Explanation};
 use super::explain::{Explainer, not_repeatable, rollback};
 use super::moves::{each, prefill, token_by_token};
@@ -143,7 +143,7 @@ impl WidthSweep<'_, '_> {
         times: usize,
         shown: usize,
     ) -> EngineResult<bool> {
-        let mut worst = (Outcome::default(), CaseResult::default());
+        let mut worst = (Outcome::default(), CaseDiff::default());
         for _ in 0..times {
             let got = self.session.run(script)?;
             let result = self.checker.compare(&self.session, first, &got, 0);
@@ -160,7 +160,7 @@ impl WidthSweep<'_, '_> {
     }
 
     /// Runs one step from the snapshot. If a rollback is what spoils it, says so and runs it without one.
-    fn attempt(&mut self, step: &Move) -> EngineResult<(Outcome, CaseResult)> {
+    fn attempt(&mut self, step: &Move) -> EngineResult<(Outcome, CaseDiff)> {
         let has_snapshot =
             self.session.now.script.starts_with(&self.context) && self.session.can_keep(self.start);
         let mut rolled_back = None;
@@ -204,7 +204,7 @@ impl WidthSweep<'_, '_> {
     fn add_fault(
         &mut self,
         name: &str,
-        (got, result): (&Outcome, &CaseResult),
+        (got, result): (&Outcome, &CaseDiff),
         explain: impl FnOnce(&mut Explainer) -> EngineResult<Explanation>,
     ) -> EngineResult {
         let Self { checker, session, plain, context, start, .. } = self;
@@ -216,7 +216,7 @@ impl WidthSweep<'_, '_> {
         Ok(())
     }
 
-    fn against_plain(&mut self) -> (Outcome, CaseResult) {
+    fn against_plain(&mut self) -> (Outcome, CaseDiff) {
         let got = self.session.outcome();
         let result = self.checker.compare(&self.session, &self.plain, &got, self.start);
         (got, result)

@@ -6,7 +6,7 @@ use super::{TapPair, TokenPair};
 
 /// How two runs chose experts at one router.
 #[derive(Default)]
-pub(super) struct Routing {
+pub(super) struct ExpertChoices {
     /// The other run's rows whose ids are not the trusted run's in the same order.
     pub other_ids: Vec<usize>,
     /// The first token with other experts because of a near tie, or with no scores to tell.
@@ -16,7 +16,7 @@ pub(super) struct Routing {
 }
 
 /// `floor` is the relative error of a few roundings.
-pub(super) fn compare(ids: &TapPair, scores: &TapPair, pairs: &[TokenPair], floor: f64) -> Routing {
+pub(super) fn compare(ids: &TapPair, scores: &TapPair, pairs: &[TokenPair], floor: f64) -> ExpertChoices {
     let both = |tap: &TapPair, pair| {
         // Text has all of a row only if that is short.
         let (width, rows) = (tap.tensors(pair)?[0].width, tap.rows(pair)?);
@@ -29,7 +29,7 @@ pub(super) fn compare(ids: &TapPair, scores: &TapPair, pairs: &[TokenPair], floo
         let chosen = |&pair: &TokenPair| Some((both(scores, pair)?, both(ids, pair)?));
         pairs.iter().filter_map(chosen).all(|(scores, ids)| shortfall(&scores[0], &ids[0]) == Some(0.0))
     });
-    let mut routing = Routing::default();
+    let mut routing = ExpertChoices::default();
     for &pair in pairs {
         let Some([expected, got]) = both(ids, pair).filter(|[expected, got]| expected != got) else {
             continue;

@@ -259,3 +259,50 @@ impl<'a> TapWalk<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use layerdiff_core::{Allow, Precision};
+
+    use super::{Activations, Alignment, Caveat, Differences, Doubt, NoiseFloor, TwoEngines, pairs_at};
+    use crate::{StepTensor, Values};
+
+    /// One step of 4 tokens, in which each tap is the same ramp times its factor.
+    fn run(taps: &[(&str, f32)]) -> Activations {
+        let tensor = |factor: f32| {
+            let values = Vec::from_iter((1..=4 * 32).map(|value| value as f32 * factor));
+            let values = Values::Whole(Precision::F32, Precision::F32.encode(&values).into());
+            StepTensor { step: 0, rows: 0..4, width: 32, values }
+        };
+        let mut run = Activations::default();
+        run.add_step(taps.iter().map(|&(name, factor)| (name, tensor(factor))));
+        run
+    }
+
+    /// As one engine's runs, and as two engines'.
+    fn compare(layer: &str, [inner, output]: [f32; 2]) -> [Differences; 2] {
+        let name = format!("{layer}.self_attn.q_rope");
+        let runs = [run(&[(&name, 1.0), (layer, 1.0)]), run(&[(&name, inner), (layer, output)])];
+        let alignment = &Alignment { pairs: pairs_at(&runs[1], &(0..4)), has_ids: true, mismatch: None };
+        let engines = TwoEngines { alignment, twin: None, has_experts: false };
+        let noise = NoiseFloor { precision: Precision::F32, allow: Allow::default() };
+        [
+            Differences::of_one_engine(runs.each_ref(), 0..4, noise),
+            Differences::of_two_engines(runs.each_ref(), engines, noise),
+        ]
+    }
+
+    #[test]
+    fn a_large_difference_is_a_fault_only_if_it_reaches_the_output_of_its_layer() {
+        for layer in ["model.layers.0", "transformer.h.0"] {
+            for found in compare(layer, [3.0, 1.5]) {
+                let divergence = found.main_divergence().unwrap();
+                assert_eq!((&divergence.at.tap, divergence.doubt), (&found.taps[0].tap, None));
+                assert_eq!([found.taps[0].median, found.taps[1].median], [2.0, 0.5]);
+            }
+            let [one, two] = compare(layer, [3.0, 1.0]);
+            assert!(one.divergences.is_empty() && matches!(one.caveats[..], [(_, Caveat::OtherLayout)]));
+            assert_eq!(two.main_divergence().unwrap().doubt, Some(Doubt::NotCarried));
+        }
+    }
+}

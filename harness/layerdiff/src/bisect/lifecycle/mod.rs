@@ -5,7 +5,7 @@ mod shrink;
 use layerdiff_trace::compare::TapToken;
 use layerdiff_trace::logits::LOGITS;
 
-use super::case_result::CaseResult;
+use super::case_diff::CaseDiff;
 use super::checker::{Checker, EngineResult};
 use super::{Agreement, Bisect, BisectReport};
 use crate::engine::{Outcome, Session, StepPath, offered};
@@ -66,7 +66,7 @@ impl Bisect<'_> {
 struct FailedProbe {
     /// How many steps had run.
     done: usize,
-    result: CaseResult,
+    result: CaseDiff,
     /// Whether it failed against the probe right after it, and not against an earlier one.
     is_unsteady: bool,
 }
@@ -102,12 +102,12 @@ impl SetUpSweep<'_> {
     }
 
     /// Compares a probe with the reference, if there is one yet. Logits that are all equal are wrong in any case.
-    fn assess(&self, session: &Session, probe: &Outcome) -> CaseResult {
+    fn assess(&self, session: &Session, probe: &Outcome) -> CaseDiff {
         let last = self.prompt.len() - 1;
         let is_flat = |logits: Vec<f32>| logits.len() > 1 && logits.iter().all(|&logit| logit == logits[0]);
         let mut result = match &self.reference {
             Some(reference) => self.checker.compare(session, reference, probe, 0),
-            None => CaseResult::of_reference(probe),
+            None => CaseDiff::of_reference(probe),
         };
         if result.bad_value.is_none() && probe.taps.row(LOGITS, last).is_some_and(is_flat) {
             let logits = TapToken { tap: LOGITS.to_owned(), step: 0, position: last };
@@ -115,7 +115,7 @@ impl SetUpSweep<'_> {
             (result.agreement, result.bad_value) = (Agreement::Wrong, Some((at, 0.0)));
         }
         let was_varied = self.reference.as_ref().is_none_or(|reference| !self.repeats_a_token(reference));
-        CaseResult { has_collapsed: was_varied && self.repeats_a_token(probe), ..result }
+        CaseDiff { has_collapsed: was_varied && self.repeats_a_token(probe), ..result }
     }
 
     fn probe_each(&mut self, session: &mut Session, broken: &mut Option<FailedProbe>) -> EngineResult {
@@ -134,7 +134,7 @@ impl SetUpSweep<'_> {
                 self.reference = None;
             }
             let Some(probe) = self.probe(session)? else {
-                let result = CaseResult { agreement: Agreement::NotReady, ..CaseResult::default() };
+                let result = CaseDiff { agreement: Agreement::NotReady, ..CaseDiff::default() };
                 self.checker.add_case(&name, &result, &Outcome::default(), 0).memory = memory;
                 continue;
             };

@@ -3,7 +3,7 @@
 use layerdiff_report::{BisectStage, Cause};
 
 use super::{FailedProbe, START, SetUpSweep, act};
-use crate::bisect::case_result::CaseResult;
+use crate::bisect::case_diff::CaseDiff;
 use crate::bisect::explain::not_repeatable;
 use crate::engine::{Outcome, Session};
 use crate::{Engine, Error};
@@ -22,7 +22,7 @@ impl SetUpSweep<'_> {
         open: &mut impl FnMut() -> Result<E, Error>,
         chosen: &[usize],
         retry: Retry,
-    ) -> Result<Option<(CaseResult, Outcome)>, Error> {
+    ) -> Result<Option<(CaseDiff, Outcome)>, Error> {
         let mut engine = open()?;
         let mut session = Session::new(&mut engine);
         for &index in chosen {

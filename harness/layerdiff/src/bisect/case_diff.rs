@@ -8,7 +8,7 @@ use crate::engine::Outcome;
 
 /// How one outcome differs from its reference. A [`BisectCase`](super::BisectCase) is its summary for the report.
 #[derive(Clone, Default)]
-pub(super) struct CaseResult {
+pub(super) struct CaseDiff {
     pub agreement: Agreement,
     pub differences: Differences,
     /// Whether any bit that differs fails the case.
@@ -26,7 +26,7 @@ pub(super) struct CaseResult {
     pub has_passed_judge: bool,
 }
 
-impl CaseResult {
+impl CaseDiff {
     /// The result of an outcome that later ones are held against.
     pub fn of_reference(outcome: &Outcome) -> Self {
         let agreement = if outcome.non_finite.is_some() { Agreement::Wrong } else { Agreement::Reference };
