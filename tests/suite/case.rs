@@ -1,40 +1,26 @@
 //! Helpers for the tests that hold one run of an op against another.
 
 use layerdiff::ndarray::ArcArray2;
-use layerdiff::{Case, Error, Precision, Schedule, Step, Suite, TrialResult};
+use layerdiff::{Case, Error, Op, Precision, Schedule, Step, Suite, TrialResult};
 
-/// Trials of the op suite that reach every kernel between them.
-pub const SAMPLED: [&str; 25] = [
-    "embed::f32",
-    "embed::affine3",
-    "matmul::bf16",
-    "matmul::affine3",
-    "expert_matmul::bf16",
-    "expert_matmul::affine3",
-    "rms_norm",
-    "rope",
-    "attention",
-    "silu",
-    "gelu",
-    "gelu_tanh",
-    "sigmoid",
-    "mul",
-    "add",
-    "scale",
-    "soft_cap",
-    "select",
-    "top_k",
-    "router_weights",
-    "weighted_sum",
-    "rescale",
-    "softmax",
-    "conv",
-    "gated_delta",
-];
+/// Trials of the op suite that reach every kernel between them: each op, and two formats of those with matrices.
+pub fn sampled() -> Vec<String> {
+    let with_matrices = [
+        "embed::f32",
+        "embed::affine3",
+        "matmul::bf16",
+        "matmul::affine3",
+        "expert_matmul::bf16",
+        "expert_matmul::affine3",
+    ];
+    let mut names = Suite::default().names().expect("there is no filter");
+    names.retain(|name| with_matrices.contains(&name.as_str()) || Op::names().any(|op| op == name));
+    names
+}
 
 /// The first case of a trial, which is of ordinary size, and the first with a sliding window if it has one.
 pub fn samples(trial: &str, precision: Precision) -> Result<Vec<Case>, Error> {
-    let has_window = |case: &Case| matches!(case.as_run().map(|run| run.op), Some(layerdiff::Op::Attention(op)) if op.window == Some(16));
+    let has_window = |case: &Case| matches!(case.as_run().map(|run| run.op), Some(Op::Attention(op)) if op.window == Some(16));
     let suite = Suite::default().only(trial).activations(&[precision]);
     let mut cases = suite.cases()?;
     let first = cases.next();

@@ -5,7 +5,7 @@ use layerdiff::{
 };
 use layerdiff_gpu::Routine;
 
-use crate::case::{SAMPLED, same_bits, samples};
+use crate::case::{same_bits, sampled, samples};
 use crate::files::{self, Outputs};
 
 /// In bytes. It cuts the weights, steps and caches below, and holds any one row or token's scores.
@@ -51,8 +51,8 @@ pub fn add(trials: &mut Trials) {
 
 fn cuts_keep_the_bits<B: Backend>(mut whole: B, mut cut: B) -> TrialResult {
     let context = format!("with bindings of {BINDING_LIMIT} bytes");
-    for name in SAMPLED {
-        for case in samples(name, Precision::Bf16)? {
+    for name in sampled() {
+        for case in samples(&name, Precision::Bf16)? {
             let run = case.as_run().ok_or("it is one op")?;
             same_bits(&run_op(&mut cut, &run)?, &run_op(&mut whole, &run)?, &format!("{case} {context}"))?;
         }

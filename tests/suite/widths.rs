@@ -2,17 +2,17 @@
 
 use layerdiff::{Candidate, OpRun, Precision, Schedule, Step, Trials, run_op};
 
-use crate::case::{SAMPLED, same_bits, samples};
+use crate::case::{same_bits, sampled, samples};
 use crate::files::{self, BUILTIN, Outputs};
 
 /// Each is held against a run at width 1, which is thereby also repeated.
 const WIDTHS: std::ops::RangeInclusive<usize> = 1..=8;
 
 pub fn add(trials: &mut Trials, backends: &[Candidate]) {
-    for name in SAMPLED {
+    for name in sampled() {
         trials.for_each(backends, &format!("widths::{name}"), move |backend| {
             for case in Precision::ALL
-                .map(|precision| samples(name, precision))
+                .map(|precision| samples(&name, precision))
                 .into_iter()
                 .collect::<Result<Vec<_>, _>>()?
                 .concat()

@@ -132,8 +132,6 @@ struct Properties<'a> {
     matrices: &'a [Weight],
     /// Whether it multiplies its input by those matrices.
     is_matmul: bool,
-    /// Whether it holds other learned numbers that engines load, and so may round, as they do matrices.
-    has_small_weights: bool,
     carries: Carries,
     /// The index of the input that holds indices of experts.
     ids_input: Option<usize>,
@@ -214,7 +212,7 @@ impl Op {
             Self::Input { .. } => plain("input"),
             Self::Embed(table) => Properties { matrices: slice::from_ref(table), ..plain("embed") },
             Self::Matmul(op) => product("matmul", slice::from_ref(&op.weight)),
-            Self::RmsNorm(_) => Properties { has_small_weights: true, ..plain("rms_norm") },
+            Self::RmsNorm(_) => plain("rms_norm"),
             Self::Rope(_) => plain("rope"),
             Self::Attention(op) => Properties {
                 carries: Carries::Caches { width: op.kv_heads.saturating_mul(op.head_dim) },
@@ -228,7 +226,7 @@ impl Op {
             Self::Activation(Activation::Sigmoid) => plain("sigmoid"),
             Self::Mul => plain("mul"),
             Self::Add => plain("add"),
-            Self::Scale(_) => Properties { has_small_weights: true, ..plain("scale") },
+            Self::Scale(_) => plain("scale"),
             Self::Rescale(_) => Properties { ids_input: Some(1), ..plain("rescale") },
             Self::SoftCap(_) => plain("soft_cap"),
             Self::Select(_) => plain("select"),
@@ -240,13 +238,11 @@ impl Op {
             }
             Self::WeightedSum => plain("weighted_sum"),
             Self::Conv(op) => Properties {
-                has_small_weights: true,
                 carries: Carries::Summary { length: op.weight.len() - op.channels() },
                 terms: op.taps,
                 ..plain("conv")
             },
             Self::GatedDelta(op) => Properties {
-                has_small_weights: true,
                 carries: Carries::Summary { length: op.value_width().saturating_mul(op.key_dim) },
                 terms: op.key_dim,
                 sums_over_tokens: true,
@@ -358,11 +354,6 @@ impl Op {
     /// Whether it multiplies its input by its matrices.
     pub fn is_matmul(&self) -> bool {
         self.properties().is_matmul
-    }
-
-    /// Whether an engine that rounds its weights on loading changes this op: it has matrices, or smaller weights.
-    pub fn has_weights(&self) -> bool {
-        self.properties().has_small_weights || !self.matrices().is_empty()
     }
 
     /// About how many multiplications one value of the output takes, in a run of this many tokens.

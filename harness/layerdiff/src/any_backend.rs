@@ -53,6 +53,7 @@ impl Backend for AnyBackend {
     }
 }
 
+/// Boxes the buffers and kernels of a backend, so that all backends have the same associated types.
 struct Erased<B>(B);
 
 impl<B: Backend + 'static> Backend for Erased<B> {

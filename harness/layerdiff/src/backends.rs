@@ -11,10 +11,12 @@ use serde::Serialize;
 use crate::{AnyBackend, Error, OpsError};
 
 type Open = Arc<dyn Fn() -> Result<AnyBackend, BackendError> + Send + Sync>;
-/// Takes the files that replace the backend's own.
+/// Lists a backend's devices. It takes the kernel files that replace the backend's own.
 type Find = fn(&[KernelFile]) -> Vec<Candidate>;
 
-/// A backend on one device, or a backend that is missing.
+/// A backend on one device that has not been started yet, or a backend that is missing.
+///
+/// A missing one is kept, with its reason, so that reports and test lists can say what did not run.
 #[derive(Clone, Serialize)]
 pub struct Candidate {
     /// Such as `wgpu`.
@@ -71,6 +73,7 @@ impl Candidate {
         arguments.iter().fold(command, |command, arguments| format!("{command} {arguments}"))
     }
 
+    /// Notes the arguments that choose this backend: its device number `index`, with these kernel files.
     fn selected_by(self, index: usize, kernels: &[KernelFile]) -> Self {
         let device = if index == 0 { String::new() } else { format!(":{index}") };
         let swap =
@@ -103,6 +106,7 @@ fn quoted_for(word: &str, is_windows: bool) -> String {
     }
 }
 
+/// The backends that run unless others are named.
 const BUILT_IN: &[(&str, Find)] = &[
     ("cpu", |_| vec![Candidate::new(Cpu.describe(), || Ok(Cpu))]),
     #[cfg(feature = "wgpu")]
@@ -133,12 +137,12 @@ const BUILT_IN: &[(&str, Find)] = &[
     }),
 ];
 
-/// Backends that run only when they are named, as they stand in for others.
-const STAND_INS: &[(&str, Find)] = &[
+/// Backends that run only when they are named, because they only imitate a GPU.
+const ONLY_BY_NAME: &[(&str, Find)] = &[
     #[cfg(feature = "cuda-on-host")]
     ("cuda-on-host", |kernels| {
         let kernels = kernels.to_vec();
-        // SAFETY: kernels come only from `choose_backends`, whose caller vouches for them.
+        // SAFETY: kernels come only from `choose_backends`, whose caller promises that they are safe.
         let open = move || unsafe { layerdiff_host::open()?.with_kernels(&kernels) };
         match layerdiff_host::open() {
             Ok(host) => vec![Candidate::new(host.describe(), open)],
@@ -163,7 +167,7 @@ pub(crate) fn select_with(name: &str, kernels: &dyn Fn(&str) -> Vec<KernelFile>)
     let unknown =
         |known: Vec<String>| Error::UnknownBackend { name: name.to_owned(), known: known.join(", ") };
     let (backend, index) = name.trim().split_once(':').unwrap_or((name.trim(), "0"));
-    let all = || BUILT_IN.iter().chain(STAND_INS);
+    let all = || BUILT_IN.iter().chain(ONLY_BY_NAME);
     let Some((backend, find)) = all().find(|(known, _)| known.eq_ignore_ascii_case(backend)) else {
         return Err(unknown(all().map(|(known, _)| (*known).to_owned()).collect()));
     };

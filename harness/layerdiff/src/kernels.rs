@@ -34,6 +34,7 @@ pub fn read_kernel(argument: &str) -> Result<KernelFile, Error> {
     Ok(KernelFile { name: name.to_owned(), path: path.to_owned(), text })
 }
 
+/// The backends that can run the kernel file at `path`, going by its extension.
 fn backends_for(path: &str) -> &'static [&'static str] {
     let is_own =
         |(extension, _): &&(&str, _)| Path::new(path).extension().is_some_and(|own| own == *extension);
@@ -88,6 +89,7 @@ pub fn check_kernels_run(kernels: &[KernelFile], model: &Model) -> Result<(), Er
     Ok(check_used(kernels, model.graph().nodes.iter().map(|node| &node.op))?)
 }
 
+/// Refuses a kernel that none of `ops` runs.
 pub(crate) fn check_used<'a>(
     kernels: &[KernelFile],
     ops: impl IntoIterator<Item = &'a Op> + Clone,

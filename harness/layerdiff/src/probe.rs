@@ -25,9 +25,9 @@ pub struct Measurement {
     pub error: Option<f64>,
 }
 
-/// The cases of `probe.wgsl`.
+/// The functions that `probe.wgsl` computes, in the order of its `switch`.
 #[derive(Clone, Copy)]
-enum Function {
+enum WgslFunction {
     Sin,
     Cos,
     Exp,
@@ -47,13 +47,14 @@ pub fn probe(adapter: &Adapter) -> Result<Vec<Measurement>, Error> {
         tap: "the probe".to_owned(),
         cause,
     };
+    // The probe takes the place of the scale kernel, and reads its factor as the number of a function.
     let kernel = KernelFile {
         name: "scale".to_owned(),
         path: "probe.wgsl".to_owned(),
         text: include_str!("probe.wgsl").to_owned(),
     };
     let mut backend = adapter.open_with_kernels(&[kernel]).map_err(failed)?;
-    let mut apply = |function: Function, arguments: &[f32]| {
+    let mut apply = |function: WgslFunction, arguments: &[f32]| {
         let (op, schedule) = (Op::Scale(f64::from(function as u8)), Schedule::consecutive([&[0][..]]));
         let inputs = [ArcArray2::from_shape_fn((1, arguments.len()), |(_, index)| arguments[index])];
         let run = OpRun { op: &op, schedule: &schedule, inputs: &inputs, precision: Precision::F32 };
@@ -62,18 +63,18 @@ pub fn probe(adapter: &Adapter) -> Result<Vec<Measurement>, Error> {
 
     let mut found = Vec::new();
     let accuracies = [
-        ("sin within ±π", Function::Sin, f64::sin as fn(f64) -> f64, PI),
-        ("cos within ±π", Function::Cos, f64::cos, PI),
-        ("sin within ±131,072", Function::Sin, f64::sin, 131_072.0),
-        ("cos within ±131,072", Function::Cos, f64::cos, 131_072.0),
-        ("exp within ±87", Function::Exp, f64::exp, 87.0),
-        ("tanh within ±10", Function::Tanh, f64::tanh, 10.0),
+        ("sin within ±π", WgslFunction::Sin, f64::sin as fn(f64) -> f64, PI),
+        ("cos within ±π", WgslFunction::Cos, f64::cos, PI),
+        ("sin within ±131,072", WgslFunction::Sin, f64::sin, 131_072.0),
+        ("cos within ±131,072", WgslFunction::Cos, f64::cos, 131_072.0),
+        ("exp within ±87", WgslFunction::Exp, f64::exp, 87.0),
+        ("tanh within ±10", WgslFunction::Tanh, f64::tanh, 10.0),
     ];
     for (name, function, exact, limit) in accuracies {
         let arguments = Vec::from_iter(
             (0..SAMPLES).map(|index| limit * (2.0 * index as f32 / (SAMPLES - 1) as f32 - 1.0)),
         );
-        let is_relative = matches!(function, Function::Exp);
+        let is_relative = matches!(function, WgslFunction::Exp);
         let errors = apply(function, &arguments)?.into_iter().zip(arguments).map(|(got, x)| {
             let exact = exact(x.into());
             ((f64::from(got) - exact) / if is_relative { exact } else { 1.0 }).abs()
@@ -88,7 +89,7 @@ pub fn probe(adapter: &Adapter) -> Result<Vec<Measurement>, Error> {
     }
 
     let large = Vec::from_iter((10..SAMPLES).map(|step| step as f32 / 20.0).skip_while(|&x| x < 10.0));
-    let broken = apply(Function::Tanh, &large)?
+    let broken = apply(WgslFunction::Tanh, &large)?
         .into_iter()
         .zip(&large)
         .find(|(y, _)| y.is_nan() || (y - 1.0).abs() > 1e-3);
@@ -98,18 +99,30 @@ pub fn probe(adapter: &Adapter) -> Result<Vec<Measurement>, Error> {
 
     // Each has an argument, the result that IEEE 754 gives, and the words for that and for any other.
     let behaviours = [
-        ("f32 subnormals in a sum", Function::Double, 1e-40, 2.0 * 1e-40, ["kept", "flushed to zero"]),
+        ("f32 subnormals in a sum", WgslFunction::Double, 1e-40, 2.0 * 1e-40, ["kept", "flushed to zero"]),
         (
             "f16 subnormals in unpack2x16float",
-            Function::UnpackF16,
+            WgslFunction::UnpackF16,
             1.0,
             2_f32.powi(-24),
             ["kept", "flushed to zero"],
         ),
-        ("x != x for NaN", Function::DiffersFromItself, f32::NAN, 1.0, ["true", "false, so test the bits"]),
-        ("NaN · 0", Function::TimesZero, f32::NAN, f32::NAN, ["NaN", "not NaN, so a stray read can hide"]),
-        ("max(NaN, 1)", Function::MaxWithOne, f32::NAN, 1.0, ["1", "NaN"]),
-        ("pow(−2, 2)", Function::Square, -2.0, 4.0, ["4", "not 4, so multiply instead"]),
+        (
+            "x != x for NaN",
+            WgslFunction::DiffersFromItself,
+            f32::NAN,
+            1.0,
+            ["true", "false, so test the bits"],
+        ),
+        (
+            "NaN · 0",
+            WgslFunction::TimesZero,
+            f32::NAN,
+            f32::NAN,
+            ["NaN", "not NaN, so a stray read can hide"],
+        ),
+        ("max(NaN, 1)", WgslFunction::MaxWithOne, f32::NAN, 1.0, ["1", "NaN"]),
+        ("pow(−2, 2)", WgslFunction::Square, -2.0, 4.0, ["4", "not 4, so multiply instead"]),
     ];
     for (name, function, argument, standard, words) in behaviours {
         let got = apply(function, &[argument])?[0];

@@ -12,14 +12,14 @@ use ndarray::ArcArray2;
 use crate::weight_format::{WeightFormat, guarded};
 
 /// Adds fields whose keys start with a prefix.
-pub(super) struct Writer<'a> {
+pub(super) struct FieldWriter<'a> {
     pub file: &'a mut TensorFile,
     pub prefix: String,
 }
 
-impl Writer<'_> {
-    pub fn within(&mut self, part: &str) -> Writer<'_> {
-        Writer { prefix: format!("{}{part}.", self.prefix), file: self.file }
+impl FieldWriter<'_> {
+    pub fn within(&mut self, part: &str) -> FieldWriter<'_> {
+        FieldWriter { prefix: format!("{}{part}.", self.prefix), file: self.file }
     }
 
     pub fn set(&mut self, key: &str, value: impl Display) {
@@ -74,7 +74,7 @@ impl Writer<'_> {
         out.set("format", WeightFormat::of(weight));
         out.set("rows", rows);
         out.set("columns", columns);
-        let part = |out: &mut Writer, key, dtype: Dtype, rows: usize, bytes: &Bytes| {
+        let part = |out: &mut FieldWriter, key, dtype: Dtype, rows: usize, bytes: &Bytes| {
             out.tensor(key, dtype, &[rows, bytes.len() / rows * 8 / dtype.bitsize()], bytes.clone());
         };
         match weight.clone().encoding() {
@@ -103,12 +103,12 @@ impl Writer<'_> {
 }
 
 /// Reads fields whose keys start with a prefix. An error says in words what is wrong with the file.
-pub(super) struct Reader<'a> {
+pub(super) struct FieldReader<'a> {
     pub file: &'a TensorFile,
     pub prefix: String,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> FieldReader<'a> {
     pub fn within(&self, part: &str) -> Self {
         Self { file: self.file, prefix: format!("{}{part}.", self.prefix) }
     }
@@ -139,7 +139,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-impl FieldSource for Reader<'_> {
+impl FieldSource for FieldReader<'_> {
     fn text(&self, key: &str) -> Option<String> {
         self.file.metadata.get(&format!("{}{key}", self.prefix)).cloned()
     }

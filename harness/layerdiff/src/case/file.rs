@@ -9,7 +9,7 @@ use layerdiff_model::TensorFile;
 use layerdiff_trace::{Dtype, TensorWriter};
 use ndarray::{ArcArray2, Array2, s};
 
-use super::fields::{Reader, Writer};
+use super::fields::{FieldReader, FieldWriter};
 use super::{Case, SavedFault};
 use crate::{Error, OpsError};
 
@@ -61,7 +61,7 @@ impl Case {
     /// Reads the output for this case that another program has written to `path`.
     pub(crate) fn read_output(&self, path: &Path) -> Result<ArcArray2<f32>, OpsError> {
         let file = TensorFile::open(path)?;
-        let output = output_of(self, &Reader { file: &file, prefix: String::new() });
+        let output = output_of(self, &FieldReader { file: &file, prefix: String::new() });
         output.map_err(|problem| OpsError::UnfitOutput { path: path.to_owned(), problem })
     }
 
@@ -84,7 +84,7 @@ impl Case {
 
     fn fields(&self) -> TensorFile {
         let mut file = TensorFile { tensors: BTreeMap::new(), metadata: BTreeMap::new() };
-        let mut out = Writer { file: &mut file, prefix: String::new() };
+        let mut out = FieldWriter { file: &mut file, prefix: String::new() };
         out.set(VERSION_KEY, VERSION);
         out.set("name", &self.name);
         out.set("op", self.op_name());
@@ -147,7 +147,7 @@ fn read(file: &TensorFile) -> Result<Case, String> {
     if file.metadata.get(CHECKSUM_KEY).is_some_and(|sum| *sum != checksum(file)) {
         return Err("its checksum does not match".to_owned());
     }
-    let from = Reader { file, prefix: String::new() };
+    let from = FieldReader { file, prefix: String::new() };
     let names = (0..).map(|index| format!("input.{index}")).take_while(|name| from.shape(name).is_some());
     let inputs = names.map(|name| from.activations(&name)).collect::<Result<Vec<_>, _>>()?;
     let op_names: String = from.get("op")?;
@@ -186,7 +186,7 @@ fn read(file: &TensorFile) -> Result<Case, String> {
     Ok(case)
 }
 
-fn read_schedule(from: &Reader) -> Result<Schedule, String> {
+fn read_schedule(from: &FieldReader) -> Result<Schedule, String> {
     let (tokens, positions) = (from.indices("tokens")?, from.indices("positions")?);
     let (mut steps, mut first) = (Vec::new(), 0_usize);
     for &width in from.indices("steps")?.iter() {
@@ -206,7 +206,7 @@ fn read_schedule(from: &Reader) -> Result<Schedule, String> {
 }
 
 /// The tensor `output`, with rows of zeros in front for the cached ones.
-fn output_of(case: &Case, from: &Reader) -> Result<ArcArray2<f32>, String> {
+fn output_of(case: &Case, from: &FieldReader) -> Result<ArcArray2<f32>, String> {
     let (rows, width) = (case.schedule.rows(), case.width());
     let (shape, expected) = (&from.tensor(OUTPUT)?.shape, [rows - case.cached, width]);
     if *shape != expected {

@@ -3,11 +3,12 @@
 use std::fmt;
 
 use layerdiff_core::{Field, Weight};
-use layerdiff_report::wording::{count, grouped, number};
+use layerdiff_report::wording::{count, grouped};
 
 use super::Case;
 
-/// Such as `matmul in f16, 10 tokens of 544 in 2 steps, 35 by 544 weights (Q4_0)`.
+/// Such as `matmul in f16, 10 tokens of 544 values in 2 steps, 35 by 544 weights (Q4_0)`. The op's settings
+/// have the keys that they have in a saved case.
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let steps = &self.schedule.steps[usize::from(self.cached > 0)..];
@@ -25,12 +26,14 @@ impl fmt::Display for Case {
         for (key, field) in ops.find(|op| op.is_matmul()).unwrap_or(self.last_op()).fields() {
             match field {
                 Field::Unset | Field::Derived(_) => {}
-                Field::Count(count) => write!(f, ", {key} {count}")?,
-                Field::Number(value) => write!(f, ", {key} {}", number(value))?,
+                Field::Count(count) => write!(f, ", {key} {}", grouped(count))?,
+                Field::Number(number) => {
+                    write!(f, ", {key} {}", format!("{:?}", number as f32).trim_end_matches(".0"))?
+                }
                 Field::Flag(flag) => write!(f, ", {key} {flag}")?,
                 Field::Word(word) => write!(f, ", {key} {word}")?,
-                Field::Floats { shape, .. } => write!(f, ", {key} {shape:?}")?,
-                Field::Indices(indices) => write!(f, ", {key} [{}]", indices.len())?,
+                Field::Floats { shape, .. } => write!(f, ", {key} of shape {shape:?}")?,
+                Field::Indices(indices) => write!(f, ", {key} of shape [{}]", indices.len())?,
                 Field::Matrix(weight) => write!(f, ", {}", matrix(&weight))?,
                 Field::Matrices(all) => write!(f, ", each {}", matrix(&all[0]))?,
             }

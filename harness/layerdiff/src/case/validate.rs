@@ -1,4 +1,4 @@
-//! What a case that comes from a file, or from a cut, must hold to.
+//! Checks a case that was read from a file, or cut from a larger one.
 
 use layerdiff_core::{Op, Stage, Step};
 use layerdiff_judge::OpRun;
@@ -11,7 +11,7 @@ const MAX_VALUES: usize = 1 << 28;
 const MAX_WORK: usize = 1 << 38;
 
 impl Case {
-    /// Says why the parts do not fit together. Everything else here relies on it.
+    /// Says why the parts do not fit together. Running and judging a case assume that they do.
     pub(super) fn validate(&self) -> Result<(), &'static str> {
         let require = |holds: bool, problem| if holds { Ok(()) } else { Err(problem) };
         let (rows, steps) = (self.schedule.rows(), &self.schedule.steps);

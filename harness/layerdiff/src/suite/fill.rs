@@ -6,7 +6,7 @@ use super::seed::Seed;
 ///
 /// Define one as a `static`, because fills are told apart by their address.
 #[derive(Debug)]
-pub(super) struct Fill(pub fn(&Element) -> f32);
+pub(super) struct Fill(pub fn(&InputElement) -> f32);
 
 impl PartialEq for Fill {
     fn eq(&self, other: &Self) -> bool {
@@ -15,7 +15,7 @@ impl PartialEq for Fill {
 }
 
 /// The element that a [`Fill`] is asked for.
-pub(super) struct Element {
+pub(super) struct InputElement {
     /// The index of its input.
     pub input: usize,
     pub row: usize,
@@ -29,7 +29,7 @@ pub(super) struct Element {
     pub seed: Seed,
 }
 
-impl Element {
+impl InputElement {
     /// A random value between `-size` and `size`.
     pub fn within(&self, size: f32) -> f32 {
         self.seed.signed() * size

@@ -111,12 +111,6 @@ pub(super) struct CaseSpec {
 }
 
 impl CaseSpec {
-    /// The simplest case of a shape: one token, with ordinary values.
-    pub fn of(shape: Box<dyn CaseShape>) -> Self {
-        let (steps, precision) = (vec![(0, 1)], Precision::F32);
-        Self { shape, steps, cached: 0, variant: 0, fill: &ORDINARY, precision, seed: Seed(0) }
-    }
-
     /// With steps of these widths, which follow each other from position 0.
     pub fn widths(self, widths: &[usize]) -> Self {
         let step = |(index, &width): (usize, &usize)| (widths[..index].iter().sum(), width);
@@ -156,9 +150,10 @@ impl CaseSpec {
     }
 }
 
-/// Starts a listed case. See [`CaseSpec::of`].
+/// The simplest case of a shape: one token, with ordinary values. The methods of [`CaseSpec`] change that.
 pub(super) fn case(shape: impl CaseShape + 'static) -> CaseSpec {
-    CaseSpec::of(Box::new(shape))
+    let (shape, steps, precision) = (Box::new(shape), vec![(0, 1)], Precision::F32);
+    CaseSpec { shape, steps, cached: 0, variant: 0, fill: &ORDINARY, precision, seed: Seed(0) }
 }
 
 /// Draws the weights and settings of one case.

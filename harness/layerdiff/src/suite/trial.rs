@@ -7,7 +7,7 @@ use layerdiff_core::{Allow, Field, Op, Precision, Rounding, Schedule, Stage, Ste
 use layerdiff_model::Graph;
 use ndarray::ArcArray2;
 
-use super::fill::{Element, Fill, ORDINARY};
+use super::fill::{Fill, InputElement, ORDINARY};
 use super::ops;
 use super::spec::{CaseShape, CaseSpec, Computation, Draw, Size, case};
 use crate::Case;
@@ -28,7 +28,8 @@ impl Trial {
     pub fn all() -> Vec<Self> {
         let trial = |mut shape: Box<dyn CaseShape>| {
             fit_sizes(&mut *shape, 0);
-            let stages = blank_stages(&CaseSpec::of(shape.clone()));
+            let first = shape.listed().swap_remove(0);
+            let stages = blank_stages(&CaseSpec { shape: shape.clone(), ..first });
             let name = shape.trial_name().map_or_else(|| trial_name(&stages[0].op), str::to_owned);
             Self { name, shape, stages }
         };
@@ -96,7 +97,7 @@ impl Trial {
         let input = |(input, &width): (usize, &usize)| {
             ArcArray2::from_shape_fn((schedule.rows(), width), |(row, column)| {
                 let (head, seed) = (column / head_dim, spec.input_seed(input).at(row).at(column));
-                let element = Element { input, row, column, head, width, must_fit_f16, seed };
+                let element = InputElement { input, row, column, head, width, must_fit_f16, seed };
                 // Nothing reads the queries of cached rows.
                 if input == 0 && row < cached { 0.0 } else { precision.round(fill.0(&element)) }
             })

@@ -7,6 +7,9 @@ use ndarray::{Array2, Axis};
 
 use crate::Error;
 
+/// The keys of the settings that are not compared, as a change in one is already a change in the shape of a weight.
+const SHOWN_BY_SHAPES: [&str; 5] = ["heads", "head_dim", "key_heads", "key_dim", "value_dim"];
+
 /// A weight, in transformers' order of columns.
 pub(super) struct Matrix {
     pub weight: Weight,
@@ -180,7 +183,8 @@ fn of_graph(graph: &Graph) -> Contents {
             // These are compared as part of the experts' last matrices.
             Op::Rescale(Factors::Experts(_)) => {}
             op => {
-                for (key, field) in op.fields() {
+                for (key, field) in op.fields().into_iter().filter(|(key, _)| !SHOWN_BY_SHAPES.contains(key))
+                {
                     let part = if key == "weight" { String::new() } else { format!(" ({key})") };
                     match field {
                         Field::Unset => add(&part, one(0.0)),

@@ -24,7 +24,7 @@ static PAIRED_SIZES: Fill = Fill(|at| {
 pub(super) const GATES: [Activation; 3] = [Activation::Silu, Activation::GeluTanh, Activation::Gelu];
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Elementwise {
+pub(super) enum ElementwiseOp {
     Activation(Activation),
     Mul,
     Add,
@@ -36,12 +36,12 @@ pub(super) enum Elementwise {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ElementwiseShape {
-    op: Elementwise,
+    op: ElementwiseOp,
     width: usize,
 }
 
 impl ElementwiseShape {
-    pub fn new(op: Elementwise) -> Self {
+    pub fn new(op: ElementwiseOp) -> Self {
         Self { op, width: 1 }
     }
 }
@@ -53,19 +53,19 @@ impl CaseShape for ElementwiseShape {
 
     fn fills(&self) -> Vec<&'static Fill> {
         match self.op {
-            Elementwise::Activation(_) | Elementwise::Scale | Elementwise::SoftCap => {
+            ElementwiseOp::Activation(_) | ElementwiseOp::Scale | ElementwiseOp::SoftCap => {
                 vec![&ORDINARY, &EDGES, &WIDE, &SMALL]
             }
-            Elementwise::Mul | Elementwise::Add => vec![&ORDINARY, &PAIRED_SIZES],
-            Elementwise::FusedGate => vec![&ORDINARY, &WIDE],
+            ElementwiseOp::Mul | ElementwiseOp::Add => vec![&ORDINARY, &PAIRED_SIZES],
+            ElementwiseOp::FusedGate => vec![&ORDINARY, &WIDE],
         }
     }
 
     fn listed(&self) -> Vec<CaseSpec> {
         let op = self.op;
         let (variants, tokens) = match op {
-            Elementwise::Activation(_) | Elementwise::Mul | Elementwise::Add => (1, 25),
-            Elementwise::Scale | Elementwise::SoftCap | Elementwise::FusedGate => (4, 9),
+            ElementwiseOp::Activation(_) | ElementwiseOp::Mul | ElementwiseOp::Add => (1, 25),
+            ElementwiseOp::Scale | ElementwiseOp::SoftCap | ElementwiseOp::FusedGate => (4, 9),
         };
         let ordinary = case(Self { op, width: 132 }).widths(&[tokens, 1]).each_variant(variants);
         let mut cases = Vec::from_iter(ordinary.flat_map(CaseSpec::each_fill));
@@ -78,22 +78,22 @@ impl CaseShape for ElementwiseShape {
     fn build(&self, draw: &Draw) -> Computation {
         let (one, two) = ([self.width], [self.width; 2]);
         match self.op {
-            Elementwise::Activation(function) => Computation::of(Op::Activation(function), &one),
-            Elementwise::Mul => Computation::of(Op::Mul, &two),
-            Elementwise::Add => Computation::of(Op::Add, &two),
-            Elementwise::Scale => {
+            ElementwiseOp::Activation(function) => Computation::of(Op::Activation(function), &one),
+            ElementwiseOp::Mul => Computation::of(Op::Mul, &two),
+            ElementwiseOp::Add => Computation::of(Op::Add, &two),
+            ElementwiseOp::Scale => {
                 // Gemma's factor would take the edges past f16.
                 let large = if draw.spec.fill == &EDGES { 1.0 } else { 2560_f64.sqrt() };
                 Computation::of(Op::Scale(draw.pick(&[0.71, large, -0.3, 0.0])), &one)
             }
-            Elementwise::SoftCap => Computation::of(Op::SoftCap(draw.pick(&[30.0, 1.0, 50.0])), &one),
-            Elementwise::FusedGate => {
+            ElementwiseOp::SoftCap => Computation::of(Op::SoftCap(draw.pick(&[30.0, 1.0, 50.0])), &one),
+            ElementwiseOp::FusedGate => {
                 Computation { stages: Fused::Gate(draw.pick(&GATES)).stages(), widths: two.into() }
             }
         }
     }
 
     fn trial_name(&self) -> Option<&'static str> {
-        matches!(self.op, Elementwise::FusedGate).then_some("fused::gate")
+        matches!(self.op, ElementwiseOp::FusedGate).then_some("fused::gate")
     }
 }

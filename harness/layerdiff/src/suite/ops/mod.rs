@@ -17,9 +17,9 @@ mod router;
 mod select;
 mod weighted_sum;
 
-use elementwise::{Elementwise, ElementwiseShape};
+use elementwise::{ElementwiseOp, ElementwiseShape};
 use layerdiff_core::Activation::{Gelu, GeluTanh, Sigmoid, Silu};
-use router::{RouterShape, Routing};
+use router::{RouterOp, RouterShape};
 
 use super::spec::{CaseShape, CloneShape};
 use crate::WeightFormat;
@@ -27,25 +27,25 @@ use crate::WeightFormat;
 /// A shape for each trial, in the order in which the trials run.
 pub(super) fn all() -> Vec<Box<dyn CaseShape>> {
     let elementwise = |op| ElementwiseShape::new(op).boxed();
-    let mut all = Vec::from([Silu, Gelu, GeluTanh, Sigmoid].map(Elementwise::Activation).map(elementwise));
+    let mut all = Vec::from([Silu, Gelu, GeluTanh, Sigmoid].map(ElementwiseOp::Activation).map(elementwise));
     all.extend([
-        elementwise(Elementwise::Mul),
-        elementwise(Elementwise::Add),
-        elementwise(Elementwise::Scale),
+        elementwise(ElementwiseOp::Mul),
+        elementwise(ElementwiseOp::Add),
+        elementwise(ElementwiseOp::Scale),
         rescale::RescaleShape::default().boxed(),
-        elementwise(Elementwise::SoftCap),
+        elementwise(ElementwiseOp::SoftCap),
         select::SelectShape::default().boxed(),
         rms_norm::RmsNormShape::default().boxed(),
         rope::RopeShape::default().boxed(),
         attention::AttentionShape::default().boxed(),
-        RouterShape::new(Routing::TopK).boxed(),
-        RouterShape::new(Routing::Softmax).boxed(),
-        RouterShape::new(Routing::Weights).boxed(),
+        RouterShape::new(RouterOp::TopK).boxed(),
+        RouterShape::new(RouterOp::Softmax).boxed(),
+        RouterShape::new(RouterOp::Weights).boxed(),
         weighted_sum::WeightedSumShape::default().boxed(),
         conv::ConvShape::default().boxed(),
         gated_delta::GatedDeltaShape::default().boxed(),
         fused_matmul::FusedMatmulShape::NORM.boxed(),
-        elementwise(Elementwise::FusedGate),
+        elementwise(ElementwiseOp::FusedGate),
         fused_matmul::FusedMatmulShape::GATED.boxed(),
     ]);
     all.extend(WeightFormat::all().map(|format| embed::EmbedShape::new(format).boxed()));

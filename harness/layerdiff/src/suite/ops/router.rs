@@ -13,7 +13,7 @@ static LOW_LOGITS: Fill = Fill(|at| at.within(2.0) - 150.0);
 static HIGH_LOGITS: Fill = Fill(|at| at.within(20.0) + 100.0);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Routing {
+pub(super) enum RouterOp {
     TopK,
     Softmax,
     Weights,
@@ -21,14 +21,14 @@ pub(super) enum Routing {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct RouterShape {
-    op: Routing,
+    op: RouterOp,
     experts: usize,
     /// Experts that each token uses. The softmax has no such size.
     chosen: usize,
 }
 
 impl RouterShape {
-    pub fn new(op: Routing) -> Self {
+    pub fn new(op: RouterOp) -> Self {
         Self { op, experts: 1, chosen: 1 }
     }
 }
@@ -36,8 +36,8 @@ impl RouterShape {
 impl CaseShape for RouterShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         match self.op {
-            Routing::Softmax => vec![(&mut self.experts, 1..=600)],
-            Routing::TopK | Routing::Weights => {
+            RouterOp::Softmax => vec![(&mut self.experts, 1..=600)],
+            RouterOp::TopK | RouterOp::Weights => {
                 vec![(&mut self.experts, 1..=300), (&mut self.chosen, 1..=12)]
             }
         }
@@ -54,11 +54,11 @@ impl CaseShape for RouterShape {
     fn listed(&self) -> Vec<CaseSpec> {
         let op = self.op;
         let mut shapes = vec![Self { op, experts: 128, chosen: 8 }, Self { op, experts: 1, chosen: 1 }];
-        if op != Routing::Softmax {
+        if op != RouterOp::Softmax {
             shapes.extend([Self { op, experts: 6, chosen: 6 }, Self { op, experts: 512, chosen: 10 }]);
         }
         shapes.push(Self { op, experts: 67, chosen: 65 });
-        let variants = if op == Routing::Softmax { 1 } else { 2 };
+        let variants = if op == RouterOp::Softmax { 1 } else { 2 };
         let cases = shapes.into_iter().flat_map(|shape| case(shape).widths(&[9, 1]).each_variant(variants));
         cases.flat_map(CaseSpec::each_fill).collect()
     }
@@ -66,9 +66,9 @@ impl CaseShape for RouterShape {
     fn build(&self, draw: &Draw) -> Computation {
         let (Self { experts, chosen, .. }, renormalise) = (*self, draw.pick(&[false, true]));
         match self.op {
-            Routing::TopK => Computation::of(Op::TopK(chosen), &[experts]),
-            Routing::Softmax => Computation::of(Op::Softmax, &[experts]),
-            Routing::Weights => Computation::of(Op::RouterWeights { renormalise }, &[experts, chosen]),
+            RouterOp::TopK => Computation::of(Op::TopK(chosen), &[experts]),
+            RouterOp::Softmax => Computation::of(Op::Softmax, &[experts]),
+            RouterOp::Weights => Computation::of(Op::RouterWeights { renormalise }, &[experts, chosen]),
         }
     }
 
