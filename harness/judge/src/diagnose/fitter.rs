@@ -9,6 +9,8 @@ use ndarray::{Array2, Axis, Zip};
 use crate::ops::{Guess, Mistake, Site};
 use crate::stats::{Z_LIMIT, rms_limit};
 
+type ReplayTest<'a> = &'a (dyn Fn(&Array2<f64>) -> bool + Sync);
+
 /// Some wrong rows of an op's output, against which the replays of mistakes are scored.
 pub(crate) struct Fitter<'a> {
     got: Array2<f64>,
@@ -19,7 +21,7 @@ pub(crate) struct Fitter<'a> {
     /// The `z²` that the right op leaves, before or after its result is rounded, whichever is less.
     least_right_z2: f64,
     /// For an op that is compared bit for bit, whether a replay has the engine's bits where the right result does not.
-    pub explains_bits: Option<&'a (dyn Fn(&Array2<f64>) -> bool + Sync)>,
+    pub explains_bits: Option<ReplayTest<'a>>,
     /// Whether only matching bits make a fit.
     pub needs_bits: bool,
 }
