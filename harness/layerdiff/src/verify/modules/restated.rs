@@ -6,7 +6,7 @@ use layerdiff_cpu::reference;
 use layerdiff_judge::{Judgement, OpRun, PlainRows, Settings};
 use layerdiff_report::Fault;
 use layerdiff_trace::Distance;
-use ndarray::{ArcArray2, Array1, Array2, Axis, aview1};
+use ndarray::{ArcArray2, Array1, Array2, Axis};
 
 use super::form::Form;
 use super::recorded::{ModuleKind, ModuleTaps, RecordedModule};
