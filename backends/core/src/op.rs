@@ -23,6 +23,8 @@ pub enum Op {
     Matmul(Matmul),
     /// `x / √(mean(x²) + eps) · weight`.
     RmsNorm(RmsNorm),
+    /// `(x − mean(x)) / √(variance(x) + eps) · weight + bias`.
+    LayerNorm(LayerNorm),
     /// Rotates each head of `x` by its token's position.
     Rope(Rope),
     /// Causal attention of inputs `q`, `k` and `v`. Its state is the key cache and the value cache.
@@ -76,6 +78,17 @@ pub struct RmsNorm {
     /// Multiplies the normalised values.
     pub weight: Arc<[f32]>,
     /// Added to the mean square, under the root.
+    pub eps: f64,
+}
+
+/// LayerNorm over each run of `weight.len()` values: the whole row, or each head.
+#[derive(Clone, Debug)]
+pub struct LayerNorm {
+    /// Multiplies the normalised values.
+    pub weight: Arc<[f32]>,
+    /// Is added last, and has the length of `weight`.
+    pub bias: Option<Arc<[f32]>>,
+    /// Added to the variance, under the root. The variance divides by the number of values.
     pub eps: f64,
 }
 
@@ -179,6 +192,10 @@ const CONSTRUCTORS: &[(&str, Constructor)] = &[
     ("gated_delta", |from| GatedDelta::from_fields(from).map(Op::GatedDelta)),
     ("gelu", |_| Ok(Op::Activation(Activation::Gelu))),
     ("gelu_tanh", |_| Ok(Op::Activation(Activation::GeluTanh))),
+    ("layer_norm", |from| {
+        let (weight, bias) = (from.floats("weight")?, from.optional_floats("bias")?);
+        Ok(Op::LayerNorm(LayerNorm { weight, bias, eps: from.get("eps")? }))
+    }),
     ("matmul", |from| {
         Ok(Op::Matmul(Matmul { weight: from.matrix("weight")?, bias: from.optional_floats("bias")? }))
     }),
@@ -213,6 +230,7 @@ impl Op {
             Self::Embed(table) => Properties { matrices: slice::from_ref(table), ..plain("embed") },
             Self::Matmul(op) => product("matmul", slice::from_ref(&op.weight)),
             Self::RmsNorm(_) => plain("rms_norm"),
+            Self::LayerNorm(_) => plain("layer_norm"),
             Self::Rope(_) => plain("rope"),
             Self::Attention(op) => Properties {
                 carries: Carries::Caches { width: op.kv_heads.saturating_mul(op.head_dim) },
@@ -263,6 +281,10 @@ impl Op {
                 (1, weight.rows(), x == weight.columns() && bias_fits)
             }
             Self::RmsNorm(norm) => (1, x, x.is_multiple_of(norm.weight.len())),
+            Self::LayerNorm(LayerNorm { weight, bias, .. }) => {
+                let bias_fits = bias.as_ref().is_none_or(|bias| bias.len() == weight.len());
+                (1, x, x.is_multiple_of(weight.len()) && bias_fits)
+            }
             Self::Rope(rope) => {
                 let has_pairs = (2..=rope.head_dim).contains(&rope.rotary_dim) && rope.rotary_dim % 2 == 0;
                 (1, x, x.is_multiple_of(rope.head_dim) && has_pairs)
@@ -306,6 +328,11 @@ impl Op {
                 ("bias", op.bias.as_ref().map_or(Unset, Field::vector)),
             ],
             Self::RmsNorm(op) => vec![("weight", Field::vector(&op.weight)), ("eps", Number(op.eps))],
+            Self::LayerNorm(op) => vec![
+                ("weight", Field::vector(&op.weight)),
+                ("bias", op.bias.as_ref().map_or(Unset, Field::vector)),
+                ("eps", Number(op.eps)),
+            ],
             Self::Rope(op) => op.fields(),
             Self::Attention(op) => vec![
                 ("heads", Count(op.heads)),

@@ -15,6 +15,8 @@ pub enum Routine {
     Matmul(Decoder),
     /// `a` is the input and `b` the weight.
     RmsNorm,
+    /// `a` is the input, and `b` holds the weight, then the bias.
+    LayerNorm,
     /// `a` is the input, and a row of `b` holds a token's cosines, then its sines.
     Rope,
     /// Scores of the queries `a` against a run of keys `b`.
@@ -53,6 +55,7 @@ impl Routine {
                 [columns.div_ceil(TILE_ROWS), tokens.div_ceil(TILE_TOKENS), 1]
             }),
             Self::RmsNorm => (&["reduce", "rms_norm"], 3, GROUP_PER_HEAD),
+            Self::LayerNorm => (&["reduce", "layer_norm"], 3, GROUP_PER_HEAD),
             Self::Rope => (&["rope"], 3, THREAD_PER_COLUMN),
             Self::Scores => (&["scores"], 3, |p, tokens, _| [p.count.div_ceil(THREADS), tokens, p.heads]),
             Self::Softmax => (&["reduce", "softmax"], 1, |p, tokens, _| [p.heads, tokens, 1]),

@@ -68,8 +68,8 @@ pub use input::{Input, StepWidths, Tokens};
 pub use kernels::{check_kernels_run, choose_backends, read_kernel};
 pub use layerdiff_core::{
     Activation, Affine, Allow, Attention, Backend, BackendError, Bytes, Call, Conv, Description, Encoding,
-    FloatMode, Fp8, Fused, GatedDelta, Ggml, Layout, Matmul, Microscaled, Op, Precision, RmsNorm, Rope,
-    RopeScaling, Rounding, Schedule, Stage, Step, View, ViewMut, Weight,
+    FloatMode, Fp8, Fused, GatedDelta, Ggml, LayerNorm, Layout, Matmul, Microscaled, Op, Precision, RmsNorm,
+    Rope, RopeScaling, Rounding, Schedule, Stage, Step, View, ViewMut, Weight,
 };
 pub use layerdiff_cpu::fast::dequantize;
 pub use layerdiff_cpu::{Cpu, reference};

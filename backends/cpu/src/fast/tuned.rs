@@ -39,9 +39,12 @@ impl<'a> Tuned<'a> {
             Op::Attention(op) => Self::Attention(op),
             Op::Conv(op) => Self::Conv(op),
             Op::GatedDelta(op) => Self::GatedDelta(op),
-            Op::Input { .. } | Op::Rescale(_) | Op::TopK(_) | Op::Softmax | Op::RouterWeights { .. } => {
-                Self::Reference
-            }
+            Op::Input { .. }
+            | Op::LayerNorm(_)
+            | Op::Rescale(_)
+            | Op::TopK(_)
+            | Op::Softmax
+            | Op::RouterWeights { .. } => Self::Reference,
         }
     }
 }

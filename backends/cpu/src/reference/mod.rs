@@ -6,7 +6,7 @@ mod recurrent;
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use layerdiff_core::{Activation, Attention, Factors, Matmul, Op, RmsNorm, Rope, Weight};
+use layerdiff_core::{Activation, Attention, Factors, LayerNorm, Matmul, Op, RmsNorm, Rope, Weight};
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, aview1, s};
 
 use crate::parallel;
@@ -32,6 +32,7 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
         Op::Embed(table) => embed(table, tokens),
         Op::Matmul(op) => matmul(op, inputs[0]),
         Op::RmsNorm(op) => rms_norm(op, inputs[0]),
+        Op::LayerNorm(op) => layer_norm(op, inputs[0]),
         Op::Rope(op) => rope(op, inputs[0], positions),
         Op::Attention(op) => attention(op, inputs[0], inputs[1], inputs[2], positions),
         Op::Activation(kind) => each_value(inputs[0], &|x| activation(*kind, x)),
@@ -113,6 +114,20 @@ pub fn rms_norm(op: &RmsNorm, x: ArrayView2<f64>) -> Array2<f64> {
         let mean_square = run.pow2().sum() / weight.len() as f64;
         run /= (mean_square + op.eps).sqrt();
         run *= &weight;
+    }
+    y
+}
+
+/// `(x − mean(x)) / √(variance(x) + eps) · weight + bias`, for each run of `weight.len()` values.
+pub fn layer_norm(op: &LayerNorm, x: ArrayView2<f64>) -> Array2<f64> {
+    let weight = aview1(&op.weight).mapv(f64::from);
+    let bias = op.bias.as_ref().map(|bias| aview1(bias).mapv(f64::from));
+    let mut y = x.to_owned();
+    for mut run in y.exact_chunks_mut((1, weight.len())) {
+        run -= run.sum() / weight.len() as f64;
+        run /= (run.pow2().sum() / weight.len() as f64 + op.eps).sqrt();
+        run *= &weight;
+        bias.iter().for_each(|bias| run += bias);
     }
     y
 }

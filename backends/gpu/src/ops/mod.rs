@@ -34,6 +34,13 @@ pub(crate) fn lower<M>(op: &Op) -> Lowering<M> {
                 .with_constants(norm.weight.clone())
                 .supported_if(p.depth <= MAX_TERMS)
         }
+        Op::LayerNorm(norm) => {
+            let p = Parameters { depth: norm.weight.len(), factor: norm.eps as f32, ..Parameters::default() };
+            let bias = norm.bias.clone().unwrap_or_else(|| vec![0.0; p.depth].into());
+            Lowering::single(Routine::LayerNorm, p)
+                .with_constants([&*norm.weight, &*bias].concat().into())
+                .supported_if(p.depth <= MAX_TERMS)
+        }
         Op::Embed(table) => matrices::embed(table.clone()),
         Op::Matmul(op) => matrices::matmul(op),
         Op::Rope(rope) => tables::rope(rope.clone()),

@@ -11,6 +11,7 @@ mod conv;
 mod embed;
 mod expert_matmul;
 mod gated_delta;
+mod layer_norm;
 mod matmul;
 mod mul;
 mod rms_norm;
@@ -39,6 +40,7 @@ pub(crate) fn rules(op: &Op) -> OpRules<'_> {
         Op::Embed(table) => embed::rules(table),
         Op::Matmul(op) => matmul::rules(op),
         Op::RmsNorm(op) => rms_norm::rules(op),
+        Op::LayerNorm(op) => layer_norm::rules(op),
         Op::Rope(op) => rope::rules(op),
         Op::Attention(op) => attention::rules(op),
         Op::Activation(kind) => activation::rules(*kind),
@@ -75,6 +77,7 @@ impl Mistake {
         let groups = [
             rope::MISTAKES,
             rms_norm::MISTAKES,
+            layer_norm::MISTAKES,
             attention::mistakes::MISTAKES,
             matmul::mistakes::MISTAKES,
             matmul::decoding::MISTAKES,

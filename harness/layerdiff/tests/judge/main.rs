@@ -10,6 +10,7 @@ mod faulty_engine;
 mod formats;
 mod head;
 mod healthy;
+mod layer_norm;
 mod layouts;
 mod overflow;
 mod partial;

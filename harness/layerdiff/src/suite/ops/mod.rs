@@ -9,6 +9,7 @@ mod embed;
 mod expert_matmul;
 mod fused_matmul;
 mod gated_delta;
+mod layer_norm;
 mod matmul;
 mod rescale;
 mod rms_norm;
@@ -36,6 +37,7 @@ pub(super) fn all() -> Vec<Box<dyn CaseShape>> {
         elementwise(ElementwiseOp::SoftCap),
         select::SelectShape::default().boxed(),
         rms_norm::RmsNormShape::default().boxed(),
+        layer_norm::LayerNormShape::default().boxed(),
         rope::RopeShape::default().boxed(),
         attention::AttentionShape::default().boxed(),
         RouterShape::new(RouterOp::TopK).boxed(),

@@ -1,0 +1,146 @@
+//! LayerNorm: its scale and its mistakes.
+
+use layerdiff_core::{LayerNorm, Op, Precision};
+use ndarray::{Array2, ArrayViewMut2, Zip};
+
+use crate::ops::shared::{
+    E, Effort, Mistake, MistakeKind, OpRules, OutputKind, Piece, Site, WEIGHT_CASTS, constant_error, held_in,
+    loading_error, loading_variance, square, stored, values,
+};
+use crate::stats::Expectation;
+
+pub(super) fn rules(op: &LayerNorm) -> OpRules<'_> {
+    let expect = |piece: &Piece, effort: Effort| expect(op, piece, effort.replay(piece));
+    OpRules {
+        head_width: Some(op.weight.len()),
+        is_always_searched: true,
+        ..OpRules::new(OutputKind::Mixed, WEIGHT_CASTS, |precision| loading_bias(op, precision), expect)
+    }
+}
+
+/// The weight and the bias of each column of a head.
+fn parameters(op: &LayerNorm) -> impl Iterator<Item = [f32; 2]> {
+    op.weight.iter().enumerate().map(|(column, &w)| [w, op.bias.as_ref().map_or(0.0, |bias| bias[column])])
+}
+
+/// A healthy kernel sums in f32, and may round every other step to the activations' type. It may also take the
+/// variance as `mean(x²) − mean(x)²`, so the errors of its sums are relative to the input before that is centred.
+fn expect(op: &LayerNorm, piece: &Piece, value: Array2<f64>) -> Expectation {
+    let (precision, head, n) = (piece.precision, (1, op.weight.len()), op.weight.len() as f64);
+    let (u, held) = (precision.unit_roundoff(), held_in(piece));
+    let mut variance = Array2::zeros(value.dim());
+    // `common / total` is the slope that the statistics would find in the errors that all rows have alike.
+    let (mut common, mut total, mut worst_factor) = (0.0, f64::MIN_POSITIVE, 0.0_f64);
+    Zip::from(variance.exact_chunks_mut(head)).and(piece.inputs[0].exact_chunks(head)).for_each(
+        |mut variance, x| {
+            let mean = x.sum() / n;
+            let spread = x.fold(0.0, |sum, x| sum + square(x - mean)) / n;
+            let (factor, size) = ((spread + op.eps).sqrt().recip(), spread + square(mean));
+            let sum_error = E * (n / 4.0 + 64.0).sqrt();
+            let mean_error = sum_error * size.sqrt() + serial_loss(x.iter().copied()) / n;
+            let square_error = sum_error * size + serial_loss(x.iter().map(|x| x * x)) / n;
+            let factor_error = ((square_error / 2.0 + mean.abs() * mean_error) * square(factor)).min(1.0);
+            worst_factor = worst_factor.max(factor_error);
+            // Where eps outweighs the values, all rows have the same factor, and round it alike.
+            let of_eps =
+                if spread < op.eps { constant_error(factor, precision).min(u) + u / 2.0 } else { 0.0 };
+            for ((variance, &x), [w, b]) in variance.iter_mut().zip(x).zip(parameters(op)) {
+                let (t, weight) = ((x - mean) * factor, f64::from(w));
+                let y = t * weight + f64::from(b);
+                // A fused add and norm sees each input before the rounding that the trace shows.
+                let centred = square(mean_error)
+                    + [x, mean, x - mean].map(|it| stored(precision, it)).iter().sum::<f64>();
+                let normalised = stored(precision, t)
+                    + centred * square(factor)
+                    + (2.0 * u * u + square(factor_error)) * t * t;
+                let loaded = |p: f32| square(loading_error(precision, p)) + loading_variance(piece, p);
+                *variance = stored(precision, y)
+                    + stored(precision, t * weight)
+                    + square(weight) * normalised
+                    + t * t * loaded(w)
+                    + loaded(b);
+                if variance.is_normal() {
+                    let shift = t * loading_error(held, w) + loading_error(held, b);
+                    common += (shift * y + of_eps * (t * weight * y).abs()) / *variance;
+                    total += y * y / *variance;
+                }
+            }
+        },
+    );
+    Expectation { value, variance, bias: f64::abs(common / total), shared: u / 2.0 + worst_factor }
+}
+
+/// The most that one f32 accumulator loses on its way through `terms`. Overflowing it is a fault, and no loss.
+fn serial_loss(terms: impl Iterator<Item = f64>) -> f64 {
+    let (mut exact, mut serial, mut loss) = (0.0, 0.0_f32, 0.0_f64);
+    for term in terms {
+        (exact, serial) = (exact + term, serial + term as f32);
+        loss = loss.max((f64::from(serial) - exact).abs());
+    }
+    if loss.is_finite() { loss } else { 0.0 }
+}
+
+/// How far rounding the weight and the bias to `precision` on loading changes the length of every token's result.
+fn loading_bias(op: &LayerNorm, precision: Precision) -> f64 {
+    let sum =
+        |term: &dyn Fn(f32) -> f64| parameters(op).flatten().map(|p| f64::from(p) * term(p)).sum::<f64>();
+    sum(&|p| loading_error(precision, p)).abs() / sum(&f64::from).max(f64::MIN_POSITIVE)
+}
+
+pub(crate) static MISTAKES: &[Mistake] = &[
+    Mistake {
+        id: "layer-norm-eps",
+        text: "eps is {}, not the config's",
+        guesses: |_| values([1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-12, 0.0]),
+        kind: MistakeKind::Real,
+        run: |site, eps| changed(site, |op| op.eps = eps.value),
+    },
+    Mistake::fixed("layer-norm-no-bias", "the bias is not added", |site, _| {
+        changed(site, |op| op.bias = None)
+    }),
+    Mistake::fixed("layer-norm-one-plus-weight", "1 is added to the weights", |site, _| {
+        changed(site, |op| op.weight = op.weight.iter().map(|w| 1.0 + w).collect())
+    }),
+    Mistake::fixed("layer-norm-not-centred", "the mean is not subtracted, as in RMSNorm", |site, _| {
+        normalised(site, |mut x, mean, variance, eps| x /= (variance + square(mean) + eps).sqrt())
+    }),
+    Mistake::fixed(
+        "layer-norm-raw-variance",
+        "the variance is taken around 0, not around the mean",
+        |site, _| {
+            normalised(site, |mut x, mean, variance, eps| {
+                x.mapv_inplace(|x| (x - mean) / (variance + square(mean) + eps).sqrt())
+            })
+        },
+    ),
+    Mistake::fixed("layer-norm-n-minus-one", "the variance divides by n − 1, not n", |site, _| {
+        normalised(site, |mut x, mean, variance, eps| {
+            let unbiased = variance / (1.0 - 1.0 / x.len() as f64);
+            x.mapv_inplace(|x| (x - mean) / (unbiased + eps).sqrt())
+        })
+    }),
+    Mistake::fixed("layer-norm-eps-outside", "eps is added to the root, not under it", |site, _| {
+        normalised(site, |mut x, mean, variance, eps| {
+            x.mapv_inplace(|x| (x - mean) / (variance.sqrt() + eps))
+        })
+    }),
+];
+
+/// The result of the site's LayerNorm with other settings.
+fn changed(site: &Site, change: impl FnOnce(&mut LayerNorm)) -> Option<Array2<f64>> {
+    let Op::LayerNorm(mut op) = site.piece.op.clone() else { return None };
+    change(&mut op);
+    Some(site.piece.replay_as(&Op::LayerNorm(op)))
+}
+
+/// The weight and the bias, applied to what `normalise` makes of each head from its mean, its variance and eps.
+fn normalised(site: &Site, normalise: fn(ArrayViewMut2<f64>, f64, f64, f64)) -> Option<Array2<f64>> {
+    let Op::LayerNorm(op) = site.piece.op else { return None };
+    let mut y = site.x().clone();
+    for mut head in y.exact_chunks_mut((1, op.weight.len())) {
+        let (mean, variance) = (head.mean()?, head.var(0.0));
+        normalise(head.view_mut(), mean, variance, op.eps);
+        head.iter_mut().zip(parameters(op)).for_each(|(y, [w, b])| *y = *y * f64::from(w) + f64::from(b));
+    }
+    Some(y)
+}

@@ -1,0 +1,45 @@
+//! The cases of LayerNorm.
+
+use layerdiff_core::{LayerNorm, Op};
+
+use crate::suite::fill::{Fill, MIXED_SIZES, ORDINARY, OUTLIERS, POSITIVE, SMALL};
+use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, STEP_WIDTHS, Size, case};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct LayerNormShape {
+    /// Values that are normalised together.
+    head_dim: usize,
+    heads: usize,
+}
+
+impl CaseShape for LayerNormShape {
+    fn sizes(&mut self) -> Vec<Size<'_>> {
+        vec![(&mut self.head_dim, 1..=600), (&mut self.heads, 1..=5)]
+    }
+
+    fn fills(&self) -> Vec<&'static Fill> {
+        vec![&ORDINARY, &MIXED_SIZES, &SMALL, &OUTLIERS, &POSITIVE]
+    }
+
+    fn listed(&self) -> Vec<CaseSpec> {
+        let row = |head_dim| case(Self { head_dim, heads: 1 });
+        let mut cases = Vec::from_iter(row(132).widths(&[24, 1]).each_fill());
+        // A padded lane that enters the mean or the variance shows only where the values do not average to 0.
+        cases.extend([2, 33, 1040, 4100].map(|head_dim| row(head_dim).widths(&[7, 1]).fill(&POSITIVE)));
+        cases
+            .extend(case(Self { head_dim: 64, heads: 6 }).widths(&[7, 1]).fill(&MIXED_SIZES).each_variant(3));
+        cases.push(case(Self { head_dim: 33, heads: 2 }).widths(&STEP_WIDTHS));
+        cases
+    }
+
+    fn build(&self, draw: &Draw) -> Computation {
+        let (eps, has_bias) = draw.pick(&[(1e-5, true), (1e-6, false), (1e-6, true)]);
+        let bias = has_bias.then(|| draw.vector(5, self.head_dim, 1.0));
+        let op = LayerNorm { weight: draw.vector(4, self.head_dim, 2.0), bias, eps };
+        Computation::of(Op::LayerNorm(op), &[self.heads * self.head_dim])
+    }
+
+    fn head_dim(&self) -> usize {
+        self.head_dim
+    }
+}
