@@ -7,9 +7,9 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use layerdiff::protocol::{ProtocolError, read_hello, read_reply};
+use layerdiff::show::{Overview, TapLayout, TapView};
 use layerdiff::{
-    Check, Cpu, Diff, Import, Model, Overview, Schedule, StepWidths, Summary, TapLayout, TapView, Tokens,
-    Trace, Verify, WeightsReport,
+    Check, Cpu, Diff, Import, Model, Schedule, StepWidths, Summary, Tokens, Trace, Verify, WeightsReport,
 };
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;

@@ -3,9 +3,10 @@
 use std::cell::RefCell;
 
 use layerdiff::ndarray::ArcArray2;
+use layerdiff::suite::{WeightFormat, WeightRange};
 use layerdiff::{
     Affine, AnyBackend, Backend, Candidate, Encoding, Op, OpRun, Precision, TrialResult, Trials, Weight,
-    WeightFormat, WeightRange, dequantize, run_op,
+    dequantize, run_op,
 };
 use layerdiff_model::TensorFile;
 use proptest::prelude::{Strategy, any};

@@ -23,7 +23,7 @@ pub fn add(trials: &mut Trials) {
     for adapter in wgpu::adapters().into_iter().flatten() {
         let (name, to_lose, to_probe) = (adapter.description(), adapter.clone(), adapter.clone());
         trials.add(&format!("{name}::probe"), move || {
-            let error = layerdiff::probe(&to_probe)?
+            let error = layerdiff::probe::probe(&to_probe)?
                 .into_iter()
                 .find(|each| each.name == "sin within ±π")
                 .and_then(|each| each.error);

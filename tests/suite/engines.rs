@@ -2,11 +2,12 @@
 
 use std::cell::RefCell;
 
+use layerdiff::bisect::Agreement;
+use layerdiff::draft::{Drafter, Eagle3, EagleDrafter, ModelDrafter, PromptLookup};
 use layerdiff::ndarray::{Array2, ArrayView1, Axis, aview1, concatenate, s};
 use layerdiff::{
-    Agreement, AnyBackend, Bisect, BisectReport, Candidate, Cpu, Drafter, Eagle3, EagleDrafter, Engine,
-    GraphEngine, Lifecycle, Model, ModelDrafter, Move, Precision, PromptLookup, Speculation, StepPath,
-    StepRequest, TrialResult, Trials, Widths,
+    AnyBackend, Bisect, BisectReport, Candidate, Cpu, Engine, GraphEngine, Lifecycle, Model, Move, Precision,
+    Speculation, StepPath, StepRequest, TrialResult, Trials, Widths,
 };
 use layerdiff_model::TensorFile;
 use proptest::collection::vec;

@@ -1,8 +1,7 @@
 //! A user's kernel file in place of ours.
 
-use layerdiff::{
-    Candidate, Check, Error, KernelFile, Model, Suite, TrialResult, Trials, Verdict, choose_backends,
-};
+use layerdiff::kernels::{KernelFile, choose_backends};
+use layerdiff::{Candidate, Check, Error, Model, Suite, TrialResult, Trials, Verdict};
 
 use crate::files::{self, Outcome};
 

@@ -49,7 +49,7 @@ fn out_of_memory() -> ! {
     } else {
         let _ = std::io::stderr()
             .write_all(b"error: out of memory; use fewer tokens, or fewer backends at once\n");
-        layerdiff::WholeFile::discard_all(|| exit());
+        layerdiff_trace::WholeFile::discard_all(|| exit());
     }
     exit()
 }

@@ -1,6 +1,7 @@
 //! What a command gives back to be printed.
 
-use layerdiff::{Details, Error, Model, Report, Summary, Verdict};
+use layerdiff::report::Details;
+use layerdiff::{Error, Model, Report, Summary, Verdict};
 use serde_json::{Value, json};
 
 /// What a command prints, in both forms.

@@ -7,7 +7,8 @@ use std::ffi::OsStr;
 use std::path::Path;
 
 use clap::{Arg, ArgMatches, Command, ValueHint};
-use layerdiff::{Error, check_outputs};
+use layerdiff::Error;
+use layerdiff_trace::check_outputs;
 
 /// The options that name a file to write.
 const OUTPUTS: [&str; 5] = ["html", "junit", "markdown", "output", "export"];

@@ -4,7 +4,8 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
 use clap::builder::styling::AnsiColor;
-use layerdiff::{Verdict, escaped};
+use layerdiff::Verdict;
+use layerdiff_report::wording::escaped;
 
 pub const COLUMNS: usize = 100;
 const COLOURS: [(Verdict, AnsiColor); 3] = [
@@ -67,7 +68,7 @@ pub fn clean_up_on_signals() -> io::Result<()> {
     let mut signals = signal_hook::iterator::Signals::new(heeded)?;
     let wait = move || {
         for signal in signals.forever() {
-            layerdiff::WholeFile::discard_all(|| {
+            layerdiff_trace::WholeFile::discard_all(|| {
                 drop(signal_hook::low_level::emulate_default_handler(signal))
             });
         }

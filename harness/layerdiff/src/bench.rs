@@ -9,9 +9,11 @@ use layerdiff_model::Model;
 use layerdiff_report::wording::{count, grouped, line};
 use serde::Serialize;
 
+use crate::Error;
 use crate::executor::{Executor, Policy};
 use crate::random::splitmix;
-use crate::{Error, WeightFormat, WeightRange};
+use crate::suite::WeightRange;
+use crate::weight_format::WeightFormat;
 
 const MAX_TOKENS: usize = 1 << 16;
 const MAX_RUNS: usize = 1000;

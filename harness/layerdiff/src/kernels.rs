@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use layerdiff_core::Op;
-use layerdiff_gpu::KernelFile;
+pub use layerdiff_gpu::KernelFile;
 use layerdiff_model::{Model, map_file};
 
 use crate::backends::select_with;

@@ -7,7 +7,11 @@ use std::fmt::{self, Formatter};
 use std::ops::Deref;
 
 use layerdiff_report::wording::line;
-use layerdiff_report::{Details, ModelRun, Run, Summary, Verdict};
+pub use layerdiff_report::{
+    BisectStage, Coverage, Details, LayerError, ModelInput, ModelRun, Prediction, Symptom, Token,
+    WorstElement,
+};
+use layerdiff_report::{Run, Summary, Verdict};
 use serde::Serialize;
 
 /// What a command found. It prints as the `layerdiff` program shows it.

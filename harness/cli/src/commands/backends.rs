@@ -37,7 +37,7 @@ fn add_probes(mut answer: Answer) -> Result<Answer, Error> {
     let missing = |reason| Error::Unavailable { backend: "wgpu".to_owned(), reason: format!("{reason}") };
     let mut probes = Vec::new();
     for adapter in wgpu::adapters().map_err(missing)? {
-        let (description, found) = (adapter.description(), probe(&adapter)?);
+        let (description, found) = (adapter.description(), probe::probe(&adapter)?);
         answer.text += &format!("\n{description}\n");
         answer.text.extend(found.iter().map(|each| format!("  {:35}{}\n", each.name, each.result)));
         probes.push(json!({ "device": description.device, "measurements": found }));

@@ -1,7 +1,8 @@
 //! The `bench` command.
 
 use clap::Args;
-use layerdiff::{Bench, Error, Precision, WeightFormat};
+use layerdiff::suite::WeightFormat;
+use layerdiff::{Bench, Error, Precision};
 use serde_json::json;
 
 use crate::answer::Answer;

@@ -1,11 +1,13 @@
 //! The `bisect` commands.
 
 use clap::{Args, Subcommand};
+use layerdiff::draft::{Drafter, Eagle3, EagleDrafter, ModelDrafter, PromptLookup};
+use layerdiff::kernels::check_kernels_run;
 use layerdiff::{
-    Bisect, BisectReport, Candidate, Drafter, Eagle3, EagleDrafter, Engine, Error, GraphEngine, Lifecycle,
-    Model, ModelDrafter, ModelError, Precision, PromptLookup, Speculation, StepWidths, Tokenizer, Tokens,
-    Widths, check_kernels_run, select,
+    Bisect, BisectReport, Candidate, Engine, Error, GraphEngine, Lifecycle, Model, ModelError, Precision,
+    Speculation, StepWidths, Tokens, Widths, select,
 };
+use layerdiff_model::Tokenizer;
 
 use crate::answer::Answer;
 use crate::options::{Child, Chosen, Declared, Ignored, Kernels, Prompt, ReportFiles, open, token_list};

@@ -1,7 +1,8 @@
 //! The `check` command.
 
 use clap::Args;
-use layerdiff::{Check, Error, Mistake, check_kernels_run};
+use layerdiff::kernels::check_kernels_run;
+use layerdiff::{Check, Error, Mistake};
 use serde_json::{Value, json};
 
 use crate::answer::{Answer, with_token_text};

@@ -89,8 +89,11 @@ impl Arguments {
             return Ok(Answer::done(names.join("\n") + "\n", json!({ "trials": names })));
         } else if let Some(folder) = &self.emit {
             let paths = suite.emit(folder)?;
-            let text =
-                format!("wrote {} cases to {}\n", paths.len(), layerdiff::escaped(&folder.to_string_lossy()));
+            let text = format!(
+                "wrote {} cases to {}\n",
+                paths.len(),
+                layerdiff_report::wording::escaped(&folder.to_string_lossy())
+            );
             return Ok(Answer::done(
                 text,
                 json!({ "cases": Vec::from_iter(paths.iter().map(|path| path.to_string_lossy())) }),

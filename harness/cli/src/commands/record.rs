@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use layerdiff::{Error, escaped, select};
+use layerdiff::{Error, select};
+use layerdiff_report::wording::escaped;
 use serde_json::json;
 
 use crate::answer::Answer;

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use layerdiff::{Error, Overview, TapLayout, TapView};
+use layerdiff::Error;
+use layerdiff::show::{Overview, TapLayout, TapView};
 use serde_json::json;
 
 use crate::answer::Answer;

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use layerdiff::{Error, Weights, escaped, export_weights, select};
+use layerdiff::{Error, Weights, export_weights, select};
+use layerdiff_report::wording::escaped;
 use serde_json::json;
 
 use crate::answer::Answer;

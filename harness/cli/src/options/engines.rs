@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use clap::Args;
-use layerdiff::{AnyBackend, Candidate, ChildEngine, Error, KernelFile};
+use layerdiff::kernels::KernelFile;
+use layerdiff::{AnyBackend, Candidate, ChildEngine, Error};
 
 #[derive(Args)]
 pub struct Child {

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use clap::Args;
-use layerdiff::{Error, Import, NameMap, StepWidths, Tokens, Trace};
+use layerdiff::{Error, Import, StepWidths, Tokens, Trace};
+use layerdiff_trace::NameMap;
 
 use super::token_list;
 

@@ -1,7 +1,8 @@
 //! The option `--kernel`, and the backends that run its files.
 
 use clap::Args;
-use layerdiff::{Candidate, Error, KernelFile, choose_backends, read_kernel};
+use layerdiff::kernels::{KernelFile, choose_backends, read_kernel};
+use layerdiff::{Candidate, Error};
 
 #[derive(Args)]
 pub struct Kernels {

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use layerdiff::{Error, ModelError, Tokenizer, Tokens};
+use layerdiff::{Error, ModelError, Tokens};
+use layerdiff_model::Tokenizer;
 
 /// Room for the most tokens that a run can have, as text or as ids.
 const MAX_BYTES: u64 = 16 << 20;
@@ -56,7 +57,7 @@ fn read(path: &Path) -> io::Result<String> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err(io::Error::other(format!("it is larger than {} MiB", MAX_BYTES >> 20)));
     }
-    layerdiff::refuse_lfs_pointer(&bytes)?;
+    layerdiff_model::refuse_lfs_pointer(&bytes)?;
     let text =
         String::from_utf8(bytes).map_err(|_| io::Error::other("it is not UTF-8 text; save it as that"))?;
     let text = text.strip_prefix('\u{FEFF}').unwrap_or(&text);

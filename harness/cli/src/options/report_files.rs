@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use layerdiff::{Error, Summary, WholeFile};
+use layerdiff::{Error, Summary};
+use layerdiff_trace::WholeFile;
 
 use crate::answer::Answer;
 

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use layerdiff::{CASES_FOLDER, Candidate, Report};
+use layerdiff::suite::CASES_FOLDER;
+use layerdiff::{Candidate, Report};
 
 #[derive(Args)]
 pub struct Saving {

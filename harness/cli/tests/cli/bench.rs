@@ -19,7 +19,10 @@ fn formats_are_timed_on_a_matrix_of_whole_blocks() {
     };
     let named = speeds(&["--formats", "f16,q4_k"]);
     assert_eq!((named[0]["weights"].as_u64(), named[1]["weights"].as_u64()), (Some(40 * 40), Some(40 * 256)));
-    assert_eq!(speeds(&["--formats"]).as_array().unwrap().len(), layerdiff::WeightFormat::all().count());
+    assert_eq!(
+        speeds(&["--formats"]).as_array().unwrap().len(),
+        layerdiff::suite::WeightFormat::all().count()
+    );
 }
 
 #[test]

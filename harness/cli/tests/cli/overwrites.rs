@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use layerdiff::{Check, Cpu, Model, WholeFile, export_weights};
+use layerdiff::{Check, Cpu, Model, export_weights};
+use layerdiff_trace::WholeFile;
 use tempfile::TempDir;
 
 use crate::program::{command, fixture};

@@ -1,8 +1,8 @@
 //! What every bisection does with a case: compare it with its reference, list it, and report its fault.
 
-use layerdiff_core::{Allow, Precision};
+use layerdiff_core::Allow;
 use layerdiff_report::wording::figure;
-use layerdiff_report::{BisectStage, Cause, Evidence, Fault, Gap, op_by_name};
+use layerdiff_report::{BisectStage, Cause, Evidence, Fault, Gap, Token, op_by_name};
 use layerdiff_trace::compare::{Caveat, Differences, DivergenceKind, Doubt, NoiseFloor, TapToken};
 use layerdiff_trace::logits::{LOGITS, are_constant, top_tokens};
 use ndarray::aview1;
@@ -11,7 +11,7 @@ use super::case_diff::CaseDiff;
 use super::{Agreement, Bisect, BisectCase, BisectInput, BisectReport, BisectRun, Symptom};
 use crate::draft::common_start;
 use crate::engine::{Outcome, Session};
-use crate::{EngineError, Error, Token};
+use crate::{EngineError, Error};
 
 /// The tokens that the judge may replay for one engine.
 const JUDGE_BUDGET: usize = 4096;
@@ -44,10 +44,6 @@ impl<'a> Checker<'a> {
         let allow = Allow::from_iter(bisect.allow.iter().chain(session.info.allow.iter()));
         let mut evidence = Evidence { allow, ..Evidence::new(&session.info.name) };
         evidence.coverage.gpu = session.engine.is_gpu();
-        if !session.info.filled_in.is_empty() {
-            let ops = session.info.filled_in.join(", ");
-            evidence.out_of_scope.push(format!("{ops}: no kernel, so run by the reference"));
-        }
         let wants_model =
             bisect.model.is_none() && NoiseFloor { precision: session.precision, allow }.is_coarse();
         Self {
@@ -156,6 +152,16 @@ impl<'a> Checker<'a> {
         }
     }
 
+    /// Notes what an engine has shown only by running: the type that it computes in, and the ops that it declines.
+    pub fn note_engine(&mut self, session: &Session) {
+        self.evidence.precision = Some(session.precision);
+        self.evidence.coverage.precisions.insert(session.precision);
+        let ops = session.engine.describe().filled_in.join(", ");
+        if !ops.is_empty() {
+            self.evidence.out_of_scope.insert(0, format!("{ops}: no kernel, so run by the reference"));
+        }
+    }
+
     /// Says, once, that the engine or the prompt gives no way to check something.
     pub fn skip(&mut self, what: impl Into<String>) {
         let what = what.into();
@@ -236,18 +242,12 @@ impl<'a> Checker<'a> {
     }
 
     /// The report, even if the work stopped, unless it stopped before any case.
-    pub fn finish(
-        mut self,
-        check: &'static str,
-        precision: Precision,
-        work: Result<(), Error>,
-    ) -> Result<BisectReport, Error> {
+    pub fn finish(mut self, check: &'static str, work: Result<(), Error>) -> Result<BisectReport, Error> {
         match work {
             Err(error) if self.cases.is_empty() => return Err(error),
             work => self.evidence.error = work.err().map(|error| error.to_string()),
         }
-        self.evidence.precision = Some(precision);
-        self.evidence.coverage.precisions.insert(precision);
+        let precision = self.evidence.precision.unwrap_or_default();
         self.evidence.faults.iter_mut().for_each(|fault| fault.precision = precision);
         if let Some(limit) = self.highest_limit.filter(|_| self.evidence.proven().next().is_none()) {
             let remedy = if self.wants_model { "giving MODEL sharpens that" } else { "`check` is sharper" };

@@ -20,7 +20,8 @@ impl Bisect<'_> {
         check_tokens(tokens, &session.info)?;
         let mut checker = Checker::new(self, &session, 0, 2);
         let work = checker.history(&mut session, moves);
-        checker.finish("history", session.precision, work.map_err(Error::from))
+        checker.note_engine(&session);
+        checker.finish("history", work.map_err(Error::from))
     }
 }
 

@@ -1,9 +1,9 @@
 //! What a bisection adds to a report: its cases.
 
-use layerdiff_report::Symptom;
+use layerdiff_report::{Symptom, Token};
 use serde::Serialize;
 
-use crate::{Report, Token};
+use crate::Report;
 
 /// What a bisection found. It counts the taps that were compared in each case.
 pub type BisectReport = Report<BisectRun>;

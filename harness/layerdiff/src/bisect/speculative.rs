@@ -10,9 +10,9 @@ use super::checker::{Checker, EngineResult};
 use super::explain::{Explainer, Round};
 use super::moves::prefill;
 use super::{Agreement, Bisect, BisectReport, check_size};
-use crate::draft::common_start;
+use crate::draft::{Drafter, PromptLookup, common_start};
 use crate::engine::{Outcome, Session, StepPath, first_non_finite, offered};
-use crate::{Drafter, Engine, EngineError, Error, PromptLookup};
+use crate::{Engine, EngineError, Error};
 
 const PROMPT_TOKENS: usize = 17;
 /// The default prompt ends this far before the window's edge, so that rollbacks fall on both sides of it.
@@ -73,7 +73,8 @@ impl Bisect<'_> {
         let (plain, explained) = Default::default();
         let mut sweep = SpeculationSweep { checker, session, prompt, drafts, end, plain, explained };
         let work = sweep.run(&mut options.drafters);
-        sweep.checker.finish("speculative", sweep.session.precision, work)
+        sweep.checker.note_engine(&sweep.session);
+        sweep.checker.finish("speculative", work)
     }
 }
 

@@ -4,9 +4,10 @@ use std::fmt::{self, Formatter};
 
 use layerdiff_report::summary::{ErrorRow, ErrorTable, Section};
 use layerdiff_report::wording::{count, titled};
+use layerdiff_report::{Details, Token};
 
 use super::{Agreement, BisectCase, BisectInput, BisectRun, text};
-use crate::{Details, Run, Token};
+use crate::Run;
 
 impl fmt::Display for BisectInput {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {

@@ -66,7 +66,8 @@ impl Bisect<'_> {
         let mut sweep =
             WidthSweep { checker, session, context, start, plain: Outcome::default(), rolls_back: false };
         let work = sweep.run(&prompt, &options);
-        sweep.checker.finish("width", sweep.session.precision, work.map_err(Error::from))
+        sweep.checker.note_engine(&sweep.session);
+        sweep.checker.finish("width", work.map_err(Error::from))
     }
 }
 

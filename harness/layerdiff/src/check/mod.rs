@@ -8,7 +8,7 @@ use std::path::Path;
 use layerdiff_core::{Backend, Precision, Rounding, Schedule};
 use layerdiff_judge::{Judge, Observation, Settings};
 use layerdiff_model::Model;
-use layerdiff_report::{Evidence, Gap, Ignore};
+use layerdiff_report::{Evidence, Gap, Ignore, ModelInput, ModelRun};
 use layerdiff_trace::{Metadata, Recorded, TraceWriter};
 use ndarray::ArcArray2;
 
@@ -18,7 +18,7 @@ use crate::executor::{Batch, Executor, Policy, Source};
 use crate::input::{blind_spots, check_vocabulary};
 use crate::judged_run::JudgedRun;
 use crate::progress::SILENT;
-use crate::{Error, Input, ModelInput, ModelRun, Progress, Report, Run};
+use crate::{Error, Input, Progress, Report, Run};
 
 /// A model, an input and a precision to run on backends.
 #[derive(Clone)]

@@ -1,12 +1,13 @@
 //! What a comparison of two traces adds to a report.
 
 use layerdiff_core::Precision;
+use layerdiff_report::Token;
 use layerdiff_trace::compare::{TapDistance, TapPair, TokenPair};
 use layerdiff_trace::logits::{kl_divergence, top_token, top_tokens};
 use ndarray::ArrayView1;
 use serde::Serialize;
 
-use crate::{Report, Token};
+use crate::Report;
 
 /// What a comparison found. It has one run, which is the one in question, and counts the taps compared.
 pub type DiffReport = Report<Comparison>;

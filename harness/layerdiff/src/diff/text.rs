@@ -3,11 +3,12 @@
 use std::fmt::{self, Formatter};
 
 use layerdiff_model::layer_of;
+use layerdiff_report::Details;
 use layerdiff_report::summary::{ErrorMap, ErrorRow, ErrorTable, Section, TopTokens};
 use layerdiff_report::wording::{count, figure, grouped, line, top_list, write_table};
 
 use super::{Comparison, DiffInput, LogitsAgreement, TapDistance};
-use crate::{Details, Run};
+use crate::Run;
 
 impl fmt::Display for DiffInput {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {

@@ -7,6 +7,8 @@ mod model;
 use layerdiff_trace::logits::{LOGITS, top_token};
 use ndarray::{ArrayView2, aview1};
 
+pub use layerdiff_model::Eagle3;
+
 pub use self::eagle::EagleDrafter;
 pub use self::lookup::PromptLookup;
 pub use self::model::ModelDrafter;

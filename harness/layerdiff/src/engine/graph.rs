@@ -30,12 +30,15 @@ impl<'a, B: Backend> GraphEngine<'a, B> {
     /// Loads `model`, for activations of `precision`.
     pub fn new(model: &'a Model, backend: B, precision: Precision) -> Result<Self, EngineError> {
         let mut executor = Executor::new(model.graph(), backend, precision, Policy::Keep, FIRST_CAPACITY);
-        if executor.load().map_err(failed)? == 0 {
-            return Err(EngineError::Failed(
-                "the backend has a kernel for none of this model's ops".to_owned(),
-            ));
-        }
-        Ok(Self { executor, position: 0 })
+        executor.load().map_err(failed)?;
+        let engine = Self { executor, position: 0 };
+        engine.check_runs_anything().map(|()| engine)
+    }
+
+    /// An engine in which the reference runs every op would pass any check.
+    fn check_runs_anything(&self) -> Result<(), EngineError> {
+        let idle = || EngineError::Failed("the backend has a kernel for none of this model's ops".to_owned());
+        self.executor.has_own_kernel().then_some(()).ok_or_else(idle)
     }
 }
 
@@ -66,6 +69,7 @@ impl<B: Backend> Engine for GraphEngine<'_, B> {
             Ok(())
         });
         result.map_err(failed)?;
+        self.check_runs_anything()?;
         self.position += width;
         Ok(taps)
     }
@@ -88,7 +92,7 @@ impl<B: Backend> Engine for GraphEngine<'_, B> {
 
     fn action(&mut self, name: &str) -> Result<(), EngineError> {
         match name {
-            LOAD => self.executor.load().map(drop).map_err(failed),
+            LOAD => self.executor.load().map_err(failed),
             WARM_UP => {
                 let tokens = &[0; WARM_UP_TOKENS];
                 self.step(&StepRequest { tokens, start: self.position, path: StepPath::Prefill, taps: 0 })?;

@@ -92,14 +92,19 @@ impl<'a, B: Backend> Executor<'a, B> {
         self.filled_in.iter().copied().collect()
     }
 
-    /// Drops every kernel and prepares all of them again. Gives the number that are the backend's own.
-    pub fn load(&mut self) -> Result<usize, Error> {
+    /// Drops every kernel and prepares all of them again.
+    pub fn load(&mut self) -> Result<(), Error> {
         self.kernels.clear();
         for id in 0..self.graph.nodes.len() {
             let kernel = self.prepare(id).map_err(|cause| self.error(id, cause))?;
             self.kernels.insert(id, kernel);
         }
-        Ok(self.kernels.values().filter(|kernel| matches!(kernel, Kernel::Backend(..))).count())
+        Ok(())
+    }
+
+    /// Whether any of the kernels that are kept is the backend's own.
+    pub fn has_own_kernel(&self) -> bool {
+        self.kernels.values().any(|kernel| matches!(kernel, Kernel::Backend(..)))
     }
 
     /// Lets the backend take runs of ops in `block` as fused kernels, for the next time that the block runs.

@@ -4,13 +4,14 @@ use std::fmt::{self, Formatter};
 
 use layerdiff_cpu::parallel;
 use layerdiff_model::graph_order;
+use layerdiff_report::Token;
 use layerdiff_report::wording::{Align, COLUMNS, count, escaped, line, list, table, titled, top_list};
 use layerdiff_trace::Trace;
 use layerdiff_trace::logits::{LOGITS, top_tokens};
 use serde::Serialize;
 
 use super::{Statistics, check_step, positions, tensors};
-use crate::{Error, Token};
+use crate::Error;
 
 /// Steps, and ids in a step, that the text spells out.
 const SHOWN: usize = 16;

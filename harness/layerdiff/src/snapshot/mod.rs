@@ -8,11 +8,12 @@ use std::path::{Path, PathBuf};
 use insta::{Comparator, Snapshot};
 use layerdiff_core::{Backend, Precision, Schedule};
 use layerdiff_model::Model;
+use layerdiff_report::{ModelInput, ModelRun};
 
 use self::table::{is_close, render, tokens_in};
 use crate::executor::{Batch, Source};
 use crate::judged_run::cover_nodes;
-use crate::{Check, Error, Fault, Injection, Input, ModelInput, ModelRun, Report};
+use crate::{Check, Error, Fault, Injection, Input, Report};
 
 /// A prefill past a short window and past a kernel's first tile of up to 128 keys, two single tokens, and a short step.
 const STEPS: &str = "131,1,1,3";

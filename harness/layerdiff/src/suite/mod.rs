@@ -33,6 +33,8 @@ use spec::CaseSpec;
 use trial::Trial;
 pub use weights::WeightRange;
 
+pub use crate::weight_format::WeightFormat;
+
 use crate::case::TestOptions;
 use crate::{Case, Error, OpsError};
 

@@ -5,11 +5,11 @@ use std::fmt::{self, Formatter};
 use layerdiff_core::Backend;
 use layerdiff_report::summary::Section;
 use layerdiff_report::wording::{count, grouped, list, titled};
-use layerdiff_report::{Evidence, Gap, Ignore};
+use layerdiff_report::{Details, Evidence, Gap, Ignore};
 use serde::Serialize;
 
 use crate::case::CaseResult;
-use crate::{AnyBackend, Candidate, Details, Error, Fault, Report, Run, Verdict};
+use crate::{AnyBackend, Candidate, Error, Fault, Report, Run, Verdict};
 
 /// What a [`Suite`](crate::Suite) found.
 pub type SuiteReport = Report<SuiteRun>;

@@ -9,7 +9,8 @@ use layerdiff_core::{Op, Precision, Stage, Weight};
 use super::fill::{Fill, ORDINARY};
 use super::seed::Seed;
 use super::weights::{RandomMatrix, WeightRange};
-use crate::{Case, WeightFormat};
+use crate::Case;
+use crate::weight_format::WeightFormat;
 
 /// The widths of a step at which engines switch kernels.
 pub(super) const STEP_WIDTHS: [usize; 13] = [1, 2, 4, 5, 8, 9, 16, 31, 32, 33, 63, 64, 65];

@@ -9,7 +9,7 @@ use layerdiff_core::{Allow, Precision, Rounding};
 use layerdiff_cpu::parallel;
 use layerdiff_judge::{Judge, Observation, Observer, Settings};
 use layerdiff_model::{Model, split_layer};
-use layerdiff_report::{Evidence, Fault, Ignore};
+use layerdiff_report::{Evidence, Fault, Ignore, ModelInput, ModelRun};
 use layerdiff_trace::{Trace, TraceError};
 
 use self::other_model::{Likeness, is_past_last_layer, weights_evidence};
@@ -17,7 +17,7 @@ use crate::executor::{Batch, Executor};
 use crate::input::{blind_spots, check_vocabulary};
 use crate::judged_run::JudgedRun;
 use crate::progress::SILENT;
-use crate::{Error, Layers, ModelInput, ModelRun, Progress, Report};
+use crate::{Error, Layers, Progress, Report};
 
 /// Holds traces against a [`Model`], or against the [`Modules`](crate::Modules) of a family that has no graph.
 ///

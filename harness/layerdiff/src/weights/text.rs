@@ -2,11 +2,12 @@
 
 use std::fmt::{self, Formatter};
 
+use layerdiff_report::Details;
 use layerdiff_report::summary::Section;
 use layerdiff_report::wording::{count, figure};
 
 use super::{WeightsInput, WeightsRun};
-use crate::{Details, Run};
+use crate::Run;
 
 impl fmt::Display for WeightsInput {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {

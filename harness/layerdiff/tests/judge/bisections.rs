@@ -1,8 +1,9 @@
 //! Each planted fault of an engine is found and named.
 
+use layerdiff::bisect::Agreement;
+use layerdiff::report::Symptom;
 use layerdiff::{
-    Agreement, Bisect, BisectReport, Fault, Lifecycle, Model, Move, Precision, Speculation, StepPath,
-    Symptom, Verdict, Widths,
+    Bisect, BisectReport, Fault, Lifecycle, Model, Move, Precision, Speculation, StepPath, Verdict, Widths,
 };
 
 use crate::faulty_engine::{Plant, Planted};

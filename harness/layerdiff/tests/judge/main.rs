@@ -3,6 +3,7 @@
 mod bisections;
 mod caches;
 mod causes;
+mod declined;
 mod edited;
 mod evidence;
 mod families;

@@ -3,8 +3,9 @@
 use layerdiff::ndarray::ArcArray2;
 use layerdiff::{
     Backend, BackendError, Call, Case, Check, Cpu, Description, Fault, Fused, Input, Model, Op, OpRun,
-    Precision, Schedule, Stage, Suite, Verdict, assert_case, run_op,
+    Precision, Schedule, Suite, Verdict, assert_case, run_op,
 };
+use layerdiff_core::Stage;
 
 use crate::planted::{Bug, planted};
 

@@ -49,7 +49,7 @@ impl Bisect<'_> {
         let mut set_up = SetUpSweep { checker, prompt, steps, changing, reference: None, needed: Vec::new() };
         let mut broken = None;
         let probed = set_up.probe_each(&mut session, &mut broken).map_err(Error::from);
-        let precision = session.precision;
+        set_up.checker.note_engine(&session);
         // Two copies of a model may not fit the device.
         drop(engine);
         // A broken engine may well crash in a later step, and the earlier fault is still the answer.
@@ -58,7 +58,7 @@ impl Bisect<'_> {
         } else {
             probed
         };
-        set_up.checker.finish("lifecycle", precision, work)
+        set_up.checker.finish("lifecycle", work)
     }
 }
 

@@ -2,9 +2,11 @@
 
 use layerdiff_core::Op;
 
+use crate::Case;
+use crate::suite::WeightRange;
 use crate::suite::fill::{Fill, LARGE, ORDINARY};
 use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, Size, case};
-use crate::{Case, WeightFormat, WeightRange};
+use crate::weight_format::WeightFormat;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct EmbedShape {

@@ -4,9 +4,11 @@ use layerdiff_core::Op;
 use ndarray::ArcArray2;
 
 use super::matmul;
+use crate::Case;
+use crate::suite::WeightRange;
 use crate::suite::fill::{Fill, LARGE};
 use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, Size, case};
-use crate::{Case, WeightFormat, WeightRange};
+use crate::weight_format::WeightFormat;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ExpertMatmulShape {

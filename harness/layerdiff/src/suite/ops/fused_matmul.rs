@@ -5,9 +5,9 @@ use layerdiff_core::{Fused, Ggml, Precision};
 use super::elementwise::GATES;
 use super::matmul::MatmulShape;
 use super::rms_norm::{RmsNormShape, rms_norm};
-use crate::WeightFormat;
 use crate::suite::fill::{Fill, ORDINARY};
 use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, Size, case};
+use crate::weight_format::WeightFormat;
 
 /// The formats that fused kernels are most often written for. Each is a variant.
 const FORMATS: [WeightFormat; 7] = [

@@ -2,9 +2,10 @@
 
 use layerdiff_core::{Ggml, Matmul, Op, Precision};
 
+use crate::suite::WeightRange;
 use crate::suite::fill::{Fill, INTEGERS, LARGE, ORDINARY, OUTLIERS, POSITIVE, SMALL};
 use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, STEP_WIDTHS, Size, case};
-use crate::{WeightFormat, WeightRange};
+use crate::weight_format::WeightFormat;
 
 /// A single 1 in each row, counted from the row's end, so that each result is a single weight.
 static ONE_HOT: Fill = Fill(|at| f32::from(at.width - 1 - at.row * 5 % at.width == at.column));

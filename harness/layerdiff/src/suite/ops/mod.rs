@@ -23,7 +23,7 @@ use layerdiff_core::Activation::{Gelu, GeluTanh, Sigmoid, Silu};
 use router::{RouterOp, RouterShape};
 
 use super::spec::{CaseShape, CloneShape};
-use crate::WeightFormat;
+use crate::weight_format::WeightFormat;
 
 /// A shape for each trial, in the order in which the trials run.
 pub(super) fn all() -> Vec<Box<dyn CaseShape>> {

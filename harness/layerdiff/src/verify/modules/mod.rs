@@ -13,7 +13,7 @@ mod siblings;
 use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_model::{Module, Modules, graph_order};
-use layerdiff_report::{Evidence, Gap};
+use layerdiff_report::{Evidence, Gap, ModelInput, ModelRun};
 use layerdiff_trace::Trace;
 use layerdiff_trace::precision::precision_of;
 
@@ -21,7 +21,7 @@ use self::form::ConfigHints;
 use self::recorded::{ModuleKind, RecordedModule};
 use self::siblings::ModuleOutcome;
 use super::{doubt_if_unmodelled, evidence_of, leftovers};
-use crate::{Error, ModelInput, ModelRun, Report, Verify};
+use crate::{Error, Report, Verify};
 
 const NO_GRAPH: &str = "this model's family has no graph, so only its linear, norm and embedding modules can be \
                         judged; compare the rest with a trusted run through `diff`";
