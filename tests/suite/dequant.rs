@@ -3,10 +3,11 @@
 use std::cell::RefCell;
 
 use layerdiff::ndarray::ArcArray2;
+use layerdiff::reference::dequantize;
 use layerdiff::suite::{WeightFormat, WeightRange};
 use layerdiff::{
     Affine, AnyBackend, Backend, Candidate, Encoding, Op, OpRun, Precision, TrialResult, Trials, Weight,
-    dequantize, run_op,
+    run_op,
 };
 use layerdiff_model::TensorFile;
 use proptest::prelude::{Strategy, any};
@@ -26,7 +27,7 @@ pub fn add(trials: &mut Trials, backends: &[Candidate]) {
                 let formula = terms.iter().map(|term| term.code.mul_add(term.scale, term.bias));
                 let got = decode(backend, weight)?;
                 agree(backend, weight, &got, formula, "the formula")?;
-                agree(backend, weight, &got, dequantize(weight), "the cpu decoder")
+                agree(backend, weight, &got, dequantize(weight), "the reference")
             })
         })
     });

@@ -3,8 +3,9 @@
 //! A value of these formats takes one rounding at most, so every backend must give the same one.
 
 use layerdiff::ndarray::{ArcArray2, Array2, ArrayRef2, Axis, s};
+use layerdiff::reference::dequantize;
 use layerdiff::suite::WeightFormat;
-use layerdiff::{AnyBackend, Backend, Candidate, Precision, TrialResult, Trials, Weight, dequantize};
+use layerdiff::{AnyBackend, Backend, Candidate, Precision, TrialResult, Trials, Weight};
 use layerdiff_core::{Encoding, Fp8, Ggml, Microscaled};
 use layerdiff_model::{StoredTensor, TensorFile};
 

@@ -9,7 +9,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use layerdiff_core::{Activation, Attention, Factors, LayerNorm, Matmul, Op, RmsNorm, Rope, Weight};
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, aview1, s};
 
-use crate::parallel;
+use crate::{parallel, simd};
 pub use decode::dequantize;
 pub use experts::{
     Assignment, assignments, every_expert, expert_matmul, router_weights, top_k, weighted_sum,
@@ -102,7 +102,9 @@ pub fn by_weight_blocks(
 ) -> Array2<f64> {
     let mut y = Array2::zeros((tokens, weight.rows()));
     let blocks = y.axis_chunks_iter_mut(Axis(1), BLOCK_ROWS).zip(weight.blocks(BLOCK_ROWS));
-    parallel::for_each(blocks, |(mut y, block)| y.assign(&columns(decode(&block).mapv(f64::from))));
+    parallel::for_each(blocks, |(mut y, block)| {
+        y.assign(&columns(simd::map([&decode(&block)], |[w]| f64::from(w))))
+    });
     y
 }
 

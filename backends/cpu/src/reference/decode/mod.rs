@@ -75,33 +75,40 @@ fn fp8(packed: &Fp8, row: usize, out: &mut [f32]) {
     }
 }
 
+/// As [`fill`], in runs of a fixed length. The compiler then sees which terms a run's values share.
+fn fill_block(out: &mut [f32], value: impl Fn(usize) -> f32) {
+    for (run, out) in out.as_chunks_mut::<16>().0.iter_mut().enumerate() {
+        fill(out, |i| value(16 * run + i));
+    }
+}
+
 fn ggml_block(format: Ggml, block: &[u8], out: &mut [f32]) {
     let codebook = format.codebook();
     match format {
-        Ggml::Q4_0 => fill(out, ggml::q4_0(block)),
-        Ggml::Q4_1 => fill(out, ggml::q4_1(block)),
-        Ggml::Q5_0 => fill(out, ggml::q5_0(block)),
-        Ggml::Q5_1 => fill(out, ggml::q5_1(block)),
-        Ggml::Q8_0 => fill(out, ggml::q8_0(block)),
-        Ggml::Q2_K => fill(out, ggml::q2_k(block)),
-        Ggml::Q3_K => fill(out, ggml::q3_k(block)),
-        Ggml::Q4_K => fill(out, ggml::q4_k(block)),
-        Ggml::Q5_K => fill(out, ggml::q5_k(block)),
-        Ggml::Q6_K => fill(out, ggml::q6_k(block)),
-        Ggml::TQ1_0 => fill(out, ggml::tq1_0(block)),
-        Ggml::TQ2_0 => fill(out, ggml::tq2_0(block)),
-        Ggml::Q1_0 => fill(out, ggml::q1_0(block)),
-        Ggml::Q2_0 => fill(out, ggml::q2_0(block)),
-        Ggml::MXFP4 => fill(out, ggml::mxfp4(block)),
-        Ggml::NVFP4 => fill(out, ggml::nvfp4(block)),
-        Ggml::IQ1_S => fill(out, iq::iq1_s(block, codebook)),
-        Ggml::IQ1_M => fill(out, iq::iq1_m(block, codebook)),
-        Ggml::IQ2_XXS => fill(out, iq::iq2_xxs(block, codebook)),
-        Ggml::IQ2_XS => fill(out, iq::iq2_xs(block, codebook)),
-        Ggml::IQ2_S => fill(out, iq::iq2_s(block, codebook)),
-        Ggml::IQ3_XXS => fill(out, iq::iq3_xxs(block, codebook)),
-        Ggml::IQ3_S => fill(out, iq::iq3_s(block, codebook)),
-        Ggml::IQ4_NL => fill(out, iq::iq4_nl(block, codebook)),
-        Ggml::IQ4_XS => fill(out, iq::iq4_xs(block, codebook)),
+        Ggml::Q4_0 => fill_block(out, ggml::q4_0(block)),
+        Ggml::Q4_1 => fill_block(out, ggml::q4_1(block)),
+        Ggml::Q5_0 => fill_block(out, ggml::q5_0(block)),
+        Ggml::Q5_1 => fill_block(out, ggml::q5_1(block)),
+        Ggml::Q8_0 => fill_block(out, ggml::q8_0(block)),
+        Ggml::Q2_K => fill_block(out, ggml::q2_k(block)),
+        Ggml::Q3_K => fill_block(out, ggml::q3_k(block)),
+        Ggml::Q4_K => fill_block(out, ggml::q4_k(block)),
+        Ggml::Q5_K => fill_block(out, ggml::q5_k(block)),
+        Ggml::Q6_K => fill_block(out, ggml::q6_k(block)),
+        Ggml::TQ1_0 => fill_block(out, ggml::tq1_0(block)),
+        Ggml::TQ2_0 => fill_block(out, ggml::tq2_0(block)),
+        Ggml::Q1_0 => fill_block(out, ggml::q1_0(block)),
+        Ggml::Q2_0 => fill_block(out, ggml::q2_0(block)),
+        Ggml::MXFP4 => fill_block(out, ggml::mxfp4(block)),
+        Ggml::NVFP4 => fill_block(out, ggml::nvfp4(block)),
+        Ggml::IQ1_S => fill_block(out, iq::iq1_s(block, codebook)),
+        Ggml::IQ1_M => fill_block(out, iq::iq1_m(block, codebook)),
+        Ggml::IQ2_XXS => fill_block(out, iq::iq2_xxs(block, codebook)),
+        Ggml::IQ2_XS => fill_block(out, iq::iq2_xs(block, codebook)),
+        Ggml::IQ2_S => fill_block(out, iq::iq2_s(block, codebook)),
+        Ggml::IQ3_XXS => fill_block(out, iq::iq3_xxs(block, codebook)),
+        Ggml::IQ3_S => fill_block(out, iq::iq3_s(block, codebook)),
+        Ggml::IQ4_NL => fill_block(out, iq::iq4_nl(block, codebook)),
+        Ggml::IQ4_XS => fill_block(out, iq::iq4_xs(block, codebook)),
     }
 }
