@@ -110,7 +110,8 @@ impl Rounding {
 
 /// A name that is not a [`Rounding`]'s.
 #[derive(Debug, thiserror::Error)]
-#[error("{0:?} is not a rounding that can be declared; use {names}", names = Rounding::ALL.map(Rounding::name).join(", "))]
+// Joining an array of a known length here takes LLVM most of a minute in one codegen unit.
+#[error("{0:?} is not a rounding that can be declared; use {names}", names = Allow::from_iter(Rounding::ALL).names().join(", "))]
 pub struct UnknownRounding(String);
 
 impl FromStr for Rounding {
