@@ -114,9 +114,11 @@ fn round_floats([x, spread, ambiguity]: BlockViews, bits: i32, tiny: f64, toward
     Zip::from(x).and(spread).and(ambiguity).for_each(|x, spread, ambiguity| {
         let step = Precision::F32.half_ulp(x.abs().max(tiny)) * step_of_f32;
         let steps = *x / step;
-        *x = step * if toward_zero { steps.trunc() } else { steps.round_ties_even() };
+        // Adding 2⁵² rounds as `round_ties_even` does, which on plain x86-64 is a slow call.
+        let nearest = (steps.abs() + f64::EPSILON.recip() - f64::EPSILON.recip()).copysign(steps);
+        *x = step * if toward_zero { steps.trunc() } else { nearest };
         *spread = (if toward_zero { step } else { step / 2.0 }).powi(2);
-        *ambiguity = if steps.fract().abs() == 0.5 && !toward_zero { step * step } else { 0.0 };
+        *ambiguity = if (steps - nearest).abs() == 0.5 && !toward_zero { step * step } else { 0.0 };
     });
 }
 
