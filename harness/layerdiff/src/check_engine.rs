@@ -61,7 +61,7 @@ pub(crate) fn judge_recording(
 ) -> Result<Report, Error> {
     let trace = recording.finish()?;
     let verify = allow.iter().chain(session.info.allow.iter()).fold(verify, Verify::allow);
-    let (mut evidence, mut figures) = verify.examine(&trace, session.precision)?;
+    let (mut evidence, mut figures) = verify.gather_evidence(&trace, session.precision)?;
     (evidence.engine, evidence.error) = (session.info.name.clone(), error);
     evidence.coverage.gpu = session.engine.is_gpu();
     figures.filled_in = session.engine.describe().filled_in;
@@ -69,5 +69,5 @@ pub(crate) fn judge_recording(
         .coverage
         .ops
         .retain(|op| figures.filled_in.iter().all(|kind| op.split("::").next() != Some(kind)));
-    Ok(verify.report(&trace, (evidence, figures)))
+    Ok(verify.conclude(&trace, evidence, figures))
 }

@@ -1,16 +1,31 @@
 //! Accounts for every tensor of a trace that the judge did not take, so that none passes unseen.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use layerdiff_core::Precision;
-use layerdiff_model::graph_order;
+use layerdiff_model::{Graph, NodeId, graph_order, layer_of};
 use layerdiff_report::{Evidence, Gap};
 use layerdiff_trace::{StepTensor, Trace};
+
+/// Why the judge did not take the tap `name`, when it was asked for these `nodes`. A tap of another layer needs no reason.
+pub(super) fn reason(graph: &Graph, nodes: &Range<NodeId>, name: &str) -> Option<&'static str> {
+    let is_asked_for =
+        |layer| graph.blocks.iter().any(|it| it.layer == Some(layer) && nodes.contains(&it.output()));
+    if nodes.len() < graph.nodes.len() && layer_of(name).is_some_and(|layer| !is_asked_for(layer)) {
+        None
+    } else if graph.nodes.iter().any(|node| node.names.iter().any(|own| own == name)) {
+        // The only tensors that the model has and the judge cannot take are those inside a mixture of experts.
+        Some("its columns follow the order of the chosen experts; record each router's topk_ids")
+    } else {
+        Some("this model has no tensor of that name; give it the model's name with --map")
+    }
+}
 
 /// Makes a gap of each recorded activation that is not among the `judged` and is no copy of one that is.
 ///
 /// `reason` says why a tap was not judged, given its canonical name. It gives nothing for one that was not asked about.
-pub(crate) fn account_for(
+pub(super) fn account_for(
     trace: &Trace,
     judged: &[&str],
     reason: impl Fn(&str) -> Option<&'static str>,

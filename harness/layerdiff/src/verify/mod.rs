@@ -1,6 +1,10 @@
 //! Judges every op in another engine's trace.
+//!
+//! [`Verify::run`] takes the judge through the model's graph with the tensors that the trace holds. Three more steps
+//! keep the verdict honest: `retry` tries whether a failure is only a rounding that the engine did not declare,
+//! `other_model` refuses a trace of another checkpoint, and `leftovers` makes a gap of every tensor that was not judged.
 
-pub(crate) mod leftovers;
+mod leftovers;
 mod modules;
 mod other_model;
 mod retry;
@@ -8,11 +12,10 @@ mod retry;
 use layerdiff_core::{Allow, Precision, Rounding};
 use layerdiff_cpu::parallel;
 use layerdiff_judge::{Judge, Observation, Observer, Settings};
-use layerdiff_model::{Model, split_layer};
+use layerdiff_model::Model;
 use layerdiff_report::{Evidence, Fault, Ignore, ModelInput, ModelRun};
 use layerdiff_trace::{Trace, TraceError};
 
-use self::other_model::{Likeness, is_past_last_layer, weights_evidence};
 use crate::executor::{Batch, Executor};
 use crate::input::{blind_spots, check_vocabulary};
 use crate::judged_run::JudgedRun;
@@ -35,13 +38,13 @@ use crate::{Error, Layers, Progress, Report};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Verify<'a, M = Model> {
-    pub(crate) model: &'a M,
+    model: &'a M,
     allow: Allow,
     activations: Option<Precision>,
     pub(crate) ignore: Ignore,
     layers: Layers,
     has_drift: bool,
-    pub(crate) progress: Progress<'a>,
+    progress: Progress<'a>,
 }
 
 impl<'a, M> Verify<'a, M> {
@@ -86,7 +89,7 @@ impl<'a, M> Verify<'a, M> {
     }
 
     /// What to hold `trace` to, apart from the precision `shown` by its values.
-    pub(crate) fn settings(&self, trace: &Trace, shown: Precision) -> Result<Settings, Error> {
+    fn settings(&self, trace: &Trace, shown: Precision) -> Result<Settings, Error> {
         if let Some(stated) = self.activations.filter(|&stated| stated < shown) {
             return Err(Error::CoarserThanStated { trace: trace.path().to_owned(), shown, stated });
         }
@@ -113,90 +116,78 @@ impl Verify<'_> {
 
     /// Judges every op whose output `trace` holds.
     pub fn run(&self, trace: &Trace) -> Result<Report, Error> {
-        Ok(self.report(trace, self.examine(trace, Precision::F32)?))
+        let (evidence, figures) = self.gather_evidence(trace, Precision::F32)?;
+        Ok(self.conclude(trace, evidence, figures))
     }
 
-    /// The report on what [`Verify::examine`] found in `trace`.
-    pub(crate) fn report(&self, trace: &Trace, (evidence, figures): (Evidence, ModelRun)) -> Report {
+    /// Turns the evidence on `trace` into a verdict, and puts that in a report.
+    pub(crate) fn conclude(&self, trace: &Trace, evidence: Evidence, figures: ModelRun) -> Report {
         let (graph, schedule) = (self.model.graph(), trace.schedule());
         let run = evidence.conclude(&self.ignore, figures);
         Report::new(ModelInput::new(self.model.name(), schedule), vec![run], blind_spots(schedule, graph))
     }
 
-    /// What there is to find in `trace`, if no step is held to a finer type than `finest`.
-    pub(crate) fn examine(&self, trace: &Trace, finest: Precision) -> Result<(Evidence, ModelRun), Error> {
+    /// The faults, gaps and figures of `trace`. No step is held to a finer type than `finest`.
+    pub(crate) fn gather_evidence(
+        &self,
+        trace: &Trace,
+        finest: Precision,
+    ) -> Result<(Evidence, ModelRun), Error> {
+        const NORMED: &str = "the last layer's output is that of the final norm, and was judged as that";
         trace.check_replayable()?;
         check_vocabulary(trace.schedule(), self.model.graph())
             .map_err(|error| self.other_model(trace, error.to_string()))?;
-        let (mut evidence, mut figures) = self.judge(trace, finest)?;
+        let (mut evidence, mut figures) = self.judge_trace(trace, finest)?;
         if let Some(renamed) = retry::with_normed_last_layer(self.model.graph(), trace, &evidence.faults) {
-            let again = self.judge(&renamed, finest)?;
-            if again.0.proven().count() < evidence.proven().count() {
-                (evidence, figures) = again;
-                evidence
-                    .warnings
-                    .push("the last layer's output is that of the final norm, and was judged as that".into());
+            let second_try = self.judge_trace(&renamed, finest)?;
+            if second_try.0.proven().count() < evidence.proven().count() {
+                (evidence, figures) = second_try;
+                evidence.warnings.push(NORMED.to_owned());
             }
         }
         doubt_if_unmodelled(trace, &mut evidence);
         Ok((evidence, figures))
     }
 
-    fn judge(&self, trace: &Trace, finest: Precision) -> Result<(Evidence, ModelRun), Error> {
-        let graph = self.model.graph();
-        let chosen = self.layers.nodes(graph)?;
+    /// Judges `trace` under the names that its taps have.
+    fn judge_trace(&self, trace: &Trace, finest: Precision) -> Result<(Evidence, ModelRun), Error> {
+        let (graph, other_model) = (self.model.graph(), |sign| self.other_model(trace, sign));
+        let nodes = self.layers.nodes(graph)?;
         let observer =
-            Observer::new(graph, trace, trace.declared_roundings(self.allow)?)?.only(chosen.clone());
+            Observer::new(graph, trace, trace.declared_roundings(self.allow)?)?.only(nodes.clone());
         let known = observer.known_taps();
-        let mut unknown = trace.taps().filter(|(name, _)| !known.contains(name));
-        if let Some((_, tap)) = unknown.find(|(name, _)| is_past_last_layer(name, graph)) {
-            return Err(self.other_model(trace, format!("it has {tap:?}, and the model has fewer layers")));
-        }
+        let (judged, unknown): (Vec<_>, Vec<_>) = trace.taps().partition(|(name, _)| known.contains(name));
+        other_model::check_layers(graph, &unknown).map_err(other_model)?;
+
         let mut settings = self.settings(trace, observer.precisions().engine())?;
         settings.precision = settings.precision.max(finest);
-        let is_narrowed = observer.has_exact_operands()? == Some(false);
-        let rounded_inputs = Rounding::of_inputs(observer.precisions().engine()).filter(|_| is_narrowed);
+        // An f32 run that was saved in 16 bits no longer has the exact inputs of its ops.
+        let is_saved_rounded = observer.has_exact_operands()? == Some(false);
+        let rounded_inputs = Rounding::of_inputs(observer.precisions().engine()).filter(|_| is_saved_rounded);
         settings.allow = rounded_inputs.into_iter().fold(settings.allow, Allow::with);
 
-        let (mut evidence, mut figures) = self.walk(trace, &observer, settings)?;
+        let (mut evidence, mut figures) = self.judge_graph(trace, &observer, settings)?;
         if let Some((wider, cause)) = retry::hidden_rounding(graph, trace, &observer, settings, &evidence)? {
+            // The first fault is then only a doubt, and any other must also show with that rounding allowed.
             let first = evidence.faults.swap_remove(0);
-            (evidence, figures) = self.walk(trace, &observer, wider)?;
+            (evidence, figures) = self.judge_graph(trace, &observer, wider)?;
             let doubt = Some(cause.text.clone());
             evidence.faults.insert(0, Fault { causes: vec![cause], doubt, reproducer: None, ..first });
         }
-        if is_narrowed {
+        if is_saved_rounded {
             let note = "the trace keeps fewer bits than the engine computed with, so its inputs were taken as rounded";
             evidence.warnings.push(note.to_owned());
         }
-        match weights_evidence(graph, trace, &evidence.faults, &|id| observer.is_judged(id)) {
-            Likeness::Unremarkable => {}
-            Likeness::Doubtful => evidence.warnings.push(
-                "every recorded tensor that a weight matrix gives is wrong in every step; check that the engine ran \
-                 this very checkpoint, with this quantization"
-                    .to_owned(),
-            ),
-            Likeness::Other => {
-                return Err(self.other_model(trace, "every op that reads a weight gives other values".to_owned()));
-            }
-        }
-
-        let is_chosen =
-            |layer| graph.blocks.iter().any(|it| it.layer == Some(layer) && chosen.contains(&it.output()));
-        let reason = |name: &str| match split_layer(name) {
-            Some((_, layer, _)) if chosen.len() < graph.nodes.len() && !is_chosen(layer) => None,
-            _ if graph.nodes.iter().any(|node| node.names.iter().any(|own| own == name)) => {
-                Some("its columns follow the order of the chosen experts; record each router's topk_ids")
-            }
-            _ => Some("this model has no tensor of that name; give it the model's name with --map"),
-        };
-        let judged = Vec::from_iter(trace.taps().map(|(name, _)| name).filter(|name| known.contains(name)));
-        leftovers::account_for(trace, &judged, reason, &mut evidence);
+        let warning =
+            other_model::check_weights(graph, trace, &observer, &evidence.faults).map_err(other_model)?;
+        evidence.warnings.extend(warning);
+        let judged = Vec::from_iter(judged.into_iter().map(|(name, _)| name));
+        leftovers::account_for(trace, &judged, |name| leftovers::reason(graph, &nodes, name), &mut evidence);
         Ok((evidence, figures))
     }
 
     /// Takes the judge through the graph, as far as anything was recorded.
-    fn walk(
+    fn judge_graph(
         &self,
         trace: &Trace,
         observer: &Observer,
@@ -228,14 +219,14 @@ impl Verify<'_> {
 }
 
 /// What is known of the engine that wrote `trace`, before anything is judged.
-pub(crate) fn evidence_of(trace: &Trace, Settings { precision, allow }: Settings) -> Evidence {
+fn evidence_of(trace: &Trace, Settings { precision, allow }: Settings) -> Evidence {
     let mut evidence = Evidence::new(trace.metadata().engine.as_deref().unwrap_or("trace"));
     evidence.coverage.precisions.insert(precision);
     Evidence { precision: Some(precision), allow, ..evidence }
 }
 
 /// Where an engine did something that no replay does, a difference from the replay proves nothing.
-pub(crate) fn doubt_if_unmodelled(trace: &Trace, evidence: &mut Evidence) {
+fn doubt_if_unmodelled(trace: &Trace, evidence: &mut Evidence) {
     let Some(what) = &trace.import_info().unmodelled else { return };
     for fault in &mut evidence.faults {
         (fault.doubt, fault.reproducer) =

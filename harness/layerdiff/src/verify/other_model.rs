@@ -1,33 +1,37 @@
 //! Signs that a trace comes from another checkpoint than the one that it is held against.
 
 use layerdiff_core::{Encoding, Op};
+use layerdiff_judge::Observer;
 use layerdiff_model::{Graph, canonical_path, split_layer};
 use layerdiff_report::CauseKind;
 use layerdiff_trace::Trace;
 
 use crate::{Cause, Fault};
 
-pub(super) fn is_past_last_layer(tap: &str, graph: &Graph) -> bool {
+/// Fails if one of the `unknown` taps, each under its canonical name and its own, is in a layer that the model lacks.
+pub(super) fn check_layers(graph: &Graph, unknown: &[(&str, &str)]) -> Result<(), String> {
     let is_missing = |layer| graph.blocks.iter().all(|block| block.layer != Some(layer));
-    matches!(split_layer(&canonical_path(tap)), Some(("model.layers.", layer, _)) if is_missing(layer))
+    let is_past_end =
+        |name| matches!(split_layer(name), Some(("model.layers.", layer, _)) if is_missing(layer));
+    let found = unknown.iter().find(|(name, _)| is_past_end(name));
+    found.map_or(Ok(()), |(_, tap)| Err(format!("it has {tap:?}, and the model has fewer layers")))
 }
 
-/// What a run's faults say about the weights that the engine had.
-pub(super) enum Likeness {
-    Unremarkable,
-    Doubtful,
-    Other,
-}
-
+/// Fails if the `faults` show that the engine had other weights, and gives a warning if they only suggest it.
+///
 /// A broken kernel spares some op that reads weights, or some step. Another checkpoint of the same shapes spares none.
-pub(super) fn weights_evidence(
+pub(super) fn check_weights(
     graph: &Graph,
     trace: &Trace,
+    observer: &Observer,
     faults: &[Fault],
-    is_recorded: &dyn Fn(usize) -> bool,
-) -> Likeness {
+) -> Result<Option<String>, String> {
+    const WARNING: &str = "every recorded tensor that a weight matrix gives is wrong in every step; check that the \
+                           engine ran this very checkpoint, with this quantization";
+    let tables = Vec::from_iter(graph.nodes.iter().filter(|node| matches!(node.op, Op::Embed(_))));
+    let is_lookup = |fault: &Fault| tables.iter().any(|node| node.op.name() == fault.op);
     // Other weights look like rounding noise in a matmul. A lookup tells the two apart.
-    let is_lookup_unexplained = faults.iter().any(|fault| fault.op == "embed" && fault.causes.is_empty());
+    let is_lookup_unexplained = faults.iter().any(|fault| is_lookup(fault) && fault.causes.is_empty());
     let is_noise = |cause: &Cause| {
         cause.kind == CauseKind::OtherWeights
             || is_lookup_unexplained && matches!(cause.kind, CauseKind::Rounding(_))
@@ -48,8 +52,9 @@ pub(super) fn weights_evidence(
     };
     // Whether there are recorded ops of a kind, and all of them are wrong for no known reason.
     let all_wrong = |is_kind: fn(&Op) -> bool| {
-        let mut ids =
-            (0..graph.nodes.len()).filter(|&id| is_kind(&graph.nodes[id].op) && is_recorded(id)).peekable();
+        let mut ids = (0..graph.nodes.len())
+            .filter(|&id| is_kind(&graph.nodes[id].op) && observer.is_judged(id))
+            .peekable();
         ids.peek().is_some() && ids.all(is_unexplained)
     };
     let lookup_is_wrong =
@@ -63,10 +68,7 @@ pub(super) fn weights_evidence(
         && has_projections
         && (lookup_is_wrong || all_wrong(|op| matches!(op, Op::RmsNorm(_))))
     {
-        Likeness::Other
-    } else if matrices_are_wrong || layers_are_wrong() {
-        Likeness::Doubtful
-    } else {
-        Likeness::Unremarkable
+        return Err("every op that reads a weight gives other values".to_owned());
     }
+    Ok((matrices_are_wrong || layers_are_wrong()).then(|| WARNING.to_owned()))
 }
