@@ -1,6 +1,6 @@
 //! The ndarray backend of layerdiff.
 //!
-//! - [`reference`](mod@reference) is the specification: every op in plain f64, and a plain decoder of every weight format.
+//! - [`reference`](mod@reference) is the specification: every op in plain f64, with core's plain decoder of every weight format.
 //! - [`fast`] holds all tuned code. It may use the reference, and is tested against it.
 //! - [`simd`] and [`parallel`] have vectorised and parallel loops that know nothing of ops or weights.
 //! - [`Cpu`] is the backend, which runs [`fast`].

@@ -1,5 +1,6 @@
-//! Weight matrices as checkpoints store them. Decoding is each backend's own job.
+//! Weight matrices as checkpoints store them. `decode` defines each format, and each backend has decoders of its own.
 
+mod decode;
 mod encoding;
 mod floats;
 mod ggml;
@@ -97,7 +98,8 @@ impl Weight {
             assert!(first + rows <= self.rows, "the matrix has {} rows", self.rows);
             return Self { rows, storage: Storage::Reordered(reordered.skipping(first)), ..self.clone() };
         }
-        let mut encoding = self.encoding().with_rows(|bytes| bytes.slice(self.span(bytes, first, rows)));
+        let mut encoding =
+            self.encoding().with_rows(|bytes| bytes.slice(self.byte_range(bytes, first, rows)));
         if let Encoding::Fp8(fp8) = &mut encoding {
             fp8.scales = fp8.scales.slice(fp8.scales_of(first, rows, self.columns));
             fp8.rows_above = (fp8.rows_above + first) % fp8.tile_rows;
@@ -112,7 +114,7 @@ impl Weight {
     pub fn gather(&self, rows: &[usize]) -> Self {
         assert!(!rows.is_empty(), "a matrix has at least one row");
         let mut encoding = self.clone().encoding().with_rows(|bytes| {
-            rows.iter().map(|&row| &bytes[self.span(bytes, row, 1)]).collect::<Vec<_>>().concat().into()
+            rows.iter().map(|&row| &bytes[self.byte_range(bytes, row, 1)]).collect::<Vec<_>>().concat().into()
         });
         if let Encoding::Fp8(fp8) = &mut encoding {
             fp8.scales = fp8.scales_by_row(rows.iter().copied(), self.columns).into();
@@ -127,7 +129,7 @@ impl Weight {
     }
 
     /// Where `rows` rows from `first` on lie in one part of the encoding.
-    fn span(&self, part: &Bytes, first: usize, rows: usize) -> Range<usize> {
+    fn byte_range(&self, part: &Bytes, first: usize, rows: usize) -> Range<usize> {
         let row = part.len() / self.rows;
         first * row..(first + rows) * row
     }

@@ -5,9 +5,6 @@ use std::sync::{Arc, OnceLock};
 use super::{Encoding, Storage, Weight, WeightError};
 use crate::Precision;
 
-/// Gives every value of a matrix, row after row.
-type Decode = fn(&Weight) -> Vec<f32>;
-
 #[derive(Clone, Debug)]
 pub(super) struct Reordered {
     sources: Arc<[Weight]>,
@@ -15,7 +12,6 @@ pub(super) struct Reordered {
     places: Arc<[(usize, usize)]>,
     /// The place of this block's first row.
     first: usize,
-    decode: Decode,
     /// Belongs to this handle alone, so that the copy of a block goes when the block does.
     copy: OnceLock<Encoding>,
 }
@@ -40,7 +36,7 @@ impl Reordered {
             if self.sources.iter().all(|source| can_join(first, source.encoding())) {
                 return first.with_rows(|_| bytes().into());
             }
-            let values = Vec::from_iter(rows.iter().flat_map(self.decode));
+            let values = Vec::from_iter(rows.iter().flat_map(Weight::decode));
             Encoding::Dense(Precision::F32, Precision::F32.encode(&values).into())
         })
     }
@@ -64,9 +60,7 @@ fn can_join(a: &Encoding, b: &Encoding) -> bool {
 
 impl Weight {
     /// A matrix whose row `i` is row `order[i]` of the `sources`, laid one below the other. Nothing is copied.
-    ///
-    /// `decode` gives the values of a source's rows, for [`encoding`](Self::encoding) where they cannot stay packed.
-    pub fn reordered(sources: &[Self], order: &[usize], decode: Decode) -> Result<Self, WeightError> {
+    pub fn reordered(sources: &[Self], order: &[usize]) -> Result<Self, WeightError> {
         let (name, columns) =
             sources.first().map_or(("".into(), 0), |first| (first.name.clone(), first.columns));
         let rows = sources
@@ -83,8 +77,7 @@ impl Weight {
                 problem: "its parts do not fit together".to_owned(),
             });
         };
-        let reordered =
-            Reordered { sources: sources.into(), places, first: 0, decode, copy: OnceLock::new() };
+        let reordered = Reordered { sources: sources.into(), places, first: 0, copy: OnceLock::new() };
         Ok(Self { name, rows: order.len(), columns, storage: Storage::Reordered(reordered) })
     }
 

@@ -1,6 +1,5 @@
 //! Every op in plain f64. These functions are the specification, so they stay close to the formulas.
 
-mod decode;
 mod experts;
 mod recurrent;
 
@@ -10,7 +9,6 @@ use layerdiff_core::{Activation, Attention, Factors, LayerNorm, Matmul, Op, RmsN
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, aview1, s};
 
 use crate::{parallel, simd};
-pub use decode::dequantize;
 pub use experts::{
     Assignment, assignments, every_expert, expert_matmul, router_weights, top_k, weighted_sum,
 };
@@ -90,6 +88,12 @@ pub fn matmul(op: &Matmul, x: ArrayView2<f64>) -> Array2<f64> {
         y += &aview1(bias).mapv(f64::from);
     }
     y
+}
+
+/// Every value of a matrix, from the plain decoder of its format.
+pub fn dequantize(weight: &Weight) -> Array2<f32> {
+    Array2::from_shape_vec((weight.rows(), weight.columns()), weight.decode())
+        .expect("one value for each element")
 }
 
 /// Builds `[tokens, weight rows]` from the `columns` that each block of rows gives, as a whole matrix in f64 may not

@@ -9,8 +9,7 @@ use crate::{Result, dtype_of};
 
 /// A matrix whose row `i` is row `order[i]` of `parts`, laid one below the other. It stays mapped.
 pub fn reordered(parts: &[Weight], order: &[usize]) -> Weight {
-    Weight::reordered(parts, order, |rows| layerdiff_cpu::fast::dequantize(rows).into_iter().collect())
-        .expect("the order was made for the shapes of the parts")
+    Weight::reordered(parts, order).expect("the order was made for the shapes of the parts")
 }
 
 impl Checkpoint {

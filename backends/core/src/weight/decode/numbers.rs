@@ -1,6 +1,6 @@
 //! The integers and floats that weight formats are made of. All are little-endian.
 
-use layerdiff_core::Precision;
+use crate::Precision;
 
 /// Cuts `bytes` into consecutive parts of these lengths.
 #[inline]

@@ -7,18 +7,20 @@ mod ggml;
 mod iq;
 mod numbers;
 
-use layerdiff_core::{Affine, Encoding, FloatMode, Fp8, Ggml, Microscaled, Weight};
-use ndarray::Array2;
 use numbers::{e2m1, e4m3, e8m0, field, float};
 
-/// Every value of a matrix.
-pub fn dequantize(weight: &Weight) -> Array2<f32> {
-    let mut values = vec![0.0; weight.rows() * weight.columns()];
-    for (row, out) in values.chunks_mut(weight.columns()).enumerate() {
-        let (source, row) = weight.place_of(row);
-        decode_row(weight.sources()[source].encoding(), row, out);
+use super::{Affine, Encoding, FloatMode, Fp8, Ggml, Microscaled, Weight};
+
+impl Weight {
+    /// Every value, row after row, as the format defines it. A backend under test must decode on its own.
+    pub fn decode(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.rows() * self.columns()];
+        for (row, out) in values.chunks_mut(self.columns()).enumerate() {
+            let (source, row) = self.place_of(row);
+            decode_row(self.sources()[source].encoding(), row, out);
+        }
+        values
     }
-    Array2::from_shape_vec((weight.rows(), weight.columns()), values).expect("one value for each element")
 }
 
 fn decode_row(encoding: &Encoding, row: usize, out: &mut [f32]) {
