@@ -18,8 +18,8 @@ impl Weights {
     /// Lists the formats of a checkpoint of any family, and finds NaN, infinity and values that were never written.
     pub fn audit(&self, model: &str, progress: Progress) -> Result<WeightsReport, Error> {
         let Stored { weights, others, .. } = Stored::open(model)?;
-        let (mut evidence, mut figures) =
-            (Evidence { judged: weights.len(), ..Evidence::default() }, WeightsRun::default());
+        let (mut evidence, mut figures) = (Evidence::default(), WeightsRun::default());
+        evidence.judged = weights.len();
         evidence.gaps.extend(others.iter().map(|name| Gap::at(name, UNDECODABLE)));
         let mut empty = Vec::new();
         for (index, StoredWeight { weight, .. }) in weights.iter().enumerate() {
@@ -27,20 +27,19 @@ impl Weights {
             (*tensors, *values) = (*tensors + 1, *values + weight.rows() * weight.columns());
             evidence.coverage.layers.extend(layer_of(weight.name()));
             let rows = Vec::from_iter(parallel::map(&blocks(weight), count_by_row).into_iter().flatten());
-            let describe = |what: &str, count: fn(&Counts) -> usize| {
+            let describe = |what: &str, count: fn(&RowCounts) -> usize| {
                 let first = rows.iter().position(|row| count(row) > 0)?;
                 Some(format!("{what}: {}, from row {first}", rows.iter().map(count).sum::<usize>()))
             };
             let non_finite = describe("values that are NaN or infinite", |row| row.non_finite);
             evidence.faults.extend(non_finite.map(|text| fault(model, weight.name(), text, Vec::new())));
             // A bias or a 1 + w norm may well be zero.
-            let zeros = describe("blocks of 32 zeros", |row| row.zero_groups).filter(|_| weight.rows() > 1);
-            match zeros.map(|zeros| (zeros, longest_zeros(&rows, weight.columns()))) {
-                Some((zeros, Zeros::Padding)) => {
-                    evidence.warnings.push(format!("{}: {zeros}", weight.name()))
+            let zeros = describe("blocks of 32 zeros", |row| row.zero_groups);
+            if let Some(zeros) = zeros.filter(|_| weight.rows() > 1) {
+                match longest_zeros(&rows, weight.columns()) {
+                    Zeros::Padding => evidence.warnings.push(format!("{}: {zeros}", weight.name())),
+                    kind => empty.push((kind, fault(model, weight.name(), zeros, Vec::new()))),
                 }
-                Some((zeros, kind)) => empty.push((kind, fault(model, weight.name(), zeros, Vec::new()))),
-                None => {}
             }
             progress(index + 1, weights.len());
         }
@@ -58,23 +57,20 @@ impl Weights {
 }
 
 /// What one row holds.
-struct Counts {
+struct RowCounts {
     non_finite: usize,
     zero_groups: usize,
     /// The zeros at its start and at its end.
     edges: [usize; 2],
 }
 
-fn count_by_row(block: &Weight) -> Vec<Counts> {
+fn count_by_row(block: &Weight) -> Vec<RowCounts> {
     let count = |row: ndarray::ArrayView1<f32>| {
         let is_zero = |w: &&f32| **w == 0.0;
-        Counts {
+        let groups = row.exact_chunks(GROUP).into_iter();
+        RowCounts {
             non_finite: row.iter().filter(|w| !w.is_finite()).count(),
-            zero_groups: row
-                .exact_chunks(GROUP)
-                .into_iter()
-                .filter(|group| group.iter().all(|&w| w == 0.0))
-                .count(),
+            zero_groups: groups.filter(|group| group.iter().all(|&w| w == 0.0)).count(),
             edges: [row.iter().take_while(is_zero).count(), row.iter().rev().take_while(is_zero).count()],
         }
     };
@@ -92,8 +88,8 @@ enum Zeros {
     Hole,
 }
 
-fn longest_zeros(rows: &[Counts], columns: usize) -> Zeros {
-    let is_zero = |row: &Counts| row.edges[0] == columns;
+fn longest_zeros(rows: &[RowCounts], columns: usize) -> Zeros {
+    let is_zero = |row: &RowCounts| row.edges[0] == columns;
     let runs = Vec::from_iter(rows.chunk_by(|a, b| is_zero(a) == is_zero(b)));
     // A matrix whose columns are padded has zeros at the end of every row.
     let usual = rows.iter().filter(|row| !is_zero(row)).map(|row| row.edges[1]).min().unwrap_or(0);

@@ -1,6 +1,6 @@
 //! A checkpoint's tensors and settings, under names that another checkpoint of the same model shares.
 
-use layerdiff_core::{Encoding, Factors, Field, Op, Precision, Weight};
+use layerdiff_core::{Encoding, Factors, Field, Matmul, Op, Precision, Weight};
 use layerdiff_cpu::fast::dequantize;
 use layerdiff_model::{Graph, Model, ModelError, Node, Stored, canonical_path, split_layer};
 use ndarray::{Array2, Axis};
@@ -9,9 +9,26 @@ use crate::Error;
 
 /// The keys of the settings that are not compared, as a change in one is already a change in the shape of a weight.
 const SHOWN_BY_SHAPES: [&str; 5] = ["heads", "head_dim", "key_heads", "key_dim", "value_dim"];
+/// Parts of the keys in a config that are known to leave the arithmetic as it is, or to show in the tensors.
+const BOOKKEEPING: [&str; 13] = [
+    "quantization",
+    "_token_id",
+    "version",
+    "dtype",
+    "name_or_path",
+    "architectures",
+    "auto_map",
+    "use_cache",
+    "dropout",
+    "pdrop",
+    "initializer",
+    "output_router_logits",
+    "vocab_size",
+];
 
-/// A weight, in transformers' order of columns.
-pub(super) struct Matrix {
+/// A weight with the scales that are stored apart from it, in transformers' order of columns.
+#[derive(Clone)]
+pub(super) struct ScaledWeight {
     pub weight: Weight,
     /// Where each column is stored, if not in its place.
     columns: Option<Vec<usize>>,
@@ -19,13 +36,13 @@ pub(super) struct Matrix {
     scales: Vec<f32>,
 }
 
-impl Matrix {
+impl ScaledWeight {
+    fn plain(weight: Weight) -> Self {
+        Self { weight, columns: None, scales: vec![1.0] }
+    }
+
     pub fn first_rows(&self, rows: usize) -> Self {
-        Self {
-            weight: self.weight.block(0, rows),
-            columns: self.columns.clone(),
-            scales: self.scales.clone(),
-        }
+        Self { weight: self.weight.block(0, rows), ..self.clone() }
     }
 
     /// The values of a block of the weight's rows, which starts at row `first`.
@@ -38,16 +55,11 @@ impl Matrix {
     }
 }
 
-impl From<Weight> for Matrix {
-    fn from(weight: Weight) -> Self {
-        Self { weight, columns: None, scales: vec![1.0] }
-    }
-}
-
-pub(super) enum Item {
-    Matrix(Matrix),
+/// One tensor or setting of a checkpoint.
+pub(super) enum Parameter {
+    Matrix(ScaledWeight),
     /// Values that the graph holds widened, so that their stored type is not known.
-    Vector(Matrix),
+    Vector(ScaledWeight),
     Setting(Vec<f64>),
     /// A value in the config of a family without a graph. Another config may leave it to its default.
     Stated(serde_json::Value),
@@ -55,43 +67,55 @@ pub(super) enum Item {
     Undecodable,
 }
 
-pub(super) type Contents = Vec<(String, Item)>;
+impl Parameter {
+    fn number(value: f64) -> Self {
+        Self::Setting(vec![value])
+    }
+
+    fn vector(values: &[f32]) -> Self {
+        let encoding = Encoding::Dense(Precision::F32, Precision::F32.encode(values).into());
+        let weight = Weight::new("vector", 1, values.len(), encoding);
+        weight.map_or(Self::Setting(Vec::new()), |weight| Self::Vector(ScaledWeight::plain(weight)))
+    }
+
+    /// A field of an op, unless it is not compared.
+    fn of(field: Field) -> Option<Self> {
+        Some(match field {
+            Field::Unset => Self::number(0.0),
+            Field::Count(count) => Self::number(count as f64),
+            Field::Number(number) => Self::number(number),
+            Field::Flag(flag) => Self::number(u8::from(flag).into()),
+            Field::Word(word) => Self::Stated(word.into()),
+            Field::Floats { values, .. } => Self::vector(&values),
+            Field::Derived(values) => Self::Setting(values),
+            Field::Matrix(weight) => Self::Matrix(ScaledWeight::plain(weight)),
+            // Experts are compared one by one, with their scales. Any other list must not pass unseen.
+            Field::Matrices(_) => Self::Undecodable,
+            // Indices only undo the order in which a format stores columns.
+            Field::Indices(_) => return None,
+        })
+    }
+}
+
+pub(super) type Contents = Vec<(String, Parameter)>;
 
 /// Through their graphs, which undo each file format's layout. By stored name if a family has none.
 pub(super) fn of_both(models: [&str; 2]) -> Result<[Contents; 2], Error> {
     let [first, second] = models.map(Model::open);
     if [&first, &second].iter().any(|model| model.as_ref().is_err_and(has_no_graph)) {
-        let item = |weight: Weight| (canonical_path(weight.name()), Item::Matrix(weight.into()));
-        let stored = |model| {
-            let Stored { weights, others, settings } = Stored::open(model)?;
-            let settings = settings.into_iter().filter(|(key, _)| !is_bookkeeping(key));
-            let rest = settings.map(|(key, value)| (key, Item::Stated(value)));
-            let rest = rest.chain(others.into_iter().map(|name| (name, Item::Undecodable)));
-            Ok::<_, Error>(weights.into_iter().map(|each| item(each.weight)).chain(rest).collect())
-        };
-        return Ok([stored(models[0])?, stored(models[1])?]);
+        return Ok([of_stored(Stored::open(models[0])?), of_stored(Stored::open(models[1])?)]);
     }
     Ok([of_graph(first?.graph()), of_graph(second?.graph())])
 }
 
-/// Whether a config's key is known to leave the arithmetic as it is, or to show in the tensors.
-fn is_bookkeeping(key: &str) -> bool {
-    const PARTS: [&str; 13] = [
-        "quantization",
-        "_token_id",
-        "version",
-        "dtype",
-        "name_or_path",
-        "architectures",
-        "auto_map",
-        "use_cache",
-        "dropout",
-        "pdrop",
-        "initializer",
-        "output_router_logits",
-        "vocab_size",
-    ];
-    PARTS.iter().any(|part| key.contains(part))
+fn of_stored(Stored { weights, others, settings }: Stored) -> Contents {
+    let matrix =
+        |weight: Weight| (canonical_path(weight.name()), Parameter::Matrix(ScaledWeight::plain(weight)));
+    let mut contents = Vec::from_iter(weights.into_iter().map(|each| matrix(each.weight)));
+    let settings = settings.into_iter().filter(|(key, _)| !BOOKKEEPING.iter().any(|part| key.contains(part)));
+    contents.extend(settings.map(|(key, value)| (key, Parameter::Stated(value))));
+    contents.extend(others.into_iter().map(|name| (name, Parameter::Undecodable)));
+    contents
 }
 
 fn has_no_graph(error: &ModelError) -> bool {
@@ -111,97 +135,70 @@ fn factors_of_results<'a>(graph: &'a Graph, node: &Node) -> Option<&'a [f32]> {
     })
 }
 
+/// Where each column of a projection is stored. If that is another order, `input` puts its inputs in that order.
+fn stored_columns(input: &Node, projection: &str) -> Option<Vec<usize>> {
+    let Op::Select(inputs) = &input.op else { return None };
+    let mut columns = Vec::from_iter(0..inputs.len());
+    columns.sort_by_key(|&column| inputs[column]);
+    input.name().starts_with(projection).then_some(columns)
+}
+
 fn of_graph(graph: &Graph) -> Contents {
     let layers = graph.blocks.iter().filter(|block| block.layer.is_some()).count();
-    let mut contents = vec![("the number of layers".to_owned(), Item::Setting(vec![layers as f64]))];
+    let mut contents = vec![("the number of layers".to_owned(), Parameter::number(layers as f64))];
     let mut nodes = graph.nodes.iter().peekable();
     while let Some(node) = nodes.next() {
         // The op after an unscaled product applies the scale of its matrices, and has the name of their module.
         let is_unscaled =
             matches!(node.op, Op::Matmul(_) | Op::ExpertMatmul(_)) && node.name().ends_with(".unscaled");
-        let module = nodes.next_if(|next| is_unscaled && matches!(next.op, Op::Scale(_) | Op::Rescale(_)));
-        let scales = |expert: usize| match module.map(|module| &module.op) {
+        let scaling = nodes.next_if(|next| is_unscaled && matches!(next.op, Op::Scale(_) | Op::Rescale(_)));
+        let module = scaling.unwrap_or(node);
+        let scales = |expert: usize| match scaling.map(|scaling| &scaling.op) {
             Some(Op::Scale(scale)) => vec![*scale as f32],
             Some(Op::Rescale(Factors::Columns(scales))) => scales.to_vec(),
             Some(Op::Rescale(Factors::Experts(scales))) => vec![scales[expert]],
             _ => vec![1.0],
         };
-        let name = module.unwrap_or(node).name();
-        let mut add = |part: &str, item: Item| contents.push((format!("{name}{part}"), item));
-        let one = |value: f64| Item::Setting(vec![value]);
-        let vector = |values: &[f32]| {
-            let encoding = Encoding::Dense(Precision::F32, Precision::F32.encode(values).into());
-            Weight::new(node.name(), 1, values.len(), encoding)
-                .map_or(Item::Setting(Vec::new()), |weight| Item::Vector(weight.into()))
+        let mut add = |part: &str, parameter| {
+            let suffix = if part == "weight" { String::new() } else { format!(" ({part})") };
+            contents.push((format!("{}{suffix}", module.name()), parameter));
         };
         match &node.op {
-            Op::Matmul(op) => {
-                // A projection whose columns are stored in another order has its inputs put in that order.
-                let input = &graph.nodes[node.inputs[0]];
-                let columns = match &input.op {
-                    Op::Select(inputs) if input.name().starts_with(name) => {
-                        let mut columns = Vec::from_iter(0..inputs.len());
-                        columns.sort_by_key(|&column| inputs[column]);
-                        Some(columns)
-                    }
-                    _ => None,
-                };
-                add("", Item::Matrix(Matrix { weight: op.weight.clone(), columns, scales: scales(0) }));
-                add(" (number of biases)", one(op.bias.as_ref().map_or(0, |bias| bias.len()) as f64));
-                op.bias.iter().for_each(|bias| {
-                    add(
-                        " (bias)",
-                        vector(&Vec::from_iter(
-                            bias.iter().zip(scales(0).iter().cycle()).map(|(value, scale)| value * scale),
-                        )),
-                    )
-                });
+            Op::Matmul(Matmul { weight, bias }) => {
+                let columns = stored_columns(&graph.nodes[node.inputs[0]], module.name());
+                let matrix = ScaledWeight { weight: weight.clone(), columns, scales: scales(0) };
+                add("weight", Parameter::Matrix(matrix));
+                add("number of biases", Parameter::number(bias.as_ref().map_or(0, |bias| bias.len()) as f64));
+                if let Some(bias) = bias {
+                    let scaled = bias.iter().zip(scales(0).into_iter().cycle()).map(|(b, scale)| b * scale);
+                    add("bias", Parameter::vector(&Vec::from_iter(scaled)));
+                }
             }
             Op::ExpertMatmul(experts) => {
-                add(" (number of experts)", one(experts.len() as f64));
-                let factors = factors_of_results(graph, module.unwrap_or(node));
-                let scales = |index| {
-                    scales(index).iter().map(|scale| scale * factors.map_or(1.0, |all| all[index])).collect()
-                };
-                for (index, weight) in experts.iter().enumerate() {
-                    add(
-                        &format!(" (expert {index})"),
-                        Item::Matrix(Matrix { scales: scales(index), ..weight.clone().into() }),
-                    );
+                add("number of experts", Parameter::number(experts.len() as f64));
+                let factors = factors_of_results(graph, module);
+                for (index, weight) in experts.iter().cloned().enumerate() {
+                    let factor = factors.map_or(1.0, |all| all[index]);
+                    let scales = scales(index).iter().map(|scale| scale * factor).collect();
+                    let matrix = ScaledWeight { weight, columns: None, scales };
+                    add(&format!("expert {index}"), Parameter::Matrix(matrix));
                 }
             }
             // Formats state one scaling in different ways, so only what follows from it is compared.
             Op::Rope(op) => {
-                add(" (frequencies, from theta and its scaling)", Item::Setting(op.frequencies()));
-                add(" (attention factor)", one(op.amplitude()));
+                add("frequencies, from theta and its scaling", Parameter::Setting(op.frequencies()));
+                add("attention factor", Parameter::number(op.amplitude()));
             }
-            Op::Activation(kind) => add(" (kind of activation)", one(f64::from(*kind as u8))),
+            Op::Activation(kind) => add("kind of activation", Parameter::number(f64::from(*kind as u8))),
             // A layer's last factor is a weight, and is rounded as weights are.
             Op::Scale(scalar) if matches!(split_layer(node.name()), Some((_, _, ""))) => {
-                add(" (layer_scalar)", vector(&[*scalar as f32]))
+                add("layer_scalar", Parameter::vector(&[*scalar as f32]))
             }
             // These are compared as part of the experts' last matrices.
             Op::Rescale(Factors::Experts(_)) => {}
             op => {
-                for (key, field) in op.fields().into_iter().filter(|(key, _)| !SHOWN_BY_SHAPES.contains(key))
-                {
-                    let part = if key == "weight" { String::new() } else { format!(" ({key})") };
-                    match field {
-                        Field::Unset => add(&part, one(0.0)),
-                        Field::Count(count) => add(&part, one(count as f64)),
-                        Field::Number(number) => add(&part, one(number)),
-                        Field::Flag(flag) => add(&part, one(u8::from(flag).into())),
-                        Field::Word(word) => add(&part, Item::Stated(word.into())),
-                        Field::Floats { values, .. } => add(&part, vector(&values)),
-                        Field::Derived(values) => add(&part, Item::Setting(values)),
-                        // Indices only undo the order in which a format stores columns.
-                        Field::Indices(_) => {}
-                        Field::Matrix(weight) => add(&part, Item::Matrix(weight.into())),
-                        Field::Matrices(all) => all.iter().zip(0..).for_each(|(weight, index)| {
-                            add(&format!(" ({key} {index})"), Item::Matrix(weight.clone().into()));
-                        }),
-                    }
-                }
+                let fields = op.fields().into_iter().filter(|(key, _)| !SHOWN_BY_SHAPES.contains(key));
+                fields.for_each(|(key, field)| Parameter::of(field).into_iter().for_each(|it| add(key, it)));
             }
         }
     }

@@ -5,10 +5,10 @@ use layerdiff_cpu::parallel;
 use layerdiff_report::Cause;
 use layerdiff_report::wording::number;
 use layerdiff_trace::Distance;
-use ndarray::{ArrayView1, ArrayView2, Axis, Zip, s};
+use ndarray::{Array2, ArrayView1, ArrayView2, Axis, Zip, s};
 
 use super::blocks;
-use super::contents::Matrix;
+use super::contents::ScaledWeight;
 
 /// Unrelated or reordered weights are √2 apart, and even one bit a value keeps them closer than this.
 const UNRELATED: f64 = 0.95;
@@ -18,6 +18,11 @@ const MAX_NOISE: f64 = 0.6;
 const GROUP: usize = 128;
 /// The most rows and columns on which mistakes are tried. No head is longer.
 const CORNER: usize = 512;
+
+const ONE_ADDED: &str = "1 was added to the weights, as when 1 + w is applied twice";
+const ONE_MISSING: &str = "the weights are 1 too small, as when 1 + w is never applied";
+const PERMUTED: &str =
+    "each head's rows are reordered for RoPE's other pairing, once too often or too seldom";
 
 /// How a tensor differs by more than its format explains.
 pub(super) struct Difference {
@@ -31,39 +36,33 @@ pub(super) struct Difference {
 
 /// The relative error that storing a matrix explains.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Noise {
+pub(super) struct FormatNoise {
     /// That of a dense type.
-    pub rounding: f64,
+    rounding: f64,
     /// Half a step of a quantized format, as a share of the largest value of a group.
-    pub half_step: f64,
+    half_step: f64,
     /// The columns that share a scale, if any do.
-    pub group: Option<usize>,
+    group: Option<usize>,
 }
 
-impl Noise {
+impl FormatNoise {
     /// The sum for two matrices.
-    pub fn of(matrices: [&Matrix; 2]) -> Self {
-        let worst = |matrix: &Matrix| {
-            let sources = matrix.weight.sources();
-            sources
-                .iter()
-                .map(Self::of_format)
-                .max_by(|a, b| a.most().total_cmp(&b.most()))
-                .unwrap_or_default()
-        };
-        let [a, b] = matrices.map(worst);
-        Self {
-            rounding: a.rounding + b.rounding,
-            half_step: a.half_step + b.half_step,
-            group: a.group.max(b.group),
-        }
+    pub fn of(matrices: [&ScaledWeight; 2]) -> Self {
+        let [a, b] = matrices.map(|matrix| {
+            let noises = Vec::from_iter(matrix.weight.sources().iter().map(Self::of_format));
+            noises.into_iter().max_by(|a, b| a.most().total_cmp(&b.most())).unwrap_or_default()
+        });
+        let (rounding, half_step) = (a.rounding + b.rounding, a.half_step + b.half_step);
+        Self { rounding, half_step, group: a.group.max(b.group) }
+    }
+
+    pub fn of_type(precision: Precision) -> Self {
+        Self { rounding: 2.0 * precision.unit_roundoff(), ..Self::default() }
     }
 
     fn of_format(weight: &Weight) -> Self {
         let (bits, group) = match weight.encoding() {
-            Encoding::Dense(precision, _) => {
-                return Self { rounding: 2.0 * precision.unit_roundoff(), ..Self::default() };
-            }
+            Encoding::Dense(precision, _) => return Self::of_type(*precision),
             Encoding::Affine(affine) => (affine.bits as f64, Some(affine.group)),
             Encoding::Ggml(format, _) => (format.kind().bits(), Some(format.kind().block_values)),
             Encoding::Microscaled(packed) if packed.mode.bits() == 4 => (4.0, Some(packed.mode.group())),
@@ -85,9 +84,9 @@ impl Noise {
     }
 }
 
-/// Sums over the values `a` of one matrix and `b` of the other.
+/// PairSums over the values `a` of one matrix and `b` of the other.
 #[derive(Clone, Copy, Default)]
-struct Sums {
+struct PairSums {
     /// Of `b` from `a`.
     distance: Distance,
     /// Σab.
@@ -96,7 +95,7 @@ struct Sums {
     peaks: f64,
 }
 
-impl Sums {
+impl PairSums {
     fn of(a: ArrayView1<f32>, b: ArrayView1<f32>) -> Self {
         let peak = |group: ArrayView1<f32>| {
             f64::from(group.fold(0.0, |most, a| a.abs().max(most))).powi(2) * group.len() as f64
@@ -119,11 +118,8 @@ impl Sums {
     }
 
     fn plus(self, other: Self) -> Self {
-        Self {
-            distance: self.distance + other.distance,
-            products: self.products + other.products,
-            peaks: self.peaks + other.peaks,
-        }
+        let (products, peaks) = (self.products + other.products, self.peaks + other.peaks);
+        Self { distance: self.distance + other.distance, products, peaks }
     }
 
     fn total(rows: &[Self]) -> Self {
@@ -142,11 +138,10 @@ impl Sums {
 }
 
 /// The relative difference if `noise` explains it.
-pub(super) fn difference(a: &Matrix, b: &Matrix, noise: Noise) -> Result<f64, Difference> {
-    let (shape, limit) =
-        (|matrix: &Matrix| [matrix.weight.rows(), matrix.weight.columns()], noise.most().min(UNRELATED));
-    let fault =
-        |text: String| Difference { text, causes: causes(a, b, limit), is_noise: false, is_possible: false };
+pub(super) fn difference(a: &ScaledWeight, b: &ScaledWeight, noise: FormatNoise) -> Result<f64, Difference> {
+    let shape = |matrix: &ScaledWeight| [matrix.weight.rows(), matrix.weight.columns()];
+    let limit = noise.most().min(UNRELATED);
+    let fault = |text| Difference { text, causes: causes(a, b, limit), is_noise: false, is_possible: false };
     if shape(a) != shape(b) {
         return Err(fault(format!("its shape {:?} became {:?}", shape(a), shape(b))));
     }
@@ -154,91 +149,70 @@ pub(super) fn difference(a: &Matrix, b: &Matrix, noise: Noise) -> Result<f64, Di
     let of_block = |block: usize| {
         let first = block * left[0].rows();
         let (a, b) = (a.values(&left[block], first), b.values(&right[block], first));
-        let columns = noise.group.map(|group| Sums::by_columns(a.view(), b.view(), group));
-        (Sums::by_row(a.view(), b.view()), columns.unwrap_or_default())
+        let columns = noise.group.map(|group| PairSums::by_columns(a.view(), b.view(), group));
+        (PairSums::by_row(a.view(), b.view()), columns.unwrap_or_default())
     };
-    let (rows, columns): (Vec<_>, Vec<_>) = parallel::map(0..left.len(), of_block).into_iter().unzip();
-    let rows = rows.concat();
-    let join = |a: Vec<Sums>, b: Vec<Sums>| a.into_iter().zip(b).map(|(a, b)| a.plus(b)).collect();
-    let columns = columns.into_iter().reduce(join).unwrap_or_default();
-    let total = Sums::total(&rows);
+    let (mut rows, mut columns) = (Vec::new(), Vec::new());
+    for (own_rows, own_columns) in parallel::map(0..left.len(), of_block) {
+        rows.extend(own_rows);
+        columns.resize(own_columns.len(), PairSums::default());
+        columns.iter_mut().zip(own_columns).for_each(|(all, own)| *all = all.plus(own));
+    }
+    let total = PairSums::total(&rows);
     let (error, slope) = (total.relative_error(), total.products / total.size());
     // Clipping shrinks values, but by less than the noise that it adds.
     let scatter = (error * error - (slope - 1.0).powi(2)).max(0.0).sqrt();
     let is_scaled = rows.len() * a.weight.columns() >= 64
         && (slope - 1.0).abs() > 1.5 * scatter + Precision::Bf16.unit_roundoff();
     // A faint row may drown in the noise of the scale that it shares.
-    let is_wrong = |row: &Sums| {
-        row.size() * 4.0 * rows.len() as f64 > total.size()
-            && row.relative_error() > UNRELATED.max(3.0 * error)
-    };
-    let is_noisy = |part: &Sums| part.relative_error() > noise.usual((part.peaks / part.size()).sqrt());
-    let has_noisy_columns =
-        |part: &&Sums| part.size() * 4.0 * columns.len() as f64 > total.size() && is_noisy(part);
+    let matters = |part: &PairSums, parts: usize| part.size() * 4.0 * parts as f64 > total.size();
+    let is_wrong =
+        |row: &PairSums| matters(row, rows.len()) && row.relative_error() > UNRELATED.max(3.0 * error);
     if error > limit || is_scaled {
         let mut fault = fault(format!("differs by {:.2}%, which its format does not explain", 100.0 * error));
         if fault.causes.is_empty() && is_scaled && scatter < limit.min(slope.abs() / 2.0) {
-            fault.causes.push(Cause {
-                value: Some(slope),
-                ..Cause::new("scaled", format!("multiplied by {}", number(slope)))
-            });
+            let cause = Cause::new("scaled", format!("multiplied by {}", number(slope)));
+            fault.causes.push(Cause { value: Some(slope), ..cause });
         }
-        fault.is_noise =
-            fault.causes.is_empty() && !is_scaled && error < MAX_NOISE && !rows.iter().any(is_wrong);
-        Err(fault)
-    } else if let Some(first) = rows.iter().position(is_wrong) {
-        let count = rows.iter().filter(|row| is_wrong(row)).count();
-        Err(fault(format!("rows that hold other values: {count}, from row {first}")))
-    } else if let Some(part) =
-        Some(&total).filter(|all| is_noisy(all)).or(columns.iter().find(has_noisy_columns))
-    {
-        let fault = fault(format!(
-            "differs by {:.2}%{}, which is far more than its format usually leaves",
-            100.0 * part.relative_error(),
-            if is_noisy(&total) { "" } else { " in one group of columns" }
-        ));
-        Err(Difference { is_possible: fault.causes.is_empty(), ..fault })
-    } else {
-        Ok(error)
+        let is_even = !is_scaled && error < MAX_NOISE && !rows.iter().any(is_wrong);
+        return Err(Difference { is_noise: is_even && fault.causes.is_empty(), ..fault });
     }
+    if let Some(first) = rows.iter().position(is_wrong) {
+        let count = rows.iter().filter(|row| is_wrong(row)).count();
+        return Err(fault(format!("rows that hold other values: {count}, from row {first}")));
+    }
+    let groups = columns.iter().filter(|group| matters(group, columns.len()));
+    let mut parts = [(&total, "")].into_iter().chain(groups.map(|group| (group, " in one group of columns")));
+    let is_noisy = |part: &PairSums| part.relative_error() > noise.usual((part.peaks / part.size()).sqrt());
+    let Some((part, place)) = parts.find(|(part, _)| is_noisy(part)) else { return Ok(error) };
+    let percent = 100.0 * part.relative_error();
+    let fault =
+        fault(format!("differs by {percent:.2}%{place}, which is far more than its format usually leaves"));
+    Err(Difference { is_possible: fault.causes.is_empty(), ..fault })
 }
 
 /// The known mistakes that turn a corner of `a` into that of `b`.
-fn causes(a: &Matrix, b: &Matrix, limit: f64) -> Vec<Cause> {
-    let [a, b] =
-        [a, b].map(|matrix| matrix.values(&matrix.weight.block(0, matrix.weight.rows().min(CORNER)), 0));
-    let [a, b] = [&a, &b].map(|values| values.slice(s![.., ..values.ncols().min(CORNER)]));
-    let fits = |made: ArrayView2<f32>, b: ArrayView2<f32>| {
-        let error = |from: ArrayView2<f32>| Sums::total(&Sums::by_row(from, b)).relative_error();
-        made.dim() == b.dim()
-            && error(made) <= limit
-            && (a.ncols() != b.ncols() || error(made) < error(a) / 1.5)
+fn causes(a: &ScaledWeight, b: &ScaledWeight, limit: f64) -> Vec<Cause> {
+    let corner = |matrix: &ScaledWeight| {
+        let rows = matrix.values(&matrix.weight.block(0, matrix.weight.rows().min(CORNER)), 0);
+        rows.slice_move(s![.., ..matrix.weight.columns().min(CORNER)])
+    };
+    let (a, b) = (corner(a), corner(b));
+    let fits = |made: Array2<f32>, b: ArrayView2<f32>| {
+        let error = |from: &Array2<f32>| PairSums::total(&PairSums::by_row(from.view(), b)).relative_error();
+        let is_nearer = || a.ncols() != b.ncols() || error(&made) < error(&a) / 1.5;
+        made.dim() == b.dim() && error(&made) <= limit && is_nearer()
     };
     let is_permuted = |head: usize| {
-        let interleaved: Vec<usize> = (0..head).map(|row| row % 2 * head / 2 + row / 2).collect();
-        let split: Vec<usize> = (0..head).map(|row| row % (head / 2) * 2 + row / (head / 2)).collect();
-        [interleaved, split]
-            .iter()
-            .any(|order| fits(a.select(Axis(0), order).view(), b.slice(s![..head, ..])))
+        let interleaved = Vec::from_iter((0..head).map(|row| row % 2 * head / 2 + row / 2));
+        let split = Vec::from_iter((0..head).map(|row| row % (head / 2) * 2 + row / (head / 2)));
+        [interleaved, split].iter().any(|order| fits(a.select(Axis(0), order), b.slice(s![..head, ..])))
     };
-    let mut heads = (4..=a.nrows().min(b.nrows())).step_by(2);
     let known = [
-        (fits(a.t(), b), "transposed", "the matrix is transposed"),
-        (
-            fits((&a + 1.0).view(), b),
-            "norm-one-added",
-            "1 was added to the weights, as when 1 + w is applied twice",
-        ),
-        (
-            fits((&a - 1.0).view(), b),
-            "norm-one-missing",
-            "the weights are 1 too small, as when 1 + w is never applied",
-        ),
-        (
-            heads.any(is_permuted),
-            "qk-permutation",
-            "each head's rows are reordered for RoPE's other pairing, once too often or too seldom",
-        ),
+        (fits(a.t().to_owned(), b.view()), "transposed", "the matrix is transposed"),
+        (fits(&a + 1.0, b.view()), "norm-one-added", ONE_ADDED),
+        (fits(&a - 1.0, b.view()), "norm-one-missing", ONE_MISSING),
+        ((4..=a.nrows().min(b.nrows())).step_by(2).any(is_permuted), "qk-permutation", PERMUTED),
     ];
     known.into_iter().filter(|(fits, ..)| *fits).map(|(_, id, text)| Cause::new(id, text)).collect()
 }

@@ -25,12 +25,10 @@ impl Details for WeightsRun {
     }
 
     fn add_to(section: &mut Section, run: &Run<Self>, _: &WeightsInput) {
-        section.remarks.extend(run.largest_noise.iter().map(|(noise, tensor)| {
-            format!(
-                "the largest difference that is only rounding or quantization is {}, in {tensor}",
-                figure(*noise)
-            )
-        }));
+        if let Some((noise, tensor)) = &run.largest_noise {
+            let what = "the largest difference that is only rounding or quantization";
+            section.remarks.push(format!("{what} is {}, in {tensor}", figure(*noise)));
+        }
         section.remarks.extend(run.formats.iter().map(|(format, &(tensors, values))| {
             format!("{format}: {}, {}", count(tensors, "tensor"), count(values, "value"))
         }));
