@@ -15,6 +15,8 @@ pub struct EagleDrafter<'a, B: Backend> {
     executor: Executor<'a, B>,
     /// Each node's latest output.
     outputs: Vec<ArcArray2<f32>>,
+    /// Those of the step that is under way.
+    taps: Vec<Tap>,
     /// The tokens of the last call. The cache's rows past theirs came from guessed features.
     seen: Vec<u32>,
 }
@@ -24,41 +26,31 @@ impl<'a, B: Backend> EagleDrafter<'a, B> {
     pub fn new(head: &'a Eagle3, backend: B, precision: Precision) -> Result<Self, EngineError> {
         let mut executor = Executor::new(&head.graph, backend, precision, Policy::Keep, FIRST_CAPACITY);
         executor.load().map_err(failed)?;
-        Ok(Self {
-            head,
-            executor,
-            outputs: vec![ArcArray2::default((0, 0)); head.graph.nodes.len()],
-            seen: Vec::new(),
-        })
+        let outputs = vec![ArcArray2::default((0, 0)); head.graph.nodes.len()];
+        Ok(Self { head, executor, outputs, taps: Vec::new(), seen: Vec::new() })
     }
 
     /// Runs one of the head's blocks on its `input`, and adds a tap for each node.
-    fn block(
-        &mut self,
-        index: usize,
-        input: ArcArray2<f32>,
-        step: &Step,
-        taps: &mut Vec<Tap>,
-    ) -> Result<NodeId, Error> {
+    fn block(&mut self, index: usize, input: ArcArray2<f32>, step: &Step) -> Result<NodeId, Error> {
         let (block, schedule) = (&self.head.graph.blocks[index], Schedule { steps: vec![step.clone()] });
         let precision = self.executor.precision();
         self.executor.set(block.nodes.start, input.mapv_into(|value| precision.round(value)));
         self.executor.run(&Batch::whole(block, &schedule), &schedule, &mut |executor, id, _| {
             self.outputs[id] = executor.output(id)?;
-            taps.push(tap(executor, id, step.tokens.len())?);
+            self.taps.push(tap(executor, id, step.tokens.len())?);
             Ok(())
         })?;
         Ok(block.output())
     }
 
-    /// Runs the layer and the head on the output of node `state`, and gives their taps after `taps`.
-    fn layer(&mut self, state: NodeId, step: &Step, mut taps: Vec<Tap>) -> Result<Vec<Tap>, Error> {
+    /// Runs the layer and the head on the output of node `state`, and gives all taps of the step.
+    fn layer(&mut self, state: NodeId, step: &Step) -> Result<Vec<Tap>, Error> {
         let last_rows = self.outputs[state].slice(s![-(step.tokens.len() as isize).., ..]).to_shared();
-        self.block(1, last_rows, step, &mut taps)?;
+        self.block(1, last_rows, step)?;
         let halves = self.head.halves.map(|half| self.outputs[half].view());
         let joined = concatenate(Axis(1), &halves).expect("both have a row for each token");
-        self.block(2, joined.into_shared(), step, &mut taps)?;
-        Ok(taps)
+        self.block(2, joined.into_shared(), step)?;
+        Ok(std::mem::take(&mut self.taps))
     }
 }
 
@@ -81,17 +73,13 @@ impl<B: Backend> Drafter for EagleDrafter<'_, B> {
         let start = common_start(&self.seen, &tokens[..expected.0]).saturating_sub(1);
         self.seen = tokens.to_vec();
         let mut step = Step { tokens: tokens[start + 1..].to_vec(), start };
-        let mut taps = Vec::new();
-        let fused = self.block(0, features.slice(s![start.., ..]).to_shared(), &step, &mut taps)?;
-        taps = self.layer(fused, &step, taps)?;
+        self.taps.clear();
+        let fused = self.block(0, features.slice(s![start.., ..]).to_shared(), &step)?;
+        let mut taps = self.layer(fused, &step)?;
 
-        while let Some(index) = draft.best(taps).filter(|_| count > 0) {
-            draft.tokens.push(head.target_ids[index as usize]);
-            if draft.tokens.len() == count {
-                break;
-            }
-            step = Step { tokens: vec![head.target_ids[index as usize]], start: step.positions().end };
-            taps = self.layer(head.output, &step, Vec::new())?;
+        while let Some(token) = draft.advance(taps, count, |index| head.target_ids[index as usize]) {
+            step = Step { tokens: vec![token], start: step.positions().end };
+            taps = self.layer(head.output, &step)?;
         }
         Ok(draft)
     }

@@ -41,13 +41,17 @@ pub struct Draft {
 }
 
 impl Draft {
-    /// Takes the results of a step, and gives the index of its best token unless drafting must stop.
-    fn best(&mut self, taps: Vec<Tap>) -> Option<u32> {
+    /// Takes the results of a step, and adds its best token, whose id `id_of` gives for the index of its logit.
+    /// It gives that token back if drafting goes on, which it does up to `count` tokens while all is finite.
+    fn advance(&mut self, taps: Vec<Tap>, count: usize, id_of: impl Fn(u32) -> u32) -> Option<u32> {
         self.taps = taps;
         let logits = self.taps.iter().find(|tap| tap.name() == LOGITS && tap.rows() > 0)?;
         let values = logits.values();
         let last = &values[values.len() - values.len() / logits.rows()..];
-        first_non_finite(&self.taps).is_none().then(|| top_token(aview1(last)))
+        let may_draft = count > 0 && first_non_finite(&self.taps).is_none();
+        let token = may_draft.then(|| id_of(top_token(aview1(last))))?;
+        self.tokens.push(token);
+        (self.tokens.len() < count).then_some(token)
     }
 }
 

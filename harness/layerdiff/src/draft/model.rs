@@ -48,11 +48,7 @@ impl<E: Engine> Drafter for ModelDrafter<E> {
         self.saved = offered(self.engine.snapshot())?.map(|()| tokens.len());
 
         let mut draft = Draft::default();
-        while let Some(token) = draft.best(taps).filter(|_| count > 0) {
-            draft.tokens.push(token);
-            if draft.tokens.len() == count {
-                break;
-            }
+        while let Some(token) = draft.advance(taps, count, |index| index) {
             taps = self.step(StepPath::Decode, &[token])?;
         }
         Ok(draft)

@@ -2,7 +2,7 @@
 
 use std::io::{BufReader, Write};
 use std::process::{ChildStdin, ChildStdout, Command};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -49,17 +49,18 @@ impl Request<'_> {
     }
 }
 
-enum Answer {
-    Hello(EngineInfo),
-    Reply(Reply),
-}
+/// A request to write and its reply to read. Either can block for good, so a thread of its own does both.
+type Exchange = Box<dyn FnOnce(&mut ChildStdin, &mut BufReader<ChildStdout>) + Send>;
+/// Takes one field of a reply, if the reply has it.
+type Take<T> = fn(Reply) -> Option<T>;
+/// Reads one kind of reply.
+type ReadReply<T> = fn(&mut BufReader<ChildStdout>) -> Result<T, ProtocolError>;
 
 /// A program that speaks the [`protocol`]. Dropping it ends the program and all that it started.
 pub struct ChildEngine {
     process: Process,
     /// Dropping it closes the program's stdin.
-    requests: Option<Sender<Vec<u8>>>,
-    answers: Receiver<Result<Answer, ProtocolError>>,
+    exchanges: Option<Sender<Exchange>>,
     timeout: Duration,
     info: EngineInfo,
 }
@@ -72,37 +73,48 @@ impl ChildEngine {
 
     /// Starts `command`. Each reply, the first included, may take `timeout`.
     pub fn start(command: &mut Command, timeout: Duration) -> Result<Self, EngineError> {
-        let (process, input, output) = Process::start(command).map_err(|cause| {
+        let (process, mut input, output) = Process::start(command).map_err(|cause| {
             EngineError::Failed(format!("cannot start {}: {cause}", command.get_program().display()))
         })?;
-        let ((requests, pending), (answered, answers)) = (mpsc::channel(), mpsc::channel());
-        thread::spawn(move || converse(input, output, &pending, &answered));
-        let mut engine =
-            Self { process, requests: Some(requests), answers, timeout, info: EngineInfo::default() };
-        if let Answer::Hello(info) = engine.exchange(&Request::Hello { protocol: protocol::VERSION })? {
-            engine.info = info;
-        }
+        let mut output = BufReader::with_capacity(1 << 16, output);
+        let (exchanges, pending) = mpsc::channel::<Exchange>();
+        thread::spawn(move || pending.iter().for_each(|exchange| exchange(&mut input, &mut output)));
+        let mut engine = Self { process, exchanges: Some(exchanges), timeout, info: EngineInfo::default() };
+        engine.info = engine.send(&Request::Hello { protocol: protocol::VERSION }, protocol::read_hello)?;
         Ok(engine)
     }
 
-    fn exchange(&mut self, request: &Request) -> Result<Answer, EngineError> {
-        let mut line = serde_json::to_vec(request).expect("a request is plain data");
-        line.push(b'\n');
-        if self.requests.as_ref().is_none_or(|requests| requests.send(line).is_err()) {
+    /// Sends `request`, and waits for the reply. If none comes, the program is stopped.
+    fn send<T: Send + 'static>(&mut self, request: &Request, read: ReadReply<T>) -> Result<T, EngineError> {
+        let line = serde_json::to_string(request).expect("a request is plain data") + "\n";
+        let (replied, reply) = mpsc::channel();
+        let exchange: Exchange = Box::new(move |input, output| {
+            // If the process no longer reads, what it has printed tells more than the broken pipe does.
+            let _ = input.write_all(line.as_bytes());
+            let _ = replied.send(read(output));
+        });
+        if self.exchanges.as_ref().is_none_or(|exchanges| exchanges.send(exchange).is_err()) {
             return Err(EngineError::Failed("it has been stopped".to_owned()));
         }
         let (started, mut has_ended) = (Instant::now(), false);
         let problem = loop {
             // What the process started may keep its stdout open after it has ended.
-            match self.answers.recv_timeout(if has_ended { GRACE } else { POLL }) {
-                Ok(Ok(answer)) => return Ok(answer),
+            match reply.recv_timeout(if has_ended { GRACE } else { POLL }) {
+                Ok(Ok(reply)) => return Ok(reply),
                 Ok(Err(problem)) => break problem,
                 Err(RecvTimeoutError::Timeout) if !has_ended => {}
                 Err(_) => break ProtocolError::Closed,
             }
             has_ended = self.process.wait(Duration::ZERO).is_some();
             if !has_ended && started.elapsed() >= self.timeout {
-                return Err(self.give_up(request));
+                self.process.stop();
+                let chatter = match reply.recv_timeout(GRACE) {
+                    Ok(Err(ProtocolError::OnlyChatter(line))) => format!("printed {line:?}, but "),
+                    _ => String::new(),
+                };
+                let seconds = self.timeout.as_secs_f64();
+                let problem = format!("{chatter}gave no reply for {seconds} s (--timeout sets that)");
+                return Err(self.stop(request, &problem));
             }
         };
         let has_closed = matches!(problem, ProtocolError::Closed | ProtocolError::OnlyChatter(_));
@@ -117,23 +129,15 @@ impl ChildEngine {
     }
 
     /// Sends `request`, and takes from the reply the `field` that it calls for.
-    fn ask<T>(
-        &mut self,
-        request: &Request,
-        field: &str,
-        take: fn(Reply) -> Option<T>,
-    ) -> Result<T, EngineError> {
-        let problem = match self.exchange(request)? {
-            Answer::Reply(Reply { unsupported: true, .. }) => return Err(EngineError::Unsupported),
-            Answer::Reply(Reply { not_ready: true, .. }) => return Err(EngineError::NotReady),
-            Answer::Reply(Reply { error: Some(error), .. }) => {
-                format!("reported {}", escaped(&shortened(&error)))
-            }
-            Answer::Reply(reply) => match take(reply) {
+    fn ask<T>(&mut self, request: &Request, field: &str, take: Take<T>) -> Result<T, EngineError> {
+        let problem = match self.send(request, protocol::read_reply)? {
+            Reply { unsupported: true, .. } => return Err(EngineError::Unsupported),
+            Reply { not_ready: true, .. } => return Err(EngineError::NotReady),
+            Reply { error: Some(error), .. } => format!("reported {}", escaped(&shortened(&error))),
+            reply => match take(reply) {
                 Some(value) => return Ok(value),
                 None => format!("gave a reply without {field:?}"),
             },
-            Answer::Hello(_) => unreachable!("only the first request is answered with a hello"),
         };
         Err(self.stop(request, &problem))
     }
@@ -142,47 +146,16 @@ impl ChildEngine {
         self.ask(request, "", |_| Some(()))
     }
 
-    fn give_up(&mut self, request: &Request) -> EngineError {
-        self.process.stop();
-        let chatter = match self.answers.recv_timeout(GRACE) {
-            Ok(Err(ProtocolError::OnlyChatter(line))) => format!("printed {line:?}, but "),
-            _ => String::new(),
-        };
-        let seconds = self.timeout.as_secs_f64();
-        self.stop(request, &format!("{chatter}gave no reply for {seconds} s (--timeout sets that)"))
-    }
-
     fn stop(&mut self, request: &Request, problem: &str) -> EngineError {
-        self.requests = None;
+        self.exchanges = None;
         let problem = format!("failed {}: it {problem}", request.moment());
         EngineError::Stopped { problem, stderr: self.process.stop() }
     }
 }
 
-/// Writes and reads on a thread of its own, since either can block for good.
-fn converse(
-    mut input: ChildStdin,
-    output: ChildStdout,
-    requests: &Receiver<Vec<u8>>,
-    answers: &Sender<Result<Answer, ProtocolError>>,
-) {
-    let mut output = BufReader::with_capacity(1 << 16, output);
-    for (index, line) in requests.iter().enumerate() {
-        // If the process no longer reads, what it has printed tells more than the broken pipe does.
-        let _ = input.write_all(&line);
-        let answer = match index {
-            0 => protocol::read_hello(&mut output).map(Answer::Hello),
-            _ => protocol::read_reply(&mut output).map(Answer::Reply),
-        };
-        if answers.send(answer).is_err() {
-            break;
-        }
-    }
-}
-
 impl Drop for ChildEngine {
     fn drop(&mut self) {
-        if self.requests.take().is_some() {
+        if self.exchanges.take().is_some() {
             self.process.wait(GRACE);
         }
     }

@@ -30,11 +30,8 @@ impl Process {
     pub fn start(command: &mut Command) -> io::Result<(Self, ChildStdin, ChildStdout)> {
         let (group, mut child) =
             Group::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
-        let (Some(input), Some(output), Some(mut errors)) =
-            (child.stdin.take(), child.stdout.take(), child.stderr.take())
-        else {
-            unreachable!("all three are piped");
-        };
+        let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
+        let ((input, output), mut errors) = pipes.expect("all three are piped");
         let stderr = Arc::new(Mutex::new(VecDeque::new()));
         let kept = stderr.clone();
         let listener = thread::spawn(move || {

@@ -43,9 +43,7 @@ impl Input {
             (None, None) => default_widths(graph),
         };
         let steps: usize = widths.iter().sum();
-        let seeded =
-            || (0..steps).map(|index| (splitmix(0, index) % graph.vocabulary as u64) as u32).collect();
-        let tokens = self.tokens.clone().map_or_else(seeded, |Tokens(tokens)| tokens);
+        let tokens = self.tokens.clone().map_or_else(|| seeded_tokens(steps, graph), |Tokens(ids)| ids);
         if tokens.is_empty() {
             return Err(Error::NoTokens);
         } else if tokens.len() != steps {
@@ -60,6 +58,11 @@ impl Input {
         generate(graph, &mut schedule, self.generate)?;
         Ok(schedule)
     }
+}
+
+/// The same `count` tokens for every run of a model.
+pub(crate) fn seeded_tokens(count: usize, graph: &Graph) -> Vec<u32> {
+    (0..count).map(|index| (splitmix(0, index) % graph.vocabulary as u64) as u32).collect()
 }
 
 pub(crate) fn windows(graph: &Graph) -> impl Iterator<Item = usize> {
@@ -101,22 +104,16 @@ fn check_memory(tokens: usize, graph: &Graph) -> Result<(), Error> {
     let widths =
         layers.map(|block| graph.nodes[block.nodes.clone()].iter().map(|node| node.width).sum::<usize>());
     let bytes = widths.max().unwrap_or(1).saturating_mul(tokens * size_of::<f32>());
-    memmap2::MmapMut::map_anon(bytes)
-        .map(drop)
-        .map_err(|_| Error::OutOfMemory { tokens, megabytes: bytes >> 20 })
+    let refusal = Error::OutOfMemory { tokens, megabytes: bytes >> 20 };
+    memmap2::MmapMut::map_anon(bytes).map(drop).or(Err(refusal))
 }
 
 /// The kinds of fault that `schedule` cannot expose.
 pub(crate) fn blind_spots(schedule: &Schedule, graph: &Graph) -> Vec<String> {
-    let (mut spots, positions) = (Vec::new(), schedule.positions());
-    if schedule.steps.iter().all(|step| step.start == 0) {
-        spots
-            .push("no step follows another, so faults in the KV cache cannot show; add a second step".into());
-    }
-    if let Some(window) = windows(graph).filter(|&window| window >= positions).min() {
-        spots.push(format!(
-            "the run is no longer than the sliding window of {window}, so window faults cannot show"
-        ));
-    }
-    spots
+    let advice = "no step follows another, so faults in the KV cache cannot show; add a second step";
+    let one_step = schedule.steps.iter().all(|step| step.start == 0).then(|| advice.to_owned());
+    let short = windows(graph).filter(|&window| window >= schedule.positions()).min().map(|window| {
+        format!("the run is no longer than the sliding window of {window}, so window faults cannot show")
+    });
+    one_step.into_iter().chain(short).collect()
 }

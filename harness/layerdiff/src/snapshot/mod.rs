@@ -19,6 +19,7 @@ use crate::{Check, Error, Fault, Injection, Input, Report};
 const STEPS: &str = "131,1,1,3";
 /// The steps of a stored snapshot that has 24 tokens.
 const SHORT_STEPS: (usize, &str) = (24, "19,1,1,3");
+const RENEW: &str = "these snapshots have 24 tokens; delete them for new ones that cross a kernel's tiles";
 
 /// One small text snapshot for each layer's f32 output, which `cargo insta review` shows and accepts.
 ///
@@ -28,6 +29,7 @@ const SHORT_STEPS: (usize, &str) = (24, "19,1,1,3");
 /// let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/snapshots");
 /// Snapshots::new(&Model::builtin(), folder, "builtin").assert_matches(Cpu);
 /// ```
+#[must_use]
 pub struct Snapshots<'a> {
     check: Check<'a>,
     schedule: Option<Schedule>,
@@ -39,22 +41,16 @@ impl<'a> Snapshots<'a> {
     /// The files are `{folder}/{name}.{layer}.snap`.
     pub fn new(model: &'a Model, folder: impl AsRef<Path>, name: &str) -> Self {
         let folder = std::path::absolute(&folder).unwrap_or_else(|_| folder.as_ref().to_owned());
-        Self {
-            check: Check::new(model).activations(Precision::F32),
-            schedule: None,
-            folder,
-            name: name.to_owned(),
-        }
+        let check = Check::new(model).activations(Precision::F32);
+        Self { check, schedule: None, folder, name: name.to_owned() }
     }
 
     /// Runs these steps, in place of 136 seeded tokens.
-    #[must_use]
     pub fn schedule(self, schedule: Schedule) -> Self {
         Self { schedule: Some(schedule), ..self }
     }
 
     /// Plants a fault, to see the snapshots fail.
-    #[must_use]
     pub fn inject(self, injection: Injection) -> Self {
         Self { check: self.check.inject(injection), ..self }
     }
@@ -102,17 +98,11 @@ impl<'a> Snapshots<'a> {
             let found_in = Some(format!("in {}", self.folder.display()));
             evidence.faults.push(Fault { found_in, pattern, ..Fault::at(graph.nodes[*first].name()) });
         }
-        if self.schedule.is_none() && schedule.rows() == SHORT_STEPS.0 {
-            evidence.warnings.push(
-                "these snapshots have 24 tokens; delete them for new ones that cross a kernel's tiles".into(),
-            );
-        }
+        let is_short = self.schedule.is_none() && schedule.rows() == SHORT_STEPS.0;
+        evidence.warnings.extend(is_short.then(|| RENEW.to_owned()));
         let figures = ModelRun { filled_in: run.executor.filled_in(), ..ModelRun::default() };
-        Ok(Report::new(
-            ModelInput::new(model.name(), &schedule),
-            vec![check.conclude(evidence, figures)],
-            Vec::new(),
-        ))
+        let runs = vec![check.conclude(evidence, figures)];
+        Ok(Report::new(ModelInput::new(model.name(), &schedule), runs, Vec::new()))
     }
 
     /// Stored snapshots keep the tokens that they were taken with.
