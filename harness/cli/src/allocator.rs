@@ -57,7 +57,7 @@ fn out_of_memory() -> ! {
 /// Other threads are still at work, so on Unix no library's destructors may run.
 fn exit() -> ! {
     #[cfg(unix)]
-    signal_hook::low_level::exit(crate::COULD_NOT_RUN.into());
+    signal_hook::low_level::exit(crate::terminal::COULD_NOT_RUN.into());
     #[cfg(not(unix))]
-    std::process::exit(crate::COULD_NOT_RUN.into());
+    std::process::exit(crate::terminal::COULD_NOT_RUN.into());
 }

@@ -27,13 +27,8 @@ impl<D: Details> From<Report<D>> for Answer {
         if let Some(error) = &error {
             json["error"] = error.as_str().into();
         }
-        Self {
-            verdict: report.verdict,
-            text: report.to_string(),
-            json,
-            error,
-            summary: Some((&report).into()),
-        }
+        let summary = Some((&report).into());
+        Self { verdict: report.verdict, text: report.to_string(), json, error, summary }
     }
 }
 

@@ -14,10 +14,9 @@ use std::process::ExitCode;
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use layerdiff::{Error, Verdict};
 
+use crate::answer::Answer;
 use crate::commands::CommandLine;
-use crate::terminal::{complain, complain_with_quote};
-
-const COULD_NOT_RUN: u8 = 2;
+use crate::terminal::{COULD_NOT_RUN, complain};
 
 fn main() -> ExitCode {
     // SAFETY: no other thread has started.
@@ -26,45 +25,32 @@ fn main() -> ExitCode {
     let arguments = CommandLine::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     #[cfg(unix)]
     if let Err(error) = terminal::clean_up_on_signals() {
-        complain(&format!("cannot handle signals: {error}"));
-        return ExitCode::from(COULD_NOT_RUN);
+        return ExitCode::from(complain(&format!("cannot handle signals: {error}"), false));
     }
     // Handing each small op to another thread, and sleeping until it is done, would take longer than the op.
     // If the threads cannot be started, rayon says so when they are first needed.
     let _ = rayon::ThreadPoolBuilder::new().use_current_thread().build_global();
     // A bug of ours is no verdict on the user's engine.
-    std::panic::catch_unwind(AssertUnwindSafe(|| run(arguments, &matches)))
-        .unwrap_or(ExitCode::from(COULD_NOT_RUN))
+    let code = std::panic::catch_unwind(AssertUnwindSafe(|| run(arguments, &matches)));
+    ExitCode::from(code.unwrap_or(COULD_NOT_RUN))
 }
 
-fn run(arguments: CommandLine, matches: &ArgMatches) -> ExitCode {
+/// Runs the command and prints its answer. It gives the exit code.
+fn run(arguments: CommandLine, matches: &ArgMatches) -> u8 {
     let answer = overwrites::refuse(&CommandLine::command(), matches).and_then(|()| arguments.command.run());
-    let (text, code) = match answer {
-        Ok(answer) => {
-            let code = match answer.verdict {
-                _ if let Some(error) = &answer.error => {
-                    complain_with_quote(error);
-                    COULD_NOT_RUN
-                }
-                Verdict::Pass => 0,
-                Verdict::Fail => 1,
-                Verdict::Inconclusive | Verdict::Skipped => 3,
-            };
-            (if arguments.json { format!("{:#}\n", answer.json) } else { answer.text }, code)
-        }
-        Err(error) => {
-            if let Error::Engine(_) = error {
-                complain_with_quote(&error.to_string());
-            } else {
-                complain(&error);
-            }
-            let json = serde_json::json!({ "error": error.to_string() });
-            (if arguments.json { format!("{json:#}\n") } else { String::new() }, COULD_NOT_RUN)
-        }
+    let code = match &answer {
+        Err(error) => complain(&error.to_string(), matches!(error, Error::Engine(_))),
+        Ok(Answer { error: Some(error), .. }) => complain(error, true),
+        Ok(Answer { verdict: Verdict::Pass, .. }) => 0,
+        Ok(Answer { verdict: Verdict::Fail, .. }) => 1,
+        Ok(Answer { verdict: Verdict::Inconclusive | Verdict::Skipped, .. }) => 3,
     };
-    if let Err(error) = terminal::print(&text) {
-        complain(&format!("cannot print the result: {error}"));
-        return ExitCode::from(COULD_NOT_RUN);
+    let (text, json) = match answer {
+        Ok(Answer { text, json, .. }) => (text, json),
+        Err(error) => (String::new(), serde_json::json!({ "error": error.to_string() })),
+    };
+    match terminal::print(&if arguments.json { format!("{json:#}\n") } else { text }) {
+        Ok(()) => code,
+        Err(error) => complain(&format!("cannot print the result: {error}"), false),
     }
-    ExitCode::from(code)
 }

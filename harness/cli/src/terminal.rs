@@ -1,12 +1,13 @@
 //! What the program prints, and how it ends when it is told to.
 
-use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
 use clap::builder::styling::AnsiColor;
 use layerdiff::Verdict;
 use layerdiff_report::wording::escaped;
 
+/// The exit code of a command that reached no verdict.
+pub const COULD_NOT_RUN: u8 = 2;
 pub const COLUMNS: usize = 100;
 const COLOURS: [(Verdict, AnsiColor); 3] = [
     (Verdict::Pass, AnsiColor::Green),
@@ -40,16 +41,13 @@ pub fn entry(name: &str, column: usize, text: &str) -> String {
     textwrap::fill(&escaped(text), options) + "\n"
 }
 
-pub fn complain(error: &dyn Display) {
+/// Prints `error`, and gives the exit code for it. If it `has_quote`, it goes on with the last lines of an engine's
+/// stderr, which stay lines of their own.
+pub fn complain(error: &str, has_quote: bool) -> u8 {
+    let lines = if has_quote { error.lines().map(escaped).collect() } else { vec![escaped(error)] };
     // If stderr is gone too, the exit code is all that is left.
-    let _ = writeln!(io::stderr(), "error: {}", escaped(&error.to_string()));
-}
-
-/// For an error that goes on with the last lines of an engine's stderr.
-pub fn complain_with_quote(error: &str) {
-    let (first, quote) = error.split_once('\n').unwrap_or((error, ""));
-    complain(&first);
-    let _ = quote.lines().try_for_each(|line| writeln!(io::stderr(), "{}", escaped(line)));
+    let _ = writeln!(io::stderr(), "error: {}", lines.join("\n"));
+    COULD_NOT_RUN
 }
 
 /// Makes Ctrl-C, `kill`, a closed terminal and `ulimit -t` remove the files that are half written, and then end the

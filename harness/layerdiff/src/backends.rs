@@ -8,11 +8,11 @@ use layerdiff_cpu::Cpu;
 use layerdiff_gpu::KernelFile;
 use serde::Serialize;
 
-use crate::{AnyBackend, Error, OpsError};
+use crate::{AnyBackend, Error};
 
 type Open = Arc<dyn Fn() -> Result<AnyBackend, BackendError> + Send + Sync>;
 /// Lists a backend's devices. It takes the kernel files that replace the backend's own.
-type Find = fn(&[KernelFile]) -> Vec<Candidate>;
+type Find = fn(&[KernelFile]) -> Result<Vec<Candidate>, BackendError>;
 
 /// A backend on one device that has not been started yet, or a backend that is missing.
 ///
@@ -32,7 +32,7 @@ pub struct Candidate {
     pub(crate) arguments: Option<String>,
     /// Whether it was asked for by name, so that it may not be skipped.
     #[serde(skip)]
-    pub(crate) is_required: bool,
+    is_required: bool,
 }
 
 impl Candidate {
@@ -53,17 +53,22 @@ impl Candidate {
         Self { name: name.to_owned(), device: None, unavailable, open, arguments: None, is_required: false }
     }
 
-    /// Whether it may not be skipped: it was asked for by name, or `LAYERDIFF_REQUIRE` names it.
-    pub fn is_required(&self) -> bool {
-        self.is_required || is_required(&self.name)
-    }
-
     /// Starts the backend.
     pub fn open(&self) -> Result<AnyBackend, Error> {
         (self.open)().map_err(|cause| match cause {
-            BackendError::Kernel(message) => OpsError::BrokenKernel(message).into(),
+            BackendError::Kernel(message) => Error::BrokenKernel(message),
             cause => Error::Unavailable { backend: self.name.clone(), reason: cause.to_string() },
         })
+    }
+
+    /// Starts the backend, or gives the reason to skip it. One that was asked for by name, or that
+    /// `LAYERDIFF_REQUIRE` names, may not be skipped.
+    pub fn open_or_skip(&self) -> Result<Result<AnyBackend, String>, Error> {
+        let may_skip = !self.is_required && !is_required(&self.name);
+        match self.open() {
+            Err(Error::Unavailable { reason, .. }) if may_skip => Ok(Err(reason)),
+            opened => opened.map(Ok),
+        }
     }
 
     /// The command that runs a saved case on `candidate`, or else judges its saved output.
@@ -71,16 +76,6 @@ impl Candidate {
         let arguments = candidate.and_then(|candidate| candidate.arguments.as_ref());
         let command = format!("layerdiff ops --replay {}", quoted(&case.to_string_lossy()));
         arguments.iter().fold(command, |command, arguments| format!("{command} {arguments}"))
-    }
-
-    /// Notes the arguments that choose this backend: its device number `index`, with these kernel files.
-    fn selected_by(self, index: usize, kernels: &[KernelFile]) -> Self {
-        let device = if index == 0 { String::new() } else { format!(":{index}") };
-        let swap =
-            |file: &KernelFile| format!(" --kernel {}", quoted(&format!("{}={}", file.name, file.path)));
-        let arguments =
-            format!("--backend {}{device}{}", self.name, String::from_iter(kernels.iter().map(swap)));
-        Self { arguments: Some(arguments), ..self }
     }
 }
 
@@ -108,32 +103,26 @@ fn quoted_for(word: &str, is_windows: bool) -> String {
 
 /// The backends that run unless others are named.
 const BUILT_IN: &[(&str, Find)] = &[
-    ("cpu", |_| vec![Candidate::new(Cpu.describe(), || Ok(Cpu))]),
+    ("cpu", |_| Ok(vec![Candidate::new(Cpu.describe(), || Ok(Cpu))])),
     #[cfg(feature = "wgpu")]
-    ("wgpu", |kernels| match layerdiff_wgpu::adapters() {
-        Ok(all) => {
-            let candidate = |each: layerdiff_wgpu::Adapter| {
-                let kernels = kernels.to_vec();
-                Candidate::new(each.description(), move || each.open_with_kernels(&kernels))
-            };
-            all.into_iter().map(candidate).collect()
-        }
-        Err(reason) => vec![Candidate::missing("wgpu", reason)],
+    ("wgpu", |kernels| {
+        let candidate = |each: layerdiff_wgpu::Adapter| {
+            let kernels = kernels.to_vec();
+            Candidate::new(each.description(), move || each.open_with_kernels(&kernels))
+        };
+        Ok(layerdiff_wgpu::adapters()?.into_iter().map(candidate).collect())
     }),
     #[cfg(feature = "cuda")]
-    ("cuda", |kernels| match layerdiff_cuda::devices() {
-        Ok(all) => {
-            let candidate = |each: layerdiff_cuda::Device| {
-                if let Some(reason) = each.unavailable() {
-                    return Candidate::missing("cuda", reason.clone());
-                }
-                let kernels = kernels.to_vec();
-                // SAFETY: on a GPU, a kernel cannot reach this process's memory.
-                Candidate::new(each.description(), move || unsafe { each.open()?.with_kernels(&kernels) })
-            };
-            all.into_iter().map(candidate).collect()
-        }
-        Err(reason) => vec![Candidate::missing("cuda", reason)],
+    ("cuda", |kernels| {
+        let candidate = |each: layerdiff_cuda::Device| {
+            if let Some(reason) = each.unavailable() {
+                return Candidate::missing("cuda", reason.clone());
+            }
+            let kernels = kernels.to_vec();
+            // SAFETY: on a GPU, a kernel cannot reach this process's memory.
+            Candidate::new(each.description(), move || unsafe { each.open()?.with_kernels(&kernels) })
+        };
+        Ok(layerdiff_cuda::devices()?.into_iter().map(candidate).collect())
     }),
 ];
 
@@ -144,17 +133,25 @@ const ONLY_BY_NAME: &[(&str, Find)] = &[
         let kernels = kernels.to_vec();
         // SAFETY: kernels come only from `choose_backends`, whose caller promises that they are safe.
         let open = move || unsafe { layerdiff_host::open()?.with_kernels(&kernels) };
-        match layerdiff_host::open() {
-            Ok(host) => vec![Candidate::new(host.describe(), open)],
-            Err(reason) => vec![Candidate::missing("cuda-on-host", reason)],
-        }
+        Ok(vec![Candidate::new(layerdiff_host::open()?.describe(), open)])
     }),
 ];
 
+/// A backend once for each of its devices, best first, or once as missing. Each has the arguments that choose it.
+fn devices(&(name, find): &(&str, Find), kernels: &[KernelFile]) -> Vec<Candidate> {
+    let swap = |file: &KernelFile| format!(" --kernel {}", quoted(&format!("{}={}", file.name, file.path)));
+    let mut found = find(kernels).unwrap_or_else(|reason| vec![Candidate::missing(name, reason)]);
+    for (index, candidate) in found.iter_mut().enumerate() {
+        let device = if index == 0 { name.to_owned() } else { format!("{name}:{index}") };
+        candidate.arguments =
+            Some(format!("--backend {device}{}", String::from_iter(kernels.iter().map(swap))));
+    }
+    found
+}
+
 /// Every backend of this build: once for each of its devices, best first, or once as missing.
 pub fn candidates() -> Vec<Candidate> {
-    let found = BUILT_IN.iter().flat_map(|(_, find)| find(&[]).into_iter().enumerate());
-    found.map(|(index, candidate)| candidate.selected_by(index, &[])).collect()
+    BUILT_IN.iter().flat_map(|backend| devices(backend, &[])).collect()
 }
 
 /// The backend that `name` asks for: `wgpu` for its best device, or `wgpu:1` for its second.
@@ -164,21 +161,16 @@ pub fn select(name: &str) -> Result<Candidate, Error> {
 
 /// `kernels` gives the files that replace those of the backend with some name.
 pub(crate) fn select_with(name: &str, kernels: &dyn Fn(&str) -> Vec<KernelFile>) -> Result<Candidate, Error> {
-    let unknown =
-        |known: Vec<String>| Error::UnknownBackend { name: name.to_owned(), known: known.join(", ") };
-    let (backend, index) = name.trim().split_once(':').unwrap_or((name.trim(), "0"));
+    let unknown = |all: Vec<String>| Error::UnknownBackend { name: name.to_owned(), known: all.join(", ") };
+    let (wanted, index) = name.trim().split_once(':').unwrap_or((name.trim(), "0"));
     let all = || BUILT_IN.iter().chain(ONLY_BY_NAME);
-    let Some((backend, find)) = all().find(|(known, _)| known.eq_ignore_ascii_case(backend)) else {
+    let Some(backend @ (own, _)) = all().find(|(known, _)| known.eq_ignore_ascii_case(wanted)) else {
         return Err(unknown(all().map(|(known, _)| (*known).to_owned()).collect()));
     };
-    let kernels = kernels(backend);
-    let found = find(&kernels);
-    let chosen = index
-        .parse()
-        .ok()
-        .and_then(|index: usize| Some(found.get(index)?.clone().selected_by(index, &kernels)));
+    let found = devices(backend, &kernels(own));
+    let chosen = index.parse().ok().and_then(|index: usize| found.get(index).cloned());
     let chosen = chosen.map(|candidate| Candidate { is_required: true, ..candidate });
-    chosen.ok_or_else(|| unknown((0..found.len()).map(|index| format!("{backend}:{index}")).collect()))
+    chosen.ok_or_else(|| unknown((0..found.len()).map(|index| format!("{own}:{index}")).collect()))
 }
 
 #[cfg(test)]

@@ -4,14 +4,16 @@ use std::fmt;
 use std::ops::Range;
 use std::time::Instant;
 
-use layerdiff_core::{Backend, BackendError, Call, Layout, Matmul, Op, Precision, Step, View, ViewMut};
+use layerdiff_core::{
+    Backend, BackendError, Call, Layout, Matmul, Op, Precision, Step, View, ViewMut, Weight,
+};
 use layerdiff_model::Model;
 use layerdiff_report::wording::{count, grouped, line};
 use serde::Serialize;
 
 use crate::Error;
 use crate::executor::{Executor, Policy};
-use crate::random::splitmix;
+use crate::input::seeded_tokens;
 use crate::suite::WeightRange;
 use crate::weight_format::WeightFormat;
 
@@ -20,6 +22,9 @@ const MAX_RUNS: usize = 1000;
 const MAX_SIDE: usize = 1 << 15;
 /// In the input of one matmul.
 const MAX_VALUES: usize = 1 << 26;
+
+/// The positions of each step.
+type Steps = [Range<usize>];
 
 /// How much work to time.
 ///
@@ -79,23 +84,15 @@ impl Bench {
     /// Times `model` with all of it on the device. A step ends with its last token's logits on the host.
     pub fn model(&self, model: &Model, backend: impl Backend) -> Result<Timing, Error> {
         let (mut timing, graph) = (self.start(&backend)?, model.graph());
-        let ids = 0..self.prefill + self.decode;
-        let tokens = Vec::from_iter(ids.map(|index| (splitmix(0, index) % graph.vocabulary as u64) as u32));
+        let tokens = seeded_tokens(self.prefill + self.decode, graph);
         let mut executor = Executor::new(graph, backend, self.activations, Policy::Benchmark, tokens.len());
-        let mut step = |positions: Range<usize>| {
-            executor.next_logits(Step { start: positions.start, tokens: tokens[positions].to_vec() })?;
-            // The time of an op that the reference runs would pass for the backend's.
-            executor
-                .filled_in()
-                .first()
-                .map_or(Ok(()), |op| Err(timing.failure(op, BackendError::Unsupported)))
-        };
-        let speed = self.speed(model.name(), |is_prefill| {
-            if is_prefill {
-                step(0..self.prefill)
-            } else {
-                (self.prefill..tokens.len()).try_for_each(|at| step(at..at + 1))
+        let speed = self.speed(model.name(), |steps| {
+            for at in steps {
+                executor.next_logits(Step { start: at.start, tokens: tokens[at.clone()].to_vec() })?;
             }
+            // The time of an op that the reference runs would pass for the backend's.
+            let Some(op) = executor.filled_in().first().copied() else { return Ok(()) };
+            Err(Error::of_backend(timing.full_name(), op, BackendError::Unsupported))
         })?;
         timing.speeds.push(speed);
         Ok(timing)
@@ -111,37 +108,29 @@ impl Bench {
         let mut timing = self.start(&backend)?;
         within("the side of the matrix", side, MAX_SIDE)?;
         within("the tokens of a prefill of this matrix", self.prefill, MAX_VALUES / side)?;
+        let name = timing.full_name();
         for &format in formats {
-            let speed = self.matmul(format, side, &mut backend);
-            let speed = speed.map_err(|cause| timing.failure(&format.to_string(), cause))?;
+            let weight = format.draw((side, side), format.usual_variant(), WeightRange::Moderate, 0);
+            let speed =
+                self.matmul(weight, &mut backend).map_err(|cause| Error::of_backend(&name, format, cause))?;
             timing.speeds.push(speed);
         }
         Ok(timing)
     }
 
-    fn matmul(
-        &self,
-        format: WeightFormat,
-        side: usize,
-        backend: &mut impl Backend,
-    ) -> Result<Speed, BackendError> {
-        let weight = format.draw((side, side), format.usual_variant(), WeightRange::Moderate, 0);
-        let (rows, columns) = (weight.rows(), weight.columns());
+    fn matmul(&self, weight: Weight, backend: &mut impl Backend) -> Result<Speed, BackendError> {
+        let (format, rows, columns) = (WeightFormat::of(&weight), weight.rows(), weight.columns());
         let kernel = backend.prepare(&Op::Matmul(Matmul { weight, bias: None }), self.activations)?;
         let x = backend.upload(&vec![0.5; self.prefill * columns], self.activations)?;
         let mut wide = backend.upload(&vec![0.0; self.prefill * rows], self.activations)?;
         let mut narrow = backend.upload(&vec![0.0; rows], self.activations)?;
-        let tokens = vec![0; self.prefill];
-        let speed = self.speed(&format.to_string(), |is_prefill| {
-            let (y, width, steps) =
-                if is_prefill { (&mut wide, self.prefill, 1) } else { (&mut narrow, 1, self.decode) };
-            for _ in 0..steps {
-                let inputs = vec![View { buffer: &x, layout: Layout::of_rows(0..width, columns) }];
-                let output = ViewMut { buffer: &mut *y, layout: Layout::of_rows(0..width, rows) };
-                backend.run(
-                    &kernel,
-                    Call { tokens: &tokens[..width], start: 0, inputs, state: vec![], output },
-                )?;
+        let ids = vec![0; self.prefill];
+        let speed = self.speed(&format.to_string(), |steps| {
+            let y = if steps[0].len() > 1 { &mut wide } else { &mut narrow };
+            for tokens in steps.iter().map(|positions| &ids[..positions.len()]) {
+                let inputs = vec![View { buffer: &x, layout: Layout::of_rows(0..tokens.len(), columns) }];
+                let output = ViewMut { buffer: &mut *y, layout: Layout::of_rows(0..tokens.len(), rows) };
+                backend.run(&kernel, Call { tokens, start: 0, inputs, state: vec![], output })?;
             }
             backend.download(y).map(drop)
         })?;
@@ -156,13 +145,14 @@ impl Bench {
         Ok(Timing { engine: description.name, device: description.device, bench: *self, speeds: Vec::new() })
     }
 
-    /// `work` does the prefill if it is given `true`, and else every step after it.
-    fn speed<E>(&self, name: &str, mut work: impl FnMut(bool) -> Result<(), E>) -> Result<Speed, E> {
-        let mut seconds = [Vec::new(), Vec::new()];
+    /// Times `work` on the prefill, and then on the steps after it.
+    fn speed<E>(&self, name: &str, mut work: impl FnMut(&Steps) -> Result<(), E>) -> Result<Speed, E> {
+        let singles = Vec::from_iter((self.prefill..).take(self.decode).map(|at| at..at + 1));
+        let (prefill, mut seconds) = (0..self.prefill, [Vec::new(), Vec::new()]);
         for _ in 0..=self.runs {
-            for (seconds, is_prefill) in seconds.iter_mut().zip([true, false]) {
+            for (seconds, steps) in seconds.iter_mut().zip([std::slice::from_ref(&prefill), &singles]) {
                 let start = Instant::now();
-                work(is_prefill)?;
+                work(steps)?;
                 seconds.push(start.elapsed().as_secs_f64());
             }
         }
@@ -178,8 +168,8 @@ fn within(what: &'static str, value: usize, most: usize) -> Result<(), Error> {
 }
 
 impl Timing {
-    fn failure(&self, work: &str, cause: BackendError) -> Error {
-        Error::Backend { backend: format!("{} ({})", self.engine, self.device), tap: work.to_owned(), cause }
+    fn full_name(&self) -> String {
+        format!("{} ({})", self.engine, self.device)
     }
 }
 
@@ -187,22 +177,14 @@ impl fmt::Display for Timing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Bench { prefill, decode, activations, .. } = self.bench;
         let (prefill, decode) = (grouped(prefill), count(decode, "step"));
-        line(
-            f,
-            0,
-            &format!(
-                "{} ({}) in {activations}: a prefill of {prefill}, then {decode}",
-                self.engine, self.device
-            ),
-        )?;
+        let engine = self.full_name();
+        line(f, 0, &format!("{engine} in {activations}: a prefill of {prefill}, then {decode}"))?;
         for Speed { name, prefill, decode, weights } in &self.speeds {
-            let text = match weights.map(|weights| 1e9 / weights as f64) {
-                Some(unit) => format!(
-                    "{name:10} prefill {:.4}, decode {:.4} ns a weight and token",
-                    unit / prefill,
-                    unit / decode
-                ),
-                None => format!("{name}: prefill {prefill:.1}, decode {decode:.1} tokens a second"),
+            let text = if let Some(weights) = weights {
+                let [prefill, decode] = [prefill, decode].map(|speed| 1e9 / *weights as f64 / speed);
+                format!("{name:10} prefill {prefill:.4}, decode {decode:.4} ns a weight and token")
+            } else {
+                format!("{name}: prefill {prefill:.1}, decode {decode:.1} tokens a second")
             };
             line(f, 2, &text)?;
         }

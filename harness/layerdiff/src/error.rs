@@ -1,17 +1,16 @@
 //! Why a check could not run.
 
 mod engine;
-mod suite;
 
+use std::fmt::Display;
 use std::path::PathBuf;
 
 use layerdiff_core::{BackendError, Precision};
 use layerdiff_judge::UnfitOperands;
-use layerdiff_model::ModelError;
+use layerdiff_model::{ModelError, TensorFileError};
 use layerdiff_trace::{MAX_TOKENS, TraceError};
 
 pub use self::engine::EngineError;
-pub use self::suite::OpsError;
 
 /// Something that kept a check from reaching a verdict. A wrong op is a verdict, and no error.
 #[derive(Debug, thiserror::Error)]
@@ -22,7 +21,7 @@ pub enum Error {
     #[error(transparent)]
     Trace(#[from] TraceError),
     #[error(transparent)]
-    Ops(#[from] OpsError),
+    File(#[from] TensorFileError),
     #[error(transparent)]
     Operands(#[from] UnfitOperands),
     #[error(transparent)]
@@ -86,4 +85,41 @@ pub enum Error {
     CoarserThanStated { trace: PathBuf, shown: Precision, stated: Precision },
     #[error("{trace} does not belong to {model}: {evidence}; pass the checkpoint that the engine ran")]
     OtherModel { trace: PathBuf, model: String, evidence: String },
+
+    // The op suite, saved cases and kernel files.
+    #[error("cannot use {path}: {cause}")]
+    Io { path: PathBuf, cause: std::io::Error },
+    #[error("{0} is not a saved case; pass a file that `ops`, `check` or `verify` wrote")]
+    NotACase(PathBuf),
+    #[error("{path} is a case of format version {version:?}, which this layerdiff cannot read; upgrade it")]
+    NewerCase { path: PathBuf, version: String },
+    #[error("{path} is damaged: {problem}; copy or save it again")]
+    DamagedCase { path: PathBuf, problem: String },
+    #[error("{0} exists and is not a case; move it away, or choose another folder")]
+    InTheWay(PathBuf),
+    #[error("{path} does not answer its case: {problem}")]
+    UnfitOutput { path: PathBuf, problem: String },
+    #[error("{0} holds no cases; write them with `layerdiff ops --emit`")]
+    NoCases(PathBuf),
+    #[error(
+        "no trial is named {0:?}; give an op, a weight format or both, as `layerdiff ops --list` shows them"
+    )]
+    NoTrial(String),
+    #[error("cannot inject {0}: it changes no case of these trials; choose another, or use `check --inject`")]
+    IdleMistake(&'static str),
+    #[error("{0:?} is not a kernel to swap in; write NAME=FILE.wgsl or NAME=FILE.cu")]
+    NotAKernel(String),
+    #[error("there is no kernel {name:?}; use {known}")]
+    UnknownKernel { name: String, known: String },
+    #[error("{path} would not run: {reason}")]
+    IdleKernel { path: String, reason: String },
+    #[error("{0}")]
+    BrokenKernel(String),
+}
+
+impl Error {
+    /// The error for a backend that failed at `work`.
+    pub(crate) fn of_backend(backend: impl Display, work: impl Display, cause: BackendError) -> Self {
+        Self::Backend { backend: backend.to_string(), tap: work.to_string(), cause }
+    }
 }

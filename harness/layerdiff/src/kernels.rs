@@ -7,7 +7,7 @@ pub use layerdiff_gpu::KernelFile;
 use layerdiff_model::{Model, map_file};
 
 use crate::backends::select_with;
-use crate::{Candidate, Error, OpsError};
+use crate::{Candidate, Error};
 
 /// Each language's extension, and its backends with the usual one first.
 const LANGUAGES: [(&str, &[&str]); 2] = [("wgsl", &["wgpu"]), ("cu", &["cuda", "cuda-on-host"])];
@@ -17,20 +17,20 @@ const MAX_BYTES: usize = 4 << 20;
 /// Reads the file of an argument such as `rms_norm=my.wgsl`.
 pub fn read_kernel(argument: &str) -> Result<KernelFile, Error> {
     let parts = argument.split_once('=').filter(|(_, path)| !backends_for(path).is_empty());
-    let (name, path) = parts.ok_or_else(|| OpsError::NotAKernel(argument.to_owned()))?;
+    let (name, path) = parts.ok_or_else(|| Error::NotAKernel(argument.to_owned()))?;
     if !KernelFile::names().contains(name) {
         let known = match name {
             "attention" => "scores, softmax or mix, which are the three kernels of attention".to_owned(),
             "gated_delta" => "delta_write or delta_read, which are the two kernels of that op".to_owned(),
             _ => Vec::from_iter(KernelFile::names()).join(", "),
         };
-        return Err(OpsError::UnknownKernel { name: name.to_owned(), known }.into());
+        return Err(Error::UnknownKernel { name: name.to_owned(), known });
     }
     let read = map_file(path.as_ref()).and_then(|bytes| match bytes.len() {
         ..=MAX_BYTES => String::from_utf8(bytes.to_vec()).map_err(std::io::Error::other),
         _ => Err(std::io::ErrorKind::FileTooLarge.into()),
     });
-    let text = read.map_err(|cause| OpsError::Io { path: path.into(), cause })?;
+    let text = read.map_err(|cause| Error::Io { path: path.into(), cause })?;
     Ok(KernelFile { name: name.to_owned(), path: path.to_owned(), text })
 }
 
@@ -56,12 +56,12 @@ pub unsafe fn choose_backends(names: &[String], kernels: &[KernelFile]) -> Resul
         return Ok(all);
     }
     let runs = |backend: &str, file: &KernelFile| backends_for(&file.path).contains(&backend);
-    let needed =
-        LANGUAGES.iter().map(|(_, all)| all[0]).filter(|usual| kernels.iter().any(|file| runs(usual, file)));
-    let names =
-        if names.is_empty() { Vec::from_iter(needed) } else { names.iter().map(String::as_str).collect() };
+    let mut wanted = Vec::from_iter(names.iter().map(String::as_str));
+    let usual = LANGUAGES.iter().map(|(_, backends)| backends[0]);
+    wanted.extend(usual.filter(|usual| names.is_empty() && kernels.iter().any(|file| runs(usual, file))));
     let own = |backend: &str| kernels.iter().filter(|file| runs(backend, file)).cloned().collect();
-    let chosen = names.iter().map(|name| select_with(name, &own)).collect::<Result<Vec<_>, _>>()?;
+    let chosen = wanted.iter().map(|name| select_with(name, &own)).collect::<Result<Vec<_>, _>>()?;
+    let no_cuda = chosen.iter().find(|each| each.name == "cuda").and_then(|each| each.unavailable.as_ref());
     for (index, file) in kernels.iter().enumerate() {
         let replaces = |later: &KernelFile| {
             later.name == file.name && backends_for(&later.path) == backends_for(&file.path)
@@ -70,35 +70,27 @@ pub unsafe fn choose_backends(names: &[String], kernels: &[KernelFile]) -> Resul
             format!("a later file replaces {} too; give one", file.name)
         } else if !chosen.iter().any(|candidate| runs(&candidate.name, file)) {
             format!("it needs --backend {}", backends_for(&file.path).join(" or "))
-        } else if let Some(reason) = chosen
-            .iter()
-            .find(|each| each.name == "cuda" && runs("cuda", file))
-            .and_then(|each| each.unavailable.as_ref())
-        {
+        } else if let Some(reason) = no_cuda.filter(|_| runs("cuda", file)) {
             format!("{reason}, or pass --backend cuda-on-host to run it on the CPU")
         } else {
             continue;
         };
-        return Err(OpsError::IdleKernel { path: file.path.clone(), reason }.into());
+        return Err(Error::IdleKernel { path: file.path.clone(), reason });
     }
     Ok(chosen)
 }
 
 /// Refuses a kernel that no op of `model` runs, as a check would pass without it.
 pub fn check_kernels_run(kernels: &[KernelFile], model: &Model) -> Result<(), Error> {
-    Ok(check_used(kernels, model.graph().nodes.iter().map(|node| &node.op))?)
+    check_used(kernels, model.graph().nodes.iter().map(|node| &node.op))
 }
 
 /// Refuses a kernel that none of `ops` runs.
 pub(crate) fn check_used<'a>(
     kernels: &[KernelFile],
     ops: impl IntoIterator<Item = &'a Op> + Clone,
-) -> Result<(), OpsError> {
-    match kernels.iter().find(|file| !ops.clone().into_iter().any(|op| file.is_used_by(op))) {
-        Some(file) => Err(OpsError::IdleKernel {
-            path: file.path.clone(),
-            reason: format!("none of these ops uses {}", file.name),
-        }),
-        None => Ok(()),
-    }
+) -> Result<(), Error> {
+    let idle = kernels.iter().find(|file| !ops.clone().into_iter().any(|op| file.is_used_by(op)));
+    let Some(KernelFile { name, path, .. }) = idle else { return Ok(()) };
+    Err(Error::IdleKernel { path: path.clone(), reason: format!("none of these ops uses {name}") })
 }

@@ -59,7 +59,7 @@ pub use case::Case;
 pub use check::{Check, Injection};
 pub use diff::{Diff, DiffReport};
 pub use engine::{ChildEngine, Engine, EngineInfo, GraphEngine, Move, StepPath, StepRequest, Tap, protocol};
-pub use error::{EngineError, Error, OpsError};
+pub use error::{EngineError, Error};
 pub use executor::run_op;
 pub use host::HostBackend;
 pub use input::{Input, StepWidths, Tokens};

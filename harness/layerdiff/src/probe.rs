@@ -26,8 +26,8 @@ pub struct Measurement {
 }
 
 /// The functions that `probe.wgsl` computes, in the order of its `switch`.
-#[derive(Clone, Copy)]
-enum WgslFunction {
+#[derive(Clone, Copy, PartialEq)]
+enum Probed {
     Sin,
     Cos,
     Exp,
@@ -42,19 +42,12 @@ enum WgslFunction {
 
 /// Runs the adapter's own functions, which our kernels avoid or guard, and says how each behaves.
 pub fn probe(adapter: &Adapter) -> Result<Vec<Measurement>, Error> {
-    let failed = |cause| Error::Backend {
-        backend: adapter.description().to_string(),
-        tap: "the probe".to_owned(),
-        cause,
-    };
+    let failed = |cause| Error::of_backend(adapter.description(), "the probe", cause);
     // The probe takes the place of the scale kernel, and reads its factor as the number of a function.
-    let kernel = KernelFile {
-        name: "scale".to_owned(),
-        path: "probe.wgsl".to_owned(),
-        text: include_str!("probe.wgsl").to_owned(),
-    };
+    let text = include_str!("probe.wgsl").to_owned();
+    let kernel = KernelFile { name: "scale".to_owned(), path: "probe.wgsl".to_owned(), text };
     let mut backend = adapter.open_with_kernels(&[kernel]).map_err(failed)?;
-    let mut apply = |function: WgslFunction, arguments: &[f32]| {
+    let mut apply = |function: Probed, arguments: &[f32]| {
         let (op, schedule) = (Op::Scale(f64::from(function as u8)), Schedule::consecutive([&[0][..]]));
         let inputs = [ArcArray2::from_shape_fn((1, arguments.len()), |(_, index)| arguments[index])];
         let run = OpRun { op: &op, schedule: &schedule, inputs: &inputs, precision: Precision::F32 };
@@ -63,66 +56,42 @@ pub fn probe(adapter: &Adapter) -> Result<Vec<Measurement>, Error> {
 
     let mut found = Vec::new();
     let accuracies = [
-        ("sin within ±π", WgslFunction::Sin, f64::sin as fn(f64) -> f64, PI),
-        ("cos within ±π", WgslFunction::Cos, f64::cos, PI),
-        ("sin within ±131,072", WgslFunction::Sin, f64::sin, 131_072.0),
-        ("cos within ±131,072", WgslFunction::Cos, f64::cos, 131_072.0),
-        ("exp within ±87", WgslFunction::Exp, f64::exp, 87.0),
-        ("tanh within ±10", WgslFunction::Tanh, f64::tanh, 10.0),
+        ("sin within ±π", Probed::Sin, f64::sin as fn(f64) -> f64, PI),
+        ("cos within ±π", Probed::Cos, f64::cos, PI),
+        ("sin within ±131,072", Probed::Sin, f64::sin, 131_072.0),
+        ("cos within ±131,072", Probed::Cos, f64::cos, 131_072.0),
+        ("exp within ±87", Probed::Exp, f64::exp, 87.0),
+        ("tanh within ±10", Probed::Tanh, f64::tanh, 10.0),
     ];
     for (name, function, exact, limit) in accuracies {
-        let arguments = Vec::from_iter(
-            (0..SAMPLES).map(|index| limit * (2.0 * index as f32 / (SAMPLES - 1) as f32 - 1.0)),
-        );
-        let is_relative = matches!(function, WgslFunction::Exp);
+        let shares = (0..SAMPLES).map(|index| 2.0 * index as f32 / (SAMPLES - 1) as f32 - 1.0);
+        let arguments = Vec::from_iter(shares.map(|share| limit * share));
+        let (is_relative, kind) =
+            if function == Probed::Exp { (true, "relative") } else { (false, "absolute") };
         let errors = apply(function, &arguments)?.into_iter().zip(arguments).map(|(got, x)| {
             let exact = exact(x.into());
             ((f64::from(got) - exact) / if is_relative { exact } else { 1.0 }).abs()
         });
-        let (error, kind) =
-            (errors.max_by(f64::total_cmp), if is_relative { "relative" } else { "absolute" });
-        found.push(Measurement {
-            name,
-            result: format!("{kind} error up to {:.1e}", error.unwrap_or_default()),
-            error,
-        });
+        let error = errors.max_by(f64::total_cmp);
+        let result = format!("{kind} error up to {:.1e}", error.unwrap_or_default());
+        found.push(Measurement { name, result, error });
     }
 
     let large = Vec::from_iter((10..SAMPLES).map(|step| step as f32 / 20.0).skip_while(|&x| x < 10.0));
-    let broken = apply(WgslFunction::Tanh, &large)?
-        .into_iter()
-        .zip(&large)
-        .find(|(y, _)| y.is_nan() || (y - 1.0).abs() > 1e-3);
-    let result =
-        broken.map_or("stays at 1".to_owned(), |(y, x)| format!("gives {y} at {x}; clamp its argument"));
+    let mut results = apply(Probed::Tanh, &large)?.into_iter().zip(&large);
+    let broken = results.find(|(y, _)| y.is_nan() || (y - 1.0).abs() > 1e-3);
+    let result = broken.map_or("stays at 1".into(), |(y, x)| format!("gives {y} at {x}; clamp its argument"));
     found.push(Measurement { name: "tanh from 10 to 200", result, error: None });
 
     // Each has an argument, the result that IEEE 754 gives, and the words for that and for any other.
+    let (nan, flushing) = (f32::NAN, ["kept", "flushed to zero"]);
     let behaviours = [
-        ("f32 subnormals in a sum", WgslFunction::Double, 1e-40, 2.0 * 1e-40, ["kept", "flushed to zero"]),
-        (
-            "f16 subnormals in unpack2x16float",
-            WgslFunction::UnpackF16,
-            1.0,
-            2_f32.powi(-24),
-            ["kept", "flushed to zero"],
-        ),
-        (
-            "x != x for NaN",
-            WgslFunction::DiffersFromItself,
-            f32::NAN,
-            1.0,
-            ["true", "false, so test the bits"],
-        ),
-        (
-            "NaN · 0",
-            WgslFunction::TimesZero,
-            f32::NAN,
-            f32::NAN,
-            ["NaN", "not NaN, so a stray read can hide"],
-        ),
-        ("max(NaN, 1)", WgslFunction::MaxWithOne, f32::NAN, 1.0, ["1", "NaN"]),
-        ("pow(−2, 2)", WgslFunction::Square, -2.0, 4.0, ["4", "not 4, so multiply instead"]),
+        ("f32 subnormals in a sum", Probed::Double, 1e-40, 2.0 * 1e-40, flushing),
+        ("f16 subnormals in unpack2x16float", Probed::UnpackF16, 1.0, 2_f32.powi(-24), flushing),
+        ("x != x for NaN", Probed::DiffersFromItself, nan, 1.0, ["true", "false, so test the bits"]),
+        ("NaN · 0", Probed::TimesZero, nan, nan, ["NaN", "not NaN, so a stray read can hide"]),
+        ("max(NaN, 1)", Probed::MaxWithOne, nan, 1.0, ["1", "NaN"]),
+        ("pow(−2, 2)", Probed::Square, -2.0, 4.0, ["4", "not 4, so multiply instead"]),
     ];
     for (name, function, argument, standard, words) in behaviours {
         let got = apply(function, &[argument])?[0];

@@ -16,20 +16,15 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(&self) -> Result<Answer, Error> {
-        if self.probe { add_probes(list()) } else { Ok(list()) }
-    }
-}
-
-fn list() -> Answer {
-    let (found, mut text) = (candidates(), String::new());
-    for devices in found.chunk_by(|a, b| a.name == b.name) {
-        for (index, each) in devices.iter().enumerate() {
+        let (found, mut text) = (candidates(), String::new());
+        for (index, each) in found.chunk_by(|a, b| a.name == b.name).flat_map(|all| all.iter().enumerate()) {
             let name = if index == 0 { each.name.clone() } else { format!("{}:{index}", each.name) };
             let missing = || format!("not available: {}", each.unavailable.as_deref().unwrap_or_default());
             text += &entry(&name, 8, &each.device.clone().unwrap_or_else(missing));
         }
+        let answer = Answer::done(text, json!({ "backends": found }));
+        if self.probe { add_probes(answer) } else { Ok(answer) }
     }
-    Answer::done(text, json!({ "backends": found }))
 }
 
 /// Adds what each wgpu adapter was measured to do to the list of backends.

@@ -42,7 +42,7 @@ impl Arguments {
         let Self { prefill, decode, runs, activations, .. } = self;
         let bench = Bench { prefill, decode, runs, activations };
         let Chosen { backends, skipped, .. } = Chosen::open(&self.backend, &[])?;
-        let backends = backends.into_iter().map(|(_, backend)| backend);
+        let backends = backends.into_iter();
         let timings: Vec<_> = if let Some(named) = self.formats {
             let formats = if named.is_empty() { WeightFormat::all().collect() } else { named };
             backends.map(|backend| bench.formats(&formats, self.side, backend)).collect::<Result<_, _>>()?

@@ -142,20 +142,17 @@ impl Bisection {
         let bisect = subject.configure(model, prompt.map(|Tokens(ids)| ids));
 
         let mut report = match model.filter(|_| !subject.child.is_given()) {
-            None => self.on(&bisect, model, (&select("cpu")?, Precision::F32), || subject.child.start())?,
+            None => self.on(&bisect, model, &select("cpu")?, || subject.child.start())?,
             Some(own) => {
                 let kernels = subject.kernels.read()?;
                 check_kernels_run(&kernels, own)?;
-                let Chosen { backends, skipped, .. } = Chosen::open(&subject.backend, &kernels)?;
-                let run = |(candidate, _): (Candidate, _)| {
+                let Chosen { candidates, skipped, .. } = Chosen::open(&subject.backend, &kernels)?;
+                let mut reports = candidates.iter().map(|candidate| {
                     let start = || Ok(GraphEngine::new(own, candidate.open()?, subject.activations)?);
-                    self.on(&bisect, model, (&candidate, subject.activations), start)
-                };
-                let reports = backends.into_iter().map(run).collect::<Result<Vec<_>, _>>()?;
-                let mut report = reports
-                    .into_iter()
-                    .reduce(BisectReport::merged)
-                    .expect("a backend is named, or else cpu opens");
+                    self.on(&bisect, model, candidate, start)
+                });
+                let first = reports.next().expect("a backend is named, or else cpu opens")?;
+                let mut report = reports.try_fold(first, |all, next| next.map(|next| all.merged(next)))?;
                 skipped.iter().for_each(|(backend, reason)| report.add_skipped(backend, reason));
                 report
             }
@@ -166,12 +163,12 @@ impl Bisection {
         Ok(report.into())
     }
 
-    /// Runs the check on the engines that `start` gives. Drafters get `backend` and `precision`.
+    /// Runs the check on the engines that `start` gives. Drafters run on `backend`.
     fn on<E: Engine>(
         &self,
         bisect: &Bisect,
         model: Option<&Model>,
-        (backend, precision): (&Candidate, Precision),
+        backend: &Candidate,
         start: impl Fn() -> Result<E, Error>,
     ) -> Result<BisectReport, Error> {
         with_bar(|progress| {
@@ -190,6 +187,7 @@ impl Bisection {
                 Self::Speculative { drafts, generate, lookup, draft_model, eagle, .. } => {
                     let second = draft_model.as_deref().map(open).transpose()?;
                     let head = eagle.as_deref().map(|name| open_head(name, model)).transpose()?;
+                    let precision = self.subject().activations;
                     let mut drafters: Vec<Box<dyn Drafter>> = Vec::new();
                     if *lookup {
                         drafters.push(Box::new(PromptLookup));
@@ -201,10 +199,8 @@ impl Bisection {
                     if let Some(head) = &head {
                         drafters.push(Box::new(EagleDrafter::new(head, backend.open()?, precision)?));
                     }
-                    bisect.speculative(
-                        &mut start()?,
-                        Speculation { drafts: *drafts, generate: *generate, drafters },
-                    )
+                    let options = Speculation { drafts: *drafts, generate: *generate, drafters };
+                    bisect.speculative(&mut start()?, options)
                 }
                 Self::Lifecycle { set_up, changing, .. } => {
                     bisect.lifecycle(start, Lifecycle { steps: set_up.clone(), changing: changing.clone() })

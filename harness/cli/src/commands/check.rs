@@ -2,7 +2,7 @@
 
 use clap::Args;
 use layerdiff::kernels::check_kernels_run;
-use layerdiff::{Check, Error, Mistake};
+use layerdiff::{Check, Error, Mistake, Progress};
 use serde_json::{Value, json};
 
 use crate::answer::{Answer, with_token_text};
@@ -38,18 +38,12 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(&self) -> Result<Answer, Error> {
         if self.list_faults {
-            Ok(list_faults())
+            return Ok(list_faults());
         } else if self.child.is_given() {
-            self.run_engine()
-        } else {
-            self.run_backends()
+            return self.run_engine();
         }
-    }
-
-    fn run_backends(&self) -> Result<Answer, Error> {
         let kernels = self.kernels.read()?;
         let Chosen { candidates, backends, skipped } = Chosen::open(&self.backend, &kernels)?;
-        let backends = backends.into_iter().map(|(_, backend)| backend).collect();
         let model = open(&self.run.model)?;
         check_kernels_run(&kernels, &model)?;
         let check = self.run.check(&model)?.drift(!self.no_drift);
@@ -64,11 +58,10 @@ impl Arguments {
         let model = open(&self.run.model)?;
         let check = self.ignored.apply(self.run.check(&model)?, Check::ignore).drift(!self.no_drift);
         let mut engine = self.child.start()?;
-        with_token_text(&model, || {
-            match with_bar(|progress| check.progress(progress).run_engine(&mut engine)) {
-                Err(Error::CutShort { report, .. }) => Ok(self.saving.save(*report, &[])),
-                result => Ok(self.saving.save(result?, &[])),
-            }
+        let run = |progress: Progress| check.progress(progress).run_engine(&mut engine);
+        with_token_text(&model, || match with_bar(run) {
+            Err(Error::CutShort { report, .. }) => Ok(self.saving.save(*report, &[])),
+            result => Ok(self.saving.save(result?, &[])),
         })
     }
 }

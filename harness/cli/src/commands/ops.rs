@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use layerdiff::{Case, Error, Mistake, Precision, Suite};
+use layerdiff_report::wording::escaped;
 use serde_json::json;
 
 use crate::answer::Answer;
@@ -89,23 +90,16 @@ impl Arguments {
             return Ok(Answer::done(names.join("\n") + "\n", json!({ "trials": names })));
         } else if let Some(folder) = &self.emit {
             let paths = suite.emit(folder)?;
-            let text = format!(
-                "wrote {} cases to {}\n",
-                paths.len(),
-                layerdiff_report::wording::escaped(&folder.to_string_lossy())
-            );
-            return Ok(Answer::done(
-                text,
-                json!({ "cases": Vec::from_iter(paths.iter().map(|path| path.to_string_lossy())) }),
-            ));
+            let text = format!("wrote {} cases to {}\n", paths.len(), escaped(&folder.to_string_lossy()));
+            let paths = Vec::from_iter(paths.iter().map(|path| path.to_string_lossy()));
+            return Ok(Answer::done(text, json!({ "cases": paths })));
         }
         let chosen = || backends(&self.backend, &kernels);
+        let is_rerun = !self.backend.is_empty() || !kernels.is_empty();
         let report = match (&self.judge, &self.replay) {
             (Some(folder), _) => with_bar(|progress| suite.judge(folder, progress)),
-            (_, Some(path)) if self.backend.is_empty() && kernels.is_empty() => {
-                suite.replay_all(&Case::open(path)?, &[])
-            }
-            (_, Some(path)) => suite.replay_all(&Case::open(path)?, &chosen()?),
+            (_, Some(path)) if is_rerun => suite.replay_all(&Case::open(path)?, &chosen()?),
+            (_, Some(path)) => suite.replay_all(&Case::open(path)?, &[]),
             _ => with_bar(|progress| suite.run_all(&chosen()?, progress)),
         };
         report.map(Answer::from)

@@ -11,7 +11,7 @@ use crate::answer::Answer;
 use crate::options::ImportOptions;
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Layout {
+enum LayoutName {
     /// Statistics and the first values of each token
     Stats,
     /// The corners and the sum, as llama-eval-callback prints them
@@ -29,7 +29,7 @@ pub struct Arguments {
     step: Option<usize>,
     /// How to print the tap
     #[arg(long, value_enum, default_value = "stats", requires = "tap")]
-    layout: Layout,
+    layout: LayoutName,
     #[command(flatten)]
     import: ImportOptions,
 }
@@ -42,8 +42,8 @@ impl Arguments {
             return Ok(Answer::done(overview.to_string(), json!(overview)));
         };
         let layout = match self.layout {
-            Layout::Stats => TapLayout::Statistics,
-            Layout::Llama => TapLayout::Llama,
+            LayoutName::Stats => TapLayout::Statistics,
+            LayoutName::Llama => TapLayout::Llama,
         };
         let view = TapView::new(&trace, tap, self.step, layout)?;
         Ok(Answer::done(view.to_string(), json!(view)))

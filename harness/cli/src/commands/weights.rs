@@ -34,13 +34,10 @@ impl Arguments {
         if let Some(path) = &self.export {
             let backend = select(self.backend.as_deref().unwrap_or("cpu"))?.open()?;
             let left_out = with_bar(|progress| export_weights(&self.model, backend, path, progress))?;
-            let note = if left_out.is_empty() {
-                String::new()
-            } else {
-                format!(", without the integers in {left_out:?}")
-            };
-            let json = json!({ "export": path.to_string_lossy(), "left_out": left_out });
-            return Ok(Answer::done(format!("wrote {}{note}\n", escaped(&path.to_string_lossy())), json));
+            let path = path.to_string_lossy();
+            let note = (!left_out.is_empty()).then(|| format!(", without the integers in {left_out:?}"));
+            let text = format!("wrote {}{}\n", escaped(&path), note.unwrap_or_default());
+            return Ok(Answer::done(text, json!({ "export": path, "left_out": left_out })));
         }
         let weights = self.ignored.apply(Weights::default(), Weights::ignore);
         let report = with_bar(|progress| match &self.other {

@@ -27,25 +27,27 @@ impl Child {
     }
 }
 
+/// The backends that a command runs on.
+#[derive(Default)]
 pub struct Chosen {
-    /// Those that opened, and those that did not.
+    pub backends: Vec<AnyBackend>,
+    /// Where each of them came from.
     pub candidates: Vec<Candidate>,
-    pub backends: Vec<(Candidate, AnyBackend)>,
-    /// Each with the reason.
+    /// The name of each that is not available, with the reason.
     pub skipped: Vec<(String, String)>,
 }
 
 impl Chosen {
     /// Opens the named backends, or else the best device of each that is available.
     pub fn open(names: &[String], kernels: &[KernelFile]) -> Result<Self, Error> {
-        let wanted = crate::options::backends(names, kernels)?;
-        let mut chosen = Self { candidates: wanted.clone(), backends: Vec::new(), skipped: Vec::new() };
-        for candidate in wanted {
-            match candidate.open() {
-                Err(Error::Unavailable { backend, reason }) if !candidate.is_required() => {
-                    chosen.skipped.push((backend, reason));
+        let mut chosen = Self::default();
+        for candidate in crate::options::backends(names, kernels)? {
+            match candidate.open_or_skip()? {
+                Ok(backend) => {
+                    chosen.backends.push(backend);
+                    chosen.candidates.push(candidate);
                 }
-                opened => chosen.backends.push((candidate, opened?)),
+                Err(reason) => chosen.skipped.push((candidate.name, reason)),
             }
         }
         Ok(chosen)

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::path::Path;
 
 use layerdiff_core::{Matmul, Op, Row, Schedule, Stage, Step, Timeline, expert_index};
-use layerdiff_report::Reproducer;
+use layerdiff_report::{Fault, Reproducer};
 use ndarray::{ArcArray2, Axis, s};
 
-use super::{Case, CaseResult, SavedFault, TestOptions};
+use super::{Case, NotPassed, SavedFault, TestOptions};
 use crate::{AnyBackend, Candidate, Report};
 
 /// The largest case that is saved. One that spans whole layers holds all of their weights.
@@ -28,53 +28,49 @@ impl Report {
             for fault in &mut run.faults {
                 let Some(reproducer) = fault.reproducer.clone() else { continue };
                 backend = backend.or_else(|| candidate?.open().ok());
-                let whole = Case::of(&reproducer, &fault.tap, engine.clone(), fault.summary().to_owned());
-                let smallest = whole.smallest(reproducer.spot, backend.as_mut()).map_err(str::to_owned);
+                let whole = Case::of(&reproducer, fault, engine.clone());
+                let smallest = whole.smallest(reproducer.spot, &mut backend).map_err(str::to_owned);
                 let saved = smallest.and_then(|(case, fails_again)| {
-                    let path = case.save(folder).map_err(|error| error.to_string())?;
-                    fault.reproduce =
-                        Some(Candidate::replay_command(candidate.filter(|_| fails_again), &path));
-                    fault.case = Some(path.display().to_string());
-                    Ok(())
+                    Ok((case.save(folder).map_err(|error| error.to_string())?, fails_again))
                 });
-                run.warnings
-                    .extend(saved.err().map(|why| format!("no case was saved for {}: {why}", fault.tap)));
+                match saved {
+                    Ok((path, fails_again)) => note_saved(fault, &path, candidate.filter(|_| fails_again)),
+                    Err(why) => run.warnings.push(format!("no case was saved for {}: {why}", fault.tap)),
+                }
             }
         }
     }
 }
 
+/// Notes in `fault` where its case is, and the command that runs that on `candidate` or else judges its saved output.
+pub(crate) fn note_saved(fault: &mut Fault, case: &Path, candidate: Option<&Candidate>) {
+    fault.reproduce = Some(Candidate::replay_command(candidate, case));
+    fault.case = Some(case.display().to_string());
+}
+
 impl Case {
-    fn of(reproducer: &Reproducer, tap: &str, engine: String, problem: String) -> Self {
+    fn of(reproducer: &Reproducer, fault: &Fault, engine: String) -> Self {
         let Reproducer { stages, schedule, inputs, output, judged, precision, allow, .. } =
             reproducer.clone();
-        let fault = Some(SavedFault { engine, problem, output: Some(output) });
-        Self { name: tap.to_owned(), stages, schedule, inputs, precision, allow, cached: 0, judged, fault }
+        let saved = SavedFault { engine, problem: fault.summary().to_owned(), output: Some(output) };
+        let (name, fault) = (fault.tap.clone(), Some(saved));
+        Self { name, stages, schedule, inputs, precision, allow, cached: 0, judged, fault }
     }
 
     /// The smallest cut that fails on `backend`, or else the smallest whose saved output is wrong, and whether it is
     /// the first. A cut is this case with fewer rows or weights. `spot` is the row and column of a wrong value.
-    fn smallest(
-        &self,
-        spot: (usize, usize),
-        mut backend: Option<&mut AnyBackend>,
-    ) -> Result<(Self, bool), &'static str> {
+    fn smallest(&self, spot: (usize, usize), backend: &mut Option<AnyBackend>) -> Result<(Self, bool), &str> {
         let mut wrong = Err("it would take more than 64 MiB; record more taps, or use fewer tokens");
-        let cuts =
-            self.row_choices(spot.0).into_iter().flat_map(|rows| self.with_rows(&rows).weight_cuts(spot.1));
+        let fails = |result| matches!(result, Err(NotPassed::Failed(..)));
+        let with_fewer_rows = self.row_choices(spot.0).into_iter().map(|rows| self.with_rows(&rows));
+        let cuts = with_fewer_rows.flat_map(|cut| cut.weight_cuts(spot.1));
         for cut in cuts.filter(|cut| cut.validate().is_ok() && cut.bytes() <= MAX_BYTES) {
-            if !cut
-                .saved_output()
-                .is_some_and(|output| matches!(cut.judge(output), CaseResult::Failed { .. }))
-            {
+            if !cut.saved_output().is_some_and(|output| fails(cut.judge(output))) {
                 wrong = wrong.or(Err("the fault shows only in the whole run"));
                 continue;
             }
-            let Some(backend) = &mut backend else { return Ok((cut, false)) };
-            if matches!(
-                cut.test_fused_or_apart(backend, TestOptions::default()),
-                Ok(CaseResult::Failed { .. })
-            ) {
+            let Some(backend) = backend else { return Ok((cut, false)) };
+            if fails(cut.test_fused_or_apart(backend, TestOptions::default())) {
                 return Ok((cut, true));
             }
             wrong = wrong.or(Ok((cut, false)));

@@ -59,9 +59,7 @@ impl FieldWriter<'_> {
                 Field::Indices(indices) => self.indices(key, indices.iter().copied()),
                 Field::Matrix(weight) => self.matrix(key, &weight),
                 Field::Matrices(all) => {
-                    all.iter()
-                        .zip(0..)
-                        .for_each(|(each, index)| self.matrix(&format!("{key}.{index}"), each));
+                    (0..).zip(all.iter()).for_each(|(at, each)| self.matrix(&format!("{key}.{at}"), each));
                 }
             }
         }

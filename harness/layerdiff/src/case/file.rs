@@ -11,7 +11,7 @@ use ndarray::{ArcArray2, Array2, s};
 
 use super::fields::{FieldReader, FieldWriter};
 use super::{Case, SavedFault};
-use crate::{Error, OpsError};
+use crate::Error;
 
 pub(crate) const EXTENSION: &str = "case";
 const VERSION_KEY: &str = "layerdiff_case";
@@ -23,13 +23,13 @@ impl Case {
     /// Reads a saved case, and refuses one that is damaged.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref().to_owned();
-        let file = TensorFile::open(&path).map_err(OpsError::from)?;
+        let file = TensorFile::open(&path)?;
         match file.metadata.get(VERSION_KEY) {
-            None => Err(OpsError::NotACase(path).into()),
+            None => Err(Error::NotACase(path)),
             Some(version) if *version != VERSION.to_string() => {
-                Err(OpsError::NewerCase { path, version: version.clone() }.into())
+                Err(Error::NewerCase { path, version: version.clone() })
             }
-            Some(_) => read(&file).map_err(|problem| OpsError::DamagedCase { path, problem }.into()),
+            Some(_) => read(&file).map_err(|problem| Error::DamagedCase { path, problem }),
         }
     }
 
@@ -42,10 +42,10 @@ impl Case {
         let path = folder.join(self.name_with(&sum));
         file.metadata.insert(CHECKSUM_KEY.to_owned(), sum);
 
-        std::fs::create_dir_all(folder).map_err(|cause| OpsError::Io { path: folder.to_owned(), cause })?;
+        std::fs::create_dir_all(folder).map_err(|cause| Error::Io { path: folder.to_owned(), cause })?;
         let is_case = |file: &TensorFile| file.metadata.contains_key(VERSION_KEY);
         if path.symlink_metadata().is_ok() && !TensorFile::open(&path).is_ok_and(|file| is_case(&file)) {
-            return Err(OpsError::InTheWay(path).into());
+            return Err(Error::InTheWay(path));
         }
         // Widest first, so that a program can use each tensor where it lies.
         let mut tensors = Vec::from_iter(&file.tensors);
@@ -59,10 +59,10 @@ impl Case {
     }
 
     /// Reads the output for this case that another program has written to `path`.
-    pub(crate) fn read_output(&self, path: &Path) -> Result<ArcArray2<f32>, OpsError> {
+    pub(crate) fn read_output(&self, path: &Path) -> Result<ArcArray2<f32>, Error> {
         let file = TensorFile::open(path)?;
         let output = output_of(self, &FieldReader { file: &file, prefix: String::new() });
-        output.map_err(|problem| OpsError::UnfitOutput { path: path.to_owned(), problem })
+        output.map_err(|problem| Error::UnfitOutput { path: path.to_owned(), problem })
     }
 
     /// Whether `path` has the name that [`Case::save`] gives this.
@@ -126,12 +126,8 @@ impl Case {
 /// FNV-1a over every field but itself. It shows damage, and proves nothing more.
 fn checksum(file: &TensorFile) -> String {
     let mut sum = 0xCBF2_9CE4_8422_2325_u64;
-    let mut add = |bytes: &[u8]| {
-        bytes
-            .iter()
-            .chain(&[0])
-            .for_each(|&byte| sum = (sum ^ u64::from(byte)).wrapping_mul(0x100_0000_01B3));
-    };
+    let mix = |sum: u64, &byte: &u8| (sum ^ u64::from(byte)).wrapping_mul(0x100_0000_01B3);
+    let mut add = |bytes: &[u8]| sum = bytes.iter().chain(&[0]).fold(sum, mix);
     for (key, value) in file.metadata.iter().filter(|(key, _)| *key != CHECKSUM_KEY) {
         add(key.as_bytes());
         add(value.as_bytes());
@@ -167,17 +163,8 @@ fn read(file: &TensorFile) -> Result<Case, String> {
         Err(_) => (0..schedule.rows()).map(|row| row >= cached).collect(),
     };
     let (precision, allow) = (from.get("precision")?, from.list("allow")?.into_iter().collect());
-    let mut case = Case {
-        name: from.get("name")?,
-        stages,
-        schedule,
-        inputs,
-        precision,
-        allow,
-        cached,
-        judged,
-        fault: None,
-    };
+    let name = from.get("name")?;
+    let mut case = Case { name, stages, schedule, inputs, precision, allow, cached, judged, fault: None };
     case.validate()?;
     if let Some(engine) = from.text("engine") {
         let output = from.shape(OUTPUT).map(|_| output_of(&case, &from)).transpose()?;
@@ -188,21 +175,17 @@ fn read(file: &TensorFile) -> Result<Case, String> {
 
 fn read_schedule(from: &FieldReader) -> Result<Schedule, String> {
     let (tokens, positions) = (from.indices("tokens")?, from.indices("positions")?);
-    let (mut steps, mut first) = (Vec::new(), 0_usize);
+    let (mut steps, mut tokens, mut positions) = (Vec::new(), &tokens[..], &positions[..]);
     for &width in from.indices("steps")?.iter() {
-        let rows = first..first.saturating_add(width);
-        let (Some(tokens), Some(own @ [start, ..])) = (tokens.get(rows.clone()), positions.get(rows.clone()))
+        let (Some(ids), Some(own @ &[start, ..])) = (tokens.split_off(..width), positions.split_off(..width))
         else {
             return Err(from.invalid("steps"));
         };
-        let step = Step { tokens: tokens.iter().map(|&token| token as u32).collect(), start: *start };
-        if !step.positions().eq(own.iter().copied()) {
-            return Err(from.invalid("positions"));
-        }
-        steps.push(step);
-        first = rows.end;
+        let step = Step { tokens: ids.iter().map(|&id| id as u32).collect(), start };
+        let is_consecutive = step.positions().eq(own.iter().copied());
+        steps.push(is_consecutive.then_some(step).ok_or_else(|| from.invalid("positions"))?);
     }
-    if first == tokens.len() { Ok(Schedule { steps }) } else { Err(from.invalid("steps")) }
+    if tokens.is_empty() { Ok(Schedule { steps }) } else { Err(from.invalid("steps")) }
 }
 
 /// The tensor `output`, with rows of zeros in front for the cached ones.

@@ -1,6 +1,6 @@
 //! Judges one output of a case.
 
-use layerdiff_core::{Op, Stage};
+use layerdiff_core::{BackendError, Op, Stage};
 use layerdiff_judge::{Judge, Observation, PlainRows, Settings};
 use layerdiff_model::{Block, Graph, Node};
 use layerdiff_report::{Cause, Fault};
@@ -13,21 +13,23 @@ use super::Case;
 const MIN_VALUES_FOR_CAUSE: usize = 8;
 
 /// What came of testing a case.
-pub(crate) enum CaseResult {
-    /// The backend has no kernel for it.
-    Unsupported,
+pub(crate) type CaseResult = Result<Passed, NotPassed>;
+
+/// A right output.
+pub(crate) struct Passed {
+    pub output: ArcArray2<f32>,
+    /// Something odd that is no fault.
+    pub note: Option<&'static str>,
+}
+
+/// Why a case did not pass.
+pub(crate) enum NotPassed {
+    /// The backend gave no output. That may only be because it has no kernel for the case.
+    Backend(BackendError),
     /// Some rows have no right answer, as when a weight is NaN.
     Unjudged,
-    Passed {
-        output: ArcArray2<f32>,
-        /// Something odd that is no fault.
-        note: Option<&'static str>,
-    },
-    Failed {
-        fault: Box<Fault>,
-        /// The output, if that shows the fault.
-        output: Option<ArcArray2<f32>>,
-    },
+    /// With the output, if that shows the fault.
+    Failed(Box<Fault>, Option<ArcArray2<f32>>),
 }
 
 impl Case {
@@ -44,29 +46,26 @@ impl Case {
         };
         match fault {
             Some(Fault { step, position, steps, worst, pattern, mut causes, .. }) => {
-                if self.output_values() < MIN_VALUES_FOR_CAUSE {
-                    causes.clear();
-                }
-                let fault = Fault { step, position, steps, worst, ..self.fault(causes, pattern) };
-                CaseResult::Failed { fault: Box::new(fault), output: Some(output.clone()) }
+                causes.retain(|_| self.output_values() >= MIN_VALUES_FOR_CAUSE);
+                let fault = Fault { step, position, steps, worst, pattern, causes, ..self.blank_fault() };
+                Err(NotPassed::Failed(Box::new(fault), Some(output.clone())))
             }
-            None if is_whole => CaseResult::Passed { output: output.clone(), note: None },
-            None => CaseResult::Unjudged,
+            None if is_whole => Ok(Passed { output: output.clone(), note: None }),
+            None => Err(NotPassed::Unjudged),
         }
     }
 
-    /// A fault of this case as a whole, which names no element of the output.
-    pub(super) fn fault(&self, causes: Vec<Cause>, pattern: String) -> Fault {
-        Fault {
-            tap: self.name.clone(),
-            op: self.op_name(),
-            precision: self.precision,
-            found_in: Some(self.to_string()),
-            position: self.schedule.steps[0].start,
-            pattern,
-            causes,
-            ..Fault::default()
-        }
+    /// A fault that the output does not show, with the `id` and `text` of its cause.
+    pub(super) fn failure(&self, id: &str, text: &str, pattern: String) -> NotPassed {
+        let fault = Fault { pattern, causes: vec![Cause::new(id, text)], ..self.blank_fault() };
+        NotPassed::Failed(Box::new(fault), None)
+    }
+
+    /// A fault of this case that does not yet say what is wrong.
+    fn blank_fault(&self) -> Fault {
+        let (tap, op, found_in) = (self.name.clone(), self.op_name(), Some(self.to_string()));
+        let position = self.schedule.steps[0].start;
+        Fault { tap, op, precision: self.precision, found_in, position, ..Fault::default() }
     }
 
     /// Judges the stages as a model whose inner tensors were not recorded. Also says whether all was judged.

@@ -4,10 +4,9 @@ use std::ops::Range;
 
 use layerdiff_core::{Backend, BackendError, Call, Layout, Op, Timeline, View, ViewMut};
 use layerdiff_report::wording::count;
-use layerdiff_report::{Cause, Fault};
 use ndarray::{ArcArray2, Array2, s};
 
-use super::Case;
+use super::{Case, NotPassed};
 
 /// Fills what a kernel must not write. Every precision holds it, and a stray NaN differs from it.
 pub(super) const SENTINEL: f32 = -12_288.0;
@@ -23,6 +22,13 @@ pub(super) struct Placement {
     pub is_strided: bool,
     /// Fills what a kernel must not read, which is NaN unless we ask whether that made a difference.
     pub padding: f32,
+}
+
+impl Placement {
+    /// The runs of a case alternate between the two layouts.
+    pub fn of_run(index: usize) -> Self {
+        Self { is_strided: index % 2 == 1, padding: f32::NAN }
+    }
 }
 
 /// Where each step's rows of one tensor lie, with a gap after them.
@@ -80,22 +86,13 @@ pub(super) fn first_change<'a>(
     now.into_iter().zip(before).position(|(a, b)| a.to_bits() != b.to_bits() && !(a.is_nan() && b.is_nan()))
 }
 
-fn download<B: Backend>(
-    backend: &mut B,
-    buffer: &B::Buffer,
-    length: usize,
-) -> Result<Vec<f32>, BackendError> {
-    let values = Some(backend.download(buffer)?).filter(|values| values.len() == length);
-    values.ok_or_else(|| BackendError::InvalidCall("download did not give back the whole buffer".to_owned()))
-}
-
 /// The output, and the first thing that the kernel did to memory and should not have.
 pub(super) fn run<B: Backend>(
     backend: &mut B,
     kernel: &B::Kernel,
     case: &Case,
     placement: Placement,
-) -> Result<(ArcArray2<f32>, Option<Fault>), BackendError> {
+) -> Result<(ArcArray2<f32>, Option<NotPassed>), BackendError> {
     let (op, precision) = (case.last_op(), case.precision);
     let mut inputs = Vec::new();
     for (index, values) in case.inputs.iter().enumerate() {
@@ -125,24 +122,28 @@ pub(super) fn run<B: Backend>(
         backend.run(kernel, call)?;
     }
 
-    let (mut after, mut values) = (download(backend, &output, layout.length)?, Array2::zeros(shape));
+    let mut download = |buffer: &B::Buffer, length: usize| {
+        let values = Some(backend.download(buffer)?).filter(|values| values.len() == length);
+        values.ok_or_else(|| BackendError::InvalidCall("download did not give back the whole buffer".into()))
+    };
+    let (mut after, mut values) = (download(&output, layout.length)?, Array2::zeros(shape));
     for (row, place) in layout.rows() {
         values.row_mut(row).assign(&ndarray::aview1(&after[place.clone()]));
         after[place].fill(SENTINEL);
     }
     let mut fault = first_change(&after, std::iter::repeat(&SENTINEL)).map(|index| {
         let pattern = format!("{} was written {}", after[index], layout.describe(index));
-        case.fault(vec![Cause::new("writes-outside-output", "the kernel writes outside its output")], pattern)
+        case.failure("writes-outside-output", "the kernel writes outside its output", pattern)
     });
     for (input, (buffer, _, before)) in inputs.iter().enumerate() {
-        let changed = first_change(&download(backend, buffer, before.len())?, before).map(|index| {
+        let changed = first_change(&download(buffer, before.len())?, before).map(|index| {
             let pattern = format!("value {index} of the buffer of input {input} changed");
-            case.fault(vec![Cause::new("changes-input", "the kernel writes to an input")], pattern)
+            case.failure("changes-input", "the kernel writes to an input", pattern)
         });
         fault = fault.or(changed);
     }
     for (index, (buffer, before)) in state.iter().zip(&state_before).enumerate() {
-        fault = fault.or(check_state(case, index, &download(backend, buffer, before.len())?));
+        fault = fault.or(check_state(case, index, &download(buffer, before.len())?));
     }
     Ok((values.into_shared(), fault))
 }
@@ -161,12 +162,10 @@ fn initial_state(case: &Case, placement: Placement) -> Vec<Vec<f32>> {
 }
 
 /// Checks the guard after a state buffer and, for attention, that the cache holds each position's row.
-fn check_state(case: &Case, index: usize, after: &[f32]) -> Option<Fault> {
+fn check_state(case: &Case, index: usize, after: &[f32]) -> Option<NotPassed> {
     if let Some(past) = first_change(&after[after.len() - GUARD..], &[SENTINEL; GUARD]) {
         let pattern = format!("value {past} after state buffer {index} changed");
-        return Some(
-            case.fault(vec![Cause::new("writes-past-state", "the kernel writes past its state")], pattern),
-        );
+        return Some(case.failure("writes-past-state", "the kernel writes past its state", pattern));
     }
     // A backend that declares a rounding in attention may keep its caches rounded.
     let Op::Attention(op) = case.last_op() else { return None };
@@ -183,10 +182,5 @@ fn check_state(case: &Case, index: usize, after: &[f32]) -> Option<Fault> {
     };
     let position = writers.iter().zip(after.chunks(op.kv_width())).position(differs)?;
     let pattern = format!("position {position} of the cache of {}", ["keys", "values"][index]);
-    Some(
-        case.fault(
-            vec![Cause::new("cache-changed", "the cache does not hold what was written to it")],
-            pattern,
-        ),
-    )
+    Some(case.failure("cache-changed", "the cache does not hold what was written to it", pattern))
 }

@@ -9,8 +9,9 @@ mod runs;
 mod text;
 mod validate;
 
+pub(crate) use cut::note_saved;
 pub(crate) use file::EXTENSION;
-pub(crate) use judge::CaseResult;
+pub(crate) use judge::{CaseResult, NotPassed, Passed};
 use layerdiff_core::{Allow, Op, Precision, Schedule, Stage};
 use layerdiff_judge::OpRun;
 use ndarray::ArcArray2;

@@ -5,12 +5,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use layerdiff_core::{Backend, BackendError, Fused, Precision, Stage};
 use layerdiff_cpu::Cpu;
 use layerdiff_judge::Mistake;
+use layerdiff_report::Cause;
 use layerdiff_report::wording::count;
-use layerdiff_report::{Cause, Fault};
 use ndarray::ArcArray2;
 
 use super::memory::{self, Placement, SENTINEL, first_change};
-use super::{Case, CaseResult};
+use super::{Case, CaseResult, NotPassed, Passed};
 
 const DIFFERS: &str = "runs on the same input differ within rounding, as with atomic sums or a race";
 const RACE: &str =
@@ -36,103 +36,81 @@ impl Default for TestOptions {
     }
 }
 
-/// Why a backend gave no output.
-enum NoOutput {
-    Error(BackendError),
-    /// A kernel in Rust panics where one in C would read or write out of bounds.
-    Panic(String),
-}
-
-/// Only the backend's own work goes in here, as a panic of ours is no verdict on it.
-fn catching_panics<T>(work: impl FnOnce() -> Result<T, BackendError>) -> Result<T, NoOutput> {
-    let result = catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
-        let text =
-            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        NoOutput::Panic(text.unwrap_or("a panic").to_owned())
-    });
-    result?.map_err(NoOutput::Error)
-}
-
 fn prepare<B: Backend>(
     backend: &mut B,
     stages: &[Stage],
     precision: Precision,
-) -> Result<B::Kernel, NoOutput> {
-    catching_panics(|| match stages {
+) -> Result<B::Kernel, BackendError> {
+    match stages {
         [Stage { op, .. }] => backend.prepare(op, precision),
         _ => backend.prepare_fused(&Fused::of(stages).ok_or(BackendError::Unsupported)?, precision),
-    })
+    }
 }
 
 /// Whether `backend` has one kernel for these ops. A kernel that fails to build counts, as testing must report it.
 pub(crate) fn has_kernel(backend: &mut impl Backend, stages: &[Stage], precision: Precision) -> bool {
-    !matches!(prepare(backend, stages, precision), Err(NoOutput::Error(BackendError::Unsupported)))
+    let prepared = catch_unwind(AssertUnwindSafe(|| prepare(backend, stages, precision)));
+    !matches!(prepared, Ok(Err(BackendError::Unsupported)))
 }
 
 impl Case {
     /// Runs the case as one kernel, several times in each layout, and judges every run.
-    pub(crate) fn test<B: Backend>(
-        &self,
-        backend: &mut B,
-        options: TestOptions,
-    ) -> Result<CaseResult, BackendError> {
-        let result = prepare(backend, &self.stages, self.precision).and_then(|kernel| {
-            self.test_runs(options, &mut |placement| {
-                let (output, fault) = catching_panics(|| memory::run(backend, &kernel, self, placement))?;
-                // A mistake is made in every row, which for a long cache would take minutes.
-                let planting = options.mistake.zip(self.as_run().filter(|_| self.cached == 0));
-                let planted = planting.and_then(|(mistake, run)| run.with_mistake(mistake, &[]));
-                Ok((planted.map_or(output, Into::into), fault))
-            })
-        });
-        result.or_else(|reason| match reason {
-            NoOutput::Error(BackendError::Unsupported) => Ok(CaseResult::Unsupported),
-            NoOutput::Error(error) => Err(error),
-            NoOutput::Panic(text) => {
-                let fault = Box::new(self.fault(vec![Cause::new("panic", "the kernel panics")], text));
-                Ok(CaseResult::Failed { fault, output: None })
-            }
+    pub(crate) fn test(&self, backend: &mut impl Backend, options: TestOptions) -> CaseResult {
+        let kernel = self.catching_panics(|| prepare(backend, &self.stages, self.precision))?;
+        self.test_runs(options, &mut |placement| {
+            let (output, misuse) = self.catching_panics(|| memory::run(backend, &kernel, self, placement))?;
+            // A mistake is made in every row, which for a long cache would take minutes.
+            let planting = options.mistake.zip(self.as_run().filter(|_| self.cached == 0));
+            let planted = planting.and_then(|(mistake, run)| run.with_mistake(mistake, &[]));
+            Ok((planted.map_or(output, Into::into), misuse))
         })
     }
 
     /// As [`Case::test`], but a run of ops that the backend does not fuse is tested op by op.
-    pub(crate) fn test_fused_or_apart<B: Backend>(
-        &self,
-        backend: &mut B,
-        options: TestOptions,
-    ) -> Result<CaseResult, BackendError> {
-        let mut whole = self.test(backend, options)?;
-        if self.stages.len() == 1 || !matches!(whole, CaseResult::Unsupported) {
-            return Ok(whole);
+    pub(crate) fn test_fused_or_apart(&self, backend: &mut impl Backend, options: TestOptions) -> CaseResult {
+        let mut whole = self.test(backend, options);
+        if self.stages.len() == 1 || !matches!(whole, Err(NotPassed::Backend(BackendError::Unsupported))) {
+            return whole;
         }
         let mut tensors = self.inputs.clone();
         for Stage { op, inputs } in &self.stages {
             let stages = vec![Stage { op: op.clone(), inputs: (0..inputs.len()).collect() }];
             let inputs = inputs.iter().map(|&input| tensors[input].clone()).collect();
             let part = Self { stages, inputs, fault: None, ..self.clone() };
-            match part.test(backend, options)? {
-                CaseResult::Passed { output, note } => {
-                    tensors.push(output.clone());
-                    whole = CaseResult::Passed { output, note };
+            match part.test(backend, options) {
+                Ok(passed) => {
+                    tensors.push(passed.output.clone());
+                    whole = Ok(passed);
                 }
-                CaseResult::Unsupported => {
-                    tensors.push(crate::run_op(Cpu, &part.as_run().expect("it is one op"))?)
+                Err(NotPassed::Backend(BackendError::Unsupported)) => {
+                    let run = part.as_run().expect("it is one op");
+                    tensors.push(crate::run_op(Cpu, &run).map_err(NotPassed::Backend)?);
                 }
-                CaseResult::Failed { fault, .. } => return Ok(CaseResult::Failed { fault, output: None }),
-                CaseResult::Unjudged => return Ok(CaseResult::Unjudged),
+                Err(NotPassed::Failed(fault, _)) => return Err(NotPassed::Failed(fault, None)),
+                other => return other,
             }
         }
-        Ok(whole)
+        whole
+    }
+
+    /// A kernel in Rust panics where one in C would read or write out of bounds, so a panic is a fault. Only the
+    /// backend's own work goes in here, as a panic of ours is no verdict on it.
+    fn catching_panics<T>(&self, work: impl FnOnce() -> Result<T, BackendError>) -> Result<T, NotPassed> {
+        let result = catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
+            self.failure("panic", "the kernel panics", text.to_owned())
+        });
+        result?.map_err(NotPassed::Backend)
     }
 
     /// Alternates between the two layouts, and stops at the first fault.
-    fn test_runs(&self, options: TestOptions, run: &mut RunOnce) -> Result<CaseResult, NoOutput> {
+    fn test_runs(&self, options: TestOptions, run: &mut RunOnce) -> CaseResult {
         // The first output in each layout, which was right. An equal output needs no judging.
         let (mut right, mut note) = (Vec::new(), None);
         for index in 0..2 * options.repeats.max(1) {
-            let placement = Placement { is_strided: index % 2 == 1, padding: f32::NAN };
-            let (output, memory_fault) = match run(placement) {
-                Err(NoOutput::Error(BackendError::Unsupported)) if placement.is_strided => {
+            let (output, misuse) = match run(Placement::of_run(index)) {
+                Err(NotPassed::Backend(BackendError::Unsupported)) if Placement::of_run(index).is_strided => {
                     note = Some("views with a stride are not supported, so they were not tested");
                     continue;
                 }
@@ -140,61 +118,41 @@ impl Case {
             };
             let differs = |earlier: &ArcArray2<f32>| first_change(earlier, &output).is_some();
             if right.iter().all(differs) {
-                match self.judge(&output) {
-                    CaseResult::Passed { .. } => {}
-                    CaseResult::Failed { mut fault, .. } => {
-                        if let Some(cause) =
-                            self.observed_cause(&fault, &output, index >= 2, placement, run)?
-                        {
-                            fault.causes = vec![cause];
-                        }
-                        return Ok(CaseResult::Failed { fault, output: Some(output) });
-                    }
-                    undecided => return Ok(undecided),
-                }
+                self.judge_run(&output, index, run)?;
             }
-            let inexact = (options.is_bit_exact && right.first().is_some_and(differs)).then(|| {
+            misuse.map_or(Ok(()), Err)?;
+            if options.is_bit_exact && right.first().is_some_and(differs) {
                 let pattern = format!("run {} differs from the first", index + 1);
-                self.fault(vec![Cause::new("not-bit-exact", DIFFERS)], pattern)
-            });
-            if let Some(fault) = memory_fault.or(inexact) {
-                return Ok(CaseResult::Failed { fault: Box::new(fault), output: None });
-            }
-            if index < 2 {
+                return Err(self.failure("not-bit-exact", DIFFERS, pattern));
+            } else if index < 2 {
                 right.push(output);
             } else if right.get(index % 2).is_some_and(differs) {
                 note = Some(DIFFERS);
             }
         }
-        Ok(CaseResult::Passed { output: right.swap_remove(0), note })
+        Ok(Passed { output: right.swap_remove(0), note })
     }
 
-    /// What the memory around a wrong output, and further runs, show about it. Such a cause was observed, so it
-    /// replaces those that merely fit the output's values.
-    fn observed_cause(
-        &self,
-        fault: &Fault,
-        output: &ArcArray2<f32>,
-        was_right_before: bool,
-        placement: Placement,
-        run: &mut RunOnce,
-    ) -> Result<Option<Cause>, NoOutput> {
-        // A right value may equal the sentinel by chance, but then it is not the worst.
-        let is_unwritten = fault.worst.as_ref().is_some_and(|worst| worst.got == SENTINEL);
-        let mut is_right =
-            |placement| Ok(matches!(self.judge(&run(placement)?.0), CaseResult::Passed { .. }));
-        Ok(if was_right_before || is_right(placement)? {
-            Some(Cause::new("race", RACE))
-        } else if is_unwritten {
+    /// Judges the output of run `index`. If it is wrong, the memory around it and further runs may show why. Such a
+    /// cause was observed, so it replaces those that merely fit the output's values.
+    fn judge_run(&self, output: &ArcArray2<f32>, index: usize, run: &mut RunOnce) -> CaseResult {
+        let (mut result, placement) = (self.judge(output), Placement::of_run(index));
+        let Err(NotPassed::Failed(fault, _)) = &mut result else { return result };
+        let mut is_right = |placement| run(placement).map(|(output, _)| self.judge(&output).is_ok());
+        if index >= 2 || is_right(placement)? {
+            fault.causes = vec![Cause::new("race", RACE)];
+        } else if fault.worst.as_ref().is_some_and(|worst| worst.got == SENTINEL) {
+            // A right value may equal the sentinel by chance, but then it is not the worst.
             let unwritten = count(output.iter().filter(|&&y| y == SENTINEL).count(), "value");
-            Some(Cause::new("unwritten", format!("{unwritten} of the output never written")))
+            fault.causes = vec![Cause::new("unwritten", format!("{unwritten} of the output never written"))];
         } else if output.iter().any(|y| y.is_nan()) && is_right(Placement { padding: 0.0, ..placement })? {
-            Some(Cause::new("reads-outside-input", READS_OUTSIDE))
-        } else {
-            placement.is_strided.then(|| Cause::new("offset-or-stride", ONLY_STRIDED))
-        })
+            fault.causes = vec![Cause::new("reads-outside-input", READS_OUTSIDE)];
+        } else if placement.is_strided {
+            fault.causes = vec![Cause::new("offset-or-stride", ONLY_STRIDED)];
+        }
+        result
     }
 }
 
 /// Runs the kernel once, and gives its output and the first thing that it did to memory and should not have.
-type RunOnce<'a> = dyn FnMut(Placement) -> Result<(ArcArray2<f32>, Option<Fault>), NoOutput> + 'a;
+type RunOnce<'a> = dyn FnMut(Placement) -> Result<(ArcArray2<f32>, Option<NotPassed>), NotPassed> + 'a;

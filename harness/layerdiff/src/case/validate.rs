@@ -26,11 +26,8 @@ impl Case {
         require(self.judged.contains(&true), "it has no row to judge")?;
         let is_attention = matches!(self.as_run(), Some(OpRun { op: Op::Attention(_), .. }));
         let is_step = is_attention && steps[0].tokens.len() == self.cached;
-        let is_unjudged = || !self.judged[..self.cached].contains(&true);
-        require(
-            self.cached == 0 || is_step && is_unjudged(),
-            "its cached rows are not attention's first step",
-        )?;
+        let is_cached_step = is_step && !self.judged[..self.cached].contains(&true);
+        require(self.cached == 0 || is_cached_step, "its cached rows are not attention's first step")?;
         let values = widths.iter().fold(0_usize, |sum, width| sum.saturating_add(width.saturating_mul(rows)));
         // The judge keeps a list of the cache's rows for each rollback.
         let histories = rows.saturating_mul(self.schedule.joined().steps.len());

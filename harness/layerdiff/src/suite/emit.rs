@@ -1,12 +1,12 @@
 //! Cases as files, for kernels in any language: we write the inputs, and another program the outputs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::Suite;
 use super::report::{SuiteReport, SuiteRunBuilder};
 use crate::case::EXTENSION;
-use crate::{Case, Error, Fault, OpsError, Progress};
+use crate::{Case, Error, Fault, Progress};
 
 /// Takes the place of a case's extension in the name of its output.
 const OUTPUT_EXTENSION: &str = "out";
@@ -22,24 +22,18 @@ impl Suite {
             |path: &Path| Case::open(path).is_ok_and(|c| c.fault.is_none() && c.is_saved_as(path));
         for path in earlier.into_iter().filter(|path| is_emitted(path)) {
             remove_output(&path)?;
-            std::fs::remove_file(&path).map_err(|cause| OpsError::Io { path, cause })?;
+            std::fs::remove_file(&path).map_err(|cause| Error::Io { path, cause })?;
         }
-        let mut paths = Vec::new();
-        for case in cases {
-            let path = case.save(folder)?;
-            remove_output(&path)?;
-            paths.push(path);
-        }
-        paths.sort();
-        paths.dedup();
-        Ok(paths)
+        let paths: BTreeSet<_> = cases.map(|case| case.save(folder)).collect::<Result<_, _>>()?;
+        paths.iter().try_for_each(|path| remove_output(path))?;
+        Ok(Vec::from_iter(paths))
     }
 
     /// Judges the output beside each case in `folder`. A case with none makes the verdict inconclusive.
     pub fn judge(&self, folder: &Path, progress: Progress) -> Result<SuiteReport, Error> {
         let paths = cases_in(folder)?;
         if paths.is_empty() {
-            return Err(OpsError::NoCases(folder.to_owned()).into());
+            return Err(Error::NoCases(folder.to_owned()));
         }
         let mut run = SuiteRunBuilder::new(&folder.display().to_string());
         let mut faults_by_trial = BTreeMap::<String, Vec<(usize, Fault)>>::new();
@@ -53,7 +47,7 @@ impl Suite {
             let output = path.with_extension(OUTPUT_EXTENSION);
             if !output.exists() {
                 run.count_unjudged(&case.name, &lacking);
-            } else if let Some(fault) = run.count(&case.name, case.judge(&case.read_output(&output)?)) {
+            } else if let Some(fault) = run.count(&case, case.judge(&case.read_output(&output)?))? {
                 let fault = Fault { case: Some(path.display().to_string()), ..fault };
                 faults_by_trial.entry(case.name.clone()).or_default().push((case.output_values(), fault));
             }
@@ -80,18 +74,18 @@ fn clearest(faults: Vec<(usize, Fault)>) -> Option<Fault> {
     faults.into_iter().max_by_key(rank).map(|(_, fault)| fault)
 }
 
-fn cases_in(folder: &Path) -> Result<Vec<PathBuf>, OpsError> {
+fn cases_in(folder: &Path) -> Result<Vec<PathBuf>, Error> {
     let entries = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut paths: Vec<PathBuf> = entries.map_err(|cause| OpsError::Io { path: folder.to_owned(), cause })?;
+    let mut paths: Vec<PathBuf> = entries.map_err(|cause| Error::Io { path: folder.to_owned(), cause })?;
     paths.retain(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
     paths.sort();
     Ok(paths)
 }
 
-fn remove_output(case: &Path) -> Result<(), OpsError> {
+fn remove_output(case: &Path) -> Result<(), Error> {
     let path = case.with_extension(OUTPUT_EXTENSION);
     match std::fs::remove_file(&path) {
-        Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => Err(OpsError::Io { path, cause }),
+        Err(cause) if cause.kind() != std::io::ErrorKind::NotFound => Err(Error::Io { path, cause }),
         _ => Ok(()),
     }
 }

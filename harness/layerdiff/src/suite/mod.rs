@@ -22,7 +22,7 @@ mod weights;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use layerdiff_core::{Allow, Precision, Rounding};
+use layerdiff_core::{Allow, Op, Precision, Rounding};
 use layerdiff_gpu::KernelFile;
 use layerdiff_judge::Mistake;
 use layerdiff_model::Model;
@@ -36,7 +36,7 @@ pub use weights::WeightRange;
 pub use crate::weight_format::WeightFormat;
 
 use crate::case::TestOptions;
-use crate::{Case, Error, OpsError};
+use crate::{Case, Error};
 
 /// Where failures are saved unless another folder is named.
 pub const CASES_FOLDER: &str = "layerdiff-cases";
@@ -127,7 +127,7 @@ impl Suite {
 
     /// Tests the ops of `model`, with its own shapes and weights, in place of the usual trials.
     pub fn model(self, model: &Model) -> Self {
-        Self { model: Some(Trial::of_model(model.graph()).into()), ..self }
+        Self { model: Some(Trial::of_model(model.graph(), &ops::all()).into()), ..self }
     }
 
     /// Keeps the trials that run one of these files. It is an error if one of them would not run.
@@ -165,17 +165,16 @@ impl Suite {
     }
 
     /// The trials that the filters name and, if kernels were replaced, that run one of them.
-    fn chosen(&self) -> Result<Vec<Trial>, OpsError> {
-        let mut trials = self.model.as_deref().map_or_else(Trial::all, <[_]>::to_vec);
+    fn chosen(&self) -> Result<Vec<Trial>, Error> {
+        let mut trials = self.model.as_deref().map_or_else(ops::all, <[_]>::to_vec);
         if let Some(idle) = self.filters.iter().find(|name| !trials.iter().any(|trial| trial.matches(name))) {
-            return Err(OpsError::NoTrial(idle.clone()));
+            return Err(Error::NoTrial(idle.clone()));
         }
         trials.retain(|trial| self.filters.is_empty() || self.filters.iter().any(|name| trial.matches(name)));
         if !self.kernels.is_empty() {
-            crate::kernels::check_used(&self.kernels, trials.iter().filter_map(Trial::op))?;
-            let is_reached = |op| self.kernels.iter().any(|file| file.is_used_by(op));
-            trials =
-                Vec::from_iter(trials.iter().filter(|trial| trial.op().is_some_and(is_reached)).cloned());
+            crate::kernels::check_used(&self.kernels, trials.iter().flat_map(|trial| &trial.op))?;
+            let is_reached = |op: &Op| self.kernels.iter().any(|file| file.is_used_by(op));
+            trials.retain(|trial| trial.op.as_ref().is_some_and(is_reached));
         }
         Ok(trials)
     }
@@ -184,11 +183,11 @@ impl Suite {
     fn specs<'a>(&'a self, trial: &'a Trial) -> impl Iterator<Item = CaseSpec> + 'a {
         let seed = trial.name.bytes().fold(Seed(self.seed), |seed, byte| seed.at(byte.into()));
         let listed = self.precisions.iter().flat_map(move |&precision| {
-            let listed = trial.shape.listed().into_iter().enumerate();
+            let listed = trial.listed.iter().cloned().enumerate();
             listed.map(move |(index, spec)| trial.fit(CaseSpec { precision, seed: seed.at(index), ..spec }))
         });
         // A model's matrices are large, and only the steps could vary.
         let count = self.random_cases.unwrap_or(if self.model.is_some() { 0 } else { 8 });
-        listed.chain(random::random_specs(trial, &self.precisions, seed).take(count))
+        listed.chain(random::specs(trial, &self.precisions, seed).take(count))
     }
 }

@@ -22,16 +22,12 @@ fn size(max: usize) -> impl Strategy<Value = usize> {
 }
 
 /// An endless series of valid cases of `trial`.
-pub(super) fn random_specs(
-    trial: &Trial,
-    precisions: &[Precision],
-    seed: Seed,
-) -> impl Iterator<Item = CaseSpec> {
-    let maxima = Vec::from_iter(trial.shape.clone().sizes().iter().map(|(_, range)| *range.end()));
+pub(super) fn specs(trial: &Trial, precisions: &[Precision], seed: Seed) -> impl Iterator<Item = CaseSpec> {
+    let maxima = Vec::from_iter(trial.shape().sizes().iter().map(|(_, range)| *range.end()));
     let sizes: [_; MAX_SIZES] = std::array::from_fn(|index| size(maxima.get(index).copied().unwrap_or(1)));
     let start = prop_oneof![2 => select(&[FOLLOWS][..]), 1 => 0..40_usize, 1 => 0..140_000_usize];
     let steps = proptest::collection::vec((start, size(34)), 1..4);
-    let (variant, fill) = (0..72_usize, select(trial.shape.fills()));
+    let (variant, fill) = (0..72_usize, select(trial.fills.clone()));
     let strategy = (sizes, steps, variant, fill, select(precisions.to_vec()), any::<u64>());
 
     let config = Config { rng_seed: RngSeed::Fixed(seed.0), failure_persistence: None, ..Config::default() };
@@ -39,7 +35,7 @@ pub(super) fn random_specs(
     std::iter::from_fn(move || {
         let (sizes, mut steps, variant, fill, precision, seed) =
             strategy.new_tree(&mut runner).ok()?.current();
-        let mut shape = trial.shape.clone();
+        let mut shape = trial.shape();
         for ((size, range), drawn) in shape.sizes().into_iter().zip(sizes) {
             *size = if range.contains(&0) && seed % 2 == 0 { 0 } else { drawn };
         }
@@ -48,7 +44,7 @@ pub(super) fn random_specs(
             *start = if *start == FOLLOWS { end } else { *start };
             end = *start + *width;
         }
-        let has_cache = trial.op().is_some_and(|op| op.has_history() && !op.is_recurrent());
+        let has_cache = trial.op.as_ref().is_some_and(|op| op.has_history() && !op.is_recurrent());
         let cached = if has_cache && seed % 3 == 0 { (seed >> 8) as usize % 300 } else { 0 };
         Some(trial.fit(CaseSpec { shape, steps, cached, variant, fill, precision, seed: Seed(seed) }))
     })

@@ -2,14 +2,16 @@
 
 use std::fmt::{self, Formatter};
 
-use layerdiff_core::Backend;
+use layerdiff_core::{Backend, BackendError};
 use layerdiff_report::summary::Section;
 use layerdiff_report::wording::{count, grouped, list, titled};
 use layerdiff_report::{Details, Evidence, Gap, Ignore};
 use serde::Serialize;
 
-use crate::case::CaseResult;
+use crate::case::{Case, CaseResult, NotPassed, Passed};
 use crate::{AnyBackend, Candidate, Error, Fault, Report, Run, Verdict};
+
+const NO_RIGHT_ANSWER: &str = "a case has no right answer; look for NaN or infinity in its weights";
 
 /// What a [`Suite`](crate::Suite) found.
 pub type SuiteReport = Report<SuiteRun>;
@@ -44,17 +46,20 @@ pub struct TrialOutcome {
 
 /// Collects the results of cases into the run of one backend.
 pub(super) struct SuiteRunBuilder {
+    /// What computed the outputs, with its device.
+    pub engine: String,
     pub evidence: Evidence,
     pub trials: Vec<TrialOutcome>,
 }
 
 impl SuiteRunBuilder {
     pub fn new(engine: &str) -> Self {
-        Self { evidence: Evidence::new(engine), trials: Vec::new() }
+        Self { engine: engine.to_owned(), evidence: Evidence::new(engine), trials: Vec::new() }
     }
 
     pub fn on(backend: &impl Backend) -> Self {
-        Self { evidence: Evidence::of_backend(backend.describe(), backend.is_gpu()), trials: Vec::new() }
+        let evidence = Evidence::of_backend(backend.describe(), backend.is_gpu());
+        Self { evidence, ..Self::new(&backend.describe().to_string()) }
     }
 
     /// The trial with this name, which starts out as skipped.
@@ -67,30 +72,28 @@ impl SuiteRunBuilder {
         &mut self.trials[index]
     }
 
-    /// Counts a case of the trial `name`. It gives the case's fault back, for the caller to add to and report.
-    pub fn count(&mut self, name: &str, result: CaseResult) -> Option<Fault> {
+    /// Counts a case in its trial. It gives the case's fault back, for the caller to add to and report.
+    pub fn count(&mut self, case: &Case, result: CaseResult) -> Result<Option<Fault>, Error> {
         let (verdict, fault) = match result {
-            CaseResult::Unsupported => (Verdict::Skipped, None),
-            CaseResult::Unjudged => {
-                self.count_unjudged(
-                    name,
-                    "a case has no right answer; look for NaN or infinity in its weights",
-                );
-                return None;
-            }
-            CaseResult::Failed { fault, .. } => (Verdict::Fail, Some(*fault)),
-            CaseResult::Passed { note, .. } => {
-                let (note, warnings) =
-                    (note.map(|note| format!("{name}: {note}")), &mut self.evidence.warnings);
+            Ok(Passed { note, .. }) => {
+                let note = note.map(|note| format!("{}: {note}", case.name));
+                let warnings = &mut self.evidence.warnings;
                 warnings.extend(note.filter(|note| !warnings.contains(note)));
                 (Verdict::Pass, None)
             }
+            Err(NotPassed::Failed(fault, _)) => (Verdict::Fail, Some(*fault)),
+            Err(NotPassed::Backend(BackendError::Unsupported)) => (Verdict::Skipped, None),
+            Err(NotPassed::Backend(cause)) => return Err(Error::of_backend(&self.engine, case, cause)),
+            Err(NotPassed::Unjudged) => {
+                self.count_unjudged(&case.name, NO_RIGHT_ANSWER);
+                return Ok(None);
+            }
         };
-        let trial = self.trial(name);
+        let trial = self.trial(&case.name);
         trial.verdict = trial.verdict.max(verdict);
         trial.judged += usize::from(verdict != Verdict::Skipped);
         trial.unsupported += usize::from(verdict == Verdict::Skipped);
-        fault
+        Ok(fault)
     }
 
     /// Notes that a case of the trial `name` could not be judged.
@@ -101,7 +104,7 @@ impl SuiteRunBuilder {
     }
 
     pub fn finish(self) -> Run<SuiteRun> {
-        let Self { mut evidence, trials } = self;
+        let Self { mut evidence, trials, .. } = self;
         let with = |verdict| trials.iter().filter(move |trial| trial.verdict == verdict);
         let declined: usize = with(Verdict::Pass).map(|trial| trial.unsupported).sum();
         if declined > 0 {
@@ -129,11 +132,9 @@ impl SuiteReport {
         backends: &[Candidate],
         run: impl Fn(usize, &Candidate, &mut AnyBackend) -> Result<Run<SuiteRun>, Error>,
     ) -> Result<Self, Error> {
-        let runs = backends.iter().enumerate().map(|(index, candidate)| match candidate.open() {
-            Err(Error::Unavailable { backend, reason }) if !candidate.is_required() => {
-                Ok(Run::skipped(&backend, &reason))
-            }
-            opened => run(index, candidate, &mut opened?),
+        let runs = backends.iter().enumerate().map(|(index, candidate)| match candidate.open_or_skip()? {
+            Ok(mut backend) => run(index, candidate, &mut backend),
+            Err(reason) => Ok(Run::skipped(&candidate.name, &reason)),
         });
         Ok(Self::new(SuiteInput {}, runs.collect::<Result<_, _>>()?, Vec::new()))
     }

@@ -1,6 +1,6 @@
 //! Runs trials on a backend, and shrinks and saves the first failure of each.
 
-use layerdiff_core::{Backend, BackendError};
+use layerdiff_core::Backend;
 
 use super::Suite;
 use super::report::{SuiteReport, SuiteRun, SuiteRunBuilder};
@@ -8,9 +8,9 @@ use super::seed::Seed;
 use super::shrink::shrink;
 use super::spec::CaseSpec;
 use super::trial::{Trial, blank_stages};
-use crate::case::{CaseResult, SavedFault, has_kernel};
+use crate::case::{NotPassed, SavedFault, has_kernel, note_saved};
 use crate::progress::SILENT;
-use crate::{Candidate, Case, Error, Fault, Gap, OpsError, Progress, Run, Verdict};
+use crate::{Candidate, Case, Error, Fault, Gap, Progress, Run, Verdict};
 
 /// A broken kernel fails in every format, so only this many faults of one op are shrunk and saved.
 const MAX_SHRUNK_FAULTS: usize = 2;
@@ -40,27 +40,17 @@ impl Suite {
         candidate: Option<&Candidate>,
         progress: Progress,
     ) -> Result<Run<SuiteRun>, Error> {
-        let mut run = SuiteRunBuilder::on(backend);
+        let mut runner = TrialRunner { suite: self, run: SuiteRunBuilder::on(backend), backend, candidate };
         for (index, trial) in trials.iter().enumerate() {
-            if let Some((spec, mut fault)) = self.run_trial(trial, backend, &mut run)? {
-                if self.stops_at_first_fault {
-                    run.evidence.faults.push(fault);
-                    break;
-                }
-                if run.evidence.faults.iter().filter(|other| other.op == fault.op).count() < MAX_SHRUNK_FAULTS
-                {
-                    let smallest = self.smallest_failure(trial, spec, &fault, backend);
-                    fault.shrunk_to = Some(smallest.to_string());
-                    if let Err(error) = self.save(&smallest, &mut fault, candidate) {
-                        run.evidence.warnings.push(format!("no case was saved for {}: {error}", trial.name));
-                    }
-                }
-                run.evidence.faults.push(fault);
+            runner.run_trial(trial)?;
+            if self.stops_at_first_fault && !runner.run.evidence.faults.is_empty() {
+                break;
             }
             progress(index + 1, trials.len());
         }
+        let mut run = runner.run;
         if let Some(mistake) = self.options.mistake.filter(|_| run.evidence.faults.is_empty()) {
-            return Err(OpsError::IdleMistake(mistake.id).into());
+            return Err(Error::IdleMistake(mistake.id));
         }
         for filter in &self.filters {
             let mut ran = trials.iter().zip(&run.trials).filter(|(trial, _)| trial.matches(filter));
@@ -75,53 +65,56 @@ impl Suite {
     pub(super) fn is_supported(&self, trial: &Trial, backend: &mut impl Backend) -> bool {
         self.specs(trial).any(|spec| has_kernel(backend, &blank_stages(&spec), spec.precision))
     }
+}
 
-    /// Counts the trial's cases in `run`, up to the first that fails, which it gives back.
-    fn run_trial(
-        &self,
-        trial: &Trial,
-        backend: &mut impl Backend,
-        run: &mut SuiteRunBuilder,
-    ) -> Result<Option<(CaseSpec, Fault)>, Error> {
-        let mut digest = Seed(0);
-        if self.is_supported(trial, backend) {
-            for spec in self.specs(trial) {
-                let case = trial.case(&spec, self.allow);
-                let result =
-                    case.test(backend, self.options).map_err(|cause| failed(backend, &case, cause))?;
-                if let CaseResult::Passed { output, .. } = &result {
-                    digest = output.iter().fold(digest, |digest, y| digest.at(y.to_bits() as usize));
+/// Runs trials on one backend, and collects what they find.
+struct TrialRunner<'a, B> {
+    suite: &'a Suite,
+    backend: &'a mut B,
+    candidate: Option<&'a Candidate>,
+    run: SuiteRunBuilder,
+}
+
+impl<B: Backend> TrialRunner<'_, B> {
+    /// Counts the trial's cases, up to the first that fails.
+    fn run_trial(&mut self, trial: &Trial) -> Result<(), Error> {
+        let (suite, mut digest) = (self.suite, Seed(0));
+        let is_supported = suite.is_supported(trial, self.backend);
+        for spec in suite.specs(trial).take_while(|_| is_supported) {
+            let case = trial.case(&spec, suite.allow);
+            let result = case.test(self.backend, suite.options);
+            let output = result.iter().flat_map(|passed| &passed.output);
+            digest = output.fold(digest, |digest, y| digest.at(y.to_bits() as usize));
+            if let Some(mut fault) = self.run.count(&case, result)? {
+                let earlier = self.run.evidence.faults.iter().filter(|other| other.op == fault.op).count();
+                if earlier < MAX_SHRUNK_FAULTS && !suite.stops_at_first_fault {
+                    let smallest = self.smallest_failure(trial, spec, &fault);
+                    fault.shrunk_to = Some(smallest.to_string());
+                    self.save(&smallest, &mut fault);
                 }
-                if let Some(fault) = run.count(&trial.name, result) {
-                    return Ok(Some((spec, fault)));
-                }
+                self.run.evidence.faults.push(fault);
+                return Ok(());
             }
         }
-        let outcome = run.trial(&trial.name);
+        let outcome = self.run.trial(&trial.name);
         outcome.digest = (outcome.verdict == Verdict::Pass).then(|| format!("{:016x}", digest.0));
-        Ok(None)
+        Ok(())
     }
 
     /// The smallest case that fails in the same way as `spec`, with what the backend gave for it.
-    fn smallest_failure(
-        &self,
-        trial: &Trial,
-        spec: CaseSpec,
-        fault: &Fault,
-        backend: &mut impl Backend,
-    ) -> Case {
-        let (engine, problem) = (backend.describe().to_string(), fault.summary().to_owned());
+    fn smallest_failure(&mut self, trial: &Trial, spec: CaseSpec, fault: &Fault) -> Case {
+        let (suite, engine, problem) = (self.suite, self.run.engine.clone(), fault.summary().to_owned());
         // A wrong value must stay a wrong value, and a misuse of memory a misuse of memory.
-        let mut failure = |case: &Case| match case.test(backend, self.options) {
-            Ok(CaseResult::Failed { fault: new, output }) if new.worst.is_some() == fault.worst.is_some() => {
+        let mut failure = |case: &Case| match case.test(self.backend, suite.options) {
+            Err(NotPassed::Failed(new, output)) if new.worst.is_some() == fault.worst.is_some() => {
                 Some((new.worst, output))
             }
             _ => None,
         };
-        let mut fails = |spec: &CaseSpec| failure(&trial.case(spec, self.allow)).is_some();
-        let mut case = trial.case(&shrink(trial, spec, self.precisions[0], &mut fails), self.allow);
+        let mut fails = |spec: &CaseSpec| failure(&trial.case(spec, suite.allow)).is_some();
+        let mut case = trial.case(&shrink(trial, spec, suite.precisions[0], &mut fails), suite.allow);
         // A model's op has no sizes to lower, but its weights can be cut.
-        if self.model.is_some() {
+        if suite.model.is_some() {
             let column = failure(&case).and_then(|(worst, _)| worst).map_or(0, |worst| worst.column);
             case = case.with_fewer_weights(column, |cut| failure(cut).is_some());
         }
@@ -130,21 +123,19 @@ impl Suite {
     }
 
     /// Saves `case` unless that is turned off, and notes in `fault` where it is and how to run it again.
-    fn save(&self, case: &Case, fault: &mut Fault, candidate: Option<&Candidate>) -> Result<(), Error> {
-        let Some(folder) = &self.folder else { return Ok(()) };
-        let path = case.save(folder)?;
-        fault.reproduce = Some(match candidate.filter(|candidate| candidate.arguments.is_some()) {
+    fn save(&mut self, case: &Case, fault: &mut Fault) {
+        let warnings = &mut self.run.evidence.warnings;
+        match self.suite.folder.as_ref().map(|folder| case.save(folder)) {
+            None => {}
+            Some(Err(error)) => warnings.push(format!("no case was saved for {}: {error}", case.name)),
             // A planted mistake is only in the saved output, and not in the backend.
-            _ if self.options.mistake.is_some() => Candidate::replay_command(None, &path),
-            Some(candidate) => Candidate::replay_command(Some(candidate), &path),
-            None => format!("layerdiff::assert_case({path:?}, backend)"),
-        });
-        fault.case = Some(path.display().to_string());
-        Ok(())
+            Some(Ok(path)) if self.suite.options.mistake.is_some() => note_saved(fault, &path, None),
+            Some(Ok(path)) => {
+                note_saved(fault, &path, self.candidate);
+                if self.candidate.is_none_or(|candidate| candidate.arguments.is_none()) {
+                    fault.reproduce = Some(format!("layerdiff::assert_case({path:?}, backend)"));
+                }
+            }
+        }
     }
-}
-
-/// The error for a backend that could not run `case`.
-pub(super) fn failed(backend: &impl Backend, case: &Case, cause: BackendError) -> Error {
-    Error::Backend { backend: backend.describe().to_string(), tap: case.to_string(), cause }
 }

@@ -63,10 +63,9 @@ fn simplifications(trial: &Trial, spec: &CaseSpec, finest: Precision) -> Vec<Vec
         });
         ways.push(lowered.collect());
     }
-    ways.push(Vec::from_iter((spec.fill != &ORDINARY).then(|| spec.clone().fill(&ORDINARY))));
-    ways.push(Vec::from_iter(
-        (spec.precision != finest).then(|| CaseSpec { precision: finest, ..spec.clone() }),
-    ));
+    let (plain, fine) = (spec.clone().fill(&ORDINARY), CaseSpec { precision: finest, ..spec.clone() });
+    ways.push(Vec::from_iter((spec.fill != &ORDINARY).then_some(plain)));
+    ways.push(Vec::from_iter((spec.precision != finest).then_some(fine)));
     ways
 }
 

@@ -4,12 +4,12 @@ use std::fmt::Debug;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use dyn_clone::DynClone;
 use layerdiff_core::{Op, Precision, Stage, Weight};
 
 use super::fill::{Fill, ORDINARY};
 use super::seed::Seed;
 use super::weights::{RandomMatrix, WeightRange};
-use crate::Case;
 use crate::weight_format::WeightFormat;
 
 /// The widths of a step at which engines switch kernels.
@@ -21,10 +21,10 @@ pub(super) const FAR_STEPS: [(usize, usize); 7] =
 /// One field of a [`CaseShape`], and its range.
 pub(super) type Size<'a> = (&'a mut usize, RangeInclusive<usize>);
 
-/// The sizes of an op in one case, such as its number of heads, and all else that the suite knows about that op.
+/// The sizes of an op in one case, such as its number of heads, and the code that draws the op from them.
 ///
 /// Each op has a struct with named fields that implements this. Listed, random and shrunk cases all come from it.
-pub(super) trait CaseShape: CloneShape + Debug + Send + Sync {
+pub(super) trait CaseShape: DynClone + Debug + Send + Sync {
     /// Each size with its range. Shrinking stops at the range's start, and random cases stay within its end.
     ///
     /// A size that may be 0 is an optional setting, which half of the random cases leave out. There may be four
@@ -34,14 +34,6 @@ pub(super) trait CaseShape: CloneShape + Debug + Send + Sync {
     /// Makes the sizes fit each other, and the settings that `variant` picks.
     fn fit(&mut self, _variant: usize) {}
 
-    /// The fills that suit the op, starting with [`ORDINARY`].
-    fn fills(&self) -> Vec<&'static Fill>;
-
-    /// The cases that every run has, in every precision: those at which public kernels have broken.
-    ///
-    /// The first must be of ordinary size, because a report explains the first failure.
-    fn listed(&self) -> Vec<CaseSpec>;
-
     /// The op with its weights and settings, and the widths of its inputs.
     fn build(&self, draw: &Draw) -> Computation;
 
@@ -49,39 +41,9 @@ pub(super) trait CaseShape: CloneShape + Debug + Send + Sync {
     fn head_dim(&self) -> usize {
         usize::MAX
     }
-
-    /// Replaces what no fill can give, such as tokens or the indices of experts.
-    ///
-    /// This also serves a model's own ops, so it must read sizes from `case`, and not from `self`.
-    fn adjust(&self, _case: &mut Case, _spec: &CaseSpec) {}
-
-    /// Gives `spec` the steps on which to test a model's own `op`, which is of this kind.
-    fn model_steps(&self, _op: &Op, spec: CaseSpec) -> CaseSpec {
-        spec.widths(&[33, 1])
-    }
-
-    /// The name of its trial, if that is not the op's name and weight format.
-    fn trial_name(&self) -> Option<&'static str> {
-        None
-    }
 }
 
-/// Lets a boxed [`CaseShape`] be cloned. Deriving `Clone` is enough to get it.
-pub(super) trait CloneShape {
-    fn boxed(&self) -> Box<dyn CaseShape>;
-}
-
-impl<T: CaseShape + Clone + 'static> CloneShape for T {
-    fn boxed(&self) -> Box<dyn CaseShape> {
-        Box::new(self.clone())
-    }
-}
-
-impl Clone for Box<dyn CaseShape> {
-    fn clone(&self) -> Self {
-        (**self).boxed()
-    }
-}
+dyn_clone::clone_trait_object!(CaseShape);
 
 /// What a case computes: one op or a fused run of ops, and the widths of its inputs.
 #[derive(Clone, Debug)]
@@ -93,6 +55,17 @@ pub(super) struct Computation {
 impl Computation {
     pub fn of(op: Op, widths: &[usize]) -> Self {
         Self { stages: vec![Stage { op, inputs: (0..widths.len()).collect() }], widths: widths.to_vec() }
+    }
+}
+
+/// An op of a model has its own weights and sizes, so only its steps and inputs vary.
+impl CaseShape for Computation {
+    fn sizes(&mut self) -> Vec<Size<'_>> {
+        Vec::new()
+    }
+
+    fn build(&self, _: &Draw) -> Computation {
+        self.clone()
     }
 }
 
@@ -145,9 +118,9 @@ impl CaseSpec {
         (0..count).map(move |variant| self.clone().variant(variant))
     }
 
-    /// This case with each fill that suits its op.
-    pub fn each_fill(self) -> impl Iterator<Item = Self> {
-        self.shape.fills().into_iter().map(move |fill| self.clone().fill(fill))
+    /// This case with each of `fills`.
+    pub fn each_fill(self, fills: &[&'static Fill]) -> impl Iterator<Item = Self> {
+        fills.iter().map(move |fill| self.clone().fill(fill))
     }
 }
 
@@ -166,6 +139,8 @@ pub(super) struct Draw<'a> {
     pub must_fit_f16: bool,
     /// Whether matrices may be all zeros, which saves time where only an op's shape and format matter.
     pub is_blank: bool,
+    /// How far the values of matrices range.
+    pub range: WeightRange,
 }
 
 impl Draw<'_> {
@@ -175,15 +150,9 @@ impl Draw<'_> {
     }
 
     /// A `(rows, columns)` matrix, with the columns rounded up to whole blocks.
-    pub fn matrix(
-        &self,
-        slot: usize,
-        format: WeightFormat,
-        shape: (usize, usize),
-        range: WeightRange,
-    ) -> Weight {
-        let matrix =
-            RandomMatrix { format, variant: self.spec.variant, range, seed: self.spec.seed.at(slot) };
+    pub fn matrix(&self, slot: usize, format: WeightFormat, shape: (usize, usize)) -> Weight {
+        let (variant, seed) = (self.spec.variant, self.spec.seed.at(slot));
+        let matrix = RandomMatrix { format, variant, range: self.range, seed };
         if self.is_blank { matrix.blank(shape) } else { matrix.draw(shape) }
     }
 

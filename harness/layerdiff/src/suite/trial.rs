@@ -8,50 +8,69 @@ use layerdiff_model::Graph;
 use ndarray::ArcArray2;
 
 use super::fill::{Fill, InputElement, ORDINARY};
-use super::ops;
-use super::spec::{CaseShape, CaseSpec, Computation, Draw, Size, case};
+use super::spec::{CaseShape, CaseSpec, Computation, Draw, case};
+use super::weights::WeightRange;
 use crate::Case;
 use crate::weight_format::trial_name;
 
 /// One op in one weight format. It passes if all of its cases do.
 #[derive(Clone, Debug)]
 pub(super) struct Trial {
+    /// Such as `rms_norm` or `matmul::q4_k`.
     pub name: String,
-    /// Makes its cases.
-    pub shape: Box<dyn CaseShape>,
-    /// The ops of its smallest case, which tell what kind of op it tests.
-    pub stages: Vec<Stage>,
+    /// The fills that suit the op, starting with [`ORDINARY`].
+    pub fills: Vec<&'static Fill>,
+    /// The cases that every run has, in every precision: those at which public kernels have broken.
+    pub listed: Vec<CaseSpec>,
+    /// The op of its smallest case, unless it tests a fused kernel.
+    pub op: Option<Op>,
+    /// Replaces in a drawn case what no fill can give, such as tokens or the indices of experts. It also serves a
+    /// model's own ops.
+    pub adjust: fn(&mut Case, &CaseSpec),
+    /// Gives a case the steps on which to test a model's own op of this kind.
+    pub model_steps: fn(&Op, CaseSpec) -> CaseSpec,
 }
 
 impl Trial {
-    /// The usual trials.
-    pub fn all() -> Vec<Self> {
-        let trial = |mut shape: Box<dyn CaseShape>| {
-            fit_sizes(&mut *shape, 0);
-            let first = shape.listed().swap_remove(0);
-            let stages = blank_stages(&CaseSpec { shape: shape.clone(), ..first });
-            let name = shape.trial_name().map_or_else(|| trial_name(&stages[0].op), str::to_owned);
-            Self { name, shape, stages }
-        };
-        ops::all().into_iter().map(trial).collect()
+    /// The trial is named after its op and weight format.
+    ///
+    /// The first of `listed` must be of ordinary size, because a report explains the first failure.
+    pub fn new(fills: &[&'static Fill], listed: impl IntoIterator<Item = CaseSpec>) -> Self {
+        let listed = Vec::from_iter(listed);
+        let mut smallest = listed[0].clone();
+        smallest.shape.sizes().into_iter().for_each(|(size, range)| *size = *range.start());
+        let stages = blank_stages(&smallest);
+        let (name, op) = (trial_name(&stages[0].op), (stages.len() == 1).then(|| stages[0].op.clone()));
+        let model_steps = |_: &Op, spec: CaseSpec| spec.widths(&[33, 1]);
+        Self { name, fills: fills.to_vec(), listed, op, adjust: |_, _| (), model_steps }
     }
 
-    /// One for the first op of each shape, format and setting in a model.
-    pub fn of_model(graph: &Graph) -> Vec<Self> {
-        let (usual, mut seen) = (Self::all(), BTreeSet::new());
+    /// One for the first op of each shape, format and setting in a model. The `usual` trials give its steps.
+    pub fn of_model(graph: &Graph, usual: &[Self]) -> Vec<Self> {
+        let mut seen = BTreeSet::new();
         let trials = graph.nodes.iter().filter_map(|node| {
             let widths = Vec::from_iter(node.inputs.iter().map(|&input| graph.nodes[input].width));
             let fields = node.op.fields().into_iter().map(|(key, field)| (key, without_weights(&field)));
             seen.insert((node.op.name(), widths.clone(), node.width, Vec::from_iter(fields))).then_some(())?;
             // A graph's input is the one op that has no trial.
-            let is_alike = |trial: &&Self| trial.op().map(discriminant) == Some(discriminant(&node.op));
-            let usual = usual.iter().find(is_alike)?.shape.clone();
-            let computation = Computation::of(node.op.clone(), &widths);
-            let (name, stages) =
-                (format!("{}::{}", trial_name(&node.op), node.name()), computation.stages.clone());
-            Some(Self { name, stages, shape: Box::new(ModelShape { computation, usual }) })
+            let is_alike =
+                |trial: &&Self| trial.op.as_ref().map(discriminant) == Some(discriminant(&node.op));
+            let &Self { adjust, model_steps, .. } = usual.iter().find(is_alike)?;
+            let spec = model_steps(&node.op, case(Computation::of(node.op.clone(), &widths)));
+            let name = format!("{}::{}", trial_name(&node.op), node.name());
+            Some(Self { name, adjust, ..Self::new(&[&ORDINARY], [spec]) })
         });
         trials.collect()
+    }
+
+    /// This trial under another name.
+    pub fn named(self, name: &str) -> Self {
+        Self { name: name.to_owned(), ..self }
+    }
+
+    /// The shape of one of its cases, whose sizes are free to change.
+    pub fn shape(&self) -> Box<dyn CaseShape> {
+        self.listed[0].shape.clone()
     }
 
     /// Whether `filter` is one of the parts of its name, or several in a row.
@@ -59,19 +78,15 @@ impl Trial {
         format!("::{}::", self.name).contains(&format!("::{}::", filter.trim()))
     }
 
-    /// The op of its smallest case, unless it tests a fused kernel.
-    pub fn op(&self) -> Option<&Op> {
-        if let [only] = &self.stages[..] { Some(&only.op) } else { None }
-    }
-
     /// The valid case that is nearest to `spec`.
     pub fn fit(&self, mut spec: CaseSpec) -> CaseSpec {
-        fit_sizes(&mut *spec.shape, spec.variant);
+        spec.shape.sizes().into_iter().for_each(|(size, range)| *size = (*size).max(*range.start()));
+        spec.shape.fit(spec.variant);
         let mut end = 0;
         for (start, width) in &mut spec.steps {
             *width = (*width).max(1);
             // A recurrent state goes on or starts afresh. A cache can also be rolled back, but has no holes.
-            match self.op() {
+            match &self.op {
                 Some(op) if op.is_recurrent() && *start > 0 => *start = end,
                 Some(op) if op.has_history() => *start = end.min(*start),
                 _ => {}
@@ -85,7 +100,8 @@ impl Trial {
     pub fn case(&self, spec: &CaseSpec, allow: Allow) -> Case {
         let &CaseSpec { ref shape, cached, fill, precision, .. } = spec;
         let must_fit_f16 = precision == Precision::F16 || !allow.iter().all(keeps_range);
-        let Computation { stages, widths } = shape.build(&Draw { spec, must_fit_f16, is_blank: false });
+        let draw = Draw { spec, must_fit_f16, is_blank: false, range: WeightRange::Moderate };
+        let Computation { stages, widths } = shape.build(&draw);
 
         let steps = spec.steps.iter().map(|&(start, width)| (cached + start, width));
         let steps = (cached > 0).then_some((0, cached)).into_iter().chain(steps);
@@ -105,19 +121,14 @@ impl Trial {
         let inputs = widths.iter().enumerate().map(input).collect();
         let (name, judged) = (self.name.clone(), (0..schedule.rows()).map(|row| row >= cached).collect());
         let mut case = Case { name, stages, schedule, inputs, precision, allow, cached, judged, fault: None };
-        shape.adjust(&mut case, spec);
+        (self.adjust)(&mut case, spec);
         case
     }
 }
 
 /// The ops of `spec` with matrices of zeros, which is enough to ask a backend whether it has a kernel for them.
 pub(super) fn blank_stages(spec: &CaseSpec) -> Vec<Stage> {
-    spec.shape.build(&Draw { spec, must_fit_f16: false, is_blank: true }).stages
-}
-
-fn fit_sizes(shape: &mut dyn CaseShape, variant: usize) {
-    shape.sizes().into_iter().for_each(|(size, range)| *size = (*size).max(*range.start()));
-    shape.fit(variant);
+    spec.shape.build(&Draw { spec, must_fit_f16: false, is_blank: true, range: WeightRange::Moderate }).stages
 }
 
 /// Whether a rounding keeps the range of f32. Under any other, large values would overflow through no fault.
@@ -134,35 +145,5 @@ fn without_weights(field: &Field) -> String {
         Field::Matrix(weight) => format!("{:?}", weight.format()),
         Field::Matrices(all) => format!("{:?}", all.first().map(|weight| weight.format())),
         setting => format!("{setting:?}"),
-    }
-}
-
-/// An op of a model, with its own weights. Only its steps and inputs vary.
-#[derive(Clone, Debug)]
-struct ModelShape {
-    computation: Computation,
-    /// The shape of the usual trial of this kind of op.
-    usual: Box<dyn CaseShape>,
-}
-
-impl CaseShape for ModelShape {
-    fn sizes(&mut self) -> Vec<Size<'_>> {
-        Vec::new()
-    }
-
-    fn fills(&self) -> Vec<&'static Fill> {
-        vec![&ORDINARY]
-    }
-
-    fn listed(&self) -> Vec<CaseSpec> {
-        vec![self.usual.model_steps(&self.computation.stages[0].op, case(self.clone()))]
-    }
-
-    fn build(&self, _: &Draw) -> Computation {
-        self.computation.clone()
-    }
-
-    fn adjust(&self, case: &mut Case, spec: &CaseSpec) {
-        self.usual.adjust(case, spec);
     }
 }

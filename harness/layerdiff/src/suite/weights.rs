@@ -84,9 +84,8 @@ impl RandomMatrix {
     fn row(self, columns: usize, seed: Seed) -> Parts {
         let block_values = self.format.block_values(self.variant);
         let blocks = |block: &dyn Fn(Seed) -> Parts| {
-            joined(
-                Vec::from_iter((0..columns.div_ceil(block_values)).map(|index| block(seed.at(index)))).iter(),
-            )
+            let all = Vec::from_iter((0..columns.div_ceil(block_values)).map(|index| block(seed.at(index))));
+            joined(all.iter())
         };
         // Any bytes are a block of these formats, so we draw until its values are in range, and need no layout.
         let any_bytes = |block: &dyn Fn(Seed) -> Parts| {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use layerdiff_core::{Backend, Op, Precision, Schedule};
 use layerdiff_judge::OpRun;
-use layerdiff_model::{Stored, StoredWeight, dtype_of};
+use layerdiff_model::{Stored, StoredWeight, TensorFile, dtype_of};
 use layerdiff_trace::{TensorWriter, check_outputs};
 
 use super::blocks;
@@ -25,22 +25,20 @@ pub fn export_weights(
 ) -> Result<Vec<String>, Error> {
     check_outputs(&[path], &[Path::new(model)])?;
     let (Stored { weights, others, .. }, precision) = (Stored::open(model)?, Precision::F32);
-    let (decoder, entry) = (backend.describe().to_string(), |each: &StoredWeight| {
-        (each.weight.name().to_owned(), dtype_of(precision), each.shape.clone())
-    });
+    let decoder = backend.describe().to_string();
     let metadata = HashMap::from([(DECODED_BY.to_owned(), decoder.clone())]);
-    let mut file = TensorWriter::create(path, metadata, weights.iter().map(entry).collect(), |old| {
-        old.metadata.contains_key(DECODED_BY)
-    })?;
+    let entry =
+        |each: &StoredWeight| (each.weight.name().to_owned(), dtype_of(precision), each.shape.clone());
+    let is_export = |old: &TensorFile| old.metadata.contains_key(DECODED_BY);
+    let mut file = TensorWriter::create(path, metadata, weights.iter().map(entry).collect(), is_export)?;
     for (index, StoredWeight { weight, .. }) in weights.iter().enumerate() {
         for block in blocks(weight) {
             // Looking up every row of a table decodes it.
             let schedule = Schedule::consecutive([&Vec::from_iter(0..block.rows() as u32)[..]]);
             let lookup = OpRun { op: &Op::Embed(block), schedule: &schedule, inputs: &[], precision };
-            let failed =
-                |cause| Error::Backend { backend: decoder.clone(), tap: weight.name().to_owned(), cause };
+            let failed = |cause| Error::of_backend(&decoder, weight.name(), cause);
             let values = run_op(&mut backend, &lookup).map_err(failed)?;
-            file.write(&precision.encode(values.as_slice().unwrap_or_default()))?;
+            file.write(&precision.encode(values.as_slice().expect("a download is contiguous")))?;
         }
         progress(index + 1, weights.len());
     }

@@ -4,6 +4,7 @@ use layerdiff_core::{Attention, Op};
 
 use crate::suite::fill::{Fill, ORDINARY, POSITIVE};
 use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, STEP_WIDTHS, Size, case};
+use crate::suite::trial::Trial;
 
 /// Every score is far below zero, where a finite mask or starting maximum wins. In f32 and bf16, each product of a
 /// query and a key is near −10,000.
@@ -20,8 +21,8 @@ static EQUAL_SCORES: Fill = Fill(|at| at.within(if at.input == 0 { 0.0 } else { 
 const SOFT_CAP: usize = 1;
 const OWN_SCALE: usize = 2;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct AttentionShape {
+#[derive(Clone, Copy, Debug)]
+struct AttentionShape {
     head_dim: usize,
     /// Query heads that share one KV head.
     group: usize,
@@ -30,47 +31,45 @@ pub(super) struct AttentionShape {
     window: usize,
 }
 
+pub(super) fn trial() -> Trial {
+    let fills = [&ORDINARY, &LOW_SCORES, &HIGH_SCORES, &LARGE_VALUES, &EQUAL_SCORES, &POSITIVE];
+    let base = AttentionShape { head_dim: 32, group: 2, kv_heads: 1, window: 0 };
+    let (usual, single) = (AttentionShape { head_dim: 64, ..base }, AttentionShape { group: 1, ..base });
+    let windowed = AttentionShape { head_dim: 256, window: 9, ..base };
+    let mut cases = vec![
+        case(AttentionShape { head_dim: 64, group: 3, kv_heads: 2, ..base }).widths(&[33, 1, 2, 29, 1]),
+        case(AttentionShape { head_dim: 1, kv_heads: 2, ..base }).widths(&[2, 1]),
+        case(AttentionShape { head_dim: 80, kv_heads: 3, ..single }).widths(&[1, 16]).variant(OWN_SCALE),
+        case(AttentionShape { head_dim: 128, group: 4, ..base }).widths(&[17, 1]),
+        case(windowed).widths(&[17, 1]).variant(SOFT_CAP).fill(&HIGH_SCORES),
+        case(AttentionShape { head_dim: 512, ..base }).widths(&[17, 1]),
+        case(AttentionShape { head_dim: 10, group: 1, kv_heads: 2, ..base }).widths(&[257, 1]),
+        case(base).widths(&STEP_WIDTHS),
+    ];
+    for (window, group) in [(16, 3), (1, 3), (65, 1)] {
+        // The window's edge falls between single steps, and then inside one long step.
+        let shape = AttentionShape { group, kv_heads: 2, window, ..base };
+        cases.push(case(shape).widths(&[window - 1, 1, 1, window]));
+        cases.push(case(shape).widths(&[2 * window + 1]));
+    }
+    // Drafts of four, of which none, some and all are kept, before and after the window wraps. Then a new prompt.
+    let drafts = |from: usize| [(from, 4), (from, 4), (from + 2, 4), (from + 6, 1)];
+    let steps = [&[(0, 3)][..], &drafts(3), &[(10, 20)], &drafts(30), &[(0, 1), (1, 2)]].concat();
+    let grouped = AttentionShape { group: 3, kv_heads: 2, ..base };
+    cases.extend([0, 16].map(|window| case(AttentionShape { window, ..grouped }).steps(&steps)));
+    // A page with six slots to spare, and then more keys than 16 bits count.
+    let narrow = AttentionShape { head_dim: 8, ..single };
+    cases.push(case(usual).cached(4089));
+    cases.push(case(single).cached(32_767).widths(&[3, 1]).fill(&HIGH_SCORES));
+    cases.push(case(narrow).cached(32_767).widths(&[3]).fill(&LARGE_VALUES));
+    cases.extend(case(usual).widths(&[17, 1]).each_variant(2).flat_map(|spec| spec.each_fill(&fills)));
+    Trial { model_steps, ..Trial::new(&fills, cases) }
+}
+
 impl CaseShape for AttentionShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         let Self { head_dim, group, kv_heads, window } = self;
         vec![(head_dim, 1..=130), (group, 1..=3), (kv_heads, 1..=3), (window, 0..=40)]
-    }
-
-    fn fills(&self) -> Vec<&'static Fill> {
-        vec![&ORDINARY, &LOW_SCORES, &HIGH_SCORES, &LARGE_VALUES, &EQUAL_SCORES, &POSITIVE]
-    }
-
-    fn listed(&self) -> Vec<CaseSpec> {
-        let base = Self { head_dim: 32, group: 2, kv_heads: 1, window: 0 };
-        let windowed = Self { head_dim: 256, window: 9, ..base };
-        let mut cases = vec![
-            case(Self { head_dim: 64, group: 3, kv_heads: 2, ..base }).widths(&[33, 1, 2, 29, 1]),
-            case(Self { head_dim: 1, kv_heads: 2, ..base }).widths(&[2, 1]),
-            case(Self { head_dim: 80, group: 1, kv_heads: 3, ..base }).widths(&[1, 16]).variant(OWN_SCALE),
-            case(Self { head_dim: 128, group: 4, ..base }).widths(&[17, 1]),
-            case(windowed).widths(&[17, 1]).variant(SOFT_CAP).fill(&HIGH_SCORES),
-            case(Self { head_dim: 512, ..base }).widths(&[17, 1]),
-            case(Self { head_dim: 10, group: 1, kv_heads: 2, ..base }).widths(&[257, 1]),
-            case(base).widths(&STEP_WIDTHS),
-        ];
-        for (window, group) in [(16, 3), (1, 3), (65, 1)] {
-            // The window's edge falls between single steps, and then inside one long step.
-            let shape = Self { group, kv_heads: 2, window, ..base };
-            cases.push(case(shape).widths(&[window - 1, 1, 1, window]));
-            cases.push(case(shape).widths(&[2 * window + 1]));
-        }
-        // Drafts of four, of which none, some and all are kept, before and after the window wraps. Then a new prompt.
-        let drafts = |from: usize| [(from, 4), (from, 4), (from + 2, 4), (from + 6, 1)];
-        let steps = [&[(0, 3)][..], &drafts(3), &[(10, 20)], &drafts(30), &[(0, 1), (1, 2)]].concat();
-        cases
-            .extend([0, 16].map(|window| case(Self { group: 3, kv_heads: 2, window, ..base }).steps(&steps)));
-        // A page with six slots to spare, and then more keys than 16 bits count.
-        let (usual, single) = (Self { head_dim: 64, ..base }, Self { group: 1, ..base });
-        cases.push(case(usual).cached(4089));
-        cases.push(case(single).cached(32_767).widths(&[3, 1]).fill(&HIGH_SCORES));
-        cases.push(case(Self { head_dim: 8, ..single }).cached(32_767).widths(&[3]).fill(&LARGE_VALUES));
-        cases.extend(case(usual).widths(&[17, 1]).each_variant(2).flat_map(CaseSpec::each_fill));
-        cases
     }
 
     fn build(&self, draw: &Draw) -> Computation {
@@ -81,10 +80,10 @@ impl CaseShape for AttentionShape {
         let op = Attention { heads, kv_heads, head_dim, scale, window, soft_cap };
         Computation::of(Op::Attention(op), &[heads, kv_heads, kv_heads].map(|heads| heads * head_dim))
     }
+}
 
-    /// Single steps cross the edge of the window, or else follow a cache of some length.
-    fn model_steps(&self, op: &Op, spec: CaseSpec) -> CaseSpec {
-        let window = if let Op::Attention(op) = op { op.window } else { None };
-        spec.cached(window.map_or(257, |window| window.min(4096).saturating_sub(2))).widths(&[1, 1, 1, 33])
-    }
+/// Single steps cross the edge of the window, or else follow a cache of some length.
+fn model_steps(op: &Op, spec: CaseSpec) -> CaseSpec {
+    let window = if let Op::Attention(op) = op { op.window } else { None };
+    spec.cached(window.map_or(257, |window| window.min(4096).saturating_sub(2))).widths(&[1, 1, 1, 33])
 }

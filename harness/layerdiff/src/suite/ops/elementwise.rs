@@ -3,7 +3,8 @@
 use layerdiff_core::{Activation, Fused, Op};
 
 use crate::suite::fill::{Fill, ORDINARY, SMALL, WIDE};
-use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, STEP_WIDTHS, Size, case};
+use crate::suite::spec::{CaseShape, Computation, Draw, STEP_WIDTHS, Size, case};
+use crate::suite::trial::Trial;
 
 /// Values at which exponentials and tanh overflow, with both signs.
 static EDGES: Fill = Fill(|at| {
@@ -35,44 +36,35 @@ pub(super) enum ElementwiseOp {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct ElementwiseShape {
+struct ElementwiseShape {
     op: ElementwiseOp,
     width: usize,
 }
 
-impl ElementwiseShape {
-    pub fn new(op: ElementwiseOp) -> Self {
-        Self { op, width: 1 }
-    }
+pub(super) fn trial(op: ElementwiseOp) -> Trial {
+    let fills = match op {
+        ElementwiseOp::Activation(_) | ElementwiseOp::Scale | ElementwiseOp::SoftCap => {
+            vec![&ORDINARY, &EDGES, &WIDE, &SMALL]
+        }
+        ElementwiseOp::Mul | ElementwiseOp::Add => vec![&ORDINARY, &PAIRED_SIZES],
+        ElementwiseOp::FusedGate => vec![&ORDINARY, &WIDE],
+    };
+    let (variants, tokens) = match op {
+        ElementwiseOp::Activation(_) | ElementwiseOp::Mul | ElementwiseOp::Add => (1, 25),
+        ElementwiseOp::Scale | ElementwiseOp::SoftCap | ElementwiseOp::FusedGate => (4, 9),
+    };
+    let ordinary = case(ElementwiseShape { op, width: 132 }).widths(&[tokens, 1]).each_variant(variants);
+    let mut cases = Vec::from_iter(ordinary.flat_map(|spec| spec.each_fill(&fills)));
+    cases.push(case(ElementwiseShape { op, width: 1 }).widths(&[1, 1]));
+    cases.push(case(ElementwiseShape { op, width: 1041 }).widths(&[4, 1]));
+    cases.push(case(ElementwiseShape { op, width: 33 }).widths(&STEP_WIDTHS));
+    let trial = Trial::new(&fills, cases);
+    if let ElementwiseOp::FusedGate = op { trial.named("fused::gate") } else { trial }
 }
 
 impl CaseShape for ElementwiseShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         vec![(&mut self.width, 1..=600)]
-    }
-
-    fn fills(&self) -> Vec<&'static Fill> {
-        match self.op {
-            ElementwiseOp::Activation(_) | ElementwiseOp::Scale | ElementwiseOp::SoftCap => {
-                vec![&ORDINARY, &EDGES, &WIDE, &SMALL]
-            }
-            ElementwiseOp::Mul | ElementwiseOp::Add => vec![&ORDINARY, &PAIRED_SIZES],
-            ElementwiseOp::FusedGate => vec![&ORDINARY, &WIDE],
-        }
-    }
-
-    fn listed(&self) -> Vec<CaseSpec> {
-        let op = self.op;
-        let (variants, tokens) = match op {
-            ElementwiseOp::Activation(_) | ElementwiseOp::Mul | ElementwiseOp::Add => (1, 25),
-            ElementwiseOp::Scale | ElementwiseOp::SoftCap | ElementwiseOp::FusedGate => (4, 9),
-        };
-        let ordinary = case(Self { op, width: 132 }).widths(&[tokens, 1]).each_variant(variants);
-        let mut cases = Vec::from_iter(ordinary.flat_map(CaseSpec::each_fill));
-        cases.push(case(Self { op, width: 1 }).widths(&[1, 1]));
-        cases.push(case(Self { op, width: 1041 }).widths(&[4, 1]));
-        cases.push(case(Self { op, width: 33 }).widths(&STEP_WIDTHS));
-        cases
     }
 
     fn build(&self, draw: &Draw) -> Computation {
@@ -91,9 +83,5 @@ impl CaseShape for ElementwiseShape {
                 Computation { stages: Fused::Gate(draw.pick(&GATES)).stages(), widths: two.into() }
             }
         }
-    }
-
-    fn trial_name(&self) -> Option<&'static str> {
-        matches!(self.op, ElementwiseOp::FusedGate).then_some("fused::gate")
     }
 }

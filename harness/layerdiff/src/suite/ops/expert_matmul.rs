@@ -5,13 +5,13 @@ use ndarray::ArcArray2;
 
 use super::matmul;
 use crate::Case;
-use crate::suite::WeightRange;
-use crate::suite::fill::{Fill, LARGE};
+use crate::suite::fill::LARGE;
 use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, Size, case};
+use crate::suite::trial::Trial;
 use crate::weight_format::WeightFormat;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct ExpertMatmulShape {
+struct ExpertMatmulShape {
     format: WeightFormat,
     inputs: usize,
     outputs: usize,
@@ -20,10 +20,17 @@ pub(super) struct ExpertMatmulShape {
     chosen: usize,
 }
 
-impl ExpertMatmulShape {
-    pub fn new(format: WeightFormat) -> Self {
-        Self { format, inputs: 1, outputs: 1, experts: 1, chosen: 1 }
-    }
+pub(super) fn trial(format: WeightFormat) -> Trial {
+    let ordinary = ExpertMatmulShape { format, inputs: 96, outputs: 33, experts: 6, chosen: 3 };
+    let uneven = ExpertMatmulShape { format, inputs: 33, outputs: 7, experts: 4, chosen: 2 };
+    // bf16 cannot hold every index of this many experts.
+    let many = ExpertMatmulShape { format, inputs: 1, outputs: 1, experts: 300, chosen: 2 };
+    let cases = [
+        case(ordinary).widths(&[9, 1]),
+        case(uneven).widths(&[33]).variant(1).fill(&LARGE),
+        case(many).widths(&[5]).variant(5),
+    ];
+    Trial { adjust, ..Trial::new(&matmul::FILLS, cases) }
 }
 
 impl CaseShape for ExpertMatmulShape {
@@ -37,32 +44,11 @@ impl CaseShape for ExpertMatmulShape {
         self.chosen = self.chosen.min(self.experts);
     }
 
-    fn fills(&self) -> Vec<&'static Fill> {
-        matmul::FILLS.to_vec()
-    }
-
-    fn listed(&self) -> Vec<CaseSpec> {
-        let ordinary = Self { inputs: 96, outputs: 33, experts: 6, chosen: 3, ..*self };
-        let uneven = Self { inputs: 33, outputs: 7, experts: 4, chosen: 2, ..*self };
-        // bf16 cannot hold every index of this many experts.
-        let many = Self { inputs: 1, outputs: 1, experts: 300, chosen: 2, ..*self };
-        vec![
-            case(ordinary).widths(&[9, 1]),
-            case(uneven).widths(&[33]).variant(1).fill(&LARGE),
-            case(many).widths(&[5]).variant(5),
-        ]
-    }
-
     fn build(&self, draw: &Draw) -> Computation {
         let Self { format, inputs, outputs, experts, chosen } = *self;
-        let matrices =
-            draw.matrix(0, format, (experts * outputs, inputs), WeightRange::Moderate).blocks(outputs);
+        let matrices = draw.matrix(0, format, (experts * outputs, inputs)).blocks(outputs);
         // A token's experts share one input, or each has its own.
         Computation::of(Op::ExpertMatmul(matrices.into()), &[draw.pick(&[inputs, chosen * inputs]), chosen])
-    }
-
-    fn adjust(&self, case: &mut Case, spec: &CaseSpec) {
-        choose_experts(case, spec, case.last_op().matrices().len());
     }
 }
 
@@ -71,4 +57,8 @@ pub(super) fn choose_experts(case: &mut Case, spec: &CaseSpec, experts: usize) {
     case.inputs[1] = ArcArray2::from_shape_fn(case.inputs[1].dim(), |(row, column)| {
         ((spec.input_seed(1).at(row).below(experts) + experts - column % experts) % experts) as f32
     });
+}
+
+fn adjust(case: &mut Case, spec: &CaseSpec) {
+    choose_experts(case, spec, case.last_op().matrices().len());
 }

@@ -4,9 +4,10 @@ use layerdiff_core::{Fused, Ggml, Precision};
 
 use super::elementwise::GATES;
 use super::matmul::MatmulShape;
-use super::rms_norm::{RmsNormShape, rms_norm};
-use crate::suite::fill::{Fill, ORDINARY};
-use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, Size, case};
+use super::rms_norm::{self, rms_norm};
+use crate::suite::fill::ORDINARY;
+use crate::suite::spec::{CaseShape, Computation, Draw, Size, case};
+use crate::suite::trial::Trial;
 use crate::weight_format::WeightFormat;
 
 /// The formats that fused kernels are most often written for. Each is a variant.
@@ -21,32 +22,25 @@ const FORMATS: [WeightFormat; 7] = [
 ];
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct FusedMatmulShape {
-    /// Whether it is `activation(gate(x)) · up(x)`, and not `matmul(norm(x))`.
+struct FusedMatmulShape {
     is_gated: bool,
     inputs: usize,
     outputs: usize,
 }
 
-impl FusedMatmulShape {
-    pub const NORM: Self = Self { is_gated: false, inputs: 1, outputs: 1 };
-    pub const GATED: Self = Self { is_gated: true, ..Self::NORM };
+/// The trial of `activation(gate(x)) · up(x)` if `is_gated`, and else that of `matmul(norm(x))`.
+pub(super) fn trial(is_gated: bool) -> Trial {
+    let fills = if is_gated { vec![&ORDINARY] } else { rms_norm::FILLS.to_vec() };
+    let sized = |inputs, outputs| case(FusedMatmulShape { is_gated, inputs, outputs });
+    let cases = [sized(544, 35).widths(&[33, 1]), sized(64, 7).widths(&[1, 2, 9])];
+    let formats = cases.into_iter().flat_map(|spec| spec.each_variant(FORMATS.len()));
+    let trial = Trial::new(&fills, formats.chain(sized(132, 96).widths(&[9, 1]).each_fill(&fills)));
+    trial.named(if is_gated { "fused::gated_matmul" } else { "fused::norm_matmul" })
 }
 
 impl CaseShape for FusedMatmulShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         vec![(&mut self.inputs, 1..=600), (&mut self.outputs, 1..=40)]
-    }
-
-    fn fills(&self) -> Vec<&'static Fill> {
-        if self.is_gated { vec![&ORDINARY] } else { RmsNormShape::default().fills() }
-    }
-
-    fn listed(&self) -> Vec<CaseSpec> {
-        let ordinary = case(Self { inputs: 544, outputs: 35, ..*self }).widths(&[33, 1]);
-        let small = case(Self { inputs: 64, outputs: 7, ..*self }).widths(&[1, 2, 9]);
-        let formats = [ordinary, small].into_iter().flat_map(|spec| spec.each_variant(FORMATS.len()));
-        formats.chain(case(Self { inputs: 132, outputs: 96, ..*self }).widths(&[9, 1]).each_fill()).collect()
     }
 
     fn build(&self, draw: &Draw) -> Computation {
@@ -59,9 +53,5 @@ impl CaseShape for FusedMatmulShape {
             Fused::NormMatmul { norm: rms_norm(draw, width), matmul }
         };
         Computation { stages: fused.stages(), widths: vec![width] }
-    }
-
-    fn trial_name(&self) -> Option<&'static str> {
-        Some(if self.is_gated { "fused::gated_matmul" } else { "fused::norm_matmul" })
     }
 }

@@ -6,6 +6,7 @@ use super::conv::RECURRENT_STEPS;
 use crate::Case;
 use crate::suite::fill::{Fill, ORDINARY, POSITIVE};
 use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, Size, case};
+use crate::suite::trial::Trial;
 
 /// Queries and keys so short that eps matters, and of length zero.
 static SHORT_KEYS: Fill =
@@ -15,8 +16,8 @@ static SATURATED_GATES: Fill = Fill(|at| at.within(if at.input == 0 { 2.0 } else
 /// One token, repeated.
 static REPEATED: Fill = Fill(|at| (at.column as f32 + 1.0).sin());
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct GatedDeltaShape {
+#[derive(Clone, Copy, Debug)]
+struct GatedDeltaShape {
     key_dim: usize,
     value_dim: usize,
     key_heads: usize,
@@ -24,26 +25,22 @@ pub(super) struct GatedDeltaShape {
     group: usize,
 }
 
+pub(super) fn trial() -> Trial {
+    let fills = [&ORDINARY, &SHORT_KEYS, &SATURATED_GATES, &REPEATED, &POSITIVE];
+    let mut cases = vec![
+        case(GatedDeltaShape { key_dim: 33, value_dim: 5, key_heads: 2, group: 3 }).steps(&RECURRENT_STEPS),
+        case(GatedDeltaShape { key_dim: 1, value_dim: 1, key_heads: 1, group: 1 }).steps(&RECURRENT_STEPS),
+        case(GatedDeltaShape { key_dim: 128, value_dim: 128, key_heads: 1, group: 2 }).widths(&[5, 1, 1]),
+    ];
+    let small = GatedDeltaShape { key_dim: 16, value_dim: 8, key_heads: 1, group: 3 };
+    cases.extend(case(small).widths(&[17, 1]).each_fill(&fills));
+    Trial { adjust, model_steps: |_, spec| spec.widths(&[9, 1, 1]), ..Trial::new(&fills, cases) }
+}
+
 impl CaseShape for GatedDeltaShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         let Self { key_dim, value_dim, key_heads, group } = self;
         vec![(key_dim, 1..=40), (value_dim, 1..=20), (key_heads, 1..=2), (group, 1..=3)]
-    }
-
-    fn fills(&self) -> Vec<&'static Fill> {
-        vec![&ORDINARY, &SHORT_KEYS, &SATURATED_GATES, &REPEATED, &POSITIVE]
-    }
-
-    fn listed(&self) -> Vec<CaseSpec> {
-        let mut cases = vec![
-            case(Self { key_dim: 33, value_dim: 5, key_heads: 2, group: 3 }).steps(&RECURRENT_STEPS),
-            case(Self { key_dim: 1, value_dim: 1, key_heads: 1, group: 1 }).steps(&RECURRENT_STEPS),
-            case(Self { key_dim: 128, value_dim: 128, key_heads: 1, group: 2 }).widths(&[5, 1, 1]),
-        ];
-        cases.extend(
-            case(Self { key_dim: 16, value_dim: 8, key_heads: 1, group: 3 }).widths(&[17, 1]).each_fill(),
-        );
-        cases
     }
 
     fn build(&self, draw: &Draw) -> Computation {
@@ -54,15 +51,11 @@ impl CaseShape for GatedDeltaShape {
         let op = GatedDelta { key_heads, key_dim, value_dim, rate, bias: draw.vector(0, heads, 2.0) };
         Computation::of(Op::GatedDelta(op), &[2 * key_heads * key_dim + heads * value_dim, heads, heads])
     }
+}
 
-    /// Equal rows get equal tokens, from which the judge knows that their errors are equal too.
-    fn adjust(&self, case: &mut Case, spec: &CaseSpec) {
-        if spec.fill == &REPEATED {
-            case.tokens_mut().for_each(|token| *token = 0);
-        }
-    }
-
-    fn model_steps(&self, _: &Op, spec: CaseSpec) -> CaseSpec {
-        spec.widths(&[9, 1, 1])
+/// Equal rows get equal tokens, from which the judge knows that their errors are equal too.
+fn adjust(case: &mut Case, spec: &CaseSpec) {
+    if spec.fill == &REPEATED {
+        case.tokens_mut().for_each(|token| *token = 0);
     }
 }

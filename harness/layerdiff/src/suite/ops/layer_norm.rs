@@ -2,34 +2,32 @@
 
 use layerdiff_core::{LayerNorm, Op};
 
-use crate::suite::fill::{Fill, MIXED_SIZES, ORDINARY, OUTLIERS, POSITIVE, SMALL};
-use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, STEP_WIDTHS, Size, case};
+use super::rms_norm::FILLS;
+use crate::suite::fill::{MIXED_SIZES, POSITIVE};
+use crate::suite::spec::{CaseShape, Computation, Draw, STEP_WIDTHS, Size, case};
+use crate::suite::trial::Trial;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct LayerNormShape {
+#[derive(Clone, Copy, Debug)]
+struct LayerNormShape {
     /// Values that are normalised together.
     head_dim: usize,
     heads: usize,
 }
 
+pub(super) fn trial() -> Trial {
+    let row = |head_dim| case(LayerNormShape { head_dim, heads: 1 });
+    let mut cases = Vec::from_iter(row(132).widths(&[24, 1]).each_fill(&FILLS));
+    // A padded lane that enters the mean or the variance shows only where the values do not average to 0.
+    cases.extend([2, 33, 1040, 4100].map(|head_dim| row(head_dim).widths(&[7, 1]).fill(&POSITIVE)));
+    let mixed = case(LayerNormShape { head_dim: 64, heads: 6 }).widths(&[7, 1]).fill(&MIXED_SIZES);
+    cases.extend(mixed.each_variant(3));
+    cases.push(case(LayerNormShape { head_dim: 33, heads: 2 }).widths(&STEP_WIDTHS));
+    Trial::new(&FILLS, cases)
+}
+
 impl CaseShape for LayerNormShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         vec![(&mut self.head_dim, 1..=600), (&mut self.heads, 1..=5)]
-    }
-
-    fn fills(&self) -> Vec<&'static Fill> {
-        vec![&ORDINARY, &MIXED_SIZES, &SMALL, &OUTLIERS, &POSITIVE]
-    }
-
-    fn listed(&self) -> Vec<CaseSpec> {
-        let row = |head_dim| case(Self { head_dim, heads: 1 });
-        let mut cases = Vec::from_iter(row(132).widths(&[24, 1]).each_fill());
-        // A padded lane that enters the mean or the variance shows only where the values do not average to 0.
-        cases.extend([2, 33, 1040, 4100].map(|head_dim| row(head_dim).widths(&[7, 1]).fill(&POSITIVE)));
-        cases
-            .extend(case(Self { head_dim: 64, heads: 6 }).widths(&[7, 1]).fill(&MIXED_SIZES).each_variant(3));
-        cases.push(case(Self { head_dim: 33, heads: 2 }).widths(&STEP_WIDTHS));
-        cases
     }
 
     fn build(&self, draw: &Draw) -> Computation {

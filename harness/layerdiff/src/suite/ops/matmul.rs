@@ -2,9 +2,9 @@
 
 use layerdiff_core::{Ggml, Matmul, Op, Precision};
 
-use crate::suite::WeightRange;
 use crate::suite::fill::{Fill, INTEGERS, LARGE, ORDINARY, OUTLIERS, POSITIVE, SMALL};
-use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, STEP_WIDTHS, Size, case};
+use crate::suite::spec::{CaseShape, Computation, Draw, STEP_WIDTHS, Size, case};
+use crate::suite::trial::Trial;
 use crate::weight_format::WeightFormat;
 
 /// A single 1 in each row, counted from the row's end, so that each result is a single weight.
@@ -21,15 +21,36 @@ pub(super) struct MatmulShape {
 }
 
 impl MatmulShape {
-    pub fn new(format: WeightFormat) -> Self {
-        Self { format, inputs: 1, outputs: 1 }
-    }
-
     /// It takes two slots from `slot` on. Every second variant has a bias.
     pub fn draw(self, draw: &Draw, slot: usize) -> Matmul {
-        let weight = draw.matrix(slot, self.format, (self.outputs, self.inputs), WeightRange::Moderate);
+        let weight = draw.matrix(slot, self.format, (self.outputs, self.inputs));
         Matmul { weight, bias: draw.pick(&[false, true]).then(|| draw.vector(slot + 1, self.outputs, 1.0)) }
     }
+}
+
+pub(super) fn trial(format: WeightFormat) -> Trial {
+    use WeightFormat::{Affine, Dense};
+    let mut cases = vec![
+        case(MatmulShape { format, inputs: 544, outputs: 35 }).widths(&[9, 1]),
+        // Half a tile of 32 is left over, in a step that is wide enough for a matrix kernel.
+        case(MatmulShape { format, inputs: 1040, outputs: 33 }).widths(&[50]).variant(3),
+        case(MatmulShape { format, inputs: 64, outputs: 1 }).widths(&[1, 2]).variant(1),
+        case(MatmulShape { format, inputs: 128, outputs: 7 }).widths(&[1, 17]).fill(&ONE_HOT).variant(2),
+        case(MatmulShape { format, inputs: 33, outputs: 96 }).widths(&[4, 5]).fill(&SMALL).variant(4),
+        case(MatmulShape { format, inputs: 64, outputs: 32 }).widths(&[33, 1]).fill(&LARGE).variant(8),
+        case(MatmulShape { format, inputs: 71, outputs: 9 }).widths(&STEP_WIDTHS).variant(7),
+    ];
+    if let Dense(_) = format {
+        cases.push(case(MatmulShape { format, inputs: 1, outputs: 1 }));
+        cases.push(case(MatmulShape { format, inputs: 1041, outputs: 7 }).widths(&[3]).fill(&INTEGERS));
+        cases.push(case(MatmulShape { format, inputs: 4096, outputs: 5 }).widths(&[2]).fill(&POSITIVE));
+    }
+    // More outputs than 16 bits count, and no multiple of a tile. It is slow, so only common formats have it.
+    let common = [Dense(Precision::F16), Dense(Precision::Bf16), Affine { bits: 4 }];
+    if common.contains(&format) || format == WeightFormat::Ggml(Ggml::Q4_0) {
+        cases.push(case(MatmulShape { format, inputs: 32, outputs: 73_448 }).widths(&[10]));
+    }
+    Trial::new(&FILLS, cases)
 }
 
 impl CaseShape for MatmulShape {
@@ -39,36 +60,6 @@ impl CaseShape for MatmulShape {
 
     fn fit(&mut self, variant: usize) {
         self.inputs = self.inputs.next_multiple_of(self.format.block_values(variant));
-    }
-
-    fn fills(&self) -> Vec<&'static Fill> {
-        FILLS.to_vec()
-    }
-
-    fn listed(&self) -> Vec<CaseSpec> {
-        use WeightFormat::{Affine, Dense};
-        let format = self.format;
-        let mut cases = vec![
-            case(Self { format, inputs: 544, outputs: 35 }).widths(&[9, 1]),
-            // Half a tile of 32 is left over, in a step that is wide enough for a matrix kernel.
-            case(Self { format, inputs: 1040, outputs: 33 }).widths(&[50]).variant(3),
-            case(Self { format, inputs: 64, outputs: 1 }).widths(&[1, 2]).variant(1),
-            case(Self { format, inputs: 128, outputs: 7 }).widths(&[1, 17]).fill(&ONE_HOT).variant(2),
-            case(Self { format, inputs: 33, outputs: 96 }).widths(&[4, 5]).fill(&SMALL).variant(4),
-            case(Self { format, inputs: 64, outputs: 32 }).widths(&[33, 1]).fill(&LARGE).variant(8),
-            case(Self { format, inputs: 71, outputs: 9 }).widths(&STEP_WIDTHS).variant(7),
-        ];
-        if let Dense(_) = format {
-            cases.push(case(Self { format, inputs: 1, outputs: 1 }));
-            cases.push(case(Self { format, inputs: 1041, outputs: 7 }).widths(&[3]).fill(&INTEGERS));
-            cases.push(case(Self { format, inputs: 4096, outputs: 5 }).widths(&[2]).fill(&POSITIVE));
-        }
-        // More outputs than 16 bits count, and no multiple of a tile. It is slow, so only common formats have it.
-        let common = [Dense(Precision::F16), Dense(Precision::Bf16), Affine { bits: 4 }];
-        if common.contains(&format) || format == WeightFormat::Ggml(Ggml::Q4_0) {
-            cases.push(case(Self { format, inputs: 32, outputs: 73_448 }).widths(&[10]));
-        }
-        cases
     }
 
     fn build(&self, draw: &Draw) -> Computation {

@@ -4,30 +4,28 @@ use layerdiff_core::{Factors, Op};
 
 use super::expert_matmul::choose_experts;
 use crate::Case;
-use crate::suite::fill::{Fill, ORDINARY, POSITIVE, SMALL};
+use crate::suite::fill::{ORDINARY, POSITIVE, SMALL};
 use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, FAR_STEPS, Size, case};
+use crate::suite::trial::Trial;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct RescaleShape {
+#[derive(Clone, Copy, Debug)]
+struct RescaleShape {
     /// Values in the result of one expert.
     width: usize,
     /// Results that lie side by side in a row.
     chosen: usize,
 }
 
+pub(super) fn trial() -> Trial {
+    let sized = |width, chosen| case(RescaleShape { width, chosen }).steps(&FAR_STEPS).each_variant(3);
+    let cases = sized(33, 4).chain(sized(1, 8)).chain(sized(1041, 1));
+    let trial = Trial::new(&[&ORDINARY, &POSITIVE, &SMALL], cases);
+    Trial { adjust, model_steps: |_, spec| spec.steps(&FAR_STEPS), ..trial }
+}
+
 impl CaseShape for RescaleShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         vec![(&mut self.width, 1..=600), (&mut self.chosen, 1..=5)]
-    }
-
-    fn fills(&self) -> Vec<&'static Fill> {
-        vec![&ORDINARY, &POSITIVE, &SMALL]
-    }
-
-    fn listed(&self) -> Vec<CaseSpec> {
-        let shapes =
-            [Self { width: 33, chosen: 4 }, Self { width: 1, chosen: 8 }, Self { width: 1041, chosen: 1 }];
-        shapes.into_iter().flat_map(|shape| case(shape).steps(&FAR_STEPS).each_variant(3)).collect()
     }
 
     fn build(&self, draw: &Draw) -> Computation {
@@ -39,14 +37,10 @@ impl CaseShape for RescaleShape {
         ]);
         Computation::of(Op::Rescale(factors), &widths)
     }
+}
 
-    fn adjust(&self, case: &mut Case, spec: &CaseSpec) {
-        if let Op::Rescale(Factors::Experts(factors)) = case.last_op() {
-            choose_experts(case, spec, factors.len());
-        }
-    }
-
-    fn model_steps(&self, _: &Op, spec: CaseSpec) -> CaseSpec {
-        spec.steps(&FAR_STEPS)
+fn adjust(case: &mut Case, spec: &CaseSpec) {
+    if let Op::Rescale(Factors::Experts(factors)) = case.last_op() {
+        choose_experts(case, spec, factors.len());
     }
 }

@@ -2,18 +2,34 @@
 
 use layerdiff_core::{Op, Rope, RopeScaling};
 
-use crate::suite::fill::{Fill, LARGE, ORDINARY, OUTLIERS, SMALL};
-use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, FAR_STEPS, STEP_WIDTHS, Size, case};
+use crate::suite::fill::{LARGE, ORDINARY, OUTLIERS, SMALL};
+use crate::suite::spec::{CaseShape, Computation, Draw, FAR_STEPS, STEP_WIDTHS, Size, case};
+use crate::suite::trial::Trial;
 
 /// The number of settings that [`RopeShape::build`] picks from.
 const VARIANTS: usize = 8;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct RopeShape {
+#[derive(Clone, Copy, Debug)]
+struct RopeShape {
     head_dim: usize,
     heads: usize,
     /// The values of a head that are rotated.
     rotary_dim: usize,
+}
+
+pub(super) fn trial() -> Trial {
+    let shapes = [
+        RopeShape { head_dim: 64, heads: 6, rotary_dim: 64 },
+        RopeShape { head_dim: 256, heads: 2, rotary_dim: 64 },
+        RopeShape { head_dim: 512, heads: 2, rotary_dim: 512 },
+        RopeShape { head_dim: 80, heads: 3, rotary_dim: 80 },
+        RopeShape { head_dim: 2, heads: 1, rotary_dim: 2 },
+        RopeShape { head_dim: 7, heads: 3, rotary_dim: 2 },
+    ];
+    let far = shapes.into_iter().flat_map(|shape| case(shape).steps(&FAR_STEPS).each_variant(VARIANTS));
+    let near = case(RopeShape { head_dim: 128, heads: 1, rotary_dim: 128 }).widths(&STEP_WIDTHS);
+    let trial = Trial::new(&[&ORDINARY, &LARGE, &SMALL, &OUTLIERS], far.chain([near]));
+    Trial { model_steps: |_, spec| spec.steps(&FAR_STEPS), ..trial }
 }
 
 impl CaseShape for RopeShape {
@@ -24,23 +40,6 @@ impl CaseShape for RopeShape {
 
     fn fit(&mut self, _: usize) {
         self.rotary_dim = self.rotary_dim.min(self.head_dim) / 2 * 2;
-    }
-
-    fn fills(&self) -> Vec<&'static Fill> {
-        vec![&ORDINARY, &LARGE, &SMALL, &OUTLIERS]
-    }
-
-    fn listed(&self) -> Vec<CaseSpec> {
-        let shapes = [
-            Self { head_dim: 64, heads: 6, rotary_dim: 64 },
-            Self { head_dim: 256, heads: 2, rotary_dim: 64 },
-            Self { head_dim: 512, heads: 2, rotary_dim: 512 },
-            Self { head_dim: 80, heads: 3, rotary_dim: 80 },
-            Self { head_dim: 2, heads: 1, rotary_dim: 2 },
-            Self { head_dim: 7, heads: 3, rotary_dim: 2 },
-        ];
-        let far = shapes.into_iter().flat_map(|shape| case(shape).steps(&FAR_STEPS).each_variant(VARIANTS));
-        far.chain([case(Self { head_dim: 128, heads: 1, rotary_dim: 128 }).widths(&STEP_WIDTHS)]).collect()
     }
 
     fn build(&self, draw: &Draw) -> Computation {
@@ -72,9 +71,5 @@ impl CaseShape for RopeShape {
         ];
         let (theta, scaling) = draw.pick(&settings);
         Computation::of(Op::Rope(Rope { head_dim, rotary_dim, theta, scaling }), &[heads * head_dim])
-    }
-
-    fn model_steps(&self, _: &Op, spec: CaseSpec) -> CaseSpec {
-        spec.steps(&FAR_STEPS)
     }
 }

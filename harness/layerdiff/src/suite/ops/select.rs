@@ -2,32 +2,30 @@
 
 use layerdiff_core::Op;
 
-use crate::suite::fill::{Fill, LARGE, ORDINARY, OUTLIERS, SMALL};
-use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, Size, case};
+use crate::suite::fill::{LARGE, ORDINARY, OUTLIERS, SMALL};
+use crate::suite::spec::{CaseShape, Computation, Draw, Size, case};
+use crate::suite::trial::Trial;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct SelectShape {
+#[derive(Clone, Copy, Debug)]
+struct SelectShape {
     inputs: usize,
     outputs: usize,
+}
+
+pub(super) fn trial() -> Trial {
+    let shapes = [
+        SelectShape { inputs: 132, outputs: 70 },
+        SelectShape { inputs: 1, outputs: 130 },
+        SelectShape { inputs: 1041, outputs: 1 },
+        SelectShape { inputs: 1041, outputs: 1041 },
+    ];
+    let cases = shapes.into_iter().flat_map(|shape| case(shape).widths(&[4, 1]).each_variant(3));
+    Trial::new(&[&ORDINARY, &LARGE, &SMALL, &OUTLIERS], cases)
 }
 
 impl CaseShape for SelectShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         vec![(&mut self.inputs, 1..=600), (&mut self.outputs, 1..=200)]
-    }
-
-    fn fills(&self) -> Vec<&'static Fill> {
-        vec![&ORDINARY, &LARGE, &SMALL, &OUTLIERS]
-    }
-
-    fn listed(&self) -> Vec<CaseSpec> {
-        let shapes = [
-            Self { inputs: 132, outputs: 70 },
-            Self { inputs: 1, outputs: 130 },
-            Self { inputs: 1041, outputs: 1 },
-            Self { inputs: 1041, outputs: 1041 },
-        ];
-        shapes.into_iter().flat_map(|shape| case(shape).widths(&[4, 1]).each_variant(3)).collect()
     }
 
     fn build(&self, draw: &Draw) -> Computation {
