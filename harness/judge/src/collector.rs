@@ -10,7 +10,7 @@ use layerdiff_trace::{Level, Recorded};
 use crate::diagnose::{Diagnoser, locate};
 use crate::findings::{BlockError, Findings};
 use crate::ops::{self, Neighbour, OutputKind};
-use crate::replay::{Assessment, ObservedOp, ReplayFailure, TensorStore, UnrecordedSpan};
+use crate::replay::{Assessment, ReplayFailure, TensorStore, UnrecordedSpan};
 use crate::state::{StateResult, judge_state};
 use crate::stats::{RowSums, Tally};
 use crate::taps::Observation;
@@ -42,7 +42,7 @@ impl Collector {
         block: &Block,
         first: usize,
         observations: &[Observation],
-        assessed: Vec<Option<(Assessment, ObservedOp)>>,
+        assessed: Vec<Option<Assessment>>,
     ) {
         self.current.resize_with(assessed.len(), NodeResult::default);
         for ((id, observation), assessed) in block.nodes.clone().zip(observations).zip(assessed) {
@@ -77,13 +77,7 @@ impl Collector {
     pub fn finish(mut self, graph: &Graph) -> Findings {
         self.diagnoser.drop_chance_matches(&mut self.findings.faults);
         if let Some((id, failure)) = self.broken {
-            let problem = match failure {
-                ReplayFailure::NotFinite => "is not finite; look for NaN or infinity in its weights",
-                ReplayFailure::TunedCodeDiffers => {
-                    "differs from layerdiff's own plain reference; report this as a bug"
-                }
-            };
-            let reason = format!("the replay of {} {problem}", graph.nodes[id].name());
+            let reason = format!("the replay of {} {failure}", graph.nodes[id].name());
             self.findings.gaps.insert(0, Gap::new(reason));
         }
         if self.findings.steps.is_empty() {
@@ -99,7 +93,7 @@ impl Collector {
         store: &TensorStore,
         id: NodeId,
         observation: &Observation,
-        assessed: Option<(Assessment, ObservedOp)>,
+        assessed: Option<Assessment>,
         neighbours: &[Neighbour],
     ) -> NodeResult {
         let node = &store.graph.nodes[id];
@@ -112,7 +106,7 @@ impl Collector {
 
         let Some(output) = observation.output() else { return result };
         let recorded = output.present.iter().filter(|&&is_there| is_there).count();
-        let Some((assessment, observed)) = assessed.filter(|_| !inherits_fault) else {
+        let Some(assessment) = assessed.filter(|_| !inherits_fault) else {
             let reason =
                 if inherits_fault { "it is computed from a wrong tensor" } else { store.why_unjudged() };
             result.gaps.push(unjudged(output, reason));
@@ -129,11 +123,9 @@ impl Collector {
         // A lookup says nothing about the layers, unless it is all that a backend implements.
         let rules = ops::rules(&node.op);
         let is_lookup = matches!(rules.output, OutputKind::Lookup) && store.is_from_trace;
-        let span = observed.inherited.as_ref().map(|_| store.span(id, &observed.rows));
-        let span = span.filter(|span| span.nodes.len() > 1);
+        let span = &assessment.observed.span;
         if result.mismatch.is_none() {
-            result.fault =
-                self.diagnoser.fault(&output.name, &observed, &assessment, neighbours, span.as_ref());
+            result.fault = self.diagnoser.fault(&output.name, &assessment, neighbours);
         }
         if let Some(fault) = result.fault.as_mut().filter(|_| store.may_have_overflowed(output)) {
             fault.doubt =
@@ -165,10 +157,10 @@ impl Collector {
         let is_tainted =
             store.graph.nodes[state.node].inputs.iter().any(|input| self.tainted.contains(input));
         let is_clear = !is_tainted && result.fault.is_none() && result.mismatch.is_none();
-        match if is_clear { judge_state(store, state, observation) } else { StateResult::Unjudged } {
-            StateResult::Right => {}
-            StateResult::Wrong(fault) => result.mismatch = Some(*fault),
-            StateResult::Unjudged => {
+        match if is_clear { judge_state(store, state, observation) } else { None } {
+            Some(StateResult::Right) => {}
+            Some(StateResult::Wrong(fault)) => result.mismatch = Some(*fault),
+            None => {
                 let reason =
                     "it fits no known layout in any step, or its op's inputs were not recorded; record those";
                 let gap = Gap::non_finite(&state.name, state.values());
@@ -236,11 +228,11 @@ impl NodeResult {
         let Some(mut tally) = later.tally else { return };
         self.tap = later.tap;
         tally.rows.iter_mut().for_each(|sums| sums.row.index += first);
-        let Some(earlier) = &mut self.tally else { return self.tally = Some(tally) };
-        earlier.extend(tally);
+        let Some(earlier) = self.tally.take() else { return self.tally = Some(tally) };
+        let all = self.tally.insert(earlier.append(tally));
         self.fault = self.fault.take().and_then(|fault| {
             let Fault { step, position, steps, worst, pattern, .. } =
-                locate(&fault.tap, earlier, ops::rules(op).head_width)?;
+                locate(&fault.tap, all, ops::rules(op).head_width)?;
             Some(Fault { step, position, steps, worst, pattern, ..fault })
         });
     }

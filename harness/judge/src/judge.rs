@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use layerdiff_core::{Allow, Precision, Schedule, Timeline};
 use layerdiff_cpu::parallel;
-use layerdiff_model::{Block, Graph, NodeId};
+use layerdiff_model::{Block, Graph};
 
 use crate::collector::Collector;
 use crate::findings::{BlockError, Findings};
@@ -62,13 +62,10 @@ impl<'a> Judge<'a> {
         let all = self.store.timeline.rows.len();
         let mut batch = (rows.len() < all).then(|| self.store.of_rows(rows));
         let (store, collector) = (batch.as_mut().unwrap_or(&mut self.store), &mut self.collector);
-        let nodes: Vec<(NodeId, &Observation)> = block.nodes.clone().zip(observations).collect();
-        nodes.iter().for_each(|&(id, observation)| store.insert(id, observation));
-        let store = &*store;
-        let assess = |&(id, observation): &(NodeId, &Observation)| {
-            store.observed(id, observation).map(|observed| (observed.assess(self.plain), observed))
-        };
-        let assessed = parallel::map(&nodes, assess);
+        let nodes = || block.nodes.clone().zip(observations);
+        nodes().for_each(|(id, observation)| store.insert(id, observation));
+        let assess = |(id, observation)| Some(store.observed(id, observation)?.assess(self.plain));
+        let assessed = parallel::map(nodes(), assess);
 
         // A fault in one batch says nothing about the rows of the next.
         let tainted = (rows.end < all).then(|| collector.tainted.clone());

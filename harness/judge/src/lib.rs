@@ -12,7 +12,7 @@
 //! 3. `replay::assess` cuts the rows into `Piece`s, and asks the op's file in `ops` for an `Expectation` of each: the
 //!    right values and an error scale for every element. `rounding` supplies what the engine declares that it rounds.
 //! 4. `stats` sums each error over its scale into a `Tally`, whose tests say whether the op is right, suspect or wrong.
-//!    Tuned code may pass an op, but only the plain reference fails one.
+//!    That is its `Assessment`. Tuned code may pass an op, but only the plain reference fails one.
 //! 5. `diagnose` tries the op's known [`Mistake`]s on the wrong rows, and writes the fault with those that fit. A suspect
 //!    op is a fault only if one does.
 //! 6. `collector` gathers the faults, and the gaps where something could not be judged, into [`Findings`].
@@ -34,7 +34,7 @@ mod taps;
 
 pub use findings::{BlockError, Findings};
 pub use judge::{Judge, Settings};
-pub use ops::{Mistake, Neighbour, affects};
+pub use ops::{Intent, Mistake, Neighbour, affects};
 pub use replay::PlainRows;
 pub use single::{Judgement, OpRun, UnfitOperands};
 pub use taps::{Observation, Observer, Precisions};

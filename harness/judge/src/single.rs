@@ -72,16 +72,10 @@ impl OpRun<'_> {
         {
             return Err(self.unfit("the output's shape does not fit the inputs"));
         }
-        let mut rows = operands.replayable();
-        rows.retain(|row| present[row.index]);
-        let observed = ObservedOp {
-            rows,
-            operands,
-            got: standard(output),
-            inherited: noise.map(InheritedNoise::independent),
-        };
-        let assessment = observed.assess(plain);
-        let fault = Diagnoser::default().fault(self.op.name(), &observed, &assessment, &[], None);
+        let observed = ObservedOp::new(operands, output, |row| present[row.index]);
+        let assessment =
+            ObservedOp { inherited: noise.map(InheritedNoise::independent), ..observed }.assess(plain);
+        let fault = Diagnoser::default().fault(self.op.name(), &assessment, &[]);
         Ok(Judgement { fault, rows: assessment.tally.rows.len(), steps: assessment.tally.steps().count() })
     }
 
@@ -117,15 +111,8 @@ impl OpRun<'_> {
         {
             return Err(self.unfit("a token is past the end of the table"));
         }
-        Ok(Operands {
-            op: self.op,
-            inputs: self.inputs.iter().map(standard).collect(),
-            width,
-            timeline,
-            precision: self.precision,
-            by_step: &[],
-            allow,
-        })
+        let (Self { op, precision, .. }, inputs) = (*self, self.inputs.iter().map(standard).collect());
+        Ok(Operands { op, inputs, width, timeline, precision, by_step: &[], allow })
     }
 
     fn unfit(&self, problem: &'static str) -> UnfitOperands {

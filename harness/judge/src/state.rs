@@ -5,12 +5,12 @@
 
 use std::collections::BTreeSet;
 
-use layerdiff_core::{Conv, GatedDelta, Op, Schedule, Step, Timeline};
+use layerdiff_core::{Conv, GatedDelta, Op, Row, Schedule, Step, Timeline};
 use layerdiff_model::StoredTensor;
+use layerdiff_report::Fault;
 use layerdiff_report::wording::numbered;
-use layerdiff_report::{Fault, WorstElement};
 use layerdiff_trace::Recorded;
-use ndarray::{ArcArray2, Array2, Array3, ArrayView1};
+use ndarray::{ArcArray2, Array2, Array3, ArrayView1, Axis, ShapeBuilder, Zip, concatenate};
 
 use crate::diagnose::Diagnoser;
 use crate::replay::{Estimate, InheritedNoise, ObservedOp, Operands, PlainRows, Status, TensorStore};
@@ -23,12 +23,15 @@ const FAR: f32 = 1e4;
 pub(crate) enum StateResult {
     Right,
     Wrong(Box<Fault>),
-    Unjudged,
 }
 
-/// Holds a node's recorded state against the node's inputs.
-pub(crate) fn judge_state(store: &TensorStore, tap: &StateTap, observation: &Observation) -> StateResult {
-    let Some(inputs) = store.inputs(tap.node, observation) else { return StateResult::Unjudged };
+/// Holds a node's recorded state against the node's inputs. `None` if it cannot be judged.
+pub(crate) fn judge_state(
+    store: &TensorStore,
+    tap: &StateTap,
+    observation: &Observation,
+) -> Option<StateResult> {
+    let inputs = store.inputs(tap.node, observation)?;
     let operands = Operands { precision: store.precisions.engine(), ..store.operands(tap.node, &inputs) };
     let is_recorded = inputs.iter().all(Estimate::is_recorded);
     let mut result = match operands.op {
@@ -41,7 +44,7 @@ pub(crate) fn judge_state(store: &TensorStore, tap: &StateTap, observation: &Obs
     {
         fault.missing_taps = store.span(tap.node, &store.timeline.rows).missing_taps();
     }
-    result.unwrap_or(StateResult::Unjudged)
+    result
 }
 
 /// Each channel must hold its last `taps − 1` inputs, in any order and among any spare values.
@@ -55,25 +58,16 @@ fn judge_conv(tap: &StateTap, op: &Conv, operands: &Operands) -> Option<StateRes
     let fault_after = |(step, tensor): &(usize, StoredTensor), is_by_channel: bool| {
         let (history, values) = (timeline.history_after(*step)?, decoded(tensor)?);
         let (channels, slots) = (op.channels(), (values.len() / op.channels()).max(op.taps - 1));
-        let state = match is_by_channel {
-            true => Array2::from_shape_vec((channels, slots), values).ok()?,
-            false => Array2::from_shape_vec((slots, channels), values).ok()?.reversed_axes(),
-        };
+        let state = Array2::from_shape_vec((channels, slots).set_f(!is_by_channel), values).ok()?;
         let (mut held, mut present) = (x.clone(), vec![false; x.nrows()]);
         for &row in history.iter().rev().take(op.taps - 1) {
             present[row] = x.row(row).iter().all(|x| x.is_finite()).then_some(true)?;
-            held.row_mut(row)
-                .iter_mut()
-                .zip(state.outer_iter())
-                .for_each(|(x, slots)| *x = nearest(slots, *x));
+            Zip::from(held.row_mut(row)).and(state.rows()).for_each(|x, slots| *x = nearest(slots, *x));
         }
         let record =
             |values| Recorded { name: tap.name.clone(), precision, values, present: present.clone() };
-        let mismatch = Mismatch {
-            original: record(x.clone()),
-            copy: record(held),
-            kind: CopyKind::State { step: *step },
-        };
+        let kind = CopyKind::State { step: *step };
+        let mismatch = Mismatch { original: record(x.clone()), copy: record(held), kind };
         let differs = !is_cast(&mismatch.original, &mismatch.copy);
         Some(differs.then(|| mismatch.fault(None, operands.op, timeline, &[])).flatten())
     };
@@ -83,11 +77,8 @@ fn judge_conv(tap: &StateTap, op: &Conv, operands: &Operands) -> Option<StateRes
     };
     let faults = [of_layout(true)?, of_layout(false)?].into_iter().min_by_key(Vec::len)?;
     let steps = faults.len();
-    Some(match faults.into_iter().next() {
-        None => StateResult::Right,
-        Some(_) if steps == tap.by_step.len() => StateResult::Unjudged,
-        Some(first) => StateResult::Wrong(Box::new(Fault { steps, ..first })),
-    })
+    let Some(first) = faults.into_iter().next() else { return Some(StateResult::Right) };
+    (steps < tap.by_step.len()).then(|| StateResult::Wrong(Box::new(Fault { steps, ..first })))
 }
 
 /// The state's column `j` is, but for a factor, the op's result for a probe: a token that writes nothing and
@@ -101,15 +92,18 @@ fn judge_delta(
     let (schedule, order) = with_probes(tap, operands.timeline, op.key_dim)?;
     let (timeline, root) = (Timeline::new(&schedule), (op.key_dim as f32).sqrt());
     let inputs = inputs.iter().zip(probes(op, operands.inputs[0].ncols()));
-    let inputs = Vec::from_iter(inputs.map(|(input, probes)| input.interleaved(&probes, &order)));
+    let inputs = Vec::from_iter(inputs.map(|(input, probes)| {
+        input.picked(|own| concatenate![Axis(0), own.view(), probes].select(Axis(0), &order))
+    }));
     let probed = Operands {
         inputs: inputs.iter().map(|input| input.values.clone()).collect(),
         timeline: &timeline,
         precision: tap.precision(operands.precision),
         ..*operands
     };
-    let mut rows = probed.replayable();
-    rows.retain(|row| order[row.index] >= operands.timeline.rows.len());
+    let is_probe = |row: &Row| order[row.index] >= operands.timeline.rows.len();
+    let mut observed = ObservedOp::new(probed, &ArcArray2::default((0, 0)), is_probe);
+    let rows = &observed.rows;
     (rows.len() == tap.by_step.len() * op.key_dim).then_some(())?;
 
     let results = |is_by_key: bool| {
@@ -127,44 +121,28 @@ fn judge_delta(
         Some(got.into_shared())
     };
     let layouts = [results(true)?, results(false)?];
-    let inherited = InheritedNoise::of(&probed, &inputs, &rows, operands.precision);
-    let mut observed = ObservedOp { operands: probed, got: ArcArray2::default((0, 0)), rows, inherited };
+    observed.inherited = InheritedNoise::of(&observed.operands, &inputs, rows, operands.precision);
     let mut wrong = Vec::new();
     for got in layouts {
-        observed.got = got;
-        let assessment = observed.assess(PlainRows::None);
+        let assessment = ObservedOp { got, ..observed.clone() }.assess(PlainRows::None);
         if assessment.status != Status::Wrong {
             return (!assessment.tally.has_gaps).then_some(StateResult::Right);
         }
         let steps = BTreeSet::from_iter(assessment.tally.wrong_rows().iter().map(|sums| sums.row.step));
-        let fault = Diagnoser::default().fault(&tap.name, &observed, &assessment, &[], None)?;
-        wrong.push((steps, fault));
+        wrong.push((steps, Diagnoser::default().fault(&tap.name, &assessment, &[])?));
     }
-    let (steps, fault) =
+    let (steps, mut fault) =
         wrong.into_iter().min_by_key(|(steps, fault)| (steps.len(), fault.causes.is_empty()))?;
     (steps.len() < tap.by_step.len() || !fault.causes.is_empty()).then_some(())?;
 
     // The probes are ours, so the report speaks of the step's last token, and of `[heads, value, key]`.
     let last_position = |step| Some(operands.timeline.history_after(step)?.len() - 1);
-    let worst = fault.worst.as_ref()?;
+    let worst = fault.worst.as_mut()?;
     let key = worst.position + op.key_dim - schedule.steps[worst.step].positions().end;
-    let worst = WorstElement {
-        position: last_position(worst.step)?,
-        column: worst.column * op.key_dim + key,
-        got: worst.got * root,
-        expected: worst.expected * f64::from(root),
-        ..*worst
-    };
+    (worst.position, worst.column) = (last_position(worst.step)?, worst.column * op.key_dim + key);
+    (worst.got, worst.expected) = (worst.got * root, worst.expected * f64::from(root));
     let (position, pattern) = (last_position(fault.step)?, format!("after {}", numbered("step", steps)));
-    let fault = Fault {
-        op: "state".into(),
-        position,
-        worst: Some(worst),
-        pattern,
-        reproducer: None,
-        picture: None,
-        ..fault
-    };
+    let fault = Fault { op: "state".into(), position, pattern, reproducer: None, picture: None, ..fault };
     Some(StateResult::Wrong(Box::new(fault)))
 }
 

@@ -6,14 +6,13 @@ use std::sync::Arc;
 use layerdiff_core::{Allow, Rounding};
 use layerdiff_report::{CauseKind, Fault};
 
-use crate::diagnose::fitter::cause_kind;
 use crate::diagnose::pattern::locate;
 use crate::diagnose::picture::picture;
 use crate::diagnose::reproducer::reproducer;
 use crate::diagnose::search::{self, Diagnosis};
 use crate::diagnose::span_search;
 use crate::ops::{self, Mistake, MistakeKind, Neighbour};
-use crate::replay::{Assessment, ObservedOp, Status, UnrecordedSpan};
+use crate::replay::{Assessment, Status, UnrecordedSpan};
 
 /// How often all mistakes are tried for each kind of op in one run. After that, only those already found are.
 const FULL_SEARCHES: usize = 4;
@@ -41,14 +40,8 @@ pub(crate) struct Diagnoser {
 
 impl Diagnoser {
     /// The fault, if the op is wrong, or suspect in a way that a known mistake explains.
-    pub fn fault(
-        &mut self,
-        tap: &str,
-        observed: &ObservedOp,
-        assessment: &Assessment,
-        neighbours: &[Neighbour],
-        span: Option<&UnrecordedSpan>,
-    ) -> Option<Fault> {
+    pub fn fault(&mut self, tap: &str, assessment: &Assessment, neighbours: &[Neighbour]) -> Option<Fault> {
+        let (observed, span) = (&assessment.observed, assessment.observed.span.as_ref());
         *self.judged.entry(observed.operands.op.name()).or_default() += 1;
         if assessment.status == Status::Right {
             return None;
@@ -59,7 +52,7 @@ impl Diagnoser {
         let is_full = *searches <= FULL_SEARCHES || ops::rules(op).is_always_searched && span.is_none();
         let is_tried = |kind: CauseKind| is_full || self.found.contains(&kind);
         let mistakes: Vec<&Mistake> = Mistake::all()
-            .filter(|mistake| mistake.kind == MistakeKind::Factor || is_tried(cause_kind(mistake)))
+            .filter(|mistake| mistake.kind == MistakeKind::Factor || is_tried(mistake.cause_kind()))
             .filter(|mistake| is_wrong || !mistake.is_local())
             .collect();
         let undeclared =
@@ -68,17 +61,14 @@ impl Diagnoser {
             undeclared.filter(|&rounding| is_tried(CauseKind::Rounding(rounding))).collect();
 
         let Diagnosis { causes, is_by_size } = match span {
-            Some(span) => Diagnosis {
-                causes: span_search::causes(span, observed, assessment, &mistakes),
-                is_by_size: false,
-            },
-            None => search::causes(observed, assessment, neighbours, &mistakes, roundings),
+            Some(span) => Diagnosis::exact(span_search::causes(span, assessment, &mistakes)),
+            None => search::causes(assessment, neighbours, &mistakes, roundings).unwrap_or_default(),
         };
         self.by_size.extend(is_by_size.then(|| tap.to_owned()));
         self.found.extend(causes.iter().map(|cause| cause.kind));
         if causes.is_empty() && !is_wrong {
             // No mistake explains it, so it passes, unless it is suspect with its roundings taken as noise too.
-            return self.fault(tap, observed, assessment.lenient.as_deref()?, neighbours, span);
+            return self.fault(tap, assessment.lenient.as_deref()?, neighbours);
         }
         let fault = locate(tap, &assessment.tally, ops::rules(op).head_width)?;
         let is_new = self.with_reproducer.insert((op.name(), causes.first().map(|cause| cause.kind)));
@@ -88,8 +78,8 @@ impl Diagnoser {
             precision: observed.operands.precision_in(fault.step),
             causes,
             missing_taps: span.map_or_else(Vec::new, UnrecordedSpan::missing_taps),
-            picture: (self.pictures <= PICTURES).then(|| Box::new(picture(observed, assessment))),
-            reproducer: is_new.then(|| reproducer(observed, &assessment.tally, span)).flatten().map(Arc::new),
+            picture: (self.pictures <= PICTURES).then(|| Box::new(picture(assessment))),
+            reproducer: is_new.then(|| reproducer(assessment)).flatten().map(Arc::new),
             ..fault
         })
     }

@@ -3,20 +3,26 @@
 use std::collections::BTreeSet;
 
 use layerdiff_core::Precision;
-use layerdiff_report::{Cause, CauseKind};
+use layerdiff_report::Cause;
 use ndarray::{Array2, Axis, Zip};
 
 use crate::ops::{Guess, Mistake, Site};
 use crate::stats::{Z_LIMIT, rms_limit};
 
-type ReplayTest<'a> = &'a (dyn Fn(&Array2<f64>) -> bool + Sync);
+type ReplayTest<'a> = Box<dyn Fn(&Array2<f64>) -> bool + Sync + 'a>;
+
+/// A cause that reproduces the engine's output, after its score. A lower score is a closer fit.
+pub(crate) type Fit = (f64, Cause);
+
+/// Replays a mistake with one guess.
+type Replay<'a> = &'a dyn Fn(Guess) -> Option<Array2<f64>>;
 
 /// Some wrong rows of an op's output, against which the replays of mistakes are scored.
+#[derive(Default)]
 pub(crate) struct Fitter<'a> {
     got: Array2<f64>,
     /// One over the variance that a correct replay of the mistake may leave.
     weights: Array2<f64>,
-    precision: Precision,
     right: Misfit,
     /// The `z²` that the right op leaves, before or after its result is rounded, whichever is less.
     least_right_z2: f64,
@@ -35,13 +41,6 @@ struct Misfit {
     outliers: usize,
 }
 
-/// A guess with which a mistake fits. A lower score is a closer fit.
-#[derive(Clone, Copy)]
-struct Fit {
-    guess: Guess,
-    score: f64,
-}
-
 impl Fitter<'_> {
     /// `right` and `variance` are the right op's.
     pub fn new(got: Array2<f64>, right: &Array2<f64>, variance: &Array2<f64>, precision: Precision) -> Self {
@@ -55,22 +54,24 @@ impl Fitter<'_> {
                 1.0 / (variance.max(stored) + moved + in_row)
             },
         );
-
-        let mut fitter = Self {
-            got,
-            weights,
-            precision,
-            right: Misfit::default(),
-            least_right_z2: 0.0,
-            explains_bits: None,
-            needs_bits: false,
-        };
+        let mut fitter = Self { got, weights, ..Self::default() };
         fitter.right = fitter.misfit(right);
         // Where an op moves its input by less than half an ulp, rounding undoes it, which looks like skipping it.
         let rounded =
             right.mapv(|y| Some(f64::from(precision.round(y as f32))).filter(|y| y.is_finite()).unwrap_or(y));
         fitter.least_right_z2 = fitter.right.z2.min(fitter.misfit(&rounded).z2);
         fitter
+    }
+
+    /// Takes in what the code that replays mistakes gives if nothing is changed.
+    ///
+    /// That code is tuned. If it has the engine's very bug, its `unchanged` result fits, and so would every mistake that
+    /// changes nothing. A mistake must then do clearly better than that result.
+    pub fn beyond(mut self, unchanged: &Array2<f64>) -> Self {
+        if self.score(unchanged).is_some() {
+            self.least_right_z2 = self.misfit(unchanged).z2;
+        }
+        self
     }
 
     /// Whether the error lies in so few elements that a free value could be fitted to them whatever their cause.
@@ -81,23 +82,18 @@ impl Fitter<'_> {
     fn misfit(&self, replay: &Array2<f64>) -> Misfit {
         /// Stands for the `z²` of a NaN or an infinity that is not reproduced.
         const HUGE: f64 = 1e12;
-        Zip::from(&self.got).and(replay).and(&self.weights).fold(
-            Misfit::default(),
-            |sum, &got, &y, weight| {
-                let z2 = if (got - y).is_finite() {
-                    (got - y).powi(2) * weight
-                } else if got.is_nan() && y.is_nan()
-                    || got == f64::from(self.precision.round(y as f32)) && !y.is_finite()
-                {
-                    0.0
-                } else {
-                    HUGE
-                };
-                let (limit, outliers) =
-                    (Z_LIMIT * Z_LIMIT, sum.outliers + usize::from(z2 > Z_LIMIT * Z_LIMIT));
-                Misfit { z2: sum.z2 + z2, capped_z2: sum.capped_z2 + z2.min(limit), outliers }
-            },
-        )
+        let mut sums = Misfit::default();
+        Zip::from(&self.got).and(replay).and(&self.weights).for_each(|&got, &y, weight| {
+            let z2 = match got - y {
+                error if error.is_finite() => error.powi(2) * weight,
+                _ if got.is_nan() && y.is_nan() || got == y => 0.0,
+                _ => HUGE,
+            };
+            sums.z2 += z2;
+            sums.capped_z2 += z2.min(Z_LIMIT * Z_LIMIT);
+            sums.outliers += usize::from(z2 > Z_LIMIT * Z_LIMIT);
+        });
+        sums
     }
 
     /// The score of `replay`, if it leaves only rounding and does clearly better than the right op.
@@ -106,7 +102,8 @@ impl Fitter<'_> {
         // A replayed rounding falls the other way now and then, so a few outliers may stay.
         let leaves_rounding = misfit.outliers * 20 <= self.right.outliers
             && misfit.capped_z2 <= rms_limit(count).powi(2) * count as f64;
-        let bits_agree = leaves_rounding && self.explains_bits.is_some_and(|explains| explains(replay));
+        let bits_agree =
+            leaves_rounding && self.explains_bits.as_ref().is_some_and(|explains| explains(replay));
         let clearly_better = !self.needs_bits && misfit.z2 < 0.75 * self.least_right_z2;
         let score = if bits_agree { 0.0 } else { misfit.capped_z2 / count as f64 };
         (leaves_rounding && (clearly_better || bits_agree)).then_some(score)
@@ -115,47 +112,34 @@ impl Fitter<'_> {
     /// The score and the cause, if `mistake` fits when it is made at `site`. `run` replays it with one guess.
     ///
     /// A real value may move away from the best guess, if that fits clearly better.
-    pub fn fit(
-        &self,
-        mistake: &Mistake,
-        site: &Site,
-        run: impl Fn(Guess) -> Option<Array2<f64>>,
-    ) -> Option<(f64, Cause)> {
+    pub fn fit(&self, mistake: &Mistake, site: &Site, run: Replay) -> Option<Fit> {
         if mistake.can_overfit() && self.has_few_outliers() {
             return None;
         }
-        let (guesses, refine) = ((mistake.guesses)(site), mistake.has_real_value());
-        let scored =
-            |guess: Guess, replay: &Array2<f64>| self.score(replay).map(|score| Fit { guess, score });
-        let (mut best_fit, mut nearest) = (None::<Fit>, None::<(f64, Guess)>);
-        for (guess, replay) in guesses.iter().filter_map(|&guess| Some((guess, run(guess)?))) {
+        let (mut best, mut nearest) = (None::<(f64, Guess)>, None::<(f64, Guess)>);
+        for (guess, replay) in
+            (mistake.guesses)(site).into_iter().filter_map(|guess| Some((guess, run(guess)?)))
+        {
             let z2 = self.misfit(&replay).z2;
-            if nearest.is_none_or(|(least, _)| z2 < least) && (guess.value != 0.0 || !refine) {
+            if guess.value != 0.0 && nearest.is_none_or(|(least, _)| z2 < least) {
                 nearest = Some((z2, guess));
             }
-            if let Some(fit) =
-                scored(guess, &replay).filter(|fit| best_fit.is_none_or(|best| fit.score < best.score))
+            if let Some(score) =
+                self.score(&replay).filter(|&score| best.is_none_or(|(least, _)| score < least))
             {
-                best_fit = Some(fit);
+                best = Some((score, guess));
             }
         }
-        let refined = nearest.filter(|_| refine).and_then(|(_, start)| {
-            let (guess, replay) = self.refine(start, &run)?;
-            scored(guess, &replay)
-        });
+        let refined =
+            nearest.filter(|_| mistake.has_real_value()).and_then(|(_, start)| self.refine(start, run));
         // A guess is a round number, so it is the better answer unless it fits worse.
-        let fit = refined
-            .filter(|refined| best_fit.is_none_or(|best| refined.score < 0.95 * best.score))
-            .or(best_fit)?;
-        Some((fit.score, cause(mistake, site, fit.guess)))
+        let is_better = |&(score, _): &(f64, Guess)| best.is_none_or(|(least, _)| score < 0.95 * least);
+        let (score, guess) = refined.filter(is_better).or(best)?;
+        Some((score, cause(mistake, site, guess)))
     }
 
-    /// Improves the value of a guess by Gauss-Newton steps, and gives its replay too.
-    fn refine(
-        &self,
-        mut at: Guess,
-        run: &impl Fn(Guess) -> Option<Array2<f64>>,
-    ) -> Option<(Guess, Array2<f64>)> {
+    /// Improves the value of a guess by Gauss-Newton steps, and gives it after its score if it then fits.
+    fn refine(&self, mut at: Guess, run: Replay) -> Option<(f64, Guess)> {
         let mut replay = run(at)?;
         for _ in 0..8 {
             let nudge = at.value * 1e-3;
@@ -168,7 +152,7 @@ impl Fitter<'_> {
             at.value += step;
             replay = run(at)?;
         }
-        Some((at, replay))
+        Some((self.score(&replay)?, at))
     }
 
     /// Whether the errors are spread like rounding: alike in every row.
@@ -181,30 +165,22 @@ impl Fitter<'_> {
     }
 }
 
-/// What stands for `mistake` among the kinds of cause.
-pub(crate) fn cause_kind(mistake: &Mistake) -> CauseKind {
-    CauseKind::Mistake(Mistake::all().take_while(|&each| !std::ptr::eq(each, mistake)).count())
-}
-
 /// The cause that says that `mistake` was made at `site` with this `guess`.
 fn cause(mistake: &Mistake, site: &Site, guess: Guess) -> Cause {
     // Five significant digits.
     let value = format!("{:.4e}", guess.value).parse().unwrap_or(guess.value);
-    let shown = if value != 0.0 && !(1e-3..1e9).contains(&f64::abs(value)) {
-        format!("{value:e}")
-    } else {
-        value.to_string()
-    };
+    let is_extreme = value != 0.0 && !(1e-3..1e9).contains(&f64::abs(value));
+    let shown = if is_extreme { format!("{value:e}") } else { value.to_string() };
     let mut text = mistake.text.replace("{}", &shown);
     if let Some(neighbour) = site.neighbours.get(guess.form) {
         text = text.replace("{name}", &neighbour.name);
     }
-    let value = mistake.text.contains("{}").then_some(value);
-    Cause { kind: cause_kind(mistake), value, ..Cause::new(mistake.id, text) }
+    let value = mistake.has_value.then_some(value);
+    Cause { kind: mistake.cause_kind(), value, ..Cause::new(mistake.id, text) }
 }
 
 /// The causes whose scores are about as low as the lowest.
-pub(crate) fn best_causes(mut fits: Vec<(f64, Cause)>) -> Vec<Cause> {
+pub(crate) fn best_causes(mut fits: Vec<Fit>) -> Vec<Cause> {
     /// The most causes that a fault lists.
     const MAX_CAUSES: usize = 3;
     let limit = 1.1 * fits.iter().map(|(score, _)| *score).fold(f64::INFINITY, f64::min) + 1e-3;
@@ -212,9 +188,31 @@ pub(crate) fn best_causes(mut fits: Vec<(f64, Cause)>) -> Vec<Cause> {
     // A mistake says more if it fits with nothing to adjust, and if it is particular to its op.
     fits.sort_by_key(|(_, cause)| (cause.value.is_some(), cause.kind));
     let mut listed = BTreeSet::new();
-    fits.into_iter()
-        .map(|(_, cause)| cause)
-        .filter(|cause| listed.insert(cause.kind))
-        .take(MAX_CAUSES)
-        .collect()
+    let causes = fits.into_iter().map(|(_, cause)| cause);
+    causes.filter(|cause| listed.insert(cause.kind)).take(MAX_CAUSES).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use layerdiff_core::Precision;
+    use ndarray::Array2;
+
+    use super::Fitter;
+
+    /// The tuned code has a bug, which leaves out a tenth of each result, and the engine runs that code.
+    #[test]
+    fn a_replay_that_changes_nothing_does_not_fit() {
+        let right = Array2::from_shape_fn((4, 32), |(row, column)| (1 + row + column) as f64);
+        let (tuned, variance) = (&right * 0.9, (&right * 1e-7).pow2());
+        let fitter = |got: &Array2<f64>| {
+            Fitter::new(got.mapv(|y| (y as f32).into()), &right, &variance, Precision::F32)
+        };
+        assert!(fitter(&tuned).score(&tuned).is_some());
+        for factor in [1.0, 1.0 + 1e-9] {
+            assert_eq!(fitter(&tuned).beyond(&tuned).score(&(&tuned * factor)), None);
+        }
+        // A real mistake still fits, whether or not the tuned code has a bug as well.
+        assert!(fitter(&tuned).beyond(&right).score(&tuned).is_some());
+        assert!(fitter(&(&tuned * 2.0)).beyond(&tuned).score(&(&tuned * 2.0)).is_some());
+    }
 }

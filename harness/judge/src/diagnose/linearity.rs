@@ -3,7 +3,7 @@
 //! If a matrix is off by `D`, a token's error is `D x`, so the errors of two tokens point in directions as alike as
 //! their inputs do. Each token's inputs are rounded on their own, so the errors from that point anywhere.
 
-use ndarray::{Array2, s};
+use ndarray::{Array1, Array2, s};
 
 use crate::ops::Piece;
 
@@ -33,19 +33,15 @@ impl LinearShare {
             let part = values.slice(s![row, first..first + width]);
             &part / part.dot(&part).sqrt()
         };
-        let products = Vec::from_iter(ids.indexed_iter().map(|(place, &id)| {
-            (
-                id,
-                unit(&piece.inputs[0], place, weight.columns()),
-                unit(errors, place, errors.ncols() / ids.ncols()),
-            )
-        }));
-        let mut pairs = Vec::new();
-        for (index, (id, x, error)) in products.iter().enumerate() {
-            let same_matrix = products[..index].iter().filter(|(other, ..)| other == id);
+        let (mut earlier, mut pairs) = (Vec::<(f64, Array1<f64>, Array1<f64>)>::new(), Vec::new());
+        for (place, &id) in ids.indexed_iter() {
+            let x = unit(&piece.inputs[0], place, weight.columns());
+            let error = unit(errors, place, errors.ncols() / ids.ncols());
+            let same_matrix = earlier.iter().filter(|(other, _, _)| *other == id);
             pairs.extend(
                 same_matrix.map(|(_, other_x, other_error)| (x.dot(other_x), error.dot(other_error))),
             );
+            earlier.push((id, x, error));
         }
         pairs.retain(|(inputs, errors)| inputs.abs() < MAX_COSINE && errors.is_finite());
         let total: f64 = pairs.iter().map(|(inputs, _)| inputs * inputs).sum();

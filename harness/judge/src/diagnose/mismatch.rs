@@ -25,8 +25,8 @@ impl Mismatch {
         let rows: Vec<Row> = timeline.rows.iter().filter(is_shared).copied().collect();
         let value = widen_rows(&original.values, &rows);
         let variance = value.mapv(|value| precision.half_ulp(value).powi(2));
-        let mut tally = Tally::new(value.ncols(), value.ncols());
-        tally.add(&rows, &standard(&copy.values), &Expectation { value, variance, bias: 0.0, shared: 0.0 });
+        let (width, exact) = (value.ncols(), Expectation { value, variance, bias: 0.0, shared: 0.0 });
+        let tally = Tally::of(&rows, &standard(&copy.values), &exact, width);
 
         let tap = &output.filter(|_| self.kind == CopyKind::Input).unwrap_or(copy).name;
         // The columns are those of the copy, so they have no heads of the op's.

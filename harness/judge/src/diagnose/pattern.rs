@@ -9,7 +9,7 @@ use crate::stats::{RowSums, Tally, USUAL_RMS, rms_limit};
 
 /// A fault that says where `tally` is wrong, and nothing else yet.
 pub(crate) fn locate(tap: &str, tally: &Tally, head_width: Option<usize>) -> Option<Fault> {
-    let (mut wrong, worst) = (tally.wrong_rows(), tally.worst()?);
+    let (mut wrong, &RowSums { row, worst, .. }) = (tally.wrong_rows(), tally.worst()?);
     if wrong.is_empty() {
         wrong = tally.rows.iter().collect();
     }
@@ -17,17 +17,15 @@ pub(crate) fn locate(tap: &str, tally: &Tally, head_width: Option<usize>) -> Opt
         step: wrong[0].row.step,
         position: wrong[0].row.position,
         steps: wrong.chunk_by(|a, b| a.row.step == b.row.step).count(),
-
         worst: Some(WorstElement {
-            step: worst.row.step,
-            position: worst.row.position,
-            column: worst.worst.column,
-            got: worst.worst.got,
-            expected: worst.worst.expected,
-            ratio: worst.worst.z,
+            step: row.step,
+            position: row.position,
+            column: worst.column,
+            got: worst.got,
+            expected: worst.expected,
+            ratio: worst.z,
         }),
         pattern: describe(tally, head_width),
-
         ..Fault::at(tap)
     })
 }

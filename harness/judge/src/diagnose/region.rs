@@ -1,15 +1,14 @@
 //! Looks in a part of a wrong result for a rounding that the engine did not declare, and for weights that are not
 //! the checkpoint's.
 
-use std::ops::Range;
-
-use layerdiff_core::{Allow, Op, Rounding};
+use layerdiff_core::{Allow, Rounding};
 use layerdiff_report::{Cause, CauseKind};
+use layerdiff_trace::Distance;
 use ndarray::{Array2, Axis, s};
 
-use crate::diagnose::fitter::{Fitter, best_causes};
+use crate::diagnose::fitter::{Fit, Fitter, best_causes};
 use crate::diagnose::linearity::LinearShare;
-use crate::ops::{self, Effort, Piece};
+use crate::ops::{self, Effort, Piece, Tile};
 use crate::replay::{Assumption, ObservedOp};
 use crate::stats::{Expectation, typical_mean, without_factor};
 
@@ -20,40 +19,46 @@ const MAX_MEAN_Z2: f64 = 0.5;
 pub(crate) struct Region<'a> {
     observed: &'a ObservedOp<'a>,
     /// The whole op on those rows, with no rounding applied.
-    unrounded: Piece<'a>,
+    unrounded: &'a Piece<'a>,
     /// The part of the op that gives those columns, under the assumption that fits best.
     pub piece: Piece<'a>,
-    pub first_column: usize,
-    pub got: Array2<f64>,
-    pub expectation: Expectation,
-}
-
-/// The evidence that a matmul's errors come from its weights.
-struct WeightErrors {
-    /// The share of the squared error that is linear in the input.
-    share: f64,
-    /// Whether rounded inputs could not give that share by chance.
-    is_certain: bool,
+    first_column: usize,
+    got: Array2<f64>,
+    expectation: Expectation,
 }
 
 impl<'a> Region<'a> {
-    /// `part` is the part of the op that gives `columns`.
-    pub fn new(
-        observed: &'a ObservedOp,
-        unrounded: Piece<'a>,
-        assumption: Assumption,
-        part: &'a Op,
-        columns: Range<usize>,
-    ) -> Self {
-        let (piece, first_column) =
-            (Piece { op: part, ..assumption.apply(unrounded.clone()) }, columns.start);
-        let expectation = observed.expect(&piece, first_column, Effort::Plain);
-        let got = piece.rows_of(&observed.got).slice_move(s![.., columns]);
-        Self { observed, unrounded, piece, first_column, got, expectation }
+    /// The columns of `tile`, on the rows of a `piece` of the whole op that has no rounding applied.
+    pub fn new(observed: &'a ObservedOp, piece: &'a Piece, assumption: Assumption, tile: &'a Tile) -> Self {
+        let (unrounded, (op, columns)) = (piece, tile);
+        let piece = Piece { op, ..assumption.apply(unrounded.clone()) };
+        let expectation = observed.expect(&piece, columns.start, Effort::Plain);
+        let got = piece.rows_of(&observed.got).slice_move(s![.., columns.clone()]);
+        Self { observed, unrounded, piece, first_column: columns.start, got, expectation }
+    }
+
+    /// Scores mistakes, whose replays give `unchanged` if they change nothing. An op that `is_odd` by its own check
+    /// may need its very bits reproduced.
+    pub fn fitter(&self, unchanged: &Array2<f64>, is_odd: bool) -> Fitter<'_> {
+        let (Self { piece, got, .. }, right) = (self, &self.expectation.value);
+        let mut fitter = Fitter::new(got.clone(), right, &self.expectation.variance, piece.precision);
+        if let Some(explains) =
+            ops::rules(piece.op).explains_bits.filter(|_| self.observed.inherited.is_none())
+        {
+            fitter.explains_bits = Some(Box::new(move |replay| explains(piece, [got, right, replay])));
+            fitter.needs_bits = is_odd;
+        }
+        fitter.beyond(unchanged)
+    }
+
+    /// Whether the errors are spread like rounding: alike in every row.
+    pub fn looks_like_noise(&self) -> bool {
+        let Expectation { value, variance, .. } = &self.expectation;
+        Fitter::new(self.got.clone(), value, variance, self.piece.precision).looks_like_noise(value)
     }
 
     /// The known schemes of `roundings` that reproduce the result, with their scores.
-    pub fn replayed(&self, roundings: Allow) -> Vec<(f64, Cause)> {
+    pub fn replayed(&self, roundings: Allow) -> Vec<Fit> {
         let fit = |assumption: Assumption| {
             let Assumption::Replayed(rounding, _) = assumption else { return None };
             let mut piece = self.assuming(assumption, self.unrounded.allow);
@@ -73,17 +78,15 @@ impl<'a> Region<'a> {
     pub fn by_size(&self, roundings: Allow) -> Vec<Rounding> {
         // The noise of the coarser ones would match half of all bugs.
         let rules = ops::rules(self.unrounded.op);
-        let mild = roundings
-            .iter()
-            .filter(|each| *each <= Rounding::Int8Activations && rules.roundings.contains(each));
+        let is_mild = |each: &Rounding| *each <= Rounding::Int8Activations && rules.roundings.contains(each);
         let is_in_weights = self.weight_errors().is_some();
         let is_plausible = |rounding: &Rounding| match self.unrounded.op.is_matmul() {
             true => rounding.is_of_weights() == is_in_weights,
             // The rows of a fine-tuned table differ by about as much as 8 bits lose.
             false => *rounding != Rounding::Int8Weights,
         };
-        let mut matched =
-            Vec::from_iter(mild.filter(is_plausible).filter(|&rounding| self.matches_size(rounding)));
+        let candidates = roundings.iter().filter(is_mild).filter(is_plausible);
+        let mut matched = Vec::from_iter(candidates.filter(|&rounding| self.matches_size(rounding)));
         if matched.first().is_some_and(|rounding| rounding.is_of_weights()) {
             matched.truncate(1);
         }
@@ -94,7 +97,7 @@ impl<'a> Region<'a> {
     ///
     /// With `tries_replays`, this first looks for a known scheme of rounded weights that reproduces them.
     pub fn in_weights(&self, tries_replays: bool) -> Vec<Cause> {
-        let Some(WeightErrors { share, is_certain: true }) = self.weight_errors() else { return Vec::new() };
+        let Some((share, true)) = self.weight_errors() else { return Vec::new() };
         // A multiplier that takes inputs in bf16 takes weights in bf16 too.
         let declared = self.unrounded.allow;
         let implied = declared.has(Rounding::Bf16Activations).then_some(Rounding::Bf16Weights);
@@ -145,10 +148,12 @@ impl<'a> Region<'a> {
         z2.iter().all(|&z2| z2 < 25.0) && z2.mean().is_some_and(|mean| usual.contains(&mean))
     }
 
+    /// The share of the squared error that is linear in the input, and whether rounded inputs certainly cannot give it.
+    ///
     /// `None` unless the errors are more like those of wrong weights than like those of rounded inputs.
-    fn weight_errors(&self) -> Option<WeightErrors> {
+    fn weight_errors(&self) -> Option<(f64, bool)> {
         const STANDARD_ERRORS: f64 = 6.0;
-        let of = |errors: Array2<f64>| LinearShare::of(&self.unrounded, &errors);
+        let of = |errors: Array2<f64>| LinearShare::of(self.unrounded, &errors);
         // A wrong factor is linear too, and is left out because it has its own name.
         // Errors that all tokens have in common, such as a wrong bias leaves, can give far more than 1.
         let LinearShare { share, standard_error } = of(without_factor(&self.got, &self.expectation.value))
@@ -161,7 +166,7 @@ impl<'a> Region<'a> {
             .filter_map(|each| of(self.assuming(each, Allow::default()).replay_fast() - &exact));
         let of_inputs = shares.fold(0.0, |most, linear| linear.share.max(most));
         let is_certain = share - of_inputs > STANDARD_ERRORS * standard_error;
-        (share > (1.0 + of_inputs) / 2.0).then_some(WeightErrors { share, is_certain })
+        (share > (1.0 + of_inputs) / 2.0).then_some((share, is_certain))
     }
 
     /// The cause for weights that differ in no known way. A mistake in indexing is linear too, but its errors are large
@@ -169,8 +174,9 @@ impl<'a> Region<'a> {
     fn other_weights(&self) -> Option<Cause> {
         const MAX_ERROR: f64 = 0.25;
         let by_column = without_factor(&self.got, &self.expectation.value).pow2().sum_axis(Axis(0));
-        let (error, mean) =
-            ((by_column.sum() / self.expectation.value.pow2().sum()).sqrt(), by_column.mean()?);
+        let distance =
+            Distance { squared_error: by_column.sum(), squared_size: self.expectation.value.pow2().sum() };
+        let (error, mean) = (distance.relative(), by_column.mean()?);
         let is_spread = 4 * by_column.iter().filter(|&&sum| sum < mean / 100.0).count() < by_column.len();
         let text = format!(
             "the weights differ from the checkpoint's by about {:.2}%, or are decoded wrongly: each token's error is \

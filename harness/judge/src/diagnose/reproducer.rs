@@ -4,16 +4,11 @@ use layerdiff_core::{Schedule, Stage, Step};
 use layerdiff_report::Reproducer;
 use ndarray::ArcArray2;
 
-use crate::replay::{ObservedOp, UnrecordedSpan};
-use crate::stats::Tally;
+use crate::replay::{Assessment, UnrecordedSpan};
 
-pub(crate) fn reproducer(
-    observed: &ObservedOp,
-    tally: &Tally,
-    span: Option<&UnrecordedSpan>,
-) -> Option<Reproducer> {
+pub(crate) fn reproducer(Assessment { observed, tally, .. }: &Assessment) -> Option<Reproducer> {
     let operands = &observed.operands;
-    let (stages, inputs) = match span {
+    let (stages, inputs) = match &observed.span {
         Some(span) => stages_of(span)?,
         // Noise from outside the op cannot be kept.
         None if observed.inherited.is_some() => return None,

@@ -3,12 +3,11 @@
 use layerdiff_core::{Allow, Row};
 use layerdiff_cpu::parallel;
 use layerdiff_report::Cause;
-use ndarray::Array2;
 
-use crate::diagnose::fitter::{Fitter, best_causes};
+use crate::diagnose::fitter::{Fit, best_causes};
 use crate::diagnose::region::Region;
 use crate::ops::{self, Mistake, Neighbour, tile_around};
-use crate::replay::{Assessment, Assumption, ObservedOp, Status, spread, varied};
+use crate::replay::{Assessment, Assumption, Status, spread, varied};
 use crate::stats::Tally;
 
 /// Rows on which mistakes are tried. More would cost time and decide nothing else.
@@ -21,9 +20,8 @@ pub(crate) fn rows_to_try(assessment: &Assessment) -> Vec<Row> {
     if rows.is_empty() {
         return varied(&Vec::from_iter(tally.rows.iter().map(|sums| sums.row)), ROWS);
     }
-    let assumption = |row: &Row| assessment.assumptions[&row.step_width];
-    let first = assumption(&rows[0]);
-    rows.retain(|row| assumption(row) == first);
+    let first = assessment.assumption(&rows[0]);
+    rows.retain(|row| assessment.assumption(row) == first);
     rows.truncate(4 * ROWS);
     spread(&rows, ROWS)
 }
@@ -37,99 +35,68 @@ pub(crate) struct Diagnosis {
     pub is_by_size: bool,
 }
 
-/// The causes among `mistakes` and `roundings` that fit a single op.
+impl Diagnosis {
+    /// For causes that reproduce the errors, and not only their size.
+    pub fn exact(causes: Vec<Cause>) -> Self {
+        Self { causes, is_by_size: false }
+    }
+}
+
+/// The causes among `mistakes` and `roundings` that fit a single op. `None` if it has no row to try them on.
 pub(crate) fn causes(
-    observed: &ObservedOp,
     assessment: &Assessment,
     neighbours: &[Neighbour],
     mistakes: &[&'static Mistake],
     roundings: Allow,
-) -> Diagnosis {
-    let rows = rows_to_try(assessment);
-    let Some(unrounded) = observed.operands.pieces(&rows).next() else { return Diagnosis::default() };
-    let Some(worst) = worst_among(&assessment.tally, &unrounded.rows) else { return Diagnosis::default() };
-    let assumption = assessment.assumptions[&unrounded.rows[0].step_width];
-    let (op, columns) = tile_around(observed.operands.op, worst.1, observed.operands.width);
-    let search =
-        Search { observed, assessment, neighbours, mistakes, spot: (worst.0, worst.1 - columns.start) };
-    let region = Region::new(observed, unrounded.clone(), assumption, &op, columns.clone());
-    let Fits { mut fits, local, looks_like_noise } = search.run(&region);
+) -> Option<Diagnosis> {
+    let (observed, operands) = (&assessment.observed, &assessment.observed.operands);
+    let unrounded = operands.pieces(&rows_to_try(assessment)).next()?;
+    let (row, column) = worst_among(&assessment.tally, &unrounded.rows)?;
+    let assumption = assessment.assumption(&unrounded.rows[0]);
+    let tile = tile_around(operands.op, column, operands.width);
+    // Mistakes in one element or column fit any lone outlier, so they are given apart from the others.
+    let try_mistakes = |region: &Region| -> (Vec<Fit>, Vec<Fit>) {
+        let mut site = ops::site(region.piece.clone(), neighbours);
+        (site.whole, site.first_column, site.spot) =
+            (operands.op, tile.1.start, (row, column - tile.1.start));
+        // The lazy replay is parallel itself, so it must start here, before the parallel search.
+        let fitter = region.fitter(site.right(), assessment.tally.oddity.is_some());
+        let fit = |mistake: &&Mistake| fitter.fit(mistake, &site, &|guess| (mistake.run)(&site, guess));
+        let (local, general): (Vec<_>, Vec<_>) = mistakes.iter().partition(|mistake| mistake.is_local());
+        [general, local].map(|mistakes| parallel::map(mistakes, fit).into_iter().flatten().collect()).into()
+    };
+    let region = Region::new(observed, &unrounded, assumption, &tile);
+    let (mut fits, local) = try_mistakes(&region);
     fits.extend(region.replayed(roundings));
 
     // If no replay does what the engine declares, a mistake fits only with that taken as noise.
     let is_wrong = assessment.status == Status::Wrong;
     let has_replays = !Assumption::replays(unrounded.op, unrounded.allow).is_empty();
     if fits.is_empty() && is_wrong && has_replays && assumption != Assumption::Noise {
-        fits = search.run(&Region::new(observed, unrounded, Assumption::Noise, &op, columns.clone())).fits;
+        (fits, _) = try_mistakes(&Region::new(observed, &unrounded, Assumption::Noise, &tile));
     }
 
     // Wrong weights show best over all rows. If they are only just wrong, a lone element may be all that fails.
-
-    if fits.is_empty() && op.is_matmul() && (is_wrong || assessment.lenient.is_some()) {
+    if fits.is_empty() && operands.op.is_matmul() && (is_wrong || assessment.lenient.is_some()) {
         let mut rows = observed.rows.clone();
-        rows.retain(|row| assessment.assumptions[&row.step_width] == assumption);
-        let unrounded = observed.operands.piece(&varied(&rows, 2 * ROWS));
-        let causes = Region::new(observed, unrounded, assumption, &op, columns).in_weights(!is_wrong);
+        rows.retain(|row| assessment.assumption(row) == assumption);
+        let unrounded = operands.piece(&varied(&rows, 2 * ROWS));
+        let causes = Region::new(observed, &unrounded, assumption, &tile).in_weights(!is_wrong);
         if !causes.is_empty() {
-            return Diagnosis { causes, is_by_size: false };
+            return Some(Diagnosis::exact(causes));
         }
     }
     fits.extend(local);
-    let is_by_size = fits.is_empty() && looks_like_noise;
+    let is_by_size = fits.is_empty() && region.looks_like_noise();
     if is_by_size {
         fits.extend(region.by_size(roundings).into_iter().map(|rounding| (0.0, Cause::undeclared(rounding))));
     }
-    Diagnosis { causes: best_causes(fits), is_by_size }
-}
-
-/// A search through the known mistakes. Those in one element or column are made at `spot`, a row and a column.
-struct Search<'a> {
-    observed: &'a ObservedOp<'a>,
-    assessment: &'a Assessment,
-    neighbours: &'a [Neighbour],
-    mistakes: &'a [&'static Mistake],
-    spot: (usize, usize),
-}
-
-/// The mistakes that fit, each with its score.
-struct Fits {
-    fits: Vec<(f64, Cause)>,
-    /// Those in one element or column. They fit any lone outlier, so they are kept apart from the others.
-    local: Vec<(f64, Cause)>,
-    looks_like_noise: bool,
-}
-
-impl Search<'_> {
-    fn run(&self, region: &Region) -> Fits {
-        let Region { piece, got, expectation, first_column, .. } = region;
-        let explains_bits = ops::rules(piece.op).explains_bits.filter(|_| self.observed.inherited.is_none());
-        let explains_bits = explains_bits
-            .map(|explains| move |replay: &Array2<f64>| explains(piece, [got, &expectation.value, replay]));
-        let mut fitter = Fitter::new(got.clone(), &expectation.value, &expectation.variance, piece.precision);
-        fitter.explains_bits = explains_bits.as_ref().map(|explains| explains as _);
-        fitter.needs_bits = explains_bits.is_some() && self.assessment.tally.oddity.is_some();
-        let mut site = ops::site(piece.clone(), self.neighbours);
-        (site.whole, site.first_column, site.spot) = (self.observed.operands.op, *first_column, self.spot);
-        // The lazy replay is parallel itself, so it must not start inside the parallel search.
-        site.right();
-
-        let fitting = parallel::map(self.mistakes, |mistake| {
-            let fit = fitter.fit(mistake, &site, |guess| (mistake.run)(&site, guess))?;
-            Some((mistake.is_local(), fit))
-        });
-        let (mut local, mut fits) = (Vec::new(), Vec::new());
-        for (is_local, fit) in fitting.into_iter().flatten() {
-            if is_local { local.push(fit) } else { fits.push(fit) }
-        }
-        Fits { fits, local, looks_like_noise: fitter.looks_like_noise(&expectation.value) }
-    }
+    Some(Diagnosis { causes: best_causes(fits), is_by_size })
 }
 
 /// The worst element of `rows`: its index in them, and its column.
 fn worst_among(tally: &Tally, rows: &[Row]) -> Option<(usize, usize)> {
-    let sums = tally
-        .rows
-        .iter()
-        .filter_map(|sums| Some((rows.binary_search_by_key(&sums.row.index, |row| row.index).ok()?, sums)));
+    let index_of = |row: Row| rows.binary_search_by_key(&row.index, |row| row.index).ok();
+    let sums = tally.rows.iter().filter_map(|sums| Some((index_of(sums.row)?, sums)));
     sums.max_by(|a, b| a.1.worst.z.total_cmp(&b.1.worst.z)).map(|(index, sums)| (index, sums.worst.column))
 }

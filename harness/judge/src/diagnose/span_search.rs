@@ -9,9 +9,9 @@ use layerdiff_report::Cause;
 use ndarray::{ArcArray2, Array2};
 
 use crate::arrays::{narrow_rows, widen_rows};
-use crate::diagnose::fitter::{Fitter, best_causes};
+use crate::diagnose::fitter::{Fit, Fitter, best_causes};
 use crate::diagnose::search::rows_to_try;
-use crate::ops::{self, Effort, Guess, Mistake, MistakeKind, Neighbour};
+use crate::ops::{self, Effort, Mistake, MistakeKind, Neighbour, Piece};
 use crate::replay::{Assessment, Assumption, ObservedOp, Operands, Status, UnrecordedSpan};
 
 /// The most multiply-adds that one replay of a span may take, since a search needs hundreds of replays.
@@ -21,35 +21,24 @@ const WORK: usize = 200_000_000;
 const ROWS: usize = 6;
 
 /// The causes among `mistakes` that fit, each made in one op or in all ops of a kind.
-pub(crate) fn causes(
-    span: &UnrecordedSpan,
-    observed: &ObservedOp,
-    assessment: &Assessment,
-    mistakes: &[&'static Mistake],
-) -> Vec<Cause> {
-    let Some(search) = search(span, observed, assessment) else { return Vec::new() };
+pub(crate) fn causes(span: &UnrecordedSpan, assessment: &Assessment, mistakes: &[&Mistake]) -> Vec<Cause> {
+    let Some((search, fitter)) = search(span, assessment) else { return Vec::new() };
     let mut kinds = BTreeMap::<&str, Vec<NodeId>>::new();
     for &id in &span.nodes {
         kinds.entry(span.graph.nodes[id].op.name()).or_default().push(id);
     }
     let singles = span.nodes.iter().map(|&id| vec![id]);
     let sets: BTreeSet<Vec<NodeId>> = singles.chain(kinds.into_values()).collect();
-    let attempts: Vec<_> = sets
-        .iter()
-        .flat_map(|wrong_nodes| mistakes.iter().map(move |mistake| (wrong_nodes, *mistake)))
-        .collect();
-    let fits = parallel::map(attempts, |(wrong_nodes, mistake)| search.attempt(wrong_nodes, mistake));
+    // A mistake at an unknown element would need a search of its own, and rounding drowns in the noise.
+    let mistakes = mistakes.iter().filter(|each| !each.is_local() && each.kind != MistakeKind::Rounding);
+    let attempts = sets.iter().flat_map(|nodes| mistakes.clone().map(move |mistake| (nodes, mistake)));
+    let fits = parallel::map(attempts, |(nodes, mistake)| search.attempt(&fitter, nodes, mistake));
     best_causes(fits.into_iter().flatten().collect())
 }
 
 /// Picks the rows to replay. `None` if the span's values are no longer held, or if no wrong row is cheap enough.
-fn search<'s>(
-    span: &'s UnrecordedSpan,
-    observed: &'s ObservedOp,
-    assessment: &Assessment,
-) -> Option<SpanSearch<'s>> {
-    let values = span.values.as_ref()?;
-
+fn search<'s>(span: &'s UnrecordedSpan, assessment: &'s Assessment) -> Option<(SpanSearch<'s>, Fitter<'s>)> {
+    let (observed, values) = (&assessment.observed, span.values.as_ref()?);
     let work = |&id: &NodeId| {
         let Node { op, width, .. } = &span.graph.nodes[id];
         // A recurrent op passes over its state several times for each token.
@@ -78,8 +67,13 @@ fn search<'s>(
         values: values.clone(),
     };
     let neighbours = values.iter().map(named).collect();
-    Some(SpanSearch { span, observed, values, neighbours, rows, sample: piece.rows, fitter })
+    let search = SpanSearch { span, observed, values, neighbours, rows, sample: piece.rows };
+    let unchanged = search.replay(&span.nodes[span.nodes.len() - 1..], &|piece| Some(piece.replay_fast()))?;
+    Some((search, fitter.beyond(&unchanged)))
 }
+
+/// Computes a piece of an op, or gives `None` if it cannot.
+type Compute<'a> = &'a dyn Fn(Piece) -> Option<Array2<f64>>;
 
 /// What every attempt to reproduce a span's wrong output shares.
 struct SpanSearch<'a> {
@@ -90,21 +84,15 @@ struct SpanSearch<'a> {
     /// The rows to replay, and those of them to compare.
     rows: Vec<Row>,
     sample: Vec<Row>,
-    fitter: Fitter<'a>,
 }
 
 impl SpanSearch<'_> {
     /// The score and the cause, if making `mistake` in `wrong_nodes` reproduces the output of the span.
-    fn attempt(&self, wrong_nodes: &[NodeId], mistake: &Mistake) -> Option<(f64, Cause)> {
-        let operands = self.operands(wrong_nodes[0], self.values);
-
-        // A mistake at an unknown element would need a search of its own, and rounding drowns in the noise.
-        if mistake.is_local() || mistake.kind == MistakeKind::Rounding {
-            return None;
-        }
-        let site = ops::site(operands.pieces(&self.sample).next()?, self.earlier(wrong_nodes[0]));
-        let (score, mut cause) =
-            self.fitter.fit(mistake, &site, |guess| self.replay(wrong_nodes, mistake, guess))?;
+    fn attempt(&self, fitter: &Fitter, wrong_nodes: &[NodeId], mistake: &Mistake) -> Option<Fit> {
+        let (operands, earlier) = (self.operands(wrong_nodes[0], self.values), self.earlier(wrong_nodes[0]));
+        let site = ops::site(operands.pieces(&self.sample).next()?, earlier);
+        let run = |guess| self.replay(wrong_nodes, &|piece| (mistake.run)(&ops::site(piece, earlier), guess));
+        let (score, mut cause) = fitter.fit(mistake, &site, &run)?;
         let node = &self.span.graph.nodes[wrong_nodes[0]];
         let place =
             if wrong_nodes.len() == 1 { node.name().to_owned() } else { format!("every {}", node.op.name()) };
@@ -123,8 +111,8 @@ impl SpanSearch<'_> {
         Operands { op: &node.op, inputs, width: node.width, ..self.observed.operands }
     }
 
-    /// The sample's rows of the span's output, with the mistake made in each node of `wrong_nodes`.
-    fn replay(&self, wrong_nodes: &[NodeId], mistake: &Mistake, guess: Guess) -> Option<Array2<f64>> {
+    /// The sample's rows of the span's output, if `wrong` computes each node of `wrong_nodes`.
+    fn replay(&self, wrong_nodes: &[NodeId], wrong: Compute) -> Option<Array2<f64>> {
         let (mut values, mut changed) = (self.values.clone(), BTreeSet::new());
         for &id in &self.span.nodes {
             let node = &self.span.graph.nodes[id];
@@ -142,11 +130,7 @@ impl SpanSearch<'_> {
             rows.retain(|row| self.span.in_part.get(&id).is_none_or(|present| !present[row.index]));
             for piece in operands.pieces(&rows) {
                 let rows = piece.rows.clone();
-                let y = if wrong_nodes.contains(&id) {
-                    (mistake.run)(&ops::site(piece, self.earlier(wrong_nodes[0])), guess)?
-                } else {
-                    piece.replay_fast()
-                };
+                let y = if wrong_nodes.contains(&id) { wrong(piece)? } else { piece.replay_fast() };
                 narrow_rows(&y, &rows, &mut output);
             }
             values.insert(id, output);

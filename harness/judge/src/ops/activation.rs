@@ -8,8 +8,7 @@ use layerdiff_cpu::simd::map;
 use ndarray::{Array2, Zip};
 
 use crate::ops::shared::{
-    E, Effort, Mistake, MistakeKind, OpRules, OutputKind, Piece, Site, UNBIASED, forms, intermediate, square,
-    stored,
+    E, Effort, Mistake, OpRules, OutputKind, Piece, Site, UNBIASED, forms, intermediate, square, stored,
 };
 use crate::stats::Expectation;
 
@@ -70,51 +69,38 @@ fn expect(kind: Activation, piece: &Piece, value: Array2<f64>) -> Expectation {
 }
 
 pub(crate) static MISTAKES: &[Mistake] = &[
-    Mistake {
-        id: "activation-gelu",
-        text: "the activation is GELU, exact or by tanh, where the model's is SiLU",
-        guesses: |_| forms(2),
-        kind: MistakeKind::Listed,
-        run: |site, guess| {
+    Mistake::new("activation-gelu", "the activation is GELU, exact or by tanh, where the model's is SiLU")
+        .with_forms(|_| forms(2))
+        .gives(|site, guess| {
             let Op::Activation(Activation::Silu) = site.piece.op else { return None };
             Some(site.x().mapv(|x| activation([Activation::Gelu, Activation::GeluTanh][guess.form], x)))
-        },
-    },
-    Mistake::fixed(
-        "activation-other-gelu",
-        "GELU is exact where the model's is by tanh, or the reverse",
-        |site, _| match site.piece.op {
+        }),
+    Mistake::new("activation-other-gelu", "GELU is exact where the model's is by tanh, or the reverse")
+        .gives(|site, _| match site.piece.op {
             Op::Activation(Activation::Gelu) => activated(site, |x| activation(Activation::GeluTanh, x)),
             Op::Activation(Activation::GeluTanh) => activated(site, |x| activation(Activation::Gelu, x)),
             _ => None,
-        },
-    ),
-    Mistake::fixed("activation-silu", "the activation is SiLU, not the model's", |site, _| {
-        activated(site, |x| activation(Activation::Silu, x))
-    }),
-    Mistake::fixed(
-        "activation-quick-gelu",
-        "the activation is x · σ(1.702 x), not the model's",
-        |site, _| activated(site, |x| activation(Activation::Silu, 1.702 * x) / 1.702),
-    ),
-    Mistake::fixed("activation-relu", "the activation is ReLU, not the model's", |site, _| {
-        activated(site, |x| x.max(0.0))
-    }),
-    Mistake::fixed("activation-sigmoid", "the activation is σ(x), without the factor x", |site, _| {
-        activated(site, |x| 1.0 / (1.0 + (-x).exp()))
-    }),
-    Mistake::fixed(
+        }),
+    Mistake::new("activation-silu", "the activation is SiLU, not the model's")
+        .gives(|site, _| activated(site, |x| activation(Activation::Silu, x))),
+    Mistake::new("activation-quick-gelu", "the activation is x · σ(1.702 x), not the model's")
+        .gives(|site, _| activated(site, |x| activation(Activation::Silu, 1.702 * x) / 1.702)),
+    Mistake::new("activation-relu", "the activation is ReLU, not the model's")
+        .gives(|site, _| activated(site, |x| x.max(0.0))),
+    Mistake::new("activation-sigmoid", "the activation is σ(x), without the factor x")
+        .gives(|site, _| activated(site, |x| 1.0 / (1.0 + (-x).exp()))),
+    Mistake::new(
         "activation-tanh-overflow",
         "tanh overflows past 43.67, as Metal's fast one does; clamp its argument",
-        |site, _| {
-            let Op::Activation(Activation::GeluTanh) = site.piece.op else { return None };
-            activated(site, |x| match FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3)) {
-                44.36.. => f64::NAN,
-                43.67.. => x / 2.0,
-                _ => activation(Activation::GeluTanh, x),
-            })
-        },
-    ),
+    )
+    .gives(|site, _| {
+        let Op::Activation(Activation::GeluTanh) = site.piece.op else { return None };
+        activated(site, |x| match FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3)) {
+            44.36.. => f64::NAN,
+            43.67.. => x / 2.0,
+            _ => activation(Activation::GeluTanh, x),
+        })
+    }),
 ];
 
 fn activated(site: &Site, function: fn(f64) -> f64) -> Option<Array2<f64>> {

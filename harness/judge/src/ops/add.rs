@@ -3,9 +3,7 @@
 use layerdiff_core::Op;
 use ndarray::Array2;
 
-use crate::ops::shared::{
-    Mistake, MistakeKind, OpRules, OutputKind, Site, UNBIASED, expect_binary, stored, values,
-};
+use crate::ops::shared::{Mistake, OpRules, OutputKind, Site, UNBIASED, expect_binary, stored, values};
 
 /// A fused kernel adds its operands before the rounding that the trace shows, so the scale allows for theirs.
 pub(super) fn rules() -> OpRules<'static> {
@@ -17,15 +15,11 @@ pub(super) fn rules() -> OpRules<'static> {
 }
 
 pub(crate) static MISTAKES: &[Mistake] = &[
-    Mistake::fixed("residual-dropped", "the residual is not added", |site, _| added(site, 0.0, 1.0)),
-    Mistake::fixed("residual-doubled", "the residual is added twice", |site, _| added(site, 2.0, 1.0)),
-    Mistake {
-        id: "branch-scaled",
-        text: "the branch is multiplied by {} before it is added",
-        guesses: |_| values([0.5, 0.0, 2.0, -1.0]),
-        kind: MistakeKind::Real,
-        run: |site, factor| added(site, 1.0, factor.value),
-    },
+    Mistake::new("residual-dropped", "the residual is not added").gives(|site, _| added(site, 0.0, 1.0)),
+    Mistake::new("residual-doubled", "the residual is added twice").gives(|site, _| added(site, 2.0, 1.0)),
+    Mistake::new("branch-scaled", "the branch is multiplied by {} before it is added")
+        .fitted_from(|_| values([0.5, 0.0, 2.0, -1.0]))
+        .gives(|site, factor| added(site, 1.0, factor.value)),
 ];
 
 fn added(site: &Site, residual: f64, branch: f64) -> Option<Array2<f64>> {

@@ -34,9 +34,7 @@ fn expect(op: &Conv, piece: &Piece) -> Expectation {
 }
 
 pub(crate) static MISTAKES: &[Mistake] = &[
-    Mistake::fixed(
-        "conv-state-lost",
-        "the convolution's state is not carried from step to step",
+    Mistake::new("conv-state-lost", "the convolution's state is not carried from step to step").gives(
         |site, _| {
             let Op::Conv(op) = site.piece.op else { return None };
             let mut y = site.right().clone();
@@ -47,9 +45,9 @@ pub(crate) static MISTAKES: &[Mistake] = &[
             Some(y)
         },
     ),
-    Mistake::fixed("conv-reversed", "the convolution's taps are applied in reverse order", |site, _| {
+    Mistake::new("conv-reversed", "the convolution's taps are applied in reverse order").gives(|site, _| {
         let Op::Conv(op) = site.piece.op else { return None };
         let weight = op.weight.chunks(op.channels()).rev().flatten().copied().collect();
-        Some(site.piece.replay_as(&Op::Conv(Conv { weight, taps: op.taps })))
+        site.as_op(Op::Conv(Conv { weight, taps: op.taps }))
     }),
 ];

@@ -51,14 +51,10 @@ fn expect(experts: &[Weight], piece: &Piece, effort: Effort) -> Expectation {
 }
 
 pub(crate) static MISTAKES: &[Mistake] = &[
-    Mistake::fixed("expert-stride", "every token gets the matrix of expert 0", |site, _| {
-        with_ids(site, |_, _| 0.0)
-    }),
-    Mistake::fixed(
-        "expert-first-choice",
-        "a token's first expert stands in for all of its others",
-        |site, _| with_ids(site, |ids, _| ids[0]),
-    ),
+    Mistake::new("expert-stride", "every token gets the matrix of expert 0")
+        .gives(|site, _| with_ids(site, |_, _| 0.0)),
+    Mistake::new("expert-first-choice", "a token's first expert stands in for all of its others")
+        .gives(|site, _| with_ids(site, |ids, _| ids[0])),
 ];
 
 fn with_ids(site: &Site, id: fn(ArrayView1<f64>, usize) -> f64) -> Option<Array2<f64>> {

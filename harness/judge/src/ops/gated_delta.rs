@@ -134,7 +134,7 @@ impl WriteHistory {
 
     /// The variance of `S x`, with or without the errors of the corrections themselves.
     fn variance(&self, x: &Array1<f64>, with_corrections: bool) -> Array1<f64> {
-        /// WriteHistory this logarithm of the decay, nothing of a write is left in f32.
+        /// Past this logarithm of the decay, nothing of a write is left in f32.
         const FORGOTTEN: f64 = -104.0;
         let mut variance = Array1::zeros(self.writes[0].squared_correction.len());
         // The chunked form takes each decay as the difference of two running sums.
@@ -179,70 +179,62 @@ impl WriteHistory {
 }
 
 pub(crate) static MISTAKES: &[Mistake] = &[
-    Mistake::fixed("delta-state-lost", "the recurrent state is not carried from step to step", |site, _| {
-        between_steps(site, |_| 0.0)
+    Mistake::new("delta-state-lost", "the recurrent state is not carried from step to step")
+        .gives(|site, _| between_steps(site, |_| 0.0)),
+    Mistake::new("delta-state-bf16", "the recurrent state is kept in bf16 between steps; keep it in f32")
+        .of_kind(MistakeKind::Rounding)
+        .gives(|site, _| between_steps(site, |x| Precision::Bf16.round(x as f32).into())),
+    Mistake::new("delta-no-decay", "the recurrent state does not decay").gives(|site, _| {
+        let op = op(site)?;
+        site.as_op(Op::GatedDelta(GatedDelta { rate: vec![0.0; op.heads()].into(), ..op.clone() }))
     }),
-    Mistake::fixed(
-        "delta-state-bf16",
-        "the recurrent state is kept in bf16 between steps; keep it in f32",
-        |site, _| between_steps(site, |x| Precision::Bf16.round(x as f32).into()),
-    )
-    .of_kind(MistakeKind::Rounding),
-    Mistake::fixed("delta-no-decay", "the recurrent state does not decay", |site, _| {
-        with_op(site, |op| GatedDelta { rate: vec![0.0; op.heads()].into(), ..op.clone() })
+    Mistake::new("delta-no-bias", "dt_bias is left out of the decay").gives(|site, _| {
+        let op = op(site)?;
+        site.as_op(Op::GatedDelta(GatedDelta { bias: vec![0.0; op.heads()].into(), ..op.clone() }))
     }),
-    Mistake::fixed("delta-no-bias", "dt_bias is left out of the decay", |site, _| {
-        with_op(site, |op| GatedDelta { bias: vec![0.0; op.heads()].into(), ..op.clone() })
-    }),
-    Mistake::fixed(
+    Mistake::new(
         "delta-no-eps",
         "q and k are divided by their lengths with no 1e-6 under the root, as ggml_l2_norm does it",
-        |site, _| {
-            let op = op(site)?;
-            let squares = site.x().slice(s![.., ..2 * op.key_heads * op.key_dim]).pow2();
-            // It shows only in short vectors, and the same vectors made long have no use for the eps.
-            let is_short = squares.exact_chunks((1, op.key_dim)).into_iter().any(|head| head.sum() < 0.1);
-            is_short.then(|| with_lengths(site, op, 1e9))
-        },
-    ),
-    Mistake {
-        id: "delta-eps",
-        text: "q and k are divided by their lengths with an eps of {} under the root, not 1e-6; mlx-lm up to 0.31 \
-               adds it to their mean square, which makes it head_dim times too large",
-        guesses: |site| {
-            op(site).map_or_else(Vec::new, |op| values([1e-2, op.key_dim as f64 * GatedDelta::EPS, 1e-5]))
-        },
-        kind: MistakeKind::Real,
-        run: |site, eps| {
-            // Next to no eps has its own name.
-            let op = op(site).filter(|_| eps.value > GatedDelta::EPS / 10.0)?;
-            Some(with_lengths(site, op, (GatedDelta::EPS / eps.value).sqrt()))
-        },
-    },
-    Mistake::fixed("delta-gates-swapped", "the gates a and b are swapped", |site, _| {
-        op(site).map(|_| site.with_inputs(|inputs| inputs.swap(1, 2)))
+    )
+    .gives(|site, _| {
+        let op = op(site)?;
+        let squares = site.x().slice(s![.., ..2 * op.key_heads * op.key_dim]).pow2();
+        // It shows only in short vectors, and the same vectors made long have no use for the eps.
+        let is_short = squares.exact_chunks((1, op.key_dim)).into_iter().any(|head| head.sum() < 0.1);
+        is_short.then(|| with_lengths(site, op, 1e9))
     }),
-    Mistake::fixed(
+    Mistake::new(
+        "delta-eps",
+        "q and k are divided by their lengths with an eps of {} under the root, not 1e-6; mlx-lm up to 0.31 \
+               adds it to their mean square, which makes it head_dim times too large",
+    )
+    .fitted_from(|site| {
+        op(site).map_or_else(Vec::new, |op| values([1e-2, op.key_dim as f64 * GatedDelta::EPS, 1e-5]))
+    })
+    .gives(|site, eps| {
+        // Next to no eps has its own name.
+        let op = op(site).filter(|_| eps.value > GatedDelta::EPS / 10.0)?;
+        Some(with_lengths(site, op, (GatedDelta::EPS / eps.value).sqrt()))
+    }),
+    Mistake::new("delta-gates-swapped", "the gates a and b are swapped")
+        .gives(|site, _| op(site).map(|_| site.with_inputs(|inputs| inputs.swap(1, 2)))),
+    Mistake::new(
         "delta-heads-modulo",
         "value head h reads key head h % key_heads, not h / (value_heads / key_heads)",
-        |site, _| {
-            let op = op(site)?;
-            let (keys, ungrouped) = (op.key_heads * op.key_dim, op.heads() * op.key_dim);
-            let tiled = |first: usize| (0..ungrouped).map(move |column| first + column % keys);
-            let columns: Vec<usize> = tiled(0).chain(tiled(keys)).chain(2 * keys..site.x().ncols()).collect();
-            let mut piece = site.piece.clone();
-            piece.inputs[0] = site.x().select(Axis(1), &columns);
-            Some(piece.replay_as(&Op::GatedDelta(GatedDelta { key_heads: op.heads(), ..op.clone() })))
-        },
-    ),
+    )
+    .gives(|site, _| {
+        let op = op(site)?;
+        let (keys, ungrouped) = (op.key_heads * op.key_dim, op.heads() * op.key_dim);
+        let tiled = |first: usize| (0..ungrouped).map(move |column| first + column % keys);
+        let columns: Vec<usize> = tiled(0).chain(tiled(keys)).chain(2 * keys..site.x().ncols()).collect();
+        let mut piece = site.piece.clone();
+        piece.inputs[0] = site.x().select(Axis(1), &columns);
+        Some(piece.replay_as(&Op::GatedDelta(GatedDelta { key_heads: op.heads(), ..op.clone() })))
+    }),
 ];
 
 fn op<'a>(site: &Site<'a>) -> Option<&'a GatedDelta> {
     if let Op::GatedDelta(op) = site.piece.op { Some(op) } else { None }
-}
-
-fn with_op(site: &Site, change: fn(&GatedDelta) -> GatedDelta) -> Option<Array2<f64>> {
-    Some(site.piece.replay_as(&Op::GatedDelta(change(op(site)?))))
 }
 
 /// The result if q and k are `factor` times as long, which is the same as dividing eps by its square.

@@ -1,11 +1,11 @@
 //! LayerNorm: its scale and its mistakes.
 
 use layerdiff_core::{LayerNorm, Op, Precision};
-use ndarray::{Array2, ArrayViewMut2, Zip};
+use ndarray::{Array1, Array2, Zip};
 
 use crate::ops::shared::{
-    E, Effort, Mistake, MistakeKind, OpRules, OutputKind, Piece, Site, WEIGHT_CASTS, constant_error, held_in,
-    loading_error, loading_variance, square, stored, values,
+    E, Effort, Mistake, OpRules, OutputKind, Piece, Site, WEIGHT_CASTS, by_heads, constant_error,
+    eps_guesses, held_in, loading_error, loading_variance, mean, serial_sum, square, stored,
 };
 use crate::stats::Expectation;
 
@@ -37,8 +37,8 @@ fn expect(op: &LayerNorm, piece: &Piece, value: Array2<f64>) -> Expectation {
             let spread = x.fold(0.0, |sum, x| sum + square(x - mean)) / n;
             let (factor, size) = ((spread + op.eps).sqrt().recip(), spread + square(mean));
             let sum_error = E * (n / 4.0 + 64.0).sqrt();
-            let mean_error = sum_error * size.sqrt() + serial_loss(x.iter().copied()) / n;
-            let square_error = sum_error * size + serial_loss(x.iter().map(|x| x * x)) / n;
+            let mean_error = sum_error * size.sqrt() + serial_sum(x.iter().copied()).1 / n;
+            let square_error = sum_error * size + serial_sum(x.iter().map(|x| x * x)).1 / n;
             let factor_error = ((square_error / 2.0 + mean.abs() * mean_error) * square(factor)).min(1.0);
             worst_factor = worst_factor.max(factor_error);
             // Where eps outweighs the values, all rows have the same factor, and round it alike.
@@ -70,16 +70,6 @@ fn expect(op: &LayerNorm, piece: &Piece, value: Array2<f64>) -> Expectation {
     Expectation { value, variance, bias: f64::abs(common / total), shared: u / 2.0 + worst_factor }
 }
 
-/// The most that one f32 accumulator loses on its way through `terms`. Overflowing it is a fault, and no loss.
-fn serial_loss(terms: impl Iterator<Item = f64>) -> f64 {
-    let (mut exact, mut serial, mut loss) = (0.0, 0.0_f32, 0.0_f64);
-    for term in terms {
-        (exact, serial) = (exact + term, serial + term as f32);
-        loss = loss.max((f64::from(serial) - exact).abs());
-    }
-    if loss.is_finite() { loss } else { 0.0 }
-}
-
 /// How far rounding the weight and the bias to `precision` on loading changes the length of every token's result.
 fn loading_bias(op: &LayerNorm, precision: Precision) -> f64 {
     let sum =
@@ -88,59 +78,34 @@ fn loading_bias(op: &LayerNorm, precision: Precision) -> f64 {
 }
 
 pub(crate) static MISTAKES: &[Mistake] = &[
-    Mistake {
-        id: "layer-norm-eps",
-        text: "eps is {}, not the config's",
-        guesses: |_| values([1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-12, 0.0]),
-        kind: MistakeKind::Real,
-        run: |site, eps| changed(site, |op| op.eps = eps.value),
-    },
-    Mistake::fixed("layer-norm-no-bias", "the bias is not added", |site, _| {
-        changed(site, |op| op.bias = None)
-    }),
-    Mistake::fixed("layer-norm-one-plus-weight", "1 is added to the weights", |site, _| {
-        changed(site, |op| op.weight = op.weight.iter().map(|w| 1.0 + w).collect())
-    }),
-    Mistake::fixed("layer-norm-not-centred", "the mean is not subtracted, as in RMSNorm", |site, _| {
-        normalised(site, |mut x, mean, variance, eps| x /= (variance + square(mean) + eps).sqrt())
-    }),
-    Mistake::fixed(
-        "layer-norm-raw-variance",
-        "the variance is taken around 0, not around the mean",
-        |site, _| {
-            normalised(site, |mut x, mean, variance, eps| {
-                x.mapv_inplace(|x| (x - mean) / (variance + square(mean) + eps).sqrt())
-            })
-        },
+    Mistake::new("layer-norm-eps", "eps is {}, not the config's")
+        .fitted_from(eps_guesses)
+        .gives(|site, eps| changed(site, |op| op.eps = eps.value)),
+    Mistake::new("layer-norm-no-bias", "the bias is not added")
+        .gives(|site, _| changed(site, |op| op.bias = None)),
+    Mistake::new("layer-norm-one-plus-weight", "1 is added to the weights")
+        .gives(|site, _| changed(site, |op| op.weight = op.weight.iter().map(|w| 1.0 + w).collect())),
+    Mistake::new("layer-norm-not-centred", "the mean is not subtracted, as in RMSNorm")
+        .gives(|site, _| normalised(site, |x, eps| x / (x.var(0.0) + square(mean(x)) + eps).sqrt())),
+    Mistake::new("layer-norm-raw-variance", "the variance is taken around 0, not around the mean").gives(
+        |site, _| normalised(site, |x, eps| (x - mean(x)) / (x.var(0.0) + square(mean(x)) + eps).sqrt()),
     ),
-    Mistake::fixed("layer-norm-n-minus-one", "the variance divides by n − 1, not n", |site, _| {
-        normalised(site, |mut x, mean, variance, eps| {
-            let unbiased = variance / (1.0 - 1.0 / x.len() as f64);
-            x.mapv_inplace(|x| (x - mean) / (unbiased + eps).sqrt())
-        })
-    }),
-    Mistake::fixed("layer-norm-eps-outside", "eps is added to the root, not under it", |site, _| {
-        normalised(site, |mut x, mean, variance, eps| {
-            x.mapv_inplace(|x| (x - mean) / (variance.sqrt() + eps))
-        })
-    }),
+    Mistake::new("layer-norm-n-minus-one", "the variance divides by n − 1, not n")
+        .gives(|site, _| normalised(site, |x, eps| (x - mean(x)) / (x.var(1.0) + eps).sqrt())),
+    Mistake::new("layer-norm-eps-outside", "eps is added to the root, not under it")
+        .gives(|site, _| normalised(site, |x, eps| (x - mean(x)) / (x.std(0.0) + eps))),
 ];
 
 /// The result of the site's LayerNorm with other settings.
 fn changed(site: &Site, change: impl FnOnce(&mut LayerNorm)) -> Option<Array2<f64>> {
     let Op::LayerNorm(mut op) = site.piece.op.clone() else { return None };
     change(&mut op);
-    Some(site.piece.replay_as(&Op::LayerNorm(op)))
+    site.as_op(Op::LayerNorm(op))
 }
 
-/// The weight and the bias, applied to what `normalise` makes of each head from its mean, its variance and eps.
-fn normalised(site: &Site, normalise: fn(ArrayViewMut2<f64>, f64, f64, f64)) -> Option<Array2<f64>> {
+/// The weight and the bias, applied to what `normalise` makes of each head and eps.
+fn normalised(site: &Site, normalise: impl Fn(&Array1<f64>, f64) -> Array1<f64>) -> Option<Array2<f64>> {
     let Op::LayerNorm(op) = site.piece.op else { return None };
-    let mut y = site.x().clone();
-    for mut head in y.exact_chunks_mut((1, op.weight.len())) {
-        let (mean, variance) = (head.mean()?, head.var(0.0));
-        normalise(head.view_mut(), mean, variance, op.eps);
-        head.iter_mut().zip(parameters(op)).for_each(|(y, [w, b])| *y = *y * f64::from(w) + f64::from(b));
-    }
-    Some(y)
+    let bias = Array1::from_iter(parameters(op).map(|[_, b]| f64::from(b)));
+    Some(by_heads(site, &op.weight, |x, weight| normalise(x, op.eps) * weight + &bias))
 }

@@ -24,11 +24,12 @@ mod top_k;
 mod weighted_sum;
 
 pub(crate) use matmul::scale::PreparedMatmul;
-pub(crate) use matmul::{TILE_COLUMNS, tile_around};
+pub(crate) use matmul::{TILE_COLUMNS, Tile, tile_around};
 pub(crate) use shared::{Effort, Guess, MistakeKind, OutputKind, Piece, Site};
-pub use shared::{Mistake, Neighbour};
+pub use shared::{Intent, Mistake, Neighbour};
 
 use layerdiff_core::{Op, Rounding};
+use layerdiff_report::{Cause, CauseKind};
 
 use crate::ops::shared::{OpRules, UNBIASED, expect_copy};
 
@@ -100,5 +101,30 @@ impl Mistake {
     /// The mistake with this id.
     pub fn named(id: &str) -> Option<&'static Self> {
         Self::all().find(|mistake| mistake.id == id)
+    }
+
+    /// What stands for this mistake among the kinds of cause.
+    pub(crate) fn cause_kind(&self) -> CauseKind {
+        CauseKind::Mistake(Self::all().take_while(|&each| !std::ptr::eq(each, self)).count())
+    }
+}
+
+impl Intent {
+    /// That of the mistake that `cause` names. Any other cause may be meant.
+    pub fn of(cause: &Cause) -> Self {
+        let CauseKind::Mistake(index) = cause.kind else { return Self::Possible };
+        Mistake::all().nth(index).map_or(Self::Possible, |mistake| mistake.intent)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Mistake;
+
+    #[test]
+    fn a_text_has_a_place_for_a_value_if_its_mistake_has_one() {
+        for mistake in Mistake::all() {
+            assert_eq!(mistake.text.contains("{}"), mistake.has_value, "{}", mistake.id);
+        }
     }
 }

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use layerdiff_core::{Op, Precision, RmsNorm};
 use layerdiff_cpu::simd::{all, fill};
-use ndarray::{Array2, ArrayViewMut2, aview1, s};
+use ndarray::{Array1, Array2, s};
 
 use crate::arrays::{flat, flat_mut};
 use crate::ops::shared::{
-    E, Effort, Mistake, MistakeKind, OpRules, OutputKind, Piece, Sampler, Site, WEIGHT_CASTS, flushed,
-    held_in, loading_error, loading_variance, square, stored, tails, values,
+    E, Effort, Intent, Mistake, OpRules, OutputKind, Piece, Sampler, Site, WEIGHT_CASTS, by_heads,
+    eps_guesses, flushed, held_in, loading_error, loading_variance, mean, serial_sum, square, stored, tails,
 };
 use crate::stats::Expectation;
 
@@ -34,17 +34,10 @@ fn expect(op: &RmsNorm, piece: &Piece, value: Array2<f64>) -> Expectation {
     let mut variance = Array2::zeros(value.dim());
     let (mut total_loss, mut total_of_eps) = (0.0, 0.0);
     for ((variance, y), x) in flat_mut(variance.view_mut()).chunks_mut(length).zip(y).zip(x) {
-        let (mut sum, mut serial_sum, mut fourth_powers, mut loss) = (0.0, 0.0_f32, 0.0, 0.0_f64);
-        for &x in x {
-            sum += x * x;
-            serial_sum += (x * x) as f32;
-            fourth_powers += square(x * x);
-            let lost = (f64::from(serial_sum) - sum).abs();
-            loss = if lost > loss { lost } else { loss };
-        }
-        // What one serial f32 accumulator loses. Overflowing it is a fault, and no loss to allow for.
+        let mut fourth_powers = 0.0;
+        let (sum, loss) = serial_sum(x.iter().map(|x| x * x).inspect(|&x2| fourth_powers += square(x2)));
         let padded_sum = (sum + n * op.eps).max(f64::MIN_POSITIVE);
-        let loss = if loss.is_finite() { loss / (2.0 * padded_sum) } else { 0.0 };
+        let loss = if loss > 0.0 { loss / (2.0 * padded_sum) } else { 0.0 };
         total_loss += loss;
         // A fused add and norm sees each input before the rounding that the trace shows.
         let unrounded_inputs = 1.0 + fourth_powers / padded_sum / padded_sum;
@@ -161,84 +154,55 @@ fn mismatches(op: &RmsNorm, precision: Precision, got: &Array2<f64>, replay: &Ar
 }
 
 pub(crate) static MISTAKES: &[Mistake] = &[
-    Mistake {
-        id: "norm-eps",
-        text: "eps is {}, not the config's",
-        guesses: |_| values([1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-12, 0.0]),
-        kind: MistakeKind::Real,
-        run: |site, eps| {
-            Some(site.piece.replay_as(&Op::RmsNorm(RmsNorm { eps: eps.value, ..op(site)?.clone() })))
-        },
-    },
-    Mistake::fixed("norm-eps-outside", "eps is added to the root, not under it", |site, _| {
-        normalised(site, |mut x, eps| x /= mean_square(&x).sqrt() + eps)
-    }),
-    Mistake::fixed("norm-one-plus-weight", "1 is added to the weights, as in Gemma", |site, _| {
-        with_weights(site, |w| 1.0 + w)
-    }),
-    Mistake::fixed("norm-weight-minus-one", "the weights are 1 too small", |site, _| {
-        with_weights(site, |w| w - 1.0)
-    }),
-    Mistake::fixed("norm-no-weight", "the weights are not applied", |site, _| with_weights(site, |_| 1.0)),
-    Mistake::fixed("norm-centred", "the mean is subtracted first, as in LayerNorm", |site, _| {
-        normalised(site, |mut x, eps| {
-            let mean = x.sum() / x.len() as f64;
-            x -= mean;
-            x /= (mean_square(&x) + eps).sqrt();
-        })
-    }),
-    Mistake::fixed("norm-n-minus-one", "the sum of squares is divided by n − 1, not n", |site, _| {
-        Some(site.right() * (1.0 - 1.0 / op(site)?.weight.len() as f64).sqrt())
-    }),
-    Mistake::fixed("norm-f16-overflow", "the sum of squares is held in f16 and overflows", |site, _| {
-        normalised(site, |mut x, eps| {
-            let overflows = Precision::F16.round(x.pow2().sum() as f32).is_infinite();
-            x /= if overflows { f64::INFINITY } else { (mean_square(&x) + eps).sqrt() };
-        })
-    }),
-    Mistake {
-        id: "norm-tail-dropped",
-        text: "the last {} value(s) are left out of the sum of squares",
-        guesses: |site| {
-            op(site).map_or_else(Vec::new, |op| tails(op.weight.len()).into_iter().rev().collect())
-        },
-        kind: MistakeKind::Listed,
-        run: |site, tail| {
-            normalised(site, |mut x, eps| {
-                let kept = x.slice(s![.., ..x.len().saturating_sub(tail.value as usize)]).pow2().sum();
-                let root = (kept / x.len() as f64 + eps).sqrt();
-                x /= root;
+    Mistake::new("norm-eps", "eps is {}, not the config's")
+        .fitted_from(eps_guesses)
+        .intended(Intent::IfNoEpsIsStated)
+        .gives(|site, eps| site.as_op(Op::RmsNorm(RmsNorm { eps: eps.value, ..op(site)?.clone() }))),
+    Mistake::new("norm-eps-outside", "eps is added to the root, not under it")
+        .gives(|site, _| normalised(site, |x, eps| x / (mean(&x.pow2()).sqrt() + eps))),
+    Mistake::new("norm-one-plus-weight", "1 is added to the weights, as in Gemma")
+        .gives(|site, _| with_weights(site, |w| 1.0 + w)),
+    Mistake::new("norm-weight-minus-one", "the weights are 1 too small")
+        .gives(|site, _| with_weights(site, |w| w - 1.0)),
+    Mistake::new("norm-no-weight", "the weights are not applied")
+        .gives(|site, _| with_weights(site, |_| 1.0)),
+    Mistake::new("norm-centred", "the mean is subtracted first, as in LayerNorm")
+        .gives(|site, _| normalised(site, |x, eps| (x - mean(x)) / (x.var(0.0) + eps).sqrt())),
+    Mistake::new("norm-n-minus-one", "the sum of squares is divided by n − 1, not n")
+        .gives(|site, _| Some(site.right() * (1.0 - 1.0 / op(site)?.weight.len() as f64).sqrt())),
+    Mistake::new("norm-f16-overflow", "the sum of squares is held in f16 and overflows")
+        .intended(Intent::Never)
+        .gives(|site, _| {
+            normalised(site, |x, eps| {
+                let overflows = Precision::F16.round(x.pow2().sum() as f32).is_infinite();
+                x / if overflows { f64::INFINITY } else { (mean(&x.pow2()) + eps).sqrt() }
             })
+        }),
+    Mistake::new("norm-tail-dropped", "the last {} value(s) are left out of the sum of squares")
+        .with_values(|site| tails(op(site).map_or(0, |op| op.weight.len())).into_iter().rev().collect())
+        .gives(|site, tail| {
+            let kept = s![..op(site)?.weight.len().saturating_sub(tail.value as usize)];
+            normalised(site, |x, eps| x / (x.slice(kept).pow2().sum() / x.len() as f64 + eps).sqrt())
+        }),
+    Mistake::new("norm-whole-row", "all heads are normalised together, not each on its own").gives(
+        |site, _| {
+            let op = op(site).filter(|op| op.weight.len() < site.x().ncols())?;
+            let weight = op.weight.iter().copied().cycle().take(site.x().ncols()).collect();
+            site.as_op(Op::RmsNorm(RmsNorm { weight, eps: op.eps }))
         },
-    },
-    Mistake::fixed("norm-whole-row", "all heads are normalised together, not each on its own", |site, _| {
-        let op = op(site).filter(|op| op.weight.len() < site.x().ncols())?;
-        let weight = op.weight.iter().copied().cycle().take(site.x().ncols()).collect();
-        Some(site.piece.replay_as(&Op::RmsNorm(RmsNorm { weight, eps: op.eps })))
-    }),
+    ),
 ];
 
 fn op<'a>(site: &Site<'a>) -> Option<&'a RmsNorm> {
     if let Op::RmsNorm(op) = site.piece.op { Some(op) } else { None }
 }
 
-fn mean_square(x: &ArrayViewMut2<f64>) -> f64 {
-    x.pow2().sum() / x.len() as f64
-}
-
 fn with_weights(site: &Site, change: fn(f32) -> f32) -> Option<Array2<f64>> {
-    let op = op(site)?;
-    let weight = op.weight.iter().copied().map(change).collect();
-    Some(site.piece.replay_as(&Op::RmsNorm(RmsNorm { weight, eps: op.eps })))
+    let RmsNorm { weight, eps } = op(site)?;
+    site.as_op(Op::RmsNorm(RmsNorm { weight: weight.iter().copied().map(change).collect(), eps: *eps }))
 }
 
-/// The weights times what `normalise` makes of each run of values and eps.
-fn normalised(site: &Site, normalise: impl Fn(ArrayViewMut2<f64>, f64)) -> Option<Array2<f64>> {
-    let op = op(site)?;
-    let (mut y, weight) = (site.x().clone(), aview1(&op.weight).mapv(f64::from));
-    for mut run in y.exact_chunks_mut((1, weight.len())) {
-        normalise(run.view_mut(), op.eps);
-        run *= &weight;
-    }
-    Some(y)
+/// The weights times what `normalise` makes of each head and eps.
+fn normalised(site: &Site, normalise: impl Fn(&Array1<f64>, f64) -> Array1<f64>) -> Option<Array2<f64>> {
+    op(site).map(|op| by_heads(site, &op.weight, |x, weight| normalise(x, op.eps) * weight))
 }

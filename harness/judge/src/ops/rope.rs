@@ -7,8 +7,8 @@ use ndarray::{Array2, Axis, aview1, s};
 
 use crate::arrays::{flat, flat_mut};
 use crate::ops::shared::{
-    E, Effort, Guess, Mistake, MistakeKind, OpRules, OutputKind, Piece, Site, UNBIASED, flushed, forms,
-    square, stored, values,
+    E, Effort, Guess, Mistake, OpRules, OutputKind, Piece, Site, UNBIASED, flushed, forms, square, stored,
+    values,
 };
 use crate::stats::Expectation;
 
@@ -70,89 +70,56 @@ fn expect(op: &Rope, piece: &Piece, value: Array2<f64>) -> Expectation {
 }
 
 pub(crate) static MISTAKES: &[Mistake] = &[
-    Mistake::fixed(
+    Mistake::new(
         "rope-adjacent-pairs",
         "pairs rotated as (2i, 2i+1), where this model pairs (i, i + half a head)",
-        |site, _| {
-            let (dim, half) = (op(site)?.head_dim, op(site)?.rotary_dim / 2);
-            let columns = |within: &dyn Fn(usize) -> usize| -> Vec<usize> {
-                (0..site.x().ncols())
-                    .map(|column| match column % dim {
-                        rotated if rotated < 2 * half => column - rotated + within(rotated),
-                        _ => column,
-                    })
-                    .collect()
-            };
-            let split = columns(&|i| i % half * 2 + i / half);
-            let y = site.with_inputs(|inputs| inputs[0] = inputs[0].select(Axis(1), &split));
-            Some(y.select(Axis(1), &columns(&|i| i % 2 * half + i / 2)))
-        },
-    ),
-    Mistake {
-        id: "rope-theta",
-        text: "theta is {}, not the config's",
-        guesses: thetas,
-        kind: MistakeKind::Real,
-        run: |site, theta| {
-            Some(site.piece.replay_as(&Op::Rope(Rope { theta: theta.value, ..op(site)?.clone() })))
-        },
-    },
-    Mistake {
-        id: "rope-scaling-ignored",
-        text: "the config's RoPE scaling is ignored, and theta is {}",
-        guesses: |site| [values(op(site).map(|op| op.theta)), thetas(site)].concat(),
-        kind: MistakeKind::Real,
-        run: |site, theta| {
+    )
+    .gives(|site, _| {
+        let (dim, half) = (op(site)?.head_dim, op(site)?.rotary_dim / 2);
+        let columns = |within: &dyn Fn(usize) -> usize| -> Vec<usize> {
+            (0..site.x().ncols())
+                .map(|column| match column % dim {
+                    rotated if rotated < 2 * half => column - rotated + within(rotated),
+                    _ => column,
+                })
+                .collect()
+        };
+        let split = columns(&|i| i % half * 2 + i / half);
+        let y = site.with_inputs(|inputs| inputs[0] = inputs[0].select(Axis(1), &split));
+        Some(y.select(Axis(1), &columns(&|i| i % 2 * half + i / 2)))
+    }),
+    Mistake::new("rope-theta", "theta is {}, not the config's")
+        .fitted_from(thetas)
+        .gives(|site, theta| site.as_op(Op::Rope(Rope { theta: theta.value, ..op(site)?.clone() }))),
+    Mistake::new("rope-scaling-ignored", "the config's RoPE scaling is ignored, and theta is {}")
+        .fitted_from(|site| [values(op(site).map(|op| op.theta)), thetas(site)].concat())
+        .gives(|site, theta| {
             let op = op(site).filter(|op| op.scaling != RopeScaling::Default)?;
-            Some(site.piece.replay_as(&Op::Rope(Rope {
-                theta: theta.value,
-                scaling: RopeScaling::Default,
-                ..*op
-            })))
-        },
-    },
-    Mistake {
-        id: "rope-position-offset",
-        text: "positions are off by {}",
-        guesses: |site| {
+            site.as_op(Op::Rope(Rope { theta: theta.value, scaling: RopeScaling::Default, ..*op }))
+        }),
+    Mistake::new("rope-position-offset", "positions are off by {}")
+        .with_values(|site| {
             let (start, width) = (site.piece.rows[0].step_start as f64, site.piece.rows[0].step_width as f64);
             values([1.0, -1.0, 2.0, -2.0, 3.0, -3.0, 4.0, -4.0, width, -width, start])
-        },
-        kind: MistakeKind::Listed,
-        run: |site, offset| at_positions(site, |row| row.position as f64 + offset.value),
-    },
-    Mistake::fixed(
-        "rope-positions-restart",
-        "positions start at 0 in every step, ignoring the cache",
-        |site, _| at_positions(site, |row| (row.position - row.step_start) as f64),
-    ),
-    Mistake::fixed("rope-one-position", "every token of a step gets the position of its first", |site, _| {
-        at_positions(site, |row| row.step_start as f64)
-    }),
-    Mistake {
-        id: "rope-angles-scaled",
-        text: "every angle is multiplied by {}",
-        guesses: |_| values([0.5, 0.25, 0.125, 2.0, 4.0, 8.0]),
-        kind: MistakeKind::Real,
+        })
+        .gives(|site, offset| at_positions(site, |row| row.position as f64 + offset.value)),
+    Mistake::new("rope-positions-restart", "positions start at 0 in every step, ignoring the cache")
+        .gives(|site, _| at_positions(site, |row| (row.position - row.step_start) as f64)),
+    Mistake::new("rope-one-position", "every token of a step gets the position of its first")
+        .gives(|site, _| at_positions(site, |row| row.step_start as f64)),
+    Mistake::new("rope-angles-scaled", "every angle is multiplied by {}")
+        .fitted_from(|_| values([0.5, 0.25, 0.125, 2.0, 4.0, 8.0]))
         // A factor of next to nothing is `rope-skipped`.
-        run: |site, factor| {
+        .gives(|site, factor| {
             at_positions(site, |row| row.position as f64 * factor.value).filter(|_| factor.value.abs() > 1e-6)
-        },
-    },
-    Mistake::fixed("rope-reversed", "pairs turn the wrong way: the sine has the wrong sign", |site, _| {
-        at_positions(site, |row| -(row.position as f64))
-    }),
-    Mistake::fixed("rope-sin-cos-swapped", "the sine and the cosine have changed places", |site, _| {
-        by_pairs(site, |[a, b], cos, sin| [a * sin - b * cos, b * sin + a * cos])
-    }),
-    Mistake::fixed(
-        "rope-no-minus",
-        "the first of each pair adds its partner's part: a minus is missing",
-        |site, _| by_pairs(site, |[a, b], cos, sin| [a * cos + b * sin, b * cos + a * sin]),
-    ),
-    Mistake::fixed(
-        "rope-in-place",
-        "the first of each pair is overwritten before the second reads it",
+        }),
+    Mistake::new("rope-reversed", "pairs turn the wrong way: the sine has the wrong sign")
+        .gives(|site, _| at_positions(site, |row| -(row.position as f64))),
+    Mistake::new("rope-sin-cos-swapped", "the sine and the cosine have changed places")
+        .gives(|site, _| by_pairs(site, |[a, b], cos, sin| [a * sin - b * cos, b * sin + a * cos])),
+    Mistake::new("rope-no-minus", "the first of each pair adds its partner's part: a minus is missing")
+        .gives(|site, _| by_pairs(site, |[a, b], cos, sin| [a * cos + b * sin, b * cos + a * sin])),
+    Mistake::new("rope-in-place", "the first of each pair is overwritten before the second reads it").gives(
         |site, _| {
             by_pairs(site, |[a, b], cos, sin| {
                 let a = a * cos - b * sin;
@@ -160,60 +127,46 @@ pub(crate) static MISTAKES: &[Mistake] = &[
             })
         },
     ),
-    Mistake::fixed("rope-skipped", "nothing is rotated", |site, _| op(site).map(|_| site.x().clone())),
-    Mistake {
-        id: "rope-partial",
-        text: "only a share of {} of each head's pairs is rotated",
-        guesses: |_| values([0.5, 0.25, 0.75]),
-        kind: MistakeKind::Listed,
-        run: |site, share| {
+    Mistake::new("rope-skipped", "nothing is rotated").gives(|site, _| op(site).map(|_| site.x().clone())),
+    Mistake::new("rope-partial", "only a share of {} of each head's pairs is rotated")
+        .with_values(|_| values([0.5, 0.25, 0.75]))
+        .gives(|site, share| {
             let mut angles = rope_angles(op(site)?, &site.piece.positions());
             let rotated = (angles.ncols() as f64 * share.value) as usize;
             angles.slice_mut(s![.., rotated..]).fill(0.0);
             turn(site, &angles)
-        },
-    },
-    Mistake::fixed(
-        "rope-whole-head",
-        "all of each head is rotated, where this model rotates a part",
+        }),
+    Mistake::new("rope-whole-head", "all of each head is rotated, where this model rotates a part").gives(
         |site, _| {
             let op = op(site).filter(|op| op.rotary_dim < op.head_dim && op.head_dim % 2 == 0)?;
-            Some(site.piece.replay_as(&Op::Rope(Rope { rotary_dim: op.head_dim, ..op.clone() })))
+            site.as_op(Op::Rope(Rope { rotary_dim: op.head_dim, ..op.clone() }))
         },
     ),
-    Mistake::fixed(
+    Mistake::new(
         "rope-head-frequencies",
         "frequencies are spread over the whole head, where this model spreads them over the rotated part",
-        |site, _| {
-            let op = op(site).filter(|op| op.rotary_dim < op.head_dim)?;
-            let theta = op.theta.powf(op.rotary_dim as f64 / op.head_dim as f64);
-            Some(site.piece.replay_as(&Op::Rope(Rope { theta, ..op.clone() })))
-        },
-    ),
-    Mistake::fixed(
+    )
+    .gives(|site, _| {
+        let op = op(site).filter(|op| op.rotary_dim < op.head_dim)?;
+        let theta = op.theta.powf(op.rotary_dim as f64 / op.head_dim as f64);
+        site.as_op(Op::Rope(Rope { theta, ..op.clone() }))
+    }),
+    Mistake::new(
         "rope-proportional-as-partial",
         "the start of each head is rotated on its own, where this model pairs across the whole head",
-        |site, _| {
-            let op = op(site)?;
-            let RopeScaling::Proportional { factor, pairs } = op.scaling else { return None };
-            let partial = Rope { rotary_dim: 2 * pairs, scaling: RopeScaling::Linear { factor }, ..*op };
-            Some(site.piece.replay_as(&Op::Rope(partial)))
-        },
-    ),
-    Mistake {
-        id: "rope-angles-bf16",
-        text: "angles are computed in bf16; keep positions and frequencies in f32",
-        guesses: |_| forms(4),
-        kind: MistakeKind::Listed,
-        run: |site, guess| rounded_angles(site, Precision::Bf16, guess.form),
-    },
-    Mistake {
-        id: "rope-angles-f16",
-        text: "angles are computed in f16; keep positions and frequencies in f32",
-        guesses: |_| forms(4),
-        kind: MistakeKind::Listed,
-        run: |site, guess| rounded_angles(site, Precision::F16, guess.form),
-    },
+    )
+    .gives(|site, _| {
+        let op = op(site)?;
+        let RopeScaling::Proportional { factor, pairs } = op.scaling else { return None };
+        let partial = Rope { rotary_dim: 2 * pairs, scaling: RopeScaling::Linear { factor }, ..*op };
+        site.as_op(Op::Rope(partial))
+    }),
+    Mistake::new("rope-angles-bf16", "angles are computed in bf16; keep positions and frequencies in f32")
+        .with_forms(|_| forms(4))
+        .gives(|site, guess| rounded_angles(site, Precision::Bf16, guess.form)),
+    Mistake::new("rope-angles-f16", "angles are computed in f16; keep positions and frequencies in f32")
+        .with_forms(|_| forms(4))
+        .gives(|site, guess| rounded_angles(site, Precision::F16, guess.form)),
 ];
 
 fn op<'a>(site: &Site<'a>) -> Option<&'a Rope> {

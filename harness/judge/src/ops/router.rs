@@ -4,19 +4,15 @@ use layerdiff_core::{Activation, Op, expert_index};
 use layerdiff_cpu::reference::{activation, every_expert, router_weights, softmax};
 use ndarray::{Array1, Array2, ArrayView1, Zip};
 
-use crate::ops::shared::{
-    E, Mistake, MistakeKind, OpRules, OutputKind, Piece, Site, UNBIASED, forms, square, stored,
-};
+use crate::ops::shared::{E, Mistake, OpRules, OutputKind, Piece, Site, UNBIASED, forms, square, stored};
 use crate::stats::Expectation;
 
 pub(super) fn softmax_rules() -> OpRules<'static> {
     OpRules::new(OutputKind::Mixed, &[], UNBIASED, |piece, _| {
         // These are the weights of a router that chooses every expert.
         let inputs = vec![piece.inputs[0].clone(), every_expert(piece.inputs[0].view())];
-        expect_weights(
-            false,
-            &Piece { op: &Op::RouterWeights { renormalise: false }, inputs, ..piece.clone() },
-        )
+        let op = &Op::RouterWeights { renormalise: false };
+        expect_weights(false, &Piece { op, inputs, ..piece.clone() })
     })
 }
 
@@ -54,32 +50,27 @@ fn expect_weights(renormalise: bool, piece: &Piece) -> Expectation {
 }
 
 pub(crate) static MISTAKES: &[Mistake] = &[
-    Mistake {
-        id: "router-sigmoid",
-        text: "experts are weighted by the sigmoid of their logits, where this model takes a softmax",
-        guesses: |_| forms(2),
-        kind: MistakeKind::Listed,
-        run: |site, guess| {
-            let sigmoid =
-                |logits: ArrayView1<f64>| logits.mapv(|logit| activation(Activation::Sigmoid, logit));
-            Some(weighted(site, renormalises(site)? == (guess.form == 0), sigmoid))
-        },
-    },
-    Mistake::fixed(
-        "router-raw-logits",
-        "experts are weighted by their raw logits, with no softmax",
-        |site, _| renormalises(site).map(|_| weighted(site, false, |logits| logits.to_owned())),
-    ),
-    Mistake::fixed(
+    Mistake::new(
+        "router-sigmoid",
+        "experts are weighted by the sigmoid of their logits, where this model takes a softmax",
+    )
+    .with_forms(|_| forms(2))
+    .gives(|site, guess| {
+        let sigmoid = |logits: ArrayView1<f64>| logits.mapv(|logit| activation(Activation::Sigmoid, logit));
+        Some(weighted(site, renormalises(site)? == (guess.form == 0), sigmoid))
+    }),
+    Mistake::new("router-raw-logits", "experts are weighted by their raw logits, with no softmax")
+        .gives(|site, _| renormalises(site).map(|_| weighted(site, false, |logits| logits.to_owned()))),
+    Mistake::new(
         "router-not-renormalised",
         "the chosen experts' weights are not divided by their sum, as norm_topk_prob asks",
-        |site, _| renormalises(site)?.then(|| weighted(site, false, softmax)),
-    ),
-    Mistake::fixed(
+    )
+    .gives(|site, _| renormalises(site)?.then(|| weighted(site, false, softmax))),
+    Mistake::new(
         "router-renormalised",
         "the chosen experts' weights are divided by their sum, although norm_topk_prob is off",
-        |site, _| (!renormalises(site)?).then(|| weighted(site, true, softmax)),
-    ),
+    )
+    .gives(|site, _| (!renormalises(site)?).then(|| weighted(site, true, softmax))),
 ];
 
 fn renormalises(site: &Site) -> Option<bool> {

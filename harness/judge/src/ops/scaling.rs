@@ -95,19 +95,14 @@ fn with_constant(
 }
 
 pub(crate) static MISTAKES: &[Mistake] = &[
-    Mistake::fixed("scale-skipped", "the model's constant factor is not applied", |site, _| {
-        matches!(site.piece.op, Op::Scale(_) | Op::Rescale(_)).then(|| site.x().clone())
-    }),
-    Mistake::fixed(
-        "scale-bf16",
-        "the constant factor is rounded to bf16, and the activations are finer",
-        |site, _| {
+    Mistake::new("scale-skipped", "the model's constant factor is not applied")
+        .gives(|site, _| matches!(site.piece.op, Op::Scale(_) | Op::Rescale(_)).then(|| site.x().clone())),
+    Mistake::new("scale-bf16", "the constant factor is rounded to bf16, and the activations are finer")
+        .gives(|site, _| {
             let Op::Scale(factor) = site.piece.op else { return None };
             let rounded = f64::from(Precision::Bf16.round(*factor as f32));
             (site.piece.precision != Precision::Bf16).then(|| site.x() * rounded)
-        },
-    ),
-    Mistake::fixed("soft-cap-skipped", "the model's soft cap is not applied", |site, _| {
-        matches!(site.piece.op, Op::SoftCap(_)).then(|| site.x().clone())
-    }),
+        }),
+    Mistake::new("soft-cap-skipped", "the model's soft cap is not applied")
+        .gives(|site, _| matches!(site.piece.op, Op::SoftCap(_)).then(|| site.x().clone())),
 ];

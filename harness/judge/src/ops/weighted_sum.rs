@@ -30,14 +30,10 @@ fn expect(piece: &Piece, effort: Effort) -> Expectation {
 }
 
 pub(crate) static MISTAKES: &[Mistake] = &[
-    Mistake::fixed(
-        "experts-unweighted",
-        "the experts' results are added without their weights",
-        |site, _| with_weights(site, |_, _| 1.0),
-    ),
-    Mistake::fixed("experts-weights-reversed", "the weights meet the experts in reverse order", |site, _| {
-        with_weights(site, |weights, slot| weights[weights.len() - 1 - slot])
-    }),
+    Mistake::new("experts-unweighted", "the experts' results are added without their weights")
+        .gives(|site, _| with_weights(site, |_, _| 1.0)),
+    Mistake::new("experts-weights-reversed", "the weights meet the experts in reverse order")
+        .gives(|site, _| with_weights(site, |weights, slot| weights[weights.len() - 1 - slot])),
 ];
 
 fn with_weights(site: &Site, weight: fn(ArrayView1<f64>, usize) -> f64) -> Option<Array2<f64>> {

@@ -6,10 +6,12 @@ use layerdiff_core::{Matmul, Op, Row};
 use layerdiff_cpu::parallel;
 use ndarray::{ArcArray2, Array2, s};
 
+use crate::arrays::standard;
 use crate::ops::{self, Effort, OutputKind, Piece, PreparedMatmul, TILE_COLUMNS, tile_around};
 use crate::replay::assumption::Assumption;
 use crate::replay::estimate::InheritedNoise;
 use crate::replay::operands::Operands;
+use crate::replay::span::UnrecordedSpan;
 use crate::stats::{Expectation, Tally, USUAL_RMS, without_factor};
 
 /// After unrecorded ops, a row's errors may all stem from this few roundings.
@@ -32,6 +34,7 @@ pub enum PlainRows {
 }
 
 /// An op with its inputs and the engine's output, which is all that is needed to judge it.
+#[derive(Clone)]
 pub(crate) struct ObservedOp<'a> {
     pub operands: Operands<'a>,
     /// The engine's output over the whole run, in standard layout.
@@ -40,6 +43,8 @@ pub(crate) struct ObservedOp<'a> {
     pub rows: Vec<Row>,
     /// The noise from earlier ops whose outputs were not recorded.
     pub inherited: Option<InheritedNoise>,
+    /// Those ops, if they are nodes of a graph. A fault may lie in any of them.
+    pub span: Option<UnrecordedSpan<'a>>,
 }
 
 /// What the statistics say of an op.
@@ -55,18 +60,32 @@ pub(crate) enum Status {
 type Assumptions = BTreeMap<usize, Assumption>;
 
 /// How an op's output compares with its replay.
-pub(crate) struct Assessment {
+pub(crate) struct Assessment<'a> {
+    pub observed: ObservedOp<'a>,
     pub status: Status,
     pub tally: Tally,
     /// The assumptions that fit best, under which `tally` was made.
-    pub assumptions: Assumptions,
+    assumptions: Assumptions,
     /// The assessment with the declared roundings taken as noise, if only that one passes.
     pub lenient: Option<Box<Self>>,
 }
 
-impl ObservedOp<'_> {
+impl Assessment<'_> {
+    /// The assumption under which `row` was judged.
+    pub fn assumption(&self, row: &Row) -> Assumption {
+        self.assumptions[&row.step_width]
+    }
+}
+
+impl<'a> ObservedOp<'a> {
+    /// For an op whose inputs are known exactly. It judges the rows that are `present` and can be replayed.
+    pub fn new(operands: Operands<'a>, got: &ArcArray2<f32>, present: impl Fn(&Row) -> bool) -> Self {
+        let rows = operands.replayable().into_iter().filter(present).collect();
+        Self { operands, got: standard(got), rows, inherited: None, span: None }
+    }
+
     /// Replays the op with as little effort as decides it, and tests its errors.
-    pub fn assess(&self, plain: PlainRows) -> Assessment {
+    pub fn assess(self, plain: PlainRows) -> Assessment<'a> {
         let replays = Assumption::replays(self.operands.op, self.operands.allow);
         let mut assumptions = self.assumptions(|rows| self.nearest_assumption(rows, &replays));
         let mut effort = if plain == PlainRows::All { Effort::Plain } else { Effort::Fast };
@@ -82,11 +101,8 @@ impl ObservedOp<'_> {
                 let nearest = assumptions[&rows[0].step_width];
                 let passes =
                     |&each: &Assumption| !self.tally(rows, &self.assumptions(|_| each), effort).fails();
-                [nearest, Assumption::Unrounded]
-                    .into_iter()
-                    .chain(replays.iter().copied())
-                    .find(passes)
-                    .unwrap_or(nearest)
+                let mut all = [nearest, Assumption::Unrounded].into_iter().chain(replays.iter().copied());
+                all.find(passes).unwrap_or(nearest)
             });
             tally = self.tally(&self.rows, &assumptions, effort);
         }
@@ -95,8 +111,9 @@ impl ObservedOp<'_> {
             let assumptions = self.assumptions(|_| Assumption::Noise);
             let tally = self.tally(&self.rows, &assumptions, effort);
             let status = if tally.slope().is_some() { Status::Suspect } else { Status::Right };
-            lenient =
-                (!tally.fails()).then(|| Box::new(Assessment { status, tally, assumptions, lenient: None }));
+            lenient = (!tally.fails()).then(|| {
+                Box::new(Assessment { observed: self.clone(), status, tally, assumptions, lenient: None })
+            });
         }
         // Tuned code may pass an op, but only the plain reference fails one.
         if effort != Effort::Plain && lenient.is_none() && (tally.fails() || tally.has_gaps) {
@@ -110,15 +127,15 @@ impl ObservedOp<'_> {
             tally.oddity = self.own_check();
             if tally.oddity.is_some() { Status::Suspect } else { Status::Right }
         };
-        Assessment { status, tally, assumptions, lenient }
+        Assessment { observed: self, status, tally, assumptions, lenient }
     }
 
     /// The replay and scale of `piece`, whose columns start at `first_column` of the output.
     pub fn expect(&self, piece: &Piece, first_column: usize, effort: Effort) -> Expectation {
         let rules = ops::rules(piece.op);
-        if let OutputKind::Choice(choice) = rules.output {
-            let noise = self.inherited.as_ref().map(InheritedNoise::variance);
-            return (choice.expect)(piece, &piece.rows_of(&self.got), noise);
+        if let OutputKind::Choice { expect, .. } = rules.output {
+            let noise = self.inherited.as_ref().map(|inherited| &inherited.variance);
+            return expect(piece, &piece.rows_of(&self.got), noise);
         }
         let mut expectation = (rules.expect)(piece, effort);
         if let Some(inherited) = &self.inherited {
@@ -164,8 +181,7 @@ impl ObservedOp<'_> {
             let expectation =
                 self.expect(&Piece { op: part.as_ref().unwrap_or(op), ..piece }, 0, Effort::Plain);
             let got = Array2::from_shape_fn((1, columns.len()), |(_, at)| self.got[[row.index, columns[at]]]);
-            let mut tally = Tally::new(columns.len(), columns.len());
-            tally.add(&[Row { index: 0, ..row }], &got, &expectation);
+            let tally = Tally::of(&[Row { index: 0, ..row }], &got, &expectation, columns.len());
             Some(tally.fails() || tally.has_gaps)
         };
         let ends = assumptions.iter().take(1).chain(assumptions.iter().skip(1).last());
@@ -211,7 +227,7 @@ impl ObservedOp<'_> {
             for rows in rows.chunks(operands.rows_at_once()) {
                 let piece = assumption(&rows[0]).apply(operands.piece(rows));
                 match operands.op {
-                    Op::Matmul(op) => tally.extend(self.tally_tiles(op, &piece, sources, effort)),
+                    Op::Matmul(op) => tally = tally.append(self.tally_tiles(op, &piece, sources, effort)),
                     _ => tally.add(rows, &self.got, &self.expect(&piece, 0, effort)),
                 }
             }
@@ -219,11 +235,8 @@ impl ObservedOp<'_> {
         };
         let alike = rows.chunk_by(|a, b| assumption(a) == assumption(b));
         let pieces: Vec<&[Row]> = alike.flat_map(|rows| operands.split(rows)).collect();
-        let mut tally = Tally::new(width, sources);
         // Sums are joined in a fixed order, so that no verdict depends on the threads.
-        let tallies = parallel::map(pieces, of_piece);
-        tallies.into_iter().for_each(|piece| tally.extend(piece));
-        tally
+        parallel::map(pieces, of_piece).into_iter().fold(Tally::new(width, sources), Tally::append)
     }
 
     /// Takes a matmul a few columns at a time, so that they are judged while they are in the processor's cache.
@@ -233,19 +246,13 @@ impl ObservedOp<'_> {
             let columns = first..op.weight.rows().min(first + TILE_COLUMNS);
             let got = self.got.slice(s![.., columns.clone()]);
             let mut expectation = prepared.expect(columns, Some(got));
-            self.inherited
-                .iter()
-                .for_each(|inherited| inherited.add_to(&mut expectation, &piece.rows, first));
-            let mut tally = Tally::new(got.ncols(), sources);
-            tally.add(&piece.rows, &got, &expectation);
-            tally
+            if let Some(inherited) = &self.inherited {
+                inherited.add_to(&mut expectation, &piece.rows, first);
+            }
+            Tally::of(&piece.rows, &got, &expectation, sources)
         };
         let tiles = parallel::map((0..op.weight.rows()).step_by(TILE_COLUMNS), of_tile);
-        let joined = tiles.into_iter().reduce(|mut tally, tile| {
-            tally.widen(tile);
-            tally
-        });
-        joined.expect("a matrix has rows")
+        tiles.into_iter().reduce(Tally::widen).expect("a matrix has rows")
     }
 
     /// The assumption whose replay is nearest to the engine's output on a few of `rows`.
@@ -320,12 +327,7 @@ mod tests {
                     for row in timeline.rows.iter().filter(|row| Some(row.step_width) == wrong_width) {
                         got.row_mut(row.index).mapv_inplace(|y| y + 0.01);
                     }
-                    let observed = ObservedOp {
-                        operands: operands.clone(),
-                        got,
-                        rows: timeline.rows.clone(),
-                        inherited: None,
-                    };
+                    let observed = ObservedOp::new(operands.clone(), &got, |_| true);
                     let fails = observed.plain_sample_fails(&observed.assumptions(|_| Assumption::Unrounded));
                     assert_eq!(fails, wrong_width.is_some(), "{round} {}", op.name());
                 }

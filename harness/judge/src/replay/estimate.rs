@@ -4,13 +4,12 @@
 //! copies run beside it, each moved up or down by the op's error scale in every element. Their spread at the next
 //! recorded tensor is the noise that it inherits.
 
-use std::ops::Range;
 use std::sync::Mutex;
 
 use layerdiff_core::{Precision, Row};
 use layerdiff_cpu::parallel;
 use layerdiff_cpu::simd::{dot, map, update, vectorised};
-use ndarray::{ArcArray2, Array2, ArrayRef2, Axis, concatenate, s};
+use ndarray::{ArcArray2, Array2, ArrayRef2, Axis, s};
 
 use crate::arrays::{flat, flat_mut, narrow_rows, standard};
 use crate::ops::{self, Effort, OutputKind};
@@ -35,8 +34,10 @@ pub(crate) struct Estimate {
 }
 
 /// The noise in an op's output that comes from inputs that were not recorded.
+#[derive(Clone)]
 pub(crate) struct InheritedNoise {
-    variance: Array2<f32>,
+    /// For a choice of experts, this is the variance of each row's logits.
+    pub variance: Array2<f32>,
     /// Whether the variance is only an estimate from a few samples.
     pub is_sampled: bool,
     /// The relative error that the elements of a row share.
@@ -59,32 +60,15 @@ impl Estimate {
     /// A tensor that the engine held in more bits than the `stored` type has.
     pub fn rounded(values: ArcArray2<f32>, stored: Precision, seed: usize) -> Self {
         let values = standard(&values);
-        let signs = signs(&values, stored, !seed);
-        let copy = |copy: usize| {
-            let mut moved = values.clone();
-            for (value, signs) in moved.iter_mut().zip(&signs) {
-                *value +=
-                    stored.half_ulp((*value).into()) as f32 * if signs >> copy & 1 == 0 { 1.0 } else { -1.0 };
-            }
-            moved
-        };
+        let (signs, moves) =
+            (signs(&values, stored, !seed), values.mapv(|x| stored.half_ulp(x.into()) as f32));
+        let copy = |copy| perturbed(values.to_owned(), &moves, &signs, copy);
         Self { perturbations: (0..PERTURBATIONS).map(copy).collect(), ..Self::recorded(values) }
     }
 
-    pub fn of_rows(&self, rows: &Range<usize>) -> Self {
-        let cut = |values: &ArcArray2<f32>| values.slice(s![rows.clone(), ..]).to_shared();
-        Self {
-            values: cut(&self.values),
-            perturbations: self.perturbations.iter().map(cut).collect(),
-            ..*self
-        }
-    }
-
-    /// Appends the `exact` rows to this tensor, and gives those rows of the result that `order` lists.
-    pub fn interleaved(&self, exact: &Array2<f32>, order: &[usize]) -> Self {
-        let pick = |values: &ArcArray2<f32>| {
-            standard(&concatenate![Axis(0), *values, *exact].select(Axis(0), order).into_shared())
-        };
+    /// The estimate of the tensor that `pick` makes from the rows of this one.
+    pub fn picked(&self, pick: impl Fn(&ArrayRef2<f32>) -> Array2<f32>) -> Self {
+        let pick = |values: &ArcArray2<f32>| standard(&pick(values).into_shared());
         Self {
             values: pick(&self.values),
             perturbations: self.perturbations.iter().map(pick).collect(),
@@ -121,20 +105,10 @@ impl Estimate {
         let inherits = inputs.iter().any(|input| !input.is_recorded());
         let signs = signs(&values, precision, seed);
         let perturbations = parallel::map(0..PERTURBATIONS, |copy| {
-            let mut moved =
+            let start =
                 if inherits { replay_perturbed(operands, inputs, &rows, copy) } else { values.clone() };
-            let (all, moves) = (flat_mut(moved.view_mut()), flat(moves.view()));
-            vectorised(
-                #[inline(always)]
-                || {
-                    for ((moved, &by), signs) in all.iter_mut().zip(moves).zip(&signs) {
-                        *moved += if signs >> copy & 1 == 0 { by } else { -by };
-                    }
-                },
-            );
-            moved.into_shared()
+            perturbed(start, &moves, &signs, copy)
         });
-        let perturbations = perturbations;
         let bias = largest_bias(inputs) + (rules.constant_bias)(precision);
         Self { values: values.into_shared(), perturbations, is_mixed: inherits, bias }
     }
@@ -142,11 +116,10 @@ impl Estimate {
     /// The output of an op that rounds nothing: a choice, or a copy.
     fn exact(operands: &Operands, inputs: &[Self], rows: &[Row], engine: Precision) -> Option<Self> {
         let rules = ops::rules(operands.op);
-        if let OutputKind::Choice(choice) = rules.output {
+        if let OutputKind::Choice { infer, .. } = rules.output {
             let noise = inputs[0].row_noise(engine);
-            return Some(Self::recorded(
-                operands.assemble(rows, |piece| (choice.infer)(&piece, noise.as_ref())).into(),
-            ));
+            let chosen = operands.assemble(rows, |piece| infer(&piece, noise.as_ref()));
+            return Some(Self::recorded(chosen.into()));
         }
         rules.copies_until.filter(|&end| rows.iter().all(|row| row.position < end))?;
         let copy = |copy| replay_perturbed(operands, inputs, rows, copy).into_shared();
@@ -163,9 +136,8 @@ impl Estimate {
 
     /// Takes over the rows that the engine did record.
     pub fn overlay(&mut self, recorded: &Self, present: &[bool]) {
-        for (copy, values) in
-            self.perturbations.iter_mut().enumerate().chain([(PERTURBATIONS, &mut self.values)])
-        {
+        let copies = self.perturbations.iter_mut().enumerate();
+        for (copy, values) in copies.chain([(PERTURBATIONS, &mut self.values)]) {
             let source = recorded.perturbations.get(copy).unwrap_or(&recorded.values);
             for row in (0..present.len()).filter(|&row| present[row]) {
                 values.row_mut(row).assign(&source.row(row));
@@ -176,6 +148,20 @@ impl Estimate {
 
 fn largest_bias(inputs: &[Estimate]) -> f64 {
     inputs.iter().map(|input| input.bias).fold(0.0, f64::max)
+}
+
+/// `values` with each element moved up or down by its own of `moves`, as its `signs` say for this `copy`.
+fn perturbed(mut values: Array2<f32>, moves: &Array2<f32>, signs: &[u8], copy: usize) -> ArcArray2<f32> {
+    let (all, moves) = (flat_mut(values.view_mut()), flat(moves.view()));
+    vectorised(
+        #[inline(always)]
+        || {
+            for ((moved, &by), signs) in all.iter_mut().zip(moves).zip(signs) {
+                *moved += if signs >> copy & 1 == 0 { by } else { -by };
+            }
+        },
+    );
+    values.into_shared()
 }
 
 /// For each element, one pseudo-random bit for each copy. Equal values round alike, which matters where a token repeats.
@@ -232,11 +218,6 @@ impl InheritedNoise {
         noise
     }
 
-    /// For a choice of experts, this is the variance of each row's logits.
-    pub fn variance(&self) -> &Array2<f32> {
-        &self.variance
-    }
-
     /// The noise that `inputs` bring to `rows` of the op's output, if any of them was not recorded.
     pub fn of(operands: &Operands, inputs: &[Estimate], rows: &[Row], engine: Precision) -> Option<Self> {
         if inputs.iter().all(|input| input.is_recorded()) || rows.is_empty() {
@@ -277,12 +258,8 @@ impl InheritedNoise {
                 variance *= if disagreement.is_finite() { 0.5 + 2.0 * disagreement } else { 1.0 };
             }
         }
-        Some(Self {
-            variance,
-            is_sampled,
-            shared: (slopes / (PERTURBATIONS * rows.len()) as f64).sqrt(),
-            bias: largest_bias(inputs),
-        })
+        let shared = (slopes / (PERTURBATIONS * rows.len()) as f64).sqrt();
+        Some(Self { variance, is_sampled, shared, bias: largest_bias(inputs) })
     }
 
     /// Widens the `expectation` of `rows`, whose columns start at `first_column` of the output, by this noise.

@@ -33,13 +33,8 @@ impl<'a> Operands<'a> {
     pub fn replayable(&self) -> Vec<Row> {
         let finite: Vec<Vec<bool>> = self.inputs.iter().map(|x| finite_rows(x)).collect();
         if !self.op.has_history() {
-            return self
-                .timeline
-                .rows
-                .iter()
-                .filter(|row| finite.iter().all(|x| x[row.index]))
-                .copied()
-                .collect();
+            let is_finite = |row: &&Row| finite.iter().all(|x| x[row.index]);
+            return self.timeline.rows.iter().filter(is_finite).copied().collect();
         }
         // Healthy engines mask by adding or multiplying, so one bad key may spoil every query of a step.
         let mut rows = Vec::new();

@@ -7,6 +7,7 @@ use ndarray::ArcArray2;
 
 /// A recorded node, with the unrecorded nodes before it that it is replayed through. An error in its output may stem
 /// from any of them.
+#[derive(Clone)]
 pub(crate) struct UnrecordedSpan<'a> {
     pub graph: &'a Graph,
     /// In graph order. Only the last one's output was recorded.

@@ -8,9 +8,9 @@ use layerdiff_core::{Allow, Precision, Rounding, Row, Timeline};
 use layerdiff_cpu::simd::all;
 use layerdiff_model::{Block, Graph, Node, NodeId};
 use layerdiff_trace::Recorded;
-use ndarray::ArcArray2;
+use ndarray::{ArcArray2, s};
 
-use crate::arrays::{finite_rows, flat, standard};
+use crate::arrays::{finite_rows, flat};
 use crate::ops::{self, Neighbour};
 use crate::replay::assess::ObservedOp;
 use crate::replay::assumption::Assumption;
@@ -26,7 +26,7 @@ pub(crate) struct TensorStore<'a> {
     pub precisions: Arc<Precisions>,
     allow: Allow,
     pub is_from_trace: bool,
-    /// Nodes that why_unjudged rows that a recorded node needs, and so have to be replayed.
+    /// Nodes that lack rows that a recorded node needs, and so have to be replayed.
     pub needs_replay: Vec<bool>,
     /// For the replayed nodes that were recorded in part, which rows were.
     in_part: BTreeMap<NodeId, Vec<bool>>,
@@ -53,20 +53,17 @@ impl<'a> TensorStore<'a> {
 
     /// For a trace, which may lack any taps. No step is held to a finer type than `precision`.
     pub fn of_trace(observer: &Observer<'a>, precision: Precision, allow: Allow) -> Self {
-        let store = Self::new(
-            observer.graph,
-            observer.timeline.clone(),
-            observer.precisions().at_least(precision),
-            allow,
-        );
+        let precisions = observer.precisions().at_least(precision);
+        let store = Self::new(observer.graph, observer.timeline.clone(), precisions, allow);
         Self { is_from_trace: true, needs_replay: observer.needs_replay(), ..store }
     }
 
     /// What is known of these rows, for ops that look at no other row.
     pub fn of_rows(&self, rows: &Range<usize>) -> Self {
+        let cut = |estimate: &Estimate| estimate.picked(|all| all.slice(s![rows.clone(), ..]).to_owned());
         Self {
             timeline: self.timeline.of_rows(rows.clone()).into(),
-            estimates: self.estimates.iter().map(|(&id, estimate)| (id, estimate.of_rows(rows))).collect(),
+            estimates: self.estimates.iter().map(|(&id, estimate)| (id, cut(estimate))).collect(),
             in_part: self.in_part.iter().map(|(&id, present)| (id, present[rows.clone()].to_vec())).collect(),
             needs_replay: self.needs_replay.clone(),
             precisions: self.precisions.clone(),
@@ -150,13 +147,14 @@ impl<'a> TensorStore<'a> {
         if inputs.iter().all(Estimate::is_recorded) {
             operands.allow = operands.with_cast();
         }
-        let mut rows = operands.replayable();
-        rows.retain(|row| output.present[row.index]);
-        let mut inherited = InheritedNoise::of(&operands, &inputs, &rows, self.precisions.engine());
+        let observed = ObservedOp::new(operands, &output.values, |row| output.present[row.index]);
+        let ObservedOp { operands, rows, .. } = &observed;
+        let mut inherited = InheritedNoise::of(operands, &inputs, rows, self.precisions.engine());
         if self.precisions.is_bf16_in_f16() && !ops::rules(operands.op).is_choice() {
-            inherited = Some(InheritedNoise::with_f16_storage(inherited, &operands, &rows));
+            inherited = Some(InheritedNoise::with_f16_storage(inherited, operands, rows));
         }
-        Some(ObservedOp { operands, got: standard(&output.values), rows, inherited })
+        let span = inherited.as_ref().map(|_| self.span(id, rows)).filter(|span| span.nodes.len() > 1);
+        Some(ObservedOp { inherited, span, ..observed })
     }
 
     /// The tensors that node `id` could read by mistake: what is kept of earlier blocks, and those of its own block that
@@ -211,10 +209,9 @@ impl<'a> TensorStore<'a> {
             let lacks_rows = |input: &&NodeId| {
                 self.needs_replay[**input] && !self.in_part.get(input).is_some_and(is_enough)
             };
-            node.inputs
-                .iter()
-                .filter(lacks_rows)
-                .for_each(|&input| *pending.entry(input).or_default() |= needs_earlier);
+            for &input in node.inputs.iter().filter(lacks_rows) {
+                *pending.entry(input).or_default() |= needs_earlier;
+            }
         }
         let inputs = nodes.iter().flat_map(|&id| &self.graph.nodes[id].inputs);
         let values = inputs.map(|&input| Some((input, self.estimates.get(&input)?.values.clone()))).collect();
@@ -234,10 +231,12 @@ fn without_huge(values: &ArcArray2<f32>) -> ArcArray2<f32> {
 }
 
 /// Why an op has no usable replay although its inputs are finite.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
 pub(crate) enum ReplayFailure {
+    #[error("is not finite; look for NaN or infinity in its weights")]
     NotFinite,
     /// The tuned replay of an unrecorded op fails against the plain reference, which is a bug in layerdiff.
+    #[error("differs from layerdiff's own plain reference; report this as a bug")]
     TunedCodeDiffers,
 }
 
@@ -249,13 +248,12 @@ impl ReplayFailure {
         if ops::rules(operands.op).is_choice() {
             return None;
         }
-        let (finite, rows) = (finite_rows(&estimate.values), operands.replayable());
-        if rows.iter().any(|row| !finite[row.index]) {
+        let (finite, replay) =
+            (finite_rows(&estimate.values), ObservedOp::new(operands, &estimate.values, |_| true));
+        if replay.rows.iter().any(|row| !finite[row.index]) {
             return Some(Self::NotFinite);
         }
-        let replay = ObservedOp { operands, got: estimate.values.clone(), rows, inherited: None };
-        replay
-            .plain_sample_fails(&replay.assumptions(|_| Assumption::Noise))
-            .then_some(Self::TunedCodeDiffers)
+        let assumptions = replay.assumptions(|_| Assumption::Noise);
+        replay.plain_sample_fails(&assumptions).then_some(Self::TunedCodeDiffers)
     }
 }

@@ -37,6 +37,13 @@ impl Tally {
         Self { rows: Vec::new(), sources, has_gaps: false, oddity: None, columns, bias: 0.0, shared: 0.0 }
     }
 
+    /// The sums over `rows` of the engine's output `got`, which covers the whole run.
+    pub fn of(rows: &[Row], got: &ArrayRef2<f32>, expectation: &Expectation, sources: usize) -> Self {
+        let mut tally = Self::new(got.ncols(), sources);
+        tally.add(rows, got, expectation);
+        tally
+    }
+
     pub fn width(&self) -> usize {
         self.columns.z2.len()
     }
@@ -60,8 +67,8 @@ impl Tally {
         }
     }
 
-    /// Takes in the sums over later rows.
-    pub fn extend(&mut self, later: Self) {
+    /// These sums with those over later rows.
+    pub fn append(mut self, later: Self) -> Self {
         fn add<T: AddAssign + Copy>(sums: &mut [T], more: &[T]) {
             sums.iter_mut().zip(more).for_each(|(sum, &more)| *sum += more);
         }
@@ -71,10 +78,11 @@ impl Tally {
         add(&mut self.columns.outliers, &later.columns.outliers);
         self.take_limits(&later);
         self.rows.extend(later.rows);
+        self
     }
 
-    /// Takes in the sums over the next columns of the same rows.
-    pub fn widen(&mut self, next: Self) {
+    /// These sums with those over the next columns of the same rows.
+    pub fn widen(mut self, next: Self) -> Self {
         let first = self.width();
         self.rows.retain_mut(|sums| {
             let found = next.rows.binary_search_by_key(&sums.row.index, |more| more.row.index);
@@ -85,6 +93,7 @@ impl Tally {
         self.columns.zt.extend(next.columns.zt);
         self.columns.t2.extend(next.columns.t2);
         self.columns.outliers.extend(next.columns.outliers);
+        self
     }
 
     fn take_limits(&mut self, other: &Self) {
@@ -127,11 +136,8 @@ impl Tally {
             sums.outliers > 0 || (sums.z2 / self.width() as f64).sqrt() > rms_limit(self.independent())
         };
         let rows: Vec<_> = self.rows.iter().filter(is_wrong).collect();
-        if rows.is_empty() {
-            self.steps().filter(|step| self.step_fails(step)).flatten().collect()
-        } else {
-            rows
-        }
+        let of_failing_steps = || self.steps().filter(|step| self.step_fails(step)).flatten().collect();
+        if rows.is_empty() { of_failing_steps() } else { rows }
     }
 
     /// The first row that has the largest `|z|`.
@@ -194,9 +200,7 @@ mod tests {
     }
 
     fn tally(rows: &[Row], got: &Array2<f32>, expectation: &Expectation) -> Tally {
-        let mut tally = Tally::new(got.ncols(), got.ncols());
-        tally.add(rows, got, expectation);
-        tally
+        Tally::of(rows, got, expectation, got.ncols())
     }
 
     /// Standard normal values of one [`SCALE`], and results that are too large by `slope` and have normal errors of
@@ -308,12 +312,9 @@ mod tests {
                 &Expectation { value, variance, ..all },
             )
         };
-        let [mut joined, later] = [0..8, 8..20].map(|within| {
-            let mut left = tile(within.clone(), 0..13);
-            left.widen(tile(within, 13..50));
-            left
-        });
-        joined.extend(later);
+        let [first, later] =
+            [0..8, 8..20].map(|within| tile(within.clone(), 0..13).widen(tile(within, 13..50)));
+        let joined = first.append(later);
         let figures = |tally: &Tally| {
             let worst = tally.worst().unwrap();
             let place = (worst.row.index * 50 + worst.worst.column) as f64;

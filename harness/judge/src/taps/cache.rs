@@ -100,10 +100,8 @@ impl<'a> CacheTap<'a> {
             self.fill(&mut copy, tensor, rows);
             let agrees = is_cast(written, &copy);
             if !agrees && is_whole {
-                return (
-                    Some(Mismatch { original: written.clone(), copy, kind: CopyKind::Cache { step } }),
-                    true,
-                );
+                let kind = CopyKind::Cache { step };
+                return (Some(Mismatch { original: written.clone(), copy, kind }), true);
             }
             // A short cache that disagrees may be a ring, whose order we do not know.
             is_complete &= agrees && rows.iter().all(|&row| written.present[row]);

@@ -61,15 +61,13 @@ pub struct Observer<'a> {
     trace: &'a Trace,
     /// For each node, the names of its output in this trace.
     names: Vec<Vec<&'a str>>,
-    /// For each node, the tap that stands for its output.
-    sources: Vec<Option<&'a str>>,
+    /// For each node, the taps that stand for its output. Each later one has rows that those before it lack.
+    sources: Vec<Vec<&'a str>>,
     present: Vec<Vec<bool>>,
     caches: Vec<CacheTap<'a>>,
     states: Vec<StateTap>,
     pub(crate) timeline: Arc<Timeline>,
     precisions: Precisions,
-    /// For each node, further taps of its output, with rows that its source lacks.
-    supplements: Vec<Vec<&'a str>>,
     /// The nodes to judge.
     chosen: Range<NodeId>,
 }
@@ -85,8 +83,7 @@ impl<'a> Observer<'a> {
                 names[input].extend(node.fed.iter().map(String::as_str));
             }
         }
-        let (mut sources, mut supplements, mut present) =
-            (Vec::<Option<&str>>::new(), Vec::<Vec<&str>>::new(), Vec::new());
+        let (mut sources, mut present) = (Vec::<Vec<&str>>::new(), Vec::new());
         let count = |rows: &[bool]| rows.iter().filter(|&&is_there| is_there).count();
         for (node, names) in graph.nodes.iter().zip(names) {
             let mut found = Vec::new();
@@ -100,23 +97,16 @@ impl<'a> Observer<'a> {
                 covered.iter_mut().zip(rows).for_each(|(is_covered, is_there)| *is_covered |= is_there);
                 count(&covered) > before
             });
-            sources.push(found.first().map(|(name, _)| *name));
-            supplements.push(found.iter().skip(1).map(|(name, _)| *name).collect());
+            sources.push(found.iter().map(|(name, _)| *name).collect());
             present.push(covered);
         }
         let (caches, timeline) =
             (CacheTap::all(graph, trace, allow), Arc::new(Timeline::new(trace.schedule())));
-        for cache in caches.iter().filter(|cache| sources[cache.source].is_none()) {
+        for cache in caches.iter().filter(|cache| sources[cache.source].is_empty()) {
             present[cache.source] = cache.first_written(&timeline).present;
         }
-
-        let taps = sources
-            .iter()
-            .zip(&supplements)
-            .map(|(source, more)| source.iter().chain(more).copied().collect());
         Ok(Self {
-            precisions: Precisions::read(graph, trace, &Vec::from_iter(taps)),
-            supplements,
+            precisions: Precisions::read(graph, trace, &sources),
             graph,
             trace,
             names: own,
@@ -142,7 +132,7 @@ impl<'a> Observer<'a> {
 
     /// The canonical name of the tap that each chosen node is judged by.
     pub fn judged_taps(&self) -> impl Iterator<Item = &str> {
-        self.sources[self.chosen.clone()].iter().flatten().copied()
+        self.sources[self.chosen.clone()].iter().filter_map(|taps| taps.first().copied())
     }
 
     /// Which nodes lack rows that a judged node depends on, and so have to be replayed.
@@ -231,7 +221,7 @@ impl<'a> Observer<'a> {
                 self.follow(source, &node.fed, input, rows, is_first)?;
         }
         observation.output = self.output(id, rows)?;
-        if let Some(source) = self.sources[id] {
+        if let Some(source) = self.sources[id].first() {
             let (returned, mismatch) = self.follow(source, &self.names[id], id, rows, |_| true)?;
             observation.returned =
                 returned.filter(|returned| returned.present == self.present[id][rows.clone()]);
@@ -252,10 +242,10 @@ impl<'a> Observer<'a> {
 
     /// A node's output from its own tap, or else from the cache that it went into.
     fn output(&self, id: NodeId, rows: &Range<usize>) -> Result<Option<Recorded>, TraceError> {
-        if let Some(source) = self.sources[id] {
+        if let [source, supplements @ ..] = &self.sources[id][..] {
             let read = |name| self.trace.read_rows(name, self.graph.nodes[id].width, rows);
             let Some(mut output) = read(source)? else { return Ok(None) };
-            for &name in &self.supplements[id] {
+            for name in supplements {
                 read(name)?.iter().for_each(|more| output.supplement(more));
             }
             return Ok(Some(output));
@@ -268,7 +258,7 @@ impl<'a> Observer<'a> {
     fn passed_on(&self, id: NodeId) -> Option<&'a str> {
         let node = &self.graph.nodes[id];
         let is_full = |name: &&str| matches!(self.trace.present(name, node.width), Ok(Some(rows)) if rows == self.present[id]);
-        self.names[id].iter().rev().copied().find(is_full).or(self.sources[id])
+        self.names[id].iter().rev().copied().find(is_full).or(self.sources[id].first().copied())
     }
 
     /// Follows a tensor from `source` through its `copies`. Gives the last copy if it is not the source

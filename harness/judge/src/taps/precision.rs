@@ -103,7 +103,7 @@ impl Precisions {
 /// what only picks from it or scales it by a power of two.
 fn is_computed(graph: &Graph, id: NodeId) -> bool {
     match ops::rules(&graph.nodes[id].op).output {
-        OutputKind::Lookup | OutputKind::Choice(_) => false,
+        OutputKind::Lookup | OutputKind::Choice { .. } => false,
         OutputKind::Scaled => graph.nodes[id].inputs.iter().any(|&input| is_computed(graph, input)),
         OutputKind::Elementwise | OutputKind::Mixed => true,
     }

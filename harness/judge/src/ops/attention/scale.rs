@@ -1,7 +1,5 @@
 //! The scale of attention. The result falls out of the same matrix products.
 
-use std::ops::Range;
-
 use layerdiff_core::{Attention, Precision, Rounding, Row};
 use layerdiff_cpu::parallel;
 use layerdiff_cpu::reference::soft_cap;
@@ -23,21 +21,13 @@ pub(super) fn expect(op: &Attention, piece: &Piece) -> Expectation {
     let prepared = PreparedAttention { op, piece, inner, key_terms, squared_values: v.pow2() };
 
     let (mut value, mut variance) = (Array2::zeros(q.dim()), Array2::zeros(q.dim()));
-    let mut tasks = Vec::new();
-    let by_head = value
-        .axis_chunks_iter_mut(Axis(1), op.head_dim)
-        .zip(variance.axis_chunks_iter_mut(Axis(1), op.head_dim));
-    for (head, (mut value, mut variance)) in by_head.enumerate() {
-        for first in (0..q.nrows()).step_by(BLOCK) {
-            let rows = first..q.nrows().min(first + BLOCK);
-            let (value_block, variance_block);
-            (value_block, value) = value.split_at(Axis(0), rows.len());
-            (variance_block, variance) = variance.split_at(Axis(0), rows.len());
-            tasks.push((head, rows, value_block, variance_block));
-        }
-    }
-    let sums =
-        parallel::map(tasks, |(head, rows, value, variance)| prepared.block(head, rows, value, variance));
+    let [values, variances] = [&mut value, &mut variance].map(|all| {
+        let heads = all.axis_chunks_iter_mut(Axis(1), op.head_dim);
+        heads.flat_map(|head| head.into_axis_chunks_iter_mut(Axis(0), BLOCK))
+    });
+    let places = (0..op.heads).flat_map(|head| (0..q.nrows()).step_by(BLOCK).map(move |first| (head, first)));
+    let tasks = Vec::from_iter(places.zip(values.zip(variances)));
+    let sums = parallel::map(tasks, |((head, first), outputs)| prepared.block(head, first, outputs.into()));
     let mean = |part: fn(&Normalisation) -> f64| {
         sums.iter().flatten().map(|(sum, _)| part(sum)).sum::<f64>() / (q.nrows() * op.heads) as f64
     };
@@ -93,7 +83,7 @@ struct Normalisation {
 ///
 /// Weight that moves from key to key changes all columns at once, partly along the result. Nor do such moves
 /// average out, since the softmax is not linear: noisy scores pull the result towards the mean of the values.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Slope {
     /// The query's share in the slope of the whole op, which is its `Σ(y / s)²`.
     weight: f64,
@@ -115,11 +105,7 @@ impl Slope {
             }
         });
         let is_defined = (weight * (variance + bias)).is_finite();
-        if is_defined {
-            Self { weight, variance, bias }
-        } else {
-            Self { weight: 0.0, variance: 0.0, bias: 0.0 }
-        }
+        if is_defined { Self { weight, variance, bias } } else { Self::default() }
     }
 
     /// The bias of all `slopes` together, and the error that the elements of a row share. Each head has `rows` of them.
@@ -135,13 +121,15 @@ impl Slope {
 }
 
 impl PreparedAttention<'_> {
+    /// Fills in the results and the variances of one head, for the queries from `first` on.
     fn block(
         &self,
         head: usize,
-        rows: Range<usize>,
-        mut value: ArrayViewMut2<f64>,
-        mut variance: ArrayViewMut2<f64>,
+        first: usize,
+        outputs: [ArrayViewMut2<f64>; 2],
     ) -> Vec<(Normalisation, Slope)> {
+        let [mut value, mut variance] = outputs;
+        let rows = first..first + value.nrows();
         let (op, piece, queries) = (self.op, self.piece, &self.piece.rows[rows.clone()]);
         let keys = op.visible(queries[0].position).start..queries[queries.len() - 1].position + 1;
         let columns = |head: usize| head * op.head_dim..(head + 1) * op.head_dim;

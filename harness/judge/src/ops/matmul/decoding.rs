@@ -6,96 +6,72 @@ use layerdiff_cpu::reference;
 use ndarray::{Array2, Axis, concatenate};
 
 use crate::ops::matmul::mistakes::with_bias;
-use crate::ops::shared::{Mistake, MistakeKind, Site, values};
+use crate::ops::shared::{Intent, Mistake, Site, values};
 
 pub(crate) static MISTAKES: &[Mistake] = &[
-    Mistake::fixed(
-        "dequant-nibble-order",
-        "the two nibbles of each byte are swapped; the low one comes first",
-        |site, _| reordered(site, |weight, i| Some(i ^ nibble_distance(weight)?)),
-    ),
-    Mistake::fixed("dequant-word-order", "the codes of each word are read from its high end", |site, _| {
+    misread("dequant-nibble-order", "the two nibbles of each byte are swapped; the low one comes first")
+        .gives(|site, _| reordered(site, |weight, i| Some(i ^ nibble_distance(weight)?))),
+    misread("dequant-word-order", "the codes of each word are read from its high end").gives(|site, _| {
         reordered(site, |weight, i| {
             let (bits, _) = stream(weight)?;
             32_usize.is_multiple_of(bits).then(|| i ^ (32 / bits - 1))
         })
     }),
-    Mistake::fixed(
-        "dequant-split-nibbles",
-        "a byte is read as values j and j + 16, as in ggml, not 2j and 2j + 1",
-        |site, _| {
+    misread("dequant-split-nibbles", "a byte is read as values j and j + 16, as in ggml, not 2j and 2j + 1")
+        .gives(|site, _| {
             reordered(site, |weight, i| {
                 matches!(stream(weight)?, (4, 32..)).then_some(i / 32 * 32 + i % 16 * 2 + i % 32 / 16)
             })
-        },
-    ),
-    Mistake::fixed(
+        }),
+    misread(
         "dequant-adjacent-nibbles",
         "a byte is read as values 2j and 2j + 1; in ggml its nibbles are half a group apart",
-        |site, _| {
-            reordered(site, |weight, i| {
-                let half = nibble_distance(weight).filter(|&distance| distance > 1)?;
-                let within = i % (2 * half);
-                Some(i - within + within / 2 + within % 2 * half)
-            })
-        },
-    ),
-    Mistake::fixed(
-        "dequant-raw-scale",
-        "each scale's byte is taken as an integer, not decoded as a float",
-        |site, _| decoded_by(site, with_raw_scales),
-    ),
-    Mistake::fixed("dequant-byte-order", "the bytes of each word are read in reverse", |site, _| {
-        misread(site, |affine| {
-            let codes = affine.codes.chunks(4).flat_map(|word| word.iter().rev().copied()).collect();
-            Some(Affine { codes, ..affine.clone() })
+    )
+    .gives(|site, _| {
+        reordered(site, |weight, i| {
+            let half = nibble_distance(weight).filter(|&distance| distance > 1)?;
+            let within = i % (2 * half);
+            Some(i - within + within / 2 + within % 2 * half)
         })
     }),
-    Mistake::fixed("dequant-bias-ignored", "each group's bias is left out", |site, _| {
-        with_formula(site, |code, scale, _, _| code * scale)
+    misread("dequant-raw-scale", "each scale's byte is taken as an integer, not decoded as a float")
+        .gives(|site, _| decoded_by(site, with_raw_scales)),
+    misread("dequant-byte-order", "the bytes of each word are read in reverse").gives(|site, _| {
+        decoded_by(site, |weight| {
+            with_affine(weight, |affine| {
+                affine.codes = affine.codes.chunks(4).flat_map(|word| word.iter().rev().copied()).collect()
+            })
+        })
     }),
-    Mistake::fixed("dequant-bias-subtracted", "each group's bias is subtracted, not added", |site, _| {
-        with_formula(site, |code, scale, bias, _| code * scale - bias)
-    }),
-    Mistake::fixed(
-        "dequant-bias-as-zero-point",
-        "values are (code − bias) · scale, not code · scale + bias",
-        |site, _| with_formula(site, |code, scale, bias, _| (code - bias) * scale),
-    ),
-    Mistake::fixed(
-        "dequant-symmetric",
-        "values are (code − midpoint) · scale, as in Q4_0, with no bias",
-        |site, _| with_formula(site, |code, scale, _, midpoint| (code - midpoint) * scale),
-    ),
-    Mistake::fixed("dequant-signed-codes", "codes are sign-extended; they are unsigned", |site, _| {
+    misread("dequant-bias-ignored", "each group's bias is left out")
+        .gives(|site, _| with_formula(site, |code, scale, _, _| code * scale)),
+    misread("dequant-bias-subtracted", "each group's bias is subtracted, not added")
+        .gives(|site, _| with_formula(site, |code, scale, bias, _| code * scale - bias)),
+    misread("dequant-bias-as-zero-point", "values are (code − bias) · scale, not code · scale + bias")
+        .gives(|site, _| with_formula(site, |code, scale, bias, _| (code - bias) * scale)),
+    misread("dequant-symmetric", "values are (code − midpoint) · scale, as in Q4_0, with no bias")
+        .gives(|site, _| with_formula(site, |code, scale, _, midpoint| (code - midpoint) * scale)),
+    misread("dequant-signed-codes", "codes are sign-extended; they are unsigned").gives(|site, _| {
         with_formula(site, |code, scale, bias, midpoint| {
             (if code >= midpoint { code - 2.0 * midpoint } else { code }) * scale + bias
         })
     }),
-    Mistake::fixed("dequant-unsigned-scale", "negative scales lose their sign", |site, _| {
-        with_formula(site, |code, scale, bias, _| code * scale.abs() + bias)
-    }),
-    Mistake::fixed("dequant-scale-bias-swapped", "scales and biases are swapped", |site, _| {
-        with_formula(site, |code, scale, bias, _| code * bias + scale)
-    }),
-    Mistake {
-        id: "dequant-group-size",
-        text: "each row's scales are taken to cover {} values each",
-        guesses: |_| values([128.0, 64.0]),
-        kind: MistakeKind::Listed,
-        run: |site, group| {
+    misread("dequant-unsigned-scale", "negative scales lose their sign")
+        .gives(|site, _| with_formula(site, |code, scale, bias, _| code * scale.abs() + bias)),
+    misread("dequant-scale-bias-swapped", "scales and biases are swapped")
+        .gives(|site, _| with_formula(site, |code, scale, bias, _| code * bias + scale)),
+    misread("dequant-group-size", "each row's scales are taken to cover {} values each")
+        .with_values(|_| values([128.0, 64.0]))
+        .gives(|site, group| {
             decoded_by(site, |weight| {
                 let (affine, assumed) = (affine(weight)?, group.value as usize);
                 let columns: Vec<usize> = (0..weight.columns()).map(|i| i / assumed * affine.group).collect();
                 let [codes, scales, biases] = parts(weight).filter(|_| assumed > affine.group)?;
                 Some(codes * scales.select(Axis(1), &columns) + biases.select(Axis(1), &columns))
             })
-        },
-    },
-    Mistake::fixed(
-        "dequant-f16-bf16-mixed-up",
-        "16-bit weights or scales are read as f16 for bf16, or the reverse",
-        |site, _| {
+        }),
+    misread("dequant-f16-bf16-mixed-up", "16-bit weights or scales are read as f16 for bf16, or the reverse")
+        .gives(|site, _| {
             let other = |precision| match precision {
                 Precision::F32 => None,
                 Precision::F16 => Some(Precision::Bf16),
@@ -105,15 +81,18 @@ pub(crate) static MISTAKES: &[Mistake] = &[
                 Encoding::Dense(precision, bytes) => {
                     decode_as(weight, Encoding::Dense(other(*precision)?, bytes.clone()))
                 }
-                Encoding::Affine(affine) => decode_as(
-                    weight,
-                    Encoding::Affine(Affine { precision: other(affine.precision)?, ..affine.clone() }),
-                ),
-                _ => None,
+                _ => {
+                    let precision = other(affine(weight)?.precision)?;
+                    with_affine(weight, |affine| affine.precision = precision)
+                }
             })
-        },
-    ),
+        }),
 ];
+
+/// A mistake in decoding. The format is the checkpoint's, so no model reads it another way on purpose.
+const fn misread(id: &'static str, text: &'static str) -> Mistake {
+    Mistake::new(id, text).intended(Intent::Never)
+}
 
 fn affine(weight: &Weight) -> Option<&Affine> {
     if let Encoding::Affine(affine) = weight.encoding() { Some(affine) } else { None }
@@ -150,10 +129,8 @@ fn with_raw_scales(weight: &Weight) -> Option<Array2<f64>> {
         Encoding::Ggml(format @ Ggml::MXFP4, blocks) => {
             let mut blocks = blocks.to_vec();
             let scales = blocks.iter_mut().step_by(format.kind().block_bytes);
-            (
-                scales.map(|scale| std::mem::replace(scale, E8M0_ONE)).collect(),
-                Encoding::Ggml(*format, blocks.into()),
-            )
+            let scales = Vec::from_iter(scales.map(|scale| std::mem::replace(scale, E8M0_ONE)));
+            (scales, Encoding::Ggml(*format, blocks.into()))
         }
         _ => return None,
     };
@@ -168,16 +145,20 @@ fn decode_as(weight: &Weight, encoding: Encoding) -> Option<Array2<f64>> {
     Some(dequantize(&weight).mapv(f64::from))
 }
 
+/// The values of an affine matrix after a `change` to its encoding.
+fn with_affine(weight: &Weight, change: impl FnOnce(&mut Affine)) -> Option<Array2<f64>> {
+    let mut affine = affine(weight)?.clone();
+    change(&mut affine);
+    decode_as(weight, Encoding::Affine(affine))
+}
+
 /// The code, the scale and the bias of every value.
 fn parts(weight: &Weight) -> Option<[Array2<f64>; 3]> {
     let affine = affine(weight)?;
     let groups = affine.scales.len() / affine.precision.size();
     let [zeros, ones] = [0.0, 1.0].map(|value| Bytes::from(affine.precision.encode(&vec![value; groups])));
     let decode = |scales: &Bytes, biases: &Bytes| {
-        decode_as(
-            weight,
-            Encoding::Affine(Affine { scales: scales.clone(), biases: biases.clone(), ..affine.clone() }),
-        )
+        with_affine(weight, |affine| (affine.scales, affine.biases) = (scales.clone(), biases.clone()))
     };
     Some([decode(&ones, &zeros)?, decode(&zeros, &affine.scales)?, decode(&zeros, &affine.biases)?])
 }
@@ -199,10 +180,6 @@ fn decoded_by(site: &Site, decode: impl Fn(&Weight) -> Option<Array2<f64>>) -> O
         }
         _ => None,
     }
-}
-
-fn misread(site: &Site, change: fn(&Affine) -> Option<Affine>) -> Option<Array2<f64>> {
-    decoded_by(site, |weight| decode_as(weight, Encoding::Affine(change(affine(weight)?)?)))
 }
 
 /// Value `i` of a row gets the code of the value that `source` gives for the matrix and `i`.

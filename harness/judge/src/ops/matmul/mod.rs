@@ -13,6 +13,9 @@ use crate::ops::shared::{OpRules, OutputKind, UNBIASED};
 /// Columns of the output that are judged at once, so that they stay in the processor's cache.
 pub(crate) const TILE_COLUMNS: usize = 256;
 
+/// The part of an op that gives some columns of its output, and those columns.
+pub(crate) type Tile = (Op, Range<usize>);
+
 pub(super) const ROUNDINGS: &[Rounding] = &[
     Rounding::F16Weights,
     Rounding::Bf16Weights,
@@ -45,7 +48,7 @@ fn with_rows(op: &Matmul, rows: Range<usize>) -> Op {
 
 /// For a matmul, the smaller one that gives a tile of columns around `column`, and those columns. Any other op is
 /// returned whole, with all `width` of its columns.
-pub(crate) fn tile_around(op: &Op, column: usize, width: usize) -> (Op, Range<usize>) {
+pub(crate) fn tile_around(op: &Op, column: usize, width: usize) -> Tile {
     let Op::Matmul(op) = op else { return (op.clone(), 0..width) };
     let count = TILE_COLUMNS.min(width);
     let first = column.saturating_sub(count / 2).min(width - count);

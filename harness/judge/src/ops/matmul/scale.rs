@@ -248,13 +248,8 @@ impl<'a> PreparedMatmul<'a> {
         if let Some(biases) = group_biases(weight) {
             let spread =
                 self.group_spread.get_or_init(|| group_spread(weight, self.piece, biases.ncols(), b));
-            general_mat_mul(
-                1.0,
-                spread,
-                &map([&biases], |[bias]| square(bias.into())).t(),
-                1.0,
-                &mut variance,
-            );
+            let squares = map([&biases], |[bias]| square(bias.into()));
+            general_mat_mul(1.0, spread, &squares.t(), 1.0, &mut variance);
         }
         Expectation { value, variance, bias, shared }
     }

@@ -8,6 +8,8 @@ use ndarray::{ArcArray2, Array2, ArrayView1};
 use crate::ops::shared::piece::Piece;
 use crate::ops::shared::rules::OpRules;
 
+type Guesses = fn(&Site) -> Vec<Guess>;
+
 /// A wrong variant of an op.
 #[derive(Debug)]
 pub struct Mistake {
@@ -15,8 +17,11 @@ pub struct Mistake {
     pub id: &'static str,
     /// The mistake in words, with `{}` where its value goes.
     pub(crate) text: &'static str,
+    /// Whether a guess's value is a number for the report to quote.
+    pub(crate) has_value: bool,
+    pub(crate) intent: Intent,
     /// The guesses to try, of which the first is the one to plant. There are none if it cannot apply.
-    pub(crate) guesses: fn(&Site) -> Vec<Guess>,
+    pub(crate) guesses: Guesses,
     pub(crate) kind: MistakeKind,
     /// `None` if the mistake cannot be made in this op.
     pub(crate) run: fn(&Site, Guess) -> Option<Array2<f64>>,
@@ -37,6 +42,17 @@ pub(crate) enum MistakeKind {
     OneElement,
     /// As `Listed`, for a rounding, which can be reproduced only from exactly the engine's inputs.
     Rounding,
+}
+
+/// Whether a model whose code is not known could compute what a mistake gives on purpose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Intent {
+    /// It could.
+    Possible,
+    /// It could, unless its config states the norm's eps.
+    IfNoEpsIsStated,
+    /// Only a broken kernel gives this.
+    Never,
 }
 
 /// A choice for the free parts of a mistake.
@@ -94,6 +110,11 @@ impl<'a> Site<'a> {
         (self.spot.0, self.spot.1.min(self.right().ncols() - 1))
     }
 
+    /// Another op on the same inputs, as a mistake gives it.
+    pub fn as_op(&self, op: Op) -> Option<Array2<f64>> {
+        Some(self.piece.replay_as(&op))
+    }
+
     /// The right op on changed inputs.
     pub fn with_inputs(&self, change: impl FnOnce(&mut [Array2<f64>])) -> Array2<f64> {
         let mut piece = self.piece.clone();
@@ -121,13 +142,34 @@ impl Mistake {
         self.text.replace("{}", "N").replace("{name}", "another tensor")
     }
 
-    /// A mistake that has no free parts.
-    pub(crate) const fn fixed(
-        id: &'static str,
-        text: &'static str,
-        run: fn(&Site, Guess) -> Option<Array2<f64>>,
-    ) -> Self {
-        Self { id, text, guesses: |_| vec![Guess::default()], kind: MistakeKind::Listed, run }
+    /// A mistake with no free parts. It applies to no op until it is told what it [gives](Self::gives).
+    pub(crate) const fn new(id: &'static str, text: &'static str) -> Self {
+        let (kind, intent) = (MistakeKind::Listed, Intent::Possible);
+        Self { id, text, has_value: false, intent, guesses: |_| forms(1), kind, run: |_, _| None }
+    }
+
+    /// The wrong op's result for one guess, or `None` if the mistake cannot be made at that site.
+    pub(crate) const fn gives(self, run: fn(&Site, Guess) -> Option<Array2<f64>>) -> Self {
+        Self { run, ..self }
+    }
+
+    /// It has several forms, and no number to quote.
+    pub(crate) const fn with_forms(self, guesses: Guesses) -> Self {
+        Self { guesses, ..self }
+    }
+
+    /// It has a value, which is one of `guesses`.
+    pub(crate) const fn with_values(self, guesses: Guesses) -> Self {
+        Self { guesses, has_value: true, ..self }
+    }
+
+    /// It has a value, which is a real number near one of `guesses`.
+    pub(crate) const fn fitted_from(self, guesses: Guesses) -> Self {
+        self.with_values(guesses).of_kind(MistakeKind::Real)
+    }
+
+    pub(crate) const fn intended(self, intent: Intent) -> Self {
+        Self { intent, ..self }
     }
 
     pub(crate) fn has_real_value(&self) -> bool {

@@ -1,15 +1,17 @@
 //! What the ops' own files are written with.
 
 mod mistake;
+mod norm;
 mod piece;
 mod rules;
 mod scale;
 mod weights;
 
 pub(crate) use mistake::{Guess, MistakeKind, Site, forms, tails, values};
-pub use mistake::{Mistake, Neighbour};
+pub use mistake::{Intent, Mistake, Neighbour};
+pub(crate) use norm::{by_heads, eps_guesses, mean, serial_sum};
 pub(crate) use piece::Piece;
-pub(crate) use rules::{Choice, Effort, OpRules, OutputKind, Sampler, UNBIASED};
+pub(crate) use rules::{Effort, OpRules, OutputKind, Sampler, UNBIASED};
 pub(crate) use scale::{
     E, accumulator, constant_error, expect_binary, expect_copy, flushed, intermediate, square, stored,
     with_running_sums,

@@ -34,24 +34,20 @@ impl Effort {
 pub(crate) enum OutputKind {
     /// It is a weight, so it shows nothing of the engine's arithmetic.
     Lookup,
-    /// It is an index, which has no scale. Near a tie, several are right.
-    Choice(Choice),
+    /// It is an index, which has no scale. Near a tie, several are right. Both functions take one column with the
+    /// variance of each row's scores, if those were not recorded.
+    Choice {
+        /// What the engine should have chosen, given what it did choose.
+        expect: fn(&Piece, &Array2<f64>, Option<&Array2<f32>>) -> Expectation,
+        /// What an engine that did not record its choice must have chosen, or NaN where that is open.
+        infer: fn(&Piece, Option<&Array2<f32>>) -> Array2<f64>,
+    },
     /// It is one input value times a constant. That may be exact, so it shows no more than the input does.
     Scaled,
     /// It depends on one value of each input.
     Elementwise,
     /// It depends on many input values, so the noise that it inherits has many sources.
     Mixed,
-}
-
-/// How a choice is judged. Both functions take one column with the variance of each row's scores, if those were not
-/// recorded.
-#[derive(Clone, Copy)]
-pub(crate) struct Choice {
-    /// What the engine should have chosen, given what it did choose.
-    pub expect: fn(&Piece, &Array2<f64>, Option<&Array2<f32>>) -> Expectation,
-    /// What an engine that did not record its choice must have chosen, or NaN where that is open.
-    pub infer: fn(&Piece, Option<&Array2<f32>>) -> Array2<f64>,
 }
 
 /// Gives pieces that cover at most this many rows with different tokens, each with the engine's output on its rows.
@@ -120,7 +116,7 @@ impl<'a> OpRules<'a> {
     }
 
     pub fn is_choice(&self) -> bool {
-        matches!(self.output, OutputKind::Choice(_))
+        matches!(self.output, OutputKind::Choice { .. })
     }
 
     /// Whether the op multiplies by a matrix, or looks rows up in one.
@@ -130,11 +126,8 @@ impl<'a> OpRules<'a> {
 
     /// The known ways of doing `rounding` to this op's operands.
     pub fn schemes(&self, rounding: Rounding) -> Vec<Scheme> {
-        if self.roundings.contains(&rounding) {
-            schemes(rounding, self.has_matrix(), self.head_width)
-        } else {
-            Vec::new()
-        }
+        let is_affected = self.roundings.contains(&rounding);
+        if is_affected { schemes(rounding, self.has_matrix(), self.head_width) } else { Vec::new() }
     }
 
     /// The result from the tuned kernels, with the matrices rounded if `piece` says so.

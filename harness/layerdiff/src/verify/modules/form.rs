@@ -28,6 +28,12 @@ impl ConfigHints {
         }
     }
 
+    /// The eps of a norm's `form`, if the config states only others.
+    pub fn unstated_eps(&self, form: Form) -> Option<f64> {
+        let Form::Norm { eps, .. } = form else { return None };
+        (!self.eps.is_empty() && !self.eps.contains(&eps)).then_some(eps)
+    }
+
     /// Whether the config says which eps this norm has. Those inside attention often keep their class's own.
     pub fn fixes_eps(&self, module: &RecordedModule) -> bool {
         let has_weight = matches!(module.kind, ModuleKind::Norm { weight: Some(_), .. });
@@ -47,8 +53,8 @@ pub(super) enum Form {
     Transposed,
     /// `cap · tanh((x · Wᵀ + b) / cap)`.
     SoftCapped { cap: f64 },
-    /// RMSNorm, or LayerNorm if `is_centred`. `is_unstated` marks an eps where the config states another.
-    Norm { is_centred: bool, adds_one: bool, eps: f64, is_unstated: bool },
+    /// RMSNorm, or LayerNorm if `is_centred`.
+    Norm { is_centred: bool, adds_one: bool, eps: f64 },
 }
 
 impl Form {
@@ -80,25 +86,14 @@ impl Form {
             }
             ModuleKind::Norm { weight, .. } => {
                 for &eps in hints.eps.iter().chain(&USUAL_EPS) {
-                    let is_unstated = !hints.eps.is_empty() && !hints.eps.contains(&eps);
                     for (is_centred, adds_one) in [(false, false), (false, true), (true, false), (true, true)]
                     {
-                        add(Self::Norm {
-                            is_centred,
-                            adds_one: adds_one && weight.is_some(),
-                            eps,
-                            is_unstated,
-                        });
+                        add(Self::Norm { is_centred, adds_one: adds_one && weight.is_some(), eps });
                     }
                 }
             }
         }
         forms
-    }
-
-    /// The eps of a norm that does not have the config's.
-    pub fn unstated_eps(self) -> Option<f64> {
-        if let Self::Norm { eps, is_unstated: true, .. } = self { Some(eps) } else { None }
     }
 
     /// The choice that was made, where an engine that chose wrongly everywhere would pass too.
@@ -110,7 +105,7 @@ impl Form {
             Self::Linear => return None,
             Self::Transposed => "weights stored as [inputs, outputs]".to_owned(),
             Self::SoftCapped { cap } => format!("logits capped at {cap}"),
-            Self::Norm { is_centred, adds_one, eps, .. } => format!(
+            Self::Norm { is_centred, adds_one, eps } => format!(
                 "{} with {} and eps {eps:e}",
                 if is_centred { "LayerNorm" } else { "RMSNorm" },
                 if adds_one { "1 + w" } else { "w" }

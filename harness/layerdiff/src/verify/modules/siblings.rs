@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use layerdiff_cpu::parallel;
-use layerdiff_judge::Settings;
+use layerdiff_judge::{Intent, Settings};
 use layerdiff_report::Cause;
 
 use super::form::{ConfigHints, Form};
@@ -22,6 +22,12 @@ pub(super) enum ModuleOutcome {
     NoFormFits,
     /// Its input is NaN or missing wherever it has an output.
     NoInput,
+}
+
+impl ModuleOutcome {
+    fn of(result: Option<FormResult>) -> Self {
+        result.map_or(Self::NoFormFits, |result| Self::Judged(Box::new(result)))
+    }
 }
 
 /// A module under each form that is near.
@@ -44,7 +50,7 @@ pub(super) fn judge(
         .into_iter()
         .collect::<Result<_, _>>()?;
     let votes = |form: Form| siblings.iter().filter(|sibling| sibling.passes(form)).count();
-    let rank = |form: Form| (votes(form), form.unstated_eps().is_none());
+    let rank = |form: Form| (votes(form), hints.unstated_eps(form).is_none());
     let mut forms =
         Vec::from_iter(siblings.iter().flat_map(|sibling| &sibling.results).map(|result| result.form));
     forms.retain(|&form| votes(form) > 0);
@@ -52,7 +58,7 @@ pub(super) fn judge(
     let Some(settled) = forms.iter().copied().min_by_key(|&form| Reverse(rank(form))) else {
         return parallel::map(siblings, |sibling| sibling.alone(hints, settings)).into_iter().collect();
     };
-    if let Some(eps) = settled.unstated_eps() {
+    if let Some(eps) = hints.unstated_eps(settled) {
         let name = paths::sibling_name(group[0].name);
         notes.push(format!(
             "{name} fits an eps of {eps:e} and not the config's; check that the model's code says so"
@@ -68,29 +74,19 @@ pub(super) fn judge(
     let has_majority = 2 * votes(settled) >= usable + usize::from(is_norm);
 
     let outcome = |mut sibling: Sibling| {
-        if sibling.passes(settled) {
-            return if settled.unstated_eps().is_some() {
-                Ok(ModuleOutcome::NoFormFits)
-            } else {
-                sibling.under(settled, settings)
-            };
+        let passes = sibling.passes(settled);
+        if passes && hints.unstated_eps(settled).is_some() || !passes && is_disputed(&sibling) {
+            return Ok(ModuleOutcome::NoFormFits);
         }
-        if is_disputed(&sibling) {
-            Ok(ModuleOutcome::NoFormFits)
-        } else if has_majority {
-            sibling.under(settled, settings)
-        } else if sibling.is_near(settled) {
-            Ok(match sibling.under(settled, settings)? {
-                ModuleOutcome::Judged(result)
-                    if is_norm && result.judgement.fault.iter().any(|fault| fault.causes.is_empty()) =>
-                {
-                    ModuleOutcome::NoFormFits
-                }
-                outcome => outcome,
-            })
-        } else {
-            sibling.alone(hints, settings)
+        let is_trusted = passes || has_majority;
+        if sibling.has_no_input || !is_trusted && !sibling.is_near(settled) {
+            return sibling.alone(hints, settings);
         }
+        // Without a majority, a norm is blamed only for a known mistake.
+        let is_explained =
+            |result: &FormResult| result.judgement.fault.iter().all(|fault| !fault.causes.is_empty());
+        let result = sibling.under(settled, settings)?;
+        Ok(ModuleOutcome::of(result.filter(|result| is_trusted || !is_norm || is_explained(result))))
     };
     parallel::map(siblings, outcome).into_iter().collect()
 }
@@ -123,24 +119,20 @@ impl<'a> Sibling<'a> {
         self.results.iter().any(|result| result.form == form && result.passes())
     }
 
-    fn under(&mut self, form: Form, settings: Settings) -> Result<ModuleOutcome, Error> {
-        if self.has_no_input {
-            return Ok(ModuleOutcome::NoInput);
+    /// What the judge makes of the module under `form`, if it can take that form.
+    fn under(&mut self, form: Form, settings: Settings) -> Result<Option<FormResult>, Error> {
+        if let Some(index) = self.results.iter().position(|result| result.form == form) {
+            return Ok(Some(self.results.swap_remove(index)));
         }
-        let result = match self.results.iter().position(|result| result.form == form) {
-            Some(index) => Some(self.results.swap_remove(index)),
-            None => {
-                let values = self.module.read()?;
-                Restated::new(self.module, &values, form)
-                    .map(|restated| restated.judge(settings))
-                    .transpose()?
-            }
-        };
-        Ok(result.map_or(ModuleOutcome::NoFormFits, |result| ModuleOutcome::Judged(Box::new(result))))
+        let values = self.module.read()?;
+        Restated::new(self.module, &values, form).map(|restated| restated.judge(settings)).transpose()
     }
 
     /// With no siblings to show the form, a module is blamed only for what no model does on purpose.
     fn alone(mut self, hints: &ConfigHints, settings: Settings) -> Result<ModuleOutcome, Error> {
+        if self.has_no_input {
+            return Ok(ModuleOutcome::NoInput);
+        }
         let module = self.module;
         let has_own_weight = !matches!(
             module.kind,
@@ -150,26 +142,22 @@ impl<'a> Sibling<'a> {
         let is_single = has_own_weight && !paths::is_in_layer(module.path) && !paths::is_nested(module.path);
         let mut unexplained = None;
         for (distance, form) in self.distances.clone() {
-            let proves_a_fault = |cause: &Cause| match cause.id.as_str() {
-                "norm-eps" => hints.fixes_eps(module),
-                "norm-f16-overflow" | "matmul-adjacent-swapped" | "matmul-tail-dropped" => true,
-                id => distance <= NEAR || id.starts_with("dequant-"),
+            let proves_a_fault = |cause: &Cause| match Intent::of(cause) {
+                Intent::Never => true,
+                Intent::IfNoEpsIsStated => hints.fixes_eps(module),
+                Intent::Possible => distance <= NEAR,
             };
-            let ModuleOutcome::Judged(result) = self.under(form, settings)? else { continue };
+            let Some(result) = self.under(form, settings)? else { continue };
             let Some(fault) = &result.judgement.fault else { return Ok(ModuleOutcome::NoFormFits) };
             if fault.causes.iter().any(proves_a_fault)
                 || fault.worst.as_ref().is_some_and(|worst| worst.got.is_nan()) && has_own_weight
             {
-                return Ok(ModuleOutcome::Judged(result));
+                return Ok(ModuleOutcome::of(Some(result)));
             }
             if is_single && distance <= NEAR && fault.causes.is_empty() {
-                unexplained.get_or_insert(ModuleOutcome::Judged(result));
+                unexplained.get_or_insert(result);
             }
         }
-        Ok(unexplained.unwrap_or(if self.has_no_input {
-            ModuleOutcome::NoInput
-        } else {
-            ModuleOutcome::NoFormFits
-        }))
+        Ok(ModuleOutcome::of(unexplained))
     }
 }
