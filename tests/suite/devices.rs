@@ -67,7 +67,7 @@ fn lost_device(mut backend: wgpu::Wgpu) -> TrialResult {
     let (model, folder) = (Model::builtin(), tempfile::tempdir()?);
     let check = Check::new(&model).schedule(files::steps(&model, "2,1")?);
     check.run(&mut backend)?.assert_passed();
-    backend.destroy();
+    backend.driver().destroy();
     for result in [check.run(&mut backend).map(drop), check.record(backend, &folder.path().join("trace"))] {
         let error = result.expect_err("a lost device gives no verdict");
         assert!(matches!(error, Error::Backend { cause: BackendError::DeviceLost(_), .. }), "{error}");

@@ -7,8 +7,7 @@ use cudarc::driver::{CudaContext, DriverError, result};
 use cudarc::nvrtc::Ptx;
 use layerdiff_core::{BackendError, Description};
 
-use crate::backend::Cuda;
-use crate::gpu::{Gpu, failure};
+use crate::gpu::{Cuda, Gpu, failure};
 use crate::nvrtc::Nvrtc;
 
 /// An NVIDIA GPU.
@@ -77,8 +76,8 @@ impl Device {
         let (nvrtc, context) = (self.nvrtc.clone()?, context(self.ordinal, &self.name)?);
         // SAFETY: all work goes to one stream, which orders it without events.
         unsafe { context.disable_event_tracking() };
-        let (stream, description) = (context.default_stream(), self.description());
-        Ok(Cuda::new(Gpu { stream, description, capability: self.capability, nvrtc }))
+        let gpu = Gpu { stream: context.default_stream(), capability: self.capability, nvrtc };
+        Ok(Cuda::new(gpu, self.description(), true))
     }
 }
 

@@ -7,68 +7,68 @@ use cudarc::driver::{
     CudaFunction, CudaSlice, CudaStream, DevicePtr, DriverError, LaunchConfig, PushKernelArg,
 };
 use cudarc::nvrtc::Ptx;
-use layerdiff_core::{BackendError, Description};
+use layerdiff_core::BackendError;
+use layerdiff_gpu::{Driver, GpuBackend, KernelFile, Launch, THREADS, Variant};
 
-use crate::driver::{Arguments, Driver};
+use crate::arguments::Arguments;
 use crate::nvrtc::Nvrtc;
+use crate::sources::{check_signature, source};
+
+/// An open CUDA device.
+pub type Cuda = GpuBackend<Gpu>;
 
 /// The [`Driver`] of an open [`Device`](crate::Device).
 pub struct Gpu {
     pub(crate) stream: Arc<CudaStream>,
-    pub(crate) description: Description,
     pub(crate) capability: (i32, i32),
     pub(crate) nvrtc: Nvrtc,
 }
 
-// SAFETY: addresses are those of CUDA's own allocations, which are aligned to 256 bytes.
+// SAFETY: each buffer is a new allocation of CUDA's, of at least the size that was asked for.
 unsafe impl Driver for Gpu {
     type Memory = CudaSlice<u8>;
     type Function = CudaFunction;
-    const IS_GPU: bool = true;
 
-    fn describe(&self) -> Description {
-        self.description.clone()
-    }
-
-    fn allocate(&mut self, bytes: usize) -> Result<Self::Memory, BackendError> {
+    fn reserve(&mut self, bytes: usize) -> Result<Self::Memory, BackendError> {
         // SAFETY: any content is a valid byte. CUDA refuses to allocate nothing.
         unsafe { self.stream.alloc(bytes.max(1)) }.map_err(failure)
     }
 
-    fn copy_in(&mut self, bytes: &[u8]) -> Result<Self::Memory, BackendError> {
+    fn store(&mut self, bytes: &[u8]) -> Result<Self::Memory, BackendError> {
         if bytes.is_empty() {
-            return self.allocate(0);
+            return self.reserve(0);
         }
         // A copy from pageable memory has read `bytes` by the time that it returns.
         self.stream.clone_htod(bytes).map_err(failure)
     }
 
-    fn copy_out(&mut self, memory: &Self::Memory, out: &mut [u8]) -> Result<(), BackendError> {
+    fn fetch(&mut self, memory: &Self::Memory, out: &mut [u8]) -> Result<(), BackendError> {
         if !out.is_empty() {
             self.stream.memcpy_dtoh(memory, out).map_err(failure)?;
         }
         self.stream.synchronize().map_err(failure)
     }
 
-    fn address(&self, memory: &Self::Memory) -> u64 {
-        memory.device_ptr(&self.stream).0
+    fn check(variant: Variant, files: &[KernelFile]) -> Result<(), BackendError> {
+        check_signature(variant, files)
     }
 
-    fn compile(&mut self, source: &str) -> Result<CudaFunction, BackendError> {
-        let cubin = self.nvrtc.compile(source, self.capability)?;
+    fn compile(&mut self, variant: Variant, files: &[KernelFile]) -> Result<CudaFunction, BackendError> {
+        let cubin = self.nvrtc.compile(&source(variant, files), self.capability)?;
         let module = self.stream.context().load_module(Ptx::from_binary(cubin)).map_err(failure)?;
         module.load_function("run").map_err(failure)
     }
 
     unsafe fn launch(
         &mut self,
-        function: &CudaFunction,
-        grid: [u32; 3],
-        threads: u32,
-        Arguments { parameters, planes, operands: [y, a, b] }: &Arguments,
+        kernel: &CudaFunction,
+        launch: Launch<Self::Memory>,
     ) -> Result<(), BackendError> {
-        let size = LaunchConfig { grid_dim: grid.into(), block_dim: (threads, 1, 1), shared_mem_bytes: 0 };
-        let mut builder = self.stream.launch_builder(function);
+        let Arguments { parameters, planes, operands: [y, a, b] } =
+            &Arguments::of(&launch, |memory| memory.device_ptr(&self.stream).0);
+        let (grid_dim, block_dim) = (launch.grid.into(), (THREADS as u32, 1, 1));
+        let size = LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 };
+        let mut builder = self.stream.launch_builder(kernel);
         builder.arg(parameters).arg(planes).arg(y).arg(a).arg(b);
         // SAFETY: these are the five arguments of `KERNEL`, and the caller vouches for their values.
         unsafe { builder.launch(size) }.map(drop).map_err(failure)

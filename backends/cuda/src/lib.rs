@@ -7,16 +7,14 @@
 //! # Ok::<(), layerdiff_core::BackendError>(())
 //! ```
 
-mod backend;
+mod arguments;
 mod device;
-mod driver;
 mod gpu;
 mod nvrtc;
 mod sources;
 
-pub use backend::Cuda;
+pub use arguments::Arguments;
 pub use device::{Device, devices};
-pub use driver::{Arguments, Driver};
-pub use gpu::Gpu;
+pub use gpu::{Cuda, Gpu};
 pub use nvrtc::{compile_all, find_nvrtc};
-pub use sources::compile_error;
+pub use sources::{check_signature, compile_error, source};

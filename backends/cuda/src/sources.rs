@@ -4,8 +4,8 @@ use include_dir::{Dir, File, include_dir};
 use layerdiff_core::BackendError;
 use layerdiff_gpu::{Decoder, KernelFile, Variant};
 
-/// Each file is under its own name, so that a compiler's errors point into it.
-pub(crate) fn source(variant: Variant, replacements: &[KernelFile]) -> String {
+/// The whole text of a variant. Each file is under its own name, so that a compiler's errors point into it.
+pub fn source(variant: Variant, replacements: &[KernelFile]) -> String {
     let mut source = variant.routine.decoder().map(choice_of_format).unwrap_or_default();
     for (name, replacement) in variant.files(replacements) {
         let (path, text) = match replacement {
@@ -18,7 +18,7 @@ pub(crate) fn source(variant: Variant, replacements: &[KernelFile]) -> String {
 }
 
 /// A kernel with a signature of its own would take its arguments for other things, and no compiler could tell.
-pub(crate) fn check_signature(variant: Variant, replacements: &[KernelFile]) -> Result<(), BackendError> {
+pub fn check_signature(variant: Variant, replacements: &[KernelFile]) -> Result<(), BackendError> {
     let is_signature = |line: &str| line.trim_start().starts_with("KERNEL(");
     match variant.files(replacements).last() {
         Some((_, Some(file))) if !file.text.lines().any(is_signature) => {

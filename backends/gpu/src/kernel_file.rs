@@ -62,7 +62,7 @@ impl KernelFile {
 
 impl Variant {
     /// The variant to compile for this one: that of all ops, unless a replacement is for its op alone.
-    pub fn given(self, replacements: &[KernelFile]) -> Self {
+    pub(crate) fn given(self, replacements: &[KernelFile]) -> Self {
         let is_own = replacements.iter().any(|file| file.operation() == self.only_for);
         if is_own { self } else { self.routine.into() }
     }

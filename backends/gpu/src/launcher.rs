@@ -1,4 +1,4 @@
-//! What a backend provides: buffers on a device, and a way to launch a kernel on them.
+//! What an op asks of a device: buffers, and launches of kernels on them.
 
 use std::ops::Range;
 
@@ -17,8 +17,6 @@ pub struct Binding<'a, M> {
 
 /// One dispatch of groups of [`THREADS`](crate::THREADS) threads.
 pub struct Launch<'a, M> {
-    /// The kernel.
-    pub variant: Variant,
     /// The kernels' `Parameters` struct.
     pub parameters: [u32; PARAMETER_WORDS],
     /// Groups in each dimension.
@@ -29,28 +27,17 @@ pub struct Launch<'a, M> {
     pub planes: &'a [M],
 }
 
-/// A device that runs launches in the order in which it gets them.
-///
-/// # Safety
-///
-/// [`F32Buffer`] and [`Plan`](crate::Plan) remember how much they asked for, and a backend may hand their buffers to kernels that
-/// check no bounds. So [`store`](Self::store) and [`reserve`](Self::reserve) must give a buffer of at least that
-/// size, which nothing else frees or writes, and [`binding_limit`](Self::binding_limit) must be at most
-/// [`BINDING_LIMIT`](crate::BINDING_LIMIT), which keeps every index of a launch within 32 bits.
-pub unsafe trait Launcher {
-    /// A buffer on the device.
+/// A [`GpuBackend`](crate::GpuBackend) without the type of its driver, so that an op can be lowered with no device.
+pub(crate) trait Launcher {
     type Memory;
 
     /// The most bytes of one buffer that a launch may see.
     fn binding_limit(&self) -> usize;
-    /// A buffer that holds `bytes`.
     fn store(&mut self, bytes: &[u8]) -> Result<Self::Memory, BackendError>;
-    /// A buffer of `bytes` bytes with any content.
     fn reserve(&mut self, bytes: usize) -> Result<Self::Memory, BackendError>;
-    /// Waits for the launches that write `memory`, and gives all of its `length` values.
-    fn fetch(&mut self, memory: &Self::Memory, length: usize) -> Result<Vec<f32>, BackendError>;
-    /// Queues a launch. Its buffers may be dropped as soon as this returns.
-    fn launch(&mut self, launch: Launch<'_, Self::Memory>) -> Result<(), BackendError>;
+    fn read(&mut self, buffer: &F32Buffer<Self::Memory>) -> Result<Vec<f32>, BackendError>;
+    /// Compiles the variant if this is its first use, and queues the launch.
+    fn launch(&mut self, variant: Variant, launch: Launch<Self::Memory>) -> Result<(), BackendError>;
 }
 
 /// Activations or state, as f32 values.
@@ -61,12 +48,10 @@ pub struct F32Buffer<M> {
 
 impl<M> F32Buffer<M> {
     /// Copies `values` to the device.
-    pub fn upload(device: &mut dyn Launcher<Memory = M>, values: &[f32]) -> Result<Self, BackendError> {
+    pub(crate) fn upload(
+        device: &mut dyn Launcher<Memory = M>,
+        values: &[f32],
+    ) -> Result<Self, BackendError> {
         Ok(Self { memory: device.store(&Precision::F32.encode(values))?, length: values.len() })
-    }
-
-    /// Waits for the launches that write the values, and copies those back.
-    pub fn download(&self, device: &mut dyn Launcher<Memory = M>) -> Result<Vec<f32>, BackendError> {
-        device.fetch(&self.memory, self.length)
     }
 }

@@ -3,10 +3,12 @@
 //! WGSL and CUDA have the same [`Routine`]s, with the same operands and the same grids, so the host's
 //! side is written once. No cut changes the order of a sum: a token's bits do not depend on its step.
 //!
-//! A backend implements [`Launcher`], and keeps a [`Plan`] for each op. An op with a kernel of its own takes an arm
+//! Each API has a [`Driver`], on which a [`GpuBackend`] runs the ops. An op with a kernel of its own takes an arm
 //! in `ops/mod.rs`, a row in `routine.rs`, and a file under each backend's `src/kernels`.
 
+mod backend;
 mod decoder;
+mod driver;
 mod kernel_file;
 mod launcher;
 mod limits;
@@ -14,14 +16,14 @@ mod lowering;
 mod matrix;
 mod ops;
 mod parameters;
-mod plan;
 mod queue;
 mod routine;
 
+pub use backend::{GpuBackend, Plan};
 pub use decoder::Decoder;
+pub use driver::Driver;
 pub use kernel_file::KernelFile;
-pub use launcher::{Binding, F32Buffer, Launch, Launcher};
+pub use launcher::{Binding, F32Buffer, Launch};
 pub use limits::{BINDING_LIMIT, MAX_OPERANDS, MAX_PLANES, THREADS};
 pub use parameters::PARAMETER_WORDS;
-pub use plan::Plan;
 pub use routine::{Routine, Variant};

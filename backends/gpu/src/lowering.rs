@@ -114,7 +114,7 @@ impl<'a, M> StepTensors<'a, M> {
     /// Reads back each token's chosen experts, which are the second input. Without one, a token has none.
     pub fn expert_ids(&self, queue: &mut Queue<M>) -> Result<Vec<Vec<f32>>, BackendError> {
         let Some(view) = self.call.inputs.get(1) else { return Ok(vec![Vec::new(); self.tokens()]) };
-        let ids = view.buffer.download(queue.device)?;
+        let ids = queue.device.read(view.buffer)?;
         Ok((0..self.tokens()).map(|token| ids[view.layout.row(token)].to_vec()).collect())
     }
 }

@@ -135,7 +135,7 @@ impl<M> Queue<'_, M> {
         settings.copy_from_slice(&p.words(tokens, columns));
         let grid = routine.grid(&p, tokens, columns).map(|groups| groups as u32);
         let variant = Variant { routine, only_for: self.operation };
-        self.device.launch(Launch { variant, parameters, grid, operands, planes })
+        self.device.launch(variant, Launch { parameters, grid, operands, planes })
     }
 }
 

@@ -8,59 +8,50 @@ mod grid;
 mod memory;
 
 use layerdiff_core::{BackendError, Description};
-use layerdiff_cuda::{Arguments, Cuda, Driver};
+use layerdiff_cuda::{Arguments, check_signature, source};
+use layerdiff_gpu::{Driver, GpuBackend, KernelFile, Launch, THREADS, Variant};
 
 pub use compiler::Function;
 pub use memory::Memory;
 
 /// The CUDA backend on the CPU. It needs a C++ compiler: `c++`, or the one that `CXX` names.
-pub fn open() -> Result<Cuda<Host>, BackendError> {
-    compiler::check().map(|()| Cuda::new(Host(())))
+pub fn open() -> Result<GpuBackend<Host>, BackendError> {
+    let (name, device) = ("cuda-on-host".into(), "CUDA kernels run on the CPU, not a GPU".into());
+    compiler::check().map(|()| GpuBackend::new(Host(()), Description { name, device }, false))
 }
 
 /// The [`Driver`] that stands in for a GPU.
 pub struct Host(());
 
-// SAFETY: an address is that of a live, aligned allocation of cells, which kernels may write.
+// SAFETY: each buffer is a new allocation of as many cells as were asked for, which kernels may write.
 unsafe impl Driver for Host {
     type Memory = Memory;
     type Function = Function;
-    const IS_GPU: bool = false;
 
-    fn describe(&self) -> Description {
-        Description { name: "cuda-on-host".into(), device: "CUDA kernels run on the CPU, not a GPU".into() }
-    }
-
-    fn allocate(&mut self, bytes: usize) -> Result<Memory, BackendError> {
+    fn reserve(&mut self, bytes: usize) -> Result<Memory, BackendError> {
         Ok(Memory::new(bytes))
     }
 
-    fn copy_in(&mut self, bytes: &[u8]) -> Result<Memory, BackendError> {
+    fn store(&mut self, bytes: &[u8]) -> Result<Memory, BackendError> {
         let memory = Memory::new(bytes.len());
         memory.write(bytes);
         Ok(memory)
     }
 
-    fn copy_out(&mut self, memory: &Memory, out: &mut [u8]) -> Result<(), BackendError> {
+    fn fetch(&mut self, memory: &Memory, out: &mut [u8]) -> Result<(), BackendError> {
         memory.read(out)
     }
 
-    fn address(&self, memory: &Memory) -> u64 {
-        memory.address()
+    fn check(variant: Variant, files: &[KernelFile]) -> Result<(), BackendError> {
+        check_signature(variant, files)
     }
 
-    fn compile(&mut self, source: &str) -> Result<Function, BackendError> {
-        compiler::compile(source)
+    fn compile(&mut self, variant: Variant, files: &[KernelFile]) -> Result<Function, BackendError> {
+        compiler::compile(&source(variant, files))
     }
 
-    unsafe fn launch(
-        &mut self,
-        function: &Function,
-        grid: [u32; 3],
-        threads: u32,
-        arguments: &Arguments,
-    ) -> Result<(), BackendError> {
-        // SAFETY: the caller vouches for the arguments.
-        unsafe { grid::run(function.0, grid, threads, arguments) }
+    unsafe fn launch(&mut self, kernel: &Function, launch: Launch<Memory>) -> Result<(), BackendError> {
+        // SAFETY: the caller vouches for the bindings.
+        unsafe { grid::run(kernel.0, launch.grid, THREADS as u32, &Arguments::of(&launch, Memory::address)) }
     }
 }

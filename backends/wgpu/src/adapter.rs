@@ -4,8 +4,7 @@ use layerdiff_core::{BackendError, Description};
 use layerdiff_gpu::{BINDING_LIMIT, KernelFile};
 use wgpu::DeviceType;
 
-use crate::Wgpu;
-use crate::device::WgpuLauncher;
+use crate::device::{Wgpu, WgpuDriver};
 
 /// A GPU, or a software implementation of one.
 #[derive(Clone, Debug)]
@@ -78,11 +77,8 @@ impl Adapter {
 
     fn open_device(&self, bytes: usize, replacements: &[KernelFile]) -> Result<Wgpu, BackendError> {
         let description = self.description();
-        let mut required_features =
-            self.0.features() & (wgpu::Features::SHADER_F16 | wgpu::Features::SUBGROUP);
-        if replacements.is_empty() {
-            required_features = wgpu::Features::empty();
-        }
+        let optional = self.0.features() & (wgpu::Features::SHADER_F16 | wgpu::Features::SUBGROUP);
+        let required_features = if replacements.is_empty() { wgpu::Features::empty() } else { optional };
         let required_limits = wgpu::Limits {
             max_buffer_size: self.0.limits().max_buffer_size,
             max_storage_buffer_binding_size: bytes.min(BINDING_LIMIT) as u64,
@@ -100,6 +96,8 @@ impl Adapter {
             ))
         })?;
         let is_gpu = self.0.get_info().device_type != wgpu::DeviceType::Cpu;
-        Ok(Wgpu { description, is_gpu, device: WgpuLauncher::new(device, queue, replacements)? })
+        let backend = Wgpu::new(WgpuDriver::new(device, queue)?, description, is_gpu);
+        // SAFETY: wgpu keeps every access of a kernel inside its binding.
+        unsafe { backend.with_binding_limit(bytes).with_kernels(replacements) }
     }
 }

@@ -4,11 +4,13 @@ use std::num::NonZeroU64;
 use std::sync::mpsc;
 
 use layerdiff_core::BackendError;
-use layerdiff_gpu::{Binding, KernelFile, Launch, Launcher, MAX_OPERANDS, MAX_PLANES, PARAMETER_WORDS};
+use layerdiff_gpu::{
+    Binding, Driver, GpuBackend, KernelFile, Launch, MAX_OPERANDS, MAX_PLANES, PARAMETER_WORDS, Variant,
+};
 use wgpu::BufferUsages as Usages;
 
 use crate::failure::FirstFailure;
-use crate::pipelines::{self, Pipelines};
+use crate::pipelines;
 use crate::sources::Shader;
 
 /// Launches in one submission: enough to share its cost, too few for a watchdog to end it.
@@ -26,13 +28,16 @@ struct Dispatch {
     grid: [u32; 3],
 }
 
-/// An open device, which queues launches and submits them in batches.
-pub(crate) struct WgpuLauncher {
+/// An open wgpu device.
+pub type Wgpu = GpuBackend<WgpuDriver>;
+
+/// The [`Driver`] of an open [`Adapter`](crate::Adapter), which queues launches and submits them in batches.
+pub struct WgpuDriver {
     device: wgpu::Device,
     queue: wgpu::Queue,
     limits: wgpu::Limits,
     failure: FirstFailure,
-    pipelines: Pipelines,
+    bindings: wgpu::BindGroupLayout,
     /// Launches that are not yet submitted, and their parameter blocks.
     waiting: Vec<Dispatch>,
     waiting_parameters: Vec<u8>,
@@ -47,19 +52,16 @@ pub(crate) struct WgpuLauncher {
     staged: usize,
 }
 
-impl WgpuLauncher {
-    pub(crate) fn new(
-        device: wgpu::Device,
-        queue: wgpu::Queue,
-        replacements: &[KernelFile],
-    ) -> Result<Self, BackendError> {
+impl WgpuDriver {
+    pub(crate) fn new(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self, BackendError> {
         let failure = FirstFailure::watch(&device);
         let finished = buffer(&device, 4, Usages::STORAGE | Usages::COPY_SRC);
-        let pipeline = pipelines::marker(&device);
+        let pipeline =
+            pipelines::compile(&device, "marker", include_str!("kernels/marker.wgsl"), None, false);
         let bindings = bind(&device, &pipeline.get_bind_group_layout(0), [finished.as_entire_binding()]);
-        let mut opened = Self {
+        let opened = Self {
             limits: device.limits(),
-            pipelines: Pipelines::new(&device, replacements.to_vec()),
+            bindings: pipelines::bindings(&device),
             waiting: Vec::new(),
             waiting_parameters: Vec::new(),
             parameters: buffer(&device, BATCH * SLOT, Usages::UNIFORM | Usages::COPY_DST),
@@ -72,29 +74,11 @@ impl WgpuLauncher {
             queue,
             failure,
         };
-        opened.failure.check()?;
-        replacements.iter().try_for_each(|file| opened.check(file, replacements))?;
-        Ok(opened)
+        opened.failure.check().map(|()| opened)
     }
 
-    /// Checks every variant that holds `file`, and has the driver compile one of them.
-    fn check(&mut self, file: &KernelFile, replacements: &[KernelFile]) -> Result<(), BackendError> {
-        for (index, variant) in file.variants().into_iter().enumerate() {
-            let source = Shader::new(variant, replacements);
-            // naga is asked first, as its errors have places. What the device lacks, wgpu then says.
-            source.check(naga::valid::Capabilities::all())?;
-            if index == 0 {
-                self.pipelines.get(&self.device, variant);
-            }
-            self.failure.check().map_err(|error| match error {
-                BackendError::Kernel(message) => source.error([], &message),
-                other => other,
-            })?;
-        }
-        Ok(())
-    }
-
-    pub(crate) fn destroy(&self) {
+    /// Loses the device, as a driver reset would, so that a caller can test how it handles that.
+    pub fn destroy(&self) {
         self.device.destroy();
         // wgpu reports the loss once the queue is idle.
         self.wait().ok();
@@ -160,13 +144,10 @@ impl WgpuLauncher {
     }
 }
 
-// SAFETY: each buffer is new and at least as large as was asked, and the device was opened within the limit.
-unsafe impl Launcher for WgpuLauncher {
+// SAFETY: each buffer is new and at least as large as was asked.
+unsafe impl Driver for WgpuDriver {
     type Memory = wgpu::Buffer;
-
-    fn binding_limit(&self) -> usize {
-        self.limits.max_storage_buffer_binding_size as usize
-    }
+    type Function = wgpu::ComputePipeline;
 
     fn store(&mut self, bytes: &[u8]) -> Result<wgpu::Buffer, BackendError> {
         let memory = self.reserve(bytes.len())?;
@@ -198,27 +179,44 @@ unsafe impl Launcher for WgpuLauncher {
         self.failure.check().map(|()| memory)
     }
 
-    fn fetch(&mut self, memory: &wgpu::Buffer, length: usize) -> Result<Vec<f32>, BackendError> {
-        let mut values = vec![0.0; length];
-        let piece = self.binding_limit().max(4) / 4;
-        for (index, values) in values.chunks_mut(piece).enumerate() {
-            self.read_piece(memory, 4 * index * piece, bytemuck::cast_slice_mut(values))?;
+    fn fetch(&mut self, memory: &wgpu::Buffer, out: &mut [u8]) -> Result<(), BackendError> {
+        let piece = (self.limits.max_storage_buffer_binding_size as usize).max(4) / 4 * 4;
+        for (index, out) in out.chunks_mut(piece).enumerate() {
+            self.read_piece(memory, index * piece, out)?;
         }
-        self.failure.check().map(|()| values)
+        self.failure.check()
     }
 
-    fn launch(&mut self, launch: Launch<'_, wgpu::Buffer>) -> Result<(), BackendError> {
+    /// naga is asked before the device, as its errors have places. What the device lacks, wgpu then says.
+    fn check(variant: Variant, files: &[KernelFile]) -> Result<(), BackendError> {
+        Shader::new(variant, files).check(naga::valid::Capabilities::all()).map(drop)
+    }
+
+    fn compile(&mut self, variant: Variant, files: &[KernelFile]) -> Result<Self::Function, BackendError> {
+        self.failure.check()?;
+        let (name, source) = (format!("{:?}", variant.routine), Shader::new(variant, files));
+        let kernel =
+            pipelines::compile(&self.device, &name, &source.text, Some(&self.bindings), !files.is_empty());
+        match self.failure.check() {
+            Err(BackendError::Kernel(message)) => Err(source.error([], &message)),
+            other => other.map(|()| kernel),
+        }
+    }
+
+    unsafe fn launch(
+        &mut self,
+        kernel: &Self::Function,
+        launch: Launch<Self::Memory>,
+    ) -> Result<(), BackendError> {
         let slot = self.waiting_parameters.len();
         let parameters = Binding { memory: &self.parameters, words: slot / 4..slot / 4 + PARAMETER_WORDS };
         let unused = std::iter::repeat_with(|| self.unused.as_entire_binding());
         let operands = launch.operands.iter().map(binding).chain(unused).take(MAX_OPERANDS);
         let planes = launch.planes.iter().map(wgpu::Buffer::as_entire_binding).chain(unused).take(MAX_PLANES);
         let resources = [binding(&parameters)].into_iter().chain(operands).chain(planes);
-        let bindings = bind(&self.device, &self.pipelines.bindings, resources);
-        let variant = launch.variant.given(&self.pipelines.replacements);
-        let pipeline = self.pipelines.get(&self.device, variant).clone();
+        let bindings = bind(&self.device, &self.bindings, resources);
 
-        self.waiting.push(Dispatch { pipeline, bindings, grid: launch.grid });
+        self.waiting.push(Dispatch { pipeline: kernel.clone(), bindings, grid: launch.grid });
         self.waiting_parameters.extend_from_slice(bytemuck::cast_slice(&launch.parameters));
         self.waiting_parameters.resize(slot + SLOT, 0);
         if self.waiting.len() == BATCH {
@@ -258,7 +256,7 @@ fn bind<'a>(
 
 #[cfg(test)]
 mod tests {
-    use layerdiff_gpu::Launcher;
+    use layerdiff_core::{Backend, Precision};
 
     use super::MAX_STAGED;
 
@@ -266,14 +264,14 @@ mod tests {
     fn uploads_are_not_held_twice() {
         // The suite reports a missing adapter.
         let Ok(adapters) = crate::adapters() else { return };
-        let mut device = adapters[0].open().unwrap().device;
-        let piece = vec![1; MAX_STAGED / 2];
-        let stored = Vec::from_iter((0..9).map(|_| device.store(&piece).unwrap()));
+        let mut backend = adapters[0].open().unwrap();
+        let piece = vec![1.5; MAX_STAGED / 8];
+        let stored = Vec::from_iter((0..9).map(|_| backend.upload(&piece, Precision::F32).unwrap()));
         // Metal keeps no such report.
-        if let Some(report) = device.device.generate_allocator_report() {
+        if let Some(report) = backend.driver().device.generate_allocator_report() {
             let held = report.total_allocated_bytes as usize;
-            assert!(held < stored.len() * piece.len() + MAX_STAGED, "{held}");
+            assert!(held < stored.len() * 4 * piece.len() + MAX_STAGED, "{held}");
         }
-        assert_eq!(device.fetch(&stored[0], 1).unwrap(), [f32::from_bits(0x0101_0101)]);
+        assert!(backend.download(&stored[0]).unwrap() == piece);
     }
 }

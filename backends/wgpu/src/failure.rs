@@ -1,12 +1,12 @@
 //! Collects what wgpu reports through callbacks, where its default is to panic.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use layerdiff_core::BackendError;
 
 /// The first failure of a device. It stays: queued work may have gone with it, so no later result is safe.
 #[derive(Clone, Default)]
-pub(crate) struct FirstFailure(Arc<Mutex<Option<BackendError>>>);
+pub(crate) struct FirstFailure(Arc<OnceLock<BackendError>>);
 
 impl FirstFailure {
     pub(crate) fn watch(device: &wgpu::Device) -> Self {
@@ -32,15 +32,11 @@ impl FirstFailure {
 
     /// Keeps `error` unless another came first, and returns the one that is kept.
     pub(crate) fn record(&self, error: BackendError) -> BackendError {
-        self.first().get_or_insert(error).clone()
+        self.0.get_or_init(|| error).clone()
     }
 
     pub(crate) fn check(&self) -> Result<(), BackendError> {
-        self.first().clone().map_or(Ok(()), Err)
-    }
-
-    fn first(&self) -> MutexGuard<'_, Option<BackendError>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.get().cloned().map_or(Ok(()), Err)
     }
 }
 

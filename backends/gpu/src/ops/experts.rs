@@ -7,18 +7,14 @@ use crate::limits::MAX_ITERATIONS;
 use crate::lowering::{Lowering, StepTensors};
 use crate::matrix::MatrixPart;
 use crate::parameters::{Operation, Parameters};
-use crate::queue::{Operand, Queue, Queued};
 use crate::routine::Routine::{self, Elementwise, RouterWeights, TopK};
 
 pub fn top_k<M>() -> Lowering<M> {
-    Lowering::new(&[TopK], |queue, step| route(queue, step, TopK, Operation::Copy, &step.operands()))
+    routing(TopK, Operation::Copy)
 }
 
 pub fn router_weights<M>(renormalise: bool) -> Lowering<M> {
-    let operation = if renormalise { Operation::Renormalise } else { Operation::Copy };
-    Lowering::new(&[RouterWeights], move |queue, step| {
-        route(queue, step, RouterWeights, operation, &step.operands())
-    })
+    routing(RouterWeights, if renormalise { Operation::Renormalise } else { Operation::Copy })
 }
 
 /// A router's softmax is its weights when every expert is chosen.
@@ -26,29 +22,23 @@ pub fn softmax<M>() -> Lowering<M> {
     Lowering::new(&[RouterWeights], |queue, step| {
         let ids = Vec::from_iter((0..step.y.layout.columns).map(|id| id as f32));
         let ids = F32Buffer::upload(queue.device, &ids)?;
-        route(
-            queue,
-            step,
-            RouterWeights,
-            Operation::Copy,
-            &[step.y, step.inputs[0], ids.repeated(step.tokens())],
-        )
+        let operands = [step.y, step.inputs[0], ids.repeated(step.tokens())];
+        queue.launch_rows(RouterWeights, over_experts(step, Operation::Copy)?, &operands, &[])
     })
 }
 
-/// Launches a routine in which each thread loops over the logits of all experts, which are the first input.
-fn route<M>(
-    queue: &mut Queue<M>,
-    step: &StepTensors<M>,
-    routine: Routine,
-    operation: Operation,
-    operands: &[Operand<M>],
-) -> Queued {
-    let count = step.inputs[0].layout.columns;
-    if count > MAX_ITERATIONS {
-        return Err(BackendError::Unsupported);
+fn routing<M>(routine: Routine, operation: Operation) -> Lowering<M> {
+    Lowering::new(&[routine], move |queue, step| {
+        queue.launch_rows(routine, over_experts(step, operation)?, &step.operands(), &[])
+    })
+}
+
+/// For a routine in which each thread loops over the logits of all experts, which are the first input.
+fn over_experts<M>(step: &StepTensors<M>, operation: Operation) -> Result<Parameters, BackendError> {
+    match step.inputs[0].layout.columns {
+        count @ ..=MAX_ITERATIONS => Ok(step.rounded(Parameters { count, ..Parameters::of(operation) })),
+        _ => Err(BackendError::Unsupported),
     }
-    queue.launch_rows(routine, step.rounded(Parameters { count, ..Parameters::of(operation) }), operands, &[])
 }
 
 /// Reads the ids back, and launches the plain matmul for each. An id that is no expert's writes nothing.

@@ -28,18 +28,10 @@ pub(crate) fn lower<M>(op: &Op) -> Lowering<M> {
         Op::Select(columns) => Lowering::elementwise(Operation::Select, 0.0)
             .with_constants(columns.iter().map(|&column| column as f32).collect())
             .supported_if(columns.iter().all(|&column| column >> f32::MANTISSA_DIGITS == 0)),
-        Op::RmsNorm(norm) => {
-            let p = Parameters { depth: norm.weight.len(), factor: norm.eps as f32, ..Parameters::default() };
-            Lowering::single(Routine::RmsNorm, p)
-                .with_constants(norm.weight.clone())
-                .supported_if(p.depth <= MAX_TERMS)
-        }
-        Op::LayerNorm(norm) => {
-            let p = Parameters { depth: norm.weight.len(), factor: norm.eps as f32, ..Parameters::default() };
-            let bias = norm.bias.clone().unwrap_or_else(|| vec![0.0; p.depth].into());
-            Lowering::single(Routine::LayerNorm, p)
-                .with_constants([&*norm.weight, &*bias].concat().into())
-                .supported_if(p.depth <= MAX_TERMS)
+        Op::RmsNorm(op) => norm(Routine::RmsNorm, &[&op.weight], op.eps),
+        Op::LayerNorm(op) => {
+            let bias = op.bias.clone().unwrap_or_else(|| vec![0.0; op.weight.len()].into());
+            norm(Routine::LayerNorm, &[&op.weight, &bias], op.eps)
         }
         Op::Embed(table) => matrices::embed(table.clone()),
         Op::Matmul(op) => matrices::matmul(op),
@@ -54,4 +46,10 @@ pub(crate) fn lower<M>(op: &Op) -> Lowering<M> {
         Op::Conv(op) => recurrent::conv(op),
         Op::GatedDelta(op) => recurrent::gated_delta(op.clone()),
     }
+}
+
+/// A norm over runs that are as long as each of its `vectors`: the weight, and perhaps the bias.
+fn norm<M>(routine: Routine, vectors: &[&[f32]], eps: f64) -> Lowering<M> {
+    let p = Parameters { depth: vectors[0].len(), factor: eps as f32, ..Parameters::default() };
+    Lowering::single(routine, p).with_constants(vectors.concat().into()).supported_if(p.depth <= MAX_TERMS)
 }

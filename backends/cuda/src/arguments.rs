@@ -1,0 +1,27 @@
+//! A launch as a CUDA kernel takes it.
+
+use layerdiff_gpu::{Binding, Launch, PARAMETER_WORDS};
+
+/// What every kernel takes, in the order of `KERNEL` in `common.cu`. An address of 0 is not used.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Arguments {
+    /// The `Parameters` struct.
+    pub parameters: [u32; PARAMETER_WORDS],
+    /// The `Planes` struct: the addresses of packed weights.
+    pub planes: [u64; 3],
+    /// The addresses of `y`, `a` and `b`.
+    pub operands: [u64; 3],
+}
+
+impl Arguments {
+    /// `address` says where kernels find a buffer, which must be aligned to 16 bytes.
+    pub fn of<M>(launch: &Launch<M>, address: impl Fn(&M) -> u64) -> Self {
+        let start = |binding: &Binding<M>| address(binding.memory) + 4 * binding.words.start as u64;
+        Self {
+            parameters: launch.parameters,
+            planes: std::array::from_fn(|index| launch.planes.get(index).map_or(0, &address)),
+            operands: std::array::from_fn(|index| launch.operands.get(index).map_or(0, start)),
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The backend, which is the same on every [`Driver`].
+
+use std::collections::hash_map::{Entry, HashMap};
+
+use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision};
+
+use crate::driver::Driver;
+use crate::kernel_file::KernelFile;
+use crate::launcher::{F32Buffer, Launch, Launcher};
+use crate::limits::BINDING_LIMIT;
+use crate::lowering::{Lowering, StepTensors};
+use crate::ops::lower;
+use crate::queue::Queue;
+use crate::routine::Variant;
+
+/// An open device, which compiles each kernel when it is first used.
+pub struct GpuBackend<D: Driver> {
+    /// It is dropped before the compiled kernels, so that it can wait for the launches that need them.
+    driver: D,
+    description: Description,
+    is_gpu: bool,
+    compiled: HashMap<Variant, D::Function>,
+    replacements: Vec<KernelFile>,
+    /// At most WebGPU's limit. CUDA has no bindings, but this also keeps every index of a launch within 32 bits.
+    binding_limit: usize,
+}
+
+/// An op with its weights on the device.
+pub struct Plan<M> {
+    op: Op,
+    precision: Precision,
+    lowering: Lowering<M>,
+    constants: Option<F32Buffer<M>>,
+}
+
+impl<D: Driver> GpuBackend<D> {
+    /// `is_gpu` is false for a driver that runs its kernels on the CPU.
+    pub fn new(driver: D, description: Description, is_gpu: bool) -> Self {
+        let (compiled, replacements) = Default::default();
+        Self { driver, description, is_gpu, compiled, replacements, binding_limit: BINDING_LIMIT }
+    }
+
+    /// The driver that it runs on.
+    pub fn driver(&self) -> &D {
+        &self.driver
+    }
+
+    /// Shows a launch at most `bytes` of any buffer, to test large-tensor paths on small ones.
+    pub fn with_binding_limit(self, bytes: usize) -> Self {
+        Self { binding_limit: bytes.min(BINDING_LIMIT), ..self }
+    }
+
+    /// Runs these files in place of ours. One that does not compile gives an error with its path and line.
+    ///
+    /// # Safety
+    ///
+    /// The kernels must stay inside the buffers that they are given. On a GPU, one that does not spoils only
+    /// that device's results. On a [`Driver`] that runs kernels in this process, it can do anything.
+    pub unsafe fn with_kernels(mut self, replacements: &[KernelFile]) -> Result<Self, BackendError> {
+        (self.compiled, self.replacements) = (HashMap::new(), replacements.to_vec());
+        for (index, variant) in replacements.iter().flat_map(|file| file.variants().into_iter().enumerate()) {
+            D::check(variant, replacements)?;
+            // Compiling is slow, and one variant shows whether the device takes the file.
+            if index == 0 {
+                self.compile(variant)?;
+            }
+        }
+        Ok(self)
+    }
+
+    fn compile(&mut self, variant: Variant) -> Result<(), BackendError> {
+        if let Entry::Vacant(new) = self.compiled.entry(variant) {
+            new.insert(self.driver.compile(variant, &self.replacements)?);
+        }
+        Ok(())
+    }
+}
+
+impl<D: Driver> Backend for GpuBackend<D> {
+    type Buffer = F32Buffer<D::Memory>;
+    type Kernel = Plan<D::Memory>;
+
+    fn describe(&self) -> Description {
+        self.description.clone()
+    }
+
+    fn is_gpu(&self) -> Option<bool> {
+        Some(self.is_gpu)
+    }
+
+    fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
+        let lowering = lower(op);
+        if !lowering.is_supported {
+            return Err(BackendError::Unsupported);
+        }
+        // Of several matrices, a step may need only some.
+        if let [matrix] = &lowering.matrices[..] {
+            matrix.parts(self)?;
+        }
+        let constants = lowering.constants.as_ref().map(|row| F32Buffer::upload(self, row)).transpose()?;
+        Ok(Plan { op: op.clone(), precision, lowering, constants })
+    }
+
+    fn upload(&mut self, values: &[f32], _: Precision) -> Result<Self::Buffer, BackendError> {
+        F32Buffer::upload(self, values)
+    }
+
+    fn run(&mut self, plan: &Self::Kernel, call: Call<'_, Self::Buffer>) -> Result<(), BackendError> {
+        call.validate(&plan.op, |buffer| buffer.length)?;
+        let Lowering { routines, operation, matrices, launches, .. } = &plan.lowering;
+        let step = StepTensors {
+            call: &call,
+            precision: plan.precision,
+            y: call.output.buffer.view(call.output.layout),
+            inputs: call.inputs.iter().map(|view| view.buffer.view(view.layout)).collect(),
+            matrices,
+            constants: plan.constants.as_ref().map(|row| row.repeated(call.tokens.len())),
+        };
+        launches(&mut Queue { device: self, routines, operation: *operation }, &step)
+    }
+
+    fn download(&mut self, buffer: &Self::Buffer) -> Result<Vec<f32>, BackendError> {
+        self.read(buffer)
+    }
+}
+
+impl<D: Driver> Launcher for GpuBackend<D> {
+    type Memory = D::Memory;
+
+    fn binding_limit(&self) -> usize {
+        self.binding_limit
+    }
+
+    fn store(&mut self, bytes: &[u8]) -> Result<D::Memory, BackendError> {
+        self.driver.store(bytes)
+    }
+
+    fn reserve(&mut self, bytes: usize) -> Result<D::Memory, BackendError> {
+        self.driver.reserve(bytes)
+    }
+
+    fn read(&mut self, buffer: &F32Buffer<D::Memory>) -> Result<Vec<f32>, BackendError> {
+        let mut values = vec![0.0; buffer.length];
+        self.driver.fetch(&buffer.memory, bytemuck::cast_slice_mut(&mut values)).map(|()| values)
+    }
+
+    fn launch(&mut self, variant: Variant, launch: Launch<D::Memory>) -> Result<(), BackendError> {
+        let variant = variant.given(&self.replacements);
+        self.compile(variant)?;
+        // SAFETY: `run` has checked every tensor against its buffer, and kernels stay inside their bindings.
+        unsafe { self.driver.launch(&self.compiled[&variant], launch) }
+    }
+}

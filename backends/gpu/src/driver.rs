@@ -1,0 +1,48 @@
+//! What a GPU API provides: buffers on a device, a compiler, and a way to launch a kernel.
+
+use layerdiff_core::BackendError;
+
+use crate::kernel_file::KernelFile;
+use crate::launcher::Launch;
+use crate::routine::Variant;
+
+/// The little that a [`GpuBackend`](crate::GpuBackend) needs from WebGPU or from CUDA.
+///
+/// Work, and the freeing of memory, happen in the order asked.
+///
+/// # Safety
+///
+/// Kernels may check no bounds. So [`store`](Self::store) and [`reserve`](Self::reserve) must give a buffer of at
+/// least the size that was asked for, which nothing else frees or writes.
+pub unsafe trait Driver {
+    /// A buffer on the device, which is freed when it is dropped.
+    type Memory;
+    /// A compiled kernel.
+    type Function;
+
+    /// A buffer that holds `bytes`.
+    fn store(&mut self, bytes: &[u8]) -> Result<Self::Memory, BackendError>;
+
+    /// A buffer of `bytes` bytes with any content.
+    fn reserve(&mut self, bytes: usize) -> Result<Self::Memory, BackendError>;
+
+    /// Waits for all launches, and fills `out`, which is as long as `memory`.
+    fn fetch(&mut self, memory: &Self::Memory, out: &mut [u8]) -> Result<(), BackendError>;
+
+    /// Looks for mistakes in a user's `files` that show without compiling.
+    fn check(variant: Variant, files: &[KernelFile]) -> Result<(), BackendError>;
+
+    /// Compiles a variant, with a user's `files` in place of ours.
+    fn compile(&mut self, variant: Variant, files: &[KernelFile]) -> Result<Self::Function, BackendError>;
+
+    /// Queues a launch. Its buffers may be dropped as soon as this returns.
+    ///
+    /// # Safety
+    ///
+    /// Every binding must lie inside its buffer, and the kernel must stay inside its bindings.
+    unsafe fn launch(
+        &mut self,
+        kernel: &Self::Function,
+        launch: Launch<Self::Memory>,
+    ) -> Result<(), BackendError>;
+}
