@@ -14,4 +14,3 @@ mod sources;
 
 pub use adapter::{Adapter, adapters, quiet_headless_mesa};
 pub use device::{Wgpu, WgpuDriver};
-pub use metal::translate_all;

@@ -1,84 +1,74 @@
-//! What can be known of Metal on a machine that has none.
-
-use layerdiff_core::BackendError;
-use layerdiff_gpu::{MAX_OPERANDS, MAX_PLANES, Routine};
-use naga::back::{msl, pipeline_constants};
-use naga::proc::{BoundsCheckPolicies, BoundsCheckPolicy};
-use naga::valid::Capabilities;
-use naga::{ResourceBinding, ShaderStage};
-
-use crate::sources::Shader;
-
-/// The versions of Metal's language in macOS 11, the first on Apple silicon, and in macOS 26.
-const LANGUAGES: [(u8, u8); 2] = [(2, 3), (4, 0)];
-
-/// Every kernel, with every decoder, in Metal's language. It needs no adapter, and allows no optional feature.
-pub fn translate_all() -> Result<Vec<String>, BackendError> {
-    Routine::all().map(|routine| translate(routine, LANGUAGES[0])).collect()
-}
-
-/// Takes the steps that wgpu's Metal backend takes to make a compute pipeline.
-fn translate(routine: Routine, language: (u8, u8)) -> Result<String, BackendError> {
-    let source = Shader::new(routine.into(), &[]);
-    let (module, info) = source.check(Capabilities::empty())?;
-    let refuse = |cause: &dyn std::error::Error| source.error([], &cause.to_string());
-    let entry = module.entry_points[0].name.as_str();
-    let (module, info) = pipeline_constants::process_overrides(
-        &module,
-        &info,
-        Some((ShaderStage::Compute, entry)),
-        &Default::default(),
-    )
-    .map_err(|cause| refuse(&cause))?;
-    let pipeline = msl::PipelineOptions {
-        entry_point: Some((ShaderStage::Compute, entry.to_owned())),
-        vertex_pulling_transform: true,
-        ..Default::default()
-    };
-    let (text, mut translated) = msl::write_string(&module, &info, &options(entry, language), &pipeline)
-        .map_err(|cause| refuse(&cause))?;
-    translated.entry_point_names.remove(0).map_err(|cause| refuse(&cause))?;
-    Ok(text)
-}
-
-/// What wgpu makes of our bindings: a slot for each, then one for the buffers' sizes, which its bounds checks read.
-fn options(entry: &str, lang_version: (u8, u8)) -> msl::Options {
-    let bindings = (1 + MAX_OPERANDS + MAX_PLANES) as u8;
-    let slot = |index: u8| {
-        let target = msl::BindTarget { buffer: Some(index), mutable: index == 1, ..Default::default() };
-        (ResourceBinding { group: 0, binding: index.into() }, target)
-    };
-    let resources = msl::EntryPointResources {
-        resources: (0..bindings).map(slot).collect(),
-        immediates_buffer: None,
-        sizes_buffer: Some(bindings),
-    };
-    msl::Options {
-        lang_version,
-        fake_missing_bindings: false,
-        per_entry_point_map: [(entry.to_owned(), resources)].into(),
-        bounds_check_policies: BoundsCheckPolicies {
-            index: BoundsCheckPolicy::Restrict,
-            buffer: BoundsCheckPolicy::Restrict,
-            image_load: BoundsCheckPolicy::Restrict,
-            binding_array: BoundsCheckPolicy::Unchecked,
-        },
-        zero_initialize_workgroup_memory: false,
-        ..Default::default()
-    }
-}
+//! Tests of what can be known of Metal on a machine that has none.
 
 #[cfg(test)]
 mod tests {
-    use layerdiff_gpu::THREADS;
-    use naga::{Expression, MathFunction};
+    use layerdiff_core::BackendError;
+    use layerdiff_gpu::{MAX_OPERANDS, MAX_PLANES, Routine, THREADS};
+    use naga::back::{msl, pipeline_constants};
+    use naga::proc::{BoundsCheckPolicies, BoundsCheckPolicy};
+    use naga::valid::Capabilities;
+    use naga::{Expression, MathFunction, ResourceBinding, ShaderStage};
 
-    use super::*;
+    use crate::sources::Shader;
+
+    /// The versions of Metal's language in macOS 11, the first on Apple silicon, and in macOS 26.
+    const LANGUAGES: [(u8, u8); 2] = [(2, 3), (4, 0)];
+
+    /// Takes the steps that wgpu's Metal backend takes to make a compute pipeline. No optional feature is allowed.
+    fn translate(routine: Routine, language: (u8, u8)) -> Result<String, BackendError> {
+        let source = Shader::new(routine.into(), &[]);
+        let (module, info) = source.check(Capabilities::empty())?;
+        let refuse = |cause: &dyn std::error::Error| source.error([], &cause.to_string());
+        let entry = module.entry_points[0].name.as_str();
+        let (module, info) = pipeline_constants::process_overrides(
+            &module,
+            &info,
+            Some((ShaderStage::Compute, entry)),
+            &Default::default(),
+        )
+        .map_err(|cause| refuse(&cause))?;
+        let pipeline = msl::PipelineOptions {
+            entry_point: Some((ShaderStage::Compute, entry.to_owned())),
+            vertex_pulling_transform: true,
+            ..Default::default()
+        };
+        let (text, mut translated) = msl::write_string(&module, &info, &options(entry, language), &pipeline)
+            .map_err(|cause| refuse(&cause))?;
+        translated.entry_point_names.remove(0).map_err(|cause| refuse(&cause))?;
+        Ok(text)
+    }
+
+    /// What wgpu makes of our bindings: a slot for each, then one for the buffers' sizes, which its bounds checks read.
+    fn options(entry: &str, lang_version: (u8, u8)) -> msl::Options {
+        let bindings = (1 + MAX_OPERANDS + MAX_PLANES) as u8;
+        let slot = |index: u8| {
+            let target = msl::BindTarget { buffer: Some(index), mutable: index == 1, ..Default::default() };
+            (ResourceBinding { group: 0, binding: index.into() }, target)
+        };
+        let resources = msl::EntryPointResources {
+            resources: (0..bindings).map(slot).collect(),
+            immediates_buffer: None,
+            sizes_buffer: Some(bindings),
+        };
+        msl::Options {
+            lang_version,
+            fake_missing_bindings: false,
+            per_entry_point_map: [(entry.to_owned(), resources)].into(),
+            bounds_check_policies: BoundsCheckPolicies {
+                index: BoundsCheckPolicy::Restrict,
+                buffer: BoundsCheckPolicy::Restrict,
+                image_load: BoundsCheckPolicy::Restrict,
+                binding_array: BoundsCheckPolicy::Unchecked,
+            },
+            zero_initialize_workgroup_memory: false,
+            ..Default::default()
+        }
+    }
 
     #[test]
     fn every_kernel_translates() {
-        let newest = Routine::all().map(|routine| translate(routine, LANGUAGES[1]).unwrap());
-        let kernels = Vec::from_iter(translate_all().unwrap().into_iter().chain(newest));
+        let in_each_language = |routine| LANGUAGES.map(|language| translate(routine, language).unwrap());
+        let kernels = Vec::from_iter(Routine::all().flat_map(in_each_language));
         assert_eq!(kernels.len(), 2 * Routine::all().count());
         for text in kernels {
             // The result has its real slot, and its accesses are checked against its size.
