@@ -51,7 +51,7 @@ pub fn graph() -> Result<Graph> {
         "quantization": {"bits": BITS, "group_size": GROUP},
     });
     let origin = Path::new(NAME);
-    let config = Config::parse(origin, &config.to_string())?;
+    let config = Config::of(origin, "", config.as_object().cloned().expect("it is an object"));
     let mut checkpoint = Checkpoint::new(origin, Quantization::read(&config)?);
     for (name, tensor) in tensors() {
         checkpoint.insert(origin, name, tensor)?;

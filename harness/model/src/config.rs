@@ -35,20 +35,26 @@ pub fn read_text(path: &Path) -> Result<String> {
     read().map_err(|cause| ModelError::Io { path: path.to_owned(), cause })
 }
 
+pub fn read_object(path: &Path) -> Result<Map<String, Value>> {
+    serde_json::from_str(&read_text(path)?).map_err(|cause| {
+        ModelError::file(
+            path,
+            format!("is not a valid JSON object ({cause}); repair it or download it again"),
+        )
+    })
+}
+
+/// Engines hold settings in f32, so a number that it cannot hold makes no sense.
+pub fn as_positive(value: &Value) -> Option<f64> {
+    value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal())
+}
+
 impl Config {
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(path, &read_text(path)?)
+        Ok(Self::of(path, "", read_object(path)?))
     }
 
-    pub fn parse(path: &Path, json: &str) -> Result<Self> {
-        let path = path.to_owned();
-        match serde_json::from_str(json) {
-            Ok(values) => Ok(Self { path, prefix: String::new(), values }),
-            Err(cause) => Err(ModelError::Json { path, cause }),
-        }
-    }
-
-    /// Settings from a file that is not JSON. Messages put `prefix` before their keys.
+    /// Settings that stem from the file at `path`. Messages put `prefix` before their keys.
     pub fn of(path: &Path, prefix: &str, values: Map<String, Value>) -> Self {
         Self { path: path.to_owned(), prefix: prefix.to_owned(), values }
     }
@@ -132,11 +138,8 @@ impl Config {
         })
     }
 
-    /// Engines hold settings in f32, so a number that it cannot hold makes no sense.
     pub fn positive(&self, key: &str) -> Result<Option<f64>> {
-        self.typed(key, "a positive number that f32 can hold", |value| {
-            value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal())
-        })
+        self.typed(key, "a positive number that f32 can hold", as_positive)
     }
 
     /// A [`positive`](Self::positive) number, where 0 stands for "not given".
@@ -145,11 +148,8 @@ impl Config {
     }
 
     pub fn object(&self, key: &str) -> Result<Option<Self>> {
-        Ok(self.typed(key, "an object", Value::as_object)?.map(|values| Self {
-            path: self.path.clone(),
-            prefix: format!("{}{key}.", self.prefix),
-            values: values.clone(),
-        }))
+        let values = self.typed(key, "an object", Value::as_object)?;
+        Ok(values.map(|values| Self::of(&self.path, &format!("{}{key}.", self.prefix), values.clone())))
     }
 
     /// Refuses any value of `key` but null and `neutral`, the one that changes nothing.

@@ -1,6 +1,6 @@
 //! Why a model could not be opened.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::{GgufError, TensorFileError};
 
@@ -19,27 +19,13 @@ pub enum ModelError {
         /// What to pass.
         remedy: &'static str,
     },
-    /// A file was given where a checkpoint's folder is needed.
-    #[error(
-        "{path} is a file; pass the folder that holds config.json and the .safetensors weights, or a GGUF file"
-    )]
-    NotAFolder {
-        /// The file.
+    /// A file or a folder is not what a model needs: it is of another kind, damaged, or lacks a part.
+    #[error("{path} {problem}")]
+    File {
+        /// The file or the folder.
         path: PathBuf,
-    },
-    /// A GGUF file was given for a draft head, or for a family that has no graph.
-    #[error("{path} is a GGUF file, which cannot be used here; pass a safetensors checkpoint")]
-    NotSafetensors {
-        /// The file.
-        path: PathBuf,
-    },
-    /// The folder lacks a part of a checkpoint.
-    #[error("{folder} has no {file}; pass a complete safetensors checkpoint, or download it again")]
-    MissingFile {
-        /// The checkpoint.
-        folder: PathBuf,
-        /// What it lacks.
-        file: String,
+        /// What is wrong, and what to do.
+        problem: String,
     },
     /// A file is there but cannot be read.
     #[error("cannot read {path}: {cause}")]
@@ -48,14 +34,6 @@ pub enum ModelError {
         path: PathBuf,
         /// What the system said.
         cause: std::io::Error,
-    },
-    /// A file does not hold a JSON object.
-    #[error("{path} is not a valid JSON object ({cause}); repair it or download it again")]
-    Json {
-        /// The file.
-        path: PathBuf,
-        /// What the parser said.
-        cause: serde_json::Error,
     },
     /// A setting is missing, has the wrong type or makes no sense.
     #[error("{path}: {key} is {found}, but must be {expected}")]
@@ -87,14 +65,6 @@ pub enum ModelError {
     /// A GGUF file is unreadable or damaged.
     #[error(transparent)]
     Gguf(#[from] GgufError),
-    /// A shard of a split GGUF model is missing, renamed or another model's, or a GGUF file is in Ollama's layout.
-    #[error("{path} {problem}")]
-    Shard {
-        /// The shard.
-        path: PathBuf,
-        /// What is wrong, and what to do.
-        problem: String,
-    },
     /// The config calls for a tensor that no file holds.
     #[error("{folder} has no tensor {name}; check that config.json belongs to these weights")]
     MissingTensor {
@@ -127,12 +97,6 @@ pub enum ModelError {
         /// The model's name.
         model: String,
     },
-    /// A GGUF file was written without a vocabulary.
-    #[error("{path} has no vocabulary; give token ids with --tokens")]
-    NoVocabulary {
-        /// The file.
-        path: PathBuf,
-    },
     /// The tokenizer cannot be loaded or cannot encode the text.
     #[error("cannot use {path} ({cause}); give token ids with --tokens")]
     Tokenizer {
@@ -140,12 +104,6 @@ pub enum ModelError {
         path: PathBuf,
         /// What the tokenizer said.
         cause: String,
-    },
-    /// The model comes without a chat template.
-    #[error("{folder} has no chat template; leave out --chat")]
-    NoChatTemplate {
-        /// The checkpoint.
-        folder: PathBuf,
     },
     /// The chat template cannot be rendered.
     #[error("the chat template in {path} failed ({cause}); leave out --chat and write the prompt in full")]
@@ -158,6 +116,10 @@ pub enum ModelError {
 }
 
 impl ModelError {
+    pub(crate) fn file(path: &Path, problem: impl Into<String>) -> Self {
+        Self::File { path: path.to_owned(), problem: problem.into() }
+    }
+
     /// Whether the checkpoint's family has no graph, so that only its [`Modules`](crate::Modules) can be judged.
     pub fn is_unknown_family(&self) -> bool {
         matches!(self, Self::Unsupported { key, .. } if key.ends_with("model_type"))

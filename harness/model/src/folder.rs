@@ -23,7 +23,8 @@ pub fn containing(path: &Path) -> Result<PathBuf> {
     }
     // A file that cannot be read, such as a pointer to a large one, may well be a model.
     map_file(path).map_err(|cause| ModelError::Io { path: path.to_owned(), cause })?;
-    Err(ModelError::NotAFolder { path: path.to_owned() })
+    let remedy = "pass the folder that holds config.json and the .safetensors weights, or a GGUF file";
+    Err(ModelError::file(path, format!("is a file; {remedy}")))
 }
 
 pub fn config(folder: &Path) -> Result<Config> {
@@ -54,9 +55,14 @@ pub fn weight_files(folder: &Path) -> Result<BTreeSet<String>> {
     if indexed.iter().any(|file| folder.join(file).is_file()) {
         return Ok(indexed);
     }
+    let present = weights_among(&names_in(folder));
+    Ok([present, indexed].into_iter().find(|files| !files.is_empty()).unwrap_or_else(single))
+}
+
+/// The names of what a folder holds. One that cannot be read holds nothing.
+pub fn names_in(folder: &Path) -> Vec<String> {
     let entries = folder.read_dir().into_iter().flatten();
-    let present = Vec::from_iter(entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()));
-    Ok([weights_among(&present), indexed].into_iter().find(|files| !files.is_empty()).unwrap_or_else(single))
+    entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect()
 }
 
 /// The `model*.safetensors` among `files`, which is what mlx-lm loads. If some are numbered as shards, only those
@@ -113,6 +119,6 @@ pub fn indexed_files(folder: &Path) -> Result<BTreeSet<String>> {
 }
 
 fn existing(folder: &Path, file: &str) -> Result<PathBuf> {
-    let missing = || ModelError::MissingFile { folder: folder.to_owned(), file: file.to_owned() };
-    Some(folder.join(file)).filter(|path| path.is_file()).ok_or_else(missing)
+    let problem = format!("has no {file}; pass a complete safetensors checkpoint, or download it again");
+    Some(folder.join(file)).filter(|path| path.is_file()).ok_or_else(|| ModelError::file(folder, problem))
 }

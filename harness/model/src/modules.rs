@@ -6,6 +6,7 @@ use std::sync::Arc;
 use layerdiff_core::Weight;
 
 use crate::checkpoint::{Checkpoint, Quantization};
+use crate::config::as_positive;
 use crate::source::CheckpointSource;
 use crate::{ModelError, folder};
 
@@ -27,7 +28,8 @@ pub enum Module {
 pub struct Modules {
     name: String,
     modules: BTreeMap<String, Module>,
-    numbers: Vec<(String, f64)>,
+    /// The values in the config, by their keys. Those of nested objects are joined by dots.
+    settings: BTreeMap<String, serde_json::Value>,
 }
 
 impl Modules {
@@ -55,13 +57,7 @@ impl Modules {
             let module = is_plain.then(|| read(&mut checkpoint, &path)).flatten().unwrap_or(other);
             modules.insert(path, module);
         }
-        let numbers =
-            config.flattened().into_iter().filter_map(|(path, value)| Some((path, value.as_f64()?)));
-        let usable = numbers.filter(|&(_, number)| number > 0.0 && (number as f32).is_normal());
-        let numbers = usable
-            .map(|(path, number)| (path.rsplit('.').next().unwrap_or_default().to_owned(), number))
-            .collect();
-        Ok(Self { name: spec.to_owned(), modules, numbers })
+        Ok(Self { name: spec.to_owned(), modules, settings: config.flattened() })
     }
 
     /// The name under which it was opened.
@@ -91,9 +87,10 @@ impl Modules {
     /// The distinct positive settings, at any depth of the config, whose keys `is_wanted` accepts.
     pub fn settings(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<f64> {
         let mut values = Vec::new();
-        for (key, value) in &self.numbers {
-            if is_wanted(key) && !values.contains(value) {
-                values.push(*value);
+        let wanted = self.settings.iter().filter(|(path, _)| path.rsplit('.').next().is_some_and(&is_wanted));
+        for value in wanted.filter_map(|(_, value)| as_positive(value)) {
+            if !values.contains(&value) {
+                values.push(value);
             }
         }
         values

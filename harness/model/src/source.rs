@@ -47,9 +47,10 @@ pub enum CheckpointSource {
 impl CheckpointSource {
     /// For the callers that cannot use a GGUF file.
     pub fn find(spec: &str) -> Result<Self> {
+        const PROBLEM: &str = "is a GGUF file, which cannot be used here; pass a safetensors checkpoint";
         match Location::find(spec)? {
             Location::Checkpoint(source) => Ok(source),
-            Location::Gguf(path) => Err(ModelError::NotSafetensors { path }),
+            Location::Gguf(path) => Err(ModelError::file(&path, PROBLEM)),
         }
     }
 

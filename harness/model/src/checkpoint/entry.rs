@@ -1,31 +1,32 @@
 //! One tensor of a checkpoint, read only in the type and shape that are expected of it.
 
-use std::path::PathBuf;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use layerdiff_core::{Bytes, Ggml, Precision};
+use layerdiff_core::{Bytes, Encoding, Ggml, GgmlType, Precision, Weight, WeightError};
 use safetensors::Dtype;
 
 use crate::{ModelError, Result, StoredTensor};
 
-/// The remedy for a tensor that does not fit the config.
-pub const MISMATCH: &str = "check that config.json belongs to these weights";
+/// The remedy for a tensor that does not fit the metadata of its GGUF file.
+pub const CONVERT_AGAIN: &str = "convert the model again";
 
-/// A tensor with what an error message says about it.
+/// A tensor of a safetensors or GGUF file, with what an error message says about it.
+#[derive(Clone)]
 pub struct CheckpointEntry {
     pub file: PathBuf,
     /// As the file spells it.
     pub name: String,
     pub tensor: StoredTensor,
-    /// The format of a quantized GGUF tensor, whose shape counts values and not bytes.
-    pub blocks: Option<Ggml>,
+    /// Its type in a GGUF file. If that is no plain float, `tensor` holds bytes, and its shape still counts values.
+    pub ggml_type: Option<GgmlType>,
     pub order: StoredOrder,
 }
 
 /// How a converter has moved the values of a tensor.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub enum StoredOrder {
-    #[default]
     Kept,
     /// Row `i` is stored as row `rows[i]`. There is one for each entry of the tensor's first axis.
     Rows(Vec<usize>),
@@ -34,39 +35,71 @@ pub enum StoredOrder {
 }
 
 impl CheckpointEntry {
+    pub fn new(file: &Path, name: String, tensor: StoredTensor, ggml_type: Option<GgmlType>) -> Self {
+        Self { file: file.to_owned(), name, tensor, ggml_type, order: StoredOrder::Kept }
+    }
+
+    /// The format of its blocks, if it is a quantized GGUF tensor that can be decoded.
+    pub fn blocks(&self) -> Option<Ggml> {
+        Ggml::of(self.ggml_type?)
+    }
+
     /// Whether its type is one that holds codes.
     pub fn is_packed(&self) -> bool {
         matches!(self.tensor.dtype, Dtype::U32 | Dtype::F8_E4M3)
     }
 
-    pub fn error(&self, problem: String) -> ModelError {
-        ModelError::Tensor { path: self.file.clone(), name: self.name.clone(), problem }
+    /// The tensor as a [matrix](as_matrix), if it holds floats or blocks, which need no other tensor.
+    pub fn weight(&self) -> Option<std::result::Result<Weight, WeightError>> {
+        let ([rows, columns], bytes) = (as_matrix(&self.tensor.shape), self.tensor.bytes.clone());
+        let encoding = match self.tensor.precision() {
+            Some(precision) => Encoding::Dense(precision, bytes),
+            None => Encoding::Ggml(self.blocks()?, bytes),
+        };
+        Some(Weight::new(&self.name, rows, columns, encoding))
+    }
+
+    pub fn error(&self, problem: impl Into<String>) -> ModelError {
+        ModelError::Tensor { path: self.file.clone(), name: self.name.clone(), problem: problem.into() }
+    }
+
+    /// The error for a tensor that does not fit the model's settings, with the remedy for its kind of file.
+    pub fn mismatch(&self, problem: impl Display) -> ModelError {
+        let remedy =
+            self.ggml_type.map_or("check that config.json belongs to these weights", |_| CONVERT_AGAIN);
+        self.error(format!("{problem}; {remedy}"))
     }
 
     pub fn bytes(&self, shape: &[usize]) -> Result<Bytes> {
         if self.tensor.shape != shape {
-            return Err(self.error(format!("has shape {:?}, not {shape:?}; {MISMATCH}", self.tensor.shape)));
+            return Err(self.mismatch(format!("has shape {:?}, not {shape:?}", self.tensor.shape)));
         }
         Ok(self.tensor.bytes.clone())
     }
 
     pub fn floats(&self, shape: &[usize]) -> Result<(Precision, Bytes)> {
-        let precision = self.tensor.precision().ok_or_else(|| {
-            self.error(format!(
-                "has the unsupported type {}; convert it to f32, f16 or bf16",
-                self.tensor.dtype
-            ))
-        })?;
-        Ok((precision, self.bytes(shape)?))
+        let found = self.tensor.dtype;
+        let refusal =
+            || self.error(format!("has the unsupported type {found}; convert it to f32, f16 or bf16"));
+        Ok((self.tensor.precision().ok_or_else(refusal)?, self.bytes(shape)?))
+    }
+
+    /// Its values, if it is a vector of `length` f32.
+    pub fn f32_vector(&self, length: usize) -> Option<Vec<f32>> {
+        Some(Precision::F32.decode(&self.bytes_of_type(Dtype::F32, &[length]).ok()?))
     }
 
     pub fn bytes_of_type(&self, dtype: Dtype, shape: &[usize]) -> Result<Bytes> {
         if self.tensor.dtype != dtype {
-            let found = self.tensor.dtype;
-            return Err(
-                self.error(format!("has type {found}, but its format calls for {dtype}; convert it again"))
-            );
+            let problem = format!("has type {}, but its format calls for {dtype}", self.tensor.dtype);
+            return Err(self.error(problem + "; convert it again"));
         }
         self.bytes(shape)
     }
+}
+
+/// All axes but the last as one, and the last.
+pub fn as_matrix(shape: &[usize]) -> [usize; 2] {
+    let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
+    [outer.iter().fold(1, |rows, &axis| axis.saturating_mul(rows)), columns]
 }

@@ -3,9 +3,9 @@
 use layerdiff_core::{Affine, Encoding, Fp8, Microscaled, Weight};
 use safetensors::Dtype;
 
-use super::quantization::{PackedRow, Packing, WHOLE_MATRIX};
-use super::{Checkpoint, CheckpointEntry, MISMATCH, StoredOrder};
-use crate::{Result, dtype_of};
+use super::quantization::{Packing, WHOLE_MATRIX};
+use super::{Checkpoint, CheckpointEntry, StoredOrder};
+use crate::{Result, StoredTensor, dtype_of};
 
 /// A matrix whose row `i` is row `order[i]` of `parts`, laid one below the other. It stays mapped.
 pub fn reordered(parts: &[Weight], order: &[usize]) -> Weight {
@@ -18,69 +18,54 @@ impl Checkpoint {
     /// It is `None` if the config does not fit the shapes and these leave a choice: 8 bits in groups of 64 look like
     /// 4 bits in groups of 128.
     pub fn unpacked_columns(&self, module: &str) -> Option<usize> {
-        let (quantization, row) = (self.quantization.as_ref()?, self.packed_row(module)?);
-        let declared = quantization.packing(module).ok()?;
-        if !quantization.leaves_open(module) || row.readings().any(|(packing, _)| packing == declared) {
-            return row.scales.checked_mul(declared.group());
+        let (quantization, [weight, scales]) = (self.quantization.as_ref()?, self.codes_and_scales(module)?);
+        let (declared, fitting) = (quantization.packing(module).ok()?, Packing::fitting(weight, scales));
+        if !quantization.leaves_open(module) || fitting.iter().any(|&(packing, _)| packing == declared) {
+            return scales.shape.last()?.checked_mul(declared.group());
         }
-        if let [(_, columns)] = Vec::from_iter(row.readings())[..] { Some(columns) } else { None }
+        if let [(_, columns)] = fitting[..] { Some(columns) } else { None }
     }
 
-    fn packed_row(&self, module: &str) -> Option<PackedRow> {
-        let tensor = |name: &str| {
-            Some(&self.entries.get(&format!("{module}.{name}"))?.tensor)
-                .filter(|tensor| !tensor.shape.contains(&0))
-        };
-        let (weight, scales) = (tensor("weight")?, tensor("scales")?);
-        Some(PackedRow {
-            words: *weight.shape.last()?,
-            scales: *scales.shape.last()?,
-            has_byte_scales: scales.dtype == Dtype::U8,
-        })
+    /// The two tensors of a weight that MLX has packed, if both have axes and values.
+    fn codes_and_scales(&self, module: &str) -> Option<[&StoredTensor; 2]> {
+        let has_values = |tensor: &&StoredTensor| !tensor.shape.is_empty() && !tensor.shape.contains(&0);
+        let tensor = |name| Some(&self.entries.get(&format!("{module}.{name}"))?.tensor).filter(has_values);
+        Some([tensor("weight")?, tensor("scales")?])
     }
 
     /// The weights of `count` projections that one module holds stacked, still mapped and packed.
     pub fn stack(&mut self, module: &str, count: usize, rows: usize, columns: usize) -> Result<Vec<Weight>> {
         let prefix = format!("{module}.");
         for (_, entry) in self.entries.iter_mut().filter(|(name, _)| name.starts_with(&prefix)) {
-            match entry.tensor.shape[..] {
-                [stacked, each, last] if (stacked, each) == (count, rows) => {
-                    entry.tensor.shape = vec![count * rows, last]
-                }
-                _ => {
-                    let shape = &entry.tensor.shape;
-                    return Err(entry.error(format!(
-                        "has shape {shape:?}, not {count} matrices of {rows} rows; {MISMATCH}"
-                    )));
-                }
-            }
+            let shape = &entry.tensor.shape;
+            let Some(&[last]) = shape.strip_prefix(&[count, rows]) else {
+                return Err(
+                    entry.mismatch(format!("has shape {shape:?}, not {count} matrices of {rows} rows"))
+                );
+            };
+            entry.tensor.shape = vec![count * rows, last];
         }
         Ok(self.matrix(module, count * rows, columns)?.blocks(rows))
     }
 
     /// The weight of a projection or an embedding table, still mapped and packed.
     pub fn matrix(&mut self, module: &str, rows: usize, columns: usize) -> Result<Weight> {
-        let row = self.packed_row(module);
+        let fitting = self.codes_and_scales(module).map(|[weight, scales]| Packing::fitting(weight, scales));
         let weight = self.take(&format!("{module}.weight"))?;
         let is_packed = weight.is_packed()
             || ["scales", "weight_scale_inv"].iter().any(|scales| self.has(&format!("{module}.{scales}")));
         let encoding = match &self.quantization {
-            _ if let Some(format) = weight.blocks => Encoding::Ggml(format, weight.bytes(&[rows, columns])?),
+            _ if let Some(format) = weight.blocks() => {
+                Encoding::Ggml(format, weight.bytes(&[rows, columns])?)
+            }
             Some(quantization) if is_packed => {
                 let declared = quantization.packing(module)?;
-                let mut readings = row
-                    .filter(|_| quantization.leaves_open(module))
-                    .into_iter()
-                    .flat_map(PackedRow::readings);
+                let fitting = fitting.filter(|_| quantization.leaves_open(module)).unwrap_or_default();
                 let packing =
-                    readings.find(|&(_, width)| width == columns).map_or(declared, |(packing, _)| packing);
-                self.packed(module, &weight, packing, [rows, columns])?
+                    fitting.iter().find_map(|&(packing, width)| (width == columns).then_some(packing));
+                self.packed(module, &weight, packing.unwrap_or(declared), [rows, columns])?
             }
-            None if is_packed => {
-                return Err(
-                    weight.error(format!("is packed, but the config has no quantization; {MISMATCH}"))
-                );
-            }
+            None if is_packed => return Err(weight.mismatch("is packed, but the config has no quantization")),
             _ => {
                 let (precision, values) = weight.floats(&[rows, columns])?;
                 Encoding::Dense(precision, values)

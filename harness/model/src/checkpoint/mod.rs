@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use entry::{CheckpointEntry, MISMATCH, StoredOrder};
+pub use entry::{CONVERT_AGAIN, CheckpointEntry, StoredOrder};
 pub use matrices::reordered;
 pub use quantization::Quantization;
 use safetensors::Dtype;
@@ -32,10 +32,8 @@ impl Checkpoint {
 
     /// Adds a tensor of a safetensors file.
     pub fn insert(&mut self, file: &Path, name: String, tensor: StoredTensor) -> Result<()> {
-        let (canonical, file) = (canonical_path(&name), file.to_owned());
-        let entry = CheckpointEntry { file, name, tensor, blocks: None, order: StoredOrder::Kept };
-        let earlier = self.insert_as(canonical, entry);
-        earlier.map_or(Ok(()), |earlier| Err(earlier.error("is stored twice; keep one copy".to_owned())))
+        let earlier = self.insert_as(canonical_path(&name), CheckpointEntry::new(file, name, tensor, None));
+        earlier.map_or(Ok(()), |earlier| Err(earlier.error("is stored twice; keep one copy")))
     }
 
     /// Adds a tensor under its `canonical` name, and gives the one that had that name.
@@ -97,7 +95,7 @@ impl Checkpoint {
         let entry = self.take(name)?;
         let bytes = entry.bytes_of_type(Dtype::I64, &[length])?;
         let read = |(index, &bytes)| {
-            let out_of_range = || entry.error(format!("is out of range at index {index}; {MISMATCH}"));
+            let out_of_range = || entry.mismatch(format!("is out of range at index {index}"));
             read(index, i64::from_le_bytes(bytes)).ok_or_else(out_of_range)
         };
         bytes.as_chunks().0.iter().enumerate().map(read).collect()
@@ -116,7 +114,7 @@ impl Checkpoint {
             self.entries.range(prefix.clone()..).take_while(|(name, _)| name.starts_with(&prefix));
         // Older checkpoints store RoPE's frequencies, which every engine computes again.
         match leftovers.find(|(name, _)| !name.ends_with(".rotary_emb.inv_freq")) {
-            Some((_, entry)) => Err(entry.error(format!("has no place in this model; {MISMATCH}"))),
+            Some((_, entry)) => Err(entry.mismatch("has no place in this model")),
             None => Ok(()),
         }
     }

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use layerdiff_core::{Affine, FloatMode};
+use safetensors::Dtype;
 use serde_json::Value;
 
 use crate::config::Config;
-use crate::{Result, canonical_path};
+use crate::{Result, StoredTensor, canonical_path};
 
 const SUPPORTED: &str = "f32, f16, bf16, MLX's modes or FP8";
 /// The tile of FP8 with one scale for each matrix, which is how Ministral 3 is published.
@@ -31,6 +32,21 @@ impl Packing {
             Self::Affine { group, .. } | Self::Fp8([_, group]) => group,
             Self::Microscaled(mode) => mode.group(),
         }
+    }
+
+    /// Each of MLX's packings that gives rows of these `codes` and `scales`, with the values that a row then holds.
+    pub fn fitting(codes: &StoredTensor, scales: &StoredTensor) -> Vec<(Self, usize)> {
+        let affine = |bits| Affine::GROUPS.map(|group| (Self::Affine { bits, group }, bits));
+        // The float modes keep a scale in a byte, and the affine mode never does.
+        let candidates = match scales.dtype {
+            Dtype::U8 => vec![FloatMode::ALL.map(|mode| (Self::Microscaled(mode), mode.bits()))],
+            _ => Affine::BITS.map(affine).to_vec(),
+        };
+        let fit = |(packing, bits): (Self, usize)| {
+            let columns = scales.shape.last()?.checked_mul(packing.group())?;
+            (columns.checked_mul(bits)? == codes.shape.last()?.checked_mul(32)?).then_some((packing, columns))
+        };
+        candidates.into_iter().flatten().filter_map(fit).collect()
     }
 }
 
@@ -73,32 +89,6 @@ impl Quantization {
     /// override, as the general settings of a mixed recipe hold only for some.
     pub fn leaves_open(&self, module: &str) -> bool {
         matches!(self, Self::Mlx { overrides, .. } if !overrides.contains_key(module))
-    }
-}
-
-/// One row of a weight that MLX has packed.
-#[derive(Clone, Copy)]
-pub struct PackedRow {
-    /// The 32-bit words of its codes.
-    pub words: usize,
-    pub scales: usize,
-    /// The float modes keep a scale in a byte, and the affine mode never does.
-    pub has_byte_scales: bool,
-}
-
-impl PackedRow {
-    /// Each packing that gives such a row, with the number of values that the row then holds.
-    pub fn readings(self) -> impl Iterator<Item = (Packing, usize)> {
-        let affine = Affine::BITS
-            .into_iter()
-            .flat_map(|bits| Affine::GROUPS.map(|group| (Packing::Affine { bits, group }, bits)));
-        let floats = FloatMode::ALL.map(|mode| (Packing::Microscaled(mode), mode.bits()));
-        affine.chain(floats).filter_map(move |(packing, bits)| {
-            let columns = self.scales.checked_mul(packing.group())?;
-            let fits = matches!(packing, Packing::Microscaled(_)) == self.has_byte_scales
-                && columns.checked_mul(bits)? == self.words.checked_mul(32)?;
-            fits.then_some((packing, columns))
-        })
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use layerdiff_core::{Encoding, Weight};
+use layerdiff_core::Weight;
 
 use super::Checkpoint;
+use super::entry::as_matrix;
 use crate::Result;
 
 /// A tensor as a matrix of its last axis. A packed one has taken in its scales and biases.
@@ -51,7 +52,7 @@ impl Checkpoint {
                     quantization.packing(&module)?;
                     let problem = "is not packed as config.json says, and its shapes do not settle how; add its bits and \
                                    group_size to `quantization`, under its module's path";
-                    return Err(self.take(&name)?.error(problem.to_owned()));
+                    return Err(self.take(&name)?.error(problem));
                 }
                 None => last,
             };
@@ -64,18 +65,11 @@ impl Checkpoint {
             stored.weights.push(StoredWeight { weight, shape: [shape, vec![columns]].concat() });
         }
         for entry in self.entries.into_values() {
-            let ([rows, columns], bytes) = (as_matrix(&entry.tensor.shape), entry.tensor.bytes.clone());
-            let dense = entry.tensor.precision().map(|precision| Encoding::Dense(precision, bytes));
-            match dense.and_then(|encoding| Weight::new(&entry.name, rows, columns, encoding).ok()) {
+            match entry.weight().and_then(|weight| weight.ok()) {
                 Some(weight) => stored.weights.push(StoredWeight { weight, shape: entry.tensor.shape }),
                 None => stored.others.push(entry.name),
             }
         }
         Ok(stored)
     }
-}
-
-/// All axes but the last as one, and the last.
-fn as_matrix(shape: &[usize]) -> [usize; 2] {
-    shape.split_last().map_or([1, 1], |(&columns, outer)| [outer.iter().product(), columns])
 }

@@ -1,6 +1,6 @@
 //! The parts of a layer's `self_attn`, which is the `module` that each of them takes.
 
-use layerdiff_core::{Attention, Op, Rope};
+use layerdiff_core::{Attention, Factors, Op, Rope};
 
 use super::builder::{Builder, input_of};
 use crate::{NodeId, Result};
@@ -17,39 +17,63 @@ pub struct SelfAttention {
     pub soft_cap: Option<f64>,
     pub qkv_bias: bool,
     pub output_bias: bool,
+    /// Whether each query and key head is normed before RoPE.
+    pub head_norms: bool,
+    /// Multiplies the queries after RoPE.
+    pub query_scale: Option<Factors>,
 }
 
 impl SelfAttention {
+    /// With none of the options.
+    pub fn new(heads: usize, kv_heads: usize, rope: Rope) -> Self {
+        let scale = 1.0 / (rope.head_dim as f64).sqrt();
+        let (window, soft_cap, qkv_bias, output_bias, head_norms, query_scale) = Default::default();
+        Self {
+            heads,
+            kv_heads,
+            rope,
+            scale,
+            window,
+            soft_cap,
+            qkv_bias,
+            output_bias,
+            head_norms,
+            query_scale,
+        }
+    }
+
     /// A copy for each layer, with that layer's window.
     pub fn with_windows(&self, windows: impl IntoIterator<Item = Option<usize>>) -> Vec<Self> {
         windows.into_iter().map(|window| Self { window, ..self.clone() }).collect()
     }
 
-    /// Projects the module's input `x` to this many `heads`, through its `child`.
-    pub fn project(
-        &self,
-        graph: &mut Builder,
-        module: &str,
-        child: &str,
-        heads: usize,
-        x: NodeId,
-    ) -> Result<NodeId> {
-        graph.within(module).linear(
-            &format!("{module}.{child}"),
-            x,
-            heads * self.rope.head_dim,
-            self.qkv_bias,
-        )
+    /// The whole module in its usual form. A family with another form puts it together from the parts below.
+    pub fn append(&self, graph: &mut Builder, module: &str, x: NodeId) -> Result<NodeId> {
+        let [q, k, v] = self.qkv(graph, module, x)?;
+        let qk = if self.head_norms { self.norm_heads(graph, module, [q, k])? } else { [q, k] };
+        let [mut q, k] = self.rotate(graph, module, qk);
+        if let Some(factors) = &self.query_scale {
+            q = graph.op(&format!("{module}.q_scaled"), Op::Rescale(factors.clone()), &[q]);
+        }
+        self.output(graph, module, self.op(), &[q, k, v])
+    }
+
+    /// Projects the module's input `x` to the queries.
+    pub fn queries(&self, graph: &mut Builder, module: &str, x: NodeId) -> Result<NodeId> {
+        let outputs = self.heads * self.rope.head_dim;
+        graph.within(module).linear(&format!("{module}.q_proj"), x, outputs, self.qkv_bias)
+    }
+
+    /// Projects it to the keys or to the values, through the module's `child`.
+    pub fn kv(&self, graph: &mut Builder, module: &str, child: &str, x: NodeId) -> Result<NodeId> {
+        let outputs = self.kv_heads * self.rope.head_dim;
+        graph.within(module).linear(&format!("{module}.{child}"), x, outputs, self.qkv_bias)
     }
 
     /// The queries, keys and values.
     pub fn qkv(&self, graph: &mut Builder, module: &str, x: NodeId) -> Result<[NodeId; 3]> {
-        let mut project = |child, heads| self.project(graph, module, child, heads, x);
-        Ok([
-            project("q_proj", self.heads)?,
-            project("k_proj", self.kv_heads)?,
-            project("v_proj", self.kv_heads)?,
-        ])
+        let q = self.queries(graph, module, x)?;
+        Ok([q, self.kv(graph, module, "k_proj", x)?, self.kv(graph, module, "v_proj", x)?])
     }
 
     /// Norms each head of the queries and of the keys.

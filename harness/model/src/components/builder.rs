@@ -31,18 +31,13 @@ pub struct CommonSettings {
     /// Of a dense MLP.
     pub intermediate: usize,
     pub mlp_bias: bool,
-    pub norm: Norm,
+    /// Of every RMSNorm.
+    pub eps: f64,
+    /// Whether a norm's weight is 1 more than what is stored.
+    pub norm_adds_one: bool,
     pub activation: Activation,
     /// Whether the head may use the embedding's table.
     pub tied_head: bool,
-}
-
-/// How a model's RMSNorms compute.
-#[derive(Clone, Copy)]
-pub struct Norm {
-    pub eps: f64,
-    /// Whether the weight is 1 more than what is stored.
-    pub adds_one: bool,
 }
 
 /// The tap that holds a module's first input.
@@ -74,12 +69,8 @@ impl Builder {
     /// # Panics
     /// If there is none, which is a mistake in a family.
     pub fn inputs_of(&self, name: &str) -> &[NodeId] {
-        &self
-            .nodes
-            .iter()
-            .rfind(|node| node.name() == name)
-            .unwrap_or_else(|| panic!("no node {name}"))
-            .inputs
+        let node = self.nodes.iter().rfind(|node| node.name() == name);
+        &node.unwrap_or_else(|| panic!("no node {name}")).inputs
     }
 
     /// Says that the next op gets its first input as the input of `module`.
@@ -148,19 +139,16 @@ impl Builder {
 
     /// RMSNorm over each run of `length` values.
     pub fn head_norm(&mut self, module: &str, x: NodeId, length: usize) -> Result<NodeId> {
-        let Norm { eps, adds_one } = self.common.norm;
+        let CommonSettings { eps, norm_adds_one, .. } = self.common;
         let stored = self.checkpoint.vector(&format!("{module}.weight"), length)?;
-        let weight = if adds_one { stored.iter().map(|w| 1.0 + w).collect() } else { stored };
+        let weight = if norm_adds_one { stored.iter().map(|w| 1.0 + w).collect() } else { stored };
         Ok(self.module(module, Op::RmsNorm(RmsNorm { weight, eps }), x))
     }
 
     /// The same with no weight.
     pub fn unweighted_norm(&mut self, module: &str, x: NodeId, length: usize) -> NodeId {
-        self.module(
-            module,
-            Op::RmsNorm(RmsNorm { weight: vec![1.0; length].into(), eps: self.common.norm.eps }),
-            x,
-        )
+        let norm = RmsNorm { weight: vec![1.0; length].into(), eps: self.common.eps };
+        self.module(module, Op::RmsNorm(norm), x)
     }
 
     /// Appends an op that takes the columns `part` of each of the `groups` equal groups of a fused tensor.

@@ -57,7 +57,7 @@ impl Builder {
         // Unlike the model's other norms, this one never adds 1 to its weight.
         let norm = RmsNorm {
             weight: self.checkpoint.vector(&path("norm.weight"), value_dim)?,
-            eps: self.common.norm.eps,
+            eps: self.common.eps,
         };
         let normed = self.op(&path("norm.ungated"), Op::RmsNorm(norm), &[attended]);
         let gate = self.op(&path("norm.gate"), Op::Activation(Activation::Silu), &[z]);

@@ -11,8 +11,7 @@ mod per_layer;
 mod residual;
 
 pub use attention::SelfAttention;
-pub use builder::{Builder, CommonSettings, Norm, OUTPUT_SCALE, input_of};
+pub use builder::{Builder, CommonSettings, OUTPUT_SCALE, input_of};
 pub use delta::{LinearAttention, is_converted_by_mlx};
 pub use experts::{ExpertModules, Experts};
-pub use per_layer::PerLayerInput;
 pub use residual::{EMBEDDING, LayerPath};

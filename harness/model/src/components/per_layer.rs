@@ -12,22 +12,9 @@ const PROJECTION: &str = "model.per_layer_model_projection";
 const NORM: &str = "model.per_layer_projection_norm";
 const INPUTS: &str = "model.per_layer_inputs";
 
-/// The sizes of that embedding.
-#[derive(Clone, Copy)]
-pub struct PerLayerInput {
-    /// Of one layer's slice.
-    pub width: usize,
-    /// The layers that it has slices for, which are more than the model's if that was cut short.
-    pub layers: usize,
-}
-
 impl Builder {
-    /// Mixes a lookup with a projection of the scaled embedding `x`, for all layers at once.
-    pub fn per_layer_inputs(
-        &mut self,
-        x: NodeId,
-        PerLayerInput { width, layers }: PerLayerInput,
-    ) -> Result<(NodeId, usize)> {
+    /// Mixes a lookup with a projection of the scaled embedding `x`, to a slice of `width` for each of the `layers`.
+    pub fn per_layer_inputs(&mut self, x: NodeId, layers: usize, width: usize) -> Result<NodeId> {
         let all = layers * width;
         let table = self.checkpoint.matrix(TABLE, self.common.vocabulary, all)?;
         let looked_up = self.op(TABLE, Op::Embed(table), &[]);
@@ -38,16 +25,16 @@ impl Builder {
         let normed = self.head_norm(NORM, projected, width)?;
         let sum = self.op(&input_of(INPUTS), Op::Add, &[normed, looked_up]);
         let inputs = self.op(INPUTS, Op::Scale(FRAC_1_SQRT_2), &[sum]);
-        self.end_block(None, &[TABLE, PROJECTION, NORM])?;
-        Ok((inputs, width))
+        self.end_block(None, &[TABLE, PROJECTION, NORM]).map(|()| inputs)
     }
 
-    /// What layer `index` adds to `x` from its slice of `inputs`.
+    /// What a layer adds to `x` from its slice of `inputs`, which has this `width`.
     pub fn per_layer_branch(
         &mut self,
         index: usize,
         x: NodeId,
-        (inputs, width): (NodeId, usize),
+        inputs: NodeId,
+        width: usize,
     ) -> Result<NodeId> {
         let path = |child: &str| format!("model.layers.{index}.{child}");
         let gate = self.linear(&path("per_layer_input_gate"), x, width, false)?;

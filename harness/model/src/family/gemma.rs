@@ -22,11 +22,10 @@ const GEMMA2: Defaults = Defaults {
     kv_heads: Some(4),
     head_dim: Some(256),
     context: 8192,
-    eps: 1e-6,
     tied_head: true,
     activation: ("hidden_activation", "gelu_pytorch_tanh"),
-    rope: RopeRules::PLAIN,
     implemented: &[LOGIT_CAP, SCORE_CAP],
+    ..Defaults::PLAIN
 };
 
 /// transformers does not cap Gemma 3's scores whatever the config says, and other engines do.
@@ -34,6 +33,7 @@ pub const GEMMA3: Defaults = Defaults {
     vocabulary: 262_208,
     context: 131_072,
     rope: RopeRules { is_sliding: Some(true), ..RopeRules::PLAIN },
+    head_norms: true,
     implemented: &[LOGIT_CAP],
     ..GEMMA2
 };
@@ -41,8 +41,6 @@ pub const GEMMA3: Defaults = Defaults {
 struct Gemma {
     /// One for each layer.
     attention: Vec<SelfAttention>,
-    /// Whether each query and key head is normed before RoPE.
-    head_norms: bool,
     logit_cap: Option<f64>,
 }
 
@@ -64,11 +62,7 @@ impl Forward for Gemma {
     }
 
     fn attention(&self, graph: &mut Builder, module: &str, index: usize, x: NodeId) -> Result<NodeId> {
-        let attention = &self.attention[index];
-        let [q, k, v] = attention.qkv(graph, module, x)?;
-        let qk = if self.head_norms { attention.norm_heads(graph, module, [q, k])? } else { [q, k] };
-        let [q, k] = attention.rotate(graph, module, qk);
-        attention.output(graph, module, attention.op(), &[q, k, v])
+        self.attention[index].append(graph, module, x)
     }
 }
 
@@ -76,7 +70,7 @@ pub fn read_gemma2(config: &Config) -> Result<Family> {
     let cap = |key, default| if config.mentions(key) { config.positive(key) } else { Ok(Some(default)) };
     let ((common, mut attention), score_cap) = (with_pattern(config, &GEMMA2, 2)?, cap(SCORE_CAP, 50.0)?);
     attention.iter_mut().for_each(|layer| layer.soft_cap = score_cap);
-    Ok(Family::new(common, Gemma { attention, head_norms: false, logit_cap: cap(LOGIT_CAP, 30.0)? }))
+    Ok(Family::new(common, Gemma { attention, logit_cap: cap(LOGIT_CAP, 30.0)? }))
 }
 
 pub fn read_gemma3(config: &Config) -> Result<Family> {
@@ -85,7 +79,7 @@ pub fn read_gemma3(config: &Config) -> Result<Family> {
     for layer in attention.iter_mut().filter(|layer| layer.window.is_none()) {
         layer.rope = global_rope(config, layer.rope.head_dim)?;
     }
-    Ok(Family::new(common, Gemma { attention, head_norms: true, logit_cap: config.positive(LOGIT_CAP)? }))
+    Ok(Family::new(common, Gemma { attention, logit_cap: config.positive(LOGIT_CAP)? }))
 }
 
 /// The RoPE of the layers that have no window.
@@ -100,8 +94,8 @@ fn with_pattern(
     defaults: &Defaults,
     period: usize,
 ) -> Result<(CommonSettings, Vec<SelfAttention>)> {
-    let (mut common, mut attention) = settings::common_with_bias(config, defaults)?;
-    common.norm.adds_one = true;
+    let (mut common, mut attention) = settings::common(config, defaults)?;
+    common.norm_adds_one = true;
     let window =
         settings::sliding_window(config)?.ok_or_else(|| config.invalid("sliding_window", "given"))?;
     attention.scale = config.positive("query_pre_attn_scalar")?.unwrap_or(256.0).sqrt().recip();

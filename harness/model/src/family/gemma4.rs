@@ -9,7 +9,7 @@ use super::forward::{Family, Forward};
 use super::gemma::{self, GEMMA3, LOGIT_CAP};
 use super::settings::{self, Defaults, SLIDING};
 use crate::components::{
-    Builder, CommonSettings, ExpertModules, Experts, LayerPath, PerLayerInput, SelfAttention, input_of,
+    Builder, CommonSettings, ExpertModules, Experts, LayerPath, SelfAttention, input_of,
 };
 use crate::config::Config;
 use crate::{NodeId, Result};
@@ -28,7 +28,8 @@ const DEFAULTS: Defaults = Defaults {
 
 struct Gemma4 {
     layers: Vec<Gemma4Layer>,
-    per_layer_input: Option<PerLayerInput>,
+    /// The width of each layer's own embedding, or 0 if it has none.
+    per_layer_width: usize,
     experts: Option<Experts>,
     logit_cap: Option<f64>,
 }
@@ -45,8 +46,9 @@ struct Gemma4Layer {
 impl Forward for Gemma4 {
     fn forward(&self, graph: &mut Builder) -> Result<()> {
         let (mut x, table) = graph.embedding(Some((graph.common.hidden as f64).sqrt()))?;
-        let per_layer_inputs =
-            self.per_layer_input.map(|sizes| graph.per_layer_inputs(x, sizes)).transpose()?;
+        // That embedding has slices for all layers, even if the model was cut short.
+        let (all, width) = (self.layers.len(), self.per_layer_width);
+        let per_layer_inputs = (width > 0).then(|| graph.per_layer_inputs(x, all, width)).transpose()?;
         for index in 0..graph.common.layers {
             let layer = LayerPath(index);
             let normed = graph.input_norm(layer, x)?;
@@ -62,7 +64,7 @@ impl Forward for Gemma4 {
 
             if let Some(inputs) = per_layer_inputs {
                 sum = graph.op(&input_of(&layer.child("per_layer_input_gate")), Op::Add, &[sum, branch]);
-                branch = graph.per_layer_branch(index, sum, inputs)?;
+                branch = graph.per_layer_branch(index, sum, inputs, width)?;
             }
             sum = graph.op(&input_of(&layer.child("layer_scalar")), Op::Add, &[sum, branch]);
             let scalar = graph.checkpoint.vector(&layer.child("layer_scalar"), 1)?[0];
@@ -74,8 +76,7 @@ impl Forward for Gemma4 {
     fn attention(&self, graph: &mut Builder, module: &str, index: usize, x: NodeId) -> Result<NodeId> {
         let &Gemma4Layer { ref attention, kv_layer, values_from_keys, .. } = &self.layers[index];
         let path = |child: &str| format!("{module}.{child}");
-        let mut project = |child, heads| attention.project(graph, module, child, heads, x);
-        let q = project("q_proj", attention.heads)?;
+        let q = attention.queries(graph, module, x)?;
         let ([q, k], v) = if let Some(owner) = kv_layer {
             let [k, v] = [1, 2]
                 .map(|input| graph.inputs_of(&input_of(&LayerPath(owner).child("self_attn.o_proj")))[input]);
@@ -84,8 +85,8 @@ impl Forward for Gemma4 {
             let q = graph.head_norm(&path("q_norm"), q, attention.rope.head_dim)?;
             ([graph.op(&path("q_rope"), Op::Rope(attention.rope.clone()), &[q]), k], v)
         } else {
-            let k = project("k_proj", attention.kv_heads)?;
-            let v = if values_from_keys { k } else { project("v_proj", attention.kv_heads)? };
+            let k = attention.kv(graph, module, "k_proj", x)?;
+            let v = if values_from_keys { k } else { attention.kv(graph, module, "v_proj", x)? };
             let qk = attention.norm_heads(graph, module, [q, k])?;
             let v = graph.unweighted_norm(&path("v_norm"), v, attention.rope.head_dim);
             (attention.rotate(graph, module, qk), v)
@@ -113,8 +114,7 @@ fn add_experts(
 
 pub fn read(config: &Config) -> Result<Family> {
     let (common, mut gemma) = read_layers(config, 512)?;
-    let width = config.whole("hidden_size_per_layer_input", 0, i32::MAX as u64)?.unwrap_or(256);
-    gemma.per_layer_input = (width > 0).then_some(PerLayerInput { width, layers: common.layers });
+    gemma.per_layer_width = config.whole("hidden_size_per_layer_input", 0, i32::MAX as u64)?.unwrap_or(256);
     if config.flag("enable_moe_block")? == Some(true) {
         let count = config.required("num_experts", Config::size)?;
         let chosen = settings::chosen_experts(config, "top_k_experts", count, None)?;
@@ -140,7 +140,7 @@ fn read_layers(config: &Config, default_window: usize) -> Result<(CommonSettings
             .try_for_each(|key| config.refuse_unless(key, &().into()))?;
     }
 
-    let (common, usual) = settings::common_with_bias(config, &DEFAULTS)?;
+    let (common, usual) = settings::common(config, &DEFAULTS)?;
     let (logit_cap, window) =
         (config.positive(LOGIT_CAP)?, config.size("sliding_window")?.unwrap_or(default_window));
     let slides = settings::local_layers(config, common.layers, SLIDING, |layer| (layer + 1) % 6 != 0)?;
@@ -159,15 +159,11 @@ fn read_layers(config: &Config, default_window: usize) -> Result<(CommonSettings
                 Rope::whole(head_dim, 1e6, RopeScaling::Proportional { factor: 1.0, pairs: head_dim / 8 })
             }
         };
-        layers.push(Gemma4Layer {
-            attention,
-            kv_layer: None,
-            values_from_keys,
-            intermediate: common.intermediate,
-        });
+        let intermediate = common.intermediate;
+        layers.push(Gemma4Layer { attention, kv_layer: None, values_from_keys, intermediate });
     }
     share_caches(config, &mut layers)?;
-    Ok((common, Gemma4 { layers, per_layer_input: None, experts: None, logit_cap }))
+    Ok((common, Gemma4 { layers, per_layer_width: 0, experts: None, logit_cap }))
 }
 
 /// A layer's number of KV heads and their size, in either spelling. `usual` has those of most layers.

@@ -1,24 +1,20 @@
 //! Llama, whose forward pass the Mistrals and the Qwens up to Qwen3 share.
 
-use layerdiff_core::{Factors, Op};
+use layerdiff_core::Op;
 
 use super::forward::{Family, Forward};
+use super::rope;
 use super::settings::{self, Defaults};
 use crate::components::{Builder, Experts, LayerPath, SelfAttention};
 use crate::config::Config;
 use crate::{NodeId, Result};
 
 /// Pre-norm layers of attention and a gated MLP.
-#[derive(Default)]
-pub struct Llama {
+struct Llama {
     /// One for each layer.
-    pub attention: Vec<SelfAttention>,
-    /// Whether each query and key head is normed before RoPE.
-    pub head_norms: bool,
-    /// Multiplies the queries after RoPE.
-    pub query_scale: Option<Factors>,
-    /// By layer, the experts that take the place of its MLP. It is empty in a dense model.
-    pub experts: Vec<Option<Experts>>,
+    attention: Vec<SelfAttention>,
+    /// By layer, the experts that take the place of its MLP.
+    experts: Vec<Option<Experts>>,
 }
 
 impl Forward for Llama {
@@ -29,9 +25,9 @@ impl Forward for Llama {
             let normed = graph.input_norm(layer, x)?;
             let branch = self.attention(graph, &layer.child("self_attn"), index, normed)?;
             let [sum, normed] = graph.add_and_norm(layer, "post_attention_layernorm", [x, branch])?;
-            let branch = match self.experts.get(index) {
-                Some(Some(experts)) => graph.experts(&layer.child("mlp"), experts, normed)?,
-                _ => graph.mlp(&layer.child("mlp"), None, graph.common.intermediate, normed)?,
+            let branch = match &self.experts[index] {
+                Some(experts) => graph.experts(&layer.child("mlp"), experts, normed)?,
+                None => graph.mlp(&layer.child("mlp"), None, graph.common.intermediate, normed)?,
             };
             x = graph.end_layer(layer, Op::Add, &[sum, branch])?;
         }
@@ -39,14 +35,7 @@ impl Forward for Llama {
     }
 
     fn attention(&self, graph: &mut Builder, module: &str, index: usize, x: NodeId) -> Result<NodeId> {
-        let attention = &self.attention[index];
-        let [q, k, v] = attention.qkv(graph, module, x)?;
-        let qk = if self.head_norms { attention.norm_heads(graph, module, [q, k])? } else { [q, k] };
-        let [mut q, k] = attention.rotate(graph, module, qk);
-        if let Some(factors) = &self.query_scale {
-            q = graph.op(&format!("{module}.q_scaled"), Op::Rescale(factors.clone()), &[q]);
-        }
-        attention.output(graph, module, attention.op(), &[q, k, v])
+        self.attention[index].append(graph, module, x)
     }
 }
 
@@ -58,8 +47,21 @@ pub fn read(config: &Config) -> Result<Family> {
     if config.size("sliding_window")?.is_some_and(|window| window < context) {
         return Err(config.unsupported("sliding_window", "null, or the model_type mistral"));
     }
-    let (mut common, attention) = settings::common_with_bias(config, &Defaults::PLAIN)?;
-    common.mlp_bias = config.flag("mlp_bias")?.unwrap_or(false);
-    let attention = attention.with_windows(settings::windows(config, common.layers, None, 0)?);
-    Ok(Family::new(common, Llama { attention, ..Llama::default() }))
+    let mut family = family(config, &Defaults::PLAIN, |layers| settings::windows(config, layers, None, 0))?;
+    family.common.mlp_bias = config.flag("mlp_bias")?.unwrap_or(false);
+    Ok(family)
+}
+
+/// Any family with this forward pass. Given the number of layers, `windows` reads the window of each.
+pub fn family(
+    config: &Config,
+    defaults: &Defaults,
+    windows: impl FnOnce(usize) -> Result<Vec<Option<usize>>>,
+) -> Result<Family> {
+    let (common, mut attention) = settings::common(config, defaults)?;
+    let (windows, experts) = (windows(common.layers)?, settings::experts(config, common.layers, defaults)?);
+    if defaults.rope.has_query_scale {
+        attention.query_scale = rope::query_scale(config, settings::context(config, defaults)?)?;
+    }
+    Ok(Family::new(common, Llama { attention: attention.with_windows(windows), experts }))
 }

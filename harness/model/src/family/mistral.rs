@@ -4,14 +4,19 @@
 use serde_json::json;
 
 use super::forward::Family;
-use super::llama::Llama;
-use super::rope::{self, RopeRules};
-use super::settings::{self, Defaults};
+use super::llama;
+use super::rope::RopeRules;
+use super::settings::{self, Biases, Defaults};
 use crate::Result;
 use crate::config::Config;
 
-const MISTRAL: Defaults =
-    Defaults { intermediate: 14_336, kv_heads: Some(8), context: 131_072, ..Defaults::PLAIN };
+const MISTRAL: Defaults = Defaults {
+    intermediate: 14_336,
+    kv_heads: Some(8),
+    context: 131_072,
+    biases: Biases::None,
+    ..Defaults::PLAIN
+};
 const MINISTRAL3: Defaults = Defaults {
     vocabulary: 131_072,
     layers: 34,
@@ -44,9 +49,5 @@ pub fn read_ministral3(config: &Config) -> Result<Family> {
 }
 
 fn with_window(config: &Config, defaults: &Defaults, window: Option<usize>) -> Result<Family> {
-    let (common, attention) = settings::common(config, defaults)?;
-    let attention = attention.with_windows(settings::windows(config, common.layers, window, 0)?);
-    let context = settings::context(config, defaults)?;
-    let query_scale = if defaults.rope.has_query_scale { rope::query_scale(config, context)? } else { None };
-    Ok(Family::new(common, Llama { attention, query_scale, ..Llama::default() }))
+    llama::family(config, defaults, |layers| settings::windows(config, layers, window, 0))
 }

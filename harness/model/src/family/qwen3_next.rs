@@ -26,6 +26,7 @@ const NEXT: Defaults = Defaults {
     head_dim: Some(256),
     context: 32_768,
     rope: RopeRules { share: Some(0.25), ..RopeRules::PLAIN },
+    experts: Some(EXPERTS),
     ..Defaults::PLAIN
 };
 const QWEN3_5: Defaults = Defaults {
@@ -34,6 +35,7 @@ const QWEN3_5: Defaults = Defaults {
     layers: 32,
     intermediate: 12_288,
     kv_heads: Some(4),
+    experts: None,
     ..NEXT
 };
 const EXPERTS: Experts =
@@ -50,7 +52,7 @@ struct Qwen3Next {
 
 impl Forward for Qwen3Next {
     fn forward(&self, graph: &mut Builder) -> Result<()> {
-        graph.common.norm.adds_one &= !is_converted_by_mlx(&graph.checkpoint);
+        graph.common.norm_adds_one &= !is_converted_by_mlx(&graph.checkpoint);
         let (mut x, table) = graph.embedding(None)?;
         for index in 0..graph.common.layers {
             let layer = LayerPath(index);
@@ -87,11 +89,11 @@ impl Forward for Qwen3Next {
 }
 
 pub fn read_next(config: &Config) -> Result<Family> {
-    read(config, &NEXT, true, Some(EXPERTS))
+    read(config, &NEXT, true)
 }
 
 pub fn read_3_5(config: &Config) -> Result<Family> {
-    read(config, &QWEN3_5, false, None)
+    read(config, &QWEN3_5, false)
 }
 
 pub fn read_3_5_moe(config: &Config) -> Result<Family> {
@@ -101,18 +103,17 @@ pub fn read_3_5_moe(config: &Config) -> Result<Family> {
     {
         config.refuse_unless(key, &neutral)?;
     }
-    let defaults = Defaults { hidden: 2048, layers: 40, kv_heads: Some(2), ..QWEN3_5 };
-    read(config, &defaults, false, Some(Experts { count: 256, chosen: 8, ..EXPERTS }))
+    let experts = Some(Experts { count: 256, chosen: 8, ..EXPERTS });
+    read(config, &Defaults { hidden: 2048, layers: 40, kv_heads: Some(2), experts, ..QWEN3_5 }, false)
 }
 
-/// `experts` has their defaults, in a family that has any.
-fn read(config: &Config, defaults: &Defaults, is_fused: bool, experts: Option<Experts>) -> Result<Family> {
-    let (mut common, attention) = settings::common_with_bias(config, defaults)?;
+fn read(config: &Config, defaults: &Defaults, is_fused: bool) -> Result<Family> {
+    let (mut common, attention) = settings::common(config, defaults)?;
     // transformers would also use another activation after the convolution, and other engines would not.
     if common.activation != Activation::Silu {
         return Err(config.unsupported("hidden_act", "silu"));
     }
-    common.norm.adds_one = true;
+    common.norm_adds_one = true;
     let size =
         |key, least, default| config.whole(key, least, MAX_LINEAR_SIZE).map(|size| size.unwrap_or(default));
     let linear = LinearAttention {
@@ -130,7 +131,6 @@ fn read(config: &Config, defaults: &Defaults, is_fused: bool, experts: Option<Ex
     let period = config.size("full_attention_interval")?.unwrap_or(4);
     let is_linear =
         settings::local_layers(config, common.layers, "linear_attention", |layer| (layer + 1) % period != 0)?;
-    let dense = Ok(vec![None; common.layers]);
-    let experts = experts.map_or(dense, |defaults| settings::experts(config, common.layers, defaults))?;
+    let experts = settings::experts(config, common.layers, defaults)?;
     Ok(Family::new(common, Qwen3Next { attention, linear, is_linear, experts }))
 }

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::rope::{self, RopeRules};
 use crate::Result;
-use crate::components::{CommonSettings, Experts, Norm, SelfAttention};
+use crate::components::{CommonSettings, Experts, SelfAttention};
 use crate::config::Config;
 
 pub const MAX_LAYERS: u64 = 10_000;
@@ -44,8 +44,22 @@ pub struct Defaults {
     /// The setting that names the activation, and its value.
     pub activation: (&'static str, &'static str),
     pub rope: RopeRules,
+    pub biases: Biases,
+    /// Whether each query and key head is normed before RoPE.
+    pub head_norms: bool,
+    /// `None` in a family that has no experts in Qwen's spelling.
+    pub experts: Option<Experts>,
     /// The settings that other families refuse, and that this one reads itself.
     pub implemented: &'static [&'static str],
+}
+
+/// The projections of attention that have a bias.
+#[derive(PartialEq)]
+pub enum Biases {
+    None,
+    OnQkv,
+    /// All four, if `attention_bias` says so.
+    Configured,
 }
 
 impl Defaults {
@@ -63,11 +77,14 @@ impl Defaults {
         tied_head: false,
         activation: ("hidden_act", "silu"),
         rope: RopeRules::PLAIN,
+        biases: Biases::Configured,
+        head_norms: false,
+        experts: None,
         implemented: &[],
     };
 }
 
-/// What every family has, and its attention with no biases, window or cap.
+/// What every family has, and its attention with no window or cap.
 pub fn common(config: &Config, defaults: &Defaults) -> Result<(CommonSettings, SelfAttention)> {
     let mut refused = UNIMPLEMENTED.into_iter().filter(|(key, _)| !defaults.implemented.contains(key));
     refused.try_for_each(|(key, neutral)| config.refuse_unless(key, &neutral))?;
@@ -76,29 +93,22 @@ pub fn common(config: &Config, defaults: &Defaults) -> Result<(CommonSettings, S
     let kv_heads = kv_heads(config, "num_key_value_heads", heads, defaults.kv_heads)?;
     let head_dim = head_dim(config, "head_dim", defaults.head_dim.unwrap_or(hidden / heads))?;
     let rope = rope::read(config, head_dim, context(config, defaults)?, defaults.rope)?;
-    let scale = 1.0 / (head_dim as f64).sqrt();
     let common = CommonSettings {
         intermediate: config.size("intermediate_size")?.unwrap_or(defaults.intermediate),
         vocabulary: config.size("vocab_size")?.unwrap_or(defaults.vocabulary),
         hidden,
         mlp_bias: false,
-        norm: Norm { eps: config.positive("rms_norm_eps")?.unwrap_or(defaults.eps), adds_one: false },
+        eps: config.positive("rms_norm_eps")?.unwrap_or(defaults.eps),
+        norm_adds_one: false,
         activation: activation(config, defaults.activation)?,
         tied_head: config.flag("tie_word_embeddings")?.unwrap_or(defaults.tied_head),
         layers: layers(config)?.unwrap_or(defaults.layers),
     };
-    let (window, soft_cap) = (None, None);
-    Ok((
-        common,
-        SelfAttention { heads, kv_heads, rope, scale, window, soft_cap, qkv_bias: false, output_bias: false },
-    ))
-}
-
-/// The same, in a family where `attention_bias` gives biases to all four projections.
-pub fn common_with_bias(config: &Config, defaults: &Defaults) -> Result<(CommonSettings, SelfAttention)> {
-    let ((common, attention), bias) =
-        (common(config, defaults)?, config.flag("attention_bias")? == Some(true));
-    Ok((common, SelfAttention { qkv_bias: bias, output_bias: bias, ..attention }))
+    let output_bias = defaults.biases == Biases::Configured && config.flag("attention_bias")? == Some(true);
+    let (qkv_bias, head_norms) = (output_bias || defaults.biases == Biases::OnQkv, defaults.head_norms);
+    let attention =
+        SelfAttention { qkv_bias, output_bias, head_norms, ..SelfAttention::new(heads, kv_heads, rope) };
+    Ok((common, attention))
 }
 
 pub fn layers(config: &Config) -> Result<Option<usize>> {
@@ -123,7 +133,8 @@ pub fn chosen_experts(config: &Config, key: &str, count: usize, default: Option<
 }
 
 /// The experts of each layer that has them, in Qwen's spelling.
-pub fn experts(config: &Config, layers: usize, defaults: Experts) -> Result<Vec<Option<Experts>>> {
+pub fn experts(config: &Config, layers: usize, defaults: &Defaults) -> Result<Vec<Option<Experts>>> {
+    let Some(defaults) = defaults.experts else { return Ok(vec![None; layers]) };
     let count = config.size("num_experts")?.or(config.size("num_local_experts")?).unwrap_or(defaults.count);
     let shared = |default| config.size("shared_expert_intermediate_size").map(|size| size.unwrap_or(default));
     let experts = Experts {

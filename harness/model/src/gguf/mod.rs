@@ -1,7 +1,6 @@
 //! A GGUF model, translated into the config and the checkpoint that transformers would have for it.
 
 mod architecture;
-pub mod metadata;
 mod reader;
 mod settings;
 pub mod shards;
@@ -9,8 +8,7 @@ mod tensors;
 
 use std::path::{Path, PathBuf};
 
-use self::shards::{REMEDY, ROPE_FACTORS, Shards};
-use crate::checkpoint::MISMATCH;
+use self::shards::{ROPE_FACTORS, Shards};
 use crate::config::Config;
 use crate::file::gguf::MAGIC;
 use crate::{Graph, ModelError, Result, Stored, StoredWeight, family, map_file};
@@ -24,20 +22,17 @@ pub fn is_gguf(path: &Path) -> bool {
 /// The graph of the model that `path` is a shard of, and the shard that holds its metadata.
 pub fn open(path: &Path) -> Result<(Graph, PathBuf)> {
     let mut shards = Shards::open(path)?;
-    let architecture = architecture::of(&metadata::under(&shards.first, &shards.metadata, "general"))?;
-    let metadata = metadata::under(&shards.first, &shards.metadata, architecture.name);
+    let architecture = architecture::of(&shards.settings("general"))?;
+    let metadata = shards.settings(architecture.name);
     refuse_ollama(&shards, &metadata)?;
     let config = settings::translate(architecture, &metadata, &mut shards)?;
     let mut family = family::read(&config)?;
     // The converter has added the 1 of `1 + w` to the weights.
-    family.common.norm.adds_one = false;
+    family.common.norm_adds_one = false;
     let divisors = architecture.has_rope_factors.then(|| shards.tensors.remove(ROPE_FACTORS)).flatten();
     let checkpoint = tensors::translate(architecture, &config, &mut shards)?;
     let mut graph = family.graph(checkpoint).map_err(|error| match error {
         ModelError::MissingTensor { name, .. } => shards.lacks(&tensors::stored_name(architecture, &name)),
-        ModelError::Tensor { path, name, problem } => {
-            ModelError::Tensor { path, name, problem: problem.replace(MISMATCH, REMEDY) }
-        }
         other => other,
     })?;
     if let Some(divisors) = divisors {
@@ -57,24 +52,26 @@ fn refuse_ollama(shards: &Shards, metadata: &Config) -> Result<()> {
         "has {sign:?}, as the files of Ollama's own converter do, whose settings differ from llama.cpp's; \
          use a GGUF from llama.cpp's converter, or the original checkpoint"
     );
-    Err(ModelError::Shard { path: shards.first.clone(), problem })
+    Err(ModelError::file(&shards.first, problem))
 }
 
 /// The tensors of all shards, of any architecture.
 pub fn stored(path: &Path) -> Result<Stored> {
-    let Shards { metadata, tensors, .. } = Shards::open(path)?;
-    let architecture =
-        metadata.get("general.architecture").and_then(|name| name.as_str()).unwrap_or_default();
-    let mut stored =
-        Stored { settings: metadata::under(path, &metadata, architecture).flattened(), ..Stored::default() };
-    for each in tensors.into_values() {
-        // ggml's integer types are I8 to I64.
-        if each.tensor.kind.block_values == 1 && each.tensor.kind.name.starts_with('I') {
-            stored.others.push(each.name);
-            continue;
+    let shards = Shards::open(path)?;
+    let architecture = shards.metadata.get("general.architecture").and_then(|name| name.as_str());
+    let settings = shards.settings(architecture.unwrap_or_default()).flattened();
+    let mut stored = Stored { settings, ..Stored::default() };
+    for each in shards.tensors.into_values() {
+        match (each.weight(), each.ggml_type.map_or("", |kind| kind.name)) {
+            (Some(Ok(weight)), _) => stored.weights.push(StoredWeight { weight, shape: each.tensor.shape }),
+            (Some(Err(error)), _) => return Err(each.error(error.problem)),
+            (None, "I8" | "I16" | "I32" | "I64") => stored.others.push(each.name),
+            (None, kind) => {
+                return Err(
+                    each.error(format!("ggml type {kind} is not supported; convert it to another type"))
+                );
+            }
         }
-        let weight = each.tensor.weight(&each.name).map_err(|error| each.error(error.problem))?;
-        stored.weights.push(StoredWeight { weight, shape: each.tensor.shape });
     }
     Ok(stored)
 }

@@ -4,32 +4,24 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
+use super::shards::Shards;
 use crate::Result;
 use crate::config::Config;
 use crate::family::MAX_LAYERS;
 
 pub const KV_HEADS: &str = "attention.head_count_kv";
 
-/// The sizes that other settings depend on.
-pub struct MainSizes {
+/// An architecture's metadata and tensors. Any key that nothing reads is taken to change the arithmetic.
+pub struct MetadataReader<'a> {
+    pub metadata: &'a Config,
+    /// Some settings show only in the tensors, and a tensor that holds nothing but settings is taken out.
+    pub shards: &'a mut Shards,
+    pub read: BTreeSet<&'static str>,
+    // The sizes that other settings depend on.
     pub layers: usize,
     pub hidden: usize,
     pub heads: usize,
     pub head_dim: usize,
-}
-
-impl MainSizes {
-    /// The `partial_rotary_factor` that rotates this many values of a head.
-    pub fn share_of_head(&self, rotated: usize) -> f64 {
-        // Half a value more, so that the product with the head's size cannot round down to fewer.
-        ((rotated as f64 + 0.5) / self.head_dim as f64).min(1.0)
-    }
-}
-
-/// An architecture's metadata. Any other key that nothing reads is taken to change the arithmetic.
-pub struct MetadataReader<'a> {
-    pub metadata: &'a Config,
-    pub read: BTreeSet<&'static str>,
 }
 
 type Read<'a, T> = fn(&'a Config, &str) -> Result<Option<T>>;
@@ -56,6 +48,21 @@ pub fn uniform(metadata: &Config, key: &str) -> Result<Option<usize>> {
 }
 
 impl<'a> MetadataReader<'a> {
+    pub fn new(metadata: &'a Config, shards: &'a mut Shards) -> Result<Self> {
+        let mut new = Self { metadata, shards, read: [].into(), layers: 0, hidden: 0, heads: 0, head_dim: 0 };
+        new.hidden = new.required("embedding_length", Config::size)?;
+        new.heads = new.required("attention.head_count", uniform)?;
+        // Values do not take their default from the keys.
+        let default = new.hidden / new.heads;
+        new.head_dim = new.optional("attention.key_length", Config::size)?.unwrap_or(default);
+        if new.optional("attention.value_length", Config::size)?.unwrap_or(default) != new.head_dim {
+            let expected = format!("{}, as for the keys", new.head_dim);
+            return Err(metadata.invalid("attention.value_length", &expected));
+        }
+        new.layers = new.required("block_count", |metadata, key| metadata.whole(key, 1, MAX_LAYERS))?;
+        Ok(new)
+    }
+
     pub fn optional<T>(&mut self, key: &'static str, read: Read<'a, T>) -> Result<Option<T>> {
         self.read.insert(key);
         read(self.metadata, key)
@@ -103,17 +110,9 @@ impl<'a> MetadataReader<'a> {
         }))
     }
 
-    pub fn main_sizes(&mut self) -> Result<MainSizes> {
-        let hidden = self.required("embedding_length", Config::size)?;
-        let heads = self.required("attention.head_count", uniform)?;
-        // Values do not take their default from the keys.
-        let head_dim = self.optional("attention.key_length", Config::size)?.unwrap_or(hidden / heads);
-        if self.optional("attention.value_length", Config::size)?.unwrap_or(hidden / heads) != head_dim {
-            return Err(self
-                .metadata
-                .invalid("attention.value_length", &format!("{head_dim}, as for the keys")));
-        }
-        let layers = self.required("block_count", |metadata, key| metadata.whole(key, 1, MAX_LAYERS))?;
-        Ok(MainSizes { layers, hidden, heads, head_dim })
+    /// The `partial_rotary_factor` that rotates this many values of a head.
+    pub fn share_of_head(&self, rotated: usize) -> f64 {
+        // Half a value more, so that the product with the head's size cannot round down to fewer.
+        ((rotated as f64 + 0.5) / self.head_dim as f64).min(1.0)
     }
 }

@@ -1,7 +1,5 @@
 //! An architecture's metadata as a transformers config. What is left out gets llama.cpp's default.
 
-use std::collections::BTreeSet;
-
 use serde_json::{Map, Value, json};
 
 use super::architecture::Architecture;
@@ -32,35 +30,34 @@ const UNRELATED: [&str; 12] = [
 ];
 
 pub fn translate(architecture: &Architecture, metadata: &Config, shards: &mut Shards) -> Result<Config> {
-    let mut reader = MetadataReader { metadata, read: BTreeSet::new() };
-    let main = reader.main_sizes()?;
-    let table = shards.tensors.get(EMBEDDING).ok_or_else(|| shards.lacks(EMBEDDING))?;
-    let vocabulary = reader.optional("vocab_size", Config::size)?.or(table.tensor.shape.first().copied());
+    let mut reader = MetadataReader::new(metadata, shards)?;
+    let table = reader.shards.tensors.get(EMBEDDING).ok_or_else(|| reader.shards.lacks(EMBEDDING))?;
+    let rows = table.tensor.shape.first().copied();
     let mut common = json!({
         "model_type": architecture.model_type,
-        "vocab_size": vocabulary,
-        "num_hidden_layers": main.layers,
-        "hidden_size": main.hidden,
-        "num_attention_heads": main.heads,
-        "head_dim": main.head_dim,
+        "vocab_size": reader.optional("vocab_size", Config::size)?.or(rows),
+        "num_hidden_layers": reader.layers,
+        "hidden_size": reader.hidden,
+        "num_attention_heads": reader.heads,
+        "head_dim": reader.head_dim,
         "max_position_embeddings": reader.required("context_length", Config::size)?,
         "rms_norm_eps": reader.required("attention.layer_norm_rms_epsilon", Config::positive)?,
         "rope_parameters": reader.rope()?,
         // A head that is stored is used all the same.
         "tie_word_embeddings": true,
     });
-    let own = (architecture.settings)(&mut reader, shards)?;
+    let own = (architecture.settings)(&mut reader)?;
 
     if own.get("intermediate_size").is_none() {
         common["intermediate_size"] = reader.required("feed_forward_length", uniform)?.into();
     }
     if own.get("num_key_value_heads").is_none() {
-        common["num_key_value_heads"] = reader.optional(KV_HEADS, uniform)?.unwrap_or(main.heads).into();
+        common["num_key_value_heads"] = reader.optional(KV_HEADS, uniform)?.unwrap_or(reader.heads).into();
     }
 
     let neutral = [
-        ("rope.dimension_count", json!(main.head_dim)),
-        ("embedding_length_out", json!(main.hidden)),
+        ("rope.dimension_count", json!(reader.head_dim)),
+        ("embedding_length_out", json!(reader.hidden)),
         ("attention.causal", json!(true)),
         ("attention.clamp_kqv", json!(0)),
         ("attention.max_alibi_bias", json!(0)),

@@ -1,15 +1,16 @@
 //! GGUF tensors under transformers' names, with what the converter did to them undone.
 
-use layerdiff_core::{Ggml, Op, Precision, RopeScaling};
-use safetensors::Dtype;
+use std::collections::BTreeMap;
+
+use layerdiff_core::{Op, RopeScaling};
 
 use super::architecture::Architecture;
-use super::shards::{REMEDY, ShardEntry, Shards};
-use crate::checkpoint::{Checkpoint, CheckpointEntry, StoredOrder};
+use super::shards::Shards;
+use crate::checkpoint::{Checkpoint, CheckpointEntry};
 use crate::components::OUTPUT_SCALE;
 use crate::config::Config;
 use crate::names::gguf::{LAYER_MODULES, MODEL_MODULES};
-use crate::{Graph, Result, StoredTensor, dtype_of};
+use crate::{Graph, Result, layer_of};
 
 /// The tensors of a layer that are no module's weight or bias, under their whole names.
 const PARAMETERS: [(&str, &str); 3] = [
@@ -30,12 +31,8 @@ fn split_fused_attention(config: &Config, layers: usize, shards: &mut Shards) ->
         let own =
             overrides.as_ref().map(|all| all.required(&layer.to_string(), Config::object)).transpose()?;
         let size = |key| own.as_ref().unwrap_or(config).required(key, Config::size);
-        shards.split(
-            layer,
-            "attn_qkv",
-            &["attn_q", "attn_k", "attn_v"],
-            size("num_key_value_heads")? * size("head_dim")?,
-        );
+        let kv_rows = size("num_key_value_heads")? * size("head_dim")?;
+        shards.split(layer, "attn_qkv", &["attn_q", "attn_k", "attn_v"], kv_rows);
     }
     Ok(())
 }
@@ -44,13 +41,16 @@ fn split_fused_attention(config: &Config, layers: usize, shards: &mut Shards) ->
 pub fn translate(architecture: &Architecture, config: &Config, shards: &mut Shards) -> Result<Checkpoint> {
     let layers = config.required("num_hidden_layers", Config::size)?;
     split_fused_attention(config, layers, shards)?;
-    let mut checkpoint = Checkpoint::new(&shards.first, None);
+    let (mut checkpoint, mut names) = (Checkpoint::new(&shards.first, None), BTreeMap::new());
     // An `input_scale` says how an engine may quantize a projection's input, which is no part of the model.
-    for stored in shards.tensors.values().filter(|stored| !stored.name.ends_with(".input_scale")) {
-        let name = own_name(architecture, layers, &stored.name).ok_or_else(|| {
-            stored.error(format!("has no place in a {} model that layerdiff can run", architecture.name))
+    for mut entry in shards.tensors.values().filter(|entry| !entry.name.ends_with(".input_scale")).cloned() {
+        let layer = layer_of(&entry.name).filter(|&layer| layer < layers);
+        let pairs = names.entry(layer).or_insert_with(|| name_pairs(architecture, layer));
+        let name = own_name(pairs, &entry.name).ok_or_else(|| {
+            entry.error(format!("has no place in a {} model that layerdiff can run", architecture.name))
         })?;
-        let (mut tensor, blocks) = typed(stored)?;
+        refuse_unsupported_type(&entry)?;
+        let tensor = &mut entry.tensor;
         // The converter drops axes of length 1.
         match tensor.shape[..] {
             [channels, taps] if name.ends_with(".conv1d.weight") => tensor.shape = vec![channels, 1, taps],
@@ -58,47 +58,35 @@ pub fn translate(architecture: &Architecture, config: &Config, shards: &mut Shar
             _ => {}
         }
         // Only a tensor that has values has axes that the size of the file bounds.
-        let order = if tensor.bytes.is_empty() {
-            StoredOrder::Kept
-        } else {
-            (architecture.order)(config, &name, &tensor.shape)?
-        };
-        let (file, stored_name) = (stored.file.clone(), stored.name.clone());
-        checkpoint.insert_as(name, CheckpointEntry { file, name: stored_name, tensor, blocks, order });
+        if !tensor.bytes.is_empty() {
+            entry.order = (architecture.order)(config, &name, &tensor.shape)?;
+        }
+        checkpoint.insert_as(name, entry);
     }
     Ok(checkpoint)
 }
 
-fn layer_modules(architecture: &Architecture) -> impl Iterator<Item = &(&'static str, &'static str)> {
-    architecture.modules.iter().chain(&LAYER_MODULES)
-}
-
-fn parameters(architecture: &Architecture) -> impl Iterator<Item = &(&'static str, &'static str)> {
-    architecture.parameters.iter().chain(&PARAMETERS)
+/// Every tensor that a `layer` may have, or the model outside its layers: its name in GGUF, and in transformers.
+///
+/// The architecture's own names come first, and hide any later pair that has one of the same names.
+fn name_pairs(architecture: &Architecture, layer: Option<usize>) -> Vec<[String; 2]> {
+    const PARTS: [(&str, &str); 3] = [("weight", "weight"), ("bias", "bias"), ("scale", OUTPUT_SCALE)];
+    let tensors_of = |&(stored, own): &(&str, &str)| {
+        PARTS.map(|part| [format!("{stored}.{}", part.0), format!("{own}.{}", part.1)])
+    };
+    let Some(layer) = layer else { return MODEL_MODULES.iter().flat_map(tensors_of).collect() };
+    let parameters = architecture.parameters.iter().chain(&PARAMETERS);
+    let modules = architecture.modules.iter().chain(&LAYER_MODULES).flat_map(tensors_of);
+    let pairs = parameters.map(|&(stored, own)| [stored, own].map(String::from)).chain(modules);
+    pairs
+        .map(|[stored, own]| [format!("blk.{layer}.{stored}"), format!("model.layers.{layer}.{own}")])
+        .collect()
 }
 
 /// transformers' name for a tensor.
-fn own_name(architecture: &Architecture, layers: usize, stored: &str) -> Option<String> {
-    fn split(name: &str) -> Option<(&str, &str)> {
-        match name.rsplit_once('.')? {
-            (module, "scale") => Some((module, OUTPUT_SCALE)),
-            (module, part @ ("weight" | "bias")) => Some((module, part)),
-            _ => None,
-        }
-    }
-    let Some((layer, tensor)) = stored.strip_prefix("blk.").and_then(|rest| rest.split_once('.')) else {
-        let (module, part) = split(stored)?;
-        return Some(format!("{}.{part}", MODEL_MODULES.iter().find(|names| names.0 == module)?.1));
-    };
-    layer.parse().ok().filter(|index: &usize| *index < layers && index.to_string() == layer)?;
-    if let Some((_, own)) = parameters(architecture).find(|names| names.0 == tensor) {
-        return Some(format!("model.layers.{layer}.{own}"));
-    }
-    let (module, part) = split(tensor)?;
-    let own = layer_modules(architecture).find(|names| names.0 == module)?.1;
-    // Two names can stand for one module in different architectures, and only the first is this one's.
-    let is_first = layer_modules(architecture).find(|names| names.1 == own)?.0 == module;
-    is_first.then(|| format!("model.layers.{layer}.{own}.{part}"))
+fn own_name(pairs: &[[String; 2]], stored: &str) -> Option<String> {
+    let [_, own] = pairs.iter().find(|pair| pair[0] == stored)?;
+    (pairs.iter().find(|pair| pair[1] == *own)?[0] == stored).then(|| own.clone())
 }
 
 /// The name in GGUF for one of transformers.
@@ -106,47 +94,28 @@ pub fn stored_name(architecture: &Architecture, own: &str) -> String {
     // The graph asks for these where it finds neither of the forms that GGUF has.
     let own = own.replace(".A_log", ".A").replace("_qkvz.", "_qkv.");
     let own =
-        &own.replace(".mlp.experts.0.", ".mlp.switch_mlp.").replace(".experts.0.", ".experts.switch_glu.");
-    let stored = || {
-        let Some((layer, tensor)) = own.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.'))
-        else {
-            let (module, part) = own.rsplit_once('.')?;
-            return Some(format!("{}.{part}", MODEL_MODULES.iter().find(|names| names.1 == module)?.0));
-        };
-        if let Some((stored, _)) = parameters(architecture).find(|names| names.1 == tensor) {
-            return Some(format!("blk.{layer}.{stored}"));
-        }
-        let (module, part) = tensor.rsplit_once('.')?;
-        Some(format!("blk.{layer}.{}.{part}", layer_modules(architecture).find(|names| names.1 == module)?.0))
-    };
-    stored().unwrap_or_else(|| own.to_owned())
+        own.replace(".mlp.experts.0.", ".mlp.switch_mlp.").replace(".experts.0.", ".experts.switch_glu.");
+    let pair = name_pairs(architecture, layer_of(&own)).into_iter().find(|pair| pair[1] == own);
+    pair.map_or(own, |[stored, _]| stored)
 }
 
-/// Floats as they are, or blocks as bytes with their format. The shape counts values in both.
-fn typed(stored: &ShardEntry) -> Result<(StoredTensor, Option<Ggml>)> {
-    let kind = stored.tensor.kind;
-    let (dtype, blocks) = match (kind.precision(), Ggml::of(kind)) {
-        (Some(precision), _) => (dtype_of(precision), None),
-        (_, Some(format)) if stored.tensor.shape.len() > 1 => (Dtype::U8, Some(format)),
-        _ => return Err(stored.error(format!("has the unsupported type {}; {REMEDY}", kind.name))),
-    };
-    Ok((
-        StoredTensor { dtype, shape: stored.tensor.shape.clone(), bytes: stored.tensor.bytes.clone() },
-        blocks,
-    ))
+/// A tensor must hold floats, or be a matrix of blocks that can be decoded.
+fn refuse_unsupported_type(entry: &CheckpointEntry) -> Result<()> {
+    let is_quantized_matrix = entry.blocks().is_some() && entry.tensor.shape.len() > 1;
+    let unsupported = entry.ggml_type.filter(|kind| kind.precision().is_none() && !is_quantized_matrix);
+    unsupported.map_or(Ok(()), |kind| Err(entry.mismatch(format!("has the unsupported type {}", kind.name))))
 }
 
 /// The converter stores Llama 3's scaling as a divisor for each frequency, for which a config has no setting.
-pub fn divide_frequencies(graph: &mut Graph, stored: &ShardEntry) -> Result<()> {
-    let (tensor, _) = typed(stored)?;
+pub fn divide_frequencies(graph: &mut Graph, stored: &CheckpointEntry) -> Result<()> {
+    refuse_unsupported_type(stored)?;
     for node in &mut graph.nodes {
         let Op::Rope(rope) = &mut node.op else { continue };
         let pairs = rope.frequencies().len();
-        let is_fit = tensor.shape == [pairs] && tensor.dtype == Dtype::F32;
-        let divisors = is_fit.then(|| Precision::F32.decode(&tensor.bytes));
-        let divisors = divisors
+        let divisors = stored
+            .f32_vector(pairs)
             .filter(|divisors| divisors.iter().all(|&divisor| divisor > 0.0 && divisor.is_normal()))
-            .ok_or_else(|| stored.error(format!("must be {pairs} positive f32 values; {REMEDY}")))?;
+            .ok_or_else(|| stored.mismatch(format!("must be {pairs} positive f32 values")))?;
         if rope.scaling != RopeScaling::Default {
             return Err(stored.error("is not supported together with rope.scaling; keep one of the two"));
         }

@@ -24,12 +24,6 @@ const SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'
 const PATH: &AsciiSet = &SEGMENT.remove(b'/');
 const MAX_REDIRECTS: u32 = 10;
 
-/// The files of a revision.
-pub struct Listing {
-    pub commit: String,
-    pub files: Vec<String>,
-}
-
 #[derive(Clone, Debug)]
 pub struct Client {
     /// The model as the user named it.
@@ -74,12 +68,12 @@ impl Client {
             _ if response.status().is_success() => {
                 Err(self.error("the server named no commit for it; check HF_ENDPOINT and any proxy"))
             }
-            _ => Ok(self.list(revision)?.map(|listing| listing.commit)),
+            _ => Ok(self.list(revision)?.map(|(commit, _)| commit)),
         }
     }
 
-    /// `None` if there is no such revision or repository.
-    pub fn list(&self, revision: &str) -> Result<Option<Listing>, ModelError> {
+    /// The commit of a revision and its files, or `None` if there is no such revision or repository.
+    pub fn list(&self, revision: &str) -> Result<Option<(String, Vec<String>)>, ModelError> {
         let revision = utf8_percent_encode(revision, SEGMENT);
         let url = format!("{}/api/models/{}/revision/{revision}", environment::endpoint(), self.repository);
         let text = self.retrying(|| {
@@ -93,10 +87,7 @@ impl Client {
             let answer: Value = serde_json::from_str(&text).ok()?;
             let commit = answer["sha"].as_str().filter(|commit| is_hash(commit))?.to_owned();
             let files = answer["siblings"].as_array()?.iter().filter_map(|file| file["rfilename"].as_str());
-            Some(Listing {
-                commit,
-                files: files.filter(|file| is_relative_path(file)).map(str::to_owned).collect(),
-            })
+            Some((commit, files.filter(|file| is_relative_path(file)).map(str::to_owned).collect()))
         };
         let malformed =
             || self.error("the server's list of its files is malformed; check HF_ENDPOINT and any proxy");
@@ -113,9 +104,8 @@ impl Client {
     pub fn download(&self, commit: &str, file: &str, out: &mut File) -> Result<bool, ModelError> {
         let failed = |cause: io::Error| match cause.kind() {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
-                RequestFailure::permanent(format!(
-                    "its {file} cannot be saved ({cause}); make room, or set HF_HOME to another folder"
-                ))
+                format!("its {file} cannot be saved ({cause}); make room, or set HF_HOME to another folder")
+                    .into()
             }
             _ => RequestFailure::interrupted(format!(
                 "the download of its {file} broke off ({cause}); run again to resume"
@@ -155,14 +145,10 @@ impl Client {
         redirects: u32,
     ) -> Result<Response<Body>, RequestFailure> {
         if environment::is_offline() {
-            return Err(RequestFailure::permanent(format!(
-                "its {what} is not in the cache; unset HF_HUB_OFFLINE to download it"
-            )));
+            return Err(format!("its {what} is not in the cache; unset HF_HUB_OFFLINE to download it").into());
         }
         let agent = self.agent.as_ref().map_err(|variable| {
-            RequestFailure::permanent(format!(
-                "{variable} holds no proxy that can be used; give an http, https or socks5 address"
-            ))
+            format!("{variable} holds no proxy that can be used; give an http, https or socks5 address")
         })?;
         let mut request = Request::builder().method(&method).uri(url);
         if let Some(token) = environment::token() {
@@ -172,9 +158,7 @@ impl Client {
             request = request.header(header::RANGE, format!("bytes={first}-"));
         }
         let request = request.body(()).map_err(|cause| {
-            RequestFailure::permanent(format!(
-                "the request for its {what} is malformed ({cause}); check HF_TOKEN and HF_ENDPOINT"
-            ))
+            format!("the request for its {what} is malformed ({cause}); check HF_TOKEN and HF_ENDPOINT")
         })?;
         let response = agent.run(agent.configure_request(request).max_redirects(redirects).build()).map_err(|cause| {
             let problem = format!(
@@ -189,10 +173,8 @@ impl Client {
             }
             StatusCode::RANGE_NOT_SATISFIABLE if first > 0 => self.send(method, url, what, 0, redirects),
             // The Hub also answers so for a model that does not exist.
-            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(RequestFailure::permanent(format!(
-                "the Hugging Face Hub denies access to its {what}; check the name, or set HF_TOKEN if the model \
-                 is gated or private"
-            ))),
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(format!("the Hugging Face Hub denies access to its {what}; check the name, or set HF_TOKEN if the model \
+                 is gated or private").into()),
             status => Err(RequestFailure::of_answer(what, status, response.headers())),
         }
     }

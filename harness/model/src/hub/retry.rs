@@ -21,11 +21,14 @@ pub struct RequestFailure {
     wait: Option<Duration>,
 }
 
-impl RequestFailure {
-    pub fn permanent(problem: String) -> Self {
+/// A failure is permanent unless it is known to be transient.
+impl From<String> for RequestFailure {
+    fn from(problem: String) -> Self {
         Self { problem, is_transient: false, wait: None }
     }
+}
 
+impl RequestFailure {
     /// A transfer that broke off after it had begun.
     pub fn interrupted(problem: String) -> Self {
         Self { problem, is_transient: true, wait: Some(Duration::ZERO) }
@@ -37,10 +40,8 @@ impl RequestFailure {
         let is_transient = match cause {
             // This is how a certificate is rejected.
             Io(cause) => cause.kind() != ErrorKind::InvalidData,
-            _ => matches!(
-                cause,
-                Timeout(_) | HostNotFound | ConnectionFailed | ConnectProxyFailed(_) | Protocol(_)
-            ),
+            Timeout(_) | HostNotFound | ConnectionFailed | ConnectProxyFailed(_) | Protocol(_) => true,
+            _ => false,
         };
         Self { problem, is_transient, wait: None }
     }
@@ -52,11 +53,8 @@ impl RequestFailure {
             .map_or("later".to_owned(), |wait| format!("again in {} s", wait.as_secs()));
         let is_transient = status.is_server_error()
             || matches!(status, StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS);
-        Self {
-            problem: format!("the Hugging Face Hub answers {status} for its {what}; try {when}"),
-            is_transient,
-            wait,
-        }
+        let problem = format!("the Hugging Face Hub answers {status} for its {what}; try {when}");
+        Self { problem, is_transient, wait }
     }
 }
 

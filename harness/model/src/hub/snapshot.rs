@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use super::client::Client;
 use super::environment;
 use super::id::{Choice, ModelId, is_gguf, is_hash, is_relative_path};
-use crate::folder::CONFIG;
+use crate::folder::{CONFIG, names_in};
 use crate::{ModelError, Result};
 
 /// Repositories keep their GGUF files at most this many folders down.
@@ -125,10 +125,10 @@ impl Snapshot {
         } else if environment::is_offline() {
             return Ok(self.cached_files());
         }
-        let Some(listing) = self.client.list(&self.commit)? else { return Ok(self.cached_files()) };
+        let Some((_, files)) = self.client.list(&self.commit)? else { return Ok(self.cached_files()) };
         // Without the copy, the next run asks again.
-        write(&self.blob(LISTING), &serde_json::Value::from(&listing.files[..]).to_string()).ok();
-        Ok(listing.files)
+        write(&self.blob(LISTING), &serde_json::Value::from(&files[..]).to_string()).ok();
+        Ok(files)
     }
 
     /// The paths of the commit's files, if an earlier run has asked for them.
@@ -139,18 +139,13 @@ impl Snapshot {
 
     fn cached_files(&self) -> Vec<String> {
         fn under(folder: &Path, depth: usize) -> Vec<String> {
-            let names = folder
-                .read_dir()
-                .into_iter()
-                .flatten()
-                .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
             let paths = |name: String| match folder.join(&name) {
                 inner if inner.is_dir() && depth > 0 => {
                     Vec::from_iter(under(&inner, depth - 1).iter().map(|file| format!("{name}/{file}")))
                 }
                 file => Vec::from_iter(file.is_file().then_some(name)),
             };
-            names.flat_map(paths).collect()
+            names_in(folder).into_iter().flat_map(paths).collect()
         }
         under(&self.folder, MAX_DEPTH)
     }

@@ -2,14 +2,14 @@
 //!
 //! These files do not say how a text is split, so that comes from `tokenizer_class`, as in transformers.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::steps::{GPT2, QWEN2, byte_level_steps, surrounding};
-use crate::config::{Config, read_text};
+use super::steps::{GPT2, QWEN2, added_token, byte_level_steps, surrounding, text_of};
+use crate::Result;
+use crate::config::{Config, read_object, read_text};
 use crate::source::CheckpointSource;
-use crate::{ModelError, Result};
 
 /// Each class, the pattern that splits its text, and whether it composes accents first.
 const CLASSES: [(&str, &str, bool); 2] = [("Qwen2Tokenizer", QWEN2, true), ("GPT2Tokenizer", GPT2, false)];
@@ -21,16 +21,14 @@ pub fn read(source: &CheckpointSource, settings: &Config) -> Result<Option<(Path
     let Some(path) = source.file("vocab.json")? else { return Ok(None) };
     let Some(merges) = source.file("merges.txt")? else { return Ok(None) };
     let class = settings.text("tokenizer_class")?.map(|class| class.trim_end_matches("Fast"));
-    let &(_, pattern, composes) = CLASSES.iter().find(|each| Some(each.0) == class).ok_or_else(|| {
+    let Some(&(_, pattern, composes)) = CLASSES.iter().find(|each| Some(each.0) == class) else {
         let classes = CLASSES.map(|each| each.0).join(", ");
-        settings.unsupported(
-            "tokenizer_class",
-            &format!("a tokenizer.json, token ids with --tokens, or one of {classes}"),
-        )
-    })?;
+        let supported = format!("a tokenizer.json, token ids with --tokens, or one of {classes}");
+        return Err(settings.unsupported("tokenizer_class", &supported));
+    };
     settings.refuse_unless("add_prefix_space", &false.into())?;
 
-    let (vocabulary, merges) = (ids_by_token(&path)?, read_text(&merges)?);
+    let (vocabulary, merges) = (read_object(&path)?, read_text(&merges)?);
     let merges =
         Vec::from_iter(merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version")));
     let added = added_tokens(source, settings, &vocabulary)?;
@@ -52,15 +50,6 @@ pub fn read(source: &CheckpointSource, settings: &Config) -> Result<Option<(Path
     Ok(Some((path, spec.to_string())))
 }
 
-fn ids_by_token(path: &Path) -> Result<serde_json::Map<String, Value>> {
-    serde_json::from_str(&read_text(path)?).map_err(|cause| ModelError::Json { path: path.to_owned(), cause })
-}
-
-/// A token is saved as its text, or as an object with options.
-fn text_of(token: &Value) -> Option<&str> {
-    token.get("content").unwrap_or(token).as_str()
-}
-
 /// The tokens that are matched whole, by rising id.
 fn added_tokens(
     source: &CheckpointSource,
@@ -73,7 +62,7 @@ fn added_tokens(
             listed.iter().filter_map(|(id, token)| Some((id.parse().ok()?, token.clone()))).collect()
         }
         None => {
-            let older = source.file("added_tokens.json")?.map(|path| ids_by_token(&path)).transpose()?;
+            let older = source.file("added_tokens.json")?.map(|path| read_object(&path)).transpose()?;
             older.into_iter().flatten().filter_map(|(text, id)| Some((id.as_u64()?, text.into()))).collect()
         }
     };
@@ -93,10 +82,5 @@ fn added_tokens(
             tokens.push((vocabulary.get(text).and_then(Value::as_u64).unwrap_or(next), text.into()));
         }
     }
-    let complete = |(id, token): &(u64, Value)| {
-        let flag = |name: &str| token[name] == true;
-        json!({"id": id, "content": text_of(token), "special": true, "normalized": flag("normalized"),
-               "single_word": flag("single_word"), "lstrip": flag("lstrip"), "rstrip": flag("rstrip")})
-    };
-    Ok(tokens.iter().map(complete).collect())
+    Ok(tokens.iter().map(|(id, token)| added_token(*id, token)).collect())
 }

@@ -1,7 +1,7 @@
 //! Chat templates, rendered with the Jinja settings and functions that transformers gives them.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, ValueKind};
@@ -9,6 +9,7 @@ use minijinja::{Environment, Error, ErrorKind, Value, context};
 use serde::Serialize;
 use serde_json::ser::{Formatter, PrettyFormatter, Serializer};
 
+use super::steps::text_of;
 use crate::ModelError;
 use crate::config::{Config, read_text};
 use crate::source::Location;
@@ -31,10 +32,8 @@ const GENERATION_TAGS: [(&str, &str); 4] = [
 pub fn render(location: &Location, settings: &Config, message: &str) -> Result<String, ModelError> {
     let (path, source) = template(location, settings)?;
     let source = GENERATION_TAGS.iter().fold(source, |source, (tag, plain)| source.replace(tag, plain));
-    let special_tokens = settings.keys().filter(|key| key.ends_with("_token")).filter_map(|key| {
-        let token = settings.value(key)?;
-        Some((key, token.get("content").unwrap_or(token).as_str()?))
-    });
+    let keys = settings.keys().filter(|key| key.ends_with("_token"));
+    let special_tokens = keys.filter_map(|key| Some((key, text_of(settings.value(key)?)?)));
     let variables = context! {
         messages => vec![Value::from_pairs([("role", "user"), ("content", message)])],
         add_generation_prompt => true,
@@ -51,11 +50,10 @@ pub fn render(location: &Location, settings: &Config, message: &str) -> Result<S
 
 /// The template's file and its text. A multimodal model may have one only for its processor, which comes last.
 fn template(location: &Location, settings: &Config) -> Result<(PathBuf, String), ModelError> {
+    let missing = |model: &Path| ModelError::file(model, "has no chat template; leave out --chat");
     let source = match location {
         Location::Checkpoint(source) => source,
-        Location::Gguf(file) => {
-            return template_in(settings)?.ok_or_else(|| ModelError::NoChatTemplate { folder: file.clone() });
-        }
+        Location::Gguf(file) => return template_in(settings)?.ok_or_else(|| missing(file)),
     };
     if let Some(file) = source.file("chat_template.jinja")? {
         return read_text(&file).map(|text| (file, text));
@@ -63,20 +61,15 @@ fn template(location: &Location, settings: &Config) -> Result<(PathBuf, String),
         return Ok(found);
     }
     let of_processor = source.file("chat_template.json")?.map(|file| template_in(&Config::read(&file)?));
-    of_processor
-        .transpose()?
-        .flatten()
-        .ok_or_else(|| ModelError::NoChatTemplate { folder: source.folder().to_owned() })
+    of_processor.transpose()?.flatten().ok_or_else(|| missing(source.folder()))
 }
 
 fn template_in(settings: &Config) -> Result<Option<(PathBuf, String)>, ModelError> {
-    let text =
-        settings.typed("chat_template", "a string, or a list with a template named default", |value| {
-            match value.as_array() {
-                Some(named) => named.iter().find(|each| each["name"] == "default")?["template"].as_str(),
-                None => value.as_str(),
-            }
-        })?;
+    let expected = "a string, or a list with a template named default";
+    let text = settings.typed("chat_template", expected, |value| match value.as_array() {
+        Some(named) => named.iter().find(|each| each["name"] == "default")?["template"].as_str(),
+        None => value.as_str(),
+    })?;
     Ok(text.map(|text| (settings.path().to_owned(), text.to_owned())))
 }
 
@@ -110,7 +103,7 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     }
     options.assert_all_used()?;
     // Fuel pays only for the result, and a list that holds itself twice at every level has no end in JSON.
-    let mut json = Bounded(Vec::new());
+    let mut json = io::Cursor::new(vec![0; MAX_BYTES].into_boxed_slice());
     let written = match indent {
         Some(width) => {
             let indent = vec![b' '; width.into()];
@@ -118,24 +111,8 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
         }
         None => value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)),
     };
-    written.map_err(invalid)?;
-    String::from_utf8(json.0).map_err(invalid)
-}
-
-struct Bounded(Vec<u8>);
-
-impl io::Write for Bounded {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() > MAX_BYTES {
-            Err(io::Error::other("the JSON is too long"))
-        } else {
-            self.0.write(bytes)
-        }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+    written.map_err(|cause| if cause.is_io() { invalid("the JSON is too long") } else { invalid(cause) })?;
+    str::from_utf8(&json.get_ref()[..json.position() as usize]).map(str::to_owned).map_err(invalid)
 }
 
 /// JSON on one line, with a space after each comma and colon.

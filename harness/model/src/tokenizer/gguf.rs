@@ -5,9 +5,8 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use super::steps::{GPT2, LLAMA3, QWEN2, QWEN35, TEKKEN, byte_level_steps, split, surrounding};
+use super::steps::{GPT2, LLAMA3, QWEN2, QWEN35, TEKKEN, added_token, byte_level_steps, split, surrounding};
 use crate::config::Config;
-use crate::gguf::metadata;
 use crate::gguf::shards::Shards;
 use crate::{ModelError, Result};
 
@@ -32,9 +31,10 @@ const PRE_TOKENIZERS: [(&str, &[&str], bool); 7] = [
 /// The text of a `tokenizer.json`, and the settings that a chat template needs.
 pub fn read(path: &Path) -> Result<(String, Config)> {
     let file = Shards::open(path)?;
-    let settings = metadata::under(path, &file.metadata, "tokenizer.ggml");
+    let settings = file.settings("tokenizer.ggml");
     let kind = settings.text("model")?.filter(|kind| !["none", "no_vocab"].contains(kind));
-    let kind = kind.ok_or_else(|| ModelError::NoVocabulary { path: path.to_owned() })?;
+    let kind =
+        kind.ok_or_else(|| ModelError::file(path, "has no vocabulary; give token ids with --tokens"))?;
     let tokens = list(&settings, "tokens", "strings", None, Value::as_str)?;
     let ids: HashMap<&str, usize> = tokens.iter().copied().zip(0..).collect();
     let (mut spec, starts_with_bos) = match kind {
@@ -50,11 +50,8 @@ pub fn read(path: &Path) -> Result<(String, Config)> {
     spec["model"]["vocab"] = json!(ids);
 
     let types = list(&settings, "token_type", "integers", Some(tokens.len()), Value::as_u64)?;
-    let whole = tokens.iter().zip(types).filter(|(_, kind)| WHOLE_TYPES.contains(kind)).map(|(token, _)| {
-        json!({"id": ids[token], "content": token, "special": true, "normalized": false,
-               "single_word": false, "lstrip": false, "rstrip": false})
-    });
-    spec["added_tokens"] = whole.collect();
+    let whole = tokens.iter().zip(types).filter(|(_, kind)| WHOLE_TYPES.contains(kind));
+    spec["added_tokens"] = whole.map(|(&token, _)| added_token(ids[token] as u64, &token.into())).collect();
 
     let mut chat = Map::new();
     let mut added = |name: &str, is_usual: bool, is_forced: bool| -> Result<_> {
@@ -90,20 +87,17 @@ fn list<'a, T>(
 fn stored_merges<'a>(settings: &'a Config, ids: &HashMap<&str, usize>) -> Result<Vec<[&'a str; 2]>> {
     list(settings, "merges", "pairs of tokens that join into a token", None, |merge| {
         let (left, right) = merge.as_str()?.split_once(' ')?;
-        [left, right, &format!("{left}{right}")]
-            .iter()
-            .all(|part| ids.contains_key(part))
-            .then_some([left, right])
+        let is_token = |text: &str| ids.contains_key(text);
+        (is_token(left) && is_token(right) && is_token(&[left, right].concat())).then_some([left, right])
     })
 }
 
 fn byte_level(settings: &Config, ids: &HashMap<&str, usize>) -> Result<(Value, bool)> {
     let name = settings.text("pre")?;
-    let &(_, patterns, is_tiktoken) =
-        PRE_TOKENIZERS.iter().find(|each| Some(each.0) == name).ok_or_else(|| {
-            settings
-                .unsupported("pre", &format!("{INSTEAD} {}", PRE_TOKENIZERS.map(|each| each.0).join(", ")))
-        })?;
+    let Some(&(_, patterns, is_tiktoken)) = PRE_TOKENIZERS.iter().find(|each| Some(each.0) == name) else {
+        let names = PRE_TOKENIZERS.map(|each| each.0).join(", ");
+        return Err(settings.unsupported("pre", &format!("{INSTEAD} {names}")));
+    };
     let (pre_tokenizer, decoder) = byte_level_steps(patterns);
     let spec = json!({
         "model": {"type": "BPE", "merges": stored_merges(settings, ids)?, "ignore_merges": is_tiktoken},

@@ -12,7 +12,7 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{Decoder, ModelWrapper, NormalizerWrapper};
 
-use crate::config::{Config, read_text};
+use crate::config::{Config, read_object, read_text};
 use crate::source::{CheckpointSource, Location};
 use crate::{ModelError, folder};
 
@@ -38,35 +38,20 @@ impl Tokenizer {
 
     /// Reads that of the model that a user calls `name`, after downloading it if need be.
     pub(crate) fn read(location: &Location, name: &str) -> Result<Self, ModelError> {
-        match location {
-            Location::Checkpoint(source) => Self::of_folder(source, name),
-            Location::Gguf(file) => Self::of_gguf(file),
-        }
-    }
-
-    fn of_folder(source: &CheckpointSource, name: &str) -> Result<Self, ModelError> {
-        let settings = match source.file(TOKENIZER_CONFIG)? {
-            Some(path) => Config::read(&path)?,
-            None => Config::parse(&source.folder().join(TOKENIZER_CONFIG), "{}")?,
+        let (file, json, settings) = match location {
+            Location::Checkpoint(source) => read_folder(source, name)?,
+            Location::Gguf(file) => {
+                gguf::read(file).map(|(json, settings)| (file.clone(), json, settings))?
+            }
         };
-        let found = match source.file(TOKENIZER)? {
-            Some(file) => Some((file.clone(), read_text(&file)?)),
-            None => byte_level::read(source, &settings)?,
-        };
-        let (file, json) = found.ok_or_else(|| ModelError::NoTokenizer { model: name.to_owned() })?;
         let failed = |cause| failure(&file, cause);
         let mut pipeline = json.parse::<tokenizers::Tokenizer>().map_err(failed)?;
         pipeline.with_padding(None).with_truncation(None).map_err(failed)?;
-        let location = Location::Checkpoint(source.clone());
-        let mut tokenizer = Self { location, file, settings, pipeline: pipeline.into() };
-        tokenizer.split_as_its_class(source.folder())?;
+        let mut tokenizer = Self { location: location.clone(), file, settings, pipeline: pipeline.into() };
+        if let Location::Checkpoint(source) = location {
+            tokenizer.split_as_its_class(source.folder())?;
+        }
         Ok(tokenizer)
-    }
-
-    fn of_gguf(file: &Path) -> Result<Self, ModelError> {
-        let (json, settings) = gguf::read(file)?;
-        let pipeline = Arc::new(json.parse().map_err(|cause| failure(file, cause))?);
-        Ok(Self { location: Location::Gguf(file.to_owned()), file: file.to_owned(), settings, pipeline })
     }
 
     /// The ids of `text`, with the special tokens that the model expects around it.
@@ -122,6 +107,18 @@ impl Tokenizer {
         pipeline.with_normalizer(None::<NormalizerWrapper>).map_err(|cause| failure(&self.file, cause))?;
         Ok(())
     }
+}
+
+/// The file that a checkpoint's tokenizer stems from, the text of a `tokenizer.json`, and the tokenizer's config.
+fn read_folder(source: &CheckpointSource, name: &str) -> Result<(PathBuf, String, Config), ModelError> {
+    let values = source.file(TOKENIZER_CONFIG)?.map(|path| read_object(&path)).transpose()?;
+    let settings = Config::of(&source.folder().join(TOKENIZER_CONFIG), "", values.unwrap_or_default());
+    let found = match source.file(TOKENIZER)? {
+        Some(file) => Some((file.clone(), read_text(&file)?)),
+        None => byte_level::read(source, &settings)?,
+    };
+    let (file, json) = found.ok_or_else(|| ModelError::NoTokenizer { model: name.to_owned() })?;
+    Ok((file, json, settings))
 }
 
 fn failure(file: &Path, cause: tokenizers::Error) -> ModelError {

@@ -34,3 +34,15 @@ pub fn byte_level_steps(patterns: &[&str]) -> (Value, Value) {
 pub fn split(pattern: &str) -> Value {
     json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
 }
+
+/// A token is saved as its text, or as an object with options.
+pub fn text_of(token: &Value) -> Option<&str> {
+    token.get("content").unwrap_or(token).as_str()
+}
+
+/// The entry of a saved token that is matched whole.
+pub fn added_token(id: u64, token: &Value) -> Value {
+    let flag = |name: &str| token[name] == true;
+    json!({"id": id, "content": text_of(token), "special": true, "normalized": flag("normalized"),
+           "single_word": flag("single_word"), "lstrip": flag("lstrip"), "rstrip": flag("rstrip")})
+}

@@ -6,12 +6,12 @@ mod value;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use layerdiff_core::{Bytes, Encoding, Ggml, GgmlType, Weight, WeightError};
+use layerdiff_core::{Bytes, Ggml, GgmlType};
+use serde_json::Value;
 
 pub use self::error::GgufError;
 use self::error::{GgufProblem, MAX_ENTRIES};
 use self::value::Cursor;
-pub use self::value::GgufValue;
 use super::mapping::map_file;
 
 /// The first bytes of every GGUF file.
@@ -34,26 +34,9 @@ pub struct GgufTensor {
 #[derive(Debug)]
 pub struct GgufFile {
     /// By key.
-    pub metadata: BTreeMap<String, GgufValue>,
+    pub metadata: BTreeMap<String, Value>,
     /// By name.
     pub tensors: BTreeMap<String, GgufTensor>,
-}
-
-impl GgufTensor {
-    /// It as a weight, still mapped. Its last axis gives the columns, and all others together the rows.
-    pub fn weight(&self, name: &str) -> Result<Weight, WeightError> {
-        let GgufTensor { kind, shape, bytes } = self;
-        let encoding = match (kind.precision(), Ggml::of(*kind)) {
-            (Some(precision), _) => Encoding::Dense(precision, bytes.clone()),
-            (_, Some(format)) => Encoding::Ggml(format, bytes.clone()),
-            _ => {
-                let problem = format!("ggml type {} is not supported; convert it to another type", kind.name);
-                return Err(WeightError { name: name.to_owned(), problem });
-            }
-        };
-        let (&columns, outer) = shape.split_last().unwrap_or((&1, &[]));
-        Weight::new(name, outer.iter().fold(1, |rows, &axis| axis.saturating_mul(rows)), columns, encoding)
-    }
 }
 
 impl GgufFile {
@@ -88,7 +71,7 @@ impl GgufFile {
 
         refuse_forked_blocks(&infos)?;
 
-        let alignment = metadata.get("general.alignment").map_or(Some(DEFAULT_ALIGNMENT), GgufValue::as_u64);
+        let alignment = metadata.get("general.alignment").map_or(Some(DEFAULT_ALIGNMENT), Value::as_u64);
         let alignment = alignment.filter(|bytes| bytes.is_power_of_two()).ok_or(GgufProblem::Alignment)?;
         let data = ((bytes.len() - header.rest.len()) as u64).next_multiple_of(alignment);
         let tensors = infos.into_iter().map(|(name, TensorInfo { kind, shape, offset, length })| {
@@ -146,7 +129,7 @@ impl TensorInfo {
 
 #[cfg(test)]
 mod tests {
-    use super::{GgufFile, GgufProblem, GgufValue};
+    use super::{GgufFile, GgufProblem};
 
     /// A key with two i16, and a Q8_0 tensor of three rows of 64, laid out as the specification says.
     fn file() -> Vec<u8> {
@@ -164,10 +147,7 @@ mod tests {
     #[test]
     fn reads_metadata_and_blocks() {
         let file = GgufFile::parse(&file().into()).unwrap();
-        assert_eq!(
-            file.metadata["list"],
-            GgufValue::Array(vec![GgufValue::Signed(-2), GgufValue::Signed(7)])
-        );
+        assert_eq!(file.metadata["list"], serde_json::json!([-2, 7]));
         let weight = &file.tensors["weight"];
         assert_eq!((weight.kind.name, &weight.shape[..]), ("Q8_0", &[3, 64][..]));
         assert_eq!(weight.bytes, Vec::from_iter(1..=204));

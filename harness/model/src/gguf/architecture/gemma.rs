@@ -1,12 +1,11 @@
 //! The settings of the Gemmas, some of which llama.cpp hard-codes and no file holds.
 
-use layerdiff_core::Precision;
 use serde_json::{Value, json};
 
 use crate::Result;
 use crate::config::Config;
 use crate::gguf::reader::{KV_HEADS, MetadataReader, sizes, uniform};
-use crate::gguf::shards::{REMEDY, ROPE_FACTORS, Shards};
+use crate::gguf::shards::ROPE_FACTORS;
 use crate::names::gguf::NamePairs;
 
 pub const MODULES: NamePairs =
@@ -31,9 +30,9 @@ const LOGIT_CAP: &str = "final_logit_softcapping";
 /// The converter stops a pair from rotating by dividing its frequency by this.
 const NO_ROTATION: f32 = 1e30;
 
-pub fn gemma2(reader: &mut MetadataReader, _: &mut Shards) -> Result<Value> {
+pub fn gemma2(reader: &mut MetadataReader) -> Result<Value> {
     Ok(json!({
-        "query_pre_attn_scalar": query_scalar(reader, 46)?,
+        "query_pre_attn_scalar": query_scalar(reader, 46),
         "sliding_window": reader.optional("attention.sliding_window", Config::size)?.unwrap_or(4096),
         "layer_types": layer_types(&sliding_layers(reader, 2)?),
         "attn_logit_softcapping": reader.optional("attn_logit_softcapping", Config::positive)?.unwrap_or(50.0),
@@ -41,10 +40,10 @@ pub fn gemma2(reader: &mut MetadataReader, _: &mut Shards) -> Result<Value> {
     }))
 }
 
-pub fn gemma3(reader: &mut MetadataReader, _: &mut Shards) -> Result<Value> {
+pub fn gemma3(reader: &mut MetadataReader) -> Result<Value> {
     let full = reader.rope()?;
     Ok(json!({
-        "query_pre_attn_scalar": query_scalar(reader, 62)?,
+        "query_pre_attn_scalar": query_scalar(reader, 62),
         "sliding_window": reader.required("attention.sliding_window", Config::size)?,
         "layer_types": layer_types(&sliding_layers(reader, 6)?),
         "rope_parameters": by_layer_type(reader, &full)?,
@@ -52,8 +51,8 @@ pub fn gemma3(reader: &mut MetadataReader, _: &mut Shards) -> Result<Value> {
     }))
 }
 
-pub fn gemma4(reader: &mut MetadataReader, shards: &mut Shards) -> Result<Value> {
-    let (main, metadata) = (reader.main_sizes()?, reader.metadata);
+pub fn gemma4(reader: &mut MetadataReader) -> Result<Value> {
+    let metadata = reader.metadata;
     let head_dim = reader.required("attention.key_length_swa", Config::size)?;
     reader.only("attention.value_length_swa", head_dim)?;
     reader.only("rope.dimension_count_swa", head_dim)?;
@@ -65,48 +64,44 @@ pub fn gemma4(reader: &mut MetadataReader, shards: &mut Shards) -> Result<Value>
     }
     // llama.cpp reads the caches of the last two layers that have one, and transformers the last of each type.
     let shared = reader.optional(SHARED, count)?.unwrap_or(0);
-    let owners = main.layers.saturating_sub(shared);
+    let owners = reader.layers.saturating_sub(shared);
     if shared > 0 && !slides[..owners].ends_with(&[true, false]) {
         return Err(metadata.unsupported(SHARED, "a count that leaves a sliding layer and a full one last"));
     }
 
-    let kv_heads = reader.optional(KV_HEADS, sizes)?.unwrap_or(vec![main.heads]);
-    if ![1, main.layers].contains(&kv_heads.len()) {
+    let kv_heads = reader.optional(KV_HEADS, sizes)?.unwrap_or(vec![reader.heads]);
+    if ![1, reader.layers].contains(&kv_heads.len()) {
         return Err(metadata.invalid(KV_HEADS, "one number, or one for each layer"));
     }
-    let overrides =
-        slides.iter().zip(kv_heads.iter().cycle()).enumerate().map(|(layer, (&slides, kv_heads))| {
-            let head_dim = if slides { head_dim } else { main.head_dim };
-            (layer.to_string(), json!({"head_dim": head_dim, "num_key_value_heads": kv_heads}))
-        });
+    let sizes_of = |(layer, &kv_heads): (usize, &usize)| {
+        let head_dim = if slides[layer] { head_dim } else { reader.head_dim };
+        (layer.to_string(), json!({"head_dim": head_dim, "num_key_value_heads": kv_heads}))
+    };
+    let overrides: Value = (0..slides.len()).zip(kv_heads.iter().cycle()).map(sizes_of).collect();
     // No key says that the full layers take their values from `k_proj`. They just have no matrix for them.
     let first_full = slides.iter().take_while(|&&slides| slides).count();
-    let has_values =
-        ["attn_v", "attn_qkv"].iter().any(|name| shards.has(&format!("blk.{first_full}.{name}.weight")));
+    let has_values = ["attn_v", "attn_qkv"]
+        .iter()
+        .any(|name| reader.shards.has(&format!("blk.{first_full}.{name}.weight")));
 
     let widths = reader.required("feed_forward_length", sizes)?;
-    let is_widened = |by: usize| {
-        widths
-            .iter()
-            .enumerate()
-            .all(|(layer, &width)| width == widths[0] * if layer < owners { 1 } else { by })
-    };
+    let width_of = |layer: usize, widening: usize| widths[0] * if layer < owners { 1 } else { widening };
+    let is_widened = |by| widths.iter().enumerate().all(|(layer, &width)| width == width_of(layer, by));
     if !is_widened(1) && !is_widened(2) {
-        return Err(
-            metadata.unsupported("feed_forward_length", "one width, or twice it in the layers that share")
-        );
+        let supported = "one width, or twice it in the layers that share";
+        return Err(metadata.unsupported("feed_forward_length", supported));
     }
 
     let mut full = reader.rope()?;
     full["rope_type"] = "proportional".into();
-    full["partial_rotary_factor"] = main.share_of_head(2 * rotated_pairs(shards, main.head_dim / 2)?).into();
+    full["partial_rotary_factor"] = rotated_share(reader)?.into();
     Ok(json!({
         "head_dim": head_dim,
         "num_key_value_heads": kv_heads[0],
-        "per_layer_config": Value::from_iter(overrides),
+        "per_layer_config": overrides,
         "attention_k_eq_v": !has_values,
         "layer_types": layer_types(&slides),
-        "enable_moe_block": shards.has("blk.0.ffn_gate_inp.weight"),
+        "enable_moe_block": reader.shards.has("blk.0.ffn_gate_inp.weight"),
         "num_experts": reader.optional("expert_count", count)?,
         "top_k_experts": reader.optional("expert_used_count", count)?,
         "moe_intermediate_size": reader.optional("expert_feed_forward_length", experts_width)?,
@@ -122,7 +117,7 @@ pub fn gemma4(reader: &mut MetadataReader, shards: &mut Shards) -> Result<Value>
 
 /// Whether each layer has a window. The file may list that, or give another `period` of the layers that have none.
 fn sliding_layers(reader: &mut MetadataReader, period: usize) -> Result<Vec<bool>> {
-    let (layers, metadata) = (reader.main_sizes()?.layers, reader.metadata);
+    let (layers, metadata) = (reader.layers, reader.metadata);
     reader.ignore(PATTERN);
     let Some(Value::Array(flags)) = metadata.value(PATTERN) else {
         let period = metadata.size(PATTERN)?.unwrap_or(period);
@@ -148,9 +143,8 @@ fn count(metadata: &Config, key: &str) -> Result<Option<usize>> {
 }
 
 /// llama.cpp tells the 27B model, which scales its scores in another way, by its number of layers.
-fn query_scalar(reader: &mut MetadataReader, layers_of_27b: usize) -> Result<usize> {
-    let main = reader.main_sizes()?;
-    Ok(if main.layers == layers_of_27b { main.hidden / main.heads } else { main.head_dim })
+fn query_scalar(reader: &MetadataReader, layers_of_27b: usize) -> usize {
+    if reader.layers == layers_of_27b { reader.hidden / reader.heads } else { reader.head_dim }
 }
 
 fn by_layer_type(reader: &mut MetadataReader, full: &Value) -> Result<Value> {
@@ -158,16 +152,15 @@ fn by_layer_type(reader: &mut MetadataReader, full: &Value) -> Result<Value> {
     Ok(json!({"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": theta}}))
 }
 
-/// Proportional RoPE is stored as a divisor for each of the `pairs` of a full layer's head.
-fn rotated_pairs(shards: &mut Shards, pairs: usize) -> Result<usize> {
-    let stored = shards.tensors.remove(ROPE_FACTORS).ok_or_else(|| shards.lacks(ROPE_FACTORS))?;
-    let is_fit = stored.tensor.kind.precision() == Some(Precision::F32) && stored.tensor.shape == [pairs];
-    let divisors = if is_fit { Precision::F32.decode(&stored.tensor.bytes) } else { Vec::new() };
+/// The share of a full layer's head that rotates. Proportional RoPE is stored as a divisor for each of its pairs.
+fn rotated_share(reader: &mut MetadataReader) -> Result<f64> {
+    let stored =
+        reader.shards.tensors.remove(ROPE_FACTORS).ok_or_else(|| reader.shards.lacks(ROPE_FACTORS))?;
+    let pairs = reader.head_dim / 2;
+    let divisors = stored.f32_vector(pairs).unwrap_or_default();
     let rotated = divisors.iter().take_while(|&&divisor| divisor == 1.0).count();
     if rotated == 0 || divisors[rotated..].iter().any(|&divisor| divisor != NO_ROTATION) {
-        return Err(
-            stored.error(format!("must be {pairs} f32 values, first 1 and then {NO_ROTATION:e}; {REMEDY}"))
-        );
+        return Err(stored.mismatch(format!("must be {pairs} f32 values, first 1 and then {NO_ROTATION:e}")));
     }
-    Ok(rotated)
+    Ok(reader.share_of_head(2 * rotated))
 }

@@ -9,7 +9,6 @@ use serde_json::{Value, json};
 
 use self::rearrangement::{Rearrangement, adjacent_pairs, interleaved_value_heads};
 use super::reader::MetadataReader;
-use super::shards::Shards;
 use crate::Result;
 use crate::checkpoint::StoredOrder;
 use crate::config::Config;
@@ -20,7 +19,7 @@ pub struct Architecture {
     pub name: &'static str,
     pub model_type: &'static str,
     /// The settings of its own, which replace the common ones. It takes the tensors that only hold settings.
-    pub settings: fn(&mut MetadataReader, &mut Shards) -> Result<Value>,
+    pub settings: fn(&mut MetadataReader) -> Result<Value>,
     /// The modules of a layer that it names differently from `LAYER_MODULES`.
     pub modules: NamePairs,
     /// The same for the tensors of a layer that are no module's weight, under their whole names.
@@ -33,7 +32,7 @@ pub struct Architecture {
 const PLAIN: Architecture = Architecture {
     name: "",
     model_type: "",
-    settings: |_, _| Ok(json!({})),
+    settings: |_| Ok(json!({})),
     modules: &[],
     parameters: &[],
     order: |_, _, _| Ok(StoredOrder::Kept),

@@ -5,7 +5,6 @@ use serde_json::{Value, json};
 use crate::Result;
 use crate::config::Config;
 use crate::gguf::reader::{MetadataReader, uniform};
-use crate::gguf::shards::Shards;
 use crate::names::gguf::NamePairs;
 
 /// The converter also writes the gate and up matrices of experts as one, if it is asked to.
@@ -26,7 +25,7 @@ pub const HYBRID_MODULES: NamePairs = &[
 ];
 
 /// llama.cpp gives every layer experts, and always renormalises their weights.
-pub fn moe(reader: &mut MetadataReader, _: &mut Shards) -> Result<Value> {
+pub fn moe(reader: &mut MetadataReader) -> Result<Value> {
     reader.ignore("feed_forward_length");
     // These say what every such model does: weights by softmax, renormalised.
     reader.only("expert_gating_func", 1)?;
@@ -41,17 +40,17 @@ pub fn moe(reader: &mut MetadataReader, _: &mut Shards) -> Result<Value> {
     }))
 }
 
-pub fn hybrid(reader: &mut MetadataReader, shards: &mut Shards) -> Result<Value> {
-    let (main, metadata) = (reader.main_sizes()?, reader.metadata);
+pub fn hybrid(reader: &mut MetadataReader) -> Result<Value> {
+    let metadata = reader.metadata;
     // The last blocks may be for speculation, and are no part of the model's own pass.
     let drafts =
         reader.optional("nextn_predict_layers", |metadata, key| metadata.whole(key, 0, 255))?.unwrap_or(0);
-    if drafts >= main.layers {
+    if drafts >= reader.layers {
         return Err(metadata.invalid("nextn_predict_layers", "less than block_count"));
     }
-    let layers = main.layers - drafts;
-    for draft in layers..main.layers {
-        shards.tensors.retain(|name, _| !name.starts_with(&format!("blk.{draft}.")));
+    let layers = reader.layers - drafts;
+    for draft in layers..reader.layers {
+        reader.shards.tensors.retain(|name, _| !name.starts_with(&format!("blk.{draft}.")));
     }
 
     let value_heads = reader.required("ssm.time_step_rank", Config::size)?;
@@ -62,9 +61,9 @@ pub fn hybrid(reader: &mut MetadataReader, shards: &mut Shards) -> Result<Value>
         );
     }
     // Later converters store two projections of one input as one tensor.
-    for layer in 0..layers.min(shards.tensors.len()) {
-        shards.split(layer, "attn_qkv_gate", &["attn_qkv", "attn_gate"], values);
-        shards.split(layer, "ssm_beta_alpha", &["ssm_beta", "ssm_alpha"], value_heads);
+    for layer in 0..layers.min(reader.shards.tensors.len()) {
+        reader.shards.split(layer, "attn_qkv_gate", &["attn_qkv", "attn_gate"], values);
+        reader.shards.split(layer, "ssm_beta_alpha", &["ssm_beta", "ssm_alpha"], value_heads);
     }
     let types = reader.optional("attention.recurrent_layers", |metadata, key| {
         let name = |flag: &Value| Some(if flag.as_bool()? { "linear_attention" } else { "full_attention" });
@@ -72,10 +71,10 @@ pub fn hybrid(reader: &mut MetadataReader, shards: &mut Shards) -> Result<Value>
             value.as_array()?.iter().map(name).collect::<Option<Vec<_>>>()
         })
     })?;
-    let rotated = reader.optional("rope.dimension_count", Config::size)?.unwrap_or(main.head_dim);
+    let rotated = reader.optional("rope.dimension_count", Config::size)?.unwrap_or(reader.head_dim);
     let mut rope = reader.rope()?;
-    rope["partial_rotary_factor"] = main.share_of_head(rotated).into();
-    if rotated > main.head_dim {
+    rope["partial_rotary_factor"] = reader.share_of_head(rotated).into();
+    if rotated > reader.head_dim {
         return Err(metadata.invalid("rope.dimension_count", "at most the size of a head"));
     }
     Ok(json!({
@@ -91,9 +90,9 @@ pub fn hybrid(reader: &mut MetadataReader, shards: &mut Shards) -> Result<Value>
     }))
 }
 
-pub fn hybrid_moe(reader: &mut MetadataReader, shards: &mut Shards) -> Result<Value> {
-    let mut settings = hybrid(reader, shards)?;
-    for (key, value) in moe(reader, shards)?.as_object().into_iter().flatten() {
+pub fn hybrid_moe(reader: &mut MetadataReader) -> Result<Value> {
+    let mut settings = hybrid(reader)?;
+    for (key, value) in moe(reader)?.as_object().into_iter().flatten() {
         settings[key] = value.clone();
     }
     settings["shared_expert_intermediate_size"] =
