@@ -47,11 +47,10 @@ impl Distance {
 impl Add for Distance {
     type Output = Self;
 
-    fn add(self, other: Self) -> Self {
-        Self {
-            squared_error: self.squared_error + other.squared_error,
-            squared_size: self.squared_size + other.squared_size,
-        }
+    fn add(mut self, other: Self) -> Self {
+        self.squared_error += other.squared_error;
+        self.squared_size += other.squared_size;
+        self
     }
 }
 
@@ -100,13 +99,11 @@ impl Level {
     }
 
     /// The larger of each figure.
-    #[must_use]
     pub fn max(self, other: Self) -> Self {
         Self { median: self.median.max(other.median), worst: self.worst.max(other.worst) }
     }
 
     /// Each figure times its factor.
-    #[must_use]
     pub fn times(self, factors: Self) -> Self {
         Self { median: self.median * factors.median, worst: self.worst * factors.worst }
     }

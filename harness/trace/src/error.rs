@@ -14,10 +14,10 @@ pub enum TraceError {
     /// The file is not whole safetensors.
     #[error(transparent)]
     File(#[from] TensorFileError),
-    /// The file is safetensors, but not a usable trace.
+    /// A trace or another tool's dump is damaged, or lacks something.
     #[error("{path}: {problem}")]
     Invalid {
-        /// The trace.
+        /// The file or folder.
         path: PathBuf,
         /// What is wrong with it.
         problem: TraceProblem,
@@ -25,14 +25,6 @@ pub enum TraceError {
     /// The file is not whole GGUF.
     #[error(transparent)]
     Gguf(#[from] GgufError),
-    /// Another tool's dump is damaged, or lacks something.
-    #[error("{path}: {problem}")]
-    Import {
-        /// The file or folder.
-        path: PathBuf,
-        /// What is wrong with it.
-        problem: ImportProblem,
-    },
     /// The file could not be written. Whatever was at its path is unchanged.
     #[error("cannot write {path}: {cause}")]
     Write {
@@ -73,7 +65,7 @@ impl OutputProblem {
     }
 }
 
-/// Why a safetensors file is not a usable trace. Keys are as the file spells them.
+/// Why a trace or another tool's dump cannot be used. Keys are as the file spells them.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say what each field is")]
 pub enum TraceProblem {
@@ -102,14 +94,6 @@ pub enum TraceProblem {
          from this model, and record one sequence, with one row a token"
     )]
     Shape { key: String, shape: Vec<usize>, tokens: usize, width: usize },
-}
-
-/// Why another tool's dump cannot be used.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say what each field is")]
-pub enum ImportProblem {
-    #[error(transparent)]
-    Trace(#[from] TraceProblem),
     #[error(
         "it holds no tensors; give safetensors, .npy, .npz, .bin, llama-results or a UTF-8 text dump, and for a \
          file of token ids or messages, the dump that it lies beside"
@@ -135,9 +119,9 @@ pub enum ImportProblem {
     #[error(
         "it has no token ids for {0} of its tokens; give all of them with --tokens, or record \"0/tokens\""
     )]
-    NoTokens(usize),
+    UnknownTokens(usize),
     #[error("its shapes claim {0} tokens, which no run has; write the dump again")]
-    TooManyTokens(usize),
+    ClaimedTokens(usize),
     #[error("the step of {0:?} is past any real run's; count steps from 0")]
     Step(String),
     #[error(
@@ -169,8 +153,8 @@ pub enum ImportProblem {
     NotResults,
 }
 
-impl ImportProblem {
+impl TraceProblem {
     pub(crate) fn at(self, path: &Path) -> TraceError {
-        TraceError::Import { path: path.to_owned(), problem: self }
+        TraceError::Invalid { path: path.to_owned(), problem: self }
     }
 }

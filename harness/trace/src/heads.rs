@@ -10,20 +10,15 @@ use crate::tensor::{Values, without_batch};
 /// The taps that have heads. Only here is a first axis of another length than 1 not taken for a batch.
 const WITH_HEADS: [&str; 7] = ["q_rope", "k_rope", "q_norm", "k_norm", "v_norm", "k_cache", "v_cache"];
 
-/// Nothing shows whether a tap's heads or its tokens come first.
-#[derive(PartialEq, Eq)]
-pub(crate) struct UnknownOrder;
+const UNKNOWN_ORDER: &str = "with as many tokens as heads, nothing tells which come first; flatten the heads, or add a step of another width";
 
-impl UnknownOrder {
-    pub const REASON: &str = "with as many tokens as heads, nothing tells which come first; flatten the heads, or add a step of another width";
-}
-
-/// Gives a tap's tensors one row a token, if their heads come before their tokens.
+/// Gives a tap's tensors one row a token, if their heads come before their tokens. Fails with the reason if
+/// nothing shows which come first.
 pub(crate) fn put_tokens_first(
     name: &str,
     by_step: &mut BTreeMap<usize, StoredTensor>,
     schedule: &Schedule,
-) -> Result<(), UnknownOrder> {
+) -> Result<(), &'static str> {
     let has_heads = WITH_HEADS.iter().any(|end| name.trim_end_matches(":in").ends_with(end));
     let split = |step: usize, tensor: &StoredTensor| {
         let step = &schedule.steps[step];
@@ -35,7 +30,7 @@ pub(crate) fn put_tokens_first(
     // A step with as many tokens as heads shows nothing, so the other steps speak for it.
     let shapes = Vec::from_iter(by_step.iter().map(|(&step, tensor)| split(step, tensor)));
     if shapes.iter().all(|shape| shape.is_some_and(|[heads, tokens, _]| heads == tokens && heads > 1)) {
-        return Err(UnknownOrder);
+        return Err(UNKNOWN_ORDER);
     }
     if !shapes.iter().flatten().any(|&[heads, tokens, _]| heads != tokens && heads > 1) {
         return Ok(());

@@ -26,10 +26,6 @@ pub struct ImportInfo {
 }
 
 impl ImportInfo {
-    pub(crate) fn complete(tokens: usize) -> Self {
-        Self { known_tokens: tokens, has_positions: true, ..Self::default() }
-    }
-
     pub(crate) fn leave_out(&mut self, reason: &'static str, name: &str) {
         self.left_out.entry(reason).or_default().insert(name.to_owned());
     }

@@ -42,7 +42,7 @@ mod whole_file;
 mod write;
 
 pub use distance::{Distance, Level};
-pub use error::{ImportProblem, OutputProblem, TraceError, TraceProblem};
+pub use error::{OutputProblem, TraceError, TraceProblem};
 pub use format::{MAX_TOKENS, Metadata};
 pub use import::{Import, NameMap};
 pub use import_info::ImportInfo;

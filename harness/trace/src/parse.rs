@@ -8,7 +8,7 @@ use layerdiff_model::{StoredTensor, TensorFile};
 use safetensors::Dtype;
 
 use crate::format::{ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, MAX_REVISITED, UNMODELLED_KEY, VERSION_KEY};
-use crate::heads::{UnknownOrder, put_tokens_first};
+use crate::heads::put_tokens_first;
 use crate::integers::integers;
 use crate::non_finite::in_tensor;
 use crate::{MAX_TOKENS, Metadata, Trace, TraceError, TraceProblem, Values};
@@ -16,14 +16,13 @@ use crate::{MAX_TOKENS, Metadata, Trace, TraceError, TraceProblem, Values};
 impl Trace {
     /// Reads tensors that have the keys of the trace format. `path` names them in errors.
     pub fn from_tensors(path: &Path, file: TensorFile) -> Result<Self, TraceError> {
-        Self::parse(path, file).map_err(|problem| TraceError::Invalid { path: path.to_owned(), problem })
+        Self::parse(path, file).map_err(|problem| problem.at(path))
     }
 
     fn parse(path: &Path, mut file: TensorFile) -> Result<Self, TraceProblem> {
         let metadata = read_metadata(&file.metadata)?;
-        let schedule = take_schedule(&mut file.tensors)?;
-        let mut trace = Self::empty(path, metadata, schedule);
-        trace.import_info.unmodelled = file.metadata.remove(UNMODELLED_KEY);
+        let mut trace = Self::empty(path, take_schedule(&mut file.tensors)?);
+        (trace.metadata, trace.import_info.unmodelled) = (metadata, file.metadata.remove(UNMODELLED_KEY));
         for (key, tensor) in file.tensors {
             let Some((step, name)) =
                 key.split_once('/').and_then(|(step, name)| Some((step.parse().ok()?, name)))
@@ -42,22 +41,15 @@ impl Trace {
                 return Err(TraceProblem::Duplicate { first: format!("{step}/{first}"), second: key });
             }
         }
-        trace.order_heads();
-        Ok(trace)
-    }
-
-    /// A wrong guess at the order would make a healthy op look wrong, so such a tap is set aside.
-    fn order_heads(&mut self) {
-        let unordered = self.taps.extract_if(.., |name, tap| {
-            put_tokens_first(name, &mut tap.by_step, &self.schedule) == Err(UnknownOrder)
+        // A wrong guess at the order of the heads would make a healthy op look wrong, so such a tap is set aside.
+        trace.taps.retain(|name, tap| {
+            let ordered = put_tokens_first(name, &mut tap.by_step, &trace.schedule);
+            if let Err(reason) = ordered {
+                trace.import_info.set_aside(reason, &tap.name, tap.by_step.values().find_map(in_tensor));
+            }
+            ordered.is_ok()
         });
-        for (_, tap) in unordered {
-            self.import_info.set_aside(
-                UnknownOrder::REASON,
-                &tap.name,
-                tap.by_step.values().find_map(in_tensor),
-            );
-        }
+        Ok(trace)
     }
 }
 

@@ -6,10 +6,10 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use layerdiff_model::{GGUF_MAGIC, TensorFile, map_file};
+use layerdiff_model::{TensorFile, map_file};
 
 use crate::import::companions;
-use crate::import::files::{DEEPEST_FOLDER, files_under, is_numpy, is_safetensors};
+use crate::import::files::{DEEPEST_FOLDER, files_under, holds_tensors};
 use crate::{OutputProblem, TraceError};
 
 /// Linux follows no longer chain of symbolic links.
@@ -17,6 +17,9 @@ const MAX_LINKS: usize = 40;
 /// Every report names layerdiff within this many bytes.
 const REPORT_HEAD_BYTES: u64 = 1024;
 const CONFIG: &str = "config.json";
+
+/// Tells whether a safetensors file is of the kind that a writer makes, so that a new one may replace it.
+pub(crate) type Replaceable = fn(&TensorFile) -> bool;
 
 /// Refuses an output that is one of the `inputs`, a part of a checkpoint, or the same file as another output.
 ///
@@ -54,17 +57,12 @@ fn files_of(input: &Path, output: &Path) -> Vec<PathBuf> {
 }
 
 /// Refuses a `path` that holds anything which must be kept. Of safetensors files, one that `is_replaceable` may go.
-pub(crate) fn check_target(
-    path: &Path,
-    is_replaceable: fn(&TensorFile) -> bool,
-) -> Result<(), OutputProblem> {
+pub(crate) fn check_target(path: &Path, is_replaceable: Replaceable) -> Result<(), OutputProblem> {
     // Renaming onto a device or a folder would replace it, or fail only after all the work.
     if path.metadata().is_ok_and(|found| !found.is_file()) {
         return Err(OutputProblem::NotAFile);
     }
     // The first bytes decide, so that a download that is not yet whole is kept too.
-    let holds_tensors =
-        |bytes: &[u8]| bytes.starts_with(GGUF_MAGIC) || is_numpy(bytes) || is_safetensors(bytes);
     if map_file(path).is_ok_and(|bytes| holds_tensors(&bytes))
         && !TensorFile::open(path).is_ok_and(|file| is_replaceable(&file))
     {

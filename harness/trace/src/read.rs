@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use layerdiff_core::Precision;
-use layerdiff_model::StoredTensor;
 use ndarray::ArcArray2;
 
 use crate::format::IDS_SUFFIX;
@@ -56,8 +55,8 @@ impl Trace {
     pub fn present(&self, name: &str, width: usize) -> Result<Option<Vec<bool>>, TraceError> {
         let Some(tap) = self.taps.get(name) else { return Ok(None) };
         let mut present = vec![false; self.schedule.rows()];
-        for (&step, tensor) in &tap.by_step {
-            present[self.locate(tap, step, tensor, width)?.0].fill(true);
+        for &step in tap.by_step.keys() {
+            present[self.locate(tap, step, width)?.0].fill(true);
         }
         Ok(Some(present))
     }
@@ -78,7 +77,7 @@ impl Trace {
         let (mut values, mut present) = (vec![f32::NAN; rows.len() * width], vec![false; rows.len()]);
         let mut coarsest = Precision::F32;
         for (&step, tensor) in &tap.by_step {
-            let (held, precision) = self.locate(tap, step, tensor, width)?;
+            let (held, precision) = self.locate(tap, step, width)?;
             coarsest = coarsest.max(precision);
             let (first, end) = (held.start.max(rows.start), held.end.min(rows.end));
             if first >= end {
@@ -98,17 +97,16 @@ impl Trace {
         Ok(Some(Recorded { name: tap.name.clone(), precision: coarsest, values, present }))
     }
 
-    /// The rows of the run that a step's tensor holds, and its type.
+    /// The rows of the run that a tap's tensor holds in `step`, and its type.
     fn locate(
         &self,
         tap: &StoredTap,
         step: usize,
-        tensor: &StoredTensor,
         width: usize,
     ) -> Result<(Range<usize>, Precision), TraceError> {
-        let invalid = |problem| TraceError::Invalid { path: self.path().to_owned(), problem };
+        let tensor = &tap.by_step[&step];
         let key = || format!("{step}/{}", tap.name);
-        let dtype = || invalid(TraceProblem::Dtype { key: key(), dtype: tensor.dtype.to_string() });
+        let dtype = || TraceProblem::Dtype { key: key(), dtype: tensor.dtype.to_string() }.at(self.path());
         let holds_ids = tap.name.ends_with(IDS_SUFFIX) && INTEGERS.contains(&tensor.dtype);
         let precision = tensor.precision().or(holds_ids.then_some(Precision::F32)).ok_or_else(dtype)?;
         let (span, count) = (self.spans[step].clone(), tensor.bytes.len() * 8 / tensor.dtype.bitsize());
@@ -121,12 +119,8 @@ impl Trace {
         } else if count == span.len() * width && is_by_token {
             Ok((span, precision))
         } else {
-            Err(invalid(TraceProblem::Shape {
-                key: key(),
-                shape: tensor.shape.clone(),
-                tokens: span.len(),
-                width,
-            }))
+            let shape = tensor.shape.clone();
+            Err(TraceProblem::Shape { key: key(), shape, tokens: span.len(), width }.at(self.path()))
         }
     }
 }

@@ -43,6 +43,11 @@ impl Values {
         Some(StoredTensor { dtype: dtype_of(*precision), shape: shape.to_vec(), bytes: bytes.clone() })
     }
 
+    /// The type that they are stored in. Text has none.
+    pub fn precision(&self) -> Option<Precision> {
+        if let Self::Whole(precision, _) = self { Some(*precision) } else { None }
+    }
+
     /// Whether only a few values are known.
     pub fn is_printed(&self) -> bool {
         matches!(self, Self::Printed { .. })

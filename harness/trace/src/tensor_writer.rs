@@ -2,20 +2,19 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use layerdiff_model::TensorFile;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata as Header, TensorInfo};
 
+use crate::protected::Replaceable;
 use crate::whole_file::failed;
 use crate::{TraceError, WholeFile};
 
 /// A safetensors file being written. It appears at its path only in [`TensorWriter::finish`].
 #[derive(Debug)]
 pub struct TensorWriter {
-    path: PathBuf,
-    file: WholeFile,
+    pub(crate) file: WholeFile,
     /// Bytes that are still to come.
     pending: usize,
 }
@@ -28,7 +27,7 @@ impl TensorWriter {
         path: &Path,
         metadata: HashMap<String, String>,
         tensors: Vec<(String, Dtype, Vec<usize>)>,
-        is_replaceable: fn(&TensorFile) -> bool,
+        is_replaceable: Replaceable,
     ) -> Result<Self, TraceError> {
         let mut pending = 0;
         let place = |(name, dtype, shape): (String, Dtype, Vec<usize>)| {
@@ -43,24 +42,20 @@ impl TensorWriter {
         let mut file = WholeFile::replacing(path, is_replaceable)?;
         file.write(&(header.len() as u64).to_le_bytes())?;
         file.write(&header)?;
-        Ok(Self { path: path.to_owned(), file, pending })
+        Ok(Self { file, pending })
     }
 
     /// Writes the next bytes of the tensors.
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), TraceError> {
-        let too_large = || failed(&self.path)(io::Error::other("a tensor is larger than announced"));
+        let too_large = || failed(&self.file.path)(io::Error::other("a tensor is larger than announced"));
         self.pending = self.pending.checked_sub(bytes.len()).ok_or_else(too_large)?;
         self.file.write(bytes)
-    }
-
-    pub(crate) fn skip(&mut self, bytes: i64) -> Result<(), TraceError> {
-        self.file.skip(bytes)
     }
 
     /// Moves the file into place.
     pub fn finish(self) -> Result<(), TraceError> {
         if self.pending > 0 {
-            return Err(failed(&self.path)(io::Error::other("an announced tensor was not written")));
+            return Err(failed(&self.file.path)(io::Error::other("an announced tensor was not written")));
         }
         self.file.finish()
     }

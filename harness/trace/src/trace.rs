@@ -11,7 +11,7 @@ use safetensors::Dtype;
 
 use crate::non_finite::{in_tensor, in_values, worst};
 use crate::tensor::{Tensor, Values};
-use crate::{ImportInfo, ImportProblem, Metadata, TraceError, TraceProblem};
+use crate::{ImportInfo, Metadata, TraceError, TraceProblem};
 
 /// A tap's whole tensors, with the name that the file gives it.
 #[derive(Clone, Debug)]
@@ -21,10 +21,10 @@ pub(crate) struct StoredTap {
 }
 
 /// A recorded run. Taps are looked up by their [`canonical_path`], and stay mapped until they are read.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Trace {
     path: PathBuf,
-    metadata: Metadata,
+    pub(crate) metadata: Metadata,
     pub(crate) schedule: Schedule,
     /// The rows of each step.
     pub(crate) spans: Vec<Range<usize>>,
@@ -38,7 +38,7 @@ impl Trace {
     /// A run that was recorded in this process. Each tensor comes with its step and its tap, and has a row for each
     /// token of the step or for the last one. `path` names the run in errors.
     pub fn from_steps(path: &Path, schedule: Schedule, tensors: Vec<(usize, String, StoredTensor)>) -> Self {
-        let mut trace = Self::empty(path, Metadata::default(), schedule);
+        let mut trace = Self::empty(path, schedule);
         tensors.into_iter().for_each(|(step, name, tensor)| _ = trace.insert(step, &name, tensor));
         trace
     }
@@ -52,16 +52,11 @@ impl Trace {
         renamed
     }
 
-    pub(crate) fn empty(path: &Path, metadata: Metadata, schedule: Schedule) -> Self {
-        Self {
-            path: path.to_owned(),
-            metadata,
-            spans: schedule.spans().map(|(_, rows)| rows).collect(),
-            import_info: ImportInfo::complete(schedule.rows()),
-            schedule,
-            taps: BTreeMap::new(),
-            printed: BTreeMap::new(),
-        }
+    pub(crate) fn empty(path: &Path, schedule: Schedule) -> Self {
+        let spans = schedule.spans().map(|(_, rows)| rows).collect();
+        let import_info =
+            ImportInfo { known_tokens: schedule.rows(), has_positions: true, ..Default::default() };
+        Self { path: path.to_owned(), schedule, spans, import_info, ..Self::default() }
     }
 
     /// Gives the tap's own name if this replaces a tensor.
@@ -83,12 +78,9 @@ impl Trace {
 
     /// `allow`, and the roundings that the trace itself declares.
     pub fn declared_roundings(&self, allow: Allow) -> Result<Allow, TraceError> {
-        let unknown =
-            |cause| TraceError::Invalid { path: self.path.clone(), problem: TraceProblem::Rounding(cause) };
-        self.metadata
-            .allow
-            .iter()
-            .try_fold(allow, |allow, name| Ok(allow.with(name.parse().map_err(unknown)?)))
+        let unknown = |cause| TraceProblem::Rounding(cause).at(&self.path);
+        let mut names = self.metadata.allow.iter();
+        names.try_fold(allow, |allow, name| Ok(allow.with(name.parse().map_err(unknown)?)))
     }
 
     /// Whether a tap is empty, or holds positions, a mask or RoPE's complex table. The ids of chosen experts are
@@ -118,16 +110,14 @@ impl Trace {
     }
 
     /// The taps of which some step is known only from a text dump.
-    pub fn printed_taps(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn printed_taps(&self) -> impl Iterator<Item = &str> {
         self.printed.keys().map(String::as_str)
     }
 
     /// A tap's tensors as they are stored, by step.
     pub fn stored(&self, name: &str) -> impl Iterator<Item = (usize, &StoredTensor)> {
-        self.taps
-            .get(name)
-            .into_iter()
-            .flat_map(|tap| tap.by_step.iter().map(|(&step, tensor)| (step, tensor)))
+        let by_step = self.taps.get(name).into_iter().flat_map(|tap| &tap.by_step);
+        by_step.map(|(&step, tensor)| (step, tensor))
     }
 
     /// A value of the tap that is not finite, if it has any. It is −∞ only if all of those are.
@@ -155,10 +145,10 @@ impl Trace {
     pub fn check_replayable(&self) -> Result<(), TraceError> {
         match self.schedule().rows() - self.import_info.known_tokens {
             _ if self.taps().next().is_none() && !self.printed.is_empty() => {
-                Err(ImportProblem::OnlyPrinted.at(self.path()))
+                Err(TraceProblem::OnlyPrinted.at(self.path()))
             }
             0 => Ok(()),
-            unknown => Err(ImportProblem::NoTokens(unknown).at(self.path())),
+            unknown => Err(TraceProblem::UnknownTokens(unknown).at(self.path())),
         }
     }
 

@@ -3,38 +3,30 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use layerdiff_model::TensorFile;
 use tempfile::NamedTempFile;
 
-use crate::{TraceError, protected};
+use crate::TraceError;
+use crate::protected::{self, Replaceable};
 
-/// The hidden files of this process. A signal ends it without running any destructor.
-static UNFINISHED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+/// The hidden files of this process, each for as long as its [`WholeFile`] lives. A signal ends the process without
+/// running any destructor.
+static UNFINISHED: Mutex<Vec<Weak<Path>>> = Mutex::new(Vec::new());
 
-fn unfinished() -> MutexGuard<'static, Vec<PathBuf>> {
+fn unfinished() -> MutexGuard<'static, Vec<Weak<Path>>> {
     UNFINISHED.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Keeps a file in [`UNFINISHED`].
-#[derive(Debug)]
-struct UnfinishedEntry(PathBuf);
-
-impl Drop for UnfinishedEntry {
-    fn drop(&mut self) {
-        unfinished().retain(|path| *path != self.0);
-    }
 }
 
 /// A file being written. It appears at its path only in [`WholeFile::finish`], and until then an older one stays.
 #[derive(Debug)]
 pub struct WholeFile {
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     /// Where `path` leads, if it is a link.
     target: PathBuf,
     file: BufWriter<NamedTempFile>,
-    _entry: UnfinishedEntry,
+    /// Keeps the file in [`UNFINISHED`].
+    _hidden: Arc<Path>,
 }
 
 impl WholeFile {
@@ -43,10 +35,7 @@ impl WholeFile {
         Self::replacing(path, |_| false)
     }
 
-    pub(crate) fn replacing(
-        path: &Path,
-        is_replaceable: fn(&TensorFile) -> bool,
-    ) -> Result<Self, TraceError> {
+    pub(crate) fn replacing(path: &Path, is_replaceable: Replaceable) -> Result<Self, TraceError> {
         protected::check_target(path, is_replaceable).map_err(|problem| problem.at(path))?;
         let start = || {
             let target = protected::target(path);
@@ -55,9 +44,10 @@ impl WholeFile {
             let file = tempfile::Builder::new()
                 .prefix(".layerdiff-")
                 .make_in(target.parent().unwrap_or(&target), |path| File::create_new(path))?;
-            let entry = UnfinishedEntry(file.path().to_owned());
-            unfinished.push(entry.0.clone());
-            Ok(Self { path: path.to_owned(), target, file: BufWriter::new(file), _entry: entry })
+            let hidden = Arc::from(file.path());
+            unfinished.retain(|path| path.strong_count() > 0);
+            unfinished.push(Arc::downgrade(&hidden));
+            Ok(Self { path: path.to_owned(), target, file: BufWriter::new(file), _hidden: hidden })
         };
         start().map_err(failed(path))
     }
@@ -84,7 +74,7 @@ impl WholeFile {
     /// It is for the thread that waits for Ctrl-C.
     pub fn discard_all(end: impl FnOnce()) {
         let unfinished = unfinished();
-        for path in unfinished.iter() {
+        for path in unfinished.iter().filter_map(Weak::upgrade) {
             // One that was just finished is gone already.
             let _ = fs::remove_file(path);
         }

@@ -13,7 +13,7 @@ use crate::{Metadata, TensorWriter, TraceError};
 /// A trace being written. It appears at its path, whole, only in [`TraceWriter::finish`].
 #[derive(Debug)]
 pub struct TraceWriter {
-    file: TensorWriter,
+    tensors: TensorWriter,
     precision: Precision,
     /// For each tap, whether its values are ids, and where its next row goes, in bytes from the first tap.
     taps: Vec<(bool, usize)>,
@@ -35,18 +35,19 @@ impl TraceWriter {
         if !metadata.allow.is_empty() {
             entries.insert(ALLOW_KEY.to_owned(), metadata.allow.join(","));
         }
-        let widths = || schedule.steps.iter().map(|step| step.tokens.len()).enumerate();
-        let mut tensors = Vec::new();
-        for (step, tokens) in widths() {
+        let steps = || schedule.steps.iter().map(|step| step.tokens.len()).enumerate();
+        let (mut tensors, mut starts, mut end) = (Vec::new(), Vec::new(), 0);
+        for (step, rows) in steps() {
             tensors.extend(
-                ["tokens", "positions"].map(|name| (format!("{step}/{name}"), Dtype::I64, vec![tokens])),
+                ["tokens", "positions"].map(|name| (format!("{step}/{name}"), Dtype::I64, vec![rows])),
             );
         }
         for &(name, width) in taps {
-            let dtype = if name.ends_with(IDS_SUFFIX) { Dtype::I32 } else { dtype_of(precision) };
-            tensors.extend(
-                widths().map(|(step, tokens)| (format!("{step}/{name}"), dtype, vec![tokens, width])),
-            );
+            let is_ids = name.ends_with(IDS_SUFFIX);
+            let dtype = if is_ids { Dtype::I32 } else { dtype_of(precision) };
+            tensors.extend(steps().map(|(step, rows)| (format!("{step}/{name}"), dtype, vec![rows, width])));
+            starts.push((is_ids, end));
+            end += schedule.rows() * width * (dtype.bitsize() / 8);
         }
         let mut file =
             TensorWriter::create(path, entries, tensors, |old| old.tensors.contains_key("0/tokens"))?;
@@ -54,13 +55,7 @@ impl TraceWriter {
             let values = step.tokens.iter().map(|&token| token as usize).chain(step.positions());
             file.write(&Vec::from_iter(values.flat_map(|value| (value as i64).to_le_bytes())))?;
         }
-        let mut end = 0;
-        let place = |&(name, width): &(&str, usize)| {
-            let (is_ids, start) = (name.ends_with(IDS_SUFFIX), end);
-            end += schedule.rows() * width * if is_ids { size_of::<i32>() } else { precision.size() };
-            (is_ids, start)
-        };
-        Ok(Self { file, precision, taps: taps.iter().map(place).collect(), end: 0 })
+        Ok(Self { tensors: file, precision, taps: starts, end: 0 })
     }
 
     /// Writes the next rows of the tap with this index. In the end it needs one for each token of each step.
@@ -71,14 +66,14 @@ impl TraceWriter {
         } else {
             self.precision.encode(values)
         };
-        self.file.skip(*next as i64 - self.end as i64)?;
+        self.tensors.file.skip(*next as i64 - self.end as i64)?;
         *next += bytes.len();
         self.end = *next;
-        self.file.write(&bytes)
+        self.tensors.write(&bytes)
     }
 
     /// Moves the trace into place.
     pub fn finish(self) -> Result<(), TraceError> {
-        self.file.finish()
+        self.tensors.finish()
     }
 }

@@ -22,11 +22,8 @@ impl Diff<'_> {
         let allow = other.declared_roundings(self.trusted.declared_roundings(self.allow)?)?;
         let precisions = traces.map(activation_precision);
         let noise = NoiseFloor { precision: precisions[0].max(precisions[1]), allow };
-        let mut evidence = Evidence {
-            precision: Some(precisions[1]),
-            allow,
-            ..Evidence::new(other.path().display().to_string())
-        };
+        let engine = other.path().display().to_string();
+        let mut evidence = Evidence { precision: Some(precisions[1]), allow, ..Evidence::new(engine) };
         evidence.coverage.all_steps = Some(other.schedule().steps.len());
 
         // Each tap's name in the run in question, or else in the trusted run.
@@ -41,8 +38,7 @@ impl Diff<'_> {
         let runs = traces.map(|trace| Activations::of_trace(trace, &names));
         let twin = self.usable_twin(noise, alignment.positions(), &mut evidence)?;
         let twin = twin.map(|(twin, alignment)| (Activations::of_trace(twin, &names), alignment));
-        let twin = twin.as_ref().map(|(twin, alignment)| (twin, alignment));
-        let engines = TwoEngines { alignment: &alignment, twin, has_experts };
+        let engines = TwoEngines { alignment: &alignment, twin: twin.as_ref(), has_experts };
         let (runs, own) = (runs.each_ref(), |name: &str| own_names[name]);
         let mut found = Differences::of_two_engines(runs, engines, noise);
         if found.taps.is_empty() {
@@ -120,10 +116,8 @@ impl Diff<'_> {
 fn why_nothing_was_compared<'a>(found: &Differences, own: impl Fn(&str) -> &'a str) -> String {
     for (name, caveat) in &found.caveats {
         if let Caveat::OtherWidths([a, b]) = caveat {
-            return format!(
-                "{} is {a} wide in A and {b} wide in B; check that both ran the same model",
-                own(name)
-            );
+            let tap = own(name);
+            return format!("{tap} is {a} wide in A and {b} wide in B; check that both ran the same model");
         }
     }
     "they share no tap at any token; `layerdiff show` lists the taps, and --map renames them".to_owned()
@@ -143,9 +137,8 @@ fn add_caveat(evidence: &mut Evidence, tap: &str, caveat: &Caveat) {
         Caveat::Tie { has_scores: true, .. } => return,
         Caveat::NoSharedValues => return evidence.out_of_scope.push(tap.to_owned()),
         Caveat::ScaledEmbedding => {
-            evidence
-                .warnings
-                .push(format!("only one run records {tap} after Gemma's scale, so it was not compared"));
+            let note = format!("only one run records {tap} after Gemma's scale, so it was not compared");
+            evidence.warnings.push(note);
             return evidence.out_of_scope.push(tap.to_owned());
         }
         Caveat::OtherWidths([a, b]) => {
@@ -219,13 +212,10 @@ fn worst_element(tap: &TapPair, pair: TokenPair) -> Option<WorstElement> {
 /// A picture of the worst token in each part of the run.
 fn picture(tap: &TapPair, errors: &[(TokenPair, f64)]) -> Picture {
     let parts = errors.chunks(errors.len().div_ceil(Picture::ROWS));
-    let pairs =
-        Vec::from_iter(parts.filter_map(|tokens| Some(tokens.iter().max_by(|a, b| a.1.total_cmp(&b.1))?.0)));
-    let width = pairs.iter().filter_map(|&pair| Some(tap.tensors(pair)?[0].width)).max();
+    let worst = parts.filter_map(|tokens| Some(tokens.iter().max_by(|a, b| a.1.total_cmp(&b.1))?.0));
+    let width = worst.clone().filter_map(|pair| Some(tap.tensors(pair)?[0].width)).max();
     let mut picture = Picture { width: width.unwrap_or(0), ..Picture::default() };
-    for (position, [trusted, other]) in
-        pairs.iter().filter_map(|&pair| Some((pair.position, tap.rows(pair)?)))
-    {
+    for (position, [trusted, other]) in worst.filter_map(|pair| Some((pair.position, tap.rows(pair)?))) {
         let size = trusted.mean_square().sqrt();
         let elements = trusted.zip(&other).map(|(column, expected, got)| (column, got, expected, size));
         picture.add(position, &Vec::from_iter(elements));

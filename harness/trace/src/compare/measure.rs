@@ -159,9 +159,8 @@ impl<'a> TapPair<'a> {
         let first = self.tensors(tokens[0].0)?[side];
         let rows = || tokens.iter().map(|token| token.0.rows[side]);
         let row_sum = |&(pair, _): &(TokenPair, f64)| {
-            Some(
-                self.tensors(pair)?[side].row(pair.rows[side]).values.into_iter().map(f64::from).sum::<f64>(),
-            )
+            let row = self.tensors(pair)?[side].row(pair.rows[side]);
+            Some(row.values.into_iter().map(f64::from).sum::<f64>())
         };
         let sum = if first.values.is_printed() {
             rows().eq(first.rows.clone()).then(|| first.sum())

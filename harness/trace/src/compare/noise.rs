@@ -5,6 +5,7 @@ use layerdiff_core::{Allow, Precision, Rounding};
 use super::Activations;
 use super::names::{is_embedding, may_have_experts};
 use crate::precision::precision_of;
+use crate::tensor::PRINTED_RESOLUTION;
 use crate::{StepTensor, Trace, Values};
 
 /// The relative error that rounding alone leaves after an op or two. No limit of a comparison is below it.
@@ -53,20 +54,17 @@ pub fn activation_precision(trace: &Trace) -> Precision {
 fn printed_precision(tensors: impl Iterator<Item = StepTensor>) -> Precision {
     /// Four decimals of a smaller number fit any type.
     const MIN_SIZE: f32 = 1.0;
-    let mut fits = [0_usize; 3];
-    for tensor in tensors {
-        let Values::Printed { entries, .. } = &tensor.values else { continue };
-        for &(_, value) in entries.iter().filter(|entry| entry.1.is_finite() && entry.1.abs() > MIN_SIZE) {
-            let holds = |precision: Precision| {
-                f64::from(precision.round(value) - value).abs() <= 1.1 * tensor.resolution()
-            };
-            fits.iter_mut()
-                .zip(Precision::ALL)
-                .for_each(|(count, precision)| *count += usize::from(holds(precision)));
-        }
-    }
-    let coarsest = Precision::ALL.into_iter().zip(fits).rfind(|&(_, count)| 2 * count > fits[0]);
-    coarsest.map_or(Precision::F32, |(precision, _)| precision)
+    let entries = tensors.flat_map(|tensor| match tensor.values {
+        Values::Printed { entries, .. } => entries,
+        Values::Whole(..) => Vec::new(),
+    });
+    let mut values = Vec::from_iter(entries.map(|(_, value)| value));
+    values.retain(|value| value.is_finite() && value.abs() > MIN_SIZE);
+    let holds_most = |precision: &Precision| {
+        let errors = values.iter().map(|&value| f64::from(precision.round(value) - value).abs());
+        2 * errors.filter(|&error| error <= 1.1 * PRINTED_RESOLUTION).count() > values.len()
+    };
+    Precision::ALL.into_iter().rfind(holds_most).unwrap_or(Precision::F32)
 }
 
 fn roundoff(rounding: Rounding) -> f64 {

@@ -27,7 +27,7 @@ pub struct TwoEngines<'a> {
     pub alignment: &'a Alignment,
     /// A second run of the trusted engine that rounds as the run in question does, and the tokens that it shares
     /// with the first.
-    pub twin: Option<(&'a Activations, &'a Alignment)>,
+    pub twin: Option<&'a (Activations, Alignment)>,
     /// Whether the model may have experts.
     pub has_experts: bool,
 }
@@ -39,7 +39,7 @@ impl Differences {
         let floor = noise.error(engines.alignment.positions());
         let may_reroute = engines.has_experts && is_coarse(floor);
         let conditions = Conditions { floor, may_reroute, has_ids: *has_ids, may_be_quantized: true };
-        let mut found = TapWalk::new(runs, pairs, conditions, Some(engines)).run(&runs[1].names());
+        let mut found = TapWalk::run(runs, &runs[1].names(), pairs, conditions, Some(engines));
         if found.divergences.last().is_some_and(|last| found.is_not_carried(&last.at.tap))
             && let Some(last) = found.divergences.last_mut()
         {
@@ -59,7 +59,7 @@ impl Differences {
         let conditions = Conditions { floor, may_reroute, has_ids: true, may_be_quantized: false };
         let mut left_out = Vec::new();
         loop {
-            let mut found = TapWalk::new(runs, &pairs, conditions, None).run(&names);
+            let mut found = TapWalk::run(runs, &names, &pairs, conditions, None);
             found.caveats.splice(..0, left_out);
             // One path may only lay an inner tensor out differently. That must not widen the later limits, so the
             // walk starts again without it.
@@ -115,25 +115,24 @@ struct TapWalk<'a> {
 }
 
 impl<'a> TapWalk<'a> {
-    fn new(
+    /// Compares the taps that have these `names`, at the tokens in `pairs`.
+    fn run(
         runs: [&'a Activations; 2],
+        names: &[&'a str],
         pairs: &'a [TokenPair],
         conditions: Conditions,
         engines: Option<TwoEngines<'a>>,
-    ) -> Self {
+    ) -> Differences {
         let (limits, found) = (Limits::new(conditions), Differences::default());
-        Self { runs, engines, pairs, kept: pairs.len(), limits, routed: None, found }
-    }
-
-    fn run(mut self, names: &[&'a str]) -> Differences {
+        let mut walk = Self { runs, engines, pairs, kept: pairs.len(), limits, routed: None, found };
         for &name in names {
             let caveat = match name.strip_suffix(IDS_SUFFIX) {
-                Some(router) => self.compare_experts(name, router),
-                None => self.compare_values(name).err(),
+                Some(router) => walk.compare_experts(name, router),
+                None => walk.compare_values(name).err(),
             };
-            self.found.caveats.extend(caveat.map(|caveat| (name.to_owned(), caveat)));
+            walk.found.caveats.extend(caveat.map(|caveat| (name.to_owned(), caveat)));
         }
-        self.found
+        walk.found
     }
 
     /// Notes a divergence, unless a fault is proven already. Says whether it did.

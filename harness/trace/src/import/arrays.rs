@@ -8,7 +8,7 @@ use super::dump::Dump;
 use super::options::ID_NAMES;
 use crate::integers::integers;
 use crate::tensor::{Tensor, Values, checked_count};
-use crate::{ImportProblem, Trace, TraceError};
+use crate::{Trace, TraceError, TraceProblem};
 
 /// What else is saved with the ids, and is no activation.
 const OTHER_INPUTS: [&str; 3] = ["positions", "position_ids", "attention_mask"];
@@ -79,15 +79,15 @@ pub(super) fn open(path: &Path, mut file: TensorFile, mut dump: Dump) -> Result<
             && let Some(tensor) = file.tensors.remove(&key)
             && file.tensors.insert(format!("{step}/{ours}"), tensor).is_some()
         {
-            return Err(ImportProblem::Twice { what: format!("{ours:?}"), other: path.to_owned() }.at(path));
+            return Err(TraceProblem::Twice { what: format!("{ours:?}"), other: path.to_owned() }.at(path));
         }
     }
     Trace::from_tensors(path, file)
 }
 
-pub(super) fn add_all(file: TensorFile, dump: &mut Dump) -> Result<(), ImportProblem> {
+pub(super) fn add_all(file: TensorFile, dump: &mut Dump) -> Result<(), TraceProblem> {
     if file.tensors.contains_key("0/tokens") {
-        return Err(ImportProblem::TraceInFolder);
+        return Err(TraceProblem::TraceInFolder);
     }
     file.tensors.iter().try_for_each(|(key, tensor)| add(key, step_and_tap_of_key(key, dump), tensor, dump))
 }
@@ -97,7 +97,7 @@ pub(super) fn add(
     (step, name): (usize, String),
     tensor: &StoredTensor,
     dump: &mut Dump,
-) -> Result<(), ImportProblem> {
+) -> Result<(), TraceProblem> {
     if ID_NAMES.contains(&name.as_str()) {
         let ids = integers(key, tensor)?;
         if step == 0 {
@@ -113,10 +113,7 @@ pub(super) fn add(
         }
         _ if OTHER_INPUTS.contains(&name.as_str()) => {}
         Some(values) => dump.add(step, &name, Tensor { shape: tensor.shape.clone(), values })?,
-        None => dump
-            .import_info
-            .notes
-            .push(format!("left out {key}: it is empty, or of a type that holds no activations")),
+        None => dump.note(format!("left out {key}: it is empty, or of a type that holds no activations")),
     }
     Ok(())
 }

@@ -12,13 +12,11 @@ pub(super) fn parse_key(key: &str) -> Option<(String, usize)> {
     let (step, rest) = key.rsplit_once("kv_cache_step_")?.1.split_once("/layer_")?;
     let (layer, side) = rest.split_once('_')?;
     let side = [("key", 'k'), ("value", 'v')].iter().find(|known| known.0 == side)?.1;
-    Some((
-        format!("model.layers.{}.self_attn.{side}_cache", layer.parse::<usize>().ok()?),
-        step.parse().ok()?,
-    ))
+    let layer: usize = layer.parse().ok()?;
+    Some((format!("model.layers.{layer}.self_attn.{side}_cache"), step.parse().ok()?))
 }
 
-impl Dump<'_> {
+impl Dump {
     /// Makes each cache `[positions, width]`. Its newest rows also stand for the op that made them.
     pub(super) fn shape_caches(&mut self, schedule: &Schedule) {
         let has_v_norm = self.tensors.keys().any(|(_, name)| name.ends_with(".v_norm"));
@@ -39,15 +37,15 @@ impl Dump<'_> {
             let producer = name
                 .replace("k_cache", "k_rope")
                 .replace("v_cache", if has_v_norm { "v_norm" } else { "v_proj" });
-            let is_whole = |(held, _): &(Tensor, _)| !held.values.is_printed();
+            let is_whole = |held: &Tensor| !held.values.is_printed();
             if let Values::Whole(_, bytes) = &cache.values
                 && !self.tensors.get(&(step, producer.clone())).is_some_and(is_whole)
             {
                 let newest =
                     Tensor::f32(vec![new.len(), heads * head], bytes.slice(new.start * heads * head * F32..));
-                self.tensors.insert((step, producer), (newest, self.file.clone()));
+                self.tensors.insert((step, producer), newest);
             }
-            self.tensors.insert((step, name), (cache, self.file.clone()));
+            self.tensors.insert((step, name), cache);
         }
     }
 

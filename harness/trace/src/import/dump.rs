@@ -8,16 +8,19 @@ use layerdiff_model::canonical_path;
 
 use super::Import;
 use crate::tensor::Tensor;
-use crate::{ImportInfo, ImportProblem, MAX_TOKENS, Metadata};
+use crate::{ImportInfo, MAX_TOKENS, Metadata, TraceProblem};
 
 /// The tensors and token ids that have been read so far from the files of one run.
-pub(super) struct Dump<'a> {
-    pub options: &'a Import,
+#[derive(Default)]
+pub(super) struct Dump {
+    pub options: Import,
     /// The file that is being read.
     pub file: PathBuf,
     pub metadata: Metadata,
-    /// By step and canonical name, each with the file that it came from.
-    pub tensors: BTreeMap<(usize, String), (Tensor, PathBuf)>,
+    /// By step and canonical name.
+    pub tensors: BTreeMap<(usize, String), Tensor>,
+    /// The file that each whole one came from.
+    pub files: BTreeMap<(usize, String), PathBuf>,
     /// Shapeless KV caches, by their tap and step.
     pub caches: BTreeMap<(String, usize), Bytes>,
     /// The ids that the first step, or the first few, were fed.
@@ -29,34 +32,17 @@ pub(super) struct Dump<'a> {
     pub import_info: ImportInfo,
 }
 
-impl<'a> Dump<'a> {
-    pub fn new(options: &'a Import) -> Self {
-        Self {
-            options,
-            file: PathBuf::new(),
-            metadata: Metadata::default(),
-            tensors: BTreeMap::new(),
-            caches: BTreeMap::new(),
-            prompt: Vec::new(),
-            later_ids: BTreeMap::new(),
-            text_file: None,
-            import_info: ImportInfo::default(),
-        }
-    }
-
+impl Dump {
     /// A whole tensor replaces a printed one. Of two printed ones, the first stays.
-    pub fn add(&mut self, step: usize, name: &str, tensor: Tensor) -> Result<(), ImportProblem> {
+    pub fn add(&mut self, step: usize, name: &str, tensor: Tensor) -> Result<(), TraceProblem> {
         check_step(step, name)?;
         let key = (step, canonical_path(name));
-        match self.tensors.get(&key) {
-            Some(_) if tensor.values.is_printed() => {}
-            Some((held, file)) if !held.values.is_printed() => {
-                return Err(ImportProblem::Twice {
-                    what: format!("{name:?} of step {step}"),
-                    other: file.clone(),
-                });
-            }
-            _ => drop(self.tensors.insert(key, (tensor, self.file.clone()))),
+        if tensor.values.is_printed() {
+            self.tensors.entry(key).or_insert(tensor);
+        } else if let Some(other) = self.files.insert(key.clone(), self.file.clone()) {
+            return Err(TraceProblem::Twice { what: format!("{name:?} of step {step}"), other });
+        } else {
+            self.tensors.insert(key, tensor);
         }
         Ok(())
     }
@@ -65,9 +51,13 @@ impl<'a> Dump<'a> {
         self.import_info.leave_out(reason, name);
     }
 
-    pub fn set_prompt(&mut self, ids: Vec<u32>) -> Result<(), ImportProblem> {
+    pub fn note(&mut self, note: impl Into<String>) {
+        self.import_info.notes.push(note.into());
+    }
+
+    pub fn set_prompt(&mut self, ids: Vec<u32>) -> Result<(), TraceProblem> {
         if !self.prompt.is_empty() && self.prompt != ids {
-            return Err(ImportProblem::OtherPrompt);
+            return Err(TraceProblem::OtherPrompt);
         }
         self.prompt = ids;
         Ok(())
@@ -81,6 +71,6 @@ impl<'a> Dump<'a> {
 }
 
 /// A step's number comes from a name, and sizes a list.
-pub(super) fn check_step(step: usize, name: &str) -> Result<(), ImportProblem> {
-    if step < MAX_TOKENS { Ok(()) } else { Err(ImportProblem::Step(name.to_owned())) }
+pub(super) fn check_step(step: usize, name: &str) -> Result<(), TraceProblem> {
+    if step < MAX_TOKENS { Ok(()) } else { Err(TraceProblem::Step(name.to_owned())) }
 }

@@ -50,13 +50,14 @@ impl FileKind {
     }
 }
 
-/// Whether a file's first bytes are those of a `.npy` or a `.npz`.
-pub(crate) fn is_numpy(bytes: &[u8]) -> bool {
-    [npy::MAGIC, npy::ARCHIVE_MAGIC].iter().any(|magic| bytes.starts_with(magic))
+/// Whether a file's first bytes are those of GGUF, `.npy`, `.npz` or safetensors.
+pub(crate) fn holds_tensors(bytes: &[u8]) -> bool {
+    let magics: [&[u8]; 3] = [GGUF_MAGIC, npy::MAGIC, npy::ARCHIVE_MAGIC];
+    magics.iter().any(|magic| bytes.starts_with(magic)) || is_safetensors(bytes)
 }
 
 /// Whether a file starts with the length of a header and then with JSON.
-pub(crate) fn is_safetensors(bytes: &[u8]) -> bool {
+fn is_safetensors(bytes: &[u8]) -> bool {
     bytes.get(4..10) == Some(b"\0\0\0\0{\"")
 }
 

@@ -2,22 +2,24 @@
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use layerdiff_core::Schedule;
 
 use super::dump::Dump;
 use crate::non_finite::in_values;
 use crate::tensor::{Tensor, Values, without_batch};
-use crate::{ImportInfo, ImportProblem, MAX_TOKENS, Trace, TraceError};
+use crate::{MAX_TOKENS, Trace, TraceError, TraceProblem};
 
-impl Dump<'_> {
+const NO_TOKEN_AXIS: &str = "no one axis of the shape counts the step's tokens";
+
+impl Dump {
     pub fn finish(mut self, path: &Path) -> Result<Trace, TraceError> {
         self.split_last_rows();
-        let (schedule, known_tokens, has_positions) = self.schedule().map_err(|problem| problem.at(path))?;
+        let schedule = self.schedule().map_err(|problem| problem.at(path))?;
         self.shape_caches(&schedule);
-        let mut trace = Trace::empty(path, self.metadata.clone(), schedule);
-        for ((step, name), (tensor, _)) in std::mem::take(&mut self.tensors) {
+        let mut trace = Trace::empty(path, schedule);
+        for ((step, name), tensor) in self.tensors {
             let tokens = trace.spans[step].len();
             let is_state = ["_cache", "state"].iter().any(|suffix| name.ends_with(suffix));
             let values = tensor.values.clone();
@@ -26,16 +28,12 @@ impl Dump<'_> {
                     trace.insert(step, &name, whole);
                 }
                 Some(printed) => drop(trace.printed.entry(name).or_default().insert(step, printed)),
-                None => self.import_info.set_aside(
-                    "no one axis of the shape counts the step's tokens",
-                    &name,
-                    in_values(&values),
-                ),
+                None => self.import_info.set_aside(NO_TOKEN_AXIS, &name, in_values(&values)),
             }
         }
-        trace.import_info = ImportInfo { known_tokens, has_positions, ..self.import_info };
+        (trace.metadata, trace.import_info) = (self.metadata, self.import_info);
         if trace.all_taps().next().is_none() {
-            return Err(ImportProblem::NothingUsable(trace.import_info.remarks().join("; ")).at(path));
+            return Err(TraceProblem::NothingUsable(trace.import_info.remarks().join("; ")).at(path));
         }
         Ok(trace)
     }
@@ -44,7 +42,7 @@ impl Dump<'_> {
     /// `generate` call do.
     fn split_last_rows(&mut self) {
         let Some(widths) = self.options.steps.as_ref().filter(|widths| widths.len() > 1) else { return };
-        let is_stacked = |(step, _): &(usize, String), (tensor, _): &mut (Tensor, PathBuf)| {
+        let is_stacked = |(step, _): &(usize, String), tensor: &mut Tensor| {
             let has_rows =
                 matches!(*without_batch(&tensor.shape), [rows, _] | [rows, 1, _] if rows == widths.len());
             *step == 0 && has_rows && !tensor.values.is_printed()
@@ -52,44 +50,36 @@ impl Dump<'_> {
         if self.tensors.keys().any(|(step, _)| *step > 0) || widths[0] == widths.len() {
             return;
         }
-        for ((_, name), (tensor, file)) in Vec::from_iter(self.tensors.extract_if(.., is_stacked)) {
-            let (Values::Whole(precision, bytes), width) = (&tensor.values, tensor.count() / widths.len())
-            else {
-                continue;
-            };
+        for ((_, name), tensor) in Vec::from_iter(self.tensors.extract_if(.., is_stacked)) {
+            let Values::Whole(precision, bytes) = &tensor.values else { continue };
+            let width = tensor.count() / widths.len();
             for (step, row) in bytes.chunks(width * precision.size()).enumerate() {
-                let row =
-                    Tensor { shape: vec![1, width], values: Values::Whole(*precision, bytes.slice_ref(row)) };
-                self.tensors.insert((step, name.clone()), (row, file.clone()));
+                let values = Values::Whole(*precision, bytes.slice_ref(row));
+                self.tensors.insert((step, name.clone()), Tensor { shape: vec![1, width], values });
             }
         }
     }
 
-    /// The steps, how many of their tokens are known, and whether their positions are.
-    fn schedule(&mut self) -> Result<(Schedule, usize, bool), ImportProblem> {
+    /// The steps. It notes how many of their tokens are known, and whether their positions are.
+    fn schedule(&mut self) -> Result<Schedule, TraceProblem> {
         let seen = self.seen_widths();
-        if seen.is_empty() {
-            let reasons = Vec::from_iter(self.import_info.left_out.keys().copied()).join("; ");
-            return Err(if reasons.is_empty() {
-                ImportProblem::Empty
-            } else {
-                ImportProblem::NothingUsable(reasons)
-            });
+        if seen.is_empty() && self.import_info.left_out.is_empty() {
+            return Err(TraceProblem::Empty);
+        } else if seen.is_empty() {
+            let reasons = Vec::from_iter(self.import_info.left_out.keys().copied());
+            return Err(TraceProblem::NothingUsable(reasons.join("; ")));
         }
         let (widths, has_positions) = self.widths(&seen);
         let rows = widths.iter().fold(0_usize, |rows, &width| rows.saturating_add(width));
         if rows > MAX_TOKENS {
-            return Err(ImportProblem::TooManyTokens(rows));
+            return Err(TraceProblem::ClaimedTokens(rows));
         }
         let mut tokens = self.tokens(&widths, rows)?;
-        let known = tokens.len().min(rows);
+        self.import_info.known_tokens = tokens.len().min(rows);
+        self.import_info.has_positions = has_positions;
         tokens.resize(rows, 0);
         let mut rest = &tokens[..];
-        Ok((
-            Schedule::consecutive(widths.iter().filter_map(|&width| rest.split_off(..width))),
-            known,
-            has_positions,
-        ))
+        Ok(Schedule::consecutive(widths.iter().filter_map(|&width| rest.split_off(..width))))
     }
 
     /// For each step, the tokens that its tensors show. Many engines keep only the last token's logits,
@@ -97,7 +87,7 @@ impl Dump<'_> {
     fn seen_widths(&self) -> Vec<Option<usize>> {
         let steps = self.tensors.keys().map(|key| key.0).chain(self.caches.keys().map(|key| key.1));
         let mut votes = vec![BTreeMap::<usize, usize>::new(); steps.max().map_or(0, |last| last + 1)];
-        for ((step, name), (tensor, _)) in &self.tensors {
+        for ((step, name), tensor) in &self.tensors {
             let may_be_last_only =
                 ["logits", "lm_head", "model.norm"].iter().any(|head| name.starts_with(head));
             match without_batch(&tensor.shape) {
@@ -120,9 +110,7 @@ impl Dump<'_> {
             if given.len() >= seen.len() && seen.iter().zip(given).all(fits) && !given.contains(&0) {
                 return (given.clone(), true);
             }
-            self.import_info
-                .notes
-                .push("--steps does not fit the shapes of its tensors, which were followed".to_owned());
+            self.note("--steps does not fit the shapes of its tensors, which were followed");
         }
         let mut widths: Vec<usize> = seen.iter().map(|width| width.unwrap_or(1)).collect();
         let has_embedding = self.tensors.contains_key(&(0, "model.embed_tokens".to_owned()));
@@ -136,8 +124,8 @@ impl Dump<'_> {
     }
 
     /// The ids of the first tokens, as far as they are known.
-    fn tokens(&self, widths: &[usize], rows: usize) -> Result<Vec<u32>, ImportProblem> {
-        let unfit = |ids: &[u32]| ImportProblem::TokenCount { ids: ids.len(), rows };
+    fn tokens(&self, widths: &[usize], rows: usize) -> Result<Vec<u32>, TraceProblem> {
+        let unfit = |ids: &[u32]| TraceProblem::TokenCount { ids: ids.len(), rows };
         let mut ends = widths.iter().scan(0, |end, width| Some(std::mem::replace(end, *end + width) + width));
         if !self.prompt.is_empty() && !ends.any(|end| end == self.prompt.len()) {
             return Err(unfit(&self.prompt));
@@ -148,7 +136,7 @@ impl Dump<'_> {
         }
         let Some(given) = &self.options.tokens else { return Ok(own) };
         if own.iter().zip(given).any(|(own, given)| own != given) {
-            return Err(ImportProblem::OtherTokens);
+            return Err(TraceProblem::OtherTokens);
         }
         match given.len().cmp(&rows) {
             _ if own.len() >= rows => Ok(own),

@@ -6,7 +6,7 @@ use super::dump::Dump;
 use super::files::{FileKind, read, stem};
 use super::text::COUNT_OF_IDS;
 use super::timestamps;
-use crate::{ImportProblem, TraceError};
+use crate::{TraceError, TraceProblem};
 
 /// What follows a dump's name in the names of the files that may hold its ids.
 const SUFFIXES: [&str; 6] = ["-tokens.bin", "-prompt.txt", ".txt", ".stderr.txt", ".stderr", ".err"];
@@ -25,9 +25,8 @@ pub(super) fn read_from(path: &Path, dump: &mut Dump) -> Result<(), TraceError> 
             (ids @ [_, ..], []) => Some(ids.iter().map(|&id| u32::from_le_bytes(id)).collect()),
             _ => {
                 let (expected, found) = (bytes.len().max(1).next_multiple_of(4), bytes.len());
-                return Err(
-                    ImportProblem::Size { what: "a list of int32 ids".to_owned(), expected, found }.at(path)
-                );
+                let what = "a list of int32 ids".to_owned();
+                return Err(TraceProblem::Size { what, expected, found }.at(path));
             }
         },
         FileKind::Text => {

@@ -23,7 +23,7 @@ use files::{DEEPEST_FOLDER, FileKind, files_under, read};
 use layerdiff_model::{TensorFile, map_file};
 pub use options::{Import, NameMap};
 
-use crate::{ImportProblem, Trace, TraceError};
+use crate::{Trace, TraceError, TraceProblem};
 
 /// `path`, and the files beside it that are read with it if it is a dump.
 pub(crate) fn companions(path: &Path) -> Vec<PathBuf> {
@@ -46,7 +46,7 @@ impl Trace {
 
     /// Reads a trace, or a file or folder that another tool wrote, with what `options` add to it.
     pub fn import(path: &Path, options: &Import) -> Result<Self, TraceError> {
-        let mut trace = Self::gather(path, Dump::new(options))?;
+        let mut trace = Self::gather(path, Dump { options: options.clone(), ..Dump::default() })?;
         let names = Vec::from_iter(trace.all_taps().map(|(name, _)| name));
         let idle = options.map.iter().filter(|map| !map.gives_any(&names));
         let note = |map| format!("--map '{map}' gave no tap; `layerdiff show` lists the names");
@@ -101,18 +101,18 @@ fn add_file(path: &Path, relative: &Path, in_folder: bool, dump: &mut Dump) -> R
         FileKind::GraphIndex => llama::add_index(&bytes, &read(&path.with_extension("bin"))?, dump),
         FileKind::Npy => npy::array(&key, bytes)
             .and_then(|tensor| arrays::add(&key, arrays::step_and_tap(&key, dump), &tensor, dump)),
-        FileKind::Raw => raw::add(path, &key, bytes, in_folder, dump),
+        FileKind::Raw => raw::add(&key, bytes, in_folder, dump),
         FileKind::Text => add_text(&timestamps::plain_text(&bytes), dump),
         _ => Ok(()),
     }
-    .map_err(|problem: ImportProblem| problem.at(path))
+    .map_err(|problem: TraceProblem| problem.at(path))
 }
 
-fn add_text(text: &str, dump: &mut Dump) -> Result<(), ImportProblem> {
+fn add_text(text: &str, dump: &mut Dump) -> Result<(), TraceProblem> {
     let blocks = text::blocks(text, dump);
     let Some(first) = blocks.first() else { return Ok(()) };
     if let Some(other) = dump.text_file.replace(dump.file.clone()) {
-        return Err(ImportProblem::Twice { what: "a text dump".to_owned(), other });
+        return Err(TraceProblem::Twice { what: "a text dump".to_owned(), other });
     }
     if first.is_torch { torch_text::add(&blocks, dump) } else { llama::add_text(&blocks, dump) }
 }

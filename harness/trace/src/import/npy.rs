@@ -8,15 +8,15 @@ use safetensors::Dtype;
 use zip::ZipArchive;
 use zip::result::ZipError;
 
-use crate::ImportProblem;
+use crate::TraceProblem;
 use crate::tensor::{Values, checked_count};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 pub(super) const ARCHIVE_MAGIC: &[u8] = b"PK\x03\x04";
 
 /// Activations pack to a quarter of their size at best. Masks and empty caches pack far better, but are small.
-const MAX_PACKING: usize = 32;
-const FREE_BYTES: usize = 256 << 20;
+const MAX_PACKING: u64 = 32;
+const FREE_BYTES: u64 = 256 << 20;
 /// NumPy's own limit.
 const MAX_AXES: usize = 64;
 
@@ -40,14 +40,15 @@ const TYPES: [(&str, Dtype); 14] = [
 /// Text and complex numbers, as of a prompt or a table for RoPE that was saved along.
 const OTHER_KINDS: [&str; 3] = ["<U", "|S", "<c"];
 
-struct Header {
+/// The fields of an array's header, and where its data start.
+struct NpyHeader {
     descr: String,
     is_column_major: bool,
     shape: Vec<usize>,
     data: usize,
 }
 
-fn header(bytes: &[u8]) -> Option<Header> {
+fn header(bytes: &[u8]) -> Option<NpyHeader> {
     let (length, rest) = match bytes.strip_prefix(MAGIC)? {
         [1, _, a, b, rest @ ..] => (u32::from_le_bytes([*a, *b, 0, 0]), rest),
         [2 | 3, _, a, b, c, d, rest @ ..] => (u32::from_le_bytes([*a, *b, *c, *d]), rest),
@@ -57,34 +58,29 @@ fn header(bytes: &[u8]) -> Option<Header> {
     let text = String::from_utf8_lossy(text);
     let field = |name: &str| Some(text.split_once(&format!("'{name}':"))?.1.trim_start());
     let lengths = field("shape")?.strip_prefix('(')?.split_once(')')?.0.split(',').map(str::trim);
-    Some(Header {
-        descr: field("descr")?.split('\'').nth(1)?.to_owned(),
-        is_column_major: field("fortran_order")?.starts_with("True"),
-        shape: lengths
-            .filter(|length| !length.is_empty())
-            .map(|length| length.parse().ok())
-            .collect::<Option<_>>()?,
-        data: bytes.len() - data.len(),
-    })
+    let shape = lengths.filter(|length| !length.is_empty()).map(str::parse).collect::<Result<_, _>>().ok()?;
+    let descr = field("descr")?.split('\'').nth(1)?.to_owned();
+    let is_column_major = field("fortran_order")?.starts_with("True");
+    Some(NpyHeader { descr, is_column_major, shape, data: bytes.len() - data.len() })
 }
 
 /// An array that cannot hold activations comes out empty, so that it is left out and the others are used.
-pub(super) fn array(name: &str, bytes: Bytes) -> Result<StoredTensor, ImportProblem> {
-    let damaged = || ImportProblem::NpyHeader(name.to_owned());
-    let Header { descr, is_column_major, shape, data } = header(&bytes).ok_or_else(damaged)?;
+pub(super) fn array(name: &str, bytes: Bytes) -> Result<StoredTensor, TraceProblem> {
+    let damaged = || TraceProblem::NpyHeader(name.to_owned());
+    let NpyHeader { descr, is_column_major, shape, data } = header(&bytes).ok_or_else(damaged)?;
     if descr == "|O" {
-        return Err(ImportProblem::Pickled(name.to_owned()));
+        return Err(TraceProblem::Pickled(name.to_owned()));
     }
     if shape.contains(&0) || OTHER_KINDS.iter().any(|kind| descr.starts_with(kind)) {
         return Ok(StoredTensor { dtype: Dtype::U8, shape: vec![0], bytes: Bytes::new() });
     }
     let Some(&(_, dtype)) = TYPES.iter().find(|known| known.0 == descr) else {
-        return Err(ImportProblem::NpyType { name: name.to_owned(), descr });
+        return Err(TraceProblem::NpyType { name: name.to_owned(), descr });
     };
     let count = checked_count(&shape).filter(|_| shape.len() <= MAX_AXES).ok_or_else(damaged)?;
     let (expected, found) = (count * (dtype.bitsize() / 8), bytes.len() - data);
     if expected != found {
-        return Err(ImportProblem::Size { what: format!("{name:?} of shape {shape:?}"), expected, found });
+        return Err(TraceProblem::Size { what: format!("{name:?} of shape {shape:?}"), expected, found });
     }
     let tensor = StoredTensor { dtype, shape, bytes: bytes.slice(data..) };
     Ok(is_column_major.then(|| row_major(&tensor)).flatten().unwrap_or(tensor))
@@ -97,8 +93,8 @@ fn row_major(tensor: &StoredTensor) -> Option<StoredTensor> {
     (0..shape.len()).fold(Values::of(tensor)?, bring_out).stored(shape)
 }
 
-pub(super) fn archive(bytes: Bytes) -> Result<TensorFile, ImportProblem> {
-    let mut room = bytes.len().saturating_mul(MAX_PACKING).saturating_add(FREE_BYTES);
+pub(super) fn archive(bytes: Bytes) -> Result<TensorFile, TraceProblem> {
+    let mut room = (bytes.len() as u64).saturating_mul(MAX_PACKING).saturating_add(FREE_BYTES);
     let mut archive = ZipArchive::new(Cursor::new(bytes))?;
     let mut file = TensorFile { tensors: Default::default(), metadata: Default::default() };
     for index in 0..archive.len() {
@@ -106,10 +102,7 @@ pub(super) fn archive(bytes: Bytes) -> Result<TensorFile, ImportProblem> {
         let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
         let Some(name) = name.strip_suffix(".npy") else { continue };
         let (size, mut bytes) = (entry.size(), Vec::new());
-        room = usize::try_from(size)
-            .ok()
-            .and_then(|size| room.checked_sub(size))
-            .ok_or(ImportProblem::Overpacked)?;
+        room = room.checked_sub(size).ok_or(TraceProblem::Overpacked)?;
         entry.take(size).read_to_end(&mut bytes).map_err(ZipError::Io)?;
         file.tensors.insert(name.to_owned(), array(name, bytes.into())?);
     }

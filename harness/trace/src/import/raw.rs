@@ -1,24 +1,17 @@
 //! Files of bare f32: a tensor after four int64 of shape, a KV cache, or each step's last logits.
 
-use std::path::Path;
-
 use layerdiff_core::Bytes;
 
 use super::dump::{Dump, check_step};
 use super::{arrays, caches, ids, llama};
-use crate::ImportProblem;
+use crate::TraceProblem;
 use crate::tensor::{Tensor, checked_count};
 
 const SHAPE_BYTES: usize = 4 * size_of::<u64>();
 
-pub(super) fn add(
-    path: &Path,
-    key: &str,
-    bytes: Bytes,
-    in_folder: bool,
-    dump: &mut Dump,
-) -> Result<(), ImportProblem> {
-    if let Some((name, step)) = caches::parse_key(&arrays::key(path)) {
+/// `bytes` are those of the file that `dump` is reading.
+pub(super) fn add(key: &str, bytes: Bytes, in_folder: bool, dump: &mut Dump) -> Result<(), TraceProblem> {
+    if let Some((name, step)) = caches::parse_key(&arrays::key(&dump.file)) {
         check_step(step, &name)?;
         dump.caches.insert((name, step), bytes);
         return Ok(());
@@ -27,11 +20,11 @@ pub(super) fn add(
     if let Some((shape, count)) = shape(&bytes) {
         let (expected, found) = (count * size_of::<f32>(), bytes.len() - SHAPE_BYTES);
         if expected != found {
-            return Err(ImportProblem::Size { what: format!("its shape {shape:?}"), expected, found });
+            return Err(TraceProblem::Size { what: format!("its shape {shape:?}"), expected, found });
         }
         return dump.add(step, &name, Tensor::f32(shape, bytes.slice(SHAPE_BYTES..)));
     }
-    if in_folder && !name.contains("logits") && ids::neighbours(path).all(|file| file == path) {
+    if in_folder && !name.contains("logits") && ids::neighbours(&dump.file).all(|file| file == dump.file) {
         dump.leave_out("it has no shape, and nothing beside it says that it holds logits", key);
         return Ok(());
     }
@@ -45,7 +38,7 @@ pub(super) fn add(
         _ => 1,
     };
     if bytes.is_empty() || !bytes.len().is_multiple_of(rows * size_of::<f32>()) {
-        return Err(ImportProblem::RawSize { bytes: bytes.len(), rows });
+        return Err(TraceProblem::RawSize { bytes: bytes.len(), rows });
     }
     bytes.chunks(bytes.len() / rows).enumerate().try_for_each(|(index, row)| {
         let logits = Tensor::f32(vec![1, row.len() / size_of::<f32>()], bytes.slice_ref(row));

@@ -3,10 +3,10 @@
 use super::arrays::hooked;
 use super::dump::Dump;
 use super::text::TextBlock;
-use crate::ImportProblem;
+use crate::TraceProblem;
 use crate::tensor::Tensor;
 
-pub(super) fn add(blocks: &[TextBlock], dump: &mut Dump) -> Result<(), ImportProblem> {
+pub(super) fn add(blocks: &[TextBlock], dump: &mut Dump) -> Result<(), TraceProblem> {
     dump.metadata.engine = Some("transformers".to_owned());
     let is_module =
         |name: &str| (name.contains('.') && !name.starts_with('.')) || name.starts_with("lm_head");

@@ -7,26 +7,26 @@ use layerdiff_core::{Bytes, Precision};
 use layerdiff_model::GgufFile;
 use serde::Deserialize;
 
-use super::graph::{GgmlGraph, GgmlNode, NodeInput};
-use super::{add_graphs, declare_defaults, roundings};
+use super::graph::{GgmlNode, NodeInput};
+use super::{add_graphs, declare_defaults, roundings, tokens_of};
 use crate::import::dump::Dump;
 use crate::import::text::TextBlock;
 use crate::tensor::{Tensor, checked_count};
-use crate::{ImportProblem, TraceError, Values};
+use crate::{TraceError, TraceProblem, Values};
 
 /// A warm-up feeds BOS and EOS, or the one that the model has.
 const WIDEST_WARM_UP: usize = 2;
 
 /// The text of `llama-eval-callback` and `llama-debug`.
-pub(in crate::import) fn add_text(blocks: &[TextBlock], dump: &mut Dump) -> Result<(), ImportProblem> {
+pub(in crate::import) fn add_text(blocks: &[TextBlock], dump: &mut Dump) -> Result<(), TraceProblem> {
     declare_defaults(dump);
-    let (mut graphs, mut latest) = (Vec::<GgmlGraph>::new(), HashMap::new());
+    let (mut graphs, mut latest) = (Vec::<Vec<GgmlNode>>::new(), HashMap::new());
     // A graph starts where the first block comes again, with the same op on the same operand.
     let (first_name, first_call) = (blocks[0].name, blocks[0].call.split('{').next());
     for block in blocks {
         let [ne3, ne2, ne1, ne0] = block.shape[..] else { continue };
         if graphs.is_empty() || (block.name == first_name && block.call.split('{').next() == first_call) {
-            graphs.push(GgmlGraph::default());
+            graphs.push(Vec::new());
             latest.clear();
         }
         let (op, operands) = block.call.split_once('(').unwrap_or_default();
@@ -34,16 +34,15 @@ pub(in crate::import) fn add_text(blocks: &[TextBlock], dump: &mut Dump) -> Resu
         let names = names.map(|(name, _)| name.trim_start_matches([',', ' ']));
         let sources =
             names.map(|name| NodeInput { name: name.to_owned(), node: latest.get(name).copied() }).collect();
-        let node =
-            GgmlNode { name: block.name.to_owned(), op: op.to_owned(), ne: [ne0, ne1, ne2, ne3], sources };
-        if let Some(graph) = graphs.last_mut().filter(|_| !node.ne.contains(&0)) {
-            latest.insert(block.name, graph.nodes.len());
-            graph.push(node, block.values(dump));
+        if let Some(graph) = graphs.last_mut().filter(|_| !block.shape.contains(&0)) {
+            latest.insert(block.name, graph.len());
+            let (name, op, ne) = (block.name.to_owned(), op.to_owned(), [ne0, ne1, ne2, ne3]);
+            graph.push(GgmlNode { name, op, ne, sources, values: block.values(dump) });
         }
     }
-    if is_warm_up(&Vec::from_iter(graphs.iter().map(GgmlGraph::tokens)), dump) {
+    if is_warm_up(&Vec::from_iter(graphs.iter().map(|graph| tokens_of(graph))), dump) {
         graphs.remove(0);
-        dump.import_info.notes.push("its first graph is llama.cpp's warm-up, and was left out".to_owned());
+        dump.note("its first graph is llama.cpp's warm-up, and was left out");
     }
     add_graphs(&graphs, dump)
 }
@@ -82,20 +81,20 @@ struct IndexOperand {
 }
 
 /// A JSON line for each node, beside a file with the f32 values of all.
-pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) -> Result<(), ImportProblem> {
-    let (mut graphs, mut made) = (Vec::<GgmlGraph>::new(), HashMap::new());
+pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) -> Result<(), TraceProblem> {
+    let (mut graphs, mut made) = (Vec::<Vec<GgmlNode>>::new(), HashMap::new());
     let (mut allow, mut step) = (BTreeSet::new(), None);
     for line in serde_json::Deserializer::from_slice(index).into_iter::<IndexLine>() {
         let line = match line {
             Err(cause) if cause.is_eof() => {
-                dump.import_info.notes.push(format!("its index is cut short in line {}", cause.line()));
+                dump.note(format!("its index is cut short in line {}", cause.line()));
                 break;
             }
             line => line
-                .map_err(|cause| ImportProblem::IndexLine { line: cause.line(), cause: cause.to_string() })?,
+                .map_err(|cause| TraceProblem::IndexLine { line: cause.line(), cause: cause.to_string() })?,
         };
         if step.replace(line.step) != Some(line.step) {
-            graphs.push(GgmlGraph::default());
+            graphs.push(Vec::new());
             made.clear();
         }
         let (Some(graph), Some(count)) = (graphs.last_mut(), checked_count(&line.ne)) else { continue };
@@ -108,17 +107,13 @@ pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) 
         allow.extend(line.src.iter().flat_map(|src| roundings::of(backend, &line.op, &src.name, &src.kind)));
         let source =
             |operand: IndexOperand| NodeInput { name: operand.name, node: made.get(&operand.id).copied() };
-        let node = GgmlNode {
-            name: line.name,
-            op: line.op,
-            ne: line.ne,
-            sources: line.src.into_iter().map(source).collect(),
-        };
-        made.insert(line.id, graph.nodes.len());
-        graph.push(node, bytes.map(|bytes| Values::Whole(Precision::F32, data.slice_ref(bytes))));
+        let sources = line.src.into_iter().map(source).collect();
+        let values = bytes.map(|bytes| Values::Whole(Precision::F32, data.slice_ref(bytes)));
+        made.insert(line.id, graph.len());
+        graph.push(GgmlNode { name: line.name, op: line.op, ne: line.ne, sources, values });
     }
     declare_defaults(dump);
-    if graphs.iter().any(|graph| graph.nodes.len() > 1) {
+    if graphs.iter().any(|graph| graph.len() > 1) {
         dump.metadata.allow = allow.into_iter().map(str::to_owned).collect();
     }
     add_graphs(&graphs, dump)
@@ -133,7 +128,7 @@ pub(in crate::import) fn add_results(path: &Path, dump: &mut Dump) -> Result<(),
     let results = bytes("tokens", "I32").zip(bytes("logits", "F32"));
     let fits =
         |(ids, logits): &(&Bytes, &Bytes)| !logits.is_empty() && logits.len().is_multiple_of(ids.len());
-    let (ids, logits) = results.filter(fits).ok_or_else(|| ImportProblem::NotResults.at(path))?;
+    let (ids, logits) = results.filter(fits).ok_or_else(|| TraceProblem::NotResults.at(path))?;
     let shape = vec![ids.len() / size_of::<u32>(), logits.len() / ids.len()];
     declare_defaults(dump);
     dump.set_prompt(ids.as_chunks().0.iter().map(|&id| u32::from_le_bytes(id)).collect())

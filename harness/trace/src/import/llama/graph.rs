@@ -1,4 +1,4 @@
-//! A ggml graph, as a dump describes it.
+//! A ggml graph, as a dump describes it: the nodes of one step, in the order in which they ran.
 
 use crate::Values;
 
@@ -13,6 +13,8 @@ pub struct GgmlNode {
     pub ne: [usize; 4],
     /// Its operands, in order.
     pub sources: Vec<NodeInput>,
+    /// Its output, if the dump has that.
+    pub values: Option<Values>,
 }
 
 /// An operand of a [`GgmlNode`].
@@ -33,20 +35,6 @@ pub struct NodeTap {
     pub node: usize,
     /// The tokens that the node holds. In the last layer these may be only those with logits.
     pub rows: usize,
-}
-
-/// One step's nodes, with the values of those that have them.
-#[derive(Default)]
-pub struct GgmlGraph {
-    pub nodes: Vec<GgmlNode>,
-    pub values: Vec<Option<Values>>,
-}
-
-impl GgmlGraph {
-    pub fn push(&mut self, node: GgmlNode, values: Option<Values>) {
-        self.nodes.push(node);
-        self.values.push(values);
-    }
 }
 
 /// The node that made an operand of node `at`.

@@ -11,13 +11,13 @@ mod taps;
 use std::collections::BTreeMap;
 
 pub(super) use files::{add_index, add_results, add_text};
-use graph::{GgmlGraph, NodeInput, NodeTap};
+use graph::{GgmlNode, NodeInput, NodeTap};
 use layerdiff_model::split_layer;
 use pairing::RopePairing;
 use taps::taps;
 
 use super::dump::Dump;
-use crate::ImportProblem;
+use crate::TraceProblem;
 use crate::tensor::Tensor;
 
 /// Ops that only move values, and nodes that hold padding, have no token axis or are a step within an op.
@@ -54,42 +54,39 @@ const INTERNAL_NAMES: [&str; 13] = [
     "per_layer_proj",
 ];
 
-impl GgmlGraph {
-    /// The tokens of the step.
-    fn tokens(&self) -> usize {
-        let widest = taps(&self.nodes).iter().map(|tap| tap.rows).max();
-        widest.or(self.nodes.first().map(|node| node.ne[1])).unwrap_or(1)
-    }
+/// The tokens of the step.
+fn tokens_of(graph: &[GgmlNode]) -> usize {
+    let widest = taps(graph).iter().map(|tap| tap.rows).max();
+    widest.or(graph.first().map(|node| node.ne[1])).unwrap_or(1)
+}
 
-    /// The known taps, those that the user maps, and then every other per-token node under its own name.
-    fn named(&self, dump: &Dump) -> Vec<NodeTap> {
-        let (known, tokens) = (taps(&self.nodes), self.tokens());
-        let mut is_known = vec![false; self.nodes.len()];
-        known.iter().for_each(|tap| is_known[tap.node] = true);
-        for node in known.iter().map(|tap| &self.nodes[tap.node]) {
-            // A product without its bias is part of the tap, and nothing to compare apart from it.
-            if let [NodeInput { node: Some(product), .. }, bias] = &node.sources[..] {
-                is_known[*product] |= bias.name.ends_with(".bias");
-            }
+/// The known taps, those that the user maps, and then every other per-token node under its own name.
+fn named_nodes(graph: &[GgmlNode], dump: &Dump) -> Vec<NodeTap> {
+    let (known, tokens) = (taps(graph), tokens_of(graph));
+    let mut is_known = vec![false; graph.len()];
+    known.iter().for_each(|tap| is_known[tap.node] = true);
+    for node in known.iter().map(|tap| &graph[tap.node]) {
+        // A product without its bias is part of the tap, and nothing to compare apart from it.
+        if let [NodeInput { node: Some(product), .. }, bias] = &node.sources[..] {
+            is_known[*product] |= bias.name.ends_with(".bias");
         }
-        let mut named: BTreeMap<String, NodeTap> =
-            known.into_iter().map(|tap| (tap.name.clone(), tap)).collect();
-        for (index, node) in self.nodes.iter().enumerate() {
-            let rows = match node.ne {
-                [_, _, rows, 1] | [_, rows, 1, 1] if rows == tokens => rows,
-                [_, 1, 1, 1] => 1,
-                _ => continue,
-            };
-            let is_internal = INTERNAL_OPS.contains(&node.op.as_str())
-                || node.sources.iter().any(|source| source.name.ends_with(".ssm_a"))
-                || INTERNAL_NAMES.iter().any(|prefix| node.name.starts_with(prefix));
-            let own = (!is_known[index] && !is_internal).then(|| node.name.clone());
-            if let Some(name) = dump.options.mapped(&node.name).or(own) {
-                named.insert(name.clone(), NodeTap { name, node: index, rows });
-            }
-        }
-        named.into_values().collect()
     }
+    let mut named: BTreeMap<String, NodeTap> = known.into_iter().map(|tap| (tap.name.clone(), tap)).collect();
+    for (index, node) in graph.iter().enumerate() {
+        let rows = match node.ne {
+            [_, _, rows, 1] | [_, rows, 1, 1] if rows == tokens => rows,
+            [_, 1, 1, 1] => 1,
+            _ => continue,
+        };
+        let is_internal = INTERNAL_OPS.contains(&node.op.as_str())
+            || node.sources.iter().any(|source| source.name.ends_with(".ssm_a"))
+            || INTERNAL_NAMES.iter().any(|prefix| node.name.starts_with(prefix));
+        let own = (!is_known[index] && !is_internal).then(|| node.name.clone());
+        if let Some(name) = dump.options.mapped(&node.name).or(own) {
+            named.insert(name.clone(), NodeTap { name, node: index, rows });
+        }
+    }
+    named.into_values().collect()
 }
 
 /// The roundings of a build with default settings and f16 weights, for dumps that name no types.
@@ -98,17 +95,17 @@ pub(super) fn declare_defaults(dump: &mut Dump) {
     dump.metadata.allow = vec!["f16-activations".to_owned(), "f16-cache".to_owned()];
 }
 
-fn add_graphs(graphs: &[GgmlGraph], dump: &mut Dump) -> Result<(), ImportProblem> {
-    let pairing = graphs.iter().find_map(pairing::of);
-    let ropes = graphs.iter().flat_map(|graph| &graph.nodes).filter(|node| node.op == "ROPE");
+fn add_graphs(graphs: &[Vec<GgmlNode>], dump: &mut Dump) -> Result<(), TraceProblem> {
+    let pairing = graphs.iter().find_map(|graph| pairing::of(graph));
+    let ropes = graphs.iter().flatten().filter(|node| node.op == "ROPE");
     let heads: BTreeMap<usize, usize> =
         ropes.filter_map(|node| Some((split_layer(&node.name)?.1, node.ne[0]))).collect();
     for (step, graph) in graphs.iter().enumerate() {
-        let (tokens, value_heads) = (graph.tokens(), linear::ValueHeads::of(&graph.nodes));
-        for NodeTap { mut name, node, rows } in graph.named(dump) {
-            let Some(values) = graph.values[node].clone() else { continue };
-            let mut tensor = Tensor { shape: graph.nodes[node].ne.to_vec(), values }.with_rows(rows);
-            if name == graph.nodes[node].name {
+        let (tokens, value_heads) = (tokens_of(graph), linear::ValueHeads::of(graph));
+        for NodeTap { mut name, node, rows } in named_nodes(graph, dump) {
+            let Some(values) = graph[node].values.clone() else { continue };
+            let mut tensor = Tensor { shape: graph[node].ne.to_vec(), values }.with_rows(rows);
+            if name == graph[node].name {
                 dump.import_info.inner_nodes.insert(name.clone());
             }
             if rows != tokens && rows != 1 {

@@ -3,7 +3,7 @@
 //! Where llama.cpp rotates adjacent pairs and transformers pairs `i` with `i + head / 2`, the converter
 //! permutes the rows of q and k to match. A dump names neither the architecture nor the kind of RoPE.
 
-use super::graph::GgmlGraph;
+use super::graph::GgmlNode;
 
 /// Heads to look at. A text dump prints few, and a long one that is whole has millions.
 const MAX_HEADS: usize = 1 << 16;
@@ -15,10 +15,10 @@ pub(super) enum RopePairing {
 }
 
 /// A rotation keeps the length of a pair, up to one factor for all. At position 0 it shows nothing.
-pub(super) fn of(graph: &GgmlGraph) -> Option<RopePairing> {
-    graph.nodes.iter().enumerate().filter(|(_, node)| node.op == "ROPE").find_map(|(index, node)| {
-        let (before, after) =
-            (graph.values.get(node.sources.first()?.node?)?.as_ref()?, graph.values[index].as_ref()?);
+pub(super) fn of(graph: &[GgmlNode]) -> Option<RopePairing> {
+    graph.iter().filter(|node| node.op == "ROPE").find_map(|node| {
+        let input = graph.get(node.sources.first()?.node?)?;
+        let (before, after) = (input.values.as_ref()?, node.values.as_ref()?);
         let [head, heads, tokens, _] = node.ne;
         let pair = |at: usize| {
             let point = |values: &crate::Values| Some([values.get(at)?, values.get(at + 1)?].map(f64::from));

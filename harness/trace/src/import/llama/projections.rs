@@ -17,19 +17,14 @@ fn origins(graph: &[GgmlNode], at: usize) -> impl Iterator<Item = usize> {
 /// Taps the parts of each `attn_qkv` that holds attention's three projections.
 pub(super) fn split_fused(graph: &[GgmlNode], taps: &mut Vec<NodeTap>) {
     for (index, node) in graph.iter().enumerate() {
-        let Some((name, layer)) =
-            node.name.rsplit_once('-').filter(|(_, layer)| layer.parse::<usize>().is_ok())
-        else {
-            continue;
-        };
+        let numbered = node.name.rsplit_once('-').filter(|(_, layer)| layer.parse::<usize>().is_ok());
+        let Some((name, layer)) = numbered else { continue };
         let Some((_, part)) = PARTS.iter().find(|known| known.0 == name) else { continue };
         let Some(whole) = origins(graph, index).skip(1).last().map(|at| &graph[at]) else { continue };
         if whole.sources.iter().any(|source| source.name.contains(".attn_qkv.")) {
             // In a gated delta layer, the same name stands for another matrix.
-            let (name, other) = (
-                format!("model.layers.{layer}.self_attn.{part}"),
-                format!("model.layers.{layer}.linear_attn."),
-            );
+            let name = format!("model.layers.{layer}.self_attn.{part}");
+            let other = format!("model.layers.{layer}.linear_attn.");
             taps.retain(|tap| tap.name != name && !tap.name.starts_with(&other));
             taps.push(NodeTap { name, node: index, rows: whole.ne[1] });
         }
