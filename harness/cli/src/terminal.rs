@@ -19,8 +19,8 @@ const COLOURS: [(Verdict, AnsiColor); 3] = [
 pub fn print(text: &str) -> io::Result<()> {
     let styled = |line: &str| {
         let coloured = COLOURS.iter().find_map(|(verdict, colour)| {
-            let (word, style) = (verdict.word(), colour.on_default().bold());
-            Some(format!("{style}{word}{style:#}  {}", line.strip_prefix(word)?.strip_prefix("  ")?))
+            let (word, style) = (verdict.to_string(), colour.on_default().bold());
+            Some(format!("{style}{word}{style:#}  {}", line.strip_prefix(&word)?.strip_prefix("  ")?))
         });
         coloured.unwrap_or_else(|| line.to_owned())
     };

@@ -1,7 +1,5 @@
 //! Judges every op of a whole engine: it records the engine's steps as a trace, and verifies that.
 
-use layerdiff_core::Allow;
-
 use crate::engine::{Engine, EngineError, Recording, Session, StepPath};
 use crate::{Check, Error, Report, Verify};
 
@@ -11,7 +9,7 @@ impl Check<'_> {
     /// The first step is a prefill. After it, single tokens take the decode path and wider steps the verify path.
     /// If the engine fails part of the way, the error is [`Error::CutShort`], with the report so far.
     pub fn run_engine(&self, engine: &mut dyn Engine) -> Result<Report, Error> {
-        let (schedule, mut session) = (self.checked_schedule()?, Session::new(engine));
+        let (schedule, mut session) = (self.checked_schedule()?, Session::new(engine, self.settings.allow));
         session.recording = Some(Recording::new()?);
         session.precision = session.precision.max(self.settings.precision);
         let mut feed = || -> Result<(), EngineError> {
@@ -42,7 +40,7 @@ impl Check<'_> {
         let mut verify = Verify::new(self.model).drift(self.has_drift).progress(&second_half);
         verify.ignore = self.ignore.clone();
         let error = fed.as_ref().err().map(EngineError::to_string);
-        let report = judge_recording(recording, verify, &session, self.settings.allow, error)?;
+        let report = session.judge(recording, verify, error)?;
         match fed {
             Ok(()) => Ok(report),
             Err(cause) => Err(Error::CutShort { report: Box::new(report), cause }),
@@ -50,24 +48,15 @@ impl Check<'_> {
     }
 }
 
-/// What the judge says of the steps, with the roundings in `allow` and those that the engine declares.
-/// `error` is what stopped the engine, if anything did.
-pub(crate) fn judge_recording(
-    recording: Recording,
-    verify: Verify,
-    session: &Session,
-    allow: Allow,
-    error: Option<String>,
-) -> Result<Report, Error> {
-    let trace = recording.finish()?;
-    let verify = allow.iter().chain(session.info.allow.iter()).fold(verify, Verify::allow);
-    let (mut evidence, mut figures) = verify.gather_evidence(&trace, session.precision)?;
-    (evidence.engine, evidence.error) = (session.info.name.clone(), error);
-    evidence.coverage.gpu = session.engine.is_gpu();
-    figures.filled_in = session.engine.describe().filled_in;
-    evidence
-        .coverage
-        .ops
-        .retain(|op| figures.filled_in.iter().all(|kind| op.split("::").next() != Some(kind)));
-    Ok(verify.conclude(&trace, evidence, figures))
+impl Session<'_> {
+    /// What the judge says of the recorded `steps`. `error` is what stopped the engine, if anything did.
+    pub fn judge(&self, steps: Recording, verify: Verify, error: Option<String>) -> Result<Report, Error> {
+        let (trace, verify) = (steps.finish()?, self.info.allow.iter().fold(verify, Verify::allow));
+        let (mut evidence, mut figures) = verify.gather_evidence(&trace, self.precision)?;
+        (evidence.engine, evidence.error) = (self.info.name.clone(), error);
+        evidence.coverage.gpu = self.engine.is_gpu();
+        figures.filled_in = self.engine.describe().filled_in;
+        evidence.coverage.remove_ops(&figures.filled_in);
+        Ok(verify.conclude(&trace, evidence, figures))
+    }
 }

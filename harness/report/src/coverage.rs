@@ -37,6 +37,11 @@ impl Coverage {
         self.ops.extend(op_by_name(tap).map(str::to_owned));
     }
 
+    /// Takes out these kinds of op, in all formats.
+    pub fn remove_ops(&mut self, kinds: &[&str]) {
+        self.ops.retain(|op| kinds.iter().all(|kind| op.split("::").next() != Some(kind)));
+    }
+
     /// Such as `in f32 and bf16`.
     pub fn types(&self) -> String {
         format!("in {}", Vec::from_iter(self.precisions.iter().map(|each| each.name())).join(" and "))

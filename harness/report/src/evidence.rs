@@ -72,12 +72,8 @@ impl Evidence {
         if self.judged == 0 && gaps.is_empty() && faults.is_empty() {
             gaps.push(Gap::new("nothing was judged"));
         }
-        let doubt = doubts.first().map(|first| {
-            format!(
-                "{} differs, with no proof of a fault: {}",
-                first.tap,
-                first.doubt.as_deref().unwrap_or_default()
-            )
+        let doubt = doubts.first().and_then(|Fault { tap, doubt, .. }| {
+            Some(format!("{tap} differs, with no proof of a fault: {}", doubt.as_ref()?))
         });
         let (verdict, reason) = match doubt.or(gaps.first().map(Gap::sentence)) {
             _ if !faults.is_empty() => (Verdict::Fail, None),

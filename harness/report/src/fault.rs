@@ -1,6 +1,5 @@
 //! What a report can find: a fault with its causes, or a gap in the evidence.
 
-use std::fmt;
 use std::sync::Arc;
 
 use layerdiff_core::{Precision, Rounding};
@@ -86,8 +85,9 @@ pub enum Symptom {
 }
 
 /// The part of an engine's work in which a bisection finds a fault.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 pub enum BisectStage {
     /// Running the prompt.
     Prefill,
@@ -115,13 +115,6 @@ pub enum BisectStage {
     SetUp,
     /// None in particular, as the comparison leaves a doubt.
     Compare,
-}
-
-/// It prints as it is spelled in JSON.
-impl fmt::Display for BisectStage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
 }
 
 /// Something that is wrong: an op's result, a kernel's use of memory, a tensor of a run or of a checkpoint.

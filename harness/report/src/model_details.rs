@@ -2,8 +2,8 @@
 
 use std::fmt::{self, Formatter};
 
-use crate::summary::{ErrorMap, ErrorRow, ErrorTable, Section, TopTokens};
-use crate::wording::{count, figure, grouped, line, titled, token, top_list, write_table};
+use crate::summary::{ErrorRow, ErrorTable, Section, TopTokens};
+use crate::wording::{count, figure, grouped, line, same_best, titled, token, top_list, write_table};
 use crate::{Details, LayerError, ModelInput, ModelRun, Prediction, Run, Token, Verdict};
 
 impl Details for ModelRun {
@@ -11,13 +11,9 @@ impl Details for ModelRun {
 
     fn outcome(run: &Run) -> String {
         let (judged, types) = (count(run.judged, "op"), run.coverage.types());
+        let wrong = grouped(run.faults.iter().map(|fault| fault.steps).sum());
         match run.verdict {
-            Verdict::Fail => {
-                format!(
-                    "{} of {judged} wrong {types}",
-                    grouped(run.faults.iter().map(|fault| fault.steps).sum())
-                )
-            }
+            Verdict::Fail => format!("{wrong} of {judged} wrong {types}"),
             _ => format!("{judged} right {types}"),
         }
     }
@@ -25,7 +21,7 @@ impl Details for ModelRun {
     fn add_to(section: &mut Section, run: &Run, input: &ModelInput) {
         let filled_in = titled("no kernel, so run by the reference and not judged", run.filled_in.join(", "));
         section.left_out.extend(filled_in);
-        (section.table, section.maps, section.places) = (run.table(), run.maps(), input.places.clone());
+        section.table = run.table(input);
         section.top = run.prediction.as_ref().map(|prediction| run.top_tokens(prediction));
     }
 
@@ -56,48 +52,34 @@ impl fmt::Display for ModelInput {
 }
 
 impl Run {
-    fn table(&self) -> ErrorTable {
+    fn table(&self, input: &ModelInput) -> ErrorTable {
         let row = |layer: &LayerError| ErrorRow {
             name: layer.name.clone(),
             is_wrong: layer.failed,
             errors: vec![layer.own, layer.inherited, layer.drift],
+            by_token: vec![layer.own_by_token.clone(), layer.drift_by_token.clone()],
         };
         ErrorTable {
             caption: "Relative error on the worst token. Own is what a layer's ops add, each against its replay, and only \
                       that decides. Drift is the distance from the reference's own run.",
             columns: vec!["own", "drift of input", "drift of output"],
+            maps: vec!["Own error", "Drift of the output"],
+            places: input.places.clone(),
             rows: self.layers.iter().map(row).collect(),
         }
     }
 
-    fn maps(&self) -> Vec<ErrorMap> {
-        let map = |title, errors: fn(&LayerError) -> &Vec<f32>| ErrorMap {
-            title,
-            rows: self.layers.iter().map(|layer| errors(layer).clone()).collect(),
-        };
-        vec![
-            map("Own error", |layer| &layer.own_by_token),
-            map("Drift of the output", |layer| &layer.drift_by_token),
-        ]
-    }
-
     fn top_tokens(&self, prediction: &Prediction) -> TopTokens {
-        let lists = [
-            ("reference".to_owned(), prediction.reference_top.clone()),
-            (self.engine.clone(), prediction.top.clone()),
-        ];
-        TopTokens {
-            position: prediction.position,
-            lists: lists.into_iter().filter(|(_, top)| !top.is_empty()).collect(),
-            remark: prediction.against_reference(),
-        }
+        let reference = ("reference".to_owned(), prediction.reference_top.clone());
+        let mut lists = vec![reference, (self.engine.clone(), prediction.top.clone())];
+        lists.retain(|(_, top)| !top.is_empty());
+        TopTokens { position: prediction.position, lists, remark: prediction.against_reference() }
     }
 }
 
 impl Prediction {
     fn against_reference(&self) -> Option<String> {
-        let (best, kl, (agreed, all)) = (self.reference.as_ref()?, self.kl?, self.agreement?);
-        let agreement = format!("the same best token at {} of {}", grouped(agreed), count(all, "position"));
+        let (best, kl, agreement) = (self.reference.as_ref()?, self.kl?, same_best(self.agreement?));
         Some(format!("the reference predicts {}, KL {kl:.1e}; {agreement}", token(best)))
     }
 }

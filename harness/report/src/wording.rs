@@ -65,9 +65,8 @@ pub fn table(rows: &[Vec<String>], align: Align) -> Vec<String> {
     const MAX_WIDTH: usize = 60;
     let mut lines = vec![String::new(); rows.len()];
     for column in 0..rows.iter().map(Vec::len).max().unwrap_or(0) {
-        let cells = Vec::from_iter(
-            rows.iter().map(|row| row.get(column).map(|cell| escaped(cell)).unwrap_or_default()),
-        );
+        let cell = |row: &Vec<String>| row.get(column).map(|cell| escaped(cell)).unwrap_or_default();
+        let cells = Vec::from_iter(rows.iter().map(cell));
         let width = cells.iter().map(|cell| cell.chars().count()).max().unwrap_or(0).min(MAX_WIDTH);
         for (line, cell) in lines.iter_mut().zip(cells).filter(|_| width > 0) {
             *line += &match align {
@@ -138,6 +137,11 @@ pub fn token(token: &Token) -> String {
 /// Tokens with their logits.
 pub fn top_list(top: &[Token]) -> String {
     Vec::from_iter(top.iter().map(|each| format!("{} {:.2}", token(each), each.logit))).join(", ")
+}
+
+/// Such as `the same best token at 9 of 10 positions`.
+pub fn same_best((agreed, all): (usize, usize)) -> String {
+    format!("the same best token at {} of {}", grouped(agreed), count(all, "position"))
 }
 
 /// A relative error, to two digits.

@@ -6,9 +6,10 @@ use layerdiff_trace::compare::{Differences, TapToken};
 use super::Agreement;
 use crate::engine::Outcome;
 
-/// How one outcome differs from its reference. A [`BisectCase`](super::BisectCase) is its summary for the report.
+/// What a case gave, and how that differs from its reference. A [`BisectCase`](super::BisectCase) is its summary for the report.
 #[derive(Clone, Default)]
 pub(super) struct CaseDiff {
+    pub got: Outcome,
     pub agreement: Agreement,
     pub differences: Differences,
     /// Whether any bit that differs fails the case.
@@ -28,9 +29,9 @@ pub(super) struct CaseDiff {
 
 impl CaseDiff {
     /// The result of an outcome that later ones are held against.
-    pub fn of_reference(outcome: &Outcome) -> Self {
-        let agreement = if outcome.non_finite.is_some() { Agreement::Wrong } else { Agreement::Reference };
-        Self { agreement, bad_value: outcome.non_finite.clone(), ..Self::default() }
+    pub fn of_reference(got: Outcome) -> Self {
+        let agreement = if got.non_finite.is_some() { Agreement::Wrong } else { Agreement::Reference };
+        Self { agreement, bad_value: got.non_finite.clone(), got, ..Self::default() }
     }
 
     /// Why the case fails, if it does.

@@ -1,20 +1,16 @@
 //! What every bisection does with a case: compare it with its reference, list it, and report its fault.
 
-use layerdiff_core::Allow;
 use layerdiff_report::wording::figure;
-use layerdiff_report::{BisectStage, Cause, Evidence, Fault, Gap, Token, op_by_name};
-use layerdiff_trace::compare::{Caveat, Differences, DivergenceKind, Doubt, NoiseFloor, TapToken};
-use layerdiff_trace::logits::{LOGITS, are_constant, top_tokens};
+use layerdiff_report::{BisectStage, Cause, Evidence, Fault, Gap, Symptom, Token, op_by_name};
+use layerdiff_trace::compare::{Caveat, Differences, DivergenceKind, Doubt, TapToken};
+use layerdiff_trace::logits::{LOGITS, top_tokens};
 use ndarray::aview1;
 
 use super::case_diff::CaseDiff;
-use super::{Agreement, Bisect, BisectCase, BisectInput, BisectReport, BisectRun, Symptom};
+use super::{Agreement, Bisect, BisectCase, BisectInput, BisectReport, BisectRun};
 use crate::draft::common_start;
 use crate::engine::{Outcome, Session};
 use crate::{EngineError, Error};
-
-/// The tokens that the judge may replay for one engine.
-const JUDGE_BUDGET: usize = 4096;
 
 /// What a part of a bisection gives.
 pub(super) type EngineResult<T = ()> = Result<T, EngineError>;
@@ -26,11 +22,7 @@ pub(super) type Explanation = (BisectStage, Cause);
 pub(super) struct Checker<'a> {
     pub bisect: &'a Bisect<'a>,
     pub evidence: Evidence,
-    pub cases: Vec<BisectCase>,
-    /// Tokens in the prompt.
-    prompt: usize,
-    /// The tokens that the judge may still replay.
-    pub budget: usize,
+    pub run: BisectRun,
     /// The cases that are planned.
     total: usize,
     /// The largest error that could have passed for rounding, in any tap of a case whose bits differ.
@@ -41,32 +33,18 @@ pub(super) struct Checker<'a> {
 
 impl<'a> Checker<'a> {
     pub fn new(bisect: &'a Bisect, session: &Session, prompt: usize, total: usize) -> Self {
-        let allow = Allow::from_iter(bisect.allow.iter().chain(session.info.allow.iter()));
-        let mut evidence = Evidence { allow, ..Evidence::new(&session.info.name) };
+        let mut evidence = Evidence { allow: session.info.allow, ..Evidence::new(&session.info.name) };
         evidence.coverage.gpu = session.engine.is_gpu();
-        let wants_model =
-            bisect.model.is_none() && NoiseFloor { precision: session.precision, allow }.is_coarse();
-        Self {
-            bisect,
-            evidence,
-            cases: Vec::new(),
-            prompt,
-            budget: JUDGE_BUDGET,
-            total,
-            highest_limit: None,
-            wants_model,
-        }
-    }
-
-    pub fn noise_floor(&self, session: &Session) -> NoiseFloor {
-        NoiseFloor { precision: session.precision, allow: self.evidence.allow }
+        let run = BisectRun { prompt, cases: Vec::new(), backend: session.info.backend.clone() };
+        let wants_model = bisect.model.is_none() && session.noise_floor().is_coarse();
+        Self { bisect, evidence, run, total, highest_limit: None, wants_model }
     }
 
     /// Compares the tokens that both outcomes have, from the position `first` on.
-    pub fn compare(&self, session: &Session, expected: &Outcome, got: &Outcome, first: usize) -> CaseDiff {
+    pub fn compare(&self, session: &Session, expected: &Outcome, got: Outcome, first: usize) -> CaseDiff {
         let positions = first..common_start(&expected.tokens, &got.tokens);
         let runs = [&expected.taps, &got.taps];
-        let differences = Differences::of_one_engine(runs, positions.clone(), self.noise_floor(session));
+        let differences = Differences::of_one_engine(runs, positions.clone(), session.noise_floor());
         let doubt = differences.main_divergence().map(|divergence| divergence.doubt);
         let agreement = match doubt {
             _ if got.non_finite.is_some() => Agreement::Wrong,
@@ -87,19 +65,15 @@ impl<'a> Checker<'a> {
             remedy: doubt.flatten().map_or("", remedy),
             bad_value: got.non_finite.clone(),
             logit_difference,
+            got,
             ..CaseDiff::default()
         }
     }
 
-    /// Lists a case, with what `got` predicts after `position`.
-    pub fn add_case(
-        &mut self,
-        name: &str,
-        result: &CaseDiff,
-        got: &Outcome,
-        position: usize,
-    ) -> &mut BisectCase {
-        let (differences, logits) = (&result.differences, got.taps.row(LOGITS, position).unwrap_or_default());
+    /// Lists a case, with what it predicts after `position`.
+    pub fn add_case(&mut self, name: &str, result: &CaseDiff, position: usize) -> &mut BisectCase {
+        let CaseDiff { differences, got, .. } = result;
+        let logits = got.taps.row(LOGITS, position).unwrap_or_default();
         self.evidence.judged += differences.taps.len();
         differences.taps.iter().for_each(|tap| self.evidence.coverage.add_tap(&tap.tap));
         self.note_what_was_missed(name, result);
@@ -121,8 +95,18 @@ impl<'a> Checker<'a> {
             worst_error: differences.worst_layer().map(|(_, error)| error),
             ..BisectCase::default()
         };
-        (self.bisect.progress)(self.cases.len() + 1, self.total.max(self.cases.len() + 1));
-        self.cases.push_mut(case)
+        let done = self.run.cases.len() + 1;
+        self.bisect.progress.iter().for_each(|progress| progress(done, self.total.max(done)));
+        self.run.cases.push_mut(case)
+    }
+
+    /// Lists a case whose fault, if it has one, needs no retry to explain it. Says whether it is free of one.
+    pub fn check_case(&mut self, name: &str, result: &CaseDiff, position: usize, why: Explanation) -> bool {
+        self.add_case(name, result, position);
+        if result.fails() {
+            self.add_fault(name, result, why);
+        }
+        !result.fails()
     }
 
     fn note_what_was_missed(&mut self, name: &str, result: &CaseDiff) {
@@ -170,38 +154,14 @@ impl<'a> Checker<'a> {
         }
     }
 
+    /// Adds a warning, which does not bear on the verdict.
+    pub fn note(&mut self, note: impl Into<String>) {
+        self.evidence.warnings.push(note.into());
+    }
+
     /// Keeps the run from passing, as what it is meant to check did not happen.
     pub fn add_gap(&mut self, reason: impl Into<String>) {
         self.evidence.gaps.push(Gap::new(reason));
-    }
-
-    /// Notes that a run this long stays inside the engine's window.
-    pub fn note_window(&mut self, session: &Session, positions: usize) {
-        if let Some(window) = session.info.window.filter(|&window| window >= positions) {
-            self.skip(format!("the edge of the sliding window of {window}: give a prompt about that long"));
-        }
-    }
-
-    /// Lists the case that later ones are held against, and whether it is fit for that.
-    pub fn add_reference(
-        &mut self,
-        name: &str,
-        stage: BisectStage,
-        outcome: &Outcome,
-        position: usize,
-    ) -> bool {
-        let result = CaseDiff::of_reference(outcome);
-        self.add_case(name, &result, outcome, position);
-        if result.fails() {
-            let cause = Cause::new("plain-step", format!("a plain {stage} step is not finite"));
-            self.add_fault(name, &result, (stage, cause));
-            self.skip("all later cases: there is nothing sound to hold them against");
-        } else if are_constant(outcome.taps.tensors(LOGITS), &outcome.tokens) {
-            self.add_gap(
-                "the logits do not depend on the tokens, so any two paths agree; check that the model runs",
-            );
-        }
-        !result.fails()
     }
 
     /// Reports the fault of a case.
@@ -211,13 +171,6 @@ impl<'a> Checker<'a> {
         let at =
             if symptom == Symptom::Bits { differences.first_other_bits.as_ref() } else { result.location() };
         let TapToken { tap, step, position } = at.cloned().unwrap_or_default();
-        let (error, limit) = match (symptom, differences.main_divergence().map(|divergence| &divergence.kind))
-        {
-            (Symptom::Mismatch | Symptom::Collapse, Some(&DivergenceKind::Jump { error, limit, .. })) => {
-                (Some(error), Some(limit))
-            }
-            _ => (None, None),
-        };
         let mut fault = Fault {
             case: Some(case.to_owned()),
             stage: Some(stage),
@@ -226,10 +179,14 @@ impl<'a> Checker<'a> {
             causes: vec![cause],
             step,
             position,
-            error,
-            limit,
             ..Fault::at(&tap)
         };
+        if matches!(symptom, Symptom::Mismatch | Symptom::Collapse)
+            && let Some(divergence) = differences.main_divergence()
+            && let DivergenceKind::Jump { error, limit, .. } = divergence.kind
+        {
+            (fault.error, fault.limit) = (Some(error), Some(limit));
+        }
         result.judged.iter().for_each(|judged| judged.add_to(&mut fault));
         self.evidence.faults.push_mut(fault)
     }
@@ -244,19 +201,16 @@ impl<'a> Checker<'a> {
     /// The report, even if the work stopped, unless it stopped before any case.
     pub fn finish(mut self, check: &'static str, work: Result<(), Error>) -> Result<BisectReport, Error> {
         match work {
-            Err(error) if self.cases.is_empty() => return Err(error),
+            Err(error) if self.run.cases.is_empty() => return Err(error),
             work => self.evidence.error = work.err().map(|error| error.to_string()),
         }
         let precision = self.evidence.precision.unwrap_or_default();
         self.evidence.faults.iter_mut().for_each(|fault| fault.precision = precision);
         if let Some(limit) = self.highest_limit.filter(|_| self.evidence.proven().next().is_none()) {
             let remedy = if self.wants_model { "giving MODEL sharpens that" } else { "`check` is sharper" };
-            self.evidence
-                .warnings
-                .push(format!("a relative error of up to {} can pass for rounding; {remedy}", figure(limit)));
+            self.note(format!("a relative error of up to {} can pass for rounding; {remedy}", figure(limit)));
         }
-        let run =
-            self.evidence.conclude(&self.bisect.ignore, BisectRun { prompt: self.prompt, cases: self.cases });
+        let run = self.evidence.conclude(&self.bisect.ignore, self.run);
         Ok(BisectReport::new(BisectInput { check }, vec![run], Vec::new()))
     }
 }

@@ -4,9 +4,10 @@ use layerdiff_report::{BisectStage, Cause};
 
 use super::Agreement;
 use super::case_diff::CaseDiff;
-use super::checker::{Checker, EngineResult, Explanation};
+use super::checker::{EngineResult, Explanation};
 use super::moves::{each, prefill, token_by_token};
-use crate::engine::{Move, Outcome, Session, StepPath};
+use super::sweep::Sweep;
+use crate::engine::{Move, Outcome, StepPath};
 
 /// A verify step, or the decode step after the last one.
 pub(super) struct Round {
@@ -27,69 +28,50 @@ pub(super) fn not_repeatable(stage: BisectStage) -> Explanation {
     (stage, Cause::new("not-repeatable", text))
 }
 
-/// A failed case, and what it takes to retry it.
-pub(super) struct Explainer<'r, 'e> {
-    pub checker: &'r Checker<'r>,
-    pub session: &'r mut Session<'e>,
-    /// The reference, which decodes one token at a time.
-    pub plain: &'r Outcome,
-    pub got: &'r Outcome,
-    pub result: &'r CaseDiff,
+pub(super) fn snapshot() -> Explanation {
+    let text = "a snapshot changes the cache: the same step is right without one";
+    (BisectStage::Snapshot, Cause::new("snapshot", text))
 }
 
-impl Explainer<'_, '_> {
-    /// Whether these moves go wrong as the case did, from the position `first` on.
-    fn fails(&mut self, script: &[Move], first: usize) -> EngineResult<bool> {
-        let retry = self.session.run(script)?;
-        self.checker.recurs(self.session, self.result, [self.plain, &retry], first)
+fn verb(case: &CaseDiff) -> &'static str {
+    if case.agreement == Agreement::Wrong { "is wrong" } else { "has other bits than decode" }
+}
+
+impl Sweep<'_> {
+    /// Whether these moves go wrong as `case` did, from the position `first` on.
+    pub fn fails_like(&mut self, case: &CaseDiff, script: &[Move], first: usize) -> EngineResult<bool> {
+        self.run(script, first).and_then(|retry| self.recurs(case, &retry))
     }
 
-    fn verb(&self) -> &'static str {
-        if self.result.agreement == Agreement::Wrong { "is wrong" } else { "has other bits than decode" }
-    }
-
-    /// Explains the fault by a snapshot, if the case had one, and `step` also fails after `context` and a snapshot.
-    pub fn snapshot(
-        &mut self,
-        context: &[Move],
-        step: Move,
-        first: usize,
-    ) -> EngineResult<Option<Explanation>> {
-        let is_cause = self.got.script.contains(&Move::Snapshot)
-            && self.fails(&[context, &[Move::Snapshot, step]].concat(), first)?;
-        let text = "a snapshot changes the cache: the same step is right without one";
-        Ok(is_cause.then(|| (BisectStage::Snapshot, Cause::new("snapshot", text))))
-    }
-
-    /// Explains single verify steps that differ from decode steps, from the position `first` on.
+    /// Explains `case` by the single verify steps of `got`, which differ from decode steps, from the position `first` on.
     ///
     /// Either path may be the wrong one, so the judge or else a prefill of the same tokens decides.
-    pub fn path(&mut self, verified: &Outcome, first: usize) -> EngineResult<Explanation> {
-        let is_decode = match &self.result.judged {
+    pub fn path_cause(&mut self, case: &CaseDiff, got: &Outcome, first: usize) -> EngineResult<Explanation> {
+        let is_decode = match &case.judged {
             Some(judged) => judged.is_in_reference,
-            None if self.result.agreement != Agreement::Wrong || self.result.bad_value.is_some() => false,
+            None if case.agreement != Agreement::Wrong || case.bad_value.is_some() => false,
             None => {
-                let prefilled = self.session.run(&[prefill(&verified.tokens)])?;
-                let against = |other| self.checker.compare(self.session, other, &prefilled, first);
-                against(self.plain).is_like(self.result) && !against(verified).is_like(self.result)
+                let prefilled = self.run(&[prefill(&got.tokens)], first)?;
+                prefilled.is_like(case)
+                    && !self.checker.compare(&self.session, got, prefilled.got, first).is_like(case)
             }
         };
         Ok(if is_decode {
             let text = "the decode path is the odd one out, and not the verify path";
             (BisectStage::Decode, Cause::new("decode-path", text))
         } else {
-            let text = format!("the verify path {} even for one token", self.verb());
+            let text = format!("the verify path {} even for one token", verb(case));
             (BisectStage::Verify, Cause::new("verify-path", text))
         })
     }
 
     /// Explains a verify step of `tokens` that fails where single tokens do not, by trying it at position 0.
-    pub fn width(&mut self, tokens: &[u32]) -> EngineResult<Explanation> {
-        let step = format!("a step of {} tokens {}", tokens.len(), self.verb());
-        let cause = if self.result.agreement == Agreement::Wrong {
+    pub fn width_cause(&mut self, case: &CaseDiff, tokens: &[u32]) -> EngineResult<Explanation> {
+        let step = format!("a step of {} tokens {}", tokens.len(), verb(case));
+        let cause = if case.agreement == Agreement::Wrong {
             let plain = self.session.run(&token_by_token(tokens))?;
             let wide = self.session.run(&[Move::Step(StepPath::Verify, tokens.to_vec())])?;
-            if self.checker.recurs(self.session, self.result, [&plain, &wide], 0)? {
+            if self.recurs(case, &self.checker.compare(&self.session, &plain, wide, 0))? {
                 Cause::new("wide-step", step + ", even at position 0")
             } else {
                 Cause::new("wide-step-past-start", step + " past position 0, and right on an empty cache")
@@ -100,14 +82,20 @@ impl Explainer<'_, '_> {
         Ok((BisectStage::Verify, Cause { value: Some(tokens.len() as f64), ..cause }))
     }
 
-    /// Says whether the width, the cache or the draft causes a failed speculation, and at which stage.
-    pub fn rounds(&mut self, rounds: &[Round], has_drafted_itself: bool) -> EngineResult<Explanation> {
-        let Self { plain, got, result, .. } = *self;
-        let judged = result.only_judged().map(|judged| judged.fault.position);
-        let position = judged.or(result.location().map(|at| at.position)).unwrap_or_default();
+    /// Says whether the width, the cache or the draft causes a failed speculation, and at which stage. `own` is
+    /// whether the engine made the drafts itself.
+    pub fn rounds_cause(
+        &mut self,
+        case: &CaseDiff,
+        rounds: &[Round],
+        own: bool,
+    ) -> EngineResult<Explanation> {
+        let plain = self.plain.clone();
+        let judged = case.only_judged().map(|judged| judged.fault.position);
+        let position = judged.or(case.location().map(|at| at.position)).unwrap_or_default();
         let started = rounds.partition_point(|round| round.start <= position);
         // Speculation stops at a value that is not finite, which may be a rejected token's.
-        let rounds = if result.bad_value.is_some() { rounds } else { &rounds[..started] };
+        let rounds = if case.bad_value.is_some() { rounds } else { &rounds[..started] };
         let Some((round, earlier)) = rounds.split_last() else {
             return Ok(not_repeatable(BisectStage::Prefill));
         };
@@ -116,28 +104,31 @@ impl Explainer<'_, '_> {
         let step = |tokens: &[u32]| Move::Step(round.path, tokens.to_vec());
         let after_context = |tokens| [context, &[step(tokens)]].concat();
 
-        if self.fails(&plain.script, 0)? {
+        if self.fails_like(case, &plain.script, 0)? {
             return Ok(not_repeatable(BisectStage::Reset));
         }
-        if self.fails(&after_context(&round.tokens), round.start)? {
+        if self.fails_like(case, &after_context(&round.tokens), round.start)? {
             let (known, drafts) = (&plain.tokens[round.start..][..round.tokens.len()], &round.tokens[1..]);
             if round.path == StepPath::Decode {
                 return Ok(not_repeatable(BisectStage::Decode));
-            } else if known != round.tokens && !self.fails(&after_context(known), round.start)? {
+            } else if known != round.tokens && !self.fails_like(case, &after_context(known), round.start)? {
                 let text = format!("the drafts {drafts:?} break a step that is right with other tokens");
                 return Ok((BisectStage::Verify, Cause::new("draft-tokens", text)));
             }
-            let singly =
-                self.session.run(&[context, &Vec::from_iter(each(StepPath::Verify, known))].concat())?;
-            let is_path = self.checker.recurs(self.session, result, [plain, &singly], round.start)?;
-            return if is_path { self.path(&singly, round.start) } else { self.width(known) };
+            let script = [context, &Vec::from_iter(each(StepPath::Verify, known))].concat();
+            let singly = self.run(&script, round.start)?;
+            return match self.recurs(case, &singly)? {
+                true => self.path_cause(case, &singly.got, round.start),
+                false => self.width_cause(case, known),
+            };
         }
-        if let Some(explanation) = self.snapshot(context, step(&round.tokens), round.start)? {
-            return Ok(explanation);
+        let with_snapshot = [context, &[Move::Snapshot, step(&round.tokens)]].concat();
+        if case.got.script.contains(&Move::Snapshot) && self.fails_like(case, &with_snapshot, round.start)? {
+            return Ok(snapshot());
         }
-        if !self.fails(&got.script, first)? {
+        if !self.fails_like(case, &case.got.script, first)? {
             let text = "the engine's own drafting changes its cache: the same steps are right without it";
-            return Ok(if has_drafted_itself {
+            return Ok(if own {
                 (BisectStage::Draft, Cause::new("draft", text))
             } else {
                 not_repeatable(BisectStage::Verify)
@@ -147,7 +138,7 @@ impl Explainer<'_, '_> {
             earlier.iter().map(|round| Move::Step(round.path, round.tokens[..round.kept].to_vec()));
         let script = plain.script[..1].iter().cloned().chain(accepted).chain([step(&round.tokens)]);
         let has_rolled_back = earlier.iter().any(|round| round.kept < round.tokens.len());
-        Ok(if has_rolled_back && !self.fails(&Vec::from_iter(script), first)? {
+        Ok(if has_rolled_back && !self.fails_like(case, &Vec::from_iter(script), first)? {
             rollback()
         } else {
             let text =

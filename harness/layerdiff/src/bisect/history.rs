@@ -2,8 +2,9 @@
 
 use layerdiff_report::{BisectStage, Cause};
 
-use super::checker::{Checker, EngineResult};
+use super::checker::EngineResult;
 use super::moves::token_by_token;
+use super::sweep::Sweep;
 use super::{Bisect, BisectReport, check_tokens};
 use crate::engine::{Move, Session, StepPath};
 use crate::{Engine, Error};
@@ -14,19 +15,19 @@ impl Bisect<'_> {
     /// It is meant for a property test, so any list is valid: a rollback goes to the nearest position that the
     /// snapshot allows, or is dropped if there is none, and a decode step of several tokens is one step for each.
     pub fn history(&self, engine: &mut dyn Engine, moves: &[Move]) -> Result<BisectReport, Error> {
-        let mut session = Session::new(engine);
+        let session = Session::new(engine, self.allow);
         let tokens =
             moves.iter().flat_map(|next| if let Move::Step(_, tokens) = next { &tokens[..] } else { &[] });
         check_tokens(tokens, &session.info)?;
-        let mut checker = Checker::new(self, &session, 0, 2);
-        let work = checker.history(&mut session, moves);
-        checker.note_engine(&session);
-        checker.finish("history", work.map_err(Error::from))
+        let mut sweep = Sweep::new(self, session, 0, 2);
+        let work = sweep.history(moves);
+        sweep.finish("history", work.map_err(Error::from))
     }
 }
 
-impl Checker<'_> {
-    fn history(&mut self, session: &mut Session, moves: &[Move]) -> EngineResult {
+impl Sweep<'_> {
+    fn history(&mut self, moves: &[Move]) -> EngineResult {
+        let session = &mut self.session;
         session.reset()?;
         for next in moves {
             match next {
@@ -34,7 +35,7 @@ impl Checker<'_> {
                 Move::Step(_, tokens) if tokens.is_empty() => {}
                 Move::Step(StepPath::Decode, tokens) => session.each(StepPath::Decode, tokens)?,
                 Move::Snapshot if !session.snapshot()? => {
-                    self.add_gap("no rollback could run; implement snapshot and rollback");
+                    self.checker.add_gap("no rollback could run; implement snapshot and rollback");
                 }
                 Move::Snapshot => {}
                 Move::Rollback(position) => {
@@ -51,13 +52,11 @@ impl Checker<'_> {
 
         let got = session.outcome();
         let (fresh, last) = (session.run(&token_by_token(&got.tokens))?, got.tokens.len() - 1);
-        if self.add_reference("fresh run", BisectStage::Decode, &fresh, last) {
-            let result = self.compare_and_judge(session, [&fresh, &got], 0)?;
-            self.add_case("history", &result, &got, last);
-            if result.fails() {
-                let text = "the moves end otherwise than a fresh run of the surviving tokens";
-                self.add_fault("history", &result, (BisectStage::Decode, Cause::new("history", text)));
-            }
+        if self.set_reference("fresh run", BisectStage::Decode, fresh, last) {
+            let result = self.ask_judge(self.compare(got, 0))?;
+            let text = "the moves end otherwise than a fresh run of the surviving tokens";
+            let why = (BisectStage::Decode, Cause::new("history", text));
+            self.checker.check_case("history", &result, last, why);
         }
         Ok(())
     }

@@ -5,10 +5,10 @@ use layerdiff_trace::logits::LOGITS;
 
 use super::Agreement;
 use super::case_diff::{CaseDiff, JudgedFault};
-use super::checker::{Checker, EngineResult};
-use crate::check_engine::judge_recording;
+use super::checker::EngineResult;
+use super::sweep::Sweep;
 use crate::engine::{Move, Outcome, Recording, Session};
-use crate::{Run, Verdict, Verify};
+use crate::{Model, Run, Verdict, Verify};
 
 /// The part of the judge's budget that is kept for cases that look wrong. It is also the most for one case.
 const RESERVE: usize = 2048;
@@ -17,45 +17,30 @@ fn replayed_tokens(outcome: &Outcome) -> usize {
     outcome.script.iter().map(|next| if let Move::Step(_, tokens) = next { tokens.len() } else { 0 }).sum()
 }
 
-impl Checker<'_> {
-    /// [`Checker::compare`], and then [`Checker::ask_judge`].
-    pub fn compare_and_judge(
-        &mut self,
-        session: &mut Session,
-        [expected, got]: [&Outcome; 2],
-        first: usize,
-    ) -> EngineResult<CaseDiff> {
-        let mut result = self.compare(session, expected, got, first);
-        self.ask_judge(session, &mut result, [expected, got]).map(|()| result)
-    }
-
+impl Sweep<'_> {
     /// Has the judge explain a wrong result, decide an unclear one, and look into one that coarse rounding could
     /// hide a fault in. This moves the engine's cache.
-    pub fn ask_judge(
-        &mut self,
-        session: &mut Session,
-        result: &mut CaseDiff,
-        [expected, got]: [&Outcome; 2],
-    ) -> EngineResult {
-        let (tokens, is_suspect) = (replayed_tokens(got), result.agreement >= Agreement::Unclear);
+    pub fn ask_judge(&mut self, mut result: CaseDiff) -> EngineResult<CaseDiff> {
+        let Some(model) = self.checker.bisect.model else { return Ok(result) };
+        let (tokens, is_suspect) = (replayed_tokens(&result.got), result.agreement >= Agreement::Unclear);
         let may_hide_fault =
-            result.agreement == Agreement::WithinRounding && self.noise_floor(session).is_coarse();
+            result.agreement == Agreement::WithinRounding && self.session.noise_floor().is_coarse();
         let is_affordable = tokens <= RESERVE && tokens + if is_suspect { 0 } else { RESERVE } <= self.budget;
         if !(is_suspect || may_hide_fault) || !is_affordable || result.bad_value.is_some() {
-            return Ok(());
+            return Ok(result);
         }
         self.budget -= tokens;
-        let Some(got) = self.judge(session, got)? else { return Ok(()) };
+        let Some(got) = judge(model, &mut self.session, &result.got)? else { return Ok(result) };
         // With few taps, the judge finds no smaller errors than the comparison does.
         let has_ops = result.differences.taps.iter().any(|tap| tap.tap.ends_with("_proj"));
         if may_hide_fault && got.faults.is_empty() {
             result.has_passed_judge = has_ops && got.verdict == Verdict::Pass;
-            return Ok(());
+            return Ok(result);
         }
-        let Some(expected) = self.judge(session, expected)? else { return Ok(()) };
+        let Some(expected) = judge(model, &mut self.session, &self.plain)? else { return Ok(result) };
         if has_ops && [&expected, &got].iter().all(|run| run.verdict == Verdict::Pass) {
             (result.agreement, result.has_passed_judge) = (Agreement::WithinRounding, true);
-            return Ok(());
+            return Ok(result);
         }
         // One answer is enough, and each costs a replay.
         self.budget = 0;
@@ -68,43 +53,35 @@ impl Checker<'_> {
         if result.judged.is_some() {
             result.agreement = Agreement::Wrong;
         } else if let Some(Fault { tap, .. }) = got.faults.first() {
-            self.add_gap(format!("by the judge, {tap} is wrong on every path; `layerdiff check` says how"));
+            let reason = format!("by the judge, {tap} is wrong on every path; `layerdiff check` says how");
+            self.checker.add_gap(reason);
         }
-        Ok(())
+        Ok(result)
     }
 
     /// Whether `retry` shows what `original` does, and not only the rounding beside it.
-    pub fn recurs(
-        &self,
-        session: &mut Session,
-        original: &CaseDiff,
-        [expected, retry]: [&Outcome; 2],
-        first: usize,
-    ) -> EngineResult<bool> {
-        let result = self.compare(session, expected, retry, first);
+    pub fn recurs(&mut self, original: &CaseDiff, retry: &CaseDiff) -> EngineResult<bool> {
         let judged = original.only_judged().filter(|judged| !judged.is_in_reference);
-        let Some(judged) = judged.filter(|_| result.agreement == Agreement::WithinRounding) else {
-            return Ok(result.is_like(original));
+        let judged = judged.filter(|_| retry.agreement == Agreement::WithinRounding);
+        let Some((judged, model)) = judged.zip(self.checker.bisect.model) else {
+            return Ok(retry.is_like(original));
         };
-        let run = self.judge(session, retry)?;
+        let run = judge(model, &mut self.session, &retry.got)?;
         Ok(run.is_some_and(|run| run.faults.iter().any(|again| again.op == judged.fault.op)))
     }
+}
 
-    /// What the judge says of the moves that led to `outcome`, if they lead there again.
-    fn judge(&self, session: &mut Session, outcome: &Outcome) -> EngineResult<Option<Run>> {
-        let Some(model) = self.bisect.model else { return Ok(None) };
-        session.recording = Some(Recording::new()?);
-        let again = session.run(&outcome.script);
-        let (recording, again) = (session.recording.take(), again?);
-        let is_same = |position| {
-            let both = outcome.taps.row(LOGITS, position).zip(again.taps.row(LOGITS, position));
-            both.is_none_or(|(first, second)| first == second)
-        };
-        let recording = recording.filter(|_| (0..outcome.tokens.len()).all(is_same));
-        // The judge can say nothing of taps that do not fit the model, so the comparison's result stands.
-        let report = recording.and_then(|all| {
-            judge_recording(all, Verify::new(model).drift(false), session, self.bisect.allow, None).ok()
-        });
-        Ok(report.and_then(|mut report| report.runs.pop()))
-    }
+/// What the judge says of the moves that led to `outcome`, if they lead there again.
+fn judge(model: &Model, session: &mut Session, outcome: &Outcome) -> EngineResult<Option<Run>> {
+    session.recording = Some(Recording::new()?);
+    let again = session.run(&outcome.script);
+    let (recording, again) = (session.recording.take(), again?);
+    let is_same = |position| {
+        let both = outcome.taps.row(LOGITS, position).zip(again.taps.row(LOGITS, position));
+        both.is_none_or(|(first, second)| first == second)
+    };
+    let recording = recording.filter(|_| (0..outcome.tokens.len()).all(is_same));
+    // The judge can say nothing of taps that do not fit the model, so the comparison's result stands.
+    let report = recording.and_then(|all| session.judge(all, Verify::new(model).drift(false), None).ok());
+    Ok(report.and_then(|mut report| report.runs.pop()))
 }

@@ -1,8 +1,8 @@
 //! Holds an engine against itself. That needs no reference, so it works for any architecture.
 //!
 //! Each of `width`, `speculative`, `lifecycle` and `history` runs the same tokens in several ways, which are its cases.
-//! The `checker` compares each with the plainest way, `judge` replays the ops of those that differ, and `explain`
-//! retries a failed one to find what its fault depends on.
+//! The `checker` compares and lists them. A `sweep` holds the cases of one engine against the plainest way: `judge`
+//! replays the ops of those that differ, and `explain` retries a failed one to find what its fault depends on.
 
 mod case_diff;
 mod checker;
@@ -15,20 +15,19 @@ mod lifecycle;
 mod moves;
 mod report;
 mod speculative;
-mod summary;
+mod sweep;
 mod text;
 mod width;
 
 use layerdiff_core::{Allow, Rounding};
 use layerdiff_model::Model;
-use layerdiff_report::{Ignore, Symptom};
+use layerdiff_report::Ignore;
 
 pub use self::lifecycle::Lifecycle;
 pub use self::report::{Agreement, BisectCase, BisectInput, BisectReport, BisectRun};
 pub use self::speculative::Speculation;
 pub use self::width::Widths;
 use crate::input::{LONGEST_COVERED_WINDOW, MAX_TOKENS};
-use crate::progress::SILENT;
 use crate::random::splitmix;
 use crate::{EngineInfo, Error, Progress};
 
@@ -47,7 +46,8 @@ const WIDEST: usize = 4096;
 /// ```
 ///
 /// If the engine fails part of the way, the report has the results so far, and [`Run::error`](crate::Run::error).
-#[derive(Clone)]
+#[derive(Clone, Default)]
+#[must_use]
 pub struct Bisect<'a> {
     model: Option<&'a Model>,
     prompt: Option<Vec<u32>>,
@@ -55,66 +55,45 @@ pub struct Bisect<'a> {
     allow: Allow,
     ignore: Ignore,
     watched: Vec<u32>,
-    progress: Progress<'a>,
-}
-
-impl Default for Bisect<'_> {
-    fn default() -> Self {
-        Self {
-            model: None,
-            prompt: None,
-            exact: false,
-            allow: Allow::default(),
-            ignore: Ignore::default(),
-            watched: Vec::new(),
-            progress: SILENT,
-        }
-    }
+    progress: Option<Progress<'a>>,
 }
 
 impl<'a> Bisect<'a> {
     /// Gives the model that the engine runs. The judge then names the cause of a wrong op, decides doubts, and finds
     /// faults that are too small to stand out from f16 or bf16 rounding.
-    #[must_use]
     pub fn model(self, model: &'a Model) -> Self {
         Self { model: Some(model), ..self }
     }
 
     /// Starts from these tokens, and not from seeded ones that reach the engine's sliding window.
-    #[must_use]
     pub fn prompt(self, tokens: Vec<u32>) -> Self {
         Self { prompt: Some(tokens), ..self }
     }
 
     /// Fails on any bit that differs.
-    #[must_use]
     pub fn exact(self) -> Self {
         Self { exact: true, ..self }
     }
 
     /// Declares a rounding that the engine does on purpose.
-    #[must_use]
     pub fn allow(self, rounding: Rounding) -> Self {
         Self { allow: self.allow.with(rounding), ..self }
     }
 
     /// Leaves out the taps that match `pattern`, if they cannot be compared: see [`Verify::ignore`](crate::Verify::ignore).
-    #[must_use]
     pub fn ignore(self, pattern: &str) -> Self {
         Self { ignore: self.ignore.with(pattern), ..self }
     }
 
     /// Gives this token's logit in each case.
-    #[must_use]
     pub fn watch(mut self, token: u32) -> Self {
         self.watched.push(token);
         self
     }
 
     /// Tells `progress` how far the work has come.
-    #[must_use]
     pub fn progress(self, progress: Progress<'a>) -> Self {
-        Self { progress, ..self }
+        Self { progress: Some(progress), ..self }
     }
 
     /// The given prompt, or else seeded tokens: as many as `length` says for the engine's window, if it has one.
@@ -146,9 +125,5 @@ fn check_tokens<'t>(tokens: impl IntoIterator<Item = &'t u32>, info: &EngineInfo
 }
 
 fn check_size(what: &'static str, size: usize) -> Result<(), Error> {
-    if (1..=WIDEST).contains(&size) {
-        Ok(())
-    } else {
-        Err(Error::OutOfRange { what, least: 1, most: WIDEST })
-    }
+    (1..=WIDEST).contains(&size).then_some(()).ok_or(Error::OutOfRange { what, least: 1, most: WIDEST })
 }

@@ -22,6 +22,9 @@ pub struct BisectRun {
     pub prompt: usize,
     /// Each path, scenario or set-up step, in the order in which they ran.
     pub cases: Vec<BisectCase>,
+    /// The engine's [`backend`](crate::EngineInfo::backend), by which CI follows its result from device to device.
+    #[serde(skip)]
+    pub(super) backend: Option<String>,
 }
 
 /// How a case compares with the one that it is held against.

@@ -6,9 +6,10 @@ use layerdiff_trace::compare::TapToken;
 use ndarray::Array2;
 
 use super::case_diff::CaseDiff;
-use super::checker::{Checker, EngineResult};
-use super::explain::{Explainer, Round};
+use super::checker::EngineResult;
+use super::explain::Round;
 use super::moves::prefill;
+use super::sweep::Sweep;
 use super::{Agreement, Bisect, BisectReport, check_size};
 use crate::draft::{Drafter, PromptLookup, common_start};
 use crate::engine::{Outcome, Session, StepPath, first_non_finite, offered};
@@ -60,7 +61,7 @@ impl Bisect<'_> {
     ) -> Result<BisectReport, Error> {
         check_size("the number of drafts", options.drafts)?;
         check_size("the number of tokens to generate", options.generate)?;
-        let mut session = Session::new(engine);
+        let mut session = Session::new(engine, self.allow);
         let length = |window: Option<usize>| {
             window.map_or(PROMPT_TOKENS, |edge| edge.saturating_sub(BEFORE_EDGE).max(2))
         };
@@ -68,61 +69,56 @@ impl Bisect<'_> {
         if options.drafters.iter().any(|drafter| !drafter.captures().is_empty()) {
             session.tapped_rows = prompt.len();
         }
-        let checker = Checker::new(self, &session, prompt.len(), options.drafters.len() + 7);
-        let (drafts, end) = (options.drafts, prompt.len() + options.generate);
-        let (plain, explained) = Default::default();
-        let mut sweep = SpeculationSweep { checker, session, prompt, drafts, end, plain, explained };
-        let work = sweep.run(&mut options.drafters);
-        sweep.checker.note_engine(&sweep.session);
-        sweep.checker.finish("speculative", work)
+        let mut sweep = Sweep::new(self, session, prompt.len(), options.drafters.len() + 7);
+        let plan =
+            DraftPlan { prompt: &prompt, drafts: options.drafts, end: prompt.len() + options.generate };
+        let work = sweep.speculative(plan, &mut options.drafters);
+        sweep.finish("speculative", work)
     }
 }
 
-/// [`Bisect::speculative`] in progress.
-struct SpeculationSweep<'a, 'e> {
-    checker: Checker<'a>,
-    session: Session<'e>,
-    prompt: Vec<u32>,
+/// What all cases of [`Bisect::speculative`] share.
+#[derive(Clone, Copy)]
+struct DraftPlan<'a> {
+    prompt: &'a [u32],
+    /// Drafts in each round.
     drafts: usize,
     /// No round starts at or past this position.
     end: usize,
-    /// Greedy decoding, far enough to know the right drafts of every round.
-    plain: Outcome,
-    /// The worst that has been explained. Later cases would only repeat it.
-    explained: Agreement,
 }
 
-impl SpeculationSweep<'_, '_> {
-    fn run(&mut self, drafters: &mut [Box<dyn Drafter + '_>]) -> Result<(), Error> {
-        let (first, drafts) = (self.prompt.len(), self.drafts);
-        let primed = self.session.run(&[prefill(&self.prompt)])?;
-        if !self.checker.add_reference("prefill", BisectStage::Prefill, &primed, first - 1) {
+impl Sweep<'_> {
+    fn speculative(&mut self, plan: DraftPlan, drafters: &mut [Box<dyn Drafter + '_>]) -> Result<(), Error> {
+        let (first, drafts) = (plan.prompt.len(), plan.drafts);
+        let primed = self.session.run(&[prefill(plan.prompt)])?;
+        if !self.set_reference("prefill", BisectStage::Prefill, primed, first - 1) {
             return Ok(());
         }
-        while self.session.position() <= self.end + drafts && self.session.now.non_finite.is_none() {
+        // The reference decodes far enough to know the right drafts of every round.
+        while self.session.position() <= plan.end + drafts && self.session.now.non_finite.is_none() {
             self.session.step(StepPath::Decode, &[self.session.next_token()])?;
         }
-        self.plain = self.session.outcome();
+        let plain = self.session.outcome();
         let stage =
-            if self.plain.tokens.len() == first + 1 { BisectStage::FirstToken } else { BisectStage::Decode };
-        if !self.checker.add_reference("plain decoding", stage, &self.plain, first) {
+            if plain.tokens.len() == first + 1 { BisectStage::FirstToken } else { BisectStage::Decode };
+        if !self.set_reference("plain decoding", stage, plain, first) {
             return Ok(());
         }
-        self.checker.note_window(&self.session, self.end);
+        self.note_window(plan.end);
 
-        self.case("all accepted", DraftSource::Forced(&|_| drafts))?;
+        self.speculate(plan, "all accepted", DraftSource::Forced(&|_| drafts))?;
         if self.session.snapshot()? {
-            self.case("some accepted", DraftSource::Forced(&|round| (round + 1) % drafts.max(2)))?;
-            self.case("none accepted", DraftSource::Forced(&|_| 0))?;
-            if !self.case("the engine's drafts", DraftSource::Engine)? && drafters.is_empty() {
-                self.case(&PromptLookup.name(), DraftSource::Drafter(&mut PromptLookup))?;
+            self.speculate(plan, "some accepted", DraftSource::Forced(&|round| (round + 1) % drafts.max(2)))?;
+            self.speculate(plan, "none accepted", DraftSource::Forced(&|_| 0))?;
+            if !self.speculate(plan, "the engine's drafts", DraftSource::Engine)? && drafters.is_empty() {
+                self.speculate(plan, &PromptLookup.name(), DraftSource::Drafter(&mut PromptLookup))?;
             }
             for drafter in drafters {
                 let name = drafter.name();
-                self.case(&name, DraftSource::Drafter(drafter.as_mut()))?;
-                if let Some((_, 0)) = self.checker.cases.last().and_then(|case| case.accepted) {
-                    self.checker
-                        .add_gap(format!("{name} was asked for, and guessed no token; give another prompt"));
+                self.speculate(plan, &name, DraftSource::Drafter(drafter.as_mut()))?;
+                if let Some((_, 0)) = self.checker.run.cases.last().and_then(|case| case.accepted) {
+                    let reason = format!("{name} was asked for, and guessed no token; give another prompt");
+                    self.checker.add_gap(reason);
                 }
             }
         } else {
@@ -133,17 +129,17 @@ impl SpeculationSweep<'_, '_> {
             self.checker.skip("the engine's loop: plain decoding does not agree with itself");
             return Ok(());
         }
-        Ok(self.checker.generation(&mut self.session, &self.prompt, self.end - first, &self.plain)?)
+        Ok(self.generation(plan.prompt, plan.end - first)?)
     }
 
     /// Speculates to the end, and says whether that was possible.
-    fn case(&mut self, name: &str, mut source: DraftSource) -> Result<bool, Error> {
-        let (first, mut rounds, mut broken) = (self.prompt.len(), Vec::new(), None);
+    fn speculate(&mut self, plan: DraftPlan, name: &str, mut source: DraftSource) -> Result<bool, Error> {
+        let (first, mut rounds, mut broken) = (plan.prompt.len(), Vec::new(), None);
         self.session.reset()?;
-        self.session.step(StepPath::Prefill, &self.prompt)?;
-        while self.session.position() < self.end && self.session.now.non_finite.is_none() && broken.is_none()
+        self.session.step(StepPath::Prefill, plan.prompt)?;
+        while self.session.position() < plan.end && self.session.now.non_finite.is_none() && broken.is_none()
         {
-            match self.draft(&mut source, rounds.len())? {
+            match self.draft(&mut source, plan.drafts, rounds.len())? {
                 Drafted::Tokens(drafts) => rounds.push(self.verify(&drafts)?),
                 Drafted::Broken(stage, value, text) => broken = Some((stage, value, text)),
                 Drafted::Impossible(reason) => {
@@ -155,9 +151,8 @@ impl SpeculationSweep<'_, '_> {
                 }
             }
         }
-        let accepted = rounds
-            .iter()
-            .fold((0, 0), |(kept, all), round| (kept + round.kept - 1, all + round.tokens.len() - 1));
+        let drafts = |count: fn(&Round) -> usize| rounds.iter().map(|round| count(round) - 1).sum::<usize>();
+        let accepted = (drafts(|round| round.kept), drafts(|round| round.tokens.len()));
         if accepted.1 == 0 && broken.is_none() && self.session.now.non_finite.is_none() {
             self.checker.skip(format!("{name}: it guessed no token after this prompt"));
         }
@@ -169,24 +164,21 @@ impl SpeculationSweep<'_, '_> {
         }
 
         let got = self.session.outcome();
-        let result = self.checker.compare_and_judge(&mut self.session, [&self.plain, &got], first)?;
+        let result = self.ask_judge(self.compare(got, first))?;
         // Wrong features would also break the draft, so a fault of the engine itself comes first.
         if let Some((stage, value, text)) = broken.filter(|_| result.agreement < Agreement::Wrong) {
-            let broken =
-                CaseDiff { agreement: Agreement::Wrong, bad_value: Some(value), ..CaseDiff::default() };
-            self.checker.add_case(name, &broken, &got, first).accepted = Some(accepted);
+            let (got, bad_value) = (result.got, Some(value));
+            let broken = CaseDiff { got, agreement: Agreement::Wrong, bad_value, ..CaseDiff::default() };
+            self.checker.add_case(name, &broken, first).accepted = Some(accepted);
             self.checker.add_fault(name, &broken, (stage, Cause::new(stage.to_string(), text)));
             return Ok(true);
         }
-        self.checker.add_case(name, &result, &got, first).accepted = Some(accepted);
-        if result.fails() && result.agreement > self.explained {
-            let Self { checker, session, plain, .. } = self;
-            let mut explainer = Explainer { checker, session, plain, got: &got, result: &result };
-            let explanation = explainer.rounds(&rounds, matches!(source, DraftSource::Engine))?;
-            checker.add_fault(name, &result, explanation);
-            self.explained = result.agreement.max(Agreement::Unclear);
+        self.checker.add_case(name, &result, first).accepted = Some(accepted);
+        if self.is_new_fault(&result) {
+            let why = self.rounds_cause(&result, &rounds, matches!(source, DraftSource::Engine))?;
+            self.add_new_fault(name, &result, why);
         } else if result.agreement == Agreement::WithinRounding {
-            self.note_ties(name, &got);
+            self.note_ties(name, &result.got, first);
         }
         Ok(true)
     }
@@ -204,7 +196,8 @@ impl SpeculationSweep<'_, '_> {
         Ok(Round { start, path: StepPath::Verify, tokens, kept })
     }
 
-    fn draft(&mut self, source: &mut DraftSource, round: usize) -> Result<Drafted, Error> {
+    /// At `most` so many drafts for the round with this index.
+    fn draft(&mut self, source: &mut DraftSource, most: usize, round: usize) -> Result<Drafted, Error> {
         let (start, vocabulary) = (self.session.position(), self.session.info.vocabulary);
         let (tokens, later) = self.plain.tokens.split_at(start + 1);
         let broken = |stage, tap: &str, position, value, text: String| {
@@ -216,10 +209,10 @@ impl SpeculationSweep<'_, '_> {
                 let spoil = |(index, &token): (usize, &u32)| {
                     (token + u32::from(index >= right(round))) % vocabulary as u32
                 };
-                later.iter().take(self.drafts).enumerate().map(spoil).collect()
+                later.iter().take(most).enumerate().map(spoil).collect()
             }
             DraftSource::Engine => {
-                let Some(drafts) = offered(self.session.engine.draft(tokens, self.drafts))? else {
+                let Some(drafts) = offered(self.session.engine.draft(tokens, most))? else {
                     return Ok(Drafted::Impossible(None));
                 };
                 if let Some(token) = drafts.iter().find(|&&token| token as usize >= vocabulary) {
@@ -247,7 +240,7 @@ impl SpeculationSweep<'_, '_> {
                     Array2::from_shape_vec((start, features.len() / start), features).map_err(|_| {
                         EngineError::Failed("a captured tap changes its width between steps".to_owned())
                     })?;
-                let draft = drafter.draft(tokens, features.view(), self.drafts)?;
+                let draft = drafter.draft(tokens, features.view(), most)?;
                 if let Some((tap, back, value)) = first_non_finite(&draft.taps) {
                     let position = (start + 1 + draft.tokens.len()).saturating_sub(back);
                     let text = "the drafter's own logits are not finite".to_owned();
@@ -257,18 +250,17 @@ impl SpeculationSweep<'_, '_> {
                 Vec::from_iter(draft.tokens.into_iter().take_while(|&token| (token as usize) < vocabulary))
             }
         };
-        drafts.truncate(self.drafts);
+        drafts.truncate(most);
         Ok(Drafted::Tokens(drafts))
     }
 
     /// Logits within rounding of each other can only disagree on the best token where two nearly tie.
-    fn note_ties(&mut self, name: &str, got: &Outcome) {
+    fn note_ties(&mut self, name: &str, got: &Outcome, first: usize) {
         let top = |outcome: &Outcome, position| outcome.top(position, self.session.info.vocabulary);
-        let positions = self.prompt.len()..got.tokens.len();
         let ties =
-            Vec::from_iter(positions.filter(|&position| top(got, position) != top(&self.plain, position)));
+            Vec::from_iter((first..got.tokens.len()).filter(|&at| top(got, at) != top(&self.plain, at)));
         if let Some(position) = ties.first() {
-            self.checker.evidence.warnings.push(format!(
+            self.checker.note(format!(
                 "{name}: rounding tips a near tie at {}, from {position}, so the text would differ from plain decoding",
                 count(ties.len(), "position"),
             ));

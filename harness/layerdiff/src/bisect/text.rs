@@ -1,23 +1,74 @@
-//! A bisection's cases as a terminal shows them, one to a line.
+//! A bisection in words: its answer, and its cases with one to a line.
 
 use std::fmt::{self, Formatter};
 
 use layerdiff_model::split_layer;
-use layerdiff_report::wording::{Align, COLUMNS, count, escaped, figure, line, table, token, top_list};
+use layerdiff_report::summary::{ErrorRow, ErrorTable, Section};
+use layerdiff_report::wording::{
+    Align, COLUMNS, count, escaped, figure, line, table, titled, token, top_list,
+};
+use layerdiff_report::{Details, Symptom, Token};
 
-use super::{Agreement, BisectCase, BisectRun, Symptom};
+use super::{Agreement, BisectCase, BisectInput, BisectRun};
 use crate::Run;
 
 /// The widest that a column of names or tokens gets.
 const LONGEST_CELL: usize = 28;
 
-pub(super) fn cases(runs: &[Run<BisectRun>], f: &mut Formatter<'_>) -> fmt::Result {
-    for run in runs.iter().filter(|run| !run.cases.is_empty()) {
-        writeln!(f)?;
-        line(f, 0, &format!("{}, after a prompt of {}", run.engine, count(run.prompt, "token")))?;
-        write_cases(f, &run.cases)?;
+impl fmt::Display for BisectInput {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "bisect {}", self.check)
     }
-    Ok(())
+}
+
+impl Details for BisectRun {
+    type Subject = BisectInput;
+
+    fn outcome(run: &Run<Self>) -> String {
+        let among = |least| run.cases.iter().filter(|case| case.agreement >= least).count();
+        let (cases, types) = (count(among(Agreement::SameTokens), "case"), run.coverage.types());
+        match (run.faults.first(), among(Agreement::WithinRounding)) {
+            (Some(fault), _) => fault.summary().to_owned(),
+            (None, 0) => format!("the same bits in {cases}, {types}"),
+            (None, differing) => format!("{cases} {types}, none wrong; {differing} within rounding"),
+        }
+    }
+
+    fn add_to(section: &mut Section, run: &Run<Self>, _: &BisectInput) {
+        if let Some(fault) = run.faults.first() {
+            // The first cause is the headline, and a doubt beside a fault is most often the same fault again.
+            section.faults[0].causes.retain(|cause| cause.text != fault.summary());
+            section.faults.truncate(run.faults.len());
+        }
+        let changes = run.cases.iter().filter(|case| case.kernel_change.is_some());
+        let widths = Vec::from_iter(changes.filter_map(|case| Some(case.width?.to_string())));
+        section.remarks.extend(titled("widths at which column 0 changes its bits", widths.join(", ")));
+        section.name = run.backend.as_ref().unwrap_or(&run.engine).clone();
+        section.table = ErrorTable {
+            caption: "How far each case is from its reference: in any logit, and relatively in the worst layer.",
+            columns: vec!["logits", "worst layer"],
+            rows: run.cases.iter().filter(|case| case.agreement >= Agreement::SameBits).map(row).collect(),
+            ..ErrorTable::default()
+        };
+    }
+
+    fn tokens_mut(&mut self) -> Vec<&mut Token> {
+        self.cases.iter_mut().flat_map(|case| case.top.iter_mut().chain(&mut case.watched)).collect()
+    }
+
+    fn print(runs: &[Run<Self>], _: &Self::Subject, f: &mut Formatter<'_>) -> fmt::Result {
+        for run in runs.iter().filter(|run| !run.cases.is_empty()) {
+            writeln!(f)?;
+            line(f, 0, &format!("{}, after a prompt of {}", run.engine, count(run.prompt, "token")))?;
+            write_cases(f, &run.cases)?;
+        }
+        Ok(())
+    }
+}
+
+fn row(case: &BisectCase) -> ErrorRow {
+    let errors = vec![case.logit_difference.map(f64::from), case.worst_error];
+    ErrorRow { name: case.name.clone(), is_wrong: case.symptom.is_some(), errors, by_token: Vec::new() }
 }
 
 fn result(case: &BisectCase) -> &'static str {

@@ -4,9 +4,10 @@ use layerdiff_report::BisectStage;
 use layerdiff_trace::compare::Differences;
 
 use super::case_diff::CaseDiff;
-use super::checker::{Checker, EngineResult, Explanation};
-use super::explain::{Explainer, not_repeatable, rollback};
+use super::checker::{EngineResult, Explanation};
+use super::explain::{not_repeatable, rollback, snapshot};
 use super::moves::{each, prefill, token_by_token};
+use super::sweep::Sweep;
 use super::{Agreement, Bisect, BisectReport, check_size, check_tokens, seeded};
 use crate::engine::{Move, Outcome, Session, StepPath};
 use crate::{Engine, Error};
@@ -46,7 +47,7 @@ impl Bisect<'_> {
     /// From one snapshot, runs tokens as plain decode and in verify steps of each width, and compares every tap.
     /// Does likewise for a prefill at once and in chunks, and for repeated runs.
     pub fn width(&self, engine: &mut dyn Engine, mut options: Widths) -> Result<BisectReport, Error> {
-        let session = Session::new(engine);
+        let session = Session::new(engine, self.allow);
         let prompt =
             self.checked_prompt(&session.info, |window| PROMPT_TOKENS.max(window.unwrap_or(0) + 1))?;
         check_tokens(options.prefix.iter().chain(&options.probe), &session.info)?;
@@ -56,83 +57,77 @@ impl Bisect<'_> {
         options.widths.iter().try_for_each(|&width| check_size("a width", width))?;
         check_size("the number of repeats", options.repeats)?;
 
-        let checker = Checker::new(self, &session, prompt.len(), options.widths.len() + 10);
-        let mut context = match options.token_by_token {
-            true => token_by_token(&prompt),
-            false => vec![prefill(&prompt)],
-        };
-        context.extend(each(StepPath::Decode, &options.prefix));
-        let start = prompt.len() + options.prefix.len();
-        let mut sweep =
-            WidthSweep { checker, session, context, start, plain: Outcome::default(), rolls_back: false };
-        let work = sweep.run(&prompt, &options);
-        sweep.checker.note_engine(&sweep.session);
-        sweep.checker.finish("width", work.map_err(Error::from))
+        let mut sweep = Sweep::new(self, session, prompt.len(), options.widths.len() + 10);
+        let work = sweep.width(&prompt, &options);
+        sweep.finish("width", work.map_err(Error::from))
     }
 }
 
-/// [`Bisect::width`] in progress. The probe is the token in column 0 of every step that is compared.
-struct WidthSweep<'a, 'e> {
-    checker: Checker<'a>,
-    session: Session<'e>,
+/// The cache that every step of [`Bisect::width`] starts from. The probe is the token in column 0 of such a step.
+struct Primed {
     /// What fills the cache up to `start`, where the probe goes.
     context: Vec<Move>,
     start: usize,
-    /// The probe and the tokens after it, decoded one at a time.
-    plain: Outcome,
     /// Whether the cache gets back to `start` by a rollback, or else is filled again.
     rolls_back: bool,
 }
 
-impl WidthSweep<'_, '_> {
-    fn run(&mut self, prompt: &[u32], options: &Widths) -> EngineResult {
-        let (start, widest) = (self.start, options.widths.last().copied().unwrap_or(1));
+impl Primed {
+    fn then(&self, moves: impl IntoIterator<Item = Move>) -> Vec<Move> {
+        self.context.iter().cloned().chain(moves).collect()
+    }
+}
+
+impl Sweep<'_> {
+    fn width(&mut self, prompt: &[u32], options: &Widths) -> EngineResult {
+        let mut context = if options.token_by_token { token_by_token(prompt) } else { vec![prefill(prompt)] };
+        context.extend(each(StepPath::Decode, &options.prefix));
+        let (start, widest) = (prompt.len() + options.prefix.len(), *options.widths.last().unwrap_or(&1));
         let short = self.session.run(&token_by_token(&prompt[..1]))?;
-        let primed = self.session.run(&self.context)?;
-        for (name, outcome) in [("prompt", &primed), ("one-token prompt", &short)] {
+        for (name, outcome) in [("prompt", &self.session.run(&context)?), ("one-token prompt", &short)] {
             if outcome.non_finite.is_some() {
-                self.checker.add_reference(name, BisectStage::Prefill, outcome, outcome.tokens.len() - 1);
+                self.set_reference(name, BisectStage::Prefill, outcome.clone(), outcome.tokens.len() - 1);
                 return Ok(());
             }
         }
         let mut probes = seeded(1, widest, &self.session.info);
         probes[0] = options.probe.unwrap_or_else(|| self.session.next_token());
         self.session.each(StepPath::Decode, &probes)?;
-        self.plain = self.session.outcome();
-        self.checker.note_window(&self.session, start + widest);
-        if !self.checker.add_reference("decode", BisectStage::Decode, &self.plain, start) {
+        let plain = self.session.outcome();
+        self.note_window(start + widest);
+        if !self.set_reference("decode", BisectStage::Decode, plain.clone(), start) {
             return Ok(());
         }
 
         // Only now, so that a snapshot which harms the cache cannot spoil the reference.
-        self.rolls_back = self.session.snapshot()?;
-        if !self.rolls_back {
+        let primed = &mut Primed { context, start, rolls_back: self.session.snapshot()? };
+        if !primed.rolls_back {
             self.checker.skip("rollback: the engine has none, so its cache was filled again each time");
         }
         let decode = Move::Step(StepPath::Decode, probes[..1].to_vec());
-        let script = [&self.context[..], std::slice::from_ref(&decode)].concat();
-        let is_steady =
-            self.repeat("decode, repeated", &script, &self.plain.clone(), options.repeats, start)?
-                && self.repeat("short after long", &short.script, &short, 1, 0)?;
+        let script = primed.then([decode.clone()]);
+        let is_steady = self.repeat("decode, repeated", &script, &plain, options.repeats, start)?
+            && self.repeat("short after long", &short.script, &short, 1, 0)?;
         if !is_steady {
             self.checker.skip("widths and chunks: the engine does not agree with itself even without them");
             return Ok(());
         }
-        let widest = self.widths(&probes, &options.widths)?;
-        if self.rolls_back {
-            let (got, result) = self.attempt(&decode)?;
-            let name = "decode, rolled back";
+        let widest = self.verify_steps(primed, &probes, &options.widths)?;
+        if primed.rolls_back {
+            let (name, result) = ("decode, rolled back", self.attempt(primed, &decode)?);
             let is_first_fault = self.checker.evidence.proven().next().is_none();
-            self.checker.add_case(name, &result, &got, start);
+            self.checker.add_case(name, &result, start);
             if result.fails() && is_first_fault {
-                self.add_fault(name, (&got, &result), |_| Ok(not_repeatable(BisectStage::Reset)))?;
+                let why = self.snapshot_cause(primed, &result)?.unwrap_or(not_repeatable(BisectStage::Reset));
+                self.checker.add_fault(name, &result, why);
             }
         }
-        if let Some((step, first)) = widest {
+        if let Some(first) = widest {
             let name = format!("width {}, repeated", probes.len());
-            self.repeat(&name, &[&self.context[..], &[step]].concat(), &first, options.repeats, start)?;
+            let script = primed.then([Move::Step(StepPath::Verify, probes)]);
+            self.repeat(&name, &script, &first, options.repeats, start)?;
         }
-        self.checker.chunks(&mut self.session, prompt, &decode)
+        self.chunks(prompt, &decode)
     }
 
     /// Runs `script` again and again, and says whether it is still worth comparing other paths.
@@ -144,121 +139,100 @@ impl WidthSweep<'_, '_> {
         times: usize,
         shown: usize,
     ) -> EngineResult<bool> {
-        let mut worst = (Outcome::default(), CaseDiff::default());
+        let mut worst = CaseDiff::default();
         for _ in 0..times {
             let got = self.session.run(script)?;
-            let result = self.checker.compare(&self.session, first, &got, 0);
-            if result.agreement > worst.1.agreement {
-                worst = (got, result);
+            let result = self.checker.compare(&self.session, first, got, 0);
+            if result.agreement > worst.agreement {
+                worst = result;
             }
         }
-        let (got, result) = worst;
-        self.checker.add_case(name, &result, &got, shown);
-        if result.fails() {
-            self.checker.add_fault(name, &result, not_repeatable(BisectStage::Reset));
-        }
-        Ok(!result.fails())
+        Ok(self.checker.check_case(name, &worst, shown, not_repeatable(BisectStage::Reset)))
     }
 
     /// Runs one step from the snapshot. If a rollback is what spoils it, says so and runs it without one.
-    fn attempt(&mut self, step: &Move) -> EngineResult<(Outcome, CaseDiff)> {
+    fn attempt(&mut self, primed: &mut Primed, step: &Move) -> EngineResult<CaseDiff> {
+        let (start, mut rolled_back) = (primed.start, None);
         let has_snapshot =
-            self.session.now.script.starts_with(&self.context) && self.session.can_keep(self.start);
-        let mut rolled_back = None;
-        if self.rolls_back && has_snapshot {
-            self.session.rollback(self.start)?;
-            self.session.apply(step)?;
-            let (mut got, mut result) = self.against_plain();
+            self.session.now.script.starts_with(&primed.context) && self.session.can_keep(start);
+        if primed.rolls_back && has_snapshot {
+            self.session.rollback(start)?;
+            let mut result = self.go_on_with(step, start)?;
             if !result.fails() && result.agreement < Agreement::Unclear {
                 // The steps that were rolled back need no second replay.
-                got.script = [&self.context[..], &[Move::Snapshot, step.clone()]].concat();
-                self.checker.ask_judge(&mut self.session, &mut result, [&self.plain, &got])?;
-                return Ok((got, result));
+                result.got.script = primed.then([Move::Snapshot, step.clone()]);
+                return self.ask_judge(result);
             }
-            rolled_back = Some((got, result));
+            rolled_back = Some(result);
         }
-        let snapshot = Vec::from_iter(self.rolls_back.then_some(Move::Snapshot));
-        self.session.run(&[&self.context[..], &snapshot].concat())?;
-        self.session.apply(step)?;
-        let (got, mut result) = self.against_plain();
+        self.session.run(&primed.then(primed.rolls_back.then_some(Move::Snapshot)))?;
+        let result = self.go_on_with(step, start)?;
 
-        if let Some((spoiled, mut spoiling)) = rolled_back.filter(|(_, first)| !result.is_like(first)) {
-            let again = self.session.run(&spoiled.script)?;
-            let repeats =
-                self.checker.compare(&self.session, &self.plain, &again, self.start).is_like(&spoiling);
-            self.checker.ask_judge(&mut self.session, &mut spoiling, [&self.plain, &spoiled])?;
-            self.checker.add_case("after a rollback", &spoiling, &spoiled, self.start);
-            if spoiling.fails() {
-                let explanation = if repeats { rollback() } else { not_repeatable(BisectStage::Rollback) };
-                self.checker.add_fault("after a rollback", &spoiling, explanation);
-                self.rolls_back = false;
-            }
+        if let Some(spoiled) = rolled_back.filter(|first| !result.is_like(first)) {
+            let repeats = self.run(&spoiled.got.script, start)?.is_like(&spoiled);
+            let why = if repeats { rollback() } else { not_repeatable(BisectStage::Rollback) };
+            let spoiled = self.ask_judge(spoiled)?;
+            primed.rolls_back &= self.checker.check_case("after a rollback", &spoiled, start, why);
         }
-        self.checker.ask_judge(&mut self.session, &mut result, [&self.plain, &got])?;
+        let result = self.ask_judge(result)?;
         // What a wrong step leaves in the cache must not count against the next.
-        self.rolls_back &= result.agreement != Agreement::Wrong;
-        Ok((got, result))
+        primed.rolls_back &= result.agreement != Agreement::Wrong;
+        Ok(result)
     }
 
-    /// Reports the fault of a step from the snapshot. That is the cause if it spoils a decode step too, and else
-    /// `explain` finds one.
-    fn add_fault(
-        &mut self,
-        name: &str,
-        (got, result): (&Outcome, &CaseDiff),
-        explain: impl FnOnce(&mut Explainer) -> EngineResult<Explanation>,
-    ) -> EngineResult {
-        let Self { checker, session, plain, context, start, .. } = self;
-        let decode = Move::Step(StepPath::Decode, vec![plain.tokens[*start]]);
-        let mut explainer = Explainer { checker, session, plain, got, result };
-        let explanation =
-            explainer.snapshot(context, decode, *start)?.map_or_else(|| explain(&mut explainer), Ok)?;
-        checker.add_fault(name, result, explanation);
-        Ok(())
-    }
-
-    fn against_plain(&mut self) -> (Outcome, CaseDiff) {
+    /// Makes `step` on the cache as it is, and holds the tokens from `start` on against the reference.
+    fn go_on_with(&mut self, step: &Move, start: usize) -> EngineResult<CaseDiff> {
+        self.session.apply(step)?;
         let got = self.session.outcome();
-        let result = self.checker.compare(&self.session, &self.plain, &got, self.start);
-        (got, result)
+        Ok(self.compare(got, start))
     }
 
-    /// Gives the widest step and its outcome, unless that is wrong.
-    fn widths(&mut self, probes: &[u32], widths: &[usize]) -> EngineResult<Option<(Move, Outcome)>> {
-        let (mut previous, mut explained, mut has_changed) = (None, Agreement::Reference, false);
-        // The next one last, each with its results if it has run already.
+    /// Explains `case` by its snapshot, if it had one, and that spoils a decode step too.
+    fn snapshot_cause(&mut self, primed: &Primed, case: &CaseDiff) -> EngineResult<Option<Explanation>> {
+        let decode = Move::Step(StepPath::Decode, vec![self.plain.tokens[primed.start]]);
+        let is_cause = case.got.script.contains(&Move::Snapshot)
+            && self.fails_like(case, &primed.then([Move::Snapshot, decode]), primed.start)?;
+        Ok(is_cause.then(snapshot))
+    }
+
+    /// Runs a verify step of each width. Gives the outcome of the widest, unless any is wrong.
+    fn verify_steps(
+        &mut self,
+        primed: &mut Primed,
+        probes: &[u32],
+        widths: &[usize],
+    ) -> EngineResult<Option<Outcome>> {
+        let (start, mut has_changed) = (primed.start, false);
+        let (mut narrower, mut before) = (0_usize, self.plain.clone());
+        // The next one last, each with its result if it has run already.
         let mut pending = Vec::from_iter(widths.iter().rev().map(|&width| (width, None)));
-        let step = |width: usize| Move::Step(StepPath::Verify, probes[..width].to_vec());
-        while let Some((width, results)) = pending.pop() {
-            let budget = self.checker.budget;
-            let (got, result) = results.map_or_else(|| self.attempt(&step(width)), Ok)?;
-            let (narrower, before) =
-                previous.as_ref().map_or((0, &self.plain), |(width, outcome)| (*width, outcome));
-            let (noise, start) = (self.checker.noise_floor(&self.session), self.start);
-            let first_column = Differences::of_one_engine([&before.taps, &got.taps], start..start + 1, noise);
-            let change = first_column.first_other_bits;
-            let is_new_fault = result.fails() && result.agreement > explained;
+        while let Some((width, result)) = pending.pop() {
+            let (budget, step) = (self.budget, Move::Step(StepPath::Verify, probes[..width].to_vec()));
+            let result = result.map_or_else(|| self.attempt(primed, &step), Ok)?;
+            let (runs, noise) = ([&before.taps, &result.got.taps], self.session.noise_floor());
+            let change = Differences::of_one_engine(runs, start..start + 1, noise).first_other_bits;
             // A fault, or the first other kernel, starts somewhere between the two widths.
-            if (is_new_fault || change.is_some() && !has_changed) && width > narrower + 1 {
-                pending.extend([(width, Some((got, result))), (narrower.midpoint(width), None)]);
-                self.checker.budget = budget;
+            if (self.is_new_fault(&result) || change.is_some() && !has_changed) && width > narrower + 1 {
+                pending.extend([(width, Some(result)), (narrower.midpoint(width), None)]);
+                self.budget = budget;
                 continue;
             }
 
             let name = format!("verify, width {width}");
             has_changed |= change.is_some();
-            let case = self.checker.add_case(&name, &result, &got, self.start);
+            let case = self.checker.add_case(&name, &result, start);
             (case.width, case.kernel_change) = (Some(width), change.map(|at| at.tap));
-            if is_new_fault {
-                let is_path =
-                    width == 1 || result.judged.as_ref().is_some_and(|judged| judged.is_in_reference);
-                self.add_fault(&name, (&got, &result), |explainer| {
-                    if is_path { explainer.path(&got, start) } else { explainer.width(&probes[..width]) }
-                })?;
-                explained = result.agreement.max(Agreement::Unclear);
+            if self.is_new_fault(&result) {
+                let is_in_reference = result.judged.as_ref().is_some_and(|judged| judged.is_in_reference);
+                let why = match self.snapshot_cause(primed, &result)? {
+                    Some(snapshot) => snapshot,
+                    None if width == 1 || is_in_reference => self.path_cause(&result, &result.got, start)?,
+                    None => self.width_cause(&result, &probes[..width])?,
+                };
+                self.add_new_fault(&name, &result, why);
             }
-            previous = Some((width, got));
+            (narrower, before) = (width, result.got);
         }
-        Ok(previous.filter(|_| explained < Agreement::Wrong).map(|(width, got)| (step(width), got)))
+        Ok((self.explained < Agreement::Wrong).then_some(before))
     }
 }

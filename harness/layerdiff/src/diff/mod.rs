@@ -32,6 +32,7 @@ const MISPAIRED: f64 = 0.1;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
+#[must_use]
 pub struct Diff<'a> {
     trusted: &'a Trace,
     twin: Option<&'a Trace>,
@@ -46,19 +47,16 @@ impl<'a> Diff<'a> {
     }
 
     /// Takes its limits from `twin`, the trusted engine's run in the precision of the runs in question.
-    #[must_use]
     pub fn twin(self, twin: &'a Trace) -> Self {
         Self { twin: Some(twin), ..self }
     }
 
     /// Declares a rounding that either engine does on purpose.
-    #[must_use]
     pub fn allow(self, rounding: Rounding) -> Self {
         Self { allow: self.allow.with(rounding), ..self }
     }
 
     /// Leaves out the taps that match `pattern`, if they cannot be compared: see [`Verify::ignore`](crate::Verify::ignore).
-    #[must_use]
     pub fn ignore(self, pattern: &str) -> Self {
         Self { ignore: self.ignore.with(pattern), ..self }
     }
@@ -66,17 +64,14 @@ impl<'a> Diff<'a> {
     /// Finds the first tap and token at which `other` leaves the trusted run.
     pub fn run(&self, other: &Trace) -> Result<DiffReport, Error> {
         let (evidence, figures) = self.compare_in_either_order(other)?;
-        let notes =
-            [("A", self.trusted), ("B", other)].into_iter().chain(self.twin.map(|twin| ("the twin", twin)));
-        let notes = notes.flat_map(|(who, trace)| {
-            trace.import_info().notes.iter().map(move |note| format!("{who}: {note}"))
-        });
+        let mut notes = Vec::new();
+        let traces = [self.trusted, other].into_iter().chain(self.twin);
+        for (who, trace) in ["A", "B", "the twin"].iter().zip(traces) {
+            notes.extend(trace.import_info().notes.iter().map(|note| format!("{who}: {note}")));
+        }
         let [trusted, other] = [self.trusted, other].map(|trace| trace.path().display().to_string());
-        Ok(DiffReport::new(
-            DiffInput { trusted, other },
-            vec![evidence.conclude(&self.ignore, figures)],
-            notes.collect(),
-        ))
+        let run = evidence.conclude(&self.ignore, figures);
+        Ok(DiffReport::new(DiffInput { trusted, other }, vec![run], notes))
     }
 
     /// Compares the runs, and if they part at q or k, also with those in the order in which they were stored.
@@ -86,7 +81,11 @@ impl<'a> Diff<'a> {
     fn compare_in_either_order(&self, other: &Trace) -> Result<(Evidence, Comparison), Error> {
         let (mut evidence, figures) = self.compare(other)?;
         let Some(first) = evidence.faults.first().cloned() else { return Ok((evidence, figures)) };
-        let Some(stored) = self.in_stored_order(other, &first.tap, &figures)? else {
+        let median = |run: &Comparison| Some(run.taps.iter().find(|each| each.tap == first.tap)?.median);
+        let is_closer = |(_, stored): &(Evidence, Comparison)| {
+            median(stored).zip(median(&figures)).is_some_and(|(now, before)| now < before / 4.0)
+        };
+        let Some(stored) = self.in_stored_orders(other, &first.tap)?.into_iter().find(is_closer) else {
             return Ok((evidence, figures));
         };
         let is_rotated =
@@ -106,17 +105,8 @@ impl<'a> Diff<'a> {
         Ok((evidence, figures))
     }
 
-    /// The comparison with either run's q and k as they were stored, if that brings `tap` much closer.
-    fn in_stored_order(
-        &self,
-        other: &Trace,
-        tap: &str,
-        reordered: &Comparison,
-    ) -> Result<Option<(Evidence, Comparison)>, Error> {
-        let median = |run: &Comparison| run.taps.iter().find(|each| each.tap == tap).map(|each| each.median);
-        let is_closer = |(_, stored): &(Evidence, Comparison)| {
-            median(stored).zip(median(reordered)).is_some_and(|(now, before)| now < before / 4.0)
-        };
+    /// A comparison for each run whose `tap` was reordered, with that run's q and k as they were stored.
+    fn in_stored_orders(&self, other: &Trace, tap: &str) -> Result<Vec<(Evidence, Comparison)>, Error> {
         let mut tried = Vec::new();
         if other.import_info().reordered.contains_key(tap) {
             tried.push(self.compare(&other.in_stored_order())?);
@@ -125,6 +115,6 @@ impl<'a> Diff<'a> {
             let (trusted, twin) = (self.trusted.in_stored_order(), self.twin.map(Trace::in_stored_order));
             tried.push(Diff { trusted: &trusted, twin: twin.as_ref(), ..self.clone() }.compare(other)?);
         }
-        Ok(tried.into_iter().find(is_closer))
+        Ok(tried)
     }
 }

@@ -4,8 +4,8 @@ use std::fmt::{self, Formatter};
 
 use layerdiff_model::layer_of;
 use layerdiff_report::Details;
-use layerdiff_report::summary::{ErrorMap, ErrorRow, ErrorTable, Section, TopTokens};
-use layerdiff_report::wording::{count, figure, grouped, line, top_list, write_table};
+use layerdiff_report::summary::{ErrorRow, ErrorTable, Section, TopTokens};
+use layerdiff_report::wording::{count, figure, grouped, line, same_best, top_list, write_table};
 
 use super::{Comparison, DiffInput, LogitsAgreement, TapDistance};
 use crate::Run;
@@ -31,29 +31,27 @@ impl Details for Comparison {
     fn add_to(section: &mut Section, run: &Run<Self>, _: &DiffInput) {
         if run.values_compared < run.values {
             let (printed, all) = (grouped(run.values_compared), count(run.values, "value"));
-            section
-                .remarks
-                .push(format!("text holds only corners and a sum: {printed} of {all} were compared"));
+            let remark = format!("text holds only corners and a sum: {printed} of {all} were compared");
+            section.remarks.push(remark);
         }
         if run.faults.is_empty() {
             let [lowest, highest] = run.sensitivity.map(figure);
             let range = if lowest == highest { lowest } else { format!("{lowest} to {highest}, by tap") };
             section.remarks.push(format!("smallest relative error that could show: {range}"));
         }
-        let shown = Comparison::shown_taps(run);
-        let row = |tap: &&TapDistance| ErrorRow {
+        let row = |tap: &TapDistance| ErrorRow {
             name: tap.tap.clone(),
             is_wrong: run.faults.iter().any(|fault| fault.tap == tap.tap),
             errors: vec![Some(tap.median), Some(tap.worst), Some(tap.limit), tap.twin],
+            by_token: vec![tap.by_token.clone()],
         };
         section.table = ErrorTable {
             caption: "Relative error of B against A. The limit is the largest median that the earlier taps explain.",
             columns: vec!["median token", "worst token", "limit", "twin"],
-            rows: shown.iter().map(row).collect(),
+            maps: vec!["Distance of B from A"],
+            places: run.places.clone(),
+            rows: shown_taps(run).into_iter().map(row).collect(),
         };
-        let rows = shown.iter().map(|tap| tap.by_token.clone()).collect();
-        section.maps = vec![ErrorMap { title: "Distance of B from A", rows }];
-        section.places.clone_from(&run.places);
         section.top = run.logits.as_ref().map(|logits| TopTokens {
             position: logits.position,
             lists: vec![("A".to_owned(), logits.trusted_top.clone()), ("B".to_owned(), logits.top.clone())],
@@ -66,34 +64,26 @@ impl Details for Comparison {
             writeln!(f)?;
             line(f, 0, &format!("A: {}, in {}", input.trusted, run.precisions[0]))?;
             line(f, 0, &format!("B: {}, in {}", input.other, run.precisions[1]))?;
-            write_taps(f, &Comparison::shown_taps(run))?;
+            write_taps(f, &shown_taps(run))?;
             run.logits.iter().try_for_each(|logits| write_predictions(f, logits))?;
         }
         Ok(())
     }
 }
 
-impl Comparison {
-    /// The last tap of each layer, and every tap of the layer where the distance first jumps.
-    fn shown_taps(run: &Run<Self>) -> Vec<&TapDistance> {
-        let layer = |tap: &TapDistance| layer_of(&tap.tap);
-        let opened = run.faults.first().or(run.doubts.first());
-        let is_opened = |tap: &TapDistance| opened.is_some_and(|jump| jump.layer == layer(tap));
-        let layers = run.taps.chunk_by(|a, b| layer(a).is_some() && layer(a) == layer(b) && !is_opened(a));
-        let last = layers.filter_map(<[_]>::last);
-        last.filter(|tap| tap.jumps || !tap.tap.ends_with(":in") || tap.tap.contains("o_proj")).collect()
-    }
+/// The last tap of each layer, and every tap of the layer where the distance first jumps.
+fn shown_taps(run: &Run<Comparison>) -> Vec<&TapDistance> {
+    let layer = |tap: &TapDistance| layer_of(&tap.tap);
+    let opened = run.faults.first().or(run.doubts.first());
+    let is_opened = |tap: &TapDistance| opened.is_some_and(|jump| jump.layer == layer(tap));
+    let layers = run.taps.chunk_by(|a, b| layer(a).is_some() && layer(a) == layer(b) && !is_opened(a));
+    let last = layers.filter_map(<[_]>::last);
+    last.filter(|tap| tap.jumps || !tap.tap.ends_with(":in") || tap.tap.contains("o_proj")).collect()
 }
 
 impl LogitsAgreement {
     fn overall(&self) -> String {
-        let (agreed, all) = self.agreement;
-        format!(
-            "the same best token at {} of {}; KL at most {}",
-            grouped(agreed),
-            count(all, "position"),
-            figure(self.worst_kl)
-        )
+        format!("{}; KL at most {}", same_best(self.agreement), figure(self.worst_kl))
     }
 }
 
@@ -101,14 +91,9 @@ fn write_taps(f: &mut Formatter<'_>, taps: &[&TapDistance]) -> fmt::Result {
     let twin = if taps.iter().any(|tap| tap.twin.is_some()) { "twin" } else { "" };
     let mut rows = vec![["relative error", "median", "worst", "limit", twin].map(str::to_owned).to_vec()];
     for tap in taps {
-        let (median, twin) = (figure(tap.median) + if tap.jumps { "!" } else { "" }, tap.twin.map(figure));
-        rows.push(vec![
-            tap.tap.clone(),
-            median,
-            figure(tap.worst),
-            figure(tap.limit),
-            twin.unwrap_or_default(),
-        ]);
+        let median = figure(tap.median) + if tap.jumps { "!" } else { "" };
+        let others = [tap.worst, tap.limit].into_iter().chain(tap.twin).map(figure);
+        rows.push([tap.tap.clone(), median].into_iter().chain(others).collect());
     }
     write_table(f, &rows)
 }

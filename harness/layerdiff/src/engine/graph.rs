@@ -46,6 +46,7 @@ impl<B: Backend> Engine for GraphEngine<'_, B> {
     fn describe(&self) -> EngineInfo {
         EngineInfo {
             name: self.executor.backend().describe().to_string(),
+            backend: Some(self.executor.backend().describe().name),
             vocabulary: self.executor.graph.vocabulary,
             precision: self.executor.precision(),
             window: windows(self.executor.graph).max(),

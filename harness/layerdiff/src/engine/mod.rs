@@ -7,8 +7,6 @@ pub mod protocol;
 mod recording;
 mod session;
 
-use std::fmt;
-
 use layerdiff_core::{Allow, Bytes, Precision};
 use serde::Serialize;
 
@@ -76,6 +74,8 @@ pub trait Engine {
 pub struct EngineInfo {
     /// What reports call it.
     pub name: String,
+    /// The name of the backend that it runs on, if it is one of ours. Unlike `name`, that does not give the device.
+    pub backend: Option<String>,
     /// It takes the token ids below this.
     pub vocabulary: usize,
     /// The coarsest type that its activations pass through.
@@ -91,8 +91,9 @@ pub struct EngineInfo {
 }
 
 /// The code that a step runs. Engines have different code for the same width.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum StepPath {
     /// A prompt, or a chunk of one. The last token's logits are enough.
     Prefill,
@@ -100,16 +101,6 @@ pub enum StepPath {
     Decode,
     /// A token and the drafts after it. Each needs its logits.
     Verify,
-}
-
-impl fmt::Display for StepPath {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Prefill => "prefill",
-            Self::Decode => "decode",
-            Self::Verify => "verify",
-        })
-    }
 }
 
 /// One step of an [`Engine`].

@@ -155,7 +155,7 @@ impl Hello {
             allow: allow.map_err(|cause| ProtocolError::Invalid(cause.to_string()))?,
             window: self.window.filter(|&window| window > 0),
             actions: self.actions,
-            filled_in: Vec::new(),
+            ..EngineInfo::default()
         })
     }
 }

@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
-use layerdiff_core::Precision;
+use layerdiff_core::{Allow, Precision};
 use layerdiff_model::canonical_path;
 use layerdiff_report::wording::{escaped, shortened};
-use layerdiff_trace::compare::{Activations, TapToken};
+use layerdiff_trace::compare::{Activations, NoiseFloor, TapToken};
 use layerdiff_trace::logits::{LOGITS, top_token};
 use layerdiff_trace::{StepTensor, Values};
 use ndarray::aview1;
@@ -67,11 +67,17 @@ pub(crate) struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    /// Takes the engine's cache to be empty.
-    pub fn new(engine: &'a mut dyn Engine) -> Self {
-        let info = engine.describe();
+    /// Takes the engine's cache to be empty. `allow` has the roundings that a user adds to those that it declares.
+    pub fn new(engine: &'a mut dyn Engine, allow: Allow) -> Self {
+        let mut info = engine.describe();
+        info.allow = allow.iter().fold(info.allow, Allow::with);
         let (precision, now) = (info.precision, Outcome::default());
         Self { engine, info, now, precision, tapped_rows: TAPPED_ROWS, recording: None, saved: None }
+    }
+
+    /// What rounding alone does in this engine, as far as it has shown.
+    pub fn noise_floor(&self) -> NoiseFloor {
+        NoiseFloor { precision: self.precision, allow: self.info.allow }
     }
 
     pub fn position(&self) -> usize {

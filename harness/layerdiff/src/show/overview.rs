@@ -57,13 +57,10 @@ impl Overview {
         names.sort_by_cached_key(|(name, _)| graph_order(name));
         let statistics = |&(name, own): &(&str, &str)| {
             let mut tensors = tensors(trace, name, only);
-            // Each step's cache holds the earlier ones.
-            tensors.dedup_by(|later, earlier| {
-                later.rows.start < earlier.rows.end && {
-                    *earlier = later.clone();
-                    true
-                }
-            });
+            // Each step's cache holds the earlier ones, so only the latest counts.
+            tensors.reverse();
+            tensors.dedup_by(|earlier, later| later.rows.start < earlier.rows.end);
+            tensors.reverse();
             (!tensors.is_empty()).then(|| Statistics::new(own, &tensors, &positions))
         };
         let mut warnings = info.remarks();
@@ -80,6 +77,28 @@ impl Overview {
         })
     }
 
+    /// The lines between the steps and the taps.
+    fn remarks(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        if self.steps.len() > SHOWN {
+            lines.push(format!("--step and --json have {}", count(self.steps.len() - SHOWN, "more step")));
+        }
+        let not_finite = self.taps.iter().filter_map(|tap| Some((tap, tap.non_finite()?)));
+        // The cache carries a NaN into the earlier taps of later steps.
+        let first = not_finite.min_by_key(|(tap, _)| tap.first_non_finite.map_or(0, |at| at[0]));
+        lines.extend(first.map(|(tap, non_finite)| format!("first not finite: {}: {non_finite}", tap.tap)));
+        lines.extend(titled("allowed", self.allow.join(", ")));
+        let printed = Vec::from_iter(self.taps.iter().filter(|tap| tap.precision.is_none()));
+        if !printed.is_empty() {
+            let known: usize = printed.iter().map(|tap| tap.known).sum();
+            let all = count(printed.iter().map(|tap| tap.values()).fold(0, usize::saturating_add), "value");
+            let note = format!("the text holds {known} of {all}, to four decimals; its figures are of those");
+            lines.extend(titled("note", note));
+        }
+        lines.extend(self.warnings.iter().map(|note| format!("note: {note}")));
+        lines
+    }
+
     fn write_taps(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let head = ["shape", "type", "min", "max", "mean", "rms"].map(str::to_owned).to_vec();
         let cells = |tap: &Statistics| {
@@ -94,10 +113,8 @@ impl Overview {
             rows.iter().map(|row| row.0.chars().count()).filter(|&length| length <= room).max().unwrap_or(0);
         for ((name, non_finite), cells) in rows.iter().zip(figures) {
             // A name that leaves no room for its figures has them in the next line.
-            let gap = width
-                .checked_sub(name.chars().count())
-                .map_or(format!("\n{:width$}", ""), |gap| " ".repeat(gap));
-            writeln!(f, "{name}{gap}{cells}")?;
+            let gap = if name.chars().count() > width { format!("\n{:width$}", "") } else { String::new() };
+            writeln!(f, "{name:width$}{gap}{cells}")?;
             non_finite.iter().try_for_each(|non_finite| line(f, 2, non_finite))?;
         }
         Ok(())
@@ -110,30 +127,7 @@ impl fmt::Display for Overview {
         let (steps, taps) = (count(self.steps.len(), "step"), count(self.taps.len(), "tap"));
         line(f, 0, &format!("{}{engine}: {steps}, {taps}", self.trace))?;
         self.steps.iter().take(SHOWN).try_for_each(|step| step.write(f))?;
-        if self.steps.len() > SHOWN {
-            line(f, 2, &format!("--step and --json have {}", count(self.steps.len() - SHOWN, "more step")))?;
-        }
-        let not_finite = self.taps.iter().filter_map(|tap| Some((tap, tap.non_finite()?)));
-        // The cache carries a NaN into the earlier taps of later steps.
-        if let Some((tap, non_finite)) =
-            not_finite.min_by_key(|(tap, _)| tap.first_non_finite.map_or(0, |at| at[0]))
-        {
-            line(f, 2, &format!("first not finite: {}: {non_finite}", tap.tap))?;
-        }
-        if !self.allow.is_empty() {
-            line(f, 2, &format!("allowed: {}", self.allow.join(", ")))?;
-        }
-        let printed = Vec::from_iter(self.taps.iter().filter(|tap| tap.precision.is_none()));
-        if !printed.is_empty() {
-            let known: usize = printed.iter().map(|tap| tap.known).sum();
-            let all = count(printed.iter().map(|tap| tap.values()).fold(0, usize::saturating_add), "value");
-            line(
-                f,
-                2,
-                &format!("note: the text holds {known} of {all}, to four decimals; its figures are of those"),
-            )?;
-        }
-        self.warnings.iter().try_for_each(|note| line(f, 2, &format!("note: {note}")))?;
+        self.remarks().iter().try_for_each(|remark| line(f, 2, remark))?;
         writeln!(f)?;
         self.write_taps(f)
     }

@@ -4,11 +4,11 @@ use std::fmt;
 
 use layerdiff_core::Precision;
 use layerdiff_report::wording::{count, grouped, number};
-use layerdiff_trace::{StepTensor, Values};
+use layerdiff_trace::StepTensor;
 use serde::Serialize;
 
 /// A tap's values over some steps. Minimum, maximum, mean and RMS are those of the known, finite ones.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 #[allow(missing_docs, reason = "the names say what the figures are")]
 pub struct Statistics {
     pub tap: String,
@@ -32,29 +32,18 @@ pub struct Statistics {
 
 impl Statistics {
     pub(super) fn new(tap: &str, tensors: &[StepTensor], positions: &[usize]) -> Self {
-        let stored = |tensor: &StepTensor| {
-            if let Values::Whole(precision, _) = tensor.values { Some(precision) } else { None }
-        };
+        let rows = tensors.iter().flat_map(|tensor| tensor.rows.clone().map(move |row| (tensor, row)));
+        let width = tensors.first().map_or(0, |tensor| tensor.width);
         let mut all = Self {
             tap: tap.to_owned(),
-            shape: [
-                tensors.iter().map(|tensor| tensor.rows.len()).sum(),
-                tensors.first().map_or(0, |tensor| tensor.width),
-            ],
-            precision: tensors.iter().filter_map(stored).max(),
-            known: 0,
+            shape: [tensors.iter().map(|tensor| tensor.rows.len()).sum(), width],
+            precision: tensors.iter().filter_map(|tensor| tensor.values.precision()).max(),
             min: f32::NAN,
             max: f32::NAN,
-            mean: 0.0,
-            rms: 0.0,
             sum: tensors.iter().map(StepTensor::sum).sum(),
-            nan: 0,
-            inf: 0,
-            first_non_finite: None,
+            ..Self::default()
         };
-        for (tensor, row) in
-            tensors.iter().flat_map(|tensor| tensor.rows.clone().map(move |row| (tensor, row)))
-        {
+        for (tensor, row) in rows {
             for (column, value) in tensor.row(row).entries() {
                 all.known += 1;
                 if value.is_finite() {

@@ -71,22 +71,16 @@ impl TapView {
             return Err(missing(format!("values of {own:?} there"), "try another --step".to_owned()));
         }
         let steps = tensors.iter().map(|tensor| {
+            let first = tensor.row(tensor.rows.start);
             let columns: Vec<usize> = match layout {
-                TapLayout::Statistics => tensor
-                    .row(tensor.rows.start)
-                    .entries()
-                    .map(|(column, _)| column)
-                    .take(FIRST_VALUES)
-                    .collect(),
+                TapLayout::Statistics => first.entries().map(|entry| entry.0).take(FIRST_VALUES).collect(),
                 TapLayout::Llama => printed_indices(tensor.width, EDGE).collect(),
             };
             let rows = printed_indices(tensor.rows.len(), EDGE).map(|index| {
                 let row = tensor.rows.start + index;
                 let known = tensor.row(row);
-                ShownRow {
-                    position: positions[row],
-                    values: columns.iter().map(|&at| known.get(at)).collect(),
-                }
+                let values = columns.iter().map(|&at| known.get(at)).collect();
+                ShownRow { position: positions[row], values }
             });
             let statistics = Statistics::new(own, std::slice::from_ref(tensor), &positions);
             TapStep { step: tensor.step, statistics, rows: rows.collect(), columns }
@@ -118,11 +112,8 @@ impl TapStep {
         line(f, 0, &format!("{}   step {}, {:?}, {}", all.tap, self.step, all.shape, all.kind()))?;
         [all.to_string()].iter().chain(&all.non_finite()).try_for_each(|text| line(f, 2, text))?;
         let cells = |cells: Vec<String>| cells.iter().map(|cell| format!(" {cell:>10}")).collect::<String>();
-        writeln!(
-            f,
-            "  position{}",
-            cells(self.columns.iter().map(|column| format!("[{column}]")).collect())
-        )?;
+        let columns = self.columns.iter().map(|column| format!("[{column}]"));
+        writeln!(f, "  position{}", cells(columns.collect()))?;
         for (index, row) in self.rows.iter().enumerate() {
             if self.skips_before(index) {
                 writeln!(f, "{:>10}", "...")?;
@@ -134,13 +125,9 @@ impl TapStep {
 
     fn llama(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let (all, [tokens, width]) = (&self.statistics, self.statistics.shape);
-        let kind = all.precision.unwrap_or_default();
-        writeln!(
-            f,
-            "common_debug_cb_eval: {:>24} = ({kind}) {:>10}() = {{{width}, {tokens}, 1, 1}}",
-            escaped(&all.tap),
-            "NONE"
-        )?;
+        let (tap, kind) = (escaped(&all.tap), all.precision.unwrap_or_default());
+        write!(f, "common_debug_cb_eval: {tap:>24} = ({kind}) {:>10}()", "NONE")?;
+        writeln!(f, " = {{{width}, {tokens}, 1, 1}}")?;
         writeln!(f, "    [\n        [")?;
         for (index, row) in self.rows.iter().enumerate() {
             if self.skips_before(index) {

@@ -2,7 +2,7 @@
 
 use super::markup::markup;
 use crate::Picture;
-use crate::summary::Section;
+use crate::summary::ErrorTable;
 
 /// The cells of all of a page's maps of layers, which is most of its size.
 pub(super) const CELLS: usize = 1 << 20;
@@ -48,9 +48,9 @@ impl Grids<'_> {
                 rows.join(" ")
             )
         };
-        let [ticks, columns] =
-            [|column: &(usize, String)| column.0.to_string(), |column: &(usize, String)| column.1.clone()]
-                .map(|part| Vec::from_iter(self.columns.iter().map(part)).join(";"));
+        let (ticks, columns): (Vec<_>, Vec<_>) =
+            self.columns.iter().map(|(tick, name)| (tick.to_string(), name.as_str())).unzip();
+        let (ticks, columns) = (ticks.join(";"), columns.join(";"));
         format!(
             r#"<figure class="heat" data-ticks="{ticks}" data-columns="{columns}" data-axis="{}" data-unit="{}" data-floor="{}" data-least="{MIN_POWER}" data-steps="{STEPS_A_DECADE}">
 <div class="grids"><ol>{}</ol>{}</div>
@@ -66,11 +66,11 @@ impl Grids<'_> {
 }
 
 /// Layers against tokens, in at most `cells` cells. Where tokens share a cell, it shows the worst.
-pub(super) fn of_layers(section: &Section, cells: usize) -> Option<String> {
-    let maps = Vec::from_iter(
-        section.maps.iter().filter(|map| map.rows.iter().flatten().any(|error| !error.is_nan())),
-    );
-    let (tokens, rows) = (section.places.len(), maps.len() * section.table.rows.len());
+pub(super) fn of_layers(table: &ErrorTable, cells: usize) -> Option<String> {
+    let errors = |map: usize| table.rows.iter().map(move |row| &row.by_token[map]);
+    let is_known = |&map: &usize| errors(map).flatten().any(|error| !error.is_nan());
+    let maps = Vec::from_iter((0..table.maps.len()).filter(is_known));
+    let (tokens, rows) = (table.places.len(), maps.len() * table.rows.len());
     // Naming a column takes as much room as this many cells.
     let run = tokens.div_ceil((cells / (rows + 48)).clamp(1, MAX_COLUMNS)).max(1);
     let column = |places: &[(usize, usize)]| match *places {
@@ -79,18 +79,18 @@ pub(super) fn of_layers(section: &Section, cells: usize) -> Option<String> {
     };
     let row = |errors: &Vec<f32>| errors.chunks(run).map(cell).collect();
     let grids = Grids {
-        rows: section.table.rows.iter().map(|row| (row.name.clone(), row.is_wrong)).collect(),
-        columns: section.places.chunks(run).map(column).collect(),
+        rows: table.rows.iter().map(|row| (row.name.clone(), row.is_wrong)).collect(),
+        columns: table.places.chunks(run).map(column).collect(),
         axis: "position",
         unit: "relative error",
-        grids: maps.iter().map(|map| (map.title, map.rows.iter().map(row).collect())).collect(),
+        grids: maps.iter().map(|&map| (table.maps[map], errors(map).map(row).collect())).collect(),
         floor: None,
     };
     (rows > 0 && tokens > 0).then(|| grids.html())
 }
 
-/// Tokens against the columns of one tensor.
-pub(super) fn of_tensor(picture: &Picture, unit: &str) -> String {
+/// Tokens against the columns of one tensor. If its op `was_replayed`, the errors are in units of its rounding.
+pub(super) fn of_tensor(picture: &Picture, was_replayed: bool) -> String {
     let column = |first: usize| match (first + picture.run()).min(picture.width) - 1 {
         last if last == first => (first, format!("column {first}")),
         last => (first, format!("columns {first} to {last}")),
@@ -100,7 +100,7 @@ pub(super) fn of_tensor(picture: &Picture, unit: &str) -> String {
         rows: picture.rows.iter().map(|(position, _)| (format!("position {position}"), false)).collect(),
         columns: (0..picture.width).step_by(picture.run()).map(column).collect(),
         axis: "column",
-        unit,
+        unit: if was_replayed { "times what rounding explains" } else { "error over the token's RMS" },
         grids: vec![("Where it is wrong", cells.collect())],
         // Errors far below the worst are rounding, and would only blur the pattern.
         floor: Some((picture.worst.2.min(1e4).log10().floor() as i32).saturating_sub(3).clamp(-9, 0)),

@@ -1,13 +1,13 @@
 //! A report as Markdown, for a job's summary or a comment on a pull request.
 
-use crate::Token;
-use crate::summary::{ErrorTable, Section, Summary, TopTokens};
-use crate::wording::{escaped, figure, token};
+use super::cells::TableCell;
+use crate::summary::{Section, Summary};
+use crate::wording::{escaped, figure};
 
 impl Summary {
     /// The verdicts and their causes, with the figures folded away.
     pub fn markdown(&self) -> String {
-        let mut blocks = vec![format!("## layerdiff: {}", self.verdict.word())];
+        let mut blocks = vec![format!("## layerdiff: {}", self.verdict)];
         blocks.extend(self.by_verdict().into_iter().flat_map(Section::markdown));
         blocks.push(fenced(&self.context().map(|line| escaped(line) + "\n").collect::<String>()));
         blocks.join("\n\n") + "\n"
@@ -16,52 +16,26 @@ impl Summary {
 
 impl Section {
     fn markdown(&self) -> Vec<String> {
-        let figures = Vec::from_iter(
-            self.table.markdown().into_iter().chain(self.top.as_ref().map(TopTokens::markdown)),
-        );
+        let errors = self.table.cells().map(|cells| format!("{}\n\n{}", self.table.caption, table(&cells)));
+        let mut figures = Vec::from_iter(errors);
+        if let Some(top) = &self.top {
+            figures.push(format!("Top tokens after position {}:\n\n{}", top.position, table(&top.cells())));
+        }
         let folded = format!("<details><summary>Figures</summary>\n\n{}\n\n</details>", figures.join("\n\n"));
         [fenced(&self.to_string())].into_iter().chain((!figures.is_empty()).then_some(folded)).collect()
     }
 }
 
-impl ErrorTable {
-    fn markdown(&self) -> Option<String> {
-        let columns = self.filled();
-        let head =
-            ["".to_owned()].into_iter().chain(columns.iter().map(|&column| self.columns[column].to_owned()));
-        let rows = self.rows.iter().map(|row| {
-            let name = code(&row.name) + if row.is_wrong { " **wrong**" } else { "" };
-            [name]
-                .into_iter()
-                .chain(columns.iter().map(|&column| row.errors[column].map(figure).unwrap_or_default()))
-                .collect()
-        });
-        (!columns.is_empty()).then(|| format!("{}\n\n{}", self.caption, table(head.collect(), rows)))
-    }
-}
-
-impl TopTokens {
-    fn markdown(&self) -> String {
-        let head = self.lists.iter().flat_map(|(engine, _)| [code(engine), "logit".to_owned()]);
-        let row = |rank: usize| {
-            let cells = |top: &[Token]| {
-                top.get(rank)
-                    .map_or_else(Default::default, |each| [code(&token(each)), format!("{:.2}", each.logit)])
-            };
-            self.lists.iter().flat_map(|(_, top)| cells(top)).collect()
-        };
-        format!(
-            "Top tokens after position {}:\n\n{}",
-            self.position,
-            table(head.collect(), (0..self.ranks()).map(row))
-        )
-    }
-}
-
-fn table(head: Vec<String>, rows: impl Iterator<Item = Vec<String>>) -> String {
-    let rule = vec!["---".to_owned(); head.len()];
-    Vec::from_iter([head, rule].into_iter().chain(rows).map(|cells| format!("| {} |", cells.join(" | "))))
-        .join("\n")
+fn table(rows: &[Vec<TableCell>]) -> String {
+    let cell = |cell: &TableCell| match cell {
+        TableCell::Text(text) => text.clone(),
+        TableCell::Name(name, None) => code(name),
+        TableCell::Name(name, Some(mark)) => format!("{} **{mark}**", code(name)),
+        TableCell::Error(error) => figure(*error),
+    };
+    let mut rows = Vec::from_iter(rows.iter().map(|row| Vec::from_iter(row.iter().map(cell))));
+    rows.insert(1, vec!["---".to_owned(); rows[0].len()]);
+    Vec::from_iter(rows.iter().map(|cells| format!("| {} |", cells.join(" | ")))).join("\n")
 }
 
 /// More backticks than `text` has in a row. Only within code is nothing taken for a link, a mention or a tag.

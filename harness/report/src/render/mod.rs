@@ -2,6 +2,8 @@
 //!
 //! Names and token text come from files that anyone may have written, so each form escapes all that it is given.
 
+mod cells;
+mod fault_text;
 mod heat_map;
 mod html;
 mod junit;

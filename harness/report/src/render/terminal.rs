@@ -7,20 +7,12 @@ use crate::wording::{escaped, line};
 
 impl fmt::Display for Section {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        line(f, 0, &format!("{}  {}", self.verdict.word(), self.headline))?;
+        line(f, 0, &format!("{}  {}", self.verdict, self.headline))?;
         for fault in &self.faults {
-            line(f, 2, &format!("{}   {}", fault.tap, fault.place))?;
-            fault
-                .evidence
-                .iter()
-                .cloned()
-                .chain(fault.conclusions())
-                .try_for_each(|text| line(f, 4, &text))?;
+            line(f, 2, &format!("{}   {}", fault.tap, fault.place()))?;
+            fault.signs().chain(fault.conclusions(&self.headline)).try_for_each(|text| line(f, 4, &text))?;
             // A command is never wrapped, so that it can be copied.
-            fault
-                .command
-                .iter()
-                .try_for_each(|command| writeln!(f, "    reproduce: {}", escaped(command)))?;
+            fault.reproduce.iter().try_for_each(|text| writeln!(f, "    reproduce: {}", escaped(text)))?;
         }
         self.footnotes().try_for_each(|text| line(f, 2, text))
     }

@@ -1,5 +1,7 @@
 //! The values around a tensor's worst element: what the engine gave, against what was expected.
 
+use super::cells::TableCell;
+use super::markup::html_table;
 use crate::Picture;
 use crate::wording::number;
 
@@ -11,11 +13,9 @@ const MARGIN: (f64, f64) = (76.0, 22.0);
 /// Shapes tell the two apart, and not only colours.
 pub(super) fn html(picture: &Picture) -> String {
     let (values, (position, worst, _)) = (&picture.values, picture.worst);
-    let finite =
-        values.iter().flat_map(|&(_, got, expected)| [got, expected]).filter(|value| value.is_finite());
-    let (low, high) = finite
-        .map(f64::from)
-        .fold((0.0_f64, 0.0_f64), |(low, high), value| (low.min(value), high.max(value)));
+    let all = values.iter().flat_map(|&(_, got, expected)| [got, expected].map(f64::from));
+    let finite = all.filter(|value| value.is_finite());
+    let (low, high) = (finite.clone().fold(0.0, f64::min), finite.fold(0.0, f64::max));
     let y = |value: f64| {
         MARGIN.1 + (high - value) / (high - low).max(f64::MIN_POSITIVE) * (HEIGHT - 2.5 * MARGIN.1)
     };
@@ -23,14 +23,10 @@ pub(super) fn html(picture: &Picture) -> String {
 
     let mut shapes = format!(r#"<path class="axis" d="M{left} {zero:.1}H{WIDTH}"/>"#);
     for value in [low, high] {
-        shapes += &format!(
-            r#"<text x="{}" y="{:.1}" text-anchor="end">{}</text>"#,
-            left - 6.0,
-            y(value) + 4.0,
-            number(value)
-        );
+        let (x, y, label) = (left - 6.0, y(value) + 4.0, number(value));
+        shapes += &format!(r#"<text x="{x}" y="{y:.1}" text-anchor="end">{label}</text>"#);
     }
-    let mut rows = String::new();
+    let mut rows = vec![["column", "got", "expected"].map(TableCell::text).into()];
     for (index, &(column, got, expected)) in values.iter().enumerate() {
         let x = left + (index as f64 + 0.5) * (WIDTH - left) / values.len() as f64;
         let [to, from] = [got, expected].map(|value| value.is_finite().then(|| y(value.into())));
@@ -48,14 +44,16 @@ pub(super) fn html(picture: &Picture) -> String {
             Some(y) => format!(r#"<path class="got" d="M{:.1} {:.1}l7 7m0-7l-7 7"/>"#, x - 3.5, y - 3.5),
             None => format!(r#"<text x="{x:.1}" y="12" text-anchor="middle">!</text>"#),
         };
-        let [got, expected] = [got, expected].map(|value| number(value.into()));
-        rows += &format!(r#"<tr><th scope="row">{column}</th><td>{got}</td><td>{expected}</td></tr>"#);
+        rows.push(
+            [column.to_string(), number(got.into()), number(expected.into())].map(TableCell::Text).into(),
+        );
     }
+    let table = html_table("", &rows);
     format!(
         r#"<figure class="values"><h4>Got against expected, by column, at position {position}</h4>
 <svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="The values around column {worst}. The table below lists them.">{shapes}</svg>
 <figcaption><b class="got">×</b> got, <b>○</b> expected, <b>!</b> NaN or infinity. The band marks the worst element.</figcaption>
-<details><summary>These values as a table</summary><table><thead><tr><th>column</th><th>got</th><th>expected</th></tr></thead><tbody>{rows}</tbody></table></details></figure>
+<details><summary>These values as a table</summary>{table}</details></figure>
 "#
     )
 }

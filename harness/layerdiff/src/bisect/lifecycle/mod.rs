@@ -35,7 +35,7 @@ impl Bisect<'_> {
         options: Lifecycle,
     ) -> Result<BisectReport, Error> {
         let mut engine = open()?;
-        let mut session = Session::new(&mut engine);
+        let mut session = Session::new(&mut engine, self.allow);
         let prompt = self.checked_prompt(&session.info, |_| PROMPT_TOKENS)?;
         let (Lifecycle { mut steps, changing }, known) = (options, &session.info.actions);
         if let Some(name) = steps.iter().chain(&changing).find(|name| !known.contains(name)) {
@@ -46,7 +46,8 @@ impl Bisect<'_> {
             steps.clone_from(known);
         }
         let checker = Checker::new(self, &session, prompt.len(), steps.len() + 2);
-        let mut set_up = SetUpSweep { checker, prompt, steps, changing, reference: None, needed: Vec::new() };
+        let (open, needed) = (&mut open, Vec::new());
+        let mut set_up = SetUpSweep { open, checker, prompt, steps, changing, reference: None, needed };
         let mut broken = None;
         let probed = set_up.probe_each(&mut session, &mut broken).map_err(Error::from);
         set_up.checker.note_engine(&session);
@@ -54,7 +55,7 @@ impl Bisect<'_> {
         drop(engine);
         // A broken engine may well crash in a later step, and the earlier fault is still the answer.
         let work = if probed.is_ok() || broken.is_some() {
-            set_up.find_breaking_steps(&mut open, broken).and(probed)
+            set_up.find_breaking_steps(broken).and(probed)
         } else {
             probed
         };
@@ -72,7 +73,9 @@ struct FailedProbe {
 }
 
 /// [`Bisect::lifecycle`] in progress.
-struct SetUpSweep<'a> {
+struct SetUpSweep<'a, E> {
+    /// Gives a fresh engine.
+    open: &'a mut dyn FnMut() -> Result<E, Error>,
     checker: Checker<'a>,
     prompt: Vec<u32>,
     steps: Vec<String>,
@@ -83,7 +86,7 @@ struct SetUpSweep<'a> {
     needed: Vec<usize>,
 }
 
-impl SetUpSweep<'_> {
+impl<E> SetUpSweep<'_, E> {
     /// `None` if the engine is not ready. It leaves the cache empty.
     fn probe(&self, session: &mut Session) -> EngineResult<Option<Outcome>> {
         match session.step(StepPath::Prefill, &self.prompt) {
@@ -102,20 +105,20 @@ impl SetUpSweep<'_> {
     }
 
     /// Compares a probe with the reference, if there is one yet. Logits that are all equal are wrong in any case.
-    fn assess(&self, session: &Session, probe: &Outcome) -> CaseDiff {
+    fn assess(&self, session: &Session, probe: Outcome) -> CaseDiff {
         let last = self.prompt.len() - 1;
         let is_flat = |logits: Vec<f32>| logits.len() > 1 && logits.iter().all(|&logit| logit == logits[0]);
         let mut result = match &self.reference {
             Some(reference) => self.checker.compare(session, reference, probe, 0),
             None => CaseDiff::of_reference(probe),
         };
-        if result.bad_value.is_none() && probe.taps.row(LOGITS, last).is_some_and(is_flat) {
+        if result.bad_value.is_none() && result.got.taps.row(LOGITS, last).is_some_and(is_flat) {
             let logits = TapToken { tap: LOGITS.to_owned(), step: 0, position: last };
             let at = result.location().cloned().unwrap_or(logits);
             (result.agreement, result.bad_value) = (Agreement::Wrong, Some((at, 0.0)));
         }
         let was_varied = self.reference.as_ref().is_none_or(|reference| !self.repeats_a_token(reference));
-        CaseDiff { has_collapsed: was_varied && self.repeats_a_token(probe), ..result }
+        CaseDiff { has_collapsed: was_varied && self.repeats_a_token(&result.got), ..result }
     }
 
     fn probe_each(&mut self, session: &mut Session, broken: &mut Option<FailedProbe>) -> EngineResult {
@@ -135,22 +138,21 @@ impl SetUpSweep<'_> {
             }
             let Some(probe) = self.probe(session)? else {
                 let result = CaseDiff { agreement: Agreement::NotReady, ..CaseDiff::default() };
-                self.checker.add_case(&name, &result, &Outcome::default(), 0).memory = memory;
+                self.checker.add_case(&name, &result, 0).memory = memory;
                 continue;
             };
-            let mut result = self.assess(session, &probe);
+            let mut result = self.assess(session, probe);
             let is_reference = broken.is_none() && self.reference.is_none() && !result.fails();
             if is_reference {
-                self.note_repetition(&name, &probe, was_varied);
-                was_varied = !self.repeats_a_token(&probe);
+                was_varied = self.note_repetition(&name, &result.got, was_varied);
                 // This step may have left a dirty cache too, so the reference is a second probe, after a reset.
                 self.reference = Some(self.probe(session)?.ok_or(EngineError::NotReady)?);
-                let again = self.assess(session, &probe);
+                let again = self.assess(session, result.got.clone());
                 if again.fails() || again.agreement == Agreement::Unclear {
                     result = again;
                 }
             }
-            self.checker.add_case(&name, &result, &probe, self.prompt.len() - 1).memory = memory;
+            self.checker.add_case(&name, &result, self.prompt.len() - 1).memory = memory;
             // Weights that are yet to be loaded may hold anything.
             let awaits_change =
                 !was_varied && self.steps[done..].iter().any(|step| self.changing.contains(step));
@@ -158,7 +160,7 @@ impl SetUpSweep<'_> {
                 *broken = result.fails().then_some(FailedProbe { done, result, is_unsteady: is_reference });
             }
         }
-        if self.checker.cases.last().is_some_and(|case| case.agreement == Agreement::NotReady) {
+        if self.checker.run.cases.last().is_some_and(|case| case.agreement == Agreement::NotReady) {
             self.checker.add_gap("the engine is not ready after the last step");
         } else if self.steps.is_empty() {
             self.checker.add_gap("the engine lists no set-up steps");
@@ -166,17 +168,17 @@ impl SetUpSweep<'_> {
         Ok(())
     }
 
-    /// A healthy model may repeat a token too, above all after seeded ones.
-    fn note_repetition(&mut self, name: &str, probe: &Outcome, was_varied: bool) {
-        if self.repeats_a_token(probe) {
-            let note = format!(
-                "after {name}, the probe repeats one token; give a prompt that the model should go on from"
-            );
-            match was_varied {
-                true => self.checker.add_gap(note),
-                false => self.checker.evidence.warnings.push(note),
-            }
+    /// Says whether `probe` has varied tokens. A healthy model may repeat one too, above all after seeded ones.
+    fn note_repetition(&mut self, name: &str, probe: &Outcome, was_varied: bool) -> bool {
+        let note = format!(
+            "after {name}, the probe repeats one token; give a prompt that the model should go on from"
+        );
+        match self.repeats_a_token(probe) {
+            false => return true,
+            true if was_varied => self.checker.add_gap(note),
+            true => self.checker.note(note),
         }
+        false
     }
 }
 

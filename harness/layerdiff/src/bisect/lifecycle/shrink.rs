@@ -5,7 +5,7 @@ use layerdiff_report::{BisectStage, Cause};
 use super::{FailedProbe, START, SetUpSweep, act};
 use crate::bisect::case_diff::CaseDiff;
 use crate::bisect::explain::not_repeatable;
-use crate::engine::{Outcome, Session};
+use crate::engine::Session;
 use crate::{Engine, Error};
 
 /// What else happens between the steps of a retry and its probe.
@@ -15,16 +15,11 @@ struct Retry {
     resets: bool,
 }
 
-impl SetUpSweep<'_> {
+impl<E: Engine> SetUpSweep<'_, E> {
     /// The probe of a fresh engine after the `chosen` steps, unless it is not ready then.
-    fn retry<E: Engine>(
-        &self,
-        open: &mut impl FnMut() -> Result<E, Error>,
-        chosen: &[usize],
-        retry: Retry,
-    ) -> Result<Option<(CaseDiff, Outcome)>, Error> {
-        let mut engine = open()?;
-        let mut session = Session::new(&mut engine);
+    fn retry(&mut self, chosen: &[usize], retry: Retry) -> Result<Option<CaseDiff>, Error> {
+        let mut engine = (self.open)()?;
+        let mut session = Session::new(&mut engine, self.checker.bisect.allow);
         for &index in chosen {
             if retry.probes_between {
                 self.probe(&mut session)?;
@@ -34,24 +29,20 @@ impl SetUpSweep<'_> {
         if retry.resets {
             session.reset()?;
         }
-        Ok(self.probe(&mut session)?.map(|probe| (self.assess(&session, &probe), probe)))
+        Ok(self.probe(&mut session)?.map(|probe| self.assess(&session, probe)))
     }
 
     /// Names the steps behind `broken`. With no such probe, it runs them all with no probe between.
-    pub fn find_breaking_steps<E: Engine>(
-        &mut self,
-        open: &mut impl FnMut() -> Result<E, Error>,
-        broken: Option<FailedProbe>,
-    ) -> Result<(), Error> {
-        let is_probed = broken.is_some();
+    pub fn find_breaking_steps(&mut self, broken: Option<FailedProbe>) -> Result<(), Error> {
+        let (is_probed, needed) = (broken.is_some(), self.needed.clone());
         let FailedProbe { done, result, is_unsteady } = match broken {
             Some(broken) => broken,
             None if self.steps.is_empty() => return Ok(()),
             // A probe and its reset can hide what one step leaves for the next.
             None => {
                 let all = Vec::from_iter(0..self.steps.len());
-                let Some((result, probe)) = self.retry(open, &all, Retry::default())? else { return Ok(()) };
-                self.checker.add_case("(all, unprobed)", &result, &probe, self.prompt.len() - 1);
+                let Some(result) = self.retry(&all, Retry::default())? else { return Ok(()) };
+                self.checker.add_case("(all, unprobed)", &result, self.prompt.len() - 1);
                 if !result.fails() {
                     return Ok(());
                 }
@@ -59,23 +50,24 @@ impl SetUpSweep<'_> {
             }
         };
         // A list that lacks a step which another needs may fail in any way. That is not the fault looked for.
-        let mut breaks = |chosen: &[usize], retry| matches!(self.retry(open, chosen, retry), Ok(Some((again, _))) if again.is_like(&result));
+        let mut breaks = |chosen: &[usize], retry| {
+            self.retry(chosen, retry).is_ok_and(|again| again.is_some_and(|again| again.is_like(&result)))
+        };
         let mut chosen = Vec::from_iter(0..done);
         let mut retries =
             [false, true].map(|probes_between| Retry { probes_between, resets: false }).into_iter();
         let retry = retries.find(|&retry| !is_probed || breaks(&chosen, retry));
         if let Some(retry) = retry {
-            shrink(&mut chosen, &self.needed, |fewer| breaks(fewer, retry));
+            shrink(&mut chosen, &needed, |fewer| breaks(fewer, retry));
         }
         let is_dirty = retry.is_some_and(|retry| !breaks(&chosen, Retry { resets: true, ..retry }));
 
         let names = Vec::from_iter(chosen.iter().map(|&index| self.steps[index].clone()));
         let last_step = names.last().map_or(START, String::as_str);
-        let mut at_fault =
-            Vec::from_iter(chosen.iter().copied().filter(|index| !self.needed.contains(index)));
+        let mut at_fault = Vec::from_iter(chosen.iter().copied().filter(|index| !needed.contains(index)));
         if let Some(retry) = retry.filter(|_| at_fault.len() > 1) {
             // A step that the engine cannot run without is no part of the fault.
-            at_fault.retain(|&step| matches!(self.retry(open, &without(&chosen, step), retry), Ok(Some(_))));
+            at_fault.retain(|&step| matches!(self.retry(&without(&chosen, step), retry), Ok(Some(_))));
         }
         let at_fault = Vec::from_iter(at_fault.into_iter().map(|index| self.steps[index].as_str()));
         let cause = |id, text: String| (BisectStage::SetUp, Cause::new(id, text));
