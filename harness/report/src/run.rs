@@ -1,6 +1,6 @@
 //! What a command found in one engine's run, as data.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::Deref;
 
 use layerdiff_core::Precision;
 use serde::Serialize;
@@ -59,11 +59,5 @@ impl<D> Deref for Run<D> {
 
     fn deref(&self) -> &D {
         &self.details
-    }
-}
-
-impl<D> DerefMut for Run<D> {
-    fn deref_mut(&mut self) -> &mut D {
-        &mut self.details
     }
 }

@@ -32,7 +32,8 @@ fn a_report_can_go_to_a_file() {
     let folder = tempfile::tempdir().unwrap();
     let file = path_in(&folder, "report.xml");
     run(&["bisect", "lifecycle", "--backend", "cpu", "--junit", &file], 0);
-    assert!(std::fs::read_to_string(file).unwrap().contains(r#"tests="1" failures="0""#));
+    let junit = std::fs::read_to_string(file).unwrap();
+    assert!(junit.contains(r#"tests="1" failures="0""#) && junit.contains(r#"name="cpu">"#), "{junit}");
 }
 
 #[test]

@@ -18,7 +18,7 @@ pub(super) type EngineResult<T = ()> = Result<T, EngineError>;
 /// The stage at which something goes wrong, and what it depends on.
 pub(super) type Explanation = (BisectStage, Cause);
 
-/// One bisection of one engine, in progress. A case is one way to run some tokens, and its reference is the plainest.
+/// The cases of one bisection so far, and its evidence. A case is one way to run some tokens, and its reference is the plainest.
 pub(super) struct Checker<'a> {
     pub bisect: &'a Bisect<'a>,
     pub evidence: Evidence,

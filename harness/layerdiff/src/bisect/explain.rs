@@ -43,7 +43,8 @@ impl Sweep<'_> {
         self.run(script, first).and_then(|retry| self.recurs(case, &retry))
     }
 
-    /// Explains `case` by the single verify steps of `got`, which differ from decode steps, from the position `first` on.
+    /// Explains `case`, given that the single verify steps of `got` differ from decode steps from the position
+    /// `first` on.
     ///
     /// Either path may be the wrong one, so the judge or else a prefill of the same tokens decides.
     pub fn path_cause(&mut self, case: &CaseDiff, got: &Outcome, first: usize) -> EngineResult<Explanation> {
@@ -82,13 +83,12 @@ impl Sweep<'_> {
         Ok((BisectStage::Verify, Cause { value: Some(tokens.len() as f64), ..cause }))
     }
 
-    /// Says whether the width, the cache or the draft causes a failed speculation, and at which stage. `own` is
-    /// whether the engine made the drafts itself.
+    /// Says whether the width, the cache or the draft causes a failed speculation, and at which stage.
     pub fn rounds_cause(
         &mut self,
         case: &CaseDiff,
         rounds: &[Round],
-        own: bool,
+        has_drafted_itself: bool,
     ) -> EngineResult<Explanation> {
         let plain = self.plain.clone();
         let judged = case.only_judged().map(|judged| judged.fault.position);
@@ -128,7 +128,7 @@ impl Sweep<'_> {
         }
         if !self.fails_like(case, &case.got.script, first)? {
             let text = "the engine's own drafting changes its cache: the same steps are right without it";
-            return Ok(if own {
+            return Ok(if has_drafted_itself {
                 (BisectStage::Draft, Cause::new("draft", text))
             } else {
                 not_repeatable(BisectStage::Verify)
