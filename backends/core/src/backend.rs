@@ -76,6 +76,10 @@ impl<B: Backend + ?Sized> Backend for &mut B {
         B::upload(self, values, precision)
     }
 
+    fn allocate(&mut self, length: usize, precision: Precision) -> Result<Self::Buffer, BackendError> {
+        B::allocate(self, length, precision)
+    }
+
     fn run(&mut self, kernel: &Self::Kernel, call: Call<'_, Self::Buffer>) -> Result<(), BackendError> {
         B::run(self, kernel, call)
     }

@@ -47,7 +47,7 @@ impl Collector {
         self.current.resize_with(assessed.len(), NodeResult::default);
         for ((id, observation), assessed) in block.nodes.clone().zip(observations).zip(assessed) {
             let neighbours = store.neighbours(block, id, observations);
-            let mut result = self.judge_node(store, id, observation, assessed, &neighbours);
+            let mut result = self.record_node(store, id, observation, assessed, &neighbours);
             self.add_state(store, observation, &mut result);
             self.current[id - block.nodes.start].extend(result, first, &store.graph.nodes[id].op);
         }
@@ -87,8 +87,8 @@ impl Collector {
         self.findings
     }
 
-    /// What holds for one node on the rows that `store` covers.
-    fn judge_node(
+    /// Turns the assessment of one node into its fault and its gaps, on the rows that `store` covers.
+    fn record_node(
         &mut self,
         store: &TensorStore,
         id: NodeId,
@@ -116,13 +116,10 @@ impl Collector {
         if tally.rows.len() < recorded {
             result.gaps.push(unjudged(output, store.why_unjudged()));
         }
-        self.broken = self.broken.or(tally.has_gaps.then_some((id, ReplayFailure::NotFinite)));
+        self.broken = self.broken.or(tally.has_non_finite_replay.then_some((id, ReplayFailure::NotFinite)));
         if tally.rows.is_empty() {
             return result;
         }
-        // A lookup says nothing about the layers, unless it is all that a backend implements.
-        let rules = ops::rules(&node.op);
-        let is_lookup = matches!(rules.output, OutputKind::Lookup) && store.is_from_trace;
         let span = &assessment.observed.span;
         if result.mismatch.is_none() {
             result.fault = self.diagnoser.fault(&output.name, &assessment, neighbours);
@@ -131,17 +128,13 @@ impl Collector {
             fault.doubt =
                 Some("f16 cannot hold every value of a bf16 run; save the trace in bf16 or f32".into());
         }
-        // This is only asked of a trace. A backend's fused kernel is short, and the suite feeds it inputs that cancel.
-        let must_be_near = store.is_from_trace && result.fault.is_none() && !rules.is_choice();
-        let far = span.as_ref().filter(|_| must_be_near).and_then(|span| too_far(&output.name, tally, span));
-        if !is_lookup && far.is_none() {
-            self.findings.steps.extend(tally.rows.iter().map(|sums| sums.row.step));
+        // Only a trace must also be near its replay. A backend's fused kernel is short, and the suite feeds it inputs
+        // that cancel.
+        let must_be_near = store.is_from_trace && result.fault.is_none() && !ops::rules(&node.op).is_choice();
+        match span.as_ref().filter(|_| must_be_near).and_then(|span| too_far(&output.name, tally, span)) {
+            Some(gap) => result.gaps.push(gap),
+            None => self.note_coverage(store, id, tally, span.as_ref()),
         }
-        if far.is_none() {
-            self.findings.nodes.insert(id);
-            self.findings.unrecorded.extend(span.iter().flat_map(|span| &span.nodes));
-        }
-        result.gaps.extend(far);
         let searched = span.iter().filter(|_| result.fault.is_some()).flat_map(|span| &span.nodes);
         self.tainted.extend(searched.filter(|&&id| store.needs_replay[id]));
         let tally = match assessment.lenient {
@@ -149,6 +142,24 @@ impl Collector {
             _ => assessment.tally,
         };
         NodeResult { tap: output.name.clone(), tally: Some(tally), ..result }
+    }
+
+    /// Notes that node `id` was judged on the rows of `tally`, and with it the unrecorded `span` before it.
+    fn note_coverage(
+        &mut self,
+        store: &TensorStore,
+        id: NodeId,
+        tally: &Tally,
+        span: Option<&UnrecordedSpan>,
+    ) {
+        // A lookup says nothing about the layers, unless it is all that a backend implements.
+        if !(store.is_from_trace
+            && matches!(ops::rules(&store.graph.nodes[id].op).output, OutputKind::Lookup))
+        {
+            self.findings.steps.extend(tally.rows.iter().map(|sums| sums.row.step));
+        }
+        self.findings.nodes.insert(id);
+        self.findings.unrecorded.extend(span.iter().flat_map(|span| &span.nodes));
     }
 
     /// Judges the node's recorded state, unless its output is wrong or its inputs may be.

@@ -41,7 +41,7 @@ impl<'a> Judge<'a> {
     /// For a trace, which may lack any taps. No step is held to a finer type than that of `settings`.
     pub fn of_trace(observer: &Observer<'a>, settings: Settings) -> Self {
         let store = TensorStore::of_trace(observer, settings.precision, settings.allow);
-        Self { store, collector: Collector::default(), plain: PlainRows::None }
+        Self { store, collector: Collector::default(), plain: PlainRows::OnlyFailures }
     }
 
     /// Holds these rows of every op against the plain reference.

@@ -15,7 +15,7 @@
 //!    That is its `Assessment`. Tuned code may pass an op, but only the plain reference fails one.
 //! 5. `diagnose` tries the op's known [`Mistake`]s on the wrong rows, and writes the fault with those that fit. A suspect
 //!    op is a fault only if one does.
-//! 6. `collector` gathers the faults, and the gaps where something could not be judged, into [`Findings`].
+//! 6. `collector` calls `diagnose` for each node, and gathers the faults and the gaps into [`Findings`].
 //!
 //! A recorded recurrent state takes the same path by way of `state`.
 

@@ -32,15 +32,15 @@ pub(crate) fn judge_state(
     observation: &Observation,
 ) -> Option<StateResult> {
     let inputs = store.inputs(tap.node, observation)?;
-    let operands = Operands { precision: store.precisions.engine(), ..store.operands(tap.node, &inputs) };
-    let is_recorded = inputs.iter().all(Estimate::is_recorded);
+    let operands = Operands { precision: store.precisions.coarsest(), ..store.operands(tap.node, &inputs) };
+    let is_exact = inputs.iter().all(Estimate::is_exact);
     let mut result = match operands.op {
-        Op::Conv(op) if is_recorded => judge_conv(tap, op, &operands),
+        Op::Conv(op) if is_exact => judge_conv(tap, op, &operands),
         Op::GatedDelta(op) => judge_delta(tap, op, &operands, &inputs),
         _ => None,
     };
     if let Some(StateResult::Wrong(fault)) = &mut result
-        && !is_recorded
+        && !is_exact
     {
         fault.missing_taps = store.span(tap.node, &store.timeline.rows).missing_taps();
     }
@@ -124,9 +124,9 @@ fn judge_delta(
     observed.inherited = InheritedNoise::of(&observed.operands, &inputs, rows, operands.precision);
     let mut wrong = Vec::new();
     for got in layouts {
-        let assessment = ObservedOp { got, ..observed.clone() }.assess(PlainRows::None);
+        let assessment = ObservedOp { got, ..observed.clone() }.assess(PlainRows::OnlyFailures);
         if assessment.status != Status::Wrong {
-            return (!assessment.tally.has_gaps).then_some(StateResult::Right);
+            return (!assessment.tally.has_non_finite_replay).then_some(StateResult::Right);
         }
         let steps = BTreeSet::from_iter(assessment.tally.wrong_rows().iter().map(|sums| sums.row.step));
         wrong.push((steps, Diagnoser::default().fault(&tap.name, &assessment, &[])?));

@@ -13,13 +13,14 @@ use crate::executor::Batch;
 use crate::weight_format::trial_name;
 
 /// The judge of a run, and the figures that a report shows beside its findings: each layer's error, what the model
-/// predicts, and the drift. That is the distance from the reference's own run, which never decides a verdict.
+/// predicts, and the drift. That is the distance from the [baseline](crate::executor::Executor::baseline), which never
+/// decides a verdict.
 pub(crate) struct JudgedRun<'a> {
     graph: &'a Graph,
     judge: Judge<'a>,
     layers: Vec<LayerError>,
     /// The drift of the latest block's input and output.
-    inherited: Option<f64>,
+    input_drift: Option<f64>,
     drift: Option<f64>,
     /// The same for each token of the output so far.
     drifts: Vec<f32>,
@@ -33,33 +34,33 @@ impl<'a> JudgedRun<'a> {
             graph,
             judge,
             layers: Vec::new(),
-            inherited: None,
+            input_drift: None,
             drift: None,
             drifts: Vec::new(),
             prediction: None,
         }
     }
 
-    /// Judges a batch, while `reference` gives the batch's output in the reference's own run, if there is one.
+    /// Judges a batch, while `baseline` gives the batch's output in the baseline run, if there is one.
     pub fn add(
         &mut self,
         batch: &Batch,
         observations: &[Observation],
-        reference: impl FnOnce() -> Result<Option<ArcArray2<f32>>, Error> + Send,
+        baseline: impl FnOnce() -> Result<Option<ArcArray2<f32>>, Error> + Send,
     ) -> Result<(), Error> {
         let block = batch.block;
-        let (own, reference) = rayon::join(|| self.judge.block(block, &batch.rows, observations), reference);
-        let reference = reference?;
-        let reference = reference.as_ref();
+        let (own, baseline) = rayon::join(|| self.judge.block(block, &batch.rows, observations), baseline);
+        let baseline = baseline?;
+        let baseline = baseline.as_ref();
         let output = observations.last().and_then(Observation::output);
         let name = self.graph.nodes[block.output()].name();
         if batch.rows.start == 0 {
-            self.inherited = self.drift.take();
+            self.input_drift = self.drift.take();
             self.drifts.clear();
         }
-        let compared = output.zip(reference);
+        let compared = output.zip(baseline);
         for row in 0..batch.rows.len() {
-            let drift = compared.and_then(|(got, reference)| drift(got, reference, row));
+            let drift = compared.and_then(|(got, baseline)| drift(got, baseline, row));
             // NaN is the worst of all.
             self.drift = self.drift.into_iter().chain(drift).max_by(f64::total_cmp);
             self.drifts.push(drift.map_or(f32::NAN, |drift| drift.min(f64::INFINITY) as f32));
@@ -74,12 +75,12 @@ impl<'a> JudgedRun<'a> {
                 own_tap: own.as_ref().map(|own| own.tap.clone()),
                 own_by_token: own.map(|own| own.by_token).unwrap_or_default(),
                 drift_by_token: self.drifts.clone(),
-                inherited: self.inherited,
+                inherited: self.input_drift,
                 drift: self.drift,
             });
         }
         if block.nodes.end == self.graph.nodes.len()
-            && let Some(mut prediction) = output.and_then(|logits| predict(logits, reference))
+            && let Some(mut prediction) = output.and_then(|logits| predict(logits, baseline))
         {
             prediction.position += batch.rows.start;
             let (agreed, all) =
@@ -123,17 +124,17 @@ fn recorded_rows(recorded: &Recorded) -> impl DoubleEndedIterator<Item = usize> 
 }
 
 /// The relative RMS difference on one token, if that was recorded.
-fn drift(got: &Recorded, reference: &ArcArray2<f32>, row: usize) -> Option<f64> {
-    got.present[row].then(|| Distance::between(got.values.row(row), reference.row(row)).relative())
+fn drift(got: &Recorded, baseline: &ArcArray2<f32>, row: usize) -> Option<f64> {
+    got.present[row].then(|| Distance::between(got.values.row(row), baseline.row(row)).relative())
 }
 
-fn predict(logits: &Recorded, reference: Option<&ArcArray2<f32>>) -> Option<Prediction> {
+fn predict(logits: &Recorded, baseline: Option<&ArcArray2<f32>>) -> Option<Prediction> {
     let last = recorded_rows(logits).next_back()?;
-    let reference_top = reference.map(|all| top_tokens(all.row(last))).unwrap_or_default();
+    let reference_top = baseline.map(|all| top_tokens(all.row(last))).unwrap_or_default();
     let top = top_tokens(logits.values.row(last));
-    let kl = |reference: &ArcArray2<f32>| kl_divergence(reference.row(last), logits.values.row(last));
-    let agreement = |reference: &ArcArray2<f32>| {
-        let agrees = |&row: &usize| top_token(logits.values.row(row)) == top_token(reference.row(row));
+    let kl = |baseline: &ArcArray2<f32>| kl_divergence(baseline.row(last), logits.values.row(last));
+    let agreement = |baseline: &ArcArray2<f32>| {
+        let agrees = |&row: &usize| top_token(logits.values.row(row)) == top_token(baseline.row(row));
         (recorded_rows(logits).filter(agrees).count(), recorded_rows(logits).count())
     };
     Some(Prediction {
@@ -142,8 +143,8 @@ fn predict(logits: &Recorded, reference: Option<&ArcArray2<f32>>) -> Option<Pred
         top,
         reference: reference_top.first().cloned(),
         reference_top,
-        kl: reference.map(kl),
-        agreement: reference.map(agreement),
+        kl: baseline.map(kl),
+        agreement: baseline.map(agreement),
     })
 }
 

@@ -71,7 +71,7 @@ impl<'a> Region<'a> {
                 Fitter::new(self.got.clone(), &self.expectation.value, &replay.variance, piece.precision);
             Some((fitter.score(&replay.value)?, Cause::undeclared(rounding)))
         };
-        Assumption::replays(self.unrounded.op, roundings).into_iter().filter_map(fit).collect()
+        Assumption::candidates(self.unrounded.op, roundings).into_iter().filter_map(fit).collect()
     }
 
     /// The mild ones of `roundings` whose noise is as large as the errors, and not much larger.
@@ -160,7 +160,8 @@ impl<'a> Region<'a> {
             .filter(|linear| (0.5..1.5).contains(&linear.share))?;
         // Rounding is linear too where it makes zeros of the inputs beside an outlier, so this measures how far.
         let exact = self.assuming(Assumption::Unrounded, Allow::default()).replay_fast();
-        let in_8_bits = Assumption::replays(self.unrounded.op, Allow::from_iter([Rounding::Int8Activations]));
+        let in_8_bits =
+            Assumption::candidates(self.unrounded.op, Allow::from_iter([Rounding::Int8Activations]));
         let shares = in_8_bits
             .into_iter()
             .filter_map(|each| of(self.assuming(each, Allow::default()).replay_fast() - &exact));

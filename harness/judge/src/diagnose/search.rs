@@ -13,7 +13,7 @@ use crate::stats::Tally;
 /// Rows on which mistakes are tried. More would cost time and decide nothing else.
 const ROWS: usize = 24;
 
-/// The rows on which to try mistakes: wrong ones, early in the run, and the worst.
+/// The rows on which to try mistakes: a few of the earliest wrong ones, or of all if none is wrong.
 pub(crate) fn rows_to_try(assessment: &Assessment) -> Vec<Row> {
     let tally = &assessment.tally;
     let mut rows: Vec<Row> = tally.wrong_rows().iter().map(|sums| sums.row).collect();
@@ -71,8 +71,8 @@ pub(crate) fn causes(
 
     // If no replay does what the engine declares, a mistake fits only with that taken as noise.
     let is_wrong = assessment.status == Status::Wrong;
-    let has_replays = !Assumption::replays(unrounded.op, unrounded.allow).is_empty();
-    if fits.is_empty() && is_wrong && has_replays && assumption != Assumption::Noise {
+    let has_candidates = !Assumption::candidates(unrounded.op, unrounded.allow).is_empty();
+    if fits.is_empty() && is_wrong && has_candidates && assumption != Assumption::Noise {
         (fits, _) = try_mistakes(&Region::new(observed, &unrounded, Assumption::Noise, &tile));
     }
 

@@ -25,8 +25,8 @@ const NARROW: usize = 64;
 /// compares them with themselves, and only the plain reference can show a bug in them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PlainRows {
-    /// None. The reference only confirms faults.
-    None,
+    /// None of those. The reference only confirms what the tuned replay fails.
+    OnlyFailures,
     /// A row or two, and of a matrix product a few columns, which differ from op to op. That costs next to nothing.
     Sample,
     /// All of them, which is slow for large ops.
@@ -84,10 +84,14 @@ impl<'a> ObservedOp<'a> {
         Self { operands, got: standard(got), rows, inherited: None, span: None }
     }
 
-    /// Replays the op with as little effort as decides it, and tests its errors.
+    /// Decides whether the op is right, suspect or wrong, with as little effort as that takes.
+    ///
+    /// It picks the declared rounding that fits best, and tallies the errors against the tuned replay. If that fails, it
+    /// takes the declared roundings as noise instead. If that fails too, it tallies against the plain reference, which
+    /// decides.
     pub fn assess(self, plain: PlainRows) -> Assessment<'a> {
-        let replays = Assumption::replays(self.operands.op, self.operands.allow);
-        let mut assumptions = self.assumptions(|rows| self.nearest_assumption(rows, &replays));
+        let candidates = Assumption::candidates(self.operands.op, self.operands.allow);
+        let mut assumptions = self.assumptions(|rows| self.nearest_assumption(rows, &candidates));
         let mut effort = if plain == PlainRows::All { Effort::Plain } else { Effort::Fast };
         let screened = if effort == Effort::Fast { self.screen(&assumptions) } else { None };
         let mut tally = screened.unwrap_or_else(|| self.tally(&self.rows, &assumptions, effort));
@@ -96,27 +100,15 @@ impl<'a> ObservedOp<'a> {
             tally = self.tally(&self.rows, &assumptions, effort);
         }
         // The few values of a narrow op may fit the wrong assumption best by chance, so any that passes will do.
-        if tally.fails() && !replays.is_empty() && self.operands.width < NARROW && self.inherited.is_none() {
-            assumptions = self.assumptions(|rows| {
-                let nearest = assumptions[&rows[0].step_width];
-                let passes =
-                    |&each: &Assumption| !self.tally(rows, &self.assumptions(|_| each), effort).fails();
-                let mut all = [nearest, Assumption::Unrounded].into_iter().chain(replays.iter().copied());
-                all.find(passes).unwrap_or(nearest)
-            });
+        if tally.fails() && !candidates.is_empty() && self.operands.width < NARROW && self.inherited.is_none()
+        {
+            assumptions = self.passing_assumptions(&assumptions, &candidates, effort);
             tally = self.tally(&self.rows, &assumptions, effort);
         }
-        let mut lenient = None;
-        if tally.fails() && !replays.is_empty() {
-            let assumptions = self.assumptions(|_| Assumption::Noise);
-            let tally = self.tally(&self.rows, &assumptions, effort);
-            let status = if tally.slope().is_some() { Status::Suspect } else { Status::Right };
-            lenient = (!tally.fails()).then(|| {
-                Box::new(Assessment { observed: self.clone(), status, tally, assumptions, lenient: None })
-            });
-        }
+        let lenient =
+            (tally.fails() && !candidates.is_empty()).then(|| self.with_roundings_as_noise(effort)).flatten();
         // Tuned code may pass an op, but only the plain reference fails one.
-        if effort != Effort::Plain && lenient.is_none() && (tally.fails() || tally.has_gaps) {
+        if effort != Effort::Plain && lenient.is_none() && (tally.fails() || tally.has_non_finite_replay) {
             tally = self.tally(&self.rows, &assumptions, Effort::Plain);
         }
         let status = if tally.fails() && lenient.is_none() {
@@ -128,6 +120,31 @@ impl<'a> ObservedOp<'a> {
             if tally.oddity.is_some() { Status::Suspect } else { Status::Right }
         };
         Assessment { observed: self, status, tally, assumptions, lenient }
+    }
+
+    /// For each step width, the first assumption under which its rows pass, and else the `nearest`.
+    fn passing_assumptions(
+        &self,
+        nearest: &Assumptions,
+        candidates: &[Assumption],
+        effort: Effort,
+    ) -> Assumptions {
+        self.assumptions(|rows| {
+            let nearest = nearest[&rows[0].step_width];
+            let passes = |&each: &Assumption| !self.tally(rows, &self.assumptions(|_| each), effort).fails();
+            let mut all = [nearest, Assumption::Unrounded].into_iter().chain(candidates.iter().copied());
+            all.find(passes).unwrap_or(nearest)
+        })
+    }
+
+    /// The assessment in which the declared roundings widen the scale and are not replayed, if the op passes that.
+    fn with_roundings_as_noise(&self, effort: Effort) -> Option<Box<Assessment<'a>>> {
+        let assumptions = self.assumptions(|_| Assumption::Noise);
+        let tally = self.tally(&self.rows, &assumptions, effort);
+        let status = if tally.slope().is_some() { Status::Suspect } else { Status::Right };
+        (!tally.fails()).then(|| {
+            Box::new(Assessment { observed: self.clone(), status, tally, assumptions, lenient: None })
+        })
     }
 
     /// The replay and scale of `piece`, whose columns start at `first_column` of the output.
@@ -182,7 +199,7 @@ impl<'a> ObservedOp<'a> {
                 self.expect(&Piece { op: part.as_ref().unwrap_or(op), ..piece }, 0, Effort::Plain);
             let got = Array2::from_shape_fn((1, columns.len()), |(_, at)| self.got[[row.index, columns[at]]]);
             let tally = Tally::of(&[Row { index: 0, ..row }], &got, &expectation, columns.len());
-            Some(tally.fails() || tally.has_gaps)
+            Some(tally.fails() || tally.has_non_finite_replay)
         };
         let ends = assumptions.iter().take(1).chain(assumptions.iter().skip(1).last());
         self.inherited.is_none() && ends.filter_map(fails).any(|fails| fails)
@@ -256,7 +273,7 @@ impl<'a> ObservedOp<'a> {
     }
 
     /// The assumption whose replay is nearest to the engine's output on a few of `rows`.
-    fn nearest_assumption(&self, rows: &[Row], replays: &[Assumption]) -> Assumption {
+    fn nearest_assumption(&self, rows: &[Row], candidates: &[Assumption]) -> Assumption {
         const SAMPLE_ROWS: usize = 4;
         if self.inherited.is_some() {
             // Rounding an input that is only known roughly does not reproduce the engine's rounding.
@@ -267,7 +284,7 @@ impl<'a> ObservedOp<'a> {
         let has_values = |row: &&Row| self.got.row(row.index).iter().any(|&y| y != 0.0);
         let outlier = earlier.iter().rfind(has_values).filter(|_| !last.iter().any(|row| has_values(&row)));
         let sample = Vec::from_iter(outlier.into_iter().chain(last).copied());
-        let Some(piece) = replays.first().and_then(|_| self.operands.pieces(&sample).next()) else {
+        let Some(piece) = candidates.first().and_then(|_| self.operands.pieces(&sample).next()) else {
             return Assumption::Unrounded;
         };
         let (op, columns) = tile_around(piece.op, self.operands.width / 2, self.operands.width);
@@ -277,7 +294,7 @@ impl<'a> ObservedOp<'a> {
             // A wrong factor on the result would drown out the rounding, so the best factor is taken out.
             without_factor(&got, &replay).pow2().sum()
         };
-        let ranked = [Assumption::Unrounded].iter().chain(replays).map(|&each| (distance(each), each));
+        let ranked = [Assumption::Unrounded].iter().chain(candidates).map(|&each| (distance(each), each));
         ranked.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(Assumption::Unrounded, |(_, nearest)| nearest)
     }
 }

@@ -26,7 +26,7 @@ pub(crate) enum Assumption {
 
 impl Assumption {
     /// Each known way of doing each of `roundings` in `op`.
-    pub fn replays(op: &Op, roundings: Allow) -> Vec<Self> {
+    pub fn candidates(op: &Op, roundings: Allow) -> Vec<Self> {
         let rules = ops::rules(op);
         let each = |rounding| {
             rules.schemes(rounding).into_iter().map(move |scheme| Self::Replayed(rounding, scheme))

@@ -76,7 +76,8 @@ impl Estimate {
         }
     }
 
-    pub fn is_recorded(&self) -> bool {
+    /// Whether it is known with no uncertainty, as a record usually is.
+    pub fn is_exact(&self) -> bool {
         self.perturbations.is_empty()
     }
 
@@ -102,7 +103,7 @@ impl Estimate {
             narrow_rows(&expectation.value, rows, values);
             narrow_rows(&scale, rows, moves);
         });
-        let inherits = inputs.iter().any(|input| !input.is_recorded());
+        let inherits = inputs.iter().any(|input| !input.is_exact());
         let signs = signs(&values, precision, seed);
         let perturbations = parallel::map(0..PERTURBATIONS, |copy| {
             let start =
@@ -220,7 +221,7 @@ impl InheritedNoise {
 
     /// The noise that `inputs` bring to `rows` of the op's output, if any of them was not recorded.
     pub fn of(operands: &Operands, inputs: &[Estimate], rows: &[Row], engine: Precision) -> Option<Self> {
-        if inputs.iter().all(|input| input.is_recorded()) || rows.is_empty() {
+        if inputs.iter().all(|input| input.is_exact()) || rows.is_empty() {
             return None;
         }
         let rules = ops::rules(operands.op);
@@ -246,7 +247,7 @@ impl InheritedNoise {
                 by_row[row] = dot(error, error);
             }
         }
-        let sources = inputs.iter().filter(|input| !input.is_recorded()).count();
+        let sources = inputs.iter().filter(|input| !input.is_exact()).count();
         let is_sampled = matches!(rules.output, OutputKind::Mixed)
             || sources > 1
             || inputs.iter().any(|input| input.is_mixed);

@@ -79,7 +79,7 @@ impl<'a> TensorStore<'a> {
             None => recorded.map(|recorded| self.estimate_of(id, without_huge(&recorded.values))),
             Some(inputs) => {
                 let operands = self.operands(id, &inputs);
-                let mut estimate = Estimate::replayed(&operands, &inputs, self.precisions.engine(), id);
+                let mut estimate = Estimate::replayed(&operands, &inputs, self.precisions.coarsest(), id);
                 let failure = ReplayFailure::of(operands, &estimate);
                 if failure == Some(ReplayFailure::TunedCodeDiffers) {
                     // Nothing that is computed from a wrong replay may be called a fault of the engine's.
@@ -98,10 +98,11 @@ impl<'a> TensorStore<'a> {
 
     /// What a record of node `id` says of the tensor that the engine held.
     ///
-    /// Rounding inputs to the trace's own type changes nothing. So declaring that rounding says that the engine's
-    /// tensors had more bits than the trace keeps.
+    /// `--allow f16-activations` would change nothing on an f16 trace, so there it means that the engine held more bits
+    /// than it saved. The record is then uncertain by half an ulp.
     fn estimate_of(&self, id: NodeId, values: ArcArray2<f32>) -> Estimate {
-        let (engine, is_index) = (self.precisions.engine(), ops::rules(&self.graph.nodes[id].op).is_choice());
+        let (engine, is_index) =
+            (self.precisions.coarsest(), ops::rules(&self.graph.nodes[id].op).is_choice());
         match Rounding::of_inputs(engine) {
             Some(rounding) if self.is_from_trace && self.allow.has(rounding) && !is_index => {
                 Estimate::rounded(values, engine, id)
@@ -144,12 +145,12 @@ impl<'a> TensorStore<'a> {
     pub fn observed(&self, id: NodeId, observation: &Observation) -> Option<ObservedOp<'_>> {
         let (output, inputs) = (observation.output.as_ref()?, self.inputs(id, observation)?);
         let mut operands = self.operands(id, &inputs);
-        if inputs.iter().all(Estimate::is_recorded) {
+        if inputs.iter().all(Estimate::is_exact) {
             operands.allow = operands.with_cast();
         }
         let observed = ObservedOp::new(operands, &output.values, |row| output.present[row.index]);
         let ObservedOp { operands, rows, .. } = &observed;
-        let mut inherited = InheritedNoise::of(operands, &inputs, rows, self.precisions.engine());
+        let mut inherited = InheritedNoise::of(operands, &inputs, rows, self.precisions.coarsest());
         if self.precisions.is_bf16_in_f16() && !ops::rules(operands.op).is_choice() {
             inherited = Some(InheritedNoise::with_f16_storage(inherited, operands, rows));
         }

@@ -18,7 +18,7 @@ pub(crate) struct Tally {
     /// In the order of the run.
     pub rows: Vec<RowSums>,
     /// Whether rows were left out because the replay itself is not finite.
-    pub has_gaps: bool,
+    pub has_non_finite_replay: bool,
     /// What the op's own check found, in words, if the tests here found nothing.
     pub oddity: Option<String>,
     /// The most errors of one row that may be taken as independent.
@@ -34,7 +34,15 @@ impl Tally {
     pub fn new(width: usize, sources: usize) -> Self {
         let [z2, zt, t2] = std::array::from_fn(|_| vec![0.0; width]);
         let columns = ColumnSums { z2, zt, t2, outliers: vec![0; width] };
-        Self { rows: Vec::new(), sources, has_gaps: false, oddity: None, columns, bias: 0.0, shared: 0.0 }
+        Self {
+            rows: Vec::new(),
+            sources,
+            has_non_finite_replay: false,
+            oddity: None,
+            columns,
+            bias: 0.0,
+            shared: 0.0,
+        }
     }
 
     /// The sums over `rows` of the engine's output `got`, which covers the whole run.
@@ -62,7 +70,7 @@ impl Tally {
         for ((&row, y), variance) in rows.iter().zip(y).zip(variance) {
             let got = flat(got.row(row.index));
             let sums = RowSums::of(row, got, [y, variance], &mut errors, &mut self.columns);
-            self.has_gaps |= sums.is_none();
+            self.has_non_finite_replay |= sums.is_none();
             self.rows.extend(sums);
         }
     }
@@ -97,7 +105,7 @@ impl Tally {
     }
 
     fn take_limits(&mut self, other: &Self) {
-        self.has_gaps |= other.has_gaps;
+        self.has_non_finite_replay |= other.has_non_finite_replay;
         self.oddity = self.oddity.take().or_else(|| other.oddity.clone());
         (self.bias, self.shared) = (self.bias.max(other.bias), self.shared.max(other.shared));
     }
@@ -155,7 +163,7 @@ impl Tally {
     /// Whether nothing is wrong or suspect. The slope must stay well under its limit, as it depends on the scales,
     /// and a screen has only lower bounds of those.
     pub fn is_clean(&self) -> bool {
-        !self.has_gaps && !self.fails() && self.slope_past(0.75).is_none()
+        !self.has_non_finite_replay && !self.fails() && self.slope_past(0.75).is_none()
     }
 
     fn slope_past(&self, share_of_limit: f64) -> Option<f64> {
@@ -297,7 +305,7 @@ mod tests {
         let (got, mut expectation) = noisy(6, (3, 19), 0.0, healthy());
         expectation.value[[1, 4]] = f64::NAN;
         let tally = tally(&step(3), &got, &expectation);
-        assert!(tally.has_gaps && !tally.is_clean() && tally.rows.len() == 2);
+        assert!(tally.has_non_finite_replay && !tally.is_clean() && tally.rows.len() == 2);
     }
 
     #[test]

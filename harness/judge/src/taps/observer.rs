@@ -283,7 +283,7 @@ impl<'a> Observer<'a> {
                     last.iter().chain(&self.output(id, rows)?).for_each(|other| original.supplement(other));
                 }
                 // A dump may have widened a copy that the engine cast to its own type.
-                let precision = copy.precision.max(self.precisions.engine());
+                let precision = copy.precision.max(self.precisions.coarsest());
                 let as_cast = Recorded { precision, ..copy.clone() };
                 if mismatch.is_none() && is_reported(name) && !is_cast(&original, &as_cast) {
                     mismatch = Some(Mismatch { original, copy: copy.clone(), kind: CopyKind::Input });

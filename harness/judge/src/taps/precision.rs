@@ -31,7 +31,8 @@ impl Precisions {
     /// `taps` has, for each node, the taps that hold its output.
     ///
     /// A step is held to the type of its tensors: see [`usual`]. A tensor is held to a coarser one if it is stored in
-    /// that, or if the same tensor of every other layer has it too. One op that alone passes through it is a fault.
+    /// that, or if the same tensor of every other layer has it too. An op that rounds to a coarser type in one layer only
+    /// is a fault.
     pub(crate) fn read(graph: &Graph, trace: &Trace, taps: &[Vec<&str>]) -> Self {
         let steps = trace.schedule().steps.len();
         let (mut stored, mut stored_as_f16) = (vec![vec![Precision::F32; steps]; taps.len()], None);
@@ -84,7 +85,7 @@ impl Precisions {
     }
 
     /// The coarsest type that a whole step computes in.
-    pub fn engine(&self) -> Precision {
+    pub fn coarsest(&self) -> Precision {
         self.range[1]
     }
 

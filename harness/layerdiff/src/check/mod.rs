@@ -99,7 +99,7 @@ impl<'a> Check<'a> {
     /// Judges every op on each backend. [`AnyBackend`](crate::AnyBackend) lets them differ in type.
     pub fn run_all<B: Backend>(&self, backends: Vec<B>) -> Result<Report, Error> {
         let (graph, schedule) = (self.model.graph(), self.checked_schedule()?);
-        let (mut reference, joined) = (Executor::reference(graph, &schedule), schedule.joined());
+        let (mut baseline, joined) = (Executor::baseline(graph, &schedule), schedule.joined());
         let start = |backend: B| {
             let (evidence, mut run) = (self.evidence(&backend), self.start(backend, &schedule));
             run.may_fuse = true;
@@ -117,7 +117,7 @@ impl<'a> Check<'a> {
                     outputs.map(|(node, output)| self.observation(node.name(), output)).collect();
                 judged.add(batch, &observations, || {
                     if has_drift && expected.is_none() {
-                        expected = Some(reference.block_output(batch, &joined)?);
+                        expected = Some(baseline.block_output(batch, &joined)?);
                     }
                     Ok(expected.clone())
                 })?;

@@ -1,6 +1,6 @@
-//! The pieces in which a run goes through a graph.
+//! The batches in which a run goes through a graph.
 //!
-//! A piece is usually one block over all rows. But the logits of a long run take gigabytes, and no op of the
+//! A batch is usually one block over all rows. But the logits of a long run take gigabytes, and no op of the
 //! head looks at another row, so the head gets a batch of rows at a time.
 
 use std::ops::Range;

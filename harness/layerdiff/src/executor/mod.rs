@@ -1,4 +1,4 @@
-//! The one loop that runs a graph on a backend. Checking, recording, the reference's own run, whole engines and
+//! The one loop that runs a graph on a backend. Checking, recording, the baseline for drift, whole engines and
 //! benchmarks all use it, and differ only in their [`Policy`] and in what their callback does after each node.
 
 mod batch;
@@ -260,8 +260,9 @@ impl<'a, B: Backend> Executor<'a, B> {
 }
 
 impl<'a> Executor<'a, Cpu> {
-    /// The reference's own run in f32, from the tokens alone. Drift is measured against it.
-    pub fn reference(graph: &'a Graph, schedule: &Schedule) -> Self {
+    /// The cpu backend's run in f32, from the tokens alone. Drift is measured against it, and reports call it the
+    /// reference's own run.
+    pub fn baseline(graph: &'a Graph, schedule: &Schedule) -> Self {
         Self::new(graph, Cpu, Precision::F32, Policy::Stream, schedule.positions())
     }
 

@@ -156,14 +156,15 @@ impl Verify<'_> {
         let observer =
             Observer::new(graph, trace, trace.declared_roundings(self.allow)?)?.only(nodes.clone());
         let known = observer.known_taps();
-        let (judged, unknown): (Vec<_>, Vec<_>) = trace.taps().partition(|(name, _)| known.contains(name));
+        let (matched, unknown): (Vec<_>, Vec<_>) = trace.taps().partition(|(name, _)| known.contains(name));
         other_model::check_layers(graph, &unknown).map_err(other_model)?;
 
-        let mut settings = self.settings(trace, observer.precisions().engine())?;
+        let mut settings = self.settings(trace, observer.precisions().coarsest())?;
         settings.precision = settings.precision.max(finest);
         // An f32 run that was saved in 16 bits no longer has the exact inputs of its ops.
         let is_saved_rounded = observer.has_exact_operands()? == Some(false);
-        let rounded_inputs = Rounding::of_inputs(observer.precisions().engine()).filter(|_| is_saved_rounded);
+        let rounded_inputs =
+            Rounding::of_inputs(observer.precisions().coarsest()).filter(|_| is_saved_rounded);
         settings.allow = rounded_inputs.into_iter().fold(settings.allow, Allow::with);
 
         let (mut evidence, mut figures) = self.judge_graph(trace, &observer, settings)?;
@@ -181,8 +182,8 @@ impl Verify<'_> {
         let warning =
             other_model::check_weights(graph, trace, &observer, &evidence.faults).map_err(other_model)?;
         evidence.warnings.extend(warning);
-        let judged = Vec::from_iter(judged.into_iter().map(|(name, _)| name));
-        leftovers::account_for(trace, &judged, |name| leftovers::reason(graph, &nodes, name), &mut evidence);
+        let matched = Vec::from_iter(matched.into_iter().map(|(name, _)| name));
+        leftovers::account_for(trace, &matched, |name| leftovers::reason(graph, &nodes, name), &mut evidence);
         Ok((evidence, figures))
     }
 
@@ -197,24 +198,28 @@ impl Verify<'_> {
         let mut judged = JudgedRun::new(graph, Judge::of_trace(observer, settings));
         let (mut batches, last) = (Batch::all(graph, schedule), observer.last_recorded());
         batches.retain(|batch| Some(batch.block.nodes.start) <= last);
-        // Without the earlier positions and layers, the reference has no run of its own to compare with.
-        let mut reference = (self.has_drift && !schedule.has_gaps() && self.layers.nodes(graph)?.start == 0)
-            .then(|| Executor::reference(graph, schedule));
+        // Without the earlier positions and layers, there is no baseline to measure drift from.
+        let mut baseline = (self.has_drift && !schedule.has_gaps() && self.layers.nodes(graph)?.start == 0)
+            .then(|| Executor::baseline(graph, schedule));
         let joined = schedule.joined();
         for (index, batch) in batches.iter().enumerate() {
-            let expected = || reference.as_mut().map(|run| run.block_output(batch, &joined)).transpose();
+            let expected = || baseline.as_mut().map(|run| run.block_output(batch, &joined)).transpose();
             judged.add(batch, &observe(observer, batch)?, expected)?;
             (self.progress)(index + 1, batches.len());
         }
         let precisions = observer.precisions().at_least(settings.precision);
-        let mut evidence = evidence_of(trace, Settings { precision: precisions.engine(), ..settings });
+        let mut evidence = evidence_of(trace, Settings { precision: precisions.coarsest(), ..settings });
         evidence.coverage.precisions.insert(precisions.finest());
         let figures = judged.finish(&mut evidence, schedule);
         Ok((evidence, figures))
     }
 
-    fn other_model(&self, trace: &Trace, evidence: String) -> Error {
-        Error::OtherModel { trace: trace.path().to_owned(), model: self.model.name().to_owned(), evidence }
+    fn other_model(&self, trace: &Trace, sign: String) -> Error {
+        Error::OtherModel {
+            trace: trace.path().to_owned(),
+            model: self.model.name().to_owned(),
+            evidence: sign,
+        }
     }
 }
 

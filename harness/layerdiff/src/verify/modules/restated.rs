@@ -123,7 +123,7 @@ impl<'a> Restated<'a> {
         }
 
         let run = OpRun { op: &self.op, schedule: &self.schedule, inputs: &inputs, precision };
-        let mut judgement = run.judge_rows(&got, &present, noise, settings.allow, PlainRows::None)?;
+        let mut judgement = run.judge_rows(&got, &present, noise, settings.allow, PlainRows::OnlyFailures)?;
         if let Some(fault) = &mut judgement.fault {
             let Fault { tap, layer, .. } = Fault::at(self.module.name);
             (fault.tap, fault.layer) = (tap, layer);
