@@ -134,7 +134,8 @@ impl Fitter<'_> {
             nearest.filter(|_| mistake.has_real_value()).and_then(|(_, start)| self.refine(start, run));
         // A guess is a round number, so it is the better answer unless it fits worse.
         let is_better = |&(score, _): &(f64, Guess)| best.is_none_or(|(least, _)| score < 0.95 * least);
-        let (score, guess) = refined.filter(is_better).or(best)?;
+        let (score, guess) =
+            refined.filter(is_better).filter(|(_, guess)| guess.value >= mistake.min_value).or(best)?;
         Some((score, cause(mistake, site, guess)))
     }
 

@@ -5,7 +5,7 @@ use ndarray::{Array1, Array2, Zip};
 
 use crate::ops::shared::{
     E, Effort, Mistake, OpRules, OutputKind, Piece, Site, WEIGHT_CASTS, by_heads, constant_error,
-    eps_guesses, held_in, loading_error, loading_variance, mean, serial_sum, square, stored,
+    eps_guesses, held_in, loading_error, loading_variance, mean, serial_sum, square, stored, values,
 };
 use crate::stats::Expectation;
 
@@ -80,6 +80,7 @@ fn loading_bias(op: &LayerNorm, precision: Precision) -> f64 {
 pub(crate) static MISTAKES: &[Mistake] = &[
     Mistake::new("layer-norm-eps", "eps is {}, not the config's")
         .fitted_from(eps_guesses)
+        .at_least(0.0)
         .gives(|site, eps| changed(site, |op| op.eps = eps.value)),
     Mistake::new("layer-norm-no-bias", "the bias is not added")
         .gives(|site, _| changed(site, |op| op.bias = None)),
@@ -94,7 +95,25 @@ pub(crate) static MISTAKES: &[Mistake] = &[
         .gives(|site, _| normalised(site, |x, eps| (x - mean(x)) / (x.var(1.0) + eps).sqrt())),
     Mistake::new("layer-norm-eps-outside", "eps is added to the root, not under it")
         .gives(|site, _| normalised(site, |x, eps| (x - mean(x)) / (x.std(0.0) + eps))),
+    Mistake::new("layer-norm-padding", "{} zero(s) of padding are centred too, and enter the variance")
+        .with_values(|site| {
+            values(
+                (1..11)
+                    .map(|power| length(site).next_multiple_of(1 << power) - length(site))
+                    .map(|zeros| zeros as f64),
+            )
+        })
+        .gives(|site, zeros| {
+            normalised(site, |x, eps| {
+                (x - mean(x)) / (x.var(0.0) + zeros.value * square(mean(x)) / x.len() as f64 + eps).sqrt()
+            })
+        }),
 ];
+
+/// The values that are normalised together, or 0 if the site is no LayerNorm.
+fn length(site: &Site) -> usize {
+    if let Op::LayerNorm(op) = site.piece.op { op.weight.len() } else { 0 }
+}
 
 /// The result of the site's LayerNorm with other settings.
 fn changed(site: &Site, change: impl FnOnce(&mut LayerNorm)) -> Option<Array2<f64>> {

@@ -156,6 +156,7 @@ fn mismatches(op: &RmsNorm, precision: Precision, got: &Array2<f64>, replay: &Ar
 pub(crate) static MISTAKES: &[Mistake] = &[
     Mistake::new("norm-eps", "eps is {}, not the config's")
         .fitted_from(eps_guesses)
+        .at_least(0.0)
         .intended(Intent::IfNoEpsIsStated)
         .gives(|site, eps| site.as_op(Op::RmsNorm(RmsNorm { eps: eps.value, ..op(site)?.clone() }))),
     Mistake::new("norm-eps-outside", "eps is added to the root, not under it")

@@ -64,13 +64,15 @@ impl Suite {
 fn clearest(faults: Vec<(usize, Fault)>) -> Option<Fault> {
     /// A case counts for this many values at most, so that one large case does not decide alone.
     const MAX_SUPPORT: usize = 1000;
+    /// A true cause may show in only some cases, but one that fits under a quarter of them has fitted by chance.
+    const WEIGHT_OF_A_CAUSE: usize = 3;
     let cause = |fault: &Fault| fault.causes.first().map(|cause| cause.id.clone());
-    let mut support = BTreeMap::<String, usize>::new();
+    let mut support = BTreeMap::<Option<String>, usize>::new();
     for (size, fault) in &faults {
-        cause(fault).into_iter().for_each(|id| *support.entry(id).or_default() += MAX_SUPPORT.min(*size));
+        let weight = if fault.causes.is_empty() { 1 } else { WEIGHT_OF_A_CAUSE };
+        *support.entry(cause(fault)).or_default() += weight * MAX_SUPPORT.min(*size);
     }
-    let rank =
-        |(size, fault): &(usize, Fault)| (cause(fault).map(|id| support[&id]), std::cmp::Reverse(*size));
+    let rank = |(size, fault): &(usize, Fault)| (support[&cause(fault)], std::cmp::Reverse(*size));
     faults.into_iter().max_by_key(rank).map(|(_, fault)| fault)
 }
 

@@ -1,7 +1,7 @@
 //! LayerNorm kernels as people write them, right and wrong, before the op suite.
 
 use layerdiff::ndarray::array;
-use layerdiff::{Backend, HostBackend, LayerNorm, Op, Precision, Suite, SuiteReport, reference};
+use layerdiff::{Backend, HostBackend, LayerNorm, Op, Precision, Suite, SuiteReport, Verdict, reference};
 
 /// Gives the normalised values of one head, before the weight and the bias.
 type Normalise = fn(&[f32], f32) -> Vec<f32>;
@@ -47,11 +47,19 @@ fn rounding_each_step(x: &[f32], eps: f32) -> Vec<f32> {
     centred.iter().map(|x| round(x * factor)).collect()
 }
 
+/// Sums over whole groups of 64 lanes, of which those past the row's end have loaded 0.
+fn padded(x: &[f32], eps: f32) -> Vec<f32> {
+    let centre = moments(x).0;
+    let lanes = (0..x.len().next_multiple_of(64)).map(|lane| x.get(lane).unwrap_or(&0.0) - centre);
+    shifted(x, centre, (lanes.map(|x| x * x).sum::<f32>() / x.len() as f32 + eps).sqrt())
+}
+
 /// A right or wrong way to normalise, and one to apply the weight and the bias.
 type Kernel = (Normalise, fn(f32, f32, f32) -> f32);
 const AFFINE: fn(f32, f32, f32) -> f32 = |t, w, b| t * w + b;
 
-pub const MISTAKES: [(&str, Kernel); 7] = [
+pub const MISTAKES: [(&str, Kernel); 8] = [
+    ("layer-norm-padding", (padded, AFFINE)),
     ("layer-norm-eps", (|x, _| two_passes(x, 1e-3), AFFINE)),
     ("layer-norm-no-bias", (two_passes, |t, w, _| t * w)),
     ("layer-norm-one-plus-weight", (two_passes, |t, w, b| t + t * w + b)),
@@ -130,4 +138,29 @@ fn wrong_kernels_are_named() {
             assert!(causes.into_iter().any(|cause| cause.id == id), "{id} in {precision}:\n{report}");
         }
     }
+}
+
+/// The values of a long row are much alike, so in 16 bits a part of them gives nearly the same mean and variance.
+#[test]
+fn sums_that_stop_short_of_a_long_row_fail_in_every_type() {
+    fn capped<const COLUMNS: usize>(x: &[f32], eps: f32) -> Vec<f32> {
+        let (centre, variance) = moments(&x[..x.len().min(COLUMNS)]);
+        shifted(x, centre, (variance + eps).sqrt())
+    }
+    for precision in Precision::ALL {
+        for normalise in [capped::<512>, capped::<1024>, capped::<4096>] {
+            assert_eq!(tested((normalise, AFFINE), precision, 0).verdict, Verdict::Fail, "{precision}");
+        }
+    }
+}
+
+/// Rows of one spread are scaled by a smaller eps as they are by a factor, but no engine has a negative eps.
+#[test]
+fn a_negative_eps_is_never_a_cause() {
+    let report = tested(
+        (|x, _| shifted(x, moments(x).0, (moments(x).1 - 1e-3).abs().sqrt()), AFFINE),
+        Precision::F32,
+        0,
+    );
+    assert!(report.runs[0].faults[0].causes.iter().all(|cause| cause.id != "layer-norm-eps"), "{report}");
 }

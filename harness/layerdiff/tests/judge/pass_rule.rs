@@ -55,8 +55,13 @@ fn draw(rng: &mut Rng) -> Runs {
     };
     let [healthy, trusted] =
         [precision, Precision::F32].map(|it| record(check.clone().activations(it)).unwrap());
-    let (mistakes, mut story) =
-        (Vec::from_iter(Mistake::all()), format!("{family} in {precision}, steps {steps}"));
+    // No fixture has a LayerNorm.
+    let is_in_models =
+        |mistake: &&Mistake| crate::layer_norm::MISTAKES.iter().all(|(id, _)| *id != mistake.id);
+    let (mistakes, mut story) = (
+        Vec::from_iter(Mistake::all().filter(is_in_models)),
+        format!("{family} in {precision}, steps {steps}"),
+    );
     let mut faulty = None;
     // Not every mistake can be made in every layer.
     for _ in 0..if rng.bool() { 8 } else { 0 } {

@@ -19,6 +19,8 @@ pub struct Mistake {
     pub(crate) text: &'static str,
     /// Whether a guess's value is a number for the report to quote.
     pub(crate) has_value: bool,
+    /// The least value that makes sense. A fit that ends below it has only imitated some other mistake.
+    pub(crate) min_value: f64,
     pub(crate) intent: Intent,
     /// The guesses to try, of which the first is the one to plant. There are none if it cannot apply.
     pub(crate) guesses: Guesses,
@@ -144,8 +146,8 @@ impl Mistake {
 
     /// A mistake with no free parts. It applies to no op until it is told what it [gives](Self::gives).
     pub(crate) const fn new(id: &'static str, text: &'static str) -> Self {
-        let (kind, intent) = (MistakeKind::Listed, Intent::Possible);
-        Self { id, text, has_value: false, intent, guesses: |_| forms(1), kind, run: |_, _| None }
+        let (kind, intent, min_value) = (MistakeKind::Listed, Intent::Possible, f64::NEG_INFINITY);
+        Self { id, text, has_value: false, min_value, intent, guesses: |_| forms(1), kind, run: |_, _| None }
     }
 
     /// The wrong op's result for one guess, or `None` if the mistake cannot be made at that site.
@@ -166,6 +168,10 @@ impl Mistake {
     /// It has a value, which is a real number near one of `guesses`.
     pub(crate) const fn fitted_from(self, guesses: Guesses) -> Self {
         self.with_values(guesses).of_kind(MistakeKind::Real)
+    }
+
+    pub(crate) const fn at_least(self, min_value: f64) -> Self {
+        Self { min_value, ..self }
     }
 
     pub(crate) const fn intended(self, intent: Intent) -> Self {

@@ -3,9 +3,12 @@
 use layerdiff_core::{LayerNorm, Op};
 
 use super::rms_norm::FILLS;
-use crate::suite::fill::{MIXED_SIZES, POSITIVE};
+use crate::suite::fill::{Fill, MIXED_SIZES, POSITIVE};
 use crate::suite::spec::{CaseShape, Computation, Draw, STEP_WIDTHS, Size, case};
 use crate::suite::trial::Trial;
+
+/// The last value outweighs the rest of its row, which shows a sum that stops short of it.
+static LARGE_END: Fill = Fill(|at| if at.column + 1 == at.width { 200.0 } else { at.within(1.0) });
 
 #[derive(Clone, Copy, Debug)]
 struct LayerNormShape {
@@ -22,6 +25,7 @@ pub(super) fn trial() -> Trial {
     let mixed = case(LayerNormShape { head_dim: 64, heads: 6 }).widths(&[7, 1]).fill(&MIXED_SIZES);
     cases.extend(mixed.each_variant(3));
     cases.push(case(LayerNormShape { head_dim: 33, heads: 2 }).widths(&STEP_WIDTHS));
+    cases.extend([33, 1040, 4100].map(|head_dim| row(head_dim).widths(&[7, 1]).fill(&LARGE_END)));
     Trial::new(&FILLS, cases)
 }
 
