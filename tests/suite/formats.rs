@@ -63,7 +63,7 @@ fn agrees_with_reference(backend: &mut AnyBackend, weight: &Weight) -> TrialResu
     let (expected, rows) = (dequantize(weight), weight.rows());
     decodes_to(backend, weight, &expected)?;
     let (skipped, left) = (rows / 3, rows - rows / 3 * 2);
-    let part = weight.block(skipped, rows - skipped).block(skipped, left);
+    let part = weight.row_range(skipped, rows - skipped).row_range(skipped, left);
     decodes_to(backend, &part, &expected.slice(s![2 * skipped.., ..]))?;
     let reversed = Vec::from_iter((0..rows).rev());
     decodes_to(backend, &weight.gather(&reversed), &expected.select(Axis(0), &reversed))

@@ -150,6 +150,8 @@ struct Properties<'a> {
     ids_input: Option<usize>,
     /// Whether its output holds indices of experts.
     gives_ids: bool,
+    /// Whether a token's position changes its result in a way that position 0 does not show.
+    depends_on_position: bool,
     /// The products that one value of the output sums, besides those with earlier tokens.
     terms: usize,
     /// Whether each value of the output also has a term for every earlier token.
@@ -231,9 +233,10 @@ impl Op {
             Self::Matmul(op) => product("matmul", slice::from_ref(&op.weight)),
             Self::RmsNorm(_) => plain("rms_norm"),
             Self::LayerNorm(_) => plain("layer_norm"),
-            Self::Rope(_) => plain("rope"),
+            Self::Rope(_) => Properties { depends_on_position: true, ..plain("rope") },
             Self::Attention(op) => Properties {
                 carries: Carries::Caches { width: op.kv_heads.saturating_mul(op.head_dim) },
+                depends_on_position: true,
                 terms: 0,
                 sums_over_tokens: true,
                 ..plain("attention")
@@ -402,6 +405,16 @@ impl Op {
     /// one ended. Such state is held in f32. A step at position 0 takes it as zero, whatever it holds.
     pub fn is_recurrent(&self) -> bool {
         matches!(self.properties().carries, Carries::Summary { .. })
+    }
+
+    /// The values that each of its KV caches holds for a position, if it has such caches.
+    pub fn cache_width(&self) -> Option<usize> {
+        if let Carries::Caches { width } = self.properties().carries { Some(width) } else { None }
+    }
+
+    /// Whether a run of position 0 alone leaves its main work untested, such as RoPE's angles or attention's scores.
+    pub fn depends_on_position(&self) -> bool {
+        self.properties().depends_on_position
     }
 
     /// Whether a token's result depends on earlier tokens.

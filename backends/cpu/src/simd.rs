@@ -212,7 +212,7 @@ pub fn tanh(x: f64) -> f64 {
 
 /// The cosine and the sine, off by about as much as `angle` is from its own rounding.
 #[inline(always)]
-pub fn cos_sin(angle: f64) -> [f64; 2] {
+fn cos_sin(angle: f64) -> [f64; 2] {
     let turns = angle * (1.0 / TAU);
     let x = (turns - (turns + SHIFT - SHIFT)) * (TAU / 8.0);
     let (mut cos, mut sin) = (1.0, 1.0);

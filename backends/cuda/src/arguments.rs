@@ -1,20 +1,20 @@
 //! A launch as a CUDA kernel takes it.
 
-use layerdiff_gpu::{Binding, Launch, PARAMETER_WORDS};
+use layerdiff_gpu::{Binding, Launch, MAX_OPERANDS, MAX_PLANES, PARAMETER_WORDS};
 
 /// What every kernel takes, in the order of `KERNEL` in `common.cu`. An address of 0 is not used.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Arguments {
+pub struct KernelArguments {
     /// The `Parameters` struct.
     pub parameters: [u32; PARAMETER_WORDS],
     /// The `Planes` struct: the addresses of packed weights.
-    pub planes: [u64; 3],
+    pub planes: [u64; MAX_PLANES],
     /// The addresses of `y`, `a` and `b`.
-    pub operands: [u64; 3],
+    pub operands: [u64; MAX_OPERANDS],
 }
 
-impl Arguments {
+impl KernelArguments {
     /// `address` says where kernels find a buffer, which must be aligned to 16 bytes.
     pub fn of<M>(launch: &Launch<M>, address: impl Fn(&M) -> u64) -> Self {
         let start = |binding: &Binding<M>| address(binding.memory) + 4 * binding.words.start as u64;

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaContext, DriverError, result};
 use cudarc::nvrtc::Ptx;
 use layerdiff_core::{BackendError, Description};
 
-use crate::gpu::{Cuda, Gpu, failure};
+use crate::driver::{Cuda, CudaDriver, failure};
 use crate::nvrtc::Nvrtc;
 
 /// An NVIDIA GPU.
@@ -76,7 +76,7 @@ impl Device {
         let (nvrtc, context) = (self.nvrtc.clone()?, context(self.ordinal, &self.name)?);
         // SAFETY: all work goes to one stream, which orders it without events.
         unsafe { context.disable_event_tracking() };
-        let gpu = Gpu { stream: context.default_stream(), capability: self.capability, nvrtc };
+        let gpu = CudaDriver { stream: context.default_stream(), capability: self.capability, nvrtc };
         Ok(Cuda::new(gpu, self.description(), true))
     }
 }

@@ -10,22 +10,22 @@ use cudarc::nvrtc::Ptx;
 use layerdiff_core::BackendError;
 use layerdiff_gpu::{Driver, GpuBackend, KernelFile, Launch, THREADS, Variant};
 
-use crate::arguments::Arguments;
+use crate::arguments::KernelArguments;
 use crate::nvrtc::Nvrtc;
 use crate::sources::{check_signature, source};
 
 /// An open CUDA device.
-pub type Cuda = GpuBackend<Gpu>;
+pub type Cuda = GpuBackend<CudaDriver>;
 
 /// The [`Driver`] of an open [`Device`](crate::Device).
-pub struct Gpu {
+pub struct CudaDriver {
     pub(crate) stream: Arc<CudaStream>,
     pub(crate) capability: (i32, i32),
     pub(crate) nvrtc: Nvrtc,
 }
 
 // SAFETY: each buffer is a new allocation of CUDA's, of at least the size that was asked for.
-unsafe impl Driver for Gpu {
+unsafe impl Driver for CudaDriver {
     type Memory = CudaSlice<u8>;
     type Function = CudaFunction;
 
@@ -64,8 +64,8 @@ unsafe impl Driver for Gpu {
         kernel: &CudaFunction,
         launch: Launch<Self::Memory>,
     ) -> Result<(), BackendError> {
-        let Arguments { parameters, planes, operands: [y, a, b] } =
-            &Arguments::of(&launch, |memory| memory.device_ptr(&self.stream).0);
+        let KernelArguments { parameters, planes, operands: [y, a, b] } =
+            &KernelArguments::of(&launch, |memory| memory.device_ptr(&self.stream).0);
         let (grid_dim, block_dim) = (launch.grid.into(), (THREADS as u32, 1, 1));
         let size = LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 };
         let mut builder = self.stream.launch_builder(kernel);
@@ -75,7 +75,7 @@ unsafe impl Driver for Gpu {
     }
 }
 
-impl Drop for Gpu {
+impl Drop for CudaDriver {
     fn drop(&mut self) {
         // Modules are unloaded next, and queued launches still need them.
         self.stream.synchronize().ok();

@@ -9,12 +9,12 @@
 
 mod arguments;
 mod device;
-mod gpu;
+mod driver;
 mod nvrtc;
 mod sources;
 
-pub use arguments::Arguments;
+pub use arguments::KernelArguments;
 pub use device::{Device, devices};
-pub use gpu::{Cuda, Gpu};
+pub use driver::{Cuda, CudaDriver};
 pub use nvrtc::{compile_all, find_nvrtc};
 pub use sources::{check_signature, compile_error, source};

@@ -36,7 +36,7 @@ pub struct Plan<M> {
 impl<D: Driver> GpuBackend<D> {
     /// `is_gpu` is false for a driver that runs its kernels on the CPU.
     pub fn new(driver: D, description: Description, is_gpu: bool) -> Self {
-        let (compiled, replacements) = Default::default();
+        let (compiled, replacements) = (HashMap::new(), Vec::new());
         Self { driver, description, is_gpu, compiled, replacements, binding_limit: BINDING_LIMIT }
     }
 

@@ -106,7 +106,7 @@ impl<'a, M> StepTensors<'a, M> {
         [&[self.y], &self.inputs[..], self.constants.as_slice()].concat()
     }
 
-    /// Run number `index` of `length` constants.
+    /// One of several small weights that lie side by side in the constants, each `length` long.
     pub fn constants(&self, index: usize, length: usize) -> Operand<'a, M> {
         self.constants.expect("the op's lowering has constants").columns(index * length, length)
     }

@@ -37,11 +37,11 @@ impl<M> DeviceMatrix<M> {
             return Err(BackendError::Unsupported);
         }
         let (decoder, settings) = Decoder::of(&self.weight);
-        let row_words = planes(&self.weight.block(0, 1))[0].len().div_ceil(4);
+        let row_words = planes(&self.weight.row_range(0, 1))[0].len().div_ceil(4);
         // A part's share of an output row must fit a binding too.
         let rows = (usable_words(device.binding_limit()) / row_words).clamp(1, MAX_GROUPS * TILE_ROWS);
         let mut parts = Vec::new();
-        for (index, block) in self.weight.blocks(rows).into_iter().enumerate() {
+        for (index, block) in self.weight.row_chunks(rows).into_iter().enumerate() {
             let planes = planes(&block).iter().map(|plane| device.store(plane)).collect::<Result<_, _>>()?;
             let parameters = Parameters { first: index * rows, count: block.rows(), ..settings };
             parts.push(MatrixPart { decoder, parameters, planes });

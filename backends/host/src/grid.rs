@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, Yielder};
 use layerdiff_core::BackendError;
-use layerdiff_cuda::Arguments;
+use layerdiff_cuda::KernelArguments;
 
 /// CUDA's limits on the blocks of a grid and the threads of a block.
 const MAX_BLOCKS: [u32; 3] = [(1 << 31) - 1, 65_535, 65_535];
@@ -33,7 +33,7 @@ pub(crate) struct Thread<'a> {
 }
 
 /// Runs one thread of a kernel.
-pub(crate) type EntryPoint = unsafe extern "C" fn(&Thread<'_>, &Arguments);
+pub(crate) type EntryPoint = unsafe extern "C" fn(&Thread<'_>, &KernelArguments);
 
 extern "C" fn barrier(fiber: &Fiber, is_of_block: bool) {
     fiber.suspend(if is_of_block { Wait::Block } else { Wait::Warp });
@@ -51,7 +51,7 @@ pub(crate) unsafe fn run(
     entry: EntryPoint,
     grid: [u32; 3],
     threads: u32,
-    arguments: &Arguments,
+    arguments: &KernelArguments,
 ) -> Result<(), BackendError> {
     let fits = |(size, most): (u32, u32)| (1..=most).contains(&size);
     if !grid.into_iter().zip(MAX_BLOCKS).all(fits) || !fits((threads, MAX_THREADS)) {
@@ -111,12 +111,12 @@ mod tests {
     use super::*;
 
     fn launch(entry: EntryPoint, grid: [u32; 3], threads: u32) -> Result<(), String> {
-        let arguments = Arguments { parameters: Default::default(), planes: [0; 3], operands: [0; 3] };
+        let arguments = KernelArguments { parameters: Default::default(), planes: [0; 3], operands: [0; 3] };
         // SAFETY: these kernels use no arguments.
         unsafe { run(entry, grid, threads, &arguments) }.map_err(|error| error.to_string())
     }
 
-    extern "C" fn only_thread_0_waits(thread: &Thread<'_>, _: &Arguments) {
+    extern "C" fn only_thread_0_waits(thread: &Thread<'_>, _: &KernelArguments) {
         if thread.thread[0] == 0 {
             barrier(thread.fiber, true);
         }
@@ -125,7 +125,7 @@ mod tests {
     #[test]
     fn no_thread_passes_a_barrier_before_all_reach_it() {
         thread_local!(static ORDER: RefCell<Vec<u32>> = const { RefCell::new(Vec::new()) });
-        extern "C" fn log(thread: &Thread<'_>, _: &Arguments) {
+        extern "C" fn log(thread: &Thread<'_>, _: &KernelArguments) {
             ORDER.with_borrow_mut(|order| order.push(thread.thread[0]));
             barrier(thread.fiber, true);
             ORDER.with_borrow_mut(|order| order.push(10 + thread.thread[0]));

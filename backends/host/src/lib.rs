@@ -8,23 +8,23 @@ mod grid;
 mod memory;
 
 use layerdiff_core::{BackendError, Description};
-use layerdiff_cuda::{Arguments, check_signature, source};
+use layerdiff_cuda::{KernelArguments, check_signature, source};
 use layerdiff_gpu::{Driver, GpuBackend, KernelFile, Launch, THREADS, Variant};
 
 pub use compiler::Function;
 pub use memory::Memory;
 
 /// The CUDA backend on the CPU. It needs a C++ compiler: `c++`, or the one that `CXX` names.
-pub fn open() -> Result<GpuBackend<Host>, BackendError> {
+pub fn open() -> Result<GpuBackend<CudaOnHost>, BackendError> {
     let (name, device) = ("cuda-on-host".into(), "CUDA kernels run on the CPU, not a GPU".into());
-    compiler::check().map(|()| GpuBackend::new(Host(()), Description { name, device }, false))
+    compiler::check().map(|()| GpuBackend::new(CudaOnHost(()), Description { name, device }, false))
 }
 
 /// The [`Driver`] that stands in for a GPU.
-pub struct Host(());
+pub struct CudaOnHost(());
 
 // SAFETY: each buffer is a new allocation of as many cells as were asked for, which kernels may write.
-unsafe impl Driver for Host {
+unsafe impl Driver for CudaOnHost {
     type Memory = Memory;
     type Function = Function;
 
@@ -52,6 +52,8 @@ unsafe impl Driver for Host {
 
     unsafe fn launch(&mut self, kernel: &Function, launch: Launch<Memory>) -> Result<(), BackendError> {
         // SAFETY: the caller vouches for the bindings.
-        unsafe { grid::run(kernel.0, launch.grid, THREADS as u32, &Arguments::of(&launch, Memory::address)) }
+        unsafe {
+            grid::run(kernel.0, launch.grid, THREADS as u32, &KernelArguments::of(&launch, Memory::address))
+        }
     }
 }

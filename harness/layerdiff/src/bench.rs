@@ -86,13 +86,17 @@ impl Bench {
         let (mut timing, graph) = (self.start(&backend)?, model.graph());
         let tokens = seeded_tokens(self.prefill + self.decode, graph);
         let mut executor = Executor::new(graph, backend, self.activations, Policy::Benchmark, tokens.len());
+        // The time of an op that the reference runs would pass for the backend's.
+        let check_runs_all = |filled_in: Vec<&str>| match filled_in.first() {
+            Some(op) => Err(Error::of_backend(timing.full_name(), op, BackendError::Unsupported)),
+            None => Ok(()),
+        };
+        executor.load().and_then(|()| check_runs_all(executor.filled_in()))?;
         let speed = self.speed(model.name(), |steps| {
             for at in steps {
                 executor.next_logits(Step { start: at.start, tokens: tokens[at.clone()].to_vec() })?;
             }
-            // The time of an op that the reference runs would pass for the backend's.
-            let Some(op) = executor.filled_in().first().copied() else { return Ok(()) };
-            Err(Error::of_backend(timing.full_name(), op, BackendError::Unsupported))
+            check_runs_all(executor.filled_in())
         })?;
         timing.speeds.push(speed);
         Ok(timing)

@@ -8,7 +8,7 @@ use std::ops::Deref;
 
 use layerdiff_report::wording::line;
 pub use layerdiff_report::{
-    BisectStage, Coverage, Details, LayerError, ModelInput, ModelRun, Prediction, Symptom, Token,
+    BisectStage, Coverage, Details, LayerError, ModelInput, ModelRun, Picture, Prediction, Symptom, Token,
     WorstElement,
 };
 use layerdiff_report::{Run, Summary, Verdict};

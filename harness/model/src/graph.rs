@@ -7,6 +7,9 @@ use layerdiff_core::Op;
 /// The index of a node in [`Graph::nodes`]. It also stands for the node's output.
 pub type NodeId = usize;
 
+/// Ends the name of a product that the next node multiplies by a stored factor, which completes its module.
+pub const UNSCALED: &str = ".unscaled";
+
 /// One op and the names under which a trace may hold its operands.
 #[derive(Clone, Debug)]
 pub struct Node {
@@ -32,7 +35,7 @@ impl Node {
 
     /// The keys and the values, if this is attention.
     fn cached(&self) -> &[NodeId] {
-        if matches!(self.op, Op::Attention(_)) { &self.inputs[1..] } else { &[] }
+        if self.op.cache_width().is_some() { &self.inputs[1..] } else { &[] }
     }
 }
 
@@ -79,6 +82,11 @@ impl Graph {
         let last_sharing = last_attention
             .filter(|&last| nodes[..last].iter().any(|node| node.cached() == nodes[last].cached()));
         Self { nodes, blocks, vocabulary, readers, last_sharing }
+    }
+
+    /// The node that gives the logits.
+    pub fn output(&self) -> NodeId {
+        self.nodes.len() - 1
     }
 
     /// The nodes that read the output of `node`, in order.

@@ -35,7 +35,7 @@ use error::Result;
 pub use file::gguf::{GgufError, GgufFile, MAGIC as GGUF_MAGIC};
 pub use file::mapping::{map_file, refuse_lfs_pointer};
 pub use file::safetensors::{StoredTensor, TensorFile, TensorFileError, dtype_of};
-pub use graph::{Block, Graph, Node, NodeId};
+pub use graph::{Block, Graph, Node, NodeId, UNSCALED};
 pub use model::Model;
 pub use modules::{Module, Modules};
 pub use names::canonical::canonical_path;

@@ -18,7 +18,7 @@ pub struct Coverage {
     pub layers: BTreeSet<usize>,
     /// How many the model has, if that is known.
     pub all_layers: Option<usize>,
-    /// The steps in which a computed tensor was.
+    /// The steps in which a computed tensor was judged.
     pub steps: BTreeSet<usize>,
     /// How many the run has, if it is one run.
     pub all_steps: Option<usize>,

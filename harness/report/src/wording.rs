@@ -25,8 +25,10 @@ pub fn escaped(text: &str) -> String {
 
 /// The start of a text that may have any length.
 pub fn shortened(text: &str) -> String {
-    const LONGEST: usize = 200;
-    text.char_indices().nth(LONGEST).map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
+    const MAX_LENGTH: usize = 200;
+    text.char_indices()
+        .nth(MAX_LENGTH)
+        .map_or_else(|| text.to_owned(), |(end, _)| format!("{}…", &text[..end]))
 }
 
 /// Writes wrapped text.

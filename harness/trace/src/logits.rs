@@ -13,9 +13,9 @@ use crate::{StepTensor, Values};
 /// The name of the tap that holds them.
 pub const LOGITS: &str = "logits";
 const TOP_TOKENS: usize = 5;
-/// A logit this low is a mask, if none of the others is past [`LARGEST_LOGIT`]. bf16 holds −10,000 as −9,984.
+/// A logit this low is a mask, if none of the others is past [`MAX_LOGIT`]. bf16 holds −10,000 as −9,984.
 const MASK: f32 = -9000.0;
-const LARGEST_LOGIT: f32 = 1000.0;
+const MAX_LOGIT: f32 = 1000.0;
 
 /// If `name` is the logits, `tensor` with −∞ for each finite mask. Beside a mask of −1e9, no error would count.
 pub(crate) fn with_infinite_masks(name: &str, tensor: StepTensor) -> StepTensor {
@@ -24,7 +24,7 @@ pub(crate) fn with_infinite_masks(name: &str, tensor: StepTensor) -> StepTensor 
     for row in values.chunks_mut(tensor.width.max(1)) {
         let is_mask = |logit: &f32| (f32::MIN..=MASK).contains(logit);
         if row.iter().any(is_mask)
-            && row.iter().all(|&logit| logit <= MASK || logit.abs() < LARGEST_LOGIT)
+            && row.iter().all(|&logit| logit <= MASK || logit.abs() < MAX_LOGIT)
             && row.iter().any(|&logit| logit > MASK)
         {
             row.iter_mut().filter(|logit| is_mask(logit)).for_each(|logit| *logit = f32::NEG_INFINITY);

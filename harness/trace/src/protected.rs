@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use layerdiff_model::{TensorFile, map_file};
 
 use crate::import::companions;
-use crate::import::files::{DEEPEST_FOLDER, files_under, holds_tensors};
+use crate::import::files::{MAX_FOLDER_DEPTH, files_under, holds_tensors};
 use crate::{OutputProblem, TraceError};
 
 /// Linux follows no longer chain of symbolic links.
@@ -50,7 +50,7 @@ fn files_of(input: &Path, output: &Path) -> Vec<PathBuf> {
     if let Some(folder) = folder.filter(|_| holds_something_else(output)) {
         // A subfolder that cannot be listed must not hide the files beside it.
         files.extend(
-            files_under(folder, DEEPEST_FOLDER).or_else(|_| files_under(folder, 0)).unwrap_or_default(),
+            files_under(folder, MAX_FOLDER_DEPTH).or_else(|_| files_under(folder, 0)).unwrap_or_default(),
         );
     }
     files

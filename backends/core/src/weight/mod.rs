@@ -80,20 +80,20 @@ impl Weight {
 
     /// The encoding of the first row, which tells the format at no cost.
     pub fn format(&self) -> Encoding {
-        self.block(0, 1).encoding().clone()
+        self.row_range(0, 1).encoding().clone()
     }
 
-    /// Consecutive blocks of `rows` rows, the last one shorter, sharing this matrix's bytes.
-    pub fn blocks(&self, rows: usize) -> Vec<Self> {
+    /// Consecutive parts of `rows` rows, the last one shorter, sharing this matrix's bytes.
+    pub fn row_chunks(&self, rows: usize) -> Vec<Self> {
         let rows = rows.max(1);
-        (0..self.rows).step_by(rows).map(|first| self.block(first, rows.min(self.rows - first))).collect()
+        (0..self.rows).step_by(rows).map(|first| self.row_range(first, rows.min(self.rows - first))).collect()
     }
 
     /// `rows` rows from `first` on, sharing this matrix's bytes.
     ///
     /// # Panics
     /// If the matrix does not have those rows.
-    pub fn block(&self, first: usize, rows: usize) -> Self {
+    pub fn row_range(&self, first: usize, rows: usize) -> Self {
         if let Storage::Reordered(reordered) = &self.storage {
             assert!(first + rows <= self.rows, "the matrix has {} rows", self.rows);
             return Self { rows, storage: Storage::Reordered(reordered.skipping(first)), ..self.clone() };

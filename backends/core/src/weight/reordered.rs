@@ -29,7 +29,7 @@ impl Reordered {
     pub fn encoding(&self, rows: usize) -> &Encoding {
         self.copy.get_or_init(|| {
             let rows = (0..rows).map(|row| self.place(row));
-            let rows = Vec::from_iter(rows.map(|(source, row)| self.sources[source].block(row, 1)));
+            let rows = Vec::from_iter(rows.map(|(source, row)| self.sources[source].row_range(row, 1)));
             let bytes =
                 || rows.iter().filter_map(|row| whole_rows(row.encoding())).collect::<Vec<_>>().concat();
             let first = self.sources[0].encoding();

@@ -76,7 +76,7 @@ pub fn factors(op: &Factors, inputs: &[ArrayView2<f64>], positions: &[usize]) ->
 pub fn embed(table: &Weight, tokens: &[u32]) -> Array2<f64> {
     let mut y = Array2::zeros((tokens.len(), table.columns()));
     for (mut y, &token) in y.outer_iter_mut().zip(tokens) {
-        y.assign(&dequantize(&table.block(token as usize, 1)).row(0).mapv(f64::from));
+        y.assign(&dequantize(&table.row_range(token as usize, 1)).row(0).mapv(f64::from));
     }
     y
 }
@@ -105,7 +105,7 @@ pub fn by_weight_blocks(
     columns: &(dyn Fn(Array2<f64>) -> Array2<f64> + Sync),
 ) -> Array2<f64> {
     let mut y = Array2::zeros((tokens, weight.rows()));
-    let blocks = y.axis_chunks_iter_mut(Axis(1), BLOCK_ROWS).zip(weight.blocks(BLOCK_ROWS));
+    let blocks = y.axis_chunks_iter_mut(Axis(1), BLOCK_ROWS).zip(weight.row_chunks(BLOCK_ROWS));
     parallel::for_each(blocks, |(mut y, block)| {
         y.assign(&columns(simd::map([&decode(&block)], |[w]| f64::from(w))))
     });

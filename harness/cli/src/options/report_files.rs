@@ -8,7 +8,7 @@ use layerdiff_trace::WholeFile;
 
 use crate::answer::Answer;
 
-type Form = fn(&Summary) -> String;
+type ReportFormat = fn(&Summary) -> String;
 
 #[derive(Args)]
 #[command(next_help_heading = "Reports")]
@@ -27,7 +27,7 @@ pub struct ReportFiles {
 impl ReportFiles {
     /// Writes what `work` answers, or that it could not run. A file that cannot be made is refused before the work.
     pub fn around(&self, work: impl FnOnce() -> Result<Answer, Error>) -> Result<Answer, Error> {
-        let forms: [(_, Form); 3] =
+        let forms: [(_, ReportFormat); 3] =
             [(&self.html, Summary::html), (&self.junit, Summary::junit), (&self.markdown, Summary::markdown)];
         let files = || forms.iter().filter_map(|(path, form)| Some((path.as_deref()?, form)));
         // Each is dropped at once, so that a run that is killed leaves nothing behind.

@@ -25,7 +25,7 @@ fn expect(table: &Weight, piece: &Piece) -> Expectation {
     let mut variance: Array2<f64> = value.mapv(|y| stored(precision, y) + square(flushed_scale));
     of_weights.iter().for_each(|more| variance += more);
     for ((mut variance, y), row) in variance.outer_iter_mut().zip(value.outer_iter()).zip(&piece.rows) {
-        let Some(biases) = group_biases(&table.block(row.token as usize, 1)) else { break };
+        let Some(biases) = group_biases(&table.row_range(row.token as usize, 1)) else { break };
         let group = y.len() / biases.len();
         let bias = Array1::from_shape_fn(y.len(), |column| f64::from(biases[[0, column / group]]));
         variance += &(((&y - &bias).pow2() + bias.pow2()) * square(precision.unit_roundoff()));

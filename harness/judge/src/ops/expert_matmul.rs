@@ -14,7 +14,7 @@ use crate::stats::Expectation;
 
 pub(super) fn rules(experts: &[Weight]) -> OpRules<'_> {
     let with_rows = |rows: Range<usize>| {
-        Op::ExpertMatmul(experts.iter().map(|expert| expert.block(rows.start, rows.len())).collect())
+        Op::ExpertMatmul(experts.iter().map(|expert| expert.row_range(rows.start, rows.len())).collect())
     };
     OpRules {
         with_matrix_rows: Some(Box::new(with_rows)),

@@ -29,7 +29,8 @@ impl RoundedWeights {
         if self.bounds.is_some() || !self.grid.spans_tensor() {
             return self;
         }
-        let bounds = parallel::map(matrix.blocks(BLOCK_ROWS), |block| Bounds::of(dequantize(&block).view()));
+        let bounds =
+            parallel::map(matrix.row_chunks(BLOCK_ROWS), |block| Bounds::of(dequantize(&block).view()));
         Self { bounds: bounds.into_iter().reduce(Bounds::join), ..self }
     }
 

@@ -35,7 +35,7 @@ impl<'a> Checker<'a> {
     pub fn new(bisect: &'a Bisect, session: &Session, prompt: usize, total: usize) -> Self {
         let mut evidence = Evidence { allow: session.info.allow, ..Evidence::new(&session.info.name) };
         evidence.coverage.gpu = session.engine.is_gpu();
-        let run = BisectRun { prompt, cases: Vec::new(), backend: session.info.backend.clone() };
+        let run = BisectRun { prompt, cases: Vec::new(), backend: session.engine.backend_name() };
         let wants_model = bisect.model.is_none() && session.noise_floor().is_coarse();
         Self { bisect, evidence, run, total, highest_limit: None, wants_model }
     }

@@ -8,7 +8,7 @@ use super::case_diff::{CaseDiff, JudgedFault};
 use super::checker::EngineResult;
 use super::sweep::Sweep;
 use crate::engine::{Move, Outcome, Recording, Session};
-use crate::{Model, Run, Verdict, Verify};
+use crate::{Error, Model, Run, Verdict, Verify};
 
 /// The part of the judge's budget that is kept for cases that look wrong. It is also the most for one case.
 const RESERVE: usize = 2048;
@@ -82,6 +82,9 @@ fn judge(model: &Model, session: &mut Session, outcome: &Outcome) -> EngineResul
     };
     let recording = recording.filter(|_| (0..outcome.tokens.len()).all(is_same));
     // The judge can say nothing of taps that do not fit the model, so the comparison's result stands.
-    let report = recording.and_then(|all| session.judge(all, Verify::new(model).drift(false), None).ok());
-    Ok(report.and_then(|mut report| report.runs.pop()))
+    match recording.map(|all| session.judge(all, Verify::new(model).drift(false), None)) {
+        Some(Ok(mut report)) => Ok(report.runs.pop()),
+        Some(Err(Error::Engine(error))) => Err(error),
+        _ => Ok(None),
+    }
 }

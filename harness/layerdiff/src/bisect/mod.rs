@@ -27,12 +27,12 @@ pub use self::lifecycle::Lifecycle;
 pub use self::report::{Agreement, BisectCase, BisectInput, BisectReport, BisectRun};
 pub use self::speculative::Speculation;
 pub use self::width::Widths;
-use crate::input::{LONGEST_COVERED_WINDOW, MAX_TOKENS};
+use crate::input::{MAX_COVERED_WINDOW, MAX_TOKENS};
 use crate::random::splitmix;
 use crate::{EngineInfo, Error, Progress};
 
 /// The most tokens in a verify step, and the most that are generated.
-const WIDEST: usize = 4096;
+const MAX_WIDTH: usize = 4096;
 
 /// Checks for the faults that depend on a step's width, on a cache's history or on the order of set-up.
 ///
@@ -102,7 +102,7 @@ impl<'a> Bisect<'a> {
         info: &EngineInfo,
         length: impl Fn(Option<usize>) -> usize,
     ) -> Result<Vec<u32>, Error> {
-        let window = info.window.filter(|&window| window <= LONGEST_COVERED_WINDOW);
+        let window = info.window.filter(|&window| window <= MAX_COVERED_WINDOW);
         let prompt = self.prompt.clone().unwrap_or_else(|| seeded(0, length(window), info));
         if prompt.is_empty() {
             return Err(Error::NoTokens);
@@ -125,5 +125,5 @@ fn check_tokens<'t>(tokens: impl IntoIterator<Item = &'t u32>, info: &EngineInfo
 }
 
 fn check_size(what: &'static str, size: usize) -> Result<(), Error> {
-    (1..=WIDEST).contains(&size).then_some(()).ok_or(Error::OutOfRange { what, least: 1, most: WIDEST })
+    (1..=MAX_WIDTH).contains(&size).then_some(()).ok_or(Error::OutOfRange { what, least: 1, most: MAX_WIDTH })
 }

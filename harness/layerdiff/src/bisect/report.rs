@@ -22,7 +22,7 @@ pub struct BisectRun {
     pub prompt: usize,
     /// Each path, scenario or set-up step, in the order in which they ran.
     pub cases: Vec<BisectCase>,
-    /// The engine's [`backend`](crate::EngineInfo::backend), by which CI follows its result from device to device.
+    /// The engine's [backend](crate::Engine::backend_name), by which CI follows its result from device to device.
     #[serde(skip)]
     pub(super) backend: Option<String>,
 }

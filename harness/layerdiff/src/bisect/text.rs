@@ -13,7 +13,7 @@ use super::{Agreement, BisectCase, BisectInput, BisectRun};
 use crate::Run;
 
 /// The widest that a column of names or tokens gets.
-const LONGEST_CELL: usize = 28;
+const MAX_CELL: usize = 28;
 
 impl fmt::Display for BisectInput {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -133,7 +133,7 @@ fn write_cases(f: &mut Formatter<'_>, cases: &[BisectCase]) -> fmt::Result {
         |column: usize| if rows.iter().any(|row| !row[column].is_empty()) { titles[column] } else { "" };
     rows.insert(0, std::array::from_fn(|column| title(column).to_owned()));
     // The last column gets the room that the others leave.
-    let cut = |[cells @ .., _]: &[String; 8]| cells.iter().map(|cell| fitted(cell, LONGEST_CELL)).collect();
+    let cut = |[cells @ .., _]: &[String; 8]| cells.iter().map(|cell| fitted(cell, MAX_CELL)).collect();
     let starts = table(&Vec::from_iter(rows.iter().map(cut)), Align::Left);
     let mut lines = starts.iter().zip(&rows).map(|(start, [.., last])| {
         let whole = format!("{start}{}", fitted(last, COLUMNS.saturating_sub(start.chars().count())));

@@ -142,7 +142,7 @@ impl Case {
         let bias = bias.as_ref().map(|bias| bias[columns.clone()].into());
         let mut cut = self.clone();
         cut.stages.last_mut()?.op =
-            Op::Matmul(Matmul { weight: weight.block(columns.start, columns.len()), bias });
+            Op::Matmul(Matmul { weight: weight.row_range(columns.start, columns.len()), bias });
         cut.change_output(|output| output.slice(s![.., columns.clone()]).to_shared());
         Some(cut)
     }

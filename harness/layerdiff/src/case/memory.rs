@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use layerdiff_core::{Backend, BackendError, Call, Layout, Op, Timeline, View, ViewMut};
+use layerdiff_core::{Backend, BackendError, Call, Layout, Timeline, View, ViewMut};
 use layerdiff_report::wording::count;
 use ndarray::{ArcArray2, Array2, s};
 
@@ -168,7 +168,7 @@ fn check_state(case: &Case, index: usize, after: &[f32]) -> Option<NotPassed> {
         return Some(case.failure("writes-past-state", "the kernel writes past its state", pattern));
     }
     // A backend that declares a rounding in attention may keep its caches rounded.
-    let Op::Attention(op) = case.last_op() else { return None };
+    let width = case.last_op().cache_width()?;
     if case.allow.iter().any(|rounding| layerdiff_judge::affects(rounding, case.last_op())) {
         return None;
     }
@@ -180,7 +180,7 @@ fn check_state(case: &Case, index: usize, after: &[f32]) -> Option<NotPassed> {
             .zip(held)
             .any(|(x, &held)| x != case.precision.round(held) && x.abs() >= case.precision.tiny() as f32)
     };
-    let position = writers.iter().zip(after.chunks(op.kv_width())).position(differs)?;
+    let position = writers.iter().zip(after.chunks(width)).position(differs)?;
     let pattern = format!("position {position} of the cache of {}", ["keys", "values"][index]);
     Some(case.failure("cache-changed", "the cache does not hold what was written to it", pattern))
 }

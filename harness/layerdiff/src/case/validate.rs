@@ -1,7 +1,6 @@
 //! Checks a case that was read from a file, or cut from a larger one.
 
 use layerdiff_core::{Op, Stage, Step};
-use layerdiff_judge::OpRun;
 
 use super::Case;
 
@@ -24,7 +23,7 @@ impl Case {
         let lengths = self.inputs.iter().map(|input| input.nrows()).chain([self.judged.len()]);
         require(lengths.into_iter().all(|length| length == rows), "its tensors differ in rows")?;
         require(self.judged.contains(&true), "it has no row to judge")?;
-        let is_attention = matches!(self.as_run(), Some(OpRun { op: Op::Attention(_), .. }));
+        let is_attention = self.as_run().is_some_and(|run| run.op.cache_width().is_some());
         let is_step = is_attention && steps[0].tokens.len() == self.cached;
         let is_cached_step = is_step && !self.judged[..self.cached].contains(&true);
         require(self.cached == 0 || is_cached_step, "its cached rows are not attention's first step")?;

@@ -9,12 +9,13 @@ use layerdiff_core::{Backend, Precision, Rounding, Schedule};
 use layerdiff_judge::{Judge, Observation, Settings};
 use layerdiff_model::Model;
 use layerdiff_report::{Evidence, Gap, Ignore, ModelInput, ModelRun};
+use layerdiff_trace::logits::LOGITS;
 use layerdiff_trace::{Metadata, Recorded, TraceWriter};
 use ndarray::ArcArray2;
 
 use self::backend_run::BackendRun;
 pub use self::inject::Injection;
-use crate::executor::{Batch, Executor, Policy, Source};
+use crate::executor::{Batch, Executor, Policy, Source, row_major};
 use crate::input::{blind_spots, check_vocabulary};
 use crate::judged_run::JudgedRun;
 use crate::progress::SILENT;
@@ -159,13 +160,13 @@ impl<'a> Check<'a> {
         let mut run = self.start(backend, &schedule);
         let mut taps: Vec<(&str, usize)> = graph.nodes.iter().map(|node| (node.name(), node.width)).collect();
         if let Some(last) = taps.last_mut() {
-            last.0 = "logits";
+            last.0 = LOGITS;
         }
         let mut writer = TraceWriter::create(path, &metadata, &schedule, self.settings.precision, &taps)?;
         let batches = Batch::all(graph, &schedule);
         for (index, batch) in batches.iter().enumerate() {
             for (id, (_, values)) in batch.block.nodes.clone().zip(run.outputs(batch, &schedule)?) {
-                writer.append(id, values.as_standard_layout().as_slice().expect("it is standard"))?;
+                writer.append(id, &row_major(&values))?;
             }
             (self.progress)(index + 1, batches.len());
         }

@@ -6,7 +6,7 @@ use super::{Draft, Drafter};
 use crate::Error;
 
 /// The most tokens at the end of a text that are looked for earlier in it.
-const LONGEST_MATCH: usize = 3;
+const MAX_MATCH: usize = 3;
 
 /// Guesses that the text goes on as it did after the latest earlier place that ends in the same tokens.
 #[derive(Clone, Copy, Debug, Default)]
@@ -23,7 +23,7 @@ impl Drafter for PromptLookup {
             let found = tokens[..tokens.len() - 1].windows(length).rposition(|earlier| earlier == end)?;
             Some(tokens[found + length..].iter().copied().take(count).collect())
         };
-        let tokens = (1..=LONGEST_MATCH).rev().find_map(after_match).unwrap_or_default();
+        let tokens = (1..=MAX_MATCH).rev().find_map(after_match).unwrap_or_default();
         Ok(Draft { tokens, taps: Vec::new() })
     }
 }

@@ -7,7 +7,7 @@ use ndarray::s;
 
 use super::{Engine, EngineError, EngineInfo, StepPath, StepRequest, Tap};
 use crate::Error;
-use crate::executor::{Executor, Policy};
+use crate::executor::{Executor, Policy, row_major};
 use crate::input::windows;
 
 /// Caches start this small, and double as they fill.
@@ -46,7 +46,6 @@ impl<B: Backend> Engine for GraphEngine<'_, B> {
     fn describe(&self) -> EngineInfo {
         EngineInfo {
             name: self.executor.backend().describe().to_string(),
-            backend: Some(self.executor.backend().describe().name),
             vocabulary: self.executor.graph.vocabulary,
             precision: self.executor.precision(),
             window: windows(self.executor.graph).max(),
@@ -60,12 +59,16 @@ impl<B: Backend> Engine for GraphEngine<'_, B> {
         self.executor.backend().is_gpu()
     }
 
+    fn backend_name(&self) -> Option<String> {
+        Some(self.executor.backend().describe().name)
+    }
+
     fn step(&mut self, request: &StepRequest) -> Result<Vec<Tap>, EngineError> {
         let (width, mut taps) = (request.tokens.len(), Vec::new());
         let logits = if request.path == StepPath::Prefill { request.taps.max(1) } else { width };
         let step = Step { tokens: request.tokens.to_vec(), start: self.position };
         let result = self.executor.step(step, width, &mut |executor, id, _| {
-            let rows = if id + 1 == executor.graph.nodes.len() { logits } else { request.taps };
+            let rows = if id == executor.graph.output() { logits } else { request.taps };
             taps.extend((rows > 0).then(|| tap(executor, id, rows)).transpose()?);
             Ok(())
         });
@@ -116,9 +119,9 @@ impl<B: Backend> Engine for GraphEngine<'_, B> {
 pub(crate) fn tap<B: Backend>(executor: &mut Executor<B>, id: NodeId, rows: usize) -> Result<Tap, Error> {
     let (values, nodes) = (executor.output(id)?, &executor.graph.nodes);
     let last = values.slice(s![values.nrows().saturating_sub(rows).., ..]);
-    let name = if id + 1 == nodes.len() { LOGITS } else { nodes[id].name() };
+    let name = if id == executor.graph.output() { LOGITS } else { nodes[id].name() };
     let precision = nodes[id].op.output_precision(executor.precision());
-    Ok(Tap::new(name, last.nrows(), precision, last.as_standard_layout().as_slice().expect("it is standard")))
+    Ok(Tap::new(name, last.nrows(), precision, &row_major(&last)))
 }
 
 pub(crate) fn failed(error: Error) -> EngineError {

@@ -30,6 +30,11 @@ pub trait Engine {
         None
     }
 
+    /// The name of the backend that it runs on, if it runs on one. Unlike its own name, that does not give the device.
+    fn backend_name(&self) -> Option<String> {
+        None
+    }
+
     /// Appends tokens to the cache. Gives a tap named `logits`, after any others in the order in which they ran.
     fn step(&mut self, request: &StepRequest) -> Result<Vec<Tap>, EngineError>;
 
@@ -74,8 +79,6 @@ pub trait Engine {
 pub struct EngineInfo {
     /// What reports call it.
     pub name: String,
-    /// The name of the backend that it runs on, if it is one of ours. Unlike `name`, that does not give the device.
-    pub backend: Option<String>,
     /// It takes the token ids below this.
     pub vocabulary: usize,
     /// The coarsest type that its activations pass through.

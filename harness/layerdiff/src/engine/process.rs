@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use layerdiff_report::wording::{escaped, shortened};
 
-use self::system::Group;
+use self::system::ProcessGroup;
 pub(super) use self::system::in_shell;
 
 const KEPT_BYTES: usize = 16 << 10;
@@ -21,7 +21,7 @@ const LAST_WORDS: Duration = Duration::from_millis(500);
 
 pub(super) struct Process {
     child: Child,
-    group: Group,
+    group: ProcessGroup,
     stderr: Arc<Mutex<VecDeque<u8>>>,
     listener: JoinHandle<()>,
 }
@@ -29,7 +29,7 @@ pub(super) struct Process {
 impl Process {
     pub fn start(command: &mut Command) -> io::Result<(Self, ChildStdin, ChildStdout)> {
         let (group, mut child) =
-            Group::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
+            ProcessGroup::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()))?;
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
         let ((input, output), mut errors) = pipes.expect("all three are piped");
         let stderr = Arc::new(Mutex::new(VecDeque::new()));
@@ -102,9 +102,9 @@ mod system {
     /// A process group, led by a shell that kills it once its stdin closes.
     ///
     /// The system closes that pipe however we end, so Ctrl-C and even SIGKILL need no signal handler.
-    pub struct Group(Child);
+    pub struct ProcessGroup(Child);
 
-    impl Group {
+    impl ProcessGroup {
         pub fn spawn(command: &mut Command) -> io::Result<(Self, Child)> {
             let mut leader = in_shell("trap '' HUP INT QUIT TERM TTIN TTOU; read -r _; kill -s KILL 0");
             leader.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
@@ -119,7 +119,7 @@ mod system {
         }
     }
 
-    impl Drop for Group {
+    impl Drop for ProcessGroup {
         fn drop(&mut self) {
             self.kill();
         }
@@ -143,9 +143,9 @@ mod system {
     }
 
     /// A job object, whose processes the system kills once it is closed, which it is however we end.
-    pub struct Group(Option<Job>);
+    pub struct ProcessGroup(Option<Job>);
 
-    impl Group {
+    impl ProcessGroup {
         pub fn spawn(command: &mut Command) -> io::Result<(Self, Child)> {
             let job = Job::create_with_limit_info(ExtendedLimitInfo::new().limit_kill_on_job_close())?;
             let mut child = command.spawn()?;

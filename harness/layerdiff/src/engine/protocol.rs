@@ -19,11 +19,11 @@ use super::{EngineInfo, Tap};
 /// The version that this build speaks.
 pub const VERSION: u32 = 1;
 /// The most bytes in a reply's line of JSON, and in all the lines that are skipped before the first reply.
-pub const LONGEST_LINE: usize = 8 << 20;
+pub const MAX_LINE: usize = 8 << 20;
 /// The most bytes in the taps of one reply.
-pub const LARGEST_BODY: u64 = 8 << 30;
+pub const MAX_BODY: u64 = 8 << 30;
 /// The largest vocabulary.
-pub const LARGEST_VOCABULARY: usize = 1 << 24;
+pub const MAX_VOCABULARY: usize = 1 << 24;
 
 /// Why some bytes are not a reply.
 #[derive(Debug, thiserror::Error)]
@@ -35,11 +35,11 @@ pub enum ProtocolError {
     OnlyChatter(String),
     #[error("could not be read ({0})")]
     Io(#[from] io::Error),
-    #[error("printed over {} MiB that are no reply", LONGEST_LINE >> 20)]
+    #[error("printed over {} MiB that are no reply", MAX_LINE >> 20)]
     Flood,
     #[error("printed {line:?}, which is no reply ({cause}); keep everything else off its stdout")]
     Garbage { line: String, cause: String },
-    #[error("announced over {} GiB of taps; have it send fewer", LARGEST_BODY >> 30)]
+    #[error("announced over {} GiB of taps; have it send fewer", MAX_BODY >> 30)]
     TooLarge,
     #[error("speaks version {0} of the protocol, and this build speaks {VERSION}; update the older one")]
     Version(u32),
@@ -96,7 +96,7 @@ struct Hello {
 
 /// Reads the reply to `hello`. Lines before it are skipped, since libraries print as they load.
 pub fn read_hello(input: &mut impl BufRead) -> Result<EngineInfo, ProtocolError> {
-    let (mut input, mut chatter) = (input.take(LONGEST_LINE as u64), None);
+    let (mut input, mut chatter) = (input.take(MAX_LINE as u64), None);
     loop {
         let line = match read_line(&mut input) {
             Err(ProtocolError::Closed) if input.limit() == 0 => return Err(ProtocolError::Flood),
@@ -126,7 +126,7 @@ pub fn read_reply(input: &mut impl BufRead) -> Result<Reply, ProtocolError> {
         }
         let (precision, first) = (precision(&dtype)?, total);
         total = total.saturating_add(rows.saturating_mul(width).saturating_mul(precision.size() as u64));
-        if total > LARGEST_BODY {
+        if total > MAX_BODY {
             return Err(ProtocolError::TooLarge);
         }
         sized.push((name, rows as usize, precision, first as usize..total as usize));
@@ -144,8 +144,8 @@ pub fn read_reply(input: &mut impl BufRead) -> Result<Reply, ProtocolError> {
 
 impl Hello {
     fn checked(self) -> Result<EngineInfo, ProtocolError> {
-        if !(1..=LARGEST_VOCABULARY).contains(&self.vocabulary) {
-            return Err(invalid(&format!("its vocabulary must be from 1 to {LARGEST_VOCABULARY}")));
+        if !(1..=MAX_VOCABULARY).contains(&self.vocabulary) {
+            return Err(invalid(&format!("its vocabulary must be from 1 to {MAX_VOCABULARY}")));
         }
         let allow: Result<Allow, _> = self.allow.iter().map(|name| shortened(name).parse()).collect();
         Ok(EngineInfo {
@@ -163,9 +163,9 @@ impl Hello {
 /// The last line need not end.
 fn read_line(input: &mut impl BufRead) -> Result<Vec<u8>, ProtocolError> {
     let mut line = Vec::new();
-    match input.take(LONGEST_LINE as u64 + 1).read_until(b'\n', &mut line)? {
+    match input.take(MAX_LINE as u64 + 1).read_until(b'\n', &mut line)? {
         0 => Err(ProtocolError::Closed),
-        length if length > LONGEST_LINE => Err(ProtocolError::Flood),
+        length if length > MAX_LINE => Err(ProtocolError::Flood),
         _ => Ok(line),
     }
 }

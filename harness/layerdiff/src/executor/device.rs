@@ -1,5 +1,6 @@
 //! A backend with the tensors and the state that it holds, which runs one op at a time.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -7,7 +8,7 @@ use layerdiff_core::{Backend, BackendError, Call, Layout, Op, Precision, Schedul
 use layerdiff_cpu::Cpu;
 use layerdiff_judge::OpRun;
 use layerdiff_model::NodeId;
-use ndarray::{ArcArray2, s};
+use ndarray::{ArcArray2, ArrayRef2, s};
 
 /// What stays on a device once a node has run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,12 +24,12 @@ pub(crate) enum Policy {
 }
 
 /// An input of an op.
-pub(super) struct Operand {
+pub(super) struct NodeInput {
     /// The node whose output it is.
     pub id: NodeId,
     /// The row of it that the op's first token reads.
     pub first_row: usize,
-    /// All of its rows, if the device [needs](Device::needs) them.
+    /// All of its rows, if the device [needs](BackendState::needs) them.
     pub values: Option<ArcArray2<f32>>,
 }
 
@@ -53,7 +54,7 @@ struct OpState<B: Backend> {
     inputs: Vec<Vec<f32>>,
 }
 
-pub(super) struct Device<B: Backend> {
+pub(super) struct BackendState<B: Backend> {
     pub backend: B,
     pub precision: Precision,
     pub policy: Policy,
@@ -64,23 +65,19 @@ pub(super) struct Device<B: Backend> {
     unused: Vec<DeviceTensor<B>>,
 }
 
-impl<B: Backend> Device<B> {
+impl<B: Backend> BackendState<B> {
     pub fn new(backend: B, precision: Precision, policy: Policy, capacity: usize) -> Self {
         let (tensors, states) = (BTreeMap::new(), BTreeMap::new());
         Self { backend, precision, policy, capacity, tensors, states, unused: Vec::new() }
     }
 
     pub fn prepare(&mut self, op: &Op) -> Result<B::Kernel, BackendError> {
-        // If the backend has a reordered weight copied, the copy goes with this clone.
+        // A weight with reordered rows keeps the copy that a backend may ask for. This clone does, and not the graph.
         self.backend.prepare(&op.clone(), self.precision)
     }
 
     pub fn has(&self, id: NodeId) -> bool {
         self.tensors.contains_key(&id)
-    }
-
-    pub fn has_state(&self, id: NodeId) -> bool {
-        self.states.contains_key(&id)
     }
 
     /// Whether running `op` takes the host's copy of `input`.
@@ -98,14 +95,12 @@ impl<B: Backend> Device<B> {
         id: NodeId,
         prepared @ (op, kernel, width): Prepared<B>,
         steps: &Schedule,
-        inputs: &[Operand],
+        inputs: &[NodeInput],
     ) -> Result<(), BackendError> {
         for (index, input) in inputs.iter().enumerate() {
             if let Some(values) = input.values.as_ref().filter(|_| !self.has(input.id)) {
                 let precision = op.input_precision(index, self.precision);
-                let contiguous = values.as_standard_layout();
-                let buffer =
-                    self.backend.upload(contiguous.as_slice().expect("it is standard"), precision)?;
+                let buffer = self.backend.upload(&row_major(values), precision)?;
                 self.tensors.insert(input.id, DeviceTensor { buffer, shape: values.dim(), precision });
             }
         }
@@ -116,7 +111,7 @@ impl<B: Backend> Device<B> {
                 self.roll_back(&mut state, step.start, prepared)?;
                 state.remember(step, inputs, rows.clone());
             }
-            let view = |input: &Operand| {
+            let view = |input: &NodeInput| {
                 let DeviceTensor { buffer, shape, .. } = &self.tensors[&input.id];
                 let rows = input.first_row + rows.start..input.first_row + rows.end;
                 View { buffer, layout: Layout::of_rows(rows, shape.1) }
@@ -212,17 +207,18 @@ impl<B: Backend> Device<B> {
     }
 }
 
-impl Device<Cpu> {
+impl BackendState<Cpu> {
     /// Moves an output out of the device, whose buffers are the host's memory.
-    pub fn take(&mut self, id: NodeId) -> Option<ArcArray2<f32>> {
-        let tensor = self.tensors.remove(&id)?;
-        ArcArray2::from_shape_vec(tensor.shape, tensor.buffer).ok()
+    pub fn take(&mut self, id: NodeId) -> ArcArray2<f32> {
+        let tensor = self.tensors.remove(&id).expect("the cpu backend has just run this node");
+        ArcArray2::from_shape_vec(tensor.shape, tensor.buffer)
+            .expect("the buffer was allocated for this shape")
     }
 }
 
 impl<B: Backend> OpState<B> {
     /// Notes a step, which has these `rows` of `inputs`, in place of whatever was at its positions and after them.
-    fn remember(&mut self, step: &Step, inputs: &[Operand], rows: Range<usize>) {
+    fn remember(&mut self, step: &Step, inputs: &[NodeInput], rows: Range<usize>) {
         self.tokens.truncate(step.start);
         self.tokens.extend(&step.tokens);
         self.inputs.resize(inputs.len(), Vec::new());
@@ -246,10 +242,15 @@ pub fn run_op(backend: impl Backend, run: &OpRun) -> Result<ArcArray2<f32>, Back
         || BackendError::InvalidCall(format!("{} cannot take inputs of widths {widths:?}", op.name()));
     let width = op.output_width(&widths).ok_or_else(unfit)?;
     let operand =
-        |(id, values): (_, &ArcArray2<f32>)| Operand { id, first_row: 0, values: Some(values.clone()) };
+        |(id, values): (_, &ArcArray2<f32>)| NodeInput { id, first_row: 0, values: Some(values.clone()) };
     let operands = Vec::from_iter(inputs.iter().enumerate().map(operand));
-    let mut device = Device::new(backend, precision, Policy::Stream, schedule.positions());
+    let mut device = BackendState::new(backend, precision, Policy::Stream, schedule.positions());
     let kernel = device.prepare(op)?;
     device.run(inputs.len(), (op, &kernel, width), schedule, &operands)?;
     device.download(inputs.len())
+}
+
+/// All values, row after row. They are copied only if they do not lie in memory like that.
+pub(crate) fn row_major(values: &ArrayRef2<f32>) -> Cow<'_, [f32]> {
+    values.as_slice().map_or_else(|| values.iter().copied().collect(), Cow::Borrowed)
 }

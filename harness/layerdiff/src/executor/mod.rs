@@ -13,9 +13,10 @@ use layerdiff_model::{Block, Graph, NodeId};
 use ndarray::ArcArray2;
 
 pub(crate) use self::batch::Batch;
-pub(crate) use self::device::Policy;
 pub use self::device::run_op;
-use self::device::{Device, Operand};
+use self::device::{BackendState, NodeInput};
+pub(crate) use self::device::{Policy, row_major};
+use self::fusion::FusedKernel;
 use crate::Error;
 
 /// What computed a node's output.
@@ -31,11 +32,20 @@ pub(crate) enum Source {
 }
 
 /// How a node is run.
-enum Kernel<K> {
-    /// With the nodes that it reads. Those of a fused kernel are not its last op's own inputs.
-    Backend(K, Vec<NodeId>),
+enum NodeKernel<K> {
+    /// `has_run` once it has computed a step.
+    Backend {
+        kernel: K,
+        has_run: bool,
+    },
     Reference(Box<<Cpu as Backend>::Kernel>),
-    Fused,
+    /// One kernel for several ops, of which this node is the last. It reads the `inputs` of the whole run of ops.
+    Fused {
+        kernel: K,
+        inputs: Vec<NodeId>,
+    },
+    /// The node is an earlier op of such a kernel.
+    InsideFused,
     Input,
 }
 
@@ -44,13 +54,16 @@ pub(crate) type Callback<'c, E> = &'c mut dyn FnMut(&mut E, NodeId, Source) -> R
 
 /// Runs the nodes of a graph in order, and holds each output until its last reader has run.
 ///
-/// An output stays on the device that made it, and is copied to the host only when something asks for it. If the
-/// backend declines an op, whether it is being prepared or run, the reference runs that op in its place.
+/// An output stays on the device that made it, and is copied to the host only when something asks for it.
+///
+/// If the backend declines an op, whether it is being prepared or run, the reference runs that op in its place. One of
+/// the two runs all steps of a node, as they share no cache and differ in their last bits. So it is an error if the
+/// backend declines a step after it has given the results of earlier ones.
 pub(crate) struct Executor<'a, B: Backend> {
     pub graph: &'a Graph,
-    device: Device<B>,
-    fallback: Device<Cpu>,
-    kernels: BTreeMap<NodeId, Kernel<B::Kernel>>,
+    device: BackendState<B>,
+    fallback: BackendState<Cpu>,
+    kernels: BTreeMap<NodeId, NodeKernel<B::Kernel>>,
     /// The outputs that the host has a copy of.
     on_host: BTreeMap<NodeId, ArcArray2<f32>>,
     /// For each node, the row of the run at which its output starts, and the last node that needs that output.
@@ -64,8 +77,8 @@ impl<'a, B: Backend> Executor<'a, B> {
     pub fn new(graph: &'a Graph, backend: B, precision: Precision, policy: Policy, positions: usize) -> Self {
         Self {
             graph,
-            device: Device::new(backend, precision, policy, positions),
-            fallback: Device::new(Cpu, precision, policy, positions),
+            device: BackendState::new(backend, precision, policy, positions),
+            fallback: BackendState::new(Cpu, precision, policy, positions),
             kernels: BTreeMap::new(),
             on_host: BTreeMap::new(),
             first_rows: vec![0; graph.nodes.len()],
@@ -104,17 +117,17 @@ impl<'a, B: Backend> Executor<'a, B> {
 
     /// Whether any of the kernels that are kept is the backend's own.
     pub fn has_own_kernel(&self) -> bool {
-        self.kernels.values().any(|kernel| matches!(kernel, Kernel::Backend(..)))
+        self.kernels.values().any(|kernel| matches!(kernel, NodeKernel::Backend { .. }))
     }
 
     /// Lets the backend take runs of ops in `block` as fused kernels, for the next time that the block runs.
     pub fn fuse(&mut self, block: &Block) -> Result<(), Error> {
         let groups = fusion::prepare(self.graph, block, &mut self.device.backend, self.device.precision);
         for group in groups.map_err(|cause| self.error(block.output(), cause))? {
-            self.kernels.extend(group.inner.into_iter().map(|id| (id, Kernel::Fused)));
-            for (id, kernel, inputs) in group.kernels {
+            self.kernels.extend(group.inner.into_iter().map(|id| (id, NodeKernel::InsideFused)));
+            for FusedKernel { output: id, kernel, inputs } in group.kernels {
                 inputs.iter().for_each(|&input| self.last_uses[input] = self.last_uses[input].max(id));
-                self.kernels.insert(id, Kernel::Backend(kernel, inputs));
+                self.kernels.insert(id, NodeKernel::Fused { kernel, inputs });
             }
         }
         Ok(())
@@ -122,23 +135,24 @@ impl<'a, B: Backend> Executor<'a, B> {
 
     /// Runs the whole graph on one step, and its head on the step's last `logits` tokens.
     pub fn step(&mut self, step: Step, logits: usize, callback: Callback<Self>) -> Result<(), Error> {
+        if step.tokens.is_empty() {
+            return Err(Error::NoTokens);
+        }
         let (graph, width, schedule) = (self.graph, step.tokens.len(), Schedule { steps: vec![step] });
         graph.blocks.iter().try_for_each(|block| {
-            let first = if block.nodes.end == graph.nodes.len() { width.saturating_sub(logits) } else { 0 };
+            let first = if block.output() == graph.output() { width.saturating_sub(logits) } else { 0 };
             self.run(&Batch { block, rows: first..width }, &schedule, callback)
         })
     }
 
     /// Runs the whole graph on one step, and reads back nothing but its last token's logits.
     pub fn next_logits(&mut self, step: Step) -> Result<ArcArray2<f32>, Error> {
-        let mut logits = ArcArray2::default((0, 0));
+        let mut logits = None;
         self.step(step, 1, &mut |executor, id, _| {
-            if id + 1 == executor.graph.nodes.len() {
-                logits = executor.output(id)?;
-            }
+            logits = (id == executor.graph.output()).then(|| executor.output(id)).transpose()?;
             Ok(())
         })?;
-        Ok(logits)
+        Ok(logits.expect("the last node gives the logits"))
     }
 
     /// Runs the nodes of `batch`. The batches of a run must come in order, with the same schedule.
@@ -146,9 +160,13 @@ impl<'a, B: Backend> Executor<'a, B> {
         let (graph, steps) = (self.graph, batch.steps(schedule));
         for id in batch.block.nodes.clone() {
             self.first_rows[id] = batch.rows.start;
-            let (source, inputs) = self.run_node(id, &steps).map_err(|cause| self.error(id, cause))?;
+            let inputs = match self.kernels.get(&id) {
+                Some(NodeKernel::Fused { inputs, .. }) => inputs.clone(),
+                _ => graph.nodes[id].inputs.clone(),
+            };
+            let source = self.run_node(id, &steps).map_err(|cause| self.error(id, cause))?;
             callback(self, id, source)?;
-            for &tensor in inputs.iter().chain(&graph.nodes[id].inputs).chain([&id]) {
+            for tensor in inputs.into_iter().chain([id]) {
                 let has_later_batch = tensor < batch.block.nodes.start && batch.rows.end < schedule.rows();
                 if self.last_uses[tensor] <= id && !has_later_batch {
                     self.release(tensor);
@@ -169,73 +187,86 @@ impl<'a, B: Backend> Executor<'a, B> {
         self.on_host.insert(id, values);
     }
 
-    fn prepare(&mut self, id: NodeId) -> Result<Kernel<B::Kernel>, BackendError> {
+    fn prepare(&mut self, id: NodeId) -> Result<NodeKernel<B::Kernel>, BackendError> {
         let node = &self.graph.nodes[id];
         if let Op::Input { .. } = node.op {
-            return Ok(Kernel::Input);
+            return Ok(NodeKernel::Input);
         }
         match self.device.prepare(&node.op) {
             Err(BackendError::Unsupported) => self.fill_in(id),
-            kernel => Ok(Kernel::Backend(kernel?, node.inputs.clone())),
+            kernel => Ok(NodeKernel::Backend { kernel: kernel?, has_run: false }),
         }
     }
 
-    fn fill_in(&mut self, id: NodeId) -> Result<Kernel<B::Kernel>, BackendError> {
+    fn fill_in(&mut self, id: NodeId) -> Result<NodeKernel<B::Kernel>, BackendError> {
         let op = &self.graph.nodes[id].op;
         self.filled_in.insert(op.name());
-        Ok(Kernel::Reference(self.fallback.prepare(op)?.into()))
+        Ok(NodeKernel::Reference(self.fallback.prepare(op)?.into()))
     }
 
-    /// Gives what computed the node, and the nodes that a fused kernel may have read for it.
-    fn run_node(&mut self, id: NodeId, steps: &Schedule) -> Result<(Source, Vec<NodeId>), BackendError> {
+    /// Gives what computed the node.
+    fn run_node(&mut self, id: NodeId, steps: &Schedule) -> Result<Source, BackendError> {
         let node = &self.graph.nodes[id];
-        let kernel = self.kernels.remove(&id).map_or_else(|| self.prepare(id), Ok)?;
-        let (result, source, read) = match &kernel {
-            Kernel::Input => (Ok(()), Source::Caller, Vec::new()),
-            Kernel::Fused => (Ok(()), Source::Fused, Vec::new()),
-            Kernel::Backend(kernel, inputs) => {
-                let operands = self.operands(id, inputs, |it, input| it.device.needs(&node.op, input))?;
-                // The reference can take over neither a fused kernel nor a cache that earlier steps have filled.
-                let can_fill_in = *inputs == node.inputs && !self.device.has_state(id);
-                match self.device.run(id, (&node.op, kernel, node.width), steps, &operands) {
-                    Err(BackendError::Unsupported) if can_fill_in => {
+        let mut kernel = self.kernels.remove(&id).map_or_else(|| self.prepare(id), Ok)?;
+        let result = match &mut kernel {
+            NodeKernel::Input => Ok(Source::Caller),
+            NodeKernel::InsideFused => Ok(Source::Fused),
+            NodeKernel::Fused { kernel, inputs } => self.run_on_backend(id, kernel, inputs, steps),
+            NodeKernel::Reference(kernel) => self.run_on_reference(id, kernel, steps),
+            NodeKernel::Backend { kernel, has_run } => {
+                match self.run_on_backend(id, kernel, &node.inputs, steps) {
+                    Err(BackendError::Unsupported) if !*has_run => {
                         let kernel = self.fill_in(id)?;
                         self.kernels.insert(id, kernel);
                         return self.run_node(id, steps);
                     }
-                    result => (result, Source::Backend, inputs.clone()),
+                    result => result.inspect(|_| *has_run = true),
                 }
-            }
-            Kernel::Reference(kernel) => {
-                let operands =
-                    self.operands(id, &node.inputs, |it, input| it.fallback.needs(&node.op, input))?;
-                (
-                    self.fallback.run(id, (&node.op, kernel, node.width), steps, &operands),
-                    Source::Reference,
-                    Vec::new(),
-                )
             }
         };
         if self.device.policy != Policy::Stream {
             self.kernels.insert(id, kernel);
         }
-        result.map(|()| (source, read))
+        result
+    }
+
+    fn run_on_backend(
+        &mut self,
+        id: NodeId,
+        kernel: &B::Kernel,
+        inputs: &[NodeId],
+        steps: &Schedule,
+    ) -> Result<Source, BackendError> {
+        let node = &self.graph.nodes[id];
+        let inputs = self.node_inputs(id, inputs, |it, input| it.device.needs(&node.op, input))?;
+        self.device.run(id, (&node.op, kernel, node.width), steps, &inputs).map(|()| Source::Backend)
+    }
+
+    fn run_on_reference(
+        &mut self,
+        id: NodeId,
+        kernel: &<Cpu as Backend>::Kernel,
+        steps: &Schedule,
+    ) -> Result<Source, BackendError> {
+        let node = &self.graph.nodes[id];
+        let inputs = self.node_inputs(id, &node.inputs, |it, input| it.fallback.needs(&node.op, input))?;
+        self.fallback.run(id, (&node.op, kernel, node.width), steps, &inputs).map(|()| Source::Reference)
     }
 
     /// The `inputs` of node `id`, each with its values if the device `needs` them from the host.
-    fn operands(
+    fn node_inputs(
         &mut self,
         id: NodeId,
         inputs: &[NodeId],
         needs: impl Fn(&Self, NodeId) -> bool,
-    ) -> Result<Vec<Operand>, BackendError> {
+    ) -> Result<Vec<NodeInput>, BackendError> {
         // An earlier step that failed part of the way may have left its output.
         self.release(id);
-        let operand = |&input: &NodeId| {
+        let node_input = |&input: &NodeId| {
             let values = needs(self, input).then(|| self.download(input)).transpose()?;
-            Ok(Operand { id: input, first_row: self.first_rows[id] - self.first_rows[input], values })
+            Ok(NodeInput { id: input, first_row: self.first_rows[id] - self.first_rows[input], values })
         };
-        inputs.iter().map(operand).collect()
+        inputs.iter().map(node_input).collect()
     }
 
     fn download(&mut self, id: NodeId) -> Result<ArcArray2<f32>, BackendError> {
@@ -272,8 +303,8 @@ impl<'a> Executor<'a, Cpu> {
         self.run(batch, schedule, &mut |executor, id, _| {
             if id == batch.block.output() {
                 // The logits are the largest tensor by far, and no node reads them, so they are not copied.
-                let taken = (executor.last_uses[id] == id).then(|| executor.device.take(id)).flatten();
-                output = Some(taken.map_or_else(|| executor.output(id), Ok)?);
+                let is_logits = id == executor.graph.output();
+                output = Some(if is_logits { executor.device.take(id) } else { executor.output(id)? });
             }
             Ok(())
         })?;

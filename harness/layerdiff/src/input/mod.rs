@@ -16,7 +16,7 @@ use crate::random::splitmix;
 /// Kernels switch at these widths, and together they pass position 256, where bf16 stops counting.
 const DEFAULT_WIDTHS: [usize; 14] = [65, 1, 1, 2, 4, 5, 8, 9, 16, 31, 32, 33, 63, 64];
 /// The default input grows past a sliding window up to this long.
-pub(crate) const LONGEST_COVERED_WINDOW: usize = 1024;
+pub(crate) const MAX_COVERED_WINDOW: usize = 1024;
 
 /// What to feed a model. The default is long and varied enough to expose position, window and width faults.
 #[derive(Clone, Debug, Default)]
@@ -71,7 +71,7 @@ pub(crate) fn windows(graph: &Graph) -> impl Iterator<Item = usize> {
 
 fn default_widths(graph: &Graph) -> Vec<usize> {
     let mut widths = DEFAULT_WIDTHS.to_vec();
-    let longest = windows(graph).filter(|&window| window <= LONGEST_COVERED_WINDOW).max().unwrap_or(0);
+    let longest = windows(graph).filter(|&window| window <= MAX_COVERED_WINDOW).max().unwrap_or(0);
     // The first step passes the window, and the run wraps it twice.
     let later: usize = widths[1..].iter().sum();
     widths[0] = widths[0].max(longest + 1).max((2 * longest + 1).saturating_sub(later));

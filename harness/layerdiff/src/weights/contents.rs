@@ -2,7 +2,7 @@
 
 use layerdiff_core::{Encoding, Factors, Field, Matmul, Op, Precision, Weight};
 use layerdiff_cpu::fast::dequantize;
-use layerdiff_model::{Graph, Model, ModelError, Node, Stored, canonical_path, split_layer};
+use layerdiff_model::{Graph, Model, ModelError, Node, Stored, UNSCALED, canonical_path, split_layer};
 use ndarray::{Array2, Axis};
 
 use crate::Error;
@@ -42,7 +42,7 @@ impl ScaledWeight {
     }
 
     pub fn first_rows(&self, rows: usize) -> Self {
-        Self { weight: self.weight.block(0, rows), ..self.clone() }
+        Self { weight: self.weight.row_range(0, rows), ..self.clone() }
     }
 
     /// The values of a block of the weight's rows, which starts at row `first`.
@@ -149,8 +149,7 @@ fn of_graph(graph: &Graph) -> Contents {
     let mut nodes = graph.nodes.iter().peekable();
     while let Some(node) = nodes.next() {
         // The op after an unscaled product applies the scale of its matrices, and has the name of their module.
-        let is_unscaled =
-            matches!(node.op, Op::Matmul(_) | Op::ExpertMatmul(_)) && node.name().ends_with(".unscaled");
+        let is_unscaled = node.op.is_matmul() && node.name().ends_with(UNSCALED);
         let scaling = nodes.next_if(|next| is_unscaled && matches!(next.op, Op::Scale(_) | Op::Rescale(_)));
         let module = scaling.unwrap_or(node);
         let scales = |expert: usize| match scaling.map(|scaling| &scaling.op) {

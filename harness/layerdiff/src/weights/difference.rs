@@ -194,7 +194,7 @@ pub(super) fn difference(a: &ScaledWeight, b: &ScaledWeight, noise: FormatNoise)
 /// The known mistakes that turn a corner of `a` into that of `b`.
 fn causes(a: &ScaledWeight, b: &ScaledWeight, limit: f64) -> Vec<Cause> {
     let corner = |matrix: &ScaledWeight| {
-        let rows = matrix.values(&matrix.weight.block(0, matrix.weight.rows().min(CORNER)), 0);
+        let rows = matrix.values(&matrix.weight.row_range(0, matrix.weight.rows().min(CORNER)), 0);
         rows.slice_move(s![.., ..matrix.weight.columns().min(CORNER)])
     };
     let (a, b) = (corner(a), corner(b));

@@ -92,5 +92,5 @@ fn fault(model: &str, tensor: &str, pattern: String, causes: Vec<Cause>) -> Faul
 }
 
 fn blocks(weight: &Weight) -> Vec<Weight> {
-    weight.blocks(BLOCK_VALUES / weight.columns())
+    weight.row_chunks(BLOCK_VALUES / weight.columns())
 }

@@ -113,7 +113,7 @@ fn quantized_experts() {
     let (stacked, x) = (dense(Bf16), random(TOKENS, INPUTS, 1.0, F32, 3));
     let bytes = F32.encode(quantized_in_blocks(&stacked, (1, INPUTS), 8, F32).as_slice().unwrap());
     let held = Weight::new("w", OUTPUTS, INPUTS, Encoding::Dense(F32, bytes.into())).unwrap();
-    let [op, held] = [stacked, held].map(|stacked| Op::ExpertMatmul(stacked.blocks(OUTPUTS / 3).into()));
+    let [op, held] = [stacked, held].map(|stacked| Op::ExpertMatmul(stacked.row_chunks(OUTPUTS / 3).into()));
     let ids = Array2::from_shape_fn((TOKENS, 2), |(token, slot)| ((token + slot) % 3) as f32);
     assert_healthy(&op, &[&x, &ids], &result_of(&held, &[&x, &ids]), F32, Some(Rounding::Int8Weights));
 }

@@ -45,7 +45,7 @@ impl Checkpoint {
             };
             entry.tensor.shape = vec![count * rows, last];
         }
-        Ok(self.matrix(module, count * rows, columns)?.blocks(rows))
+        Ok(self.matrix(module, count * rows, columns)?.row_chunks(rows))
     }
 
     /// The weight of a projection or an embedding table, still mapped and packed.

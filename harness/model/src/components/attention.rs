@@ -27,18 +27,17 @@ impl SelfAttention {
     /// With none of the options.
     pub fn new(heads: usize, kv_heads: usize, rope: Rope) -> Self {
         let scale = 1.0 / (rope.head_dim as f64).sqrt();
-        let (window, soft_cap, qkv_bias, output_bias, head_norms, query_scale) = Default::default();
         Self {
             heads,
             kv_heads,
             rope,
             scale,
-            window,
-            soft_cap,
-            qkv_bias,
-            output_bias,
-            head_norms,
-            query_scale,
+            window: None,
+            soft_cap: None,
+            qkv_bias: false,
+            output_bias: false,
+            head_norms: false,
+            query_scale: None,
         }
     }
 

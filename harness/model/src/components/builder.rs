@@ -6,6 +6,7 @@ use std::sync::Arc;
 use layerdiff_core::{Activation, Matmul, Op, RmsNorm, Weight};
 
 use crate::checkpoint::Checkpoint;
+use crate::graph::UNSCALED;
 use crate::{Block, Graph, Node, NodeId, Result};
 
 /// The tensor of a projection that multiplies its result, as NVFP4 has one in GGUF.
@@ -47,7 +48,7 @@ pub fn input_of(module: &str) -> String {
 
 /// The tap that holds what `tap` holds, before it is multiplied by a stored factor.
 pub fn unscaled(tap: &str) -> String {
-    format!("{tap}.unscaled")
+    format!("{tap}{UNSCALED}")
 }
 
 /// The columns `part` of each of `groups` runs of `group` columns.

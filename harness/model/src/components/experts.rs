@@ -136,7 +136,7 @@ fn projections(
     let [gate, up] = if is_fused {
         let both = take("gate_up_proj", 2 * intermediate, hidden)?;
         [0, intermediate].map(|first| ExpertMatrices {
-            weights: both.weights.iter().map(|expert| expert.block(first, intermediate)).collect(),
+            weights: both.weights.iter().map(|expert| expert.row_range(first, intermediate)).collect(),
             scales: both.scales.clone(),
         })
     } else {

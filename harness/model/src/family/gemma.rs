@@ -33,7 +33,6 @@ pub const GEMMA3: Defaults = Defaults {
     vocabulary: 262_208,
     context: 131_072,
     rope: RopeRules { is_sliding: Some(true), ..RopeRules::PLAIN },
-    head_norms: true,
     implemented: &[LOGIT_CAP],
     ..GEMMA2
 };
@@ -76,6 +75,7 @@ pub fn read_gemma2(config: &Config) -> Result<Family> {
 pub fn read_gemma3(config: &Config) -> Result<Family> {
     let period = config.size("sliding_window_pattern")?.unwrap_or(6);
     let (common, mut attention) = with_pattern(config, &GEMMA3, period)?;
+    attention.iter_mut().for_each(|layer| layer.head_norms = true);
     for layer in attention.iter_mut().filter(|layer| layer.window.is_none()) {
         layer.rope = global_rope(config, layer.rope.head_dim)?;
     }

@@ -3,18 +3,24 @@
 use layerdiff_core::Op;
 
 use super::forward::{Family, Forward};
-use super::rope;
 use super::settings::{self, Defaults};
 use crate::components::{Builder, Experts, LayerPath, SelfAttention};
 use crate::config::Config;
 use crate::{NodeId, Result};
 
 /// Pre-norm layers of attention and a gated MLP.
-struct Llama {
+pub struct Llama {
     /// One for each layer.
-    attention: Vec<SelfAttention>,
+    pub attention: Vec<SelfAttention>,
     /// By layer, the experts that take the place of its MLP.
-    experts: Vec<Option<Experts>>,
+    pub experts: Vec<Option<Experts>>,
+}
+
+impl Llama {
+    /// With this attention in each layer, and no experts.
+    pub fn dense(attention: Vec<SelfAttention>) -> Self {
+        Self { experts: vec![None; attention.len()], attention }
+    }
 }
 
 impl Forward for Llama {
@@ -47,21 +53,8 @@ pub fn read(config: &Config) -> Result<Family> {
     if config.size("sliding_window")?.is_some_and(|window| window < context) {
         return Err(config.unsupported("sliding_window", "null, or the model_type mistral"));
     }
-    let mut family = family(config, &Defaults::PLAIN, |layers| settings::windows(config, layers, None, 0))?;
-    family.common.mlp_bias = config.flag("mlp_bias")?.unwrap_or(false);
-    Ok(family)
-}
-
-/// Any family with this forward pass. Given the number of layers, `windows` reads the window of each.
-pub fn family(
-    config: &Config,
-    defaults: &Defaults,
-    windows: impl FnOnce(usize) -> Result<Vec<Option<usize>>>,
-) -> Result<Family> {
-    let (common, mut attention) = settings::common(config, defaults)?;
-    let (windows, experts) = (windows(common.layers)?, settings::experts(config, common.layers, defaults)?);
-    if defaults.rope.has_query_scale {
-        attention.query_scale = rope::query_scale(config, settings::context(config, defaults)?)?;
-    }
-    Ok(Family::new(common, Llama { attention: attention.with_windows(windows), experts }))
+    let (mut common, attention) = settings::common(config, &Defaults::PLAIN)?;
+    let windows = settings::windows(config, common.layers, None, 0)?;
+    common.mlp_bias = config.flag("mlp_bias")?.unwrap_or(false);
+    Ok(Family::new(common, Llama::dense(attention.with_windows(windows))))
 }

@@ -4,8 +4,8 @@
 use serde_json::json;
 
 use super::forward::Family;
-use super::llama;
-use super::rope::RopeRules;
+use super::llama::Llama;
+use super::rope::{self, RopeRules};
 use super::settings::{self, Biases, Defaults};
 use crate::Result;
 use crate::config::Config;
@@ -30,7 +30,9 @@ const MINISTRAL3: Defaults = Defaults {
 };
 
 pub fn read(config: &Config) -> Result<Family> {
-    with_window(config, &MISTRAL, settings::sliding_window(config)?)
+    let (common, attention) = settings::common(config, &MISTRAL)?;
+    let windows = settings::windows(config, common.layers, settings::sliding_window(config)?, 0)?;
+    Ok(Family::new(common, Llama::dense(attention.with_windows(windows))))
 }
 
 pub fn read_ministral3(config: &Config) -> Result<Family> {
@@ -45,9 +47,8 @@ pub fn read_ministral3(config: &Config) -> Result<Family> {
     });
     let has_rope = ["rope_parameters", "rope_scaling"].iter().any(|key| config.value(key).is_some());
     let config = &if has_rope { config.clone() } else { config.with("rope_parameters", published) };
-    with_window(config, &MINISTRAL3, config.size("sliding_window")?)
-}
-
-fn with_window(config: &Config, defaults: &Defaults, window: Option<usize>) -> Result<Family> {
-    llama::family(config, defaults, |layers| settings::windows(config, layers, window, 0))
+    let (common, mut attention) = settings::common(config, &MINISTRAL3)?;
+    let windows = settings::windows(config, common.layers, config.size("sliding_window")?, 0)?;
+    attention.query_scale = rope::query_scale(config, settings::context(config, &MINISTRAL3)?)?;
+    Ok(Family::new(common, Llama::dense(attention.with_windows(windows))))
 }

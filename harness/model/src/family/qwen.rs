@@ -1,11 +1,11 @@
 //! The Qwens that have Llama's forward pass.
 
 use super::forward::Family;
-use super::llama;
+use super::llama::Llama;
 use super::rope::RopeRules;
 use super::settings::{self, Biases, Defaults};
 use crate::Result;
-use crate::components::Experts;
+use crate::components::{Experts, SelfAttention};
 use crate::config::Config;
 
 const QWEN2: Defaults = Defaults {
@@ -16,24 +16,15 @@ const QWEN2: Defaults = Defaults {
     biases: Biases::OnQkv,
     ..Defaults::PLAIN
 };
-const QWEN3: Defaults =
-    Defaults { head_dim: Some(128), biases: Biases::Configured, head_norms: true, ..QWEN2 };
-const QWEN3_MOE: Defaults = Defaults {
-    hidden: 2048,
-    layers: 24,
-    intermediate: 6144,
-    kv_heads: Some(4),
-    head_dim: None,
-    experts: Some(EXPERTS),
-    ..QWEN3
-};
+const QWEN3: Defaults = Defaults { head_dim: Some(128), biases: Biases::Configured, ..QWEN2 };
+const QWEN3_MOE: Defaults =
+    Defaults { hidden: 2048, layers: 24, intermediate: 6144, kv_heads: Some(4), head_dim: None, ..QWEN3 };
 const OMNI: Defaults = Defaults {
     vocabulary: 3584,
     layers: 28,
     heads: 28,
     intermediate: 18_944,
     rope: RopeRules { theta: 1e6, ..RopeRules::PLAIN },
-    experts: Some(Experts { renormalise: true, ..EXPERTS }),
     ..QWEN3_MOE
 };
 const EXPERTS: Experts =
@@ -41,25 +32,41 @@ const EXPERTS: Experts =
 
 /// Qwen2 and Qwen2.5: biases on q, k and v, and a window that may be turned on for the later layers.
 pub fn read_qwen2(config: &Config) -> Result<Family> {
-    llama::family(config, &QWEN2, |layers| windows(config, layers))
+    let (common, attention) = settings::common(config, &QWEN2)?;
+    let attention = attention.with_windows(windows(config, common.layers)?);
+    Ok(Family::new(common, Llama::dense(attention)))
 }
 
 /// Qwen3: Qwen2 with a norm on each query and key head, and with biases only where the config asks.
 pub fn read_qwen3(config: &Config) -> Result<Family> {
-    llama::family(config, &QWEN3, |layers| windows(config, layers))
+    let (common, attention) = settings::common(config, &QWEN3)?;
+    let attention =
+        SelfAttention { head_norms: true, ..attention }.with_windows(windows(config, common.layers)?);
+    Ok(Family::new(common, Llama::dense(attention)))
 }
 
 /// Qwen3-MoE: Qwen3 with experts in place of most or all MLPs, and one window for all layers.
 pub fn read_moe(config: &Config) -> Result<Family> {
-    let window = window(config)?;
-    llama::family(config, &QWEN3_MOE, |layers| Ok(vec![window; layers]))
+    with_experts(config, &QWEN3_MOE, EXPERTS, window(config)?)
 }
 
 /// The text model of Qwen3-Omni, which is the same with no window.
 pub fn read_omni(config: &Config) -> Result<Family> {
     // Given a window, transformers would trim the cache but not the mask.
     config.refuse_unless("sliding_window", &().into())?;
-    llama::family(config, &OMNI, |layers| Ok(vec![None; layers]))
+    with_experts(config, &OMNI, Experts { renormalise: true, ..EXPERTS }, None)
+}
+
+fn with_experts(
+    config: &Config,
+    defaults: &Defaults,
+    experts: Experts,
+    window: Option<usize>,
+) -> Result<Family> {
+    let (common, attention) = settings::common(config, defaults)?;
+    let attention = vec![SelfAttention { head_norms: true, window, ..attention }; common.layers];
+    let experts = settings::experts(config, common.layers, experts)?;
+    Ok(Family::new(common, Llama { attention, experts }))
 }
 
 fn window(config: &Config) -> Result<Option<usize>> {

@@ -26,7 +26,6 @@ const NEXT: Defaults = Defaults {
     head_dim: Some(256),
     context: 32_768,
     rope: RopeRules { share: Some(0.25), ..RopeRules::PLAIN },
-    experts: Some(EXPERTS),
     ..Defaults::PLAIN
 };
 const QWEN3_5: Defaults = Defaults {
@@ -35,7 +34,6 @@ const QWEN3_5: Defaults = Defaults {
     layers: 32,
     intermediate: 12_288,
     kv_heads: Some(4),
-    experts: None,
     ..NEXT
 };
 const EXPERTS: Experts =
@@ -89,11 +87,11 @@ impl Forward for Qwen3Next {
 }
 
 pub fn read_next(config: &Config) -> Result<Family> {
-    read(config, &NEXT, true)
+    read(config, &NEXT, Some(EXPERTS), true)
 }
 
 pub fn read_3_5(config: &Config) -> Result<Family> {
-    read(config, &QWEN3_5, false)
+    read(config, &QWEN3_5, None, false)
 }
 
 pub fn read_3_5_moe(config: &Config) -> Result<Family> {
@@ -104,10 +102,10 @@ pub fn read_3_5_moe(config: &Config) -> Result<Family> {
         config.refuse_unless(key, &neutral)?;
     }
     let experts = Some(Experts { count: 256, chosen: 8, ..EXPERTS });
-    read(config, &Defaults { hidden: 2048, layers: 40, kv_heads: Some(2), experts, ..QWEN3_5 }, false)
+    read(config, &Defaults { hidden: 2048, layers: 40, kv_heads: Some(2), ..QWEN3_5 }, experts, false)
 }
 
-fn read(config: &Config, defaults: &Defaults, is_fused: bool) -> Result<Family> {
+fn read(config: &Config, defaults: &Defaults, experts: Option<Experts>, is_fused: bool) -> Result<Family> {
     let (mut common, attention) = settings::common(config, defaults)?;
     // transformers would also use another activation after the convolution, and other engines would not.
     if common.activation != Activation::Silu {
@@ -131,6 +129,7 @@ fn read(config: &Config, defaults: &Defaults, is_fused: bool) -> Result<Family> 
     let period = config.size("full_attention_interval")?.unwrap_or(4);
     let is_linear =
         settings::local_layers(config, common.layers, "linear_attention", |layer| (layer + 1) % period != 0)?;
-    let experts = settings::experts(config, common.layers, defaults)?;
+    let experts =
+        experts.map_or(Ok(vec![None; common.layers]), |it| settings::experts(config, common.layers, it))?;
     Ok(Family::new(common, Qwen3Next { attention, linear, is_linear, experts }))
 }

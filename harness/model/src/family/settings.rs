@@ -45,10 +45,6 @@ pub struct Defaults {
     pub activation: (&'static str, &'static str),
     pub rope: RopeRules,
     pub biases: Biases,
-    /// Whether each query and key head is normed before RoPE.
-    pub head_norms: bool,
-    /// `None` in a family that has no experts in Qwen's spelling.
-    pub experts: Option<Experts>,
     /// The settings that other families refuse, and that this one reads itself.
     pub implemented: &'static [&'static str],
 }
@@ -78,8 +74,6 @@ impl Defaults {
         activation: ("hidden_act", "silu"),
         rope: RopeRules::PLAIN,
         biases: Biases::Configured,
-        head_norms: false,
-        experts: None,
         implemented: &[],
     };
 }
@@ -105,9 +99,8 @@ pub fn common(config: &Config, defaults: &Defaults) -> Result<(CommonSettings, S
         layers: layers(config)?.unwrap_or(defaults.layers),
     };
     let output_bias = defaults.biases == Biases::Configured && config.flag("attention_bias")? == Some(true);
-    let (qkv_bias, head_norms) = (output_bias || defaults.biases == Biases::OnQkv, defaults.head_norms);
-    let attention =
-        SelfAttention { qkv_bias, output_bias, head_norms, ..SelfAttention::new(heads, kv_heads, rope) };
+    let qkv_bias = output_bias || defaults.biases == Biases::OnQkv;
+    let attention = SelfAttention { qkv_bias, output_bias, ..SelfAttention::new(heads, kv_heads, rope) };
     Ok((common, attention))
 }
 
@@ -133,8 +126,7 @@ pub fn chosen_experts(config: &Config, key: &str, count: usize, default: Option<
 }
 
 /// The experts of each layer that has them, in Qwen's spelling.
-pub fn experts(config: &Config, layers: usize, defaults: &Defaults) -> Result<Vec<Option<Experts>>> {
-    let Some(defaults) = defaults.experts else { return Ok(vec![None; layers]) };
+pub fn experts(config: &Config, layers: usize, defaults: Experts) -> Result<Vec<Option<Experts>>> {
     let count = config.size("num_experts")?.or(config.size("num_local_experts")?).unwrap_or(defaults.count);
     let shared = |default| config.size("shared_expert_intermediate_size").map(|size| size.unwrap_or(default));
     let experts = Experts {

@@ -9,7 +9,7 @@ use super::{npy, text};
 use crate::TraceError;
 
 /// A run's folder has its tensors at most this far down.
-pub(crate) const DEEPEST_FOLDER: usize = 2;
+pub(crate) const MAX_FOLDER_DEPTH: usize = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum FileKind {

@@ -19,7 +19,7 @@ mod torch_text;
 use std::path::{Path, PathBuf};
 
 use dump::Dump;
-use files::{DEEPEST_FOLDER, FileKind, files_under, read};
+use files::{FileKind, MAX_FOLDER_DEPTH, files_under, read};
 use layerdiff_model::{TensorFile, map_file};
 pub use options::{Import, NameMap};
 
@@ -57,7 +57,7 @@ impl Trace {
 
     fn gather(path: &Path, mut dump: Dump) -> Result<Self, TraceError> {
         if path.is_dir() {
-            let files = files_under(path, DEEPEST_FOLDER)?;
+            let files = files_under(path, MAX_FOLDER_DEPTH)?;
             for file in &files {
                 ids::read_from(file, &mut dump)?;
             }

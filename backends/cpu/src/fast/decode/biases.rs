@@ -14,7 +14,8 @@ pub fn group_biases(weight: &Weight) -> Option<Array2<f32>> {
         return of_stored(weight);
     }
     let rows = (0..weight.rows()).map(|row| weight.place_of(row));
-    let rows = Vec::from_iter(rows.map(|(source, row)| of_stored(&weight.sources()[source].block(row, 1))));
+    let rows =
+        Vec::from_iter(rows.map(|(source, row)| of_stored(&weight.sources()[source].row_range(row, 1))));
     // Where the rows differ in format, a large group counts as several of the smallest.
     let groups = rows.iter().flatten().map(Array2::ncols).max()?;
     Some(Array2::from_shape_fn((rows.len(), groups), |(row, group)| {

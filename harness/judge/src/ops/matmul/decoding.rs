@@ -170,11 +170,11 @@ fn decoded_by(site: &Site, decode: impl Fn(&Weight) -> Option<Array2<f64>>) -> O
     };
     match site.piece.op {
         Op::Embed(table) => {
-            let rows = site.piece.rows.iter().map(|row| decode(&table.block(row.token as usize, 1)));
+            let rows = site.piece.rows.iter().map(|row| decode(&table.row_range(row.token as usize, 1)));
             join(0, rows.collect::<Option<_>>()?)
         }
         Op::Matmul(op) => {
-            let blocks = op.weight.blocks(reference::BLOCK_ROWS);
+            let blocks = op.weight.row_chunks(reference::BLOCK_ROWS);
             let products = blocks.iter().map(|block| Some(site.x().dot(&decode(block)?.t())));
             Some(with_bias(op, join(1, products.collect::<Option<_>>()?)?, 1.0))
         }

@@ -27,9 +27,9 @@ pub(crate) static MISTAKES: &[Mistake] = &[
         }),
     Mistake::new("matmul-transposed", "the weights are read as [inputs, outputs], not [outputs, inputs]").gives(|site, _| {
             /// Decoding more than this many weights at once would take too long and too much memory.
-            const MOST: usize = 1 << 26;
+            const MAX_VALUES: usize = 1 << 26;
             let (Op::Matmul(Matmul { weight, .. }), op) = (site.whole, op(site)?) else { return None };
-            let stored = (weight.rows() * weight.columns() <= MOST).then(|| dequantize(weight))?;
+            let stored = (weight.rows() * weight.columns() <= MAX_VALUES).then(|| dequantize(weight))?;
             let misread = stored.into_shape_with_order((weight.columns(), weight.rows())).ok()?;
             let columns = s![.., site.first_column..site.first_column + op.weight.rows()];
             Some(with_bias(op, site.x().dot(&misread.slice(columns).mapv(f64::from)), 1.0))
@@ -40,7 +40,7 @@ pub(crate) static MISTAKES: &[Mistake] = &[
         }).of_kind(MistakeKind::OneColumn).gives(|site, Guess { value: factor, form: group }| {
             let (weight, column, terms) =
                 (&op(site)?.weight, site.spot().1, group * GROUP..(group + 1) * GROUP);
-            let row = (terms.end <= weight.columns()).then(|| dequantize(&weight.block(column, 1)))?;
+            let row = (terms.end <= weight.columns()).then(|| dequantize(&weight.row_range(column, 1)))?;
             let group: Array1<f64> = row.row(0).slice(s![terms.clone()]).mapv(f64::from);
             let share = (&site.x().slice(s![.., terms]) * &group).sum_axis(Axis(1));
             let mut y = site.right().clone();

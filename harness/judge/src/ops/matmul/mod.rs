@@ -42,7 +42,7 @@ pub(super) fn rules(op: &Matmul) -> OpRules<'_> {
 }
 
 fn with_rows(op: &Matmul, rows: Range<usize>) -> Op {
-    let weight = op.weight.block(rows.start, rows.len());
+    let weight = op.weight.row_range(rows.start, rows.len());
     Op::Matmul(Matmul { weight, bias: op.bias.as_ref().map(|bias| bias[rows].into()) })
 }
 

@@ -150,7 +150,7 @@ impl<'a> PreparedMatmul<'a> {
 
     /// The replay and scale of `columns`. A screen needs what the engine `got` in those columns, over the whole run.
     pub fn expect(&self, columns: Range<usize>, got: Option<ArrayView2<f32>>) -> Expectation {
-        let weight = self.op.weight.block(columns.start, columns.len());
+        let weight = self.op.weight.row_range(columns.start, columns.len());
         let Some(rounded) = self.rounded else { return self.expect_from(weight, columns, got) };
         let decode = if self.effort == Effort::Plain { reference::dequantize } else { dequantize };
         let decoded = decode(&weight).mapv(f64::from);

@@ -46,7 +46,7 @@ impl CaseShape for ExpertMatmulShape {
 
     fn build(&self, draw: &Draw) -> Computation {
         let Self { format, inputs, outputs, experts, chosen } = *self;
-        let matrices = draw.matrix(0, format, (experts * outputs, inputs)).blocks(outputs);
+        let matrices = draw.matrix(0, format, (experts * outputs, inputs)).row_chunks(outputs);
         // A token's experts share one input, or each has its own.
         Computation::of(Op::ExpertMatmul(matrices.into()), &[draw.pick(&[inputs, chosen * inputs]), chosen])
     }

@@ -15,7 +15,7 @@ use crate::Error;
 /// Rows on which a form's distance is measured.
 const SAMPLE_ROWS: usize = 8;
 /// The narrowest head that a norm without a weight may run over.
-const NARROWEST_HEAD: usize = 4;
+const MIN_HEAD_WIDTH: usize = 4;
 
 /// What the judge makes of a module under a form.
 pub(super) struct FormResult {
@@ -69,7 +69,7 @@ impl<'a> Restated<'a> {
                 Some(Self { shift, ..with(Op::RmsNorm(RmsNorm { weight, eps })) })
             }
             // No weight shows the width of a head, and it may differ between layers.
-            (ModuleKind::Norm { .. }, Form::Norm { eps, .. }) => (NARROWEST_HEAD..=module.outputs)
+            (ModuleKind::Norm { .. }, Form::Norm { eps, .. }) => (MIN_HEAD_WIDTH..=module.outputs)
                 .filter(|&length| module.outputs.is_multiple_of(length))
                 .map(|length| with(Op::RmsNorm(RmsNorm { weight: vec![1.0; length].into(), eps })))
                 .map(|restated| (restated.distance(), restated))

@@ -15,7 +15,7 @@ use crate::tensor::{Tensor, checked_count};
 use crate::{TraceError, TraceProblem, Values};
 
 /// A warm-up feeds BOS and EOS, or the one that the model has.
-const WIDEST_WARM_UP: usize = 2;
+const MAX_WARM_UP_WIDTH: usize = 2;
 
 /// The text of `llama-eval-callback` and `llama-debug`.
 pub(in crate::import) fn add_text(blocks: &[TextBlock], dump: &mut Dump) -> Result<(), TraceProblem> {
@@ -48,7 +48,7 @@ pub(in crate::import) fn add_text(blocks: &[TextBlock], dump: &mut Dump) -> Resu
 }
 
 fn is_warm_up(widths: &[usize], dump: &Dump) -> bool {
-    let &[first @ ..=WIDEST_WARM_UP, second, ..] = widths else { return false };
+    let &[first @ ..=MAX_WARM_UP_WIDTH, second, ..] = widths else { return false };
     let total = widths.iter().fold(0_usize, |total, &width| total.saturating_add(width));
     match (&dump.options.steps, dump.known_tokens()) {
         (Some(steps), _) if steps.len() + 1 == widths.len() => true,
