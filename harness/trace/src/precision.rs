@@ -23,6 +23,9 @@ pub fn usual(mut types: Vec<Precision>) -> Option<Precision> {
 /// The coarsest type that holds a tensor's values, if they tell.
 pub fn shown_by(tensor: &StoredTensor) -> Option<Precision> {
     let stored = tensor.precision()?;
+    if stored == Precision::Bf16 {
+        return Some(stored);
+    }
     let mut sample =
         stored.decode(&tensor.bytes[tensor.bytes.len().saturating_sub(SAMPLE * stored.size())..]);
     // A number such as 0, 1 or 9.5 fits any type, and equal values count once.
@@ -34,7 +37,6 @@ pub fn shown_by(tensor: &StoredTensor) -> Option<Precision> {
     sample.dedup();
     let holds = |precision: &Precision| sample.iter().all(|&value| precision.round(value) == value);
     match (stored, Precision::ALL.into_iter().rfind(holds)?) {
-        (Precision::Bf16, _) => Some(stored),
         // One f16 in eight is a bf16 by chance.
         (Precision::F16, Precision::Bf16) if sample.len() < MIN_SAMPLE => None,
         (_, shown) => (!sample.is_empty()).then_some(shown),

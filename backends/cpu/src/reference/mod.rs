@@ -181,7 +181,10 @@ pub fn attention(
             let cached = s![op.visible(position), columns(head / (op.heads / op.kv_heads))];
             let scores = k.slice(cached).dot(&q.slice(s![columns(head)])) * op.scale;
             let scores = op.soft_cap.iter().fold(scores, |scores, &cap| scores.mapv(|x| soft_cap(cap, x)));
-            y.slice_mut(s![columns(head)]).assign(&softmax(scores.view()).dot(&v.slice(cached)));
+            let mut y = y.slice_mut(s![columns(head)]);
+            for (&weight, value) in softmax(scores.view()).iter().zip(v.slice(cached).outer_iter()) {
+                y.scaled_add(weight, &value);
+            }
         }
     });
     y
