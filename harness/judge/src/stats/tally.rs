@@ -128,13 +128,13 @@ impl Tally {
     /// The RMS of `z` over the `rows` of one step, and the most that it may be.
     pub fn rms_and_limit(&self, rows: &[RowSums]) -> (f64, f64) {
         let mean_z2 = rows.iter().map(|sums| sums.z2).sum::<f64>() / (rows.len() * self.width()) as f64;
-        (mean_z2.sqrt(), rms_limit(t2_by_token(rows).len() * self.independent()))
+        (mean_z2.sqrt(), rms_limit(distinct_tokens(rows) * self.independent()))
     }
 
     /// The RMS of `z`, if there are enough different tokens and elements for it to be steady.
     pub fn steady_rms(&self) -> Option<f64> {
         let mean_z2 = self.columns.z2.iter().sum::<f64>() / (self.rows.len() * self.width()) as f64;
-        let tokens = t2_by_token(&self.rows).len();
+        let tokens = distinct_tokens(&self.rows);
         (tokens >= 16 && tokens * self.width() >= 256).then(|| mean_z2.sqrt())
     }
 
@@ -181,7 +181,14 @@ impl Tally {
     }
 }
 
-/// The sum of `t²` for each token id. Repeats of a token round alike, so they count as one.
+/// Repeats of a token round alike, so they count as one.
+fn distinct_tokens(rows: &[RowSums]) -> usize {
+    let mut tokens = Vec::from_iter(rows.iter().map(|sums| sums.row.token));
+    tokens.sort_unstable();
+    tokens.chunk_by(PartialEq::eq).count()
+}
+
+/// The sum of `t²` for each token id.
 fn t2_by_token(rows: &[RowSums]) -> BTreeMap<u32, f64> {
     let mut sums = BTreeMap::new();
     for row in rows {
