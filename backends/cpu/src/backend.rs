@@ -1,9 +1,13 @@
 //! The [`Backend`] over host memory.
 
 use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision};
+use rayon::prelude::*;
 
-use crate::fast::{compute, view_mut};
+use crate::fast::{compute, for_each_row, view_mut};
 use crate::simd::vectorised;
+
+/// The fewest values that are worth writing on another thread. Most of the time goes to faulting in their pages.
+const COPIED_AT_ONCE: usize = 1 << 16;
 
 /// The ndarray backend. It runs every op, on all cores.
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,7 +34,7 @@ impl Backend for Cpu {
     }
 
     fn allocate(&mut self, length: usize, _: Precision) -> Result<Vec<f32>, BackendError> {
-        Ok(vec![f32::NAN; length])
+        Ok((0..length).into_par_iter().with_min_len(COPIED_AT_ONCE).map(|_| f32::NAN).collect())
     }
 
     fn run(
@@ -41,15 +45,13 @@ impl Backend for Cpu {
         call.validate(op, Vec::len)?;
         compute(op, &mut call);
         if *precision != Precision::F32 {
-            for y in view_mut(call.output.buffer, call.output.layout).rows_mut() {
-                round(*precision, y.into_slice().expect("rows are contiguous"));
-            }
+            for_each_row(view_mut(call.output.buffer, call.output.layout), &|_, y| round(*precision, y));
         }
         Ok(())
     }
 
     fn download(&mut self, buffer: &Vec<f32>) -> Result<Vec<f32>, BackendError> {
-        Ok(buffer.clone())
+        Ok(buffer.par_iter().with_min_len(COPIED_AT_ONCE).copied().collect())
     }
 }
 

@@ -28,5 +28,5 @@ pub use attention::{ScoreVariance, attention_with_variance};
 pub use decode::{dequantize, dequantize_row, group_biases};
 pub use matmul::MatmulInput;
 pub use ops::{apply, run};
-pub(crate) use ops::{compute, view_mut};
+pub(crate) use ops::{compute, for_each_row, view_mut};
 pub use recurrent::delta_step;

@@ -133,7 +133,7 @@ fn apply_with_state(
 }
 
 /// Calls `fill` with each row of `output` and its index, on all cores.
-fn for_each_row(mut output: ArrayViewMut2<f32>, fill: &(dyn Fn(usize, &mut [f32]) + Sync)) {
+pub(crate) fn for_each_row(mut output: ArrayViewMut2<f32>, fill: &(dyn Fn(usize, &mut [f32]) + Sync)) {
     let batch = TASK_VALUES.div_ceil(output.ncols());
     parallel::for_each(output.axis_chunks_iter_mut(Axis(0), batch).enumerate(), |(task, mut rows)| {
         for (row, y) in (task * batch..).zip(rows.outer_iter_mut()) {
