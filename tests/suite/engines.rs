@@ -67,8 +67,8 @@ fn bisect(backend: &mut AnyBackend, name: &str, precision: Precision) -> TrialRe
     assert_same_bits(&exact.width(&mut engine, widths)?, 16);
 
     let head = (name == EAGLE_TARGET).then(|| head(&model)).transpose()?;
-    let twin = ModelDrafter::new("twin", GraphEngine::new(&model, Cpu, precision)?);
-    let mut drafters: Vec<Box<dyn Drafter>> = vec![Box::new(PromptLookup), Box::new(twin)];
+    let same = ModelDrafter::new("same model", GraphEngine::new(&model, Cpu, precision)?);
+    let mut drafters: Vec<Box<dyn Drafter>> = vec![Box::new(PromptLookup), Box::new(same)];
     if let Some(head) = &head {
         drafters.push(Box::new(EagleDrafter::new(head, Cpu, precision)?));
     }
@@ -78,7 +78,7 @@ fn bisect(backend: &mut AnyBackend, name: &str, precision: Precision) -> TrialRe
     let accepted = Vec::from_iter(report.runs[0].cases.iter().filter_map(|case| case.accepted));
     assert_eq!(accepted[..3], [(6, 6), (3, 9), (0, 18)], "\n{report}");
     if precision == Precision::F32 {
-        assert_eq!(accepted[4], (6, 6), "a model's twin drafts what it decodes");
+        assert_eq!(accepted[4], (6, 6), "a model drafts what it decodes itself");
     }
 
     Ok(())

@@ -175,7 +175,7 @@ fn each_known_mistake_is_caught_and_named() {
 }
 
 #[test]
-fn each_twin_is_caught() {
+fn each_imitation_is_caught() {
     for (report, trial, bug) in CONDITIONAL {
         let found = listed(trial).run(planted(bug)).unwrap();
         assert_eq!(found.verdict, Verdict::Fail, "{report}");
