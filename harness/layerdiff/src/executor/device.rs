@@ -24,7 +24,7 @@ pub(crate) enum Policy {
 }
 
 /// An input of an op.
-pub(super) struct NodeInput {
+pub(super) struct InputTensor {
     /// The node whose output it is.
     pub id: NodeId,
     /// The row of it that the op's first token reads.
@@ -95,7 +95,7 @@ impl<B: Backend> BackendState<B> {
         id: NodeId,
         prepared @ (op, kernel, width): Prepared<B>,
         steps: &Schedule,
-        inputs: &[NodeInput],
+        inputs: &[InputTensor],
     ) -> Result<(), BackendError> {
         for (index, input) in inputs.iter().enumerate() {
             if let Some(values) = input.values.as_ref().filter(|_| !self.has(input.id)) {
@@ -111,7 +111,7 @@ impl<B: Backend> BackendState<B> {
                 self.roll_back(&mut state, step.start, prepared)?;
                 state.remember(step, inputs, rows.clone());
             }
-            let view = |input: &NodeInput| {
+            let view = |input: &InputTensor| {
                 let DeviceTensor { buffer, shape, .. } = &self.tensors[&input.id];
                 let rows = input.first_row + rows.start..input.first_row + rows.end;
                 View { buffer, layout: Layout::of_rows(rows, shape.1) }
@@ -218,7 +218,7 @@ impl BackendState<Cpu> {
 
 impl<B: Backend> OpState<B> {
     /// Notes a step, which has these `rows` of `inputs`, in place of whatever was at its positions and after them.
-    fn remember(&mut self, step: &Step, inputs: &[NodeInput], rows: Range<usize>) {
+    fn remember(&mut self, step: &Step, inputs: &[InputTensor], rows: Range<usize>) {
         self.tokens.truncate(step.start);
         self.tokens.extend(&step.tokens);
         self.inputs.resize(inputs.len(), Vec::new());
@@ -242,7 +242,7 @@ pub fn run_op(backend: impl Backend, run: &OpRun) -> Result<ArcArray2<f32>, Back
         || BackendError::InvalidCall(format!("{} cannot take inputs of widths {widths:?}", op.name()));
     let width = op.output_width(&widths).ok_or_else(unfit)?;
     let operand =
-        |(id, values): (_, &ArcArray2<f32>)| NodeInput { id, first_row: 0, values: Some(values.clone()) };
+        |(id, values): (_, &ArcArray2<f32>)| InputTensor { id, first_row: 0, values: Some(values.clone()) };
     let operands = Vec::from_iter(inputs.iter().enumerate().map(operand));
     let mut device = BackendState::new(backend, precision, Policy::Stream, schedule.positions());
     let kernel = device.prepare(op)?;

@@ -14,7 +14,7 @@ use ndarray::ArcArray2;
 
 pub(crate) use self::batch::Batch;
 pub use self::device::run_op;
-use self::device::{BackendState, NodeInput};
+use self::device::{BackendState, InputTensor};
 pub(crate) use self::device::{Policy, row_major};
 use self::fusion::FusedKernel;
 use crate::Error;
@@ -259,12 +259,12 @@ impl<'a, B: Backend> Executor<'a, B> {
         id: NodeId,
         inputs: &[NodeId],
         needs: impl Fn(&Self, NodeId) -> bool,
-    ) -> Result<Vec<NodeInput>, BackendError> {
+    ) -> Result<Vec<InputTensor>, BackendError> {
         // An earlier step that failed part of the way may have left its output.
         self.release(id);
         let node_input = |&input: &NodeId| {
             let values = needs(self, input).then(|| self.download(input)).transpose()?;
-            Ok(NodeInput { id: input, first_row: self.first_rows[id] - self.first_rows[input], values })
+            Ok(InputTensor { id: input, first_row: self.first_rows[id] - self.first_rows[input], values })
         };
         inputs.iter().map(node_input).collect()
     }

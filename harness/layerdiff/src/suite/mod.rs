@@ -1,8 +1,8 @@
 //! The op suite: each op on its own, in each weight format, on the cases where kernels tend to break.
 //!
-//! A [`Trial`] tests one op in one format. The op's file in [`ops`] lists its cases, and gives the ranges for
-//! [`random`] ones. Each starts as a [`CaseSpec`] of a few numbers, which the trial expands into a [`Case`] with
-//! weights and inputs. [`run`] tests those on a backend, and has [`shrink`] lower the numbers of one that fails.
+//! A `Trial` tests one op in one format. The op's file in `ops` lists its cases, and gives the ranges for
+//! `random` ones. Each starts as a `CaseSpec` of a few numbers, which the trial expands into a [`Case`] with
+//! weights and inputs. `run` tests those on a backend, and has `shrink` lower the numbers of one that fails.
 
 #[cfg(feature = "trials")]
 mod cargo_test;
