@@ -3,6 +3,7 @@
 use layerdiff_core::{Op, Weight};
 
 use super::builder::{Builder, input_of};
+use super::experts::Experts;
 use crate::{NodeId, Result};
 
 pub const EMBEDDING: &str = "model.embed_tokens";
@@ -47,6 +48,22 @@ impl Builder {
     ) -> Result<[NodeId; 2]> {
         let sum = self.within(&layer.module()).op(&input_of(&layer.child(norm)), Op::Add, &[x, branch]);
         Ok([sum, self.norm(&layer.child(norm), sum)?])
+    }
+
+    /// The usual second half of a layer, which gives its output. It adds the attention's `branch` to the layer's input
+    /// `x`, and then adds what the `experts`, or else a gated MLP, make of the normed sum.
+    pub fn add_and_feed_forward(
+        &mut self,
+        layer: LayerPath,
+        experts: Option<&Experts>,
+        [x, branch]: [NodeId; 2],
+    ) -> Result<NodeId> {
+        let [sum, normed] = self.add_and_norm(layer, "post_attention_layernorm", [x, branch])?;
+        let branch = match experts {
+            Some(experts) => self.experts(&layer.child("mlp"), experts, normed)?,
+            None => self.mlp(&layer.child("mlp"), None, self.common.intermediate, normed)?,
+        };
+        self.end_layer(layer, Op::Add, &[sum, branch])
     }
 
     /// Appends the op that gives a layer's output.

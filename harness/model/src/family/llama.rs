@@ -1,7 +1,5 @@
 //! Llama, whose forward pass the Mistrals and the Qwens up to Qwen3 share.
 
-use layerdiff_core::Op;
-
 use super::forward::{Family, Forward};
 use super::settings::{self, Defaults};
 use crate::components::{Builder, Experts, LayerPath, SelfAttention};
@@ -30,12 +28,7 @@ impl Forward for Llama {
             let layer = LayerPath(index);
             let normed = graph.input_norm(layer, x)?;
             let branch = self.attention(graph, &layer.child("self_attn"), index, normed)?;
-            let [sum, normed] = graph.add_and_norm(layer, "post_attention_layernorm", [x, branch])?;
-            let branch = match &self.experts[index] {
-                Some(experts) => graph.experts(&layer.child("mlp"), experts, normed)?,
-                None => graph.mlp(&layer.child("mlp"), None, graph.common.intermediate, normed)?,
-            };
-            x = graph.end_layer(layer, Op::Add, &[sum, branch])?;
+            x = graph.add_and_feed_forward(layer, self.experts[index].as_ref(), [x, branch])?;
         }
         graph.head(x, table, None)
     }

@@ -60,12 +60,7 @@ impl Forward for Qwen3Next {
             } else {
                 self.attention(graph, &layer.child("self_attn"), index, normed)?
             };
-            let [sum, normed] = graph.add_and_norm(layer, "post_attention_layernorm", [x, branch])?;
-            let branch = match &self.experts[index] {
-                Some(experts) => graph.experts(&layer.child("mlp"), experts, normed)?,
-                None => graph.mlp(&layer.child("mlp"), None, graph.common.intermediate, normed)?,
-            };
-            x = graph.end_layer(layer, Op::Add, &[sum, branch])?;
+            x = graph.add_and_feed_forward(layer, self.experts[index].as_ref(), [x, branch])?;
         }
         graph.head(x, table, None)
     }
