@@ -23,11 +23,24 @@ fn parameters(op: &LayerNorm) -> impl Iterator<Item = [f32; 2]> {
     op.weight.iter().enumerate().map(|(column, &w)| [w, op.bias.as_ref().map_or(0.0, |bias| bias[column])])
 }
 
+/// A weight or a bias, with the error and the squared scale that it gets when an engine loads it.
+struct Loaded {
+    value: f64,
+    error: f64,
+    variance: f64,
+}
+
 /// A healthy kernel sums in f32, and may round every other step to the activations' type. It may also take the
 /// variance as `mean(x²) − mean(x)²`, so the errors of its sums are relative to the input before that is centred.
 fn expect(op: &LayerNorm, piece: &Piece, value: Array2<f64>) -> Expectation {
     let (precision, head, n) = (piece.precision, (1, op.weight.len()), op.weight.len() as f64);
     let (u, held) = (precision.unit_roundoff(), held_in(piece));
+    // What loading does to each column's weight and bias is the same in every row.
+    let loading = |p: f32| {
+        let variance = square(loading_error(precision, p)) + loading_variance(piece, p);
+        Loaded { value: p.into(), error: loading_error(held, p), variance }
+    };
+    let columns = Vec::from_iter(parameters(op).map(|pair| pair.map(loading)));
     let mut variance = Array2::zeros(value.dim());
     // `common / total` is the slope that the statistics would find in the errors that all rows have alike.
     let (mut common, mut total, mut worst_factor) = (0.0, f64::MIN_POSITIVE, 0.0_f64);
@@ -44,23 +57,22 @@ fn expect(op: &LayerNorm, piece: &Piece, value: Array2<f64>) -> Expectation {
             // Where eps outweighs the values, all rows have the same factor, and round it alike.
             let of_eps =
                 if spread < op.eps { constant_error(factor, precision).min(u) + u / 2.0 } else { 0.0 };
-            for ((variance, &x), [w, b]) in variance.iter_mut().zip(x).zip(parameters(op)) {
-                let (t, weight) = ((x - mean) * factor, f64::from(w));
-                let y = t * weight + f64::from(b);
+            for ((variance, &x), [w, b]) in variance.iter_mut().zip(x).zip(&columns) {
+                let (t, weight) = ((x - mean) * factor, w.value);
+                let y = t * weight + b.value;
                 // A fused add and norm sees each input before the rounding that the trace shows.
                 let centred = square(mean_error)
                     + [x, mean, x - mean].map(|it| stored(precision, it)).iter().sum::<f64>();
                 let normalised = stored(precision, t)
                     + centred * square(factor)
                     + (2.0 * u * u + square(factor_error)) * t * t;
-                let loaded = |p: f32| square(loading_error(precision, p)) + loading_variance(piece, p);
                 *variance = stored(precision, y)
                     + stored(precision, t * weight)
                     + square(weight) * normalised
-                    + t * t * loaded(w)
-                    + loaded(b);
+                    + t * t * w.variance
+                    + b.variance;
                 if variance.is_normal() {
-                    let shift = t * loading_error(held, w) + loading_error(held, b);
+                    let shift = t * w.error + b.error;
                     common += (shift * y + of_eps * (t * weight * y).abs()) / *variance;
                     total += y * y / *variance;
                 }
