@@ -79,7 +79,7 @@ impl<'a> JudgedRun<'a> {
                 drift: self.drift,
             });
         }
-        if block.nodes.end == self.graph.nodes.len()
+        if block.output() == self.graph.output()
             && let Some(mut prediction) = output.and_then(|logits| predict(logits, baseline))
         {
             prediction.position += batch.rows.start;

@@ -170,7 +170,8 @@ impl<B: Backend> BackendState<B> {
             let buffers = buffers.collect::<Result<_, _>>()?;
             return Ok(OpState { buffers, capacity: self.capacity, tokens: Vec::new(), inputs: Vec::new() });
         };
-        if lengths != op.state_lengths(std::mem::replace(&mut state.capacity, self.capacity)) {
+        if op.cache_width().is_some() && state.capacity < self.capacity {
+            state.capacity = self.capacity;
             for (buffer, length) in state.buffers.iter_mut().zip(lengths) {
                 let mut values = self.backend.download(buffer)?;
                 values.resize(length, f32::NAN);
