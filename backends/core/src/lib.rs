@@ -3,6 +3,7 @@
 mod backend;
 mod factors;
 mod field;
+mod function;
 mod fused;
 mod op;
 mod precision;
@@ -17,6 +18,7 @@ pub use backend::{Backend, BackendError, Call, Description, Layout, View, ViewMu
 pub use bytes::Bytes;
 pub use factors::{Factors, expert_index};
 pub use field::{Field, FieldSource};
+pub use function::{Binary, Unary};
 pub use fused::{Fused, Stage};
 pub use op::*;
 pub use precision::Precision;
