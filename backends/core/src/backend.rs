@@ -212,6 +212,9 @@ impl<B> Call<'_, B> {
         if held.len() != needed.len() || held.iter().zip(&needed).any(|(held, needed)| held < needed) {
             return refuse(format!("its state has lengths {held:?}, but needs {needed:?}"));
         }
+        if let Some(end) = op.positions().filter(|&end| self.start + tokens > end) {
+            return refuse(format!("position {} is past its {end} positions", self.start.max(end)));
+        }
         if let Op::Embed(table) = op
             && let Some(token) = self.tokens.iter().find(|&&token| token as usize >= table.rows())
         {

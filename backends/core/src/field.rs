@@ -18,6 +18,8 @@ pub enum Field {
     Flag(bool),
     /// One of a few choices, such as `yarn`.
     Word(&'static str),
+    /// Any other text, such as a formula.
+    Text(String),
     /// A small learned tensor, such as a norm's weight.
     Floats {
         /// The length of each axis.

@@ -1,4 +1,8 @@
-//! Functions of one or two numbers, as ops and graph files name them. `apply` is each one's definition.
+//! Functions of numbers, as ops and graph files name them. `apply` is each one's definition.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
 
 use strum::{Display, EnumIter, EnumString, IntoStaticStr};
 
@@ -115,6 +119,107 @@ impl Binary {
             Self::Greater => f64::from(a > b),
             Self::GreaterEqual => f64::from(a >= b),
             Self::Equal => f64::from(a == b),
+        }
+    }
+}
+
+/// A function of any number of values. Its name is that of the variant, in snake case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumIter, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Reduction {
+    /// Their sum.
+    Sum,
+    /// Their sum over their number.
+    Mean,
+    /// The largest.
+    Max,
+    /// The smallest.
+    Min,
+}
+
+impl Reduction {
+    /// Its value for `values`. It is NaN if any of them is, or if there are none.
+    pub fn apply(self, values: impl ExactSizeIterator<Item = f64>) -> f64 {
+        let (join, divisor) = match self {
+            Self::Sum => (Binary::Add, 1),
+            Self::Mean => (Binary::Add, values.len()),
+            Self::Max => (Binary::Max, 1),
+            Self::Min => (Binary::Min, 1),
+        };
+        values.reduce(|a, b| join.apply(a, b)).unwrap_or(f64::NAN) / divisor as f64
+    }
+}
+
+/// Functions that apply in turn to one number, such as `add 1; div 8192; floor; log1p`.
+///
+/// Each is a [`Unary`], or a [`Binary`] with its second operand. The empty formula changes nothing.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Formula(Arc<[FormulaStep]>);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum FormulaStep {
+    Unary(Unary),
+    Binary(Binary, f64),
+}
+
+impl Formula {
+    /// The most functions in a formula, which bounds the work that a damaged file can ask for.
+    const MAX_STEPS: usize = 256;
+
+    /// Its value at `x`.
+    pub fn apply(&self, x: f64) -> f64 {
+        self.0.iter().fold(x, |x, step| match *step {
+            FormulaStep::Unary(function) => function.apply(x),
+            FormulaStep::Binary(function, b) => function.apply(x, b),
+        })
+    }
+}
+
+impl FromStr for Formula {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let step = |text: &str| match Vec::from_iter(text.split_whitespace())[..] {
+            [name] => name.parse().ok().map(FormulaStep::Unary),
+            [name, b] => {
+                Some(FormulaStep::Binary(name.parse().ok()?, b.parse().ok().filter(|b: &f64| b.is_finite())?))
+            }
+            _ => None,
+        };
+        let steps: Option<Arc<[_]>> = text.trim().split_terminator(';').map(step).collect();
+        let steps = steps.ok_or("write functions with semicolons between them, such as `add 1; log`")?;
+        if steps.len() <= Self::MAX_STEPS { Ok(Self(steps)) } else { Err("it has too many functions") }
+    }
+}
+
+impl fmt::Display for Formula {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let steps = self.0.iter().map(|step| match step {
+            FormulaStep::Unary(function) => function.to_string(),
+            FormulaStep::Binary(function, b) => format!("{function} {b}"),
+        });
+        f.write_str(&Vec::from_iter(steps).join("; "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Formula;
+
+    /// Llama 4 multiplies its queries by `log1p(floor((position + 1) / 8192)) · 0.1 + 1`.
+    #[test]
+    fn a_formula_applies_its_functions_in_turn_and_is_written_as_it_is_read() {
+        let text = "add 1; div 8192; floor; log1p; mul 0.1; add 1";
+        let formula: Formula = text.parse().unwrap();
+        assert_eq!([8190.0, 8191.0].map(|x| formula.apply(x)), [1.0, 1.0 + 0.1 * std::f64::consts::LN_2]);
+        assert_eq!(formula.to_string(), text);
+        assert_eq!(" ".parse::<Formula>().unwrap().apply(7.0), 7.0);
+    }
+
+    #[test]
+    fn a_damaged_formula_is_refused() {
+        for text in ["add", "floor 2", "add 1 2", "add nan", "add 1;; floor", "cube", &"neg;".repeat(257)] {
+            assert!(text.parse::<Formula>().is_err(), "{text}");
         }
     }
 }

@@ -18,7 +18,7 @@ pub use backend::{Backend, BackendError, Call, Description, Layout, View, ViewMu
 pub use bytes::Bytes;
 pub use factors::{Factors, expert_index};
 pub use field::{Field, FieldSource};
-pub use function::{Binary, Unary};
+pub use function::{Binary, Formula, Reduction, Unary};
 pub use fused::{Fused, Stage};
 pub use op::*;
 pub use precision::Precision;

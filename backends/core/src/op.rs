@@ -6,6 +6,7 @@
 use std::slice;
 use std::sync::Arc;
 
+use crate::{Binary, Formula, Reduction, Unary};
 use crate::{Conv, Factors, Field, FieldSource, GatedDelta, Precision, Rope, Weight};
 
 /// One step of a model's arithmetic, with its weights and settings.
@@ -43,6 +44,40 @@ pub enum Op {
     SoftCap(f64),
     /// These columns of `x`, in this order. It splits a fused projection, or repeats a column.
     Select(Arc<[usize]>),
+    /// The same row for each token. No inputs.
+    Constant(Arc<[f32]>),
+    /// The same indices of experts for each token. They are never rounded. No inputs.
+    ExpertIds(Arc<[usize]>),
+    /// One column, which has this function of the token's position. No inputs.
+    Position(Formula),
+    /// Looks each token's position up in a table. No inputs.
+    PositionEmbed {
+        /// `[positions, width]`.
+        table: Weight,
+        /// The row of position 0.
+        offset: usize,
+    },
+    /// The table's row for each of the `ids`, side by side, such as the biases of the chosen experts.
+    Lookup(Weight),
+    /// Two or more inputs, side by side.
+    Concat,
+    /// A function of each element of `x`.
+    Unary(Unary),
+    /// A function of `a` and `b`, element by element.
+    Binary(Binary),
+    /// Of inputs `condition`, `a` and `b`: `a` where the condition is not 0, and otherwise `b`.
+    Where,
+    /// One value for each run of consecutive columns of `x`.
+    Reduce {
+        /// What is made of a run.
+        function: Reduction,
+        /// Columns in a run.
+        run: usize,
+    },
+    /// The columns of `x` that each token's `ids` name.
+    Gather,
+    /// Of inputs `x`, `ids` and `values`: `x` with `values[i]` in column `ids[i]`. Of equal ids, the last counts.
+    Scatter,
     /// The indices of this many of the largest router logits, in any order. They are never rounded.
     TopK(usize),
     /// The softmax of each row of a router's logits.
@@ -137,6 +172,20 @@ pub enum Activation {
     Sigmoid,
 }
 
+/// What the order of an op's columns has to do with that of a token's chosen experts, which each engine picks itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Order {
+    /// It follows any choice that an input follows.
+    #[default]
+    OfInputs,
+    /// The op is a choice of experts, and gives them in any order.
+    Chosen,
+    /// It is the same in whichever order the experts were chosen.
+    Fixed,
+    /// The op joins each run of this many columns. That is as `Fixed` if a run has a part of every chosen expert.
+    Joined(usize),
+}
+
 /// The facts about an op that do not depend on its inputs. The default is that of an element-wise op.
 #[derive(Default)]
 struct Properties<'a> {
@@ -150,6 +199,9 @@ struct Properties<'a> {
     ids_input: Option<usize>,
     /// Whether its output holds indices of experts.
     gives_ids: bool,
+    order: Order,
+    /// The first position that it has no result for.
+    positions: Option<usize>,
     /// Whether a token's position changes its result in a way that position 0 does not show.
     depends_on_position: bool,
     /// The products that one value of the output sums, besides those with earlier tokens.
@@ -185,35 +237,49 @@ const CONSTRUCTORS: &[(&str, Constructor)] = &[
             soft_cap: from.optional("soft_cap")?,
         }))
     }),
+    ("binary", |from| from.get("function").map(Op::Binary)),
+    ("concat", |_| Ok(Op::Concat)),
+    ("constant", |from| from.floats("values").map(Op::Constant)),
     ("conv", |from| Conv::from_fields(from).map(Op::Conv)),
     ("embed", |from| from.matrix("weight").map(Op::Embed)),
+    ("expert_ids", |from| from.indices("ids").map(Op::ExpertIds)),
     ("expert_matmul", |from| {
         let experts = (0..from.get("experts")?).map(|index: usize| from.matrix(&format!("expert.{index}")));
         experts.collect::<Result<_, _>>().map(Op::ExpertMatmul)
     }),
     ("gated_delta", |from| GatedDelta::from_fields(from).map(Op::GatedDelta)),
+    ("gather", |_| Ok(Op::Gather)),
     ("gelu", |_| Ok(Op::Activation(Activation::Gelu))),
     ("gelu_tanh", |_| Ok(Op::Activation(Activation::GeluTanh))),
     ("layer_norm", |from| {
         let (weight, bias) = (from.floats("weight")?, from.optional_floats("bias")?);
         Ok(Op::LayerNorm(LayerNorm { weight, bias, eps: from.get("eps")? }))
     }),
+    ("lookup", |from| from.matrix("weight").map(Op::Lookup)),
     ("matmul", |from| {
         Ok(Op::Matmul(Matmul { weight: from.matrix("weight")?, bias: from.optional_floats("bias")? }))
     }),
     ("mul", |_| Ok(Op::Mul)),
+    ("position", |from| from.get("formula").map(Op::Position)),
+    ("position_embed", |from| {
+        Ok(Op::PositionEmbed { table: from.matrix("weight")?, offset: from.get("offset")? })
+    }),
+    ("reduce", |from| Ok(Op::Reduce { function: from.get("function")?, run: from.get("run")? })),
     ("rescale", |from| Factors::from_fields(from).map(Op::Rescale)),
     ("rms_norm", |from| Ok(Op::RmsNorm(RmsNorm { weight: from.floats("weight")?, eps: from.get("eps")? }))),
     ("rope", |from| Rope::from_fields(from).map(Op::Rope)),
     ("router_weights", |from| Ok(Op::RouterWeights { renormalise: from.get("renormalise")? })),
     ("scale", |from| from.get("factor").map(Op::Scale)),
+    ("scatter", |_| Ok(Op::Scatter)),
     ("select", |from| from.indices("columns").map(Op::Select)),
     ("sigmoid", |_| Ok(Op::Activation(Activation::Sigmoid))),
     ("silu", |_| Ok(Op::Activation(Activation::Silu))),
     ("soft_cap", |from| from.get("cap").map(Op::SoftCap)),
     ("softmax", |_| Ok(Op::Softmax)),
     ("top_k", |from| from.get("count").map(Op::TopK)),
+    ("unary", |from| from.get("function").map(Op::Unary)),
     ("weighted_sum", |_| Ok(Op::WeightedSum)),
+    ("where", |_| Ok(Op::Where)),
 ];
 
 impl Op {
@@ -251,13 +317,34 @@ impl Op {
             Self::Rescale(_) => Properties { ids_input: Some(1), ..plain("rescale") },
             Self::SoftCap(_) => plain("soft_cap"),
             Self::Select(_) => plain("select"),
-            Self::TopK(_) => Properties { gives_ids: true, ..plain("top_k") },
+            Self::Constant(_) => plain("constant"),
+            Self::ExpertIds(_) => Properties { gives_ids: true, ..plain("expert_ids") },
+            Self::Position(_) => Properties { depends_on_position: true, ..plain("position") },
+            Self::PositionEmbed { table, offset } => Properties {
+                matrices: slice::from_ref(table),
+                depends_on_position: true,
+                positions: Some(table.rows().saturating_sub(*offset)),
+                ..plain("position_embed")
+            },
+            Self::Lookup(table) => {
+                Properties { matrices: slice::from_ref(table), ids_input: Some(0), ..plain("lookup") }
+            }
+            Self::Concat => plain("concat"),
+            Self::Unary(_) => plain("unary"),
+            Self::Binary(_) => plain("binary"),
+            Self::Where => plain("where"),
+            Self::Reduce { run, .. } => {
+                Properties { terms: *run, order: Order::Joined(*run), ..plain("reduce") }
+            }
+            Self::Gather => Properties { ids_input: Some(1), ..plain("gather") },
+            Self::Scatter => Properties { ids_input: Some(1), order: Order::Fixed, ..plain("scatter") },
+            Self::TopK(_) => Properties { gives_ids: true, order: Order::Chosen, ..plain("top_k") },
             Self::Softmax => plain("softmax"),
             Self::RouterWeights { .. } => Properties { ids_input: Some(1), ..plain("router_weights") },
             Self::ExpertMatmul(experts) => {
                 Properties { ids_input: Some(1), ..product("expert_matmul", experts) }
             }
-            Self::WeightedSum => plain("weighted_sum"),
+            Self::WeightedSum => Properties { order: Order::Fixed, ..plain("weighted_sum") },
             Self::Conv(op) => Properties {
                 carries: Carries::Summary { length: op.weight.len() - op.channels() },
                 terms: op.taps,
@@ -302,6 +389,22 @@ impl Op {
             Self::Rescale(factors) => (inputs.len(), x, factors.takes(inputs)),
             Self::SoftCap(cap) => (1, x, *cap > 0.0),
             Self::Select(columns) => (1, columns.len(), columns.iter().all(|&column| column < x)),
+            Self::Constant(values) => (0, values.len(), true),
+            // Indices travel as f32.
+            Self::ExpertIds(ids) => (0, ids.len(), ids.iter().all(|id| id >> f32::MANTISSA_DIGITS == 0)),
+            Self::Position(_) => (0, 1, true),
+            Self::PositionEmbed { table, offset } => (0, table.columns(), *offset < table.rows()),
+            Self::Lookup(table) => (1, x.checked_mul(table.columns())?, true),
+            Self::Concat => {
+                let width = inputs.iter().try_fold(0, |sum: usize, &width| sum.checked_add(width))?;
+                (inputs.len().max(2), width, !inputs.contains(&0))
+            }
+            Self::Unary(_) => (1, x, true),
+            Self::Binary(_) => (2, x, x == second),
+            Self::Where => (3, x, x == second && x == third),
+            Self::Reduce { run, .. } => (1, x.checked_div(*run)?, x.is_multiple_of(*run)),
+            Self::Gather => (2, second, x > 0),
+            Self::Scatter => (3, x, second == third && second > 0),
             Self::TopK(count) => (1, *count, *count <= x),
             Self::RouterWeights { .. } => (2, second, second <= x),
             Self::ExpertMatmul(experts) => {
@@ -349,6 +452,19 @@ impl Op {
             Self::Rescale(factors) => factors.fields(),
             Self::SoftCap(cap) => vec![("cap", Number(*cap))],
             Self::Select(columns) => vec![("columns", Indices(columns.clone()))],
+            Self::Constant(values) => vec![("values", Field::vector(values))],
+            Self::ExpertIds(ids) => vec![("ids", Indices(ids.clone()))],
+            Self::Position(formula) => vec![("formula", Field::Text(formula.to_string()))],
+            Self::PositionEmbed { table, offset } => {
+                vec![("weight", Matrix(table.clone())), ("offset", Count(*offset))]
+            }
+            Self::Lookup(table) => vec![("weight", Matrix(table.clone()))],
+            Self::Unary(function) => vec![("function", Field::Word(function.into()))],
+            Self::Binary(function) => vec![("function", Field::Word(function.into()))],
+            Self::Reduce { function, run } => {
+                vec![("function", Field::Word(function.into())), ("run", Count(*run))]
+            }
+            Self::Concat | Self::Where | Self::Gather | Self::Scatter => Vec::new(),
             Self::TopK(count) => vec![("count", Count(*count))],
             Self::RouterWeights { renormalise } => vec![("renormalise", Flag(*renormalise))],
             Self::ExpertMatmul(all) => vec![("experts", Count(all.len())), ("expert", Matrices(all.clone()))],
@@ -417,6 +533,16 @@ impl Op {
         self.properties().depends_on_position
     }
 
+    /// The first position that it has no result for, if there is one, as where a learned table ends.
+    pub fn positions(&self) -> Option<usize> {
+        self.properties().positions
+    }
+
+    /// What the order of its columns has to do with that of the chosen experts.
+    pub fn order(&self) -> Order {
+        self.properties().order
+    }
+
     /// Whether a token's result depends on earlier tokens.
     pub fn has_history(&self) -> bool {
         self.properties().carries != Carries::Nothing
@@ -453,12 +579,15 @@ mod tests {
     use super::Op;
     use crate::{Encoding, FieldSource, Precision, Weight};
 
-    /// Has a value for every key.
-    struct Ones;
+    /// Has a value for every key of the op with this name.
+    struct Ones(&'static str);
 
     impl FieldSource for Ones {
         fn text(&self, key: &str) -> Option<String> {
             let text = match key {
+                "function" if self.0 == "unary" => "abs",
+                "function" => "max",
+                "formula" => "add 1",
                 "scaling" => "default",
                 "renormalise" => "true",
                 _ => "1",
@@ -492,7 +621,7 @@ mod tests {
     fn every_op_but_the_input_has_a_constructor_under_its_own_name() {
         let mut variants = HashSet::new();
         for name in Op::names() {
-            let op = Op::from_fields(name, &Ones).unwrap();
+            let op = Op::from_fields(name, &Ones(name)).unwrap();
             assert_eq!(op.name(), name);
             variants.insert(std::mem::discriminant(&op));
         }

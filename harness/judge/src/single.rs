@@ -111,6 +111,9 @@ impl OpRun<'_> {
         {
             return Err(self.unfit("a token is past the end of the table"));
         }
+        if self.op.positions().is_some_and(|end| self.schedule.positions() > end) {
+            return Err(self.unfit("a position is past the end of the table"));
+        }
         let (Self { op, precision, .. }, inputs) = (*self, self.inputs.iter().map(standard).collect());
         Ok(Operands { op, inputs, width, timeline, precision, by_step: &[], allow })
     }

@@ -68,6 +68,7 @@ pub use layerdiff_core::{
     Factors, FloatMode, Fp8, Fused, GatedDelta, Ggml, LayerNorm, Layout, Matmul, Microscaled, Op, Precision,
     RmsNorm, Rope, RopeScaling, Rounding, Schedule, Step, View, ViewMut, Weight,
 };
+pub use layerdiff_core::{Binary, Formula, Reduction, Unary};
 pub use layerdiff_cpu::reference::dequantize;
 pub use layerdiff_cpu::{Cpu, reference};
 #[cfg(feature = "cuda")]

@@ -3,6 +3,7 @@
 use std::f64::consts::FRAC_2_PI;
 
 use layerdiff_core::{Activation, Attention, Conv, GatedDelta, Matmul, Op, RmsNorm, Rope, Weight};
+use layerdiff_core::{Binary, Unary};
 
 use crate::reference;
 use crate::simd::{add_scaled, exp, fill, reduce, tanh, vectorised, waves};
@@ -32,6 +33,18 @@ impl<'a> Tuned<'a> {
             Op::Scale(factor) => Self::Rowwise(Rowwise::Scale(*factor)),
             Op::SoftCap(cap) => Self::Rowwise(Rowwise::SoftCap(*cap)),
             Op::WeightedSum => Self::Rowwise(Rowwise::WeightedSum),
+            Op::Unary(function) => Self::Rowwise(Rowwise::Unary(*function)),
+            Op::Binary(function) => Self::Rowwise(Rowwise::Binary(*function)),
+            Op::Constant(_)
+            | Op::ExpertIds(_)
+            | Op::Position(_)
+            | Op::PositionEmbed { .. }
+            | Op::Lookup(_)
+            | Op::Concat
+            | Op::Where
+            | Op::Reduce { .. }
+            | Op::Gather
+            | Op::Scatter => Self::Reference,
             Op::Embed(table) => Self::Embed(table),
             Op::Matmul(op) => Self::Matmul(op),
             Op::ExpertMatmul(experts) => Self::ExpertMatmul(experts),
@@ -60,6 +73,8 @@ pub(super) enum Rowwise<'a> {
     Scale(f64),
     SoftCap(f64),
     WeightedSum,
+    Unary(Unary),
+    Binary(Binary),
 }
 
 impl Rowwise<'_> {
@@ -101,6 +116,8 @@ impl Rowwise<'_> {
                 }
                 fill(y, [&sum], move |[sum]| store(sum));
             }
+            Self::Unary(function) => each!(|x| function.apply(x), a),
+            Self::Binary(function) => each!(|x, z| function.apply(x, z), a, b),
             Self::Mul => each!(|x, z| x * z, a, b),
             Self::Add => each!(|x, z| x + z, a, b),
         }

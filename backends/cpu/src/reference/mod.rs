@@ -1,14 +1,16 @@
 //! Every op in plain f64. These functions are the specification, so they stay close to the formulas.
 
+mod columns;
 mod experts;
 mod recurrent;
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use layerdiff_core::{Activation, Attention, Factors, LayerNorm, Matmul, Op, RmsNorm, Rope, Weight};
-use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, aview1, s};
+use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, Zip, aview1, s};
 
 use crate::{parallel, simd};
+pub use columns::{concat, either, gather, lookup, reduce, scatter};
 pub use experts::{
     Assignment, assignments, every_expert, expert_matmul, router_weights, top_k, weighted_sum,
 };
@@ -42,6 +44,24 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
         Op::Select(columns) => Array2::from_shape_fn((tokens.len(), columns.len()), |(row, column)| {
             inputs[0][[row, columns[column]]]
         }),
+        Op::Constant(values) => {
+            Array2::from_shape_fn((tokens.len(), values.len()), |(_, i)| values[i].into())
+        }
+        Op::ExpertIds(ids) => Array2::from_shape_fn((tokens.len(), ids.len()), |(_, i)| ids[i] as f64),
+        Op::Position(formula) => each_position(positions, |position| formula.apply(position)),
+        Op::PositionEmbed { table, offset } => {
+            lookup(table, each_position(positions, |position| position + *offset as f64).view())
+        }
+        Op::Lookup(table) => lookup(table, inputs[0]),
+        Op::Concat => concat(inputs),
+        Op::Unary(function) => each_value(inputs[0], &|x| function.apply(x)),
+        Op::Binary(function) => {
+            Zip::from(inputs[0]).and(inputs[1]).map_collect(|&a, &b| function.apply(a, b))
+        }
+        Op::Where => either(inputs[0], inputs[1], inputs[2]),
+        Op::Reduce { function, run } => reduce(*function, *run, inputs[0]),
+        Op::Gather => gather(inputs[0], inputs[1]),
+        Op::Scatter => scatter(inputs[0], inputs[1], inputs[2]),
         Op::TopK(count) => top_k(*count, inputs[0]),
         Op::Softmax => router_weights(false, inputs[0], every_expert(inputs[0]).view(), softmax),
         Op::RouterWeights { renormalise } => router_weights(*renormalise, inputs[0], inputs[1], softmax),
@@ -60,6 +80,11 @@ fn each_value(x: ArrayView2<f64>, function: &(dyn Fn(f64) -> f64 + Sync)) -> Arr
     let tasks = y.as_slice_mut().expect("a standard layout").chunks_mut(4096);
     parallel::for_each(tasks, |values| values.iter_mut().for_each(|x| *x = function(*x)));
     y
+}
+
+/// One column, with `function` of each position.
+fn each_position(positions: &[usize], function: impl Fn(f64) -> f64) -> Array2<f64> {
+    Array2::from_shape_fn((positions.len(), 1), |(row, _)| function(positions[row] as f64))
 }
 
 /// The factor of each element of the first input. A second input holds the ids of experts.

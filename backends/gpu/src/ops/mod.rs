@@ -28,6 +28,18 @@ pub(crate) fn lower<M>(op: &Op) -> Lowering<M> {
         Op::Select(columns) => Lowering::elementwise(Operation::Select, 0.0)
             .with_constants(columns.iter().map(|&column| column as f32).collect())
             .supported_if(columns.iter().all(|&column| column >> f32::MANTISSA_DIGITS == 0)),
+        Op::Constant(_)
+        | Op::ExpertIds(_)
+        | Op::Position(_)
+        | Op::PositionEmbed { .. }
+        | Op::Lookup(_)
+        | Op::Concat
+        | Op::Unary(_)
+        | Op::Binary(_)
+        | Op::Where
+        | Op::Reduce { .. }
+        | Op::Gather
+        | Op::Scatter => Lowering::new(&[], |_, _| Err(BackendError::Unsupported)).supported_if(false),
         Op::RmsNorm(op) => norm(Routine::RmsNorm, &[&op.weight], op.eps),
         Op::LayerNorm(op) => {
             let bias = op.bias.clone().unwrap_or_else(|| vec![0.0; op.weight.len()].into());

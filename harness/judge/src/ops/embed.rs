@@ -13,7 +13,7 @@ pub(super) fn rules(table: &Weight) -> OpRules<'_> {
 }
 
 /// A lookup only rounds, but an affine value may be rounded once for each of its two terms too.
-fn expect(table: &Weight, piece: &Piece) -> Expectation {
+pub(super) fn expect(table: &Weight, piece: &Piece) -> Expectation {
     let (mut value, mut of_weights) = (piece.replay(), None);
     if let Some(rounded) = piece.weights {
         (value, of_weights) = rounded.of_rows(value, piece.precision);

@@ -7,13 +7,18 @@ mod activation;
 mod add;
 mod any_op;
 mod attention;
+mod columns;
+mod constant;
 mod conv;
 mod embed;
 mod expert_matmul;
+mod function;
 mod gated_delta;
 mod layer_norm;
+mod lookup;
 mod matmul;
 mod mul;
+mod reduce;
 mod rms_norm;
 mod rope;
 mod router;
@@ -25,7 +30,7 @@ mod weighted_sum;
 
 pub(crate) use matmul::scale::PreparedMatmul;
 pub(crate) use matmul::{TILE_COLUMNS, Tile, tile_around};
-pub(crate) use shared::{Effort, Guess, MistakeKind, OutputKind, Piece, Site};
+pub(crate) use shared::{Edge, Effort, Guess, MistakeKind, OutputKind, Piece, Site};
 pub use shared::{Intent, Mistake, Neighbour};
 
 use layerdiff_core::{Op, Rounding};
@@ -51,6 +56,15 @@ pub(crate) fn rules(op: &Op) -> OpRules<'_> {
         Op::Rescale(factors) => scaling::rescale_rules(factors),
         Op::SoftCap(cap) => scaling::soft_cap_rules(*cap),
         Op::Select(_) => select::rules(),
+        Op::Constant(values) => constant::rules(values),
+        Op::ExpertIds(_) => constant::ids_rules(),
+        Op::Position(_) => constant::position_rules(),
+        Op::PositionEmbed { table, .. } | Op::Lookup(table) => lookup::rules(table),
+        Op::Concat | Op::Gather | Op::Scatter => columns::rules(),
+        Op::Where => columns::where_rules(),
+        Op::Unary(function) => function::unary_rules(*function),
+        Op::Binary(function) => function::binary_rules(*function),
+        Op::Reduce { function, run } => reduce::rules(*function, *run),
         Op::TopK(_) => top_k::rules(),
         Op::Softmax => router::softmax_rules(),
         Op::RouterWeights { renormalise } => router::weights_rules(*renormalise),
@@ -87,6 +101,10 @@ impl Mistake {
             scaling::MISTAKES,
             select::MISTAKES,
             add::MISTAKES,
+            lookup::MISTAKES,
+            columns::MISTAKES,
+            function::MISTAKES,
+            reduce::MISTAKES,
             top_k::MISTAKES,
             router::MISTAKES,
             expert_matmul::MISTAKES,

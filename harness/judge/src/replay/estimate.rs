@@ -4,6 +4,7 @@
 //! copies run beside it, each moved up or down by the op's error scale in every element. Their spread at the next
 //! recorded tensor is the noise that it inherits.
 
+use std::borrow::Cow;
 use std::sync::Mutex;
 
 use layerdiff_core::{Precision, Row};
@@ -14,6 +15,7 @@ use ndarray::{ArcArray2, Array2, ArrayRef2, Axis, s};
 use crate::arrays::{flat, flat_mut, narrow_rows, standard};
 use crate::ops::{self, Effort, OutputKind};
 use crate::replay::assumption::Assumption;
+use crate::replay::edges::{self, Operand};
 use crate::replay::operands::Operands;
 use crate::stats::Expectation;
 
@@ -29,6 +31,8 @@ pub(crate) struct Estimate {
     perturbations: Vec<ArcArray2<f32>>,
     /// Whether each element's noise has many sources, so that the copies only sample it.
     is_mixed: bool,
+    /// Whether the copies have met an op's edge. Their errors are then no multiple of their moves, and count in full.
+    has_met_edge: bool,
     /// The relative error that all elements may share, from unrecorded ops that round a constant.
     bias: f64,
 }
@@ -54,7 +58,13 @@ fn gain(precision: Precision) -> f32 {
 impl Estimate {
     /// A tensor that is known exactly.
     pub fn recorded(values: ArcArray2<f32>) -> Self {
-        Self { values: standard(&values), perturbations: Vec::new(), is_mixed: false, bias: 0.0 }
+        Self {
+            values: standard(&values),
+            perturbations: Vec::new(),
+            is_mixed: false,
+            has_met_edge: false,
+            bias: 0.0,
+        }
     }
 
     /// A tensor that the engine held in more bits than the `stored` type has.
@@ -84,7 +94,7 @@ impl Estimate {
     /// The output of an op that was not recorded. `operands` has the values of `inputs`, and `engine` is the
     /// coarsest type of any step.
     pub fn replayed(operands: &Operands, inputs: &[Self], engine: Precision, seed: usize) -> Self {
-        let rows = operands.replayable();
+        let (rows, inputs) = (operands.replayable(), &*at_edges(operands, inputs, engine));
         if let Some(exact) = Self::exact(operands, inputs, &rows, engine) {
             return exact;
         }
@@ -103,6 +113,9 @@ impl Estimate {
             narrow_rows(&expectation.value, rows, values);
             narrow_rows(&scale, rows, moves);
         });
+        if inputs.is_empty() && moves.iter().all(|&by| by == 0.0) {
+            return Self::recorded(values.into_shared());
+        }
         let inherits = inputs.iter().any(|input| !input.is_exact());
         let signs = signs(&values, precision, seed);
         let perturbations = parallel::map(0..PERTURBATIONS, |copy| {
@@ -111,10 +124,11 @@ impl Estimate {
             perturbed(start, &moves, &signs, copy)
         });
         let bias = largest_bias(inputs) + (rules.constant_bias)(precision);
-        Self { values: values.into_shared(), perturbations, is_mixed: inherits, bias }
+        let has_met_edge = inputs.iter().any(|input| input.has_met_edge);
+        Self { values: values.into_shared(), perturbations, is_mixed: inherits, has_met_edge, bias }
     }
 
-    /// The output of an op that rounds nothing: a choice, or a copy.
+    /// The output of an op that rounds nothing: a choice, a copy, or arithmetic on masks and counts.
     fn exact(operands: &Operands, inputs: &[Self], rows: &[Row], engine: Precision) -> Option<Self> {
         let rules = ops::rules(operands.op);
         if let OutputKind::Choice { infer, .. } = rules.output {
@@ -122,15 +136,49 @@ impl Estimate {
             let chosen = operands.assemble(rows, |piece| infer(&piece, noise.as_ref()));
             return Some(Self::recorded(chosen.into()));
         }
-        rules.copies_until.filter(|&end| rows.iter().all(|row| row.position < end))?;
+        let copies = rules.copies_until.is_some_and(|end| rows.iter().all(|row| row.position < end));
+        let is_exact = copies || rules.rounds_nothing;
+        let is_simple = operands.op.matrices().is_empty() && !operands.op.has_history();
+        let may_be_whole = || is_simple && inputs.iter().all(|x| x.is_whole(engine));
+        if !is_exact && !may_be_whole() {
+            return None;
+        }
+        let uncertain = inputs.iter().filter(|input| !input.is_exact()).count();
         let copy = |copy| replay_perturbed(operands, inputs, rows, copy).into_shared();
-        let perturbations = (0..inputs[0].perturbations.len()).map(copy).collect();
-        Some(Self { values: operands.replay_fast(rows).into_shared(), perturbations, ..inputs[0] })
+        let mut result = Self {
+            values: operands.replay_fast(rows).into_shared(),
+            perturbations: (0..if uncertain > 0 { PERTURBATIONS } else { 0 }).map(copy).collect(),
+            is_mixed: uncertain > 1 || inputs.iter().any(|input| input.is_mixed),
+            has_met_edge: inputs.iter().any(|input| input.has_met_edge),
+            bias: largest_bias(inputs),
+        };
+        // A comparison that no copy tips is certain, however noisy its operands are.
+        let is_unmoved = |copy: &ArcArray2<f32>| {
+            copy.iter().zip(&result.values).all(|(moved, value)| moved == value || value.is_nan())
+        };
+        if matches!(rules.output, OutputKind::Whole) && result.perturbations.iter().all(is_unmoved) {
+            result = Self::recorded(result.values);
+        }
+        (is_exact || result.is_whole(engine)).then_some(result)
+    }
+
+    /// Whether it and its copies hold only whole numbers that are small enough for the engine to have them exactly.
+    fn is_whole(&self, engine: Precision) -> bool {
+        let largest = engine.unit_roundoff().recip() as f32;
+        let is_whole = |x: &f32| x.is_nan() || x.fract() == 0.0 && x.abs() <= largest;
+        let mut all = [&self.values].into_iter().chain(&self.perturbations);
+        all.all(|values| values.iter().all(is_whole)) && self.values.iter().any(|x| !x.is_nan())
+    }
+
+    /// How many times larger the errors of its copies are than those of an `engine`.
+    fn gain(&self, engine: Precision) -> f32 {
+        if self.has_met_edge { 1.0 } else { gain(engine) }
     }
 
     /// One column that has the mean variance of each row's elements.
     fn row_noise(&self, engine: Precision) -> Option<Array2<f32>> {
-        let squares = self.perturbations.iter().map(|copy| ((copy - &self.values) / gain(engine)).pow2());
+        let squares =
+            self.perturbations.iter().map(|copy| ((copy - &self.values) / self.gain(engine)).pow2());
         let total = squares.reduce(|sum, squares| sum + squares)?.mean_axis(Axis(1))?;
         Some(total.insert_axis(Axis(1)) / PERTURBATIONS as f32)
     }
@@ -145,6 +193,24 @@ impl Estimate {
             }
         }
     }
+}
+
+/// `inputs`, with their copies moved where the op has an edge.
+fn at_edges<'a>(operands: &Operands, inputs: &'a [Estimate], engine: Precision) -> Cow<'a, [Estimate]> {
+    let Some(edge) = ops::rules(operands.op).edge else { return inputs.into() };
+    let operand =
+        |x: &'a Estimate| Operand::new(&x.values, &x.perturbations, x.gain(engine), x.is_whole(engine));
+    let (input, moves) =
+        edges::moves(edge, &Vec::from_iter(inputs.iter().map(operand)), PERTURBATIONS, engine);
+    if moves.is_empty() {
+        return inputs.into();
+    }
+    let mut inputs = inputs.to_vec();
+    let moved = &mut inputs[input];
+    moved.perturbations.resize(PERTURBATIONS, moved.values.clone());
+    moves.iter().for_each(|each| each.make(&mut moved.perturbations));
+    (moved.is_mixed, moved.has_met_edge) = (true, true);
+    inputs.into()
 }
 
 fn largest_bias(inputs: &[Estimate]) -> f64 {
@@ -228,12 +294,12 @@ impl InheritedNoise {
         if rules.is_choice() {
             return inputs[0].row_noise(engine).map(Self::independent);
         }
-        let centre = operands.replay_fast(rows);
+        let (centre, inputs) = (operands.replay_fast(rows), &*at_edges(operands, inputs, engine));
+        let per_gain = inputs.iter().map(|input| input.gain(engine).recip()).fold(0.0, f32::max);
         let (mut variance, mut slopes) = (Array2::<f32>::zeros(centre.dim()), 0.0);
         let mut by_copy = Array2::zeros((PERTURBATIONS, centre.nrows()));
         for (copy, mut by_row) in by_copy.outer_iter_mut().enumerate() {
-            let (mut errors, per_gain) =
-                (replay_perturbed(operands, inputs, rows, copy), gain(engine).recip());
+            let mut errors = replay_perturbed(operands, inputs, rows, copy);
             for (row, (error, variance)) in errors.outer_iter_mut().zip(variance.outer_iter_mut()).enumerate()
             {
                 let [error, variance] = [error, variance].map(flat_mut);

@@ -2,6 +2,7 @@
 
 mod assess;
 mod assumption;
+mod edges;
 mod estimate;
 mod operands;
 mod span;

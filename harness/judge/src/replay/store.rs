@@ -101,8 +101,8 @@ impl<'a> TensorStore<'a> {
     /// `--allow f16-activations` would change nothing on an f16 trace, so there it means that the engine held more bits
     /// than it saved. The record is then uncertain by half an ulp.
     fn estimate_of(&self, id: NodeId, values: ArcArray2<f32>) -> Estimate {
-        let (engine, is_index) =
-            (self.precisions.coarsest(), ops::rules(&self.graph.nodes[id].op).is_choice());
+        let (engine, op) = (self.precisions.coarsest(), &self.graph.nodes[id].op);
+        let is_index = op.output_precision(engine) != engine;
         match Rounding::of_inputs(engine) {
             Some(rounding) if self.is_from_trace && self.allow.has(rounding) && !is_index => {
                 Estimate::rounded(values, engine, id)
@@ -154,7 +154,10 @@ impl<'a> TensorStore<'a> {
         if self.precisions.is_bf16_in_f16() && !ops::rules(operands.op).is_choice() {
             inherited = Some(InheritedNoise::with_f16_storage(inherited, operands, rows));
         }
-        let span = inherited.as_ref().map(|_| self.span(id, rows)).filter(|span| span.nodes.len() > 1);
+        // An exact op leaves no noise, and may still be wrong.
+        let may_be_wrong =
+            |&id: &NodeId| inherited.is_some() || ops::rules(&self.graph.nodes[id].op).rounds_nothing;
+        let span = Some(self.span(id, rows)).filter(|span| span.nodes.iter().rev().skip(1).any(may_be_wrong));
         Some(ObservedOp { inherited, span, ..observed })
     }
 

@@ -36,11 +36,12 @@ impl Precisions {
     pub(crate) fn read(graph: &Graph, trace: &Trace, taps: &[Vec<&str>]) -> Self {
         let steps = trace.schedule().steps.len();
         let (mut stored, mut stored_as_f16) = (vec![vec![Precision::F32; steps]; taps.len()], None);
+        let is_computed = computed(graph);
         let mut shown = vec![BTreeMap::<NodeId, Precision>::new(); steps];
         for (id, taps) in taps.iter().enumerate() {
             for (step, tensor) in taps.iter().flat_map(|tap| trace.stored(tap)) {
                 stored[id][step] = stored[id][step].max(tensor.precision().unwrap_or_default());
-                let own = shown_by(tensor).filter(|_| is_computed(graph, id));
+                let own = shown_by(tensor).filter(|_| is_computed[id]);
                 shown[step].extend(own.map(|own| (id, own)));
             }
         }
@@ -100,14 +101,18 @@ impl Precisions {
     }
 }
 
-/// Whether a node's values show the type that the engine computes in. An embedding is a copy of weights, and so is
+/// Whether each node's values show the type that the engine computes in. An embedding is a copy of weights, and so is
 /// what only picks from it or scales it by a power of two.
-fn is_computed(graph: &Graph, id: NodeId) -> bool {
-    match ops::rules(&graph.nodes[id].op).output {
-        OutputKind::Lookup | OutputKind::Choice { .. } => false,
-        OutputKind::Scaled => graph.nodes[id].inputs.iter().any(|&input| is_computed(graph, input)),
-        OutputKind::Elementwise | OutputKind::Mixed => true,
+fn computed(graph: &Graph) -> Vec<bool> {
+    let mut is_computed = Vec::new();
+    for node in &graph.nodes {
+        is_computed.push(match ops::rules(&node.op).output {
+            OutputKind::Lookup | OutputKind::Whole | OutputKind::Choice { .. } => false,
+            OutputKind::Scaled => node.inputs.iter().any(|&input| is_computed[input]),
+            OutputKind::Elementwise | OutputKind::Mixed => true,
+        });
     }
+    is_computed
 }
 
 /// The type of each step, from those that its tensors show, or `otherwise` if none shows any.

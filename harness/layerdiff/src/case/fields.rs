@@ -49,6 +49,7 @@ impl FieldWriter<'_> {
                 Field::Number(number) => self.set(key, number),
                 Field::Flag(flag) => self.set(key, flag),
                 Field::Word(word) => self.set(key, word),
+                Field::Text(text) => self.set(key, text),
                 Field::Floats { shape, values } => {
                     self.tensor(key, Dtype::F32, &shape, Precision::F32.encode(&values));
                 }

@@ -32,6 +32,7 @@ impl fmt::Display for Case {
                 }
                 Field::Flag(flag) => write!(f, ", {key} {flag}")?,
                 Field::Word(word) => write!(f, ", {key} {word}")?,
+                Field::Text(text) => write!(f, ", {key} {text:?}")?,
                 Field::Floats { shape, .. } => write!(f, ", {key} of shape {shape:?}")?,
                 Field::Indices(indices) => write!(f, ", {key} of shape [{}]", indices.len())?,
                 Field::Matrix(weight) => write!(f, ", {}", matrix(&weight))?,

@@ -37,6 +37,8 @@ impl Case {
             require(!op.has_history() || !self.schedule.has_gaps(), "a step skips positions")?;
             let follows = |pair: &[Step]| [0, pair[0].positions().end].contains(&pair[1].start);
             require(!op.is_recurrent() || steps.windows(2).all(follows), "it rolls a recurrent state back")?;
+            let end = op.positions().unwrap_or(usize::MAX);
+            require(self.schedule.positions() <= end, "a position is past its table")?;
             if let Op::Embed(table) = op {
                 let mut tokens = steps.iter().flat_map(|step| &step.tokens);
                 require(tokens.all(|&token| (token as usize) < table.rows()), "a token is past its table")?;

@@ -86,6 +86,7 @@ impl Parameter {
             Field::Number(number) => Self::number(number),
             Field::Flag(flag) => Self::number(u8::from(flag).into()),
             Field::Word(word) => Self::Stated(word.into()),
+            Field::Text(text) => Self::Stated(text.into()),
             Field::Floats { values, .. } => Self::vector(&values),
             Field::Derived(values) => Self::Setting(values),
             Field::Matrix(weight) => Self::Matrix(ScaledWeight::plain(weight)),

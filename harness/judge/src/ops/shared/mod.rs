@@ -11,9 +11,8 @@ pub(crate) use mistake::{Guess, MistakeKind, Site, forms, tails, values};
 pub use mistake::{Intent, Mistake, Neighbour};
 pub(crate) use norm::{by_heads, eps_guesses, mean, serial_sum};
 pub(crate) use piece::Piece;
-pub(crate) use rules::{Effort, OpRules, OutputKind, Sampler, UNBIASED};
+pub(crate) use rules::{Edge, Effort, OpRules, OutputKind, Sampler, UNBIASED, expect_copy};
 pub(crate) use scale::{
-    E, accumulator, constant_error, expect_binary, expect_copy, flushed, intermediate, square, stored,
-    with_running_sums,
+    E, accumulator, constant_error, expect_binary, flushed, intermediate, square, stored, with_running_sums,
 };
 pub(crate) use weights::{WEIGHT_CASTS, fits, held_in, is_rounded, loading_error, loading_variance};

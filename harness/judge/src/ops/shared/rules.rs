@@ -3,9 +3,11 @@
 use std::ops::Range;
 
 use layerdiff_core::{Op, Precision, Rounding};
+use layerdiff_cpu::simd::map;
 use ndarray::Array2;
 
 use crate::ops::shared::piece::Piece;
+use crate::ops::shared::scale::stored;
 use crate::rounding::{Scheme, schemes};
 use crate::stats::Expectation;
 
@@ -44,10 +46,27 @@ pub(crate) enum OutputKind {
     },
     /// It is one input value times a constant. That may be exact, so it shows no more than the input does.
     Scaled,
+    /// It is a small whole number, such as the result of a comparison. Every type holds it.
+    Whole,
     /// It depends on one value of each input.
     Elementwise,
     /// It depends on many input values, so the noise that it inherits has many sources.
     Mixed,
+}
+
+/// Where a small change in an element of an input makes a large one in the result.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Edge {
+    /// The result jumps where the first input is 0.
+    Zero,
+    /// It jumps where the first input is a whole number.
+    Whole,
+    /// It jumps where the two inputs are equal.
+    Tie,
+    /// It is infinite or undefined where this input reaches this value.
+    Pole { input: usize, at: f32 },
+    /// As a `Pole` of the first input at 0, except where the second is a whole number that is not negative.
+    Power,
 }
 
 /// Gives pieces that cover at most this many rows with different tokens, each with the engine's output on its rows.
@@ -81,6 +100,10 @@ pub(crate) struct OpRules<'a> {
     pub piece_values: usize,
     /// Before this position, the op only copies values and so rounds nothing.
     pub copies_until: Option<usize>,
+    /// Whether its result is exact, as a maximum is. Unlike a plain copy, it is a place where a fault may lie.
+    pub rounds_nothing: bool,
+    /// An op that has an edge must state it, or the noise of unrecorded inputs may fail a healthy engine.
+    pub edge: Option<Edge>,
     /// Looks for an error that no general test shows, and puts it in words. That makes the op suspect. It is given the
     /// finest type of any step, and runs only if the op's inputs were recorded.
     pub own_check: Option<OwnCheck<'a>>,
@@ -110,9 +133,16 @@ impl<'a> OpRules<'a> {
             is_always_searched: false,
             piece_values: 0,
             copies_until: None,
+            rounds_nothing: false,
+            edge: None,
             own_check: None,
             explains_bits: None,
         }
+    }
+
+    /// Those of an op that [rounds nothing](Self::rounds_nothing).
+    pub fn exact(output: OutputKind) -> Self {
+        Self { rounds_nothing: true, ..Self::new(output, &[], UNBIASED, expect_copy) }
     }
 
     pub fn is_choice(&self) -> bool {
@@ -135,4 +165,11 @@ impl<'a> OpRules<'a> {
         let is_rounded = piece.weights.is_some_and(|rounded| rounded.is_replayed);
         if is_rounded { (self.expect)(piece, Effort::Fast).value } else { piece.replay_fast() }
     }
+}
+
+/// The scale of an op that only copies values, which may be a cast.
+pub(crate) fn expect_copy(piece: &Piece, _: Effort) -> Expectation {
+    let (value, precision) = (piece.replay(), piece.precision);
+    let variance = map([&value], move |[y]| stored(precision, y));
+    Expectation::unbiased(value, variance, precision)
 }

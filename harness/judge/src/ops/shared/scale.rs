@@ -11,7 +11,6 @@ use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, s};
 
 use crate::ops::shared::piece::Piece;
-use crate::ops::shared::rules::Effort;
 use crate::stats::Expectation;
 
 /// The unit roundoff of f32.
@@ -77,13 +76,6 @@ pub(crate) fn intermediate(piece: &Piece) -> Precision {
 /// The size of the relative error from rounding `constant` to `precision`.
 pub(crate) fn constant_error(constant: f64, precision: Precision) -> f64 {
     if constant == 0.0 { 0.0 } else { (f64::from(precision.round(constant as f32)) / constant - 1.0).abs() }
-}
-
-/// The scale of an op that only copies values, which may be a cast.
-pub(crate) fn expect_copy(piece: &Piece, _: Effort) -> Expectation {
-    let (value, precision) = (piece.replay(), piece.precision);
-    let variance = map([&value], move |[y]| stored(precision, y));
-    Expectation::unbiased(value, variance, precision)
 }
 
 /// The scale of an elementwise op of two inputs. `from_inputs` gives the variance that a pair of them brings.
