@@ -1,6 +1,6 @@
 //! The [`Backend`] over host memory.
 
-use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision};
+use layerdiff_core::{Backend, BackendError, Call, Description, Matmul, Op, Precision};
 use rayon::prelude::*;
 
 use crate::fast::{compute, for_each_row, view_mut};
@@ -26,7 +26,12 @@ impl Backend for Cpu {
     }
 
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
-        Ok((op.clone(), op.output_precision(precision)))
+        let mut own = op.clone();
+        // The kernel keeps one copy of a transposed matrix for all steps.
+        if let Op::Matmul(Matmul { weight, .. }) = &mut own {
+            *weight = weight.row_major().into_owned();
+        }
+        Ok((own, op.output_precision(precision)))
     }
 
     fn upload(&mut self, values: &[f32], _: Precision) -> Result<Vec<f32>, BackendError> {

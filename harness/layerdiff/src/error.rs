@@ -52,6 +52,15 @@ pub enum Error {
         "token {token} is past the end of this model's vocabulary of {vocabulary}; use ids from its own tokenizer"
     )]
     TokenPastVocabulary { token: u32, vocabulary: usize },
+    #[error(
+        "the run has {positions} positions, and this model's graph only holds for {limit}; use fewer tokens"
+    )]
+    PastPositions { positions: usize, limit: usize },
+    #[error(
+        "the graph cannot be run, as it has a gap at {tap} ({reason}); `verify` takes that tensor from a trace, and \
+         judges the rest"
+    )]
+    GapInGraph { tap: String, reason: String },
     #[error("{0:?} is not a token id; write whole numbers, as in 1,2,3, or @FILE for a file of them")]
     NotAToken(String),
     #[error("the token ids are in several lists, as in a batch; give those of one sequence")]

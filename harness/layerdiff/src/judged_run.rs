@@ -150,7 +150,7 @@ fn predict(logits: &Recorded, baseline: Option<&ArcArray2<f32>>) -> Option<Predi
 
 /// Adds the layers and the kinds of op of some nodes.
 pub(crate) fn cover_nodes(coverage: &mut Coverage, graph: &Graph, nodes: impl IntoIterator<Item = NodeId>) {
-    coverage.all_layers = Some(graph.blocks.iter().filter(|block| block.layer.is_some()).count());
+    coverage.all_layers = Some(graph.layers());
     for id in nodes {
         let block = graph.blocks.partition_point(|block| block.nodes.end <= id);
         coverage.layers.extend(graph.blocks[block].layer);

@@ -25,10 +25,9 @@ impl Layers {
             graph.blocks.iter().find(|block| block.layer == Some(layer)).map(|block| block.nodes.start)
         };
         let Some(start) = (if self.first == 0 { Some(0) } else { start_of(self.first) }) else {
-            let count = graph.blocks.iter().filter(|block| block.layer.is_some()).count();
-            return Err(Error::NoSuchLayers { layers: self.to_string(), count });
+            return Err(Error::NoSuchLayers { layers: self.to_string(), count: graph.layers() });
         };
-        Ok(start..self.end.and_then(start_of).unwrap_or(graph.nodes.len()))
+        Ok(start..self.end.and_then(start_of).unwrap_or(graph.nodes.len()).max(start))
     }
 }
 

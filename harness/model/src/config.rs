@@ -14,6 +14,22 @@ const MAX_SIZE: u64 = i32::MAX as u64;
 const MAX_FILE_BYTES: u64 = 128 << 20;
 /// How much of a value an error message quotes.
 const QUOTED_CHARS: usize = 80;
+/// Parts of the keys in a config that are known to leave the arithmetic as it is, or to show in the tensors.
+const BOOKKEEPING: [&str; 13] = [
+    "quantization",
+    "_token_id",
+    "version",
+    "dtype",
+    "name_or_path",
+    "architectures",
+    "auto_map",
+    "use_cache",
+    "dropout",
+    "pdrop",
+    "initializer",
+    "output_router_logits",
+    "vocab_size",
+];
 
 /// A file such as `config.json`, or an object within it. Typed reads give `None` for a null too.
 #[derive(Clone, Debug)]
@@ -42,6 +58,11 @@ pub fn read_object(path: &Path) -> Result<Map<String, Value>> {
             format!("is not a valid JSON object ({cause}); repair it or download it again"),
         )
     })
+}
+
+/// Whether two checkpoints of one model may differ in this key of their configs.
+pub fn is_bookkeeping(key: &str) -> bool {
+    BOOKKEEPING.iter().any(|part| key.contains(part))
 }
 
 /// Engines hold settings in f32, so a number that it cannot hold makes no sense.

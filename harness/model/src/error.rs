@@ -83,6 +83,19 @@ pub enum ModelError {
         /// What does not fit, and what to do.
         problem: String,
     },
+    /// A graph file is damaged, or does not fit the checkpoint.
+    #[error(
+        "{path}: {}{problem}; repair the graph, or make it again for this checkpoint",
+        node.as_ref().map(|node| format!("node {node}: ")).unwrap_or_default()
+    )]
+    Graph {
+        /// The graph file.
+        path: PathBuf,
+        /// The name of the node, if the problem lies in one.
+        node: Option<String>,
+        /// What is wrong, with the key and the tensor.
+        problem: String,
+    },
     /// A model could not be fetched from the Hugging Face Hub.
     #[error("{id} is not a folder here, and {problem}")]
     Hub {

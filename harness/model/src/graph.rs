@@ -1,5 +1,6 @@
 //! A model as a list of ops with named taps. Running, judging and reporting all walk it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use layerdiff_core::Op;
@@ -64,6 +65,10 @@ pub struct Graph {
     pub blocks: Vec<Block>,
     /// Tokens that the embedding table has.
     pub vocabulary: usize,
+    /// The graph only holds below this position, as where a learned table of positions ends.
+    pub positions: Option<usize>,
+    /// The nodes whose output the graph cannot compute, each with the reason. Their op is [`Op::Input`].
+    pub gaps: BTreeMap<NodeId, String>,
     /// For each node, those that read it, in order.
     readers: Vec<Vec<NodeId>>,
     /// The last attention node, if another one reads the same keys and values.
@@ -81,7 +86,12 @@ impl Graph {
         let last_attention = nodes.iter().rposition(|node| !node.cached().is_empty());
         let last_sharing = last_attention
             .filter(|&last| nodes[..last].iter().any(|node| node.cached() == nodes[last].cached()));
-        Self { nodes, blocks, vocabulary, readers, last_sharing }
+        Self { nodes, blocks, vocabulary, positions: None, gaps: BTreeMap::new(), readers, last_sharing }
+    }
+
+    /// How many decoder layers it has. One that runs several times counts once.
+    pub fn layers(&self) -> usize {
+        BTreeSet::from_iter(self.blocks.iter().filter_map(|block| block.layer)).len()
     }
 
     /// The node that gives the logits.

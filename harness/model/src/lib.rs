@@ -18,6 +18,7 @@ mod file;
 mod folder;
 mod gguf;
 mod graph;
+mod graph_file;
 #[cfg(feature = "hub")]
 mod hub;
 mod model;
@@ -29,6 +30,7 @@ mod stored;
 mod tokenizer;
 
 pub use checkpoint::{Stored, StoredWeight};
+pub use config::is_bookkeeping;
 pub use eagle::Eagle3;
 pub use error::ModelError;
 use error::Result;

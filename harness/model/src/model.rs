@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use crate::checkpoint::Quantization;
-use crate::source::Location;
+use crate::graph_file::GraphFile;
+use crate::source::{CheckpointSource, Location};
 use crate::{Graph, ModelError, builtin, family, folder, gguf};
 
 /// A graph with its weights, which stay mapped from their files.
@@ -35,6 +36,17 @@ impl Model {
         let config = folder::config(source.folder())?;
         let family = family::read(&config)?;
         let graph = family.graph(source.map_weights(Quantization::read(&config)?)?)?;
+        Ok(Self::new(spec, Some(Location::Checkpoint(source)), graph))
+    }
+
+    /// Opens a checkpoint of any family, with the graph that a file gives it.
+    ///
+    /// `spec` is what [`Model::open`] takes, apart from a GGUF file.
+    pub fn with_graph(spec: &str, graph: impl AsRef<Path>) -> Result<Self, ModelError> {
+        let file = GraphFile::open(graph.as_ref())?;
+        let source = CheckpointSource::find(spec)?;
+        let config = folder::config(source.folder())?;
+        let graph = file.graph(&config, || source.map_weights(Quantization::read(&config)?))?;
         Ok(Self::new(spec, Some(Location::Checkpoint(source)), graph))
     }
 

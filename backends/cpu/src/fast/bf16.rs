@@ -20,7 +20,7 @@ pub(super) struct Bf16Rows {
 impl Bf16Rows {
     /// `None` unless `weight` is in bf16, bf16 holds all of `x`, and the processor can multiply the two.
     pub fn of(x: ArrayView2<f64>, weight: &Weight) -> Option<Self> {
-        let is_bf16 = |source: &Weight| matches!(source.encoding(), Encoding::Dense(Precision::Bf16, _));
+        let is_bf16 = |source: &Weight| matches!(source.format(), Encoding::Dense(Precision::Bf16, _));
         if !(kernel::is_available()
             && x.ncols().is_multiple_of(LANES)
             && weight.sources().iter().all(is_bf16))
@@ -47,6 +47,7 @@ impl Bf16Rows {
 
     /// `x · Wᵀ`, on this thread, for some rows of the matrix that [`Self::of`] was given.
     pub fn times(&self, weight: &Weight) -> Array2<f32> {
+        let weight = weight.row_major();
         let row = |row: usize| {
             let (source, row) = weight.place_of(row);
             let Encoding::Dense(_, bytes) = weight.sources()[source].encoding() else {

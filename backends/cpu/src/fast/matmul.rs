@@ -103,6 +103,7 @@ fn products<const N: usize>(weight: &Weight, operands: [&Padded; N]) -> [Array2<
 
 /// The first operand times `Wᵀ`, and a second times the squares of `Wᵀ`. The rows of each output must be contiguous.
 fn multiply_into(weight: &Weight, operands: &[&Padded], outputs: &mut [ArrayViewMut2<f32>]) {
+    let weight = &*weight.row_major();
     if let ([x], [y]) = (operands, &mut *outputs)
         && x.rows() == 1
         && matvec(weight, x.row(0), y.row_mut(0).into_slice().expect("contiguous rows"))

@@ -6,7 +6,7 @@ use layerdiff::{Bench, Error, Precision};
 use serde_json::json;
 
 use crate::answer::Answer;
-use crate::options::{Chosen, open};
+use crate::options::{Chosen, GraphOptions};
 use crate::terminal::entry;
 
 #[derive(Args)]
@@ -14,6 +14,8 @@ pub struct Arguments {
     /// A checkpoint folder, a GGUF file, a Hugging Face id, or `builtin` for a small 4-bit model
     #[arg(default_value = "builtin")]
     model: String,
+    #[command(flatten)]
+    graph: GraphOptions,
     /// cpu, wgpu or cuda; wgpu:1 is a second adapter [default: each that is available]
     #[arg(long, value_delimiter = ',', value_name = "NAMES")]
     backend: Vec<String>,
@@ -47,7 +49,7 @@ impl Arguments {
             let formats = if named.is_empty() { WeightFormat::all().collect() } else { named };
             backends.map(|backend| bench.formats(&formats, self.side, backend)).collect::<Result<_, _>>()?
         } else {
-            let model = open(&self.model)?;
+            let model = self.graph.open(&self.model)?;
             backends.map(|backend| bench.model(&model, backend)).collect::<Result<_, _>>()?
         };
         let missing =

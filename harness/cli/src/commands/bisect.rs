@@ -10,7 +10,9 @@ use layerdiff::{
 use layerdiff_model::Tokenizer;
 
 use crate::answer::Answer;
-use crate::options::{Child, Chosen, Declared, Ignored, Kernels, Prompt, ReportFiles, open, token_list};
+use crate::options::{
+    Child, Chosen, Declared, GraphOptions, Ignored, Kernels, Prompt, ReportFiles, token_list,
+};
 use crate::progress::with_bar;
 
 #[derive(Subcommand)]
@@ -73,6 +75,8 @@ pub struct Subject {
     /// A checkpoint folder, a GGUF file or a Hugging Face id [default: builtin]. With --engine it is optional, and
     /// gives the tokenizer and the judge's opinion
     model: Option<String>,
+    #[command(flatten)]
+    graph: GraphOptions,
     /// cpu, wgpu or cuda; wgpu:1 is a second adapter [default: each that is available]
     #[arg(long, value_delimiter = ',', value_name = "NAMES")]
     backend: Vec<String>,
@@ -104,7 +108,7 @@ impl Subject {
     fn model(&self) -> Result<Option<Model>, Error> {
         match (self.model.as_deref(), self.child.is_given()) {
             (None, true) => Ok(None),
-            (name, is_child) => match open(name.unwrap_or("builtin")) {
+            (name, is_child) => match self.graph.open(name.unwrap_or("builtin")) {
                 Err(Error::Model(refusal)) if is_child && refusal.is_unknown_family() => Ok(None),
                 opened => opened.map(Some),
             },
@@ -185,7 +189,8 @@ impl Bisection {
                     bisect.width(&mut start()?, options)
                 }
                 Self::Speculative { drafts, generate, lookup, draft_model, eagle, .. } => {
-                    let second = draft_model.as_deref().map(open).transpose()?;
+                    let second =
+                        draft_model.as_deref().map(|name| GraphOptions::default().open(name)).transpose()?;
                     let head = eagle.as_deref().map(|name| open_head(name, model)).transpose()?;
                     let precision = self.subject().activations;
                     let mut drafters: Vec<Box<dyn Drafter>> = Vec::new();

@@ -6,7 +6,7 @@ use layerdiff::{Check, Error, Mistake, Progress};
 use serde_json::{Value, json};
 
 use crate::answer::{Answer, with_token_text};
-use crate::options::{Child, Chosen, Ignored, Kernels, ReportFiles, RunOptions, Saving, open};
+use crate::options::{Child, Chosen, Ignored, Kernels, ReportFiles, RunOptions, Saving};
 use crate::progress::with_bar;
 use crate::terminal::entry;
 
@@ -44,7 +44,7 @@ impl Arguments {
         }
         let kernels = self.kernels.read()?;
         let Chosen { candidates, backends, skipped } = Chosen::open(&self.backend, &kernels)?;
-        let model = open(&self.run.model)?;
+        let model = self.run.open()?;
         check_kernels_run(&kernels, &model)?;
         let check = self.run.check(&model)?.drift(!self.no_drift);
         with_token_text(&model, || {
@@ -55,7 +55,7 @@ impl Arguments {
     }
 
     fn run_engine(&self) -> Result<Answer, Error> {
-        let model = open(&self.run.model)?;
+        let model = self.run.open()?;
         let check = self.ignored.apply(self.run.check(&model)?, Check::ignore).drift(!self.no_drift);
         let mut engine = self.child.start()?;
         let run = |progress: Progress| check.progress(progress).run_engine(&mut engine);

@@ -8,7 +8,7 @@ use layerdiff_report::wording::escaped;
 use serde_json::json;
 
 use crate::answer::Answer;
-use crate::options::{Declared, Kernels, ReportFiles, Saving, backends, open};
+use crate::options::{Declared, GraphOptions, Kernels, ReportFiles, Saving, backends};
 use crate::progress::with_bar;
 
 /// Options that choose cases, which a file or a folder of cases has settled.
@@ -35,6 +35,8 @@ pub struct Arguments {
     /// Test this checkpoint's ops, with its own shapes and weights
     #[arg(long, value_name = "MODEL")]
     model: Option<String>,
+    #[command(flatten)]
+    graph: GraphOptions,
     /// The types of the activations [default: f32,f16,bf16]
     #[arg(long, value_delimiter = ',', value_name = "TYPES")]
     activations: Vec<Precision>,
@@ -116,7 +118,7 @@ impl Arguments {
         suite = self.cases.into_iter().fold(suite, Suite::random_cases);
         suite = self.inject.into_iter().fold(suite, Suite::inject);
         if let Some(model) = &self.model {
-            suite = suite.model(&open(model)?);
+            suite = suite.model(&self.graph.open(model)?);
         }
         if self.bit_exact {
             suite = suite.bit_exact();

@@ -8,7 +8,7 @@ use layerdiff_report::wording::escaped;
 use serde_json::json;
 
 use crate::answer::Answer;
-use crate::options::{RunOptions, open};
+use crate::options::RunOptions;
 use crate::progress::with_bar;
 
 #[derive(Args)]
@@ -25,7 +25,7 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(&self) -> Result<Answer, Error> {
-        let (backend, model) = (select(&self.backend)?.open()?, open(&self.run.model)?);
+        let (backend, model) = (select(&self.backend)?.open()?, self.run.open()?);
         let check = self.run.check(&model)?;
         with_bar(|progress| check.progress(progress).record(backend, &self.output))?;
         let path = self.output.to_string_lossy();

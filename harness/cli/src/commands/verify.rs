@@ -6,13 +6,15 @@ use clap::Args;
 use layerdiff::{Error, Layers, Modules, Precision, Verify};
 
 use crate::answer::{Answer, with_token_text};
-use crate::options::{Declared, Ignored, ImportOptions, ReportFiles, Saving, open};
+use crate::options::{Declared, GraphOptions, Ignored, ImportOptions, ReportFiles, Saving};
 use crate::progress::with_bar;
 
 #[derive(Args)]
 pub struct Arguments {
     /// A checkpoint folder, a GGUF file, a Hugging Face id, or `builtin`
     model: String,
+    #[command(flatten)]
+    graph: GraphOptions,
     /// The trace, or another tool's dump
     trace: PathBuf,
     /// The type that the engine computes in, if the trace has only finer tensors: f16 or bf16
@@ -39,7 +41,7 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(&self) -> Result<Answer, Error> {
         let trace = self.import.open(&self.trace)?;
-        let model = match open(&self.model) {
+        let model = match self.graph.open(&self.model) {
             Err(Error::Model(error)) if error.is_unknown_family() && self.layers.is_none() => {
                 let modules = Modules::open(&self.model)?;
                 let report = with_bar(|progress| self.verify(&modules).progress(progress).run(&trace))?;

@@ -1,6 +1,7 @@
 //! The options that several commands share.
 
 mod engines;
+mod graph;
 mod import;
 mod judging;
 mod kernels;
@@ -10,10 +11,11 @@ mod run;
 mod saving;
 
 pub use engines::{Child, Chosen};
+pub use graph::GraphOptions;
 pub use import::ImportOptions;
 pub use judging::{Declared, Ignored};
 pub use kernels::{Kernels, backends};
 pub use prompt::{Prompt, token_list};
 pub use report_files::ReportFiles;
-pub use run::{RunOptions, open};
+pub use run::RunOptions;
 pub use saving::Saving;

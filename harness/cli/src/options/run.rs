@@ -3,13 +3,15 @@
 use clap::Args;
 use layerdiff::{Check, Error, Injection, Input, Model, Precision, StepWidths};
 
-use super::{Declared, Prompt};
+use super::{Declared, GraphOptions, Prompt};
 
 #[derive(Args)]
 pub struct RunOptions {
     /// A checkpoint folder, a GGUF file, a Hugging Face id, or `builtin` for a small 4-bit model
     #[arg(default_value = "builtin")]
-    pub model: String,
+    model: String,
+    #[command(flatten)]
+    graph: GraphOptions,
     #[command(flatten)]
     pub prompt: Prompt,
     /// Tokens in each step: 128,1x16 is one step of 128 and 16 steps of 1
@@ -29,6 +31,10 @@ pub struct RunOptions {
 }
 
 impl RunOptions {
+    pub fn open(&self) -> Result<Model, Error> {
+        self.graph.open(&self.model)
+    }
+
     pub fn check<'a>(&self, model: &'a Model) -> Result<Check<'a>, Error> {
         let tokens = self.prompt.tokens(|| model.tokenizer())?;
         let schedule =
@@ -36,8 +42,4 @@ impl RunOptions {
         let check = Check::new(model).schedule(schedule).activations(self.activations);
         Ok(self.inject.iter().cloned().fold(self.declared.apply(check, Check::allow), Check::inject))
     }
-}
-
-pub fn open(name: &str) -> Result<Model, Error> {
-    Ok(if name == "builtin" { Model::builtin() } else { Model::open(name)? })
 }

@@ -31,6 +31,8 @@ pub(crate) struct TensorStore<'a> {
     /// For the replayed nodes that were recorded in part, which rows were.
     in_part: BTreeMap<NodeId, Vec<bool>>,
     estimates: BTreeMap<NodeId, Estimate>,
+    /// Whether a tensor that the graph cannot compute has lacked any rows so far.
+    lacks_a_gap: bool,
     /// The first unrecorded node that could not be replayed although its inputs are finite.
     pub broken: Option<(NodeId, ReplayFailure)>,
 }
@@ -47,6 +49,7 @@ impl<'a> TensorStore<'a> {
             needs_replay: vec![false; graph.nodes.len()],
             in_part: BTreeMap::new(),
             estimates: BTreeMap::new(),
+            lacks_a_gap: false,
             broken: None,
         }
     }
@@ -75,6 +78,8 @@ impl<'a> TensorStore<'a> {
     pub fn insert(&mut self, id: NodeId, observation: &Observation) {
         self.needs_replay[id] |= observation.is_fused;
         let recorded = observation.returned.as_ref().or(observation.output.as_ref());
+        self.lacks_a_gap |=
+            self.graph.gaps.contains_key(&id) && recorded.is_none_or(|it| it.present.contains(&false));
         let estimate = match self.inputs(id, observation).filter(|_| self.needs_replay[id]) {
             None => recorded.map(|recorded| self.estimate_of(id, without_huge(&recorded.values))),
             Some(inputs) => {
@@ -191,6 +196,8 @@ impl<'a> TensorStore<'a> {
         let is_choice = |node: &Node| ops::rules(&node.op).is_choice();
         if self.timeline.rows.iter().any(|row| row.position > row.index) {
             "the earlier positions that it depends on were not recorded; record every step from position 0"
+        } else if self.lacks_a_gap {
+            "it depends on a gap in the graph that was not recorded; record that tensor"
         } else if self.graph.nodes.iter().any(is_choice) {
             "it depends on a choice of experts that rounding could have tipped; record each router's topk_ids"
         } else {

@@ -125,14 +125,22 @@ impl<'a> Observer<'a> {
         Self { chosen, ..self }
     }
 
-    /// Whether the node is chosen, and any of its output was recorded.
+    /// Whether the node is chosen and no gap, and any of its output was recorded.
     pub fn is_judged(&self, id: NodeId) -> bool {
-        self.chosen.contains(&id) && self.present[id].contains(&true)
+        self.is_computed(id) && self.present[id].contains(&true)
+    }
+
+    /// Whether the node is chosen, and the graph says how to compute it.
+    fn is_computed(&self, id: NodeId) -> bool {
+        self.chosen.contains(&id) && !self.graph.gaps.contains_key(&id)
     }
 
     /// The canonical name of the tap that each chosen node is judged by.
     pub fn judged_taps(&self) -> impl Iterator<Item = &str> {
-        self.sources[self.chosen.clone()].iter().filter_map(|taps| taps.first().copied())
+        self.chosen
+            .clone()
+            .filter(|&id| self.is_computed(id))
+            .filter_map(|id| self.sources[id].first().copied())
     }
 
     /// Which nodes lack rows that a judged node depends on, and so have to be replayed.
@@ -142,7 +150,7 @@ impl<'a> Observer<'a> {
             let is_judged = self.is_judged(id);
             let has_state = self.chosen.contains(&id) && self.states.iter().any(|state| state.node == id);
             let needs_all = needs_replay[id] || has_state || is_judged && node.op.has_history();
-            for &input in &node.inputs {
+            for &input in node.inputs.iter().filter(|input| !self.graph.gaps.contains_key(input)) {
                 let mut rows = self.present[input].iter().zip(&self.present[id]);
                 needs_replay[input] |=
                     rows.any(|(&has, &is_there)| !has && (is_there && is_judged || needs_all));
@@ -206,7 +214,7 @@ impl<'a> Observer<'a> {
 
     /// Reads `rows` of a node's tensors, and compares their copies. Caches need all rows.
     pub fn observe(&self, id: NodeId, rows: &Range<usize>) -> Result<Observation, TraceError> {
-        if !self.chosen.contains(&id) {
+        if !self.is_computed(id) {
             return Ok(self.output(id, rows)?.map(Observation::given).unwrap_or_default());
         }
         let node = &self.graph.nodes[id];

@@ -15,7 +15,7 @@ use ndarray::ArcArray2;
 
 use self::backend_run::BackendRun;
 pub use self::inject::Injection;
-use crate::executor::{Batch, Executor, Policy, Source, row_major};
+use crate::executor::{Batch, Executor, Policy, Source, check_positions, row_major};
 use crate::input::{blind_spots, check_vocabulary};
 use crate::judged_run::JudgedRun;
 use crate::progress::SILENT;
@@ -188,6 +188,7 @@ impl<'a> Check<'a> {
             return Err(Error::BrokenSchedule);
         }
         check_vocabulary(&schedule, self.model.graph())?;
+        check_positions(self.model.graph(), schedule.positions())?;
         Ok(schedule)
     }
 

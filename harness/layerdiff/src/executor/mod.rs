@@ -107,6 +107,7 @@ impl<'a, B: Backend> Executor<'a, B> {
 
     /// Drops every kernel and prepares all of them again.
     pub fn load(&mut self) -> Result<(), Error> {
+        check_runnable(self.graph, 0)?;
         self.kernels.clear();
         for id in 0..self.graph.nodes.len() {
             let kernel = self.prepare(id).map_err(|cause| self.error(id, cause))?;
@@ -158,6 +159,7 @@ impl<'a, B: Backend> Executor<'a, B> {
     /// Runs the nodes of `batch`. The batches of a run must come in order, with the same schedule.
     pub fn run(&mut self, batch: &Batch, schedule: &Schedule, callback: Callback<Self>) -> Result<(), Error> {
         let (graph, steps) = (self.graph, batch.steps(schedule));
+        check_runnable(graph, schedule.positions())?;
         for id in batch.block.nodes.clone() {
             self.first_rows[id] = batch.rows.start;
             let inputs = match self.kernels.get(&id) {
@@ -288,6 +290,20 @@ impl<'a, B: Backend> Executor<'a, B> {
         let (backend, tap) = (self.backend().describe().to_string(), self.graph.nodes[id].name().to_owned());
         Error::Backend { backend, tap, cause }
     }
+}
+
+/// Refuses a run of more `positions` than the graph holds for.
+pub(crate) fn check_positions(graph: &Graph, positions: usize) -> Result<(), Error> {
+    let limit = graph.positions.filter(|&limit| positions > limit);
+    limit.map_or(Ok(()), |limit| Err(Error::PastPositions { positions, limit }))
+}
+
+/// Also refuses a graph with a gap, which nothing can compute.
+fn check_runnable(graph: &Graph, positions: usize) -> Result<(), Error> {
+    if let Some((&id, reason)) = graph.gaps.first_key_value() {
+        return Err(Error::GapInGraph { tap: graph.nodes[id].name().to_owned(), reason: reason.clone() });
+    }
+    check_positions(graph, positions)
 }
 
 impl<'a> Executor<'a, Cpu> {

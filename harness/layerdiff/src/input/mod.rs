@@ -10,7 +10,7 @@ use layerdiff_trace::logits::top_token;
 pub use lists::{StepWidths, Tokens};
 
 use crate::Error;
-use crate::executor::{Executor, Policy};
+use crate::executor::{Executor, Policy, check_positions};
 use crate::random::splitmix;
 
 /// Kernels switch at these widths, and together they pass position 256, where bf16 stops counting.
@@ -54,6 +54,7 @@ impl Input {
         let mut rest = &tokens[..];
         let mut schedule = Schedule::consecutive(widths.iter().filter_map(|&width| rest.split_off(..width)));
         check_vocabulary(&schedule, graph)?;
+        check_positions(graph, steps + self.generate)?;
         check_memory(steps + self.generate, graph)?;
         generate(graph, &mut schedule, self.generate)?;
         Ok(schedule)
@@ -75,6 +76,12 @@ fn default_widths(graph: &Graph) -> Vec<usize> {
     // The first step passes the window, and the run wraps it twice.
     let later: usize = widths[1..].iter().sum();
     widths[0] = widths[0].max(longest + 1).max((2 * longest + 1).saturating_sub(later));
+    // A graph that holds for few positions keeps the narrow steps, and gives up the widest.
+    let limit = graph.positions.unwrap_or(usize::MAX);
+    widths[0] = widths[0].min(limit.div_ceil(2).max(limit.saturating_sub(later)));
+    while widths.iter().sum::<usize>() > limit {
+        widths.pop();
+    }
     widths
 }
 
@@ -84,6 +91,8 @@ fn generate(graph: &Graph, schedule: &mut Schedule, count: usize) -> Result<(), 
     let mut step = schedule.joined().steps.remove(0);
     for _ in 0..count {
         schedule.push(&[top_token(reference.next_logits(step)?.row(0))]);
+        // A head may have more columns than the embedding has rows.
+        check_vocabulary(schedule, graph)?;
         step = schedule.steps[schedule.steps.len() - 1].clone();
     }
     Ok(())

@@ -22,6 +22,20 @@ pub(super) fn reason(graph: &Graph, nodes: &Range<NodeId>, name: &str) -> Option
     }
 }
 
+/// A gap for each of these `nodes` that the graph cannot compute.
+pub(super) fn gaps_in_graph(graph: &Graph, nodes: &Range<NodeId>, trace: &Trace) -> Vec<Gap> {
+    let gap = |(&id, reason): (&NodeId, &String)| {
+        let node = &graph.nodes[id];
+        let readers = graph.readers(id).iter().map(|&reader| &graph.nodes[reader]);
+        let copies = readers.filter(|reader| reader.inputs[0] == id).flat_map(|reader| &reader.fed);
+        let non_finite = node.names.iter().chain(copies).flat_map(|name| trace.non_finite(name));
+        let reason =
+            format!("the graph cannot compute it ({reason}); compare it with a trusted run through `diff`");
+        Gap::non_finite(node.name(), non_finite).unwrap_or_else(|| Gap::at(node.name(), reason))
+    };
+    graph.gaps.range(nodes.clone()).map(gap).collect()
+}
+
 /// Makes a gap of each recorded activation that is not among the `judged` and is no copy of one that is.
 ///
 /// `reason` says why a tap was not judged, given its canonical name. It gives nothing for one that was not asked about.

@@ -16,7 +16,7 @@ use layerdiff_model::Model;
 use layerdiff_report::{Evidence, Fault, Ignore, ModelInput, ModelRun};
 use layerdiff_trace::{Trace, TraceError};
 
-use crate::executor::{Batch, Executor};
+use crate::executor::{Batch, Executor, check_positions};
 use crate::input::{blind_spots, check_vocabulary};
 use crate::judged_run::JudgedRun;
 use crate::progress::SILENT;
@@ -137,6 +137,7 @@ impl Verify<'_> {
         trace.check_replayable()?;
         check_vocabulary(trace.schedule(), self.model.graph())
             .map_err(|error| self.other_model(trace, error.to_string()))?;
+        check_positions(self.model.graph(), trace.schedule().positions())?;
         let (mut evidence, mut figures) = self.judge_trace(trace, finest)?;
         if let Some(renamed) = retry::with_normed_last_layer(self.model.graph(), trace, &evidence.faults) {
             let second_try = self.judge_trace(&renamed, finest)?;
@@ -182,6 +183,8 @@ impl Verify<'_> {
         let warning =
             other_model::check_weights(graph, trace, &observer, &evidence.faults).map_err(other_model)?;
         evidence.warnings.extend(warning);
+        // These come first, as they explain the gaps that follow from them.
+        evidence.gaps.splice(0..0, leftovers::gaps_in_graph(graph, &nodes, trace));
         let matched = Vec::from_iter(matched.into_iter().map(|(name, _)| name));
         leftovers::account_for(trace, &matched, |name| leftovers::reason(graph, &nodes, name), &mut evidence);
         Ok((evidence, figures))
@@ -198,9 +201,9 @@ impl Verify<'_> {
         let mut judged = JudgedRun::new(graph, Judge::of_trace(observer, settings));
         let (mut batches, last) = (Batch::all(graph, schedule), observer.last_recorded());
         batches.retain(|batch| Some(batch.block.nodes.start) <= last);
-        // Without the earlier positions and layers, there is no baseline to measure drift from.
-        let mut baseline = (self.has_drift && !schedule.has_gaps() && self.layers.nodes(graph)?.start == 0)
-            .then(|| Executor::baseline(graph, schedule));
+        // Without the earlier positions and layers, or with a gap in the graph, there is no baseline for the drift.
+        let is_whole = !schedule.has_gaps() && graph.gaps.is_empty() && self.layers.nodes(graph)?.start == 0;
+        let mut baseline = (self.has_drift && is_whole).then(|| Executor::baseline(graph, schedule));
         let joined = schedule.joined();
         for (index, batch) in batches.iter().enumerate() {
             let expected = || baseline.as_mut().map(|run| run.block_output(batch, &joined)).transpose();

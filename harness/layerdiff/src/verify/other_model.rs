@@ -1,5 +1,7 @@
 //! Signs that a trace comes from another checkpoint than the one that it is held against.
 
+use std::collections::BTreeSet;
+
 use layerdiff_core::{Encoding, Op};
 use layerdiff_judge::Observer;
 use layerdiff_model::{Graph, canonical_path, split_layer};
@@ -11,8 +13,11 @@ use crate::{Cause, Fault};
 /// Fails if one of the `unknown` taps, each under its canonical name and its own, is in a layer that the model lacks.
 pub(super) fn check_layers(graph: &Graph, unknown: &[(&str, &str)]) -> Result<(), String> {
     let is_missing = |layer| graph.blocks.iter().all(|block| block.layer != Some(layer));
+    let outputs =
+        graph.blocks.iter().filter(|block| block.layer.is_some()).map(|block| &graph.nodes[block.output()]);
+    let stacks = BTreeSet::from_iter(outputs.filter_map(|node| Some(split_layer(node.name())?.0)));
     let is_past_end =
-        |name| matches!(split_layer(name), Some(("model.layers.", layer, _)) if is_missing(layer));
+        |name| split_layer(name).is_some_and(|(stack, layer, _)| stacks.contains(stack) && is_missing(layer));
     let found = unknown.iter().find(|(name, _)| is_past_end(name));
     found.map_or(Ok(()), |(_, tap)| Err(format!("it has {tap:?}, and the model has fewer layers")))
 }
@@ -58,15 +63,16 @@ pub(super) fn check_weights(
         ids.peek().is_some() && ids.all(is_unexplained)
     };
     let lookup_is_wrong =
-        all_wrong(|op| matches!(op, Op::Embed(table) if matches!(table.encoding(), Encoding::Dense(..))));
+        all_wrong(|op| matches!(op, Op::Embed(table) if matches!(table.format(), Encoding::Dense(..))));
     let matrices_are_wrong = all_wrong(|op| matches!(op, Op::Embed(_) | Op::Matmul(_)));
     let layers_are_wrong = || {
-        graph.blocks.iter().filter(|block| block.layer.is_some()).all(|block| is_unexplained(block.output()))
+        let mut layers = graph.blocks.iter().filter(|block| block.layer.is_some());
+        graph.layers() > 0 && layers.all(|block| is_unexplained(block.output()))
     };
     let has_projections = all_wrong(|op| matches!(op, Op::Matmul(_)));
     if matrices_are_wrong
         && has_projections
-        && (lookup_is_wrong || all_wrong(|op| matches!(op, Op::RmsNorm(_))))
+        && (lookup_is_wrong || all_wrong(|op| matches!(op, Op::RmsNorm(_) | Op::LayerNorm(_))))
     {
         return Err("every op that reads a weight gives other values".to_owned());
     }

@@ -14,8 +14,9 @@ use crate::executor::Batch;
 /// transformers' `output_hidden_states` gives the last state after that norm.
 pub(super) fn with_normed_last_layer(graph: &Graph, trace: &Trace, faults: &[Fault]) -> Option<Trace> {
     let last = graph.blocks.iter().rfind(|block| block.layer.is_some())?.output();
-    let norm =
-        graph.nodes[last..].iter().find(|node| node.inputs == [last] && matches!(node.op, Op::RmsNorm(_)))?;
+    let norm = graph.nodes[last..]
+        .iter()
+        .find(|node| node.inputs == [last] && matches!(node.op, Op::RmsNorm(_) | Op::LayerNorm(_)))?;
     let layer = faults
         .iter()
         .map(|fault| canonical_path(&fault.tap))
@@ -93,7 +94,7 @@ fn candidates(
     });
     let is_rare = right.len() > wrong.len();
 
-    let is_layer_output = matches!(split_layer(&own), Some((_, _, "")));
+    let is_layer_output = split_layer(&own).is_some_and(|(_, _, rest)| !rest.contains(['.', ':']));
     let mut candidates = Vec::new();
     if let Some(rounding) = Rounding::of_inputs(first.precision)
         && !(is_rare && is_layer_output)

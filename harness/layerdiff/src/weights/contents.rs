@@ -2,29 +2,15 @@
 
 use layerdiff_core::{Encoding, Factors, Field, Matmul, Op, Precision, Weight};
 use layerdiff_cpu::fast::dequantize;
-use layerdiff_model::{Graph, Model, ModelError, Node, Stored, UNSCALED, canonical_path, split_layer};
+use layerdiff_model::{
+    Graph, Model, ModelError, Node, Stored, UNSCALED, canonical_path, is_bookkeeping, split_layer,
+};
 use ndarray::{Array2, Axis};
 
 use crate::Error;
 
 /// The keys of the settings that are not compared, as a change in one is already a change in the shape of a weight.
 const SHOWN_BY_SHAPES: [&str; 5] = ["heads", "head_dim", "key_heads", "key_dim", "value_dim"];
-/// Parts of the keys in a config that are known to leave the arithmetic as it is, or to show in the tensors.
-const BOOKKEEPING: [&str; 13] = [
-    "quantization",
-    "_token_id",
-    "version",
-    "dtype",
-    "name_or_path",
-    "architectures",
-    "auto_map",
-    "use_cache",
-    "dropout",
-    "pdrop",
-    "initializer",
-    "output_router_logits",
-    "vocab_size",
-];
 
 /// A weight with the scales that are stored apart from it, in transformers' order of columns.
 #[derive(Clone)]
@@ -113,7 +99,7 @@ fn of_stored(Stored { weights, others, settings }: Stored) -> Contents {
     let matrix =
         |weight: Weight| (canonical_path(weight.name()), Parameter::Matrix(ScaledWeight::plain(weight)));
     let mut contents = Vec::from_iter(weights.into_iter().map(|each| matrix(each.weight)));
-    let settings = settings.into_iter().filter(|(key, _)| !BOOKKEEPING.iter().any(|part| key.contains(part)));
+    let settings = settings.into_iter().filter(|(key, _)| !is_bookkeeping(key));
     contents.extend(settings.map(|(key, value)| (key, Parameter::Stated(value))));
     contents.extend(others.into_iter().map(|name| (name, Parameter::Undecodable)));
     contents
@@ -145,7 +131,7 @@ fn stored_columns(input: &Node, projection: &str) -> Option<Vec<usize>> {
 }
 
 fn of_graph(graph: &Graph) -> Contents {
-    let layers = graph.blocks.iter().filter(|block| block.layer.is_some()).count();
+    let layers = graph.layers();
     let mut contents = vec![("the number of layers".to_owned(), Parameter::number(layers as f64))];
     let mut nodes = graph.nodes.iter().peekable();
     while let Some(node) = nodes.next() {

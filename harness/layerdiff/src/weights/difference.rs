@@ -61,7 +61,7 @@ impl FormatNoise {
     }
 
     fn of_format(weight: &Weight) -> Self {
-        let (bits, group) = match weight.encoding() {
+        let (bits, group) = match &weight.format() {
             Encoding::Dense(precision, _) => return Self::of_type(*precision),
             Encoding::Affine(affine) => (affine.bits as f64, Some(affine.group)),
             Encoding::Ggml(format, _) => (format.kind().bits(), Some(format.kind().block_values)),

@@ -49,6 +49,15 @@ impl Checkpoint {
         self.entries.keys().map(String::as_str)
     }
 
+    pub fn entries(&self) -> impl Iterator<Item = (&str, &CheckpointEntry)> {
+        self.entries.iter().map(|(name, entry)| (name.as_str(), entry))
+    }
+
+    /// Drops every tensor but those whose names are to be kept.
+    pub fn retain(&mut self, is_kept: impl Fn(&str) -> bool) {
+        self.entries.retain(|name, _| is_kept(name));
+    }
+
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
         Some(&self.entries.get(name)?.tensor.shape)
     }

@@ -15,9 +15,10 @@ impl Weight {
     /// Every value, row after row, as the format defines it. A backend under test must decode on its own.
     pub fn decode(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.rows() * self.columns()];
+        let weight = self.row_major();
         for (row, out) in values.chunks_mut(self.columns()).enumerate() {
-            let (source, row) = self.place_of(row);
-            decode_row(self.sources()[source].encoding(), row, out);
+            let (source, row) = weight.place_of(row);
+            decode_row(weight.sources()[source].encoding(), row, out);
         }
         values
     }

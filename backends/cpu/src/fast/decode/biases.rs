@@ -10,7 +10,9 @@ use crate::simd::each;
 /// The value that a code of 0 stands for in each group of a row, `[rows, groups]`, if the format's codes
 /// count up from there.
 pub fn group_biases(weight: &Weight) -> Option<Array2<f32>> {
-    if std::ptr::eq(&weight.sources()[0], weight) {
+    if weight.is_transposed() {
+        return None;
+    } else if std::ptr::eq(&weight.sources()[0], weight) {
         return of_stored(weight);
     }
     let rows = (0..weight.rows()).map(|row| weight.place_of(row));

@@ -18,6 +18,7 @@ use crate::simd::vectorised;
 
 /// Every value of a matrix, with the bits of [`reference::dequantize`](crate::reference::dequantize).
 pub fn dequantize(weight: &Weight) -> Array2<f32> {
+    let weight = &*weight.row_major();
     let mut values = Array2::zeros((weight.rows(), weight.columns()));
     for (row, mut out) in values.outer_iter_mut().enumerate() {
         dequantize_row(weight, row, out.as_slice_mut().expect("a new array is contiguous"));
@@ -28,6 +29,9 @@ pub fn dequantize(weight: &Weight) -> Array2<f32> {
 /// Fills `out`, which is as long as a row.
 pub fn dequantize_row(weight: &Weight, row: usize, out: &mut [f32]) {
     assert_eq!(out.len(), weight.columns(), "the length of a row");
+    if weight.is_transposed() {
+        return dequantize_row(&weight.row_range(row, 1).row_major(), 0, out);
+    }
     let (source, row) = weight.place_of(row);
     let weight = &weight.sources()[source];
     if with_decoder(weight, DecodeRow { row, out }) {

@@ -307,7 +307,7 @@ fn group_spread(weight: &Weight, piece: &Piece, groups: usize, b: f64) -> Array2
     };
     let mut spread = sums(&x.pow2()) * b;
     // The diagnosis tries a rounding by its noise alone, without declaring it.
-    let is_tried = piece.noise[0].is_some() && matches!(weight.sources()[0].encoding(), Encoding::Ggml(..));
+    let is_tried = piece.noise[0].is_some() && matches!(weight.sources()[0].format(), Encoding::Ggml(..));
     if is_tried || piece.allow.has(Rounding::Int8Activations) {
         // ggml keeps the sum in f16. On CUDA it is the sum of the inputs before they were rounded.
         spread.scaled_add(square(Precision::F16.unit_roundoff()), &sums(x).pow2());
