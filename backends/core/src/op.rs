@@ -7,6 +7,7 @@ use std::slice;
 use std::sync::Arc;
 
 use crate::{Binary, Formula, Reduction, Unary};
+use crate::{ChooseExperts, DeltaRule, ExpertWeights, SelectiveScan};
 use crate::{Conv, Factors, Field, FieldSource, GatedDelta, Precision, Rope, Weight};
 
 /// One step of a model's arithmetic, with its weights and settings.
@@ -96,6 +97,14 @@ pub enum Op {
     Conv(Conv),
     /// The gated delta rule, of inputs `qkv`, `b` and `a`.
     GatedDelta(GatedDelta),
+    /// The delta rule with given gates, of inputs `q`, `k`, `v`, `g` and `beta`.
+    DeltaRule(DeltaRule),
+    /// Mamba's scan, of inputs `x`, `dt`, `B` and `C`.
+    SelectiveScan(SelectiveScan),
+    /// The indices of the best experts by their `logits`, for a router with a bias, groups or another score.
+    ChooseExperts(ChooseExperts),
+    /// The scores of the `logits` at the chosen `ids`, as such a router weighs its experts.
+    ExpertWeights(ExpertWeights),
 }
 
 /// A projection.
@@ -240,13 +249,16 @@ const CONSTRUCTORS: &[(&str, Constructor)] = &[
     ("binary", |from| from.get("function").map(Op::Binary)),
     ("concat", |_| Ok(Op::Concat)),
     ("constant", |from| from.floats("values").map(Op::Constant)),
+    ("choose_experts", |from| ChooseExperts::from_fields(from).map(Op::ChooseExperts)),
     ("conv", |from| Conv::from_fields(from).map(Op::Conv)),
+    ("delta_rule", |from| DeltaRule::from_fields(from).map(Op::DeltaRule)),
     ("embed", |from| from.matrix("weight").map(Op::Embed)),
     ("expert_ids", |from| from.indices("ids").map(Op::ExpertIds)),
     ("expert_matmul", |from| {
         let experts = (0..from.get("experts")?).map(|index: usize| from.matrix(&format!("expert.{index}")));
         experts.collect::<Result<_, _>>().map(Op::ExpertMatmul)
     }),
+    ("expert_weights", |from| ExpertWeights::from_fields(from).map(Op::ExpertWeights)),
     ("gated_delta", |from| GatedDelta::from_fields(from).map(Op::GatedDelta)),
     ("gather", |_| Ok(Op::Gather)),
     ("gelu", |_| Ok(Op::Activation(Activation::Gelu))),
@@ -272,6 +284,7 @@ const CONSTRUCTORS: &[(&str, Constructor)] = &[
     ("scale", |from| from.get("factor").map(Op::Scale)),
     ("scatter", |_| Ok(Op::Scatter)),
     ("select", |from| from.indices("columns").map(Op::Select)),
+    ("selective_scan", |from| SelectiveScan::from_fields(from).map(Op::SelectiveScan)),
     ("sigmoid", |_| Ok(Op::Activation(Activation::Sigmoid))),
     ("silu", |_| Ok(Op::Activation(Activation::Silu))),
     ("soft_cap", |from| from.get("cap").map(Op::SoftCap)),
@@ -350,6 +363,20 @@ impl Op {
                 terms: op.taps,
                 ..plain("conv")
             },
+            Self::ChooseExperts(_) => {
+                Properties { gives_ids: true, order: Order::Chosen, ..plain("choose_experts") }
+            }
+            Self::ExpertWeights(_) => Properties { ids_input: Some(1), ..plain("expert_weights") },
+            Self::DeltaRule(op) => Properties {
+                carries: Carries::Summary { length: op.value_width().saturating_mul(op.key_dim) },
+                terms: op.key_dim,
+                ..plain("delta_rule")
+            },
+            Self::SelectiveScan(op) => Properties {
+                carries: Carries::Summary { length: op.width().saturating_mul(op.state) },
+                terms: op.state,
+                ..plain("selective_scan")
+            },
             Self::GatedDelta(op) => Properties {
                 carries: Carries::Summary { length: op.value_width().saturating_mul(op.key_dim) },
                 terms: op.key_dim,
@@ -416,6 +443,10 @@ impl Op {
             }
             Self::WeightedSum => (2, x.checked_div(second)?, x.is_multiple_of(second)),
             Self::Conv(op) => (1, x, op.taps > 1 && op.taps.checked_mul(x) == Some(op.weight.len())),
+            Self::ChooseExperts(op) => (1, op.count, op.takes(x)),
+            Self::ExpertWeights(op) => (2, second, second <= x && op.factor.is_finite()),
+            Self::DeltaRule(op) => (5, op.value_width(), op.takes(inputs)),
+            Self::SelectiveScan(op) => (4, x, op.takes(inputs)),
             Self::GatedDelta(op) => (3, op.value_width(), op.takes(x, second, third)),
         };
         (inputs.len() == count && fits && width > 0).then_some(width)
@@ -469,6 +500,10 @@ impl Op {
             Self::RouterWeights { renormalise } => vec![("renormalise", Flag(*renormalise))],
             Self::ExpertMatmul(all) => vec![("experts", Count(all.len())), ("expert", Matrices(all.clone()))],
             Self::Conv(op) => op.fields(),
+            Self::ChooseExperts(op) => op.fields(),
+            Self::ExpertWeights(op) => op.fields(),
+            Self::DeltaRule(op) => op.fields(),
+            Self::SelectiveScan(op) => op.fields(),
             Self::GatedDelta(op) => op.fields(),
             Self::Activation(_) | Self::Mul | Self::Add | Self::Softmax | Self::WeightedSum => Vec::new(),
         }
@@ -589,7 +624,8 @@ mod tests {
                 "function" => "max",
                 "formula" => "add 1",
                 "scaling" => "default",
-                "renormalise" => "true",
+                "renormalise" | "normalise" | "softplus" => "true",
+                "score" => "sigmoid",
                 _ => "1",
             };
             Some(text.to_owned())

@@ -44,3 +44,18 @@ pub(crate) fn narrow_rows(values: &Array2<f64>, rows: &[Row], output: &mut Array
         fill(flat_mut(output.row_mut(row.index)), [flat(wide.as_standard_layout().view())], |[x]| x as f32);
     }
 }
+
+/// Orders each row of `ids` so that those which `got` has too lie in the same places.
+pub(crate) fn in_order_of(got: &Array2<f64>, ids: &mut Array2<f64>) {
+    for (mut ids, got) in ids.outer_iter_mut().zip(got.outer_iter()) {
+        let mut others = ids.to_vec();
+        others.sort_by(f64::total_cmp);
+        let mut take =
+            |id: &f64| others.binary_search_by(|other| other.total_cmp(id)).map(|at| others.remove(at)).ok();
+        let common = Vec::from_iter(got.iter().map(&mut take));
+        let mut others = others.into_iter();
+        ids.iter_mut()
+            .zip(common)
+            .for_each(|(id, common)| *id = common.or_else(|| others.next()).unwrap_or(*id));
+    }
+}

@@ -69,6 +69,7 @@ pub use layerdiff_core::{
     RmsNorm, Rope, RopeScaling, Rounding, Schedule, Step, View, ViewMut, Weight,
 };
 pub use layerdiff_core::{Binary, Formula, Reduction, Unary};
+pub use layerdiff_core::{ChooseExperts, DeltaRule, ExpertScore, ExpertWeights, SelectiveScan};
 pub use layerdiff_cpu::reference::dequantize;
 pub use layerdiff_cpu::{Cpu, reference};
 #[cfg(feature = "cuda")]

@@ -7,7 +7,7 @@
 //! |---|---|
 //! | An op's result | [`run`] on f64 arrays, or [`apply`] on f32 arrays |
 //! | A matrix's values | [`dequantize`], [`dequantize_row`], [`group_biases`] |
-//! | A result with the sums that its error scale needs | [`MatmulInput`], [`attention_with_variance`], [`delta_step`] |
+//! | A result with the sums that its error scale needs | [`MatmulInput`], [`attention_with_variance`], [`delta_step`], [`delta_rule_step`] |
 
 mod attention;
 mod bf16;
@@ -29,4 +29,4 @@ pub use decode::{dequantize, dequantize_row, group_biases};
 pub use matmul::MatmulInput;
 pub use ops::{apply, run};
 pub(crate) use ops::{compute, for_each_row, view_mut};
-pub use recurrent::delta_step;
+pub use recurrent::{delta_rule_step, delta_step};

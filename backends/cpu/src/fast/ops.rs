@@ -6,7 +6,7 @@ use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, ShapeBuilder, aview1, s};
 use super::attention::attend;
 use super::decode::dequantize_row;
 use super::matmul::{multiply_experts, multiply_rows};
-use super::recurrent::{conv, gated_delta};
+use super::recurrent::conv;
 use super::tuned::Tuned;
 use crate::simd::map;
 use crate::{parallel, reference};
@@ -45,11 +45,10 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
             apply(op, tokens, 0, &Vec::from_iter(inputs.iter().map(|x| x.view())), y.view_mut());
             widen(y)
         }
-        Tuned::GatedDelta(op) => {
+        Tuned::Recurrence(recurrence) => {
             let end = positions.iter().max().map_or(0, |last| last + 1);
-            let inputs = [0, 1, 2].map(|input| inputs[input].slice(s![..end, ..]));
-            let mut state = vec![0.0; op.value_width() * op.key_dim];
-            gated_delta(op, inputs, &mut state, |y| y).select(Axis(0), positions)
+            let inputs = Vec::from_iter(inputs.iter().map(|x| x.slice(s![..end, ..])));
+            recurrence.run(&inputs, &mut vec![0.0; op.state_lengths(0)[0]], |y| y).select(Axis(0), positions)
         }
         Tuned::Attention(op) if positions.chunk_by(|&a, &b| a + 1 == b).count() == 1 => {
             let inputs = narrow();
@@ -114,9 +113,7 @@ fn apply_with_state(
             let state = view_mut(state[0], Layout::of_rows(0..op.taps - 1, op.channels()));
             output.assign(&conv(op, inputs[0], state));
         }
-        Tuned::GatedDelta(op) => {
-            output.assign(&gated_delta(op, [inputs[0], inputs[1], inputs[2]], state[0], |y| y as f32));
-        }
+        Tuned::Recurrence(op) => output.assign(&op.run(inputs, state[0], |y| y as f32)),
         Tuned::Reference => {
             let batch = WIDE_VALUES.div_ceil(output.ncols());
             for (first, mut y) in (0..).step_by(batch).zip(output.axis_chunks_iter_mut(Axis(0), batch)) {

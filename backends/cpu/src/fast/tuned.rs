@@ -2,9 +2,10 @@
 
 use std::f64::consts::FRAC_2_PI;
 
-use layerdiff_core::{Activation, Attention, Conv, GatedDelta, Matmul, Op, RmsNorm, Rope, Weight};
+use layerdiff_core::{Activation, Attention, Conv, Matmul, Op, RmsNorm, Rope, Weight};
 use layerdiff_core::{Binary, Unary};
 
+use super::recurrent::Recurrence;
 use crate::reference;
 use crate::simd::{add_scaled, exp, fill, reduce, tanh, vectorised, waves};
 
@@ -17,7 +18,7 @@ pub(super) enum Tuned<'a> {
     Select(&'a [usize]),
     Attention(&'a Attention),
     Conv(&'a Conv),
-    GatedDelta(&'a GatedDelta),
+    Recurrence(Recurrence<'a>),
     /// The reference is fast enough. This suits any op that has no state.
     Reference,
 }
@@ -51,7 +52,10 @@ impl<'a> Tuned<'a> {
             Op::Select(columns) => Self::Select(columns),
             Op::Attention(op) => Self::Attention(op),
             Op::Conv(op) => Self::Conv(op),
-            Op::GatedDelta(op) => Self::GatedDelta(op),
+            Op::GatedDelta(op) => Self::Recurrence(Recurrence::GatedDelta(op)),
+            Op::DeltaRule(op) => Self::Recurrence(Recurrence::DeltaRule(op)),
+            Op::SelectiveScan(op) => Self::Recurrence(Recurrence::Scan(op)),
+            Op::ChooseExperts(_) | Op::ExpertWeights(_) => Self::Reference,
             Op::Input { .. }
             | Op::LayerNorm(_)
             | Op::Rescale(_)

@@ -3,18 +3,23 @@
 mod columns;
 mod experts;
 mod recurrent;
+mod router;
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use layerdiff_core::{Activation, Attention, Factors, LayerNorm, Matmul, Op, RmsNorm, Rope, Weight};
-use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis, Zip, aview1, s};
+use ndarray::{Array1, Array2, ArrayView2, Axis, Zip, aview1, s};
 
 use crate::{parallel, simd};
 pub use columns::{concat, either, gather, lookup, reduce, scatter};
 pub use experts::{
     Assignment, assignments, every_expert, expert_matmul, router_weights, top_k, weighted_sum,
 };
-pub use recurrent::{DeltaHead, conv, gated_delta, gated_delta_step};
+pub use recurrent::{
+    DeltaHead, conv, delta_rule_step, gated_delta, gated_delta_step, recur, recurrent_step,
+    selective_scan_step,
+};
+pub use router::{choose_by_scores, expert_scores, expert_weights, group_scores, softmax};
 
 /// Weight rows that are decoded at once.
 pub const BLOCK_ROWS: usize = 128;
@@ -71,6 +76,17 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
         Op::WeightedSum => weighted_sum(inputs[0], inputs[1]),
         Op::Conv(op) => conv(op, inputs[0], positions),
         Op::GatedDelta(op) => gated_delta(op, inputs, positions, |_, _| ()),
+        Op::DeltaRule(op) => recur((op.value_width(), op.key_dim), inputs, positions, |_, state, token| {
+            delta_rule_step(op, state, token)
+        }),
+        Op::SelectiveScan(op) => recur((op.width(), op.state), inputs, positions, |_, state, token| {
+            selective_scan_step(op, state, token)
+        }),
+        Op::ChooseExperts(op) => {
+            let bias = op.bias.as_ref().map_or(Array1::zeros(1), |bias| aview1(bias).mapv(f64::from));
+            choose_by_scores(op, expert_scores(op.score, inputs[0]) + bias)
+        }
+        Op::ExpertWeights(op) => expert_weights(op, inputs[0], inputs[1]),
     }
 }
 
@@ -213,13 +229,6 @@ pub fn attention(
         }
     });
     y
-}
-
-/// `exp(x) / Σ exp(x)`.
-pub fn softmax(x: ArrayView1<f64>) -> Array1<f64> {
-    let largest = x.fold(f64::NEG_INFINITY, |largest, &x| largest.max(x));
-    let powers = x.mapv(|x| (x - largest).exp());
-    &powers / powers.sum()
 }
 
 /// `cap · tanh(x / cap)`.

@@ -55,6 +55,9 @@ pub(crate) fn lower<M>(op: &Op) -> Lowering<M> {
         Op::RouterWeights { renormalise } => experts::router_weights(*renormalise),
         Op::ExpertMatmul(experts) => experts::matmul(experts),
         Op::WeightedSum => experts::weighted_sum(),
+        Op::DeltaRule(_) | Op::SelectiveScan(_) | Op::ChooseExperts(_) | Op::ExpertWeights(_) => {
+            Lowering::new(&[], |_, _| Err(BackendError::Unsupported)).supported_if(false)
+        }
         Op::Conv(op) => recurrent::conv(op),
         Op::GatedDelta(op) => recurrent::gated_delta(op.clone()),
     }

@@ -1,11 +1,13 @@
 //! Decides whether a mistake reproduces what an engine gave, and fits its free value.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use layerdiff_core::Precision;
 use layerdiff_report::Cause;
 use ndarray::{Array2, Axis, Zip};
 
+use crate::arrays::in_order_of;
 use crate::ops::{Guess, Mistake, Site};
 use crate::stats::{Z_LIMIT, rms_limit};
 
@@ -30,6 +32,8 @@ pub(crate) struct Fitter<'a> {
     pub explains_bits: Option<ReplayTest<'a>>,
     /// Whether only matching bits make a fit.
     pub needs_bits: bool,
+    /// Whether each row holds ids, which a replay may give in another order.
+    pub is_unordered: bool,
 }
 
 /// How far a replay is from the engine's output, as sums over all elements.
@@ -82,8 +86,11 @@ impl Fitter<'_> {
     fn misfit(&self, replay: &Array2<f64>) -> Misfit {
         /// Stands for the `z²` of a NaN or an infinity that is not reproduced.
         const HUGE: f64 = 1e12;
-        let mut sums = Misfit::default();
-        Zip::from(&self.got).and(replay).and(&self.weights).for_each(|&got, &y, weight| {
+        let (mut sums, mut replay) = (Misfit::default(), Cow::Borrowed(replay));
+        if self.is_unordered {
+            in_order_of(&self.got, replay.to_mut());
+        }
+        Zip::from(&self.got).and(&*replay).and(&self.weights).for_each(|&got, &y, weight| {
             let z2 = match got - y {
                 error if error.is_finite() => error.powi(2) * weight,
                 _ if got.is_nan() && y.is_nan() || got == y => 0.0,

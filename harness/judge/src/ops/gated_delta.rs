@@ -1,23 +1,23 @@
-//! The gated delta rule.
+//! The gated delta rule, and the mistakes that it shares with the plain one.
 
 use std::collections::VecDeque;
 
 use layerdiff_core::{GatedDelta, Op, Precision};
 use layerdiff_cpu::fast::delta_step;
 use layerdiff_cpu::parallel;
-use layerdiff_cpu::reference::{DeltaHead, gated_delta};
+use layerdiff_cpu::reference::DeltaHead;
 use layerdiff_cpu::simd::{add_scaled, dot_wide, vectorised};
 use ndarray::{Array1, Array2, Axis, s};
 
 use crate::arrays::{flat, flat_mut};
 use crate::ops::shared::{
-    E, Effort, Mistake, MistakeKind, OpRules, OutputKind, Piece, Site, WEIGHT_CASTS, constant_error, held_in,
-    loading_error, square, stored, values,
+    E, Effort, Mistake, MistakeKind, OpRules, OutputKind, Piece, Site, WEIGHT_CASTS, after_first_step,
+    between_steps, constant_error, held_in, loading_error, square, stored, values,
 };
 use crate::stats::Expectation;
 
 /// Positions that the chunked form of the delta rule takes at once.
-const CHUNK: usize = 64;
+pub(super) const CHUNK: usize = 64;
 
 /// The latest writes that a screen takes one by one, so that its time is linear in the run's length.
 const SCREENED_WRITES: usize = 8;
@@ -26,25 +26,30 @@ pub(super) fn rules(op: &GatedDelta) -> OpRules<'_> {
     let rules = OpRules::new(
         OutputKind::Mixed,
         WEIGHT_CASTS,
-        |precision| constant_bias(op, precision),
+        |precision| constant_bias(op.key_dim, precision),
         |piece, effort| expect(op, piece, effort),
     );
     OpRules { has_screen: true, head_width: Some(op.value_dim), ..rules }
 }
 
 /// MLX makes unit vectors from an RMSNorm, times 1/key_dim for queries and its root for keys.
-fn constant_bias(op: &GatedDelta, precision: Precision) -> f64 {
-    let length = op.key_dim as f64;
+pub(super) fn constant_bias(key_dim: usize, precision: Precision) -> f64 {
+    let length = key_dim as f64;
     constant_error(1.0 / length, precision) + constant_error(1.0 / length.sqrt(), precision)
+}
+
+/// The relative variance of a product with a query or a key.
+///
+/// A unit vector is rounded as a norm's result and again when it is scaled, and it meets a rounded operand.
+pub(super) fn relative_variance(key_dim: usize, precision: Precision) -> f64 {
+    let (u, bias) = (precision.unit_roundoff(), constant_bias(key_dim, precision));
+    3.0 * square(u) + square(E) * (key_dim as f64 / 2.0 + CHUNK as f64) + 3.0 * square(bias)
 }
 
 /// The state is a sum of past corrections, `S = Σ decay · correction · kᵀ`, so its errors are too.
 fn expect(op: &GatedDelta, piece: &Piece, effort: Effort) -> Expectation {
     let (precision, positions) = (piece.precision, piece.positions());
-    let (u, bias) = (precision.unit_roundoff(), constant_bias(op, precision));
-    // A unit vector is rounded as a norm's result and again when it is scaled, and it meets a rounded operand.
-    let relative =
-        3.0 * square(u) + square(E) * (op.key_dim as f64 / 2.0 + CHUNK as f64) + 3.0 * square(bias);
+    let (bias, relative) = (constant_bias(op.key_dim, precision), relative_variance(op.key_dim, precision));
     let mut value = Array2::zeros((positions.len(), op.value_width()));
     let mut variance = value.clone();
     let [values, variances] =
@@ -180,11 +185,21 @@ impl WriteHistory {
 
 pub(crate) static MISTAKES: &[Mistake] = &[
     Mistake::new("delta-state-lost", "the recurrent state is not carried from step to step")
-        .gives(|site, _| between_steps(site, |_| 0.0)),
+        .gives(|site, _| is_delta_rule(site).then(|| between_steps(site, |_| 0.0))),
+    Mistake::new(
+        "delta-state-not-reset",
+        "the recurrent state is not cleared at position 0, and holds what an earlier run of this prompt left",
+    )
+    .gives(|site, _| is_delta_rule(site).then(|| after_first_step(site))),
     Mistake::new("delta-state-bf16", "the recurrent state is kept in bf16 between steps; keep it in f32")
         .of_kind(MistakeKind::Rounding)
-        .gives(|site, _| between_steps(site, |x| Precision::Bf16.round(x as f32).into())),
+        .gives(|site, _| {
+            is_delta_rule(site).then(|| between_steps(site, |x| Precision::Bf16.round(x as f32).into()))
+        }),
     Mistake::new("delta-no-decay", "the recurrent state does not decay").gives(|site, _| {
+        if let Op::DeltaRule(_) = site.piece.op {
+            return Some(site.with_inputs(|inputs| inputs[3].fill(0.0)));
+        }
         let op = op(site)?;
         site.as_op(Op::GatedDelta(GatedDelta { rate: vec![0.0; op.heads()].into(), ..op.clone() }))
     }),
@@ -197,11 +212,13 @@ pub(crate) static MISTAKES: &[Mistake] = &[
         "q and k are divided by their lengths with no 1e-6 under the root, as ggml_l2_norm does it",
     )
     .gives(|site, _| {
-        let op = op(site)?;
-        let squares = site.x().slice(s![.., ..2 * op.key_heads * op.key_dim]).pow2();
+        let (key_dim, places) = unit_vectors(site)?;
         // It shows only in short vectors, and the same vectors made long have no use for the eps.
-        let is_short = squares.exact_chunks((1, op.key_dim)).into_iter().any(|head| head.sum() < 0.1);
-        is_short.then(|| with_lengths(site, op, 1e9))
+        let is_short = places.into_iter().any(|(input, columns)| {
+            let squares = site.piece.inputs[input].slice(s![.., ..columns]).pow2();
+            squares.exact_chunks((1, key_dim)).into_iter().any(|head| head.sum() < 0.1)
+        });
+        is_short.then(|| with_lengths(site, 1e9))?
     }),
     Mistake::new(
         "delta-eps",
@@ -209,12 +226,13 @@ pub(crate) static MISTAKES: &[Mistake] = &[
                adds it to their mean square, which makes it head_dim times too large",
     )
     .fitted_from(|site| {
-        op(site).map_or_else(Vec::new, |op| values([1e-2, op.key_dim as f64 * GatedDelta::EPS, 1e-5]))
+        unit_vectors(site)
+            .map_or_else(Vec::new, |(key_dim, _)| values([1e-2, key_dim as f64 * GatedDelta::EPS, 1e-5]))
     })
     .gives(|site, eps| {
         // Next to no eps has its own name.
-        let op = op(site).filter(|_| eps.value > GatedDelta::EPS / 10.0)?;
-        Some(with_lengths(site, op, (GatedDelta::EPS / eps.value).sqrt()))
+        (eps.value > GatedDelta::EPS / 10.0)
+            .then(|| with_lengths(site, (GatedDelta::EPS / eps.value).sqrt()))?
     }),
     Mistake::new("delta-gates-swapped", "the gates a and b are swapped")
         .gives(|site, _| op(site).map(|_| site.with_inputs(|inputs| inputs.swap(1, 2)))),
@@ -237,19 +255,26 @@ fn op<'a>(site: &Site<'a>) -> Option<&'a GatedDelta> {
     if let Op::GatedDelta(op) = site.piece.op { Some(op) } else { None }
 }
 
-/// The result if q and k are `factor` times as long, which is the same as dividing eps by its square.
-fn with_lengths(site: &Site, op: &GatedDelta, factor: f64) -> Array2<f64> {
-    let mut piece = site.piece.clone();
-    piece.inputs[0].slice_mut(s![.., ..2 * op.key_heads * op.key_dim]).mapv_inplace(|x| x * factor);
-    piece.replay()
+fn is_delta_rule(site: &Site) -> bool {
+    matches!(site.piece.op, Op::GatedDelta(_) | Op::DeltaRule(_))
 }
 
-/// Each step starts from a state whose values have gone through `keep`.
-fn between_steps(site: &Site, keep: fn(f64) -> f64) -> Option<Array2<f64>> {
-    let inputs = Vec::from_iter(site.piece.inputs.iter().map(|x| x.view()));
-    Some(gated_delta(op(site)?, &inputs, &site.piece.positions(), |position, state| {
-        if site.piece.history[position].step_start == position {
-            state.mapv_inplace(keep);
+/// The length of the heads that the op makes unit vectors of, and the inputs that start with so many columns of them.
+fn unit_vectors(site: &Site) -> Option<(usize, Vec<(usize, usize)>)> {
+    match site.piece.op {
+        Op::GatedDelta(op) => Some((op.key_dim, vec![(0, 2 * op.key_heads * op.key_dim)])),
+        Op::DeltaRule(op) if op.normalise => {
+            Some((op.key_dim, vec![(0, op.key_width()), (1, op.key_width())]))
         }
-    }))
+        _ => None,
+    }
+}
+
+/// The result if q and k are `factor` times as long, which is the same as dividing eps by its square.
+fn with_lengths(site: &Site, factor: f64) -> Option<Array2<f64>> {
+    let ((_, places), mut piece) = (unit_vectors(site)?, site.piece.clone());
+    for (input, columns) in places {
+        piece.inputs[input].slice_mut(s![.., ..columns]).mapv_inplace(|x| x * factor);
+    }
+    Some(piece.replay())
 }

@@ -10,6 +10,7 @@ mod attention;
 mod columns;
 mod constant;
 mod conv;
+mod delta_rule;
 mod embed;
 mod expert_matmul;
 mod function;
@@ -24,6 +25,7 @@ mod rope;
 mod router;
 mod scaling;
 mod select;
+mod selective_scan;
 mod shared;
 mod top_k;
 mod weighted_sum;
@@ -33,7 +35,7 @@ pub(crate) use matmul::{TILE_COLUMNS, Tile, tile_around};
 pub(crate) use shared::{Edge, Effort, Guess, MistakeKind, OutputKind, Piece, Site};
 pub use shared::{Intent, Mistake, Neighbour};
 
-use layerdiff_core::{Op, Rounding};
+use layerdiff_core::{ExpertWeights, Op, Rounding};
 use layerdiff_report::{Cause, CauseKind};
 
 use crate::ops::shared::{OpRules, UNBIASED, expect_copy};
@@ -65,12 +67,16 @@ pub(crate) fn rules(op: &Op) -> OpRules<'_> {
         Op::Unary(function) => function::unary_rules(*function),
         Op::Binary(function) => function::binary_rules(*function),
         Op::Reduce { function, run } => reduce::rules(*function, *run),
-        Op::TopK(_) => top_k::rules(),
+        Op::TopK(_) => top_k::rules(false),
+        Op::ChooseExperts(op) => top_k::rules(op.bias.is_some()),
+        Op::ExpertWeights(op) => router::weights_rules(*op),
         Op::Softmax => router::softmax_rules(),
-        Op::RouterWeights { renormalise } => router::weights_rules(*renormalise),
+        Op::RouterWeights { renormalise } => router::weights_rules(ExpertWeights::plain(*renormalise)),
         Op::ExpertMatmul(experts) => expert_matmul::rules(experts),
         Op::WeightedSum => weighted_sum::rules(),
         Op::Conv(op) => conv::rules(op),
+        Op::DeltaRule(op) => delta_rule::rules(op),
+        Op::SelectiveScan(op) => selective_scan::rules(op),
         Op::GatedDelta(op) => gated_delta::rules(op),
     }
 }
@@ -111,6 +117,8 @@ impl Mistake {
             weighted_sum::MISTAKES,
             conv::MISTAKES,
             gated_delta::MISTAKES,
+            delta_rule::MISTAKES,
+            selective_scan::mistakes::MISTAKES,
             any_op::MISTAKES,
         ];
         groups.into_iter().flatten()

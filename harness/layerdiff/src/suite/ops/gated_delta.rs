@@ -14,7 +14,7 @@ static SHORT_KEYS: Fill =
 /// Gates that are all but shut or open.
 static SATURATED_GATES: Fill = Fill(|at| at.within(if at.input == 0 { 2.0 } else { 100.0 }));
 /// One token, repeated.
-static REPEATED: Fill = Fill(|at| (at.column as f32 + 1.0).sin());
+pub(super) static REPEATED: Fill = Fill(|at| (at.column as f32 + 1.0).sin());
 
 #[derive(Clone, Copy, Debug)]
 struct GatedDeltaShape {
@@ -54,7 +54,7 @@ impl CaseShape for GatedDeltaShape {
 }
 
 /// Equal rows get equal tokens, from which the judge knows that their errors are equal too.
-fn adjust(case: &mut Case, spec: &CaseSpec) {
+pub(super) fn adjust(case: &mut Case, spec: &CaseSpec) {
     if spec.fill == &REPEATED {
         case.tokens_mut().for_each(|token| *token = 0);
     }

@@ -3,10 +3,13 @@
 //! To add an op, copy `rms_norm.rs`, and add its trial to [`all`]. A test fails while an op has no trial.
 
 mod attention;
+mod choose_experts;
 mod conv;
+mod delta_rule;
 mod elementwise;
 mod embed;
 mod expert_matmul;
+mod expert_weights;
 mod fused_matmul;
 mod gated_delta;
 mod layer_norm;
@@ -16,6 +19,7 @@ mod rms_norm;
 mod rope;
 mod router;
 mod select;
+mod selective_scan;
 mod weighted_sum;
 
 use elementwise::ElementwiseOp;
@@ -34,6 +38,12 @@ pub(super) fn all() -> Vec<Trial> {
     all.extend([rms_norm::trial(), layer_norm::trial(), rope::trial(), attention::trial()]);
     all.extend([RouterOp::TopK, RouterOp::Softmax, RouterOp::Weights].map(router::trial));
     all.extend([weighted_sum::trial(), conv::trial(), gated_delta::trial()]);
+    all.extend([
+        choose_experts::trial(),
+        expert_weights::trial(),
+        delta_rule::trial(),
+        selective_scan::trial(),
+    ]);
     let [norm_matmul, gated_matmul] = [false, true].map(fused_matmul::trial);
     all.extend([norm_matmul, elementwise::trial(ElementwiseOp::FusedGate), gated_matmul]);
     for in_format in [embed::trial, matmul::trial, expert_matmul::trial] {

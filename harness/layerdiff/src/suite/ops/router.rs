@@ -9,9 +9,9 @@ use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, Size, case};
 use crate::suite::trial::Trial;
 
 /// Every logit is far below zero, where a finite starting maximum wins.
-static LOW_LOGITS: Fill = Fill(|at| at.within(2.0) - 150.0);
+pub(super) static LOW_LOGITS: Fill = Fill(|at| at.within(2.0) - 150.0);
 /// Logits whose exponentials overflow.
-static HIGH_LOGITS: Fill = Fill(|at| at.within(20.0) + 100.0);
+pub(super) static HIGH_LOGITS: Fill = Fill(|at| at.within(20.0) + 100.0);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum RouterOp {
@@ -66,7 +66,7 @@ impl CaseShape for RouterShape {
 }
 
 /// The ids are those that a router would choose, as the probabilities of all others may underflow.
-fn adjust(case: &mut Case, _: &CaseSpec) {
+pub(super) fn adjust(case: &mut Case, _: &CaseSpec) {
     if let [logits, ids] = &mut case.inputs[..] {
         let mut best = layerdiff_cpu::reference::top_k(ids.ncols(), logits.mapv(f64::from).view());
         best.invert_axis(ndarray::Axis(1));
