@@ -1,10 +1,12 @@
 //! What every backend shares: the [`Backend`] trait, ops as data, precisions and weight formats.
 
+mod attention;
 mod backend;
 mod factors;
 mod field;
 mod function;
 mod fused;
+mod general_rope;
 mod op;
 mod precision;
 mod recurrent;
@@ -15,12 +17,14 @@ mod schedule;
 mod timeline;
 mod weight;
 
+pub use attention::{Attention, ChooseKeys, GeneralAttention};
 pub use backend::{Backend, BackendError, Call, Description, Layout, View, ViewMut};
 pub use bytes::Bytes;
 pub use factors::{Factors, expert_index};
 pub use field::{Field, FieldSource};
 pub use function::{Binary, Formula, Reduction, Unary};
 pub use fused::{Fused, Stage};
+pub use general_rope::{Frequencies, GeneralRope, LongFactors};
 pub use op::*;
 pub use precision::Precision;
 pub use recurrent::{Conv, DeltaRule, GatedDelta, SelectiveScan};

@@ -6,6 +6,7 @@
 use std::slice;
 use std::sync::Arc;
 
+use crate::{Attention, ChooseKeys, GeneralAttention, GeneralRope};
 use crate::{Binary, Formula, Reduction, Unary};
 use crate::{ChooseExperts, DeltaRule, ExpertWeights, SelectiveScan};
 use crate::{Conv, Factors, Field, FieldSource, GatedDelta, Precision, Rope, Weight};
@@ -31,6 +32,12 @@ pub enum Op {
     Rope(Rope),
     /// Causal attention of inputs `q`, `k` and `v`. Its state is the key cache and the value cache.
     Attention(Attention),
+    /// [`Op::Rope`] with more options, such as adjacent pairs.
+    GeneralRope(GeneralRope),
+    /// [`Op::Attention`] with more options, such as sinks or a position bias. Its state is the same.
+    GeneralAttention(GeneralAttention),
+    /// The positions of the keys that an indexer chooses, of inputs `q`, `k` and `weights`. Its state is the key cache.
+    ChooseKeys(ChooseKeys),
     /// The gate of a gated MLP, applied to each element of `x`.
     Activation(Activation),
     /// `a · b`, element by element.
@@ -136,38 +143,6 @@ pub struct LayerNorm {
     pub eps: f64,
 }
 
-/// Grouped-query causal attention.
-///
-/// A call first writes its `k` and `v` rows into the caches, which are `[positions, kv_heads · head_dim]`,
-/// at their tokens' positions. Later rows of the caches hold garbage and must not reach the result.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Attention {
-    /// Query heads. Head `h` reads KV head `h / (heads / kv_heads)`.
-    pub heads: usize,
-    /// Key and value heads. Divides `heads`.
-    pub kv_heads: usize,
-    /// Values in a head.
-    pub head_dim: usize,
-    /// Multiplies each score before the softmax.
-    pub scale: f64,
-    /// The most keys that a query sees, its own included.
-    pub window: Option<usize>,
-    /// Turns each scaled score into `cap · tanh(score / cap)`.
-    pub soft_cap: Option<f64>,
-}
-
-impl Attention {
-    /// The positions of the keys that a query at `position` sees.
-    pub fn visible(&self, position: usize) -> std::ops::Range<usize> {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
-    }
-
-    /// Values in a row of keys or of values.
-    pub fn kv_width(&self) -> usize {
-        self.kv_heads * self.head_dim
-    }
-}
-
 /// A non-linearity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Activation {
@@ -224,8 +199,8 @@ struct Properties<'a> {
 enum Carries {
     #[default]
     Nothing,
-    /// A key cache and a value cache, each with this many values for every position.
-    Caches { width: usize },
+    /// A key cache and perhaps a value cache, with this many values for every position. They hold the inputs after the first.
+    Caches { keys: usize, values: Option<usize> },
     /// One buffer of a fixed length, which sums up all earlier positions.
     Summary { length: usize },
 }
@@ -236,16 +211,8 @@ type Constructor = fn(&dyn FieldSource) -> Result<Op, String>;
 /// Every op that a backend may be asked to run, by its name.
 const CONSTRUCTORS: &[(&str, Constructor)] = &[
     ("add", |_| Ok(Op::Add)),
-    ("attention", |from| {
-        Ok(Op::Attention(Attention {
-            heads: from.get("heads")?,
-            kv_heads: from.get("kv_heads")?,
-            head_dim: from.get("head_dim")?,
-            scale: from.get("scale")?,
-            window: from.optional("window")?,
-            soft_cap: from.optional("soft_cap")?,
-        }))
-    }),
+    ("attention", |from| Attention::from_fields(from).map(Op::Attention)),
+    ("choose_keys", |from| ChooseKeys::from_fields(from).map(Op::ChooseKeys)),
     ("binary", |from| from.get("function").map(Op::Binary)),
     ("concat", |_| Ok(Op::Concat)),
     ("constant", |from| from.floats("values").map(Op::Constant)),
@@ -263,6 +230,8 @@ const CONSTRUCTORS: &[(&str, Constructor)] = &[
     ("gather", |_| Ok(Op::Gather)),
     ("gelu", |_| Ok(Op::Activation(Activation::Gelu))),
     ("gelu_tanh", |_| Ok(Op::Activation(Activation::GeluTanh))),
+    ("general_attention", |from| GeneralAttention::from_fields(from).map(Op::GeneralAttention)),
+    ("general_rope", |from| GeneralRope::from_fields(from).map(Op::GeneralRope)),
     ("layer_norm", |from| {
         let (weight, bias) = (from.floats("weight")?, from.optional_floats("bias")?);
         Ok(Op::LayerNorm(LayerNorm { weight, bias, eps: from.get("eps")? }))
@@ -306,6 +275,14 @@ impl Op {
             terms: <[Weight]>::first(matrices).map_or(0, Weight::columns),
             ..plain(name)
         };
+        let attending = |name, op: &GeneralAttention| Properties {
+            carries: Carries::Caches { keys: op.cache_widths()[0], values: Some(op.cache_widths()[1]) },
+            ids_input: op.keys_input(),
+            depends_on_position: true,
+            terms: 0,
+            sums_over_tokens: true,
+            ..plain(name)
+        };
         match self {
             Self::Input { .. } => plain("input"),
             Self::Embed(table) => Properties { matrices: slice::from_ref(table), ..plain("embed") },
@@ -313,12 +290,16 @@ impl Op {
             Self::RmsNorm(_) => plain("rms_norm"),
             Self::LayerNorm(_) => plain("layer_norm"),
             Self::Rope(_) => Properties { depends_on_position: true, ..plain("rope") },
-            Self::Attention(op) => Properties {
-                carries: Carries::Caches { width: op.kv_heads.saturating_mul(op.head_dim) },
+            Self::Attention(op) => attending("attention", &op.into()),
+            Self::GeneralRope(_) => Properties { depends_on_position: true, ..plain("general_rope") },
+            Self::GeneralAttention(op) => attending("general_attention", op),
+            Self::ChooseKeys(op) => Properties {
+                carries: Carries::Caches { keys: op.head_dim, values: None },
+                gives_ids: true,
                 depends_on_position: true,
-                terms: 0,
+                terms: op.heads.saturating_mul(op.head_dim),
                 sums_over_tokens: true,
-                ..plain("attention")
+                ..plain("choose_keys")
             },
             Self::Activation(Activation::Silu) => plain("silu"),
             Self::Activation(Activation::Gelu) => plain("gelu"),
@@ -402,15 +383,11 @@ impl Op {
                 let bias_fits = bias.as_ref().is_none_or(|bias| bias.len() == weight.len());
                 (1, x, x.is_multiple_of(weight.len()) && bias_fits)
             }
-            Self::Rope(rope) => {
-                let has_pairs = (2..=rope.head_dim).contains(&rope.rotary_dim) && rope.rotary_dim % 2 == 0;
-                (1, x, x.is_multiple_of(rope.head_dim) && has_pairs)
-            }
-            Self::Attention(op) => {
-                let holds = |width: usize, heads: usize| heads.checked_mul(op.head_dim) == Some(width);
-                let heads_fit = holds(x, op.heads) && holds(second, op.kv_heads) && second == third;
-                (3, x, heads_fit && op.heads.is_multiple_of(op.kv_heads) && op.window != Some(0))
-            }
+            Self::Rope(op) => (1, x, GeneralRope::from(op).takes(x)),
+            Self::Attention(op) => (3, x, GeneralAttention::from(op).takes(inputs)),
+            Self::GeneralRope(op) => (1, x, op.takes(x)),
+            Self::GeneralAttention(op) => (inputs.len(), op.width(), op.takes(inputs)),
+            Self::ChooseKeys(op) => (3, op.width(), op.takes(inputs)),
             Self::Activation(_) | Self::Scale(_) | Self::Softmax => (1, x, true),
             Self::Mul | Self::Add => (2, x, x == second),
             Self::Rescale(factors) => (inputs.len(), x, factors.takes(inputs)),
@@ -471,14 +448,10 @@ impl Op {
                 ("eps", Number(op.eps)),
             ],
             Self::Rope(op) => op.fields(),
-            Self::Attention(op) => vec![
-                ("heads", Count(op.heads)),
-                ("kv_heads", Count(op.kv_heads)),
-                ("head_dim", Count(op.head_dim)),
-                ("scale", Number(op.scale)),
-                ("window", op.window.map_or(Unset, Count)),
-                ("soft_cap", op.soft_cap.map_or(Unset, Number)),
-            ],
+            Self::Attention(op) => op.fields(),
+            Self::GeneralRope(op) => op.fields(),
+            Self::GeneralAttention(op) => op.fields(),
+            Self::ChooseKeys(op) => op.fields(),
             Self::Scale(factor) => vec![("factor", Number(*factor))],
             Self::Rescale(factors) => factors.fields(),
             Self::SoftCap(cap) => vec![("cap", Number(*cap))],
@@ -547,7 +520,7 @@ impl Op {
     pub fn state_lengths(&self, positions: usize) -> Vec<usize> {
         match self.properties().carries {
             Carries::Nothing => Vec::new(),
-            Carries::Caches { width } => vec![positions * width; 2],
+            Carries::Caches { .. } => self.cache_widths().map(|width| positions * width).collect(),
             Carries::Summary { length } => vec![length],
         }
     }
@@ -558,9 +531,41 @@ impl Op {
         matches!(self.properties().carries, Carries::Summary { .. })
     }
 
-    /// The values that each of its KV caches holds for a position, if it has such caches.
+    /// The values that its key cache holds for a position, if it has one.
     pub fn cache_width(&self) -> Option<usize> {
-        if let Carries::Caches { width } = self.properties().carries { Some(width) } else { None }
+        self.cache_widths().next()
+    }
+
+    /// The values that each of its caches holds for a position. Cache `i` holds the rows of input `i + 1`.
+    pub fn cache_widths(&self) -> impl Iterator<Item = usize> + use<> {
+        let widths = match self.properties().carries {
+            Carries::Caches { keys, values } => [Some(keys), values],
+            _ => [None; 2],
+        };
+        widths.into_iter().flatten()
+    }
+
+    /// Its settings, if it is either kind of attention.
+    pub fn as_attention(&self) -> Option<GeneralAttention> {
+        match self {
+            Self::Attention(op) => Some(op.into()),
+            Self::GeneralAttention(op) => Some(op.clone()),
+            _ => None,
+        }
+    }
+
+    /// Its settings, if it is either kind of RoPE.
+    pub fn as_rope(&self) -> Option<GeneralRope> {
+        match self {
+            Self::Rope(op) => Some(op.into()),
+            Self::GeneralRope(op) => Some(op.clone()),
+            _ => None,
+        }
+    }
+
+    /// Whether a token's result depends on where its step ends, as with LongRoPE.
+    pub fn depends_on_step(&self) -> bool {
+        matches!(self, Self::GeneralRope(op) if op.long.iter().any(|long| !long.by_row))
     }
 
     /// Whether a run of position 0 alone leaves its main work untested, such as RoPE's angles or attention's scores.
@@ -585,7 +590,7 @@ impl Op {
 
     /// Whether a token's result depends on earlier tokens' rows of the input with this index.
     pub fn looks_back_at(&self, input: usize) -> bool {
-        self.is_recurrent() || self.has_history() && input > 0
+        self.is_recurrent() || (1..=self.cache_widths().count()).contains(&input)
     }
 
     /// The type of an input among activations of `precision`. Indices of experts need f32 to stay exact.
@@ -624,6 +629,7 @@ mod tests {
                 "function" => "max",
                 "formula" => "add 1",
                 "scaling" => "default",
+                "adjacent" | "long_by_row" => "true",
                 "renormalise" | "normalise" | "softplus" => "true",
                 "score" => "sigmoid",
                 _ => "1",

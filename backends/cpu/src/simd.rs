@@ -228,14 +228,14 @@ fn cos_sin(angle: f64) -> [f64; 2] {
 }
 
 /// `amplitude` times the cosine, and times the sine, of `position` times each of `frequencies`.
-pub fn waves(amplitude: f64, frequencies: &[f64], position: usize) -> [Vec<f64>; 2] {
+pub fn waves(amplitude: f64, frequencies: &[f64], position: f64) -> [Vec<f64>; 2] {
     let mut waves = [(); 2].map(|()| vec![0.0; frequencies.len()]);
     let [cos, sin] = &mut waves;
     vectorised(
         #[inline(always)]
         move || {
             for ((cos, sin), frequency) in cos.iter_mut().zip(sin).zip(frequencies) {
-                let unit = cos_sin(position as f64 * frequency);
+                let unit = cos_sin(position * frequency);
                 (*cos, *sin) = (amplitude * unit[0], amplitude * unit[1]);
             }
         },

@@ -123,7 +123,7 @@ proptest! {
         let shapes = [(tokens, op.heads * head_dim), (start + tokens, op.kv_width()), (start + tokens, op.kv_width())];
         let [q, k, v] = shapes.map(|(rows, columns)| random(rows, columns, &mut rng, |rng| 2.0 * rng.f32() - 1.0));
         let errors = ScoreVariance { per_product: if seed % 2 == 0 { 0.0 } else { 3.0 }, per_score: 2.0, constant: 0.5 };
-        let [value, variance] = fast::attention_with_variance(&op, [q.view(), k.view(), v.view()], start, errors).map(|y| y.mapv(f64::from));
+        let [value, variance] = fast::attention_with_variance(&(&op).into(), &[q.view(), k.view(), v.view()], start, errors).map(|y| y.mapv(f64::from));
         let ([q, k, v], positions) = ([q, k, v].map(|x| x.mapv(f64::from)), Vec::from_iter(start..start + tokens));
         let [plain, tuned] = [reference::run, fast::run].map(|run| run(&Op::Attention(op.clone()), &[], &positions, &[q.view(), k.view(), v.view()]));
         // Results are means of values up to 1, so this is a few dozen ulps of the largest.

@@ -34,9 +34,9 @@ impl Node {
         &self.names[0]
     }
 
-    /// The keys and the values, if this is attention.
+    /// The keys and any values, if it caches them.
     fn cached(&self) -> &[NodeId] {
-        if self.op.cache_width().is_some() { &self.inputs[1..] } else { &[] }
+        self.inputs.get(1..=self.op.cache_widths().count()).unwrap_or_default()
     }
 }
 

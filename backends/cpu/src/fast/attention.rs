@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use layerdiff_core::Attention;
+use layerdiff_core::GeneralAttention;
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView2, Axis, s};
 
 use crate::parallel;
+use crate::reference::chosen_among;
 use crate::simd::{dot, exp_f32, fill, reduce, tanh, vectorised};
 
 /// Steps up to this wide run a token at a time, so that a token's bits do not depend on the width.
@@ -15,20 +16,15 @@ const NARROW: usize = 8;
 const BLOCK: usize = 96;
 
 /// Attention of queries at positions from `start` on, over caches with one row a position.
-pub(super) fn attend(
-    op: &Attention,
-    q: ArrayView2<f32>,
-    k: ArrayView2<f32>,
-    v: ArrayView2<f32>,
-    start: usize,
-) -> Array2<f32> {
+pub(super) fn attend(op: &GeneralAttention, inputs: &[ArrayView2<f32>], start: usize) -> Array2<f32> {
+    let (q, v) = (inputs[0], inputs[2]);
     // A block gives masked values a weight of zero, which does not hide NaN or infinity.
     let seen = v.slice(s![op.visible(start).start..start + q.nrows(), ..]);
     let by_block = q.nrows() > NARROW && seen.fold(true, |finite, v| finite & v.is_finite());
-    let [y] = QueryBlock::map(op, [q.view(), k.view(), v.view()], start, by_block, |block| {
+    let [y] = QueryBlock::map(op, inputs, start, by_block, |block| {
         let mut weights = block.scores();
         for (row, weights) in weights.outer_iter_mut().enumerate() {
-            softmax(block.mask(row, weights.into_slice().expect("contiguous")));
+            block.softmax(row, block.mask(row, weights.into_slice().expect("contiguous")));
         }
         [block.mix(&weights, block.v)]
     });
@@ -41,7 +37,7 @@ pub(super) fn attend(
 pub struct ScoreVariance {
     /// If this is zero, one matrix product is saved.
     pub per_product: f32,
-    /// It meets the score after any soft cap.
+    /// It meets the score after any soft cap, and before any position bias.
     pub per_score: f32,
     /// What every score has.
     pub constant: f32,
@@ -53,12 +49,12 @@ pub struct ScoreVariance {
 /// The last term is for a relative error of each `p · v`, whose variance is the unit of all the others. The bound leaves
 /// out what f32 may have lost to cancellation, so it can be negative. A value that is not finite spoils nearby rows too.
 pub fn attention_with_variance(
-    op: &Attention,
-    [q, k, v]: [ArrayView2<f32>; 3],
+    op: &GeneralAttention,
+    inputs: &[ArrayView2<f32>],
     start: usize,
     ScoreVariance { per_product, per_score, constant }: ScoreVariance,
 ) -> [Array2<f32>; 2] {
-    QueryBlock::map(op, [q.view(), k.view(), v.view()], start, true, |block| {
+    QueryBlock::map(op, inputs, start, true, |block| {
         let mut p = block.scores();
         // These end as p² times the variance of the score, without and with p² itself.
         let [mut of_scores, mut of_all] = [(); 2].map(|()| Array2::zeros(p.dim()));
@@ -71,7 +67,7 @@ pub fn attention_with_variance(
             let [p, of_scores, of_all] = [&mut p, &mut of_scores, &mut of_all]
                 .map(|x| block.mask(row, x.row_mut(row).into_slice().expect("contiguous")));
             fill(of_all, [p, of_scores], move |[s, of_products]| of_products + per_score * s * s + constant);
-            softmax(p);
+            block.softmax(row, p);
             fill(of_scores, [p, of_all], |[p, variance]| p * p * variance);
             fill(of_all, [p, of_scores], |[p, of_score]| of_score + p * p);
         }
@@ -92,29 +88,40 @@ pub fn attention_with_variance(
 
 /// Some tokens' queries of the heads that share one KV head, and the keys and values that they see.
 struct QueryBlock<'a> {
-    op: &'a Attention,
+    op: &'a GeneralAttention,
     /// One row for each head of each token.
     q: Array2<f32>,
     /// One row for each position that any of the queries sees.
     k: ArrayView2<'a, f32>,
     /// The values of the same positions.
     v: ArrayView2<'a, f32>,
+    /// The tokens' rows of the op's input `bias`, if it has one.
+    bias: Option<ArrayView2<'a, f32>>,
+    /// For each token, the positions that it sees. It is empty unless the op's keys are chosen.
+    chosen: &'a [Vec<usize>],
+    /// The first of the query heads.
+    first_head: usize,
     /// The first token's position.
     start: usize,
 }
 
 impl QueryBlock<'_> {
-    /// Gathers `results` of each block, which are laid out as its queries, into arrays that are laid out as `q`.
+    /// Gathers `results` of each block, which are laid out as its queries, into arrays that are laid out as the op's result.
     fn map<const N: usize>(
-        op: &Attention,
-        [q, k, v]: [ArrayView2<f32>; 3],
+        op: &GeneralAttention,
+        inputs: &[ArrayView2<f32>],
         start: usize,
         by_block: bool,
         results: impl Fn(QueryBlock) -> [Array2<f32>; N] + Sync,
     ) -> [Array2<f32>; N] {
-        let heads = op.heads / op.kv_heads;
-        let size = (if by_block { BLOCK.div_ceil(heads) } else { 1 }, heads * op.head_dim);
-        let mut outputs = [(); N].map(|()| Array2::zeros(q.dim()));
+        let (q, heads) = (inputs[0], op.group());
+        let size = (if by_block { BLOCK.div_ceil(heads) } else { 1 }, heads * op.value_dim);
+        let listed = op.keys_input().into_iter().flat_map(|input| inputs[input].outer_iter()).zip(start..);
+        let chosen =
+            Vec::from_iter(listed.map(|(keys, position)| {
+                chosen_among(op.visible(position), keys.iter().map(|&key| key.into()))
+            }));
+        let mut outputs = [(); N].map(|()| Array2::zeros((q.nrows(), op.width())));
         let mut tasks = Vec::new();
         let mut by_head = outputs.each_mut().map(|y| y.axis_chunks_iter_mut(Axis(1), size.1));
         for kv_head in 0..op.kv_heads {
@@ -131,14 +138,22 @@ impl QueryBlock<'_> {
         }
         parallel::for_each(tasks, |(kv_head, tokens, outputs)| {
             let keys = op.visible(start + tokens.start).start..start + tokens.end;
-            let cached = s![keys, kv_head * op.head_dim..(kv_head + 1) * op.head_dim];
-            let q = q.slice(s![tokens.clone(), kv_head * size.1..(kv_head + 1) * size.1]);
+            let columns = |width: usize| kv_head * width..(kv_head + 1) * width;
+            let q = q.slice(s![tokens.clone(), columns(heads * op.head_dim)]);
             let q = q
                 .as_standard_layout()
                 .into_owned()
                 .into_shape_with_order((tokens.len() * heads, op.head_dim));
-            let (q, start) = (q.expect("whole heads"), start + tokens.start);
-            let block = QueryBlock { op, q, k: k.slice(cached), v: v.slice(cached), start };
+            let block = QueryBlock {
+                op,
+                q: q.expect("whole heads"),
+                k: inputs[1].slice(s![keys.clone(), columns(op.head_dim)]),
+                v: inputs[2].slice(s![keys, columns(op.value_dim)]),
+                bias: op.bias_input().map(|input| inputs[input].slice(s![tokens.clone(), ..])),
+                chosen: chosen.get(tokens.clone()).unwrap_or_default(),
+                first_head: kv_head * heads,
+                start: start + tokens.start,
+            };
             for (mut output, result) in outputs.into_iter().zip(results(block)) {
                 output.assign(&result.to_shape((tokens.len(), size.1)).expect("whole heads"));
             }
@@ -176,7 +191,7 @@ impl QueryBlock<'_> {
     /// The keys that the query in `row` sees.
     fn visible(&self, row: usize) -> Range<usize> {
         let first = self.op.visible(self.start).start;
-        let visible = self.op.visible(self.start + row / (self.op.heads / self.op.kv_heads));
+        let visible = self.op.visible(self.start + row / self.op.group());
         visible.start - first..visible.end - first
     }
 
@@ -188,6 +203,32 @@ impl QueryBlock<'_> {
         &mut values[visible]
     }
 
+    /// Turns the capped `scores` of the query in `row`, whose last is that of its own position, into probabilities.
+    fn softmax(&self, row: usize, scores: &mut [f32]) {
+        let (op, token, head) = (self.op, row / self.op.group(), self.first_head + row % self.op.group());
+        if let Some(slopes) = &op.slopes {
+            scores
+                .iter_mut()
+                .rev()
+                .zip(0..)
+                .for_each(|(score, distance)| *score -= slopes[head] * distance as f32);
+        }
+        if let Some((bias, distances)) = self.bias.zip(op.distances) {
+            let bias = bias.slice(s![token, head * distances..(head + 1) * distances]);
+            scores.iter_mut().rev().zip(bias).for_each(|(score, bias)| *score += bias);
+        }
+        if let Some(chosen) = self.chosen.get(token) {
+            if chosen.is_empty() {
+                return scores.fill(0.0);
+            }
+            let mut chosen = chosen.iter().peekable();
+            for (score, position) in scores.iter_mut().zip(op.visible(self.start + token)) {
+                *score = chosen.next_if_eq(&&position).map_or(f32::NEG_INFINITY, |_| *score);
+            }
+        }
+        softmax(scores, op.sinks.as_ref().map_or(f32::NEG_INFINITY, |sinks| sinks[head]));
+    }
+
     /// `weights · values`.
     fn mix(&self, weights: &Array2<f32>, values: ArrayView2<f32>) -> Array2<f32> {
         /// Keys in one running sum, which stays accurate if it is short.
@@ -195,7 +236,7 @@ impl QueryBlock<'_> {
         if !self.has_one_token() {
             return weights.dot(&values);
         }
-        let (mut y, mut sum) = (Array2::zeros(self.q.dim()), vec![0.0; values.ncols()]);
+        let (mut y, mut sum) = (Array2::zeros((self.q.nrows(), values.ncols())), vec![0.0; values.ncols()]);
         for (mut y, weights) in y.outer_iter_mut().zip(weights.outer_iter()) {
             for (weights, values) in
                 weights.axis_chunks_iter(Axis(0), RUN).zip(values.axis_chunks_iter(Axis(0), RUN))
@@ -218,9 +259,9 @@ impl QueryBlock<'_> {
     }
 }
 
-/// Turns scores into probabilities.
-fn softmax(scores: &mut [f32]) {
-    let largest = reduce(scores, f32::NEG_INFINITY, |score| score, |a, b| if b > a { b } else { a });
+/// Turns scores into probabilities. The `sink` is one more score, whose share is dropped.
+fn softmax(scores: &mut [f32], sink: f32) {
+    let largest = reduce(scores, sink, |score| score, |a, b| if b > a { b } else { a });
     vectorised(
         #[inline(always)]
         || {
@@ -229,7 +270,8 @@ fn softmax(scores: &mut [f32]) {
             }
         },
     );
-    let factor = reduce(scores, 0.0, |power| power, |sum, power| sum + power).recip();
+    let factor =
+        (reduce(scores, 0.0, |power| power, |sum, power| sum + power) + exp_f32(sink - largest)).recip();
     vectorised(
         #[inline(always)]
         || {

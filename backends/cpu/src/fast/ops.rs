@@ -30,7 +30,7 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
     };
     let narrow = || Vec::from_iter(inputs.iter().map(|x| map([x], |[x]| x as f32)));
     let widen = |y: Array2<f32>| map([&y], |[y]| f64::from(y));
-    match Tuned::of(op) {
+    match Tuned::of(op, positions.iter().max().map_or(0, |last| last + 1)) {
         Tuned::Rowwise(op) => {
             let mut y = Array2::zeros(shape());
             let inputs = [0, inputs.len() - 1].map(|input| inputs[input].as_standard_layout());
@@ -52,9 +52,9 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
         }
         Tuned::Attention(op) if positions.chunk_by(|&a, &b| a + 1 == b).count() == 1 => {
             let inputs = narrow();
-            widen(attend(op, inputs[0].view(), inputs[1].view(), inputs[2].view(), positions[0]))
+            widen(attend(&op, &Vec::from_iter(inputs.iter().map(|x| x.view())), positions[0]))
         }
-        Tuned::Attention(_) | Tuned::Select(_) | Tuned::Conv(_) | Tuned::Reference => {
+        Tuned::Attention(_) | Tuned::ChooseKeys(_) | Tuned::Select(_) | Tuned::Conv(_) | Tuned::Reference => {
             reference::run(op, tokens, positions, inputs)
         }
     }
@@ -86,7 +86,8 @@ fn apply_with_state(
     state: &mut [&mut Vec<f32>],
     mut output: ArrayViewMut2<f32>,
 ) {
-    match Tuned::of(op) {
+    let end = start + tokens.len();
+    match Tuned::of(op, end) {
         Tuned::Rowwise(op) => for_each_row(output, &|row, y| {
             let operands = [0, inputs.len() - 1].map(|input| inputs[input].row(row).to_slice());
             op.row(start + row, operands.map(|x| x.expect("rows are contiguous")), y, |y| y as f32);
@@ -101,13 +102,12 @@ fn apply_with_state(
             op.bias.iter().for_each(|bias| output += &aview1(bias));
         }
         Tuned::ExpertMatmul(experts) => multiply_experts(experts, inputs[0], inputs[1], output),
-        Tuned::Attention(op) => {
-            let end = start + tokens.len();
-            for (cache, new_rows) in state.iter_mut().zip(&inputs[1..]) {
-                view_mut(cache, Layout::of_rows(start..end, op.kv_width())).assign(new_rows);
-            }
-            let filled = Layout::of_rows(0..end, op.kv_width());
-            output.assign(&attend(op, inputs[0], view(state[0], filled), view(state[1], filled), start));
+        Tuned::Attention(op) => output.assign(&attend(&op, &with_caches(inputs, state, start), start)),
+        Tuned::ChooseKeys(op) => {
+            let inputs = Vec::from_iter(with_caches(inputs, state, start).iter().map(|x| x.mapv(f64::from)));
+            let inputs = Vec::from_iter(inputs.iter().map(|x| x.view()));
+            let ids = reference::choose_keys(op, &inputs, &Vec::from_iter(start..end));
+            output.zip_mut_with(&ids, |y, &id| *y = id as f32);
         }
         Tuned::Conv(op) => {
             let state = view_mut(state[0], Layout::of_rows(0..op.taps - 1, op.channels()));
@@ -127,6 +127,21 @@ fn apply_with_state(
             }
         }
     }
+}
+
+/// Writes a step's rows into the `caches`, and gives the inputs with each cache in place of the input that it holds.
+fn with_caches<'a>(
+    inputs: &'a [ArrayView2<f32>],
+    caches: &'a mut [&mut Vec<f32>],
+    start: usize,
+) -> Vec<ArrayView2<'a, f32>> {
+    let mut all = Vec::from_iter(inputs.iter().map(|x| x.view()));
+    for (cache, rows) in caches.iter_mut().zip(&mut all[1..]) {
+        let (end, width) = (start + rows.nrows(), rows.ncols());
+        view_mut(cache, Layout::of_rows(start..end, width)).assign(rows);
+        *rows = view(cache, Layout::of_rows(0..end, width));
+    }
+    all
 }
 
 /// Calls `fill` with each row of `output` and its index, on all cores.

@@ -2,7 +2,9 @@
 
 use std::f64::consts::FRAC_2_PI;
 
-use layerdiff_core::{Activation, Attention, Conv, Matmul, Op, RmsNorm, Rope, Weight};
+use layerdiff_core::{
+    Activation, ChooseKeys, Conv, Frequencies, GeneralAttention, GeneralRope, Matmul, Op, RmsNorm, Weight,
+};
 use layerdiff_core::{Binary, Unary};
 
 use super::recurrent::Recurrence;
@@ -16,7 +18,8 @@ pub(super) enum Tuned<'a> {
     Matmul(&'a Matmul),
     ExpertMatmul(&'a [Weight]),
     Select(&'a [usize]),
-    Attention(&'a Attention),
+    Attention(GeneralAttention),
+    ChooseKeys(&'a ChooseKeys),
     Conv(&'a Conv),
     Recurrence(Recurrence<'a>),
     /// The reference is fast enough. This suits any op that has no state.
@@ -24,10 +27,14 @@ pub(super) enum Tuned<'a> {
 }
 
 impl<'a> Tuned<'a> {
-    pub fn of(op: &'a Op) -> Self {
+    /// For a step that ends before the position `step_end`.
+    pub fn of(op: &'a Op, step_end: usize) -> Self {
+        let rope =
+            |op: GeneralRope| Self::Rowwise(Rowwise::Rope { frequencies: op.frequencies(), op, step_end });
         match op {
             Op::RmsNorm(op) => Self::Rowwise(Rowwise::RmsNorm(op)),
-            Op::Rope(op) => Self::Rowwise(Rowwise::Rope(op, op.frequencies())),
+            Op::Rope(op) => rope(op.into()),
+            Op::GeneralRope(op) => rope(op.clone()),
             Op::Activation(kind) => Self::Rowwise(Rowwise::Activation(*kind)),
             Op::Mul => Self::Rowwise(Rowwise::Mul),
             Op::Add => Self::Rowwise(Rowwise::Add),
@@ -50,7 +57,9 @@ impl<'a> Tuned<'a> {
             Op::Matmul(op) => Self::Matmul(op),
             Op::ExpertMatmul(experts) => Self::ExpertMatmul(experts),
             Op::Select(columns) => Self::Select(columns),
-            Op::Attention(op) => Self::Attention(op),
+            Op::Attention(op) => Self::Attention(op.into()),
+            Op::GeneralAttention(op) => Self::Attention(op.clone()),
+            Op::ChooseKeys(op) => Self::ChooseKeys(op),
             Op::Conv(op) => Self::Conv(op),
             Op::GatedDelta(op) => Self::Recurrence(Recurrence::GatedDelta(op)),
             Op::DeltaRule(op) => Self::Recurrence(Recurrence::DeltaRule(op)),
@@ -69,8 +78,7 @@ impl<'a> Tuned<'a> {
 /// A simple op, which takes each row on its own. It computes in f64, as the reference does.
 pub(super) enum Rowwise<'a> {
     RmsNorm(&'a RmsNorm),
-    /// With the frequency of each pair.
-    Rope(&'a Rope, Vec<f64>),
+    Rope { op: GeneralRope, frequencies: Frequencies, step_end: usize },
     Activation(Activation),
     Mul,
     Add,
@@ -101,8 +109,9 @@ impl Rowwise<'_> {
         }
         match *self {
             Self::RmsNorm(op) => rms_norm(op, a, y, store),
-            Self::Rope(op, ref frequencies) => {
-                rope(op, &waves(op.amplitude(), frequencies, position), a, y, store)
+            Self::Rope { ref op, ref frequencies, step_end } => {
+                let frequencies = frequencies.at(position, step_end);
+                rope(op, &waves(op.amplitude, frequencies, position as f64 + op.offset), a, y, store)
             }
             Self::Activation(Activation::Silu) => each!(|x| x / (1.0 + exp(-x)), a),
             Self::Activation(Activation::Sigmoid) => each!(|x| 1.0 / (1.0 + exp(-x)), a),
@@ -146,7 +155,7 @@ fn rms_norm<T: Copy + Into<f64>>(op: &RmsNorm, x: &[T], y: &mut [T], store: impl
 
 #[inline(always)]
 fn rope<T: Copy + Into<f64>>(
-    op: &Rope,
+    op: &GeneralRope,
     [cos, sin]: &[Vec<f64>; 2],
     x: &[T],
     y: &mut [T],
@@ -156,16 +165,26 @@ fn rope<T: Copy + Into<f64>>(
     vectorised(
         #[inline(always)]
         move || {
-            for (x, y) in x.chunks(op.head_dim).zip(y.chunks_mut(op.head_dim)) {
-                let (a, b, sin) = (&x[..half], &x[half..2 * half], &sin[..half]);
+            for (x, y) in x.chunks(op.rope.head_dim).zip(y.chunks_mut(op.rope.head_dim)) {
+                for kept in [0..op.first, op.first + 2 * half..x.len()] {
+                    for (y, &x) in y[kept.clone()].iter_mut().zip(&x[kept]) {
+                        *y = store(x.into());
+                    }
+                }
+                let (x, y, sin) = (&x[op.first..][..2 * half], &mut y[op.first..][..2 * half], &sin[..half]);
+                if op.adjacent {
+                    for (i, (y, &[a, b])) in y.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0).enumerate() {
+                        let (a, b): (f64, f64) = (a.into(), b.into());
+                        *y = [store(a * cos[i] - b * sin[i]), store(b * cos[i] + a * sin[i])];
+                    }
+                    continue;
+                }
+                let (a, b) = (&x[..half], &x[half..2 * half]);
                 for (i, y) in y[..half].iter_mut().enumerate() {
                     *y = store(a[i].into() * cos[i] - b[i].into() * sin[i]);
                 }
                 for (i, y) in y[half..2 * half].iter_mut().enumerate() {
                     *y = store(b[i].into() * cos[i] + a[i].into() * sin[i]);
-                }
-                for (y, &x) in y.iter_mut().zip(x).skip(2 * half) {
-                    *y = store(x.into());
                 }
             }
         },

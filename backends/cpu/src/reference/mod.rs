@@ -1,16 +1,22 @@
 //! Every op in plain f64. These functions are the specification, so they stay close to the formulas.
 
+mod attention;
 mod columns;
 mod experts;
 mod recurrent;
+mod rope;
 mod router;
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use layerdiff_core::{Activation, Attention, Factors, LayerNorm, Matmul, Op, RmsNorm, Rope, Weight};
-use ndarray::{Array1, Array2, ArrayView2, Axis, Zip, aview1, s};
+use layerdiff_core::{Activation, Factors, LayerNorm, Matmul, Op, RmsNorm, Weight};
+use ndarray::{Array1, Array2, ArrayView2, Axis, Zip, aview1};
 
 use crate::{parallel, simd};
+pub use attention::{
+    attention, attention_over, choose_keys, choose_keys_by, chosen_among, competing_keys, general_attention,
+    soft_cap,
+};
 pub use columns::{concat, either, gather, lookup, reduce, scatter};
 pub use experts::{
     Assignment, assignments, every_expert, expert_matmul, router_weights, top_k, weighted_sum,
@@ -19,6 +25,7 @@ pub use recurrent::{
     DeltaHead, conv, delta_rule_step, gated_delta, gated_delta_step, recur, recurrent_step,
     selective_scan_step,
 };
+pub use rope::{map_pairs, rope, rope_angles, rotate};
 pub use router::{choose_by_scores, expert_scores, expert_weights, group_scores, softmax};
 
 /// Weight rows that are decoded at once.
@@ -26,7 +33,8 @@ pub const BLOCK_ROWS: usize = 128;
 
 /// Runs any op on rows with these `tokens` and `positions`.
 ///
-/// An input that the op [looks back at](Op::looks_back_at) has one row for each position from 0 on.
+/// An input that the op [looks back at](Op::looks_back_at) has one row for each position from 0 on. For an op that
+/// [depends on its step](Op::depends_on_step), the step ends with the last of `positions`.
 ///
 /// # Panics
 /// If the inputs do not fit the op: see [`Op::output_width`].
@@ -40,6 +48,9 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
         Op::LayerNorm(op) => layer_norm(op, inputs[0]),
         Op::Rope(op) => rope(op, inputs[0], positions),
         Op::Attention(op) => attention(op, inputs[0], inputs[1], inputs[2], positions),
+        Op::GeneralRope(op) => rope(op.clone(), inputs[0], positions),
+        Op::GeneralAttention(op) => general_attention(op, inputs, positions),
+        Op::ChooseKeys(op) => choose_keys(op, inputs, positions),
         Op::Activation(kind) => each_value(inputs[0], &|x| activation(*kind, x)),
         Op::Mul => &inputs[0] * &inputs[1],
         Op::Add => &inputs[0] + &inputs[1],
@@ -177,63 +188,6 @@ pub fn layer_norm(op: &LayerNorm, x: ArrayView2<f64>) -> Array2<f64> {
         bias.iter().for_each(|bias| run += bias);
     }
     y
-}
-
-/// Turns the pair `(i, i + rotary_dim / 2)` of each head by `position · frequency[i]`.
-pub fn rope(op: &Rope, x: ArrayView2<f64>, positions: &[usize]) -> Array2<f64> {
-    rotate(op, x, rope_angles(op, positions).view())
-}
-
-/// The angle of each pair at each position, `[positions, rotary_dim / 2]`.
-pub fn rope_angles(op: &Rope, positions: &[usize]) -> Array2<f64> {
-    let frequencies = op.frequencies();
-    Array2::from_shape_fn((positions.len(), frequencies.len()), |(row, i)| {
-        positions[row] as f64 * frequencies[i]
-    })
-}
-
-/// RoPE with given angles.
-pub fn rotate(op: &Rope, x: ArrayView2<f64>, angles: ArrayView2<f64>) -> Array2<f64> {
-    let (cos, sin, half) = (angles.cos() * op.amplitude(), angles.sin() * op.amplitude(), angles.ncols());
-    let mut y = x.to_owned();
-    for (x, mut y) in
-        x.axis_chunks_iter(Axis(1), op.head_dim).zip(y.axis_chunks_iter_mut(Axis(1), op.head_dim))
-    {
-        let (a, b) = x.slice(s![.., ..2 * half]).split_at(Axis(1), half);
-        y.slice_mut(s![.., ..half]).assign(&(&a * &cos - &b * &sin));
-        y.slice_mut(s![.., half..2 * half]).assign(&(&b * &cos + &a * &sin));
-    }
-    y
-}
-
-/// `softmax(scale · q · Kᵀ) · V` for each head, over the keys that the query's position sees.
-pub fn attention(
-    op: &Attention,
-    q: ArrayView2<f64>,
-    k: ArrayView2<f64>,
-    v: ArrayView2<f64>,
-    positions: &[usize],
-) -> Array2<f64> {
-    let columns = |head: usize| head * op.head_dim..(head + 1) * op.head_dim;
-    let mut y = Array2::zeros(q.dim());
-    assert_eq!(positions.len(), q.nrows(), "each query has a position");
-    parallel::for_each(y.outer_iter_mut().zip(q.outer_iter()).zip(positions), |((mut y, q), &position)| {
-        for head in 0..op.heads {
-            let cached = s![op.visible(position), columns(head / (op.heads / op.kv_heads))];
-            let scores = k.slice(cached).dot(&q.slice(s![columns(head)])) * op.scale;
-            let scores = op.soft_cap.iter().fold(scores, |scores, &cap| scores.mapv(|x| soft_cap(cap, x)));
-            let mut y = y.slice_mut(s![columns(head)]);
-            for (&weight, value) in softmax(scores.view()).iter().zip(v.slice(cached).outer_iter()) {
-                y.scaled_add(weight, &value);
-            }
-        }
-    });
-    y
-}
-
-/// `cap · tanh(x / cap)`.
-pub fn soft_cap(cap: f64, x: f64) -> f64 {
-    cap * (x / cap).tanh()
 }
 
 /// One element's non-linearity.

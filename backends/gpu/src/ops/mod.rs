@@ -50,6 +50,9 @@ pub(crate) fn lower<M>(op: &Op) -> Lowering<M> {
         Op::Rope(rope) => tables::rope(rope.clone()),
         Op::Rescale(factors) => tables::rescale(factors.clone()),
         Op::Attention(op) => attention::attention(op.clone()),
+        Op::GeneralRope(_) | Op::GeneralAttention(_) | Op::ChooseKeys(_) => {
+            Lowering::new(&[], |_, _| Err(BackendError::Unsupported)).supported_if(false)
+        }
         Op::TopK(_) => experts::top_k(),
         Op::Softmax => experts::softmax(),
         Op::RouterWeights { renormalise } => experts::router_weights(*renormalise),

@@ -7,6 +7,7 @@ mod activation;
 mod add;
 mod any_op;
 mod attention;
+mod choose_keys;
 mod columns;
 mod constant;
 mod conv;
@@ -49,8 +50,11 @@ pub(crate) fn rules(op: &Op) -> OpRules<'_> {
         Op::Matmul(op) => matmul::rules(op),
         Op::RmsNorm(op) => rms_norm::rules(op),
         Op::LayerNorm(op) => layer_norm::rules(op),
-        Op::Rope(op) => rope::rules(op),
-        Op::Attention(op) => attention::rules(op),
+        Op::Rope(op) => rope::rules(op.into(), false),
+        Op::Attention(op) => attention::rules(op.into()),
+        Op::GeneralRope(op) => rope::rules(op.clone(), true),
+        Op::GeneralAttention(op) => attention::rules(op.clone()),
+        Op::ChooseKeys(_) => choose_keys::rules(),
         Op::Activation(kind) => activation::rules(*kind),
         Op::Mul => mul::rules(),
         Op::Add => add::rules(),
@@ -96,10 +100,12 @@ impl Mistake {
     /// Every known mistake, with those that any op can make last. Of causes that fit equally, the earlier is named first.
     pub fn all() -> impl Iterator<Item = &'static Self> {
         let groups = [
-            rope::MISTAKES,
+            rope::mistakes::MISTAKES,
             rms_norm::MISTAKES,
             layer_norm::MISTAKES,
             attention::mistakes::MISTAKES,
+            attention::option_mistakes::MISTAKES,
+            choose_keys::MISTAKES,
             matmul::mistakes::MISTAKES,
             matmul::decoding::MISTAKES,
             activation::MISTAKES,

@@ -6,7 +6,7 @@ use layerdiff_core::{Matmul, Op, Row};
 use layerdiff_cpu::parallel;
 use ndarray::{ArcArray2, Array2, s};
 
-use crate::arrays::standard;
+use crate::arrays::{flat_mut, standard};
 use crate::ops::{self, Effort, OutputKind, Piece, PreparedMatmul, TILE_COLUMNS, tile_around};
 use crate::replay::assumption::Assumption;
 use crate::replay::estimate::InheritedNoise;
@@ -81,7 +81,12 @@ impl<'a> ObservedOp<'a> {
     /// For an op whose inputs are known exactly. It judges the rows that are `present` and can be replayed.
     pub fn new(operands: Operands<'a>, got: &ArcArray2<f32>, present: impl Fn(&Row) -> bool) -> Self {
         let rows = operands.replayable().into_iter().filter(present).collect();
-        Self { operands, got: standard(got), rows, inherited: None, span: None }
+        let mut got = standard(got);
+        if ops::rules(operands.op).is_unordered {
+            let order = |a: &f32, b: &f32| (*a < 0.0).cmp(&(*b < 0.0)).then(a.total_cmp(b));
+            got.outer_iter_mut().for_each(|row| flat_mut(row).sort_by(order));
+        }
+        Self { operands, got, rows, inherited: None, span: None }
     }
 
     /// Decides whether the op is right, suspect or wrong, with as little effort as that takes.

@@ -76,10 +76,11 @@ fn add_noise(rounding: Rounding, piece: &mut Piece) {
     }
 }
 
-/// The inputs that `rounding` changes. That of a cache leaves the queries alone, and none touches the ids of experts.
+/// The inputs that `rounding` changes. That of a cache changes only what is cached, and none touches ids.
 fn rounded_inputs(rounding: Rounding, piece: &Piece) -> Vec<usize> {
     let is_rounded = |&input: &usize| piece.op.input_precision(input, Precision::F16) == Precision::F16;
-    (usize::from(rounding.is_of_cache())..piece.inputs.len()).filter(is_rounded).collect()
+    let is_reached = |&input: &usize| !rounding.is_of_cache() || piece.op.looks_back_at(input);
+    (0..piece.inputs.len()).filter(is_reached).filter(is_rounded).collect()
 }
 
 fn round(grid: Grid, piece: &Piece, input: usize) -> Rounded {

@@ -10,7 +10,7 @@ use std::sync::Mutex;
 use layerdiff_core::{Precision, Row};
 use layerdiff_cpu::parallel;
 use layerdiff_cpu::simd::{dot, map, update, vectorised};
-use ndarray::{ArcArray2, Array2, ArrayRef2, Axis, s};
+use ndarray::{ArcArray2, Array1, Array2, ArrayRef2, Axis, s};
 
 use crate::arrays::{flat, flat_mut, narrow_rows, standard};
 use crate::ops::{self, Effort, OutputKind};
@@ -40,7 +40,7 @@ pub(crate) struct Estimate {
 /// The noise in an op's output that comes from inputs that were not recorded.
 #[derive(Clone)]
 pub(crate) struct InheritedNoise {
-    /// For a choice of experts, this is the variance of each row's logits.
+    /// For a choice, this is the mean variance of each row of the inputs, with a column for each.
     pub variance: Array2<f32>,
     /// Whether the variance is only an estimate from a few samples.
     pub is_sampled: bool,
@@ -132,7 +132,7 @@ impl Estimate {
     fn exact(operands: &Operands, inputs: &[Self], rows: &[Row], engine: Precision) -> Option<Self> {
         let rules = ops::rules(operands.op);
         if let OutputKind::Choice { infer, .. } = rules.output {
-            let noise = inputs[0].row_noise(engine);
+            let noise = row_noise(inputs, engine);
             let chosen = operands.assemble(rows, |piece| infer(&piece, noise.as_ref()));
             return Some(Self::recorded(chosen.into()));
         }
@@ -175,12 +175,11 @@ impl Estimate {
         if self.has_met_edge { 1.0 } else { gain(engine) }
     }
 
-    /// One column that has the mean variance of each row's elements.
-    fn row_noise(&self, engine: Precision) -> Option<Array2<f32>> {
+    /// The mean variance of each row's elements, unless it is known exactly.
+    fn row_noise(&self, engine: Precision) -> Option<Array1<f32>> {
         let squares =
             self.perturbations.iter().map(|copy| ((copy - &self.values) / self.gain(engine)).pow2());
-        let total = squares.reduce(|sum, squares| sum + squares)?.mean_axis(Axis(1))?;
-        Some(total.insert_axis(Axis(1)) / PERTURBATIONS as f32)
+        Some(squares.reduce(|sum, squares| sum + squares)?.mean_axis(Axis(1))? / PERTURBATIONS as f32)
     }
 
     /// Takes over the rows that the engine did record.
@@ -211,6 +210,16 @@ fn at_edges<'a>(operands: &Operands, inputs: &'a [Estimate], engine: Precision) 
     moves.iter().for_each(|each| each.make(&mut moved.perturbations));
     (moved.is_mixed, moved.has_met_edge) = (true, true);
     inputs.into()
+}
+
+/// The mean variance of each row's elements, with a column for each of `inputs`, unless all are known exactly.
+fn row_noise(inputs: &[Estimate], engine: Precision) -> Option<Array2<f32>> {
+    let uncertain = inputs.iter().find(|input| !input.is_exact())?;
+    let mut noise = Array2::zeros((uncertain.values.nrows(), inputs.len()));
+    for (mut column, input) in noise.columns_mut().into_iter().zip(inputs) {
+        input.row_noise(engine).iter().for_each(|variances| column.assign(variances));
+    }
+    Some(noise)
 }
 
 fn largest_bias(inputs: &[Estimate]) -> f64 {
@@ -292,7 +301,7 @@ impl InheritedNoise {
         }
         let rules = ops::rules(operands.op);
         if rules.is_choice() {
-            return inputs[0].row_noise(engine).map(Self::independent);
+            return row_noise(inputs, engine).map(Self::independent);
         }
         let (centre, inputs) = (operands.replay_fast(rows), &*at_edges(operands, inputs, engine));
         let per_gain = inputs.iter().map(|input| input.gain(engine).recip()).fold(0.0, f32::max);
@@ -350,7 +359,7 @@ fn raise_to_pooled(variance: &mut Array2<f32>, rows: &[Row]) {
     let by_row = variance.sum_axis(Axis(1)) / variance.ncols() as f32;
     let usable: Vec<usize> =
         rows.iter().map(|row| row.index).filter(|&row| by_row[row].is_normal()).collect();
-    let mut by_column = ndarray::Array1::from_elem(variance.ncols(), PRIOR_ROWS);
+    let mut by_column = Array1::from_elem(variance.ncols(), PRIOR_ROWS);
     for &row in &usable {
         by_column.scaled_add(1.0 / by_row[row], &variance.row(row));
     }

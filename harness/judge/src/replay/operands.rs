@@ -41,9 +41,10 @@ impl<'a> Operands<'a> {
         for segment in &self.timeline.segments {
             let is_sound =
                 |row: usize| (0..finite.len()).all(|x| finite[x][row] || !self.op.looks_back_at(x));
+            let is_finite = |row: usize| finite.iter().all(|x| x[row]);
             let sound = segment.history.iter().take_while(|&&row| is_sound(row)).count();
             let all = self.timeline.rows[segment.rows.clone()].iter();
-            rows.extend(all.filter(|row| finite[0][row.index] && row.step_end() <= sound));
+            rows.extend(all.filter(|row| is_finite(row.index) && row.step_end() <= sound));
         }
         rows
     }
@@ -145,7 +146,7 @@ impl<'a> Operands<'a> {
 
     /// An output over the whole run from the tuned kernels, without widening the inputs.
     pub fn replay_fast(&self, rows: &[Row]) -> Array2<f32> {
-        if self.op.has_history() {
+        if self.op.has_history() || self.op.depends_on_step() {
             return self.assemble(rows, |piece| piece.replay_fast());
         }
         let mut output = Array2::from_elem((self.timeline.rows.len(), self.width), f32::NAN);

@@ -198,6 +198,8 @@ impl<'a> TensorStore<'a> {
             "the earlier positions that it depends on were not recorded; record every step from position 0"
         } else if self.lacks_a_gap {
             "it depends on a gap in the graph that was not recorded; record that tensor"
+        } else if self.graph.nodes.iter().any(|node| is_choice(node) && node.op.has_history()) {
+            "it depends on a choice of keys or experts that rounding could have tipped; record the topk_ids of each indexer and router"
         } else if self.graph.nodes.iter().any(is_choice) {
             "it depends on a choice of experts that rounding could have tipped; record each router's topk_ids"
         } else {

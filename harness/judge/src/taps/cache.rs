@@ -1,6 +1,6 @@
 //! A recorded KV cache, read as copies of the keys or values that went into it.
 
-use layerdiff_core::{Allow, Op, Precision, Rounding, Timeline};
+use layerdiff_core::{Allow, Precision, Rounding, Timeline};
 use layerdiff_model::{Graph, NodeId, StoredTensor};
 use layerdiff_trace::{Recorded, Trace};
 use ndarray::ArcArray2;
@@ -36,7 +36,9 @@ impl<'a> CacheTap<'a> {
         let find = |(tap, name): (&'a str, &'a str)| {
             let (module, side) = tap.rsplit_once('.')?;
             let input = ["k_cache", "v_cache"].iter().position(|&known| known == side)? + 1;
-            let attention = owner(graph, module, |op| matches!(op, Op::Attention(_)))?;
+            // An indexer lies inside an attention module, and has a key cache of its own.
+            let indexer = || owner(graph, module, |op| op.cache_width().is_some()).filter(|_| input == 1);
+            let attention = owner(graph, module, |op| op.as_attention().is_some()).or_else(indexer)?;
             let source = graph.nodes[attention].inputs[input];
             let by_step = trace.stored(tap).collect();
             Some(Self { tap, name, attention, source, width: graph.nodes[source].width, precision, by_step })

@@ -168,7 +168,7 @@ fn check_state(case: &Case, index: usize, after: &[f32]) -> Option<NotPassed> {
         return Some(case.failure("writes-past-state", "the kernel writes past its state", pattern));
     }
     // A backend that declares a rounding in attention may keep its caches rounded.
-    let width = case.last_op().cache_width()?;
+    let width = case.last_op().cache_widths().nth(index)?;
     if case.allow.iter().any(|rounding| layerdiff_judge::affects(rounding, case.last_op())) {
         return None;
     }

@@ -8,7 +8,7 @@ use ndarray::s;
 use super::{Engine, EngineError, EngineInfo, StepPath, StepRequest, Tap};
 use crate::Error;
 use crate::executor::{Executor, Policy, row_major};
-use crate::input::windows;
+use crate::input::key_limits;
 
 /// Caches start this small, and double as they fill.
 pub(crate) const FIRST_CAPACITY: usize = 64;
@@ -48,7 +48,7 @@ impl<B: Backend> Engine for GraphEngine<'_, B> {
             name: self.executor.backend().describe().to_string(),
             vocabulary: self.executor.graph.vocabulary,
             precision: self.executor.precision(),
-            window: windows(self.executor.graph).max(),
+            window: key_limits(self.executor.graph).map(|(length, ..)| length).max(),
             actions: vec![LOAD.to_owned(), WARM_UP.to_owned()],
             filled_in: self.executor.filled_in(),
             ..EngineInfo::default()

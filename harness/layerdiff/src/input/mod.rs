@@ -66,13 +66,24 @@ pub(crate) fn seeded_tokens(count: usize, graph: &Graph) -> Vec<u32> {
     (0..count).map(|index| (splitmix(0, index) % graph.vocabulary as u64) as u32).collect()
 }
 
-pub(crate) fn windows(graph: &Graph) -> impl Iterator<Item = usize> {
-    graph.nodes.iter().filter_map(|node| if let Op::Attention(op) = &node.op { op.window } else { None })
+/// Each limit on the keys that attention sees: its length, what it is, and the faults that only a longer run shows.
+pub(crate) fn key_limits(graph: &Graph) -> impl Iterator<Item = (usize, &'static str, &'static str)> {
+    graph.nodes.iter().flat_map(|node| {
+        let (window, chunk) = node.op.as_attention().map_or((None, None), |op| (op.window, op.chunk));
+        let chosen = if let Op::ChooseKeys(op) = &node.op { Some(op.width()) } else { None };
+        let all = [
+            (window, "sliding window", "window faults"),
+            (chunk, "attention chunk", "chunk faults"),
+            (chosen, "indexer's budget", "faults in its choice"),
+        ];
+        all.into_iter().filter_map(|(length, what, faults)| Some((length?, what, faults)))
+    })
 }
 
 fn default_widths(graph: &Graph) -> Vec<usize> {
     let mut widths = DEFAULT_WIDTHS.to_vec();
-    let longest = windows(graph).filter(|&window| window <= MAX_COVERED_WINDOW).max().unwrap_or(0);
+    let lengths = key_limits(graph).map(|(length, ..)| length);
+    let longest = lengths.filter(|&length| length <= MAX_COVERED_WINDOW).max().unwrap_or(0);
     // The first step passes the window, and the run wraps it twice.
     let later: usize = widths[1..].iter().sum();
     widths[0] = widths[0].max(longest + 1).max((2 * longest + 1).saturating_sub(later));
@@ -121,8 +132,9 @@ fn check_memory(tokens: usize, graph: &Graph) -> Result<(), Error> {
 pub(crate) fn blind_spots(schedule: &Schedule, graph: &Graph) -> Vec<String> {
     let advice = "no step follows another, so faults in the KV cache cannot show; add a second step";
     let one_step = schedule.steps.iter().all(|step| step.start == 0).then(|| advice.to_owned());
-    let short = windows(graph).filter(|&window| window >= schedule.positions()).min().map(|window| {
-        format!("the run is no longer than the sliding window of {window}, so window faults cannot show")
+    let unreached = key_limits(graph).filter(|&(length, ..)| length >= schedule.positions());
+    let short = unreached.min().map(|(length, what, faults)| {
+        format!("the run is no longer than the {what} of {length}, so {faults} cannot show")
     });
     one_step.into_iter().chain(short).collect()
 }

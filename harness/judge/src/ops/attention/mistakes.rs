@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use layerdiff_core::{Attention, Op, Row};
+use layerdiff_core::{GeneralAttention, Op, Row};
 use layerdiff_cpu::reference;
 use ndarray::{Array2, Axis, s};
 
@@ -23,7 +23,7 @@ pub(crate) static MISTAKES: &[Mistake] = &[
             let by_width = 1.0 / ((op.heads * op.head_dim) as f64).sqrt();
             values([1.0, op.scale * 1.02, op.scale * 1.5, op.scale / 1.5, op.scale * op.scale, by_width])
         })
-        .gives(|site, scale| site.as_op(Op::Attention(Attention { scale: scale.value, ..*op(site)? }))),
+        .gives(|site, scale| changed(site, |op| Some(GeneralAttention { scale: scale.value, ..op }))),
     Mistake::new("attention-unmasked", "a step's tokens also see the later tokens of that step")
         .gives(|site, _| with_keys(site, |row, right| right.start..row.step_end())),
     Mistake::new("attention-sees-next", "the causal mask is off by one: a token sees the next")
@@ -48,13 +48,9 @@ pub(crate) static MISTAKES: &[Mistake] = &[
             with_keys(site, |_, right| right.end.saturating_sub(window.value as usize)..right.end)
         }),
     Mistake::new("attention-window-ignored", "the model's sliding window is ignored")
-        .gives(|site, _| op(site)?.window.and_then(|_| with_keys(site, |_, right| 0..right.end))),
-    Mistake::new("attention-soft-cap-ignored", "the model's soft cap on scores is ignored").gives(
-        |site, _| {
-            let op = op(site).filter(|op| op.soft_cap.is_some())?;
-            site.as_op(Op::Attention(Attention { soft_cap: None, ..*op }))
-        },
-    ),
+        .gives(|site, _| changed(site, |op| op.window.map(|_| GeneralAttention { window: None, ..op }))),
+    Mistake::new("attention-soft-cap-ignored", "the model's soft cap on scores is ignored")
+        .gives(|site, _| changed(site, |op| op.soft_cap.map(|_| GeneralAttention { soft_cap: None, ..op }))),
     Mistake::new("attention-wrong-kv-layer", "keys and values come from the wrong layer: that of {name}")
         .with_forms(|site| {
             let all = forms(site.neighbours.len()).into_iter();
@@ -62,7 +58,7 @@ pub(crate) static MISTAKES: &[Mistake] = &[
         })
         .gives(|site, guess| {
             let cache = other_cache(site, guess.form)?;
-            Some(site.with_inputs(|inputs| inputs[1..].clone_from_slice(&cache)))
+            Some(site.with_inputs(|inputs| inputs[1..3].clone_from_slice(&cache)))
         }),
     Mistake::new("cache-stale-row", "the newest cached row still holds the row before it").gives(
         |site, _| {
@@ -78,8 +74,16 @@ pub(crate) static MISTAKES: &[Mistake] = &[
         .gives(|site, _| with_cache(site, |row, cache| cache.slice_mut(s![..row.step_start, ..]).fill(0.0))),
 ];
 
-fn op<'a>(site: &Site<'a>) -> Option<&'a Attention> {
-    if let Op::Attention(op) = site.piece.op { Some(op) } else { None }
+pub(super) fn op(site: &Site) -> Option<GeneralAttention> {
+    site.piece.op.as_attention()
+}
+
+/// The result of the op that `change` makes of the right one, if it makes any.
+pub(super) fn changed(
+    site: &Site,
+    change: impl FnOnce(GeneralAttention) -> Option<GeneralAttention>,
+) -> Option<Array2<f64>> {
+    site.as_op(Op::GeneralAttention(change(op(site)?)?))
 }
 
 /// The neighbour `keys` and the values of its layer, if those could stand in for the op's own.
@@ -87,48 +91,50 @@ fn other_cache(site: &Site, keys: usize) -> Option<[Array2<f64>; 2]> {
     let (op, keys) = (op(site)?, site.neighbours.get(keys)?);
     let values = format!("{}v_", keys.name.strip_suffix("k_rope")?);
     let values = site.neighbours.iter().rfind(|other| other.name.starts_with(&values))?;
-    let fits = [keys, values].iter().all(|other| other.values.ncols() == op.kv_width());
+    let fits = [keys, values].map(|other| other.values.ncols()) == op.cache_widths();
     let cache = fits.then(|| [keys, values].map(|other| widen_rows(&other.values, &site.piece.history)))?;
     (cache[0] != site.piece.inputs[1]).then_some(cache)
 }
 
-fn with_kv_heads(site: &Site, pick: fn(&Attention, usize) -> usize) -> Option<Array2<f64>> {
-    let op = op(site)?;
-    let columns: Vec<usize> = (0..site.x().ncols())
-        .map(|column| pick(op, column / op.head_dim) * op.head_dim + column % op.head_dim)
-        .collect();
-    let [k, v] = [1, 2].map(|input| site.piece.inputs[input].select(Axis(1), &columns));
-    let ungrouped = Attention { kv_heads: op.heads, ..*op };
-    Some(reference::attention(&ungrouped, site.x().view(), k.view(), v.view(), &site.piece.positions()))
+fn with_kv_heads(site: &Site, pick: fn(&GeneralAttention, usize) -> usize) -> Option<Array2<f64>> {
+    let (op, mut piece) = (op(site)?, site.piece.clone());
+    for (cache, dim) in piece.inputs[1..].iter_mut().zip([op.head_dim, op.value_dim]) {
+        let columns = (0..op.heads * dim).map(|column| pick(&op, column / dim) * dim + column % dim);
+        *cache = cache.select(Axis(1), &Vec::from_iter(columns));
+    }
+    Some(piece.replay_as(&Op::GeneralAttention(GeneralAttention { kv_heads: op.heads, ..op })))
 }
 
 /// Each query sees the keys that `keys` gives for its row and for the keys that it should see.
-fn with_keys(site: &Site, keys: impl Fn(&Row, Range<usize>) -> Range<usize>) -> Option<Array2<f64>> {
-    let (op, [q, k, v]) = (op(site)?, &site.piece.inputs[..]) else { return None };
-    let mut y = Array2::zeros(q.dim());
-    for (index, row) in site.piece.rows.iter().enumerate() {
-        let (keys, own) = (keys(row, op.visible(row.position)), s![index..=index, ..]);
-        let op = Attention { window: Some(keys.len()), ..*op };
-        y.slice_mut(own).assign(&reference::attention(
-            &op,
-            q.slice(own),
-            k.view(),
-            v.view(),
-            &[keys.end - 1],
-        ));
-    }
-    Some(y)
+fn with_keys(site: &Site, keys: impl Fn(&Row, Range<usize>) -> Range<usize> + Sync) -> Option<Array2<f64>> {
+    let (op, piece) = (op(site)?, &site.piece);
+    let seen = |row: usize| keys(&piece.rows[row], op.visible(piece.rows[row].position));
+    Some(reference::attention_over(&op, &piece.views(), &piece.positions(), &seen))
 }
 
 /// Each step reads caches that `spoil` has changed, given one of the step's rows.
 fn with_cache(site: &Site, spoil: fn(&Row, &mut Array2<f64>)) -> Option<Array2<f64>> {
-    let (op, mut y, mut first) = (op(site)?, Array2::zeros(site.x().dim()), 0);
-    for step in site.piece.rows.chunk_by(|a, b| a.step == b.step) {
-        let [mut k, mut v] = [1, 2].map(|input| site.piece.inputs[input].clone());
-        [&mut k, &mut v].into_iter().for_each(|cache| spoil(&step[0], cache));
-        let (own, positions) = (s![first..first + step.len(), ..], step.iter().map(|row| row.position));
-        let (q, positions) = (site.x().slice(own), Vec::from_iter(positions));
-        y.slice_mut(own).assign(&reference::attention(op, q, k.view(), v.view(), &positions));
+    let (piece, mut first) = (&site.piece, 0);
+    piece.op.cache_width()?;
+    let mut y = Array2::zeros(site.right().dim());
+    for step in piece.rows.chunk_by(|a, b| a.step == b.step) {
+        let own = s![first..first + step.len(), ..];
+        let input = |(input, values): (usize, &Array2<f64>)| {
+            if !piece.op.looks_back_at(input) {
+                return values.slice(own).to_owned();
+            }
+            let mut cache = values.clone();
+            spoil(&step[0], &mut cache);
+            cache
+        };
+        let inputs = Vec::from_iter(piece.inputs.iter().enumerate().map(input));
+        let (inputs, positions) = (inputs.iter().map(|x| x.view()), step.iter().map(|row| row.position));
+        y.slice_mut(own).assign(&reference::run(
+            piece.op,
+            &[],
+            &Vec::from_iter(positions),
+            &Vec::from_iter(inputs),
+        ));
         first += step.len();
     }
     Some(y)

@@ -1,15 +1,17 @@
 //! Causal attention.
 
 pub(crate) mod mistakes;
+pub(crate) mod option_mistakes;
 mod scale;
 mod screen;
 mod sharpness;
 
-use layerdiff_core::{Attention, Rounding};
+use layerdiff_core::{GeneralAttention, Rounding};
 
 use crate::ops::shared::{Effort, OpRules, OutputKind, Piece, UNBIASED};
 use crate::stats::Expectation;
 
+/// The last two affect only an op that has sinks or slopes.
 const ROUNDINGS: &[Rounding] = &[
     Rounding::F16Cache,
     Rounding::Bf16Cache,
@@ -22,18 +24,23 @@ const ROUNDINGS: &[Rounding] = &[
     Rounding::Tf32,
     Rounding::F16Accumulation,
     Rounding::Bf16Accumulation,
+    Rounding::F16Weights,
+    Rounding::Bf16Weights,
 ];
 
-pub(super) fn rules(op: &Attention) -> OpRules<'_> {
-    let expect = |piece: &Piece, effort| match effort {
-        Effort::Screen if piece.is_consecutive() => screen::expect(op, piece),
-        Effort::Plain => Expectation { value: piece.replay(), ..scale::expect(op, piece) },
-        _ => scale::expect(op, piece),
+pub(super) fn rules(op: GeneralAttention) -> OpRules<'static> {
+    let has_weights = op.sinks.is_some() || op.slopes.is_some();
+    let roundings = if has_weights { ROUNDINGS } else { &ROUNDINGS[..ROUNDINGS.len() - 2] };
+    let (head_width, checked) = (Some(op.value_dim), op.clone());
+    let expect = move |piece: &Piece, effort| match effort {
+        Effort::Screen if piece.is_consecutive() => screen::expect(&op, piece),
+        Effort::Plain => Expectation { value: piece.replay(), ..scale::expect(&op, piece) },
+        _ => scale::expect(&op, piece),
     };
     OpRules {
         has_screen: true,
-        head_width: Some(op.head_dim),
-        own_check: Some(Box::new(|finest, sample| sharpness::check(op, finest, sample))),
-        ..OpRules::new(OutputKind::Mixed, ROUNDINGS, UNBIASED, expect)
+        head_width,
+        own_check: Some(Box::new(move |finest, sample| sharpness::check(&checked, finest, sample))),
+        ..OpRules::new(OutputKind::Mixed, roundings, UNBIASED, expect)
     }
 }

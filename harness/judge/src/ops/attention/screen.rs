@@ -1,6 +1,6 @@
 //! Attention's result with a lower bound of its scale, in f32. What is within that bound is within the scale.
 
-use layerdiff_core::{Attention, Precision};
+use layerdiff_core::{GeneralAttention, Precision};
 use layerdiff_cpu::fast::{ScoreVariance, attention_with_variance};
 use layerdiff_cpu::simd::map;
 
@@ -9,8 +9,9 @@ use crate::ops::shared::{E, Piece, square, stored};
 use crate::stats::Expectation;
 
 /// The rows of `piece` must have consecutive positions.
-pub(super) fn expect(op: &Attention, piece: &Piece) -> Expectation {
-    let [q, k, v] = [0, 1, 2].map(|input| map([&piece.inputs[input]], |[x]| x as f32));
+pub(super) fn expect(op: &GeneralAttention, piece: &Piece) -> Expectation {
+    let inputs = Vec::from_iter(piece.inputs.iter().map(|x| map([x], |[x]| x as f32)));
+    let inputs = Vec::from_iter(inputs.iter().map(|x| x.view()));
     let inner = inner_type(piece);
     // Variances are counted in u², so that f32 holds them.
     let unit = square(inner.unit_roundoff());
@@ -22,8 +23,7 @@ pub(super) fn expect(op: &Attention, piece: &Piece) -> Expectation {
         (None, Precision::F32) => ScoreVariance { per_product, per_score, constant: from_exp },
         (None, _) => ScoreVariance { per_product: 0.0, per_score, constant: from_exp },
     };
-    let [value, spread] =
-        attention_with_variance(op, [q.view(), k.view(), v.view()], piece.rows[0].position, errors);
+    let [value, spread] = attention_with_variance(op, &inputs, piece.rows[0].position, errors);
     // In f32 this replay is itself off by up to two scales, which come off the six that an element may be.
     let share = if inner == Precision::F32 { square(4.0 / 6.0) } else { 1.0 };
     let variance = map([&value, &spread], move |[o, spread]| {

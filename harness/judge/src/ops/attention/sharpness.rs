@@ -3,7 +3,7 @@
 //! Scores in the tens, as Gemma 4 has them, are rounded so coarsely in 16 bits that a factor on them hides within each
 //! element's scale. But rounding moves each query's weights at random, and a factor moves them all one way.
 
-use layerdiff_core::{Attention, Op, Precision};
+use layerdiff_core::{GeneralAttention, Op, Precision};
 use ndarray::Zip;
 
 use crate::ops::shared::Sampler;
@@ -20,7 +20,7 @@ const MAX_STANDARD_ERROR: f64 = 0.1;
 const STANDARD_ERRORS: f64 = 4.0;
 
 /// Fits a relative change in all scores to the errors of a 16-bit attention op, and says so if it is more than chance.
-pub(super) fn check(op: &Attention, finest: Precision, sample: Sampler) -> Option<String> {
+pub(super) fn check(op: &GeneralAttention, finest: Precision, sample: Sampler) -> Option<String> {
     if finest == Precision::F32 {
         return None;
     }
@@ -29,7 +29,10 @@ pub(super) fn check(op: &Attention, finest: Precision, sample: Sampler) -> Optio
     for (piece, got) in sample(MAX_ROWS) {
         let right = super::scale::expect(op, &piece);
         let [flatter, sharper] = [-STEP, STEP].map(|change| {
-            piece.replay_as(&Op::Attention(Attention { scale: op.scale * change.exp(), ..*op }))
+            piece.replay_as(&Op::GeneralAttention(GeneralAttention {
+                scale: op.scale * change.exp(),
+                ..op.clone()
+            }))
         });
         let response = (sharper - flatter) / (2.0 * STEP);
         Zip::from(&got).and(&right.value).and(&right.variance).and(&response).for_each(
@@ -41,7 +44,7 @@ pub(super) fn check(op: &Attention, finest: Precision, sample: Sampler) -> Optio
         );
     }
     // The errors of one head may all stem from one score, and a scale is √3 standard deviations.
-    let (change, standard_error) = (along / total, (op.head_dim as f64 / 3.0 / total).sqrt());
+    let (change, standard_error) = (along / total, (op.value_dim as f64 / 3.0 / total).sqrt());
     let side = if change > 0.0 { "sharp" } else { "flat" };
     (standard_error < MAX_STANDARD_ERROR && change.abs() > MIN_CHANGE + STANDARD_ERRORS * standard_error)
         .then(|| format!("the weights of the keys are too {side} on the whole, which is more than chance"))

@@ -2,10 +2,13 @@
 
 use layerdiff_core::{Allow, Op, Precision, Row};
 use layerdiff_cpu::{fast, reference};
-use ndarray::{ArcArray2, Array2, ArrayRef2, ArrayView2};
+use ndarray::{ArcArray2, Array2, ArrayRef2, ArrayView2, Axis, s};
 
 use crate::arrays::widen_rows;
 use crate::rounding::RoundedWeights;
+
+/// [`reference::run`] or [`fast::run`].
+type Runner = fn(&Op, &[u32], &[usize], &[ArrayView2<f64>]) -> Array2<f64>;
 
 /// An op and its inputs on some rows of a run, in f64. A run is cut into pieces so that they fit memory and can be
 /// replayed in parallel. All rows of a piece have one precision, and see one history.
@@ -45,19 +48,38 @@ impl Piece<'_> {
 
     /// The reference's result for another op on the same inputs.
     pub fn replay_as(&self, op: &Op) -> Array2<f64> {
-        reference::run(op, &self.tokens(), &self.positions(), &self.views())
+        self.run(op, reference::run)
     }
 
     /// The result from the tuned kernels.
     pub fn replay_fast(&self) -> Array2<f64> {
-        fast::run(self.op, &self.tokens(), &self.positions(), &self.views())
+        self.run(self.op, fast::run)
+    }
+
+    fn run(&self, op: &Op, run: Runner) -> Array2<f64> {
+        let (tokens, positions) = (self.tokens(), self.positions());
+        if !op.depends_on_step() {
+            return run(op, &tokens, &positions, &self.views());
+        }
+        // A piece may hold only a part of a step, so each step gets one more row, at its last position.
+        let (mut y, mut first) = (Array2::zeros(self.inputs[0].dim()), 0);
+        for step in self.rows.chunk_by(|a, b| a.step == b.step) {
+            let own = first..first + step.len();
+            let rows = Vec::from_iter(own.clone().chain([first]));
+            let positions = [&positions[own.clone()], &[step[0].step_end() - 1]].concat();
+            let tokens = Vec::from_iter(rows.iter().map(|&row| tokens[row]));
+            let all = run(op, &tokens, &positions, &[self.inputs[0].select(Axis(0), &rows).view()]);
+            first = own.end;
+            y.slice_mut(s![own, ..]).assign(&all.slice(s![..-1, ..]));
+        }
+        y
     }
 
     fn tokens(&self) -> Vec<u32> {
         self.rows.iter().map(|row| row.token).collect()
     }
 
-    fn views(&self) -> Vec<ArrayView2<'_, f64>> {
+    pub fn views(&self) -> Vec<ArrayView2<'_, f64>> {
         self.inputs.iter().map(|x| x.view()).collect()
     }
 

@@ -36,8 +36,8 @@ impl Effort {
 pub(crate) enum OutputKind {
     /// It is a weight, so it shows nothing of the engine's arithmetic.
     Lookup,
-    /// It is an index, which has no scale. Near a tie, several are right. Both functions take one column with the
-    /// variance of each row's scores, if those were not recorded.
+    /// It is an index, which has no scale. Near a tie, several are right. If any input was not recorded, both
+    /// functions take the mean variance of each row of the run, with a column for each input.
     Choice {
         /// What the engine should have chosen, given what it did choose.
         expect: fn(&Piece, &Array2<f64>, Option<&Array2<f32>>) -> Expectation,
@@ -94,6 +94,9 @@ pub(crate) struct OpRules<'a> {
     pub head_width: Option<usize>,
     /// For an op that multiplies by matrices, the same op with only these rows of each, which is cheap to replay.
     pub with_matrix_rows: Option<Box<dyn Fn(Range<usize>) -> Op + Sync + 'a>>,
+    /// Whether a row of its output is a set, whose order no later op depends on. The engine's rows are then sorted as the
+    /// reference's are: ascending, with negative padding last.
+    pub is_unordered: bool,
     /// Whether every known mistake is tried in every layer, as that costs next to nothing.
     pub is_always_searched: bool,
     /// The values that a piece should have, where the usual number of rows is too few to be efficient.
@@ -130,6 +133,7 @@ impl<'a> OpRules<'a> {
             has_screen: false,
             head_width: None,
             with_matrix_rows: None,
+            is_unordered: false,
             is_always_searched: false,
             piece_values: 0,
             copies_until: None,
