@@ -10,7 +10,7 @@ import numpy as np
 
 from layerdiff._arrays import Stored, stored
 
-LAYER = re.compile(r"\.(\d+)(?=[.:]|$)")
+LAYER = re.compile(r"\.(\d+)(?=[.:#]|$)")
 
 Names = str | Iterable[str]
 
@@ -28,6 +28,8 @@ class Sink(ABC):
     def __init__(self, allow: Names, only: Names, layers: Iterable[int] | None) -> None:
         self.allow = set(listed(allow))
         self.unmodelled: list[str] = []
+        #: The width that each tap has had.
+        self.widths: dict[str, int] = {}
         self._patterns = listed(only)
         self._layers = None if layers is None else set(layers)
         self._positions = range(0)
@@ -72,6 +74,7 @@ class Sink(ABC):
             values = values.reshape(1, -1)
         if values.size == 0 or len(values) not in (1, self.tokens) and not is_state:
             raise ValueError(f"{name} has shape {values.shape}; record one row for each of {self.tokens} tokens")
+        self.widths[name] = values[0].size
         self._write(name, Stored(dtype, values.reshape(len(values), -1)))
 
     @abstractmethod

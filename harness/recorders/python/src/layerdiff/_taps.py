@@ -1,19 +1,45 @@
 """Turns what modules take and return into taps, in the same way for every framework."""
 
+import re
+from collections import Counter
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from layerdiff._arrays import FLOATS, Stored, stored, type_name
 from layerdiff._calls import refuse_batch
 from layerdiff._sink import Sink
 
+# RoPE's tables are no activations, and inside the experts rows are sorted by expert and not by token. The others have a
+# value for each pair of a query and a key.
+UNTAPPED = (
+    "rotary_emb",
+    ".experts.",
+    ".switch_mlp.",
+    "attn_dropout",
+    "attention_dropout",
+    "position_bias",
+    "rel_logits",
+)
+# The start of a path up to its first number, which is that of a layer.
+LAYER_PATH = re.compile(r".*?\.\d+(?=[.:]|$)")
+
 
 def is_tapped(path: str) -> bool:
-    """RoPE's tables are no activations, and inside the experts rows are sorted by expert and not by token."""
-    return path != "" and not any(part in path for part in ("rotary_emb", ".experts.", ".switch_mlp."))
+    return path != "" and not any(part in path for part in UNTAPPED)
+
+
+def is_integer(value: object) -> bool:
+    return type_name(value).startswith(("int", "uint"))
 
 
 class Taps:
-    """The taps of one step. A module that runs twice in it is recorded the first time."""
+    """The taps of one step.
+
+    A module that runs twice in it is recorded the first time. But a model may loop over its layers, whose later passes
+    are recorded as `layers.0#2` and so on.
+    """
 
     def __init__(self, trace: Sink) -> None:
         self.trace = trace
@@ -21,15 +47,21 @@ class Taps:
         self._has_seen_ids = False
         # The taps whose one row was taken for that of the step's last token.
         self._last_rows: set[str] = set()
+        # How often each layer has run. It is None once the model has been called a second time.
+        self._passes: Counter[str] | None = Counter()
 
     def enter(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         value: Any = args[0] if args else kwargs.get("hidden_states")
         self._inputs[path] = value
         # The first integers that a module takes are the token ids.
-        if not self._has_seen_ids and type_name(value).startswith(("int", "uint")):
+        if not self._has_seen_ids and is_integer(value):
             self._has_seen_ids = True
             if tuple(value.shape[1:]) == (self.trace.tokens,):
                 refuse_batch(tuple(value.shape))
+        if self._passes and is_integer(value) and not LAYER_PATH.match(path):
+            self._passes = None
+        if self._passes is not None and LAYER_PATH.fullmatch(path) and f"{path}:in" not in self._last_rows:
+            self._passes[path] += 1
         if not path.endswith(".conv1d"):  # Its input also holds rows of earlier steps.
             self.keep(f"{path}:in", value, heads_first=self._has_heads_first(value))
 
@@ -37,32 +69,57 @@ class Taps:
         value = result[0] if isinstance(result, (tuple, list)) and result else result
         self.keep(path, value, heads_first=self._has_heads_first(self._inputs.pop(path, None)))
 
+    def numbered(self, name: str) -> str:
+        """`name` with the number of its layer's pass, from the second on."""
+        layer = LAYER_PATH.match(name)
+        count = self._passes[layer[0]] if layer and self._passes else 1
+        return f"{layer[0]}#{count}{name[layer.end() :]}" if layer and count > 1 else name
+
     def keep(self, name: str, value: Any, *, heads_first: bool = False) -> None:
         """Records `value` if it is an activation with a row for each token, or for the last.
 
         `heads_first` tells `[1, heads, tokens, width]` from `[1, tokens, heads, width]` where the shape cannot.
         """
+        name = self.numbered(name)
         if name in self._last_rows:
             self.trace.unmodelled.append("a module ran several times in a step, on one token each time")
         if type_name(value) not in FLOATS or not self._wants(name) or 0 in value.shape:
             return
-        dtype, values = stored(value)
-        tokens = self.trace.tokens
-        if values.ndim == 4 and values.shape[2] == tokens and (heads_first or values.shape[1] != tokens):
-            values = values.swapaxes(1, 2)
-        if values.ndim >= 3 and values.shape[:2] in ((1, tokens), (1, 1), (tokens, 1)):
-            self.trace.tap(name, Stored(dtype, values.reshape(values.shape[0] * values.shape[1], -1)))
-            if values.shape[0] * values.shape[1] < tokens:
+        dtype, values = self._stored(value)
+        if (rows := self._rows(name, values, heads_first=heads_first)) is not None:
+            self.trace.tap(name, Stored(dtype, rows))
+            if len(rows) < self.trace.tokens:
                 self._last_rows.add(name)
-        elif ".experts" in name and len(values) != tokens:  # Llama 4 gives each expert a copy of every token.
-            return
-        elif values.ndim >= 2 and len(values) % tokens == 0:  # No batch, and perhaps a row for each head.
-            self.trace.tap(name, Stored(dtype, values.reshape(tokens, -1)))
 
-    def routing(self, router: str, ids: Any, weights: Any = None) -> None:
-        if self._wants(f"{router}.topk_ids"):
-            self.trace.tap(f"{router}.topk_ids", ids.reshape(self.trace.tokens, -1))
-        self.keep(f"{router}.topk_weights", weights)
+    def routing(self, module: str, ids: Any, weights: Any = None) -> None:
+        """Records the experts, or the keys, that `module` chose for each token."""
+        if self._wants(name := self.numbered(f"{module}.topk_ids")):
+            dtype, values = self._stored(ids)
+            self.trace.tap(name, Stored(dtype, values.reshape(self.trace.tokens, -1)))
+        self.keep(f"{module}.topk_weights", weights)
+
+    def _stored(self, value: Any) -> Stored:
+        return stored(value)
+
+    def _rows(self, name: str, values: NDArray[Any], *, heads_first: bool) -> NDArray[Any] | None:
+        """`[tokens, width]` or `[1, width]`, if the shape shows where the tokens are."""
+        tokens, shape = self.trace.tokens, values.shape
+        if values.ndim == 4 and shape[:2] == (1, 1) and shape[2] > tokens and self._is_from_cache(name, shape[3]):
+            return values[0, 0, -tokens:]
+        if values.ndim == 4 and shape[2] == tokens and (heads_first or shape[1] != tokens or shape[0] > 1):
+            # The axes before the tokens are heads, or several copies of the residual stream.
+            return np.moveaxis(values, 2, 0).reshape(tokens, -1) if 1 in shape[:2] else None
+        if values.ndim >= 3 and shape[:2] in ((1, tokens), (1, 1), (tokens, 1)):
+            return values.reshape(shape[0] * shape[1], -1)
+        if values.ndim < 2 or len(values) % tokens:
+            return None
+        if ".experts" in name:  # Llama 4 gives each expert in turn a copy of every token.
+            values = values.reshape(-1, tokens, shape[-1]).swapaxes(0, 1)
+        return values.reshape(tokens, -1)  # No batch, and perhaps a row for each head.
+
+    def _is_from_cache(self, name: str, width: int) -> bool:
+        """MLA caches its compressed keys, and expands those of all positions in every step."""
+        return self.trace.widths.get(name, width if self.trace.tokens > 1 else None) == width
 
     def _wants(self, name: str) -> bool:
         return not self.trace.has(name) and self.trace.selects(name)

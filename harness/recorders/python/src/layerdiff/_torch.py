@@ -4,18 +4,20 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
-from layerdiff._taps import Taps, is_tapped
+from layerdiff._taps import Taps, is_integer, is_tapped
 from layerdiff._torch_calls import STATES, watched
 
 __all__ = ["Stepper", "engine", "stepper", "tapped", "watched"]
 
 ROPE = "apply_rotary_pos_emb"
+POOL = "prepare_compression_groups"
 # The tokens that a cache of a fixed size has room for, where the length of the run is not known ahead.
 DEFAULT_CAPACITY = 8192
 
@@ -42,45 +44,92 @@ def declared(model: torch.nn.Module) -> set[str]:
     return {rounding for device, dtype in kinds for rounding in roundings(device, dtype)}
 
 
-@contextmanager
-def tapped(model: torch.nn.Module, taps: Taps) -> Iterator[None]:
-    running: list[str] = []
-    turned: set[str] = set()
+@dataclass
+class _Running:
+    """A module that has been called and has not returned."""
 
-    def before(path: str, _module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        running.append(path)
-        taps.enter(path, args, kwargs)
+    path: str
+    #: The places that its own last `topk` gave.
+    chosen: Any = None
+    #: Whether RoPE has turned one of its tensors.
+    has_turned: bool = False
+    #: Whether it has pooled groups of tokens, so that its rows are tokens no longer.
+    has_pooled: bool = False
 
-    def after(path: str, module: object, _args: object, result: Any) -> None:
-        running.pop()
-        taps.leave(path, result)
-        if type(module).__name__.endswith("Router") and isinstance(result, tuple):
-            tensors = [each for each in result if isinstance(each, torch.Tensor)]
-            for ids in (each for each in tensors if each.dtype == torch.int64):
-                weights = [each for each in tensors if each.is_floating_point() and each.shape == ids.shape]
-                taps.routing(path, ids, *weights[-1:])
 
-    def rope(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+class _Hooks:
+    def __init__(self, taps: Taps) -> None:
+        self._taps = taps
+        self._running: list[_Running] = []
+
+    @property
+    def _has_pooled(self) -> bool:
+        return any(each.has_pooled for each in self._running)
+
+    def before(self, path: str, _module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._running.append(_Running(path))
+        if not self._has_pooled:
+            self._taps.enter(path, args, kwargs)
+
+    def after(self, path: str, _module: object, _args: object, result: Any) -> None:
+        own = self._running.pop()
+        if self._has_pooled:
+            return
+        self._taps.leave(path, result)
+        tensors = [
+            each for each in (result if isinstance(result, tuple) else [result]) if isinstance(each, torch.Tensor)
+        ]
+        # A router or an indexer returns its choice, or else makes it with `topk`.
+        ids = next((each for each in (*tensors, own.chosen) if self._is_choice(each)), None)
+        if ids is not None:
+            weights = [each for each in tensors if each.is_floating_point() and each.shape == ids.shape]
+            self._taps.routing(path, ids, *weights[-1:])
+
+    def _is_choice(self, value: Any) -> bool:
+        return is_integer(value) and value.ndim > 1 and value.shape[:-1].numel() == self._taps.trace.tokens
+
+    def top_k(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if running and isinstance(result, tuple):
-            for side, rotated in zip("qk", result, strict=False):
-                taps.keep(f"{running[-1]}.{side}_rope", rotated, heads_first=kwargs.get("unsqueeze_dim", 1) == 1)
-        elif running:  # One call for the queries and then one for the keys, tokens first.
-            side = "k" if running[-1] in turned else "q"
-            turned.add(running[-1])
-            taps.keep(f"{running[-1]}.{side}_rope", result)
+        if self._running:
+            self._running[-1].chosen = result[1]
         return result
 
+    def pool(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._running:
+            self._running[-1].has_pooled = True
+        return original(*args, **kwargs)
+
+    def rope(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if not self._running or self._has_pooled:
+            return result
+        own = self._running[-1]
+        if isinstance(result, tuple):
+            for side, rotated in zip("qk", result, strict=False):
+                self._taps.keep(f"{own.path}.{side}_rope", rotated, heads_first=kwargs.get("unsqueeze_dim", 1) == 1)
+        else:  # One call for the queries and then one for the keys, tokens first.
+            self._taps.keep(f"{own.path}.{'k' if own.has_turned else 'q'}_rope", result)
+            own.has_turned = True
+        return result
+
+
+@contextmanager
+def tapped(model: torch.nn.Module, taps: Taps) -> Iterator[None]:
+    hooks = _Hooks(taps)
     taps.trace.allow |= declared(model)
     with ExitStack() as undo:
-        # In transformers RoPE is a function beside the model's classes, so no hook sees it.
+        # These are functions beside the model's classes, so no hook sees them.
         for source in {sys.modules.get(type(module).__module__) for module in model.modules()}:
-            if source is not None and hasattr(source, ROPE):
-                undo.enter_context(patch.object(source, ROPE, partial(rope, getattr(source, ROPE))))
+            for name, around in ((ROPE, hooks.rope), (POOL, hooks.pool)):
+                if source is not None and hasattr(source, name):
+                    undo.enter_context(patch.object(source, name, partial(around, getattr(source, name))))
+        undo.enter_context(patch.object(torch, "topk", partial(hooks.top_k, torch.topk)))
+        top_k = partial(hooks.top_k, torch.Tensor.topk)
+        undo.enter_context(patch.object(torch.Tensor, "topk", lambda *args, **kwargs: top_k(*args, **kwargs)))
         for path, module in model.named_modules():
             if is_tapped(path):
-                undo.enter_context(module.register_forward_pre_hook(partial(before, path), with_kwargs=True))
-                undo.enter_context(module.register_forward_hook(partial(after, path)))
+                undo.enter_context(module.register_forward_pre_hook(partial(hooks.before, path), with_kwargs=True))
+                undo.enter_context(module.register_forward_hook(partial(hooks.after, path)))
         yield
 
 

@@ -1,0 +1,133 @@
+"""Reads a graph off one forward pass, checks it against a second, and puts it in words."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from layerdiff.graph import layout, writing
+from layerdiff.graph.check import forward, wrong_nodes
+from layerdiff.graph.errors import CaptureError, Unreadable
+from layerdiff.graph.evaluate import Run
+from layerdiff.graph.functions import READERS, Readers, read_by_name
+from layerdiff.graph.labels import Labels, TokenAxis
+from layerdiff.graph.loading import load
+from layerdiff.graph.lowering import lower
+from layerdiff.graph.nodes import Builder, Node, ancestors
+from layerdiff.graph.patterns.positions import tokens as token_node
+from layerdiff.graph.taps import Naming
+from layerdiff.graph.tracer import Tracer
+from layerdiff.graph.weights import Weight
+
+#: The graph is read at a prime number of tokens from this one on, and checked at one that is some primes later.
+MIN_TOKENS = 11
+DIFFERS = "arithmetic that was read otherwise than the model's own code computes it"
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The text of a graph file, and the reason of each gap in it by the gap's name."""
+
+    text: str
+    gaps: dict[str, str]
+
+
+def capture(model: str, *, trust_remote_code: bool = False) -> Graph:
+    """The graph of a checkpoint folder or a Hugging Face id. It reads the config and no weight.
+
+    A checkpoint's own code runs only with `trust_remote_code`. It raises `CaptureError` if there can be no graph.
+    """
+    loaded = load(model, trust_remote_code=trust_remote_code)
+    settings, _ = transformers.PreTrainedConfig.get_config_dict(model)
+    sizes = {size for each in (*loaded.parameters(), *loaded.buffers()) for size in each.shape}
+    sizes |= {each for each in loaded.config.get_text_config().to_dict().values() if isinstance(each, int)}
+    first, second, *later = itertools.islice(_primes(MIN_TOKENS, sizes), 7)
+    try:
+        graph = _capture(loaded, settings, first, later[-1])
+        # A size that the model works out may happen to be a multiple of the number of tokens.
+        return (
+            min(graph, _capture(loaded, settings, second, later[-2]), key=lambda each: len(each.gaps))
+            if graph.gaps
+            else graph
+        )
+    except Unreadable as problem:
+        raise CaptureError(f"{model} cannot run without its weights, because of {problem}") from problem
+
+
+def _capture(model: Any, settings: dict[str, Any], read_tokens: int, check_tokens: int) -> Graph:
+    graph, vocabulary = Builder(model.config.to_dict()), len(model.get_input_embeddings().weight)
+    try:
+        taps = _read(model, graph, vocabulary, read_tokens, READERS)
+    except RuntimeError:
+        # The model uses one of these functions in a way that its reader does not fit, so they all become gaps.
+        taps = _read(model, graph, vocabulary, read_tokens, {})
+    lower(graph, [*taps.values()])
+
+    count = min([check_tokens, *graph.limits])
+    tokens = torch.randint(vocabulary // 4, vocabulary // 2, (count,), generator=torch.Generator().manual_seed(0))
+    for node in wrong_nodes(model, taps, Run(tokens, torch.arange(count))):
+        node.op, node.inputs, node.fields = "gap", (), {"reason": DIFFERS}
+    _check_long_rope(model, graph, taps, tokens)
+
+    lists = [path for path, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)]
+    layers = {
+        f"{path}.{name}"
+        for path in lists
+        for name, each in model.get_submodule(path).named_children()
+        if any(True for _ in each.children())
+    }
+    blocks = layout.blocks(taps, layers)
+    nodes = [node for block in blocks for node in block.nodes]
+    stored = {
+        each.name for weight in model.state_dict().values() if isinstance(weight, Weight) for each in weight.tensors()
+    }
+    header = {
+        "family": model.config.model_type,
+        "source": f"transformers {transformers.__version__}",
+        "config": {
+            key: value
+            for key, value in settings.items()
+            if isinstance(value, int | str | None) or isinstance(value, float) and math.isfinite(value)
+        },
+        "vocabulary": min((node["weight"].outputs for node in nodes if node.op == "embed"), default=vocabulary),
+        **({"positions": min(graph.limits)} if graph.limits else {}),
+        "unused": sorted(stored - {tensor.name for node in nodes for tensor in writing.tensors(node)}),
+    }
+    return Graph(writing.text(header, blocks), {node.names[0]: node["reason"] for node in nodes if node.op == "gap"})
+
+
+def _primes(least: int, sizes: set[int]) -> Iterator[int]:
+    """Those that divide none of the model's sizes."""
+    primes = (number for number in itertools.count(least) if all(number % each for each in range(2, number)))
+    return (prime for prime in primes if all(size % prime for size in sizes if size))
+
+
+def _read(model: Any, graph: Builder, vocabulary: int, count: int, readers: Readers) -> dict[str, Node]:
+    """The node of each tap."""
+    tracer, tokens = Tracer(Labels(graph, count)), torch.arange(count) + vocabulary // 2
+    tracer.labels.define(tokens, token_node(graph, torch.arange(vocabulary).double()), TokenAxis(1, count))
+    naming = Naming(tracer)
+    # This way of running the experts has no loop over those that were chosen. The check takes the family's own.
+    model.set_experts_implementation("batched_mm" if model._can_set_experts_implementation() else "eager")
+    with read_by_name(model, tracer, readers), tracer:
+        forward(model, tokens, naming)
+    model.set_experts_implementation("eager")
+    if "logits" not in naming.nodes:
+        raise CaptureError(f"{model.config.model_type} gives no logits for each token")
+    return naming.nodes
+
+
+def _check_long_rope(model: Any, graph: Builder, taps: dict[str, Node], tokens: torch.Tensor) -> None:
+    """LongRoPE's second factors come from the config, and no short run uses them."""
+    ropes = [node for node in ancestors([*taps.values()]) if "long_from" in node.fields]
+    if not ropes:
+        return
+    start = max(node["long_from"] for node in ropes)
+    if wrong_nodes(model, taps, Run(tokens, start + torch.arange(len(tokens)))):
+        graph.limits.update(node["long_from"] for node in ropes)
+    else:
+        graph.limits.difference_update(node["long_from"] for node in ropes)

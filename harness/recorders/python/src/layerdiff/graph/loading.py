@@ -1,0 +1,105 @@
+"""Builds a transformers model whose weights are only names and shapes, through transformers' own loader."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from layerdiff.graph.errors import CaptureError
+from layerdiff.graph.weights import StoredTensor, Weight, as_weight
+
+#: The first that takes a config builds the model. A text model with an image tower may be in either.
+AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
+QUANTIZATION = ("quantization_config", "quantization")
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def load(model: str, *, trust_remote_code: bool) -> Any:
+    """The model of a checkpoint folder or a Hugging Face id, with eager attention, in f32."""
+    settings, _ = transformers.PreTrainedConfig.get_config_dict(model)
+    family = settings.get("model_type")
+    if family not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in settings):
+        if "auto_map" in settings:
+            raise CaptureError(f"{model} brings its own code; if you trust it, pass --trust-remote-code")
+        raise CaptureError(f"transformers {transformers.__version__} has no model_type {family!r}; upgrade it")
+    config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
+    is_quantized = any(settings.get(key) for key in QUANTIZATION)
+    for holder in (config, config.get_text_config()):
+        for key in QUANTIZATION:
+            vars(holder).pop(key, None)
+
+    skeleton = _skeleton(config, trust_remote_code=trust_remote_code)
+    stored = {} if is_quantized else _stored_shapes(Path(model))
+    tensors = {name: Weight.of(StoredTensor(name, shape)) for name, shape in stored.items()}
+    if not _has_every_weight(skeleton, stored):
+        tensors = _as_saved(skeleton, Path(model))
+    loaded = type(skeleton).from_pretrained(
+        None, config=config, state_dict=tensors, dtype=torch.float32, attn_implementation="eager"
+    )
+    return loaded.eval().requires_grad_(False)
+
+
+def _skeleton(config: Any, *, trust_remote_code: bool) -> Any:
+    for name in AUTO_CLASSES:
+        auto = getattr(transformers, name)
+        has_own_code = trust_remote_code and name in getattr(config, "auto_map", {})
+        if not config.is_encoder_decoder and (has_own_code or type(config) in auto._model_mapping):
+            with torch.device("meta"):
+                return auto.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+    raise CaptureError(f"{config.model_type} is no decoder-only language model, and only those can be judged")
+
+
+def _files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    names = json.loads(index.read_bytes())["weight_map"].values() if index.is_file() else ["model.safetensors"]
+    return [folder / name for name in sorted(set(names)) if (folder / name).is_file()]
+
+
+def _stored_shapes(folder: Path, *, of_mlx: bool = False) -> Shapes:
+    """From the headers alone. MLX stores tensors in forms that transformers cannot load, so its files do not count."""
+    shapes = {}
+    for path in _files(folder):
+        with safe_open(path, "numpy") as file:
+            if of_mlx or (file.metadata() or {}).get("format") != "mlx":
+                shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    return shapes
+
+
+def _has_every_weight(skeleton: Any, stored: Shapes) -> bool:
+    """transformers would make up a weight that is missing, at its full size."""
+    mapping, own = get_model_conversion_mapping(skeleton), skeleton.state_dict()
+    renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
+    converters = [each for each in mapping if isinstance(each, WeightConverter)]
+    targets = {source: converter.target_patterns for converter in converters for source in converter.source_patterns}
+    found = set(stored)
+    for name in stored:
+        target, source = rename_source_key(name, renamings, converters, skeleton.base_model_prefix, own)
+        # One stored tensor may be split into several weights.
+        splits = targets.get(source, [""])
+        found |= {target.replace(splits[0], split) for split in splits}
+    tied = skeleton.all_tied_weights_keys
+    found |= {target for target, source in tied.items() if source in found}
+    found |= {source for target, source in tied.items() if target in found}
+    return found >= dict(skeleton.named_parameters()).keys()
+
+
+def _as_saved(skeleton: Any, folder: Path) -> dict[str, Weight]:
+    """The tensors that `save_pretrained` would write. The program finds them in quantized and MLX checkpoints too."""
+    modules = {name.rpartition(".")[0] for name in _stored_shapes(folder, of_mlx=True)}
+    # transformers uses a stored head even where the config ties it.
+    tied = {name for name in skeleton.all_tied_weights_keys if name.rpartition(".")[0] not in modules}
+    own = {name: Weight.of(StoredTensor(name, tuple(each.shape))) for name, each in skeleton.state_dict().items()}
+    saved = revert_weight_conversion(skeleton, {name: each for name, each in own.items() if name not in tied})
+    return {name: Weight.of(StoredTensor(name, tuple(as_weight(each).shape))) for name, each in saved.items()}

@@ -1,0 +1,67 @@
+"""Gives each node that a tap depends on the op and the settings that it has in a graph file."""
+
+import numpy as np
+
+from layerdiff.graph import vectors
+from layerdiff.graph.nodes import Builder, Node, ancestors
+from layerdiff.graph.patterns.frequencies import settings_for
+from layerdiff.graph.patterns.positions import position
+
+#: Stands for infinity in a constant. Every type holds it, and the exponential of its negative is zero.
+LARGE = 32_768.0
+GENERAL_ATTENTION = ("chunk", "sinks", "slopes", "distances", "chosen_keys")
+
+
+def lower(graph: Builder, taps: list[Node]) -> None:
+    for node in ancestors(taps):
+        if node.op == "wave":
+            _become(node, _wave(graph, node))
+    for node in ancestors(taps):
+        _lower(node)
+
+
+def _become(node: Node, other: Node) -> None:
+    node.op, node.inputs, node.fields = other.op, other.inputs, dict(other.fields)
+
+
+def _lower(node: Node) -> None:
+    match node.op:
+        case "mul" if (factor := node.inputs[1].scalar) is not None:
+            node.op, node.inputs, node.fields = "scale", node.inputs[:1], {"factor": factor}
+        case "mul" if (factors := node.inputs[1].vector) is not None:
+            node.op, node.inputs, node.fields = "rescale", node.inputs[:1], {"column_factors": factors}
+        case "add" | "mul" | "sigmoid":
+            pass
+        case function if function in vectors.FUNCTIONS:
+            node.op, node.fields = "unary" if function in vectors.UNARY else "binary", {"function": function}
+        case "constant" if isinstance(node.vector, vectors.Numbers):
+            values = node.vector.numbers
+            node.fields = {"values": vectors.numbers(np.where(abs(values) > 1e30, np.sign(values) * LARGE, values))}
+        case "attention" if node["value_dim"] != node["head_dim"] or node.fields.keys() & GENERAL_ATTENTION:
+            node.op = "general_attention"
+        case "attention":
+            del node.fields["value_dim"]
+
+
+def _wave(graph: Builder, node: Node) -> Node:
+    """A sinusoid is the pairs (1, 0) after RoPE, which keeps its angles exact in any type."""
+    columns, outer, graph.module = node["columns"], graph.module, node.module
+    offset = int(columns["offset"][0])
+    if (columns["function"] == "").any() or (columns["offset"] != offset).any():
+        steps = (("add", float(offset)),)
+        result = graph.add(
+            "rescale",
+            [graph.repeat(position(graph, steps), node.width)],
+            node.width,
+            column_factors=vectors.numbers(columns["frequency"]),
+        )
+    else:
+        distinct, pairs = np.unique(-columns["frequency"], return_inverse=True)
+        half = len(distinct)
+        ones = graph.constant(vectors.numbers(np.arange(2 * half) < half))
+        settings = settings_for(-distinct, {}) | {"head_dim": 2 * half, "rotary_dim": 2 * half, "amplitude": 1.0}
+        result = graph.add("general_rope", [ones], 2 * half, adjacent=False, first=0, offset=offset, **settings)
+        result = graph.select(result, pairs + half * (columns["function"] == "sin"))
+        result = graph.apply("mul", result, graph.constant(vectors.numbers(columns["amplitude"])))
+    graph.module = outer
+    return result

@@ -1,0 +1,142 @@
+"""Watches every torch operator that a model calls, and hands it to the reader of its kind."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from layerdiff.graph import attention, operators, patterns
+from layerdiff.graph.calls import READERS, Call, Marks
+from layerdiff.graph.errors import Unreadable
+from layerdiff.graph.labels import Labels, TokenAxis
+from layerdiff.graph.masks import Positional
+from layerdiff.graph.operators.indexing import ChosenMatrices
+from layerdiff.graph.patterns.positions import position
+from layerdiff.graph.weights import Weight, is_rearrangement
+
+# Importing these registers their readers and patterns.
+__all__ = ["Tracer", "operators", "patterns"]
+
+#: Their results share the memory of their argument, although torch does not call them views.
+VIEWS = ("_unsafe_view", "unsafe_split", "unsqueeze_", "squeeze_", "transpose_", "t_", "detach_")
+#: From the number that one of these takes on, its result may change in a way that a short run does not show.
+THRESHOLDS = ("gt", "ge", "lt", "le", "eq", "ne", "clamp", "clamp_min", "clamp_max", "div", "floor_divide", "remainder")
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, labels: Labels) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.labels = labels
+        self.marks = Marks()
+        #: The modules whose code has branched on their data, so that this run shows only one of its paths.
+        self.branching: set[str] = set()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        with _disable_current_modes():
+            yield
+
+    def traced(self, function: Callable[..., Any], *args: Any) -> Any:
+        with self:
+            return function(*args)
+
+    def __torch_dispatch__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = function.overloadpacket.__name__, kwargs or {}
+        if function._can_decompose() and name not in READERS:
+            # torch takes such an operator apart before it gets here, unless one of the readers has called it.
+            return self.traced(partial(function.decompose, **kwargs), *args)
+        if function.is_view or name in VIEWS or name.endswith("_like") or name.startswith("new_"):
+            return function(*args, **kwargs)
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.numel()]
+        call = Call(function, args, kwargs, self.labels, self.marks, self.traced)
+        if not any(self.labels.has(each) or self.marks.of(each) for each in tensors):
+            return self._with_positions(call)
+        if isinstance(tensors[0], Weight) and is_rearrangement(function, args, kwargs):
+            return call.run()
+        try:
+            return self._read(call, tensors)
+        except Unreadable as problem:
+            return self._unread(call, tensors, str(problem))
+
+    def _with_positions(self, call: Call) -> Any:
+        """A model makes its positions by counting the tokens, or the ones in its attention mask."""
+        result, tokens = call.run(), self.labels.tokens
+        if call.name in ("arange", "cumsum") and result.numel() == tokens and (result.flatten().diff() == 1).all():
+            first = float(result.flatten()[0])
+            call.gives(position(call.graph, (("add", first),) if first else ()), TokenAxis(1, tokens))
+        return result
+
+    def _read(self, call: Call, tensors: list[Tensor]) -> Any:
+        marks = [mark for mark in map(self.marks.of, tensors) if mark]
+        positional = [mark for mark in marks if isinstance(mark, Positional)]
+        if call.name not in ("mm", "bmm"):
+            for kind, read in (
+                (attention.Scores, attention.changed_scores),
+                (attention.DistanceBias, attention.changed_bias),
+            ):
+                if mark := next((mark for mark in marks if isinstance(mark, kind)), None):
+                    return read(call, mark)  # type: ignore[operator]
+            if any(isinstance(mark, ChosenMatrices) for mark in marks):
+                raise Unreadable("arithmetic on the matrices of the chosen experts")
+        if call.name == "gather" and positional and (bias := attention.distance_bias(call)) is not None:
+            return bias
+        if positional and not any(map(self.labels.has, tensors)):
+            raise Unreadable("a function of the positions")
+        result = READERS[call.name](call) if call.name in READERS else None
+        if result is None:
+            raise Unreadable(f"torch's {call.name}")
+        self._limit(Positional.joined(positional).thresholds, *map(self._uniform_rows, tensors))
+        return result
+
+    def _unread(self, call: Call, tensors: list[Tensor], problem: str) -> Any:
+        """Runs a call that no node stands for."""
+        marks = [mark for mark in map(self.marks.of, tensors) if mark]
+        labelled = [each for each in tensors if self.labels.has(each)]
+        has_weights = any(isinstance(each, Weight) for each in labelled)
+        sources = [source for each in labelled if not isinstance(each, Weight) for source in self._sources(each)]
+        positional = [mark for mark in marks if isinstance(mark, Positional)]
+        results = [each for each in tree_leaves(call.run()) if isinstance(each, Tensor)]
+        if not has_weights and len(positional) == len(marks) and all(source.is_positional for source in sources):
+            numbers = [each for each in call.args if isinstance(each, int | float) and call.name in THRESHOLDS]
+            own = Positional(thresholds=frozenset(int(abs(each)) for each in numbers if abs(each) < 1 << 32))
+            mark = Positional.joined([*positional, own])
+            for result in results:
+                self.marks.set(result, mark)
+            self._limit(frozenset() if results else mark.thresholds)
+        elif results:
+            for result in results:
+                self.marks.set(result, None)
+                self.labels.spoil(
+                    result, next((each.problem for each in sources if each.op == "unreadable"), None) or problem
+                )
+        else:
+            self.branching.add(call.graph.module)
+        return call.run()
+
+    def _sources(self, tensor: Tensor) -> Any:
+        return self.labels.sources(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+
+    def _limit(self, *thresholds: frozenset[int]) -> None:
+        """A threshold within the run has shown what it does."""
+        self.labels.graph.limits.update(each for some in thresholds for each in some if each >= self.labels.tokens)
+
+    def _uniform_rows(self, tensor: Tensor) -> frozenset[int]:
+        """For the first rows of a table of numbers that has one for each position, where its rows start to differ."""
+        axes = [] if self.labels.has(tensor) or self.marks.of(tensor) else self.labels.token_axes(tensor.shape)
+        if len(axes) != 1 or not (step := tensor.stride(axes[0])):
+            return frozenset()
+        first = tensor.select(axes[0], 0)
+        end = (
+            1
+            + int(first.storage_offset())
+            + sum((size - 1) * by for size, by in zip(first.shape, first.stride(), strict=True))
+        )
+        rows = 1 + (tensor.untyped_storage().nbytes() // tensor.element_size() - end) // step
+        table = tensor.as_strided((rows, *first.shape), (step, *first.stride()))
+        differs = (table != first).reshape(rows, -1).any(1)
+        return frozenset(differs.nonzero()[:1].flatten().tolist())
