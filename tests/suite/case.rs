@@ -8,6 +8,8 @@ pub fn sampled() -> Vec<String> {
     let with_matrices = [
         "embed::f32",
         "embed::affine3",
+        "position_embed::bf16",
+        "lookup::affine4",
         "matmul::bf16",
         "matmul::affine3",
         "expert_matmul::bf16",

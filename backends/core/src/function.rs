@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use strum::{Display, EnumIter, EnumString, IntoStaticStr};
+use strum::{Display, EnumIter, EnumString, IntoEnumIterator, IntoStaticStr};
 
 /// A function of one number. Its name is that of the variant, in snake case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumIter, EnumString, IntoStaticStr)]
@@ -51,6 +51,11 @@ pub enum Unary {
 }
 
 impl Unary {
+    /// Every function of this kind.
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::iter()
+    }
+
     /// Its value at `x`. NaN gives NaN.
     pub fn apply(self, x: f64) -> f64 {
         match self {
@@ -105,6 +110,11 @@ pub enum Binary {
 }
 
 impl Binary {
+    /// Every function of this kind.
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::iter()
+    }
+
     /// Its value at `a` and `b`.
     pub fn apply(self, a: f64, b: f64) -> f64 {
         match self {
@@ -138,6 +148,11 @@ pub enum Reduction {
 }
 
 impl Reduction {
+    /// Every function of this kind.
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::iter()
+    }
+
     /// Its value for `values`. It is NaN if any of them is, or if there are none.
     pub fn apply(self, values: impl ExactSizeIterator<Item = f64>) -> f64 {
         let (join, divisor) = match self {

@@ -113,7 +113,12 @@ impl<'a, M> StepTensors<'a, M> {
 
     /// Reads back each token's chosen experts, which are the second input. Without one, a token has none.
     pub fn expert_ids(&self, queue: &mut Queue<M>) -> Result<Vec<Vec<f32>>, BackendError> {
-        let Some(view) = self.call.inputs.get(1) else { return Ok(vec![Vec::new(); self.tokens()]) };
+        if self.inputs.len() > 1 { self.read_input(queue, 1) } else { Ok(vec![Vec::new(); self.tokens()]) }
+    }
+
+    /// Reads back each token's row of an input.
+    pub fn read_input(&self, queue: &mut Queue<M>, input: usize) -> Result<Vec<Vec<f32>>, BackendError> {
+        let view = &self.call.inputs[input];
         let ids = queue.device.read(view.buffer)?;
         Ok((0..self.tokens()).map(|token| ids[view.layout.row(token)].to_vec()).collect())
     }

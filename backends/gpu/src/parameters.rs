@@ -29,6 +29,11 @@ impl Parameters {
         Self { operation, ..Self::default() }
     }
 
+    /// Those of a routine that has several functions, which it numbers as their enum in core does.
+    pub fn of_function(number: usize) -> Self {
+        Self { first: number, ..Self::default() }
+    }
+
     /// The kernels' struct after the operands' places, for an output of this shape.
     pub fn words(self, tokens: usize, columns: usize) -> [u32; 14] {
         let Self { depth, bits, group, first, count, start, window, heads, .. } = self;

@@ -27,6 +27,18 @@ pub enum Routine {
     Mix,
     /// A function of `a`, or of `a` and `b`.
     Elementwise,
+    /// The `Unary` function of `a` that has the number `first`.
+    Unary,
+    /// The `Binary` function of `a` and `b` that has the number `first`.
+    Binary,
+    /// Writes `b` over `y` where `a` is not 0.
+    Where,
+    /// The `Reduction` that has the number `first`, of each run of `depth` columns of `a`.
+    ReduceRuns,
+    /// Those of the `count` columns of `a` that the ids `b` name.
+    Gather,
+    /// Writes the `count` values `b` over the columns of `y` that the ids `a` name.
+    Scatter,
     /// The best experts by the logits `a`.
     TopK,
     /// The weights of the experts `b` by the logits `a`.
@@ -61,6 +73,12 @@ impl Routine {
             Self::Softmax => (&["reduce", "softmax"], 1, |p, tokens, _| [p.heads, tokens, 1]),
             Self::Mix => (&["mix"], 3, THREAD_PER_COLUMN),
             Self::Elementwise => (&["elementwise"], 3, THREAD_PER_COLUMN),
+            Self::Unary => (&["logarithm", "unary"], 2, THREAD_PER_COLUMN),
+            Self::Binary => (&["logarithm", "binary"], 3, THREAD_PER_COLUMN),
+            Self::Where => (&["where"], 3, THREAD_PER_COLUMN),
+            Self::ReduceRuns => (&["reduce_runs"], 2, THREAD_PER_COLUMN),
+            Self::Gather => (&["gather"], 3, THREAD_PER_COLUMN),
+            Self::Scatter => (&["scatter"], 3, THREAD_PER_COLUMN),
             Self::TopK => (&["top_k"], 2, |p, tokens, _| [p.count.div_ceil(THREADS), tokens, 1]),
             Self::RouterWeights => (&["router_weights"], 3, THREAD_PER_COLUMN),
             Self::DeltaWrite => {

@@ -75,6 +75,7 @@ inline float __fdividef(float a, float b) { return a / b; }
 #define erff __builtin_erff
 #define exp2f __builtin_exp2f
 #define expf __builtin_expf
+#define expm1f __builtin_expm1f
 #define fabsf __builtin_fabsf
 #define floorf __builtin_floorf
 #define fmaf __builtin_fmaf

@@ -2,31 +2,65 @@
 
 use std::collections::BTreeSet;
 
-use layerdiff_core::{Layout, Matmul, Weight};
+use layerdiff_core::{BackendError, Layout, Matmul, Weight, expert_index};
 
 use crate::decoder::Decoder;
 use crate::limits::MAX_TERMS;
-use crate::lowering::Lowering;
+use crate::lowering::{Lowering, StepTensors};
 use crate::matrix::{DeviceMatrix, MatrixPart};
 use crate::parameters::{Operation, Parameters};
-use crate::queue::Operand;
+use crate::queue::{Operand, Queue};
 use crate::routine::Routine;
 
-/// A table may take gigabytes, so only the step's rows go to the device, still packed.
 pub fn embed<M>(table: Weight) -> Lowering<M> {
-    let (routine, is_supported) = (Routine::Embed(Decoder::of(&table).0), table.columns() <= MAX_TERMS);
+    rows_of(table, |_, step| Ok(step.call.tokens.iter().map(|&token| Some(token as usize)).collect()))
+}
+
+pub fn position_embed<M>(table: Weight, offset: usize) -> Lowering<M> {
+    rows_of(table, move |_, step| Ok((step.call.start + offset..).take(step.tokens()).map(Some).collect()))
+}
+
+/// Reads the ids back. One that is no row's writes nothing.
+pub fn lookup<M>(table: Weight) -> Lowering<M> {
+    let rows = table.rows();
+    rows_of(table, move |queue, step| {
+        let ids = step.read_input(queue, 0)?;
+        Ok(ids.into_iter().flatten().map(|id| expert_index(id.into(), rows)).collect())
+    })
+}
+
+/// Writes rows of `table` side by side. `wanted` gives their indices, token after token.
+///
+/// A table may take gigabytes, so only the step's rows go to the device, still packed.
+fn rows_of<M>(
+    table: Weight,
+    wanted: impl Fn(&mut Queue<M>, &StepTensors<M>) -> Result<Vec<Option<usize>>, BackendError>
+    + Send
+    + Sync
+    + 'static,
+) -> Lowering<M> {
+    let (routine, width) = (Routine::Embed(Decoder::of(&table).0), table.columns());
     let lowering = Lowering::new(&[routine], move |queue, step| {
-        let tokens = step.call.tokens;
-        let used = Vec::from_iter(BTreeSet::from_iter(tokens.iter().map(|&id| id as usize)));
+        let (wanted, slots) = (wanted(queue, step)?, step.y.layout.columns / width);
+        let used = Vec::from_iter(BTreeSet::from_iter(wanted.iter().flatten().copied()));
+        if used.is_empty() {
+            return Ok(());
+        }
         let rows = DeviceMatrix::new(table.gather(&used));
-        let index = |&token: &u32| used.partition_point(|&id| id < token as usize) as u32;
-        let ids: Vec<u8> = tokens.iter().map(index).flat_map(u32::to_le_bytes).collect();
-        let ids = Operand { memory: &queue.device.store(&ids)?, layout: Layout::of_rows(0..tokens.len(), 1) };
-        rows.parts(queue.device)?.iter().try_for_each(|part| {
-            queue.launch_rows(routine, step.rounded(part.parameters), &[step.y, ids], &part.planes)
-        })
+        let index =
+            |row: &Option<usize>| row.map_or(used.len(), |row| used.partition_point(|&id| id < row)) as u32;
+        let ids: Vec<u8> = wanted.iter().map(index).flat_map(u32::to_le_bytes).collect();
+        let ids =
+            Operand { memory: &queue.device.store(&ids)?, layout: Layout::of_rows(0..step.tokens(), slots) };
+        for part in rows.parts(queue.device)? {
+            for slot in 0..slots {
+                let operands = [step.y.columns(slot * width, width), ids.columns(slot, 1)];
+                queue.launch_rows(routine, step.rounded(part.parameters), &operands, &part.planes)?;
+            }
+        }
+        Ok(())
     });
-    lowering.supported_if(is_supported)
+    lowering.supported_if(width <= MAX_TERMS)
 }
 
 pub fn matmul<M>(Matmul { weight, bias }: &Matmul) -> Lowering<M> {

@@ -1,6 +1,7 @@
 //! How each op runs on a GPU. An op that is one launch is written here, and the others have a module.
 
 mod attention;
+mod columns;
 mod experts;
 mod matrices;
 mod recurrent;
@@ -28,18 +29,20 @@ pub(crate) fn lower<M>(op: &Op) -> Lowering<M> {
         Op::Select(columns) => Lowering::elementwise(Operation::Select, 0.0)
             .with_constants(columns.iter().map(|&column| column as f32).collect())
             .supported_if(columns.iter().all(|&column| column >> f32::MANTISSA_DIGITS == 0)),
-        Op::Constant(_)
-        | Op::ExpertIds(_)
-        | Op::Position(_)
-        | Op::PositionEmbed { .. }
-        | Op::Lookup(_)
-        | Op::Concat
-        | Op::Unary(_)
-        | Op::Binary(_)
-        | Op::Where
-        | Op::Reduce { .. }
-        | Op::Gather
-        | Op::Scatter => Lowering::new(&[], |_, _| Err(BackendError::Unsupported)).supported_if(false),
+        Op::Constant(values) => columns::constant(values.clone()),
+        Op::ExpertIds(ids) => columns::expert_ids(ids),
+        Op::Position(formula) => tables::position(formula.clone()),
+        Op::PositionEmbed { table, offset } => matrices::position_embed(table.clone(), *offset),
+        Op::Lookup(table) => matrices::lookup(table.clone()),
+        Op::Concat => columns::concat(),
+        Op::Unary(function) => Lowering::single(Routine::Unary, Parameters::of_function(*function as usize)),
+        Op::Binary(function) => {
+            Lowering::single(Routine::Binary, Parameters::of_function(*function as usize))
+        }
+        Op::Where => columns::either(),
+        Op::Reduce { function, run } => columns::reduce(*function, *run),
+        Op::Gather => columns::gather(),
+        Op::Scatter => columns::scatter(),
         Op::RmsNorm(op) => norm(Routine::RmsNorm, &[&op.weight], op.eps),
         Op::LayerNorm(op) => {
             let bias = op.bias.clone().unwrap_or_else(|| vec![0.0; op.weight.len()].into());

@@ -1,6 +1,6 @@
-//! The ops for which the host makes a table of factors at each step.
+//! The ops for which the host makes a table at each step.
 
-use layerdiff_core::{Factors, Layout, Rope};
+use layerdiff_core::{Factors, Formula, Layout, Rope};
 
 use crate::launcher::F32Buffer;
 use crate::lowering::Lowering;
@@ -36,5 +36,16 @@ pub fn rescale<M>(factors: Factors) -> Lowering<M> {
         let table = F32Buffer::upload(queue.device, &table)?;
         let table = table.view(Layout::of_rows(0..step.tokens(), columns));
         queue.elementwise(step.rounded(Parameters::of(Operation::Mul)), &[step.y, step.inputs[0], table])
+    })
+}
+
+/// The table has the result itself, as the formula is defined in f64.
+pub fn position<M>(formula: Formula) -> Lowering<M> {
+    Lowering::new(&[Routine::Elementwise], move |queue, step| {
+        let positions = step.call.start..step.call.start + step.tokens();
+        let table = Vec::from_iter(positions.map(|position| formula.apply(position as f64) as f32));
+        let table = F32Buffer::upload(queue.device, &table)?;
+        let table = table.view(Layout::of_rows(0..step.tokens(), 1));
+        queue.elementwise(step.rounded(Parameters::of(Operation::Copy)), &[step.y, table])
     })
 }

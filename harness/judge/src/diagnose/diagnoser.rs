@@ -10,7 +10,7 @@ use crate::diagnose::pattern::locate;
 use crate::diagnose::picture::picture;
 use crate::diagnose::reproducer::reproducer;
 use crate::diagnose::search::{self, Diagnosis};
-use crate::diagnose::span_search;
+use crate::diagnose::{experts, span_search};
 use crate::ops::{self, Mistake, MistakeKind, Neighbour};
 use crate::replay::{Assessment, Status, UnrecordedSpan};
 
@@ -60,12 +60,15 @@ impl Diagnoser {
         let roundings: Allow =
             undeclared.filter(|&rounding| is_tried(CauseKind::Rounding(rounding))).collect();
 
-        let Diagnosis { causes, is_by_size } = match span {
+        let Diagnosis { mut causes, is_by_size } = match span {
             Some(span) => Diagnosis::exact(span_search::causes(span, assessment, &mistakes)),
             None => search::causes(assessment, neighbours, &mistakes, roundings).unwrap_or_default(),
         };
         self.by_size.extend(is_by_size.then(|| tap.to_owned()));
         self.found.extend(causes.iter().map(|cause| cause.kind));
+        if causes.is_empty() && is_wrong {
+            causes.extend(experts::cause(assessment));
+        }
         if causes.is_empty() && !is_wrong {
             // No mistake explains it, so it passes, unless it is suspect with its roundings taken as noise too.
             return self.fault(tap, assessment.lenient.as_deref()?, neighbours);

@@ -3,6 +3,7 @@
 //! `diagnoser` is the entry. It searches one op with `search`, or several unrecorded ones with `span_search`.
 
 mod diagnoser;
+mod experts;
 mod fitter;
 mod linearity;
 mod mismatch;

@@ -170,6 +170,20 @@ impl Estimate {
         all.all(|values| values.iter().all(is_whole)) && self.values.iter().any(|x| !x.is_nan())
     }
 
+    /// This estimate, in whose copies a zero has not moved. Every scale is a little above 0, but an engine that multiplies
+    /// by a mask gets exactly 0.
+    fn with_exact_zeros(&self, engine: Precision) -> Self {
+        let (mut pinned, tiny) = (self.clone(), engine.tiny() as f32);
+        if self.values.iter().any(|&value| value == 0.0) {
+            for copy in &mut pinned.perturbations {
+                copy.zip_mut_with(&self.values, |moved, &value| {
+                    *moved = if value == 0.0 && moved.abs() < tiny { 0.0 } else { *moved };
+                });
+            }
+        }
+        pinned
+    }
+
     /// How many times larger the errors of its copies are than those of an `engine`.
     fn gain(&self, engine: Precision) -> f32 {
         if self.has_met_edge { 1.0 } else { gain(engine) }
@@ -197,18 +211,16 @@ impl Estimate {
 /// `inputs`, with their copies moved where the op has an edge.
 fn at_edges<'a>(operands: &Operands, inputs: &'a [Estimate], engine: Precision) -> Cow<'a, [Estimate]> {
     let Some(edge) = ops::rules(operands.op).edge else { return inputs.into() };
-    let operand =
-        |x: &'a Estimate| Operand::new(&x.values, &x.perturbations, x.gain(engine), x.is_whole(engine));
-    let (input, moves) =
-        edges::moves(edge, &Vec::from_iter(inputs.iter().map(operand)), PERTURBATIONS, engine);
-    if moves.is_empty() {
-        return inputs.into();
+    let mut inputs = Vec::from_iter(inputs.iter().map(|input| input.with_exact_zeros(engine)));
+    let each =
+        inputs.iter().map(|x| Operand::new(&x.values, &x.perturbations, x.gain(engine), x.is_whole(engine)));
+    let (input, moves) = edges::moves(edge, &Vec::from_iter(each), PERTURBATIONS, engine);
+    if !moves.is_empty() {
+        let moved = &mut inputs[input];
+        moved.perturbations.resize(PERTURBATIONS, moved.values.clone());
+        moves.iter().for_each(|each| each.make(&mut moved.perturbations));
+        (moved.is_mixed, moved.has_met_edge) = (true, true);
     }
-    let mut inputs = inputs.to_vec();
-    let moved = &mut inputs[input];
-    moved.perturbations.resize(PERTURBATIONS, moved.values.clone());
-    moves.iter().for_each(|each| each.make(&mut moved.perturbations));
-    (moved.is_mixed, moved.has_met_edge) = (true, true);
     inputs.into()
 }
 

@@ -53,6 +53,8 @@ fn every_known_mistake_is_located_and_named() {
     elsewhere.extend(["scale-bf16", "soft-cap-skipped"]);
     // No built-in family has a LayerNorm. See `layer_norm.rs`.
     elsewhere.extend(crate::layer_norm::MISTAKES.map(|(id, _)| id));
+    // Nor does any have the general ops. See `general.rs`.
+    elsewhere.extend(crate::general::MISTAKES.map(|(id, _)| id));
     never_planted.sort_unstable();
     elsewhere.sort_unstable();
     assert_eq!(never_planted, elsewhere);

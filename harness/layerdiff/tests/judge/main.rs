@@ -3,12 +3,14 @@
 mod bisections;
 mod caches;
 mod causes;
+mod chains;
 mod declined;
 mod edited;
 mod evidence;
 mod families;
 mod faulty_engine;
 mod formats;
+mod general;
 mod head;
 mod healthy;
 mod layer_norm;

@@ -58,6 +58,10 @@ fn draw(rng: &mut Rng) -> Runs {
     // No fixture has a LayerNorm.
     let is_in_models =
         |mistake: &&Mistake| crate::layer_norm::MISTAKES.iter().all(|(id, _)| *id != mistake.id);
+    // Nor has any the general ops.
+    let is_in_models = |mistake: &&Mistake| {
+        is_in_models(mistake) && crate::general::MISTAKES.iter().all(|(id, _)| *id != mistake.id)
+    };
     let (mistakes, mut story) = (
         Vec::from_iter(Mistake::all().filter(is_in_models)),
         format!("{family} in {precision}, steps {steps}"),

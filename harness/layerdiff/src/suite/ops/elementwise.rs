@@ -7,7 +7,7 @@ use crate::suite::spec::{CaseShape, Computation, Draw, STEP_WIDTHS, Size, case};
 use crate::suite::trial::Trial;
 
 /// Values at which exponentials and tanh overflow, with both signs.
-static EDGES: Fill = Fill(|at| {
+pub(super) static EDGES: Fill = Fill(|at| {
     let (large, huge) = (at.by_range(1e3, 1e6), at.by_range(3e4, 1e15));
     let edges = [
         44.0, 45.0, 10.0, 15.0, 20.0, 88.0, 89.0, 100.0, 1320.0, 1350.0, 0.0, 1e-7, 1e-3, 65_504.0, large,

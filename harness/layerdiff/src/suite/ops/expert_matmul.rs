@@ -52,9 +52,10 @@ impl CaseShape for ExpertMatmulShape {
     }
 }
 
-/// Fills the second input with the indices of different experts in each row, in no order of rank.
+/// Fills the second input, or the only one, with the indices of different experts in each row, in no order of rank.
 pub(super) fn choose_experts(case: &mut Case, spec: &CaseSpec, experts: usize) {
-    case.inputs[1] = ArcArray2::from_shape_fn(case.inputs[1].dim(), |(row, column)| {
+    let input = usize::from(case.inputs.len() > 1);
+    case.inputs[input] = ArcArray2::from_shape_fn(case.inputs[input].dim(), |(row, column)| {
         ((spec.input_seed(1).at(row).below(experts) + experts - column % experts) % experts) as f32
     });
 }

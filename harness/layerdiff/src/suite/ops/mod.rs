@@ -4,15 +4,19 @@
 
 mod attention;
 mod choose_experts;
+mod columns;
+mod constant;
 mod conv;
 mod delta_rule;
 mod elementwise;
 mod embed;
 mod expert_matmul;
 mod expert_weights;
+mod function;
 mod fused_matmul;
 mod gated_delta;
 mod layer_norm;
+mod lookup;
 mod matmul;
 mod rescale;
 mod rms_norm;
@@ -44,6 +48,8 @@ pub(super) fn all() -> Vec<Trial> {
         delta_rule::trial(),
         selective_scan::trial(),
     ]);
+    all.extend(function::trials().into_iter().chain(columns::trials()).chain(constant::trials()));
+    all.extend(lookup::trials());
     let [norm_matmul, gated_matmul] = [false, true].map(fused_matmul::trial);
     all.extend([norm_matmul, elementwise::trial(ElementwiseOp::FusedGate), gated_matmul]);
     for in_format in [embed::trial, matmul::trial, expert_matmul::trial] {
