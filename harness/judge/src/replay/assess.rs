@@ -235,8 +235,11 @@ impl<'a> ObservedOp<'a> {
     }
 
     /// Whether errors that pass are still larger than healthy engines have them after unrecorded ops.
+    ///
+    /// The scales of element-wise ops have no slack, so a span of only those is as noisy as any recorded op.
     fn is_noisy(&self, tally: &Tally) -> bool {
-        self.is_sampled() && tally.steady_rms().is_some_and(|rms| rms > USUAL_RMS)
+        let has_slack = self.span.as_ref().is_none_or(UnrecordedSpan::mixes_values);
+        self.is_sampled() && has_slack && tally.steady_rms().is_some_and(|rms| rms > USUAL_RMS)
     }
 
     /// Replays `rows` in parallel, and sums their errors.

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use layerdiff_model::{Block, Graph, NodeId};
 use ndarray::ArcArray2;
 
+use crate::ops::{self, OutputKind};
+
 /// A recorded node, with the unrecorded nodes before it that it is replayed through. An error in its output may stem
 /// from any of them.
 #[derive(Clone)]
@@ -22,6 +24,11 @@ impl UnrecordedSpan<'_> {
     pub fn crosses_layers(&self) -> bool {
         let is_crossed = |block: &&Block| block.layer.is_some() && self.nodes.contains(&block.output());
         self.graph.blocks.iter().filter(is_crossed).count() > 1
+    }
+
+    /// Whether any of its ops computes a value from many others.
+    pub fn mixes_values(&self) -> bool {
+        self.nodes.iter().any(|&id| matches!(ops::rules(&self.graph.nodes[id].op).output, OutputKind::Mixed))
     }
 
     /// Whether the output of every layer is among its unrecorded nodes.

@@ -102,7 +102,7 @@ def engine(_model: Any) -> str:
 class Stepper:
     """Feeds the next tokens through one cache, and gives their logits."""
 
-    has_hidden_state = False
+    has_hidden_state = continues_by_token = False
 
     def __init__(self, model: Any) -> None:
         from mlx_lm.models.cache import make_prompt_cache  # `tapped` needs only MLX itself.

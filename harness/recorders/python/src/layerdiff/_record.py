@@ -69,13 +69,16 @@ def record(
 
         layerdiff.record(model, [[5, 6, 7], [8]], "run.safetensors")
 
-    The options are those of `Writer`.
+    The options are those of `Writer`. transformers' Mamba 1 and RecurrentGemma cannot go on from a cache with several
+    tokens at once, so each token after their first step becomes a step of its own.
     """
     framework, steps = framework_of(model), list(steps)
     if any(isinstance(tokens, int) for tokens in steps):
         raise TypeError("each step is a list of token ids, as in [[5, 6, 7], [8]]")
     writer = Writer(path, engine=framework.engine(model), allow=allow, only=only, layers=layers)
     with writer as trace, framework.stepper(model, sum(map(len, steps))) as feed:
+        if feed.continues_by_token:
+            steps[1:] = [[token] for tokens in steps[1:] for token in tokens]
         for tokens in steps:
             with _recorded(trace, model, tokens, None, has_own_cache=False):
                 Taps(trace).keep("logits", feed(trace.ids))

@@ -28,7 +28,7 @@ class Sink(ABC):
     def __init__(self, allow: Names, only: Names, layers: Iterable[int] | None) -> None:
         self.allow = set(listed(allow))
         self.unmodelled: list[str] = []
-        #: The width that each tap has had.
+        #: The width that each tap has had, which is 0 for a tensor that had no row for each token.
         self.widths: dict[str, int] = {}
         self._patterns = listed(only)
         self._layers = None if layers is None else set(layers)

@@ -12,7 +12,7 @@ from layerdiff._calls import refuse_batch
 from layerdiff._sink import Sink
 
 # RoPE's tables are no activations, and inside the experts rows are sorted by expert and not by token. The others have a
-# value for each pair of a query and a key.
+# value for each pair of a query and a key, or like RWKV's shift are completed from the cache after they return.
 UNTAPPED = (
     "rotary_emb",
     ".experts.",
@@ -21,6 +21,7 @@ UNTAPPED = (
     "attention_dropout",
     "position_bias",
     "rel_logits",
+    "time_shift",
 )
 # The start of a path up to its first number, which is that of a layer.
 LAYER_PATH = re.compile(r".*?\.\d+(?=[.:]|$)")
@@ -86,10 +87,12 @@ class Taps:
         if type_name(value) not in FLOATS or not self._wants(name) or 0 in value.shape:
             return
         dtype, values = self._stored(value)
-        if (rows := self._rows(name, values, heads_first=heads_first)) is not None:
-            self.trace.tap(name, Stored(dtype, rows))
-            if len(rows) < self.trace.tokens:
-                self._last_rows.add(name)
+        if (rows := self._rows(name, values, heads_first=heads_first)) is None:
+            self.trace.widths.setdefault(name, 0)
+            return
+        self.trace.tap(name, Stored(dtype, rows))
+        if len(rows) < self.trace.tokens:
+            self._last_rows.add(name)
 
     def routing(self, module: str, ids: Any, weights: Any = None) -> None:
         """Records the experts, or the keys, that `module` chose for each token."""
@@ -104,8 +107,11 @@ class Taps:
     def _rows(self, name: str, values: NDArray[Any], *, heads_first: bool) -> NDArray[Any] | None:
         """`[tokens, width]` or `[1, width]`, if the shape shows where the tokens are."""
         tokens, shape = self.trace.tokens, values.shape
-        if values.ndim == 4 and shape[:2] == (1, 1) and shape[2] > tokens and self._is_from_cache(name, shape[3]):
-            return values[0, 0, -tokens:]
+        # In a step of one token, any tensor looks like a row.
+        if tokens == 1 and self.trace.widths.get(name) == 0:
+            return None
+        if self._is_from_cache(name, shape):
+            return values.reshape(shape[-2:])[-tokens:]
         if values.ndim == 4 and shape[2] == tokens and (heads_first or shape[1] != tokens or shape[0] > 1):
             # The axes before the tokens are heads, or several copies of the residual stream.
             return np.moveaxis(values, 2, 0).reshape(tokens, -1) if 1 in shape[:2] else None
@@ -117,9 +123,12 @@ class Taps:
             values = values.reshape(-1, tokens, shape[-1]).swapaxes(0, 1)
         return values.reshape(tokens, -1)  # No batch, and perhaps a row for each head.
 
-    def _is_from_cache(self, name: str, width: int) -> bool:
-        """MLA caches its compressed keys, and expands those of all positions in every step."""
-        return self.trace.widths.get(name, width if self.trace.tokens > 1 else None) == width
+    def _is_from_cache(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Whether it has a row for every position so far, as when MLA expands the compressed keys in its cache."""
+        if shape[:-2] not in ((1,), (1, 1)) or shape[-2] <= self.trace.tokens:
+            return False
+        is_unambiguous = len(shape) == 4 and self.trace.tokens > 1
+        return self.trace.widths[name] == shape[-1] if name in self.trace.widths else is_unambiguous
 
     def _wants(self, name: str) -> bool:
         return not self.trace.has(name) and self.trace.selects(name)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ from layerdiff._torch_calls import STATES, watched
 __all__ = ["Stepper", "engine", "stepper", "tapped", "watched"]
 
 ROPE = "apply_rotary_pos_emb"
+MAMBA_1, MAMBA_2 = "mamba_selective_scan", "mamba2_chunk_scan"
 POOL = "prepare_compression_groups"
 # The tokens that a cache of a fixed size has room for, where the length of the run is not known ahead.
 DEFAULT_CAPACITY = 8192
@@ -42,6 +44,11 @@ def declared(model: torch.nn.Module) -> set[str]:
     """The roundings of all its weights."""
     kinds = {(each.device.type, each.dtype) for each in model.parameters() if each.ndim > 1}
     return {rounding for device, dtype in kinds for rounding in roundings(device, dtype)}
+
+
+def sources(model: torch.nn.Module) -> set[ModuleType]:
+    """The Python modules that define the model's classes, and the functions beside those."""
+    return set(filter(None, (sys.modules.get(type(module).__module__) for module in model.modules())))
 
 
 @dataclass
@@ -119,9 +126,9 @@ def tapped(model: torch.nn.Module, taps: Taps) -> Iterator[None]:
     taps.trace.allow |= declared(model)
     with ExitStack() as undo:
         # These are functions beside the model's classes, so no hook sees them.
-        for source in {sys.modules.get(type(module).__module__) for module in model.modules()}:
+        for source in sources(model):
             for name, around in ((ROPE, hooks.rope), (POOL, hooks.pool)):
-                if source is not None and hasattr(source, name):
+                if hasattr(source, name):
                     undo.enter_context(patch.object(source, name, partial(around, getattr(source, name))))
         undo.enter_context(patch.object(torch, "topk", partial(hooks.top_k, torch.topk)))
         top_k = partial(hooks.top_k, torch.Tensor.topk)
@@ -139,8 +146,7 @@ def engine(model: Any) -> str:
 
 def fixed_cache_class(model: torch.nn.Module) -> Any:
     """Up to transformers 4.52, Gemma needs a cache of a fixed size, and makes one that holds its first step alone."""
-    sources = (sys.modules.get(type(module).__module__) for module in model.modules())
-    return next((each.HybridCache for each in sources if each and hasattr(each, "HybridCache")), None)
+    return next((each.HybridCache for each in sources(model) if hasattr(each, "HybridCache")), None)
 
 
 class Stepper:
@@ -155,11 +161,17 @@ class Stepper:
         self._fixed_cache = fixed_cache_class(model)
         #: RecurrentGemma keeps its state in its modules, and does not return the cache that it makes.
         self.has_hidden_state = hasattr(model, "_setup_cache")
+        #: It and Mamba 1 start again from an empty state in any step of several tokens.
+        self.continues_by_token = self.has_hidden_state or any(hasattr(each, MAMBA_1) for each in sources(model))
+        # Some hybrids of Mamba 2, such as Bamba, take their positions from `generate` and never from their cache.
+        self._needs_positions = "position_ids" in parameters and any(hasattr(it, MAMBA_2) for it in sources(model))
 
     @torch.no_grad()
     def __call__(self, tokens: list[int]) -> Any:
         ids = torch.tensor([tokens], device=self.model.device)
         options = self._positions(len(tokens)) if self._fixed_cache or self.has_hidden_state else {}
+        if self._needs_positions and not options and self.cache is not None:
+            options = {"position_ids": torch.arange(len(tokens), device=ids.device)[None] + self.cache.get_seq_length()}
         result = self.model(input_ids=ids, use_cache=True, **{self._slot: self.cache}, **options)
         if not self.has_hidden_state:
             self.cache = getattr(result, self._slot)

@@ -4,7 +4,6 @@ They are shared by all families that have such a layer. The check holds each nod
 """
 
 import math
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,6 +16,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
+from layerdiff._torch import sources
 from layerdiff.graph import masks, vectors
 from layerdiff.graph.attention import Scores
 from layerdiff.graph.errors import Unreadable
@@ -176,7 +176,7 @@ def _mask(tracer: Tracer, original: Callable[..., Any], /, **named: Any) -> Any:
 @contextmanager
 def read_by_name(model: torch.nn.Module, tracer: Tracer, readers: Readers) -> Iterator[None]:
     with ExitStack() as undo:
-        for source in {sys.modules[type(module).__module__] for module in model.modules()}:
+        for source in sources(model):
             for name in filter(partial(hasattr, source), readers):
                 undo.enter_context(patch.object(source, name, partial(_read, tracer, name, getattr(source, name))))
         eager = partial(_mask, tracer, ALL_MASK_ATTENTION_FUNCTIONS["eager"])

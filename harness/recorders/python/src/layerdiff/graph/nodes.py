@@ -164,10 +164,10 @@ class Builder:
         return self.node_of(np.concatenate([self.labels_of(node) for node in nodes]))
 
     def labels_of(self, node: Node) -> Indices:
-        """For each column, the label of the one that it was computed as, before any copying."""
-        if node.op == "select":
+        """For each column, the label of the one that it was computed as, before any copying but that into a tap."""
+        if node.is_inner("select"):
             return self.labels_of(node.inputs[0])[node["columns"]]
-        if node.op == "concat":
+        if node.is_inner("concat"):
             return np.concatenate([self.labels_of(each) for each in node.inputs])
         return node.id * NODE + np.arange(node.width)
 

@@ -67,10 +67,11 @@ class Naming(Taps):
                 node = self._node(name, tensor, places)
             except Unreadable as problem:
                 node = labels.graph.add("gap", [], width, reason=str(problem))
+            # A module's input takes its name only if it is no other module's output.
+            if not (name.endswith(":in") and node.names):
+                node.names.append(name)
+            if node.op in ("gap", "select", "concat"):
                 self._relabel(tensor, places, node)
-        # A module's input takes its name only if it is no other module's output.
-        if not (name.endswith(":in") and node.names):
-            node.names.append(name)
         self.nodes[name] = node
 
     def _node(self, name: str, tensor: Tensor, places: Stored) -> Node:
@@ -85,7 +86,7 @@ class Naming(Taps):
         return node
 
     def _relabel(self, tensor: Tensor, places: Stored, node: Node) -> None:
-        """Later ops read the gap, whose values the trace gives."""
+        """Later ops then read the tap, whose values the trace gives, and not what it was made from."""
         labels = self._tracer.labels
         new = np.empty(tensor.numel(), np.int64)
         new[places.values] = labels.graph.labels_of(node) + np.arange(labels.tokens)[:, None] * TOKEN

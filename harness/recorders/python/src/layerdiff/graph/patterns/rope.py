@@ -74,6 +74,7 @@ def with_rope_nodes(graph: Builder, labels: Indices) -> Indices:
             is_own = ids[chosen] == source.id
             source["columns"]["result"][labels[chosen][is_own] % NODE] = results[is_own]
             columns[ids == source.id] = source["columns"][labels[ids == source.id] % NODE]
+        return results if is_whole else columns["result"].copy()
     return columns["result"].copy()
 
 
