@@ -166,21 +166,30 @@ def _scaled(scores: Scores, factor: float) -> Scores:
 def _with_sinks(graph: Builder, scores: Scores, sinks: Node) -> Scores:
     if sinks.vector is not None:
         return replace(scores, sinks=sinks.vector)
-    # A sink that differs by query is taken off that query's scores, through one more column in each head.
-    extra = graph.apply("mul", sinks, -1 / scores.scale), graph.filled(1.0, scores.heads)
-    q, k = (
-        graph.node_of(np.column_stack([graph.labels_of(x).reshape(scores.heads, -1), graph.labels_of(last)]).ravel())
-        for x, last in zip((scores.q, scores.k), extra, strict=True)
-    )
-    return replace(scores, q=q, k=k, head_dim=scores.head_dim + 1, sinks=vectors.filled(0.0, scores.heads))
+    # A sink that differs by query is taken off that query's scores.
+    moved = _plus_product(graph, scores, graph.apply("neg", sinks), graph.filled(1.0, scores.heads))
+    return replace(moved, sinks=vectors.filled(0.0, scores.heads))
+
+
+def _plus_product(graph: Builder, scores: Scores, by_query: Node, by_key: Node) -> Scores:
+    """Adds the product of a query's and a key's value to each head's scores, as one more column of that head."""
+    pairs = (scores.q, graph.apply("mul", by_query, 1 / scores.scale)), (scores.k, by_key)
+    heads = ([graph.labels_of(each).reshape(scores.heads, -1) for each in pair] for pair in pairs)
+    q, k = (graph.node_of(np.hstack(each).ravel()) for each in heads)
+    return replace(scores, q=q, k=k, head_dim=scores.head_dim + 1)
 
 
 def _added(call: Call, scores: Scores, other: Tensor, values: Tensor | None = None) -> Scores:
     if bias := call.marks.get(other, DistanceBias):
         return replace(scores, bias=bias)
-    if problem := next((each for each in call.labels.sources(other) if not each.is_positional), None):
-        raise Unreadable(problem.problem or "a mask or a bias that depends on the tokens")
     tokens, mask = call.labels.tokens, call.marks.get(other, Positional) or masks.of_buffer(other)
+    if not all(each.is_positional for each in call.labels.sources(other)):
+        if values is not None:
+            raise Unreadable("a mask that depends on the tokens")
+        # It may be a mask that has a bias for each key in place of its zeros. The last query shows that.
+        by_key = call.labels.node(other[..., -1, :])
+        scores = _plus_product(call.graph, scores, call.graph.filled(1.0, scores.heads), by_key)
+        values = torch.where(other > HIDDEN, 0.0, -torch.inf)
     values = (other if values is None else values).double()
     values = values.expand(*values.shape[:-2], tokens, tokens).reshape(-1, tokens, tokens)
     return replace(scores, addend=scores.addend + values, mask=Positional.joined([scores.mask, mask]))

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +12,11 @@ import transformers
 
 from layerdiff.graph import layout, writing
 from layerdiff.graph.check import forward, wrong_nodes
-from layerdiff.graph.errors import CaptureError, Unreadable
+from layerdiff.graph.errors import CaptureError
 from layerdiff.graph.evaluate import Run
 from layerdiff.graph.functions import READERS, Readers, read_by_name
 from layerdiff.graph.labels import Labels, TokenAxis
+from layerdiff.graph.lengths import compared_settings
 from layerdiff.graph.loading import load
 from layerdiff.graph.lowering import lower
 from layerdiff.graph.nodes import Builder, Node, ancestors
@@ -25,6 +27,7 @@ from layerdiff.graph.weights import Weight
 
 #: The graph is read at a prime number of tokens from this one on, and checked at one that is some primes later.
 MIN_TOKENS = 11
+REMEDY = "check that it loads there, or compare two of its runs with `layerdiff diff`"
 DIFFERS = "arithmetic that was read otherwise than the model's own code computes it"
 
 
@@ -41,21 +44,39 @@ def capture(model: str, *, trust_remote_code: bool = False) -> Graph:
 
     A checkpoint's own code runs only with `trust_remote_code`. It raises `CaptureError` if there can be no graph.
     """
-    loaded = load(model, trust_remote_code=trust_remote_code)
-    settings, _ = transformers.PreTrainedConfig.get_config_dict(model)
-    sizes = {size for each in (*loaded.parameters(), *loaded.buffers()) for size in each.shape}
-    sizes |= {each for each in loaded.config.get_text_config().to_dict().values() if isinstance(each, int)}
-    first, second, *later = itertools.islice(_primes(MIN_TOKENS, sizes), 7)
     try:
-        graph = _capture(loaded, settings, first, later[-1])
-        # A size that the model works out may happen to be a multiple of the number of tokens.
-        return (
-            min(graph, _capture(loaded, settings, second, later[-2]), key=lambda each: len(each.gaps))
-            if graph.gaps
-            else graph
-        )
-    except Unreadable as problem:
-        raise CaptureError(f"{model} cannot run without its weights, because of {problem}") from problem
+        return _best(*load(model, trust_remote_code=trust_remote_code))
+    except CaptureError:
+        raise
+    except Exception as error:  # A config or a family's code may fail in any way.
+        cause = f"{type(error).__name__}: {error}"
+        raise CaptureError(f"transformers could not run {model} without its weights ({cause}); {REMEDY}") from error
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hides what transformers says about weights and kernels, none of which are real here."""
+    log = transformers.logging
+    verbosity, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(verbosity)
+        if had_bars:
+            log.enable_progress_bar()
+
+
+def _best(model: Any, settings: dict[str, Any]) -> Graph:
+    sizes = {size for each in (*model.parameters(), *model.buffers()) for size in each.shape}
+    sizes |= {each for each in model.config.get_text_config().to_dict().values() if isinstance(each, int)}
+    lengths = list(itertools.islice(_primes(MIN_TOKENS, sizes), 7))
+    graph = _capture(model, settings, lengths[0], lengths[-1])
+    if not graph.gaps:
+        return graph
+    # A size that the model works out may happen to be a multiple of the number of tokens.
+    return min(graph, _capture(model, settings, lengths[1], lengths[-2]), key=lambda each: len(each.gaps))
 
 
 def _capture(model: Any, settings: dict[str, Any], read_tokens: int, check_tokens: int) -> Graph:
@@ -113,7 +134,7 @@ def _read(model: Any, graph: Builder, vocabulary: int, count: int, readers: Read
     naming = Naming(tracer)
     # This way of running the experts has no loop over those that were chosen. The check takes the family's own.
     model.set_experts_implementation("batched_mm" if model._can_set_experts_implementation() else "eager")
-    with read_by_name(model, tracer, readers), tracer:
+    with read_by_name(model, tracer, readers), compared_settings(model, count, graph.limits), tracer:
         forward(model, tokens, naming)
     model.set_experts_implementation("eager")
     if "logits" not in naming.nodes:

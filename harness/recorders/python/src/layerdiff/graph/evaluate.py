@@ -35,7 +35,7 @@ class Run:
     positions: Tensor
 
 
-def evaluate(node: Node, inputs: list[Tensor], run: Run) -> Tensor:  # noqa: C901, PLR0911, PLR0912
+def evaluate(node: Node, inputs: list[Tensor], run: Run) -> Tensor:
     """`[tokens, width]`."""
     count, x = len(run.tokens), inputs[0] if inputs else torch.empty(0)
     match node.op:
@@ -140,7 +140,7 @@ def ranking(node: Node, inputs: list[Tensor]) -> Tensor:
     if node.op == "choose_experts":
         groups = (SCORES[node["score"]](inputs[0]) + _vector(node, "bias")).unflatten(1, (node["groups"], -1))
         kept = groups.topk(node["group_top"]).values.sum(2).topk(node["kept_groups"]).indices
-        is_kept = torch.zeros(groups.shape[:2], dtype=torch.bool).scatter(1, kept, True)  # noqa: FBT003
+        is_kept = torch.zeros(groups.shape[:2], dtype=torch.bool).scatter(1, kept, True)
         return groups.masked_fill(~is_kept[..., None], -torch.inf).flatten(1)
     (q, k, weights), group, positions = inputs, node["group"], torch.arange(len(inputs[0]))
     scores = (weights[..., None] * (q.unflatten(1, (node["heads"], -1)) @ k.T).relu()).sum(1)
@@ -203,7 +203,7 @@ def _selective_scan(node: Node, x: Tensor, dt: Tensor, b: Tensor, c: Tensor) -> 
     return (torch.stack(y) + _vector(node, "skip")[:, None] * x).flatten(1)
 
 
-def _delta_rule(heads: int, normalise: bool, *inputs: Tensor) -> Tensor:  # noqa: FBT001
+def _delta_rule(heads: int, normalise: bool, *inputs: Tensor) -> Tensor:
     q, k, v, g, beta = (each.unflatten(1, (heads, -1)) for each in inputs)
     if normalise:
         q, k = (each * (each.square().sum(2, keepdim=True) + 1e-6).rsqrt() for each in (q, k))
@@ -222,4 +222,4 @@ def _gated_delta(node: Node, qkv: Tensor, b: Tensor, a: Tensor) -> Tensor:
         for at in (0, keys)
     )
     g = -_vector(node, "rate") * functional.softplus(a + _vector(node, "bias"))
-    return _delta_rule(heads, True, q.flatten(1), k.flatten(1), qkv[:, 2 * keys :], g, b.sigmoid())  # noqa: FBT003
+    return _delta_rule(heads, True, q.flatten(1), k.flatten(1), qkv[:, 2 * keys :], g, b.sigmoid())

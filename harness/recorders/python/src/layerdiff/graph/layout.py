@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from layerdiff.graph import vectors
 from layerdiff.graph.nodes import Node, ancestors
@@ -40,7 +41,7 @@ def blocks(taps: dict[str, Node], layers: set[str]) -> list[Block]:
             found[0].nodes.append(waiting.pop())
     found.append(Block(None, waiting))
     # What a layer computes after its output belongs to the next block.
-    for block, following in zip(found[1:], found[2:], strict=False):
+    for block, following in pairwise(found[1:]):
         if (output := taps.get(block.module or "")) in block.nodes:
             end = block.nodes.index(output) + 1
             block.nodes[end:], following.nodes[:0] = [], block.nodes[end:]

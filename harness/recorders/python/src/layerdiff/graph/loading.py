@@ -26,8 +26,9 @@ QUANTIZATION = ("quantization_config", "quantization")
 Shapes = dict[str, tuple[int, ...]]
 
 
-def load(model: str, *, trust_remote_code: bool) -> Any:
-    """The model of a checkpoint folder or a Hugging Face id, with eager attention, in f32."""
+def load(model: str, *, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
+    """The model of a checkpoint folder or a Hugging Face id, with eager attention in f32, and its config.json."""
+    model = str(Path(model).parent) if Path(model).is_file() else model
     settings, _ = transformers.PreTrainedConfig.get_config_dict(model)
     family = settings.get("model_type")
     if family not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in settings):
@@ -48,7 +49,7 @@ def load(model: str, *, trust_remote_code: bool) -> Any:
     loaded = type(skeleton).from_pretrained(
         None, config=config, state_dict=tensors, dtype=torch.float32, attn_implementation="eager"
     )
-    return loaded.eval().requires_grad_(False)
+    return loaded.eval().requires_grad_(False), settings
 
 
 def _skeleton(config: Any, *, trust_remote_code: bool) -> Any:

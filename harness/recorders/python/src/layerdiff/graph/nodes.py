@@ -190,7 +190,7 @@ class Builder:
         for source in self.sources(labels):
             is_own = ids == source.id
             if source.id == 0:
-                source = self.constant(vectors.numbers(columns[is_own].astype(np.uint32).view(np.float32)))  # noqa: PLW2901
+                source = self.constant(vectors.numbers(columns[is_own].astype(np.uint32).view(np.float32)))
                 columns[is_own] = np.arange(source.width)
             columns[is_own] += first
             parts.append(source)

@@ -56,7 +56,7 @@ class Tracer(TorchDispatchMode):
         call = Call(function, args, kwargs, self.labels, self.marks, self.traced)
         if not any(self.labels.has(each) or self.marks.of(each) for each in tensors):
             return self._with_positions(call)
-        if isinstance(tensors[0], Weight) and is_rearrangement(function, args, kwargs):
+        if is_rearrangement(function, args):
             return call.run()
         try:
             return self._read(call, tensors)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from layerdiff.graph.errors import Unreadable
 
@@ -40,25 +40,33 @@ class StoredTensor:
         if len(self.shape) < 2:
             return 0.75 + 0.5 * _factor(self.name, places)[:, 0].tanh()
         rows, columns = np.divmod(places, self.shape[-1])
-        return (self.row_factor(rows) * self.column_factor(columns)).sum(1)
+        return (self.row_factor(rows) * self.column_factor(columns)).sum(1) * self.scale
+
+    @property
+    def scale(self) -> float:
+        """Keeps the stand-in's products as large as their inputs."""
+        return 1 / math.sqrt(RANK * self.shape[-1])
 
     def row_factor(self, rows: Indices) -> Tensor:
         """The rows of a stack are counted through all of its matrices."""
         return _factor(self.name, rows)
 
     def column_factor(self, columns: Indices) -> Tensor:
-        return _factor(f"{self.name}:columns", columns) / math.sqrt(RANK * self.shape[-1])
+        return _factor(f"{self.name}:columns", columns)
 
 
 @cache
 def _random_rows() -> Tensor:
-    count = 65_521
+    count = 262_139
     return torch.randn(count, RANK, generator=torch.Generator().manual_seed(0))
 
 
 def _factor(key: str, indices: Indices) -> Tensor:
     table = _random_rows()
-    return table[torch.from_numpy((indices + zlib.crc32(key.encode())) % len(table))]
+    rows = indices + zlib.crc32(key.encode()) % len(table)
+    first = int(rows[0]) % len(table)
+    is_slice = first + len(rows) <= len(table) and (np.diff(rows) == 1).all()
+    return table[first : first + len(rows)] if is_slice else table[torch.from_numpy(rows % len(table))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +80,7 @@ class Part:
     rows: Indices
 
     def factors(self) -> tuple[Tensor, Tensor]:
-        """The stand-in is the first times the transpose of the second."""
+        """The stand-in is the first times the transpose of the second, times the tensor's scale."""
         rows, columns = self.tensor.shape[-2:]
         first = (self.index or 0) * rows
         if self.transposed:
@@ -102,13 +110,14 @@ class Matrix:
 
     def product(self, x: Tensor) -> Tensor:
         """`x` times the transpose of the stand-in."""
-        factors = (part.factors() for part in self.parts)
-        return torch.cat([x @ inputs.to(x.dtype) @ outputs.to(x.dtype).T for outputs, inputs in factors], -1)
+        factors = ((*part.factors(), part.tensor.scale) for part in self.parts)
+        products = [x.float() @ inputs * scale @ outputs.T for outputs, inputs, scale in factors]
+        return torch.cat(products, -1).to(x.dtype)
 
     def lookup(self, ids: Tensor) -> Tensor:
         """The stand-in's row for each id."""
-        factors = (part.factors() for part in self.take(ids.flatten().long().numpy()).parts)
-        return torch.cat([outputs @ inputs.T for outputs, inputs in factors]).reshape(*ids.shape, -1)
+        factors = ((*part.factors(), part.tensor.scale) for part in self.take(ids.flatten().long().numpy()).parts)
+        return torch.cat([outputs * scale @ inputs.T for outputs, inputs, scale in factors]).reshape(*ids.shape, -1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +153,8 @@ class Joined(NamedTuple):
     parts: tuple["Weight", ...]
     axis: int
     shape: tuple[int, ...]
+    #: Where each part starts along the axis, and where the last one ends.
+    starts: Indices
 
 
 class Weight(Tensor):
@@ -153,9 +164,9 @@ class Weight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, memory: StoredTensor | Joined, like: Tensor) -> "Weight":
+    def __new__(cls: Any, memory: StoredTensor | Joined, like: Tensor, dtype: torch.dtype | None = None) -> "Weight":  # noqa: PYI034
         weight: Weight = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=torch.device("cpu")
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype or like.dtype, device=torch.device("cpu")
         )
         weight.memory = memory
         return weight
@@ -178,14 +189,14 @@ class Weight(Tensor):
         if isinstance(self.memory, StoredTensor):
             yield self.memory, np.arange(len(elements)), places
             return
-        parts, axis, shape = self.memory
+        parts, axis, shape, starts = self.memory
         axes = list(np.unravel_index(places, shape))
-        starts = np.cumsum([0, *(part.shape[axis] for part in parts)])
         owners = np.searchsorted(starts, axes[axis], side="right") - 1
         for owner in np.flatnonzero(np.bincount(owners)):
             which = np.flatnonzero(owners == owner)
             inside = [index[which] - (starts[owner] if at == axis else 0) for at, index in enumerate(axes)]
-            for tensor, among, stored in parts[owner].locate(np.ravel_multi_index(inside, parts[owner].shape)):
+            own_shape = (*shape[:axis], starts[owner + 1] - starts[owner], *shape[axis + 1 :])
+            for tensor, among, stored in parts[owner].locate(np.ravel_multi_index(inside, own_shape)):
                 yield tensor, which[among], stored
 
     def tensors(self) -> Iterator[StoredTensor]:
@@ -249,7 +260,7 @@ class Weight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         name, kwargs = function.overloadpacket.__name__, kwargs or {}
-        if is_rearrangement(function, args, kwargs):
+        if is_rearrangement(function, args):
             return _rearranged(name, function, args, kwargs)
         if name.endswith("_") and isinstance(args[0], Weight):
             # transformers initialises some weights although it has loaded them.
@@ -281,35 +292,41 @@ def _are_alike(a: Matrix, b: Matrix) -> bool:
     return len(a.parts) == len(b.parts) and all(map(Part.is_like, a.parts, b.parts))
 
 
-def is_rearrangement(function: Any, args: Any, kwargs: Any) -> bool:
+def is_rearrangement(function: Any, args: Any) -> bool:
     """Whether a call takes only weights, and gives a view or a copy of them."""
     is_move = function.is_view or function.overloadpacket.__name__ in (*COPIES, "cat", "stack", "unsafe_split")
-    return is_move and all(isinstance(x, Weight) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
+    return is_move and all(isinstance(x, Weight) for x in (args[0] if isinstance(args[0], list) else args[:1]))
 
 
 def _rearranged(name: str, function: Any, args: Any, kwargs: Any) -> Any:
     if name in ("cat", "stack"):
         axis = args[1] if args[1:] else 0
-        return _joined([part.unsqueeze(axis) for part in args[0]] if name == "stack" else args[0], axis)
+        return _joined(args[0], axis, is_new_axis=name == "stack")
     weight = args[0]
     if name in ("clone", "_to_copy"):
         dtype = kwargs.get("dtype") or weight.dtype
         if not weight.is_contiguous():
             return _joined([weight], 0, dtype)
-        return Weight(weight.memory, _layout(weight, dtype))
-    views = function(_layout(weight, weight.dtype), *args[1:], **kwargs)
+        return Weight(weight.memory, weight, dtype)
+    if name in ("alias", "detach"):
+        return Weight(weight.memory, weight)
+    views = function(
+        torch.empty(weight.memory.shape, dtype=weight.dtype, device="meta").as_strided(
+            weight.shape, weight.stride(), weight.storage_offset()
+        ),
+        *args[1:],
+        **kwargs,
+    )
     return tree_map_only(Tensor, lambda view: Weight(weight.memory, view), views)
 
 
-def _layout(weight: Weight, dtype: torch.dtype) -> Tensor:
-    memory = torch.empty(weight.memory.shape, dtype=dtype, device="meta")
-    return memory.as_strided(weight.shape, weight.stride(), weight.storage_offset())
-
-
-def _joined(parts: Sequence[Weight], axis: int, dtype: torch.dtype | None = None) -> Weight:
-    shape, axis = list(parts[0].shape), axis % parts[0].ndim
-    shape[axis] = sum(part.shape[axis] for part in parts)
-    return Weight.of(Joined(tuple(parts), axis, tuple(shape)), dtype or parts[0].dtype)
+def _joined(
+    parts: Sequence[Weight], axis: int, dtype: torch.dtype | None = None, *, is_new_axis: bool = False
+) -> Weight:
+    shape, axis = list(parts[0].shape), axis % (parts[0].ndim + is_new_axis)
+    starts = np.cumsum([0, *(1 if is_new_axis else part.shape[axis] for part in parts)])
+    shape[axis : axis + (not is_new_axis)] = [int(starts[-1])]
+    return Weight.of(Joined(tuple(parts), axis, tuple(shape), starts), dtype or parts[0].dtype)
 
 
 def _product(name: str, *args: Tensor) -> Tensor | None:

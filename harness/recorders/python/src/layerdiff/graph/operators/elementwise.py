@@ -14,7 +14,7 @@ Operand = Node | float
 Apply = Callable[..., Node]
 
 
-def _clamp(f: Apply, x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:  # noqa: A002
+def _clamp(f: Apply, x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
     x = x if min is None else f("max", x, min)
     return x if max is None else f("min", x, max)
 

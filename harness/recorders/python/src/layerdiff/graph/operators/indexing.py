@@ -10,7 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 from layerdiff.graph.calls import Call, reads
 from layerdiff.graph.errors import Unreadable
+from layerdiff.graph.masks import Positional
 from layerdiff.graph.nodes import Node
+from layerdiff.graph.operators.elementwise import elementwise
 from layerdiff.graph.operators.moves import moved
 from layerdiff.graph.operators.reductions import along
 from layerdiff.graph.patterns.positions import offset_of
@@ -81,6 +83,15 @@ def index(call: Call) -> Any:
     if not _are_known(call, indices):
         raise Unreadable("rows that are picked by their data")
     return moved(call, 0)
+
+
+@reads("masked_fill")
+def masked_fill(call: Call) -> Any:
+    x, mask = call.args[:2]
+    known = call.marks.get(mask, Positional)
+    if not known or len(call.labels.token_axes(mask.shape)) < 2 or not call.labels.has(x):
+        return elementwise(call)
+    return call.marks.set(moved(call, 0, 2), known)
 
 
 @reads("index_put")

@@ -81,7 +81,7 @@ def log_softmax(call: Call) -> Any:
 
 @reads("logsumexp")
 def log_sum_exp(call: Call) -> Any:
-    def spelled_out(x: Tensor, axes: list[int], keepdim: bool = False) -> Tensor:  # noqa: FBT001, FBT002
+    def spelled_out(x: Tensor, axes: list[int], keepdim: bool = False) -> Tensor:
         return (x - x.amax(axes, keepdim=True)).exp().sum(axes, keepdim).log() + x.amax(axes, keepdim)
 
     return call.traced(spelled_out, *call.args)

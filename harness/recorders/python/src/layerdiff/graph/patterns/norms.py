@@ -19,7 +19,7 @@ def norm(graph: Builder, node: Node) -> Node | None:
         if mean.inputs[0].is_inner("square") and mean.inputs[0].inputs[0] is x:
             terms = run if mean["function"] == "sum" else 1
             weight, centred = vectors.filled(terms**-0.5, run), _before_centring(x, run)
-            op, x = ("layer_norm", centred) if centred else ("rms_norm", x)  # noqa: PLW2901
+            op, x = ("layer_norm", centred) if centred else ("rms_norm", x)
             return graph.add(op, [x], x.width, weight=weight, eps=eps / terms)
     return None
 

@@ -50,6 +50,21 @@ def choice(graph: Builder, node: Node) -> Node | None:
     return graph.add("choose_experts", [logits], node.width, count=node.width, score=score, **settings)
 
 
+@pattern("concat")
+def choices_in_turn(graph: Builder, node: Node) -> Node | None:
+    """The best expert, and then the best of the others, are one choice. The steps then read that choice."""
+    best, *others = node.inputs
+    if len(others) != 1 or not all(each.is_inner("top_k") and each.width == 1 for each in node.inputs):
+        return None
+    scores, rest = best.inputs[0], others[0].inputs[0]
+    if rest.op != "scatter" or rest.inputs[:2] != (scores, best) or rest.inputs[2].scalar != -np.inf:
+        return None
+    both = graph.add("top_k", [scores], 2, count=2)
+    for slot, step in enumerate(node.inputs):
+        step.op, step.inputs, step.fields = "select", (both,), {"columns": np.array([slot])}
+    return both
+
+
 def _weights(graph: Builder, logits: Node, ids: Node, score: str, renormalise: bool, factor: float = 1.0) -> Node:
     if score == "softmax" and factor == 1:
         return graph.add("router_weights", [logits, ids], ids.width, renormalise=renormalise)
