@@ -91,7 +91,7 @@ def attended(call: Call, a: Tensor, b: Tensor) -> Tensor | None:
     }
     limits = [*mask.thresholds, *([bias.distances] if bias and not bias.ends else [])]
     graph.limits.update(each for each in limits if each >= call.labels.tokens)
-    inputs = [scores.q, k, v, *filter(None, (bias and bias.node, mask.keys))]
+    inputs = [scores.q, k, v, *([bias.node] if bias else []), *([mask.keys] if mask.keys else [])]
     given = {key: value for key, value in settings.items() if value is not None}
     node = graph.add("attention", inputs, heads * b.shape[-1], **given)
     return call.gives(node, TokenAxis(heads, call.labels.tokens))

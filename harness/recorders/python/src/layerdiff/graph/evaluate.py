@@ -73,7 +73,7 @@ def evaluate(node: Node, inputs: list[Tensor], run: Run) -> Tensor:
         case "concat":
             return torch.cat(inputs, 1)
         case "where":
-            return torch.where(x != 0, *inputs[1:])
+            return inputs[1].where(x != 0, inputs[2])
         case "reduce":
             return REDUCTIONS[node["function"]](x.unflatten(1, (-1, node["run"])), 2)
         case "softmax":
@@ -128,7 +128,7 @@ def _expert_matmul(node: Node, x: Tensor, ids: Tensor) -> Tensor:
     experts, y = node["expert"], torch.empty(*ids.shape, node.width // ids.shape[1], dtype=torch.float64)
     part = experts[0].parts[0]
     x = x.unflatten(1, (-1, part.tensor.shape[-2 if part.transposed else -1])).expand(*ids.shape, -1)
-    for expert in ids.unique().tolist():  # type: ignore[no-untyped-call]
+    for expert in ids.unique().tolist():
         y[ids == expert] = experts[expert].product(x[ids == expert])
     return y.flatten(1)
 

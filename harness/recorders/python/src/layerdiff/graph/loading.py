@@ -70,7 +70,7 @@ def _files(folder: Path) -> list[Path]:
 
 def _stored_shapes(folder: Path, *, of_mlx: bool = False) -> Shapes:
     """From the headers alone. MLX stores tensors in forms that transformers cannot load, so its files do not count."""
-    shapes = {}
+    shapes: Shapes = {}
     for path in _files(folder):
         with safe_open(path, "numpy") as file:
             if of_mlx or (file.metadata() or {}).get("format") != "mlx":

@@ -101,8 +101,12 @@ class Builder:
         self._known: dict[Hashable, Node] = {}
         self.add("unreadable", [], 1, problem="a tensor that was never written")
 
-    def add(self, op: str, inputs: Sequence[Node], width: int, problem: str | None = None, **fields: Any) -> Node:
-        """A node that computes `op`. It may be one that exists, or one that a pattern has put in its place."""
+    def add(self, op: str, inputs: Sequence[Node], width: int, /, **fields: Any) -> Node:
+        """A node that computes `op`. It may be one that exists, or one that a pattern has put in its place.
+
+        The field `problem` says why no graph file can compute it.
+        """
+        problem = fields.pop("problem", None)
         if op in COMMUTATIVE and inputs[0].is_constant:
             inputs = inputs[::-1]
         is_plain = (

@@ -30,7 +30,7 @@ THRESHOLDS = ("gt", "ge", "lt", "le", "eq", "ne", "clamp", "clamp_min", "clamp_m
 
 class Tracer(TorchDispatchMode):
     def __init__(self, labels: Labels) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.labels = labels
         self.marks = Marks()
         #: The modules whose code has branched on their data, so that this run shows only one of its paths.
@@ -75,12 +75,10 @@ class Tracer(TorchDispatchMode):
         marks = [mark for mark in map(self.marks.of, tensors) if mark]
         positional = [mark for mark in marks if isinstance(mark, Positional)]
         if call.name not in ("mm", "bmm"):
-            for kind, read in (
-                (attention.Scores, attention.changed_scores),
-                (attention.DistanceBias, attention.changed_bias),
-            ):
-                if mark := next((mark for mark in marks if isinstance(mark, kind)), None):
-                    return read(call, mark)  # type: ignore[operator]
+            if scores := next((mark for mark in marks if isinstance(mark, attention.Scores)), None):
+                return attention.changed_scores(call, scores)
+            if by_distance := next((mark for mark in marks if isinstance(mark, attention.DistanceBias)), None):
+                return attention.changed_bias(call, by_distance)
             if any(isinstance(mark, ChosenMatrices) for mark in marks):
                 raise Unreadable("arithmetic on the matrices of the chosen experts")
         if call.name == "gather" and positional and (bias := attention.distance_bias(call)) is not None:

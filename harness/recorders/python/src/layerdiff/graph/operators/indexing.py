@@ -76,7 +76,7 @@ def embedding(call: Call) -> Any:
 @reads("index", "index_select")
 def index(call: Call) -> Any:
     table = call.args[0]
-    indices = call.args[1] if call.name == "index" else [*[None] * (call.args[1] % table.ndim), call.args[2]]
+    indices: Any = call.args[1] if call.name == "index" else [*[None] * (call.args[1] % table.ndim), call.args[2]]
     is_table = not call.labels.token_axes(table.shape) or not call.labels.has(table)
     if is_table and call.labels.has(indices[0]) and len(indices) == 1:
         return _rows_of(call, table, indices[0])

@@ -72,7 +72,8 @@ def _by_weight(call: Call, x: Tensor, weight: Tensor) -> tuple[Node, TokenAxis] 
         if matrix and slots == 1:
             return graph.add("matmul", [node], outputs, weight=matrix), axis
         # One matrix meets each of a token's heads.
-        experts, ids = matrix and Experts(1, (matrix,)), graph.add("expert_ids", [], slots, ids=np.zeros(slots, int))
+        experts = Experts(1, (matrix,)) if matrix else None
+        ids = graph.add("expert_ids", [], slots, ids=np.zeros(slots, int))
     if not experts:
         return None
     if heads_in_a_group(graph.labels_of(node), slots) == slots:

@@ -35,7 +35,7 @@ def reduce(call: Call) -> Any:
 
 def _largest(call: Call, x: Node, run: int, count: int) -> Node:
     problem = None if run == x.width else "the places of the largest values in each of several groups"
-    return call.graph.add("top_k", [x], x.width // run * count, problem, count=count)
+    return call.graph.add("top_k", [x], x.width // run * count, problem=problem, count=count)
 
 
 @reads("max", "min", "argmax")

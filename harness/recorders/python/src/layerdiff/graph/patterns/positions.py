@@ -60,7 +60,7 @@ def mapped_tokens(graph: Builder, node: Node) -> Node | None:
     if not all(each.op == "tokens" or each.scalar is not None for each in sources):
         return None
     tables = [each["table"] if each.op == "tokens" else torch.tensor(each.scalar).double() for each in sources]
-    table = torch.where(tables[0] != 0, *tables[1:]) if node.op == "where" else vectors.apply(node.op, *tables)
+    table = tables[1].where(tables[0] != 0, tables[2]) if node.op == "where" else vectors.apply(node.op, *tables)
     if (table == table.flatten()[0]).all():
         return graph.filled(float(table.flatten()[0]), node.width)
     return graph.repeat(tokens(graph, table), node.width)

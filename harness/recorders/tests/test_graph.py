@@ -1,0 +1,243 @@
+"""Graphs that are read from transformers, held against transformers' own runs by the program."""
+
+import json
+import subprocess
+import sys
+from unittest.mock import patch
+
+import layerdiff
+import pytest
+import torch
+import transformers
+from layerdiff.graph import functions
+from layerdiff.graph.capture import capture
+from layerdiff.graph.errors import CaptureError
+from program import PROGRAM, STEPS, assert_clean, faults
+from tiny import tiny
+
+HYBRID = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+MLA = {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "v_head_dim": 12}
+MLA |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "first_k_dense_replace": 1, "n_routed_experts": 8, **EXPERTS}
+DEEPSEEK = MLA | {"n_group": 4, "topk_group": 2}
+DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+INDEXER = {"indexer_budget": 8, "indexer_n_heads": 2, "indexer_head_dim": 8, "hc_lowrank": 8, "head_dim": 8}
+# Each family stands for a way of writing a model, and must give the ops that are listed.
+FAMILIES = {
+    "gpt2": ({}, "position_embed layer_norm gelu_tanh attention"),
+    "bloom": ({}, "general_attention gelu_tanh"),
+    "xglm": ({"ffn_dim": 48}, "general_rope attention"),
+    "gptj": ({"rotary_dim": 4}, "general_rope"),
+    "cohere": ({}, "layer_norm general_rope scale"),
+    "mixtral": ({"num_local_experts": 4}, "top_k router_weights expert_matmul weighted_sum"),
+    "gpt_oss": ({"num_local_experts": 8, "head_dim": 8, "sliding_window": 6}, "general_attention lookup"),
+    "phimoe": ({"num_local_experts": 4}, "top_k scatter where"),
+    "deepseek_v2": (DEEPSEEK | {"topk_method": "group_limited_greedy"}, "choose_experts general_rope"),
+    "deepseek_v32": (
+        DEEPSEEK | {"index_topk": 6, "index_n_heads": 2, "index_head_dim": 8},
+        "choose_keys expert_weights",
+    ),
+    "qwen4_text": (
+        HYBRID
+        | DELTA
+        | INDEXER
+        | {"layer_types": ["linear_attention", "indexed_attention"] * 2, "num_hidden_layers": 4},
+        "choose_keys gated_delta",
+    ),
+    "llama4_text": (
+        {
+            "num_local_experts": 4,
+            "intermediate_size_mlp": 48,
+            "head_dim": 8,
+            "attention_chunk_size": 6,
+            "floor_scale": 4,
+            "no_rope_layer_interval": 2,
+        },
+        "expert_ids position",
+    ),
+    "mamba": ({"state_size": 4}, "conv selective_scan"),
+    "mamba2": ({"num_heads": 8, "head_dim": 8, "n_groups": 2, "state_size": 4, "chunk_size": 8}, "selective_scan"),
+    "bamba": (
+        {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_state": 4, "mamba_chunk_size": 8},
+        "selective_scan rope",
+    ),
+    "kimi_linear": (HYBRID | MLA | {"linear_num_heads": 4, "linear_head_dim": 8, "num_experts": 8}, "delta_rule"),
+    "gemma3n_text": (
+        {
+            "head_dim": 8,
+            "vocab_size_per_layer_input": 100,
+            "hidden_size_per_layer_input": 8,
+            "num_kv_shared_layers": 0,
+            "laurel_rank": 8,
+            "num_hidden_layers": 5,
+        },
+        "reduce soft_cap",
+    ),
+}
+
+
+def saved(folder, family, **settings):
+    """The model as it is loaded again from `folder`, and its graph."""
+    tiny(family, **settings).to(torch.bfloat16).save_pretrained(folder)
+    (folder / "graph").write_text(text := capture(str(folder)).text)
+    return json.loads(text)
+
+
+def loaded(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+
+
+def nodes(graph, op=None):
+    return [node for block in graph["blocks"] for node in block["nodes"] if op in (None, node["op"])]
+
+
+def judged(folder, model, steps=STEPS):
+    layerdiff.record(model, steps, trace := folder / "trace.safetensors")
+    command = [PROGRAM, "verify", folder, trace, "--graph", folder / "graph", "--json", "--no-save"]
+    report = json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
+    return report.get("runs", [report])[0]
+
+
+def with_larger_output(model):
+    """Makes the second layer's output 5% too large, and gives that layer's path."""
+    path, layer = next((path, each) for path, each in model.named_modules() if path.endswith(("layers.1", "h.1")))
+    layer.register_forward_hook(lambda _, __, y: (y[0] * 1.05, *y[1:]) if isinstance(y, tuple) else y * 1.05)
+    return path
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_passes_and_a_wrong_layer_is_located(family, tmp_path):
+    settings, ops = FAMILIES[family]
+    graph = saved(tmp_path, family, **settings)
+    assert set(ops.split()) <= {node["op"] for node in nodes(graph)}
+    assert graph["unused"] == []
+    for dtype in (torch.float32, torch.bfloat16):
+        assert_clean(judged(tmp_path, model := loaded(tmp_path, dtype)))
+    layer = with_larger_output(model)
+    assert faults(judged(tmp_path, model)) == [layer]
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **settings}, "max_position_embeddings": 512}
+
+
+LONG = {
+    "short_factor": [1.0, 1.5, 2.0, 3.0],
+    "long_factor": [2.0, 5.0, 9.0, 20.0],
+    "original_max_position_embeddings": 64,
+}
+# Each of these changes the model only past the 50 or so tokens that a capture runs.
+LATE = {
+    "window": ("mistral", {"sliding_window": 70}),
+    "window in a buffer": ("gpt_neo", {"attention_types": [[["global", "local", "local"], 1]], "window_size": 70}),
+    "chunk and temperature": (
+        "llama4_text",
+        FAMILIES["llama4_text"][0] | {"attention_chunk_size": 70, "floor_scale": 60},
+    ),
+    "LongRoPE": ("phi3", rope("longrope", **LONG) | {"original_max_position_embeddings": 64}),
+    "YaRN": ("arcee", rope("yarn", factor=8.0, original_max_position_embeddings=64)),
+    "indexer": ("deepseek_v32", FAMILIES["deepseek_v32"][0] | {"index_topk": 70}),
+}
+
+
+@pytest.mark.parametrize("case", LATE)
+def test_what_starts_late_in_a_sequence_is_in_the_graph(case, tmp_path):
+    family, settings = LATE[case]
+    assert saved(tmp_path, family, **settings).get("positions", 512) >= 512
+    tokens = torch.randint(100, (96,), generator=torch.Generator().manual_seed(0)).tolist()
+    assert_clean(judged(tmp_path, loaded(tmp_path), [tokens[:90], tokens[90:91], tokens[91:]]))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("arcee", rope("dynamic", factor=2.0) | {"max_position_embeddings": 70}), ("doge", {"keep_window_size": 70})],
+)
+def test_a_graph_ends_where_the_model_takes_a_branch_that_was_not_read(family, settings, tmp_path):
+    assert saved(tmp_path, family, **settings)["positions"] == 70
+    assert_clean(judged(tmp_path, loaded(tmp_path), [[7, 8] * 35]))
+    assert "70" in judged(tmp_path, loaded(tmp_path), [[7, 8] * 40])["error"]
+
+
+def test_settings_are_those_of_the_config(tmp_path):
+    graph = saved(tmp_path, "arcee", rms_norm_eps=3e-4, **rope("yarn", factor=8.0, original_max_position_embeddings=64))
+    assert {node["eps"] for node in nodes(graph, "rms_norm")} == {3e-4}
+    expected = {"theta": 5000.0, "scaling": "yarn", "factor": 8.0, "original_context": 64}
+    assert [node | expected for node in nodes(graph, "rope")] == nodes(graph, "rope") != []
+
+
+def test_weights_have_their_stored_names_and_none_is_read(tmp_path):
+    graph = saved(tmp_path, "mixtral", num_local_experts=4)
+    names = [node["expert"]["tensor"] for node in nodes(graph, "expert_matmul")[:3]]
+    assert names == [f"model.layers.0.block_sparse_moe.experts.{{}}.{each}.weight" for each in ("w1", "w3", "w2")]
+    (tmp_path / "model.safetensors").unlink()
+    assert json.loads(capture(str(tmp_path)).text) == graph
+
+
+def test_what_cannot_be_read_is_a_gap_and_all_around_it_is_judged(tmp_path):
+    graph = saved(tmp_path, "rwkv", attention_hidden_size=32)
+    gaps = [f"rwkv.blocks.{layer}.attention.output:in" for layer in range(3)]
+    assert [node["name"] for node in nodes(graph, "gap")] == gaps
+    run = judged(tmp_path, model := loaded(tmp_path))
+    assert (run["verdict"], run["faults"], run["unjudged"]) == ("inconclusive", [], gaps)
+    model.rwkv.blocks[1].attention.output.weight.data *= 1.01
+    assert faults(judged(tmp_path, model)) == ["rwkv.blocks.1.attention.output"]
+
+
+def test_a_function_that_does_more_than_its_reader_knows_becomes_a_gap(tmp_path):
+    source = transformers.models.mamba2.modeling_mamba2
+    tiny("mamba2", **FAMILIES["mamba2"][0]).save_pretrained(tmp_path)
+    assert capture(str(tmp_path)).gaps == {}
+    scan = source.mamba2_chunk_scan
+    assert "mamba2_chunk_scan" in functions.READERS
+    with patch.object(source, "mamba2_chunk_scan", lambda x, dt, *rest, **named: scan(x, dt + 0.05, *rest, **named)):
+        assert list(capture(str(tmp_path)).gaps) == [f"backbone.layers.{layer}.mixer.norm:in" for layer in range(3)]
+
+
+OWN_CODE = """
+import pathlib, transformers
+pathlib.Path({marker!r}).touch()
+class OwnConfig(transformers.ArceeConfig):
+    model_type = "own"
+class OwnModel(transformers.ArceeForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_checkpoint_s_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
+    tiny("arcee").save_pretrained(folder := tmp_path / "model")
+    (folder / "own.py").write_text(OWN_CODE.format(marker=str(marker := tmp_path / "ran")))
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(CaptureError, match="--trust-remote-code"):
+        capture(str(folder))
+    assert not marker.exists()
+
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    command = [sys.executable, "-m", "layerdiff.graph", folder, "-o", tmp_path / "graph.json", "--trust-remote-code"]
+    subprocess.run(command, check=True)
+    assert marker.exists()
+    assert json.loads((tmp_path / "graph.json").read_text())["family"] == "own"
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ('{"model_type": "not_yet_published"}', "upgrade it"),
+        ('{"model_type": "t5"}', "no decoder-only"),
+        ('{"model_type": "gpt2", "n_head": 7}', "could not run"),
+        ("{", "not a valid JSON"),
+    ],
+)
+def test_a_model_that_has_no_graph_is_refused_with_the_reason(config, message, tmp_path):
+    (tmp_path / "config.json").write_text(config)
+    with pytest.raises(CaptureError, match=message):
+        capture(str(tmp_path))
+
+
+def test_the_command_replaces_no_other_file(tmp_path):
+    (config := tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    command = [sys.executable, "-m", "layerdiff.graph", tmp_path, "-o", config]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, config.read_text()) == (2, '{"model_type": "gpt2"}')
+    assert "is no graph file" in done.stderr
