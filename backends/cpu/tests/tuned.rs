@@ -4,6 +4,7 @@ use layerdiff_core::{
     Activation, Attention, Backend, Call, Conv, Encoding, GatedDelta, Layout, Matmul, Op, Precision, RmsNorm,
     Rope, RopeScaling, View, ViewMut, Weight,
 };
+use layerdiff_core::{DeltaRule, SelectiveScan};
 use layerdiff_cpu::fast::{self, MatmulInput, ScoreVariance};
 use layerdiff_cpu::reference::DeltaHead;
 use layerdiff_cpu::{Cpu, parallel, reference, simd};
@@ -81,7 +82,18 @@ proptest! {
         });
         let (experts, ids) = (experts.collect(), random(tokens, chosen).mapv(|x| (x.abs() * 4.9).floor()));
         let delta = GatedDelta { key_heads: 1, key_dim: width, value_dim: 5, rate: [0.01, 3.0].into(), bias: [0.2; 2].into() };
+        let rule = DeltaRule { heads: 2, key_dim: width, value_dim: 5, normalise: true };
+        let decays = -random(tokens, 2 * [1, width][chosen % 2]).abs();
+        let (rate, vector) = (random(2, [1, width][chosen % 2]).abs().into_iter().collect(), Some([-2.0, -1.0].into()));
+        let scan = SelectiveScan {
+            heads: 2, head_dim: 5, groups: 1, state: width, rate, softplus: true,
+            dt_bias: vector.clone(), skip: vector, dt_min: None, dt_max: Some(0.25),
+        };
+        let [b, c] = [(); 2].map(|()| random(tokens, width) / 2.0);
+        let [q, k] = [(); 2].map(|()| random(tokens, 2 * width));
         let cases = [
+            (Op::DeltaRule(rule), vec![q, k, random(tokens, 10), decays, random(tokens, 2).abs()]),
+            (Op::SelectiveScan(scan), vec![random(tokens, 10), random(tokens, 2), b, c]),
             (Op::ExpertMatmul(experts), vec![random(tokens, width), ids]),
             (Op::WeightedSum, vec![random(tokens, chosen * width), random(tokens, chosen)]),
             (Op::Select([width - 1, 0].into()), vec![random(tokens, width)]),

@@ -1,11 +1,11 @@
-//! Judges the recorded state of a convolution or of the delta rule.
+//! Judges the recorded state of a convolution, a delta rule or a scan.
 //!
 //! Engines lay a state out in their own ways. So a step's is wrong only if another step's shows the layout, or
 //! if a known mistake reproduces it. One that fits in no step is left unjudged.
 
 use std::collections::BTreeSet;
 
-use layerdiff_core::{Conv, GatedDelta, Op, Row, Schedule, Step, Timeline};
+use layerdiff_core::{Conv, Op, Row, Schedule, SelectiveScan, Step, Timeline};
 use layerdiff_model::StoredTensor;
 use layerdiff_report::Fault;
 use layerdiff_report::wording::numbered;
@@ -36,8 +36,8 @@ pub(crate) fn judge_state(
     let is_exact = inputs.iter().all(Estimate::is_exact);
     let mut result = match operands.op {
         Op::Conv(op) if is_exact => judge_conv(tap, op, &operands),
-        Op::GatedDelta(op) => judge_delta(tap, op, &operands, &inputs),
-        _ => None,
+        Op::SelectiveScan(op) => judge_scan(tap, op, &operands, &inputs),
+        _ => judge_matrix(tap, &operands, &inputs),
     };
     if let Some(StateResult::Wrong(fault)) = &mut result
         && !is_exact
@@ -81,17 +81,41 @@ fn judge_conv(tap: &StateTap, op: &Conv, operands: &Operands) -> Option<StateRes
     (steps < tap.by_step.len()).then(|| StateResult::Wrong(Box::new(Fault { steps, ..first })))
 }
 
-/// The state's column `j` is, but for a factor, the op's result for a probe: a token that writes nothing and
-/// whose query is the unit vector `j`. So it is judged as results are, in a run with probes after each step.
-fn judge_delta(
+/// A probe must take no time, which a least time step would forbid. So the limits are moved from the op into its `dt`.
+fn judge_scan(
     tap: &StateTap,
-    op: &GatedDelta,
+    op: &SelectiveScan,
     operands: &Operands,
     inputs: &[Estimate],
 ) -> Option<StateResult> {
-    let (schedule, order) = with_probes(tap, operands.timeline, op.key_dim)?;
-    let (timeline, root) = (Timeline::new(&schedule), (op.key_dim as f32).sqrt());
-    let inputs = inputs.iter().zip(probes(op, operands.inputs[0].ncols()));
+    let unlimited = Op::SelectiveScan(SelectiveScan { dt_min: None, dt_max: None, ..op.clone() });
+    let argument = |step: f64| if op.softplus { step + (-(-step).exp_m1()).ln() } else { step };
+    let [least, most] = [op.dt_min, op.dt_max].map(|limit| limit.map_or(f64::NAN, argument));
+    let with_limits_from = |narrowest: usize| {
+        let mut inputs = inputs.to_vec();
+        inputs[1] = inputs[1].picked(|dt| {
+            Zip::indexed(dt).map_collect(|(row, head), &dt| {
+                let [least, most] = [least, most].map(|limit| limit as f32 - op.bias_of(head));
+                let is_limited = operands.timeline.rows[row].step_width >= narrowest && dt.is_finite();
+                if is_limited { dt.max(least).min(most) } else { dt }
+            })
+        });
+        judge_matrix(tap, &Operands { op: &unlimited, ..operands.clone() }, &inputs)
+    };
+    let always = with_limits_from(1);
+    if matches!(always, Some(StateResult::Right)) || op.dt_min.or(op.dt_max).is_none() {
+        return always;
+    }
+    // The one-token kernels of transformers and mamba_ssm have no limits.
+    with_limits_from(2).filter(|result| matches!(result, StateResult::Right)).or(always)
+}
+
+/// The state's column `j` is, but for a factor, the op's result for a probe: a token that writes nothing and
+/// whose query is the unit vector `j`. So it is judged as results are, in a run with probes after each step.
+fn judge_matrix(tap: &StateTap, operands: &Operands, inputs: &[Estimate]) -> Option<StateResult> {
+    let Probes { shape: [heads, values, keys], root, inputs: probes } = Probes::of(operands)?;
+    let (schedule, order) = with_probes(tap, operands.timeline, keys)?;
+    let (timeline, inputs) = (Timeline::new(&schedule), inputs.iter().zip(probes));
     let inputs = Vec::from_iter(inputs.map(|(input, probes)| {
         input.picked(|own| concatenate![Axis(0), own.view(), probes].select(Axis(0), &order))
     }));
@@ -104,14 +128,14 @@ fn judge_delta(
     let is_probe = |row: &Row| order[row.index] >= operands.timeline.rows.len();
     let mut observed = ObservedOp::new(probed, &ArcArray2::default((0, 0)), is_probe);
     let rows = &observed.rows;
-    (rows.len() == tap.by_step.len() * op.key_dim).then_some(())?;
+    (rows.len() == tap.by_step.len() * keys).then_some(())?;
 
     let results = |is_by_key: bool| {
-        let mut got = Array2::from_elem((order.len(), op.value_width()), f32::NAN);
-        for ((_, tensor), probes) in tap.by_step.iter().zip(rows.chunks(op.key_dim)) {
+        let mut got = Array2::from_elem((order.len(), heads * values), f32::NAN);
+        for ((_, tensor), probes) in tap.by_step.iter().zip(rows.chunks(keys)) {
             let state = match is_by_key {
-                true => Array3::from_shape_vec((op.heads(), op.key_dim, op.value_dim), decoded(tensor)?),
-                false => Array3::from_shape_vec((op.heads(), op.value_dim, op.key_dim), decoded(tensor)?),
+                true => Array3::from_shape_vec((heads, keys, values), decoded(tensor)?),
+                false => Array3::from_shape_vec((heads, values, keys), decoded(tensor)?),
             };
             let state = state.ok()?.permuted_axes(if is_by_key { [1, 0, 2] } else { [2, 0, 1] });
             for (probe, column) in probes.iter().zip(state.outer_iter()) {
@@ -138,8 +162,8 @@ fn judge_delta(
     // The probes are ours, so the report speaks of the step's last token, and of `[heads, value, key]`.
     let last_position = |step| Some(operands.timeline.history_after(step)?.len() - 1);
     let worst = fault.worst.as_mut()?;
-    let key = worst.position + op.key_dim - schedule.steps[worst.step].positions().end;
-    (worst.position, worst.column) = (last_position(worst.step)?, worst.column * op.key_dim + key);
+    let key = worst.position + keys - schedule.steps[worst.step].positions().end;
+    (worst.position, worst.column) = (last_position(worst.step)?, worst.column * keys + key);
     (worst.got, worst.expected) = (worst.got * root, worst.expected * f64::from(root));
     let (position, pattern) = (last_position(fault.step)?, format!("after {}", numbered("step", steps)));
     let fault = Fault { op: "state".into(), position, pattern, reproducer: None, picture: None, ..fault };
@@ -164,11 +188,41 @@ fn with_probes(tap: &StateTap, timeline: &Timeline, count: usize) -> Option<(Sch
     Some((schedule, order))
 }
 
-/// The inputs `qkv`, `b` and `a` of one probe for each dimension of a key.
-fn probes(op: &GatedDelta, width: usize) -> [Array2<f32>; 3] {
-    let is_query_or_key = |column| column < 2 * op.key_heads * op.key_dim;
-    let qkv =
-        |(probe, column)| if is_query_or_key(column) && column % op.key_dim == probe { FAR } else { 0.0 };
-    let closed = Array2::from_elem((op.key_dim, op.heads()), -FAR);
-    [Array2::from_shape_fn((op.key_dim, width), qkv), closed.clone(), closed]
+/// One probe for each column of an op's state.
+struct Probes {
+    /// The heads of the state, and the rows and columns of each.
+    shape: [usize; 3],
+    /// What the op divides its results by.
+    root: f32,
+    /// The probes' rows of each input.
+    inputs: Vec<Array2<f32>>,
+}
+
+impl Probes {
+    /// `None` if the op's state is no matrix.
+    fn of(operands: &Operands) -> Option<Self> {
+        let shape = match operands.op {
+            Op::GatedDelta(op) => [op.heads(), op.value_dim, op.key_dim],
+            Op::DeltaRule(op) => [op.heads, op.value_dim, op.key_dim],
+            Op::SelectiveScan(op) => [op.heads, op.head_dim, op.state],
+            _ => return None,
+        };
+        let value = |input: usize, (probe, column): (usize, usize)| {
+            let unit = f32::from(column % shape[2] == probe);
+            match (operands.op, input) {
+                (Op::GatedDelta(op), 0) if column < 2 * op.key_heads * op.key_dim => FAR * unit,
+                (Op::GatedDelta(_), 1 | 2) => -FAR,
+                (Op::DeltaRule(op), 0) if op.normalise => FAR * unit,
+                (Op::DeltaRule(_), 0) | (Op::SelectiveScan(_), 3) => unit,
+                (Op::SelectiveScan(op), 1) if op.softplus => -FAR,
+                (Op::SelectiveScan(op), 1) => -op.bias_of(column),
+                _ => 0.0,
+            }
+        };
+        let inputs = operands.inputs.iter().enumerate();
+        let inputs =
+            inputs.map(|(input, x)| Array2::from_shape_fn((shape[2], x.ncols()), |at| value(input, at)));
+        let root = if let Op::SelectiveScan(_) = operands.op { 1.0 } else { (shape[2] as f32).sqrt() };
+        Some(Self { shape, root, inputs: inputs.collect() })
+    }
 }

@@ -61,12 +61,15 @@ fn search<'s>(span: &'s UnrecordedSpan, assessment: &'s Assessment) -> Option<(S
     let piece = Assumption::Noise.apply(piece);
     let expectation = observed.expect(&piece, 0, Effort::Plain);
     let got = piece.rows_of(&observed.got);
-    let fitter = Fitter::new(got, &expectation.value, &expectation.variance, piece.precision);
+    let mut fitter = Fitter::new(got, &expectation.value, &expectation.variance, piece.precision);
+    fitter.is_unordered = ops::rules(piece.op).is_choice();
     let named = |(&id, values): (&NodeId, &ArcArray2<f32>)| Neighbour {
         name: span.graph.nodes[id].name().to_owned(),
         values: values.clone(),
     };
-    let neighbours = values.iter().map(named).collect();
+    let tokens = observed.operands.timeline.rows.len();
+    let biases = span.nodes.iter().filter_map(|&id| Neighbour::router_bias(span.graph, id, tokens));
+    let neighbours = biases.chain(values.iter().map(named)).collect();
     let search = SpanSearch { span, observed, values, neighbours, rows, sample: piece.rows };
     let unchanged = search.replay(&span.nodes[span.nodes.len() - 1..], &|piece| Some(piece.replay_fast()))?;
     Some((search, fitter.beyond(&unchanged)))
@@ -102,7 +105,7 @@ impl SpanSearch<'_> {
 
     /// The tensors that exist when node `id` runs.
     fn earlier(&self, id: NodeId) -> &[Neighbour] {
-        &self.neighbours[..self.values.range(..id).count()]
+        &self.neighbours[..self.neighbours.len() - self.values.range(id..).count()]
     }
 
     fn operands(&self, id: NodeId, values: &BTreeMap<NodeId, ArcArray2<f32>>) -> Operands<'_> {

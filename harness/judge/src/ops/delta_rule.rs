@@ -15,7 +15,7 @@ use ndarray::{Array1, Array2, ArrayView1, Axis};
 use crate::arrays::{flat, flat_mut};
 use crate::ops::gated_delta::{CHUNK, constant_bias, relative_variance};
 use crate::ops::shared::{
-    E, Effort, Mistake, OpRules, OutputKind, Piece, Site, forms, square, stored, with_step,
+    E, Effort, Mistake, OpRules, OutputKind, Piece, Site, constant_error, forms, square, stored, with_step,
 };
 use crate::stats::Expectation;
 
@@ -36,15 +36,17 @@ fn expect(op: &DeltaRule, piece: &Piece, effort: Effort) -> Expectation {
     let mut variance = value.clone();
     let [values, variances] =
         [&mut value, &mut variance].map(|all| all.axis_chunks_iter_mut(Axis(1), op.value_dim));
-    parallel::for_each(values.zip(variances).enumerate(), |(head, (mut value, mut variance))| {
+    let growths = parallel::map(values.zip(variances).enumerate(), |(head, (mut value, mut variance))| {
         let mut state = vec![0.0; op.value_dim * op.key_dim];
-        let mut errors = StateErrors::new(op, relative);
-        for position in 0..positions.last().map_or(0, |last| last + 1) {
+        let (mut errors, no_errors) = (StateErrors::new(op, relative), Array1::zeros(op.key_dim));
+        let (end, mut growth) = (positions.last().map_or(0, |last| last + 1), 0.0);
+        for position in 0..end {
             let inputs = Vec::from_iter(piece.inputs.iter().map(|x| x.row(position)));
             let (token, log_decays) = DeltaHead::of_rule(op, head, &inputs);
-            let decays = log_decays.exp();
-            let recalled = errors.of_reading(&state, &(&token.k * &decays));
+            let (decays, decay_errors) = (log_decays.exp(), errors.of_decays(&log_decays));
+            let recalled = errors.of_reading(&state, &(&token.k * &decays), &decay_errors);
             let [correction, y] = delta_rule_step(&token, &decays, &mut state);
+            growth += errors.growth(&token) / end as f64;
             // A token with both gates closed leaves the state, and so its errors, as they were.
             if token.beta != 0.0 || log_decays.iter().any(|&log_decay| log_decay != 0.0) {
                 // The correction is β·v − β·S k, whose terms may cancel.
@@ -52,18 +54,24 @@ fn expect(op: &DeltaRule, piece: &Piece, effort: Effort) -> Expectation {
                 let terms = (written.pow2() + (&written - &correction).pow2()) * relative;
                 let floor = (token.v.pow2() + 1.0) * square(precision.tiny() / 4.0);
                 let variance = terms + recalled * square(token.beta) + floor;
-                errors.push(Write { k: token.k, log_decays, decays, variance }, &correction, &state);
+                let write = Write { k: token.k, log_decays, decays, variance };
+                errors.push(write, &decay_errors, &correction, &state);
             }
             if let Ok(row) = positions.binary_search(&position) {
                 let own = y.mapv(|y| stored(precision, y) + relative * y * y);
-                let inherited = errors.of_reading(&state, &token.q) + errors.of_corrections(&token.q);
+                let inherited =
+                    errors.of_reading(&state, &token.q, &no_errors) + errors.of_corrections(&token.q);
                 variance.row_mut(row).assign(&(own + inherited));
                 value.row_mut(row).assign(&y);
             }
         }
+        growth
     });
     let value = if effort == Effort::Plain { piece.replay() } else { value };
-    let bias = constant_bias(op.key_dim, precision) + E * op.key_dim as f64 / 8.0;
+    let of_length = constant_error((op.key_dim as f64).sqrt().recip(), precision);
+    let growth = growths.iter().sum::<f64>() / op.heads as f64;
+    let of_constants = constant_bias(op.key_dim, precision) + of_length * growth / 2.0;
+    let bias = of_constants + precision.unit_roundoff() / 4.0 + E * op.key_dim as f64 / 8.0;
     Expectation { value, variance, bias, shared: relative.sqrt() }
 }
 
@@ -82,53 +90,71 @@ struct StateErrors {
     recent: VecDeque<Write>,
     /// The variance of each element of the state, from all writes.
     variance: Vec<f64>,
-    /// The relative error of each column, if every decay errs in the same direction.
-    drift: Array1<f64>,
+    /// What each element gains if every decay errs in the same direction.
+    drift: Vec<f64>,
     /// The relative variance of a product of rounded operands.
     relative: f64,
 }
 
 impl StateErrors {
     fn new(op: &DeltaRule, relative: f64) -> Self {
-        let (variance, drift) = (vec![0.0; op.value_dim * op.key_dim], Array1::zeros(op.key_dim));
+        let [variance, drift] = [(); 2].map(|()| vec![0.0; op.value_dim * op.key_dim]);
         Self { recent: VecDeque::new(), variance, drift, relative }
     }
 
+    /// About how many times an error in the length of every key shows in the next token's result.
+    ///
+    /// Where keys repeat and beta nears 2, the rule overshoots by as much as it corrects, so that such an error stays.
+    fn growth(&self, token: &DeltaHead) -> f64 {
+        const MOST: f64 = 20.0;
+        let overlap = self.recent.front().map_or(0.0, |last| square(last.k.dot(&token.k)));
+        (token.beta / (2.0 - token.beta * overlap)).abs().min(MOST)
+    }
+
+    /// The relative error of the next token's decays. The chunked form takes each as the difference of two running sums.
+    fn of_decays(&self, log_decays: &Array1<f64>) -> Array1<f64> {
+        let running = self.recent.iter().fold(log_decays.clone(), |sum, write| sum + &write.log_decays);
+        (running.abs() + 4.0) * E
+    }
+
     /// Takes in a write, which has left `state`.
-    fn push(&mut self, write: Write, correction: &Array1<f64>, state: &[f64]) {
-        // The chunked form takes each decay as the difference of two running sums.
-        let chunk_sum = self.recent.iter().fold(write.log_decays.clone(), |sum, each| sum + &each.log_decays);
-        self.drift = (&self.drift + (chunk_sum.abs() + 4.0) * E) * &write.decays;
-        let (squared_k, kept) = (write.k.pow2(), write.decays.pow2());
+    fn push(&mut self, write: Write, decay_errors: &Array1<f64>, correction: &Array1<f64>, state: &[f64]) {
+        let (length, relative) = (write.k.len(), self.relative);
+        let [k, decays, decay_errors] = [&write.k, &write.decays, decay_errors].map(|x| flat(x.view()));
         // Later writes turn an error away from its own key, so any direction may meet a share of it.
-        let spread = squared_k.sum() / squared_k.len() as f64;
-        let rows = self.variance.chunks_mut(kept.len()).zip(state.chunks(kept.len()));
-        for (((variance, state), of_correction), correction) in rows.zip(&write.variance).zip(correction) {
-            let (anywhere, along_key) = (of_correction * spread, self.relative * correction * correction);
-            update(
-                variance,
-                [flat(kept.view()), flat(squared_k.view()), state],
-                |variance, [kept, k2, state]| {
-                    *variance = *variance * kept + anywhere + along_key * k2 + square(E * state);
-                },
-            );
+        let spread = dot_wide(k, k) / length as f64;
+        let rows =
+            self.variance.chunks_mut(length).zip(self.drift.chunks_mut(length)).zip(state.chunks(length));
+        for (index, ((variance, drift), state)) in rows.enumerate() {
+            let (correction, anywhere) = (correction[index], write.variance[index] * spread);
+            update(variance, [k, decays, decay_errors, state], move |variance, [k, decay, error, state]| {
+                let (written, kept) = (correction * k, state - correction * k);
+                let rounded = relative * written * written + square(error * kept) + square(E * state);
+                *variance = *variance * decay * decay + anywhere + rounded;
+            });
+            update(drift, [k, decays, decay_errors, state], move |drift, [k, decay, error, state]| {
+                *drift = *drift * decay + error * (state - correction * k);
+            });
         }
         self.recent.truncate(CHUNK - 1);
         self.recent.push_front(write);
     }
 
-    /// The variance that computing `S x` adds. The rule corrects older errors as it does any other, so they do not feed back.
-    fn of_reading(&self, state: &[f64], x: &Array1<f64>) -> Array1<f64> {
-        let (by_column, drifting) = (x.pow2() * (self.drift.pow2() + self.relative), x * &self.drift);
-        let mut squares = vec![0.0; x.len()];
-        let mut variance = Array1::zeros(state.len() / x.len());
+    /// The variance of `S x` without the errors of the writes, if `x` has these relative errors besides its rounding.
+    ///
+    /// The rule corrects the errors of earlier writes as it does any other, so they do not feed back.
+    fn of_reading(&self, state: &[f64], x: &Array1<f64>, errors: &Array1<f64>) -> Array1<f64> {
+        let (by_column, moved) = (x.pow2() * (errors.pow2() + self.relative), x * errors);
+        let [x, by_column, moved] = [x, &by_column, &moved].map(|x| flat(x.view()));
+        let (mut squares, mut variance) = (vec![0.0; x.len()], Array1::zeros(state.len() / x.len()));
         vectorised(
             #[inline(always)]
             || {
-                for (variance, row) in variance.iter_mut().zip(state.chunks(x.len())) {
+                let rows = state.chunks(x.len()).zip(self.drift.chunks(x.len()));
+                for (variance, (row, drift)) in variance.iter_mut().zip(rows) {
                     squares.iter_mut().zip(row).for_each(|(square, state)| *square = state * state);
-                    *variance = dot_wide(&squares, flat(by_column.view()))
-                        + square(dot_wide(row, flat(drifting.view())));
+                    *variance =
+                        dot_wide(&squares, by_column) + square(dot_wide(drift, x) + dot_wide(row, moved));
                 }
             },
         );

@@ -1,7 +1,7 @@
 //! The scores that a router makes of its logits: a softmax over all experts, or the weights of the chosen ones.
 
 use layerdiff_core::{ExpertScore, ExpertWeights, Op, Precision, expert_index};
-use layerdiff_cpu::reference::{every_expert, expert_scores};
+use layerdiff_cpu::reference::{every_expert, expert_scores, expert_weights};
 use ndarray::{Array1, Array2, ArrayView1, Zip};
 
 use crate::ops::shared::{
@@ -117,6 +117,20 @@ pub(crate) static MISTAKES: &[Mistake] = &[
         "the chosen experts' weights are divided by their sum, although norm_topk_prob is off",
     )
     .gives(|site, _| weighted(site, ExpertWeights { renormalise: true, ..settings(site)? })),
+    Mistake::new(
+        "router-bias-in-weights",
+        "the experts' weights include {name}, which only serves to choose them",
+    )
+    .with_forms(|site| {
+        let all = forms(site.neighbours.len()).into_iter();
+        all.filter(|guess| bias(site, guess.form).is_some()).collect()
+    })
+    .gives(|site, guess| {
+        let op = settings(site)?;
+        let scores = expert_scores(op.score, site.x().view()) + bias(site, guess.form)?;
+        let of_scores = ExpertWeights { score: ExpertScore::Identity, ..op };
+        Some(expert_weights(&of_scores, scores.view(), site.piece.inputs[1].view()))
+    }),
     Mistake::new("router-no-factor", "the experts' weights are not multiplied by routed_scaling_factor")
         .gives(|site, _| weighted(site, ExpertWeights { factor: 1.0, ..settings(site)? })),
     Mistake::new("router-factor-twice", "the experts' weights are multiplied by routed_scaling_factor twice")
@@ -133,6 +147,13 @@ fn settings(site: &Site) -> Option<ExpertWeights> {
         Op::ExpertWeights(op) => Some(op),
         _ => None,
     }
+}
+
+/// The neighbour with this index, if it can be a bias: it has a value for each expert, and is the same for all tokens.
+fn bias(site: &Site, index: usize) -> Option<Array2<f64>> {
+    let values = &site.neighbours.get(index)?.values;
+    let fits = matches!(site.piece.op, Op::ExpertWeights(_)) && values.ncols() == site.x().ncols();
+    (fits && values.outer_iter().all(|row| row == values.row(0))).then(|| site.piece.rows_of(values))
 }
 
 /// The weights with these settings, unless they are the right ones.

@@ -183,7 +183,8 @@ impl<'a> TensorStore<'a> {
             Some(Neighbour { name, values: self.estimates.get(&other)?.values.clone() })
         };
         let earlier = self.estimates.range(..block.nodes.start).map(|(&other, _)| other);
-        earlier.chain(block.nodes.clone().filter(&mut is_independent)).filter_map(named).collect()
+        let tensors = earlier.chain(block.nodes.clone().filter(&mut is_independent)).filter_map(named);
+        tensors.chain(Neighbour::router_bias(self.graph, id, self.timeline.rows.len())).collect()
     }
 
     /// Whether the engine's values may have overflowed on their way into the trace.

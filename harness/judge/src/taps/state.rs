@@ -1,4 +1,4 @@
-//! A recorded state of a convolution or of the delta rule.
+//! A recorded state of a convolution, a delta rule or a scan.
 
 use layerdiff_core::{Op, Precision};
 use layerdiff_model::{Graph, NodeId, StoredTensor};
@@ -24,7 +24,9 @@ impl StateTap {
         let find = |(tap, name): (&str, &str)| {
             let node = match tap.rsplit_once('.')? {
                 (module, "conv_state") => owner(graph, module, |op| matches!(op, Op::Conv(_)))?,
-                (module, "state") => owner(graph, module, |op| matches!(op, Op::GatedDelta(_)))?,
+                (module, "state") => owner(graph, module, |op| {
+                    matches!(op, Op::GatedDelta(_) | Op::DeltaRule(_) | Op::SelectiveScan(_))
+                })?,
                 _ => return None,
             };
             let by_step = trace.stored(tap).map(|(step, tensor)| (step, tensor.clone())).collect();

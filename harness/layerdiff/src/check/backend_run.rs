@@ -51,9 +51,9 @@ impl<'a, B: Backend> BackendRun<'a, B> {
                     name: graph.nodes[id].name().to_owned(),
                     values: values.clone(),
                 };
-                if let Some(wrong) =
-                    run.with_mistake(fault.mistake(), &Vec::from_iter(earlier.iter().map(named)))
-                {
+                let bias = Neighbour::router_bias(graph, id, values.nrows());
+                let neighbours = Vec::from_iter(earlier.iter().map(named).chain(bias));
+                if let Some(wrong) = run.with_mistake(fault.mistake(), &neighbours) {
                     (values, source, *injection) = (wrong.into_shared(), Source::Backend, None);
                     executor.set(id, values.clone());
                 }

@@ -55,6 +55,9 @@ fn every_known_mistake_is_located_and_named() {
     elsewhere.extend(crate::layer_norm::MISTAKES.map(|(id, _)| id));
     // Nor does any have the general ops. See `general.rs`.
     elsewhere.extend(crate::general::MISTAKES.map(|(id, _)| id));
+    // Nor has any a scan, a plain delta rule, or a router with a bias or a factor. See `scans.rs`.
+    elsewhere.extend(crate::scans::MISTAKES.map(|(id, _)| id));
+    elsewhere.push("router-bias-in-weights");
     never_planted.sort_unstable();
     elsewhere.sort_unstable();
     assert_eq!(never_planted, elsewhere);

@@ -24,5 +24,7 @@ mod protocol;
 mod public_bugs;
 mod rounded_weights;
 mod running_sums;
+mod scan_traces;
+mod scans;
 mod states;
 mod suite;

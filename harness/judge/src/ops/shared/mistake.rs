@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 
 use layerdiff_core::Op;
+use layerdiff_model::{Graph, NodeId};
 use ndarray::{ArcArray2, Array2, ArrayView1};
 
 use crate::ops::shared::piece::Piece;
@@ -73,6 +74,19 @@ pub struct Neighbour {
     pub name: String,
     /// Its values over the whole run.
     pub values: ArcArray2<f32>,
+}
+
+impl Neighbour {
+    /// If node `id` weighs experts that were chosen with a bias, that bias for each of `rows` tokens.
+    pub fn router_bias(graph: &Graph, id: NodeId, rows: usize) -> Option<Self> {
+        let (Op::ExpertWeights(_), &[_, ids]) = (&graph.nodes[id].op, &graph.nodes[id].inputs[..]) else {
+            return None;
+        };
+        let Op::ChooseExperts(choice) = &graph.nodes[ids].op else { return None };
+        let bias = choice.bias.as_ref()?;
+        let values = ArcArray2::from_shape_fn((rows, bias.len()), |(_, expert)| bias[expert]);
+        Some(Self { name: format!("the bias of {}", graph.nodes[ids].name()), values })
+    }
 }
 
 /// The place where a mistake is made: a piece of an op, and what else the wrong op could reach from there.
