@@ -53,6 +53,18 @@ impl<M> F32Buffer<M> {
     }
 }
 
+/// A tensor that holds what one launch hands to the next.
+pub(crate) struct Scratch<M> {
+    memory: M,
+    layout: Layout,
+}
+
+impl<M> Scratch<M> {
+    pub fn view(&self) -> Operand<'_, M> {
+        Operand { memory: &self.memory, layout: self.layout }
+    }
+}
+
 /// A device, while it takes the launches of one op.
 pub(crate) struct Queue<'a, M> {
     pub device: &'a mut dyn Launcher<Memory = M>,
@@ -67,6 +79,14 @@ impl<M> Queue<'_, M> {
     pub fn elementwise(&mut self, p: Parameters, operands: &[Operand<M>]) -> Queued {
         let depth = operands.get(2).unwrap_or(&operands[0]).layout.columns;
         self.launch_rows(Routine::Elementwise, Parameters { depth, ..p }, operands, &[])
+    }
+
+    /// A new tensor, which holds anything.
+    pub fn scratch(&mut self, rows: usize, columns: usize) -> Result<Scratch<M>, BackendError> {
+        Ok(Scratch {
+            memory: self.device.reserve(4 * rows * columns)?,
+            layout: Layout::of_rows(0..rows, columns),
+        })
     }
 
     pub fn copy(&mut self, to: Operand<M>, from: Operand<M>) -> Queued {

@@ -47,12 +47,17 @@ pub enum Routine {
     DeltaWrite,
     /// The result for one token, whose `qkv` is `a`, from the delta rule's state `b`.
     DeltaRead,
+    /// Updates the state `y` of a scan or a plain delta rule for one token, which writes `a` and has the decays `b`.
+    StateWrite,
+    /// The result for one token, whose queries are `a`, from such a state `b`.
+    StateRead,
 }
 
 /// The groups of a launch, from its parameters and the tokens and columns of `y`.
 type GridOf = fn(&Parameters, usize, usize) -> [usize; 3];
 
 const THREAD_PER_COLUMN: GridOf = |_, tokens, columns| [columns.div_ceil(THREADS), tokens, 1];
+const THREAD_PER_STATE_ROW: GridOf = |p, _, _| [(p.heads * p.count).div_ceil(THREADS), 1, 1];
 /// One group for each run of `depth` columns.
 const GROUP_PER_HEAD: GridOf = |p, tokens, columns| [columns / p.depth, tokens, 1];
 
@@ -81,9 +86,9 @@ impl Routine {
             Self::Scatter => (&["scatter"], 3, THREAD_PER_COLUMN),
             Self::TopK => (&["top_k"], 2, |p, tokens, _| [p.count.div_ceil(THREADS), tokens, 1]),
             Self::RouterWeights => (&["router_weights"], 3, THREAD_PER_COLUMN),
-            Self::DeltaWrite => {
-                (&["delta_write"], 3, |p, _, _| [(p.heads * p.count).div_ceil(THREADS), 1, 1])
-            }
+            Self::DeltaWrite => (&["delta_write"], 3, THREAD_PER_STATE_ROW),
+            Self::StateWrite => (&["state_write"], 3, THREAD_PER_STATE_ROW),
+            Self::StateRead => (&["state_read"], 3, THREAD_PER_COLUMN),
             Self::DeltaRead => (&["delta_read"], 3, THREAD_PER_COLUMN),
         }
     }

@@ -22,6 +22,9 @@ pub fn read_kernel(argument: &str) -> Result<KernelFile, Error> {
         let known = match name {
             "attention" => "scores, softmax or mix, which are the three kernels of attention".to_owned(),
             "gated_delta" => "delta_write or delta_read, which are the two kernels of that op".to_owned(),
+            "delta_rule" | "selective_scan" => {
+                "state_write or state_read, which are the two kernels of that op".to_owned()
+            }
             _ => Vec::from_iter(KernelFile::names()).join(", "),
         };
         return Err(Error::UnknownKernel { name: name.to_owned(), known });

@@ -7,6 +7,7 @@ use crate::limits::MAX_ITERATIONS;
 use crate::lowering::{Lowering, StepTensors};
 use crate::matrix::MatrixPart;
 use crate::parameters::{Operation, Parameters};
+use crate::queue::{Operand, Queue, Queued};
 use crate::routine::Routine::{self, Elementwise, RouterWeights, TopK};
 
 pub fn top_k<M>() -> Lowering<M> {
@@ -17,14 +18,17 @@ pub fn router_weights<M>(renormalise: bool) -> Lowering<M> {
     routing(RouterWeights, if renormalise { Operation::Renormalise } else { Operation::Copy })
 }
 
-/// A router's softmax is its weights when every expert is chosen.
 pub fn softmax<M>() -> Lowering<M> {
     Lowering::new(&[RouterWeights], |queue, step| {
-        let ids = Vec::from_iter((0..step.y.layout.columns).map(|id| id as f32));
-        let ids = F32Buffer::upload(queue.device, &ids)?;
-        let operands = [step.y, step.inputs[0], ids.repeated(step.tokens())];
-        queue.launch_rows(RouterWeights, over_experts(step, Operation::Copy)?, &operands, &[])
+        softmax_into(queue, over_experts(step, Operation::Copy)?, step.y, step.inputs[0])
     })
+}
+
+/// A router's softmax is its weights when every expert is chosen.
+pub fn softmax_into<M>(queue: &mut Queue<M>, p: Parameters, y: Operand<M>, logits: Operand<M>) -> Queued {
+    let ids = Vec::from_iter((0..y.layout.columns).map(|id| id as f32));
+    let ids = F32Buffer::upload(queue.device, &ids)?;
+    queue.launch_rows(RouterWeights, p, &[y, logits, ids.repeated(y.layout.rows)], &[])
 }
 
 fn routing<M>(routine: Routine, operation: Operation) -> Lowering<M> {
@@ -34,7 +38,7 @@ fn routing<M>(routine: Routine, operation: Operation) -> Lowering<M> {
 }
 
 /// For a routine in which each thread loops over the logits of all experts, which are the first input.
-fn over_experts<M>(step: &StepTensors<M>, operation: Operation) -> Result<Parameters, BackendError> {
+pub fn over_experts<M>(step: &StepTensors<M>, operation: Operation) -> Result<Parameters, BackendError> {
     match step.inputs[0].layout.columns {
         count @ ..=MAX_ITERATIONS => Ok(step.rounded(Parameters { count, ..Parameters::of(operation) })),
         _ => Err(BackendError::Unsupported),

@@ -5,6 +5,8 @@ mod columns;
 mod experts;
 mod matrices;
 mod recurrent;
+mod router;
+mod scans;
 mod tables;
 
 use layerdiff_core::{Activation, BackendError, Op};
@@ -61,9 +63,10 @@ pub(crate) fn lower<M>(op: &Op) -> Lowering<M> {
         Op::RouterWeights { renormalise } => experts::router_weights(*renormalise),
         Op::ExpertMatmul(experts) => experts::matmul(experts),
         Op::WeightedSum => experts::weighted_sum(),
-        Op::DeltaRule(_) | Op::SelectiveScan(_) | Op::ChooseExperts(_) | Op::ExpertWeights(_) => {
-            Lowering::new(&[], |_, _| Err(BackendError::Unsupported)).supported_if(false)
-        }
+        Op::ChooseExperts(op) => router::choose_experts(op.clone()),
+        Op::ExpertWeights(op) => router::expert_weights(*op),
+        Op::DeltaRule(op) => scans::delta_rule(*op),
+        Op::SelectiveScan(op) => scans::selective_scan(op.clone()),
         Op::Conv(op) => recurrent::conv(op),
         Op::GatedDelta(op) => recurrent::gated_delta(op.clone()),
     }

@@ -6,7 +6,6 @@ use crate::launcher::F32Buffer;
 use crate::limits::MAX_ITERATIONS;
 use crate::lowering::Lowering;
 use crate::parameters::{Operation, Parameters};
-use crate::queue::Operand;
 use crate::routine::Routine::{DeltaRead, DeltaWrite, Elementwise};
 
 /// Puts the state and the new rows in one buffer, so that each tap is that buffer shifted by a row.
@@ -34,10 +33,8 @@ pub fn gated_delta<M>(op: GatedDelta) -> Lowering<M> {
     let lowering = Lowering::new(&[Elementwise, DeltaWrite, DeltaRead], move |queue, step| {
         let (tokens, heads, [qkv, b, a]) = (step.tokens(), op.heads(), [0, 1, 2].map(|i| step.inputs[i]));
         let (bias, rate) = (step.constants(0, heads), step.constants(1, heads));
-        let gates = queue.device.reserve(8 * tokens * heads)?;
-        let gates = Operand { memory: &gates, layout: Layout::of_rows(0..tokens, 2 * heads) };
-        let biased = queue.device.reserve(4 * tokens * heads)?;
-        let biased = Operand { memory: &biased, layout: Layout::of_rows(0..tokens, heads) };
+        let (gates, biased) = (queue.scratch(tokens, 2 * heads)?, queue.scratch(tokens, heads)?);
+        let (gates, biased) = (gates.view(), biased.view());
         queue.elementwise(Parameters::of(Operation::Sigmoid), &[gates.columns(0, heads), b])?;
         queue.elementwise(Parameters::of(Operation::Add), &[biased, a, bias])?;
         queue.elementwise(Parameters::of(Operation::Decay), &[gates.columns(heads, heads), biased, rate])?;

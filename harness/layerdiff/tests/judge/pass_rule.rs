@@ -62,6 +62,10 @@ fn draw(rng: &mut Rng) -> Runs {
     let is_in_models = |mistake: &&Mistake| {
         is_in_models(mistake) && crate::general::MISTAKES.iter().all(|(id, _)| *id != mistake.id)
     };
+    // Nor has any a scan, or a router with a bias.
+    let is_in_models = |mistake: &&Mistake| {
+        is_in_models(mistake) && crate::scans::MISTAKES.iter().all(|(id, _)| *id != mistake.id)
+    };
     let (mistakes, mut story) = (
         Vec::from_iter(Mistake::all().filter(is_in_models)),
         format!("{family} in {precision}, steps {steps}"),
