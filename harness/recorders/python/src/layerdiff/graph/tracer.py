@@ -56,7 +56,7 @@ class Tracer(TorchDispatchMode):
         call = Call(function, args, kwargs, self.labels, self.marks, self.traced)
         if not any(self.labels.has(each) or self.marks.of(each) for each in tensors):
             return self._with_positions(call)
-        if is_rearrangement(function, args):
+        if is_rearrangement(function, args) or name.endswith("_") and isinstance(args[0], Weight):
             return call.run()
         try:
             return self._read(call, tensors)
@@ -73,6 +73,8 @@ class Tracer(TorchDispatchMode):
 
     def _read(self, call: Call, tensors: list[Tensor]) -> Any:
         marks = [mark for mark in map(self.marks.of, tensors) if mark]
+        if any(stored.changes for each in tensors if isinstance(each, Weight) for stored in each.tensors()):
+            raise Unreadable("a weight that the model's code has changed")
         positional = [mark for mark in marks if isinstance(mark, Positional)]
         if call.name not in ("mm", "bmm"):
             if scores := next((mark for mark in marks if isinstance(mark, attention.Scores)), None):

@@ -7,7 +7,7 @@ rank, so a product with it is cheap, and nothing of its size is ever made.
 import math
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -34,6 +34,8 @@ class StoredTensor:
 
     name: str
     shape: tuple[int, ...]
+    #: The operators that have changed it in place. Its stand-in stays as it was.
+    changes: list[str] = field(default_factory=list, compare=False)
 
     def values(self, places: Indices) -> Tensor:
         """The stand-ins of the elements at these places in row-major order."""
@@ -263,7 +265,9 @@ class Weight(Tensor):
         if is_rearrangement(function, args):
             return _rearranged(name, function, args, kwargs)
         if name.endswith("_") and isinstance(args[0], Weight):
-            # transformers initialises some weights although it has loaded them.
+            if not (name in ("mul_", "div_") and args[1] == 1):
+                for tensor in args[0].tensors():
+                    tensor.changes.append(name)
             return args[0]
         if name.endswith("_like") or name.startswith("new_"):
             return function(torch.empty((), dtype=args[0].dtype).expand(args[0].shape), *args[1:], **kwargs)
