@@ -42,7 +42,18 @@ impl UnrecordedSpan<'_> {
         let inner = &self.nodes[..self.nodes.len() - 1];
         let outputs: Vec<NodeId> =
             self.graph.blocks.iter().map(|block| block.output()).filter(|id| inner.contains(id)).collect();
-        let taps = if outputs.len() > 1 { &outputs } else { inner };
+        let computes = |&id: &NodeId| {
+            let node = &self.graph.nodes[id];
+            let is_constant = node.inputs.is_empty() && !ops::rules(&node.op).has_matrix();
+            !is_constant && ops::rules(&node.op).copies_until != Some(usize::MAX)
+        };
+        // An engine seldom holds a copy or a constant as a tensor of its own.
+        let computed: Vec<NodeId> = inner.iter().copied().filter(computes).collect();
+        let taps = match (outputs.len(), computed.len()) {
+            (2.., _) => &outputs,
+            (_, 1..) => &computed,
+            _ => inner,
+        };
         taps.iter().map(|&id| self.graph.nodes[id].name().to_owned()).collect()
     }
 }

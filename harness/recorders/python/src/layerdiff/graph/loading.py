@@ -17,7 +17,7 @@ from transformers.core_model_loading import (
 )
 
 from layerdiff.graph.errors import CaptureError
-from layerdiff.graph.weights import StoredTensor, Weight, as_weight
+from layerdiff.graph.weights import StoredTensor, Weight
 
 #: The first that takes a config builds the model. A text model with an image tower may be in either.
 AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
@@ -101,6 +101,7 @@ def _as_saved(skeleton: Any, folder: Path) -> dict[str, Weight]:
     modules = {name.rpartition(".")[0] for name in _stored_shapes(folder, of_mlx=True)}
     # transformers uses a stored head even where the config ties it.
     tied = {name for name in skeleton.all_tied_weights_keys if name.rpartition(".")[0] not in modules}
-    own = {name: Weight.of(StoredTensor(name, tuple(each.shape))) for name, each in skeleton.state_dict().items()}
-    saved = revert_weight_conversion(skeleton, {name: each for name, each in own.items() if name not in tied})
-    return {name: Weight.of(StoredTensor(name, tuple(as_weight(each).shape))) for name, each in saved.items()}
+    saved = revert_weight_conversion(
+        skeleton, {name: it for name, it in skeleton.state_dict().items() if name not in tied}
+    )
+    return {name: Weight.of(StoredTensor(name, tuple(each.shape))) for name, each in saved.items()}
