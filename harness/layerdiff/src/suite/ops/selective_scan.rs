@@ -3,9 +3,10 @@
 use layerdiff_core::{Op, SelectiveScan};
 
 use super::conv::RECURRENT_STEPS;
-use super::gated_delta::{REPEATED, adjust};
+use super::gated_delta::{self, REPEATED};
+use crate::Case;
 use crate::suite::fill::{Fill, ORDINARY, POSITIVE, SMALL};
-use crate::suite::spec::{CaseShape, Computation, Draw, Size, case};
+use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, Size, case};
 use crate::suite::trial::Trial;
 
 /// Time steps that are next to nothing, or past the point where a softplus's exponential overflows.
@@ -66,4 +67,12 @@ impl CaseShape for ScanShape {
         let op = draw.pick(&[usual, clamped, bare]);
         Computation::of(Op::SelectiveScan(op), &[heads * head_dim, heads, groups * state, groups * state])
     }
+}
+
+/// A time step that has no softplus must not be negative, or the state grows without bound.
+fn adjust(case: &mut Case, spec: &CaseSpec) {
+    if let Op::SelectiveScan(SelectiveScan { softplus: false, .. }) = case.stages[0].op {
+        case.inputs[1].mapv_inplace(f32::abs);
+    }
+    gated_delta::adjust(case, spec);
 }
