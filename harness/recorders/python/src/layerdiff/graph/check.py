@@ -23,14 +23,9 @@ CHOICES = ("top_k", "choose_experts", "choose_keys")
 
 
 def forward(model: Any, tokens: Tensor, taps: Taps, **more: Tensor) -> None:
-    """Runs the model once, without a cache."""
+    """Runs the model once, without a cache. As in the recorder's runs, it gets no attention mask."""
     with torch.no_grad(), tapped(model, taps):
-        result = model(
-            input_ids=tokens[None],
-            attention_mask=torch.ones(1, len(tokens), dtype=torch.int64),
-            use_cache=False,
-            **more,
-        )
+        result = model(input_ids=tokens[None], use_cache=False, **more)
         taps.keep("logits", result.logits)
 
 

@@ -63,7 +63,8 @@ def evaluate(node: Node, inputs: list[Tensor], run: Run) -> Tensor:
         case "add" | "mul" | "sigmoid" | "unary" | "binary":
             return vectors.apply(node.fields.get("function", node.op), *inputs)
         case "scale":
-            return x * float(node["factor"])
+            factor = node["factor"]
+            return x * (vectors.values(factor) if isinstance(factor, vectors.Vector) else factor)
         case "rescale":
             return x * _factors(node, inputs, run)
         case "soft_cap":

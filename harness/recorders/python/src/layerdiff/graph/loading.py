@@ -1,6 +1,7 @@
 """Builds a transformers model whose weights are only names and shapes, through transformers' own loader."""
 
 import copy
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,13 @@ from transformers.core_model_loading import (
     rename_source_key,
     revert_weight_conversion,
 )
+from transformers.utils import cached_file
 
 from layerdiff.graph.errors import CaptureError
 from layerdiff.graph.weights import StoredTensor, Weight
 
-#: The first that takes a config builds the model. A text model with an image tower may be in either.
-AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText")
+#: The first that takes a config builds the model. The second may leave a tower out, and then has other paths.
+AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM")
 QUANTIZATION = ("quantization_config", "quantization")
 
 Shapes = dict[str, tuple[int, ...]]
@@ -42,23 +44,29 @@ def load(model: str, *, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
             vars(holder).pop(key, None)
 
     skeleton = _skeleton(config, trust_remote_code=trust_remote_code)
-    stored = {} if is_quantized else _stored_shapes(Path(model))
+    # For a Hugging Face id this is the folder in the cache, which has the weights if they have been downloaded.
+    folder = Path(cached_file(model, transformers.CONFIG_NAME)).parent
+    stored = {} if is_quantized else _stored_shapes(folder)
     tensors = {name: Weight.of(StoredTensor(name, shape)) for name, shape in stored.items()}
     if not _has_every_weight(skeleton, stored):
-        tensors = _as_saved(skeleton, Path(model))
+        tensors = _as_saved(skeleton, folder)
     loaded = type(skeleton).from_pretrained(
-        None, config=config, state_dict=tensors, dtype=torch.float32, attn_implementation="eager"
+        None, config=skeleton.config, state_dict=tensors, dtype=torch.float32, attn_implementation="eager"
     )
     return loaded.eval().requires_grad_(False), settings
 
 
 def _skeleton(config: Any, *, trust_remote_code: bool) -> Any:
-    for name in AUTO_CLASSES:
+    # A model that also speaks has a part that writes the text, and that part's config holds the language model's.
+    parts = [getattr(config, key) for key in config.sub_configs]
+    text = config.get_text_config()
+    writers = [each for each in parts if each is not None and each is not text and each.get_text_config() is text]
+    for own, name in itertools.product([config, *writers], AUTO_CLASSES):
         auto = getattr(transformers, name)
-        has_own_code = trust_remote_code and name in getattr(config, "auto_map", {})
-        if not config.is_encoder_decoder and (has_own_code or type(config) in auto._model_mapping):
+        has_own_code = trust_remote_code and name in getattr(own, "auto_map", {})
+        if not own.is_encoder_decoder and (has_own_code or type(own) in auto._model_mapping):
             with torch.device("meta"):
-                return auto.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+                return auto.from_config(copy.deepcopy(own), trust_remote_code=trust_remote_code)
     raise CaptureError(f"{config.model_type} is no decoder-only language model, and only those can be judged")
 
 

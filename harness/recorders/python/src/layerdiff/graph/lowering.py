@@ -4,11 +4,13 @@ import numpy as np
 
 from layerdiff.graph import vectors
 from layerdiff.graph.nodes import Builder, Node, ancestors
+from layerdiff.graph.patterns.activations import ACTIVATIONS
 from layerdiff.graph.patterns.frequencies import settings_for
 from layerdiff.graph.patterns.positions import position
 
 #: Stands for infinity in a constant. Every type holds it, and the exponential of its negative is zero.
 LARGE = 32_768.0
+GATES = (*ACTIVATIONS, "sigmoid")
 GENERAL_ATTENTION = ("chunk", "sinks", "slopes", "distances", "chosen_keys")
 
 
@@ -28,9 +30,16 @@ def _lower(node: Node) -> None:
     match node.op:
         case "mul" if (factor := node.inputs[1].scalar) is not None:
             node.op, node.inputs, node.fields = "scale", node.inputs[:1], {"factor": factor}
+        case "mul" if (stored := node.inputs[1].vector) is not None and (one := vectors.period(stored, 1)) is not None:
+            node.op, node.inputs, node.fields = "scale", node.inputs[:1], {"factor": one}
         case "mul" if (factors := node.inputs[1].vector) is not None:
             node.op, node.inputs, node.fields = "rescale", node.inputs[:1], {"column_factors": factors}
-        case "add" | "mul" | "sigmoid":
+        case "mul":
+            _product(node)
+        case "add" if _is_computed_from(*node.inputs):
+            # The mistakes of `add` expect the residual first.
+            node.inputs = node.inputs[::-1]
+        case "add" | "sigmoid":
             pass
         case function if function in vectors.FUNCTIONS:
             node.op, node.fields = "unary" if function in vectors.UNARY else "binary", {"function": function}
@@ -41,6 +50,26 @@ def _lower(node: Node) -> None:
             node.op = "general_attention"
         case "attention":
             del node.fields["value_dim"]
+
+
+def _is_computed_from(node: Node, source: Node) -> bool:
+    seen, pending = set[Node](), [node]
+    while pending and source not in seen:
+        new = {each for each in pending.pop().inputs if each.id >= source.id} - seen
+        seen |= new
+        pending += new
+    return source in seen
+
+
+def _product(node: Node) -> None:
+    """The mistakes of `mul` expect a gate first. A gate of one column is the weight of a single expert."""
+    if node.inputs[1].op in GATES and node.inputs[0].op not in GATES:
+        node.inputs = node.inputs[::-1]
+    for gate, x in (node.inputs, node.inputs[::-1]):
+        weight, times = gate.repeated()
+        if gate.is_inner("select") and weight.op == "sigmoid" and times == node.width:
+            node.op, node.inputs = "weighted_sum", (x, weight)
+            return
 
 
 def _wave(graph: Builder, node: Node) -> Node:

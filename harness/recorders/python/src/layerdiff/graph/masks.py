@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from layerdiff.graph.errors import Unreadable
 from layerdiff.graph.nodes import Node
@@ -52,12 +53,24 @@ def sees(queries: Tensor, keys: Tensor, window: int | None, chunk: int | None) -
     )
 
 
+class _ForAnyLength(TorchFunctionMode):
+    """Lets a table be read past its end if it is the same for every token, as the one that says which are images."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and isinstance(args[1], tuple) and len(args[1]) == args[0].ndim:
+            table, index = args
+            if all(isinstance(each, Tensor) for each in index) and len(value := table.unique()) == 1:
+                return value[0].expand(torch.broadcast_shapes(*(each.shape for each in index)))
+        return func(*args, **(kwargs or {}))
+
+
 def of_function(function: Callable[..., Any]) -> Positional:
     """The mask that one of transformers' mask functions stands for, which is asked about positions far apart."""
     keys, first = torch.arange(FAR + 2), torch.zeros((), dtype=torch.int64)
 
     def row(query: int) -> Tensor:
-        return torch.as_tensor(function(first, first, torch.tensor(query), keys))
+        with _ForAnyLength():
+            return torch.as_tensor(function(first, first, torch.tensor(query), keys))
 
     seen, next_seen = (int(row(query).sum()) for query in (FAR - 1, FAR))
     if seen == FAR:

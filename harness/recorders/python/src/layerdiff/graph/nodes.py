@@ -112,7 +112,9 @@ class Builder:
         is_plain = (
             problem is None and op != "gap" and all(isinstance(each, str | float | int) for each in fields.values())
         )
-        key = (op, width, *inputs, *fields.items()) if is_plain else None
+        # Two modules that compute the same do so twice, and a fault in one of them does not reach the other.
+        owner = None if all(each.is_positional for each in inputs) else self.module
+        key = (op, width, owner, *inputs, *fields.items()) if is_plain else None
         if key in self._known:
             return self._known[key]
         vector = fields.get("values") if op == "constant" else None

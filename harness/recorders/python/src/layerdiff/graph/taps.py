@@ -70,7 +70,8 @@ class Naming(Taps):
             # A module's input takes its name only if it is no other module's output.
             if not (name.endswith(":in") and node.names):
                 node.names.append(name)
-            if node.op in ("gap", "select", "concat"):
+            # These may hold unchanged copies of other nodes' columns.
+            if node.op in ("gap", "select", "concat", "rope", "general_rope"):
                 self._relabel(tensor, places, node)
         self.nodes[name] = node
 

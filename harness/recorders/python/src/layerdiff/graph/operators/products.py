@@ -23,7 +23,8 @@ MAX_TERMS = 1 << 20
 @reads("addmm", "baddbmm")
 def with_addend(call: Call) -> Any:
     addend, a, b = call.args
-    return call.traced(lambda: (a @ b) * call.kwargs.get("alpha", 1) + addend * call.kwargs.get("beta", 1))
+    alpha, beta = (call.kwargs.get(name, 1) for name in ("alpha", "beta"))
+    return call.traced(lambda: (a @ b) * alpha + (addend if beta == 1 else addend * beta))
 
 
 @reads("mv", "dot")

@@ -40,6 +40,18 @@ def longer_formula(graph: Builder, node: Node) -> Node | None:
 
 
 @pattern("mul")
+def whole_position(graph: Builder, node: Node) -> Node | None:
+    """A cast to an integer, which is read as `sign(x) · ⌊|x|⌋`, does not change a position that was held in a float."""
+    if any(each.op != "position" for each in node.inputs):
+        return None
+    sign, size = (each["formula"] for each in node.inputs)
+    if sign[-1:] != (("sign",),) or size != (*sign[:-1], ("abs",), ("floor",)):
+        return None
+    before = position(graph, sign[:-1])
+    return None if offset_of(before) is None else before
+
+
+@pattern("mul")
 def factor_by_position(graph: Builder, node: Node) -> Node | None:
     """`1 + beta · ln(1 + ⌊position / period⌋)` has an op of its own."""
     x, factor = node.inputs[0], node.inputs[1].repeated()[0]
