@@ -1,22 +1,30 @@
 //! Decides which node a tap stands for, where that depends on the engine.
 
 use std::cmp::Ordering;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use layerdiff_core::{Op, Order, Weight};
+use layerdiff_core::{Activation, Op, Order, Weight};
 use layerdiff_cpu::reference::embed;
 use layerdiff_model::{Graph, Node, NodeId, canonical_path};
 use layerdiff_trace::{Trace, TraceError};
+
+use crate::taps::mismatch::is_cast;
+
+/// Ends the name of a node that some engines record under a name which the graph gives to another.
+const SECOND_MEANING: &str = "~2";
 
 /// The names under which `trace` may hold each node's output, innermost first.
 pub(crate) fn names<'a>(graph: &'a Graph, trace: &Trace) -> Result<Vec<Vec<&'a str>>, TraceError> {
     let mut names: Vec<Vec<&str>> =
         graph.nodes.iter().map(|node| node.names.iter().map(String::as_str).collect()).collect();
+    name_second_meanings(graph, trace, &mut names)?;
     for (id, choices) in choices_followed(graph).into_iter().enumerate() {
         name_scaled_lookup(graph, trace, id, &mut names)?;
         // Without the ids, nobody knows in which order the engine laid its experts out.
         for choice in choices.into_iter().map(|choice| &graph.nodes[choice]) {
-            let known = trace.present(choice.name(), choice.width)?.unwrap_or_default();
+            let mut recorded =
+                choice.names.iter().filter_map(|name| trace.present(name, choice.width).transpose());
+            let known = recorded.next().transpose()?.unwrap_or_default();
             for name in std::mem::take(&mut names[id]) {
                 let rows = trace.present(name, graph.nodes[id].width)?.unwrap_or_default();
                 let is_ordered = (0..rows.len()).all(|row| !rows[row] || known.get(row) == Some(&true));
@@ -25,6 +33,50 @@ pub(crate) fn names<'a>(graph: &'a Graph, trace: &Trace) -> Result<Vec<Vec<&'a s
         }
     }
     Ok(names)
+}
+
+/// Moves each name that has two meanings to the second, if the trace shows that it does not hold the first.
+///
+/// It shows that by the tap's width, or where the two are equally wide, by its values. The first node is then
+/// judged through later taps, so a wrong choice hides no fault.
+fn name_second_meanings<'a>(
+    graph: &'a Graph,
+    trace: &Trace,
+    names: &mut [Vec<&'a str>],
+) -> Result<(), TraceError> {
+    let all = graph.nodes.iter().enumerate();
+    let owners =
+        BTreeMap::from_iter(all.flat_map(|(id, node)| node.names.iter().map(move |name| (&**name, id))));
+    for (marked, &second) in &owners {
+        let Some((&name, &first)) =
+            marked.strip_suffix(SECOND_MEANING).and_then(|it| owners.get_key_value(it))
+        else {
+            continue;
+        };
+        let fits = |id: NodeId| matches!(trace.present(name, graph.nodes[id].width), Ok(Some(_)));
+        if fits(second) && (!fits(first) || is_something_else(graph, trace, name, first)?) {
+            names[first].retain(|&own| own != name);
+            names[second].insert(0, name);
+        }
+    }
+    Ok(())
+}
+
+/// Whether the values of the tap `name` show that it is not node `id`: they are negative where it gives probabilities,
+/// or an op that reads the node was recorded with another input.
+fn is_something_else(graph: &Graph, trace: &Trace, name: &str, id: NodeId) -> Result<bool, TraceError> {
+    let node = &graph.nodes[id];
+    let Some(tap) = trace.read(name, node.width)? else { return Ok(false) };
+    if matches!(node.op, Op::Softmax | Op::Activation(Activation::Sigmoid)) {
+        return Ok(tap.values.iter().any(|&value| value < 0.0));
+    }
+    let readers = graph.readers(id).iter().map(|&reader| &graph.nodes[reader]);
+    for fed in readers.filter(|reader| reader.inputs[0] == id).flat_map(|reader| &reader.fed) {
+        if let Some(got) = trace.read(fed, node.width)? {
+            return Ok(!is_cast(&tap, &got));
+        }
+    }
+    Ok(false)
 }
 
 /// For each node, the choices of experts whose order its columns follow.

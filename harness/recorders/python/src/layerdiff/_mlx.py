@@ -1,20 +1,26 @@
 """Hooks for MLX modules, and steps through an mlx-lm model."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
+from mlx import nn
 from mlx.utils import tree_flatten
 
 from layerdiff import _mlx_calls
 from layerdiff._calls import Call, arguments
-from layerdiff._taps import Taps, is_tapped
+from layerdiff._taps import Taps, is_integer, is_tapped
 
 # Narrower products may take kernels that always work in f32.
 PROBE_WIDTH = 128
+STACKS = ("SwitchGLU", "SwitchMLP")
+ROUTERS = ("gate", "router")
+WRAPPERS = {"model", "model.language_model"}
+# MLA applies these halves of `kv_b_proj` to the whole cache in a long step, and to queries and results in a short one.
+ABSORBED = (".embed_q", ".unembed_out")
 
 
 @contextmanager
@@ -58,40 +64,91 @@ def declared(model: Any) -> set[str]:
     return set() if mx.array_equal(mx.matmul(values, mx.eye(PROBE_WIDTH)), values) else {"tf32"}
 
 
+class _Hooks:
+    """What runs around the calls of modules, in one step."""
+
+    def __init__(self, modules: dict[str, Any], taps: Taps) -> None:
+        self._modules, self._taps = modules, taps
+        #: What the projections and norms of queries and of keys have returned, by their attention and their side.
+        self._heads: dict[tuple[str, str], list[Any]] = defaultdict(list)
+        #: The side that each attention has yet to turn, once it has turned the other.
+        self._next_side: dict[str, str] = {}
+
+    def around(self, path: str) -> Callable[..., Any]:
+        is_stack = any(each.__name__ in STACKS for each in type(self._modules[path]).__mro__)
+        hook = self.experts if is_stack else self.rope if path.endswith(".rope") else self.plain
+        return partial(hook, path)
+
+    def plain(self, path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # A convolution's input also holds rows of earlier steps.
+        if not isinstance(self._modules[path], nn.Conv1d):
+            self._taps.enter(path, args, kwargs)
+        result = call(*args, **kwargs)
+        self._taps.leave(path, result)
+        parent, _, name = path.rpartition(".")
+        if name.startswith(("q_", "k_")) and isinstance(result, mx.array):
+            self._heads[parent, name[0]].append(result)
+        if name in ROUTERS and isinstance(result, tuple) and is_integer(result[0]):
+            # A `gate` may leave a factor of its weights to its caller.
+            self._taps.routing(path, *result[: 2 if name == "router" else 1])
+        if name == "indexer" and is_integer(result) and result.shape[:-1] == (1, 1, self._taps.trace.tokens):
+            # It fills up its choice with later keys, which the mask then hides.
+            later = result > mx.array(self._taps.trace.positions)[:, None]
+            self._taps.routing(path, mx.where(later, -1, result.astype(mx.int32)))
+        return result
+
+    def experts(self, path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """It gives the chosen experts' results side by side, where transformers' `experts` gives their sum."""
+        block = path.rpartition(".")[0]
+        self._taps.enter(f"{block}.switch_mlp", args, kwargs)
+        result = call(*args, **kwargs)
+        self._taps.leave(f"{block}.switch_mlp", result)
+        # The experts' weights may never cross a module's boundary, but their ids do.
+        router = next((each for name in ROUTERS if (each := f"{block}.{name}") in self._modules), None)
+        if router and len(args) > 1:
+            self._taps.routing(router, args[1])
+        return result
+
+    def rope(self, path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """One module turns both sides."""
+        attention = path.removesuffix(".rope")
+        side = self._next_side.get(attention) or self._first_side(attention, *args[:1])
+        self._next_side.setdefault(attention, "q" if side == "k" else "k")
+        result = call(*args, **kwargs)
+        self._taps.keep(f"{attention}.{side}_rope", result, heads_first=True)
+        return result
+
+    def _first_side(self, attention: str, heads: Any = None) -> str:
+        """The queries, unless these heads are what a module of the keys returned."""
+        tokens = self._taps.trace.tokens
+        # Gemma 4, whose attention has this flag, is known to turn the keys first, even if it has damaged them.
+        if getattr(self._modules[attention], "has_kv", False):
+            return "k"
+        if not isinstance(heads, mx.array) or heads.ndim != 4 or tokens not in heads.shape[1:3]:
+            return "q"
+        first = heads[0, 0] if heads.shape[2] == tokens else heads[0, :, 0]
+
+        def is_from(side: str) -> bool:
+            rows = (each.reshape(tokens, -1) for each in self._heads[attention, side] if each.size % tokens == 0)
+            return any(mx.array_equal(each[:, : first.shape[1]], first) for each in rows)
+
+        return "k" if is_from("k") and not is_from("q") else "q"
+
+
 @contextmanager
 def tapped(model: Any, taps: Taps) -> Iterator[None]:
     modules = dict(model.named_modules())
-    paths = Counter(map(id, modules.values()))
-    turned: set[str] = set()
-
-    def plain(path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        taps.enter(path, args, kwargs)
-        result = call(*args, **kwargs)
-        taps.leave(path, result)
-        block = path.removesuffix(".switch_mlp")
-        # The experts' weights never cross a module's boundary, but their ids do.
-        if block != path and f"{block}.gate" in modules and len(args) > 1:
-            taps.routing(f"{block}.gate", args[1])
-        # Gemma 4's router is a module of its own, which returns the ids and their weights.
-        if path.endswith(".router") and isinstance(result, tuple) and mx.issubdtype(result[0].dtype, mx.integer):
-            taps.routing(path, *result[:2])
-        return result
-
-    def rope(path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        attention = path.removesuffix(".rope")
-        # One module turns both sides. Gemma 4, whose attention has this flag, turns the keys first.
-        first, second = "kq" if getattr(modules[attention], "has_kv", False) else "qk"
-        result = call(*args, **kwargs)
-        taps.keep(f"{attention}.{second if attention in turned else first}_rope", result, heads_first=True)
-        turned.add(attention)
-        return result
-
+    paths, hooks = Counter(map(id, modules.values())), _Hooks(modules, taps)
+    # Where both exist they give the logits, and a trace could not tell their names apart.
+    wrappers = WRAPPERS if WRAPPERS <= modules.keys() else set()
     taps.trace.allow |= declared(model)
     with ExitStack() as undo:
         for path, module in modules.items():
+            if not is_tapped(path) or path.endswith(ABSORBED) or path in wrappers:
+                continue
             # A module that several paths share could not tell which of them is calling.
-            if is_tapped(path) and callable(module) and paths[id(module)] == 1:
-                undo.enter_context(_wrapped(module, partial(rope if path.endswith(".rope") else plain, path)))
+            if callable(module) and paths[id(module)] == 1:
+                undo.enter_context(_wrapped(module, hooks.around(path)))
         yield
 
 

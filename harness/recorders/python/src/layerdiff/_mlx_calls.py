@@ -5,16 +5,19 @@ from typing import Any
 
 from layerdiff._arrays import stored, type_name
 from layerdiff._calls import Call
+from layerdiff._taps import is_integer
 
 
 def check(root: Any, model: Any, named: dict[str, Any], call: Call) -> None:
     """`model` is `root` or a module inside it, and is being called with these arguments."""
     # Other models have conventions of their own, but may use mlx-lm's caches.
     if any(each.__module__.startswith(("mlx_lm.", "mlx_vlm.")) for each in type(model).__mro__):
-        for name in {"inputs", "input_ids"} & named.keys():
+        # The models have many names for their first argument, which is the token ids.
+        ids = {name for name in list(named)[:1] if is_integer(named[name])} | {"inputs", "input_ids"}
+        for name in ids & named.keys():
             if named[name].size > 0:
                 call.check_ids(named[name])
-        call.check_others(named, {"inputs", "input_ids"})
+        call.check_others(named, ids)
         if "cache" not in named:
             call.check_cache_length(0)
 

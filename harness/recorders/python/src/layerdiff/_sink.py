@@ -39,6 +39,11 @@ class Sink(ABC):
         """How many tokens the current step has."""
         return len(self._positions)
 
+    @property
+    def positions(self) -> list[int]:
+        """Those of the current step's tokens."""
+        return list(self._positions)
+
     def selects(self, name: str) -> bool:
         """Whether `only` and `layers` keep this tap."""
         layer = LAYER.search(name)

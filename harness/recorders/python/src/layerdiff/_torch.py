@@ -58,8 +58,10 @@ class _Running:
     path: str
     #: The places that its own last `topk` gave.
     chosen: Any = None
-    #: Whether RoPE has turned one of its tensors.
-    has_turned: bool = False
+    #: What its `k_proj` returned.
+    keys: Any = None
+    #: The side that RoPE has turned first, where it takes one at a time.
+    turned: str = ""
     #: Whether it has pooled groups of tokens, so that its rows are tokens no longer.
     has_pooled: bool = False
 
@@ -83,6 +85,8 @@ class _Hooks:
         if self._has_pooled:
             return
         self._taps.leave(path, result)
+        if path.endswith(".k_proj") and self._running:
+            self._running[-1].keys = result
         tensors = [
             each for each in (result if isinstance(result, tuple) else [result]) if isinstance(each, torch.Tensor)
         ]
@@ -114,10 +118,16 @@ class _Hooks:
         if isinstance(result, tuple):
             for side, rotated in zip("qk", result, strict=False):
                 self._taps.keep(f"{own.path}.{side}_rope", rotated, heads_first=kwargs.get("unsqueeze_dim", 1) == 1)
-        else:  # One call for the queries and then one for the keys, tokens first.
-            self._taps.keep(f"{own.path}.{'k' if own.has_turned else 'q'}_rope", result)
-            own.has_turned = True
+        else:  # One call for each side, tokens first. The queries come first, unless it is given a view of the keys.
+            is_keys = own.turned == "q" if own.turned else bool(args) and _shares_memory(args[0], own.keys)
+            own.turned = own.turned or "qk"[is_keys]
+            self._taps.keep(f"{own.path}.{'qk'[is_keys]}_rope", result)
         return result
+
+
+def _shares_memory(*values: Any) -> bool:
+    tensors = [each for each in values if isinstance(each, torch.Tensor)]
+    return len(tensors) == len(values) and len({each.untyped_storage().data_ptr() for each in tensors}) == 1
 
 
 @contextmanager

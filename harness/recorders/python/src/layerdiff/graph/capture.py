@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from layerdiff.graph import layout, writing
+from layerdiff.graph import layout, ports, writing
 from layerdiff.graph.check import forward, wrong_nodes
 from layerdiff.graph.errors import CaptureError
 from layerdiff.graph.evaluate import Run
@@ -87,6 +87,7 @@ def _capture(model: Any, settings: dict[str, Any], read_tokens: int, check_token
         # The model uses one of these functions in a way that its reader does not fit, so they all become gaps.
         taps = _read(model, graph, vocabulary, read_tokens, {})
     lower(graph, [*taps.values()])
+    ports.turn_pairs_in_place([*taps.values()])
 
     count = min([check_tokens, *graph.limits])
     tokens = torch.randint(vocabulary // 4, vocabulary // 2, (count,), generator=torch.Generator().manual_seed(0))
@@ -101,11 +102,10 @@ def _capture(model: Any, settings: dict[str, Any], read_tokens: int, check_token
         for name, each in model.get_submodule(path).named_children()
         if any(True for _ in each.children())
     }
-    blocks = layout.blocks(taps, layers)
+    tensors = {path: [*each.tensors()] for path, each in model.state_dict().items() if isinstance(each, Weight)}
+    blocks = layout.blocks(taps, layers, ports.Ports(tensors))
     nodes = [node for block in blocks for node in block.nodes]
-    stored = {
-        each.name for weight in model.state_dict().values() if isinstance(weight, Weight) for each in weight.tensors()
-    }
+    stored = {each.name for parts in tensors.values() for each in parts}
     header = {
         "family": model.config.model_type,
         "source": f"transformers {transformers.__version__}",

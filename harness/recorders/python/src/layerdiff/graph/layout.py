@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from layerdiff.graph import vectors
 from layerdiff.graph.nodes import Node, ancestors
+from layerdiff.graph.ports import SECOND_MEANING, Ports
 
 #: Copies and constants are placed just before their first reader.
 LATE = ("select", "concat", "constant", "expert_ids", "position")
@@ -23,10 +24,11 @@ class Block:
         return None if self.module is None else int(self.module.rpartition(".")[2].partition("#")[0])
 
 
-def blocks(taps: dict[str, Node], layers: set[str]) -> list[Block]:
+def blocks(taps: dict[str, Node], layers: set[str], ports: Ports) -> list[Block]:
     """`layers` has the paths of the model's layers."""
     nodes = _in_order(taps)
     _feed(taps, nodes)
+    nodes = ports.named(nodes)
     _name(taps, nodes)
     found, waiting = [Block(None)], list[Node]()
     for node in nodes:
@@ -84,13 +86,13 @@ def _feed(taps: dict[str, Node], nodes: list[Node]) -> None:
 
 def _name(taps: dict[str, Node], nodes: list[Node]) -> None:
     """A node that is no tap is named after its module, and its weight or its op."""
-    counts = Counter(taps.keys())
+    counts = Counter({*taps, *(name for node in nodes for name in node.names)})
     for node in nodes:
-        if not node.names:
+        if all(name.endswith(SECOND_MEANING) for name in node.names):
             name = ".".join(filter(None, (node.module, _word(node))))
             counts[name] += 1
             # A number that stands alone would be taken for that of a layer.
-            node.names.append(name if counts[name] == 1 else f"{name}{counts[name]}")
+            node.names.insert(0, name if counts[name] == 1 else f"{name}{counts[name]}")
 
 
 def _word(node: Node) -> str:
