@@ -38,6 +38,8 @@ class Outcome(Enum):
     FALSE_ALARM = "false alarm"
     WRONG_PASS = "wrong pass"
     ERROR = "error"
+    #: The engine is known to compute another model than transformers, and fails where it does so.
+    DISAGREES = "disagreeing"
     #: transformers cannot build or run the tiny model, so the family does not count.
     NOT_BUILT = "not built"
 
@@ -170,17 +172,23 @@ def main() -> None:
         found = list(with_transformers(subject))
         return list(with_backends(subject, options.check)) if options.check and not found else found
 
+    chosen = options.family or zoo.families()
+    count(chosen, lambda family, work: outcome(family, options.seed, work, problems), options.at_least)
+
+
+def count(families: list[str], judge: Callable[[str, Path], Problem], at_least: int) -> None:
+    """Judges each family in a folder of its own, prints those that are not right and the totals, and exits."""
     counts = Counter[Outcome]()
-    for family in options.family or zoo.families():
+    for family in families:
         with tempfile.TemporaryDirectory() as work:
-            result, detail = outcome(family, options.seed, Path(work), problems)
+            result, detail = judge(family, Path(work))
         counts[result] += 1
         if result is not Outcome.RIGHT:
             print(f"{result.value:13}{family:24}{' '.join(detail.split())[:140]}", flush=True)
     built = counts.total() - counts[Outcome.NOT_BUILT]
-    judged = [f"{count} {each.value}" for each, count in counts.most_common() if each is not Outcome.NOT_BUILT]
+    judged = [f"{number} {each.value}" for each, number in counts.most_common() if each is not Outcome.NOT_BUILT]
     print(f"Of {built} families: {', '.join(judged)}")
-    sys.exit(counts[Outcome.RIGHT] < options.at_least or counts[Outcome.FALSE_ALARM] + counts[Outcome.WRONG_PASS] > 0)
+    sys.exit(counts[Outcome.RIGHT] < at_least or counts[Outcome.FALSE_ALARM] + counts[Outcome.WRONG_PASS] > 0)
 
 
 if __name__ == "__main__":

@@ -56,11 +56,11 @@ def load(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
 
 
-def make(family: str, seed: int, folder: Path) -> None:
+def make(family: str, seed: int, folder: Path, changes: Settings | None = None) -> None:
     """Saves the model in bf16. It raises whatever transformers does if that cannot build, load or run it."""
     rng = random.Random(f"{family}/{seed}")
     torch.manual_seed(rng.getrandbits(63))
-    config = tiny_config(family, rng)
+    config = tiny_config(family, rng, changes or {})
     with torch.device("meta"):
         weights = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     if weights > MAX_WEIGHTS:
@@ -73,12 +73,12 @@ def make(family: str, seed: int, folder: Path) -> None:
             raise ValueError("its logits are not finite")
 
 
-def tiny_config(family: str, rng: random.Random) -> Any:
+def tiny_config(family: str, rng: random.Random, changes: Settings) -> Any:
     default = transformers.AutoConfig.for_model(family)
     own = default.to_dict()
     known = {name for name, value in own.items() if value is not None or name in ALWAYS_SET}
     settings = {name: value for name, value in sizes(rng).items() if name in known}
-    settings |= (LATENT_ATTENTION if "kv_lora_rank" in own else {}) | OWN_SETTINGS.get(family, {})
+    settings |= (LATENT_ATTENTION if "kv_lora_rank" in own else {}) | OWN_SETTINGS.get(family, {}) | changes
     return type(default)(**{name: value for name, value in settings.items() if value is not None})
 
 
