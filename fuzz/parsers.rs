@@ -142,9 +142,39 @@ fn examine(path: &Path, options: &Import) -> bool {
     let _ = Diff::new(&trace).run(&trace).map(|report| (report.to_string(), Summary::from(&report).html()));
     // A long run is no mistake, and judging it takes long.
     if trace.schedule().rows() <= 8 {
-        let _ = Verify::new(&*MODEL)
-            .run(&trace)
-            .map(|report| (report.to_string(), Summary::from(&report).html()));
+        let _ =
+            Verify::new(&MODEL).run(&trace).map(|report| (report.to_string(), Summary::from(&report).html()));
+    }
+    true
+}
+
+/// The input is a graph file for a checkpoint of a few tiny tensors.
+pub fn graph(input: &[u8]) -> bool {
+    const TENSORS: &str = "table.weight BF16 8,4 1 -2 0.5\nsquare.weight F32 4,4 0.5 1 -1\nwide.weight F16 4,8 1 2 -1\n\
+                           stack F32 2,4,4 1 0.5 -2\nexperts.0.weight F32 4,4 1 2 3\nexperts.1.weight BF16 4,4 -1 2 1\n\
+                           norm.weight F32 4 1 0.5\nconv F32 4,1,2 1 0.5 2";
+    let folder = tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    let tensors = Vec::from_iter(TENSORS.lines().filter_map(tensor));
+    let views = tensors
+        .iter()
+        .map(|(key, (dtype, shape, bytes))| (key, TensorView::new(*dtype, shape.clone(), bytes).unwrap()));
+    safetensors::serialize_to_file(views, None, &path("model.safetensors")).unwrap();
+    fs::write(path("config.json"), r#"{"model_type": "tiny", "eps": 1e-5}"#).unwrap();
+    fs::write(path("graph"), input).unwrap();
+    let opened = Model::with_graph(folder.path().to_str().unwrap(), path("graph"));
+    let Ok(model) = opened.inspect_err(|error| assert!(!error.to_string().contains('\n'))) else {
+        return false;
+    };
+    // A large graph is no mistake, and running it takes long.
+    let sizes = model.graph().nodes.iter().flat_map(|node| [vec![node.width], node.op.state_lengths(1)]);
+    if sizes.flatten().sum::<usize>() < 1 << 12 {
+        let check = Check::new(&model).schedule(Schedule::consecutive([&[0, 1, 0][..], &[1]]));
+        let _ = check.run(Cpu).map(|report| report.to_string());
+        if check.record(Cpu, &path("trace")).is_ok() {
+            let trace = Trace::open(&path("trace"));
+            let _ = trace.map(|trace| Verify::new(&model).run(&trace).map(|report| report.to_string()));
+        }
     }
     true
 }

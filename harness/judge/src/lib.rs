@@ -34,7 +34,7 @@ mod taps;
 
 pub use findings::{BlockError, Findings};
 pub use judge::{Judge, Settings};
-pub use ops::{Intent, Mistake, Neighbour, affects};
+pub use ops::{Mistake, Neighbour, affects};
 pub use replay::PlainRows;
 pub use single::{Judgement, OpRun, UnfitOperands};
 pub use taps::{Observation, Observer, Precisions};

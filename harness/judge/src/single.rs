@@ -7,7 +7,7 @@ use ndarray::{ArcArray2, Array2};
 use crate::arrays::standard;
 use crate::diagnose::Diagnoser;
 use crate::ops::{self, Mistake, Neighbour};
-use crate::replay::{InheritedNoise, ObservedOp, Operands, PlainRows};
+use crate::replay::{ObservedOp, Operands, PlainRows};
 
 /// An op with its inputs over the steps of a run.
 #[derive(Clone, Copy, Debug)]
@@ -37,15 +37,13 @@ pub struct Judgement {
     pub fault: Option<Fault>,
     /// Rows judged.
     pub rows: usize,
-    /// Steps that have any of them.
-    pub steps: usize,
 }
 
 impl OpRun<'_> {
     /// The fault in `output`, if it is not what the op gives.
     pub fn judge(&self, output: &ArcArray2<f32>, allow: Allow) -> Result<Option<Fault>, UnfitOperands> {
-        let Judgement { fault, rows, .. } =
-            self.judge_rows(output, &vec![true; output.nrows()], None, allow, PlainRows::Sample)?;
+        let Judgement { fault, rows } =
+            self.judge_rows(output, &vec![true; output.nrows()], allow, PlainRows::Sample)?;
         if fault.is_none() && rows < output.nrows() {
             return Err(self.unfit(
                 "some rows cannot be judged; give finite inputs, and attention every earlier position",
@@ -55,28 +53,23 @@ impl OpRun<'_> {
     }
 
     /// Judges the rows of `output` that are `present` and whose inputs are finite.
-    ///
-    /// `noise` is a variance for each element, from roundings that the engine does around the op.
     pub fn judge_rows(
         &self,
         output: &ArcArray2<f32>,
         present: &[bool],
-        noise: Option<Array2<f32>>,
         allow: Allow,
         plain: PlainRows,
     ) -> Result<Judgement, UnfitOperands> {
         let timeline = Timeline::new(self.schedule);
         let operands = self.operands(&timeline, allow)?;
         let shape = (timeline.rows.len(), operands.width);
-        if output.dim() != shape || present.len() != shape.0 || noise.iter().any(|noise| noise.dim() != shape)
-        {
+        if output.dim() != shape || present.len() != shape.0 {
             return Err(self.unfit("the output's shape does not fit the inputs"));
         }
         let observed = ObservedOp::new(operands, output, |row| present[row.index]);
-        let assessment =
-            ObservedOp { inherited: noise.map(InheritedNoise::independent), ..observed }.assess(plain);
+        let assessment = observed.assess(plain);
         let fault = Diagnoser::default().fault(self.op.name(), &assessment, &[]);
-        Ok(Judgement { fault, rows: assessment.tally.rows.len(), steps: assessment.tally.steps().count() })
+        Ok(Judgement { fault, rows: assessment.tally.rows.len() })
     }
 
     /// What an engine that makes `mistake` would give, or `None` if that changes nothing here.

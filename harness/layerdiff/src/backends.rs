@@ -85,7 +85,7 @@ pub(crate) fn is_required(name: &str) -> bool {
 }
 
 /// `word` as this system's shell takes it.
-fn quoted(word: &str) -> String {
+pub(crate) fn quoted(word: &str) -> String {
     quoted_for(word, cfg!(windows))
 }
 

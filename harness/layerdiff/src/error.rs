@@ -61,6 +61,13 @@ pub enum Error {
          judges the rest"
     )]
     GapInGraph { tap: String, reason: String },
+    #[error(
+        "{reason}, and no Python here can read one from transformers ({problem}); set LAYERDIFF_PYTHON to one that \
+         has the packages layerdiff, transformers and torch, or run `{command}` with one and pass --graph graph.json"
+    )]
+    NoPython { reason: String, problem: String, command: String },
+    #[error("{reason}, and `{command}` failed: {problem}")]
+    CaptureFailed { reason: String, problem: String, command: String },
     #[error("{0:?} is not a token id; write whole numbers, as in 1,2,3, or @FILE for a file of them")]
     NotAToken(String),
     #[error("the token ids are in several lists, as in a batch; give those of one sequence")]

@@ -21,6 +21,7 @@ mod any_backend;
 mod backends;
 pub mod bench;
 pub mod bisect;
+mod capture;
 mod case;
 mod check;
 mod check_engine;
@@ -36,6 +37,7 @@ pub mod kernels;
 mod layers;
 #[cfg(feature = "wgpu")]
 pub mod probe;
+mod process;
 mod progress;
 mod random;
 pub mod report;
@@ -55,6 +57,7 @@ pub use any_backend::AnyBackend;
 pub use backends::{Candidate, candidates, select};
 pub use bench::Bench;
 pub use bisect::{Bisect, BisectReport, Lifecycle, Speculation, Widths};
+pub use capture::{Capture, write_graph};
 pub use case::Case;
 pub use check::{Check, Injection};
 pub use diff::{Diff, DiffReport};
@@ -76,7 +79,7 @@ pub use layerdiff_cpu::{Cpu, reference};
 #[cfg(feature = "cuda")]
 pub use layerdiff_cuda as cuda;
 pub use layerdiff_judge::{Mistake, OpRun};
-pub use layerdiff_model::{Model, ModelError, Modules};
+pub use layerdiff_model::{Model, ModelError};
 pub use layerdiff_report::{Cause, Fault, Gap, Run, Summary, Verdict};
 pub use layerdiff_trace::{Import, Trace};
 #[cfg(feature = "wgpu")]

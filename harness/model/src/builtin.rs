@@ -56,7 +56,7 @@ pub fn graph() -> Result<Graph> {
     for (name, tensor) in tensors() {
         checkpoint.insert(origin, name, tensor)?;
     }
-    family::read(&config)?.graph(checkpoint)
+    Ok(family::read(&config)?.graph(checkpoint)?.0)
 }
 
 fn tensors() -> Vec<(String, StoredTensor)> {

@@ -100,7 +100,7 @@ impl Eagle3 {
             graph.checkpoint.integers("d2t", drafted, target_id)?
         };
         let captures = captured.iter().map(|&id| target.nodes[id].name().to_owned()).collect();
-        Ok(Self { name: spec.to_owned(), graph: graph.finish(), captures, halves, output, target_ids })
+        Ok(Self { name: spec.to_owned(), graph: graph.finish().0, captures, halves, output, target_ids })
     }
 }
 

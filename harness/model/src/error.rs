@@ -96,6 +96,12 @@ pub enum ModelError {
         /// What is wrong, with the key and the tensor.
         problem: String,
     },
+    /// The model is the built-in one or a GGUF file, whose tensors a graph file cannot name.
+    #[error("{model} is no safetensors checkpoint, so it has no graph file; pass the checkpoint's folder")]
+    NoGraphFile {
+        /// The model's name.
+        model: String,
+    },
     /// A model could not be fetched from the Hugging Face Hub.
     #[error("{id} is not a folder here, and {problem}")]
     Hub {
@@ -133,7 +139,7 @@ impl ModelError {
         Self::File { path: path.to_owned(), problem: problem.into() }
     }
 
-    /// Whether the checkpoint's family has no graph, so that only its [`Modules`](crate::Modules) can be judged.
+    /// Whether the checkpoint's family has no built-in graph, so that it needs a graph file.
     pub fn is_unknown_family(&self) -> bool {
         matches!(self, Self::Unsupported { key, .. } if key.ends_with("model_type"))
     }

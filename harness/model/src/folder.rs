@@ -36,7 +36,9 @@ pub fn map_weights(folder: &Path, quantization: Option<Quantization>) -> Result<
     let mut checkpoint = Checkpoint::new(folder, quantization);
     for file in weight_files(folder)? {
         let path = existing(folder, &file)?;
-        for (name, tensor) in TensorFile::open(&path)?.tensors {
+        let TensorFile { tensors, metadata, .. } = TensorFile::open(&path)?;
+        checkpoint.is_from_mlx |= metadata.get("format").is_some_and(|format| format == "mlx");
+        for (name, tensor) in tensors {
             checkpoint.insert(&path, name, tensor)?;
         }
     }

@@ -22,12 +22,13 @@ mod graph_file;
 #[cfg(feature = "hub")]
 mod hub;
 mod model;
-mod modules;
 mod names;
+mod origins;
 mod source;
 mod stored;
 #[cfg(feature = "text")]
 mod tokenizer;
+mod uncovered;
 
 pub use checkpoint::{Stored, StoredWeight};
 pub use config::is_bookkeeping;
@@ -39,9 +40,9 @@ pub use file::mapping::{map_file, refuse_lfs_pointer};
 pub use file::safetensors::{StoredTensor, TensorFile, TensorFileError, dtype_of};
 pub use graph::{Block, Graph, Node, NodeId, UNSCALED};
 pub use model::Model;
-pub use modules::{Module, Modules};
 pub use names::canonical::canonical_path;
 pub use names::gguf::{LAYER_MODULES, MODEL_MODULES};
 pub use names::order::{graph_order, kind_of, layer_of, split_layer};
 #[cfg(feature = "text")]
 pub use tokenizer::Tokenizer;
+pub use uncovered::Uncovered;

@@ -1,9 +1,10 @@
 //! A model by the name that a user gives it.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use crate::checkpoint::Quantization;
-use crate::graph_file::GraphFile;
+use crate::graph_file::{Description, GraphFile};
 use crate::source::{CheckpointSource, Location};
 use crate::{Graph, ModelError, builtin, family, folder, gguf};
 
@@ -14,6 +15,8 @@ pub struct Model {
     /// The built-in model has none.
     location: Option<Location>,
     graph: Graph,
+    /// Only a safetensors checkpoint has one.
+    description: Option<Arc<Description>>,
     #[cfg(feature = "text")]
     tokenizer: std::sync::OnceLock<crate::Tokenizer>,
 }
@@ -35,8 +38,9 @@ impl Model {
         // The config is read first, so that no weights are fetched for a model that it rules out.
         let config = folder::config(source.folder())?;
         let family = family::read(&config)?;
-        let graph = family.graph(source.map_weights(Quantization::read(&config)?)?)?;
-        Ok(Self::new(spec, Some(Location::Checkpoint(source)), graph))
+        let (graph, origins) = family.graph(source.map_weights(Quantization::read(&config)?)?)?;
+        let description = Some(Description::Built(origins, config).into());
+        Ok(Self { description, ..Self::new(spec, Some(Location::Checkpoint(source)), graph) })
     }
 
     /// Opens a checkpoint of any family, with the graph that a file gives it.
@@ -47,7 +51,8 @@ impl Model {
         let source = CheckpointSource::find(spec)?;
         let config = folder::config(source.folder())?;
         let graph = file.graph(&config, || source.map_weights(Quantization::read(&config)?))?;
-        Ok(Self::new(spec, Some(Location::Checkpoint(source)), graph))
+        let description = Some(file.into_description().into());
+        Ok(Self { description, ..Self::new(spec, Some(Location::Checkpoint(source)), graph) })
     }
 
     fn new(name: &str, location: Option<Location>, graph: Graph) -> Self {
@@ -55,6 +60,7 @@ impl Model {
             name: name.to_owned(),
             location,
             graph,
+            description: None,
             #[cfg(feature = "text")]
             tokenizer: Default::default(),
         }
@@ -82,6 +88,12 @@ impl Model {
     /// Its ops and weights.
     pub fn graph(&self) -> &Graph {
         &self.graph
+    }
+
+    /// Its graph as the text of a file that [`Model::with_graph`] takes.
+    pub fn graph_file(&self) -> Result<String, ModelError> {
+        let text = self.description.as_ref().map(|description| description.text(&self.graph));
+        text.ok_or_else(|| ModelError::NoGraphFile { model: self.name.clone() })
     }
 
     /// Its tokenizer, which the first call reads, after downloading it if need be.

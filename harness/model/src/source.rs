@@ -1,5 +1,6 @@
 //! Where a model's files come from.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::{Checkpoint, Quantization};
@@ -69,6 +70,16 @@ impl CheckpointSource {
             snapshot.fetch_weights()?;
         }
         folder::map_weights(self.folder(), quantization)
+    }
+
+    /// The names of the Python files beside the config, in order, after downloading them if need be.
+    pub fn python_files(&self) -> Result<BTreeSet<String>> {
+        let is_python = |file: &String| file.ends_with(".py") && !file.contains('/');
+        #[cfg(feature = "hub")]
+        if let Self::Hub(snapshot) = self {
+            snapshot.fetch_wanted(is_python)?;
+        }
+        Ok(folder::names_in(self.folder()).into_iter().filter(is_python).collect())
     }
 
     /// The path of a file that a checkpoint may lack, after downloading it if need be.

@@ -14,11 +14,16 @@ PROGRAM = Path(os.environ.get("LAYERDIFF", ROOT / "target" / "debug" / "layerdif
 STEPS = [[3, 41, 59, 26, 53, 58, 9, 79, 32, 38, 46, 27, 43], [83], [27, 95, 2, 88], [41, 9]]
 
 
-def verify(model: Path, trace: Path) -> dict[str, Any]:
-    """The one run of the report."""
-    done = subprocess.run([PROGRAM, "verify", model, trace, "--json"], capture_output=True, text=True, check=False)
+def report(*arguments: str | Path) -> dict[str, Any]:
+    """The JSON of a command that reaches a verdict."""
+    done = subprocess.run([PROGRAM, *arguments, "--json"], capture_output=True, text=True, check=False)
     assert done.returncode != 2, done.stderr
-    (run,) = json.loads(done.stdout)["runs"]
+    return json.loads(done.stdout)
+
+
+def verify(model: Path, trace: Path, *options: str) -> dict[str, Any]:
+    """The one run of the report."""
+    (run,) = report("verify", model, trace, *options)["runs"]
     return run
 
 

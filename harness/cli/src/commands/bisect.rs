@@ -104,12 +104,12 @@ pub struct Subject {
 }
 
 impl Subject {
-    /// An engine in another process needs no model, and may run a family that has no graph.
+    /// An engine in another process needs no model, and may run one for which no graph can be had.
     fn model(&self) -> Result<Option<Model>, Error> {
         match (self.model.as_deref(), self.child.is_given()) {
             (None, true) => Ok(None),
             (name, is_child) => match self.graph.open(name.unwrap_or("builtin")) {
-                Err(Error::Model(refusal)) if is_child && refusal.is_unknown_family() => Ok(None),
+                Err(Error::NoPython { .. } | Error::CaptureFailed { .. }) if is_child => Ok(None),
                 opened => opened.map(Some),
             },
         }
@@ -189,8 +189,10 @@ impl Bisection {
                     bisect.width(&mut start()?, options)
                 }
                 Self::Speculative { drafts, generate, lookup, draft_model, eagle, .. } => {
-                    let second =
-                        draft_model.as_deref().map(|name| GraphOptions::default().open(name)).transpose()?;
+                    let second = draft_model
+                        .as_deref()
+                        .map(|name| self.subject().graph.capturing.open(name))
+                        .transpose()?;
                     let head = eagle.as_deref().map(|name| open_head(name, model)).transpose()?;
                     let precision = self.subject().activations;
                     let mut drafters: Vec<Box<dyn Drafter>> = Vec::new();
@@ -216,6 +218,6 @@ impl Bisection {
 }
 
 fn open_head(name: &str, target: Option<&Model>) -> Result<Eagle3, Error> {
-    let problem = "MODEL's family has no graph, so its layers cannot be captured".to_owned();
+    let problem = "MODEL has no graph, so its layers cannot be captured".to_owned();
     Ok(Eagle3::open(name, target.ok_or(Error::UnfitDrafter { drafter: name.to_owned(), problem })?)?)
 }

@@ -5,6 +5,7 @@ mod bench;
 mod bisect;
 mod check;
 mod diff;
+mod graph;
 mod ops;
 mod record;
 mod show;
@@ -77,6 +78,12 @@ Examples:
   layerdiff record -o run.safetensors
   layerdiff record ./my-model --tokens 1,2,3 --backend wgpu --activations bf16 -o run.safetensors")]
     Record(record::Arguments),
+    /// Write a model's graph to a file that --graph takes
+    #[command(after_help = "\
+Examples:
+  layerdiff graph ./my-model -o graph.json
+  layerdiff verify ./my-model my-engine.safetensors --graph graph.json")]
+    Graph(graph::Arguments),
     /// Test each op on its own, shrink what fails, and replay saved cases
     Ops(ops::Arguments),
     /// Hold an engine against itself: across step widths, in speculation, or through its set-up
@@ -124,6 +131,7 @@ impl Command {
             Self::Bisect(command) => command.subject().reports.around(|| command.run()),
             Self::Show(command) => command.run(),
             Self::Record(command) => command.run(),
+            Self::Graph(command) => command.run(),
             Self::Backends(command) => command.run(),
             Self::Bench(command) => command.run(),
             Self::Completions { shell } => Ok(completions(shell)),

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use layerdiff::{Error, Layers, Modules, Precision, Verify};
+use layerdiff::{Error, Layers, Precision, Verify};
 
 use crate::answer::{Answer, with_token_text};
 use crate::options::{Declared, GraphOptions, Ignored, ImportOptions, ReportFiles, Saving};
@@ -41,22 +41,12 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(&self) -> Result<Answer, Error> {
         let trace = self.import.open(&self.trace)?;
-        let model = match self.graph.open(&self.model) {
-            Err(Error::Model(error)) if error.is_unknown_family() && self.layers.is_none() => {
-                let modules = Modules::open(&self.model)?;
-                let report = with_bar(|progress| self.verify(&modules).progress(progress).run(&trace))?;
-                return Ok(self.saving.save(report, &[]).into());
-            }
-            opened => opened?,
-        };
-        let verify = self.layers.into_iter().fold(self.verify(&model).drift(!self.no_drift), Verify::layers);
+        let model = self.graph.open(&self.model)?;
+        let verify = self.activations.into_iter().fold(Verify::new(&model), Verify::activations);
+        let verify = self.ignored.apply(self.declared.apply(verify, Verify::allow), Verify::ignore);
+        let verify = self.layers.into_iter().fold(verify.drift(!self.no_drift), Verify::layers);
         with_token_text(&model, || {
             Ok(self.saving.save(with_bar(|progress| verify.progress(progress).run(&trace))?, &[]))
         })
-    }
-
-    fn verify<'a, M>(&self, model: &'a M) -> Verify<'a, M> {
-        let verify = self.activations.into_iter().fold(Verify::new(model), Verify::activations);
-        self.ignored.apply(self.declared.apply(verify, Verify::allow), Verify::ignore)
     }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use layerdiff::{Error, Weights, export_weights, select};
+use layerdiff::{Error, Weights, select};
 use layerdiff_report::wording::escaped;
 use serde_json::json;
 
@@ -23,6 +23,9 @@ pub struct Arguments {
     /// The backend whose decoders --export uses [default: cpu]
     #[arg(long, value_name = "NAME", requires = "export")]
     backend: Option<String>,
+    /// Read the checkpoints through the graph in this file, as for a conversion of a family with no built-in one
+    #[arg(long, value_name = "FILE")]
+    graph: Option<PathBuf>,
     #[command(flatten)]
     ignored: Ignored,
     #[command(flatten)]
@@ -31,15 +34,16 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(&self) -> Result<Answer, Error> {
+        let weights = self.graph.iter().fold(Weights::default(), Weights::graph);
+        let weights = self.ignored.apply(weights, Weights::ignore);
         if let Some(path) = &self.export {
             let backend = select(self.backend.as_deref().unwrap_or("cpu"))?.open()?;
-            let left_out = with_bar(|progress| export_weights(&self.model, backend, path, progress))?;
+            let left_out = with_bar(|progress| weights.export(&self.model, backend, path, progress))?;
             let path = path.to_string_lossy();
             let note = (!left_out.is_empty()).then(|| format!(", without the integers in {left_out:?}"));
             let text = format!("wrote {}{}\n", escaped(&path), note.unwrap_or_default());
             return Ok(Answer::done(text, json!({ "export": path, "left_out": left_out })));
         }
-        let weights = self.ignored.apply(Weights::default(), Weights::ignore);
         let report = with_bar(|progress| match &self.other {
             Some(other) => weights.compare(&self.model, other, progress),
             None => weights.audit(&self.model, progress),

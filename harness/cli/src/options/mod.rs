@@ -11,7 +11,7 @@ mod run;
 mod saving;
 
 pub use engines::{Child, Chosen};
-pub use graph::GraphOptions;
+pub use graph::{Capturing, GraphOptions};
 pub use import::ImportOptions;
 pub use judging::{Declared, Ignored};
 pub use kernels::{Kernels, backends};

@@ -53,7 +53,7 @@ fn an_unknown_family() {
     assert_edit_refused(
         "config.json",
         replacing("\"qwen3\"", "\"mamba\""),
-        &["model_type", "mamba", "llama"],
+        &["model_type", "mamba", "python -m layerdiff.graph"],
     );
 }
 

@@ -71,3 +71,8 @@ fn dump() {
 fn protocol() {
     run("../../fuzz/seeds/protocol", 20_000, parsers::protocol);
 }
+
+#[test]
+fn graph() {
+    run("../../fuzz/seeds/graph", 1000, parsers::graph);
+}

@@ -22,6 +22,8 @@ pub struct Ran {
 pub fn command(arguments: &[&str]) -> Command {
     let mut program = Command::new(env!("CARGO_BIN_EXE_layerdiff"));
     program.args(arguments).env("HF_HUB_OFFLINE", "1").env("CUDA_VISIBLE_DEVICES", "-1");
+    // No test depends on the Python that is installed.
+    program.env("LAYERDIFF_PYTHON", "no-such-python");
     // Faults are saved under the current folder.
     program.env_remove("CLICOLOR_FORCE").current_dir(env!("CARGO_TARGET_TMPDIR"));
     program

@@ -34,10 +34,10 @@ mod weighted_sum;
 pub(crate) use matmul::scale::PreparedMatmul;
 pub(crate) use matmul::{TILE_COLUMNS, Tile, tile_around};
 pub(crate) use shared::{Edge, Effort, Guess, MistakeKind, OutputKind, Piece, Site};
-pub use shared::{Intent, Mistake, Neighbour};
+pub use shared::{Mistake, Neighbour};
 
 use layerdiff_core::{ExpertWeights, Op, Rounding};
-use layerdiff_report::{Cause, CauseKind};
+use layerdiff_report::CauseKind;
 
 use crate::ops::shared::{OpRules, UNBIASED, expect_copy};
 
@@ -138,14 +138,6 @@ impl Mistake {
     /// What stands for this mistake among the kinds of cause.
     pub(crate) fn cause_kind(&self) -> CauseKind {
         CauseKind::Mistake(Self::all().take_while(|&each| !std::ptr::eq(each, self)).count())
-    }
-}
-
-impl Intent {
-    /// That of the mistake that `cause` names. Any other cause may be meant.
-    pub fn of(cause: &Cause) -> Self {
-        let CauseKind::Mistake(index) = cause.kind else { return Self::Possible };
-        Mistake::all().nth(index).map_or(Self::Possible, |mistake| mistake.intent)
     }
 }
 

@@ -4,9 +4,7 @@ use layerdiff_core::{Op, Reduction};
 use layerdiff_cpu::reference::reduce;
 use ndarray::{Array2, s};
 
-use crate::ops::shared::{
-    E, Intent, Mistake, OpRules, OutputKind, Piece, constant_error, square, stored, tails,
-};
+use crate::ops::shared::{E, Mistake, OpRules, OutputKind, Piece, constant_error, square, stored, tails};
 use crate::stats::Expectation;
 
 /// The most partial sums on a term's way that an engine rounds to its own type. It may add a short run up term by term,
@@ -45,7 +43,6 @@ fn expect(factor: f64, run: usize, piece: &Piece) -> Expectation {
 pub(crate) static MISTAKES: &[Mistake] = &[
     Mistake::new("reduce-tail-dropped", "the last {} value(s) of each run are left out")
         .with_values(|site| if let Op::Reduce { run, .. } = site.piece.op { tails(*run) } else { Vec::new() })
-        .intended(Intent::Never)
         .gives(|site, tail| {
             let &Op::Reduce { function, run } = site.piece.op else { return None };
             let (kept, x) = (run.checked_sub(tail.value as usize).filter(|&kept| kept > 0)?, site.x());

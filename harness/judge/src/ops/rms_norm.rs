@@ -8,8 +8,8 @@ use ndarray::{Array1, Array2, s};
 
 use crate::arrays::{flat, flat_mut};
 use crate::ops::shared::{
-    E, Effort, Intent, Mistake, OpRules, OutputKind, Piece, Sampler, Site, WEIGHT_CASTS, by_heads,
-    eps_guesses, flushed, held_in, loading_error, loading_variance, mean, serial_sum, square, stored, tails,
+    E, Effort, Mistake, OpRules, OutputKind, Piece, Sampler, Site, WEIGHT_CASTS, by_heads, eps_guesses,
+    flushed, held_in, loading_error, loading_variance, mean, serial_sum, square, stored, tails,
 };
 use crate::stats::Expectation;
 
@@ -157,7 +157,6 @@ pub(crate) static MISTAKES: &[Mistake] = &[
     Mistake::new("norm-eps", "eps is {}, not the config's")
         .fitted_from(eps_guesses)
         .at_least(0.0)
-        .intended(Intent::IfNoEpsIsStated)
         .gives(|site, eps| site.as_op(Op::RmsNorm(RmsNorm { eps: eps.value, ..op(site)?.clone() }))),
     Mistake::new("norm-eps-outside", "eps is added to the root, not under it")
         .gives(|site, _| normalised(site, |x, eps| x / (mean(&x.pow2()).sqrt() + eps))),
@@ -171,14 +170,12 @@ pub(crate) static MISTAKES: &[Mistake] = &[
         .gives(|site, _| normalised(site, |x, eps| (x - mean(x)) / (x.var(0.0) + eps).sqrt())),
     Mistake::new("norm-n-minus-one", "the sum of squares is divided by n − 1, not n")
         .gives(|site, _| Some(site.right() * (1.0 - 1.0 / op(site)?.weight.len() as f64).sqrt())),
-    Mistake::new("norm-f16-overflow", "the sum of squares is held in f16 and overflows")
-        .intended(Intent::Never)
-        .gives(|site, _| {
-            normalised(site, |x, eps| {
-                let overflows = Precision::F16.round(x.pow2().sum() as f32).is_infinite();
-                x / if overflows { f64::INFINITY } else { (mean(&x.pow2()) + eps).sqrt() }
-            })
-        }),
+    Mistake::new("norm-f16-overflow", "the sum of squares is held in f16 and overflows").gives(|site, _| {
+        normalised(site, |x, eps| {
+            let overflows = Precision::F16.round(x.pow2().sum() as f32).is_infinite();
+            x / if overflows { f64::INFINITY } else { (mean(&x.pow2()) + eps).sqrt() }
+        })
+    }),
     Mistake::new("norm-tail-dropped", "the last {} value(s) are left out of the sum of squares")
         .with_values(|site| tails(op(site).map_or(0, |op| op.weight.len())).into_iter().rev().collect())
         .gives(|site, tail| {

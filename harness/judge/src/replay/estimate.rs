@@ -285,7 +285,7 @@ fn replay_perturbed(operands: &Operands, inputs: &[Estimate], rows: &[Row], copy
 
 impl InheritedNoise {
     /// Noise of a known variance, independent between elements.
-    pub fn independent(variance: Array2<f32>) -> Self {
+    fn independent(variance: Array2<f32>) -> Self {
         Self { variance, is_sampled: false, shared: 0.0, bias: 0.0 }
     }
 

@@ -37,7 +37,7 @@ impl Case {
     pub(crate) fn judge(&self, output: &ArcArray2<f32>) -> CaseResult {
         let (fault, is_whole) = match self.as_run() {
             Some(run) => {
-                let judgement = run.judge_rows(output, &self.judged, None, self.allow, PlainRows::All);
+                let judgement = run.judge_rows(output, &self.judged, self.allow, PlainRows::All);
                 let judgement = judgement.expect("a case is valid");
                 let rows = self.judged.iter().filter(|&&is_judged| is_judged).count();
                 (judgement.fault, judgement.rows == rows)

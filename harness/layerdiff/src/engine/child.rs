@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use layerdiff_report::wording::{escaped, shortened};
 use serde::Serialize;
 
-use super::process::{self, POLL, Process};
 use super::protocol::{self, ProtocolError, Reply};
 use super::{Engine, EngineError, EngineInfo, StepRequest, Tap};
+use crate::process::{self, POLL, Process};
 
 /// How long a process gets to end by itself, and its last reply to arrive once it has.
 const GRACE: Duration = Duration::from_secs(2);

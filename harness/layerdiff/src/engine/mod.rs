@@ -2,7 +2,6 @@
 
 mod child;
 pub(crate) mod graph;
-mod process;
 pub mod protocol;
 mod recording;
 mod session;

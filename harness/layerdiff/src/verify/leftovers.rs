@@ -9,7 +9,7 @@ use layerdiff_report::{Evidence, Gap};
 use layerdiff_trace::{StepTensor, Trace};
 
 /// Why the judge did not take the tap `name`, when it was asked for these `nodes`. A tap of another layer needs no reason.
-pub(super) fn reason(graph: &Graph, nodes: &Range<NodeId>, name: &str) -> Option<&'static str> {
+fn reason(graph: &Graph, nodes: &Range<NodeId>, name: &str) -> Option<&'static str> {
     let is_asked_for =
         |layer| graph.blocks.iter().any(|it| it.layer == Some(layer) && nodes.contains(&it.output()));
     if nodes.len() < graph.nodes.len() && layer_of(name).is_some_and(|layer| !is_asked_for(layer)) {
@@ -23,7 +23,7 @@ pub(super) fn reason(graph: &Graph, nodes: &Range<NodeId>, name: &str) -> Option
 }
 
 /// A gap for each of these `nodes` that the graph cannot compute.
-pub(super) fn gaps_in_graph(graph: &Graph, nodes: &Range<NodeId>, trace: &Trace) -> Vec<Gap> {
+fn gaps_in_graph(graph: &Graph, nodes: &Range<NodeId>, trace: &Trace) -> Vec<Gap> {
     let gap = |(&id, reason): (&NodeId, &String)| {
         let node = &graph.nodes[id];
         let readers = graph.readers(id).iter().map(|&reader| &graph.nodes[reader]);
@@ -38,13 +38,16 @@ pub(super) fn gaps_in_graph(graph: &Graph, nodes: &Range<NodeId>, trace: &Trace)
 
 /// Makes a gap of each recorded activation that is not among the `judged` and is no copy of one that is.
 ///
-/// `reason` says why a tap was not judged, given its canonical name. It gives nothing for one that was not asked about.
+/// The judge was asked for these `nodes` of the graph.
 pub(super) fn account_for(
+    graph: &Graph,
+    nodes: &Range<NodeId>,
     trace: &Trace,
     judged: &[&str],
-    reason: impl Fn(&str) -> Option<&'static str>,
     evidence: &mut Evidence,
 ) {
+    // These come first, as they explain the gaps that follow from them.
+    evidence.gaps.splice(0..0, gaps_in_graph(graph, nodes, trace));
     let mut rest = BTreeMap::from_iter(trace.all_taps());
     judged.iter().for_each(|name| _ = rest.remove(name));
     let mut rest = Vec::from_iter(rest);
@@ -59,7 +62,7 @@ pub(super) fn account_for(
             .is_some_and(|all| all.iter().any(|other| has_rows_of(tensor, other)))
     };
     for (name, own) in rest {
-        let (Some(reason), tensors) = (reason(name), trace.tensors(name)) else { continue };
+        let (Some(reason), tensors) = (reason(graph, nodes, name), trace.tensors(name)) else { continue };
         if let Some(gap) = Gap::non_finite(own, trace.non_finite(name)) {
             evidence.gaps.push(gap);
         } else if trace.import_info().inner_nodes.contains(name) || trace.holds_no_activations(name) {

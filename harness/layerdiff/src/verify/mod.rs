@@ -5,7 +5,6 @@
 //! `other_model` refuses a trace of another checkpoint, and `leftovers` makes a gap of every tensor that was not judged.
 
 mod leftovers;
-mod modules;
 mod other_model;
 mod retry;
 
@@ -22,7 +21,7 @@ use crate::judged_run::JudgedRun;
 use crate::progress::SILENT;
 use crate::{Error, Layers, Progress, Report};
 
-/// Holds traces against a [`Model`], or against the [`Modules`](crate::Modules) of a family that has no graph.
+/// Holds traces against a [`Model`].
 ///
 /// ```
 /// use layerdiff::{Check, Cpu, Model, Trace, Verify};
@@ -37,8 +36,8 @@ use crate::{Error, Layers, Progress, Report};
 /// assert_eq!(report.runs[0].faults[0].causes[0].id, "rope-reversed");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
-pub struct Verify<'a, M = Model> {
-    model: &'a M,
+pub struct Verify<'a> {
+    model: &'a Model,
     allow: Allow,
     activations: Option<Precision>,
     pub(crate) ignore: Ignore,
@@ -47,9 +46,9 @@ pub struct Verify<'a, M = Model> {
     progress: Progress<'a>,
 }
 
-impl<'a, M> Verify<'a, M> {
+impl<'a> Verify<'a> {
     /// Allows only the roundings that a trace itself declares.
-    pub fn new(model: &'a M) -> Self {
+    pub fn new(model: &'a Model) -> Self {
         Self {
             model,
             allow: Allow::default(),
@@ -88,19 +87,6 @@ impl<'a, M> Verify<'a, M> {
         Self { progress, ..self }
     }
 
-    /// What to hold `trace` to, apart from the precision `shown` by its values.
-    fn settings(&self, trace: &Trace, shown: Precision) -> Result<Settings, Error> {
-        if let Some(stated) = self.activations.filter(|&stated| stated < shown) {
-            return Err(Error::CoarserThanStated { trace: trace.path().to_owned(), shown, stated });
-        }
-        Ok(Settings {
-            precision: self.activations.unwrap_or_default(),
-            allow: trace.declared_roundings(self.allow)?,
-        })
-    }
-}
-
-impl Verify<'_> {
     /// Judges only these layers, so that a large model can be split over jobs or machines.
     #[must_use]
     pub fn layers(self, layers: Layers) -> Self {
@@ -150,6 +136,17 @@ impl Verify<'_> {
         Ok((evidence, figures))
     }
 
+    /// What to hold `trace` to, apart from the precision `shown` by its values.
+    fn settings(&self, trace: &Trace, shown: Precision) -> Result<Settings, Error> {
+        if let Some(stated) = self.activations.filter(|&stated| stated < shown) {
+            return Err(Error::CoarserThanStated { trace: trace.path().to_owned(), shown, stated });
+        }
+        Ok(Settings {
+            precision: self.activations.unwrap_or_default(),
+            allow: trace.declared_roundings(self.allow)?,
+        })
+    }
+
     /// Judges `trace` under the names that its taps have.
     fn judge_trace(&self, trace: &Trace, finest: Precision) -> Result<(Evidence, ModelRun), Error> {
         let (graph, other_model) = (self.model.graph(), |sign| self.other_model(trace, sign));
@@ -183,10 +180,8 @@ impl Verify<'_> {
         let warning =
             other_model::check_weights(graph, trace, &observer, &evidence.faults).map_err(other_model)?;
         evidence.warnings.extend(warning);
-        // These come first, as they explain the gaps that follow from them.
-        evidence.gaps.splice(0..0, leftovers::gaps_in_graph(graph, &nodes, trace));
         let matched = Vec::from_iter(matched.into_iter().map(|(name, _)| name));
-        leftovers::account_for(trace, &matched, |name| leftovers::reason(graph, &nodes, name), &mut evidence);
+        leftovers::account_for(graph, &nodes, trace, &matched, &mut evidence);
         Ok((evidence, figures))
     }
 

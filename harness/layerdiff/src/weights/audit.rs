@@ -17,7 +17,7 @@ const GROUP: usize = 32;
 impl Weights {
     /// Lists the formats of a checkpoint of any family, and finds NaN, infinity and values that were never written.
     pub fn audit(&self, model: &str, progress: Progress) -> Result<WeightsReport, Error> {
-        let Stored { weights, others, .. } = Stored::open(model)?;
+        let Stored { weights, others, .. } = Stored::with_graph(model, self.graph.as_deref())?;
         let (mut evidence, mut figures) = (Evidence::default(), WeightsRun::default());
         evidence.judged = weights.len();
         evidence.gaps.extend(others.iter().map(|name| Gap::at(name, UNDECODABLE)));

@@ -24,6 +24,8 @@ const TOKENS_PER_PADDING: usize = 1000;
 const CONSTANTS: [&str; 9] = ["eps", "rope", "rotary", "window", "scal", "cap", "mult", "head", "per_tok"];
 
 const UNSHARED: &str = "only one checkpoint has it; check that the conversion is meant to add or drop it";
+const IN_A_GAP: &str =
+    "the graph has a gap here, whose weights it does not name; compare them without --graph";
 const STATED_APART: &str = "the configs give it different values; check that the model does not read it";
 const STATED_ONCE: &str = "only one config states it; check that it is the model's default";
 const TUNED: &str = "a quantizer that tunes the weights can do this; check how it was made";
@@ -33,9 +35,10 @@ const EVEN_NOISE: &str = "this matrix has noise in every layer, as after quantiz
 impl Weights {
     /// Holds the weights and settings of `other` against those of `model`.
     pub fn compare(&self, model: &str, other: &str, progress: Progress) -> Result<WeightsReport, Error> {
-        let [first, second] = contents::of_both([model, other])?;
+        let ([first, second], gaps) = contents::of_both([model, other], self.graph.as_deref())?;
         let (mut second, mut comparer) =
             (BTreeMap::from_iter(second), Comparer { other, ..Comparer::default() });
+        gaps.iter().for_each(|name| comparer.gap(name, IN_A_GAP));
         for (index, (name, parameter)) in first.iter().enumerate() {
             progress(index + 1, first.len());
             comparer.add(name, parameter, second.remove(name).as_ref());

@@ -1,5 +1,7 @@
 //! A checkpoint's tensors and settings, under names that another checkpoint of the same model shares.
 
+use std::path::Path;
+
 use layerdiff_core::{Encoding, Factors, Field, Matmul, Op, Precision, Weight};
 use layerdiff_cpu::fast::dequantize;
 use layerdiff_model::{
@@ -87,12 +89,20 @@ impl Parameter {
 pub(super) type Contents = Vec<(String, Parameter)>;
 
 /// Through their graphs, which undo each file format's layout. By stored name if a family has none.
-pub(super) fn of_both(models: [&str; 2]) -> Result<[Contents; 2], Error> {
-    let [first, second] = models.map(Model::open);
+///
+/// It also gives the names of the gaps in the `graph` that a file gives both.
+pub(super) fn of_both(
+    models: [&str; 2],
+    graph: Option<&Path>,
+) -> Result<([Contents; 2], Vec<String>), Error> {
+    let [first, second] =
+        models.map(|model| graph.map_or_else(|| Model::open(model), |file| Model::with_graph(model, file)));
     if [&first, &second].iter().any(|model| model.as_ref().is_err_and(has_no_graph)) {
-        return Ok([of_stored(Stored::open(models[0])?), of_stored(Stored::open(models[1])?)]);
+        return Ok(([of_stored(Stored::open(models[0])?), of_stored(Stored::open(models[1])?)], Vec::new()));
     }
-    Ok([of_graph(first?.graph()), of_graph(second?.graph())])
+    let (first, second) = (first?, second?);
+    let gaps = first.graph().gaps.keys().map(|&id| first.graph().nodes[id].name().to_owned()).collect();
+    Ok(([of_graph(first.graph()), of_graph(second.graph())], gaps))
 }
 
 fn of_stored(Stored { weights, others, settings }: Stored) -> Contents {

@@ -8,6 +8,7 @@ mod export;
 mod text;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use layerdiff_core::Weight;
 use layerdiff_report::{Cause, Evidence, Fault, Ignore};
@@ -53,13 +54,20 @@ pub struct WeightsRun {
 #[derive(Clone, Debug, Default)]
 pub struct Weights {
     ignore: Ignore,
+    graph: Option<PathBuf>,
 }
 
 impl Weights {
     /// Leaves out the tensors that match `pattern`, if they cannot be checked: see [`Verify::ignore`](crate::Verify::ignore).
     #[must_use]
     pub fn ignore(self, pattern: &str) -> Self {
-        Self { ignore: self.ignore.with(pattern) }
+        Self { ignore: self.ignore.with(pattern), ..self }
+    }
+
+    /// Reads each checkpoint through the graph in this file, which must fit it.
+    #[must_use]
+    pub fn graph(self, path: impl Into<PathBuf>) -> Self {
+        Self { graph: Some(path.into()), ..self }
     }
 
     fn report(&self, models: &[&str], mut evidence: Evidence, figures: WeightsRun) -> WeightsReport {

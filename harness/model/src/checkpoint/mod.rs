@@ -22,12 +22,14 @@ pub struct Checkpoint {
     folder: PathBuf,
     entries: BTreeMap<String, CheckpointEntry>,
     quantization: Option<Quantization>,
+    /// Whether its files say that MLX wrote them.
+    pub is_from_mlx: bool,
 }
 
 impl Checkpoint {
     /// An empty one. With no `quantization`, it refuses a weight that is packed with separate scales.
     pub fn new(folder: &Path, quantization: Option<Quantization>) -> Self {
-        Self { folder: folder.to_owned(), entries: BTreeMap::new(), quantization }
+        Self { folder: folder.to_owned(), entries: BTreeMap::new(), quantization, is_from_mlx: false }
     }
 
     /// Adds a tensor of a safetensors file.
@@ -60,6 +62,18 @@ impl Checkpoint {
 
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
         Some(&self.entries.get(name)?.tensor.shape)
+    }
+
+    /// A tensor's name as its file spells it.
+    pub fn spelling(&self, name: &str) -> String {
+        self.entries.get(name).map_or(name, |entry| &entry.name).to_owned()
+    }
+
+    /// Whether it is a conversion by MLX of a model with linear attention. That makes a convolution
+    /// `[channels, taps, 1]`, and adds the 1 of `1 + w` to the norms' weights.
+    pub fn has_shifted_norms(&self) -> bool {
+        let mut convolutions = self.names().filter(|name| name.ends_with(".linear_attn.conv1d.weight"));
+        convolutions.any(|name| matches!(self.shape(name), Some([_, _, 1])))
     }
 
     /// A norm's weight or a projection's bias, widened.
@@ -110,10 +124,11 @@ impl Checkpoint {
         bytes.as_chunks().0.iter().enumerate().map(read).collect()
     }
 
-    /// Drops the tensors of a module that the model does not run.
-    pub fn discard(&mut self, module: &str) {
+    /// Drops the tensors of a module that the model does not run, and gives their names.
+    pub fn discard(&mut self, module: &str) -> Vec<String> {
         let prefix = format!("{module}.");
-        self.entries.retain(|name, _| !name.starts_with(&prefix));
+        let dropped = self.entries.extract_if(.., |name, _| name.starts_with(&prefix));
+        dropped.map(|(_, entry)| entry.name).collect()
     }
 
     /// Refuses a tensor of `module` that no op took, as it stands for arithmetic that the graph lacks.

@@ -4,9 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use layerdiff_core::{Activation, Matmul, Op, RmsNorm, Weight};
+use serde_json::json;
 
 use crate::checkpoint::Checkpoint;
 use crate::graph::UNSCALED;
+use crate::origins::{self, Origins};
 use crate::{Block, Graph, Node, NodeId, Result};
 
 /// The tensor of a projection that multiplies its result, as NVFP4 has one in GGUF.
@@ -16,6 +18,9 @@ pub const OUTPUT_SCALE: &str = "output_scale";
 pub struct Builder {
     pub checkpoint: Checkpoint,
     pub common: CommonSettings,
+    pub origins: Origins,
+    /// Whether the checkpoint's norms already have the 1 of [`CommonSettings::norm_adds_one`].
+    pub has_shifted_norms: bool,
     nodes: Vec<Node>,
     blocks: Vec<Block>,
     /// The `:in` names of enclosing modules, which go to the next node.
@@ -58,7 +63,16 @@ pub fn grouped_columns(groups: usize, group: usize, part: Range<usize>) -> impl 
 
 impl Builder {
     pub fn new(checkpoint: Checkpoint, common: CommonSettings) -> Self {
-        Self { checkpoint, common, nodes: Vec::new(), blocks: Vec::new(), entered: Vec::new() }
+        let (origins, has_shifted_norms) = (Origins::default(), checkpoint.has_shifted_norms());
+        Self {
+            checkpoint,
+            common,
+            origins,
+            has_shifted_norms,
+            nodes: Vec::new(),
+            blocks: Vec::new(),
+            entered: Vec::new(),
+        }
     }
 
     pub fn width(&self, node: NodeId) -> usize {
@@ -106,11 +120,28 @@ impl Builder {
         self.within(module).op(module, op, &[input])
     }
 
+    /// The values of the checkpoint's `tensor`, for the field `key` of the op of the node that will be called `node`.
+    pub fn stored(
+        &mut self,
+        (node, key): (&str, &'static str),
+        tensor: &str,
+        shape: &[usize],
+    ) -> Result<Arc<[f32]>> {
+        self.origins.set(node, key, origins::tensor(&self.checkpoint.spelling(tensor), shape));
+        self.checkpoint.floats(tensor, shape)
+    }
+
+    /// Drops the tensors of a module that the model does not run.
+    pub fn discard(&mut self, module: &str) {
+        self.origins.unused.extend(self.checkpoint.discard(module));
+    }
+
     /// A projection by the tensors of `module`.
     pub fn linear(&mut self, module: &str, x: NodeId, outputs: usize, bias: bool) -> Result<NodeId> {
         let order = self.checkpoint.column_order(module);
         let weight = self.checkpoint.matrix(module, outputs, self.width(x))?;
-        let bias = bias.then(|| self.checkpoint.vector(&format!("{module}.bias"), outputs)).transpose()?;
+        let bias =
+            bias.then(|| self.stored((module, "bias"), &format!("{module}.bias"), &[outputs])).transpose()?;
         self.within(module);
         let x = order.map_or(x, |order| self.op(&format!("{module}.stored_order"), Op::Select(order), &[x]));
         let Some(scale) = self.output_scales(module, 1)?.map(|scales| scales[0]) else {
@@ -141,8 +172,13 @@ impl Builder {
     /// RMSNorm over each run of `length` values.
     pub fn head_norm(&mut self, module: &str, x: NodeId, length: usize) -> Result<NodeId> {
         let CommonSettings { eps, norm_adds_one, .. } = self.common;
-        let stored = self.checkpoint.vector(&format!("{module}.weight"), length)?;
-        let weight = if norm_adds_one { stored.iter().map(|w| 1.0 + w).collect() } else { stored };
+        let mut weight = self.stored((module, "weight"), &format!("{module}.weight"), &[length])?;
+        if norm_adds_one {
+            self.origins.change(module, "weight", |stored| json!({ "function": "add", "of": [stored, 1.0] }));
+        }
+        if norm_adds_one && !self.has_shifted_norms {
+            weight = weight.iter().map(|w| 1.0 + w).collect();
+        }
         Ok(self.module(module, Op::RmsNorm(RmsNorm { weight, eps }), x))
     }
 
@@ -164,7 +200,7 @@ impl Builder {
         modules.iter().try_for_each(|module| self.checkpoint.refuse_leftovers(module))
     }
 
-    pub fn finish(self) -> Graph {
-        Graph::new(self.nodes, self.blocks, self.common.vocabulary)
+    pub fn finish(self) -> (Graph, Origins) {
+        (Graph::new(self.nodes, self.blocks, self.common.vocabulary), self.origins)
     }
 }

@@ -1,10 +1,11 @@
 //! A layer's `linear_attn`: a causal convolution, the gated delta rule and a gated norm.
 
 use layerdiff_core::{Activation, Conv, Factors, GatedDelta, Op, RmsNorm};
+use serde_json::json;
 
 use super::builder::{Builder, grouped_columns, input_of, unscaled};
-use crate::checkpoint::{Checkpoint, reordered};
-use crate::{NodeId, Result};
+use crate::checkpoint::reordered;
+use crate::{NodeId, Result, origins};
 
 /// The sizes of linear attention. `key_heads` divides `value_heads`, and there are at least 2 `taps`.
 #[derive(Clone, Copy)]
@@ -16,12 +17,6 @@ pub struct LinearAttention {
     pub taps: usize,
     /// Whether there are two projections, each grouped by key head, and not four.
     pub is_fused: bool,
-}
-
-/// MLX's conversion makes a convolution `[channels, taps, 1]`, and adds the 1 of `1 + w` to the norms' weights.
-pub fn is_converted_by_mlx(checkpoint: &Checkpoint) -> bool {
-    let mut convolutions = checkpoint.names().filter(|name| name.ends_with(".linear_attn.conv1d.weight"));
-    convolutions.any(|name| matches!(checkpoint.shape(name), Some([_, _, 1])))
 }
 
 impl Builder {
@@ -36,27 +31,32 @@ impl Builder {
         let [qkv, z, b, a] = settings.project(self, module, x)?;
 
         let channels = self.width(qkv);
-        let shape =
-            if is_converted_by_mlx(&self.checkpoint) { [channels, taps, 1] } else { [channels, 1, taps] };
-        let stored = self.checkpoint.floats(&path("conv1d.weight"), &shape)?;
+        let shape = if self.has_shifted_norms { [channels, taps, 1] } else { [channels, 1, taps] };
+        let stored = self.stored((&path("conv1d"), "weight"), &path("conv1d.weight"), &shape)?;
+        let by_tap = origins::run(0, &[taps, channels], &[1, taps]);
+        let reshaped =
+            |stored| json!({ "reshape": [taps, channels], "of": { "take": by_tap, "of": stored } });
+        self.origins.change(&path("conv1d"), "weight", reshaped);
         let weight =
             (0..stored.len()).map(|index| stored[index % channels * taps + index / channels]).collect();
         let convolved = self.op(&path("conv1d"), Op::Conv(Conv { weight, taps }), &[qkv]);
         let qkv = self.op(&path("conv_act"), Op::Activation(Activation::Silu), &[convolved]);
 
+        let tap = input_of(&path("norm"));
         // GGUF stores `A`, which is −exp(A_log).
         let rate = if self.checkpoint.has(&path("A")) {
             self.checkpoint.vector(&path("A"), value_heads)?.iter().map(|a| -a).collect()
         } else {
-            self.checkpoint.vector(&path("A_log"), value_heads)?.iter().map(|log| log.exp()).collect()
+            self.stored((&tap, "rate"), &path("A_log"), &[value_heads])?.iter().map(|log| log.exp()).collect()
         };
-        let bias = self.checkpoint.vector(&path("dt_bias"), value_heads)?;
+        self.origins.change(&tap, "rate", |log| json!({ "function": "exp", "of": [log] }));
+        let bias = self.stored((&tap, "bias"), &path("dt_bias"), &[value_heads])?;
         let rule = Op::GatedDelta(GatedDelta { key_heads, key_dim, value_dim, rate, bias });
-        let attended = self.op(&input_of(&path("norm")), rule, &[qkv, b, a]);
+        let attended = self.op(&tap, rule, &[qkv, b, a]);
 
         // Unlike the model's other norms, this one never adds 1 to its weight.
         let norm = RmsNorm {
-            weight: self.checkpoint.vector(&path("norm.weight"), value_dim)?,
+            weight: self.stored((&path("norm.ungated"), "weight"), &path("norm.weight"), &[value_dim])?,
             eps: self.common.eps,
         };
         let normed = self.op(&path("norm.ungated"), Op::RmsNorm(norm), &[attended]);

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use layerdiff_core::{Activation, Factors, Op, Weight};
+use serde_json::Value;
 
 use super::builder::{Builder, input_of, unscaled};
-use crate::{NodeId, Result};
+use crate::{NodeId, Result, origins};
 
 /// The sizes of a mixture of experts. `chosen` is at most `count`.
 #[derive(Clone, Copy)]
@@ -32,6 +33,8 @@ pub struct ExpertModules<'a> {
 struct ExpertMatrices {
     weights: Vec<Weight>,
     scales: Option<Arc<[f32]>>,
+    /// The template of the weights in a graph file.
+    origin: Value,
 }
 
 impl Builder {
@@ -64,7 +67,8 @@ impl Builder {
         let path = |child: &str| format!("{module}.{child}");
         let hidden = self.common.hidden;
         let x = self.within(module).unweighted_norm(&path("norm"), x, hidden);
-        let by_column = Factors::Columns(self.checkpoint.vector(&path("scale"), hidden)?);
+        let by_column =
+            Factors::Columns(self.stored((&path("scale"), "column_factors"), &path("scale"), &[hidden])?);
         let x = self.op(&path("scale"), Op::Rescale(by_column), &[x]);
         let x = self.op(&input_of(&path("proj")), Op::Scale((hidden as f64).sqrt().recip()), &[x]);
         let logits = self.linear(&path("proj"), x, count, false)?;
@@ -73,7 +77,8 @@ impl Builder {
         let ids = self.op(&path("topk_ids"), Op::TopK(chosen), &[logits]);
         let tap = path("topk_weights");
         let weights = self.op(&unscaled(&tap), Op::RouterWeights { renormalise }, &[logits, ids]);
-        let by_expert = Factors::Experts(self.checkpoint.vector(&path("per_expert_scale"), count)?);
+        let by_expert =
+            Factors::Experts(self.stored((&tap, "expert_factors"), &path("per_expert_scale"), &[count])?);
         Ok([ids, self.op(&tap, Op::Rescale(by_expert), &[weights, ids])])
     }
 
@@ -102,6 +107,7 @@ impl Builder {
 
 impl ExpertMatrices {
     fn append(self, graph: &mut Builder, tap: &str, [x, ids]: [NodeId; 2]) -> NodeId {
+        graph.origins.set(tap, "expert", self.origin);
         let matmul = Op::ExpertMatmul(self.weights.into());
         let Some(scales) = self.scales else { return graph.op(tap, matmul, &[x, ids]) };
         let products = graph.op(&unscaled(tap), matmul, &[x, ids]);
@@ -124,20 +130,28 @@ fn projections(
     let is_fused = graph.checkpoint.has(&stacked("gate_up_proj.weight"));
     let mut take = |child: &str, rows, columns| {
         let (scales, checkpoint) = (graph.output_scales(&stacked(child), count)?, &mut graph.checkpoint);
-        let weights = if checkpoint.has(&format!("{}.weight", stacked(child))) {
+        let is_stack = checkpoint.has(&format!("{}.weight", stacked(child)));
+        let weights: Vec<Weight> = if is_stack {
             checkpoint.stack(&stacked(child), count, rows, columns)
         } else {
             let own =
                 |index| checkpoint.matrix(&format!("{}.{index}.{child}", modules.summed), rows, columns);
             (0..count).map(own).collect()
+        }?;
+        let first = origins::float_name(weights[0].name());
+        let origin = match is_stack {
+            true => origins::tensor(&first, &[count, rows, columns]),
+            false => origins::tensor(&first.replace(".experts.0.", ".experts.{}."), &[rows, columns]),
         };
-        weights.map(|weights| ExpertMatrices { weights, scales })
+        Result::Ok(ExpertMatrices { weights, scales, origin })
     };
     let [gate, up] = if is_fused {
         let both = take("gate_up_proj", 2 * intermediate, hidden)?;
-        [0, intermediate].map(|first| ExpertMatrices {
-            weights: both.weights.iter().map(|expert| expert.row_range(first, intermediate)).collect(),
-            scales: both.scales.clone(),
+        [0, intermediate].map(|first| {
+            let mut origin = both.origin.clone();
+            origin["rows"] = origins::run(first, &[intermediate], &[1]);
+            let weights = both.weights.iter().map(|expert| expert.row_range(first, intermediate)).collect();
+            ExpertMatrices { weights, scales: both.scales.clone(), origin }
         })
     } else {
         [take("gate_proj", intermediate, hidden)?, take("up_proj", intermediate, hidden)?]

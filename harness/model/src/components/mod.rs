@@ -12,6 +12,6 @@ mod residual;
 
 pub use attention::SelfAttention;
 pub use builder::{Builder, CommonSettings, OUTPUT_SCALE, input_of};
-pub use delta::{LinearAttention, is_converted_by_mlx};
+pub use delta::LinearAttention;
 pub use experts::{ExpertModules, Experts};
 pub use residual::{EMBEDDING, LayerPath};

@@ -2,6 +2,7 @@
 
 use crate::checkpoint::Checkpoint;
 use crate::components::{Builder, CommonSettings};
+use crate::origins::Origins;
 use crate::{Graph, NodeId, Result};
 
 /// A family's own settings, and the forward pass that uses them.
@@ -24,8 +25,8 @@ impl Family {
         Self { common, forward: Box::new(forward) }
     }
 
-    /// The model with these weights.
-    pub fn graph(&self, checkpoint: Checkpoint) -> Result<Graph> {
+    /// The model with these weights, and where its tensors come from.
+    pub fn graph(&self, checkpoint: Checkpoint) -> Result<(Graph, Origins)> {
         let mut graph = Builder::new(checkpoint, self.common);
         self.forward.forward(&mut graph)?;
         Ok(graph.finish())

@@ -67,7 +67,7 @@ impl Forward for Gemma4 {
                 branch = graph.per_layer_branch(index, sum, inputs, width)?;
             }
             sum = graph.op(&input_of(&layer.child("layer_scalar")), Op::Add, &[sum, branch]);
-            let scalar = graph.checkpoint.vector(&layer.child("layer_scalar"), 1)?[0];
+            let scalar = graph.stored((&layer.module(), "factor"), &layer.child("layer_scalar"), &[1])?[0];
             x = graph.end_layer(layer, Op::Scale(scalar.into()), &[sum])?;
         }
         graph.head(x, table, self.logit_cap)
@@ -81,7 +81,7 @@ impl Forward for Gemma4 {
             let [k, v] = [1, 2]
                 .map(|input| graph.inputs_of(&input_of(&LayerPath(owner).child("self_attn.o_proj")))[input]);
             // Published checkpoints hold these in every layer.
-            ["k_proj", "v_proj", "k_norm"].iter().for_each(|child| graph.checkpoint.discard(&path(child)));
+            ["k_proj", "v_proj", "k_norm"].iter().for_each(|child| graph.discard(&path(child)));
             let q = graph.head_norm(&path("q_norm"), q, attention.rope.head_dim)?;
             ([graph.op(&path("q_rope"), Op::Rope(attention.rope.clone()), &[q]), k], v)
         } else {

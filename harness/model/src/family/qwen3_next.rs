@@ -7,9 +7,7 @@ use serde_json::json;
 use super::forward::{Family, Forward};
 use super::rope::RopeRules;
 use super::settings::{self, Defaults};
-use crate::components::{
-    Builder, Experts, LayerPath, LinearAttention, SelfAttention, input_of, is_converted_by_mlx,
-};
+use crate::components::{Builder, Experts, LayerPath, LinearAttention, SelfAttention, input_of};
 use crate::config::Config;
 use crate::{NodeId, Result};
 
@@ -50,7 +48,6 @@ struct Qwen3Next {
 
 impl Forward for Qwen3Next {
     fn forward(&self, graph: &mut Builder) -> Result<()> {
-        graph.common.norm_adds_one &= !is_converted_by_mlx(&graph.checkpoint);
         let (mut x, table) = graph.embedding(None)?;
         for index in 0..graph.common.layers {
             let layer = LayerPath(index);

@@ -31,7 +31,7 @@ pub fn open(path: &Path) -> Result<(Graph, PathBuf)> {
     family.common.norm_adds_one = false;
     let divisors = architecture.has_rope_factors.then(|| shards.tensors.remove(ROPE_FACTORS)).flatten();
     let checkpoint = tensors::translate(architecture, &config, &mut shards)?;
-    let mut graph = family.graph(checkpoint).map_err(|error| match error {
+    let (mut graph, _) = family.graph(checkpoint).map_err(|error| match error {
         ModelError::MissingTensor { name, .. } => shards.lacks(&tensors::stored_name(architecture, &name)),
         other => other,
     })?;

@@ -52,6 +52,7 @@ pub fn read_op(
 fn check(value: &Value, field: &Field, is_unread: bool) -> Parsed<()> {
     let is_same = match field {
         Field::Count(count) => json::number(value)? == *count as f64,
+        Field::Number(_) if value.is_object() => !is_unread,
         Field::Number(number) => json::number(value)? == *number,
         Field::Flag(flag) => json::flag(value)? == *flag,
         Field::Matrices(all) => value.as_array().is_none_or(|listed| listed.len() == all.len()),
@@ -114,6 +115,8 @@ impl FieldSource for Fields<'_, '_> {
             Value::String(text) => text.clone(),
             // A count may be written as 64.0.
             Value::Number(number) if number.is_f64() => number.as_f64()?.to_string(),
+            // A number may be learned, and is then a vector of one value.
+            Value::Object(_) if self.shape(key)? == [1] => self.vector(key).ok()?.values[0].to_string(),
             other => json::quoted(other),
         })
     }

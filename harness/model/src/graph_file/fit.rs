@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use layerdiff_core::Weight;
 use serde_json::{Map, Value};
 
 use super::json::{self, Parsed};
 use super::tensors::Tensors;
+use crate::checkpoint::Checkpoint;
 use crate::config::{Config, is_bookkeeping};
 use crate::{Graph, ModelError, canonical_path, split_layer};
 
@@ -53,8 +55,13 @@ fn is_same(a: &Value, b: &Value) -> bool {
 
 /// Refuses a tensor that no node uses, if it lies in a layer or beside a tensor that is used. It stands for arithmetic
 /// that the graph lacks. Other parts of a checkpoint, such as a vision tower, are no concern of the graph.
-pub fn check_leftovers(tensors: Tensors, graph: &Graph, unused: &[&str], config: &Config) -> Parsed<()> {
-    let Tensors { mut checkpoint, used, .. } = tensors;
+pub fn check_leftovers(mut tensors: Tensors, graph: &Graph, unused: &[&str], config: &Config) -> Parsed<()> {
+    let unused = unused.iter().map(|name| canonical_path(name));
+    let stored =
+        |name: String| tensors.places.find(&name, None).map_or(vec![name], |place| place.names().to_vec());
+    let unused = BTreeSet::from_iter(unused.flat_map(stored));
+    check_tied_head(&mut tensors, graph, &unused)?;
+    let (mut checkpoint, used) = (tensors.checkpoint, BTreeSet::from_iter(tensors.used.into_keys()));
     let layers = graph.blocks.iter().filter_map(|block| block.layer).max().map_or(0, |last| last + 1);
     // Layers past those that the config counts predict further tokens, or were cut off.
     let has_all_layers = stated_layers(config).is_some_and(|stated| stated <= layers);
@@ -64,7 +71,6 @@ pub fn check_leftovers(tensors: Tensors, graph: &Graph, unused: &[&str], config:
         *end = (layer + 1).max(*end);
     }
     let modules = BTreeSet::from_iter(used.iter().filter_map(|name| name.strip_suffix(".weight")));
-    let unused = BTreeSet::from_iter(unused.iter().map(|name| canonical_path(name)));
     let unused_modules =
         BTreeSet::from_iter(unused.iter().map(|name| name.strip_suffix(".weight").unwrap_or(name)));
     checkpoint.retain(|name| {
@@ -84,10 +90,43 @@ pub fn check_leftovers(tensors: Tensors, graph: &Graph, unused: &[&str], config:
     };
     Err(match split_layer(&name) {
         Some((_, layer, _)) if layer >= layers => {
-            format!("it has {layers} layers, and {} has {name}", path.display())
+            format!("it has fewer layers than {}, which has {name}", path.display())
         }
         _ => format!("no node uses the tensor {name} of {}, and \"unused\" does not list it", path.display()),
     })
+}
+
+/// Refuses a head that multiplies by another tensor than the checkpoint's own for it, unless the two are equal.
+fn check_tied_head(tensors: &mut Tensors, graph: &Graph, unused: &BTreeSet<String>) -> Parsed<()> {
+    for node in graph.blocks.last().into_iter().flat_map(|head| &graph.nodes[head.nodes.clone()]) {
+        let own = format!("{}.weight", node.name());
+        let is_passed_over =
+            tensors.checkpoint.has(&own) && !tensors.used.contains_key(&own) && !unused.contains(&own);
+        let ([tied], true) = (node.op.matrices(), is_passed_over) else { continue };
+        let stored = tensors.matrices(&own, &[tied.rows(), tied.columns()], false).unwrap_or_default();
+        let mut sample = (0..tied.rows()).step_by(tied.rows().div_ceil(16));
+        let row = |matrix: &Weight, row| matrix.row_range(row, 1).decode();
+        if stored.first().is_none_or(|stored| sample.any(|at| row(stored, at) != row(tied, at))) {
+            return Err(format!(
+                "{} uses {}, and the checkpoint has other values in {own}",
+                node.name(),
+                tied.name()
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Refuses a conversion whose matrices are not the model's, although they have their names and shapes.
+pub fn check_conversion(checkpoint: &Checkpoint, config: &Config) -> crate::Result<()> {
+    const FOLDED: &str = "ssm_multipliers";
+    if checkpoint.is_from_mlx && config.mentions(FOLDED) {
+        return Err(config.unsupported(
+            FOLDED,
+            "the original checkpoint, as MLX's conversion multiplies the weights by it",
+        ));
+    }
+    Ok(())
 }
 
 fn stated_layers(config: &Config) -> Option<usize> {

@@ -6,8 +6,10 @@ mod indices;
 mod json;
 mod matrix;
 mod nodes;
+mod places;
 mod tensors;
 mod vector;
+mod write;
 
 use std::path::{Path, PathBuf};
 
@@ -18,6 +20,7 @@ use self::nodes::Problem;
 use self::tensors::Tensors;
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
+use crate::origins::Origins;
 use crate::{Graph, ModelError, Result, map_file};
 
 const FORMAT: &str = "layerdiff-graph";
@@ -28,7 +31,25 @@ const MAX_BYTES: usize = 32 << 20;
 /// A file of the right format and version, whose nodes have not been read yet.
 pub struct GraphFile {
     path: PathBuf,
+    text: String,
     contents: Value,
+}
+
+/// What a model keeps, in order to give its graph as a file.
+#[derive(Debug)]
+pub enum Description {
+    /// The text of the file that the graph was read from.
+    Read(String),
+    Built(Origins, Config),
+}
+
+impl Description {
+    pub fn text(&self, graph: &Graph) -> String {
+        match self {
+            Self::Read(text) => text.clone(),
+            Self::Built(origins, config) => write::text(graph, origins, config),
+        }
+    }
 }
 
 /// What a file says of the whole model.
@@ -64,17 +85,24 @@ impl GraphFile {
                 "is a graph of version {version}, and this layerdiff reads {VERSION}; {remedy}"
             )));
         }
-        Ok(Self { path: path.to_owned(), contents })
+        Ok(Self { path: path.to_owned(), text: String::from_utf8_lossy(text).into_owned(), contents })
+    }
+
+    pub fn into_description(self) -> Description {
+        Description::Read(self.text)
     }
 
     /// The graph with the weights of the model that has this `config`. They are asked for only if that fits.
     pub fn graph(&self, config: &Config, weights: impl FnOnce() -> Result<Checkpoint>) -> Result<Graph> {
         let header = self.header(config).map_err(|problem| self.error(problem.into()))?;
-        let mut tensors = Tensors::new(weights()?);
+        let checkpoint = weights()?;
+        fit::check_conversion(&checkpoint, config)?;
+        let mut tensors = Tensors::new(checkpoint, header.blocks);
         let mut graph =
             nodes::read(header.blocks, header.vocabulary, &mut tensors).map_err(|it| self.error(it))?;
         fit::check_leftovers(tensors, &graph, &header.unused, config).map_err(|it| self.error(it.into()))?;
-        graph.positions = header.positions;
+        graph.positions =
+            graph.nodes.iter().filter_map(|node| node.op.positions()).chain(header.positions).min();
         Ok(graph)
     }
 

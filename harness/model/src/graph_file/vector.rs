@@ -79,6 +79,13 @@ impl Reader<'_> {
     }
 
     fn apply(&mut self, function: &str, operands: &[Value], depth: usize) -> Parsed<Vec<f64>> {
+        let is_one = |value: &Value| value.as_f64() == Some(1.0);
+        if let ("add", [a, b]) = (function, operands)
+            && let Some(tensor) = [(a, b), (b, a)].into_iter().find_map(|(x, one)| is_one(one).then_some(x))
+            && tensor["tensor"].as_str().is_some_and(|name| self.tensors.has_one_added(name))
+        {
+            return self.values(tensor, depth);
+        }
         let unknown = |_| {
             format!("there is no function {} of {} values", json::quoted(&function.into()), operands.len())
         };

@@ -87,6 +87,12 @@ impl Snapshot {
         if environment::is_offline() { Ok(self.has(file)) } else { self.fetch(file) }
     }
 
+    /// Fetches each file that is wanted. Offline, those that are cached have to do.
+    pub fn fetch_wanted(&self, is_wanted: impl Fn(&String) -> bool) -> Result<()> {
+        let files = if environment::is_offline() { Vec::new() } else { self.files()? };
+        files.iter().filter(|file| is_wanted(file)).try_for_each(|file| self.fetch(file).map(drop))
+    }
+
     /// Whether the commit has `file`, by `request` only if the cache does not know.
     fn ask(&self, file: &str, request: impl FnOnce() -> Result<bool>) -> Result<bool> {
         let absent = self.repository.join(".no_exist").join(&self.commit).join(file);

@@ -6,7 +6,7 @@ use layerdiff_cpu::reference;
 use ndarray::{Array2, Axis, concatenate};
 
 use crate::ops::matmul::mistakes::with_bias;
-use crate::ops::shared::{Intent, Mistake, Site, values};
+use crate::ops::shared::{Mistake, Site, values};
 
 pub(crate) static MISTAKES: &[Mistake] = &[
     misread("dequant-nibble-order", "the two nibbles of each byte are swapped; the low one comes first")
@@ -91,7 +91,7 @@ pub(crate) static MISTAKES: &[Mistake] = &[
 
 /// A mistake in decoding. The format is the checkpoint's, so no model reads it another way on purpose.
 const fn misread(id: &'static str, text: &'static str) -> Mistake {
-    Mistake::new(id, text).intended(Intent::Never)
+    Mistake::new(id, text)
 }
 
 fn affine(weight: &Weight) -> Option<&Affine> {

@@ -5,7 +5,7 @@ use layerdiff_cpu::fast::dequantize;
 use layerdiff_cpu::reference;
 use ndarray::{Array1, Array2, Axis, Zip, aview1, s};
 
-use crate::ops::shared::{Guess, Intent, Mistake, MistakeKind, Site, tails, values};
+use crate::ops::shared::{Guess, Mistake, MistakeKind, Site, tails, values};
 
 /// The length of the runs of a row that share a scale in most quantized formats.
 const GROUP: usize = 32;
@@ -14,13 +14,13 @@ const GROUP: usize = 32;
 const BLOCKS: [f64; 7] = [16.0, 1.0, 4.0, 8.0, 32.0, 64.0, 128.0];
 
 pub(crate) static MISTAKES: &[Mistake] = &[
-    Mistake::new("matmul-tail-dropped", "the last {} term(s) of each sum are left out").with_values(|site| op(site).map_or_else(Vec::new, |op| tails(op.weight.columns()))).intended(Intent::Never).gives(|site, tail| {
+    Mistake::new("matmul-tail-dropped", "the last {} term(s) of each sum are left out").with_values(|site| op(site).map_or_else(Vec::new, |op| tails(op.weight.columns()))).gives(|site, tail| {
             let kept = op(site)?.weight.columns().saturating_sub(tail.value as usize);
             Some(site.with_inputs(|inputs| inputs[0].slice_mut(s![.., kept..]).fill(0.0)))
         }),
     Mistake::new("matmul-f16-accumulator", "sums are kept in f16, rounded every {} term(s); if that is intended, pass --allow f16-accumulation").with_values(|_| values(BLOCKS)).of_kind(MistakeKind::Rounding).gives(|site, block| accumulated(site, Precision::F16, block.value as usize)),
     Mistake::new("matmul-bf16-accumulator", "sums are kept in bf16, rounded every {} term(s); if that is intended, pass --allow bf16-accumulation").with_values(|_| values(BLOCKS)).of_kind(MistakeKind::Rounding).gives(|site, block| accumulated(site, Precision::Bf16, block.value as usize)),
-    Mistake::new("matmul-adjacent-swapped", "neighbouring weights of a row are swapped, as when two that share a word are unpacked in the wrong order").intended(Intent::Never).gives(|site, _| {
+    Mistake::new("matmul-adjacent-swapped", "neighbouring weights of a row are swapped, as when two that share a word are unpacked in the wrong order").gives(|site, _| {
             let columns = op(site).map(|op| op.weight.columns()).filter(|columns| columns % 2 == 0)?;
             let swapped: Vec<usize> = (0..columns).map(|column| column ^ 1).collect();
             Some(site.with_inputs(|inputs| inputs[0] = inputs[0].select(Axis(1), &swapped)))

@@ -22,7 +22,6 @@ pub struct Mistake {
     pub(crate) has_value: bool,
     /// The least value that makes sense. A fit that ends below it has only imitated some other mistake.
     pub(crate) min_value: f64,
-    pub(crate) intent: Intent,
     /// The guesses to try, of which the first is the one to plant. There are none if it cannot apply.
     pub(crate) guesses: Guesses,
     pub(crate) kind: MistakeKind,
@@ -45,17 +44,6 @@ pub(crate) enum MistakeKind {
     OneElement,
     /// As `Listed`, for a rounding, which can be reproduced only from exactly the engine's inputs.
     Rounding,
-}
-
-/// Whether a model whose code is not known could compute what a mistake gives on purpose.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Intent {
-    /// It could.
-    Possible,
-    /// It could, unless its config states the norm's eps.
-    IfNoEpsIsStated,
-    /// Only a broken kernel gives this.
-    Never,
 }
 
 /// A choice for the free parts of a mistake.
@@ -160,8 +148,8 @@ impl Mistake {
 
     /// A mistake with no free parts. It applies to no op until it is told what it [gives](Self::gives).
     pub(crate) const fn new(id: &'static str, text: &'static str) -> Self {
-        let (kind, intent, min_value) = (MistakeKind::Listed, Intent::Possible, f64::NEG_INFINITY);
-        Self { id, text, has_value: false, min_value, intent, guesses: |_| forms(1), kind, run: |_, _| None }
+        let (kind, min_value) = (MistakeKind::Listed, f64::NEG_INFINITY);
+        Self { id, text, has_value: false, min_value, guesses: |_| forms(1), kind, run: |_, _| None }
     }
 
     /// The wrong op's result for one guess, or `None` if the mistake cannot be made at that site.
@@ -186,10 +174,6 @@ impl Mistake {
 
     pub(crate) const fn at_least(self, min_value: f64) -> Self {
         Self { min_value, ..self }
-    }
-
-    pub(crate) const fn intended(self, intent: Intent) -> Self {
-        Self { intent, ..self }
     }
 
     pub(crate) fn has_real_value(&self) -> bool {

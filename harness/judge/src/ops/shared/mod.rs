@@ -9,7 +9,7 @@ mod scale;
 mod weights;
 
 pub(crate) use mistake::{Guess, MistakeKind, Site, forms, tails, values};
-pub use mistake::{Intent, Mistake, Neighbour};
+pub use mistake::{Mistake, Neighbour};
 pub(crate) use norm::{by_heads, eps_guesses, mean, serial_sum};
 pub(crate) use piece::Piece;
 pub(crate) use recurrence::{after_first_step, between_steps, with_step};

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterable, Mapping
 
 from layerdiff._sink import Names, listed
@@ -16,10 +17,24 @@ def _joined(numbers: Iterable[int]) -> str:
     return ",".join(str(int(number)) for number in numbers)
 
 
+def _environment() -> dict[str, str]:
+    """Makes the program capture graphs with this interpreter and this package, unless the user has chosen another."""
+    environment = dict(os.environ)
+    if not environment.get("LAYERDIFF_PYTHON") and sys.executable:
+        environment["LAYERDIFF_PYTHON"] = sys.executable
+        # The package may be on `sys.path` without being installed.
+        folder = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+        if not folder.endswith(("site-packages", "dist-packages")):
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, environment.get("PYTHONPATH")]))
+    return environment
+
+
 def verify(
     model: Path,
     trace: Path,
     *,
+    graph: Path | None = None,
+    trust_remote_code: bool = False,
     allow: Names = (),
     ignore: Iterable[str] = (),
     activations: str | None = None,
@@ -37,6 +52,9 @@ def verify(
     all, as for a missing file, it raises RuntimeError. The options are those of `layerdiff verify`, and
     `names` is its `--map`, as in `{"blk{N}": "model.layers.{N}"}`. The program is the one that the variable
     LAYERDIFF names, or else the one on the PATH.
+
+    For a family with no built-in graph, this interpreter reads one from transformers, unless `graph` names a file.
+    It runs a checkpoint's own code only with `trust_remote_code`.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line.
     name = os.environ.get("LAYERDIFF", "layerdiff")
@@ -47,6 +65,7 @@ def verify(
         raise ValueError(f"layers must be consecutive, and {layers} is not")
     options = {
         "allow": ",".join(listed(allow)),
+        "graph": graph and os.fspath(graph),
         "activations": activations,
         "layers": None if layers is None else f"{layers.start}..{layers.stop}",
         "html": html and os.fspath(html),
@@ -56,8 +75,11 @@ def verify(
     flags = [f"--{flag}={value}" for flag, value in options.items() if value]
     flags += [f"--ignore={pattern}" for pattern in ([ignore] if isinstance(ignore, str) else ignore)]
     flags += [f"--map={theirs}={ours}" for theirs, ours in (names or {}).items()]
+    flags += ["--trust-remote-code"] if trust_remote_code else []
     command = [program, "verify", *flags, "--", os.fspath(model), os.fspath(trace)]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace", check=False)
+    done = subprocess.run(
+        command, capture_output=True, encoding="utf-8", errors="replace", env=_environment(), check=False
+    )
     if done.returncode in (FAULT, INCONCLUSIVE):
         # The answer ends at the first empty line. The figures after it would push it off the screen.
         raise AssertionError(done.stdout.partition("\n\n")[0])

@@ -10,16 +10,16 @@ use std::time::{Duration, Instant};
 use layerdiff_report::wording::{escaped, shortened};
 
 use self::system::ProcessGroup;
-pub(super) use self::system::in_shell;
+pub(crate) use self::system::in_shell;
 
 const KEPT_BYTES: usize = 16 << 10;
 const KEPT_LINES: usize = 12;
 /// How often a process is asked whether it has ended.
-pub(super) const POLL: Duration = Duration::from_millis(10);
+pub(crate) const POLL: Duration = Duration::from_millis(10);
 /// Something that left the process group may hold stderr open for good.
 const LAST_WORDS: Duration = Duration::from_millis(500);
 
-pub(super) struct Process {
+pub(crate) struct Process {
     child: Child,
     group: ProcessGroup,
     stderr: Arc<Mutex<VecDeque<u8>>>,
@@ -51,12 +51,17 @@ impl Process {
         within(patience, || self.child.try_wait().ok().flatten())
     }
 
-    /// Ends the process and all that it started, and gives its last lines on stderr.
-    pub fn stop(&mut self) -> Vec<String> {
+    /// Ends the process and all that it started, and gives the end of its stderr.
+    pub fn finish(&mut self) -> String {
         self.kill();
         within(LAST_WORDS, || self.listener.is_finished().then_some(()));
         let mut kept = self.stderr.lock().unwrap_or_else(PoisonError::into_inner);
-        let text = String::from_utf8_lossy(kept.make_contiguous());
+        String::from_utf8_lossy(kept.make_contiguous()).into_owned()
+    }
+
+    /// The same, as its last few lines.
+    pub fn stop(&mut self) -> Vec<String> {
+        let text = self.finish();
         // A progress bar draws each state over the one before.
         let shown = text.lines().filter_map(|line| line.rsplit('\r').find(|part| !part.trim().is_empty()));
         let lines = Vec::from_iter(shown.map(|line| escaped(&shortened(line.trim_end()))));
