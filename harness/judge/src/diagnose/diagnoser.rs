@@ -61,7 +61,7 @@ impl Diagnoser {
             undeclared.filter(|&rounding| is_tried(CauseKind::Rounding(rounding))).collect();
 
         let Diagnosis { mut causes, is_by_size } = match span {
-            Some(span) => Diagnosis::exact(span_search::causes(span, assessment, &mistakes)),
+            Some(span) => Diagnosis::exact(span_search::causes(span, assessment, neighbours, &mistakes)),
             None => search::causes(assessment, neighbours, &mistakes, roundings).unwrap_or_default(),
         };
         self.by_size.extend(is_by_size.then(|| tap.to_owned()));

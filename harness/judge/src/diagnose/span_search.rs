@@ -20,9 +20,15 @@ const WORK: usize = 200_000_000;
 /// Wrong rows that are enough to tell mistakes apart.
 const ROWS: usize = 6;
 
-/// The causes among `mistakes` that fit, each made in one op or in all ops of a kind.
-pub(crate) fn causes(span: &UnrecordedSpan, assessment: &Assessment, mistakes: &[&Mistake]) -> Vec<Cause> {
-    let Some((search, fitter)) = search(span, assessment) else { return Vec::new() };
+/// The causes among `mistakes` that fit, each made in one op or in all ops of a kind. `around_last` has the
+/// tensors that the span's last op could read by mistake.
+pub(crate) fn causes(
+    span: &UnrecordedSpan,
+    assessment: &Assessment,
+    around_last: &[Neighbour],
+    mistakes: &[&Mistake],
+) -> Vec<Cause> {
+    let Some((search, fitter)) = search(span, assessment, around_last) else { return Vec::new() };
     let mut kinds = BTreeMap::<&str, Vec<NodeId>>::new();
     for &id in &span.nodes {
         kinds.entry(span.graph.nodes[id].op.name()).or_default().push(id);
@@ -37,7 +43,11 @@ pub(crate) fn causes(span: &UnrecordedSpan, assessment: &Assessment, mistakes: &
 }
 
 /// Picks the rows to replay. `None` if the span's values are no longer held, or if no wrong row is cheap enough.
-fn search<'s>(span: &'s UnrecordedSpan, assessment: &'s Assessment) -> Option<(SpanSearch<'s>, Fitter<'s>)> {
+fn search<'s>(
+    span: &'s UnrecordedSpan,
+    assessment: &'s Assessment,
+    around_last: &'s [Neighbour],
+) -> Option<(SpanSearch<'s>, Fitter<'s>)> {
     let (observed, values) = (&assessment.observed, span.values.as_ref()?);
     let work = |&id: &NodeId| {
         let Node { op, width, .. } = &span.graph.nodes[id];
@@ -70,7 +80,7 @@ fn search<'s>(span: &'s UnrecordedSpan, assessment: &'s Assessment) -> Option<(S
     let tokens = observed.operands.timeline.rows.len();
     let biases = span.nodes.iter().filter_map(|&id| Neighbour::router_bias(span.graph, id, tokens));
     let neighbours = biases.chain(values.iter().map(named)).collect();
-    let search = SpanSearch { span, observed, values, neighbours, rows, sample: piece.rows };
+    let search = SpanSearch { span, observed, values, neighbours, around_last, rows, sample: piece.rows };
     let unchanged = search.replay(&span.nodes[span.nodes.len() - 1..], &|piece| Some(piece.replay_fast()))?;
     Some((search, fitter.beyond(&unchanged)))
 }
@@ -84,6 +94,7 @@ struct SpanSearch<'a> {
     observed: &'a ObservedOp<'a>,
     values: &'a BTreeMap<NodeId, ArcArray2<f32>>,
     neighbours: Vec<Neighbour>,
+    around_last: &'a [Neighbour],
     /// The rows to replay, and those of them to compare.
     rows: Vec<Row>,
     sample: Vec<Row>,
@@ -105,6 +116,9 @@ impl SpanSearch<'_> {
 
     /// The tensors that exist when node `id` runs.
     fn earlier(&self, id: NodeId) -> &[Neighbour] {
+        if self.span.nodes.last() == Some(&id) {
+            return self.around_last;
+        }
         &self.neighbours[..self.neighbours.len() - self.values.range(id..).count()]
     }
 

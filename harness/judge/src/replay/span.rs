@@ -14,7 +14,7 @@ pub(crate) struct UnrecordedSpan<'a> {
     pub graph: &'a Graph,
     /// In graph order. Only the last one's output was recorded.
     pub nodes: Vec<NodeId>,
-    /// The healthy value of each of them and of their inputs, if all lie in one block.
+    /// The healthy value of each of them and of their inputs, if the store still holds them all.
     pub values: Option<BTreeMap<NodeId, ArcArray2<f32>>>,
     /// For the earlier nodes that were recorded in some steps, which rows were. Later ops got those very values.
     pub in_part: BTreeMap<NodeId, Vec<bool>>,

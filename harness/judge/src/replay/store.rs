@@ -117,7 +117,13 @@ impl<'a> TensorStore<'a> {
     }
 
     /// Drops what no block after `block` reads.
+    ///
+    /// The ops before the first layer are few, and their result is often not recorded. They then stay for one more block,
+    /// so that causes can be tried for a fault that is replayed through them.
     pub fn leave(&mut self, block: &Block) {
+        if block.layer.is_none() && self.needs_replay[block.output()] {
+            return;
+        }
         self.estimates.retain(|&id, _| self.graph.is_kept_after(id, block));
     }
 
