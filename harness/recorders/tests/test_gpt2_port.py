@@ -1,9 +1,7 @@
 """The published distilgpt2, whose family has no built-in graph: transformers' runs of it, and a port in NumPy."""
 
-import json
 import math
 import re
-import subprocess
 from pathlib import Path
 
 import huggingface_hub
@@ -13,7 +11,7 @@ import pytest
 import torch
 import transformers
 from layerdiff.graph.capture import capture
-from program import PROGRAM, assert_clean, faults
+from program import assert_clean, faults, verify
 from safetensors.numpy import load_file
 
 LAYERS, HEADS = 6, 12
@@ -36,14 +34,9 @@ def steps(folder):
 
 
 @pytest.fixture(scope="module")
-def verify(folder, tmp_path_factory):
+def judged(folder, tmp_path_factory):
     (graph := tmp_path_factory.mktemp("gpt2") / "graph.json").write_text(capture(str(folder)).text)
-
-    def run(trace):
-        command = [PROGRAM, "verify", folder, trace, "--graph", graph, "--json", "--no-save"]
-        return json.loads(subprocess.run(command, capture_output=True, check=False).stdout)["runs"][0]
-
-    return run
+    return lambda trace: verify(folder, trace, "--graph", str(graph), "--no-save")
 
 
 @pytest.fixture(scope="module")
@@ -125,15 +118,15 @@ def record_port(weights, steps, trace, mistake=None):
 @pytest.mark.parametrize(
     ("dtype", "attention"), [(torch.float32, "eager"), (torch.float16, "sdpa"), (torch.bfloat16, "eager")]
 )
-def test_transformers_passes(folder, steps, verify, trace, dtype, attention):
+def test_transformers_passes(folder, steps, judged, trace, dtype, attention):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation=attention)
     layerdiff.record(model, steps, trace)
-    assert_clean(verify(trace))
+    assert_clean(judged(trace))
 
 
-def test_the_port_passes(weights, steps, verify, trace):
+def test_the_port_passes(weights, steps, judged, trace):
     record_port(weights, steps, trace)
-    assert_clean(verify(trace))
+    assert_clean(judged(trace))
 
 
 # The taps at which each mistake is made, the first of them first, and its cause.
@@ -150,9 +143,9 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
-def test_a_mistake_in_the_port_is_located_and_named(weights, steps, verify, trace, mistake):
+def test_a_mistake_in_the_port_is_located_and_named(weights, steps, judged, trace, mistake):
     places, cause = MISTAKES[mistake]
     record_port(weights, steps, trace, mistake)
-    run, taps = verify(trace), [f"transformer.{place}" for place in places.split()]
+    run, taps = judged(trace), [f"transformer.{place}" for place in places.split()]
     assert (faults(run)[0], run["faults"][0]["causes"][0]["id"]) == (taps[0], cause)
     assert {re.sub(r"h\.\d+", "h.0", tap) for tap in faults(run)} == set(taps)
