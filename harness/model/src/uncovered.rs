@@ -39,7 +39,7 @@ impl Uncovered {
     /// Hashes its config and the names, types and shapes of its tensors, after downloading them if need be.
     pub fn hash_layout(&self, hasher: &mut impl Hasher) -> Result<(), ModelError> {
         read_text(&self.folder().join(folder::CONFIG))?.hash(hasher);
-        let checkpoint = self.source.map_weights(None)?;
+        let checkpoint = self.source.map_weights(Quantization::read(&self.config)?)?;
         checkpoint.is_from_mlx.hash(hasher);
         for (_, entry) in checkpoint.entries() {
             (&entry.name, entry.tensor.dtype.to_string(), &entry.tensor.shape).hash(hasher);

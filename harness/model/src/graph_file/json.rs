@@ -110,8 +110,10 @@ pub fn flag(value: &Value) -> Parsed<bool> {
     value.as_bool().ok_or_else(|| mismatch(value, "true or false"))
 }
 
+/// Backends hold settings in f32, so a larger number would make a right one fail.
 pub fn number(value: &Value) -> Parsed<f64> {
-    value.as_f64().ok_or_else(|| mismatch(value, "a number"))
+    let number = value.as_f64().filter(|&number| (number as f32).is_finite());
+    number.ok_or_else(|| mismatch(value, "a number that f32 can hold"))
 }
 
 /// A whole number that is small enough for a product of two not to overflow.
