@@ -3,7 +3,8 @@
 use layerdiff::ndarray::ArcArray2;
 use layerdiff::{Case, Error, Op, Precision, Schedule, Step, Suite, TrialResult};
 
-/// Trials of the op suite that reach every kernel between them: each op, and two formats of those with matrices.
+/// Trials of the op suite that reach every kernel between them: each op, two formats of those with matrices, and
+/// some options of those that have a trial for each.
 pub fn sampled() -> Vec<String> {
     let with_matrices = [
         "embed::f32",
@@ -15,8 +16,15 @@ pub fn sampled() -> Vec<String> {
         "expert_matmul::bf16",
         "expert_matmul::affine3",
     ];
+    let with_options = [
+        "general_rope::adjacent",
+        "general_attention::chunks",
+        "general_attention::combined",
+        "choose_keys::groups",
+    ];
     let mut names = Suite::default().names().expect("there is no filter");
-    names.retain(|name| with_matrices.contains(&name.as_str()) || Op::names().any(|op| op == name));
+    names
+        .retain(|name| with_matrices.into_iter().chain(with_options).chain(Op::names()).any(|it| it == name));
     names
 }
 

@@ -1,7 +1,10 @@
 //! The library's op suite, and what only our own backends promise beyond it.
 
 use layerdiff::ndarray::{ArcArray2, array, s};
-use layerdiff::{Allow, AnyBackend, Candidate, Op, OpRun, Precision, Suite, TrialResult, Trials, run_op};
+use layerdiff::{
+    Allow, AnyBackend, Attention, Candidate, GeneralAttention, Op, OpRun, Precision, Suite, TrialResult,
+    Trials, run_op,
+};
 
 use crate::case::{samples, steps_at};
 
@@ -9,6 +12,7 @@ pub fn add(trials: &mut Trials, backends: &[Candidate]) {
     // With equal bits required, the second layout is a repeat too.
     Suite::default().bit_exact().repeats(1).add_to(trials, backends);
     trials.for_each(backends, "f16_overflow", f16_overflow);
+    trials.for_each(backends, "no_chosen_key", no_chosen_key);
     for name in ["conv", "gated_delta"] {
         trials.for_each(backends, &format!("rollback::{name}"), move |backend| rollback(backend, name));
     }
@@ -24,6 +28,19 @@ fn f16_overflow(backend: &mut AnyBackend) -> TrialResult {
     assert_eq!(output.row(0).to_vec(), [65_504.0, f32::INFINITY, f32::NEG_INFINITY]);
     let fault = run.judge(&output, Allow::default())?.ok_or("an overflow is a fault")?;
     assert!(fault.causes.iter().any(|cause| cause.id == "f16-overflow"), "{fault:#?}");
+    Ok(())
+}
+
+/// No indexer leaves a query without keys, so the library's suite does not ask that of a kernel.
+fn no_chosen_key(backend: &mut AnyBackend) -> TrialResult {
+    let plain = Attention { heads: 1, kv_heads: 1, head_dim: 1, scale: 1.0, window: None, soft_cap: None };
+    let op = Op::GeneralAttention(GeneralAttention { chosen_keys: Some(2), ..(&plain).into() });
+    let (values, keys) = (array![[3.0], [5.0], [7.0]], array![[-1.0, 1.0], [0.0, 0.0], [-1.0, -1.0]]);
+    let inputs = [values.clone(), values.clone(), values, keys].map(ArcArray2::from);
+    let run = OpRun { op: &op, schedule: &steps_at([(0, 3)]), inputs: &inputs, precision: Precision::F32 };
+    let output = run_op(backend, &run)?;
+    assert_eq!(output.column(0).to_vec(), [0.0, 3.0, 0.0]);
+    assert_eq!(run.judge(&output, Allow::default())?, None);
     Ok(())
 }
 

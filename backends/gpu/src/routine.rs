@@ -25,6 +25,14 @@ pub enum Routine {
     Softmax,
     /// Adds a run of values `b`, weighted by the probabilities `a`, to `y`.
     Mix,
+    /// Masks the scores in `y` of the keys whose positions are not in `a`.
+    KeyMask,
+    /// As `Softmax`, with masked scores and the position biases `a`. `b` holds each head's slope, then each head's sink.
+    BiasedSoftmax,
+    /// An indexer's scores of a run of keys `b`. A row of `a` holds a token's queries, then the heads' weights.
+    KeyScores,
+    /// The positions that the chosen groups `a` stand for.
+    KeyPositions,
     /// A function of `a`, or of `a` and `b`.
     Elementwise,
     /// The `Unary` function of `a` that has the number `first`.
@@ -77,6 +85,16 @@ impl Routine {
             Self::Scores => (&["scores"], 3, |p, tokens, _| [p.count.div_ceil(THREADS), tokens, p.heads]),
             Self::Softmax => (&["reduce", "softmax"], 1, |p, tokens, _| [p.heads, tokens, 1]),
             Self::Mix => (&["mix"], 3, THREAD_PER_COLUMN),
+            Self::KeyMask => {
+                (&["masked", "key_mask"], 2, |p, tokens, _| [p.window.div_ceil(THREADS), tokens, 1])
+            }
+            Self::BiasedSoftmax => {
+                (&["reduce", "masked", "biased_softmax"], 3, |p, tokens, _| [p.heads, tokens, 1])
+            }
+            Self::KeyScores => {
+                (&["masked", "key_scores"], 3, |p, tokens, _| [p.count.div_ceil(THREADS), tokens, 1])
+            }
+            Self::KeyPositions => (&["key_positions"], 2, THREAD_PER_COLUMN),
             Self::Elementwise => (&["elementwise"], 3, THREAD_PER_COLUMN),
             Self::Unary => (&["logarithm", "unary"], 2, THREAD_PER_COLUMN),
             Self::Binary => (&["logarithm", "binary"], 3, THREAD_PER_COLUMN),

@@ -29,8 +29,9 @@ pub(super) enum Tuned<'a> {
 impl<'a> Tuned<'a> {
     /// For a step that ends before the position `step_end`.
     pub fn of(op: &'a Op, step_end: usize) -> Self {
-        let rope =
-            |op: GeneralRope| Self::Rowwise(Rowwise::Rope { frequencies: op.frequencies(), op, step_end });
+        let rope = |op: GeneralRope| {
+            Self::Rowwise(Rowwise::Rope { frequencies: op.frequencies(), op: op.into(), step_end })
+        };
         match op {
             Op::RmsNorm(op) => Self::Rowwise(Rowwise::RmsNorm(op)),
             Op::Rope(op) => rope(op.into()),
@@ -78,7 +79,7 @@ impl<'a> Tuned<'a> {
 /// A simple op, which takes each row on its own. It computes in f64, as the reference does.
 pub(super) enum Rowwise<'a> {
     RmsNorm(&'a RmsNorm),
-    Rope { op: GeneralRope, frequencies: Frequencies, step_end: usize },
+    Rope { op: Box<GeneralRope>, frequencies: Frequencies, step_end: usize },
     Activation(Activation),
     Mul,
     Add,

@@ -1,10 +1,12 @@
 //! How each op runs on a GPU. An op that is one launch is written here, and the others have a module.
 
 mod attention;
+mod choose_keys;
 mod columns;
 mod experts;
 mod matrices;
 mod recurrent;
+mod rope;
 mod router;
 mod scans;
 mod tables;
@@ -52,12 +54,12 @@ pub(crate) fn lower<M>(op: &Op) -> Lowering<M> {
         }
         Op::Embed(table) => matrices::embed(table.clone()),
         Op::Matmul(op) => matrices::matmul(op),
-        Op::Rope(rope) => tables::rope(rope.clone()),
+        Op::Rope(op) => rope::rope(op.into()),
+        Op::GeneralRope(op) => rope::rope(op.clone()),
         Op::Rescale(factors) => tables::rescale(factors.clone()),
-        Op::Attention(op) => attention::attention(op.clone()),
-        Op::GeneralRope(_) | Op::GeneralAttention(_) | Op::ChooseKeys(_) => {
-            Lowering::new(&[], |_, _| Err(BackendError::Unsupported)).supported_if(false)
-        }
+        Op::Attention(op) => attention::attention(op.into()),
+        Op::GeneralAttention(op) => attention::attention(op.clone()),
+        Op::ChooseKeys(op) => choose_keys::choose_keys(op.clone()),
         Op::TopK(_) => experts::top_k(),
         Op::Softmax => experts::softmax(),
         Op::RouterWeights { renormalise } => experts::router_weights(*renormalise),

@@ -1,29 +1,11 @@
 //! The ops for which the host makes a table at each step.
 
-use layerdiff_core::{Factors, Formula, Layout, Rope};
+use layerdiff_core::{Factors, Formula, Layout};
 
 use crate::launcher::F32Buffer;
 use crate::lowering::Lowering;
 use crate::parameters::{Operation, Parameters};
 use crate::routine::Routine;
-
-/// A row of the table has a position's cosines, then its sines. They are made in f64, as WGSL promises only 11 bits.
-pub fn rope<M>(rope: Rope) -> Lowering<M> {
-    Lowering::new(&[Routine::Rope], move |queue, step| {
-        let (frequencies, amplitude) = (rope.frequencies(), rope.amplitude());
-        let mut table = Vec::with_capacity(step.tokens() * rope.rotary_dim);
-        for position in step.call.start..step.call.start + step.tokens() {
-            for wave in [f64::cos, f64::sin] {
-                table
-                    .extend(frequencies.iter().map(|each| (amplitude * wave(position as f64 * each)) as f32));
-            }
-        }
-        let table = F32Buffer::upload(queue.device, &table)?;
-        let table = table.view(Layout::of_rows(0..step.tokens(), rope.rotary_dim));
-        let p = Parameters { depth: rope.head_dim, count: rope.rotary_dim, ..Parameters::default() };
-        queue.launch_rows(Routine::Rope, step.rounded(p), &[step.y, step.inputs[0], table], &[])
-    })
-}
 
 /// The table has a factor for each element of the result.
 pub fn rescale<M>(factors: Factors) -> Lowering<M> {

@@ -8,7 +8,7 @@ use layerdiff_cpu::reference::{choose_keys_by, competing_keys};
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, aview1};
 
 use crate::ops::shared::{
-    Mistake, OpRules, OutputKind, Piece, Site, UNBIASED, accumulator, expect_copy, flushed, intermediate,
+    E, Mistake, OpRules, OutputKind, Piece, Site, UNBIASED, accumulator, expect_copy, flushed, intermediate,
     square, stored,
 };
 use crate::stats::{Expectation, Z_LIMIT};
@@ -46,8 +46,8 @@ fn expect(piece: &Piece, got: &Array2<f64>, noise: Option<&Array2<f32>>) -> Expe
             best.assign(&got);
         }
     });
-    // A position is exact, so the next one is past the limit.
-    let variance = Array2::from_elem(value.dim(), square(0.5 / Z_LIMIT));
+    // A position is exact, so any other number is past the limit.
+    let variance = Array2::from_elem(value.dim(), square(E));
     Expectation { value, variance, bias: 0.0, shared: 0.0 }
 }
 

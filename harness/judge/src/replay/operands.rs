@@ -163,7 +163,8 @@ impl<'a> Operands<'a> {
 #[cfg(test)]
 mod tests {
     use layerdiff_core::{
-        Allow, Attention, Encoding, GatedDelta, Matmul, Op, Precision, Schedule, Timeline, Weight,
+        Allow, Attention, Encoding, GatedDelta, GeneralAttention, Matmul, Op, Precision, Schedule, Timeline,
+        Weight,
     };
     use ndarray::{ArcArray2, Zip};
 
@@ -196,12 +197,25 @@ mod tests {
                 window,
                 soft_cap,
             });
+            let general = Op::GeneralAttention(GeneralAttention {
+                head_dim: 8,
+                chunk: (round % 2 == 0).then_some(20),
+                sinks: Some([-3.0, 0.1, 1.0, 7.0].into()),
+                slopes: (round % 4 < 2).then(|| [0.7, 0.25, 0.01, 0.0].into()),
+                distances: Some(3),
+                ..attention.as_attention().unwrap()
+            });
             let bytes = precision.encode(random(64, 64).as_slice().unwrap()).into();
             let weight = Weight::new("w", 64, 64, Encoding::Dense(precision, bytes)).unwrap();
             let matmul = Op::Matmul(Matmul { weight, bias: None });
             let (rate, bias) = ([1e-3, 0.05, 1.0, 9.0].into(), [0.5; 4].into());
             let delta = Op::GatedDelta(GatedDelta { key_heads: 2, key_dim: 12, value_dim: 16, rate, bias });
-            for (op, widths) in [(&attention, &[64, 32, 32][..]), (&matmul, &[64]), (&delta, &[112, 4, 4])] {
+            for (op, widths) in [
+                (&attention, &[64, 32, 32][..]),
+                (&general, &[32, 16, 32, 12]),
+                (&matmul, &[64]),
+                (&delta, &[112, 4, 4]),
+            ] {
                 let inputs = widths.iter().map(|&width| random(tokens, width)).collect();
                 let operands = Operands {
                     by_step: &[],
@@ -227,7 +241,11 @@ mod tests {
                     .and(&plain.value)
                     .and(&plain.variance)
                     .for_each(|tuned, bound, y, variance| {
-                        assert!((tuned - y).abs() <= 2.0 * variance.sqrt(), "{round} {}", op.name());
+                        assert!(
+                            (tuned - y).abs() <= 2.0 * variance.sqrt(),
+                            "{round} {}: {tuned:e} {y:e}",
+                            op.name()
+                        );
                         // Results that differ in their last bits may lie on either side of a power of two, where an ulp doubles.
                         let jump = (precision.half_ulp(*tuned).powi(2)
                             - precision.half_ulp(y * (1.0 - 1e-12)).powi(2))

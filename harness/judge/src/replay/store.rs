@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use layerdiff_core::{Allow, Precision, Rounding, Row, Timeline};
+use layerdiff_core::{Allow, Op, Precision, Rounding, Row, Timeline};
 use layerdiff_cpu::simd::all;
 use layerdiff_model::{Block, Graph, Node, NodeId};
 use layerdiff_trace::Recorded;
@@ -166,8 +166,11 @@ impl<'a> TensorStore<'a> {
             inherited = Some(InheritedNoise::with_f16_storage(inherited, operands, rows));
         }
         // An exact op leaves no noise, and may still be wrong.
-        let may_be_wrong =
-            |&id: &NodeId| inherited.is_some() || ops::rules(&self.graph.nodes[id].op).rounds_nothing;
+        let may_be_wrong = |&id: &NodeId| match &self.graph.nodes[id].op {
+            _ if inherited.is_some() => true,
+            Op::ChooseKeys(op) => rows.iter().any(|row| op.candidates(row.position) > op.budget()),
+            op => ops::rules(op).rounds_nothing,
+        };
         let span = Some(self.span(id, rows)).filter(|span| span.nodes.iter().rev().skip(1).any(may_be_wrong));
         Some(ObservedOp { inherited, span, ..observed })
     }

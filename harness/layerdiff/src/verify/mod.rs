@@ -3,16 +3,18 @@
 //! [`Verify::run`] takes the judge through the model's graph with the tensors that the trace holds. Three more steps
 //! keep the verdict honest: `retry` tries whether a failure is only a rounding that the engine did not declare,
 //! `other_model` refuses a trace of another checkpoint, and `leftovers` makes a gap of every tensor that was not judged.
+//! `long_rope` has the other graphs to try for an engine that switches LongRoPE's factors in its own way.
 
 mod leftovers;
+mod long_rope;
 mod other_model;
 mod retry;
 
 use layerdiff_core::{Allow, Precision, Rounding};
 use layerdiff_cpu::parallel;
 use layerdiff_judge::{Judge, Observation, Observer, Settings};
-use layerdiff_model::Model;
-use layerdiff_report::{Evidence, Fault, Ignore, ModelInput, ModelRun};
+use layerdiff_model::{Graph, Model};
+use layerdiff_report::{Cause, Evidence, Fault, Ignore, ModelInput, ModelRun};
 use layerdiff_trace::{Trace, TraceError};
 
 use crate::executor::{Batch, Executor, check_positions};
@@ -124,12 +126,22 @@ impl<'a> Verify<'a> {
         check_vocabulary(trace.schedule(), self.model.graph())
             .map_err(|error| self.other_model(trace, error.to_string()))?;
         check_positions(self.model.graph(), trace.schedule().positions())?;
-        let (mut evidence, mut figures) = self.judge_trace(trace, finest)?;
+        let (mut evidence, mut figures) = self.judge_trace(self.model.graph(), trace, finest)?;
         if let Some(renamed) = retry::with_normed_last_layer(self.model.graph(), trace, &evidence.faults) {
-            let second_try = self.judge_trace(&renamed, finest)?;
+            let second_try = self.judge_trace(self.model.graph(), &renamed, finest)?;
             if second_try.0.proven().count() < evidence.proven().count() {
                 (evidence, figures) = second_try;
                 evidence.warnings.push(NORMED.to_owned());
+            }
+        }
+        if let Some(first) = evidence.faults.first().cloned() {
+            for (graph, cause) in long_rope::other_graphs(self.model.graph(), trace.schedule()) {
+                let second_try = self.judge_trace(&graph, trace, finest)?;
+                if second_try.0.faults.iter().all(|fault| fault.tap != first.tap) {
+                    (evidence, figures) = second_try;
+                    evidence.faults.insert(0, as_doubt(first, cause));
+                    break;
+                }
             }
         }
         doubt_if_unmodelled(trace, &mut evidence);
@@ -148,8 +160,13 @@ impl<'a> Verify<'a> {
     }
 
     /// Judges `trace` under the names that its taps have.
-    fn judge_trace(&self, trace: &Trace, finest: Precision) -> Result<(Evidence, ModelRun), Error> {
-        let (graph, other_model) = (self.model.graph(), |sign| self.other_model(trace, sign));
+    fn judge_trace(
+        &self,
+        graph: &Graph,
+        trace: &Trace,
+        finest: Precision,
+    ) -> Result<(Evidence, ModelRun), Error> {
+        let other_model = |sign| self.other_model(trace, sign);
         let nodes = self.layers.nodes(graph)?;
         let observer =
             Observer::new(graph, trace, trace.declared_roundings(self.allow)?)?.only(nodes.clone());
@@ -165,13 +182,12 @@ impl<'a> Verify<'a> {
             Rounding::of_inputs(observer.precisions().coarsest()).filter(|_| is_saved_rounded);
         settings.allow = rounded_inputs.into_iter().fold(settings.allow, Allow::with);
 
-        let (mut evidence, mut figures) = self.judge_graph(trace, &observer, settings)?;
+        let (mut evidence, mut figures) = self.judge_graph(graph, trace, &observer, settings)?;
         if let Some((wider, cause)) = retry::hidden_rounding(graph, trace, &observer, settings, &evidence)? {
             // The first fault is then only a doubt, and any other must also show with that rounding allowed.
             let first = evidence.faults.swap_remove(0);
-            (evidence, figures) = self.judge_graph(trace, &observer, wider)?;
-            let doubt = Some(cause.text.clone());
-            evidence.faults.insert(0, Fault { causes: vec![cause], doubt, reproducer: None, ..first });
+            (evidence, figures) = self.judge_graph(graph, trace, &observer, wider)?;
+            evidence.faults.insert(0, as_doubt(first, cause));
         }
         if is_saved_rounded {
             let note = "the trace keeps fewer bits than the engine computed with, so its inputs were taken as rounded";
@@ -188,11 +204,12 @@ impl<'a> Verify<'a> {
     /// Takes the judge through the graph, as far as anything was recorded.
     fn judge_graph(
         &self,
+        graph: &Graph,
         trace: &Trace,
         observer: &Observer,
         settings: Settings,
     ) -> Result<(Evidence, ModelRun), Error> {
-        let (graph, schedule) = (self.model.graph(), trace.schedule());
+        let schedule = trace.schedule();
         let mut judged = JudgedRun::new(graph, Judge::of_trace(observer, settings));
         let (mut batches, last) = (Batch::all(graph, schedule), observer.last_recorded());
         batches.retain(|batch| Some(batch.block.nodes.start) <= last);
@@ -226,6 +243,11 @@ fn evidence_of(trace: &Trace, Settings { precision, allow }: Settings) -> Eviden
     let mut evidence = Evidence::new(trace.metadata().engine.as_deref().unwrap_or("trace"));
     evidence.coverage.precisions.insert(precision);
     Evidence { precision: Some(precision), allow, ..evidence }
+}
+
+/// `fault`, if all that it shows is `cause`, which a healthy engine may have.
+fn as_doubt(fault: Fault, cause: Cause) -> Fault {
+    Fault { doubt: Some(cause.text.clone()), causes: vec![cause], reproducer: None, ..fault }
 }
 
 /// Where an engine did something that no replay does, a difference from the replay proves nothing.

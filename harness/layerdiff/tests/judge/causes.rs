@@ -4,9 +4,11 @@ use layerdiff::ndarray::s;
 use layerdiff::{
     Check, Cpu, Error, GatedDelta, Input, Mistake, Model, Op, Precision, RmsNorm, Run, Schedule,
 };
+use serde_json::json;
 
 use crate::edited::{Edited, causes, taps};
 use crate::healthy::{TOKENS, random};
+use crate::indexed_model;
 use crate::rounded_weights::{judge, result_of};
 
 fn schedule(model: &Model) -> Schedule {
@@ -25,7 +27,10 @@ fn every_known_mistake_is_located_and_named() {
         ["gemma2", "gemma4", "qwen3_moe", "qwen3_next"].map(|name| Edited::open(name, Precision::F32).model);
     let plain = [(&builtin, Precision::F32, 1), (&gelu, Precision::F32, 1), (&builtin, Precision::F16, 1)];
     let others = [(&gemma2, 1), (&gemma4, 3), (&moe, 1), (&next, 1), (&next, 0)];
-    let tries = [&plain[..], &others.map(|(model, layer)| (model, Precision::F32, layer))].concat();
+    let indexed =
+        [json!({}), json!({"distances": null})].map(|changes| indexed_model::model(json!({}), changes));
+    let indexed = indexed.each_ref().map(|model| (model, Precision::F32, 0));
+    let tries = [&plain[..], &others.map(|(model, layer)| (model, Precision::F32, layer)), &indexed].concat();
     let mut never_planted = Vec::new();
     for mistake in Mistake::all() {
         let mut runs = tries.iter().map(|&(model, precision, layer)| {

@@ -254,6 +254,12 @@ impl PreparedAttention<'_> {
             (sink, square(u) * rounded + 3.0 * square(loaded) + 4.0 * square(E))
         });
         let largest = sink.map_or(largest, |(sink, _)| largest.max(sink));
+        // A sink may lie far above every score, and taking it off them then rounds more than they were rounded.
+        for (moved, score) in
+            moved.iter_mut().zip(&*scores).filter(|(_, score)| sink.is_some() && score.is_finite())
+        {
+            *moved += square(u * (score - largest));
+        }
         // A score that may move by more than a quarter is past where the softmax is linear.
         const LINEAR: f64 = 1.0 / 16.0;
         // The logarithm of the softmax's denominator if all scores fall by one scale, and by two.
@@ -286,6 +292,9 @@ impl PreparedAttention<'_> {
             sums.after += self.rounding_error(p);
             sums.before += self.rounding_error(*power) / total;
             let rounded = if *score == f64::NEG_INFINITY { 0.0 } else { square(u * p.max(tiny)) };
+            // Beside a sink, every key's weight may be so small that an exponential in f32 flushes it.
+            let is_flushed = sink.p > 0.0 && p < 2.0 * Precision::F32.tiny();
+            let rounded = rounded + if is_flushed { p * p } else { 0.0 };
             (*score, *moved, *power) = (p, moved_probability(*score, *moved, p), rounded + per_value * p * p);
         }
         sums

@@ -86,7 +86,7 @@ pub(crate) static MISTAKES: &[Mistake] = &[
     Mistake::new("rope-whole-head", "all of each head is rotated, where this model rotates a part").gives(|site, _| {
         changed(site, |op| {
             let rope = Rope { rotary_dim: op.rope.head_dim, ..op.rope.clone() };
-            (rope != op.rope && rope.head_dim % 2 == 0).then_some(GeneralRope { rope, first: 0, ..op })
+            (rope != op.rope && rope.head_dim.is_multiple_of(2)).then_some(GeneralRope { rope, first: 0, ..op })
         })
     }),
     Mistake::new(

@@ -9,9 +9,9 @@ use crate::suite::trial::Trial;
 /// Every score is far below zero, where a finite mask or starting maximum wins. In f32 and bf16, each product of a
 /// query and a key is near −10,000.
 static LOW_SCORES: Fill =
-    Fill(|at| [at.by_range(8.0, 100.0), at.by_range(-8.0, -100.0), 0.0][at.input] + at.within(1.0));
+    Fill(|at| [at.by_range(8.0, 100.0), at.by_range(-8.0, -100.0), 0.0][at.input.min(2)] + at.within(1.0));
 /// Scores whose exponentials overflow, and that pass any soft cap.
-static HIGH_SCORES: Fill = Fill(|at| at.within([20.0, 20.0, 1.0][at.input]));
+pub(super) static HIGH_SCORES: Fill = Fill(|at| at.within([20.0, 20.0, 1.0][at.input.min(2)]));
 /// Values whose plain sum overflows f16.
 static LARGE_VALUES: Fill = Fill(|at| if at.input == 2 { 5e4 + at.within(1e4) } else { at.within(0.5) });
 /// Queries of zero, so that every key weighs the same.
@@ -31,8 +31,18 @@ struct AttentionShape {
     window: usize,
 }
 
+pub(super) fn fills() -> [&'static Fill; 6] {
+    [&ORDINARY, &LOW_SCORES, &HIGH_SCORES, &LARGE_VALUES, &EQUAL_SCORES, &POSITIVE]
+}
+
+/// Drafts of four, of which none, some and all are kept, before and after a window of 16 wraps. Then a new prompt.
+pub(super) fn rollbacks() -> Vec<(usize, usize)> {
+    let drafts = |from: usize| [(from, 4), (from, 4), (from + 2, 4), (from + 6, 1)];
+    [&[(0, 3)][..], &drafts(3), &[(10, 20)], &drafts(30), &[(0, 1), (1, 2)]].concat()
+}
+
 pub(super) fn trial() -> Trial {
-    let fills = [&ORDINARY, &LOW_SCORES, &HIGH_SCORES, &LARGE_VALUES, &EQUAL_SCORES, &POSITIVE];
+    let (fills, steps) = (fills(), rollbacks());
     let base = AttentionShape { head_dim: 32, group: 2, kv_heads: 1, window: 0 };
     let (usual, single) = (AttentionShape { head_dim: 64, ..base }, AttentionShape { group: 1, ..base });
     let windowed = AttentionShape { head_dim: 256, window: 9, ..base };
@@ -52,9 +62,6 @@ pub(super) fn trial() -> Trial {
         cases.push(case(shape).widths(&[window - 1, 1, 1, window]));
         cases.push(case(shape).widths(&[2 * window + 1]));
     }
-    // Drafts of four, of which none, some and all are kept, before and after the window wraps. Then a new prompt.
-    let drafts = |from: usize| [(from, 4), (from, 4), (from + 2, 4), (from + 6, 1)];
-    let steps = [&[(0, 3)][..], &drafts(3), &[(10, 20)], &drafts(30), &[(0, 1), (1, 2)]].concat();
     let grouped = AttentionShape { group: 3, kv_heads: 2, ..base };
     cases.extend([0, 16].map(|window| case(AttentionShape { window, ..grouped }).steps(&steps)));
     // A page with six slots to spare, and then more keys than 16 bits count.
@@ -82,8 +89,11 @@ impl CaseShape for AttentionShape {
     }
 }
 
-/// Single steps cross the edge of the window, or else follow a cache of some length.
 fn model_steps(op: &Op, spec: CaseSpec) -> CaseSpec {
-    let window = if let Op::Attention(op) = op { op.window } else { None };
-    spec.cached(window.map_or(257, |window| window.min(4096).saturating_sub(2))).widths(&[1, 1, 1, 33])
+    across(op.as_attention().and_then(|op| op.window), spec)
+}
+
+/// Single steps cross a `limit` on the keys, such as a window, or else follow a cache of some length.
+pub(super) fn across(limit: Option<usize>, spec: CaseSpec) -> CaseSpec {
+    spec.cached(limit.map_or(257, |limit| limit.min(4096).saturating_sub(2))).widths(&[1, 1, 1, 33])
 }

@@ -4,6 +4,7 @@
 
 mod attention;
 mod choose_experts;
+mod choose_keys;
 mod columns;
 mod constant;
 mod conv;
@@ -15,6 +16,8 @@ mod expert_weights;
 mod function;
 mod fused_matmul;
 mod gated_delta;
+mod general_attention;
+mod general_rope;
 mod layer_norm;
 mod lookup;
 mod matmul;
@@ -40,6 +43,7 @@ pub(super) fn all() -> Vec<Trial> {
     all.extend([ElementwiseOp::Mul, ElementwiseOp::Add, ElementwiseOp::Scale].map(elementwise::trial));
     all.extend([rescale::trial(), elementwise::trial(ElementwiseOp::SoftCap), select::trial()]);
     all.extend([rms_norm::trial(), layer_norm::trial(), rope::trial(), attention::trial()]);
+    all.extend(general_rope::trials().chain(general_attention::trials()).chain(choose_keys::trials()));
     all.extend([RouterOp::TopK, RouterOp::Softmax, RouterOp::Weights].map(router::trial));
     all.extend([weighted_sum::trial(), conv::trial(), gated_delta::trial()]);
     all.extend([

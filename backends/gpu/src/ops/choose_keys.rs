@@ -1,0 +1,58 @@
+//! An indexer's choice of keys, as three kernels: the score of each group, the best groups, and their positions.
+
+use std::ops::Range;
+
+use layerdiff_core::{BackendError, ChooseKeys, Layout};
+
+use crate::limits::MAX_ITERATIONS;
+use crate::lowering::{Lowering, StepTensors};
+use crate::ops::attention::append;
+use crate::parameters::Parameters;
+use crate::queue::{Operand, Queue, Queued, cut};
+use crate::routine::Routine::{Elementwise, KeyPositions, KeyScores, TopK};
+
+pub fn choose_keys<M>(op: ChooseKeys) -> Lowering<M> {
+    let is_supported = op.heads.saturating_mul(op.head_dim) <= MAX_ITERATIONS;
+    Lowering::new(&[Elementwise, KeyScores, TopK, KeyPositions], move |queue, step| choose(queue, step, &op))
+        .supported_if(is_supported)
+}
+
+fn choose<M>(queue: &mut Queue<M>, step: &StepTensors<M>, op: &ChooseKeys) -> Queued {
+    let (cache, q, weights) = (append(queue, step, 0)?, step.inputs[0], step.inputs[2]);
+    let (groups, budget) = (op.candidates(step.call.start + step.tokens() - 1), op.budget());
+    let has_choice = groups > budget;
+    if has_choice && groups > MAX_ITERATIONS {
+        return Err(BackendError::Unsupported);
+    }
+    // Each token's queries and weights side by side, the score of each group, and the best groups.
+    let widths = [q.layout.columns + op.heads, groups.max(1), budget];
+    let layouts = widths.map(|width| Layout::of_rows(0..step.tokens(), width));
+    let work = if has_choice { groups * groups.max(q.layout.columns) } else { op.width() };
+    let batch = queue.rows_at_once(&[&layouts[..], &[step.y.layout]].concat(), work)?;
+    let mut reserve = |index: usize| queue.device.reserve(4 * batch * widths[index]);
+    let scratch = [reserve(0)?, reserve(1)?, reserve(2)?];
+    let p = Parameters { depth: op.head_dim, heads: op.heads, group: op.group, ..Parameters::default() };
+    for tokens in cut(0..step.tokens(), batch) {
+        let p = Parameters { start: step.call.start + tokens.start, ..p };
+        let [queries, scores, best] = [0, 1, 2].map(|index| Operand {
+            memory: &scratch[index],
+            layout: Layout { rows: tokens.len(), ..layouts[index] },
+        });
+        if has_choice {
+            queue.copy(queries.columns(0, q.layout.columns), q.rows(&tokens))?;
+            queue.copy(queries.columns(q.layout.columns, op.heads), weights.rows(&tokens))?;
+            let last_keys = cache.rows(&(op.group - 1..op.group)).layout;
+            let keys = Operand {
+                layout: Layout { rows: groups, stride: op.group * op.head_dim, ..last_keys },
+                ..cache
+            };
+            let over = |run: &Range<usize>| Parameters { first: run.start, count: run.len(), ..p };
+            for run in cut(0..groups, queue.rows_at_once(&[keys.layout], 1)?) {
+                queue.launch(KeyScores, over(&run), &[scores, queries, keys.rows(&run)], &[])?;
+            }
+            queue.launch(TopK, Parameters { count: groups, ..p }, &[best, scores], &[])?;
+        }
+        queue.launch(KeyPositions, Parameters { count: budget, ..p }, &[step.y.rows(&tokens), best], &[])?;
+    }
+    Ok(())
+}
