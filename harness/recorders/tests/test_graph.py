@@ -165,6 +165,26 @@ def test_settings_are_those_of_the_config(tmp_path):
     assert [node | expected for node in nodes(graph, "rope")] == nodes(graph, "rope") != []
 
 
+@pytest.mark.parametrize(
+    ("family", "edit", "key"),
+    [
+        ("arcee", rope("default"), "rope_theta"),
+        ("arcee", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_scaling"),
+        ("arcee", {"hidden_act": "silu"}, "hidden_act"),
+        ("smollm3", {"no_rope_layers": [0, 1, 1]}, "no_rope_layers"),
+    ],
+)
+def test_a_graph_is_refused_once_a_setting_is_changed_or_added(family, edit, key, tmp_path):
+    tiny(family, max_position_embeddings=512).save_pretrained(tmp_path)
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    path.write_text(json.dumps(sparse := {name: value for name, value in config.items() if name != "hidden_act"}))
+    (tmp_path / "graph").write_text(capture(str(tmp_path)).text)
+    path.write_text(json.dumps(config | {"rope_scaling": None}))
+    assert_clean(judged(tmp_path, model := loaded(tmp_path)))
+    path.write_text(json.dumps(sparse | edit))
+    assert f"made for {key}" in judged(tmp_path, model)["error"]
+
+
 def test_weights_have_their_stored_names_and_none_is_read(tmp_path):
     graph = saved(tmp_path, "mixtral", num_local_experts=4)
     names = [node["expert"]["tensor"] for node in nodes(graph, "expert_matmul")[:3]]

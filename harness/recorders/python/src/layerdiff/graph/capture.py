@@ -1,7 +1,6 @@
 """Reads a graph off one forward pass, checks it against a second, and puts it in words."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -109,11 +108,7 @@ def _capture(model: Any, settings: dict[str, Any], read_tokens: int, check_token
     header = {
         "family": model.config.model_type,
         "source": f"transformers {transformers.__version__}",
-        "config": {
-            key: value
-            for key, value in settings.items()
-            if isinstance(value, int | str | None) or isinstance(value, float) and math.isfinite(value)
-        },
+        "config": settings,
         "vocabulary": min((node["weight"].outputs for node in nodes if node.op == "embed"), default=vocabulary),
         **({"positions": min(graph.limits)} if graph.limits else {}),
         "unused": sorted(stored - {tensor.name for node in nodes for tensor in writing.tensors(node)}),

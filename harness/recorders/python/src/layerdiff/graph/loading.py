@@ -19,6 +19,7 @@ from transformers.core_model_loading import (
 from transformers.utils import cached_file
 
 from layerdiff.graph.errors import CaptureError
+from layerdiff.graph.settings import settings_of
 from layerdiff.graph.weights import StoredTensor, Weight
 
 #: The first that takes a config builds the model. The second may leave a tower out, and then has other paths.
@@ -29,7 +30,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def load(model: str, *, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
-    """The model of a checkpoint folder or a Hugging Face id, with eager attention in f32, and its config.json."""
+    """The model of a checkpoint folder or a Hugging Face id, with eager attention in f32, and its settings."""
     model = str(Path(model).parent) if Path(model).is_file() else model
     settings, _ = transformers.PreTrainedConfig.get_config_dict(model)
     family = settings.get("model_type")
@@ -53,7 +54,7 @@ def load(model: str, *, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
     loaded = type(skeleton).from_pretrained(
         None, config=skeleton.config, state_dict=tensors, dtype=torch.float32, attn_implementation="eager"
     )
-    return loaded.eval().requires_grad_(False), settings
+    return loaded.eval().requires_grad_(False), settings_of(folder, config)
 
 
 def _skeleton(config: Any, *, trust_remote_code: bool) -> Any:
