@@ -193,6 +193,13 @@ def test_weights_have_their_stored_names_and_none_is_read(tmp_path):
     assert json.loads(capture(str(tmp_path)).text) == graph
 
 
+def test_the_kernels_that_a_config_asks_for_do_not_matter(tmp_path):
+    graph = saved(tmp_path, "mixtral", num_local_experts=4)
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    path.write_text(json.dumps(config | {"attn_implementation": "flash_attention_2"}))
+    assert nodes(json.loads(capture(str(tmp_path)).text)) == nodes(graph)
+
+
 def test_what_cannot_be_read_is_a_gap_and_all_around_it_is_judged(tmp_path):
     graph = saved(tmp_path, "rwkv", attention_hidden_size=32)
     gaps = [f"rwkv.blocks.{layer}.attention.output:in" for layer in range(3)]

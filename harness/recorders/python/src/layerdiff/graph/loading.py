@@ -25,6 +25,8 @@ from layerdiff.graph.weights import StoredTensor, Weight
 #: The first that takes a config builds the model. The second may leave a tower out, and then has other paths.
 AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForCausalLM")
 QUANTIZATION = ("quantization_config", "quantization")
+#: A config may ask for kernels that are not installed, and that could not be read.
+PLAIN_CODE = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -52,7 +54,7 @@ def load(model: str, *, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
     if not _has_every_weight(skeleton, stored):
         tensors = _as_saved(skeleton, folder)
     loaded = type(skeleton).from_pretrained(
-        None, config=skeleton.config, state_dict=tensors, dtype=torch.float32, attn_implementation="eager"
+        None, config=skeleton.config, state_dict=tensors, dtype=torch.float32, **PLAIN_CODE
     )
     return loaded.eval().requires_grad_(False), settings_of(folder, config)
 
@@ -67,7 +69,7 @@ def _skeleton(config: Any, *, trust_remote_code: bool) -> Any:
         has_own_code = trust_remote_code and name in getattr(own, "auto_map", {})
         if not own.is_encoder_decoder and (has_own_code or type(own) in auto._model_mapping):
             with torch.device("meta"):
-                return auto.from_config(copy.deepcopy(own), trust_remote_code=trust_remote_code)
+                return auto.from_config(copy.deepcopy(own), trust_remote_code=trust_remote_code, **PLAIN_CODE)
     raise CaptureError(f"{config.model_type} is no decoder-only language model, and only those can be judged")
 
 
