@@ -13,6 +13,9 @@ pub fn sampled() -> Vec<String> {
         "lookup::affine4",
         "matmul::bf16",
         "matmul::affine3",
+        "matmul::gptq3",
+        "matmul::awq4",
+        "matmul::bnb4",
         "expert_matmul::bf16",
         "expert_matmul::affine3",
     ];

@@ -33,4 +33,7 @@ pub use rounding::{Allow, Rounding, UnknownRounding};
 pub use router::{ChooseExperts, ExpertScore, ExpertWeights};
 pub use schedule::{Schedule, Step};
 pub use timeline::{Row, Segment, Timeline};
-pub use weight::{Affine, Encoding, FloatMode, Fp8, Ggml, GgmlType, Microscaled, Weight, WeightError};
+pub use weight::{
+    Affine, Bnb4, Encoding, FloatMode, Fp8, Ggml, GgmlType, IntegerLayout, Integers, Microscaled,
+    NestedScales, Nvfp4, Weight, WeightError,
+};

@@ -72,6 +72,9 @@ pub enum Rounding {
     /// Matrix products and attention sum in bf16.
     #[strum(message = "sums accumulated in bf16")]
     Bf16Accumulation,
+    /// Matmul inputs are scaled in blocks and rounded to FP4 (E2M1), as in NVFP4 and MXFP4.
+    #[strum(message = "matmul inputs rounded to FP4")]
+    Fp4Activations,
 }
 
 impl Rounding {
@@ -165,7 +168,7 @@ mod tests {
         let stored = "approximate-sin-cos rounded-partial-sums f16-weights f16-cache f16-attention f16-activations \
                       tf32 f16-attention-sums bf16-weights bf16-cache bf16-activations int8-cache int8-weights \
                       int8-activations int8-dynamic f16-accumulation fp8-activations fp8-cache int4-cache \
-                      bf16-accumulation";
+                      bf16-accumulation fp4-activations";
         assert_eq!(Rounding::ALL.map(Rounding::name).join(" "), stored);
         assert!(Rounding::ALL.iter().all(|rounding| !rounding.description().is_empty()));
     }

@@ -50,7 +50,8 @@ fn choice_of_format(decoder: Decoder) -> String {
                 "#define FORMAT {name}\nconstexpr unsigned BLOCK_VALUES = {values}, BLOCK_BYTES = {bytes};\n"
             )
         }
-        Decoder::Dense | Decoder::Affine | Decoder::Fp8 => String::new(),
+        Decoder::Integers(layout) => format!("#define LAYOUT {}\n", layout.name().to_uppercase()),
+        Decoder::Dense | Decoder::Affine | Decoder::Fp8 | Decoder::Nvfp4 | Decoder::Bnb4 => String::new(),
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-use layerdiff_core::{Encoding, FloatMode, Ggml, Precision, Weight};
+use layerdiff_core::{Bnb4, Encoding, FloatMode, Ggml, IntegerLayout, Integers, Precision, Weight};
 
-use crate::limits::CHUNK;
+use crate::limits::{CHUNK, MAX_ITERATIONS, MAX_TERMS};
 use crate::parameters::Parameters;
 
 /// The decoder of a weight format.
@@ -21,13 +21,22 @@ pub enum Decoder {
     Microscaled(FloatMode),
     /// A plane of codes, with each row padded by zeros to a multiple of 8, and one with each row's scales.
     Fp8,
+    /// Planes of codes and scales. A third has the number of groups, the words at which the zero points and the group
+    /// indices start in it (or 0 if there are none), and then those.
+    Integers(IntegerLayout),
+    /// Planes of codes and scales. A third has the global scale, and 1 if that divides.
+    Nvfp4,
+    /// Planes of codes and scales. A third has the 16 levels, the values that are skipped and the nested block (or 0).
+    /// With nested scales, it goes on with the blocks that are skipped, the offset, the 256 levels and the codes.
+    Bnb4,
 }
 
 impl Decoder {
     /// Every decoder.
     pub fn all() -> impl Iterator<Item = Self> {
         let packed = Ggml::ALL.map(Self::Ggml).into_iter().chain(FloatMode::ALL.map(Self::Microscaled));
-        [Self::Dense, Self::Affine, Self::Fp8].into_iter().chain(packed)
+        let packed = packed.chain(IntegerLayout::ALL.map(Self::Integers));
+        [Self::Dense, Self::Affine, Self::Fp8, Self::Nvfp4, Self::Bnb4].into_iter().chain(packed)
     }
 
     /// The matrix's decoder, and the parameters that it reads.
@@ -45,7 +54,18 @@ impl Decoder {
             Encoding::Fp8(fp8) => {
                 (Self::Fp8, Parameters { stored: fp8.precision, group: fp8.tile_columns.min(depth), ..p })
             }
+            Encoding::Integers(packed) => {
+                let (stored, bits, group) = (packed.precision, packed.stored_bits(), packed.group.min(depth));
+                (Self::Integers(packed.layout), Parameters { stored, bits, group, ..p })
+            }
+            Encoding::Nvfp4(_) => (Self::Nvfp4, p),
+            Encoding::Bnb4(packed) => (Self::Bnb4, Parameters { group: packed.block, ..p }),
         }
+    }
+
+    /// The most values in a row. A decoder that loops over a chunk's values spends a thread's iterations sooner.
+    pub(crate) fn max_columns(self) -> usize {
+        if matches!(self, Self::Integers(_) | Self::Bnb4) { 4 * MAX_ITERATIONS } else { MAX_TERMS }
     }
 
     /// Its source files, which come after `decoders/common`.
@@ -55,6 +75,9 @@ impl Decoder {
             Self::Dense => &["decoders/dense"],
             Self::Affine => &["decoders/affine"],
             Self::Fp8 => &["decoders/minifloats", "decoders/fp8"],
+            Self::Integers(_) => &["decoders/integers"],
+            Self::Nvfp4 => &["decoders/minifloats", "decoders/nvfp4"],
+            Self::Bnb4 => &["decoders/bnb4"],
             Self::Microscaled(_) => &["decoders/minifloats", "decoders/microscaled"],
             Self::Ggml(Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0) => &["decoders/ggml/common", "decoders/ggml/legacy"],
             Self::Ggml(Q2_K | Q3_K | Q4_K | Q5_K | Q6_K) => &["decoders/ggml/common", "decoders/ggml/k"],
@@ -69,7 +92,25 @@ impl Decoder {
     }
 }
 
-/// The bytes of `matrix`, in the planes that its decoder reads. No later plane has longer rows than the first.
+/// How many rows of `matrix` fit planes of this many words.
+pub(crate) fn rows_within(matrix: &Weight, words: usize) -> usize {
+    let columns = matrix.columns();
+    match matrix.format() {
+        Encoding::Integers(packed) => {
+            let rows = words / (columns * packed.stored_bits()).div_ceil(32).max(packed.groups());
+            // AWQ pads its rows to a multiple of 8.
+            rows - rows % 8
+        }
+        // A part may start within a block, and then holds all of it.
+        Encoding::Bnb4(packed) => {
+            words.saturating_sub(packed.block) / columns.div_ceil(packed.block.min(CHUNK))
+        }
+        // No later plane of these has longer rows than the first.
+        _ => words / planes(&matrix.row_range(0, 1))[0].len().div_ceil(4),
+    }
+}
+
+/// The bytes of a [trimmed](Weight::trimmed) `matrix`, in the planes that its decoder reads.
 pub(crate) fn planes(matrix: &Weight) -> Vec<Cow<'_, [u8]>> {
     let columns = matrix.columns();
     match matrix.encoding() {
@@ -85,7 +126,38 @@ pub(crate) fn planes(matrix: &Weight) -> Vec<Cow<'_, [u8]>> {
         Encoding::Fp8(fp8) => {
             vec![pad_rows(&fp8.codes, columns, 1), fp8.scales_by_row(0..matrix.rows(), columns).into()]
         }
+        Encoding::Integers(packed) => {
+            vec![packed.codes[..].into(), packed.scales[..].into(), integers_extras(packed).into()]
+        }
+        Encoding::Nvfp4(packed) => {
+            let global = words(&[packed.global.to_bits() as usize, packed.divides.into()]);
+            vec![packed.codes[..].into(), packed.scales[..].into(), global.into()]
+        }
+        Encoding::Bnb4(packed) => {
+            vec![packed.codes[..].into(), packed.scales[..].into(), bnb4_extras(packed).into()]
+        }
     }
+}
+
+fn integers_extras(packed: &Integers) -> Vec<u8> {
+    const HEADER_WORDS: usize = 3;
+    let [indices, zero_points] = [&packed.group_indices, &packed.zero_points].map(|part| part.as_deref());
+    let zero_points_start =
+        zero_points.map_or(0, |_| HEADER_WORDS + indices.map_or(0, |bytes| bytes.len() / 4));
+    let header = words(&[packed.groups(), zero_points_start, indices.map_or(0, |_| HEADER_WORDS)]);
+    [&header, indices.unwrap_or_default(), zero_points.unwrap_or_default()].concat()
+}
+
+fn bnb4_extras(packed: &Bnb4) -> Vec<u8> {
+    let Some(nested) = &packed.nested else {
+        return [&packed.levels[..], &words(&[packed.skipped, 0])].concat();
+    };
+    let settings = words(&[packed.skipped, nested.block, nested.skipped, nested.offset.to_bits() as usize]);
+    [&packed.levels[..], &settings, &nested.levels, &nested.codes].concat()
+}
+
+fn words(numbers: &[usize]) -> Vec<u8> {
+    numbers.iter().flat_map(|&number| (number as u32).to_le_bytes()).collect()
 }
 
 /// Ends each row of `columns` values, of `size` bytes each, with zeros up to a whole chunk.

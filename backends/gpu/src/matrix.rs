@@ -4,9 +4,9 @@ use std::sync::OnceLock;
 
 use layerdiff_core::{BackendError, Weight};
 
-use crate::decoder::{Decoder, planes};
+use crate::decoder::{Decoder, planes, rows_within};
 use crate::launcher::Launcher;
-use crate::limits::{MAX_GROUPS, MAX_TERMS, TILE_ROWS};
+use crate::limits::{MAX_GROUPS, TILE_ROWS};
 use crate::parameters::Parameters;
 use crate::queue::usable_words;
 
@@ -33,15 +33,17 @@ impl<M> DeviceMatrix<M> {
     pub fn parts(&self, device: &mut dyn Launcher<Memory = M>) -> Result<&[MatrixPart<M>], BackendError> {
         if let Some(parts) = self.parts.get() {
             return Ok(parts);
-        } else if self.weight.columns() > MAX_TERMS {
-            return Err(BackendError::Unsupported);
         }
         let (decoder, settings) = Decoder::of(&self.weight);
-        let row_words = planes(&self.weight.row_range(0, 1))[0].len().div_ceil(4);
+        if self.weight.columns() > decoder.max_columns() {
+            return Err(BackendError::Unsupported);
+        }
         // A part's share of an output row must fit a binding too.
-        let rows = (usable_words(device.binding_limit()) / row_words).clamp(1, MAX_GROUPS * TILE_ROWS);
+        let rows =
+            rows_within(&self.weight, usable_words(device.binding_limit())).clamp(1, MAX_GROUPS * TILE_ROWS);
         let mut parts = Vec::new();
         for (index, block) in self.weight.row_chunks(rows).into_iter().enumerate() {
+            let block = block.trimmed();
             let planes = planes(&block).iter().map(|plane| device.store(plane)).collect::<Result<_, _>>()?;
             let parameters = Parameters { first: index * rows, count: block.rows(), ..settings };
             parts.push(MatrixPart { decoder, parameters, planes });

@@ -125,6 +125,7 @@ fn choice_of_format(decoder: Decoder) -> String {
                  fn decode_block(block: u32, i: u32) -> Chunk {{ return {name}(block, i); }}\n"
             )
         }
-        Decoder::Dense | Decoder::Affine | Decoder::Fp8 => String::new(),
+        Decoder::Integers(layout) => format!("const LAYOUT = {};\n", layout.name().to_uppercase()),
+        Decoder::Dense | Decoder::Affine | Decoder::Fp8 | Decoder::Nvfp4 | Decoder::Bnb4 => String::new(),
     }
 }

@@ -186,7 +186,7 @@ impl fmt::Display for Timing {
         for Speed { name, prefill, decode, weights } in &self.speeds {
             let text = if let Some(weights) = weights {
                 let [prefill, decode] = [prefill, decode].map(|speed| 1e9 / *weights as f64 / speed);
-                format!("{name:10} prefill {prefill:.4}, decode {decode:.4} ns a weight and token")
+                format!("{name:12} prefill {prefill:.4}, decode {decode:.4} ns a weight and token")
             } else {
                 format!("{name}: prefill {prefill:.1}, decode {decode:.1} tokens a second")
             };

@@ -67,10 +67,10 @@ pub use executor::run_op;
 pub use host::HostBackend;
 pub use input::{Input, StepWidths, Tokens};
 pub use layerdiff_core::{
-    Activation, Affine, Allow, Attention, Backend, BackendError, Bytes, Call, ChooseKeys, Conv, Description,
-    Encoding, Factors, FloatMode, Fp8, Fused, GatedDelta, GeneralAttention, GeneralRope, Ggml, LayerNorm,
-    Layout, LongFactors, Matmul, Microscaled, Op, Precision, RmsNorm, Rope, RopeScaling, Rounding, Schedule,
-    Step, View, ViewMut, Weight,
+    Activation, Affine, Allow, Attention, Backend, BackendError, Bnb4, Bytes, Call, ChooseKeys, Conv,
+    Description, Encoding, Factors, FloatMode, Fp8, Fused, GatedDelta, GeneralAttention, GeneralRope, Ggml,
+    IntegerLayout, Integers, LayerNorm, Layout, LongFactors, Matmul, Microscaled, NestedScales, Nvfp4, Op,
+    Precision, RmsNorm, Rope, RopeScaling, Rounding, Schedule, Step, View, ViewMut, Weight,
 };
 pub use layerdiff_core::{Binary, Formula, Reduction, Unary};
 pub use layerdiff_core::{ChooseExperts, DeltaRule, ExpertScore, ExpertWeights, SelectiveScan};

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use layerdiff_core::{Affine, Bytes, Encoding, FloatMode, Ggml, Op, Precision, Weight};
+use layerdiff_core::{Affine, Bytes, Encoding, FloatMode, Ggml, IntegerLayout, Op, Precision, Weight};
 
 /// A way to store weights that has a decoder, and so a trial, of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,10 +17,28 @@ pub enum WeightFormat {
     },
     /// One of ggml's blocks.
     Ggml(Ggml),
-    /// One of MLX's floating-point modes.
+    /// One of MLX's floating-point modes. gpt-oss and compressed-tensors store their MX formats in the same way.
     Mlx(FloatMode),
     /// 8-bit floats with a scale for each tile.
     Fp8,
+    /// GPTQ, with its zero points stored in either way.
+    Gptq {
+        /// Bits in a code.
+        bits: usize,
+    },
+    /// AWQ's 4 bits, in the layout of its GEMM kernel.
+    Awq,
+    /// compressed-tensors' packed integers.
+    Packed {
+        /// Bits in a code.
+        bits: usize,
+    },
+    /// Integers in signed bytes.
+    Int8,
+    /// NVFP4 with a scale for the whole matrix.
+    GlobalNvfp4,
+    /// bitsandbytes' NF4 and FP4.
+    Bnb4,
 }
 
 impl WeightFormat {
@@ -28,7 +46,11 @@ impl WeightFormat {
     pub fn all() -> impl Iterator<Item = Self> {
         let plain =
             Precision::ALL.map(Self::Dense).into_iter().chain(Affine::BITS.map(|bits| Self::Affine { bits }));
-        plain.chain(Ggml::ALL.map(Self::Ggml)).chain(FloatMode::ALL.map(Self::Mlx)).chain([Self::Fp8])
+        let blocks = Ggml::ALL.map(Self::Ggml).into_iter().chain(FloatMode::ALL.map(Self::Mlx));
+        let gptq = IntegerLayout::Gptq.bits().iter().map(|&bits| Self::Gptq { bits });
+        let packed = IntegerLayout::Packed.bits().iter().map(|&bits| Self::Packed { bits });
+        let others = [Self::Awq, Self::Int8, Self::GlobalNvfp4, Self::Bnb4];
+        plain.chain(blocks).chain([Self::Fp8]).chain(gptq).chain(packed).chain(others)
     }
 
     /// The format of `weight`.
@@ -39,11 +61,19 @@ impl WeightFormat {
             Encoding::Ggml(format, _) => Self::Ggml(*format),
             Encoding::Microscaled(packed) => Self::Mlx(packed.mode),
             Encoding::Fp8(_) => Self::Fp8,
+            Encoding::Integers(integers) => match integers.layout {
+                IntegerLayout::Gptq | IntegerLayout::GptqV2 => Self::Gptq { bits: integers.bits },
+                IntegerLayout::Awq => Self::Awq,
+                IntegerLayout::Packed => Self::Packed { bits: integers.bits },
+                IntegerLayout::Signed => Self::Int8,
+            },
+            Encoding::Nvfp4(_) => Self::GlobalNvfp4,
+            Encoding::Bnb4(_) => Self::Bnb4,
         }
     }
 }
 
-/// Such as `bf16`, `affine4`, `q4_k`, `mlx_nvfp4` or `fp8`.
+/// Such as `bf16`, `affine4`, `q4_k`, `mlx_nvfp4`, `fp8` or `gptq4`.
 impl fmt::Display for WeightFormat {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -52,6 +82,12 @@ impl fmt::Display for WeightFormat {
             Self::Ggml(format) => f.write_str(&format.kind().name.to_lowercase()),
             Self::Mlx(mode) => write!(f, "mlx_{}", mode.name()),
             Self::Fp8 => f.write_str("fp8"),
+            Self::Gptq { bits } => write!(f, "gptq{bits}"),
+            Self::Awq => f.write_str("awq4"),
+            Self::Packed { bits } => write!(f, "packed{bits}"),
+            Self::Int8 => f.write_str("int8"),
+            Self::GlobalNvfp4 => f.write_str("global_nvfp4"),
+            Self::Bnb4 => f.write_str("bnb4"),
         }
     }
 }

@@ -173,6 +173,12 @@ impl Config {
         Ok(values.map(|values| Self::of(&self.path, &format!("{}{key}.", self.prefix), values.clone())))
     }
 
+    /// The values of the object `key` that are objects themselves. There are none if it is missing.
+    pub fn objects_in(&self, key: &str) -> Result<Vec<Self>> {
+        let Some(outer) = self.object(key)? else { return Ok(Vec::new()) };
+        Ok(outer.keys().filter_map(|key| outer.object(key).ok()?).collect())
+    }
+
     /// Refuses any value of `key` but null and `neutral`, the one that changes nothing.
     pub fn refuse_unless(&self, key: &str, neutral: &Value) -> Result<()> {
         // As JSON values, 1 and 1.0 differ.

@@ -30,7 +30,7 @@ mod stored;
 mod tokenizer;
 mod uncovered;
 
-pub use checkpoint::{Stored, StoredWeight};
+pub use checkpoint::{IntendedRoundings, Stored, StoredWeight};
 pub use config::is_bookkeeping;
 pub use eagle::Eagle3;
 pub use error::ModelError;

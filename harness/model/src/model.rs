@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::checkpoint::Quantization;
+use crate::checkpoint::{IntendedRoundings, Quantization};
 use crate::graph_file::{Description, GraphFile};
 use crate::source::{CheckpointSource, Location};
 use crate::{Graph, ModelError, builtin, family, folder, gguf};
@@ -83,6 +83,12 @@ impl Model {
             Location::Checkpoint(source) => Some(source.folder()),
             Location::Gguf(file) => file.parent(),
         }
+    }
+
+    /// What its config tells engines to round, if it is quantized. Each call reads the config again.
+    pub fn intended_roundings(&self) -> Result<IntendedRoundings, ModelError> {
+        let Some(Location::Checkpoint(source)) = &self.location else { return Ok(Default::default()) };
+        Quantization::intended_roundings(source.folder(), &folder::config(source.folder())?)
     }
 
     /// Its ops and weights.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::{Checkpoint, Quantization};
+use crate::checkpoint::{Checkpoint, Quantization, SETTINGS_FILES};
 #[cfg(feature = "hub")]
 use crate::hub::Snapshot;
 use crate::{ModelError, Result, folder, gguf};
@@ -69,7 +69,17 @@ impl CheckpointSource {
         if let Self::Hub(snapshot) = self {
             snapshot.fetch_weights()?;
         }
-        folder::map_weights(self.folder(), quantization)
+        let has_settings = quantization.is_some();
+        let (checkpoint, mut found) = (folder::map_weights(self.folder(), quantization)?, None);
+        for (file, ending, method) in SETTINGS_FILES {
+            if !has_settings
+                && checkpoint.names().any(|name| name.ends_with(ending))
+                && let Some(path) = self.file(file)?
+            {
+                found = Some(Quantization::read_file(&path, method)?);
+            }
+        }
+        checkpoint.finish(found)
     }
 
     /// The names of the Python files beside the config, in order, after downloading them if need be.
@@ -83,7 +93,6 @@ impl CheckpointSource {
     }
 
     /// The path of a file that a checkpoint may lack, after downloading it if need be.
-    #[cfg(feature = "text")]
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         #[cfg(feature = "hub")]
         if let Self::Hub(snapshot) = self {

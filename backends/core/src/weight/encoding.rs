@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use super::{Fp8, Ggml, Microscaled};
+use super::{Bnb4, Fp8, Ggml, Integers, Microscaled, Nvfp4};
 use crate::Precision;
 
 /// MLX's affine quantization: value = code · scale + bias.
@@ -40,10 +40,16 @@ pub enum Encoding {
     Affine(Affine),
     /// Blocks as a GGUF file stores them, each with its own scales.
     Ggml(Ggml, Bytes),
-    /// MLX's 4-bit and 8-bit floats, with a scale of one byte for each group.
+    /// 4-bit and 8-bit floats with a scale of one byte for each group, as MLX and gpt-oss store them.
     Microscaled(Microscaled),
     /// 8-bit floats with a scale for each tile.
     Fp8(Fp8),
+    /// The integers of GPTQ, AWQ and compressed-tensors, with a zero point and a scale for each group.
+    Integers(Integers),
+    /// 4-bit floats with a scale of one byte for each group, and one more for the matrix.
+    Nvfp4(Nvfp4),
+    /// bitsandbytes' NF4 and FP4.
+    Bnb4(Bnb4),
 }
 
 impl Encoding {
@@ -95,6 +101,31 @@ impl Encoding {
                 part("codes", &fp8.codes, count)?;
                 part("scales", &fp8.scales, fp8.scales_of(0, rows, columns).len())
             }
+            Self::Integers(integers) => {
+                integers.check_settings(rows, columns)?;
+                let [codes, zero_points, scales] = integers.lengths();
+                part("codes", &integers.codes, codes)?;
+                integers
+                    .zero_points
+                    .iter()
+                    .try_for_each(|stored| part("zero points", stored, zero_points))?;
+                part("scales", &integers.scales, scales)
+            }
+            Self::Nvfp4(Nvfp4 { codes, scales, .. }) => {
+                part("scales", scales, groups(16)?)?;
+                part("codes", codes, count / 2)
+            }
+            Self::Bnb4(packed) => {
+                packed.check_blocks()?;
+                let [codes, blocks, scales] = packed.sizes(count);
+                if let Some(nested) = &packed.nested {
+                    part("nested levels", &nested.levels, 4 * 256)?;
+                    part("nested codes", &nested.codes, blocks)?;
+                }
+                part("levels", &packed.levels, 4 * 16)?;
+                part("codes", &packed.codes, codes)?;
+                part("scales", &packed.scales, 4 * scales)
+            }
         }
     }
 
@@ -111,6 +142,10 @@ impl Encoding {
                 Self::Microscaled(Microscaled { mode: *mode, codes: change(codes), scales: change(scales) })
             }
             Self::Fp8(fp8) => Self::Fp8(Fp8 { codes: change(&fp8.codes), ..fp8.clone() }),
+            Self::Nvfp4(packed) => {
+                Self::Nvfp4(Nvfp4 { codes: change(&packed.codes), scales: change(&packed.scales), ..*packed })
+            }
+            Self::Integers(_) | Self::Bnb4(_) => self.clone(),
         }
     }
 }
@@ -126,6 +161,20 @@ impl fmt::Debug for Encoding {
             Self::Microscaled(packed) => f.write_str(packed.mode.name()),
             Self::Fp8(Fp8 { tile_rows, tile_columns, precision, .. }) => {
                 write!(f, "FP8, tiles of {tile_rows} by {tile_columns}, {precision} scales")
+            }
+            Self::Integers(Integers { layout, bits, group, precision, group_indices, .. }) => {
+                let order = if group_indices.is_some() { " by g_idx" } else { "" };
+                write!(
+                    f,
+                    "{bits}-bit integers ({}), groups of {group}{order}, {precision} scales",
+                    layout.name()
+                )
+            }
+            Self::Nvfp4(_) => f.write_str("NVFP4 with a global scale"),
+            Self::Bnb4(Bnb4 { levels, block, nested, .. }) => {
+                let name = if Precision::F32.decode(levels) == Bnb4::NF4 { "NF4" } else { "4 bits" };
+                let scales = if nested.is_some() { "8-bit" } else { "f32" };
+                write!(f, "bitsandbytes' {name}, blocks of {block}, {scales} scales")
             }
         }
     }

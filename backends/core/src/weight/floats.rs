@@ -78,3 +78,16 @@ impl Fp8 {
         rows.map(|row| &self.scales[self.scales_of(row, 1, columns)]).collect::<Vec<_>>().concat()
     }
 }
+
+/// NVFP4 as ModelOpt and compressed-tensors store it: value = E2M1 code · (E4M3 scale · global scale).
+#[derive(Clone)]
+pub struct Nvfp4 {
+    /// In the order of the values, the low nibble first.
+    pub codes: Bytes,
+    /// One byte for each 16 values, `[rows, columns / 16]`.
+    pub scales: Bytes,
+    /// The scale of the whole matrix.
+    pub global: f32,
+    /// Whether `global` divides the scales, as in compressed-tensors, and does not multiply them, as in ModelOpt.
+    pub divides: bool,
+}

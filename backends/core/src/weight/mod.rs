@@ -1,20 +1,24 @@
 //! Weight matrices as checkpoints store them. `decode` defines each format, and each backend has decoders of its own.
 
+mod bnb;
 mod decode;
 mod encoding;
 mod floats;
 mod ggml;
 mod ggml_types;
+mod integers;
 mod reordered;
 
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use bnb::{Bnb4, NestedScales};
 use bytes::Bytes;
 pub use encoding::{Affine, Encoding};
-pub use floats::{FloatMode, Fp8, Microscaled};
+pub use floats::{FloatMode, Fp8, Microscaled, Nvfp4};
 pub use ggml::Ggml;
 pub use ggml_types::GgmlType;
+pub use integers::{IntegerLayout, Integers};
 use reordered::Reordered;
 
 /// A matrix whose bytes do not fit its shape or format.
@@ -98,11 +102,19 @@ impl Weight {
             assert!(first + rows <= self.rows, "the matrix has {} rows", self.rows);
             return Self { rows, storage: Storage::Reordered(reordered.skipping(first)), ..self.clone() };
         }
+        assert!(first + rows <= self.rows, "the matrix has {} rows", self.rows);
         let mut encoding =
             self.encoding().with_rows(|bytes| bytes.slice(self.byte_range(bytes, first, rows)));
-        if let Encoding::Fp8(fp8) = &mut encoding {
-            fp8.scales = fp8.scales.slice(fp8.scales_of(first, rows, self.columns));
-            fp8.rows_above = (fp8.rows_above + first) % fp8.tile_rows;
+        match &mut encoding {
+            Encoding::Fp8(fp8) => {
+                fp8.scales = fp8.scales.slice(fp8.scales_of(first, rows, self.columns));
+                fp8.rows_above = (fp8.rows_above + first) % fp8.tile_rows;
+            }
+            Encoding::Integers(integers) => integers.first_row += first,
+            Encoding::Bnb4(packed) => {
+                *packed = packed.slice(first * self.columns..(first + rows) * self.columns)
+            }
+            _ => {}
         }
         Self { name: self.name.clone(), rows, columns: self.columns, storage: Storage::Stored(encoding) }
     }
@@ -116,15 +128,32 @@ impl Weight {
         let mut encoding = self.clone().encoding().with_rows(|bytes| {
             rows.iter().map(|&row| &bytes[self.byte_range(bytes, row, 1)]).collect::<Vec<_>>().concat().into()
         });
-        if let Encoding::Fp8(fp8) = &mut encoding {
-            fp8.scales = fp8.scales_by_row(rows.iter().copied(), self.columns).into();
-            (fp8.tile_rows, fp8.rows_above) = (1, 0);
+        assert!(rows.iter().all(|&row| row < self.rows), "the matrix has {} rows", self.rows);
+        match &mut encoding {
+            Encoding::Fp8(fp8) => {
+                fp8.scales = fp8.scales_by_row(rows.iter().copied(), self.columns).into();
+                (fp8.tile_rows, fp8.rows_above) = (1, 0);
+            }
+            Encoding::Integers(integers) => *integers = integers.gather(rows),
+            Encoding::Bnb4(packed) => *packed = packed.gather(rows, self.columns),
+            _ => {}
         }
         Self {
             name: self.name.clone(),
             rows: rows.len(),
             columns: self.columns,
             storage: Storage::Stored(encoding),
+        }
+    }
+
+    /// The same matrix, in tensors that hold no other rows. Only a part of a matrix of [`Integers`] is copied for that.
+    pub fn trimmed(&self) -> Self {
+        let own = self.clone();
+        match own.encoding() {
+            Encoding::Integers(integers) if integers.stored_rows != self.rows => {
+                own.gather(&Vec::from_iter(0..self.rows))
+            }
+            _ => own,
         }
     }
 

@@ -21,7 +21,7 @@ pub(super) struct Reordered {
     /// Whether any part is transposed.
     is_transposed: bool,
     /// Belongs to this handle alone, so that the copy of a block goes when the block does.
-    copy: OnceLock<Encoding>,
+    copy: OnceLock<Box<Encoding>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -68,7 +68,7 @@ impl Reordered {
 
     /// The first `rows` rows in their order: still packed, unless a source is transposed or they differ in format.
     pub fn encoding(&self, rows: usize) -> &Encoding {
-        self.copy.get_or_init(|| self.copy(rows))
+        self.copy.get_or_init(|| Box::new(self.copy(rows)))
     }
 
     fn copy(&self, rows: usize) -> Encoding {

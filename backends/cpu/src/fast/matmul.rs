@@ -12,7 +12,7 @@ use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, s};
 use pulp::Simd;
 
 use super::bf16::Bf16Rows;
-use crate::fast::decode::dequantize_row;
+use crate::fast::decode::RowDecoder;
 use crate::fast::level::{SimdLevel, WithLevel, dispatch};
 use crate::fast::matvec::matvec;
 use crate::fast::padded::Padded;
@@ -140,10 +140,11 @@ impl WithLevel for MatmulTask<'_, '_> {
     #[inline(always)]
     fn with<S: SimdLevel>(mut self, simd: S) {
         let total = self.outputs[0].ncols();
+        let mut decoder = RowDecoder::until(self.weight, self.first_row + total);
         for first in (0..total).step_by(self.tile.rows()) {
             let rows = self.tile.rows().min(total - first);
             for row in 0..rows {
-                dequantize_row(self.weight, self.first_row + first + row, self.tile.values_mut(row));
+                decoder.fill(self.first_row + first + row, self.tile.values_mut(row));
             }
             for (index, (x, y)) in self.operands.iter().zip(&mut self.outputs).enumerate() {
                 for row in (0..rows).filter(|_| index == 1) {

@@ -2,7 +2,8 @@
 //! the level, which holds for its own thread. The matrices are so small that they make one task, which stays there.
 
 use layerdiff_core::{
-    Affine, Bytes, Encoding, FloatMode, Fp8, Ggml, Matmul, Microscaled, Op, Precision, Weight,
+    Affine, Bnb4, Bytes, Encoding, FloatMode, Fp8, Ggml, IntegerLayout, Integers, Matmul, Microscaled,
+    NestedScales, Nvfp4, Op, Precision, Weight,
 };
 use ndarray::{Array2, ArrayView2, Axis, s};
 use proptest::prelude::*;
@@ -45,6 +46,46 @@ fn every_format(rows: usize, mask: u8, rng: &mut fastrand::Rng) -> Vec<Weight> {
     for mode in FloatMode::ALL {
         let (codes, scales) = (bytes(count * mode.bits() / 8), bytes(count / mode.group()));
         add(COLUMNS, Encoding::Microscaled(Microscaled { mode, codes, scales }));
+    }
+    for divides in [false, true] {
+        let (codes, scales, global) = (bytes(count / 2), bytes(count / 16), 0.1 + choices.f32());
+        add(COLUMNS, Encoding::Nvfp4(Nvfp4 { codes, scales, global, divides }));
+    }
+    for (layout, &bits) in
+        IntegerLayout::ALL.into_iter().flat_map(|each| each.bits().iter().map(move |bits| (each, bits)))
+    {
+        let (columns, first_row, group) = (choices.usize(1..100), choices.usize(..40), choices.usize(1..70));
+        let empty = Integers::empty(layout, bits, group, [first_row + rows + choices.usize(..3), columns]);
+        let empty = Integers { first_row, precision: Precision::ALL[choices.usize(..3)], ..empty };
+        let [codes, zero_points, scales] = empty.lengths().map(&mut bytes);
+        let indices =
+            Bytes::from_iter((0..columns).flat_map(|_| choices.u32(..empty.groups() as u32).to_le_bytes()));
+        let (zero_points, group_indices) =
+            (choices.bool().then_some(zero_points), choices.bool().then_some(indices));
+        add(columns, Encoding::Integers(Integers { codes, zero_points, scales, group_indices, ..empty }));
+    }
+    for (columns, is_nested) in [(COLUMNS, false), (COLUMNS, true), (choices.usize(1..300), true)] {
+        let (block, levels) = (1 << choices.usize(..9), Precision::F32.encode(&Bnb4::NF4).into());
+        let (codes, scales) = (Bytes::new(), Bytes::new());
+        let nested = NestedScales {
+            levels: bytes(1024),
+            block: 4,
+            skipped: choices.usize(..4),
+            codes: Bytes::new(),
+            offset: 0.5,
+        };
+        let mut packed = Bnb4 {
+            levels,
+            block,
+            skipped: choices.usize(..block),
+            codes,
+            scales,
+            nested: is_nested.then(|| Box::new(nested)),
+        };
+        let [codes, blocks, scales] = packed.sizes(rows * columns);
+        (packed.codes, packed.scales) = (bytes(codes), bytes(4 * scales));
+        packed.nested.iter_mut().for_each(|nested| nested.codes = bytes(blocks));
+        add(columns, Encoding::Bnb4(packed));
     }
     all
 }
@@ -147,9 +188,11 @@ proptest! {
             let (biases, zeroed) = (group_biases(&weight), with_codes_of_zero(weight.encoding()));
             assert_eq!(biases.is_some(), zeroed.is_some(), "{weight:?}");
             let (Some(biases), Some(zeroed)) = (biases, zeroed) else { continue };
-            let values = reference::dequantize(&Weight::new("w", rows, COLUMNS, zeroed).unwrap());
+            let values = reference::dequantize(&Weight::new("w", rows, weight.columns(), zeroed).unwrap());
+            let is_bound = matches!(weight.encoding(), Encoding::Integers(packed) if packed.groups() > biases.ncols());
             for ((row, column), &value) in values.indexed_iter() {
-                assert_eq!(biases[[row, column * biases.ncols() / COLUMNS]], value, "{weight:?}");
+                let bias = biases[[row, column * biases.ncols() / weight.columns()]];
+                assert!(if is_bound { bias.abs() >= value.abs() } else { bias == value }, "{weight:?}");
             }
         }
     }
@@ -162,6 +205,14 @@ fn with_codes_of_zero(encoding: &Encoding) -> Option<Encoding> {
             return Some(Encoding::Affine(Affine {
                 codes: vec![0; affine.codes.len()].into(),
                 ..affine.clone()
+            }));
+        }
+        Encoding::Integers(packed)
+            if packed.layout != IntegerLayout::Signed || packed.zero_points.is_some() =>
+        {
+            return Some(Encoding::Integers(Integers {
+                codes: vec![0; packed.codes.len()].into(),
+                ..packed.clone()
             }));
         }
         Encoding::Ggml(format, bytes) => (*format, bytes.to_vec()),

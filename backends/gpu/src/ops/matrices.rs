@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use layerdiff_core::{BackendError, Layout, Matmul, Weight, expert_index};
 
 use crate::decoder::Decoder;
-use crate::limits::MAX_TERMS;
 use crate::lowering::{Lowering, StepTensors};
 use crate::matrix::{DeviceMatrix, MatrixPart};
 use crate::parameters::{Operation, Parameters};
@@ -39,7 +38,8 @@ fn rows_of<M>(
     + Sync
     + 'static,
 ) -> Lowering<M> {
-    let (routine, width) = (Routine::Embed(Decoder::of(&table).0), table.columns());
+    let (decoder, width) = (Decoder::of(&table).0, table.columns());
+    let routine = Routine::Embed(decoder);
     let lowering = Lowering::new(&[routine], move |queue, step| {
         let (wanted, slots) = (wanted(queue, step)?, step.y.layout.columns / width);
         let used = Vec::from_iter(BTreeSet::from_iter(wanted.iter().flatten().copied()));
@@ -60,7 +60,7 @@ fn rows_of<M>(
         }
         Ok(())
     });
-    lowering.supported_if(width <= MAX_TERMS)
+    lowering.supported_if(width <= decoder.max_columns())
 }
 
 pub fn matmul<M>(Matmul { weight, bias }: &Matmul) -> Lowering<M> {

@@ -4,7 +4,9 @@ use layerdiff_core::{Encoding, Precision, Rounding, Weight};
 use layerdiff_cpu::fast::group_biases;
 use ndarray::{Array1, Array2};
 
-use crate::ops::shared::{OpRules, OutputKind, Piece, UNBIASED, held_in, is_rounded, square, stored};
+use crate::ops::shared::{
+    OpRules, OutputKind, Piece, UNBIASED, held_in, is_rounded, rounds_scales, square, stored,
+};
 use crate::stats::Expectation;
 
 pub(super) fn rules(table: &Weight) -> OpRules<'_> {
@@ -30,5 +32,12 @@ pub(super) fn expect(table: &Weight, piece: &Piece) -> Expectation {
         let bias = Array1::from_shape_fn(y.len(), |column| f64::from(biases[[0, column / group]]));
         variance += &(((&y - &bias).pow2() + bias.pow2()) * square(precision.unit_roundoff()));
     }
-    Expectation::unbiased(value, variance, precision)
+    if !rounds_scales(table, precision) {
+        return Expectation::unbiased(value, variance, precision);
+    }
+    // A scale that is made of two numbers is rounded, perhaps twice, and then so is its product with a code.
+    let u = precision.unit_roundoff();
+    variance.scaled_add(3.0 * square(u), &value.pow2());
+    let unbiased = Expectation::unbiased(value, variance, precision);
+    Expectation { bias: unbiased.bias + u, ..unbiased }
 }

@@ -108,6 +108,7 @@ impl Mistake {
             choose_keys::MISTAKES,
             matmul::mistakes::MISTAKES,
             matmul::decoding::MISTAKES,
+            matmul::libraries::MISTAKES,
             activation::MISTAKES,
             mul::MISTAKES,
             scaling::MISTAKES,

@@ -12,6 +12,11 @@ pub(crate) enum Grid {
     Blocks { length: usize, top: f64, highest: f64, scale: Precision },
     /// E4M3 times a scale that each block takes from its largest value, which becomes 448.
     Fp8Blocks { length: usize },
+    /// E2M1 times a scale for each 16 values, at which the largest becomes 6. Engines round that scale to E4M3 under
+    /// a calibrated factor, which no replay knows.
+    Nvfp4,
+    /// E2M1 times a power of two for each 32 values, at which the largest lies between 4 and 8.
+    Mxfp4,
     /// MLX's codes from 0 to `highest`, times a step, plus a bias. The bias is the block's value of the largest size,
     /// and the step is stretched so that some code gives exactly zero.
     Affine { length: usize, highest: f64 },
@@ -79,6 +84,8 @@ impl Grid {
             Self::Blocks { length, .. } | Self::Fp8Blocks { length } | Self::Affine { length, .. } => {
                 length.min(x.ncols())
             }
+            Self::Nvfp4 => 16,
+            Self::Mxfp4 => 32,
             Self::Float { .. } | Self::Symmetric { .. } | Self::Asymmetric { .. } => x.ncols(),
         };
         for row in 0..x.nrows() {
@@ -91,6 +98,8 @@ impl Grid {
                     Self::Float { bits, tiny, toward_zero } => round_floats(block, bits, tiny, toward_zero),
                     Self::Blocks { top, highest, scale, .. } => round_block(block, top, highest, scale),
                     Self::Fp8Blocks { .. } => round_fp8(block),
+                    Self::Nvfp4 => round_fp4(block, |largest| largest / 6.0),
+                    Self::Mxfp4 => round_fp4(block, |largest| largest.log2().floor().exp2() / 4.0),
                     Self::Affine { highest, .. } => round_affine(block, highest, precision),
                     Self::Symmetric { top, .. } => {
                         let Bounds(least, largest) = bounds();
@@ -151,6 +160,19 @@ fn round_fp8([x, spread, ambiguity]: BlockViews) {
         *spread = (step / 2.0).powi(2);
         *ambiguity = if is_near_tie(steps) { step * step } else { 0.0 };
         *x = steps.round() * step;
+    });
+}
+
+/// `scale` gives a block's scale from the size of its largest value.
+fn round_fp4([x, spread, ambiguity]: BlockViews, scale: fn(f64) -> f64) {
+    let Some(scale) = largest(&x).map(|largest| scale(largest.abs())) else { return };
+    Zip::from(x).and(spread).and(ambiguity).for_each(|x, spread, ambiguity| {
+        let step = scale * Precision::F32.half_ulp((*x / scale).abs().max(1.0)) * 2_f64.powi(23);
+        let steps = *x / step;
+        let rounded = (steps.round_ties_even() * step).clamp(-6.0 * scale, 6.0 * scale);
+        *spread = (step / 2.0).max((*x - rounded).abs()).powi(2);
+        *ambiguity = if is_near_tie(steps) { step * step } else { 0.0 };
+        *x = rounded;
     });
 }
 

@@ -59,6 +59,7 @@ pub(crate) fn schemes(rounding: Rounding, has_matrix: bool, head_width: Option<u
             of_inputs(&[Q8_0, groups, q8_k, rows])
         }
         Rounding::Fp8Activations => of_inputs(&[128, usize::MAX].map(|length| Grid::Fp8Blocks { length })),
+        Rounding::Fp4Activations => of_inputs(&[Grid::Nvfp4, Grid::Mxfp4]),
         Rounding::F16Weights if has_matrix => of_weights(&[F16]),
         Rounding::Bf16Weights if has_matrix => of_weights(&[BF16]),
         Rounding::Int8Weights => {

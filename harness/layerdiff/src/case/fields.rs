@@ -4,7 +4,10 @@ use std::fmt::Display;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use layerdiff_core::{Affine, Bytes, Encoding, Field, FieldSource, Fp8, Microscaled, Op, Precision, Weight};
+use layerdiff_core::{
+    Affine, Bnb4, Bytes, Encoding, Field, FieldSource, Fp8, IntegerLayout, Integers, Microscaled,
+    NestedScales, Nvfp4, Op, Precision, Weight,
+};
 use layerdiff_model::{StoredTensor, TensorFile, dtype_of};
 use layerdiff_trace::Dtype;
 use ndarray::ArcArray2;
@@ -76,7 +79,7 @@ impl FieldWriter<'_> {
         let part = |out: &mut FieldWriter, key, dtype: Dtype, rows: usize, bytes: &Bytes| {
             out.tensor(key, dtype, &[rows, bytes.len() / rows * 8 / dtype.bitsize()], bytes.clone());
         };
-        match weight.clone().encoding() {
+        match weight.trimmed().encoding() {
             Encoding::Dense(precision, values) => part(out, "values", dtype_of(*precision), rows, values),
             Encoding::Affine(affine) => {
                 out.set("group", affine.group);
@@ -97,7 +100,49 @@ impl FieldWriter<'_> {
                 let tiles_down = (fp8.rows_above + rows).div_ceil(fp8.tile_rows);
                 part(out, "scales", dtype_of(fp8.precision), tiles_down, &fp8.scales);
             }
+            Encoding::Integers(integers) => out.integers(integers),
+            Encoding::Nvfp4(packed) => {
+                out.set("global", packed.global);
+                out.set("divides", packed.divides);
+                part(out, "codes", Dtype::U8, rows, &packed.codes);
+                part(out, "scales", Dtype::U8, rows, &packed.scales);
+            }
+            Encoding::Bnb4(packed) => out.bnb4(packed),
         }
+    }
+
+    fn integers(&mut self, integers: &Integers) {
+        self.set("layout", integers.layout.name());
+        self.set("bits", integers.bits);
+        self.set("group", integers.group);
+        let [codes, zero_points, scales] = integers.shapes();
+        let dtype = if integers.layout == IntegerLayout::Signed { Dtype::I8 } else { Dtype::U32 };
+        self.tensor("codes", dtype, &codes, integers.codes.clone());
+        self.tensor("scales", dtype_of(integers.precision), &scales, integers.scales.clone());
+        if let Some(stored) = &integers.zero_points {
+            self.tensor("zero_points", dtype, &zero_points, stored.clone());
+        }
+        if let Some(indices) = &integers.group_indices {
+            self.vector("group_indices", Dtype::U32, indices);
+        }
+    }
+
+    fn bnb4(&mut self, packed: &Bnb4) {
+        self.set("block", packed.block);
+        self.set("skipped", packed.skipped);
+        self.vector("levels", Dtype::F32, &packed.levels);
+        self.vector("codes", Dtype::U8, &packed.codes);
+        self.vector("scales", Dtype::F32, &packed.scales);
+        let Some(nested) = &packed.nested else { return };
+        self.set("nested_block", nested.block);
+        self.set("nested_skipped", nested.skipped);
+        self.set("nested_offset", nested.offset);
+        self.vector("nested_levels", Dtype::F32, &nested.levels);
+        self.vector("nested_codes", Dtype::U8, &nested.codes);
+    }
+
+    fn vector(&mut self, key: &str, dtype: Dtype, bytes: &Bytes) {
+        self.tensor(key, dtype, &[bytes.len() * 8 / dtype.bitsize()], bytes.clone());
     }
 }
 
@@ -124,6 +169,46 @@ impl<'a> FieldReader<'a> {
 
     pub fn tensor(&self, key: &str) -> Result<&'a StoredTensor, String> {
         self.file.tensors.get(&format!("{}{key}", self.prefix)).ok_or_else(|| self.invalid(key))
+    }
+
+    /// One part of a packed matrix.
+    fn part(&self, key: &str) -> Result<Bytes, String> {
+        self.tensor(key).map(|tensor| guarded(&tensor.bytes))
+    }
+
+    fn integers(&self) -> Result<Integers, String> {
+        let name: String = self.get("layout")?;
+        let layout = IntegerLayout::ALL.into_iter().find(|layout| layout.name() == name);
+        let (layout, shape) =
+            (layout.ok_or_else(|| self.invalid("layout"))?, [self.get("rows")?, self.get("columns")?]);
+        Ok(Integers {
+            codes: self.part("codes")?,
+            zero_points: self.part("zero_points").ok(),
+            scales: self.part("scales")?,
+            precision: self.precision_of("scales")?,
+            group_indices: self.part("group_indices").ok(),
+            ..Integers::empty(layout, self.get("bits")?, self.get("group")?, shape)
+        })
+    }
+
+    fn bnb4(&self) -> Result<Bnb4, String> {
+        let nested = |_| -> Result<_, String> {
+            Ok(NestedScales {
+                levels: self.part("nested_levels")?,
+                block: self.get("nested_block")?,
+                skipped: self.get("nested_skipped")?,
+                codes: self.part("nested_codes")?,
+                offset: self.get("nested_offset")?,
+            })
+        };
+        Ok(Bnb4 {
+            levels: self.part("levels")?,
+            block: self.get("block")?,
+            skipped: self.get("skipped")?,
+            codes: self.part("codes")?,
+            scales: self.part("scales")?,
+            nested: self.text("nested_block").map(nested).transpose()?.map(Box::new),
+        })
     }
 
     fn precision_of(&self, key: &str) -> Result<Precision, String> {
@@ -159,7 +244,7 @@ impl FieldSource for FieldReader<'_> {
 
     fn matrix(&self, key: &str) -> Result<Weight, String> {
         let from = self.within(key);
-        let part = |key| from.tensor(key).map(|tensor| guarded(&tensor.bytes));
+        let part = |key| from.part(key);
         let encoding = match from.get("format")? {
             WeightFormat::Dense(precision) => Encoding::Dense(precision, part("values")?),
             WeightFormat::Affine { bits } => Encoding::Affine(Affine {
@@ -182,6 +267,17 @@ impl FieldSource for FieldReader<'_> {
                 scales: part("scales")?,
                 precision: from.precision_of("scales")?,
             }),
+            WeightFormat::Gptq { .. }
+            | WeightFormat::Awq
+            | WeightFormat::Packed { .. }
+            | WeightFormat::Int8 => Encoding::Integers(from.integers()?),
+            WeightFormat::GlobalNvfp4 => Encoding::Nvfp4(Nvfp4 {
+                codes: part("codes")?,
+                scales: part("scales")?,
+                global: from.get("global")?,
+                divides: from.get("divides")?,
+            }),
+            WeightFormat::Bnb4 => Encoding::Bnb4(from.bnb4()?),
         };
         let name = from.prefix.trim_end_matches('.');
         Weight::new(name, from.get("rows")?, from.get("columns")?, encoding)

@@ -1,13 +1,15 @@
 //! Judges every op in another engine's trace.
 //!
-//! [`Verify::run`] takes the judge through the model's graph with the tensors that the trace holds. Three more steps
-//! keep the verdict honest: `retry` tries whether a failure is only a rounding that the engine did not declare,
+//! [`Verify::run`] takes the judge through the model's graph with the tensors that the trace holds. Four more steps
+//! keep the verdict honest: `quantized` tries the roundings that a quantized checkpoint intends,
+//! `retry` tries whether a failure is only a rounding that the engine did not declare,
 //! `other_model` refuses a trace of another checkpoint, and `leftovers` makes a gap of every tensor that was not judged.
 //! `long_rope` has the other graphs to try for an engine that switches LongRoPE's factors in its own way.
 
 mod leftovers;
 mod long_rope;
 mod other_model;
+mod quantized;
 mod retry;
 
 use layerdiff_core::{Allow, Precision, Rounding};
@@ -17,6 +19,7 @@ use layerdiff_model::{Graph, Model};
 use layerdiff_report::{Cause, Evidence, Fault, Ignore, ModelInput, ModelRun};
 use layerdiff_trace::{Trace, TraceError};
 
+use self::quantized::QuantizedRetry;
 use crate::executor::{Batch, Executor, check_positions};
 use crate::input::{blind_spots, check_vocabulary};
 use crate::judged_run::JudgedRun;
@@ -182,8 +185,18 @@ impl<'a> Verify<'a> {
             Rounding::of_inputs(observer.precisions().coarsest()).filter(|_| is_saved_rounded);
         settings.allow = rounded_inputs.into_iter().fold(settings.allow, Allow::with);
 
-        let (mut evidence, mut figures) = self.judge_graph(graph, trace, &observer, settings)?;
-        if let Some((wider, cause)) = retry::hidden_rounding(graph, trace, &observer, settings, &evidence)? {
+        let judge = |settings| self.judge_graph(graph, trace, &observer, settings);
+        let mut judged = judge(settings)?;
+        let has_doubt = !judged.0.faults.is_empty() && {
+            let intended = self.model.intended_roundings()?;
+            QuantizedRetry { graph, observer: &observer, intended, judge: &judge }
+                .run(&mut settings, &mut judged)?
+        };
+        let (mut evidence, mut figures) = judged;
+        if !has_doubt
+            && let Some((wider, cause)) =
+                retry::hidden_rounding(graph, trace, &observer, settings, &evidence)?
+        {
             // The first fault is then only a doubt, and any other must also show with that rounding allowed.
             let first = evidence.faults.swap_remove(0);
             (evidence, figures) = self.judge_graph(graph, trace, &observer, wider)?;

@@ -84,16 +84,7 @@ fn candidates(
         let cause = Cause::new(format!("undeclared-{precision}"), text);
         (Settings { precision: precision.max(settings.precision), ..settings }, cause)
     };
-    let is_wrong = |tap: &str| evidence.faults.iter().any(|fault| canonical_path(&fault.tap) == tap);
-    // A rounding shows wherever the engine does it, so it is ruled out if most of the taps that could show it pass.
-    let own = canonical_path(&first.tap);
-    let like = observer.judged_taps().filter(|tap| layer_of(tap).is_some() && kind_of(tap) == kind_of(&own));
-    let (wrong, mut right): (Vec<_>, Vec<_>) = like.partition(|tap| is_wrong(tap));
-    right.retain(|tap| {
-        evidence.gaps.iter().flat_map(|gap| &gap.taps).all(|open| canonical_path(open) != *tap)
-    });
-    let is_rare = right.len() > wrong.len();
-
+    let (own, is_rare) = (canonical_path(&first.tap), is_rare(observer, evidence, first));
     let is_layer_output = split_layer(&own).is_some_and(|(_, _, rest)| !rest.contains(['.', ':']));
     let mut candidates = Vec::new();
     if let Some(rounding) = Rounding::of_inputs(first.precision)
@@ -130,4 +121,16 @@ fn candidates(
     }
     candidates.retain(|(wider, _)| *wider != settings);
     Ok(candidates)
+}
+
+/// Whether most taps of the kind of this `fault` pass. A rounding shows wherever the engine does it, so that rules one out.
+pub(super) fn is_rare(observer: &Observer, evidence: &Evidence, fault: &Fault) -> bool {
+    let is_wrong = |tap: &str| evidence.faults.iter().any(|fault| canonical_path(&fault.tap) == tap);
+    let own = canonical_path(&fault.tap);
+    let like = observer.judged_taps().filter(|tap| layer_of(tap).is_some() && kind_of(tap) == kind_of(&own));
+    let (wrong, mut right): (Vec<_>, Vec<_>) = like.partition(|tap| is_wrong(tap));
+    right.retain(|tap| {
+        evidence.gaps.iter().flat_map(|gap| &gap.taps).all(|open| canonical_path(open) != *tap)
+    });
+    right.len() > wrong.len()
 }

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use layerdiff_core::{Encoding, Precision};
+use layerdiff_core::{Encoding, Precision, Weight};
 use layerdiff_model::layer_of;
 use layerdiff_report::wording::number;
 use layerdiff_report::{Cause, Evidence, Fault, Gap};
 use serde_json::Value;
 
-use super::contents::Parameter::{self, Matrix, Setting, Stated, Undecodable, Vector};
+use super::contents::Parameter::{self, Matrix, Setting, Stated, Tensor, Undecodable, Vector};
 use super::contents::{self, ScaledWeight};
 use super::difference::{Difference, FormatNoise, difference};
 use super::{UNDECODABLE, Weights, WeightsReport, WeightsRun, fault, kind_of};
@@ -29,6 +29,10 @@ const IN_A_GAP: &str =
 const STATED_APART: &str = "the configs give it different values; check that the model does not read it";
 const STATED_ONCE: &str = "only one config states it; check that it is the model's default";
 const TUNED: &str = "a quantizer that tunes the weights can do this; check how it was made";
+const SMOOTHED: &str = "AWQ and SmoothQuant move a factor for each channel between a norm or a matrix and the next \
+                        matrices; check that the model was quantized so, and verify a trace of it";
+const TURNED: &str = "the quantizer holds it transposed, which is right if the original is [inputs, outputs]; \
+                      pass --graph to tell";
 const EVEN_NOISE: &str = "this matrix has noise in every layer, as after quantizing and dequantizing or a \
                           fine-tune; compare with the quantized checkpoint itself";
 
@@ -50,6 +54,7 @@ impl Weights {
             }
         }
         comparer.doubt_even_noise();
+        comparer.doubt_smoothing();
         Ok(self.report(&[model, other], comparer.evidence, comparer.figures))
     }
 }
@@ -62,6 +67,10 @@ struct Comparer<'a> {
     figures: WeightsRun,
     /// For each kind of matrix, whether it has unexplained noise in every layer.
     is_always_noisy: BTreeMap<String, bool>,
+    /// Whether any matrix is in a format whose quantizers may rescale channels first.
+    may_be_smoothed: bool,
+    /// The faults in layers that a factor for each channel explains, each with whether one factor serves all channels.
+    rescaled: Vec<(usize, bool)>,
 }
 
 impl Comparer<'_> {
@@ -71,7 +80,8 @@ impl Comparer<'_> {
             (Stated(a), Some(Stated(b))) => self.stated(name, a, Some(b)),
             (Stated(a), _) => self.stated(name, a, None),
             (Undecodable, _) | (_, Some(Undecodable)) => self.gap(name, UNDECODABLE),
-            (Matrix(a), Some(Matrix(b))) => self.matrices(name, a, b),
+            (Tensor(a), Some(Tensor(b))) if is_turned_by_quantizer(a, b) => self.gap(name, TURNED),
+            (Matrix(a), Some(Matrix(b))) | (Tensor(a), Some(Tensor(b))) => self.matrices(name, a, b),
             (Vector(a), Some(Vector(b))) => {
                 self.count(name, difference(a, b, FormatNoise::of_type(Precision::Bf16)))
             }
@@ -97,6 +107,9 @@ impl Comparer<'_> {
             difference(a, b, noise)
         };
         let is_dense = [a, b].iter().all(|matrix| matches!(matrix.weight.format(), Encoding::Dense(..)));
+        let is_of_smoother =
+            |source: &Weight| matches!(source.format(), Encoding::Integers(_) | Encoding::Nvfp4(_));
+        self.may_be_smoothed |= [a, b].iter().any(|matrix| is_of_smoother(&matrix.weight.sources()[0]));
         let is_noisy = is_dense && outcome.as_ref().is_err_and(|difference| difference.is_noise);
         *self.is_always_noisy.entry(kind_of(name)).or_insert(true) &= is_noisy;
         self.count(name, outcome);
@@ -109,7 +122,12 @@ impl Comparer<'_> {
         match outcome {
             Ok(noise) if self.figures.largest_noise.as_ref().is_some_and(|(most, _)| *most >= noise) => {}
             Ok(noise) => self.figures.largest_noise = Some((noise, name.to_owned())),
-            Err(Difference { text, causes, is_possible, .. }) => {
+            Err(Difference { text, causes, is_possible, is_rescaled, .. }) => {
+                // Only the cause of a uniform factor has a value.
+                if is_rescaled && layer_of(name).is_some() && causes.iter().all(|cause| cause.value.is_some())
+                {
+                    self.rescaled.push((self.evidence.faults.len(), !causes.is_empty()));
+                }
                 let doubt = is_possible.then(|| TUNED.to_owned());
                 self.evidence.faults.push(Fault { doubt, ..fault(self.other, name, text, causes) });
             }
@@ -138,6 +156,16 @@ impl Comparer<'_> {
         self.evidence.faults.push(fault(self.other, name, text, vec![cause]));
     }
 
+    /// Rescaled channels are no mistake where a quantizer moves factors between tensors. If every factor is uniform, it is
+    /// rather a scale that was lost.
+    fn doubt_smoothing(&mut self) {
+        if self.may_be_smoothed && self.rescaled.iter().any(|&(_, is_uniform)| !is_uniform) {
+            self.rescaled
+                .iter()
+                .for_each(|&(index, _)| self.evidence.faults[index].doubt = Some(SMOOTHED.to_owned()));
+        }
+    }
+
     /// Weights that were quantized and then dequantized are dense, and still have the noise of their format. That
     /// shows in every layer, whereas damage does not.
     fn doubt_even_noise(&mut self) {
@@ -155,4 +183,17 @@ fn unpadded_rows(name: &str, a: &ScaledWeight, b: &ScaledWeight) -> Option<usize
     let (fewer, more) = (a.weight.rows().min(b.weight.rows()), a.weight.rows().max(b.weight.rows()));
     let is_padded = more.is_multiple_of(PADDING) && (1..=PADDING).contains(&(more - fewer));
     (is_padded && ["model.embed_tokens", "lm_head"].contains(&name)).then_some(fewer)
+}
+
+/// Whether a library has packed the transpose of a dense matrix, as it does with GPT-2's.
+fn is_turned_by_quantizer(a: &ScaledWeight, b: &ScaledWeight) -> bool {
+    let (dense, packed) = match [a, b].map(|matrix| matrix.weight.format()) {
+        [Encoding::Dense(..), Encoding::Integers(_) | Encoding::Bnb4(_)] => (a, b),
+        [Encoding::Integers(_) | Encoding::Bnb4(_), Encoding::Dense(..)] => (b, a),
+        _ => return false,
+    };
+    let noise = FormatNoise::of([a, b]);
+    (dense.weight.rows(), dense.weight.columns()) == (packed.weight.columns(), packed.weight.rows())
+        && difference(a, b, noise).is_err()
+        && difference(&dense.transposed(), packed, noise).is_ok()
 }

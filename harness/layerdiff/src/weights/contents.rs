@@ -29,6 +29,11 @@ impl ScaledWeight {
         Self { weight, columns: None, scales: vec![1.0] }
     }
 
+    /// The transpose of a matrix that was [matched by name](Parameter::Tensor), and so has no scales apart from it.
+    pub fn transposed(&self) -> Self {
+        Self::plain(self.weight.transposed())
+    }
+
     pub fn first_rows(&self, rows: usize) -> Self {
         Self { weight: self.weight.row_range(0, rows), ..self.clone() }
     }
@@ -46,6 +51,8 @@ impl ScaledWeight {
 /// One tensor or setting of a checkpoint.
 pub(super) enum Parameter {
     Matrix(ScaledWeight),
+    /// A tensor of a family without a graph, so that nothing says which of its axes are inputs.
+    Tensor(ScaledWeight),
     /// Values that the graph holds widened, so that their stored type is not known.
     Vector(ScaledWeight),
     Setting(Vec<f64>),
@@ -107,7 +114,7 @@ pub(super) fn of_both(
 
 fn of_stored(Stored { weights, others, settings }: Stored) -> Contents {
     let matrix =
-        |weight: Weight| (canonical_path(weight.name()), Parameter::Matrix(ScaledWeight::plain(weight)));
+        |weight: Weight| (canonical_path(weight.name()), Parameter::Tensor(ScaledWeight::plain(weight)));
     let mut contents = Vec::from_iter(weights.into_iter().map(|each| matrix(each.weight)));
     let settings = settings.into_iter().filter(|(key, _)| !is_bookkeeping(key));
     contents.extend(settings.map(|(key, value)| (key, Parameter::Stated(value))));

@@ -21,6 +21,7 @@ const CORNER: usize = 512;
 
 const ONE_ADDED: &str = "1 was added to the weights, as when 1 + w is applied twice";
 const ONE_MISSING: &str = "the weights are 1 too small, as when 1 + w is never applied";
+const OFF_BY_ONE: &str = "each zero point is off by one, as when gptq is taken for gptq_v2, or the reverse";
 const PERMUTED: &str =
     "each head's rows are reordered for RoPE's other pairing, once too often or too seldom";
 
@@ -32,6 +33,8 @@ pub(super) struct Difference {
     pub is_noise: bool,
     /// Whether a careless quantizer could leave that much.
     pub is_possible: bool,
+    /// Whether a positive factor for each row and for each column explains it.
+    pub is_rescaled: bool,
 }
 
 /// The relative error that storing a matrix explains.
@@ -43,6 +46,8 @@ pub(super) struct FormatNoise {
     half_step: f64,
     /// The columns that share a scale, if any do.
     group: Option<usize>,
+    /// The RMS of the steps between codes, if so many values share a scale that the largest of 128 says little about it.
+    step: f64,
 }
 
 impl FormatNoise {
@@ -53,7 +58,7 @@ impl FormatNoise {
             noises.into_iter().max_by(|a, b| a.most().total_cmp(&b.most())).unwrap_or_default()
         });
         let (rounding, half_step) = (a.rounding + b.rounding, a.half_step + b.half_step);
-        Self { rounding, half_step, group: a.group.max(b.group) }
+        Self { rounding, half_step, group: a.group.max(b.group), step: a.step + b.step }
     }
 
     pub fn of_type(precision: Precision) -> Self {
@@ -61,16 +66,37 @@ impl FormatNoise {
     }
 
     fn of_format(weight: &Weight) -> Self {
-        let (bits, group) = match &weight.format() {
-            Encoding::Dense(precision, _) => return Self::of_type(*precision),
-            Encoding::Affine(affine) => (affine.bits as f64, Some(affine.group)),
-            Encoding::Ggml(format, _) => (format.kind().bits(), Some(format.kind().block_values)),
-            Encoding::Microscaled(packed) if packed.mode.bits() == 4 => (4.0, Some(packed.mode.group())),
-            // E4M3 has three bits of fraction, whatever its range.
-            Encoding::Microscaled(packed) => (6.0, Some(packed.mode.group())),
-            Encoding::Fp8(_) => (6.0, None),
-        };
-        Self { rounding: 0.0, half_step: (-bits).exp2(), group }
+        let (bits, group) =
+            match weight.row_range(0, if weight.is_transposed() { 1 } else { weight.rows() }).encoding() {
+                Encoding::Dense(precision, _) => return Self::of_type(*precision),
+                Encoding::Affine(affine) => (affine.bits as f64, Some(affine.group)),
+                Encoding::Ggml(format, _) => (format.kind().bits(), Some(format.kind().block_values)),
+                Encoding::Microscaled(packed) if packed.mode.bits() == 4 => (4.0, Some(packed.mode.group())),
+                // E4M3 has three bits of fraction, whatever its range.
+                Encoding::Microscaled(packed) => (6.0, Some(packed.mode.group())),
+                Encoding::Fp8(_) => (6.0, None),
+                Encoding::Nvfp4(_) => (4.0, Some(16)),
+                Encoding::Bnb4(packed) => (4.0, Some(packed.block)),
+                Encoding::Integers(packed) => {
+                    let is_short = packed.group <= GROUP && packed.group < packed.columns;
+                    let scales = (0..weight.rows())
+                        .flat_map(|row| (0..packed.groups()).map(move |group| (row, group)));
+                    let squares = scales.map(|(row, group)| f64::from(packed.scale(row, group)).powi(2));
+                    let step = if is_short {
+                        0.0
+                    } else {
+                        (squares.sum::<f64>() / (weight.rows() * packed.groups()) as f64).sqrt()
+                    };
+                    let group = (is_short && packed.group_indices.is_none()).then_some(packed.group);
+                    return Self { rounding: 0.0, half_step: (-(packed.bits as f64)).exp2(), group, step };
+                }
+            };
+        Self { half_step: (-bits).exp2(), group, ..Self::default() }
+    }
+
+    /// The same for a matrix in which the largest values of 128 have this RMS.
+    fn with_peak(self, peak: f64) -> Self {
+        Self { half_step: self.half_step.max(self.step / 2.0 / peak), ..self }
     }
 
     /// A group's largest value is at most this many times its RMS.
@@ -140,10 +166,12 @@ impl PairSums {
 /// The relative difference if `noise` explains it.
 pub(super) fn difference(a: &ScaledWeight, b: &ScaledWeight, noise: FormatNoise) -> Result<f64, Difference> {
     let shape = |matrix: &ScaledWeight| [matrix.weight.rows(), matrix.weight.columns()];
-    let limit = noise.most().min(UNRELATED);
-    let fault = |text| Difference { text, causes: causes(a, b, limit), is_noise: false, is_possible: false };
+    let fault = |text, noise: FormatNoise| {
+        let (causes, is_rescaled) = (causes(a, b, noise.most().min(UNRELATED)), is_rescaled(a, b, noise));
+        Difference { text, causes, is_noise: false, is_possible: false, is_rescaled }
+    };
     if shape(a) != shape(b) {
-        return Err(fault(format!("its shape {:?} became {:?}", shape(a), shape(b))));
+        return Err(fault(format!("its shape {:?} became {:?}", shape(a), shape(b)), noise));
     }
     let (left, right) = (blocks(&a.weight), blocks(&b.weight));
     let of_block = |block: usize| {
@@ -159,6 +187,8 @@ pub(super) fn difference(a: &ScaledWeight, b: &ScaledWeight, noise: FormatNoise)
         columns.iter_mut().zip(own_columns).for_each(|(all, own)| *all = all.plus(own));
     }
     let total = PairSums::total(&rows);
+    let noise = noise.with_peak((total.peaks / (rows.len() * a.weight.columns()) as f64).sqrt());
+    let (limit, fault) = (noise.most().min(UNRELATED), |text| fault(text, noise));
     let (error, slope) = (total.relative_error(), total.products / total.size());
     // Clipping shrinks values, but by less than the noise that it adds.
     let scatter = (error * error - (slope - 1.0).powi(2)).max(0.0).sqrt();
@@ -191,13 +221,37 @@ pub(super) fn difference(a: &ScaledWeight, b: &ScaledWeight, noise: FormatNoise)
     Err(Difference { is_possible: fault.causes.is_empty(), ..fault })
 }
 
-/// The known mistakes that turn a corner of `a` into that of `b`.
-fn causes(a: &ScaledWeight, b: &ScaledWeight, limit: f64) -> Vec<Cause> {
-    let corner = |matrix: &ScaledWeight| {
-        let rows = matrix.values(&matrix.weight.row_range(0, matrix.weight.rows().min(CORNER)), 0);
-        rows.slice_move(s![.., ..matrix.weight.columns().min(CORNER)])
-    };
-    let (a, b) = (corner(a), corner(b));
+fn corner(matrix: &ScaledWeight) -> Array2<f32> {
+    let rows = matrix.values(&matrix.weight.row_range(0, matrix.weight.rows().min(CORNER)), 0);
+    rows.slice_move(s![.., ..matrix.weight.columns().min(CORNER)])
+}
+
+/// Whether a corner of `b` is that of `a` with a positive factor on each row and each column, and the usual noise.
+fn is_rescaled(a: &ScaledWeight, b: &ScaledWeight, noise: FormatNoise) -> bool {
+    let (mut made, b) = (corner(a), corner(b));
+    if made.dim() != b.dim() {
+        return false;
+    }
+    // Least squares, for the columns and the rows in turn.
+    for axis in [0, 1, 0, 1, 0].map(Axis) {
+        let factors = (&made * &b).sum_axis(axis) / made.pow2().sum_axis(axis);
+        made *= &factors.mapv(|factor| factor.max(0.0)).insert_axis(axis);
+    }
+    let sums = PairSums::total(&PairSums::by_row(b.view(), made.view()));
+    sums.relative_error() <= noise.usual((sums.peaks / sums.size()).sqrt()).min(MAX_NOISE)
+}
+
+/// The step between two codes at each place of a corner, if the matrix holds integers.
+fn steps(matrix: &ScaledWeight, shape: (usize, usize)) -> Option<Array2<f32>> {
+    let block = matrix.weight.row_range(0, shape.0.min(matrix.weight.rows()));
+    let Encoding::Integers(packed) = block.encoding() else { return None };
+    let step = |(row, column)| packed.scale(row, packed.group_of(column));
+    (shape.0 <= block.rows() && shape.1 <= block.columns()).then(|| Array2::from_shape_fn(shape, step))
+}
+
+/// The known mistakes that turn a corner of the `first` matrix into that of the `second`.
+fn causes(first: &ScaledWeight, second: &ScaledWeight, limit: f64) -> Vec<Cause> {
+    let (a, b) = (corner(first), corner(second));
     let fits = |made: Array2<f32>, b: ArrayView2<f32>| {
         let error = |from: &Array2<f32>| PairSums::total(&PairSums::by_row(from.view(), b)).relative_error();
         let is_nearer = || a.ncols() != b.ncols() || error(&made) < error(&a) / 1.5;
@@ -208,7 +262,10 @@ fn causes(a: &ScaledWeight, b: &ScaledWeight, limit: f64) -> Vec<Cause> {
         let split = Vec::from_iter((0..head).map(|row| row % (head / 2) * 2 + row / (head / 2)));
         [interleaved, split].iter().any(|order| fits(a.select(Axis(0), order), b.slice(s![..head, ..])))
     };
+    let steps = steps(second, a.dim()).or_else(|| steps(first, a.dim()));
+    let is_off_by_one = steps.is_some_and(|steps| fits(&a + &steps, b.view()) || fits(&a - &steps, b.view()));
     let known = [
+        (is_off_by_one, "zero-point-off-by-one", OFF_BY_ONE),
         (fits(a.t().to_owned(), b.view()), "transposed", "the matrix is transposed"),
         (fits(&a + 1.0, b.view()), "norm-one-added", ONE_ADDED),
         (fits(&a - 1.0, b.view()), "norm-one-missing", ONE_MISSING),

@@ -49,9 +49,10 @@ fn every_known_mistake_is_located_and_named() {
             }
         }
     }
-    // These need larger values or other formats than the models have. See `overflow.rs` and `formats.rs`.
+    // These need larger values or other formats than the models have. See `overflow.rs`, `formats.rs` and `quantized.rs`.
     let mut elsewhere = ["norm-f16-overflow", "f16-overflow"].to_vec();
     elsewhere.extend(["dequant-adjacent-nibbles", "dequant-raw-scale"]);
+    elsewhere.extend(crate::quantized::MISTAKES.map(|(id, ..)| id));
     // This needs short keys. The recorders' tests find it in llama.cpp itself.
     elsewhere.push("delta-no-eps");
     // These strike only outside the layers. See `families.rs`.

@@ -24,6 +24,7 @@ mod planted;
 mod precisions;
 mod protocol;
 mod public_bugs;
+mod quantized;
 mod rounded_weights;
 mod running_sums;
 mod scan_traces;

@@ -66,6 +66,10 @@ fn draw(rng: &mut Rng) -> Runs {
     let is_in_models = |mistake: &&Mistake| {
         is_in_models(mistake) && crate::scans::MISTAKES.iter().all(|(id, _)| *id != mistake.id)
     };
+    // Nor is any of these packed by a quantization library.
+    let is_in_models = |mistake: &&Mistake| {
+        is_in_models(mistake) && crate::quantized::MISTAKES.iter().all(|(id, ..)| *id != mistake.id)
+    };
     let (mistakes, mut story) = (
         Vec::from_iter(Mistake::all().filter(is_in_models)),
         format!("{family} in {precision}, steps {steps}"),

@@ -49,6 +49,10 @@ impl CheckpointEntry {
         matches!(self.tensor.dtype, Dtype::U32 | Dtype::F8_E4M3)
     }
 
+    pub fn is_all_zeros(&self) -> bool {
+        self.tensor.bytes.iter().all(|&byte| byte == 0)
+    }
+
     /// The tensor as a [matrix](as_matrix), if it holds floats or blocks, which need no other tensor.
     pub fn weight(&self) -> Option<std::result::Result<Weight, WeightError>> {
         let ([rows, columns], bytes) = (as_matrix(&self.tensor.shape), self.tensor.bytes.clone());

@@ -3,6 +3,7 @@
 use layerdiff_core::{Affine, Encoding, Fp8, Microscaled, Weight};
 use safetensors::Dtype;
 
+use super::library::{Library, ModuleTensors};
 use super::quantization::{Packing, WHOLE_MATRIX};
 use super::{Checkpoint, CheckpointEntry, StoredOrder};
 use crate::{Result, StoredTensor, dtype_of};
@@ -19,7 +20,7 @@ impl Checkpoint {
     /// 4 bits in groups of 128.
     pub fn unpacked_columns(&self, module: &str) -> Option<usize> {
         let (quantization, [weight, scales]) = (self.quantization.as_ref()?, self.codes_and_scales(module)?);
-        let (declared, fitting) = (quantization.packing(module).ok()?, Packing::fitting(weight, scales));
+        let (declared, fitting) = (quantization.packing(module).ok()??, Packing::fitting(weight, scales));
         if !quantization.leaves_open(module) || fitting.iter().any(|&(packing, _)| packing == declared) {
             return scales.shape.last()?.checked_mul(declared.group());
         }
@@ -33,8 +34,26 @@ impl Checkpoint {
         Some([tensor("weight")?, tensor("scales")?])
     }
 
+    /// Takes the tensors of `module`, if a library has quantized it.
+    pub(super) fn quantized(&mut self, module: &str) -> Result<Option<(Library, ModuleTensors)>> {
+        let Some(library) =
+            self.library().filter(|library| self.has(&format!("{module}{}", library.marker())))
+        else {
+            return Ok(None);
+        };
+        let codes = self.take(&format!("{module}.weight"))?;
+        Ok(Some((library, ModuleTensors::extract(module, codes, &mut self.entries))))
+    }
+
     /// The weights of `count` projections that one module holds stacked, still mapped and packed.
     pub fn stack(&mut self, module: &str, count: usize, rows: usize, columns: usize) -> Result<Vec<Weight>> {
+        if let Some((library, tensors)) = self.quantized(module)? {
+            return tensors
+                .split(count)?
+                .into_iter()
+                .map(|each| library.matrix(each, [rows, columns]))
+                .collect();
+        }
         let prefix = format!("{module}.");
         for (_, entry) in self.entries.iter_mut().filter(|(name, _)| name.starts_with(&prefix)) {
             let shape = &entry.tensor.shape;
@@ -50,6 +69,9 @@ impl Checkpoint {
 
     /// The weight of a projection or an embedding table, still mapped and packed.
     pub fn matrix(&mut self, module: &str, rows: usize, columns: usize) -> Result<Weight> {
+        if let Some((library, tensors)) = self.quantized(module)? {
+            return library.matrix(tensors, [rows, columns]);
+        }
         let fitting = self.codes_and_scales(module).map(|[weight, scales]| Packing::fitting(weight, scales));
         let weight = self.take(&format!("{module}.weight"))?;
         let is_packed = weight.is_packed()
@@ -59,7 +81,9 @@ impl Checkpoint {
                 Encoding::Ggml(format, weight.bytes(&[rows, columns])?)
             }
             Some(quantization) if is_packed => {
-                let declared = quantization.packing(module)?;
+                let unscaled =
+                    || weight.mismatch("is packed, but lacks the tensors that its quant_method calls for");
+                let declared = quantization.packing(module)?.ok_or_else(unscaled)?;
                 let fitting = fitting.filter(|_| quantization.leaves_open(module)).unwrap_or_default();
                 let packing =
                     fitting.iter().find_map(|&(packing, width)| (width == columns).then_some(packing));

@@ -1,6 +1,8 @@
 //! A checkpoint's tensors by canonical name, handed out as weights of the shapes that a family asks for.
 
 mod entry;
+mod intended;
+mod library;
 mod matrices;
 mod quantization;
 mod stored;
@@ -10,6 +12,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use entry::{CONVERT_AGAIN, CheckpointEntry, StoredOrder};
+pub use intended::IntendedRoundings;
+use library::Library;
+pub use library::SETTINGS_FILES;
 pub use matrices::reordered;
 pub use quantization::Quantization;
 use safetensors::Dtype;
@@ -41,6 +46,21 @@ impl Checkpoint {
     /// Adds a tensor under its `canonical` name, and gives the one that had that name.
     pub fn insert_as(&mut self, canonical: String, entry: CheckpointEntry) -> Option<CheckpointEntry> {
         self.entries.insert(canonical, entry)
+    }
+
+    /// Completes a checkpoint whose tensors are all there, with settings that were `found` outside its config, if any.
+    pub fn finish(mut self, found: Option<Quantization>) -> Result<Self> {
+        self.quantization = self.quantization.or(found);
+        self.library().map_or(Ok(()), |library| library.normalise(&mut self.entries))?;
+        Ok(self)
+    }
+
+    fn library(&self) -> Option<Library> {
+        if let Some(Quantization::Library(library)) = &self.quantization {
+            Some(library.clone())
+        } else {
+            None
+        }
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -137,7 +157,12 @@ impl Checkpoint {
         let mut leftovers =
             self.entries.range(prefix.clone()..).take_while(|(name, _)| name.starts_with(&prefix));
         // Older checkpoints store RoPE's frequencies, which every engine computes again.
-        match leftovers.find(|(name, _)| !name.ends_with(".rotary_emb.inv_freq")) {
+        let is_table = |name: &str| name.ends_with(".rotary_emb.inv_freq");
+        // AutoGPTQ gives every projection a bias, which is zero where the model has none.
+        let is_gptq = matches!(self.quantization, Some(Quantization::Library(Library::Gptq(_))));
+        let is_no_bias =
+            |name: &str, entry: &CheckpointEntry| is_gptq && name.ends_with(".bias") && entry.is_all_zeros();
+        match leftovers.find(|(name, entry)| !is_table(name) && !is_no_bias(name, entry)) {
             Some((_, entry)) => Err(entry.mismatch("has no place in this model")),
             None => Ok(()),
         }

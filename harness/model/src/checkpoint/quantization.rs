@@ -1,15 +1,19 @@
 //! What a config says about the packing of each module's weight.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use layerdiff_core::{Affine, FloatMode};
 use safetensors::Dtype;
 use serde_json::Value;
 
+use super::IntendedRoundings;
+use super::library::{Library, SETTINGS_FILES};
 use crate::config::Config;
 use crate::{Result, StoredTensor, canonical_path};
 
-const SUPPORTED: &str = "f32, f16, bf16, MLX's modes or FP8";
+const SUPPORTED: &str =
+    "f32, f16, bf16, MLX's modes, fp8, gptq, awq, compressed-tensors, modelopt, bitsandbytes or mxfp4";
 /// The tile of FP8 with one scale for each matrix, which is how Ministral 3 is published.
 pub const WHOLE_MATRIX: [usize; 2] = [usize::MAX; 2];
 
@@ -56,6 +60,8 @@ pub enum Quantization {
     Mlx { general: Config, overrides: BTreeMap<String, Config> },
     /// transformers' `quantization_config` of the method `fp8`, with the rows and columns of a tile.
     Fp8([usize; 2]),
+    /// Any other method. Its modules are read by the library's own code, and have no [`Packing`].
+    Library(Library),
 }
 
 impl Quantization {
@@ -63,12 +69,10 @@ impl Quantization {
     pub fn read(config: &Config) -> Result<Option<Self>> {
         // mlx-lm repeats `quantization` as `quantization_config`. Alone, that key is another library's.
         let Some(general) = config.object("quantization")? else {
-            let Some(other) = config.object("quantization_config")? else { return Ok(None) };
-            return match other.text("quant_method")? {
-                Some("fp8") => Ok(Some(Self::Fp8(fp8_tile(&other)?))),
-                Some(_) => Err(other.unsupported("quant_method", SUPPORTED)),
-                None => Err(config.unsupported("quantization_config", SUPPORTED)),
-            };
+            let Some((holder, settings)) = settings_in(config)? else { return Ok(None) };
+            let method =
+                method_of(&settings)?.ok_or_else(|| holder.unsupported("quantization_config", SUPPORTED))?;
+            return Self::of_method(method, &settings).map(Some);
         };
         let mut overrides = BTreeMap::new();
         for module in general.keys().filter(|key| general.value(key).is_some_and(|value| value.is_object())) {
@@ -77,11 +81,42 @@ impl Quantization {
         Ok(Some(Self::Mlx { general, overrides }))
     }
 
+    /// From one of the [`SETTINGS_FILES`], which stands for this `method`.
+    pub fn read_file(path: &Path, method: &str) -> Result<Self> {
+        Self::of_method(method, &settings_in_file(path)?)
+    }
+
+    fn of_method(method: &str, settings: &Config) -> Result<Self> {
+        match Library::read(method, settings)? {
+            Some(library) => Ok(Self::Library(library)),
+            None if method == "fp8" => Ok(Self::Fp8(fp8_tile(settings)?)),
+            None => Err(settings.unsupported("quant_method", SUPPORTED)),
+        }
+    }
+
+    /// The roundings that the checkpoint in `folder` intends, whose config is `config`.
+    pub fn intended_roundings(folder: &Path, config: &Config) -> Result<IntendedRoundings> {
+        if let Some((_, settings)) = settings_in(config)? {
+            let method = method_of(&settings)?.filter(|_| config.value("quantization").is_none());
+            return method
+                .map_or(Ok(Default::default()), |method| IntendedRoundings::read(method, &settings, config));
+        }
+        match SETTINGS_FILES.iter().find(|(file, ..)| folder.join(file).is_file()) {
+            Some((file, _, method)) => {
+                IntendedRoundings::read(method, &settings_in_file(&folder.join(file))?, config)
+            }
+            None => Ok(Default::default()),
+        }
+    }
+
     /// An override replaces the general settings as a whole: what it leaves out is MLX's default.
-    pub fn packing(&self, module: &str) -> Result<Packing> {
+    pub fn packing(&self, module: &str) -> Result<Option<Packing>> {
         match self {
-            Self::Mlx { general, overrides } => mlx_packing(overrides.get(module).unwrap_or(general)),
-            Self::Fp8(tile) => Ok(Packing::Fp8(*tile)),
+            Self::Mlx { general, overrides } => {
+                mlx_packing(overrides.get(module).unwrap_or(general)).map(Some)
+            }
+            Self::Fp8(tile) => Ok(Some(Packing::Fp8(*tile))),
+            Self::Library(_) => Ok(None),
         }
     }
 
@@ -90,6 +125,30 @@ impl Quantization {
     pub fn leaves_open(&self, module: &str) -> bool {
         matches!(self, Self::Mlx { overrides, .. } if !overrides.contains_key(module))
     }
+}
+
+/// The object that has a `quantization_config`, and that. A multimodal model may have it for its text model alone.
+fn settings_in(config: &Config) -> Result<Option<(Config, Config)>> {
+    for holder in [config.clone()].into_iter().chain(config.object("text_config")?) {
+        if let Some(settings) = holder.object("quantization_config")? {
+            return Ok(Some((holder, settings)));
+        }
+    }
+    Ok(None)
+}
+
+fn settings_in_file(path: &Path) -> Result<Config> {
+    let file = Config::read(path)?;
+    Ok(file.object("quantization")?.unwrap_or(file))
+}
+
+/// Early releases of ModelOpt and bitsandbytes do not name themselves.
+fn method_of(settings: &Config) -> Result<Option<&str>> {
+    let is_set = |key| settings.value(key).is_some_and(|value| value != false);
+    let implied = [("quant_algo", "modelopt"), ("load_in_4bit", "bitsandbytes")]
+        .into_iter()
+        .find(|(key, _)| is_set(key));
+    Ok(settings.text("quant_method")?.or(implied.map(|(_, method)| method)))
 }
 
 fn mlx_packing(settings: &Config) -> Result<Packing> {

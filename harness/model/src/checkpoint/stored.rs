@@ -29,14 +29,14 @@ pub struct Stored {
 }
 
 impl Checkpoint {
-    /// Whether any tensor holds codes.
+    /// Whether any tensor holds codes whose width may take a graph to tell.
     pub fn is_packed(&self) -> bool {
-        self.entries.values().any(|entry| entry.is_packed())
+        self.library().is_none() && self.entries.values().any(|entry| entry.is_packed())
     }
 
     /// Every tensor, with packed ones joined to their scales. `known_columns` has the widths that a graph gives.
     pub fn into_stored(mut self, known_columns: &BTreeMap<String, usize>) -> Result<Stored> {
-        let mut stored = Stored::default();
+        let mut stored = Stored { weights: self.take_quantized()?, ..Stored::default() };
         let packed = self.entries.iter().filter(|(_, entry)| entry.is_packed());
         let modules = packed.filter_map(|(name, entry)| {
             Some((name.strip_suffix(".weight")?.to_owned(), entry.tensor.shape.clone()))
@@ -71,5 +71,27 @@ impl Checkpoint {
             }
         }
         Ok(stored)
+    }
+
+    /// The weights that a library has quantized.
+    fn take_quantized(&mut self) -> Result<Vec<StoredWeight>> {
+        let Some(marker) = self.library().map(|library| library.marker()) else { return Ok(Vec::new()) };
+        let modules =
+            Vec::from_iter(self.names().filter_map(|name| name.strip_suffix(marker)).map(str::to_owned));
+        let mut weights = Vec::new();
+        for module in modules {
+            let Some((library, tensors)) = self.quantized(&module)? else { continue };
+            let shape = library.shape(&tensors)?;
+            let weight = match shape[..] {
+                [count, rows, columns] => {
+                    let parts =
+                        tensors.split(count)?.into_iter().map(|each| library.matrix(each, [rows, columns]));
+                    Weight::joined(&parts.collect::<Result<Vec<_>>>()?).expect("the parts have one width")
+                }
+                _ => library.matrix(tensors, as_matrix(&shape))?,
+            };
+            weights.push(StoredWeight { weight, shape });
+        }
+        Ok(weights)
     }
 }

@@ -82,7 +82,6 @@ impl Snapshot {
     }
 
     /// As [`fetch`](Self::fetch), for a file that a model may lack. Offline, one that is not cached counts as absent.
-    #[cfg(feature = "text")]
     pub fn fetch_optional(&self, file: &str) -> Result<bool> {
         if environment::is_offline() { Ok(self.has(file)) } else { self.fetch(file) }
     }

@@ -34,8 +34,12 @@ pub struct Scratch(TempDir);
 
 impl Scratch {
     pub fn of(model: &str) -> Self {
+        Self::of_folder(&format!("models/{model}"))
+    }
+
+    pub fn of_folder(folder: &str) -> Self {
         let copy = Self(TempDir::new().unwrap());
-        for file in fs::read_dir(fixture("models").join(model)).unwrap().map(Result::unwrap) {
+        for file in fs::read_dir(fixture(folder)).unwrap().map(Result::unwrap) {
             fs::write(copy.0.path().join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
         }
         copy

@@ -5,5 +5,6 @@ mod copy;
 mod files;
 mod gguf;
 mod graphs;
+mod quantized;
 mod settings;
 mod text;

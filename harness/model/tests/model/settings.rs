@@ -111,7 +111,7 @@ fn arithmetic_that_is_not_implemented_is_refused_by_name() {
         (json!({"is_causal": false}), "is_causal = false"),
         (json!({"layer_types": ["linear_attention", "full_attention"]}), "\"full_attention\"]"),
         (json!({"model_type": "llama"}), "sliding_window = 6"),
-        (json!({"quantization_config": {"quant_method": "gptq"}}), "quant_method = \"gptq\""),
+        (json!({"quantization_config": {"quant_method": "hqq"}}), "quant_method = \"hqq\""),
         (json!({"quantization_config": {"load_in_8bit": true}}), "{\"load_in_8bit\":true}"),
     ] {
         refuses("mistral", settings, &format!("{expected} is not supported"));

@@ -5,11 +5,12 @@
 
 mod ggml;
 mod iq;
-mod numbers;
+pub(super) mod numbers;
 
 use numbers::{e2m1, e4m3, e8m0, field, float};
 
-use super::{Affine, Encoding, FloatMode, Fp8, Ggml, Microscaled, Weight};
+use super::{Affine, Encoding, FloatMode, Fp8, Ggml, Integers, Microscaled, Nvfp4, Weight};
+use crate::Precision;
 
 impl Weight {
     /// Every value, row after row, as the format defines it. A backend under test must decode on its own.
@@ -35,6 +36,11 @@ fn decode_row(encoding: &Encoding, row: usize, out: &mut [f32]) {
         Encoding::Affine(packed) => affine(packed, first, out),
         Encoding::Microscaled(packed) => fill(out, |i| microscaled(packed, first + i)),
         Encoding::Fp8(packed) => fp8(packed, row, out),
+        Encoding::Integers(packed) => integers(packed, row, out),
+        Encoding::Nvfp4(packed) => fill(out, |i| nvfp4(packed, first + i)),
+        Encoding::Bnb4(packed) => fill(out, |i| {
+            float(Precision::F32, &packed.levels, packed.code(first + i).into()) * packed.scale(first + i)
+        }),
         Encoding::Ggml(format, bytes) => {
             let kind = format.kind();
             let blocks = bytes[first / kind.block_values * kind.block_bytes..].chunks(kind.block_bytes);
@@ -76,6 +82,22 @@ fn fp8(packed: &Fp8, row: usize, out: &mut [f32]) {
         let scale = float(packed.precision, &packed.scales, first_tile + tile);
         fill(out, |i| e4m3(packed.codes[row * columns + tile * width + i]) * scale);
     }
+}
+
+/// `(code − zero point) · scale`, with one zero point and one scale for each group.
+fn integers(packed: &Integers, row: usize, out: &mut [f32]) {
+    let groups = (0..packed.groups()).map(|group| (packed.zero_point(row, group), packed.scale(row, group)));
+    let groups = Vec::from_iter(groups);
+    fill(out, |column| {
+        let (zero_point, scale) = groups[packed.group_of(column)];
+        (packed.code(row, column) - zero_point) as f32 * scale
+    });
+}
+
+/// `code · scale`, once the global scale has been applied to the scale.
+fn nvfp4(Nvfp4 { codes, scales, global, divides }: &Nvfp4, i: usize) -> f32 {
+    let scale = e4m3(scales[i / 16]);
+    e2m1(field(codes, 4, i)) * if *divides { scale / global } else { scale * global }
 }
 
 /// As [`fill`], in runs of a fixed length. The compiler then sees which terms a run's values share.

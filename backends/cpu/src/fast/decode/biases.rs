@@ -1,14 +1,14 @@
 //! What a format adds to code · scale. Kernels may multiply the two terms by their inputs separately.
 
-use layerdiff_core::{Encoding, Ggml, Weight};
+use layerdiff_core::{Encoding, Ggml, IntegerLayout, Integers, Weight};
 use ndarray::Array2;
 
-use super::k;
+use super::{integers, k};
 use crate::fast::scalars::f16_at;
 use crate::simd::each;
 
 /// The value that a code of 0 stands for in each group of a row, `[rows, groups]`, if the format's codes
-/// count up from there.
+/// count up from there. If the groups are not equal runs of columns, a row has one bias, which is the largest in size.
 pub fn group_biases(weight: &Weight) -> Option<Array2<f32>> {
     if weight.is_transposed() {
         return None;
@@ -29,9 +29,19 @@ fn of_stored(weight: &Weight) -> Option<Array2<f32>> {
     let biases = match weight.encoding() {
         Encoding::Affine(affine) => affine.precision.decode(&affine.biases),
         Encoding::Ggml(format, blocks) => of_blocks(*format, blocks)?,
+        Encoding::Integers(Integers { layout: IntegerLayout::Signed, zero_points: None, .. }) => return None,
+        Encoding::Integers(packed) => (0..weight.rows()).flat_map(|row| of_integers(packed, row)).collect(),
         _ => return None,
     };
     Array2::from_shape_vec((weight.rows(), biases.len() / weight.rows()), biases).ok()
+}
+
+fn of_integers(packed: &Integers, row: usize) -> Vec<f32> {
+    let biases = integers::factors(packed, row).into_iter().map(|[zero_point, scale]| -zero_point * scale);
+    if packed.group_indices.is_none() && packed.columns.is_multiple_of(packed.group) {
+        return biases.collect();
+    }
+    Vec::from_iter(biases.max_by(|a, b| a.abs().total_cmp(&b.abs())))
 }
 
 fn of_blocks(format: Ggml, bytes: &[u8]) -> Option<Vec<f32>> {

@@ -3,7 +3,7 @@
 //! A decoder hands its values over in SIMD registers, so a matmul of one token need not store them, and runs at the
 //! speed of memory.
 
-use layerdiff_core::{Affine, Encoding, FloatMode, Ggml, Precision, Weight};
+use layerdiff_core::{Affine, Encoding, FloatMode, Ggml, Nvfp4, Precision, Weight};
 use pulp::bytemuck::{cast_slice, pod_read_unaligned};
 
 use super::{floats, iq, k, legacy, ternary};
@@ -28,8 +28,8 @@ pub(crate) trait WithDecoder {
     fn with(self, decoder: impl BlockDecoder);
 }
 
-/// Runs `work` with the decoder of `weight`, and says whether there is one. 8-bit floats have none, nor have plain values
-/// in rows that are no multiple of 32.
+/// Runs `work` with the decoder of `weight`, and says whether there is one. 8-bit floats have none, nor have formats whose
+/// rows need not be whole blocks, or plain values in rows that are no multiple of 32.
 pub(crate) fn with_decoder(weight: &Weight, work: impl WithDecoder) -> bool {
     /// Defines a decoder of `$bytes`, whose blocks have `$size` bytes and `$values` values, and runs `work` with it.
     /// `$decode` gives one vector of a block. `$shared` is computed once for each block, and `$extra` once for all.
@@ -109,10 +109,12 @@ pub(crate) fn with_decoder(weight: &Weight, work: impl WithDecoder) -> bool {
             FloatMode::Mxfp4 => blocks!(packed.codes, 16, 32, &packed.scales => scales: &'a [u8],
                 |codes, index| let scale = scales[index], |at| floats::mlx_mxfp4(codes, at, scale)),
             FloatMode::Nvfp4 => blocks!(packed.codes, 8, 16, &packed.scales => scales: &'a [u8],
-                |codes, index| let scale = scales[index], |at| floats::mlx_nvfp4(codes, at, scale)),
+                |codes, index| let scale = floats::e4m3_scale(scales[index]), |at| floats::fp4(codes, at, scale)),
             FloatMode::Mxfp8 => return false,
         },
-        Encoding::Fp8(_) => return false,
+        Encoding::Nvfp4(packed) => blocks!(packed.codes, 8, 16, packed => packed: &'a Nvfp4,
+            |codes, index| let scale = floats::nvfp4_scale(packed, index), |at| floats::fp4(codes, at, scale)),
+        Encoding::Fp8(_) | Encoding::Integers(_) | Encoding::Bnb4(_) => return false,
         Encoding::Ggml(format, bytes) => {
             let codebook: &[u8] = cast_slice(format.codebook());
             match format {

@@ -1,6 +1,6 @@
 //! Formats whose codes are 4-bit or 8-bit floats, in ggml, in MLX and in FP8 checkpoints.
 
-use layerdiff_core::{Fp8, Microscaled};
+use layerdiff_core::{Fp8, Microscaled, Nvfp4};
 
 use crate::fast::level::SimdLevel;
 use crate::fast::scalars::{EACH_BYTE, float_at, minifloat, u64_at};
@@ -63,13 +63,25 @@ pub fn mlx_mxfp4<S: SimdLevel>(codes: &[u8; 16], at: VectorAt<S>, scale: u8) -> 
 }
 
 #[inline(always)]
-pub fn mlx_nvfp4<S: SimdLevel>(codes: &[u8; 8], at: VectorAt<S>, scale: u8) -> Floats<S> {
+pub fn e4m3_scale(scale: u8) -> f32 {
     const SCALES: [f32; 256] = {
         let mut all = table::<4, 3, 256>(1.0, -0.0);
         (all[0x7F], all[0xFF]) = (f32::NAN, f32::NAN);
         all
     };
-    at.stream::<4>(codes).among(&E2M1) * SCALES[usize::from(scale)]
+    SCALES[usize::from(scale)]
+}
+
+#[inline(always)]
+pub fn nvfp4_scale(packed: &Nvfp4, group: usize) -> f32 {
+    let scale = e4m3_scale(packed.scales[group]);
+    if packed.divides { scale / packed.global } else { scale * packed.global }
+}
+
+/// A group of NVFP4 outside ggml, where a byte holds two neighbours.
+#[inline(always)]
+pub fn fp4<S: SimdLevel>(codes: &[u8; 8], at: VectorAt<S>, scale: f32) -> Floats<S> {
+    at.stream::<4>(codes).among(&E2M1) * scale
 }
 
 #[inline(always)]

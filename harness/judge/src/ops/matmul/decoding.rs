@@ -1,29 +1,48 @@
 //! Mistakes in decoding weights, in a matmul or in an embedding.
 
-use layerdiff_core::{Affine, Bytes, Encoding, FloatMode, Ggml, Microscaled, Op, Precision, Weight};
+use layerdiff_core::{
+    Affine, Bnb4, Bytes, Encoding, FloatMode, Ggml, IntegerLayout, Integers, Microscaled, Nvfp4, Precision,
+    Weight,
+};
 use layerdiff_cpu::fast::dequantize;
-use layerdiff_cpu::reference;
-use ndarray::{Array2, Axis, concatenate};
+use ndarray::{Array2, Axis};
 
-use crate::ops::matmul::mistakes::with_bias;
+use super::libraries::{integers, of_parts};
+use super::misreading::{decode_as, decoded_by};
 use crate::ops::shared::{Mistake, Site, values};
 
 pub(crate) static MISTAKES: &[Mistake] = &[
-    misread("dequant-nibble-order", "the two nibbles of each byte are swapped; the low one comes first")
-        .gives(|site, _| reordered(site, |weight, i| Some(i ^ nibble_distance(weight)?))),
-    misread("dequant-word-order", "the codes of each word are read from its high end").gives(|site, _| {
-        reordered(site, |weight, i| {
-            let (bits, _) = stream(weight)?;
-            32_usize.is_multiple_of(bits).then(|| i ^ (32 / bits - 1))
+    Mistake::new(
+        "dequant-nibble-order",
+        "the two nibbles of each byte are swapped; the low one comes first, except in bitsandbytes",
+    )
+    .gives(|site, _| {
+        reordered(site, |weight, i| Some(i ^ nibble_distance(weight)?)).or_else(|| {
+            decoded_by(site, |weight| {
+                let Encoding::Bnb4(packed) = weight.encoding() else { return None };
+                let codes = packed.codes.iter().map(|byte| byte.rotate_left(4)).collect();
+                decode_as(weight, Encoding::Bnb4(Bnb4 { codes, ..packed.clone() }))
+            })
         })
     }),
-    misread("dequant-split-nibbles", "a byte is read as values j and j + 16, as in ggml, not 2j and 2j + 1")
-        .gives(|site, _| {
+    Mistake::new("dequant-word-order", "the codes of each word are read from its high end").gives(
+        |site, _| {
             reordered(site, |weight, i| {
-                matches!(stream(weight)?, (4, 32..)).then_some(i / 32 * 32 + i % 16 * 2 + i % 32 / 16)
+                let (bits, _) = stream(weight)?;
+                32_usize.is_multiple_of(bits).then(|| i ^ (32 / bits - 1))
             })
-        }),
-    misread(
+        },
+    ),
+    Mistake::new(
+        "dequant-split-nibbles",
+        "a byte is read as values j and j + 16, as in ggml, not 2j and 2j + 1",
+    )
+    .gives(|site, _| {
+        reordered(site, |weight, i| {
+            matches!(stream(weight)?, (4, 32..)).then_some(i / 32 * 32 + i % 16 * 2 + i % 32 / 16)
+        })
+    }),
+    Mistake::new(
         "dequant-adjacent-nibbles",
         "a byte is read as values 2j and 2j + 1; in ggml its nibbles are half a group apart",
     )
@@ -34,33 +53,33 @@ pub(crate) static MISTAKES: &[Mistake] = &[
             Some(i - within + within / 2 + within % 2 * half)
         })
     }),
-    misread("dequant-raw-scale", "each scale's byte is taken as an integer, not decoded as a float")
+    Mistake::new("dequant-raw-scale", "each scale's byte is taken as an integer, not decoded as a float")
         .gives(|site, _| decoded_by(site, with_raw_scales)),
-    misread("dequant-byte-order", "the bytes of each word are read in reverse").gives(|site, _| {
+    Mistake::new("dequant-byte-order", "the bytes of each word are read in reverse").gives(|site, _| {
         decoded_by(site, |weight| {
             with_affine(weight, |affine| {
                 affine.codes = affine.codes.chunks(4).flat_map(|word| word.iter().rev().copied()).collect()
             })
         })
     }),
-    misread("dequant-bias-ignored", "each group's bias is left out")
+    Mistake::new("dequant-bias-ignored", "each group's bias is left out")
         .gives(|site, _| with_formula(site, |code, scale, _, _| code * scale)),
-    misread("dequant-bias-subtracted", "each group's bias is subtracted, not added")
+    Mistake::new("dequant-bias-subtracted", "each group's bias is subtracted, not added")
         .gives(|site, _| with_formula(site, |code, scale, bias, _| code * scale - bias)),
-    misread("dequant-bias-as-zero-point", "values are (code − bias) · scale, not code · scale + bias")
+    Mistake::new("dequant-bias-as-zero-point", "values are (code − bias) · scale, not code · scale + bias")
         .gives(|site, _| with_formula(site, |code, scale, bias, _| (code - bias) * scale)),
-    misread("dequant-symmetric", "values are (code − midpoint) · scale, as in Q4_0, with no bias")
+    Mistake::new("dequant-symmetric", "values are (code − midpoint) · scale, as in Q4_0, with no bias")
         .gives(|site, _| with_formula(site, |code, scale, _, midpoint| (code - midpoint) * scale)),
-    misread("dequant-signed-codes", "codes are sign-extended; they are unsigned").gives(|site, _| {
+    Mistake::new("dequant-signed-codes", "codes are sign-extended; they are unsigned").gives(|site, _| {
         with_formula(site, |code, scale, bias, midpoint| {
             (if code >= midpoint { code - 2.0 * midpoint } else { code }) * scale + bias
         })
     }),
-    misread("dequant-unsigned-scale", "negative scales lose their sign")
+    Mistake::new("dequant-unsigned-scale", "negative scales lose their sign")
         .gives(|site, _| with_formula(site, |code, scale, bias, _| code * scale.abs() + bias)),
-    misread("dequant-scale-bias-swapped", "scales and biases are swapped")
+    Mistake::new("dequant-scale-bias-swapped", "scales and biases are swapped")
         .gives(|site, _| with_formula(site, |code, scale, bias, _| code * bias + scale)),
-    misread("dequant-group-size", "each row's scales are taken to cover {} values each")
+    Mistake::new("dequant-group-size", "each row's scales are taken to cover {} values each")
         .with_values(|_| values([128.0, 64.0]))
         .gives(|site, group| {
             decoded_by(site, |weight| {
@@ -70,39 +89,44 @@ pub(crate) static MISTAKES: &[Mistake] = &[
                 Some(codes * scales.select(Axis(1), &columns) + biases.select(Axis(1), &columns))
             })
         }),
-    misread("dequant-f16-bf16-mixed-up", "16-bit weights or scales are read as f16 for bf16, or the reverse")
-        .gives(|site, _| {
-            let other = |precision| match precision {
-                Precision::F32 => None,
-                Precision::F16 => Some(Precision::Bf16),
-                Precision::Bf16 => Some(Precision::F16),
-            };
-            decoded_by(site, |weight| match weight.encoding() {
-                Encoding::Dense(precision, bytes) => {
-                    decode_as(weight, Encoding::Dense(other(*precision)?, bytes.clone()))
-                }
-                _ => {
-                    let precision = other(affine(weight)?.precision)?;
-                    with_affine(weight, |affine| affine.precision = precision)
-                }
-            })
-        }),
+    Mistake::new(
+        "dequant-f16-bf16-mixed-up",
+        "16-bit weights or scales are read as f16 for bf16, or the reverse",
+    )
+    .gives(|site, _| {
+        let other = |precision| match precision {
+            Precision::F32 => None,
+            Precision::F16 => Some(Precision::Bf16),
+            Precision::Bf16 => Some(Precision::F16),
+        };
+        decoded_by(site, |weight| match weight.encoding() {
+            Encoding::Dense(precision, bytes) => {
+                decode_as(weight, Encoding::Dense(other(*precision)?, bytes.clone()))
+            }
+            Encoding::Integers(packed) => {
+                let precision = other(packed.precision)?;
+                decode_as(weight, Encoding::Integers(Integers { precision, ..packed.clone() }))
+            }
+            _ => {
+                let precision = other(affine(weight)?.precision)?;
+                with_affine(weight, |affine| affine.precision = precision)
+            }
+        })
+    }),
 ];
-
-/// A mistake in decoding. The format is the checkpoint's, so no model reads it another way on purpose.
-const fn misread(id: &'static str, text: &'static str) -> Mistake {
-    Mistake::new(id, text)
-}
 
 fn affine(weight: &Weight) -> Option<&Affine> {
     if let Encoding::Affine(affine) = weight.encoding() { Some(affine) } else { None }
 }
 
-/// The bits of a code and the values in a group, for MLX's formats, whose codes lie in the values' order.
+/// The bits of a code and the values in a group, for the formats whose codes lie in the values' order, low bits first.
 fn stream(weight: &Weight) -> Option<(usize, usize)> {
     match weight.encoding() {
         Encoding::Affine(affine) => Some((affine.bits, affine.group)),
         Encoding::Microscaled(packed) => Some((packed.mode.bits(), packed.mode.group())),
+        Encoding::Nvfp4(_) => Some((4, 16)),
+        Encoding::Integers(Integers { layout: IntegerLayout::Awq | IntegerLayout::Signed, .. }) => None,
+        Encoding::Integers(packed) => Some((packed.bits, packed.group)),
         _ => None,
     }
 }
@@ -126,6 +150,10 @@ fn with_raw_scales(weight: &Weight) -> Option<Array2<f64>> {
             let scales = vec![one; packed.scales.len()].into();
             (packed.scales.to_vec(), Encoding::Microscaled(Microscaled { scales, ..packed.clone() }))
         }
+        Encoding::Nvfp4(packed) => {
+            let scales = vec![E4M3_ONE; packed.scales.len()].into();
+            (packed.scales.to_vec(), Encoding::Nvfp4(Nvfp4 { scales, ..packed.clone() }))
+        }
         Encoding::Ggml(format @ Ggml::MXFP4, blocks) => {
             let mut blocks = blocks.to_vec();
             let scales = blocks.iter_mut().step_by(format.kind().block_bytes);
@@ -138,11 +166,6 @@ fn with_raw_scales(weight: &Weight) -> Option<Array2<f64>> {
     let group = values.len() / scales.len();
     values.iter_mut().enumerate().for_each(|(i, value)| *value *= f64::from(scales[i / group]));
     Some(values)
-}
-
-fn decode_as(weight: &Weight, encoding: Encoding) -> Option<Array2<f64>> {
-    let weight = Weight::new(weight.name(), weight.rows(), weight.columns(), encoding).ok()?;
-    Some(dequantize(&weight).mapv(f64::from))
 }
 
 /// The values of an affine matrix after a `change` to its encoding.
@@ -163,29 +186,20 @@ fn parts(weight: &Weight) -> Option<[Array2<f64>; 3]> {
     Some([decode(&ones, &zeros)?, decode(&zeros, &affine.scales)?, decode(&zeros, &affine.biases)?])
 }
 
-/// The op's result if `decode` gave the values of any block of rows of its weights.
-fn decoded_by(site: &Site, decode: impl Fn(&Weight) -> Option<Array2<f64>>) -> Option<Array2<f64>> {
-    let join = |axis: usize, blocks: Vec<Array2<f64>>| {
-        concatenate(Axis(axis), &Vec::from_iter(blocks.iter().map(|block| block.view()))).ok()
-    };
-    match site.piece.op {
-        Op::Embed(table) => {
-            let rows = site.piece.rows.iter().map(|row| decode(&table.row_range(row.token as usize, 1)));
-            join(0, rows.collect::<Option<_>>()?)
-        }
-        Op::Matmul(op) => {
-            let blocks = op.weight.row_chunks(reference::BLOCK_ROWS);
-            let products = blocks.iter().map(|block| Some(site.x().dot(&decode(block)?.t())));
-            Some(with_bias(op, join(1, products.collect::<Option<_>>()?)?, 1.0))
-        }
-        _ => None,
-    }
-}
-
 /// Value `i` of a row gets the code of the value that `source` gives for the matrix and `i`.
 fn reordered(site: &Site, source: fn(&Weight, usize) -> Option<usize>) -> Option<Array2<f64>> {
     decoded_by(site, |weight| {
-        let columns: Vec<usize> = (0..weight.columns()).map(|i| source(weight, i)).collect::<Option<_>>()?;
+        let within = |i| source(weight, i).filter(|&column| column < weight.columns());
+        let columns: Vec<usize> = (0..weight.columns()).map(within).collect::<Option<_>>()?;
+        // Only the codes move, which matters where neighbours are in different groups.
+        if let Some(w) = integers(weight) {
+            return Some(of_parts(
+                weight,
+                w,
+                |row, i| w.code(row, columns[i]),
+                |row, group| w.zero_point(row, group),
+            ));
+        }
         Some(dequantize(weight).select(Axis(1), &columns).mapv(f64::from))
     })
 }

@@ -1,6 +1,8 @@
 //! The product with one matrix.
 
 pub(crate) mod decoding;
+pub(crate) mod libraries;
+mod misreading;
 pub(crate) mod mistakes;
 pub(crate) mod scale;
 
@@ -25,6 +27,7 @@ pub(super) const ROUNDINGS: &[Rounding] = &[
     Rounding::Bf16Activations,
     Rounding::Int8Activations,
     Rounding::Fp8Activations,
+    Rounding::Fp4Activations,
     Rounding::Tf32,
     Rounding::RoundedPartialSums,
     Rounding::F16Accumulation,

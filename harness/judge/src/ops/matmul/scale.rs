@@ -13,8 +13,8 @@ use ndarray::{Array2, ArrayView2, Axis, concatenate};
 
 use crate::arrays::{flat, flat_mut};
 use crate::ops::shared::{
-    E, Effort, Piece, accumulator, fits, flushed, held_in, is_rounded, loading_variance, square, stored,
-    with_running_sums,
+    E, Effort, Piece, accumulator, fits, flushed, held_in, is_rounded, loading_variance, rounds_scales,
+    square, stored, with_running_sums,
 };
 use crate::rounding::RoundedWeights;
 use crate::stats::Expectation;
@@ -59,6 +59,13 @@ fn coefficients(weight: &Weight, piece: &Piece) -> Coefficients {
     if (piece.allow.has(Rounding::Tf32) || piece.allow.has(Rounding::F16Activations)) && !fits(Precision::F16)
     {
         round_weights(U_TF32);
+    }
+    if rounds_scales(weight, held_in(piece)) {
+        // One scale may serve the whole matrix, as NVFP4's global scale and NF4's levels do.
+        let u = held_in(piece).unit_roundoff();
+        coefficients.q += square(u);
+        coefficients.y += square(u);
+        coefficients.bias += u;
     }
     if piece.allow.has(Rounding::Tf32) {
         // Truncated operands and accumulators pull every product towards zero.

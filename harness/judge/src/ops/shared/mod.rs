@@ -17,4 +17,6 @@ pub(crate) use rules::{Edge, Effort, OpRules, OutputKind, Sampler, UNBIASED, exp
 pub(crate) use scale::{
     E, accumulator, constant_error, expect_binary, flushed, intermediate, square, stored, with_running_sums,
 };
-pub(crate) use weights::{WEIGHT_CASTS, fits, held_in, is_rounded, loading_error, loading_variance};
+pub(crate) use weights::{
+    WEIGHT_CASTS, fits, held_in, is_rounded, loading_error, loading_variance, rounds_scales,
+};

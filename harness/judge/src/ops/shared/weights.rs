@@ -25,6 +25,16 @@ pub(crate) fn fits(weight: &Weight, to: Precision) -> bool {
     matches!(weight.format(), Encoding::Dense(from, _) if from >= to)
 }
 
+/// Whether a kernel that dequantizes a matrix in the type `to` rounds its scales before it multiplies the codes by them.
+/// That is a second rounding of each weight, and it is alike for all weights that share a scale.
+pub(crate) fn rounds_scales(weight: &Weight, to: Precision) -> bool {
+    weight.sources().iter().filter(|source| !source.is_transposed()).any(|source| match source.encoding() {
+        Encoding::Integers(integers) => integers.precision < to,
+        Encoding::Nvfp4(_) | Encoding::Bnb4(_) => true,
+        _ => false,
+    })
+}
+
 /// Whether a matrix may be rounded to a declared type, and the replay does not do that itself.
 pub(crate) fn is_rounded(weight: &Weight, piece: &Piece) -> bool {
     let is_replayed = piece.weights.is_some_and(|rounded| rounded.is_replayed);

@@ -1,5 +1,7 @@
 //! Random weights in every format.
 
+mod whole;
+
 use layerdiff_core::{Affine, Encoding, Fp8, Microscaled, Precision, Weight};
 use layerdiff_cpu::fast::dequantize;
 
@@ -21,12 +23,17 @@ pub enum WeightRange {
 }
 
 impl WeightFormat {
-    /// How many sizes of group or tile, times types of scale, it has.
+    /// How many settings it is drawn in, such as sizes of group or tile times types of scale.
     pub fn variants(self) -> usize {
-        if matches!(self, Self::Affine { .. } | Self::Fp8) { 9 } else { 1 }
+        match self {
+            Self::Dense(_) | Self::Ggml(_) | Self::Mlx(_) => 1,
+            Self::GlobalNvfp4 => 2,
+            Self::Bnb4 => 4,
+            _ => 9,
+        }
     }
 
-    /// The variant that published checkpoints have: groups of 64, or tiles of 128 by 128, with f16 scales.
+    /// The variant that published checkpoints have: groups of 64 or 128, or tiles of 128 by 128, with f16 scales.
     pub(crate) fn usual_variant(self) -> usize {
         usize::from(matches!(self, Self::Affine { .. }))
     }
@@ -38,6 +45,11 @@ impl WeightFormat {
             Self::Affine { .. } => Affine::GROUPS[variant % 3],
             Self::Ggml(format) => format.kind().block_values,
             Self::Mlx(mode) => mode.group(),
+            // GPTQ's last group may be short, and a row of the others is whole groups.
+            Self::Gptq { .. } => 32,
+            Self::Awq | Self::Packed { .. } | Self::Int8 => whole::GROUPS[variant % 3].unwrap_or(1),
+            Self::GlobalNvfp4 => 16,
+            Self::Bnb4 => [64, 64, 64, 1][variant % 4],
         }
     }
 
@@ -66,12 +78,18 @@ pub(super) struct RandomMatrix {
 
 impl RandomMatrix {
     pub fn draw(self, (rows, columns): (usize, usize)) -> Weight {
+        if let Some(weight) = self.whole((rows, columns), false) {
+            return weight;
+        }
         let drawn = Vec::from_iter((0..rows.min(DRAWN_ROWS)).map(|row| self.row(columns, self.seed.at(row))));
         self.weight((rows, columns), &joined(drawn.iter().cycle().take(rows)))
     }
 
     /// A matrix of zero bytes, which takes next to no time.
     pub fn blank(self, (rows, columns): (usize, usize)) -> Weight {
+        if let Some(weight) = self.whole((rows, columns), true) {
+            return weight;
+        }
         let row = Self { range: WeightRange::Any, ..self }.row(columns, self.seed);
         self.weight((rows, columns), &row.iter().map(|part| vec![0; rows * part.len()]).collect())
     }
@@ -121,6 +139,7 @@ impl RandomMatrix {
                 let is_nan = |code: u8| code & 0x7F == 0x7F && self.range != WeightRange::Any;
                 vec![seed.bytes(columns).into_iter().map(|code| code - u8::from(is_nan(code))).collect()]
             }
+            _ => unreachable!("the other formats are drawn whole"),
         }
     }
 
@@ -146,6 +165,7 @@ impl RandomMatrix {
                 let scales = guarded(&precision.encode(&scales));
                 Encoding::Fp8(Fp8 { codes, tile_rows, tile_columns, rows_above: 0, scales, precision })
             }
+            _ => unreachable!("the other formats are drawn whole"),
         };
         Weight::new("drawn", rows, columns.next_multiple_of(group), encoding)
             .expect("the bytes fit the shape")
