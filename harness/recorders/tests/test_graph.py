@@ -117,6 +117,34 @@ def test_a_family_passes_and_a_wrong_layer_is_located(family, tmp_path):
     assert faults(judged(tmp_path, model)) == [layer]
 
 
+INKLING = EXPERTS | {"head_dim": 8, "swa_head_dim": 8, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("inkling_text", INKLING | {"n_routed_experts": 4}),
+        ("inkling2_text", INKLING | {"n_routed_experts": 4, "unpadded_vocab_size": 100}),
+        ("opt", {"ffn_dim": 48, "word_embed_proj_dim": 32}),
+    ],
+)
+def test_a_step_may_have_one_token_or_as_many_as_there_are_heads(family, settings, tmp_path):
+    saved(tmp_path, family, **settings)
+    for widths in ([4, 2, 1], [2, 7, 4], [1, 1, 4, 2]):
+        assert_clean(judged(tmp_path, loaded(tmp_path), [list(range(9, 9 + width)) for width in widths]))
+
+
+def test_a_multimodal_model_with_a_tied_head_and_renamed_tensors_passes(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Mistral3Config(
+        text_config=tiny("mistral").config.to_dict(), vision_config=vision | {"model_type": "pixtral"}
+    )
+    (model := transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(tmp_path)
+    (tmp_path / "graph").write_text(text := capture(str(tmp_path)).text)
+    assert nodes(json.loads(text))[-1]["weight"]["tensor"] == "language_model.model.embed_tokens.weight"
+    assert_clean(judged(tmp_path, model))
+
+
 def rope(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **settings}, "max_position_embeddings": 512}
 

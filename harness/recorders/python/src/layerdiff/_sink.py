@@ -30,6 +30,8 @@ class Sink(ABC):
         self.unmodelled: list[str] = []
         #: The width that each tap has had, which is 0 for a tensor that had no row for each token.
         self.widths: dict[str, int] = {}
+        #: Whether a tensor of four axes has had its heads before its tokens, in a step whose shape showed that.
+        self.heads_first: dict[str, bool] = {}
         self._patterns = listed(only)
         self._layers = None if layers is None else set(layers)
         self._positions = range(0)

@@ -1,5 +1,6 @@
 """Turns what modules take and return into taps, in the same way for every framework."""
 
+import math
 import re
 from collections import Counter
 from typing import Any
@@ -23,6 +24,8 @@ UNTAPPED = (
     "rel_logits",
     "time_shift",
 )
+# A convolution's input also holds rows of earlier steps, and a table of positions takes the mask of all of them.
+UNTAPPED_INPUTS = (".conv1d", ".embed_positions")
 # The start of a path up to its first number, which is that of a layer.
 LAYER_PATH = re.compile(r".*?\.\d+(?=[.:]|$)")
 
@@ -63,12 +66,12 @@ class Taps:
             self._passes = None
         if self._passes is not None and LAYER_PATH.fullmatch(path) and f"{path}:in" not in self._last_rows:
             self._passes[path] += 1
-        if not path.endswith(".conv1d"):  # Its input also holds rows of earlier steps.
+        if not path.endswith(UNTAPPED_INPUTS):
             self.keep(f"{path}:in", value, heads_first=self._has_heads_first(value))
 
     def leave(self, path: str, result: Any) -> None:
         value = result[0] if isinstance(result, (tuple, list)) and result else result
-        self.keep(path, value, heads_first=self._has_heads_first(self._inputs.pop(path, None)))
+        self.keep(path, value, heads_first=any(map(self._has_heads_first, (self._inputs.pop(path, None), value))))
 
     def numbered(self, name: str) -> str:
         """`name` with the number of its layer's pass, from the second on."""
@@ -107,16 +110,21 @@ class Taps:
     def _rows(self, name: str, values: NDArray[Any], *, heads_first: bool) -> NDArray[Any] | None:
         """`[tokens, width]` or `[1, width]`, if the shape shows where the tokens are."""
         tokens, shape = self.trace.tokens, values.shape
-        # In a step of one token, any tensor looks like a row.
-        if tokens == 1 and self.trace.widths.get(name) == 0:
+        # A tensor that had no rows may seem to have them in another step, as any does in a step of one token.
+        if self.trace.widths.get(name) == 0:
             return None
         if self._is_from_cache(name, shape):
             return values.reshape(shape[-2:])[-tokens:]
+        if values.ndim == 4 and shape[1:3].count(tokens) == 1:
+            self.trace.heads_first.setdefault(name, shape[2] == tokens)
+        heads_first = self.trace.heads_first.get(name, heads_first)
         if values.ndim == 4 and shape[2] == tokens and (heads_first or shape[1] != tokens or shape[0] > 1):
             # The axes before the tokens are heads, or several copies of the residual stream.
             return np.moveaxis(values, 2, 0).reshape(tokens, -1) if 1 in shape[:2] else None
         if values.ndim >= 3 and shape[:2] in ((1, tokens), (1, 1), (tokens, 1)):
             return values.reshape(shape[0] * shape[1], -1)
+        if values.ndim == 3 and shape[1] == tokens and "experts" in name:  # Each of them gets every token.
+            return values.swapaxes(0, 1).reshape(tokens, -1)
         if values.ndim < 2 or len(values) % tokens:
             return None
         if ".experts" in name:  # Llama 4 gives each expert in turn a copy of every token.
@@ -138,5 +146,7 @@ class Taps:
         tokens = self.trace.tokens
         if type_name(value) not in FLOATS or value.ndim != 4 or tuple(value.shape[1:3]) != (tokens, tokens):
             return False
-        strides = stored(value).values.strides
-        return strides[1] < strides[2]
+        *outer, column = stored(value).values.strides[1:]
+        # Heads lie nearer than tokens, except after a convolution, which leaves tokens nearer even than columns.
+        first, second = (math.inf if 0 < stride < column else stride for stride in outer)
+        return first < second

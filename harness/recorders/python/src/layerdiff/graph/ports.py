@@ -65,6 +65,8 @@ class Ports:
         self._stored = stored
         self._tensors = {each.name: each for parts in stored.values() for each in parts}
         self._taken: set[str] = set()
+        #: The tensors whose modules look rows up, and which a tied head multiplies by as well.
+        self._tables: set[str] = set()
         self._readers: dict[Node, list[Node]] = defaultdict(list)
         #: Nodes that nothing reads, by the node that they follow.
         self._beside: dict[Node, list[Node]] = defaultdict(list)
@@ -73,6 +75,8 @@ class Ports:
         """Names the results that transformers has no module for, and adds those that it never computes."""
         for node in nodes:
             self._taken.update(node.names, node.fed)
+            if node.op == "embed":
+                self._tables.update(part.tensor.name for part in node["weight"].parts)
             for each in node.inputs:
                 self._readers[each].append(node)
         rules = dict.fromkeys(SCORING, self._rope) | {
@@ -123,6 +127,8 @@ class Ports:
         part, *others = node["weight"].parts
         outputs = part.tensor.shape[-1 if part.transposed else -2]
         module = part.tensor.name.removesuffix(".weight")
+        if part.tensor.name in self._tables:
+            return
         if others or part.index is not None or not np.array_equal(part.rows, np.arange(outputs)):
             return
         if module != part.tensor.name and not any(f".{name}".endswith(f".{module}") for name in node.names):
