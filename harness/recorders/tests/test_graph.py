@@ -134,6 +134,19 @@ def test_a_step_may_have_one_token_or_as_many_as_there_are_heads(family, setting
         assert_clean(judged(tmp_path, loaded(tmp_path), [list(range(9, 9 + width)) for width in widths]))
 
 
+def test_keys_that_each_step_expands_again_may_differ_by_rounding(tmp_path):
+    saved(tmp_path, "deepseek_v3", **DEEPSEEK | {"kv_lora_rank": 512, "v_head_dim": 128})
+    model = loaded(tmp_path)
+
+    def in_an_order_that_depends_on_the_rows(x, weight=model.model.layers[1].self_attn.kv_b_proj.weight):
+        return (x[..., None, :] * weight).roll(100 * x.shape[-2], -1).split(1, -1)
+
+    model.model.layers[1].self_attn.kv_b_proj.forward = lambda x: sum(in_an_order_that_depends_on_the_rows(x))[..., 0]
+    assert_clean(judged(tmp_path, model, steps := [[5, 6], [7], [8], [9]]))
+    model.model.layers[1].self_attn.kv_b_proj.weight.data *= 1.001
+    assert faults(judged(tmp_path, model, steps)) == ["model.layers.1.self_attn.o_proj:in"]
+
+
 def test_a_multimodal_model_with_a_tied_head_and_renamed_tensors_passes(tmp_path):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.Mistral3Config(

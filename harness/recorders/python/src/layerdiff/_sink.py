@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from layerdiff._arrays import Stored, stored
 
@@ -55,6 +56,9 @@ class Sink(ABC):
     @abstractmethod
     def has(self, name: str) -> bool:
         """Whether the current step holds this tap."""
+
+    def drop_if_changed(self, name: str, earlier: NDArray[Any]) -> None:  # noqa: B027
+        """Takes the rows of earlier steps as this step has computed them again. Only a whole trace can drop a tap."""
 
     def tap(self, name: str, array: Any) -> None:
         """Records a NumPy, torch or MLX array in its own type, at once, so it may be overwritten afterwards.

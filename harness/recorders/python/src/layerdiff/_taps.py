@@ -90,6 +90,9 @@ class Taps:
         if type_name(value) not in FLOATS or not self._wants(name) or 0 in value.shape:
             return
         dtype, values = self._stored(value)
+        # In 16 bits, the rounding of the result is far larger than what another order of the sum changes.
+        if dtype == "F32" and self._is_from_cache(name, values.shape):
+            self.trace.drop_if_changed(name, values.reshape(values.shape[-2:])[: -self.trace.tokens])
         if (rows := self._rows(name, values, heads_first=heads_first)) is None:
             self.trace.widths.setdefault(name, 0)
             return

@@ -3,13 +3,13 @@
 import json
 import operator
 import os
-import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from layerdiff._arrays import Stored, stored
 from layerdiff._calls import refuse_batch
@@ -52,6 +52,7 @@ class Writer(Sink):
         self._path = Path(path)
         check_target(self._path)
         self._header: dict[str, Any] = {}
+        self._dropped: set[str] = set()
         self._step = -1
         # The header comes first in the file and is known last, so the values wait here until then.
         self._values = tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
@@ -88,10 +89,28 @@ class Writer(Sink):
         """Whether the current step holds this tap."""
         return f"{self._step}/{name}" in self._header
 
+    def drop_if_changed(self, name: str, earlier: NDArray[Any]) -> None:
+        """Leaves a tap out of every step unless its recorded rows are `earlier`, which the ops after it now read.
+
+        A matmul of more rows may sum in another order, and the judge would blame the difference on those ops.
+        """
+        keys = [key for step in range(self._step) if (key := f"{step}/{name}") in self._header]
+        if keys and b"".join(map(self._read, keys)) != earlier.tobytes():
+            self._dropped.add(name)
+            for key in keys:
+                del self._header[key]
+
+    def _read(self, key: str) -> bytes:
+        first, end = self._header[key]["data_offsets"]
+        self._values.seek(first)
+        return self._values.read(end - first)
+
     def _write(self, name: str, tensor: Stored) -> None:
+        if name in self._dropped:
+            return
         if self.has(name):
             raise ValueError(f"step {self._step} already has {name}; record it once")
-        first = self._values.tell()
+        first = self._values.seek(0, os.SEEK_END)
         self._values.write(np.ascontiguousarray(tensor.values).data)
         entry = {"dtype": tensor.dtype, "shape": tensor.values.shape, "data_offsets": (first, self._values.tell())}
         self._header[f"{self._step}/{name}"] = entry
@@ -104,13 +123,17 @@ class Writer(Sink):
             metadata["allow"] = ",".join(sorted(self.allow))
         if self.unmodelled:
             metadata["unmodelled"] = "; ".join(list(dict.fromkeys(self.unmodelled))[:MAX_UNMODELLED])
-        header = json.dumps({"__metadata__": metadata, **self._header}, separators=(",", ":")).encode()
+        # The format allows no holes where dropped taps were.
+        entries, size = {}, 0
+        for key, entry in self._header.items():
+            first, end = entry["data_offsets"]
+            entries[key] = entry | {"data_offsets": (size, size := size + end - first)}
+        header = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
         header += b" " * (-len(header) % 8)
         # A file in a temporary folder, unlike a temporary file, gets the permissions of any other.
         with tempfile.TemporaryDirectory(prefix=".layerdiff-", dir=self._path.parent) as folder:
             partial = Path(folder, "trace")
             with partial.open("wb") as file:
                 file.write(len(header).to_bytes(8, "little") + header)
-                self._values.seek(0)
-                shutil.copyfileobj(self._values, file, 1 << 20)
+                file.writelines(map(self._read, self._header))
             partial.replace(self._path)
