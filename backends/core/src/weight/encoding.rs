@@ -145,6 +145,7 @@ impl Encoding {
             Self::Nvfp4(packed) => {
                 Self::Nvfp4(Nvfp4 { codes: change(&packed.codes), scales: change(&packed.scales), ..*packed })
             }
+            // No tensor of these has a run of bytes for each row, so the caller has to cut them itself.
             Self::Integers(_) | Self::Bnb4(_) => self.clone(),
         }
     }

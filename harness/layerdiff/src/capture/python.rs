@@ -25,7 +25,7 @@ pub(super) struct Python {
 impl Python {
     /// The `chosen` one, or that of the environment variable, or the first on the PATH that will do.
     ///
-    /// The error says why the first of them will not.
+    /// The error says why each of them will not.
     pub fn find(chosen: Option<&OsStr>) -> Result<Self, String> {
         let chosen =
             chosen.map(OsStr::to_owned).or_else(|| env::var_os(VARIABLE).filter(|name| !name.is_empty()));

@@ -13,6 +13,7 @@ pub fn read(value: &Value, budget: &Budget) -> Parsed<Vec<usize>> {
             budget.spend(1)?;
             indices.push(json::whole(item)?);
         }
+        // The budget refuses a list of this length, and has the words for that.
         if indices.len() > json::MAX_LENGTH {
             budget.spend(indices.len())?;
         }

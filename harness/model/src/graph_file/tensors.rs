@@ -105,7 +105,7 @@ impl Tensors {
 
     /// Whether a tensor that holds a row for each input in a float checkpoint holds one for each output here.
     ///
-    /// Every quantizer packs the inputs of one output together, and so lies the weight of every module of MLX.
+    /// Every quantizer packs the inputs of one output together, and every module of MLX holds its weight that way.
     fn lies_by_outputs(&self, place: &Place, shape: &[usize]) -> bool {
         let (&[.., rows, columns], stored) = (shape, &place.names()[0]) else { return false };
         match (place, self.places.shapes.get(stored).map(Vec::as_slice)) {
