@@ -62,16 +62,22 @@ class Taps:
             self._has_seen_ids = True
             if tuple(value.shape[1:]) == (self.trace.tokens,):
                 refuse_batch(tuple(value.shape))
-        if self._passes and is_integer(value) and not LAYER_PATH.match(path):
-            self._passes = None
-        if self._passes is not None and LAYER_PATH.fullmatch(path) and f"{path}:in" not in self._last_rows:
-            self._passes[path] += 1
+        self._count_pass(path, value)
         if not path.endswith(UNTAPPED_INPUTS):
             self.keep(f"{path}:in", value, heads_first=self._has_heads_first(value))
 
     def leave(self, path: str, result: Any) -> None:
         value = result[0] if isinstance(result, (tuple, list)) and result else result
         self.keep(path, value, heads_first=any(map(self._has_heads_first, (self._inputs.pop(path, None), value))))
+
+    def _count_pass(self, path: str, value: object) -> None:
+        if self._passes is None:
+            return
+        if self._passes and is_integer(value) and not LAYER_PATH.match(path):
+            # Token ids after the layers start another call of the model, and no further pass of this one.
+            self._passes = None
+        elif LAYER_PATH.fullmatch(path) and f"{path}:in" not in self._last_rows:
+            self._passes[path] += 1
 
     def numbered(self, name: str) -> str:
         """`name` with the number of its layer's pass, from the second on."""
@@ -108,6 +114,7 @@ class Taps:
         self.keep(f"{module}.topk_weights", weights)
 
     def _stored(self, value: Any) -> Stored:
+        """The capture of a graph overrides this, to learn which element goes where."""
         return stored(value)
 
     def _rows(self, name: str, values: NDArray[Any], *, heads_first: bool) -> NDArray[Any] | None:

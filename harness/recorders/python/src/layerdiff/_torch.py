@@ -17,6 +17,7 @@ from layerdiff._torch_calls import STATES, watched
 
 __all__ = ["Stepper", "engine", "stepper", "tapped", "watched"]
 
+# These are names of functions in transformers' modelling files.
 ROPE = "apply_rotary_pos_emb"
 MAMBA_1, MAMBA_2 = "mamba_selective_scan", "mamba2_chunk_scan"
 POOL = "prepare_compression_groups"
@@ -67,6 +68,8 @@ class _Running:
 
 
 class _Hooks:
+    """Hands what modules take and return to the taps, and what RoPE and `topk` give inside them."""
+
     def __init__(self, taps: Taps) -> None:
         self._taps = taps
         self._running: list[_Running] = []
@@ -97,6 +100,7 @@ class _Hooks:
             self._taps.routing(path, ids, *weights[-1:])
 
     def _is_choice(self, value: Any) -> bool:
+        """Whether it has a row of integers for each token."""
         return is_integer(value) and value.ndim > 1 and value.shape[:-1].numel() == self._taps.trace.tokens
 
     def top_k(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -119,15 +123,18 @@ class _Hooks:
             for side, rotated in zip("qk", result, strict=False):
                 self._taps.keep(f"{own.path}.{side}_rope", rotated, heads_first=kwargs.get("unsqueeze_dim", 1) == 1)
         else:  # One call for each side, tokens first. The queries come first, unless it is given a view of the keys.
-            is_keys = own.turned == "q" if own.turned else bool(args) and _shares_memory(args[0], own.keys)
-            own.turned = own.turned or "qk"[is_keys]
-            self._taps.keep(f"{own.path}.{'qk'[is_keys]}_rope", result)
+            if own.turned:
+                side = "k" if own.turned == "q" else "q"
+            else:
+                side = own.turned = "k" if args and _shares_memory(args[0], own.keys) else "q"
+            self._taps.keep(f"{own.path}.{side}_rope", result)
         return result
 
 
-def _shares_memory(*values: Any) -> bool:
-    tensors = [each for each in values if isinstance(each, torch.Tensor)]
-    return len(tensors) == len(values) and len({each.untyped_storage().data_ptr() for each in tensors}) == 1
+def _shares_memory(a: object, b: object) -> bool:
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+    return False
 
 
 @contextmanager
@@ -141,6 +148,7 @@ def tapped(model: torch.nn.Module, taps: Taps) -> Iterator[None]:
                 if hasattr(source, name):
                     undo.enter_context(patch.object(source, name, partial(around, getattr(source, name))))
         undo.enter_context(patch.object(torch, "topk", partial(hooks.top_k, torch.topk)))
+        # A `partial` is no method, and would not be given the tensor.
         top_k = partial(hooks.top_k, torch.Tensor.topk)
         undo.enter_context(patch.object(torch.Tensor, "topk", lambda *args, **kwargs: top_k(*args, **kwargs)))
         for path, module in model.named_modules():
