@@ -199,6 +199,38 @@ def test_a_graph_ends_where_the_model_takes_a_branch_that_was_not_read(family, s
     assert "70" in judged(tmp_path, loaded(tmp_path), [[7, 8] * 40])["error"]
 
 
+# Each says which keys a query sees, and is a plain causal mask in the first 70 positions.
+OWN_MASKS = {
+    "shifted positions": lambda query, key: key > query - 70,
+    "shifted distances": lambda query, key: query - key - 70 < 0,
+    "window in a tensor": lambda query, key: query - key < torch.tensor(70),
+    "chunks": lambda query, key: query // 70 == key // 70,
+    "diagonal": lambda query, key: ~torch.ones(len(query), len(key), dtype=torch.bool).tril(-70),
+}
+
+
+@pytest.mark.parametrize("case", OWN_MASKS)
+def test_a_graph_ends_where_a_mask_of_the_model_s_own_starts_to_hide_keys(case, tmp_path):
+    def mask(inputs_embeds, **_):
+        key = torch.arange(inputs_embeds.shape[1])
+        query = key[:, None]
+        return torch.where((key <= query) & OWN_MASKS[case](query, key), 0.0, -torch.inf)[None, None]
+
+    with patch("transformers.models.arcee.modeling_arcee.create_causal_mask", mask):
+        graph = saved(tmp_path, "arcee")
+    assert (graph.get("positions"), nodes(graph, "gap")) == (70, [])
+
+
+def test_a_clamp_that_no_small_value_reaches_stays_in_the_graph(tmp_path):
+    def forward(self, x):
+        clamped = self.up_proj(x).clamp(max=30.0)
+        return self.down_proj(clamped * clamped.sigmoid())
+
+    with patch("transformers.models.arcee.modeling_arcee.ArceeMLP.forward", forward):
+        graph = saved(tmp_path, "arcee")
+    assert [node["function"] for node in nodes(graph, "binary")] == ["min"] * 3
+
+
 def test_settings_are_those_of_the_config(tmp_path):
     graph = saved(tmp_path, "arcee", rms_norm_eps=3e-4, **rope("yarn", factor=8.0, original_max_position_embeddings=64))
     assert {node["eps"] for node in nodes(graph, "rms_norm")} == {3e-4}

@@ -35,9 +35,12 @@ class DistanceBias:
 
 @dataclass(frozen=True)
 class Scores:
+    """The mark of `q · k`, with all that has been done to it."""
+
     q: Node
     k: Node
     head_dim: int
+    #: The last step that was not linear. A soft cap is a tanh and then a factor.
     stage: Literal["linear", "tanh", "capped", "rectified", "softmax"] = "linear"
     scale: float = 1.0
     cap: float | None = None
@@ -89,8 +92,9 @@ def attended(call: Call, a: Tensor, b: Tensor) -> Tensor | None:
         "distances": bias and bias.distances,
         "chosen_keys": mask.keys and mask.keys.width,
     }
-    limits = [*mask.thresholds, *([bias.distances] if bias and not bias.ends else [])]
-    graph.limits.update(each for each in limits if each >= call.labels.tokens)
+    call.labels.limit(mask.thresholds)
+    if bias and not bias.ends:
+        call.labels.limit([bias.distances])
     inputs = [scores.q, k, v, *([bias.node] if bias else []), *([mask.keys] if mask.keys else [])]
     given = {key: value for key, value in settings.items() if value is not None}
     node = graph.add("attention", inputs, heads * b.shape[-1], **given)
@@ -116,7 +120,7 @@ def changed_scores(call: Call, scores: Scores) -> Any:
     """The result of any other operator that takes scores."""
     first, other = call.args[0], call.argument(1, "other")
     is_first = call.marks.of(first) is scores
-    number = float(other) if isinstance(other, float | int) or _is_lone_number(call, other) else None
+    number = call.number(other)
     match call.name:
         case "mul" | "div" if is_first and number:
             scores = _scaled(scores, number if call.name == "mul" else 1 / number)
@@ -126,7 +130,7 @@ def changed_scores(call: Call, scores: Scores) -> Any:
             scores = _added(call, scores, other if is_first else first)
         case "masked_fill" if is_first and call.args[2] <= HIDDEN:
             scores = _added(call, scores, other, torch.where(other, -torch.inf, 0.0))
-        case "where" if _is_lone_number(call, call.args[2]) and call.args[2] <= HIDDEN:
+        case "where" if (call.number(call.args[2]) or 0) <= HIDDEN:
             scores = _added(call, scores, first, torch.where(first, 0.0, -torch.inf))
         case "cat" if len(first) == 2 and first[1].shape[-1] == 1:
             scores = _with_sinks(call.graph, scores, call.labels.node(first[1]))
@@ -136,8 +140,8 @@ def changed_scores(call: Call, scores: Scores) -> Any:
             scores = replace(scores, weights=call.graph.filled(1.0, scores.heads))
         case "logsumexp":
             node = call.graph.add("log_sum", [], scores.heads, problem="the sum of attention's exponentials")
-            node.is_constant = node.is_positional = False
             return call.gives(node, TokenAxis(scores.heads, call.labels.tokens))
+        # A floor at the value of hidden scores changes no probability.
         case "maximum" | "clamp" | "clamp_min" if number and number <= HIDDEN and len(call.args) == 2:
             pass
         # A model may take the largest score off before the softmax, which does that itself.
@@ -147,12 +151,9 @@ def changed_scores(call: Call, scores: Scores) -> Any:
             pass
         case _:
             raise Unreadable(f"{call.name} of attention's scores")
-    call.marks.set(call.run()[0] if isinstance(call.run(), tuple) else call.run(), scores)
-    return call.run()
-
-
-def _is_lone_number(call: Call, value: object) -> bool:
-    return isinstance(value, Tensor) and value.numel() == 1 and not call.labels.has(value)
+    result = call.run()
+    call.marks.set(result[0] if isinstance(result, tuple) else result, scores)
+    return result
 
 
 def _scaled(scores: Scores, factor: float) -> Scores:
@@ -180,6 +181,7 @@ def _plus_product(graph: Builder, scores: Scores, by_query: Node, by_key: Node) 
 
 
 def _added(call: Call, scores: Scores, other: Tensor, values: Tensor | None = None) -> Scores:
+    """The scores plus `other`. If that is a mask of truth values, `values` has the numbers that it stands for."""
     if bias := call.marks.get(other, DistanceBias):
         return replace(scores, bias=bias)
     tokens, mask = call.labels.tokens, call.marks.get(other, Positional) or masks.of_buffer(other)

@@ -24,8 +24,9 @@ class Marks:
         self._marks: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
 
     def of(self, value: object) -> object:
-        is_plain = isinstance(value, Tensor) and not isinstance(value, Weight)
-        return self._marks.get(value.untyped_storage()) if isinstance(value, Tensor) and is_plain else None
+        if isinstance(value, Tensor) and not isinstance(value, Weight):
+            return self._marks.get(value.untyped_storage())
+        return None
 
     def get(self, value: object, kind: type[Kind]) -> Kind | None:
         return mark if isinstance(mark := self.of(value), kind) else None
@@ -37,6 +38,8 @@ class Marks:
 
 @dataclass
 class Call:
+    """An operator with its arguments, and all that is known about the tensors so far."""
+
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -48,7 +51,7 @@ class Call:
 
     @property
     def name(self) -> str:
-        """The same for the form that works in place."""
+        """The operator's name, without the underscore of a form that works in place."""
         return str(self.function.overloadpacket.__name__).rstrip("_")
 
     @property
@@ -57,6 +60,13 @@ class Call:
 
     def argument(self, index: int, name: str, default: Any = None) -> Any:
         return self.args[index] if index < len(self.args) else self.kwargs.get(name, default)
+
+    def number(self, value: object) -> float | None:
+        """The value of an argument that is a plain number, or a tensor of just one."""
+        if isinstance(value, Tensor):
+            is_plain = value.numel() == 1 and not self.labels.has(value) and not self.marks.of(value)
+            return float(value) if is_plain else None
+        return float(value) if isinstance(value, int | float) else None
 
     def run(self) -> Any:
         """The operator's own result. It runs once, and may overwrite its first argument, so read that before."""
@@ -71,14 +81,16 @@ class Call:
         return result
 
 
+#: It turns a call into nodes and gives the call's result, or `None` if it cannot read this form of the operator.
 Reader = Callable[[Call], Any]
 READERS: dict[str, Reader] = {}
 
 
 def reads(*names: str) -> Callable[[Reader], Reader]:
-    """Registers the function that turns calls of these operators into nodes, and gives their results."""
+    """Registers the one reader of these operators."""
 
     def register(reader: Reader) -> Reader:
+        assert READERS.keys().isdisjoint(names)
         READERS.update(dict.fromkeys(names, reader))
         return reader
 

@@ -38,10 +38,13 @@ def wrong_nodes(model: Any, taps: dict[str, Node], run: Run) -> list[Node]:
 
 
 class _Check:
+    """Takes the taps as the model gives them, and notes those that the graph computes alike."""
+
     def __init__(self, taps: dict[str, Node], run: Run) -> None:
         self.right: set[str] = set()
         self._taps, self._run = taps, run
         self._values: dict[Node, Tensor] = {}
+        #: How many taps and nodes still need each node's values.
         self._uses = Counter([*taps.values(), *(each for node in ancestors([*taps.values()]) for each in node.inputs)])
 
     def take(self, name: str, tensor: Stored) -> None:
@@ -55,14 +58,17 @@ class _Check:
 
     def _is_right(self, node: Node, got: Tensor) -> bool:
         if node.op in CHOICES and node not in self._values:
-            # Ties may go either way, so two choices are the same if their scores are.
-            scores = torch.nn.functional.pad(ranking(node, [self._value(each) for each in node.inputs]), (1, 0))
+            # Ties may go either way, so two choices are the same if their scores are. The id -1 pads, and gets 0.
+            scores = torch.nn.functional.pad(ranking(node, *map(self._value, node.inputs)), (1, 0))
             got, own = (scores.gather(1, ids.long() + 1).sort(1).values for ids in (got, self._value(node)))
         else:
             own = self._value(node)
-        return bool(((own - got).norm(dim=1) <= MAX_ERROR * got.norm(dim=1).mean()).all())
+        limit = MAX_ERROR * got.norm(dim=1).mean()
+        # An infinite value, such as the score of a choice that the graph rules out, would let any error pass.
+        return bool(limit.isfinite() and ((own - got).norm(dim=1) <= limit).all())
 
     def _value(self, node: Node) -> Tensor:
+        """It does not recurse, as a chain of nodes may be longer than Python's stack allows."""
         pending = [node]
         while pending:
             last = pending[-1]

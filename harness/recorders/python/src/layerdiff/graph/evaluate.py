@@ -13,6 +13,7 @@ from layerdiff.graph.nodes import Node
 from layerdiff.graph.patterns.activations import ACTIVATIONS
 from layerdiff.graph.patterns.frequencies import frequencies
 from layerdiff.graph.patterns.positions import computed
+from layerdiff.graph.weights import Matrix
 
 SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda x: x.softmax(1),
@@ -36,105 +37,70 @@ class Run:
 
 
 def evaluate(node: Node, inputs: list[Tensor], run: Run) -> Tensor:
-    """`[tokens, width]`."""
-    count, x = len(run.tokens), inputs[0] if inputs else torch.empty(0)
-    match node.op:
-        case "constant":
-            return _vector(node, "values").expand(count, -1)
-        case "expert_ids":
-            return torch.from_numpy(node["ids"]).double().expand(count, -1)
-        case "position":
-            return computed(node["formula"], run.positions.double())[:, None]
-        case "embed":
-            return torch.as_tensor(node["weight"].lookup(run.tokens)).double()
-        case "position_embed":
-            return torch.as_tensor(node["weight"].lookup(run.positions + node["offset"])).double()
-        case "lookup":
-            return torch.as_tensor(node["weight"].lookup(x)).double().flatten(1)
-        case "matmul":
-            return torch.as_tensor(node["weight"].product(x)) + _vector(node, "bias")
-        case "expert_matmul":
-            return _expert_matmul(node, x, inputs[1].long())
-        case "rms_norm" | "layer_norm":
-            runs = x.unflatten(1, (-1, len(node["weight"])))
-            runs = runs - runs.mean(2, keepdim=True) if node.op == "layer_norm" else runs
-            normed = runs * (runs.square().mean(2, keepdim=True) + node["eps"]).rsqrt()
-            return (normed * _vector(node, "weight") + _vector(node, "bias")).flatten(1)
-        case "add" | "mul" | "sigmoid" | "unary" | "binary":
-            return vectors.apply(node.fields.get("function", node.op), *inputs)
-        case "scale":
-            factor = node["factor"]
-            return x * (vectors.values(factor) if isinstance(factor, vectors.Vector) else factor)
-        case "rescale":
-            return x * _factors(node, inputs, run)
-        case "soft_cap":
-            return (x / float(node["cap"])).tanh() * float(node["cap"])
-        case "select":
-            return x[:, node["columns"]]
-        case "concat":
-            return torch.cat(inputs, 1)
-        case "where":
-            return inputs[1].where(x != 0, inputs[2])
-        case "reduce":
-            return REDUCTIONS[node["function"]](x.unflatten(1, (-1, node["run"])), 2)
-        case "softmax":
-            return x.softmax(1)
-        case "gather":
-            return x.gather(1, inputs[1].long())
-        case "scatter":
-            return x.scatter(1, inputs[1].long(), inputs[2])
-        case "top_k" | "choose_experts":
-            return ranking(node, inputs).topk(node.width).indices.double()
-        case "choose_keys":
-            return _chosen_keys(node, ranking(node, inputs))
-        case "router_weights" | "expert_weights":
-            weights = SCORES[node.fields.get("score", "softmax")](x).gather(1, inputs[1].long())
-            return (
-                weights
-                / (weights.sum(1, keepdim=True) if node["renormalise"] else 1)
-                * float(node.fields.get("factor", 1))
-            )
-        case "weighted_sum":
-            return (x.unflatten(1, (-1, node.width)) * inputs[1][..., None]).sum(1)
-        case "rope" | "general_rope":
-            return _rope(node, x, run.positions)
-        case "attention" | "general_attention":
-            return _attention(node, *inputs)
-        case "conv":
-            weight = _vector(node, "weight").reshape(-1, node.width)
-            return (functional.pad(x, (0, 0, len(weight) - 1, 0)).unfold(0, len(weight), 1) * weight.T).sum(2)
-        case "selective_scan":
-            return _selective_scan(node, *inputs)
-        case "delta_rule":
-            return _delta_rule(node["heads"], node["normalise"], *inputs)
-        case "gated_delta":
-            return _gated_delta(node, *inputs)
-    return ACTIVATIONS[node.op](x)
+    """The node's result as `[tokens, width]`."""
+    if node.op in OF_RUN:
+        return OF_RUN[node.op](node, run, *inputs)
+    return OF_INPUTS[node.op](node, *inputs)
 
 
 def _vector(node: Node, key: str) -> Tensor:
-    """One that the node lacks is zero."""
+    """The values of a setting, or zero if the node lacks it."""
     return vectors.values(node[key]) if key in node.fields else torch.zeros(1, dtype=torch.float64)
 
 
-def _factors(node: Node, inputs: list[Tensor], run: Run) -> Tensor:
-    if "period" in node.fields:
-        return 1 + float(node["beta"]) * (run.positions // int(node["period"])).double().log1p()[:, None]
+def _rows(node: Node, ids: Tensor) -> Tensor:
+    matrix: Matrix = node["weight"]
+    return matrix.lookup(ids).double().flatten(1)
+
+
+def _matmul(node: Node, x: Tensor) -> Tensor:
+    matrix: Matrix = node["weight"]
+    return matrix.product(x) + _vector(node, "bias")
+
+
+def _norm(node: Node, x: Tensor) -> Tensor:
+    runs = x.unflatten(1, (-1, len(node["weight"])))
+    runs = runs - runs.mean(2, keepdim=True) if node.op == "layer_norm" else runs
+    normed = runs * (runs.square().mean(2, keepdim=True) + float(node["eps"])).rsqrt()
+    return (normed * _vector(node, "weight") + _vector(node, "bias")).flatten(1)
+
+
+def _function(node: Node, *operands: Tensor) -> Tensor:
+    return vectors.apply(node.fields.get("function", node.op), *operands)
+
+
+def _scale(node: Node, x: Tensor) -> Tensor:
+    return x * (_vector(node, "factor") if isinstance(node["factor"], vectors.Vector) else float(node["factor"]))
+
+
+def _rescale(node: Node, run: Run, x: Tensor, ids: Tensor | None = None) -> Tensor:
+    if ids is not None:
+        return x * _vector(node, "expert_factors")[ids.long()].repeat_interleave(node.width // ids.shape[1], 1)
     if "column_factors" in node.fields:
-        return _vector(node, "column_factors")
-    return _vector(node, "expert_factors")[inputs[1].long()].repeat_interleave(node.width // inputs[1].shape[1], 1)
+        return x * _vector(node, "column_factors")
+    return x * (1 + float(node["beta"]) * (run.positions // int(node["period"])).double().log1p()[:, None])
 
 
 def _expert_matmul(node: Node, x: Tensor, ids: Tensor) -> Tensor:
     experts, y = node["expert"], torch.empty(*ids.shape, node.width // ids.shape[1], dtype=torch.float64)
-    part = experts[0].parts[0]
-    x = x.unflatten(1, (-1, part.tensor.shape[-2 if part.transposed else -1])).expand(*ids.shape, -1)
-    for expert in ids.unique().tolist():
+    x = x.unflatten(1, (-1, experts[0].parts[0].inputs)).expand(*ids.shape, -1)
+    for expert in ids.long().unique().tolist():
         y[ids == expert] = experts[expert].product(x[ids == expert])
     return y.flatten(1)
 
 
-def ranking(node: Node, inputs: list[Tensor]) -> Tensor:
+def _expert_weights(node: Node, logits: Tensor, ids: Tensor) -> Tensor:
+    weights = SCORES[node.fields.get("score", "softmax")](logits).gather(1, ids.long())
+    weights = weights / weights.sum(1, keepdim=True) if node["renormalise"] else weights
+    return weights * float(node.fields.get("factor", 1))
+
+
+def _conv(node: Node, x: Tensor) -> Tensor:
+    weight = _vector(node, "weight").reshape(-1, node.width)
+    return (functional.pad(x, (0, 0, len(weight) - 1, 0)).unfold(0, len(weight), 1) * weight.T).sum(2)
+
+
+def ranking(node: Node, *inputs: Tensor) -> Tensor:
     """For a choice, the score of each expert or of each position. One that cannot be chosen has minus infinity."""
     if node.op == "top_k":
         return inputs[0]
@@ -151,24 +117,28 @@ def ranking(node: Node, inputs: list[Tensor]) -> Tensor:
     return scores.masked_fill(positions > positions[:, None], -torch.inf)
 
 
-def _chosen_keys(node: Node, scores: Tensor) -> Tensor:
+def _choice(node: Node, logits: Tensor) -> Tensor:
+    return ranking(node, logits).topk(node.width).indices.double()
+
+
+def _chosen_keys(node: Node, *inputs: Tensor) -> Tensor:
+    scores = ranking(node, *inputs)
     best, places = functional.pad(scores, (0, node.width), value=-math.inf).sort(dim=1, descending=True, stable=True)
     counts = node["count"] // node["group"] * node["group"] + (torch.arange(len(scores)) + 1) % node["group"]
     is_chosen = best.isfinite() & (torch.arange(best.shape[1]) < counts[:, None])
     return torch.where(is_chosen, places, -1)[:, : node.width].double()
 
 
-def _rope(node: Node, x: Tensor, positions: Tensor) -> Tensor:
-    half, first = node["rotary_dim"] // 2, node.fields.get("first", 0)
+def _rope(node: Node, run: Run, x: Tensor) -> Tensor:
+    half, first, positions = node["rotary_dim"] // 2, node.fields.get("first", 0), run.positions
     factors = "long_factors" if positions[-1] >= node.fields.get("long_from", math.inf) else "factors"
     turns = torch.from_numpy(frequencies(node.fields, half, factors))
     angles = (positions + node.fields.get("offset", 0))[:, None, None] * turns
     cos, sin, pairs = angles.cos() * node["amplitude"], angles.sin() * node["amplitude"], torch.arange(half)
-    a, b = (
-        (first + 2 * pairs, first + 2 * pairs + 1)
-        if node.fields.get("adjacent")
-        else (first + pairs, first + half + pairs)
-    )
+    if node.fields.get("adjacent"):
+        a, b = first + 2 * pairs, first + 2 * pairs + 1
+    else:
+        a, b = first + pairs, first + half + pairs
     x = x.unflatten(1, (-1, node["head_dim"]))
     y = x.clone()
     y[..., a], y[..., b] = x[..., a] * cos - x[..., b] * sin, x[..., b] * cos + x[..., a] * sin
@@ -176,6 +146,7 @@ def _rope(node: Node, x: Tensor, positions: Tensor) -> Tensor:
 
 
 def _attention(node: Node, q: Tensor, k: Tensor, v: Tensor, *more: Tensor) -> Tensor:
+    """`more` has the bias by distance and then the chosen keys, where the node has those."""
     heads, kv_heads, positions, setting = node["heads"], node["kv_heads"], torch.arange(len(q)), node.fields.get
     k, v = (each.unflatten(1, (kv_heads, -1)).repeat_interleave(heads // kv_heads, 1) for each in (k, v))
     scores = torch.einsum("qhd,khd->qhk", q.unflatten(1, (heads, -1)), k) * node["scale"]
@@ -193,9 +164,8 @@ def _attention(node: Node, q: Tensor, k: Tensor, v: Tensor, *more: Tensor) -> Te
 
 def _selective_scan(node: Node, x: Tensor, dt: Tensor, b: Tensor, c: Tensor) -> Tensor:
     heads, groups, dt = node["heads"], node["groups"], dt + _vector(node, "dt_bias")
-    dt = (functional.softplus(dt) if node["softplus"] else dt).clamp(
-        node.fields.get("dt_min", -math.inf), node.fields.get("dt_max")
-    )
+    dt = functional.softplus(dt) if node["softplus"] else dt
+    dt = dt.clamp(node.fields.get("dt_min", -math.inf), node.fields.get("dt_max"))
     b, c = (each.unflatten(1, (groups, 1, -1)).repeat_interleave(heads // groups, 1) for each in (b, c))
     x, rate, state, y = x.unflatten(1, (heads, -1)), _vector(node, "rate").reshape(heads, 1, -1), torch.zeros(()), []
     for token, step in enumerate(dt[..., None, None]):
@@ -204,7 +174,7 @@ def _selective_scan(node: Node, x: Tensor, dt: Tensor, b: Tensor, c: Tensor) -> 
     return (torch.stack(y) + _vector(node, "skip")[:, None] * x).flatten(1)
 
 
-def _delta_rule(heads: int, normalise: bool, *inputs: Tensor) -> Tensor:
+def _delta_rule(*inputs: Tensor, heads: int, normalise: bool) -> Tensor:
     q, k, v, g, beta = (each.unflatten(1, (heads, -1)) for each in inputs)
     if normalise:
         q, k = (each * (each.square().sum(2, keepdim=True) + 1e-6).rsqrt() for each in (q, k))
@@ -223,4 +193,43 @@ def _gated_delta(node: Node, qkv: Tensor, b: Tensor, a: Tensor) -> Tensor:
         for at in (0, keys)
     )
     g = -_vector(node, "rate") * functional.softplus(a + _vector(node, "bias"))
-    return _delta_rule(heads, True, q.flatten(1), k.flatten(1), qkv[:, 2 * keys :], g, b.sigmoid())
+    return _delta_rule(q.flatten(1), k.flatten(1), qkv[:, 2 * keys :], g, b.sigmoid(), heads=heads, normalise=True)
+
+
+#: The ops that need the tokens or their positions. Each takes the node, the run and the inputs.
+OF_RUN: dict[str, Callable[..., Tensor]] = {
+    "constant": lambda node, run: _vector(node, "values").expand(len(run.tokens), -1),
+    "embed": lambda node, run: _rows(node, run.tokens),
+    "expert_ids": lambda node, run: torch.from_numpy(node["ids"]).double().expand(len(run.tokens), -1),
+    "position": lambda node, run: computed(node["formula"], run.positions.double())[:, None],
+    "position_embed": lambda node, run: _rows(node, run.positions + node["offset"]),
+    "rescale": _rescale,
+    **dict.fromkeys(("rope", "general_rope"), _rope),
+}
+#: The other ops. Each takes the node and the inputs.
+OF_INPUTS: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(ACTIVATIONS, lambda node, x: ACTIVATIONS[node.op](x)),
+    **dict.fromkeys(("add", "mul", "sigmoid", "unary", "binary"), _function),
+    **dict.fromkeys(("attention", "general_attention"), _attention),
+    **dict.fromkeys(("rms_norm", "layer_norm"), _norm),
+    **dict.fromkeys(("router_weights", "expert_weights"), _expert_weights),
+    **dict.fromkeys(("top_k", "choose_experts"), _choice),
+    "choose_keys": _chosen_keys,
+    "concat": lambda _, *parts: torch.cat(parts, 1),
+    "conv": _conv,
+    "delta_rule": lambda node, *inputs: _delta_rule(*inputs, heads=node["heads"], normalise=node["normalise"]),
+    "expert_matmul": _expert_matmul,
+    "gated_delta": _gated_delta,
+    "gather": lambda _, x, ids: x.gather(1, ids.long()),
+    "lookup": _rows,
+    "matmul": _matmul,
+    "reduce": lambda node, x: REDUCTIONS[node["function"]](x.unflatten(1, (-1, node["run"])), 2),
+    "scale": _scale,
+    "scatter": lambda _, x, ids, values: x.scatter(1, ids.long(), values),
+    "select": lambda node, x: x[:, node["columns"]],
+    "selective_scan": _selective_scan,
+    "soft_cap": lambda node, x: (x / node["cap"]).tanh() * node["cap"],
+    "softmax": lambda _, x: x.softmax(1),
+    "weighted_sum": lambda node, x, weights: (x.unflatten(1, (-1, node.width)) * weights[..., None]).sum(1),
+    "where": lambda _, condition, a, b: a.where(condition != 0, b),
+}

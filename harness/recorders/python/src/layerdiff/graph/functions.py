@@ -4,7 +4,7 @@ They are shared by all families that have such a layer. The check holds each nod
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -27,6 +27,7 @@ from layerdiff.graph.tracer import Tracer
 
 
 def _holding(tracer: Tracer, node: Node, *shape: int, outer: int = 1, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A tensor that has the labels of `node`, and no values that matter."""
     result = torch.zeros(shape, dtype=dtype)
     tracer.labels.define(result, node, TokenAxis(outer, tracer.labels.tokens))
     return result
@@ -39,9 +40,8 @@ def _scan(tracer: Tracer, inputs: list[Tensor], a: Tensor, groups: int, **settin
     fields = {key: labels.vector(each) if isinstance(each, Tensor) else each for key, each in settings.items()}
     fields |= {"heads": dt.width, "head_dim": x.width // dt.width, "groups": groups, "state": b.width // groups}
     fields |= {"rate": vectors.formula("neg", labels.vector(a))}
-    return labels.graph.add(
-        "selective_scan", nodes, x.width, **{key: it for key, it in fields.items() if it is not None}
-    )
+    given = {key: value for key, value in fields.items() if value is not None}
+    return labels.graph.add("selective_scan", nodes, x.width, **given)
 
 
 # The readers below take the arguments of the functions that they stand for, so they have transformers' names.
@@ -106,9 +106,8 @@ def _delta_rule(
     q, k = (tracer.traced(torch.repeat_interleave, each, heads // key.shape[2], 2) for each in (query, key))
     inputs = [tracer.labels.node(each) for each in (q, k, value, g, beta)]
     settings = {"heads": heads, "key_dim": key.shape[-1], "value_dim": value_dim, "normalise": use_qk_l2norm_in_kernel}
-    return _holding(
-        tracer, tracer.labels.graph.add("delta_rule", inputs, heads * value_dim, **settings), *value.shape
-    ), None
+    node = tracer.labels.graph.add("delta_rule", inputs, heads * value_dim, **settings)
+    return _holding(tracer, node, *value.shape), None
 
 
 def _groups_of_keys(tracer: Tracer, states: Tensor, attention_mask: Tensor, group_size: int, **_: Any) -> Any:
@@ -133,8 +132,7 @@ def _mask_of_keys(tracer: Tracer, config: object, topk_indices: Tensor, **_: Any
     return tracer.marks.set(torch.full((1, 1, tokens, tokens), -torch.inf).triu(1), Positional(keys=keys))
 
 
-Readers = dict[str, Callable[..., Any]]
-READERS: Readers = {
+READERS: dict[str, Callable[..., Any]] = {
     "mamba_selective_scan": _mamba,
     "mamba2_chunk_scan": _mamba2,
     "torch_chunk_gated_delta_rule": _delta_rule,
@@ -148,6 +146,7 @@ READERS: Readers = {
 
 
 def _read(tracer: Tracer, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of `function`. If its reader cannot read this call, it runs, and its result leads to a gap."""
     with tracer.paused():
         try:
             return READERS[name](tracer, *args, **kwargs)
@@ -163,6 +162,7 @@ def _read(tracer: Tracer, name: str, function: Callable[..., Any], /, *args: Any
 
 
 def _mask(tracer: Tracer, original: Callable[..., Any], /, **named: Any) -> Any:
+    """Takes the place of the function that makes masks, and marks each with its window or chunk."""
     with tracer.paused():
         if (mask := original(**named)) is None:
             return None
@@ -174,10 +174,11 @@ def _mask(tracer: Tracer, original: Callable[..., Any], /, **named: Any) -> Any:
 
 
 @contextmanager
-def read_by_name(model: torch.nn.Module, tracer: Tracer, readers: Readers) -> Iterator[None]:
+def read_by_name(model: torch.nn.Module, tracer: Tracer, names: Collection[str]) -> Iterator[None]:
+    """Puts their readers in place of the functions with these `names`, and reads the masks."""
     with ExitStack() as undo:
         for source in sources(model):
-            for name in filter(partial(hasattr, source), readers):
+            for name in filter(partial(hasattr, source), names):
                 undo.enter_context(patch.object(source, name, partial(_read, tracer, name, getattr(source, name))))
         eager = partial(_mask, tracer, ALL_MASK_ATTENTION_FUNCTIONS["eager"])
         undo.enter_context(patch.dict(ALL_MASK_ATTENTION_FUNCTIONS._global_mapping, eager=eager))

@@ -5,7 +5,7 @@ split, transpose and concatenation comes down to a list of columns.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -30,10 +30,12 @@ class TokenAxis:
     tokens: int
 
     def row(self, tensor: Tensor, token: int) -> Indices:
+        """The elements of one token."""
         return tensor.reshape(self.outer, self.tokens, -1)[:, token].flatten().numpy().copy()
 
 
 def of_numbers(values: Tensor) -> Tensor:
+    """The label of a plain number is its bits as an f32."""
     return values.float().contiguous().view(torch.int32).long() & (TOKEN - 1)
 
 
@@ -46,6 +48,10 @@ class Labels:
         self._arrays: WeakKeyDictionary[Any, Tensor] = WeakKeyDictionary()
         self._stored: dict[StoredTensor, Node] = {}
         self._delayed: dict[tuple[Node, int], Node] = {}
+
+    def limit(self, thresholds: Iterable[int]) -> None:
+        """Ends the graph at each of these positions. One that lies within this pass has shown what it does."""
+        self.graph.limits.update(each for each in thresholds if each >= self.tokens)
 
     def has(self, value: object) -> bool:
         """Whether it is a weight, or was computed from one, from the tokens or from their positions."""
@@ -71,6 +77,7 @@ class Labels:
     def assign(self, tensor: Tensor, labels: Tensor) -> None:
         memory = tensor.untyped_storage()
         if memory.nbytes() == tensor.nbytes and memory not in self._arrays:
+            # All of it is about to be overwritten, so it needs no labels of its numbers.
             self._arrays[memory] = torch.empty(tensor.numel(), dtype=torch.int64)
         if tensor.numel():
             self.writable(tensor).copy_(labels)
@@ -89,10 +96,12 @@ class Labels:
         self.assign(torch.view_as_real(tensor) if tensor.is_complex() else tensor, torch.tensor(node.id * NODE))
 
     def sources(self, tensor: Tensor) -> list[Node]:
+        """The nodes of which `tensor` holds any element."""
         ids = (self.of(tensor) // NODE).flatten().numpy()
         return [self.graph.nodes[each] for each in np.flatnonzero(np.bincount(ids)) if each]
 
     def token_axes(self, shape: Sequence[int]) -> list[int]:
+        """The axes that run over the tokens, perhaps with several rows for each."""
         return [axis for axis, size in enumerate(shape) if size and size % self.tokens == 0]
 
     def read(self, *labels: Tensor) -> tuple[TokenAxis, list[Node]]:
@@ -106,19 +115,21 @@ class Labels:
             case [at]:
                 # An axis may hold several rows for each token, either together or in turn.
                 before = math.prod(shape[:at])
-                candidates = [TokenAxis(before * each, self.tokens) for each in {1: 0, shape[at] // self.tokens: 0}]
+                candidates = [TokenAxis(before * each, self.tokens) for each in sorted({1, shape[at] // self.tokens})]
             case _:
                 raise Unreadable("a tensor with two axes of tokens")
         for axis in candidates:
             ends = [(axis.row(each, -1), axis.row(each, max(axis.tokens - 2, 0))) for each in labels]
             if all(self._is_alike(axis, *pair) for pair in ends):
-                return axis, [self.node_of_row(last, axis.tokens - 1) for last, _ in ends]
+                return axis, [self._node_of_row(last, axis.tokens - 1) for last, _ in ends]
         raise self._why_unlike(torch.stack(labels).flatten().numpy())
 
     def node(self, tensor: Tensor) -> Node:
+        """The node that `tensor` holds."""
         return self.read(self.of(tensor))[1][0]
 
     def vector(self, tensor: Tensor) -> vectors.Vector:
+        """The constant that `tensor` holds."""
         if (vector := self.node(tensor).vector) is None:
             raise Unreadable("a weight that is computed from the tokens")
         return vector
@@ -127,24 +138,27 @@ class Labels:
         """The node whose rows for the last two tokens have these labels."""
         if not self._is_alike(TokenAxis(1, self.tokens), last, previous):
             raise self._why_unlike(last)
-        return self.node_of_row(last, self.tokens - 1)
+        return self._node_of_row(last, self.tokens - 1)
 
     def _why_unlike(self, labels: Indices) -> Unreadable:
         problems = (source.problem for source in self.graph.sources(labels) if source.id)
         return Unreadable(next(filter(None, problems), None) or "data that moves between tokens")
 
-    def node_of_row(self, row: Indices, token: int) -> Node:
-        """A column of an earlier token is one of a node that holds the earlier token's row."""
+    def _node_of_row(self, row: Indices, token: int) -> Node:
+        """The node whose row for `token` has these labels. Columns of earlier tokens come from delayed nodes."""
         tokens = row % NODE // TOKEN
         row = row - tokens * TOKEN
         delays = np.where(self._are_constant(row), 0, token - tokens)
-        for delay in np.flatnonzero(np.bincount(delays))[int(delays.min() == 0) :].tolist():
+        if delays.min() < 0:
+            raise Unreadable("data that moves to earlier tokens")
+        for delay in np.unique(delays[delays > 0]).tolist():
             for source in self.graph.sources(row[delays == delay]):
                 is_own = (delays == delay) & (row // NODE == source.id)
                 row[is_own] = self.graph.labels_of(self._delay(source, delay))[row[is_own] % NODE]
         return self.graph.node_of(with_rope_nodes(self.graph, row))
 
     def _is_alike(self, axis: TokenAxis, last: Indices, previous: Indices) -> bool:
+        """Whether the rows of two successive tokens have the same columns, so that one node can stand for all rows."""
         is_constant = self._are_constant(last)
         return bool(is_constant.all() if axis.tokens == 1 else (last - previous == ~is_constant * TOKEN).all())
 
@@ -156,14 +170,13 @@ class Labels:
         return is_constant
 
     def _delay(self, node: Node, delay: int) -> Node:
+        """A node whose row for each token is that of `node` for the token `delay` places before."""
         if (node, delay) not in self._delayed:
-            weight = vectors.numbers(np.repeat(np.arange(delay + 1) == 0, node.width))
-            self._delayed[node, delay] = delayed_wave(self.graph, node, delay) or self.graph.add(
-                "conv",
-                [self.graph.node_of(with_rope_nodes(self.graph, self.graph.labels_of(node)))],
-                node.width,
-                weight=weight,
-            )
+            if not (delayed := delayed_wave(self.graph, node, delay)):
+                source = self.graph.node_of(with_rope_nodes(self.graph, self.graph.labels_of(node)))
+                oldest_only = vectors.numbers(np.repeat(np.arange(delay + 1) == 0, node.width))
+                delayed = self.graph.add("conv", [source], node.width, weight=oldest_only)
+            self._delayed[node, delay] = delayed
         return self._delayed[node, delay]
 
     def _of_weight(self, weight: Weight) -> Tensor:

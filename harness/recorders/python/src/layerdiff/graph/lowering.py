@@ -15,15 +15,14 @@ GENERAL_ATTENTION = ("chunk", "sinks", "slopes", "distances", "chosen_keys")
 
 
 def lower(graph: Builder, taps: list[Node]) -> None:
+    """Changes the nodes in place. Waves go first, as they become nodes that must be lowered in turn."""
     for node in ancestors(taps):
         if node.op == "wave":
-            _become(node, _wave(graph, node))
+            with graph.within(node.module):
+                other = _wave(graph, node)
+            node.op, node.inputs, node.fields = other.op, other.inputs, dict(other.fields)
     for node in ancestors(taps):
         _lower(node)
-
-
-def _become(node: Node, other: Node) -> None:
-    node.op, node.inputs, node.fields = other.op, other.inputs, dict(other.fields)
 
 
 def _lower(node: Node) -> None:
@@ -74,23 +73,16 @@ def _product(node: Node) -> None:
 
 def _wave(graph: Builder, node: Node) -> Node:
     """A sinusoid is the pairs (1, 0) after RoPE, which keeps its angles exact in any type."""
-    columns, outer, graph.module = node["columns"], graph.module, node.module
+    columns = node["columns"]
     offset = int(columns["offset"][0])
+    # No op stands for columns of several kinds. Those are taken for angles too, and the check makes a gap of them.
     if (columns["function"] == "").any() or (columns["offset"] != offset).any():
-        steps = (("add", float(offset)),)
-        result = graph.add(
-            "rescale",
-            [graph.repeat(position(graph, steps), node.width)],
-            node.width,
-            column_factors=vectors.numbers(columns["frequency"]),
-        )
-    else:
-        distinct, pairs = np.unique(-columns["frequency"], return_inverse=True)
-        half = len(distinct)
-        ones = graph.constant(vectors.numbers(np.arange(2 * half) < half))
-        settings = settings_for(-distinct, {}) | {"head_dim": 2 * half, "rotary_dim": 2 * half, "amplitude": 1.0}
-        result = graph.add("general_rope", [ones], 2 * half, adjacent=False, first=0, offset=offset, **settings)
-        result = graph.select(result, pairs + half * (columns["function"] == "sin"))
-        result = graph.apply("mul", result, graph.constant(vectors.numbers(columns["amplitude"])))
-    graph.module = outer
-    return result
+        positions = graph.repeat(position(graph, (("add", float(offset)),)), node.width)
+        return graph.add("rescale", [positions], node.width, column_factors=vectors.numbers(columns["frequency"]))
+    distinct, pairs = np.unique(-columns["frequency"], return_inverse=True)
+    half = len(distinct)
+    ones = graph.constant(vectors.numbers(np.arange(2 * half) < half))
+    settings = settings_for(-distinct, {}) | {"head_dim": 2 * half, "rotary_dim": 2 * half, "amplitude": 1.0}
+    turned = graph.add("general_rope", [ones], 2 * half, adjacent=False, first=0, offset=offset, **settings)
+    picked = graph.select(turned, pairs + half * (columns["function"] == "sin"))
+    return graph.apply("mul", picked, graph.constant(vectors.numbers(columns["amplitude"])))

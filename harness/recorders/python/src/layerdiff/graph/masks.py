@@ -26,7 +26,7 @@ class Positional:
     chunk: int | None = None
     #: For a mask, the positions of the keys that an indexer chose.
     keys: Node | None = None
-    #: The numbers that positions were compared with or divided by. From each on, the tensor may look different.
+    #: The numbers that positions were compared with, shifted or divided by. From each on, it may look different.
     thresholds: frozenset[int] = frozenset()
 
     @staticmethod
@@ -44,13 +44,10 @@ class Positional:
 
 
 def sees(queries: Tensor, keys: Tensor, window: int | None, chunk: int | None) -> Tensor:
-    """`[queries, keys]`, given the positions of both."""
+    """Which keys each query sees, as `[queries, keys]`, given the positions of both."""
     query, key = queries[:, None], keys[None]
-    return (
-        (key <= query)
-        & (query - key < (window or 2 * FAR))
-        & (query // (chunk or 2 * FAR) == key // (chunk or 2 * FAR))
-    )
+    window, chunk = window or 2 * FAR, chunk or 2 * FAR
+    return (key <= query) & (query - key < window) & (query // chunk == key // chunk)
 
 
 class _ForAnyLength(TorchFunctionMode):
@@ -75,8 +72,11 @@ def of_function(function: Callable[..., Any]) -> Positional:
     seen, next_seen = (int(row(query).sum()) for query in (FAR - 1, FAR))
     if seen == FAR:
         mask = Positional()
+    elif seen == next_seen:
+        mask = Positional(window=seen)
     else:
-        mask = Positional(window=seen) if seen == next_seen else Positional(chunk=int(row(FAR - 1 - seen).sum()))
+        # The query before the first key that is seen ends a chunk, and sees all of it.
+        mask = Positional(chunk=int(row(FAR - 1 - seen).sum()))
     if not all(torch.equal(row(query), mask.sees(torch.tensor([query]), keys)[0]) for query in (seen, FAR // 3)):
         raise Unreadable("a mask that is no causal window or chunk")
     return mask

@@ -5,9 +5,13 @@ A node's op is one of a graph file, an element-wise function by its name, or one
 - `tokens`: the token ids, mapped through a `table`.
 - `wave`: in each column a multiple of the position, or its sine or cosine.
 - `turn`: columns that RoPE has turned, before it is known which tensor they make up.
+- `top_values`: the largest values in each of several groups.
+- `log_sum`: the logarithm of the sum of attention's exponentials.
+- `unreadable`: a tensor that no op stands for.
+
+Unless a pattern absorbs them, all but `wave` and `turn` make a gap of the first tap that depends on them.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,16 +23,20 @@ from layerdiff.graph import vectors
 from layerdiff.graph.vectors import Vector
 from layerdiff.graph.weights import Indices
 
-# A label is the sum of a node's id, a token's index and a column, each times its unit. Under the id 0, which no node
-# has, the column holds the bits of an f32, so equal numbers have equal labels and the label of zero is 0.
+# A label is the sum of a node's id, a token's index and a column, each times its unit. Under the id 0, which is
+# reserved, the column holds the bits of an f32, so equal numbers have equal labels and the label of zero is 0.
 NODE, TOKEN = 1 << 44, 1 << 32
 COMMUTATIVE = ("add", "mul", "min", "max", "equal")
-#: The ops without inputs whose result differs from token to token. The first two depend on the position alone.
-SOURCES = ("position", "wave", "tokens", "embed", "position_embed", "gap", "unreadable")
+#: The ops without inputs whose result depends on the token's position alone.
+POSITION_SOURCES = ("position", "wave")
+#: The ops without inputs whose result depends on a token id or a weight, or may do so.
+DATA_SOURCES = ("tokens", "embed", "position_embed", "log_sum", "gap", "unreadable")
 
 
 @dataclass(eq=False, repr=False)
 class Node:
+    """An op and its result, which has a row of `width` columns for each token. `node[key]` is one of its settings."""
+
     id: int
     op: str
     inputs: tuple["Node", ...]
@@ -59,10 +67,12 @@ class Node:
 
     @property
     def vector(self) -> Vector | None:
+        """Its row, if it is a constant."""
         return self.fields["values"] if self.op == "constant" else None
 
     @property
     def scalar(self) -> float | None:
+        """The number in all of its columns, if there is one."""
         return None if self.vector is None else vectors.scalar(self.vector)
 
     def repeated(self) -> tuple["Node", int]:
@@ -74,31 +84,35 @@ class Node:
         return self, 1
 
 
-Pattern = Callable[["Builder", Node], Node | None]
-PATTERNS: dict[str, list[Pattern]] = defaultdict(list)
+Rewrite = Callable[["Builder", Node], Node | None]
 
 
-def pattern(*ops: str) -> Callable[[Pattern], Pattern]:
-    """Registers a function that is shown each new node with one of `ops`, and may give another to stand for it."""
+@dataclass(frozen=True)
+class Pattern:
+    """A function that is shown each new node with one of `ops`, and may give another node to stand for it."""
 
-    def register(function: Pattern) -> Pattern:
-        for op in ops:
-            PATTERNS[op].append(function)
-        return function
+    ops: tuple[str, ...]
+    rewrite: Rewrite
 
-    return register
+
+def pattern(*ops: str) -> Callable[[Rewrite], Pattern]:
+    return lambda rewrite: Pattern(ops, rewrite)
 
 
 class Builder:
     """Makes nodes. One that no tap depends on in the end is left out of the file, so none is ever removed."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: dict[str, Any], patterns: Sequence[Pattern]) -> None:
+        """Of the `patterns` that fit a node, the first is taken."""
         self.config = config
+        #: The path of the innermost module that is running.
         self.module = ""
         self.nodes: list[Node] = []
         #: The positions from which on the model may do something else than was seen.
         self.limits: set[int] = set()
+        self._patterns = patterns
         self._known: dict[Hashable, Node] = {}
+        # This takes the id 0, which labels keep for plain numbers.
         self.add("unreadable", [], 1, problem="a tensor that was never written")
 
     def add(self, op: str, inputs: Sequence[Node], width: int, /, **fields: Any) -> Node:
@@ -109,16 +123,14 @@ class Builder:
         problem = fields.pop("problem", None)
         if op in COMMUTATIVE and inputs[0].is_constant:
             inputs = inputs[::-1]
-        is_plain = (
-            problem is None and op != "gap" and all(isinstance(each, str | float | int) for each in fields.values())
-        )
+        has_simple_fields = all(isinstance(each, str | float | int) for each in fields.values())
+        may_be_shared = has_simple_fields and problem is None and op != "gap"
         # Two modules that compute the same do so twice, and a fault in one of them does not reach the other.
         owner = None if all(each.is_positional for each in inputs) else self.module
-        key = (op, width, owner, *inputs, *fields.items()) if is_plain else None
+        key = (op, width, owner, *inputs, *fields.items()) if may_be_shared else None
         if key in self._known:
             return self._known[key]
-        vector = fields.get("values") if op == "constant" else None
-        has_weights = not isinstance(vector, vectors.Numbers) if op == "constant" else "weight" in fields
+        has_weights = not isinstance(fields["values"], vectors.Numbers) if op == "constant" else "weight" in fields
         node = Node(
             id=len(self.nodes),
             op=op,
@@ -127,11 +139,12 @@ class Builder:
             fields=fields,
             module=self.module,
             problem=problem or next((each.problem for each in inputs if each.problem), None),
-            is_constant=op not in SOURCES and all(each.is_constant for each in inputs),
-            is_positional=op not in SOURCES[2:] and not has_weights and all(each.is_positional for each in inputs),
+            is_constant=op not in POSITION_SOURCES + DATA_SOURCES and all(each.is_constant for each in inputs),
+            is_positional=op not in DATA_SOURCES and not has_weights and all(each.is_positional for each in inputs),
         )
         self.nodes.append(node)
-        node = next(filter(None, (each(self, node) for each in PATTERNS[op])), node)
+        rewritten = (each.rewrite(self, node) for each in self._patterns if op in each.ops)
+        node = next(filter(None, rewritten), node)
         if key:
             self._known[key] = node
         return node
@@ -149,10 +162,9 @@ class Builder:
         return self.add(function, inputs, first.width)
 
     def constant(self, vector: Vector) -> Node:
-        value = vectors.scalar(vector)
-        return (
-            self.add("constant", [], len(vector), values=vector) if value is None else self.filled(value, len(vector))
-        )
+        if (value := vectors.scalar(vector)) is not None:
+            return self.filled(value, len(vector))
+        return self.add("constant", [], len(vector), values=vector)
 
     def filled(self, value: float, width: int) -> Node:
         if (key := ("filled", value, width)) not in self._known:
@@ -191,6 +203,7 @@ class Builder:
         return self._known[key]
 
     def _gathered(self, labels: Indices) -> Node:
+        """Lays the nodes that `labels` name side by side, and selects the columns from those."""
         ids, columns = np.divmod(labels, NODE)
         parts, first = [], 0
         for source in self.sources(labels):
@@ -208,6 +221,7 @@ class Builder:
 
     @contextmanager
     def within(self, module: str) -> Iterator[None]:
+        """The nodes that are made meanwhile belong to `module`."""
         outer, self.module = self.module, module
         yield
         self.module = outer

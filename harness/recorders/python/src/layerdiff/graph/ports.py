@@ -33,7 +33,7 @@ def turn_pairs_in_place(taps: list[Node]) -> None:
     readers = Counter(each for node in nodes for each in node.inputs)
     for node in (node for node in nodes if node.op in SCORING):
         paths = [_path_to_rope(each, COPIES) for each in node.inputs[:2]]
-        if all(path and _parts_pairs(path[-1]) for path in paths):
+        if all(path and _separates_pairs(path[-1]) for path in paths):
             inner = [each for path in paths for each in (*path, path[-1].inputs[0])]
             if all(readers[each] == 1 and not each.names for each in inner):
                 for *_, rope in paths:
@@ -50,7 +50,8 @@ def _path_to_rope(node: Node, through: tuple[str, ...]) -> list[Node]:
     return [node, *paths[0]] if len(paths) == 1 else []
 
 
-def _parts_pairs(rope: Node) -> bool:
+def _separates_pairs(rope: Node) -> bool:
+    """Whether its input is a copy in which the columns of each adjacent pair have been moved to the two halves."""
     picked = rope.inputs[0]
     if picked.op != "select" or rope.fields.get("adjacent") or rope["rotary_dim"] != rope["head_dim"]:
         return False
@@ -59,7 +60,7 @@ def _parts_pairs(rope: Node) -> bool:
 
 
 class Ports:
-    """`stored` has the checkpoint's tensors for each parameter of the model."""
+    """Gives nodes the names that ports have for them. `stored` has the checkpoint's tensors for each parameter of the model."""
 
     def __init__(self, stored: dict[str, list[StoredTensor]]) -> None:
         self._stored = stored
@@ -98,6 +99,7 @@ class Ports:
             node.names.append(name)
 
     def _add(self, after: Node, name: str, **changes: object) -> Node:
+        """A copy of `after` with these changes, which follows it in the graph unless its name is taken."""
         node = replace(after, names=[], fed=[], **changes)  # type: ignore[arg-type]
         if name not in self._taken:
             self._beside[after].append(node)
@@ -125,11 +127,10 @@ class Ports:
     def _projection(self, node: Node) -> None:
         """A product with a whole matrix is the result of the module that the checkpoint stores it under."""
         part, *others = node["weight"].parts
-        outputs = part.tensor.shape[-1 if part.transposed else -2]
         module = part.tensor.name.removesuffix(".weight")
         if part.tensor.name in self._tables:
             return
-        if others or part.index is not None or not np.array_equal(part.rows, np.arange(outputs)):
+        if others or part.index is not None or not part.is_whole:
             return
         if module != part.tensor.name and not any(f".{name}".endswith(f".{module}") for name in node.names):
             if "bias" in node.fields or (bias := self._tensors.get(f"{module}.bias")) is None:

@@ -38,9 +38,12 @@ class Naming(Taps):
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__(OneStep(tracer.labels.tokens, self._name))
+        #: The node of each tap.
         self.nodes: dict[str, Node] = {}
         self._tracer = tracer
+        #: The tensor that the recorder is taking, whose places it then hands to `_name`.
         self._tensor = torch.empty(0)
+        #: The modules that enclose the one that is running.
         self._modules: list[str] = []
 
     def enter(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -10,25 +10,24 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from layerdiff.graph import attention, operators, patterns
-from layerdiff.graph.calls import READERS, Call, Marks
+from layerdiff.graph import attention, lengths
+from layerdiff.graph.calls import Call, Marks
 from layerdiff.graph.errors import Unreadable
 from layerdiff.graph.labels import Labels, TokenAxis
 from layerdiff.graph.masks import Positional
+from layerdiff.graph.nodes import Node
+from layerdiff.graph.operators import READERS
 from layerdiff.graph.operators.indexing import ChosenMatrices
 from layerdiff.graph.patterns.positions import position
-from layerdiff.graph.weights import Weight, is_rearrangement
-
-# Importing these registers their readers and patterns.
-__all__ = ["Tracer", "operators", "patterns"]
+from layerdiff.graph.weights import Weight, is_change, is_rearrangement
 
 #: Their results share the memory of their argument, although torch does not call them views.
 VIEWS = ("_unsafe_view", "unsafe_split", "unsqueeze_", "squeeze_", "transpose_", "t_", "detach_")
-#: From the number that one of these takes on, its result may change in a way that a short run does not show.
-THRESHOLDS = ("gt", "ge", "lt", "le", "eq", "ne", "clamp", "clamp_min", "clamp_max", "div", "floor_divide", "remainder")
 
 
 class Tracer(TorchDispatchMode):
+    """While it is entered, the result of every operator gets labels or a mark that say what it holds."""
+
     def __init__(self, labels: Labels) -> None:
         super().__init__()
         self.labels = labels
@@ -42,6 +41,7 @@ class Tracer(TorchDispatchMode):
             yield
 
     def traced(self, function: Callable[..., Any], *args: Any) -> Any:
+        """torch leaves the tracer while a reader runs. This enters it again, so a reader can spell an operator out."""
         with self:
             return function(*args)
 
@@ -54,9 +54,10 @@ class Tracer(TorchDispatchMode):
             return function(*args, **kwargs)
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor) and each.numel()]
         call = Call(function, args, kwargs, self.labels, self.marks, self.traced)
+        self.labels.limit(lengths.far_diagonal(call))
         if not any(self.labels.has(each) or self.marks.of(each) for each in tensors):
             return self._with_positions(call)
-        if is_rearrangement(function, args) or name.endswith("_") and isinstance(args[0], Weight):
+        if is_rearrangement(function, args) or is_change(name, args):
             return call.run()
         try:
             return self._read(call, tensors)
@@ -90,11 +91,17 @@ class Tracer(TorchDispatchMode):
         result = READERS[call.name](call) if call.name in READERS else None
         if result is None:
             raise Unreadable(f"torch's {call.name}")
-        self._limit(Positional.joined(positional).thresholds, *map(self._uniform_rows, tensors))
+        self.labels.limit(Positional.joined(positional).thresholds)
+        for tensor in tensors:
+            self.labels.limit(lengths.first_change(call, tensor))
         return result
 
     def _unread(self, call: Call, tensors: list[Tensor], problem: str) -> Any:
-        """Runs a call that no node stands for."""
+        """Runs a call that no node stands for.
+
+        A result that follows from the positions alone may still be used as a mask. Any other leads to a gap. With no
+        tensor for a result, the call has handed a value to Python, which may branch on it.
+        """
         marks = [mark for mark in map(self.marks.of, tensors) if mark]
         labelled = [each for each in tensors if self.labels.has(each)]
         has_weights = any(isinstance(each, Weight) for each in labelled)
@@ -102,41 +109,19 @@ class Tracer(TorchDispatchMode):
         positional = [mark for mark in marks if isinstance(mark, Positional)]
         results = [each for each in tree_leaves(call.run()) if isinstance(each, Tensor)]
         if not has_weights and len(positional) == len(marks) and all(source.is_positional for source in sources):
-            numbers = [each for each in call.args if isinstance(each, int | float) and call.name in THRESHOLDS]
-            own = Positional(thresholds=frozenset(int(abs(each)) for each in numbers if abs(each) < 1 << 32))
-            mark = Positional.joined([*positional, own])
+            mark = Positional.joined([*positional, Positional(thresholds=lengths.thresholds(call, sources))])
             for result in results:
                 self.marks.set(result, mark)
-            self._limit(frozenset() if results else mark.thresholds)
+            if not results:
+                self.labels.limit(mark.thresholds)
         elif results:
+            earlier = next((each.problem for each in sources if each.op == "unreadable"), None)
             for result in results:
                 self.marks.set(result, None)
-                self.labels.spoil(
-                    result, next((each.problem for each in sources if each.op == "unreadable"), None) or problem
-                )
+                self.labels.spoil(result, earlier or problem)
         else:
             self.branching.add(call.graph.module)
         return call.run()
 
-    def _sources(self, tensor: Tensor) -> Any:
+    def _sources(self, tensor: Tensor) -> list[Node]:
         return self.labels.sources(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
-
-    def _limit(self, *thresholds: frozenset[int]) -> None:
-        """A threshold within the run has shown what it does."""
-        self.labels.graph.limits.update(each for some in thresholds for each in some if each >= self.labels.tokens)
-
-    def _uniform_rows(self, tensor: Tensor) -> frozenset[int]:
-        """For the first rows of a table of numbers that has one for each position, where its rows start to differ."""
-        axes = [] if self.labels.has(tensor) or self.marks.of(tensor) else self.labels.token_axes(tensor.shape)
-        if len(axes) != 1 or not (step := tensor.stride(axes[0])):
-            return frozenset()
-        first = tensor.select(axes[0], 0)
-        end = (
-            1
-            + int(first.storage_offset())
-            + sum((size - 1) * by for size, by in zip(first.shape, first.stride(), strict=True))
-        )
-        rows = 1 + (tensor.untyped_storage().nbytes() // tensor.element_size() - end) // step
-        table = tensor.as_strided((rows, *first.shape), (step, *first.stride()))
-        differs = (table != first).reshape(rows, -1).any(1)
-        return frozenset(differs.nonzero()[:1].flatten().tolist())

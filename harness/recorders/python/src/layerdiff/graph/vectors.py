@@ -32,6 +32,8 @@ def apply(function: str, *operands: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Numbers:
+    """Values that come from the config or the code, and not from the checkpoint."""
+
     numbers: NDArray[np.float64]
 
     def __len__(self) -> int:
@@ -50,6 +52,8 @@ class Whole:
 
 @dataclass(frozen=True, eq=False)
 class Taken:
+    """The values at these indices of another vector."""
+
     indices: Indices
     of: "Vector"
 
@@ -81,8 +85,9 @@ def filled(value: float, length: int) -> Numbers:
 
 def scalar(vector: Vector) -> float | None:
     """The one number that it holds throughout, if it does."""
-    is_uniform = isinstance(vector, Numbers) and (vector.numbers == vector.numbers[0]).all()
-    return float(vector.numbers[0]) if isinstance(vector, Numbers) and is_uniform else None
+    if isinstance(vector, Numbers) and (vector.numbers == vector.numbers[0]).all():
+        return float(vector.numbers[0])
+    return None
 
 
 def take(vector: Vector, indices: Indices) -> Vector:
@@ -110,7 +115,7 @@ def period(vector: Vector, length: int) -> Vector | None:
 
 
 def values(vector: Vector) -> Tensor:
-    """With stand-ins for the stored tensors."""
+    """Its values, with stand-ins for the stored tensors."""
     match vector:
         case Numbers():
             return torch.tensor(vector.numbers)

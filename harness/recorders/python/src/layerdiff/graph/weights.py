@@ -21,9 +21,12 @@ from layerdiff.graph.errors import Unreadable
 
 Indices = NDArray[np.int64]
 
+#: The rank of a matrix's stand-in.
 RANK = 32
 #: A weight that the model does not multiply by, or look rows up in, may have this many values.
 MAX_VECTOR = 1 << 22
+#: The rows of the table that all stand-ins are taken from. It is a prime, so that no size of a model is in step with it.
+RANDOM_ROWS = 262_139
 COPIES = ("clone", "_to_copy", "_unsafe_view")
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 
@@ -40,6 +43,7 @@ class StoredTensor:
     def values(self, places: Indices) -> Tensor:
         """The stand-ins of the elements at these places in row-major order."""
         if len(self.shape) < 2:
+            # These are positive and not small, as the weights of norms and the rates of scans must be.
             return 0.75 + 0.5 * _factor(self.name, places)[:, 0].tanh()
         rows, columns = np.divmod(places, self.shape[-1])
         return (self.row_factor(rows) * self.column_factor(columns)).sum(1) * self.scale
@@ -59,11 +63,11 @@ class StoredTensor:
 
 @cache
 def _random_rows() -> Tensor:
-    count = 262_139
-    return torch.randn(count, RANK, generator=torch.Generator().manual_seed(0))
+    return torch.randn(RANDOM_ROWS, RANK, generator=torch.Generator().manual_seed(0))
 
 
 def _factor(key: str, indices: Indices) -> Tensor:
+    """A row of `RANK` random numbers for each index, which is the same whenever it is asked for with this `key`."""
     table = _random_rows()
     rows = indices + zlib.crc32(key.encode()) % len(table)
     first = int(rows[0]) % len(table)
@@ -78,8 +82,18 @@ class Part:
     tensor: StoredTensor
     #: Which matrix of a stack it is.
     index: int | None
+    #: Whether the tensor has a column for each output, and not a row.
     transposed: bool
     rows: Indices
+
+    @property
+    def inputs(self) -> int:
+        return self.tensor.shape[-2 if self.transposed else -1]
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all outputs of the stored matrix, in their order."""
+        return np.array_equal(self.rows, np.arange(self.tensor.shape[-1 if self.transposed else -2]))
 
     def factors(self) -> tuple[Tensor, Tensor]:
         """The stand-in is the first times the transpose of the second, times the tensor's scale."""
@@ -223,6 +237,7 @@ class Weight(Tensor):
     def matrix(self) -> Matrix | None:
         """For a weight of shape `[outputs, inputs]`, if each output is a whole row or column of a stored matrix."""
         outputs, inputs = self.shape
+        # It looks up where each output starts and ends, and all elements of one output in each tensor.
         starts = np.arange(outputs) * inputs
         ends = {(tensor, len(which)): places for tensor, which, places in self.locate(starts + inputs - 1)}
         parts, order = [], []
@@ -264,7 +279,7 @@ class Weight(Tensor):
         name, kwargs = function.overloadpacket.__name__, kwargs or {}
         if is_rearrangement(function, args):
             return _rearranged(name, function, args, kwargs)
-        if name.endswith("_") and isinstance(args[0], Weight):
+        if is_change(name, args):
             if not (name in ("mul_", "div_") and args[1] == 1):
                 for tensor in args[0].tensors():
                     tensor.changes.append(name)
@@ -287,6 +302,7 @@ def as_weight(view: Tensor) -> Weight:
 
 
 def _template(first: Part, second: Part) -> Part:
+    """From the parts of the first two experts. Its name has `{}` where theirs differ."""
     words = zip(first.tensor.name.split("."), second.tensor.name.split("."), strict=False)
     name = ".".join(word if word == other else "{}" for word, other in words)
     return replace(first, tensor=replace(first.tensor, name=name), index=None)
@@ -302,6 +318,11 @@ def is_rearrangement(function: Any, args: Any) -> bool:
     return is_move and all(isinstance(x, Weight) for x in (args[0] if isinstance(args[0], list) else args[:1]))
 
 
+def is_change(name: str, args: Any) -> bool:
+    """Whether a call of the operator `name` overwrites a weight."""
+    return name.endswith("_") and isinstance(args[0], Weight)
+
+
 def _rearranged(name: str, function: Any, args: Any, kwargs: Any) -> Any:
     if name in ("cat", "stack"):
         axis = args[1] if args[1:] else 0
@@ -314,13 +335,9 @@ def _rearranged(name: str, function: Any, args: Any, kwargs: Any) -> Any:
         return Weight(weight.memory, weight, dtype)
     if name in ("alias", "detach"):
         return Weight(weight.memory, weight)
-    views = function(
-        torch.empty(weight.memory.shape, dtype=weight.dtype, device="meta").as_strided(
-            weight.shape, weight.stride(), weight.storage_offset()
-        ),
-        *args[1:],
-        **kwargs,
-    )
+    # torch works out the view's strides on a tensor that has no memory.
+    memory = torch.empty(weight.memory.shape, dtype=weight.dtype, device="meta")
+    views = function(memory.as_strided(weight.shape, weight.stride(), weight.storage_offset()), *args[1:], **kwargs)
     return tree_map_only(Tensor, lambda view: Weight(weight.memory, view), views)
 
 
@@ -329,7 +346,9 @@ def _joined(
 ) -> Weight:
     shape, axis = list(parts[0].shape), axis % (parts[0].ndim + is_new_axis)
     starts = np.cumsum([0, *(1 if is_new_axis else part.shape[axis] for part in parts)])
-    shape[axis : axis + (not is_new_axis)] = [int(starts[-1])]
+    if is_new_axis:
+        shape.insert(axis, 1)
+    shape[axis] = int(starts[-1])
     return Weight.of(Joined(tuple(parts), axis, tuple(shape), starts), dtype or parts[0].dtype)
 
 

@@ -90,8 +90,7 @@ def _tensor(tensor: StoredTensor) -> dict[str, Any]:
 def _part(part: Part) -> dict[str, Any]:
     written = _tensor(part.tensor) | ({} if part.index is None else {"index": part.index})
     written |= {"transposed": True} if part.transposed else {}
-    is_whole = np.array_equal(part.rows, np.arange(part.tensor.shape[-1 if part.transposed else -2]))
-    return written | ({} if is_whole else {"rows": _value(part.rows)})
+    return written | ({} if part.is_whole else {"rows": _value(part.rows)})
 
 
 def _indices(indices: Indices) -> list[Any]:

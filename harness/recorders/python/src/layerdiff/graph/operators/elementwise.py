@@ -39,11 +39,14 @@ def _direct(function: str) -> Apply:
 #: Each takes a function that applies one of the graph's functions, and then the operator's own arguments.
 FORMULAS: dict[str, Apply] = {
     **{name: _direct(name) for name in (*vectors.UNARY, "mul", "pow", "silu", "where")},
-    **{name: _direct(function) for name, function in {"minimum": "min", "maximum": "max", "eq": "equal"}.items()},
-    **{name: _direct(function) for name, function in {"gt": "greater", "ge": "greater_equal"}.items()},
-    **{
-        f"{kind}_{name}": _direct(of) for kind in ("logical", "bitwise") for name, of in (("and", "mul"), ("or", "max"))
-    },
+    "minimum": _direct("min"),
+    "maximum": _direct("max"),
+    "eq": _direct("equal"),
+    "gt": _direct("greater"),
+    "ge": _direct("greater_equal"),
+    # A truth value is 0 or 1.
+    **dict.fromkeys(("logical_and", "bitwise_and"), _direct("mul")),
+    **dict.fromkeys(("logical_or", "bitwise_or"), _direct("max")),
     **dict.fromkeys(("logical_not", "bitwise_not"), lambda f, x: f("equal", x, 0.0)),
     "lt": lambda f, a, b: f("greater", b, a),
     "le": lambda f, a, b: f("greater_equal", b, a),
@@ -69,7 +72,8 @@ FORMULAS: dict[str, Apply] = {
 }
 
 
-@reads(*FORMULAS)
+# The reader of `masked_fill` is among those with indices, and hands most calls on to this one.
+@reads(*FORMULAS.keys() - {"masked_fill"})
 def elementwise(call: Call) -> Any:
     tensors = [each for each in call.args if isinstance(each, Tensor)]
     if any(each.is_complex() for each in tensors):
@@ -78,15 +82,12 @@ def elementwise(call: Call) -> Any:
     width, in_turn = nodes[0].width, iter(nodes)
 
     def apply(function: str, *operands: Operand) -> Node:
-        return call.graph.apply(
-            function, *(x if isinstance(x, Node) else call.graph.filled(x, width) for x in operands)
-        )
+        inputs = (x if isinstance(x, Node) else call.graph.filled(x, width) for x in operands)
+        return call.graph.apply(function, *inputs)
 
     args = [next(in_turn) if isinstance(each, Tensor) else each for each in call.args]
-    result = call.run()
-    call.gives(
-        FORMULAS[call.name](apply, *args, **call.kwargs), axis, result[0] if isinstance(result, tuple) else result
-    )
+    node, result = FORMULAS[call.name](apply, *args, **call.kwargs), call.run()
+    call.gives(node, axis, result[0] if isinstance(result, tuple) else result)
     return result
 
 

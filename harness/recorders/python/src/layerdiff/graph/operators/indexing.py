@@ -42,10 +42,8 @@ def _rows_of(call: Call, table: Tensor, ids: Tensor) -> Tensor:
         return call.marks.set(torch.zeros(()).expand(shape), ChosenMatrices(table, node))
     if node.problem and node.op != "tokens":
         raise Unreadable(node.problem)
-    width, matrix = (
-        node.width * table[0].numel(),
-        table.matrix() if isinstance(table, Weight) and table.ndim == 2 else None,
-    )
+    width = node.width * table[0].numel()
+    matrix = table.matrix() if isinstance(table, Weight) and table.ndim == 2 else None
     if matrix and node.op == "tokens":
         ids_to_rows = node["table"].long().numpy()
         # A table may lack the last ids, which then stand for images.
@@ -87,6 +85,7 @@ def index(call: Call) -> Any:
 
 @reads("masked_fill")
 def masked_fill(call: Call) -> Any:
+    """A causal mask may be filled into a bias for each key. The result then keeps both its labels and the mask's mark."""
     x, mask = call.args[:2]
     known = call.marks.get(mask, Positional)
     if not known or len(call.labels.token_axes(mask.shape)) < 2 or not call.labels.has(x):

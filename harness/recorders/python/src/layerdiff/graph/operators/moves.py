@@ -14,14 +14,15 @@ def moved(call: Call, *data: int) -> Any:
     """The arguments at the places `data` are moved. All others are taken as they are."""
     args = list(call.args)
     for at in data:
-        is_number = isinstance(args[at], int | float)
-        args[at] = (
-            int(of_numbers(torch.tensor(args[at]))) if is_number else tree_map_only(Tensor, call.labels.of, args[at])
-        )
+        if isinstance(args[at], int | float):
+            args[at] = int(of_numbers(torch.tensor(args[at])))
+        else:
+            args[at] = tree_map_only(Tensor, call.labels.of, args[at])
     is_in_place = call.function.overloadpacket.__name__.endswith("_")
     args[0] = args[0].clone() if is_in_place else args[0]
     labels = call.function(*args, **call.kwargs)
     if is_in_place:
+        # The rest of its memory gets the labels of its numbers while those are still there.
         call.labels.writable(call.args[0])
     call.labels.assign(call.run(), labels)
     return call.run()

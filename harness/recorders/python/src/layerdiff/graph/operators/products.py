@@ -36,12 +36,12 @@ def with_vector(call: Call) -> Any:
 @reads("mm", "bmm")
 def product(call: Call) -> Any:
     a, b = call.args
-    has_tokens = [[each.ndim + at in call.labels.token_axes(each.shape) for at in (-2, -1)] for each in (a, b)]
+    a_tokens, b_tokens = (call.labels.token_axes(each.shape) for each in (a, b))
     if (result := attended(call, a, b)) is not None:
         return result
-    if has_tokens[0][1]:
+    if a.ndim - 1 in a_tokens:
         raise Unreadable("a product that sums over tokens")
-    if has_tokens[1][1] and call.labels.token_axes(a.shape):
+    if a_tokens and b.ndim - 1 in b_tokens:
         return scores_of(call, a, b)
     result = torch.zeros(*a.shape[:-1], b.shape[-1])
     for x, weight, y in ((a, b.mT, result), (b.mT, a, result.mT)):
@@ -60,14 +60,16 @@ def _by_weight(call: Call, x: Tensor, weight: Tensor) -> tuple[Node, TokenAxis] 
         return None
     axis, (node,) = call.labels.read(call.labels.of(x))
     outputs, inputs = weight.shape[-2:]
+    # A token has a slot for each of its experts or heads, and each slot is multiplied by one matrix.
     slots = node.width // inputs
     if chosen:
         # The stack has been indexed with its own axes, so the operand that is the stack tells how they lie.
         stack = chosen.stack if weight is call.args[0] else as_weight(chosen.stack.mT)
         experts, ids = stack.experts(), chosen.ids
     elif weight.ndim == 3 and len(weight) > 1 and weight.stride(0):
-        experts, each = as_weight(weight).experts(), np.arange(slots) * len(weight) // slots
-        ids = graph.add("expert_ids", [], slots, ids=each)
+        # Every token uses every matrix of the stack.
+        experts = as_weight(weight).experts()
+        ids = graph.add("expert_ids", [], slots, ids=np.arange(slots) * len(weight) // slots)
     else:
         matrix = as_weight(weight[0] if weight.ndim == 3 else weight).matrix()
         if matrix and slots == 1:
@@ -89,25 +91,21 @@ def convolution(call: Call) -> Any:
     graph, labels, tokens = call.graph, call.labels, call.labels.tokens
     if x.ndim != 3 or transposed or stride != [1] or not groups == x.shape[1] == len(weight):
         raise Unreadable("a convolution that mixes channels")
-    # The label of a zero is 0.
+    # The label of a zero is 0, so the first token is where the padding's zeros end.
     first = int(labels.of(x)[0].any(0).int().argmax())
     node = labels.node(x[..., first : first + tokens])
     spread = torch.zeros((weight.shape[-1] - 1) * dilation + 1, groups, dtype=torch.int64)
     spread[::dilation] = labels.of(weight)[:, 0].T
-    taps = graph.node_of(spread.flatten().numpy()).vector
+    kernel = graph.node_of(spread.flatten().numpy()).vector
     start = first + padding - (len(spread) - 1)
-    if taps is None or not 0 <= start <= call.run().shape[-1] - tokens:
+    if kernel is None or not 0 <= start <= call.run().shape[-1] - tokens:
         raise Unreadable("a convolution that is not causal")
-    node = (
-        graph.add("conv", [node], groups, weight=taps)
-        if len(spread) > 1
-        else graph.apply("mul", node, graph.constant(taps))
-    )
-    node = (
-        node
-        if bias is None
-        else graph.apply("add", node, graph.constant(vectors.take(labels.vector(bias), np.arange(groups))))
-    )
+    if len(spread) > 1:
+        node = graph.add("conv", [node], groups, weight=kernel)
+    else:
+        node = graph.apply("mul", node, graph.constant(kernel))
+    if bias is not None:
+        node = graph.apply("add", node, graph.constant(vectors.take(labels.vector(bias), np.arange(groups))))
     labels.spoil(call.run(), "the padding of a convolution")
     call.gives(node, TokenAxis(groups, tokens), call.run()[..., start : start + tokens])
     return call.run()

@@ -54,9 +54,8 @@ def extreme(call: Call) -> Any:
 def top_k(call: Call) -> Any:
     at = call.argument(2, "dim", -1)
     axis, x, run = along(call, call.args[0], at)
-    ids = _largest(
-        call, x if call.argument(3, "largest", default=True) else call.graph.apply("neg", x), run, call.args[1]
-    )
+    ranked = x if call.argument(3, "largest", default=True) else call.graph.apply("neg", x)
+    ids = _largest(call, ranked, run, call.args[1])
     values = call.graph.add("top_values" if run < x.width else "gather", [x, ids], ids.width)
     for result, node in zip(call.run(), (values, ids), strict=True):
         call.gives(node, axis, result.movedim(at, -1))
@@ -102,12 +101,8 @@ def spread(call: Call) -> Any:
 
 @reads("linalg_vector_norm")
 def length(call: Call) -> Any:
-    x, power, axes, keepdim = (
-        call.args[0],
-        call.argument(1, "ord", 2),
-        call.argument(2, "dim"),
-        call.argument(3, "keepdim"),
-    )
+    x, power = call.args[0], call.argument(1, "ord", 2)
+    axes, keepdim = call.argument(2, "dim"), call.argument(3, "keepdim")
     return call.traced(lambda: (x if power == 2 else x.abs()).pow(power).sum(axes, bool(keepdim)).pow(1 / power))
 
 
@@ -118,4 +113,6 @@ def layer_norm(call: Call) -> Any:
     normed = call.graph.add("layer_norm", [node], node.width, weight=vectors.filled(1.0, run), eps=eps)
     result = call.gives(normed, axis, torch.zeros(x.shape))
     result = result if weight is None else call.traced(torch.mul, result, weight)
-    return result if bias is None else call.traced(torch.add, result, bias), *call.run()[1:]
+    result = result if bias is None else call.traced(torch.add, result, bias)
+    _, mean, reciprocal_deviation = call.run()
+    return result, mean, reciprocal_deviation

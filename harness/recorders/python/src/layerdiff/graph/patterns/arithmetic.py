@@ -33,13 +33,14 @@ def reciprocal_root(graph: Builder, node: Node) -> Node | None:
 
 @pattern("div")
 def division(graph: Builder, node: Node) -> Node | None:
+    """A division by a constant or a root becomes a product. That of a position stays, so that its floor is exact."""
     x, divisor = node.inputs
     if divisor.vector is not None and not x.is_positional:
         return graph.apply("mul", x, graph.apply("reciprocal", divisor))
     root, times = divisor.repeated()
-    return (
-        graph.apply("mul", x, graph.repeat(graph.apply("reciprocal", root), times)) if root.is_inner("sqrt") else None
-    )
+    if not root.is_inner("sqrt"):
+        return None
+    return graph.apply("mul", x, graph.repeat(graph.apply("reciprocal", root), times))
 
 
 @pattern("reduce")

@@ -32,14 +32,14 @@ def frequencies(settings: Settings, pairs: int, factors: str = "factors") -> Flo
             kept = (settings["original_context"] * plain / math.tau - low) / (high - low)
         case "yarn":
             turns = np.array([settings["beta_fast"], settings["beta_slow"]])
-            first, last = (
-                pairs * np.log(settings["original_context"] / (turns * math.tau)) / math.log(settings["theta"])
-            )
+            positions_a_radian = settings["original_context"] / (turns * math.tau)
+            first, last = pairs * np.log(positions_a_radian) / math.log(settings["theta"])
             first, last = (math.floor(first), math.ceil(last)) if settings["truncate"] else (first, last)
             first, last = max(first, 0), min(last, 2 * pairs - 1)
             kept = 1 - (index - first) / (last - first or 0.001)
         case _:
             return plain
+    # Each pair keeps this share of its plain frequency, and the rest of it is divided by the factor.
     return plain * (kept.clip(0, 1) + (1 - kept.clip(0, 1)) / settings["factor"])
 
 
@@ -49,9 +49,8 @@ def settings_for(seen: Floats, config: dict[str, Any]) -> Settings:
     theta = float(f"{last ** (-pairs / (pairs - 1)):.7g}") if pairs > 1 and 0 < last < 1 else 10_000.0
     fitted = {"theta": theta, "scaling": "default"}
     for settings in (*_candidates(config, config, int(np.count_nonzero(seen))), fitted):
-        if len(settings.get("factors", seen)) == pairs and np.allclose(
-            frequencies(settings, pairs), seen, F32_ERROR, 0
-        ):
+        has_its_size = len(settings.get("factors", seen)) == pairs
+        if has_its_size and np.allclose(frequencies(settings, pairs), seen, rtol=F32_ERROR, atol=0):
             return settings
     # A pair that stands still gets a factor that leaves it no measurable angle.
     factors = frequencies(fitted, pairs) / np.where(seen == 0, 1e-30, seen)
@@ -59,7 +58,10 @@ def settings_for(seen: Floats, config: dict[str, Any]) -> Settings:
 
 
 def _candidates(own: Any, holder: dict[str, Any], turning: int) -> Iterator[Settings]:
-    """The settings of every object in the config that has a `rope_theta`."""
+    """The settings of every object in the config that has a `rope_theta`.
+
+    `holder` is the nearest object around `own` that gives a context length, and `turning` counts the pairs that move.
+    """
     if not isinstance(own, dict):
         return
     holder = own if "max_position_embeddings" in own else holder

@@ -18,21 +18,19 @@ def norm(graph: Builder, node: Node) -> Node | None:
             continue
         if mean.inputs[0].is_inner("square") and mean.inputs[0].inputs[0] is x:
             terms = run if mean["function"] == "sum" else 1
-            weight, centred = vectors.filled(terms**-0.5, run), _before_centring(x, run)
-            op, x = ("layer_norm", centred) if centred else ("rms_norm", x)
+            weight, uncentred = vectors.filled(terms**-0.5, run), _before_centring(x, run)
+            op, x = ("layer_norm", uncentred) if uncentred else ("rms_norm", x)
             return graph.add(op, [x], x.width, weight=weight, eps=eps / terms)
     return None
 
 
 def _before_centring(node: Node, run: int) -> Node | None:
+    """`x`, if `node` is `x − mean(x)` in each run of this many columns."""
     if not node.is_inner("sub"):
         return None
     x, (mean, times) = node.inputs[0], node.inputs[1].repeated()
-    return (
-        x
-        if mean.op == "reduce" and (mean["function"], mean["run"], times) == ("mean", run, run) and mean.inputs[0] is x
-        else None
-    )
+    is_mean = mean.op == "reduce" and mean["function"] == "mean" and mean["run"] == times == run
+    return x if is_mean and mean.inputs[0] is x else None
 
 
 def _vector_of_run(node: Node) -> vectors.Vector | None:

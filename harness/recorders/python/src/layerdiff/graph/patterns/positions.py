@@ -14,6 +14,7 @@ Steps = tuple[tuple[Any, ...], ...]
 
 
 def position(graph: Builder, steps: Steps = ()) -> Node:
+    """One column that holds the token's position, after these steps."""
     return graph.add("position", [], 1, formula=steps)
 
 
@@ -33,6 +34,7 @@ def offset_of(node: Node) -> int | None:
 
 @pattern(*vectors.FUNCTIONS)
 def longer_formula(graph: Builder, node: Node) -> Node | None:
+    """A function of a position and a plain number is one more step of the position's formula."""
     (source, times), operand = node.inputs[0].repeated(), [each.scalar for each in node.inputs[1:]]
     if source.op != "position" or None in operand:
         return None
@@ -58,7 +60,7 @@ def factor_by_position(graph: Builder, node: Node) -> Node | None:
     steps = factor["formula"] if factor.op == "position" else ()
     if not steps or steps[0][0] != "div" or (period := int(steps[0][1])) < 1:
         return None
-    positions = torch.tensor([period, 0, period - 1, 3 * period, 100 * period + 1]).double()
+    positions = torch.tensor([period, 0, period - 1, 3 * period, 100 * period + 1, 1 << 24]).double()
     factors = computed(steps, positions)
     beta = (float(factors[0]) - 1) / math.log(2)
     is_same = torch.allclose(factors, 1 + beta * (positions // period).log1p(), rtol=1e-12)
@@ -79,4 +81,5 @@ def mapped_tokens(graph: Builder, node: Node) -> Node | None:
 
 
 def tokens(graph: Builder, table: Tensor) -> Node:
+    """One column that holds the table's entry for the token's id."""
     return graph.add("tokens", [], 1, problem="arithmetic on token ids", table=table)

@@ -46,11 +46,8 @@ def turn(graph: Builder, node: Node) -> Node | None:
     if not (is_turn & (cos["frequency"] == sin["frequency"]) & (cos["offset"] == sin["offset"])).all():
         return None
     columns = np.zeros(node.width, TURNED)
-    columns["own"], columns["partner"], columns["frequency"] = (
-        own,
-        partner,
-        -np.sign(sin["amplitude"]) * sin["frequency"],
-    )
+    columns["own"], columns["partner"] = own, partner
+    columns["frequency"] = -np.sign(sin["amplitude"]) * sin["frequency"]
     columns["amplitude"], columns["offset"] = cos["amplitude"], cos["offset"]
     return graph.add("turn", node.inputs, node.width, columns=columns)
 
@@ -79,6 +76,7 @@ def with_rope_nodes(graph: Builder, labels: Indices) -> Indices:
 
 
 def _rope(graph: Builder, columns: Columns) -> Node:
+    """The node that turns these columns. A head is the shortest run of them that all others repeat."""
     width, order = len(columns), np.argsort(columns["own"])
     partners = order[np.searchsorted(columns["own"], columns["partner"], sorter=order).clip(max=width - 1)]
     distances, turns = partners - np.arange(width), columns["frequency"]
@@ -88,6 +86,7 @@ def _rope(graph: Builder, columns: Columns) -> Node:
 
     head_dim = next(filter(is_period, range(1, width + 1)))
     turned = np.flatnonzero(distances[:head_dim])
+    # These are the first columns of the pairs.
     leading = turned[distances[turned] > 0]
     adjacent = len(turned) > 2 and bool((distances[leading] == 1).all())
     if not (
@@ -98,7 +97,7 @@ def _rope(graph: Builder, columns: Columns) -> Node:
         and (turns[leading] == -turns[partners[leading]]).all()
     ):
         raise Unreadable("a rotation whose pairs are neither halves nor neighbours")
-    _, _, _, amplitude, offset, _ = columns[turned[0]].tolist()
+    amplitude, offset = float(columns["amplitude"][turned[0]]), int(columns["offset"][turned[0]])
     settings = settings_for(turns[leading], graph.config) | {"head_dim": head_dim, "rotary_dim": len(turned)}
     x, general = graph.node_of(columns["own"].copy()), {"adjacent": adjacent, "first": int(turned[0]), "offset": offset}
     is_plain = not any(general.values()) and "long_from" not in settings

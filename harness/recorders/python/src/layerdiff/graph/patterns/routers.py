@@ -24,23 +24,24 @@ def _groups(mask: Node, scores: Node) -> dict[str, int] | None:
     if ranked["function"] == "max" and best is scores:
         return settings | {"group_top": 1}
     # With one group, its best scores are those of the whole row.
-    is_sum_of_best = ranked["function"] == "sum" and best.op in (
-        "top_values",
-        "gather",
-        "expert_weights",
-        "router_weights",
-    )
-    return settings | {"group_top": ranked["run"]} if is_sum_of_best else None
+    is_best = best.op in ("top_values", "gather", "expert_weights", "router_weights")
+    return settings | {"group_top": ranked["run"]} if ranked["function"] == "sum" and is_best else None
+
+
+def _unmasked(masked: Node) -> Node | None:
+    """The scores that a `where` keeps, if it puts a plain number in place of the others."""
+    kept = [each for each in masked.inputs[1:] if each.scalar is None]
+    return kept[0] if len(kept) == 1 else None
 
 
 @pattern("top_k")
 def choice(graph: Builder, node: Node) -> Node | None:
+    """Works back from the values that are ranked to the logits: through a mask of groups, a bias and a score."""
     scores, bias, groups = node.inputs[0], None, {"groups": 1, "kept_groups": 1, "group_top": 1}
     if scores.is_inner("where"):
-        kept = [each for each in scores.inputs[1:] if each.scalar is None]
-        if len(kept) != 1 or (found := _groups(scores.inputs[0], kept[0])) is None:
+        if not (kept := _unmasked(scores)) or not (found := _groups(scores.inputs[0], kept)):
             return None
-        scores, groups = kept[0], found if found["kept_groups"] < found["groups"] else groups
+        scores, groups = kept, found if found["kept_groups"] < found["groups"] else groups
     if scores.is_inner("add") and scores.inputs[1].vector is not None:
         scores, bias = scores.inputs[0], scores.inputs[1].vector
     score, logits = (scores.op, scores.inputs[0]) if scores.op in SCORES else ("identity", scores)
@@ -83,7 +84,8 @@ def chosen_scores(graph: Builder, node: Node) -> Node | None:
     scores, ids = node.inputs
     if scores.is_inner("where") and ids.op in ("top_k", "choose_experts") and ids.inputs[0] is not scores:
         # The mask of the groups hides no expert that was chosen.
-        return graph.add("gather", [next(each for each in scores.inputs[1:] if each.scalar is None), ids], ids.width)
+        kept = _unmasked(scores)
+        return graph.add("gather", [kept, ids], ids.width) if kept else None
     return _weights(graph, scores.inputs[0], ids, scores.op, renormalise=False) if scores.op in SCORES else None
 
 
@@ -132,6 +134,7 @@ def part_of_experts(graph: Builder, node: Node) -> Node | None:
 
 @pattern("reduce")
 def weighted_sum(graph: Builder, node: Node) -> Node | None:
+    """The sum over the chosen experts of each one's result times its weight."""
     labels, count = graph.labels_of(node.inputs[0]), node["run"]
     product = graph.nodes[labels[0] // NODE]
     in_turn = product.id * NODE + np.arange(product.width)

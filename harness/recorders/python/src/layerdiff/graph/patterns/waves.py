@@ -1,6 +1,7 @@
 """Sines and cosines of multiples of the position, as RoPE and sinusoidal embeddings use them.
 
-A `wave` has a record for each column: its value is `amplitude · function(frequency · (position + offset))`.
+A `wave` has a record for each column: its value is `amplitude · function(frequency · (position + offset))`. A column
+whose function is the empty string holds the angle itself.
 """
 
 import numpy as np
@@ -28,13 +29,12 @@ def delayed_wave(graph: Builder, node: Node, delay: int) -> Node | None:
 
 def wave_of_table(graph: Builder, table: NDArray[np.float64], offset: int) -> Node:
     """The wave whose value at a position is row `position + offset` of `table`."""
-    # Rows 1 and 2 of a sine and of a cosine give the frequency alike. Later rows make it exact.
     positions = np.arange(max(offset, 0), len(table))
     rows, half = table[positions], table.shape[1] // 2
-    for sines, cosines in ((slice(0, half), slice(half, None)), (slice(0, None, 2), slice(1, None, 2))):
-        for sin, cos in ((sines, cosines), (cosines, sines)):
-            if table.shape[1] % 2 or len(rows) < 2:
-                continue
+    # The sines and the cosines lie in halves or alternate, and either may come first.
+    layouts = ((slice(0, half), slice(half, None)), (slice(0, None, 2), slice(1, None, 2)))
+    if table.shape[1] % 2 == 0 and len(rows) > 1:
+        for sin, cos in (each for layout in layouts for each in (layout, layout[::-1])):
             angles = np.unwrap(np.arctan2(rows[:, sin], rows[:, cos]), axis=0)
             frequencies = (angles[-1] - angles[0]) / (len(rows) - 1)
             exact = np.exp(1j * positions[:, None] * frequencies)
@@ -70,11 +70,8 @@ def negated(graph: Builder, node: Node) -> Node | None:
 @pattern("sin", "cos")
 def of_angles(graph: Builder, node: Node) -> Node | None:
     x = node.inputs[0]
-    return (
-        wave(graph, x["columns"], function=node.op)
-        if x.op == "wave" and (x["columns"]["function"] == "").all()
-        else None
-    )
+    has_angles = x.op == "wave" and (x["columns"]["function"] == "").all()
+    return wave(graph, x["columns"], function=node.op) if has_angles else None
 
 
 @pattern("select", "concat")
