@@ -13,6 +13,7 @@ from layerdiff.graph import functions
 from layerdiff.graph.capture import capture
 from layerdiff.graph.errors import CaptureError
 from program import PROGRAM, STEPS, assert_clean, faults
+from safetensors.torch import load_file, save_file
 from tiny import tiny
 
 HYBRID = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
@@ -271,6 +272,17 @@ def test_the_kernels_that_a_config_asks_for_do_not_matter(tmp_path):
     config = json.loads((path := tmp_path / "config.json").read_text())
     path.write_text(json.dumps(config | {"attn_implementation": "flash_attention_2"}))
     assert nodes(json.loads(capture(str(tmp_path)).text)) == nodes(graph)
+
+
+def test_a_quantized_checkpoint_whose_config_does_not_say_so_has_the_float_model_s_graph(tmp_path):
+    graph = saved(tmp_path, "arcee")
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    rows, columns = tensors[name := "model.layers.0.mlp.up_proj.weight"].shape
+    tensors[name] = torch.zeros(rows, columns // 2, dtype=torch.uint8)
+    tensors[f"{name}_scale"] = torch.zeros(rows, columns // 16, dtype=torch.float8_e4m3fn)
+    save_file(tensors, packed := tmp_path / "packed")
+    packed.replace(path)
+    assert json.loads(capture(str(tmp_path)).text) == graph
 
 
 def test_what_cannot_be_read_is_a_gap_and_all_around_it_is_judged(tmp_path):

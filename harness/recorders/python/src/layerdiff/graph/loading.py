@@ -41,17 +41,19 @@ def load(model: str, *, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
             raise CaptureError(f"{model} brings its own code; if you trust it, pass --trust-remote-code")
         raise CaptureError(f"transformers {transformers.__version__} has no model_type {family!r}; upgrade it")
     config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=trust_remote_code)
-    is_quantized = any(settings.get(key) for key in QUANTIZATION)
-    for holder in (config, config.get_text_config()):
-        for key in QUANTIZATION:
-            vars(holder).pop(key, None)
+    # Without these settings transformers builds the float model, whose weights the program finds in a quantized one.
+    quantization = [
+        vars(holder).pop(key, None) for holder in (config, config.get_text_config()) for key in QUANTIZATION
+    ]
 
     skeleton = _skeleton(config, trust_remote_code=trust_remote_code)
     # For a Hugging Face id this is the folder in the cache, which has the weights if they have been downloaded.
     folder = Path(cached_file(model, transformers.CONFIG_NAME)).parent
-    stored = {} if is_quantized else _stored_shapes(folder)
+    stored = _stored_shapes(folder)
+    # ModelOpt may have its settings in a file of their own, and stores its codes under the weights' names.
+    is_quantized = any(quantization) or any(name.endswith(".weight_scale") for name in stored)
     tensors = {name: Weight.of(StoredTensor(name, shape)) for name, shape in stored.items()}
-    if not _has_every_weight(skeleton, stored):
+    if is_quantized or not _has_every_weight(skeleton, stored):
         tensors = _as_saved(skeleton, folder)
     loaded = type(skeleton).from_pretrained(
         None, config=skeleton.config, state_dict=tensors, dtype=torch.float32, **PLAIN_CODE
