@@ -1,6 +1,7 @@
 """Graphs that are read from transformers, held against transformers' own runs by the program."""
 
 import json
+import shlex
 import subprocess
 import sys
 from unittest.mock import patch
@@ -12,7 +13,7 @@ import transformers
 from layerdiff.graph import functions
 from layerdiff.graph.capture import capture
 from layerdiff.graph.errors import CaptureError
-from program import PROGRAM, STEPS, assert_clean, faults
+from program import PROGRAM, STEPS, assert_clean, faults, report
 from safetensors.torch import load_file, save_file
 from tiny import tiny
 
@@ -146,6 +147,21 @@ def test_keys_that_each_step_expands_again_may_differ_by_rounding(tmp_path):
     assert_clean(judged(tmp_path, model, steps := [[5, 6], [7], [8], [9]]))
     model.model.layers[1].self_attn.kv_b_proj.weight.data *= 1.001
     assert faults(judged(tmp_path, model, steps)) == ["model.layers.1.self_attn.o_proj:in"]
+
+
+SERVER = """
+import sys, transformers
+from layerdiff.engine import ModelEngine, serve
+serve(ModelEngine(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="bfloat16")))
+"""
+
+
+def test_an_engine_that_expands_its_cached_keys_can_be_checked(tmp_path):
+    saved(tmp_path, "deepseek_v3", **DEEPSEEK)
+    (server := tmp_path / "server.py").write_text(SERVER)
+    engine = shlex.join(map(str, [sys.executable, server, tmp_path]))
+    options = ["--graph", tmp_path / "graph", "--engine", engine, "--steps", "3,1,1,4", "--no-save"]
+    assert_clean(report("check", tmp_path, *options)["runs"][0])
 
 
 def test_a_multimodal_model_with_a_tied_head_and_renamed_tensors_passes(tmp_path):

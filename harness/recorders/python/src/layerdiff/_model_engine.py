@@ -32,6 +32,9 @@ class ModelEngine(Engine):
             "warm-up": self._warm_up,
             "reload": lambda: self._library.reload(self.model),
         }
+        # The shapes of earlier steps show where the tokens are, if those of a step alone do not.
+        self._widths: dict[str, int] = {}
+        self._heads_first: dict[str, bool] = {}
         self.reset()
 
     @property
@@ -44,6 +47,7 @@ class ModelEngine(Engine):
         with ExitStack() as hooks:
             # Without taps the model runs untouched, which keeps a compiled one whole.
             if step.wants_taps:
+                step.widths, step.heads_first = self._widths, self._heads_first
                 hooks.enter_context(self._framework.watched(self.model, call))
                 hooks.enter_context(self._framework.tapped(self.model, Taps(step)))
             logits = self._feed(step.ids)

@@ -57,7 +57,7 @@ class Sink(ABC):
     def has(self, name: str) -> bool:
         """Whether the current step holds this tap."""
 
-    def drop_if_changed(self, name: str, earlier: NDArray[Any]) -> None:  # noqa: B027
+    def drop_if_changed(self, name: str, earlier: NDArray[Any]) -> None:
         """Takes the rows of earlier steps as this step has computed them again. Only a whole trace can drop a tap."""
 
     def tap(self, name: str, array: Any) -> None:

@@ -145,8 +145,10 @@ class Taps:
         """Whether it has a row for every position so far, as when MLA expands the compressed keys in its cache."""
         if shape[:-2] not in ((1,), (1, 1)) or shape[-2] <= self.trace.tokens:
             return False
-        is_unambiguous = len(shape) == 4 and self.trace.tokens > 1
-        return self.trace.widths[name] == shape[-1] if name in self.trace.widths else is_unambiguous
+        if name in self.trace.widths:
+            return self.trace.widths[name] == shape[-1]
+        # In a step of one token, the rows may also be its heads.
+        return len(shape) == 4 and (self.trace.tokens > 1 or shape[-2] == self.trace.positions[-1] + 1)
 
     def _wants(self, name: str) -> bool:
         return not self.trace.has(name) and self.trace.selects(name)
