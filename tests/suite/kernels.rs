@@ -66,7 +66,9 @@ impl Language {
     fn causes(&self, text: &str) -> Outcome<Vec<String>> {
         let (backend, kernels) = self.with("rms_norm", text)?;
         let run = Suite::default().reaching(&kernels).fail_fast().run(backend.open()?)?.runs.remove(0);
-        assert_eq!((run.trials.len(), run.verdict == Verdict::Pass), (1, run.faults.is_empty()));
+        // The delta rule gives its queries and keys unit length with this kernel, and a fault ends the run before it.
+        let expected = if run.faults.is_empty() { (2, true) } else { (1, false) };
+        assert_eq!((run.trials.len(), run.verdict == Verdict::Pass), expected);
         Ok(run.faults.into_iter().map(|fault| fault.causes[0].id.clone()).collect())
     }
 

@@ -66,7 +66,7 @@ pub enum ModelError {
     #[error(transparent)]
     Gguf(#[from] GgufError),
     /// The config calls for a tensor that no file holds.
-    #[error("{folder} has no tensor {name}; check that config.json belongs to these weights")]
+    #[error("{folder} has no tensor {name}; {CHECK_CONFIG}")]
     MissingTensor {
         /// The checkpoint.
         folder: PathBuf,
@@ -144,3 +144,6 @@ impl ModelError {
         matches!(self, Self::Unsupported { key, .. } if key.ends_with("model_type"))
     }
 }
+
+/// The remedy for a tensor that does not fit the settings of a built-in family.
+pub(crate) const CHECK_CONFIG: &str = "check that config.json belongs to these weights";

@@ -9,6 +9,10 @@ use crate::parameters::{Operation, Parameters};
 use crate::queue::{Operand, Queue, Queued};
 use crate::routine::Routine::{self, Elementwise, RmsNorm, StateRead, StateWrite};
 
+/// The kernel `state_write` takes one of these as `first`, which says how a token changes the state.
+const SCAN: usize = 0;
+const DELTA_RULE: usize = 1;
+
 /// Computes the time steps of all tokens, takes the tokens one by one, and adds `skip · x` last.
 pub fn selective_scan<M>(op: SelectiveScan) -> Lowering<M> {
     let (heads, width, is_supported) = (op.heads, op.width(), op.state <= MAX_ITERATIONS);
@@ -40,6 +44,7 @@ pub fn selective_scan<M>(op: SelectiveScan) -> Lowering<M> {
             count: op.head_dim,
             heads,
             group: heads / op.groups,
+            first: SCAN,
             ..Parameters::default()
         };
         take_tokens(queue, step, sizes, c, [b, x, times.view()], rates)?;
@@ -75,7 +80,7 @@ pub fn delta_rule<M>(op: DeltaRule) -> Lowering<M> {
             count: op.value_dim,
             heads: op.heads,
             group: 1,
-            first: 1,
+            first: DELTA_RULE,
             ..Parameters::default()
         };
         take_tokens(queue, step, step.rounded(sizes), queries.view(), [k, v, beta], g)

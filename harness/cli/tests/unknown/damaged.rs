@@ -48,6 +48,7 @@ fn a_damaged_node_is_named() {
         (NORM, json!({ "eps": null }), "eps is missing"),
         (NORM, json!({ "eps": "NaN" }), "is not a number"),
         (NORM, json!({ "eps": 1e300 }), "that f32 can hold"),
+        (NORM, json!({ "eps": { "function": "exp", "of": [1000] } }), "that f32 can hold"),
         (NORM, json!({ "epsilon": 1 }), "\"epsilon\" is unknown"),
         (NORM, json!({ "inputs": [UP] }), "no earlier node"),
         (NORM, json!({ "inputs": [] }), "cannot take inputs"),

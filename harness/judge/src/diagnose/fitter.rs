@@ -33,7 +33,7 @@ pub(crate) struct Fitter<'a> {
     /// Whether only matching bits make a fit.
     pub needs_bits: bool,
     /// Whether each row holds ids, which a replay may give in another order.
-    pub is_unordered: bool,
+    pub is_choice: bool,
 }
 
 /// How far a replay is from the engine's output, as sums over all elements.
@@ -87,7 +87,7 @@ impl Fitter<'_> {
         /// Stands for the `z²` of a NaN or an infinity that is not reproduced.
         const HUGE: f64 = 1e12;
         let (mut sums, mut replay) = (Misfit::default(), Cow::Borrowed(replay));
-        if self.is_unordered {
+        if self.is_choice {
             in_order_of(&self.got, replay.to_mut());
         }
         Zip::from(&self.got).and(&*replay).and(&self.weights).for_each(|&got, &y, weight| {

@@ -42,7 +42,7 @@ impl<'a> Region<'a> {
     pub fn fitter(&self, unchanged: &Array2<f64>, is_odd: bool) -> Fitter<'_> {
         let (Self { piece, got, .. }, right) = (self, &self.expectation.value);
         let mut fitter = Fitter::new(got.clone(), right, &self.expectation.variance, piece.precision);
-        fitter.is_unordered = ops::rules(piece.op).is_choice();
+        fitter.is_choice = ops::rules(piece.op).is_choice();
         if let Some(explains) =
             ops::rules(piece.op).explains_bits.filter(|_| self.observed.inherited.is_none())
         {

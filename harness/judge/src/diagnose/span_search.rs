@@ -72,7 +72,7 @@ fn search<'s>(
     let expectation = observed.expect(&piece, 0, Effort::Plain);
     let got = piece.rows_of(&observed.got);
     let mut fitter = Fitter::new(got, &expectation.value, &expectation.variance, piece.precision);
-    fitter.is_unordered = ops::rules(piece.op).is_choice();
+    fitter.is_choice = ops::rules(piece.op).is_choice();
     let named = |(&id, values): (&NodeId, &ArcArray2<f32>)| Neighbour {
         name: span.graph.nodes[id].name().to_owned(),
         values: values.clone(),

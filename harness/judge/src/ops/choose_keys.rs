@@ -1,7 +1,5 @@
 //! An indexer's choice of keys. It has no scale: near a tie several choices are right, and any order is.
 
-use std::f64::consts::SQRT_2;
-
 use layerdiff_core::{ChooseKeys, Op, Rounding, expert_index};
 use layerdiff_cpu::parallel;
 use layerdiff_cpu::reference::{choose_keys_by, competing_keys};
@@ -11,7 +9,7 @@ use crate::ops::shared::{
     E, Mistake, OpRules, OutputKind, Piece, Site, UNBIASED, accumulator, expect_copy, flushed, intermediate,
     square, stored,
 };
-use crate::stats::{Expectation, Z_LIMIT};
+use crate::stats::{Expectation, TIE_LIMIT};
 
 const ROUNDINGS: &[Rounding] = &[
     Rounding::F16Cache,
@@ -26,12 +24,9 @@ const ROUNDINGS: &[Rounding] = &[
     Rounding::Bf16Accumulation,
 ];
 
-/// A tie takes an error in each of two scores, so each gets 1/√2 of the limit.
-const SCALES: f64 = Z_LIMIT / SQRT_2;
-
 pub(super) fn rules() -> OpRules<'static> {
     let rules = OpRules::new(OutputKind::Choice { expect, infer }, ROUNDINGS, UNBIASED, expect_copy);
-    OpRules { is_unordered: true, ..rules }
+    OpRules { sorts_rows: true, ..rules }
 }
 
 /// What the engine should have chosen: `got`, whose rows are sorted, where that is right, and else the best keys.
@@ -140,15 +135,15 @@ impl<'a> Indexer<'a> {
             for (head, (&product, &moved)) in products.iter().zip(moved).enumerate() {
                 // A product that is certainly negative adds exactly zero, which is why ties at zero are common.
                 let (weight, term) = (weights[head], weights[head] * product.max(0.0));
-                let reach = (product + SCALES * moved.sqrt()).max(0.0);
+                let reach = (product + TIE_LIMIT * moved.sqrt()).max(0.0);
                 score += term;
-                variance += square(weight) * (moved + flushed(inner, product)).min(square(reach / SCALES))
+                variance += square(weight) * (moved + flushed(inner, product)).min(square(reach / TIE_LIMIT))
                     + variances[2][[row, head]] * square(reach)
                     + (2.0 * u2 + per_sum) * square(term)
                     + flushed(inner, term);
             }
             let rounded = if score == 0.0 { 0.0 } else { stored(inner, score) + per_sum * square(score) };
-            let margin = SCALES * (variance + rounded).sqrt();
+            let margin = TIE_LIMIT * (variance + rounded).sqrt();
             (least[group], most[group]) = (score - margin, score + margin);
         }
         [least, most]

@@ -106,9 +106,9 @@ impl StateErrors {
     ///
     /// Where keys repeat and beta nears 2, the rule overshoots by as much as it corrects, so that such an error stays.
     fn growth(&self, token: &DeltaHead) -> f64 {
-        const MOST: f64 = 20.0;
+        const MAX_GROWTH: f64 = 20.0;
         let overlap = self.recent.front().map_or(0.0, |last| square(last.k.dot(&token.k)));
-        (token.beta / (2.0 - token.beta * overlap)).abs().min(MOST)
+        (token.beta / (2.0 - token.beta * overlap)).abs().min(MAX_GROWTH)
     }
 
     /// The relative error of the next token's decays. The chunked form takes each as the difference of two running sums.

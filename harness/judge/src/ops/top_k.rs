@@ -11,7 +11,7 @@ use crate::ops::shared::{
     E, Mistake, OpRules, OutputKind, Piece, Site, UNBIASED, WEIGHT_CASTS, expect_copy, held_in,
     loading_error, values,
 };
-use crate::stats::{Expectation, Z_LIMIT};
+use crate::stats::{Expectation, TIE_LIMIT, Z_LIMIT};
 
 pub(super) fn rules(has_bias: bool) -> OpRules<'static> {
     let roundings = if has_bias { WEIGHT_CASTS } else { &[] };
@@ -41,9 +41,8 @@ impl Bounds {
         let (logits, precision) = (piece.inputs[0].row(row), piece.precision);
         let u = precision.unit_roundoff();
         let noise = noise.map_or(0.0, |noise| f64::from(noise[[piece.rows[row].index, 0]]));
-        // A fused router ranks the logits before the rounding that the trace shows. A tie takes an error in each of two
-        // logits, so each gets 1/√2 of the limit.
-        let moves = logits.mapv(|logit| precision.half_ulp(logit) + Z_LIMIT * (noise / 2.0).sqrt());
+        // A fused router ranks the logits before the rounding that the trace shows.
+        let moves = logits.mapv(|logit| precision.half_ulp(logit) + TIE_LIMIT * noise.sqrt());
         let Self { mut least, mut most } = match op.score {
             ExpertScore::Identity => Self { least: &logits - &moves, most: &logits + &moves },
             ExpertScore::Sigmoid => {

@@ -82,7 +82,7 @@ impl<'a> ObservedOp<'a> {
     pub fn new(operands: Operands<'a>, got: &ArcArray2<f32>, present: impl Fn(&Row) -> bool) -> Self {
         let rows = operands.replayable().into_iter().filter(present).collect();
         let mut got = standard(got);
-        if ops::rules(operands.op).is_unordered {
+        if ops::rules(operands.op).sorts_rows {
             let order = |a: &f32, b: &f32| (*a < 0.0).cmp(&(*b < 0.0)).then(a.total_cmp(b));
             got.outer_iter_mut().for_each(|row| flat_mut(row).sort_by(order));
         }

@@ -5,6 +5,9 @@ use ndarray::Array2;
 /// The most that `|z|` may be. That is over ten standard deviations, which no healthy element reaches.
 pub(crate) const Z_LIMIT: f64 = 6.0;
 
+/// A tie takes an error in each of two scores, so each may move by 1/√2 of the limit.
+pub(crate) const TIE_LIMIT: f64 = Z_LIMIT * std::f64::consts::FRAC_1_SQRT_2;
+
 /// After unrecorded ops, healthy engines stay under this RMS of `z`. Above it, the judge looks for a known mistake.
 pub(crate) const USUAL_RMS: f64 = 0.46;
 

@@ -9,7 +9,7 @@ mod sums;
 mod tally;
 
 pub(crate) use expectation::Expectation;
-pub(crate) use limits::{USUAL_RMS, Z_LIMIT, rms_limit, typical_mean, without_factor};
+pub(crate) use limits::{TIE_LIMIT, USUAL_RMS, Z_LIMIT, rms_limit, typical_mean, without_factor};
 pub(crate) use sums::RowSums;
 pub(crate) use tally::Tally;
 

@@ -58,10 +58,11 @@ fn graph() -> Value {
         node("gate.topk_weights", "expert_weights", &["gate", "gate.topk_ids"], weights),
         node("all", "concat", &["mixer.scan", "linear_attn.rule", "gate.topk_weights"], json!({})),
     ]);
+    let head = json!({"tensor": "lm_head.weight", "shape": table["shape"]});
     json!({"format": "layerdiff-graph", "version": 1, "family": "qwen3", "source": "a test", "vocabulary": 320, "blocks": [
         {"layer": null, "nodes": [{"name": "model.embed_tokens", "op": "embed", "weight": table}]},
         {"layer": 0, "nodes": nodes},
-        {"layer": null, "nodes": [{"name": "lm_head", "op": "matmul", "inputs": [name("all")], "weight": table}]}]})
+        {"layer": null, "nodes": [{"name": "lm_head", "op": "matmul", "inputs": [name("all")], "weight": head}]}]})
 }
 
 /// Our own run with every tap, and perhaps a planted fault.

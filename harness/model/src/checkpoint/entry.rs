@@ -7,6 +7,7 @@ use std::sync::Arc;
 use layerdiff_core::{Bytes, Encoding, Ggml, GgmlType, Precision, Weight, WeightError};
 use safetensors::Dtype;
 
+use crate::error::CHECK_CONFIG;
 use crate::{ModelError, Result, StoredTensor};
 
 /// The remedy for a tensor that does not fit the metadata of its GGUF file.
@@ -69,8 +70,7 @@ impl CheckpointEntry {
 
     /// The error for a tensor that does not fit the model's settings, with the remedy for its kind of file.
     pub fn mismatch(&self, problem: impl Display) -> ModelError {
-        let remedy =
-            self.ggml_type.map_or("check that config.json belongs to these weights", |_| CONVERT_AGAIN);
+        let remedy = self.ggml_type.map_or(CHECK_CONFIG, |_| CONVERT_AGAIN);
         self.error(format!("{problem}; {remedy}"))
     }
 

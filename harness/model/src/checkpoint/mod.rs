@@ -159,7 +159,7 @@ impl Checkpoint {
         // Older checkpoints store RoPE's frequencies, which every engine computes again.
         let is_table = |name: &str| name.ends_with(".rotary_emb.inv_freq");
         // AutoGPTQ gives every projection a bias, which is zero where the model has none.
-        let is_gptq = matches!(self.quantization, Some(Quantization::Library(Library::Gptq(_))));
+        let is_gptq = matches!(self.quantization, Some(Quantization::Library(Library::GptqOrAwq(_))));
         let is_no_bias =
             |name: &str, entry: &CheckpointEntry| is_gptq && name.ends_with(".bias") && entry.is_all_zeros();
         match leftovers.find(|(name, entry)| !is_table(name) && !is_no_bias(name, entry)) {

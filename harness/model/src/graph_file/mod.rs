@@ -2,6 +2,7 @@
 
 mod fields;
 mod fit;
+mod fused;
 mod indices;
 mod json;
 mod matrix;

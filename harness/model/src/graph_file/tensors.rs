@@ -6,9 +6,11 @@ use std::sync::Arc;
 use layerdiff_core::Weight;
 use serde_json::Value;
 
+use super::fused::{alternating_projections, projection_of};
 use super::json::Parsed;
-use super::places::{Place, Places, alternating_projections, projection_of};
+use super::places::{Place, Places};
 use crate::checkpoint::{Checkpoint, CheckpointEntry};
+use crate::error::CHECK_CONFIG;
 use crate::{ModelError, canonical_path};
 
 /// The ends of the names of the norms' weights to which mlx-lm adds 1, in the models in which it does so.
@@ -221,5 +223,5 @@ fn as_named(error: ModelError, module: &str, own: &str) -> ModelError {
 /// What is wrong with a tensor, without the remedy for a built-in family.
 fn unfit(error: ModelError) -> String {
     let text = error.to_string();
-    text.strip_suffix("; check that config.json belongs to these weights").unwrap_or(&text).to_owned()
+    text.strip_suffix(&format!("; {CHECK_CONFIG}")).unwrap_or(&text).to_owned()
 }

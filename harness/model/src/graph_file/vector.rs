@@ -89,12 +89,20 @@ impl Reader<'_> {
         let unknown = |_| {
             format!("there is no function {} of {} values", json::quoted(&function.into()), operands.len())
         };
-        let mut read =
-            |value: &Value| value.as_f64().map_or_else(|| self.values(value, depth), |x| Ok(vec![x]));
+        let mut read = |value: &Value| match value {
+            Value::Number(_) => json::number(value).map(|number| vec![number]),
+            _ => self.values(value, depth),
+        };
+        // A NaN or an infinity that a stored tensor already has is left for the judge to report.
+        let held = |operands: &[f64], result: f64| {
+            let is_new = !(result as f32).is_finite() && operands.iter().all(|x| x.is_finite());
+            let problem = || format!("{function} of {operands:?} gives no number that f32 can hold");
+            if is_new { Err(problem()) } else { Ok(result) }
+        };
         match operands {
             [x] => {
                 let function: Unary = function.parse().map_err(unknown)?;
-                Ok(read(x)?.into_iter().map(|x| function.apply(x)).collect())
+                read(x)?.into_iter().map(|x| held(&[x], function.apply(x))).collect()
             }
             [first, second] => {
                 let function: Binary = function.parse().map_err(unknown)?;
@@ -103,7 +111,7 @@ impl Reader<'_> {
                     return Err(format!("{function} cannot take {} and {} values", a.len(), b.len()));
                 }
                 let pairs = a.iter().cycle().zip(b.iter().cycle()).take(a.len().max(b.len()));
-                Ok(pairs.map(|(&a, &b)| function.apply(a, b)).collect())
+                pairs.map(|(&a, &b)| held(&[a, b], function.apply(a, b))).collect()
             }
             _ => Err("a function takes a list of one or two operands".to_owned()),
         }

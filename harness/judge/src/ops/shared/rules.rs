@@ -96,7 +96,7 @@ pub(crate) struct OpRules<'a> {
     pub with_matrix_rows: Option<Box<dyn Fn(Range<usize>) -> Op + Sync + 'a>>,
     /// Whether a row of its output is a set, whose order no later op depends on. The engine's rows are then sorted as the
     /// reference's are: ascending, with negative padding last.
-    pub is_unordered: bool,
+    pub sorts_rows: bool,
     /// Whether every known mistake is tried in every layer, as that costs next to nothing.
     pub is_always_searched: bool,
     /// The values that a piece should have, where the usual number of rows is too few to be efficient.
@@ -133,7 +133,7 @@ impl<'a> OpRules<'a> {
             has_screen: false,
             head_width: None,
             with_matrix_rows: None,
-            is_unordered: false,
+            sorts_rows: false,
             is_always_searched: false,
             piece_values: 0,
             copies_until: None,

@@ -35,7 +35,7 @@ const ACTIVATIONS: [&str; 7] = ["input", "output", "q", "k", "v", "kv", "prob"];
 #[derive(Clone)]
 pub enum Library {
     /// GPTQ or AWQ.
-    Gptq(Gptq),
+    GptqOrAwq(Gptq),
     /// compressed-tensors or ModelOpt.
     Scaled(Scaled),
     Bitsandbytes,
@@ -47,8 +47,8 @@ impl Library {
     /// `None` if `method` is no library's `quant_method`.
     pub fn read(method: &str, settings: &Config) -> Result<Option<Self>> {
         Ok(Some(match method {
-            "gptq" => Self::Gptq(Gptq::read(settings)?),
-            "awq" => Self::Gptq(Gptq::read_awq(settings)?),
+            "gptq" => Self::GptqOrAwq(Gptq::read(settings)?),
+            "awq" => Self::GptqOrAwq(Gptq::read_awq(settings)?),
             "compressed-tensors" | "compressed_tensors" => {
                 Self::Scaled(Scaled::compressed_tensors(settings)?)
             }
@@ -75,7 +75,7 @@ impl Library {
             }
         }
         match self {
-            Self::Gptq(_) => gptq::refuse_scaled_activations(entries)?,
+            Self::GptqOrAwq(_) => gptq::refuse_scaled_activations(entries)?,
             Self::Scaled(_) => entries.retain(|name, _| !scales_activations(name)),
             Self::Bitsandbytes => bitsandbytes::take_codes_as_bytes(entries),
             Self::Mxfp4 => {}
@@ -86,7 +86,7 @@ impl Library {
     /// The end of the name of a tensor that every quantized module has.
     pub(super) fn marker(&self) -> &'static str {
         match self {
-            Self::Gptq(_) | Self::Mxfp4 => ".scales",
+            Self::GptqOrAwq(_) | Self::Mxfp4 => ".scales",
             Self::Scaled(_) => ".weight_scale",
             Self::Bitsandbytes => ".weight.absmax",
         }
@@ -95,7 +95,7 @@ impl Library {
     /// The shape in values of a module's weight, for a caller that has no graph to say so.
     pub(super) fn shape(&self, module: &ModuleTensors) -> Result<Vec<usize>> {
         let shape = match self {
-            Self::Gptq(gptq) => gptq.shape(module),
+            Self::GptqOrAwq(gptq) => gptq.shape(module),
             Self::Scaled(_) => scaled::shape(module),
             Self::Bitsandbytes => Some(bitsandbytes::shape(module)?),
             Self::Mxfp4 => module.shape_of("scales").and_then(|shape| module::widened(shape, 32)),
@@ -116,7 +116,7 @@ impl Library {
             return Err(module.codes.mismatch(format!("has shape {stored:?}, which cannot hold {shape:?}")));
         }
         let encoding = match self {
-            Self::Gptq(gptq) => gptq.encoding(&mut module, shape)?,
+            Self::GptqOrAwq(gptq) => gptq.encoding(&mut module, shape)?,
             Self::Scaled(scaled) => scaled.encoding(&mut module, shape)?,
             Self::Bitsandbytes => bitsandbytes::encoding(&mut module, shape)?,
             Self::Mxfp4 => Encoding::Microscaled(Microscaled {
