@@ -321,6 +321,15 @@ def test_a_function_that_does_more_than_its_reader_knows_becomes_a_gap(tmp_path)
         assert list(capture(str(tmp_path)).gaps) == [f"backbone.layers.{layer}.mixer.norm:in" for layer in range(3)]
 
 
+def test_the_best_values_of_groups_are_read_outside_any_known_router(tmp_path):
+    def with_best_of_groups(self, x):
+        return x.sigmoid().unflatten(-1, (-1, 4)).topk(2).values.sum(-1).repeat_interleave(4, -1) * x
+
+    with patch.object(transformers.activations.ReLUSquaredActivation, "forward", with_best_of_groups):
+        assert nodes(saved(tmp_path, "arcee"), "gap") == []
+        assert faults(judged(tmp_path, loaded(tmp_path))) == []
+
+
 OWN_CODE = """
 import pathlib, transformers
 pathlib.Path({marker!r}).touch()

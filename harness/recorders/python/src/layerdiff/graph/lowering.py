@@ -15,11 +15,11 @@ GENERAL_ATTENTION = ("chunk", "sinks", "slopes", "distances", "chosen_keys")
 
 
 def lower(graph: Builder, taps: list[Node]) -> None:
-    """Changes the nodes in place. Waves go first, as they become nodes that must be lowered in turn."""
+    """Changes the nodes in place. Those that become several go first, as these must be lowered in turn."""
     for node in ancestors(taps):
-        if node.op == "wave":
+        if spelled_out := {"wave": _wave, "top_values": _top_values}.get(node.op):
             with graph.within(node.module):
-                other = _wave(graph, node)
+                other = spelled_out(graph, node)
             node.op, node.inputs, node.fields = other.op, other.inputs, dict(other.fields)
     for node in ancestors(taps):
         _lower(node)
@@ -69,6 +69,16 @@ def _product(node: Node) -> None:
         if gate.is_inner("select") and weight.op == "sigmoid" and times == node.width:
             node.op, node.inputs = "weighted_sum", (x, weight)
             return
+
+
+def _top_values(graph: Builder, node: Node) -> Node:
+    """A choice within each group."""
+    x, parts = node.inputs[0], []
+    count = node.width * node["run"] // x.width
+    for columns in np.arange(x.width).reshape(-1, node["run"]):
+        group = graph.select(x, columns)
+        parts.append(graph.add("gather", [group, graph.add("top_k", [group], count, count=count)], count))
+    return graph.add("concat", parts, node.width)
 
 
 def _wave(graph: Builder, node: Node) -> Node:

@@ -56,7 +56,11 @@ def top_k(call: Call) -> Any:
     axis, x, run = along(call, call.args[0], at)
     ranked = x if call.argument(3, "largest", default=True) else call.graph.apply("neg", x)
     ids = _largest(call, ranked, run, call.args[1])
-    values = call.graph.add("top_values" if run < x.width else "gather", [x, ids], ids.width)
+    values = (
+        call.graph.add("top_values", [x, ids], ids.width, run=run)
+        if run < x.width
+        else call.graph.add("gather", [x, ids], ids.width)
+    )
     for result, node in zip(call.run(), (values, ids), strict=True):
         call.gives(node, axis, result.movedim(at, -1))
     return call.run()
