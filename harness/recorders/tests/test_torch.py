@@ -69,6 +69,28 @@ def test_norms_that_take_heads_first_are_recorded_by_token(trace: Path) -> None:
             assert torch.equal(tensors[f"{attention}.{side}_norm:in"], tensors[f"{attention}.{side}_proj"])
 
 
+class ChoosingBlock(torch.nn.Module):
+    """Its router is a plain linear layer, as in transformers 4."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.gate = torch.nn.Linear(*block.gate.weight.shape[::-1], bias=False)
+        self.gate.weight, self.experts, self.count = block.gate.weight, block.experts, block.gate.top_k
+        self.renormalise = block.gate.norm_topk_prob
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        weights, ids = self.gate(x[0]).softmax(-1).topk(self.count)
+        return self.experts(x[0], ids, weights / weights.sum(-1, keepdim=True) if self.renormalise else weights)[None]
+
+
+def test_a_choice_that_the_block_makes_is_recorded_as_its_router_s(trace: Path) -> None:
+    model = load("qwen3_moe")
+    model.model.layers[1].mlp = ChoosingBlock(model.model.layers[1].mlp)
+    layerdiff.record(model, [[3, 4, 5], [6]], trace)
+    assert "0/model.layers.1.mlp.gate.topk_ids" in load_file(trace)
+    assert_clean(verify(MODELS / "qwen3_moe", trace))
+
+
 def test_any_module_can_be_hooked(trace: Path) -> None:
     model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 6), torch.nn.ReLU(inplace=True))
     tokens = torch.tensor([1, 5, 2])

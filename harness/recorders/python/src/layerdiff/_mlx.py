@@ -12,12 +12,11 @@ from mlx.utils import tree_flatten
 
 from layerdiff import _mlx_calls
 from layerdiff._calls import Call, arguments
-from layerdiff._taps import Taps, is_integer, is_tapped
+from layerdiff._taps import ROUTERS, Taps, is_integer, is_tapped
 
 # Narrower products may take kernels that always work in f32.
 PROBE_WIDTH = 128
 STACKS = ("SwitchGLU", "SwitchMLP")
-ROUTERS = ("gate", "router")
 WRAPPERS = {"model", "model.language_model"}
 # MLA applies these halves of `kv_b_proj` to the whole cache in a long step, and to queries and results in a short one.
 ABSORBED = (".embed_q", ".unembed_out")

@@ -26,6 +26,7 @@ UNTAPPED = (
 )
 # A convolution's input also holds rows of earlier steps, and a table of positions takes the mask of all of them.
 UNTAPPED_INPUTS = (".conv1d", ".embed_positions")
+ROUTERS = ("gate", "router")
 # The start of a path up to its first number, which is that of a layer.
 LAYER_PATH = re.compile(r".*?\.\d+(?=[.:]|$)")
 

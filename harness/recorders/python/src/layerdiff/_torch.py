@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import torch
 
-from layerdiff._taps import Taps, is_integer, is_tapped
+from layerdiff._taps import ROUTERS, Taps, is_integer, is_tapped
 from layerdiff._torch_calls import STATES, watched
 
 __all__ = ["Stepper", "engine", "stepper", "tapped", "watched"]
@@ -83,7 +83,7 @@ class _Hooks:
         if not self._has_pooled:
             self._taps.enter(path, args, kwargs)
 
-    def after(self, path: str, _module: object, _args: object, result: Any) -> None:
+    def after(self, path: str, module: torch.nn.Module, _args: object, result: Any) -> None:
         own = self._running.pop()
         if self._has_pooled:
             return
@@ -97,7 +97,7 @@ class _Hooks:
         ids = next((each for each in (*tensors, own.chosen) if self._is_choice(each)), None)
         if ids is not None:
             weights = [each for each in tensors if each.is_floating_point() and each.shape == ids.shape]
-            self._taps.routing(path, ids, *weights[-1:])
+            self._taps.routing(_router(path, module), ids, *weights[-1:])
 
     def _is_choice(self, value: Any) -> bool:
         """Whether it has a row of integers for each token."""
@@ -129,6 +129,12 @@ class _Hooks:
                 side = own.turned = "k" if args and _shares_memory(args[0], own.keys) else "q"
             self._taps.keep(f"{own.path}.{side}_rope", result)
         return result
+
+
+def _router(path: str, module: torch.nn.Module) -> str:
+    """A block of experts may choose from the logits of its router, as in transformers 4. The choice is the router's."""
+    children = dict(module.named_children())
+    return next((f"{path}.{name}" for name in ROUTERS if name in children and "experts" in children), path)
 
 
 def _shares_memory(a: object, b: object) -> bool:
