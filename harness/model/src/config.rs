@@ -52,12 +52,28 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 pub fn read_object(path: &Path) -> Result<Map<String, Value>> {
-    serde_json::from_str(&read_text(path)?).map_err(|cause| {
+    serde_json::from_str(&without_non_finite(&read_text(path)?)).map_err(|cause| {
         ModelError::file(
             path,
             format!("is not a valid JSON object ({cause}); repair it or download it again"),
         )
     })
+}
+
+/// `text` with null for each of the words that Python writes for a number that JSON lacks. Mamba 2's config has one.
+fn without_non_finite(text: &str) -> String {
+    let (mut is_in_string, mut is_escaped) = (false, false);
+    let ends_part = |character| {
+        let is_quote = character == '"' && !is_escaped;
+        is_escaped = is_in_string && character == '\\' && !is_escaped;
+        is_in_string ^= is_quote;
+        is_quote
+    };
+    let parts = text.split_inclusive(ends_part).enumerate();
+    let outside = |part: &str| {
+        ["-Infinity", "Infinity", "NaN"].iter().fold(part.to_owned(), |part, word| part.replace(word, "null"))
+    };
+    parts.map(|(index, part)| if index % 2 == 0 { outside(part) } else { part.to_owned() }).collect()
 }
 
 /// Whether two checkpoints of one model may differ in this key of their configs.

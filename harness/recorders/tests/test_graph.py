@@ -152,14 +152,15 @@ def test_keys_that_each_step_expands_again_may_differ_by_rounding(tmp_path):
 SERVER = """
 import sys, transformers
 from layerdiff.engine import ModelEngine, serve
-serve(ModelEngine(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype="bfloat16")))
+serve(ModelEngine(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=sys.argv[2])))
 """
 
 
-def test_an_engine_that_expands_its_cached_keys_can_be_checked(tmp_path):
-    saved(tmp_path, "deepseek_v3", **DEEPSEEK)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_engine_that_expands_its_cached_keys_can_be_checked(dtype, tmp_path):
+    saved(tmp_path, "deepseek_v3", **DEEPSEEK | {"kv_lora_rank": 512, "v_head_dim": 128})
     (server := tmp_path / "server.py").write_text(SERVER)
-    engine = shlex.join(map(str, [sys.executable, server, tmp_path]))
+    engine = shlex.join(map(str, [sys.executable, server, tmp_path, dtype]))
     options = ["--graph", tmp_path / "graph", "--engine", engine, "--steps", "3,1,1,4", "--no-save"]
     assert_clean(report("check", tmp_path, *options)["runs"][0])
 
@@ -281,6 +282,56 @@ def test_weights_have_their_stored_names_and_none_is_read(tmp_path):
     assert names == [f"model.layers.0.block_sparse_moe.experts.{{}}.{each}.weight" for each in ("w1", "w3", "w2")]
     (tmp_path / "model.safetensors").unlink()
     assert json.loads(capture(str(tmp_path)).text) == graph
+
+
+@pytest.mark.parametrize(
+    ("key", "message"), [("rope_parameters", "rope_theta"), ("rms_norm_eps", "rms_norm_eps"), ("mlp_bias", None)]
+)
+def test_a_graph_is_refused_once_a_setting_that_matters_is_removed(key, message, tmp_path):
+    saved(tmp_path, "arcee", rms_norm_eps=3e-4, **rope("default"))
+    model, config = loaded(tmp_path), json.loads((path := tmp_path / "config.json").read_text())
+    del config[key]
+    path.write_text(json.dumps(config))
+    run = judged(tmp_path, model)
+    assert f"sets {message}" in run["error"] if message else run["verdict"] == "pass"
+
+
+def test_a_config_may_hold_infinity_as_python_writes_it(tmp_path):
+    saved(tmp_path, "mamba2", **FAMILIES["mamba2"][0])
+    model, config = loaded(tmp_path), json.loads((path := tmp_path / "config.json").read_text())
+    path.write_text(json.dumps(config | {"time_step_limit": [0.0, float("inf")], "note": 'a "NaN" \\'}))
+    (tmp_path / "graph").write_text(capture(str(tmp_path)).text)
+    assert_clean(judged(tmp_path, model))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        # The amplitude is 1.3466, and 1.34375 in bf16.
+        ("arcee", rope("yarn", rope_theta=1e6, factor=32.0, original_max_position_embeddings=16) | {"head_dim": 256}),
+        # Its factor lambda is worked out from weights, and has the same rounding error for every token.
+        ("diffllama", {"num_attention_heads": 2, "num_hidden_layers": 6}),
+    ],
+)
+def test_a_constant_that_is_rounded_once_is_no_fault_in_a_long_run(family, settings, tmp_path):
+    saved(tmp_path, family, **settings)
+    tokens = torch.randint(100, (300,), generator=torch.Generator().manual_seed(0)).tolist()
+    assert_clean(judged(tmp_path, loaded(tmp_path, torch.bfloat16), [tokens]))
+
+
+def test_autocast_may_give_an_op_finer_inputs_in_its_first_step_alone(tmp_path):
+    saved(
+        tmp_path,
+        "jamba",
+        attn_layer_period=2,
+        attn_layer_offset=1,
+        num_experts=1,
+        num_experts_per_tok=1,
+        mamba_d_state=4,
+    )
+    model = loaded(tmp_path)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert faults(judged(tmp_path, model)) == []
 
 
 def test_the_kernels_that_a_config_asks_for_do_not_matter(tmp_path):

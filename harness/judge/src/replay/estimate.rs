@@ -123,7 +123,9 @@ impl Estimate {
                 if inherits { replay_perturbed(operands, inputs, &rows, copy) } else { values.clone() };
             perturbed(start, &moves, &signs, copy)
         });
-        let bias = largest_bias(inputs) + (rules.constant_bias)(precision);
+        let inherited_bias = largest_bias(inputs) + (rules.constant_bias)(precision);
+        let bias =
+            inherited_bias.max(error_of_lone_number(&values, &perturbations) / f64::from(gain(engine)));
         let has_met_edge = inputs.iter().any(|input| input.has_met_edge);
         Self { values: values.into_shared(), perturbations, is_mixed: inherits, has_met_edge, bias }
     }
@@ -232,6 +234,18 @@ fn row_noise(inputs: &[Estimate], engine: Precision) -> Option<Array2<f32>> {
         input.row_noise(engine).iter().for_each(|variances| column.assign(variances));
     }
     Some(noise)
+}
+
+/// The relative error of one number that is the same for every token, such as a factor that is worked out from weights.
+/// It moves all rows alike, so it does not average out. Any other tensor gives 0.
+fn error_of_lone_number(values: &Array2<f32>, perturbations: &[ArcArray2<f32>]) -> f64 {
+    let is_lone =
+        |first: &&f32| values.ncols() == 1 && values.nrows() > 1 && values.iter().all(|x| x == *first);
+    let Some(&number) = values.first().filter(is_lone).filter(|number| number.is_normal()) else {
+        return 0.0;
+    };
+    let errors = perturbations.iter().map(|copy| f64::from(copy[[0, 0]] / number - 1.0).abs());
+    errors.fold(0.0, f64::max)
 }
 
 fn largest_bias(inputs: &[Estimate]) -> f64 {
@@ -346,6 +360,8 @@ impl InheritedNoise {
                 variance *= if disagreement.is_finite() { 0.5 + 2.0 * disagreement } else { 1.0 };
             }
         }
+        // The squares of errors below 1e-19 underflow.
+        variance += f32::MIN_POSITIVE;
         let shared = (slopes / (PERTURBATIONS * rows.len()) as f64).sqrt();
         Some(Self { variance, is_sampled, shared, bias: largest_bias(inputs) })
     }

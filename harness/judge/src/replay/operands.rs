@@ -69,8 +69,12 @@ impl<'a> Operands<'a> {
         ] {
             let mut rows = self.timeline.rows.iter();
             let Some(last) = rows.rfind(|row| self.precision_in(row.step) == precision) else { continue };
+            // An engine may take another path, with other types, for its widest and its narrowest steps.
+            let own = || self.timeline.rows.iter().filter(|row| self.precision_in(row.step) == precision);
+            let ends = [own().min_by_key(|row| row.step_width), own().max_by_key(|row| row.step_width)];
             let is_finer = |x: &ArcArray2<f32>| {
-                x.row(last.index).iter().any(|&x| x.is_finite() && precision.round(x) != x)
+                let mut values = ends.into_iter().flatten().chain([last]).flat_map(|row| x.row(row.index));
+                values.any(|&x| x.is_finite() && precision.round(x) != x)
             };
             if self.inputs.iter().any(is_finer) {
                 // An engine that mixes the two 16-bit types is held to bf16, and may cast to f16.

@@ -42,6 +42,21 @@ pub fn check_config(captured: &Map<String, Value>, config: &Config) -> Parsed<()
     Ok(())
 }
 
+/// Refuses a `config` that lacks a setting without which transformers builds another model. A `path` such as
+/// `text_config.rope_theta` leads into a nested object.
+pub fn check_present(path: &str, config: &Config) -> Parsed<()> {
+    if let Some((holder, rest)) = path.rsplit_once('.') {
+        // A conversion of the text model alone has its settings at the top.
+        let nested = config.object(holder).ok().flatten();
+        return check_present(rest, nested.as_ref().unwrap_or(config));
+    }
+    let is_respelled = path.starts_with("rope_") && config.mentions("rope_parameters");
+    if config.mentions(path) || is_respelled || is_bookkeeping(path) {
+        return Ok(());
+    }
+    Err(format!("it was made for a config.json that sets {path}, and this one does not"))
+}
+
 /// As JSON values, 1 and 1.0 differ.
 fn is_same(a: &Value, b: &Value) -> bool {
     match (a, b) {

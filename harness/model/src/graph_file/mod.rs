@@ -114,6 +114,8 @@ impl GraphFile {
         }
         let as_object = |value| Value::as_object(value).ok_or_else(|| json::mismatch(value, "an object"));
         file.optional("config", as_object)?.map_or(Ok(()), |captured| fit::check_config(captured, config))?;
+        let required = file.optional("required", |value| json::list(value, json::text))?;
+        required.into_iter().flatten().try_for_each(|key| fit::check_present(key, config))?;
         let header = Header {
             vocabulary: file.required("vocabulary", json::size)?,
             positions: file.optional("positions", json::size)?,

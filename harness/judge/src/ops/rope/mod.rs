@@ -10,9 +10,9 @@ use crate::arrays::{flat, flat_mut};
 use crate::ops::shared::{E, Effort, OpRules, OutputKind, Piece, constant_error, flushed, square, stored};
 use crate::stats::Expectation;
 
-/// With `rounds_amplitude`, the engine may hold the amplitude in the type of its activations.
-pub(super) fn rules(op: GeneralRope, rounds_amplitude: bool) -> OpRules<'static> {
-    let (head_width, constant) = (Some(op.rope.head_dim), if rounds_amplitude { op.amplitude } else { 1.0 });
+/// The engine may hold the amplitude in the type of its activations, as its table's cosines of slow pairs do.
+pub(super) fn rules(op: GeneralRope) -> OpRules<'static> {
+    let (head_width, constant) = (Some(op.rope.head_dim), op.amplitude);
     let bias = move |precision| constant_error(constant, precision);
     let expect =
         move |piece: &Piece, effort: Effort| expect(&op, piece, effort.replay(piece), bias(piece.precision));

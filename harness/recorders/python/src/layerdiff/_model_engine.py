@@ -35,6 +35,9 @@ class ModelEngine(Engine):
         # The shapes of earlier steps show where the tokens are, if those of a step alone do not.
         self._widths: dict[str, int] = {}
         self._heads_first: dict[str, bool] = {}
+        if self.precision == "f32":
+            # MLA expands its cached keys again in each step, with other rounding than an earlier reply has shown.
+            self._widths |= {path: 0 for path, _ in model.named_modules() if path.endswith(".kv_b_proj")}
         self.reset()
 
     @property

@@ -97,7 +97,7 @@ def _capture(model: Any, settings: dict[str, Any], read_tokens: int, check_token
     header = {
         "family": model.config.model_type,
         "source": f"transformers {transformers.__version__}",
-        "config": settings,
+        **settings,
         "vocabulary": min((table.outputs for table in tables), default=_vocabulary(model)),
         **({"positions": min(graph.limits)} if graph.limits else {}),
         "unused": _unused(itertools.chain(*tensors.values()), nodes),

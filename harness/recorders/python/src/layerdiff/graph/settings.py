@@ -1,5 +1,6 @@
 """The settings that a graph file was made for, which the program holds against a checkpoint's config.json."""
 
+import copy
 import json
 import math
 from pathlib import Path
@@ -11,12 +12,41 @@ UNSCALED = {"rope_type", "rope_theta", "partial_rotary_factor"}
 
 
 def settings_of(folder: Path, config: Any) -> Settings:
-    """The folder's config.json, and what transformers' `config` takes for each setting that the file leaves out.
+    """The keys `config` and `required` of a graph file.
 
-    The program compares only the keys that both sides have, so without those it would miss a setting that is added.
+    The program compares the settings that both sides have. So that it notices one that is added, `config` has the
+    folder's config.json and what transformers takes for each setting that the file leaves out. So that it notices one
+    that is removed, `required` lists those without which transformers would build another model.
     """
     stated = json.loads((folder / "config.json").read_bytes())
-    return _finite(_completed(stated, json.loads(config.to_json_string(use_diff=False))))
+    taken, text = json.loads(config.to_json_string(use_diff=False)), config.get_text_config()
+    holder = next((key for key in stated if getattr(config, key, None) is text), None)
+    required = [f"{holder}.{key}" for key in _required(stated[holder], text)] if holder else _required(stated, text)
+    return {"config": _finite(_completed(stated, taken)), "required": required}
+
+
+def _required(stated: Settings, config: Any) -> list[str]:
+    def built(without: str | None) -> Settings | None:
+        try:
+            own = copy.deepcopy({key: value for key, value in stated.items() if key != without})
+            return dict(type(config)(**own).to_dict())
+        except Exception:  # noqa: BLE001 - A config may reject the absence of a setting in any way.
+            return None
+
+    whole, required = built(None) or {}, []
+    for key in stated:
+        rest = built(key)
+        # A key that has no default is a note that transformers only passes on.
+        if rest is None or any(whole.get(name) != value for name, value in rest.items()):
+            required.append(key)
+    if "rope_parameters" in required:
+        # The program takes `rope_parameters` for either of the older keys.
+        required.remove("rope_parameters")
+        required += [
+            "rope_theta",
+            *(["rope_scaling"] * bool(_in_older_spelling(stated["rope_parameters"]).get("rope_scaling"))),
+        ]
+    return required
 
 
 def _completed(stated: Settings, taken: Settings) -> Settings:
