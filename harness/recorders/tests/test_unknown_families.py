@@ -69,7 +69,7 @@ def test_the_graph_is_captured_once_and_with_no_code_from_the_current_folder(tra
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LAYERDIFF_PYTHON", "no-such-python")
         assert layerdiff.verify("-model", trace, graph="graph").startswith("PASS")
-        with pytest.raises(RuntimeError, match=r"layerdiff\.graph \./-model -o graph\.json --trust-remote-code"):
+        with pytest.raises(AssertionError, match=r"layerdiff\.graph \./-model -o graph\.json --trust-remote-code"):
             layerdiff.verify("-model", trace, trust_remote_code=True)
 
 

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use layerdiff::{Error, Layers, Precision, Verify};
+use layerdiff_report::wording::escaped;
 
 use crate::answer::{Answer, with_token_text};
 use crate::options::{Declared, GraphOptions, Ignored, ImportOptions, ReportFiles, Saving};
@@ -41,7 +42,14 @@ pub struct Arguments {
 impl Arguments {
     pub fn run(&self) -> Result<Answer, Error> {
         let trace = self.import.open(&self.trace)?;
-        let model = self.graph.open(&self.model)?;
+        let model = match self.graph.open(&self.model) {
+            Err(why @ (Error::NoPython { .. } | Error::CaptureFailed { .. })) => {
+                // The report's own text is wrapped, which would break the command in it.
+                let text = format!("INCONCLUSIVE  {}\n", escaped(&why.to_string()));
+                return Ok(Answer { text, ..Verify::without_graph(&self.model, &trace, &why).into() });
+            }
+            opened => opened?,
+        };
         let verify = self.activations.into_iter().fold(Verify::new(&model), Verify::activations);
         let verify = self.ignored.apply(self.declared.apply(verify, Verify::allow), Verify::ignore);
         let verify = self.layers.into_iter().fold(verify.drift(!self.no_drift), Verify::layers);

@@ -57,7 +57,8 @@ impl Mock {
         let output = command.output().unwrap();
         let stderr = String::from_utf8(output.stderr).unwrap();
         assert_eq!(output.status.code(), Some(code), "{stderr}");
-        (stderr, self.calls().lines().count())
+        let message = if code == 3 { String::from_utf8(output.stdout).unwrap() } else { stderr };
+        (message, self.calls().lines().count())
     }
 
     #[track_caller]
@@ -124,10 +125,10 @@ fn python_is_looked_for_on_the_path_unless_one_is_named() {
     let on_path = |python: &str, code| {
         mock.run(mock.command(&[]).env("LAYERDIFF_PYTHON", python).env("PATH", mock.path("bin")), code)
     };
-    assert!(on_path("absent", 2).0.contains("absent: it cannot be started"));
+    assert!(on_path("absent", 3).0.contains("absent: it cannot be started"));
     assert_eq!(on_path("", 0).1, 1);
     fs::remove_file(mock.path("packages")).unwrap();
-    let (message, _) = on_path("", 2);
+    let (message, _) = on_path("", 3);
     assert!(
         message.contains("python3: it cannot be started") && message.contains("python: cat:"),
         "{message}"
@@ -138,7 +139,7 @@ fn python_is_looked_for_on_the_path_unless_one_is_named() {
 fn a_failed_capture_gives_its_message_and_leaves_nothing() {
     let mock = Mock::new();
     fs::write(mock.path("failure"), "a warning\nerror: it brings its own code\n").unwrap();
-    let (message, _) = mock.run(&mut mock.command(&[]), 2);
+    let (message, _) = mock.run(&mut mock.command(&[]), 3);
     assert!(message.ends_with("-o graph.json` failed: it brings its own code\n"), "{message}");
     assert!(mock.cached().is_empty());
 }
@@ -163,5 +164,9 @@ fn without_python_the_message_has_the_command_for_a_shell() {
     let quoted = unknown.model.replace('\'', r"'\''");
     let command = format!("`python -m layerdiff.graph '{quoted}' -o graph.json`");
     let config = format!("{}/config.json", unknown.model);
-    assert_refused(&["verify", &config, &unknown.trace], &["unheard_of", &command, "--graph graph.json"]);
+    let parts = ["unheard_of", &command, "--graph graph.json"];
+    assert_refused(&["check", &config], &parts);
+    let mock = Mock::new();
+    let (message, _) = mock.run(mock.command(&["--ignore", "*"]).env("LAYERDIFF_PYTHON", "absent"), 3);
+    assert!(message.starts_with("INCONCLUSIVE") && message.contains("-o graph.json` with one"), "{message}");
 }

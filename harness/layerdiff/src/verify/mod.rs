@@ -16,7 +16,7 @@ use layerdiff_core::{Allow, Precision, Rounding};
 use layerdiff_cpu::parallel;
 use layerdiff_judge::{Judge, Observation, Observer, Settings};
 use layerdiff_model::{Graph, Model};
-use layerdiff_report::{Cause, Evidence, Fault, Ignore, ModelInput, ModelRun};
+use layerdiff_report::{Cause, Evidence, Fault, Gap, Ignore, ModelInput, ModelRun};
 use layerdiff_trace::{Trace, TraceError};
 
 use self::quantized::QuantizedRetry;
@@ -109,6 +109,14 @@ impl<'a> Verify<'a> {
     pub fn run(&self, trace: &Trace) -> Result<Report, Error> {
         let (evidence, figures) = self.gather_evidence(trace, Precision::F32)?;
         Ok(self.conclude(trace, evidence, figures))
+    }
+
+    /// The inconclusive report on a `trace` of a `model` that has no graph. It gives `why`, which has the remedy.
+    pub fn without_graph(model: &str, trace: &Trace, why: &Error) -> Report {
+        let mut evidence = Evidence::new(engine_of(trace));
+        evidence.gaps.push(Gap::new(why.to_string()));
+        let run = evidence.conclude(&Ignore::default(), ModelRun::default());
+        Report::new(ModelInput::new(model, trace.schedule()), vec![run], Vec::new())
     }
 
     /// Turns the evidence on `trace` into a verdict, and puts that in a report.
@@ -251,9 +259,13 @@ impl<'a> Verify<'a> {
     }
 }
 
+fn engine_of(trace: &Trace) -> &str {
+    trace.metadata().engine.as_deref().unwrap_or("trace")
+}
+
 /// What is known of the engine that wrote `trace`, before anything is judged.
 fn evidence_of(trace: &Trace, Settings { precision, allow }: Settings) -> Evidence {
-    let mut evidence = Evidence::new(trace.metadata().engine.as_deref().unwrap_or("trace"));
+    let mut evidence = Evidence::new(engine_of(trace));
     evidence.coverage.precisions.insert(precision);
     Evidence { precision: Some(precision), allow, ..evidence }
 }

@@ -20,7 +20,7 @@ def settings_of(folder: Path, config: Any) -> Settings:
     """
     stated = json.loads((folder / "config.json").read_bytes())
     taken, text = json.loads(config.to_json_string(use_diff=False)), config.get_text_config()
-    holder = next((key for key in stated if getattr(config, key, None) is text), None)
+    holder = next((key for key in stated if vars(config).get(key) is text), None)
     required = [f"{holder}.{key}" for key in _required(stated[holder], text)] if holder else _required(stated, text)
     return {"config": _finite(_completed(stated, taken)), "required": required}
 
