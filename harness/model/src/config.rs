@@ -52,7 +52,7 @@ pub fn read_text(path: &Path) -> Result<String> {
 }
 
 pub fn read_object(path: &Path) -> Result<Map<String, Value>> {
-    serde_json::from_str(&without_non_finite(&read_text(path)?)).map_err(|cause| {
+    serde_json::from_str(&with_valid_infinities(&read_text(path)?)).map_err(|cause| {
         ModelError::file(
             path,
             format!("is not a valid JSON object ({cause}); repair it or download it again"),
@@ -60,8 +60,9 @@ pub fn read_object(path: &Path) -> Result<Map<String, Value>> {
     })
 }
 
-/// `text` with null for each of the words that Python writes for a number that JSON lacks. Mamba 2's config has one.
-fn without_non_finite(text: &str) -> String {
+/// Python writes a bare `Infinity`, which JSON lacks, and Mamba 2's config has one. This spells it as transformers 5
+/// does, so that a setting which must be a finite number is still refused.
+fn with_valid_infinities(text: &str) -> String {
     let (mut is_in_string, mut is_escaped) = (false, false);
     let ends_part = |character| {
         let is_quote = character == '"' && !is_escaped;
@@ -70,9 +71,7 @@ fn without_non_finite(text: &str) -> String {
         is_quote
     };
     let parts = text.split_inclusive(ends_part).enumerate();
-    let outside = |part: &str| {
-        ["-Infinity", "Infinity", "NaN"].iter().fold(part.to_owned(), |part, word| part.replace(word, "null"))
-    };
+    let outside = |part: &str| part.replace("Infinity", r#"{"__float__": "Infinity"}"#);
     parts.map(|(index, part)| if index % 2 == 0 { outside(part) } else { part.to_owned() }).collect()
 }
 

@@ -299,7 +299,7 @@ def test_a_graph_is_refused_once_a_setting_that_matters_is_removed(key, message,
 def test_a_config_may_hold_infinity_as_python_writes_it(tmp_path):
     saved(tmp_path, "mamba2", **FAMILIES["mamba2"][0])
     model, config = loaded(tmp_path), json.loads((path := tmp_path / "config.json").read_text())
-    path.write_text(json.dumps(config | {"time_step_limit": [0.0, float("inf")], "note": 'a "NaN" \\'}))
+    path.write_text(json.dumps(config | {"time_step_limit": [0.0, float("inf")], "note": 'an "Infinity" \\'}))
     (tmp_path / "graph").write_text(capture(str(tmp_path)).text)
     assert_clean(judged(tmp_path, model))
 

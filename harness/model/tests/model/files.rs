@@ -64,6 +64,17 @@ fn broken_json_is_named() {
 }
 
 #[test]
+fn infinity_is_refused_only_in_a_setting_that_is_read() {
+    let config = fs::read_to_string(fixture("models/llama/config.json")).unwrap();
+    let with = |setting: &str| {
+        let text = format!("{}, {setting}}}", config.trim_end().strip_suffix('}').unwrap());
+        Scratch::of("llama").write("config.json", text).open()
+    };
+    with(r#""note": "\"Infinity\\", "time_step_limit": [0.0, Infinity]"#).unwrap();
+    assert_refused(with(r#""rms_norm_eps": Infinity"#), "rms_norm_eps");
+}
+
+#[test]
 fn an_index_names_only_files_beside_it() {
     let index = json!({"weight_map": {"model.norm.weight": "../model.safetensors"}});
     let copy = Scratch::of("llama").write("model.safetensors.index.json", index.to_string());
