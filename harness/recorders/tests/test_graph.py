@@ -249,6 +249,14 @@ def test_a_clamp_that_no_small_value_reaches_stays_in_the_graph(tmp_path):
     assert [node["function"] for node in nodes(graph, "binary")] == ["min"] * 3
 
 
+def test_no_keys_are_recorded_as_queries(tmp_path):
+    """CodeGen turns its keys first, and both are views of one projection."""
+    graph = saved(tmp_path, "codegen", rotary_dim=4)
+    assert {node["theta"] for node in nodes(graph, "general_rope")} == {10_000}
+    assert_clean(judged(tmp_path, loaded(tmp_path)))
+    assert not any(name.endswith("_rope") for name in load_file(tmp_path / "trace.safetensors"))
+
+
 def test_settings_are_those_of_the_config(tmp_path):
     graph = saved(tmp_path, "arcee", rms_norm_eps=3e-4, **rope("yarn", factor=8.0, original_max_position_embeddings=64))
     assert {node["eps"] for node in nodes(graph, "rms_norm")} == {3e-4}

@@ -61,6 +61,8 @@ class _Running:
     chosen: Any = None
     #: What its `k_proj` returned.
     keys: Any = None
+    #: Whether one projection gave its queries and keys, so that nothing shows which of them RoPE is given.
+    is_fused: bool = False
     #: The side that RoPE has turned first, where it takes one at a time.
     turned: str = ""
     #: Whether it has pooled groups of tokens, so that its rows are tokens no longer.
@@ -90,6 +92,8 @@ class _Hooks:
         self._taps.leave(path, result)
         if path.endswith(".k_proj") and self._running:
             self._running[-1].keys = result
+        if path.endswith(".qkv_proj") and self._running:
+            self._running[-1].is_fused = True
         tensors = [
             each for each in (result if isinstance(result, tuple) else [result]) if isinstance(each, torch.Tensor)
         ]
@@ -122,7 +126,8 @@ class _Hooks:
         if isinstance(result, tuple):
             for side, rotated in zip("qk", result, strict=False):
                 self._taps.keep(f"{own.path}.{side}_rope", rotated, heads_first=kwargs.get("unsqueeze_dim", 1) == 1)
-        else:  # One call for each side, tokens first. The queries come first, unless it is given a view of the keys.
+        elif not own.is_fused:
+            # One call for each side, tokens first. The queries come first, unless it is given a view of the keys.
             if own.turned:
                 side = "k" if own.turned == "q" else "q"
             else:

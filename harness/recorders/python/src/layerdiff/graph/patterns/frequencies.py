@@ -46,7 +46,9 @@ def frequencies(settings: Settings, pairs: int, factors: str = "factors") -> Flo
 def settings_for(seen: Floats, config: dict[str, Any]) -> Settings:
     """The config's settings if they give the frequencies that were `seen`, and else ones that are fitted to them."""
     pairs, last = len(seen), abs(seen[-1])
-    theta = float(f"{last ** (-pairs / (pairs - 1)):.7g}") if pairs > 1 and 0 < last < 1 else 10_000.0
+    theta = float(last ** (-pairs / (pairs - 1))) if pairs > 1 and 0 < last < 1 else 10_000.0
+    # The last frequency has been rounded to f32.
+    theta = float(round(theta)) if math.isclose(theta, round(theta), rel_tol=3e-7) else theta
     fitted = {"theta": theta, "scaling": "default"}
     for settings in (*_candidates(config, config, int(np.count_nonzero(seen))), fitted):
         has_its_size = len(settings.get("factors", seen)) == pairs
