@@ -11,8 +11,6 @@ use crate::stats::Expectation;
 
 /// What LFM2 adds to the sum of the chosen sigmoids. Other models add less.
 const SUM_EPS: f64 = 1e-6;
-/// Where the weights were not recorded, the slope that [`SUM_EPS`] gives later ops is taken at a sum this small.
-const SMALL_SUM: f64 = 0.25;
 
 pub(super) fn softmax_rules() -> OpRules<'static> {
     OpRules::new(OutputKind::Mixed, &[], UNBIASED, |piece, _| {
@@ -24,13 +22,8 @@ pub(super) fn softmax_rules() -> OpRules<'static> {
 }
 
 pub(super) fn weights_rules(op: ExpertWeights) -> OpRules<'static> {
-    let of_eps = if may_have_eps(op) { SUM_EPS / SMALL_SUM } else { 0.0 };
-    let constant_bias = move |precision| constant_error(op.factor, precision) + of_eps;
+    let constant_bias = move |precision| constant_error(op.factor, precision);
     OpRules::new(OutputKind::Mixed, &[], constant_bias, move |piece, _| expect_weights(op, piece))
-}
-
-fn may_have_eps(op: ExpertWeights) -> bool {
-    op.renormalise && op.score == ExpertScore::Sigmoid
 }
 
 /// The relative variance of each of one token's `scores`, before it is stored and without a softmax's sum.
@@ -81,11 +74,11 @@ fn expect_weights(op: ExpertWeights, piece: &Piece) -> Expectation {
         } else {
             0.0
         };
-        let lost = if may_have_eps(op) { SUM_EPS / (total + SUM_EPS) } else { 0.0 };
+        let has_eps = op.renormalise && op.score == ExpertScore::Sigmoid;
+        let lost = if has_eps { SUM_EPS / (total + SUM_EPS) } else { 0.0 };
         of_eps.push(lost);
-        // Every element has all of that error, so its scale is wide enough to keep it under the usual RMS of a span.
         let relative =
-            of_sum + square(E) * (summed / 2.0 + square(summed / 8.0)) + of_factor + square(3.0 * lost);
+            of_sum + square(E) * (summed / 2.0 + square(summed / 8.0)) + of_factor + 3.0 * square(lost);
         Zip::from(variance).and(y).and(&ids).for_each(|variance, &y, &id| {
             let own = square(op.factor) * stored(precision, p[id]) / total / total;
             *variance = stored(precision, y) + own + y * y * (moved[id] + relative);

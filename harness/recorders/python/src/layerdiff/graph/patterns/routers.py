@@ -5,8 +5,9 @@ import numpy as np
 from layerdiff.graph.nodes import NODE, Builder, Node, pattern
 
 SCORES = ("softmax", "sigmoid")
-#: Models add a small number to a sum of weights to keep it from zero. The judge allows for one up to this size.
-NEGLIGIBLE = {"softmax": 1e-12, "sigmoid": 1.001e-6}
+#: Models add a small number to a sum of weights to keep it from zero. One up to this size changes no f32 result.
+#: A larger one, such as LFM2's, stays in the graph as general ops.
+NEGLIGIBLE = 1e-12
 #: The ops between the choice of groups and the mask that it becomes are at most this many.
 MASK_OPS = 8
 
@@ -100,7 +101,7 @@ def scores_of_chosen(graph: Builder, node: Node) -> Node | None:
 def renormalised(graph: Builder, node: Node) -> Node | None:
     weights, total = node.inputs[0], node.inputs[1].repeated()[0]
     found = _unscaled(weights)
-    if found and total.is_inner("add", "max") and 0 < (total.inputs[1].scalar or 0) <= NEGLIGIBLE[found[2]]:
+    if found and total.is_inner("add", "max") and 0 < (total.inputs[1].scalar or 0) <= NEGLIGIBLE:
         total = total.inputs[0]
     is_sum = total.op == "reduce" and total["function"] == "sum" and total.width == 1 and total.inputs[0] is weights
     return _weights(graph, *found, renormalise=True) if found and (is_sum or total is weights) else None
