@@ -7,7 +7,7 @@ use layerdiff_model::layer_of;
 use serde::{Serialize, Serializer};
 
 use crate::wording::list;
-use crate::{Picture, Reproducer};
+use crate::{Observed, Picture, Reproducer};
 
 /// A known mistake that reproduces what the engine gave.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -124,6 +124,8 @@ pub enum BisectStage {
 pub struct Fault {
     /// The engine's own name for the wrong tensor. In the op suite it is the trial.
     pub tap: String,
+    /// Our name for that tensor, if the engine calls it something else.
+    pub known_as: Option<String>,
     /// The layer that the name gives.
     pub layer: Option<usize>,
     /// The kind of op, or nothing if that is not known. Those of a fused kernel are joined by `+`.
@@ -147,6 +149,8 @@ pub struct Fault {
     pub pattern: String,
     /// The known mistakes that fit, best first. May be empty.
     pub causes: Vec<Cause>,
+    /// What the op was measured to have done. May be empty.
+    pub observed: Vec<Observed>,
     /// Why a healthy engine may do this too, and how to tell. With one, this is no proof of a fault.
     pub doubt: Option<String>,
     /// Taps that the trace lacks, so that the fault may lie in any of their ops. Recording them narrows it.
@@ -180,9 +184,15 @@ impl Fault {
         Self { tap: tap.to_owned(), layer, steps: 1, ..Self::default() }
     }
 
-    /// Its best cause, or else its pattern.
+    /// Its best cause, or else what was first observed, or else its pattern.
     pub fn summary(&self) -> &str {
-        self.causes.first().map_or(&self.pattern, |cause| &cause.text)
+        let cause = self.causes.first().map(|cause| &cause.text);
+        cause.or(self.observed.first().map(|observed| &observed.text)).unwrap_or(&self.pattern)
+    }
+
+    /// The engine's name for the wrong tensor, with ours beside it if that is another.
+    pub fn name(&self) -> String {
+        self.known_as.iter().fold(self.tap.clone(), |tap, ours| format!("{tap} (our {ours})"))
     }
 }
 

@@ -24,10 +24,11 @@ impl Fault {
         [size(self), worst, titled("pattern", self.pattern.clone()), set_up].into_iter().flatten()
     }
 
-    /// The known mistakes that fit, and what to do next. A doubt that `headline` has given is not given again.
+    /// The known mistakes that fit, what was measured, and what to do next. A doubt that `headline` has given is not given again.
     pub(super) fn conclusions(&self, headline: &str) -> Vec<String> {
         let causes = self.causes.iter().filter(|cause| Some(&cause.text) != self.doubt.as_ref());
         let mut lines = Vec::from_iter(causes.map(|cause| format!("consistent with: {}", cause.text)));
+        lines.extend(self.observed.iter().map(|observed| format!("observed: {}", observed.text)));
         match &self.doubt {
             Some(doubt) if !headline.ends_with(doubt) => lines.push(format!("no proof: {doubt}")),
             None if self.was_replayed() && lines.is_empty() => lines.push("no known mistake fits".to_owned()),

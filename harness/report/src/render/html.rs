@@ -63,7 +63,7 @@ impl Section {
         for (index, (fault, picture)) in drawn.filter(|(_, picture)| !picture.values.is_empty()).enumerate() {
             let (map, chart) =
                 (heat_map::of_tensor(picture, fault.was_replayed()), values_chart::html(picture));
-            let (open, tap) = (if index == 0 { " open" } else { "" }, markup(&fault.tap));
+            let (open, tap) = (if index == 0 { " open" } else { "" }, markup(&fault.name()));
             html += &format!("<details{open}><summary><h3>Inside <code>{tap}</code></h3></summary>\n");
             html += &format!("{map}{chart}</details>\n");
         }
@@ -83,7 +83,7 @@ impl Section {
 
 impl Fault {
     fn html(&self, headline: &str) -> String {
-        let (tap, place) = (markup(&self.tap), markup(&self.place()));
+        let (tap, place) = (markup(&self.name()), markup(&self.place()));
         let mut html = format!("<div class=\"finding\"><h3><code>{tap}</code> {place}</h3>");
         for text in self.conclusions(headline) {
             html += &format!("<p class=\"cause\">{}</p>", markup(&text));

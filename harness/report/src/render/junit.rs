@@ -33,7 +33,7 @@ impl Section {
         if let (Verdict::Fail, Some(fault)) = (self.verdict, self.faults.first()) {
             let command = fault.reproduce.as_ref().map(|command| format!("reproduce: {command}"));
             let conclusion = fault.conclusions(&self.headline).into_iter().next().or(command);
-            message = format!("{}: {}", fault.tap, conclusion.unwrap_or_else(|| fault.place()));
+            message = format!("{}: {}", fault.name(), conclusion.unwrap_or_else(|| fault.place()));
         }
         let mut cases = test_case(&self.name, self.verdict, &message, &self.to_string());
         if !self.left_out.is_empty() {
