@@ -9,6 +9,7 @@ use layerdiff_trace::{Level, Recorded};
 
 use crate::diagnose::{Diagnoser, locate};
 use crate::findings::{BlockError, Findings};
+use crate::measure::Measurer;
 use crate::ops::{self, Neighbour, OutputKind};
 use crate::replay::{Assessment, ReplayFailure, TensorStore, UnrecordedSpan};
 use crate::state::{StateResult, judge_state};
@@ -21,6 +22,7 @@ use crate::taps::Observation;
 #[derive(Default)]
 pub(crate) struct Collector {
     diagnoser: Diagnoser,
+    measurer: Measurer,
     findings: Findings,
     /// One for each node of the block whose rows are still coming.
     current: Vec<NodeResult>,
@@ -123,6 +125,7 @@ impl Collector {
         let span = &assessment.observed.span;
         if result.mismatch.is_none() {
             result.fault = self.diagnoser.fault(&output.name, &assessment, neighbours);
+            result.fault.iter_mut().for_each(|fault| self.measurer.observe(fault, &assessment, neighbours));
         }
         if let Some(fault) = result.fault.as_mut().filter(|_| store.may_have_overflowed(output)) {
             fault.doubt =
@@ -234,7 +237,7 @@ impl NodeResult {
         }
         self.mismatch = self.mismatch.take().or(later.mismatch);
         let faults = self.fault.take().into_iter().chain(later.fault);
-        self.fault = faults.min_by_key(|fault| fault.causes.is_empty());
+        self.fault = faults.min_by_key(|fault| (fault.causes.is_empty(), fault.observed.is_empty()));
         self.gaps.extend(later.gaps);
         let Some(mut tally) = later.tally else { return };
         self.tap = later.tap;

@@ -15,7 +15,8 @@
 //!    That is its `Assessment`. Tuned code may pass an op, but only the plain reference fails one.
 //! 5. `diagnose` tries the op's known [`Mistake`]s on the wrong rows, and writes the fault with those that fit. A suspect
 //!    op is a fault only if one does.
-//! 6. `collector` calls `diagnose` for each node, and gathers the faults and the gaps into [`Findings`].
+//! 6. `measure` solves for what a wrong op did instead, and adds each finding whose replay leaves mere rounding.
+//! 7. `collector` calls those two for each node, and gathers the faults and the gaps into [`Findings`].
 //!
 //! A recorded recurrent state takes the same path by way of `state`.
 
@@ -24,6 +25,7 @@ mod collector;
 mod diagnose;
 mod findings;
 mod judge;
+mod measure;
 mod ops;
 mod replay;
 mod rounding;

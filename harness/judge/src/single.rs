@@ -6,6 +6,7 @@ use ndarray::{ArcArray2, Array2};
 
 use crate::arrays::standard;
 use crate::diagnose::Diagnoser;
+use crate::measure::Measurer;
 use crate::ops::{self, Mistake, Neighbour};
 use crate::replay::{ObservedOp, Operands, PlainRows};
 
@@ -68,7 +69,8 @@ impl OpRun<'_> {
         }
         let observed = ObservedOp::new(operands, output, |row| present[row.index]);
         let assessment = observed.assess(plain);
-        let fault = Diagnoser::default().fault(self.op.name(), &assessment, &[]);
+        let mut fault = Diagnoser::default().fault(self.op.name(), &assessment, &[]);
+        fault.iter_mut().for_each(|fault| Measurer::default().observe(fault, &assessment, &[]));
         Ok(Judgement { fault, rows: assessment.tally.rows.len() })
     }
 

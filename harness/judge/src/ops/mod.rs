@@ -33,7 +33,9 @@ mod weighted_sum;
 
 pub(crate) use matmul::scale::PreparedMatmul;
 pub(crate) use matmul::{TILE_COLUMNS, Tile, tile_around};
-pub(crate) use shared::{Edge, Effort, Guess, MistakeKind, OutputKind, Piece, Site};
+pub(crate) use shared::{
+    Edge, Effort, Finding, Guess, MistakeKind, OutputKind, Piece, Replay, Site, WrongOp, z2,
+};
 pub use shared::{Mistake, Neighbour};
 
 use layerdiff_core::{ExpertWeights, Op, Rounding};

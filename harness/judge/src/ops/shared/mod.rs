@@ -1,5 +1,6 @@
 //! What the ops' own files are written with.
 
+mod measurement;
 mod mistake;
 mod norm;
 mod piece;
@@ -8,6 +9,7 @@ mod rules;
 mod scale;
 mod weights;
 
+pub(crate) use measurement::{Finding, Replay, WrongOp, z2};
 pub(crate) use mistake::{Guess, MistakeKind, Site, forms, tails, values};
 pub use mistake::{Mistake, Neighbour};
 pub(crate) use norm::{by_heads, eps_guesses, mean, serial_sum};

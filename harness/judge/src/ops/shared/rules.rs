@@ -6,6 +6,7 @@ use layerdiff_core::{Op, Precision, Rounding};
 use layerdiff_cpu::simd::map;
 use ndarray::Array2;
 
+use crate::ops::shared::measurement::{Finding, WrongOp};
 use crate::ops::shared::piece::Piece;
 use crate::ops::shared::scale::stored;
 use crate::rounding::{Scheme, schemes};
@@ -73,6 +74,7 @@ pub(crate) enum Edge {
 pub(crate) type Sampler<'a> = &'a dyn Fn(usize) -> Vec<(Piece<'a>, Array2<f64>)>;
 type Expect<'a> = Box<dyn Fn(&Piece, Effort) -> Expectation + Sync + 'a>;
 type OwnCheck<'a> = Box<dyn Fn(Precision, Sampler) -> Option<String> + Sync + 'a>;
+type Measure<'a> = Box<dyn Fn(&WrongOp) -> Vec<Finding> + Sync + 'a>;
 type ExplainsBits<'a> = Box<dyn Fn(&Piece, [&Array2<f64>; 3]) -> bool + Sync + 'a>;
 
 /// What the judge knows about one op.
@@ -113,6 +115,8 @@ pub(crate) struct OpRules<'a> {
     /// For an op whose own check compares bits: given `[got, right, replay]`, whether the replay of a mistake has the
     /// engine's bits where the right result does not.
     pub explains_bits: Option<ExplainsBits<'a>>,
+    /// Solves for what the op did, once it is proven wrong. The measurements that suit any op are made besides.
+    pub measure: Option<Measure<'a>>,
 }
 
 /// The `constant_bias` of an op whose constants, if it has any, do not all round one way.
@@ -141,6 +145,7 @@ impl<'a> OpRules<'a> {
             edge: None,
             own_check: None,
             explains_bits: None,
+            measure: None,
         }
     }
 
