@@ -22,6 +22,8 @@
 
 mod arrays;
 mod collector;
+#[allow(dead_code, unused_imports, reason = "its first users are being written")]
+mod columns;
 mod diagnose;
 mod findings;
 mod judge;
