@@ -598,9 +598,14 @@ impl Op {
         if self.properties().ids_input == Some(input) { Precision::F32 } else { precision }
     }
 
+    /// Whether its output holds indices, of experts or of keys.
+    pub fn gives_ids(&self) -> bool {
+        self.properties().gives_ids
+    }
+
     /// The type of the result among activations of `precision`.
     pub fn output_precision(&self, precision: Precision) -> Precision {
-        if self.properties().gives_ids { Precision::F32 } else { precision }
+        if self.gives_ids() { Precision::F32 } else { precision }
     }
 
     /// The precision of its state among activations of `precision`. A recurrent state is never rounded.

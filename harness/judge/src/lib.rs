@@ -7,6 +7,7 @@
 //! # From recorded tensors to a fault
 //!
 //! 1. `taps` finds a node's tensors in a trace, and checks that their copies agree. The result is an [`Observation`].
+//!    A trace with names or forms of its own goes through [`Matching`] first.
 //! 2. `replay::store` keeps an `Estimate` of every tensor that a later op reads: the record if there is one, and else a
 //!    replay with its uncertainty. From those it puts together an `ObservedOp`: the op, its inputs and the engine's output.
 //! 3. `replay::assess` cuts the rows into `Piece`s, and asks the op's file in `ops` for an `Expectation` of each: the
@@ -22,11 +23,11 @@
 
 mod arrays;
 mod collector;
-#[allow(dead_code, unused_imports, reason = "its first users are being written")]
 mod columns;
 mod diagnose;
 mod findings;
 mod judge;
+mod matching;
 mod measure;
 mod ops;
 mod replay;
@@ -38,6 +39,7 @@ mod taps;
 
 pub use findings::{BlockError, Findings};
 pub use judge::{Judge, Settings};
+pub use matching::Matching;
 pub use ops::{Mistake, Neighbour, affects};
 pub use replay::PlainRows;
 pub use single::{Judgement, OpRun, UnfitOperands};

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use layerdiff_core::{Backend, BackendError, Description};
 use layerdiff_cpu::Cpu;
 use layerdiff_gpu::KernelFile;
+use layerdiff_report::shell::quoted;
 use serde::Serialize;
 
 use crate::{AnyBackend, Error};
@@ -84,23 +85,6 @@ pub(crate) fn is_required(name: &str) -> bool {
     std::env::var("LAYERDIFF_REQUIRE").is_ok_and(|names| names.split(',').any(|each| each.trim() == name))
 }
 
-/// `word` as this system's shell takes it.
-pub(crate) fn quoted(word: &str) -> String {
-    quoted_for(word, cfg!(windows))
-}
-
-fn quoted_for(word: &str, is_windows: bool) -> String {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-./=:".contains(c) || is_windows && c == '\\';
-    if word.chars().all(is_plain) {
-        word.to_owned()
-    } else if is_windows {
-        // Both cmd and PowerShell take these quotes, and no path on Windows holds one.
-        format!("\"{word}\"")
-    } else {
-        format!("'{}'", word.replace('\'', r"'\''"))
-    }
-}
-
 /// The backends that run unless others are named.
 const BUILT_IN: &[(&str, Find)] = &[
     ("cpu", |_| Ok(vec![Candidate::new(Cpu.describe(), || Ok(Cpu))])),
@@ -171,16 +155,4 @@ pub(crate) fn select_with(name: &str, kernels: &dyn Fn(&str) -> Vec<KernelFile>)
     let chosen = index.parse().ok().and_then(|index: usize| found.get(index).cloned());
     let chosen = chosen.map(|candidate| Candidate { is_required: true, ..candidate });
     chosen.ok_or_else(|| unknown((0..found.len()).map(|index| format!("{own}:{index}")).collect()))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::quoted_for;
-
-    #[test]
-    fn a_path_is_quoted_for_the_shell_of_its_system() {
-        assert_eq!(quoted_for("my cases/it's.case", false), r"'my cases/it'\''s.case'");
-        assert_eq!(quoted_for(r"C:\my cases\it's.case", true), r#""C:\my cases\it's.case""#);
-        assert_eq!(quoted_for(r"layerdiff-cases\a.case", true), r"layerdiff-cases\a.case");
-    }
 }

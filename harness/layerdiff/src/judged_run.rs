@@ -115,7 +115,7 @@ impl<'a> JudgedRun<'a> {
             let mut positions = schedule.steps.iter().flat_map(|step| step.positions());
             prediction.position = positions.nth(prediction.position).unwrap_or_default();
         }
-        ModelRun { filled_in: Vec::new(), layers: self.layers, prediction: self.prediction }
+        ModelRun { layers: self.layers, prediction: self.prediction, ..ModelRun::default() }
     }
 }
 

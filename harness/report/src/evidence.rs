@@ -20,7 +20,8 @@ impl Ignore {
         self
     }
 
-    fn matches(&self, name: &str) -> bool {
+    /// Whether any of the patterns fits `name`.
+    pub fn matches(&self, name: &str) -> bool {
         self.0.iter().any(|pattern| pattern.matches(name) || pattern.matches(&canonical_path(name)))
     }
 }

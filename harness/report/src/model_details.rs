@@ -2,9 +2,13 @@
 
 use std::fmt::{self, Formatter};
 
+use crate::shell::quoted;
 use crate::summary::{ErrorRow, ErrorTable, Section, TopTokens};
 use crate::wording::{count, figure, grouped, line, same_best, titled, token, top_list, write_table};
 use crate::{Details, LayerError, ModelInput, ModelRun, Prediction, Run, Token, Verdict};
+
+/// The forms and the names that a report spells out, which is enough for the taps of a layer.
+const MAX_FOUND: usize = 24;
 
 impl Details for ModelRun {
     type Subject = ModelInput;
@@ -21,6 +25,12 @@ impl Details for ModelRun {
     fn add_to(section: &mut Section, run: &Run, input: &ModelInput) {
         let filled_in = titled("no kernel, so run by the reference and not judged", run.filled_in.join(", "));
         section.left_out.extend(filled_in);
+        section.remarks.extend(run.forms.iter().take(MAX_FOUND).map(|form| format!("form: {}", form.text)));
+        let maps = run.names.iter().take(MAX_FOUND).map(|map| format!("--map {}", quoted(map)));
+        section.remarks.extend(titled("names found from the values", Vec::from_iter(maps).join(" ")));
+        let more = [(run.forms.len(), "more form"), (run.names.len(), "more name")].into_iter();
+        let more = more.filter(|(all, _)| *all > MAX_FOUND).map(|(all, noun)| count(all - MAX_FOUND, noun));
+        section.remarks.extend(more.map(|more| format!("--json has {more}")));
         section.table = run.table(input);
         section.top = run.prediction.as_ref().map(|prediction| run.top_tokens(prediction));
     }

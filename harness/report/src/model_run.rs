@@ -36,6 +36,19 @@ pub struct ModelRun {
     pub layers: Vec<LayerError>,
     /// What the last token predicts, if there are logits.
     pub prediction: Option<Prediction>,
+    /// The names that were found from the values, as arguments for `--map`.
+    pub names: Vec<String>,
+    /// The ways in which the engine's tensors differ from the reference's, and that were undone before judging them.
+    pub forms: Vec<FoundForm>,
+}
+
+/// One way in which some taps hold the reference's tensors.
+#[derive(Clone, Debug, Serialize)]
+pub struct FoundForm {
+    /// The engine's names for them.
+    pub taps: Vec<String>,
+    /// The form in words.
+    pub text: String,
 }
 
 /// A layer's own error beside the drift around it. Each is a relative RMS, on the worst token.

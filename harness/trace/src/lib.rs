@@ -20,9 +20,11 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod alias;
 pub mod compare;
 mod distance;
 mod error;
+mod form;
 mod format;
 mod heads;
 mod import;
@@ -41,8 +43,10 @@ mod trace;
 mod whole_file;
 mod write;
 
+pub use alias::Alias;
 pub use distance::{Distance, Level};
 pub use error::{OutputProblem, TraceError, TraceProblem};
+pub use form::{Form, Rescaling};
 pub use format::{MAX_TOKENS, Metadata};
 pub use import::{Import, NameMap};
 pub use import_info::ImportInfo;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use layerdiff_core::{Allow, Schedule};
 use layerdiff_model::{StoredTensor, canonical_path};
@@ -11,13 +12,14 @@ use safetensors::Dtype;
 
 use crate::non_finite::{in_tensor, in_values, worst};
 use crate::tensor::{Tensor, Values};
-use crate::{ImportInfo, Metadata, TraceError, TraceProblem};
+use crate::{ImportInfo, Metadata, Rescaling, TraceError, TraceProblem};
 
 /// A tap's whole tensors, with the name that the file gives it.
 #[derive(Clone, Debug)]
 pub(crate) struct StoredTap {
     pub name: String,
     pub by_step: BTreeMap<usize, StoredTensor>,
+    pub rescaling: Option<Arc<Rescaling>>,
 }
 
 /// A recorded run. Taps are looked up by their [`canonical_path`], and stay mapped until they are read.
@@ -43,15 +45,6 @@ impl Trace {
         trace
     }
 
-    /// This trace with the tap `from` in place of any tap `to`. Both are canonical names.
-    #[must_use]
-    pub fn renamed(&self, from: &str, to: &str) -> Self {
-        let mut renamed = self.clone();
-        let moved = renamed.taps.remove(from);
-        renamed.taps.extend(moved.map(|tap| (to.to_owned(), tap)));
-        renamed
-    }
-
     pub(crate) fn empty(path: &Path, schedule: Schedule) -> Self {
         let spans = schedule.spans().map(|(_, rows)| rows).collect();
         let import_info =
@@ -61,7 +54,7 @@ impl Trace {
 
     /// Gives the tap's own name if this replaces a tensor.
     pub(crate) fn insert(&mut self, step: usize, name: &str, tensor: StoredTensor) -> Option<&str> {
-        let new = || StoredTap { name: name.to_owned(), by_step: BTreeMap::new() };
+        let new = || StoredTap { name: name.to_owned(), by_step: BTreeMap::new(), rescaling: None };
         let tap = self.taps.entry(canonical_path(name)).or_insert_with(new);
         tap.by_step.insert(step, tensor).map(|_| tap.name.as_str())
     }

@@ -71,7 +71,7 @@ impl Estimate {
     pub fn rounded(values: ArcArray2<f32>, stored: Precision, seed: usize) -> Self {
         let values = standard(&values);
         let (signs, moves) =
-            (signs(&values, stored, !seed), values.mapv(|x| stored.half_ulp(x.into()) as f32));
+            (signs(&values, stored, !seed), values.mapv(|x| gain(stored) * stored.half_ulp(x.into()) as f32));
         let copy = |copy| perturbed(values.to_owned(), &moves, &signs, copy);
         Self { perturbations: (0..PERTURBATIONS).map(copy).collect(), ..Self::recorded(values) }
     }
@@ -317,6 +317,14 @@ impl InheritedNoise {
             moved.inputs[input].mapv_inplace(|x| if x.abs() < exact { x + step } else { x });
             noise.variance += &(moved.replay_fast(rows) - &centre).pow2();
         }
+        noise
+    }
+
+    /// Adds to `noise` two roundings of `values`: that of a weight with a factor in it, and that of a result at another size.
+    pub fn with_rescaling(noise: Option<Self>, values: &ArrayRef2<f32>, engine: Precision) -> Self {
+        let mut noise = noise.unwrap_or_else(|| Self::independent(Array2::zeros(values.dim())));
+        let squares = values.mapv(|x| 2.0 * engine.half_ulp(x.into()).powi(2) as f32);
+        noise.variance += &squares.mapv(|square| if square.is_finite() { square } else { 0.0 });
         noise
     }
 

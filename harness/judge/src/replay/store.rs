@@ -31,6 +31,9 @@ pub(crate) struct TensorStore<'a> {
     /// For the replayed nodes that were recorded in part, which rows were.
     in_part: BTreeMap<NodeId, Vec<bool>>,
     estimates: BTreeMap<NodeId, Estimate>,
+    /// The nodes that the engine holds with a factor that changes their digits. It has rounded them, and the weights
+    /// that took the factor, at other values than the reference's.
+    rescaled: Arc<BTreeSet<NodeId>>,
     /// Whether a tensor that the graph cannot compute has lacked any rows so far.
     lacks_a_gap: bool,
     /// The first unrecorded node that could not be replayed although its inputs are finite.
@@ -49,6 +52,7 @@ impl<'a> TensorStore<'a> {
             needs_replay: vec![false; graph.nodes.len()],
             in_part: BTreeMap::new(),
             estimates: BTreeMap::new(),
+            rescaled: Arc::default(),
             lacks_a_gap: false,
             broken: None,
         }
@@ -58,7 +62,9 @@ impl<'a> TensorStore<'a> {
     pub fn of_trace(observer: &Observer<'a>, precision: Precision, allow: Allow) -> Self {
         let precisions = observer.precisions().at_least(precision);
         let store = Self::new(observer.graph, observer.timeline.clone(), precisions, allow);
-        Self { is_from_trace: true, needs_replay: observer.needs_replay(), ..store }
+        let is_rescaled = |&id: &NodeId| observer.rescaling(id).is_some_and(|it| !it.is_exact());
+        let rescaled = Arc::new((0..observer.graph.nodes.len()).filter(is_rescaled).collect());
+        Self { is_from_trace: true, rescaled, needs_replay: observer.needs_replay(), ..store }
     }
 
     /// What is known of these rows, for ops that look at no other row.
@@ -70,6 +76,7 @@ impl<'a> TensorStore<'a> {
             in_part: self.in_part.iter().map(|(&id, present)| (id, present[rows.clone()].to_vec())).collect(),
             needs_replay: self.needs_replay.clone(),
             precisions: self.precisions.clone(),
+            rescaled: self.rescaled.clone(),
             ..*self
         }
     }
@@ -104,15 +111,16 @@ impl<'a> TensorStore<'a> {
     /// What a record of node `id` says of the tensor that the engine held.
     ///
     /// `--allow f16-activations` would change nothing on an f16 trace, so there it means that the engine held more bits
-    /// than it saved. The record is then uncertain by half an ulp.
+    /// than it saved. The record is then uncertain by half an ulp. So is a rescaled one, which also stands for the
+    /// rounding of the weights that undo its factor.
     fn estimate_of(&self, id: NodeId, values: ArcArray2<f32>) -> Estimate {
-        let (engine, op) = (self.precisions.coarsest(), &self.graph.nodes[id].op);
-        let is_index = op.output_precision(engine) != engine;
-        match Rounding::of_inputs(engine) {
-            Some(rounding) if self.is_from_trace && self.allow.has(rounding) && !is_index => {
-                Estimate::rounded(values, engine, id)
-            }
-            _ => Estimate::recorded(values),
+        let engine = self.precisions.coarsest();
+        let had_more_bits =
+            Rounding::of_inputs(engine).is_some_and(|it| self.is_from_trace && self.allow.has(it));
+        if self.rescaled.contains(&id) || had_more_bits && !self.graph.nodes[id].op.gives_ids() {
+            Estimate::rounded(values, engine, id)
+        } else {
+            Estimate::recorded(values)
         }
     }
 
@@ -154,14 +162,22 @@ impl<'a> TensorStore<'a> {
 
     /// What there is to judge of a node, if its output was recorded.
     pub fn observed(&self, id: NodeId, observation: &Observation) -> Option<ObservedOp<'_>> {
-        let (output, inputs) = (observation.output.as_ref()?, self.inputs(id, observation)?);
+        let (output, mut inputs) = (observation.output.as_ref()?, self.inputs(id, observation)?);
+        let (is_rescaled, engine) = (self.rescaled.contains(&id), self.precisions.coarsest());
+        // Rounding each weight again moves a product as far as rounding each input does.
+        if is_rescaled && self.graph.nodes[id].op.is_matmul() && inputs[0].is_exact() {
+            inputs[0] = Estimate::rounded(inputs[0].values.clone(), engine, id);
+        }
         let mut operands = self.operands(id, &inputs);
         if inputs.iter().all(Estimate::is_exact) {
             operands.allow = operands.with_cast();
         }
         let observed = ObservedOp::new(operands, &output.values, |row| output.present[row.index]);
         let ObservedOp { operands, rows, .. } = &observed;
-        let mut inherited = InheritedNoise::of(operands, &inputs, rows, self.precisions.coarsest());
+        let mut inherited = InheritedNoise::of(operands, &inputs, rows, engine);
+        if is_rescaled {
+            inherited = Some(InheritedNoise::with_rescaling(inherited, &output.values, engine));
+        }
         if self.precisions.is_bf16_in_f16() && !ops::rules(operands.op).is_choice() {
             inherited = Some(InheritedNoise::with_f16_storage(inherited, operands, rows));
         }

@@ -8,6 +8,7 @@ mod precision;
 mod state;
 
 pub(crate) use mismatch::{CopyKind, Mismatch, is_cast};
+pub(crate) use observer::names_by_node;
 pub use observer::{Observation, Observer};
 pub use precision::Precisions;
 pub(crate) use state::{StateTap, decoded};

@@ -15,8 +15,7 @@ const SECOND_MEANING: &str = "~2";
 
 /// The names under which `trace` may hold each node's output, innermost first.
 pub(crate) fn names<'a>(graph: &'a Graph, trace: &Trace) -> Result<Vec<Vec<&'a str>>, TraceError> {
-    let mut names: Vec<Vec<&str>> =
-        graph.nodes.iter().map(|node| node.names.iter().map(String::as_str).collect()).collect();
+    let mut names = in_graph(graph);
     name_second_meanings(graph, trace, &mut names)?;
     for (id, choices) in choices_followed(graph).into_iter().enumerate() {
         name_scaled_lookup(graph, trace, id, &mut names)?;
@@ -33,6 +32,22 @@ pub(crate) fn names<'a>(graph: &'a Graph, trace: &Trace) -> Result<Vec<Vec<&'a s
         }
     }
     Ok(names)
+}
+
+/// The names that the graph gives to each node's output.
+pub(crate) fn in_graph(graph: &Graph) -> Vec<Vec<&str>> {
+    graph.nodes.iter().map(|node| node.names.iter().map(String::as_str).collect()).collect()
+}
+
+/// Each node's `own` names, followed by those of its copies as the input of later ops.
+pub(crate) fn with_copies<'a>(graph: &'a Graph, own: &[Vec<&'a str>]) -> Vec<Vec<&'a str>> {
+    let mut names = own.to_vec();
+    for node in &graph.nodes {
+        if let Some(&input) = node.inputs.first() {
+            names[input].extend(node.fed.iter().map(String::as_str));
+        }
+    }
+    names
 }
 
 /// Moves each name that has two meanings to the second, if the trace shows that it does not hold the first.

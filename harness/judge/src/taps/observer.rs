@@ -8,7 +8,7 @@ use std::sync::Arc;
 use layerdiff_core::{Allow, Op, Precision, Row, Timeline};
 use layerdiff_model::{Graph, NodeId};
 use layerdiff_report::Gap;
-use layerdiff_trace::{Recorded, Trace, TraceError};
+use layerdiff_trace::{Recorded, Rescaling, Trace, TraceError};
 
 use crate::taps::cache::CacheTap;
 use crate::taps::mismatch::{CopyKind, Mismatch, is_cast};
@@ -54,6 +54,18 @@ impl From<Recorded> for Observation {
     }
 }
 
+/// For each node, the names of the taps that would hold its output, as such or in a cache.
+///
+/// Unlike an [`Observer`], it takes a trace in which some taps have other widths than their nodes.
+pub(crate) fn names_by_node<'a>(graph: &'a Graph, trace: &'a Trace) -> Vec<Vec<&'a str>> {
+    let own = naming::names(graph, trace).unwrap_or_else(|_| naming::in_graph(graph));
+    let mut names = naming::with_copies(graph, &own);
+    CacheTap::all(graph, trace, Allow::default())
+        .iter()
+        .for_each(|cache| names[cache.source].push(cache.tap));
+    names
+}
+
 /// A trace that is matched to a graph, and gives an [`Observation`] of each node.
 #[derive(Debug)]
 pub struct Observer<'a> {
@@ -76,13 +88,7 @@ impl<'a> Observer<'a> {
     /// Checks the shape of every tap that the graph knows.
     pub fn new(graph: &'a Graph, trace: &'a Trace, allow: Allow) -> Result<Self, TraceError> {
         let own = naming::names(graph, trace)?;
-        let mut names: Vec<Vec<&str>> = Vec::new();
-        for (node, own) in graph.nodes.iter().zip(&own) {
-            names.push(own.clone());
-            if let Some(&input) = node.inputs.first() {
-                names[input].extend(node.fed.iter().map(String::as_str));
-            }
-        }
+        let names = naming::with_copies(graph, &own);
         let (mut sources, mut present) = (Vec::<Vec<&str>>::new(), Vec::new());
         let count = |rows: &[bool]| rows.iter().filter(|&&is_there| is_there).count();
         for (node, names) in graph.nodes.iter().zip(names) {
@@ -215,7 +221,8 @@ impl<'a> Observer<'a> {
     /// Reads `rows` of a node's tensors, and compares their copies. Caches need all rows.
     pub fn observe(&self, id: NodeId, rows: &Range<usize>) -> Result<Observation, TraceError> {
         if !self.is_computed(id) {
-            return Ok(self.output(id, rows)?.map(Observation::given).unwrap_or_default());
+            let given = self.output(id, rows)?.map(Observation::given);
+            return Ok(self.rescaled(id, given.unwrap_or_default()));
         }
         let node = &self.graph.nodes[id];
         let mut observation = Observation::default();
@@ -245,7 +252,26 @@ impl<'a> Observer<'a> {
             observation.gaps.extend((!is_complete).then(|| Gap::at(cache.name, reason)));
         }
         observation.state = self.states.iter().find(|state| state.node == id).cloned();
-        Ok(observation)
+        Ok(self.rescaled(id, observation))
+    }
+
+    /// What turns the engine's values of a node into the reference's, if it has them in another form.
+    pub(crate) fn rescaling(&self, id: NodeId) -> Option<&Rescaling> {
+        let caches = self.caches.iter().filter(|cache| cache.source == id).map(|cache| &cache.tap);
+        self.trace.rescaling(self.sources[id].iter().chain(caches).next()?)
+    }
+
+    /// `observation` of node `id` with the reference's values. Its copies were compared as the engine had them.
+    fn rescaled(&self, id: NodeId, mut observation: Observation) -> Observation {
+        let Observation { output, returned, fed, .. } = &mut observation;
+        let input = self.graph.nodes[id].inputs.first().copied();
+        for (recorded, node) in [(output, Some(id)), (returned, Some(id)), (fed, input)] {
+            if let Some((recorded, rescaling)) = recorded.as_mut().zip(node.and_then(|id| self.rescaling(id)))
+            {
+                rescaling.apply(&mut recorded.values);
+            }
+        }
+        observation
     }
 
     /// A node's output from its own tap, or else from the cache that it went into.

@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use layerdiff_model::{Model, ModelError, Uncovered};
+use layerdiff_report::shell::quoted;
 use layerdiff_trace::{WholeFile, check_outputs};
 
 use self::python::Python;
 use crate::Error;
-use crate::backends::quoted;
 
 const TRUST: &str = "--trust-remote-code";
 

@@ -8,6 +8,7 @@
 
 mod leftovers;
 mod long_rope;
+mod matched;
 mod other_model;
 mod quantized;
 mod retry;
@@ -132,22 +133,14 @@ impl<'a> Verify<'a> {
         trace: &Trace,
         finest: Precision,
     ) -> Result<(Evidence, ModelRun), Error> {
-        const NORMED: &str = "the last layer's output is that of the final norm, and was judged as that";
         trace.check_replayable()?;
         check_vocabulary(trace.schedule(), self.model.graph())
             .map_err(|error| self.other_model(trace, error.to_string()))?;
         check_positions(self.model.graph(), trace.schedule().positions())?;
-        let (mut evidence, mut figures) = self.judge_trace(self.model.graph(), trace, finest)?;
-        if let Some(renamed) = retry::with_normed_last_layer(self.model.graph(), trace, &evidence.faults) {
-            let second_try = self.judge_trace(self.model.graph(), &renamed, finest)?;
-            if second_try.0.proven().count() < evidence.proven().count() {
-                (evidence, figures) = second_try;
-                evidence.warnings.push(NORMED.to_owned());
-            }
-        }
+        let (mut evidence, mut figures) = self.judge_matched(self.model.graph(), trace, finest)?;
         if let Some(first) = evidence.faults.first().cloned() {
             for (graph, cause) in long_rope::other_graphs(self.model.graph(), trace.schedule()) {
-                let second_try = self.judge_trace(&graph, trace, finest)?;
+                let second_try = self.judge_matched(&graph, trace, finest)?;
                 if second_try.0.faults.iter().all(|fault| fault.tap != first.tap) {
                     (evidence, figures) = second_try;
                     evidence.faults.insert(0, as_doubt(first, cause));
@@ -168,6 +161,17 @@ impl<'a> Verify<'a> {
             precision: self.activations.unwrap_or_default(),
             allow: trace.declared_roundings(self.allow)?,
         })
+    }
+
+    /// Judges `trace` under the names and in the forms that its values show.
+    fn judge_matched(
+        &self,
+        graph: &Graph,
+        trace: &Trace,
+        finest: Precision,
+    ) -> Result<(Evidence, ModelRun), Error> {
+        let judge = |trace: &Trace| self.judge_trace(graph, trace, finest);
+        matched::judge_matched(graph, &self.layers.nodes(graph)?, trace, &self.ignore, judge)
     }
 
     /// Judges `trace` under the names that its taps have.

@@ -1,6 +1,6 @@
 //! Second readings of a trace that fails, for what healthy engines do and a trace does not say.
 
-use layerdiff_core::{Op, Precision, Rounding};
+use layerdiff_core::{Precision, Rounding};
 use layerdiff_judge::{Judge, Observer, Settings};
 use layerdiff_model::{Graph, canonical_path, kind_of, layer_of, split_layer};
 use layerdiff_report::{Cause, Evidence, Fault};
@@ -8,23 +8,6 @@ use layerdiff_trace::{Trace, TraceError};
 
 use super::observe;
 use crate::executor::Batch;
-
-/// `trace` with its last layer's output taken for that of the final norm, if that layer is wrong and may be so.
-///
-/// transformers' `output_hidden_states` gives the last state after that norm.
-pub(super) fn with_normed_last_layer(graph: &Graph, trace: &Trace, faults: &[Fault]) -> Option<Trace> {
-    let last = graph.blocks.iter().rfind(|block| block.layer.is_some())?.output();
-    let norm = graph.nodes[last..]
-        .iter()
-        .find(|node| node.inputs == [last] && matches!(node.op, Op::RmsNorm(_) | Op::LayerNorm(_)))?;
-    let layer = faults
-        .iter()
-        .map(|fault| canonical_path(&fault.tap))
-        .find(|tap| graph.nodes[last].names.contains(tap))?;
-    let has_own_norm = trace.stored(norm.name()).next().is_some()
-        && !trace.are_identical(&layer, norm.name(), &(0..trace.schedule().rows()));
-    (!has_own_norm).then(|| trace.renamed(&layer, norm.name()))
-}
 
 /// Looks for an undeclared rounding that explains the first fault. It prefers the mildest that clears every fault, and
 /// else takes the mildest that clears the first. Gives the settings to judge the trace again with, and the cause.

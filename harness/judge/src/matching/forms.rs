@@ -1,0 +1,110 @@
+//! Decides which of the forms that fit are ways of writing the engine, and which are faults.
+//!
+//! A form is right if the ops that read the tensor undo it. They may pass it on first, as RoPE passes on a factor, so
+//! the nodes are taken from the last to the first. Where a fault hides the answer, the other layers give it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use layerdiff_model::NodeId;
+
+use super::distance::{NEAR, distance};
+use super::dump::{Dump, Forms, Kind, Sources};
+use super::fit::Fitted;
+use super::readers::Reader;
+use super::sample::{Changes, Pass};
+
+/// A factor that moves a tensor by less than this is far more likely a mistake than a way to avoid overflow.
+const SLIGHT: f64 = 0.5;
+
+/// The forms to undo before judging.
+#[derive(Default)]
+pub(super) struct Settled {
+    pub forms: Forms,
+    /// The nodes whose form nothing was seen to undo. A run that has one cannot pass.
+    pub unconfirmed: BTreeSet<NodeId>,
+}
+
+/// What a form's readers make of it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Outcome {
+    Confirmed,
+    /// It is a usual form, and its readers are wrong, disagree or were not recorded.
+    Open,
+    /// The readers take the tensor as it is.
+    Refuted,
+    /// Nothing speaks for it.
+    Unlikely,
+}
+
+impl Dump<'_> {
+    /// Keeps those of the `fitted` forms that are borne out. `pass` is left with the others as they were recorded.
+    pub fn settle(&self, sources: &Sources, pass: &mut Pass, fitted: &Forms) -> Settled {
+        let mut by_kind = BTreeMap::<Kind, Vec<NodeId>>::new();
+        sources.keys().for_each(|&id| by_kind.entry(self.kind(id)).or_default().push(id));
+        let (mut forms, mut outcomes) = (fitted.clone(), BTreeMap::new());
+        for (&id, form) in fitted.iter().rev() {
+            let outcome = self.outcome(id, sources, pass, &forms, &by_kind[&self.kind(id)]);
+            if matches!(outcome, Outcome::Refuted | Outcome::Unlikely) {
+                pass.record(id, self.as_recorded(id, sources[&id], form));
+                forms.insert(id, form.as_recorded(self.taps[sources[&id]].width));
+            }
+            outcomes.insert(id, outcome);
+        }
+        let has = |id: &NodeId, outcome| outcomes.get(id) == Some(&outcome);
+        let mut unconfirmed = BTreeSet::from_iter(fitted.keys().copied().filter(|id| has(id, Outcome::Open)));
+        for like in by_kind.values() {
+            let is_plain = |id: &NodeId| {
+                !fitted.contains_key(id) && distance(&self.values[sources[id]], &pass.replays[*id]) <= NEAR
+            };
+            let confirmed = Vec::from_iter(like.iter().filter(|id| has(id, Outcome::Confirmed)));
+            let votes =
+                |id: &NodeId| confirmed.iter().filter(|other| fitted[id].is_like(&fitted[other])).count();
+            let plain = like.iter().filter(|id| is_plain(id)).count();
+            let Some(&usual) = confirmed.iter().max_by_key(|id| votes(id)).filter(|id| votes(id) > plain)
+            else {
+                continue;
+            };
+            let shape = |id: &NodeId| (self.graph().nodes[*id].width, self.taps[sources[id]].width);
+            for id in like.iter().filter(|id| !has(id, Outcome::Confirmed) && !is_plain(id)) {
+                if shape(id) == shape(usual) {
+                    forms.insert(*id, fitted[usual].clone());
+                    unconfirmed.remove(id);
+                    unconfirmed.extend(has(id, Outcome::Refuted).then_some(id));
+                }
+            }
+        }
+        forms.retain(|_, form| form.columns.is_some() || !form.is_only_cut());
+        Settled { forms, unconfirmed }
+    }
+
+    /// `like` has the recorded nodes of the same kind in all layers.
+    fn outcome(&self, id: NodeId, sources: &Sources, pass: &Pass, forms: &Forms, like: &[NodeId]) -> Outcome {
+        let form = &forms[&id];
+        if form.is_only_cut() {
+            return Outcome::Confirmed;
+        }
+        let as_recorded = |(&id, form): (&NodeId, &Fitted)| (id, self.as_recorded(id, sources[&id], form));
+        let (own, undone) = (Changes::from([as_recorded((&id, form))]), &pass.recorded[&id]);
+        let mut readers = self.sample.readers(pass, id, undone, &own);
+        if readers.contains(&Reader::Wrong) {
+            // The reader may have taken several inputs as they are, such as both the queries and the keys.
+            let nearby = forms.iter().filter(|(other, _)| self.block(**other) == self.block(id));
+            let all = self.sample.readers(pass, id, undone, &nearby.map(as_recorded).collect());
+            readers.extend(all.into_iter().filter(|&reader| reader == Reader::TookRecorded));
+        }
+        let count = |is_counted: &dyn Fn(&Fitted) -> bool| {
+            like.iter().filter(|other| forms.get(other).is_some_and(is_counted)).count()
+        };
+        let is_everywhere = 2 * count(&|other| other.is_like(form)) > like.len();
+        let is_alone = like.len() == 1 || 2 * count(&|other| !other.is_only_cut()) <= like.len();
+        let is_slight = distance(&own[&id], undone) < SLIGHT;
+        match readers.iter().max() {
+            Some(Reader::TookRecorded) if readers.contains(&Reader::TookExpected) => Outcome::Open,
+            Some(Reader::TookRecorded) => Outcome::Refuted,
+            Some(Reader::TookExpected) if form.is_usual() || !is_alone || !is_slight => Outcome::Confirmed,
+            Some(Reader::Indifferent) if is_everywhere && !is_alone && !is_slight => Outcome::Confirmed,
+            Some(Reader::Wrong | Reader::Unclear) | None if is_everywhere && form.is_usual() => Outcome::Open,
+            _ => Outcome::Unlikely,
+        }
+    }
+}
