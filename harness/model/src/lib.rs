@@ -7,6 +7,7 @@
 //!
 //! The feature `hub` opens models by their Hugging Face id, and `text` adds tokenizers and chat templates.
 
+mod absorbed;
 mod builtin;
 mod checkpoint;
 mod components;
@@ -30,6 +31,7 @@ mod stored;
 mod tokenizer;
 mod uncovered;
 
+pub use absorbed::Absorbed;
 pub use checkpoint::{IntendedRoundings, Stored, StoredWeight};
 pub use config::is_bookkeeping;
 pub use eagle::Eagle3;

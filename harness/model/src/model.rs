@@ -96,6 +96,11 @@ impl Model {
         &self.graph
     }
 
+    /// Whether its graph was read from a file, and is not that of a built-in family.
+    pub fn has_graph_from_file(&self) -> bool {
+        matches!(self.description.as_deref(), Some(Description::Read(_)))
+    }
+
     /// Its graph as the text of a file that [`Model::with_graph`] takes.
     pub fn graph_file(&self) -> Result<String, ModelError> {
         let text = self.description.as_ref().map(|description| description.text(&self.graph));

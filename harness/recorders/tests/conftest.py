@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -11,3 +12,11 @@ pytest.register_assert_rewrite("program")
 @pytest.fixture
 def trace(tmp_path: Path) -> Path:
     return tmp_path / "trace.safetensors"
+
+
+@pytest.fixture(scope="session")
+def recorder(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """`llama-record`, built against the llama.cpp in the folder LLAMA_PREFIX."""
+    import llama_record  # Its folder is on the path only now.
+
+    return llama_record.build(Path(os.environ["LLAMA_PREFIX"]), tmp_path_factory.mktemp("llama"))

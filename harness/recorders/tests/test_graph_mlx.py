@@ -2,10 +2,11 @@
 
 import json
 
+import layerdiff
 import mlx.core as mx
 import pytest
 from mlx_lm.utils import load_model
-from program import assert_clean, causes, faults
+from program import STEPS, assert_clean, causes, faults, verify
 from test_graph import DEEPSEEK, HYBRID, MLA, judged, saved
 
 KDA = {"kda_layers": [1, 3], "num_heads": 4, "head_dim": 8, "short_conv_kernel_size": 4}
@@ -81,3 +82,34 @@ def test_an_indexers_choice_is_recorded_and_judged(tmp_path):
     assert_clean(judged(tmp_path, model))
     model.layers[1].self_attn.indexer.softmax_scale *= -1
     assert faults(judged(tmp_path, model)) == ["model.layers.1.self_attn.indexer.topk_ids"]
+
+
+def absorbing(folder, dtype):
+    """Without experts, so that MLX can run it in bf16."""
+    model = in_mlx(folder, "deepseek_v3", DEEPSEEK | {"first_k_dense_replace": 3}, {})
+    model.set_dtype(dtype)
+    return model
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+def test_each_op_of_absorbed_attention_is_judged(dtype, tmp_path):
+    model = absorbing(tmp_path, dtype)
+    run = judged(tmp_path, model)
+    assert_clean(run)
+    assert any("absorbs" in warning for warning in run["warnings"])
+
+    def wrong_in_short_steps():
+        """In longer steps mlx-lm expands the keys, and a fault would show after attention."""
+        layerdiff.record(model, [[token] for token in STEPS[0]], tmp_path / "short.safetensors")
+        run = verify(tmp_path, tmp_path / "short.safetensors", "--graph", str(tmp_path / "graph"))
+        return [tap.removeprefix("model.layers.1.self_attn.") for tap in faults(run)]
+
+    attention = model.layers[1].self_attn
+    for module in ("embed_q", "unembed_out"):
+        right = attention[module].weight
+        attention[module].weight = right * 1.05
+        assert wrong_in_short_steps() == [module]
+        attention[module].weight = right
+    # The scale of the absorbed heads' width, which is the usual slip.
+    attention.scale = (MLA["kv_lora_rank"] + MLA["qk_rope_head_dim"]) ** -0.5
+    assert wrong_in_short_steps() == ["unembed_out:in"]

@@ -32,11 +32,6 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.fixture(scope="module")
-def recorder(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    return llama_record.build(PREFIX, tmp_path_factory.mktemp("llama"))
-
-
-@pytest.fixture(scope="module")
 def wide(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """A model whose rows hold whole blocks of every type."""
     path = tmp_path_factory.mktemp("wide") / "wide.gguf"

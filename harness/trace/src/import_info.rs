@@ -17,15 +17,35 @@ pub struct ImportInfo {
     pub non_finite: BTreeMap<String, f32>,
     /// Anything else that a user should know about the import.
     pub notes: Vec<String>,
-    /// The taps that are nodes inside an op of a known engine's graph, and that no model has a name for.
+    /// The nodes of a known engine's graph that stand under its own names, and may be steps within an op.
     pub inner_nodes: BTreeSet<String>,
+    /// Those of them that have no row for each token, such as attention's scores, and so are no taps.
+    pub rowless_nodes: BTreeSet<String>,
+    /// The layer of each inner node whose name tells it.
+    pub inner_layers: BTreeMap<String, usize>,
     /// What the engine did that layerdiff cannot replay, such as masking padding, if its recorder saw any.
     pub unmodelled: Option<String>,
     /// Queries and keys that were moved from llama.cpp's order to transformers', with the width of a head.
     pub reordered: BTreeMap<String, usize>,
 }
 
+// Two of the reasons for leaving a tensor out.
+pub(crate) const NO_TOKEN_AXIS: &str = "no one axis of the shape counts the step's tokens";
+pub(crate) const CUT_SHORT: &str = "the file of values ends too soon";
+
 impl ImportInfo {
+    pub(crate) fn add_inner(&mut self, name: &str, layer: Option<usize>) {
+        self.inner_nodes.insert(name.to_owned());
+        self.inner_layers.extend(layer.map(|layer| (name.to_owned(), layer)));
+    }
+
+    /// What holds for the dump under any names for its tensors.
+    pub(crate) fn of_whole_dump(&self) -> Self {
+        let Self { known_tokens, has_positions, notes, unmodelled, mut left_out, .. } = self.clone();
+        left_out.retain(|&reason, _| reason == CUT_SHORT);
+        Self { known_tokens, has_positions, notes, unmodelled, left_out, ..Self::default() }
+    }
+
     pub(crate) fn leave_out(&mut self, reason: &'static str, name: &str) {
         self.left_out.entry(reason).or_default().insert(name.to_owned());
     }

@@ -31,6 +31,7 @@ mod import;
 mod import_info;
 mod integers;
 pub mod logits;
+mod nodes;
 mod non_finite;
 mod parse;
 pub mod precision;

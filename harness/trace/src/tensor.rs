@@ -1,5 +1,7 @@
 //! A tensor's values: all of them, or the few that a text dump prints.
 
+use std::collections::BTreeMap;
+
 use layerdiff_core::{Bytes, Precision};
 use layerdiff_model::{StoredTensor, dtype_of};
 use safetensors::Dtype;
@@ -116,6 +118,19 @@ impl Tensor {
         Self { shape: vec![rows, self.count() / rows], ..self }
     }
 }
+
+/// A node of an engine's own graph, with its output in each step as the engine shaped it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct EngineNode {
+    /// The layer that it lies in, if its name tells.
+    pub layer: Option<usize>,
+    /// Whether it stands under a name of ours, such as `logits`.
+    pub is_named: bool,
+    pub by_step: BTreeMap<usize, Tensor>,
+}
+
+/// By name.
+pub(crate) type EngineNodes = BTreeMap<String, EngineNode>;
 
 pub(crate) fn without_batch(shape: &[usize]) -> &[usize] {
     match shape {

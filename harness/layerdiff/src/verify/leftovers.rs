@@ -8,6 +8,8 @@ use layerdiff_model::{Graph, NodeId, graph_order, layer_of};
 use layerdiff_report::{Evidence, Gap};
 use layerdiff_trace::{StepTensor, Trace};
 
+use super::inner_nodes::Reach;
+
 /// Why the judge did not take the tap `name`, when it was asked for these `nodes`. A tap of another layer needs no reason.
 fn reason(graph: &Graph, nodes: &Range<NodeId>, name: &str) -> Option<&'static str> {
     let is_asked_for =
@@ -61,11 +63,19 @@ pub(super) fn account_for(
             .get(&(tensor.step, tensor.width))
             .is_some_and(|all| all.iter().any(|other| has_rows_of(tensor, other)))
     };
+    let reach = Reach::new(graph, nodes, trace, judged);
     for (name, own) in rest {
         let (Some(reason), tensors) = (reason(graph, nodes, name), trace.tensors(name)) else { continue };
-        if let Some(gap) = Gap::non_finite(own, trace.non_finite(name)) {
+        if trace.import_info().inner_nodes.contains(name) {
+            match reach.gap(name, own) {
+                Some(gap) if !gap.can_be_ignored || tensors.is_empty() || !tensors.iter().all(is_copy) => {
+                    evidence.gaps.push(gap)
+                }
+                _ => evidence.out_of_scope.push(own.to_owned()),
+            }
+        } else if let Some(gap) = Gap::non_finite(own, trace.non_finite(name)) {
             evidence.gaps.push(gap);
-        } else if trace.import_info().inner_nodes.contains(name) || trace.holds_no_activations(name) {
+        } else if trace.holds_no_activations(name) {
             evidence.out_of_scope.push(own.to_owned());
         } else if tensors.iter().any(|tensor| tensor.values.is_printed()) {
             evidence
@@ -75,6 +85,7 @@ pub(super) fn account_for(
             evidence.gaps.push(Gap::at(own, reason));
         }
     }
+    evidence.gaps.extend(reach.gaps_without_rows());
     evidence.gaps.extend(trace.unread());
     evidence.warnings.extend(trace.import_info().notes.iter().cloned());
 }

@@ -4,11 +4,13 @@
 //! keep the verdict honest: `quantized` tries the roundings that a quantized checkpoint intends,
 //! `retry` tries whether a failure is only a rounding that the engine did not declare,
 //! `other_model` refuses a trace of another checkpoint, and `leftovers` makes a gap of every tensor that was not judged.
-//! `long_rope` has the other graphs to try for an engine that switches LongRoPE's factors in its own way.
+//! `other_graphs` tries the graphs that a healthy engine may have followed in place of the model's.
 
+mod inner_nodes;
 mod leftovers;
 mod long_rope;
 mod matched;
+mod other_graphs;
 mod other_model;
 mod quantized;
 mod retry;
@@ -17,9 +19,10 @@ use layerdiff_core::{Allow, Precision, Rounding};
 use layerdiff_cpu::parallel;
 use layerdiff_judge::{Judge, Observation, Observer, Settings};
 use layerdiff_model::{Graph, Model};
-use layerdiff_report::{Cause, Evidence, Fault, Gap, Ignore, ModelInput, ModelRun};
+use layerdiff_report::{Evidence, Gap, Ignore, ModelInput, ModelRun};
 use layerdiff_trace::{Trace, TraceError};
 
+use self::other_graphs::as_doubt;
 use self::quantized::QuantizedRetry;
 use crate::executor::{Batch, Executor, check_positions};
 use crate::input::{blind_spots, check_vocabulary};
@@ -137,17 +140,10 @@ impl<'a> Verify<'a> {
         check_vocabulary(trace.schedule(), self.model.graph())
             .map_err(|error| self.other_model(trace, error.to_string()))?;
         check_positions(self.model.graph(), trace.schedule().positions())?;
-        let (mut evidence, mut figures) = self.judge_matched(self.model.graph(), trace, finest)?;
-        if let Some(first) = evidence.faults.first().cloned() {
-            for (graph, cause) in long_rope::other_graphs(self.model.graph(), trace.schedule()) {
-                let second_try = self.judge_matched(&graph, trace, finest)?;
-                if second_try.0.faults.iter().all(|fault| fault.tap != first.tap) {
-                    (evidence, figures) = second_try;
-                    evidence.faults.insert(0, as_doubt(first, cause));
-                    break;
-                }
-            }
-        }
+        let with_engine_names = self.model.has_graph_from_file().then(|| trace.with_engine_names()).flatten();
+        let trace = with_engine_names.as_ref().unwrap_or(trace);
+        let judge = |graph: &Graph| self.judge_matched(graph, trace, finest);
+        let (mut evidence, figures) = other_graphs::judge_with_best(self.model.graph(), trace, judge)?;
         doubt_if_unmodelled(trace, &mut evidence);
         Ok((evidence, figures))
     }
@@ -272,11 +268,6 @@ fn evidence_of(trace: &Trace, Settings { precision, allow }: Settings) -> Eviden
     let mut evidence = Evidence::new(engine_of(trace));
     evidence.coverage.precisions.insert(precision);
     Evidence { precision: Some(precision), allow, ..evidence }
-}
-
-/// `fault`, if all that it shows is `cause`, which a healthy engine may have.
-fn as_doubt(fault: Fault, cause: Cause) -> Fault {
-    Fault { doubt: Some(cause.text.clone()), causes: vec![cause], reproducer: None, ..fault }
 }
 
 /// Where an engine did something that no replay does, a difference from the replay proves nothing.

@@ -5,6 +5,7 @@ use std::path::Path;
 use layerdiff_model::{StoredTensor, TensorFile, canonical_path};
 
 use super::dump::Dump;
+use super::onnx;
 use super::options::ID_NAMES;
 use crate::integers::integers;
 use crate::tensor::{Tensor, Values, checked_count};
@@ -48,29 +49,57 @@ pub(super) fn step_and_tap(key: &str, dump: &Dump) -> (usize, String) {
 /// dropped only if it is a step, or if a name that we know follows.
 fn step_and_tap_of_key(key: &str, dump: &Dump) -> (usize, String) {
     let (step, last) = step_and_tap(key, dump);
-    let is_known = canonical_path(&last).starts_with("model.")
-        || last.starts_with("lm_head")
-        || ID_NAMES.iter().chain(&OTHER_INPUTS).chain(&["logits"]).any(|name| last == *name);
-    let Some((first, rest)) = key.split_once('/') else { return (step, last) };
-    let number = first.strip_prefix("step").map_or(first, |number| number.trim_start_matches(['_', '-']));
-    let (own_step, name) = number.parse().map_or((0, key), |step| (step, rest));
+    if !key.contains('/') {
+        return (step, last);
+    }
+    let (own_step, name) = split_step(key).unwrap_or((0, key));
     match dump.options.mapped(key).or_else(|| dump.options.mapped(name)) {
         Some(ours) => (own_step, ours),
-        None if is_known => (step, last),
+        None if is_known(&last) => (step, last),
         None => (own_step, name.to_owned()),
     }
 }
 
+/// The step and the name in `2/name` or `step_2/name`.
+fn split_step(key: &str) -> Option<(usize, &str)> {
+    let (first, rest) = key.split_once('/')?;
+    let number = first.strip_prefix("step").map_or(first, |number| number.trim_start_matches(['_', '-']));
+    Some((number.parse().ok()?, rest))
+}
+
+fn is_known(name: &str) -> bool {
+    canonical_path(name).starts_with("model.")
+        || name.starts_with("lm_head")
+        || ID_NAMES.iter().chain(&OTHER_INPUTS).chain(&["logits"]).any(|known| name == *known)
+}
+
+/// If `file` holds the outputs of an ONNX model, takes out those that have no name of ours. Keys without a step
+/// belong to `step`.
+fn take_onnx_nodes(file: &mut TensorFile, step: usize, dump: &mut Dump) -> Result<bool, TraceProblem> {
+    let node_of = |key: &str, dump: &Dump| {
+        let (step, name) = split_step(key).unwrap_or((step, key));
+        let is_mapped = [key, name].iter().any(|name| dump.options.mapped(name).is_some());
+        (!is_mapped && !is_known(name)).then(|| (step, name.to_owned()))
+    };
+    let is_onnx = onnx::is_dump(file);
+    if is_onnx {
+        onnx::take_nodes(file, dump, node_of)?;
+    }
+    Ok(is_onnx)
+}
+
 /// Reads a file that is a run by itself. With steps in its keys, it is in the trace format.
 pub(super) fn open(path: &Path, mut file: TensorFile, mut dump: Dump) -> Result<Trace, TraceError> {
+    dump.file = path.to_owned();
+    let is_onnx = take_onnx_nodes(&mut file, 0, &mut dump).map_err(|problem| problem.at(path))?;
     let has_step = |key: &String| key.split_once('/').is_some_and(|(step, _)| step.parse::<usize>().is_ok());
     let has_ids = |key: &String| matches!(step_and_tap_of_key(key, &dump), (0, name) if ID_NAMES.contains(&name.as_str()));
-    let needs_no_help = dump.options.tokens.is_none()
+    let needs_no_help = !is_onnx
+        && dump.options.tokens.is_none()
         && file.tensors.keys().any(has_step)
         && !file.tensors.keys().any(has_ids);
     if !needs_no_help && !file.tensors.contains_key("0/tokens") {
-        dump.file = path.to_owned();
-        add_all(file, &mut dump).map_err(|problem| problem.at(path))?;
+        add_all(file, Path::new(""), &mut dump).map_err(|problem| problem.at(path))?;
         return dump.finish(path);
     }
     for key in Vec::from_iter(file.tensors.keys().cloned()) {
@@ -82,14 +111,24 @@ pub(super) fn open(path: &Path, mut file: TensorFile, mut dump: Dump) -> Result<
             return Err(TraceProblem::Twice { what: format!("{ours:?}"), other: path.to_owned() }.at(path));
         }
     }
-    Trace::from_tensors(path, file)
+    let mut trace = Trace::from_tensors(path, file)?;
+    trace.add_nodes(&dump.nodes);
+    Ok(trace)
 }
 
-pub(super) fn add_all(file: TensorFile, dump: &mut Dump) -> Result<(), TraceProblem> {
+/// `relative` is the file's path within a folder. Each run of an ONNX model may have a file that ends with its step.
+pub(super) fn add_all(mut file: TensorFile, relative: &Path, dump: &mut Dump) -> Result<(), TraceProblem> {
     if file.tensors.contains_key("0/tokens") {
         return Err(TraceProblem::TraceInFolder);
     }
-    file.tensors.iter().try_for_each(|(key, tensor)| add(key, step_and_tap_of_key(key, dump), tensor, dump))
+    let number =
+        key(relative).rsplit(|it: char| !it.is_ascii_digit()).next().and_then(|digits| digits.parse().ok());
+    let number = number.unwrap_or(0);
+    let default_step = if take_onnx_nodes(&mut file, number, dump)? { number } else { 0 };
+    file.tensors.iter().try_for_each(|(key, tensor)| {
+        let (step, name) = step_and_tap_of_key(key, dump);
+        add(key, (if split_step(key).is_some() { step } else { step.max(default_step) }, name), tensor, dump)
+    })
 }
 
 pub(super) fn add(

@@ -7,7 +7,7 @@ use layerdiff_core::Bytes;
 use layerdiff_model::canonical_path;
 
 use super::Import;
-use crate::tensor::Tensor;
+use crate::tensor::{EngineNodes, Tensor};
 use crate::{ImportInfo, MAX_TOKENS, Metadata, TraceProblem};
 
 /// The tensors and token ids that have been read so far from the files of one run.
@@ -21,6 +21,12 @@ pub(super) struct Dump {
     pub tensors: BTreeMap<(usize, String), Tensor>,
     /// The file that each whole one came from.
     pub files: BTreeMap<(usize, String), PathBuf>,
+    /// The nodes of an engine's graph, which become taps once the steps are known.
+    pub nodes: EngineNodes,
+    /// The tokens of each step, as most of those nodes show them.
+    pub widths: BTreeMap<usize, usize>,
+    /// All nodes under the engine's own names, if `tensors` has some of them under names from a table.
+    pub untabled_nodes: Option<EngineNodes>,
     /// Shapeless KV caches, by their tap and step.
     pub caches: BTreeMap<(String, usize), Bytes>,
     /// The ids that the first step, or the first few, were fed.

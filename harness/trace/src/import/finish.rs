@@ -7,11 +7,10 @@ use std::path::Path;
 use layerdiff_core::Schedule;
 
 use super::dump::Dump;
+use crate::import_info::NO_TOKEN_AXIS;
 use crate::non_finite::in_values;
 use crate::tensor::{Tensor, Values, without_batch};
 use crate::{MAX_TOKENS, Trace, TraceError, TraceProblem};
-
-const NO_TOKEN_AXIS: &str = "no one axis of the shape counts the step's tokens";
 
 impl Dump {
     pub fn finish(mut self, path: &Path) -> Result<Trace, TraceError> {
@@ -32,6 +31,8 @@ impl Dump {
             }
         }
         (trace.metadata, trace.import_info) = (self.metadata, self.import_info);
+        trace.add_nodes(&self.nodes);
+        trace.engine_nodes = self.untabled_nodes.map(Into::into);
         if trace.all_taps().next().is_none() {
             return Err(TraceProblem::NothingUsable(trace.import_info.remarks().join("; ")).at(path));
         }
@@ -86,6 +87,7 @@ impl Dump {
     /// so one row of those shows nothing.
     fn seen_widths(&self) -> Vec<Option<usize>> {
         let steps = self.tensors.keys().map(|key| key.0).chain(self.caches.keys().map(|key| key.1));
+        let steps = steps.chain(self.widths.keys().copied());
         let mut votes = vec![BTreeMap::<usize, usize>::new(); steps.max().map_or(0, |last| last + 1)];
         for ((step, name), tensor) in &self.tensors {
             let may_be_last_only =
@@ -100,7 +102,8 @@ impl Dump {
         let winner = |votes: &BTreeMap<usize, usize>| {
             votes.iter().max_by_key(|&(&rows, &count)| (rows > 1, count)).map(|(&rows, _)| rows)
         };
-        votes.iter().map(winner).collect()
+        let width = |(step, votes)| self.widths.get(&step).copied().or_else(|| winner(votes));
+        votes.iter().enumerate().map(width).collect()
     }
 
     fn widths(&mut self, seen: &[Option<usize>]) -> (Vec<usize>, bool) {
@@ -113,7 +116,8 @@ impl Dump {
             self.note("--steps does not fit the shapes of its tensors, which were followed");
         }
         let mut widths: Vec<usize> = seen.iter().map(|width| width.unwrap_or(1)).collect();
-        let has_embedding = self.tensors.contains_key(&(0, "model.embed_tokens".to_owned()));
+        let has_embedding =
+            self.tensors.contains_key(&(0, "model.embed_tokens".to_owned())) || self.widths.contains_key(&0);
         let is_last_row = seen == [Some(1)] && !has_embedding;
         if seen[0].is_none() || is_last_row {
             let later = if self.prompt.is_empty() { widths.len() - 1 } else { 0 };

@@ -10,6 +10,7 @@ mod finish;
 mod ids;
 mod llama;
 mod npy;
+mod onnx;
 mod options;
 mod raw;
 mod text;
@@ -47,7 +48,8 @@ impl Trace {
     /// Reads a trace, or a file or folder that another tool wrote, with what `options` add to it.
     pub fn import(path: &Path, options: &Import) -> Result<Self, TraceError> {
         let mut trace = Self::gather(path, Dump { options: options.clone(), ..Dump::default() })?;
-        let names = Vec::from_iter(trace.all_taps().map(|(name, _)| name));
+        let nodes = trace.engine_nodes.iter().flat_map(|nodes| nodes.keys()).map(String::as_str);
+        let names = Vec::from_iter(trace.all_taps().map(|(name, _)| name).chain(nodes));
         let idle = options.map.iter().filter(|map| !map.gives_any(&names));
         let note = |map| format!("--map '{map}' gave no tap; `layerdiff show` lists the names");
         let notes = Vec::from_iter(idle.map(note));
@@ -93,7 +95,7 @@ fn add_file(path: &Path, relative: &Path, in_folder: bool, dump: &mut Dump) -> R
     let kind = FileKind::of(path, &bytes);
     dump.file = path.to_owned();
     if let Some(file) = keyed_tensors(path, kind)? {
-        return arrays::add_all(file, dump).map_err(|problem| problem.at(path));
+        return arrays::add_all(file, relative, dump).map_err(|problem| problem.at(path));
     }
     let key = arrays::key(relative);
     match kind {

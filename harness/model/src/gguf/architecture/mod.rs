@@ -76,6 +76,11 @@ pub fn of(general: &Config) -> Result<&'static Architecture> {
     }
     let name = general.required("architecture", Config::text)?;
     ARCHITECTURES.iter().find(|each| each.name == name).ok_or_else(|| {
-        general.unsupported("architecture", &ARCHITECTURES.each_ref().map(|each| each.name).join(", "))
+        let known = ARCHITECTURES.each_ref().map(|each| each.name).join(", ");
+        let remedy = format!(
+            "the safetensors checkpoint that this file was converted from as MODEL, which `verify` can hold \
+             llama.cpp's run of this file against, or a GGUF file of {known}"
+        );
+        general.unsupported("architecture", &remedy)
     })
 }

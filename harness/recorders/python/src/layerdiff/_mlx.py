@@ -76,7 +76,7 @@ class _Hooks:
     def around(self, path: str) -> Callable[..., Any]:
         is_stack = any(each.__name__ in STACKS for each in type(self._modules[path]).__mro__)
         hook = self.experts if is_stack else self.rope if path.endswith(".rope") else self.plain
-        return partial(hook, path)
+        return partial(self.absorbed if path.endswith(ABSORBED) else hook, path)
 
     def plain(self, path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # A convolution's input also holds rows of earlier steps.
@@ -94,6 +94,14 @@ class _Hooks:
             # It fills up its choice with later keys, which the mask then hides.
             later = result > mx.array(self._taps.trace.positions)[:, None]
             self._taps.routing(path, mx.where(later, -1, result.astype(mx.int32)))
+        return result
+
+    def absorbed(self, path: str, call: Callable[..., Any], /, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """Records a call on queries or results, which have heads. The cache has only one."""
+        result = call(x, *args, **kwargs)
+        if x.ndim == 4 and x.shape[1] > 1:
+            self._taps.keep(f"{path}:in", x, heads_first=True)
+            self._taps.keep(path, result, heads_first=True)
         return result
 
     def experts(self, path: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -143,7 +151,7 @@ def tapped(model: Any, taps: Taps) -> Iterator[None]:
     taps.trace.allow |= declared(model)
     with ExitStack() as undo:
         for path, module in modules.items():
-            if not is_tapped(path) or path.endswith(ABSORBED) or path in wrappers:
+            if not is_tapped(path) or path in wrappers:
                 continue
             # A module that several paths share could not tell which of them is calling.
             if callable(module) and paths[id(module)] == 1:

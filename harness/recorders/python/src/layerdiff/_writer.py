@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,8 @@ from layerdiff._sink import Names, Sink
 FORMAT_VERSION = 1
 # The clauses of later steps mostly repeat the first with other numbers.
 MAX_UNMODELLED = 3
+
+AnyWriter = TypeVar("AnyWriter", bound="Writer")
 
 
 class Writer(Sink):
@@ -57,7 +59,7 @@ class Writer(Sink):
         # The header comes first in the file and is known last, so the values wait here until then.
         self._values = tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
 
-    def __enter__(self) -> "Writer":  # noqa: PYI034
+    def __enter__(self: AnyWriter) -> AnyWriter:  # noqa: PYI019
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:

@@ -8,9 +8,10 @@ use layerdiff_model::GgufFile;
 use serde::Deserialize;
 
 use super::graph::{GgmlNode, NodeInput};
-use super::{add_graphs, declare_defaults, roundings, tokens_of};
+use super::{add_graphs, declare_defaults, own_names, roundings, tokens_of};
 use crate::import::dump::Dump;
 use crate::import::text::TextBlock;
+use crate::import_info::CUT_SHORT;
 use crate::tensor::{Tensor, checked_count};
 use crate::{TraceError, TraceProblem, Values};
 
@@ -101,7 +102,7 @@ pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) 
         let range = line.offset.map(|start| start..start.saturating_add(count * size_of::<f32>()));
         let bytes = range.clone().and_then(|range| data.get(range));
         if range.is_some() && bytes.is_none() {
-            dump.leave_out("the file of values ends too soon", &line.name);
+            dump.leave_out(CUT_SHORT, &line.name);
         }
         let backend = line.backend.as_deref();
         allow.extend(line.src.iter().flat_map(|src| roundings::of(backend, &line.op, &src.name, &src.kind)));
@@ -116,6 +117,7 @@ pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) 
     if graphs.iter().any(|graph| graph.len() > 1) {
         dump.metadata.allow = allow.into_iter().map(str::to_owned).collect();
     }
+    dump.untabled_nodes = Some(own_names::nodes(&graphs, &dump.options));
     add_graphs(&graphs, dump)
 }
 

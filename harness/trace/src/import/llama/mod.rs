@@ -3,6 +3,7 @@
 mod files;
 mod graph;
 mod linear;
+mod own_names;
 mod pairing;
 mod projections;
 mod roundings;
@@ -106,7 +107,7 @@ fn add_graphs(graphs: &[Vec<GgmlNode>], dump: &mut Dump) -> Result<(), TraceProb
             let Some(values) = graph[node].values.clone() else { continue };
             let mut tensor = Tensor { shape: graph[node].ne.to_vec(), values }.with_rows(rows);
             if name == graph[node].name {
-                dump.import_info.inner_nodes.insert(name.clone());
+                dump.import_info.add_inner(&name, own_names::layer_in(&graph[node].name));
             }
             if rows != tokens && rows != 1 {
                 dump.leave_out("the dump does not say which tokens its rows are", &name);
@@ -126,7 +127,7 @@ fn add_graphs(graphs: &[Vec<GgmlNode>], dump: &mut Dump) -> Result<(), TraceProb
                     // Only another dump of llama.cpp has this name, and the same order.
                     _ => {
                         name += " (GGUF order)";
-                        dump.import_info.inner_nodes.insert(name.clone());
+                        dump.import_info.add_inner(&name, own_names::layer_in(&graph[node].name));
                     }
                 }
             }
