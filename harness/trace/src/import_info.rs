@@ -21,6 +21,8 @@ pub struct ImportInfo {
     pub inner_nodes: BTreeSet<String>,
     /// Those of them that have no row for each token, such as attention's scores, and so are no taps.
     pub rowless_nodes: BTreeSet<String>,
+    /// Those of them that only move or cast the values of another node.
+    pub moving_nodes: BTreeSet<String>,
     /// The layer of each inner node whose name tells it.
     pub inner_layers: BTreeMap<String, usize>,
     /// What the engine did that layerdiff cannot replay, such as masking padding, if its recorder saw any.

@@ -10,7 +10,7 @@ use layerdiff_core::{Schedule, Step};
 use crate::Trace;
 use crate::import_info::NO_TOKEN_AXIS;
 use crate::non_finite::{in_values, worst};
-use crate::tensor::{EngineNodes, Tensor, Values};
+use crate::tensor::{ConvertedRun, EngineNodes, Tensor, Values};
 
 /// What an axis of a node may count in a step: its tokens, all positions so far as in a cache, or the last token alone.
 const COUNTS: [fn(&Step) -> usize; 3] = [|step| step.tokens.len(), |step| step.positions().end, |_| 1];
@@ -18,12 +18,25 @@ const COUNTS: [fn(&Step) -> usize; 3] = [|step| step.tokens.len(), |step| step.p
 impl Trace {
     /// The same run with llama.cpp's nodes under their own names, if it was imported under names from a table.
     ///
-    /// That table is for the built-in families. In another one, its names may mean other tensors.
+    /// That table is for the built-in families. In another one, its names may mean other tensors. The model is then the
+    /// checkpoint that the GGUF file was converted from, so what the conversion did to the weights is declared too.
     pub fn with_engine_names(&self) -> Option<Self> {
-        let nodes = self.engine_nodes.as_ref()?;
+        let ConvertedRun { nodes, weight_types } = self.converted_run.as_deref()?;
         let mut trace = Self::empty(self.path(), self.schedule.clone());
         (trace.metadata, trace.import_info) = (self.metadata.clone(), self.import_info.of_whole_dump());
         trace.add_nodes(nodes);
+        for kind in weight_types {
+            match kind.as_str() {
+                // The converter only repacks the four-bit floats of a checkpoint.
+                "F32" | "MXFP4" | "NVFP4" => {}
+                "F16" | "BF16" => trace.metadata.allow.push(format!("{}-weights", kind.to_lowercase())),
+                _ => {
+                    trace.import_info.unmodelled = Some(format!(
+                        "llama.cpp's weights were quantized to {kind}; record a GGUF file in f32, f16 or bf16"
+                    ));
+                }
+            }
+        }
         Some(trace)
     }
 
@@ -33,6 +46,7 @@ impl Trace {
             let by_token = by_token(&node.by_step, &self.schedule);
             if !node.is_named {
                 self.import_info.add_inner(name, node.layer);
+                self.import_info.moving_nodes.extend(node.is_move.then(|| name.clone()));
                 self.import_info.rowless_nodes.extend(by_token.is_none().then(|| name.clone()));
             } else if by_token.is_none() {
                 self.import_info.leave_out(NO_TOKEN_AXIS, name);

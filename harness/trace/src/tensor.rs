@@ -1,6 +1,6 @@
 //! A tensor's values: all of them, or the few that a text dump prints.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_core::{Bytes, Precision};
 use layerdiff_model::{StoredTensor, dtype_of};
@@ -126,11 +126,22 @@ pub(crate) struct EngineNode {
     pub layer: Option<usize>,
     /// Whether it stands under a name of ours, such as `logits`.
     pub is_named: bool,
+    /// Whether it only moves or casts the values of another node.
+    pub is_move: bool,
     pub by_step: BTreeMap<usize, Tensor>,
 }
 
 /// By name.
 pub(crate) type EngineNodes = BTreeMap<String, EngineNode>;
+
+/// A run of llama.cpp, as it is read for a checkpoint that its GGUF file was converted from.
+#[derive(Debug, Default)]
+pub(crate) struct ConvertedRun {
+    /// All nodes, under the engine's own names.
+    pub nodes: EngineNodes,
+    /// ggml's names for the types of the weights.
+    pub weight_types: BTreeSet<String>,
+}
 
 pub(crate) fn without_batch(shape: &[usize]) -> &[usize] {
     match shape {

@@ -11,7 +11,7 @@ use layerdiff_report::Gap;
 use safetensors::Dtype;
 
 use crate::non_finite::{in_tensor, in_values, worst};
-use crate::tensor::{EngineNodes, Tensor, Values};
+use crate::tensor::{ConvertedRun, Tensor, Values};
 use crate::{ImportInfo, Metadata, Rescaling, TraceError, TraceProblem};
 
 /// A tap's whole tensors, with the name that the file gives it.
@@ -34,8 +34,8 @@ pub struct Trace {
     /// What a text dump printed, by canonical name and step, as `[rows, width]`.
     pub(crate) printed: BTreeMap<String, BTreeMap<usize, Tensor>>,
     pub(crate) import_info: ImportInfo,
-    /// All nodes under the engine's own names, if the taps were named from a table.
-    pub(crate) engine_nodes: Option<Arc<EngineNodes>>,
+    /// The run without llama.cpp's table of names, if the taps were named from that.
+    pub(crate) converted_run: Option<Arc<ConvertedRun>>,
 }
 
 impl Trace {

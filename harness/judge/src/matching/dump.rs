@@ -58,7 +58,9 @@ impl<'a> Dump<'a> {
         questioned.extend(&unnamed);
         let sample = Sample::new(graph, end, trace.schedule(), questioned.iter().map(|&tap| &taps[tap]))?;
         let values = parallel::map(&taps, |tap| tap.read(&sample.rows));
-        Some(Self { sample, taps, values, named, unnamed: Vec::from_iter(unnamed) })
+        let mut unnamed = Vec::from_iter(unnamed);
+        unnamed.sort_by_key(|&tap| taps[tap].is_move);
+        Some(Self { sample, taps, values, named, unnamed })
     }
 
     pub fn graph(&self) -> &'a Graph {

@@ -98,6 +98,10 @@ impl<'a> Matching<'a> {
                     form.clone().unwrap_or_default(),
                 ));
             }
+            // The other columns of an inner node are still one, and something judged must follow them.
+            if taps[source].width > graph.nodes[id].width && self.is_inner(source) {
+                aliases.push(alias(taps[source].name.to_owned(), source, Form::default()));
+            }
             let Some(form) = form else { continue };
             let is_alike = |tap: &&TapId| taps[**tap].width == taps[source].width;
             let own = named[id].iter().filter(is_alike).filter(|tap| !self.misnamed.contains_key(tap));
@@ -144,6 +148,10 @@ impl<'a> Matching<'a> {
             }
         }
         !uncertain.is_empty()
+    }
+
+    fn is_inner(&self, tap: TapId) -> bool {
+        self.trace.import_info().inner_nodes.contains(self.dump.taps[tap].name)
     }
 
     /// The nodes whose taps do not have their names.

@@ -116,7 +116,11 @@ impl Dump<'_> {
             let (agreed, conflicts) = (agreed.len(), others.iter().filter(is_other_tensor).count());
             let counts_layers = rule.step == 1 && (0..=1).contains(&rule.first.1[rule.slot]);
             let holds = if counts_layers { agreed >= conflicts.max(1) } else { agreed > 1 && conflicts == 0 };
-            let score = (agreed, taps.len() - conflicts);
+            // The node that computes a tensor goes before its copies, also in one layer where the two differ.
+            let is_origin = taps.values().all(|&tap| !self.taps[tap].is_move)
+                && agreed + usize::from(counts_layers && conflicts == 0 && agreed > 1) >= nodes.len();
+            let score =
+                (if is_origin { nodes.len() } else { agreed }, is_origin, agreed, taps.len() - conflicts);
             holds.then_some((score, &rule.first.0, Applied { taps, agreed, counts_layers }))
         }));
         applied.sort_by_key(|(score, ..)| std::cmp::Reverse(*score));

@@ -54,6 +54,7 @@ impl Matching<'_> {
         }
         let in_part =
             used.iter().filter(|(tap, used)| (1..self.dump.taps[**tap].width).contains(&used.len()));
+        let in_part = in_part.filter(|(tap, _)| !self.is_inner(**tap));
         gaps.extend(in_part.filter_map(|(&tap, used)| unjudged_columns(&self.dump.taps[tap], used)));
         gaps
     }

@@ -15,6 +15,8 @@ pub(super) struct Tap<'a> {
     pub width: usize,
     /// Whether it is stored as integers, so that it can only be a choice of experts or keys.
     pub holds_integers: bool,
+    /// Whether its importer knows that it only moves another tap's values, so that the other is the better name.
+    pub is_move: bool,
     tensors: Vec<StepTensor>,
 }
 
@@ -25,7 +27,8 @@ impl<'a> Tap<'a> {
         let width = tensors.first()?.width;
         let holds_integers = trace.holds_no_activations(name) || name.ends_with("topk_ids");
         let is_even = tensors.iter().all(|tensor| tensor.width == width);
-        is_even.then_some(Self { name, own_name, width, holds_integers, tensors })
+        let is_move = trace.import_info().moving_nodes.contains(name);
+        is_even.then_some(Self { name, own_name, width, holds_integers, is_move, tensors })
     }
 
     /// The rows of the run that it has, in order.

@@ -7,7 +7,7 @@ use layerdiff_core::Bytes;
 use layerdiff_model::canonical_path;
 
 use super::Import;
-use crate::tensor::{EngineNodes, Tensor};
+use crate::tensor::{ConvertedRun, EngineNodes, Tensor};
 use crate::{ImportInfo, MAX_TOKENS, Metadata, TraceProblem};
 
 /// The tensors and token ids that have been read so far from the files of one run.
@@ -25,8 +25,8 @@ pub(super) struct Dump {
     pub nodes: EngineNodes,
     /// The tokens of each step, as most of those nodes show them.
     pub widths: BTreeMap<usize, usize>,
-    /// All nodes under the engine's own names, if `tensors` has some of them under names from a table.
-    pub untabled_nodes: Option<EngineNodes>,
+    /// The run without llama.cpp's table of names, if `tensors` were named from that.
+    pub converted_run: Option<ConvertedRun>,
     /// Shapeless KV caches, by their tap and step.
     pub caches: BTreeMap<(String, usize), Bytes>,
     /// The ids that the first step, or the first few, were fed.

@@ -32,7 +32,7 @@ impl Dump {
         }
         (trace.metadata, trace.import_info) = (self.metadata, self.import_info);
         trace.add_nodes(&self.nodes);
-        trace.engine_nodes = self.untabled_nodes.map(Into::into);
+        trace.converted_run = self.converted_run.map(Into::into);
         if trace.all_taps().next().is_none() {
             return Err(TraceProblem::NothingUsable(trace.import_info.remarks().join("; ")).at(path));
         }

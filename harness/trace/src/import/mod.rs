@@ -48,7 +48,7 @@ impl Trace {
     /// Reads a trace, or a file or folder that another tool wrote, with what `options` add to it.
     pub fn import(path: &Path, options: &Import) -> Result<Self, TraceError> {
         let mut trace = Self::gather(path, Dump { options: options.clone(), ..Dump::default() })?;
-        let nodes = trace.engine_nodes.iter().flat_map(|nodes| nodes.keys()).map(String::as_str);
+        let nodes = trace.converted_run.iter().flat_map(|run| run.nodes.keys()).map(String::as_str);
         let names = Vec::from_iter(trace.all_taps().map(|(name, _)| name).chain(nodes));
         let idle = options.map.iter().filter(|map| !map.gives_any(&names));
         let note = |map| format!("--map '{map}' gave no tap; `layerdiff show` lists the names");

@@ -46,7 +46,7 @@ pub(super) fn take_nodes(
             *widths.entry((step, tokens)).or_default() += 1;
         }
         let node = dump.nodes.entry(name.clone()).or_default();
-        node.layer = layer_in(&name);
+        (node.layer, node.is_move) = (layer_in(&name), is_move(&name));
         if node.by_step.insert(step, Tensor { shape: stored.shape, values }).is_some() {
             return Err(TraceProblem::Twice {
                 what: format!("{name:?} of step {step}"),
@@ -58,6 +58,14 @@ pub(super) fn take_nodes(
     widths.sort_by_key(|&(_, count)| count);
     dump.widths.extend(widths.into_iter().map(|(step_and_tokens, _)| step_and_tokens));
     Ok(())
+}
+
+/// Whether the op in `name` computes nothing. Exporters name a node after its op, or after PyTorch's function.
+fn is_move(name: &str) -> bool {
+    const MOVES: &str =
+        "cast concat expand flatten identity present reshape slice split squeeze transpose unsqueeze view";
+    let mut words = name.split(['/', '_', '.']);
+    words.any(|word| MOVES.split(' ').any(|known| known.eq_ignore_ascii_case(word)))
 }
 
 /// The layer in `/model/layers.3/mlp/Mul_output_0` or `present.3.key`. Other numbers count nodes and outputs.

@@ -12,7 +12,7 @@ use super::{add_graphs, declare_defaults, own_names, roundings, tokens_of};
 use crate::import::dump::Dump;
 use crate::import::text::TextBlock;
 use crate::import_info::CUT_SHORT;
-use crate::tensor::{Tensor, checked_count};
+use crate::tensor::{ConvertedRun, Tensor, checked_count};
 use crate::{TraceError, TraceProblem, Values};
 
 /// A warm-up feeds BOS and EOS, or the one that the model has.
@@ -84,7 +84,7 @@ struct IndexOperand {
 /// A JSON line for each node, beside a file with the f32 values of all.
 pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) -> Result<(), TraceProblem> {
     let (mut graphs, mut made) = (Vec::<Vec<GgmlNode>>::new(), HashMap::new());
-    let (mut allow, mut step) = (BTreeSet::new(), None);
+    let (mut allow, mut weight_types, mut step) = (BTreeSet::new(), BTreeSet::new(), None);
     for line in serde_json::Deserializer::from_slice(index).into_iter::<IndexLine>() {
         let line = match line {
             Err(cause) if cause.is_eof() => {
@@ -106,6 +106,8 @@ pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) 
         }
         let backend = line.backend.as_deref();
         allow.extend(line.src.iter().flat_map(|src| roundings::of(backend, &line.op, &src.name, &src.kind)));
+        let weights = line.src.iter().filter(|src| src.name.ends_with(".weight"));
+        weight_types.extend(weights.map(|weight| weight.kind.to_uppercase()));
         let source =
             |operand: IndexOperand| NodeInput { name: operand.name, node: made.get(&operand.id).copied() };
         let sources = line.src.into_iter().map(source).collect();
@@ -117,7 +119,7 @@ pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) 
     if graphs.iter().any(|graph| graph.len() > 1) {
         dump.metadata.allow = allow.into_iter().map(str::to_owned).collect();
     }
-    dump.untabled_nodes = Some(own_names::nodes(&graphs, &dump.options));
+    dump.converted_run = Some(ConvertedRun { nodes: own_names::nodes(&graphs, &dump.options), weight_types });
     add_graphs(&graphs, dump)
 }
 

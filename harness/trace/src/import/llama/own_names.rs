@@ -10,6 +10,8 @@ use crate::tensor::{EngineNodes, Tensor};
 
 /// Ops that show all of their operand's values again.
 const VIEWS: [&str; 3] = ["RESHAPE", "PERMUTE", "TRANSPOSE"];
+/// The other ops that compute nothing.
+const MOVES: [&str; 5] = ["VIEW", "CONT", "CPY", "CONCAT", "REPEAT"];
 
 /// The layer in `Qcur-3` or `Qcur-3 (view)`.
 pub(super) fn layer_in(name: &str) -> Option<usize> {
@@ -79,7 +81,8 @@ pub(super) fn nodes(graphs: &[Vec<GgmlNode>], options: &Import) -> EngineNodes {
                 .or(is_logits.then(|| "logits".to_owned()));
             let (is_named, shape) = (ours.is_some(), node.ne.into_iter().rev().collect());
             let entry = nodes.entry(ours.unwrap_or(own)).or_default();
-            (entry.is_named, entry.layer) = (is_named, *layer);
+            (entry.is_named, entry.is_move, entry.layer) =
+                (is_named, MOVES.contains(&node.op.as_str()), *layer);
             entry.by_step.extend(node.values.clone().map(|values| (step, Tensor { shape, values })));
         }
     }
