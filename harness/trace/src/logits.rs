@@ -12,6 +12,8 @@ use crate::{StepTensor, Values};
 
 /// The name of the tap that holds them.
 pub const LOGITS: &str = "logits";
+/// The name of the tap that holds their log-softmax.
+pub const LOGPROBS: &str = "logprobs";
 const TOP_TOKENS: usize = 5;
 /// A logit this low is a mask, if none of the others is past [`MAX_LOGIT`]. bf16 holds −10,000 as −9,984.
 const MASK: f32 = -9000.0;

@@ -47,6 +47,14 @@ impl Trace {
         trace
     }
 
+    /// This trace without the tap that has the canonical `name`.
+    #[must_use]
+    pub fn without_tap(&self, name: &str) -> Self {
+        let mut rest = self.clone();
+        rest.taps.remove(name);
+        rest
+    }
+
     pub(crate) fn empty(path: &Path, schedule: Schedule) -> Self {
         let spans = schedule.spans().map(|(_, rows)| rows).collect();
         let import_info =

@@ -106,13 +106,22 @@ fn prefixes(runs: &[TraceRows; 2]) -> [Vec<usize>; 2] {
 fn other_ids(runs: &[TraceRows; 2], position: usize) -> Option<String> {
     let [a, b] = runs.each_ref().map(|run| run.ids_from(position));
     let (first, second) = a.first().zip(b.first()).filter(|(first, second)| first != second)?;
+    // Runs that are fed other tokens soon generate other ones too, so only the next few are compared.
     let has_extra = |longer: &[u32], other: &[u32]| {
-        longer.len() > 1 && longer[1..].iter().zip(other).all(|(a, b)| a == b)
+        longer.len() > 1 && longer[1..].iter().zip(other).take(4).all(|(a, b)| a == b)
+    };
+    let start = runs[0].ids_from(0).first().copied();
+    let extra = |name: &str, id: u32| match position {
+        0 => format!(", and only {name} starts with {id}, as when one run lacks the BOS"),
+        1 if start == Some(id) => {
+            format!(", and {name} starts with {id} twice, as when a BOS is added twice")
+        }
+        _ => format!(", and {name} has one token more there"),
     };
     let hint = match (has_extra(&a, &b), has_extra(&b, &a)) {
-        (true, _) => ", and A has one token more there, such as a BOS",
-        (_, true) => ", and B has one token more there, such as a BOS",
-        _ => "",
+        (true, _) => extra("A", *first),
+        (_, true) => extra("B", *second),
+        _ => String::new(),
     };
     Some(format!(
         "the token ids differ at position {position}: A has {first} and B has {second}{hint}; feed both the same ids"

@@ -140,4 +140,6 @@ pub enum Caveat {
         /// Whether both runs have the router's scores, which then show the tie.
         has_scores: bool,
     },
+    /// It is attention's result, which is far apart at this position although each run's follows from its inputs.
+    Magnified(usize),
 }

@@ -13,6 +13,7 @@ const FEW_VALUES: usize = 16;
 pub struct TapPair<'a>([&'a [StepTensor]; 2]);
 
 /// The errors of one tap.
+#[derive(Clone)]
 pub(super) struct TapErrors {
     /// Each token that both runs hold, with its relative error. A NaN or Inf in one run alone makes it infinite.
     pub errors: Vec<(TokenPair, f64)>,

@@ -12,6 +12,7 @@ mod align;
 mod differences;
 mod gaps;
 mod limits;
+mod magnified;
 mod measure;
 mod names;
 mod noise;

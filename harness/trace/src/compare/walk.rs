@@ -1,17 +1,20 @@
 //! Goes through the taps of two runs in the order in which they ran, and notes where the runs part.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use layerdiff_model::layer_of;
 
 use super::limits::{Conditions, Jump, Limits, UNRELATED};
+use super::magnified::is_magnified;
 use super::measure::TapErrors;
-use super::names::is_by_expert;
+use super::names::{is_by_expert, is_layer_output};
 use super::noise::is_coarse;
 use super::{
     Activations, Alignment, Caveat, Differences, Divergence, DivergenceKind, Doubt, NoiseFloor, TapDistance,
     TapPair, TapToken, TokenPair, routing,
 };
+use crate::Level;
 use crate::format::IDS_SUFFIX;
 use crate::logits::LOGITS;
 
@@ -111,6 +114,8 @@ struct TapWalk<'a> {
     limits: Limits,
     /// The latest tap of chosen experts, and the other run's rows that do not have the trusted run's ids in it.
     routed: Option<(&'a str, Vec<usize>)>,
+    /// The other run's rows at which attention has magnified rounding, each with the error that it left.
+    magnified: BTreeMap<usize, f64>,
     found: Differences,
 }
 
@@ -124,7 +129,16 @@ impl<'a> TapWalk<'a> {
         engines: Option<TwoEngines<'a>>,
     ) -> Differences {
         let (limits, found) = (Limits::new(conditions), Differences::default());
-        let mut walk = Self { runs, engines, pairs, kept: pairs.len(), limits, routed: None, found };
+        let mut walk = Self {
+            runs,
+            engines,
+            pairs,
+            kept: pairs.len(),
+            limits,
+            routed: None,
+            magnified: BTreeMap::new(),
+            found,
+        };
         for &name in names {
             let caveat = match name.strip_suffix(IDS_SUFFIX) {
                 Some(router) => walk.compare_experts(name, router),
@@ -190,7 +204,8 @@ impl<'a> TapWalk<'a> {
             let errors = TapPair::new([self.runs[0], twin], name).measure(&alignment.pairs).ok()??;
             errors.level.worst.is_finite().then_some(errors)
         });
-        let (limit, jump) = self.limits.next_tap(name, &measured, twin.as_ref());
+        let held = if twin.is_none() { self.without_magnified(name, &measured) } else { measured.clone() };
+        let (limit, jump) = self.limits.next_tap(name, &held, twin.as_ref());
         match self.engines {
             // A run may round more coarsely than its values show.
             Some(engines) => {
@@ -217,9 +232,38 @@ impl<'a> TapWalk<'a> {
         self.found.values_compared += measured.values_compared;
         self.found.values += measured.values;
         if let Some(jump) = jump {
-            self.note_jump(name, measured, jump);
+            self.note_jump(name, held, jump);
         }
         Ok(())
+    }
+
+    /// `measured`, where a token counts as a usual one if attention has explained about as much of an error in it.
+    fn without_magnified(&mut self, name: &str, measured: &TapErrors) -> TapErrors {
+        /// A layer's output may have this many times as much of such an error. The tensors inside one may have any.
+        const GROWTH: f64 = 2.0;
+        /// More tokens than this in one tap are no chance, and smaller errors than this raise no doubt.
+        const OUTLIERS: (usize, f64) = (16, 0.1);
+        let median = measured.level.median;
+        let outliers =
+            measured.errors.iter().filter(|token| token.1.is_finite() && token.1 > OUTLIERS.1.max(median));
+        for &(pair, error) in outliers.take(OUTLIERS.0).filter(|_| self.engines.is_some()) {
+            if is_magnified(self.runs, name, self.pairs, (pair, error)) == Some(true) {
+                let most = self.magnified.entry(pair.rows[1]).or_default();
+                *most = most.max(error);
+                self.found.caveats.push((name.to_owned(), Caveat::Magnified(pair.position)));
+            }
+        }
+        let (mut held, is_inner) = (measured.clone(), layer_of(name).is_some() && !is_layer_output(name));
+        let (explained, others): (Vec<_>, Vec<_>) = held.errors.iter_mut().partition(|(pair, error)| {
+            let most = self.magnified.get(&pair.rows[1]);
+            most.is_some_and(|most| *error <= GROWTH * most || is_inner && error.is_finite())
+        });
+        // The other tokens are the evidence on the later ops, so they must be the most.
+        if explained.len() < others.len() {
+            let usual = Level::of(others.iter().map(|token| token.1)).median;
+            explained.into_iter().for_each(|token| token.1 = token.1.min(usual));
+        }
+        TapErrors { level: Level::of(held.errors.iter().map(|token| token.1)), ..held }
     }
 
     /// The tokens at which a tap's values should agree. A tap with a part for each chosen expert is in the order of
