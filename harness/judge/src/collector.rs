@@ -9,12 +9,12 @@ use layerdiff_trace::{Level, Recorded};
 
 use crate::diagnose::{Diagnoser, locate};
 use crate::findings::{BlockError, Findings};
-use crate::measure::Measurer;
+use crate::measure::{Measurer, Place};
 use crate::ops::{self, Neighbour, OutputKind};
 use crate::replay::{Assessment, ReplayFailure, TensorStore, UnrecordedSpan};
 use crate::state::{StateResult, judge_state};
 use crate::stats::{RowSums, Tally};
-use crate::taps::Observation;
+use crate::taps::{CopyKind, Observation};
 
 /// Turns the assessments of a run's nodes into [`Findings`], in graph order.
 ///
@@ -32,10 +32,6 @@ pub(crate) struct Collector {
     broken: Option<(NodeId, ReplayFailure)>,
 }
 
-/// Within one layer, rounding explains an error this large only if the engine declares a very coarse one. The worst
-/// token gets more room than over several layers, because the last layer cancels the largest values.
-const FAR_IN_A_LAYER: Level = Level { median: 0.1, worst: 0.3 };
-
 impl Collector {
     /// Takes in each node of `block`, on the rows that `store` covers. They start at row `first` of the run.
     pub fn add_block(
@@ -52,6 +48,9 @@ impl Collector {
             let mut result = self.record_node(store, id, observation, assessed, &neighbours);
             self.add_state(store, observation, &mut result);
             self.current[id - block.nodes.start].extend(result, first, &store.graph.nodes[id].op);
+            if id == block.output() {
+                self.measurer.keep(neighbours);
+            }
         }
         self.broken = self.broken.into_iter().chain(store.broken).min();
     }
@@ -102,8 +101,16 @@ impl Collector {
         let inherits_fault = node.inputs.iter().any(|input| self.tainted.contains(input));
         self.tainted.extend((inherits_fault && store.needs_replay[id]).then_some(id));
         let mismatch = observation.mismatch.as_ref();
-        let mismatch = mismatch
+        let mut mismatch = mismatch
             .and_then(|found| found.fault(observation.output(), &node.op, &store.timeline, neighbours));
+        let place = Place { graph: store.graph, node: id };
+        if let Some((fault, found)) = mismatch.as_mut().zip(observation.mismatch.as_ref()) {
+            self.measurer.observe_copy(fault, found, &store.timeline, place, neighbours);
+            let is_open = fault.observed.is_empty() && found.kind == CopyKind::Output;
+            if let Some(assessment) = assessed.as_ref().filter(|_| is_open) {
+                self.measurer.observe_returned(fault, &assessment.observed, &found.copy, place, neighbours);
+            }
+        }
         let mut result = NodeResult { mismatch, gaps: observation.gaps.clone(), ..NodeResult::default() };
 
         let Some(output) = observation.output() else { return result };
@@ -123,9 +130,15 @@ impl Collector {
             return result;
         }
         let span = &assessment.observed.span;
+        result
+            .gaps
+            .extend(assessment.observed.other_convention().map(|reason| Gap::at(&output.name, reason)));
         if result.mismatch.is_none() {
             result.fault = self.diagnoser.fault(&output.name, &assessment, neighbours);
-            result.fault.iter_mut().for_each(|fault| self.measurer.observe(fault, &assessment, neighbours));
+            result
+                .fault
+                .iter_mut()
+                .for_each(|fault| self.measurer.observe(fault, &assessment, Some(place), neighbours));
         }
         if let Some(fault) = result.fault.as_mut().filter(|_| store.may_have_overflowed(output)) {
             fault.doubt =
@@ -195,12 +208,7 @@ fn unjudged(output: &Recorded, reason: &str) -> Gap {
 /// also near its replay.
 fn too_far(tap: &str, tally: &Tally, span: &UnrecordedSpan) -> Option<Gap> {
     let level = Level::of(tally.rows.iter().map(RowSums::relative_error));
-    let far = match () {
-        () if !span.crosses_layers() => FAR_IN_A_LAYER,
-        () if span.holds_all_layers() => Level::FAR_WITHOUT_LAYERS,
-        () => Level::FAR,
-    };
-    level.exceeds(far).then(|| {
+    span.is_far(tally).then(|| {
         let taps = match &span.missing_taps()[..] {
             [first, _, .., last] => format!("the taps from {first} to {last}"),
             few => few.join(" and "),
@@ -245,9 +253,9 @@ impl NodeResult {
         let Some(earlier) = self.tally.take() else { return self.tally = Some(tally) };
         let all = self.tally.insert(earlier.append(tally));
         self.fault = self.fault.take().and_then(|fault| {
-            let Fault { step, position, steps, worst, pattern, .. } =
+            let Fault { step, position, steps, worst, error, pattern, .. } =
                 locate(&fault.tap, all, ops::rules(op).head_width)?;
-            Some(Fault { step, position, steps, worst, pattern, ..fault })
+            Some(Fault { step, position, steps, worst, error: fault.error.and(error), pattern, ..fault })
         });
     }
 

@@ -6,9 +6,10 @@ use layerdiff_core::{Allow, Precision, Schedule, Timeline};
 use layerdiff_cpu::parallel;
 use layerdiff_model::{Block, Graph};
 
+use crate::budget::SearchBudget;
 use crate::collector::Collector;
 use crate::findings::{BlockError, Findings};
-use crate::replay::{PlainRows, TensorStore};
+use crate::replay::{PlainRows, Source, TensorStore};
 use crate::taps::{Observation, Observer, Precisions};
 
 /// How an engine computes.
@@ -42,6 +43,14 @@ impl<'a> Judge<'a> {
     pub fn of_trace(observer: &Observer<'a>, settings: Settings) -> Self {
         let store = TensorStore::of_trace(observer, settings.precision, settings.allow);
         Self { store, collector: Collector::default(), plain: PlainRows::OnlyFailures }
+    }
+
+    /// Also looks for the cause of a fault that lies behind many unrecorded ops, as far as `budget` reaches. `observer` is
+    /// that of the trace which is judged.
+    #[must_use]
+    pub fn searching(mut self, observer: &'a Observer<'a>, budget: &'a SearchBudget) -> Self {
+        self.store.source = Some(Source { observer, budget, first_row: 0 });
+        self
     }
 
     /// Holds these rows of every op against the plain reference.

@@ -19,17 +19,21 @@
 //! 6. `measure` solves for what a wrong op did instead, and adds each finding whose replay leaves mere rounding.
 //! 7. `collector` calls those two for each node, and gathers the faults and the gaps into [`Findings`].
 //!
-//! A recorded recurrent state takes the same path by way of `state`.
+//! A recorded recurrent state takes the same path by way of `state`. What follows the logits is in `logprobs`, and
+//! `reference_logits` has what a generated token is held against.
 
 mod arrays;
+mod budget;
 mod collector;
 mod columns;
 mod diagnose;
 mod findings;
 mod judge;
+mod logprobs;
 mod matching;
 mod measure;
 mod ops;
+mod reference_logits;
 mod replay;
 mod rounding;
 mod single;
@@ -37,10 +41,13 @@ mod state;
 mod stats;
 mod taps;
 
+pub use budget::SearchBudget;
 pub use findings::{BlockError, Findings};
 pub use judge::{Judge, Settings};
+pub use logprobs::{SamplerChange, VocabularyTap, judge_logprobs, sampler_change};
 pub use matching::Matching;
 pub use ops::{Mistake, Neighbour, affects};
+pub use reference_logits::{LogitsRow, ReferenceLogits};
 pub use replay::PlainRows;
 pub use single::{Judgement, OpRun, UnfitOperands};
 pub use taps::{Observation, Observer, Precisions};

@@ -1,12 +1,12 @@
 //! One op on its own, outside any model.
 
 use layerdiff_core::{Allow, Op, Precision, Schedule, Timeline};
-use layerdiff_report::Fault;
+use layerdiff_report::{Fault, Observed};
 use ndarray::{ArcArray2, Array2};
 
 use crate::arrays::standard;
 use crate::diagnose::Diagnoser;
-use crate::measure::Measurer;
+use crate::measure::{self, Measurer};
 use crate::ops::{self, Mistake, Neighbour};
 use crate::replay::{ObservedOp, Operands, PlainRows};
 
@@ -70,8 +70,27 @@ impl OpRun<'_> {
         let observed = ObservedOp::new(operands, output, |row| present[row.index]);
         let assessment = observed.assess(plain);
         let mut fault = Diagnoser::default().fault(self.op.name(), &assessment, &[]);
-        fault.iter_mut().for_each(|fault| Measurer::default().observe(fault, &assessment, &[]));
+        fault.iter_mut().for_each(|fault| Measurer::default().observe(fault, &assessment, None, &[]));
         Ok(Judgement { fault, rows: assessment.tally.rows.len() })
+    }
+
+    /// What is wrong with the weights of a matmul kernel that gave `output`, whose rows are judged where `present`.
+    ///
+    /// Row `k` of `unit_results` is the kernel's result for an input that is 1 in column `k` and 0 elsewhere, in a step
+    /// as wide as the first wrong one. This is `None` unless the weights that those show reproduce `output`.
+    pub fn used_weights(
+        &self,
+        output: &ArcArray2<f32>,
+        present: &[bool],
+        allow: Allow,
+        unit_results: &Array2<f32>,
+    ) -> Option<Observed> {
+        let timeline = Timeline::new(self.schedule);
+        let operands = self.operands(&timeline, allow).ok()?;
+        (output.dim() == (timeline.rows.len(), operands.width) && present.len() == output.nrows())
+            .then_some(())?;
+        let observed = ObservedOp::new(operands, output, |row| present[row.index]);
+        measure::used_weights(&observed.assess(PlainRows::OnlyFailures), unit_results)
     }
 
     /// What an engine that makes `mistake` would give, or `None` if that changes nothing here.

@@ -52,7 +52,7 @@ impl Session<'_> {
     /// What the judge says of the recorded `steps`. `error` is what stopped the engine, if anything did.
     pub fn judge(&self, steps: Recording, verify: Verify, error: Option<String>) -> Result<Report, Error> {
         let (trace, verify) = (steps.finish()?, self.info.allow.iter().fold(verify, Verify::allow));
-        let (mut evidence, mut figures) = verify.gather_evidence(&trace, self.precision)?;
+        let (mut evidence, mut figures) = verify.gather_with_logprobs(&trace, self.precision)?;
         (evidence.engine, evidence.error) = (self.info.name.clone(), error);
         evidence.coverage.gpu = self.engine.is_gpu();
         figures.filled_in = self.engine.describe().filled_in;

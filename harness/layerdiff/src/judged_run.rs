@@ -105,7 +105,8 @@ impl<'a> JudgedRun<'a> {
             let reason = "only position 0 was judged, where RoPE and attention's scores change nothing; use more tokens";
             evidence.gaps.push(Gap::new(reason));
         }
-        cover_nodes(&mut evidence.coverage, self.graph, findings.nodes);
+        let judged_nodes = Vec::from_iter(findings.nodes);
+        cover_nodes(&mut evidence.coverage, self.graph, judged_nodes.iter().copied());
         evidence
             .coverage
             .ops
@@ -115,7 +116,7 @@ impl<'a> JudgedRun<'a> {
             let mut positions = schedule.steps.iter().flat_map(|step| step.positions());
             prediction.position = positions.nth(prediction.position).unwrap_or_default();
         }
-        ModelRun { layers: self.layers, prediction: self.prediction, ..ModelRun::default() }
+        ModelRun { layers: self.layers, prediction: self.prediction, judged_nodes, ..ModelRun::default() }
     }
 }
 

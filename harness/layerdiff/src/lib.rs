@@ -80,7 +80,7 @@ pub use layerdiff_cpu::{Cpu, reference};
 pub use layerdiff_cuda as cuda;
 pub use layerdiff_judge::{Mistake, OpRun};
 pub use layerdiff_model::{Model, ModelError};
-pub use layerdiff_report::{Cause, Fault, Gap, Run, Summary, Verdict};
+pub use layerdiff_report::{Cause, Fault, Gap, Observed, Run, Summary, Verdict};
 pub use layerdiff_trace::{Import, Trace};
 #[cfg(feature = "wgpu")]
 pub use layerdiff_wgpu as wgpu;

@@ -8,8 +8,8 @@ use std::ops::Deref;
 
 use layerdiff_report::wording::line;
 pub use layerdiff_report::{
-    BisectStage, Coverage, Details, LayerError, ModelInput, ModelRun, Picture, Prediction, Symptom, Token,
-    WorstElement,
+    BisectStage, Coverage, Details, FoundForm, GreedyTokens, LayerError, MapAxis, ModelInput, ModelRun,
+    Picture, Prediction, Symptom, Token, ValueMap, WorstElement,
 };
 use layerdiff_report::{Run, Summary, Verdict};
 use serde::Serialize;

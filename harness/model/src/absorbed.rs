@@ -18,10 +18,10 @@ type Column = (NodeId, usize);
 pub struct Absorbed {
     /// It still has the expanded keys and values, which no attention reads, as some engines absorb only in short steps.
     pub graph: Graph,
-    /// The names of the nodes that the plain graph lacks.
-    pub added: Vec<String>,
-    /// The names of the matmuls that expand the latents.
-    pub expansions: Vec<String>,
+    /// The tensors that only an absorbing engine computes: the absorbed queries, and the latent results.
+    pub added: Vec<NodeId>,
+    /// The expanded keys and values, and the matmuls that give them.
+    pub bypassed: Vec<NodeId>,
 }
 
 impl Absorbed {
@@ -31,7 +31,7 @@ impl Absorbed {
         found.iter().flatten().next()?;
         // `moved` has the new id of each node of `plain`, and `starts` that of the first node that stands for it.
         let (mut nodes, mut moved, mut starts) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut added, mut expansions) = (Vec::new(), Vec::new());
+        let (mut added, mut bypassed) = (Vec::new(), Vec::new());
         for (node, latent) in plain.nodes.iter().zip(found) {
             let start = nodes.len();
             let node =
@@ -39,10 +39,9 @@ impl Absorbed {
             if let Some(latent) = latent {
                 let expansion = plain.nodes[latent.expansion].name();
                 let module = expansion.rsplit_once('.').map_or(expansion, |(module, _)| module);
-                latent.absorb(&node, &moved, &mut Appender { nodes: &mut nodes, module })?;
-                added.extend(nodes[start..].iter().map(|node| node.name().to_owned()));
+                bypassed.extend([moved[latent.expansion], node.inputs[1], node.inputs[2]]);
+                added.extend(latent.absorb(&node, &moved, &mut Appender { nodes: &mut nodes, module })?);
                 nodes.last_mut()?.names.extend(node.names);
-                expansions.push(expansion.to_owned());
             } else {
                 nodes.push(node);
             }
@@ -53,7 +52,7 @@ impl Absorbed {
         let mut graph = Graph::new(nodes, plain.blocks.iter().map(block).collect(), plain.vocabulary);
         graph.positions = plain.positions;
         graph.gaps = plain.gaps.iter().map(|(&id, reason)| (moved[id], reason.clone())).collect();
-        Some(Self { graph, added, expansions })
+        Some(Self { graph, added, bypassed })
     }
 }
 
@@ -106,9 +105,10 @@ impl LatentAttention {
     }
 
     /// Appends the nodes that stand for `attention`, whose inputs have their new ids. `moved` has those of all nodes.
+    /// Returns those that are [added](Absorbed::added).
     ///
     /// `embed_q` and `unembed_out` are the names of mlx-lm's modules. Each head counts as an expert that is always chosen.
-    fn absorb(self, attention: &Node, moved: &[NodeId], to: &mut Appender) -> Option<()> {
+    fn absorb(self, attention: &Node, moved: &[NodeId], to: &mut Appender) -> Option<[NodeId; 3]> {
         let GeneralAttention { heads, head_dim, .. } = self.settings;
         let (queries, latent) = (attention.inputs[0], moved[self.latent]);
         let rank = to.nodes[latent].width;
@@ -130,7 +130,8 @@ impl LatentAttention {
         let op = GeneralAttention { kv_heads: 1, head_dim, value_dim: rank, ..self.settings };
         let inputs = [&[queries, keys, latent], &attention.inputs[3..]].concat();
         let result = to.push("unembed_out:in", Op::GeneralAttention(op), &inputs)?;
-        to.push("unembed_out", Op::ExpertMatmul(self.value_matrices.into()), &[result, ids]).map(drop)
+        to.push("unembed_out", Op::ExpertMatmul(self.value_matrices.into()), &[result, ids])?;
+        Some([absorbed, queries, result])
     }
 }
 

@@ -17,6 +17,7 @@ mod error;
 mod family;
 mod file;
 mod folder;
+mod generation;
 mod gguf;
 mod graph;
 mod graph_file;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::checkpoint::{IntendedRoundings, Quantization};
 use crate::graph_file::{Description, GraphFile};
 use crate::source::{CheckpointSource, Location};
-use crate::{Graph, ModelError, builtin, family, folder, gguf};
+use crate::{Graph, ModelError, builtin, family, folder, generation, gguf};
 
 /// A graph with its weights, which stay mapped from their files.
 #[derive(Clone, Debug)]
@@ -89,6 +89,31 @@ impl Model {
     pub fn intended_roundings(&self) -> Result<IntendedRoundings, ModelError> {
         let Some(Location::Checkpoint(source)) = &self.location else { return Ok(Default::default()) };
         Quantization::intended_roundings(source.folder(), &folder::config(source.folder())?)
+    }
+
+    /// The BOS token that its tokenizer puts before every text, if it adds one. Each call reads the files again.
+    pub fn added_bos(&self) -> Option<u32> {
+        generation::added_bos(self.location.as_ref()?)
+    }
+
+    /// The penalty on repeated tokens that its `generation_config.json` asks for, if any.
+    pub fn repetition_penalty(&self) -> Option<f64> {
+        generation::repetition_penalty(self.folder()?)
+    }
+
+    /// What a token adds to a text, if it has a tokenizer and the `text` feature is on.
+    pub fn token_text(&self, id: u32) -> Option<String> {
+        #[cfg(feature = "text")]
+        let text = |id| self.tokenizer().ok()?.token_text(id);
+        #[cfg(not(feature = "text"))]
+        let text = |_| None;
+        text(id)
+    }
+
+    /// This model with `graph`, which has its own nodes and further ones after them. It has no graph file.
+    #[must_use]
+    pub fn extended(&self, graph: Graph) -> Self {
+        Self::new(&self.name, self.location.clone(), graph)
     }
 
     /// Its ops and weights.

@@ -35,5 +35,10 @@ def causes(run: dict[str, Any]) -> list[str]:
     return [cause["id"] for fault in run["faults"] for cause in fault["causes"]]
 
 
+def said(run: dict[str, Any]) -> str:
+    """What the first fault is consistent with, and what was observed of it."""
+    return "\n".join(each["text"] for each in run["faults"][0]["causes"] + run["faults"][0]["observed"])
+
+
 def assert_clean(run: dict[str, Any]) -> None:
     assert (run["verdict"], run["faults"], run["unjudged"]) == ("pass", [], [])

@@ -96,7 +96,7 @@ def test_each_op_of_absorbed_attention_is_judged(dtype, tmp_path):
     model = absorbing(tmp_path, dtype)
     run = judged(tmp_path, model)
     assert_clean(run)
-    assert any("absorbs" in warning for warning in run["warnings"])
+    assert any("absorbed form" in warning for warning in run["warnings"])
 
     def wrong_in_short_steps():
         """In longer steps mlx-lm expands the keys, and a fault would show after attention."""

@@ -55,8 +55,9 @@ def moved(name, values, config):
     if name.endswith("experts.gate_up_proj"):
         names = (name.replace("gate_up_proj", f"{half}_proj.weight") for half in ("gate", "up"))
         return dict(zip(names, values.chunk(2, 1), strict=True))
-    name = name.replace("correction_bias", "correction.bias").replace("experts.down_proj", "experts.down_proj.weight")
-    return {name: values}
+    if name.endswith("experts.down_proj"):
+        return {f"{name}.weight": values}
+    return {name.replace("correction_bias", "correction.bias"): values}
 
 
 def convert(model, architecture, path, too_large=None):
@@ -114,5 +115,7 @@ def test_a_run_passes_and_one_percent_in_a_weight_is_located(recorder, family, p
         assert fault["known_as"].endswith(f".1.{module}")
         assert "-1" in fault["tap"] or "blk.1" in fault["tap"]
 
-    done = subprocess.run([PROGRAM, "verify", file, tmp_path / "run.jsonl"], capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [PROGRAM, "verify", file, tmp_path / "run.jsonl"], capture_output=True, text=True, check=False
+    )
     assert (done.returncode, "use the safetensors checkpoint" in done.stderr) == (2, True)

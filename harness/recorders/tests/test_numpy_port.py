@@ -3,7 +3,7 @@
 import layerdiff
 import numpy as np
 import pytest
-from program import MODELS, PROGRAM, assert_clean, causes, faults, verify
+from program import MODELS, PROGRAM, assert_clean, causes, faults, said, verify
 from safetensors.numpy import load_file
 
 MODEL, ATTENTION = MODELS / "mistral", "model.layers.0.self_attn"
@@ -12,9 +12,9 @@ HEADS, HEAD = 6, 8
 STEPS = [[4, 8, 15, 16, 23, 42], [7], [9]]
 FORMULAS = {
     None: lambda a, b, cos, sin: (a * cos - b * sin, b * cos + a * sin),
-    "rope-sin-cos-swapped": lambda a, b, cos, sin: (a * sin - b * cos, b * sin + a * cos),
-    "rope-no-minus": lambda a, b, cos, sin: (a * cos + b * sin, b * cos + a * sin),
-    "rope-in-place": lambda a, b, cos, sin: (a := a * cos - b * sin, b * cos + a * sin),
+    "swapped": lambda a, b, cos, sin: (a * sin - b * cos, b * sin + a * cos),
+    "no minus": lambda a, b, cos, sin: (a * cos + b * sin, b * cos + a * sin),
+    "in place": lambda a, b, cos, sin: (a := a * cos - b * sin, b * cos + a * sin),
 }
 
 
@@ -52,10 +52,14 @@ def test_an_order_that_no_step_shows_is_not_guessed(trace):
     assert (run["verdict"], len(run["unjudged"])) == ("inconclusive", 2)
 
 
-@pytest.mark.parametrize("mistake", [name for name in FORMULAS if name])
-def test_a_wrong_formula_is_named(trace, mistake):
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [("swapped", "have changed places"), ("no minus", "which it should subtract"), ("in place", "is overwritten")],
+)
+def test_a_wrong_formula_is_named(trace, mistake, words):
     run = judged(trace, STEPS, mistake=mistake)
-    assert (faults(run), causes(run)) == ([f"{ATTENTION}.q_rope"], [mistake])
+    assert faults(run) == [f"{ATTENTION}.q_rope"]
+    assert words in said(run)
 
 
 def test_no_factor_is_fitted_where_nothing_is_rotated(trace):
@@ -65,8 +69,8 @@ def test_no_factor_is_fitted_where_nothing_is_rotated(trace):
 def test_verify_takes_what_an_archive_lacks(tmp_path, monkeypatch):
     monkeypatch.setenv("LAYERDIFF", str(PROGRAM))
     monkeypatch.chdir(tmp_path)
-    q, rotated = queries([1, 2, 3], 0, "rope-no-minus")
+    q, rotated = queries([1, 2, 3], 0, "no minus")
     np.savez("run.npz", q0=q.reshape(3, -1), rope0=rotated, prompt="abc")
     names = {"q{N}": "layers.{N}.self_attn.q_proj", "rope{N}": "layers.{N}.self_attn.q_rope"}
-    with pytest.raises(AssertionError, match="a minus is missing"):
+    with pytest.raises(AssertionError, match="which it should subtract"):
         layerdiff.verify(MODEL, "run.npz", tokens=np.array([1, 2, 3]), steps=[3], names=names)

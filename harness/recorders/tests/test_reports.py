@@ -106,3 +106,14 @@ def test_names_stay_text(browser: Browser, tmp_path: Path) -> None:
         parts = [part for block in blocks for part in block.children or [block]]
         assert {part.type for part in parts if "@you" in part.content} == {"fence", "code_inline"}
         assert sum(part.type == "heading_open" for part in parts) == 1
+
+
+def test_the_page_draws_the_keys_that_each_query_saw(browser: Browser, tmp_path: Path) -> None:
+    run(1, "check", "--backend=cpu", "--steps=9,1", "--inject=attention-sees-next@1", "--html", tmp_path / "a.html")
+    figure = show(browser, tmp_path / "a.html").locator("figure.measured").first
+    assert "The keys that each query saw" in figure.inner_text()
+    # The query at position 0 sees its own key rightly, and key 1 too.
+    first, *_ = (figure.locator("canvas").get_attribute("data-cells") or "").split(" ")
+    assert first.split(",")[:3] == ["1", "2", ""]
+    figure.locator("canvas").focus()
+    assert "position 0" in figure.locator("output").inner_text()

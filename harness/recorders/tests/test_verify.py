@@ -33,7 +33,7 @@ def test_a_fault_is_an_assertion_that_leads_with_the_answer(trace: Path) -> None
     save_file({key: 1.5 * value if key.endswith("/logits") else value for key, value in tensors.items()}, trace)
     with pytest.raises(AssertionError, match=r"^FAIL .*\n  logits") as raised:
         layerdiff.verify(MODEL, trace)
-    assert "relative error" not in str(raised.value)
+    assert "inherited" not in str(raised.value)
 
 
 def test_a_trace_that_proves_nothing_does_not_pass(trace: Path) -> None:

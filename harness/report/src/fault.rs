@@ -50,7 +50,8 @@ impl Cause {
     }
 }
 
-/// The element that rounding explains least.
+/// The element that shows a fault best: a NaN or an infinity, or else the largest error of those that rounding cannot
+/// explain.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct WorstElement {
     /// Its token's step.
@@ -141,9 +142,9 @@ pub struct Fault {
     pub precision: Precision,
     /// The largest error, unless the fault is not in a value.
     pub worst: Option<WorstElement>,
-    /// Where two runs are compared, the relative error of the worst token. A NaN in one run makes it infinite.
+    /// The relative error of the worst token, or of a whole weight. A NaN makes it infinite. Ids have none.
     pub error: Option<f64>,
-    /// The relative error that rounding explains there.
+    /// Where two runs are compared, the relative error that rounding explains there.
     pub limit: Option<f64>,
     /// Which positions, steps, heads and columns are wrong, and how.
     pub pattern: String,
@@ -151,6 +152,8 @@ pub struct Fault {
     pub causes: Vec<Cause>,
     /// What the op was measured to have done. May be empty.
     pub observed: Vec<Observed>,
+    /// Where no cause was found behind many unrecorded ops, what was tried and what is still open.
+    pub search: Option<String>,
     /// Why a healthy engine may do this too, and how to tell. With one, this is no proof of a fault.
     pub doubt: Option<String>,
     /// Taps that the trace lacks, so that the fault may lie in any of their ops. Recording them narrows it.
@@ -182,6 +185,16 @@ impl Fault {
     pub fn at(tap: &str) -> Self {
         let layer = layer_of(tap);
         Self { tap: tap.to_owned(), layer, steps: 1, ..Self::default() }
+    }
+
+    /// Whether it has a cause, or an observation that rounding cannot give.
+    pub fn is_explained(&self) -> bool {
+        !self.causes.is_empty() || self.rules_out_rounding()
+    }
+
+    /// Whether something was observed that no rounding and no other checkpoint can give.
+    pub fn rules_out_rounding(&self) -> bool {
+        self.observed.iter().any(|observed| observed.rules_out_rounding)
     }
 
     /// Its best cause, or else what was first observed, or else its pattern.

@@ -25,7 +25,7 @@ pub use coverage::{Coverage, op_by_name};
 pub use details::Details;
 pub use evidence::{Evidence, Ignore};
 pub use fault::{BisectStage, Cause, CauseKind, Fault, Gap, Symptom, WorstElement};
-pub use model_run::{FoundForm, LayerError, ModelInput, ModelRun, Prediction, Token};
+pub use model_run::{FoundForm, GreedyTokens, LayerError, ModelInput, ModelRun, Prediction, Token};
 pub use observed::{MapAxis, Observed, ValueMap};
 pub use picture::Picture;
 pub use reproducer::Reproducer;

@@ -4,8 +4,10 @@ use std::fmt::{self, Formatter};
 
 use crate::shell::quoted;
 use crate::summary::{ErrorRow, ErrorTable, Section, TopTokens};
-use crate::wording::{count, figure, grouped, line, same_best, titled, token, top_list, write_table};
-use crate::{Details, LayerError, ModelInput, ModelRun, Prediction, Run, Token, Verdict};
+use crate::wording::{
+    count, figure, grouped, line, numbered, same_best, titled, token, top_list, write_table,
+};
+use crate::{Details, GreedyTokens, LayerError, ModelInput, ModelRun, Prediction, Run, Token, Verdict};
 
 /// The forms and the names that a report spells out, which is enough for the taps of a layer.
 const MAX_FOUND: usize = 24;
@@ -14,10 +16,17 @@ impl Details for ModelRun {
     type Subject = ModelInput;
 
     fn outcome(run: &Run) -> String {
-        let (judged, types) = (count(run.judged, "op"), run.coverage.types());
+        let tokens = run.greedy.as_ref().map_or(0, |greedy| greedy.positions.len());
+        let (ops, types) = (run.judged - tokens, run.coverage.types());
+        let judged = match (ops, tokens) {
+            (_, 0) => count(ops, "op"),
+            (0, _) => count(tokens, "generated token"),
+            _ => format!("{} and {}", count(ops, "op"), count(tokens, "generated token")),
+        };
         let wrong = grouped(run.faults.iter().map(|fault| fault.steps).sum());
         match run.verdict {
             Verdict::Fail => format!("{wrong} of {judged} wrong {types}"),
+            _ if ops == 0 => format!("{judged} greedy within a near tie {types}; no op was judged"),
             _ => format!("{judged} right {types}"),
         }
     }
@@ -25,9 +34,12 @@ impl Details for ModelRun {
     fn add_to(section: &mut Section, run: &Run, input: &ModelInput) {
         let filled_in = titled("no kernel, so run by the reference and not judged", run.filled_in.join(", "));
         section.left_out.extend(filled_in);
+        section
+            .remarks
+            .extend(run.greedy.iter().filter(|it| !it.positions.is_empty()).map(GreedyTokens::sentence));
         section.remarks.extend(run.forms.iter().take(MAX_FOUND).map(|form| format!("form: {}", form.text)));
-        let maps = run.names.iter().take(MAX_FOUND).map(|map| format!("--map {}", quoted(map)));
-        section.remarks.extend(titled("names found from the values", Vec::from_iter(maps).join(" ")));
+        section.remarks.extend((!run.names.is_empty()).then(|| "names found from the values:".to_owned()));
+        section.remarks.extend(run.names.iter().take(MAX_FOUND).map(|map| format!("--map {}", quoted(map))));
         let more = [(run.forms.len(), "more form"), (run.names.len(), "more name")].into_iter();
         let more = more.filter(|(all, _)| *all > MAX_FOUND).map(|(all, noun)| count(all - MAX_FOUND, noun));
         section.remarks.extend(more.map(|more| format!("--json has {more}")));
@@ -84,6 +96,23 @@ impl Run {
         let mut lists = vec![reference, (self.engine.clone(), prediction.top.clone())];
         lists.retain(|(_, top)| !top.is_empty());
         TopTokens { position: prediction.position, lists, remark: prediction.against_reference() }
+    }
+}
+
+impl GreedyTokens {
+    fn sentence(&self) -> String {
+        let (all, own) = (self.positions.len(), self.by_own_logits);
+        let mut parts =
+            vec![format!("generated: {}", numbered("position", self.positions.iter().copied().collect()))];
+        parts.extend((own > 0).then(|| format!("{} held against the engine's own logits", grouped(own))));
+        parts.extend(self.near_tie.map(|margin| {
+            let (others, ties) = (grouped(all - own), grouped(self.near_ties));
+            format!("{others} held against the reference's logits, of which {ties} pass only as a near tie, of at most {}", figure(margin))
+        }));
+        parts.extend((self.without_rival < all).then(|| {
+            format!("at {}, another token would have passed too", grouped(all - self.without_rival))
+        }));
+        parts.join("; ")
     }
 }
 

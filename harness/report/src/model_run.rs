@@ -1,6 +1,6 @@
 //! What `check`, `verify` and snapshots add to a report: each layer's error, and what the model predicts.
 
-use layerdiff_core::Schedule;
+use layerdiff_core::{Precision, Schedule};
 use serde::Serialize;
 
 /// The model and the tokens that it was fed.
@@ -36,6 +36,11 @@ pub struct ModelRun {
     pub layers: Vec<LayerError>,
     /// What the last token predicts, if there are logits.
     pub prediction: Option<Prediction>,
+    /// The indices of the graph's nodes whose outputs were judged.
+    #[serde(skip)]
+    pub judged_nodes: Vec<usize>,
+    /// What was judged of the generated tokens, if they were said to be greedy.
+    pub greedy: Option<GreedyTokens>,
     /// The names that were found from the values, as arguments for `--map`.
     pub names: Vec<String>,
     /// The ways in which the engine's tensors differ from the reference's, and that were undone before judging them.
@@ -49,6 +54,23 @@ pub struct FoundForm {
     pub taps: Vec<String>,
     /// The form in words.
     pub text: String,
+}
+
+/// The generated tokens that were held against the logits before them.
+#[derive(Clone, Debug, Serialize)]
+pub struct GreedyTokens {
+    /// The position of each.
+    pub positions: Vec<usize>,
+    /// How many were held against the engine's own logits. The others were held against the reference's.
+    pub by_own_logits: usize,
+    /// At how many no other token would have passed, or the chosen one is wrong.
+    pub without_rival: usize,
+    /// How many are not the reference's best, and within a near tie of it.
+    pub near_ties: usize,
+    /// The widest near tie, as a distance of logits, if the reference's were used.
+    pub near_tie: Option<f64>,
+    /// The type whose rounding gives that.
+    pub precision: Option<Precision>,
 }
 
 /// A layer's own error beside the drift around it. Each is a relative RMS, on the worst token.

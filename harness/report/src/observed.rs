@@ -9,6 +9,9 @@ pub struct Observed {
     pub id: String,
     /// The finding in words, such as `position p is rotated as 2p`.
     pub text: String,
+    /// Whether no rounding and no other checkpoint can have this effect, as when rows or tensors are swapped.
+    #[serde(skip)]
+    pub rules_out_rounding: bool,
     /// What the page draws for it.
     #[serde(skip)]
     pub map: Option<Box<ValueMap>>,
@@ -17,7 +20,7 @@ pub struct Observed {
 impl Observed {
     /// One with nothing to draw.
     pub fn new(id: impl Into<String>, text: impl Into<String>) -> Self {
-        Self { id: id.into(), text: text.into(), map: None }
+        Self { id: id.into(), text: text.into(), rules_out_rounding: false, map: None }
     }
 
     /// This, drawn as `map`.

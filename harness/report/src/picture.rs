@@ -8,7 +8,7 @@ pub struct Picture {
     /// Some of its tokens: each one's position, and the largest error in each run of [`Picture::run`] columns.
     /// That is infinite for a NaN, and NaN where no value is known.
     pub rows: Vec<(usize, Vec<f32>)>,
-    /// The position, the column and the error of the worst element.
+    /// The position and the column of the worst element, and the largest error of any.
     pub worst: (usize, usize, f32),
     /// That token's columns near it, each with the value that the engine gave and the one expected.
     pub values: Vec<(usize, f32, f32)>,
@@ -37,15 +37,20 @@ impl Picture {
             let error = if error.is_nan() { f32::INFINITY } else { error };
             cells[column / self.run()] = error.max(cells[column / self.run()]);
             if error > self.worst.2 {
-                (self.worst, worst) = ((position, column, error), Some(index));
+                (self.worst.2, worst) = (error, Some(index));
             }
         }
         if let Some(index) = worst {
-            let first =
-                index.saturating_sub(Self::VALUES / 2).min(elements.len().saturating_sub(Self::VALUES));
-            let near = elements.iter().skip(first).take(Self::VALUES);
-            self.values = near.map(|&(column, got, expected, _)| (column, got, expected)).collect();
+            self.show_around(position, index, elements);
         }
         self.rows.push((position, cells));
+    }
+
+    /// Takes the element at `index` among those of a token for the worst, in place of the one with the largest error.
+    pub fn show_around(&mut self, position: usize, index: usize, elements: &[(usize, f32, f32, f64)]) {
+        (self.worst.0, self.worst.1) = (position, elements[index].0);
+        let first = index.saturating_sub(Self::VALUES / 2).min(elements.len().saturating_sub(Self::VALUES));
+        let near = elements.iter().skip(first).take(Self::VALUES);
+        self.values = near.map(|&(column, got, expected, _)| (column, got, expected)).collect();
     }
 }

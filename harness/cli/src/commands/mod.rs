@@ -58,7 +58,9 @@ Examples:
 Examples:
   layerdiff verify ./my-model my-engine.safetensors --html report.html
   layerdiff verify model.gguf run.jsonl --junit report.xml
+  layerdiff verify ./my-model --prompt 'The capital of France is' --generated 7042,30,198
   layerdiff verify ./my-model dump/ --tokens @ids.txt --map 'blk{N}_out=model.layers.{N}'")]
+    #[command(mut_arg("prompt", |prompt| prompt.help("With --generated, the text that the engine was given")))]
     Verify(verify::Arguments),
     /// Find where two traces first diverge, with no model
     #[command(after_help = "\

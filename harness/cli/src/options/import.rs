@@ -13,7 +13,7 @@ use super::token_list;
 pub struct ImportOptions {
     /// The token ids of all steps, as in 1,2,3, or @FILE
     #[arg(long, value_name = "IDS", allow_hyphen_values = true, value_parser = token_list)]
-    tokens: Option<Tokens>,
+    pub tokens: Option<Tokens>,
     /// Tokens in each step: 5,1x2 is one step of 5 and two steps of 1
     #[arg(long, value_name = "WIDTHS")]
     steps: Option<StepWidths>,

@@ -15,7 +15,7 @@ pub use graph::{Capturing, GraphOptions};
 pub use import::ImportOptions;
 pub use judging::{Declared, Ignored};
 pub use kernels::{Kernels, backends};
-pub use prompt::{Prompt, token_list};
+pub use prompt::{Prompt, PromptText, token_list};
 pub use report_files::ReportFiles;
 pub use run::RunOptions;
 pub use saving::Saving;

@@ -14,7 +14,7 @@ const MAX_BYTES: u64 = 16 << 20;
 
 #[derive(Args)]
 #[command(group = clap::ArgGroup::new("text").args(["prompt", "prompt_file"]))]
-pub struct Prompt {
+pub struct PromptText {
     /// Text to tokenize [default: seeded tokens that expose position, window and width faults]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -24,6 +24,12 @@ pub struct Prompt {
     /// Wrap the prompt in the model's chat template
     #[arg(long, requires = "text")]
     chat: bool,
+}
+
+#[derive(Args)]
+pub struct Prompt {
+    #[command(flatten)]
+    text: PromptText,
     /// Token ids, as in 1,2,3, or @FILE
     #[arg(long, value_name = "IDS", conflicts_with = "text", allow_hyphen_values = true, value_parser = token_list)]
     tokens: Option<Tokens>,
@@ -35,11 +41,21 @@ impl Prompt {
         &self,
         tokenizer: impl FnOnce() -> Result<Tokenizer, ModelError>,
     ) -> Result<Option<Tokens>, Error> {
+        Ok(self.text.tokens(tokenizer)?.or_else(|| self.tokens.clone()))
+    }
+}
+
+impl PromptText {
+    /// Nothing, if no text was given.
+    pub fn tokens(
+        &self,
+        tokenizer: impl FnOnce() -> Result<Tokenizer, ModelError>,
+    ) -> Result<Option<Tokens>, Error> {
         Ok(match self.prompt.as_deref().or(self.prompt_file.as_deref()) {
             Some("") => return Err(Error::NoTokens),
             Some(text) if self.chat => Some(Tokens(tokenizer()?.encode_chat(text)?)),
             Some(text) => Some(Tokens(tokenizer()?.encode(text)?)),
-            None => self.tokens.clone(),
+            None => None,
         })
     }
 }

@@ -156,8 +156,10 @@ fn interleaved(values: &[f32]) -> Vec<f32> {
 fn rotate_neighbours(values: &[f32], heads: usize, start: usize) -> Vec<f32> {
     let rotate = |(index, pair): (usize, &[f32])| {
         let position = (start + index / (heads * HEAD / 2)) as f32;
-        let (sin, cos) =
-            (position * 2000_f32.powf(-2.0 * (index % (HEAD / 2)) as f32 / HEAD as f32)).sin_cos();
+        let plain = 2000_f32.powf(-2.0 * (index % (HEAD / 2)) as f32 / HEAD as f32);
+        // The fixture has Llama 3's scaling, by 8, between 1 and 4 turns in 64 positions.
+        let unscaled = ((64.0 * plain / std::f32::consts::TAU - 1.0) / 3.0).clamp(0.0, 1.0);
+        let (sin, cos) = (position * plain * (unscaled + (1.0 - unscaled) / 8.0)).sin_cos();
         [pair[0] * cos - pair[1] * sin, pair[0] * sin + pair[1] * cos]
     };
     values.chunks(2).enumerate().flat_map(rotate).collect()

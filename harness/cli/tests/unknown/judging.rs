@@ -123,6 +123,8 @@ fn layers_may_have_any_name() {
     unknown.alter("h.0.mlp.up_proj", |y| y * 1.01);
     assert_eq!(unknown.verify(1)["faults"][0]["layer"], 0);
     unknown.verify_with(&["--layers", "1.."], 0);
+    unknown.alter("h.1.mlp.up_proj", |y| y.cos());
+    unknown.alter("h.1.mlp.down_proj:in", |y| y.cos());
     unknown.edit_trace(|tensors| rename(tensors, |name| name.replace("h.1.mlp.up_proj", "h.2.mlp.up_proj")));
     unknown.assert_refused(&["transformer.h.2.mlp.up_proj", "fewer layers"]);
 }

@@ -4,4 +4,4 @@ mod sources;
 mod wording;
 
 pub(crate) use sources::sources;
-pub(crate) use wording::describe;
+pub(crate) use wording::{order, progressions, sequence, some_of};

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use layerdiff_core::{Allow, Rounding};
+use layerdiff_model::NodeId;
 use layerdiff_report::{CauseKind, Fault};
 
 use crate::diagnose::pattern::locate;
@@ -36,6 +37,8 @@ pub(crate) struct Diagnoser {
     /// The kinds of op and the causes that have a reproducer, which keeps its tensors in memory.
     with_reproducer: BTreeSet<(&'static str, Option<CauseKind>)>,
     pictures: usize,
+    /// The nodes before which a long span has been searched.
+    long_spans: BTreeSet<NodeId>,
 }
 
 impl Diagnoser {
@@ -60,8 +63,14 @@ impl Diagnoser {
         let roundings: Allow =
             undeclared.filter(|&rounding| is_tried(CauseKind::Rounding(rounding))).collect();
 
+        let mut search = None;
         let Diagnosis { mut causes, is_by_size } = match span {
-            Some(span) => Diagnosis::exact(span_search::causes(span, assessment, neighbours, &mistakes)),
+            Some(span) => {
+                let found =
+                    span_search::causes(span, assessment, neighbours, &mistakes, &mut self.long_spans);
+                search = found.remark;
+                Diagnosis::exact(found.causes)
+            }
             None => search::causes(assessment, neighbours, &mistakes, roundings).unwrap_or_default(),
         };
         self.by_size.extend(is_by_size.then(|| tap.to_owned()));
@@ -79,6 +88,9 @@ impl Diagnoser {
         Some(Fault {
             op: op.name().to_owned(),
             precision: observed.operands.precision_in(fault.step),
+            // Ids have no size.
+            error: fault.error.filter(|_| !ops::rules(op).is_choice()),
+            search: search.filter(|_| causes.is_empty()),
             causes,
             missing_taps: span.map_or_else(Vec::new, UnrecordedSpan::missing_taps),
             picture: (self.pictures <= PICTURES).then(|| Box::new(picture(assessment))),

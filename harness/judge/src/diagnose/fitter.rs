@@ -8,8 +8,8 @@ use layerdiff_report::Cause;
 use ndarray::{Array2, Axis, Zip};
 
 use crate::arrays::in_order_of;
-use crate::ops::{Guess, Mistake, Site};
-use crate::stats::{Z_LIMIT, rms_limit};
+use crate::ops::{Guess, Mistake, MistakeKind, Site};
+use crate::stats::{Z_LIMIT, rms_limit, with_digits};
 
 type ReplayTest<'a> = Box<dyn Fn(&Array2<f64>) -> bool + Sync + 'a>;
 
@@ -79,7 +79,7 @@ impl Fitter<'_> {
     }
 
     /// Whether the error lies in so few elements that a free value could be fitted to them whatever their cause.
-    fn has_few_outliers(&self) -> bool {
+    pub fn has_few_outliers(&self) -> bool {
         (1..8).contains(&self.right.outliers) && self.right.z2 > 2.0 * self.right.capped_z2
     }
 
@@ -124,6 +124,7 @@ impl Fitter<'_> {
             return None;
         }
         let (mut best, mut nearest) = (None::<(f64, Guess)>, None::<(f64, Guess)>);
+        let mut fitting = Vec::new();
         for (guess, replay) in
             (mistake.guesses)(site).into_iter().filter_map(|guess| Some((guess, run(guess)?)))
         {
@@ -131,10 +132,9 @@ impl Fitter<'_> {
             if guess.value != 0.0 && nearest.is_none_or(|(least, _)| z2 < least) {
                 nearest = Some((z2, guess));
             }
-            if let Some(score) =
-                self.score(&replay).filter(|&score| best.is_none_or(|(least, _)| score < least))
-            {
-                best = Some((score, guess));
+            if let Some(score) = self.score(&replay) {
+                best = best.filter(|&(least, _)| least <= score).or(Some((score, guess)));
+                fitting.push((score, guess.value));
             }
         }
         let refined =
@@ -143,7 +143,17 @@ impl Fitter<'_> {
         let is_better = |&(score, _): &(f64, Guess)| best.is_none_or(|(least, _)| score < 0.95 * least);
         let (score, guess) =
             refined.filter(is_better).filter(|(_, guess)| guess.value >= mistake.min_value).or(best)?;
-        Some((score, cause(mistake, site, guess)))
+        let cause = cause(mistake, site, guess);
+        // The data may not tell several values apart, as they cannot tell any tiny eps from 0.
+        let alike =
+            fitting.iter().filter(|(other, _)| mistake.kind == MistakeKind::Real && *other <= 1.02 * score);
+        let [least, most] =
+            [f64::min, f64::max].map(|pick| alike.clone().map(|it| it.1).fold(guess.value, pick));
+        if most - least > 0.5 * most.abs() {
+            let text = mistake.text.replace("{}", &format!("between {} and {}", shown(least), shown(most)));
+            return Some((score, Cause { text, ..cause }));
+        }
+        Some((score, cause))
     }
 
     /// Improves the value of a guess by Gauss-Newton steps, and gives it after its score if it then fits.
@@ -174,17 +184,19 @@ impl Fitter<'_> {
 }
 
 /// The cause that says that `mistake` was made at `site` with this `guess`.
-fn cause(mistake: &Mistake, site: &Site, guess: Guess) -> Cause {
-    // Five significant digits.
-    let value = format!("{:.4e}", guess.value).parse().unwrap_or(guess.value);
-    let is_extreme = value != 0.0 && !(1e-3..1e9).contains(&f64::abs(value));
-    let shown = if is_extreme { format!("{value:e}") } else { value.to_string() };
-    let mut text = mistake.text.replace("{}", &shown);
+pub(crate) fn cause(mistake: &Mistake, site: &Site, guess: Guess) -> Cause {
+    let value = with_digits(guess.value, 5);
+    let mut text = mistake.text.replace("{}", &shown(value));
     if let Some(neighbour) = site.neighbours.get(guess.form) {
         text = text.replace("{name}", &neighbour.name);
     }
     let value = mistake.has_value.then_some(value);
     Cause { kind: mistake.cause_kind(), value, ..Cause::new(mistake.id, text) }
+}
+
+fn shown(value: f64) -> String {
+    let value = with_digits(value, 5);
+    if value != 0.0 && !(1e-3..1e9).contains(&value.abs()) { format!("{value:e}") } else { value.to_string() }
 }
 
 /// The causes whose scores are about as low as the lowest.

@@ -39,14 +39,18 @@ impl Mismatch {
         })
     }
 
-    fn cause(&self, op: &Op, neighbours: &[Neighbour]) -> Cause {
-        let (original, copy) = (&self.original.name, &self.copy.name);
-        let is_source = |other: &&Neighbour| {
+    /// The one of `neighbours` that the copy holds instead.
+    pub fn source<'a>(&self, neighbours: &'a [Neighbour]) -> Option<&'a Neighbour> {
+        neighbours.iter().rev().find(|other| {
             let values = other.values.clone();
             values.dim() == self.copy.values.dim()
                 && is_cast(&Recorded { values, ..self.copy.clone() }, &self.copy)
-        };
-        let (id, text) = match (self.kind, neighbours.iter().rev().find(is_source).map(|other| &other.name)) {
+        })
+    }
+
+    fn cause(&self, op: &Op, neighbours: &[Neighbour]) -> Cause {
+        let (original, copy) = (&self.original.name, &self.copy.name);
+        let (id, text) = match (self.kind, self.source(neighbours).map(|other| &other.name)) {
             (CopyKind::Input, Some(other))
                 if matches!(op, Op::Activation(_)) && other.ends_with("up_proj") =>
             {

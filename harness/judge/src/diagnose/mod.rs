@@ -15,4 +15,5 @@ mod search;
 mod span_search;
 
 pub(crate) use diagnoser::Diagnoser;
+pub(crate) use linearity::LinearShare;
 pub(crate) use pattern::locate;

@@ -9,11 +9,13 @@ use crate::stats::{RowSums, Tally, USUAL_RMS, rms_limit};
 
 /// A fault that says where `tally` is wrong, and nothing else yet.
 pub(crate) fn locate(tap: &str, tally: &Tally, head_width: Option<usize>) -> Option<Fault> {
-    let (mut wrong, &RowSums { row, worst, .. }) = (tally.wrong_rows(), tally.worst()?);
+    let (mut wrong, &RowSums { row, farthest: worst, .. }) = (tally.wrong_rows(), tally.farthest()?);
     if wrong.is_empty() {
         wrong = tally.rows.iter().collect();
     }
+    let error = |sums: &&RowSums| if sums.non_finite > 0 { f64::INFINITY } else { sums.relative_error() };
     Some(Fault {
+        error: wrong.iter().map(error).reduce(f64::max),
         step: wrong[0].row.step,
         position: wrong[0].row.position,
         steps: wrong.chunk_by(|a, b| a.row.step == b.row.step).count(),

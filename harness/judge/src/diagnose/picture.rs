@@ -11,8 +11,10 @@ pub(crate) fn picture(assessment: &Assessment) -> Picture {
     let mut picture = Picture { width: observed.operands.width, ..Picture::default() };
     // The worst row of each part of the run is drawn, so that a lone wrong one is among them.
     let parts = tally.rows.chunks(tally.rows.len().div_ceil(Picture::ROWS).max(1));
-    let worst = parts.filter_map(|rows| rows.iter().rev().max_by(|a, b| a.worst.z.total_cmp(&b.worst.z)));
+    let worst = parts.filter_map(|rows| rows.iter().rev().max_by(|a, b| a.farthest.compare(&b.farthest)));
     let worst = Vec::from_iter(worst.map(|sums| sums.row));
+    let farthest = tally.farthest().map(|sums| (sums.row, sums.farthest.column));
+    let mut around_farthest = None;
     for rows in worst.chunk_by(|a, b| assessment.assumption(a) == assessment.assumption(b)) {
         for piece in observed.operands.pieces(rows).map(|piece| assessment.assumption(&rows[0]).apply(piece))
         {
@@ -20,9 +22,16 @@ pub(crate) fn picture(assessment: &Assessment) -> Picture {
             for (index, row) in piece.rows.iter().enumerate() {
                 let (got, y, variance) = (observed.got.row(row.index), value.row(index), variance.row(index));
                 let element = |at: usize| (at, got[at], y[at] as f32, variance[at].sqrt());
-                picture.add(row.position, &Vec::from_iter((0..picture.width).map(element)));
+                let elements = Vec::from_iter((0..picture.width).map(element));
+                picture.add(row.position, &elements);
+                if let Some((_, column)) = farthest.filter(|(own, _)| own == row) {
+                    around_farthest = Some((row.position, column, elements));
+                }
             }
         }
+    }
+    if let Some((position, column, elements)) = around_farthest {
+        picture.show_around(position, column, &elements);
     }
     picture
 }

@@ -3,7 +3,7 @@
 
 use layerdiff_core::{Allow, Rounding};
 use layerdiff_report::{Cause, CauseKind};
-use layerdiff_trace::Distance;
+use layerdiff_trace::{Distance, Level};
 use ndarray::{Array2, Axis, s};
 
 use crate::diagnose::fitter::{Fit, Fitter, best_causes};
@@ -155,6 +155,10 @@ impl<'a> Region<'a> {
     fn weight_errors(&self) -> Option<(f64, bool)> {
         const STANDARD_ERRORS: f64 = 6.0;
         let of = |errors: Array2<f64>| LinearShare::of(self.unrounded, &errors);
+        // Wrong weights reach every token. Taking out a factor would spread the error of a few over all.
+        let by_row = (&self.got - &self.expectation.value).pow2().sum_axis(Axis(1));
+        let by_row = Level::of((by_row / self.expectation.value.pow2().sum_axis(Axis(1))).sqrt());
+        (10.0 * by_row.median > by_row.worst).then_some(())?;
         // A wrong factor is linear too, and is left out because it has its own name.
         // Errors that all tokens have in common, such as a wrong bias leaves, can give far more than 1.
         let LinearShare { share, standard_error } = of(without_factor(&self.got, &self.expectation.value))

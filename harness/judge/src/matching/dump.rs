@@ -8,7 +8,7 @@ use layerdiff_trace::Trace;
 use ndarray::ArcArray2;
 
 use super::distance::{NEAR, SAME, distance};
-use super::fit::Fitted;
+use super::form::FittedForm;
 use super::sample::{Changes, Pass, Sample};
 use super::tap::{Tap, TapId};
 use crate::taps::names_by_node;
@@ -17,7 +17,7 @@ use crate::taps::names_by_node;
 pub(super) type Sources = BTreeMap<NodeId, TapId>;
 
 /// The form of each node whose tap is not simply the reference's tensor.
-pub(super) type Forms = BTreeMap<NodeId, Fitted>;
+pub(super) type Forms = BTreeMap<NodeId, FittedForm>;
 
 /// What stands before and after the layer in a node's name, which is the same for its like in every layer.
 pub(super) type Kind<'a> = (&'a str, &'a str);
@@ -88,12 +88,12 @@ impl<'a> Dump<'a> {
     }
 
     /// The values of `tap` as those of node `id`, with `form` undone.
-    pub fn undone(&self, id: NodeId, tap: TapId, form: &Fitted) -> ArcArray2<f32> {
+    pub fn undone(&self, id: NodeId, tap: TapId, form: &FittedForm) -> ArcArray2<f32> {
         form.form(&self.graph().nodes[id]).undo(&self.values[tap])
     }
 
     /// The same with nothing undone, apart from leaving out the columns of other tensors.
-    pub fn as_recorded(&self, id: NodeId, tap: TapId, form: &Fitted) -> ArcArray2<f32> {
+    pub fn as_recorded(&self, id: NodeId, tap: TapId, form: &FittedForm) -> ArcArray2<f32> {
         self.undone(id, tap, &form.as_recorded(self.taps[tap].width))
     }
 
@@ -106,7 +106,7 @@ impl<'a> Dump<'a> {
             if distance(recorded, replay) > SAME {
                 let related = node.inputs.iter().chain(latest.get(&self.kind(id)));
                 let hints = related.filter_map(|other| forms.get(other)?.columns.as_ref());
-                let found = Fitted::find(graph, id, recorded, replay, hints);
+                let found = FittedForm::find(graph, id, recorded, replay, hints);
                 if let Some(found) = found.or_else(|| self.inherited(id, sources, &forms, pass)) {
                     forms.insert(id, found);
                     latest.insert(self.kind(id), id);
@@ -120,7 +120,7 @@ impl<'a> Dump<'a> {
 
     /// The form that a wrong tensor would have if it were right, which is that of its input. There is none if the op is
     /// right for the input as it was recorded, because the op then knows nothing of that form.
-    fn inherited(&self, id: NodeId, sources: &Sources, forms: &Forms, pass: &Pass) -> Option<Fitted> {
+    fn inherited(&self, id: NodeId, sources: &Sources, forms: &Forms, pass: &Pass) -> Option<FittedForm> {
         let (node, recorded) = (&self.graph().nodes[id], &self.values[sources[&id]]);
         let &[input] = &node.inputs[..] else { return None };
         let is_alike = !node.op.is_matmul() && self.graph().nodes[input].width == recorded.ncols();

@@ -1,21 +1,21 @@
 //! Finds from their values what the taps of a trace hold, where their names or their forms are not the reference's.
 //!
 //! `dump` reads a few rows of every tap, and `sample` replays the graph on those rows. `names` then gives each unknown tap
-//! the node that it is nearest to, `fit` finds the form in which a tap holds its node, and `forms` keeps the forms that
+//! the node that it is nearest to, `form` finds the form in which a tap holds its node, and `settle` keeps the forms that
 //! `readers` shows to be undone. The result is a trace in the reference's names and forms, which is judged as any other is.
 //! So nothing here can pass a tensor. It only decides what the tensor is held against.
 
+mod copies;
 mod distance;
 mod dump;
-mod fit;
-mod forms;
+mod form;
 mod names;
 mod numbering;
-mod padding;
 mod readers;
 mod report;
 mod sample;
 mod search;
+mod settle;
 mod tap;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,15 +23,16 @@ use std::ops::Range;
 
 use layerdiff_core::Precision;
 use layerdiff_model::{Graph, NodeId, canonical_path};
-use layerdiff_report::{Fault, Gap};
+use layerdiff_report::{Evidence, Fault, Gap};
 use layerdiff_trace::{Alias, Form, Trace};
 
+use self::copies::Rest;
 use self::distance::{RELATED, SAME, distance};
 use self::dump::{Dump, Sources};
-use self::forms::Settled;
 use self::readers::Reader;
 use self::sample::{Changes, Pass};
-use self::tap::TapId;
+use self::settle::Settled;
+use self::tap::{Tap, TapId};
 
 /// What the taps of one trace were found to hold.
 pub struct Matching<'a> {
@@ -40,6 +41,7 @@ pub struct Matching<'a> {
     sources: Sources,
     pass: Pass,
     settled: Settled,
+    rest: Rest,
     /// The taps that have one node's name and hold another's tensor, each with that other node.
     misnamed: BTreeMap<TapId, NodeId>,
     /// The taps that were taken for a node and then given up.
@@ -47,11 +49,16 @@ pub struct Matching<'a> {
 }
 
 impl<'a> Matching<'a> {
-    /// Looks into the taps that `graph` has no name for, that are too wide, or that have one of these `faults`. Only the
-    /// `nodes` and the block after them count. `None` if that finds nothing.
-    pub fn find(graph: &'a Graph, nodes: &Range<NodeId>, trace: &'a Trace, faults: &[Fault]) -> Option<Self> {
+    /// Looks into the taps that `graph` has no name for, that are too wide, or that were wrong when the trace was `judged`
+    /// as it is. Only the `nodes` and the block after them count. `None` if that finds nothing new.
+    pub fn find(
+        graph: &'a Graph,
+        nodes: &Range<NodeId>,
+        trace: &'a Trace,
+        judged: Option<&Evidence>,
+    ) -> Option<Self> {
         let next = graph.blocks.iter().find(|block| block.nodes.end > nodes.end);
-        let wrong = BTreeSet::from_iter(faults.iter().map(|fault| canonical_path(&fault.tap)));
+        let wrong = canonical_taps(judged.map_or(&[], |evidence| &evidence.faults));
         let dump = Dump::read(graph, next.map_or(nodes.end, |block| block.nodes.end), trace, &wrong)?;
         let (mut given, mut misnamed) = (dump.by_name(), BTreeMap::new());
         let mut walked = dump.walk(&given);
@@ -69,14 +76,28 @@ impl<'a> Matching<'a> {
         sources.retain(|id, tap| {
             dump.taps[*tap].width == graph.nodes[*id].width || settled.forms.contains_key(id)
         });
-        let matching = Self { trace, dump, sources, pass, settled, misnamed, withdrawn: Vec::new() };
-        let is_new = !matching.misnamed.is_empty() || matching.found().next().is_some();
-        (is_new || !matching.settled.forms.is_empty()).then_some(matching)
+        let gaps = judged.map(|evidence| {
+            BTreeSet::from_iter(evidence.gaps.iter().flat_map(|gap| &gap.taps).map(String::as_str))
+        });
+        let is_open = |&tap: &TapId| {
+            let Tap { name, own_name, .. } = dump.taps[tap];
+            // The copies of a tensor are no longer seen to be copies once its columns are moved.
+            !trace.import_info().inner_nodes.contains(name)
+                && (!settled.forms.is_empty() || gaps.as_ref().is_none_or(|gaps| gaps.contains(own_name)))
+        };
+        let rest = dump.rest(
+            &sources,
+            &settled.forms,
+            &Vec::from_iter(dump.unnamed.iter().copied().filter(is_open)),
+        );
+        let is_same = misnamed.is_empty() && settled.forms.is_empty() && rest.copies.is_empty();
+        let matching = Self { trace, dump, sources, pass, settled, rest, misnamed, withdrawn: Vec::new() };
+        (!is_same || matching.found().next().is_some()).then_some(matching)
     }
 
     /// The trace in the reference's names and forms.
     pub fn trace(&self) -> Trace {
-        let (Dump { taps, named, unnamed, .. }, graph) = (&self.dump, self.dump.graph());
+        let (Dump { taps, named, .. }, graph) = (&self.dump, self.dump.graph());
         let alias = |name: String, tap: TapId, form| Alias {
             name,
             source: taps[tap].name.into(),
@@ -88,7 +109,6 @@ impl<'a> Matching<'a> {
         let mut aliases = Vec::from_iter(
             copies.map(|&tap| alias(format!("{} (as recorded)", taps[tap].name), tap, Form::default())),
         );
-        let (mut dropped, rows) = (Vec::new(), 0..self.trace.schedule().rows());
         for (&id, &source) in &self.sources {
             let form = self.settled.forms.get(&id).map(|form| form.form(&graph.nodes[id]));
             if !named[id].contains(&source) {
@@ -106,18 +126,14 @@ impl<'a> Matching<'a> {
             let is_alike = |tap: &&TapId| taps[**tap].width == taps[source].width;
             let own = named[id].iter().filter(is_alike).filter(|tap| !self.misnamed.contains_key(tap));
             aliases.extend(own.map(|&tap| alias(taps[tap].name.to_owned(), tap, form.clone())));
-            // Once its columns are moved, the copies of a tap are no longer seen to be copies.
-            let others =
-                unnamed.iter().filter(is_alike).map(|&tap| taps[tap].name).filter(|_| form.columns.is_some());
-            dropped.extend(others.filter(|other| self.trace.are_identical(taps[source].name, other, &rows)));
         }
-        self.trace.with_aliases(&aliases, &dropped)
+        self.trace.with_aliases(&aliases, &Vec::from_iter(self.rest.copies.iter().map(|&tap| taps[tap].name)))
     }
 
     /// Gives up each name that was found for a tensor with one of these `faults`, unless it is certain. A tensor that the
     /// graph lacks, such as a product before its bias, may be near one that it has. Returns whether any was given up.
     pub fn withdraw_uncertain(&mut self, faults: &[Fault]) -> bool {
-        let wrong = BTreeSet::from_iter(faults.iter().map(|fault| canonical_path(&fault.tap)));
+        let wrong = canonical_taps(faults);
         let is_wrong = |id: NodeId| wrong.contains(self.dump.graph().nodes[id].name());
         let (mut by_kind, mut uncertain) = (BTreeMap::<_, Vec<NodeId>>::new(), Vec::new());
         let found = self.found().filter(|(_, tap)| !self.misnamed.contains_key(tap));
@@ -183,4 +199,8 @@ impl<'a> Matching<'a> {
         let recorded = Changes::from([(id, self.pass.recorded.get(&id)?.clone())]);
         self.dump.sample.readers(&self.pass, id, &self.pass.replays[id], &recorded).into_iter().max()
     }
+}
+
+fn canonical_taps(faults: &[Fault]) -> BTreeSet<String> {
+    faults.iter().map(|fault| canonical_path(&fault.tap)).collect()
 }

@@ -11,7 +11,7 @@ use ndarray::{ArrayRef2, s};
 
 use super::distance::{MARGIN, NEAR, RELATED, SAME, distance, distance_of_ids, may_be_related};
 use super::dump::{Dump, Forms, Sources};
-use super::fit::Fitted;
+use super::form::FittedForm;
 use super::readers::Reader;
 use super::sample::{Changes, Pass};
 use super::tap::TapId;
@@ -30,34 +30,40 @@ impl Dump<'_> {
         given: &Sources,
         (mut pass, mut forms): (Pass, Forms),
     ) -> (Sources, (Pass, Forms)) {
-        let (mut sources, mut inferred) = (given.clone(), Matches::new());
+        // What is sure is kept from round to round, as a tensor that is read wrongly in one may hide those after it.
+        let (mut sources, mut sure) = (given.clone(), Matches::new());
         for _ in 0..if self.unnamed.is_empty() { 0 } else { MAX_ROUNDS } {
-            let nearest = parallel::map(&self.unnamed, |&tap| {
-                self.nearest(tap, pass.replays.iter().map(|it| &**it).enumerate())
-            });
-            let mut matches = inferred.clone();
-            matches.extend(best_taps(self.unnamed.iter().copied().zip(&nearest)));
-            let extended = |matches: &Matches| {
-                let open = matches.iter().filter(|(id, _)| !given.contains_key(id));
-                let mut found = self.with_numbering(&open.map(|(id, taps)| (*id, taps.clone())).collect());
+            let replays = || pass.replays.iter().map(|replay| &**replay).enumerate();
+            let nearest = parallel::map(&self.unnamed, |&tap| Some((tap, self.nearest(tap, replays())?)));
+            let nearest = BTreeMap::from_iter(nearest.into_iter().flatten());
+            let is_near = |tap: &TapId| nearest.get(tap).is_some_and(|&(_, apart)| apart <= NEAR);
+            let (near, related): (Matches, Matches) =
+                best_taps(nearest.clone()).into_iter().partition(|(_, taps)| is_near(&taps[0]));
+            sure.retain(|_, taps| !is_near(&taps[0]));
+            sure.extend(near);
+            let completed = |sure: &Matches| {
+                let is_free = |(_, taps): &(&NodeId, &Vec<TapId>)| {
+                    sure.values().all(|others| !others.contains(&taps[0]))
+                };
+                let all =
+                    related.iter().filter(is_free).chain(sure).filter(|(id, _)| !given.contains_key(id));
+                let mut found = self.with_numbering(&all.map(|(&id, taps)| (id, taps.clone())).collect());
                 found.extend(given);
                 found
             };
-            let mut next = extended(&matches);
-            if next == sources {
-                let taken = BTreeSet::from_iter(
-                    sources
-                        .iter()
-                        .filter(|(id, tap)| self.graph().nodes[**id].width == self.taps[**tap].width)
-                        .map(|(_, tap)| *tap),
-                );
-                let far = self.unnamed.iter().zip(&nearest).filter(|(_, it)| it.is_none_or(|it| it.1 > NEAR));
-                let left = Vec::from_iter(far.map(|(&tap, _)| tap).filter(|tap| !taken.contains(tap)));
-                let more = Some(self.in_other_forms(&left, &sources, &pass)).filter(|more| !more.is_empty());
-                let more = more.unwrap_or_else(|| self.known_by_readers(&left, &sources, &pass));
-                matches.extend(more.clone());
-                inferred.extend(more);
-                next = extended(&matches);
+            let mut next = completed(&sure);
+            let whole =
+                sources.iter().filter(|(id, tap)| self.graph().nodes[**id].width == self.taps[**tap].width);
+            let taken = BTreeSet::from_iter(whole.map(|(_, &tap)| tap));
+            let left = Vec::from_iter(
+                self.unnamed.iter().copied().filter(|tap| !is_near(tap) && !taken.contains(tap)),
+            );
+            for search in [Self::in_other_forms, Self::known_by_readers] {
+                if next == sources && !left.is_empty() {
+                    let more = search(self, &left, &sources, &pass);
+                    sure.extend(more);
+                    next = completed(&sure);
+                }
             }
             if next == sources {
                 break;
@@ -99,7 +105,7 @@ impl Dump<'_> {
         let open = Vec::from_iter((0..self.sample.end).filter(|id| is_early(id) && is_open(id)));
         let proposals = parallel::map(left.iter().filter(|&&tap| !self.taps[tap].holds_integers), |&tap| {
             let mut fits = Vec::from_iter(open.iter().filter_map(|&id| {
-                let form = Fitted::find(graph, id, &self.values[tap], &pass.replays[id], [].into_iter())?;
+                let form = FittedForm::find(graph, id, &self.values[tap], &pass.replays[id], [].into_iter())?;
                 let left = distance(&self.undone(id, tap, &form), &pass.replays[id]);
                 (left <= NEAR).then_some((left, id, form))
             }));
@@ -107,7 +113,7 @@ impl Dump<'_> {
             // Each column of a tap belongs to the node that it fits best.
             let mut is_taken = vec![false; self.taps[tap].width];
             for (&id, _) in sources.iter().filter(|(_, own)| **own == tap) {
-                let form = Fitted::find(graph, id, &self.values[tap], &pass.replays[id], [].into_iter());
+                let form = FittedForm::find(graph, id, &self.values[tap], &pass.replays[id], [].into_iter());
                 form.iter()
                     .flat_map(|it| it.columns.iter().flat_map(|it| it.iter()))
                     .for_each(|&at| is_taken[at] = true);
@@ -119,9 +125,9 @@ impl Dump<'_> {
                 columns.iter().filter(|_| is_free).for_each(|&column| is_taken[column] = true);
                 is_free
             });
-            Vec::from_iter(fits.into_iter().map(|(left, id, _)| (tap, Some((id, left)))))
+            Vec::from_iter(fits.into_iter().map(|(left, id, _)| (tap, (id, left))))
         });
-        best_taps(proposals.iter().flatten().map(|(tap, nearest)| (*tap, nearest)))
+        best_taps(proposals.into_iter().flatten())
     }
 
     /// The taps that have one node's name and plainly hold another's tensor, each with that other node.
@@ -159,8 +165,8 @@ impl Dump<'_> {
 }
 
 /// For each node, the tap that is nearest to it among those that are nearer to no other node, and that tap's copies.
-fn best_taps<'n>(nearest: impl Iterator<Item = (TapId, &'n Option<(NodeId, f64)>)>) -> Matches {
-    let mut all = Vec::from_iter(nearest.filter_map(|(tap, nearest)| Some((tap, (*nearest)?))));
+fn best_taps(nearest: impl IntoIterator<Item = (TapId, (NodeId, f64))>) -> Matches {
+    let mut all = Vec::from_iter(nearest);
     all.sort_by(|a, b| a.1.1.total_cmp(&b.1.1));
     let (mut matches, mut least) = (Matches::new(), BTreeMap::new());
     for (tap, (id, apart)) in all {

@@ -8,7 +8,6 @@ use layerdiff_report::{Evidence, FoundForm, Gap, ModelRun};
 
 use super::Matching;
 use super::numbering::maps;
-use super::padding::unjudged_columns;
 
 impl Matching<'_> {
     /// Completes what was found in [`Matching::trace`]. Its tensors get the dump's own names back, and what the matching
@@ -37,26 +36,17 @@ impl Matching<'_> {
         figures.forms = self.forms();
     }
 
-    fn gaps(&self) -> Vec<Gap> {
-        let mut gaps = self.withdrawn.clone();
-        let mut used = BTreeMap::<_, BTreeSet<usize>>::new();
-        for (id, form) in &self.settled.forms {
-            let Some(&tap) = self.sources.get(id) else { continue };
-            used.entry(tap).or_default().extend(form.columns.iter().flat_map(|columns| columns.iter()));
-            if self.settled.unconfirmed.contains(id) {
-                let reason = format!(
-                    "it {}, which is right only if the ops that read it undo that, and no tap shows that they all do; \
-                     record their outputs",
-                    form.text(self.dump.graph(), *id, self.dump.taps[tap].width)
-                );
-                gaps.push(Gap::at(self.dump.taps[tap].own_name, reason));
-            }
-        }
-        let in_part =
-            used.iter().filter(|(tap, used)| (1..self.dump.taps[**tap].width).contains(&used.len()));
-        let in_part = in_part.filter(|(tap, _)| !self.is_inner(**tap));
-        gaps.extend(in_part.filter_map(|(&tap, used)| unjudged_columns(&self.dump.taps[tap], used)));
-        gaps
+    fn gaps(&self) -> impl Iterator<Item = Gap> {
+        let unconfirmed = self.settled.unconfirmed.iter().filter_map(|id| {
+            let (tap, form) = (&self.dump.taps[*self.sources.get(id)?], self.settled.forms.get(id)?);
+            let reason = format!(
+                "it {}, which is right only if the ops that read it undo that, and no tap shows that they all do; record \
+                 their outputs",
+                form.text(self.dump.graph(), *id, tap.width)
+            );
+            Some(Gap::at(tap.own_name, reason))
+        });
+        self.withdrawn.iter().cloned().chain(unconfirmed).chain(self.rest.gaps.iter().cloned())
     }
 
     /// One for each form, with the kinds of tensor that have it.

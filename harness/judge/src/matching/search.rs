@@ -33,10 +33,15 @@ impl Dump<'_> {
         let mut guesses = Vec::from_iter(open.iter().flat_map(alone).map(|one| vec![one]));
         // A kernel that serves two inputs of one op, as RoPE does, makes both wrong.
         for reader in sources.keys().map(|&id| &graph.nodes[id]) {
-            let inputs = Vec::from_iter(reader.inputs.iter().filter(|input| open.contains(input)).map(alone));
+            let with_earlier = |&input: &NodeId| {
+                let earlier = graph.nodes[input].inputs.iter().filter(|_| !graph.nodes[input].op.is_matmul());
+                Vec::from_iter(earlier.chain([&input]).filter(|id| open.contains(id)).flat_map(alone))
+            };
+            let inputs =
+                Vec::from_iter(reader.inputs.iter().filter(|id| open.contains(id)).map(with_earlier));
             if let [first, second, ..] = &inputs[..] {
                 let pairs = first.iter().flat_map(|&a| second.iter().map(move |&b| vec![a, b]));
-                guesses.extend(pairs.filter(|pair| pair[0].1 != pair[1].1));
+                guesses.extend(pairs.filter(|pair| pair[0].0 != pair[1].0 && pair[0].1 != pair[1].1));
             }
         }
         let scored = parallel::map(guesses, |guess| Some((self.score(&guess, left, pass)?, guess)));
@@ -52,17 +57,17 @@ impl Dump<'_> {
         found
     }
 
-    /// Some of the unrecorded nodes from which no recorded tensor follows that is near its replay.
+    /// Some of the unrecorded nodes after which nothing was recorded, or something that is far from its replay.
     fn open_nodes(&self, pass: &Pass) -> BTreeSet<NodeId> {
-        let (graph, mut is_vouched) = (self.graph(), vec![false; self.sample.end]);
+        let (graph, mut is_vouched) = (self.graph(), vec![None; self.sample.end]);
         for id in (0..self.sample.end).rev() {
             is_vouched[id] = match pass.recorded.get(&id) {
-                Some(recorded) => distance(recorded, &pass.replays[id]) <= NEAR,
-                None => graph.readers(id).iter().any(|&reader| is_vouched.get(reader) == Some(&true)),
+                Some(recorded) => Some(distance(recorded, &pass.replays[id]) <= NEAR),
+                None => graph.readers(id).iter().filter_map(|&reader| *is_vouched.get(reader)?).min(),
             };
         }
         let is_open = |&id: &NodeId| {
-            !is_vouched[id]
+            is_vouched[id] != Some(true)
                 && !pass.recorded.contains_key(&id)
                 && !ops::rules(&graph.nodes[id].op).is_choice()
         };
@@ -89,10 +94,10 @@ impl Dump<'_> {
 
     /// How near the best tensor that follows from `guess` comes to a tap, if that is near and was not before.
     fn score(&self, guess: &Guess, left: &[TapId], pass: &Pass) -> Option<f64> {
-        let (graph, (first, _)) = (self.graph(), guess[0]);
+        let (graph, last) = (self.graph(), guess.iter().map(|&(id, _)| id).max()?);
         let filled = |&(id, tap): &(NodeId, TapId)| (id, overlaid(&pass.replays[id], &self.values[tap]));
         let mut changes = Changes::from_iter(guess.iter().map(filled));
-        let block = graph.blocks.get(self.block(first + 1))?;
+        let block = graph.blocks.get(self.block(last + 1))?;
         let reached = self.sample.spread(pass, &mut changes, block.nodes.end, |_| true);
         changes.retain(|id, _| guess.iter().all(|(own, _)| own != id));
         let recorded = reached.iter().filter_map(|(&id, replay)| Some((id, replay, pass.recorded.get(&id)?)));

@@ -47,6 +47,7 @@ pub(super) fn wrong_op<'a>(
         piece,
         neighbours,
         has_cause,
+        rope: None,
         is_in_span: observed.span.is_some() || observed.inherited.is_some(),
     })
 }

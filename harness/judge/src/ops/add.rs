@@ -16,7 +16,6 @@ pub(super) fn rules() -> OpRules<'static> {
 
 pub(crate) static MISTAKES: &[Mistake] = &[
     Mistake::new("residual-dropped", "the residual is not added").gives(|site, _| added(site, 0.0, 1.0)),
-    Mistake::new("residual-doubled", "the residual is added twice").gives(|site, _| added(site, 2.0, 1.0)),
     Mistake::new("branch-scaled", "the branch is multiplied by {} before it is added")
         .fitted_from(|_| values([0.5, 0.0, 2.0, -1.0]))
         .gives(|site, factor| added(site, 1.0, factor.value)),

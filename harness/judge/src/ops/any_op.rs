@@ -9,7 +9,7 @@ pub(crate) static MISTAKES: &[Mistake] = &[
     Mistake::new("scaled", "the result is multiplied by {}")
         .with_values(|_| values([1.01]))
         .of_kind(MistakeKind::Factor)
-        // A factor of zero has its own name.
+        // A result of zero is left to the measurements, which also say where it is.
         .gives(|site, factor| (factor.value.abs() > 1e-9).then(|| site.right() * factor.value)),
     Mistake::new("truncated", "the result is truncated instead of rounded to nearest")
         .of_kind(MistakeKind::Rounding)
@@ -31,7 +31,6 @@ pub(crate) static MISTAKES: &[Mistake] = &[
             Some(site.right().mapv(overflow))
         },
     ),
-    Mistake::new("zeros", "the result is zero").gives(|site, _| Some(site.right() * 0.0)),
     Mistake::new("tail-unwritten", "the last {} column(s) are zero, as if a partial tile were not written")
         .with_values(|site| tails(whole_width(site)))
         .gives(|site, tail| {

@@ -131,9 +131,9 @@ pub(crate) static MISTAKES: &[Mistake] = &[
     Mistake::new("operands-swapped", "the two operands are swapped").gives(|site, _| {
         matches!(site.piece.op, Op::Binary(_)).then(|| site.with_inputs(|inputs| inputs.swap(0, 1)))
     }),
-    Mistake::new("clamp-skipped", "the value is not held within the model's limit").gives(|site, _| {
-        matches!(site.piece.op, Op::Binary(Binary::Min | Binary::Max)).then(|| site.x().clone())
-    }),
+    Mistake::new("clamp-skipped", "a clamp is left out, so values pass the model's limit").gives(
+        |site, _| matches!(site.piece.op, Op::Binary(Binary::Min | Binary::Max)).then(|| site.x().clone()),
+    ),
     Mistake::new("comparison-tie", "> is used for ≥, or the reverse").gives(|site, _| match site.piece.op {
         Op::Binary(Binary::Greater) => site.as_op(Op::Binary(Binary::GreaterEqual)),
         Op::Binary(Binary::GreaterEqual) => site.as_op(Op::Binary(Binary::Greater)),

@@ -33,8 +33,9 @@ mod weighted_sum;
 
 pub(crate) use matmul::scale::PreparedMatmul;
 pub(crate) use matmul::{TILE_COLUMNS, Tile, tile_around};
+pub(crate) use shared::by_head::first_few;
 pub(crate) use shared::{
-    Edge, Effort, Finding, Guess, MistakeKind, OutputKind, Piece, Replay, Site, WrongOp, z2,
+    Edge, Effort, Guess, MistakeKind, OutputKind, Piece, Replay, Site, WrongOp, held_in, z2,
 };
 pub use shared::{Mistake, Neighbour};
 

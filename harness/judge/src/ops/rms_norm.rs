@@ -182,7 +182,7 @@ pub(crate) static MISTAKES: &[Mistake] = &[
             let kept = s![..op(site)?.weight.len().saturating_sub(tail.value as usize)];
             normalised(site, |x, eps| x / (x.slice(kept).pow2().sum() / x.len() as f64 + eps).sqrt())
         }),
-    Mistake::new("norm-whole-row", "all heads are normalised together, not each on its own").gives(
+    Mistake::new("norm-whole-row", "all heads or groups are normalised together, not each on its own").gives(
         |site, _| {
             let op = op(site).filter(|op| op.weight.len() < site.x().ncols())?;
             let weight = op.weight.iter().copied().cycle().take(site.x().ncols()).collect();

@@ -152,7 +152,7 @@ fn settings(site: &Site) -> Option<ExpertWeights> {
 /// The neighbour with this index, if it can be a bias: it has a value for each expert, and is the same for all tokens.
 fn bias(site: &Site, index: usize) -> Option<Array2<f64>> {
     let values = &site.neighbours.get(index)?.values;
-    let fits = matches!(site.piece.op, Op::ExpertWeights(_)) && values.ncols() == site.x().ncols();
+    let fits = settings(site).is_some() && values.ncols() == site.x().ncols();
     (fits && values.outer_iter().all(|row| row == values.row(0))).then(|| site.piece.rows_of(values))
 }
 

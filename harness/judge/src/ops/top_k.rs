@@ -15,7 +15,10 @@ use crate::stats::{Expectation, TIE_LIMIT, Z_LIMIT};
 
 pub(super) fn rules(has_bias: bool) -> OpRules<'static> {
     let roundings = if has_bias { WEIGHT_CASTS } else { &[] };
-    OpRules::new(OutputKind::Choice { expect, infer }, roundings, UNBIASED, expect_copy)
+    OpRules {
+        other_convention: Some(masks_with_zero),
+        ..OpRules::new(OutputKind::Choice { expect, infer }, roundings, UNBIASED, expect_copy)
+    }
 }
 
 /// The settings of an op that chooses experts.
@@ -108,7 +111,16 @@ fn lowest(scores: &Array1<f64>, chosen: impl Fn(usize) -> bool) -> f64 {
 }
 
 /// Whether a healthy engine can have `chosen` these experts, given as a flag for each.
-fn is_possible(op: &ChooseExperts, piece: &Piece, experts: &Bounds, chosen: &[bool]) -> bool {
+///
+/// Many engines give the experts of dropped groups a score of 0, and so prefer them to any whose bias makes it negative.
+/// That counts as healthy with `may_be_zero`.
+fn is_possible(
+    op: &ChooseExperts,
+    piece: &Piece,
+    experts: &Bounds,
+    chosen: &[bool],
+    may_be_zero: bool,
+) -> bool {
     let (size, cut) = (chosen.len() / op.groups, lowest(&experts.most, |expert| chosen[expert]));
     let members = |group: usize| group * size..(group + 1) * size;
     let splits_at = |cut: f64, group| {
@@ -119,9 +131,8 @@ fn is_possible(op: &ChooseExperts, piece: &Piece, experts: &Bounds, chosen: &[bo
     }
     let groups = experts.of_groups(op, piece);
     let is_used = |group| chosen[members(group)].contains(&true);
-    // Many engines give the experts of dropped groups a score of 0, and so prefer them to any whose bias makes it negative.
     groups.can_be_best(op.kept_groups, is_used, |group| splits_at(cut, group))
-        || groups.can_be_best(op.kept_groups, |_| false, |group| splits_at(0.0, group))
+        || may_be_zero && groups.can_be_best(op.kept_groups, |_| false, |group| splits_at(0.0, group))
 }
 
 /// Whether every healthy engine has `chosen` these experts, which are the best ones.
@@ -160,13 +171,29 @@ fn expect(piece: &Piece, got: &Array2<f64>, noise: Option<&Array2<f32>>) -> Expe
     for (row, (mut best, got)) in value.outer_iter_mut().zip(got.outer_iter()).enumerate() {
         let (bounds, chosen) =
             (Bounds::of_experts(&op, piece, row, noise), flags(got.iter().copied(), piece.inputs[0].ncols()));
-        if chosen.is_some_and(|chosen| is_possible(&op, piece, &bounds, &chosen)) {
+        if chosen.is_some_and(|chosen| is_possible(&op, piece, &bounds, &chosen, true)) {
             best.assign(&got);
         }
     }
     // An index is exact, so the next one is past the limit.
     let variance = Array2::from_elem(value.dim(), (0.5 / Z_LIMIT).powi(2));
     Expectation { value, variance, bias: 0.0, shared: 0.0 }
+}
+
+/// Says so if some row of `got` has other experts than the reference's, because dropped groups count as 0.
+fn masks_with_zero(piece: &Piece, got: &Array2<f64>, noise: Option<&Array2<f32>>) -> Option<&'static str> {
+    let op = settings(piece.op).filter(|op| op.drops_groups())?;
+    let needs_zero = |row: usize| {
+        let bounds = Bounds::of_experts(&op, piece, row, noise);
+        let chosen = flags(got.row(row).iter().copied(), piece.inputs[0].ncols());
+        chosen.is_some_and(|chosen| {
+            [false, true].map(|zero| is_possible(&op, piece, &bounds, &chosen, zero)) == [false, true]
+        })
+    };
+    (0..got.nrows()).any(needs_zero).then_some(
+        "some tokens get experts of dropped groups, which the engine gives a score of 0 and not −∞, so that they beat \
+         negative scores; models differ in that, so mask with −∞, or pass --ignore if it is meant",
+    )
 }
 
 /// The choice of an engine that did not record it. A row that rounding could have tipped is NaN.

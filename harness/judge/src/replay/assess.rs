@@ -166,6 +166,13 @@ impl<'a> ObservedOp<'a> {
         expectation
     }
 
+    /// Why the output passes only by another convention than the reference's, if it does.
+    pub fn other_convention(&self) -> Option<&'static str> {
+        let check = ops::rules(self.operands.op).other_convention?;
+        let noise = self.inherited.as_ref().map(|inherited| &inherited.variance);
+        self.operands.pieces(&self.rows).find_map(|piece| check(&piece, &piece.rows_of(&self.got), noise))
+    }
+
     /// The assumption that `choose` gives for the rows of each step width.
     pub fn assumptions(&self, choose: impl Fn(&[Row]) -> Assumption) -> Assumptions {
         let mut by_width = BTreeMap::<usize, Vec<Row>>::new();

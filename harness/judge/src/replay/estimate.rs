@@ -198,6 +198,15 @@ impl Estimate {
         Some(squares.reduce(|sum, squares| sum + squares)?.mean_axis(Axis(1))? / PERTURBATIONS as f32)
     }
 
+    /// The errors that an `engine` may have in one row, with a row for each perturbed copy. All are 0 if it is exact.
+    pub fn errors_of_row(&self, row: usize, engine: Precision) -> Array2<f32> {
+        let mut errors = Array2::zeros((PERTURBATIONS, self.values.ncols()));
+        for (mut errors, copy) in errors.outer_iter_mut().zip(&self.perturbations) {
+            errors.assign(&((&copy.row(row) - &self.values.row(row)) / self.gain(engine)));
+        }
+        errors
+    }
+
     /// Takes over the rows that the engine did record.
     pub fn overlay(&mut self, recorded: &Self, present: &[bool]) {
         let copies = self.perturbations.iter_mut().enumerate();

@@ -13,5 +13,5 @@ pub(crate) use assess::{Assessment, ObservedOp, Status, spread, varied};
 pub(crate) use assumption::Assumption;
 pub(crate) use estimate::{Estimate, InheritedNoise};
 pub(crate) use operands::Operands;
-pub(crate) use span::UnrecordedSpan;
+pub(crate) use span::{Source, UnrecordedSpan};
 pub(crate) use store::{ReplayFailure, TensorStore};

@@ -3,9 +3,26 @@
 use std::collections::BTreeMap;
 
 use layerdiff_model::{Block, Graph, NodeId};
+use layerdiff_trace::Level;
 use ndarray::ArcArray2;
 
+use crate::budget::SearchBudget;
 use crate::ops::{self, OutputKind};
+use crate::stats::{RowSums, Tally};
+use crate::taps::Observer;
+
+/// Within one layer, rounding explains an error this large only if the engine declares a very coarse one. The worst
+/// token gets more room than over several layers, because the last layer cancels the largest values.
+const FAR_IN_A_LAYER: Level = Level { median: 0.1, worst: 0.3 };
+
+/// What the search of a long span needs: the trace, to read the span's inputs again, and the time that it may take.
+#[derive(Clone, Copy)]
+pub(crate) struct Source<'a> {
+    pub observer: &'a Observer<'a>,
+    pub budget: &'a SearchBudget,
+    /// The row of the run at which the rows that are being judged start.
+    pub first_row: usize,
+}
 
 /// A recorded node, with the unrecorded nodes before it that it is replayed through. An error in its output may stem
 /// from any of them.
@@ -18,9 +35,31 @@ pub(crate) struct UnrecordedSpan<'a> {
     pub values: Option<BTreeMap<NodeId, ArcArray2<f32>>>,
     /// For the earlier nodes that were recorded in some steps, which rows were. Later ops got those very values.
     pub in_part: BTreeMap<NodeId, Vec<bool>>,
+    /// Without it, only a short span is searched for causes.
+    pub source: Option<Source<'a>>,
 }
 
 impl UnrecordedSpan<'_> {
+    /// The node whose output was recorded.
+    pub fn last(&self) -> NodeId {
+        self.nodes[self.nodes.len() - 1]
+    }
+
+    /// The last of its nodes that looks at earlier tokens.
+    pub fn last_with_history(&self) -> Option<NodeId> {
+        self.nodes.iter().copied().rfind(|&id| self.graph.nodes[id].op.has_history())
+    }
+
+    /// Whether its output, whose errors `tally` sums, is further from the replay than healthy engines are.
+    pub fn is_far(&self, tally: &Tally) -> bool {
+        let far = match () {
+            () if !self.crosses_layers() => FAR_IN_A_LAYER,
+            () if self.holds_all_layers() => Level::FAR_WITHOUT_LAYERS,
+            () => Level::FAR,
+        };
+        Level::of(tally.rows.iter().map(RowSums::relative_error)).exceeds(far)
+    }
+
     pub fn crosses_layers(&self) -> bool {
         let is_crossed = |block: &&Block| block.layer.is_some() && self.nodes.contains(&block.output());
         self.graph.blocks.iter().filter(is_crossed).count() > 1
@@ -32,7 +71,7 @@ impl UnrecordedSpan<'_> {
     }
 
     /// Whether the output of every layer is among its unrecorded nodes.
-    pub fn holds_all_layers(&self) -> bool {
+    fn holds_all_layers(&self) -> bool {
         let inner = &self.nodes[..self.nodes.len() - 1];
         self.graph.blocks.iter().all(|block| block.layer.is_none() || inner.contains(&block.output()))
     }

@@ -16,7 +16,7 @@ use crate::replay::assess::ObservedOp;
 use crate::replay::assumption::Assumption;
 use crate::replay::estimate::{Estimate, InheritedNoise};
 use crate::replay::operands::Operands;
-use crate::replay::span::UnrecordedSpan;
+use crate::replay::span::{Source, UnrecordedSpan};
 use crate::taps::{Observation, Observer, Precisions};
 
 /// An [`Estimate`] of each node's output that a later op still reads, with what holds for the whole run.
@@ -38,6 +38,8 @@ pub(crate) struct TensorStore<'a> {
     lacks_a_gap: bool,
     /// The first unrecorded node that could not be replayed although its inputs are finite.
     pub broken: Option<(NodeId, ReplayFailure)>,
+    /// What its spans are searched with, if they are long.
+    pub source: Option<Source<'a>>,
 }
 
 impl<'a> TensorStore<'a> {
@@ -55,6 +57,7 @@ impl<'a> TensorStore<'a> {
             rescaled: Arc::default(),
             lacks_a_gap: false,
             broken: None,
+            source: None,
         }
     }
 
@@ -77,6 +80,7 @@ impl<'a> TensorStore<'a> {
             needs_replay: self.needs_replay.clone(),
             precisions: self.precisions.clone(),
             rescaled: self.rescaled.clone(),
+            source: self.source.map(|source| Source { first_row: rows.start, ..source }),
             ..*self
         }
     }
@@ -133,6 +137,11 @@ impl<'a> TensorStore<'a> {
             return;
         }
         self.estimates.retain(|&id, _| self.graph.is_kept_after(id, block));
+    }
+
+    /// What is known of the output of node `id`, while a later op may read it.
+    pub fn estimate(&self, id: NodeId) -> Option<&Estimate> {
+        self.estimates.get(&id)
     }
 
     /// The inputs as the op got them.
@@ -255,7 +264,13 @@ impl<'a> TensorStore<'a> {
         let inputs = nodes.iter().flat_map(|&id| &self.graph.nodes[id].inputs);
         let values = inputs.map(|&input| Some((input, self.estimates.get(&input)?.values.clone()))).collect();
         let in_part = nodes.range(..id).filter_map(|id| Some((*id, self.in_part.get(id)?.clone()))).collect();
-        UnrecordedSpan { graph: self.graph, nodes: Vec::from_iter(nodes), values, in_part }
+        UnrecordedSpan {
+            graph: self.graph,
+            nodes: Vec::from_iter(nodes),
+            values,
+            in_part,
+            source: self.source,
+        }
     }
 }
 

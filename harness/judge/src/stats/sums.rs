@@ -1,5 +1,7 @@
 //! The sums over one row's elements. Every judged element passes through here, so the loops are vectorised by hand.
 
+use std::cmp::Ordering;
+
 use layerdiff_core::Row;
 use layerdiff_cpu::simd::fill;
 use layerdiff_trace::Distance;
@@ -17,6 +19,20 @@ pub(crate) struct Element {
     pub z: f64,
 }
 
+impl Element {
+    /// Orders elements as a person would: a NaN or an infinity is the worst, then outliers by the size of their errors,
+    /// and then the others by `|z|`.
+    pub fn compare(&self, other: &Self) -> Ordering {
+        let rank = |each: &Self| match each.z {
+            _ if !each.got.is_finite() => (2, 0.0),
+            z if z > Z_LIMIT => (1, (f64::from(each.got) - each.expected).abs()),
+            z => (0, z),
+        };
+        let (a, b) = (rank(self), rank(other));
+        a.0.cmp(&b.0).then(a.1.total_cmp(&b.1))
+    }
+}
+
 /// The sums over the elements of one row.
 #[derive(Clone, Debug)]
 pub(crate) struct RowSums {
@@ -27,7 +43,10 @@ pub(crate) struct RowSums {
     /// Elements past [`Z_LIMIT`], those that are not finite included.
     pub outliers: usize,
     pub non_finite: usize,
+    /// The element with the largest `|z|`. That is often a value near zero.
     pub worst: Element,
+    /// Of the outliers, the one with the largest error, which is the one that a person would pick. Without any, `worst`.
+    pub farthest: Element,
 }
 
 /// The sums over each column's elements.
@@ -66,16 +85,19 @@ impl RowSums {
             Arch::new().dispatch(WeightedSums { errors, y, variance, sums });
         let (largest, column) = non_finite.first().map_or((largest, column), |&first| (f64::INFINITY, first));
 
-        let mut outliers = 0;
+        let worst = Element { column, got: got[column], expected: y[column], z: largest.sqrt() };
+        let (mut outliers, mut farthest) = (0, worst);
         if largest > Z_LIMIT * Z_LIMIT {
             let is_far = |&at: &usize| errors[at] * errors[at] * variance[at].recip() > Z_LIMIT * Z_LIMIT;
             for at in (0..got.len()).filter(is_far).chain(non_finite.iter().copied()) {
                 (columns.outliers[at], outliers) = (columns.outliers[at] + 1, outliers + 1);
+                let z = errors[at].abs() / variance[at].sqrt();
+                let own = Element { column: at, got: got[at], expected: y[at], z };
+                farthest = if own.compare(&farthest).is_gt() { own } else { farthest };
             }
         }
-        let worst = Element { column, got: got[column], expected: y[column], z: largest.sqrt() };
         let distance = Distance { squared_error: error2, squared_size: expected2 };
-        Some(Self { row, z2, t2, distance, outliers, non_finite: non_finite.len(), worst })
+        Some(Self { row, z2, t2, distance, outliers, non_finite: non_finite.len(), worst, farthest })
     }
 
     /// Takes in the sums over the columns from `first` on.
@@ -87,6 +109,9 @@ impl RowSums {
         self.non_finite += more.non_finite;
         if more.worst.z > self.worst.z {
             self.worst = Element { column: first + more.worst.column, ..more.worst };
+        }
+        if more.farthest.compare(&self.farthest).is_gt() {
+            self.farthest = Element { column: first + more.farthest.column, ..more.farthest };
         }
     }
 

@@ -154,6 +154,11 @@ impl Tally {
         self.rows.iter().rev().max_by(|a, b| a.worst.z.total_cmp(&b.worst.z))
     }
 
+    /// The first row whose `farthest` element is the one that a person would pick.
+    pub fn farthest(&self) -> Option<&RowSums> {
+        self.rows.iter().rev().max_by(|a, b| a.farthest.compare(&b.farthest))
+    }
+
     /// The share by which the results are too large on the whole, if it is more than chance. It is the slope of a
     /// weighted least-squares fit of the errors to the expected values.
     pub fn slope(&self) -> Option<f64> {
@@ -305,6 +310,22 @@ mod tests {
             let [wrong] = tally.wrong_rows()[..] else { panic!("{column}") };
             assert_eq!((wrong.row.index, wrong.worst.column, wrong.outliers), (2, column, 1));
         }
+    }
+
+    #[test]
+    fn the_farthest_element_is_a_nan_or_else_the_largest_error_that_is_past_its_limit() {
+        let (mut got, mut expectation) = noisy(5, (4, 19), 0.0, healthy());
+        for (at, error, scale) in [([0, 3], 1e-3, 1e-9), ([1, 5], 0.5, SCALE), ([2, 7], 4.0, 1.0)] {
+            (got[at], expectation.variance[at]) = (expectation.value[at] as f32 + error, scale * scale);
+        }
+        let picked = |got: &Array2<f32>| {
+            let tally = tally(&step(4), got, &expectation);
+            let (worst, farthest) = (tally.worst().unwrap(), tally.farthest().unwrap());
+            [[worst.row.index, worst.worst.column], [farthest.row.index, farthest.farthest.column]]
+        };
+        assert_eq!(picked(&got), [[0, 3], [1, 5]]);
+        got[[3, 11]] = f32::NAN;
+        assert_eq!(picked(&got), [[3, 11]; 2]);
     }
 
     #[test]

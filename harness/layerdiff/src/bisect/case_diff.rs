@@ -84,7 +84,7 @@ impl JudgedFault {
         let judged = &self.fault;
         if judged.tap != fault.tap || fault.error.is_none() {
             (fault.tap, fault.step, fault.position) = (judged.tap.clone(), judged.step, judged.position);
-            (fault.error, fault.limit) = (None, None);
+            (fault.error, fault.limit) = (judged.error, None);
         }
         (fault.op, fault.layer) = (judged.op.clone(), judged.layer);
         if self.is_in_reference {
@@ -92,5 +92,6 @@ impl JudgedFault {
             fault.causes.push(Cause::new("reference-is-wrong", text));
         }
         fault.causes.extend(judged.causes.iter().cloned());
+        fault.observed.extend(judged.observed.iter().cloned());
     }
 }

@@ -120,7 +120,10 @@ impl<'a> Checker<'a> {
             match caveat {
                 Caveat::OtherWidths(_) | Caveat::OtherLayout => self.evidence.gaps.push(Gap::at(tap, remedy)),
                 Caveat::Tie { position, .. } => tie = Some((tap, position)),
-                Caveat::NoSharedValues | Caveat::UnknownExpertOrder | Caveat::ScaledEmbedding => {}
+                Caveat::NoSharedValues
+                | Caveat::UnknownExpertOrder
+                | Caveat::ScaledEmbedding
+                | Caveat::Magnified(_) => {}
             }
         }
         if let Some((tap, position)) = tie.filter(|_| !result.has_passed_judge) {

@@ -49,7 +49,7 @@ pub(crate) fn note_saved(fault: &mut Fault, case: &Path, candidate: Option<&Cand
 }
 
 impl Case {
-    fn of(reproducer: &Reproducer, fault: &Fault, engine: String) -> Self {
+    pub(super) fn of(reproducer: &Reproducer, fault: &Fault, engine: String) -> Self {
         let Reproducer { stages, schedule, inputs, output, judged, precision, allow, .. } =
             reproducer.clone();
         let saved = SavedFault { engine, problem: fault.summary().to_owned(), output: Some(output) };

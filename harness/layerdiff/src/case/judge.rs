@@ -45,10 +45,19 @@ impl Case {
             None => self.judge_stages(output),
         };
         match fault {
-            Some(Fault { step, position, steps, worst, pattern, mut causes, observed, .. }) => {
+            Some(Fault { step, position, steps, worst, error, pattern, mut causes, observed, .. }) => {
                 causes.retain(|_| self.output_values() >= MIN_VALUES_FOR_CAUSE);
-                let fault =
-                    Fault { step, position, steps, worst, pattern, causes, observed, ..self.blank_fault() };
+                let fault = Fault {
+                    step,
+                    position,
+                    steps,
+                    worst,
+                    error,
+                    pattern,
+                    causes,
+                    observed,
+                    ..self.blank_fault()
+                };
                 Err(NotPassed::Failed(Box::new(fault), Some(output.clone())))
             }
             None if is_whole => Ok(Passed { output: output.clone(), note: None }),

@@ -7,6 +7,7 @@ mod judge;
 mod memory;
 mod runs;
 mod text;
+mod unit_rows;
 mod validate;
 
 pub(crate) use cut::note_saved;

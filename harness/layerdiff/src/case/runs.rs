@@ -66,6 +66,22 @@ impl Case {
         })
     }
 
+    /// Adds to a failure what the kernel shows when it is asked for the weights that it uses.
+    pub(crate) fn measure(&self, backend: &mut impl Backend, result: &mut CaseResult) {
+        if let Err(NotPassed::Failed(fault, Some(output))) = result {
+            self.observe_weights(backend, output, fault);
+        }
+    }
+
+    /// The output of one run, which is not judged.
+    pub(super) fn run_once(&self, backend: &mut impl Backend) -> Option<ArcArray2<f32>> {
+        let run = || {
+            let kernel = prepare(backend, &self.stages, self.precision)?;
+            memory::run(backend, &kernel, self, Placement::of_run(0))
+        };
+        self.catching_panics(run).ok().map(|(output, _)| output)
+    }
+
     /// As [`Case::test`], but a run of ops that the backend does not fuse is tested op by op.
     pub(crate) fn test_fused_or_apart(&self, backend: &mut impl Backend, options: TestOptions) -> CaseResult {
         let mut whole = self.test(backend, options);

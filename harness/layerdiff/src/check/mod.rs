@@ -16,10 +16,10 @@ use ndarray::ArcArray2;
 use self::backend_run::BackendRun;
 pub use self::inject::Injection;
 use crate::executor::{Batch, Executor, Policy, Source, check_positions, row_major};
-use crate::input::{blind_spots, check_vocabulary};
+use crate::input::{check_vocabulary, input_notes};
 use crate::judged_run::JudgedRun;
 use crate::progress::SILENT;
-use crate::{Error, Input, Progress, Report, Run};
+use crate::{Case, Error, Input, Progress, Report, Run};
 
 /// A model, an input and a precision to run on backends.
 #[derive(Clone)]
@@ -126,12 +126,16 @@ impl<'a> Check<'a> {
                 (self.progress)(done, total);
             }
         }
-        let runs = runs.into_iter().map(|(mut evidence, run, judged)| {
+        let runs = runs.into_iter().map(|(mut evidence, mut run, judged)| {
             let figures = judged.finish(&mut evidence, &schedule);
+            evidence
+                .faults
+                .iter_mut()
+                .for_each(|fault| Case::observe_weights_of(run.executor.backend_mut(), fault));
             self.conclude(evidence, ModelRun { filled_in: run.executor.filled_in(), ..figures })
         });
         let input = ModelInput::new(self.model.name(), &schedule);
-        Ok(Report::new(input, runs.collect(), blind_spots(&schedule, graph)))
+        Ok(Report::new(input, runs.collect(), input_notes(&schedule, self.model)))
     }
 
     /// What is known of a run on `backend` before it starts.

@@ -136,6 +136,13 @@ fn add_caveat(evidence: &mut Evidence, tap: &str, caveat: &Caveat) {
     let reason = match caveat {
         Caveat::Tie { has_scores: true, .. } => return,
         Caveat::NoSharedValues => return evidence.out_of_scope.push(tap.to_owned()),
+        Caveat::Magnified(_) => {
+            let note = "at some tokens attention is right in both runs and magnifies the rounding of its inputs, so \
+                        from there on only a larger error could show in those";
+            return evidence
+                .warnings
+                .extend((!evidence.warnings.iter().any(|it| it == note)).then(|| note.to_owned()));
+        }
         Caveat::ScaledEmbedding => {
             let note = format!("only one run records {tap} after Gemma's scale, so it was not compared");
             evidence.warnings.push(note);

@@ -91,6 +91,10 @@ impl<'a, B: Backend> Executor<'a, B> {
         &self.device.backend
     }
 
+    pub fn backend_mut(&mut self) -> &mut B {
+        &mut self.device.backend
+    }
+
     pub fn precision(&self) -> Precision {
         self.device.precision
     }

@@ -128,6 +128,27 @@ fn check_memory(tokens: usize, graph: &Graph) -> Result<(), Error> {
     memmap2::MmapMut::map_anon(bytes).map(drop).or(Err(refusal))
 }
 
+/// What a report notes about running `schedule` on `model`.
+pub(crate) fn input_notes(schedule: &Schedule, model: &Model) -> Vec<String> {
+    bos_note(schedule, model).into_iter().chain(blind_spots(schedule, model.graph())).collect()
+}
+
+/// Says so if the run lacks the BOS that the model's tokenizer adds, or has it twice. Seeded tokens are no text.
+fn bos_note(schedule: &Schedule, model: &Model) -> Option<String> {
+    let first = schedule.joined().steps.into_iter().next().filter(|step| step.start == 0)?.tokens;
+    let start = &first[..first.len().min(2)];
+    let bos = (*start != seeded_tokens(start.len(), model.graph())).then(|| model.added_bos())??;
+    match *start {
+        [first, ..] if first != bos => Some(format!(
+            "the run starts with token {first}, and not with the BOS, {bos}, that this model's tokenizer adds; a model may give nonsense without it"
+        )),
+        [_, second] if second == bos => Some(format!(
+            "the run starts with the BOS, {bos}, twice, as when a chat template and the tokenizer each add one"
+        )),
+        _ => None,
+    }
+}
+
 /// The kinds of fault that `schedule` cannot expose.
 pub(crate) fn blind_spots(schedule: &Schedule, graph: &Graph) -> Vec<String> {
     let advice = "no step follows another, so faults in the KV cache cannot show; add a second step";

@@ -24,7 +24,9 @@ pub fn assert_case(path: impl AsRef<Path>, backend: impl Backend) {
 impl Suite {
     /// Runs `case` on one backend, with this suite's repeats and declared roundings.
     pub fn replay(&self, case: &Case, mut backend: impl Backend) -> Result<SuiteReport, Error> {
-        let result = case.clone().allowing(self.allow).test_fused_or_apart(&mut backend, self.options);
+        let allowing = case.clone().allowing(self.allow);
+        let mut result = allowing.test_fused_or_apart(&mut backend, self.options);
+        allowing.measure(&mut backend, &mut result);
         conclude(SuiteRunBuilder::on(&backend), case, Some(result))
     }
 

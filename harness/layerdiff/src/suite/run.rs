@@ -82,7 +82,8 @@ impl<B: Backend> TrialRunner<'_, B> {
         let is_supported = suite.is_supported(trial, self.backend);
         for spec in suite.specs(trial).take_while(|_| is_supported) {
             let case = trial.case(&spec, suite.allow);
-            let result = case.test(self.backend, suite.options);
+            let mut result = case.test(self.backend, suite.options);
+            case.measure(self.backend, &mut result);
             let output = result.iter().flat_map(|passed| &passed.output);
             digest = output.fold(digest, |digest, y| digest.at(y.to_bits() as usize));
             if let Some(mut fault) = self.run.count(&case, result)? {

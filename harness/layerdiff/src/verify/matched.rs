@@ -21,13 +21,11 @@ pub(super) fn judge_matched(
     judge: impl Fn(&Trace) -> Result<(Evidence, ModelRun), Error>,
 ) -> Result<(Evidence, ModelRun), Error> {
     let as_it_is = has_usual_names(graph, trace).then(|| judge(trace));
-    let faults = match &as_it_is {
-        Some(Ok((evidence, _))) => &evidence.faults[..],
-        _ => &[],
-    };
-    let is_clear = matches!(&as_it_is, Some(Ok((evidence, _)))
-        if faults.is_empty() && evidence.gaps.iter().flat_map(|gap| &gap.taps).all(|tap| ignore.matches(tap)));
-    let Some(mut matching) = (!is_clear).then(|| Matching::find(graph, nodes, trace, faults)).flatten()
+    let judged = as_it_is.as_ref().and_then(|result| result.as_ref().ok()).map(|(evidence, _)| evidence);
+    let is_clear = judged.is_some_and(|Evidence { faults, gaps, .. }| {
+        faults.is_empty() && gaps.iter().flat_map(|gap| &gap.taps).all(|tap| ignore.matches(tap))
+    });
+    let Some(mut matching) = (!is_clear).then(|| Matching::find(graph, nodes, trace, judged)).flatten()
     else {
         return as_it_is.unwrap_or_else(|| judge(trace));
     };

@@ -5,9 +5,12 @@
 //! `retry` tries whether a failure is only a rounding that the engine did not declare,
 //! `other_model` refuses a trace of another checkpoint, and `leftovers` makes a gap of every tensor that was not judged.
 //! `other_graphs` tries the graphs that a healthy engine may have followed in place of the model's.
+//! `logprobs` and `greedy` judge what an engine makes of its logits.
 
+mod greedy;
 mod inner_nodes;
 mod leftovers;
+mod logprobs;
 mod long_rope;
 mod matched;
 mod other_graphs;
@@ -15,17 +18,22 @@ mod other_model;
 mod quantized;
 mod retry;
 
-use layerdiff_core::{Allow, Precision, Rounding};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use layerdiff_core::{Allow, Precision, Rounding, Schedule};
 use layerdiff_cpu::parallel;
-use layerdiff_judge::{Judge, Observation, Observer, Settings};
+use layerdiff_judge::{Judge, Observation, Observer, SearchBudget, Settings};
 use layerdiff_model::{Graph, Model};
 use layerdiff_report::{Evidence, Gap, Ignore, ModelInput, ModelRun};
 use layerdiff_trace::{Trace, TraceError};
 
+use self::greedy::{Generated, Greedy};
 use self::other_graphs::as_doubt;
 use self::quantized::QuantizedRetry;
 use crate::executor::{Batch, Executor, check_positions};
-use crate::input::{blind_spots, check_vocabulary};
+use crate::input::{MAX_TOKENS, check_vocabulary, input_notes};
 use crate::judged_run::JudgedRun;
 use crate::progress::SILENT;
 use crate::{Error, Layers, Progress, Report};
@@ -45,6 +53,7 @@ use crate::{Error, Layers, Progress, Report};
 /// assert_eq!(report.runs[0].faults[0].causes[0].id, "rope-reversed");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+#[derive(Clone)]
 pub struct Verify<'a> {
     model: &'a Model,
     allow: Allow,
@@ -52,6 +61,8 @@ pub struct Verify<'a> {
     pub(crate) ignore: Ignore,
     layers: Layers,
     has_drift: bool,
+    search: Arc<SearchBudget>,
+    generated: Option<Generated>,
     progress: Progress<'a>,
 }
 
@@ -65,6 +76,8 @@ impl<'a> Verify<'a> {
             ignore: Ignore::default(),
             layers: Layers::ALL,
             has_drift: true,
+            generated: None,
+            search: SearchBudget::new(SearchBudget::USUAL).into(),
             progress: SILENT,
         }
     }
@@ -109,10 +122,78 @@ impl<'a> Verify<'a> {
         Self { has_drift, ..self }
     }
 
+    /// How long each run may look for the cause of a fault that lies behind many unrecorded ops, as with logits alone.
+    /// The default is 20 seconds. It is counted in work, as two usual cores do it, so no report depends on the machine.
+    #[must_use]
+    pub fn search_time(self, time: Duration) -> Self {
+        Self { search: SearchBudget::new(time).into(), ..self }
+    }
+
+    /// Says that the engine chose its tokens greedily, and judges those choices too. A token counts as generated if it is
+    /// a step on its own, and no rollback drops it.
+    #[must_use]
+    pub fn greedy(self) -> Self {
+        Self { generated: self.generated.or(Some(Generated::InSingleSteps)), ..self }
+    }
+
+    /// As [`greedy`](Self::greedy), where the prompt has `position` tokens and all later ones count as generated.
+    #[must_use]
+    pub fn generated_from(self, position: usize) -> Self {
+        Self { generated: Some(Generated::From(position)), ..self }
+    }
+
     /// Judges every op whose output `trace` holds.
     pub fn run(&self, trace: &Trace) -> Result<Report, Error> {
-        let (evidence, figures) = self.gather_evidence(trace, Precision::F32)?;
+        let own = self.clone().search_time(self.search.time());
+        let (mut evidence, mut figures) = if self.generated.is_some() && trace.all_taps().next().is_none() {
+            self.check_tokens(trace)?;
+            let evidence =
+                Evidence { allow: trace.declared_roundings(self.allow)?, ..Evidence::new(engine_of(trace)) };
+            (Evidence { gaps: trace.unread().collect(), ..evidence }, ModelRun::default())
+        } else {
+            own.gather_with_logprobs(trace, Precision::F32)?
+        };
+        if let Some(generated) = self.generated {
+            let settings = greedy::settings(&mut evidence, self.activations);
+            figures.greedy =
+                Some(Greedy { model: self.model, trace, generated, settings }.add_to(&mut evidence));
+        }
         Ok(self.conclude(trace, evidence, figures))
+    }
+
+    /// Judges the ids that an engine has `generated` greedily after `prompt`, where nothing else was recorded.
+    ///
+    /// ```
+    /// use layerdiff::{Input, Model, Precision, Verify};
+    ///
+    /// let model = Model::builtin();
+    /// // This stands in for your engine.
+    /// let input = Input { tokens: Some("5,6,7".parse()?), generate: 8, ..Input::default() };
+    /// let ids = input.schedule(&model)?.joined().steps.remove(0).tokens;
+    ///
+    /// Verify::new(&model).activations(Precision::F32).run_tokens(&ids[..3], &ids[3..])?.assert_passed();
+    /// # Ok::<(), layerdiff::Error>(())
+    /// ```
+    pub fn run_tokens(&self, prompt: &[u32], generated: &[u32]) -> Result<Report, Error> {
+        if prompt.is_empty() || generated.is_empty() {
+            return Err(Error::NoTokens);
+        } else if prompt.len() + generated.len() > MAX_TOKENS {
+            return Err(Error::TooManyTokens);
+        }
+        let schedule = Schedule::consecutive([prompt].into_iter().chain(generated.chunks(1)));
+        check_vocabulary(&schedule, self.model.graph())?;
+        let trace = Trace::from_steps(Path::new("tokens"), schedule, Vec::new());
+        let mut report = self.clone().generated_from(prompt.len()).run(&trace)?;
+        report.runs.iter_mut().for_each(|run| run.engine = "engine".to_owned());
+        Ok(report)
+    }
+
+    /// Fails unless the model can run the tokens of `trace`.
+    fn check_tokens(&self, trace: &Trace) -> Result<(), Error> {
+        trace.check_replayable()?;
+        check_vocabulary(trace.schedule(), self.model.graph())
+            .map_err(|error| self.other_model(trace, error.to_string()))?;
+        check_positions(self.model.graph(), trace.schedule().positions())
     }
 
     /// The inconclusive report on a `trace` of a `model` that has no graph. It gives `why`, which has the remedy.
@@ -125,21 +206,18 @@ impl<'a> Verify<'a> {
 
     /// Turns the evidence on `trace` into a verdict, and puts that in a report.
     pub(crate) fn conclude(&self, trace: &Trace, evidence: Evidence, figures: ModelRun) -> Report {
-        let (graph, schedule) = (self.model.graph(), trace.schedule());
+        let schedule = trace.schedule();
         let run = evidence.conclude(&self.ignore, figures);
-        Report::new(ModelInput::new(self.model.name(), schedule), vec![run], blind_spots(schedule, graph))
+        Report::new(
+            ModelInput::new(self.model.name(), schedule),
+            vec![run],
+            input_notes(schedule, self.model),
+        )
     }
 
     /// The faults, gaps and figures of `trace`. No step is held to a finer type than `finest`.
-    pub(crate) fn gather_evidence(
-        &self,
-        trace: &Trace,
-        finest: Precision,
-    ) -> Result<(Evidence, ModelRun), Error> {
-        trace.check_replayable()?;
-        check_vocabulary(trace.schedule(), self.model.graph())
-            .map_err(|error| self.other_model(trace, error.to_string()))?;
-        check_positions(self.model.graph(), trace.schedule().positions())?;
+    fn gather_evidence(&self, trace: &Trace, finest: Precision) -> Result<(Evidence, ModelRun), Error> {
+        self.check_tokens(trace)?;
         let with_engine_names = self.model.has_graph_from_file().then(|| trace.with_engine_names()).flatten();
         let trace = with_engine_names.as_ref().unwrap_or(trace);
         let judge = |graph: &Graph| self.judge_matched(graph, trace, finest);
@@ -231,7 +309,8 @@ impl<'a> Verify<'a> {
         settings: Settings,
     ) -> Result<(Evidence, ModelRun), Error> {
         let schedule = trace.schedule();
-        let mut judged = JudgedRun::new(graph, Judge::of_trace(observer, settings));
+        let mut judged =
+            JudgedRun::new(graph, Judge::of_trace(observer, settings).searching(observer, &self.search));
         let (mut batches, last) = (Batch::all(graph, schedule), observer.last_recorded());
         batches.retain(|batch| Some(batch.block.nodes.start) <= last);
         // Without the earlier positions and layers, or with a gap in the graph, there is no baseline for the drift.

@@ -1,51 +1,51 @@
 //! Other graphs that a healthy engine may have followed, and the choice of the one that explains a trace best.
 
-use layerdiff_model::{Absorbed, Graph};
+use std::borrow::Cow;
+
+use layerdiff_model::{Absorbed, Graph, NodeId};
 use layerdiff_report::{Cause, Evidence, Fault, ModelRun};
 use layerdiff_trace::Trace;
 
 use super::long_rope;
 use crate::Error;
 
-const ABSORBED: &str = "the engine absorbs MLA's key matrix into the queries and attends over the latent, and was \
-                        judged in that form";
+const ABSORBED: &str =
+    "MLA was judged in its absorbed form, which attends over the latent, as that fits the trace better";
 
 type Judged = (Evidence, ModelRun);
 
-/// How another graph differs from the model's.
+/// How another graph differs from the one that was tried before.
 enum Difference {
-    /// It computes the same function in the absorbed form. These matmuls no longer give attention its inputs.
-    Form { expansions: Vec<String> },
+    /// It computes the same function in another form. Only an engine of that form has the nodes `added`, and only one of
+    /// the first form needs those that are `bypassed`.
+    Form { added: Vec<NodeId>, bypassed: Vec<NodeId> },
     /// It follows another convention, which gives other results and which this cause names.
     Convention(Cause),
 }
 
 impl Difference {
-    /// What to report if the other graph's evidence explains the trace better than the `usual` one's.
-    fn explanation(self, usual: Option<&Evidence>, mut other: Evidence) -> Option<Evidence> {
-        let is_cleared = |fault: &&Fault| other.faults.iter().all(|left| left.tap != fault.tap);
-        match (self, usual) {
-            (Self::Form { expansions }, Some(usual)) if other.judged <= usual.judged => {
-                // No tensor shows the form, and its rounding explains nothing where the expanded keys were recorded.
-                let is_open = |fault: &Fault| fault.missing_taps.iter().any(|tap| expansions.contains(tap));
-                let is_better = other.judged == usual.judged
-                    && other.faults.len() < usual.faults.len()
-                    && usual.faults.iter().filter(is_cleared).all(is_open);
+    /// What to report, if the `other` graph explains the trace better than the `first`, which may have given an error.
+    fn explanation(self, first: Option<&Evidence>, (mut other, figures): Judged) -> Option<Judged> {
+        match self {
+            Self::Form { added, bypassed } => {
+                let has_any = |nodes: &[NodeId]| nodes.iter().any(|id| figures.judged_nodes.contains(id));
+                // Where no tensor shows the form, its roundings may still be those of the engine.
+                let clears_faults = first.is_none_or(|first| other.faults.len() < first.faults.len());
+                (has_any(&added) || clears_faults && !has_any(&bypassed)).then_some(())?;
                 other.warnings.push(ABSORBED.to_owned());
-                is_better.then_some(other)
             }
-            (Self::Form { .. }, _) => {
-                other.warnings.push(ABSORBED.to_owned());
-                Some(other)
-            }
-            (Self::Convention(cause), usual) => {
-                let first = usual?.faults.first().filter(is_cleared)?.clone();
-                other.faults.insert(0, as_doubt(first, cause));
-                Some(other)
+            Self::Convention(cause) => {
+                let is_cleared = |fault: &&Fault| other.faults.iter().all(|left| left.tap != fault.tap);
+                let fault = first?.faults.first().filter(is_cleared)?.clone();
+                other.faults.insert(0, as_doubt(fault, cause));
             }
         }
+        Some((other, figures))
     }
 }
+
+/// The graphs of one kind that are worth trying, after a graph has given this evidence on a trace, or an error.
+type OtherGraphs = fn(&Graph, &Trace, Option<&Evidence>) -> Vec<(Graph, Difference)>;
 
 /// What `judge` makes of `trace` with the model's `graph`, or with another one that explains it better.
 pub(super) fn judge_with_best(
@@ -53,35 +53,41 @@ pub(super) fn judge_with_best(
     trace: &Trace,
     judge: impl Fn(&Graph) -> Result<Judged, Error>,
 ) -> Result<Judged, Error> {
-    let absorbed = Absorbed::of(graph);
-    let is_named =
-        |absorbed: &&Absorbed| absorbed.added.iter().any(|name| trace.stored(name).next().is_some());
     // A trace that names the absorbed tensors needs no second try.
-    let named = absorbed.as_ref().filter(is_named);
-    let graph = named.map_or(graph, |absorbed| &absorbed.graph);
-    let mut usual = judge(graph);
-    if let (Some(_), Ok((evidence, _))) = (named, &mut usual) {
+    let named = Absorbed::of(graph).filter(|absorbed| {
+        absorbed.added.iter().any(|&id| trace.stored(absorbed.graph.nodes[id].name()).next().is_some())
+    });
+    let mut graph = named.map_or(Cow::Borrowed(graph), |absorbed| Cow::Owned(absorbed.graph));
+    let mut best = judge(&graph);
+    if let (Cow::Owned(_), Ok((evidence, _))) = (&graph, &mut best) {
         evidence.warnings.push(ABSORBED.to_owned());
     }
-
-    let evidence = usual.as_ref().ok().map(|(evidence, _)| evidence);
-    let has_faults = evidence.is_some_and(|evidence| !evidence.faults.is_empty());
-    let is_complete = evidence.is_some_and(|evidence| evidence.gaps.is_empty())
-        && trace.import_info().inner_nodes.is_empty();
-    let forms = absorbed.iter().filter(|_| named.is_none() && (has_faults || !is_complete));
-    let forms = forms.map(|it| (it.graph.clone(), Difference::Form { expansions: it.expansions.clone() }));
-    let conventions =
-        has_faults.then(|| long_rope::other_graphs(graph, trace.schedule())).into_iter().flatten();
-    for (other, difference) in forms.chain(conventions.map(|(it, cause)| (it, Difference::Convention(cause))))
-    {
+    for others in [other_forms, other_conventions] as [OtherGraphs; 2] {
+        let first = best.as_ref().ok().map(|(evidence, _)| evidence);
         // A graph that the trace's shapes do not fit explains nothing.
-        if let Ok((other, figures)) = judge(&other)
-            && let Some(better) = difference.explanation(evidence, other)
-        {
-            return Ok((better, figures));
+        let better = others(&graph, trace, first).into_iter().find_map(|(other, difference)| {
+            Some((difference.explanation(first, judge(&other).ok()?)?, other))
+        });
+        if let Some((judged, other)) = better {
+            (best, graph) = (Ok(judged), Cow::Owned(other));
         }
     }
-    usual
+    best
+}
+
+fn other_forms(graph: &Graph, trace: &Trace, first: Option<&Evidence>) -> Vec<(Graph, Difference)> {
+    let is_explained = first.is_some_and(|first| first.faults.is_empty() && first.gaps.is_empty())
+        && trace.import_info().inner_nodes.is_empty();
+    let absorbed = (!is_explained).then(|| Absorbed::of(graph)).flatten();
+    Vec::from_iter(
+        absorbed.map(|Absorbed { graph, added, bypassed }| (graph, Difference::Form { added, bypassed })),
+    )
+}
+
+fn other_conventions(graph: &Graph, trace: &Trace, first: Option<&Evidence>) -> Vec<(Graph, Difference)> {
+    let has_faults = first.is_some_and(|first| !first.faults.is_empty());
+    let others = has_faults.then(|| long_rope::other_graphs(graph, trace.schedule())).into_iter().flatten();
+    others.map(|(other, cause)| (other, Difference::Convention(cause))).collect()
 }
 
 /// `fault`, if all that it shows is `cause`, which a healthy engine may have.

@@ -36,14 +36,14 @@ pub(super) fn check_weights(
     let tables = Vec::from_iter(graph.nodes.iter().filter(|node| matches!(node.op, Op::Embed(_))));
     let is_lookup = |fault: &Fault| tables.iter().any(|node| node.op.name() == fault.op);
     // Other weights look like rounding noise in a matmul. A lookup tells the two apart.
-    let is_lookup_unexplained = faults.iter().any(|fault| is_lookup(fault) && fault.causes.is_empty());
+    let is_lookup_unexplained = faults.iter().any(|fault| is_lookup(fault) && !fault.is_explained());
     let is_noise = |cause: &Cause| {
         cause.kind == CauseKind::OtherWeights
             || is_lookup_unexplained && matches!(cause.kind, CauseKind::Rounding(_))
     };
     let unexplained: Vec<String> = faults
         .iter()
-        .filter(|fault| fault.causes.iter().all(is_noise))
+        .filter(|fault| fault.causes.iter().all(is_noise) && !fault.rules_out_rounding())
         .filter(|fault| fault.steps >= trace.stored(&canonical_path(&fault.tap)).count())
         .map(|fault| canonical_path(&fault.tap))
         .collect();

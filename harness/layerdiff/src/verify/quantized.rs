@@ -101,6 +101,7 @@ impl QuantizedRetry<'_> {
         let reaches =
             |rounding| !fault.missing_taps.is_empty() || node.is_some_and(|node| affects(rounding, &node.op));
         fault.doubt.is_none()
+            && !fault.rules_out_rounding()
             && fault.worst.as_ref().is_some_and(|worst| worst.got.is_finite())
             && !fault.causes.iter().any(|cause| matches!(cause.kind, CauseKind::Mistake(_)))
             && roundings.iter().any(reaches)

@@ -18,7 +18,9 @@ pub(super) fn hidden_rounding(
     settings: Settings,
     evidence: &Evidence,
 ) -> Result<Option<(Settings, Cause)>, TraceError> {
-    let Some(first) = evidence.faults.first() else { return Ok(None) };
+    let Some(first) = evidence.faults.first().filter(|first| !first.rules_out_rounding()) else {
+        return Ok(None);
+    };
     let batches = Batch::all(graph, trace.schedule());
     let faults_under = |wider: Settings, stops_at_first: bool| -> Result<Vec<Fault>, TraceError> {
         let mut judge = Judge::of_trace(observer, wider);
@@ -79,7 +81,7 @@ fn candidates(
         );
         candidates.push((declaring(rounding).0, Cause { text, ..Cause::undeclared(rounding) }));
     }
-    let is_unexplained_span = !first.missing_taps.is_empty() && first.causes.is_empty();
+    let is_unexplained_span = !first.missing_taps.is_empty() && !first.is_explained();
     if is_unexplained_span && !is_rare {
         candidates.extend([
             declaring(Rounding::F16Cache),

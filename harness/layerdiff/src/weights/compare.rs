@@ -122,14 +122,14 @@ impl Comparer<'_> {
         match outcome {
             Ok(noise) if self.figures.largest_noise.as_ref().is_some_and(|(most, _)| *most >= noise) => {}
             Ok(noise) => self.figures.largest_noise = Some((noise, name.to_owned())),
-            Err(Difference { text, causes, is_possible, is_rescaled, .. }) => {
+            Err(Difference { text, causes, error, is_possible, is_rescaled, .. }) => {
                 // Only the cause of a uniform factor has a value.
                 if is_rescaled && layer_of(name).is_some() && causes.iter().all(|cause| cause.value.is_some())
                 {
                     self.rescaled.push((self.evidence.faults.len(), !causes.is_empty()));
                 }
                 let doubt = is_possible.then(|| TUNED.to_owned());
-                self.evidence.faults.push(Fault { doubt, ..fault(self.other, name, text, causes) });
+                self.evidence.faults.push(Fault { doubt, error, ..fault(self.other, name, text, causes) });
             }
         }
     }

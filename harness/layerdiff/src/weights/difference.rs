@@ -29,6 +29,8 @@ const PERMUTED: &str =
 pub(super) struct Difference {
     pub text: String,
     pub causes: Vec<Cause>,
+    /// The relative error, if the shapes agree.
+    pub error: Option<f64>,
     /// Whether it is spread as quantization noise is, and no larger than that of two bits.
     pub is_noise: bool,
     /// Whether a careless quantizer could leave that much.
@@ -168,7 +170,7 @@ pub(super) fn difference(a: &ScaledWeight, b: &ScaledWeight, noise: FormatNoise)
     let shape = |matrix: &ScaledWeight| [matrix.weight.rows(), matrix.weight.columns()];
     let fault = |text, noise: FormatNoise| {
         let (causes, is_rescaled) = (causes(a, b, noise.most().min(UNRELATED)), is_rescaled(a, b, noise));
-        Difference { text, causes, is_noise: false, is_possible: false, is_rescaled }
+        Difference { text, causes, error: None, is_noise: false, is_possible: false, is_rescaled }
     };
     if shape(a) != shape(b) {
         return Err(fault(format!("its shape {:?} became {:?}", shape(a), shape(b)), noise));
@@ -188,8 +190,9 @@ pub(super) fn difference(a: &ScaledWeight, b: &ScaledWeight, noise: FormatNoise)
     }
     let total = PairSums::total(&rows);
     let noise = noise.with_peak((total.peaks / (rows.len() * a.weight.columns()) as f64).sqrt());
-    let (limit, fault) = (noise.most().min(UNRELATED), |text| fault(text, noise));
     let (error, slope) = (total.relative_error(), total.products / total.size());
+    let (limit, fault) =
+        (noise.most().min(UNRELATED), |text| Difference { error: Some(error), ..fault(text, noise) });
     // Clipping shrinks values, but by less than the noise that it adds.
     let scatter = (error * error - (slope - 1.0).powi(2)).max(0.0).sqrt();
     let is_scaled = rows.len() * a.weight.columns() >= 64

@@ -80,7 +80,7 @@ fn patterns_say_where() {
         ("tail-unwritten@0.self_attn.k_proj", "only column 63 of 64"),
         ("stray-element@2.mlp.up_proj", "position 13; one element, in column 11"),
         ("stray-nan@2.mlp.up_proj", "NaN or infinity is born here, at position 13"),
-        ("attention-one-kv-head@0", "only heads 3-5 of 6"),
+        ("attention-gqa-modulo@0", "only heads 1, 4 of 6"),
     ];
     for (injection, pattern) in expected {
         let run = injected(&model, injection, Precision::F32).unwrap();

@@ -121,7 +121,7 @@ fn a_query_scale_of_1_leaves_attention_as_sharp_as_without_it() {
 }
 
 #[test]
-fn an_embedding_that_is_never_scaled_is_a_fault() {
+fn an_embedding_that_is_never_scaled_does_not_pass() {
     let mut trace = Edited::open("gemma2", Precision::F32)
         .keep(|tap| tap.contains("embed") || tap == "model.layers.0:in");
     for key in
@@ -131,7 +131,11 @@ fn an_embedding_that_is_never_scaled_is_a_fault() {
         trace = trace.change(&key, |values| values.iter_mut().for_each(unscale));
     }
     let run = trace.run();
-    assert_eq!((taps(&run), causes(&run)[0]), (vec!["model.layers.0:in"], "scale-skipped"));
+    // An engine may apply the scale later, and no tap shows whether this one does.
+    assert_eq!(
+        (run.verdict, &run.gaps[0].taps[..]),
+        (Verdict::Inconclusive, &["model.layers.0:in".to_owned()][..])
+    );
 }
 
 #[test]

@@ -29,6 +29,7 @@ impl Fault {
         let causes = self.causes.iter().filter(|cause| Some(&cause.text) != self.doubt.as_ref());
         let mut lines = Vec::from_iter(causes.map(|cause| format!("consistent with: {}", cause.text)));
         lines.extend(self.observed.iter().map(|observed| format!("observed: {}", observed.text)));
+        lines.extend(self.search.clone());
         match &self.doubt {
             Some(doubt) if !headline.ends_with(doubt) => lines.push(format!("no proof: {doubt}")),
             None if self.was_replayed() && lines.is_empty() => lines.push("no known mistake fits".to_owned()),
@@ -47,7 +48,7 @@ impl Fault {
     }
 }
 
-/// How far two runs are apart, and in which case of a bisection.
+/// How far the worst token is off, and in which case of a bisection.
 fn size(fault: &Fault) -> Option<String> {
     let what = match (fault.symptom, fault.error.zip(fault.limit)) {
         (Some(Symptom::Nan), _) => "NaN".to_owned(),
@@ -57,7 +58,13 @@ fn size(fault: &Fault) -> Option<String> {
         (_, Some((f64::INFINITY, _))) => "only one run has NaN or Inf here".to_owned(),
         (_, Some((error, _))) if error > f32::MAX.into() => "a token is all zeros in one run only".to_owned(),
         (_, Some((error, limit))) => format!("relative error {}, past {}", figure(error), figure(limit)),
-        (symptom, None) => symptom.map(|_| "a mismatch".to_owned())?,
+        // The pattern gives a NaN, and the error of a weight.
+        (symptom, None) => match fault.error.filter(|error| error.is_finite()) {
+            Some(error) if symptom.is_some() || fault.worst.is_some() => {
+                format!("relative error {} in the worst token", figure(error))
+            }
+            _ => symptom.map(|_| "a mismatch".to_owned())?,
+        },
     };
     Some(match fault.stage.zip(fault.case.as_ref()) {
         Some((_, case)) if fault.doubt.is_some() => format!("case \"{case}\": {what}"),

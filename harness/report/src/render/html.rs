@@ -1,7 +1,7 @@
 //! A report as one page that needs no other file.
 
 use super::markup::{html_table, markup};
-use super::{heat_map, values_chart};
+use super::{heat_map, value_map, values_chart};
 use crate::Fault;
 use crate::summary::{Section, Summary};
 
@@ -59,6 +59,14 @@ impl Section {
     fn figures_html(&self, cells: usize) -> String {
         let layers = heat_map::of_layers(&self.table, cells);
         let mut html = layers.map(|map| format!("<h3>Layers against tokens</h3>\n{map}")).unwrap_or_default();
+        let observed =
+            self.faults.iter().flat_map(|fault| fault.observed.iter().map(move |each| (fault, each)));
+        let maps = observed.filter_map(|(fault, observed)| Some((fault, observed, observed.map.as_ref()?)));
+        for (index, (fault, observed, map)) in maps.enumerate() {
+            let (open, tap) = (if index == 0 { " open" } else { "" }, markup(&fault.name()));
+            html += &format!("<details{open}><summary><h3>Observed in <code>{tap}</code></h3></summary>\n");
+            html += &format!("<p>{}</p>\n{}</details>\n", markup(&observed.text), value_map::html(map));
+        }
         let drawn = self.faults.iter().filter_map(|fault| Some((fault, fault.picture.as_ref()?)));
         for (index, (fault, picture)) in drawn.filter(|(_, picture)| !picture.values.is_empty()).enumerate() {
             let (map, chart) =

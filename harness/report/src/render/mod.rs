@@ -10,4 +10,5 @@ mod junit;
 mod markdown;
 mod markup;
 mod terminal;
+mod value_map;
 mod values_chart;

@@ -1,6 +1,7 @@
 "use strict";
-// Draws the grids of heat_map.rs. Colours go from light to dark, so that they need no sense of hue.
+// Draws the grids of heat_map.rs and value_map.rs. Colours go from light to dark, so that they need no sense of hue.
 const RAMP = [[255, 252, 224], [186, 226, 184], [78, 178, 196], [36, 96, 168], [14, 24, 74]];
+const RAMP_BELOW = [[255, 252, 224], [250, 196, 120], [214, 110, 30], [130, 50, 8]];
 const UNKNOWN = -2, EXACT = -1, NOT_FINITE = 64;
 const SPECIAL = { "-": UNKNOWN, "0": EXACT, "!": NOT_FINITE };
 const SPECIAL_LOOKS = {
@@ -13,22 +14,107 @@ function add(parent, tag, text = "") {
   return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text }));
 }
 
-class HeatMap {
-  constructor(figure) {
-    const data = figure.dataset;
+function shade(ramp, share) {
+  const at = clamp(share, 0, 1) * (ramp.length - 1), [from, to] = [ramp[Math.floor(at)], ramp[Math.ceil(at)]];
+  return `rgb(${from.map((part, index) => Math.round(part + (to[index] - part) * (at % 1)))})`;
+}
+
+// Errors on a logarithmic scale. A cell is a level, and a higher one is worse.
+class ErrorScale {
+  constructor(data) {
     this.data = data;
-    this.rows = [...figure.querySelectorAll("li")];
-    this.columns = data.columns.split(";");
-    this.ticks = data.ticks.split(";");
-    const levels = (row) => this.columns.map((_, at) => SPECIAL[row[at] ?? "-"] ?? row.charCodeAt(at) - 63);
-    this.grids = [...figure.querySelectorAll("canvas")].map((canvas) => (
-      { canvas, title: canvas.previousSibling.textContent, cells: canvas.dataset.cells.split(" ").map(levels) }
-    ));
-    this.used = new Set(this.grids.flatMap((grid) => grid.cells.flat()));
+    [this.columns, this.ticks] = [data.columns.split(";"), data.ticks.split(";")];
+  }
+
+  parse(row) { return this.columns.map((_, at) => SPECIAL[row[at] ?? "-"] ?? row.charCodeAt(at) - 63); }
+
+  fit(cells) {
+    this.used = new Set(cells);
     const powers = [...this.used].filter((level) => !SPECIAL_LOOKS[level]).map((level) => this.power(level));
     // The scale always runs from rounding to an error as large as the values, so that neither looks like the other.
-    this.low = data.floor ? +data.floor : Math.floor(Math.min(-4, ...powers));
+    this.low = this.data.floor ? +this.data.floor : Math.floor(Math.min(-4, ...powers));
     this.high = Math.max(this.low + 3, Math.ceil(Math.max(0, ...powers)));
+  }
+
+  power(level) { return +this.data.least + level / this.data.steps; }
+
+  shade(power) { return shade(RAMP, (power - this.low) / (this.high - this.low)); }
+
+  rank(level) { return level; }
+
+  colour(level) { return SPECIAL_LOOKS[level]?.[0] ?? this.shade(this.power(level)); }
+
+  isMarked(level) { return level === NOT_FINITE; }
+
+  text(level) {
+    const bound = { 0: "at most", 63: "at least" }[level] ?? "about";
+    return SPECIAL_LOOKS[level]?.[1] ?? `${bound} ${(10 ** this.power(level)).toExponential(0)}`;
+  }
+
+  legend() {
+    const powers = Array.from({ length: this.high - this.low + 1 }, (_, index) => this.low + index);
+    const special = [...this.used].map((level) => SPECIAL_LOOKS[level]).filter(Boolean);
+    return [...powers.map((power) => [this.shade(power), `1e${power}`]), ...special];
+  }
+}
+
+// Measured values, which darken with their distance from the right one. Those far below it also get a dash.
+class ValueScale {
+  constructor(data) {
+    this.right = +data.right;
+    this.ticks = data.ticks.split("\t");
+    this.columns = this.ticks.map((tick) => `${data.axis} ${tick}`);
+  }
+
+  parse(row) {
+    const values = row.split(",");
+    return this.columns.map((_, at) => parseFloat(values[at]));
+  }
+
+  fit(cells) {
+    // A few far values would leave all others pale, so each side of the scale ends where nine tenths of them do.
+    const reach = (sign) => {
+      const all = cells.map((value) => sign * (value - this.right)).filter((by) => by > 0 && by < Infinity);
+      return all.sort((a, b) => a - b)[Math.floor(0.9 * all.length)] ?? 0;
+    };
+    const [below, above] = [reach(-1), reach(1)];
+    // Where one side holds only noise, it stays pale.
+    [this.below, this.above] = [Math.max(below, Math.min(above, 1) / 2), Math.max(above, below / 2)];
+    this.ends = [[below, this.right - this.below], [1, this.right], [above, this.right + this.above]]
+      .filter(([isUsed]) => isUsed).map(([, value]) => value)
+      .concat([Infinity, -Infinity, NaN].filter((value) => cells.includes(value)));
+  }
+
+  rank(value) { return Number.isNaN(value) ? -1 : Math.abs(value - this.right); }
+
+  colour(value) {
+    if (Number.isNaN(value)) return "#e4e8ed";
+    const by = value - this.right;
+    return by < 0 ? shade(RAMP_BELOW, -by / this.below) : shade(RAMP, by && by / this.above);
+  }
+
+  isMarked(value) { return value < this.right - this.below / 2; }
+
+  text(value) {
+    if (Number.isNaN(value)) return "none, or not known";
+    const shown = `${+value.toPrecision(3)}`.replace("Infinity", "∞");
+    return value === this.right ? `${shown} (right)` : shown;
+  }
+
+  legend() { return this.ends.map((value) => [this.colour(value), this.text(value)]); }
+}
+
+class HeatMap {
+  constructor(figure, Scale) {
+    this.data = figure.dataset;
+    this.scale = new Scale(this.data);
+    this.rows = [...figure.querySelectorAll("li")];
+    this.columns = this.scale.columns;
+    this.grids = [...figure.querySelectorAll("canvas")].map((canvas) => {
+      const cells = canvas.dataset.cells.split(" ").map((row) => this.scale.parse(row));
+      return { canvas, title: canvas.previousSibling.textContent, cells };
+    });
+    this.scale.fit(this.grids.flatMap((grid) => grid.cells.flat()));
 
     const caption = add(figure, "figcaption");
     this.addLegend(add(caption, "div"));
@@ -45,30 +131,25 @@ class HeatMap {
 
   get rowHeight() { return parseFloat(getComputedStyle(this.rows[0]).lineHeight); }
 
-  power(level) { return +this.data.least + level / this.data.steps; }
-
-  shade(power) {
-    const at = clamp((power - this.low) / (this.high - this.low), 0, 1) * (RAMP.length - 1);
-    const [from, to] = [RAMP[Math.floor(at)], RAMP[Math.ceil(at)]];
-    return `rgb(${from.map((part, index) => Math.round(part + (to[index] - part) * (at % 1)))})`;
-  }
-
   addLegend(legend) {
     legend.className = "legend";
     add(legend, "span", `${this.data.unit}:`);
-    const swatch = (colour, text) => {
+    for (const [colour, text] of this.scale.legend()) {
       const entry = add(legend, "span");
       add(entry, "i").style.background = colour;
       entry.append(text);
-    };
-    for (let power = this.low; power <= this.high; power++) swatch(this.shade(power), `1e${power}`);
-    for (const level of this.used) if (SPECIAL_LOOKS[level]) swatch(...SPECIAL_LOOKS[level]);
+    }
+  }
+
+  // The index of the first of the worst cells.
+  worstOf(cells) {
+    const ranks = cells.map((cell) => this.scale.rank(cell));
+    return ranks.indexOf(Math.max(...ranks));
   }
 
   worst({ cells }) {
-    const tops = cells.map((row) => Math.max(...row));
-    const row = tops.indexOf(Math.max(...tops));
-    return [row, cells[row].indexOf(tops[row])];
+    const row = this.worstOf(cells.map((row) => row[this.worstOf(row)]));
+    return [row, this.worstOf(cells[row])];
   }
 
   press(event) {
@@ -85,9 +166,7 @@ class HeatMap {
   select(row, column) {
     [row, column] = this.cursor = [clamp(row, 0, this.rows.length - 1), clamp(column, 0, this.columns.length - 1)];
     const reading = ({ title, cells }) => {
-      const level = cells[row][column];
-      const bound = { 0: "at most", 63: "at least" }[level] ?? "about";
-      const value = SPECIAL_LOOKS[level]?.[1] ?? `${bound} ${(10 ** this.power(level)).toExponential(0)}`;
+      const value = this.scale.text(cells[row][column]);
       return this.grids.length > 1 ? `${title.toLowerCase()} ${value}` : value;
     };
     this.output.value = `${this.rows[row].textContent}, ${this.columns[column]}: ${this.grids.map(reading).join(", ")}`;
@@ -105,11 +184,12 @@ class HeatMap {
     const run = Math.ceil(2 * count / Math.max(width, 2)), x = (column) => Math.round(column / count * width);
     cells.forEach((levels, row) => {
       for (let column = 0; column < count; column += run) {
-        const level = Math.max(...levels.slice(column, column + run)), span = x(column + run) - x(column);
-        pen.fillStyle = SPECIAL_LOOKS[level]?.[0] ?? this.shade(this.power(level));
+        const shared = levels.slice(column, column + run), span = x(column + run) - x(column);
+        const cell = shared[this.worstOf(shared)];
+        pen.fillStyle = this.scale.colour(cell);
         pen.fillRect(x(column), row * step, span, step - 1);
         pen.fillStyle = "#000";
-        if (level === NOT_FINITE) pen.fillRect(x(column), row * step + step / 2 - 2, span, 3);
+        if (this.scale.isMarked(cell)) pen.fillRect(x(column), row * step + step / 2 - 2, span, 3);
       }
     });
     this.drawAxis(pen, width, height);
@@ -126,10 +206,11 @@ class HeatMap {
     for (let column = 0; column < count; column += every) {
       const left = Math.round(column / count * width);
       pen.fillRect(left, height, 1, 5);
-      const label = column ? this.ticks[column] : `${this.data.axis} ${this.ticks[0]}`;
+      const label = column ? this.scale.ticks[column] : `${this.data.axis} ${this.scale.ticks[0]}`;
       if (left + pen.measureText(label).width < width) pen.fillText(label, left + 2, height + 15);
     }
   }
 }
 
-document.querySelectorAll(".heat").forEach((figure) => new HeatMap(figure));
+document.querySelectorAll(".heat").forEach((figure) => new HeatMap(figure, ErrorScale));
+document.querySelectorAll(".measured").forEach((figure) => new HeatMap(figure, ValueScale));

@@ -15,8 +15,6 @@ pub(crate) static MISTAKES: &[Mistake] = &[
         "query head h reads KV head h % kv_heads, not h / (heads / kv_heads)",
     )
     .gives(|site, _| with_kv_heads(site, |op, head| head % op.kv_heads)),
-    Mistake::new("attention-one-kv-head", "every query head reads the first KV head")
-        .gives(|site, _| with_kv_heads(site, |_, _| 0)),
     Mistake::new("attention-scale", "scores are scaled by {}, not by the model's factor")
         .fitted_from(|site| {
             let Some(op) = op(site) else { return Vec::new() };
@@ -70,8 +68,6 @@ pub(crate) static MISTAKES: &[Mistake] = &[
             })
         },
     ),
-    Mistake::new("cache-unwritten", "rows cached by earlier steps read as zero")
-        .gives(|site, _| with_cache(site, |row, cache| cache.slice_mut(s![..row.step_start, ..]).fill(0.0))),
 ];
 
 pub(super) fn op(site: &Site) -> Option<GeneralAttention> {

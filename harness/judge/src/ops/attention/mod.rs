@@ -1,5 +1,6 @@
 //! Causal attention.
 
+mod measure;
 pub(crate) mod mistakes;
 pub(crate) mod option_mistakes;
 mod scale;
@@ -31,7 +32,7 @@ const ROUNDINGS: &[Rounding] = &[
 pub(super) fn rules(op: GeneralAttention) -> OpRules<'static> {
     let has_weights = op.sinks.is_some() || op.slopes.is_some();
     let roundings = if has_weights { ROUNDINGS } else { &ROUNDINGS[..ROUNDINGS.len() - 2] };
-    let (head_width, checked) = (Some(op.value_dim), op.clone());
+    let (head_width, checked, measured) = (Some(op.value_dim), op.clone(), op.clone());
     let expect = move |piece: &Piece, effort| match effort {
         Effort::Screen if piece.is_consecutive() => screen::expect(&op, piece),
         Effort::Plain => Expectation { value: piece.replay(), ..scale::expect(&op, piece) },
@@ -41,6 +42,7 @@ pub(super) fn rules(op: GeneralAttention) -> OpRules<'static> {
         has_screen: true,
         head_width,
         own_check: Some(Box::new(move |finest, sample| sharpness::check(&checked, finest, sample))),
+        measure: Some(Box::new(move |wrong| measure::measure(&measured, wrong))),
         ..OpRules::new(OutputKind::Mixed, roundings, UNBIASED, expect)
     }
 }

@@ -52,20 +52,14 @@ pub(crate) static MISTAKES: &[Mistake] = &[
         .gives(|site, offset| at_positions(site, |row| row.position as f64 + offset.value)),
     Mistake::new("rope-positions-restart", "positions start at 0 in every step, ignoring the cache")
         .gives(|site, _| at_positions(site, |row| (row.position - row.step_start) as f64)),
-    Mistake::new("rope-one-position", "every token of a step gets the position of its first")
-        .gives(|site, _| at_positions(site, |row| row.step_start as f64)),
-    Mistake::new("rope-angles-scaled", "every angle is multiplied by {}")
+    Mistake::new("rope-angles-scaled", "position p is rotated as {}p, or every frequency is multiplied by that")
         .fitted_from(|_| values([0.5, 0.25, 0.125, 2.0, 4.0, 8.0]))
         // A factor of next to nothing is `rope-skipped`.
         .gives(|site, factor| {
-            turn(site, &(right_angles(site)? * factor.value)).filter(|_| factor.value.abs() > 1e-6)
+            turn(site, &(right_angles(site)? * factor.value)).filter(|_| factor.value.abs() > 1e-3)
         }),
     Mistake::new("rope-reversed", "pairs turn the wrong way: the sine has the wrong sign")
         .gives(|site, _| turn(site, &-right_angles(site)?)),
-    Mistake::new("rope-sin-cos-swapped", "the sine and the cosine have changed places")
-        .gives(|site, _| by_pairs(site, |[a, b], cos, sin| [a * sin - b * cos, b * sin + a * cos])),
-    Mistake::new("rope-no-minus", "the first of each pair adds its partner's part: a minus is missing")
-        .gives(|site, _| by_pairs(site, |[a, b], cos, sin| [a * cos + b * sin, b * cos + a * sin])),
     Mistake::new("rope-in-place", "the first of each pair is overwritten before the second reads it").gives(
         |site, _| {
             by_pairs(site, |[a, b], cos, sin| {

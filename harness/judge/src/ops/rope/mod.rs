@@ -1,5 +1,6 @@
 //! The rotary position embedding.
 
+mod measure;
 pub(crate) mod mistakes;
 
 use layerdiff_core::{GeneralRope, Rope, Rounding};
@@ -12,11 +13,15 @@ use crate::stats::Expectation;
 
 /// The engine may hold the amplitude in the type of its activations, as its table's cosines of slow pairs do.
 pub(super) fn rules(op: GeneralRope) -> OpRules<'static> {
-    let (head_width, constant) = (Some(op.rope.head_dim), op.amplitude);
+    let (head_width, constant, measured) = (Some(op.rope.head_dim), op.amplitude, op.clone());
     let bias = move |precision| constant_error(constant, precision);
     let expect =
         move |piece: &Piece, effort: Effort| expect(&op, piece, effort.replay(piece), bias(piece.precision));
-    OpRules { head_width, ..OpRules::new(OutputKind::Mixed, &[Rounding::ApproximateSinCos], bias, expect) }
+    OpRules {
+        head_width,
+        measure: Some(Box::new(move |wrong| measure::measure(&measured, wrong))),
+        ..OpRules::new(OutputKind::Mixed, &[Rounding::ApproximateSinCos], bias, expect)
+    }
 }
 
 /// The absolute error that WGSL allows its sine and cosine.

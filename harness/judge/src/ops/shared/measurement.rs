@@ -3,8 +3,9 @@
 //! A measurement solves for what the op did, and replays the op with that. Only [`WrongOp::confirm`] makes a
 //! [`Finding`] of such a replay, so nothing is reported that was not held against the engine's output.
 
+use layerdiff_core::GeneralRope;
 use layerdiff_report::Observed;
-use ndarray::{Array2, Zip};
+use ndarray::{Array2, Axis, Zip};
 
 use crate::ops::shared::mistake::Neighbour;
 use crate::ops::shared::piece::Piece;
@@ -28,6 +29,8 @@ pub(crate) struct WrongOp<'a> {
     pub has_cause: bool,
     /// Whether some inputs were not recorded, so that the fault may lie in an earlier op.
     pub is_in_span: bool,
+    /// For attention, the RoPE that made its keys or else the nearest one, and whether it made them.
+    pub rope: Option<(GeneralRope, bool)>,
 }
 
 /// What an op gives if it did what a measurement has found.
@@ -49,29 +52,57 @@ impl Replay {
 /// Something that was observed, and that reproduces the engine's output.
 pub(crate) struct Finding {
     pub observed: Observed,
-    /// The mean `z²` that its replay leaves.
-    pub misfit: f64,
     _confirmed: (),
 }
 
 impl WrongOp<'_> {
+    /// The same op on only some of its `rows`.
+    pub fn on_rows(&self, rows: &[usize]) -> Self {
+        let (select, mut piece) = (|all: &Array2<f64>| all.select(Axis(0), rows), self.piece.clone());
+        piece.rows = rows.iter().map(|&row| piece.rows[row]).collect();
+        for input in (0..piece.inputs.len()).filter(|&input| !piece.op.looks_back_at(input)) {
+            piece.inputs[input] = select(&piece.inputs[input]);
+            piece.noise[input] = piece.noise[input].as_ref().map(select);
+        }
+        Self {
+            piece,
+            got: select(&self.got),
+            right: select(&self.right),
+            variance: select(&self.variance),
+            is_wrong: rows.iter().map(|&row| self.is_wrong[row]).collect(),
+            rope: self.rope.clone(),
+            ..*self
+        }
+    }
+
+    /// The same product, with room for weights that the engine changed and then rounded to its type as it loaded them.
+    pub fn with_weights_rounded_again(&self) -> Option<Self> {
+        let roundoff = self.piece.op.is_matmul().then(|| self.piece.precision.unit_roundoff())?;
+        let squares = self.got.mapv(|y| if y.is_finite() { square(roundoff * y) } else { 0.0 });
+        let variance = &self.variance + &squares.mean_axis(Axis(1))?.insert_axis(Axis(1));
+        Some(Self { variance, ..self.clone() })
+    }
+
     /// The finding, if `replay` [explains](Self::explains) the output.
     pub fn confirm(&self, replay: &Replay, observed: Observed) -> Option<Finding> {
-        Some(Finding { misfit: self.explains(replay)?, observed, _confirmed: () })
+        self.explains(replay).map(|_| Finding { observed, _confirmed: () })
     }
 
     /// The mean `z²` that `replay` leaves, if that is mere rounding in every row and the fit is evidence.
     ///
-    /// It is evidence if the replay changes several elements for each free value, and removes most of their error.
+    /// It is evidence if the replay changes at least two elements for each free value, removes most of their error,
+    /// and meets them more closely than chance would.
     pub fn explains(&self, replay: &Replay) -> Option<f64> {
         /// The elements that each free value must account for.
-        const VALUES_PER_FREE: usize = 3;
+        const VALUES_PER_FREE: usize = 2;
+        /// The logarithm of the odds against a fit by chance, which must outweigh the many candidates that are tried.
+        const MIN_LOG_ODDS: f64 = 16.0;
         /// A replayed rounding falls the other way now and then, so one in this many outliers may stay.
         const OUTLIERS_PER_LEFT: usize = 500;
         (replay.values.dim() == self.got.dim()).then_some(())?;
         let (width, limit) = (self.got.ncols(), square(Z_LIMIT));
         let (mut total, mut changed, mut left, mut outliers) = (0.0, 0, 0, 0);
-        let (mut before, mut after) = (0.0, 0.0);
+        let (mut before, mut after, mut log_odds) = (0.0, 0.0, 0.0);
         for row in 0..self.got.nrows() {
             let (got, right, values) = (self.got.row(row), self.right.row(row), replay.values.row(row));
             let own = replay.variance.as_ref().unwrap_or(&self.variance).row(row);
@@ -85,6 +116,7 @@ impl WrongOp<'_> {
                         (left + usize::from(z2 > limit), outliers + usize::from(right_z2 > limit));
                     if y != right {
                         changed += 1;
+                        log_odds += (right_z2.clamp(1.0, 1e12) / z2.clamp(1.0, limit)).ln() / 2.0;
                         (before, after) = (before + right_z2.min(1e6), after + z2.min(limit));
                     }
                 },
@@ -96,7 +128,10 @@ impl WrongOp<'_> {
         }
         let leaves_rounding = left * OUTLIERS_PER_LEFT <= outliers
             && after <= square(rms_limit(changed.max(1))) * changed.saturating_sub(replay.free) as f64;
-        let is_evidence = changed >= VALUES_PER_FREE * replay.free.max(1) && 4.0 * after < before;
+        let unfitted = 1.0 - replay.free as f64 / changed as f64;
+        let is_evidence = changed >= VALUES_PER_FREE * replay.free.max(1)
+            && 4.0 * after < before
+            && unfitted * log_odds > MIN_LOG_ODDS;
         (leaves_rounding && is_evidence).then(|| total / self.got.len() as f64)
     }
 

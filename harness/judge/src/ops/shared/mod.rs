@@ -1,5 +1,6 @@
 //! What the ops' own files are written with.
 
+pub(crate) mod by_head;
 mod measurement;
 mod mistake;
 mod norm;

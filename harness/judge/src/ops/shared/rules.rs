@@ -74,7 +74,8 @@ pub(crate) enum Edge {
 pub(crate) type Sampler<'a> = &'a dyn Fn(usize) -> Vec<(Piece<'a>, Array2<f64>)>;
 type Expect<'a> = Box<dyn Fn(&Piece, Effort) -> Expectation + Sync + 'a>;
 type OwnCheck<'a> = Box<dyn Fn(Precision, Sampler) -> Option<String> + Sync + 'a>;
-type Measure<'a> = Box<dyn Fn(&WrongOp) -> Vec<Finding> + Sync + 'a>;
+type OtherConvention = fn(&Piece, &Array2<f64>, Option<&Array2<f32>>) -> Option<&'static str>;
+type Measure<'a> = Box<dyn Fn(&WrongOp) -> Option<Finding> + Sync + 'a>;
 type ExplainsBits<'a> = Box<dyn Fn(&Piece, [&Array2<f64>; 3]) -> bool + Sync + 'a>;
 
 /// What the judge knows about one op.
@@ -117,6 +118,9 @@ pub(crate) struct OpRules<'a> {
     pub explains_bits: Option<ExplainsBits<'a>>,
     /// Solves for what the op did, once it is proven wrong. The measurements that suit any op are made besides.
     pub measure: Option<Measure<'a>>,
+    /// Given a piece, the engine's output and the noise of unrecorded inputs, says if that output passes only by another
+    /// convention than the reference's, which is then a gap.
+    pub other_convention: Option<OtherConvention>,
 }
 
 /// The `constant_bias` of an op whose constants, if it has any, do not all round one way.
@@ -146,6 +150,7 @@ impl<'a> OpRules<'a> {
             own_check: None,
             explains_bits: None,
             measure: None,
+            other_convention: None,
         }
     }
 

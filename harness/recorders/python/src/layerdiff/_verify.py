@@ -31,7 +31,7 @@ def _environment() -> dict[str, str]:
 
 def verify(
     model: Path,
-    trace: Path,
+    trace: Path | None = None,
     *,
     graph: Path | None = None,
     trust_remote_code: bool = False,
@@ -43,6 +43,11 @@ def verify(
     tokens: Iterable[int] | None = None,
     steps: Iterable[int] | None = None,
     names: Mapping[str, str] | None = None,
+    greedy: bool = False,
+    generated_from: int | None = None,
+    prompt: str | Iterable[int] | None = None,
+    generated: Iterable[int] | None = None,
+    search_seconds: float | None = None,
 ) -> str:
     """Judges every op in `trace`, and returns the report if all are right.
 
@@ -52,6 +57,10 @@ def verify(
     all, as for a missing file, it raises RuntimeError. The options are those of `layerdiff verify`, and
     `names` is its `--map`, as in `{"blk{N}": "model.layers.{N}"}`. The program is the one that the variable
     LAYERDIFF names, or else the one on the PATH.
+
+    With no trace, it judges the ids that an engine has `generated` greedily after `prompt`, which is a text or ids:
+
+        layerdiff.verify("./checkpoint", prompt=[504, 3575, 282], generated=[4649, 314, 7042])
 
     For a family with no built-in graph, this interpreter reads one from transformers, unless `graph` names a file.
     It runs a checkpoint's own code only with `trust_remote_code`.
@@ -63,6 +72,10 @@ def verify(
         raise RuntimeError(f"cannot find the program {name}; install the crate layerdiff-cli, or set LAYERDIFF to it")
     if layers is not None and layers.step != 1:
         raise ValueError(f"layers must be consecutive, and {layers} is not")
+    if (trace is None) == (generated is None) or (prompt is None) != (generated is None):
+        raise ValueError("give either a trace, or both prompt and generated")
+    if prompt is not None and not isinstance(prompt, str):
+        tokens, prompt = prompt, None
     options = {
         "allow": ",".join(listed(allow)),
         "graph": graph and os.fspath(graph),
@@ -71,12 +84,17 @@ def verify(
         "html": html and os.fspath(html),
         "tokens": None if tokens is None else _joined(tokens),
         "steps": None if steps is None else _joined(steps),
+        "prompt": prompt,
+        "generated": None if generated is None else _joined(generated),
+        "generated-from": None if generated_from is None else str(generated_from),
+        "search-seconds": None if search_seconds is None else str(search_seconds),
     }
     flags = [f"--{flag}={value}" for flag, value in options.items() if value]
     flags += [f"--ignore={pattern}" for pattern in ([ignore] if isinstance(ignore, str) else ignore)]
     flags += [f"--map={theirs}={ours}" for theirs, ours in (names or {}).items()]
     flags += ["--trust-remote-code"] if trust_remote_code else []
-    command = [program, "verify", *flags, "--", os.fspath(model), os.fspath(trace)]
+    flags += ["--greedy"] if greedy else []
+    command = [program, "verify", *flags, "--", *(os.fspath(path) for path in (model, trace) if path is not None)]
     done = subprocess.run(
         command, capture_output=True, encoding="utf-8", errors="replace", env=_environment(), check=False
     )

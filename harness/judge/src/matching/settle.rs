@@ -9,7 +9,7 @@ use layerdiff_model::NodeId;
 
 use super::distance::{NEAR, distance};
 use super::dump::{Dump, Forms, Kind, Sources};
-use super::fit::Fitted;
+use super::form::FittedForm;
 use super::readers::Reader;
 use super::sample::{Changes, Pass};
 
@@ -83,7 +83,8 @@ impl Dump<'_> {
         if form.is_only_cut() {
             return Outcome::Confirmed;
         }
-        let as_recorded = |(&id, form): (&NodeId, &Fitted)| (id, self.as_recorded(id, sources[&id], form));
+        let as_recorded =
+            |(&id, form): (&NodeId, &FittedForm)| (id, self.as_recorded(id, sources[&id], form));
         let (own, undone) = (Changes::from([as_recorded((&id, form))]), &pass.recorded[&id]);
         let mut readers = self.sample.readers(pass, id, undone, &own);
         if readers.contains(&Reader::Wrong) {
@@ -92,7 +93,7 @@ impl Dump<'_> {
             let all = self.sample.readers(pass, id, undone, &nearby.map(as_recorded).collect());
             readers.extend(all.into_iter().filter(|&reader| reader == Reader::TookRecorded));
         }
-        let count = |is_counted: &dyn Fn(&Fitted) -> bool| {
+        let count = |is_counted: &dyn Fn(&FittedForm) -> bool| {
             like.iter().filter(|other| forms.get(other).is_some_and(is_counted)).count()
         };
         let is_everywhere = 2 * count(&|other| other.is_like(form)) > like.len();

@@ -1,5 +1,6 @@
 //! Finds the form in which a recorded tensor holds a node's replay.
 
+use std::collections::BTreeSet;
 use std::f64::consts::LOG2_E;
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use layerdiff_trace::{Form, Rescaling};
 use ndarray::{ArcArray2, Array1, Array2, ArrayRef2, Axis};
 
 use super::distance::{MARGIN, NEAR, distance, normalised};
-use crate::columns::{describe, sources};
+use crate::columns::{order, sequence, sources};
 use crate::ops;
 
 /// A fitted factor this near a round or a known one is taken as that one, so that the rest shows as a fault.
@@ -20,7 +21,7 @@ const MIN_ROWS: usize = 4;
 
 /// A form in terms that hold for every layer.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Fitted {
+pub(super) struct FittedForm {
     /// For each of the reference's columns, the engine's.
     pub columns: Option<Arc<[usize]>>,
     scaling: Scaling,
@@ -39,7 +40,7 @@ enum Scaling {
     ByColumn(Arc<[f64]>),
 }
 
-impl Fitted {
+impl FittedForm {
     /// The form that takes `recorded` near `replay`, if there is one and it does clearly better than none. `hints` are
     /// orders of columns to try before searching.
     pub fn find<'h>(
@@ -136,12 +137,11 @@ impl Fitted {
         let head = later.find_map(|id| ops::rules(&graph.nodes[id].op).head_width);
         let columns = self.columns.as_deref().unwrap_or_default();
         let place = self.as_recorded(recorded_width).columns;
-        let place =
-            place.map(|place| format!("lies in columns {} of {recorded_width}", describe(&place, None)));
+        let place = place.map(|place| format!("lies in columns {} of {recorded_width}", sequence(&place)));
         let order = (!columns.is_sorted()).then(|| {
             let mut held = Vec::from_iter(0..columns.len());
             held.sort_by_key(|&column| columns[column]);
-            format!("has its columns in the order {}", describe(&held, head))
+            format!("has its columns {}", order(&held, head))
         });
         let scaling = match &self.scaling {
             Scaling::Same => None,
@@ -255,12 +255,13 @@ fn without_padding(recorded: &ArrayRef2<f32>, width: usize) -> Option<Arc<[usize
 /// and then if each has a factor of its own.
 fn moved_columns(recorded: &ArrayRef2<f32>, replay: &ArrayRef2<f32>) -> impl Iterator<Item = Vec<usize>> {
     // Padding may be infinite, and only rows that were not recorded are to be left out.
-
     let [y, x] = normalised([replay, &recorded.mapv(|value| if value.is_infinite() { 0.0 } else { value })]);
     let factor = if x.dim() == y.dim() { (y.pow2().sum() / x.pow2().sum()).sqrt() } else { 1.0 };
     let unit = |values: &Array2<f32>| values / &(values.pow2().sum_axis(Axis(0)).sqrt() + f32::MIN_POSITIVE);
-    [false, true].into_iter().filter_map(move |is_by_column| match is_by_column {
+    let found = [false, true].into_iter().filter_map(move |is_by_column| match is_by_column {
         false => sources(y.view(), (&x * factor).view()),
         true => (y.nrows() >= MIN_ROWS).then(|| sources(unit(&y).view(), unit(&x).view())).flatten(),
-    })
+    });
+    // In a few rows a wrong column is near some other one by chance, and that one is then taken twice.
+    found.filter(|columns| BTreeSet::from_iter(columns).len() == columns.len())
 }
