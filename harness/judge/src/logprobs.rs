@@ -22,16 +22,17 @@ const E: f64 = f32::EPSILON as f64 / 2.0;
 /// A tap with a value for each token of the vocabulary, which is read a row at a time.
 pub struct VocabularyTap {
     tensors: Vec<(StepTensor, Precision)>,
+    width: usize,
 }
 
 impl VocabularyTap {
-    /// The whole tensors of any of the taps `names` that have `width` columns.
+    /// The whole tensors of any of the taps `names` that have `width` columns, and perhaps padding after those.
     pub fn new<'a>(trace: &Trace, names: impl IntoIterator<Item = &'a str>, width: usize) -> Self {
         let mut tensors = Vec::new();
         for name in names {
             let stored = Vec::from_iter(trace.stored(name));
             for tensor in
-                trace.tensors(name).into_iter().filter(|it| it.width == width && !it.values.is_printed())
+                trace.tensors(name).into_iter().filter(|it| it.width >= width && !it.values.is_printed())
             {
                 let Ok(at) = stored.binary_search_by_key(&tensor.step, |(step, _)| *step) else { continue };
                 // A row that is mostly masked does not show its type.
@@ -39,7 +40,7 @@ impl VocabularyTap {
                 tensors.extend(stored[at].1.precision().map(|own| (tensor, own.max(shown))));
             }
         }
-        Self { tensors }
+        Self { tensors, width }
     }
 
     /// The rows of the run that it has.
@@ -50,7 +51,7 @@ impl VocabularyTap {
     /// A row of the run, with the type that its values show.
     pub fn row(&self, row: usize) -> Option<(Vec<f32>, Precision)> {
         let (tensor, precision) = self.tensors.iter().find(|(tensor, _)| tensor.rows.contains(&row))?;
-        Some((tensor.row(row).values, *precision))
+        Some((tensor.row(row).values[..self.width].to_vec(), *precision))
     }
 }
 

@@ -80,8 +80,14 @@ impl<'a> ReferenceLogits<'a> {
         Self { store }
     }
 
-    /// The logits of each of `rows`, or why it has none.
-    pub fn rows(&self, rows: &Range<usize>) -> Vec<Result<LogitsRow, &'static str>> {
+    /// The logits of each of `rows`, or why it has none. Only a few rows are held at once.
+    pub fn rows(&self, rows: &[usize]) -> impl Iterator<Item = Result<LogitsRow, &'static str>> {
+        const AT_ONCE: usize = 32;
+        let runs = rows.chunk_by(|a, b| a + 1 == *b).flat_map(|run| run.chunks(AT_ONCE));
+        runs.flat_map(|run| self.consecutive_rows(&(run[0]..run[0] + run.len())))
+    }
+
+    fn consecutive_rows(&self, rows: &Range<usize>) -> Vec<Result<LogitsRow, &'static str>> {
         let (mut store, graph) = (self.store.of_rows(rows), self.store.graph);
         let head = graph.blocks[graph.blocks.len() - 1].nodes.clone();
         head.for_each(|id| store.insert(id, &Observation::default()));

@@ -39,6 +39,9 @@ pub struct ModelRun {
     /// The indices of the graph's nodes whose outputs were judged.
     #[serde(skip)]
     pub judged_nodes: Vec<usize>,
+    /// The tap that was found from its values to hold the logits.
+    #[serde(skip)]
+    pub logits_tap: Option<String>,
     /// What was judged of the generated tokens, if they were said to be greedy.
     pub greedy: Option<GreedyTokens>,
     /// The names that were found from the values, as arguments for `--map`.

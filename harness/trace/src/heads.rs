@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use layerdiff_core::Schedule;
 use layerdiff_model::StoredTensor;
 
+use crate::step_tensor::is_state;
 use crate::tensor::{Values, without_batch};
 
 /// The taps that have heads. Only here is a first axis of another length than 1 not taken for a batch.
@@ -24,7 +25,7 @@ pub(crate) fn put_tokens_first(
         let step = &schedule.steps[step];
         let tokens = if name.ends_with("_cache") { step.positions().end } else { step.tokens.len() };
         let shape = <[usize; 3]>::try_from(without_batch(&tensor.shape)).ok()?;
-        let is_split = (has_heads || tensor.shape.len() == 4) && !name.ends_with("state");
+        let is_split = (has_heads || tensor.shape.len() == 4) && !is_state(name);
         (is_split && shape[1] == tokens && !shape.contains(&0)).then_some(shape)
     };
     // A step with as many tokens as heads shows nothing, so the other steps speak for it.

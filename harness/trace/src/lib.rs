@@ -54,7 +54,7 @@ pub use import_info::ImportInfo;
 pub use protected::check_outputs;
 pub use read::Recorded;
 pub use safetensors::Dtype;
-pub use step_tensor::{KnownRow, StepTensor};
+pub use step_tensor::{KnownRow, StepTensor, is_cache_or_state};
 pub use tensor::{Values, printed_indices};
 pub use tensor_writer::TensorWriter;
 pub use trace::Trace;

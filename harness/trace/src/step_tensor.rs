@@ -92,6 +92,16 @@ pub(crate) fn tensor_with_row(tensors: &[StepTensor], row: usize) -> Option<&Ste
     started.last().filter(|tensor| tensor.rows.contains(&row))
 }
 
+/// Whether the tap `name` holds a recurrent state, which has no row for each token. A `hidden_state` has such rows.
+pub(crate) fn is_state(name: &str) -> bool {
+    name.ends_with("state") && !name.ends_with("hidden_state")
+}
+
+/// Whether the tap `name` holds what an engine keeps from one step to the next.
+pub fn is_cache_or_state(name: &str) -> bool {
+    name.ends_with("_cache") || is_state(name)
+}
+
 impl Trace {
     /// A tap's tensors, whole or printed, in the order of their steps.
     ///
@@ -108,7 +118,7 @@ impl Trace {
             let rows = if name.ends_with(".k_cache") || name.ends_with(".v_cache") {
                 let has_no_rollback = self.schedule().steps[step].positions().end == span.end;
                 (has_no_rollback && outermost == span.end).then_some(0..span.end)?
-            } else if outermost == span.len() && !name.ends_with("state") {
+            } else if outermost == span.len() && !is_state(name) {
                 span
             } else {
                 span.end - 1..span.end

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use layerdiff_cpu::parallel;
+use layerdiff_model::NodeId;
 use layerdiff_report::Gap;
 
 use super::dump::{Dump, Forms, Sources};
@@ -23,7 +24,7 @@ struct Column {
 /// What the columns that are not judged turn out to be.
 #[derive(Default)]
 pub(super) struct Rest {
-    /// The taps that hold nothing but copies of judged columns, in any order, and padding.
+    /// The taps that hold nothing but copies of judged columns, in any order, or a whole judged tensor and padding.
     pub copies: Vec<TapId>,
     /// One for each wide tap that is judged in part, and has other columns than those.
     pub gaps: Vec<Gap>,
@@ -32,24 +33,28 @@ pub(super) struct Rest {
 impl Dump<'_> {
     /// Looks at the taps `open`, and at the columns of the `sources` that their `forms` leave out.
     pub fn rest(&self, sources: &Sources, forms: &Forms, open: &[TapId]) -> Rest {
+        let columns_of_node = |id: &NodeId| match forms.get(id).and_then(|form| form.columns.as_deref()) {
+            Some(columns) => columns.to_vec(),
+            None => Vec::from_iter(0..self.taps[sources[id]].width),
+        };
         let mut used = BTreeMap::<TapId, BTreeSet<usize>>::new();
-        for (id, &tap) in sources {
-            match forms.get(id).and_then(|form| form.columns.as_deref()) {
-                Some(columns) => used.entry(tap).or_default().extend(columns),
-                None => used.entry(tap).or_default().extend(0..self.taps[tap].width),
-            }
-        }
+        sources.iter().for_each(|(id, &tap)| used.entry(tap).or_default().extend(columns_of_node(id)));
         let mut all =
             Vec::from_iter(used.keys().copied().filter(|tap| used[tap].len() < self.taps[*tap].width));
         all.extend(open.iter().filter(|tap| !used.contains_key(tap)));
         if all.is_empty() {
             return Rest::default();
         }
-        let hashes = parallel::map(&used, |(&tap, used)| {
-            let columns = columns_of(&self.taps[tap]);
-            Vec::from_iter(used.iter().map(|&column| columns[column].hash))
-        });
-        let (judged, mut rest) = (HashSet::<u64>::from_iter(hashes.into_iter().flatten()), Rest::default());
+        let taps = parallel::map(used.keys(), |&tap| (tap, columns_of(&self.taps[tap])));
+        let taps = BTreeMap::from_iter(taps);
+        let hashes = |(id, tap)| Vec::from_iter(columns_of_node(id).iter().map(|&at| taps[tap][at].hash));
+        let tensors = Vec::from_iter(sources.iter().map(hashes));
+        let (judged, mut rest) = (HashSet::<&u64>::from_iter(tensors.iter().flatten()), Rest::default());
+        // Constant columns beside a part of a tensor may be the rest of it, which was lost.
+        let has_whole_tensor = |columns: &[Column]| {
+            let own = HashSet::<u64>::from_iter(columns.iter().map(|column| column.hash));
+            tensors.iter().any(|tensor| tensor.iter().all(|hash| own.contains(hash)))
+        };
         for (&id, columns) in all.iter().zip(parallel::map(&all, |&tap| columns_of(&self.taps[tap]))) {
             let others = || columns.iter().enumerate().filter(|(_, column)| !judged.contains(&column.hash));
             let unknown = Vec::from_iter(others().filter(|(_, it)| !it.is_padding).map(|(at, _)| at));
@@ -63,7 +68,8 @@ impl Dump<'_> {
             match gap {
                 Some(gap) if used.contains_key(&id) => rest.gaps.push(gap),
                 None if !used.contains_key(&id) && columns.iter().any(|it| !it.is_padding) => {
-                    rest.copies.push(id)
+                    rest.copies
+                        .extend((others().next().is_none() || has_whole_tensor(&columns)).then_some(id));
                 }
                 _ => {}
             }

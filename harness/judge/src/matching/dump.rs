@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_cpu::parallel;
 use layerdiff_model::{Graph, NodeId, kind_of};
-use layerdiff_trace::Trace;
+use layerdiff_trace::{Trace, is_cache_or_state};
 use ndarray::ArcArray2;
 
 use super::distance::{NEAR, SAME, distance};
@@ -54,7 +54,7 @@ impl<'a> Dump<'a> {
         for name in graph.nodes.iter().flat_map(|node| node.names.iter().chain(&node.fed)) {
             ids.get(&**name).map(|tap| unnamed.remove(tap));
         }
-        unnamed.retain(|&tap| !["_cache", "state"].iter().any(|end| taps[tap].name.ends_with(end)));
+        unnamed.retain(|&tap| !is_cache_or_state(taps[tap].name));
         questioned.extend(&unnamed);
         let sample = Sample::new(graph, end, trace.schedule(), questioned.iter().map(|&tap| &taps[tap]))?;
         let values = parallel::map(&taps, |tap| tap.read(&sample.rows));
@@ -123,7 +123,8 @@ impl<'a> Dump<'a> {
     fn inherited(&self, id: NodeId, sources: &Sources, forms: &Forms, pass: &Pass) -> Option<FittedForm> {
         let (node, recorded) = (&self.graph().nodes[id], &self.values[sources[&id]]);
         let &[input] = &node.inputs[..] else { return None };
-        let is_alike = !node.op.is_matmul() && self.graph().nodes[input].width == recorded.ncols();
+        let is_alike =
+            !node.op.is_matmul() && [self.graph().nodes[input].width, node.width] == [recorded.ncols(); 2];
         let form = forms.get(&input).filter(|_| is_alike)?;
         let changes = Changes::from([(input, self.as_recorded(input, sources[&input], form))]);
         let replays = [&pass.replays[id], &self.sample.replay(id, pass, &changes)];

@@ -146,7 +146,7 @@ impl Dump<'_> {
                 !ops::rules(&graph.nodes[id].op).has_matrix() && !graph.nodes[id].op.has_history()
             };
             let mut later = Changes::from([(id, replay.clone())]);
-            let reached = self.sample.spread(pass, &mut later, near.end, is_quick);
+            let reached = self.sample.propagate(pass, &mut later, near.end, is_quick);
             later.extend(reached);
             let earlier = (near.start..id).map(|other| (other, &*pass.replays[other]));
             let (other, apart) =

@@ -50,7 +50,7 @@ impl Sample<'_> {
         };
         let reached = |values: &Changes| {
             let filled = values.iter().map(|(&id, values)| (id, overlaid(&pass.replays[id], values)));
-            self.spread(pass, &mut filled.collect(), block.nodes.end, |_| true)
+            self.propagate(pass, &mut filled.collect(), block.nodes.end, |_| true)
         };
         let (if_expected, if_recorded) =
             (reached(&Changes::from([(id, expected.clone())])), reached(recorded));

@@ -34,6 +34,7 @@ impl Matching<'_> {
         figures.names =
             maps(&Vec::from_iter(alone.map(|&(theirs, ours, id)| (theirs, ours, self.dump.layer(id)))));
         figures.forms = self.forms();
+        figures.logits_tap = self.sources.get(&graph.output()).map(|&tap| taps[tap].name.to_owned());
     }
 
     fn gaps(&self) -> impl Iterator<Item = Gap> {

@@ -109,7 +109,7 @@ impl<'a> Sample<'a> {
 
     /// Adds to `changes` the replays that follow from them, among the nodes before `end` that are `passable`. A recorded
     /// node stops a change, and its replay is returned instead.
-    pub fn spread(
+    pub fn propagate(
         &self,
         pass: &Pass,
         changes: &mut Changes,

@@ -98,7 +98,7 @@ impl Dump<'_> {
         let filled = |&(id, tap): &(NodeId, TapId)| (id, overlaid(&pass.replays[id], &self.values[tap]));
         let mut changes = Changes::from_iter(guess.iter().map(filled));
         let block = graph.blocks.get(self.block(last + 1))?;
-        let reached = self.sample.spread(pass, &mut changes, block.nodes.end, |_| true);
+        let reached = self.sample.propagate(pass, &mut changes, block.nodes.end, |_| true);
         changes.retain(|id, _| guess.iter().all(|(own, _)| own != id));
         let recorded = reached.iter().filter_map(|(&id, replay)| Some((id, replay, pass.recorded.get(&id)?)));
         let unknown = changes.iter().flat_map(|(&id, replay)| {

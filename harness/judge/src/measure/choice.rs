@@ -108,6 +108,6 @@ pub(super) fn rule(subject: &Subject) -> Option<Observed> {
             rules_out_rounding: true,
             ..Observed::new("choice", format!("where the choice is wrong, {text}"))
         };
-        Some(wrong.confirm(&Replay::new(values, 1), observed)?.observed)
+        wrong.confirm(&Replay::new(values, 1), observed)
     })
 }

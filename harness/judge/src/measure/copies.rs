@@ -13,6 +13,7 @@ use crate::measure::layouts::{
     RowRule, StepLayout, column_orders, mixed_axes, row_rules, stale_rules, step_of,
 };
 use crate::measure::subject::{Subject, Value};
+use crate::replay::spread;
 
 /// The columns of a row that are compared in a search. The finding is then held against all of them.
 const COMPARED: usize = 64;
@@ -44,7 +45,7 @@ fn rows_of(subject: &Subject, tensor: &Tensor) -> Option<(usize, Observed)> {
     let mut sources: Vec<(usize, Vec<usize>)> = Vec::new();
     for &row in subject.area.rows.iter().filter(|&&row| !subject.area.in_row(row).is_empty()) {
         let all = subject.area.in_row(row);
-        let elements = Vec::from_iter(all.iter().copied().step_by(all.len().div_ceil(COMPARED)));
+        let elements = spread(all, COMPARED);
         let own = subject.row(row).index;
         let end = if tensor.role == Role::Record { own } else { run.len() };
         let is_zero = elements.iter().all(|&at| subject.wrong.got[at] == 0.0);
@@ -202,8 +203,7 @@ fn searched_columns(subject: &Subject) -> Option<Observed> {
         pool.get(source)
             .map_or((0.0, 0.0), |&(index, column)| tensors[index].at(subject.row(row).index, column))
     };
-    let rows =
-        Vec::from_iter(subject.area.rows.iter().copied().step_by(subject.area.rows.len().div_ceil(16)));
+    let rows = spread(&subject.area.rows, 16);
     let misfit = |column: usize, source: usize| {
         let each = rows.iter().map(|&row| subject.misfit((row, column), value(row, source)));
         each.into_iter()

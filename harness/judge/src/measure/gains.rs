@@ -12,6 +12,7 @@ use crate::measure::area::Element;
 use crate::measure::context::{bias_of, weights_of};
 use crate::measure::layouts::column_orders;
 use crate::measure::subject::{Subject, Value};
+use crate::replay::spread;
 use crate::stats::{Fitted, roughly};
 
 /// The right value times `gain`.
@@ -265,17 +266,17 @@ fn fit_groups(subject: &Subject, group: Group, change: &Change) -> Option<Observ
         fits.iter().map(|fit| if fit.may_be(change.neutral) { change.neutral } else { fit.value }),
     );
     let changed = Vec::from_iter(values.iter().copied().filter(|&value| value != change.neutral));
+    let columns = spread(&Vec::from_iter(0..width), ValueMap::MAX_COLUMNS);
     let map = || ValueMap {
         title: format!("The {} of each {}", change.noun, group.noun(subject)),
         rows: MapAxis::new(
             "position",
             area.rows.iter().take(ValueMap::MAX_ROWS).map(|&row| subject.row(row).position),
         ),
-        columns: MapAxis::new("column", (0..width).step_by(width.div_ceil(ValueMap::MAX_COLUMNS))),
+        columns: MapAxis::new("column", &columns),
         unit: change.noun.to_owned(),
         values: Vec::from_iter(area.rows.iter().take(ValueMap::MAX_ROWS).map(|&row| {
-            let columns = (0..width).step_by(width.div_ceil(ValueMap::MAX_COLUMNS));
-            columns.map(|column| values[group.of(subject, (row, column))] as f32).collect()
+            columns.iter().map(|&column| values[group.of(subject, (row, column))] as f32).collect()
         })),
         right: change.neutral as f32,
     };

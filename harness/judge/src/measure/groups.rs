@@ -13,6 +13,7 @@ use ndarray::{Array1, Array2, Axis};
 use crate::columns::some_of;
 use crate::measure::layouts::stale_rules;
 use crate::measure::subject::{Match, Subject};
+use crate::replay::spread;
 use crate::stats::{Cholesky, Fitted, roughly};
 
 /// The most partial sums that are held, and the most multiply-adds that they may take.
@@ -171,7 +172,7 @@ impl Solution {
 
     fn map(&self, subject: &Subject, axis: Axis, size: usize, neutral: f64) -> ValueMap {
         let solved = Vec::from_iter(self.excess.iter().enumerate().filter(|(_, fits)| !fits.is_empty()));
-        let shown = Vec::from_iter(solved.iter().step_by(solved.len().div_ceil(ValueMap::MAX_ROWS)));
+        let shown = spread(&solved, ValueMap::MAX_ROWS);
         let label = |line: usize| if axis == TOKENS { subject.row(line).position } else { line };
         let unit = if neutral == 1.0 { "factor" } else { "offset" };
         let cells = |fits: &[Fitted]| fits.iter().map(|fit| (neutral + fit.rounded()) as f32).collect();

@@ -120,8 +120,7 @@ impl Measurer {
         let others = self.with_earlier(neighbours);
         let Some(wrong) = wrong_op(assessment, &others, has_cause) else { return };
         let wrong = WrongOp { rope: place.and_then(Place::nearest_rope), ..wrong };
-        let own =
-            || rules.measure.as_ref().and_then(|measure| measure(&wrong)).map(|finding| finding.observed);
+        let own = || rules.measure.as_ref().and_then(|measure| measure(&wrong));
         if has_cause && !has_factor {
             return fault.observed.extend(own());
         }

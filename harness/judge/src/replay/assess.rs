@@ -320,9 +320,9 @@ pub(crate) fn varied(rows: &[Row], count: usize) -> Vec<Row> {
     spread(&Vec::from_iter(rows.iter().filter(|row| seen.insert(row.token)).copied()), count)
 }
 
-/// At most `count` of `rows`, evenly spaced from the first on.
-pub(crate) fn spread(rows: &[Row], count: usize) -> Vec<Row> {
-    rows.iter().step_by(rows.len().div_ceil(count).max(1)).copied().collect()
+/// At most `count` of `all`, evenly spaced from the first on.
+pub(crate) fn spread<T: Clone>(all: &[T], count: usize) -> Vec<T> {
+    all.iter().step_by(all.len().div_ceil(count.max(1)).max(1)).cloned().collect()
 }
 
 #[cfg(test)]

@@ -14,11 +14,10 @@ use layerdiff_trace::logits::{LOGPROBS, top_token};
 use ndarray::aview1;
 
 use super::logprobs::recorded_logits;
+use super::unmodelled;
 
 /// The tap of a fault in a token.
 const TOKENS: &str = "tokens";
-/// The rows of the reference's logits that are held at once.
-const ROWS_AT_ONCE: usize = 32;
 
 /// Which tokens of a run the engine has chosen.
 #[derive(Clone, Copy, Debug)]
@@ -99,6 +98,8 @@ pub(super) struct Greedy<'a> {
     pub model: &'a Model,
     pub trace: &'a Trace,
     pub generated: Generated,
+    /// The tap that holds the logits, if it has a name of the engine's own.
+    pub logits_tap: Option<String>,
     /// How the engine computes, which sets the margin of a near tie.
     pub settings: Settings,
 }
@@ -108,7 +109,10 @@ impl Greedy<'_> {
     pub fn add_to(&self, evidence: &mut Evidence) -> GreedyTokens {
         let (graph, timeline) = (self.model.graph(), Timeline::new(self.trace.schedule()));
         let width = graph.nodes[graph.output()].width;
-        let own = [recorded_logits(graph, self.trace), VocabularyTap::new(self.trace, [LOGPROBS], width)];
+        let own = [
+            recorded_logits(graph, self.trace, self.logits_tap.as_deref()),
+            VocabularyTap::new(self.trace, [LOGPROBS], width),
+        ];
         let candidates =
             candidates(&timeline, self.generated, &own.iter().flat_map(VocabularyTap::rows).collect());
         if candidates.is_empty() {
@@ -169,21 +173,16 @@ impl Greedy<'_> {
         if candidates.is_empty() {
             return Vec::new();
         }
-        let (reference, mut choices) =
-            (ReferenceLogits::new(self.model.graph(), self.trace, settings), Vec::new());
-        let runs = candidates.chunk_by(|a, b| a.parent + 1 == b.parent);
-        for run in runs.flat_map(|run| run.chunks(ROWS_AT_ONCE)) {
-            for (candidate, logits) in
-                run.iter().zip(reference.rows(&(run[0].parent..run[0].parent + run.len())))
-            {
-                let choice = |logits| {
-                    Choice::new(candidate, &logits, false, timeline)
-                        .ok_or("the reference's logits are not finite")
-                };
-                choices.push(logits.and_then(choice).map_err(|why| (candidate.row.position, why)));
-            }
-        }
-        choices
+        let reference = ReferenceLogits::new(self.model.graph(), self.trace, settings);
+        let parents = Vec::from_iter(candidates.iter().map(|candidate| candidate.parent));
+        let choices = candidates.iter().zip(reference.rows(&parents)).map(|(candidate, logits)| {
+            let choice = |logits| {
+                Choice::new(candidate, &logits, false, timeline)
+                    .ok_or("the reference's logits are not finite")
+            };
+            logits.and_then(choice).map_err(|why| (candidate.row.position, why))
+        });
+        choices.collect()
     }
 
     /// Gives a doubt to each wrong choice that a healthy engine may make on this checkpoint.
@@ -194,9 +193,7 @@ impl Greedy<'_> {
             let by_penalty = penalty.filter(|_| choice.yields_to_repeats).map(|penalty| {
                 format!("the checkpoint's generation_config.json has a repetition penalty of {penalty}; generate without it")
             });
-            let unmodelled = self.trace.import_info().unmodelled.as_ref().filter(|_| !choice.is_exact);
-            choice.candidate.doubt =
-                unmodelled.map(|what| format!("the run cannot be replayed as it was: {what}")).or(by_penalty);
+            choice.candidate.doubt = unmodelled(self.trace).filter(|_| !choice.is_exact).or(by_penalty);
         }
 
         // Engines that run quantized weights often quantize the activations too, and tokens cannot show that.

@@ -13,10 +13,10 @@ use layerdiff_trace::logits::LOGPROBS;
 use super::{Verify, doubt_if_unmodelled};
 use crate::Error;
 
-/// The logits of a trace, under any of the names that `graph` has for them.
-pub(super) fn recorded_logits(graph: &Graph, trace: &Trace) -> VocabularyTap {
+/// The logits of a trace, under any of the names that `graph` has for them, or the one that was `found`.
+pub(super) fn recorded_logits(graph: &Graph, trace: &Trace, found: Option<&str>) -> VocabularyTap {
     let output = &graph.nodes[graph.output()];
-    VocabularyTap::new(trace, output.names.iter().map(String::as_str), output.width)
+    VocabularyTap::new(trace, output.names.iter().map(String::as_str).chain(found), output.width)
 }
 
 impl Verify<'_> {
@@ -56,7 +56,7 @@ impl<'a> Logprobs<'a> {
     fn of(graph: &'a Graph, trace: &'a Trace) -> Option<Self> {
         trace.stored(LOGPROBS).next()?;
         let own = VocabularyTap::new(trace, [LOGPROBS], graph.nodes[graph.output()].width);
-        Some(Self { graph, trace, own, logits: recorded_logits(graph, trace) })
+        Some(Self { graph, trace, own, logits: recorded_logits(graph, trace, None) })
     }
 
     /// Whether every tensor has a value for each token of the vocabulary.
@@ -103,9 +103,7 @@ impl<'a> Logprobs<'a> {
         let replayed = evidence.faults.iter().position(|fault| fault.tap == LOGPROBS);
         match replayed {
             // The engine's own logits say more than a replay does.
-            Some(at) if !findings.faults.is_empty() || !findings.gaps.is_empty() => {
-                drop(evidence.faults.remove(at))
-            }
+            Some(at) if !findings.faults.is_empty() => drop(evidence.faults.remove(at)),
             Some(at) => {
                 let fault = &mut evidence.faults[at];
                 fault.op = "log_softmax".to_owned();
@@ -116,7 +114,7 @@ impl<'a> Logprobs<'a> {
                     .position(|row| (row.step, row.position) == (fault.step, fault.position));
                 if let Some(gap) = first.and_then(|row| self.sampler_gap(&timeline, row, evidence)) {
                     evidence.faults.remove(at);
-                    evidence.gaps.push(gap);
+                    evidence.gaps.extend(findings.gaps.is_empty().then_some(gap));
                 }
             }
             None => {}
@@ -129,12 +127,16 @@ impl<'a> Logprobs<'a> {
         evidence.gaps.extend(findings.gaps);
     }
 
-    /// The gap, if a sampler's change to the replayed logits explains `row`.
-    fn sampler_gap(&self, timeline: &Timeline, row: usize, evidence: &Evidence) -> Option<Gap> {
+    /// The gap, if a sampler's change to the replayed logits explains every row from the `first` wrong one on.
+    fn sampler_gap(&self, timeline: &Timeline, first: usize, evidence: &Evidence) -> Option<Gap> {
         // Engines of any type give log-probabilities in f32, so their values do not show the noise of the logits.
         let settings = Settings { precision: Precision::Bf16, allow: evidence.allow };
-        let logits =
-            ReferenceLogits::new(self.graph, self.trace, settings).rows(&(row..row + 1)).pop()?.ok()?;
-        Some(sampler_change(&logits, &self.own.row(row)?.0, &timeline.rows[..=row])?.gap(LOGPROBS))
+        let (reference, mut gap) = (ReferenceLogits::new(self.graph, self.trace, settings), None);
+        let rows = Vec::from_iter(self.own.rows().split_off(&first));
+        for (&row, logits) in rows.iter().zip(reference.rows(&rows)) {
+            let change = sampler_change(&logits.ok()?, &self.own.row(row)?.0, &timeline.rows[..=row])?;
+            gap.get_or_insert_with(|| change.gap(LOGPROBS));
+        }
+        gap
     }
 }

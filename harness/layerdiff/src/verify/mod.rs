@@ -155,8 +155,10 @@ impl<'a> Verify<'a> {
         };
         if let Some(generated) = self.generated {
             let settings = greedy::settings(&mut evidence, self.activations);
-            figures.greedy =
-                Some(Greedy { model: self.model, trace, generated, settings }.add_to(&mut evidence));
+            let logits_tap = figures.logits_tap.take();
+            figures.greedy = Some(
+                Greedy { model: self.model, trace, generated, logits_tap, settings }.add_to(&mut evidence),
+            );
         }
         Ok(self.conclude(trace, evidence, figures))
     }
@@ -349,12 +351,15 @@ fn evidence_of(trace: &Trace, Settings { precision, allow }: Settings) -> Eviden
     Evidence { precision: Some(precision), allow, ..evidence }
 }
 
-/// Where an engine did something that no replay does, a difference from the replay proves nothing.
+/// Why a difference from a replay proves nothing, if the engine did something that no replay does.
+fn unmodelled(trace: &Trace) -> Option<String> {
+    Some(format!("the run cannot be replayed as it was: {}", trace.import_info().unmodelled.as_ref()?))
+}
+
 fn doubt_if_unmodelled(trace: &Trace, evidence: &mut Evidence) {
-    let Some(what) = &trace.import_info().unmodelled else { return };
+    let Some(doubt) = unmodelled(trace) else { return };
     for fault in &mut evidence.faults {
-        (fault.doubt, fault.reproducer) =
-            (Some(format!("the run cannot be replayed as it was: {what}")), None);
+        (fault.doubt, fault.reproducer) = (Some(doubt.clone()), None);
     }
 }
 

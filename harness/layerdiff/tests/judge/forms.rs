@@ -160,3 +160,21 @@ fn an_error_within_a_form_is_still_a_fault() {
     let run = fused.change("0/model.layers.1.mlp.gate_up", |y| y[130] = f32::NAN).run();
     assert_eq!(run.verdict, Verdict::Inconclusive);
 }
+
+#[test]
+fn a_hidden_state_is_an_activation_and_half_of_a_tensor_is_no_copy() {
+    let mut trace = plain(Precision::F32);
+    for key in trace.keys(&["model.norm"]) {
+        let normed = trace.file.tensors.remove(&key).unwrap();
+        trace.file.tensors.insert(key.replace("model.norm", "last_hidden_state"), normed);
+    }
+    assert_eq!(trace.run().names, ["last_hidden_state=model.norm"]);
+
+    let mut trace = plain(Precision::F32);
+    for key in trace.keys(&["logits"]) {
+        let mut values = trace.values(&key);
+        values.chunks_mut(320).for_each(|row| row[160..].fill(0.0));
+        trace.file.tensors.insert(key.replace("logits", "downloaded"), tensor(&values, 320, Precision::F32));
+    }
+    assert_eq!(trace.run().unjudged, ["downloaded"]);
+}

@@ -47,6 +47,27 @@ fn log_probabilities_are_judged_with_and_without_their_logits() {
     }
 }
 
+#[test]
+fn a_temperature_on_the_first_rows_excuses_no_later_one() {
+    let trace = with_logprobs(logits_alone(), 0.7).keep(|tap| tap == "logprobs");
+    assert_eq!(taps(&trace.change("2/logprobs", |all| all.reverse()).run()), ["logprobs"]);
+}
+
+#[test]
+fn tokens_are_held_against_the_engines_logits_under_any_name() {
+    let by_own_logits = |trace: Edited| {
+        let run = trace.verify_with(|verify| verify.generated_from(13)).unwrap().runs.remove(0);
+        run.greedy.as_ref().unwrap().by_own_logits
+    };
+    let mut renamed = logits_alone();
+    for step in STEPS {
+        let logits = renamed.file.tensors.remove(&format!("{step}/logits")).unwrap();
+        renamed.file.tensors.insert(format!("{step}/scores"), logits);
+    }
+    let usual = by_own_logits(logits_alone());
+    assert!(usual > 0 && by_own_logits(renamed) == usual);
+}
+
 /// The tokens of transformers' first step, and the ids of its last row of logits from the best down.
 fn prompt_and_ranking() -> (Model, Vec<u32>, Vec<u32>) {
     let trace = logits_alone();

@@ -8,6 +8,7 @@ use layerdiff_core::Schedule;
 
 use super::dump::Dump;
 use crate::import_info::NO_TOKEN_AXIS;
+use crate::is_cache_or_state;
 use crate::non_finite::in_values;
 use crate::tensor::{Tensor, Values, without_batch};
 use crate::{MAX_TOKENS, Trace, TraceError, TraceProblem};
@@ -20,9 +21,8 @@ impl Dump {
         let mut trace = Trace::empty(path, schedule);
         for ((step, name), tensor) in self.tensors {
             let tokens = trace.spans[step].len();
-            let is_state = ["_cache", "state"].iter().any(|suffix| name.ends_with(suffix));
             let values = tensor.values.clone();
-            match if is_state { Some(tensor) } else { by_token(tensor, tokens) } {
+            match if is_cache_or_state(&name) { Some(tensor) } else { by_token(tensor, tokens) } {
                 Some(tensor) if let Some(whole) = tensor.values.stored(&tensor.shape) => {
                     trace.insert(step, &name, whole);
                 }

@@ -25,7 +25,7 @@ struct Trial {
 }
 
 /// The replays of one attempt so far.
-pub(super) struct Trials<'a> {
+pub(super) struct Replays<'a> {
     pub attempt: &'a Attempt,
     replay: &'a SpanReplay<'a>,
     /// The replay with no mistake.
@@ -34,7 +34,7 @@ pub(super) struct Trials<'a> {
     promise: f64,
 }
 
-impl<'a> Trials<'a> {
+impl<'a> Replays<'a> {
     pub fn new(attempt: &'a Attempt, replay: &'a SpanReplay<'a>) -> Self {
         Self { attempt, replay, healthy: None, made: Vec::new(), promise: 0.0 }
     }
@@ -88,8 +88,8 @@ impl<'a> Trials<'a> {
     }
 
     /// The trials of the closest guess on the rows of `other`, where a real value is fitted again.
-    pub fn repeated_on<'b>(&'b self, other: &'b SpanReplay<'b>) -> Trials<'b> {
-        let mut again = Trials::new(self.attempt, other);
+    pub fn repeated_on<'b>(&'b self, other: &'b SpanReplay<'b>) -> Replays<'b> {
+        let mut again = Replays::new(self.attempt, other);
         let mut guesses = Vec::from_iter(
             [self.best_fit(true), self.best_fit(false)].into_iter().flatten().map(|it| it.guess),
         );

@@ -17,7 +17,7 @@ use layerdiff_report::Cause;
 use layerdiff_report::wording::{figure, grouped};
 
 use self::attempts::{Attempt, attempts};
-use self::fit::Trials;
+use self::fit::Replays;
 use self::replay::SpanReplay;
 use crate::budget::{SearchBudget, SpanDiagnosis};
 use crate::diagnose::fitter::{Fit, best_causes};
@@ -53,7 +53,7 @@ pub(crate) fn causes(
     if let Some(replay) = SpanReplay::new(span, assessment, around_last, &sample, None) {
         let all = attempts(&replay, &mistakes);
         let fits =
-            parallel::map(&all, |attempt| Some((Trials::new(attempt, &replay).completed().fit()?, attempt)));
+            parallel::map(&all, |attempt| Some((Replays::new(attempt, &replay).completed().fit()?, attempt)));
         let mut fits = Vec::from_iter(fits.into_iter().flatten());
         // A factor on some unrecorded tensor imitates many a mistake, and says less than any.
         let is_factor = |attempt: &Attempt| attempt.mistake.kind == MistakeKind::Factor;
@@ -164,21 +164,21 @@ impl<'a> LongSearch<'a> {
         }
         let (narrow, wide) = (self.replay(&few)?, self.replay(&self.more_rows(&few))?);
         let all = attempts(&narrow, mistakes);
-        let start = |attempt| Trials::new(attempt, if attempt.looks_ahead { &wide } else { &narrow });
+        let start = |attempt| Replays::new(attempt, if attempt.looks_ahead { &wide } else { &narrow });
         let mut waiting = Vec::from_iter(all.iter().rev().map(start));
-        let (mut progress, mut begun) = (Progress::default(), Vec::<Trials>::new());
+        let (mut progress, mut begun) = (Progress::default(), Vec::<Replays>::new());
         while self.budget.left() > 0.0 && !(waiting.is_empty() && begun.is_empty()) {
             let count = ((self.budget.left() / work) as usize).clamp(1, WAVE);
             let wave = waiting.drain(waiting.len().saturating_sub(count)..).rev();
-            begun.extend(parallel::map(wave, Trials::begun));
+            begun.extend(parallel::map(wave, Replays::begun));
             // The sort is stable, so that of equals the likelier attempt comes first.
             begun.sort_by(|a, b| b.promise().total_cmp(&a.promise()));
-            let mut taken = Vec::from_iter(begun.extract_if(.., |trials| trials.is_complete()));
-            let is_due = |best: &Trials| waiting.is_empty() || best.promise() >= PROMISING;
+            let mut taken = Vec::from_iter(begun.extract_if(.., |replays| replays.is_complete()));
+            let is_due = |best: &Replays| waiting.is_empty() || best.promise() >= PROMISING;
             taken.extend(begun.first().is_some_and(is_due).then(|| begun.remove(0)));
-            for trials in taken {
-                if progress.is_open(trials.attempt) {
-                    self.conclude(&trials.completed(), &wide, &mut progress);
+            for replays in taken {
+                if progress.is_open(replays.attempt) {
+                    self.conclude(&replays.completed(), &wide, &mut progress);
                 }
             }
             [&mut waiting, &mut begun]
@@ -193,7 +193,7 @@ impl<'a> LongSearch<'a> {
             }
             (None, left) => Some(format!(
                 "the time to search ran out after {} of {} tries of known mistakes; raise --search-seconds",
-                grouped(all.len() - left.max(1)),
+                grouped(all.len().saturating_sub(left.max(1))),
                 grouped(all.len())
             )),
         };
@@ -201,17 +201,17 @@ impl<'a> LongSearch<'a> {
     }
 
     /// Takes in a finished attempt. It is a cause only if it also fits the rows of `wide`.
-    fn conclude(&self, trials: &Trials, wide: &SpanReplay, progress: &mut Progress) {
+    fn conclude(&self, replays: &Replays, wide: &SpanReplay, progress: &mut Progress) {
         let Some((left, cause)) =
-            trials.closest().filter(|(left, _)| *left < NEARLY_ALL || trials.fit().is_some())
+            replays.closest().filter(|(left, _)| *left < NEARLY_ALL || replays.fit().is_some())
         else {
             return;
         };
-        let confirmed = trials.fit().map(|_| trials.repeated_on(wide));
+        let confirmed = replays.fit().map(|_| replays.repeated_on(wide));
         let left = confirmed.as_ref().map_or(left, |on_more| on_more.share_left());
         if left < NEARLY_ALL || confirmed.iter().any(|on_more| on_more.fit().is_some()) {
             progress.closest =
-                progress.closest.filter(|best| best.0 <= left).or(Some((left, trials.attempt.op)));
+                progress.closest.filter(|best| best.0 <= left).or(Some((left, replays.attempt.op)));
         }
         let remark = match confirmed.map(|on_more| on_more.fit()) {
             Some(Some(fit)) => return progress.fits.push(fit),

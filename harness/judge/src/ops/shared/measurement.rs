@@ -1,7 +1,7 @@
 //! What a measurement of a wrong op is given, and the test that each of its findings must pass.
 //!
-//! A measurement solves for what the op did, and replays the op with that. Only [`WrongOp::confirm`] makes a
-//! [`Finding`] of such a replay, so nothing is reported that was not held against the engine's output.
+//! A measurement solves for what the op did, and replays the op with that. [`WrongOp::explains`] then holds that
+//! replay against the engine's output.
 
 use layerdiff_core::GeneralRope;
 use layerdiff_report::Observed;
@@ -49,12 +49,6 @@ impl Replay {
     }
 }
 
-/// Something that was observed, and that reproduces the engine's output.
-pub(crate) struct Finding {
-    pub observed: Observed,
-    _confirmed: (),
-}
-
 impl WrongOp<'_> {
     /// The same op on only some of its `rows`.
     pub fn on_rows(&self, rows: &[usize]) -> Self {
@@ -84,8 +78,8 @@ impl WrongOp<'_> {
     }
 
     /// The finding, if `replay` [explains](Self::explains) the output.
-    pub fn confirm(&self, replay: &Replay, observed: Observed) -> Option<Finding> {
-        self.explains(replay).map(|_| Finding { observed, _confirmed: () })
+    pub fn confirm(&self, replay: &Replay, observed: Observed) -> Option<Observed> {
+        self.explains(replay).map(|_| observed)
     }
 
     /// The mean `z²` that `replay` leaves, if that is mere rounding in every row and the fit is evidence.

@@ -10,7 +10,7 @@ mod rules;
 mod scale;
 mod weights;
 
-pub(crate) use measurement::{Finding, Replay, WrongOp, z2};
+pub(crate) use measurement::{Replay, WrongOp, z2};
 pub(crate) use mistake::{Guess, MistakeKind, Site, forms, tails, values};
 pub use mistake::{Mistake, Neighbour};
 pub(crate) use norm::{by_heads, eps_guesses, mean, serial_sum};

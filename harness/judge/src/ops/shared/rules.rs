@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use layerdiff_core::{Op, Precision, Rounding};
 use layerdiff_cpu::simd::map;
+use layerdiff_report::Observed;
 use ndarray::Array2;
 
-use crate::ops::shared::measurement::{Finding, WrongOp};
+use crate::ops::shared::measurement::WrongOp;
 use crate::ops::shared::piece::Piece;
 use crate::ops::shared::scale::stored;
 use crate::rounding::{Scheme, schemes};
@@ -75,7 +76,7 @@ pub(crate) type Sampler<'a> = &'a dyn Fn(usize) -> Vec<(Piece<'a>, Array2<f64>)>
 type Expect<'a> = Box<dyn Fn(&Piece, Effort) -> Expectation + Sync + 'a>;
 type OwnCheck<'a> = Box<dyn Fn(Precision, Sampler) -> Option<String> + Sync + 'a>;
 type OtherConvention = fn(&Piece, &Array2<f64>, Option<&Array2<f32>>) -> Option<&'static str>;
-type Measure<'a> = Box<dyn Fn(&WrongOp) -> Option<Finding> + Sync + 'a>;
+type Measure<'a> = Box<dyn Fn(&WrongOp) -> Option<Observed> + Sync + 'a>;
 type ExplainsBits<'a> = Box<dyn Fn(&Piece, [&Array2<f64>; 3]) -> bool + Sync + 'a>;
 
 /// What the judge knows about one op.

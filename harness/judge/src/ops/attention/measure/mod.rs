@@ -11,10 +11,12 @@ mod terms;
 mod visibility;
 
 use layerdiff_core::GeneralAttention;
+use layerdiff_report::Observed;
 
 use crate::ops::attention::measure::terms::Replayer;
+use crate::ops::shared::WrongOp;
 use crate::ops::shared::by_head::Search;
-use crate::ops::shared::{Finding, WrongOp};
+use crate::replay::spread;
 
 /// The most multiply-adds, roughly, that each measurement may take.
 const WORK: usize = 150_000_000;
@@ -23,7 +25,7 @@ const WORK_OF_ROWS: usize = 30_000_000;
 const MIN_ROWS: usize = 4;
 
 /// What `op` did, if that can be found. Where a known mistake says it, this only adds the keys that each query saw.
-pub(super) fn measure(op: &GeneralAttention, wrong: &WrongOp) -> Option<Finding> {
+pub(super) fn measure(op: &GeneralAttention, wrong: &WrongOp) -> Option<Observed> {
     let of_head = wrong.piece.history.len().max(1) * (op.head_dim + op.value_dim);
     let fewer = with_fewer_rows(wrong, (WORK_OF_ROWS / (of_head * op.heads)).max(MIN_ROWS));
     let search = Search::new(fewer.as_ref().unwrap_or(wrong), op.value_dim)?;
@@ -51,13 +53,12 @@ pub(super) fn measure(op: &GeneralAttention, wrong: &WrongOp) -> Option<Finding>
 /// `wrong` on about `most` of its rows, if it has more: its earliest wrong ones, some later ones, and a few right ones.
 fn with_fewer_rows<'a>(wrong: &WrongOp<'a>, most: usize) -> Option<WrongOp<'a>> {
     (wrong.is_wrong.len() > most).then_some(())?;
-    let spread = |rows: &[usize], count: usize| {
-        Vec::from_iter(rows.iter().rev().copied().step_by(rows.len().div_ceil(count.max(1)).max(1)))
-    };
     let (mut rows, right): (Vec<usize>, Vec<usize>) =
         (0..wrong.is_wrong.len()).partition(|&row| wrong.is_wrong[row]);
-    let later = rows.split_off(rows.len().min(most / 2));
-    rows.extend([spread(&later, most / 4), spread(&right, most / 4)].concat());
+    for mut others in [rows.split_off(rows.len().min(most / 2)), right] {
+        others.reverse();
+        rows.extend(spread(&others, most / 4));
+    }
     rows.sort_unstable();
     Some(wrong.on_rows(&rows))
 }

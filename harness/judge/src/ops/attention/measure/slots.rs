@@ -4,6 +4,7 @@ use layerdiff_report::wording::numbered;
 
 use crate::ops::attention::measure::terms::{Replayer, SIDES, Side, Terms};
 use crate::ops::shared::by_head::{FindingKind, first_few};
+use crate::replay::spread;
 
 const SLOTS: FindingKind = FindingKind { id: "attention-cache-slots", map: None };
 /// The most heads on which changes are compared.
@@ -128,8 +129,8 @@ fn pages(length: usize) -> impl Iterator<Item = Page> {
 /// Offers the sources that changing one page at a time leads to.
 pub(super) fn offer(replayer: &Replayer) {
     let (search, length) = (replayer.search, replayer.longest());
-    let sample = search.wrong_heads.iter().step_by(search.wrong_heads.len().div_ceil(MAX_HEADS));
-    let right = Vec::from_iter(sample.map(|&at| replayer.terms(at)));
+    let sample = spread(&search.wrong_heads, MAX_HEADS);
+    let right = Vec::from_iter(sample.iter().map(|&at| replayer.terms(at)));
     let mut sources: Sources = [(); 2].map(|()| (0..replayer.history.len()).map(Some).collect());
     let mut sums = vec![0.0; search.dim];
     let work = right.len() * pages(length).map(|page| page.size).sum::<usize>() / length / 4;

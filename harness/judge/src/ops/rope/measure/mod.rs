@@ -6,16 +6,17 @@ mod frequencies;
 mod pairing;
 
 use layerdiff_core::{GeneralRope, Precision};
+use layerdiff_report::Observed;
 
 use crate::ops::rope::measure::pairing::{ANGLES, Pairing, TABLE};
 use crate::ops::shared::by_head::Search;
-use crate::ops::shared::{Finding, WrongOp, square};
+use crate::ops::shared::{WrongOp, square};
 
 /// The most multiply-adds, roughly, that the models of one op may take.
 const WORK: usize = 100_000_000;
 
 /// What `op` did, if that can be found and no known mistake says it.
-pub(super) fn measure(op: &GeneralRope, wrong: &WrongOp) -> Option<Finding> {
+pub(super) fn measure(op: &GeneralRope, wrong: &WrongOp) -> Option<Observed> {
     let search = Search::new(wrong, op.rope.head_dim).filter(|_| !wrong.has_cause)?;
     search.allow_replays(WORK / (8 * op.rope.head_dim));
     for pairing in Pairing::all(op, &search) {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::ops::shared::by_head::{FindingKind, HeadReplay, RowHead, Search};
 use crate::ops::shared::scale::square;
+use crate::replay::spread;
 use crate::stats::Fitted;
 
 /// A model with one free value.
@@ -19,14 +20,16 @@ pub(crate) fn first_few(items: &[String], separator: &str) -> String {
 impl Search<'_> {
     /// The value near one of `starts` with which `family` reproduces `heads`, if there is one.
     pub fn fit(&self, heads: &[RowHead], starts: &[f64], family: Family) -> Option<Fitted> {
-        let spread =
-            |count: usize| Vec::from_iter(heads.iter().copied().step_by(heads.len().div_ceil(count).max(1)));
-        let few = spread(6);
+        let few = spread(heads, 6);
         self.spend(starts.len() * few.len()).then_some(())?;
         let ranked = starts.iter().map(|&start| (self.total_misfit(&few, start, family), start));
         let rough = self.refine(&few, ranked.min_by(|a, b| a.0.total_cmp(&b.0))?.1, family)?;
         few.iter().all(|&at| self.fits(at, &family(rough.value, at))).then_some(())?;
-        if few.len() == heads.len() { Some(rough) } else { self.refine(&spread(64), rough.value, family) }
+        if few.len() == heads.len() {
+            Some(rough)
+        } else {
+            self.refine(&spread(heads, 64), rough.value, family)
+        }
     }
 
     fn total_misfit(&self, heads: &[RowHead], value: f64, family: Family) -> f64 {

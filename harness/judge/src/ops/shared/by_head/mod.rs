@@ -16,7 +16,7 @@ use layerdiff_report::{MapAxis, Observed, ValueMap};
 use ndarray::Array2;
 
 use crate::arrays::flat;
-use crate::ops::shared::measurement::{Finding, Replay, WrongOp, z2};
+use crate::ops::shared::measurement::{Replay, WrongOp, z2};
 use crate::ops::shared::scale::square;
 use crate::stats::Z_LIMIT;
 
@@ -80,7 +80,7 @@ pub(crate) struct Search<'a> {
     weights: Array2<f64>,
     /// How many more heads may be replayed.
     replays_left: Cell<usize>,
-    best: RefCell<Option<(f64, Finding)>>,
+    best: RefCell<Option<(f64, Observed)>>,
 }
 
 impl<'a> Search<'a> {
@@ -154,7 +154,7 @@ impl<'a> Search<'a> {
         self.best.borrow().is_some()
     }
 
-    pub fn finish(self) -> Option<Finding> {
+    pub fn finish(self) -> Option<Observed> {
         self.best.into_inner().map(|(_, finding)| finding)
     }
 
