@@ -44,7 +44,7 @@ mod taps;
 pub use budget::SearchBudget;
 pub use findings::{BlockError, Findings};
 pub use judge::{Judge, Settings};
-pub use logprobs::{SamplerChange, VocabularyTap, judge_logprobs, sampler_change};
+pub use logprobs::{SamplerChange, VocabularyTap, judge_logprobs, sampler_change, unnormalised};
 pub use matching::Matching;
 pub use ops::{Mistake, Neighbour, affects};
 pub use reference_logits::{LogitsRow, ReferenceLogits};

@@ -19,6 +19,9 @@ use crate::stats::{Z_LIMIT, rms_limit};
 /// The roundoff of f32, in which engines sum.
 const E: f64 = f32::EPSILON as f64 / 2.0;
 
+/// Engines mask with −∞, or with a number below this.
+const MASK: f32 = -9000.0;
+
 /// A tap with a value for each token of the vocabulary, which is read a row at a time.
 pub struct VocabularyTap {
     tensors: Vec<(StepTensor, Precision)>,
@@ -130,6 +133,43 @@ impl Expected {
     fn is_right(&self, got: &[f32]) -> bool {
         self.fits(got, 1.0, 0.0) && self.is_normalised(got)
     }
+}
+
+/// The fault, if the probabilities in some rows of `logprobs` do not sum to 1. That takes no recorded logits.
+///
+/// An engine may round what it subtracts, so a row in question is given the size of that from the `reference`'s logits.
+pub fn unnormalised(
+    tap: &str,
+    timeline: &Timeline,
+    logprobs: &VocabularyTap,
+    reference: impl FnOnce(&[usize]) -> Vec<Option<Vec<f32>>>,
+) -> Option<Fault> {
+    const MAX_ROWS: usize = 32;
+    let is_off = |row: usize, logits: Option<Vec<f32>>| {
+        let (got, precision) = logprobs.row(row)?;
+        // A sampler may drop tokens after it has normalised.
+        let is_cut = got.iter().any(|&y| y < MASK) && log_sum_exp(&got) < 0.0;
+        let expected = Expected::new((logits.unwrap_or_else(|| got.clone()), precision), precision);
+        (!is_cut && !expected.is_some_and(|it| it.is_normalised(&got)))
+            .then(|| (row, log_sum_exp(&got), precision))
+    };
+    let open = parallel::map(logprobs.rows(), |row| Some(is_off(row, None)?.0));
+    let open = Vec::from_iter(open.into_iter().flatten().take(MAX_ROWS));
+    open.first()?;
+    let wrong = open.iter().zip(reference(&open)).filter_map(|(&row, logits)| is_off(row, Some(logits?)));
+    let wrong = Vec::from_iter(wrong);
+    let (&(first, sum, precision), rows) = (wrong.first()?, wrong.iter().map(|it| timeline.rows[it.0]));
+    let text = format!("the probabilities of the first wrong row sum to {}", number(sum.exp()));
+    Some(Fault {
+        op: "log_softmax".to_owned(),
+        step: timeline.rows[first].step,
+        position: timeline.rows[first].position,
+        steps: BTreeSet::from_iter(rows.clone().map(|row| row.step)).len(),
+        precision,
+        pattern: numbered("position", rows.map(|row| row.position).collect()),
+        observed: vec![Observed::new("logprobs-formula", text)],
+        ..Fault::at(tap)
+    })
 }
 
 /// Judges the rows of `logprobs` for which the trace has `logits`. `tap` is the engine's name for it.
@@ -320,8 +360,6 @@ fn changed_by_sampler(
     variance: impl Fn(usize) -> f64,
     rows: &[Row],
 ) -> Option<SamplerChange> {
-    /// Engines mask with −∞, or with a number below this.
-    const MASK: f32 = -9000.0;
     /// A change counts if it removes all but this share of the squared error.
     const LEFT: f64 = 0.1;
     got.iter().all(|&y| y < f32::INFINITY).then_some(())?;

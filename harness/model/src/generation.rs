@@ -37,6 +37,26 @@ pub fn repetition_penalty(folder: &Path) -> Option<f64> {
     setting(folder, "generation_config.json", "repetition_penalty")?.as_f64().filter(|&penalty| penalty > 1.0)
 }
 
+/// Another setting with which those engines choose other tokens than the best, even when they do not sample.
+pub fn other_choice_rule(folder: &Path) -> Option<&'static str> {
+    const RULES: [&str; 9] = [
+        "no_repeat_ngram_size",
+        "suppress_tokens",
+        "begin_suppress_tokens",
+        "bad_words_ids",
+        "sequence_bias",
+        "forced_eos_token_id",
+        "min_length",
+        "min_new_tokens",
+        "num_beams",
+    ];
+    let settings = read_object(&folder.join("generation_config.json")).ok()?;
+    RULES.into_iter().find(|&rule| match settings.get(rule) {
+        Some(Value::Number(number)) => number.as_u64() > Some(u64::from(rule == "num_beams")),
+        value => value.and_then(Value::as_array).is_some_and(|list| !list.is_empty()),
+    })
+}
+
 fn setting(folder: &Path, file: &str, key: &str) -> Option<Value> {
     read_object(&folder.join(file)).ok()?.remove(key)
 }

@@ -101,6 +101,11 @@ impl Model {
         generation::repetition_penalty(self.folder()?)
     }
 
+    /// Another setting of its `generation_config.json` that keeps an engine from choosing the best token, if any.
+    pub fn other_choice_rule(&self) -> Option<&'static str> {
+        generation::other_choice_rule(self.folder()?)
+    }
+
     /// What a token adds to a text, if it has a tokenizer and the `text` feature is on.
     pub fn token_text(&self, id: u32) -> Option<String> {
         #[cfg(feature = "text")]

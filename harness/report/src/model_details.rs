@@ -23,9 +23,15 @@ impl Details for ModelRun {
             (0, _) => count(tokens, "generated token"),
             _ => format!("{} and {}", count(ops, "op"), count(tokens, "generated token")),
         };
-        let wrong = grouped(run.faults.iter().map(|fault| fault.steps).sum());
+        let wrong = |is_token: bool| {
+            let faults = run.faults.iter().filter(|fault| (fault.tap == "tokens") == is_token);
+            let wrong = faults.map(|fault| fault.steps).sum();
+            let all = if is_token { count(tokens, "generated token") } else { count(ops, "op") };
+            (wrong > 0).then(|| format!("{} of {all}", grouped(wrong)))
+        };
+        let wrong = Vec::from_iter([false, true].into_iter().filter_map(wrong)).join(" and ");
         match run.verdict {
-            Verdict::Fail => format!("{wrong} of {judged} wrong {types}"),
+            Verdict::Fail => format!("{wrong} wrong {types}"),
             _ if ops == 0 => format!("{judged} greedy within a near tie {types}; no op was judged"),
             _ => format!("{judged} right {types}"),
         }

@@ -52,6 +52,10 @@ pub(crate) fn causes(
     let (observed, operands) = (&assessment.observed, &assessment.observed.operands);
     let unrounded = operands.pieces(&rows_to_try(assessment)).next()?;
     let (row, column) = worst_among(&assessment.tally, &unrounded.rows)?;
+    // Many mistakes give nothing but zeros at some value, and zeros say nothing about which it was.
+    if unrounded.rows.iter().all(|row| observed.got.row(row.index).iter().all(|&y| y == 0.0)) {
+        return Some(Diagnosis::default());
+    }
     let assumption = assessment.assumption(&unrounded.rows[0]);
     let tile = tile_around(operands.op, column, operands.width);
     // Mistakes in one element or column fit any lone outlier, so they are given apart from the others.

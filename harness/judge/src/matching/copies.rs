@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use layerdiff_cpu::parallel;
 use layerdiff_model::NodeId;
 use layerdiff_report::Gap;
+use layerdiff_trace::logits::top_token;
 
 use super::dump::{Dump, Forms, Sources};
 use super::tap::{Tap, TapId};
@@ -74,7 +75,17 @@ impl Dump<'_> {
                 _ => {}
             }
         }
+        rest.gaps.extend(self.winning_padding(sources, forms));
         rest
+    }
+
+    /// A gap if the logits are padded, and a sampler that kept the padding would choose from it.
+    fn winning_padding(&self, sources: &Sources, forms: &Forms) -> Option<Gap> {
+        let output = self.graph().output();
+        let (tap, columns) = (&self.taps[*sources.get(&output)?], forms.get(&output)?.columns.as_ref()?);
+        let is_padding = |row| columns.binary_search(&(top_token(tap.read(&[row]).row(0)) as usize)).is_err();
+        let reason = "at some tokens its padding is larger than every logit; cut that off before sampling and recording";
+        tap.recorded_rows().any(is_padding).then(|| Gap::at(tap.own_name, reason))
     }
 }
 

@@ -36,6 +36,8 @@ enum Scaling {
     Times { factor: f64, is_known: bool },
     /// A norm's result before its weight, and with `has_bias`, before its bias too.
     Unweighted { has_bias: bool },
+    /// A norm's result before its bias.
+    Unbiased,
     /// Each column divided by a number of its own.
     ByColumn(Arc<[f64]>),
 }
@@ -93,6 +95,11 @@ impl FittedForm {
         matches!(self.scaling, Scaling::Same) && self.columns.as_ref().is_none_or(|it| it.is_sorted())
     }
 
+    /// Whether any column has another index than the reference's.
+    pub fn moves_columns(&self) -> bool {
+        self.columns.iter().any(|columns| !columns.iter().copied().eq(0..columns.len()))
+    }
+
     /// The same columns as the engine has them, with nothing undone.
     pub fn as_recorded(&self, recorded_width: usize) -> Self {
         let columns =
@@ -115,7 +122,7 @@ impl FittedForm {
     pub fn is_like(&self, other: &Self) -> bool {
         self.columns == other.columns
             && match (&self.scaling, &other.scaling) {
-                (Scaling::Same, Scaling::Same) => true,
+                (Scaling::Same, Scaling::Same) | (Scaling::Unbiased, Scaling::Unbiased) => true,
                 (Scaling::Times { factor: a, .. }, Scaling::Times { factor: b, .. }) => {
                     (a / b - 1.0).abs() < SNAP
                 }
@@ -148,6 +155,7 @@ impl FittedForm {
             Scaling::Times { factor, .. } => Some(format!("is multiplied by {}", number(*factor))),
             Scaling::Unweighted { has_bias: false } => Some("lacks the norm's weight".to_owned()),
             Scaling::Unweighted { has_bias: true } => Some("lacks the norm's weight and bias".to_owned()),
+            Scaling::Unbiased => Some("lacks the norm's bias".to_owned()),
             Scaling::ByColumn(_) => Some("has a factor on each column".to_owned()),
         };
         Vec::from_iter([place, order, scaling].into_iter().flatten()).join(" and ")
@@ -166,6 +174,7 @@ impl Scaling {
         let (products, squares) = ((&x * &y).sum_axis(Axis(0)), x.pow2().sum_axis(Axis(0)));
         let mut fixed = vec![Self::Same, Self::times(graph, id, squares.sum() / products.sum())];
         fixed.extend(norm_of(node).map(|(_, bias)| Self::Unweighted { has_bias: bias.is_some() }));
+        fixed.extend(norm_of(node).and_then(|(_, bias)| bias).map(|_| Self::Unbiased));
         let scored = fixed.into_iter().map(|scaling| (left(&scaling), scaling));
         let (least, best) = scored.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
         let divisors = (products / squares).mapv(|divisor| if divisor.is_finite() { divisor } else { 1.0 });
@@ -207,6 +216,7 @@ impl Scaling {
                 let (weight, bias) = norm_of(node)?;
                 Rescaling { factors: repeated(weight), offsets: bias.map_or(offsets, repeated) }
             }
+            Self::Unbiased => Rescaling { factors: offsets + 1.0, offsets: repeated(norm_of(node)?.1?) },
             Self::ByColumn(divisors) => Rescaling { factors: divisors.iter().copied().collect(), offsets },
         })
     }

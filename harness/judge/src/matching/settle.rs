@@ -59,8 +59,8 @@ impl Dump<'_> {
             let confirmed = Vec::from_iter(like.iter().filter(|id| has(id, Outcome::Confirmed)));
             let votes =
                 |id: &NodeId| confirmed.iter().filter(|other| fitted[id].is_like(&fitted[other])).count();
-            let plain = like.iter().filter(|id| is_plain(id)).count();
-            let Some(&usual) = confirmed.iter().max_by_key(|id| votes(id)).filter(|id| votes(id) > plain)
+            let against = like.iter().filter(|id| is_plain(id) || has(id, Outcome::Refuted)).count();
+            let Some(&usual) = confirmed.iter().max_by_key(|id| votes(id)).filter(|id| votes(id) > against)
             else {
                 continue;
             };
@@ -81,7 +81,9 @@ impl Dump<'_> {
     fn outcome(&self, id: NodeId, sources: &Sources, pass: &Pass, forms: &Forms, like: &[NodeId]) -> Outcome {
         let form = &forms[&id];
         if form.is_only_cut() {
-            return Outcome::Confirmed;
+            // The column of a logit is its token's id, so only padding at the end changes nothing.
+            let moves_ids = id >= self.graph().output() && form.moves_columns();
+            return if moves_ids { Outcome::Open } else { Outcome::Confirmed };
         }
         let as_recorded =
             |(&id, form): (&NodeId, &FittedForm)| (id, self.as_recorded(id, sources[&id], form));
@@ -105,6 +107,7 @@ impl Dump<'_> {
             Some(Reader::TookExpected) if form.is_usual() || !is_alone || !is_slight => Outcome::Confirmed,
             Some(Reader::Indifferent) if is_everywhere && !is_alone && !is_slight => Outcome::Confirmed,
             Some(Reader::Wrong | Reader::Unclear) | None if is_everywhere && form.is_usual() => Outcome::Open,
+            None if !is_alone => Outcome::Open,
             _ => Outcome::Unlikely,
         }
     }

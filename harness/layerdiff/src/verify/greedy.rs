@@ -189,11 +189,15 @@ impl Greedy<'_> {
     fn add_doubts(&self, choices: &mut [Choice], timeline: &Timeline) {
         let is_proven = |choice: &Choice| choice.is_wrong() && choice.candidate.doubt.is_none();
         let penalty = choices.iter().any(is_proven).then(|| self.model.repetition_penalty()).flatten();
+        let by_rule = self.model.other_choice_rule();
+        let by_rule = by_rule
+            .map(|rule| format!("the checkpoint's generation_config.json sets {rule}; generate without it"));
         for choice in choices.iter_mut().filter(|choice| is_proven(choice)) {
             let by_penalty = penalty.filter(|_| choice.yields_to_repeats).map(|penalty| {
                 format!("the checkpoint's generation_config.json has a repetition penalty of {penalty}; generate without it")
             });
-            choice.candidate.doubt = unmodelled(self.trace).filter(|_| !choice.is_exact).or(by_penalty);
+            choice.candidate.doubt =
+                unmodelled(self.trace).filter(|_| !choice.is_exact).or(by_penalty).or(by_rule.clone());
         }
 
         // Engines that run quantized weights often quantize the activations too, and tokens cannot show that.

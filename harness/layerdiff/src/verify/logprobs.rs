@@ -4,9 +4,11 @@
 //! log-softmax, and the tap is judged as any other after unrecorded ops.
 
 use layerdiff_core::{Binary, Op, Precision, Reduction, Timeline, Unary};
-use layerdiff_judge::{ReferenceLogits, Settings, VocabularyTap, judge_logprobs, sampler_change};
+use layerdiff_judge::{
+    ReferenceLogits, Settings, VocabularyTap, judge_logprobs, sampler_change, unnormalised,
+};
 use layerdiff_model::{Graph, Node};
-use layerdiff_report::{Evidence, Gap, ModelRun};
+use layerdiff_report::{Evidence, Fault, Gap, ModelRun};
 use layerdiff_trace::Trace;
 use layerdiff_trace::logits::LOGPROBS;
 
@@ -30,7 +32,14 @@ impl Verify<'_> {
             return self.gather_evidence(trace, finest);
         };
         let has_head = self.layers.nodes(self.model.graph())?.contains(&self.model.graph().output());
-        let (mut evidence, figures) = match logprobs.longer_graph().filter(|_| has_head) {
+        let longer = logprobs.longer_graph().filter(|_| has_head);
+        if let Some(fault) = longer.as_ref().and_then(|_| logprobs.unnormalised()) {
+            let (mut evidence, figures) = self.gather_evidence(&trace.without_tap(LOGPROBS), finest)?;
+            evidence.judged += trace.stored(LOGPROBS).count();
+            evidence.faults.push(fault);
+            return Ok((evidence, figures));
+        }
+        let (mut evidence, figures) = match longer {
             Some(graph) => Verify { model: &self.model.extended(graph), ..self.clone() }
                 .gather_evidence(trace, finest)?,
             None => self.gather_evidence(&trace.without_tap(LOGPROBS), finest)?,
@@ -63,6 +72,14 @@ impl<'a> Logprobs<'a> {
     fn is_whole(&self) -> bool {
         let width = self.graph.nodes[self.graph.output()].width;
         matches!(self.trace.present(LOGPROBS, width), Ok(Some(_)))
+    }
+
+    fn unnormalised(&self) -> Option<Fault> {
+        let reference = |rows: &[usize]| {
+            let reference = ReferenceLogits::new(self.graph, self.trace, Settings::default());
+            reference.rows(rows).map(|logits| Some(logits.ok()?.values)).collect()
+        };
+        unnormalised(LOGPROBS, &Timeline::new(self.trace.schedule()), &self.own, reference)
     }
 
     /// The graph with a log-softmax at its end, if some row must be judged through that.
@@ -108,6 +125,8 @@ impl<'a> Logprobs<'a> {
                 let fault = &mut evidence.faults[at];
                 fault.op = "log_softmax".to_owned();
                 fault.missing_taps.retain(|tap| !tap.starts_with(LOGPROBS));
+                // The steps of the log-softmax are ours, and no mistake in one of those says what an engine did.
+                fault.causes.retain(|cause| !cause.text.contains(LOGPROBS));
                 let first = timeline
                     .rows
                     .iter()

@@ -178,3 +178,25 @@ fn a_hidden_state_is_an_activation_and_half_of_a_tensor_is_no_copy() {
     }
     assert_eq!(trace.run().unjudged, ["downloaded"]);
 }
+
+#[test]
+fn padding_must_not_change_which_token_is_chosen() {
+    let padded = |change: fn(&mut [f32])| {
+        let trace = plain(Precision::F32).fused(&["logits"], "logits", 64);
+        trace.change_all(&["logits"], |all| all.chunks_mut(384).for_each(change)).run()
+    };
+    assert_eq!(padded(|row| row[320..].fill(f32::NEG_INFINITY)).verdict, Verdict::Pass);
+    for change in [|row: &mut [f32]| row.rotate_right(32), |row: &mut [f32]| row[320..].fill(100.0)] {
+        let run = padded(change);
+        assert_eq!((run.verdict, run.unjudged), (Verdict::Inconclusive, vec!["logits".to_owned()]));
+    }
+}
+
+#[test]
+fn a_form_that_other_layers_have_and_nothing_reads_is_no_fault() {
+    let trace = plain(Precision::F32).keep(|tap| tap.ends_with("up_proj") || tap.ends_with("down_proj:in"));
+    let scale = |all: &mut Vec<f32>| {
+        all.iter_mut().zip([0.3, 1.7, 2.9, 0.6].iter().cycle()).for_each(|(x, by)| *x *= by)
+    };
+    assert_eq!(trace.change_all(&["up_proj", "down_proj:in"], scale).run().verdict, Verdict::Inconclusive);
+}

@@ -48,6 +48,14 @@ fn log_probabilities_are_judged_with_and_without_their_logits() {
 }
 
 #[test]
+fn probabilities_must_sum_to_one_even_where_no_logits_are_recorded() {
+    let trace = with_logprobs(logits_alone(), 1.0).keep(|tap| tap == "logprobs");
+    let trace = trace.change("0/logprobs", |all| all.iter_mut().for_each(|y| *y += 0.01));
+    let run = trace.verify_with(|verify| verify.activations(Precision::Bf16)).unwrap().runs.remove(0);
+    assert!(run.faults[0].observed[0].text.contains("sum to 1.01"), "{:?}", run.faults);
+}
+
+#[test]
 fn a_temperature_on_the_first_rows_excuses_no_later_one() {
     let trace = with_logprobs(logits_alone(), 0.7).keep(|tap| tap == "logprobs");
     assert_eq!(taps(&trace.change("2/logprobs", |all| all.reverse()).run()), ["logprobs"]);

@@ -49,8 +49,9 @@ fn batches_of_the_head_give_one_verdict() {
     let trace = Edited { model, file: TensorFile::open(&path).unwrap() };
     let from_row = |row: usize| move |values: &mut Vec<f32>| values[row * VOCABULARY..].fill(0.0);
     let run = trace.change("0/logits", from_row(100)).change("1/logits", from_row(0)).run();
-    assert_eq!((taps(&run), causes(&run).len(), run.unjudged.len()), (vec!["logits"], 1, 0), "{run:#?}");
+    assert_eq!((taps(&run), causes(&run).len(), run.unjudged.len()), (vec!["logits"], 0, 0), "{run:#?}");
     let fault = &run.faults[0];
+    assert!(fault.observed[0].text.contains("the result is zero"));
     assert_eq!((fault.step, fault.position, fault.steps), (0, 100, 2));
     assert_eq!(fault.pattern, "positions 100-140");
 }

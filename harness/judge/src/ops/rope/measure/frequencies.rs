@@ -9,7 +9,7 @@ use crate::ops::rope::measure::angles::{Angles, name_pairs, wrong_pairs};
 use crate::ops::rope::measure::pairing::{FREQUENCIES, Pairing, wrapped};
 use crate::ops::shared::by_head::{HeadReplay, RowHead, first_few};
 use crate::ops::shared::square;
-use crate::stats::Fitted;
+use crate::stats::{Fitted, roughly};
 
 /// With fewer positions, any angles would have frequencies that give them.
 const MIN_POSITIONS: usize = 3;
@@ -75,6 +75,10 @@ pub(super) fn offer(pairing: &Pairing, model: &GeneralRope) {
     );
     let ratio = |pair: usize| match (measured[pair], right[pair]) {
         (measured, 0.0) => format!("pair {pair} at {measured} radians a position"),
+        (measured, right) if measured.value.abs() < measured.margin() => {
+            let most = roughly((measured.value.abs() + measured.margin()) / right);
+            format!("pair {pair} at under {most} times its frequency")
+        }
         (Fitted { value, error }, right) => {
             format!(
                 "pair {pair} at {} times its frequency",
