@@ -1,7 +1,7 @@
 //! Helpers for the tests that hold one run of an op against another.
 
 use layerdiff::ndarray::ArcArray2;
-use layerdiff::{Case, Error, Op, Precision, Schedule, Step, Suite, TrialResult};
+use layerdiff::{Case, Error, Op, Precision, Schedule, Suite, TrialResult};
 
 /// Trials of the op suite that reach every kernel between them: each op, two formats of those with matrices, and
 /// some options of those that have a trial for each.
@@ -51,6 +51,7 @@ pub fn same_bits(got: &ArcArray2<f32>, expected: &ArcArray2<f32>, context: &str)
 /// Steps given as their first position and their width. The tokens count up from 0.
 pub fn steps_at(steps: impl IntoIterator<Item = (usize, usize)>) -> Schedule {
     let mut tokens = 0..;
-    let step = |(start, width)| Step { tokens: tokens.by_ref().take(width).collect(), start };
-    Schedule { steps: steps.into_iter().map(step).collect() }
+    Schedule::starting_at(
+        steps.into_iter().map(|(start, width)| (start, Vec::from_iter(tokens.by_ref().take(width)))),
+    )
 }

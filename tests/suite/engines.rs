@@ -6,8 +6,8 @@ use layerdiff::bisect::Agreement;
 use layerdiff::draft::{Drafter, Eagle3, EagleDrafter, ModelDrafter, PromptLookup};
 use layerdiff::ndarray::{Array2, ArrayView1, Axis, aview1, concatenate, s};
 use layerdiff::{
-    AnyBackend, Bisect, BisectReport, Candidate, Cpu, Engine, GraphEngine, Lifecycle, Model, Move, Precision,
-    Speculation, StepPath, StepRequest, TrialResult, Trials, Widths,
+    AnyBackend, Bisect, BisectReport, Candidate, Cpu, Engine, Extension, GraphEngine, Lifecycle, Model, Move,
+    Precision, Speculation, StepPath, StepRequest, TrialResult, Trials, Widths,
 };
 use layerdiff_model::TensorFile;
 use proptest::collection::vec;
@@ -66,13 +66,15 @@ fn bisect(backend: &mut AnyBackend, name: &str, precision: Precision) -> TrialRe
     let widths = Widths { widths: (1..=8).collect(), repeats: 1, ..Widths::default() };
     assert_same_bits(&exact.width(&mut engine, widths)?, 16);
 
+    assert_same_bits(&exact.batch(&mut engine)?, 6);
+
     let head = (name == EAGLE_TARGET).then(|| head(&model)).transpose()?;
     let same = ModelDrafter::new("same model", GraphEngine::new(&model, Cpu, precision)?);
     let mut drafters: Vec<Box<dyn Drafter>> = vec![Box::new(PromptLookup), Box::new(same)];
     if let Some(head) = &head {
         drafters.push(Box::new(EagleDrafter::new(head, Cpu, precision)?));
     }
-    let cases = 3 + drafters.len();
+    let cases = 4 + drafters.len();
     let report = exact.speculative(&mut engine, Speculation { drafts: 3, generate: 6, drafters })?;
     assert_same_bits(&report, cases);
     let accepted = Vec::from_iter(report.runs[0].cases.iter().filter_map(|case| case.accepted));
@@ -95,6 +97,18 @@ fn moves() -> impl Strategy<Value = Vec<Move>> {
     vec(next, 0..12).prop_map(|moves| [vec![Move::Snapshot], moves].concat())
 }
 
+/// Batches in which sequences take turns, fork from each other, roll back and end.
+fn batches() -> impl Strategy<Value = Vec<Move>> {
+    const SLOTS: usize = 4;
+    let source = prop::option::weighted(0.3, (0..SLOTS, 0..40_usize));
+    let extension = (0..SLOTS, vec(0..VOCABULARY, 1..=8), source).prop_map(|(slot, tokens, source)| {
+        let own = Extension::of(slot, &tokens);
+        source.into_iter().fold(own, |own, (after, keep)| own.after(after, keep))
+    });
+    let next = prop_oneof![6 => vec(extension, 1..=SLOTS).prop_map(Move::Batch), 1 => (0..SLOTS).prop_map(Move::Free)];
+    vec(next, 1..8)
+}
+
 /// One engine serves every case, so each also starts on what the last one left.
 fn history(backend: &mut AnyBackend, name: &str, precision: Precision) -> TrialResult {
     let cases = if layerdiff::Backend::describe(backend).name == "cpu" { 64 } else { 4 };
@@ -102,10 +116,15 @@ fn history(backend: &mut AnyBackend, name: &str, precision: Precision) -> TrialR
     let engine = RefCell::new(GraphEngine::new(&model, backend, precision)?);
     let config =
         Config { cases, rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..Config::default() };
-    Ok(TestRunner::new(config).run(&moves(), |moves| {
-        assert_same_bits(&Bisect::default().exact().history(&mut *engine.borrow_mut(), &moves)?, 1);
-        Ok(())
-    })?)
+    for strategy in [moves().boxed(), batches().boxed()] {
+        TestRunner::new(config.clone()).run(&strategy, |moves| {
+            let report = Bisect::default().exact().history(&mut *engine.borrow_mut(), &moves)?;
+            let cases = report.runs[0].cases.iter().filter(|case| case.name.starts_with("history")).count();
+            assert_same_bits(&report, cases.max(1));
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 fn eagle(backend: &mut AnyBackend) -> TrialResult {

@@ -67,7 +67,7 @@ impl Language {
         let (backend, kernels) = self.with("rms_norm", text)?;
         let run = Suite::default().reaching(&kernels).fail_fast().run(backend.open()?)?.runs.remove(0);
         // The delta rule gives its queries and keys unit length with this kernel, and a fault ends the run before it.
-        let expected = if run.faults.is_empty() { (2, true) } else { (1, false) };
+        let expected = if run.faults.is_empty() { (3, true) } else { (1, false) };
         assert_eq!((run.trials.len(), run.verdict == Verdict::Pass), expected);
         Ok(run.faults.into_iter().map(|fault| fault.causes[0].id.clone()).collect())
     }

@@ -48,13 +48,9 @@ pub fn add(trials: &mut Trials, backends: &[Candidate]) {
 
 fn recut(schedule: &Schedule, width: usize) -> Schedule {
     let cut = |whole: Step| {
-        let starts = (whole.start..).step_by(width);
+        let parts = whole.tokens.chunks(width).zip(whole.places.chunks(width));
         Vec::from_iter(
-            whole
-                .tokens
-                .chunks(width)
-                .zip(starts)
-                .map(|(tokens, start)| Step { tokens: tokens.to_vec(), start }),
+            parts.map(|(tokens, places)| Step { tokens: tokens.to_vec(), places: places.to_vec() }),
         )
     };
     Schedule { steps: schedule.joined().steps.into_iter().flat_map(cut).collect() }

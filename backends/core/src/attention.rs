@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Field, FieldSource};
+use crate::{Field, FieldSource, Row};
 
 /// Grouped-query causal attention.
 ///
@@ -93,6 +93,8 @@ pub struct GeneralAttention {
     /// The width of the input `keys`. A query sees only the positions that its row lists, in any order. Other numbers,
     /// such as −1, are padding.
     pub chosen_keys: Option<usize>,
+    /// Whether a token of an image also sees the later tokens of that image.
+    pub two_way: bool,
 }
 
 impl From<&Attention> for GeneralAttention {
@@ -110,6 +112,7 @@ impl From<&Attention> for GeneralAttention {
             slopes: None,
             distances: None,
             chosen_keys: None,
+            two_way: false,
         }
     }
 }
@@ -119,6 +122,13 @@ impl GeneralAttention {
     pub fn visible(&self, position: usize) -> Range<usize> {
         let in_window = self.window.map_or(0, |window| (position + 1).saturating_sub(window));
         in_window.max(self.chunk_start(position))..position + 1
+    }
+
+    /// The same for a row that may lie in an image, or have a mask of the caller's.
+    pub fn visible_to(&self, row: &Row) -> Range<usize> {
+        let usual = self.visible(row.position);
+        let start = if row.ignores_window { 0 } else { usual.start };
+        start..if self.two_way { row.image_end } else { usual.end }
     }
 
     /// The first position of the chunk that `position` lies in.
@@ -179,6 +189,7 @@ impl GeneralAttention {
             ("slopes", self.slopes.as_ref().map_or(Unset, Field::vector)),
             ("distances", self.distances.map_or(Unset, Count)),
             ("chosen_keys", self.chosen_keys.map_or(Unset, Count)),
+            ("two_way", if self.two_way { Field::Flag(true) } else { Unset }),
         ];
         [Attention { heads, kv_heads, head_dim, scale, window, soft_cap }.fields(), more].concat()
     }
@@ -192,6 +203,7 @@ impl GeneralAttention {
             slopes: from.optional_floats("slopes")?,
             distances: from.optional("distances")?,
             chosen_keys: from.optional("chosen_keys")?,
+            two_way: from.optional("two_way")?.unwrap_or(false),
             ..Self::from(&plain)
         })
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::{Fused, Op, Precision};
+use crate::{Fused, Op, PAGE, Precision, Segment};
 
 /// A device that runs ops.
 ///
@@ -22,6 +22,13 @@ pub trait Backend {
     /// Whether its kernels run on a real GPU, and not on the CPU in place of one. A pass says which, if this does.
     fn is_gpu(&self) -> Option<bool> {
         None
+    }
+
+    /// Whether [`Backend::run`] takes several sequences at once and a paged cache, as [`Call::segments`] gives them.
+    ///
+    /// By default it does not. It then gets a call and a cache of its own for each sequence.
+    fn takes_segments(&self) -> bool {
+        false
     }
 
     /// Readies `op` for activations of `precision`, to which its results must be rounded: see
@@ -62,6 +69,10 @@ impl<B: Backend + ?Sized> Backend for &mut B {
 
     fn is_gpu(&self) -> Option<bool> {
         B::is_gpu(self)
+    }
+
+    fn takes_segments(&self) -> bool {
+        B::takes_segments(self)
     }
 
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
@@ -179,11 +190,15 @@ pub struct ViewMut<'a, B> {
 pub struct Call<'a, B> {
     /// The step's tokens, one for each row of every view.
     pub tokens: &'a [u32],
-    /// The first token's position. The others follow it.
+    /// The first token's position. The others follow it, unless there are `segments`.
     pub start: usize,
+    /// The step's sequences, which cover its rows in order. Only a backend that [takes them](Backend::takes_segments) gets
+    /// any, and only where a step has several or its cache is paged.
+    pub segments: &'a [Segment],
     /// In the order that [`Op`] gives.
     pub inputs: Vec<View<'a, B>>,
-    /// Buffers that last from step to step, as [`Op::state_lengths`] lists them.
+    /// Buffers that last from step to step, as [`Op::state_lengths`] lists them. A recurrent op has one for each
+    /// sequence.
     pub state: Vec<&'a mut B>,
     /// Takes the result.
     pub output: ViewMut<'a, B>,
@@ -198,8 +213,11 @@ impl<B> Call<'_, B> {
             return refuse(format!("widths {widths:?} do not give {}", self.output.layout.columns));
         }
         let tokens = self.tokens.len();
-        if tokens == 0 || u32::try_from(self.start.saturating_add(tokens)).is_err() {
-            return refuse(format!("a step cannot have {tokens} tokens from position {}", self.start));
+        let segments = self.all_segments();
+        let ends = segments.iter().map(|segment| segment.rows.end);
+        if !segments.iter().map(|segment| segment.rows.start).chain([tokens]).eq([0].into_iter().chain(ends))
+        {
+            return refuse(format!("its segments do not cover its {tokens} tokens in order"));
         }
         let inputs = self.inputs.iter().map(|view| (view.layout, length(view.buffer)));
         for (layout, length) in inputs.chain([(self.output.layout, length(self.output.buffer))]) {
@@ -207,13 +225,28 @@ impl<B> Call<'_, B> {
                 return refuse(format!("{layout:?} does not fit {tokens} tokens in {length} values"));
             }
         }
-        let needed = op.state_lengths(self.start + tokens);
         let held: Vec<usize> = self.state.iter().map(|buffer| length(buffer)).collect();
-        if held.len() != needed.len() || held.iter().zip(&needed).any(|(held, needed)| held < needed) {
-            return refuse(format!("its state has lengths {held:?}, but needs {needed:?}"));
-        }
-        if let Some(end) = op.positions().filter(|&end| self.start + tokens > end) {
-            return refuse(format!("position {} is past its {end} positions", self.start.max(end)));
+        for segment @ Segment { rows, start, pages, copied, state } in &segments {
+            let end = start.saturating_add(rows.len());
+            if rows.is_empty() || u32::try_from(end.max(segment.cache_length())).is_err() {
+                return refuse(format!("a step cannot have {} tokens from position {start}", rows.len()));
+            }
+            if pages.len() < end.div_ceil(PAGE) && (!pages.is_empty() || copied.is_some()) {
+                return refuse(format!("{} pages do not hold {end} positions", pages.len()));
+            }
+            let needed = op.state_lengths(segment.cache_length());
+            let own = if op.is_recurrent() {
+                held.get(*state..).and_then(|it| it.get(..1))
+            } else {
+                Some(&held[..])
+            };
+            if own.is_none_or(|own| own.len() != needed.len() || own.iter().zip(&needed).any(|(a, b)| a < b))
+            {
+                return refuse(format!("its state has lengths {held:?}, but needs {needed:?}"));
+            }
+            if let Some(limit) = op.positions().filter(|&limit| end > limit) {
+                return refuse(format!("position {} is past its {limit} positions", limit.max(*start)));
+            }
         }
         if let Op::Embed(table) = op
             && let Some(token) = self.tokens.iter().find(|&&token| token as usize >= table.rows())

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Field, FieldSource, Rope, RopeScaling};
+use crate::{Field, FieldSource, Rope, RopeScaling, Row};
 
 /// [`Rope`] with more options.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,6 +19,9 @@ pub struct GeneralRope {
     pub amplitude: f64,
     /// Takes the place of the scaling in long contexts.
     pub long: Option<LongFactors>,
+    /// M-RoPE: for each pair, which of a token's [three positions](Row::rotary) turns it. If this is empty, the positions
+    /// count an image's tokens as they count text.
+    pub axes: Arc<[usize]>,
 }
 
 /// LongRoPE's second set of frequencies.
@@ -58,6 +61,7 @@ impl From<&Rope> for GeneralRope {
             offset: 0.0,
             amplitude: rope.amplitude(),
             long: None,
+            axes: Arc::default(),
         }
     }
 }
@@ -72,6 +76,26 @@ impl GeneralRope {
             short: self.rope.frequencies(),
             long: self.long.as_ref().map(|long| (long.clone(), of(long))),
         }
+    }
+
+    /// This op as M-RoPE, with so many pairs for an image's frames, rows and columns. Those lie in three runs, or else take
+    /// turns for as long as they last.
+    #[must_use]
+    pub fn with_sections(&self, sections: [usize; 3], is_interleaved: bool) -> Self {
+        let axis = |pair: usize| match is_interleaved {
+            true => Some(pair % 3).filter(|&axis| pair / 3 < sections[axis]).unwrap_or(0),
+            false => {
+                usize::from(pair >= sections[0])
+                    + usize::from(pair >= sections[0].saturating_add(sections[1]))
+            }
+        };
+        Self { axes: (0..self.rope.rotary_dim / 2).map(axis).collect(), ..self.clone() }
+    }
+
+    /// What a pair's frequency is multiplied by to give its angle in `row`.
+    pub fn position(&self, row: &Row, pair: usize) -> f64 {
+        self.offset
+            + self.axes.get(pair).map_or(row.position + row.rope_offset, |&axis| row.rotary[axis]) as f64
     }
 
     /// The two columns of a head that form a pair. The first turns towards the second.
@@ -106,6 +130,7 @@ impl GeneralRope {
             && (2..=head_dim.saturating_sub(self.first)).contains(&rotary_dim)
             && rotary_dim % 2 == 0
             && self.long.iter().all(|long| long.factors.len() == rotary_dim / 2)
+            && self.axes.iter().all(|&axis| axis < 3)
     }
 
     pub(crate) fn fields(&self) -> Vec<(&'static str, Field)> {
@@ -120,6 +145,14 @@ impl GeneralRope {
             ("long_factors", long.map_or(Unset, |long| Field::vector(&long.factors))),
             ("long_from", long.map_or(Unset, |long| Count(long.from))),
             ("long_by_row", long.map_or(Unset, |long| Flag(long.by_row))),
+            (
+                "axes",
+                if self.axes.is_empty() {
+                    Unset
+                } else {
+                    Field::Text(self.axes.iter().map(usize::to_string).collect())
+                },
+            ),
         ]);
         fields
     }
@@ -133,6 +166,8 @@ impl GeneralRope {
             let value = from.optional(key)?.unwrap_or(default);
             if value.is_finite() { Ok(value) } else { Err(from.invalid(key)) }
         };
+        let axis =
+            |digit: char| digit.to_digit(3).map(|axis| axis as usize).ok_or_else(|| from.invalid("axes"));
         Ok(Self {
             rope: Rope::from_fields(from)?,
             adjacent: from.optional("adjacent")?.unwrap_or(false),
@@ -140,6 +175,7 @@ impl GeneralRope {
             offset: finite("offset", 0.0)?,
             amplitude: finite("amplitude", 1.0)?,
             long: from.optional_floats("long_factors")?.map(long).transpose()?,
+            axes: from.text("axes").unwrap_or_default().chars().map(axis).collect::<Result<_, _>>()?,
         })
     }
 }

@@ -14,6 +14,7 @@ mod rope;
 mod rounding;
 mod router;
 mod schedule;
+mod segment;
 mod timeline;
 mod weight;
 
@@ -31,8 +32,9 @@ pub use recurrent::{Conv, DeltaRule, GatedDelta, SelectiveScan};
 pub use rope::{Rope, RopeScaling};
 pub use rounding::{Allow, Rounding, UnknownRounding};
 pub use router::{ChooseExperts, ExpertScore, ExpertWeights};
-pub use schedule::{Schedule, Step};
-pub use timeline::{Row, Segment, Timeline};
+pub use schedule::{Append, Place, RowOptions, Schedule, ScheduleBuilder, Step};
+pub use segment::{PAGE, Segment};
+pub use timeline::{Row, Timeline};
 pub use weight::{
     Affine, Bnb4, Encoding, FloatMode, Fp8, Ggml, GgmlType, IntegerLayout, Integers, Microscaled,
     NestedScales, Nvfp4, Weight, WeightError,

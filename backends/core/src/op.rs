@@ -573,6 +573,12 @@ impl Op {
         self.properties().depends_on_position
     }
 
+    /// Whether a token's result may depend on anything but its id and its rows of the inputs. If not, the sequences of a
+    /// step need not be told apart.
+    pub fn reads_position(&self) -> bool {
+        self.depends_on_position() || self.has_history() || matches!(self, Self::Rescale(_))
+    }
+
     /// The first position that it has no result for, if there is one, as where a learned table ends.
     pub fn positions(&self) -> Option<usize> {
         self.properties().positions
@@ -634,7 +640,7 @@ mod tests {
                 "function" => "max",
                 "formula" => "add 1",
                 "scaling" => "default",
-                "adjacent" | "long_by_row" => "true",
+                "adjacent" | "long_by_row" | "two_way" => "true",
                 "renormalise" | "normalise" | "softplus" => "true",
                 "score" => "sigmoid",
                 _ => "1",

@@ -25,6 +25,10 @@ impl Backend for Cpu {
         Some(false)
     }
 
+    fn takes_segments(&self) -> bool {
+        true
+    }
+
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
         let mut own = op.clone();
         // The kernel keeps one copy of a transposed matrix for all steps.

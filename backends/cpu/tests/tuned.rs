@@ -110,7 +110,7 @@ proptest! {
             let mut state = Vec::from_iter(op.state_lengths(tokens).into_iter().map(|length| vec![f32::NAN; length]));
             let mut tuned = vec![f32::NAN; plain.len()];
             let output = ViewMut { buffer: &mut tuned, layout: Layout::of_rows(0..tokens, plain.ncols()) };
-            let call = Call { tokens: &ids, start: 0, inputs: views.collect(), state: state.iter_mut().collect(), output };
+            let call = Call { tokens: &ids, start: 0, segments: &[], inputs: views.collect(), state: state.iter_mut().collect(), output };
             Cpu.run(&Cpu.prepare(&op, Precision::F32).unwrap(), call).unwrap();
             // Terms are below 1, and a sum has up to 40 of them.
             prop_assert!(tuned.iter().zip(&plain).all(|(&tuned, plain)| (f64::from(tuned) - plain).abs() < 2e-6), "{}", op.name());

@@ -2,7 +2,7 @@
 
 use std::collections::hash_map::{Entry, HashMap};
 
-use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision};
+use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision, Segment};
 
 use crate::driver::Driver;
 use crate::kernel_file::KernelFile;
@@ -88,6 +88,10 @@ impl<D: Driver> Backend for GpuBackend<D> {
         Some(self.is_gpu)
     }
 
+    fn takes_segments(&self) -> bool {
+        true
+    }
+
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
         let lowering = lower(op);
         if !lowering.is_supported {
@@ -105,18 +109,24 @@ impl<D: Driver> Backend for GpuBackend<D> {
         F32Buffer::upload(self, values)
     }
 
-    fn run(&mut self, plan: &Self::Kernel, call: Call<'_, Self::Buffer>) -> Result<(), BackendError> {
+    fn run(&mut self, plan: &Self::Kernel, mut call: Call<'_, Self::Buffer>) -> Result<(), BackendError> {
         call.validate(&plan.op, |buffer| buffer.length)?;
         let Lowering { routines, operation, matrices, launches, .. } = &plan.lowering;
-        let step = StepTensors {
-            call: &call,
-            precision: plan.precision,
-            y: call.output.buffer.view(call.output.layout),
-            inputs: call.inputs.iter().map(|view| view.buffer.view(view.layout)).collect(),
-            matrices,
-            constants: plan.constants.as_ref().map(|row| row.repeated(call.tokens.len())),
-        };
-        launches(&mut Queue { device: self, routines, operation: *operation }, &step)
+        let whole = || vec![Segment { rows: 0..call.tokens.len(), ..Segment::default() }];
+        for segment in if plan.op.reads_position() { call.all_segments() } else { whole() } {
+            let call = call.part(&plan.op, &segment);
+            let step = StepTensors {
+                call: &call,
+                segment: &segment,
+                precision: plan.precision,
+                y: call.output.buffer.view(call.output.layout),
+                inputs: call.inputs.iter().map(|view| view.buffer.view(view.layout)).collect(),
+                matrices,
+                constants: plan.constants.as_ref().map(|row| row.repeated(call.tokens.len())),
+            };
+            launches(&mut Queue { device: self, routines, operation: *operation }, &step)?;
+        }
+        Ok(())
     }
 
     fn download(&mut self, buffer: &Self::Buffer) -> Result<Vec<f32>, BackendError> {

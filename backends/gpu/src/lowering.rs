@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use layerdiff_core::{BackendError, Call, Precision, Weight};
+use layerdiff_core::{BackendError, Call, Precision, Segment, Weight};
 
 use crate::decoder::Decoder;
 use crate::launcher::F32Buffer;
@@ -82,7 +82,10 @@ impl<M> Lowering<M> {
 
 /// The tensors of one step of an op. They have been checked against the op, so it may index them.
 pub(crate) struct StepTensors<'a, M> {
+    /// The part of a call that has one sequence, if the op tells those apart.
     pub call: &'a Call<'a, F32Buffer<M>>,
+    /// Where that sequence lies in the caches.
+    pub segment: &'a Segment,
     /// The type that the op's result is rounded to.
     pub precision: Precision,
     pub y: Operand<'a, M>,

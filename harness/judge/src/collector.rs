@@ -103,7 +103,8 @@ impl Collector {
         let mismatch = observation.mismatch.as_ref();
         let mut mismatch = mismatch
             .and_then(|found| found.fault(observation.output(), &node.op, &store.timeline, neighbours));
-        let place = Place { graph: store.graph, node: id };
+        let place =
+            Place { graph: store.graph, node: id, observer: store.source.map(|source| source.observer) };
         if let Some((fault, found)) = mismatch.as_mut().zip(observation.mismatch.as_ref()) {
             self.measurer.observe_copy(fault, found, &store.timeline, place, neighbours);
             let is_open = fault.observed.is_empty() && found.kind == CopyKind::Output;
@@ -253,9 +254,18 @@ impl NodeResult {
         let Some(earlier) = self.tally.take() else { return self.tally = Some(tally) };
         let all = self.tally.insert(earlier.append(tally));
         self.fault = self.fault.take().and_then(|fault| {
-            let Fault { step, position, steps, worst, error, pattern, .. } =
+            let Fault { step, sequence, position, steps, worst, error, pattern, .. } =
                 locate(&fault.tap, all, ops::rules(op).head_width)?;
-            Some(Fault { step, position, steps, worst, error: fault.error.and(error), pattern, ..fault })
+            Some(Fault {
+                step,
+                sequence,
+                position,
+                steps,
+                worst,
+                error: fault.error.and(error),
+                pattern,
+                ..fault
+            })
         });
     }
 

@@ -163,6 +163,7 @@ pub fn unnormalised(
     Some(Fault {
         op: "log_softmax".to_owned(),
         step: timeline.rows[first].step,
+        sequence: timeline.rows[first].named_sequence(),
         position: timeline.rows[first].position,
         steps: BTreeSet::from_iter(rows.clone().map(|row| row.step)).len(),
         precision,
@@ -221,6 +222,7 @@ pub fn judge_logprobs(
     findings.faults.push(Fault {
         op: "log_softmax".to_owned(),
         step,
+        sequence: first.named_sequence(),
         position,
         steps: wrong.chunk_by(|a, b| a.step == b.step).count(),
         precision: expected.types[0].max(expected.types[1]),
@@ -283,16 +285,8 @@ fn of_other_rows(wrong: &[Row], timeline: &Timeline, pair: Pair) -> Option<Obser
     let (mut sources, mut shift) = (Vec::new(), -1);
     for row in wrong {
         let to_first = row.step_start as isize - row.position as isize;
-        let shifts = [
-            shift,
-            -1,
-            1,
-            -2,
-            2,
-            to_first,
-            to_first + row.step_width as isize - 1,
-            -(row.step_width as isize),
-        ];
+        let shifts =
+            [shift, -1, 1, -2, 2, to_first, to_first + row.own_width as isize - 1, -(row.own_width as isize)];
         let is_source =
             |&source: &usize| pair(row.index, source).is_some_and(|(got, other)| other.is_right(&got));
         let source =

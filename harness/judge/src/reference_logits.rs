@@ -92,7 +92,9 @@ impl<'a> ReferenceLogits<'a> {
         let head = graph.blocks[graph.blocks.len() - 1].nodes.clone();
         head.for_each(|id| store.insert(id, &Observation::default()));
         let precision = store.precisions.coarsest();
+        let has_given = self.store.timeline.rows.iter().any(|row| row.is_given);
         let row = |row: usize| {
+            (!has_given).then_some(())?;
             let logits = store.estimate(graph.output())?;
             let errors = logits.errors_of_row(row, precision);
             let errors =

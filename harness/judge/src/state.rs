@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use layerdiff_core::{Conv, Op, Row, Schedule, SelectiveScan, Step, Timeline};
+use layerdiff_core::{Conv, Op, Row, Schedule, SelectiveScan, Timeline};
 use layerdiff_model::StoredTensor;
 use layerdiff_report::Fault;
 use layerdiff_report::wording::numbered;
@@ -162,7 +162,7 @@ fn judge_matrix(tap: &StateTap, operands: &Operands, inputs: &[Estimate]) -> Opt
     // The probes are ours, so the report speaks of the step's last token, and of `[heads, value, key]`.
     let last_position = |step| Some(operands.timeline.history_after(step)?.len() - 1);
     let worst = fault.worst.as_mut()?;
-    let key = worst.position + keys - schedule.steps[worst.step].positions().end;
+    let key = worst.position + keys - schedule.steps[worst.step].end();
     (worst.position, worst.column) = (last_position(worst.step)?, worst.column * keys + key);
     (worst.got, worst.expected) = (worst.got * root, worst.expected * f64::from(root));
     let (position, pattern) = (last_position(fault.step)?, format!("after {}", numbered("step", steps)));
@@ -171,9 +171,10 @@ fn judge_matrix(tap: &StateTap, operands: &Operands, inputs: &[Estimate]) -> Opt
 }
 
 /// The run with `count` probes at the end of each step that has a state, and the source of each of its rows:
-/// the run's own rows are followed by the probes'. `None` if the run skips positions.
+/// the run's own rows are followed by the probes'. `None` if the run skips positions, or has several sequences.
 fn with_probes(tap: &StateTap, timeline: &Timeline, count: usize) -> Option<(Schedule, Vec<usize>)> {
-    let (mut schedule, mut order) = (Schedule::default(), Vec::new());
+    (!timeline.schedule.has_several_sequences()).then_some(())?;
+    let (mut steps, mut order) = (Vec::new(), Vec::new());
     // Where each position so far, and the next, lies among the probes.
     let mut places = vec![0];
     for rows in timeline.rows.chunk_by(|a, b| a.step == b.step) {
@@ -183,9 +184,9 @@ fn with_probes(tap: &StateTap, timeline: &Timeline, count: usize) -> Option<(Sch
         places.extend((start..start + rows.len()).chain([start + rows.len() + probes]));
         order.extend(rows.iter().map(|row| row.index).chain((timeline.rows.len()..).take(probes)));
         // Probes share their errors, as repeats of one token do.
-        schedule.steps.push(Step { start, tokens: vec![0; rows.len() + probes] });
+        steps.push((start, vec![0; rows.len() + probes]));
     }
-    Some((schedule, order))
+    Some((Schedule::starting_at(steps), order))
 }
 
 /// One probe for each column of an op's state.

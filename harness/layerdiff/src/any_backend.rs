@@ -28,6 +28,10 @@ impl Backend for AnyBackend {
         self.0.is_gpu()
     }
 
+    fn takes_segments(&self) -> bool {
+        self.0.takes_segments()
+    }
+
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Boxed, BackendError> {
         self.0.prepare(op, precision)
     }
@@ -68,6 +72,10 @@ impl<B: Backend + 'static> Backend for Erased<B> {
         self.0.is_gpu()
     }
 
+    fn takes_segments(&self) -> bool {
+        self.0.takes_segments()
+    }
+
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Boxed, BackendError> {
         Ok(Box::new(self.0.prepare(op, precision)?))
     }
@@ -90,6 +98,7 @@ impl<B: Backend + 'static> Backend for Erased<B> {
         let call = Call {
             tokens: call.tokens,
             start: call.start,
+            segments: call.segments,
             inputs: inputs.collect::<Result<_, _>>()?,
             state: call.state.into_iter().map(own_mut).collect::<Result<_, _>>()?,
             output: ViewMut { buffer: own_mut(call.output.buffer)?, layout: call.output.layout },

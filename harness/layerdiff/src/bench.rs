@@ -4,9 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::time::Instant;
 
-use layerdiff_core::{
-    Backend, BackendError, Call, Layout, Matmul, Op, Precision, Step, View, ViewMut, Weight,
-};
+use layerdiff_core::{Backend, BackendError, Call, Layout, Matmul, Op, Precision, View, ViewMut, Weight};
 use layerdiff_model::Model;
 use layerdiff_report::wording::{count, grouped, line};
 use serde::Serialize;
@@ -94,7 +92,7 @@ impl Bench {
         executor.load().and_then(|()| check_runs_all(executor.filled_in()))?;
         let speed = self.speed(model.name(), |steps| {
             for at in steps {
-                executor.next_logits(Step { start: at.start, tokens: tokens[at.clone()].to_vec() })?;
+                executor.next_logits(&tokens[at.clone()], at.start)?;
             }
             check_runs_all(executor.filled_in())
         })?;
@@ -134,7 +132,8 @@ impl Bench {
             for tokens in steps.iter().map(|positions| &ids[..positions.len()]) {
                 let inputs = vec![View { buffer: &x, layout: Layout::of_rows(0..tokens.len(), columns) }];
                 let output = ViewMut { buffer: &mut *y, layout: Layout::of_rows(0..tokens.len(), rows) };
-                backend.run(&kernel, Call { tokens, start: 0, inputs, state: vec![], output })?;
+                backend
+                    .run(&kernel, Call { tokens, start: 0, segments: &[], inputs, state: vec![], output })?;
             }
             backend.download(y).map(drop)
         })?;

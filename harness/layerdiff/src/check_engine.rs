@@ -1,34 +1,52 @@
 //! Judges every op of a whole engine: it records the engine's steps as a trace, and verifies that.
 
-use crate::engine::{Engine, EngineError, Recording, Session, StepPath};
+use layerdiff_core::{Append, Schedule};
+
+use crate::engine::{Engine, EngineError, Extension, Recording, Session, StepPath};
+use crate::executor::appends;
 use crate::{Check, Error, Report, Verify};
 
 impl Check<'_> {
     /// Judges every op that a whole engine taps, as [`Verify`] does for a trace.
     ///
     /// The first step is a prefill. After it, single tokens take the decode path and wider steps the verify path.
+    /// Steps with several sequences are batches, which the default input has only for an engine with enough slots.
     /// If the engine fails part of the way, the error is [`Error::CutShort`], with the report so far.
     pub fn run_engine(&self, engine: &mut dyn Engine) -> Result<Report, Error> {
         let (schedule, mut session) = (self.checked_schedule()?, Session::new(engine, self.settings.allow));
         session.recording = Some(Recording::new()?);
         session.precision = session.precision.max(self.settings.precision);
+        let served = self.with_serving(schedule.clone());
+        let fits =
+            |appends: &[Vec<Append>]| appends.iter().flatten().all(|append| append.slot < session.info.slots);
+        let batches = Some(appends(&served)).filter(|all| served.has_several_sequences() && fits(all));
+        if batches.is_none() && schedule.has_several_sequences() {
+            return Err(EngineError::Failed(
+                "the steps have more sequences at once than it has slots".to_owned(),
+            )
+            .into());
+        }
+        let progress = |done: usize| (self.progress)(done, 2 * served.steps.len());
         let mut feed = || -> Result<(), EngineError> {
-            session.reset()?;
-            if schedule.joined().steps.len() > 1 && !session.snapshot()? {
-                return Err(EngineError::Failed("the steps go back, and it has no rollback".to_owned()));
+            if !schedule.has_several_sequences() {
+                session.feed_steps(&schedule, &progress)?;
             }
-            for (index, step) in schedule.steps.iter().enumerate() {
-                if step.start < session.position() {
-                    session.rollback(step.start)?;
+            // An engine gets no batch after a step, so the batches of the default input run after a reset, without its
+            // first sequence.
+            let skipped = if schedule.has_several_sequences() { 0 } else { schedule.steps.len() };
+            let all = batches.iter().flat_map(|all| served.steps.iter().zip(all)).skip(skipped);
+            for (index, (step, appends)) in all.enumerate() {
+                if index == 0 {
+                    session.reset()?;
                 }
-                let path = match step.tokens.len() {
-                    _ if step.start == 0 => StepPath::Prefill,
-                    1 => StepPath::Decode,
-                    _ => StepPath::Verify,
+                let mut rest = &step.tokens[..];
+                let extension = |it: &Append| {
+                    let own = Extension::of(it.slot, rest.split_off(..it.length).unwrap_or_default());
+                    own.after(it.from.unwrap_or(it.slot), it.start)
                 };
-                session.step(path, &step.tokens)?;
-                session.now.taps = Default::default();
-                (self.progress)(index + 1, 2 * schedule.steps.len());
+                session.batch(&Vec::from_iter(appends.iter().map(extension)))?;
+                session.slots.values_mut().for_each(|own| own.taps = Default::default());
+                progress(skipped + index + 1);
             }
             Ok(())
         };
@@ -49,6 +67,28 @@ impl Check<'_> {
 }
 
 impl Session<'_> {
+    /// Runs the steps of one sequence from an empty cache, and tells `progress` of each.
+    fn feed_steps(&mut self, schedule: &Schedule, progress: &dyn Fn(usize)) -> Result<(), EngineError> {
+        self.reset()?;
+        if schedule.joined().steps.len() > 1 && !self.snapshot()? {
+            return Err(EngineError::Failed("the steps go back, and it has no rollback".to_owned()));
+        }
+        for (index, step) in schedule.steps.iter().enumerate() {
+            if step.start() < self.position() {
+                self.rollback(step.start())?;
+            }
+            let path = match step.tokens.len() {
+                _ if step.start() == 0 => StepPath::Prefill,
+                1 => StepPath::Decode,
+                _ => StepPath::Verify,
+            };
+            self.step(path, &step.tokens)?;
+            self.now.taps = Default::default();
+            progress(index + 1);
+        }
+        Ok(())
+    }
+
     /// What the judge says of the recorded `steps`. `error` is what stopped the engine, if anything did.
     pub fn judge(&self, steps: Recording, verify: Verify, error: Option<String>) -> Result<Report, Error> {
         let (trace, verify) = (steps.finish()?, self.info.allow.iter().fold(verify, Verify::allow));

@@ -84,6 +84,8 @@ pub enum Error {
     NoSuchLayers { layers: String, count: usize },
     #[error("a step is empty or skips positions; start each where an earlier one ended, or before")]
     BrokenSchedule,
+    #[error("a backend cannot run the rows of an image, nor other rows with options; give it plain tokens")]
+    RowOptions,
     #[error(
         "{0:?} is not a fault to inject; write FAULT@LAYER, with a fault from `layerdiff check --list-faults`"
     )]

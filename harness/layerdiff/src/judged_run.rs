@@ -99,7 +99,7 @@ impl<'a> JudgedRun<'a> {
         evidence.gaps.extend(findings.gaps);
         evidence.warnings.extend(findings.warnings);
         let mut ops = findings.nodes.iter().chain(&findings.unrecorded).map(|&id| &self.graph.nodes[id].op);
-        if findings.steps.iter().all(|&step| schedule.steps[step].positions().end == 1)
+        if findings.steps.iter().all(|&step| schedule.steps[step].end() == 1)
             && ops.any(Op::depends_on_position)
         {
             let reason = "only position 0 was judged, where RoPE and attention's scores change nothing; use more tokens";

@@ -61,7 +61,10 @@ pub use capture::{Capture, write_graph};
 pub use case::Case;
 pub use check::{Check, Injection};
 pub use diff::{Diff, DiffReport};
-pub use engine::{ChildEngine, Engine, EngineInfo, GraphEngine, Move, StepPath, StepRequest, Tap, protocol};
+pub use engine::{
+    BatchRequest, ChildEngine, Engine, EngineInfo, Extension, GraphEngine, Move, StepPath, StepRequest, Tap,
+    protocol,
+};
 pub use error::{EngineError, Error};
 pub use executor::run_op;
 pub use host::HostBackend;
@@ -72,6 +75,7 @@ pub use layerdiff_core::{
     IntegerLayout, Integers, LayerNorm, Layout, LongFactors, Matmul, Microscaled, NestedScales, Nvfp4, Op,
     Precision, RmsNorm, Rope, RopeScaling, Rounding, Schedule, Step, View, ViewMut, Weight,
 };
+pub use layerdiff_core::{Append, PAGE, Place, RowOptions, ScheduleBuilder, Segment};
 pub use layerdiff_core::{Binary, Formula, Reduction, Unary};
 pub use layerdiff_core::{ChooseExperts, DeltaRule, ExpertScore, ExpertWeights, SelectiveScan};
 pub use layerdiff_cpu::reference::dequantize;

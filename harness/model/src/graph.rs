@@ -69,6 +69,9 @@ pub struct Graph {
     pub positions: Option<usize>,
     /// The nodes whose output the graph cannot compute, each with the reason. Their op is [`Op::Input`].
     pub gaps: BTreeMap<NodeId, String>,
+    /// In a [graph for images and audio](crate::Model::graph_for_media), the nodes whose readers get other values in those
+    /// rows: the embedding, and then any layer to whose output a tower adds features.
+    pub fed_from_outside: Vec<NodeId>,
     /// For each node, those that read it, in order.
     readers: Vec<Vec<NodeId>>,
     /// The last attention node, if another one reads the same keys and values.
@@ -86,7 +89,8 @@ impl Graph {
         let last_attention = nodes.iter().rposition(|node| !node.cached().is_empty());
         let last_sharing = last_attention
             .filter(|&last| nodes[..last].iter().any(|node| node.cached() == nodes[last].cached()));
-        Self { nodes, blocks, vocabulary, positions: None, gaps: BTreeMap::new(), readers, last_sharing }
+        let (gaps, fed_from_outside) = Default::default();
+        Self { nodes, blocks, vocabulary, positions: None, gaps, fed_from_outside, readers, last_sharing }
     }
 
     /// How many decoder layers it has. One that runs several times counts once.

@@ -23,6 +23,7 @@ mod graph;
 mod graph_file;
 #[cfg(feature = "hub")]
 mod hub;
+mod media;
 mod model;
 mod names;
 mod origins;

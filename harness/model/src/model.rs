@@ -106,6 +106,13 @@ impl Model {
         generation::other_choice_rule(self.folder()?)
     }
 
+    /// The graphs that may fit a run with images or audio, and whether layerdiff knows how its family treats an image.
+    pub fn graph_for_media(&self) -> (Vec<Graph>, bool) {
+        let folder = self.folder().filter(|_| matches!(self.location, Some(Location::Checkpoint(_))));
+        let config = folder.and_then(|folder| crate::config::read_object(&folder.join("config.json")).ok());
+        crate::media::graph_for_media(&self.graph, &config.unwrap_or_default().into())
+    }
+
     /// What a token adds to a text, if it has a tokenizer and the `text` feature is on.
     pub fn token_text(&self, id: u32) -> Option<String> {
         #[cfg(feature = "text")]

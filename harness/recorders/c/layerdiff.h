@@ -49,6 +49,7 @@ typedef struct layerdiff_trace {
     char *path, *header_path, *values_path;
     FILE *header, *values;
     uint64_t steps, offset;
+    int has_lists;
     layerdiff_strings_ names;    /* The current step's. */
     layerdiff_strings_ metadata; /* Keys and values in turn. */
 } layerdiff_trace;
@@ -116,7 +117,7 @@ static inline int layerdiff_replace_(const char *from, const char *to) {
 static inline void layerdiff_assemble_(layerdiff_trace *trace) {
     char chunk[16384];
     size_t count;
-    fputs("\"__metadata__\":{\"layerdiff_version\":\"1\"", trace->header);
+    fprintf(trace->header, "\"__metadata__\":{\"layerdiff_version\":\"%d\"", trace->has_lists ? 2 : 1);
     for (size_t at = 0; at < trace->metadata.length; at += strlen(trace->metadata.bytes + at) + 1) {
         fputs(",\"", trace->header);
         layerdiff_escape_(trace->header, trace->metadata.bytes + at);
@@ -158,28 +159,36 @@ static inline layerdiff_trace *layerdiff_open(const char *path) {
     return trace;
 }
 
-/* Sets "engine", a name for reports; "allow", the roundings that --allow would name, with commas; or "unmodelled",
- * a sentence that names something the engine did and a trace cannot describe, such as padding. */
+/* Sets "engine", a name for reports; "allow", the roundings that --allow would name, with commas; "rank", such as
+ * "0/2" for the first of two tensor-parallel processes; or "unmodelled", a sentence that names something the engine
+ * did and a trace cannot describe, such as a cache that drops tokens. */
 static inline layerdiff_status layerdiff_metadata(layerdiff_trace *trace, const char *key, const char *value) {
     layerdiff_status status = layerdiff_check_(trace, key && value, LAYERDIFF_BAD_ARGUMENT);
     if (status) return status;
+    trace->has_lists |= strcmp(key, "rank") == 0;
     layerdiff_push_(trace, &trace->metadata, key);
     return layerdiff_push_(trace, &trace->metadata, value);
+}
+
+static inline layerdiff_status layerdiff_integers_(layerdiff_trace *trace, const char *name, const int32_t *values,
+                                                   size_t count) {
+    char shape[24];
+    snprintf(shape, sizeof shape, "%zu", count);
+    layerdiff_announce_(trace, name, "I32", shape, (uint64_t)count * sizeof *values);
+    if (values) fwrite(values, sizeof *values, count, trace->values);
+    return layerdiff_check_files_(trace);
 }
 
 /* Begins a step of `count` tokens, the first of them at position `start`. */
 static inline layerdiff_status layerdiff_step(layerdiff_trace *trace, const int32_t *tokens, size_t count,
                                               size_t start) {
-    char shape[24];
     int fits = count > 0 && count <= INT32_MAX && start <= INT32_MAX - count;
     layerdiff_status status = layerdiff_check_(trace, tokens && fits, LAYERDIFF_BAD_ARGUMENT);
     if (status) return status;
     trace->steps++;
     trace->names.length = 0;
-    snprintf(shape, sizeof shape, "%zu", count);
-    layerdiff_announce_(trace, "tokens", "I32", shape, (uint64_t)count * sizeof *tokens);
-    fwrite(tokens, sizeof *tokens, count, trace->values);
-    layerdiff_announce_(trace, "positions", "I32", shape, (uint64_t)count * sizeof *tokens);
+    layerdiff_integers_(trace, "tokens", tokens, count);
+    layerdiff_integers_(trace, "positions", NULL, count);
     for (size_t index = 0; index < count; index++) {
         int32_t position = (int32_t)(start + index);
         fwrite(&position, sizeof position, 1, trace->values);
@@ -187,7 +196,31 @@ static inline layerdiff_status layerdiff_step(layerdiff_trace *trace, const int3
     return layerdiff_check_files_(trace);
 }
 
-/* Records `rows` rows of `width` values: one row a token of the step, or only the last token's.
+/* Gives the current step one of the trace format's further lists, such as "outputs" or "given". */
+static inline layerdiff_status layerdiff_list(layerdiff_trace *trace, const char *name, const int32_t *values,
+                                              size_t count) {
+    int is_given = name && *name && values && count > 0 && count <= INT32_MAX;
+    layerdiff_status status = layerdiff_check_(trace, is_given, LAYERDIFF_BAD_ARGUMENT);
+    if (status || (status = layerdiff_check_(trace, trace->steps > 0, LAYERDIFF_NO_STEP))) return status;
+    trace->has_lists = 1;
+    return layerdiff_integers_(trace, name, values, count);
+}
+
+/* Begins a step with several sequences. Each token has a position, which is -1 for padding, and a parent: the row of
+ * the token before it in its sequence, or -1 for the first. Rows count from 0 over all steps, padding included. */
+static inline layerdiff_status layerdiff_batch(layerdiff_trace *trace, const int32_t *tokens, const int32_t *positions,
+                                               const int32_t *parents, size_t count) {
+    int is_given = tokens && positions && parents && count > 0 && count <= INT32_MAX;
+    layerdiff_status status = layerdiff_check_(trace, is_given, LAYERDIFF_BAD_ARGUMENT);
+    if (status) return status;
+    trace->steps++;
+    trace->names.length = 0;
+    layerdiff_integers_(trace, "tokens", tokens, count);
+    layerdiff_integers_(trace, "positions", positions, count);
+    return layerdiff_list(trace, "parents", parents, count);
+}
+
+/* Records `rows` rows of `width` values: one row a token of the step, or only those of its outputs.
  * `row_stride` is the distance between rows in values, or 0 if they follow each other.
  * The values are copied before this returns. */
 static inline layerdiff_status layerdiff_tap(layerdiff_trace *trace, const char *name, layerdiff_dtype dtype,

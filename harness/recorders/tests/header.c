@@ -21,6 +21,11 @@ int main(int count, char **arguments) {
     if (strcmp(scenario, "large") == 0) layerdiff_tap(trace, "large", LAYERDIFF_F32, large, 1, 1 << 16, 0);
     layerdiff_step(trace, tokens + 2, 1, 1);
     layerdiff_tap(trace, "strided", LAYERDIFF_BF16, bf16, 1, 2, 0);
+    if (strcmp(scenario, "batch") == 0) {
+        static const int32_t positions[] = {-1, 0, 2}, parents[] = {-1, -1, 2}, outputs[] = {1, 2};
+        layerdiff_batch(trace, tokens, positions, parents, 3);
+        layerdiff_list(trace, "outputs", outputs, 2);
+    }
     layerdiff_status last = layerdiff_metadata(trace, "allow", "f16-cache");
 
     layerdiff_status closed = layerdiff_close(trace);

@@ -3,12 +3,11 @@
 import subprocess
 from pathlib import Path
 
+import layerdiff
 import numpy as np
 import pytest
 import torch
 from program import PROGRAM
-
-import layerdiff
 
 TOKENS, HEAD, TIED = 24, 16, 20
 
@@ -33,6 +32,6 @@ def record(path: Path, nudge: float, lost: bool = False) -> Path:
 
 @pytest.mark.parametrize("lost", [False, True])
 def test_a_tipped_tie_excuses_no_lost_row(tmp_path: Path, lost: bool) -> None:
-    runs = record(tmp_path / "a", 0), record(tmp_path / "b", 0.02, lost)
+    runs = record(tmp_path / "a", 0), record(tmp_path / "b", 0.008, lost)
     done = subprocess.run([PROGRAM, "diff", *runs], capture_output=True, text=True, check=False)
     assert (done.returncode == 0) != lost and "magnifies" in done.stdout, done.stdout

@@ -99,3 +99,10 @@ def test_a_second_run_replaces_the_trace_under_the_rules_of_windows(language: st
     trace.write_text("old")
     assert run(built, "healthy", trace) == ["no error"] * 2
     assert load_file(trace)["1/tokens"].tolist() == [9]
+
+
+def test_a_batch_has_its_lists_and_the_second_version(program: Path, trace: Path) -> None:
+    assert run(program, "batch", trace) == ["no error"] * 2
+    lists = {name[2:]: tensor.tolist() for name, tensor in load_file(trace).items() if name.startswith("2/")}
+    assert lists == {"tokens": [7, 8, 9], "positions": [-1, 0, 2], "parents": [-1, -1, 2], "outputs": [1, 2]}
+    assert safe_open(trace, "pt").metadata()["layerdiff_version"] == "2"

@@ -17,7 +17,7 @@ import tiny_models
 import tiny_tokenizers
 from gguf import GGMLQuantizationType as Type
 from gguf_tensors import Layout
-from program import PROGRAM, ROOT, STEPS, assert_clean, causes, faults, verify
+from program import PROGRAM, ROOT, STEPS, assert_clean, causes, faults, said, verify
 from safetensors.numpy import load_file
 
 PREFIX = Path(os.environ.get("LLAMA_PREFIX", ""))
@@ -203,3 +203,46 @@ def test_bad_arguments_are_named(recorder: Path, model: str, out: str, ids: str,
     done = subprocess.run([*map(str, arguments), ids], capture_output=True, text=True, check=False)
     assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
     assert expected in done.stderr
+
+
+# Three prompts, a round of decoding, a fork from the first, and a new request in the place of the second.
+PARALLEL = ["5,6,7,8,9,10/11,12/13,14,15", "16/17/18", "3=0:4", "19//20/21,22", "1=1:0", "23/24,25,26/27/28"]
+EQUAL = ["5,6,7/11,12,13", "16/17", "8,9/10,11"]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("llama", PARALLEL),
+        ("qwen3moe", [*PARALLEL, "--flash"]),
+        ("gemma3", PARALLEL),
+        ("llama", [*EQUAL, "--separate-caches"]),
+        ("qwen35", EQUAL),
+    ],
+)
+def test_parallel_sequences_pass(recorder: Path, name: str, arguments: list[str], tmp_path: Path) -> None:
+    subprocess.run([recorder, FIXTURES / f"{name}.gguf", tmp_path / "run", *arguments], check=True)
+    assert_clean(verify(FIXTURES / f"{name}.gguf", tmp_path / "run.jsonl"))
+
+
+def test_a_cell_that_two_sequences_own_is_located_and_explained(recorder: Path, tmp_path: Path) -> None:
+    """A library that is loaded first has `llama_decode` give sequence 1 the first cells of sequence 0 too."""
+    (tmp_path / "leak.cpp").write_text("""
+        #include <dlfcn.h>
+        #include <llama.h>
+        int32_t llama_decode(llama_context *context, llama_batch batch) {
+            if (batch.pos[0] == 6) llama_memory_seq_cp(llama_get_memory(context), 0, 1, 0, 2);
+            return reinterpret_cast<decltype(&llama_decode)>(dlsym(RTLD_NEXT, "llama_decode"))(context, batch);
+        }""")
+    library, model = tmp_path / "leak.so", FIXTURES / "llama.gguf"
+    subprocess.run(["c++", "-shared", "-fPIC", f"-I{PREFIX}/include", tmp_path / "leak.cpp", "-o", library], check=True)
+    subprocess.run([recorder, model, tmp_path / "run", *PARALLEL[:2]], check=True, env={"LD_PRELOAD": str(library)})
+    run = verify(model, tmp_path / "run.jsonl", "--no-save")
+    assert {(fault["op"], fault["step"], fault["sequence"]) for fault in run["faults"]} == {("attention", 1, 1)}
+    assert "sequence 1 saw sequence 0's keys" in said(run)
+
+
+def test_a_step_that_llama_cpp_splits_is_refused(recorder: Path, tmp_path: Path) -> None:
+    command = [recorder, FIXTURES / "qwen35.gguf", tmp_path / "run", "5,6,7/8"]
+    done = subprocess.run(command, check=False, capture_output=True, text=True)
+    assert (done.returncode, "llama.cpp split step 0" in done.stderr) == (2, True)

@@ -38,7 +38,8 @@ def folder(tmp_path_factory):
     model.save_pretrained(folder)
     inputs = {"input_ids": [[4, 5]], "attention_mask": [[1] * 5], "position_ids": [[3, 4]]}
     past = [f"past_key_values.{cache}" for cache in CACHES]
-    axes = {name: {1: f"{name}_length"} for name in inputs} | {name: {2: "past"} for name in past}
+    axes = {name: {0: "batch", 1: f"{name}_length"} for name in inputs}
+    axes |= {name: {0: "batch", 2: "past"} for name in past}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             WithFlatCache(model).eval(),
@@ -140,3 +141,10 @@ def test_an_input_that_cannot_be_fed_is_named(folder, trace, tmp_path):
     with pytest.raises(ValueError, match="cannot feed the input use_cache_branch"):
         layerdiff.record_onnx(tmp_path / "merged.onnx", STEPS, trace)
     assert not trace.exists()
+
+
+def test_a_padded_batch_passes(folder, trace):
+    layerdiff.record_onnx(folder / "plain.onnx", [[STEPS[0], STEPS[0][:5]], [[7], [8]], [[9, 3, 4], [5, 6, 7]]], trace)
+    assert load_file(trace)["1/positions"].tolist() == [-1] * 8 + [0, 1, 2, 3, 4]
+    run = verify(folder, trace)
+    assert (run["verdict"], run["coverage"]["layers"]) == ("pass", [0, 1, 2])

@@ -72,6 +72,9 @@ def test_an_engine_may_need_its_set_up_before_it_can_step() -> None:
         ("width", "qwen3_next", ["--dtype", "bf16"]),
         ("speculative", "qwen3", ["--dtype", "f32"]),
         ("speculative", "gemma4-mlx-4bit", ["--mlx"]),
+        ("batch", "gemma3", ["--dtype", "f32"]),
+        ("batch", "qwen3_moe", ["--dtype", "bf16"]),
+        ("batch", "qwen3-mlx-4bit", ["--mlx"]),
     ],
 )
 def test_the_libraries_pass(check: str, name: str, options: list[str]) -> None:
@@ -92,3 +95,20 @@ def test_check_judges_the_steps_before_an_exception() -> None:
     run = drive(["check", MODELS / "qwen3", "--steps", "5,1,2,1", "--no-save"], ["-c", script, MODELS / "qwen3"], 2)
     assert [fault["tap"] for fault in run["faults"]] == ["model.layers.1.self_attn.k_norm"]
     assert "position 8" in run["error"] and "Traceback" in run["error"] and "no more" in run["error"]
+
+
+@pytest.mark.parametrize(("name", "options"), [("mistral", []), ("qwen3-mlx-4bit", ["--mlx"])])
+def test_the_default_check_gives_the_libraries_batches(name: str, options: list[str]) -> None:
+    run = drive(["check", MODELS / name, "--no-save"], ["-m", "layerdiff.engine", MODELS / name, *options], 0)
+    assert len(run["coverage"]["steps"]) >= 19
+
+
+def test_a_mask_that_shows_the_padding_fails_beside_others() -> None:
+    script = """if True:
+        import sys, layerdiff, transformers
+        model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+        forget = lambda _, args, named: (args, named | {"attention_mask": None})
+        model.register_forward_pre_hook(forget, with_kwargs=True)
+        layerdiff.serve(model)"""
+    (fault,) = drive(["bisect", "batch"], ["-c", script, MODELS / "qwen3"], 1)["faults"]
+    assert (fault["causes"][0]["id"], fault["tap"]) == ("beside-others", "model.layers.0.self_attn.o_proj:in")

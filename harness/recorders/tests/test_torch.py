@@ -8,7 +8,7 @@ import layerdiff
 import pytest
 import torch
 import transformers
-from layerdiff._torch import roundings
+from layerdiff._torch_hooks import roundings
 from program import MODELS, STEPS, assert_clean, causes, faults, verify
 from safetensors.torch import load_file
 from tiny import tiny

@@ -116,6 +116,8 @@ pub enum BisectStage {
     SetUp,
     /// None in particular, as the comparison leaves a doubt.
     Compare,
+    /// A step with several sequences, or what an earlier sequence left in the cache.
+    Batch,
 }
 
 /// Something that is wrong: an op's result, a kernel's use of memory, a tensor of a run or of a checkpoint.
@@ -134,6 +136,8 @@ pub struct Fault {
     pub op: String,
     /// The first step that is wrong.
     pub step: usize,
+    /// The sequence of the first wrong row, if the run has several at once. They count from 0, as they first appear.
+    pub sequence: Option<usize>,
     /// The first wrong position in that step.
     pub position: usize,
     /// How many steps are wrong.

@@ -6,7 +6,7 @@ use layerdiff_core::UnknownRounding;
 use layerdiff_model::{GgufError, TensorFileError};
 
 use crate::MAX_TOKENS;
-use crate::format::{FORMAT_VERSION, MAX_REVISITED};
+use crate::format::{FORMAT_VERSION, MAX_SHARED};
 
 /// A trace that could not be read or written.
 #[derive(Debug, thiserror::Error)]
@@ -76,14 +76,28 @@ pub enum TraceProblem {
     #[error("it has no tensor \"{0}/tokens\"; record the token ids of every step, counting steps from 0")]
     NoTokens(usize),
     #[error(
-        "{key:?} must be a list of one or more integers from 0 to 2³² − 1, but is {found}; record one sequence"
+        "{key:?} must be a list of one or more integers from 0 to 2³² − 1, but is {found}; list the sequences of a batch one after another"
     )]
     NotIntegers { key: String, found: String },
-    #[error("{key:?} must hold {tokens} consecutive positions, one for each token of its step")]
-    Positions { key: String, tokens: usize },
+    #[error("{key:?} must hold {count} integers of 32 or 64 bits, from -1 on, and is {found}")]
+    Column { key: String, count: usize, found: String },
+    #[error("row {row}, in step {step}, {problem}")]
+    Row { row: usize, step: usize, problem: String },
+    #[error("its metadata has the rank {0:?}; give the rank and the number of ranks, such as 0/2")]
+    Rank(String),
+    #[error(
+        "it names no rank; give one trace, or one for each rank with `rank` in its metadata, such as 0/2"
+    )]
+    NoRank,
+    #[error("it is one of {count} ranks, and rank {missing} was not given; give the files of all ranks")]
+    MissingRank { missing: usize, count: usize },
+    #[error("its tokens or its number of ranks are not those of {0}; give the ranks of one run")]
+    OtherRun(PathBuf),
     #[error("it has more than {MAX_TOKENS} tokens; record a shorter run")]
     TooManyTokens,
-    #[error("its rollbacks reach over more than {MAX_REVISITED} positions in all; record a shorter run")]
+    #[error(
+        "its rollbacks and forks reach over more than {MAX_SHARED} positions in all; record a shorter run"
+    )]
     TooManyRollbacks,
     #[error("{first:?} and {second:?} name the same tensor; record it once")]
     Duplicate { first: String, second: String },
@@ -91,7 +105,7 @@ pub enum TraceProblem {
     Dtype { key: String, dtype: String },
     #[error(
         "{key:?} has shape {shape:?}, where this model gives [{tokens}, {width}]; check that the trace comes \
-         from this model, and record one sequence, with one row a token"
+         from this model, and record one row a token, with the sequences of a batch one after another"
     )]
     Shape { key: String, shape: Vec<usize>, tokens: usize, width: usize },
     #[error(

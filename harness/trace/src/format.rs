@@ -5,11 +5,21 @@ pub(crate) const IDS_SUFFIX: &str = ".topk_ids";
 
 /// The most tokens in one run.
 pub const MAX_TOKENS: usize = 1 << 20;
-/// The most positions, summed over a run's rollbacks, that come before them. Judging keeps a list for each.
-pub(crate) const MAX_REVISITED: usize = 1 << 26;
+/// The most positions, summed over a run's rollbacks and forks, that come before them. Judging keeps a list for each.
+pub(crate) const MAX_SHARED: usize = 1 << 26;
 
-/// The newest format version, which is the one written.
-pub(crate) const FORMAT_VERSION: u32 = 1;
+/// The newest format version. A run that version 1 can describe is written as that.
+pub(crate) const FORMAT_VERSION: u32 = 2;
+
+/// What a step may say of each of its rows besides its token, with the integers that this takes for a row.
+pub(crate) const COLUMNS: [(&str, usize); 6] = [
+    ("positions", 1),
+    ("parents", 1),
+    ("given", 1),
+    ("image_cells", 3),
+    ("rope_offsets", 1),
+    ("ignores_window", 1),
+];
 
 /// What a trace says about itself. A file may leave any of it out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,9 +28,12 @@ pub struct Metadata {
     pub engine: Option<String>,
     /// The roundings that the engine declares, by the names that `--allow` takes.
     pub allow: Vec<String>,
+    /// In a run that is split over several processes, this one's rank, and how many ranks there are.
+    pub rank: Option<(usize, usize)>,
 }
 
 pub(crate) const VERSION_KEY: &str = "layerdiff_version";
 pub(crate) const ENGINE_KEY: &str = "engine";
 pub(crate) const ALLOW_KEY: &str = "allow";
 pub(crate) const UNMODELLED_KEY: &str = "unmodelled";
+pub(crate) const RANK_KEY: &str = "rank";

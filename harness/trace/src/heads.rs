@@ -6,6 +6,7 @@ use layerdiff_core::Schedule;
 use layerdiff_model::StoredTensor;
 
 use crate::step_tensor::is_state;
+use crate::steps::StepRows;
 use crate::tensor::{Values, without_batch};
 
 /// The taps that have heads. Only here is a first axis of another length than 1 not taken for a batch.
@@ -19,11 +20,12 @@ pub(crate) fn put_tokens_first(
     name: &str,
     by_step: &mut BTreeMap<usize, StoredTensor>,
     schedule: &Schedule,
+    step_rows: &[StepRows],
 ) -> Result<(), &'static str> {
     let has_heads = WITH_HEADS.iter().any(|end| name.trim_end_matches(":in").ends_with(end));
     let split = |step: usize, tensor: &StoredTensor| {
-        let step = &schedule.steps[step];
-        let tokens = if name.ends_with("_cache") { step.positions().end } else { step.tokens.len() };
+        let tokens =
+            if name.ends_with("_cache") { schedule.steps[step].end() } else { step_rows[step].width() };
         let shape = <[usize; 3]>::try_from(without_batch(&tensor.shape)).ok()?;
         let is_split = (has_heads || tensor.shape.len() == 4) && !is_state(name);
         (is_split && shape[1] == tokens && !shape.contains(&0)).then_some(shape)

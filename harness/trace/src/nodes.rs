@@ -4,16 +4,24 @@
 //! names, so that their values can tell what they are. A wrong guess at a layout matches nothing, and does no harm.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
-use layerdiff_core::{Schedule, Step};
+use layerdiff_core::Step;
 
 use crate::Trace;
 use crate::import_info::NO_TOKEN_AXIS;
 use crate::non_finite::{in_values, worst};
+use crate::steps::StepRows;
 use crate::tensor::{ConvertedRun, EngineNodes, Tensor, Values};
 
 /// What an axis of a node may count in a step: its tokens, all positions so far as in a cache, or the last token alone.
-const COUNTS: [fn(&Step) -> usize; 3] = [|step| step.tokens.len(), |step| step.positions().end, |_| 1];
+const COUNTS: [fn(&Extent) -> usize; 3] = [|step| step.tokens, |step| step.slots, |_| 1];
+
+/// The rows of one step's tensors, and the slots of its cache, both with their padding.
+struct Extent {
+    tokens: usize,
+    slots: usize,
+}
 
 impl Trace {
     /// The same run with llama.cpp's nodes under their own names, if it was imported under names from a table.
@@ -40,10 +48,22 @@ impl Trace {
         Some(trace)
     }
 
+    fn extents(&self) -> Vec<Extent> {
+        let (parents, mut padding) = (Vec::from_iter(self.schedule.parents()), Vec::new());
+        let extent = |((step, rows), layout): ((&Step, Range<usize>), &StepRows)| {
+            // A cache keeps the padding that its sequence's earlier steps had.
+            let before = parents.get(rows.start).copied().flatten().map_or(0, |parent| padding[parent]);
+            padding.resize(rows.end, before + layout.width() - rows.len());
+            Extent { tokens: layout.width(), slots: step.end() + before + layout.width() - rows.len() }
+        };
+        self.schedule.spans().zip(&self.step_rows).map(extent).collect()
+    }
+
     pub(crate) fn add_nodes(&mut self, nodes: &EngineNodes) {
+        let extents = self.extents();
         for (name, node) in nodes {
             let values = node.by_step.values().map(|tensor| &tensor.values);
-            let by_token = by_token(&node.by_step, &self.schedule);
+            let by_token = by_token(&node.by_step, &extents);
             if !node.is_named {
                 self.import_info.add_inner(name, node.layer);
                 self.import_info.moving_nodes.extend(node.is_move.then(|| name.clone()));
@@ -73,12 +93,12 @@ impl Trace {
 }
 
 /// Each step's tensor as `[rows, width]`, if one axis counts the tokens in every step and the others stay as they are.
-fn by_token(by_step: &BTreeMap<usize, Tensor>, schedule: &Schedule) -> Option<Vec<(usize, Tensor)>> {
+fn by_token(by_step: &BTreeMap<usize, Tensor>, steps: &[Extent]) -> Option<Vec<(usize, Tensor)>> {
     let first = &by_step.values().next()?.shape;
-    let counts = |axis: usize, count: fn(&Step) -> usize| {
+    let counts = |axis: usize, count: fn(&Extent) -> usize| {
         by_step.iter().all(|(&step, tensor)| {
             let mut expected = first.clone();
-            schedule.steps.get(step).is_some_and(|step| {
+            steps.get(step).is_some_and(|step| {
                 expected[axis] = count(step);
                 tensor.shape == expected
             })
@@ -91,7 +111,7 @@ fn by_token(by_step: &BTreeMap<usize, Tensor>, schedule: &Schedule) -> Option<Ve
     let axis = kinds.find_map(|&count| axes.clone().find(|&axis| counts(axis, count)))?;
     let newest = |(&step, tensor): (&usize, &Tensor)| {
         let (before, length) = (tensor.shape[..axis].iter().product(), tensor.shape[axis]);
-        let (rows, width) = (length.min(schedule.steps[step].tokens.len()), tensor.count() / length);
+        let (rows, width) = (length.min(steps[step].tokens), tensor.count() / length);
         let values = match before == 1 || length == 1 {
             true => tensor.values.clone(),
             false => tensor.values.swapped(before, length, width / before),
@@ -105,9 +125,9 @@ fn by_token(by_step: &BTreeMap<usize, Tensor>, schedule: &Schedule) -> Option<Ve
 
 #[cfg(test)]
 mod tests {
-    use layerdiff_core::{Precision, Schedule};
+    use layerdiff_core::Precision;
 
-    use super::{Tensor, by_token};
+    use super::{Extent, Tensor, by_token};
 
     /// The rows of steps of two tokens and one, whose tensors count up from 0 in these shapes.
     fn rows(shapes: [&[usize]; 2]) -> Option<Vec<Vec<f32>>> {
@@ -116,7 +136,7 @@ mod tests {
             Tensor::f32(shape.to_vec(), Precision::F32.encode(&values).into())
         };
         let by_step = shapes.into_iter().map(counting).enumerate().collect();
-        let found = by_token(&by_step, &Schedule::consecutive([&[5, 6][..], &[7]]))?;
+        let found = by_token(&by_step, &[Extent { tokens: 2, slots: 2 }, Extent { tokens: 1, slots: 3 }])?;
         let values = |tensor: &Tensor| (0..tensor.count()).filter_map(|at| tensor.values.get(at)).collect();
         Some(found.iter().map(|(_, tensor)| values(tensor)).collect())
     }

@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use layerdiff_core::{Schedule, Step};
-use layerdiff_model::{StoredTensor, TensorFile};
+use layerdiff_model::TensorFile;
 use safetensors::Dtype;
 
-use crate::format::{ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, MAX_REVISITED, UNMODELLED_KEY, VERSION_KEY};
+use crate::format::{ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, RANK_KEY, UNMODELLED_KEY, VERSION_KEY};
 use crate::heads::put_tokens_first;
-use crate::integers::integers;
 use crate::non_finite::in_tensor;
-use crate::{MAX_TOKENS, Metadata, Trace, TraceError, TraceProblem, Values};
+use crate::steps::take_steps;
+use crate::{Metadata, Trace, TraceError, TraceProblem, Values};
 
 impl Trace {
     /// Reads tensors that have the keys of the trace format. `path` names them in errors.
@@ -21,7 +20,9 @@ impl Trace {
 
     fn parse(path: &Path, mut file: TensorFile) -> Result<Self, TraceProblem> {
         let metadata = read_metadata(&file.metadata)?;
-        let mut trace = Self::empty(path, take_schedule(&mut file.tensors)?);
+        let (schedule, step_rows) = take_steps(&mut file.tensors)?;
+        let mut trace = Self::empty(path, schedule);
+        trace.step_rows = step_rows;
         (trace.metadata, trace.import_info.unmodelled) = (metadata, file.metadata.remove(UNMODELLED_KEY));
         for (key, tensor) in file.tensors {
             let Some((step, name)) =
@@ -43,7 +44,7 @@ impl Trace {
         }
         // A wrong guess at the order of the heads would make a healthy op look wrong, so such a tap is set aside.
         trace.taps.retain(|name, tap| {
-            let ordered = put_tokens_first(name, &mut tap.by_step, &trace.schedule);
+            let ordered = put_tokens_first(name, &mut tap.by_step, &trace.schedule, &trace.step_rows);
             if let Err(reason) = ordered {
                 trace.import_info.set_aside(reason, &tap.name, tap.by_step.values().find_map(in_tensor));
             }
@@ -61,37 +62,14 @@ fn read_metadata(header: &BTreeMap<String, String>) -> Result<Metadata, TracePro
     }
     let allow = header.get(ALLOW_KEY).into_iter().flat_map(|list| list.split(',')).map(str::trim);
     let allow = allow.filter(|name| !name.is_empty()).map(str::to_owned).collect();
-    Ok(Metadata { engine: header.get(ENGINE_KEY).cloned(), allow })
-}
-
-/// Takes the tokens and positions of every step out of `tensors`.
-fn take_schedule(tensors: &mut BTreeMap<String, StoredTensor>) -> Result<Schedule, TraceProblem> {
-    let mut schedule = Schedule::default();
-    for step in 0.. {
-        let key = format!("{step}/tokens");
-        let Some(tokens) = tensors.remove(&key) else { break };
-        let tokens = integers(&key, &tokens)?;
-        let key = format!("{step}/positions");
-        let Some(positions) = tensors.remove(&key) else {
-            schedule.push(&tokens);
-            continue;
-        };
-        let positions = integers(&key, &positions)?;
-        let step = Step { start: positions[0] as usize, tokens };
-        if !step.positions().eq(positions.iter().map(|&position| position as usize)) {
-            return Err(TraceProblem::Positions { key, tokens: step.tokens.len() });
-        }
-        schedule.steps.push(step);
-    }
-    let rows = schedule.rows();
-    let rollbacks = schedule.steps.windows(2).filter(|pair| pair[1].start < pair[0].positions().end);
-    if schedule.steps.is_empty() {
-        Err(TraceProblem::NoTokens(0))
-    } else if rows > MAX_TOKENS {
-        Err(TraceProblem::TooManyTokens)
-    } else if rollbacks.map(|pair| pair[1].start.min(rows)).sum::<usize>() > MAX_REVISITED {
-        Err(TraceProblem::TooManyRollbacks)
-    } else {
-        Ok(schedule)
-    }
+    let rank = |text: &String| {
+        let numbers =
+            text.split_once('/').and_then(|(rank, ranks)| Some((rank.parse().ok()?, ranks.parse().ok()?)));
+        numbers.filter(|(rank, ranks)| rank < ranks).ok_or_else(|| TraceProblem::Rank(text.clone()))
+    };
+    Ok(Metadata {
+        engine: header.get(ENGINE_KEY).cloned(),
+        allow,
+        rank: header.get(RANK_KEY).map(rank).transpose()?,
+    })
 }

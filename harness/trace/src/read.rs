@@ -7,6 +7,7 @@ use ndarray::ArcArray2;
 
 use crate::format::IDS_SUFFIX;
 use crate::integers::{INTEGERS, widened_integers};
+use crate::steps::Run;
 use crate::trace::StoredTap;
 use crate::{Trace, TraceError, TraceProblem};
 
@@ -44,7 +45,11 @@ impl Trace {
                 let at = |row: usize| (row.clamp(span.start, span.end) - span.start) * size / span.len();
                 let mut axes = tensor.shape.iter().filter(|&&length| length != 1);
                 let is_last_row = axes.next() != Some(&span.len()) || axes.next().is_none();
-                let bytes = if is_last_row { 0..size } else { at(rows.start)..at(rows.end) };
+                let bytes = if is_last_row || self.step_rows[step].width() != span.len() {
+                    0..size
+                } else {
+                    at(rows.start)..at(rows.end)
+                };
                 (step, tensor.dtype, size, &tensor.bytes[bytes])
             })
         };
@@ -56,7 +61,7 @@ impl Trace {
         let Some(tap) = self.taps.get(name) else { return Ok(None) };
         let mut present = vec![false; self.schedule.rows()];
         for &step in tap.by_step.keys() {
-            present[self.locate(tap, step, width)?.0].fill(true);
+            self.locate(tap, step, width)?.0.into_iter().for_each(|run| present[run.rows].fill(true));
         }
         Ok(Some(present))
     }
@@ -77,24 +82,41 @@ impl Trace {
         let (mut values, mut present) = (vec![f32::NAN; rows.len() * width], vec![false; rows.len()]);
         let mut coarsest = Precision::F32;
         for (&step, tensor) in &tap.by_step {
-            let (held, precision) = self.locate(tap, step, width)?;
+            let (runs, precision) = self.locate(tap, step, width)?;
             coarsest = coarsest.max(precision);
-            let (first, end) = (held.start.max(rows.start), held.end.min(rows.end));
-            if first >= end {
-                continue;
+            let ids = widened_integers(tensor);
+            for run in runs {
+                let (first, end) = (run.rows.start.max(rows.start), run.rows.end.min(rows.end));
+                if first >= end {
+                    continue;
+                }
+                let (skipped, into) =
+                    ((run.first + first - run.rows.start) * width, first - rows.start..end - rows.start);
+                let values = &mut values[into.start * width..into.end * width];
+                if tensor.precision().is_some() {
+                    precision.decode_into(&tensor.bytes[skipped * precision.size()..], values);
+                } else {
+                    values.iter_mut().zip(&ids[skipped..]).for_each(|(value, &id)| *value = id as f32);
+                }
+                present[into].fill(true);
             }
-            let (skipped, into) = ((first - held.start) * width, first - rows.start..end - rows.start);
-            let values = &mut values[into.start * width..into.end * width];
-            if tensor.precision().is_some() {
-                precision.decode_into(&tensor.bytes[skipped * precision.size()..], values);
-            } else {
-                let ids = widened_integers(tensor).into_iter().skip(skipped);
-                values.iter_mut().zip(ids).for_each(|(value, id)| *value = id as f32);
-            }
-            present[into].fill(true);
         }
         let values = ArcArray2::from_shape_vec((present.len(), width), values).expect("one row a token");
         Ok(Some(Recorded { name: tap.name.clone(), precision: coarsest, values, present }))
+    }
+
+    /// The padding rows of a tap, if it has them all. Each comes with the row of the run that it lies beside.
+    pub fn padding(&self, name: &str, width: usize) -> Option<Vec<(usize, Vec<f32>)>> {
+        let mut rows = Vec::new();
+        for (step, layout) in self.step_rows.iter().enumerate() {
+            for (at, beside) in layout.padding() {
+                let tensor = self.taps.get(name)?.by_step.get(&step)?;
+                let (precision, size) = (tensor.precision()?, width * tensor.precision()?.size());
+                (tensor.bytes.len() == layout.width() * size).then_some(())?;
+                rows.push((beside, precision.decode(&tensor.bytes[at * size..][..size])));
+            }
+        }
+        Some(rows)
     }
 
     /// The rows of the run that a tap's tensor holds in `step`, and its type.
@@ -103,24 +125,21 @@ impl Trace {
         tap: &StoredTap,
         step: usize,
         width: usize,
-    ) -> Result<(Range<usize>, Precision), TraceError> {
+    ) -> Result<(Vec<Run>, Precision), TraceError> {
         let tensor = &tap.by_step[&step];
         let key = || format!("{step}/{}", tap.name);
         let dtype = || TraceProblem::Dtype { key: key(), dtype: tensor.dtype.to_string() }.at(self.path());
         let holds_ids = tap.name.ends_with(IDS_SUFFIX) && INTEGERS.contains(&tensor.dtype);
         let precision = tensor.precision().or(holds_ids.then_some(Precision::F32)).ok_or_else(dtype)?;
-        let (span, count) = (self.spans[step].clone(), tensor.bytes.len() * 8 / tensor.dtype.bitsize());
+        let (layout, count) = (&self.step_rows[step], tensor.bytes.len() * 8 / tensor.dtype.bitsize());
         // A batch axis may come first, and the heads may be split after the tokens.
         let outermost = tensor.shape.iter().find(|&&length| length != 1);
         // transformers gives this norm a row for each head of each token.
-        let is_by_token = outermost == Some(&span.len()) || tap.name.contains(".linear_attn.norm");
-        if count == width {
-            Ok((span.end - 1..span.end, precision))
-        } else if count == span.len() * width && is_by_token {
-            Ok((span, precision))
-        } else {
-            let shape = tensor.shape.clone();
-            Err(TraceProblem::Shape { key: key(), shape, tokens: span.len(), width }.at(self.path()))
-        }
+        let is_by_token =
+            count == width || outermost == Some(&(count / width)) || tap.name.contains(".linear_attn.norm");
+        let runs = layout.runs(count / width).filter(|_| is_by_token && count.is_multiple_of(width));
+        let wrong =
+            || TraceProblem::Shape { key: key(), shape: tensor.shape.clone(), tokens: layout.width(), width };
+        Ok((runs.ok_or_else(|| wrong().at(self.path()))?, precision))
     }
 }

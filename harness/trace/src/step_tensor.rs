@@ -5,9 +5,10 @@ use std::ops::Range;
 use layerdiff_cpu::simd::reduce;
 
 use crate::Trace;
+use crate::steps::Run;
 use crate::tensor::{PRINTED_RESOLUTION, Values};
 
-/// What one step recorded of a tap: a row for each of its tokens, or for the last one alone.
+/// Consecutive rows that one step recorded of a tap. Padding, or rows that are left out, cut a tensor into several.
 #[derive(Clone, Debug)]
 pub struct StepTensor {
     /// The step.
@@ -113,19 +114,31 @@ impl Trace {
         let printed = self.printed.get(name).into_iter().flatten();
         let printed = printed.map(|(&step, tensor)| (step, &tensor.shape, tensor.values.clone()));
         let tensor = |(step, shape, values): (usize, &Vec<usize>, Values)| {
-            let (span, count) = (self.spans[step].clone(), shape.iter().product::<usize>());
+            let (span, layout, count) =
+                (self.spans[step].clone(), &self.step_rows[step], shape.iter().product::<usize>());
             let outermost = shape.iter().rev().skip(1).rfind(|&&length| length != 1).copied().unwrap_or(1);
-            let rows = if name.ends_with(".k_cache") || name.ends_with(".v_cache") {
-                let has_no_rollback = self.schedule().steps[step].positions().end == span.end;
-                (has_no_rollback && outermost == span.end).then_some(0..span.end)?
-            } else if outermost == span.len() && !is_state(name) {
-                span
+            let (length, runs) = if name.ends_with(".k_cache") || name.ends_with(".v_cache") {
+                let has_no_rollback = self.schedule().steps[step].end() == span.end;
+                (has_no_rollback && outermost == span.end)
+                    .then_some((span.end, vec![Run { first: 0, rows: 0..span.end }]))?
+            } else if [layout.width(), layout.outputs()].contains(&outermost) && !is_state(name) {
+                (outermost, layout.runs(outermost)?)
             } else {
-                span.end - 1..span.end
+                (1, vec![Run { first: 0, rows: span.end - 1..span.end }])
             };
-            (count > 0).then(|| StepTensor { step, width: count / rows.len(), rows, values })
+            let width = Some(count / length).filter(|&width| width > 0)?;
+            Some(runs.into_iter().map(move |Run { first, rows }| {
+                let values = match &values {
+                    Values::Whole(precision, bytes) => {
+                        let size = width * precision.size();
+                        Values::Whole(*precision, bytes.slice(first * size..(first + rows.len()) * size))
+                    }
+                    printed => printed.clone(),
+                };
+                StepTensor { step, width, rows, values }
+            }))
         };
-        let mut tensors: Vec<StepTensor> = whole.chain(printed).filter_map(tensor).collect();
+        let mut tensors: Vec<StepTensor> = whole.chain(printed).filter_map(tensor).flatten().collect();
         tensors.sort_by_key(|tensor| tensor.step);
         tensors
     }

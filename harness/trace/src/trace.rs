@@ -11,6 +11,7 @@ use layerdiff_report::Gap;
 use safetensors::Dtype;
 
 use crate::non_finite::{in_tensor, in_values, worst};
+use crate::steps::StepRows;
 use crate::tensor::{ConvertedRun, Tensor, Values};
 use crate::{ImportInfo, Metadata, Rescaling, TraceError, TraceProblem};
 
@@ -30,6 +31,8 @@ pub struct Trace {
     pub(crate) schedule: Schedule,
     /// The rows of each step.
     pub(crate) spans: Vec<Range<usize>>,
+    /// Which of those rows its tensors hold.
+    pub(crate) step_rows: Vec<StepRows>,
     pub(crate) taps: BTreeMap<String, StoredTap>,
     /// What a text dump printed, by canonical name and step, as `[rows, width]`.
     pub(crate) printed: BTreeMap<String, BTreeMap<usize, Tensor>>,
@@ -56,10 +59,11 @@ impl Trace {
     }
 
     pub(crate) fn empty(path: &Path, schedule: Schedule) -> Self {
-        let spans = schedule.spans().map(|(_, rows)| rows).collect();
+        let spans = Vec::from_iter(schedule.spans().map(|(_, rows)| rows));
+        let step_rows = spans.iter().cloned().map(StepRows::plain).collect();
         let import_info =
             ImportInfo { known_tokens: schedule.rows(), has_positions: true, ..Default::default() };
-        Self { path: path.to_owned(), schedule, spans, import_info, ..Self::default() }
+        Self { path: path.to_owned(), schedule, spans, step_rows, import_info, ..Self::default() }
     }
 
     /// Gives the tap's own name if this replaces a tensor.

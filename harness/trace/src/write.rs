@@ -30,7 +30,10 @@ impl TraceWriter {
         precision: Precision,
         taps: &[(&str, usize)],
     ) -> Result<Self, TraceError> {
-        let mut entries = HashMap::from([(VERSION_KEY.to_owned(), FORMAT_VERSION.to_string())]);
+        let has_parents = schedule.has_several_sequences();
+        let columns = &["tokens", "positions", "parents"][..2 + usize::from(has_parents)];
+        let version = if has_parents { FORMAT_VERSION } else { 1 };
+        let mut entries = HashMap::from([(VERSION_KEY.to_owned(), version.to_string())]);
         entries.extend(metadata.engine.clone().map(|engine| (ENGINE_KEY.to_owned(), engine)));
         if !metadata.allow.is_empty() {
             entries.insert(ALLOW_KEY.to_owned(), metadata.allow.join(","));
@@ -38,9 +41,7 @@ impl TraceWriter {
         let steps = || schedule.steps.iter().map(|step| step.tokens.len()).enumerate();
         let (mut tensors, mut starts, mut end) = (Vec::new(), Vec::new(), 0);
         for (step, rows) in steps() {
-            tensors.extend(
-                ["tokens", "positions"].map(|name| (format!("{step}/{name}"), Dtype::I64, vec![rows])),
-            );
+            tensors.extend(columns.iter().map(|name| (format!("{step}/{name}"), Dtype::I64, vec![rows])));
         }
         for &(name, width) in taps {
             let is_ids = name.ends_with(IDS_SUFFIX);
@@ -51,9 +52,12 @@ impl TraceWriter {
         }
         let mut file =
             TensorWriter::create(path, entries, tensors, |old| old.tensors.contains_key("0/tokens"))?;
+        let mut parents = schedule.parents().map(|parent| parent.map_or(-1, |parent| parent as i64));
         for step in &schedule.steps {
-            let values = step.tokens.iter().map(|&token| token as usize).chain(step.positions());
-            file.write(&Vec::from_iter(values.flat_map(|value| (value as i64).to_le_bytes())))?;
+            let values =
+                step.tokens.iter().map(|&token| token.into()).chain(step.positions().map(|it| it as i64));
+            let parents = parents.by_ref().take(if has_parents { step.tokens.len() } else { 0 });
+            file.write(&Vec::from_iter(values.chain(parents).flat_map(i64::to_le_bytes)))?;
         }
         Ok(Self { tensors: file, precision, taps: starts, end: 0 })
     }

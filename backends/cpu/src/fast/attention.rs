@@ -11,7 +11,7 @@ use crate::reference::chosen_among;
 use crate::simd::{dot, exp_f32, fill, reduce, tanh, vectorised};
 
 /// Steps up to this wide run a token at a time, so that a token's bits do not depend on the width.
-const NARROW: usize = 8;
+pub(super) const NARROW: usize = 8;
 /// Queries, counting each head's, that share a pass over the keys in a wider step.
 const BLOCK: usize = 96;
 

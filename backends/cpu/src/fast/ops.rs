@@ -1,9 +1,9 @@
 //! Runs whole ops, on the rows of a backend's call, of f32 arrays or of f64 arrays.
 
-use layerdiff_core::{Call, Layout, Op};
-use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, ShapeBuilder, aview1, s};
+use layerdiff_core::{Call, Layout, Op, Segment};
+use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, CowArray, Ix2, ShapeBuilder, aview1, concatenate, s};
 
-use super::attention::attend;
+use super::attention::{NARROW, attend};
 use super::decode::dequantize_row;
 use super::matmul::{multiply_experts, multiply_rows};
 use super::recurrent::conv;
@@ -65,28 +65,51 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
 /// # Panics
 /// If the op has a state, the operands do not fit it, or their rows are not contiguous.
 pub fn apply(op: &Op, tokens: &[u32], start: usize, inputs: &[ArrayView2<f32>], output: ArrayViewMut2<f32>) {
-    apply_with_state(op, tokens, start, inputs, &mut [], output);
+    let segment = Segment { rows: 0..tokens.len(), start, ..Segment::default() };
+    apply_with_state(op, tokens, &segment, inputs, &mut [], output);
 }
 
 /// Runs a call that has been validated.
 pub(crate) fn compute(op: &Op, call: &mut Call<'_, Vec<f32>>) {
-    let inputs = Vec::from_iter(call.inputs.iter().map(|input| view(input.buffer, input.layout)));
-    if op.is_recurrent() && call.start == 0 {
-        call.state[0][..op.state_lengths(0)[0]].fill(0.0);
+    for segment in parts(op, call.all_segments()) {
+        let mut call = call.part(op, &segment);
+        let inputs = Vec::from_iter(call.inputs.iter().map(|input| view(input.buffer, input.layout)));
+        if op.is_recurrent() && call.start == 0 {
+            call.state[0][..op.state_lengths(0)[0]].fill(0.0);
+        }
+        let output = view_mut(call.output.buffer, call.output.layout);
+        apply_with_state(op, call.tokens, &segment, &inputs, &mut call.state, output);
     }
-    let output = view_mut(call.output.buffer, call.output.layout);
-    apply_with_state(op, call.tokens, call.start, &inputs, &mut call.state, output);
+}
+
+/// The parts in which `op` takes these `segments`.
+///
+/// A product of more than [`NARROW`] rows sums in another order than one of fewer. So narrow segments share a product only
+/// up to that width, and a token's bits do not depend on its neighbours.
+fn parts(op: &Op, segments: Vec<Segment>) -> Vec<Segment> {
+    let most = if op.is_matmul() { NARROW } else { usize::MAX };
+    let mut parts = Vec::<Segment>::new();
+    for segment in segments {
+        match parts
+            .last_mut()
+            .filter(|last| !op.reads_position() && segment.rows.end - last.rows.start <= most)
+        {
+            Some(last) => last.rows.end = segment.rows.end,
+            None => parts.push(segment),
+        }
+    }
+    parts
 }
 
 fn apply_with_state(
     op: &Op,
     tokens: &[u32],
-    start: usize,
+    segment: &Segment,
     inputs: &[ArrayView2<f32>],
     state: &mut [&mut Vec<f32>],
     mut output: ArrayViewMut2<f32>,
 ) {
-    let end = start + tokens.len();
+    let (start, end) = (segment.start, segment.positions().end);
     match Tuned::of(op, end) {
         Tuned::Rowwise(op) => for_each_row(output, &|row, y| {
             let operands = [0, inputs.len() - 1].map(|input| inputs[input].row(row).to_slice());
@@ -102,9 +125,13 @@ fn apply_with_state(
             op.bias.iter().for_each(|bias| output += &aview1(bias));
         }
         Tuned::ExpertMatmul(experts) => multiply_experts(experts, inputs[0], inputs[1], output),
-        Tuned::Attention(op) => output.assign(&attend(&op, &with_caches(inputs, state, start), start)),
+        Tuned::Attention(op) => {
+            let inputs = with_caches(inputs, state, segment);
+            output.assign(&attend(&op, &Vec::from_iter(inputs.iter().map(|x| x.view())), start));
+        }
         Tuned::ChooseKeys(op) => {
-            let inputs = Vec::from_iter(with_caches(inputs, state, start).iter().map(|x| x.mapv(f64::from)));
+            let inputs =
+                Vec::from_iter(with_caches(inputs, state, segment).iter().map(|x| x.mapv(f64::from)));
             let inputs = Vec::from_iter(inputs.iter().map(|x| x.view()));
             let ids = reference::choose_keys(op, &inputs, &Vec::from_iter(start..end));
             output.zip_mut_with(&ids, |y, &id| *y = id as f32);
@@ -129,17 +156,27 @@ fn apply_with_state(
     }
 }
 
-/// Writes a step's rows into the `caches`, and gives the inputs with each cache in place of the input that it holds.
+/// Writes a segment's rows into the `caches`, and gives the inputs with its history in place of each input that they hold.
 fn with_caches<'a>(
     inputs: &'a [ArrayView2<f32>],
     caches: &'a mut [&mut Vec<f32>],
-    start: usize,
-) -> Vec<ArrayView2<'a, f32>> {
-    let mut all = Vec::from_iter(inputs.iter().map(|x| x.view()));
-    for (cache, rows) in caches.iter_mut().zip(&mut all[1..]) {
-        let (end, width) = (start + rows.nrows(), rows.ncols());
-        view_mut(cache, Layout::of_rows(start..end, width)).assign(rows);
-        *rows = view(cache, Layout::of_rows(0..end, width));
+    segment: &Segment,
+) -> Vec<CowArray<'a, f32, Ix2>> {
+    let mut all = Vec::from_iter(inputs.iter().map(|x| CowArray::from(x.view())));
+    for (cache, new) in caches.iter_mut().zip(&mut all[1..]) {
+        let width = new.ncols();
+        if let Some([from, to]) = segment.copy() {
+            cache.copy_within(from.start * width..from.end * width, to.start * width);
+        }
+        for [positions, rows] in segment.cache_runs(segment.positions()) {
+            let own = positions.start - segment.start..positions.end - segment.start;
+            view_mut(cache, Layout::of_rows(rows, width)).assign(&new.slice(s![own, ..]));
+        }
+        let runs = segment.cache_runs(0..segment.positions().end).into_iter();
+        *new = match &Vec::from_iter(runs.map(|[_, rows]| view(cache, Layout::of_rows(rows, width))))[..] {
+            &[only] => only.into(),
+            runs => concatenate(Axis(0), runs).expect("the runs have one width").into(),
+        };
     }
     all
 }

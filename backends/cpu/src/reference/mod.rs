@@ -9,7 +9,7 @@ mod router;
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use layerdiff_core::{Activation, Factors, LayerNorm, Matmul, Op, RmsNorm, Weight};
+use layerdiff_core::{Activation, Factors, LayerNorm, Matmul, Op, RmsNorm, Row, Weight};
 use ndarray::{Array1, Array2, ArrayView2, Axis, Zip, aview1};
 
 use crate::{parallel, simd};
@@ -25,7 +25,7 @@ pub use recurrent::{
     DeltaHead, conv, delta_rule_step, gated_delta, gated_delta_step, recur, recurrent_step,
     selective_scan_step,
 };
-pub use rope::{map_pairs, rope, rope_angles, rotate};
+pub use rope::{map_pairs, rope, rope_angles, rotate, row_angles};
 pub use router::{choose_by_scores, expert_scores, expert_weights, group_scores, softmax};
 
 /// Weight rows that are decoded at once.
@@ -98,6 +98,19 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
             choose_by_scores(op, expert_scores(op.score, inputs[0]) + bias)
         }
         Op::ExpertWeights(op) => expert_weights(op, inputs[0], inputs[1]),
+    }
+}
+
+/// As [`run`], for rows that may lie in an image or have other [options](layerdiff_core::RowOptions).
+pub fn run_rows(op: &Op, rows: &[Row], inputs: &[ArrayView2<f64>]) -> Array2<f64> {
+    let (tokens, positions): (Vec<u32>, Vec<usize>) =
+        rows.iter().map(|row| (row.token, row.position)).unzip();
+    if let Some(op) = op.as_attention() {
+        attention_over(&op, inputs, &positions, &|row| op.visible_to(&rows[row]))
+    } else if let Some(op) = op.as_rope() {
+        rotate(op.clone(), inputs[0], row_angles(&op, rows).view())
+    } else {
+        run(op, &tokens, &positions, inputs)
     }
 }
 

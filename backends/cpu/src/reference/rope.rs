@@ -1,6 +1,6 @@
 //! The rotary position embedding. Each function takes a `&Rope` or a [`GeneralRope`].
 
-use layerdiff_core::GeneralRope;
+use layerdiff_core::{GeneralRope, Row};
 use ndarray::{Array2, ArrayView2};
 
 /// Turns each pair of each head by `position · frequency`. The rows count as one step.
@@ -15,6 +15,14 @@ pub fn rope_angles(op: impl Into<GeneralRope>, positions: &[usize]) -> Array2<f6
     let frequencies = op.frequencies();
     Array2::from_shape_fn((positions.len(), op.rope.rotary_dim / 2), |(row, pair)| {
         (positions[row] as f64 + op.offset) * frequencies.at(positions[row], step_end)[pair]
+    })
+}
+
+/// The same for rows of any steps, which may lie in an image.
+pub fn row_angles(op: &GeneralRope, rows: &[Row]) -> Array2<f64> {
+    let frequencies = op.frequencies();
+    Array2::from_shape_fn((rows.len(), op.rope.rotary_dim / 2), |(row, pair)| {
+        op.position(&rows[row], pair) * frequencies.at(rows[row].position, rows[row].step_end())[pair]
     })
 }
 

@@ -40,9 +40,20 @@ pub fn append<'a, M>(
     step: &StepTensors<'a, M>,
     cache: usize,
 ) -> Result<Operand<'a, M>, BackendError> {
-    let (rows, positions) = (step.inputs[cache + 1], step.call.start..step.call.start + step.tokens());
-    let all = step.call.state[cache].view(Layout::of_rows(0..positions.end, rows.layout.columns));
-    queue.copy(all.rows(&positions), rows)?;
+    let (new, segment) = (step.inputs[cache + 1], step.segment);
+    let all = step.call.state[cache].view(Layout::of_rows(0..segment.cache_length(), new.layout.columns));
+    if let Some([from, to]) = segment.copy() {
+        // A launch may not read and write one buffer.
+        let between = queue.scratch(from.len(), new.layout.columns)?;
+        queue.copy(between.view(), all.rows(&from))?;
+        queue.copy(all.rows(&to), between.view())?;
+    }
+    for [positions, rows] in segment.cache_runs(segment.positions()) {
+        queue.copy(
+            all.rows(&rows),
+            new.rows(&(positions.start - segment.start..positions.end - segment.start)),
+        )?;
+    }
     Ok(all)
 }
 
@@ -80,10 +91,11 @@ fn attend<M>(
         let tokens = positions.start - step.call.start..positions.end - step.call.start;
         let p = step.rounded(Parameters { start: positions.start - origin, ..p });
         let scores = Operand { memory: &scratch, layout: Layout { rows: tokens.len(), ..scores } };
-        let runs = cut(op.visible(positions.start).start..positions.end, run);
+        let paged = step.segment.cache_runs(op.visible(positions.start).start..positions.end);
+        let runs = paged.into_iter().flat_map(|[positions, rows]| cut(positions, run).zip(cut(rows, run)));
         let over = |run: &Range<usize>| Parameters { first: run.start - origin, count: run.len(), ..p };
-        for run in runs.clone() {
-            queue.launch(Scores, over(&run), &[scores, q.rows(&tokens), keys.rows(&run)], &[])?;
+        for (run, rows) in runs.clone() {
+            queue.launch(Scores, over(&run), &[scores, q.rows(&tokens), keys.rows(&rows)], &[])?;
         }
         if let Some(chosen) = chosen {
             let p = Parameters { first: origin, count: chosen.layout.columns, ..p };
@@ -95,9 +107,9 @@ fn attend<M>(
         let operands = Vec::from_iter([scores].into_iter().chain(terms.map(|operand| operand.rows(&tokens))));
         let count = op.distances.unwrap_or(0);
         queue.launch(softmax, Parameters { count, ..op.soft_cap.map_or(p, capped) }, &operands, &[])?;
-        for run in runs {
+        for (run, rows) in runs {
             let p = Parameters { depth: op.value_dim, ..over(&run) };
-            queue.launch(Mix, p, &[y.rows(&tokens), scores, values.rows(&run)], &[])?;
+            queue.launch(Mix, p, &[y.rows(&tokens), scores, values.rows(&rows)], &[])?;
         }
     }
     Ok(())

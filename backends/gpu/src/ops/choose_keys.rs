@@ -41,14 +41,18 @@ fn choose<M>(queue: &mut Queue<M>, step: &StepTensors<M>, op: &ChooseKeys) -> Qu
         if has_choice {
             queue.copy(queries.columns(0, q.layout.columns), q.rows(&tokens))?;
             queue.copy(queries.columns(q.layout.columns, op.heads), weights.rows(&tokens))?;
-            let last_keys = cache.rows(&(op.group - 1..op.group)).layout;
-            let keys = Operand {
-                layout: Layout { rows: groups, stride: op.group * op.head_dim, ..last_keys },
-                ..cache
-            };
             let over = |run: &Range<usize>| Parameters { first: run.start, count: run.len(), ..p };
-            for run in cut(0..groups, queue.rows_at_once(&[keys.layout], 1)?) {
-                queue.launch(KeyScores, over(&run), &[scores, queries, keys.rows(&run)], &[])?;
+            for [positions, _] in step.segment.cache_runs(0..groups * op.group) {
+                // These are the groups whose last position lies in this run of the cache.
+                let own = positions.start / op.group..positions.end / op.group;
+                let first = step.segment.cache_row((own.start + 1) * op.group - 1);
+                let last_keys = cache.rows(&(first..first + 1)).layout;
+                let layout = Layout { rows: own.len().max(1), stride: op.group * op.head_dim, ..last_keys };
+                for run in cut(own.clone(), queue.rows_at_once(&[layout], 1)?) {
+                    let keys =
+                        Operand { layout, ..cache }.rows(&(run.start - own.start..run.end - own.start));
+                    queue.launch(KeyScores, over(&run), &[scores, queries, keys], &[])?;
+                }
             }
             queue.launch(TopK, Parameters { count: groups, ..p }, &[best, scores], &[])?;
         }

@@ -37,7 +37,12 @@ pub enum Bisection {
         #[arg(long, value_name = "N", default_value_t = Widths::default().repeats)]
         repeats: usize,
     },
-    /// Speculate with none, some and all drafts accepted, against plain greedy decoding
+    /// Serve one request alone, beside others, in another slot, on a shared prefix and in used pages
+    Batch {
+        #[command(flatten)]
+        subject: Subject,
+    },
+    /// Speculate with none, some and all drafts accepted, and with a tree, against plain greedy decoding
     Speculative {
         #[command(flatten)]
         subject: Subject,
@@ -134,6 +139,7 @@ impl Subject {
 impl Bisection {
     pub fn subject(&self) -> &Subject {
         let (Self::Width { subject, .. }
+        | Self::Batch { subject }
         | Self::Speculative { subject, .. }
         | Self::Lifecycle { subject, .. }) = self;
         subject
@@ -188,6 +194,7 @@ impl Bisection {
                     };
                     bisect.width(&mut start()?, options)
                 }
+                Self::Batch { .. } => bisect.batch(&mut start()?),
                 Self::Speculative { drafts, generate, lookup, draft_model, eagle, .. } => {
                     let second = draft_model
                         .as_deref()

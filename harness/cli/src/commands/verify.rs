@@ -20,9 +20,9 @@ pub struct Arguments {
     model: String,
     #[command(flatten)]
     graph: GraphOptions,
-    /// The trace, or another tool's dump
+    /// The trace, another tool's dump, or the traces of all ranks of a tensor-parallel run
     #[arg(required_unless_present = "generated", conflicts_with = "text")]
-    trace: Option<PathBuf>,
+    trace: Vec<PathBuf>,
     /// The engine chose each token greedily, so judge those that are a step on their own
     #[arg(long)]
     greedy: bool,
@@ -61,8 +61,8 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn run(&self) -> Result<Answer, Error> {
-        let trace = self.trace.as_ref().map(|path| self.import.open(path)).transpose()?;
-        let model = match (self.graph.open(&self.model), &trace) {
+        let traces = self.trace.iter().map(|path| self.import.open(path)).collect::<Result<Vec<_>, _>>()?;
+        let model = match (self.graph.open(&self.model), traces.first()) {
             (Err(why @ (Error::NoPython { .. } | Error::CaptureFailed { .. })), Some(trace)) => {
                 // The report's own text is wrapped, which would break the command in it.
                 let text = format!("INCONCLUSIVE  {}\n", escaped(&why.to_string()));
@@ -79,9 +79,9 @@ impl Arguments {
         let prompt = self.prompt.tokens(|| model.tokenizer())?.or_else(|| self.import.tokens.clone());
         let [prompt, generated] =
             [prompt, self.generated.clone()].map(|ids| ids.map(|ids| ids.0).unwrap_or_default());
-        let run = |progress: Progress| match &trace {
-            Some(trace) => verify.progress(progress).run(trace),
-            None => verify.run_tokens(&prompt, &generated),
+        let run = |progress: Progress| match &traces[..] {
+            [] => verify.run_tokens(&prompt, &generated),
+            traces => verify.progress(progress).run_ranks(traces),
         };
         with_token_text(&model, || Ok(self.saving.save(with_bar(run)?, &[])))
     }

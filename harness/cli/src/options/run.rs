@@ -37,9 +37,10 @@ impl RunOptions {
 
     pub fn check<'a>(&self, model: &'a Model) -> Result<Check<'a>, Error> {
         let tokens = self.prompt.tokens(|| model.tokenizer())?;
-        let schedule =
-            Input { tokens, steps: self.steps.clone(), generate: self.generate }.schedule(model)?;
-        let check = Check::new(model).schedule(schedule).activations(self.activations);
+        let is_default = tokens.is_none() && self.steps.is_none() && self.generate == 0;
+        let input = Input { tokens, steps: self.steps.clone(), generate: self.generate };
+        let check = Check::new(model).activations(self.activations);
+        let check = if is_default { check } else { check.schedule(input.schedule(model)?) };
         Ok(self.inject.iter().cloned().fold(self.declared.apply(check, Check::allow), Check::inject))
     }
 }

@@ -10,6 +10,7 @@ fn each_check_passes_on_a_backend() {
         ("width", &["--widths", "2,9", "--watch", "3"][..]),
         ("speculative", &drafters),
         ("lifecycle", &["--exact"]),
+        ("batch", &["--exact"]),
     ];
     for (check, options) in checks {
         let arguments = [&["bisect", check, &model, "--backend", "cpu"], options].concat();

@@ -21,7 +21,7 @@ fn first_fault(report: &Value) -> (&str, &str) {
 fn trials_are_chosen_by_op_or_format_and_the_unsupported_never_pass() {
     assert_eq!(
         run(&["ops", "--list", "q4_k", "rope"], 0).stdout,
-        "rope\nembed::q4_k\nmatmul::q4_k\nexpert_matmul::q4_k\n"
+        "rope\nrope::batched\nembed::q4_k\nmatmul::q4_k\nexpert_matmul::q4_k\n"
     );
     let report = json(&["ops", "add,fused::gate", "--backend", "cpu"], 3);
     assert_eq!(report["runs"][0]["unsupported"][0], "fused::gate");
@@ -110,7 +110,7 @@ fn a_damaged_case_is_refused() {
     refused(&["checksum"]);
     let huge = usize::MAX.to_string();
     for (key, value, words) in [
-        ("layerdiff_case", "2", "upgrade"),
+        ("layerdiff_case", "3", "upgrade"),
         ("op", "fft", "unknown op"),
         ("op", "add", "do not fit"),
         ("op", "matmul+", "stage.0"),

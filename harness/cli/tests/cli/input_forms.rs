@@ -152,6 +152,9 @@ fn a_batch_of_two_is_named() {
                 bytes.extend_from_within(..);
             }
         });
-        assert_refused(&["verify", &fixture("qwen3"), &trace], &[doubled, "[2, 13", "one sequence"]);
+        assert_refused(
+            &["verify", &fixture("qwen3"), &trace],
+            &[doubled, "[2, 13", "sequences of a batch one after another"],
+        );
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use layerdiff_core::Row;
 use layerdiff_report::wording::numbered;
 use layerdiff_report::{Fault, WorstElement};
 
@@ -17,6 +18,7 @@ pub(crate) fn locate(tap: &str, tally: &Tally, head_width: Option<usize>) -> Opt
     Some(Fault {
         error: wrong.iter().map(error).reduce(f64::max),
         step: wrong[0].row.step,
+        sequence: wrong[0].row.named_sequence(),
         position: wrong[0].row.position,
         steps: wrong.chunk_by(|a, b| a.row.step == b.row.step).count(),
         worst: Some(WorstElement {
@@ -48,6 +50,7 @@ fn describe(tally: &Tally, head_width: Option<usize>) -> String {
     if non_finite.len() < wrong.len() {
         parts.push(rows(&wrong, all));
     }
+    parts.extend(sequences(&wrong, all));
     parts.extend(steps(&wrong, all));
     parts.extend(columns(tally, head_width, wrong.len()));
     if all.iter().all(|sums| sums.outliers == 0) {
@@ -87,14 +90,28 @@ fn positions(rows: &[&RowSums]) -> BTreeSet<usize> {
 
 fn rows(wrong: &[&RowSums], all: &[RowSums]) -> String {
     let first = wrong[0].row;
-    let later = all.iter().filter(|sums| sums.row.index >= first.index).count();
+    let own = BTreeSet::from_iter(wrong.iter().map(|sums| sums.row.named_sequence()));
+    let all =
+        Vec::from_iter(all.iter().map(|sums| sums.row).filter(|row| own.contains(&row.named_sequence())));
+    let is_later = |row: &&Row| {
+        if row.has_neighbours { row.position >= first.position } else { row.index >= first.index }
+    };
+    let later = all.iter().filter(is_later).count();
     if wrong.len() == all.len() && all.len() > 1 {
         "every position".to_owned()
-    } else if wrong.len() == later && later > 2 {
+    } else if wrong.len() == later && later > 2 && wrong.iter().all(|sums| is_later(&&sums.row)) {
         format!("every position from {} on", first.position)
     } else {
         numbered("position", positions(wrong))
     }
+}
+
+/// The wrong sequences, if others are right.
+fn sequences(wrong: &[&RowSums], all: &[RowSums]) -> Option<String> {
+    let own = wrong.iter().map(|sums| sums.row.named_sequence()).collect::<Option<BTreeSet<_>>>()?;
+    all.iter()
+        .any(|sums| !own.contains(&sums.row.sequence))
+        .then(|| format!("only in {}", numbered("sequence", own)))
 }
 
 /// What sets the wrong steps apart from the others, if anything does.

@@ -1,6 +1,6 @@
 //! What a wrong op got and gave, kept so that the fault can be saved and judged again without the model.
 
-use layerdiff_core::{Schedule, Stage, Step};
+use layerdiff_core::Stage;
 use layerdiff_report::Reproducer;
 use ndarray::ArcArray2;
 
@@ -17,9 +17,6 @@ pub(crate) fn reproducer(Assessment { observed, tally, .. }: &Assessment) -> Opt
             (vec![stage], operands.inputs.clone())
         }
     };
-    let steps = operands.timeline.rows.chunk_by(|a, b| a.step == b.step);
-    let steps = steps
-        .map(|rows| Step { start: rows[0].position, tokens: rows.iter().map(|row| row.token).collect() });
     let mut judged = vec![false; operands.timeline.rows.len()];
     tally.rows.iter().for_each(|sums| judged[sums.row.index] = true);
     let wrong = tally.wrong_rows();
@@ -27,7 +24,7 @@ pub(crate) fn reproducer(Assessment { observed, tally, .. }: &Assessment) -> Opt
     let worst = in_first_step.max_by(|a, b| a.worst.z.total_cmp(&b.worst.z)).or(tally.worst())?;
     Some(Reproducer {
         stages,
-        schedule: Schedule { steps: steps.collect() },
+        schedule: operands.timeline.schedule.clone(),
         inputs,
         output: observed.got.clone(),
         judged,

@@ -6,7 +6,7 @@ use layerdiff_report::Cause;
 
 use crate::diagnose::fitter::{Fit, best_causes};
 use crate::diagnose::region::Region;
-use crate::ops::{self, Mistake, Neighbour, tile_around};
+use crate::ops::{self, Mistake, MistakeKind, Neighbour, tile_around};
 use crate::replay::{Assessment, Assumption, Status, spread, varied};
 use crate::stats::Tally;
 
@@ -53,9 +53,9 @@ pub(crate) fn causes(
     let unrounded = operands.pieces(&rows_to_try(assessment)).next()?;
     let (row, column) = worst_among(&assessment.tally, &unrounded.rows)?;
     // Many mistakes give nothing but zeros at some value, and zeros say nothing about which it was.
-    if unrounded.rows.iter().all(|row| observed.got.row(row.index).iter().all(|&y| y == 0.0)) {
-        return Some(Diagnosis::default());
-    }
+    let is_zero = unrounded.rows.iter().all(|row| observed.got.row(row.index).iter().all(|&y| y == 0.0));
+    let can_tell = |mistake: &&Mistake| !is_zero || mistake.kind == MistakeKind::Listed && !mistake.has_value;
+    let mistakes = Vec::from_iter(mistakes.iter().copied().filter(can_tell));
     let assumption = assessment.assumption(&unrounded.rows[0]);
     let tile = tile_around(operands.op, column, operands.width);
     // Mistakes in one element or column fit any lone outlier, so they are given apart from the others.
@@ -71,6 +71,9 @@ pub(crate) fn causes(
     };
     let region = Region::new(observed, &unrounded, assumption, &tile);
     let (mut fits, local) = try_mistakes(&region);
+    if is_zero {
+        return Some(Diagnosis::exact(best_causes(fits)));
+    }
     fits.extend(region.replayed(roundings));
 
     // If no replay does what the engine declares, a mistake fits only with that taken as noise.

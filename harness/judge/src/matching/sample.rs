@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use layerdiff_core::{Allow, Op, Precision, Row, Schedule, Step, Timeline};
+use layerdiff_core::{Allow, Op, Precision, Row, Schedule, Timeline};
 use layerdiff_model::{Graph, NodeId};
 use layerdiff_trace::Form;
 use ndarray::{ArcArray2, Axis};
@@ -58,13 +58,8 @@ impl<'a> Sample<'a> {
         }
         rows.extend(first.into_iter().take(ROWS));
         let (length, rows) = (rows.last()? + 1, Vec::from_iter(rows));
-        let steps = schedule.spans().filter(|(_, span)| span.start < length).map(|(step, span)| Step {
-            tokens: step.tokens[..span.end.min(length) - span.start].to_vec(),
-            start: step.start,
-        });
-        let prefix = Timeline::new(&Schedule { steps: steps.collect() });
-        let picked = rows.iter().enumerate().map(|(index, &row)| Row { index, ..prefix.rows[row] }).collect();
-        Some(Self { graph, end, rows, picked: Timeline { rows: picked, segments: Vec::new() }, prefix })
+        let prefix = Timeline::new(&schedule.select(&Vec::from_iter(0..length)));
+        Some(Self { graph, end, picked: prefix.select(&rows), rows, prefix })
     }
 
     /// Replays each node in turn. `record` then says which tap later ops are to read in its place, and in which form.

@@ -9,6 +9,7 @@ use ndarray::ArcArray2;
 use crate::arrays::narrow_rows;
 use crate::ops::{self, Effort, Neighbour, WrongOp};
 use crate::replay::{Assumption, ObservedOp, Operands};
+use crate::taps::Observer;
 
 /// The most multiply-adds for a right result over the whole run. Past that, only rows near the first wrong one get it.
 const MAX_WORK: usize = 1 << 33;
@@ -57,6 +58,8 @@ impl Tensor {
 pub(crate) struct Place<'a> {
     pub graph: &'a Graph,
     pub node: NodeId,
+    /// That of the trace, if one is being judged.
+    pub observer: Option<&'a Observer<'a>>,
 }
 
 impl<'a> Place<'a> {
@@ -77,6 +80,11 @@ impl<'a> Place<'a> {
         let keys = self.get().op.as_attention().and(self.input(1))?;
         let own = keys.get().op.as_rope().map(|rope| (rope, true));
         own.or_else(|| Some((self.others().iter().find_map(|node| node.op.as_rope())?, false)))
+    }
+
+    /// The node's output on the trace's rows of padding, each with the row of the run that it lies beside.
+    pub(super) fn padding(self) -> Option<Vec<(usize, Vec<f32>)>> {
+        self.observer?.padding(self.node)
     }
 
     pub(super) fn get(self) -> &'a Node {

@@ -12,8 +12,8 @@ use crate::measure::context::{Context, Place, Role, Tensor};
 use crate::measure::sample::wrong_op;
 use crate::measure::subject::Subject;
 use crate::measure::{
-    choice, copies, functions, gains, groups, history, inputs, linear, matmul, mixture, norm, siblings, sums,
-    unit_rows, weights,
+    choice, copies, functions, gains, groups, history, inputs, leaks, linear, matmul, mixture, norm,
+    siblings, sums, unit_rows, weights,
 };
 use crate::ops::{self, Mistake, MistakeKind, Neighbour, WrongOp};
 use crate::replay::{Assessment, ObservedOp, Operands, PlainRows, Status};
@@ -120,7 +120,8 @@ impl Measurer {
         let others = self.with_earlier(neighbours);
         let Some(wrong) = wrong_op(assessment, &others, has_cause) else { return };
         let wrong = WrongOp { rope: place.and_then(Place::nearest_rope), ..wrong };
-        let own = || rules.measure.as_ref().and_then(|measure| measure(&wrong));
+        let leak = || leaks::measure(&observed.operands, &wrong, place).filter(|_| !has_cause);
+        let own = || leak().or_else(|| rules.measure.as_ref().and_then(|measure| measure(&wrong)));
         if has_cause && !has_factor {
             return fault.observed.extend(own());
         }

@@ -14,6 +14,7 @@ mod groups;
 mod history;
 mod inputs;
 mod layouts;
+mod leaks;
 mod linear;
 mod matmul;
 mod measurer;

@@ -34,8 +34,15 @@ pub(super) fn wrong_op<'a>(
     rows.extend(spread(&right, (room - rows.len()).max(1)));
     rows.sort_by_key(|row| row.index);
     // Rows of another type, or with another history, cannot be in one piece.
-    let runs = Vec::from_iter(observed.operands.split(&rows));
-    let rows = runs.into_iter().rev().max_by_key(|rows| rows.iter().filter(|row| is_wrong(row)).count())?;
+    let runs = observed.operands.split(&rows);
+    // The fault names the first wrong row's sequence, so that is the one to measure.
+    let is_named =
+        |rows: &&Vec<Row>| rows.iter().any(|row| row.named_sequence() == wrong_rows[0].row.named_sequence());
+    let rows = runs
+        .iter()
+        .filter(is_named)
+        .rev()
+        .max_by_key(|rows| rows.iter().filter(|row| is_wrong(row)).count())?;
 
     let piece = assumption.apply(observed.operands.piece(rows));
     let Expectation { value, variance, .. } = observed.expect(&piece, 0, Effort::Fast);

@@ -72,7 +72,11 @@ impl<'a> Target<'a> {
             for &node in span.nodes.iter().rev().skip(1) {
                 all.push(target(
                     operands_of(observed, span, node, values),
-                    Some(Place { graph: span.graph, node }),
+                    Some(Place {
+                        graph: span.graph,
+                        node,
+                        observer: subject.context.place.and_then(|it| it.observer),
+                    }),
                     Some(span),
                 ));
             }

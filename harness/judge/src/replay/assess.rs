@@ -254,7 +254,7 @@ impl<'a> ObservedOp<'a> {
         let (operands, width) = (&self.operands, self.operands.width);
         let assumption = |row: &Row| assumptions[&row.step_width];
         let sources = if self.is_sampled() { SOURCES } else { width };
-        let of_piece = |rows: &[Row]| {
+        let of_piece = |rows: Vec<Row>| {
             let mut tally = Tally::new(width, sources);
             for rows in rows.chunks(operands.rows_at_once()) {
                 let piece = assumption(&rows[0]).apply(operands.piece(rows));
@@ -266,9 +266,12 @@ impl<'a> ObservedOp<'a> {
             tally
         };
         let alike = rows.chunk_by(|a, b| assumption(a) == assumption(b));
-        let pieces: Vec<&[Row]> = alike.flat_map(|rows| operands.split(rows)).collect();
+        let pieces: Vec<Vec<Row>> = alike.flat_map(|rows| operands.split(rows)).collect();
         // Sums are joined in a fixed order, so that no verdict depends on the threads.
-        parallel::map(pieces, of_piece).into_iter().fold(Tally::new(width, sources), Tally::append)
+        let mut all =
+            parallel::map(pieces, of_piece).into_iter().fold(Tally::new(width, sources), Tally::append);
+        all.rows.sort_by_key(|sums| sums.row.index);
+        all
     }
 
     /// Takes a matmul a few columns at a time, so that they are judged while they are in the processor's cache.

@@ -88,9 +88,9 @@ fn round(grid: Grid, piece: &Piece, input: usize) -> Rounded {
     if let Some(whole) = piece.whole_input.as_ref().filter(|_| grid.spans_tensor()) {
         for rows in piece.rows.chunk_by(|a, b| a.step == b.step) {
             // A long run is judged in batches of rows, which may hold only a part of the step.
-            let Row { index, position, step_start, .. } = rows[0];
-            let first = index.saturating_sub(position - step_start);
-            let end = whole.nrows().min(index + rows[0].step_end() - position);
+            let Row { index, in_step, step_width, .. } = rows[0];
+            let (first, end) =
+                (index.saturating_sub(in_step), whole.nrows().min(index + step_width - in_step));
             bounds.extend(repeat_n(Bounds::of(whole.slice(s![first..end, ..])), rows.len()));
         }
     }

@@ -102,7 +102,8 @@ impl Estimate {
         let mut values = Array2::from_elem((operands.timeline.rows.len(), width), f32::NAN);
         let mut moves = Array2::zeros(values.dim());
         let outputs = Mutex::new((&mut values, &mut moves));
-        let pieces = operands.split(&rows).flat_map(|piece| piece.chunks(operands.rows_at_once()));
+        let pieces = operands.split(&rows);
+        let pieces = pieces.iter().flat_map(|piece| piece.chunks(operands.rows_at_once()));
         parallel::for_each(pieces, |rows| {
             let expectation =
                 (rules.expect)(&Assumption::Noise.apply(operands.piece(rows)), Effort::Unrecorded);

@@ -32,21 +32,17 @@ impl<'a> Operands<'a> {
     /// The rows whose inputs are all known and finite.
     pub fn replayable(&self) -> Vec<Row> {
         let finite: Vec<Vec<bool>> = self.inputs.iter().map(|x| finite_rows(x)).collect();
+        let is_finite = |row: &&Row| finite.iter().all(|x| x[row.index]);
         if !self.op.has_history() {
-            let is_finite = |row: &&Row| finite.iter().all(|x| x[row.index]);
             return self.timeline.rows.iter().filter(is_finite).copied().collect();
         }
         // Healthy engines mask by adding or multiplying, so one bad key may spoil every query of a step.
-        let mut rows = Vec::new();
-        for segment in &self.timeline.segments {
-            let is_sound =
-                |row: usize| (0..finite.len()).all(|x| finite[x][row] || !self.op.looks_back_at(x));
-            let is_finite = |row: usize| finite.iter().all(|x| x[row]);
-            let sound = segment.history.iter().take_while(|&&row| is_sound(row)).count();
-            let all = self.timeline.rows[segment.rows.clone()].iter();
-            rows.extend(all.filter(|row| is_finite(row.index) && row.step_end() <= sound));
-        }
-        rows
+        let is_sound =
+            |row: &&usize| (0..finite.len()).all(|x| finite[x][**row] || !self.op.looks_back_at(x));
+        let sound = self.timeline.histories.iter().map(|history| history.iter().take_while(is_sound).count());
+        let sound = Vec::from_iter(sound);
+        let is_replayable = |row: &&Row| is_finite(row) && sound.get(row.sequence) >= Some(&row.step_end());
+        self.timeline.rows.iter().filter(is_replayable).copied().collect()
     }
 
     /// The type that a step is held to.
@@ -89,24 +85,30 @@ impl<'a> Operands<'a> {
 
     /// Pieces that cover `rows`, which must be replayable and in order.
     pub fn pieces<'r>(&'r self, rows: &'r [Row]) -> impl Iterator<Item = Piece<'a>> + 'r {
-        self.split(rows).map(|rows| self.piece(rows))
+        self.split(rows).into_iter().map(|rows| self.piece(&rows))
     }
 
-    /// Splits `rows` into runs that have one type and see one history, and that are each worth a thread.
-    pub fn split<'r>(&'r self, rows: &'r [Row]) -> impl Iterator<Item = &'r [Row]> + 'r {
+    /// Splits `rows` into runs that have one type and see one history, and that are each worth a thread. The runs are in
+    /// the order of their first rows, and those of sequences that take turns overlap.
+    pub fn split(&self, rows: &[Row]) -> Vec<Vec<Row>> {
         // Each piece of a recurrent op would start again from position 0.
         let most = if self.op.is_recurrent() {
             rows.len().max(1)
         } else {
             (ops::rules(self.op).piece_values / self.width).max(PIECE_ROWS)
         };
-        let looks_back = self.op.has_history();
-        let are_alike = move |a: &Row, b: &Row| {
-            self.precision_in(a.step) == self.precision_in(b.step)
-                && (!looks_back || self.timeline.segment_of(a) == self.timeline.segment_of(b))
+        let (mut rows, looks_back) = (rows.to_vec(), self.op.has_history());
+        let sequence = |row: &Row| if looks_back { row.sequence } else { 0 };
+        rows.sort_by_key(sequence);
+        let are_alike = |a: &Row, b: &Row| {
+            self.precision_in(a.step) == self.precision_in(b.step) && sequence(a) == sequence(b)
         };
-        rows.chunk_by(are_alike)
-            .flat_map(move |rows| rows.chunks(rows.len().div_ceil(rows.len().div_ceil(most))))
+        let runs = rows
+            .chunk_by(are_alike)
+            .flat_map(|rows| rows.chunks(rows.len().div_ceil(rows.len().div_ceil(most))));
+        let mut runs = Vec::from_iter(runs.map(<[Row]>::to_vec));
+        runs.sort_by_key(|rows| rows[0].index);
+        runs
     }
 
     /// How many rows of a piece to replay at once, if they need not be together.
@@ -118,7 +120,7 @@ impl<'a> Operands<'a> {
     /// The piece of `rows`, which must lie in one of the runs that [`Self::split`] gives.
     pub fn piece(&self, rows: &[Row]) -> Piece<'a> {
         let last = rows.last().filter(|_| self.op.has_history());
-        let earlier = last.and_then(|last| self.timeline.history_after(last.step)).unwrap_or_default();
+        let earlier = last.and_then(|last| self.timeline.history_of(last)).unwrap_or_default();
         let history = Vec::from_iter(earlier.iter().map(|&row| self.timeline.rows[row]));
         let inputs = self.inputs.iter().enumerate().map(|(input, values)| {
             widen_rows(values, if self.op.looks_back_at(input) { &history } else { rows })
@@ -150,11 +152,15 @@ impl<'a> Operands<'a> {
 
     /// An output over the whole run from the tuned kernels, without widening the inputs.
     pub fn replay_fast(&self, rows: &[Row]) -> Array2<f32> {
-        if self.op.has_history() || self.op.depends_on_step() {
+        let is_plain = self.op.as_rope().is_none() || rows.iter().all(Row::is_plain);
+        if self.op.has_history() || self.op.depends_on_step() || !is_plain {
             return self.assemble(rows, |piece| piece.replay_fast());
         }
         let mut output = Array2::from_elem((self.timeline.rows.len(), self.width), f32::NAN);
-        for run in rows.chunk_by(|a, b| (a.index + 1, a.position + 1) == (b.index, b.position)) {
+        let reads_position = self.op.reads_position();
+        for run in
+            rows.chunk_by(|a, b| a.index + 1 == b.index && (!reads_position || a.position + 1 == b.position))
+        {
             let (span, tokens) =
                 (s![run[0].index..run[0].index + run.len(), ..], run.iter().map(|row| row.token));
             let inputs = Vec::from_iter(self.inputs.iter().map(|x| x.slice(span)));

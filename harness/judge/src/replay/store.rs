@@ -74,7 +74,7 @@ impl<'a> TensorStore<'a> {
     pub fn of_rows(&self, rows: &Range<usize>) -> Self {
         let cut = |estimate: &Estimate| estimate.picked(|all| all.slice(s![rows.clone(), ..]).to_owned());
         Self {
-            timeline: self.timeline.of_rows(rows.clone()).into(),
+            timeline: self.timeline.select(&Vec::from_iter(rows.clone())).into(),
             estimates: self.estimates.iter().map(|(&id, estimate)| (id, cut(estimate))).collect(),
             in_part: self.in_part.iter().map(|(&id, present)| (id, present[rows.clone()].to_vec())).collect(),
             needs_replay: self.needs_replay.clone(),
@@ -229,8 +229,12 @@ impl<'a> TensorStore<'a> {
     /// Why some rows of a recorded tensor have no replay.
     pub fn why_unjudged(&self) -> &'static str {
         let is_choice = |node: &Node| ops::rules(&node.op).is_choice();
-        if self.timeline.rows.iter().any(|row| row.position > row.index) {
+        if self.timeline.histories.iter().any(Vec::is_empty) {
             "the earlier positions that it depends on were not recorded; record every step from position 0"
+        } else if self.timeline.rows.iter().any(|row| row.is_given) && !self.graph.nodes.iter().any(is_choice)
+        {
+            "it depends on given embeddings that are not finite or were not recorded; record inputs_embeds, and the input of \
+             each layer that a tower adds to"
         } else if self.lacks_a_gap {
             "it depends on a gap in the graph that was not recorded; record that tensor"
         } else if self.graph.nodes.iter().any(|node| is_choice(node) && node.op.has_history()) {

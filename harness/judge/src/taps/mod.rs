@@ -1,6 +1,7 @@
 //! Reads a trace's taps as the tensors of a graph's nodes. A tap is one named tensor of a trace.
 
 mod cache;
+mod given;
 mod mismatch;
 mod naming;
 mod observer;

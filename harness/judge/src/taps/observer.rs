@@ -70,7 +70,7 @@ pub(crate) fn names_by_node<'a>(graph: &'a Graph, trace: &'a Trace) -> Vec<Vec<&
 #[derive(Debug)]
 pub struct Observer<'a> {
     pub(crate) graph: &'a Graph,
-    trace: &'a Trace,
+    pub(super) trace: &'a Trace,
     /// For each node, the names of its output in this trace.
     names: Vec<Vec<&'a str>>,
     /// For each node, the taps that stand for its output. Each later one has rows that those before it lack.
@@ -222,7 +222,7 @@ impl<'a> Observer<'a> {
     pub fn observe(&self, id: NodeId, rows: &Range<usize>) -> Result<Observation, TraceError> {
         if !self.is_computed(id) {
             let given = self.output(id, rows)?.map(Observation::given);
-            return Ok(self.rescaled(id, given.unwrap_or_default()));
+            return self.with_given_rows(id, rows, self.rescaled(id, given.unwrap_or_default()));
         }
         let node = &self.graph.nodes[id];
         let mut observation = Observation::default();
@@ -252,7 +252,12 @@ impl<'a> Observer<'a> {
             observation.gaps.extend((!is_complete).then(|| Gap::at(cache.name, reason)));
         }
         observation.state = self.states.iter().find(|state| state.node == id).cloned();
-        Ok(self.rescaled(id, observation))
+        self.with_given_rows(id, rows, self.rescaled(id, observation))
+    }
+
+    /// A node's output on the trace's rows of padding.
+    pub(crate) fn padding(&self, id: NodeId) -> Option<Vec<(usize, Vec<f32>)>> {
+        self.trace.padding(self.sources[id].first()?, self.graph.nodes[id].width)
     }
 
     /// What turns the engine's values of a node into the reference's, if it has them in another form.
@@ -318,9 +323,16 @@ impl<'a> Observer<'a> {
                 }
                 // A dump may have widened a copy that the engine cast to its own type.
                 let precision = copy.precision.max(self.precisions.coarsest());
-                let as_cast = Recorded { precision, ..copy.clone() };
+                let mut as_cast = Recorded { precision, ..copy.clone() };
+                if self.graph.fed_from_outside.contains(&id) {
+                    self.leave_out_given_rows(&mut as_cast, rows);
+                }
                 if mismatch.is_none() && is_reported(name) && !is_cast(&original, &as_cast) {
-                    mismatch = Some(Mismatch { original, copy: copy.clone(), kind: CopyKind::Input });
+                    mismatch = Some(Mismatch {
+                        original,
+                        copy: Recorded { precision: copy.precision, ..as_cast },
+                        kind: CopyKind::Input,
+                    });
                 }
                 last = Some(copy);
             }

@@ -86,6 +86,7 @@ impl JudgedFault {
             (fault.tap, fault.step, fault.position) = (judged.tap.clone(), judged.step, judged.position);
             (fault.error, fault.limit) = (judged.error, None);
         }
+        fault.sequence = judged.sequence.filter(|_| !self.is_in_reference);
         (fault.op, fault.layer) = (judged.op.clone(), judged.layer);
         if self.is_in_reference {
             let text = "by the judge, the op is wrong in the reference case and right in this one";

@@ -14,7 +14,7 @@ use crate::{Error, Model, Run, Verdict, Verify};
 const RESERVE: usize = 2048;
 
 fn replayed_tokens(outcome: &Outcome) -> usize {
-    outcome.script.iter().map(|next| if let Move::Step(_, tokens) = next { tokens.len() } else { 0 }).sum()
+    outcome.script.iter().flat_map(Move::tokens).count()
 }
 
 impl Sweep<'_> {
@@ -74,7 +74,7 @@ impl Sweep<'_> {
 /// What the judge says of the moves that led to `outcome`, if they lead there again.
 fn judge(model: &Model, session: &mut Session, outcome: &Outcome) -> EngineResult<Option<Run>> {
     session.recording = Some(Recording::new()?);
-    let again = session.run(&outcome.script);
+    let again = session.run_for(&outcome.script, outcome.slot);
     let (recording, again) = (session.recording.take(), again?);
     let is_same = |position| {
         let both = outcome.taps.row(LOGITS, position).zip(again.taps.row(LOGITS, position));

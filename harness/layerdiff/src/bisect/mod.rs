@@ -1,9 +1,10 @@
 //! Holds an engine against itself. That needs no reference, so it works for any architecture.
 //!
-//! Each of `width`, `speculative`, `lifecycle` and `history` runs the same tokens in several ways, which are its cases.
+//! Each of `width`, `batch`, `speculative`, `lifecycle` and `history` runs the same tokens in several ways, which are its cases.
 //! The `checker` compares and lists them. A `sweep` holds the cases of one engine against the plainest way: `judge`
 //! replays the ops of those that differ, and `explain` retries a failed one to find what its fault depends on.
 
+mod batch;
 mod case_diff;
 mod checker;
 mod chunks;
@@ -17,6 +18,7 @@ mod report;
 mod speculative;
 mod sweep;
 mod text;
+mod tree;
 mod width;
 
 use layerdiff_core::{Allow, Rounding};

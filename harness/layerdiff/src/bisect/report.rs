@@ -11,7 +11,7 @@ pub type BisectReport = Report<BisectRun>;
 /// Which bisection ran.
 #[derive(Clone, Debug, Serialize)]
 pub struct BisectInput {
-    /// `width`, `speculative`, `lifecycle` or `history`.
+    /// `width`, `batch`, `speculative`, `lifecycle` or `history`.
     pub check: &'static str,
 }
 

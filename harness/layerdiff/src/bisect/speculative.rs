@@ -52,7 +52,7 @@ enum Drafted {
 }
 
 impl Bisect<'_> {
-    /// Speculates with none, some and all drafts accepted, and with each drafter. Every tap of every accepted
+    /// Speculates with none, some and all drafts accepted, with each drafter, and with a tree. Every tap of every accepted
     /// token is held against plain greedy decoding, and so are the tokens of the engine's own `generate`.
     pub fn speculative(
         &self,
@@ -69,7 +69,7 @@ impl Bisect<'_> {
         if options.drafters.iter().any(|drafter| !drafter.captures().is_empty()) {
             session.tapped_rows = prompt.len();
         }
-        let mut sweep = Sweep::new(self, session, prompt.len(), options.drafters.len() + 7);
+        let mut sweep = Sweep::new(self, session, prompt.len(), options.drafters.len() + 8);
         let plan =
             DraftPlan { prompt: &prompt, drafts: options.drafts, end: prompt.len() + options.generate };
         let work = sweep.speculative(plan, &mut options.drafters);
@@ -125,6 +125,7 @@ impl Sweep<'_> {
             self.checker.skip("rejected drafts, and every drafter: the engine has no rollback");
             self.checker.add_gap("no draft could be rejected; implement snapshot and rollback");
         }
+        self.tree(first, drafts, plan.end)?;
         if self.checker.evidence.faults.iter().any(|fault| fault.stage == Some(BisectStage::Reset)) {
             self.checker.skip("the engine's loop: plain decoding does not agree with itself");
             return Ok(());

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 
-use layerdiff_core::{Matmul, Op, Row, Schedule, Stage, Step, Timeline, expert_index};
+use layerdiff_core::{Matmul, Op, Row, Stage, Timeline, expert_index};
 use layerdiff_report::{Fault, Reproducer};
 use ndarray::{ArcArray2, Axis, s};
 
@@ -88,10 +88,10 @@ impl Case {
     /// Sets of rows that hold `row`, from few to all.
     fn row_choices(&self, row: usize) -> Vec<Vec<usize>> {
         let timeline = Timeline::new(&self.schedule);
-        let Row { position, step, step_start, step_width, .. } = timeline.rows[row];
-        let (first, all) = (row - (position - step_start), Vec::from_iter(0..self.schedule.rows()));
+        let Row { in_step, step_width, .. } = timeline.rows[row];
+        let (first, all) = (row - in_step, Vec::from_iter(0..self.schedule.rows()));
         let mut choices = if self.stages.iter().any(|stage| stage.op.has_history()) {
-            let history = timeline.history_after(step).into_iter();
+            let history = timeline.history_of(&timeline.rows[row]).into_iter();
             Vec::from_iter(history.chain([&all[..first + step_width], &all]).map(<[usize]>::to_vec))
         } else {
             vec![(first..first + step_width).collect(), all]
@@ -102,15 +102,9 @@ impl Case {
 
     /// Each of `rows` stays in its step and at its position.
     fn with_rows(&self, rows: &[usize]) -> Self {
-        let kept = BTreeSet::from_iter(rows);
-        let step = |(step, span): (&Step, Range<usize>)| {
-            let tokens =
-                span.zip(&step.tokens).filter(|(row, _)| kept.contains(row)).map(|(_, &token)| token);
-            Some(Step { tokens: tokens.collect(), start: step.start }).filter(|step| !step.tokens.is_empty())
-        };
         let select = |values: &ArcArray2<f32>| values.select(Axis(0), rows).into_shared();
         let mut cut = Self {
-            schedule: Schedule { steps: self.schedule.spans().filter_map(step).collect() },
+            schedule: self.schedule.select(rows),
             inputs: self.inputs.iter().map(select).collect(),
             judged: rows.iter().map(|&row| self.judged[row]).collect(),
             ..self.clone()

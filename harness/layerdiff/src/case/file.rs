@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::{FieldSource, Op, Schedule, Stage, Step};
+use layerdiff_core::{FieldSource, Op, Place, RowOptions, Schedule, Stage, Step};
 use layerdiff_model::TensorFile;
 use layerdiff_trace::{Dtype, TensorWriter};
 use ndarray::{ArcArray2, Array2, s};
@@ -15,7 +15,10 @@ use crate::Error;
 
 pub(crate) const EXTENSION: &str = "case";
 const VERSION_KEY: &str = "layerdiff_case";
-const VERSION: u32 = 1;
+/// The newest version, which adds `places`. A case that needs none is written as version 1.
+const VERSION: u32 = 2;
+/// The numbers in `places` for each row.
+const PLACE_NUMBERS: usize = 8;
 const CHECKSUM_KEY: &str = "checksum";
 const OUTPUT: &str = "output";
 
@@ -26,7 +29,7 @@ impl Case {
         let file = TensorFile::open(&path)?;
         match file.metadata.get(VERSION_KEY) {
             None => Err(Error::NotACase(path)),
-            Some(version) if *version != VERSION.to_string() => {
+            Some(version) if !version.parse().is_ok_and(|version: u32| (1..=VERSION).contains(&version)) => {
                 Err(Error::NewerCase { path, version: version.clone() })
             }
             Some(_) => read(&file).map_err(|problem| Error::DamagedCase { path, problem }),
@@ -85,7 +88,11 @@ impl Case {
     fn fields(&self) -> TensorFile {
         let mut file = TensorFile { tensors: BTreeMap::new(), metadata: BTreeMap::new() };
         let mut out = FieldWriter { file: &mut file, prefix: String::new() };
-        out.set(VERSION_KEY, VERSION);
+        let has_places = self.schedule.has_several_sequences() || self.schedule.has_options();
+        out.set(VERSION_KEY, if has_places { VERSION } else { 1 });
+        if has_places {
+            out.indices("places", self.schedule.places().flat_map(numbers_of));
+        }
         out.set("name", &self.name);
         out.set("op", self.op_name());
         out.set("precision", self.precision);
@@ -181,11 +188,60 @@ fn read_schedule(from: &FieldReader) -> Result<Schedule, String> {
         else {
             return Err(from.invalid("steps"));
         };
-        let step = Step { tokens: ids.iter().map(|&id| id as u32).collect(), start };
-        let is_consecutive = step.positions().eq(own.iter().copied());
-        steps.push(is_consecutive.then_some(step).ok_or_else(|| from.invalid("positions"))?);
+        let is_consecutive = (start..).take(width).eq(own.iter().copied());
+        (is_consecutive || from.shape("places").is_some())
+            .then_some(())
+            .ok_or_else(|| from.invalid("positions"))?;
+        steps.push((start, Vec::from_iter(ids.iter().map(|&id| id as u32))));
     }
-    if tokens.is_empty() { Ok(Schedule { steps }) } else { Err(from.invalid("steps")) }
+    tokens.is_empty().then_some(()).ok_or_else(|| from.invalid("steps"))?;
+    let mut schedule = Schedule::starting_at(steps);
+    if from.shape("places").is_some() {
+        let (positions, numbers) = (from.indices("positions")?, from.indices("places")?);
+        let all = positions
+            .iter()
+            .zip(numbers.as_chunks().0)
+            .map(|(&position, numbers)| place_of(position, numbers));
+        let all = Vec::from_iter(all);
+        let follows = |(row, place): (usize, &Place)| {
+            let parent = row.checked_sub(place.to_parent);
+            place.to_parent == 0 || parent.is_some_and(|parent| all[parent].position + 1 == place.position)
+        };
+        (all.len() == schedule.rows() && all.iter().enumerate().all(follows))
+            .then_some(())
+            .ok_or_else(|| from.invalid("places"))?;
+        schedule
+            .steps
+            .iter_mut()
+            .flat_map(|step| &mut step.places)
+            .zip(all)
+            .for_each(|(place, own)| *place = own);
+    }
+    Ok(schedule)
+}
+
+fn numbers_of(&Place { to_parent, options, .. }: &Place) -> [usize; PLACE_NUMBERS] {
+    let RowOptions { is_given, image_cell, rope_offset, ignores_window } = options;
+    let [frame, row, column] = image_cell.unwrap_or_default().map(|index| index as usize);
+    [
+        to_parent,
+        is_given.into(),
+        image_cell.is_some().into(),
+        frame,
+        row,
+        column,
+        rope_offset as usize,
+        ignores_window.into(),
+    ]
+}
+
+fn place_of(position: usize, numbers: &[usize; PLACE_NUMBERS]) -> Place {
+    let [_, given, is_image, frame, row, column, rope_offset, ignores_window] =
+        numbers.map(|number| number as u32);
+    let image_cell = (is_image > 0).then_some([frame, row, column]);
+    let options =
+        RowOptions { is_given: given > 0, image_cell, rope_offset, ignores_window: ignores_window > 0 };
+    Place { position, to_parent: numbers[0], options }
 }
 
 /// The tensor `output`, with rows of zeros in front for the cached ones.

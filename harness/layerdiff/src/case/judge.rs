@@ -45,10 +45,22 @@ impl Case {
             None => self.judge_stages(output),
         };
         match fault {
-            Some(Fault { step, position, steps, worst, error, pattern, mut causes, observed, .. }) => {
+            Some(Fault {
+                step,
+                sequence,
+                position,
+                steps,
+                worst,
+                error,
+                pattern,
+                mut causes,
+                observed,
+                ..
+            }) => {
                 causes.retain(|_| self.output_values() >= MIN_VALUES_FOR_CAUSE);
                 let fault = Fault {
                     step,
+                    sequence,
                     position,
                     steps,
                     worst,
@@ -74,7 +86,7 @@ impl Case {
     /// A fault of this case that does not yet say what is wrong.
     fn blank_fault(&self) -> Fault {
         let (tap, op, found_in) = (self.name.clone(), self.op_name(), Some(self.to_string()));
-        let position = self.schedule.steps[0].start;
+        let position = self.schedule.steps[0].start();
         Fault { tap, op, precision: self.precision, found_in, position, ..Fault::default() }
     }
 

@@ -2,18 +2,17 @@
 
 use std::ops::Range;
 
-use layerdiff_core::{Backend, BackendError, Call, Layout, Timeline, View, ViewMut};
+use layerdiff_core::{Backend, BackendError, Call, Layout, PAGE, Segment, View, ViewMut};
 use layerdiff_report::wording::count;
 use ndarray::{ArcArray2, Array2, s};
 
 use super::{Case, NotPassed};
+use crate::executor::{PlannedStep, plan};
 
 /// Fills what a kernel must not write. Every precision holds it, and a stray NaN differs from it.
 pub(super) const SENTINEL: f32 = -12_288.0;
 /// Values after each step's rows, on top of one whole row.
 const GUARD: usize = 70;
-/// Unused rows at the end of a cache: what a page of 16 can leave.
-const SPARE_ROWS: usize = 15;
 
 /// How the operands of one run lie in memory.
 #[derive(Clone, Copy)]
@@ -94,13 +93,17 @@ pub(super) fn run<B: Backend>(
     placement: Placement,
 ) -> Result<(ArcArray2<f32>, Option<NotPassed>), BackendError> {
     let (op, precision) = (case.last_op(), case.precision);
+    let (steps, has_several) = (plan(&case.schedule), case.schedule.has_several_sequences());
+    if case.schedule.has_options() || has_several && op.has_history() && !backend.takes_segments() {
+        return Err(BackendError::Unsupported);
+    }
     let mut inputs = Vec::new();
     for (index, values) in case.inputs.iter().enumerate() {
         let layout = TensorLayout::new(case, index + 1, values.ncols(), placement);
         let before = layout.buffer(values, placement.padding);
         inputs.push((backend.upload(&before, op.input_precision(index, precision))?, layout, before));
     }
-    let state_before = initial_state(case, placement);
+    let state_before = initial_state(case, &steps, placement);
     let state_precision = op.state_precision(precision);
     let state = state_before.iter().map(|values| backend.upload(values, state_precision));
     let mut state = state.collect::<Result<Vec<_>, _>>()?;
@@ -110,16 +113,25 @@ pub(super) fn run<B: Backend>(
     let layout = TensorLayout::new(case, 0, shape.1, placement);
     let mut output = backend.upload(&layout.buffer(&blank, SENTINEL), op.output_precision(precision))?;
 
-    for (index, step) in case.schedule.steps[usize::from(case.cached > 0)..].iter().enumerate() {
+    for (index, step) in steps[usize::from(case.cached > 0)..].iter().enumerate() {
         let views = inputs.iter().map(|(buffer, layout, _)| View { buffer, layout: layout.steps[index].1 });
-        let call = Call {
+        let segments = Vec::from_iter(step.segments.iter().map(|(append, segment)| match op.cache_width() {
+            Some(_) => segment.clone(),
+            None => Segment { pages: Vec::new(), copied: None, state: append.slot, ..segment.clone() },
+        }));
+        let mut call = Call {
             tokens: &step.tokens,
-            start: step.start,
+            start: segments[0].start,
+            segments: if has_several { &segments } else { &[] },
             inputs: views.collect(),
             state: state.iter_mut().collect(),
             output: ViewMut { buffer: &mut output, layout: layout.steps[index].1 },
         };
-        backend.run(kernel, call)?;
+        if backend.takes_segments() {
+            backend.run(kernel, call)?;
+        } else {
+            segments.iter().try_for_each(|segment| backend.run(kernel, call.part(op, segment)))?;
+        }
     }
 
     let mut download = |buffer: &B::Buffer, length: usize| {
@@ -143,14 +155,17 @@ pub(super) fn run<B: Backend>(
         fault = fault.or(changed);
     }
     for (index, (buffer, before)) in state.iter().zip(&state_before).enumerate() {
-        fault = fault.or(check_state(case, index, &download(buffer, before.len())?));
+        fault = fault.or(check_state(case, &steps, index, &download(buffer, before.len())?));
     }
     Ok((values.into_shared(), fault))
 }
 
-/// Each state buffer: the cached rows, padding for the rest, and a guard.
-fn initial_state(case: &Case, placement: Placement) -> Vec<Vec<f32>> {
-    let positions = case.schedule.positions() + if placement.is_strided { SPARE_ROWS } else { 0 };
+/// Each state buffer, of which a recurrent op has one for each slot: the cached rows, padding for the rest, and a guard.
+fn initial_state(case: &Case, steps: &[PlannedStep], placement: Placement) -> Vec<Vec<f32>> {
+    let rows = steps.iter().map(PlannedStep::cache_length).max().unwrap_or(0);
+    let positions = rows + if placement.is_strided { PAGE - 1 } else { 0 };
+    let slots = steps.iter().flat_map(|step| &step.segments).map(|(append, _)| append.slot + 1).max();
+    let copies = slots.filter(|_| case.last_op().is_recurrent()).unwrap_or(1);
     let buffer = |(index, length): (usize, usize)| {
         let cached = case.inputs.get(index + 1).map(|rows| rows.slice(s![..case.cached, ..]));
         let mut values = Vec::from_iter(cached.into_iter().flatten().copied());
@@ -158,11 +173,11 @@ fn initial_state(case: &Case, placement: Placement) -> Vec<Vec<f32>> {
         values.extend([SENTINEL; GUARD]);
         values
     };
-    case.last_op().state_lengths(positions).into_iter().enumerate().map(buffer).collect()
+    case.last_op().state_lengths(positions).repeat(copies).into_iter().enumerate().map(buffer).collect()
 }
 
 /// Checks the guard after a state buffer and, for attention, that the cache holds each position's row.
-fn check_state(case: &Case, index: usize, after: &[f32]) -> Option<NotPassed> {
+fn check_state(case: &Case, steps: &[PlannedStep], index: usize, after: &[f32]) -> Option<NotPassed> {
     if let Some(past) = first_change(&after[after.len() - GUARD..], &[SENTINEL; GUARD]) {
         let pattern = format!("value {past} after state buffer {index} changed");
         return Some(case.failure("writes-past-state", "the kernel writes past its state", pattern));
@@ -172,11 +187,20 @@ fn check_state(case: &Case, index: usize, after: &[f32]) -> Option<NotPassed> {
     if case.allow.iter().any(|rounding| layerdiff_judge::affects(rounding, case.last_op())) {
         return None;
     }
-    let timeline = Timeline::new(&case.schedule);
-    let writers = &timeline.segments.last()?.history;
+    // The row of the case that each row of the cache should hold in the end.
+    let (mut writers, mut rows) = (vec![None; after.len() / width], 0..);
+    for (_, segment) in steps.iter().flat_map(|step| &step.segments) {
+        segment.copy().into_iter().for_each(|[from, to]| writers.copy_within(from, to.start));
+        segment.positions().for_each(|position| writers[segment.cache_row(position)] = rows.next());
+    }
+    // A backend is free to do as it likes with the rows that a rollback has dropped.
+    if !case.schedule.has_several_sequences() {
+        writers.truncate(steps.last()?.positions());
+    }
     let written = |row: usize| case.inputs[index + 1].row(row).into_iter().map(|&x| case.precision.round(x));
-    let differs = |(&row, held): (&usize, &[f32])| {
-        written(row)
+    let differs = |(&row, held): (&Option<usize>, &[f32])| {
+        row.into_iter()
+            .flat_map(written)
             .zip(held)
             .any(|(x, &held)| x != case.precision.round(held) && x.abs() >= case.precision.tiny() as f32)
     };

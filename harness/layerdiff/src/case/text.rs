@@ -18,8 +18,10 @@ impl fmt::Display for Case {
         if steps.len() > 1 {
             write!(f, " in {} steps", steps.len())?;
         }
-        if steps[0].start > 0 {
-            write!(f, " from position {}", grouped(steps[0].start))?;
+        if self.schedule.has_several_sequences() {
+            write!(f, " of {} sequences", layerdiff_core::Timeline::new(&self.schedule).histories.len())?;
+        } else if steps[0].start() > 0 {
+            write!(f, " from position {}", grouped(steps[0].start()))?;
         }
         // Of a run of ops, the first matmul says the most.
         let mut ops = self.stages.iter().map(|stage| &stage.op);

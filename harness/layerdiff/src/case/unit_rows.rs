@@ -1,6 +1,6 @@
 //! Feeds a wrong matmul kernel unit rows, which show the weights that it uses.
 
-use layerdiff_core::{Backend, Op, Schedule, Step};
+use layerdiff_core::{Backend, Op, Schedule};
 use layerdiff_report::{CauseKind, Fault};
 use ndarray::{ArcArray2, s};
 
@@ -32,9 +32,9 @@ impl Case {
         if weights > MAX_WEIGHTS || weights * rows > MAX_WORK || inputs * rows > 4 * MAX_WEIGHTS {
             return;
         }
-        let steps = (0..rows).step_by(width).map(|start| Step { start, tokens: vec![0; width] });
+        let steps = (0..rows).step_by(width).map(|start| (start, vec![0; width]));
         let units = Self {
-            schedule: Schedule { steps: steps.collect() },
+            schedule: Schedule::starting_at(steps),
             inputs: vec![ArcArray2::from_shape_fn((rows, inputs), |(row, column)| {
                 f32::from(u8::from(row == column))
             })],

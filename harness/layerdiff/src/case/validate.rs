@@ -1,8 +1,11 @@
 //! Checks a case that was read from a file, or cut from a larger one.
 
-use layerdiff_core::{Op, Stage, Step};
+use std::collections::BTreeMap;
+
+use layerdiff_core::{Append, Op, Stage};
 
 use super::Case;
+use crate::executor::appends;
 
 /// The most values in one tensor or state of a case, which keeps a damaged file from exhausting memory.
 const MAX_VALUES: usize = 1 << 28;
@@ -28,15 +31,18 @@ impl Case {
         let is_cached_step = is_step && !self.judged[..self.cached].contains(&true);
         require(self.cached == 0 || is_cached_step, "its cached rows are not attention's first step")?;
         let values = widths.iter().fold(0_usize, |sum, width| sum.saturating_add(width.saturating_mul(rows)));
-        // The judge keeps a list of the cache's rows for each rollback.
-        let histories = rows.saturating_mul(self.schedule.joined().steps.len());
-        require(values <= MAX_VALUES && histories <= MAX_VALUES / 8, "it is too large")?;
+        // The judge keeps a list of the cache's rows for each rollback and fork.
+        require(
+            values <= MAX_VALUES && self.schedule.shared_positions() <= MAX_VALUES / 8,
+            "it is too large",
+        )?;
+        let has_several = self.schedule.has_several_sequences();
+        require(self.cached == 0 || !has_several, "it has cached rows and several sequences")?;
 
         let mut work = 0_usize;
         for (Stage { op, .. }, width) in self.stages.iter().zip(&widths[self.inputs.len()..]) {
             require(!op.has_history() || !self.schedule.has_gaps(), "a step skips positions")?;
-            let follows = |pair: &[Step]| [0, pair[0].positions().end].contains(&pair[1].start);
-            require(!op.is_recurrent() || steps.windows(2).all(follows), "it rolls a recurrent state back")?;
+            require(!op.is_recurrent() || self.only_goes_on(), "it rolls a recurrent state back")?;
             let end = op.positions().unwrap_or(usize::MAX);
             require(self.schedule.positions() <= end, "a position is past its table")?;
             if let Op::Embed(table) = op {
@@ -49,5 +55,14 @@ impl Case {
             require(work <= MAX_WORK && state <= MAX_VALUES, "it is too large")?;
         }
         Ok(())
+    }
+
+    /// Whether each segment starts a sequence, or goes on from the last token of its slot.
+    fn only_goes_on(&self) -> bool {
+        let mut ends = BTreeMap::new();
+        appends(&self.schedule).into_iter().flatten().all(|append @ Append { slot, from, start, .. }| {
+            let end = ends.insert(slot, append.end());
+            start == 0 || from.is_none() && end == Some(start)
+        })
     }
 }

@@ -16,7 +16,7 @@ use ndarray::ArcArray2;
 use self::backend_run::BackendRun;
 pub use self::inject::Injection;
 use crate::executor::{Batch, Executor, Policy, Source, check_positions, row_major};
-use crate::input::{check_vocabulary, input_notes};
+use crate::input::{check_vocabulary, input_notes, with_other_sequences};
 use crate::judged_run::JudgedRun;
 use crate::progress::SILENT;
 use crate::{Case, Error, Input, Progress, Report, Run};
@@ -34,7 +34,7 @@ pub struct Check<'a> {
 }
 
 impl<'a> Check<'a> {
-    /// A check of `model` in f32, on the default [`Input`].
+    /// A check of `model` in f32, on the default [`Input`] and then on steps with several sequences.
     pub fn new(model: &'a Model) -> Self {
         Self {
             model,
@@ -99,7 +99,7 @@ impl<'a> Check<'a> {
 
     /// Judges every op on each backend. [`AnyBackend`](crate::AnyBackend) lets them differ in type.
     pub fn run_all<B: Backend>(&self, backends: Vec<B>) -> Result<Report, Error> {
-        let (graph, schedule) = (self.model.graph(), self.checked_schedule()?);
+        let (graph, schedule) = (self.model.graph(), self.with_serving(self.checked_schedule()?));
         let (mut baseline, joined) = (Executor::baseline(graph, &schedule), schedule.joined());
         let start = |backend: B| {
             let (evidence, mut run) = (self.evidence(&backend), self.start(backend, &schedule));
@@ -160,7 +160,7 @@ impl<'a> Check<'a> {
         layerdiff_trace::check_outputs(&[path], &[Path::new(self.model.name())])?;
         let (graph, schedule) = (self.model.graph(), self.checked_schedule()?);
         let allow = self.settings.allow.iter().map(|rounding| rounding.name().to_owned()).collect();
-        let metadata = Metadata { engine: Some(backend.describe().to_string()), allow };
+        let metadata = Metadata { engine: Some(backend.describe().to_string()), allow, rank: None };
         let mut run = self.start(backend, &schedule);
         let mut taps: Vec<(&str, usize)> = graph.nodes.iter().map(|node| (node.name(), node.width)).collect();
         if let Some(last) = taps.last_mut() {
@@ -194,6 +194,11 @@ impl<'a> Check<'a> {
         check_vocabulary(&schedule, self.model.graph())?;
         check_positions(self.model.graph(), schedule.positions())?;
         Ok(schedule)
+    }
+
+    /// `schedule` and, if that is the default one, steps with several sequences after it.
+    pub(crate) fn with_serving(&self, schedule: Schedule) -> Schedule {
+        if self.schedule.is_some() { schedule } else { with_other_sequences(&schedule, self.model.graph()) }
     }
 
     fn observation(&self, name: &str, (source, values): (Source, ArcArray2<f32>)) -> Observation {

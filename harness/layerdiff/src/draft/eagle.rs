@@ -72,13 +72,13 @@ impl<B: Backend> Drafter for EagleDrafter<'_, B> {
         }
         let start = common_start(&self.seen, &tokens[..expected.0]).saturating_sub(1);
         self.seen = tokens.to_vec();
-        let mut step = Step { tokens: tokens[start + 1..].to_vec(), start };
+        let mut step = Schedule::starting_at([(start, &tokens[start + 1..])]).steps.remove(0);
         self.taps.clear();
         let fused = self.block(0, features.slice(s![start.., ..]).to_shared(), &step)?;
         let mut taps = self.layer(fused, &step)?;
 
         while let Some(token) = draft.advance(taps, count, |index| head.target_ids[index as usize]) {
-            step = Step { tokens: vec![token], start: step.positions().end };
+            step = Schedule::starting_at([(step.end(), [token])]).steps.remove(0);
             taps = self.layer(head.output, &step)?;
         }
         Ok(draft)

@@ -10,7 +10,7 @@ use layerdiff_report::wording::{escaped, shortened};
 use serde::Serialize;
 
 use super::protocol::{self, ProtocolError, Reply};
-use super::{Engine, EngineError, EngineInfo, StepRequest, Tap};
+use super::{BatchRequest, Engine, EngineError, EngineInfo, StepRequest, Tap};
 use crate::process::{self, POLL, Process};
 
 /// How long a process gets to end by itself, and its last reply to arrive once it has.
@@ -21,6 +21,8 @@ const GRACE: Duration = Duration::from_secs(2);
 enum Request<'a> {
     Hello { protocol: u32 },
     Step(&'a StepRequest<'a>),
+    Batch(&'a BatchRequest<'a>),
+    Free { slot: usize },
     Reset,
     Snapshot,
     Rollback { position: usize },
@@ -38,6 +40,10 @@ impl Request<'_> {
             Self::Step(step) => {
                 format!("in a {} step of width {} at position {}", step.path, step.tokens.len(), step.start)
             }
+            Self::Batch(batch) => {
+                format!("in a batch of {} tokens in {} sequences", batch.tokens.len(), batch.sequences.len())
+            }
+            Self::Free { slot } => format!("while it freed slot {slot}"),
             Self::Reset => "in a reset".to_owned(),
             Self::Snapshot => "in a snapshot".to_owned(),
             Self::Rollback { position } => format!("in a rollback to position {position}"),
@@ -168,6 +174,14 @@ impl Engine for ChildEngine {
 
     fn step(&mut self, request: &StepRequest) -> Result<Vec<Tap>, EngineError> {
         self.ask(&Request::Step(request), "taps", |reply| Some(reply.taps).filter(|taps| !taps.is_empty()))
+    }
+
+    fn batch(&mut self, request: &BatchRequest) -> Result<Vec<Tap>, EngineError> {
+        self.ask(&Request::Batch(request), "taps", |reply| Some(reply.taps).filter(|taps| !taps.is_empty()))
+    }
+
+    fn free(&mut self, slot: usize) -> Result<(), EngineError> {
+        self.tell(&Request::Free { slot })
     }
 
     fn reset(&mut self) -> Result<(), EngineError> {

@@ -1,17 +1,19 @@
 //! A backend and a model as one engine.
 
-use layerdiff_core::{Backend, Precision, Step};
+use layerdiff_core::{Append, Backend, Precision};
 use layerdiff_model::{Model, NodeId};
 use layerdiff_trace::logits::LOGITS;
 use ndarray::s;
 
-use super::{Engine, EngineError, EngineInfo, StepPath, StepRequest, Tap};
+use super::{BatchRequest, Engine, EngineError, EngineInfo, StepPath, StepRequest, Tap};
 use crate::Error;
 use crate::executor::{Executor, Policy, row_major};
 use crate::input::key_limits;
 
 /// Caches start this small, and double as they fill.
 pub(crate) const FIRST_CAPACITY: usize = 64;
+/// The sequences that it holds at once.
+const SLOTS: usize = 64;
 const LOAD: &str = "load";
 const WARM_UP: &str = "warm-up";
 /// Past the first size of the caches, so that they grow.
@@ -35,6 +37,23 @@ impl<'a, B: Backend> GraphEngine<'a, B> {
         engine.check_runs_anything().map(|()| engine)
     }
 
+    /// Runs one step, and gives so many last rows of each tap and of the logits.
+    fn run(
+        &mut self,
+        tokens: &[u32],
+        appends: &[Append],
+        [rows, logits]: [usize; 2],
+    ) -> Result<Vec<Tap>, EngineError> {
+        let mut taps = Vec::new();
+        let result = self.executor.step((tokens, appends), tokens.len(), &mut |executor, id, _| {
+            let rows = if id == executor.graph.output() { logits } else { rows };
+            taps.extend((rows > 0).then(|| tap(executor, id, rows)).transpose()?);
+            Ok(())
+        });
+        result.map_err(failed)?;
+        self.check_runs_anything().map(|()| taps)
+    }
+
     /// An engine in which the reference runs every op would pass any check.
     fn check_runs_anything(&self) -> Result<(), EngineError> {
         let idle = || EngineError::Failed("the backend has a kernel for none of this model's ops".to_owned());
@@ -49,6 +68,7 @@ impl<B: Backend> Engine for GraphEngine<'_, B> {
             vocabulary: self.executor.graph.vocabulary,
             precision: self.executor.precision(),
             window: key_limits(self.executor.graph).map(|(length, ..)| length).max(),
+            slots: SLOTS,
             actions: vec![LOAD.to_owned(), WARM_UP.to_owned()],
             filled_in: self.executor.filled_in(),
             ..EngineInfo::default()
@@ -64,23 +84,32 @@ impl<B: Backend> Engine for GraphEngine<'_, B> {
     }
 
     fn step(&mut self, request: &StepRequest) -> Result<Vec<Tap>, EngineError> {
-        let (width, mut taps) = (request.tokens.len(), Vec::new());
+        let width = request.tokens.len();
         let logits = if request.path == StepPath::Prefill { request.taps.max(1) } else { width };
-        let step = Step { tokens: request.tokens.to_vec(), start: self.position };
-        let result = self.executor.step(step, width, &mut |executor, id, _| {
-            let rows = if id == executor.graph.output() { logits } else { request.taps };
-            taps.extend((rows > 0).then(|| tap(executor, id, rows)).transpose()?);
-            Ok(())
-        });
-        result.map_err(failed)?;
-        self.check_runs_anything()?;
+        let taps =
+            self.run(request.tokens, &[Append::to(0, self.position, width)], [request.taps, logits])?;
         self.position += width;
         Ok(taps)
+    }
+
+    fn batch(&mut self, &BatchRequest { tokens, sequences }: &BatchRequest) -> Result<Vec<Tap>, EngineError> {
+        if sequences.iter().map(|append| append.length).sum::<usize>() != tokens.len() {
+            return Err(EngineError::Failed(
+                "the sequences of a batch must take all of its tokens".to_owned(),
+            ));
+        }
+        self.run(tokens, sequences, [tokens.len(); 2])
+    }
+
+    fn free(&mut self, slot: usize) -> Result<(), EngineError> {
+        self.executor.free(slot);
+        Ok(())
     }
 
     /// The old state stays in the buffers, where a backend must not read it.
     fn reset(&mut self) -> Result<(), EngineError> {
         self.position = 0;
+        self.executor.free_all();
         Ok(())
     }
 

@@ -2,21 +2,23 @@
 
 mod child;
 pub(crate) mod graph;
+mod moves;
 pub mod protocol;
 mod recording;
 mod session;
+mod slots;
 
-use layerdiff_core::{Allow, Bytes, Precision};
+use layerdiff_core::{Allow, Append, Bytes, Precision};
 use serde::Serialize;
 
 pub use self::child::ChildEngine;
 pub use self::graph::GraphEngine;
+pub use self::moves::{Extension, Move};
 pub(crate) use self::recording::Recording;
-pub use self::session::Move;
 pub(crate) use self::session::{Outcome, Session, first_non_finite};
 pub(crate) use crate::error::EngineError;
 
-/// A model with one sequence's cache.
+/// A model with one sequence's cache, and perhaps with slots for several.
 ///
 /// Only [`describe`](Self::describe), [`step`](Self::step) and [`reset`](Self::reset) are required. A check that
 /// needs another method is listed as not run.
@@ -39,6 +41,18 @@ pub trait Engine {
 
     /// Empties the cache, as between two requests.
     fn reset(&mut self) -> Result<(), EngineError>;
+
+    /// Runs several sequences in one step, and gives taps as `step` does, with a row for every token.
+    ///
+    /// Only an engine with [slots](EngineInfo::slots) is asked. Between two resets it gets either steps or batches.
+    fn batch(&mut self, _request: &BatchRequest) -> Result<Vec<Tap>, EngineError> {
+        Err(EngineError::Unsupported)
+    }
+
+    /// Empties a slot, whose sequence has ended. An engine with slots needs this.
+    fn free(&mut self, _slot: usize) -> Result<(), EngineError> {
+        Err(EngineError::Unsupported)
+    }
 
     /// Makes ready for rollbacks to the present position or a later one. It replaces any earlier snapshot.
     fn snapshot(&mut self) -> Result<(), EngineError> {
@@ -86,6 +100,8 @@ pub struct EngineInfo {
     pub allow: Allow,
     /// Its sliding window, which the default inputs then cross.
     pub window: Option<usize>,
+    /// How many sequences it can hold for [`Engine::batch`]. With 0, it takes no batches.
+    pub slots: usize,
     /// Its set-up steps, in their usual order.
     pub actions: Vec<String>,
     /// Kinds of op that a backend lacks, so that the reference runs them in its place.
@@ -116,6 +132,15 @@ pub struct StepRequest<'a> {
     pub path: StepPath,
     /// How many of the last tokens' activations are wanted. With 0, only logits are. More do no harm.
     pub taps: usize,
+}
+
+/// One step of an [`Engine`] with several sequences.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct BatchRequest<'a> {
+    /// Those of all sequences, one sequence after another.
+    pub tokens: &'a [u32],
+    /// What each slot gets, in the order of the tokens.
+    pub sequences: &'a [Append],
 }
 
 /// An activation of a step's last tokens, one row each.

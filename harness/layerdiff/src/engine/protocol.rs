@@ -89,6 +89,8 @@ struct Hello {
     precision: String,
     window: Option<usize>,
     #[serde(default)]
+    slots: u16,
+    #[serde(default)]
     allow: Vec<String>,
     #[serde(default)]
     actions: Vec<String>,
@@ -154,6 +156,7 @@ impl Hello {
             precision: precision(&self.precision)?,
             allow: allow.map_err(|cause| ProtocolError::Invalid(cause.to_string()))?,
             window: self.window.filter(|&window| window > 0),
+            slots: self.slots.into(),
             actions: self.actions,
             ..EngineInfo::default()
         })

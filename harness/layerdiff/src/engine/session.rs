@@ -1,8 +1,8 @@
 //! Drives an engine, holds it to the rules, and keeps what it has computed since its last reset.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
-use layerdiff_core::{Allow, Precision};
+use layerdiff_core::{Allow, Append, Precision};
 use layerdiff_model::canonical_path;
 use layerdiff_report::wording::{escaped, shortened};
 use layerdiff_trace::compare::{Activations, NoiseFloor, TapToken};
@@ -10,23 +10,10 @@ use layerdiff_trace::logits::{LOGITS, top_token};
 use layerdiff_trace::{StepTensor, Values};
 use ndarray::aview1;
 
-use super::{Engine, EngineError, EngineInfo, Recording, StepPath, StepRequest, Tap, offered};
+use super::{Engine, EngineError, EngineInfo, Move, Recording, StepPath, StepRequest, Tap, offered};
 
 /// All activations of a long prompt would take gigabytes.
 const TAPPED_ROWS: usize = 65;
-
-/// One thing that is done to an engine's cache.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Move {
-    /// Appends these tokens.
-    Step(StepPath, Vec<u32>),
-    /// Allows rollbacks to the present position and later ones.
-    Snapshot,
-    /// Keeps this many tokens.
-    Rollback(usize),
-    /// Empties the cache.
-    Reset,
-}
 
 /// What an engine has computed since its last reset, and the moves that led there.
 #[derive(Clone, Default)]
@@ -41,6 +28,8 @@ pub(crate) struct Outcome {
     pub non_finite: Option<(TapToken, f32)>,
     /// How many steps have run.
     pub steps: usize,
+    /// The slot whose tokens these are, if the moves are batches.
+    pub slot: Option<usize>,
 }
 
 impl Outcome {
@@ -62,6 +51,8 @@ pub(crate) struct Session<'a> {
     pub tapped_rows: usize,
     /// Takes every step, with the activations of all its tokens.
     pub recording: Option<Recording>,
+    /// The tokens and taps of each slot that a batch has filled.
+    pub slots: BTreeMap<usize, Outcome>,
     /// The position of the snapshot.
     saved: Option<usize>,
 }
@@ -72,7 +63,16 @@ impl<'a> Session<'a> {
         let mut info = engine.describe();
         info.allow = allow.iter().fold(info.allow, Allow::with);
         let (precision, now) = (info.precision, Outcome::default());
-        Self { engine, info, now, precision, tapped_rows: TAPPED_ROWS, recording: None, saved: None }
+        Self {
+            engine,
+            info,
+            now,
+            precision,
+            tapped_rows: TAPPED_ROWS,
+            recording: None,
+            slots: BTreeMap::new(),
+            saved: None,
+        }
     }
 
     /// What rounding alone does in this engine, as far as it has shown.
@@ -140,7 +140,7 @@ impl<'a> Session<'a> {
     }
 
     pub fn reset(&mut self) -> Result<(), EngineError> {
-        (self.now, self.saved) = (Outcome::default(), None);
+        (self.now, self.slots, self.saved) = Default::default();
         self.engine.reset()
     }
 
@@ -150,14 +150,14 @@ impl<'a> Session<'a> {
             Move::Snapshot => self.snapshot().map(drop),
             Move::Rollback(position) => self.rollback(*position),
             Move::Reset => self.reset(),
+            Move::Batch(extensions) => self.batch(extensions),
+            Move::Free(slot) => self.free(*slot),
         }
     }
 
     /// Makes the moves from an empty cache.
     pub fn run(&mut self, script: &[Move]) -> Result<Outcome, EngineError> {
-        self.reset()?;
-        script.iter().try_for_each(|next| self.apply(next))?;
-        Ok(self.outcome())
+        self.run_for(script, None)
     }
 
     /// The state so far. A value that is not finite is in one outcome only.
@@ -169,17 +169,11 @@ impl<'a> Session<'a> {
         let is_cut = path == StepPath::Prefill && self.recording.is_none();
         let rows = if is_cut { tokens.len().min(self.tapped_rows) } else { tokens.len() };
         let request = StepRequest { tokens, start: self.position(), path, taps: rows };
-        let mut taps = self.engine.step(&request)?;
-        taps.iter_mut().for_each(|tap| tap.name = canonical_path(&tap.name));
-        check(&taps, &request).map_err(|problem| {
-            let step = format!("a {path} step of width {} at position {}", tokens.len(), request.start);
-            EngineError::Failed(format!("{step} gave {}", escaped(&shortened(&problem))))
-        })?;
-        self.precision = taps.iter().map(|tap| tap.precision).fold(self.precision, Precision::max);
-        if let Some(recording) = &mut self.recording {
-            recording.add(tokens, request.start, &taps)?;
-        }
-
+        let (taps, logits) =
+            (self.engine.step(&request)?, if path == StepPath::Verify { tokens.len() } else { 1 });
+        let step = format!("a {path} step of width {} at position {}", tokens.len(), request.start);
+        let taps =
+            self.accept(taps, (tokens, &[Append::to(0, request.start, tokens.len())]), logits, &step)?;
         let now = &mut self.now;
         now.tokens.extend(tokens);
         if now.non_finite.is_none() {
@@ -190,10 +184,27 @@ impl<'a> Session<'a> {
         now.steps += 1;
         Ok(taps)
     }
+
+    /// Checks and records the `taps` of a step, which must have so many rows of `logits`. `what` names the step in an error.
+    pub(super) fn accept(
+        &mut self,
+        mut taps: Vec<Tap>,
+        (tokens, appends): (&[u32], &[Append]),
+        logits: usize,
+        what: &str,
+    ) -> Result<Vec<Tap>, EngineError> {
+        taps.iter_mut().for_each(|tap| tap.name = canonical_path(&tap.name));
+        let failed =
+            |problem: String| EngineError::Failed(format!("{what} gave {}", escaped(&shortened(&problem))));
+        check(&taps, tokens.len(), logits).map_err(failed)?;
+        self.precision = taps.iter().map(|tap| tap.precision).fold(self.precision, Precision::max);
+        self.recording.iter_mut().try_for_each(|recording| recording.add(tokens, appends, &taps))?;
+        Ok(taps)
+    }
 }
 
-fn check(taps: &[Tap], request: &StepRequest) -> Result<(), String> {
-    let (mut names, width) = (HashSet::new(), request.tokens.len());
+fn check(taps: &[Tap], width: usize, rows_of_logits: usize) -> Result<(), String> {
+    let mut names = HashSet::new();
     for tap in taps {
         let is_whole = tap.width() > 0 && tap.rows * tap.width() * tap.precision.size() == tap.bytes.len();
         if !is_whole || tap.rows > width {
@@ -204,7 +215,7 @@ fn check(taps: &[Tap], request: &StepRequest) -> Result<(), String> {
     }
     match taps.iter().find(|tap| tap.name == LOGITS) {
         None => Err("no tap named logits".to_owned()),
-        Some(logits) if request.path == StepPath::Verify && logits.rows < width => {
+        Some(logits) if logits.rows < rows_of_logits => {
             Err(format!("the logits of only {} of its tokens; this path needs them all", logits.rows))
         }
         Some(_) => Ok(()),

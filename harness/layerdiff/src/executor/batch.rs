@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use layerdiff_core::{Schedule, Step};
+use layerdiff_core::Schedule;
 use layerdiff_model::{Block, Graph};
 
 /// The logits in one batch.
@@ -31,18 +31,6 @@ impl<'a> Batch<'a> {
         let most = (MAX_VALUES / graph.vocabulary).max(MIN_ROWS);
         let batches = pack(schedule, most).into_iter().map(|rows| Self { block: head, rows });
         body.iter().map(|block| Self::whole(block, schedule)).chain(batches).collect()
-    }
-
-    /// What its rows hold of each step.
-    pub fn steps(&self, schedule: &Schedule) -> Schedule {
-        let part = |(step, span): (&Step, Range<usize>)| {
-            let (first, end) = (span.start.max(self.rows.start), span.end.min(self.rows.end));
-            (first < end).then(|| Step {
-                tokens: step.tokens[first - span.start..end - span.start].to_vec(),
-                start: step.start + first - span.start,
-            })
-        };
-        Schedule { steps: schedule.spans().filter_map(part).collect() }
     }
 }
 

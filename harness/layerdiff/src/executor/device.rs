@@ -2,13 +2,15 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::ops::Range;
 
-use layerdiff_core::{Backend, BackendError, Call, Layout, Op, Precision, Schedule, Step, View, ViewMut};
+use layerdiff_core::{Backend, BackendError, Layout, Op, Precision, View};
 use layerdiff_cpu::Cpu;
 use layerdiff_judge::OpRun;
 use layerdiff_model::NodeId;
-use ndarray::{ArcArray2, ArrayRef2, s};
+use ndarray::{ArcArray2, ArrayRef2};
+
+use super::slots::{PlannedStep, plan};
+use super::state::{OpState, Runner};
 
 /// What stays on a device once a node has run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,17 +43,6 @@ struct DeviceTensor<B: Backend> {
     buffer: B::Buffer,
     shape: (usize, usize),
     precision: Precision,
-}
-
-/// An op's KV cache or recurrent state.
-struct OpState<B: Backend> {
-    buffers: Vec<B::Buffer>,
-    /// The positions that the buffers have room for.
-    capacity: usize,
-    /// A recurrent state cannot be cut short as a KV cache can. So these keep the token and each input's row at every
-    /// position, from which a rollback computes the state again.
-    tokens: Vec<u32>,
-    inputs: Vec<Vec<f32>>,
 }
 
 pub(super) struct BackendState<B: Backend> {
@@ -93,8 +84,8 @@ impl<B: Backend> BackendState<B> {
     pub fn run(
         &mut self,
         id: NodeId,
-        prepared @ (op, kernel, width): Prepared<B>,
-        steps: &Schedule,
+        (op, kernel, width): Prepared<B>,
+        steps: &[PlannedStep],
         inputs: &[InputTensor],
     ) -> Result<(), BackendError> {
         for (index, input) in inputs.iter().enumerate() {
@@ -104,26 +95,24 @@ impl<B: Backend> BackendState<B> {
                 self.tensors.insert(input.id, DeviceTensor { buffer, shape: values.dim(), precision });
             }
         }
-        let mut state = self.state(id, op, steps.positions())?;
-        let mut output = self.new_tensor((steps.rows(), width), op.output_precision(self.precision))?;
-        for (step, rows) in steps.spans() {
-            if self.keeps_inputs_of(op) {
-                self.roll_back(&mut state, step.start, prepared)?;
-                state.remember(step, inputs, rows.clone());
-            }
-            let view = |input: &InputTensor| {
-                let DeviceTensor { buffer, shape, .. } = &self.tensors[&input.id];
-                let rows = input.first_row + rows.start..input.first_row + rows.end;
-                View { buffer, layout: Layout::of_rows(rows, shape.1) }
-            };
-            let call = Call {
-                tokens: &step.tokens,
-                start: step.start,
-                inputs: inputs.iter().map(view).collect(),
-                state: state.buffers.iter_mut().collect(),
-                output: ViewMut { buffer: &mut output.buffer, layout: Layout::of_rows(rows.clone(), width) },
-            };
-            self.backend.run(kernel, call)?;
+        let needed = steps.iter().map(PlannedStep::cache_length).max().filter(|_| op.has_history());
+        if let Some(needed) = needed.filter(|&needed| needed > self.capacity) {
+            self.capacity = needed.next_power_of_two();
+        }
+        let rows = steps.iter().map(|step| step.tokens.len()).sum();
+        let mut output = self.new_tensor((rows, width), op.output_precision(self.precision))?;
+        let (mut state, mut first) = (self.states.remove(&id).unwrap_or_default(), 0);
+        let kept = inputs.iter().flat_map(|input| input.values.clone()).filter(|_| self.keeps_inputs_of(op));
+        let (host_inputs, precision, capacity) = (kept.collect(), self.precision, self.capacity);
+        let mut runner =
+            Runner { backend: &mut self.backend, op, kernel, width, precision, capacity, host_inputs };
+        let views = Vec::from_iter(inputs.iter().map(|input| {
+            let DeviceTensor { buffer, shape, .. } = &self.tensors[&input.id];
+            View { buffer, layout: Layout::of_rows(input.first_row..shape.0, shape.1) }
+        }));
+        for step in steps {
+            runner.run(&mut state, (step, first), &views, &mut output.buffer)?;
+            first += step.tokens.len();
         }
         if op.has_history() && self.policy != Policy::Stream {
             self.states.insert(id, state);
@@ -158,54 +147,6 @@ impl<B: Backend> BackendState<B> {
             }),
         }
     }
-
-    /// The state of node `id`, with room for `positions` positions. A cache that grows keeps what it holds.
-    fn state(&mut self, id: NodeId, op: &Op, positions: usize) -> Result<OpState<B>, BackendError> {
-        if positions > self.capacity {
-            self.capacity = positions.next_power_of_two();
-        }
-        let (lengths, precision) = (op.state_lengths(self.capacity), op.state_precision(self.precision));
-        let Some(mut state) = self.states.remove(&id) else {
-            let buffers = lengths.into_iter().map(|length| self.backend.allocate(length, precision));
-            let buffers = buffers.collect::<Result<_, _>>()?;
-            return Ok(OpState { buffers, capacity: self.capacity, tokens: Vec::new(), inputs: Vec::new() });
-        };
-        if op.cache_width().is_some() && state.capacity < self.capacity {
-            state.capacity = self.capacity;
-            for (buffer, length) in state.buffers.iter_mut().zip(lengths) {
-                let mut values = self.backend.download(buffer)?;
-                values.resize(length, f32::NAN);
-                *buffer = self.backend.upload(&values, precision)?;
-            }
-        }
-        Ok(state)
-    }
-
-    /// Takes a recurrent state back to just before `position`, if it has gone further.
-    fn roll_back(
-        &mut self,
-        state: &mut OpState<B>,
-        position: usize,
-        (_, kernel, width): Prepared<B>,
-    ) -> Result<(), BackendError> {
-        if position == 0 || position >= state.tokens.len() {
-            return Ok(());
-        }
-        let mut inputs = Vec::new();
-        for rows in &state.inputs {
-            let layout = Layout::of_rows(0..position, rows.len() / state.tokens.len());
-            inputs.push((self.backend.upload(&rows[..layout.end()], self.precision)?, layout));
-        }
-        let mut ignored = self.backend.allocate(position * width, self.precision)?;
-        let call = Call {
-            tokens: &state.tokens[..position],
-            start: 0,
-            inputs: inputs.iter().map(|(buffer, layout)| View { buffer, layout: *layout }).collect(),
-            state: state.buffers.iter_mut().collect(),
-            output: ViewMut { buffer: &mut ignored, layout: Layout::of_rows(0..position, width) },
-        };
-        self.backend.run(kernel, call)
-    }
 }
 
 impl BackendState<Cpu> {
@@ -217,19 +158,6 @@ impl BackendState<Cpu> {
     }
 }
 
-impl<B: Backend> OpState<B> {
-    /// Notes a step, which has these `rows` of `inputs`, in place of whatever was at its positions and after them.
-    fn remember(&mut self, step: &Step, inputs: &[InputTensor], rows: Range<usize>) {
-        self.tokens.truncate(step.start);
-        self.tokens.extend(&step.tokens);
-        self.inputs.resize(inputs.len(), Vec::new());
-        for (kept, values) in self.inputs.iter_mut().zip(inputs.iter().flat_map(|input| &input.values)) {
-            kept.truncate(step.start * values.ncols());
-            kept.extend(values.slice(s![rows.clone(), ..]));
-        }
-    }
-}
-
 /// What `backend` gives for one op. [`OpRun::judge`] says whether that is right.
 ///
 /// The run's precision must hold its inputs exactly.
@@ -237,6 +165,9 @@ pub fn run_op(backend: impl Backend, run: &OpRun) -> Result<ArcArray2<f32>, Back
     let OpRun { op, schedule, inputs, precision } = *run;
     if schedule.rows() == 0 || inputs.iter().any(|input| input.nrows() != schedule.rows()) {
         return Err(BackendError::InvalidCall("each input needs one row a token".to_owned()));
+    }
+    if schedule.has_options() {
+        return Err(BackendError::Unsupported);
     }
     let widths = Vec::from_iter(inputs.iter().map(|input| input.ncols()));
     let unfit =
@@ -247,7 +178,7 @@ pub fn run_op(backend: impl Backend, run: &OpRun) -> Result<ArcArray2<f32>, Back
     let operands = Vec::from_iter(inputs.iter().enumerate().map(operand));
     let mut device = BackendState::new(backend, precision, Policy::Stream, schedule.positions());
     let kernel = device.prepare(op)?;
-    device.run(inputs.len(), (op, &kernel, width), schedule, &operands)?;
+    device.run(inputs.len(), (op, &kernel, width), &plan(schedule), &operands)?;
     device.download(inputs.len())
 }
 

@@ -4,10 +4,12 @@
 mod batch;
 mod device;
 mod fusion;
+mod slots;
+mod state;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use layerdiff_core::{Backend, BackendError, Op, Precision, Schedule, Step};
+use layerdiff_core::{Append, Backend, BackendError, Op, Precision, Schedule};
 use layerdiff_cpu::Cpu;
 use layerdiff_model::{Block, Graph, NodeId};
 use ndarray::ArcArray2;
@@ -17,6 +19,8 @@ pub use self::device::run_op;
 use self::device::{BackendState, InputTensor};
 pub(crate) use self::device::{Policy, row_major};
 use self::fusion::FusedKernel;
+use self::slots::Pages;
+pub(crate) use self::slots::{PlannedStep, appends, plan};
 use crate::Error;
 
 /// What computed a node's output.
@@ -70,6 +74,10 @@ pub(crate) struct Executor<'a, B: Backend> {
     first_rows: Vec<usize>,
     last_uses: Vec<NodeId>,
     filled_in: BTreeSet<&'static str>,
+    /// Those of the steps that are run one after another.
+    pages: Pages,
+    /// Whether an op that reads no position takes all rows at once, which is faster and changes their last bits.
+    joins_rows: bool,
 }
 
 impl<'a, B: Backend> Executor<'a, B> {
@@ -84,6 +92,8 @@ impl<'a, B: Backend> Executor<'a, B> {
             first_rows: vec![0; graph.nodes.len()],
             last_uses: (0..graph.nodes.len()).map(|id| graph.last_reader(id).unwrap_or(id)).collect(),
             filled_in: BTreeSet::new(),
+            pages: Pages::default(),
+            joins_rows: false,
         }
     }
 
@@ -138,42 +148,87 @@ impl<'a, B: Backend> Executor<'a, B> {
         Ok(())
     }
 
-    /// Runs the whole graph on one step, and its head on the step's last `logits` tokens.
-    pub fn step(&mut self, step: Step, logits: usize, callback: Callback<Self>) -> Result<(), Error> {
-        if step.tokens.is_empty() {
+    /// Runs the whole graph on one step, whose `appends` take its `tokens` in order. The head runs on the last `logits`
+    /// tokens.
+    pub fn step(
+        &mut self,
+        (tokens, appends): (&[u32], &[Append]),
+        logits: usize,
+        callback: Callback<Self>,
+    ) -> Result<(), Error> {
+        if tokens.is_empty() {
             return Err(Error::NoTokens);
         }
-        let (graph, width, schedule) = (self.graph, step.tokens.len(), Schedule { steps: vec![step] });
+        let (graph, width, whole) = (self.graph, tokens.len(), [self.pages.plan(tokens, appends)]);
         graph.blocks.iter().try_for_each(|block| {
             let first = if block.output() == graph.output() { width.saturating_sub(logits) } else { 0 };
-            self.run(&Batch { block, rows: first..width }, &schedule, callback)
+            let last = Append::to(0, whole[0].positions().saturating_sub(width - first), width - first);
+            let cut = (first > 0).then(|| [Pages::default().plan(&tokens[first..], &[last])]);
+            self.run_steps(
+                &Batch { block, rows: first..width },
+                cut.as_ref().unwrap_or(&whole),
+                width,
+                callback,
+            )
         })
     }
 
-    /// Runs the whole graph on one step, and reads back nothing but its last token's logits.
-    pub fn next_logits(&mut self, step: Step) -> Result<ArcArray2<f32>, Error> {
+    /// Runs the whole graph on `tokens` from position `start`, and reads back nothing but the last one's logits.
+    pub fn next_logits(&mut self, tokens: &[u32], start: usize) -> Result<ArcArray2<f32>, Error> {
         let mut logits = None;
-        self.step(step, 1, &mut |executor, id, _| {
+        self.step((tokens, &[Append::to(0, start, tokens.len())]), 1, &mut |executor, id, _| {
             logits = (id == executor.graph.output()).then(|| executor.output(id)).transpose()?;
             Ok(())
         })?;
         Ok(logits.expect("the last node gives the logits"))
     }
 
+    /// Lets other slots have the pages of `slot`. What they hold stays in them, where a backend must not read it.
+    pub fn free(&mut self, slot: usize) {
+        self.pages.free(slot);
+    }
+
+    /// Frees every slot.
+    pub fn free_all(&mut self) {
+        self.pages = Pages::default();
+    }
+
     /// Runs the nodes of `batch`. The batches of a run must come in order, with the same schedule.
     pub fn run(&mut self, batch: &Batch, schedule: &Schedule, callback: Callback<Self>) -> Result<(), Error> {
-        let (graph, steps) = (self.graph, batch.steps(schedule));
-        check_runnable(graph, schedule.positions())?;
+        if schedule.has_options() {
+            return Err(Error::RowOptions);
+        }
+        let steps = plan(&schedule.select(&Vec::from_iter(batch.rows.clone())));
+        self.run_steps(batch, &steps, schedule.rows(), callback)
+    }
+
+    /// `steps` have the rows of `batch`, out of this many in `all`.
+    fn run_steps(
+        &mut self,
+        batch: &Batch,
+        steps: &[PlannedStep],
+        all: usize,
+        callback: Callback<Self>,
+    ) -> Result<(), Error> {
+        let graph = self.graph;
+        check_runnable(graph, steps.iter().map(PlannedStep::positions).max().unwrap_or(0))?;
+        let joined = self.joins_rows.then(|| {
+            let tokens = Vec::from_iter(steps.iter().flat_map(|step| &step.tokens).copied());
+            [Pages::default().plan(&tokens, &[Append::to(0, 0, tokens.len())])]
+        });
         for id in batch.block.nodes.clone() {
             self.first_rows[id] = batch.rows.start;
             let inputs = match self.kernels.get(&id) {
                 Some(NodeKernel::Fused { inputs, .. }) => inputs.clone(),
                 _ => graph.nodes[id].inputs.clone(),
             };
-            let source = self.run_node(id, &steps).map_err(|cause| self.error(id, cause))?;
+            let joined = joined.as_ref().filter(|_| !graph.nodes[id].op.reads_position());
+            let source = self
+                .run_node(id, joined.map_or(steps, |joined| joined))
+                .map_err(|cause| self.error(id, cause))?;
             callback(self, id, source)?;
             for tensor in inputs.into_iter().chain([id]) {
-                let has_later_batch = tensor < batch.block.nodes.start && batch.rows.end < schedule.rows();
+                let has_later_batch = tensor < batch.block.nodes.start && batch.rows.end < all;
                 if self.last_uses[tensor] <= id && !has_later_batch {
                     self.release(tensor);
                 }
@@ -211,7 +266,7 @@ impl<'a, B: Backend> Executor<'a, B> {
     }
 
     /// Gives what computed the node.
-    fn run_node(&mut self, id: NodeId, steps: &Schedule) -> Result<Source, BackendError> {
+    fn run_node(&mut self, id: NodeId, steps: &[PlannedStep]) -> Result<Source, BackendError> {
         let node = &self.graph.nodes[id];
         let mut kernel = self.kernels.remove(&id).map_or_else(|| self.prepare(id), Ok)?;
         let result = match &mut kernel {
@@ -241,7 +296,7 @@ impl<'a, B: Backend> Executor<'a, B> {
         id: NodeId,
         kernel: &B::Kernel,
         inputs: &[NodeId],
-        steps: &Schedule,
+        steps: &[PlannedStep],
     ) -> Result<Source, BackendError> {
         let node = &self.graph.nodes[id];
         let inputs = self.node_inputs(id, inputs, |it, input| it.device.needs(&node.op, input))?;
@@ -252,7 +307,7 @@ impl<'a, B: Backend> Executor<'a, B> {
         &mut self,
         id: NodeId,
         kernel: &<Cpu as Backend>::Kernel,
-        steps: &Schedule,
+        steps: &[PlannedStep],
     ) -> Result<Source, BackendError> {
         let node = &self.graph.nodes[id];
         let inputs = self.node_inputs(id, &node.inputs, |it, input| it.fallback.needs(&node.op, input))?;
@@ -314,7 +369,10 @@ impl<'a> Executor<'a, Cpu> {
     /// The cpu backend's run in f32, from the tokens alone. Drift is measured against it, and reports call it the
     /// reference's own run.
     pub fn baseline(graph: &'a Graph, schedule: &Schedule) -> Self {
-        Self::new(graph, Cpu, Precision::F32, Policy::Stream, schedule.positions())
+        Self {
+            joins_rows: true,
+            ..Self::new(graph, Cpu, Precision::F32, Policy::Stream, schedule.positions())
+        }
     }
 
     /// Runs `batch`, and gives the output of its block.
@@ -334,7 +392,7 @@ impl<'a> Executor<'a, Cpu> {
 
 #[cfg(test)]
 mod tests {
-    use layerdiff_core::{Precision, Step};
+    use layerdiff_core::Precision;
     use layerdiff_cpu::Cpu;
     use layerdiff_model::Model;
 
@@ -352,7 +410,7 @@ mod tests {
             for (tokens, start) in [(&[3, 1, 4, 1, 5][..], 0), (&[9], 5), (&[2], 6)] {
                 let request = StepRequest { tokens, start, path: StepPath::Prefill, taps: 0 };
                 assert_eq!(
-                    timed.next_logits(Step { tokens: tokens.to_vec(), start }).unwrap().row(0).to_vec(),
+                    timed.next_logits(tokens, start).unwrap().row(0).to_vec(),
                     judged.step(&request).unwrap()[0].values(),
                     "{family}"
                 );

@@ -1,6 +1,7 @@
 //! The tokens of a run and the steps that they are cut into.
 
 mod lists;
+mod serving;
 
 use layerdiff_core::{Op, Precision, Schedule};
 use layerdiff_cpu::Cpu;
@@ -8,6 +9,7 @@ use layerdiff_model::{Graph, Model};
 pub(crate) use layerdiff_trace::MAX_TOKENS;
 use layerdiff_trace::logits::top_token;
 pub use lists::{StepWidths, Tokens};
+pub(crate) use serving::with_other_sequences;
 
 use crate::Error;
 use crate::executor::{Executor, Policy, check_positions};
@@ -99,12 +101,12 @@ fn default_widths(graph: &Graph) -> Vec<usize> {
 /// Adds `count` steps of the reference's most likely token.
 fn generate(graph: &Graph, schedule: &mut Schedule, count: usize) -> Result<(), Error> {
     let mut reference = Executor::new(graph, Cpu, Precision::F32, Policy::Keep, schedule.positions() + count);
-    let mut step = schedule.joined().steps.remove(0);
+    let mut tokens = schedule.joined().steps.remove(0).tokens;
     for _ in 0..count {
-        schedule.push(&[top_token(reference.next_logits(step)?.row(0))]);
+        tokens = vec![top_token(reference.next_logits(&tokens, schedule.rows() - tokens.len())?.row(0))];
+        schedule.push(&tokens);
         // A head may have more columns than the embedding has rows.
         check_vocabulary(schedule, graph)?;
-        step = schedule.steps[schedule.steps.len() - 1].clone();
     }
     Ok(())
 }
@@ -135,7 +137,8 @@ pub(crate) fn input_notes(schedule: &Schedule, model: &Model) -> Vec<String> {
 
 /// Says so if the run lacks the BOS that the model's tokenizer adds, or has it twice. Seeded tokens are no text.
 fn bos_note(schedule: &Schedule, model: &Model) -> Option<String> {
-    let first = schedule.joined().steps.into_iter().next().filter(|step| step.start == 0)?.tokens;
+    let timeline = layerdiff_core::Timeline::new(schedule);
+    let first = Vec::from_iter(timeline.histories.first()?.iter().map(|&row| timeline.rows[row].token));
     let start = &first[..first.len().min(2)];
     let bos = (*start != seeded_tokens(start.len(), model.graph())).then(|| model.added_bos())??;
     match *start {
@@ -152,10 +155,18 @@ fn bos_note(schedule: &Schedule, model: &Model) -> Option<String> {
 /// The kinds of fault that `schedule` cannot expose.
 pub(crate) fn blind_spots(schedule: &Schedule, graph: &Graph) -> Vec<String> {
     let advice = "no step follows another, so faults in the KV cache cannot show; add a second step";
-    let one_step = schedule.steps.iter().all(|step| step.start == 0).then(|| advice.to_owned());
+    let one_step = schedule
+        .steps
+        .iter()
+        .all(|step| step.segments().all(|rows| step.places[rows.start].position == 0))
+        .then(|| advice.to_owned());
     let unreached = key_limits(graph).filter(|&(length, ..)| length >= schedule.positions());
     let short = unreached.min().map(|(length, what, faults)| {
         format!("the run is no longer than the {what} of {length}, so {faults} cannot show")
     });
-    one_step.into_iter().chain(short).collect()
+    let lifted = schedule.places().any(|place| place.options.ignores_window).then(|| {
+        "the caller's mask let some tokens see past the model's sliding window, and they were judged so"
+            .to_owned()
+    });
+    one_step.into_iter().chain(short).chain(lifted).collect()
 }

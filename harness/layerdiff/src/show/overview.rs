@@ -51,7 +51,7 @@ impl Overview {
             let top =
                 whole.map_or_else(Vec::new, |tensor| top_tokens((&tensor.row(rows.end - 1).values).into()));
             let ids = rows.zip(&fed.tokens).map(|(row, &id)| (row < info.known_tokens).then_some(id));
-            StepView { step, position: info.has_positions.then_some(fed.start), tokens: ids.collect(), top }
+            StepView { step, position: info.has_positions.then_some(fed.start()), tokens: ids.collect(), top }
         });
         let mut names = Vec::from_iter(trace.all_taps());
         names.sort_by_cached_key(|(name, _)| graph_order(name));

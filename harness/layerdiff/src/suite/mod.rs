@@ -14,6 +14,7 @@ mod replay;
 mod report;
 mod run;
 mod seed;
+mod sequences;
 mod shrink;
 mod spec;
 mod trial;
@@ -156,9 +157,17 @@ impl Suite {
         Ok(self.chosen()?.into_iter().map(|trial| trial.name).collect())
     }
 
-    /// Each case of each trial, made when it is asked for.
+    /// Each case of each trial, made when it is asked for. Those with several sequences come only if a filter names `paged`
+    /// or `batched`, as a program that reads cases has to know about parents for them.
     pub fn cases(&self) -> Result<impl Iterator<Item = Case>, Error> {
-        Ok(self.chosen()?.into_iter().flat_map(move |trial| {
+        let is_named = |filter: &String| {
+            [sequences::PAGED, sequences::BATCHED].iter().any(|end| filter.trim().ends_with(end))
+        };
+        let is_asked_for = move |trial: &Trial| {
+            !trial.has_sequences
+                || self.filters.iter().any(|filter| is_named(filter) && trial.matches(filter))
+        };
+        Ok(self.chosen()?.into_iter().filter(is_asked_for).flat_map(move |trial| {
             let specs = Vec::from_iter(self.specs(&trial));
             specs.into_iter().map(move |spec| trial.case(&spec, self.allow))
         }))

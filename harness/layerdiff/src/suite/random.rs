@@ -26,7 +26,7 @@ pub(super) fn specs(trial: &Trial, precisions: &[Precision], seed: Seed) -> impl
     let maxima = Vec::from_iter(trial.shape().sizes().iter().map(|(_, range)| *range.end()));
     let sizes: [_; MAX_SIZES] = std::array::from_fn(|index| size(maxima.get(index).copied().unwrap_or(1)));
     let start = prop_oneof![2 => select(&[FOLLOWS][..]), 1 => 0..40_usize, 1 => 0..140_000_usize];
-    let steps = proptest::collection::vec((start, size(34)), 1..4);
+    let steps = proptest::collection::vec((start, size(34)), if trial.has_sequences { 3..10 } else { 1..4 });
     let (variant, fill) = (0..72_usize, select(trial.fills.clone()));
     let strategy = (sizes, steps, variant, fill, select(precisions.to_vec()), any::<u64>());
 
@@ -45,7 +45,8 @@ pub(super) fn specs(trial: &Trial, precisions: &[Precision], seed: Seed) -> impl
             end = *start + *width;
         }
         let has_cache = trial.op.as_ref().is_some_and(|op| op.has_history() && !op.is_recurrent());
+        let slots = if trial.has_sequences { 2 + (seed >> 4) as usize % 2 } else { 1 };
         let cached = if has_cache && seed % 3 == 0 { (seed >> 8) as usize % 300 } else { 0 };
-        Some(trial.fit(CaseSpec { shape, steps, cached, variant, fill, precision, seed: Seed(seed) }))
+        Some(trial.fit(CaseSpec { shape, steps, slots, cached, variant, fill, precision, seed: Seed(seed) }))
     })
 }

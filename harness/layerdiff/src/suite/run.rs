@@ -63,7 +63,8 @@ impl Suite {
 
     /// Whether `backend` has a kernel for any case of `trial`.
     pub(super) fn is_supported(&self, trial: &Trial, backend: &mut impl Backend) -> bool {
-        self.specs(trial).any(|spec| has_kernel(backend, &blank_stages(&spec), spec.precision))
+        (!trial.has_sequences || backend.takes_segments())
+            && self.specs(trial).any(|spec| has_kernel(backend, &blank_stages(&spec), spec.precision))
     }
 }
 

@@ -75,6 +75,8 @@ pub(super) struct CaseSpec {
     pub shape: Box<dyn CaseShape>,
     /// Each step's first position and width. Positions count from the end of the cached rows.
     pub steps: Vec<(usize, usize)>,
+    /// With more than one, the `steps` are dealt to this many slots in turn, and each round of them is one step.
+    pub slots: usize,
     /// Rows that are in attention's caches beforehand.
     pub cached: usize,
     /// Picks among the op's settings, through [`Draw::pick`]. 0 gives the simplest.
@@ -127,7 +129,7 @@ impl CaseSpec {
 /// The simplest case of a shape: one token, with ordinary values. The methods of [`CaseSpec`] change that.
 pub(super) fn case(shape: impl CaseShape + 'static) -> CaseSpec {
     let (shape, steps, precision) = (Box::new(shape), vec![(0, 1)], Precision::F32);
-    CaseSpec { shape, steps, cached: 0, variant: 0, fill: &ORDINARY, precision, seed: Seed(0) }
+    CaseSpec { shape, steps, slots: 1, cached: 0, variant: 0, fill: &ORDINARY, precision, seed: Seed(0) }
 }
 
 /// Draws the weights and settings of one case.

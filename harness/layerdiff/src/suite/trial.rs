@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::mem::discriminant;
 
-use layerdiff_core::{Allow, Field, Op, Precision, Rounding, Schedule, Stage, Step};
+use layerdiff_core::{Allow, Field, Op, Precision, Rounding, Schedule, Stage};
 use layerdiff_model::Graph;
 use ndarray::ArcArray2;
 
 use super::fill::{Fill, InputElement, ORDINARY};
+use super::sequences;
 use super::spec::{CaseShape, CaseSpec, Computation, Draw, case};
 use super::weights::WeightRange;
 use crate::Case;
@@ -29,6 +30,8 @@ pub(super) struct Trial {
     pub adjust: fn(&mut Case, &CaseSpec),
     /// Gives a case the steps on which to test a model's own op of this kind.
     pub model_steps: fn(&Op, CaseSpec) -> CaseSpec,
+    /// Whether its steps have several sequences, which only a backend that takes segments is given.
+    pub has_sequences: bool,
 }
 
 impl Trial {
@@ -42,7 +45,7 @@ impl Trial {
         let stages = blank_stages(&smallest);
         let (name, op) = (trial_name(&stages[0].op), (stages.len() == 1).then(|| stages[0].op.clone()));
         let model_steps = |_: &Op, spec: CaseSpec| spec.widths(&[33, 1]);
-        Self { name, fills: fills.to_vec(), listed, op, adjust: |_, _| (), model_steps }
+        Self { name, fills: fills.to_vec(), listed, op, adjust: |_, _| (), model_steps, has_sequences: false }
     }
 
     /// One for the first op of each shape, format and setting in a model. The `usual` trials give its steps.
@@ -82,9 +85,12 @@ impl Trial {
     pub fn fit(&self, mut spec: CaseSpec) -> CaseSpec {
         spec.shape.sizes().into_iter().for_each(|(size, range)| *size = (*size).max(*range.start()));
         spec.shape.fit(spec.variant);
+        spec.steps.iter_mut().for_each(|(_, width)| *width = (*width).max(1));
+        if self.has_sequences {
+            return spec.cached(0);
+        }
         let mut end = 0;
         for (start, width) in &mut spec.steps {
-            *width = (*width).max(1);
             // A recurrent state goes on or starts afresh. A cache can also be rolled back, but has no holes.
             match &self.op {
                 Some(op) if op.is_recurrent() && *start > 0 => *start = end,
@@ -106,8 +112,11 @@ impl Trial {
         let steps = spec.steps.iter().map(|&(start, width)| (cached + start, width));
         let steps = (cached > 0).then_some((0, cached)).into_iter().chain(steps);
         let mut tokens = 0..;
-        let step = |(start, width)| Step { start, tokens: tokens.by_ref().take(width).collect() };
-        let schedule = Schedule { steps: steps.map(step).collect() };
+        let step = |(start, width)| (start, Vec::from_iter(tokens.by_ref().take(width)));
+        let schedule = match &self.op {
+            Some(op) if self.has_sequences => sequences::schedule(op, spec),
+            _ => Schedule::starting_at(steps.map(step)),
+        };
 
         let head_dim = shape.head_dim();
         let input = |(input, &width): (usize, &usize)| {

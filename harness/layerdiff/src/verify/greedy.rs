@@ -244,6 +244,7 @@ impl Greedy<'_> {
             numbered("position", wrong.iter().map(|choice| choice.candidate.row.position).collect());
         Some(Fault {
             step,
+            sequence: first.candidate.row.named_sequence(),
             position,
             steps: wrong.len(),
             precision: self.settings.precision,
@@ -270,11 +271,20 @@ fn candidates(timeline: &Timeline, generated: Generated, with_logits: &BTreeSet<
         is_kept[row.index] = row.position < earliest_later;
         earliest_later = if row.position == 0 { usize::MAX } else { earliest_later.min(row.position) };
     }
+    // Among several sequences, a draft or a beam is a token that has a sibling.
+    let parents = Vec::from_iter(timeline.schedule.parents());
+    if rows.iter().any(|row| row.has_neighbours) {
+        let mut children = vec![0; rows.len()];
+        parents.iter().flatten().for_each(|&parent| children[parent] += 1);
+        for (row, parent) in parents.iter().enumerate() {
+            is_kept[row] = parent.is_none_or(|parent| is_kept[parent] && children[parent] == 1);
+        }
+    }
     let (has_drafts, mut has_prefill, mut all) = (is_kept.contains(&false), false, Vec::new());
-    for (&row, parent) in rows.iter().zip(timeline.parents()) {
-        has_prefill = row.step_width > 1 || has_prefill && row.position > 0;
+    for (&row, parent) in rows.iter().zip(parents) {
+        has_prefill = row.own_width > 1 || has_prefill && row.position > 0;
         let Some(parent) = parent.filter(|_| is_kept[row.index]) else { continue };
-        let may_be_prompt = rows[parent].step_width > 1 || !has_prefill;
+        let may_be_prompt = rows[parent].own_width > 1 || !has_prefill;
         let doubt = match generated {
             Generated::From(first) if row.position < first => continue,
             Generated::From(_) => {
@@ -284,7 +294,7 @@ fn candidates(timeline: &Timeline, generated: Generated, with_logits: &BTreeSet<
                         .to_owned()
                 })
             }
-            Generated::InSingleSteps if row.step_width > 1 => continue,
+            Generated::InSingleSteps if row.own_width > 1 => continue,
             // An engine that records its logits has those of every token that it chose from.
             Generated::InSingleSteps
                 if may_be_prompt && !with_logits.is_empty() && !with_logits.contains(&parent) =>

@@ -41,7 +41,6 @@ pub(super) fn other_graphs(graph: &Graph, schedule: &Schedule) -> Vec<(Graph, Ca
 
 fn differ(ops: [&GeneralRope; 2], schedule: &Schedule) -> bool {
     let [a, b] = ops.map(GeneralRope::frequencies);
-    // The conventions differ in a step's first row if in any.
-    let mut steps = schedule.steps.iter().map(|step| step.positions());
-    steps.any(|step| a.at(step.start, step.end) != b.at(step.start, step.end))
+    let rows = layerdiff_core::Timeline::new(schedule).rows;
+    rows.iter().any(|row| a.at(row.position, row.step_end()) != b.at(row.position, row.step_end()))
 }

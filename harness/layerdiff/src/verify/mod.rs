@@ -5,7 +5,8 @@
 //! `retry` tries whether a failure is only a rounding that the engine did not declare,
 //! `other_model` refuses a trace of another checkpoint, and `leftovers` makes a gap of every tensor that was not judged.
 //! `other_graphs` tries the graphs that a healthy engine may have followed in place of the model's.
-//! `logprobs` and `greedy` judge what an engine makes of its logits.
+//! `logprobs` and `greedy` judge what an engine makes of its logits. `media` takes runs with images or audio, and
+//! `ranks` and `partial_sums` those that are split over several processes.
 
 mod greedy;
 mod inner_nodes;
@@ -13,9 +14,12 @@ mod leftovers;
 mod logprobs;
 mod long_rope;
 mod matched;
+mod media;
 mod other_graphs;
 mod other_model;
+mod partial_sums;
 mod quantized;
+mod ranks;
 mod retry;
 
 use std::path::Path;
@@ -144,6 +148,15 @@ impl<'a> Verify<'a> {
 
     /// Judges every op whose output `trace` holds.
     pub fn run(&self, trace: &Trace) -> Result<Report, Error> {
+        if trace.metadata().rank.is_some() {
+            return self.run_ranks(std::slice::from_ref(trace));
+        }
+        let (evidence, figures) = self.gather(trace)?;
+        Ok(self.conclude(trace, evidence, figures))
+    }
+
+    /// The evidence on the taps of `trace`, and on its tokens if those were chosen greedily.
+    fn gather(&self, trace: &Trace) -> Result<(Evidence, ModelRun), Error> {
         let own = self.clone().search_time(self.search.time());
         let (mut evidence, mut figures) = if self.generated.is_some() && trace.all_taps().next().is_none() {
             self.check_tokens(trace)?;
@@ -160,7 +173,7 @@ impl<'a> Verify<'a> {
                 Greedy { model: self.model, trace, generated, logits_tap, settings }.add_to(&mut evidence),
             );
         }
-        Ok(self.conclude(trace, evidence, figures))
+        Ok((evidence, figures))
     }
 
     /// Judges the ids that an engine has `generated` greedily after `prompt`, where nothing else was recorded.
@@ -223,7 +236,11 @@ impl<'a> Verify<'a> {
         let with_engine_names = self.model.has_graph_from_file().then(|| trace.with_engine_names()).flatten();
         let trace = with_engine_names.as_ref().unwrap_or(trace);
         let judge = |graph: &Graph| self.judge_matched(graph, trace, finest);
-        let (mut evidence, figures) = other_graphs::judge_with_best(self.model.graph(), trace, judge)?;
+        let (mut evidence, figures) = if trace.schedule().places().any(|place| place.options.is_given) {
+            media::judge_with_media(self.model, trace, |graph| self.judge_trace(graph, trace, finest))?
+        } else {
+            other_graphs::judge_with_best(self.model.graph(), trace, judge)?
+        };
         doubt_if_unmodelled(trace, &mut evidence);
         Ok((evidence, figures))
     }
@@ -315,8 +332,11 @@ impl<'a> Verify<'a> {
             JudgedRun::new(graph, Judge::of_trace(observer, settings).searching(observer, &self.search));
         let (mut batches, last) = (Batch::all(graph, schedule), observer.last_recorded());
         batches.retain(|batch| Some(batch.block.nodes.start) <= last);
-        // Without the earlier positions and layers, or with a gap in the graph, there is no baseline for the drift.
-        let is_whole = !schedule.has_gaps() && graph.gaps.is_empty() && self.layers.nodes(graph)?.start == 0;
+        // Without the earlier positions and layers, or with images or a gap in the graph, there is no baseline for the drift.
+        let is_whole = !schedule.has_gaps()
+            && !schedule.has_options()
+            && graph.gaps.is_empty()
+            && self.layers.nodes(graph)?.start == 0;
         let mut baseline = (self.has_drift && is_whole).then(|| Executor::baseline(graph, schedule));
         let joined = schedule.joined();
         for (index, batch) in batches.iter().enumerate() {

@@ -252,3 +252,38 @@ fn steps_that_an_engine_needs_are_not_blamed() {
     let fault = first(&report, "set-up", "set-up-step", Symptom::Collapse);
     assert_eq!((fault.case.as_deref().unwrap(), fault.set_up.join(" ")), ("tune", "load pack tune".into()));
 }
+
+fn batch(bisect: &Bisect, model: &Model, plant: Plant) -> BisectReport {
+    bisect.batch(&mut Planted::new(model, plant, Precision::F32).unwrap()).unwrap()
+}
+
+#[test]
+fn each_fault_of_serving_is_named_by_the_case_that_shows_it() {
+    let model = model("qwen3");
+    for (plant, cause) in [
+        (Plant::Slot, "in-another-slot"),
+        (Plant::Beside, "beside-others"),
+        (Plant::Fork, "prefix-shared"),
+        (Plant::Freed, "pages-used-again"),
+    ] {
+        let report = batch(&Bisect::default(), &model, plant);
+        let fault = first(&report, "batch", cause, Symptom::Mismatch);
+        assert_eq!(fault.tap, "model.layers.0.self_attn.q_rope", "\n{report}");
+    }
+    first(&speculative(&model, Plant::Fork, Precision::F32), "verify", "tree", Symptom::Mismatch);
+}
+
+#[test]
+fn bits_that_depend_on_the_neighbours_are_rounding_and_fail_only_an_exact_check() {
+    let model = model("qwen3");
+    let report = batch(&Bisect::default(), &model, Plant::Ulp);
+    report.assert_passed();
+    let agreement =
+        |name: &str| report.runs[0].cases.iter().find(|case| case.name == name).unwrap().agreement;
+    assert_eq!(
+        ["in another slot", "beside others"].map(agreement),
+        [Agreement::SameBits, Agreement::WithinRounding]
+    );
+    first(&batch(&Bisect::default().exact(), &model, Plant::Ulp), "batch", "beside-others", Symptom::Bits);
+    batch(&Bisect::default().prompt(vec![5]), &model, Plant::Nothing).assert_passed();
+}

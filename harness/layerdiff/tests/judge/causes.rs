@@ -64,6 +64,8 @@ fn every_known_mistake_is_located_and_named() {
     // Nor has any a scan, a plain delta rule, or a router with a bias or a factor. See `scans.rs`.
     elsewhere.extend(crate::scans::MISTAKES.map(|(id, _)| id));
     elsewhere.push("router-bias-in-weights");
+    // This needs an image. The recorders' tests find it in Gemma 3.
+    elsewhere.push("attention-image-causal");
     never_planted.sort_unstable();
     elsewhere.sort_unstable();
     assert_eq!(never_planted, elsewhere);

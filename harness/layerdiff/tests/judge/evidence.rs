@@ -106,7 +106,7 @@ fn a_pass_says_in_its_first_line_what_it_covers() {
     assert!(line.ends_with("layer 0 of 2, 3 of 4 steps, only embed (f32), rms_norm"), "{line}");
     let report = Check::new(&Model::builtin()).drift(false).run(Cpu).unwrap();
     assert!(report.runs[0].coverage.ops.contains("matmul::affine4"));
-    assert!(first_line(report).ends_with("all 4 layers, all 14 steps, 8 kinds of op, no GPU"));
+    assert!(first_line(report).ends_with("all 4 layers, all 19 steps, 8 kinds of op, no GPU"));
 }
 
 #[test]

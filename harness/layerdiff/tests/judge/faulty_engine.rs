@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use layerdiff::{
-    Backend, BackendError, Call, Cpu, Description, Engine, EngineError, EngineInfo, Error, GraphEngine,
-    Model, Op, Precision, StepPath, StepRequest, Tap, View, ViewMut,
+    Backend, BackendError, BatchRequest, Call, Cpu, Description, Engine, EngineError, EngineInfo, Error,
+    GraphEngine, Model, Op, Precision, StepPath, StepRequest, Tap, View, ViewMut,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,6 +44,14 @@ pub enum Plant {
     Tie,
     /// Its own loop takes the token after the best one.
     Generate,
+    /// RoPE is one position off in a batch of several sequences.
+    Beside,
+    /// It is in a late slot.
+    Slot,
+    /// It is in a batch in which a sequence forks.
+    Fork,
+    /// It is once the first slot has been freed.
+    Freed,
 }
 
 /// What the engine tells its backend.
@@ -56,6 +64,8 @@ struct Signals {
     has_rolled_back: Cell<bool>,
     packed: Cell<bool>,
     tuned: Cell<bool>,
+    has_freed: Cell<bool>,
+    is_batch_wrong: Cell<bool>,
     runs: Cell<u32>,
 }
 
@@ -82,14 +92,21 @@ impl Backend for Faulty {
         (op, precision, kernel): &Self::Kernel,
         call: Call<'_, Vec<f32>>,
     ) -> Result<(), BackendError> {
-        let (Self(plant, signals), Call { tokens, start, inputs, state, output }) = (&*self, call);
+        let (Self(plant, signals), Call { tokens, start, segments, inputs, state, output }) = (&*self, call);
         let ViewMut { buffer, layout } = output;
         let mut run = |start, state| {
             let inputs =
                 inputs.iter().map(|view| View { buffer: view.buffer, layout: view.layout }).collect();
             Cpu.run(
                 kernel,
-                Call { tokens, start, inputs, state, output: ViewMut { buffer: &mut *buffer, layout } },
+                Call {
+                    tokens,
+                    start,
+                    segments,
+                    inputs,
+                    state,
+                    output: ViewMut { buffer: &mut *buffer, layout },
+                },
             )
         };
         let is_wide_and_late = matches!(op, Op::Attention(_)) && tokens.len() > 1 && start > 0;
@@ -97,6 +114,7 @@ impl Backend for Faulty {
         let mut scratch = Vec::from_iter(state.iter().map(|buffer| vec![0.0; buffer.len()]));
         let rotates_in = |path| signals.path.get() == Some(path) && matches!(op, Op::Rope(_));
         match plant {
+            _ if signals.is_batch_wrong.get() && matches!(op, Op::Rope(_)) => return run(start + 1, state),
             Plant::VerifyPath if rotates_in(StepPath::Verify) => return run(start + 1, state),
             Plant::DecodePath if rotates_in(StepPath::Decode) => return run(start + 1, state),
             // The engine rolls such state back by running the kept tokens again.
@@ -149,6 +167,26 @@ impl<'a> Planted<'a> {
             signals,
         })
     }
+
+    fn with_planted_logits(&self, taps: Vec<Tap>, path: StepPath) -> Vec<Tap> {
+        let logits = &taps[taps.len() - 1];
+        let mut values = logits.values();
+        for row in values.chunks_mut(self.describe().vocabulary) {
+            match self.plant {
+                Plant::MaskedLogits => {
+                    let factor = if path == StepPath::Verify { 1.1 } else { 1.0 };
+                    row.iter_mut().for_each(|logit| *logit *= factor);
+                    row[0] = -1e9;
+                }
+                Plant::Tie => {
+                    row[..2].fill(50.0);
+                    row[usize::from(self.signals.has_generated.get())] = 50_f32.next_up();
+                }
+                _ => return taps,
+            }
+        }
+        vec![Tap::new("logits", logits.rows(), Precision::F32, &values)]
+    }
 }
 
 impl Engine for Planted<'_> {
@@ -163,28 +201,32 @@ impl Engine for Planted<'_> {
         }
         self.signals.path.set(Some(request.path));
         let taps = self.inner.step(request)?;
-        let logits = &taps[taps.len() - 1];
-        let mut values = logits.values();
-        for row in values.chunks_mut(self.describe().vocabulary) {
-            match self.plant {
-                Plant::MaskedLogits => {
-                    let factor = if request.path == StepPath::Verify { 1.1 } else { 1.0 };
-                    row.iter_mut().for_each(|logit| *logit *= factor);
-                    row[0] = -1e9;
-                }
-                Plant::Tie => {
-                    row[..2].fill(50.0);
-                    row[usize::from(self.signals.has_generated.get())] = 50_f32.next_up();
-                }
-                _ => return Ok(taps),
-            }
-        }
-        Ok(vec![Tap::new("logits", logits.rows(), Precision::F32, &values)])
+        Ok(self.with_planted_logits(taps, request.path))
+    }
+
+    fn batch(&mut self, request: &BatchRequest) -> Result<Vec<Tap>, EngineError> {
+        self.signals.path.set(None);
+        self.signals.is_batch_wrong.set(match self.plant {
+            Plant::Beside => request.sequences.len() > 1,
+            Plant::Slot => request.sequences.len() == 1 && request.sequences[0].slot > 2,
+            Plant::Fork => request.sequences.iter().any(|append| append.from.is_some()),
+            Plant::Freed => self.signals.has_freed.get(),
+            _ => false,
+        });
+        let taps = self.inner.batch(request)?;
+        self.signals.is_batch_wrong.set(false);
+        Ok(self.with_planted_logits(taps, StepPath::Decode))
+    }
+
+    fn free(&mut self, slot: usize) -> Result<(), EngineError> {
+        self.signals.has_freed.set(self.signals.has_freed.get() || slot == 0);
+        self.inner.free(slot)
     }
 
     fn reset(&mut self) -> Result<(), EngineError> {
         self.signals.has_rolled_back.set(false);
         self.signals.has_snapshot.set(false);
+        self.signals.has_freed.set(false);
         self.inner.reset()
     }
 

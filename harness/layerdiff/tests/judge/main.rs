@@ -32,5 +32,6 @@ mod rounded_weights;
 mod running_sums;
 mod scan_traces;
 mod scans;
+mod sequences;
 mod states;
 mod suite;

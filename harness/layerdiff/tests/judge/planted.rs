@@ -1,6 +1,6 @@
 //! The cpu backend with one wrong kernel.
 
-use layerdiff::{Backend, BackendError, Call, Cpu, Description, Op, Precision, View, ViewMut};
+use layerdiff::{Backend, BackendError, Call, Cpu, Description, Op, Precision, Segment, View, ViewMut};
 
 /// One call of a kernel, which a bug may change before, during or after the right computation.
 pub struct Launch<'a> {
@@ -8,6 +8,7 @@ pub struct Launch<'a> {
     pub precision: Precision,
     pub tokens: &'a [u32],
     pub start: usize,
+    pub segments: Vec<Segment>,
     /// Whole buffers, and where the rows lie in them.
     pub inputs: Vec<(&'a mut Vec<f32>, layerdiff::Layout)>,
     pub state: Vec<&'a mut Vec<f32>>,
@@ -26,6 +27,7 @@ impl Launch<'_> {
             }
         }
         let call = Call {
+            segments: &self.segments,
             tokens: self.tokens,
             start: self.start,
             inputs: copies.iter().map(|(buffer, layout)| View { buffer, layout: *layout }).collect(),
@@ -70,10 +72,16 @@ pub type Bug = fn(&mut Launch);
 pub struct Planted {
     bug: Bug,
     calls: usize,
+    takes_segments: bool,
 }
 
 pub fn planted(bug: Bug) -> Planted {
-    Planted { bug, calls: 0 }
+    Planted { bug, calls: 0, takes_segments: false }
+}
+
+/// As `planted`, for a kernel that takes several sequences and a paged cache.
+pub fn planted_in_batches(bug: Bug) -> Planted {
+    Planted { takes_segments: true, ..planted(bug) }
 }
 
 impl Backend for Planted {
@@ -83,6 +91,10 @@ impl Backend for Planted {
 
     fn describe(&self) -> Description {
         Description { name: "planted".to_owned(), ..Cpu.describe() }
+    }
+
+    fn takes_segments(&self) -> bool {
+        self.takes_segments
     }
 
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
@@ -105,6 +117,7 @@ impl Backend for Planted {
             precision: *precision,
             tokens: call.tokens,
             start: call.start,
+            segments: call.segments.to_vec(),
             inputs: inputs.iter_mut().map(|(buffer, layout)| (&mut **buffer, *layout)).collect(),
             state: call.state.into_iter().map(|buffer| buffer.get_mut()).collect(),
             output: (call.output.buffer.get_mut(), call.output.layout),

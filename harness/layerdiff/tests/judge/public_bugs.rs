@@ -1,8 +1,8 @@
 //! Imitations of bugs that were reported in public engines, each of which the default op suite must catch.
 
-use layerdiff::{Cpu, Encoding, Ggml, Mistake, Op, Precision, Suite, Verdict, Weight};
+use layerdiff::{Cpu, Encoding, Ggml, Mistake, Op, PAGE, Precision, Suite, Verdict, Weight};
 
-use crate::planted::{Bug, Launch, planted};
+use crate::planted::{Bug, Launch, planted, planted_in_batches};
 
 /// The report, the trial that shows it, and the known mistake that it is.
 const KNOWN: [(&str, &str, &str); 18] = [
@@ -162,6 +162,58 @@ fn with_blocks(at: &mut Launch, change: fn(&mut [u8])) {
 }
 
 /// Without random cases, so that no bug is caught by luck.
+/// Bugs that need several sequences in a step. A step with one leaves each of these kernels right.
+const IN_BATCHES: [(&str, &str, Bug); 6] = [
+    // The grid of the path for single tokens has no axis for the batch, so only the first sequence is turned.
+    ("mlx#3498", "rope::batched", |at| {
+        let is_decoding = at.segments.len() > 1 && at.segments.iter().all(|segment| segment.rows.len() == 1);
+        at.run_and(|at, (row, column), y| if is_decoding && row > 0 { at.row(0, row)[column] } else { y });
+    }),
+    // A sequence's past is taken as its length less the widest segment's, which wraps around for a shorter prompt.
+    ("onnxruntime#29002", "attention::paged", |at| {
+        let widest = at.segments.iter().map(|segment| segment.rows.len()).max().unwrap_or(0);
+        at.run_and(|at, (row, _), y| {
+            let own = at.segments.iter().find(|segment| segment.rows.contains(&row));
+            if own.is_some_and(|own| own.positions().end < widest) { 0.0 } else { y }
+        });
+    }),
+    // The softmax of a query that sees no key subtracts minus infinity from itself.
+    ("burn#4697", "general_attention::chosen_keys::paged", |at| {
+        let keys = at.inputs.len() - 1;
+        at.run_and(
+            |at, (row, _), y| if at.row(keys, row).iter().all(|&key| key < 0.0) { f32::NAN } else { y },
+        );
+    }),
+    ("pages taken to follow each other", "attention::paged", |at| {
+        for segment in &mut at.segments {
+            segment.pages.sort_unstable();
+        }
+        at.run();
+    }),
+    ("a fork's last page is not copied", "attention::paged", |at| {
+        at.segments.iter_mut().for_each(|segment| segment.copied = None);
+        at.run();
+    }),
+    ("the whole last page is read, and masked by multiplying", "attention::paged", |at| {
+        at.run_and(|at, (row, _), y| {
+            let Op::Attention(op) = &at.op else { panic!() };
+            let Some(own) = at.segments.iter().find(|segment| segment.rows.contains(&row)) else { return y };
+            let last = own.cache_row(own.positions().end - 1) / PAGE * PAGE + PAGE - 1;
+            y + 0.0 * at.state[1][last * op.kv_width()]
+        });
+    }),
+];
+
+#[test]
+fn each_imitation_that_needs_a_batch_is_caught() {
+    for (report, trial, bug) in IN_BATCHES {
+        listed(trial).run(planted_in_batches(|at| at.run())).unwrap().assert_passed();
+        let found = listed(trial).run(planted_in_batches(bug)).unwrap();
+        assert_eq!(found.verdict, Verdict::Fail, "{report}");
+        assert!(found.runs[0].faults[0].causes.iter().all(|cause| cause.id != "panic"), "{report}\n{found}");
+    }
+}
+
 fn listed(trial: &str) -> Suite {
     Suite::default().only(trial).random_cases(0).fail_fast()
 }

@@ -2,7 +2,7 @@
 
 use layerdiff::ndarray::{Array2, ArrayView1};
 use layerdiff::reference::recurrent_step;
-use layerdiff::{Check, Cpu, Model, Precision, Schedule, Step, Verdict};
+use layerdiff::{Check, Cpu, Model, Precision, Schedule, Verdict};
 use layerdiff_model::TensorFile;
 use serde_json::{Value, json};
 
@@ -72,9 +72,8 @@ fn record(precision: Precision, injection: Option<&str>) -> Edited {
     std::fs::write(&graph_path, graph().to_string()).unwrap();
     let model = Model::with_graph(fixture("qwen3").to_str().unwrap(), graph_path).unwrap();
     let mut ids = (1..).map(|id| id * 7);
-    let steps =
-        STEPS.map(|(start, width)| Step { start, tokens: ids.by_ref().take(width).collect() }).to_vec();
-    let check = Check::new(&model).schedule(Schedule { steps }).activations(precision);
+    let steps = STEPS.map(|(start, width)| (start, Vec::from_iter(ids.by_ref().take(width))));
+    let check = Check::new(&model).schedule(Schedule::starting_at(steps)).activations(precision);
     injection
         .into_iter()
         .fold(check, |check, it| check.inject(it.parse().unwrap()))

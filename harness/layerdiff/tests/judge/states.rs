@@ -2,7 +2,7 @@
 
 use layerdiff::ndarray::{Array2, ArrayView1, s};
 use layerdiff::reference::gated_delta_step;
-use layerdiff::{Check, Cpu, Op, Precision, Run, Schedule, Step, Verdict};
+use layerdiff::{Check, Cpu, Op, Precision, Run, Schedule, Verdict};
 use layerdiff_model::TensorFile;
 
 use crate::edited::{Edited, causes, taps, tensor};
@@ -16,9 +16,9 @@ type Edit = fn(usize, Array2<f64>) -> Array2<f64>;
 /// Our own run, with what `edit` makes of each step's `[3, channels]` or `[heads · value, key]` state.
 fn run(tap: &str, edit: Edit) -> Run {
     let (theirs, folder) = (Edited::open("qwen3_5", Precision::F32), tempfile::tempdir().unwrap());
-    let steps = STEPS.map(|(start, width)| Step { start, tokens: (1..=width as u32).collect() }).to_vec();
+    let steps = STEPS.map(|(start, width)| (start, Vec::from_iter(1..=width as u32)));
     let path = folder.path().join("trace.safetensors");
-    Check::new(&theirs.model).schedule(Schedule { steps }).record(Cpu, &path).unwrap();
+    Check::new(&theirs.model).schedule(Schedule::starting_at(steps)).record(Cpu, &path).unwrap();
     let mut trace = Edited { file: TensorFile::open(&path).unwrap(), ..theirs };
     let mut ops = trace.model.graph().nodes.iter().map(|node| node.op.clone());
     let Some(Op::GatedDelta(rule)) = ops.find(|op| matches!(op, Op::GatedDelta(_))) else {

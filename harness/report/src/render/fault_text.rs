@@ -14,7 +14,10 @@ impl Fault {
             (op, true) => format!("{op}, "),
             (op, false) => format!("{op} or an unrecorded op before it, "),
         };
-        self.found_in.clone().unwrap_or(format!("{op}step {}, from position {}", self.step, self.position))
+        let sequence = self.sequence.map(|sequence| format!("sequence {sequence}, ")).unwrap_or_default();
+        self.found_in
+            .clone()
+            .unwrap_or(format!("{op}step {}, {sequence}from position {}", self.step, self.position))
     }
 
     /// The lines that show that it is wrong.

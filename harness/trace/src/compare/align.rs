@@ -94,7 +94,7 @@ fn prefixes(runs: &[TraceRows; 2]) -> [Vec<usize>; 2] {
     let mut numbers = HashMap::new();
     runs.each_ref().map(|run| {
         let mut own = Vec::new();
-        for (row, parent) in run.timeline.rows.iter().zip(run.timeline.parents()) {
+        for (row, parent) in run.timeline.rows.iter().zip(run.timeline.schedule.parents()) {
             let id = run.id(row.index).or(stated.get(&row.position).copied());
             let (key, fresh) = ((parent.map(|parent| own[parent]), row.position, id), numbers.len());
             own.push(*numbers.entry(key).or_insert(fresh));

@@ -241,8 +241,6 @@ impl<'a> TapWalk<'a> {
     fn without_magnified(&mut self, name: &str, measured: &TapErrors) -> TapErrors {
         /// A layer's output, and a tensor inside a layer, may have this many times as much of such an error.
         const GROWTH: [f64; 2] = [2.0, 4.0];
-        /// Zeros have an error of 1, which is never excused.
-        const LOST: f64 = 0.95;
         /// More tokens than this in one tap are no chance, and smaller errors than this raise no doubt.
         const OUTLIERS: (usize, f64) = (16, 0.1);
         let median = measured.level.median;
@@ -258,7 +256,7 @@ impl<'a> TapWalk<'a> {
         let (mut held, is_inner) = (measured.clone(), layer_of(name).is_some() && !is_layer_output(name));
         let (explained, others): (Vec<_>, Vec<_>) = held.errors.iter_mut().partition(|(pair, error)| {
             let most = self.magnified.get(&pair.rows[1]);
-            most.is_some_and(|most| *error <= most.max((GROWTH[usize::from(is_inner)] * most).min(LOST)))
+            most.is_some_and(|most| *error <= GROWTH[usize::from(is_inner)] * most)
         });
         // The other tokens are the evidence on the later ops, so they must be the most.
         if explained.len() < others.len() {

@@ -21,7 +21,7 @@ impl Dump {
     pub(super) fn shape_caches(&mut self, schedule: &Schedule) {
         let has_v_norm = self.tensors.keys().any(|(_, name)| name.ends_with(".v_norm"));
         for ((name, step), bytes) in self.caches.clone() {
-            let new = schedule.steps[step].positions();
+            let new = schedule.steps[step].start()..schedule.steps[step].end();
             let Some(head) = self.options.head_dim.or_else(|| self.head_dim(&name, schedule)) else {
                 self.leave_out("one step of a bare KV cache does not show its heads; give --head-dim", &name);
                 continue;
@@ -54,7 +54,7 @@ impl Dump {
         let mut steps = self.caches.iter().filter(|((tap, _), _)| tap == name);
         let (((_, step), earlier), (_, later)): ((_, &Bytes), (_, &Bytes)) = (steps.next()?, steps.next()?);
         let common = earlier.chunks(F32).zip(later.chunks(F32)).take_while(|(a, b)| a == b).count();
-        let positions = schedule.steps[*step].positions().end;
+        let positions = schedule.steps[*step].end();
         (common > 0 && common.is_multiple_of(positions)).then_some(common / positions)
     }
 }

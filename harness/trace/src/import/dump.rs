@@ -33,6 +33,8 @@ pub(super) struct Dump {
     pub prompt: Vec<u32>,
     /// The ids of the steps that follow, counted from 1. The last may never have been fed.
     pub later_ids: BTreeMap<usize, Vec<u32>>,
+    /// For each step that has several sequences, the parent of each token, as the trace format gives it.
+    pub parents: BTreeMap<usize, Vec<i64>>,
     pub text_file: Option<PathBuf>,
     /// What was left out, reordered and noted so far.
     pub import_info: ImportInfo,

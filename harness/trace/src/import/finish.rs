@@ -10,6 +10,7 @@ use super::dump::Dump;
 use crate::import_info::NO_TOKEN_AXIS;
 use crate::is_cache_or_state;
 use crate::non_finite::in_values;
+use crate::steps::with_parents;
 use crate::tensor::{Tensor, Values, without_batch};
 use crate::{MAX_TOKENS, Trace, TraceError, TraceProblem};
 
@@ -80,7 +81,8 @@ impl Dump {
         self.import_info.has_positions = has_positions;
         tokens.resize(rows, 0);
         let mut rest = &tokens[..];
-        Ok(Schedule::consecutive(widths.iter().filter_map(|&width| rest.split_off(..width))))
+        let steps = widths.iter().filter_map(|&width| rest.split_off(..width)).enumerate();
+        with_parents(steps.map(|(step, tokens)| (tokens, self.parents.get(&step))))
     }
 
     /// For each step, the tokens that its tensors show. Many engines keep only the last token's logits,

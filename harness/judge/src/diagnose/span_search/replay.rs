@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 
-use layerdiff_core::{Row, Schedule, Step, Timeline};
+use layerdiff_core::{Row, Timeline};
 use layerdiff_model::{Block, Node, NodeId, split_layer};
 use ndarray::{ArcArray2, Array2, ArrayView1, Axis, Zip, s};
 
@@ -302,12 +302,10 @@ fn timeline_until(span: &UnrecordedSpan, source: Source, last: &Row) -> Option<T
     let nodes = || span.nodes.iter().map(|&id| &span.graph.nodes[id]);
     let rest_of_step =
         if nodes().any(|node| node.op.depends_on_step()) { last.step_end() - last.position } else { 1 };
-    let rows = &source.observer.timeline.rows[..source.first_row + last.index + rest_of_step];
-    let step =
-        |rows: &[Row]| Step { tokens: rows.iter().map(|row| row.token).collect(), start: rows[0].position };
-    let schedule = Schedule { steps: rows.chunk_by(|a, b| a.step == b.step).map(step).collect() };
+    let rows = Vec::from_iter(0..source.first_row + last.index + rest_of_step);
     let width: usize = nodes().rev().skip(1).map(|node| node.width).sum();
-    (width * rows.len() <= MAX_VALUES).then(|| Timeline::new(&schedule))
+    (width * rows.len() <= MAX_VALUES)
+        .then(|| Timeline::new(&source.observer.timeline.schedule.select(&rows)))
 }
 
 /// About how much work one replay of `span` is, up to its judged row `last`.

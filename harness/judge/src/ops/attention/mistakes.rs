@@ -28,6 +28,8 @@ pub(crate) static MISTAKES: &[Mistake] = &[
         .gives(|site, _| with_keys(site, |row, right| right.start..row.step_end().min(right.end + 1))),
     Mistake::new("attention-misses-self", "the causal mask is off by one: a token does not see itself")
         .gives(|site, _| with_keys(site, |_, right| right.start..(right.end - 1).max(right.start + 1))),
+    Mistake::new("attention-image-causal", "an image's tokens do not see the later tokens of that image")
+        .gives(|site, _| changed(site, |op| op.two_way.then_some(GeneralAttention { two_way: false, ..op }))),
     Mistake::new("attention-mask-ignores-cache", "the causal mask starts at key 0, ignoring the cache")
         .gives(|site, _| with_keys(site, |row, right| 0..right.end - row.step_start)),
     Mistake::new("attention-cache-lost", "keys from earlier steps are not seen")
@@ -104,7 +106,7 @@ fn with_kv_heads(site: &Site, pick: fn(&GeneralAttention, usize) -> usize) -> Op
 /// Each query sees the keys that `keys` gives for its row and for the keys that it should see.
 fn with_keys(site: &Site, keys: impl Fn(&Row, Range<usize>) -> Range<usize> + Sync) -> Option<Array2<f64>> {
     let (op, piece) = (op(site)?, &site.piece);
-    let seen = |row: usize| keys(&piece.rows[row], op.visible(piece.rows[row].position));
+    let seen = |row: usize| keys(&piece.rows[row], op.visible_to(&piece.rows[row]));
     Some(reference::attention_over(&op, &piece.views(), &piece.positions(), &seen))
 }
 

@@ -149,7 +149,11 @@ impl PreparedAttention<'_> {
         let [mut value, mut variance] = outputs;
         let rows = first..first + value.nrows();
         let (op, piece, queries) = (self.op, self.piece, &self.piece.rows[rows.clone()]);
-        let keys = op.visible(queries[0].position).start..queries[queries.len() - 1].position + 1;
+        let keys = queries
+            .iter()
+            .map(|row| op.visible_to(row))
+            .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end));
+        let keys = keys.expect("a block has queries");
         let columns = |head: usize, dim: usize| head * dim..(head + 1) * dim;
         let own = s![rows, columns(head, op.head_dim)];
         let [in_keys, in_values] =
@@ -171,7 +175,7 @@ impl PreparedAttention<'_> {
             sums.push(self.softmax(first + index, head, keys.start, rows));
         }
 
-        let visible = |row: usize| op.visible(queries[row].position);
+        let visible = |row: usize| op.visible_to(&queries[row]);
         let [mixed, running] = with_running_sums(p.view(), v, |row| {
             visible(row).start - keys.start..visible(row).end - keys.start
         });
@@ -213,7 +217,7 @@ impl PreparedAttention<'_> {
 
     /// Turns the scores of one `head` in one `row` of the piece into probabilities, and the scores' variances into theirs.
     fn softmax(&self, row: usize, head: usize, first_key: usize, rows: [&mut [f64]; 3]) -> Softmax {
-        let visible = self.op.visible(self.piece.rows[row].position);
+        let visible = self.op.visible_to(&self.piece.rows[row]);
         let [scores, moved, own_value] = rows.map(|row| {
             let (before, rest) = row.split_at_mut(visible.start - first_key);
             let (seen, after) = rest.split_at_mut(visible.len());

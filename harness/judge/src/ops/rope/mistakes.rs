@@ -45,7 +45,7 @@ pub(crate) static MISTAKES: &[Mistake] = &[
     .gives(|site, _| with_long(site, |long| Some(LongFactors { by_row: true, ..long }))),
     Mistake::new("rope-position-offset", "positions are off by {}")
         .with_values(|site| {
-            let (start, width) = (site.piece.rows[0].step_start as f64, site.piece.rows[0].step_width as f64);
+            let (start, width) = (site.piece.rows[0].step_start as f64, site.piece.rows[0].own_width as f64);
             let forgotten = op(site).map(|op| -op.offset).filter(|&offset| offset != 0.0);
             values([1.0, -1.0, 2.0, -2.0, 3.0, -3.0, 4.0, -4.0, width, -width, start].into_iter().chain(forgotten))
         })
@@ -140,12 +140,13 @@ fn turn(site: &Site, angles: &Array2<f64>) -> Option<Array2<f64>> {
     Some(rotate(op(site)?, site.x().view(), angles.view()))
 }
 
-/// For each row and pair, `angle` of the row, the op's offset and the pair's frequency.
+/// For each row and pair, `angle` of the row, what the op adds to its position and the pair's frequency.
 fn angles(site: &Site, angle: impl Fn(&Row, f64, f64) -> f64) -> Option<Array2<f64>> {
     let (op, rows) = (op(site)?, &site.piece.rows);
     let frequencies = op.frequencies();
     Some(Array2::from_shape_fn((rows.len(), op.rope.rotary_dim / 2), |(row, pair)| {
-        angle(&rows[row], op.offset, frequencies.at(rows[row].position, rows[row].step_end())[pair])
+        let offset = op.position(&rows[row], pair) - rows[row].position as f64;
+        angle(&rows[row], offset, frequencies.at(rows[row].position, rows[row].step_end())[pair])
     }))
 }
 

@@ -52,22 +52,24 @@ fn expect(op: &GeneralRope, piece: &Piece, value: Array2<f64>, amplitude_error: 
         map([reordered(0, &value).as_ref().unwrap_or(&value)], move |[y]| stored(precision, y));
     let mut more = vec![0.0; half];
     for ((mut variance, input), row) in variance.outer_iter_mut().zip(input.outer_iter()).zip(&piece.rows) {
-        let (position, input) = (row.position as f64 + op.offset, flat(input));
+        let input = flat(input);
         let frequencies = frequencies.at(row.position, row.step_end());
         if frequencies != last {
             (last, frequency_errors) =
                 (frequencies, frequencies.iter().enumerate().map(frequency_error).collect());
         }
-        let [cos, sin] = waves(amplitude, frequencies, position);
+        let angles =
+            Vec::from_iter(frequencies.iter().enumerate().map(|(pair, it)| op.position(row, pair) * it));
+        let [cos, sin] = waves(amplitude, &angles, 1.0);
         for first in (0..input.len()).step_by(*head_dim) {
             // Each output is x·cos + r·sin.
             for (own, partner, sign) in [(first, first + half, -1.0), (first + half, first, 1.0)] {
                 fill(
                     &mut more,
-                    [&input[own..], &input[partner..], &cos, &sin, frequencies, &frequency_errors],
+                    [&input[own..], &input[partner..], &cos, &sin, &angles, &frequency_errors],
                     #[inline(always)]
-                    move |[x, r, cos, sin, frequency, frequency_error]| {
-                        let (r, angle) = (sign * r, position * frequency);
+                    move |[x, r, cos, sin, angle, frequency_error]| {
+                        let r = sign * r;
                         let (from_frequency, from_product) = (angle * frequency_error, angle * 4.0 * E);
                         let angle_variance = square(from_frequency) + square(from_product);
                         let radial = square(square(from_frequency + from_product)) + table_error;

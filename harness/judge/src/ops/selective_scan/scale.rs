@@ -200,7 +200,7 @@ impl<'a> Head<'a> {
         let variance = square(slope) * (of_sum + square(of_loading)) + of_result + square(f32_error);
         // The one-token kernels of transformers and mamba_ssm have no clamp.
         let unclamped = op.unclamped(round(biased + of_loading));
-        let rounded = if piece.history[position].step_width == 1 { unclamped } else { op.clamped(unclamped) };
+        let rounded = if piece.history[position].own_width == 1 { unclamped } else { op.clamped(unclamped) };
         TimeStep { exact, rounded: round(rounded), variance, f32_error }
     }
 

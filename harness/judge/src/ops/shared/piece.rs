@@ -2,7 +2,7 @@
 
 use layerdiff_core::{Allow, Op, Precision, Row};
 use layerdiff_cpu::{fast, reference};
-use ndarray::{ArcArray2, Array2, ArrayRef2, ArrayView2, Axis, s};
+use ndarray::{ArcArray2, Array2, ArrayRef2, ArrayView2};
 
 use crate::arrays::widen_rows;
 use crate::rounding::RoundedWeights;
@@ -57,22 +57,11 @@ impl Piece<'_> {
     }
 
     fn run(&self, op: &Op, run: Runner) -> Array2<f64> {
-        let (tokens, positions) = (self.tokens(), self.positions());
-        if !op.depends_on_step() {
-            return run(op, &tokens, &positions, &self.views());
+        let has_options = self.rows.iter().any(|row| !row.is_plain()) && op.depends_on_position();
+        if op.depends_on_step() || has_options {
+            return reference::run_rows(op, &self.rows, &self.views());
         }
-        // A piece may hold only a part of a step, so each step gets one more row, at its last position.
-        let (mut y, mut first) = (Array2::zeros(self.inputs[0].dim()), 0);
-        for step in self.rows.chunk_by(|a, b| a.step == b.step) {
-            let own = first..first + step.len();
-            let rows = Vec::from_iter(own.clone().chain([first]));
-            let positions = [&positions[own.clone()], &[step[0].step_end() - 1]].concat();
-            let tokens = Vec::from_iter(rows.iter().map(|&row| tokens[row]));
-            let all = run(op, &tokens, &positions, &[self.inputs[0].select(Axis(0), &rows).view()]);
-            first = own.end;
-            y.slice_mut(s![own, ..]).assign(&all.slice(s![..-1, ..]));
-        }
-        y
+        run(op, &self.tokens(), &self.positions(), &self.views())
     }
 
     fn tokens(&self) -> Vec<u32> {
@@ -83,8 +72,9 @@ impl Piece<'_> {
         self.inputs.iter().map(|x| x.view()).collect()
     }
 
-    /// Whether each row has the position after that of the row before.
+    /// Whether each row is plain, and has the position after that of the row before.
     pub fn is_consecutive(&self) -> bool {
         self.rows.windows(2).all(|pair| pair[0].position + 1 == pair[1].position)
+            && self.rows.iter().all(Row::is_plain)
     }
 }

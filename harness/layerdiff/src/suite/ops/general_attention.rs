@@ -130,7 +130,12 @@ fn choose_keys<const BEYOND: usize>(case: &mut Case, spec: &CaseSpec) {
         let mut positions =
             Vec::from_iter(visible.start.saturating_sub(BEYOND)..row.step_end().min(visible.end + BEYOND));
         positions.sort_by_cached_key(|&position| seed.at(position).0);
-        let count = if row.index % 4 == 3 { 1 + seed.below(width) } else { width };
+        let count = match row.index % 8 {
+            // A server's padding gives queries that see no key.
+            5 if row.has_neighbours => 0,
+            3 | 7 => 1 + seed.below(width),
+            _ => width,
+        };
         let first = if row.index % 2 == 0 { 0 } else { seed.below(width) };
         for (slot, position) in (first..first + count).zip(positions) {
             keys[slot % width] = position as f32;

@@ -81,6 +81,7 @@ impl CaseShape for Shape {
             offset: if has(Feature::Offset) { draw.pick(&[-3.0, 2.0]) } else { 0.0 },
             amplitude: if long.is_some() { 1.190_238 } else { 1.0 },
             long,
+            axes: Default::default(),
         };
         Computation::of(Op::GeneralRope(op), &[heads * head_dim])
     }

@@ -1,6 +1,6 @@
 //! The cases of looking positions or experts up in a table.
 
-use layerdiff_core::{Ggml, Op, Precision};
+use layerdiff_core::{Ggml, Op, Precision, Schedule};
 
 use super::expert_matmul::choose_experts;
 use crate::Case;
@@ -67,9 +67,9 @@ fn adjust(case: &mut Case, spec: &CaseSpec) {
     let Some(end) = case.last_op().positions() else {
         return choose_experts(case, spec, case.last_op().matrices()[0].rows());
     };
-    for step in &mut case.schedule.steps {
-        step.tokens.truncate(end);
-        step.start %= end - step.tokens.len() + 1;
-    }
+    case.schedule = Schedule::starting_at(case.schedule.steps.iter().map(|step| {
+        let tokens = &step.tokens[..step.tokens.len().min(end)];
+        (step.start() % (end - tokens.len() + 1), tokens)
+    }));
     case.judged.truncate(case.schedule.rows());
 }

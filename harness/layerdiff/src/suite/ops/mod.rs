@@ -54,6 +54,7 @@ pub(super) fn all() -> Vec<Trial> {
     ]);
     all.extend(function::trials().into_iter().chain(columns::trials()).chain(constant::trials()));
     all.extend(lookup::trials());
+    all.extend(Vec::from_iter(all.iter().filter_map(super::sequences::trial_of)));
     let [norm_matmul, gated_matmul] = [false, true].map(fused_matmul::trial);
     all.extend([norm_matmul, elementwise::trial(ElementwiseOp::FusedGate), gated_matmul]);
     for in_format in [embed::trial, matmul::trial, expert_matmul::trial] {

@@ -39,7 +39,8 @@ def stored(array: Any) -> Stored:
     if name not in FLOATS and not name.startswith(("int", "uint")):
         raise TypeError(f"cannot record {name or type(array).__name__}; pass an array of floats or integers")
     if is_instance(array, "torch", "Tensor"):
-        array = array.detach().cpu()
+        # A tensor that is split over processes gives this one's part.
+        array = (array.to_local() if hasattr(array, "to_local") else array).detach().cpu()
         array = (array.view(sys.modules["torch"].int16) if name == "bfloat16" else array).numpy()
     elif name == "bfloat16":
         array = array.view(sys.modules["mlx.core"].int16 if is_instance(array, "mlx.core", "array") else np.int16)

@@ -1,11 +1,11 @@
 """Holds the call of a model against the step that stands for it, in the same way for every framework.
 
-A trace says that each token has the next position and sees the tokens before it. The judge would take anything else
-for a fault, so what else a call asks for is put into words here.
+A step of `hooks` says that each token has the next position and sees the tokens before it. The judge would take anything else
+for a fault, so what else a call asks for is put into words here. `watch` describes more, and shares the rest.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +24,23 @@ def arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mappi
 def refuse_batch(shape: tuple[int, ...]) -> None:
     """`shape` has an entry for each token of each sequence."""
     if len(shape) == 2 and shape[0] > 1:
-        raise ValueError(f"this is a batch of {shape[0]}, and a trace holds one sequence; record each alone")
+        raise ValueError(f"this is a batch of {shape[0]}, and `hooks` takes one sequence; use `layerdiff.watch`")
+
+
+def evictions(length: int, size: int, keep: int, window: int | None) -> Iterator[str]:
+    """A cache layer of `size` positions always keeps its first `keep`, and the model's own has `window`."""
+    if length > size and keep > 0:
+        yield f"a rotating cache kept its first {keep} tokens and dropped later ones"
+    elif length > size and (window is None or size < window):
+        yield f"a cache of {size} positions dropped tokens that the model attends to"
+
+
+def other_arrays(named: Mapping[str, Any], known: set[str]) -> Iterator[str]:
+    """Any further array, such as an image or a row of embeddings, may change what the tokens stand for."""
+    for name, value in named.items():
+        first = value[0] if isinstance(value, list | tuple) and value else value
+        if name not in known and type_name(first) and hasattr(first, "shape"):
+            yield f"the model was given {name}, which token ids do not describe"
 
 
 @dataclass
@@ -59,15 +75,6 @@ class Call:
         if self.has_own_cache and length != self.start:
             self.unmodelled.append(f"the cache held {length} tokens before a step that starts at position {self.start}")
 
-    def check_eviction(self, size: int, keep: int, window: int | None) -> None:
-        """A cache layer of `size` positions always keeps its first `keep`, and the model's own has `window`."""
-        if self.stop <= size:
-            return
-        if keep > 0:
-            self.unmodelled.append(f"a rotating cache kept its first {keep} tokens and dropped later ones")
-        elif window is None or size < window:
-            self.unmodelled.append(f"a cache of {size} positions dropped tokens that the model attends to")
-
     def check_mask(self, sees: NDArray[np.bool_], window: int | None) -> None:
         """`sees` is `[..., queries, keys]`. A cache may have dropped early keys, or have room for later ones."""
         queries, keys = len(self.ids), sees.shape[-1]
@@ -75,10 +82,3 @@ class Call:
         age = newest - np.arange(keys)
         if sees.shape[-2] != queries or (sees != (age >= 0) & (age < (window or keys))).any():
             self.unmodelled.append("the model was given an attention mask other than its own causal one")
-
-    def check_others(self, named: Mapping[str, Any], known: set[str]) -> None:
-        """Any further array, such as an image or a row of embeddings, may change what the tokens stand for."""
-        for name, value in named.items():
-            first = value[0] if isinstance(value, list | tuple) and value else value
-            if name not in known and type_name(first) and hasattr(first, "shape"):
-                self.unmodelled.append(f"the model was given {name}, which token ids do not describe")

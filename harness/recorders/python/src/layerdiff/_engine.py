@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,8 +61,29 @@ class Step(Sink):
         self.taps[name] = Stored(dtype, values.copy())
 
 
+class Append(NamedTuple):
+    """Consecutive tokens that a batch adds to one slot, which drops what it holds from `start` on."""
+
+    slot: int
+    start: int
+    ids: list[int]
+    #: The slot whose first `start` tokens they follow. It is another one where a sequence forks, and an earlier
+    #: `Append` of the same batch may have filled it.
+    source: int
+
+
+class BatchStep(Step):
+    """A step with several `sequences`. Its taps and logits have a row for each token of each, in order."""
+
+    def __init__(self, sequences: list[Append], only: Names = "*", layers: Iterable[int] | None = None) -> None:
+        ids = [token for each in sequences for token in each.ids]
+        super().__init__(ids, sequences[0].start, "verify", len(ids), only, layers)
+        self.sequences = sequences
+        self._positions = [each.start + at for each in sequences for at in range(len(each.ids))]
+
+
 class Engine(ABC):
-    """A model with one sequence's cache. Set `vocabulary` and `precision`, and write `step` and `reset`.
+    """A model with one sequence's cache, and perhaps with slots for several. Set `vocabulary` and `precision`, and write `step` and `reset`.
 
     A check that needs another method is listed as not run.
     """
@@ -74,6 +95,8 @@ class Engine(ABC):
     precision: str
     #: Its sliding window, which the default inputs then cross.
     window: int | None = None
+    #: How many sequences it can hold for `batch`. With 0, it takes no batches.
+    slots = 0
     #: The roundings that it does on purpose, as `--allow` names them.
     allow: Iterable[str] = ()
     #: Its set-up steps, in their usual order. Each must leave the cache empty.
@@ -86,6 +109,14 @@ class Engine(ABC):
     @abstractmethod
     def reset(self) -> None:
         """Empties the cache."""
+
+    def batch(self, step: BatchStep) -> Any:
+        """Runs several sequences at once, and returns every token's logits. `reset` comes between steps and batches."""
+        raise Unsupported
+
+    def free(self, slot: int) -> None:
+        """Empties a slot, whose sequence has ended."""
+        raise Unsupported
 
     def snapshot(self) -> None:
         """Makes ready for rollbacks to the present position or a later one."""

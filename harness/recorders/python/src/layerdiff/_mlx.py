@@ -12,7 +12,9 @@ from mlx.utils import tree_flatten
 
 from layerdiff import _mlx_calls
 from layerdiff._calls import Call, arguments
+from layerdiff._mlx_caches import Caches
 from layerdiff._taps import ROUTERS, Taps, is_integer, is_tapped
+from layerdiff._writer import Writer
 
 # Narrower products may take kernels that always work in f32.
 PROBE_WIDTH = 128
@@ -47,11 +49,56 @@ def watched(model: Any, call: Call) -> Iterator[None]:
             _mlx_calls.check(model, module, arguments(forward, args, kwargs), call)
         return forward(*args, **kwargs)
 
+    with _around_models(model, checked):
+        yield
+
+
+@contextmanager
+def _around_models(model: Any, around: Callable[..., Any]) -> Iterator[None]:
+    """Each module that holds layers calls `around(module, call, *args, **kwargs)`."""
     with ExitStack() as undo:
         for module in model.modules():
             if callable(module) and hasattr(module, "layers"):
-                undo.enter_context(_wrapped(module, partial(checked, module)))
+                undo.enter_context(_wrapped(module, partial(around, module)))
         yield
+
+
+@contextmanager
+def watching(model: Any, trace: Writer) -> Iterator[None]:
+    """Records each outermost call of a module that holds layers as a step."""
+    caches, is_running = Caches(trace.rows), False
+
+    def record(module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_running
+        if is_running:
+            return forward(*args, **kwargs)
+        named = arguments(forward, args, kwargs)
+        batch, embeddings = _mlx_calls.place(model, named, caches, trace.unmodelled)
+        trace.begin(batch)
+        taps, is_running = Taps(trace, batch), True
+        try:
+            taps.keep("inputs_embeds", embeddings)
+            with tapped(model, taps):
+                result = forward(*args, **kwargs)
+        finally:
+            is_running = False
+        taps.keep("logits", getattr(result, "logits", result) if module is model else None)
+        return result
+
+    with caches.following(), _around_models(model, record):
+        yield
+
+
+def process_ranks() -> tuple[int, int]:
+    """This process's rank, and the number of processes."""
+    group = mx.distributed.init()
+    return group.rank(), group.size()
+
+
+def split_rank(model: Any) -> tuple[int, int] | None:
+    """The same, if the model's matrices are split over the processes."""
+    is_split = any("Sharded" in type(module).__name__ for module in model.modules())
+    return process_ranks() if is_split and process_ranks()[1] > 1 else None
 
 
 def declared(model: Any) -> set[str]:
@@ -127,7 +174,7 @@ class _Hooks:
 
     def _first_side(self, attention: str, heads: Any = None) -> str:
         """The queries, unless these heads are what a module of the keys returned."""
-        tokens = self._taps.trace.tokens
+        tokens = self._taps.width
         # Gemma 4, whose attention has this flag, is known to turn the keys first, even if it has damaged them.
         if getattr(self._modules[attention], "has_kv", False):
             return "k"
@@ -136,7 +183,7 @@ class _Hooks:
         first = heads[0, 0] if heads.shape[2] == tokens else heads[0, :, 0]
 
         def is_from(side: str) -> bool:
-            rows = (each.reshape(tokens, -1) for each in self._heads[attention, side] if each.size % tokens == 0)
+            rows = (it[0].reshape(tokens, -1) for it in self._heads[attention, side] if it[0].size % tokens == 0)
             return any(mx.array_equal(each[:, : first.shape[1]], first) for each in rows)
 
         return "k" if is_from("k") and not is_from("q") else "q"

@@ -6,19 +6,25 @@ from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
+from layerdiff._arrays import Stored
 from layerdiff._calls import Call
-from layerdiff._engine import Engine, Step, Unsupported
+from layerdiff._engine import Append, BatchStep, Engine, Step, Unsupported
 from layerdiff._record import framework_of
+from layerdiff._rows import Batch
 from layerdiff._taps import Taps
 
 WARM_UP_TOKENS = 8
+SLOTS = 8
 
 
 class ModelEngine(Engine):
     """Serves a transformers or mlx-lm model, with a tap on every module. It puts the model in eval mode.
 
     `generate` is the library's own loop. It speculates with `draft_model` if there is one, and in transformers by
-    prompt lookup if not. The set-up steps are `warm-up` and `reload`, and `actions` takes more.
+    prompt lookup if not. The set-up steps are `warm-up` and `reload`, and `actions` takes more. A model that caches
+    only keys and values takes batches, which run as the library's own padded ones.
     """
 
     def __init__(self, model: Any, draft_model: Any = None) -> None:
@@ -28,6 +34,7 @@ class ModelEngine(Engine):
         model.eval()
         self.name = self._framework.engine(model)
         self.vocabulary, self.precision, self.window, self.allow = self._library.describe(model)
+        self.slots = SLOTS if self._library.can_batch(model) else 0
         self.actions: dict[str, Callable[[], object]] = {
             "warm-up": self._warm_up,
             "reload": lambda: self._library.reload(self.model),
@@ -59,7 +66,40 @@ class ModelEngine(Engine):
         self._position += len(step.ids)
         return logits
 
+    def batch(self, step: BatchStep) -> Any:
+        # A sequence that forks from another one of the step must wait for that one's keys.
+        groups: list[list[Append]] = [[]]
+        for each in step.sequences:
+            if any(earlier.slot in (each.source, each.slot) for earlier in groups[-1]):
+                groups.append([])
+            groups[-1].append(each)
+        parts = [self._padded_batch(group) for group in groups]
+        names = [name for name in parts[0] if all(name in part for part in parts)]
+        taps = {name: Stored(parts[0][name].dtype, np.concatenate([it[name].values for it in parts])) for name in names}
+        for name in names[:-1]:
+            step.tap(name, taps[name])
+        return taps["logits"]
+
+    def _padded_batch(self, group: list[Append]) -> dict[str, Stored]:
+        """The taps of one call, without their padding. The logits come last."""
+        lengths = [len(each.ids) for each in group]
+        ids = np.array([each.ids + [0] * (max(lengths) - len(each.ids)) for each in group])
+        padded = BatchStep([each._replace(ids=row) for each, row in zip(group, ids.tolist(), strict=True)])
+        padded.widths, padded.heads_first = self._widths, self._heads_first
+        taps, held = Taps(padded, Batch(ids)), [(self._slots.get(each.source), each.start) for each in group]
+        with self._framework.tapped(self.model, taps):
+            logits, caches = self._library.feed_batch(self.model, held, ids, lengths)
+        taps.keep("logits", logits)
+        self._slots |= {each.slot: cache for each, cache in zip(group, caches, strict=True)}
+        is_token = (np.arange(ids.shape[1]) < np.array(lengths)[:, None]).ravel()
+        whole = {name: tap for name, tap in padded.taps.items() if len(tap.values) == ids.size}
+        return {name: Stored(dtype, values[is_token]) for name, (dtype, values) in whole.items()}
+
+    def free(self, slot: int) -> None:
+        self._slots.pop(slot, None)
+
     def reset(self) -> None:
+        self._slots: dict[int, Any] = {}
         self._feed, self._position = self._framework.Stepper(self.model), 0
         self._saved: tuple[Any, int] = (None, 0)
 

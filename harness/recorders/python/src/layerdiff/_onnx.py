@@ -57,8 +57,8 @@ def _session(path: Path, providers: Sequence[Any]) -> Any:
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=providers)
 
 
-def _empty_cache(wanted: Any, head_dim: int | None) -> NDArray[Any]:
-    """`[1, heads, 0, head]`, for the first step."""
+def _empty_cache(wanted: Any, sequences: int, head_dim: int | None) -> NDArray[Any]:
+    """`[sequences, heads, 0, head]`, for the first step."""
     heads, head = (wanted.shape[1], wanted.shape[3]) if len(wanted.shape) == 4 else (None, None)
     head = head if isinstance(head, int) else head_dim
     if not isinstance(heads, int) or head is None:
@@ -66,13 +66,11 @@ def _empty_cache(wanted: Any, head_dim: int | None) -> NDArray[Any]:
             f"the input {wanted.name} has shape {wanted.shape}; a cache must be [batch, heads, positions, head] with a "
             "fixed number of heads, and head_dim gives the head if the model leaves that open"
         )
-    return np.zeros((1, heads, 0, head))
+    return np.zeros((sequences, heads, 0, head))
 
 
-def _feed(session: Any, trace: Writer, last: dict[str, Any], head_dim: int | None) -> dict[str, NDArray[Any]]:
-    """The inputs of the current step, after one that gave the outputs `last`."""
-    mask = [1] * (trace.start + trace.tokens)
-    known = {"input_ids": [trace.ids], "position_ids": [trace.positions], "attention_mask": [mask]}
+def _feed(session: Any, known: dict[str, Any], last: dict[str, Any], head_dim: int | None) -> dict[str, NDArray[Any]]:
+    """The inputs of a step of which these are `known`, after one that gave the outputs `last`."""
     feed = {}
     for wanted in session.get_inputs():
         present = wanted.name.replace(PAST, PRESENT)
@@ -82,8 +80,9 @@ def _feed(session: Any, trace: Writer, last: dict[str, Any], head_dim: int | Non
                 f"cannot feed the input {wanted.name}, a {wanted.type}; run the session yourself, and save its outputs "
                 "with numpy.savez"
             )
-        values = known.get(wanted.name) or (last[present] if last else _empty_cache(wanted, head_dim))
-        feed[wanted.name] = np.asarray(values, TYPES[wanted.type])
+        if is_cache:
+            known[wanted.name] = last[present] if last else _empty_cache(wanted, len(known["input_ids"]), head_dim)
+        feed[wanted.name] = np.asarray(known[wanted.name], TYPES[wanted.type])
     if last and not any(name.startswith(PAST) for name in feed):
         raise ValueError(f"the model has no inputs named {PAST}*, so it keeps no cache; record one step")
     return feed
@@ -91,7 +90,7 @@ def _feed(session: Any, trace: Writer, last: dict[str, Any], head_dim: int | Non
 
 def record_onnx(
     model: str | os.PathLike[str],
-    steps: Iterable[Sequence[int]],
+    steps: Iterable[Sequence[int] | Sequence[Sequence[int]]],
     path: str | os.PathLike[str],
     *,
     providers: Sequence[Any] = ("CPUExecutionProvider",),
@@ -106,12 +105,29 @@ def record_onnx(
     The model takes `input_ids`, and perhaps `attention_mask`, `position_ids` and caches named `past_key_values.*`,
     which it returns as `present.*`. `head_dim` is the last axis of those, if the model leaves it open. `providers`
     goes to ONNX Runtime, and the other options are those of `Writer`.
+
+    For a batch, each step has a list for each sequence. Those of the first may differ in length, and are padded on the
+    left. Each sequence's part of a call becomes a step of the trace.
     """
     session = _session(Path(model).absolute(), providers)
     names, outputs = [output.name for output in session.get_outputs()], dict[str, Any]()
     with _NodeWriter(path, engine=ENGINE, allow=allow, only=only) as trace:
+        mask = None
         for tokens in steps:
-            trace.step(tokens)
-            outputs = dict(zip(names, session.run(names, _feed(session, trace, outputs, head_dim)), strict=True))
-            for name, values in outputs.items():
-                trace.node(name, values)
+            lists: list[Any] = list(tokens) if len(tokens) and np.ndim(tokens[0]) else [tokens]
+            width = max(map(len, lists))
+            ids = np.array([[0] * (width - len(own)) + [*own] for own in lists])
+            is_token = np.arange(width) >= np.array([[width - len(own)] for own in lists])
+            if not is_token.any(1).all() or mask is not None and (len(lists) != len(mask) or not is_token.all()):
+                raise ValueError("each step needs tokens for the same sequences, and after the first as many for each")
+            mask = is_token if mask is None else np.hstack([mask, is_token])
+            positions = mask.cumsum(1)[:, -width:] - 1
+            known = {"input_ids": ids, "position_ids": positions.clip(0), "attention_mask": mask}
+            outputs = dict(zip(names, session.run(names, _feed(session, known, outputs, head_dim)), strict=True))
+            if not mask.all() and "position_ids" not in {each.name for each in session.get_inputs()}:
+                trace.unmodelled.append("the model was given padding, and takes no position_ids")
+            for index, own in enumerate(ids):
+                trace.step(own, positions=positions[index], sequences=[index] * width)
+                for name, values in outputs.items():
+                    has_batch = isinstance(values, np.ndarray) and values.ndim > 0 and len(values) % len(ids) == 0
+                    trace.node(name, np.split(values, len(ids))[index] if has_batch else values)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -41,7 +42,8 @@ def hooks(trace: Writer, model: Any, tokens: Any, start: int | None = None) -> I
             trace.tap("logits", model(tokens))
 
     `model` is a torch or MLX module, and is as before when the block ends, even by an error. A batch raises
-    ValueError. Padding, images and whatever else a trace cannot describe go into `trace.unmodelled`.
+    ValueError. Padding, images and whatever else the step does not describe go into `trace.unmodelled`. `watch` takes
+    those.
     """
     with _recorded(trace, model, tokens, start, has_own_cache=True):
         yield
@@ -75,10 +77,43 @@ def record(
     framework, steps = framework_of(model), list(steps)
     if any(isinstance(tokens, int) for tokens in steps):
         raise TypeError("each step is a list of token ids, as in [[5, 6, 7], [8]]")
-    writer = Writer(path, engine=framework.engine(model), allow=allow, only=only, layers=layers)
-    with writer as trace, framework.stepper(model, sum(map(len, steps))) as feed:
+    with (
+        _writer(model, path, allow=allow, only=only, layers=layers) as trace,
+        framework.stepper(model, sum(map(len, steps))) as feed,
+    ):
         if feed.continues_by_token:
             steps[1:] = [[token] for tokens in steps[1:] for token in tokens]
         for tokens in steps:
             with _recorded(trace, model, tokens, None, has_own_cache=False):
                 Taps(trace).keep("logits", feed(trace.ids))
+
+
+@contextmanager
+def watch(
+    model: Any,
+    path: str | os.PathLike[str],
+    *,
+    allow: Names = (),
+    only: Names = "*",
+    layers: Iterable[int] | None = None,
+) -> Iterator[Writer]:
+    """Records whatever a transformers or mlx-lm model is asked to do within the block, with a step for each call.
+
+        with layerdiff.watch(model, "run.safetensors"):
+            model.generate(**padded_batch, num_beams=3)
+
+    Ids, positions and masks come from the calls themselves, and each token's history from the cache that it goes to.
+    The options are those of `Writer`. Where several processes run, rank 0 writes `run.rank0.safetensors`, and so on.
+    """
+    with _writer(model, path, allow=allow, only=only, layers=layers) as trace:
+        with framework_of(model).watching(model, trace):
+            yield trace
+        if len(trace.rows) == 0:
+            raise ValueError("the model was not called inside the block, so there is nothing to record")
+
+
+def _writer(model: Any, path: str | os.PathLike[str], **options: Any) -> Writer:
+    framework, own = framework_of(model), Path(path)
+    rank, processes = framework.process_ranks()
+    own = own.with_stem(f"{own.stem}.rank{rank}") if processes > 1 else own
+    return Writer(own, engine=framework.engine(model), rank=framework.split_rank(model), **options)

@@ -4,12 +4,12 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from layerdiff._arrays import Stored
-from layerdiff._engine import Engine, NotReady, Step, Unsupported
+from layerdiff._engine import Append, BatchStep, Engine, NotReady, Step, Unsupported
 from layerdiff._model_engine import ModelEngine
 from layerdiff._sink import Names, listed
 
@@ -35,20 +35,24 @@ def serve(engine: Any, *, only: Names = "*", layers: Iterable[int] | None = None
         os.dup2(nothing.fileno(), 0)
         sys.stdout = sys.stderr
         served = engine if isinstance(engine, Engine) else ModelEngine(engine)
-        new_step = partial(Step, only=listed(only), layers=layers and [*layers])
+        wanted = {"only": listed(only), "layers": layers and [*layers]}
         # What was printed before may lack its newline.
         replies.write(b"\n")
         for line in requests:
-            header, taps = _guarded(served, json.loads(line), new_step)
+            header, taps = _guarded(served, json.loads(line), wanted)
             replies.write(json.dumps(header).encode() + b"\n")
             replies.writelines(tap.values.tobytes() for tap in taps)
             replies.flush()
 
 
-def _guarded(engine: Engine, request: dict[str, Any], new_step: Callable[..., Step]) -> Reply:
+def _guarded(engine: Engine, request: dict[str, Any], wanted: dict[str, Any]) -> Reply:
     try:
         if request["op"] == "step":
-            return _step(engine, new_step(request["tokens"], request["start"], request["path"], request["taps"]))
+            step = Step(request["tokens"], request["start"], request["path"], request["taps"], **wanted)
+            return _taps(step, engine.step(step))
+        if request["op"] == "batch":
+            batch = BatchStep(_appends(request), **wanted)
+            return _taps(batch, engine.batch(batch))
         return _answer(engine, request), []
     except Unsupported:
         return {"unsupported": True}, []
@@ -62,8 +66,16 @@ def _guarded(engine: Engine, request: dict[str, Any], new_step: Callable[..., St
         return {"error": f"{type(error).__name__}: {error}"}, []
 
 
-def _step(engine: Engine, step: Step) -> Reply:
-    step.tap("logits", engine.step(step))
+def _appends(request: dict[str, Any]) -> list[Append]:
+    rest = iter(request["tokens"])
+    return [
+        Append(each["slot"], each["start"], [*islice(rest, each["length"])], each.get("from", each["slot"]))
+        for each in request["sequences"]
+    ]
+
+
+def _taps(step: Step, logits: Any) -> Reply:
+    step.tap("logits", logits)
     listed = [{"name": name, "dtype": tap.dtype.lower(), "shape": tap.values.shape} for name, tap in step.taps.items()]
     return {"taps": listed}, list(step.taps.values())
 
@@ -77,11 +89,14 @@ def _answer(engine: Engine, request: dict[str, Any]) -> dict[str, Any]:
                 "vocabulary": int(engine.vocabulary),
                 "precision": engine.precision,
                 "window": engine.window,
+                "slots": int(engine.slots),
                 "allow": sorted(engine.allow),
                 "actions": list(engine.actions),
             }
         case "reset":
             engine.reset()
+        case "free":
+            engine.free(request["slot"])
         case "snapshot":
             engine.snapshot()
         case "rollback":

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -35,17 +35,24 @@ class Sink(ABC):
         self.heads_first: dict[str, bool] = {}
         self._patterns = listed(only)
         self._layers = None if layers is None else set(layers)
-        self._positions = range(0)
+        self._positions: Sequence[int] = ()
+        #: How many rows a tensor has that holds only the step's outputs.
+        self.outputs = 1
 
     @property
     def tokens(self) -> int:
-        """How many tokens the current step has."""
+        """How many tokens the current step has, padding included."""
         return len(self._positions)
 
     @property
     def positions(self) -> list[int]:
         """Those of the current step's tokens."""
         return list(self._positions)
+
+    @property
+    def _row_counts(self) -> tuple[int, ...]:
+        """The rows that a tensor with an axis for the sequences of a batch may have in all."""
+        return ()
 
     def selects(self, name: str) -> bool:
         """Whether `only` and `layers` keep this tap."""
@@ -63,7 +70,7 @@ class Sink(ABC):
     def tap(self, name: str, array: Any) -> None:
         """Records a NumPy, torch or MLX array in its own type, at once, so it may be overwritten afterwards.
 
-        It has one row a token, or only the last token's. It may have a batch axis of one, and split heads.
+        It has one row a token, or only those of the step's outputs. It may have a batch axis of one, and split heads.
         """
         if not isinstance(name, str):
             raise TypeError("a tap takes its name first, and then the array")
@@ -74,16 +81,18 @@ class Sink(ABC):
         dtype, values = array if isinstance(array, Stored) else stored(array)
         if values.ndim >= 3 and values.shape[0] == 1:
             values = values[0]
+        elif values.ndim >= 3 and len(values) < self.tokens and len(values) * values.shape[1] in self._row_counts:
+            values = values.reshape(-1, *values.shape[2:])
         values = np.atleast_2d(values)
         is_state = name.endswith((".k_cache", ".v_cache", ".conv_state", ".state"))
-        rows = self._positions.stop if name.endswith("_cache") else self.tokens
+        rows = self._positions[-1] + 1 if name.endswith("_cache") else self.tokens
         may_have_heads_first = values.ndim == 3 and values.shape[1] == rows and not name.endswith("state")
         if self._keeps_heads and may_have_heads_first and values.size > 0:
             self._write(name, Stored(dtype, values[np.newaxis]))
             return
         if self.tokens == 1 and not is_state:
             values = values.reshape(1, -1)
-        if values.size == 0 or len(values) not in (1, self.tokens) and not is_state:
+        if values.size == 0 or len(values) not in (self.outputs, self.tokens) and not is_state:
             raise ValueError(f"{name} has shape {values.shape}; record one row for each of {self.tokens} tokens")
         self.widths[name] = values[0].size
         self._write(name, Stored(dtype, values.reshape(len(values), -1)))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from layerdiff._arrays import FLOATS, Stored, stored, type_name
 from layerdiff._calls import refuse_batch
+from layerdiff._rows import Batch
 from layerdiff._sink import Sink
 
 # RoPE's tables are no activations, and inside the experts rows are sorted by expert and not by token. The others have a
@@ -27,6 +28,8 @@ UNTAPPED = (
 # A convolution's input also holds rows of earlier steps, and a table of positions takes the mask of all of them.
 UNTAPPED_INPUTS = (".conv1d", ".embed_positions")
 ROUTERS = ("gate", "router")
+# These come after a model has picked the tokens that get logits.
+HEADS = ("logits", "lm_head", "embed_out")
 # The start of a path up to its first number, which is that of a layer.
 LAYER_PATH = re.compile(r".*?\.\d+(?=[.:]|$)")
 
@@ -46,10 +49,13 @@ class Taps:
     are recorded as `layers.0#2` and so on.
     """
 
-    def __init__(self, trace: Sink) -> None:
+    def __init__(self, trace: Sink, batch: Batch | None = None) -> None:
         self.trace = trace
+        #: The sequences on the batch axis of the model's tensors, and the tokens of each.
+        self.sequences, self.width = (1, trace.tokens) if batch is None else batch.ids.shape
+        self._picked = None if batch is None else batch.picked
         self._inputs: dict[str, Any] = {}
-        self._has_seen_ids = False
+        self._has_seen_ids = batch is not None
         # The taps whose one row was taken for that of the step's last token.
         self._last_rows: set[str] = set()
         # How often each layer has run. It is None once the model has been called a second time.
@@ -98,8 +104,8 @@ class Taps:
             return
         dtype, values = self._stored(value)
         # In 16 bits, the rounding of the result is far larger than what another order of the sum changes.
-        if dtype == "F32" and self._is_from_cache(name, values.shape):
-            self.trace.drop_if_changed(name, values.reshape(values.shape[-2:])[: -self.trace.tokens])
+        if dtype == "F32" and self._is_from_cache(name, (1, *values.shape[1:])) and len(values) == self.sequences:
+            self.trace.drop_if_changed(name, values.reshape(-1, values.shape[-1])[: -self.width])
         if (rows := self._rows(name, values, heads_first=heads_first)) is None:
             self.trace.widths.setdefault(name, 0)
             return
@@ -119,8 +125,26 @@ class Taps:
         return stored(value)
 
     def _rows(self, name: str, values: NDArray[Any], *, heads_first: bool) -> NDArray[Any] | None:
-        """`[tokens, width]` or `[1, width]`, if the shape shows where the tokens are."""
-        tokens, shape = self.trace.tokens, values.shape
+        """A row for each token of the step or for each of its outputs, if the shape shows where the tokens are."""
+        picked, sequences = self._picked, self.sequences
+        has_outputs = picked is not None and values.ndim == 3 and values.shape[:2] == (sequences, len(picked))
+        if (
+            picked is not None
+            and has_outputs
+            and (len(picked) != self.width or name.removesuffix(":in").endswith(HEADS))
+        ):
+            return values[:, np.unique(picked, return_index=True)[1]].reshape(-1, values.shape[-1])
+        is_by_expert = "experts" in name and values.shape[1:2] == (self.trace.tokens,)
+        if sequences > 1 and values.ndim >= 3 and len(values) == sequences and not is_by_expert:
+            parts = [self._rows_of(name, part[np.newaxis], self.width, heads_first) for part in values]
+            rows = None if parts[0] is None else np.concatenate([part for part in parts if part is not None])
+        else:
+            rows = self._rows_of(name, values, self.trace.tokens, heads_first)
+        return rows if rows is not None and len(rows) in (self.trace.tokens, self.trace.outputs) else None
+
+    def _rows_of(self, name: str, values: NDArray[Any], tokens: int, heads_first: bool) -> NDArray[Any] | None:
+        """`[tokens, width]` or `[1, width]`, for a tensor that has no axis for a batch, or one of length 1."""
+        shape = values.shape
         # A tensor that had no rows may seem to have them in another step, as any does in a step of one token.
         if self.trace.widths.get(name) == 0:
             return None
@@ -144,19 +168,19 @@ class Taps:
 
     def _is_from_cache(self, name: str, shape: tuple[int, ...]) -> bool:
         """Whether it has a row for every position so far, as when MLA expands the compressed keys in its cache."""
-        if shape[:-2] not in ((1,), (1, 1)) or shape[-2] <= self.trace.tokens:
+        if shape[:-2] not in ((1,), (1, 1)) or shape[-2] <= self.width:
             return False
         if name in self.trace.widths:
             return self.trace.widths[name] == shape[-1]
         # In a step of one token, the rows may also be its heads.
-        return len(shape) == 4 and (self.trace.tokens > 1 or shape[-2] == self.trace.positions[-1] + 1)
+        return len(shape) == 4 and (self.width > 1 or shape[-2] == self.trace.positions[-1] + 1)
 
     def _wants(self, name: str) -> bool:
         return not self.trace.has(name) and self.trace.selects(name)
 
     def _has_heads_first(self, value: Any) -> bool:
         """With as many heads as tokens, only the strides show that a projection has been transposed."""
-        tokens = self.trace.tokens
+        tokens = self.width
         if type_name(value) not in FLOATS or value.ndim != 4 or tuple(value.shape[1:3]) != (tokens, tokens):
             return False
         *outer, column = stored(value).values.strides[1:]

@@ -31,7 +31,7 @@ def _environment() -> dict[str, str]:
 
 def verify(
     model: Path,
-    trace: Path | None = None,
+    trace: Path | Iterable[Path] | None = None,
     *,
     graph: Path | None = None,
     trust_remote_code: bool = False,
@@ -58,7 +58,7 @@ def verify(
     `names` is its `--map`, as in `{"blk{N}": "model.layers.{N}"}`. The program is the one that the variable
     LAYERDIFF names, or else the one on the PATH.
 
-    With no trace, it judges the ids that an engine has `generated` greedily after `prompt`, which is a text or ids:
+    A tensor-parallel run has a list of traces, one for each rank. With no trace, it judges the ids that an engine has `generated` greedily after `prompt`, which is a text or ids:
 
         layerdiff.verify("./checkpoint", prompt=[504, 3575, 282], generated=[4649, 314, 7042])
 
@@ -94,7 +94,8 @@ def verify(
     flags += [f"--map={theirs}={ours}" for theirs, ours in (names or {}).items()]
     flags += ["--trust-remote-code"] if trust_remote_code else []
     flags += ["--greedy"] if greedy else []
-    command = [program, "verify", *flags, "--", *(os.fspath(path) for path in (model, trace) if path is not None)]
+    traces = [trace] if isinstance(trace, str | os.PathLike) else list(trace or ())
+    command = [program, "verify", *flags, "--", *map(os.fspath, (model, *traces))]
     done = subprocess.run(
         command, capture_output=True, encoding="utf-8", errors="replace", env=_environment(), check=False
     )

@@ -71,6 +71,7 @@ struct IndexLine {
     ne: [usize; 4],
     offset: Option<usize>,
     src: Vec<IndexOperand>,
+    parents: Option<Vec<i64>>,
 }
 
 #[derive(Deserialize)]
@@ -98,6 +99,7 @@ pub(in crate::import) fn add_index(index: &[u8], data: &Bytes, dump: &mut Dump) 
             graphs.push(Vec::new());
             made.clear();
         }
+        dump.parents.extend(line.parents.map(|parents| (graphs.len() - 1, parents)));
         let (Some(graph), Some(count)) = (graphs.last_mut(), checked_count(&line.ne)) else { continue };
         let range = line.offset.map(|start| start..start.saturating_add(count * size_of::<f32>()));
         let bytes = range.clone().and_then(|range| data.get(range));

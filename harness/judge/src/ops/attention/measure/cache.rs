@@ -110,7 +110,7 @@ fn offer_layouts(target: &Target) {
     // Each gives the first slot and the number of the slots that are laid out together.
     type Extent = (&'static str, fn(Access) -> (usize, usize));
     let extents: [Extent; 3] = [
-        ("within each step", |access| (access.writer.step_start, access.writer.step_width)),
+        ("within each step", |access| (access.writer.step_start, access.writer.own_width)),
         ("over the whole cache", |access| (0, access.query.step_end())),
         ("over all earlier steps", |access| (0, access.query.step_start.max(access.slot + 1))),
     ];
@@ -207,7 +207,7 @@ fn offer_shifts(target: &Target) {
                 target.offer_slots(2, &nearest, text(""));
                 target.offer_slots(2, &|access| moved(access).or(Some(access.slot)), text(""));
                 let in_step =
-                    |access: Access| wrapped(access, access.writer.step_start, access.writer.step_width);
+                    |access: Access| wrapped(access, access.writer.step_start, access.writer.own_width);
                 target.offer_slots(2, &in_step, text(", wrapping around within its step"));
                 let in_earlier =
                     |access: Access| wrapped(access, 0, access.query.step_start.max(access.slot + 1));

@@ -140,7 +140,7 @@ fn in_blocks(op: &GeneralAttention, size: i64) -> Vec<Coordinate> {
     };
     let (end, own) = (|row: &Row| row.step_end() as i64, |row: &Row| row.position as i64 + 1);
     let (op, block) = (op.clone(), format!("block of {size}"));
-    let start = move |row: &Row| op.visible(row.position).start as i64;
+    let start = move |row: &Row| op.visible_to(row).start as i64;
     vec![
         is_so(
             Rc::new(move |row, key| key >= end(row) / size * size),
@@ -230,7 +230,7 @@ pub(super) fn between(op: &GeneralAttention, inside: &[Key], outside: &[Key]) ->
     }
     add(1, "all keys that the mask should hide are".to_owned(), {
         let op = op.clone();
-        Rc::new(move |row, key| key < row.step_end() && !op.visible(row.position).contains(&key))
+        Rc::new(move |row, key| key < row.step_end() && !op.visible_to(row).contains(&key))
     });
     for (index, a) in places.iter().enumerate() {
         for b in &places[..index] {

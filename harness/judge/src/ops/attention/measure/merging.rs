@@ -244,13 +244,13 @@ fn offer_solved(replayer: &Replayer, partition: &Partition, text: &str) {
     let (search, rows) = (replayer.search, replayer.search.rows_at_fault());
     let parts_of = |at: RowHead| {
         let row = replayer.row(at);
-        BTreeSet::from_iter(replayer.op.visible(row.position).map(|key| (partition.part)(row, key))).len()
+        BTreeSet::from_iter(replayer.op.visible_to(row).map(|key| (partition.part)(row, key))).len()
     };
     let (Some(&last), true) = (search.wrong_heads.last(), search.wrong_heads.len() >= MIN_HEADS) else {
         return;
     };
     // Weights within a part are only shown to be right if it has several keys, and the head has columns to spare.
-    if 2 * parts_of(last) > replayer.op.visible(replayer.row(last).position).len().min(search.dim) {
+    if 2 * parts_of(last) > replayer.op.visible_to(replayer.row(last)).len().min(search.dim) {
         return;
     }
     let model = |at: RowHead| {

@@ -93,7 +93,7 @@ pub(super) fn offer(replayer: &Replayer) {
         let amounts: [(&str, Turn); 3] = [
             ("the length of the cache before the step", &|query, _| query.step_start as f64),
             ("the position at which their own step started", &|_, key| key.step_start as f64),
-            ("the step's width", &|query, _| query.step_width as f64),
+            ("the step's width", &|query, _| query.own_width as f64),
         ];
         let offer = |amount: Turn, words: &str| {
             for (sign, way) in [(1.0, "forward"), (-1.0, "back")] {

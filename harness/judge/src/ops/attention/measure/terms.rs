@@ -67,7 +67,9 @@ impl<'a> Replayer<'a> {
     pub fn new(op: &'a GeneralAttention, search: &'a Search<'a>) -> Self {
         let piece = &search.wrong.piece;
         let is_kept = |index: &usize| piece.history.binary_search_by_key(index, |row| row.index).is_ok();
-        let dropped = (0..piece.rows[0].index).rev().filter(|index| !is_kept(index)).take(MAX_ROLLED_BACK);
+        // Among several sequences, the rows outside a history are those of others.
+        let most = if piece.rows[0].has_neighbours { 0 } else { MAX_ROLLED_BACK };
+        let dropped = (0..piece.rows[0].index).rev().filter(|index| !is_kept(index)).take(most);
         let mut dropped = Vec::from_iter(dropped.map(|index| Row { index, ..piece.rows[0] }));
         dropped.reverse();
         // The inputs are among the neighbours, which cover the whole run.
@@ -145,7 +147,7 @@ impl<'a> Replayer<'a> {
             variances.push(u2 * square(op.scale) * (squares + 2.0 * square(sum)));
         }
 
-        let (visible, mut is_seen) = (op.visible(row.position), vec![false; products.len()]);
+        let (visible, mut is_seen) = (op.visible_to(row), vec![false; products.len()]);
         match op.keys_input() {
             Some(input) => {
                 let chosen = chosen_among(visible, inputs[input].row(at.row).iter().copied());

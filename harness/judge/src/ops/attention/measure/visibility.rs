@@ -440,8 +440,7 @@ fn offer_sets(replayer: &Replayer, all: &BTreeMap<usize, Seen>, sets: [Option<&K
         (_, is_alone) => format!("{zeros} zero keys are seen{}", if is_alone { " too" } else { "" }),
     };
     offer(1, &|_| zeros, Some(text));
-    let missed =
-        |row: &Row| replayer.op.visible(row.position).filter(|&key| count_of(row, key, 1) == 0).count();
+    let missed = |row: &Row| replayer.op.visible_to(row).filter(|&key| count_of(row, key, 1) == 0).count();
     offer(1, &missed, Some("as many zero keys are, as if those slots held zeros".to_owned()));
     let text = format!("the cache's unused slots are seen too, as zero keys, up to a length of {total}");
     offer(1, &|row| total.saturating_sub(row.step_end()), Some(text));

@@ -149,7 +149,7 @@ pub(super) fn offer_positions(pairing: &Pairing) {
         let model = |at: RowHead| {
             let row = search.row(at);
             let start = if is_from_step { row.step_start } else { 0 };
-            turned(at, &all, (start + rule(row.position - row.step_start, at.head, row.step_width)) as f64)
+            turned(at, &all, (start + rule(row.position - row.step_start, at.head, row.own_width)) as f64)
         };
         search.offer(POSITIONS, pairing.free + 2, &model, || pairing.sentence(text));
     }

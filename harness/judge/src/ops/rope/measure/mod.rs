@@ -2,6 +2,7 @@
 //! each way of pairing the columns.
 
 mod angles;
+mod axes;
 mod frequencies;
 mod pairing;
 
@@ -17,6 +18,9 @@ const WORK: usize = 100_000_000;
 
 /// What `op` did, if that can be found and no known mistake says it.
 pub(super) fn measure(op: &GeneralRope, wrong: &WrongOp) -> Option<Observed> {
+    if let Some(found) = axes::measure(op, wrong) {
+        return Some(found);
+    }
     let search = Search::new(wrong, op.rope.head_dim).filter(|_| !wrong.has_cause)?;
     search.allow_replays(WORK / (8 * op.rope.head_dim));
     for pairing in Pairing::all(op, &search) {

@@ -131,7 +131,7 @@ impl<'a> Pairing<'a> {
 
     /// The right position of a row, with the op's offset.
     pub fn position(&self, at: RowHead) -> f64 {
-        self.search.row(at).position as f64 + self.op.offset
+        self.op.position(self.search.row(at), 0)
     }
 
     pub fn frequency(&self, at: RowHead, pair: usize) -> f64 {
@@ -140,7 +140,7 @@ impl<'a> Pairing<'a> {
     }
 
     pub fn right_angle(&self, at: RowHead, pair: usize) -> f64 {
-        self.position(at) * self.frequency(at, pair)
+        self.op.position(self.search.row(at), pair) * self.frequency(at, pair)
     }
 
     /// The factors on one `side` of a pair and on its partner.

@@ -45,7 +45,7 @@ pub(crate) fn position_rules(found: &[(Row, f64)]) -> Vec<PositionRule> {
         (
             "a step's positions start at its end, as if the cache had grown first",
             "p + its step's width",
-            |row| row.position + row.step_width,
+            |row| row.position + row.own_width,
         ),
         ("a step's positions are in reverse order", "its mirror image in its step", |row| {
             row.step_start + row.step_end() - 1 - row.position

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from layerdiff._arrays import Stored
 from layerdiff._taps import Taps
-from layerdiff._torch import tapped
+from layerdiff._torch_hooks import tapped
 from layerdiff.graph.evaluate import Run, evaluate, ranking
 from layerdiff.graph.nodes import Node, ancestors
 from layerdiff.graph.taps import OneStep

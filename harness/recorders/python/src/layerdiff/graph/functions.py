@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-from layerdiff._torch import sources
+from layerdiff._torch_hooks import sources
 from layerdiff.graph import masks, vectors
 from layerdiff.graph.attention import Scores
 from layerdiff.graph.errors import Unreadable
