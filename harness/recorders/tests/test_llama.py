@@ -239,7 +239,7 @@ def test_a_cell_that_two_sequences_own_is_located_and_explained(recorder: Path, 
     subprocess.run([recorder, model, tmp_path / "run", *PARALLEL[:2]], check=True, env={"LD_PRELOAD": str(library)})
     run = verify(model, tmp_path / "run.jsonl", "--no-save")
     assert {(fault["op"], fault["step"], fault["sequence"]) for fault in run["faults"]} == {("attention", 1, 1)}
-    assert "sequence 1 saw sequence 0's keys" in said(run)
+    assert "sequence 1 saw the keys of sequence 0" in said(run)
 
 
 def test_a_step_that_llama_cpp_splits_is_refused(recorder: Path, tmp_path: Path) -> None:

@@ -106,9 +106,10 @@ def test_the_default_check_gives_the_libraries_batches(name: str, options: list[
 def test_a_mask_that_shows_the_padding_fails_beside_others() -> None:
     script = """if True:
         import sys, layerdiff, transformers
-        model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+        model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).float()
         forget = lambda _, args, named: (args, named | {"attention_mask": None})
         model.register_forward_pre_hook(forget, with_kwargs=True)
         layerdiff.serve(model)"""
     (fault,) = drive(["bisect", "batch"], ["-c", script, MODELS / "qwen3"], 1)["faults"]
-    assert (fault["causes"][0]["id"], fault["tap"]) == ("beside-others", "model.layers.0.self_attn.o_proj:in")
+    # The first layer's window does not reach back to the padding.
+    assert (fault["causes"][0]["id"], fault["tap"]) == ("beside-others", ATTENTION)

@@ -19,7 +19,7 @@ ATTENTION = "model.layers.1.self_attn.o_proj:in"
 FAMILIES = {
     "llama": {},
     "mistral": {"sliding_window": 6},
-    "gemma2": {"sliding_window": 6, "head_dim": 8},
+    "gemma3_text": {"sliding_window": 6, "head_dim": 8},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
 
@@ -143,7 +143,11 @@ def test_the_rows_of_a_padded_batch_have_their_positions_and_parents(tmp_path):
     with layerdiff.watch(model, tmp_path / "run.trace"):
         model.generate(torch.tensor([[0, 7], [8, 9]]), attention_mask=torch.tensor([[0, 1], [1, 1]]), **GREEDY)
     lists = {key: tensor.tolist() for key, tensor in load_file(tmp_path / "run.trace").items() if tensor.ndim == 1}
-    assert [lists[f"0/{name}"] for name in ("positions", "parents", "outputs")] == [[-1, 0, 0, 1], [-1, -1, -1, 2], [1, 3]]
+    assert [lists[f"0/{name}"] for name in ("positions", "parents", "outputs")] == [
+        [-1, 0, 0, 1],
+        [-1, -1, -1, 2],
+        [1, 3],
+    ]
     assert (lists["1/positions"], lists["1/parents"], lists["2/parents"]) == ([1, 2], [1, 3], [4, 5])
 
 
@@ -160,9 +164,9 @@ def neighbours_cache(k, v, mask):
     ("use", "change", "sequence", "words"),
     [
         (left_padded, only_causal, 1, "padding"),
-        (left_padded, neighbours_cache, 0, "sequence 0 saw sequence 2's keys"),
-        (packed, only_causal, 1, "sequence 1 saw sequence 0's keys"),
-        (accepted_branch, only_causal, 1, "sequence 1 saw sequence 0's keys"),
+        (left_padded, neighbours_cache, 0, "sequence 0 saw the keys of sequence 2"),
+        (packed, only_causal, 1, "sequence 1 saw the keys of sequence 0"),
+        (accepted_branch, only_causal, 1, "sequence 1 saw the keys of sequence 0"),
     ],
 )
 def test_a_leak_is_located_and_explained(tmp_path, use, change, sequence, words):
@@ -180,7 +184,7 @@ def test_a_page_of_another_request_is_located_and_explained(tmp_path):
 
     def leaking(self, key_states, value_states, layer_idx, *args, **kwargs):
         keys, values = update(self, key_states, value_states, layer_idx, *args, **kwargs)
-        if layer_idx == 1 and key_states.shape[2] == 5:  # All five requests decode, and the last reads the first's page.
+        if layer_idx == 1 and key_states.shape[2] < keys.shape[2] - 30:  # The last request reads a page of the first.
             keys, values = keys.clone(), values.clone()
             keys[..., -9:-1, :], values[..., -9:-1, :] = keys[..., :8, :], values[..., :8, :]
         return keys, values
@@ -188,7 +192,7 @@ def test_a_page_of_another_request_is_located_and_explained(tmp_path):
     with patch.object(PagedAttentionCache, "update", leaking):
         run = judged(tmp_path, model, continuous)
     assert faults(run) == [ATTENTION]
-    assert "saw sequence 0's keys" in said(run)
+    assert "saw the keys of sequence 0" in said(run)
 
 
 def test_a_cache_that_does_not_follow_its_beams_fails(tmp_path):

@@ -59,7 +59,9 @@ def test_wrong_positions_of_an_image_are_located(omni, tmp_path, change, words):
 
     with patch.object(omni.thinker, "get_rope_index", wrong):
         run = with_image(tmp_path, omni)
-    assert [tap.partition("layers.")[2] for tap in faults(run)] == [f"{n}.self_attn.{side}_rope" for n in "01" for side in "qk"]
+    assert [tap.partition("layers.")[2] for tap in faults(run)] == [
+        f"{n}.self_attn.{side}_rope" for n in "01" for side in "qk"
+    ]
     assert words in said(run)
 
 
@@ -77,7 +79,9 @@ def test_gemma_must_see_its_whole_image(tmp_path, is_two_way):
     text = {**SIZES, "intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "sliding_window": 6}
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     vision |= {"image_size": 8, "patch_size": 2}
-    config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=IMAGE)
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=IMAGE
+    )
     model = transformers.Gemma3ForConditionalGeneration(config).eval()
     with torch.no_grad():
         tiny_models.randomize(model)
@@ -90,4 +94,6 @@ def test_gemma_must_see_its_whole_image(tmp_path, is_two_way):
     if is_two_way:
         assert_clean(run)
     else:
-        assert [cause["id"] for fault in run["faults"] for cause in fault["causes"][:1]] == ["attention-image-causal"] * 3
+        assert [cause["id"] for fault in run["faults"] for cause in fault["causes"][:1]] == [
+            "attention-image-causal"
+        ] * 3

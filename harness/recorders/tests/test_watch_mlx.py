@@ -40,7 +40,7 @@ def test_a_neighbours_keys_are_located_and_explained(trace):
     with patch.object(BatchKVCache, "update_and_fetch", leaking):
         run = generated("qwen3-mlx-4bit", trace)
     assert faults(run) == ["model.layers.1.self_attn.o_proj:in"]
-    assert "saw sequence" in said(run)
+    assert "saw the keys of sequence" in said(run)
 
 
 def test_a_filter_that_keeps_the_wrong_sequences_fails(trace):

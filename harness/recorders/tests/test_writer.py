@@ -67,9 +67,9 @@ def test_an_error_leaves_the_old_file(trace: Path, name: str, array: object, mes
     assert [path.read_text() for path in trace.parent.iterdir()] == ["old"]
 
 
-@pytest.mark.parametrize("tokens", [[], [-1], np.ones((2, 2), np.int32), VALUES[0]])
-def test_a_step_needs_one_sequence_of_ids(trace: Path, tokens: object) -> None:
-    with pytest.raises(ValueError, match="one sequence"), Writer(trace) as writer:
+@pytest.mark.parametrize("tokens", [[], [-1], np.ones((2, 2, 2), np.int32), VALUES[0]])
+def test_a_step_needs_token_ids(trace: Path, tokens: object) -> None:
+    with pytest.raises(ValueError, match="token ids"), Writer(trace) as writer:
         writer.step(tokens)
 
 
@@ -116,3 +116,24 @@ def test_no_file_of_a_checkpoint_is_replaced_or_hidden(tmp_path):
     for _ in range(2):
         with Writer(model / "run.safetensors") as writer:
             writer.step(5)
+
+
+def test_sequences_give_parents_and_a_single_one_stays_version_1(trace: Path) -> None:
+    with Writer(trace) as writer:
+        writer.step([5, 6])
+        writer.step([7], start=1)
+    assert safe_open(trace, "np").metadata()["layerdiff_version"] == "1"
+    with Writer(trace) as writer:
+        writer.step([5, 6, 9], sequences="aab")
+        writer.step([7, 8], sequences="ba")
+        writer.step([1, 2], parents=[4, 4])
+        writer.step(np.array([[0, 3], [3, 4]]), positions=[[-1, 0], [0, 1]])
+        writer.tap("hidden", np.ones((2, 2, 3), np.float32))
+        writer.tap("logits", np.ones((2, 1, 5), np.float32))
+        with pytest.raises(ValueError, match="row 11 has the parent 11"):
+            writer.step([1], parents=[11])
+    file = safe_open(trace, "np")
+    parents = [file.get_tensor(f"{step}/parents").tolist() for step in range(4)]
+    assert parents == [[-1, 0, -1], [2, 1], [4, 4], [-1, -1, -1, 9]]
+    assert [file.get_tensor(f"3/{name}").shape for name in ("hidden", "logits")] == [(4, 3), (2, 5)]
+    assert (file.get_tensor("3/outputs").tolist(), file.metadata()["layerdiff_version"]) == ([1, 3], "2")

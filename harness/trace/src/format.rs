@@ -21,6 +21,9 @@ pub(crate) const COLUMNS: [(&str, usize); 6] = [
     ("ignores_window", 1),
 ];
 
+/// Lists the rows of a step that a shorter tensor, such as the logits, holds.
+pub(crate) const OUTPUTS: &str = "outputs";
+
 /// What a trace says about itself. A file may leave any of it out.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Metadata {

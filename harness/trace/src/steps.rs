@@ -6,7 +6,7 @@ use std::ops::Range;
 use layerdiff_core::{Place, RowOptions, Schedule, Step};
 use layerdiff_model::StoredTensor;
 
-use crate::format::{COLUMNS, MAX_SHARED};
+use crate::format::{COLUMNS, MAX_SHARED, OUTPUTS};
 use crate::integers::{integers, widened_integers};
 use crate::{MAX_TOKENS, TraceProblem};
 
@@ -130,7 +130,7 @@ impl ListedStep {
             fits.then_some(()).ok_or(TraceProblem::Column { key, count, found })?;
             columns.insert(name, values);
         }
-        let outputs = take("outputs").map(|(key, tensor)| integers(&key, &tensor)).transpose()?;
+        let outputs = take(OUTPUTS).map(|(key, tensor)| integers(&key, &tensor)).transpose()?;
         Ok(Some(Self { index, tokens, columns, outputs }))
     }
 

@@ -40,13 +40,17 @@ struct Mixture<'a> {
 pub(super) fn weights_of_experts(subject: &Subject) -> Option<Observed> {
     let (budget, rows) = (budget(), &subject.wrong.piece.rows);
     let targets = Target::all(subject, &budget);
-    let sum = targets.iter().find(|target| matches!(target.operands.op, Op::WeightedSum))?;
     let product = targets.iter().find_map(|target| match target.operands.op {
         Op::ExpertMatmul(experts) => {
             Some((target.place?.get().inputs[1], &target.operands.inputs[1], experts.len()))
         }
         _ => None,
     });
+    // A shared expert's gate is a weighted sum too, with one slot.
+    let has_slots =
+        |sum: &Target| product.is_none_or(|(_, ids, _)| ids.ncols() == sum.operands.inputs[1].ncols());
+    let sum =
+        targets.iter().find(|target| matches!(target.operands.op, Op::WeightedSum) && has_slots(target))?;
     // If the experts' results were recorded, the sum knows them only by their slots.
     let slots = sum.operands.inputs[1].ncols();
     let by_slot = ArcArray2::from_shape_fn(sum.operands.inputs[1].dim(), |(_, slot)| slot as f32);

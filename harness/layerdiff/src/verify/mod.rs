@@ -21,6 +21,7 @@ mod partial_sums;
 mod quantized;
 mod ranks;
 mod retry;
+mod twins;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -307,6 +308,7 @@ impl<'a> Verify<'a> {
             (evidence, figures) = self.judge_graph(graph, trace, &observer, wider)?;
             evidence.faults.insert(0, as_doubt(first, cause));
         }
+        twins::doubt_shared_pages(graph, &observer, trace.schedule(), &mut evidence.faults)?;
         if is_saved_rounded {
             let note = "the trace keeps fewer bits than the engine computed with, so its inputs were taken as rounded";
             evidence.warnings.push(note.to_owned());

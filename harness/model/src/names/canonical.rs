@@ -1,7 +1,8 @@
 //! One spelling for the module paths that checkpoints and traces prefix in different ways.
 
 /// Longest first, as some begin with others.
-const PREFIXES: [(&str, &str); 7] = [
+const PREFIXES: [(&str, &str); 8] = [
+    ("thinker.model.language_model", "model"),
     ("thinker.language_model.model", "model"),
     ("thinker.language_model.lm_head", "lm_head"),
     ("model.language_model", "model"),
@@ -39,6 +40,7 @@ mod tests {
         for prefix in ["", "model.", "model.language_model.", "language_model.model.", "thinker.model."] {
             assert_eq!(canonical_path(&format!("{prefix}layers.3.mlp:in")), "model.layers.3.mlp:in");
         }
+        assert_eq!(canonical_path("thinker.model.language_model.norm"), "model.norm");
         assert_eq!(canonical_path("thinker.lm_head.weight"), "lm_head.weight");
         assert_eq!(canonical_path("thinker.language_model.model.norm"), "model.norm");
         assert_eq!(canonical_path("thinker.language_model.lm_head.scales"), "lm_head.scales");

@@ -7,6 +7,7 @@ use layerdiff_model::{StoredTensor, TensorFile, canonical_path};
 use super::dump::Dump;
 use super::onnx;
 use super::options::ID_NAMES;
+use crate::format::{COLUMNS, OUTPUTS};
 use crate::integers::integers;
 use crate::tensor::{Tensor, Values, checked_count};
 use crate::{Trace, TraceError, TraceProblem};
@@ -70,6 +71,7 @@ fn split_step(key: &str) -> Option<(usize, &str)> {
 fn is_known(name: &str) -> bool {
     canonical_path(name).starts_with("model.")
         || name.starts_with("lm_head")
+        || COLUMNS.iter().map(|(column, _)| column).chain(&[OUTPUTS]).any(|known| name == *known)
         || ID_NAMES.iter().chain(&OTHER_INPUTS).chain(&["logits"]).any(|known| name == *known)
 }
 

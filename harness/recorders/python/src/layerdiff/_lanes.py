@@ -62,5 +62,5 @@ def around_methods(base: type, arounds: Mapping[str, Callable[..., Any]]) -> Ite
         yield
 
 
-def _family(base: type) -> Iterable[type]:
+def _family(base: type[Any]) -> Iterable[type[Any]]:
     return [base, *(each for child in base.__subclasses__() for each in _family(child))]

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from layerdiff._arrays import FLOATS, stored
+from layerdiff._rows import NONE
 from layerdiff._sink import Names
 from layerdiff._writer import Writer
 
@@ -27,6 +28,9 @@ class _NodeWriter(Writer):
     def node(self, name: str, values: object) -> None:
         """Keeps the shape, since only a comparison of the steps shows which axis counts the tokens."""
         if isinstance(values, np.ndarray) and values.dtype.name in FLOATS and values.size and self.selects(name):
+            if values.ndim > 2 and values.shape[-2] == self.tokens and NONE in self.positions:
+                # A padding row sees no key, so a softmax may give it NaN.
+                values = np.where(np.array(self.positions)[:, None] == NONE, np.nan_to_num(values), values)
             self._write(name, stored(values))
 
 

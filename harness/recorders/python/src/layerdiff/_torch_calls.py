@@ -75,7 +75,7 @@ def _check(model: Any, named: dict[str, Any], call: Call) -> None:
     positions = [named[name] for name in POSITIONS if name in named]
     for each in positions:
         call.check_positions(each)
-    cache = next((named[name] for name in CACHES if name in named), None)
+    cache: Any = next((named[name] for name in CACHES if name in named), None)
     if not positions and cache is None and named.keys().isdisjoint(STATES):
         call.check_cache_length(0)
     elif is_instance(cache, "transformers.cache_utils", "Cache") and not positions and has_length(cache):

@@ -54,7 +54,7 @@ def feed_batch(model: Any, held: list[tuple[Any, int]], ids: Any, lengths: list[
     """
     starts, width = torch.tensor([start for _, start in held], device=model.device)[:, None], ids.shape[1]
     longest, cache = int(starts.max()), transformers.DynamicCache()
-    template = next((own for own, start in held if start > 0), [])
+    template: Any = next((own for own, start in held if start > 0), [])
     for layer, sides in enumerate(template):
 
         def padded(own: Any, start: int, side: int, layer: int = layer, sides: Any = sides) -> Any:

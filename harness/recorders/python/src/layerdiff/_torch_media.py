@@ -34,31 +34,43 @@ def text_model(model: Any) -> tuple[Any, Callable[[str], bool]]:
     return text, lambda path: path in heads or f"{path}.".startswith(f"{inside}.")
 
 
-def media_rows(config: Any, ids: NDArray[Any], named: dict[str, Any], unmodelled: list[str]) -> dict[str, NDArray[Any]]:
-    """The lists `given` and `image_cells`, with a row for each of `ids`."""
+def media_rows(
+    config: Any, ids: NDArray[Any], named: dict[str, Any], grids: Any, unmodelled: list[str]
+) -> dict[str, NDArray[Any]]:
+    """The lists `given` and `image_cells`, with a row for each of `ids`.
+
+    `generate` runs a tower itself and hands on only the result, so `grids` are those that a tower was last given.
+    """
     given, cells = np.zeros(ids.size, np.bool_), np.full((ids.size, 3), NONE)
     for kind, argument in MEDIA.items():
-        token = next(
-            (id for end in ("id", "index") if (id := getattr(config, f"{kind}_token_{end}", None)) is not None), None
-        )
-        # `generate` may run a tower itself, and hand on the result.
-        if not any(
-            name == argument or name.startswith((f"{kind}_outputs", f"{kind}_hidden", "mm_encoder")) for name in named
-        ):
+        if argument not in named and kind not in named.get("mm_encoder_outputs", ()):
             continue
-        given |= (is_own := ids == token).ravel()
-        if kind != "audio" and is_own.any():
-            cells[is_own.ravel()] = _cells(config, is_own, named.get(f"{kind}_grid_thw"))
-        if kind == "video" and is_own.any():
+        is_own = ids == getattr(config, f"{kind}_token_id", getattr(config, f"{kind}_token_index", None))
+        given |= is_own.ravel()
+        if kind == "audio" or not is_own.any():
+            continue
+        merged = getattr(getattr(config, "vision_config", None), "spatial_merge_size", None)
+        own = _in_grids(is_own, named.get(f"{kind}_grid_thw", grids), merged or 1)
+        cells[is_own.ravel()] = _in_rows(is_own) if own is None else own
+        if kind == "video":
             unmodelled.append("the model was given a video, whose frames may have other positions than images have")
+        elif own is None and "mrope" in config.get_text_config().to_json_string():
+            unmodelled.append("the model was given an image without its grid; pass the pixels inside the block")
     return {"given": given, "image_cells": cells}
 
 
-def _cells(config: Any, is_own: NDArray[np.bool_], grids: Any) -> NDArray[Any]:
-    """The frame, row and column of each token of the images. Without a grid, each run of tokens is one row of cells."""
-    merged = getattr(getattr(config, "vision_config", None), "spatial_merge_size", 1)
+def _in_grids(is_own: NDArray[np.bool_], grids: Any, merged: int) -> NDArray[Any] | None:
+    """The frame, row and column of each token of the images, if `grids` hold them. Beams repeat each sequence."""
     shapes = [] if grids is None else [(t, h // merged, w // merged) for t, h, w in stored(grids).values.tolist()]
-    if sum(np.prod(shape) for shape in shapes) != is_own.sum():
-        edges = np.flatnonzero(np.diff(np.pad(is_own, ((0, 0), (1, 1))).ravel()))
-        shapes = [(1, 1, length) for length in edges[1::2] - edges[::2]]
-    return np.concatenate([np.indices(shape).reshape(3, -1).T for shape in shapes])
+    cells = np.concatenate([np.empty((0, 3), np.int64), *(np.indices(shape).reshape(3, -1).T for shape in shapes)])
+    repeats = int(is_own.sum()) // max(len(cells), 1)
+    counts = is_own[:: max(repeats, 1)].sum(1)
+    if counts.sum() != len(cells) or counts.sum() * repeats != is_own.sum():
+        return None
+    return np.concatenate([np.tile(own, (repeats, 1)) for own in np.split(cells, counts.cumsum()[:-1])])
+
+
+def _in_rows(is_own: NDArray[np.bool_]) -> NDArray[Any]:
+    """The same where each run of tokens is an image with one row of cells."""
+    edges = np.flatnonzero(np.diff(np.pad(is_own, ((0, 0), (1, 1))).ravel()))
+    return np.concatenate([np.indices((1, 1, length)).reshape(3, -1).T for length in edges[1::2] - edges[::2]])

@@ -44,9 +44,9 @@ def watching(given: Any, trace: Writer) -> Iterator[None]:
         undo.enter_context(watch.caches.following())
         undo.enter_context(watch.requests.following())
         undo.enter_context(hooked(holders[0] if prefix else model, watch.emit, watch.is_text))
-        wanted = [each for path, each in holders[0].named_modules() if is_transformers(each)]
-        wanted = [each for each in wanted if watch.text is None or watch.text in each.modules()]
+        wanted = [each for each in holders if watch.text is None or watch.text in each.modules()]
         undo.enter_context(around_forward([*wanted, *([given] if given is not model else [])], watch.around))
+        undo.enter_context(around_forward([each for each in holders if each not in wanted], watch.around_tower))
         yield
 
 
@@ -74,6 +74,7 @@ class _Watch:
         self.is_compiled = False
         self._events: Events | None = None
         self._is_running = False
+        self._grids: Any = None
         # Compiled code cannot write a file, so it returns its tensors through this list.
         self._deferred: list[tuple[Any, ...]] = []
         kinds = {type(module).__name__ for module in model.modules()}
@@ -91,6 +92,10 @@ class _Watch:
             return self._record(module, forward, args, kwargs)
         if module is self.text and kwargs.get("inputs_embeds") is not None:
             self.emit("keep", "inputs_embeds", kwargs["inputs_embeds"])
+        return forward(*args, **kwargs)
+
+    def around_tower(self, _: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._grids = kwargs.get("grid_thw", self._grids)
         return forward(*args, **kwargs)
 
     @torch.compiler.disable(recursive=False)
@@ -131,8 +136,9 @@ class _Watch:
 
     @torch.compiler.disable
     def _end(self, taps: Taps, cache: Any, lanes: list[Lane], result: Any) -> None:
-        for event in self._deferred if self._events else ():
-            self._events.take(*event)
+        events = Events(taps)
+        for event in self._deferred:
+            events.take(*event)
         taps.keep("logits", getattr(result, "logits", None))
         returned = (
             getattr(result, name, None) for name in (*CACHES, *STATES) if name in getattr(result, "keys", tuple)()
@@ -144,9 +150,13 @@ class _Watch:
     def _batch(self, module: Any, named: dict[str, Any]) -> Batch:
         """The tokens of a call, and which of them have their embeddings given."""
         embeddings, unmodelled = named.get("inputs_embeds"), self._trace.unmodelled
-        ids = stored(named["input_ids"]).values if "input_ids" in named else np.zeros(embeddings.shape[:2], np.int64)
+        ids = (
+            stored(named["input_ids"]).values
+            if "input_ids" in named
+            else np.zeros(named["inputs_embeds"].shape[:2], np.int64)
+        )
         config = getattr(module.config, "thinker_config", module.config)
-        columns = media_rows(config, ids, named, unmodelled)
+        columns = media_rows(config, ids, named, self._grids, unmodelled)
         if embeddings is not None:
             if self.text is not None and not columns["given"].any():
                 unmodelled.append("the model was given inputs_embeds, which do not say where an image lies")

@@ -94,8 +94,8 @@ def verify(
     flags += [f"--map={theirs}={ours}" for theirs, ours in (names or {}).items()]
     flags += ["--trust-remote-code"] if trust_remote_code else []
     flags += ["--greedy"] if greedy else []
-    traces = [trace] if isinstance(trace, str | os.PathLike) else list(trace or ())
-    command = [program, "verify", *flags, "--", *map(os.fspath, (model, *traces))]
+    traces: list[Path] = [trace] if isinstance(trace, str | os.PathLike) else list(trace or ())
+    command = [program, "verify", *flags, "--", *(os.fspath(path) for path in (model, *traces))]
     done = subprocess.run(
         command, capture_output=True, encoding="utf-8", errors="replace", env=_environment(), check=False
     )

@@ -17,6 +17,13 @@ pub struct GgmlNode {
     pub values: Option<Values>,
 }
 
+impl GgmlNode {
+    /// Its tokens, if they lie along `axis`. A recurrent layer has its sequences along the next one.
+    pub fn rows_from(&self, axis: usize) -> usize {
+        self.ne[axis..].iter().fold(1, |rows, &length| rows.saturating_mul(length))
+    }
+}
+
 /// An operand of a [`GgmlNode`].
 #[derive(Clone, Debug)]
 pub struct NodeInput {

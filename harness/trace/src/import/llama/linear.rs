@@ -74,7 +74,7 @@ pub(super) fn taps(graph: &[GgmlNode]) -> Vec<NodeTap> {
     {
         let mut tap = |layer: &str, name: &str, at: Option<usize>, axis: usize| {
             let name = format!("model.layers.{layer}.linear_attn.{name}");
-            taps.extend(at.map(|at| NodeTap { name, node: at, rows: graph[at].ne[axis] }));
+            taps.extend(at.map(|at| NodeTap { name, node: at, rows: graph[at].rows_from(axis) }));
         };
         if let Some(layer) = node.name.strip_prefix("conv_output_silu-") {
             tap(layer, "conv_act", Some(index), 1);

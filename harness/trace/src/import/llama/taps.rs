@@ -44,7 +44,7 @@ pub fn taps(graph: &[GgmlNode]) -> Vec<NodeTap> {
     let is_gemma4 = sources().any(|source| source.name.ends_with(".pre_ffw_norm_2.weight"));
     let mut taps: Vec<NodeTap> = Vec::new();
     let mut tap = |name: String, node: usize| {
-        let rows = graph[node].ne[if GROUPED.iter().any(|part| name.contains(part)) { 2 } else { 1 }];
+        let rows = graph[node].rows_from(if GROUPED.iter().any(|part| name.contains(part)) { 2 } else { 1 });
         let name = if is_gemma4 { in_gemma4(name) } else { name };
         // A bias or a scale is a later node, and takes the tap over.
         taps.retain(|tap| tap.name != name);
