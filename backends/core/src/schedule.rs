@@ -1,6 +1,6 @@
 //! Which tokens an engine is fed, in which steps, and which token each one follows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use serde::Serialize;
@@ -183,6 +183,11 @@ impl Schedule {
     /// One past the highest position.
     pub fn positions(&self) -> usize {
         self.steps.iter().map(Step::end).max().unwrap_or(0)
+    }
+
+    /// How many histories it has, which is the number of rows that no other follows.
+    pub fn sequences(&self) -> usize {
+        self.rows() - BTreeSet::from_iter(self.parents().flatten()).len()
     }
 
     /// Whether the run lacks the history of some row.

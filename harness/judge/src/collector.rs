@@ -189,8 +189,7 @@ impl Collector {
             Some(StateResult::Right) => {}
             Some(StateResult::Wrong(fault)) => result.mismatch = Some(*fault),
             None => {
-                let reason =
-                    "it fits no known layout in any step, or its op's inputs were not recorded; record those";
+                let reason = "it fits no known layout in any step with one sequence, or its op's inputs were not recorded; record those";
                 let gap = Gap::non_finite(&state.name, state.values());
                 result.gaps.push(gap.unwrap_or_else(|| Gap::at(&state.name, reason)));
             }

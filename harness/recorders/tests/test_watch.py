@@ -1,6 +1,7 @@
 """`watch` on transformers, used as a server uses it."""
 
 import copy
+import re
 import sys
 from unittest.mock import patch
 
@@ -184,7 +185,8 @@ def test_a_page_of_another_request_is_located_and_explained(tmp_path):
 
     def leaking(self, key_states, value_states, layer_idx, *args, **kwargs):
         keys, values = update(self, key_states, value_states, layer_idx, *args, **kwargs)
-        if layer_idx == 1 and key_states.shape[2] < keys.shape[2] - 30:  # The last request reads a page of the first.
+        # While several requests decode, the last one in the step reads a page of the first.
+        if layer_idx == 1 and key_states.shape[2] <= 5 and keys.shape[2] > 40:
             keys, values = keys.clone(), values.clone()
             keys[..., -9:-1, :], values[..., -9:-1, :] = keys[..., :8, :], values[..., :8, :]
         return keys, values
@@ -192,7 +194,7 @@ def test_a_page_of_another_request_is_located_and_explained(tmp_path):
     with patch.object(PagedAttentionCache, "update", leaking):
         run = judged(tmp_path, model, continuous)
     assert faults(run) == [ATTENTION]
-    assert "saw the keys of sequence 0" in said(run)
+    assert re.search(r"saw positions 0-7 of sequence \d, and not its own", said(run))
 
 
 def test_a_cache_that_does_not_follow_its_beams_fails(tmp_path):
@@ -233,3 +235,104 @@ def test_the_model_is_as_before_and_an_empty_block_is_refused(tmp_path):
     assert not any(module._forward_hooks or "forward" in vars(module) for module in model.modules())
     assert transformers.Cache.reorder_cache is reorder
     assert not (tmp_path / "run.trace").exists()
+
+
+def test_a_leak_in_every_layer_is_no_doubt_where_prompts_start_alike(tmp_path):
+    model, source = saved(tmp_path), transformers.models.llama.modeling_llama
+    plain = source.eager_attention_forward
+    with patch.object(
+        source, "eager_attention_forward", lambda own, q, k, *rest, **more: plain(own, q, k[[0, 0]], *rest, **more)
+    ):
+        run = judged(tmp_path, model, lambda model: model(torch.tensor([[5, 6, 7, 8], [5, 9, 10, 11]])))
+    assert faults(run) == [f"model.layers.{layer}.self_attn.o_proj:in" for layer in range(3)]
+
+
+@pytest.mark.parametrize(("choose", "verdict"), [(torch.argmax, "pass"), (torch.argmin, "inconclusive")])
+def test_tokens_after_a_shared_prefix_are_not_skipped(tmp_path, choose, verdict):
+    model = saved(tmp_path)
+    with torch.no_grad(), layerdiff.watch(model, tmp_path / "run.trace"):
+        cache = model(torch.tensor(PROMPTS[:1])).cache
+        caches = [copy.deepcopy(cache) for _ in range(2)]
+        ids = [torch.tensor([[7, 8]]), torch.tensor([[9, 10]])]
+        for _ in range(3):
+            ids = [
+                choose(model(own, cache=held).logits[0, -1]).view(1, 1) for own, held in zip(ids, caches, strict=True)
+            ]
+    assert verify(tmp_path, tmp_path / "run.trace", "--greedy", "--no-save")["verdict"] == verdict
+
+
+def test_the_padding_after_a_sequence_has_ended_is_no_wrong_token(tmp_path):
+    model = saved(tmp_path)
+    end = int(model(torch.tensor(PROMPTS[:1])).logits[0, -1].argmax())
+    with layerdiff.watch(model, tmp_path / "run.trace"):
+        model.generate(PADDED, attention_mask=PADDED != 0, max_new_tokens=4, eos_token_id=end, pad_token_id=0)
+    for option in ("--greedy", "--generated-from=5"):
+        assert verify(tmp_path, tmp_path / "run.trace", option, "--no-save")["verdict"] == "inconclusive"
+
+
+def test_given_embeddings_leave_other_forms_possible(tmp_path):
+    """The MLP's columns are in another order, which its last projection undoes."""
+    model = saved(tmp_path)
+    order = torch.randperm(48)
+    for mlp in (layer.mlp for layer in model.model.layers):
+        for projection in (mlp.gate_proj, mlp.up_proj):
+            projection.weight.data = projection.weight[order]
+        mlp.down_proj.weight.data = mlp.down_proj.weight[:, order]
+    assert_clean(judged(tmp_path, model, lambda model: model(inputs_embeds=torch.randn(1, 20, 32))))
+
+
+def test_a_crop_that_keeps_a_rejected_draft_fails(tmp_path):
+    model, crop = saved(tmp_path), transformers.Cache.crop
+
+    def rejecting(model):
+        cache = model(torch.tensor(PROMPTS[:1])).cache
+        cache.crop(-3)
+        model(torch.tensor([[7]]), cache=cache)
+
+    with patch.object(transformers.Cache, "crop", lambda cache, count: crop(cache, count + 1)):
+        assert judged(tmp_path, model, rejecting)["verdict"] == "fail"
+
+
+def test_keys_that_are_swapped_in_the_last_layer_alone_are_a_fault_there(tmp_path):
+    def swapping(model):
+        cache = model(PADDED[:, -5:]).cache
+        cache.layers[2].keys = cache.layers[2].keys.roll(1, 0)
+        model(PADDED[:, -1:], cache=cache)
+
+    assert faults(judged(tmp_path, saved(tmp_path), swapping)) == ["model.layers.2.self_attn.o_proj:in"]
+
+
+def test_a_sequence_that_is_cut_out_of_a_sliding_cache_gives_no_verdict(tmp_path):
+    def cutting(model):
+        cache = model(PADDED[::2, -10:]).cache
+        for layer in cache.layers:
+            layer.keys, layer.values = layer.keys[1:], layer.values[1:]
+        model(torch.tensor([[7]]), cache=cache)
+
+    assert judged(tmp_path, saved(tmp_path, "mistral"), cutting)["verdict"] == "inconclusive"
+
+
+MLA = {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "first_k_dense_replace": 3}
+MLA |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
+MAMBA = {"num_heads": 8, "head_dim": 8, "state_size": 8, "n_groups": 1, "chunk_size": 8}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "use", "only"),
+    [
+        ("deepseek_v3", MLA, static_cache, "*"),
+        ("mamba2", MAMBA, left_padded, ["*[0-9]", "logits"]),
+        (
+            "mamba2",
+            MAMBA,
+            lambda model: model.generate(PADDED[:1, :4].repeat(1, 3), prompt_lookup_num_tokens=3, **GREEDY),
+            "*",
+        ),
+    ],
+)
+def test_families_with_other_caches_do_not_fail_in_bf16(tmp_path, family, settings, use, only):
+    model = tiny(family, **settings).bfloat16().eval()
+    model.save_pretrained(tmp_path)
+    with layerdiff.watch(model, tmp_path / "run.trace", only=only):
+        use(model)
+    assert faults(verify(tmp_path, tmp_path / "run.trace", "--no-save")) == []

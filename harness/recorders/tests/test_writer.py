@@ -122,10 +122,13 @@ def test_sequences_give_parents_and_a_single_one_stays_version_1(trace: Path) ->
     with Writer(trace) as writer:
         writer.step([5, 6])
         writer.step([7], start=1)
+        writer.step([8], parents=[2])
+        writer.step([9])
+        assert writer.start == 3
     assert safe_open(trace, "np").metadata()["layerdiff_version"] == "1"
     with Writer(trace) as writer:
         writer.step([5, 6, 9], sequences="aab")
-        writer.step([7, 8], sequences="ba")
+        writer.step([7, 8], sequences=list(np.array(["b", "a"])), outputs=[])
         writer.step([1, 2], parents=[4, 4])
         writer.step(np.array([[0, 3], [3, 4]]), positions=[[-1, 0], [0, 1]])
         writer.tap("hidden", np.ones((2, 2, 3), np.float32))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use layerdiff_core::{Precision, Rounding};
-use layerdiff_model::layer_of;
+use layerdiff_model::{canonical_path, layer_of};
 use serde::{Serialize, Serializer};
 
 use crate::wording::list;
@@ -205,6 +205,11 @@ impl Fault {
     pub fn summary(&self) -> &str {
         let cause = self.causes.first().map(|cause| &cause.text);
         cause.or(self.observed.first().map(|observed| &observed.text)).unwrap_or(&self.pattern)
+    }
+
+    /// The name that the model's graph has for the wrong tensor.
+    pub fn canonical_tap(&self) -> String {
+        canonical_path(self.known_as.as_ref().unwrap_or(&self.tap))
     }
 
     /// The engine's name for the wrong tensor, with ours beside it if that is another.

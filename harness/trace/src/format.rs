@@ -8,6 +8,9 @@ pub const MAX_TOKENS: usize = 1 << 20;
 /// The most positions, summed over a run's rollbacks and forks, that come before them. Judging keeps a list for each.
 pub(crate) const MAX_SHARED: usize = 1 << 26;
 
+/// The most that RoPE may add to a position. Far past it, the rounding of an angle in f32 could explain any result.
+pub(crate) const MAX_ROPE_OFFSET: u32 = 1 << 24;
+
 /// The newest format version. A run that version 1 can describe is written as that.
 pub(crate) const FORMAT_VERSION: u32 = 2;
 

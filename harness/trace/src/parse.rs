@@ -8,6 +8,7 @@ use safetensors::Dtype;
 
 use crate::format::{ALLOW_KEY, ENGINE_KEY, FORMAT_VERSION, RANK_KEY, UNMODELLED_KEY, VERSION_KEY};
 use crate::heads::put_tokens_first;
+use crate::integers::INTEGERS;
 use crate::non_finite::in_tensor;
 use crate::steps::take_steps;
 use crate::{Metadata, Trace, TraceError, TraceProblem, Values};
@@ -19,8 +20,9 @@ impl Trace {
     }
 
     fn parse(path: &Path, mut file: TensorFile) -> Result<Self, TraceProblem> {
-        let metadata = read_metadata(&file.metadata)?;
-        let (schedule, step_rows) = take_steps(&mut file.tensors)?;
+        let version = read_version(&file)?;
+        let metadata = read_metadata(&file.metadata, version)?;
+        let (schedule, step_rows) = take_steps(&mut file.tensors, version)?;
         let mut trace = Self::empty(path, schedule);
         trace.step_rows = step_rows;
         (trace.metadata, trace.import_info.unmodelled) = (metadata, file.metadata.remove(UNMODELLED_KEY));
@@ -54,12 +56,23 @@ impl Trace {
     }
 }
 
-fn read_metadata(header: &BTreeMap<String, String>) -> Result<Metadata, TraceProblem> {
-    if let Some(version) = header.get(VERSION_KEY)
-        && !version.parse().is_ok_and(|version: u32| (1..=FORMAT_VERSION).contains(&version))
-    {
-        return Err(TraceProblem::Version(version.clone()));
-    }
+/// A file that names no version is of the first, unless it has parents or a rank in the form of the second.
+fn read_version(file: &TensorFile) -> Result<u32, TraceProblem> {
+    let Some(text) = file.metadata.get(VERSION_KEY) else {
+        let has_parents = file
+            .tensors
+            .iter()
+            .any(|(key, tensor)| key.ends_with("/parents") && INTEGERS.contains(&tensor.dtype));
+        let has_rank = file.metadata.get(RANK_KEY).is_some_and(|rank| rank.contains('/'));
+        return Ok(if has_parents || has_rank { 2 } else { 1 });
+    };
+    text.parse()
+        .ok()
+        .filter(|version| (1..=FORMAT_VERSION).contains(version))
+        .ok_or_else(|| TraceProblem::Version(text.clone()))
+}
+
+fn read_metadata(header: &BTreeMap<String, String>, version: u32) -> Result<Metadata, TraceProblem> {
     let allow = header.get(ALLOW_KEY).into_iter().flat_map(|list| list.split(',')).map(str::trim);
     let allow = allow.filter(|name| !name.is_empty()).map(str::to_owned).collect();
     let rank = |text: &String| {
@@ -70,6 +83,6 @@ fn read_metadata(header: &BTreeMap<String, String>) -> Result<Metadata, TracePro
     Ok(Metadata {
         engine: header.get(ENGINE_KEY).cloned(),
         allow,
-        rank: header.get(RANK_KEY).map(rank).transpose()?,
+        rank: header.get(RANK_KEY).filter(|_| version > 1).map(rank).transpose()?,
     })
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use layerdiff_core::{Place, RowOptions, Schedule, Step};
 use layerdiff_model::StoredTensor;
 
-use crate::format::{COLUMNS, MAX_SHARED, OUTPUTS};
+use crate::format::{COLUMNS, MAX_ROPE_OFFSET, MAX_SHARED, OUTPUTS};
 use crate::integers::{integers, widened_integers};
 use crate::{MAX_TOKENS, TraceProblem};
 
@@ -55,18 +55,22 @@ impl StepRows {
 
     /// Each padding row of a whole tensor, with the row of the run that comes next, or else the one before.
     pub fn padding(&self) -> impl Iterator<Item = (usize, usize)> {
-        let beside =
-            |at: usize| self.all[at..].iter().chain(self.all[..at].iter().rev()).find_map(|row| *row);
-        (0..self.all.len()).filter(|&at| self.all[at].is_none()).filter_map(move |at| Some((at, beside(at)?)))
+        let (mut next, mut padding) = (self.all.iter().rev().find_map(|row| *row), Vec::new());
+        for (at, row) in self.all.iter().enumerate().rev() {
+            next = row.or(next);
+            padding.extend(next.filter(|_| row.is_none()).map(|beside| (at, beside)));
+        }
+        padding.into_iter().rev()
     }
 }
 
-/// Takes what describes the steps out of `tensors`.
+/// Takes what describes the steps out of `tensors`. In version 1, the names of the later lists are those of taps.
 pub(crate) fn take_steps(
     tensors: &mut BTreeMap<String, StoredTensor>,
+    version: u32,
 ) -> Result<(Schedule, Vec<StepRows>), TraceProblem> {
     let (mut steps, mut rows) = (Vec::new(), 0);
-    while let Some(step) = ListedStep::take(tensors, steps.len())? {
+    while let Some(step) = ListedStep::take(tensors, steps.len(), version)? {
         rows += step.tokens.len();
         (rows <= MAX_TOKENS).then_some(()).ok_or(TraceProblem::TooManyTokens)?;
         steps.push(step);
@@ -115,8 +119,12 @@ impl ListedStep {
     fn take(
         tensors: &mut BTreeMap<String, StoredTensor>,
         index: usize,
+        version: u32,
     ) -> Result<Option<Self>, TraceProblem> {
-        let mut take = |name: &str| tensors.remove_entry(&format!("{index}/{name}"));
+        let mut take = |name: &str| {
+            let is_list = version > 1 || ["tokens", "positions"].contains(&name);
+            is_list.then(|| tensors.remove_entry(&format!("{index}/{name}")))?
+        };
         let Some(tokens) = take("tokens").map(|(key, tensor)| integers(&key, &tensor)).transpose()? else {
             return Ok(None);
         };
@@ -161,6 +169,10 @@ struct Reader {
     /// For each row of the run, its position, and the nearest row before it in a single cache. That is its parent unless
     /// positions were skipped.
     rows: Vec<(usize, Option<usize>)>,
+    /// For each row of the run, what RoPE adds to the positions of its sequence.
+    rope_offsets: Vec<u32>,
+    /// How many rows the rollbacks so far have dropped.
+    dropped: usize,
 }
 
 impl Reader {
@@ -174,12 +186,18 @@ impl Reader {
             };
             let (row, parent) =
                 (self.rows.len(), before.filter(|&before| self.rows[before].0 + 1 == position));
+            let (options, inherited) = (step.options(at), parent.map(|parent| self.rope_offsets[parent]));
+            if options.rope_offset > inherited.map_or(MAX_ROPE_OFFSET, |_| 0)
+                && Some(options.rope_offset) != inherited
+            {
+                let remedy = format!("give one of at most {MAX_ROPE_OFFSET} to a sequence's first token");
+                return Err(wrong(format!("has the RoPE offset {}; {remedy}", options.rope_offset)));
+            } else if self.dropped > MAX_SHARED {
+                return Err(TraceProblem::TooManyRollbacks);
+            }
+            self.rope_offsets.push(inherited.unwrap_or(options.rope_offset));
             own.tokens.push(token);
-            own.places.push(Place {
-                position,
-                to_parent: parent.map_or(0, |it| row - it),
-                options: step.options(at),
-            });
+            own.places.push(Place { position, to_parent: parent.map_or(0, |it| row - it), options });
             self.listed.push(Some(row));
             self.rows.push((position, before));
         }
@@ -201,7 +219,7 @@ impl Reader {
 
     /// The position of a row and the row before it, or `None` for padding. An error says what is wrong with the row.
     fn place(
-        &self,
+        &mut self,
         step: &ListedStep,
         at: usize,
         is_first: bool,
@@ -216,11 +234,12 @@ impl Reader {
             let position = position.unwrap_or(after(last));
             if !is_first && position != after(last) {
                 return Err(format!(
-                    "has position {position} after {}; give the step `parents`",
+                    "has position {position} after {}; give the step `parents`, and the file `layerdiff_version` 2",
                     after(last) - 1
                 ));
             }
-            let mut cache = std::iter::successors(last, |&row| self.rows[row].1);
+            let mut cache =
+                std::iter::successors(last, |&row| self.rows[row].1).inspect(|_| self.dropped += 1);
             return Ok(Some((position, cache.find(|&row| self.rows[row].0 < position))));
         };
         let row_of = |parent: u32| match self.listed.get(parent as usize) {

@@ -54,7 +54,10 @@ pub(crate) fn causes(
     let (row, column) = worst_among(&assessment.tally, &unrounded.rows)?;
     // Many mistakes give nothing but zeros at some value, and zeros say nothing about which it was.
     let is_zero = unrounded.rows.iter().all(|row| observed.got.row(row.index).iter().all(|&y| y == 0.0));
-    let can_tell = |mistake: &&Mistake| !is_zero || mistake.kind == MistakeKind::Listed && !mistake.has_value;
+    // Misread weights may also be so small that their product is as good as zero.
+    let has_no_value = |mistake: &Mistake| mistake.kind == MistakeKind::Listed && !mistake.has_value;
+    let can_tell =
+        |mistake: &&Mistake| !is_zero || has_no_value(mistake) && operands.op.matrices().is_empty();
     let mistakes = Vec::from_iter(mistakes.iter().copied().filter(can_tell));
     let assumption = assessment.assumption(&unrounded.rows[0]);
     let tile = tile_around(operands.op, column, operands.width);

@@ -18,6 +18,8 @@ use crate::ops;
 const SNAP: f64 = 0.03;
 /// With fewer rows, a factor for each column would fit any tensor.
 const MIN_ROWS: usize = 4;
+/// With fewer values, some form fits by chance.
+const MIN_VALUES: usize = 16;
 
 /// A form in terms that hold for every layer.
 #[derive(Clone, Debug, Default)]
@@ -54,7 +56,9 @@ impl FittedForm {
     ) -> Option<Self> {
         let (node, as_recorded) = (&graph.nodes[id], distance(recorded, replay));
         let is_wider = recorded.ncols() > node.width;
-        if recorded.ncols() < node.width || ops::rules(&node.op).is_choice() {
+        let rows = recorded.outer_iter().filter(|row| !row[0].is_nan()).count();
+        if recorded.ncols() < node.width || ops::rules(&node.op).is_choice() || rows * node.width < MIN_VALUES
+        {
             return None;
         }
         // No op reads the logits, so none could undo a change in them.
@@ -76,7 +80,12 @@ impl FittedForm {
         with(is_wider.then(|| (0..node.width).collect()))
             .or_else(|| hints.filter(fits).find_map(|columns| with(Some(columns.clone()))))
             .or_else(|| with(Some(unpadded.clone()?)))
-            .or_else(|| moved_columns(recorded, replay).find_map(|columns| with(Some(columns.into()))))
+            // Each value of a lone row is near some column of a wider tensor.
+            .or_else(|| {
+                moved_columns(recorded, replay)
+                    .filter(|_| rows > 1 || !is_wider)
+                    .find_map(|columns| with(Some(columns.into())))
+            })
             .or_else(|| unpadded.map(|columns| Self { columns: Some(columns), ..Self::default() }))
     }
 

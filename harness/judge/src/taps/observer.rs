@@ -247,8 +247,14 @@ impl<'a> Observer<'a> {
             let (mismatch, is_complete) =
                 cache.check(self.output(cache.source, rows)?.as_ref(), &self.timeline);
             observation.mismatch = observation.mismatch.or(mismatch);
-            let reason =
-                "it is quantized, or not laid out as [positions, width]; record it so, in floating point";
+            let reason = match self.timeline.rows.iter().any(|row| row.own_width < row.step_width) {
+                true => {
+                    "a cache is judged only after steps with one sequence; record `k_rope` and `v_proj` in its place"
+                }
+                false => {
+                    "it is quantized, or not laid out as [positions, width]; record it so, in floating point"
+                }
+            };
             observation.gaps.extend((!is_complete).then(|| Gap::at(cache.name, reason)));
         }
         observation.state = self.states.iter().find(|state| state.node == id).cloned();

@@ -16,8 +16,15 @@ const DECODED: usize = PAGE;
 /// The slots that the cases take.
 pub(super) const SLOTS: usize = 3;
 
-/// One way to serve the request: its name, what a fault in it depends on, the request's slot, and the moves.
-type Serving = (&'static str, &'static str, usize, Vec<Move>);
+/// One way to serve the request.
+struct Serving {
+    name: &'static str,
+    /// What a fault that only this shows depends on.
+    cause: &'static str,
+    /// The request's slot.
+    slot: usize,
+    moves: Vec<Move>,
+}
 
 impl Bisect<'_> {
     /// Serves one request in several ways, and compares every tap with those of the request alone.
@@ -46,15 +53,15 @@ impl Sweep<'_> {
         let steps =
             Vec::from_iter([prefix, rest].into_iter().chain(decoded.chunks(1)).filter(|it| !it.is_empty()));
         let [alone, others @ ..] = self.servings(&steps);
-        let (plain, last) = (self.session.run_for(&alone.3, Some(alone.2))?, prompt.len() - 1);
+        let (plain, last) = (self.session.run_for(&alone.moves, Some(alone.slot))?, prompt.len() - 1);
         self.note_window(plain.tokens.len());
-        if !self.set_reference(alone.0, BisectStage::Batch, plain, last) {
+        if !self.set_reference(alone.name, BisectStage::Batch, plain, last) {
             return Ok(());
         }
-        for (index, (name, text, slot, script)) in others.into_iter().enumerate() {
-            let got = self.session.run_for(&script, Some(slot))?;
+        for (index, Serving { name, cause, slot, moves }) in others.into_iter().enumerate() {
+            let got = self.session.run_for(&moves, Some(slot))?;
             let result = self.ask_judge(self.compare(got, 0))?;
-            let why = (BisectStage::Batch, Cause::new(name.replace(',', "").replace(' ', "-"), text));
+            let why = (BisectStage::Batch, Cause::new(name.replace(',', "").replace(' ', "-"), cause));
             self.checker.add_case(name, &result, last);
             if self.is_new_fault(&result) {
                 self.add_new_fault(name, &result, why);
@@ -120,5 +127,6 @@ impl Sweep<'_> {
                 reused,
             ),
         ]
+        .map(|(name, cause, slot, moves)| Serving { name, cause, slot, moves })
     }
 }

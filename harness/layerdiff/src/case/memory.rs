@@ -93,7 +93,8 @@ pub(super) fn run<B: Backend>(
     placement: Placement,
 ) -> Result<(ArcArray2<f32>, Option<NotPassed>), BackendError> {
     let (op, precision) = (case.last_op(), case.precision);
-    let (steps, has_several) = (plan(&case.schedule), case.schedule.has_several_sequences());
+    let (steps, has_several) =
+        (plan(&case.schedule, op.has_history()), case.schedule.has_several_sequences());
     if case.schedule.has_options() || has_several && op.has_history() && !backend.takes_segments() {
         return Err(BackendError::Unsupported);
     }

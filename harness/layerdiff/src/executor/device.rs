@@ -178,7 +178,7 @@ pub fn run_op(backend: impl Backend, run: &OpRun) -> Result<ArcArray2<f32>, Back
     let operands = Vec::from_iter(inputs.iter().enumerate().map(operand));
     let mut device = BackendState::new(backend, precision, Policy::Stream, schedule.positions());
     let kernel = device.prepare(op)?;
-    device.run(inputs.len(), (op, &kernel, width), &plan(schedule), &operands)?;
+    device.run(inputs.len(), (op, &kernel, width), &plan(schedule, op.has_history()), &operands)?;
     device.download(inputs.len())
 }
 

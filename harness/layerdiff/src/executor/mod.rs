@@ -198,7 +198,7 @@ impl<'a, B: Backend> Executor<'a, B> {
         if schedule.has_options() {
             return Err(Error::RowOptions);
         }
-        let steps = plan(&schedule.select(&Vec::from_iter(batch.rows.clone())));
+        let steps = plan(&schedule.select(&Vec::from_iter(batch.rows.clone())), true);
         self.run_steps(batch, &steps, schedule.rows(), callback)
     }
 

@@ -25,9 +25,10 @@ impl PlannedStep {
 }
 
 /// The steps of `schedule`. Several sequences get their pages out of order and with free ones between, as in a server
-/// that has run for a while.
-pub(crate) fn plan(schedule: &Schedule) -> Vec<PlannedStep> {
-    let mut pages = Pages { is_shuffled: schedule.has_several_sequences(), ..Pages::default() };
+/// that has run for a while. Without a cache, they get none.
+pub(crate) fn plan(schedule: &Schedule, has_cache: bool) -> Vec<PlannedStep> {
+    let mut pages =
+        Pages { is_shuffled: schedule.has_several_sequences(), is_unused: !has_cache, ..Pages::default() };
     let steps = schedule.steps.iter().zip(appends(schedule));
     steps.map(|(step, appends)| pages.plan(&step.tokens, &appends)).collect()
 }
@@ -90,13 +91,14 @@ pub(crate) struct Pages {
     /// The positions in slot 0, for as long as it is the only slot in use.
     plain_length: usize,
     is_shuffled: bool,
+    is_unused: bool,
 }
 
 impl Pages {
     /// Finds room for a step.
     pub fn plan(&mut self, tokens: &[u32], appends: &[Append]) -> PlannedStep {
         let is_plain = matches!(appends, [Append { slot: 0, from: None, .. }]);
-        if self.tables.is_empty() && (self.is_shuffled || !is_plain) {
+        if !self.is_unused && self.tables.is_empty() && (self.is_shuffled || !is_plain) {
             self.holders = vec![1; self.plain_length.div_ceil(PAGE)];
             self.tables.insert(0, (0..self.holders.len()).collect());
         }
@@ -133,8 +135,8 @@ impl Pages {
         let copied = table.get(append.start / PAGE).copied().filter(|&page| self.holders[page] > 1);
         copied.iter().for_each(|&page| self.holders[page] -= 1);
         table.truncate(table.len() - copied.iter().len());
+        let mut order = (0..).map(|index| if self.is_shuffled { index ^ 5 } else { index });
         while table.len() < append.end().div_ceil(PAGE) {
-            let mut order = (0..).map(|index| if self.is_shuffled { index ^ 5 } else { index });
             let page = order.find(|&page| self.holders.get(page).is_none_or(|&it| it == 0)).unwrap_or(0);
             self.holders.resize(self.holders.len().max(page + 1), 0);
             self.holders[page] = 1;
@@ -182,7 +184,7 @@ mod tests {
             assert_eq!(again.finish(), schedule);
 
             let (parents, mut cache) = (Vec::from_iter(schedule.parents()), vec![usize::MAX; 4096]);
-            for (step, (_, span)) in plan(&schedule).iter().zip(schedule.spans()) {
+            for (step, (_, span)) in plan(&schedule, true).iter().zip(schedule.spans()) {
                 for (_, segment) in &step.segments {
                     segment.copy().into_iter().for_each(|[from, to]| cache.copy_within(from, to.start));
                     let rows = segment.positions().zip(span.start + segment.rows.start..);

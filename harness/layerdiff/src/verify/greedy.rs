@@ -271,14 +271,10 @@ fn candidates(timeline: &Timeline, generated: Generated, with_logits: &BTreeSet<
         is_kept[row.index] = row.position < earliest_later;
         earliest_later = if row.position == 0 { usize::MAX } else { earliest_later.min(row.position) };
     }
-    // Among several sequences, a draft or a beam is a token that has a sibling.
     let parents = Vec::from_iter(timeline.schedule.parents());
-    if rows.iter().any(|row| row.has_neighbours) {
-        let mut children = vec![0; rows.len()];
-        parents.iter().flatten().for_each(|&parent| children[parent] += 1);
-        for (row, parent) in parents.iter().enumerate() {
-            is_kept[row] = parent.is_none_or(|parent| is_kept[parent] && children[parent] == 1);
-        }
+    let among_others = doubts_among_sequences(rows, &parents);
+    if among_others.is_some() {
+        is_kept.fill(true);
     }
     let (has_drafts, mut has_prefill, mut all) = (is_kept.contains(&false), false, Vec::new());
     for (&row, parent) in rows.iter().zip(parents) {
@@ -286,7 +282,13 @@ fn candidates(timeline: &Timeline, generated: Generated, with_logits: &BTreeSet<
         let Some(parent) = parent.filter(|_| is_kept[row.index]) else { continue };
         let may_be_prompt = rows[parent].own_width > 1 || !has_prefill;
         let doubt = match generated {
-            Generated::From(first) if row.position < first => continue,
+            Generated::From(first) if row.position < first && (row.own_width > 1 || !row.has_neighbours) => {
+                continue;
+            }
+            // The prompts may differ in length.
+            Generated::From(first) if row.has_neighbours && (row.position < first || row.own_width > 1) => {
+                Some("it may be a part of its own sequence's prompt; pass --greedy alone".to_owned())
+            }
             Generated::From(_) => {
                 let is_last = row.step == rows[rows.len() - 1].step && row.position > row.step_start;
                 (has_drafts && is_last).then(|| {
@@ -305,9 +307,35 @@ fn candidates(timeline: &Timeline, generated: Generated, with_logits: &BTreeSet<
                 "it may be a part of the prompt; pass --generated-from with the prompt's length".to_owned()
             }),
         };
+        let doubt = doubt.or(among_others.as_ref().and_then(|doubts| doubts[row.index]).map(str::to_owned));
         all.push(Candidate { row, parent, doubt });
     }
     all
+}
+
+/// In a run with several sequences at once, why each row may hold a token that the engine did not choose.
+fn doubts_among_sequences(rows: &[Row], parents: &[Option<usize>]) -> Option<Vec<Option<&'static str>>> {
+    rows.first().filter(|row| row.has_neighbours)?;
+    let (mut children, mut is_repeated) = (vec![0; rows.len()], vec![true; rows.len()]);
+    for (row, parent) in parents.iter().enumerate().rev().filter_map(|(row, parent)| Some((row, (*parent)?)))
+    {
+        children[parent] += 1;
+        is_repeated[parent] &= is_repeated[row] && rows[row].token == rows[parent].token;
+    }
+    let mut follows_fork = vec![false; rows.len()];
+    let doubt = |(row, parent): (usize, &Option<usize>)| {
+        follows_fork[row] = parent.is_some_and(|parent| follows_fork[parent] || children[parent] > 1);
+        match (follows_fork[row], is_repeated[row]) {
+            (true, _) => {
+                Some("it comes after a fork, and may be a draft or a beam; record that sequence alone")
+            }
+            (_, true) => Some(
+                "nothing else follows it, as when a sequence that has ended is padded; record that one alone",
+            ),
+            _ => None,
+        }
+    };
+    Some(parents.iter().enumerate().map(doubt).collect())
 }
 
 fn counts(choices: &[Choice], settings: Settings) -> GreedyTokens {

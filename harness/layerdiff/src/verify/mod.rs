@@ -6,7 +6,7 @@
 //! `other_model` refuses a trace of another checkpoint, and `leftovers` makes a gap of every tensor that was not judged.
 //! `other_graphs` tries the graphs that a healthy engine may have followed in place of the model's.
 //! `logprobs` and `greedy` judge what an engine makes of its logits. `media` takes runs with images or audio, and
-//! `ranks` and `partial_sums` those that are split over several processes.
+//! `ranks` and `partial_sums` those that are split over several processes. `twins` allows for pages that requests share.
 
 mod greedy;
 mod inner_nodes;
@@ -42,6 +42,9 @@ use crate::input::{MAX_TOKENS, check_vocabulary, input_notes};
 use crate::judged_run::JudgedRun;
 use crate::progress::SILENT;
 use crate::{Error, Layers, Progress, Report};
+
+/// The executor searches all its slots for each sequence of a step, so with more there is no drift.
+const MAX_DRIFT_SEQUENCES: usize = 4096;
 
 /// Holds traces against a [`Model`].
 ///
@@ -236,11 +239,13 @@ impl<'a> Verify<'a> {
         self.check_tokens(trace)?;
         let with_engine_names = self.model.has_graph_from_file().then(|| trace.with_engine_names()).flatten();
         let trace = with_engine_names.as_ref().unwrap_or(trace);
-        let judge = |graph: &Graph| self.judge_matched(graph, trace, finest);
+        let judge = |graph: &Graph| {
+            other_graphs::judge_with_best(graph, trace, |graph| self.judge_matched(graph, trace, finest))
+        };
         let (mut evidence, figures) = if trace.schedule().places().any(|place| place.options.is_given) {
-            media::judge_with_media(self.model, trace, |graph| self.judge_trace(graph, trace, finest))?
+            media::judge_with_media(self.model, trace, judge)?
         } else {
-            other_graphs::judge_with_best(self.model.graph(), trace, judge)?
+            judge(self.model.graph())?
         };
         doubt_if_unmodelled(trace, &mut evidence);
         Ok((evidence, figures))
@@ -339,7 +344,8 @@ impl<'a> Verify<'a> {
             && !schedule.has_options()
             && graph.gaps.is_empty()
             && self.layers.nodes(graph)?.start == 0;
-        let mut baseline = (self.has_drift && is_whole).then(|| Executor::baseline(graph, schedule));
+        let mut baseline = (self.has_drift && is_whole && schedule.sequences() <= MAX_DRIFT_SEQUENCES)
+            .then(|| Executor::baseline(graph, schedule));
         let joined = schedule.joined();
         for (index, batch) in batches.iter().enumerate() {
             let expected = || baseline.as_mut().map(|run| run.block_output(batch, &joined)).transpose();

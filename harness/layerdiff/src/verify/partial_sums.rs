@@ -68,13 +68,13 @@ impl PartialSum<'_> {
     /// Parts that cannot be judged are no gap if their sum was recorded, and so judged.
     fn leave_out(&self, evidence: &mut Evidence, names: &[String]) {
         let non_finite = self.split.ranks.all().iter().flat_map(|trace| trace.non_finite(self.name));
-        if names.iter().any(|name| self.whole.stored(name).next().is_some()) {
+        if let Some(gap) = Gap::non_finite(self.name, non_finite) {
+            evidence.gaps.push(gap);
+        } else if names.iter().any(|name| self.whole.stored(name).next().is_some()) {
             evidence.out_of_scope.push(self.name.to_owned());
         } else {
             let reason = "the ranks hold partial sums; record it after the reduction, or for a projection record its input too";
-            evidence
-                .gaps
-                .push(Gap::non_finite(self.name, non_finite).unwrap_or_else(|| Gap::at(self.name, reason)));
+            evidence.gaps.push(Gap::at(self.name, reason));
         }
     }
 
@@ -90,7 +90,9 @@ impl PartialSum<'_> {
             let Some(output) = self.split.ranks.all()[shard.rank].read(self.name, node.width)? else {
                 return Ok(None);
             };
-            if (0..output.present.len()).any(|row| output.present[row] && !input.present[row]) {
+            // The rows of an input that were not recorded hold NaN too.
+            let is_known = |row: usize| input.values.row(row).iter().all(|value| value.is_finite());
+            if (0..output.present.len()).any(|row| output.present[row] && !is_known(row)) {
                 return Ok(None);
             }
             evidence.judged += self.whole.schedule().steps.len();

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_core::{Op, Precision, Rounding};
-use layerdiff_model::{Graph, NodeId, canonical_path, graph_order};
+use layerdiff_model::{Graph, NodeId, graph_order};
 use layerdiff_report::wording::list;
 use layerdiff_report::{Evidence, Fault, Observed};
 use layerdiff_trace::{Ranks, Shard, Trace};
@@ -148,7 +148,7 @@ impl<'a> Split<'a> {
 
     /// Says on which ranks `fault` was found, or that a difference between the ranks may be all that it shows.
     fn qualify(&self, fault: &mut Fault, ranks: &[usize]) {
-        let name = canonical_path(fault.known_as.as_ref().unwrap_or(&fault.tap));
+        let name = fault.canonical_tap();
         let is_disputed = self.disputed.contains(&*name);
         let earlier = self.disputed.iter().filter(|other| graph_order(other) < graph_order(&name));
         let mixes_ranks = self.is_split(&name) || !fault.missing_taps.is_empty();
@@ -174,7 +174,7 @@ impl<'a> Split<'a> {
     /// Puts the faults in the order of the model, and turns them into doubts if the run cannot be replayed.
     fn finish(&self, evidence: &mut Evidence, whole: &Trace) {
         evidence.faults.sort_by_cached_key(|fault| {
-            let name = canonical_path(fault.known_as.as_ref().unwrap_or(&fault.tap));
+            let name = fault.canonical_tap();
             self.nodes.get(name.trim_end_matches(PARTIAL)).copied().unwrap_or(usize::MAX)
         });
         super::doubt_if_unmodelled(whole, evidence);

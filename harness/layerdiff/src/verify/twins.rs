@@ -5,9 +5,9 @@
 
 use std::collections::HashMap;
 
-use layerdiff_core::Schedule;
+use layerdiff_core::{Precision, Schedule};
 use layerdiff_judge::Observer;
-use layerdiff_model::{Graph, canonical_path};
+use layerdiff_model::Graph;
 use layerdiff_report::{CauseKind, Fault};
 use layerdiff_trace::TraceError;
 
@@ -26,7 +26,7 @@ pub(super) fn doubt_shared_pages(
     }
     let twins = twins(schedule);
     for fault in faults.iter_mut().filter(|fault| fault.doubt.is_none() && !twins.is_empty()) {
-        let name = canonical_path(fault.known_as.as_ref().unwrap_or(&fault.tap));
+        let name = fault.canonical_tap();
         let node =
             graph.nodes.iter().find(|node| node.names.contains(&name) && node.op.as_attention().is_some());
         let has_cause = fault.causes.iter().any(|cause| matches!(cause.kind, CauseKind::Mistake(_)));
@@ -41,13 +41,22 @@ pub(super) fn doubt_shared_pages(
                 apart = apart.max(f64::from(difference / values.row(first).pow2().sum()).sqrt());
             }
         }
-        if fault.error.is_some_and(|error| error <= GAIN * apart) {
+        if fault.error.is_some_and(|error| error <= (GAIN * apart).min(max_error(fault.precision))) {
             let doubt = "two sequences have other keys for the same first tokens, and a prefix cache may give either one's to \
                          both; use prompts that start differently, or send the second once the first is cached";
             (fault.doubt, fault.reproducer) = (Some(doubt.to_owned()), None);
         }
     }
     Ok(())
+}
+
+/// A leak also makes such rows differ, so an error past this is never put down to their rounding.
+fn max_error(precision: Precision) -> f64 {
+    match precision {
+        Precision::F32 => 1e-3,
+        Precision::F16 => 0.05,
+        Precision::Bf16 => 0.25,
+    }
 }
 
 /// Each row that repeats an earlier one's token and history, after that earlier row.

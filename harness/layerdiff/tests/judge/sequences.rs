@@ -9,6 +9,7 @@ use crate::edited::Edited;
 /// transformers' trace, whose third step has this parent. The steps before it have 13 tokens and one.
 fn with_parent(parent: i32) -> Edited {
     let mut trace = Edited::open("llama", Precision::F32);
+    trace.file.metadata.insert("layerdiff_version".to_owned(), "2".to_owned());
     let bytes = parent.to_le_bytes().to_vec().into();
     trace
         .file
@@ -33,6 +34,24 @@ fn a_parent_that_cannot_be_is_refused_with_its_row() {
         let message = with_parent(parent).verify_with(|verify| verify).unwrap_err().to_string();
         assert!(message.contains(words), "{message}");
     }
+}
+
+#[test]
+fn in_version_1_the_later_lists_are_taps() {
+    let mut trace = with_parent(16);
+    trace
+        .file
+        .metadata
+        .extend([("layerdiff_version", "1"), ("rank", "0")].map(|(key, value)| (key.into(), value.into())));
+    assert_eq!(trace.run().verdict, Verdict::Pass);
+}
+
+#[test]
+fn a_rope_offset_in_the_midst_of_a_sequence_is_refused() {
+    let mut trace = with_parent(13);
+    trace.file.tensors.insert("2/rope_offsets".to_owned(), trace.file.tensors["2/parents"].clone());
+    let message = trace.verify_with(|verify| verify).unwrap_err().to_string();
+    assert!(message.contains("row 14, in step 2, has the RoPE offset 13"), "{message}");
 }
 
 #[test]

@@ -207,7 +207,7 @@ fn the_suite_judges_fused_kernels_and_lists_the_rest_as_unsupported() {
     let report = suite.run(HEALTHY).unwrap();
     assert_eq!(
         (report.verdict, &report.runs[0].unjudged[..]),
-        (Verdict::Inconclusive, &["rope", "rope::batched"].map(str::to_owned)[..])
+        (Verdict::Inconclusive, &["rope".to_owned()][..])
     );
     assert_eq!(report.runs[0].unsupported, ["rope", "rope::batched"]);
     Suite::default().only("fused").run(HEALTHY).unwrap().assert_passed();

@@ -247,7 +247,7 @@ impl<'a> LongSearch<'a> {
         let operands = &self.assessment.observed.operands;
         let is_alike = |row: &&Row| operands.split(&[**row, first]).len() == 1;
         let earlier = tally.rows.iter().map(|sums| &sums.row).filter(|row| row.index < first.index);
-        let later = wrong.iter().take_while(|row| row.index <= end).take(ROWS);
+        let later = wrong.iter().take_while(|row| row.index <= end).filter(is_alike).take(ROWS);
         Some(earlier.filter(is_alike).take(2).chain(later).copied().collect())
     }
 

@@ -140,9 +140,11 @@ impl<'a> SpanReplay<'a> {
         Some(())
     }
 
-    /// Node `id` with its healthy inputs on `rows`.
+    /// Node `id` with its healthy inputs on `rows`. If it has a history, that is on those of the first one's sequence.
     pub fn piece(&self, id: NodeId, rows: &[Row]) -> Piece<'_> {
-        self.operands(id, &self.values).piece(rows)
+        let operands = self.operands(id, &self.values);
+        let is_alike = |row: &&Row| !operands.op.has_history() || row.sequence == rows[0].sequence;
+        operands.piece(&Vec::from_iter(rows.iter().filter(is_alike).copied()))
     }
 
     /// The tensors that node `id` could read by mistake, if all before it is healthy.

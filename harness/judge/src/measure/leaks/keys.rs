@@ -1,7 +1,7 @@
 //! Solves for the keys that a query saw, among all that the engine had: those of every sequence, and of padding.
 //!
-//! The keys form lanes, with one for each sequence and one for the padding beside each. From a few starts, the search turns
-//! whichever run of a lane on or off brings the result nearest to the engine's, until none does.
+//! The keys form owners, with one for each sequence and one for the padding beside each. From a few starts, the search turns
+//! whichever run of a owner on or off brings the result nearest to the engine's, until none does.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -27,7 +27,7 @@ const SEARCHED_VALUES: usize = 256;
 
 /// Whose a key is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Lane {
+enum Owner {
     Own,
     Sequence(usize),
     PaddingBeside(usize),
@@ -35,7 +35,7 @@ enum Lane {
 
 #[derive(Clone, Copy)]
 struct Key<'a> {
-    lane: Lane,
+    owner: Owner,
     /// Its row of the run. For padding, that of the token beside it.
     row: Row,
     key: ArrayView1<'a, f32>,
@@ -62,11 +62,11 @@ pub(super) fn measure(
     (wrong.piece.rows[0].has_neighbours || !padding[0].is_empty()).then_some(())?;
     let padding = padding[0].iter().zip(&padding[1]).map(|((beside, key), (_, value))| {
         let row = timeline.rows[*beside];
-        Key { lane: Lane::PaddingBeside(row.sequence), row, key: aview1(key), value: aview1(value) }
+        Key { owner: Owner::PaddingBeside(row.sequence), row, key: aview1(key), value: aview1(value) }
     });
     let tokens = timeline.rows.iter().map(|&row| {
         let [key, value] = [1, 2].map(|input| operands.inputs[input].row(row.index));
-        Key { lane: Lane::Sequence(row.sequence), row, key, value }
+        Key { owner: Owner::Sequence(row.sequence), row, key, value }
     });
     let is_finite = |key: &Key| key.key.iter().chain(key.value).all(|x| x.is_finite());
     let all = Vec::from_iter(tokens.chain(padding).filter(is_finite));
@@ -81,33 +81,33 @@ pub(super) fn measure(
 fn solve<'a>(op: &GeneralAttention, all: &[Key<'a>], wrong: &WrongOp) -> Option<Seen<'a>> {
     let (query, history) = (wrong.piece.rows[0], &wrong.piece.history);
     let is_own = |key: &Key| {
-        matches!(key.lane, Lane::Sequence(_))
+        matches!(key.owner, Owner::Sequence(_))
             && history.get(key.row.position).is_some_and(|own| *own == key.row)
     };
     let (own, mut others): (Vec<Key>, Vec<Key>) =
         all.iter().filter(|key| key.row.step <= query.step).partition(|key| is_own(key));
     others.sort_by_key(|key| key.row.index.abs_diff(query.index));
     others.truncate(MAX_KEYS);
-    let mut keys = Vec::from_iter(own.into_iter().map(|key| Key { lane: Lane::Own, ..key }).chain(others));
-    keys.sort_by_key(|key| (key.lane, key.row.index));
+    let mut keys = Vec::from_iter(own.into_iter().map(|key| Key { owner: Owner::Own, ..key }).chain(others));
+    keys.sort_by_key(|key| (key.owner, key.row.index));
 
     let visible = op.visible_to(&query);
-    let is_right = |key: &Key| key.lane == Lane::Own && visible.contains(&key.row.position);
+    let is_right = |key: &Key| key.owner == Owner::Own && visible.contains(&key.row.position);
     let starts: [&dyn Fn(&Key) -> bool; 5] = [
         &is_right,
         &|_| false,
         &|key| {
-            is_right(key) || key.lane == Lane::PaddingBeside(query.sequence) && key.row.index <= query.index
+            is_right(key) || key.owner == Owner::PaddingBeside(query.sequence) && key.row.index <= query.index
         },
-        &|key| is_right(key) || matches!(key.lane, Lane::Sequence(_)) && key.row.index < query.index,
-        &|key| key.lane == Lane::Own && key.row.step == query.step && is_right(key),
+        &|key| is_right(key) || matches!(key.owner, Owner::Sequence(_)) && key.row.index < query.index,
+        &|key| key.owner == Owner::Own && key.row.step == query.step && is_right(key),
     ];
     let search = Search::new(op, &keys, wrong);
     starts.into_iter().find_map(|start| {
         let (seen, moves) = search.descend(keys.iter().map(start).collect());
         let chosen =
             Vec::from_iter(keys.iter().zip(&seen).filter(|(_, is_seen)| **is_seen).map(|(key, _)| *key));
-        chosen.iter().any(|key| key.lane != Lane::Own).then_some(())?;
+        chosen.iter().any(|key| key.owner != Owner::Own).then_some(())?;
         let (plain, last) =
             (GeneralAttention { window: None, chunk: None, two_way: false, ..op.clone() }, chosen.len() - 1);
         let row = Row { position: last, step_start: last, own_width: 1, image_end: last + 1, ..query };
@@ -208,11 +208,11 @@ impl Search {
     }
 }
 
-/// The runs of `keys` that a move may turn: within a lane, any of a short one, and else its starts, ends, pages and single keys.
+/// The runs of `keys` that a move may turn: within a owner, any of a short one, and else its starts, ends, pages and single keys.
 fn runs(keys: &[Key]) -> Vec<Range<usize>> {
     const SHORT: usize = 48;
     let (mut runs, mut first) = (Vec::new(), 0);
-    for length in keys.chunk_by(|a, b| a.lane == b.lane).map(<[Key]>::len) {
+    for length in keys.chunk_by(|a, b| a.owner == b.owner).map(<[Key]>::len) {
         for start in 0..length {
             let is_tried = |&end: &usize| {
                 let is_paged = start % PAGE == 0 && end % PAGE == 0 && end - start <= 16 * PAGE;
@@ -228,16 +228,16 @@ fn runs(keys: &[Key]) -> Vec<Range<usize>> {
 /// What leaked, and in full for the query that saw the most of it.
 fn describe(solved: &[Seen]) -> Option<String> {
     let leaked = |seen: &Seen| {
-        let mut lanes = BTreeMap::<Lane, Vec<usize>>::new();
-        let keys = seen.keys.iter().filter(|&&(key, _, is_seen)| is_seen && key.lane != Lane::Own);
-        keys.for_each(|(key, ..)| lanes.entry(key.lane).or_default().push(key.row.position));
-        lanes
+        let mut owners = BTreeMap::<Owner, Vec<usize>>::new();
+        let keys = seen.keys.iter().filter(|&&(key, _, is_seen)| is_seen && key.owner != Owner::Own);
+        keys.for_each(|(key, ..)| owners.entry(key.owner).or_default().push(key.row.position));
+        owners
     };
     let example = solved.iter().rev().max_by_key(|seen| leaked(seen).len())?;
-    let (lanes, Row { sequence, position, step, .. }) = (leaked(example), example.query);
+    let (owners, Row { sequence, position, step, .. }) = (leaked(example), example.query);
     let (mut others, mut parts, mut padding) = (BTreeSet::new(), Vec::new(), 0);
-    for (lane, positions) in lanes {
-        if let Lane::Sequence(other) = lane {
+    for (owner, positions) in owners {
+        if let Owner::Sequence(other) = owner {
             others.insert(other);
             parts.push(format!(
                 "{} of sequence {other}",
@@ -271,21 +271,21 @@ fn describe(solved: &[Seen]) -> Option<String> {
 /// A column for each key that some query saw or should have seen.
 fn map(solved: &[Seen]) -> ValueMap {
     let cells = |seen: &Seen| {
-        let mut counted = BTreeMap::<Lane, usize>::new();
+        let mut counted = BTreeMap::<Owner, usize>::new();
         BTreeMap::from_iter(seen.keys.iter().map(|&(key, is_right, is_seen)| {
-            let index = *counted.entry(key.lane).and_modify(|count| *count += 1).or_default();
-            let place = if let Lane::PaddingBeside(_) = key.lane { index } else { key.row.position };
-            ((key.lane, place), (is_right || is_seen).then(|| f32::from(is_seen) - f32::from(is_right)))
+            let index = *counted.entry(key.owner).and_modify(|count| *count += 1).or_default();
+            let place = if let Owner::PaddingBeside(_) = key.owner { index } else { key.row.position };
+            ((key.owner, place), (is_right || is_seen).then(|| f32::from(is_seen) - f32::from(is_right)))
         }))
     };
     let rows = Vec::from_iter(solved.iter().map(cells));
     let columns =
         BTreeSet::from_iter(rows.iter().flatten().filter(|(_, cell)| cell.is_some()).map(|(at, _)| *at));
     let columns = spread(&Vec::from_iter(columns), ValueMap::MAX_COLUMNS);
-    let label = |&(lane, place): &(Lane, usize)| match lane {
-        Lane::Own => format!("{place} of its own"),
-        Lane::Sequence(other) => format!("{place} of sequence {other}"),
-        Lane::PaddingBeside(other) => format!("{place} of the padding beside sequence {other}"),
+    let label = |&(owner, place): &(Owner, usize)| match owner {
+        Owner::Own => format!("{place} of its own"),
+        Owner::Sequence(other) => format!("{place} of sequence {other}"),
+        Owner::PaddingBeside(other) => format!("{place} of the padding beside sequence {other}"),
     };
     let values = |row: &BTreeMap<_, Option<f32>>| {
         columns.iter().map(|at| row.get(at).copied().flatten().unwrap_or(f32::NAN)).collect()

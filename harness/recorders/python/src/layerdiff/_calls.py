@@ -43,6 +43,12 @@ def other_arrays(named: Mapping[str, Any], known: set[str]) -> Iterator[str]:
             yield f"the model was given {name}, which token ids do not describe"
 
 
+def without_ids(model: Any) -> Iterator[str]:
+    """What `model` lacks if it is given embeddings in place of its tokens."""
+    if any(path.endswith("embed_tokens_per_layer") for path, _ in model.named_modules()):
+        yield "the model was given embeddings, and its layers also look up the token ids; pass those"
+
+
 @dataclass
 class Call:
     """The first call of a model in one step."""

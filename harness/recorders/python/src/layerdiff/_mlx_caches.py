@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from layerdiff._arrays import stored
-from layerdiff._lanes import Held, Lanes, around_methods
+from layerdiff._cache_records import CacheRecords, Held, around_methods
 from layerdiff._rows import UNKNOWN, Rows
 
 
 class Caches:
-    """Follows the caches of one recording, by one layer of each. A lane lists a history, without any padding."""
+    """Follows the caches of one recording, by one layer of each. Each sequence lists its history, without any padding."""
 
     def __init__(self, rows: Rows) -> None:
-        self._rows, self._lanes = rows, Lanes()
+        self._rows, self._records = rows, CacheRecords()
 
     def following(self) -> AbstractContextManager[None]:
         from mlx_lm.models.cache import _BaseCache  # `hooks` needs only MLX itself.
@@ -25,14 +25,14 @@ class Caches:
         # What each method is meant to leave in its cache. `prepare` tells how many of the next tokens are no padding.
         changes: dict[str, Callable[..., Held]] = {
             "filter": lambda cache, batch_indices: held(cache).select(batch_indices),
-            "extend": lambda cache, other: Held(held(cache).lanes + held(other).lanes),
-            "trim": lambda cache, n: Held([lane[: max(len(lane) - n, 0)] for lane in held(cache).lanes]),
-            "prepare": lambda cache, lengths=None, **_: Held(held(cache).lanes, lengths),
-            "finalize": lambda cache: Held(held(cache).lanes),
+            "extend": lambda cache, other: Held(held(cache).histories + held(other).histories),
+            "trim": lambda cache, n: Held([history[: max(len(history) - n, 0)] for history in held(cache).histories]),
+            "prepare": lambda cache, lengths=None, **_: Held(held(cache).histories, lengths),
+            "finalize": lambda cache: Held(held(cache).histories),
         }
         # What each is meant to return.
         results: dict[str, Callable[..., Held]] = {
-            "merge": lambda _, caches: Held([lane for cache in caches for lane in held(cache).lanes]),
+            "merge": lambda _, caches: Held([history for cache in caches for history in held(cache).histories]),
             "extract": lambda cache, idx: held(cache).select([idx]),
             "to_quantized": lambda cache, *_, **__: held(cache),
         }
@@ -40,17 +40,17 @@ class Caches:
         def follow(name: str, method: Any, cache: Any, *args: Any, **kwargs: Any) -> Any:
             meant = (changes | results)[name](cache, *args, **kwargs)
             result = method(cache, *args, **kwargs)
-            self._lanes.set(result if name in results else cache, meant)
+            self._records.set(result if name in results else cache, meant)
             return result
 
         return around_methods(_BaseCache, {name: partial(follow, name) for name in changes | results})
 
     def _held(self, layer: Any) -> Held:
-        held, offset = self._lanes.get(layer), getattr(layer, "offset", None)
+        held, offset = self._records.get(layer), getattr(layer, "offset", None)
         if isinstance(offset, int):
             # A caller may also move the offset itself.
-            lanes = held.lanes if held else [[]]
-            return Held([lane[:offset] + [UNKNOWN] * (offset - len(lane)) for lane in lanes])
+            histories = held.histories if held else [[]]
+            return Held([history[:offset] + [UNKNOWN] * (offset - len(history)) for history in histories])
         if held is not None:
             return held
         if offset is not None:
@@ -62,17 +62,19 @@ class Caches:
         """Adds the rows of a call with a cache of these `layers`, and gives the length of its longest sequence."""
         layer = next((each for each in layers if hasattr(each, "offset")), layers[0] if layers else None)
         held = Held([[]]) if layer is None else self._held(layer)
-        lanes = [list(held.lanes[index % len(held.lanes)]) for index in range(sequences)]
+        histories = [list(held.histories[index % len(held.histories)]) for index in range(sequences)]
         remaining = [width] * sequences if held.extra is None else list(held.extra)
-        for lane, skipped, end in zip(lanes, _left_padding(layer, sequences), remaining, strict=True):
+        for history, skipped, end in zip(histories, _left_padding(layer, sequences), remaining, strict=True):
             for at in range(width):
-                if at < end and (lane or at >= skipped):
-                    self._rows.add_after(lane)
+                if at < end and (history or at >= skipped):
+                    self._rows.add_after(history)
                 else:
                     self._rows.add_padding()
         if layer is not None:
-            self._lanes.set(layer, Held(lanes, None if held.extra is None else [count - width for count in remaining]))
-        return max(map(len, lanes))
+            self._records.set(
+                layer, Held(histories, None if held.extra is None else [count - width for count in remaining])
+            )
+        return max(map(len, histories))
 
 
 def _left_padding(layer: Any, sequences: int) -> list[int]:

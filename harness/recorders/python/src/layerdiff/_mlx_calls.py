@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from layerdiff._arrays import stored, type_name
-from layerdiff._calls import Call, evictions, other_arrays
+from layerdiff._calls import Call, evictions, other_arrays, without_ids
 from layerdiff._mlx_caches import Caches
 from layerdiff._rows import Batch
 from layerdiff._taps import is_integer
@@ -44,6 +44,7 @@ def place(root: Any, named: dict[str, Any], caches: Caches, unmodelled: list[str
     else:
         batch = Batch(np.zeros(embeddings.shape[:2], np.int64))
         batch.columns["given"] = np.ones(batch.ids.size)
+        unmodelled += without_ids(root)
     layers = list(_flattened(named.get("cache")))
     unmodelled += other_arrays(named, _id_arguments(named) | set(EMBEDDINGS))
     unmodelled += _evictions(root, layers, caches.place(layers, *batch.ids.shape))

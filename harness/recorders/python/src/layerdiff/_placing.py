@@ -15,7 +15,7 @@ OTHER_POSITIONS = "the model was given position ids that do not count the tokens
 
 
 @dataclass
-class Lane:
+class BatchEntry:
     """One sequence on the batch axis of a call."""
 
     #: The row in each slot of the cache. `Placer.place` appends those of the call.
@@ -47,24 +47,24 @@ class Placer:
         # What RoPE adds to each row's position. It is None from an image on, where the judge knows the family's rule.
         self._offsets: dict[int, int | None] = {}
 
-    def place(self, lane: Lane) -> None:
-        first = len(lane.slots)
-        slots = np.array(lane.slots + [NONE] * lane.width)
+    def place(self, entry: BatchEntry) -> None:
+        first = len(entry.slots)
+        slots = np.array(entry.slots + [NONE] * entry.width)
         positions = np.array([self._rows.positions[row] if row >= 0 else 0 for row in slots])
-        masks = sorted(lane.masks, key=lambda mask: mask[1] is not None) or [(np.ones(len(slots), np.bool_), None)]
+        masks = sorted(entry.masks, key=lambda mask: mask[1] is not None) or [(np.ones(len(slots), np.bool_), None)]
         is_told = masks[0][0].ndim == 2
         # Without a mask for each token, a position of 0 starts another request.
         start, history = 0, np.zeros(len(slots), np.bool_)
         for at, slot in enumerate(range(first, len(slots))):
-            sees = lane.seen(masks[0][0], at, slot)
+            sees = entry.seen(masks[0][0], at, slot)
             # A token that would see nothing is let see everything, so that its softmax has no NaN.
-            is_unmasked = is_told and sees.all() and not lane.seen(masks[0][0], lane.width - 1, len(slots) - 1)[slot]
+            is_unmasked = is_told and sees.all() and not entry.seen(masks[0][0], entry.width - 1, len(slots) - 1)[slot]
             if not sees[slot] or is_unmasked:
-                lane.rope_offsets.append(0)
-                lane.ignores_window.append(False)
+                entry.rope_offsets.append(0)
+                entry.ignores_window.append(False)
                 self._rows.add_padding()
                 continue
-            start = slot if not is_told and at > 0 and lane.told and lane.told[at] == 0 else start
+            start = slot if not is_told and at > 0 and entry.told and entry.told[at] == 0 else start
             earlier = start + np.flatnonzero(sees[start:slot] & (slots[start:slot] != NONE))
             parent = int(slots[earlier[-1]]) if len(earlier) else NONE
             slots[slot] = self._rows.add(max(parent, NONE), len(earlier) if parent == UNKNOWN else None)
@@ -74,13 +74,16 @@ class Placer:
             history[slot] = True
             known = (slots >= 0) | (np.arange(len(slots)) > slot)
             known[:start] = False
+            if entry.in_image[at]:
+                # How an image's tokens see each other is for the family to say, and for the judge to check.
+                known[first:] &= ~np.array(entry.in_image)
             ignores = [
-                self._check_mask(lane.seen(mask, at, slot), window, history, positions[slot] - positions, known)
+                self._check_mask(entry.seen(mask, at, slot), window, history, positions[slot] - positions, known)
                 for mask, window in masks
             ]
-            lane.ignores_window.append(any(ignores))
-            lane.rope_offsets.append(self._offset(parent, lane.told[at] if lane.told else None, lane.in_image[at]))
-        lane.slots = slots.tolist()
+            entry.ignores_window.append(any(ignores))
+            entry.rope_offsets.append(self._offset(parent, entry.told[at] if entry.told else None, entry.in_image[at]))
+        entry.slots = slots.tolist()
 
     def _check_mask(
         self, sees: NDArray[Any], window: int | None, history: NDArray[Any], age: NDArray[Any], known: NDArray[Any]
@@ -90,7 +93,8 @@ class Placer:
             return False
         if not np.array_equal(sees[known], history[known]):
             self._unmodelled.append(OTHER_MASK)
-        return window is not None
+            return False
+        return True
 
     def _offset(self, parent: int, told: int | None, is_in_image: bool) -> int:
         """What the trace must say that RoPE adds to the newest row, which is 0 unless that starts a sequence."""

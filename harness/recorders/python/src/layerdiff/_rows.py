@@ -19,7 +19,9 @@ class Rows:
     def __init__(self) -> None:
         self.positions: list[int] = []
         self.parents: list[int] = []
-        self._by_sequence: dict[Hashable, dict[int, int]] = {}
+        # For each row, the nearest one before it in its sequence. That is its parent unless positions were skipped.
+        self._before: list[int] = []
+        self._last: dict[Hashable, int] = {}
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -29,6 +31,7 @@ class Rows:
         if not NONE <= parent < len(self):
             raise ValueError(f"row {len(self)} has the parent {parent}; give an earlier row, or -1")
         self.parents.append(parent)
+        self._before.append(parent)
         self.positions.append((0 if parent == NONE else self.positions[parent] + 1) if position is None else position)
         return len(self) - 1
 
@@ -36,16 +39,22 @@ class Rows:
         self.add(NONE, NONE)
         return NONE
 
-    def append_to(self, sequence: Hashable, position: int | None) -> int:
-        """Adds a row after the latest one that `sequence` has at the position before, or else after its last."""
+    def append_to(self, sequence: Hashable, position: int | None, parent: int | None) -> None:
+        """Adds a row that `sequence` goes on from. Without a `parent`, it drops what that has from `position` on."""
         if position == NONE:
-            return self.add_padding()
-        held = self._by_sequence.setdefault(sequence, {})
-        position = next(reversed(held), NONE) + 1 if position is None else position
-        while held and next(reversed(held)) >= position:
-            held.popitem()
-        held[position] = self.add(held.get(position - 1, NONE), position)
-        return held[position]
+            self.add_padding()
+            return
+        last = self._last.get(sequence, NONE)
+        if parent is None and position is not None:
+            last, parent = self.rolled_back(last, position)
+        self._last[sequence] = self.add(last if parent is None else parent, position)
+        self._before[-1] = last if self.parents[-1] == NONE and position else self.parents[-1]
+
+    def rolled_back(self, last: int, position: int) -> tuple[int, int]:
+        """The row that the sequence of `last` ends with before `position`, and the parent of a row at that position."""
+        while last != NONE and self.positions[last] >= position:
+            last = self._before[last]
+        return last, last if last != NONE and self.positions[last] == position - 1 else NONE
 
     def add_after(self, history: list[int]) -> None:
         """Adds a row that follows `history`, and appends it to that."""

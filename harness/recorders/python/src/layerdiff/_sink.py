@@ -58,7 +58,8 @@ class Sink(ABC):
         """Whether `only` and `layers` keep this tap."""
         layer = LAYER.search(name)
         is_in_layers = self._layers is None or layer is None or int(layer[1]) in self._layers
-        return is_in_layers and any(fnmatchcase(name, pattern) for pattern in self._patterns)
+        # Nothing can be replayed without the embeddings that a model was given.
+        return name == "inputs_embeds" or is_in_layers and any(fnmatchcase(name, it) for it in self._patterns)
 
     @abstractmethod
     def has(self, name: str) -> bool:

@@ -28,6 +28,7 @@ UNTAPPED = (
 # A convolution's input also holds rows of earlier steps, and a table of positions takes the mask of all of them.
 UNTAPPED_INPUTS = (".conv1d", ".embed_positions")
 ROUTERS = ("gate", "router")
+HAS_HEADS = re.compile("attn|attention|mixer")
 # These come after a model has picked the tokens that get logits.
 HEADS = ("logits", "lm_head", "embed_out")
 # The start of a path up to its first number, which is that of a layer.
@@ -135,11 +136,24 @@ class Taps:
         ):
             return values[:, np.unique(picked, return_index=True)[1]].reshape(-1, values.shape[-1])
         is_by_expert = "experts" in name and values.shape[1:2] == (self.trace.tokens,)
-        if sequences > 1 and values.ndim >= 3 and len(values) == sequences and not is_by_expert:
+        if (
+            sequences > 1
+            and values.ndim == 4
+            and values.shape[1:3] == (sequences, self.width)
+            and not HAS_HEADS.search(name)
+        ):
+            # Several copies of the residual stream come before the batch, unless the shape may also have them after it.
+            is_clear = values.shape[:2] != (sequences, self.width)
+            rows = np.moveaxis(values, 0, 2).reshape(self.trace.tokens, -1) if is_clear else None
+        elif sequences > 1 and values.ndim >= 3 and len(values) == sequences and not is_by_expert:
             parts = [self._rows_of(name, part[np.newaxis], self.width, heads_first) for part in values]
             rows = None if parts[0] is None else np.concatenate([part for part in parts if part is not None])
         else:
-            rows = self._rows_of(name, values, self.trace.tokens, heads_first)
+            rows = (
+                self._rows_of(name, values, self.trace.tokens, heads_first)
+                if sequences == 1 or values.ndim < 4
+                else None
+            )
         return rows if rows is not None and len(rows) in (self.trace.tokens, self.trace.outputs) else None
 
     def _rows_of(self, name: str, values: NDArray[Any], tokens: int, heads_first: bool) -> NDArray[Any] | None:

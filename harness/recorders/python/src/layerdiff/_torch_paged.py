@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
-from layerdiff._lanes import around_methods
+from layerdiff._cache_records import around_methods
 from layerdiff._rows import NONE, UNKNOWN, Rows
 
 SCHEDULER = "transformers.generation.continuous_batching.input_outputs"

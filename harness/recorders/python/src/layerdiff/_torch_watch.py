@@ -1,5 +1,6 @@
 """Records every call of a transformers model as a step."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from layerdiff._arrays import stored
-from layerdiff._calls import arguments, other_arrays
-from layerdiff._placing import Lane, Placer
+from layerdiff._calls import arguments, other_arrays, without_ids
+from layerdiff._placing import BatchEntry, Placer
 from layerdiff._rows import NONE, Batch
 from layerdiff._taps import Taps
 from layerdiff._torch_caches import Caches
@@ -73,7 +74,7 @@ class _Watch:
         self.caches, self.requests = Caches(), Requests(trace.rows)
         self.is_compiled = False
         self._events: Events | None = None
-        self._is_running = False
+        self._is_running = self._has_given_rows = False
         self._grids: Any = None
         # Compiled code cannot write a file, so it returns its tensors through this list.
         self._deferred: list[tuple[Any, ...]] = []
@@ -90,7 +91,7 @@ class _Watch:
     def around(self, module: Any, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._is_running:
             return self._record(module, forward, args, kwargs)
-        if module is self.text and kwargs.get("inputs_embeds") is not None:
+        if module is self.text and self._has_given_rows and kwargs.get("inputs_embeds") is not None:
             self.emit("keep", "inputs_embeds", kwargs["inputs_embeds"])
         return forward(*args, **kwargs)
 
@@ -112,7 +113,9 @@ class _Watch:
             self._deferred.clear()
 
     @torch.compiler.disable
-    def _begin(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Taps, Any, list[Lane]] | None:
+    def _begin(
+        self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Taps, Any, list[BatchEntry]] | None:
         """Starts the step of a call, unless that computes nothing which the model should."""
         named = arguments(type(module).forward.__get__(module), args, kwargs)
         cache = next((named[name] for name in (*CACHES, *STATES) if name in named), None)
@@ -122,20 +125,25 @@ class _Watch:
         has_no_text = named.keys().isdisjoint(("input_ids", "inputs_embeds"))
         if is_draft or has_no_text or "Dummy" in type(cache).__name__ or is_paged and self.requests.is_warm_up:
             return None
-        batch, lanes = self._batch(module, named), []
+        batch, entries = self._batch(module, named), []
         if is_paged:
             self.requests.place(batch.ids.ravel().tolist())
         else:
-            lanes = self._place(batch, named, cache)
-            self._trace.unmodelled += lossy(self._model, cache, len(lanes[0].slots))
+            entries = self._place(batch, named, cache)
+            self._trace.unmodelled += lossy(self._model, cache, len(entries[0].slots))
+        if is_paged or "Static" in type(cache).__name__:
+            # MLA expands the whole cache in each step, and in these the step's tokens are not the last of that.
+            names = (path for path, _ in self._model.named_modules() if path.endswith(".kv_b_proj"))
+            self._trace.widths |= {path + end: 0 for path in names for end in ("", ":in")}
         self._trace.begin(batch)
+        self._has_given_rows = bool(batch.columns["given"].any())
         taps = Taps(self._trace, batch)
         self._events = Events(taps)
         taps.keep("inputs_embeds", named.get("inputs_embeds") if self.text in (None, module) else None)
-        return taps, None if is_paged else cache, lanes
+        return taps, None if is_paged else cache, entries
 
     @torch.compiler.disable
-    def _end(self, taps: Taps, cache: Any, lanes: list[Lane], result: Any) -> None:
+    def _end(self, taps: Taps, cache: Any, entries: list[BatchEntry], result: Any) -> None:
         events = Events(taps)
         for event in self._deferred:
             events.take(*event)
@@ -144,8 +152,8 @@ class _Watch:
             getattr(result, name, None) for name in (*CACHES, *STATES) if name in getattr(result, "keys", tuple)()
         )
         cache = next(returned, cache)
-        if lanes and hasattr(cache, "__dict__"):
-            self.caches.remember(cache, [lane.slots for lane in lanes], taps.width)
+        if entries and hasattr(cache, "__dict__"):
+            self.caches.remember(cache, [entry.slots for entry in entries], taps.width)
 
     def _batch(self, module: Any, named: dict[str, Any]) -> Batch:
         """The tokens of a call, and which of them have their embeddings given."""
@@ -161,6 +169,7 @@ class _Watch:
             if self.text is not None and not columns["given"].any():
                 unmodelled.append("the model was given inputs_embeds, which do not say where an image lies")
             columns["given"][:] = True
+            unmodelled += without_ids(self._model)
         # Tables that each layer looks a token up in take this one in the place of an image's.
         ids = np.where(
             columns["given"].reshape(ids.shape), max(getattr(self._config, "pad_token_id", None) or 0, 0), ids
@@ -171,7 +180,7 @@ class _Watch:
         )
         return Batch(ids, picked and [at % width for at in picked], columns)
 
-    def _place(self, batch: Batch, named: dict[str, Any], cache: Any) -> list[Lane]:
+    def _place(self, batch: Batch, named: dict[str, Any], cache: Any) -> list[BatchEntry]:
         """Adds the rows of a call that takes any cache but a paged one."""
         (sequences, width), unmodelled = batch.ids.shape, self._trace.unmodelled
         extras = (*PACKING, *(TOWER_ARGUMENTS if self.text is not None else ()))
@@ -181,20 +190,20 @@ class _Watch:
         masks = read_masks(named.get("attention_mask"), self._config, unmodelled)
         if any(mask.ndim == 4 and (mask != mask[:, :1]).any() for mask, _ in masks):
             unmodelled.append("the model was given an attention mask that differs between its heads")
-        held = self.caches.slots(cache, sequences)
+        held = self.caches.slots(cache)
         told = self._told(named, len(held[0]), batch.ids.shape)
         in_image = (batch.columns["image_cells"][:, 0] != NONE).reshape(sequences, width)
-        lanes = []
+        entries = []
         for index in range(sequences):
             own = [(mask[index % len(mask)], window) for mask, window in masks]
             own = [(mask[0] if mask.ndim == 3 else mask, window) for mask, window in own]
             positions = None if told is None else told[index].tolist()
-            lanes.append(Lane(list(held[index % len(held)]), width, own, positions, in_image[index].tolist()))
-            self._placer.place(lanes[-1])
-        batch.columns["rope_offsets"] = np.concatenate([lane.rope_offsets for lane in lanes])
-        batch.columns["ignores_window"] = np.concatenate([lane.ignores_window for lane in lanes])
-        unmodelled += self._beyond_attention(batch, lanes, is_told=told is not None)
-        return lanes
+            entries.append(BatchEntry(list(held[index % len(held)]), width, own, positions, in_image[index].tolist()))
+            self._placer.place(entries[-1])
+        batch.columns["rope_offsets"] = np.concatenate([entry.rope_offsets for entry in entries])
+        batch.columns["ignores_window"] = np.concatenate([entry.ignores_window for entry in entries])
+        unmodelled += self._beyond_attention(batch, entries, is_told=told is not None)
+        return entries
 
     def _told(self, named: dict[str, Any], cached: int, shape: tuple[int, ...]) -> NDArray[Any] | None:
         """The position that each token is given. M-RoPE has several rows of them, of which the first counts text."""
@@ -204,22 +213,26 @@ class _Watch:
         given = np.arange(cached, cached + shape[1]) if given is None else given
         return np.broadcast_to(given[0] if given.ndim == 3 else given, shape)
 
-    def _beyond_attention(self, batch: Batch, lanes: list[Lane], *, is_told: bool) -> Iterator[str]:
+    def _beyond_attention(self, batch: Batch, entries: list[BatchEntry], *, is_told: bool) -> Iterator[str]:
         """What goes by a token's slot in this model, and so not by the history that the mask gives it."""
         rows, kinds = self._trace.rows, set(getattr(self._config, "layer_types", None) or ())
         new = [
-            (slot, lane) for lane in lanes for slot in range(len(lane.slots))[-lane.width :] if lane.slots[slot] >= 0
+            (slot, entry)
+            for entry in entries
+            for slot in range(len(entry.slots))[-entry.width :]
+            if entry.slots[slot] >= 0
         ]
-        is_shifted = any(rows.positions[lane.slots[slot]] != slot for slot, lane in new)
-        has_holes = any(rows.parents[lane.slots[slot]] not in (NONE, lane.slots[slot - 1]) for slot, lane in new)
-        has_own_mask = any(mask.ndim == 2 for lane in lanes for mask, _ in lane.masks)
+        is_shifted = any(rows.positions[entry.slots[slot]] != slot for slot, entry in new)
+        has_holes = any(rows.parents[entry.slots[slot]] not in (NONE, entry.slots[slot - 1]) for slot, entry in new)
+        has_own_mask = any(mask.ndim == 2 for entry in entries for mask, _ in entry.masks)
         has_window = getattr(self._config, "sliding_window", None) and kinds != {"full_attention"}
         is_recurrent = getattr(self._model, "_is_stateful", False) or any(
             "attention" not in kind or "linear" in kind for kind in kinds
         )
         if has_holes and (is_recurrent or has_window and not has_own_mask):
             yield "a sequence had padding or other tokens in its midst, which a window or a recurrent layer counts"
-        if is_shifted and not is_told and not batch.columns["given"].any():
+        takes_positions = "position_ids" in inspect.signature(type(self._model).forward).parameters
+        if is_shifted and takes_positions and not is_told and not batch.columns["given"].any():
             yield "the model was given padding or packed requests without position_ids; pass those"
         if batch.columns["rope_offsets"].any() and not any(
             "Rotary" in type(each).__name__ for each in self._model.modules()

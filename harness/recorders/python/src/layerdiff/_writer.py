@@ -14,6 +14,7 @@ from layerdiff._arrays import Stored, stored, type_name
 from layerdiff._protected import check_target
 from layerdiff._rows import NONE, Batch, Rows
 from layerdiff._sink import Names, Sink
+from layerdiff._taps import is_integer
 
 # The clauses of later steps mostly repeat the first with other numbers.
 MAX_UNMODELLED = 3
@@ -22,6 +23,10 @@ MAX_UNMODELLED = 3
 COLUMNS = {"given": 0, "image_cells": NONE, "rope_offsets": 0, "ignores_window": 0}
 
 AnyWriter = TypeVar("AnyWriter", bound="Writer")
+
+
+def _flat(values: Any) -> Iterable[Any]:
+    return stored(values).values.ravel() if is_integer(values) else values
 
 
 def _integers(values: Any, what: str) -> NDArray[Any]:
@@ -67,7 +72,6 @@ class Writer(Sink):
         self._rank = rank
         # A run that version 1 can describe is written as that.
         self._version = 1 if rank is None else 2
-        self._one_cache: list[int] = []
         self._is_batch = False
         self._path = Path(path)
         check_target(self._path)
@@ -118,7 +122,8 @@ class Writer(Sink):
         ids = ids.reshape(-1, ids.shape[-1] if ids.ndim else 1)
         names: list[Hashable] = np.repeat(range(len(ids)), ids.shape[1]).tolist()
         if sequences is not None:
-            names = np.ravel(stored(sequences).values).tolist() if hasattr(sequences, "dtype") else list(sequences)
+            # An element of a tensor is equal only to itself.
+            names = [name.item() if hasattr(name, "item") else name for name in _flat(sequences)]
         if start is not None:
             positions = np.tile(np.arange(start, start + ids.shape[1]), len(ids))
         given = [None] * ids.size if positions is None else _integers(positions, "positions").ravel().tolist()
@@ -126,12 +131,9 @@ class Writer(Sink):
         if not len(names) == len(given) == len(followed) == ids.size:
             raise ValueError(f"this step has {ids.size} tokens; give as many positions, sequences and parents")
         for name, position, parent in zip(names, given, followed, strict=True):
-            if parent is None:
-                self.rows.append_to(name, position)
-            else:
-                self.rows.add(parent, position)
+            self.rows.append_to(name, position, parent)
         more = {name: _integers(values, name) for name, values in columns.items()}
-        self._begin(ids, None if outputs is None else _integers(outputs, "outputs").tolist(), more)
+        self._begin(ids, None if outputs is None else _integers(outputs, "outputs").tolist() or None, more)
 
     def begin(self, batch: Batch) -> None:
         """Begins a step whose rows a recorder has already added to `rows`."""
@@ -155,13 +157,9 @@ class Writer(Sink):
 
     def _follows_one_cache(self, first: int) -> bool:
         """Whether the rows from `first` on are consecutive, and follow what a single cache with rollbacks holds."""
-        held, parents = self._one_cache, self.rows.parents[first:]
-        while held and self.rows.positions[held[-1]] >= self.start:
-            held.pop()
-        last = held[-1] if held and self.rows.positions[held[-1]] == self.start - 1 else NONE
-        held += range(first, len(self.rows))
+        _, parent = self.rows.rolled_back(first - 1, self.start)
         is_consecutive = self.start >= 0 and self.positions == list(range(self.start, self.start + self.tokens))
-        return is_consecutive and parents == [last, *range(first, len(self.rows) - 1)]
+        return is_consecutive and self.rows.parents[first:] == [parent, *range(first, len(self.rows) - 1)]
 
     @property
     def _row_counts(self) -> tuple[int, ...]:

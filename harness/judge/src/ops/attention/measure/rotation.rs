@@ -70,7 +70,7 @@ pub(super) fn offer(replayer: &Replayer) {
     if !is_own {
         return;
     }
-    let steps_since = |query: &Row, key: &Row| (query.step - key.step) as f64;
+    let steps_since = |query: &Row, key: &Row| query.step.saturating_sub(key.step) as f64;
     rotator.offer(1, &|query, key| steps_since(query, key) * angle(key), &steps_since, || {
         "cached keys are rotated again by their positions, once more in every step".to_owned()
     });

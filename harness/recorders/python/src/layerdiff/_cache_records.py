@@ -19,7 +19,7 @@ class Held:
     """What one cache holds."""
 
     #: For each sequence of the batch, the row in each slot.
-    lanes: list[list[int]]
+    histories: list[list[int]]
     #: Whatever else a recorder has to remember about the cache.
     extra: Any = None
     #: The recording that the rows belong to.
@@ -29,10 +29,10 @@ class Held:
         chosen = indices.tolist() if hasattr(indices, "tolist") else indices
         if chosen and isinstance(chosen[0], bool):
             chosen = [index for index, is_kept in enumerate(chosen) if is_kept]
-        return Held([list(self.lanes[index]) for index in chosen])
+        return Held([list(self.histories[index]) for index in chosen])
 
 
-class Lanes:
+class CacheRecords:
     """The records of one recording."""
 
     def __init__(self) -> None:
