@@ -28,7 +28,8 @@ def toy(check: str, fault: str, code: int) -> dict[str, Any]:
 
 @pytest.mark.parametrize("check", ["width", "speculative", "lifecycle"])
 def test_a_healthy_engine_has_the_same_bits(check: str) -> None:
-    assert toy(f"{check} --exact", "", 0)["unjudged"] == []
+    skipped = ["a tree of drafts: the engine has fewer than 3 slots"] if check == "speculative" else []
+    assert toy(f"{check} --exact", "", 0)["unjudged"] == skipped
 
 
 @pytest.mark.parametrize(

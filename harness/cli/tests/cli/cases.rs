@@ -170,3 +170,15 @@ fn another_programs_outputs_pass_only_when_all_are_there_and_right() {
     paths.iter().for_each(|case| answer(case, |a, b| 1.02 * a * b, false));
     assert_eq!(first_fault(&json(&judge, 1)).0, "scaled");
 }
+
+#[test]
+fn a_case_with_several_sequences_is_saved_and_replayed() {
+    let folder = tempdir().unwrap();
+    let save = path_in(&folder, "cases");
+    let arguments =
+        ["ops", "attention::paged", "--backend", "cpu", "--inject", "attention-cache-lost", "--save", &save];
+    let report = json(&arguments, 1);
+    let case = first_fault(&report).1;
+    assert!(String::from_utf8_lossy(&fs::read(case).unwrap()).contains("\"layerdiff_case\":\"2\""));
+    assert!(run(&["ops", "--replay", case, "--backend", "cpu"], 0).stdout.contains("attention (paged)"));
+}

@@ -151,9 +151,10 @@ impl Dump<'_> {
             let earlier = (near.start..id).map(|other| (other, &*pass.replays[other]));
             let (other, apart) =
                 self.nearest(tap, earlier.chain(later.iter().map(|(id, it)| (*id, &**it))))?;
-            // A norm without its weight may be near its own input, and is nearer still in its form.
+            // A norm without its weight is near its own input, and a product without its factor is its own input. If a form
+            // fits as well, its readers decide.
             let in_form = pass.recorded.get(&id).map_or(own, |undone| distance(undone, replay));
-            (apart * MARGIN < own && apart < in_form).then_some(())?;
+            (apart * MARGIN < own.min(in_form)).then_some(())?;
             let readers = self.sample.readers(pass, id, replay, &Changes::from([(id, recorded.clone())]));
             let is_misnamed = match readers.into_iter().max() {
                 Some(Reader::TookRecorded) => false,

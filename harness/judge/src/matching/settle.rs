@@ -101,10 +101,13 @@ impl Dump<'_> {
         let is_everywhere = 2 * count(&|other| other.is_like(form)) > like.len();
         let is_alone = like.len() == 1 || 2 * count(&|other| !other.is_only_cut()) <= like.len();
         let is_slight = distance(&own[&id], undone) < SLIGHT;
+        let is_plausible = form.is_usual() || !is_alone || !is_slight;
         match readers.iter().max() {
-            Some(Reader::TookRecorded) if readers.contains(&Reader::TookExpected) => Outcome::Open,
+            Some(Reader::TookRecorded) if is_plausible && readers.contains(&Reader::TookExpected) => {
+                Outcome::Open
+            }
             Some(Reader::TookRecorded) => Outcome::Refuted,
-            Some(Reader::TookExpected) if form.is_usual() || !is_alone || !is_slight => Outcome::Confirmed,
+            Some(Reader::TookExpected) if is_plausible => Outcome::Confirmed,
             Some(Reader::Indifferent) if is_everywhere && !is_alone && !is_slight => Outcome::Confirmed,
             Some(Reader::Wrong | Reader::Unclear) | None if is_everywhere && form.is_usual() => Outcome::Open,
             None if !is_alone => Outcome::Open,
