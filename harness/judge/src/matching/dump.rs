@@ -71,6 +71,13 @@ impl<'a> Dump<'a> {
         kind_of(self.graph().nodes[id].name())
     }
 
+    /// The nodes of each kind that have a tap among `sources`.
+    pub fn by_kind(&self, sources: &Sources) -> BTreeMap<Kind<'a>, Vec<NodeId>> {
+        let mut by_kind = BTreeMap::<Kind, Vec<NodeId>>::new();
+        sources.keys().for_each(|&id| by_kind.entry(self.kind(id)).or_default().push(id));
+        by_kind
+    }
+
     /// The decoder layer that node `id` is in.
     pub fn layer(&self, id: NodeId) -> Option<usize> {
         self.graph().blocks[self.block(id)].layer
@@ -99,6 +106,15 @@ impl<'a> Dump<'a> {
 
     /// Replays the graph from these `sources`, each in the form that fits it. No reader has been asked about those yet.
     pub fn walk(&self, sources: &Sources) -> (Pass, Forms) {
+        self.walk_refined(sources, |_, _, _| None)
+    }
+
+    /// The same, where `refine` may give a node a better form than the one that was found for its replay.
+    pub fn walk_refined(
+        &self,
+        sources: &Sources,
+        refine: impl Fn(NodeId, Option<&FittedForm>, &ArcArray2<f32>) -> Option<FittedForm>,
+    ) -> (Pass, Forms) {
         let (graph, mut forms, mut latest) = (self.graph(), Forms::new(), BTreeMap::<Kind, NodeId>::new());
         let pass = self.sample.walk(|id, pass| {
             let (node, tap) = (&graph.nodes[id], *sources.get(&id)?);
@@ -107,7 +123,8 @@ impl<'a> Dump<'a> {
                 let related = node.inputs.iter().chain(latest.get(&self.kind(id)));
                 let hints = related.filter_map(|other| forms.get(other)?.columns.as_ref());
                 let found = FittedForm::find(graph, id, recorded, replay, hints);
-                if let Some(found) = found.or_else(|| self.inherited(id, sources, &forms, pass)) {
+                let found = found.or_else(|| self.inherited(id, sources, &forms, pass));
+                if let Some(found) = refine(id, found.as_ref(), replay).or(found) {
                     forms.insert(id, found);
                     latest.insert(self.kind(id), id);
                 }

@@ -11,13 +11,14 @@ use layerdiff_trace::{Form, Rescaling};
 use ndarray::{ArcArray2, Array1, Array2, ArrayRef2, Axis};
 
 use super::distance::{MARGIN, NEAR, distance, normalised};
+use super::shift::Shift;
 use crate::columns::{order, sequence, sources};
 use crate::ops;
 
-/// A fitted factor this near a round or a known one is taken as that one, so that the rest shows as a fault.
-const SNAP: f64 = 0.03;
+/// A fitted factor this near a round or a known one is taken as that one. The rest is a [`Shift`] or a fault.
+pub(super) const SNAP: f64 = 0.03;
 /// With fewer rows, a factor for each column would fit any tensor.
-const MIN_ROWS: usize = 4;
+pub(super) const MIN_ROWS: usize = 4;
 /// With fewer values, some form fits by chance.
 const MIN_VALUES: usize = 16;
 
@@ -27,6 +28,8 @@ pub(super) struct FittedForm {
     /// For each of the reference's columns, the engine's.
     pub columns: Option<Arc<[usize]>>,
     scaling: Scaling,
+    /// What is left to undo after those two.
+    pub shift: Option<Shift>,
 }
 
 /// What the engine's values are, in terms of the reference's.
@@ -65,7 +68,7 @@ impl FittedForm {
         let is_final = id >= graph.output();
         let with = |columns: Option<Arc<[usize]>>| {
             let columns = columns.filter(|columns| is_wider || !columns.is_sorted());
-            let picked = Self { columns, scaling: Scaling::Same };
+            let picked = Self { columns, ..Self::default() };
             let values = picked.form(node).undo(recorded);
             let scaling = if is_final { Scaling::Same } else { Scaling::find(graph, id, &values, replay) };
             let fitted = Self { scaling, ..picked };
@@ -99,9 +102,14 @@ impl FittedForm {
         !matches!(self.scaling, Scaling::ByColumn(_) | Scaling::Times { is_known: false, .. })
     }
 
-    /// Whether it only leaves out other columns, which no op has to undo.
+    /// Whether, apart from its shift, it only leaves out other columns, which no op has to undo.
     pub fn is_only_cut(&self) -> bool {
         matches!(self.scaling, Scaling::Same) && self.columns.as_ref().is_none_or(|it| it.is_sorted())
+    }
+
+    /// Whether it leaves a tap as it is.
+    pub fn is_empty(&self) -> bool {
+        self.columns.is_none() && self.shift.is_none() && self.is_only_cut()
     }
 
     /// Whether any column has another index than the reference's.
@@ -117,14 +125,14 @@ impl FittedForm {
                 columns.sort_unstable();
                 columns.into()
             });
-        Self { columns, scaling: Scaling::Same }
+        Self { columns, ..Self::default() }
     }
 
     /// What an op that works on each column or head alone passes on of its input's form.
     pub fn passed_on(&self) -> Self {
         let is_uniform = matches!(self.scaling, Scaling::Times { .. });
         let columns = self.columns.as_deref().filter(|columns| !columns.is_sorted()).map(ranks);
-        Self { columns, scaling: if is_uniform { self.scaling.clone() } else { Scaling::Same } }
+        Self { columns, scaling: if is_uniform { self.scaling.clone() } else { Scaling::Same }, shift: None }
     }
 
     /// Whether the two are one way of writing an engine, in two layers.
@@ -142,7 +150,9 @@ impl FittedForm {
 
     /// The form for the tap of `node`.
     pub fn form(&self, node: &Node) -> Form {
-        let rescaling = self.scaling.rescaling(node).map(Arc::new);
+        let rescaling = self.scaling.rescaling(node);
+        let shifted = self.shift.as_ref().map(|shift| shift.after(rescaling.clone(), node.width));
+        let rescaling = shifted.or(rescaling).map(Arc::new);
         Form { columns: self.columns.clone().filter(|columns| columns.len() == node.width), rescaling }
     }
 
@@ -167,7 +177,8 @@ impl FittedForm {
             Scaling::Unbiased => Some("lacks the norm's bias".to_owned()),
             Scaling::ByColumn(_) => Some("has a factor on each column".to_owned()),
         };
-        Vec::from_iter([place, order, scaling].into_iter().flatten()).join(" and ")
+        let shift = self.shift.as_ref().map(Shift::text);
+        Vec::from_iter([place, order, scaling, shift].into_iter().flatten()).join(" and ")
     }
 }
 

@@ -1,9 +1,9 @@
 //! Finds from their values what the taps of a trace hold, where their names or their forms are not the reference's.
 //!
 //! `dump` reads a few rows of every tap, and `sample` replays the graph on those rows. `names` then gives each unknown tap
-//! the node that it is nearest to, `form` finds the form in which a tap holds its node, and `settle` keeps the forms that
-//! `readers` shows to be undone. The result is a trace in the reference's names and forms, which is judged as any other is.
-//! So nothing here can pass a tensor. It only decides what the tensor is held against.
+//! the node that it is nearest to, `form` and `shift` find the form in which a tap holds its node, and `settle` and
+//! `shifted` keep the forms that `readers` shows to be undone. The result is a trace in the reference's names and forms, which
+//! is judged as any other is. So nothing here can pass a tensor. It only decides what the tensor is held against.
 
 mod copies;
 mod distance;
@@ -16,6 +16,8 @@ mod report;
 mod sample;
 mod search;
 mod settle;
+mod shift;
+mod shifted;
 mod tap;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -71,8 +73,12 @@ impl<'a> Matching<'a> {
         if !misnamed.is_empty() {
             walked = dump.walk(&given);
         }
-        let (mut sources, (mut pass, fitted)) = dump.with_found_names(&given, walked);
-        let settled = dump.settle(&sources, &mut pass, &fitted);
+        let (mut sources, (pass, forms)) = dump.with_found_names(&given, walked);
+        let (mut pass, fitted) = dump
+            .with_shifts(&sources, &pass, &forms)
+            .unwrap_or((pass, Settled { forms, ..Settled::default() }));
+        let mut settled = dump.settle(&sources, &mut pass, &fitted.forms);
+        settled.unconfirmed.extend(fitted.unconfirmed);
         sources.retain(|id, tap| {
             dump.taps[*tap].width == graph.nodes[*id].width || settled.forms.contains_key(id)
         });

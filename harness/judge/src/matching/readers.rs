@@ -6,7 +6,7 @@
 use layerdiff_model::NodeId;
 use ndarray::{ArcArray2, ArrayRef2};
 
-use super::distance::{NEAR, normalised};
+use super::distance::{NEAR, SAME, distance, normalised};
 use super::sample::{Changes, Pass, Sample, overlaid};
 use crate::ops;
 
@@ -35,6 +35,30 @@ impl Sample<'_> {
         expected: &ArcArray2<f32>,
         recorded: &Changes,
     ) -> Vec<Reader> {
+        let all = self.replayed_readers(pass, id, expected, recorded);
+        all.iter().filter_map(|[got, if_expected, if_recorded]| side(got, if_expected, if_recorded)).collect()
+    }
+
+    /// Whether the same tensors come out alike for both values, even in f32, as attention's does for any bias on its keys.
+    pub fn changes_no_reader(
+        &self,
+        pass: &Pass,
+        id: NodeId,
+        expected: &ArcArray2<f32>,
+        recorded: &Changes,
+    ) -> bool {
+        let all = self.replayed_readers(pass, id, expected, recorded);
+        !all.is_empty() && all.iter().all(|[_, one, other]| distance(one, other) <= SAME)
+    }
+
+    /// Each reader's record, its replay from the `expected` value, and its replay from the `recorded` ones.
+    fn replayed_readers(
+        &self,
+        pass: &Pass,
+        id: NodeId,
+        expected: &ArcArray2<f32>,
+        recorded: &Changes,
+    ) -> Vec<[ArcArray2<f32>; 3]> {
         let is_value = |id: NodeId| !ops::rules(&self.graph.nodes[id].op).is_choice();
         let mut is_reached = vec![false; self.end];
         is_reached[id] = true;
@@ -55,8 +79,10 @@ impl Sample<'_> {
         let (if_expected, if_recorded) =
             (reached(&Changes::from([(id, expected.clone())])), reached(recorded));
         let all = if_expected.iter().filter(|(reader, _)| is_value(**reader));
-        all.filter_map(|(reader, one)| side(pass.recorded.get(reader)?, one, if_recorded.get(reader)?))
-            .collect()
+        all.filter_map(|(reader, one)| {
+            Some([pass.recorded.get(reader)?, one, if_recorded.get(reader)?].map(Clone::clone))
+        })
+        .collect()
     }
 }
 

@@ -25,7 +25,7 @@ pub(super) struct Sample<'a> {
 }
 
 /// Every node's tensor on the rows of a [`Sample`]. A row that is not known holds NaN.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Pass {
     /// What each op gives for the `values` of its inputs.
     pub replays: Vec<ArcArray2<f32>>,

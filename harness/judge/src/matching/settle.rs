@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use layerdiff_model::NodeId;
 
 use super::distance::{NEAR, distance};
-use super::dump::{Dump, Forms, Kind, Sources};
+use super::dump::{Dump, Forms, Sources};
 use super::form::FittedForm;
 use super::readers::Reader;
 use super::sample::{Changes, Pass};
@@ -39,8 +39,7 @@ enum Outcome {
 impl Dump<'_> {
     /// Keeps those of the `fitted` forms that are borne out. `pass` is left with the others as they were recorded.
     pub fn settle(&self, sources: &Sources, pass: &mut Pass, fitted: &Forms) -> Settled {
-        let mut by_kind = BTreeMap::<Kind, Vec<NodeId>>::new();
-        sources.keys().for_each(|&id| by_kind.entry(self.kind(id)).or_default().push(id));
+        let by_kind = self.by_kind(sources);
         let (mut forms, mut outcomes) = (fitted.clone(), BTreeMap::new());
         for (&id, form) in fitted.iter().rev() {
             let outcome = self.outcome(id, sources, pass, &forms, &by_kind[&self.kind(id)]);
@@ -60,20 +59,24 @@ impl Dump<'_> {
             let votes =
                 |id: &NodeId| confirmed.iter().filter(|other| fitted[id].is_like(&fitted[other])).count();
             let against = like.iter().filter(|id| is_plain(id) || has(id, Outcome::Refuted)).count();
-            let Some(&usual) = confirmed.iter().max_by_key(|id| votes(id)).filter(|id| votes(id) > against)
-            else {
+            // Where each layer has an order or a factor of its own, none can lend its form to another.
+            let is_shared = |id: &NodeId| votes(id) > against && 2 * votes(id) > confirmed.len();
+            let Some(&usual) = confirmed.iter().max_by_key(|id| votes(id)).filter(|id| is_shared(id)) else {
                 continue;
             };
+            let has_own = |id: &NodeId| has(id, Outcome::Open) && !fitted[id].is_like(&fitted[usual]);
             let shape = |id: &NodeId| (self.graph().nodes[*id].width, self.taps[sources[id]].width);
             for id in like.iter().filter(|id| !has(id, Outcome::Confirmed) && !is_plain(id)) {
-                if shape(id) == shape(usual) {
-                    forms.insert(*id, fitted[usual].clone());
+                if shape(id) == shape(usual) && !has_own(id) {
+                    let mut form = fitted[usual].clone();
+                    form.shift = forms.get(id).and_then(|own| own.shift.clone());
+                    forms.insert(*id, form);
                     unconfirmed.remove(id);
                     unconfirmed.extend(has(id, Outcome::Refuted).then_some(id));
                 }
             }
         }
-        forms.retain(|_, form| form.columns.is_some() || !form.is_only_cut());
+        forms.retain(|_, form| !form.is_empty());
         Settled { forms, unconfirmed }
     }
 
@@ -98,9 +101,11 @@ impl Dump<'_> {
         let count = |is_counted: &dyn Fn(&FittedForm) -> bool| {
             like.iter().filter(|other| forms.get(other).is_some_and(is_counted)).count()
         };
-        let is_everywhere = 2 * count(&|other| other.is_like(form)) > like.len();
         let is_alone = like.len() == 1 || 2 * count(&|other| !other.is_only_cut()) <= like.len();
+        let is_shared = |one: &FittedForm| 2 * count(&|other| other.is_like(one)) > like.len();
+        let differs_by_layer = !is_alone && !like.iter().filter_map(|id| forms.get(id)).any(is_shared);
         let is_slight = distance(&own[&id], undone) < SLIGHT;
+        let is_everywhere = is_shared(form);
         let is_plausible = form.is_usual() || !is_alone || !is_slight;
         match readers.iter().max() {
             Some(Reader::TookRecorded) if is_plausible && readers.contains(&Reader::TookExpected) => {
@@ -109,7 +114,11 @@ impl Dump<'_> {
             Some(Reader::TookRecorded) => Outcome::Refuted,
             Some(Reader::TookExpected) if is_plausible => Outcome::Confirmed,
             Some(Reader::Indifferent) if is_everywhere && !is_alone && !is_slight => Outcome::Confirmed,
-            Some(Reader::Wrong | Reader::Unclear) | None if is_everywhere && form.is_usual() => Outcome::Open,
+            Some(Reader::Wrong | Reader::Unclear) | None
+                if (is_everywhere || differs_by_layer) && form.is_usual() =>
+            {
+                Outcome::Open
+            }
             None if !is_alone => Outcome::Open,
             _ => Outcome::Unlikely,
         }
