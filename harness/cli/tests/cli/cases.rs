@@ -87,6 +87,13 @@ fn a_case_of_format_version_1_replays() {
     run(&["ops", "--replay", PINNED, "--backend", "cpu"], 0);
 }
 
+#[test]
+fn a_case_of_format_version_2_replays() {
+    let case = fixture("../cases/version-2.case");
+    assert_eq!(first_fault(&json(&["ops", "--replay", &case], 1)).0, "attention-cache-lost");
+    run(&["ops", "--replay", &case, "--backend", "cpu"], 0);
+}
+
 /// The pinned case with other metadata, and no checksum to give that away.
 fn edited(path: &str, key: &str, value: &str) {
     let bytes = fs::read(PINNED).unwrap();

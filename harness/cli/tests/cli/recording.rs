@@ -86,3 +86,13 @@ fn a_trace_of_format_version_1_still_opens_whole() {
     assert_eq!((run["judged"].as_u64(), run["unjudged"].as_array().map(Vec::len)), (Some(150), Some(0)));
     assert_eq!((run["precision"].as_str(), run["allow"][0].as_str()), (Some("bf16"), Some("tf32")));
 }
+
+#[test]
+fn a_trace_of_format_version_2_still_opens_whole() {
+    let [model, trace] = ["llama", "../traces/version-2.safetensors"].map(crate::program::fixture);
+    let report = crate::program::json(&["verify", &model, &trace], 0);
+    let run = &report["runs"][0];
+    // Two beams of prompts with 3 and 2 tokens each get one more. Each of 2 steps has 5 taps in 2 layers, and the logits.
+    assert_eq!((report["tokens"].as_u64(), run["judged"].as_u64()), (Some(14), Some(22)));
+    assert_eq!(run["unjudged"].as_array().map(Vec::len), Some(0));
+}
