@@ -21,6 +21,12 @@ def slight_factor(layer, _, is_undone):
     scale_up(layer, 1.02, is_undone)
 
 
+def slight_factor_twice(layer, _, is_undone):
+    """The product of gate and up is then off by more than a slight factor."""
+    layer.mlp.gate_proj.weight *= 1.02
+    scale_up(layer, 1.02, is_undone)
+
+
 def calibrated_factors(layer, index, is_undone):
     """The second is near attention's scale, 8**-0.5, and the third is near 1."""
     scale_up(layer, [1.7, 0.36, 0.985][index], is_undone)
@@ -68,6 +74,10 @@ def judged(folder, trace, model, dtype=torch.float32, **options):
     for tensor in model.parameters():
         tensor.data = tensor.data.to(dtype)
     layerdiff.record(model, STEPS, trace, **options)
+    return verified(folder, trace, model)
+
+
+def verified(folder, trace, model):
     if model.config.model_type == "llama":
         return verify(folder, trace, "--no-save")
     (graph := folder / "graph.json").write_text(capture(str(folder)).text)
@@ -95,6 +105,7 @@ def test_a_change_that_is_undone_passes_and_is_reported(tmp_path, trace, dtype, 
     ("family", "change", "tap"),
     [
         ("llama", slight_factor, "mlp.up_proj"),
+        ("llama", slight_factor_twice, "mlp.gate_proj"),
         ("llama", calibrated_factors, "mlp.up_proj"),
         ("llama", value_bias, "self_attn.v_proj"),
         ("llama", own_order, "mlp.gate_proj"),
@@ -106,6 +117,13 @@ def test_a_change_that_is_undone_passes_and_is_reported(tmp_path, trace, dtype, 
 def test_a_change_that_is_not_undone_is_located(tmp_path, trace, dtype, family, change, tap):
     run = judged(tmp_path, trace, rewritten(tmp_path, family, change, is_undone=False), dtype)
     assert faults(run)[0].endswith(f"layers.0.{tap}")
+
+
+def test_a_missing_query_bias_that_first_tokens_do_not_need_is_still_a_fault(tmp_path, trace):
+    model = rewritten(tmp_path, "opt", query_bias, is_undone=False)
+    with layerdiff.watch(model, trace), torch.no_grad():
+        model(torch.arange(5, 35)[:, None])
+    assert faults(verified(tmp_path, trace, model))[0].endswith("layers.0.self_attn.q_proj")
 
 
 @pytest.mark.parametrize("change", [slight_factor, calibrated_factors, own_order])

@@ -90,7 +90,7 @@ fn a_case_of_format_version_1_replays() {
 #[test]
 fn a_case_of_format_version_2_replays() {
     let case = fixture("../cases/version-2.case");
-    assert_eq!(first_fault(&json(&["ops", "--replay", &case], 1)).0, "attention-cache-lost");
+    assert!(run(&["ops", "--replay", &case], 1).stdout.contains("only in sequence 1"));
     run(&["ops", "--replay", &case, "--backend", "cpu"], 0);
 }
 

@@ -102,9 +102,14 @@ impl FittedForm {
         !matches!(self.scaling, Scaling::ByColumn(_) | Scaling::Times { is_known: false, .. })
     }
 
+    /// Whether, apart from its shift, it only moves or leaves out columns.
+    pub fn keeps_values(&self) -> bool {
+        matches!(self.scaling, Scaling::Same)
+    }
+
     /// Whether, apart from its shift, it only leaves out other columns, which no op has to undo.
     pub fn is_only_cut(&self) -> bool {
-        matches!(self.scaling, Scaling::Same) && self.columns.as_ref().is_none_or(|it| it.is_sorted())
+        self.keeps_values() && self.columns.as_ref().is_none_or(|it| it.is_sorted())
     }
 
     /// Whether it leaves a tap as it is.

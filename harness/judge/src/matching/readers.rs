@@ -3,10 +3,11 @@
 //! This is the evidence behind every form and every name. An engine whose later tensors follow from the reference's
 //! value has undone whatever it did to the recorded one. One whose later tensors follow from the record has not.
 
+use layerdiff_core::Row;
 use layerdiff_model::NodeId;
 use ndarray::{ArcArray2, ArrayRef2};
 
-use super::distance::{NEAR, SAME, distance, normalised};
+use super::distance::{NEAR, SAME, is_finite, normalised};
 use super::sample::{Changes, Pass, Sample, overlaid};
 use crate::ops;
 
@@ -48,7 +49,14 @@ impl Sample<'_> {
         recorded: &Changes,
     ) -> bool {
         let all = self.replayed_readers(pass, id, expected, recorded);
-        !all.is_empty() && all.iter().all(|[_, one, other]| distance(one, other) <= SAME)
+        let is_alike = |[got, one, other]: &[ArcArray2<f32>; 3]| {
+            // At a sequence's first token, attention does not depend on the queries either.
+            let is_later = |row: &Row| row.position > 0 && is_finite(got.row(row.index));
+            let [one, other] = normalised([one, other]);
+            let change = f64::from(((&one - other).pow2().sum() / one.nrows() as f32).sqrt());
+            self.picked.rows.iter().any(is_later) && change <= SAME
+        };
+        !all.is_empty() && all.iter().all(is_alike)
     }
 
     /// Each reader's record, its replay from the `expected` value, and its replay from the `recorded` ones.

@@ -19,7 +19,7 @@ pub(super) struct Sample<'a> {
     /// The rows of the run, in order.
     pub rows: Vec<usize>,
     /// Those rows as a run of their own, for ops that look at no other row.
-    picked: Timeline,
+    pub picked: Timeline,
     /// The run as far as the last of them.
     prefix: Timeline,
 }

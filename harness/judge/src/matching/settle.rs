@@ -26,7 +26,7 @@ pub(super) struct Settled {
 
 /// What a form's readers make of it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Outcome {
+pub(super) enum Outcome {
     Confirmed,
     /// It is a usual form, and its readers are wrong, disagree or were not recorded.
     Open,
@@ -41,13 +41,8 @@ impl Dump<'_> {
     pub fn settle(&self, sources: &Sources, pass: &mut Pass, fitted: &Forms) -> Settled {
         let by_kind = self.by_kind(sources);
         let (mut forms, mut outcomes) = (fitted.clone(), BTreeMap::new());
-        for (&id, form) in fitted.iter().rev() {
-            let outcome = self.outcome(id, sources, pass, &forms, &by_kind[&self.kind(id)]);
-            if matches!(outcome, Outcome::Refuted | Outcome::Unlikely) {
-                pass.record(id, self.as_recorded(id, sources[&id], form));
-                forms.insert(id, form.as_recorded(self.taps[sources[&id]].width));
-            }
-            outcomes.insert(id, outcome);
+        for &id in fitted.keys().rev() {
+            outcomes.insert(id, self.settle_one(id, sources, pass, &mut forms, &by_kind[&self.kind(id)]));
         }
         let has = |id: &NodeId, outcome| outcomes.get(id) == Some(&outcome);
         let mut unconfirmed = BTreeSet::from_iter(fitted.keys().copied().filter(|id| has(id, Outcome::Open)));
@@ -64,7 +59,9 @@ impl Dump<'_> {
             let Some(&usual) = confirmed.iter().max_by_key(|id| votes(id)).filter(|id| is_shared(id)) else {
                 continue;
             };
-            let has_own = |id: &NodeId| has(id, Outcome::Open) && !fitted[id].is_like(&fitted[usual]);
+            let has_own = |id: &NodeId| {
+                votes(usual) == 1 && has(id, Outcome::Open) && !fitted[id].is_like(&fitted[usual])
+            };
             let shape = |id: &NodeId| (self.graph().nodes[*id].width, self.taps[sources[id]].width);
             for id in like.iter().filter(|id| !has(id, Outcome::Confirmed) && !is_plain(id)) {
                 if shape(id) == shape(usual) && !has_own(id) {
@@ -78,6 +75,23 @@ impl Dump<'_> {
         }
         forms.retain(|_, form| !form.is_empty());
         Settled { forms, unconfirmed }
+    }
+
+    /// Asks the readers of node `id`, and takes its form out of `forms` and `pass` if they speak against it.
+    pub fn settle_one(
+        &self,
+        id: NodeId,
+        sources: &Sources,
+        pass: &mut Pass,
+        forms: &mut Forms,
+        like: &[NodeId],
+    ) -> Outcome {
+        let outcome = self.outcome(id, sources, pass, forms, like);
+        if matches!(outcome, Outcome::Refuted | Outcome::Unlikely) {
+            pass.record(id, self.as_recorded(id, sources[&id], &forms[&id]));
+            forms.insert(id, forms[&id].as_recorded(self.taps[sources[&id]].width));
+        }
+        outcome
     }
 
     /// `like` has the recorded nodes of the same kind in all layers.
@@ -103,7 +117,8 @@ impl Dump<'_> {
         };
         let is_alone = like.len() == 1 || 2 * count(&|other| !other.is_only_cut()) <= like.len();
         let is_shared = |one: &FittedForm| 2 * count(&|other| other.is_like(one)) > like.len();
-        let differs_by_layer = !is_alone && !like.iter().filter_map(|id| forms.get(id)).any(is_shared);
+        let has_own_order =
+            form.keeps_values() && !is_alone && !like.iter().filter_map(|id| forms.get(id)).any(is_shared);
         let is_slight = distance(&own[&id], undone) < SLIGHT;
         let is_everywhere = is_shared(form);
         let is_plausible = form.is_usual() || !is_alone || !is_slight;
@@ -115,7 +130,7 @@ impl Dump<'_> {
             Some(Reader::TookExpected) if is_plausible => Outcome::Confirmed,
             Some(Reader::Indifferent) if is_everywhere && !is_alone && !is_slight => Outcome::Confirmed,
             Some(Reader::Wrong | Reader::Unclear) | None
-                if (is_everywhere || differs_by_layer) && form.is_usual() =>
+                if is_everywhere && form.is_usual() || has_own_order =>
             {
                 Outcome::Open
             }

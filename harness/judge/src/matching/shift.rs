@@ -1,8 +1,10 @@
 //! Fits a factor near 1, or a missing bias, to what is left between a tap and its replay.
 
+use std::iter::successors;
 use std::sync::Arc;
 
 use layerdiff_core::{Matmul, Op};
+use layerdiff_model::{Graph, NodeId};
 use layerdiff_report::wording::number;
 use layerdiff_trace::Rescaling;
 use ndarray::{ArcArray2, Array1, ArrayRef2, Axis, aview1};
@@ -20,16 +22,22 @@ pub(super) enum Shift {
 }
 
 impl Shift {
-    /// The one that takes `recorded` nearest to the `replay` of `op`, if that is near and a gain.
-    pub fn find(op: &Op, recorded: &ArcArray2<f32>, replay: &ArcArray2<f32>) -> Option<Self> {
-        /// Offsets may have a free number for each column, so they gain a little on any tensor.
+    /// The one that takes `recorded` nearest to the `replay` of node `id`, if that is near and a gain.
+    pub fn find(
+        graph: &Graph,
+        id: NodeId,
+        recorded: &ArcArray2<f32>,
+        replay: &ArcArray2<f32>,
+    ) -> Option<Self> {
+        /// Whatever is fitted gains a little on any tensor.
         const GAIN: f64 = 1.1;
         (recorded.dim() == replay.dim()).then_some(())?;
         let [y, x] = normalised([replay, recorded]).map(|values| values.mapv(f64::from));
         (y.nrows() >= MIN_ROWS).then_some(())?;
         let factor =
             Some(x.pow2().sum() / (&x * &y).sum()).filter(|factor| (factor - 1.0).abs() < 2.0 * SNAP);
-        let offsets = missing_bias(op, &(replay - recorded)).map(|offsets| Self::Offsets(offsets.into()));
+        let offsets =
+            missing_bias(graph, id, &(replay - recorded)).map(|offsets| Self::Offsets(offsets.into()));
         let all = factor.map(Self::Factor).into_iter().chain(offsets);
         let scored = all.map(|shift| {
             let mut undone = recorded.clone();
@@ -59,20 +67,25 @@ impl Shift {
     }
 }
 
-/// The bias that explains these `errors` of `op`. Attention passes on the bias of its values, so it may lack any.
-fn missing_bias(op: &Op, errors: &ArrayRef2<f32>) -> Option<Array1<f64>> {
+/// The bias that explains these `errors` of node `id`, which is its own or, for attention, that of its values.
+fn missing_bias(graph: &Graph, id: NodeId, errors: &ArrayRef2<f32>) -> Option<Array1<f64>> {
     /// A fused product may lack its bias in some parts alone. Rounding hides a small bias, so this many columns decide together.
     const COLUMNS: usize = 8;
     let rows = Vec::from_iter((0..errors.nrows()).filter(|&row| is_finite(errors.row(row))));
-    let errors = errors.select(Axis(0), &rows).mapv(f64::from);
-    let mean = errors.mean_axis(Axis(0))?;
-    if op.as_attention().is_some() {
-        // A token that sees only itself gives the bias exactly, while the mean has some of the other tokens' rounding.
-        let (first, left) = (errors.row(0).to_owned(), |bias: &Array1<f64>| (&errors - bias).pow2().sum());
-        return Some(if left(&first) <= 1.5 * left(&mean) { first } else { mean });
+    let mean = errors.select(Axis(0), &rows).mapv(f64::from).mean_axis(Axis(0))?;
+    let node = &graph.nodes[id];
+    if node.op.as_attention().is_some() {
+        // The mean has some rounding in it, so each column takes the nearest number in the bias.
+        let mut earlier = successors(node.inputs.get(2), |&&id| graph.nodes[id].inputs.first());
+        let product = earlier.find(|&&id| graph.nodes[id].op.is_matmul())?;
+        let mut bias = bias_of(&graph.nodes[*product].op)?.to_vec();
+        bias.sort_by(f64::total_cmp);
+        return Some(mean.mapv(|mean| {
+            let around = bias.iter().skip(bias.partition_point(|&x| x < mean).saturating_sub(1)).take(2);
+            around.copied().min_by(|a, b| (a - mean).abs().total_cmp(&(b - mean).abs())).unwrap_or(mean)
+        }));
     }
-    let Op::Matmul(Matmul { bias: Some(bias), .. }) = op else { return None };
-    let mut bias = aview1(bias).mapv(f64::from);
+    let mut bias = bias_of(&node.op)?;
     for (mut bias, mean) in
         bias.axis_chunks_iter_mut(Axis(0), COLUMNS).zip(mean.axis_chunks_iter(Axis(0), COLUMNS))
     {
@@ -81,4 +94,9 @@ fn missing_bias(op: &Op, errors: &ArrayRef2<f32>) -> Option<Array1<f64>> {
         }
     }
     Some(bias)
+}
+
+fn bias_of(op: &Op) -> Option<Array1<f64>> {
+    let Op::Matmul(Matmul { bias: Some(bias), .. }) = op else { return None };
+    Some(aview1(bias).mapv(f64::from))
 }

@@ -25,7 +25,7 @@ impl<'a> Dump<'a> {
             let undone = self.undone(id, sources[&id], &form);
             let is_value = id < self.graph().output() && !ops::rules(&self.graph().nodes[id].op).is_choice();
             (is_value && distance(&undone, replay) > SAME).then_some(())?;
-            form.shift = Some(Shift::find(&self.graph().nodes[id].op, &undone, replay)?);
+            form.shift = Some(Shift::find(self.graph(), id, &undone, replay)?);
             Some(form)
         };
         let fitting =
@@ -55,7 +55,7 @@ impl<'a> Dump<'a> {
     }
 
     /// Keeps the shifts of these `kinds` that their readers undo, from the last node to the first. With `keeps_open`,
-    /// those whose readers show nothing stay too, as unconfirmed.
+    /// those whose readers take neither side stay too, as unconfirmed.
     fn keep_shifts(
         &self,
         sources: &Sources,
@@ -63,28 +63,46 @@ impl<'a> Dump<'a> {
         kinds: &BTreeSet<Kind>,
         keeps_open: bool,
     ) -> (Pass, Settled) {
-        let mut unconfirmed = BTreeSet::new();
+        let (by_kind, mut unconfirmed) = (self.by_kind(sources), BTreeSet::new());
+        // A reader's own form may be refuted later, so it is settled first, in a copy.
+        let (mut settled_pass, mut settled) = (pass.clone(), forms.clone());
         for (&id, form) in forms.iter_mut().rev() {
-            let Some(shift) = form.shift.take() else { continue };
-            let (without, undone) =
-                (Changes::from([(id, self.undone(id, sources[&id], form))]), &pass.recorded[&id]);
-            let is_bias = matches!(shift, Shift::Offsets(_)) && self.graph().nodes[id].op.is_matmul();
-            let reader = match () {
-                () if !kinds.contains(&self.kind(id)) => Some(Reader::TookRecorded),
-                () if is_bias && self.sample.changes_no_reader(&pass, id, undone, &without) => {
-                    Some(Reader::TookExpected)
+            if let Some(shift) = form.shift.take() {
+                let without = self.undone(id, sources[&id], form);
+                let reader = match kinds.contains(&self.kind(id)) {
+                    true => self.shift_reader(id, &shift, &settled_pass, &without),
+                    false => Some(Reader::TookRecorded),
+                };
+                let is_open = keeps_open && reader < Some(Reader::TookExpected);
+                if is_open || reader == Some(Reader::TookExpected) {
+                    form.shift = Some(shift);
+                    unconfirmed.extend(is_open.then_some(id));
+                } else {
+                    pass.record(id, without.clone());
+                    settled_pass.record(id, without);
+                    settled.insert(id, form.clone());
                 }
-                () => self.sample.readers(&pass, id, undone, &without).into_iter().max(),
-            };
-            let is_open = keeps_open && reader < Some(Reader::TookExpected);
-            if is_open || reader == Some(Reader::TookExpected) {
-                form.shift = Some(shift);
-                unconfirmed.extend(is_open.then_some(id));
-            } else {
-                pass.record(id, without[&id].clone());
             }
+            self.settle_one(id, sources, &mut settled_pass, &mut settled, &by_kind[&self.kind(id)]);
         }
         forms.retain(|_, form| !form.is_empty());
         (pass, Settled { forms, unconfirmed })
+    }
+
+    /// Whether the ops after node `id` read its tap with `shift` undone, or `without` that. A product's bias that changes
+    /// none of them counts as undone.
+    fn shift_reader(
+        &self,
+        id: NodeId,
+        shift: &Shift,
+        pass: &Pass,
+        without: &ArcArray2<f32>,
+    ) -> Option<Reader> {
+        let (undone, without) = (&pass.recorded[&id], Changes::from([(id, without.clone())]));
+        let is_bias = matches!(shift, Shift::Offsets(_)) && self.graph().nodes[id].op.is_matmul();
+        if is_bias && self.sample.changes_no_reader(pass, id, undone, &without) {
+            return Some(Reader::TookExpected);
+        }
+        self.sample.readers(pass, id, undone, &without).into_iter().max()
     }
 }
