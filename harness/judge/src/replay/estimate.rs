@@ -68,22 +68,10 @@ impl Estimate {
     }
 
     /// A tensor that the engine held in more bits than the `stored` type has.
-    pub fn rounded(values: &ArcArray2<f32>, stored: Precision, seed: usize) -> Self {
-        Self::rounded_at(values, values, stored, seed)
-    }
-
-    /// The same, where the engine rounded numbers of other `sizes`, from which the `values` were worked out.
-    pub fn rounded_at(
-        values: &ArcArray2<f32>,
-        sizes: &ArcArray2<f32>,
-        stored: Precision,
-        seed: usize,
-    ) -> Self {
-        let values = standard(values);
-        let (signs, moves) = (
-            signs(&values, stored, !seed),
-            standard(sizes).mapv(|x| gain(stored) * stored.half_ulp(x.into()) as f32),
-        );
+    pub fn rounded(values: ArcArray2<f32>, stored: Precision, seed: usize) -> Self {
+        let values = standard(&values);
+        let (signs, moves) =
+            (signs(&values, stored, !seed), values.mapv(|x| gain(stored) * stored.half_ulp(x.into()) as f32));
         let copy = |copy| perturbed(values.to_owned(), &moves, &signs, copy);
         Self { perturbations: (0..PERTURBATIONS).map(copy).collect(), ..Self::recorded(values) }
     }

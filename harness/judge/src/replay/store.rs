@@ -8,7 +8,7 @@ use layerdiff_core::{Allow, Op, Precision, Rounding, Row, Timeline};
 use layerdiff_cpu::simd::all;
 use layerdiff_model::{Block, Graph, Node, NodeId};
 use layerdiff_trace::Recorded;
-use ndarray::{ArcArray2, Array1, s};
+use ndarray::{ArcArray2, s};
 
 use crate::arrays::{finite_rows, flat};
 use crate::ops::{self, Neighbour};
@@ -32,8 +32,8 @@ pub(crate) struct TensorStore<'a> {
     in_part: BTreeMap<NodeId, Vec<bool>>,
     estimates: BTreeMap<NodeId, Estimate>,
     /// The nodes that the engine holds with a factor that changes their digits. It has rounded them, and the weights
-    /// that took the factor, at other values than the reference's. Each has the offsets that its columns lack.
-    rescaled: Arc<BTreeMap<NodeId, Array1<f64>>>,
+    /// that took the factor, at other values than the reference's.
+    rescaled: Arc<BTreeSet<NodeId>>,
     /// Whether a tensor that the graph cannot compute has lacked any rows so far.
     lacks_a_gap: bool,
     /// The first unrecorded node that could not be replayed although its inputs are finite.
@@ -65,9 +65,8 @@ impl<'a> TensorStore<'a> {
     pub fn of_trace(observer: &Observer<'a>, precision: Precision, allow: Allow) -> Self {
         let precisions = observer.precisions().at_least(precision);
         let store = Self::new(observer.graph, observer.timeline.clone(), precisions, allow);
-        let offsets =
-            |id: NodeId| Some((id, observer.rescaling(id).filter(|it| !it.is_exact())?.offsets.clone()));
-        let rescaled = Arc::new((0..observer.graph.nodes.len()).filter_map(offsets).collect());
+        let is_rescaled = |&id: &NodeId| observer.rescaling(id).is_some_and(|it| !it.is_exact());
+        let rescaled = Arc::new((0..observer.graph.nodes.len()).filter(is_rescaled).collect());
         Self { is_from_trace: true, rescaled, needs_replay: observer.needs_replay(), ..store }
     }
 
@@ -122,21 +121,11 @@ impl<'a> TensorStore<'a> {
         let engine = self.precisions.coarsest();
         let had_more_bits =
             Rounding::of_inputs(engine).is_some_and(|it| self.is_from_trace && self.allow.has(it));
-        if let Some(sizes) = self.rescaled_sizes(id, &values) {
-            Estimate::rounded_at(&values, &sizes, engine, id)
-        } else if had_more_bits && !self.graph.nodes[id].op.gives_ids() {
-            Estimate::rounded(&values, engine, id)
+        if self.rescaled.contains(&id) || had_more_bits && !self.graph.nodes[id].op.gives_ids() {
+            Estimate::rounded(values, engine, id)
         } else {
             Estimate::recorded(values)
         }
-    }
-
-    /// The sizes at which the `values` of node `id` were rounded, if it is rescaled. A value that an offset brings near
-    /// zero has the rounding of the larger one that was recorded.
-    fn rescaled_sizes(&self, id: NodeId, values: &ArcArray2<f32>) -> Option<ArcArray2<f32>> {
-        let (offsets, mut sizes) = (self.rescaled.get(&id)?, values.clone());
-        sizes.zip_mut_with(offsets, |x, &offset| *x = x.abs().max((*x - offset as f32).abs()));
-        Some(sizes)
     }
 
     /// Drops what no block after `block` reads.
@@ -183,10 +172,10 @@ impl<'a> TensorStore<'a> {
     /// What there is to judge of a node, if its output was recorded.
     pub fn observed(&self, id: NodeId, observation: &Observation) -> Option<ObservedOp<'_>> {
         let (output, mut inputs) = (observation.output.as_ref()?, self.inputs(id, observation)?);
-        let (sizes, engine) = (self.rescaled_sizes(id, &output.values), self.precisions.coarsest());
+        let (is_rescaled, engine) = (self.rescaled.contains(&id), self.precisions.coarsest());
         // Rounding each weight again moves a product as far as rounding each input does.
-        if sizes.is_some() && self.graph.nodes[id].op.is_matmul() && inputs[0].is_exact() {
-            inputs[0] = Estimate::rounded(&inputs[0].values, engine, id);
+        if is_rescaled && self.graph.nodes[id].op.is_matmul() && inputs[0].is_exact() {
+            inputs[0] = Estimate::rounded(inputs[0].values.clone(), engine, id);
         }
         let mut operands = self.operands(id, &inputs);
         if inputs.iter().all(Estimate::is_exact) {
@@ -195,8 +184,8 @@ impl<'a> TensorStore<'a> {
         let observed = ObservedOp::new(operands, &output.values, |row| output.present[row.index]);
         let ObservedOp { operands, rows, .. } = &observed;
         let mut inherited = InheritedNoise::of(operands, &inputs, rows, engine);
-        if let Some(sizes) = sizes {
-            inherited = Some(InheritedNoise::with_rescaling(inherited, &sizes, engine));
+        if is_rescaled {
+            inherited = Some(InheritedNoise::with_rescaling(inherited, &output.values, engine));
         }
         if self.precisions.is_bf16_in_f16() && !ops::rules(operands.op).is_choice() {
             inherited = Some(InheritedNoise::with_f16_storage(inherited, operands, rows));
