@@ -71,10 +71,10 @@ impl<'a> Dump<'a> {
         kind_of(self.graph().nodes[id].name())
     }
 
-    /// The nodes of each kind that have a tap among `sources`.
-    pub fn by_kind(&self, sources: &Sources) -> BTreeMap<Kind<'a>, Vec<NodeId>> {
+    /// These `nodes`, grouped by their kind.
+    pub fn by_kind(&self, nodes: impl Iterator<Item = NodeId>) -> BTreeMap<Kind<'a>, Vec<NodeId>> {
         let mut by_kind = BTreeMap::<Kind, Vec<NodeId>>::new();
-        sources.keys().for_each(|&id| by_kind.entry(self.kind(id)).or_default().push(id));
+        nodes.for_each(|id| by_kind.entry(self.kind(id)).or_default().push(id));
         by_kind
     }
 

@@ -141,10 +141,9 @@ impl<'a> Matching<'a> {
     pub fn withdraw_uncertain(&mut self, faults: &[Fault]) -> bool {
         let wrong = canonical_taps(faults);
         let is_wrong = |id: NodeId| wrong.contains(self.dump.graph().nodes[id].name());
-        let (mut by_kind, mut uncertain) = (BTreeMap::<_, Vec<NodeId>>::new(), Vec::new());
+        let mut uncertain = Vec::new();
         let found = self.found().filter(|(_, tap)| !self.misnamed.contains_key(tap));
-        found.for_each(|(id, _)| by_kind.entry(self.dump.kind(id)).or_default().push(id));
-        for like in by_kind.into_values() {
+        for like in self.dump.by_kind(found.map(|(id, _)| id)).into_values() {
             let wrong =
                 Vec::from_iter(like.iter().filter(|&&id| is_wrong(id)).map(|&id| (id, self.reader(id))));
             let is_known = 2 * wrong.len() <= like.len()

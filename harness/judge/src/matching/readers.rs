@@ -40,23 +40,27 @@ impl Sample<'_> {
         all.iter().filter_map(|[got, if_expected, if_recorded]| side(got, if_expected, if_recorded)).collect()
     }
 
-    /// Whether the same tensors come out alike for both values, even in f32, as attention's does for any bias on its keys.
-    pub fn changes_no_reader(
+    /// The one of the [readers](Self::readers) that counts for most, where the `recorded` value lacks a bias. The bias counts
+    /// as undone if it changes none of them even in f32, as no bias on its keys changes attention.
+    pub fn reader_of_bias(
         &self,
         pass: &Pass,
         id: NodeId,
         expected: &ArcArray2<f32>,
         recorded: &Changes,
-    ) -> bool {
+    ) -> Option<Reader> {
         let all = self.replayed_readers(pass, id, expected, recorded);
         let is_alike = |[got, one, other]: &[ArcArray2<f32>; 3]| {
             // At a sequence's first token, attention does not depend on the queries either.
             let is_later = |row: &Row| row.position > 0 && is_finite(got.row(row.index));
             let [one, other] = normalised([one, other]);
-            let change = f64::from(((&one - other).pow2().sum() / one.nrows() as f32).sqrt());
+            let change = f64::from(length(&(one - other)));
             self.picked.rows.iter().any(is_later) && change <= SAME
         };
-        !all.is_empty() && all.iter().all(is_alike)
+        if !all.is_empty() && all.iter().all(is_alike) {
+            return Some(Reader::TookExpected);
+        }
+        all.iter().filter_map(|[got, if_expected, if_recorded]| side(got, if_expected, if_recorded)).max()
     }
 
     /// Each reader's record, its replay from the `expected` value, and its replay from the `recorded` ones.
@@ -94,6 +98,11 @@ impl Sample<'_> {
     }
 }
 
+/// The root mean square of the rows' lengths.
+fn length(values: &ArrayRef2<f32>) -> f32 {
+    (values.pow2().sum() / values.nrows() as f32).sqrt()
+}
+
 /// Projects `got` on the line from `if_expected` to `if_recorded`, and says at which end it lies beyond doubt.
 fn side(got: &ArrayRef2<f32>, if_expected: &ArrayRef2<f32>, if_recorded: &ArrayRef2<f32>) -> Option<Reader> {
     /// The errors of a tensor count as no more than this many independent ones.
@@ -102,7 +111,6 @@ fn side(got: &ArrayRef2<f32>, if_expected: &ArrayRef2<f32>, if_recorded: &ArrayR
     /// A change of this relative size is no more than a norm's eps makes of a factor.
     const NO_CHANGE: f32 = 1e-3;
     let [got, if_expected, if_recorded] = normalised([got, if_expected, if_recorded]);
-    let length = |values: &ArrayRef2<f32>| (values.pow2().sum() / got.nrows() as f32).sqrt();
     let (error, change) = (&got - &if_expected, &if_recorded - &if_expected);
     let share = (&error * &change).sum() / change.pow2().sum();
     let noise = length(&(&error - &change * share)) / length(&change);

@@ -39,7 +39,7 @@ pub(super) enum Outcome {
 impl Dump<'_> {
     /// Keeps those of the `fitted` forms that are borne out. `pass` is left with the others as they were recorded.
     pub fn settle(&self, sources: &Sources, pass: &mut Pass, fitted: &Forms) -> Settled {
-        let by_kind = self.by_kind(sources);
+        let by_kind = self.by_kind(sources.keys().copied());
         let (mut forms, mut outcomes) = (fitted.clone(), BTreeMap::new());
         for &id in fitted.keys().rev() {
             outcomes.insert(id, self.settle_one(id, sources, pass, &mut forms, &by_kind[&self.kind(id)]));
@@ -118,7 +118,7 @@ impl Dump<'_> {
         let is_alone = like.len() == 1 || 2 * count(&|other| !other.is_only_cut()) <= like.len();
         let is_shared = |one: &FittedForm| 2 * count(&|other| other.is_like(one)) > like.len();
         let has_own_order =
-            form.keeps_values() && !is_alone && !like.iter().filter_map(|id| forms.get(id)).any(is_shared);
+            || form.keeps_values() && !is_alone && !like.iter().filter_map(|id| forms.get(id)).any(is_shared);
         let is_slight = distance(&own[&id], undone) < SLIGHT;
         let is_everywhere = is_shared(form);
         let is_plausible = form.is_usual() || !is_alone || !is_slight;
@@ -130,7 +130,7 @@ impl Dump<'_> {
             Some(Reader::TookExpected) if is_plausible => Outcome::Confirmed,
             Some(Reader::Indifferent) if is_everywhere && !is_alone && !is_slight => Outcome::Confirmed,
             Some(Reader::Wrong | Reader::Unclear) | None
-                if is_everywhere && form.is_usual() || has_own_order =>
+                if is_everywhere && form.is_usual() || has_own_order() =>
             {
                 Outcome::Open
             }

@@ -71,8 +71,10 @@ impl Shift {
 fn missing_bias(graph: &Graph, id: NodeId, errors: &ArrayRef2<f32>) -> Option<Array1<f64>> {
     /// A fused product may lack its bias in some parts alone. Rounding hides a small bias, so this many columns decide together.
     const COLUMNS: usize = 8;
-    let rows = Vec::from_iter((0..errors.nrows()).filter(|&row| is_finite(errors.row(row))));
-    let mean = errors.select(Axis(0), &rows).mapv(f64::from).mean_axis(Axis(0))?;
+    let mean_error = || {
+        let rows = Vec::from_iter((0..errors.nrows()).filter(|&row| is_finite(errors.row(row))));
+        errors.select(Axis(0), &rows).mapv(f64::from).mean_axis(Axis(0))
+    };
     let node = &graph.nodes[id];
     if node.op.as_attention().is_some() {
         // The mean has some rounding in it, so each column takes the nearest number in the bias.
@@ -80,12 +82,12 @@ fn missing_bias(graph: &Graph, id: NodeId, errors: &ArrayRef2<f32>) -> Option<Ar
         let product = earlier.find(|&&id| graph.nodes[id].op.is_matmul())?;
         let mut bias = bias_of(&graph.nodes[*product].op)?.to_vec();
         bias.sort_by(f64::total_cmp);
-        return Some(mean.mapv(|mean| {
+        return Some(mean_error()?.mapv(|mean| {
             let around = bias.iter().skip(bias.partition_point(|&x| x < mean).saturating_sub(1)).take(2);
             around.copied().min_by(|a, b| (a - mean).abs().total_cmp(&(b - mean).abs())).unwrap_or(mean)
         }));
     }
-    let mut bias = bias_of(&node.op)?;
+    let (mut bias, mean) = (bias_of(&node.op)?, mean_error()?);
     for (mut bias, mean) in
         bias.axis_chunks_iter_mut(Axis(0), COLUMNS).zip(mean.axis_chunks_iter(Axis(0), COLUMNS))
     {

@@ -50,7 +50,7 @@ impl<'a> Dump<'a> {
             let fitted = all.iter().filter(|form| form.shift.is_some() || !form.is_usual()).count();
             fitted > 1 && 2 * fitted > like.len() && all.iter().any(|form| form.shift.is_some())
         };
-        let all = self.by_kind(sources).into_iter();
+        let all = self.by_kind(sources.keys().copied()).into_iter();
         all.filter(|(_, like)| is_mostly_shifted(like)).map(|(kind, _)| kind).collect()
     }
 
@@ -63,7 +63,7 @@ impl<'a> Dump<'a> {
         kinds: &BTreeSet<Kind>,
         keeps_open: bool,
     ) -> (Pass, Settled) {
-        let (by_kind, mut unconfirmed) = (self.by_kind(sources), BTreeSet::new());
+        let (by_kind, mut unconfirmed) = (self.by_kind(sources.keys().copied()), BTreeSet::new());
         // A reader's own form may be refuted later, so it is settled first, in a copy.
         let (mut settled_pass, mut settled) = (pass.clone(), forms.clone());
         for (&id, form) in forms.iter_mut().rev() {
@@ -89,8 +89,7 @@ impl<'a> Dump<'a> {
         (pass, Settled { forms, unconfirmed })
     }
 
-    /// Whether the ops after node `id` read its tap with `shift` undone, or `without` that. A product's bias that changes
-    /// none of them counts as undone.
+    /// Whether the ops after node `id` read its tap with `shift` undone, or `without` that.
     fn shift_reader(
         &self,
         id: NodeId,
@@ -100,8 +99,8 @@ impl<'a> Dump<'a> {
     ) -> Option<Reader> {
         let (undone, without) = (&pass.recorded[&id], Changes::from([(id, without.clone())]));
         let is_bias = matches!(shift, Shift::Offsets(_)) && self.graph().nodes[id].op.is_matmul();
-        if is_bias && self.sample.changes_no_reader(pass, id, undone, &without) {
-            return Some(Reader::TookExpected);
+        if is_bias {
+            return self.sample.reader_of_bias(pass, id, undone, &without);
         }
         self.sample.readers(pass, id, undone, &without).into_iter().max()
     }
