@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::{Fused, Op, PAGE, Precision, Segment};
+use crate::{Allow, Fused, Op, PAGE, Precision, Segment};
 
 /// A device that runs ops.
 ///
@@ -29,6 +29,11 @@ pub trait Backend {
     /// By default it does not. It then gets a call and a cache of its own for each sequence.
     fn takes_segments(&self) -> bool {
         false
+    }
+
+    /// The roundings that its kernels do on purpose, which count as if the user had declared them. By default none.
+    fn roundings(&self) -> Allow {
+        Allow::default()
     }
 
     /// Readies `op` for activations of `precision`, to which its results must be rounded: see
@@ -73,6 +78,10 @@ impl<B: Backend + ?Sized> Backend for &mut B {
 
     fn takes_segments(&self) -> bool {
         B::takes_segments(self)
+    }
+
+    fn roundings(&self) -> Allow {
+        B::roundings(self)
     }
 
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Self::Kernel, BackendError> {
@@ -133,6 +142,17 @@ pub enum BackendError {
     /// A kernel did not compile or launch.
     #[error("a kernel failed: {0}")]
     Kernel(String),
+    /// A kernel was launched and did what no right kernel does, such as crashing. Unlike the other errors, this is a
+    /// verdict on the kernel, and the backend can go on.
+    #[error("{text}: {detail}")]
+    Faulted {
+        /// The id of the cause in a report, such as `crash`.
+        id: &'static str,
+        /// That cause in words, such as "the kernel crashes".
+        text: &'static str,
+        /// What was seen, and where.
+        detail: String,
+    },
     /// The call does not fit the op or its buffers.
     #[error("invalid call: {0}")]
     InvalidCall(String),

@@ -25,6 +25,9 @@ pub enum Fused {
         /// Of the gate.
         activation: Activation,
     },
+    /// Of inputs `x` and `residual`, two results side by side in each row of the output: their sum, and then the norm
+    /// of that sum.
+    AddNorm(RmsNorm),
 }
 
 /// One op of a run of ops.
@@ -51,6 +54,9 @@ impl Fused {
                 stage(Op::Activation(activation), &[1]),
                 stage(Op::Mul, &[3, 2]),
             ],
+            Self::AddNorm(norm) => {
+                vec![stage(Op::Add, &[0, 1]), stage(Op::RmsNorm(norm), &[2]), stage(Op::Concat, &[2, 3])]
+            }
         }
     }
 
@@ -64,6 +70,7 @@ impl Fused {
             [Op::Matmul(gate), Op::Matmul(up), Op::Activation(activation), Op::Mul] => {
                 Self::GatedMatmul { gate: gate.clone(), up: up.clone(), activation: *activation }
             }
+            [Op::Add, Op::RmsNorm(norm), Op::Concat] => Self::AddNorm(norm.clone()),
             _ => return None,
         };
         fused.stages().iter().zip(stages).all(|(own, given)| own.inputs == given.inputs).then_some(fused)

@@ -18,6 +18,7 @@ mod ops;
 mod parameters;
 mod queue;
 mod routine;
+pub mod runner;
 
 pub use backend::{GpuBackend, Plan};
 pub use decoder::Decoder;

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use layerdiff_core::{Backend, BackendError, Call, Description, Fused, Op, Precision, View, ViewMut};
+use layerdiff_core::{Allow, Backend, BackendError, Call, Description, Fused, Op, Precision, View, ViewMut};
 
 type Boxed = Box<dyn Any>;
 
@@ -30,6 +30,10 @@ impl Backend for AnyBackend {
 
     fn takes_segments(&self) -> bool {
         self.0.takes_segments()
+    }
+
+    fn roundings(&self) -> Allow {
+        self.0.roundings()
     }
 
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Boxed, BackendError> {
@@ -74,6 +78,10 @@ impl<B: Backend + 'static> Backend for Erased<B> {
 
     fn takes_segments(&self) -> bool {
         self.0.takes_segments()
+    }
+
+    fn roundings(&self) -> Allow {
+        self.0.roundings()
     }
 
     fn prepare(&mut self, op: &Op, precision: Precision) -> Result<Boxed, BackendError> {

@@ -107,7 +107,7 @@ impl Arguments {
         report.map(Answer::from)
     }
 
-    fn suite(&self) -> Result<Suite, Error> {
+    pub(super) fn suite(&self) -> Result<Suite, Error> {
         let mut suite = Suite::default()
             .activations(&self.activations)
             .seed(self.seed)

@@ -117,7 +117,10 @@ impl Case {
             let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
             self.failure("panic", "the kernel panics", text.to_owned())
         });
-        result?.map_err(NotPassed::Backend)
+        result?.map_err(|error| match error {
+            BackendError::Faulted { id, text, detail } => self.failure(id, text, detail),
+            other => NotPassed::Backend(other),
+        })
     }
 
     /// Alternates between the two layouts, and stops at the first fault.
