@@ -9,12 +9,16 @@
 
 mod arguments;
 mod device;
+mod dispatch;
 mod driver;
 mod nvrtc;
+mod signature;
 mod sources;
 
 pub use arguments::KernelArguments;
 pub use device::{Device, devices};
+pub use dispatch::{Limits, check_arguments};
 pub use driver::{Cuda, CudaDriver};
 pub use nvrtc::{compile_all, find_nvrtc};
+pub use signature::{REFLECT_HEADER, SIGNATURE_WORDS, read_parameters};
 pub use sources::{check_signature, compile_error, source};

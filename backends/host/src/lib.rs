@@ -1,32 +1,52 @@
-//! Runs the CUDA backend's kernel source and launch parameters on the CPU.
+//! Runs GPU kernels on the CPU: the CUDA backend's own, and a user's as they are shipped.
 //!
-//! This catches a broken kernel where there is no GPU. It says nothing of NVIDIA's compiler, driver or
+//! This catches a broken kernel where there is no GPU. It says nothing of a vendor's compiler, driver or
 //! hardware, and is never a GPU run.
 
+// Without `fork`, only our own kernels run.
+#![cfg_attr(not(unix), allow(dead_code))]
+
+mod abi;
 mod compiler;
+mod cuda;
+mod fault;
 mod grid;
+#[cfg(unix)]
+mod isolated;
 mod memory;
+mod own;
+mod runner;
+mod shared;
 
-use layerdiff_core::{BackendError, Description};
+use layerdiff_core::BackendError;
 use layerdiff_cuda::{KernelArguments, check_signature, source};
-use layerdiff_gpu::{Driver, GpuBackend, KernelFile, Launch, THREADS, Variant};
+use layerdiff_gpu::{Driver, GpuBackend, KernelFile, Launch, Variant};
 
-pub use compiler::Function;
+pub use compiler::Kernel;
+use cuda::Cuda;
+use layerdiff_gpu::runner::Runner;
 pub use memory::Memory;
+use runner::{FrontEnd, HostRunner};
 
 /// The CUDA backend on the CPU. It needs a C++ compiler: `c++`, or the one that `CXX` names.
 pub fn open() -> Result<GpuBackend<CudaOnHost>, BackendError> {
-    let (name, device) = ("cuda-on-host".into(), "CUDA kernels run on the CPU, not a GPU".into());
-    compiler::check().map(|()| GpuBackend::new(CudaOnHost(()), Description { name, device }, false))
+    let cuda = Cuda::new()?;
+    let description = cuda.describe();
+    Ok(GpuBackend::new(CudaOnHost(cuda), description, false))
+}
+
+/// Runs a user's CUDA kernels on the CPU. It needs what [`open`] does, on Linux or macOS.
+pub fn cuda_runner() -> Result<impl Runner + use<>, BackendError> {
+    HostRunner::new(Cuda::new()?)
 }
 
 /// The [`Driver`] that stands in for a GPU.
-pub struct CudaOnHost(());
+pub struct CudaOnHost(Cuda);
 
 // SAFETY: each buffer is a new allocation of as many cells as were asked for, which kernels may write.
 unsafe impl Driver for CudaOnHost {
     type Memory = Memory;
-    type Function = Function;
+    type Function = Kernel;
 
     fn reserve(&mut self, bytes: usize) -> Result<Memory, BackendError> {
         Ok(Memory::new(bytes))
@@ -46,14 +66,12 @@ unsafe impl Driver for CudaOnHost {
         check_signature(variant, files)
     }
 
-    fn compile(&mut self, variant: Variant, files: &[KernelFile]) -> Result<Function, BackendError> {
-        compiler::compile(&source(variant, files))
+    fn compile(&mut self, variant: Variant, files: &[KernelFile]) -> Result<Kernel, BackendError> {
+        self.0.compile_own(&source(variant, files))
     }
 
-    unsafe fn launch(&mut self, kernel: &Function, launch: Launch<Memory>) -> Result<(), BackendError> {
+    unsafe fn launch(&mut self, kernel: &Kernel, launch: Launch<Memory>) -> Result<(), BackendError> {
         // SAFETY: the caller vouches for the bindings.
-        unsafe {
-            grid::run(kernel.0, launch.grid, THREADS as u32, &KernelArguments::of(&launch, Memory::address))
-        }
+        unsafe { own::launch(*kernel, launch.grid, &KernelArguments::of(&launch, Memory::address)) }
     }
 }

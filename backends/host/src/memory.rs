@@ -4,10 +4,10 @@ use std::cell::Cell;
 
 use layerdiff_core::BackendError;
 
+use crate::abi::POISON;
+
 /// Bytes before and after each allocation.
 const GUARD: usize = 256;
-/// Repeated, this is NaN in every precision, so reading it spoils a result.
-const POISON: u8 = 0xFF;
 const ALIGNMENT: usize = 256;
 
 /// Poisoned bytes between two poisoned guards.
