@@ -39,6 +39,7 @@ mod layers;
 pub mod probe;
 mod process;
 mod progress;
+mod python;
 mod random;
 pub mod report;
 pub mod show;
@@ -91,6 +92,7 @@ pub use layerdiff_wgpu as wgpu;
 pub use layers::Layers;
 pub use ndarray;
 pub use progress::Progress;
+pub use python::PythonFunction;
 pub use report::Report;
 #[cfg(feature = "snapshots")]
 pub use snapshot::Snapshots;

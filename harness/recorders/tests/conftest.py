@@ -7,6 +7,8 @@ import pytest
 # Some tests make their models as the fixtures are made.
 sys.path.append(str(Path(__file__).resolve().parents[3] / "fixtures" / "scripts"))
 pytest.register_assert_rewrite("program")
+# Triton reads this when it is first imported, which torch may do in any test.
+os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture

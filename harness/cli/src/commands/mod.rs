@@ -7,6 +7,7 @@ mod check;
 mod diff;
 mod graph;
 mod ops;
+mod python;
 mod record;
 mod show;
 mod verify;
@@ -88,6 +89,9 @@ Examples:
     Graph(graph::Arguments),
     /// Test each op on its own, shrink what fails, and replay saved cases
     Ops(ops::Arguments),
+    /// Run the op suite on a function of the Python process that started this one
+    #[command(hide = true)]
+    Python(python::Arguments),
     /// Hold an engine against itself: across step widths, in speculation, or through its set-up
     #[command(
         subcommand,
@@ -129,6 +133,7 @@ impl Command {
             Self::Verify(command) => command.reports.around(|| command.run()),
             Self::Diff(command) => command.reports.around(|| command.run()),
             Self::Ops(command) => command.reports.around(|| command.run()),
+            Self::Python(command) => command.ops.reports.around(|| command.run()),
             Self::Weights(command) => command.reports.around(|| command.run()),
             Self::Bisect(command) => command.subject().reports.around(|| command.run()),
             Self::Show(command) => command.run(),

@@ -15,7 +15,7 @@ use ndarray::ArcArray2;
 use crate::weight_format::{WeightFormat, guarded};
 
 /// Adds fields whose keys start with a prefix.
-pub(super) struct FieldWriter<'a> {
+pub(crate) struct FieldWriter<'a> {
     pub file: &'a mut TensorFile,
     pub prefix: String,
 }
@@ -147,7 +147,7 @@ impl FieldWriter<'_> {
 }
 
 /// Reads fields whose keys start with a prefix. An error says in words what is wrong with the file.
-pub(super) struct FieldReader<'a> {
+pub(crate) struct FieldReader<'a> {
     pub file: &'a TensorFile,
     pub prefix: String,
 }

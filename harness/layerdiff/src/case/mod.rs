@@ -1,10 +1,11 @@
 //! One op with all of its operands: what the suite runs, what a failure is saved as, and what is replayed.
 
 mod cut;
-mod fields;
+pub(crate) mod fields;
 mod file;
 mod judge;
 mod memory;
+mod prepared;
 mod runs;
 mod text;
 mod unit_rows;

@@ -111,7 +111,10 @@ impl Case {
 
     /// A kernel in Rust panics where one in C would read or write out of bounds, so a panic is a fault. Only the
     /// backend's own work goes in here, as a panic of ours is no verdict on it.
-    fn catching_panics<T>(&self, work: impl FnOnce() -> Result<T, BackendError>) -> Result<T, NotPassed> {
+    pub(super) fn catching_panics<T>(
+        &self,
+        work: impl FnOnce() -> Result<T, BackendError>,
+    ) -> Result<T, NotPassed> {
         let result = catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
             let text = panic.downcast_ref::<String>().map(String::as_str);
             let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic");
@@ -124,7 +127,7 @@ impl Case {
     }
 
     /// Alternates between the two layouts, and stops at the first fault.
-    fn test_runs(&self, options: TestOptions, run: &mut RunOnce) -> CaseResult {
+    pub(super) fn test_runs(&self, options: TestOptions, run: &mut RunOnce) -> CaseResult {
         // The first output in each layout, which was right. An equal output needs no judging.
         let (mut right, mut note) = (Vec::new(), None);
         for index in 0..2 * options.repeats.max(1) {

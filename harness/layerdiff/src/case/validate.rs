@@ -14,7 +14,7 @@ const MAX_WORK: usize = 1 << 38;
 
 impl Case {
     /// Says why the parts do not fit together. Running and judging a case assume that they do.
-    pub(super) fn validate(&self) -> Result<(), &'static str> {
+    pub(crate) fn validate(&self) -> Result<(), &'static str> {
         let require = |holds: bool, problem| if holds { Ok(()) } else { Err(problem) };
         let (rows, steps) = (self.schedule.rows(), &self.schedule.steps);
         let widths =

@@ -8,6 +8,7 @@
 mod cargo_test;
 mod emit;
 mod fill;
+mod formula;
 mod ops;
 mod random;
 mod replay;

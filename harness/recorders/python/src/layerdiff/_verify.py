@@ -17,16 +17,24 @@ def _joined(numbers: Iterable[int]) -> str:
     return ",".join(str(int(number)) for number in numbers)
 
 
-def _environment() -> dict[str, str]:
+def find_program() -> str:
+    name = os.environ.get("LAYERDIFF", "layerdiff")
+    program = shutil.which(name)
+    if program is None:
+        raise RuntimeError(f"cannot find the program {name}; install the crate layerdiff-cli, or set LAYERDIFF to it")
+    return program
+
+
+def environment() -> dict[str, str]:
     """Makes the program capture graphs with this interpreter and this package, unless the user has chosen another."""
-    environment = dict(os.environ)
-    if not environment.get("LAYERDIFF_PYTHON") and sys.executable:
-        environment["LAYERDIFF_PYTHON"] = sys.executable
+    variables = dict(os.environ)
+    if not variables.get("LAYERDIFF_PYTHON") and sys.executable:
+        variables["LAYERDIFF_PYTHON"] = sys.executable
         # The package may be on `sys.path` without being installed.
         folder = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
         if not folder.endswith(("site-packages", "dist-packages")):
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, environment.get("PYTHONPATH")]))
-    return environment
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, variables.get("PYTHONPATH")]))
+    return variables
 
 
 def verify(
@@ -66,10 +74,7 @@ def verify(
     It runs a checkpoint's own code only with `trust_remote_code`.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line.
-    name = os.environ.get("LAYERDIFF", "layerdiff")
-    program = shutil.which(name)
-    if program is None:
-        raise RuntimeError(f"cannot find the program {name}; install the crate layerdiff-cli, or set LAYERDIFF to it")
+    program = find_program()
     if layers is not None and layers.step != 1:
         raise ValueError(f"layers must be consecutive, and {layers} is not")
     if (trace is None) == (generated is None) or (prompt is None) != (generated is None):
@@ -97,7 +102,7 @@ def verify(
     traces: list[Path] = [trace] if isinstance(trace, str | os.PathLike) else list(trace or ())
     command = [program, "verify", *flags, "--", *(os.fspath(path) for path in (model, *traces))]
     done = subprocess.run(
-        command, capture_output=True, encoding="utf-8", errors="replace", env=_environment(), check=False
+        command, capture_output=True, encoding="utf-8", errors="replace", env=environment(), check=False
     )
     if done.returncode in (FAULT, INCONCLUSIVE):
         # The answer ends at the first empty line. The figures after it would push it off the screen.

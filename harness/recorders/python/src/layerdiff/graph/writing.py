@@ -1,7 +1,7 @@
 """Writes a graph as the JSON that docs/graphs.md describes, with one line for each node."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,11 @@ def tensors(node: Node) -> Iterator[StoredTensor]:
         yield from vectors.tensors(value) if isinstance(value, vectors.Vector) else ()
 
 
+def steps(formula: Iterable[Iterable[object]]) -> str:
+    """The text of a function of the position."""
+    return "; ".join(" ".join(map(str, step)) for step in formula)
+
+
 def _json(value: object) -> str:
     return json.dumps(value, allow_nan=False, ensure_ascii=False)
 
@@ -53,7 +58,7 @@ def _node(node: Node) -> dict[str, Any]:
         case "expert_matmul":
             fields = {"experts": node["expert"].count, **fields}
         case "position":
-            fields["formula"] = "; ".join(" ".join(map(str, step)) for step in node["formula"])
+            fields["formula"] = steps(node["formula"])
     return {"name": node.names[0], **{key: value for key, value in links.items() if value}, **fields}
 
 
