@@ -189,6 +189,13 @@ def test_indices_go_in_and_come_out_as_integers() -> None:
     assert judged(layerdiff.check_op("router_weights", weights, cases=0)) > 0
 
 
+def test_a_setting_may_be_a_word() -> None:
+    def mine(x: Any, function: str, run: int) -> Any:
+        return getattr(torch, {"max": "amax", "min": "amin"}.get(function, function))(x.unflatten(1, (-1, run)), 2)
+
+    assert "declined" not in layerdiff.check_op("reduce", mine, activations="f32", cases=0)
+
+
 def test_a_run_that_judges_nothing_does_not_pass() -> None:
     def declines(x: Any) -> Any:
         raise layerdiff.Declined("every width")

@@ -43,6 +43,8 @@ def check_op(
         raise ValueError(f"{trial!r} is no op that check_op can call; use one of {ops}, or else check_formula")
     session = _OpSession(trial, _function(function, framework, device))
     line = _line("check_op", [repr(trial), name_of(function)], framework, device, options)
+    # A planted mistake is only in the saved output, and not in the function.
+    line = "layerdiff ops --replay <case>" if options.get("inject") else line
     passed, report = session.report([*_flags({**options, "case": replay}), "--", trial], {"reproduce": line})
     if session.offered and (unknown := session.function.needs - session.offered):
         known = ", ".join(sorted(session.offered))
@@ -72,6 +74,8 @@ def check_formula(
     If no graph can be read from the formula, it raises `layerdiff.graph.errors.CaptureError`.
     """
     __tracebackhide__ = True
+    if unfit := options.keys() & {"inject", "model", "shape"}:
+        raise ValueError(f"{_quoted(unfit)} is for the suite's own ops; to fix a size, write its number in `shapes`")
     from layerdiff._ops.formula import FormulaSession  # It imports torch.
 
     session = FormulaSession(formula, _function(function, framework, device), shapes)

@@ -60,7 +60,7 @@ class Function:
             else:
                 kwargs[parameter.name] = value
         try:
-            return self.framework.call(self._function, *args, **kwargs)
+            return self.framework.call(lambda: self._function(*args, **kwargs))
         except Declined:
             raise
         except Exception as error:

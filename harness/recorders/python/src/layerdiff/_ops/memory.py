@@ -4,6 +4,7 @@ import importlib
 import math
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -123,7 +124,7 @@ class Framework(ABC):
     def is_array(self, value: object) -> bool: ...
 
     @abstractmethod
-    def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: Callable[[], Any]) -> Any:
         """Also waits for the result, so that an error of the device shows as one of the function."""
 
 
@@ -149,9 +150,9 @@ class Torch(Framework):
     def is_array(self, value: object) -> bool:
         return isinstance(value, self.torch.Tensor)
 
-    def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: Callable[[], Any]) -> Any:
         with self.torch.no_grad():
-            result = function(*args, **kwargs)
+            result = function()
         if self.place.type != "cpu":
             self.torch.accelerator.synchronize(self.place)
         return result
@@ -198,9 +199,9 @@ class Mlx(Framework):
     def is_array(self, value: object) -> bool:
         return isinstance(value, self.mx.array)
 
-    def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: Callable[[], Any]) -> Any:
         with self.mx.stream(self._place):
-            result = function(*args, **kwargs)
+            result = function()
             self.mx.eval(result)
         return result
 
