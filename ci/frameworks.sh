@@ -2,6 +2,9 @@
 # LAYERDIFF names a built program; without it, one is built.
 # LLAMA_PREFIX names an installed llama.cpp; without it, micromamba installs one, or else it stays unset.
 
+# uv installs no bytecode. If Python may not keep any, each process that imports transformers compiles for 8 seconds.
+unset PYTHONDONTWRITEBYTECODE
+
 # The frameworks take 6 GB, so they are kept outside the checkout for as long as the pins stay the same.
 pins=$(cat harness/recorders/requirements.txt fixtures/scripts/requirements.txt | cksum | cut -d' ' -f1)
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/layerdiff/recorders-$pins
