@@ -174,3 +174,11 @@ proptest! {
         prop_assert_eq!(parallel::map(0..count, |task| 2 * task), Vec::from_iter((0..2 * count).step_by(2)));
     }
 }
+
+/// Otherwise the tests of this crate could pass on Arm with only scalar code.
+#[cfg(target_arch = "aarch64")]
+#[test]
+fn arm_runs_neon() {
+    let arch = pulp::Arch::new();
+    assert!(matches!(arch, pulp::Arch::Neon(_)), "{arch:?}");
+}
