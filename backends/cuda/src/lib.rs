@@ -12,6 +12,7 @@ mod device;
 mod dispatch;
 mod driver;
 mod nvrtc;
+mod program;
 mod signature;
 mod sources;
 
@@ -20,5 +21,6 @@ pub use device::{Device, devices};
 pub use dispatch::{Limits, check_arguments};
 pub use driver::{Cuda, CudaDriver};
 pub use nvrtc::{compile_all, find_nvrtc};
-pub use signature::{REFLECT_HEADER, SIGNATURE_WORDS, read_parameters};
+pub use program::{explain_entry, include_folders, program_source};
+pub use signature::{REFLECT_HEADERS, SIGNATURE_WORDS, read_parameters};
 pub use sources::{check_signature, compile_error, source};

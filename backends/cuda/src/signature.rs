@@ -3,8 +3,11 @@
 use layerdiff_core::BackendError;
 use layerdiff_gpu::runner::{Parameter, ParameterKind, Scalar};
 
-/// The C++ header that describes a kernel's parameters, for NVRTC and for a host's compiler.
-pub const REFLECT_HEADER: &str = include_str!("reflect.h");
+/// The name and text of the headers that describe a kernel's parameters: for any C++, and for CUDA's types.
+pub const REFLECT_HEADERS: [(&str, &str); 2] = [
+    ("layerdiff/reflect.h", include_str!("reflect.h")),
+    ("layerdiff/reflect_cuda.h", include_str!("reflect_cuda.h")),
+];
 
 /// The length of the header's `Words`, in words. The first counts those that follow.
 pub const SIGNATURE_WORDS: usize = 16_384;

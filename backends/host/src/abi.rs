@@ -16,7 +16,6 @@ const ARENA: usize = 8 << 20;
 pub(crate) type EntryPoint = unsafe extern "C" fn(*const *const c_void);
 pub(crate) type Combine = unsafe extern "C" fn(*const *const c_void, u32);
 
-#[derive(Default)]
 #[repr(C)]
 pub(crate) struct Group {
     pub position: [u32; 3],
@@ -47,7 +46,6 @@ pub(crate) struct Request {
 pub(crate) struct Thread {
     pub position: [u32; 3],
     pub index: u32,
-    pub group: *const Group,
     pub fiber: *const Yielder<(), ()>,
     pub suspend: extern "C" fn(&Yielder<(), ()>),
     pub request: Request,
@@ -68,6 +66,8 @@ pub(crate) struct Arena(pub [u8; ARENA]);
 #[repr(C)]
 pub(crate) struct State {
     pub current: *mut Thread,
+    pub position: [u32; 3],
+    pub group: Group,
     pub array_count: usize,
     pub arrays: [SharedArray; MAX_SHARED_ARRAYS],
     pub arena: Arena,

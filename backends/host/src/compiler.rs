@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use layerdiff_core::BackendError;
-use layerdiff_cuda::{REFLECT_HEADER, SIGNATURE_WORDS, compile_error, read_parameters};
+use layerdiff_cuda::{REFLECT_HEADERS, SIGNATURE_WORDS, compile_error, read_parameters};
 use layerdiff_gpu::runner::{Parameter, Program};
 use libloading::Library;
 
@@ -16,7 +16,7 @@ use crate::abi::{EntryPoint, State};
 /// Any source may include these.
 const HEADERS: [(&str, &str); 3] = [
     ("layerdiff/runtime.h", include_str!("runtime.h")),
-    ("layerdiff/reflect.h", REFLECT_HEADER),
+    REFLECT_HEADERS[0],
     ("layerdiff/call.h", include_str!("call.h")),
 ];
 

@@ -5,7 +5,7 @@
 //! lockstep: the first lane writes, and the others read.
 
 use std::ffi::{CStr, c_void};
-use std::ptr::{null, null_mut};
+use std::ptr::null;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -135,8 +135,9 @@ impl Scheduler {
             job.shared.poison(SHARED_GUARD);
             for index in 0..job.grid.groups().map(u64::from).iter().product() {
                 progress.group.store(index, Relaxed);
-                let mut group = job.grid.group(index);
-                let result = self.run_group(job, &raw mut group, index % 2 == 1, progress);
+                let group = &raw mut (*job.kernel.state).group;
+                group.write(job.grid.group(index));
+                let result = self.run_group(job, group, index % 2 == 1, progress);
                 if result.is_err() {
                     for mut fiber in self.fibers.iter_mut().filter_map(Option::take) {
                         fiber.force_reset();
@@ -144,7 +145,8 @@ impl Scheduler {
                     }
                     return result;
                 }
-                job.shared.check(NEAR_GUARD, format_args!("group {:?}", group.position))?;
+                job.shared
+                    .check(NEAR_GUARD, format_args!("group {:?}", position(index, job.grid.groups())))?;
                 job.shared.poison(0);
             }
             job.shared.check(SHARED_GUARD, format_args!("a group"))
@@ -167,7 +169,6 @@ impl Scheduler {
             self.threads.extend((0..width).map(|x| Thread {
                 position: [x, y, z],
                 index: first + x,
-                group,
                 fiber: null(),
                 suspend,
                 request,
@@ -256,11 +257,10 @@ impl Scheduler {
             Coroutine::with_stack(stack, move |fiber, ()| unsafe {
                 (*thread).fiber = fiber;
                 run(arguments);
-                (*state).current = null_mut();
             })
         });
         // SAFETY: nothing else is running the kernel.
-        unsafe { (*state).current = thread };
+        unsafe { ((*state).current, (*state).position) = (thread, (*thread).position) };
         let is_waiting = fiber.resume(()).as_yield().is_some();
         if !is_waiting {
             self.stacks.extend(self.fibers[index].take().map(Coroutine::into_stack));

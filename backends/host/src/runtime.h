@@ -36,7 +36,6 @@ enum Wait : unsigned { COLLECTIVE, BARRIER, ABORT, REFUSE };
 struct Thread {
     Index position;  // In its group.
     unsigned index;  // In its group, counted along x first. Its warp is `index / LANES`, and its lane the remainder.
-    const Group* group;
     const void* fiber;
     void (*suspend)(const void* fiber);
     // What it waits for.
@@ -56,6 +55,8 @@ struct SharedArray {
 
 struct State {
     Thread* current;
+    Index position;  // Of the current thread.
+    Group group;
     Size array_count;
     SharedArray arrays[MAX_SHARED_ARRAYS];
     // First the blocks that get their size at the launch, and then the arrays, each between two guards.
@@ -65,7 +66,7 @@ struct State {
 static State state;
 
 inline const Thread& this_thread() { return *state.current; }
-inline const Group& this_group() { return *state.current->group; }
+inline const Group& this_group() { return state.group; }
 inline unsigned this_lane() { return state.current->index % LANES; }
 
 inline void suspend(Wait wait, unsigned mask, unsigned long long site, const void* data) {

@@ -61,6 +61,9 @@ fn tokens(source: &str) -> Vec<Token<'_>> {
 type Edit = (Range<usize>, String);
 
 pub(super) fn rewrite(source: &str) -> String {
+    // The preprocessor leaves macros in these unexpanded, and clang would then object to their names.
+    let lines = source.lines().map(|line| if line.starts_with("#pragma unroll") { "" } else { line });
+    let source = &Vec::from_iter(lines.chain([""])).join("\n");
     let tokens = tokens(source);
     let words = Vec::from_iter(tokens.iter().map(|token| token.text));
     let mut edits = Vec::new();
@@ -68,7 +71,9 @@ pub(super) fn rewrite(source: &str) -> String {
         match token.text {
             "__shared__" => edits.extend(shared_declaration(&words, at).unwrap_or_default()),
             "asm" | "__asm" | "__asm__" if !token.is_system => edits.extend(inline_ptx(&words, at)),
-            "<" if source[token.start..].starts_with("<<<") => edits.extend(launch_sizes(&words, at)),
+            "<" if source[token.start..].starts_with("<<<") => {
+                edits.extend(launch(&words, at).into_iter().flatten())
+            }
             _ => {}
         }
     }
@@ -155,9 +160,19 @@ fn inline_ptx(words: &[&str], keyword: usize) -> Option<Edit> {
     Some((keyword..after_brackets(words, open)?, text.into()))
 }
 
-/// Drops the `<<<…>>>` of a launch. That is in host code, which has only to compile.
-fn launch_sizes(words: &[&str], open: usize) -> Option<Edit> {
+/// Turns `kernel<<<…>>>(…)` into a call that never happens. It is in host code, which has only to compile.
+fn launch(words: &[&str], open: usize) -> Option<[Edit; 2]> {
     let mut statement = words[open..].windows(4).take_while(|window| window[0] != ";");
-    let close = statement.position(|window| window == [">", ">", ">", "("])?;
-    (words[..open].last() != Some(&"operator")).then(|| (open..open + close + 3, String::new()))
+    let close = open + statement.position(|window| window == [">", ">", ">", "("])?;
+    // The kernel's name may have template arguments and namespaces.
+    let mut angles = 0;
+    let mut start = words[..open].iter().rposition(|word| {
+        angles += i32::from(*word == ">") - i32::from(*word == "<");
+        angles == 0 && is_word(word.as_bytes()[0])
+    })?;
+    while let [.., name, ":", ":"] = words[..start] {
+        start -= if is_word(name.as_bytes()[0]) && name != "else" { 3 } else { 2 };
+    }
+    let skip = format!("if (true) {{}} else {}", words[start]);
+    (words[start] != "operator").then(|| [(start..start + 1, skip), (open..close + 3, String::new())])
 }
