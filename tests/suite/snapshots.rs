@@ -11,7 +11,7 @@ use crate::files::{self, BUILTIN};
 
 /// Given a folder of snapshots in this variable, the binary only calls [`assert_nudged_run_matches`].
 ///
-/// That needs a process of its own, as insta takes its mode from the environment and prints its diffs.
+/// That needs a process of its own, as insta takes its mode from the environment.
 pub const NUDGED_RUN: &str = "LAYERDIFF_SUITE_NUDGED_RUN";
 
 pub fn add(trials: &mut Trials, backends: &[Candidate]) {
@@ -55,10 +55,21 @@ fn one_moved_element() -> TrialResult {
     }
     let mut child = Command::new(std::env::current_exe()?);
     child.env(NUDGED_RUN, copy.path()).env("INSTA_UPDATE", "new").env("INSTA_FORCE_PASS", "0");
+    child.env("RUST_BACKTRACE", "0");
 
     let failed = child.output()?;
     let message = String::from_utf8_lossy(&failed.stderr);
     assert!(!failed.status.success() && message.contains("model.layers.2   in "), "{message}");
+    let words = Vec::from_iter(message.split_whitespace()).join(" ");
+    for part in ["first, at position 7,", "run `cargo insta review`", concat!("panicked at ", file!())] {
+        assert!(words.contains(part), "{message}");
+    }
+    assert!(message.matches("panicked").count() == 1 && failed.stdout.is_empty(), "{message}");
+    assert!(message.lines().count() < 15, "{message}");
+
+    // `cargo insta test` sets this, and reviews nothing if a test fails.
+    assert!(child.env("INSTA_FORCE_PASS", "1").output()?.status.success());
+    assert!(!child.env("INSTA_FORCE_PASS", "0").output()?.status.success());
 
     // This is what `cargo insta accept` does.
     for file in fs::read_dir(copy.path())? {

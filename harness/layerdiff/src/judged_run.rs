@@ -2,7 +2,7 @@
 
 use layerdiff_core::{Op, Schedule};
 use layerdiff_judge::{Judge, Observation};
-use layerdiff_model::{Graph, NodeId};
+use layerdiff_model::{Block, Graph, NodeId};
 use layerdiff_report::{Coverage, Evidence, Gap, LayerError, ModelRun, Prediction};
 use layerdiff_trace::logits::{kl_divergence, top_token, top_tokens};
 use layerdiff_trace::{Distance, Recorded};
@@ -89,6 +89,29 @@ impl<'a> JudgedRun<'a> {
             self.prediction = Some(prediction);
         }
         Ok(())
+    }
+
+    /// Whether an op of `block`, which is the latest, was found wrong.
+    pub fn has_failed(&self, block: &Block) -> bool {
+        self.layers
+            .last()
+            .is_some_and(|layer| layer.failed && layer.name == self.graph.nodes[block.output()].name())
+    }
+
+    /// Shows `block`, which is the latest, as wrong for a fault that the judge has not seen.
+    pub fn mark_failed(&mut self, block: &Block) {
+        let name = self.graph.nodes[block.output()].name().to_owned();
+        let layer = self.layers.pop_if(|layer| layer.name == name).unwrap_or(LayerError {
+            name,
+            failed: true,
+            own: None,
+            own_tap: None,
+            inherited: self.input_drift,
+            drift: None,
+            own_by_token: Vec::new(),
+            drift_by_token: Vec::new(),
+        });
+        self.layers.push(LayerError { failed: true, ..layer });
     }
 
     /// Adds the judge's findings to `evidence`, and gives the figures.

@@ -52,28 +52,58 @@ impl Case {
     pub(super) fn of(reproducer: &Reproducer, fault: &Fault, engine: String) -> Self {
         let Reproducer { stages, schedule, inputs, output, judged, precision, allow, .. } =
             reproducer.clone();
-        let saved = SavedFault { engine, problem: fault.summary().to_owned(), output: Some(output) };
+        // A kernel that crashed or hung has left no output.
+        let output = Some(output).filter(|output| !output.is_empty());
+        let saved = SavedFault { engine, problem: fault.summary().to_owned(), output };
         let (name, fault) = (fault.tap.clone(), Some(saved));
         Self { name, stages, schedule, inputs, precision, allow, cached: 0, judged, fault }
     }
 
+    /// `reproducer` with its spot in the first wrong step, if its output is wrong.
+    pub(crate) fn if_wrong(reproducer: Reproducer) -> Option<Reproducer> {
+        let result = Self::of(&reproducer, &Fault::default(), String::new()).judge(&reproducer.output);
+        let Err(NotPassed::Failed(fault, _)) = result else { return None };
+        let (_, rows) = reproducer.schedule.spans().nth(fault.step)?;
+        Some(Reproducer { spot: (rows.start, 0), ..reproducer })
+    }
+
     /// The smallest cut that fails on `backend`, or else the smallest whose saved output is wrong, and whether it is
     /// the first. A cut is this case with fewer rows or weights. `spot` is the row and column of a wrong value.
+    ///
+    /// With no saved output, only the backend can show that a cut still fails. Otherwise it keeps all of its weights,
+    /// and every row that may have caused the fault. The search ends at the first failure, so it waits for one hang.
     fn smallest(&self, spot: (usize, usize), backend: &mut Option<AnyBackend>) -> Result<(Self, bool), &str> {
         let mut wrong = Err("it would take more than 64 MiB; record more taps, or use fewer tokens");
         let fails = |result| matches!(result, Err(NotPassed::Failed(..)));
         let with_fewer_rows = self.row_choices(spot.0).into_iter().map(|rows| self.with_rows(&rows));
-        let cuts = with_fewer_rows.flat_map(|cut| cut.weight_cuts(spot.1));
-        for cut in cuts.filter(|cut| cut.validate().is_ok() && cut.bytes() <= MAX_BYTES) {
-            if !cut.saved_output().is_some_and(|output| fails(cut.judge(output))) {
-                wrong = wrong.or(Err("the fault shows only in the whole run"));
-                continue;
+        let judged_rows = |case: &Self| case.judged.iter().filter(|&&is_judged| is_judged).count();
+        let cuts = with_fewer_rows.flat_map(|cut| {
+            let cuts = cut.weight_cuts(spot.1);
+            let last = cuts.len() - 1;
+            cuts.into_iter().enumerate().map(move |(index, cut)| (cut, index == last))
+        });
+        for (cut, has_all_weights) in
+            cuts.filter(|(cut, _)| cut.validate().is_ok() && cut.bytes() <= MAX_BYTES)
+        {
+            let holds_fault = match cut.saved_output() {
+                Some(output) if fails(cut.judge(output)) => true,
+                Some(_) => {
+                    wrong = wrong.or(Err("the fault shows only in the whole run"));
+                    continue;
+                }
+                None => has_all_weights && judged_rows(&cut) == judged_rows(self),
+            };
+            match backend {
+                None if holds_fault => return Ok((cut, false)),
+                None => {}
+                Some(backend) => {
+                    if fails(cut.test_fused_or_apart(backend, TestOptions::default())) {
+                        return Ok((cut, true));
+                    } else if holds_fault {
+                        wrong = wrong.or(Ok((cut, false)));
+                    }
+                }
             }
-            let Some(backend) = backend else { return Ok((cut, false)) };
-            if fails(cut.test_fused_or_apart(backend, TestOptions::default())) {
-                return Ok((cut, true));
-            }
-            wrong = wrong.or(Ok((cut, false)));
         }
         wrong
     }

@@ -1,11 +1,11 @@
 //! Judges one output of a case.
 
-use layerdiff_core::{BackendError, Op, Stage};
+use layerdiff_core::{BackendError, Fused, Op, Stage};
 use layerdiff_judge::{Judge, Observation, PlainRows, Settings};
 use layerdiff_model::{Block, Graph, Node};
 use layerdiff_report::{Cause, Fault};
 use layerdiff_trace::Recorded;
-use ndarray::ArcArray2;
+use ndarray::{ArcArray2, s};
 
 use super::Case;
 
@@ -30,6 +30,14 @@ pub(crate) enum NotPassed {
     Unjudged,
     /// With the output, if that shows the fault.
     Failed(Box<Fault>, Option<ArcArray2<f32>>),
+}
+
+/// Says in a `fault` of [`Fused::AddNorm`] which `result` is wrong: 0 is the sum, and 1 its norm.
+pub(crate) fn name_wrong_result(fault: &mut Fault, result: usize) {
+    let wrong =
+        ["the fused kernel's sum is wrong", "the fused kernel's norm is wrong, and its sum is right"][result];
+    fault.pattern =
+        if fault.pattern.is_empty() { wrong.to_owned() } else { format!("{wrong}; {}", fault.pattern) };
 }
 
 impl Case {
@@ -91,17 +99,27 @@ impl Case {
     }
 
     /// Judges the stages as a model whose inner tensors were not recorded. Also says whether all was judged.
+    ///
+    /// An add with its norm shows both results, so each of those is judged as an op of its own.
     fn judge_stages(&self, output: &ArcArray2<f32>) -> (Option<Fault>, bool) {
+        let (mut own, is_add_norm) =
+            (self.stages.clone(), matches!(Fused::of(&self.stages), Some(Fused::AddNorm(_))));
+        if is_add_norm {
+            own.pop();
+            // The known mistakes of an add take its first input for the residual.
+            own[0].inputs.reverse();
+        }
         let given =
             self.inputs.iter().map(|x| Stage { op: Op::Input { width: x.ncols() }, inputs: Vec::new() });
         let node = |(id, (Stage { op, inputs }, width)): (usize, (Stage, usize))| {
             let name = match id.checked_sub(self.inputs.len()) {
                 Some(stage) => format!("{} (stage {stage})", op.name()),
+                None if is_add_norm => ["x", "the residual"][id].to_owned(),
                 None => format!("input.{id}"),
             };
             Node { op, inputs, width, names: vec![name], fed: Vec::new() }
         };
-        let stages = given.chain(self.stages.iter().cloned());
+        let stages = given.chain(own);
         let nodes = Vec::from_iter(stages.zip(self.widths().expect("a case is valid")).enumerate().map(node));
         let blocks = vec![Block { layer: None, nodes: 0..nodes.len() }];
         let graph = Graph::new(nodes, blocks, 0);
@@ -115,13 +133,22 @@ impl Case {
         let inputs = self.inputs.iter().enumerate();
         let mut seen =
             Vec::from_iter(inputs.map(|(id, x)| Observation::given(recorded(id, x, vec![true; x.nrows()]))));
-        seen.resize(graph.nodes.len() - 1, Observation::fused());
-        seen.push(recorded(seen.len(), output, self.judged.clone()).into());
+        let results = if is_add_norm { 2 } else { 1 };
+        let width = output.ncols() / results;
+        seen.resize(graph.nodes.len() - results, Observation::fused());
+        for first in (0..results).map(|result| result * width) {
+            let values = output.slice(s![.., first..first + width]).to_shared();
+            seen.push(recorded(seen.len(), &values, self.judged.clone()).into());
+        }
         let settings = Settings { precision: self.precision, allow: self.allow };
         let mut judge = Judge::new(&graph, &self.schedule, settings).plain_rows(PlainRows::All);
         judge.block(&graph.blocks[0], &(0..self.schedule.rows()), &seen);
         let findings = judge.finish();
         let is_whole = findings.gaps.is_empty();
-        (findings.faults.into_iter().next(), is_whole)
+        let mut fault = findings.faults.into_iter().next();
+        if let Some(fault) = fault.as_mut().filter(|_| is_add_norm) {
+            name_wrong_result(fault, usize::from(fault.tap == graph.nodes[graph.output()].name()));
+        }
+        (fault, is_whole)
     }
 }

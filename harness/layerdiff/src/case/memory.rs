@@ -7,7 +7,7 @@ use layerdiff_report::wording::count;
 use ndarray::{ArcArray2, Array2, s};
 
 use super::{Case, NotPassed};
-use crate::executor::{PlannedStep, plan};
+use crate::executor::{PlannedStep, fill_in, offer, plan};
 
 /// Fills what a kernel must not write. Every precision holds it, and a stray NaN differs from it.
 pub(super) const SENTINEL: f32 = -12_288.0;
@@ -85,13 +85,23 @@ pub(super) fn first_change<'a>(
     now.into_iter().zip(before).position(|(a, b)| a.to_bits() != b.to_bits() && !(a.is_nan() && b.is_nan()))
 }
 
-/// The output, and the first thing that the kernel did to memory and should not have.
+/// What came of one run.
+pub(super) struct RunOutput {
+    /// The reference has filled in the rows of any call that the backend declined.
+    pub values: ArcArray2<f32>,
+    /// The rows that have a right answer and that the backend computed.
+    pub judged: Vec<bool>,
+    /// The first thing that the kernel did to memory and should not have.
+    pub misuse: Option<NotPassed>,
+}
+
+/// The backend may decline some of the steps. The case is unsupported if that leaves no row to judge.
 pub(super) fn run<B: Backend>(
     backend: &mut B,
     kernel: &B::Kernel,
     case: &Case,
     placement: Placement,
-) -> Result<(ArcArray2<f32>, Option<NotPassed>), BackendError> {
+) -> Result<RunOutput, BackendError> {
     let (op, precision) = (case.last_op(), case.precision);
     let (steps, has_several) =
         (plan(&case.schedule, op.has_history()), case.schedule.has_several_sequences());
@@ -114,6 +124,7 @@ pub(super) fn run<B: Backend>(
     let layout = TensorLayout::new(case, 0, shape.1, placement);
     let mut output = backend.upload(&layout.buffer(&blank, SENTINEL), op.output_precision(precision))?;
 
+    let (mut judged, mut filled_in) = (case.judged.clone(), Vec::new());
     for (index, step) in steps[usize::from(case.cached > 0)..].iter().enumerate() {
         let views = inputs.iter().map(|(buffer, layout, _)| View { buffer, layout: layout.steps[index].1 });
         let segments = Vec::from_iter(step.segments.iter().map(|(append, segment)| match op.cache_width() {
@@ -128,10 +139,24 @@ pub(super) fn run<B: Backend>(
             state: state.iter_mut().collect(),
             output: ViewMut { buffer: &mut output, layout: layout.steps[index].1 },
         };
-        if backend.takes_segments() {
-            backend.run(kernel, call)?;
+        let (first, is_together) = (layout.steps[index].0.start, backend.takes_segments());
+        let mut run = |mut call: Call<B::Buffer>, first: usize| {
+            if !offer(backend, kernel, &mut call)? {
+                let rows = first..first + call.tokens.len();
+                judged[rows.clone()].fill(false);
+                if !judged.contains(&true) {
+                    return Err(BackendError::Unsupported);
+                }
+                filled_in.push((rows, fill_in(backend, &case.stages, precision, call)?));
+            }
+            Ok(())
+        };
+        if is_together {
+            run(call, first)?;
         } else {
-            segments.iter().try_for_each(|segment| backend.run(kernel, call.part(op, segment)))?;
+            segments
+                .iter()
+                .try_for_each(|segment| run(call.part(op, segment), first + segment.rows.start))?;
         }
     }
 
@@ -144,6 +169,7 @@ pub(super) fn run<B: Backend>(
         values.row_mut(row).assign(&ndarray::aview1(&after[place.clone()]));
         after[place].fill(SENTINEL);
     }
+    filled_in.into_iter().for_each(|(rows, own)| values.slice_mut(s![rows, ..]).assign(&own));
     let mut fault = first_change(&after, std::iter::repeat(&SENTINEL)).map(|index| {
         let pattern = format!("{} was written {}", after[index], layout.describe(index));
         case.failure("writes-outside-output", "the kernel writes outside its output", pattern)
@@ -158,7 +184,7 @@ pub(super) fn run<B: Backend>(
     for (index, (buffer, before)) in state.iter().zip(&state_before).enumerate() {
         fault = fault.or(check_state(case, &steps, index, &download(buffer, before.len())?));
     }
-    Ok((values.into_shared(), fault))
+    Ok(RunOutput { values: values.into_shared(), judged, misuse: fault })
 }
 
 /// Each state buffer, of which a recurrent op has one for each slot: the cached rows, padding for the rest, and a guard.

@@ -13,7 +13,7 @@ mod validate;
 
 pub(crate) use cut::note_saved;
 pub(crate) use file::EXTENSION;
-pub(crate) use judge::{CaseResult, NotPassed, Passed};
+pub(crate) use judge::{CaseResult, NotPassed, Passed, name_wrong_result};
 use layerdiff_core::{Allow, Op, Precision, Schedule, Stage};
 use layerdiff_judge::OpRun;
 use ndarray::ArcArray2;

@@ -21,7 +21,9 @@ impl Case {
 
     /// Judges a single run of `kernel`.
     pub(crate) fn judge_prepared<B: Backend>(&self, backend: &mut B, kernel: &B::Kernel) -> CaseResult {
-        self.judge(&self.catching_panics(|| memory::run(backend, kernel, self, Placement::of_run(0)))?.0)
+        self.judge_own_rows(
+            &self.catching_panics(|| memory::run(backend, kernel, self, Placement::of_run(0)))?,
+        )
     }
 
     /// Whether the result of every stage is well within the range of the case's type. If not, a right kernel may overflow.

@@ -9,7 +9,7 @@ use layerdiff_report::Cause;
 use layerdiff_report::wording::count;
 use ndarray::ArcArray2;
 
-use super::memory::{self, Placement, SENTINEL, first_change};
+use super::memory::{self, Placement, RunOutput, SENTINEL, first_change};
 use super::{Case, CaseResult, NotPassed, Passed};
 
 const DIFFERS: &str = "runs on the same input differ within rounding, as with atomic sums or a race";
@@ -17,6 +17,7 @@ const RACE: &str =
     "the same input gives a right result in another run, as with a race or state left by an earlier call";
 const READS_OUTSIDE: &str = "the kernel reads outside its inputs, or what nothing has written: it is right \
                              with zeros there, and wrong with NaN";
+const DECLINED: &str = "the backend declined some steps of its cases, and only the others were judged";
 const ONLY_STRIDED: &str = "it is wrong only where views have an odd offset and a stride wider than a row";
 
 /// How a case is tested.
@@ -58,11 +59,11 @@ impl Case {
     pub(crate) fn test(&self, backend: &mut impl Backend, options: TestOptions) -> CaseResult {
         let kernel = self.catching_panics(|| prepare(backend, &self.stages, self.precision))?;
         self.test_runs(options, &mut |placement| {
-            let (output, misuse) = self.catching_panics(|| memory::run(backend, &kernel, self, placement))?;
+            let output = self.catching_panics(|| memory::run(backend, &kernel, self, placement))?;
             // A mistake is made in every row, which for a long cache would take minutes.
             let planting = options.mistake.zip(self.as_run().filter(|_| self.cached == 0));
             let planted = planting.and_then(|(mistake, run)| run.with_mistake(mistake, &[]));
-            Ok((planted.map_or(output, Into::into), misuse))
+            Ok(RunOutput { values: planted.map_or(output.values, Into::into), ..output })
         })
     }
 
@@ -79,7 +80,10 @@ impl Case {
             let kernel = prepare(backend, &self.stages, self.precision)?;
             memory::run(backend, &kernel, self, Placement::of_run(0))
         };
-        self.catching_panics(run).ok().map(|(output, _)| output)
+        self.catching_panics(run)
+            .ok()
+            .filter(|output| output.judged == self.judged)
+            .map(|output| output.values)
     }
 
     /// As [`Case::test`], but a run of ops that the backend does not fuse is tested op by op.
@@ -126,24 +130,27 @@ impl Case {
         })
     }
 
-    /// Alternates between the two layouts, and stops at the first fault.
+    /// Alternates between the two layouts, and stops at the first fault. So a kernel hangs at most once.
     pub(super) fn test_runs(&self, options: TestOptions, run: &mut RunOnce) -> CaseResult {
         // The first output in each layout, which was right. An equal output needs no judging.
-        let (mut right, mut note) = (Vec::new(), None);
+        let (mut right, mut note) = (Vec::<RunOutput>::new(), None);
         for index in 0..2 * options.repeats.max(1) {
-            let (output, misuse) = match run(Placement::of_run(index)) {
+            let mut output = match run(Placement::of_run(index)) {
                 Err(NotPassed::Backend(BackendError::Unsupported)) if Placement::of_run(index).is_strided => {
                     note = Some("views with a stride are not supported, so they were not tested");
                     continue;
                 }
-                other => other?,
+                other => other.map_err(|failure| after_right_runs(failure, index))?,
             };
-            let differs = |earlier: &ArcArray2<f32>| first_change(earlier, &output).is_some();
-            if right.iter().all(differs) {
+            note = note.or((output.judged != self.judged).then_some(DECLINED));
+            let misuse = output.misuse.take();
+            let is_alike = |earlier: &&RunOutput| earlier.judged == output.judged;
+            let differs = |earlier: &RunOutput| first_change(&earlier.values, &output.values).is_some();
+            if right.iter().filter(is_alike).all(differs) {
                 self.judge_run(&output, index, run)?;
             }
             misuse.map_or(Ok(()), Err)?;
-            if options.is_bit_exact && right.first().is_some_and(differs) {
+            if options.is_bit_exact && right.first().filter(is_alike).is_some_and(differs) {
                 let pattern = format!("run {} differs from the first", index + 1);
                 return Err(self.failure("not-bit-exact", DIFFERS, pattern));
             } else if index < 2 {
@@ -152,15 +159,25 @@ impl Case {
                 note = Some(DIFFERS);
             }
         }
-        Ok(Passed { output: right.swap_remove(0), note })
+        Ok(Passed { output: right.swap_remove(0).values, note })
+    }
+
+    /// Judges the rows that the backend computed.
+    pub(super) fn judge_own_rows(&self, RunOutput { values, judged, .. }: &RunOutput) -> CaseResult {
+        Self { judged: judged.clone(), ..self.clone() }.judge(values)
     }
 
     /// Judges the output of run `index`. If it is wrong, the memory around it and further runs may show why. Such a
     /// cause was observed, so it replaces those that merely fit the output's values.
-    fn judge_run(&self, output: &ArcArray2<f32>, index: usize, run: &mut RunOnce) -> CaseResult {
-        let (mut result, placement) = (self.judge(output), Placement::of_run(index));
+    fn judge_run(&self, whole: &RunOutput, index: usize, run: &mut RunOnce) -> CaseResult {
+        let (mut result, placement, output) =
+            (self.judge_own_rows(whole), Placement::of_run(index), &whole.values);
         let Err(NotPassed::Failed(fault, _)) = &mut result else { return result };
-        let mut is_right = |placement| run(placement).map(|(output, _)| self.judge(&output).is_ok());
+        let mut is_right = |placement| match run(placement) {
+            // Declining a case does not take back a wrong result.
+            Err(NotPassed::Backend(BackendError::Unsupported)) => Ok(false),
+            other => other.map(|output| self.judge_own_rows(&output).is_ok()),
+        };
         if index >= 2 || is_right(placement)? {
             fault.causes = vec![Cause::new("race", RACE)];
         } else if fault.worst.as_ref().is_some_and(|worst| worst.got == SENTINEL) {
@@ -176,5 +193,17 @@ impl Case {
     }
 }
 
-/// Runs the kernel once, and gives its output and the first thing that it did to memory and should not have.
-type RunOnce<'a> = dyn FnMut(Placement) -> Result<(ArcArray2<f32>, Option<NotPassed>), NotPassed> + 'a;
+/// Adds to a crash, a hang or a panic in run `index` what sets that run apart from the right ones before it.
+fn after_right_runs(mut failure: NotPassed, index: usize) -> NotPassed {
+    if let NotPassed::Failed(fault, _) = &mut failure {
+        fault.causes.extend(match index {
+            0 => None,
+            1 => Some(Cause::new("offset-or-stride", ONLY_STRIDED)),
+            _ => Some(Cause::new("race", RACE)),
+        });
+    }
+    failure
+}
+
+/// Runs the kernel once.
+type RunOnce<'a> = dyn FnMut(Placement) -> Result<RunOutput, NotPassed> + 'a;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use layerdiff_core::{Field, Weight};
+use layerdiff_core::{Field, Op, Weight};
 use layerdiff_report::wording::{count, grouped};
 
 use super::Case;
@@ -23,9 +23,11 @@ impl fmt::Display for Case {
         } else if steps[0].start() > 0 {
             write!(f, " from position {}", grouped(steps[0].start()))?;
         }
-        // Of a run of ops, the first matmul says the most.
+        // Of a run of ops, the first matmul says the most, and a concat that only joins two results says nothing.
         let mut ops = self.stages.iter().map(|stage| &stage.op);
-        for (key, field) in ops.find(|op| op.is_matmul()).unwrap_or(self.last_op()).fields() {
+        let main =
+            ops.clone().find(|op| op.is_matmul()).or_else(|| ops.rfind(|op| !matches!(op, Op::Concat)));
+        for (key, field) in main.unwrap_or(self.last_op()).fields() {
             match field {
                 Field::Unset | Field::Derived(_) => {}
                 Field::Count(count) => write!(f, ", {key} {}", grouped(count))?,

@@ -2,6 +2,8 @@
 
 mod backend_run;
 mod inject;
+mod kernel_faults;
+mod usage;
 
 use std::path::Path;
 
@@ -13,12 +15,14 @@ use layerdiff_trace::logits::LOGITS;
 use layerdiff_trace::{Metadata, Recorded, TraceWriter};
 use ndarray::ArcArray2;
 
-use self::backend_run::BackendRun;
+use self::backend_run::{BackendRun, NodeOutput};
 pub use self::inject::Injection;
+use self::kernel_faults::KernelFaults;
 use crate::executor::{Batch, Executor, Policy, Source, check_positions, row_major};
 use crate::input::{check_vocabulary, input_notes, with_other_sequences};
-use crate::judged_run::JudgedRun;
+use crate::judged_run::{JudgedRun, cover_nodes};
 use crate::progress::SILENT;
+use crate::weight_format::trial_name;
 use crate::{Case, Error, Input, Progress, Report, Run};
 
 /// A model, an input and a precision to run on backends.
@@ -93,6 +97,8 @@ impl<'a> Check<'a> {
     }
 
     /// Judges every op on one backend.
+    ///
+    /// The reference runs the ops and the steps that the backend declines. [`Report::covers`] says whether a kernel ran.
     pub fn run(&self, backend: impl Backend) -> Result<Report, Error> {
         self.run_all(vec![backend])
     }
@@ -102,37 +108,58 @@ impl<'a> Check<'a> {
         let (graph, schedule) = (self.model.graph(), self.with_serving(self.checked_schedule()?));
         let (mut baseline, joined) = (Executor::baseline(graph, &schedule), schedule.joined());
         let start = |backend: B| {
-            let (evidence, mut run) = (self.evidence(&backend), self.start(backend, &schedule));
-            run.may_fuse = true;
-            (evidence, run, JudgedRun::new(graph, Judge::new(graph, &schedule, self.settings)))
+            let (evidence, settings) = (self.evidence(&backend), self.settings_for(&backend));
+            let mut run = self.start(backend, &schedule);
+            run.executor.go_on_after_faults();
+            run.kernel_faults = Some(KernelFaults::new(graph, &schedule, settings));
+            (evidence, run, JudgedRun::new(graph, Judge::new(graph, &schedule, settings)))
         };
         let mut runs: Vec<_> = backends.into_iter().map(start).collect();
         let batches = Batch::all(graph, &schedule);
-        let (mut done, total, has_drift) = (0, batches.len() * runs.len(), self.has_drift);
-        for batch in &batches {
+        let (mut done, total, mut in_baseline) = (0, batches.len() * runs.len(), 0);
+        for (index, batch) in batches.iter().enumerate() {
             let mut expected: Option<ArcArray2<f32>> = None;
             for (_, run, judged) in &mut runs {
                 let outputs =
                     graph.nodes[batch.block.nodes.clone()].iter().zip(run.outputs(batch, &schedule)?);
                 let observations: Vec<_> =
                     outputs.map(|(node, output)| self.observation(node.name(), output)).collect();
+                // Only an output of the backend's has a drift. So the baseline waits for one, and may never run.
+                let has_drift = self.has_drift && observations.last().and_then(Observation::output).is_some();
                 judged.add(batch, &observations, || {
-                    if has_drift && expected.is_none() {
-                        expected = Some(baseline.block_output(batch, &joined)?);
+                    while has_drift && in_baseline <= index {
+                        expected = Some(baseline.block_output(&batches[in_baseline], &joined)?);
+                        in_baseline += 1;
                     }
                     Ok(expected.clone())
                 })?;
+                if let Some(faults) = &mut run.kernel_faults {
+                    faults.after(batch, judged.has_failed(batch.block));
+                    if faults.nodes().any(|id| batch.block.nodes.contains(&id)) {
+                        judged.mark_failed(batch.block);
+                    }
+                }
                 done += 1;
                 (self.progress)(done, total);
             }
         }
         let runs = runs.into_iter().map(|(mut evidence, mut run, judged)| {
             let figures = judged.finish(&mut evidence, &schedule);
+            let mut covered = figures.judged_nodes.clone();
+            if let Some(faults) = run.kernel_faults.take() {
+                covered.extend(faults.nodes());
+                faults.finish(&mut evidence);
+            }
+            cover_nodes(&mut evidence.coverage, graph, covered.iter().copied());
+            // A fused kernel is listed as itself, and not as its ops, which may have kernels of their own.
+            let kernel =
+                |id| run.usage.kernel_of(id).map_or_else(|| trial_name(&graph.nodes[id].op), str::to_owned);
+            evidence.coverage.ops = covered.into_iter().map(kernel).collect();
             evidence
                 .faults
                 .iter_mut()
                 .for_each(|fault| Case::observe_weights_of(run.executor.backend_mut(), fault));
-            self.conclude(evidence, ModelRun { filled_in: run.executor.filled_in(), ..figures })
+            self.conclude(evidence, &run, figures)
         });
         let input = ModelInput::new(self.model.name(), &schedule);
         Ok(Report::new(input, runs.collect(), input_notes(&schedule, self.model)))
@@ -140,26 +167,44 @@ impl<'a> Check<'a> {
 
     /// What is known of a run on `backend` before it starts.
     pub(crate) fn evidence(&self, backend: &impl Backend) -> Evidence {
-        let Settings { precision, allow } = self.settings;
+        let Settings { precision, allow } = self.settings_for(backend);
         let mut evidence = Evidence::of_backend(backend.describe(), backend.is_gpu());
         evidence.coverage.precisions.insert(precision);
         Evidence { precision: Some(precision), allow, ..evidence }
     }
 
-    pub(crate) fn conclude(&self, mut evidence: Evidence, figures: ModelRun) -> Run {
-        if evidence.coverage.ops.is_empty() && !figures.filled_in.is_empty() {
-            let reason =
-                "the backend has a kernel for none of this model's ops; choose a model that has them";
-            evidence.gaps.insert(0, Gap::new(reason));
+    /// The check's settings, with the roundings that `backend` declares itself.
+    fn settings_for(&self, backend: &impl Backend) -> Settings {
+        let allow = self.settings.allow.iter().chain(backend.roundings().iter()).collect();
+        Settings { allow, ..self.settings }
+    }
+
+    /// The verdict on `run`, with what its backend left to the reference.
+    pub(crate) fn conclude<B: Backend>(
+        &self,
+        mut evidence: Evidence,
+        run: &BackendRun<B>,
+        figures: ModelRun,
+    ) -> Run {
+        if evidence.coverage.ops.is_empty() && !run.usage.has_run() {
+            let reason = if run.usage.has_declined() {
+                "the backend declined every call, so none of its kernels ran; choose steps and a type that they take"
+            } else {
+                "the backend has a kernel for none of this model's ops; choose a model that has them"
+            };
+            // The judge's own remedy for a run in which nothing was judged is meant for a trace.
+            evidence.gaps = vec![Gap::new(reason)];
         }
-        evidence.conclude(&self.ignore, figures)
+        evidence.warnings.splice(..0, run.usage.notes());
+        evidence.conclude(&self.ignore, ModelRun { filled_in: run.filled_in(), ..figures })
     }
 
     /// Writes the output of every op on `backend` to a trace. Nothing is judged.
     pub fn record(&self, backend: impl Backend, path: &Path) -> Result<(), Error> {
         layerdiff_trace::check_outputs(&[path], &[Path::new(self.model.name())])?;
         let (graph, schedule) = (self.model.graph(), self.checked_schedule()?);
-        let allow = self.settings.allow.iter().map(|rounding| rounding.name().to_owned()).collect();
+        let allow =
+            self.settings_for(&backend).allow.iter().map(|rounding| rounding.name().to_owned()).collect();
         let metadata = Metadata { engine: Some(backend.describe().to_string()), allow, rank: None };
         let mut run = self.start(backend, &schedule);
         let mut taps: Vec<(&str, usize)> = graph.nodes.iter().map(|node| (node.name(), node.width)).collect();
@@ -169,7 +214,9 @@ impl<'a> Check<'a> {
         let mut writer = TraceWriter::create(path, &metadata, &schedule, self.settings.precision, &taps)?;
         let batches = Batch::all(graph, &schedule);
         for (index, batch) in batches.iter().enumerate() {
-            for (id, (_, values)) in batch.block.nodes.clone().zip(run.outputs(batch, &schedule)?) {
+            for (id, NodeOutput { values, .. }) in
+                batch.block.nodes.clone().zip(run.outputs(batch, &schedule)?)
+            {
                 writer.append(id, &row_major(&values))?;
             }
             (self.progress)(index + 1, batches.len());
@@ -201,8 +248,10 @@ impl<'a> Check<'a> {
         if self.schedule.is_some() { schedule } else { with_other_sequences(&schedule, self.model.graph()) }
     }
 
-    fn observation(&self, name: &str, (source, values): (Source, ArcArray2<f32>)) -> Observation {
-        let present = vec![true; values.nrows()];
+    fn observation(&self, name: &str, output: NodeOutput) -> Observation {
+        let NodeOutput { source, values, own_rows } = output;
+        // Later ops read the reference's rows too, but only the backend's are judged.
+        let present = if source == Source::Backend { own_rows } else { vec![true; values.nrows()] };
         let recorded =
             Recorded { name: name.to_owned(), precision: self.settings.precision, values, present };
         match source {
@@ -210,5 +259,19 @@ impl<'a> Check<'a> {
             Source::Reference | Source::Caller => Observation::given(recorded),
             Source::Fused => Observation::fused(),
         }
+    }
+}
+
+impl Report {
+    /// Whether any run judged the kernel with this name, or found it to fault. A kernel that the model does not need, or
+    /// that declined every call, is not covered.
+    ///
+    /// Kernels have the names of the op suite's trials, such as `rms_norm`, `matmul::q4_k` or `fused::add_norm`. An op's
+    /// name alone stands for any of its formats.
+    pub fn covers(&self, kernel: &str) -> bool {
+        let mut covered = self.runs.iter().flat_map(|run| &run.coverage.ops);
+        covered.any(|name| {
+            name.strip_prefix(kernel).is_some_and(|rest| rest.is_empty() || rest.starts_with("::"))
+        })
     }
 }

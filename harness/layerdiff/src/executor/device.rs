@@ -10,7 +10,7 @@ use layerdiff_model::NodeId;
 use ndarray::{ArcArray2, ArrayRef2};
 
 use super::slots::{PlannedStep, plan};
-use super::state::{OpState, Runner};
+use super::state::{Calls, OpState, Runner};
 
 /// What stays on a device once a node has run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,12 +81,15 @@ impl<B: Backend> BackendState<B> {
     }
 
     /// Runs a kernel for each of `steps`, and keeps the result as the output of node `id`.
+    ///
+    /// If there are `calls` to note it in, the backend may decline some. Their rows of the output are then not written.
     pub fn run(
         &mut self,
         id: NodeId,
         (op, kernel, width): Prepared<B>,
         steps: &[PlannedStep],
         inputs: &[InputTensor],
+        calls: Option<&mut Calls>,
     ) -> Result<(), BackendError> {
         for (index, input) in inputs.iter().enumerate() {
             if let Some(values) = input.values.as_ref().filter(|_| !self.has(input.id)) {
@@ -105,7 +108,7 @@ impl<B: Backend> BackendState<B> {
         let kept = inputs.iter().flat_map(|input| input.values.clone()).filter(|_| self.keeps_inputs_of(op));
         let (host_inputs, precision, capacity) = (kept.collect(), self.precision, self.capacity);
         let mut runner =
-            Runner { backend: &mut self.backend, op, kernel, width, precision, capacity, host_inputs };
+            Runner { backend: &mut self.backend, op, kernel, width, precision, capacity, host_inputs, calls };
         let views = Vec::from_iter(inputs.iter().map(|input| {
             let DeviceTensor { buffer, shape, .. } = &self.tensors[&input.id];
             View { buffer, layout: Layout::of_rows(input.first_row..shape.0, shape.1) }
@@ -178,7 +181,7 @@ pub fn run_op(backend: impl Backend, run: &OpRun) -> Result<ArcArray2<f32>, Back
     let operands = Vec::from_iter(inputs.iter().enumerate().map(operand));
     let mut device = BackendState::new(backend, precision, Policy::Stream, schedule.positions());
     let kernel = device.prepare(op)?;
-    device.run(inputs.len(), (op, &kernel, width), &plan(schedule, op.has_history()), &operands)?;
+    device.run(inputs.len(), (op, &kernel, width), &plan(schedule, op.has_history()), &operands, None)?;
     device.download(inputs.len())
 }
 

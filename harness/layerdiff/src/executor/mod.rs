@@ -3,31 +3,36 @@
 
 mod batch;
 mod device;
+mod fill_in;
 mod fusion;
 mod slots;
 mod state;
+mod stream;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_core::{Append, Backend, BackendError, Op, Precision, Schedule};
 use layerdiff_cpu::Cpu;
-use layerdiff_model::{Block, Graph, NodeId};
+use layerdiff_model::{Graph, NodeId};
 use ndarray::ArcArray2;
 
 pub(crate) use self::batch::Batch;
 pub use self::device::run_op;
 use self::device::{BackendState, InputTensor};
 pub(crate) use self::device::{Policy, row_major};
-use self::fusion::FusedKernel;
+pub(crate) use self::fill_in::{fill_in, offer};
 use self::slots::Pages;
 pub(crate) use self::slots::{PlannedStep, appends, plan};
+pub(crate) use self::stream::KernelRun;
+use self::stream::Stream;
 use crate::Error;
 
 /// What computed a node's output.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
+    /// The backend computed all rows, or those that its [run](Executor::take_kernel_run) names.
     Backend,
-    /// The backend answered `Unsupported`, so the reference filled in.
+    /// The backend computed none, so the reference filled in.
     Reference,
     /// The output exists only inside one of the backend's fused kernels, and cannot be read.
     Fused,
@@ -35,7 +40,7 @@ pub(crate) enum Source {
     Caller,
 }
 
-/// How a node is run.
+/// How a node is run, where its kernel is kept from step to step.
 enum NodeKernel<K> {
     /// `has_run` once it has computed a step.
     Backend {
@@ -43,13 +48,6 @@ enum NodeKernel<K> {
         has_run: bool,
     },
     Reference(Box<<Cpu as Backend>::Kernel>),
-    /// One kernel for several ops, of which this node is the last. It reads the `inputs` of the whole run of ops.
-    Fused {
-        kernel: K,
-        inputs: Vec<NodeId>,
-    },
-    /// The node is an earlier op of such a kernel.
-    InsideFused,
     Input,
 }
 
@@ -60,14 +58,15 @@ pub(crate) type Callback<'c, E> = &'c mut dyn FnMut(&mut E, NodeId, Source) -> R
 ///
 /// An output stays on the device that made it, and is copied to the host only when something asks for it.
 ///
-/// If the backend declines an op, whether it is being prepared or run, the reference runs that op in its place. One of
-/// the two runs all steps of a node, as they share no cache and differ in their last bits. So it is an error if the
-/// backend declines a step after it has given the results of earlier ones.
+/// If the backend declines an op, whether it is being prepared or run, the reference runs that op in its place. Under
+/// [`Policy::Stream`] the backend may decline single steps. Where kernels are kept, one of the two runs all steps of a
+/// node, as they differ in their last bits. There it is an error to decline a step after taking an earlier one.
 pub(crate) struct Executor<'a, B: Backend> {
     pub graph: &'a Graph,
     device: BackendState<B>,
     fallback: BackendState<Cpu>,
     kernels: BTreeMap<NodeId, NodeKernel<B::Kernel>>,
+    stream: Stream<B::Kernel>,
     /// The outputs that the host has a copy of.
     on_host: BTreeMap<NodeId, ArcArray2<f32>>,
     /// For each node, the row of the run at which its output starts, and the last node that needs that output.
@@ -76,7 +75,8 @@ pub(crate) struct Executor<'a, B: Backend> {
     filled_in: BTreeSet<&'static str>,
     /// Those of the steps that are run one after another.
     pages: Pages,
-    /// Whether an op that reads no position takes all rows at once, which is faster and changes their last bits.
+    /// Whether the backend gets all rows of an op that reads no position at once, as the reference does when it fills
+    /// in. That is faster, and changes their last bits.
     joins_rows: bool,
 }
 
@@ -88,6 +88,7 @@ impl<'a, B: Backend> Executor<'a, B> {
             device: BackendState::new(backend, precision, policy, positions),
             fallback: BackendState::new(Cpu, precision, policy, positions),
             kernels: BTreeMap::new(),
+            stream: Stream::default(),
             on_host: BTreeMap::new(),
             first_rows: vec![0; graph.nodes.len()],
             last_uses: (0..graph.nodes.len()).map(|id| graph.last_reader(id).unwrap_or(id)).collect(),
@@ -133,19 +134,6 @@ impl<'a, B: Backend> Executor<'a, B> {
     /// Whether any of the kernels that are kept is the backend's own.
     pub fn has_own_kernel(&self) -> bool {
         self.kernels.values().any(|kernel| matches!(kernel, NodeKernel::Backend { .. }))
-    }
-
-    /// Lets the backend take runs of ops in `block` as fused kernels, for the next time that the block runs.
-    pub fn fuse(&mut self, block: &Block) -> Result<(), Error> {
-        let groups = fusion::prepare(self.graph, block, &mut self.device.backend, self.device.precision);
-        for group in groups.map_err(|cause| self.error(block.output(), cause))? {
-            self.kernels.extend(group.inner.into_iter().map(|id| (id, NodeKernel::InsideFused)));
-            for FusedKernel { output: id, kernel, inputs } in group.kernels {
-                inputs.iter().for_each(|&input| self.last_uses[input] = self.last_uses[input].max(id));
-                self.kernels.insert(id, NodeKernel::Fused { kernel, inputs });
-            }
-        }
-        Ok(())
     }
 
     /// Runs the whole graph on one step, whose `appends` take its `tokens` in order. The head runs on the last `logits`
@@ -212,20 +200,21 @@ impl<'a, B: Backend> Executor<'a, B> {
     ) -> Result<(), Error> {
         let graph = self.graph;
         check_runnable(graph, steps.iter().map(PlannedStep::positions).max().unwrap_or(0))?;
-        let joined = self.joins_rows.then(|| {
+        let joined = (self.device.policy == Policy::Stream).then(|| {
             let tokens = Vec::from_iter(steps.iter().flat_map(|step| &step.tokens).copied());
             [Pages::default().plan(&tokens, &[Append::to(0, 0, tokens.len())])]
         });
         for id in batch.block.nodes.clone() {
             self.first_rows[id] = batch.rows.start;
-            let inputs = match self.kernels.get(&id) {
-                Some(NodeKernel::Fused { inputs, .. }) => inputs.clone(),
-                _ => graph.nodes[id].inputs.clone(),
+            let (inputs, reads_position) = (self.inputs_of(id), graph.nodes[id].op.reads_position());
+            let source = match &joined {
+                Some(joined) => {
+                    let joined = if reads_position { steps } else { joined };
+                    self.stream_node(id, &batch.rows, [if self.joins_rows { joined } else { steps }, joined])
+                }
+                None => self.run_node(id, steps),
             };
-            let joined = joined.as_ref().filter(|_| !graph.nodes[id].op.reads_position());
-            let source = self
-                .run_node(id, joined.map_or(steps, |joined| joined))
-                .map_err(|cause| self.error(id, cause))?;
+            let source = source.map_err(|cause| self.error(id, cause))?;
             callback(self, id, source)?;
             for tensor in inputs.into_iter().chain([id]) {
                 let has_later_batch = tensor < batch.block.nodes.start && batch.rows.end < all;
@@ -254,40 +243,33 @@ impl<'a, B: Backend> Executor<'a, B> {
             return Ok(NodeKernel::Input);
         }
         match self.device.prepare(&node.op) {
-            Err(BackendError::Unsupported) => self.fill_in(id),
+            Err(BackendError::Unsupported) => self.prepare_reference(id),
             kernel => Ok(NodeKernel::Backend { kernel: kernel?, has_run: false }),
         }
     }
 
-    fn fill_in(&mut self, id: NodeId) -> Result<NodeKernel<B::Kernel>, BackendError> {
+    fn prepare_reference(&mut self, id: NodeId) -> Result<NodeKernel<B::Kernel>, BackendError> {
         let op = &self.graph.nodes[id].op;
         self.filled_in.insert(op.name());
         Ok(NodeKernel::Reference(self.fallback.prepare(op)?.into()))
     }
 
-    /// Gives what computed the node.
+    /// Runs a node whose kernel is kept, and gives what computed it.
     fn run_node(&mut self, id: NodeId, steps: &[PlannedStep]) -> Result<Source, BackendError> {
-        let node = &self.graph.nodes[id];
         let mut kernel = self.kernels.remove(&id).map_or_else(|| self.prepare(id), Ok)?;
         let result = match &mut kernel {
             NodeKernel::Input => Ok(Source::Caller),
-            NodeKernel::InsideFused => Ok(Source::Fused),
-            NodeKernel::Fused { kernel, inputs } => self.run_on_backend(id, kernel, inputs, steps),
             NodeKernel::Reference(kernel) => self.run_on_reference(id, kernel, steps),
-            NodeKernel::Backend { kernel, has_run } => {
-                match self.run_on_backend(id, kernel, &node.inputs, steps) {
-                    Err(BackendError::Unsupported) if !*has_run => {
-                        let kernel = self.fill_in(id)?;
-                        self.kernels.insert(id, kernel);
-                        return self.run_node(id, steps);
-                    }
-                    result => result.inspect(|_| *has_run = true),
+            NodeKernel::Backend { kernel, has_run } => match self.run_on_backend(id, kernel, steps) {
+                Err(BackendError::Unsupported) if !*has_run => {
+                    let kernel = self.prepare_reference(id)?;
+                    self.kernels.insert(id, kernel);
+                    return self.run_node(id, steps);
                 }
-            }
+                result => result.inspect(|_| *has_run = true),
+            },
         };
-        if self.device.policy != Policy::Stream {
-            self.kernels.insert(id, kernel);
-        }
+        self.kernels.insert(id, kernel);
         result
     }
 
@@ -295,12 +277,11 @@ impl<'a, B: Backend> Executor<'a, B> {
         &mut self,
         id: NodeId,
         kernel: &B::Kernel,
-        inputs: &[NodeId],
         steps: &[PlannedStep],
     ) -> Result<Source, BackendError> {
         let node = &self.graph.nodes[id];
-        let inputs = self.node_inputs(id, inputs, |it, input| it.device.needs(&node.op, input))?;
-        self.device.run(id, (&node.op, kernel, node.width), steps, &inputs).map(|()| Source::Backend)
+        let inputs = self.node_inputs(id, &node.inputs, |it, input| it.device.needs(&node.op, input))?;
+        self.device.run(id, (&node.op, kernel, node.width), steps, &inputs, None).map(|()| Source::Backend)
     }
 
     fn run_on_reference(
@@ -311,7 +292,9 @@ impl<'a, B: Backend> Executor<'a, B> {
     ) -> Result<Source, BackendError> {
         let node = &self.graph.nodes[id];
         let inputs = self.node_inputs(id, &node.inputs, |it, input| it.fallback.needs(&node.op, input))?;
-        self.fallback.run(id, (&node.op, kernel, node.width), steps, &inputs).map(|()| Source::Reference)
+        self.fallback
+            .run(id, (&node.op, kernel, node.width), steps, &inputs, None)
+            .map(|()| Source::Reference)
     }
 
     /// The `inputs` of node `id`, each with its values if the device `needs` them from the host.

@@ -3,10 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use layerdiff_core::{Append, Backend, BackendError, Call, Layout, Op, Precision, Segment, View, ViewMut};
+use layerdiff_core::{
+    Append, Backend, BackendError, Call, Layout, Op, Precision, Segment, Stage, View, ViewMut,
+};
 use ndarray::{ArcArray2, s};
 
+use super::fill_in::{fill_in, offer};
 use super::slots::PlannedStep;
+
+/// The calls that a backend was offered for one op, each as its rows of the output.
+#[derive(Clone, Default)]
+pub(crate) struct Calls {
+    pub taken: Vec<Range<usize>>,
+    pub declined: Vec<Range<usize>>,
+    /// The one that has not come back, as it ended in an error.
+    pub current: Option<Range<usize>>,
+}
 
 /// An op with all that running it takes, apart from its tensors.
 pub(super) struct Runner<'a, B: Backend> {
@@ -20,6 +32,8 @@ pub(super) struct Runner<'a, B: Backend> {
     pub capacity: usize,
     /// All rows of each input, if the op is recurrent and may be rolled back.
     pub host_inputs: Vec<ArcArray2<f32>>,
+    /// Without this, it is an error if the backend declines a call.
+    pub calls: Option<&'a mut Calls>,
 }
 
 /// The state of each slot. A paged cache serves all slots, and is kept as slot 0's.
@@ -61,6 +75,10 @@ impl<B: Backend> Runner<'_, B> {
         let holders = Vec::from_iter(step.segments.iter().map(|(append, _)| holder(append)));
         let at_once = if is_together { holders.len() } else { 1 };
         for (part, holders) in step.segments.chunks(at_once).zip(holders.chunks(at_once)) {
+            let rows = part[0].1.rows.start..part[part.len() - 1].1.rows.end;
+            self.calls
+                .iter_mut()
+                .for_each(|calls| calls.current = Some(first + rows.start..first + rows.end));
             for ((append, segment), &holder) in part.iter().zip(holders) {
                 let from = append.from.filter(|_| !is_paged && self.op.has_history());
                 self.make_ready(state, Append { slot: holder, from, ..*append })?;
@@ -74,7 +92,6 @@ impl<B: Backend> Runner<'_, B> {
                 );
             }
             let used = BTreeSet::from_iter(holders);
-            let rows = part[0].1.rows.start..part[part.len() - 1].1.rows.end;
             let own = |((_, segment), holder): (&(Append, Segment), &usize)| {
                 let bare = Segment { rows: segment.rows.clone(), start: segment.start, ..Segment::default() };
                 if is_paged {
@@ -101,9 +118,25 @@ impl<B: Backend> Runner<'_, B> {
                 state: held.flat_map(|(_, own)| &mut own.buffers).collect(),
                 output: ViewMut { buffer: output, layout: at(Layout::of_rows(0..0, self.width)) },
             };
-            self.backend.run(self.kernel, call)?;
+            let is_taken = self.call(call)?;
+            if let Some(Calls { taken, declined, current }) = self.calls {
+                if is_taken { taken } else { declined }.extend(current.take());
+            }
         }
         Ok(())
+    }
+
+    /// Says whether the backend took `call`. If not, the reference brings the state up to date for the next one.
+    fn call(&mut self, mut call: Call<B::Buffer>) -> Result<bool, BackendError> {
+        if self.calls.is_none() {
+            return self.backend.run(self.kernel, call).map(|()| true);
+        }
+        let is_taken = offer(self.backend, self.kernel, &mut call)?;
+        if !is_taken && self.op.has_history() {
+            let stage = Stage { op: self.op.clone(), inputs: (0..call.inputs.len()).collect() };
+            fill_in(self.backend, &[stage], self.precision, call)?;
+        }
+        Ok(is_taken)
     }
 
     /// Gives a slot enough room, and the state from which `append` goes on. A cache that grows keeps what it holds.
@@ -156,7 +189,7 @@ impl<B: Backend> Runner<'_, B> {
             state: state.buffers.iter_mut().collect(),
             output: ViewMut { buffer: &mut ignored, layout: Layout::of_rows(0..position, self.width) },
         };
-        self.backend.run(self.kernel, call)
+        self.call(call).map(drop)
     }
 }
 

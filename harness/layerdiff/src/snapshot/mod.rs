@@ -1,19 +1,22 @@
 //! Snapshots of each layer's output, through insta, that all backends share.
 
+mod pending;
 mod table;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::Location;
 use std::path::{Path, PathBuf};
 
 use insta::{Comparator, Snapshot};
 use layerdiff_core::{Backend, Precision, Schedule};
 use layerdiff_model::Model;
+use layerdiff_report::wording::count;
 use layerdiff_report::{ModelInput, ModelRun};
 
-use self::table::{is_close, render, tokens_in};
+use self::pending::OnChange;
+use self::table::{first_change, is_close, render, tokens_in};
 use crate::executor::{Batch, Source};
 use crate::judged_run::cover_nodes;
-use crate::{Check, Error, Fault, Injection, Input, Report};
+use crate::{Check, Error, Fault, Injection, Input, Report, Verdict};
 
 /// A prefill past a short window and past a kernel's first tile of up to 128 keys, two single tokens, and a short step.
 const STEPS: &str = "131,1,1,3";
@@ -21,7 +24,8 @@ const STEPS: &str = "131,1,1,3";
 const SHORT_STEPS: (usize, &str) = (24, "19,1,1,3");
 const RENEW: &str = "these snapshots have 24 tokens; delete them for new ones that cross a kernel's tiles";
 
-/// One small text snapshot for each layer's f32 output, which `cargo insta review` shows and accepts.
+/// One small text snapshot for each layer's f32 output, which `cargo insta review` shows and accepts. It
+/// needs the cargo feature `snapshots`.
 ///
 /// ```no_run
 /// use layerdiff::{Cpu, Model, Snapshots};
@@ -58,16 +62,24 @@ impl<'a> Snapshots<'a> {
     /// Holds every layer's output on `backend` against its snapshot.
     ///
     /// # Panics
-    /// With the report of [`Snapshots::run`], unless that is a pass.
+    /// Once, with what changed first and how to accept it, unless [`Snapshots::run`] gives a pass.
     #[track_caller]
     pub fn assert_matches(&self, backend: impl Backend) {
         match self.run(backend) {
+            Ok(report) if report.verdict == Verdict::Fail => {
+                // A snapshot says that a layer has changed, and not that an op is wrong.
+                let mut section = report.runs[0].section(&report.subject);
+                section.headline =
+                    format!("{} does not match the {:?} snapshots", report.runs[0].full_name(), self.name);
+                panic!("\n{section}");
+            }
             Ok(report) => report.assert_passed(),
             Err(error) => panic!("{error}"),
         }
     }
 
-    /// Has a fault for the first layer that differs or has no snapshot yet. insta leaves a pending snapshot for each.
+    /// Has a fault for the first layer that differs or has no snapshot yet, and leaves a pending snapshot for each.
+    #[track_caller]
     pub fn run(&self, backend: impl Backend) -> Result<Report, Error> {
         let (model, graph) = (self.check.model, self.check.model.graph());
         let check = self.check.clone().schedule(self.schedule.clone().map_or_else(|| self.seeded(), Ok)?);
@@ -75,33 +87,38 @@ impl<'a> Snapshots<'a> {
         let (mut run, mut layers) = (check.start(backend, &schedule), Vec::new());
         for block in &graph.blocks {
             let outputs = run.outputs(&Batch::whole(block, &schedule), &schedule)?;
-            let own = Vec::from_iter(
-                block.nodes.clone().zip(&outputs).filter(|(_, (source, _))| *source == Source::Backend),
-            );
-            evidence.judged += own.len() * schedule.steps.len();
-            cover_nodes(&mut evidence.coverage, graph, own.iter().map(|(id, _)| *id));
-            layers.extend(outputs.last().map(|(_, values)| (block.output(), render(&schedule, values))));
+            for (id, output) in
+                block.nodes.clone().zip(&outputs).filter(|(_, it)| it.source == Source::Backend)
+            {
+                let spans = schedule.spans().map(|(_, rows)| rows).enumerate();
+                let steps =
+                    Vec::from_iter(spans.filter(|(_, rows)| output.own_rows[rows.clone()].contains(&true)));
+                evidence.judged += steps.len();
+                evidence.coverage.steps.extend(steps.into_iter().map(|(step, _)| step));
+                cover_nodes(&mut evidence.coverage, graph, [id]);
+            }
+            layers.extend(outputs.last().map(|output| (block.output(), render(&schedule, &output.values))));
         }
-        (evidence.coverage.steps, evidence.coverage.all_steps) =
-            ((0..schedule.steps.len()).collect(), Some(schedule.steps.len()));
+        evidence.coverage.all_steps = Some(schedule.steps.len());
         // The reference's own outputs must not be offered as a backend's snapshots.
-        layers.retain(|(id, text)| {
-            evidence.judged > 0 && !self.matches(graph.nodes[*id].name(), text, &evidence.engine)
-        });
-        if let [(first, _), later @ ..] = &layers[..] {
-            let pattern = format!(
-                "it is the first to differ from the {:?} snapshots, and {} later ones do; `Check` says which op is \
-                 wrong, and if the change is meant, run `cargo insta review`",
-                self.name,
-                later.len()
+        layers.retain(|_| evidence.judged > 0);
+        let mut changes = Vec::new();
+        for (id, text) in &layers {
+            let layer = graph.nodes[*id].name();
+            changes.extend(
+                self.compare(layer, text, &evidence.engine, Location::caller())?.map(|it| (layer, it)),
             );
+        }
+        if let [(layer, (pattern, on_change)), later @ ..] = &changes[..] {
             let found_in = Some(format!("in {}", self.folder.display()));
-            evidence.faults.push(Fault { found_in, pattern, ..Fault::at(graph.nodes[*first].name()) });
+            evidence.faults.push(Fault { found_in, pattern: pattern.clone(), ..Fault::at(layer) });
+            let (later, remedy) = (count(later.len(), "later layer"), on_change.remedy());
+            evidence.warnings.push(format!("to accept this and {later}, {remedy}"));
+            evidence.warnings.push("if the change is not meant, `Check` says which op is wrong".to_owned());
         }
         let is_short = self.schedule.is_none() && schedule.rows() == SHORT_STEPS.0;
         evidence.warnings.extend(is_short.then(|| RENEW.to_owned()));
-        let figures = ModelRun { filled_in: run.executor.filled_in(), ..ModelRun::default() };
-        let runs = vec![check.conclude(evidence, figures)];
+        let runs = vec![check.conclude(evidence, &run, ModelRun::default())];
         Ok(Report::new(ModelInput::new(model.name(), &schedule), runs, Vec::new()))
     }
 
@@ -115,29 +132,50 @@ impl<'a> Snapshots<'a> {
             .schedule(model)
     }
 
-    fn read(&self, layer: &str, extension: &str) -> Option<Snapshot> {
-        Snapshot::from_file(&self.folder.join(format!("{}.{layer}.{extension}", self.name))).ok()
+    fn path(&self, layer: &str, extension: &str) -> PathBuf {
+        // insta spells a file's name in this way.
+        self.folder.join(format!("{}.{layer}.{extension}", self.name).replace(['/', '\\'], "__"))
     }
 
-    fn matches(&self, layer: &str, text: &str, backend: &str) -> bool {
-        let name = format!("{}.{layer}", self.name);
+    fn read(&self, layer: &str, extension: &str) -> Option<Snapshot> {
+        Snapshot::from_file(&self.path(layer, extension)).ok()
+    }
+
+    /// The change in a layer that fails the test, if there is one, and what was done about it.
+    fn compare(
+        &self,
+        layer: &str,
+        text: &str,
+        backend: &str,
+        caller: &Location,
+    ) -> Result<Option<(String, OnChange)>, Error> {
         let source = format!("output of {layer}, as last accepted from {backend}");
-        let read = |extension| self.read(layer, extension);
-        // On a match insta deletes the pending snapshot, which must not be one that another backend left.
-        if read("snap.new").is_some_and(|pending| pending.metadata().description() != Some(&source))
-            && read("snap").is_some_and(|stored| is_close(&text_of(&stored), text))
-        {
-            return true;
+        let change = match self.read(layer, "snap") {
+            Some(stored) => first_change(&text_of(&stored), text),
+            None => Some("it has no snapshot yet, or none that can be read".to_owned()),
+        };
+        let on_change = OnChange::from_environment(self.path(layer, "snap").exists());
+        let is_of_other = |pending: Snapshot| pending.metadata().description() != Some(&source);
+        match change {
+            Some(change) if on_change != OnChange::Pass => {
+                if on_change == OnChange::Review {
+                    pending::write(&self.path(layer, "snap.new"), caller, &source, text)?;
+                }
+                return Ok(Some((change, on_change)));
+            }
+            // On a match insta deletes the pending snapshot, which must not be one that another backend left.
+            None if self.read(layer, "snap.new").is_some_and(is_of_other) => return Ok(None),
+            _ => {}
         }
+        // insta will not panic now. It notes that the file is in use, and updates it if it was told to.
         let mut settings = insta::Settings::clone_current();
         settings.set_snapshot_path(&self.folder);
         settings.set_prepend_module_to_snapshot(false);
         settings.set_omit_expression(true);
         settings.set_description(source);
         settings.set_comparator(Box::new(WithinTolerance));
-        // insta stops at the first difference, but a review needs the later layers too.
-        catch_unwind(AssertUnwindSafe(|| settings.bind(|| insta::assert_snapshot!(name.as_str(), text))))
-            .is_ok()
+        settings.bind(|| insta::assert_snapshot!(format!("{}.{layer}", self.name), text));
+        Ok(None)
     }
 }
 

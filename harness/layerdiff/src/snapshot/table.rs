@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use layerdiff_core::Schedule;
+use layerdiff_report::wording::{count, shortened};
 use ndarray::{ArcArray2, ArrayView1};
 
 use crate::random::splitmix;
@@ -48,19 +49,48 @@ pub(super) fn tokens_in(table: &str) -> usize {
     table.lines().skip(2).count()
 }
 
-/// The two lines of the heading must be equal. NaN is close to nothing, itself included.
 pub(super) fn is_close(stored: &str, fresh: &str) -> bool {
-    let is_close_row = |(stored, fresh): (&str, &str)| match (parse_row(stored), parse_row(fresh)) {
-        (Some((token, stored)), Some((fresh_token, fresh)))
-            if token == fresh_token && stored.len() == fresh.len() =>
-        {
-            stored.iter().zip(&fresh).all(|(a, b)| (a - b).abs() <= TOLERANCE * stored[0] && a.is_finite())
-        }
-        _ => false,
+    first_change(stored, fresh).is_none()
+}
+
+/// The first way in which two tables differ, in words. Their headings must be equal, and NaN is close to nothing,
+/// itself included.
+pub(super) fn first_change(stored: &str, fresh: &str) -> Option<String> {
+    if !stored.lines().take(2).eq(fresh.lines().take(2)) {
+        let [stored, fresh] =
+            [stored, fresh].map(|table| shortened(table.lines().next().unwrap_or_default()));
+        return Some(format!("the snapshot's heading differs: it has {stored}, and the run has {fresh}"));
+    }
+    let (before, now) = (tokens_in(stored), tokens_in(fresh));
+    if before != now {
+        return Some(format!("the snapshot has {}, and the run has {now}", count(before, "token")));
+    }
+    let change = |(stored, fresh): (&str, &str)| {
+        let position = fresh.split_whitespace().next().unwrap_or_default();
+        let change = match (parse_row(stored), parse_row(fresh)) {
+            (Some((token, stored)), Some((fresh_token, fresh)))
+                if token == fresh_token && stored.len() == fresh.len() =>
+            {
+                moved(&stored, &fresh)?
+            }
+            _ => "the snapshot has another token, or is damaged".to_owned(),
+        };
+        Some(format!("at position {position}, {change}"))
     };
-    stored.lines().count() == fresh.lines().count()
-        && stored.lines().take(2).eq(fresh.lines().take(2))
-        && stored.lines().zip(fresh.lines()).skip(2).all(is_close_row)
+    let changes = Vec::from_iter(stored.lines().zip(fresh.lines()).skip(2).filter_map(change));
+    Some(format!("{} of {now} tokens changed; first, {}", changes.len(), changes.first()?))
+}
+
+/// How the numbers of one token have moved, if that is past the tolerance.
+fn moved(stored: &[f64], fresh: &[f64]) -> Option<String> {
+    if !stored.iter().chain(fresh).all(|x| x.is_finite()) {
+        return Some("a value is NaN or infinite".to_owned());
+    }
+    let largest = stored.iter().zip(fresh).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max);
+    (largest > TOLERANCE * stored.first()?).then(|| {
+        let [share, limit] = [largest / stored[0], TOLERANCE].map(|share| 100.0 * share);
+        format!("a number of its row moved by {share:.1}% of the token's RMS, where {limit}% is allowed")
+    })
 }
 
 /// A row's position and token, and its numbers, of which the first is the RMS.

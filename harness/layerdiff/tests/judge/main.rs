@@ -1,5 +1,6 @@
 //! The judge's verdicts: on healthy kernels of many kinds, on planted faults, and on partial traces.
 
+mod add_norm;
 mod bisections;
 mod caches;
 mod causes;
@@ -8,6 +9,7 @@ mod declined;
 mod edited;
 mod evidence;
 mod families;
+mod faulted;
 mod faulty_engine;
 mod formats;
 mod forms;

@@ -131,6 +131,8 @@ fn steps(model: &Model) -> Schedule {
 struct Fusing {
     takes: fn(&Fused) -> bool,
     change: fn(&mut [Stage]),
+    /// It declines a call with more tokens.
+    widest: usize,
 }
 
 impl Backend for Fusing {
@@ -160,6 +162,9 @@ impl Backend for Fusing {
         (stages, precision): &Self::Kernel,
         call: Call<'_, Vec<f32>>,
     ) -> Result<(), BackendError> {
+        if call.tokens.len() > self.widest {
+            return Err(BackendError::Unsupported);
+        }
         let index =
             |at: layerdiff::Layout, (row, column): (usize, usize)| at.offset + row * at.stride + column;
         let read = |view: &layerdiff::View<Vec<f32>>| {
@@ -187,7 +192,7 @@ impl Backend for Fusing {
     }
 }
 
-const HEALTHY: Fusing = Fusing { takes: |_| true, change: |_| {} };
+const HEALTHY: Fusing = Fusing { takes: |_| true, change: |_| {}, widest: usize::MAX };
 const WRONG: Fusing = Fusing {
     takes: |_| true,
     change: |stages| {
@@ -199,6 +204,7 @@ const WRONG: Fusing = Fusing {
             }
         }
     },
+    ..HEALTHY
 };
 
 #[test]
@@ -215,7 +221,8 @@ fn the_suite_judges_fused_kernels_and_lists_the_rest_as_unsupported() {
     let folder = tempfile::tempdir().unwrap();
     let report = suite.save_in(Some(folder.path().into())).run(WRONG).unwrap();
     let causes = Vec::from_iter(report.runs[0].faults.iter().map(|fault| fault.causes[0].id.as_str()));
-    assert_eq!(causes, ["norm-one-plus-weight", "activation-gelu", "activation-gelu"], "{report}");
+    let [norm, activation] = ["norm-one-plus-weight", "activation-gelu"];
+    assert_eq!(causes, [norm, activation, activation, norm], "{report}");
     for fault in &report.runs[0].faults {
         assert_case(fault.case.as_ref().unwrap(), HEALTHY);
         assert_case(fault.case.as_ref().unwrap(), Cpu);
@@ -234,9 +241,17 @@ fn a_check_judges_each_fused_kernel_as_one_stretch() {
             report.runs[0].judged / report.steps.len()
         };
         // Each of 4 layers has q, k, v and its MLP's first half, and then comes the head.
-        assert_eq!(judged(HEALTHY), 4 * 4 + 1);
         assert_eq!(
-            judged(Fusing { takes: |fused| !matches!(fused, Fused::GatedMatmul { .. }), ..HEALTHY }),
+            judged(Fusing { takes: |fused| !matches!(fused, Fused::AddNorm(_)), ..HEALTHY }),
+            4 * 4 + 1
+        );
+        // Each add gives two results, and takes its norm from the matmuls. Only the first layer has one left.
+        assert_eq!(judged(HEALTHY), 3 + 4 * 5);
+        assert_eq!(
+            judged(Fusing {
+                takes: |fused| matches!(fused, Fused::NormMatmul { .. } | Fused::Gate(_)),
+                ..HEALTHY
+            }),
             4 * 6 + 1
         );
     }
@@ -247,6 +262,22 @@ fn a_check_judges_each_fused_kernel_as_one_stretch() {
     assert_eq!((&*fault.tap, &*fault.causes[0].id), ("model.layers.0.mlp.down_proj:in", "activation-gelu"));
     let case = Case::open(fault.case.as_ref().unwrap()).unwrap();
     assert_eq!(Suite::default().replay(&case, WRONG).unwrap().verdict, Verdict::Fail);
+}
+
+#[test]
+fn a_fused_kernel_may_decline_the_prefill() {
+    let model = Model::builtin();
+    let check = Check::new(&model).schedule(steps(&model)).activations(Precision::F16);
+    let report = check.run(Fusing { widest: 1, ..HEALTHY }).unwrap();
+    report.assert_passed();
+    assert_eq!(report.runs[0].judged, 3 + 4 * 5);
+    assert!(
+        ["norm_matmul", "gated_matmul", "add_norm"].iter().all(|it| report.covers(&format!("fused::{it}")))
+    );
+
+    let faults = check.run(Fusing { widest: 1, ..WRONG }).unwrap().runs.remove(0).faults;
+    assert_eq!(faults[0].tap, "model.layers.0.self_attn.q_proj");
+    assert!(faults.iter().all(|fault| (fault.step, fault.steps) == (1, 1)));
 }
 
 #[test]

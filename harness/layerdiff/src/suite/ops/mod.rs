@@ -2,6 +2,7 @@
 //!
 //! To add an op, copy `rms_norm.rs`, and add its trial to [`all`]. A test fails while an op has no trial.
 
+mod add_norm;
 mod attention;
 mod choose_experts;
 mod choose_keys;
@@ -56,7 +57,7 @@ pub(super) fn all() -> Vec<Trial> {
     all.extend(lookup::trials());
     all.extend(Vec::from_iter(all.iter().filter_map(super::sequences::trial_of)));
     let [norm_matmul, gated_matmul] = [false, true].map(fused_matmul::trial);
-    all.extend([norm_matmul, elementwise::trial(ElementwiseOp::FusedGate), gated_matmul]);
+    all.extend([norm_matmul, elementwise::trial(ElementwiseOp::FusedGate), gated_matmul, add_norm::trial()]);
     for in_format in [embed::trial, matmul::trial, expert_matmul::trial] {
         all.extend(WeightFormat::all().map(in_format));
     }
