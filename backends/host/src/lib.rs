@@ -14,6 +14,7 @@ mod grid;
 #[cfg(unix)]
 mod isolated;
 mod memory;
+mod metal;
 mod own;
 mod runner;
 mod shared;
@@ -26,6 +27,7 @@ pub use compiler::Kernel;
 use cuda::Cuda;
 use layerdiff_gpu::runner::Runner;
 pub use memory::Memory;
+pub use metal::{metal_references, metal_runner};
 use runner::{FrontEnd, HostRunner};
 
 /// The CUDA backend on the CPU. It needs a C++ compiler: `c++`, or the one that `CXX` names.
