@@ -52,7 +52,7 @@ pub(super) fn define(declarations: &mut [Declaration], given: &[(String, f64)]) 
             None => ("extern", format!("asm(\"{MISSING}{}.{}\");", name.text, unset.join("."))),
         };
         tokens.truncate(at + 1);
-        tokens.retain(|token| !token.is("static"));
+        tokens.retain(|token| !token.is_any(&["static", "constexpr"]));
         tokens.insert(0, name.with_text(start));
         tokens.push(name.with_text(end));
     }

@@ -10,6 +10,8 @@ mod order;
 mod overloads;
 mod parameters;
 mod rewrite;
+#[cfg(test)]
+mod tests;
 mod tokens;
 
 use std::collections::BTreeMap;

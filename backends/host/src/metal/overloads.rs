@@ -147,7 +147,10 @@ impl<'t, 'a> Definition<'t, 'a> {
                 let mut value = format!("layerdiff_{position}");
                 if varies(position) {
                     let is_reference = spell(&kind).contains('&');
-                    let address = format!("{}{}", if is_reference { "&" } else { "" }, operands[position].1?);
+                    let address = match operands[position].1? {
+                        "this" => "this".into(),
+                        _ => format!("{}{value}", if is_reference { "&" } else { "" }),
+                    };
                     test.push(format!("::metal::host::is_in_{}({address})", spaces[position]));
                     if !kind.iter().any(|token| token.is_any(&["const", "constant"])) {
                         value = format!(

@@ -39,6 +39,12 @@ template <bool, class T, class> struct conditional { using type = T; };
 template <class T, class F> struct conditional<false, T, F> { using type = F; };
 template <bool v, class T, class F> using conditional_t = typename conditional<v, T, F>::type;
 
+// MLX uses the names with an underscore.
+template <class... T> struct disjunction : bool_constant<(T::value || ...)> {};
+template <class... T> struct conjunction : bool_constant<(T::value && ...)> {};
+template <class... T> using _disjunction = disjunction<T...>;
+template <class... T> using _conjunction = conjunction<T...>;
+
 template <class T> T&& declval();
 
 // A trait that gives its own argument unless a specialisation says otherwise.
@@ -124,11 +130,8 @@ struct array {
 template <class T> using uniform = T;
 template <class T> constexpr T make_uniform(T value) { return value; }
 
-template <class To, class From>
-constexpr To as_type(From value) {
-    static_assert(sizeof(To) == sizeof(From), "as_type needs two types of one size");
-    return __builtin_bit_cast(To, value);
-}
+template <class To, class From, enable_if_t<sizeof(To) == sizeof(From), int> = 0>
+constexpr To as_type(From value) { return __builtin_bit_cast(To, value); }
 }  // namespace metal
 
 using metal::as_type;

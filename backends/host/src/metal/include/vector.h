@@ -1,5 +1,14 @@
 // Vectors and packed vectors. They are structs, since a cast of clang's own vectors keeps the bits and not the values.
 
+// The compiler fills this in from a list in braces.
+namespace std {
+template <class T>
+struct initializer_list {
+    const T* first;
+    size_t count;
+};
+}  // namespace std
+
 namespace metal {
 namespace host {
 
@@ -11,6 +20,9 @@ template <class T, int N, bool P> constexpr int length_of<Vector<T, N, P>> = N;
 
 // A class counts as a number if it converts to one, as an `integral_constant` does.
 template <class T> constexpr bool is_element = !length_of<T> && is_convertible_v<T, float>;
+// Those of reflect.h convert to whole vectors.
+template <> constexpr bool is_element<layerdiff::Probe> = false;
+template <> constexpr bool is_element<layerdiff::Anything> = false;
 
 // An empty array of this gives a vector its alignment. Unlike `alignas`, that lets the compiler assume less of a pointer,
 // so the host does not crash on an unaligned vector, which Apple's GPUs load.
@@ -49,6 +61,11 @@ struct Vector : FieldsOf<T, N, IsPacked> {
     constexpr Vector(U value) : Base{} {
         for (int i = 0; i < N; i++) (*this)[i] = T(value);
     }
+    // Unlike `float4(1)`, a short list such as `{1}` leaves the other elements zero.
+    constexpr Vector(std::initializer_list<T> list) : Base{} {
+        if (list.count > N) layerdiff::refuse("a list in braces has more numbers than its vector");
+        for (int i = 0; i < list.count; i++) (*this)[i] = list.first[i];
+    }
     constexpr Vector(const Vector<T, N, !IsPacked>& other) : Base{} { put(0, other); }
     template <class U, bool P, enable_if_t<!is_same_v<U, T>, int> = 0>
     constexpr explicit Vector(const Vector<U, N, P>& other) : Base{} { put(0, other); }
@@ -72,21 +89,21 @@ struct Vector : FieldsOf<T, N, IsPacked> {
 
     template <int... Index>
     using Swizzled = conditional_t<sizeof...(Index) == 1, T, Vector<T, sizeof...(Index), false>>;
+    template <int Length, int... Index>
+    using IfInside = enable_if_t<((Index < Length) && ...), int>;
     template <int... Index>
-    constexpr Swizzled<Index...> gather() const {
-        static_assert(((Index < N) && ...), "this swizzle names an element that the vector lacks");
-        return Swizzled<Index...>((*this)[Index]...);
-    }
+    constexpr Swizzled<Index...> gather() const { return Swizzled<Index...>((*this)[Index]...); }
     template <int... Index>
     constexpr void scatter(Vector<T, sizeof...(Index), false> value) {
-        static_assert(((Index < N) && ...), "this swizzle names an element that the vector lacks");
         int next = 0;
         (((*this)[Index] = value[next++]), ...);
     }
 
     // A swizzle reads as a constant, so that `v.xy[0] = 1`, which would only change a copy, does not compile.
-#define SWIZZLE(name, ...)                                                             \
+#define SWIZZLE(name, ...)                                                                     \
+    template <int Length = N, IfInside<Length, __VA_ARGS__> = 0>                               \
     constexpr const Swizzled<__VA_ARGS__> get_##name() const { return gather<__VA_ARGS__>(); } \
+    template <int Length = N, IfInside<Length, __VA_ARGS__> = 0>                               \
     constexpr void set_##name(Swizzled<__VA_ARGS__> value) { scatter<__VA_ARGS__>(value); }    \
     __declspec(property(get = get_##name, put = set_##name)) Swizzled<__VA_ARGS__> name;
     LAYERDIFF_SWIZZLES(SWIZZLE)
