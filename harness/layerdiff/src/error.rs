@@ -111,10 +111,19 @@ pub enum Error {
     NotACase(PathBuf),
     #[error("{path} is a case of format version {version:?}, which this layerdiff cannot read; upgrade it")]
     NewerCase { path: PathBuf, version: String },
+    #[error(
+        "{path} is a case of the op {op:?}, which is unknown to this version of layerdiff; upgrade it, or if you wrote \
+         the case yourself, name an op from `layerdiff ops --list`"
+    )]
+    UnknownOp { path: PathBuf, op: String },
+    #[error("cannot test the shape {shape:?}: {problem}")]
+    UnfitShape { shape: String, problem: String },
     #[error("{path} is damaged: {problem}; copy or save it again")]
     DamagedCase { path: PathBuf, problem: String },
     #[error("{0} exists and is not a case; move it away, or choose another folder")]
     InTheWay(PathBuf),
+    #[error("{0} is not the list of cases that `layerdiff ops --emit` writes; move it away, and emit again")]
+    NotAManifest(PathBuf),
     #[error("{path} does not answer its case: {problem}")]
     UnfitOutput { path: PathBuf, problem: String },
     #[error("{0} holds no cases; write them with `layerdiff ops --emit`")]

@@ -1,5 +1,7 @@
 //! The `ops` command.
 
+use std::collections::BTreeMap;
+use std::io::{IsTerminal, stdout};
 use std::path::PathBuf;
 
 use clap::Args;
@@ -12,7 +14,7 @@ use crate::options::{Declared, GraphOptions, Kernels, ReportFiles, Saving, backe
 use crate::progress::with_bar;
 
 /// Options that choose cases, which a file or a folder of cases has settled.
-const CHOOSING: [&str; 6] = ["filters", "model", "activations", "cases", "seed", "list"];
+const CHOOSING: [&str; 7] = ["filters", "shape", "model", "activations", "cases", "seed", "list"];
 /// Options that bear on running a backend.
 const RUNNING: [&str; 7] = ["backend", "kernel", "repeats", "bit_exact", "fail_fast", "inject", "save"];
 
@@ -21,6 +23,7 @@ const RUNNING: [&str; 7] = ["backend", "kernel", "repeats", "bit_exact", "fail_f
 Examples:
   layerdiff ops
   layerdiff ops rms_norm matmul::q4_k --backend wgpu
+  layerdiff ops matmul::q4_0 --shape inputs=5120,outputs=1024,tokens=7
   layerdiff ops --kernel rms_norm=my.wgsl
   layerdiff ops rope --activations f32 --emit cases && ./my-rope cases && layerdiff ops --judge cases")]
 pub struct Arguments {
@@ -37,6 +40,9 @@ pub struct Arguments {
     model: Option<String>,
     #[command(flatten)]
     graph: GraphOptions,
+    /// Test your own sizes, as in inputs=5120,outputs=1024,tokens=7; --list has the names, and this may be repeated
+    #[arg(long, value_name = "SIZES")]
+    shape: Vec<String>,
     /// The types of the activations [default: f32,f16,bf16]
     #[arg(long, value_delimiter = ',', value_name = "TYPES")]
     activations: Vec<Precision>,
@@ -62,7 +68,7 @@ pub struct Arguments {
     inject: Option<&'static Mistake>,
     #[command(flatten)]
     saving: Saving,
-    /// List the trials, and run none
+    /// List the trials with the names of their sizes, and run none
     #[arg(long, conflicts_with = "ReportFiles")]
     list: bool,
     /// Judge a saved case's output, or with --backend or --kernel run the case again
@@ -83,13 +89,25 @@ fn mistake(name: &str) -> Result<&'static Mistake, &'static str> {
     Mistake::named(name).ok_or("use a fault from `layerdiff check --list-faults`")
 }
 
+/// Scripts read the trials' names from a pipe, so only a terminal and the JSON get their sizes too.
+fn listing(trials: &[(String, Vec<&str>)]) -> Answer {
+    let names = Vec::from_iter(trials.iter().map(|(name, _)| name));
+    let (width, is_terminal) =
+        (names.iter().map(|name| name.len()).max().unwrap_or(0), stdout().is_terminal());
+    let line = |(name, sizes): &(String, Vec<&str>)| match is_terminal {
+        true => format!("{name:width$}  {}\n", sizes.join(", ")),
+        false => format!("{name}\n"),
+    };
+    let sizes = BTreeMap::from_iter(trials.iter().cloned());
+    Answer::done(String::from_iter(trials.iter().map(line)), json!({ "trials": names, "sizes": sizes }))
+}
+
 impl Arguments {
     pub fn run(&self) -> Result<Answer, Error> {
         let kernels = self.kernels.read()?;
         let suite = self.suite()?.reaching(&kernels);
         if self.list {
-            let names = suite.names()?;
-            return Ok(Answer::done(names.join("\n") + "\n", json!({ "trials": names })));
+            return Ok(listing(&suite.size_names()?));
         } else if let Some(folder) = &self.emit {
             let paths = suite.emit(folder)?;
             let text = format!("wrote {} cases to {}\n", paths.len(), escaped(&folder.to_string_lossy()));
@@ -114,6 +132,7 @@ impl Arguments {
             .repeats(self.repeats.into())
             .save_in(self.saving.folder());
         suite = self.filters.iter().map(String::as_str).fold(suite, Suite::only);
+        suite = self.shape.iter().map(String::as_str).fold(suite, Suite::shape);
         suite = self.declared.apply(suite, Suite::allow);
         suite = self.cases.into_iter().fold(suite, Suite::random_cases);
         suite = self.inject.into_iter().fold(suite, Suite::inject);

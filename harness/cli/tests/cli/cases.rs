@@ -118,7 +118,7 @@ fn a_damaged_case_is_refused() {
     let huge = usize::MAX.to_string();
     for (key, value, words) in [
         ("layerdiff_case", "3", "upgrade"),
-        ("op", "fft", "unknown op"),
+        ("op", "fft", "unknown to this version"),
         ("op", "add", "do not fit"),
         ("op", "matmul+", "stage.0"),
         ("weight.rows", &huge, "cannot be"),

@@ -32,7 +32,10 @@ impl Case {
             Some(version) if !version.parse().is_ok_and(|version: u32| (1..=VERSION).contains(&version)) => {
                 Err(Error::NewerCase { path, version: version.clone() })
             }
-            Some(_) => read(&file).map_err(|problem| Error::DamagedCase { path, problem }),
+            Some(_) => match unknown_op(&file) {
+                Some(op) => Err(Error::UnknownOp { path, op: op.to_owned() }),
+                None => read(&file).map_err(|problem| Error::DamagedCase { path, problem }),
+            },
         }
     }
 
@@ -146,8 +149,18 @@ fn checksum(file: &TensorFile) -> String {
     format!("{sum:016x}")
 }
 
+fn fails_checksum(file: &TensorFile) -> bool {
+    file.metadata.get(CHECKSUM_KEY).is_some_and(|sum| *sum != checksum(file))
+}
+
+/// The first op of an undamaged file that this version does not have.
+fn unknown_op(file: &TensorFile) -> Option<&str> {
+    let is_unknown = |name: &&str| !name.is_empty() && Op::names().all(|known| known != *name);
+    file.metadata.get("op")?.split('+').find(is_unknown).filter(|_| !fails_checksum(file))
+}
+
 fn read(file: &TensorFile) -> Result<Case, String> {
-    if file.metadata.get(CHECKSUM_KEY).is_some_and(|sum| *sum != checksum(file)) {
+    if fails_checksum(file) {
         return Err("its checksum does not match".to_owned());
     }
     let from = FieldReader { file, prefix: String::new() };

@@ -20,6 +20,8 @@ pub(crate) struct Passed {
     pub output: ArcArray2<f32>,
     /// Something odd that is no fault.
     pub note: Option<&'static str>,
+    /// Whether the backend declined some of the steps.
+    pub is_partial: bool,
 }
 
 /// Why a case did not pass.
@@ -80,7 +82,7 @@ impl Case {
                 };
                 Err(NotPassed::Failed(Box::new(fault), Some(output.clone())))
             }
-            None if is_whole => Ok(Passed { output: output.clone(), note: None }),
+            None if is_whole => Ok(Passed { output: output.clone(), note: None, is_partial: false }),
             None => Err(NotPassed::Unjudged),
         }
     }

@@ -18,6 +18,7 @@ use layerdiff_core::{Allow, Op, Precision, Schedule, Stage};
 use layerdiff_judge::OpRun;
 use ndarray::ArcArray2;
 pub(crate) use runs::{TestOptions, has_kernel};
+pub(crate) use validate::is_too_large;
 
 /// An op, or a run of ops, with its weights and inputs.
 ///

@@ -76,14 +76,23 @@ impl Case {
 
     /// The output of one run, which is not judged.
     pub(super) fn run_once(&self, backend: &mut impl Backend) -> Option<ArcArray2<f32>> {
+        self.first_run(backend).ok().filter(|output| output.judged == self.judged).map(|output| output.values)
+    }
+
+    fn first_run(&self, backend: &mut impl Backend) -> Result<RunOutput, NotPassed> {
         let run = || {
             let kernel = prepare(backend, &self.stages, self.precision)?;
             memory::run(backend, &kernel, self, Placement::of_run(0))
         };
         self.catching_panics(run)
-            .ok()
-            .filter(|output| output.judged == self.judged)
-            .map(|output| output.values)
+    }
+
+    /// Whether `backend` answers `Unsupported` when it prepares the case or runs any of its steps.
+    pub(crate) fn is_declined_by(&self, backend: &mut impl Backend) -> bool {
+        match self.first_run(backend) {
+            Ok(output) => output.judged != self.judged,
+            Err(failure) => matches!(failure, NotPassed::Backend(BackendError::Unsupported)),
+        }
     }
 
     /// As [`Case::test`], but a run of ops that the backend does not fuse is tested op by op.
@@ -159,7 +168,8 @@ impl Case {
                 note = Some(DIFFERS);
             }
         }
-        Ok(Passed { output: right.swap_remove(0).values, note })
+        let RunOutput { values, judged, .. } = right.swap_remove(0);
+        Ok(Passed { output: values, note, is_partial: judged != self.judged })
     }
 
     /// Judges the rows that the backend computed.

@@ -12,6 +12,20 @@ const MAX_VALUES: usize = 1 << 28;
 /// The most multiplications that judging a case may take, which keeps such a file from running for days.
 const MAX_WORK: usize = 1 << 38;
 
+/// Whether `rows` of inputs of these `widths` are too much to run through `stages` and judge.
+pub(crate) fn is_too_large(stages: &[Stage], widths: &[usize], rows: usize, cached: usize) -> bool {
+    let (mut widths, mut work) = (widths.to_vec(), 0_usize);
+    for Stage { op, inputs } in stages {
+        let width = op.output_width(&Vec::from_iter(inputs.iter().map(|&input| widths[input]))).unwrap_or(0);
+        work =
+            work.saturating_add(width.saturating_mul(rows - cached).saturating_mul(op.terms_per_value(rows)));
+        widths.push(width);
+    }
+    let values = widths.iter().fold(0_usize, |sum, width| sum.saturating_add(width.saturating_mul(rows)));
+    let has_large_state = |Stage { op, .. }: &Stage| op.is_recurrent() && op.state_lengths(0)[0] > MAX_VALUES;
+    values > MAX_VALUES || work > MAX_WORK || stages.iter().any(has_large_state)
+}
+
 impl Case {
     /// Says why the parts do not fit together. Running and judging a case assume that they do.
     pub(crate) fn validate(&self) -> Result<(), &'static str> {
@@ -30,17 +44,13 @@ impl Case {
         let is_step = is_attention && steps[0].tokens.len() == self.cached;
         let is_cached_step = is_step && !self.judged[..self.cached].contains(&true);
         require(self.cached == 0 || is_cached_step, "its cached rows are not attention's first step")?;
-        let values = widths.iter().fold(0_usize, |sum, width| sum.saturating_add(width.saturating_mul(rows)));
+        let is_large = is_too_large(&self.stages, &widths[..self.inputs.len()], rows, self.cached);
         // The judge keeps a list of the cache's rows for each rollback and fork.
-        require(
-            values <= MAX_VALUES && self.schedule.shared_positions() <= MAX_VALUES / 8,
-            "it is too large",
-        )?;
+        require(!is_large && self.schedule.shared_positions() <= MAX_VALUES / 8, "it is too large")?;
         let has_several = self.schedule.has_several_sequences();
         require(self.cached == 0 || !has_several, "it has cached rows and several sequences")?;
 
-        let mut work = 0_usize;
-        for (Stage { op, .. }, width) in self.stages.iter().zip(&widths[self.inputs.len()..]) {
+        for Stage { op, .. } in &self.stages {
             require(!op.has_history() || !self.schedule.has_gaps(), "a step skips positions")?;
             require(!op.is_recurrent() || self.only_goes_on(), "it rolls a recurrent state back")?;
             let end = op.positions().unwrap_or(usize::MAX);
@@ -49,10 +59,6 @@ impl Case {
                 let mut tokens = steps.iter().flat_map(|step| &step.tokens);
                 require(tokens.all(|&token| (token as usize) < table.rows()), "a token is past its table")?;
             }
-            let state = if op.is_recurrent() { op.state_lengths(0)[0] } else { 0 };
-            work =
-                work.saturating_add((width * (rows - self.cached)).saturating_mul(op.terms_per_value(rows)));
-            require(work <= MAX_WORK && state <= MAX_VALUES, "it is too large")?;
         }
         Ok(())
     }

@@ -58,6 +58,7 @@ impl Suite {
                     if report.verdict != Verdict::Pass {
                         return Err(report.to_string().into());
                     }
+                    report.runs[0].left_out().inspect(|cases| eprintln!("note: of the cases, {cases}"));
                     report.runs[0].warnings.iter().for_each(|warning| eprintln!("note: {warning}"));
                     Ok(())
                 });

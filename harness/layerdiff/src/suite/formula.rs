@@ -39,7 +39,8 @@ struct FormulaShape(Vec<usize>);
 impl CaseShape for FormulaShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         let (_, most) = USUAL[self.0.len()];
-        self.0.iter_mut().map(|size| (size, 1..=most)).collect()
+        // Their names are known only to Python, and no shape is given by them.
+        self.0.iter_mut().map(|size| ("size", size, 1..=most)).collect()
     }
 
     /// This only stands in until Python has read the graph.
@@ -68,7 +69,7 @@ struct Recipe {
 
 impl Recipe {
     fn of(spec: &CaseSpec) -> Self {
-        let sizes = spec.shape.clone().sizes().into_iter().map(|(size, _)| *size).collect();
+        let sizes = spec.sizes().into_iter().map(|(_, size)| size).collect();
         Self { sizes, seed: spec.seed.below(WEIGHT_SEEDS) }
     }
 
@@ -95,7 +96,7 @@ impl Suite {
         let most = MAX_SIZES.min(USUAL.len() - 1);
         let formula = python.formula().filter(|formula| formula.sizes.len() <= most).cloned();
         let formula = formula.ok_or(Error::OutOfRange { what: "a formula's named sizes", least: 0, most })?;
-        let (run, trial) = (SuiteRunBuilder::on(python), trial(&formula));
+        let (run, trial) = (SuiteRunBuilder::on(python, self.allow), trial(&formula));
         let mut runner = FormulaRunner { suite: self, python, formula, trial, run };
         let fault = match saved {
             Some(case) => runner.replay(case)?,
@@ -205,8 +206,8 @@ impl FormulaRunner<'_> {
         let (trial, finest) = (self.trial.clone(), self.suite.precisions[0]);
         // A wrong value must stay a wrong value, and a misuse of memory a misuse of memory.
         let mut fails = |spec: &CaseSpec| match self.test_spec(spec).1 {
-            Err(NotPassed::Failed(new, _)) => new.worst.is_some() == fault.worst.is_some(),
-            _ => false,
+            Err(NotPassed::Failed(new, _)) => Some(new.worst.is_some() == fault.worst.is_some()),
+            _ => Some(false),
         };
         let smallest = shrink(&trial, spec, finest, &mut fails);
         let (recipe, (case, result)) = (Recipe::of(&smallest), self.test_spec(&smallest));

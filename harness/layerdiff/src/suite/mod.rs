@@ -3,12 +3,14 @@
 //! A `Trial` tests one op in one format. The op's file in `ops` lists its cases, and gives the ranges for
 //! `random` ones. Each starts as a `CaseSpec` of a few numbers, which the trial expands into a [`Case`] with
 //! weights and inputs. `run` tests those on a backend, and has `shrink` lower the numbers of one that fails.
+//! In place of one that the backend declines, it tests the `nearest` that the backend takes.
 
 #[cfg(feature = "trials")]
 mod cargo_test;
 mod emit;
 mod fill;
 mod formula;
+mod nearest;
 mod ops;
 mod random;
 mod replay;
@@ -16,8 +18,10 @@ mod report;
 mod run;
 mod seed;
 mod sequences;
+mod shape;
 mod shrink;
 mod spec;
+mod steps;
 mod trial;
 mod weights;
 
@@ -31,6 +35,7 @@ use layerdiff_model::Model;
 pub use replay::assert_case;
 pub use report::{SuiteInput, SuiteReport, SuiteRun, TrialOutcome};
 use seed::Seed;
+use shape::Shape;
 use spec::CaseSpec;
 use trial::Trial;
 pub use weights::WeightRange;
@@ -55,6 +60,7 @@ pub const CASES_FOLDER: &str = "layerdiff-cases";
 #[must_use]
 pub struct Suite {
     filters: Vec<String>,
+    shapes: Vec<String>,
     precisions: Vec<Precision>,
     allow: Allow,
     random_cases: Option<usize>,
@@ -70,6 +76,7 @@ impl Default for Suite {
     fn default() -> Self {
         Self {
             filters: Vec::new(),
+            shapes: Vec::new(),
             precisions: Precision::ALL.into(),
             allow: Allow::default(),
             random_cases: None,
@@ -89,6 +96,15 @@ impl Suite {
     /// A backend that has a kernel for none of one filter's trials does not pass.
     pub fn only(mut self, filter: &str) -> Self {
         self.filters.push(filter.to_owned());
+        self
+    }
+
+    /// Tests these sizes in place of the usual cases, as in `inputs=5120,outputs=1024,tokens=7`. Calls add up.
+    ///
+    /// A shape is for the trials that have all of [its names](Self::size_names), and trials with no shape are left out. A
+    /// size that it does not name is that of the trial's first case. A shape that fits no trial is an error of the run.
+    pub fn shape(mut self, sizes: &str) -> Self {
+        self.shapes.push(sizes.to_owned());
         self
     }
 
@@ -158,9 +174,19 @@ impl Suite {
         Ok(self.chosen()?.into_iter().map(|trial| trial.name).collect())
     }
 
+    /// For each of its trials, the name and the sizes that a [shape](Self::shape) can give.
+    pub fn size_names(&self) -> Result<Vec<(String, Vec<&'static str>)>, Error> {
+        Ok(self.chosen()?.iter().map(|trial| (trial.name.clone(), shape::names_in(trial))).collect())
+    }
+
     /// Each case of each trial, made when it is asked for. Those with several sequences come only if a filter names `paged`
     /// or `batched`, as a program that reads cases has to know about parents for them.
     pub fn cases(&self) -> Result<impl Iterator<Item = Case>, Error> {
+        Ok(self.cases_and_requirements()?.map(|(case, _)| case))
+    }
+
+    /// The [cases](Self::cases), each with the [requirement](Trial::requirement) that it meets.
+    fn cases_and_requirements(&self) -> Result<impl Iterator<Item = (Case, Option<String>)>, Error> {
         let is_named = |filter: &String| {
             [sequences::PAGED, sequences::BATCHED].iter().any(|end| filter.trim().ends_with(end))
         };
@@ -170,7 +196,7 @@ impl Suite {
         };
         Ok(self.chosen()?.into_iter().filter(is_asked_for).flat_map(move |trial| {
             let specs = Vec::from_iter(self.specs(&trial));
-            specs.into_iter().map(move |spec| trial.case(&spec, self.allow))
+            specs.into_iter().map(move |spec| (trial.case(&spec, self.allow), trial.requirement(&spec)))
         }))
     }
 
@@ -186,7 +212,11 @@ impl Suite {
             let is_reached = |op: &Op| self.kernels.iter().any(|file| file.is_used_by(op));
             trials.retain(|trial| trial.op.as_ref().is_some_and(is_reached));
         }
-        Ok(trials)
+        if self.shapes.is_empty() {
+            return Ok(trials);
+        }
+        let shapes = self.shapes.iter().map(|text| Shape::parse(text).map(Arc::new));
+        shape::trials_of(&shapes.collect::<Result<Vec<_>, _>>()?, &trials, &self.filters)
     }
 
     /// The listed cases of `trial` in each precision, and then its random ones.
@@ -196,8 +226,10 @@ impl Suite {
             let listed = trial.listed.iter().cloned().enumerate();
             listed.map(move |(index, spec)| trial.fit(CaseSpec { precision, seed: seed.at(index), ..spec }))
         });
-        // A model's matrices are large, and only the steps could vary.
-        let count = self.random_cases.unwrap_or(if self.model.is_some() { 0 } else { 8 });
-        listed.chain(random::specs(trial, &self.precisions, seed).take(count))
+        // A model's matrices are large, as a user's shapes may be, and little else could vary.
+        let has_own_sizes = self.model.is_some() || !self.shapes.is_empty();
+        let count = self.random_cases.unwrap_or(if has_own_sizes { 0 } else { 8 });
+        let random = random::specs(trial, &self.precisions, seed).take(count).enumerate();
+        listed.chain(random.map(|(index, spec)| shape::random_case(trial, index, spec)))
     }
 }

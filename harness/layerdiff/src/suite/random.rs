@@ -7,7 +7,7 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use super::seed::Seed;
-use super::spec::CaseSpec;
+use super::spec::{CaseSpec, Origin};
 use super::trial::Trial;
 
 /// The most sizes that a shape has. So many are always drawn, which keeps each seed's cases as they are.
@@ -23,7 +23,7 @@ fn size(max: usize) -> impl Strategy<Value = usize> {
 
 /// An endless series of valid cases of `trial`.
 pub(super) fn specs(trial: &Trial, precisions: &[Precision], seed: Seed) -> impl Iterator<Item = CaseSpec> {
-    let maxima = Vec::from_iter(trial.shape().sizes().iter().map(|(_, range)| *range.end()));
+    let maxima = Vec::from_iter(trial.shape().sizes().iter().map(|(_, _, range)| *range.end()));
     let sizes: [_; MAX_SIZES] = std::array::from_fn(|index| size(maxima.get(index).copied().unwrap_or(1)));
     let start = prop_oneof![2 => select(&[FOLLOWS][..]), 1 => 0..40_usize, 1 => 0..140_000_usize];
     let steps = proptest::collection::vec((start, size(34)), if trial.has_sequences { 3..10 } else { 1..4 });
@@ -36,7 +36,7 @@ pub(super) fn specs(trial: &Trial, precisions: &[Precision], seed: Seed) -> impl
         let (sizes, mut steps, variant, fill, precision, seed) =
             strategy.new_tree(&mut runner).ok()?.current();
         let mut shape = trial.shape();
-        for ((size, range), drawn) in shape.sizes().into_iter().zip(sizes) {
+        for ((_, size, range), drawn) in shape.sizes().into_iter().zip(sizes) {
             *size = if range.contains(&0) && seed % 2 == 0 { 0 } else { drawn };
         }
         let mut end = 0;
@@ -44,9 +44,9 @@ pub(super) fn specs(trial: &Trial, precisions: &[Precision], seed: Seed) -> impl
             *start = if *start == FOLLOWS { end } else { *start };
             end = *start + *width;
         }
-        let has_cache = trial.op.as_ref().is_some_and(|op| op.has_history() && !op.is_recurrent());
         let slots = if trial.has_sequences { 2 + (seed >> 4) as usize % 2 } else { 1 };
-        let cached = if has_cache && seed % 3 == 0 { (seed >> 8) as usize % 300 } else { 0 };
-        Some(trial.fit(CaseSpec { shape, steps, slots, cached, variant, fill, precision, seed: Seed(seed) }))
+        let cached = if trial.has_cache() && seed % 3 == 0 { (seed >> 8) as usize % 300 } else { 0 };
+        let (seed, origin) = (Seed(seed), Origin::Random);
+        Some(trial.fit(CaseSpec { shape, steps, slots, cached, variant, fill, precision, seed, origin }))
     })
 }

@@ -22,12 +22,12 @@ pub fn assert_case(path: impl AsRef<Path>, backend: impl Backend) {
 }
 
 impl Suite {
-    /// Runs `case` on one backend, with this suite's repeats and declared roundings.
+    /// Runs `case` on one backend, with this suite's repeats, and the roundings that it and the backend declare.
     pub fn replay(&self, case: &Case, mut backend: impl Backend) -> Result<SuiteReport, Error> {
-        let allowing = case.clone().allowing(self.allow);
+        let allowing = case.clone().allowing(self.allow_on(&backend));
         let mut result = allowing.test_fused_or_apart(&mut backend, self.options);
         allowing.measure(&mut backend, &mut result);
-        conclude(SuiteRunBuilder::on(&backend), case, Some(result))
+        conclude(SuiteRunBuilder::on(&backend, allowing.allow), case, Some(result))
     }
 
     /// Runs `case` on each of `backends`. With none, it judges the output that was saved with the case.

@@ -1,8 +1,9 @@
 //! What the op suite found, as data and in words.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Formatter};
 
-use layerdiff_core::{Backend, BackendError};
+use layerdiff_core::{Allow, Backend, BackendError};
 use layerdiff_report::summary::Section;
 use layerdiff_report::wording::{count, grouped, list, titled};
 use layerdiff_report::{Details, Evidence, Gap, Ignore};
@@ -38,8 +39,12 @@ pub struct TrialOutcome {
     pub verdict: Verdict,
     /// Cases judged.
     pub judged: usize,
-    /// Cases that the backend declined, if it took any.
+    /// Cases that the backend declined, and for which no other was found, if it has a kernel for the trial.
     pub unsupported: usize,
+    /// Cases that it declined, and in whose place the nearest that it takes was judged.
+    pub replaced: usize,
+    /// Cases that were emitted, and were gone when their folder was judged.
+    pub deleted: usize,
     /// A hash of the bits of all outputs, if it passed. It shows whether a change to a kernel changed any.
     pub digest: Option<String>,
 }
@@ -50,15 +55,18 @@ pub(super) struct SuiteRunBuilder {
     pub engine: String,
     pub evidence: Evidence,
     pub trials: Vec<TrialOutcome>,
+    /// For a trial and a kind of case that it needs, whether there was one.
+    required: BTreeMap<(String, String), bool>,
 }
 
 impl SuiteRunBuilder {
     pub fn new(engine: &str) -> Self {
-        Self { engine: engine.to_owned(), evidence: Evidence::new(engine), trials: Vec::new() }
+        let evidence = Evidence::new(engine);
+        Self { engine: engine.to_owned(), evidence, trials: Vec::new(), required: BTreeMap::new() }
     }
 
-    pub fn on(backend: &impl Backend) -> Self {
-        let evidence = Evidence::of_backend(backend.describe(), backend.is_gpu());
+    pub fn on(backend: &impl Backend, allow: Allow) -> Self {
+        let evidence = Evidence { allow, ..Evidence::of_backend(backend.describe(), backend.is_gpu()) };
         Self { evidence, ..Self::new(&backend.describe().to_string()) }
     }
 
@@ -66,7 +74,16 @@ impl SuiteRunBuilder {
     pub fn trial(&mut self, name: &str) -> &mut TrialOutcome {
         let index = self.trials.iter().rposition(|trial| trial.name == name).unwrap_or_else(|| {
             let (name, verdict) = (name.to_owned(), Verdict::Skipped);
-            self.trials.push(TrialOutcome { name, verdict, judged: 0, unsupported: 0, digest: None });
+            let (judged, unsupported, replaced, deleted) = (0, 0, 0, 0);
+            self.trials.push(TrialOutcome {
+                name,
+                verdict,
+                judged,
+                unsupported,
+                replaced,
+                deleted,
+                digest: None,
+            });
             self.trials.len() - 1
         });
         &mut self.trials[index]
@@ -103,22 +120,46 @@ impl SuiteRunBuilder {
         self.evidence.gaps.push(Gap { can_be_ignored: false, ..Gap::at(name, reason) });
     }
 
-    pub fn finish(self) -> Run<SuiteRun> {
-        let Self { mut evidence, trials, .. } = self;
-        let with = |verdict| trials.iter().filter(move |trial| trial.verdict == verdict);
-        let declined: usize = with(Verdict::Pass).map(|trial| trial.unsupported).sum();
-        if declined > 0 {
-            let cases = count(declined, "case");
-            evidence.warnings.push(format!("in the trials that passed, the backend declined {cases}"));
+    /// Notes a case's [requirement](super::Trial::requirement), and whether the case was there to meet it.
+    pub fn require(&mut self, trial: &str, requirement: Option<String>, is_met: bool) {
+        if let Some(kind) = requirement {
+            *self.required.entry((trial.to_owned(), kind)).or_default() |= is_met;
         }
+    }
+
+    pub fn finish(mut self) -> Run<SuiteRun> {
+        for ((name, kind), is_met) in std::mem::take(&mut self.required) {
+            let has_run = matches!(self.trial(&name).verdict, Verdict::Pass | Verdict::Inconclusive);
+            if has_run && !is_met {
+                let remedy = "give --shape with sizes that the kernel takes";
+                self.count_unjudged(&name, &format!("no {kind} ran; {remedy}"));
+            }
+        }
+        let Self { mut evidence, trials, .. } = self;
         evidence.judged = trials.iter().map(|trial| trial.judged).sum();
         evidence.coverage.ops =
             trials.iter().filter(|trial| trial.judged > 0).map(|trial| trial.name.clone()).collect();
         if evidence.judged == 0 && evidence.gaps.is_empty() {
             evidence.gaps.push(Gap::new("the backend has a kernel for none of these cases"));
         }
-        let unsupported = with(Verdict::Skipped).map(|trial| trial.name.clone()).collect();
+        let skipped = trials.iter().filter(|trial| trial.verdict == Verdict::Skipped);
+        let unsupported = skipped.map(|trial| trial.name.clone()).collect();
         evidence.conclude(&Ignore::default(), SuiteRun { unsupported, trials })
+    }
+}
+
+impl SuiteRun {
+    /// Counts the cases that did not run as they were, as in `70 declined (25 replaced)`.
+    pub(super) fn left_out(&self) -> Option<String> {
+        let ran = || self.trials.iter().filter(|trial| trial.verdict != Verdict::Skipped);
+        let replaced: usize = ran().map(|trial| trial.replaced).sum();
+        let declined = replaced + ran().map(|trial| trial.unsupported).sum::<usize>();
+        match (self.trials.iter().map(|trial| trial.deleted).sum(), declined, replaced) {
+            (0, 0, _) => None,
+            (0, _, 0) => Some(format!("{} declined", grouped(declined))),
+            (0, ..) => Some(format!("{} declined ({} replaced)", grouped(declined), grouped(replaced))),
+            (deleted, ..) => Some(format!("{} deleted", grouped(deleted))),
+        }
     }
 }
 
@@ -151,13 +192,24 @@ impl Details for SuiteRun {
 
     fn outcome(run: &Run<Self>) -> String {
         let trials = count(run.trials.len() - run.unsupported.len(), "trial");
-        match run.faults.len() {
-            0 => format!("{} in {trials}, none wrong", count(run.judged, "case")),
-            wrong => format!("{} of {trials} wrong", grouped(wrong)),
+        let (cases, left_out) = (count(run.judged, "case"), run.left_out());
+        match (run.faults.len(), left_out) {
+            (0, None) => format!("{cases} in {trials}, none wrong"),
+            (0, Some(left_out)) => format!("{cases} in {trials}, none wrong, {left_out}"),
+            (wrong, _) => format!("{} of {trials} wrong", grouped(wrong)),
         }
     }
 
     fn add_to(section: &mut Section, run: &Run<Self>, _: &SuiteInput) {
-        section.left_out.extend(titled("no kernel, so ignored", list(&run.unsupported)));
+        // The outcome is not in the first line if that has a reason to give, or no room.
+        if let Some(left_out) = run.left_out().filter(|left_out| !section.headline.contains(left_out)) {
+            section.headline = match run.verdict {
+                Verdict::Pass => format!("{}, {left_out}; {}", count(run.judged, "case"), section.headline),
+                _ => format!("{}; {} judged, {left_out}", section.headline, count(run.judged, "case")),
+            };
+        }
+        let is_emitted = run.trials.iter().any(|trial| trial.deleted > 0);
+        let title = if is_emitted { "all cases deleted, so ignored" } else { "no kernel, so ignored" };
+        section.left_out.extend(titled(title, list(&run.unsupported)));
     }
 }

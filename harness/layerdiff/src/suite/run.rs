@@ -1,14 +1,15 @@
 //! Runs trials on a backend, and shrinks and saves the first failure of each.
 
-use layerdiff_core::Backend;
+use layerdiff_core::{Allow, Backend, BackendError};
 
 use super::Suite;
+use super::nearest::{self, Nearest};
 use super::report::{SuiteReport, SuiteRun, SuiteRunBuilder};
 use super::seed::Seed;
 use super::shrink::shrink;
 use super::spec::CaseSpec;
-use super::trial::{Trial, blank_stages};
-use crate::case::{NotPassed, SavedFault, has_kernel, note_saved};
+use super::trial::Trial;
+use crate::case::{CaseResult, NotPassed, Passed, SavedFault, note_saved};
 use crate::progress::SILENT;
 use crate::{Candidate, Case, Error, Fault, Gap, Progress, Run, Verdict};
 
@@ -40,7 +41,9 @@ impl Suite {
         candidate: Option<&Candidate>,
         progress: Progress,
     ) -> Result<Run<SuiteRun>, Error> {
-        let mut runner = TrialRunner { suite: self, run: SuiteRunBuilder::on(backend), backend, candidate };
+        let allow = self.allow_on(backend);
+        let run = SuiteRunBuilder::on(backend, allow);
+        let mut runner = TrialRunner { suite: self, run, backend, candidate, allow, has_declined: false };
         for (index, trial) in trials.iter().enumerate() {
             runner.run_trial(trial)?;
             if self.stops_at_first_fault && !runner.run.evidence.faults.is_empty() {
@@ -61,10 +64,18 @@ impl Suite {
         Ok(run.finish())
     }
 
-    /// Whether `backend` has a kernel for any case of `trial`.
+    /// Whether `backend` has a kernel for any case of `trial`, or for one that can run in its place. It runs nothing.
     pub(super) fn is_supported(&self, trial: &Trial, backend: &mut impl Backend) -> bool {
         (!trial.has_sequences || backend.takes_segments())
-            && self.specs(trial).any(|spec| has_kernel(backend, &blank_stages(&spec), spec.precision))
+            && (self.specs(trial).any(|spec| nearest::is_prepared(&spec, backend))
+                || self.precisions.iter().any(|&precision| {
+                    nearest::usual_cases(trial, precision).any(|spec| nearest::is_prepared(&spec, backend))
+                }))
+    }
+
+    /// The roundings that the user has declared, and those that `backend` declares itself.
+    pub(super) fn allow_on(&self, backend: &impl Backend) -> Allow {
+        self.allow.iter().chain(backend.roundings().iter()).collect()
     }
 }
 
@@ -74,6 +85,9 @@ struct TrialRunner<'a, B> {
     backend: &'a mut B,
     candidate: Option<&'a Candidate>,
     run: SuiteRunBuilder,
+    allow: Allow,
+    /// Whether the backend has declined a case of a trial that it has a kernel for.
+    has_declined: bool,
 }
 
 impl<B: Backend> TrialRunner<'_, B> {
@@ -81,9 +95,21 @@ impl<B: Backend> TrialRunner<'_, B> {
     fn run_trial(&mut self, trial: &Trial) -> Result<(), Error> {
         let (suite, mut digest) = (self.suite, Seed(0));
         let is_supported = suite.is_supported(trial, self.backend);
-        for spec in suite.specs(trial).take_while(|_| is_supported) {
-            let case = trial.case(&spec, suite.allow);
-            let mut result = case.test(self.backend, suite.options);
+        let mut nearest = Nearest::new(suite, trial);
+        for wanted in suite.specs(trial).take_while(|_| is_supported) {
+            let mut tested = self.test(trial, wanted.clone());
+            if let None | Some((_, _, Ok(Passed { is_partial: true, .. }))) = tested
+                && let Some(other) =
+                    nearest.find(&wanted, self.backend).and_then(|other| self.test(trial, other))
+            {
+                self.run.trial(&trial.name).replaced += 1;
+                tested = Some(other);
+            }
+            self.run.require(&trial.name, trial.requirement(&wanted), tested.is_some());
+            let Some((spec, case, mut result)) = tested else {
+                self.run.trial(&trial.name).unsupported += 1;
+                continue;
+            };
             case.measure(self.backend, &mut result);
             let output = result.iter().flat_map(|passed| &passed.output);
             digest = output.fold(digest, |digest, y| digest.at(y.to_bits() as usize));
@@ -103,18 +129,32 @@ impl<B: Backend> TrialRunner<'_, B> {
         Ok(())
     }
 
+    /// Draws and tests `spec`, unless the backend declines all of its steps.
+    fn test(&mut self, trial: &Trial, spec: CaseSpec) -> Option<(CaseSpec, Case, CaseResult)> {
+        // Once a backend has declined a case, asking it first saves drawing the weights of many others.
+        if self.has_declined && !nearest::is_prepared(&spec, self.backend) {
+            return None;
+        }
+        let case = trial.case(&spec, self.allow);
+        let result = case.test(self.backend, self.suite.options);
+        let is_declined = matches!(result, Err(NotPassed::Backend(BackendError::Unsupported)));
+        self.has_declined |= is_declined;
+        (!is_declined).then_some((spec, case, result))
+    }
+
     /// The smallest case that fails in the same way as `spec`, with what the backend gave for it.
     fn smallest_failure(&mut self, trial: &Trial, spec: CaseSpec, fault: &Fault) -> Case {
         let (suite, engine, problem) = (self.suite, self.run.engine.clone(), fault.summary().to_owned());
         // A wrong value must stay a wrong value, and a misuse of memory a misuse of memory.
-        let mut failure = |case: &Case| match case.test(self.backend, suite.options) {
+        let alike = |result| match result {
             Err(NotPassed::Failed(new, output)) if new.worst.is_some() == fault.worst.is_some() => {
                 Some((new.worst, output))
             }
             _ => None,
         };
-        let mut fails = |spec: &CaseSpec| failure(&trial.case(spec, suite.allow)).is_some();
-        let mut case = trial.case(&shrink(trial, spec, suite.precisions[0], &mut fails), suite.allow);
+        let mut fails = |spec: &CaseSpec| Some(alike(self.test(trial, spec.clone())?.2).is_some());
+        let mut case = trial.case(&shrink(trial, spec, suite.precisions[0], &mut fails), self.allow);
+        let mut failure = |case: &Case| alike(case.test(self.backend, suite.options));
         // A model's op has no sizes to lower, but its weights can be cut.
         if suite.model.is_some() {
             let column = failure(&case).and_then(|(worst, _)| worst).map_or(0, |worst| worst.column);

@@ -1,15 +1,16 @@
 //! A trial: the cases of one op in one weight format.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::mem::discriminant;
 
-use layerdiff_core::{Allow, Field, Op, Precision, Rounding, Schedule, Stage};
+use layerdiff_core::{Allow, Field, Op, Precision, Rounding, Schedule};
 use layerdiff_model::Graph;
 use ndarray::ArcArray2;
 
 use super::fill::{Fill, InputElement, ORDINARY};
 use super::sequences;
-use super::spec::{CaseShape, CaseSpec, Computation, Draw, case};
+use super::spec::{CaseShape, CaseSpec, Computation, Draw, Origin, case};
 use super::weights::WeightRange;
 use crate::Case;
 use crate::weight_format::trial_name;
@@ -41,8 +42,8 @@ impl Trial {
     pub fn new(fills: &[&'static Fill], listed: impl IntoIterator<Item = CaseSpec>) -> Self {
         let listed = Vec::from_iter(listed);
         let mut smallest = listed[0].clone();
-        smallest.shape.sizes().into_iter().for_each(|(size, range)| *size = *range.start());
-        let stages = blank_stages(&smallest);
+        smallest.shape.sizes().into_iter().for_each(|(_, size, range)| *size = *range.start());
+        let stages = smallest.blank_stages();
         let (name, op) = (trial_name(&stages[0].op), (stages.len() == 1).then(|| stages[0].op.clone()));
         let model_steps = |_: &Op, spec: CaseSpec| spec.widths(&[33, 1]);
         Self { name, fills: fills.to_vec(), listed, op, adjust: |_, _| (), model_steps, has_sequences: false }
@@ -81,9 +82,33 @@ impl Trial {
         format!("::{}::", self.name).contains(&format!("::{}::", filter.trim()))
     }
 
+    /// Whether its op reads what earlier steps left in a cache or a state.
+    pub fn has_history(&self) -> bool {
+        self.op.as_ref().is_some_and(Op::has_history)
+    }
+
+    /// Whether its op has a cache, into which rows can be put beforehand.
+    pub fn has_cache(&self) -> bool {
+        self.op.as_ref().is_some_and(|op| op.has_history() && !op.is_recurrent())
+    }
+
+    /// The kind of case that `spec` is, in words, if the trial must not pass without one of that kind.
+    ///
+    /// Those are each shape that the user gave, or else the listed cases that are no smaller than the first.
+    pub fn requirement(&self, spec: &CaseSpec) -> Option<String> {
+        let size = |spec: &CaseSpec| spec.volume().saturating_mul(spec.rows());
+        match &spec.origin {
+            Origin::Given(shape) => Some(format!("case of the shape {shape}")),
+            Origin::Listed if size(spec) >= size(&self.fit(self.listed[0].clone())) => {
+                Some("listed case of ordinary size or larger".to_owned())
+            }
+            _ => None,
+        }
+    }
+
     /// The valid case that is nearest to `spec`.
     pub fn fit(&self, mut spec: CaseSpec) -> CaseSpec {
-        spec.shape.sizes().into_iter().for_each(|(size, range)| *size = (*size).max(*range.start()));
+        spec.shape.sizes().into_iter().for_each(|(_, size, range)| *size = (*size).max(*range.start()));
         spec.shape.fit(spec.variant);
         spec.steps.iter_mut().for_each(|(_, width)| *width = (*width).max(1));
         if self.has_sequences {
@@ -104,9 +129,18 @@ impl Trial {
 
     /// Draws the weights and inputs of `spec`, which must [fit](Self::fit).
     pub fn case(&self, spec: &CaseSpec, allow: Allow) -> Case {
+        self.drawn(spec, allow, false)
+    }
+
+    /// The case of `spec` with zeros for its matrices and values, which is enough to ask whether a backend runs it.
+    pub fn blank_case(&self, spec: &CaseSpec) -> Case {
+        self.drawn(spec, Allow::default(), true)
+    }
+
+    fn drawn(&self, spec: &CaseSpec, allow: Allow, is_blank: bool) -> Case {
         let &CaseSpec { ref shape, cached, fill, precision, .. } = spec;
         let must_fit_f16 = precision == Precision::F16 || !allow.iter().all(keeps_range);
-        let draw = Draw { spec, must_fit_f16, is_blank: false, range: WeightRange::Moderate };
+        let draw = Draw { spec, must_fit_f16, is_blank, range: WeightRange::Moderate, period: &Cell::new(1) };
         let Computation { stages, widths } = shape.build(&draw);
 
         let steps = spec.steps.iter().map(|&(start, width)| (cached + start, width));
@@ -120,6 +154,9 @@ impl Trial {
 
         let head_dim = shape.head_dim();
         let input = |(input, &width): (usize, &usize)| {
+            if is_blank {
+                return ArcArray2::zeros((schedule.rows(), width));
+            }
             ArcArray2::from_shape_fn((schedule.rows(), width), |(row, column)| {
                 let (head, seed) = (column / head_dim, spec.input_seed(input).at(row).at(column));
                 let element = InputElement { input, row, column, head, width, must_fit_f16, seed };
@@ -133,11 +170,6 @@ impl Trial {
         (self.adjust)(&mut case, spec);
         case
     }
-}
-
-/// The ops of `spec` with matrices of zeros, which is enough to ask a backend whether it has a kernel for them.
-pub(super) fn blank_stages(spec: &CaseSpec) -> Vec<Stage> {
-    spec.shape.build(&Draw { spec, must_fit_f16: false, is_blank: true, range: WeightRange::Moderate }).stages
 }
 
 /// Whether a rounding keeps the range of f32. Under any other, large values would overflow through no fault.

@@ -21,6 +21,7 @@ mod healthy;
 mod indexed_model;
 mod layer_norm;
 mod layouts;
+mod limited;
 mod measurements;
 mod overflow;
 mod partial;

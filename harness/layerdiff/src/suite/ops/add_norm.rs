@@ -37,7 +37,7 @@ pub(super) fn trial() -> Trial {
 
 impl CaseShape for AddNormShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        vec![(&mut self.width, 1..=600)]
+        vec![("width", &mut self.width, 1..=600)]
     }
 
     fn build(&self, draw: &Draw) -> Computation {

@@ -70,13 +70,23 @@ pub(super) fn trial() -> Trial {
     cases.push(case(single).cached(32_767).widths(&[3, 1]).fill(&HIGH_SCORES));
     cases.push(case(narrow).cached(32_767).widths(&[3]).fill(&LARGE_VALUES));
     cases.extend(case(usual).widths(&[17, 1]).each_variant(2).flat_map(|spec| spec.each_fill(&fills)));
+    // The groups of Qwen2, Llama 3 70B and Llama 3 405B, and the 64 heads of a large model.
+    for (head_dim, group, kv_heads) in [(64, 7, 2), (64, 8, 2), (64, 16, 2), (8, 2, 32)] {
+        cases.push(case(AttentionShape { head_dim, group, kv_heads, window: 0 }).widths(&[9, 1]));
+    }
+    cases.push(case(narrow).widths(&[513, 129]));
     Trial { model_steps, ..Trial::new(&fills, cases) }
 }
 
 impl CaseShape for AttentionShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         let Self { head_dim, group, kv_heads, window } = self;
-        vec![(head_dim, 1..=130), (group, 1..=3), (kv_heads, 1..=3), (window, 0..=40)]
+        vec![
+            ("head_dim", head_dim, 1..=130),
+            ("group", group, 1..=3),
+            ("kv_heads", kv_heads, 1..=3),
+            ("window", window, 0..=40),
+        ]
     }
 
     fn build(&self, draw: &Draw) -> Computation {

@@ -54,7 +54,12 @@ pub(super) fn trial() -> Trial {
 impl CaseShape for ChoiceShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         let Self { groups, size, kept_groups, count } = self;
-        vec![(groups, 1..=9), (size, 1..=40), (kept_groups, 1..=5), (count, 1..=12)]
+        vec![
+            ("groups", groups, 1..=9),
+            ("size", size, 1..=40),
+            ("kept_groups", kept_groups, 1..=5),
+            ("count", count, 1..=12),
+        ]
     }
 
     fn fit(&mut self, _: usize) {

@@ -44,8 +44,12 @@ pub(super) fn trials() -> [Trial; 2] {
 
 impl CaseShape for IndexerShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        let sizes = [(&mut self.heads, 1..=9), (&mut self.head_dim, 1..=70), (&mut self.count, 1..=24)];
-        sizes.into_iter().chain(self.group.as_mut().map(|group| (group, 2..=5))).collect()
+        let sizes = [
+            ("heads", &mut self.heads, 1..=9),
+            ("head_dim", &mut self.head_dim, 1..=70),
+            ("count", &mut self.count, 1..=24),
+        ];
+        sizes.into_iter().chain(self.group.as_mut().map(|group| ("group", group, 2..=5))).collect()
     }
 
     fn build(&self, _: &Draw) -> Computation {

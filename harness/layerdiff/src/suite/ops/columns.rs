@@ -58,8 +58,8 @@ fn trial(op: ColumnOp, sizes: &[(usize, usize)], fills: &[&'static Fill]) -> Tri
 impl CaseShape for ColumnShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         match self.op {
-            ColumnOp::Where => vec![(&mut self.width, 1..=600)],
-            _ => vec![(&mut self.width, 1..=600), (&mut self.count, 1..=12)],
+            ColumnOp::Where => vec![("width", &mut self.width, 1..=600)],
+            _ => vec![("width", &mut self.width, 1..=600), ("count", &mut self.count, 1..=12)],
         }
     }
 

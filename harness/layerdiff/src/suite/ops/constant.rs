@@ -32,7 +32,7 @@ pub(super) fn trials() -> [Trial; 3] {
 impl CaseShape for ConstantShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         match self {
-            Self::Values { width } | Self::Ids { width } => vec![(width, 1..=600)],
+            Self::Values { width } | Self::Ids { width } => vec![("width", width, 1..=600)],
             Self::Position => Vec::new(),
         }
     }

@@ -26,7 +26,7 @@ pub(super) fn trial() -> Trial {
 
 impl CaseShape for ConvShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        vec![(&mut self.channels, 1..=600), (&mut self.taps, 2..=5)]
+        vec![("channels", &mut self.channels, 1..=600), ("taps", &mut self.taps, 2..=5)]
     }
 
     fn build(&self, draw: &Draw) -> Computation {

@@ -42,7 +42,7 @@ pub(super) fn trial() -> Trial {
 impl CaseShape for DeltaRuleShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         let Self { key_dim, value_dim, heads } = self;
-        vec![(key_dim, 1..=40), (value_dim, 1..=20), (heads, 1..=4)]
+        vec![("key_dim", key_dim, 1..=40), ("value_dim", value_dim, 1..=20), ("heads", heads, 1..=4)]
     }
 
     fn build(&self, draw: &Draw) -> Computation {

@@ -64,7 +64,7 @@ pub(super) fn trial(op: ElementwiseOp) -> Trial {
 
 impl CaseShape for ElementwiseShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        vec![(&mut self.width, 1..=600)]
+        vec![("width", &mut self.width, 1..=600)]
     }
 
     fn build(&self, draw: &Draw) -> Computation {

@@ -28,7 +28,7 @@ pub(super) fn trial(format: WeightFormat) -> Trial {
 
 impl CaseShape for EmbedShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        vec![(&mut self.columns, 1..=600), (&mut self.rows, 1..=40)]
+        vec![("columns", &mut self.columns, 1..=600), ("rows", &mut self.rows, 1..=40)]
     }
 
     fn fit(&mut self, variant: usize) {

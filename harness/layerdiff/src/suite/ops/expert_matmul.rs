@@ -36,7 +36,12 @@ pub(super) fn trial(format: WeightFormat) -> Trial {
 impl CaseShape for ExpertMatmulShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         let Self { inputs, outputs, experts, chosen, .. } = self;
-        vec![(inputs, 1..=300), (outputs, 1..=12), (experts, 1..=6), (chosen, 1..=3)]
+        vec![
+            ("inputs", inputs, 1..=300),
+            ("outputs", outputs, 1..=12),
+            ("experts", experts, 1..=6),
+            ("chosen", chosen, 1..=3),
+        ]
     }
 
     fn fit(&mut self, variant: usize) {

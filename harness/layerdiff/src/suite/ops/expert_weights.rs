@@ -28,7 +28,7 @@ pub(super) fn trial() -> Trial {
 
 impl CaseShape for WeightsShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        vec![(&mut self.experts, 1..=300), (&mut self.chosen, 1..=12)]
+        vec![("experts", &mut self.experts, 1..=300), ("chosen", &mut self.chosen, 1..=12)]
     }
 
     fn fit(&mut self, _: usize) {

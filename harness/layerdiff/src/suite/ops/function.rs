@@ -33,7 +33,7 @@ fn trial(is_binary: bool, functions: usize, fills: &[&'static Fill]) -> Trial {
 
 impl CaseShape for FunctionShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        vec![(&mut self.width, 1..=600)]
+        vec![("width", &mut self.width, 1..=600)]
     }
 
     fn build(&self, draw: &Draw) -> Computation {

@@ -40,7 +40,11 @@ pub(super) fn trial(is_gated: bool) -> Trial {
 
 impl CaseShape for FusedMatmulShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        vec![(&mut self.inputs, 1..=600), (&mut self.outputs, 1..=40)]
+        vec![("inputs", &mut self.inputs, 1..=600), ("outputs", &mut self.outputs, 1..=40)]
+    }
+
+    fn fit(&mut self, variant: usize) {
+        self.inputs = self.inputs.next_multiple_of(FORMATS[variant % FORMATS.len()].block_values(variant));
     }
 
     fn build(&self, draw: &Draw) -> Computation {

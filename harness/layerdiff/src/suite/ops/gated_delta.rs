@@ -40,7 +40,12 @@ pub(super) fn trial() -> Trial {
 impl CaseShape for GatedDeltaShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         let Self { key_dim, value_dim, key_heads, group } = self;
-        vec![(key_dim, 1..=40), (value_dim, 1..=20), (key_heads, 1..=2), (group, 1..=3)]
+        vec![
+            ("key_dim", key_dim, 1..=40),
+            ("value_dim", value_dim, 1..=20),
+            ("key_heads", key_heads, 1..=2),
+            ("group", group, 1..=3),
+        ]
     }
 
     fn build(&self, draw: &Draw) -> Computation {

@@ -81,7 +81,12 @@ impl CaseShape for Shape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         let Self { feature, head_dim, group, kv_heads, extent } = self;
         let least = usize::from(feature.has_own_size());
-        vec![(head_dim, 1..=130), (group, 1..=3), (kv_heads, 1..=3), (extent, least..=40)]
+        vec![
+            ("head_dim", head_dim, 1..=130),
+            ("group", group, 1..=3),
+            ("kv_heads", kv_heads, 1..=3),
+            ("extent", extent, least..=40),
+        ]
     }
 
     fn build(&self, draw: &Draw) -> Computation {

@@ -56,7 +56,11 @@ pub(super) fn trials() -> impl Iterator<Item = Trial> {
 
 impl CaseShape for Shape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        vec![(&mut self.heads, 1..=4), (&mut self.pairs, 1..=70), (&mut self.kept, 0..=70)]
+        vec![
+            ("heads", &mut self.heads, 1..=4),
+            ("pairs", &mut self.pairs, 1..=70),
+            ("kept", &mut self.kept, 0..=70),
+        ]
     }
 
     fn build(&self, draw: &Draw) -> Computation {

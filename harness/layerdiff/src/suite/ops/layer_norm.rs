@@ -31,7 +31,7 @@ pub(super) fn trial() -> Trial {
 
 impl CaseShape for LayerNormShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        vec![(&mut self.head_dim, 1..=600), (&mut self.heads, 1..=5)]
+        vec![("head_dim", &mut self.head_dim, 1..=600), ("heads", &mut self.heads, 1..=5)]
     }
 
     fn build(&self, draw: &Draw) -> Computation {

@@ -43,8 +43,8 @@ pub(super) fn trials() -> impl Iterator<Item = Trial> {
 
 impl CaseShape for LookupShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        let sizes = [(&mut self.columns, 1..=300), (&mut self.rows, 1..=80)];
-        sizes.into_iter().chain(self.chosen.as_mut().map(|chosen| (chosen, 1..=5))).collect()
+        let sizes = [("columns", &mut self.columns, 1..=300), ("rows", &mut self.rows, 1..=80)];
+        sizes.into_iter().chain(self.chosen.as_mut().map(|chosen| ("chosen", chosen, 1..=5))).collect()
     }
 
     fn fit(&mut self, variant: usize) {

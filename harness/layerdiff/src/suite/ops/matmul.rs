@@ -3,7 +3,7 @@
 use layerdiff_core::{Ggml, Matmul, Op, Precision};
 
 use crate::suite::fill::{Fill, INTEGERS, LARGE, ORDINARY, OUTLIERS, POSITIVE, SMALL};
-use crate::suite::spec::{CaseShape, Computation, Draw, STEP_WIDTHS, Size, case};
+use crate::suite::spec::{CaseShape, Computation, Draw, STEP_WIDTHS, Size, WIDE_STEPS, case};
 use crate::suite::trial::Trial;
 use crate::weight_format::WeightFormat;
 
@@ -50,12 +50,20 @@ pub(super) fn trial(format: WeightFormat) -> Trial {
     if common.contains(&format) || format == WeightFormat::Ggml(Ggml::Q4_0) {
         cases.push(case(MatmulShape { format, inputs: 32, outputs: 73_448 }).widths(&[10]));
     }
+    // The sums of real models, for a matvec and for a matrix kernel, and then the steps of a prompt.
+    cases.extend([
+        case(MatmulShape { format, inputs: 4096, outputs: 9 })
+            .widths(&[1, 9])
+            .variant(format.usual_variant()),
+        case(MatmulShape { format, inputs: 14_336, outputs: 2 }).widths(&[1, 2]).variant(6),
+        case(MatmulShape { format, inputs: 32, outputs: 2 }).widths(&WIDE_STEPS).variant(3),
+    ]);
     Trial::new(&FILLS, cases)
 }
 
 impl CaseShape for MatmulShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        vec![(&mut self.inputs, 1..=600), (&mut self.outputs, 1..=40)]
+        vec![("inputs", &mut self.inputs, 1..=600), ("outputs", &mut self.outputs, 1..=40)]
     }
 
     fn fit(&mut self, variant: usize) {

@@ -25,7 +25,7 @@ pub(super) fn trial() -> Trial {
 
 impl CaseShape for RescaleShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        vec![(&mut self.width, 1..=600), (&mut self.chosen, 1..=5)]
+        vec![("width", &mut self.width, 1..=600), ("chosen", &mut self.chosen, 1..=5)]
     }
 
     fn build(&self, draw: &Draw) -> Computation {

@@ -8,6 +8,8 @@ use crate::suite::trial::Trial;
 
 /// The number of settings that [`RopeShape::build`] picks from.
 const VARIANTS: usize = 8;
+/// A `rotary_dim` that stands for the whole head, also where a user gives the head another size.
+const WHOLE: usize = usize::MAX;
 
 #[derive(Clone, Copy, Debug)]
 struct RopeShape {
@@ -19,7 +21,7 @@ struct RopeShape {
 
 pub(super) fn trial() -> Trial {
     let shapes = [
-        RopeShape { head_dim: 64, heads: 6, rotary_dim: 64 },
+        RopeShape { head_dim: 64, heads: 6, rotary_dim: WHOLE },
         RopeShape { head_dim: 256, heads: 2, rotary_dim: 64 },
         RopeShape { head_dim: 512, heads: 2, rotary_dim: 512 },
         RopeShape { head_dim: 80, heads: 3, rotary_dim: 80 },
@@ -35,7 +37,11 @@ pub(super) fn trial() -> Trial {
 impl CaseShape for RopeShape {
     /// `rotary_dim` ranges past `head_dim`, so that many random cases rotate whole heads.
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        vec![(&mut self.head_dim, 2..=140), (&mut self.heads, 1..=4), (&mut self.rotary_dim, 2..=280)]
+        vec![
+            ("head_dim", &mut self.head_dim, 2..=140),
+            ("heads", &mut self.heads, 1..=4),
+            ("rotary_dim", &mut self.rotary_dim, 2..=280),
+        ]
     }
 
     fn fit(&mut self, _: usize) {

@@ -44,9 +44,9 @@ pub(super) fn trial(op: RouterOp) -> Trial {
 impl CaseShape for RouterShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         match self.op {
-            RouterOp::Softmax => vec![(&mut self.experts, 1..=600)],
+            RouterOp::Softmax => vec![("experts", &mut self.experts, 1..=600)],
             RouterOp::TopK | RouterOp::Weights => {
-                vec![(&mut self.experts, 1..=300), (&mut self.chosen, 1..=12)]
+                vec![("experts", &mut self.experts, 1..=300), ("chosen", &mut self.chosen, 1..=12)]
             }
         }
     }

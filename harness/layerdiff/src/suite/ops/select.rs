@@ -25,7 +25,7 @@ pub(super) fn trial() -> Trial {
 
 impl CaseShape for SelectShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        vec![(&mut self.inputs, 1..=600), (&mut self.outputs, 1..=200)]
+        vec![("inputs", &mut self.inputs, 1..=600), ("outputs", &mut self.outputs, 1..=200)]
     }
 
     fn build(&self, draw: &Draw) -> Computation {

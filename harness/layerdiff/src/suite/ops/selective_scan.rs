@@ -39,7 +39,12 @@ pub(super) fn trial() -> Trial {
 impl CaseShape for ScanShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
         let Self { state, head_dim, groups, group } = self;
-        vec![(state, 1..=40), (head_dim, 1..=20), (groups, 1..=3), (group, 1..=3)]
+        vec![
+            ("state", state, 1..=40),
+            ("head_dim", head_dim, 1..=20),
+            ("groups", groups, 1..=3),
+            ("group", group, 1..=3),
+        ]
     }
 
     fn build(&self, draw: &Draw) -> Computation {

@@ -25,7 +25,7 @@ pub(super) fn trial() -> Trial {
 
 impl CaseShape for WeightedSumShape {
     fn sizes(&mut self) -> Vec<Size<'_>> {
-        vec![(&mut self.width, 1..=600), (&mut self.terms, 1..=5)]
+        vec![("width", &mut self.width, 1..=600), ("terms", &mut self.terms, 1..=5)]
     }
 
     fn build(&self, _: &Draw) -> Computation {

@@ -2,7 +2,7 @@
 
 mod whole;
 
-use layerdiff_core::{Affine, Encoding, Fp8, Microscaled, Precision, Weight};
+use layerdiff_core::{Affine, Bytes, Encoding, Fp8, Microscaled, Precision, Weight};
 use layerdiff_cpu::fast::dequantize;
 
 use super::seed::Seed;
@@ -90,8 +90,9 @@ impl RandomMatrix {
         if let Some(weight) = self.whole((rows, columns), true) {
             return weight;
         }
-        let row = Self { range: WeightRange::Any, ..self }.row(columns, self.seed);
-        self.weight((rows, columns), &row.iter().map(|part| vec![0; rows * part.len()]).collect())
+        let block = Self { range: WeightRange::Any, ..self }.row(1, self.seed);
+        let blocks = rows * columns.div_ceil(self.format.block_values(self.variant));
+        self.encoded((rows, columns), |index| vec![0; blocks * block[index].len()].into(), true)
     }
 
     /// The type of the scales, for the formats that have a choice.
@@ -143,10 +144,19 @@ impl RandomMatrix {
         }
     }
 
-    /// The matrix that has these bytes. FP8's scales belong to no single row, so they are drawn here.
-    fn weight(self, (rows, columns): (usize, usize), parts: &Parts) -> Weight {
+    /// The matrix that has these bytes.
+    fn weight(self, shape: (usize, usize), parts: &Parts) -> Weight {
+        self.encoded(shape, |index| guarded(&parts[index]), false)
+    }
+
+    /// `part` gives each part of the encoding. FP8's scales belong to no single row, so they are drawn here.
+    fn encoded(
+        self,
+        (rows, columns): (usize, usize),
+        part: impl Fn(usize) -> Bytes,
+        is_blank: bool,
+    ) -> Weight {
         let (group, precision) = (self.format.block_values(self.variant), self.scale_precision());
-        let part = |index: usize| guarded(&parts[index]);
         let codes = part(0);
         let encoding = match self.format {
             WeightFormat::Dense(stored) => Encoding::Dense(stored, codes),
@@ -161,8 +171,13 @@ impl RandomMatrix {
                     (0..columns.div_ceil(tile_columns))
                         .map(move |column| self.seed.at(row).at(usize::MAX - 1 - column))
                 });
-                let scales = Vec::from_iter(seeds.map(|seed| self.scale(seed, 1.0 / 256.0, precision)));
-                let scales = guarded(&precision.encode(&scales));
+                let scales = if is_blank {
+                    let tiles = rows.div_ceil(tile_rows) * columns.div_ceil(tile_columns);
+                    vec![0; tiles * precision.encode(&[0.0]).len()].into()
+                } else {
+                    let scales = Vec::from_iter(seeds.map(|seed| self.scale(seed, 1.0 / 256.0, precision)));
+                    guarded(&precision.encode(&scales))
+                };
                 Encoding::Fp8(Fp8 { codes, tile_rows, tile_columns, rows_above: 0, scales, precision })
             }
             _ => unreachable!("the other formats are drawn whole"),
