@@ -179,6 +179,57 @@ fn another_programs_outputs_pass_only_when_all_are_there_and_right() {
 }
 
 #[test]
+fn deleted_cases_are_counted_and_a_remnant_does_not_pass() {
+    let folder = tempdir().unwrap();
+    let (cases, manifest) = (path_in(&folder, ""), path_in(&folder, "emitted.json"));
+    let judge = ["ops", "--judge", &cases];
+    let emit = ["ops", "mul", "--activations", "f32", "--cases", "0", "--emit", &cases];
+    let written = json(&emit, 0);
+    let paths = written["cases"].as_array().unwrap().iter().map(|path| Path::new(path.as_str().unwrap()));
+    let mut paths = Vec::from_iter(paths);
+    paths.iter().for_each(|case| answer(case, |a, b| a * b, false));
+    paths.sort_by_key(|path| fs::metadata(path).unwrap().len());
+    let first_line = |code| run(&judge, code).stdout.lines().next().unwrap().to_owned();
+
+    fs::remove_file(paths.remove(1)).unwrap();
+    assert!(first_line(0).contains("1 deleted"));
+    paths[1..].iter().for_each(|case| fs::remove_file(case).unwrap());
+    assert_eq!(json(&judge, 3)["runs"][0]["trials"][0]["deleted"], paths.len());
+    assert!(first_line(3).contains(&format!("{} deleted", paths.len())));
+
+    // An earlier version wrote no list.
+    fs::remove_file(&manifest).unwrap();
+    assert!(run(&judge, 0).stdout.contains("not counted"));
+    fs::write(&manifest, "someone's notes").unwrap();
+    assert_refused(&emit, &["emitted.json", "move it away"]);
+    assert_eq!(fs::read_to_string(manifest).unwrap(), "someone's notes");
+}
+
+#[test]
+fn a_shape_is_run_or_refused_with_a_remedy() {
+    let shaped = |trial, shape| ["ops", trial, "--shape", shape, "--backend", "cpu"];
+    let planted = ["--inject", "dequant-bias-ignored", "--fail-fast"];
+    let report = run(&[&shaped("matmul::affine4", "inputs=96,outputs=5,tokens=7")[..], &planted].concat(), 1);
+    assert!(report.stdout.contains("7 tokens of 96 values, 5 by 96"), "{}", report.stdout);
+    assert_eq!(json(&["ops", "add", "--list"], 0)["sizes"]["add"], serde_json::json!(["width", "tokens"]));
+    for (trial, shape, words) in [
+        ("matmul::q4_0", "k=64", "matmul has inputs, outputs, tokens"),
+        ("matmul::q4_0", "inputs=100", "inputs=128"),
+        ("matmul::q4_0", "outputs=0", "outputs=1"),
+        ("matmul::q4_0", "inputs", "NAME=NUMBER"),
+        ("matmul::q4_0", "inputs=-1", "whole number"),
+        ("matmul::q4_0", "inputs=32,inputs=64", "twice"),
+        ("matmul::q4_0", "inputs=16777216,outputs=16777216", "too large"),
+        ("attention", "tokens=1000000", "too large"),
+        ("attention", "tokens=9,keys=3", "keys=9"),
+        ("rope", "head_dim=64,rotary_dim=128", "rotary_dim=64"),
+        ("rope,add", "width=8", "no shape is for rope"),
+    ] {
+        assert_refused(&shaped(trial, shape), &[words]);
+    }
+}
+
+#[test]
 fn a_case_with_several_sequences_is_saved_and_replayed() {
     let folder = tempdir().unwrap();
     let save = path_in(&folder, "cases");

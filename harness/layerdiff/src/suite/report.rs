@@ -203,10 +203,8 @@ impl Details for SuiteRun {
     fn add_to(section: &mut Section, run: &Run<Self>, _: &SuiteInput) {
         // The outcome is not in the first line if that has a reason to give, or no room.
         if let Some(left_out) = run.left_out().filter(|left_out| !section.headline.contains(left_out)) {
-            section.headline = match run.verdict {
-                Verdict::Pass => format!("{}, {left_out}; {}", count(run.judged, "case"), section.headline),
-                _ => format!("{}; {} judged, {left_out}", section.headline, count(run.judged, "case")),
-            };
+            section.headline =
+                format!("{} judged, {left_out}; {}", count(run.judged, "case"), section.headline);
         }
         let is_emitted = run.trials.iter().any(|trial| trial.deleted > 0);
         let title = if is_emitted { "all cases deleted, so ignored" } else { "no kernel, so ignored" };

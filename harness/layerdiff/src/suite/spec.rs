@@ -18,6 +18,8 @@ use crate::weight_format::WeightFormat;
 pub(super) const STEP_WIDTHS: [usize; 13] = [1, 2, 4, 5, 8, 9, 16, 31, 32, 33, 63, 64, 65];
 /// The widths of a prompt's steps that lie just past the largest tiles and batches. Their rows should be short.
 pub(super) const WIDE_STEPS: [usize; 3] = [129, 257, 513];
+/// The lengths of real rows: a hidden state of an 8B and of a 70B model, and the inside of the former's MLP.
+pub(super) const LONG_ROWS: [usize; 3] = [4096, 8192, 14_336];
 /// Steps, each as its first position and its width, where angles outgrow bf16, f16, fast sines and 16-bit indices.
 pub(super) const FAR_STEPS: [(usize, usize); 7] =
     [(0, 9), (9, 1), (257, 1), (2049, 1), (4095, 3), (32_767, 3), (131_071, 1)];

@@ -48,6 +48,7 @@ pub(super) fn trial() -> Trial {
             .each_variant(VARIANTS.len())
             .flat_map(|spec| spec.each_fill(&fills[1..])),
     );
+    cases.push(case(shapes[3]).widths(&[513]));
     Trial::new(&fills, cases)
 }
 

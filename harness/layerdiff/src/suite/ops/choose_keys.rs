@@ -38,6 +38,7 @@ pub(super) fn trials() -> [Trial; 2] {
             case(IndexerShape { count: 2048, ..usual }).cached(2100).widths(&[3, 1]),
         ];
         cases.extend(case(usual).widths(&[21, 1]).each_fill(&fills));
+        cases.push(case(IndexerShape { heads: 2, head_dim: 4, ..usual }).widths(&[513]));
         Trial { model_steps, ..Trial::new(&fills, cases) }.named(&format!("choose_keys::{name}"))
     })
 }

@@ -52,7 +52,11 @@ fn trial(op: ColumnOp, sizes: &[(usize, usize)], fills: &[&'static Fill]) -> Tri
     let shapes = sizes.iter().map(|&(width, count)| case(ColumnShape { op, width, count }).widths(&[4, 1]));
     let cases =
         shapes.flat_map(|spec| spec.each_variant(variants)).flat_map(|spec| spec.each_fill(&fills[..2]));
-    Trial { adjust, ..Trial::new(fills, cases) }
+    let real = [
+        case(ColumnShape { op, width: 14_336, count: 2 }),
+        case(ColumnShape { op, width: 4, count: 2 }).widths(&[513]),
+    ];
+    Trial { adjust, ..Trial::new(fills, cases.chain(real)) }
 }
 
 impl CaseShape for ColumnShape {

@@ -19,7 +19,13 @@ struct ConvShape {
 
 pub(super) fn trial() -> Trial {
     let sized = |channels, taps| case(ConvShape { channels, taps }).steps(&RECURRENT_STEPS);
-    let cases = [sized(130, 4), sized(1, 2), sized(33, 7)];
+    let cases = [
+        sized(130, 4),
+        sized(1, 2),
+        sized(33, 7),
+        sized(8192, 4).widths(&[4, 1]),
+        sized(4, 4).widths(&[513, 1]),
+    ];
     let trial = Trial::new(&[&ORDINARY, &LARGE, &SMALL, &OUTLIERS], cases);
     Trial { model_steps: |_, spec| spec.widths(&[9, 1, 1]), ..trial }
 }

@@ -36,6 +36,8 @@ pub(super) fn trial() -> Trial {
     ]);
     let small = DeltaRuleShape { key_dim: 16, value_dim: 8, heads: 3 };
     cases.extend(case(small).widths(&[17, 1]).each_fill(&fills));
+    cases.push(case(DeltaRuleShape { heads: 64, ..small }).widths(&[3, 1]));
+    cases.push(case(DeltaRuleShape { heads: 1, ..small }).widths(&[513, 1]));
     Trial { adjust, model_steps: |_, spec| spec.widths(&[9, 1, 1]), ..Trial::new(&fills, cases) }
 }
 

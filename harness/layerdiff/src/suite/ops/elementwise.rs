@@ -3,7 +3,7 @@
 use layerdiff_core::{Activation, Fused, Op};
 
 use crate::suite::fill::{Fill, ORDINARY, SMALL, WIDE};
-use crate::suite::spec::{CaseShape, Computation, Draw, STEP_WIDTHS, Size, case};
+use crate::suite::spec::{CaseShape, Computation, Draw, STEP_WIDTHS, Size, WIDE_STEPS, case};
 use crate::suite::trial::Trial;
 
 /// Values at which exponentials and tanh overflow, with both signs.
@@ -58,6 +58,10 @@ pub(super) fn trial(op: ElementwiseOp) -> Trial {
     cases.push(case(ElementwiseShape { op, width: 1 }).widths(&[1, 1]));
     cases.push(case(ElementwiseShape { op, width: 1041 }).widths(&[4, 1]));
     cases.push(case(ElementwiseShape { op, width: 33 }).widths(&STEP_WIDTHS));
+    // The inside of a 70B model's MLP. A soft cap meets logits, of which there are more than 16 bits count.
+    let width = if let ElementwiseOp::SoftCap = op { 73_448 } else { 28_672 };
+    cases.push(case(ElementwiseShape { op, width }).widths(&[2]));
+    cases.push(case(ElementwiseShape { op, width: 8 }).widths(&WIDE_STEPS));
     let trial = Trial::new(&fills, cases);
     if let ElementwiseOp::FusedGate = op { trial.named("fused::gate") } else { trial }
 }

@@ -2,6 +2,7 @@
 
 use layerdiff_core::Op;
 
+use super::matmul::is_common;
 use crate::Case;
 use crate::suite::WeightRange;
 use crate::suite::fill::{LARGE, ORDINARY};
@@ -23,6 +24,11 @@ pub(super) fn trial(format: WeightFormat) -> Trial {
     let mut cases = Vec::from_iter(ordinary.each_variant(format.variants()));
     cases.push(case(EmbedShape { format, columns: 1, rows: 1 }));
     cases.push(case(EmbedShape { format, columns: 1040, rows: 9 }).widths(&[9]).fill(&LARGE).variant(7));
+    cases.push(case(EmbedShape { format, columns: 14_336, rows: 1 }).variant(format.usual_variant()));
+    // A table is found in the same way in every format.
+    if is_common(format) {
+        cases.push(case(EmbedShape { format, columns: 32, rows: 73_448 }).widths(&[513]));
+    }
     Trial { adjust, ..Trial::new(&[&ORDINARY, &LARGE], cases) }
 }
 

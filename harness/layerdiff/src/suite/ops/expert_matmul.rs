@@ -25,11 +25,19 @@ pub(super) fn trial(format: WeightFormat) -> Trial {
     let uneven = ExpertMatmulShape { format, inputs: 33, outputs: 7, experts: 4, chosen: 2 };
     // bf16 cannot hold every index of this many experts.
     let many = ExpertMatmulShape { format, inputs: 1, outputs: 1, experts: 300, chosen: 2 };
-    let cases = [
+    let mut cases = vec![
         case(ordinary).widths(&[9, 1]),
         case(uneven).widths(&[33]).variant(1).fill(&LARGE),
         case(many).widths(&[5]).variant(5),
+        case(ExpertMatmulShape { inputs: 14_336, outputs: 1, experts: 2, chosen: 1, ..many })
+            .variant(format.usual_variant()),
     ];
+    if matmul::is_common(format) {
+        cases.push(
+            case(ExpertMatmulShape { inputs: 32, outputs: 2, experts: 16, chosen: 8, ..many }).widths(&[513]),
+        );
+        cases.push(case(ExpertMatmulShape { inputs: 32, outputs: 14_336, experts: 2, ..many }));
+    }
     Trial { adjust, ..Trial::new(&matmul::FILLS, cases) }
 }
 

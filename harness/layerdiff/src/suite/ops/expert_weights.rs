@@ -23,7 +23,8 @@ pub(super) fn trial() -> Trial {
     let fills = [&ORDINARY, &LOW_LOGITS, &INTEGERS, &HIGH_LOGITS, &WIDE];
     let shapes = [(256, 8), (1, 1), (67, 65)].map(|(experts, chosen)| WeightsShape { experts, chosen });
     let cases = shapes.into_iter().flat_map(|shape| case(shape).widths(&[9, 1]).each_variant(VARIANTS.len()));
-    Trial { adjust, ..Trial::new(&fills, cases.flat_map(|spec| spec.each_fill(&fills))) }
+    let wide = case(WeightsShape { experts: 8, chosen: 2 }).widths(&[513]);
+    Trial { adjust, ..Trial::new(&fills, cases.flat_map(|spec| spec.each_fill(&fills)).chain([wide])) }
 }
 
 impl CaseShape for WeightsShape {

@@ -6,7 +6,7 @@ use ndarray::Zip;
 use super::elementwise::EDGES;
 use crate::Case;
 use crate::suite::fill::{Fill, INTEGERS, ORDINARY, SMALL, WIDE};
-use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, STEP_WIDTHS, Size, case};
+use crate::suite::spec::{CaseShape, CaseSpec, Computation, Draw, STEP_WIDTHS, Size, WIDE_STEPS, case};
 use crate::suite::trial::Trial;
 
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +28,7 @@ fn trial(is_binary: bool, functions: usize, fills: &[&'static Fill]) -> Trial {
     let ordinary = sized(67).widths(&[4]).each_variant(functions);
     let mut cases = Vec::from_iter(ordinary.flat_map(|spec| spec.each_fill(fills)));
     cases.extend([sized(1).widths(&[1, 1]), sized(1041).widths(&[4, 1]), sized(33).widths(&STEP_WIDTHS)]);
+    cases.extend([sized(14_336).widths(&[2]), sized(8).widths(&WIDE_STEPS)]);
     Trial { adjust, ..Trial::new(fills, cases) }
 }
 

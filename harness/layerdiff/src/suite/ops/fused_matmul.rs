@@ -33,8 +33,11 @@ pub(super) fn trial(is_gated: bool) -> Trial {
     let fills = if is_gated { vec![&ORDINARY] } else { rms_norm::FILLS.to_vec() };
     let sized = |inputs, outputs| case(FusedMatmulShape { is_gated, inputs, outputs });
     let cases = [sized(544, 35).widths(&[33, 1]), sized(64, 7).widths(&[1, 2, 9])];
+    let real = [sized(14_336, 2).widths(&[1, 2]), sized(32, 2).widths(&[513]), sized(32, 14_336)];
+    let real = real.into_iter().flat_map(|spec| spec.each_variant(FORMATS.len()));
     let formats = cases.into_iter().flat_map(|spec| spec.each_variant(FORMATS.len()));
-    let trial = Trial::new(&fills, formats.chain(sized(132, 96).widths(&[9, 1]).each_fill(&fills)));
+    let trial =
+        Trial::new(&fills, formats.chain(sized(132, 96).widths(&[9, 1]).each_fill(&fills)).chain(real));
     trial.named(if is_gated { "fused::gated_matmul" } else { "fused::norm_matmul" })
 }
 

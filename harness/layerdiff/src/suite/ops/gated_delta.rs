@@ -34,6 +34,8 @@ pub(super) fn trial() -> Trial {
     ];
     let small = GatedDeltaShape { key_dim: 16, value_dim: 8, key_heads: 1, group: 3 };
     cases.extend(case(small).widths(&[17, 1]).each_fill(&fills));
+    cases.push(case(GatedDeltaShape { key_heads: 16, group: 2, ..small }).widths(&[3, 1]));
+    cases.push(case(GatedDeltaShape { group: 1, ..small }).widths(&[513, 1]));
     Trial { adjust, model_steps: |_, spec| spec.widths(&[9, 1, 1]), ..Trial::new(&fills, cases) }
 }
 

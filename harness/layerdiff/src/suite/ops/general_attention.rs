@@ -65,6 +65,8 @@ pub(super) fn trials() -> impl Iterator<Item = Trial> {
         cases.push(case(Shape { extent, ..small }).cached(4093).widths(&[5, 1]));
         cases.push(case(small).cached(300).widths(&[9]).fill(&HIGH_SCORES));
         cases.extend(case(small).widths(&[17, 1]).each_fill(&fills()).filter(|spec| spec.fill != &ORDINARY));
+        cases.extend([7, 8, 16].map(|group| case(shape(8, group, 2, 5)).widths(&[6, 1])));
+        cases.push(case(shape(4, 1, 1, extent)).widths(&[513]));
         let adjust = if feature == Feature::Combined { choose_keys::<4> } else { choose_keys::<0> };
         Trial { adjust, model_steps, ..Trial::new(&fills(), cases) }
             .named(&format!("general_attention::{feature}"))

@@ -48,6 +48,8 @@ pub(super) fn trials() -> impl Iterator<Item = Trial> {
             (LONG_FROM, 1),
             (LONG_FROM - 300, 330),
         ]));
+        cases.push(case(shape(128, 32, 0)).steps(&[(257, 2)]));
+        cases.push(case(shape(1, 2, 4)).widths(&[513]));
         let trial = Trial::new(&[&ORDINARY, &LARGE, &SMALL, &OUTLIERS], cases);
         Trial { model_steps: |_, spec| spec.steps(&FAR_STEPS), ..trial }
             .named(&format!("general_rope::{feature}"))

@@ -4,7 +4,7 @@ use layerdiff_core::{LayerNorm, Op};
 
 use super::rms_norm::FILLS;
 use crate::suite::fill::{Fill, MIXED_SIZES, POSITIVE};
-use crate::suite::spec::{CaseShape, Computation, Draw, STEP_WIDTHS, Size, case};
+use crate::suite::spec::{CaseShape, Computation, Draw, LONG_ROWS, STEP_WIDTHS, Size, WIDE_STEPS, case};
 use crate::suite::trial::Trial;
 
 /// The last value outweighs the rest of its row, which shows a sum that stops short of it.
@@ -26,6 +26,9 @@ pub(super) fn trial() -> Trial {
     cases.extend(mixed.each_variant(3));
     cases.push(case(LayerNormShape { head_dim: 33, heads: 2 }).widths(&STEP_WIDTHS));
     cases.extend([33, 1040, 4100].map(|head_dim| row(head_dim).widths(&[7, 1]).fill(&LARGE_END)));
+    cases.extend(LONG_ROWS.map(|head_dim| row(head_dim).widths(&[2, 1])));
+    cases.push(case(LayerNormShape { head_dim: 128, heads: 65 }).widths(&[2, 1]));
+    cases.push(row(8).widths(&WIDE_STEPS));
     Trial::new(&FILLS, cases)
 }
 

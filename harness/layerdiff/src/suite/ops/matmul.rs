@@ -28,8 +28,16 @@ impl MatmulShape {
     }
 }
 
-pub(super) fn trial(format: WeightFormat) -> Trial {
+/// Whether `format` is one of the few that get the slowest cases.
+pub(super) fn is_common(format: WeightFormat) -> bool {
     use WeightFormat::{Affine, Dense};
+    matches!(
+        format,
+        Dense(Precision::F16 | Precision::Bf16) | Affine { bits: 4 } | WeightFormat::Ggml(Ggml::Q4_0)
+    )
+}
+
+pub(super) fn trial(format: WeightFormat) -> Trial {
     let mut cases = vec![
         case(MatmulShape { format, inputs: 544, outputs: 35 }).widths(&[9, 1]),
         // Half a tile of 32 is left over, in a step that is wide enough for a matrix kernel.
@@ -40,14 +48,13 @@ pub(super) fn trial(format: WeightFormat) -> Trial {
         case(MatmulShape { format, inputs: 64, outputs: 32 }).widths(&[33, 1]).fill(&LARGE).variant(8),
         case(MatmulShape { format, inputs: 71, outputs: 9 }).widths(&STEP_WIDTHS).variant(7),
     ];
-    if let Dense(_) = format {
+    if let WeightFormat::Dense(_) = format {
         cases.push(case(MatmulShape { format, inputs: 1, outputs: 1 }));
         cases.push(case(MatmulShape { format, inputs: 1041, outputs: 7 }).widths(&[3]).fill(&INTEGERS));
         cases.push(case(MatmulShape { format, inputs: 4096, outputs: 5 }).widths(&[2]).fill(&POSITIVE));
     }
     // More outputs than 16 bits count, and no multiple of a tile. It is slow, so only common formats have it.
-    let common = [Dense(Precision::F16), Dense(Precision::Bf16), Affine { bits: 4 }];
-    if common.contains(&format) || format == WeightFormat::Ggml(Ggml::Q4_0) {
+    if is_common(format) {
         cases.push(case(MatmulShape { format, inputs: 32, outputs: 73_448 }).widths(&[10]));
     }
     // The sums of real models, for a matvec and for a matrix kernel, and then the steps of a prompt.

@@ -19,7 +19,12 @@ struct RescaleShape {
 pub(super) fn trial() -> Trial {
     let sized = |width, chosen| case(RescaleShape { width, chosen }).steps(&FAR_STEPS).each_variant(3);
     let cases = sized(33, 4).chain(sized(1, 8)).chain(sized(1041, 1));
-    let trial = Trial::new(&[&ORDINARY, &POSITIVE, &SMALL], cases);
+    let real = [
+        case(RescaleShape { width: 7168, chosen: 2 }),
+        case(RescaleShape { width: 4, chosen: 2 }).widths(&[513]),
+    ];
+    let real = real.into_iter().flat_map(|spec| spec.each_variant(3));
+    let trial = Trial::new(&[&ORDINARY, &POSITIVE, &SMALL], cases.chain(real));
     Trial { adjust, model_steps: |_, spec| spec.steps(&FAR_STEPS), ..trial }
 }
 

@@ -3,7 +3,7 @@
 use layerdiff_core::{Op, RmsNorm};
 
 use crate::suite::fill::{Fill, MIXED_SIZES, ORDINARY, OUTLIERS, POSITIVE, SMALL};
-use crate::suite::spec::{CaseShape, Computation, Draw, STEP_WIDTHS, Size, case};
+use crate::suite::spec::{CaseShape, Computation, Draw, LONG_ROWS, STEP_WIDTHS, Size, WIDE_STEPS, case};
 use crate::suite::trial::Trial;
 
 /// The fills that suit a norm.
@@ -31,6 +31,9 @@ pub(super) fn trial() -> Trial {
         Vec::from_iter(case(RmsNormShape { head_dim: 132, heads: 1 }).widths(&[24, 1]).each_fill(&FILLS));
     cases.extend(shapes.into_iter().enumerate().map(mixed));
     cases.push(case(RmsNormShape { head_dim: 33, heads: 2 }).widths(&STEP_WIDTHS));
+    cases.extend(LONG_ROWS.map(|head_dim| case(RmsNormShape { head_dim, heads: 1 }).widths(&[2, 1])));
+    cases.push(case(RmsNormShape { head_dim: 128, heads: 65 }).widths(&[2, 1]));
+    cases.push(case(RmsNormShape { head_dim: 8, heads: 1 }).widths(&WIDE_STEPS));
     Trial::new(&FILLS, cases)
 }
 

@@ -3,7 +3,7 @@
 use layerdiff_core::{Op, Rope, RopeScaling};
 
 use crate::suite::fill::{LARGE, ORDINARY, OUTLIERS, SMALL};
-use crate::suite::spec::{CaseShape, Computation, Draw, FAR_STEPS, STEP_WIDTHS, Size, case};
+use crate::suite::spec::{CaseShape, Computation, Draw, FAR_STEPS, STEP_WIDTHS, Size, WIDE_STEPS, case};
 use crate::suite::trial::Trial;
 
 /// The number of settings that [`RopeShape::build`] picks from.
@@ -30,7 +30,12 @@ pub(super) fn trial() -> Trial {
     ];
     let far = shapes.into_iter().flat_map(|shape| case(shape).steps(&FAR_STEPS).each_variant(VARIANTS));
     let near = case(RopeShape { head_dim: 128, heads: 1, rotary_dim: 128 }).widths(&STEP_WIDTHS);
-    let trial = Trial::new(&[&ORDINARY, &LARGE, &SMALL, &OUTLIERS], far.chain([near]));
+    let real = [
+        // The queries of Llama 3 405B.
+        case(RopeShape { head_dim: 128, heads: 128, rotary_dim: 128 }).steps(&[(257, 2), (259, 1)]),
+        case(RopeShape { head_dim: 8, heads: 2, rotary_dim: 8 }).widths(&WIDE_STEPS),
+    ];
+    let trial = Trial::new(&[&ORDINARY, &LARGE, &SMALL, &OUTLIERS], far.chain([near]).chain(real));
     Trial { model_steps: |_, spec| spec.steps(&FAR_STEPS), ..trial }
 }
 

@@ -38,7 +38,11 @@ pub(super) fn trial(op: RouterOp) -> Trial {
     shapes.push(choosing(65, 67));
     let variants = if op == RouterOp::Softmax { 1 } else { 2 };
     let cases = shapes.into_iter().flat_map(|shape| case(shape).widths(&[9, 1]).each_variant(variants));
-    Trial { adjust, ..Trial::new(&fills, cases.flat_map(|spec| spec.each_fill(&fills))) }
+    let mut cases = Vec::from_iter(cases.flat_map(|spec| spec.each_fill(&fills)));
+    cases.push(case(choosing(2, 8)).widths(&[513]));
+    // A softmax also meets rows of scores and of logits.
+    cases.extend((op == RouterOp::Softmax).then(|| case(choosing(1, 73_448)).widths(&[2])));
+    Trial { adjust, ..Trial::new(&fills, cases) }
 }
 
 impl CaseShape for RouterShape {

@@ -20,7 +20,11 @@ pub(super) fn trial() -> Trial {
         SelectShape { inputs: 1041, outputs: 1041 },
     ];
     let cases = shapes.into_iter().flat_map(|shape| case(shape).widths(&[4, 1]).each_variant(3));
-    Trial::new(&[&ORDINARY, &LARGE, &SMALL, &OUTLIERS], cases)
+    let real = [
+        case(SelectShape { inputs: 28_672, outputs: 14_336 }),
+        case(SelectShape { inputs: 8, outputs: 4 }).widths(&[513]),
+    ];
+    Trial::new(&[&ORDINARY, &LARGE, &SMALL, &OUTLIERS], cases.chain(real))
 }
 
 impl CaseShape for SelectShape {

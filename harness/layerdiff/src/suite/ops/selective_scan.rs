@@ -33,6 +33,8 @@ pub(super) fn trial() -> Trial {
     ]);
     let small = ScanShape { state: 16, head_dim: 4, groups: 1, group: 3 };
     cases.extend(case(small).widths(&[17, 1]).each_variant(2).flat_map(|spec| spec.each_fill(&fills)));
+    cases.push(case(ScanShape { groups: 8, group: 16, ..small }).widths(&[3, 1]));
+    cases.push(case(ScanShape { group: 1, ..small }).widths(&[513, 1]));
     Trial { adjust, model_steps: |_, spec| spec.widths(&[9, 1, 1]), ..Trial::new(&fills, cases) }
 }
 

@@ -20,7 +20,12 @@ pub(super) fn trial() -> Trial {
         WeightedSumShape { width: 1041, terms: 1 },
         WeightedSumShape { width: 33, terms: 2 },
     ];
-    Trial::new(&[&ORDINARY, &POSITIVE, &SMALL], shapes.map(|shape| case(shape).widths(&[9, 1])))
+    let real = [
+        case(WeightedSumShape { width: 8192, terms: 8 }),
+        case(WeightedSumShape { width: 8, terms: 2 }).widths(&[513]),
+    ];
+    let cases = shapes.map(|shape| case(shape).widths(&[9, 1]));
+    Trial::new(&[&ORDINARY, &POSITIVE, &SMALL], cases.into_iter().chain(real))
 }
 
 impl CaseShape for WeightedSumShape {
