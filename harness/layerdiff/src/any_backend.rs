@@ -107,7 +107,7 @@ impl<B: Backend + 'static> Backend for Erased<B> {
             tokens: call.tokens,
             start: call.start,
             segments: call.segments,
-            inputs: inputs.collect::<Result<_, _>>()?,
+            inputs: inputs.collect::<Result<_, BackendError>>()?,
             state: call.state.into_iter().map(own_mut).collect::<Result<_, _>>()?,
             output: ViewMut { buffer: own_mut(call.output.buffer)?, layout: call.output.layout },
         };
