@@ -34,11 +34,11 @@ fn main() -> ExitCode {
     let mut backends = candidates();
     backends.extend(select("cuda-on-host"));
     let mut trials = Trials::default();
-    for add in [ops::add, kernels::add, widths::add, dequant::add, formats::add, models::add, snapshots::add]
-    {
+    for add in [ops::add, widths::add, dequant::add, formats::add, models::add, snapshots::add] {
         add(&mut trials, &backends);
     }
     engines::add(&mut trials, &backends);
+    kernels::add(&mut trials);
     devices::add(&mut trials);
     trials.run()
 }

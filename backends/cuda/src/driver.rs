@@ -8,11 +8,11 @@ use cudarc::driver::{
 };
 use cudarc::nvrtc::Ptx;
 use layerdiff_core::BackendError;
-use layerdiff_gpu::{Driver, GpuBackend, KernelFile, Launch, THREADS, Variant};
+use layerdiff_gpu::{Driver, GpuBackend, Launch, Routine, THREADS};
 
 use crate::arguments::KernelArguments;
 use crate::nvrtc::Nvrtc;
-use crate::sources::{check_signature, source};
+use crate::sources::source;
 
 /// An open CUDA device.
 pub type Cuda = GpuBackend<CudaDriver>;
@@ -49,12 +49,8 @@ unsafe impl Driver for CudaDriver {
         self.stream.synchronize().map_err(failure)
     }
 
-    fn check(variant: Variant, files: &[KernelFile]) -> Result<(), BackendError> {
-        check_signature(variant, files)
-    }
-
-    fn compile(&mut self, variant: Variant, files: &[KernelFile]) -> Result<CudaFunction, BackendError> {
-        let cubin = self.nvrtc.compile(&source(variant, files), self.capability)?;
+    fn compile(&mut self, routine: Routine) -> Result<CudaFunction, BackendError> {
+        let cubin = self.nvrtc.compile(&source(routine), self.capability)?;
         let module = self.stream.context().load_module(Ptx::from_binary(cubin)).map_err(failure)?;
         module.load_function("run").map_err(failure)
     }

@@ -23,4 +23,4 @@ pub use driver::{Cuda, CudaDriver};
 pub use nvrtc::{compile_all, find_nvrtc};
 pub use program::{explain_entry, include_folders, program_source};
 pub use signature::{REFLECT_HEADERS, SIGNATURE_WORDS, read_parameters};
-pub use sources::{check_signature, compile_error, source};
+pub use sources::{compile_error, files, source};

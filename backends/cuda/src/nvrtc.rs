@@ -27,9 +27,8 @@ const INSTALL: &str = if cfg!(windows) {
 /// Compiles every kernel with every decoder to machine code, and counts them. It needs no GPU.
 pub fn compile_all() -> Result<usize, BackendError> {
     let nvrtc = Nvrtc::installed()?[0];
-    Routine::all().try_fold(0, |count, routine| {
-        nvrtc.compile(&source(routine.into(), &[]), OLDEST_ARCHITECTURE).map(|_| count + 1)
-    })
+    Routine::all()
+        .try_fold(0, |count, routine| nvrtc.compile(&source(routine), OLDEST_ARCHITECTURE).map(|_| count + 1))
 }
 
 /// Says what to install if NVRTC is missing. It compiles nothing.

@@ -2,32 +2,17 @@
 
 use include_dir::{Dir, File, include_dir};
 use layerdiff_core::BackendError;
-use layerdiff_gpu::{Decoder, KernelFile, Variant};
+use layerdiff_gpu::{Decoder, Routine};
 
-/// The whole text of a variant. Each file is under its own name, so that a compiler's errors point into it.
-pub fn source(variant: Variant, replacements: &[KernelFile]) -> String {
-    let mut source = variant.routine.decoder().map(choice_of_format).unwrap_or_default();
-    for (name, replacement) in variant.files(replacements) {
-        let (path, text) = match replacement {
-            Some(file) => (file.path.clone(), &*file.text),
-            None => (format!("{name}.cu"), built_in(&format!("{name}.cu"))),
-        };
-        source += &format!("#line 1 {path:?}\n{text}\n");
-    }
-    source
+/// The whole text of a routine.
+pub fn source(routine: Routine) -> String {
+    routine.decoder().map(choice_of_format).unwrap_or_default() + &files(&routine.files())
 }
 
-/// A kernel with a signature of its own would take its arguments for other things, and no compiler could tell.
-pub fn check_signature(variant: Variant, replacements: &[KernelFile]) -> Result<(), BackendError> {
-    let is_signature = |line: &str| line.trim_start().starts_with("KERNEL(");
-    match variant.files(replacements).last() {
-        Some((_, Some(file))) if !file.text.lines().any(is_signature) => {
-            let line = file.text.lines().position(|line| line.contains("__global__")).unwrap_or(0) + 1;
-            let remedy = "the kernel's line must start with KERNEL(a, b), which names its two inputs";
-            Err(BackendError::Kernel(format!("{}:{line}: {remedy}", file.path)))
-        }
-        _ => Ok(()),
-    }
+/// Our files with these names, one after the other. Each is under its own name, so that a compiler's errors point into it.
+pub fn files(names: &[&str]) -> String {
+    let text = |name: &&str| format!("#line 1 \"{name}.cu\"\n{}\n", built_in(&format!("{name}.cu")));
+    names.iter().map(text).collect()
 }
 
 /// The text of our own file at `path` under `src/kernels`.

@@ -5,13 +5,12 @@ use std::collections::hash_map::{Entry, HashMap};
 use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision, Segment};
 
 use crate::driver::Driver;
-use crate::kernel_file::KernelFile;
 use crate::launcher::{F32Buffer, Launch, Launcher};
 use crate::limits::BINDING_LIMIT;
 use crate::lowering::{Lowering, StepTensors};
 use crate::ops::lower;
 use crate::queue::Queue;
-use crate::routine::Variant;
+use crate::routine::Routine;
 
 /// An open device, which compiles each kernel when it is first used.
 pub struct GpuBackend<D: Driver> {
@@ -19,8 +18,7 @@ pub struct GpuBackend<D: Driver> {
     driver: D,
     description: Description,
     is_gpu: bool,
-    compiled: HashMap<Variant, D::Function>,
-    replacements: Vec<KernelFile>,
+    compiled: HashMap<Routine, D::Function>,
     /// At most WebGPU's limit. CUDA has no bindings, but this also keeps every index of a launch within 32 bits.
     binding_limit: usize,
 }
@@ -36,8 +34,7 @@ pub struct Plan<M> {
 impl<D: Driver> GpuBackend<D> {
     /// `is_gpu` is false for a driver that runs its kernels on the CPU.
     pub fn new(driver: D, description: Description, is_gpu: bool) -> Self {
-        let (compiled, replacements) = (HashMap::new(), Vec::new());
-        Self { driver, description, is_gpu, compiled, replacements, binding_limit: BINDING_LIMIT }
+        Self { driver, description, is_gpu, compiled: HashMap::new(), binding_limit: BINDING_LIMIT }
     }
 
     /// The driver that it runs on.
@@ -48,31 +45,6 @@ impl<D: Driver> GpuBackend<D> {
     /// Shows a launch at most `bytes` of any buffer, to test large-tensor paths on small ones.
     pub fn with_binding_limit(self, bytes: usize) -> Self {
         Self { binding_limit: bytes.min(BINDING_LIMIT), ..self }
-    }
-
-    /// Runs these files in place of ours. One that does not compile gives an error with its path and line.
-    ///
-    /// # Safety
-    ///
-    /// The kernels must stay inside the buffers that they are given. On a GPU, one that does not spoils only
-    /// that device's results. On a [`Driver`] that runs kernels in this process, it can do anything.
-    pub unsafe fn with_kernels(mut self, replacements: &[KernelFile]) -> Result<Self, BackendError> {
-        (self.compiled, self.replacements) = (HashMap::new(), replacements.to_vec());
-        for (index, variant) in replacements.iter().flat_map(|file| file.variants().into_iter().enumerate()) {
-            D::check(variant, replacements)?;
-            // Compiling is slow, and one variant shows whether the device takes the file.
-            if index == 0 {
-                self.compile(variant)?;
-            }
-        }
-        Ok(self)
-    }
-
-    fn compile(&mut self, variant: Variant) -> Result<(), BackendError> {
-        if let Entry::Vacant(new) = self.compiled.entry(variant) {
-            new.insert(self.driver.compile(variant, &self.replacements)?);
-        }
-        Ok(())
     }
 }
 
@@ -111,7 +83,7 @@ impl<D: Driver> Backend for GpuBackend<D> {
 
     fn run(&mut self, plan: &Self::Kernel, mut call: Call<'_, Self::Buffer>) -> Result<(), BackendError> {
         call.validate(&plan.op, |buffer| buffer.length)?;
-        let Lowering { routines, operation, matrices, launches, .. } = &plan.lowering;
+        let Lowering { matrices, launches, .. } = &plan.lowering;
         let whole = || vec![Segment { rows: 0..call.tokens.len(), ..Segment::default() }];
         for segment in if plan.op.reads_position() { call.all_segments() } else { whole() } {
             let call = call.part(&plan.op, &segment);
@@ -124,7 +96,7 @@ impl<D: Driver> Backend for GpuBackend<D> {
                 matrices,
                 constants: plan.constants.as_ref().map(|row| row.repeated(call.tokens.len())),
             };
-            launches(&mut Queue { device: self, routines, operation: *operation }, &step)?;
+            launches(&mut Queue { device: self }, &step)?;
         }
         Ok(())
     }
@@ -154,10 +126,12 @@ impl<D: Driver> Launcher for GpuBackend<D> {
         self.driver.fetch(&buffer.memory, bytemuck::cast_slice_mut(&mut values)).map(|()| values)
     }
 
-    fn launch(&mut self, variant: Variant, launch: Launch<D::Memory>) -> Result<(), BackendError> {
-        let variant = variant.given(&self.replacements);
-        self.compile(variant)?;
+    fn launch(&mut self, routine: Routine, launch: Launch<D::Memory>) -> Result<(), BackendError> {
+        let kernel = match self.compiled.entry(routine) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(self.driver.compile(routine)?),
+        };
         // SAFETY: `run` has checked every tensor against its buffer, and kernels stay inside their bindings.
-        unsafe { self.driver.launch(&self.compiled[&variant], launch) }
+        unsafe { self.driver.launch(kernel, launch) }
     }
 }

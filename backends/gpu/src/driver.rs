@@ -2,9 +2,8 @@
 
 use layerdiff_core::BackendError;
 
-use crate::kernel_file::KernelFile;
 use crate::launcher::Launch;
-use crate::routine::Variant;
+use crate::routine::Routine;
 
 /// The little that a [`GpuBackend`](crate::GpuBackend) needs from WebGPU or from CUDA.
 ///
@@ -29,11 +28,8 @@ pub unsafe trait Driver {
     /// Waits for all launches, and fills `out`, which is as long as `memory`.
     fn fetch(&mut self, memory: &Self::Memory, out: &mut [u8]) -> Result<(), BackendError>;
 
-    /// Looks for mistakes in a user's `files` that show without compiling.
-    fn check(variant: Variant, files: &[KernelFile]) -> Result<(), BackendError>;
-
-    /// Compiles a variant, with a user's `files` in place of ours.
-    fn compile(&mut self, variant: Variant, files: &[KernelFile]) -> Result<Self::Function, BackendError>;
+    /// Compiles a routine.
+    fn compile(&mut self, routine: Routine) -> Result<Self::Function, BackendError>;
 
     /// Queues a launch. Its buffers may be dropped as soon as this returns.
     ///

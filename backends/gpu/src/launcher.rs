@@ -5,7 +5,7 @@ use std::ops::Range;
 use layerdiff_core::{BackendError, Precision};
 
 use crate::parameters::PARAMETER_WORDS;
-use crate::routine::Variant;
+use crate::routine::Routine;
 
 /// The part of a buffer that a launch may touch.
 pub struct Binding<'a, M> {
@@ -37,7 +37,7 @@ pub(crate) trait Launcher {
     fn reserve(&mut self, bytes: usize) -> Result<Self::Memory, BackendError>;
     fn read(&mut self, buffer: &F32Buffer<Self::Memory>) -> Result<Vec<f32>, BackendError>;
     /// Compiles the variant if this is its first use, and queues the launch.
-    fn launch(&mut self, variant: Variant, launch: Launch<Self::Memory>) -> Result<(), BackendError>;
+    fn launch(&mut self, routine: Routine, launch: Launch<Self::Memory>) -> Result<(), BackendError>;
 }
 
 /// Activations or state, as f32 values.

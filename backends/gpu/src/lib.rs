@@ -9,7 +9,6 @@
 mod backend;
 mod decoder;
 mod driver;
-mod kernel_file;
 mod launcher;
 mod limits;
 mod lowering;
@@ -23,8 +22,7 @@ pub mod runner;
 pub use backend::{GpuBackend, Plan};
 pub use decoder::Decoder;
 pub use driver::Driver;
-pub use kernel_file::KernelFile;
 pub use launcher::{Binding, F32Buffer, Launch};
 pub use limits::{BINDING_LIMIT, MAX_OPERANDS, MAX_PLANES, THREADS};
 pub use parameters::PARAMETER_WORDS;
-pub use routine::{Routine, Variant};
+pub use routine::Routine;

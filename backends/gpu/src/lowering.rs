@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use layerdiff_core::{BackendError, Call, Precision, Segment, Weight};
 
-use crate::decoder::Decoder;
 use crate::launcher::F32Buffer;
 use crate::matrix::DeviceMatrix;
 use crate::parameters::{Operation, Parameters};
@@ -15,10 +14,6 @@ type Launches<M> = dyn Fn(&mut Queue<M>, &StepTensors<M>) -> Queued + Send + Syn
 
 /// All that the GPU backends know of one op. Making it needs no device.
 pub(crate) struct Lowering<M> {
-    /// Every routine that `launches` may launch.
-    pub routines: Vec<Routine>,
-    /// The op's operation, if it is just one of [`Routine::Elementwise`].
-    pub operation: Option<Operation>,
     pub matrices: Vec<DeviceMatrix<M>>,
     /// Its small weights in one row, such as a matmul's bias or a norm's weight.
     pub constants: Option<Arc<[f32]>>,
@@ -28,35 +23,19 @@ pub(crate) struct Lowering<M> {
 }
 
 impl<M> Lowering<M> {
-    pub fn new(
-        routines: &[Routine],
-        launches: impl Fn(&mut Queue<M>, &StepTensors<M>) -> Queued + Send + Sync + 'static,
-    ) -> Self {
-        let (routines, launches) = (routines.to_vec(), Box::new(launches));
-        Self {
-            routines,
-            operation: None,
-            matrices: Vec::new(),
-            constants: None,
-            is_supported: true,
-            launches,
-        }
+    pub fn new(launches: impl Fn(&mut Queue<M>, &StepTensors<M>) -> Queued + Send + Sync + 'static) -> Self {
+        Self { matrices: Vec::new(), constants: None, is_supported: true, launches: Box::new(launches) }
     }
 
     /// An op that is one routine, whose `a` and `b` are the op's inputs and then its constants.
     pub fn single(routine: Routine, p: Parameters) -> Self {
-        Self::new(&[routine], move |queue, step| {
-            queue.launch_rows(routine, step.rounded(p), &step.operands(), &[])
-        })
+        Self::new(move |queue, step| queue.launch_rows(routine, step.rounded(p), &step.operands(), &[]))
     }
 
     /// The same for one operation of [`Routine::Elementwise`].
     pub fn elementwise(operation: Operation, factor: f64) -> Self {
         let p = Parameters { factor: factor as f32, ..Parameters::of(operation) };
-        let lowering = Self::new(&[Routine::Elementwise], move |queue, step| {
-            queue.elementwise(step.rounded(p), &step.operands())
-        });
-        Self { operation: Some(operation), ..lowering }
+        Self::new(move |queue, step| queue.elementwise(step.rounded(p), &step.operands()))
     }
 
     /// An op that multiplies by some of these `matrices`.
@@ -64,11 +43,7 @@ impl<M> Lowering<M> {
         matrices: &[Weight],
         launches: impl Fn(&mut Queue<M>, &StepTensors<M>) -> Queued + Send + Sync + 'static,
     ) -> Self {
-        let routines = Vec::from_iter(matrices.iter().map(|matrix| Routine::Matmul(Decoder::of(matrix).0)));
-        Self {
-            matrices: matrices.iter().cloned().map(DeviceMatrix::new).collect(),
-            ..Self::new(&routines, launches)
-        }
+        Self { matrices: matrices.iter().cloned().map(DeviceMatrix::new).collect(), ..Self::new(launches) }
     }
 
     pub fn with_constants(self, constants: Arc<[f32]>) -> Self {

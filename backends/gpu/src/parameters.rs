@@ -1,7 +1,6 @@
 //! What a launch tells its kernel.
 
 use layerdiff_core::Precision;
-use strum::IntoStaticStr;
 
 /// Words in the parameter block of a launch.
 pub const PARAMETER_WORDS: usize = 20;
@@ -49,8 +48,7 @@ impl Parameters {
 }
 
 /// What `Routine::Elementwise` computes, or a choice within another routine. The kernels have the same numbers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, IntoStaticStr)]
-#[strum(serialize_all = "snake_case")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Operation {
     #[default]
     Copy,

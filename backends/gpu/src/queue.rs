@@ -7,7 +7,7 @@ use layerdiff_core::{BackendError, Layout, Precision};
 use crate::launcher::{Binding, F32Buffer, Launch, Launcher};
 use crate::limits::{MAX_GROUPS, MAX_OPERANDS, TILE_TOKENS};
 use crate::parameters::{Operation, PARAMETER_WORDS, Parameters};
-use crate::routine::{Routine, Variant};
+use crate::routine::Routine;
 
 /// Words in WebGPU's coarsest alignment of a binding.
 const ALIGNMENT: usize = 64;
@@ -68,10 +68,6 @@ impl<M> Scratch<M> {
 /// A device, while it takes the launches of one op.
 pub(crate) struct Queue<'a, M> {
     pub device: &'a mut dyn Launcher<Memory = M>,
-    /// Those that the op says it launches.
-    pub routines: &'a [Routine],
-    /// The op's operation, if it is just one of [`Routine::Elementwise`].
-    pub operation: Option<Operation>,
 }
 
 impl<M> Queue<'_, M> {
@@ -139,8 +135,6 @@ impl<M> Queue<'_, M> {
         operands: &[Operand<M>],
         planes: &[M],
     ) -> Queued {
-        // If the list were wrong, a user's file for this routine would not be tested on this op.
-        debug_assert!(self.routines.contains(&routine), "the op's lowering does not list {routine:?}");
         let Layout { rows: tokens, columns, .. } = operands[0].layout;
         let mut parameters = [0; PARAMETER_WORDS];
         let (places, settings) = parameters.split_at_mut(2 * MAX_OPERANDS);
@@ -154,8 +148,7 @@ impl<M> Queue<'_, M> {
         let operands = bindings.collect();
         settings.copy_from_slice(&p.words(tokens, columns));
         let grid = routine.grid(&p, tokens, columns).map(|groups| groups as u32);
-        let variant = Variant { routine, only_for: self.operation };
-        self.device.launch(variant, Launch { parameters, grid, operands, planes })
+        self.device.launch(routine, Launch { parameters, grid, operands, planes })
     }
 }
 

@@ -4,7 +4,7 @@ use strum::{EnumIter, IntoEnumIterator};
 
 use crate::decoder::Decoder;
 use crate::limits::{CHUNK, THREADS, TILE_ROWS, TILE_TOKENS};
-use crate::parameters::{Operation, Parameters};
+use crate::parameters::Parameters;
 
 /// A kernel that each GPU backend has in its own language. It writes `y` and reads `a` and `b`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, EnumIter)]
@@ -133,23 +133,8 @@ impl Routine {
 
     /// Paths under a backend's `src/kernels`, with no extension. Each file uses only those before it, and the last
     /// has the entry point.
-    pub(crate) fn files(self) -> Vec<&'static str> {
+    pub fn files(self) -> Vec<&'static str> {
         let decoding = self.decoder().map(|decoder| [&["decoders/common"], decoder.files()].concat());
         [&["common"], &*decoding.unwrap_or_default(), self.definition().0].concat()
-    }
-}
-
-/// A routine as it is compiled. Several ops share [`Routine::Elementwise`], and a user may replace it for just one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Variant {
-    /// The kernel.
-    pub routine: Routine,
-    /// The one op that it is for. `None` stands for all of them.
-    pub(crate) only_for: Option<Operation>,
-}
-
-impl From<Routine> for Variant {
-    fn from(routine: Routine) -> Self {
-        Self { routine, only_for: None }
     }
 }

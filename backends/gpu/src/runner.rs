@@ -32,7 +32,8 @@ pub trait Runner {
 /// One entry point of a source file, with everything that is settled when it is compiled.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Program {
-    /// The file. An `#include "…"` is looked for beside the file that has it, and then in `includes`.
+    /// The file. An `#include "…"` is looked for beside the file that has it, and then in `includes`. A WGSL
+    /// program that is all prelude has an empty path.
     pub path: PathBuf,
     /// Source that is compiled together with the file, and whose declarations the file may use.
     pub prelude: String,

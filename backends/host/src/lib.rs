@@ -20,8 +20,8 @@ mod runner;
 mod shared;
 
 use layerdiff_core::BackendError;
-use layerdiff_cuda::{KernelArguments, check_signature, source};
-use layerdiff_gpu::{Driver, GpuBackend, KernelFile, Launch, Variant};
+use layerdiff_cuda::{KernelArguments, source};
+use layerdiff_gpu::{Driver, GpuBackend, Launch, Routine};
 
 pub use compiler::Kernel;
 use cuda::Cuda;
@@ -64,12 +64,8 @@ unsafe impl Driver for CudaOnHost {
         memory.read(out)
     }
 
-    fn check(variant: Variant, files: &[KernelFile]) -> Result<(), BackendError> {
-        check_signature(variant, files)
-    }
-
-    fn compile(&mut self, variant: Variant, files: &[KernelFile]) -> Result<Kernel, BackendError> {
-        self.0.compile_own(&source(variant, files))
+    fn compile(&mut self, routine: Routine) -> Result<Kernel, BackendError> {
+        self.0.compile_own(&source(routine))
     }
 
     unsafe fn launch(&mut self, kernel: &Kernel, launch: Launch<Memory>) -> Result<(), BackendError> {

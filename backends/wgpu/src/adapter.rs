@@ -1,10 +1,12 @@
 //! Finding and opening adapters.
 
 use layerdiff_core::{BackendError, Description};
-use layerdiff_gpu::{BINDING_LIMIT, KernelFile};
+use layerdiff_gpu::BINDING_LIMIT;
+use layerdiff_gpu::runner::Runner;
 use wgpu::DeviceType;
 
 use crate::device::{Wgpu, WgpuDriver};
+use crate::shipped::WgslRunner;
 
 /// A GPU, or a software implementation of one.
 #[derive(Clone, Debug)]
@@ -65,39 +67,36 @@ impl Adapter {
 
     /// Opens a device that refuses bindings of more than `bytes`, to test large-tensor paths on small ones.
     pub fn open_with_binding_limit(&self, bytes: usize) -> Result<Wgpu, BackendError> {
-        self.open_device(bytes, &[])
-    }
-
-    /// Opens a device that runs these files in place of ours. They may use f16 and subgroups, if it has them.
-    ///
-    /// A file that does not compile, or whose bindings are wrong, gives an error with its path and line.
-    pub fn open_with_kernels(&self, replacements: &[KernelFile]) -> Result<Wgpu, BackendError> {
-        self.open_device(BINDING_LIMIT, replacements)
-    }
-
-    fn open_device(&self, bytes: usize, replacements: &[KernelFile]) -> Result<Wgpu, BackendError> {
-        let description = self.description();
-        let optional = self.0.features() & (wgpu::Features::SHADER_F16 | wgpu::Features::SUBGROUP);
-        let required_features = if replacements.is_empty() { wgpu::Features::empty() } else { optional };
-        let required_limits = wgpu::Limits {
+        let limits = wgpu::Limits {
             max_buffer_size: self.0.limits().max_buffer_size,
             max_storage_buffer_binding_size: bytes.min(BINDING_LIMIT) as u64,
             ..wgpu::Limits::default()
         };
-        let request = self.0.request_device(&wgpu::DeviceDescriptor {
-            required_features,
-            required_limits,
-            ..Default::default()
-        });
-        let (device, queue) = pollster::block_on(request).map_err(|cause| {
-            BackendError::Unavailable(format!(
-                "cannot open {}: {cause}; update its driver",
-                description.device
-            ))
-        })?;
-        let is_gpu = self.0.get_info().device_type != wgpu::DeviceType::Cpu;
-        let backend = Wgpu::new(WgpuDriver::new(device, queue)?, description, is_gpu);
-        // SAFETY: wgpu keeps every access of a kernel inside its binding.
-        unsafe { backend.with_binding_limit(bytes).with_kernels(replacements) }
+        let (device, queue) = self.request(wgpu::Features::empty(), limits)?;
+        Ok(Wgpu::new(WgpuDriver::new(device, queue)?, self.description(), self.is_gpu())
+            .with_binding_limit(bytes))
+    }
+
+    /// Opens a device for a user's kernels, with the adapter's own limits, and with f16 and subgroups if it has them.
+    pub fn runner(&self) -> Result<impl Runner + use<>, BackendError> {
+        let optional = wgpu::Features::SHADER_F16 | wgpu::Features::SUBGROUP | wgpu::Features::SHADER_INT64;
+        let (device, queue) = self.request(self.0.features() & optional, self.0.limits())?;
+        Ok(WgslRunner::new(self.clone(), device, queue))
+    }
+
+    pub(crate) fn is_gpu(&self) -> bool {
+        self.0.get_info().device_type != DeviceType::Cpu
+    }
+
+    fn request(
+        &self,
+        required_features: wgpu::Features,
+        required_limits: wgpu::Limits,
+    ) -> Result<(wgpu::Device, wgpu::Queue), BackendError> {
+        let settings = wgpu::DeviceDescriptor { required_features, required_limits, ..Default::default() };
+        pollster::block_on(self.0.request_device(&settings)).map_err(|cause| {
+            let device = self.description().device;
+            BackendError::Unavailable(format!("cannot open {device}: {cause}; update its driver"))
+        })
     }
 }

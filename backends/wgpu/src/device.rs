@@ -5,13 +5,13 @@ use std::sync::mpsc;
 
 use layerdiff_core::BackendError;
 use layerdiff_gpu::{
-    Binding, Driver, GpuBackend, KernelFile, Launch, MAX_OPERANDS, MAX_PLANES, PARAMETER_WORDS, Variant,
+    Binding, Driver, GpuBackend, Launch, MAX_OPERANDS, MAX_PLANES, PARAMETER_WORDS, Routine,
 };
 use wgpu::BufferUsages as Usages;
 
 use crate::failure::FirstFailure;
 use crate::pipelines;
-use crate::sources::Shader;
+use crate::sources::source;
 
 /// Launches in one submission: enough to share its cost, too few for a watchdog to end it.
 const BATCH: usize = 16;
@@ -56,8 +56,7 @@ impl WgpuDriver {
     pub(crate) fn new(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self, BackendError> {
         let failure = FirstFailure::watch(&device);
         let finished = buffer(&device, 4, Usages::STORAGE | Usages::COPY_SRC);
-        let pipeline =
-            pipelines::compile(&device, "marker", include_str!("kernels/marker.wgsl"), None, false);
+        let pipeline = pipelines::compile(&device, "marker", include_str!("kernels/marker.wgsl"), None);
         let bindings = bind(&device, &pipeline.get_bind_group_layout(0), [finished.as_entire_binding()]);
         let opened = Self {
             limits: device.limits(),
@@ -81,7 +80,7 @@ impl WgpuDriver {
     pub fn destroy(&self) {
         self.device.destroy();
         // wgpu reports the loss once the queue is idle.
-        self.wait().ok();
+        self.failure.wait(&self.device).ok();
     }
 
     fn read_piece(
@@ -99,15 +98,15 @@ impl WgpuDriver {
 
         let (sender, mapped) = mpsc::channel();
         staging.map_async(wgpu::MapMode::Read, .., move |result| drop(sender.send(result)));
-        self.wait()?;
+        self.failure.wait(&self.device)?;
         self.staged = 0;
         if mapped.try_recv() != Ok(Ok(())) {
-            return Err(self.lose("a result could not be mapped"));
+            return Err(self.failure.lose("a result could not be mapped"));
         }
-        let view = staging.get_mapped_range(..).map_err(|cause| self.lose(cause))?;
+        let view = staging.get_mapped_range(..).map_err(|cause| self.failure.lose(cause))?;
         let (bytes, finished) = view.split_at(out.len());
         if finished != self.submitted.to_le_bytes() {
-            return Err(self.lose("it dropped submitted work"));
+            return Err(self.failure.lose("it dropped submitted work"));
         }
         out.copy_from_slice(bytes);
         Ok(())
@@ -129,19 +128,6 @@ impl WgpuDriver {
         self.submitted = self.submitted.wrapping_add(1);
         encoder
     }
-
-    fn wait(&self) -> Result<(), BackendError> {
-        // `wgpu::Device::poll` panics when the driver reports a loss; the layer below returns the error.
-        let idle = wgpu::wgt::PollType::wait_indefinitely();
-        if let Some(Err(cause)) = self.device.as_core().map(|device| device.poll(idle)) {
-            return Err(self.lose(cause));
-        }
-        self.failure.check()
-    }
-
-    fn lose(&self, cause: impl ToString) -> BackendError {
-        self.failure.record(BackendError::DeviceLost(cause.to_string()))
-    }
 }
 
 // SAFETY: each buffer is new and at least as large as was asked.
@@ -162,7 +148,7 @@ unsafe impl Driver for WgpuDriver {
         self.staged += bytes.len();
         if self.staged >= MAX_STAGED {
             self.queue.submit([]);
-            self.wait()?;
+            self.failure.wait(&self.device)?;
             self.staged = 0;
         }
         self.failure.check().map(|()| memory)
@@ -187,20 +173,11 @@ unsafe impl Driver for WgpuDriver {
         self.failure.check()
     }
 
-    /// naga is asked before the device, as its errors have places. What the device lacks, wgpu then says.
-    fn check(variant: Variant, files: &[KernelFile]) -> Result<(), BackendError> {
-        Shader::new(variant, files).check(naga::valid::Capabilities::all()).map(drop)
-    }
-
-    fn compile(&mut self, variant: Variant, files: &[KernelFile]) -> Result<Self::Function, BackendError> {
+    fn compile(&mut self, routine: Routine) -> Result<Self::Function, BackendError> {
         self.failure.check()?;
-        let (name, source) = (format!("{:?}", variant.routine), Shader::new(variant, files));
-        let kernel =
-            pipelines::compile(&self.device, &name, &source.text, Some(&self.bindings), !files.is_empty());
-        match self.failure.check() {
-            Err(BackendError::Kernel(message)) => Err(source.error([], &message)),
-            other => other.map(|()| kernel),
-        }
+        let name = format!("{routine:?}");
+        let kernel = pipelines::compile(&self.device, &name, &source(routine), Some(&self.bindings));
+        self.failure.check().map(|()| kernel)
     }
 
     unsafe fn launch(
@@ -227,7 +204,7 @@ unsafe impl Driver for WgpuDriver {
     }
 }
 
-fn buffer(device: &wgpu::Device, bytes: usize, usage: Usages) -> wgpu::Buffer {
+pub(crate) fn buffer(device: &wgpu::Device, bytes: usize, usage: Usages) -> wgpu::Buffer {
     device.create_buffer(&wgpu::BufferDescriptor {
         label: None,
         size: bytes as u64,

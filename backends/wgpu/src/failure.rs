@@ -35,6 +35,20 @@ impl FirstFailure {
         self.0.get_or_init(|| error).clone()
     }
 
+    pub(crate) fn lose(&self, cause: impl ToString) -> BackendError {
+        self.record(BackendError::DeviceLost(cause.to_string()))
+    }
+
+    /// Waits until the device is idle.
+    pub(crate) fn wait(&self, device: &wgpu::Device) -> Result<(), BackendError> {
+        // `wgpu::Device::poll` panics when the driver reports a loss; the layer below returns the error.
+        let idle = wgpu::wgt::PollType::wait_indefinitely();
+        if let Some(Err(cause)) = device.as_core().map(|device| device.poll(idle)) {
+            return Err(self.lose(cause));
+        }
+        self.check()
+    }
+
     pub(crate) fn check(&self) -> Result<(), BackendError> {
         self.0.get().cloned().map_or(Ok(()), Err)
     }

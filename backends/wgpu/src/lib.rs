@@ -10,7 +10,9 @@ mod device;
 mod failure;
 mod metal;
 mod pipelines;
+mod shipped;
 mod sources;
 
 pub use adapter::{Adapter, adapters, quiet_headless_mesa};
 pub use device::{Wgpu, WgpuDriver};
+pub use sources::files;

@@ -2,39 +2,41 @@
 
 #[cfg(test)]
 mod tests {
-    use layerdiff_core::BackendError;
     use layerdiff_gpu::{MAX_OPERANDS, MAX_PLANES, Routine, THREADS};
     use naga::back::{msl, pipeline_constants};
     use naga::proc::{BoundsCheckPolicies, BoundsCheckPolicy};
-    use naga::valid::Capabilities;
-    use naga::{Expression, MathFunction, ResourceBinding, ShaderStage};
+    use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
+    use naga::{Expression, MathFunction, Module, ResourceBinding, ShaderStage};
 
-    use crate::sources::Shader;
+    use crate::sources::source;
+
+    /// No optional feature is allowed.
+    fn parse(routine: Routine) -> (Module, ModuleInfo) {
+        let module = naga::front::wgsl::parse_str(&source(routine)).unwrap();
+        let info = Validator::new(ValidationFlags::all(), Capabilities::empty()).validate(&module).unwrap();
+        (module, info)
+    }
 
     /// The versions of Metal's language in macOS 11, the first on Apple silicon, and in macOS 26.
     const LANGUAGES: [(u8, u8); 2] = [(2, 3), (4, 0)];
 
-    /// Takes the steps that wgpu's Metal backend takes to make a compute pipeline. No optional feature is allowed.
-    fn translate(routine: Routine, language: (u8, u8)) -> Result<String, BackendError> {
-        let source = Shader::new(routine.into(), &[]);
-        let (module, info) = source.check(Capabilities::empty())?;
-        let refuse = |cause: &dyn std::error::Error| source.error([], &cause.to_string());
+    /// Takes the steps that wgpu's Metal backend takes to make a compute pipeline.
+    fn translate(routine: Routine, language: (u8, u8)) -> Result<String, Box<dyn std::error::Error>> {
+        let (module, info) = parse(routine);
         let entry = module.entry_points[0].name.as_str();
         let (module, info) = pipeline_constants::process_overrides(
             &module,
             &info,
             Some((ShaderStage::Compute, entry)),
             &Default::default(),
-        )
-        .map_err(|cause| refuse(&cause))?;
+        )?;
         let pipeline = msl::PipelineOptions {
             entry_point: Some((ShaderStage::Compute, entry.to_owned())),
             vertex_pulling_transform: true,
             ..Default::default()
         };
-        let (text, mut translated) = msl::write_string(&module, &info, &options(entry, language), &pipeline)
-            .map_err(|cause| refuse(&cause))?;
-        translated.entry_point_names.remove(0).map_err(|cause| refuse(&cause))?;
+        let (text, mut translated) = msl::write_string(&module, &info, &options(entry, language), &pipeline)?;
+        translated.entry_point_names.remove(0)?;
         Ok(text)
     }
 
@@ -83,7 +85,7 @@ mod tests {
     fn no_kernel_has_a_known_trap() {
         use MathFunction::{Cos, Pow, Sin, Tanh, Unpack2x16float};
         for routine in Routine::all() {
-            let (module, _) = Shader::new(routine.into(), &[]).check(Capabilities::empty()).unwrap();
+            let (module, _) = parse(routine);
             let entry = &module.entry_points[0];
             assert_eq!(entry.workgroup_size, [THREADS as u32, 1, 1], "{routine:?}");
             let functions = module.functions.iter().map(|(_, function)| function).chain([&entry.function]);

@@ -22,7 +22,6 @@ pub(crate) fn compile(
     name: &str,
     source: &str,
     bindings: Option<&wgpu::BindGroupLayout>,
-    zero_initialize_workgroup_memory: bool,
 ) -> wgpu::ComputePipeline {
     let (label, source) = (Some(name), wgpu::ShaderSource::Wgsl(source.into()));
     let layout = wgpu::PipelineLayoutDescriptor { bind_group_layouts: &[bindings], ..Default::default() };
@@ -31,9 +30,9 @@ pub(crate) fn compile(
         layout: bindings.map(|_| device.create_pipeline_layout(&layout)).as_ref(),
         module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
         entry_point: None,
-        // WGSL promises this to a user's kernel. Ours write that memory first, and clearing it costs a barrier.
+        // Our kernels write that memory first, and clearing it costs a barrier.
         compilation_options: wgpu::PipelineCompilationOptions {
-            zero_initialize_workgroup_memory,
+            zero_initialize_workgroup_memory: false,
             ..Default::default()
         },
         cache: None,

@@ -4,10 +4,11 @@
 //! without being listed here.
 
 use std::ffi::OsStr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::{Arg, ArgMatches, Command, ValueHint};
 use layerdiff::Error;
+use layerdiff::kernels::LaunchFile;
 use layerdiff_trace::check_outputs;
 
 /// The options that name a file to write.
@@ -27,10 +28,14 @@ pub fn refuse(command: &Command, matches: &ArgMatches) -> Result<(), Error> {
         if OUTPUTS.contains(&id) {
             outputs.extend(values.map(Path::new));
         } else if !CASE_FOLDERS.contains(&id) {
-            inputs.extend(values.flat_map(|value| paths_in(argument, value)));
+            inputs.extend(values.flat_map(|value| paths_in(argument, value)).map(Path::to_owned));
+            // A launch file that cannot be read stops the command before it writes anything.
+            let launches = matches.get_raw(id).into_iter().flatten().filter(|_| id == "kernel");
+            let launches = launches.filter_map(|value| LaunchFile::of_argument(value.to_str()?).ok());
+            inputs.extend(launches.flat_map(|file| file.sources()));
         }
     }
-    Ok(check_outputs(&outputs, &inputs)?)
+    Ok(check_outputs(&outputs, &Vec::from_iter(inputs.iter().map(PathBuf::as_path)))?)
 }
 
 /// The paths that one value of an argument names.
@@ -39,13 +44,12 @@ fn paths_in<'a>(argument: &Arg, value: &'a OsStr) -> Vec<&'a Path> {
     let text = value.to_str().unwrap_or_default();
     match name {
         "IDS" => Vec::from_iter(text.strip_prefix('@').map(Path::new)),
-        "NAME=FILE" => Vec::from_iter(text.split_once('=').map(|(_, path)| Path::new(path))),
         // An engine's script and its data are among the words of its command.
         "COMMAND" => {
             let words = text.split([' ', '=', '\'', '"']).chain(text.split(['\'', '"']));
             words.map(Path::new).filter(|word| word.is_file()).collect()
         }
-        "MODEL" | "OTHER" | "HEAD" | "FILE" => vec![Path::new(value)],
+        "MODEL" | "OTHER" | "HEAD" | "FILE" | "LAUNCH" => vec![Path::new(value)],
         _ if argument.get_value_hint() == ValueHint::AnyPath => vec![Path::new(value)],
         _ => Vec::new(),
     }

@@ -5,15 +5,14 @@ use std::sync::Arc;
 
 use layerdiff_core::{Backend, BackendError, Description};
 use layerdiff_cpu::Cpu;
-use layerdiff_gpu::KernelFile;
 use layerdiff_report::shell::quoted;
 use serde::Serialize;
 
 use crate::{AnyBackend, Error};
 
 type Open = Arc<dyn Fn() -> Result<AnyBackend, BackendError> + Send + Sync>;
-/// Lists a backend's devices. It takes the kernel files that replace the backend's own.
-type Find = fn(&[KernelFile]) -> Result<Vec<Candidate>, BackendError>;
+/// Lists a backend's devices.
+type Find = fn() -> Result<Vec<Candidate>, BackendError>;
 
 /// A backend on one device that has not been started yet, or a backend that is missing.
 ///
@@ -87,24 +86,18 @@ pub(crate) fn is_required(name: &str) -> bool {
 
 /// The backends that run unless others are named.
 const BUILT_IN: &[(&str, Find)] = &[
-    ("cpu", |_| Ok(vec![Candidate::new(Cpu.describe(), || Ok(Cpu))])),
+    ("cpu", || Ok(vec![Candidate::new(Cpu.describe(), || Ok(Cpu))])),
     #[cfg(feature = "wgpu")]
-    ("wgpu", |kernels| {
-        let candidate = |each: layerdiff_wgpu::Adapter| {
-            let kernels = kernels.to_vec();
-            Candidate::new(each.description(), move || each.open_with_kernels(&kernels))
-        };
+    ("wgpu", || {
+        let candidate =
+            |each: layerdiff_wgpu::Adapter| Candidate::new(each.description(), move || each.open());
         Ok(layerdiff_wgpu::adapters()?.into_iter().map(candidate).collect())
     }),
     #[cfg(feature = "cuda")]
-    ("cuda", |kernels| {
-        let candidate = |each: layerdiff_cuda::Device| {
-            if let Some(reason) = each.unavailable() {
-                return Candidate::missing("cuda", reason.clone());
-            }
-            let kernels = kernels.to_vec();
-            // SAFETY: on a GPU, a kernel cannot reach this process's memory.
-            Candidate::new(each.description(), move || unsafe { each.open()?.with_kernels(&kernels) })
+    ("cuda", || {
+        let candidate = |each: layerdiff_cuda::Device| match each.unavailable() {
+            Some(reason) => Candidate::missing("cuda", reason.clone()),
+            None => Candidate::new(each.description(), move || each.open()),
         };
         Ok(layerdiff_cuda::devices()?.into_iter().map(candidate).collect())
     }),
@@ -113,46 +106,51 @@ const BUILT_IN: &[(&str, Find)] = &[
 /// Backends that run only when they are named, because they only imitate a GPU.
 const ONLY_BY_NAME: &[(&str, Find)] = &[
     #[cfg(feature = "cuda-on-host")]
-    ("cuda-on-host", |kernels| {
-        let kernels = kernels.to_vec();
-        // SAFETY: kernels come only from `choose_backends`, whose caller promises that they are safe.
-        let open = move || unsafe { layerdiff_host::open()?.with_kernels(&kernels) };
-        Ok(vec![Candidate::new(layerdiff_host::open()?.describe(), open)])
-    }),
+    ("cuda-on-host", || Ok(vec![Candidate::new(layerdiff_host::open()?.describe(), layerdiff_host::open)])),
 ];
 
-/// A backend once for each of its devices, best first, or once as missing. Each has the arguments that choose it.
-fn devices(&(name, find): &(&str, Find), kernels: &[KernelFile]) -> Vec<Candidate> {
-    let swap = |file: &KernelFile| format!(" --kernel {}", quoted(&format!("{}={}", file.name, file.path)));
-    let mut found = find(kernels).unwrap_or_else(|reason| vec![Candidate::missing(name, reason)]);
+/// A backend once for each of the devices that were `found`, or once as missing. Each has the arguments that choose it,
+/// which end in `options`.
+fn devices(name: &str, found: Result<Vec<Candidate>, BackendError>, options: &str) -> Vec<Candidate> {
+    let mut found = found.unwrap_or_else(|reason| vec![Candidate::missing(name, reason)]);
     for (index, candidate) in found.iter_mut().enumerate() {
         let device = if index == 0 { name.to_owned() } else { format!("{name}:{index}") };
-        candidate.arguments =
-            Some(format!("--backend {device}{}", String::from_iter(kernels.iter().map(swap))));
+        candidate.arguments = Some(format!("--backend {device}{options}"));
     }
     found
 }
 
 /// Every backend of this build: once for each of its devices, best first, or once as missing.
 pub fn candidates() -> Vec<Candidate> {
-    BUILT_IN.iter().flat_map(|backend| devices(backend, &[])).collect()
+    BUILT_IN.iter().flat_map(|(name, find)| devices(name, find(), "")).collect()
 }
 
 /// The backend that `name` asks for: `wgpu` for its best device, or `wgpu:1` for its second.
 pub fn select(name: &str) -> Result<Candidate, Error> {
-    select_with(name, &|_| Vec::new())
+    let all = || BUILT_IN.iter().chain(ONLY_BY_NAME);
+    let Some((own, find)) = all().find(|(known, _)| known.eq_ignore_ascii_case(split_name(name).0)) else {
+        let known = Vec::from_iter(all().map(|(known, _)| *known)).join(", ");
+        return Err(Error::UnknownBackend { name: name.to_owned(), known });
+    };
+    choose_device(name, own, find(), "")
 }
 
-/// `kernels` gives the files that replace those of the backend with some name.
-pub(crate) fn select_with(name: &str, kernels: &dyn Fn(&str) -> Vec<KernelFile>) -> Result<Candidate, Error> {
-    let unknown = |all: Vec<String>| Error::UnknownBackend { name: name.to_owned(), known: all.join(", ") };
-    let (wanted, index) = name.trim().split_once(':').unwrap_or((name.trim(), "0"));
-    let all = || BUILT_IN.iter().chain(ONLY_BY_NAME);
-    let Some(backend @ (own, _)) = all().find(|(known, _)| known.eq_ignore_ascii_case(wanted)) else {
-        return Err(unknown(all().map(|(known, _)| (*known).to_owned()).collect()));
-    };
-    let found = devices(backend, &kernels(own));
-    let chosen = index.parse().ok().and_then(|index: usize| found.get(index).cloned());
-    let chosen = chosen.map(|candidate| Candidate { is_required: true, ..candidate });
-    chosen.ok_or_else(|| unknown((0..found.len()).map(|index| format!("{own}:{index}")).collect()))
+/// The backend and the number of the device in a name such as `wgpu:1`.
+pub(crate) fn split_name(name: &str) -> (&str, &str) {
+    name.trim().split_once(':').unwrap_or((name.trim(), "0"))
+}
+
+/// The one of a backend's [`devices`] that `name` asks for.
+pub(crate) fn choose_device(
+    name: &str,
+    backend: &str,
+    found: Result<Vec<Candidate>, BackendError>,
+    options: &str,
+) -> Result<Candidate, Error> {
+    let found = devices(backend, found, options);
+    let chosen = split_name(name).1.parse().ok().and_then(|index: usize| found.get(index).cloned());
+    chosen.map(|candidate| Candidate { is_required: true, ..candidate }).ok_or_else(|| {
+        let known = Vec::from_iter((0..found.len()).map(|index| format!("{backend}:{index}"))).join(", ");
+        Error::UnknownBackend { name: name.to_owned(), known }
+    })
 }

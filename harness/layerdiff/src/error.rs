@@ -134,11 +134,14 @@ pub enum Error {
     NoTrial(String),
     #[error("cannot inject {0}: it changes no case of these trials; choose another, or use `check --inject`")]
     IdleMistake(&'static str),
-    #[error("{0:?} is not a kernel to swap in; write NAME=FILE.wgsl or NAME=FILE.cu")]
-    NotAKernel(String),
-    #[error("there is no kernel {name:?}; use {known}")]
-    UnknownKernel { name: String, known: String },
-    #[error("{path} would not run: {reason}")]
+    #[error("{path}:{line}: {problem}")]
+    LaunchFile { path: PathBuf, line: usize, problem: String },
+    #[error(
+        "{argument} needs a launch file, which says how to call it; write one as docs/kernels.md shows, and pass that. \
+         OP=FILE is for WGSL and CUDA that are written as our kernels are, and for {ops}"
+    )]
+    NoLaunchFile { argument: String, ops: String },
+    #[error("{path} did not run: {reason}")]
     IdleKernel { path: String, reason: String },
     #[error("{0}")]
     BrokenKernel(String),
@@ -147,6 +150,12 @@ pub enum Error {
 impl Error {
     /// The error for a backend that failed at `work`.
     pub(crate) fn of_backend(backend: impl Display, work: impl Display, cause: BackendError) -> Self {
-        Self::Backend { backend: backend.to_string(), tap: work.to_string(), cause }
+        match cause {
+            // It starts with the file and the line, where editors and people look for them.
+            BackendError::Kernel(message) => {
+                Self::BrokenKernel(format!("{message} (on {backend}, at {work})"))
+            }
+            cause => Self::Backend { backend: backend.to_string(), tap: work.to_string(), cause },
+        }
     }
 }

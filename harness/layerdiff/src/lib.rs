@@ -33,6 +33,7 @@ mod executor;
 mod host;
 mod input;
 mod judged_run;
+#[cfg(feature = "kernels")]
 pub mod kernels;
 mod layers;
 #[cfg(feature = "wgpu")]

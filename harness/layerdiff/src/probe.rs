@@ -2,14 +2,12 @@
 
 use std::f32::consts::PI;
 
-use layerdiff_core::{Op, Precision, Schedule};
-use layerdiff_gpu::KernelFile;
-use layerdiff_judge::OpRun;
+use layerdiff_core::Precision;
+use layerdiff_gpu::runner::{Argument, Dispatch, Program, Runner};
 use layerdiff_wgpu::Adapter;
-use ndarray::ArcArray2;
 use serde::Serialize;
 
-use crate::{Error, run_op};
+use crate::Error;
 
 /// Evenly spaced arguments on which a function is measured.
 const SAMPLES: usize = 4096;
@@ -43,15 +41,20 @@ enum Probed {
 /// Runs the adapter's own functions, which our kernels avoid or guard, and says how each behaves.
 pub fn probe(adapter: &Adapter) -> Result<Vec<Measurement>, Error> {
     let failed = |cause| Error::of_backend(adapter.description(), "the probe", cause);
-    // The probe takes the place of the scale kernel, and reads its factor as the number of a function.
-    let text = include_str!("probe.wgsl").to_owned();
-    let kernel = KernelFile { name: "scale".to_owned(), path: "probe.wgsl".to_owned(), text };
-    let mut backend = adapter.open_with_kernels(&[kernel]).map_err(failed)?;
-    let mut apply = |function: Probed, arguments: &[f32]| {
-        let (op, schedule) = (Op::Scale(f64::from(function as u8)), Schedule::consecutive([&[0][..]]));
-        let inputs = [ArcArray2::from_shape_fn((1, arguments.len()), |(_, index)| arguments[index])];
-        let run = OpRun { op: &op, schedule: &schedule, inputs: &inputs, precision: Precision::F32 };
-        run_op(&mut backend, &run).map(|results| results.row(0).to_vec()).map_err(failed)
+    let mut runner = adapter.runner().map_err(failed)?;
+    let program = Program { prelude: include_str!("probe.wgsl").to_owned(), ..Program::default() };
+    let (function, _) = runner.compile(&program).map_err(failed)?;
+    let mut apply = |probed: Probed, arguments: &[f32]| {
+        let mut buffers = [Precision::F32.encode(arguments)];
+        let choice = Argument::Bytes([probed as u32, 0].map(u32::to_le_bytes).concat());
+        let dispatch = Dispatch {
+            function,
+            arguments: vec![choice, Argument::Buffer { index: 0, offset: 0 }],
+            grid: [arguments.len() as u64, 1, 1],
+            threads: [1; 3],
+            shared: Vec::new(),
+        };
+        runner.run(&mut buffers, &[dispatch]).map_err(failed).map(|()| Precision::F32.decode(&buffers[0]))
     };
 
     let mut found = Vec::new();

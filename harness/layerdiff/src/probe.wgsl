@@ -1,17 +1,20 @@
-// Takes the place of the kernel of `scale`, whose factor then picks one of the adapter's own functions.
+// Puts one of the adapter's own functions of each value in that value's place.
 
-@group(0) @binding(2) var<storage> a: array<f32>;
+struct Choice {
+    function: u32,
+    zero: u32,
+}
 
-@compute @workgroup_size(THREADS)
+@group(0) @binding(0) var<uniform> choice: Choice;
+@group(0) @binding(1) var<storage, read_write> values: array<f32>;
+
+@compute @workgroup_size(1)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    if id.x >= p.columns {
-        return;
-    }
-    let x = a[at(p.a, id.y, id.x)];
+    let x = values[id.x];
     // The same value, where the compiler cannot see that it is.
-    let again = a[at(p.a, id.y, id.x) + p.start];
+    let again = values[id.x + choice.zero];
     var value = 0.0;
-    switch u32(p.factor) {
+    switch choice.function {
         case 0u: { value = sin(x); }
         case 1u: { value = cos(x); }
         case 2u: { value = exp(x); }
@@ -23,5 +26,5 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         case 8u: { value = max(x, 1.0); }
         default: { value = pow(x, 2.0); }
     }
-    y[at(p.y, id.y, id.x)] = value;
+    values[id.x] = value;
 }

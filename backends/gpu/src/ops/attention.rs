@@ -8,7 +8,7 @@ use crate::limits::{MAX_ITERATIONS, MAX_TERMS};
 use crate::lowering::{Lowering, StepTensors};
 use crate::parameters::{Operation, Parameters};
 use crate::queue::{Operand, Queue, Queued, cut};
-use crate::routine::Routine::{self, BiasedSoftmax, Elementwise, KeyMask, Mix, Scores, Softmax};
+use crate::routine::Routine::{self, BiasedSoftmax, KeyMask, Mix, Scores, Softmax};
 
 /// The kernels' `MASKED`. As a sink it has no weight beside any key, and all of it if there is none.
 const MASKED: f32 = -3e38;
@@ -16,7 +16,6 @@ const MASKED: f32 = -3e38;
 pub fn attention<M>(op: GeneralAttention) -> Lowering<M> {
     let is_biased = op.sinks.is_some() || op.slopes.is_some() || op.distances.or(op.chosen_keys).is_some();
     let softmax = if is_biased { BiasedSoftmax } else { Softmax };
-    let routines = [Elementwise, Scores, softmax, Mix].into_iter().chain(op.chosen_keys.map(|_| KeyMask));
     let is_supported =
         [op.head_dim, op.heads, op.chosen_keys.unwrap_or(0)].iter().all(|&it| it <= MAX_ITERATIONS);
     let constants = (is_biased && is_supported).then(|| {
@@ -24,7 +23,7 @@ pub fn attention<M>(op: GeneralAttention) -> Lowering<M> {
         let sinks = op.sinks.as_deref().map_or_else(|| vec![MASKED; op.heads], Vec::from);
         slopes.into_iter().chain(sinks.into_iter().map(|sink| sink.clamp(MASKED, f32::MAX))).collect()
     });
-    let lowering = Lowering::new(&Vec::from_iter(routines), move |queue, step| {
+    let lowering = Lowering::new(move |queue, step| {
         let caches = [append(queue, step, 0)?, append(queue, step, 1)?];
         let positions = Vec::from_iter(step.call.start..step.call.start + step.tokens());
         let mut chunks = positions.chunk_by(|&a, &b| op.chunk_start(a) == op.chunk_start(b));

@@ -9,12 +9,11 @@ use crate::lowering::{Lowering, StepTensors};
 use crate::ops::attention::append;
 use crate::parameters::Parameters;
 use crate::queue::{Operand, Queue, Queued, cut};
-use crate::routine::Routine::{Elementwise, KeyPositions, KeyScores, TopK};
+use crate::routine::Routine::{KeyPositions, KeyScores, TopK};
 
 pub fn choose_keys<M>(op: ChooseKeys) -> Lowering<M> {
     let is_supported = op.heads.saturating_mul(op.head_dim) <= MAX_ITERATIONS;
-    Lowering::new(&[Elementwise, KeyScores, TopK, KeyPositions], move |queue, step| choose(queue, step, &op))
-        .supported_if(is_supported)
+    Lowering::new(move |queue, step| choose(queue, step, &op)).supported_if(is_supported)
 }
 
 fn choose<M>(queue: &mut Queue<M>, step: &StepTensors<M>, op: &ChooseKeys) -> Queued {

@@ -7,7 +7,7 @@ use layerdiff_core::{BackendError, Reduction};
 use crate::limits::MAX_ITERATIONS;
 use crate::lowering::Lowering;
 use crate::parameters::{Operation, Parameters};
-use crate::routine::Routine::{Elementwise, Gather, ReduceRuns, Scatter, Where};
+use crate::routine::Routine::{Gather, ReduceRuns, Scatter, Where};
 
 pub fn constant<M>(values: Arc<[f32]>) -> Lowering<M> {
     Lowering::elementwise(Operation::Copy, 0.0).with_constants(values)
@@ -15,12 +15,12 @@ pub fn constant<M>(values: Arc<[f32]>) -> Lowering<M> {
 
 /// Ids are never rounded.
 pub fn expert_ids<M>(ids: &[usize]) -> Lowering<M> {
-    Lowering::new(&[Elementwise], |queue, step| queue.copy(step.y, step.constants(0, step.y.layout.columns)))
+    Lowering::new(|queue, step| queue.copy(step.y, step.constants(0, step.y.layout.columns)))
         .with_constants(ids.iter().map(|&id| id as f32).collect())
 }
 
 pub fn concat<M>() -> Lowering<M> {
-    Lowering::new(&[Elementwise], |queue, step| {
+    Lowering::new(|queue, step| {
         let mut first = 0;
         for &x in &step.inputs {
             let y = step.y.columns(first, x.layout.columns);
@@ -33,7 +33,7 @@ pub fn concat<M>() -> Lowering<M> {
 
 /// A kernel has two inputs, so this first copies what is to stay where the condition is 0.
 pub fn either<M>() -> Lowering<M> {
-    Lowering::new(&[Elementwise, Where], |queue, step| {
+    Lowering::new(|queue, step| {
         let p = step.rounded(Parameters::of(Operation::Copy));
         queue.elementwise(p, &[step.y, step.inputs[2]])?;
         queue.launch_rows(Where, p, &[step.y, step.inputs[0], step.inputs[1]], &[])
@@ -46,14 +46,14 @@ pub fn reduce<M>(function: Reduction, run: usize) -> Lowering<M> {
 }
 
 pub fn gather<M>() -> Lowering<M> {
-    Lowering::new(&[Gather], |queue, step| {
+    Lowering::new(|queue, step| {
         let p = Parameters { count: step.inputs[0].layout.columns, ..Parameters::default() };
         queue.launch_rows(Gather, step.rounded(p), &step.operands(), &[])
     })
 }
 
 pub fn scatter<M>() -> Lowering<M> {
-    Lowering::new(&[Elementwise, Scatter], |queue, step| {
+    Lowering::new(|queue, step| {
         let count @ ..=MAX_ITERATIONS = step.inputs[1].layout.columns else {
             return Err(BackendError::Unsupported);
         };

@@ -8,7 +8,7 @@ use crate::lowering::{Lowering, StepTensors};
 use crate::matrix::MatrixPart;
 use crate::parameters::{Operation, Parameters};
 use crate::queue::{Operand, Queue, Queued};
-use crate::routine::Routine::{self, Elementwise, RouterWeights, TopK};
+use crate::routine::Routine::{self, RouterWeights, TopK};
 
 pub fn top_k<M>() -> Lowering<M> {
     routing(TopK, Operation::Copy)
@@ -19,7 +19,7 @@ pub fn router_weights<M>(renormalise: bool) -> Lowering<M> {
 }
 
 pub fn softmax<M>() -> Lowering<M> {
-    Lowering::new(&[RouterWeights], |queue, step| {
+    Lowering::new(|queue, step| {
         softmax_into(queue, over_experts(step, Operation::Copy)?, step.y, step.inputs[0])
     })
 }
@@ -32,7 +32,7 @@ pub fn softmax_into<M>(queue: &mut Queue<M>, p: Parameters, y: Operand<M>, logit
 }
 
 fn routing<M>(routine: Routine, operation: Operation) -> Lowering<M> {
-    Lowering::new(&[routine], move |queue, step| {
+    Lowering::new(move |queue, step| {
         queue.launch_rows(routine, over_experts(step, operation)?, &step.operands(), &[])
     })
 }
@@ -66,7 +66,7 @@ pub fn matmul<M>(experts: &[Weight]) -> Lowering<M> {
 }
 
 pub fn weighted_sum<M>() -> Lowering<M> {
-    Lowering::new(&[Elementwise], |queue, step| {
+    Lowering::new(|queue, step| {
         let (x, weights, width) = (step.inputs[0], step.inputs[1], step.y.layout.columns);
         let terms = (0..weights.layout.columns)
             .map(|slot| [x.columns(slot * width, width), weights.columns(slot, 1)]);

@@ -40,7 +40,7 @@ fn rows_of<M>(
 ) -> Lowering<M> {
     let (decoder, width) = (Decoder::of(&table).0, table.columns());
     let routine = Routine::Embed(decoder);
-    let lowering = Lowering::new(&[routine], move |queue, step| {
+    let lowering = Lowering::new(move |queue, step| {
         let (wanted, slots) = (wanted(queue, step)?, step.y.layout.columns / width);
         let used = Vec::from_iter(BTreeSet::from_iter(wanted.iter().flatten().copied()));
         if used.is_empty() {

@@ -20,7 +20,7 @@ use crate::routine::Routine;
 
 pub(crate) fn lower<M>(op: &Op) -> Lowering<M> {
     match op {
-        Op::Input { .. } => Lowering::new(&[], |_, _| Err(BackendError::Unsupported)).supported_if(false),
+        Op::Input { .. } => Lowering::new(|_, _| Err(BackendError::Unsupported)).supported_if(false),
         Op::Add => Lowering::elementwise(Operation::Add, 0.0),
         Op::Mul => Lowering::elementwise(Operation::Mul, 0.0),
         Op::Activation(Activation::Silu) => Lowering::elementwise(Operation::Silu, 0.0),

@@ -6,12 +6,12 @@ use crate::launcher::F32Buffer;
 use crate::limits::MAX_ITERATIONS;
 use crate::lowering::Lowering;
 use crate::parameters::{Operation, Parameters};
-use crate::routine::Routine::{DeltaRead, DeltaWrite, Elementwise};
+use crate::routine::Routine::{DeltaRead, DeltaWrite};
 
 /// Puts the state and the new rows in one buffer, so that each tap is that buffer shifted by a row.
 pub fn conv<M>(op: &Conv) -> Lowering<M> {
     let taps = op.taps;
-    let lowering = Lowering::new(&[Elementwise], move |queue, step| {
+    let lowering = Lowering::new(move |queue, step| {
         let (tokens, channels, kept) = (step.tokens(), step.y.layout.columns, taps - 1);
         let state = step.call.state[0].view(Layout::of_rows(0..kept, channels));
         let zeros = F32Buffer::upload(queue.device, &vec![0.0; (kept + tokens) * channels])?;
@@ -30,7 +30,7 @@ pub fn conv<M>(op: &Conv) -> Lowering<M> {
 /// Computes the gates of all tokens, and then takes the tokens one by one.
 pub fn gated_delta<M>(op: GatedDelta) -> Lowering<M> {
     let (constants, is_supported) = ([&*op.bias, &*op.rate].concat(), op.key_dim <= MAX_ITERATIONS);
-    let lowering = Lowering::new(&[Elementwise, DeltaWrite, DeltaRead], move |queue, step| {
+    let lowering = Lowering::new(move |queue, step| {
         let (tokens, heads, [qkv, b, a]) = (step.tokens(), op.heads(), [0, 1, 2].map(|i| step.inputs[i]));
         let (bias, rate) = (step.constants(0, heads), step.constants(1, heads));
         let (gates, biased) = (queue.scratch(tokens, 2 * heads)?, queue.scratch(tokens, heads)?);

@@ -10,8 +10,7 @@ use crate::routine::Routine;
 
 /// The kernel knows one layout of the pairs. For any other, the columns are put in that order before it, and back after.
 pub fn rope<M>(op: GeneralRope) -> Lowering<M> {
-    let reorders = (op.adjacent || op.first > 0).then_some(Routine::Elementwise);
-    Lowering::new(&Vec::from_iter([Routine::Rope].into_iter().chain(reorders)), move |queue, step| {
+    Lowering::new(move |queue, step| {
         let layout = Layout::of_rows(0..step.tokens(), step.y.layout.columns);
         let Some([forward, back]) = op.reordering(layout.columns) else {
             return rotate(queue, step, &op, [step.y, step.inputs[0]]);

@@ -7,12 +7,11 @@ use crate::launcher::F32Buffer;
 use crate::lowering::{Lowering, StepTensors};
 use crate::parameters::{Operation, Parameters};
 use crate::queue::{Operand, Queue, Queued, Scratch};
-use crate::routine::Routine::{self, Elementwise, Gather, ReduceRuns, RouterWeights, Scatter, TopK, Where};
+use crate::routine::Routine::{self, Gather, ReduceRuns, Scatter, TopK, Where};
 
 pub fn choose_experts<M>(op: ChooseExperts) -> Lowering<M> {
-    let routines = [Elementwise, RouterWeights, TopK, Gather, ReduceRuns, Scatter, Where];
     let bias = op.bias.clone();
-    let lowering = Lowering::new(&routines, move |queue, step| {
+    let lowering = Lowering::new(move |queue, step| {
         let mut scores = scores(queue, step, op.score)?;
         if let Some(bias) = step.constants {
             let biased = queue.scratch(step.tokens(), bias.layout.columns)?;
@@ -28,38 +27,35 @@ pub fn choose_experts<M>(op: ChooseExperts) -> Lowering<M> {
 }
 
 pub fn expert_weights<M>(op: ExpertWeights) -> Lowering<M> {
-    Lowering::new(
-        &[Elementwise, RouterWeights, Gather, ReduceRuns, Routine::Binary, Routine::Unary],
-        move |queue, step| {
-            let (tokens, chosen) = (step.tokens(), step.y.layout.columns);
-            let (scores, mut weights) = (scores(queue, step, op.score)?, queue.scratch(tokens, chosen)?);
-            gather(queue, weights.view(), scores.view(), step.inputs[1])?;
-            if op.renormalise {
-                let (totals, spare) = (queue.scratch(tokens, 1)?, queue.scratch(tokens, 1)?);
-                // Scores that have all underflowed give weights of 0, and not NaN. Raw logits may have any sum.
-                let least = if op.score == ExpertScore::Identity { f32::MIN } else { f32::MIN_POSITIVE };
-                let least = F32Buffer::upload(queue.device, &[least])?;
-                sum_runs(queue, totals.view(), weights.view())?;
-                let [max, reciprocal] =
-                    [Binary::Max as usize, Unary::Reciprocal as usize].map(Parameters::of_function);
-                queue.launch_rows(
-                    Routine::Binary,
-                    max,
-                    &[spare.view(), totals.view(), least.repeated(tokens)],
-                    &[],
-                )?;
-                queue.launch_rows(Routine::Unary, reciprocal, &[totals.view(), spare.view()], &[])?;
-                let shares = queue.scratch(tokens, chosen)?;
-                queue.elementwise(
-                    Parameters::of(Operation::Mul),
-                    &[shares.view(), weights.view(), totals.view()],
-                )?;
-                weights = shares;
-            }
-            let p = Parameters { factor: op.factor as f32, ..Parameters::of(Operation::Scale) };
-            queue.elementwise(step.rounded(p), &[step.y, weights.view()])
-        },
-    )
+    Lowering::new(move |queue, step| {
+        let (tokens, chosen) = (step.tokens(), step.y.layout.columns);
+        let (scores, mut weights) = (scores(queue, step, op.score)?, queue.scratch(tokens, chosen)?);
+        gather(queue, weights.view(), scores.view(), step.inputs[1])?;
+        if op.renormalise {
+            let (totals, spare) = (queue.scratch(tokens, 1)?, queue.scratch(tokens, 1)?);
+            // Scores that have all underflowed give weights of 0, and not NaN. Raw logits may have any sum.
+            let least = if op.score == ExpertScore::Identity { f32::MIN } else { f32::MIN_POSITIVE };
+            let least = F32Buffer::upload(queue.device, &[least])?;
+            sum_runs(queue, totals.view(), weights.view())?;
+            let [max, reciprocal] =
+                [Binary::Max as usize, Unary::Reciprocal as usize].map(Parameters::of_function);
+            queue.launch_rows(
+                Routine::Binary,
+                max,
+                &[spare.view(), totals.view(), least.repeated(tokens)],
+                &[],
+            )?;
+            queue.launch_rows(Routine::Unary, reciprocal, &[totals.view(), spare.view()], &[])?;
+            let shares = queue.scratch(tokens, chosen)?;
+            queue.elementwise(
+                Parameters::of(Operation::Mul),
+                &[shares.view(), weights.view(), totals.view()],
+            )?;
+            weights = shares;
+        }
+        let p = Parameters { factor: op.factor as f32, ..Parameters::of(Operation::Scale) };
+        queue.elementwise(step.rounded(p), &[step.y, weights.view()])
+    })
 }
 
 /// The score of every expert, in f32.

@@ -7,7 +7,7 @@ use crate::limits::MAX_ITERATIONS;
 use crate::lowering::{Lowering, StepTensors};
 use crate::parameters::{Operation, Parameters};
 use crate::queue::{Operand, Queue, Queued};
-use crate::routine::Routine::{self, Elementwise, RmsNorm, StateRead, StateWrite};
+use crate::routine::Routine::{self, RmsNorm, StateRead, StateWrite};
 
 /// The kernel `state_write` takes one of these as `first`, which says how a token changes the state.
 const SCAN: usize = 0;
@@ -19,8 +19,7 @@ pub fn selective_scan<M>(op: SelectiveScan) -> Lowering<M> {
     let skips = (0..width).map(|column| op.skip_of(column / op.head_dim));
     let biases = (0..heads).map(|head| op.bias_of(head));
     let constants = op.rate.iter().copied().chain(biases).chain(skips).collect();
-    let routines = [Elementwise, Routine::Unary, Routine::Binary, StateWrite, StateRead];
-    let lowering = Lowering::new(&routines, move |queue, step| {
+    let lowering = Lowering::new(move |queue, step| {
         let ([x, dt, b, c], tokens) = ([0, 1, 2, 3].map(|input| step.inputs[input]), step.tokens());
         let constants = step.constants(0, op.rate.len() + heads + width);
         let (rates, biases) = (constants.columns(0, op.rate.len()), constants.columns(op.rate.len(), heads));
@@ -57,7 +56,7 @@ pub fn selective_scan<M>(op: SelectiveScan) -> Lowering<M> {
 /// Scales the queries and keys of all tokens, and then takes the tokens one by one.
 pub fn delta_rule<M>(op: DeltaRule) -> Lowering<M> {
     let (length, root) = (op.key_dim as f32, (op.key_dim as f32).sqrt());
-    let lowering = Lowering::new(&[Elementwise, RmsNorm, StateWrite, StateRead], move |queue, step| {
+    let lowering = Lowering::new(move |queue, step| {
         let [q, mut k, v, g, beta] = [0, 1, 2, 3, 4].map(|input| step.inputs[input]);
         let queries = queue.scratch(step.tokens(), op.key_width())?;
         let keys = queue.scratch(step.tokens(), op.key_width())?;

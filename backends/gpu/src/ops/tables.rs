@@ -5,11 +5,10 @@ use layerdiff_core::{Factors, Formula, Layout};
 use crate::launcher::F32Buffer;
 use crate::lowering::Lowering;
 use crate::parameters::{Operation, Parameters};
-use crate::routine::Routine;
 
 /// The table has a factor for each element of the result.
 pub fn rescale<M>(factors: Factors) -> Lowering<M> {
-    Lowering::new(&[Routine::Elementwise], move |queue, step| {
+    Lowering::new(move |queue, step| {
         let (columns, mut table) = (step.y.layout.columns, Vec::new());
         for (ids, position) in step.expert_ids(queue)?.iter().zip(step.call.start..) {
             let row = factors.of_row(columns, position, ids.iter().map(|&id| id.into()));
@@ -23,7 +22,7 @@ pub fn rescale<M>(factors: Factors) -> Lowering<M> {
 
 /// The table has the result itself, as the formula is defined in f64.
 pub fn position<M>(formula: Formula) -> Lowering<M> {
-    Lowering::new(&[Routine::Elementwise], move |queue, step| {
+    Lowering::new(move |queue, step| {
         let positions = step.call.start..step.call.start + step.tokens();
         let table = Vec::from_iter(positions.map(|position| formula.apply(position as f64) as f32));
         let table = F32Buffer::upload(queue.device, &table)?;

@@ -2,7 +2,7 @@
 
 use clap::{Args, Subcommand};
 use layerdiff::draft::{Drafter, Eagle3, EagleDrafter, ModelDrafter, PromptLookup};
-use layerdiff::kernels::check_kernels_run;
+use layerdiff::kernels::LaunchFile;
 use layerdiff::{
     Bisect, BisectReport, Candidate, Engine, Error, GraphEngine, Lifecycle, Model, ModelError, Precision,
     Speculation, StepWidths, Tokens, Widths, select,
@@ -146,6 +146,10 @@ impl Bisection {
     }
 
     pub fn run(&self) -> Result<Answer, Error> {
+        self.subject().kernels.with(|kernels| self.run_with(kernels))
+    }
+
+    fn run_with(&self, kernels: &[LaunchFile]) -> Result<Answer, Error> {
         let (subject, model) = (self.subject(), self.subject().model()?);
         let model = model.as_ref();
         let prompt = subject.prompt.tokens(|| subject.tokenizer(model))?;
@@ -154,9 +158,7 @@ impl Bisection {
         let mut report = match model.filter(|_| !subject.child.is_given()) {
             None => self.on(&bisect, model, &select("cpu")?, || subject.child.start())?,
             Some(own) => {
-                let kernels = subject.kernels.read()?;
-                check_kernels_run(&kernels, own)?;
-                let Chosen { candidates, skipped, .. } = Chosen::open(&subject.backend, &kernels)?;
+                let Chosen { candidates, skipped, .. } = Chosen::open(&subject.backend, kernels)?;
                 let mut reports = candidates.iter().map(|candidate| {
                     let start = || Ok(GraphEngine::new(own, candidate.open()?, subject.activations)?);
                     self.on(&bisect, model, candidate, start)

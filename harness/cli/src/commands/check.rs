@@ -1,7 +1,7 @@
 //! The `check` command.
 
 use clap::Args;
-use layerdiff::kernels::check_kernels_run;
+use layerdiff::kernels::LaunchFile;
 use layerdiff::{Check, Error, Mistake, Progress};
 use serde_json::{Value, json};
 
@@ -42,10 +42,12 @@ impl Arguments {
         } else if self.child.is_given() {
             return self.run_engine();
         }
-        let kernels = self.kernels.read()?;
-        let Chosen { candidates, backends, skipped } = Chosen::open(&self.backend, &kernels)?;
+        self.kernels.with(|kernels| self.run_backends(kernels))
+    }
+
+    fn run_backends(&self, kernels: &[LaunchFile]) -> Result<Answer, Error> {
+        let Chosen { candidates, backends, skipped } = Chosen::open(&self.backend, kernels)?;
         let model = self.run.open()?;
-        check_kernels_run(&kernels, &model)?;
         let check = self.run.check(&model)?.drift(!self.no_drift);
         with_token_text(&model, || {
             let mut report = with_bar(|progress| check.progress(progress).run_all(backends))?;

@@ -5,12 +5,13 @@ use std::io::{IsTerminal, stdout};
 use std::path::PathBuf;
 
 use clap::Args;
+use layerdiff::kernels::{LaunchFile, choose_backends};
 use layerdiff::{Case, Error, Mistake, Precision, Suite};
 use layerdiff_report::wording::escaped;
 use serde_json::json;
 
 use crate::answer::Answer;
-use crate::options::{Declared, GraphOptions, Kernels, ReportFiles, Saving, backends};
+use crate::options::{Declared, GraphOptions, Kernels, ReportFiles, Saving};
 use crate::progress::with_bar;
 
 /// Options that choose cases, which a file or a folder of cases has settled.
@@ -24,7 +25,7 @@ Examples:
   layerdiff ops
   layerdiff ops rms_norm matmul::q4_k --backend wgpu
   layerdiff ops matmul::q4_0 --shape inputs=5120,outputs=1024,tokens=7
-  layerdiff ops --kernel rms_norm=my.wgsl
+  layerdiff ops --kernel rms_norm.toml
   layerdiff ops rope --activations f32 --emit cases && ./my-rope cases && layerdiff ops --judge cases")]
 pub struct Arguments {
     /// Ops, weight formats or both, as in rms_norm, q4_k or matmul::q4_k [default: all]
@@ -104,8 +105,12 @@ fn listing(trials: &[(String, Vec<&str>)]) -> Answer {
 
 impl Arguments {
     pub fn run(&self) -> Result<Answer, Error> {
-        let kernels = self.kernels.read()?;
-        let suite = self.suite()?.reaching(&kernels);
+        self.kernels.with(|kernels| self.run_with(kernels))
+    }
+
+    fn run_with(&self, kernels: &[LaunchFile]) -> Result<Answer, Error> {
+        let trials = kernels.iter().map(LaunchFile::trial).filter(|_| self.filters.is_empty());
+        let suite = trials.fold(self.suite()?, Suite::only);
         if self.list {
             return Ok(listing(&suite.size_names()?));
         } else if let Some(folder) = &self.emit {
@@ -114,7 +119,7 @@ impl Arguments {
             let paths = Vec::from_iter(paths.iter().map(|path| path.to_string_lossy()));
             return Ok(Answer::done(text, json!({ "cases": paths })));
         }
-        let chosen = || backends(&self.backend, &kernels);
+        let chosen = || choose_backends(&self.backend, kernels);
         let is_rerun = !self.backend.is_empty() || !kernels.is_empty();
         let report = match (&self.judge, &self.replay) {
             (Some(folder), _) => with_bar(|progress| suite.judge(folder, progress)),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::Args;
-use layerdiff::kernels::KernelFile;
+use layerdiff::kernels::{LaunchFile, choose_backends};
 use layerdiff::{AnyBackend, Candidate, ChildEngine, Error};
 
 #[derive(Args)]
@@ -39,9 +39,9 @@ pub struct Chosen {
 
 impl Chosen {
     /// Opens the named backends, or else the best device of each that is available.
-    pub fn open(names: &[String], kernels: &[KernelFile]) -> Result<Self, Error> {
+    pub fn open(names: &[String], kernels: &[LaunchFile]) -> Result<Self, Error> {
         let mut chosen = Self::default();
-        for candidate in crate::options::backends(names, kernels)? {
+        for candidate in choose_backends(names, kernels)? {
             match candidate.open_or_skip()? {
                 Ok(backend) => {
                     chosen.backends.push(backend);

@@ -1,24 +1,30 @@
-//! The option `--kernel`, and the backends that run its files.
+//! The option `--kernel`.
 
 use clap::Args;
-use layerdiff::kernels::{KernelFile, choose_backends, read_kernel};
-use layerdiff::{Candidate, Error};
+use layerdiff::kernels::LaunchFile;
+use layerdiff::{Error, Verdict};
+
+use crate::answer::Answer;
 
 #[derive(Args)]
 pub struct Kernels {
-    /// Run your file in place of ours, as in rms_norm=my.wgsl or matmul=my.cu
-    #[arg(long, value_name = "NAME=FILE")]
+    /// Test the Metal, CUDA or WGSL kernel that this launch file describes; may be repeated
+    #[arg(long, value_name = "LAUNCH")]
     kernel: Vec<String>,
 }
 
 impl Kernels {
-    pub fn read(&self) -> Result<Vec<KernelFile>, Error> {
-        self.kernel.iter().map(|argument| read_kernel(argument)).collect()
+    /// Reads the files for `command`, and refuses its answer if that has no fault and one of them never ran.
+    pub fn with(
+        &self,
+        command: impl FnOnce(&[LaunchFile]) -> Result<Answer, Error>,
+    ) -> Result<Answer, Error> {
+        let files = self.kernel.iter().map(|argument| LaunchFile::of_argument(argument));
+        let files = files.collect::<Result<Vec<_>, _>>()?;
+        let answer = command(&files)?;
+        if answer.summary.is_some() && answer.verdict != Verdict::Fail {
+            files.iter().try_for_each(LaunchFile::check_ran)?;
+        }
+        Ok(answer)
     }
-}
-
-/// The named backends, or else those that `kernels` need, or else the best device of each.
-pub fn backends(names: &[String], kernels: &[KernelFile]) -> Result<Vec<Candidate>, Error> {
-    // SAFETY: the user asked for this code to run, and it can harm no more than a program of theirs.
-    unsafe { choose_backends(names, kernels) }
 }

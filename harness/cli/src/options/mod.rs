@@ -14,7 +14,7 @@ pub use engines::{Child, Chosen};
 pub use graph::{Capturing, GraphOptions};
 pub use import::ImportOptions;
 pub use judging::{Declared, Ignored};
-pub use kernels::{Kernels, backends};
+pub use kernels::Kernels;
 pub use prompt::{Prompt, PromptText, token_list};
 pub use report_files::ReportFiles;
 pub use run::RunOptions;

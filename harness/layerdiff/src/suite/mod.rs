@@ -28,8 +28,7 @@ mod weights;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use layerdiff_core::{Allow, Op, Precision, Rounding};
-use layerdiff_gpu::KernelFile;
+use layerdiff_core::{Allow, Precision, Rounding};
 use layerdiff_judge::Mistake;
 use layerdiff_model::Model;
 pub use replay::assert_case;
@@ -67,7 +66,6 @@ pub struct Suite {
     seed: u64,
     options: TestOptions,
     model: Option<Arc<[Trial]>>,
-    kernels: Vec<KernelFile>,
     folder: Option<PathBuf>,
     stops_at_first_fault: bool,
 }
@@ -83,7 +81,6 @@ impl Default for Suite {
             seed: 0,
             options: TestOptions::default(),
             model: None,
-            kernels: Vec::new(),
             folder: Some(CASES_FOLDER.into()),
             stops_at_first_fault: false,
         }
@@ -148,11 +145,6 @@ impl Suite {
         Self { model: Some(Trial::of_model(model.graph(), &ops::all()).into()), ..self }
     }
 
-    /// Keeps the trials that run one of these files. It is an error if one of them would not run.
-    pub fn reaching(self, kernels: &[KernelFile]) -> Self {
-        Self { kernels: kernels.to_vec(), ..self }
-    }
-
     /// Saves failures in `folder`, in place of [`CASES_FOLDER`]. With `None`, they are shrunk and not saved.
     pub fn save_in(self, folder: Option<PathBuf>) -> Self {
         Self { folder, ..self }
@@ -200,18 +192,13 @@ impl Suite {
         }))
     }
 
-    /// The trials that the filters name and, if kernels were replaced, that run one of them.
+    /// The trials that the filters name.
     fn chosen(&self) -> Result<Vec<Trial>, Error> {
         let mut trials = self.model.as_deref().map_or_else(ops::all, <[_]>::to_vec);
         if let Some(idle) = self.filters.iter().find(|name| !trials.iter().any(|trial| trial.matches(name))) {
             return Err(Error::NoTrial(idle.clone()));
         }
         trials.retain(|trial| self.filters.is_empty() || self.filters.iter().any(|name| trial.matches(name)));
-        if !self.kernels.is_empty() {
-            crate::kernels::check_used(&self.kernels, trials.iter().flat_map(|trial| &trial.op))?;
-            let is_reached = |op: &Op| self.kernels.iter().any(|file| file.is_used_by(op));
-            trials.retain(|trial| trial.op.as_ref().is_some_and(is_reached));
-        }
         if self.shapes.is_empty() {
             return Ok(trials);
         }

@@ -33,7 +33,6 @@ impl Suite {
     /// Runs `case` on each of `backends`. With none, it judges the output that was saved with the case.
     pub fn replay_all(&self, case: &Case, backends: &[Candidate]) -> Result<SuiteReport, Error> {
         const REMEDY: &str = "add --backend or --kernel to run it";
-        crate::kernels::check_used(&self.kernels, case.stages.iter().map(|stage| &stage.op))?;
         if !backends.is_empty() {
             let replay = |_, _: &_, backend: &mut _| Ok(self.replay(case, backend)?.runs.remove(0));
             return SuiteReport::of_each(backends, replay);
