@@ -12,8 +12,6 @@ mod unit_rows;
 mod validate;
 
 pub(crate) use cut::note_saved;
-#[cfg(feature = "kernels")]
-pub(crate) use fields::FieldWriter;
 pub(crate) use file::EXTENSION;
 pub(crate) use judge::{CaseResult, NotPassed, Passed, name_wrong_result};
 use layerdiff_core::{Allow, Op, Precision, Schedule, Stage};

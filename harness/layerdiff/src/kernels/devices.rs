@@ -25,11 +25,20 @@ const RUNNERS: &[(&str, Language, Find)] = &[
     }),
     #[cfg(feature = "cuda-on-host")]
     ("cuda-on-host", Language::Cuda, || single(layerdiff_host::cuda_runner)),
+    #[cfg(all(feature = "metal", target_os = "macos"))]
+    ("metal", Language::Metal, || single(layerdiff_metal::runner)),
+    #[cfg(feature = "metal")]
+    ("metal-on-host", Language::Metal, || single(layerdiff_host::metal_runner)),
+    // Away from a Mac it is not the usual one, and only says why it cannot run.
+    #[cfg(all(feature = "metal", not(target_os = "macos")))]
+    ("metal", Language::Metal, || single(layerdiff_metal::runner)),
 ];
 
 /// The one device of a backend.
-#[cfg(feature = "cuda-on-host")]
-fn single<R: Runner + 'static>(open: fn() -> Result<R, BackendError>) -> Result<Vec<(Description, Open)>, BackendError> {
+#[cfg(any(feature = "cuda-on-host", feature = "metal"))]
+fn single<R: Runner + 'static>(
+    open: fn() -> Result<R, BackendError>,
+) -> Result<Vec<(Description, Open)>, BackendError> {
     Ok(vec![(open()?.describe(), boxed(open))])
 }
 

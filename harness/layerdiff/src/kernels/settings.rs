@@ -10,7 +10,7 @@ use layerdiff_model::{StoredTensor, TensorFile};
 
 use super::expression::Value;
 use super::launch::{Description, Stop};
-use crate::case::FieldWriter;
+use crate::case::fields::FieldWriter;
 use crate::weight_format::WeightFormat;
 
 /// Settings and weights that many kernels do without. A RoPE has more: all but `head_dim` and `theta`.
