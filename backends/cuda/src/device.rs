@@ -6,9 +6,11 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{CudaContext, DriverError, result};
 use cudarc::nvrtc::Ptx;
 use layerdiff_core::{BackendError, Description};
+use layerdiff_gpu::runner::Runner;
 
 use crate::driver::{Cuda, CudaDriver, failure};
 use crate::nvrtc::Nvrtc;
+use crate::runner::CudaRunner;
 
 /// An NVIDIA GPU.
 #[derive(Clone, Debug)]
@@ -78,6 +80,11 @@ impl Device {
         unsafe { context.disable_event_tracking() };
         let gpu = CudaDriver { stream: context.default_stream(), capability: self.capability, nvrtc };
         Ok(Cuda::new(gpu, self.description(), true))
+    }
+
+    /// Runs a user's kernels on the device, in a context of their own.
+    pub fn runner(&self) -> Result<impl Runner + use<>, BackendError> {
+        Ok(CudaRunner::new(self.description(), self.ordinal as usize, self.capability, self.nvrtc.clone()?))
     }
 }
 

@@ -63,13 +63,16 @@ impl Limits {
     }
 }
 
-/// Refuses arguments that a kernel with this signature cannot be called with.
+/// Refuses arguments that a kernel with this signature cannot be called with. `None` is a kernel that does not exist.
 pub fn check_arguments(
     dispatch: &Dispatch,
-    signature: &Signature,
+    signature: Option<&Signature>,
     buffers: &[Vec<u8>],
 ) -> Result<(), BackendError> {
     let refuse = |why: String| Err(BackendError::InvalidCall(why));
+    let Some(signature) = signature else {
+        return refuse(format!("no function {} was compiled", dispatch.function));
+    };
     let (given, taken) = (dispatch.arguments.len(), signature.parameters.len());
     if given != taken {
         return refuse(format!("the kernel takes {taken} arguments, not {given}"));

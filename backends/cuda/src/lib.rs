@@ -11,8 +11,10 @@ mod arguments;
 mod device;
 mod dispatch;
 mod driver;
+mod headers;
 mod nvrtc;
 mod program;
+mod runner;
 mod signature;
 mod sources;
 

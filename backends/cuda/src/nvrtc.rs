@@ -1,6 +1,7 @@
 //! Compiling CUDA C with NVRTC, which needs no GPU.
 
 use std::ffi::{CStr, CString, c_char, c_int};
+use std::path::PathBuf;
 use std::ptr;
 
 use cudarc::nvrtc::sys::nvrtcProgram;
@@ -53,6 +54,8 @@ pub(crate) struct Nvrtc {
         unsafe extern "C" fn(*mut nvrtcProgram, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int,
     compile: unsafe extern "C" fn(nvrtcProgram, c_int, Texts) -> c_int,
     destroy: unsafe extern "C" fn(*mut nvrtcProgram) -> c_int,
+    add_name: unsafe extern "C" fn(nvrtcProgram, *const c_char) -> c_int,
+    lowered_name: unsafe extern "C" fn(nvrtcProgram, *const c_char, *mut *const c_char) -> c_int,
     log: ResultGetters,
     cubin: ResultGetters,
 }
@@ -76,6 +79,8 @@ impl Nvrtc {
                 create: *loaded.get("nvrtcCreateProgram")?,
                 compile: *loaded.get("nvrtcCompileProgram")?,
                 destroy: *loaded.get("nvrtcDestroyProgram")?,
+                add_name: *loaded.get("nvrtcAddNameExpression")?,
+                lowered_name: *loaded.get("nvrtcGetLoweredName")?,
                 log: ResultGetters {
                     size: *loaded.get("nvrtcGetProgramLogSize")?,
                     copy: *loaded.get("nvrtcGetProgramLog")?,
@@ -117,32 +122,85 @@ impl Nvrtc {
     }
 
     /// Machine code for one compute capability. Unlike PTX, it loads in a driver a little older than NVRTC.
-    pub(crate) fn compile(self, source: &str, (major, minor): (i32, i32)) -> Result<Vec<u8>, BackendError> {
-        let text = |text: &str| CString::new(text).map_err(|cause| BackendError::Kernel(cause.to_string()));
-        let (source, architecture) = (text(source)?, text(&format!("--gpu-architecture=sm_{major}{minor}"))?);
+    pub(crate) fn compile(self, source: &str, capability: (i32, i32)) -> Result<Vec<u8>, BackendError> {
         // Only the source's own fmaf fuses, so the unrolled copies of a loop give every token the same bits.
-        let options = [&architecture, c"--std=c++17", c"--fmad=false"].map(CStr::as_ptr);
+        let unit = Unit { source, headers: &[], options: vec!["--fmad=false".into()], entry: None };
+        self.build(unit, capability).map(|(cubin, _)| cubin)
+    }
+
+    /// The machine code, and the name that the unit's entry point has in it.
+    pub(crate) fn build(
+        self,
+        mut unit: Unit,
+        (major, minor): (i32, i32),
+    ) -> Result<(Vec<u8>, String), BackendError> {
+        unit.options.extend([format!("--gpu-architecture=sm_{major}{minor}"), "--std=c++17".into()]);
+        let (source, entry) = (CTexts::new([unit.source])?, CTexts::new(unit.entry)?);
+        let options = CTexts::new(unit.options.iter().map(String::as_str))?;
+        let names = CTexts::new(unit.headers.iter().map(|header| header.0))?;
+        let headers = CTexts::new(unit.headers.iter().map(|header| header.1))?;
         let mut program = ptr::null_mut();
-        // SAFETY: the source and the options outlive the program, which is live until it is destroyed here.
+        // SAFETY: the texts outlive the program, which is live until it is destroyed here. So is the lowered name.
         unsafe {
+            let (source, count) = (source.pointers[0], headers.pointers.len() as c_int);
             succeeded((self.create)(
                 &mut program,
-                source.as_ptr(),
+                source,
                 ptr::null(),
-                0,
-                ptr::null(),
-                ptr::null(),
+                count,
+                headers.pointers.as_ptr(),
+                names.pointers.as_ptr(),
             ))?;
-            let result = match (self.compile)(program, options.len() as c_int, options.as_ptr()) {
-                0 => self.cubin.read(program),
-                code => self.log.read(program).and_then(|log| {
+            let compile = || {
+                entry.pointers.iter().try_for_each(|&entry| succeeded((self.add_name)(program, entry)))?;
+                let code =
+                    (self.compile)(program, options.pointers.len() as c_int, options.pointers.as_ptr());
+                if code != 0 {
+                    let log = self.log.read(program)?;
                     let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-                    Err(compile_error(&format!("{log}\nNVRTC returned {code}")))
-                }),
+                    return Err(compile_error(&format!("{log}\nNVRTC returned {code}")));
+                }
+                let mut name = c"".as_ptr();
+                entry
+                    .pointers
+                    .iter()
+                    .try_for_each(|&entry| succeeded((self.lowered_name)(program, entry, &mut name)))?;
+                Ok((self.cubin.read(program)?, CStr::from_ptr(name).to_string_lossy().into_owned()))
             };
+            let result = compile();
             (self.destroy)(&mut program);
             result
         }
+    }
+
+    /// The folder that the library was loaded from, if it is on the loader's path.
+    pub(crate) fn folder(self) -> Option<PathBuf> {
+        let path = std::env::var_os(if cfg!(windows) { "PATH" } else { "LD_LIBRARY_PATH" })?;
+        std::env::split_paths(&path).find(|folder| folder.join(self.library).exists())
+    }
+}
+
+/// What NVRTC compiles at once.
+pub(crate) struct Unit<'a> {
+    pub source: &'a str,
+    /// The name and text of each header that is not a file.
+    pub headers: &'a [(&'a str, &'a str)],
+    pub options: Vec<String>,
+    /// A kernel as C++ names it. If it is an instance of a template, naming it here compiles it.
+    pub entry: Option<&'a str>,
+}
+
+/// An array of C strings.
+struct CTexts {
+    pointers: Vec<*const c_char>,
+    _texts: Vec<CString>,
+}
+
+impl CTexts {
+    fn new<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<Self, BackendError> {
+        let texts: Result<Vec<_>, _> = texts.into_iter().map(CString::new).collect();
+        let texts = texts.map_err(|cause| BackendError::Kernel(cause.to_string()))?;
+        Ok(Self { pointers: texts.iter().map(|text| text.as_ptr()).collect(), _texts: texts })
     }
 }
 

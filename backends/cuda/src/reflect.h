@@ -2,12 +2,6 @@
 // NVRTC and with a host's compiler.
 #pragma once
 
-#ifdef __CUDACC_RTC__
-#define LAYERDIFF_FUNCTION __device__
-#else
-#define LAYERDIFF_FUNCTION
-#endif
-
 namespace layerdiff {
 
 using Size = decltype(sizeof(0));
@@ -36,7 +30,7 @@ template <class T>
 struct Numbers<T, typename When<__is_enum(T)>::True> : Numbers<__underlying_type(T)> {};
 
 // The types of one size are neighbours in `Scalar`, with the signed one first.
-LAYERDIFF_FUNCTION constexpr Scalar integer(Size bytes, bool is_unsigned) {
+constexpr Scalar integer(Size bytes, bool is_unsigned) {
     return Scalar((bytes == 8 ? 7 : bytes == 4 ? 5 : 2 * bytes - 1) + is_unsigned);
 }
 
@@ -61,7 +55,7 @@ struct Numbers<float> : NumbersOf<Scalar::F32> {};
 template <>
 struct Numbers<double> : NumbersOf<Scalar::F64> {};
 
-LAYERDIFF_FUNCTION constexpr unsigned bytes_of(Scalar scalar) {
+constexpr unsigned bytes_of(Scalar scalar) {
     return "\1\1\1\2\2\4\4\10\10\2\2\4\10\1"[unsigned(scalar)];
 }
 
@@ -72,7 +66,7 @@ struct Indices {
 };
 
 template <Size N>
-LAYERDIFF_FUNCTION auto indices_below() {
+auto indices_below() {
     if constexpr (N == 0) {
         return Indices<>{};
     } else if constexpr (N % 2 == 0) {
@@ -89,7 +83,7 @@ struct Words {
     static constexpr unsigned CAPACITY = 16383;
     unsigned count, words[CAPACITY];
 
-    LAYERDIFF_FUNCTION void push(unsigned word) {
+    void push(unsigned word) {
         if (count < CAPACITY) words[count++] = word;
     }
 };
@@ -107,7 +101,7 @@ struct Probe {
     Size member;
 
     template <class T, class = typename When<Numbers<T>::scalar != Scalar::NONE>::True>
-    LAYERDIFF_FUNCTION operator T() const {
+    operator T() const {
         const bool is_marked = member == mark->member;
         if (is_marked) *mark = {member, Numbers<T>::scalar, Numbers<T>::count};
         T value{};
@@ -118,17 +112,17 @@ struct Probe {
 
 struct Anything {
     template <class T>
-    LAYERDIFF_FUNCTION operator T() const;
+    operator T() const;
 };
 
 template <class T, class... Last, Size... I>
-LAYERDIFF_FUNCTION auto takes(Indices<I...>, int) -> decltype(T{Probe{nullptr, I}..., Last{}...}, char());
+auto takes(Indices<I...>, int) -> decltype(T{Probe{nullptr, I}..., Last{}...}, char());
 template <class T, class... Last>
-LAYERDIFF_FUNCTION int takes(...);
+int takes(...);
 
 // The most probes that `T` takes, which is at least `LOW` and at most `HIGH`.
 template <class T, Size LOW, Size HIGH>
-LAYERDIFF_FUNCTION constexpr Size count_members() {
+constexpr Size count_members() {
     constexpr Size middle = (LOW + HIGH + 1) / 2;
     if constexpr (LOW == HIGH) {
         return LOW;
@@ -145,14 +139,14 @@ struct Holder {
 };
 
 template <class T, Size... I>
-LAYERDIFF_FUNCTION void copy_marked(Mark& mark, unsigned char* bytes, Indices<I...>) {
+void copy_marked(Mark& mark, unsigned char* bytes, Indices<I...>) {
     const T value{Probe{&mark, I}...};
     for (Size byte = 0; byte < sizeof(T); byte++) bytes[byte] = reinterpret_cast<const unsigned char*>(&value)[byte];
 }
 
 // Pushes the offset and type of each number in `T`. It fails if `T` has anything else, such as a pointer or a bit field.
 template <class T>
-LAYERDIFF_FUNCTION bool describe_fields(Words& words) {
+bool describe_fields(Words& words) {
     constexpr Size MAX_MEMBERS = 512;
     constexpr Size members = count_members<T, 0, (sizeof(T) < MAX_MEMBERS ? sizeof(T) : MAX_MEMBERS)>();
     if constexpr (members == 0 || sizeof(takes<T, Anything>(IndicesBelow<members>{}, 0)) == 1) {
@@ -183,7 +177,7 @@ enum Kind : unsigned { CONSTANT_POINTER, POINTER, VALUE };
 // A value is its kind, its size, the count of its numbers, and the offset and type of each.
 template <class P>
 struct Parameter {
-    LAYERDIFF_FUNCTION static void describe(Words& words) {
+    static void describe(Words& words) {
         words.push(VALUE), words.push(sizeof(P)), words.push(0);
         const unsigned start = words.count;
         if (!describe_fields<Holder<P>>(words)) words.count = start;
@@ -194,7 +188,7 @@ struct Parameter {
 // A pointer is its kind and the type of its numbers.
 template <class T, Kind KIND = POINTER>
 struct Pointee {
-    LAYERDIFF_FUNCTION static void describe(Words& words) { words.push(KIND), words.push(unsigned(Numbers<T>::scalar)); }
+    static void describe(Words& words) { words.push(KIND), words.push(unsigned(Numbers<T>::scalar)); }
 };
 template <class T>
 struct Pointee<const T> : Pointee<T, CONSTANT_POINTER> {};
@@ -211,17 +205,17 @@ template <class T>
 struct Parameter<const T&> : Parameter<T> {};
 
 template <class P>
-LAYERDIFF_FUNCTION void describe(Words& words) {
+void describe(Words& words) {
     Parameter<P>::describe(words);
 }
 
 template <class... P>
-LAYERDIFF_FUNCTION void describe_all(Words& words, void (*)(P...)) {
+void describe_all(Words& words, void (*)(P...)) {
     (describe<P>(words), ...);
 }
 
 // For `decltype`, which does not take the address of a template's instance in every compiler.
 template <class... P>
-LAYERDIFF_FUNCTION auto pointer_to(void (*)(P...)) -> void (*)(P...);
+auto pointer_to(void (*)(P...)) -> void (*)(P...);
 
 }  // namespace layerdiff

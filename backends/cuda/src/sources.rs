@@ -43,7 +43,13 @@ fn choice_of_format(decoder: Decoder) -> String {
 /// The errors in a compiler's log, on one line and without the source that it quotes.
 pub fn compile_error(log: &str) -> BackendError {
     const SHOWN: usize = 3;
-    let errors = Vec::from_iter(log.lines().filter(|line| line.contains("error:")).take(SHOWN));
+    let mut errors = Vec::from_iter(log.lines().filter(|line| line.contains("error:")).take(SHOWN));
+    // An error inside a template of ours or of the system's is of no use without the line that led to it.
+    let is_library = |line: &str| ["layerdiff/", "/usr/"].iter().any(|start| line.starts_with(start));
+    let is_origin = |line: &&str| line.contains("required from") || line.contains("requested here");
+    if errors.first().is_some_and(|first| is_library(first)) {
+        errors.splice(..0, log.lines().filter(is_origin).find(|line| !is_library(line)));
+    }
     let text = if errors.is_empty() { log.to_owned() } else { errors.join("; ") };
     BackendError::Kernel(Vec::from_iter(text.split_whitespace()).join(" "))
 }

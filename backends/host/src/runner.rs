@@ -77,12 +77,10 @@ impl<F: FrontEnd> Runner for HostRunner<F> {
     fn run(&mut self, buffers: &mut [Vec<u8>], dispatches: &[Dispatch]) -> Result<(), BackendError> {
         let mut launches = Vec::new();
         for dispatch in dispatches {
-            let (kernel, signature) = self.kernels.get(dispatch.function).ok_or_else(|| {
-                BackendError::InvalidCall(format!("no function {} was compiled", dispatch.function))
-            })?;
+            let kernel = self.kernels.get(dispatch.function);
             F::LIMITS.check(dispatch)?;
-            check_arguments(dispatch, signature, buffers)?;
-            launches.push((*kernel, signature, dispatch));
+            check_arguments(dispatch, kernel.map(|(_, signature)| signature), buffers)?;
+            launches.extend(kernel.map(|(kernel, signature)| (*kernel, signature, dispatch)));
         }
         #[cfg(unix)]
         return crate::isolated::run(&mut self.scheduler, buffers, &launches, self.hang_after);

@@ -81,7 +81,7 @@ impl SharedMemory {
     }
 }
 
-/// The nearest byte outside `bytes` bytes at `start` that is no longer poison, counted from `start`.
+/// The first changed byte after, or else before, `bytes` bytes at `start`, counted from `start`.
 pub(crate) fn stray_write(whole: &[u8], start: usize, bytes: usize) -> Option<isize> {
     let (before, after) = (&whole[..start], &whole[start + bytes..]);
     // Unlike a search, this is vectorised.
@@ -90,5 +90,5 @@ pub(crate) fn stray_write(whole: &[u8], start: usize, bytes: usize) -> Option<is
         return None;
     }
     let past = after.iter().position(|&byte| byte != POISON).map(|at| (bytes + at) as isize);
-    past.or_else(|| before.iter().rposition(|&byte| byte != POISON).map(|at| at as isize - start as isize))
+    past.or_else(|| before.iter().position(|&byte| byte != POISON).map(|at| at as isize - start as isize))
 }

@@ -1,6 +1,8 @@
 //! CUDA C++ as plain C++: our own headers in place of NVIDIA's, and a few rewrites of the text.
 
 mod rewrite;
+#[cfg(all(test, unix))]
+mod tests;
 
 use layerdiff_core::{BackendError, Description};
 use layerdiff_cuda::{REFLECT_HEADERS, explain_entry, include_folders, program_source};

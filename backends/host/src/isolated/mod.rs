@@ -168,10 +168,5 @@ fn place(byte: isize, buffer: usize, mapping: &Mapping, launches: &[Launch]) -> 
         })
     });
     let name = name.unwrap_or_else(|| format!("buffer {buffer}"));
-    match usize::try_from(byte) {
-        Ok(byte) => {
-            format!("memory {} bytes past the end of {name}", byte.saturating_sub(mapping.bytes().len()))
-        }
-        Err(_) => format!("memory {} bytes before the start of {name}", -byte),
-    }
+    format!("byte {byte} of {name}, which has {} bytes", mapping.bytes().len())
 }
