@@ -79,8 +79,8 @@ impl Backend for Variant {
             let eps = norm.eps as f32 * if *self == WrongEps { 10.0 } else { 1.0 };
             let scale = (normed.iter().map(|x| x * x).sum::<f32>() / x.len() as f32 + eps).sqrt().recip();
             let (sums, norms) = call.output.buffer[call.output.layout.row(token)].split_at_mut(x.len());
-            for column in 0..x.len() {
-                let weight = if *self == NoWeight { 1.0 } else { norm.weight[column] };
+            for (column, &weight) in norm.weight.iter().enumerate() {
+                let weight = if *self == NoWeight { 1.0 } else { weight };
                 let sum = if *self == StaleResidual { residual[column] } else { sum[column] };
                 sums[column] = precision.round(sum * factor(LargeSum));
                 norms[column] = precision.round(normed[column] * scale * weight * factor(LargeNorm));
@@ -138,9 +138,7 @@ fn the_suite_names_the_wrong_result() {
 fn a_check_blames_the_wrong_result_and_saves_the_whole_kernel() {
     let (model, folder) = (Model::builtin(), tempfile::tempdir().unwrap());
     for (variant, result) in WRONG {
-        // This model's rows have an RMS near 1, where eps moves a result by less than f16 rounds it.
-        let precision = if variant == WrongEps { Precision::F32 } else { Precision::F16 };
-        let mut report = check(&model, precision, variant);
+        let mut report = check(&model, Precision::F16, variant);
         assert_eq!(report.verdict, Verdict::Fail, "{report}");
         report.save_cases(folder.path(), &[]);
         let (faults, op) = (&report.runs[0].faults, if result == "sum" { "add" } else { "rms_norm" });
