@@ -120,7 +120,13 @@ impl<'a> Equations<'a> {
             }
             others.push([0.0, own.sink].map(|score| (score - largest).min(300.0).exp()));
         }
-        Self { replayer, heads, terms, others, right: all[0].is_seen.iter().map(|&is| is.into()).collect() }
+        Self {
+            replayer,
+            heads,
+            terms,
+            others,
+            right: all[0].is_seen.iter().map(|&is| u8::from(is)).collect(),
+        }
     }
 
     fn sum(&self, keys: Range<usize>, count: impl Fn(usize) -> u8) -> Vec<f64> {
