@@ -13,9 +13,9 @@ use layerdiff_cpu::simd::{add_scaled, dot_wide, update, vectorised};
 use ndarray::{Array1, Array2, ArrayView1, Axis};
 
 use crate::arrays::{flat, flat_mut};
-use crate::ops::gated_delta::{CHUNK, constant_bias, relative_variance};
+use crate::ops::gated_delta::{CHUNK, constant_bias, relative_variance, variance_of_result};
 use crate::ops::shared::{
-    E, Effort, Mistake, OpRules, OutputKind, Piece, Site, constant_error, forms, square, stored, with_step,
+    E, Effort, Mistake, OpRules, OutputKind, Piece, Site, constant_error, forms, square, with_step,
 };
 use crate::stats::Expectation;
 
@@ -58,7 +58,7 @@ fn expect(op: &DeltaRule, piece: &Piece, effort: Effort) -> Expectation {
                 errors.push(write, &decay_errors, &correction, &state);
             }
             if let Ok(row) = positions.binary_search(&position) {
-                let own = y.mapv(|y| stored(precision, y) + relative * y * y);
+                let own = variance_of_result(&y, &token.q, precision);
                 let inherited =
                     errors.of_reading(&state, &token.q, &no_errors) + errors.of_corrections(&token.q);
                 variance.row_mut(row).assign(&(own + inherited));

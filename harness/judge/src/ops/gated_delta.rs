@@ -46,6 +46,14 @@ pub(super) fn relative_variance(key_dim: usize, precision: Precision) -> f64 {
     3.0 * square(u) + square(E) * (key_dim as f64 / 2.0 + CHUNK as f64) + 3.0 * square(bias)
 }
 
+/// The variance that `y = S q` has even if the state is exact.
+pub(super) fn variance_of_result(y: &Array1<f64>, q: &Array1<f64>, precision: Precision) -> Array1<f64> {
+    // GPUs flush, in f32, each element of the state and each of its products with the query.
+    let flushed = Precision::F32.tiny() * q.fold(0.0, |sum, q| sum + 1.0 + q.abs());
+    let relative = relative_variance(q.len(), precision);
+    y.mapv(|y| stored(precision, y) + relative * y * y + square(flushed))
+}
+
 /// The state is a sum of past corrections, `S = Σ decay · correction · kᵀ`, so its errors are too.
 fn expect(op: &GatedDelta, piece: &Piece, effort: Effort) -> Expectation {
     let (precision, positions) = (piece.precision, piece.positions());
@@ -77,7 +85,7 @@ fn expect(op: &GatedDelta, piece: &Piece, effort: Effort) -> Expectation {
                 past.push(&token, &correction, decay_error, precision.tiny());
             }
             if let Ok(row) = positions.binary_search(&position) {
-                let own = y.mapv(|y| stored(precision, y) + relative * y * y);
+                let own = variance_of_result(&y, &token.q, precision);
                 variance.row_mut(row).assign(&(past.variance(&token.q, true) + own));
                 value.row_mut(row).assign(&y);
             }

@@ -4,8 +4,8 @@
 use layerdiff::Precision::{Bf16, F16, F32};
 use layerdiff::ndarray::{ArcArray2, Array2, ArrayView1, Axis, s};
 use layerdiff::{
-    Affine, Allow, Attention, Encoding, Fault, Matmul, Op, OpRun, Precision, Rope, RopeScaling, Rounding,
-    Schedule, Weight, dequantize, reference,
+    Affine, Allow, Attention, DeltaRule, Encoding, Fault, GatedDelta, Matmul, Op, OpRun, Precision, Rope,
+    RopeScaling, Rounding, Schedule, Weight, dequantize, reference,
 };
 
 pub const TOKENS: usize = 40;
@@ -456,4 +456,26 @@ fn f32_products_flushed_to_zero() {
     let (schedule, inputs) = (Schedule::consecutive([&[0][..]]), [ArcArray2::ones((1, INPUTS))]);
     let run = OpRun { op: &op, schedule: &schedule, inputs: &inputs, precision: F32 };
     assert_eq!(run.judge(&ArcArray2::zeros((1, 1)), Allow::default()).unwrap(), None);
+}
+
+#[test]
+fn a_delta_rule_s_products_flushed_to_zero() {
+    const SIZE: usize = 64;
+    let schedule = Schedule::consecutive([&[0][..]]);
+    let row = |values: &[f32]| ArcArray2::from_shape_vec((1, values.len()), values.to_vec()).unwrap();
+    let gated =
+        GatedDelta { key_heads: 1, key_dim: SIZE, value_dim: 1, rate: [1.0].into(), bias: [0.0].into() };
+    let plain = DeltaRule { heads: 1, key_dim: SIZE, value_dim: 1, normalise: true };
+    // With q = k and beta = 1 the result is v / 8, as a sum of 64 equal products. They are subnormal for the first v.
+    for (v, is_right) in [(4e-36, true), (4e-34, false)] {
+        let (ones, qkv) = (row(&[1.0; SIZE]), row(&[&[1.0; 2 * SIZE][..], &[v]].concat()));
+        for (op, inputs) in [
+            (Op::GatedDelta(gated.clone()), vec![qkv, row(&[30.0]), row(&[0.0])]),
+            (Op::DeltaRule(plain), vec![ones.clone(), ones, row(&[v]), row(&[0.0]), row(&[1.0])]),
+        ] {
+            let run = OpRun { op: &op, schedule: &schedule, inputs: &inputs, precision: F32 };
+            let fault = run.judge(&row(&[0.0]), Allow::default()).unwrap();
+            assert_eq!(fault.is_none(), is_right, "{} of {v:e}: {fault:#?}", op.name());
+        }
+    }
 }
