@@ -51,7 +51,7 @@ impl Metal {
             has_partial_groups: true,
         };
         limits.check(dispatch)?;
-        check_arguments(dispatch, &pipeline.signature, buffers).map(|()| pipeline)
+        check_arguments(dispatch, Some(&pipeline.signature), buffers).map(|()| pipeline)
     }
 
     fn upload(&self, bytes: &[u8]) -> Result<Buffer, BackendError> {
