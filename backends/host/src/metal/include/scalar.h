@@ -10,7 +10,7 @@ struct bfloat {
     bfloat() = default;
     template <class T, enable_if_t<is_integral_v<T>, int> = 0>
     constexpr bfloat(T value) : bits(rounded(float(value))) {}
-    template <class T, enable_if_t<is_any<T, float, half>, long> = 0>
+    template <class T, enable_if_t<!is_integral_v<T> && !is_same_v<T, bfloat>, long> = 0, enable_if_t<is_convertible_v<T, float>, int> = 0>
     constexpr explicit bfloat(T value) : bits(rounded(value)) {}
     template <class T, enable_if_t<is_any<T, float, half>, int> = 0>
     constexpr bfloat& operator=(T value) { return bits = rounded(value), *this; }

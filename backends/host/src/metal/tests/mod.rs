@@ -98,7 +98,7 @@ fn an_entry_point_is_a_host_name_or_an_instance() {
 #[test]
 fn what_cannot_run_is_an_error_that_says_why() {
     let mut runner = metal_runner().unwrap();
-    let cases: [(&str, &[(&str, f64)], &str); 7] = [
+    let cases: [(_, &[_], _); 7] = [
         ("scale_too", &[], "no entry point `scale_too`; the nearest of its 6 are `scale_two`, "),
         ("scale_one", &[("has_bais", 1.0)], "no function constant `has_bais`; it has `has_bias`, "),
         ("scale_one", &[("has_bias", 1.0)], "reads the function constant `factor`, which was given no value"),

@@ -21,6 +21,7 @@ kernel void checks(CHECKS) {
     CHECK(half2(big) + 1 + 1 == half2(2048));
     bfloat brain = bfloat(256 * one);
     CHECK(brain + 1.0bf + 1.0bf == 256.0, brain + 3 == 260.0, brain + 1.0 == 257.0);
+    CHECK(bfloat(integral_constant<int, 3>()) == 3);
     brain += 1;
     CHECK(as_type<ushort>(brain) == 0x4380, isnan(bfloat(as_type<float>(0x7f800001))));
     CHECK(16777216.0 + one == 16777216.0, 0xe + 1 == 15, 1e1 == 10);
