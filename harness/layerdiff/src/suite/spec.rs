@@ -34,7 +34,7 @@ pub(super) type Size<'a> = (&'static str, &'a mut usize, RangeInclusive<usize>);
 ///
 /// Each op has a struct with named fields that implements this. Listed, random and shrunk cases all come from it.
 pub(super) trait CaseShape: DynClone + Debug + Send + Sync {
-    /// Each size with its range. Shrinking stops at the range's start, and random cases stay within its end.
+    /// Each size with its name and range. Shrinking stops at the range's start, and random cases stay within its end.
     ///
     /// A size that may be 0 is an optional setting, which half of the random cases leave out. There may be four
     /// sizes at most. Changing their order or their ranges changes the random cases of every seed.

@@ -88,7 +88,7 @@ fn shrunk(report: &SuiteReport) -> &str {
 
 #[test]
 fn every_declined_case_of_a_matvec_is_replaced_and_counted() {
-    let report = suite("affine4").run(limited(MATVEC, ONE_TOKEN, RIGHT)).unwrap();
+    let report = Suite::default().repeats(1).save_in(None).run(limited(MATVEC, ONE_TOKEN, RIGHT)).unwrap();
     report.assert_passed();
     let run = &report.runs[0];
     assert_eq!(run.unsupported.len() + 1, run.trials.len());

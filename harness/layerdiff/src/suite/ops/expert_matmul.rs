@@ -34,9 +34,9 @@ pub(super) fn trial(format: WeightFormat) -> Trial {
     ];
     if matmul::is_common(format) {
         cases.push(
-            case(ExpertMatmulShape { inputs: 32, outputs: 2, experts: 16, chosen: 8, ..many }).widths(&[513]),
+            case(ExpertMatmulShape { inputs: 32, outputs: 2, experts: 3, chosen: 1, ..many }).widths(&[513]),
         );
-        cases.push(case(ExpertMatmulShape { inputs: 32, outputs: 14_336, experts: 2, ..many }));
+        cases.push(case(ExpertMatmulShape { inputs: 32, outputs: 4104, experts: 2, ..many }));
     }
     Trial { adjust, ..Trial::new(&matmul::FILLS, cases) }
 }

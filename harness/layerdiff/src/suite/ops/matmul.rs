@@ -56,6 +56,8 @@ pub(super) fn trial(format: WeightFormat) -> Trial {
     // More outputs than 16 bits count, and no multiple of a tile. It is slow, so only common formats have it.
     if is_common(format) {
         cases.push(case(MatmulShape { format, inputs: 32, outputs: 73_448 }).widths(&[10]));
+    } else {
+        cases.push(case(MatmulShape { format, inputs: 32, outputs: 4104 }).variant(4));
     }
     // The sums of real models, for a matvec and for a matrix kernel, and then the steps of a prompt.
     cases.extend([

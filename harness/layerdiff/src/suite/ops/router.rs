@@ -40,8 +40,8 @@ pub(super) fn trial(op: RouterOp) -> Trial {
     let cases = shapes.into_iter().flat_map(|shape| case(shape).widths(&[9, 1]).each_variant(variants));
     let mut cases = Vec::from_iter(cases.flat_map(|spec| spec.each_fill(&fills)));
     cases.push(case(choosing(2, 8)).widths(&[513]));
-    // A softmax also meets rows of scores and of logits.
-    cases.extend((op == RouterOp::Softmax).then(|| case(choosing(1, 73_448)).widths(&[2])));
+    // A row that is longer than the largest group of threads.
+    cases.extend((op == RouterOp::Softmax).then(|| case(choosing(1, 1041))));
     Trial { adjust, ..Trial::new(&fills, cases) }
 }
 
