@@ -8,7 +8,8 @@ use ndarray::{Array2, ArrayView1, ArrayView2, ArrayViewMut2, Axis, Zip, s};
 use crate::arrays::flat_mut;
 use crate::ops::scaling::soft_cap_variance;
 use crate::ops::shared::{
-    E, Piece, accumulator, held_in, intermediate, loading_error, square, stored, with_running_sums,
+    E, Piece, accumulator, constant_error, held_in, intermediate, loading_error, square, stored,
+    with_running_sums,
 };
 use crate::stats::Expectation;
 
@@ -109,24 +110,30 @@ struct Slope {
 
 impl Slope {
     /// From each key's probability `p`, the squared scale by which that has `moved`, and its value's product with `y`.
+    /// `scale_error` is the relative error of the scores' factor in the engine's type, which MLX rounds it to.
     fn of(
         [p, moved, products]: [ArrayView1<f64>; 3],
         sink: Sink,
+        scale_error: f64,
         y: ArrayView1<f64>,
         variance: ArrayView1<f64>,
     ) -> Self {
         let (weight, y2) = ((&y * &y / variance).sum(), y.dot(&y));
         let (mut variance, mut bias) = (0.0, sink.bias);
+        // How much the result grows with a factor on all scores. Up to a constant, a score is `ln p`.
+        let mut response = 0.0;
         let mut add = |p: f64, moved: f64, product: f64| {
             if moved > 0.0 {
                 // A scale is √3 standard deviations. To second order, a probability is off by its variance over itself.
                 let along_result = product / y2 - 1.0;
                 variance += moved / 3.0 * square(along_result);
                 bias += moved / 3.0 / p.max(moved.sqrt()) * along_result.abs();
+                response += if scale_error > E && p > 0.0 { p * p.ln() * along_result } else { 0.0 };
             }
         };
         Zip::from(p).and(moved).and(products).for_each(|&p, &moved, &product| add(p, moved, product));
         add(sink.p, sink.moved, 0.0);
+        let bias = bias + scale_error * response.abs();
         let is_defined = (weight * (variance + bias)).is_finite();
         if is_defined { Self { weight, variance, bias } } else { Self::default() }
     }
@@ -208,6 +215,7 @@ impl PreparedAttention<'_> {
             Slope::of(
                 [&p, &moved, &products].map(|x| x.row(row)),
                 sums[row].sink,
+                constant_error(op.scale, self.inner),
                 value.row(row),
                 variance.row(row),
             )
