@@ -45,8 +45,8 @@ OPS = [(framework, op) for framework in ("torch", "mlx") for op in ("rms_norm", 
 
 
 def judged(report: str) -> int:
-    """The number of cases in the first line of a pass."""
-    found = re.match(r"PASS .*?: ([\d,]+) cases?", report)
+    """The number of cases that a pass has judged."""
+    found = re.match(r"(?s)PASS .*?([\d,]+) cases?", report)
     assert found, report
     return int(found[1].replace(",", ""))
 
@@ -57,4 +57,5 @@ def check(framework: str, op: str, **options: Any) -> int:
 
 if __name__ == "__main__":
     for framework, op in OPS:
-        print(framework, op, sum(check(framework, op, seed=seed) for seed in range(int(sys.argv[1]))), flush=True)
+        cases = sum(check(framework, op, seed=seed, repeats=1) for seed in range(int(sys.argv[1])))
+        print(framework, op, cases, flush=True)

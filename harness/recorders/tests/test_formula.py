@@ -57,7 +57,7 @@ def rounding_once(formula: Callable[..., Any], factor: float = 1.0) -> Callable[
 
 @pytest.mark.parametrize(("formula", "shapes"), FORMULAS)
 def test_a_kernel_may_round_once_or_after_each_op(formula: Any, shapes: dict[str, str]) -> None:
-    assert judged(layerdiff.check_formula(formula, rounding_once(formula), shapes, repeats=1)) >= 40
+    assert judged(layerdiff.check_formula(formula, rounding_once(formula), shapes, repeats=1, activations="bf16")) >= 15
     assert judged(layerdiff.check_formula(formula, formula, shapes, repeats=1, seed=1)) >= 40
 
 

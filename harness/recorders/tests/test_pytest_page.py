@@ -45,10 +45,5 @@ def test_the_triton_kernel_fails_as_shown() -> None:
 def test_the_triton_kernel_passes_without_its_bug() -> None:
     pytest.importorskip("triton")
     repaired = names(NORM, TRITON.replace("max(width // 32 * 32, 32)", "width"))["triton_norm"]
-
-    def few_rows(x: Any, weight: Any, eps: float, out: Any) -> None:
-        if len(x) > 8:
-            raise layerdiff.Declined("more rows than the interpreter is quick for")
-        repaired(x, weight, eps, out)
-
-    assert judged(layerdiff.check_op("rms_norm", few_rows, activations="f16", repeats=1, cases=0)) >= 3
+    shape = {"head_dim": 100, "heads": 2, "tokens": 3}
+    assert judged(layerdiff.check_op("rms_norm", repaired, activations=["f32", "f16"], shape=shape, repeats=1)) >= 2
