@@ -43,7 +43,10 @@ fn choice_of_format(decoder: Decoder) -> String {
 /// The errors in a compiler's log, on one line and without the source that it quotes.
 pub fn compile_error(log: &str) -> BackendError {
     const SHOWN: usize = 3;
-    let mut errors = Vec::from_iter(log.lines().filter(|line| line.contains("error:")).take(SHOWN));
+    let mut errors = Vec::from_iter(log.lines().filter(|line| line.contains("error:")));
+    // Each instance of a template repeats its errors.
+    errors.dedup();
+    errors.truncate(SHOWN);
     // An error inside a template of ours or of the system's is of no use without the line that led to it.
     let is_library = |line: &str| ["layerdiff/", "/usr/"].iter().any(|start| line.starts_with(start));
     let is_origin = |line: &&str| line.contains("required from") || line.contains("requested here");

@@ -71,6 +71,9 @@ LAYERDIFF_EXPORT void __ubsan_handle_type_mismatch_v1_abort(void* data, void*) {
     layerdiff::abort_at(location.file, location.line, "a misaligned address");
 }
 
+// This is our own, which calls `abort_at`.
+#include <assert.h>
+
 #include "layerdiff/cuda/vectors.h"
 #include "layerdiff/cuda/floats.h"
 #include "layerdiff/cuda/integers.h"

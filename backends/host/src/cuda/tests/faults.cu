@@ -1,4 +1,4 @@
-#include <assert.h>
+#include <cstdio>
 
 __device__ int descend(volatile int* above) {
     volatile int frame[4096];
