@@ -84,7 +84,7 @@ pub fn check_arguments(
     }
     let misfit = dispatch.arguments.iter().zip(&signature.parameters).position(
         |(argument, parameter)| !match (argument, &parameter.kind) {
-            (Argument::Buffer { index, offset }, ParameterKind::Pointer { .. }) => {
+            (Argument::Buffer { index, offset, .. }, ParameterKind::Pointer { .. }) => {
                 buffers.get(*index).is_some_and(|buffer| *offset <= buffer.len())
             }
             (Argument::Null, ParameterKind::Pointer { .. }) => true,

@@ -99,7 +99,7 @@ impl CudaRunner {
                 None => function.insert(load(stream, cubin, name)?),
             };
             let values = Vec::from_iter(arguments.iter().map(|argument| match argument {
-                Argument::Buffer { index, offset } => {
+                Argument::Buffer { index, offset, .. } => {
                     (memory[*index].device_ptr(stream).0 + *offset as u64).to_le_bytes().into()
                 }
                 Argument::Null => vec![0; size_of::<u64>()],

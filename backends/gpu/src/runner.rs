@@ -147,6 +147,8 @@ pub enum Argument {
         index: usize,
         /// In bytes, and a multiple of 256.
         offset: usize,
+        /// The length of the tensor there, which a WGSL kernel can ask for. Guards follow it in the buffer.
+        bytes: usize,
     },
     /// A null pointer, for a parameter that the kernel does not use.
     Null,

@@ -75,7 +75,7 @@ impl Metal {
         buffers: &[Buffer],
     ) -> Result<(), BackendError> {
         let values = dispatch.arguments.iter().map(|argument| match argument {
-            Argument::Buffer { index, offset } => Ok((Some(buffers[*index].clone()), *offset)),
+            Argument::Buffer { index, offset, .. } => Ok((Some(buffers[*index].clone()), *offset)),
             Argument::Bytes(bytes) => Ok((Some(self.upload(bytes)?), 0)),
             Argument::Null => Ok((None, 0)),
         });

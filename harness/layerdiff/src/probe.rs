@@ -49,7 +49,7 @@ pub fn probe(adapter: &Adapter) -> Result<Vec<Measurement>, Error> {
         let choice = Argument::Bytes([probed as u32, 0].map(u32::to_le_bytes).concat());
         let dispatch = Dispatch {
             function,
-            arguments: vec![choice, Argument::Buffer { index: 0, offset: 0 }],
+            arguments: vec![choice, Argument::Buffer { index: 0, offset: 0, bytes: 4 * arguments.len() }],
             grid: [arguments.len() as u64, 1, 1],
             threads: [1; 3],
             shared: Vec::new(),

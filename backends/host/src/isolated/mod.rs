@@ -111,7 +111,7 @@ impl Call {
         };
         let pointer = |address: usize| aligned(&address.to_ne_bytes());
         let values = dispatch.arguments.iter().map(|argument| match argument {
-            Argument::Buffer { index, offset } => {
+            Argument::Buffer { index, offset, .. } => {
                 pointer(mappings[*index].start().expose_provenance() + offset)
             }
             Argument::Null => pointer(0),

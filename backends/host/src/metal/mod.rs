@@ -6,6 +6,7 @@
 mod constants;
 mod declarations;
 mod entry;
+mod lockstep;
 mod order;
 mod overloads;
 mod parameters;
@@ -229,6 +230,7 @@ fn as_cpp<'a>(
     }
     constants::define(&mut reached, &program.constants);
     overloads::merge(&mut reached);
+    lockstep::add_meetings(&mut reached);
     order::track(&mut reached);
     let tokens = rewrite::rewrite(&declarations::join(reached));
     let includes: String = LIBRARY.iter().map(|header| format!("#include \"{}\"\n", header.0)).collect();

@@ -103,7 +103,7 @@ impl Tracker {
 }
 
 /// How many tokens come before the body of a branch or a loop.
-fn head_length(tokens: &[Token]) -> Option<usize> {
+pub(super) fn head_length(tokens: &[Token]) -> Option<usize> {
     match &*tokens.first()?.text {
         "do" => Some(1),
         "if" | "switch" | "for" | "while" => Some(tokens.iter().position(|token| token.is("("))? + 1),
@@ -112,7 +112,7 @@ fn head_length(tokens: &[Token]) -> Option<usize> {
 }
 
 /// How many tokens the first statement has. A label counts as a statement.
-fn statement_length(tokens: &[Token]) -> usize {
+pub(super) fn statement_length(tokens: &[Token]) -> usize {
     // The branches and loops whose bodies have not ended yet. A long chain of `else if` must not recurse.
     let (mut open, mut at) = (Vec::new(), 0);
     let past = |at: usize, end: &str| {

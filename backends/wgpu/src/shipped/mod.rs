@@ -6,6 +6,7 @@ mod shader;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::num::NonZeroU64;
 
 use layerdiff_core::{BackendError, Description};
 use layerdiff_gpu::runner::{Argument, Dispatch, Program, Runner, Signature};
@@ -54,23 +55,24 @@ impl WgslRunner {
             let problem = format!("this adapter takes {limit} groups on an axis, and not {groups:?}");
             return Err(BackendError::InvalidCall(problem));
         }
-        let counter = Argument::Buffer { index: buffers.len() - 1, offset: 0 };
+        let counter = Argument::Buffer { index: buffers.len() - 1, offset: 0, bytes: 16 };
         let mut bound = BTreeMap::<u32, Vec<_>>::new();
         let arguments = slots.iter().zip(dispatch.arguments.iter().chain([&counter]));
         for (slot, argument) in arguments.filter(|(slot, _)| slot.is_used) {
-            let (buffer, offset) = match argument {
-                Argument::Buffer { index, offset } => (buffers[*index].clone(), *offset as u64),
-                Argument::Bytes(bytes) => (self.store(bytes), 0),
+            let (buffer, offset, bytes) = match argument {
+                Argument::Buffer { index, offset, bytes } => (buffers[*index].clone(), *offset, *bytes),
+                Argument::Bytes(bytes) => (self.store(bytes), 0, 0),
                 // WebGPU has no null binding.
-                Argument::Null => (self.store(&[0xFF; 256]), 0),
+                Argument::Null => (self.store(&[0xFF; 256]), 0, 0),
             };
-            bound.entry(slot.group).or_default().push((slot.binding, buffer, offset));
+            // A binding takes in the guard after its tensor, unless the kernel would count that as part of the tensor.
+            let size = NonZeroU64::new(bytes.next_multiple_of(4) as u64).filter(|_| slot.tells_length);
+            bound.entry(slot.group).or_default().push((slot.binding, buffer, offset as u64, size));
         }
         pass.set_pipeline(pipeline);
         for (group, bindings) in bound {
-            let entries = bindings.iter().map(|&(binding, ref buffer, offset)| {
-                let resource =
-                    wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size: None });
+            let entries = bindings.iter().map(|&(binding, ref buffer, offset, size)| {
+                let resource = wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size });
                 wgpu::BindGroupEntry { binding, resource }
             });
             let (layout, entries) = (&pipeline.get_bind_group_layout(group), &Vec::from_iter(entries));

@@ -5,7 +5,7 @@ use std::error::Error;
 use layerdiff_core::BackendError;
 use layerdiff_gpu::runner::{Parameter, ParameterKind, Program, Scalar, Signature};
 use naga::back::pipeline_constants::process_overrides;
-use naga::valid::{Capabilities, ValidationFlags, Validator};
+use naga::valid::{Capabilities, GlobalUse, ValidationFlags, Validator};
 use naga::{
     AddressSpace, ArraySize, Handle, Module, ScalarKind, ShaderStage, Span, StorageAccess, Type, TypeInner,
 };
@@ -28,6 +28,8 @@ pub(super) struct Slot {
     pub binding: u32,
     /// A pipeline has only the bindings that its entry point uses.
     pub is_used: bool,
+    /// Whether the kernel calls `arrayLength` on it.
+    pub tells_length: bool,
 }
 
 impl Shader {
@@ -72,8 +74,9 @@ impl Shader {
             let kind = kind_of(&module, variable.ty, variable.space).ok_or_else(|| {
                 refuse(&[module.global_variables.get_span(handle)], "a launch file can only bind buffers")
             })?;
+            let tells_length = info.get_entry_point(0)[handle].contains(GlobalUse::QUERY);
             parameters.push(Parameter { name: name.unwrap_or_default(), kind });
-            slots.push(Slot { group: at.group, binding: at.binding, is_used });
+            slots.push(Slot { group: at.group, binding: at.binding, is_used, tells_length });
         }
         parameters.truncate(parameters.len() - usize::from(limits_loops));
 

@@ -270,19 +270,14 @@ impl Backend for LaunchBackend {
         let parts = (0..layout.columns).step_by(columns).map(|first| first..first + columns);
         let outputs = parts.clone().map(|part| dense(output.buffer, layout, part, width)).collect();
 
-        let (end, mut caches, mut summary) = (start + token_ids.len(), Vec::new(), None);
-        for (index, buffer) in state.iter_mut().enumerate() {
-            if let Some(width) = op.cache_widths().nth(index) {
-                buffer[start * width..end * width]
-                    .iter_mut()
-                    .zip(&inputs[index + 1])
-                    .for_each(|(held, new)| *held = *new);
-                caches.push(ArrayView2::from_shape((end, width), buffer).expect("the call is valid"));
-            } else {
-                let own = &mut buffer[..op.state_lengths(end)[index]];
-                own.iter_mut().filter(|_| start == 0).for_each(|value| *value = 0.0);
-                summary = Some(own);
-            }
+        let end = start + token_ids.len();
+        // The kernel works on a copy, which a step that is declined half way leaves unused.
+        let summary = op.state_lengths(end).pop().filter(|_| op.is_recurrent());
+        let mut summary = summary.map(|length| if start == 0 { vec![0.0; length] } else { state[0][..length].to_vec() });
+        let mut caches = Vec::new();
+        for ((buffer, width), new) in state.iter_mut().zip(op.cache_widths()).zip(inputs.iter().skip(1)) {
+            buffer[start * width..end * width].iter_mut().zip(new).for_each(|(held, new)| *held = *new);
+            caches.push(ArrayView2::from_shape((end, width), buffer).expect("the call is valid"));
         }
         let is_strided = layout.stride != layout.columns;
         let mut operands = Operands { start, token_ids, inputs, caches, outputs, is_strided, padding };
@@ -303,6 +298,7 @@ impl Backend for LaunchBackend {
             let places = (0..layout.rows).flat_map(|row| layout.row(row).skip(part.start).take(part.len()));
             places.zip(values).for_each(|(place, &value)| output.buffer[place] = precision.round(value));
         }
+        summary.into_iter().for_each(|summary| state[0][..summary.len()].copy_from_slice(&summary));
         Ok(())
     }
 

@@ -23,6 +23,14 @@ const RUNNERS: &[(&str, Language, Find)] = &[
         let device = |each: layerdiff_wgpu::Adapter| (each.description(), boxed(move || each.runner()));
         Ok(layerdiff_wgpu::adapters()?.into_iter().map(device).collect())
     }),
+    #[cfg(feature = "cuda")]
+    ("cuda", Language::Cuda, || {
+        let mut all = layerdiff_cuda::devices()?;
+        let reason = all.first().and_then(|first| first.unavailable().cloned());
+        all.retain(|each| each.unavailable().is_none());
+        let device = |each: layerdiff_cuda::Device| (each.description(), boxed(move || each.runner()));
+        reason.filter(|_| all.is_empty()).map_or_else(|| Ok(all.into_iter().map(device).collect()), Err)
+    }),
     #[cfg(feature = "cuda-on-host")]
     ("cuda-on-host", Language::Cuda, || single(layerdiff_host::cuda_runner)),
     #[cfg(all(feature = "metal", target_os = "macos"))]

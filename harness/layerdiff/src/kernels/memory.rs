@@ -86,7 +86,9 @@ impl Memory {
 
     /// What a kernel is given for the tensor in a buffer.
     pub fn argument(&self, index: usize) -> Argument {
-        Argument::Buffer { index, offset: BYTES_BEFORE }
+        let Placed { element, arrangement, .. } = &self.tensors[index];
+        let end = arrangement.runs(element.bytes()).next_back().map_or(BYTES_BEFORE, |last| last.end);
+        Argument::Buffer { index, offset: BYTES_BEFORE, bytes: end - BYTES_BEFORE }
     }
 
     /// The rows of the tensor in a buffer, with no gaps.

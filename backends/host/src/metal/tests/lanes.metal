@@ -62,5 +62,14 @@ kernel void checks(CHECKS, ushort lane [[thread_index_in_simdgroup]], ushort gro
 
     threadgroup_barrier(mem_flags::mem_threadgroup);
     CHECK(atomic_load_explicit(&total, memory_order_relaxed) == 2016);
+
+    // In lockstep, every lane has read a value before the first overwrites it, and sees what the last one wrote.
+    threadgroup uint slots[2][32];
+    auto mine = slots[group];
+    mine[lane] = own;
+    CHECK(mine[31 - lane] == 31 - own);
+    const uint before = mine[0];
+    if (lane == 0) mine[0] = 99;
+    CHECK(before == 0, mine[0] == 99);
     END;
 }

@@ -19,7 +19,7 @@ fn passes_its_checks(file: &str, threads: u32) {
     let mut runner = metal_runner().unwrap();
     let (function, _) = runner.compile(&program(file, "checks", &[])).unwrap();
     let mut buffers = [vec![0xFF; (8 * threads as usize).next_multiple_of(16)]];
-    let arguments = vec![Argument::Buffer { index: 0, offset: 0 }];
+    let arguments = vec![Argument::Buffer { index: 0, offset: 0, bytes: 0 }];
     let dispatch = Dispatch {
         function,
         arguments,
@@ -70,7 +70,7 @@ fn parameters_go_by_their_indices_and_constants() {
     let arguments = vec![
         Argument::Bytes(3u128.to_le_bytes().into()),
         Argument::Bytes(0.5f32.to_le_bytes().into()),
-        Argument::Buffer { index: 0, offset: 0 },
+        Argument::Buffer { index: 0, offset: 0, bytes: 0 },
     ];
     let mut buffers = [vec![0; 48]];
     let dispatch = Dispatch { function, arguments, grid: [3, 3, 1], threads: [2, 2, 1], shared: vec![4, 16] };
