@@ -31,8 +31,7 @@ impl SharedNames {
             let rest = &rest[..rest.iter().position(|token| token.is_any(&[";", "{"])).unwrap_or(rest.len())];
             if token.is("threadgroup") || token.is("auto") && self.is_in(rest) {
                 // A declared name is the last word before a size, a value, an attribute, a comma or the end.
-                let ends_name =
-                    |at: usize| rest.get(at).is_none_or(|next| next.is_any(&["[", "=", ","]));
+                let ends_name = |at: usize| rest.get(at).is_none_or(|next| next.is_any(&["[", "=", ","]));
                 let value = rest.iter().position(|token| token.is("=")).unwrap_or(rest.len());
                 let names = (0..value).filter(|&at| rest[at].is_word() && ends_name(at + 1));
                 // In a list of parameters, those after the first comma outside a template have types of their own.

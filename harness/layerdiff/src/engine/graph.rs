@@ -70,6 +70,7 @@ impl<B: Backend> Engine for GraphEngine<'_, B> {
             window: key_limits(self.executor.graph).map(|(length, ..)| length).max(),
             slots: SLOTS,
             actions: vec![LOAD.to_owned(), WARM_UP.to_owned()],
+            allow: self.executor.backend().roundings(),
             filled_in: self.executor.filled_in(),
             ..EngineInfo::default()
         }

@@ -273,7 +273,8 @@ impl Backend for LaunchBackend {
         let end = start + token_ids.len();
         // The kernel works on a copy, which a step that is declined half way leaves unused.
         let summary = op.state_lengths(end).pop().filter(|_| op.is_recurrent());
-        let mut summary = summary.map(|length| if start == 0 { vec![0.0; length] } else { state[0][..length].to_vec() });
+        let mut summary =
+            summary.map(|length| if start == 0 { vec![0.0; length] } else { state[0][..length].to_vec() });
         let mut caches = Vec::new();
         for ((buffer, width), new) in state.iter_mut().zip(op.cache_widths()).zip(inputs.iter().skip(1)) {
             buffer[start * width..end * width].iter_mut().zip(new).for_each(|(held, new)| *held = *new);
