@@ -5,6 +5,7 @@
 
 // Without `fork`, only our own kernels run.
 #![cfg_attr(not(unix), allow(dead_code))]
+#![expect(clippy::result_large_err, reason = "a forked child cannot allocate, so a fault holds its own text")]
 
 mod abi;
 mod compiler;
