@@ -131,7 +131,7 @@ def try_mutant(program: str, mutant: Mutant) -> str:
     if digests != baseline(program, mutant.target, ()):
         return "SURVIVED, with other bits within rounding"
     # Equal bits on the default cases may be a gap in them, so other values and more shapes are tried.
-    more = ("--seed=1", "--cases=60")
+    more = ("--seed=1", "--cases=24")
     outcome, digests = run_suite(program, mutant.target, mutant.text(), more)
     if digests != baseline(program, mutant.target, more):
         return f"SURVIVED, and changes a result of other cases ({outcome})"

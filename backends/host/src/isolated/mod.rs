@@ -82,10 +82,8 @@ pub(crate) fn run(
 /// The order of warps varies between cases, even in a grid of one group, and is the same whenever a case is run again.
 fn seed_of(buffers: &[Vec<u8>]) -> u64 {
     let mut hasher = DefaultHasher::new();
-    for buffer in buffers {
-        let middle = &buffer[buffer.len() / 2..];
-        (buffer.len(), &middle[..middle.len().min(256)]).hash(&mut hasher);
-    }
+    // Tensors lie near the start of their buffers, and guards fill the rest of a small one.
+    buffers.iter().for_each(|buffer| (buffer.len(), &buffer[..buffer.len().min(1024)]).hash(&mut hasher));
     hasher.finish()
 }
 

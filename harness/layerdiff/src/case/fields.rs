@@ -1,5 +1,6 @@
 //! The named settings and tensors of a case's file, among them those of its ops.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -13,6 +14,11 @@ use layerdiff_trace::Dtype;
 use ndarray::ArcArray2;
 
 use crate::weight_format::{WeightFormat, guarded};
+
+/// A file that has no fields yet.
+pub(crate) fn no_fields() -> TensorFile {
+    TensorFile { tensors: BTreeMap::new(), metadata: BTreeMap::new() }
+}
 
 /// Adds fields whose keys start with a prefix.
 pub(crate) struct FieldWriter<'a> {

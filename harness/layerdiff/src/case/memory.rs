@@ -11,6 +11,10 @@ use crate::executor::{PlannedStep, fill_in, offer, plan};
 
 /// Fills what a kernel must not write. Every precision holds it, and a stray NaN differs from it.
 pub(super) const SENTINEL: f32 = -12_288.0;
+/// The id and the text of two causes, which a backend that has guards of its own gives too.
+pub(crate) const WRITES_OUTSIDE: (&str, &str) =
+    ("writes-outside-output", "the kernel writes outside its output");
+pub(crate) const CHANGES_INPUT: (&str, &str) = ("changes-input", "the kernel writes to an input");
 /// Values after each step's rows, on top of one whole row.
 const GUARD: usize = 70;
 
@@ -172,12 +176,12 @@ pub(super) fn run<B: Backend>(
     filled_in.into_iter().for_each(|(rows, own)| values.slice_mut(s![rows, ..]).assign(&own));
     let mut fault = first_change(&after, std::iter::repeat(&SENTINEL)).map(|index| {
         let pattern = format!("{} was written {}", after[index], layout.describe(index));
-        case.failure("writes-outside-output", "the kernel writes outside its output", pattern)
+        case.failure(WRITES_OUTSIDE.0, WRITES_OUTSIDE.1, pattern)
     });
     for (input, (buffer, _, before)) in inputs.iter().enumerate() {
         let changed = first_change(&download(buffer, before.len())?, before).map(|index| {
             let pattern = format!("value {index} of the buffer of input {input} changed");
-            case.failure("changes-input", "the kernel writes to an input", pattern)
+            case.failure(CHANGES_INPUT.0, CHANGES_INPUT.1, pattern)
         });
         fault = fault.or(changed);
     }

@@ -16,6 +16,7 @@ pub(crate) use file::EXTENSION;
 pub(crate) use judge::{CaseResult, NotPassed, Passed, name_wrong_result};
 use layerdiff_core::{Allow, Op, Precision, Schedule, Stage};
 use layerdiff_judge::OpRun;
+pub(crate) use memory::{CHANGES_INPUT, WRITES_OUTSIDE};
 use ndarray::ArcArray2;
 pub(crate) use runs::{TestOptions, has_kernel};
 pub(crate) use validate::is_too_large;

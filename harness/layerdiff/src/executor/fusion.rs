@@ -27,7 +27,7 @@ impl FusedKernel {
 }
 
 /// The name of its trial in the op suite, which is also how the coverage of a check lists it.
-pub(super) fn fused_name(fused: &Fused) -> &'static str {
+pub(crate) fn fused_name(fused: &Fused) -> &'static str {
     match fused {
         Fused::NormMatmul { .. } => "fused::norm_matmul",
         Fused::Gate(_) => "fused::gate",

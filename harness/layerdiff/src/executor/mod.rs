@@ -21,6 +21,8 @@ pub use self::device::run_op;
 use self::device::{BackendState, InputTensor};
 pub(crate) use self::device::{Policy, row_major};
 pub(crate) use self::fill_in::{fill_in, offer};
+#[cfg(feature = "kernels")]
+pub(crate) use self::fusion::fused_name;
 use self::slots::Pages;
 pub(crate) use self::slots::{PlannedStep, appends, plan};
 pub(crate) use self::stream::KernelRun;

@@ -2,22 +2,28 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
 
-use layerdiff_core::{Allow, Backend, BackendError, Call, Description, Fused, Layout, Op, Precision};
+use layerdiff_core::{Allow, Backend, BackendError, Call, Description, Fused, Op, Precision};
 use layerdiff_gpu::runner::{Dispatch, Program, Runner, Scalar, Signature};
-use ndarray::{Array2, ArrayView2, s};
+use ndarray::{ArrayView2, s};
 
 use super::LaunchFile;
 use super::dispatch::{dispatch, program};
 use super::launch::{At, Launch, Stop};
 use super::memory::{Arrangement, Memory, NAN_BYTE, Placed};
 use super::numbers::decode;
-use super::scope::{Scope, Step};
+use super::operands::{Operands, dense};
+use super::scope::Scope;
 use super::settings::{Settings, parts_of};
 use super::tensors::{Converted, StepBuffers, weights};
+use crate::executor::fused_name;
 
-/// A kernel that takes one token at a time gets up to this many in one run, as each run has a cost of its own.
-const STEPS_IN_A_RUN: usize = 32;
+/// A kernel that takes one token at a time gets several in one run, as each run has a cost of its own. The run ends at this
+/// many, or once their tensors have this many bytes.
+const MAX_STEPS_IN_A_RUN: usize = 32;
+const MAX_BYTES_IN_A_RUN: usize = 16 << 20;
 
 /// Its buffers stay on the host as f32. Each step's tensors are copied to the device in the kernel's own types.
 pub(super) struct LaunchBackend {
@@ -32,18 +38,8 @@ pub(super) struct Prepared {
     precision: Precision,
     settings: Settings,
     weights: BTreeMap<String, Converted>,
-}
-
-/// The tensors of a call, with no gaps, under the names that the launch file has for them.
-struct Operands<'a> {
-    start: usize,
-    token_ids: &'a [u32],
-    inputs: Vec<Array2<f32>>,
-    /// The keys and the values of every position so far.
-    caches: Vec<ArrayView2<'a, f32>>,
-    outputs: Vec<Array2<f32>>,
-    is_strided: bool,
-    padding: u8,
+    /// Whether the kernel took the first step that it was offered, if the op is recurrent.
+    takes_steps: OnceLock<bool>,
 }
 
 impl LaunchBackend {
@@ -62,8 +58,14 @@ impl LaunchBackend {
             let Some(settings) = Settings::new(file.description(), parts, last.clone(), precision) else {
                 continue;
             };
-            let weights = accept(file, &settings, precision).map_err(|stop| file.error(stop))?;
-            return Ok(Prepared { file: file.clone(), precision, settings, weights });
+            let weights = blaming_us(|| accept(file, &settings, precision).map_err(|stop| file.error(stop)))?;
+            return Ok(Prepared {
+                file: file.clone(),
+                precision,
+                settings,
+                weights,
+                takes_steps: OnceLock::new(),
+            });
         }
         Err(BackendError::Unsupported)
     }
@@ -81,12 +83,69 @@ impl LaunchBackend {
         Ok(compiled)
     }
 
-    /// Runs some consecutive ranges of rows, each as a step of its own, and fills those rows of the outputs.
+    fn run_call(&mut self, kernel: &Prepared, call: Call<'_, Vec<f32>>) -> Result<(), BackendError> {
+        let (file, op) = (kernel.file.description(), &kernel.settings.op);
+        if op.name() == file.op.value {
+            call.validate(op, Vec::len)?;
+        }
+        let Call { tokens: token_ids, start, inputs, mut state, output, .. } = call;
+        // The suite asks with zeros around the inputs whether a fault comes from reading the NaN that is there otherwise.
+        let after = inputs.first().and_then(|view| view.buffer.get(view.layout.end()));
+        let padding = if after == Some(&0.0) { 0 } else { NAN_BYTE };
+        // A norm's kernel that knows nothing of heads takes each as a row.
+        let width = kernel.settings.norm_run().filter(|_| !file.uses("heads"));
+        let inputs = Vec::from_iter(
+            inputs.iter().map(|view| dense(view.buffer, view.layout, 0..view.layout.columns, width)),
+        );
+        let (layout, columns) = (output.layout, output.layout.columns / file.signature.outputs.len());
+        let parts = (0..layout.columns).step_by(columns).map(|first| first..first + columns);
+        let outputs = parts.clone().map(|part| dense(output.buffer, layout, part, width)).collect();
+
+        let end = start + token_ids.len();
+        // The kernel works on a copy, which a step that is declined half way leaves unused.
+        let summary = op.state_lengths(end).pop().filter(|_| op.is_recurrent());
+        let mut summary =
+            summary.map(|length| if start == 0 { vec![0.0; length] } else { state[0][..length].to_vec() });
+        let mut caches = Vec::new();
+        for ((buffer, width), new) in state.iter_mut().zip(op.cache_widths()).zip(inputs.iter().skip(1)) {
+            buffer[start * width..end * width].iter_mut().zip(new).for_each(|(held, new)| *held = *new);
+            caches.push(ArrayView2::from_shape((end, width), buffer).expect("the call is valid"));
+        }
+        let is_strided = layout.stride != layout.columns;
+        let mut operands = Operands { start, token_ids, inputs, caches, outputs, is_strided, padding };
+        // A kernel that is never told the number of tokens takes one at a time.
+        let (rows, mut finished) = (operands.outputs[0].nrows(), Ok(()));
+        let size = if file.uses("tokens") { rows } else { 1 };
+        let mut steps = (0..rows).step_by(size).map(|first| first..first + size).peekable();
+        while finished.is_ok() && steps.peek().is_some() {
+            finished = self.run_steps(kernel, &mut operands, &mut steps, summary.as_deref_mut());
+        }
+        // The reference computes a declined step, and cannot go on from a state in the kernel's layout, nor the kernel from its.
+        let is_taken = !matches!(finished, Err(Stop::Declined(_)));
+        if op.is_recurrent() && *kernel.takes_steps.get_or_init(|| is_taken) != is_taken {
+            let remedy = "for a kernel that takes one token, leave `tokens` out of the file";
+            finished = Err(file
+                .op
+                .misfit(format!("a recurrent kernel must take all steps of a case or none; {remedy}")));
+        }
+        finished.map_err(|stop| kernel.file.error(stop))?;
+        kernel.file.note_run();
+
+        let precision = op.output_precision(kernel.precision);
+        for (part, values) in parts.zip(&operands.outputs) {
+            let places = (0..layout.rows).flat_map(|row| layout.row(row).skip(part.start).take(part.len()));
+            places.zip(values).for_each(|(place, &value)| output.buffer[place] = precision.round(value));
+        }
+        summary.into_iter().for_each(|summary| state[0][..summary.len()].copy_from_slice(&summary));
+        Ok(())
+    }
+
+    /// Runs the first few of `steps`, which are ranges of rows, and fills those rows of the outputs.
     fn run_steps(
         &mut self,
         kernel: &Prepared,
         operands: &mut Operands,
-        steps: &[Range<usize>],
+        steps: &mut impl Iterator<Item = Range<usize>>,
         state: Option<&mut [f32]>,
     ) -> Result<(), Stop> {
         let (file, mut memory) = (kernel.file.description(), Memory::new(operands.padding));
@@ -102,8 +161,14 @@ impl LaunchBackend {
             lasting.insert("state".to_owned(), memory.add(tensor, &Precision::F32.encode(state)));
         }
         let (mut dispatches, mut results) = (Vec::<Dispatch>::new(), Vec::new());
-        for rows in steps {
-            let scope = Scope::new(file, &kernel.settings, Some(operands.step(kernel, rows)))?;
+        let bytes = |memory: &Memory| memory.buffers.iter().map(Vec::len).sum::<usize>();
+        let limit = bytes(&memory) + MAX_BYTES_IN_A_RUN;
+        for rows in steps.take(MAX_STEPS_IN_A_RUN) {
+            let scope = Scope::new(
+                file,
+                &kernel.settings,
+                Some(operands.step(file.signature, &kernel.settings, &rows)),
+            )?;
             let mut buffers =
                 StepBuffers { scope: &scope, precision: kernel.precision, indices: lasting.clone() };
             for launch in launches(&scope)? {
@@ -111,6 +176,9 @@ impl LaunchBackend {
             }
             let indices = file.signature.outputs.iter().map(|name| buffers.indices[file.buffer_of(name)]);
             results.extend(indices.enumerate().map(|(output, index)| (output, rows.clone(), index)));
+            if bytes(&memory) > limit {
+                break;
+            }
         }
         memory.run(|buffers| self.runner.run(buffers, &dispatches)).map_err(|error| match error {
             BackendError::InvalidCall(problem) => file.launches[0]
@@ -131,6 +199,12 @@ impl LaunchBackend {
         }
         Ok(())
     }
+}
+
+/// The suite takes a backend's panic for a fault of its kernel. Here the kernel runs elsewhere, so a panic is ours.
+fn blaming_us<T>(work: impl FnOnce() -> Result<T, BackendError>) -> Result<T, BackendError> {
+    let ours = "layerdiff itself panicked, which says nothing of the kernel; please report that";
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(BackendError::Kernel(ours.to_owned())))
 }
 
 /// The weights as the kernel takes them, unless the file does not fit the op or declines it.
@@ -187,41 +261,6 @@ fn launches<'a>(scope: &Scope<'a>) -> Result<Vec<&'a Launch>, Stop> {
     }
 }
 
-impl Operands<'_> {
-    fn step<'a>(&'a self, kernel: &Prepared, rows: &Range<usize>) -> Step<'a> {
-        // A norm's rows may be heads, of which a token has several.
-        let rows_per_token = self.outputs[0].nrows() / self.token_ids.len();
-        let tokens = rows.start / rows_per_token..rows.end.div_ceil(rows_per_token);
-        let (signature, end) = (kernel.file.description().signature, self.start + tokens.end);
-        let input = |(index, values): (usize, &'a Array2<f32>)| match index
-            .checked_sub(1)
-            .and_then(|cache| self.caches.get(cache))
-        {
-            Some(cache) => cache.slice(s![..end, ..]),
-            None => values.slice(s![rows.clone(), ..]),
-        };
-        let has_bias = kernel.settings.number("distances").is_some();
-        let names = signature.inputs.iter().copied().filter(|&name| name != "position_bias" || has_bias);
-        let outputs = self.outputs.iter().map(|values| values.slice(s![rows.clone(), ..]));
-        let outputs = signature.outputs.iter().copied().zip(outputs);
-        let operands = names.zip(self.inputs.iter().enumerate().map(input)).chain(outputs).collect();
-        Step {
-            start: self.start + tokens.start,
-            token_ids: &self.token_ids[tokens],
-            operands,
-            is_strided: self.is_strided,
-        }
-    }
-}
-
-/// A copy of some of each row's columns, cut into rows of `width` values if that is given.
-fn dense(buffer: &[f32], layout: Layout, columns: Range<usize>, width: Option<usize>) -> Array2<f32> {
-    let values =
-        Vec::from_iter((0..layout.rows).map(|row| &buffer[layout.row(row)][columns.clone()])).concat();
-    let width = width.unwrap_or(columns.len());
-    Array2::from_shape_vec((values.len() / width, width), values).expect("a row is a whole number of heads")
-}
-
 impl Backend for LaunchBackend {
     type Buffer = Vec<f32>;
     type Kernel = Prepared;
@@ -243,9 +282,8 @@ impl Backend for LaunchBackend {
     }
 
     fn prepare_fused(&mut self, fused: &Fused, precision: Precision) -> Result<Prepared, BackendError> {
-        let ((name, parts), last) =
-            parts_of(fused).zip(fused.stages().pop()).ok_or(BackendError::Unsupported)?;
-        self.prepare_parts(name, &parts, &last.op, precision)
+        let (parts, last) = parts_of(fused).zip(fused.stages().pop()).ok_or(BackendError::Unsupported)?;
+        self.prepare_parts(fused_name(fused), &parts, &last.op, precision)
     }
 
     fn upload(&mut self, values: &[f32], _: Precision) -> Result<Vec<f32>, BackendError> {
@@ -253,54 +291,7 @@ impl Backend for LaunchBackend {
     }
 
     fn run(&mut self, kernel: &Prepared, call: Call<'_, Vec<f32>>) -> Result<(), BackendError> {
-        let (file, op) = (kernel.file.description(), &kernel.settings.op);
-        if op.name() == file.op.value {
-            call.validate(op, Vec::len)?;
-        }
-        let Call { tokens: token_ids, start, inputs, mut state, output, .. } = call;
-        // The suite asks with zeros around the inputs whether a fault comes from reading the NaN that is there otherwise.
-        let after = inputs.first().and_then(|view| view.buffer.get(view.layout.end()));
-        let padding = if after == Some(&0.0) { 0 } else { NAN_BYTE };
-        // A norm's kernel that knows nothing of heads takes each as a row.
-        let width = kernel.settings.norm_run().filter(|_| !file.uses("heads"));
-        let inputs = Vec::from_iter(
-            inputs.iter().map(|view| dense(view.buffer, view.layout, 0..view.layout.columns, width)),
-        );
-        let (layout, columns) = (output.layout, output.layout.columns / file.signature.outputs.len());
-        let parts = (0..layout.columns).step_by(columns).map(|first| first..first + columns);
-        let outputs = parts.clone().map(|part| dense(output.buffer, layout, part, width)).collect();
-
-        let end = start + token_ids.len();
-        // The kernel works on a copy, which a step that is declined half way leaves unused.
-        let summary = op.state_lengths(end).pop().filter(|_| op.is_recurrent());
-        let mut summary =
-            summary.map(|length| if start == 0 { vec![0.0; length] } else { state[0][..length].to_vec() });
-        let mut caches = Vec::new();
-        for ((buffer, width), new) in state.iter_mut().zip(op.cache_widths()).zip(inputs.iter().skip(1)) {
-            buffer[start * width..end * width].iter_mut().zip(new).for_each(|(held, new)| *held = *new);
-            caches.push(ArrayView2::from_shape((end, width), buffer).expect("the call is valid"));
-        }
-        let is_strided = layout.stride != layout.columns;
-        let mut operands = Operands { start, token_ids, inputs, caches, outputs, is_strided, padding };
-        // A kernel that is never told the number of tokens takes one at a time.
-        let (rows, mut finished) = (operands.outputs[0].nrows(), Ok(()));
-        let size = if file.uses("tokens") { rows } else { 1 };
-        for steps in
-            Vec::from_iter((0..rows).step_by(size).map(|first| first..first + size)).chunks(STEPS_IN_A_RUN)
-        {
-            finished =
-                finished.and_then(|()| self.run_steps(kernel, &mut operands, steps, summary.as_deref_mut()));
-        }
-        finished.map_err(|stop| kernel.file.error(stop))?;
-        kernel.file.note_run();
-
-        let precision = op.output_precision(kernel.precision);
-        for (part, values) in parts.zip(&operands.outputs) {
-            let places = (0..layout.rows).flat_map(|row| layout.row(row).skip(part.start).take(part.len()));
-            places.zip(values).for_each(|(place, &value)| output.buffer[place] = precision.round(value));
-        }
-        summary.into_iter().for_each(|summary| state[0][..summary.len()].copy_from_slice(&summary));
-        Ok(())
+        blaming_us(|| self.run_call(kernel, call))
     }
 
     fn download(&mut self, buffer: &Vec<f32>) -> Result<Vec<f32>, BackendError> {

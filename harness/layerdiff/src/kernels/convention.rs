@@ -54,9 +54,8 @@ pub(super) fn launch_file(
         "soft_cap" => ("0".to_owned(), "0", "cap"),
         _ => ("0".to_owned(), "0", if is_norm { "eps" } else { "0" }),
     };
-    let y_place = if op == "where" { "b.offset, b.stride" } else { "y.offset, y.stride" };
     let parameters = format!(
-        "u32: {y_place}, {a}.offset, {a}.stride, {b_stride}, tokens, y.width, T == 'f32' ? 0 : T == 'f16' ? 1 : 2, \
+        "u32: y.offset, y.stride, {a}.offset, {a}.stride, {b_stride}, tokens, y.width, T == 'f32' ? 0 : T == 'f16' ? 1 : 2, \
          {depth}, {operation}, 0, 0, 0, {first}, {count}, 0, 0, 0, f32: {factor}"
     );
     let groups = if is_norm { "heads" } else { "ceil(y.width / 64)" };

@@ -95,6 +95,17 @@ pub fn choose_backends(names: &[String], files: &[LaunchFile]) -> Result<Vec<Can
                 own.format == other.format || own.format.xor(other.format).is_some_and(is_dense);
             (other.language, &other.op.value) == (own.language, &own.op.value) && shares_type && shares_format
         };
+        let differs = |other: &&LaunchFile| {
+            let other = other.description();
+            (other.language, &other.op.value) == (own.language, &own.op.value) && other.allow != own.allow
+        };
+        if let Some(other) = files.iter().find(differs) {
+            let reason = format!(
+                "{} has another `allow`, which would hold for both; test them apart",
+                other.0.argument
+            );
+            return Err(Error::IdleKernel { path: file.0.argument.clone(), reason });
+        }
         let device = chosen.iter().find(|candidate| backends.contains(&candidate.name.as_str()));
         let reason = match (files[..index].iter().find(hides), device) {
             (Some(earlier), _) => {

@@ -6,6 +6,8 @@ use layerdiff_core::BackendError;
 use layerdiff_gpu::runner::{Argument, Scalar};
 use layerdiff_report::wording::count;
 
+use crate::case::{CHANGES_INPUT, WRITES_OUTSIDE};
+
 /// Repeated, this is NaN in every type of float, so reading it spoils a result.
 pub(super) const NAN_BYTE: u8 = 0xFF;
 /// Surrounds what a kernel writes. It is no NaN, which a stray write may well be.
@@ -125,11 +127,8 @@ impl Placed {
         let runs = Vec::from_iter(self.arrangement.runs(size));
         if runs.iter().any(|run| run.contains(&byte)) {
             let detail = format!("value {} of `{name}` changed", (byte - BYTES_BEFORE) / size);
-            return BackendError::Faulted {
-                id: "changes-input",
-                text: "the kernel writes to an input",
-                detail,
-            };
+            let (id, text) = CHANGES_INPUT;
+            return BackendError::Faulted { id, text, detail };
         }
         let place =
             match runs.iter().enumerate().filter(|(_, run)| run.end <= byte).max_by_key(|(_, run)| run.end) {
@@ -139,7 +138,7 @@ impl Placed {
                 }
                 None => "before the first row".to_owned(),
             };
-        let (id, text) = ("writes-outside-output", "the kernel writes outside its output");
+        let (id, text) = WRITES_OUTSIDE;
         BackendError::Faulted { id, text, detail: format!("it wrote {place} of `{name}`") }
     }
 }

@@ -21,6 +21,7 @@ mod expression;
 mod launch;
 mod memory;
 mod numbers;
+mod operands;
 mod parse;
 mod parts;
 mod scope;

@@ -146,7 +146,9 @@ pub(super) fn parse(text: &str, folder: &Path) -> Parsed<Description> {
     let zeroed = list(&keys.zeroed, signature.outputs)?;
     if let Some(key) = &keys.in_place {
         among(signature.outputs, reader.line(key), key.get_ref().keys().collect())?;
-        among(signature.inputs, reader.line(key), key.get_ref().values().collect())?;
+        let mut always = signature.inputs.to_vec();
+        always.retain(|input| !OPTIONAL_INPUTS.contains(&(name, input)));
+        among(&always, reader.line(key), key.get_ref().values().collect())?;
     }
     let in_place = keys.in_place.as_ref().map_or(BTreeMap::new(), |key| key.get_ref().clone());
     let types = keys.types.as_ref().map(|types| reader.types(types)).transpose()?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use layerdiff_core::{Op, Precision};
+use layerdiff_core::Op;
 use layerdiff_model::StoredTensor;
 use layerdiff_trace::Dtype;
 use ndarray::ArrayView2;
@@ -44,7 +44,7 @@ impl<'a> Scope<'a> {
         let (values, tensors, operands) = Default::default();
         let mut scope = Self { file, settings, values, tensors, operands };
         settings.sizes(file).into_iter().for_each(|(name, size)| scope.set(name, size));
-        step.into_iter().for_each(|step| scope.add_step(step));
+        step.into_iter().try_for_each(|step| scope.add_step(step))?;
         for (name, expression) in &file.values {
             match expression.value.value(&scope) {
                 Err(NoValue::Pending) => {}
@@ -58,7 +58,7 @@ impl<'a> Scope<'a> {
         self.values.entry(name.to_owned()).or_insert(Value::Number(size as f64));
     }
 
-    fn add_step(&mut self, Step { start, token_ids, operands, is_strided }: Step<'a>) {
+    fn add_step(&mut self, Step { start, token_ids, operands, is_strided }: Step<'a>) -> Result<(), Stop> {
         let ((_, first), (_, last)) = (operands[0], operands[operands.len() - 1]);
         let head_dim = self.value("head_dim").ok().and_then(|value| value.to_string().parse().ok());
         let end = start + token_ids.len();
@@ -70,18 +70,30 @@ impl<'a> Scope<'a> {
         if let Some(head_dim) = head_dim.filter(|_| self.settings.number("heads").is_none()) {
             self.set("heads", first.ncols() / head_dim);
         }
-        for (index, (name, values)) in operands.into_iter().enumerate() {
+        let file = self.file;
+        for (name, values) in operands {
             let of_values = self.settings.number("value_dim").filter(|_| matches!(name, "v" | "y"));
             let run = of_values.map(|size| size as usize).or(head_dim);
             let (rows, width) = values.dim();
             let head_dim = run.filter(|run| width.is_multiple_of(*run)).unwrap_or(width);
+            // An output in place lies as its input does, under whichever name the file asks for that.
+            let buffer = file.buffer_of(name);
+            if self.operands.get(buffer).is_some_and(|(input, _)| input.dim() != values.dim()) {
+                return Err(file
+                    .op
+                    .misfit(format!("`{name}` cannot overwrite `{buffer}`, which has another shape")));
+            }
+            let sharers = || file.signature.operands().filter(|other| file.buffer_of(other) == buffer);
+            let index = file.signature.operands().position(|each| each == buffer).unwrap_or_default();
             let gap = |part: &str| {
-                if is_strided && self.file.uses(&format!("{name}.{part}")) { GAP * (index + 1) } else { 0 }
+                let is_told = sharers().any(|name| file.uses(&format!("{name}.{part}")));
+                if is_strided && is_told { GAP * (index + 1) } else { 0 }
             };
-            let (stride, head_stride) = match self.file.heads_first.iter().any(|each| each == name) {
-                true => (head_dim, rows * head_dim + gap("head_stride")),
-                false => (width + gap("stride"), head_dim),
-            };
+            let (stride, head_stride) =
+                match sharers().any(|name| file.heads_first.iter().any(|each| each == name)) {
+                    true => (head_dim, rows * head_dim + gap("head_stride")),
+                    false => (width + gap("stride"), head_dim),
+                };
             let (heads, offset) = (width / head_dim, gap("offset"));
             for (part, size) in
                 [("width", width), ("stride", stride), ("head_stride", head_stride), ("offset", offset)]
@@ -101,6 +113,7 @@ impl<'a> Scope<'a> {
             let table = self.file.uses(name).then(|| rotations(&self.settings.op, start..end, wave));
             self.tensors.extend(table.flatten().map(|table| (name, table)));
         }
+        Ok(())
     }
 
     /// Whether the op has a value or a tensor of this name, in this case or in others.
@@ -134,6 +147,11 @@ impl<'a> Scope<'a> {
             None | Some((_, Err(NoValue::Pending))) => Ok(true),
             Some((condition, value)) => Ok(condition.check(value)? != 0.0),
         }
+    }
+
+    /// Whether only a step will tell if the op has this input.
+    fn may_be_operand(&self, name: &str) -> bool {
+        self.operands.is_empty() && self.file.signature.inputs.contains(&name)
     }
 
     fn missing(&self, name: &str) -> NoValue {
@@ -176,13 +194,6 @@ impl Names for Scope<'_> {
     }
 }
 
-impl Scope<'_> {
-    /// Whether only a step will tell if the op has this input.
-    fn may_be_operand(&self, name: &str) -> bool {
-        self.operands.is_empty() && self.file.signature.inputs.contains(&name)
-    }
-}
-
 /// The cosine or the sine of each pair's angle at each position, times the amplitude.
 fn rotations(op: &Op, positions: Range<usize>, wave: fn(f64) -> f64) -> Option<StoredTensor> {
     let op = op.as_rope()?;
@@ -194,14 +205,4 @@ fn rotations(op: &Op, positions: Range<usize>, wave: fn(f64) -> f64) -> Option<S
     }
     let shape = vec![positions.len(), op.rope.rotary_dim / 2];
     Some(StoredTensor { dtype: Dtype::F64, shape, bytes: bytes.into() })
-}
-
-/// Whether an operand holds ids, which are never rounded. The outputs follow the `inputs`.
-pub(super) fn holds_ids(op: &Op, operand: usize, inputs: usize) -> bool {
-    let kept = if operand < inputs {
-        op.input_precision(operand, Precision::Bf16)
-    } else {
-        op.output_precision(Precision::Bf16)
-    };
-    kept == Precision::F32
 }

@@ -6,11 +6,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use layerdiff_core::{Field, Fused, Op, Precision};
-use layerdiff_model::{StoredTensor, TensorFile};
+use layerdiff_model::StoredTensor;
 
 use super::expression::Value;
 use super::launch::{Description, Stop};
-use crate::case::fields::FieldWriter;
+use crate::case::fields::{FieldWriter, no_fields};
 use crate::weight_format::WeightFormat;
 
 /// Settings and weights that many kernels do without. A RoPE has more: all but `head_dim` and `theta`.
@@ -26,10 +26,6 @@ fn has_word(list: &str, word: &str) -> bool {
     list.split_whitespace().any(|each| each == word)
 }
 
-fn no_fields() -> TensorFile {
-    TensorFile { tensors: BTreeMap::new(), metadata: BTreeMap::new() }
-}
-
 /// The fields of one op, or of a fused run of ops.
 pub(super) struct Settings {
     /// The op itself, or the last of the run.
@@ -42,18 +38,14 @@ pub(super) struct Settings {
     matrices: Vec<String>,
 }
 
-/// The name that the op suite has for a fused run, and those of its ops that have fields, each with the start of its keys.
-pub(super) fn parts_of(fused: &Fused) -> Option<(&'static str, Vec<(&'static str, Op)>)> {
+/// The ops of a fused run that have fields, each with the start of its keys.
+pub(super) fn parts_of(fused: &Fused) -> Option<Vec<(&'static str, Op)>> {
     Some(match fused.clone() {
-        Fused::AddNorm(norm) => ("fused::add_norm", vec![("", Op::RmsNorm(norm))]),
-        Fused::Gate(activation) => ("fused::gate", vec![("", Op::Activation(activation))]),
-        Fused::NormMatmul { norm, matmul } => {
-            ("fused::norm_matmul", vec![("norm.", Op::RmsNorm(norm)), ("", Op::Matmul(matmul))])
-        }
+        Fused::AddNorm(norm) => vec![("", Op::RmsNorm(norm))],
+        Fused::Gate(activation) => vec![("", Op::Activation(activation))],
+        Fused::NormMatmul { norm, matmul } => vec![("norm.", Op::RmsNorm(norm)), ("", Op::Matmul(matmul))],
         Fused::GatedMatmul { gate, up, activation } => {
-            let parts =
-                [("gate.", Op::Matmul(gate)), ("up.", Op::Matmul(up)), ("", Op::Activation(activation))];
-            ("fused::gated_matmul", parts.into())
+            vec![("gate.", Op::Matmul(gate)), ("up.", Op::Matmul(up)), ("", Op::Activation(activation))]
         }
         _ => return None,
     })

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use layerdiff_core::{Allow, Bytes, Precision};
+use layerdiff_core::{Bytes, Precision};
 use layerdiff_gpu::runner::Scalar;
 use layerdiff_model::StoredTensor;
 
@@ -11,10 +11,10 @@ use super::launch::{At, Stop};
 use super::memory::{Arrangement, Memory, NAN_BYTE, Placed};
 use super::numbers::{decode, encode, is_float, scalar_of};
 use super::parts::{Table, Type};
-use super::scope::{Scope, holds_ids};
+use super::scope::Scope;
 
 /// The most values in a buffer that a launch file defines.
-const MAX_TABLE: f64 = (1 << 28) as f64;
+const MAX_TABLE: f64 = (1 << 26) as f64;
 
 /// A tensor as a kernel gets it.
 pub(super) type Converted = (Placed, Bytes);
@@ -53,7 +53,7 @@ fn convert(
     if is_of_matrix && ![stored, Scalar::F32, Scalar::F64].contains(&element) && !may_round {
         return Err(Stop::Declined(format!("`{name}` is {stored}, and the kernel takes it as {element}")));
     } else if !is_of_matrix && stored == Scalar::F32 {
-        check_width(name, given, element, precision, scope.file.allow)?;
+        check_width(name, given, element, precision, scope)?;
     }
     let bytes = match element == stored {
         true => tensor.bytes.clone(),
@@ -71,10 +71,12 @@ fn check_width<T>(
     at: &At<T>,
     element: Scalar,
     precision: Precision,
-    allow: Allow,
+    scope: &Scope,
 ) -> Result<(), Stop> {
     let holds_all = [Type::Activations.scalar(precision), Scalar::F32, Scalar::F64].contains(&element);
-    if holds_all || is_float(element) && allow != Allow::default() {
+    let is_declared =
+        scope.file.allow.iter().any(|rounding| layerdiff_judge::affects(rounding, &scope.settings.op));
+    if holds_all || is_float(element) && is_declared {
         return Ok(());
     }
     let remedy = format!("take {precision} out of `types`, or declare the rounding in `allow`");
@@ -119,13 +121,12 @@ impl StepBuffers<'_, '_> {
 
     fn operand(&self, name: &str, given: &At<Option<Type>>) -> Result<Converted, Stop> {
         let (file, &(values, arrangement)) = (self.scope.file, &self.scope.operands[name]);
-        let index = file.signature.operands().position(|each| each == name).unwrap_or_default();
-        let is_output = index >= file.signature.inputs.len();
-        let are_ids = holds_ids(&self.scope.settings.op, index, file.signature.inputs.len());
+        let is_output = file.signature.outputs.contains(&name);
+        let are_ids = if is_output { self.scope.settings.op.gives_ids() } else { name.ends_with("ids") };
         let usual = if are_ids { Type::Fixed(Scalar::I32) } else { Type::Activations };
         let element = file.type_of(name).unwrap_or(usual).scalar(self.precision);
         if !are_ids {
-            check_width(name, given, element, self.precision, file.allow)?;
+            check_width(name, given, element, self.precision, self.scope)?;
         }
         let bytes = if file.zeroed.iter().any(|each| each == name) {
             vec![0; values.len() * element.bytes()]

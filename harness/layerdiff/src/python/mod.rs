@@ -13,8 +13,9 @@ use layerdiff_model::{StoredTensor, TensorFile, dtype_of};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use self::pipes::{Pipes, broken, no_fields};
-use crate::case::fields::{FieldReader, FieldWriter};
+use self::pipes::{Pipes, broken};
+use crate::case::fields::{FieldReader, FieldWriter, no_fields};
+use crate::case::{CHANGES_INPUT, WRITES_OUTSIDE};
 use crate::{Error, SuiteReport};
 
 /// The key of a buffer's values in a message.
@@ -136,15 +137,13 @@ impl PythonFunction {
     fn ask(&mut self, request: Value, fields: &TensorFile) -> Result<TensorFile, BackendError> {
         self.pipes.send(request, fields)?;
         let (answer, fields) = self.pipes.receive()?;
-        let (id, text, detail) = match answer {
+        let ((id, text), detail) = match answer {
             Answer::Done => return Ok(fields),
             Answer::Declined => return Err(BackendError::Unsupported),
-            Answer::Raised(detail) => ("exception", "the function raises an exception", detail),
-            Answer::WrongResult(detail) => ("wrong-shape", "the result has another shape or type", detail),
-            Answer::ChangedWeight(detail) => ("changes-input", "the kernel writes to an input", detail),
-            Answer::WroteFarOutside(detail) => {
-                ("writes-outside-output", "the kernel writes outside its output", detail)
-            }
+            Answer::Raised(detail) => (("exception", "the function raises an exception"), detail),
+            Answer::WrongResult(detail) => (("wrong-shape", "the result has another shape or type"), detail),
+            Answer::ChangedWeight(detail) => (CHANGES_INPUT, detail),
+            Answer::WroteFarOutside(detail) => (WRITES_OUTSIDE, detail),
         };
         Err(BackendError::Faulted { id, text, detail })
     }

@@ -9,6 +9,8 @@ use layerdiff_trace::Dtype;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::case::fields::no_fields;
+
 /// The line of a message. Its `settings` and `tensors` have the keys of a saved case.
 #[derive(Serialize, Deserialize)]
 struct Header<T> {
@@ -21,11 +23,6 @@ struct Header<T> {
 pub(super) struct Pipes {
     input: Box<dyn BufRead>,
     output: BufWriter<Box<dyn Write>>,
-}
-
-/// The fields of a message that has only a body.
-pub(super) fn no_fields() -> TensorFile {
-    TensorFile { tensors: BTreeMap::new(), metadata: BTreeMap::new() }
 }
 
 impl Pipes {

@@ -121,6 +121,8 @@ impl FormulaRunner<'_> {
         for spec in Vec::from_iter(self.suite.specs(&self.trial)) {
             let spec = in_one_step(spec);
             let (case, result) = self.test_spec(&spec);
+            let is_declined = matches!(result, Err(NotPassed::Backend(BackendError::Unsupported)));
+            self.run.require(&case.name, self.trial.requirement(&spec), !is_declined);
             if let Some(mut fault) = self.count(&case, &Recipe::of(&spec), result)? {
                 if !self.suite.stops_at_first_fault {
                     self.shrink_and_save(spec, &mut fault);

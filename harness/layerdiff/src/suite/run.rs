@@ -105,7 +105,8 @@ impl<B: Backend> TrialRunner<'_, B> {
                 self.run.trial(&trial.name).replaced += 1;
                 tested = Some(other);
             }
-            self.run.require(&trial.name, trial.requirement(&wanted), tested.is_some());
+            let is_evidence = tested.as_ref().is_some_and(|(spec, ..)| Trial::can_stand_for(spec, &wanted));
+            self.run.require(&trial.name, trial.requirement(&wanted), is_evidence);
             let Some((spec, case, mut result)) = tested else {
                 self.run.trial(&trial.name).unsupported += 1;
                 continue;

@@ -106,6 +106,15 @@ impl Trial {
         }
     }
 
+    /// Whether `spec` meets the requirement of `wanted`, in whose place it ran. A replacement may be smaller, but not tiny.
+    pub fn can_stand_for(spec: &CaseSpec, wanted: &CaseSpec) -> bool {
+        /// The shortest row or head that models have.
+        const MIN_USUAL_LENGTH: usize = 32;
+        let longest =
+            |spec: &CaseSpec| spec.clone().shape.sizes().into_iter().map(|(_, size, _)| *size).max();
+        longest(spec) >= longest(wanted).map(|length| length.min(MIN_USUAL_LENGTH))
+    }
+
     /// The valid case that is nearest to `spec`.
     pub fn fit(&self, mut spec: CaseSpec) -> CaseSpec {
         spec.shape.sizes().into_iter().for_each(|(_, size, range)| *size = (*size).max(*range.start()));

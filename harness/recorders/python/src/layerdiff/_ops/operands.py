@@ -24,14 +24,14 @@ INPUTS = {
     "embed": (),
 }
 #: The further inputs of attention, by the setting that brings each.
-MORE_INPUTS = {"distances": "bias", "chosen_keys": "keys"}
+MORE_INPUTS = {"distances": "position_bias", "chosen_keys": "key_ids"}
 #: These inputs hold indices.
-INDICES = ("ids", "keys")
+INDICES = ("ids", "key_ids")
 #: The arguments that are worked out from a case, besides its own fields.
 DERIVED = {
     **dict.fromkeys(ROPES, ("start", "positions", "cos", "sin")),
     **dict.fromkeys(ATTENTIONS, ("start", "positions", "mask")),
-    "embed": ("tokens",),
+    "embed": ("token_ids",),
 }
 #: A function need not take these settings, as its other arguments show them or they change nothing for it.
 IMPLIED = {"heads", "kv_heads", "head_dim", "rows", "columns", "format", "frequencies", "axes"}
@@ -132,7 +132,7 @@ class OpKernel:
         arguments: dict[str, Callable[[], Any]] = {
             **{key: constant(value) for key, value in self._settings.items()},
             **{name: weight.whole().read for name, weight in self._weights.items()},
-            "tokens": lambda: framework.array(np.array(step.tokens, np.int32)),
+            "token_ids": lambda: framework.array(np.array(step.tokens, np.int32)),
             "start": constant(step.start),
             "positions": lambda: framework.array(positions),
             "cos": lambda: framework.array(self._wave(np.cos, positions)),
