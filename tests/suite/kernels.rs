@@ -73,7 +73,15 @@ const EXAMPLES: [Example; 7] = [
             ("x += blockIdx.x * width", "x += (blockIdx.x + 100000) * width", "crash"),
             ("    __syncthreads();", "", ""),
         ],
-        unfit: &[("i32: width", "i64: width", "add_norm.toml:6: argument 4 is i32, and is given i64")],
+        unfit: &[
+            ("i32: width", "i64: width", "add_norm.toml:6: argument 4 is i32, and is given i64"),
+            ("shared =", "# shared =", "set `shared`"),
+            (
+                "\"f32: eps\"]",
+                "\"f32: 1e-5\"]\nvalues.unused = 'eps'",
+                "add_norm.toml:1: the file never uses `eps`",
+            ),
+        ],
     },
     Example {
         argument: "cuda/matvec_q8_0.toml",
@@ -104,6 +112,7 @@ const EXAMPLES: [Example; 7] = [
                 "\"cos\"",
                 "rope.toml:5: argument 2, `cosines`, points to f32, and `cos` is f16",
             ),
+            ("width / 2", "4e9", "rope.toml:6: a grid of"),
             ("THREADS = 128", "THREAD = 128", "it has no override `THREAD`"),
             ("\ngrid", "\nthreads = [64]\ngrid", "rope.toml:6: the kernel's groups have [128, 1, 1] threads"),
             ("let pair =", "let pair = zero +", "rope.wgsl:25:16: no definition"),
@@ -140,6 +149,9 @@ pub fn add(trials: &mut Trials) {
             match found {
                 Ok(()) => trials.add(&format!("{name}::kernels::{}", example.argument), test),
                 Err(reason) => trials.add_missing(name, &reason.to_string()),
+            }
+            if name == "cuda-on-host" && example.argument.contains("matvec") && example.is_available() {
+                trials.add("cuda-on-host::kernels::evidence", move || example.needs_evidence());
             }
             if name == "metal-on-host" && example.argument.contains("rms_norm") && example.is_available() {
                 trials.add("metal-on-host::kernels::in_a_model", move || example.in_a_model());
@@ -180,7 +192,7 @@ impl Example {
     fn passes(&self, backend: &str) -> TrialResult {
         let (_folder, file) = self.edited("", "")?;
         assert!(self.faults(&file, backend, &[])?.is_empty());
-        Ok(file.check_ran()?)
+        Ok(file.check_all_ran()?)
     }
 
     fn test(&self) -> TrialResult {
@@ -199,6 +211,21 @@ impl Example {
             let error = self.faults(&file, self.backend, &[Precision::F16]).expect_err(new).to_string();
             assert!(error.contains(words) && error.lines().count() == 1, "{new}: {error}");
         }
+        Ok(())
+    }
+
+    /// A launch that never runs, and a kernel that takes only the first token of a run, do not pass.
+    fn needs_evidence(&self) -> TrialResult {
+        let idle = "[[launch]]\nwhere = 'inputs == 7'\nentry = 'x'\narguments = ['y']\ngroups = [1]\nthreads = [1]\n[[launch]]";
+        let (_folder, file) = self.edited("[[launch]]", idle)?;
+        assert!(self.faults(&file, self.backend, &[])?.is_empty());
+        let error = file.check_all_ran().expect_err("one launch is idle").to_string();
+        assert!(error.contains("matvec_q8_0.toml:7: this launch never ran"), "{error}");
+
+        let (_folder, file) = self.edited("buffers.sums", "where = 'start == 0'\nbuffers.sums")?;
+        let report =
+            Suite::default().only(file.trial()).repeats(1).run(file.backend_on(self.backend)?.open()?)?;
+        assert_eq!(report.verdict, Verdict::Inconclusive, "\n{report}");
         Ok(())
     }
 

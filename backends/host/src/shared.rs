@@ -70,6 +70,13 @@ impl SharedMemory {
                     Fault::new(Cause::WritesOutsideShared, text)
                 };
                 return Err(match array.name.is_null() {
+                    // The launch forgot the block, which is no fault of the kernel's.
+                    true if array.bytes == 0 => {
+                        let text = format_args!(
+                            "the kernel uses shared memory whose size the launch sets, and is given none; set `shared`"
+                        );
+                        Fault::new(Cause::Refused, text)
+                    }
                     true => fault(format_args!("dynamic shared block {index}")),
                     false => {
                         fault(format_args!("`{}`", CStr::from_ptr(array.name).to_str().unwrap_or_default()))

@@ -146,7 +146,7 @@ impl Bisection {
     }
 
     pub fn run(&self) -> Result<Answer, Error> {
-        self.subject().kernels.with(|kernels| self.run_with(kernels))
+        self.subject().kernels.with(false, |kernels| self.run_with(kernels))
     }
 
     fn run_with(&self, kernels: &[LaunchFile]) -> Result<Answer, Error> {

@@ -42,7 +42,7 @@ impl Arguments {
         } else if self.child.is_given() {
             return self.run_engine();
         }
-        self.kernels.with(|kernels| self.run_backends(kernels))
+        self.kernels.with(false, |kernels| self.run_backends(kernels))
     }
 
     fn run_backends(&self, kernels: &[LaunchFile]) -> Result<Answer, Error> {

@@ -105,7 +105,8 @@ fn listing(trials: &[(String, Vec<&str>)]) -> Answer {
 
 impl Arguments {
     pub fn run(&self) -> Result<Answer, Error> {
-        self.kernels.with(|kernels| self.run_with(kernels))
+        let is_narrowed = self.replay.is_some() || self.model.is_some() || !self.activations.is_empty();
+        self.kernels.with(!is_narrowed && self.shape.is_empty(), |kernels| self.run_with(kernels))
     }
 
     fn run_with(&self, kernels: &[LaunchFile]) -> Result<Answer, Error> {

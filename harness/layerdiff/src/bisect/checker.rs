@@ -143,8 +143,14 @@ impl<'a> Checker<'a> {
     pub fn note_engine(&mut self, session: &Session) {
         self.evidence.precision = Some(session.precision);
         self.evidence.coverage.precisions.insert(session.precision);
-        let ops = session.engine.describe().filled_in.join(", ");
-        if !ops.is_empty() {
+        let filled_in = session.engine.describe().filled_in;
+        if !filled_in.is_empty() {
+            // The taps' names would count what the reference ran, and do not tell every kind of op.
+            let all =
+                self.bisect.model.iter().flat_map(|model| &model.graph().nodes).map(|node| node.op.name());
+            self.evidence.coverage.ops =
+                all.filter(|op| !filled_in.contains(op)).map(str::to_owned).collect();
+            let ops = filled_in.join(", ");
             self.evidence.out_of_scope.insert(0, format!("{ops}: no kernel, so run by the reference"));
         }
     }

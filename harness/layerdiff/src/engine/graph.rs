@@ -56,7 +56,9 @@ impl<'a, B: Backend> GraphEngine<'a, B> {
 
     /// An engine in which the reference runs every op would pass any check.
     fn check_runs_anything(&self) -> Result<(), EngineError> {
-        let idle = || EngineError::Failed("the backend has a kernel for none of this model's ops".to_owned());
+        let idle = || {
+            EngineError::Failed("the backend has a kernel for none of this model's ops, or declines them; an engine runs no fused kernel".to_owned())
+        };
         self.executor.has_own_kernel().then_some(()).ok_or_else(idle)
     }
 }
@@ -72,7 +74,6 @@ impl<B: Backend> Engine for GraphEngine<'_, B> {
             actions: vec![LOAD.to_owned(), WARM_UP.to_owned()],
             allow: self.executor.backend().roundings(),
             filled_in: self.executor.filled_in(),
-            ..EngineInfo::default()
         }
     }
 

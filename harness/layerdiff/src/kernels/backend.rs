@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering;
 
 use layerdiff_core::{Allow, Backend, BackendError, Call, Description, Fused, Op, Precision};
 use layerdiff_gpu::runner::{Dispatch, Program, Runner, Scalar, Signature};
@@ -115,7 +116,7 @@ impl LaunchBackend {
         let mut operands = Operands { start, token_ids, inputs, caches, outputs, is_strided, padding };
         // A kernel that is never told the number of tokens takes one at a time.
         let (rows, mut finished) = (operands.outputs[0].nrows(), Ok(()));
-        let size = if file.uses("tokens") { rows } else { 1 };
+        let size = if file.told.contains("tokens") { rows } else { 1 };
         let mut steps = (0..rows).step_by(size).map(|first| first..first + size).peekable();
         while finished.is_ok() && steps.peek().is_some() {
             finished = self.run_steps(kernel, &mut operands, &mut steps, summary.as_deref_mut());
@@ -129,7 +130,6 @@ impl LaunchBackend {
                 .misfit(format!("a recurrent kernel must take all steps of a case or none; {remedy}")));
         }
         finished.map_err(|stop| kernel.file.error(stop))?;
-        kernel.file.note_run();
 
         let precision = op.output_precision(kernel.precision);
         for (part, values) in parts.zip(&operands.outputs) {
@@ -172,6 +172,7 @@ impl LaunchBackend {
             let mut buffers =
                 StepBuffers { scope: &scope, precision: kernel.precision, indices: lasting.clone() };
             for launch in launches(&scope)? {
+                launch.has_run.store(true, Ordering::Relaxed);
                 dispatches.push(dispatch(launch, &self.compile(launch, &scope)?, &mut buffers, &mut memory)?);
             }
             let indices = file.signature.outputs.iter().map(|name| buffers.indices[file.buffer_of(name)]);

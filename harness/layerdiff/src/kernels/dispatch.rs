@@ -14,6 +14,9 @@ use super::parts::{Given, Type};
 use super::scope::Scope;
 use super::tensors::StepBuffers;
 
+/// No kernel needs more threads than this for each value of its largest operand, and the host would take hours over them.
+const MAX_THREADS_FOR_A_VALUE: f64 = 65_536.0;
+
 /// What has to be compiled for a launch in this step.
 pub(super) fn program(launch: &Launch, scope: &Scope) -> Result<Program, Stop> {
     let defines =
@@ -66,6 +69,15 @@ pub(super) fn dispatch(
         (all, _) if scope.file.language == Language::Metal => all,
         (all, threads) => all.next_multiple_of(threads),
     });
+    let (results, all) = (
+        scope.operands.values().map(|(values, _)| values.len()).max().unwrap_or(1),
+        grid.iter().map(|&size| size as f64),
+    );
+    if all.product::<f64>() > MAX_THREADS_FOR_A_VALUE * results as f64 {
+        return Err(launch
+            .grid
+            .misfit(format!("a grid of {grid:?} threads is far too large for tensors of {results} values")));
+    }
     let shared = launch.shared.as_ref().map_or(Ok(Vec::new()), |shared| whole_numbers(shared, 0, scope))?;
     if signature.shared.map_or(shared.len() > 1, |blocks| blocks != shared.len()) {
         let blocks = count(signature.shared.unwrap_or(1), "size");
@@ -80,7 +92,9 @@ pub(super) fn dispatch(
 
 fn whole_numbers(sizes: &At<Vec<Expression>>, least: u32, scope: &Scope) -> Result<Vec<u32>, Stop> {
     let whole = |size: &Expression| match sizes.check(size.number(scope))? {
-        size if size.fract() != 0.0 => Err(sizes.misfit(format!("{size} is no whole number; use ceil"))),
+        size if size.is_finite() && size.fract() != 0.0 => {
+            Err(sizes.misfit(format!("{size} is no whole number; use ceil")))
+        }
         size if (f64::from(least)..=f64::from(u32::MAX)).contains(&size) => Ok(size as u32),
         size => Err(sizes.misfit(format!("a size cannot be {size}"))),
     };

@@ -1,7 +1,8 @@
 //! What a launch file says, once it is parsed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 
 use layerdiff_core::{Allow, BackendError, Precision};
 
@@ -88,14 +89,35 @@ pub(super) struct Description {
     pub passed: BTreeMap<String, At<Option<Type>>>,
     /// Each name that an expression has, with the first line that has it.
     pub read: BTreeMap<String, usize>,
+    /// The names that reach a kernel or its grid, and those that only a condition tests. [`Self::follow_names`] finds them.
+    pub told: BTreeSet<String>,
+    pub tested: BTreeSet<String>,
     /// Source of ours that a file in our own convention is compiled with. Such a file may also leave out its last inputs.
     pub prelude: Option<String>,
 }
 
 impl Description {
-    /// Whether the file passes or reads `name`.
+    /// Whether `name` reaches a kernel, its grid or a condition.
     pub fn uses(&self, name: &str) -> bool {
-        self.passed.contains_key(name) || self.read.contains_key(name)
+        self.told.contains(name) || self.tested.contains(name)
+    }
+
+    /// Finds the names that are in use, through any values and buffers. One of those that nothing uses counts for nothing.
+    pub fn follow_names(&mut self) {
+        let follow = |first: Vec<&str>| {
+            let (mut found, mut open) = (BTreeSet::new(), Vec::from_iter(first.iter().copied()));
+            while let Some(name) = open.pop() {
+                if found.insert(name.to_owned()) {
+                    let values = self.values.iter().filter(|(own, _)| own == name);
+                    open.extend(values.flat_map(|(_, expression)| expression.value.names()));
+                    open.extend(self.tables.get(name).into_iter().flat_map(|table| table.value.names()));
+                }
+            }
+            found
+        };
+        let conditions = self.launches.iter().flat_map(|launch| &launch.condition).chain(&self.condition);
+        let tested = follow(conditions.flat_map(|condition| condition.value.names()).collect());
+        (self.told, self.tested) = (follow(self.launches.iter().flat_map(Launch::names).collect()), tested);
     }
 
     /// The name of the buffer that holds a tensor, which for an output in place is that of its input.
@@ -126,9 +148,30 @@ pub(super) struct Launch {
     pub counts_threads: bool,
     pub threads: Option<At<Vec<Expression>>>,
     pub shared: Option<At<Vec<Expression>>>,
+    pub has_run: AtomicBool,
 }
 
 impl Launch {
+    /// Every name in it, apart from its condition's.
+    fn names(&self) -> Vec<&str> {
+        let numbers = self.arguments.value.iter().flat_map(|given| match &given.value {
+            Given::Numbers(numbers) => &numbers[..],
+            _ => &[],
+        });
+        let sizes =
+            [&self.grid].into_iter().chain(&self.threads).chain(&self.shared).flat_map(|sizes| &sizes.value);
+        let constants = self.constants.iter().map(|(_, each)| &each.value);
+        let expressions =
+            numbers.map(|(_, each)| each).chain(sizes).chain(constants).flat_map(Expression::names);
+        let texts = self
+            .defines
+            .iter()
+            .map(|(_, text)| text)
+            .chain([&self.entry])
+            .flat_map(|text| text.value.names());
+        expressions.chain(texts).chain(self.tensors()).collect()
+    }
+
     /// The names of the tensors among its arguments.
     pub fn tensors(&self) -> impl Iterator<Item = &str> {
         self.arguments.value.iter().filter_map(|given| match &given.value {

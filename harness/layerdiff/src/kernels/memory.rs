@@ -139,6 +139,6 @@ impl Placed {
                 None => "before the first row".to_owned(),
             };
         let (id, text) = WRITES_OUTSIDE;
-        BackendError::Faulted { id, text, detail: format!("it wrote {place} of `{name}`") }
+        BackendError::Faulted { id, text, detail: format!("its first stray write is {place} of `{name}`") }
     }
 }

@@ -6,6 +6,7 @@
 //!
 //! let kernel = LaunchFile::open("kernels/rms_norm.toml")?;
 //! Suite::default().only(kernel.trial()).run(kernel.backend()?.open()?)?.assert_passed();
+//! kernel.check_all_ran()?;
 //! # Ok::<(), layerdiff::Error>(())
 //! ```
 //!
@@ -31,7 +32,7 @@ mod syntax;
 mod tensors;
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, PoisonError};
 
 pub use devices::choose_backends;
@@ -54,7 +55,6 @@ struct Shared {
     argument: String,
     description: Description,
     trial: String,
-    has_run: AtomicBool,
     /// Why it declined the first case that it did.
     first_decline: Mutex<Option<String>>,
 }
@@ -100,13 +100,7 @@ impl LaunchFile {
         // A fused trial has every format.
         let format = description.format.filter(|_| !op.starts_with("fused::"));
         let trial = format.map_or(op.clone(), |format| format!("{op}::{format}"));
-        Self(Arc::new(Shared {
-            argument,
-            description,
-            trial,
-            has_run: false.into(),
-            first_decline: None.into(),
-        }))
+        Self(Arc::new(Shared { argument, description, trial, first_decline: None.into() }))
     }
 
     /// The trials of the op suite that test it, as [`Suite::only`](crate::Suite::only) takes them.
@@ -131,7 +125,7 @@ impl LaunchFile {
 
     /// An error with the reason, unless the kernel has run. A pass says nothing of a kernel that did not.
     pub fn check_ran(&self) -> Result<(), Error> {
-        if self.0.has_run.load(Ordering::Relaxed) {
+        if self.idle_launches().count() < self.description().launches.len() {
             return Ok(());
         }
         let reason = match &*self.0.first_decline.lock().unwrap_or_else(PoisonError::into_inner) {
@@ -139,18 +133,37 @@ impl LaunchFile {
             None => {
                 let types =
                     Vec::from_iter(self.description().types.iter().map(|(precision, _)| precision.name()));
-                format!("nothing here is {} with activations in {}", self.trial(), types.join(" or "))
+                format!(
+                    "it is for {} with activations in {}, and this run has no such op or another type",
+                    self.trial(),
+                    types.join(" or ")
+                )
             }
         };
         Err(Error::IdleKernel { path: self.0.argument.clone(), reason })
     }
 
-    fn description(&self) -> &Description {
-        &self.0.description
+    /// As [`LaunchFile::check_ran`], for each of its launches. After the whole op suite, every one should have run.
+    pub fn check_all_ran(&self) -> Result<(), Error> {
+        self.check_ran()?;
+        let problem = "this launch never ran, so nothing is known of it; check its `where`, or add a --shape that meets that";
+        let idle = |line| Error::LaunchFile {
+            path: self.0.argument.clone().into(),
+            line,
+            problem: problem.to_owned(),
+        };
+        self.idle_launches().next().map_or(Ok(()), |line| Err(idle(line)))
     }
 
-    fn note_run(&self) {
-        self.0.has_run.store(true, Ordering::Relaxed);
+    /// The line of each launch that has not run.
+    fn idle_launches(&self) -> impl Iterator<Item = usize> {
+        let idle =
+            self.description().launches.iter().filter(|launch| !launch.has_run.load(Ordering::Relaxed));
+        idle.map(|launch| launch.condition.as_ref().map_or(launch.entry.line, |condition| condition.line))
+    }
+
+    fn description(&self) -> &Description {
+        &self.0.description
     }
 
     /// What a backend answers when its kernel stops.
@@ -165,10 +178,7 @@ impl LaunchFile {
                 "{argument} does not fit the default launch file: {value}; write one of its own"
             )),
             Stop::Misfit(At { line, value }) => BackendError::Kernel(format!("{argument}:{line}: {value}")),
-            Stop::Backend(error) => {
-                self.note_run();
-                error
-            }
+            Stop::Backend(error) => error,
         }
     }
 }

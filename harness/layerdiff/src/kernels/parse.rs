@@ -1,6 +1,6 @@
 //! Reads the TOML of a launch file, and refuses all that is wrong with it whatever the case.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use layerdiff_core::{Allow, Op, Precision};
@@ -170,8 +170,11 @@ pub(super) fn parse(text: &str, folder: &Path) -> Parsed<Description> {
         launches,
         passed,
         read,
+        told: BTreeSet::new(),
+        tested: BTreeSet::new(),
         prelude: None,
     };
+    file.follow_names();
     file.types = types.unwrap_or_else(|| implied_types(&file));
     check_operands(&file).map(|()| file)
 }
@@ -269,8 +272,11 @@ impl Reader<'_> {
             Types::List(names) => Vec::from_iter(names.iter().zip(names)),
             Types::Named(names) => Vec::from_iter(names),
         };
+        if pairs.is_empty() {
+            return refuse(self.line(key), "give at least one of f32, f16 and bf16");
+        }
         let parse = |(name, text): (&String, &String)| {
-            Ok((name.parse().map_err(|error| format!("{error}"))?, text.clone()))
+            Ok((name.parse::<Precision>().map_err(|error| error.to_string())?, text.clone()))
         };
         self.at(key, pairs.into_iter().map(parse).collect()).map(|types| types.value)
     }
@@ -364,6 +370,7 @@ impl Reader<'_> {
             grid,
             counts_threads,
             threads,
+            has_run: false.into(),
         })
     }
 }

@@ -121,6 +121,8 @@ impl Settings {
             let width =
                 (!matches!(self.op, Op::ExpertMatmul(_) | Op::Lookup(_))).then_some(("width", columns));
             [("outputs", rows), ("inputs", columns)].into_iter().chain(width).collect()
+        } else if let Op::Conv(_) = self.op {
+            Vec::from_iter(self.tensors.get("weight").map(|weight| ("taps", weight.shape[0])))
         } else if let Some(op) = self.op.as_attention() {
             vec![("group", op.heads / op.kv_heads.max(1)), ("width", op.heads * op.head_dim)]
         } else {
@@ -196,6 +198,7 @@ impl Settings {
         match self.op {
             Op::Embed(_) => needed.push(&["token_ids"]),
             Op::PositionEmbed { .. } => needed.push(&["start", "positions"]),
+            Op::Conv(_) => needed.extend([&["taps"][..], &["width", "x.width"]]),
             Op::Lookup(_) => {}
             _ if !self.matrices.is_empty() => needed.push(&["outputs", "weight.rows", "y.width"]),
             _ => {}

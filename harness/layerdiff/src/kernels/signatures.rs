@@ -22,13 +22,13 @@ impl OpSignature {
                 &["x"]
             }
             "silu" | "gelu" | "gelu_tanh" | "sigmoid" | "scale" | "soft_cap" | "unary" => &["x"],
-            "fused::norm_matmul" | "fused::gated_matmul" => &["x"],
+            "softmax" | "fused::norm_matmul" | "fused::gated_matmul" => &["x"],
             "add" | "mul" | "binary" => &["a", "b"],
             "where" => &["condition", "a", "b"],
             "attention" => &["q", "k", "v"],
             "general_attention" => &["q", "k", "v", "position_bias", "key_ids"],
             "choose_keys" => &["q", "k", "weights"],
-            "softmax" | "top_k" | "choose_experts" => &["logits"],
+            "top_k" | "choose_experts" => &["logits"],
             "router_weights" | "expert_weights" => &["logits", "ids"],
             "expert_matmul" | "gather" | "rescale" => &["x", "ids"],
             "lookup" => &["ids"],

@@ -15,8 +15,7 @@ use crate::{Candidate, Case, Error, Fault, Gap, Progress, Run, Verdict};
 
 /// A broken kernel fails in every format, so only this many faults of one op are shrunk and saved.
 const MAX_SHRUNK_FAULTS: usize = 2;
-pub(super) const NEVER_RAN: &str =
-    "it was asked for by name, and the backend has no kernel for it; leave it out";
+pub(super) const NEVER_RAN: &str = "it was asked for, and the backend has no kernel for it or declines all of its cases; leave it out, or give a --shape that it takes";
 
 impl Suite {
     /// Runs every trial on one backend.
@@ -96,6 +95,7 @@ impl<B: Backend> TrialRunner<'_, B> {
         let (suite, mut digest) = (self.suite, Seed(0));
         let is_supported = suite.is_supported(trial, self.backend);
         let mut nearest = Nearest::new(suite, trial);
+        let mut untested = suite.precisions.clone();
         for wanted in suite.specs(trial).take_while(|_| is_supported) {
             let mut tested = self.test(trial, wanted.clone());
             if let None | Some((_, _, Ok(Passed { is_partial: true, .. }))) = tested
@@ -105,12 +105,15 @@ impl<B: Backend> TrialRunner<'_, B> {
                 self.run.trial(&trial.name).replaced += 1;
                 tested = Some(other);
             }
-            let is_evidence = tested.as_ref().is_some_and(|(spec, ..)| Trial::can_stand_for(spec, &wanted));
+            let is_evidence = tested.as_ref().is_some_and(|(spec, _, result)| {
+                Trial::can_stand_for(spec, &wanted) && !matches!(result, Ok(Passed { is_partial: true, .. }))
+            });
             self.run.require(&trial.name, trial.requirement(&wanted), is_evidence);
             let Some((spec, case, mut result)) = tested else {
                 self.run.trial(&trial.name).unsupported += 1;
                 continue;
             };
+            untested.retain(|&precision| precision != spec.precision);
             case.measure(self.backend, &mut result);
             let output = result.iter().flat_map(|passed| &passed.output);
             digest = output.fold(digest, |digest, y| digest.at(y.to_bits() as usize));
@@ -124,6 +127,13 @@ impl<B: Backend> TrialRunner<'_, B> {
                 self.run.evidence.faults.push(fault);
                 return Ok(());
             }
+        }
+        if (1..suite.precisions.len()).contains(&untested.len()) {
+            let types = Vec::from_iter(untested.iter().map(|precision| precision.name())).join(" or ");
+            self.run
+                .evidence
+                .warnings
+                .push(format!("{}: the backend declined every case in {types}", trial.name));
         }
         let outcome = self.run.trial(&trial.name);
         outcome.digest = (outcome.verdict == Verdict::Pass).then(|| format!("{:016x}", digest.0));

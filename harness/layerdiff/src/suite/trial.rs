@@ -106,13 +106,15 @@ impl Trial {
         }
     }
 
-    /// Whether `spec` meets the requirement of `wanted`, in whose place it ran. A replacement may be smaller, but not tiny.
+    /// Whether `spec` meets the requirement of `wanted`, in whose place it ran. A replacement may be smaller, but not so
+    /// small that the op is trivial, as with a row of one value, or a lone token at position 0.
     pub fn can_stand_for(spec: &CaseSpec, wanted: &CaseSpec) -> bool {
         /// The shortest row or head that models have.
         const MIN_USUAL_LENGTH: usize = 32;
-        let longest =
-            |spec: &CaseSpec| spec.clone().shape.sizes().into_iter().map(|(_, size, _)| *size).max();
-        longest(spec) >= longest(wanted).map(|length| length.min(MIN_USUAL_LENGTH))
+        let length = |spec: &CaseSpec| spec.sizes().first().map(|&(_, size)| size.min(MIN_USUAL_LENGTH));
+        let passes_0 =
+            |spec: &CaseSpec| spec.steps.iter().any(|(start, width)| spec.cached + start + width > 1);
+        length(spec) >= length(wanted) && passes_0(spec) >= passes_0(wanted)
     }
 
     /// The valid case that is nearest to `spec`.

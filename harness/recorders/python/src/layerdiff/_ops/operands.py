@@ -105,6 +105,7 @@ class OpKernel:
             usual |= {"scale": settings["scale"]} if math.isclose(settings.get("scale", 0), head_dim**-0.5) else {}
         needed = {key for key, value in settings.items() if value is not None and value != usual.get(key)}
         needed |= {*self._inputs, *self._tensor_names}
+        needed |= {"start"} if self._op in ROPES and {"positions", "cos"}.isdisjoint(takes) else set()
         return needed.difference(IMPLIED, takes, *(STANDS_FOR.get(name, ()) for name in takes))
 
     def check_format(self, is_named: bool) -> None:
