@@ -96,8 +96,9 @@ def sample(target: Target, seed: int) -> list[Mutant]:
     """The kinds take turns, so that rare ones, such as barriers, are all there."""
     kinds = [list(mutants_of(target, kind)) for kind in CHANGES]
     shuffler = random.Random(f"{seed} {target.launch.name}")
-    for mutants in [*kinds, kinds]:
+    for mutants in kinds:
         shuffler.shuffle(mutants)
+    shuffler.shuffle(kinds)
     return in_turn(kinds)
 
 

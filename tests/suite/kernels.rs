@@ -58,7 +58,7 @@ const EXAMPLES: [Example; 7] = [
         argument: "metal/attention.toml",
         source: "metal/attention.metal",
         backend: "metal-on-host",
-        wrong: &[("group.x / sizes.group", "group.x % (groups.x / sizes.group)", "gqa-modulo")],
+        wrong: &[("group.x / sizes.group", "group.x % (groups.x / sizes.group)", "attention-gqa-modulo")],
         unfit: &[(
             "group, window, f32",
             "group, f32",
@@ -104,7 +104,7 @@ const EXAMPLES: [Example; 7] = [
         wrong: &[(
             "id.y * sizes.x_stride + column]",
             "id.y * 2u * sizes.heads * sizes.pairs + column]",
-            "reads-outside-input",
+            "offset-or-stride",
         )],
         unfit: &[
             (
@@ -182,8 +182,8 @@ impl Example {
             .is_ok_and(|(_folder, file)| file.backend_on(self.backend).is_ok_and(|each| each.open().is_ok()))
     }
 
-    fn faults(&self, file: &LaunchFile, backend: &str, types: &[Precision]) -> Result<Vec<Fault>, Error> {
-        let suite = Suite::default().only(file.trial()).activations(types).repeats(1).fail_fast();
+    fn faults(&self, file: &LaunchFile, backend: &str) -> Result<Vec<Fault>, Error> {
+        let suite = Suite::default().only(file.trial()).repeats(1).fail_fast();
         let run = suite.run(file.backend_on(backend)?.open()?)?.runs.remove(0);
         assert_eq!(run.verdict, if run.faults.is_empty() { Verdict::Pass } else { Verdict::Fail });
         Ok(run.faults)
@@ -191,7 +191,7 @@ impl Example {
 
     fn passes(&self, backend: &str) -> TrialResult {
         let (_folder, file) = self.edited("", "")?;
-        assert!(self.faults(&file, backend, &[])?.is_empty());
+        assert!(self.faults(&file, backend)?.is_empty());
         Ok(file.check_all_ran()?)
     }
 
@@ -199,7 +199,7 @@ impl Example {
         self.passes(self.backend)?;
         for (old, new, cause) in self.wrong {
             let (_folder, file) = self.edited(old, new)?;
-            let faults = self.faults(&file, self.backend, &[])?;
+            let faults = self.faults(&file, self.backend)?;
             assert!(
                 faults.len() == 1
                     && (cause.is_empty() || faults[0].causes.iter().any(|each| each.id == *cause)),
@@ -208,7 +208,7 @@ impl Example {
         }
         for (old, new, words) in self.unfit {
             let (_folder, file) = self.edited(old, new)?;
-            let error = self.faults(&file, self.backend, &[Precision::F16]).expect_err(new).to_string();
+            let error = self.faults(&file, self.backend).expect_err(new).to_string();
             assert!(error.contains(words) && error.lines().count() == 1, "{new}: {error}");
         }
         Ok(())
@@ -218,7 +218,7 @@ impl Example {
     fn needs_evidence(&self) -> TrialResult {
         let idle = "[[launch]]\nwhere = 'inputs == 7'\nentry = 'x'\narguments = ['y']\ngroups = [1]\nthreads = [1]\n[[launch]]";
         let (_folder, file) = self.edited("[[launch]]", idle)?;
-        assert!(self.faults(&file, self.backend, &[])?.is_empty());
+        assert!(self.faults(&file, self.backend)?.is_empty());
         let error = file.check_all_ran().expect_err("one launch is idle").to_string();
         assert!(error.contains("matvec_q8_0.toml:7: this launch never ran"), "{error}");
 

@@ -185,6 +185,7 @@ impl LaunchBackend {
             BackendError::InvalidCall(problem) => file.launches[0]
                 .grid
                 .misfit(format!("{problem}; change the launch, or decline the case with `where`")),
+            BackendError::Kernel(problem) => file.launches[0].entry.misfit(problem),
             other => Stop::Backend(other),
         })?;
         for (output, rows, index) in results {
