@@ -126,10 +126,12 @@ def baseline(program: str, target: Target, more: tuple[str, ...]) -> Any:
 
 
 def try_mutant(program: str, mutant: Mutant) -> str:
+    # A kernel that fails unchanged would seem to have every mutant killed.
+    unchanged = baseline(program, mutant.target, ())
     outcome, digests = run_suite(program, mutant.target, mutant.text(), ())
     if outcome != "passed":
         return outcome
-    if digests != baseline(program, mutant.target, ()):
+    if digests != unchanged:
         return "SURVIVED, with other bits within rounding"
     # Equal bits on the default cases may be a gap in them, so other values and more shapes are tried.
     more = ("--seed=1", "--cases=24")

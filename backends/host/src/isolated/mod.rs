@@ -71,7 +71,7 @@ pub(crate) fn run(
     }
     for (index, (mapping, buffer)) in mappings.iter().zip(buffers).enumerate() {
         if let Some(byte) = mapping.stray_write() {
-            let place = place(byte, index, mapping, launches);
+            let place = place(byte, index, launches);
             return Err(Cause::WritesOutsideBuffer.error(format!("a thread wrote {place}")));
         }
         buffer.copy_from_slice(mapping.bytes());
@@ -144,7 +144,7 @@ fn explain(
         }
         libc::SIGSEGV | libc::SIGBUS => {
             let near = mappings.iter().enumerate().find_map(|(index, mapping)| {
-                Some(format!("touched {}", place(mapping.offset_of(address)?, index, mapping, launches)))
+                Some(format!("touched {}", place(mapping.offset_of(address)?, index, launches)))
             });
             near.unwrap_or_else(|| "touched memory far from every buffer".into())
         }
@@ -154,17 +154,20 @@ fn explain(
     }
 }
 
-/// Names a byte outside a buffer, by the argument that points to that buffer.
-fn place(byte: isize, buffer: usize, mapping: &Mapping, launches: &[Launch]) -> String {
-    let name = launches.iter().find_map(|(_, signature, dispatch)| {
-        let points_here =
-            |argument: &Argument| matches!(argument, Argument::Buffer { index, .. } if *index == buffer);
-        let at = dispatch.arguments.iter().position(points_here)?;
-        Some(match &*signature.parameters[at].name {
-            "" => format!("the buffer of argument {}", at + 1),
-            name => format!("the buffer of `{name}`"),
-        })
+/// Names a byte outside a buffer, counted from where an argument points into that buffer.
+fn place(byte: isize, buffer: usize, launches: &[Launch]) -> String {
+    let mut arguments = launches.iter().flat_map(|(_, signature, dispatch)| {
+        signature.parameters.iter().zip(&dispatch.arguments).enumerate()
     });
-    let name = name.unwrap_or_else(|| format!("buffer {buffer}"));
-    format!("byte {byte} of {name}, which has {} bytes", mapping.bytes().len())
+    let named = arguments.find_map(|(at, (parameter, argument))| match *argument {
+        Argument::Buffer { index, offset, bytes } if index == buffer => {
+            let name = match &*parameter.name {
+                "" => format!("argument {}", at + 1),
+                name => format!("`{name}`"),
+            };
+            Some(format!("byte {} of the buffer of {name}, which has {bytes} bytes", byte - offset as isize))
+        }
+        _ => None,
+    });
+    named.unwrap_or_else(|| format!("byte {byte} of buffer {buffer}"))
 }

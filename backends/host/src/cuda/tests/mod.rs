@@ -40,7 +40,7 @@ impl Subject {
         Dispatch {
             function: self.function,
             arguments: vec![
-                Argument::Buffer { index: 0, offset: 0, bytes: 0 },
+                Argument::Buffer { index: 0, offset: 0, bytes: 512 },
                 Argument::Bytes(choice.to_le_bytes().into()),
             ],
             grid: [groups * u64::from(threads), 1, 1],
