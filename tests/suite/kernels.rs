@@ -112,6 +112,11 @@ const EXAMPLES: [Example; 7] = [
                 "\"cos\"",
                 "rope.toml:5: argument 2, `cosines`, points to f32, and `cos` is f16",
             ),
+            (
+                "\ngrid",
+                "\nbuffers.cos = 'f32[tokens, head_dim] = 1'\ngrid",
+                "rope.toml:6: rope has `cos` already",
+            ),
             ("width / 2", "4e9", "rope.toml:6: a grid of"),
             ("THREADS = 128", "THREAD = 128", "it has no override `THREAD`"),
             ("\ngrid", "\nthreads = [64]\ngrid", "rope.toml:6: the kernel's groups have [128, 1, 1] threads"),

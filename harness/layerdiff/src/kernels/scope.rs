@@ -45,6 +45,13 @@ impl<'a> Scope<'a> {
         let mut scope = Self { file, settings, values, tensors, operands };
         settings.sizes(file).into_iter().for_each(|(name, size)| scope.set(name, size));
         step.into_iter().try_for_each(|step| scope.add_step(step))?;
+        // Such a name would count as the op's, although the kernel gets something else.
+        let own = file.values.iter().map(|(name, at)| (name, at.line));
+        let mut own = own.chain(file.tables.iter().map(|(name, at)| (name, at.line)));
+        if let Some((name, line)) = own.find(|(name, _)| scope.operands.is_empty() && scope.op_has(name)) {
+            let value = format!("{} has `{name}` already; choose another name", file.op.value);
+            return Err(Stop::Misfit(At { line, value }));
+        }
         for (name, expression) in &file.values {
             match expression.value.value(&scope) {
                 Err(NoValue::Pending) => {}
@@ -117,8 +124,15 @@ impl<'a> Scope<'a> {
     }
 
     /// Whether the op has a value or a tensor of this name, in this case or in others.
-    pub fn knows(&self, name: &str) -> bool {
+    fn op_has(&self, name: &str) -> bool {
         self.names().iter().any(|known| known == name) || self.settings.lacks(name)
+    }
+
+    /// Whether the op has this name, or the file defines it.
+    pub fn knows(&self, name: &str) -> bool {
+        self.op_has(name)
+            || self.file.tables.contains_key(name)
+            || self.file.values.iter().any(|(own, _)| own == name)
     }
 
     /// The names that the op has in every step.
@@ -129,11 +143,10 @@ impl<'a> Scope<'a> {
         names.extend(op.as_rope().into_iter().flat_map(|_| ["cos", "sin"]));
         names.extend(op.is_recurrent().then_some("state"));
         let parts = ["", ".width", ".stride", ".head_stride", ".offset"];
-        let own = self.file.values.iter().map(|(name, _)| name).chain(self.file.tables.keys());
         let fields =
             self.values.keys().chain(self.settings.values.keys()).chain(self.settings.tensors.keys());
         let of_operands = operands.flat_map(|name| parts.map(|part| format!("{name}{part}")));
-        names.into_iter().map(str::to_owned).chain(fields.chain(own).cloned()).chain(of_operands).collect()
+        names.into_iter().map(str::to_owned).chain(fields.cloned()).chain(of_operands).collect()
     }
 
     /// A weight, or a tensor that follows from the positions.
