@@ -2,27 +2,40 @@
 //!
 //! On a GPU the lanes run in lockstep, and published kernels rely on that: one lane overwrites a value that the others have
 //! just read, with no barrier in between. Here each lane runs alone, so without this the first would overwrite it too early.
+//! The lanes also meet after a branch or a loop that stores, so that those which skip it do not read too early.
 
 use std::collections::HashSet;
 
-use super::declarations::{Declaration, parameters, split};
+use super::declarations::{Declaration, name, parameters, split, without_template};
 use super::order::{head_length, statement_length};
-use super::tokens::Token;
+use super::tokens::{Token, flatten};
 
 /// Adds the meetings to each function that stores through a name which it, or its struct, declares as `threadgroup`.
 pub(super) fn add_meetings(declarations: &mut [Declaration]) {
+    let mut shared = SharedNames::default();
     for declaration in declarations {
-        let mut shared = SharedNames::default();
+        shared.memory.clear();
         shared.learn(&declaration.tokens);
-        if !shared.0.is_empty() {
-            shared.declaration(&mut declaration.tokens);
-        }
+        shared.declaration(&mut declaration.tokens);
     }
 }
 
-/// The names of threadgroup memory, and of pointers and references to it. A name too many only costs time.
+/// The function in which the lanes meet.
+const MEET: &str = "simdgroup_barrier";
+
+fn meeting<'a>(at: &Token<'a>) -> [Token<'a>; 4] {
+    let flags = Token { inner: vec![at.with_text("::metal::mem_flags::mem_none")], ..at.with_text("(") };
+    [at.with_text("::metal::"), at.with_text(MEET), flags, at.with_text(";")]
+}
+
+/// A name too many among these only costs time.
 #[derive(Default)]
-struct SharedNames(HashSet<String>);
+struct SharedNames {
+    /// Those of threadgroup memory in one declaration, and of pointers and references to it.
+    memory: HashSet<String>,
+    /// The functions so far in which the lanes meet.
+    functions: HashSet<String>,
+}
 
 impl SharedNames {
     fn learn(&mut self, tokens: &[Token]) {
@@ -41,7 +54,7 @@ impl SharedNames {
                     count("<") == count(">")
                 };
                 let names = names.filter(is_outside).take(if is_list { 1 } else { usize::MAX });
-                self.0.extend(names.map(|at| rest[at].text.to_string()));
+                self.memory.extend(names.map(|at| rest[at].text.to_string()));
             }
             self.learn(&token.inner);
         }
@@ -49,10 +62,12 @@ impl SharedNames {
 
     /// Whether the tokens name threadgroup memory, other than inside an index.
     fn is_in(&self, tokens: &[Token]) -> bool {
-        tokens.iter().any(|token| self.0.contains(&*token.text) || token.is("(") && self.is_in(&token.inner))
+        tokens
+            .iter()
+            .any(|token| self.memory.contains(&*token.text) || token.is("(") && self.is_in(&token.inner))
     }
 
-    fn declaration(&self, tokens: &mut [Token]) {
+    fn declaration(&mut self, tokens: &mut [Token]) {
         let is_function = parameters(tokens).is_some();
         let is_constexpr = tokens.iter().any(|token| token.is("constexpr"));
         let Some(body) = tokens.iter_mut().rfind(|token| token.is("{")).filter(|_| !is_constexpr) else {
@@ -60,6 +75,10 @@ impl SharedNames {
         };
         if is_function {
             body.inner = self.block(&body.inner);
+            let tokens = without_template(tokens);
+            if self.has_meeting(tokens) {
+                self.functions.extend(name(tokens).map(|at| tokens[at].text.to_string()));
+            }
         } else {
             let mut members = Vec::from_iter(split(&body.inner).into_iter().map(<[_]>::to_vec));
             members.iter_mut().for_each(|member| self.declaration(member));
@@ -67,7 +86,24 @@ impl SharedNames {
         }
     }
 
+    fn has_meeting(&self, tokens: &[Token]) -> bool {
+        flatten(tokens).iter().any(|token| token.is(MEET) || self.functions.contains(&*token.text))
+    }
+
     fn block<'a>(&self, mut tokens: &[Token<'a>]) -> Vec<Token<'a>> {
+        let mut changed = Vec::new();
+        while let Some(first) = tokens.first() {
+            let (statement, rest) = tokens.split_at(statement_length(tokens));
+            let statement = self.statement(statement);
+            let must_join = head_length(tokens).is_some() && self.has_meeting(&statement);
+            changed.extend(statement.into_iter().chain(meeting(first).into_iter().filter(|_| must_join)));
+            tokens = rest;
+        }
+        changed
+    }
+
+    /// One statement, with any that are inside it.
+    fn statement<'a>(&self, mut tokens: &[Token<'a>]) -> Vec<Token<'a>> {
         let mut changed = Vec::new();
         while let Some(first) = tokens.first() {
             let head = head_length(tokens).or(first.is("else").then_some(1));
@@ -75,16 +111,7 @@ impl SharedNames {
             if first.is("{") {
                 changed.push(Token { inner: self.block(&first.inner), ..first.with_text("{") });
             } else if head.is_none() && self.is_store(part) {
-                let flags = Token {
-                    inner: vec![first.with_text("::metal::mem_flags::mem_none")],
-                    ..first.with_text("(")
-                };
-                let meet = [
-                    first.with_text("::metal::"),
-                    first.with_text("simdgroup_barrier"),
-                    flags,
-                    first.with_text(";"),
-                ];
+                let meet = meeting(first);
                 changed.push(Token { inner: [&meet, part, &meet].concat(), ..first.with_text("{") });
             } else {
                 changed.extend_from_slice(part);

@@ -92,7 +92,8 @@ fn a_missing_backend_is_skipped_unless_it_is_asked_for() {
     assert_eq!((&cuda["verdict"], &cuda["judged"]), (&json!("skipped"), &json!(0)));
     let reason = cuda["reason"].as_str().unwrap();
     assert_refused(&["check", "--backend", "cpu,cuda"], &["cuda backend is not available", reason]);
-    assert_refused(&["check", "--backend", "metal"], &["metal", "cpu, wgpu, cuda"]);
+    assert_refused(&["check", "--backend", "rocm"], &["rocm", "cpu, wgpu, cuda"]);
+    assert_refused(&["check", "--backend", "metal"], &["metal", "--kernel"]);
 }
 
 #[test]

@@ -139,7 +139,7 @@ fn select(name: &str, files: &[LaunchFile]) -> Result<Candidate, Error> {
     let Some(&(known, language, find)) = runner else { return crate::select(name) };
     let own = Vec::from_iter(files.iter().filter(|file| file.description().language == language).cloned());
     if own.is_empty() && language == Language::Metal {
-        let reason = "it has no kernels of its own; give it a launch file with --kernel".to_owned();
+        let reason = "it has no kernels of its own; give it a launch file with --kernel, or use wgpu, which runs ours on Metal".to_owned();
         return Err(Error::Unavailable { backend: known.to_owned(), reason });
     } else if own.is_empty() {
         return crate::select(name);

@@ -3,6 +3,8 @@
 
 uint active_lanes() { return simd_sum(1u); }
 
+void set_first(threadgroup uint* slots, uint value) { slots[0] = value; }
+
 kernel void checks(CHECKS, ushort lane [[thread_index_in_simdgroup]], ushort group [[simdgroup_index_in_threadgroup]]) {
     START;
     const uint own = lane;
@@ -71,5 +73,7 @@ kernel void checks(CHECKS, ushort lane [[thread_index_in_simdgroup]], ushort gro
     const uint before = mine[0];
     if (lane == 0) mine[0] = 99;
     CHECK(before == 0, mine[0] == 99);
+    if (lane == 31) set_first(mine, 7);
+    CHECK(mine[0] == 7);
     END;
 }
