@@ -376,3 +376,10 @@ fn kernels_that_are_built_on_a_tanh_pass() {
     };
     suite.save_in(None).run(planted(with_tanh)).unwrap().assert_passed();
 }
+
+/// This seed has cases in which a sink takes nearly all of the weight, and f32 flushes that of each of many keys.
+#[test]
+fn weights_that_are_all_flushed_beside_a_sink_are_no_fault() {
+    let suite = Suite::default().only("sinks").only("combined::paged").seed(77).random_cases(250).repeats(1);
+    suite.save_in(None).run(layerdiff::Cpu).unwrap().assert_passed();
+}

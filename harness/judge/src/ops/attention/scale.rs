@@ -108,6 +108,11 @@ struct Slope {
     bias: f64,
 }
 
+/// Whether an exponential in f32 may give 0 for this probability.
+fn is_flushed(p: f64) -> bool {
+    p < 2.0 * Precision::F32.tiny()
+}
+
 impl Slope {
     /// From each key's probability `p`, the squared scale by which that has `moved`, and its value's product with `y`.
     /// `scale_error` is the relative error of the scores' factor in the engine's type, which MLX rounds it to.
@@ -123,6 +128,8 @@ impl Slope {
         // How much the result grows with a factor on all scores. Up to a constant, a score is `ln p`.
         let mut response = 0.0;
         let mut add = |p: f64, moved: f64, product: f64| {
+            // A weight that f32 flushes takes its whole share of the result with it.
+            bias += if p > 0.0 && is_flushed(p) { p * product.abs() / y2 } else { 0.0 };
             if moved > 0.0 {
                 // A scale is √3 standard deviations. To second order, a probability is off by its variance over itself.
                 let along_result = product / y2 - 1.0;
@@ -304,9 +311,9 @@ impl PreparedAttention<'_> {
             sums.after += self.rounding_error(p);
             sums.before += self.rounding_error(*power) / total;
             let rounded = if *score == f64::NEG_INFINITY { 0.0 } else { square(u * p.max(tiny)) };
-            // Beside a sink, every key's weight may be so small that an exponential in f32 flushes it.
-            let is_flushed = sink.p > 0.0 && p < 2.0 * Precision::F32.tiny();
-            let rounded = rounded + if is_flushed { p * p } else { 0.0 };
+            // Beside a sink, every key's weight may be so small that an exponential in f32 flushes it. Those losses
+            // all have one sign, so they add up, and the square of a sum is at most `keys` times the sum of the squares.
+            let rounded = rounded + if sink.p > 0.0 && is_flushed(p) { keys as f64 * p * p } else { 0.0 };
             (*score, *moved, *power) = (p, moved_probability(*score, *moved, p), rounded + per_value * p * p);
         }
         sums
