@@ -1,8 +1,8 @@
 //! A launch as a CUDA kernel takes it.
 
-use layerdiff_gpu::{Binding, Launch, MAX_OPERANDS, MAX_PLANES, PARAMETER_WORDS};
+use layerdiff_gpu::{Binding, Launch, MAX_OPERANDS, MAX_PLANES, MORE_WORDS, PARAMETER_WORDS};
 
-/// What every kernel takes, in the order of `KERNEL` in `common.cu`. An address of 0 is not used.
+/// What every kernel takes, as `KERNEL` in `common.cu` or `KERNEL_WITH_MORE` in `more.cu` does. An address of 0 is not used.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct KernelArguments {
@@ -10,8 +10,12 @@ pub struct KernelArguments {
     pub parameters: [u32; PARAMETER_WORDS],
     /// The `Planes` struct: the addresses of packed weights.
     pub planes: [u64; MAX_PLANES],
-    /// The addresses of `y`, `a` and `b`.
+    /// The addresses of `y`, and of `a` to `f`.
     pub operands: [u64; MAX_OPERANDS],
+    /// The address of `z`.
+    pub second_output: u64,
+    /// The `More` struct.
+    pub more: [u32; MORE_WORDS],
 }
 
 impl KernelArguments {
@@ -22,6 +26,8 @@ impl KernelArguments {
             parameters: launch.parameters,
             planes: std::array::from_fn(|index| launch.planes.get(index).map_or(0, &address)),
             operands: std::array::from_fn(|index| launch.operands.get(index).map_or(0, start)),
+            second_output: launch.second_output.as_ref().map_or(0, start),
+            more: launch.more,
         }
     }
 }

@@ -78,6 +78,7 @@ impl Device {
         let (nvrtc, context) = (self.nvrtc.clone()?, context(self.ordinal, &self.name)?);
         // SAFETY: all work goes to one stream, which orders it without events.
         unsafe { context.disable_event_tracking() };
+        keep_freed_memory(&context).ok();
         let gpu = CudaDriver { stream: context.default_stream(), capability: self.capability, nvrtc };
         Ok(Cuda::new(gpu, self.description(), true))
     }
@@ -85,6 +86,18 @@ impl Device {
     /// Runs a user's kernels on the device, in a context of their own.
     pub fn runner(&self) -> Result<impl Runner + use<>, BackendError> {
         Ok(CudaRunner::new(self.description(), self.ordinal as usize, self.capability, self.nvrtc.clone()?))
+    }
+}
+
+/// By default CUDA hands freed memory back at every synchronisation, and has to map it again for the next step.
+/// A device with no memory pool refuses this, which does no harm.
+fn keep_freed_memory(context: &CudaContext) -> Result<(), DriverError> {
+    let (mut pool, mut most) = (std::ptr::null_mut(), u64::MAX);
+    let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+    // SAFETY: the device is open, and this attribute is a `u64`.
+    unsafe {
+        sys::cuDeviceGetDefaultMemPool(&mut pool, context.cu_device()).result()?;
+        sys::cuMemPoolSetAttribute(pool, threshold, (&raw mut most).cast()).result()
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::sys::CUresult;
+use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{
     CudaFunction, CudaSlice, CudaStream, DevicePtr, DriverError, LaunchConfig, PushKernelArg,
 };
 use cudarc::nvrtc::Ptx;
 use layerdiff_core::BackendError;
-use layerdiff_gpu::{Driver, GpuBackend, Launch, Routine, THREADS};
+use layerdiff_gpu::{Driver, GpuBackend, Launch, Routine};
 
 use crate::arguments::KernelArguments;
 use crate::nvrtc::Nvrtc;
@@ -42,6 +42,15 @@ unsafe impl Driver for CudaDriver {
         self.stream.clone_htod(bytes).map_err(failure)
     }
 
+    fn fill(&mut self, count: usize, value: f32) -> Result<Self::Memory, BackendError> {
+        let memory = self.reserve(4 * count)?;
+        let address = memory.device_ptr(&self.stream).0;
+        // SAFETY: the buffer has that many words, and allocating it has bound its context to this thread.
+        let result =
+            unsafe { sys::cuMemsetD32Async(address, value.to_bits(), count, self.stream.cu_stream()) };
+        result.result().map(|()| memory).map_err(failure)
+    }
+
     fn fetch(&mut self, memory: &Self::Memory, out: &mut [u8]) -> Result<(), BackendError> {
         if !out.is_empty() {
             self.stream.memcpy_dtoh(memory, out).map_err(failure)?;
@@ -60,13 +69,14 @@ unsafe impl Driver for CudaDriver {
         kernel: &CudaFunction,
         launch: Launch<Self::Memory>,
     ) -> Result<(), BackendError> {
-        let KernelArguments { parameters, planes, operands: [y, a, b] } =
+        let KernelArguments { parameters, planes, operands: [y, a, b, c, d, e, f], second_output: z, more } =
             &KernelArguments::of(&launch, |memory| memory.device_ptr(&self.stream).0);
-        let (grid_dim, block_dim) = (launch.grid.into(), (THREADS as u32, 1, 1));
+        let (grid_dim, block_dim) = (launch.grid.into(), (launch.threads, 1, 1));
         let size = LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 };
         let mut builder = self.stream.launch_builder(kernel);
-        builder.arg(parameters).arg(planes).arg(y).arg(a).arg(b);
-        // SAFETY: these are the five arguments of `KERNEL`, and the caller vouches for their values.
+        builder.arg(parameters).arg(planes).arg(y).arg(a).arg(b).arg(more).arg(z).arg(c).arg(d).arg(e).arg(f);
+        // SAFETY: these are the arguments of `KERNEL_WITH_MORE`. For a `KERNEL`, CUDA reads only the first five, as it
+        // takes their number from the kernel. The caller vouches for their values.
         unsafe { builder.launch(size) }.map(drop).map_err(failure)
     }
 }

@@ -6,7 +6,8 @@ use layerdiff_gpu::{Decoder, Routine};
 
 /// The whole text of a routine.
 pub fn source(routine: Routine) -> String {
-    routine.decoder().map(choice_of_format).unwrap_or_default() + &files(&routine.files())
+    routine.decoder().map(choice_of_format).unwrap_or_default()
+        + &routine.with_threads(&files(&routine.files()))
 }
 
 /// Our files with these names, one after the other. Each is under its own name, so that a compiler's errors point into it.

@@ -1,6 +1,7 @@
 //! The backend, which is the same on every [`Driver`].
 
 use std::collections::hash_map::{Entry, HashMap};
+use std::sync::Arc;
 
 use layerdiff_core::{Backend, BackendError, Call, Description, Op, Precision, Segment};
 
@@ -10,6 +11,7 @@ use crate::limits::BINDING_LIMIT;
 use crate::lowering::{Lowering, StepTensors};
 use crate::ops::lower;
 use crate::queue::Queue;
+use crate::reuse::Kept;
 use crate::routine::Routine;
 
 /// An open device, which compiles each kernel when it is first used.
@@ -19,6 +21,7 @@ pub struct GpuBackend<D: Driver> {
     description: Description,
     is_gpu: bool,
     compiled: HashMap<Routine, D::Function>,
+    kept: Kept<D::Memory>,
     /// At most WebGPU's limit. CUDA has no bindings, but this also keeps every index of a launch within 32 bits.
     binding_limit: usize,
 }
@@ -34,7 +37,8 @@ pub struct Plan<M> {
 impl<D: Driver> GpuBackend<D> {
     /// `is_gpu` is false for a driver that runs its kernels on the CPU.
     pub fn new(driver: D, description: Description, is_gpu: bool) -> Self {
-        Self { driver, description, is_gpu, compiled: HashMap::new(), binding_limit: BINDING_LIMIT }
+        let (compiled, kept) = (HashMap::new(), Kept::new());
+        Self { driver, description, is_gpu, compiled, kept, binding_limit: BINDING_LIMIT }
     }
 
     /// The driver that it runs on.
@@ -81,6 +85,10 @@ impl<D: Driver> Backend for GpuBackend<D> {
         F32Buffer::upload(self, values)
     }
 
+    fn allocate(&mut self, length: usize, _: Precision) -> Result<Self::Buffer, BackendError> {
+        Ok(F32Buffer { memory: self.driver.fill(length, f32::NAN)?, length })
+    }
+
     fn run(&mut self, plan: &Self::Kernel, mut call: Call<'_, Self::Buffer>) -> Result<(), BackendError> {
         call.validate(&plan.op, |buffer| buffer.length)?;
         let Lowering { matrices, launches, .. } = &plan.lowering;
@@ -117,8 +125,15 @@ impl<D: Driver> Launcher for GpuBackend<D> {
         self.driver.store(bytes)
     }
 
-    fn reserve(&mut self, bytes: usize) -> Result<D::Memory, BackendError> {
-        self.driver.reserve(bytes)
+    fn reserve(&mut self, bytes: usize) -> Result<Arc<D::Memory>, BackendError> {
+        self.kept.scratch(bytes, |bytes| self.driver.reserve(bytes))
+    }
+
+    fn table(&mut self, key: &[u64], make: &dyn Fn() -> Vec<f32>) -> Result<Arc<D::Memory>, BackendError> {
+        self.kept.table(key, || {
+            let values = make();
+            Ok((self.driver.store(bytemuck::cast_slice(&values))?, size_of_val(&values[..])))
+        })
     }
 
     fn read(&mut self, buffer: &F32Buffer<D::Memory>) -> Result<Vec<f32>, BackendError> {

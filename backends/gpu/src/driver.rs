@@ -25,6 +25,11 @@ pub unsafe trait Driver {
     /// A buffer of `bytes` bytes with any content.
     fn reserve(&mut self, bytes: usize) -> Result<Self::Memory, BackendError>;
 
+    /// A buffer that holds `value` so many times. The default uploads them.
+    fn fill(&mut self, count: usize, value: f32) -> Result<Self::Memory, BackendError> {
+        self.store(bytemuck::cast_slice(&vec![value; count]))
+    }
+
     /// Waits for all launches, and fills `out`, which is as long as `memory`.
     fn fetch(&mut self, memory: &Self::Memory, out: &mut [u8]) -> Result<(), BackendError>;
 

@@ -1,10 +1,11 @@
 //! What an op asks of a device: buffers, and launches of kernels on them.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use layerdiff_core::{BackendError, Precision};
+use layerdiff_core::BackendError;
 
-use crate::parameters::PARAMETER_WORDS;
+use crate::parameters::{MORE_WORDS, PARAMETER_WORDS};
 use crate::routine::Routine;
 
 /// The part of a buffer that a launch may touch.
@@ -15,14 +16,20 @@ pub struct Binding<'a, M> {
     pub words: Range<usize>,
 }
 
-/// One dispatch of groups of [`THREADS`](crate::THREADS) threads.
+/// One dispatch of groups of threads.
 pub struct Launch<'a, M> {
     /// The kernels' `Parameters` struct.
     pub parameters: [u32; PARAMETER_WORDS],
+    /// Their `More` struct.
+    pub more: [u32; MORE_WORDS],
+    /// Threads in a group.
+    pub threads: u32,
     /// Groups in each dimension.
     pub grid: [u32; 3],
-    /// `y`, then `a` and `b` where the routine has them.
+    /// `y`, then those of the inputs `a` to `f` that the routine has.
     pub operands: Vec<Binding<'a, M>>,
+    /// `z`, which a kernel may read and write as it does `y`.
+    pub second_output: Option<Binding<'a, M>>,
     /// The planes that the routine's decoder reads.
     pub planes: &'a [M],
 }
@@ -34,7 +41,10 @@ pub(crate) trait Launcher {
     /// The most bytes of one buffer that a launch may see.
     fn binding_limit(&self) -> usize;
     fn store(&mut self, bytes: &[u8]) -> Result<Self::Memory, BackendError>;
-    fn reserve(&mut self, bytes: usize) -> Result<Self::Memory, BackendError>;
+    /// At least `bytes` with any content, which are used again once they are dropped.
+    fn reserve(&mut self, bytes: usize) -> Result<Arc<Self::Memory>, BackendError>;
+    /// The values that `make` gives. They stay on the device for later calls with the same `key`.
+    fn table(&mut self, key: &[u64], make: &dyn Fn() -> Vec<f32>) -> Result<Arc<Self::Memory>, BackendError>;
     fn read(&mut self, buffer: &F32Buffer<Self::Memory>) -> Result<Vec<f32>, BackendError>;
     /// Compiles the variant if this is its first use, and queues the launch.
     fn launch(&mut self, routine: Routine, launch: Launch<Self::Memory>) -> Result<(), BackendError>;
@@ -52,6 +62,6 @@ impl<M> F32Buffer<M> {
         device: &mut dyn Launcher<Memory = M>,
         values: &[f32],
     ) -> Result<Self, BackendError> {
-        Ok(Self { memory: device.store(&Precision::F32.encode(values))?, length: values.len() })
+        Ok(Self { memory: device.store(bytemuck::cast_slice(values))?, length: values.len() })
     }
 }

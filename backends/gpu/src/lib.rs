@@ -16,6 +16,7 @@ mod matrix;
 mod ops;
 mod parameters;
 mod queue;
+mod reuse;
 mod routine;
 pub mod runner;
 
@@ -24,5 +25,5 @@ pub use decoder::Decoder;
 pub use driver::Driver;
 pub use launcher::{Binding, F32Buffer, Launch};
 pub use limits::{BINDING_LIMIT, MAX_OPERANDS, MAX_PLANES, THREADS};
-pub use parameters::PARAMETER_WORDS;
+pub use parameters::{MORE_WORDS, PARAMETER_WORDS};
 pub use routine::Routine;

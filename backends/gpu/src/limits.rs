@@ -1,11 +1,12 @@
 //! The sizes that the kernels are written for, and the limits that keep a launch safe on any device.
 
-/// Threads in a group.
+/// Threads in a group, unless [`Routine::threads`](crate::Routine::threads) says otherwise.
 pub const THREADS: usize = 64;
 /// The most bytes of one buffer that a launch may see under WebGPU's default limits.
 pub const BINDING_LIMIT: usize = 128 << 20;
-/// The most tensors that a launch has: `y`, `a` and `b`.
-pub const MAX_OPERANDS: usize = 3;
+/// The most tensors that a launch has besides a second output: `y`, and the inputs `a` to `f`. WebGPU allows eight
+/// buffers, so a launch with planes has no input after `c`.
+pub const MAX_OPERANDS: usize = 7;
 /// The most planes that a launch has. A plane is one buffer of a packed matrix, such as its codes or its scales.
 pub const MAX_PLANES: usize = 3;
 

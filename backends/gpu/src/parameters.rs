@@ -4,6 +4,8 @@ use layerdiff_core::Precision;
 
 /// Words in the parameter block of a launch.
 pub const PARAMETER_WORDS: usize = 20;
+/// Words in the second block, which only the kernels that are compiled with the file `more` read.
+pub const MORE_WORDS: usize = 17;
 
 /// The settings of a launch. `common.wgsl` and `common.cu` say what each means to a kernel.
 #[derive(Clone, Copy, Default)]
@@ -20,6 +22,19 @@ pub(crate) struct Parameters {
     pub window: usize,
     pub heads: usize,
     pub factor: f32,
+    pub more: More,
+}
+
+/// The settings in the second block. `more.wgsl` and `more.cu` say what each means to a kernel.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct More {
+    pub chunk: usize,
+    pub split: usize,
+    pub distances: usize,
+    pub chosen: usize,
+    pub scale: f32,
+    pub least: f32,
+    pub most: f32,
 }
 
 impl Parameters {
@@ -44,6 +59,13 @@ impl Parameters {
             heads, factor,
         ]
         .map(|word| word as u32)
+    }
+
+    /// The second block after the operands' places.
+    pub fn more_words(self) -> [u32; 7] {
+        let More { chunk, split, distances, chosen, scale, least, most } = self.more;
+        let [chunk, split, distances, chosen] = [chunk, split, distances, chosen].map(|word| word as u32);
+        [chunk, split, distances, chosen, scale.to_bits(), least.to_bits(), most.to_bits()]
     }
 }
 

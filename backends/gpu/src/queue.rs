@@ -1,12 +1,13 @@
 //! Launches a routine on tensors, as many rows at a time as a device takes.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use layerdiff_core::{BackendError, Layout, Precision};
 
 use crate::launcher::{Binding, F32Buffer, Launch, Launcher};
-use crate::limits::{MAX_GROUPS, MAX_OPERANDS, TILE_TOKENS};
-use crate::parameters::{Operation, PARAMETER_WORDS, Parameters};
+use crate::limits::{MAX_GROUPS, TILE_TOKENS};
+use crate::parameters::{MORE_WORDS, Operation, PARAMETER_WORDS, Parameters};
 use crate::routine::Routine;
 
 /// Words in WebGPU's coarsest alignment of a binding.
@@ -31,7 +32,17 @@ impl<M> Clone for Operand<'_, M> {
     }
 }
 
-impl<M> Operand<'_, M> {
+impl<'a, M> Operand<'a, M> {
+    /// Its binding of at most `limit` bytes. Its offset in that and its stride go to `place`.
+    fn bind(self, place: &mut [u32], limit: usize) -> Binding<'a, M> {
+        let Self { memory, layout } = self;
+        // One that starts with its buffer is the same at every step, so that a driver can keep it.
+        let start = if layout.end() <= limit / 4 { 0 } else { layout.offset - layout.offset % ALIGNMENT };
+        // A binding's length bounds every stride that is used, and `Call::validate` bounds positions.
+        place.copy_from_slice(&[(layout.offset - start) as u32, layout.stride as u32]);
+        Binding { memory, words: start..layout.end() }
+    }
+
     pub fn rows(self, rows: &Range<usize>) -> Self {
         let offset = self.layout.offset + rows.start * self.layout.stride;
         Self { layout: Layout { offset, rows: rows.len(), ..self.layout }, ..self }
@@ -55,7 +66,7 @@ impl<M> F32Buffer<M> {
 
 /// A tensor that holds what one launch hands to the next.
 pub(crate) struct Scratch<M> {
-    memory: M,
+    memory: Arc<M>,
     layout: Layout,
 }
 
@@ -128,6 +139,7 @@ impl<M> Queue<'_, M> {
         })
     }
 
+    /// The `operands` are `y`, then `z` if the routine has a second output, and then its inputs.
     pub fn launch(
         &mut self,
         routine: Routine,
@@ -136,19 +148,22 @@ impl<M> Queue<'_, M> {
         planes: &[M],
     ) -> Queued {
         let Layout { rows: tokens, columns, .. } = operands[0].layout;
-        let mut parameters = [0; PARAMETER_WORDS];
-        let (places, settings) = parameters.split_at_mut(2 * MAX_OPERANDS);
-        // A binding's length bounds every stride that is used, and `Call::validate` bounds positions.
-        let bindings =
-            operands.iter().zip(places.chunks_mut(2)).map(|(&Operand { memory, layout }, place)| {
-                let skipped = layout.offset % ALIGNMENT;
-                place.copy_from_slice(&[skipped as u32, layout.stride as u32]);
-                Binding { memory, words: layout.offset - skipped..layout.end() }
-            });
-        let operands = bindings.collect();
+        let (mut parameters, mut more) = ([0; PARAMETER_WORDS], [0; MORE_WORDS]);
+        let ((places, settings), (more_places, more_settings)) =
+            (parameters.split_at_mut(6), more.split_at_mut(10));
         settings.copy_from_slice(&p.words(tokens, columns));
-        let grid = routine.grid(&p, tokens, columns).map(|groups| groups as u32);
-        self.device.launch(routine, Launch { parameters, grid, operands, planes })
+        more_settings.copy_from_slice(&p.more_words());
+        let (place_of_z, more_places) = more_places.split_at_mut(2);
+        let (outputs, inputs) = operands.split_at(1 + usize::from(routine.has_second_output()));
+        let limit = self.device.binding_limit();
+        let second_output = outputs.get(1).map(|z| z.bind(place_of_z, limit));
+        let places = places.chunks_mut(2).chain(more_places.chunks_mut(2));
+        let operands =
+            outputs[..1].iter().chain(inputs).zip(places).map(|(it, place)| it.bind(place, limit)).collect();
+        let (grid, threads) =
+            (routine.grid(&p, tokens, columns).map(|groups| groups as u32), routine.threads() as u32);
+        self.device
+            .launch(routine, Launch { parameters, more, threads, grid, operands, second_output, planes })
     }
 }
 

@@ -7,6 +7,8 @@ use crate::limits::{CHUNK, THREADS, TILE_ROWS, TILE_TOKENS};
 use crate::parameters::Parameters;
 
 /// A kernel that each GPU backend has in its own language. It writes `y` and reads `a` and `b`.
+///
+/// One that has the file `more` may also read `c` to `f`, and write `z`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, EnumIter)]
 pub enum Routine {
     /// `a` holds token ids. Tokens outside the given rows of the table are left alone.
@@ -17,6 +19,10 @@ pub enum Routine {
     RmsNorm,
     /// `a` is the input, and `b` holds the weight, then the bias.
     LayerNorm,
+    /// `RmsNorm` with more threads, for a long row.
+    LongRmsNorm,
+    /// `LayerNorm` with more threads, for a long row.
+    LongLayerNorm,
     /// `a` is the input, and a row of `b` holds a token's cosines, then its sines.
     Rope,
     /// Scores of the queries `a` against a run of keys `b`.
@@ -70,7 +76,7 @@ const THREAD_PER_STATE_ROW: GridOf = |p, _, _| [(p.heads * p.count).div_ceil(THR
 const GROUP_PER_HEAD: GridOf = |p, tokens, columns| [columns / p.depth, tokens, 1];
 
 impl Routine {
-    /// Its own source files, how many of `y`, `a` and `b` it may get, and its grid.
+    /// Its own source files, how many operands it may get, and its grid.
     fn definition(self) -> (&'static [&'static str], usize, GridOf) {
         match self {
             Self::Embed(_) => {
@@ -79,8 +85,8 @@ impl Routine {
             Self::Matmul(_) => (&["matmul"], 3, |_, tokens, columns| {
                 [columns.div_ceil(TILE_ROWS), tokens.div_ceil(TILE_TOKENS), 1]
             }),
-            Self::RmsNorm => (&["reduce", "rms_norm"], 3, GROUP_PER_HEAD),
-            Self::LayerNorm => (&["reduce", "layer_norm"], 3, GROUP_PER_HEAD),
+            Self::RmsNorm | Self::LongRmsNorm => (&["reduce", "rms_norm"], 3, GROUP_PER_HEAD),
+            Self::LayerNorm | Self::LongLayerNorm => (&["reduce", "layer_norm"], 3, GROUP_PER_HEAD),
             Self::Rope => (&["rope"], 3, THREAD_PER_COLUMN),
             Self::Scores => (&["scores"], 3, |p, tokens, _| [p.count.div_ceil(THREADS), tokens, p.heads]),
             Self::Softmax => (&["reduce", "softmax"], 1, |p, tokens, _| [p.heads, tokens, 1]),
@@ -122,9 +128,27 @@ impl Routine {
         if let Self::Embed(decoder) | Self::Matmul(decoder) = self { Some(decoder) } else { None }
     }
 
-    /// How many of `y`, `a` and `b` it may get.
+    /// How many operands it may get.
     pub fn operands(self) -> usize {
         self.definition().1
+    }
+
+    /// Whether it writes `z` as well as `y`.
+    pub fn has_second_output(self) -> bool {
+        false
+    }
+
+    /// The threads in one of its groups, which its source knows as `THREADS`.
+    pub fn threads(self) -> usize {
+        match self {
+            Self::LongRmsNorm | Self::LongLayerNorm => 256,
+            _ => THREADS,
+        }
+    }
+
+    /// Its `source`, with its own number of threads in place of the usual one that the file `common` declares.
+    pub fn with_threads(self, source: &str) -> String {
+        source.replacen(&format!("THREADS = {THREADS}"), &format!("THREADS = {}", self.threads()), 1)
     }
 
     pub(crate) fn grid(self, p: &Parameters, tokens: usize, columns: usize) -> [usize; 3] {

@@ -71,6 +71,8 @@ unsafe impl Driver for CudaOnHost {
 
     unsafe fn launch(&mut self, kernel: &Kernel, launch: Launch<Memory>) -> Result<(), BackendError> {
         // SAFETY: the caller vouches for the bindings.
-        unsafe { own::launch(*kernel, launch.grid, &KernelArguments::of(&launch, Memory::address)) }
+        unsafe {
+            own::launch(*kernel, launch.grid, launch.threads, &KernelArguments::of(&launch, Memory::address))
+        }
     }
 }

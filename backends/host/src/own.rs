@@ -5,7 +5,6 @@ use std::sync::PoisonError;
 
 use layerdiff_core::BackendError;
 use layerdiff_cuda::{KernelArguments, Limits};
-use layerdiff_gpu::THREADS;
 use layerdiff_gpu::runner::Dispatch;
 
 use crate::compiler::Kernel;
@@ -23,9 +22,10 @@ thread_local! {
 pub(crate) unsafe fn launch(
     kernel: Kernel,
     groups: [u32; 3],
+    threads: u32,
     arguments: &KernelArguments,
 ) -> Result<(), BackendError> {
-    let threads = [THREADS as u32, 1, 1];
+    let threads = [threads, 1, 1];
     let size = [0, 1, 2].map(|axis| u64::from(groups[axis]) * u64::from(threads[axis]));
     Limits::CUDA.check(&Dispatch {
         function: 0,

@@ -1,24 +1,18 @@
 //! Buffers, submissions and reading back.
 
-use std::num::NonZeroU64;
 use std::sync::mpsc;
 
 use layerdiff_core::BackendError;
-use layerdiff_gpu::{
-    Binding, Driver, GpuBackend, Launch, MAX_OPERANDS, MAX_PLANES, PARAMETER_WORDS, Routine,
-};
+use layerdiff_gpu::{Driver, GpuBackend, Launch, Routine};
 use wgpu::BufferUsages as Usages;
 
+use crate::bind_groups::{BindGroups, ELEMENT, Memory, SLOT, buffer};
 use crate::failure::FirstFailure;
 use crate::pipelines;
 use crate::sources::source;
 
 /// Launches in one submission: enough to share its cost, too few for a watchdog to end it.
 const BATCH: usize = 16;
-/// Bytes from one parameter block to the next, which is WebGPU's alignment of a uniform binding.
-const SLOT: usize = 256;
-/// Bytes in the widest element of any binding.
-const ELEMENT: usize = 16;
 /// wgpu keeps a second copy of each upload until a submission has finished. This many bytes force one.
 const MAX_STAGED: usize = 16 << 20;
 
@@ -37,13 +31,12 @@ pub struct WgpuDriver {
     queue: wgpu::Queue,
     limits: wgpu::Limits,
     failure: FirstFailure,
-    bindings: wgpu::BindGroupLayout,
+    bind_groups: BindGroups,
     /// Launches that are not yet submitted, and their parameter blocks.
     waiting: Vec<Dispatch>,
     waiting_parameters: Vec<u8>,
-    parameters: wgpu::Buffer,
-    /// Fills the bindings that a routine does not use.
-    unused: wgpu::Buffer,
+    /// The buffer through which the last result was read, if it is small enough to keep.
+    staging: Option<wgpu::Buffer>,
     /// Adds 1 to `finished`, which must keep up with `submitted`.
     marker: Dispatch,
     finished: wgpu::Buffer,
@@ -57,14 +50,17 @@ impl WgpuDriver {
         let failure = FirstFailure::watch(&device);
         let finished = buffer(&device, 4, Usages::STORAGE | Usages::COPY_SRC);
         let pipeline = pipelines::compile(&device, "marker", include_str!("kernels/marker.wgsl"), None);
-        let bindings = bind(&device, &pipeline.get_bind_group_layout(0), [finished.as_entire_binding()]);
+        let bindings = device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: None,
+            layout: &pipeline.get_bind_group_layout(0),
+            entries: &[wgpu::BindGroupEntry { binding: 0, resource: finished.as_entire_binding() }],
+        });
         let opened = Self {
             limits: device.limits(),
-            bindings: pipelines::bindings(&device),
+            bind_groups: BindGroups::new(&device, BATCH),
             waiting: Vec::new(),
             waiting_parameters: Vec::new(),
-            parameters: buffer(&device, BATCH * SLOT, Usages::UNIFORM | Usages::COPY_DST),
-            unused: buffer(&device, ELEMENT, Usages::STORAGE),
+            staging: None,
             marker: Dispatch { pipeline, bindings, grid: [1; 3] },
             finished,
             submitted: 0,
@@ -89,7 +85,10 @@ impl WgpuDriver {
         offset: usize,
         out: &mut [u8],
     ) -> Result<(), BackendError> {
-        let staging = buffer(&self.device, out.len() + 4, Usages::MAP_READ | Usages::COPY_DST);
+        let size = out.len() as u64 + 4;
+        let kept = self.staging.take().filter(|kept| kept.size() >= size);
+        let staging =
+            kept.unwrap_or_else(|| buffer(&self.device, size as usize, Usages::MAP_READ | Usages::COPY_DST));
         let mut encoder = self.encode_waiting();
         encoder.copy_buffer_to_buffer(memory, offset as u64, &staging, 0, out.len() as u64);
         encoder.copy_buffer_to_buffer(&self.finished, 0, &staging, out.len() as u64, 4);
@@ -97,29 +96,34 @@ impl WgpuDriver {
         self.failure.check()?;
 
         let (sender, mapped) = mpsc::channel();
-        staging.map_async(wgpu::MapMode::Read, .., move |result| drop(sender.send(result)));
+        staging.map_async(wgpu::MapMode::Read, ..size, move |result| drop(sender.send(result)));
         self.failure.wait(&self.device)?;
         self.staged = 0;
         if mapped.try_recv() != Ok(Ok(())) {
             return Err(self.failure.lose("a result could not be mapped"));
         }
-        let view = staging.get_mapped_range(..).map_err(|cause| self.failure.lose(cause))?;
+        let view = staging.get_mapped_range(..size).map_err(|cause| self.failure.lose(cause))?;
         let (bytes, finished) = view.split_at(out.len());
         if finished != self.submitted.to_le_bytes() {
             return Err(self.failure.lose("it dropped submitted work"));
         }
         out.copy_from_slice(bytes);
+        drop(view);
+        staging.unmap();
+        self.staging = Some(staging).filter(|it| it.size() <= MAX_STAGED as u64);
         Ok(())
     }
 
     /// Starts a submission with the waiting launches and the marker.
     fn encode_waiting(&mut self) -> wgpu::CommandEncoder {
-        self.queue.write_buffer(&self.parameters, 0, &self.waiting_parameters);
+        self.queue.write_buffer(&self.bind_groups.parameters, 0, &self.waiting_parameters);
         let mut encoder = self.device.create_command_encoder(&Default::default());
         let mut pass = encoder.begin_compute_pass(&Default::default());
-        for Dispatch { pipeline, bindings, grid: [x, y, z] } in self.waiting.iter().chain([&self.marker]) {
+        let slots = (0..).step_by(SLOT).map(|slot| Some([slot; 2]));
+        for (dispatch, offsets) in self.waiting.iter().zip(slots).chain([(&self.marker, None)]) {
+            let Dispatch { pipeline, bindings, grid: [x, y, z] } = dispatch;
             pass.set_pipeline(pipeline);
-            pass.set_bind_group(0, bindings, &[]);
+            pass.set_bind_group(0, bindings, offsets.as_slice().as_flattened());
             pass.dispatch_workgroups(*x, *y, *z);
         }
         drop(pass);
@@ -132,10 +136,10 @@ impl WgpuDriver {
 
 // SAFETY: each buffer is new and at least as large as was asked.
 unsafe impl Driver for WgpuDriver {
-    type Memory = wgpu::Buffer;
+    type Memory = Memory;
     type Function = wgpu::ComputePipeline;
 
-    fn store(&mut self, bytes: &[u8]) -> Result<wgpu::Buffer, BackendError> {
+    fn store(&mut self, bytes: &[u8]) -> Result<Memory, BackendError> {
         let memory = self.reserve(bytes.len())?;
         // wgpu copies whole words only.
         let (words, rest) = bytes.as_chunks::<4>();
@@ -154,18 +158,19 @@ unsafe impl Driver for WgpuDriver {
         self.failure.check().map(|()| memory)
     }
 
-    fn reserve(&mut self, bytes: usize) -> Result<wgpu::Buffer, BackendError> {
+    fn reserve(&mut self, bytes: usize) -> Result<Memory, BackendError> {
         let (size, most) = (bytes.max(1).next_multiple_of(ELEMENT), self.limits.max_buffer_size);
         if size as u64 > most {
             return Err(BackendError::OutOfMemory(format!(
                 "a buffer of {size} bytes, where {most} is the most"
             )));
         }
+        self.bind_groups.drop_stale();
         let memory = buffer(&self.device, size, Usages::STORAGE | Usages::COPY_SRC | Usages::COPY_DST);
-        self.failure.check().map(|()| memory)
+        self.failure.check().map(|()| memory.into())
     }
 
-    fn fetch(&mut self, memory: &wgpu::Buffer, out: &mut [u8]) -> Result<(), BackendError> {
+    fn fetch(&mut self, memory: &Memory, out: &mut [u8]) -> Result<(), BackendError> {
         let piece = (self.limits.max_storage_buffer_binding_size as usize).max(4) / 4 * 4;
         for (index, out) in out.chunks_mut(piece).enumerate() {
             self.read_piece(memory, index * piece, out)?;
@@ -176,7 +181,8 @@ unsafe impl Driver for WgpuDriver {
     fn compile(&mut self, routine: Routine) -> Result<Self::Function, BackendError> {
         self.failure.check()?;
         let name = format!("{routine:?}");
-        let kernel = pipelines::compile(&self.device, &name, &source(routine), Some(&self.bindings));
+        let kernel =
+            pipelines::compile(&self.device, &name, &source(routine), Some(self.bind_groups.layout(routine)));
         self.failure.check().map(|()| kernel)
     }
 
@@ -185,16 +191,10 @@ unsafe impl Driver for WgpuDriver {
         kernel: &Self::Function,
         launch: Launch<Self::Memory>,
     ) -> Result<(), BackendError> {
-        let slot = self.waiting_parameters.len();
-        let parameters = Binding { memory: &self.parameters, words: slot / 4..slot / 4 + PARAMETER_WORDS };
-        let unused = std::iter::repeat_with(|| self.unused.as_entire_binding());
-        let operands = launch.operands.iter().map(binding).chain(unused).take(MAX_OPERANDS);
-        let planes = launch.planes.iter().map(wgpu::Buffer::as_entire_binding).chain(unused).take(MAX_PLANES);
-        let resources = [binding(&parameters)].into_iter().chain(operands).chain(planes);
-        let bindings = bind(&self.device, &self.bindings, resources);
-
+        let (slot, bindings) = (self.waiting_parameters.len(), self.bind_groups.of(&self.device, &launch));
         self.waiting.push(Dispatch { pipeline: kernel.clone(), bindings, grid: launch.grid });
         self.waiting_parameters.extend_from_slice(bytemuck::cast_slice(&launch.parameters));
+        self.waiting_parameters.extend_from_slice(bytemuck::cast_slice(&launch.more));
         self.waiting_parameters.resize(slot + SLOT, 0);
         if self.waiting.len() == BATCH {
             let commands = self.encode_waiting().finish();
@@ -202,33 +202,6 @@ unsafe impl Driver for WgpuDriver {
         }
         self.failure.check()
     }
-}
-
-pub(crate) fn buffer(device: &wgpu::Device, bytes: usize, usage: Usages) -> wgpu::Buffer {
-    device.create_buffer(&wgpu::BufferDescriptor {
-        label: None,
-        size: bytes as u64,
-        usage,
-        mapped_at_creation: false,
-    })
-}
-
-fn binding<'a>(part: &Binding<'a, wgpu::Buffer>) -> wgpu::BindingResource<'a> {
-    let (offset, size) = (4 * part.words.start as u64, NonZeroU64::new(4 * part.words.len() as u64));
-    wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer: part.memory, offset, size })
-}
-
-fn bind<'a>(
-    device: &wgpu::Device,
-    layout: &wgpu::BindGroupLayout,
-    resources: impl IntoIterator<Item = wgpu::BindingResource<'a>>,
-) -> wgpu::BindGroup {
-    let entries = (0..).zip(resources).map(|(binding, resource)| wgpu::BindGroupEntry { binding, resource });
-    device.create_bind_group(&wgpu::BindGroupDescriptor {
-        label: None,
-        layout,
-        entries: &entries.collect::<Vec<_>>(),
-    })
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@
 //! ```
 
 mod adapter;
+mod bind_groups;
 mod device;
 mod failure;
 mod metal;

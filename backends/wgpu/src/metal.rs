@@ -2,12 +2,13 @@
 
 #[cfg(test)]
 mod tests {
-    use layerdiff_gpu::{MAX_OPERANDS, MAX_PLANES, Routine, THREADS};
+    use layerdiff_gpu::Routine;
     use naga::back::{msl, pipeline_constants};
     use naga::proc::{BoundsCheckPolicies, BoundsCheckPolicy};
     use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
     use naga::{Expression, MathFunction, Module, ResourceBinding, ShaderStage};
 
+    use crate::bind_groups::{OUTPUTS, PARAMETERS};
     use crate::sources::source;
 
     /// No optional feature is allowed.
@@ -42,9 +43,13 @@ mod tests {
 
     /// What wgpu makes of our bindings: a slot for each, then one for the buffers' sizes, which its bounds checks read.
     fn options(entry: &str, lang_version: (u8, u8)) -> msl::Options {
-        let bindings = (1 + MAX_OPERANDS + MAX_PLANES) as u8;
+        let bindings = PARAMETERS[1] as u8 + 1;
         let slot = |index: u8| {
-            let target = msl::BindTarget { buffer: Some(index), mutable: index == 1, ..Default::default() };
+            let target = msl::BindTarget {
+                buffer: Some(index),
+                mutable: OUTPUTS.contains(&index.into()),
+                ..Default::default()
+            };
             (ResourceBinding { group: 0, binding: index.into() }, target)
         };
         let resources = msl::EntryPointResources {
@@ -74,7 +79,7 @@ mod tests {
         assert_eq!(kernels.len(), 2 * Routine::all().count());
         for text in kernels {
             // The result has its real slot, and its accesses are checked against its size.
-            for part in ["kernel void", "[[buffer(1)]]", "[[buffer(7)]]", "_buffer_sizes.size"] {
+            for part in ["kernel void", "[[buffer(1)]]", "[[buffer(10)]]", "_buffer_sizes.size"] {
                 assert!(text.contains(part), "no {part} in {text}");
             }
         }
@@ -87,7 +92,8 @@ mod tests {
         for routine in Routine::all() {
             let (module, _) = parse(routine);
             let entry = &module.entry_points[0];
-            assert_eq!(entry.workgroup_size, [THREADS as u32, 1, 1], "{routine:?}");
+            assert_eq!(entry.workgroup_size, [routine.threads() as u32, 1, 1], "{routine:?}");
+            assert!((64..=256).contains(&routine.threads()), "{routine:?}");
             let functions = module.functions.iter().map(|(_, function)| function).chain([&entry.function]);
             for (_, expression) in functions.flat_map(|function| function.expressions.iter()) {
                 let is_trap = matches!(

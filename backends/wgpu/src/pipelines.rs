@@ -1,21 +1,5 @@
 //! Compiles WGSL for a device.
 
-use layerdiff_gpu::{MAX_OPERANDS, MAX_PLANES};
-
-/// The bindings that all routines have: the parameters, the operands and the planes.
-pub(crate) fn bindings(device: &wgpu::Device) -> wgpu::BindGroupLayout {
-    let entries = (0..=(MAX_OPERANDS + MAX_PLANES) as u32).map(|binding| {
-        let ty = match binding {
-            0 => wgpu::BufferBindingType::Uniform,
-            _ => wgpu::BufferBindingType::Storage { read_only: binding > 1 },
-        };
-        let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None };
-        wgpu::BindGroupLayoutEntry { binding, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None }
-    });
-    let entries = &entries.collect::<Vec<_>>();
-    device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries })
-}
-
 /// Without `bindings`, the kernel gets those that it declares.
 pub(crate) fn compile(
     device: &wgpu::Device,

@@ -5,7 +5,8 @@ use layerdiff_gpu::{Decoder, Routine};
 
 /// The whole text of a routine.
 pub(crate) fn source(routine: Routine) -> String {
-    files(&routine.files()) + &routine.decoder().map(choice_of_format).unwrap_or_default()
+    routine.with_threads(&files(&routine.files()))
+        + &routine.decoder().map(choice_of_format).unwrap_or_default()
 }
 
 /// Our files with these names, one after the other.

@@ -18,6 +18,9 @@ use crate::lowering::Lowering;
 use crate::parameters::{Operation, Parameters};
 use crate::routine::Routine;
 
+/// From this many values on, a token would wait too long for a norm by the usual number of threads.
+const LONG_NORM: usize = 2048;
+
 pub(crate) fn lower<M>(op: &Op) -> Lowering<M> {
     match op {
         Op::Input { .. } => Lowering::new(|_, _| Err(BackendError::Unsupported)).supported_if(false),
@@ -47,10 +50,10 @@ pub(crate) fn lower<M>(op: &Op) -> Lowering<M> {
         Op::Reduce { function, run } => columns::reduce(*function, *run),
         Op::Gather => columns::gather(),
         Op::Scatter => columns::scatter(),
-        Op::RmsNorm(op) => norm(Routine::RmsNorm, &[&op.weight], op.eps),
+        Op::RmsNorm(op) => norm([Routine::RmsNorm, Routine::LongRmsNorm], &[&op.weight], op.eps),
         Op::LayerNorm(op) => {
             let bias = op.bias.clone().unwrap_or_else(|| vec![0.0; op.weight.len()].into());
-            norm(Routine::LayerNorm, &[&op.weight, &bias], op.eps)
+            norm([Routine::LayerNorm, Routine::LongLayerNorm], &[&op.weight, &bias], op.eps)
         }
         Op::Embed(table) => matrices::embed(table.clone()),
         Op::Matmul(op) => matrices::matmul(op),
@@ -75,7 +78,8 @@ pub(crate) fn lower<M>(op: &Op) -> Lowering<M> {
 }
 
 /// A norm over runs that are as long as each of its `vectors`: the weight, and perhaps the bias.
-fn norm<M>(routine: Routine, vectors: &[&[f32]], eps: f64) -> Lowering<M> {
+fn norm<M>([short, long]: [Routine; 2], vectors: &[&[f32]], eps: f64) -> Lowering<M> {
     let p = Parameters { depth: vectors[0].len(), factor: eps as f32, ..Parameters::default() };
+    let routine = if p.depth < LONG_NORM { short } else { long };
     Lowering::single(routine, p).with_constants(vectors.concat().into()).supported_if(p.depth <= MAX_TERMS)
 }

@@ -131,7 +131,7 @@ impl Runner for WgslRunner {
 
         let copy = |buffer: &wgpu::Buffer| {
             let usage = Usages::MAP_READ | Usages::COPY_DST;
-            let staging = crate::device::buffer(&self.device, buffer.size() as usize, usage);
+            let staging = crate::bind_groups::buffer(&self.device, buffer.size() as usize, usage);
             encoder.copy_buffer_to_buffer(buffer, 0, &staging, 0, buffer.size());
             staging
         };
