@@ -8,8 +8,10 @@ use layerdiff_gpu::Routine;
 use crate::case::{same_bits, sampled, samples};
 use crate::files::{self, Outputs};
 
-/// In bytes. It cuts the weights, steps and caches below, and holds any one row or token's scores.
+/// In bytes. It cuts the weights and steps below, and holds any one row.
 const BINDING_LIMIT: usize = 8192;
+/// It cuts the caches below, and holds one tile of their keys.
+const ATTENTION_LIMIT: usize = 17 << 10;
 
 /// A backend that is missing has been listed as such already.
 pub fn add(trials: &mut Trials) {
@@ -33,34 +35,39 @@ pub fn add(trials: &mut Trials) {
         });
         trials.add(&format!("{name}::lost_device"), move || lost_device(to_lose.open()?));
         trials.add(&format!("{name}::binding_limit"), move || {
-            cuts_keep_the_bits(adapter.open()?, adapter.open_with_binding_limit(BINDING_LIMIT)?)
+            cuts_keep_the_bits(adapter.open()?, |bytes| adapter.open_with_binding_limit(bytes))
         });
     }
     for device in cuda::devices().into_iter().flatten().filter(|device| device.unavailable().is_none()) {
         trials.add(&format!("{}::binding_limit", device.description()), move || {
-            cuts_keep_the_bits(device.open()?, device.open()?.with_binding_limit(BINDING_LIMIT))
+            cuts_keep_the_bits(device.open()?, |bytes| Ok(device.open()?.with_binding_limit(bytes)))
         });
     }
     if let Ok(host) = layerdiff_host::open() {
         trials.add(&format!("{}::binding_limit", host.describe()), || {
             let open = layerdiff_host::open;
-            cuts_keep_the_bits(open()?, open()?.with_binding_limit(BINDING_LIMIT))
+            cuts_keep_the_bits(open()?, |bytes| Ok(open()?.with_binding_limit(bytes)))
         });
     }
 }
 
-fn cuts_keep_the_bits<B: Backend>(mut whole: B, mut cut: B) -> TrialResult {
-    let context = format!("with bindings of {BINDING_LIMIT} bytes");
+fn cuts_keep_the_bits<B: Backend>(
+    mut whole: B,
+    open_cut: impl Fn(usize) -> Result<B, BackendError>,
+) -> TrialResult {
+    let (mut for_others, mut for_attention) = (open_cut(BINDING_LIMIT)?, open_cut(ATTENTION_LIMIT)?);
+    let context = "with small bindings";
     for name in sampled() {
+        let cut = if name.contains("attention") { &mut for_attention } else { &mut for_others };
         for case in samples(&name, Precision::Bf16)? {
             let run = case.as_run().ok_or("it is one op")?;
-            same_bits(&run_op(&mut cut, &run)?, &run_op(&mut whole, &run)?, &format!("{case} {context}"))?;
+            same_bits(&run_op(&mut *cut, &run)?, &run_op(&mut whole, &run)?, &format!("{case} {context}"))?;
         }
     }
     let model = Model::builtin();
     let schedule = files::steps(&model, "37,1,9")?;
     let run = |backend| Outputs::of(&model, backend, schedule.clone(), Precision::F32);
-    run(cut)?.same_bits_as(&run(whole)?, &context)
+    run(for_attention)?.same_bits_as(&run(whole)?, context)
 }
 
 fn lost_device(mut backend: wgpu::Wgpu) -> TrialResult {

@@ -16,6 +16,12 @@ pub(crate) const MAX_GROUPS: usize = 65_535;
 pub(crate) const MAX_ITERATIONS: usize = 1 << 14;
 /// The most terms in a sum that a whole group shares.
 pub(crate) const MAX_TERMS: usize = MAX_ITERATIONS * THREADS;
+/// The queries that one group of attention takes. A query is one head of one token.
+pub(crate) const ATTENTION_QUERIES: usize = 16;
+/// The keys that it takes at once, which are a tile.
+pub(crate) const ATTENTION_KEYS: usize = 32;
+/// The columns of a head's result that it computes.
+pub(crate) const ATTENTION_COLUMNS: usize = 128;
 /// Values that a decoder gives at once.
 pub(crate) const CHUNK: usize = 8;
 /// The tokens that one group of a matmul takes.

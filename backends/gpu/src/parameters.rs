@@ -86,7 +86,7 @@ pub(crate) enum Operation {
     Select,
     /// `y + a · b`.
     MulAdd,
-    /// `exp(−b · softplus(a))`.
-    Decay,
+    /// Tells a scan to take the softplus of its time step.
+    SoftStep,
     Renormalise,
 }

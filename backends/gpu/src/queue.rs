@@ -109,15 +109,19 @@ impl<M> Queue<'_, M> {
         })
     }
 
+    /// Checks that so many `values` fit a binding, and gives the room that they leave.
+    pub fn fits(&self, values: usize) -> Result<usize, BackendError> {
+        let limit = self.device.binding_limit();
+        let too_many =
+            || format!("{values} values that one launch needs do not fit a binding of {limit} bytes");
+        usable_words(limit).checked_sub(values).ok_or_else(|| BackendError::OutOfMemory(too_many()))
+    }
+
     /// How many rows of these tensors one launch can take, if a row costs `work` multiplications.
     pub fn rows_at_once(&self, layouts: &[Layout], work: usize) -> Result<usize, BackendError> {
         let most = (MAX_WORK / work.max(1)).max(1).next_multiple_of(TILE_TOKENS).min(MAX_GROUPS);
-        let limit = self.device.binding_limit();
         layouts.iter().try_fold(most, |most, &Layout { rows, columns, stride, .. }| {
-            let too_long = || format!("a row of {columns} values does not fit a binding of {limit} bytes");
-            let spare = usable_words(limit)
-                .checked_sub(columns)
-                .ok_or_else(|| BackendError::OutOfMemory(too_long()))?;
+            let spare = self.fits(columns)?;
             Ok(most.min(rows).min(spare.checked_div(stride).map_or(rows, |further| further + 1)))
         })
     }

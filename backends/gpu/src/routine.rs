@@ -3,6 +3,7 @@
 use strum::{EnumIter, IntoEnumIterator};
 
 use crate::decoder::Decoder;
+use crate::limits::{ATTENTION_COLUMNS, ATTENTION_QUERIES};
 use crate::limits::{CHUNK, THREADS, TILE_ROWS, TILE_TOKENS};
 use crate::parameters::Parameters;
 
@@ -25,16 +26,13 @@ pub enum Routine {
     LongLayerNorm,
     /// `a` is the input, and a row of `b` holds a token's cosines, then its sines.
     Rope,
-    /// Scores of the queries `a` against a run of keys `b`.
-    Scores,
-    /// Turns the scores in `y` into probabilities.
-    Softmax,
-    /// Adds a run of values `b`, weighted by the probabilities `a`, to `y`.
-    Mix,
-    /// Masks the scores in `y` of the keys whose positions are not in `a`.
-    KeyMask,
-    /// As `Softmax`, with masked scores and the position biases `a`. `b` holds each head's slope, then each head's sink.
-    BiasedSoftmax,
+    /// Copies `a` to `y` and `b` to `z`.
+    CopyBoth,
+    /// Attention of the queries `a` over a run of keys `b` and values `c`, with partial results in `z`. `d` holds each
+    /// head's slope and then its sink, `e` the position biases, and `f` the chosen keys.
+    Attention,
+    /// Joins attention's partial results `a`. `b` is its `d`.
+    Merge,
     /// An indexer's scores of a run of keys `b`. A row of `a` holds a token's queries, then the heads' weights.
     KeyScores,
     /// The positions that the chosen groups `a` stand for.
@@ -57,23 +55,24 @@ pub enum Routine {
     TopK,
     /// The weights of the experts `b` by the logits `a`.
     RouterWeights,
-    /// Updates the delta rule's state `y` for one token, whose `qkv` is `a` and whose gates are `b`.
-    DeltaWrite,
-    /// The result for one token, whose `qkv` is `a`, from the delta rule's state `b`.
-    DeltaRead,
-    /// Updates the state `y` of a scan or a plain delta rule for one token, which writes `a` and has the decays `b`.
-    StateWrite,
-    /// The result for one token, whose queries are `a`, from such a state `b`.
-    StateRead,
+    /// A causal convolution of `a` with the weights `b` and the state `z`.
+    Conv,
+    /// A delta rule or a selective scan, with the state `z`.
+    Scan,
 }
 
 /// The groups of a launch, from its parameters and the tokens and columns of `y`.
 type GridOf = fn(&Parameters, usize, usize) -> [usize; 3];
 
 const THREAD_PER_COLUMN: GridOf = |_, tokens, columns| [columns.div_ceil(THREADS), tokens, 1];
-const THREAD_PER_STATE_ROW: GridOf = |p, _, _| [(p.heads * p.count).div_ceil(THREADS), 1, 1];
 /// One group for each run of `depth` columns.
 const GROUP_PER_HEAD: GridOf = |p, tokens, columns| [columns / p.depth, tokens, 1];
+
+/// A group for each split of the keys that are bound, each tile of queries, and each part of a KV head's columns.
+fn attention_grid(p: &Parameters, tiles: usize, columns: usize) -> [usize; 3] {
+    let splits = (p.first + p.count - 1) / p.more.split + 1 - p.first / p.more.split;
+    [splits, tiles, p.heads / p.group * (columns / p.heads).div_ceil(ATTENTION_COLUMNS)]
+}
 
 impl Routine {
     /// Its own source files, how many operands it may get, and its grid.
@@ -88,20 +87,20 @@ impl Routine {
             Self::RmsNorm | Self::LongRmsNorm => (&["reduce", "rms_norm"], 3, GROUP_PER_HEAD),
             Self::LayerNorm | Self::LongLayerNorm => (&["reduce", "layer_norm"], 3, GROUP_PER_HEAD),
             Self::Rope => (&["rope"], 3, THREAD_PER_COLUMN),
-            Self::Scores => (&["scores"], 3, |p, tokens, _| [p.count.div_ceil(THREADS), tokens, p.heads]),
-            Self::Softmax => (&["reduce", "softmax"], 1, |p, tokens, _| [p.heads, tokens, 1]),
-            Self::Mix => (&["mix"], 3, THREAD_PER_COLUMN),
-            Self::KeyMask => {
-                (&["masked", "key_mask"], 2, |p, tokens, _| [p.window.div_ceil(THREADS), tokens, 1])
-            }
-            Self::BiasedSoftmax => {
-                (&["reduce", "masked", "biased_softmax"], 3, |p, tokens, _| [p.heads, tokens, 1])
-            }
+            Self::CopyBoth => (&["more", "copy_both"], 4, |p, tokens, columns| {
+                [columns.max(p.count).div_ceil(THREADS), tokens, 1]
+            }),
+            Self::Attention => (&["more", "masked", "keys", "attention"], 8, |p, tokens, columns| {
+                attention_grid(p, (tokens * p.group).div_ceil(ATTENTION_QUERIES), columns)
+            }),
+            Self::Merge => (&["more", "masked", "keys", "merge"], 3, |p, tokens, columns| {
+                [(columns / p.heads).div_ceil(16), tokens, p.heads]
+            }),
             Self::KeyScores => {
                 (&["masked", "key_scores"], 3, |p, tokens, _| [p.count.div_ceil(THREADS), tokens, 1])
             }
             Self::KeyPositions => (&["key_positions"], 2, THREAD_PER_COLUMN),
-            Self::Elementwise => (&["elementwise"], 3, THREAD_PER_COLUMN),
+            Self::Elementwise => (&["gates", "elementwise"], 3, THREAD_PER_COLUMN),
             Self::Unary => (&["logarithm", "unary"], 2, THREAD_PER_COLUMN),
             Self::Binary => (&["logarithm", "binary"], 3, THREAD_PER_COLUMN),
             Self::Where => (&["where"], 3, THREAD_PER_COLUMN),
@@ -110,10 +109,10 @@ impl Routine {
             Self::Scatter => (&["scatter"], 3, THREAD_PER_COLUMN),
             Self::TopK => (&["top_k"], 2, |p, tokens, _| [p.count.div_ceil(THREADS), tokens, 1]),
             Self::RouterWeights => (&["router_weights"], 3, THREAD_PER_COLUMN),
-            Self::DeltaWrite => (&["delta_write"], 3, THREAD_PER_STATE_ROW),
-            Self::StateWrite => (&["state_write"], 3, THREAD_PER_STATE_ROW),
-            Self::StateRead => (&["state_read"], 3, THREAD_PER_COLUMN),
-            Self::DeltaRead => (&["delta_read"], 3, THREAD_PER_COLUMN),
+            Self::Conv => (&["more", "conv"], 4, THREAD_PER_COLUMN),
+            Self::Scan => {
+                (&["more", "gates", "scan"], 8, |p, _, columns| [(columns * p.bits).div_ceil(THREADS), 1, 1])
+            }
         }
     }
 
@@ -135,13 +134,14 @@ impl Routine {
 
     /// Whether it writes `z` as well as `y`.
     pub fn has_second_output(self) -> bool {
-        false
+        matches!(self, Self::CopyBoth | Self::Attention | Self::Conv | Self::Scan)
     }
 
     /// The threads in one of its groups, which its source knows as `THREADS`.
     pub fn threads(self) -> usize {
         match self {
             Self::LongRmsNorm | Self::LongLayerNorm => 256,
+            Self::Attention => 128,
             _ => THREADS,
         }
     }

@@ -9,7 +9,7 @@ struct Place {
 
 enum Precision : unsigned { F32, F16, BF16 };
 enum Operation : unsigned {
-    COPY, ADD, MUL, SILU, GELU, GELU_TANH, SIGMOID, SCALE, SOFT_CAP, SELECT, MUL_ADD, DECAY, RENORMALISE
+    COPY, ADD, MUL, SILU, GELU, GELU_TANH, SIGMOID, SCALE, SOFT_CAP, SELECT, MUL_ADD, SOFT_STEP, RENORMALISE
 };
 
 // In the order in which `layerdiff_core::launch` writes them.
@@ -41,11 +41,6 @@ constexpr unsigned THREADS = 64;
     extern "C" __global__ void __launch_bounds__(THREADS)                                                \
         run(const Parameters p, const Planes planes, float* __restrict__ y, const float* __restrict__ a, \
             const float* __restrict__ b)
-
-// The position of the first key that a token sees.
-__device__ inline unsigned first_visible(const Parameters& p, unsigned token) {
-    return max(p.start + token + 1, p.window) - p.window;
-}
 
 __device__ inline float soft_capped(const Parameters& p, float x) { return p.factor * tanhf(x / p.factor); }
 

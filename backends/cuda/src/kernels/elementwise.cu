@@ -1,11 +1,5 @@
 // A thread computes one value. `b` has `depth` columns, which repeat.
 
-// The exponent is never positive, so nothing overflows.
-__device__ inline float sigmoid(float x) {
-    const float small = expf(-fabsf(x));
-    return (x >= 0.0f ? 1.0f : small) / (1.0f + small);
-}
-
 KERNEL(a, b) {
     const unsigned column = blockIdx.x * THREADS + threadIdx.x, token = blockIdx.y;
     if (column >= p.columns) return;
@@ -22,7 +16,6 @@ KERNEL(a, b) {
         case SCALE: x *= p.factor; break;
         case SOFT_CAP: x = soft_capped(p, x); break;
         case MUL_ADD: x = fmaf(x, second(), y[p.y.at(token, column)]); break;
-        case DECAY: x = expf(-second() * (fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x))))); break;
         default: break;
     }
     y[p.y.at(token, column)] = rounded(p, x);

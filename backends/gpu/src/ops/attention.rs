@@ -1,115 +1,117 @@
-//! Attention, as three kernels: scores, softmax, and the weighted sum of values. Chosen keys add a fourth, which masks.
+//! Attention, as one kernel with an online softmax.
+//!
+//! A step of a few tokens would leave most of a GPU idle, so its keys are split among groups at fixed positions, and a
+//! second kernel merges their partial results. Keys that do not fit one launch are taken in passes. Those end between
+//! tiles and hand on the partial results, so they change no bit.
 
 use std::ops::Range;
 
 use layerdiff_core::{BackendError, GeneralAttention, Layout};
 
-use crate::limits::{MAX_ITERATIONS, MAX_TERMS};
+use crate::limits::{
+    ATTENTION_COLUMNS, ATTENTION_KEYS, ATTENTION_QUERIES, MAX_GROUPS, MAX_ITERATIONS, MAX_TERMS,
+};
 use crate::lowering::{Lowering, StepTensors};
-use crate::parameters::{Operation, Parameters};
-use crate::queue::{Operand, Queue, Queued, cut};
-use crate::routine::Routine::{self, BiasedSoftmax, KeyMask, Mix, Scores, Softmax};
+use crate::ops::cache::{append, consecutive};
+use crate::parameters::{More, Operation, Parameters};
+use crate::queue::{Operand, Queue, Queued, cut, usable_words};
+use crate::routine::Routine;
 
 /// The kernels' `MASKED`. As a sink it has no weight beside any key, and all of it if there is none.
 const MASKED: f32 = -3e38;
+/// The widest step whose keys are split. A token has the same bits at all widths up to this.
+const MAX_SPLIT_TOKENS: usize = 8;
+/// The kernels' `UNSPLIT`, which is past every position.
+const UNSPLIT: usize = u32::MAX as usize;
 
 pub fn attention<M>(op: GeneralAttention) -> Lowering<M> {
-    let is_biased = op.sinks.is_some() || op.slopes.is_some() || op.distances.or(op.chosen_keys).is_some();
-    let softmax = if is_biased { BiasedSoftmax } else { Softmax };
     let is_supported =
-        [op.head_dim, op.heads, op.chosen_keys.unwrap_or(0)].iter().all(|&it| it <= MAX_ITERATIONS);
-    let constants = (is_biased && is_supported).then(|| {
+        [op.head_dim, op.heads, op.chosen_keys.unwrap_or(0)].iter().all(|&it| it <= MAX_ITERATIONS)
+            && op.value_dim <= MAX_ITERATIONS
+            && op.kv_heads.saturating_mul(op.value_dim.div_ceil(ATTENTION_COLUMNS)) <= MAX_GROUPS;
+    let constants = is_supported.then(|| {
         let slopes = op.slopes.as_deref().map_or_else(|| vec![0.0; op.heads], Vec::from);
         let sinks = op.sinks.as_deref().map_or_else(|| vec![MASKED; op.heads], Vec::from);
         slopes.into_iter().chain(sinks.into_iter().map(|sink| sink.clamp(MASKED, f32::MAX))).collect()
     });
-    let lowering = Lowering::new(move |queue, step| {
-        let caches = [append(queue, step, 0)?, append(queue, step, 1)?];
-        let positions = Vec::from_iter(step.call.start..step.call.start + step.tokens());
-        let mut chunks = positions.chunk_by(|&a, &b| op.chunk_start(a) == op.chunk_start(b));
-        chunks
-            .try_for_each(|chunk| attend(queue, step, &op, softmax, caches, chunk[0]..chunk[0] + chunk.len()))
-    });
+    let lowering = Lowering::new(move |queue, step| attend(queue, step, &op));
     Lowering { constants, ..lowering.supported_if(is_supported) }
 }
 
-/// Appends the step's rows to one of its caches, and gives all rows of that.
-pub fn append<'a, M>(
-    queue: &mut Queue<M>,
-    step: &StepTensors<'a, M>,
-    cache: usize,
-) -> Result<Operand<'a, M>, BackendError> {
-    let (new, segment) = (step.inputs[cache + 1], step.segment);
-    let all = step.call.state[cache].view(Layout::of_rows(0..segment.cache_length(), new.layout.columns));
-    if let Some([from, to]) = segment.copy() {
-        // A launch may not read and write one buffer.
-        let between = queue.scratch(from.len(), new.layout.columns)?;
-        queue.copy(between.view(), all.rows(&from))?;
-        queue.copy(all.rows(&to), between.view())?;
-    }
-    for [positions, rows] in segment.cache_runs(segment.positions()) {
-        queue.copy(
-            all.rows(&rows),
-            new.rows(&(positions.start - segment.start..positions.end - segment.start)),
-        )?;
-    }
-    Ok(all)
-}
-
-/// Attends for the tokens at `positions`, which lie in one chunk, a batch of tokens and a run of keys at a time.
-fn attend<M>(
-    queue: &mut Queue<M>,
-    step: &StepTensors<M>,
-    op: &GeneralAttention,
-    softmax: Routine,
-    [keys, values]: [Operand<M>; 2],
-    positions: Range<usize>,
-) -> Queued {
-    // The kernels count positions from the start of the chunk.
-    let (origin, window) = (op.chunk_start(positions.start), op.visible(positions.end - 1).len());
-    if window > MAX_TERMS {
+fn attend<M>(queue: &mut Queue<M>, step: &StepTensors<M>, op: &GeneralAttention) -> Queued {
+    let (caches, start) = (append::<M, 2>(queue, step)?, step.call.start);
+    let keys_of = |tokens: &Range<usize>| op.visible(start + tokens.start).start..start + tokens.end;
+    let all_keys = keys_of(&(0..step.tokens()));
+    let split = if step.tokens() <= MAX_SPLIT_TOKENS { split_size(op) } else { UNSPLIT };
+    if all_keys.len() > MAX_TERMS {
         return Err(BackendError::Unsupported);
     }
-    let (y, q, heads, group) = (step.y, step.inputs[0], op.heads, op.group());
-    let [bias, chosen] = [op.bias_input(), op.keys_input()].map(|input| Some(step.inputs[input?]));
-    let p = Parameters {
-        depth: op.head_dim,
-        heads,
-        group,
-        window,
-        factor: op.scale as f32,
-        ..Parameters::default()
-    };
-    let scores = Layout::of_rows(0..positions.len(), heads * window);
-    let by_token = [y, q].into_iter().chain(bias).chain(chosen).map(|operand| operand.layout).chain([scores]);
-    let work = window * (heads * op.head_dim.max(op.value_dim)).max(op.chosen_keys.unwrap_or(0));
-    let batch = queue.rows_at_once(&Vec::from_iter(by_token), work)?;
-    let run = queue.rows_at_once(&[keys.layout, values.layout], 1)?.min(MAX_ITERATIONS);
-    let scratch = queue.device.reserve(4 * batch * scores.columns)?;
-    for positions in cut(positions, batch) {
-        let tokens = positions.start - step.call.start..positions.end - step.call.start;
-        let p = step.rounded(Parameters { start: positions.start - origin, ..p });
-        let scores = Operand { memory: &scratch, layout: Layout { rows: tokens.len(), ..scores } };
-        let paged = step.segment.cache_runs(op.visible(positions.start).start..positions.end);
-        let runs = paged.into_iter().flat_map(|[positions, rows]| cut(positions, run).zip(cut(rows, run)));
-        let over = |run: &Range<usize>| Parameters { first: run.start - origin, count: run.len(), ..p };
-        for (run, rows) in runs.clone() {
-            queue.launch(Scores, over(&run), &[scores, q.rows(&tokens), keys.rows(&rows)], &[])?;
+    let p = step.rounded(parameters(op, split));
+    let of_heads = step.constants(0, 2 * op.heads);
+    // An input that the op lacks is not read, so anything may stand for it.
+    let [bias, chosen] =
+        [op.bias_input(), op.keys_input()].map(|input| input.map_or(of_heads, |it| step.inputs[it]));
+    let splits = (all_keys.end - 1) / split + 1 - all_keys.start / split;
+    let partial = op.value_dim + 2 * op.value_dim.div_ceil(ATTENTION_COLUMNS);
+    let partials = Layout::of_rows(0..step.tokens(), op.heads * splits * partial);
+
+    let pass = pass_size(queue, op, split)?;
+    let work = all_keys.len().min(pass) * op.heads * op.head_dim.max(op.value_dim);
+    let layouts = [step.y.layout, step.inputs[0].layout, bias.layout, chosen.layout, partials];
+    let batch = queue.rows_at_once(&layouts, work)?.min(MAX_GROUPS * ATTENTION_QUERIES / op.group());
+    let partials = queue.scratch(batch, partials.columns)?;
+    for tokens in cut(0..step.tokens(), batch) {
+        let (p, keys) = (Parameters { start: start + tokens.start, ..p }, keys_of(&tokens));
+        let [y, q, of_heads, bias, chosen] =
+            [step.y, step.inputs[0], of_heads, bias, chosen].map(|it| it.rows(&tokens));
+        let partials = partials.view().rows(&(0..tokens.len()));
+        for run in cut(keys.start - keys.start % ATTENTION_KEYS..keys.end, pass) {
+            let run = run.start.max(keys.start)..run.end;
+            let p = Parameters { first: run.start, count: run.len(), ..p };
+            consecutive(queue, step.segment, caches, run, |queue, [k, v]: [Operand<M>; 2]| {
+                queue.launch(Routine::Attention, p, &[y, partials, q, k, v, of_heads, bias, chosen], &[])
+            })?;
         }
-        if let Some(chosen) = chosen {
-            let p = Parameters { first: origin, count: chosen.layout.columns, ..p };
-            queue.launch(KeyMask, p, &[scores, chosen.rows(&tokens)], &[])?;
-        }
-        let capped = |cap: f64| Parameters { operation: Operation::SoftCap, factor: cap as f32, ..p };
-        // With no distances the bias is not read, so anything may stand for it.
-        let terms = step.constants.into_iter().flat_map(|of_heads| [bias.unwrap_or(of_heads), of_heads]);
-        let operands = Vec::from_iter([scores].into_iter().chain(terms.map(|operand| operand.rows(&tokens))));
-        let count = op.distances.unwrap_or(0);
-        queue.launch(softmax, Parameters { count, ..op.soft_cap.map_or(p, capped) }, &operands, &[])?;
-        for (run, rows) in runs {
-            let p = Parameters { depth: op.value_dim, ..over(&run) };
-            queue.launch(Mix, p, &[y.rows(&tokens), scores, values.rows(&rows)], &[])?;
+        if split != UNSPLIT {
+            queue.launch(Routine::Merge, p, &[y, partials, of_heads], &[])?;
         }
     }
     Ok(())
+}
+
+fn parameters(op: &GeneralAttention, split: usize) -> Parameters {
+    let length = |length: Option<usize>| length.map_or(UNSPLIT, |length| length.min(UNSPLIT));
+    Parameters {
+        depth: op.head_dim,
+        heads: op.heads,
+        group: op.group(),
+        window: length(op.window),
+        operation: if op.soft_cap.is_some() { Operation::SoftCap } else { Operation::Copy },
+        factor: op.soft_cap.unwrap_or(1.0) as f32,
+        more: More {
+            chunk: length(op.chunk),
+            split,
+            distances: op.distances.unwrap_or(0),
+            chosen: op.chosen_keys.unwrap_or(0),
+            scale: op.scale as f32,
+            ..More::default()
+        },
+        ..Parameters::default()
+    }
+}
+
+/// The positions in a split. Where many heads share the keys it is longer, or the partial results would outgrow those.
+fn split_size(op: &GeneralAttention) -> usize {
+    (op.group() * op.value_dim / 16).next_power_of_two().clamp(ATTENTION_KEYS, 1024)
+}
+
+/// The most keys of a pass, in whole tiles. They must fit a binding, and a group's share llvmpipe's limit on loops.
+fn pass_size<M>(queue: &Queue<M>, op: &GeneralAttention, split: usize) -> Result<usize, BackendError> {
+    let [keys, values] = op.cache_widths();
+    let tile = ATTENTION_KEYS * keys.max(values);
+    queue.fits(tile)?;
+    let iterations = 96 + op.head_dim + op.chosen_keys.unwrap_or(0) / 8;
+    let of_group = 3 * MAX_ITERATIONS / iterations * ATTENTION_KEYS;
+    let bound = usable_words(queue.device.binding_limit()) / tile * ATTENTION_KEYS;
+    Ok(bound.min(if split > of_group { of_group } else { MAX_TERMS }))
 }

@@ -6,7 +6,7 @@ use layerdiff_core::{BackendError, ChooseKeys, Layout};
 
 use crate::limits::MAX_ITERATIONS;
 use crate::lowering::{Lowering, StepTensors};
-use crate::ops::attention::append;
+use crate::ops::cache::append;
 use crate::parameters::Parameters;
 use crate::queue::{Operand, Queue, Queued, cut};
 use crate::routine::Routine::{KeyPositions, KeyScores, TopK};
@@ -17,7 +17,7 @@ pub fn choose_keys<M>(op: ChooseKeys) -> Lowering<M> {
 }
 
 fn choose<M>(queue: &mut Queue<M>, step: &StepTensors<M>, op: &ChooseKeys) -> Queued {
-    let (cache, q, weights) = (append(queue, step, 0)?, step.inputs[0], step.inputs[2]);
+    let ([cache], q, weights) = (append(queue, step)?, step.inputs[0], step.inputs[2]);
     let (groups, budget) = (op.candidates(step.call.start + step.tokens() - 1), op.budget());
     let has_choice = groups > budget;
     if has_choice && groups > MAX_ITERATIONS {
@@ -34,7 +34,7 @@ fn choose<M>(queue: &mut Queue<M>, step: &StepTensors<M>, op: &ChooseKeys) -> Qu
     for tokens in cut(0..step.tokens(), batch) {
         let p = Parameters { start: step.call.start + tokens.start, ..p };
         let [queries, scores, best] = [0, 1, 2].map(|index| Operand {
-            memory: &scratch[index],
+            memory: &*scratch[index],
             layout: Layout { rows: tokens.len(), ..layouts[index] },
         });
         if has_choice {

@@ -1,6 +1,7 @@
 //! How each op runs on a GPU. An op that is one launch is written here, and the others have a module.
 
 mod attention;
+mod cache;
 mod choose_keys;
 mod columns;
 mod experts;
@@ -8,7 +9,6 @@ mod matrices;
 mod recurrent;
 mod rope;
 mod router;
-mod scans;
 mod tables;
 
 use layerdiff_core::{Activation, BackendError, Op};
@@ -70,8 +70,8 @@ pub(crate) fn lower<M>(op: &Op) -> Lowering<M> {
         Op::WeightedSum => experts::weighted_sum(),
         Op::ChooseExperts(op) => router::choose_experts(op.clone()),
         Op::ExpertWeights(op) => router::expert_weights(*op),
-        Op::DeltaRule(op) => scans::delta_rule(*op),
-        Op::SelectiveScan(op) => scans::selective_scan(op.clone()),
+        Op::DeltaRule(op) => recurrent::delta_rule(*op),
+        Op::SelectiveScan(op) => recurrent::selective_scan(op.clone()),
         Op::Conv(op) => recurrent::conv(op),
         Op::GatedDelta(op) => recurrent::gated_delta(op.clone()),
     }

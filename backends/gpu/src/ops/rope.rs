@@ -1,51 +1,53 @@
 //! The rotary position embedding.
 
+use std::sync::OnceLock;
+
 use layerdiff_core::{GeneralRope, Layout, Rope};
 
-use crate::launcher::F32Buffer;
-use crate::lowering::{Lowering, StepTensors};
-use crate::parameters::{Operation, Parameters};
-use crate::queue::{Operand, Queue, Queued};
+use crate::lowering::Lowering;
+use crate::parameters::Parameters;
+use crate::queue::Operand;
 use crate::routine::Routine;
 
-/// The kernel knows one layout of the pairs. For any other, the columns are put in that order before it, and back after.
+/// The positions in one table.
+const TABLE_ROWS: usize = 256;
+
+/// A row of a table has a position's cosines, then its sines. They are made in f64, as WGSL promises only 11 bits.
+/// Tables stay on the device, where all ops with the same angles share them.
 pub fn rope<M>(op: GeneralRope) -> Lowering<M> {
+    let Rope { head_dim, rotary_dim, .. } = op.rope;
+    let group = if op.adjacent { 1 } else { rotary_dim / 2 };
+    let p =
+        Parameters { depth: head_dim, first: op.first, count: rotary_dim, group, ..Parameters::default() };
+    // The sizes are not checked before the first step.
+    let frequencies = OnceLock::new();
     Lowering::new(move |queue, step| {
-        let layout = Layout::of_rows(0..step.tokens(), step.y.layout.columns);
-        let Some([forward, back]) = op.reordering(layout.columns) else {
-            return rotate(queue, step, &op, [step.y, step.inputs[0]]);
-        };
-        let scratch = [queue.device.reserve(4 * layout.end())?, queue.device.reserve(4 * layout.end())?];
-        let [x, y] = scratch.each_ref().map(|memory| Operand { memory, layout });
-        select(queue, &forward, [x, step.inputs[0]])?;
-        rotate(queue, step, &op, [y, x])?;
-        select(queue, &back, [step.y, y])
-    })
-}
-
-/// A row of the table has a position's cosines, then its sines. They are made in f64, as WGSL promises only 11 bits.
-fn rotate<M>(
-    queue: &mut Queue<M>,
-    step: &StepTensors<M>,
-    op: &GeneralRope,
-    [y, x]: [Operand<M>; 2],
-) -> Queued {
-    let (Rope { head_dim, rotary_dim, .. }, end) = (op.rope.clone(), step.call.start + step.tokens());
-    let (frequencies, mut table) = (op.frequencies(), Vec::with_capacity(step.tokens() * rotary_dim));
-    for position in step.call.start..end {
-        let angles = frequencies.at(position, end).iter().map(|each| (position as f64 + op.offset) * each);
-        for wave in [f64::cos, f64::sin] {
-            table.extend(angles.clone().map(|angle| (op.amplitude * wave(angle)) as f32));
+        let (start, end) = (step.call.start, step.call.start + step.tokens());
+        let frequencies = frequencies.get_or_init(|| op.frequencies());
+        let of = |position: usize| frequencies.at(position, end);
+        let positions = Vec::from_iter(start..end);
+        for run in positions.chunk_by(|&a, &b| a / TABLE_ROWS == b / TABLE_ROWS && std::ptr::eq(of(a), of(b)))
+        {
+            let (first, skipped, own) = (run[0] - run[0] % TABLE_ROWS, run[0] % TABLE_ROWS, of(run[0]));
+            let numbers = [first as f64, op.offset, op.amplitude].into_iter().chain(own.iter().copied());
+            let row = |position: usize| {
+                let angles = own.iter().map(move |each| (position as f64 + op.offset) * each);
+                angles
+                    .clone()
+                    .map(f64::cos)
+                    .chain(angles.map(f64::sin))
+                    .map(|wave| (op.amplitude * wave) as f32)
+            };
+            let make = || (first..first + TABLE_ROWS).flat_map(row).collect();
+            let table = queue.device.table(&Vec::from_iter(numbers.map(f64::to_bits)), &make)?;
+            let table = Operand {
+                memory: &*table,
+                layout: Layout::of_rows(skipped..skipped + run.len(), rotary_dim),
+            };
+            let tokens = run[0] - start..run[0] - start + run.len();
+            let operands = [step.y.rows(&tokens), step.inputs[0].rows(&tokens), table];
+            queue.launch_rows(Routine::Rope, step.rounded(p), &operands, &[])?;
         }
-    }
-    let table = F32Buffer::upload(queue.device, &table)?;
-    let table = table.view(Layout::of_rows(0..step.tokens(), rotary_dim));
-    let p = Parameters { depth: head_dim, count: rotary_dim, ..Parameters::default() };
-    queue.launch_rows(Routine::Rope, step.rounded(p), &[y, x, table], &[])
-}
-
-fn select<M>(queue: &mut Queue<M>, columns: &[usize], [y, x]: [Operand<M>; 2]) -> Queued {
-    let columns =
-        F32Buffer::upload(queue.device, &Vec::from_iter(columns.iter().map(|&column| column as f32)))?;
-    queue.elementwise(Parameters::of(Operation::Select), &[y, x, columns.repeated(y.layout.rows)])
+        Ok(())
+    })
 }

@@ -51,7 +51,7 @@ const SCALE = 7u;
 const SOFT_CAP = 8u;
 const SELECT = 9u;
 const MUL_ADD = 10u;
-const DECAY = 11u;
+const SOFT_STEP = 11u;
 const RENORMALISE = 12u;
 
 const SIGN = 0x80000000u;
@@ -59,11 +59,6 @@ const INFINITY = 0x7F800000u;
 
 fn at(operand: vec2<u32>, row: u32, column: u32) -> u32 {
     return operand.x + row * operand.y + column;
-}
-
-// The position of the first key that a token sees.
-fn first_visible(token: u32) -> u32 {
-    return max(p.start + token + 1u, p.window) - p.window;
 }
 
 // factor · tanh(x / factor), without Metal's tanh. Near 0 the exponentials cancel, so a series takes over.

@@ -3,12 +3,6 @@
 @group(0) @binding(2) var<storage> a: array<f32>;
 @group(0) @binding(3) var<storage> b: array<f32>;
 
-// The exponent is never positive, so nothing overflows.
-fn sigmoid(x: f32) -> f32 {
-    let small = exp(-min(abs(x), 200.0));
-    return select(small, 1.0, x >= 0.0) / (1.0 + small);
-}
-
 // WGSL has no erf. This is formula 7.1.26 of Abramowitz and Stegun, which gives Φ within 7.5e-8.
 fn normal_cdf(x: f32) -> f32 {
     let z = min(abs(x), 20.0) * 0.70710678;
@@ -23,17 +17,6 @@ fn normal_cdf(x: f32) -> f32 {
 fn tanh_cdf(x: f32) -> f32 {
     let z = clamp(x, -20.0, 20.0);
     return sigmoid(1.5957691216 * (z + 0.044715 * z * z * z));
-}
-
-// log(1 + s) is 2 atanh(s / (2 + s)), whose series is accurate where WGSL's log is not: near 1.
-fn softplus(x: f32) -> f32 {
-    let small = exp(-min(abs(x), 200.0));
-    let t = small / (2.0 + small);
-    var series = 0.0;
-    for (var odd = 15; odd > 0; odd -= 2) {
-        series = fma(series, t * t, 1.0 / f32(odd));
-    }
-    return max(x, 0.0) + 2.0 * t * series;
 }
 
 fn second(token: u32, column: u32) -> f32 {
@@ -62,7 +45,6 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         case SCALE: { value *= p.factor; }
         case SOFT_CAP: { value = soft_capped(value); }
         case MUL_ADD: { value = fma(value, second(token, column), y[at(p.y, token, column)]); }
-        case DECAY: { value = exp(-min(second(token, column) * softplus(value), 200.0)); }
         case COPY, SELECT, default: {}
     }
     y[at(p.y, token, column)] = rounded(value);
