@@ -10,6 +10,7 @@ mod engines;
 mod files;
 mod formats;
 mod kernels;
+mod launches;
 mod models;
 mod ops;
 mod snapshots;
@@ -40,5 +41,6 @@ fn main() -> ExitCode {
     engines::add(&mut trials, &backends);
     kernels::add(&mut trials);
     devices::add(&mut trials);
+    launches::add(&mut trials);
     trials.run()
 }

@@ -1,6 +1,7 @@
 //! The driver of a real GPU, through cudarc.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{
@@ -14,13 +15,18 @@ use crate::arguments::KernelArguments;
 use crate::nvrtc::Nvrtc;
 use crate::sources::source;
 
+/// The machine code of each routine for each compute capability. A test suite opens a device for every trial.
+static COMPILED: LazyLock<Mutex<HashMap<(Routine, Capability), Vec<u8>>>> = LazyLock::new(Mutex::default);
+
+type Capability = (i32, i32);
+
 /// An open CUDA device.
 pub type Cuda = GpuBackend<CudaDriver>;
 
 /// The [`Driver`] of an open [`Device`](crate::Device).
 pub struct CudaDriver {
     pub(crate) stream: Arc<CudaStream>,
-    pub(crate) capability: (i32, i32),
+    pub(crate) capability: Capability,
     pub(crate) nvrtc: Nvrtc,
 }
 
@@ -59,7 +65,10 @@ unsafe impl Driver for CudaDriver {
     }
 
     fn compile(&mut self, routine: Routine) -> Result<CudaFunction, BackendError> {
-        let cubin = self.nvrtc.compile(&source(routine), self.capability)?;
+        let compiled = || COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = compiled().get(&(routine, self.capability)).cloned();
+        let cubin = known.map_or_else(|| self.nvrtc.compile(&source(routine), self.capability), Ok)?;
+        compiled().insert((routine, self.capability), cubin.clone());
         let module = self.stream.context().load_module(Ptx::from_binary(cubin)).map_err(failure)?;
         module.load_function("run").map_err(failure)
     }

@@ -22,6 +22,8 @@ pub struct Launch<'a, M> {
     pub parameters: [u32; PARAMETER_WORDS],
     /// Their `More` struct.
     pub more: [u32; MORE_WORDS],
+    /// The rows of `y`, from which a driver can guess how long the launch takes.
+    pub tokens: usize,
     /// Threads in a group.
     pub threads: u32,
     /// Groups in each dimension.

@@ -89,4 +89,6 @@ pub(crate) enum Operation {
     /// Tells a scan to take the softplus of its time step.
     SoftStep,
     Renormalise,
+    /// Each run of `group` columns of `a`, times one value of `b`.
+    MulRuns,
 }

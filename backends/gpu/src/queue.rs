@@ -96,6 +96,14 @@ impl<M> Queue<'_, M> {
         })
     }
 
+    /// A tensor whose `rows` all hold these few `values`. They are uploaded once, and then kept.
+    pub fn repeated(&mut self, rows: usize, values: &[f32]) -> Result<Scratch<M>, BackendError> {
+        // No key of another kind of table starts like this.
+        let key = [u64::MAX].into_iter().chain(values.iter().map(|value| value.to_bits().into()));
+        let memory = self.device.table(&Vec::from_iter(key), &|| values.to_vec())?;
+        Ok(Scratch { memory, layout: Layout { offset: 0, rows, columns: values.len(), stride: 0 } })
+    }
+
     pub fn copy(&mut self, to: Operand<M>, from: Operand<M>) -> Queued {
         self.elementwise(Parameters::of(Operation::Copy), &[to, from])
     }
@@ -166,8 +174,10 @@ impl<M> Queue<'_, M> {
             outputs[..1].iter().chain(inputs).zip(places).map(|(it, place)| it.bind(place, limit)).collect();
         let (grid, threads) =
             (routine.grid(&p, tokens, columns).map(|groups| groups as u32), routine.threads() as u32);
-        self.device
-            .launch(routine, Launch { parameters, more, threads, grid, operands, second_output, planes })
+        self.device.launch(
+            routine,
+            Launch { parameters, more, tokens, threads, grid, operands, second_output, planes },
+        )
     }
 }
 

@@ -11,8 +11,10 @@ use crate::failure::FirstFailure;
 use crate::pipelines;
 use crate::sources::source;
 
-/// Launches in one submission: enough to share its cost, too few for a watchdog to end it.
-const BATCH: usize = 16;
+/// Launches for one token in one submission: enough to share its cost, too few for a watchdog to end it.
+const BATCH: usize = 64;
+/// A launch for several tokens counts as this many.
+const WIDE_LAUNCH: usize = 4;
 /// wgpu keeps a second copy of each upload until a submission has finished. This many bytes force one.
 const MAX_STAGED: usize = 16 << 20;
 
@@ -35,6 +37,8 @@ pub struct WgpuDriver {
     /// Launches that are not yet submitted, and their parameter blocks.
     waiting: Vec<Dispatch>,
     waiting_parameters: Vec<u8>,
+    /// What they count as, towards `BATCH`.
+    waiting_count: usize,
     /// The buffer through which the last result was read, if it is small enough to keep.
     staging: Option<wgpu::Buffer>,
     /// Adds 1 to `finished`, which must keep up with `submitted`.
@@ -60,6 +64,7 @@ impl WgpuDriver {
             bind_groups: BindGroups::new(&device, BATCH),
             waiting: Vec::new(),
             waiting_parameters: Vec::new(),
+            waiting_count: 0,
             staging: None,
             marker: Dispatch { pipeline, bindings, grid: [1; 3] },
             finished,
@@ -129,6 +134,7 @@ impl WgpuDriver {
         drop(pass);
         self.waiting.clear();
         self.waiting_parameters.clear();
+        self.waiting_count = 0;
         self.submitted = self.submitted.wrapping_add(1);
         encoder
     }
@@ -196,7 +202,8 @@ unsafe impl Driver for WgpuDriver {
         self.waiting_parameters.extend_from_slice(bytemuck::cast_slice(&launch.parameters));
         self.waiting_parameters.extend_from_slice(bytemuck::cast_slice(&launch.more));
         self.waiting_parameters.resize(slot + SLOT, 0);
-        if self.waiting.len() == BATCH {
+        self.waiting_count += if launch.tokens > 1 { WIDE_LAUNCH } else { 1 };
+        if self.waiting_count >= BATCH {
             let commands = self.encode_waiting().finish();
             self.queue.submit([commands]);
         }

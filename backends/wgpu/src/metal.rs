@@ -67,6 +67,7 @@ mod tests {
                 image_load: BoundsCheckPolicy::Restrict,
                 binding_array: BoundsCheckPolicy::Unchecked,
             },
+            force_loop_bounding: false,
             zero_initialize_workgroup_memory: false,
             ..Default::default()
         }

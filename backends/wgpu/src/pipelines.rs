@@ -1,4 +1,4 @@
-//! Compiles WGSL for a device.
+//! Compiles our own WGSL for a device.
 
 /// Without `bindings`, the kernel gets those that it declares.
 pub(crate) fn compile(
@@ -9,10 +9,17 @@ pub(crate) fn compile(
 ) -> wgpu::ComputePipeline {
     let (label, source) = (Some(name), wgpu::ShaderSource::Wgsl(source.into()));
     let layout = wgpu::PipelineLayoutDescriptor { bind_group_layouts: &[bindings], ..Default::default() };
+    // wgpu would count the turns of every loop, which keeps a driver from unrolling it.
+    let checks =
+        wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
+    // SAFETY: this compiles only our own kernels, each of whose loops counts up to a size that the host has bounded.
+    let module = unsafe {
+        device.create_shader_module_trusted(wgpu::ShaderModuleDescriptor { label, source }, checks)
+    };
     device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
         label,
         layout: bindings.map(|_| device.create_pipeline_layout(&layout)).as_ref(),
-        module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label, source }),
+        module: &module,
         entry_point: None,
         // Our kernels write that memory first, and clearing it costs a barrier.
         compilation_options: wgpu::PipelineCompilationOptions {

@@ -9,7 +9,7 @@ struct Place {
 
 enum Precision : unsigned { F32, F16, BF16 };
 enum Operation : unsigned {
-    COPY, ADD, MUL, SILU, GELU, GELU_TANH, SIGMOID, SCALE, SOFT_CAP, SELECT, MUL_ADD, SOFT_STEP, RENORMALISE
+    COPY, ADD, MUL, SILU, GELU, GELU_TANH, SIGMOID, SCALE, SOFT_CAP, SELECT, MUL_ADD, SOFT_STEP, RENORMALISE, MUL_RUNS
 };
 
 // In the order in which `layerdiff_core::launch` writes them.

@@ -16,6 +16,7 @@ KERNEL(a, b) {
         case SCALE: x *= p.factor; break;
         case SOFT_CAP: x = soft_capped(p, x); break;
         case MUL_ADD: x = fmaf(x, second(), y[p.y.at(token, column)]); break;
+        case MUL_RUNS: x *= b[p.b.at(token, column / p.group)]; break;
         default: break;
     }
     y[p.y.at(token, column)] = rounded(p, x);

@@ -3,7 +3,6 @@
 use layerdiff_core::{BackendError, Binary, ChooseExperts, ExpertScore, ExpertWeights, Reduction, Unary};
 
 use super::experts::{over_experts, softmax_into};
-use crate::launcher::F32Buffer;
 use crate::lowering::{Lowering, StepTensors};
 use crate::parameters::{Operation, Parameters};
 use crate::queue::{Operand, Queue, Queued, Scratch};
@@ -35,16 +34,11 @@ pub fn expert_weights<M>(op: ExpertWeights) -> Lowering<M> {
             let (totals, spare) = (queue.scratch(tokens, 1)?, queue.scratch(tokens, 1)?);
             // Scores that have all underflowed give weights of 0, and not NaN. Raw logits may have any sum.
             let least = if op.score == ExpertScore::Identity { f32::MIN } else { f32::MIN_POSITIVE };
-            let least = F32Buffer::upload(queue.device, &[least])?;
+            let least = queue.repeated(tokens, &[least])?;
             sum_runs(queue, totals.view(), weights.view())?;
             let [max, reciprocal] =
                 [Binary::Max as usize, Unary::Reciprocal as usize].map(Parameters::of_function);
-            queue.launch_rows(
-                Routine::Binary,
-                max,
-                &[spare.view(), totals.view(), least.repeated(tokens)],
-                &[],
-            )?;
+            queue.launch_rows(Routine::Binary, max, &[spare.view(), totals.view(), least.view()], &[])?;
             queue.launch_rows(Routine::Unary, reciprocal, &[totals.view(), spare.view()], &[])?;
             let shares = queue.scratch(tokens, chosen)?;
             queue.elementwise(
@@ -99,14 +93,14 @@ fn in_kept_groups<M>(
 
     // Each group gets a flag, which is then repeated for each of its experts.
     let [zeros, ones, lowest] = [(0.0, op.groups), (1.0, op.kept_groups), (f32::MIN, experts)]
-        .map(|(value, length)| F32Buffer::upload(queue.device, &vec![value; length]));
-    let groups = F32Buffer::upload(queue.device, &Vec::from_iter((0..experts).map(|id| (id / size) as f32)))?;
+        .map(|(value, length)| queue.repeated(tokens, &vec![value; length]));
+    let groups = queue.repeated(tokens, &Vec::from_iter((0..experts).map(|id| (id / size) as f32)))?;
     let (flags, is_kept, masked) = (sums, queue.scratch(tokens, experts)?, queue.scratch(tokens, experts)?);
-    queue.copy(flags.view(), zeros?.repeated(tokens))?;
+    queue.copy(flags.view(), zeros?.view())?;
     let p = Parameters { count: op.kept_groups, ..Parameters::default() };
-    queue.launch_rows(Scatter, p, &[flags.view(), kept.view(), ones?.repeated(tokens)], &[])?;
-    gather(queue, is_kept.view(), flags.view(), groups.repeated(tokens))?;
-    queue.copy(masked.view(), lowest?.repeated(tokens))?;
+    queue.launch_rows(Scatter, p, &[flags.view(), kept.view(), ones?.view()], &[])?;
+    gather(queue, is_kept.view(), flags.view(), groups.view())?;
+    queue.copy(masked.view(), lowest?.view())?;
     queue.launch_rows(Where, Parameters::default(), &[masked.view(), is_kept.view(), scores], &[])?;
     Ok(masked)
 }

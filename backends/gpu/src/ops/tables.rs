@@ -1,23 +1,50 @@
-//! The ops for which the host makes a table at each step.
+//! The ops whose numbers the host works out in f64.
 
 use layerdiff_core::{Factors, Formula, Layout};
 
 use crate::launcher::F32Buffer;
 use crate::lowering::Lowering;
 use crate::parameters::{Operation, Parameters};
+use crate::routine::Routine;
 
-/// The table has a factor for each element of the result.
 pub fn rescale<M>(factors: Factors) -> Lowering<M> {
-    Lowering::new(move |queue, step| {
-        let (columns, mut table) = (step.y.layout.columns, Vec::new());
-        for (ids, position) in step.expert_ids(queue)?.iter().zip(step.call.start..) {
-            let row = factors.of_row(columns, position, ids.iter().map(|&id| id.into()));
-            table.extend(row.into_iter().map(|factor| factor as f32));
+    match factors {
+        Factors::Columns(factors) => Lowering::elementwise(Operation::Mul, 0.0).with_constants(factors),
+        Factors::Experts(factors) => {
+            let count = factors.len();
+            let lowering = Lowering::new(move |queue, step| {
+                let (x, ids) = (step.inputs[0], step.inputs[1]);
+                let chosen = queue.scratch(step.tokens(), ids.layout.columns)?;
+                // An id that is no expert's gathers nothing, and so gives NaN.
+                let unknown = queue.repeated(step.tokens(), &vec![f32::NAN; ids.layout.columns])?;
+                queue.copy(chosen.view(), unknown.view())?;
+                let operands = [chosen.view(), step.constants(0, count), ids];
+                queue.launch_rows(
+                    Routine::Gather,
+                    Parameters { count, ..Parameters::default() },
+                    &operands,
+                    &[],
+                )?;
+                let p = Parameters {
+                    group: x.layout.columns / ids.layout.columns,
+                    ..Parameters::of(Operation::MulRuns)
+                };
+                queue.elementwise(step.rounded(p), &[step.y, x, chosen.view()])
+            });
+            lowering.with_constants(factors)
         }
-        let table = F32Buffer::upload(queue.device, &table)?;
-        let table = table.view(Layout::of_rows(0..step.tokens(), columns));
-        queue.elementwise(step.rounded(Parameters::of(Operation::Mul)), &[step.y, step.inputs[0], table])
-    })
+        Factors::Positions { period, .. } => Lowering::new(move |queue, step| {
+            let (tokens, start) = (Vec::from_iter(0..step.tokens()), step.call.start);
+            tokens.chunk_by(|a, b| (start + a) / period == (start + b) / period).try_for_each(|run| {
+                let factor = factors.of_row(1, start + run[0], std::iter::empty())[0] as f32;
+                let operands = [step.y, step.inputs[0]].map(|it| it.rows(&(run[0]..run[0] + run.len())));
+                queue.elementwise(
+                    step.rounded(Parameters { factor, ..Parameters::of(Operation::Scale) }),
+                    &operands,
+                )
+            })
+        }),
+    }
 }
 
 /// The table has the result itself, as the formula is defined in f64.

@@ -53,6 +53,7 @@ const SELECT = 9u;
 const MUL_ADD = 10u;
 const SOFT_STEP = 11u;
 const RENORMALISE = 12u;
+const MUL_RUNS = 13u;
 
 const SIGN = 0x80000000u;
 const INFINITY = 0x7F800000u;

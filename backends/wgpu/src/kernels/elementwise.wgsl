@@ -45,6 +45,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         case SCALE: { value *= p.factor; }
         case SOFT_CAP: { value = soft_capped(value); }
         case MUL_ADD: { value = fma(value, second(token, column), y[at(p.y, token, column)]); }
+        case MUL_RUNS: { value *= b[at(p.b, token, column / p.group)]; }
         case COPY, SELECT, default: {}
     }
     y[at(p.y, token, column)] = rounded(value);
