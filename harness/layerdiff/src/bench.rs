@@ -1,10 +1,13 @@
-//! Times a backend's kernels, on a whole model or on one matrix. Nothing is judged.
+//! Times a backend's kernels, on a whole model, on one matrix or on attention. Nothing is judged.
 
+use std::f64::consts::FRAC_1_SQRT_2;
 use std::fmt;
 use std::ops::Range;
 use std::time::Instant;
 
-use layerdiff_core::{Backend, BackendError, Call, Layout, Matmul, Op, Precision, View, ViewMut, Weight};
+use layerdiff_core::{
+    Attention, Backend, BackendError, Call, Layout, Matmul, Op, Precision, View, ViewMut, Weight,
+};
 use layerdiff_model::Model;
 use layerdiff_report::wording::{count, grouped, line};
 use serde::Serialize;
@@ -12,6 +15,7 @@ use serde::Serialize;
 use crate::Error;
 use crate::executor::{Executor, Policy};
 use crate::input::seeded_tokens;
+use crate::random::splitmix;
 use crate::suite::WeightRange;
 use crate::weight_format::WeightFormat;
 
@@ -20,6 +24,18 @@ const MAX_RUNS: usize = 1000;
 const MAX_SIDE: usize = 1 << 15;
 /// In the input of one matmul.
 const MAX_VALUES: usize = 1 << 26;
+
+/// The heads of Llama 3 8B.
+const ATTENTION: Attention = Attention {
+    heads: 32,
+    kv_heads: 8,
+    head_dim: 128,
+    scale: FRAC_1_SQRT_2 / 8.0,
+    window: None,
+    soft_cap: None,
+};
+/// A GPU may take longer to report back than to run one op, so it runs the op this often in each timing.
+const GPU_REPEATS: usize = 32;
 
 /// The positions of each step.
 type Steps = [Range<usize>];
@@ -61,14 +77,14 @@ pub struct Timing {
     /// The work.
     #[serde(flatten)]
     pub bench: Bench,
-    /// One for a model, or one for each format.
+    /// One for a model or for attention, or one for each format.
     pub speeds: Vec<Speed>,
 }
 
 /// Tokens a second, each the median of the runs.
 #[derive(Clone, Debug, Serialize)]
 pub struct Speed {
-    /// The model, or the format.
+    /// The model, the format, or `attention`.
     pub name: String,
     /// In the prefill.
     pub prefill: f64,
@@ -120,24 +136,75 @@ impl Bench {
         Ok(timing)
     }
 
+    /// Times causal attention with the heads of Llama 3 8B: 32 of 128 values, which share 8 KV heads.
+    pub fn attention(&self, mut backend: impl Backend) -> Result<Timing, Error> {
+        let mut timing = self.start(&backend)?;
+        let widths = [ATTENTION.heads * ATTENTION.head_dim, ATTENTION.kv_width(), ATTENTION.kv_width()];
+        within("the tokens of a prefill of attention", self.prefill, MAX_VALUES / widths[0])?;
+        let speed = self.op("attention", &Op::Attention(ATTENTION), (&widths, widths[0]), &mut backend);
+        let speed = speed.map_err(|cause| Error::of_backend(timing.full_name(), "attention", cause))?;
+        timing.speeds.push(speed);
+        Ok(timing)
+    }
+
     fn matmul(&self, weight: Weight, backend: &mut impl Backend) -> Result<Speed, BackendError> {
         let (format, rows, columns) = (WeightFormat::of(&weight), weight.rows(), weight.columns());
-        let kernel = backend.prepare(&Op::Matmul(Matmul { weight, bias: None }), self.activations)?;
-        let x = backend.upload(&vec![0.5; self.prefill * columns], self.activations)?;
-        let mut wide = backend.upload(&vec![0.0; self.prefill * rows], self.activations)?;
-        let mut narrow = backend.upload(&vec![0.0; rows], self.activations)?;
-        let ids = vec![0; self.prefill];
-        let speed = self.speed(&format.to_string(), |steps| {
-            let y = if steps[0].len() > 1 { &mut wide } else { &mut narrow };
-            for tokens in steps.iter().map(|positions| &ids[..positions.len()]) {
-                let inputs = vec![View { buffer: &x, layout: Layout::of_rows(0..tokens.len(), columns) }];
-                let output = ViewMut { buffer: &mut *y, layout: Layout::of_rows(0..tokens.len(), rows) };
-                backend
-                    .run(&kernel, Call { tokens, start: 0, segments: &[], inputs, state: vec![], output })?;
-            }
-            backend.download(y).map(drop)
-        })?;
+        let op = Op::Matmul(Matmul { weight, bias: None });
+        let speed = self.op(&format.to_string(), &op, (&[columns], rows), backend)?;
         Ok(Speed { weights: Some(rows * columns), ..speed })
+    }
+
+    /// Times one op, whose inputs have these `widths` and whose output has this `width`.
+    fn op<B: Backend>(
+        &self,
+        name: &str,
+        op: &Op,
+        (widths, width): (&[usize], usize),
+        backend: &mut B,
+    ) -> Result<Speed, BackendError> {
+        let precision = self.activations;
+        let kernel = backend.prepare(op, precision)?;
+        // Every type holds these values exactly.
+        let mut buffers = |lengths: Vec<usize>| {
+            let draw =
+                |length| Vec::from_iter((0..length).map(|index| f32::from(splitmix(0, index) as i8) / 128.0));
+            lengths
+                .into_iter()
+                .map(|length| backend.upload(&draw(length), precision))
+                .collect::<Result<Vec<_>, _>>()
+        };
+        let xs = buffers(widths.iter().map(|columns| self.prefill * columns).collect())?;
+        let mut state = buffers(op.state_lengths(self.prefill + self.decode))?;
+        let mut y = backend.allocate(self.prefill * width, precision)?;
+        // Reading the result back would take longer than computing it, so a timing ends with one value of it.
+        let (select, mut sample) =
+            (backend.prepare(&Op::Select([0].into()), precision), backend.allocate(1, precision)?);
+        let (ids, repeats) =
+            (vec![0; self.prefill], if backend.is_gpu() == Some(true) { GPU_REPEATS } else { 1 });
+        let speed = self.speed(name, |steps| {
+            for positions in steps.iter().cycle().take(repeats * steps.len()) {
+                let (tokens, rows) =
+                    (&ids[..positions.len()], |columns| Layout::of_rows(0..positions.len(), columns));
+                let inputs = xs
+                    .iter()
+                    .zip(widths)
+                    .map(|(buffer, &columns)| View { buffer, layout: rows(columns) })
+                    .collect();
+                let (state, output) =
+                    (state.iter_mut().collect(), ViewMut { buffer: &mut y, layout: rows(width) });
+                backend.run(
+                    &kernel,
+                    Call { tokens, start: positions.start, segments: &[], inputs, state, output },
+                )?;
+            }
+            let Ok(select) = &select else { return backend.download(&y).map(drop) };
+            let inputs = vec![View { buffer: &y, layout: Layout::of_rows(0..1, width) }];
+            let output = ViewMut { buffer: &mut sample, layout: Layout::of_rows(0..1, 1) };
+            backend
+                .run(select, Call { tokens: &[0], start: 0, segments: &[], inputs, state: vec![], output })?;
+            backend.download(&sample).map(drop)
+        })?;
+        Ok(Speed { prefill: speed.prefill * repeats as f64, decode: speed.decode * repeats as f64, ..speed })
     }
 
     fn start(&self, backend: &impl Backend) -> Result<Timing, Error> {

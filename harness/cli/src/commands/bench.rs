@@ -37,6 +37,9 @@ pub struct Arguments {
     /// The rows and the columns of that matrix
     #[arg(long, value_name = "N", default_value_t = 2048, requires = "formats")]
     side: usize,
+    /// In place of a model, time attention with the heads of Llama 3 8B
+    #[arg(long, conflicts_with_all = ["model", "formats"])]
+    attention: bool,
 }
 
 impl Arguments {
@@ -48,6 +51,8 @@ impl Arguments {
         let timings: Vec<_> = if let Some(named) = self.formats {
             let formats = if named.is_empty() { WeightFormat::all().collect() } else { named };
             backends.map(|backend| bench.formats(&formats, self.side, backend)).collect::<Result<_, _>>()?
+        } else if self.attention {
+            backends.map(|backend| bench.attention(backend)).collect::<Result<_, _>>()?
         } else {
             let model = self.graph.open(&self.model)?;
             backends.map(|backend| bench.model(&model, backend)).collect::<Result<_, _>>()?

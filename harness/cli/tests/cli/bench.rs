@@ -26,6 +26,17 @@ fn formats_are_timed_on_a_matrix_of_whole_blocks() {
 }
 
 #[test]
+fn attention_is_timed_alone() {
+    let speed = &json(&[&SHORT[..], &["--attention"]].concat(), 0)["timings"][0]["speeds"][0];
+    assert_eq!(speed["name"], "attention");
+    assert!(["prefill", "decode"].iter().all(|kind| speed[kind].as_f64().unwrap() > 0.0));
+    assert_refused(
+        &["bench", "--backend", "cpu", "--attention", "--prefill", "20000"],
+        &["attention", "16384"],
+    );
+}
+
+#[test]
 fn no_work_and_too_much_are_refused() {
     assert_refused(&["bench", "--backend", "cpu", "--prefill", "0"], &["prefill", "from 1"]);
     assert_refused(&["bench", "--backend", "cpu", "--formats", "--side", "99999"], &["side", "32768"]);
