@@ -141,24 +141,9 @@ class Benchmarks:
             yield Row(f"wgpu {phase}, 135M, Q4_0", "llama.cpp, Vulkan", "tok/s", ours[phase], speed)
 
     def gpu(self) -> Iterator[Row]:
-        matvec = self.bench("cuda", "--formats", "q4_0", "--side", 32768, "--prefill", 1, "--decode", 64)
-        read, copied = matvec["decode"] * matvec["weights"] * 18 / 32, output(*peer("bandwidth"))["bytes"]
-        yield Row("cuda matvec, Q4_0, 604 MB", "A copy", "GB/s", read / 1e9, copied / 1e9)
-        for name in ["llama-1b", "llama-8b"]:
-            model, trace = self.random(name, "Q4_0"), self.folder / "recorded.safetensors"
-            hooks = output(*peer("speed", name, "bfloat16", "cuda"))
-            options = ["--backend", "cuda", "--steps", STEPS, "--activations", "bf16"]
-            took = seconds(*self.layerdiff("record", model, *options, "-o", trace), runs=1)
-            yield Row(f"cuda `record`, {name}", "transformers with hooks", "s", took, hooks["hooked"])
-        work: list[Word] = [model, "--prefill", 512, "--activations", "bf16"]
-        ours = self.bench("cuda", *work)
-        yield Row("cuda decode, 8B, Q4_0", "transformers, bf16", "tok/s", ours["decode"], hooks["decode"])
-        if self.options.llama_cuda:
-            for phase, speed in self.llama(self.options.llama_cuda, model, 512, DECODE).items():
-                yield Row(f"cuda {phase}, 8B, Q4_0", "llama.cpp, CUDA", "tok/s", ours[phase], speed)
-        if ours["device"].split(",")[0] not in self.wgpu_device():
-            sys.exit(f"wgpu's first adapter is not {ours['device']}; install its Vulkan driver")
-        yield Row("wgpu decode, 8B, Q4_0", "cuda", "tok/s", self.bench("wgpu", *work)["decode"], ours["decode"])
+        from gpu_rows import rows
+
+        return (Row(*row) for row in rows(self))
 
 
 def main() -> None:
@@ -169,6 +154,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", metavar="FOLDER", help="checkpoints that transformers can run")
     for backend in ["cpu", "vulkan", "cuda"]:
         parser.add_argument(f"--llama-{backend}", metavar="PROGRAM", help=f"a llama-bench built for {backend}")
+    parser.add_argument("--rehearse", action="store_true", help="try the gpu group on the CPU, with small sizes")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep the random models and traces there")
     options = parser.parse_args()
     os.environ.update(RAYON_NUM_THREADS=str(THREADS), OMP_NUM_THREADS=str(THREADS))

@@ -103,7 +103,7 @@ def limit(name: str, tokens: str) -> dict[str, float]:
 
 
 def speed(name: str, dtype: str, device: str) -> dict[str, float]:
-    """Tokens a second in decode, and on a GPU the seconds for the whole run with hooks."""
+    """Tokens a second in decode."""
     model = load(name, dtype, device)
     steps = seeded_steps(model, [PREFILL] + [1] * DECODE)
     cache = model(steps[0][None], use_cache=True).past_key_values
@@ -113,22 +113,11 @@ def speed(name: str, dtype: str, device: str) -> dict[str, float]:
             model(tokens[None], past_key_values=cache, use_cache=True)
         cache.crop(-DECODE)
 
-    figures = {"decode": DECODE / median_seconds(decode)}
-    if device != "cpu":
-        tapped = [each for each in model.named_modules() if not list(each[1].children()) or each[0][-1:].isdigit()]
-        hook(tapped, taps := Taps(), with_inputs=False)
-        figures["hooked"] = median_seconds(lambda: feed(model, steps, taps))
-    return figures
-
-
-def bandwidth() -> dict[str, float]:
-    """Bytes read and written in a second by a copy on the GPU."""
-    source, target = torch.zeros(2, 1 << 31, dtype=torch.uint8, device="cuda")
-    return {"bytes": 2 * source.nbytes / median_seconds(lambda: target.copy_(source))}
+    return {"decode": DECODE / median_seconds(decode)}
 
 
 def main() -> None:
-    commands: list[Callable[..., dict[str, float]]] = [record, hooks, limit, speed, bandwidth]
+    commands: list[Callable[..., dict[str, float]]] = [record, hooks, limit, speed]
     by_name = {command.__name__: command for command in commands}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=by_name)
