@@ -3,7 +3,7 @@
 use layerdiff::{
     Backend, BackendError, Check, Error, Model, Precision, TrialResult, Trials, cuda, run_op, wgpu,
 };
-use layerdiff_gpu::Routine;
+use layerdiff_gpu::{Decoder, Routine};
 
 use crate::case::{same_bits, sampled, samples};
 use crate::files::{self, Outputs};
@@ -18,6 +18,15 @@ pub fn add(trials: &mut Trials) {
     match cuda::find_nvrtc() {
         Ok(()) => trials.add("nvrtc::compiles_every_kernel", || {
             assert_eq!(cuda::compile_all()?, Routine::all().count());
+            // The matmul on tensor cores is slow to compile, and reads no more of a decoder than the others do.
+            let dense = Decoder::Dense(Precision::F16);
+            for routine in [
+                Routine::Narrow,
+                Routine::TensorMatmul(dense, Precision::F16),
+                Routine::TensorMatmul(dense, Precision::Bf16),
+            ] {
+                cuda::machine_code(routine, (8, 0))?;
+            }
             Ok(())
         }),
         Err(reason) => trials.add_missing("nvrtc", &reason.to_string()),
@@ -64,6 +73,7 @@ fn cuts_keep_the_bits<B: Backend>(
             same_bits(&run_op(&mut *cut, &run)?, &run_op(&mut whole, &run)?, &format!("{case} {context}"))?;
         }
     }
+    crate::matmul::stacked_experts(&mut for_others)?;
     let model = Model::builtin();
     let schedule = files::steps(&model, "37,1,9")?;
     let run = |backend| Outputs::of(&model, backend, schedule.clone(), Precision::F32);

@@ -7,10 +7,12 @@ mod case;
 mod dequant;
 mod devices;
 mod engines;
+mod experts;
 mod files;
 mod formats;
 mod kernels;
 mod launches;
+mod matmul;
 mod models;
 mod ops;
 mod snapshots;
@@ -35,10 +37,11 @@ fn main() -> ExitCode {
     let mut backends = candidates();
     backends.extend(select("cuda-on-host"));
     let mut trials = Trials::default();
-    for add in [ops::add, widths::add, dequant::add, formats::add, models::add, snapshots::add] {
+    for add in [ops::add, matmul::add, widths::add, dequant::add, formats::add, models::add, snapshots::add] {
         add(&mut trials, &backends);
     }
     engines::add(&mut trials, &backends);
+    experts::add(&mut trials);
     kernels::add(&mut trials);
     devices::add(&mut trials);
     launches::add(&mut trials);

@@ -64,6 +64,11 @@ unsafe impl Driver for CudaDriver {
         self.stream.synchronize().map_err(failure)
     }
 
+    fn has_tensor_cores(&self) -> bool {
+        // Those of older cards have other instructions, and no bf16.
+        self.capability >= (8, 0)
+    }
+
     fn compile(&mut self, routine: Routine) -> Result<CudaFunction, BackendError> {
         let compiled = || COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
         let known = compiled().get(&(routine, self.capability)).cloned();

@@ -22,7 +22,7 @@ pub use arguments::KernelArguments;
 pub use device::{Device, devices};
 pub use dispatch::{Limits, check_arguments};
 pub use driver::{Cuda, CudaDriver};
-pub use nvrtc::{compile_all, find_nvrtc};
+pub use nvrtc::{compile_all, find_nvrtc, machine_code};
 pub use program::{explain_entry, include_folders, program_source};
 pub use signature::{REFLECT_HEADERS, SIGNATURE_WORDS, read_parameters};
 pub use sources::{compile_error, files, source};

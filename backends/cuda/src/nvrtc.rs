@@ -25,11 +25,16 @@ const INSTALL: &str = if cfg!(windows) {
     "install the CUDA toolkit, or PyPI's nvidia-cuda-nvrtc with its lib folder on LD_LIBRARY_PATH"
 };
 
-/// Compiles every kernel with every decoder to machine code, and counts them. It needs no GPU.
+/// Compiles every kernel that needs no tensor cores, with every decoder, and counts them. It needs no GPU.
 pub fn compile_all() -> Result<usize, BackendError> {
     let nvrtc = Nvrtc::installed()?[0];
     Routine::all()
         .try_fold(0, |count, routine| nvrtc.compile(&source(routine), OLDEST_ARCHITECTURE).map(|_| count + 1))
+}
+
+/// The cubin of one kernel for a compute capability, such as `(9, 0)`. It needs no GPU.
+pub fn machine_code(routine: Routine, capability: (i32, i32)) -> Result<Vec<u8>, BackendError> {
+    Nvrtc::installed()?[0].compile(&source(routine), capability)
 }
 
 /// Says what to install if NVRTC is missing. It compiles nothing.

@@ -37,7 +37,10 @@ fn choice_of_format(decoder: Decoder) -> String {
             )
         }
         Decoder::Integers(layout) => format!("#define LAYOUT {}\n", layout.name().to_uppercase()),
-        Decoder::Dense | Decoder::Affine | Decoder::Fp8 | Decoder::Nvfp4 | Decoder::Bnb4 => String::new(),
+        Decoder::Dense(stored) | Decoder::Affine4(stored) => {
+            format!("#define STORED {}\n", stored.to_string().to_uppercase())
+        }
+        Decoder::Affine | Decoder::Fp8 | Decoder::Nvfp4 | Decoder::Bnb4 => String::new(),
     }
 }
 

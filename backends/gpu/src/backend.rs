@@ -91,17 +91,20 @@ impl<D: Driver> Backend for GpuBackend<D> {
 
     fn run(&mut self, plan: &Self::Kernel, mut call: Call<'_, Self::Buffer>) -> Result<(), BackendError> {
         call.validate(&plan.op, |buffer| buffer.length)?;
-        let Lowering { matrices, launches, .. } = &plan.lowering;
+        let Lowering { matrices, stack, launches, .. } = &plan.lowering;
+        let segments = call.segments;
         let whole = || vec![Segment { rows: 0..call.tokens.len(), ..Segment::default() }];
         for segment in if plan.op.reads_position() { call.all_segments() } else { whole() } {
             let call = call.part(&plan.op, &segment);
             let step = StepTensors {
                 call: &call,
                 segment: &segment,
+                segments,
                 precision: plan.precision,
                 y: call.output.buffer.view(call.output.layout),
                 inputs: call.inputs.iter().map(|view| view.buffer.view(view.layout)).collect(),
                 matrices,
+                stack,
                 constants: plan.constants.as_ref().map(|row| row.repeated(call.tokens.len())),
             };
             launches(&mut Queue { device: self }, &step)?;
@@ -119,6 +122,10 @@ impl<D: Driver> Launcher for GpuBackend<D> {
 
     fn binding_limit(&self) -> usize {
         self.binding_limit
+    }
+
+    fn has_tensor_cores(&self) -> bool {
+        self.driver.has_tensor_cores()
     }
 
     fn store(&mut self, bytes: &[u8]) -> Result<D::Memory, BackendError> {

@@ -1,8 +1,10 @@
 //! The weight formats as the kernels see them: a decoder for each, and the planes of bytes that it reads.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
-use layerdiff_core::{Bnb4, Encoding, FloatMode, Ggml, IntegerLayout, Integers, Precision, Weight};
+use layerdiff_core::{Affine, Bnb4, Encoding, FloatMode, Ggml, IntegerLayout, Integers, Precision, Weight};
+use rayon::prelude::*;
 
 use crate::limits::{CHUNK, MAX_ITERATIONS, MAX_TERMS};
 use crate::parameters::Parameters;
@@ -11,11 +13,14 @@ use crate::parameters::Parameters;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Decoder {
     /// One plane of f32, f16 or bf16 values, with each row padded by zeros to a multiple of 8.
-    #[default]
-    Dense,
+    Dense(Precision),
     /// Planes of codes, scales and biases.
+    #[default]
     Affine,
-    /// A plane of blocks, and for an IQ format a plane with its codebook in signed bytes.
+    /// The same for codes of 4 bits, under scales and biases of this 16-bit type.
+    Affine4(Precision),
+    /// A plane of blocks, and for an IQ format a plane with its codebook in signed bytes. In the legacy formats and in
+    /// Q6_K, the bytes that would keep a block from being aligned to 16 are in the second plane.
     Ggml(Ggml),
     /// Planes of codes and scales.
     Microscaled(FloatMode),
@@ -36,7 +41,9 @@ impl Decoder {
     pub fn all() -> impl Iterator<Item = Self> {
         let packed = Ggml::ALL.map(Self::Ggml).into_iter().chain(FloatMode::ALL.map(Self::Microscaled));
         let packed = packed.chain(IntegerLayout::ALL.map(Self::Integers));
-        [Self::Dense, Self::Affine, Self::Fp8, Self::Nvfp4, Self::Bnb4].into_iter().chain(packed)
+        let packed = packed.chain([Precision::F16, Precision::Bf16].map(Self::Affine4));
+        let packed = packed.chain([Self::Affine, Self::Fp8, Self::Nvfp4, Self::Bnb4]);
+        Precision::ALL.map(Self::Dense).into_iter().chain(packed)
     }
 
     /// The matrix's decoder, and the parameters that it reads.
@@ -44,7 +51,10 @@ impl Decoder {
         let depth = matrix.columns();
         let p = Parameters { depth, ..Parameters::default() };
         match &matrix.format() {
-            Encoding::Dense(stored, _) => (Self::Dense, Parameters { stored: *stored, ..p }),
+            Encoding::Dense(stored, _) => (Self::Dense(*stored), p),
+            Encoding::Affine(Affine { bits: 4, group, precision, .. }) if *precision != Precision::F32 => {
+                (Self::Affine4(*precision), Parameters { group: *group, ..p })
+            }
             Encoding::Affine(affine) => (
                 Self::Affine,
                 Parameters { stored: affine.precision, bits: affine.bits, group: affine.group, ..p },
@@ -68,27 +78,35 @@ impl Decoder {
         if matches!(self, Self::Integers(_) | Self::Bnb4) { 4 * MAX_ITERATIONS } else { MAX_TERMS }
     }
 
-    /// Its source files, which come after `decoders/common`.
+    /// Its source files, which come between `decoders/common` and `decoders/spans`.
     pub(crate) fn files(self) -> &'static [&'static str] {
         use Ggml::*;
+        const CHUNKS: &str = "decoders/chunks";
+        const BLOCKS: &str = "decoders/ggml/common";
         match self {
-            Self::Dense => &["decoders/dense"],
-            Self::Affine => &["decoders/affine"],
-            Self::Fp8 => &["decoders/minifloats", "decoders/fp8"],
-            Self::Integers(_) => &["decoders/integers"],
-            Self::Nvfp4 => &["decoders/minifloats", "decoders/nvfp4"],
-            Self::Bnb4 => &["decoders/bnb4"],
-            Self::Microscaled(_) => &["decoders/minifloats", "decoders/microscaled"],
-            Self::Ggml(Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0) => &["decoders/ggml/common", "decoders/ggml/legacy"],
-            Self::Ggml(Q2_K | Q3_K | Q4_K | Q5_K | Q6_K) => &["decoders/ggml/common", "decoders/ggml/k"],
+            Self::Dense(_) => &["decoders/dense"],
+            Self::Affine => &["decoders/affine", CHUNKS],
+            Self::Affine4(_) => &["decoders/affine4"],
+            Self::Fp8 => &["decoders/minifloats", "decoders/fp8", CHUNKS],
+            Self::Integers(_) => &["decoders/integers", CHUNKS],
+            Self::Nvfp4 => &["decoders/minifloats", "decoders/nvfp4", CHUNKS],
+            Self::Bnb4 => &["decoders/bnb4", CHUNKS],
+            Self::Microscaled(_) => &["decoders/minifloats", "decoders/microscaled", CHUNKS],
+            Self::Ggml(Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0) => &["decoders/ggml/legacy"],
+            Self::Ggml(Q2_K | Q3_K) => &[BLOCKS, "decoders/ggml/k", CHUNKS],
+            Self::Ggml(Q4_K | Q5_K) => &["decoders/ggml/q4_k"],
+            Self::Ggml(Q6_K) => &["decoders/ggml/q6_k"],
             Self::Ggml(IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | IQ4_NL | IQ4_XS) => {
-                &["decoders/ggml/common", "decoders/ggml/iq"]
+                &[BLOCKS, "decoders/ggml/iq", CHUNKS]
             }
-            Self::Ggml(TQ1_0 | TQ2_0 | Q1_0 | Q2_0) => &["decoders/ggml/common", "decoders/ggml/ternary"],
-            Self::Ggml(MXFP4 | NVFP4) => {
-                &["decoders/ggml/common", "decoders/minifloats", "decoders/ggml/fp4"]
-            }
+            Self::Ggml(TQ1_0 | TQ2_0 | Q1_0 | Q2_0) => &[BLOCKS, "decoders/ggml/ternary", CHUNKS],
+            Self::Ggml(MXFP4 | NVFP4) => &[BLOCKS, "decoders/minifloats", "decoders/ggml/fp4", CHUNKS],
         }
+    }
+
+    /// Whether it gives one chunk at a time, and does not load the spans of a row itself.
+    pub fn gives_chunks(self) -> bool {
+        self.files().contains(&"decoders/chunks")
     }
 }
 
@@ -112,11 +130,19 @@ pub(crate) fn rows_within(matrix: &Weight, words: usize) -> usize {
 
 /// The bytes of a [trimmed](Weight::trimmed) `matrix`, in the planes that its decoder reads.
 pub(crate) fn planes(matrix: &Weight) -> Vec<Cow<'_, [u8]>> {
+    use Ggml::*;
     let columns = matrix.columns();
     match matrix.encoding() {
         Encoding::Dense(stored, values) => vec![pad_rows(values, columns, stored.size())],
         Encoding::Affine(affine) => {
             [&affine.codes, &affine.scales, &affine.biases].map(|plane| plane[..].into()).into()
+        }
+        Encoding::Ggml(format @ (Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q8_0 | Q6_K), blocks) => {
+            let size = format.kind().block_bytes;
+            let (aligned, rest) = (size / 16 * 16, size % 16);
+            // Q6_K's scale comes last, and the others' first.
+            let parts = if *format == Q6_K { [0..aligned, aligned..size] } else { [rest..size, 0..rest] };
+            parts.map(|part| part_of_each(blocks, size, part).into()).into()
         }
         Encoding::Ggml(format, blocks) => match format.codebook() {
             [] => vec![blocks[..].into()],
@@ -137,6 +163,16 @@ pub(crate) fn planes(matrix: &Weight) -> Vec<Cow<'_, [u8]>> {
             vec![packed.codes[..].into(), packed.scales[..].into(), bnb4_extras(packed).into()]
         }
     }
+}
+
+/// That `part` of every block of `size` bytes.
+fn part_of_each(blocks: &[u8], size: usize, part: Range<usize>) -> Vec<u8> {
+    /// Fewer blocks are not worth another thread.
+    const BATCH: usize = 1 << 14;
+    let mut plane = vec![0; blocks.len() / size * part.len()];
+    let pairs = plane.par_chunks_exact_mut(part.len()).zip(blocks.par_chunks_exact(size));
+    pairs.with_min_len(BATCH).for_each(|(to, block)| to.copy_from_slice(&block[part.clone()]));
+    plane
 }
 
 fn integers_extras(packed: &Integers) -> Vec<u8> {

@@ -42,6 +42,7 @@ pub(crate) trait Launcher {
 
     /// The most bytes of one buffer that a launch may see.
     fn binding_limit(&self) -> usize;
+    fn has_tensor_cores(&self) -> bool;
     fn store(&mut self, bytes: &[u8]) -> Result<Self::Memory, BackendError>;
     /// At least `bytes` with any content, which are used again once they are dropped.
     fn reserve(&mut self, bytes: usize) -> Result<Arc<Self::Memory>, BackendError>;

@@ -26,5 +26,11 @@ pub(crate) const ATTENTION_COLUMNS: usize = 128;
 pub(crate) const CHUNK: usize = 8;
 /// The tokens that one group of a matmul takes.
 pub(crate) const TILE_TOKENS: usize = 8;
-/// The weight rows that one group of a matmul takes.
-pub(crate) const TILE_ROWS: usize = 32;
+/// Threads in a group of a matmul.
+pub(crate) const MATMUL_THREADS: usize = 256;
+/// The weight rows that one team of a matmul's threads takes.
+pub(crate) const TEAM_ROWS: usize = 4;
+/// The most threads in such a team.
+pub(crate) const MAX_TEAM: usize = 64;
+/// The threads, the weight rows and the tokens of one group of a matmul on tensor cores.
+pub(crate) const TENSOR_TILE: usize = 128;

@@ -1,6 +1,6 @@
 //! An op in terms of routines: what it keeps on the device, and what one step of it launches.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use layerdiff_core::{BackendError, Call, Precision, Segment, Weight};
 
@@ -15,6 +15,8 @@ type Launches<M> = dyn Fn(&mut Queue<M>, &StepTensors<M>) -> Queued + Send + Syn
 /// All that the GPU backends know of one op. Making it needs no device.
 pub(crate) struct Lowering<M> {
     pub matrices: Vec<DeviceMatrix<M>>,
+    /// All of those as one, once a step has asked whether they can be joined.
+    pub stack: OnceLock<Option<DeviceMatrix<M>>>,
     /// Its small weights in one row, such as a matmul's bias or a norm's weight.
     pub constants: Option<Arc<[f32]>>,
     /// Whether its sizes are within the kernels' limits.
@@ -24,7 +26,13 @@ pub(crate) struct Lowering<M> {
 
 impl<M> Lowering<M> {
     pub fn new(launches: impl Fn(&mut Queue<M>, &StepTensors<M>) -> Queued + Send + Sync + 'static) -> Self {
-        Self { matrices: Vec::new(), constants: None, is_supported: true, launches: Box::new(launches) }
+        Self {
+            matrices: Vec::new(),
+            stack: OnceLock::new(),
+            constants: None,
+            is_supported: true,
+            launches: Box::new(launches),
+        }
     }
 
     /// An op that is one routine, whose `a` and `b` are the op's inputs and then its constants.
@@ -61,11 +69,14 @@ pub(crate) struct StepTensors<'a, M> {
     pub call: &'a Call<'a, F32Buffer<M>>,
     /// Where that sequence lies in the caches.
     pub segment: &'a Segment,
+    /// The sequences of the whole call, as [`Call::segments`] gives them.
+    pub segments: &'a [Segment],
     /// The type that the op's result is rounded to.
     pub precision: Precision,
     pub y: Operand<'a, M>,
     pub inputs: Vec<Operand<'a, M>>,
     pub matrices: &'a [DeviceMatrix<M>],
+    pub stack: &'a OnceLock<Option<DeviceMatrix<M>>>,
     pub constants: Option<Operand<'a, M>>,
 }
 

@@ -6,7 +6,7 @@ use layerdiff_core::{BackendError, Weight};
 
 use crate::decoder::{Decoder, planes, rows_within};
 use crate::launcher::Launcher;
-use crate::limits::{MAX_GROUPS, TILE_ROWS};
+use crate::limits::{CHUNK, MATMUL_THREADS, MAX_GROUPS, MAX_TEAM, TEAM_ROWS};
 use crate::parameters::Parameters;
 use crate::queue::usable_words;
 
@@ -29,6 +29,13 @@ impl<M> DeviceMatrix<M> {
         Self { weight, parts: OnceLock::new() }
     }
 
+    /// The rows of every part but the last, under a binding limit of so many bytes.
+    pub fn rows_in_part(&self, limit: usize) -> usize {
+        const MAX_ROWS: usize = MAX_GROUPS * (MATMUL_THREADS / MAX_TEAM) * TEAM_ROWS;
+        // A part's share of an output row must fit a binding too.
+        rows_within(&self.weight, usable_words(limit)).clamp(1, MAX_ROWS)
+    }
+
     /// Its parts, which the first call uploads.
     pub fn parts(&self, device: &mut dyn Launcher<Memory = M>) -> Result<&[MatrixPart<M>], BackendError> {
         if let Some(parts) = self.parts.get() {
@@ -38,9 +45,7 @@ impl<M> DeviceMatrix<M> {
         if self.weight.columns() > decoder.max_columns() {
             return Err(BackendError::Unsupported);
         }
-        // A part's share of an output row must fit a binding too.
-        let rows =
-            rows_within(&self.weight, usable_words(device.binding_limit())).clamp(1, MAX_GROUPS * TILE_ROWS);
+        let rows = self.rows_in_part(device.binding_limit());
         let mut parts = Vec::new();
         for (index, block) in self.weight.row_chunks(rows).into_iter().enumerate() {
             let block = block.trimmed();
@@ -49,5 +54,20 @@ impl<M> DeviceMatrix<M> {
             parts.push(MatrixPart { decoder, parameters, planes });
         }
         Ok(self.parts.get_or_init(|| parts))
+    }
+}
+
+impl<M> MatrixPart<M> {
+    /// The parameters of `Routine::Matmul` and `Routine::Matvec`, where one matrix has this many `outputs`.
+    ///
+    /// A team's size sets the order of its sums, so it depends on the length of a row alone. Every member gets a span.
+    pub fn for_matmul(&self, outputs: usize) -> Parameters {
+        const LONGEST_SPAN: usize = 4 * CHUNK;
+        /// The members of a smaller team would not cover a run of Q6_K's spans.
+        const MIN_TEAM: usize = 4;
+        let spans = (self.parameters.depth / LONGEST_SPAN).max(1);
+        // With one span of a short row for each member, adding up their sums would cost as much as the products.
+        let team = if spans >= MAX_TEAM { MAX_TEAM } else { (spans / 4).max(MIN_TEAM).min(spans) };
+        Parameters { heads: team.ilog2() as usize, window: outputs, ..self.parameters }
     }
 }

@@ -144,7 +144,11 @@ impl<M> Queue<'_, M> {
     ) -> Queued {
         let layouts = Vec::from_iter(operands.iter().map(|operand| operand.layout));
         let Layout { rows, columns, .. } = layouts[0];
-        let work = if matches!(routine, Routine::Matmul(_)) { columns * p.depth } else { columns };
+        let work = if matches!(routine, Routine::Matmul(_) | Routine::Matvec(_)) {
+            columns * p.depth
+        } else {
+            columns
+        };
         cut(0..rows, self.rows_at_once(&layouts, work)?).try_for_each(|tokens| {
             let operands = Vec::from_iter(operands.iter().map(|operand| operand.rows(&tokens)));
             self.launch(routine, p, &operands, planes)

@@ -1,10 +1,11 @@
 //! The kernels that both GPU backends have, and their grids.
 
+use layerdiff_core::Precision;
 use strum::{EnumIter, IntoEnumIterator};
 
 use crate::decoder::Decoder;
 use crate::limits::{ATTENTION_COLUMNS, ATTENTION_QUERIES};
-use crate::limits::{CHUNK, THREADS, TILE_ROWS, TILE_TOKENS};
+use crate::limits::{CHUNK, MATMUL_THREADS, TEAM_ROWS, TENSOR_TILE, THREADS, TILE_TOKENS};
 use crate::parameters::Parameters;
 
 /// A kernel that each GPU backend has in its own language. It writes `y` and reads `a` and `b`.
@@ -14,8 +15,14 @@ use crate::parameters::Parameters;
 pub enum Routine {
     /// `a` holds token ids. Tokens outside the given rows of the table are left alone.
     Embed(Decoder),
-    /// `a` is the input and `b` the bias.
+    /// `a` is the input and `b` the bias. A group takes eight tokens.
     Matmul(Decoder),
+    /// The same bits, with one token for a group. `b` may instead choose matrices of a stack.
+    Matvec(Decoder),
+    /// Packs the inputs `a` into 16 bits each, for `TensorMatmul`.
+    Narrow,
+    /// `Matmul` on tensor cores, with inputs of this 16-bit type.
+    TensorMatmul(Decoder, Precision),
     /// `a` is the input and `b` the weight.
     RmsNorm,
     /// `a` is the input, and `b` holds the weight, then the bias.
@@ -74,6 +81,14 @@ fn attention_grid(p: &Parameters, tiles: usize, columns: usize) -> [usize; 3] {
     [splits, tiles, p.heads / p.group * (columns / p.heads).div_ceil(ATTENTION_COLUMNS)]
 }
 
+const GROUP_PER_TILE: GridOf =
+    |_, tokens, columns| [tokens.div_ceil(TENSOR_TILE), columns.div_ceil(TENSOR_TILE), 1];
+
+/// `matmul.cu` says what the parameters mean. The columns of `y` are those of one matrix for each slot.
+fn matmul_grid<const TOKENS: usize>(p: &Parameters, tokens: usize, columns: usize) -> [usize; 3] {
+    [p.window.div_ceil((MATMUL_THREADS >> p.heads) * TEAM_ROWS), tokens.div_ceil(TOKENS), columns / p.window]
+}
+
 impl Routine {
     /// Its own source files, how many operands it may get, and its grid.
     fn definition(self) -> (&'static [&'static str], usize, GridOf) {
@@ -81,9 +96,15 @@ impl Routine {
             Self::Embed(_) => {
                 (&["embed"], 2, |_, tokens, columns| [columns.div_ceil(CHUNK * THREADS), tokens, 1])
             }
-            Self::Matmul(_) => (&["matmul"], 3, |_, tokens, columns| {
-                [columns.div_ceil(TILE_ROWS), tokens.div_ceil(TILE_TOKENS), 1]
+            Self::Matmul(_) => (&["eight_tokens", "matmul"], 3, matmul_grid::<TILE_TOKENS>),
+            Self::Matvec(_) => (&["one_token", "matmul"], 3, matmul_grid::<1>),
+            Self::Narrow => (&["decoders/common", "tensor_cores", "narrow"], 2, |p, tokens, _| {
+                [p.depth.div_ceil(8 * CHUNK), tokens.div_ceil(8), 1]
             }),
+            Self::TensorMatmul(_, Precision::F16) => {
+                (&["in_f16", "tensor_cores", "tensor_matmul"], 3, GROUP_PER_TILE)
+            }
+            Self::TensorMatmul(..) => (&["in_bf16", "tensor_cores", "tensor_matmul"], 3, GROUP_PER_TILE),
             Self::RmsNorm | Self::LongRmsNorm => (&["reduce", "rms_norm"], 3, GROUP_PER_HEAD),
             Self::LayerNorm | Self::LongLayerNorm => (&["reduce", "layer_norm"], 3, GROUP_PER_HEAD),
             Self::Rope => (&["rope"], 3, THREAD_PER_COLUMN),
@@ -116,15 +137,20 @@ impl Routine {
         }
     }
 
-    /// Every routine with every decoder.
+    /// Every routine that needs no tensor cores, with every decoder.
     pub fn all() -> impl Iterator<Item = Self> {
-        let decoding = Decoder::all().flat_map(|each| [Self::Embed(each), Self::Matmul(each)]);
-        decoding.chain(Self::iter().filter(|routine| routine.decoder().is_none()))
+        let decoding =
+            Decoder::all().flat_map(|each| [Self::Embed(each), Self::Matmul(each), Self::Matvec(each)]);
+        decoding.chain(Self::iter().filter(|routine| routine.decoder().is_none() && *routine != Self::Narrow))
     }
 
     /// The decoder of its weights, if it reads any.
     pub fn decoder(self) -> Option<Decoder> {
-        if let Self::Embed(decoder) | Self::Matmul(decoder) = self { Some(decoder) } else { None }
+        match self {
+            Self::Embed(decoder) | Self::Matmul(decoder) | Self::Matvec(decoder) => Some(decoder),
+            Self::TensorMatmul(decoder, _) => Some(decoder),
+            _ => None,
+        }
     }
 
     /// How many operands it may get.
@@ -140,6 +166,8 @@ impl Routine {
     /// The threads in one of its groups, which its source knows as `THREADS`.
     pub fn threads(self) -> usize {
         match self {
+            Self::Matmul(_) | Self::Matvec(_) => MATMUL_THREADS,
+            Self::TensorMatmul(..) => TENSOR_TILE,
             Self::LongRmsNorm | Self::LongLayerNorm => 256,
             Self::Attention => 128,
             _ => THREADS,
@@ -158,7 +186,9 @@ impl Routine {
     /// Paths under a backend's `src/kernels`, with no extension. Each file uses only those before it, and the last
     /// has the entry point.
     pub fn files(self) -> Vec<&'static str> {
-        let decoding = self.decoder().map(|decoder| [&["decoders/common"], decoder.files()].concat());
+        let decoding = self
+            .decoder()
+            .map(|decoder| [&["decoders/common"], decoder.files(), &["decoders/spans"]].concat());
         [&["common"], &*decoding.unwrap_or_default(), self.definition().0].concat()
     }
 }

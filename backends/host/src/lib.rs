@@ -65,6 +65,10 @@ unsafe impl Driver for CudaOnHost {
         memory.read(out)
     }
 
+    fn has_tensor_cores(&self) -> bool {
+        true
+    }
+
     fn compile(&mut self, routine: Routine) -> Result<Kernel, BackendError> {
         self.0.compile_own(&source(routine))
     }

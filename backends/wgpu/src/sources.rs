@@ -1,6 +1,7 @@
 //! Puts each routine's WGSL together.
 
 use include_dir::{Dir, File, include_dir};
+use layerdiff_core::Ggml;
 use layerdiff_gpu::{Decoder, Routine};
 
 /// The whole text of a routine.
@@ -29,6 +30,15 @@ fn choice_of_format(decoder: Decoder) -> String {
         Decoder::Microscaled(mode) => {
             format!("fn decode_chunk(index: u32) -> Chunk {{ return {}(index); }}\n", mode.name())
         }
+        // Q6_K has a file of its own.
+        Decoder::Ggml(Ggml::Q6_K) => String::new(),
+        Decoder::Ggml(format) if !decoder.gives_chunks() => {
+            format!(
+                "const FORMAT = {};\nconst BLOCK_BYTES = {}u;\n",
+                format.kind().name,
+                format.kind().block_bytes
+            )
+        }
         Decoder::Ggml(format) => {
             let kind = format.kind();
             let (name, chunks, bytes) = (kind.name.to_lowercase(), kind.block_values / 8, kind.block_bytes);
@@ -38,6 +48,9 @@ fn choice_of_format(decoder: Decoder) -> String {
             )
         }
         Decoder::Integers(layout) => format!("const LAYOUT = {};\n", layout.name().to_uppercase()),
-        Decoder::Dense | Decoder::Affine | Decoder::Fp8 | Decoder::Nvfp4 | Decoder::Bnb4 => String::new(),
+        Decoder::Dense(stored) | Decoder::Affine4(stored) => {
+            format!("const STORED = {};\n", stored.to_string().to_uppercase())
+        }
+        Decoder::Affine | Decoder::Fp8 | Decoder::Nvfp4 | Decoder::Bnb4 => String::new(),
     }
 }

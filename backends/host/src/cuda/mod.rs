@@ -83,7 +83,8 @@ impl Cuda {
 
     /// Compiles one of our own kernels.
     pub(crate) fn compile_own(&self, source: &str) -> Result<Kernel, BackendError> {
-        let parts = [include_str!("include/own.h"), &rewrite(source), include_str!("include/own_entry.h")];
+        let headers = concat!(include_str!("include/own.h"), include_str!("include/own_ptx.h"));
+        let parts = [headers, &rewrite(source), include_str!("include/own_entry.h")];
         self.compiler.compile(&parts.concat())
     }
 

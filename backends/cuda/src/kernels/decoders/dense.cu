@@ -1,28 +1,27 @@
-// f32, f16 or bf16 values, in rows padded to whole chunks.
+// f32, f16 or bf16 values, in rows padded to whole chunks. The host defines STORED.
 
-// The alignment makes each copy one 128-bit load.
-struct alignas(16) Words {
-    unsigned word[4];
+#define DENSE
+
+constexpr unsigned SPAN = 1, RUN = 1, GAP = 2;
+constexpr bool HAS_SCALE = false, HAS_BIAS = false;
+constexpr unsigned LOADS = STORED == F32 ? 2 : 1;
+
+struct Packed {
+    Words values[LOADS];
 };
 
-__device__ inline Chunk decode(const Parameters& p, const Planes& planes, unsigned row, unsigned chunk) {
-    const Words* values = static_cast<const Words*>(planes.plane[0]);
-    const unsigned index = row * chunks_in_row(p) + chunk;
+__device__ inline Packed load(const Parameters& p, const Planes& planes, Spot spot) {
+    return static_cast<const Packed*>(planes.plane[0])[spot.index];
+}
+
+__device__ inline Chunk codes(const Packed& packed, unsigned) {
     Chunk out;
-    if (p.stored == F32) {
-        const Words low = values[2 * index], high = values[2 * index + 1];
 #pragma unroll
-        for (unsigned i = 0; i < 4; i++) {
-            out.value[i] = __uint_as_float(low.word[i]);
-            out.value[4 + i] = __uint_as_float(high.word[i]);
-        }
-    } else {
-        const Words pairs = values[index];
-#pragma unroll
-        for (unsigned i = 0; i < 4; i++) {
-            out.value[2 * i] = widen(p, pairs.word[i] & 0xFFFF);
-            out.value[2 * i + 1] = widen(p, pairs.word[i] >> 16);
-        }
+    for (unsigned i = 0; i < CHUNK; i++) {
+        const unsigned index = i * LOADS / 2, word = packed.values[index / 4].word[index % 4];
+        out.value[i] = STORED == F32 ? __uint_as_float(word) : widen(STORED, word >> i % 2 * 16);
     }
     return out;
 }
+
+__device__ inline Factors factors(const Packed&, unsigned) { return {}; }

@@ -42,21 +42,39 @@ __device__ inline int zero_point(const Parameters& p, const unsigned* words, uns
     return number(p, line, 1, row, p.bits == 2 ? 0x55555555 : p.bits == 4 ? 0x11111111 : 0x01010101);
 }
 
-__device__ inline Chunk decode(const Parameters& p, const Planes& planes, unsigned row, unsigned chunk) {
+struct Group {
+    int zero;
+    float scale;
+};
+
+__device__ inline Group group_of(const Parameters& p, const Planes& planes, unsigned row, unsigned column) {
     const unsigned* words = static_cast<const unsigned*>(planes.plane[2]);
     const Extras extras = {words[0], words[1], words[2]};
+    const unsigned group = extras.group_indices_start ? words[extras.group_indices_start + column] : column / p.group;
+    const int middle = LAYOUT == SIGNED ? 0 : 1 << (p.bits - 1);
+    return {extras.zero_points_start ? zero_point(p, words + extras.zero_points_start, extras.groups, row, group) : middle,
+            factor(p, planes.plane[1], IS_TRANSPOSED ? group * p.count + row : row * extras.groups + group)};
+}
+
+__device__ inline Chunk decode(const Parameters& p, const Planes& planes, unsigned row, unsigned chunk) {
+    const unsigned first = chunk * CHUNK;
+    const auto weight = [&](unsigned column, Group group) {
+        return static_cast<float>(code(p, static_cast<const unsigned*>(planes.plane[0]), row, column) - group.zero) * group.scale;
+    };
+    const bool has_indices = static_cast<const Extras*>(planes.plane[2])->group_indices_start;
     Chunk out = {};
-    unsigned known_group = ~0u;
-    int zero = LAYOUT == SIGNED ? 0 : 1 << (p.bits - 1);
-    float scale = 0.0f;
-    for (unsigned i = 0, column = chunk * CHUNK; i < CHUNK && column < p.depth; i++, column++) {
-        const unsigned group = extras.group_indices_start ? words[extras.group_indices_start + column] : column / p.group;
-        if (group != known_group) {
-            known_group = group;
-            scale = factor(p, planes.plane[1], IS_TRANSPOSED ? group * p.count + row : row * extras.groups + group);
-            if (extras.zero_points_start) zero = zero_point(p, words + extras.zero_points_start, extras.groups, row, group);
-        }
-        out.value[i] = static_cast<float>(code(p, static_cast<const unsigned*>(planes.plane[0]), row, column) - zero) * scale;
+    if (!has_indices && (p.group | p.depth) % CHUNK == 0) {
+        const Group shared = group_of(p, planes, row, first);
+#pragma unroll
+        for (unsigned i = 0; i < CHUNK; i++) out.value[i] = weight(first + i, shared);
+        return out;
+    }
+    // Unrolled, this would take seconds to compile. The inner loop keeps the values in registers.
+#pragma unroll 1
+    for (unsigned i = 0; i < CHUNK && first + i < p.depth; i++) {
+        const float value = weight(first + i, group_of(p, planes, row, first + i));
+#pragma unroll
+        for (unsigned k = 0; k < CHUNK; k++) out.value[k] = k == i ? value : out.value[k];
     }
     return out;
 }

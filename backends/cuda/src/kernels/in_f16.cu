@@ -1,0 +1,2 @@
+// The type of the activations that tensor cores multiply.
+constexpr Precision ACTIVATIONS = F16;

@@ -1,0 +1,2 @@
+// The tokens that a group of `matmul.wgsl` takes.
+const TOKENS = 8u;
