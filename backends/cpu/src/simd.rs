@@ -3,6 +3,7 @@
 //! A closure gets the wider instructions only if it is inlined, so mark it `#[inline(always)]`.
 
 use std::f64::consts::{LN_2, LOG2_E, TAU};
+use std::mem::MaybeUninit;
 
 use ndarray::{Array2, ArrayRef2};
 use pulp::{Arch, Simd, WithSimd};
@@ -58,15 +59,33 @@ pub(crate) fn each<T: Copy + Default, const N: usize>(value: impl Fn(usize) -> T
 
 /// An array with one value for each element of `inputs`, which have one shape.
 #[inline(always)]
-pub fn map<T: Copy, U: Copy + Default, const N: usize>(
+pub fn map<T: Copy, U: Copy, const N: usize>(
     inputs: [&ArrayRef2<T>; N],
     value: impl Fn([T; N]) -> U,
 ) -> Array2<U> {
     assert!(inputs.iter().all(|x| x.dim() == inputs[0].dim()), "the inputs have one shape");
-    let (inputs, mut out) = (inputs.map(|x| x.as_standard_layout()), Array2::default(inputs[0].dim()));
-    let slices = inputs.each_ref().map(|x| x.as_slice().expect("a standard layout"));
-    fill(out.as_slice_mut().expect("a new array is contiguous"), slices, value);
-    out
+    let (shape, inputs, mut out) = (inputs[0].dim(), inputs.map(|x| x.as_standard_layout()), Vec::new());
+    extend(&mut out, inputs.each_ref().map(|x| x.as_slice().expect("a standard layout")), value);
+    Array2::from_shape_vec(shape, out).expect("one value for each element")
+}
+
+/// Appends one value for each element of the first of `inputs`. The others are at least as long.
+#[inline(always)]
+pub fn extend<T: Copy, U: Copy, const N: usize>(
+    out: &mut Vec<U>,
+    inputs: [&[T]; N],
+    value: impl Fn([T; N]) -> U,
+) {
+    let count = inputs[0].len();
+    out.reserve(count);
+    fill(
+        &mut out.spare_capacity_mut()[..count],
+        inputs,
+        #[inline(always)]
+        move |operands| MaybeUninit::new(value(operands)),
+    );
+    // SAFETY: `fill` has written that many values past the end.
+    unsafe { out.set_len(out.len() + count) }
 }
 
 /// Whether `holds` is true of every value. It does not stop at the first that fails, so that it vectorises.

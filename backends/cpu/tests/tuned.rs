@@ -137,6 +137,10 @@ proptest! {
         let errors = ScoreVariance { per_product: if seed % 2 == 0 { 0.0 } else { 3.0 }, per_score: 2.0, constant: 0.5 };
         let [value, variance] = fast::attention_with_variance(&(&op).into(), &[q.view(), k.view(), v.view()], start, errors).map(|y| y.mapv(f64::from));
         let ([q, k, v], positions) = ([q, k, v].map(|x| x.mapv(f64::from)), Vec::from_iter(start..start + tokens));
+        let some = Vec::from_iter((0..tokens).filter(|row| row % 7 != 1 && row % 7 != 3));
+        let (their_q, their_positions) = (q.select(Axis(0), &some), Vec::from_iter(some.iter().map(|row| start + row)));
+        let [plain, tuned] = [reference::run, fast::run].map(|run| run(&Op::Attention(op.clone()), &[], &their_positions, &[their_q.view(), k.view(), v.view()]));
+        prop_assert!((tuned - plain).iter().all(|error| error.abs() < 2e-6));
         let [plain, tuned] = [reference::run, fast::run].map(|run| run(&Op::Attention(op.clone()), &[], &positions, &[q.view(), k.view(), v.view()]));
         // Results are means of values up to 1, so this is a few dozen ulps of the largest.
         prop_assert!([tuned, value].iter().all(|tuned| (tuned - &plain).iter().all(|error| error.abs() < 2e-6)));

@@ -1,64 +1,66 @@
-//! bf16 inputs times bf16 weights by AVX-512's own instruction, which is twice as fast as widening them. The products
-//! are exact and the sums are in f32, but subnormals count as zero, and the order is not that of the tuned matmul.
+//! Products in bf16 by AVX-512's own instruction, which is twice as fast as one in f32. The products are exact and the
+//! sums are in f32, but subnormals count as zero, and the order is not that of the tuned matmul.
 
 use layerdiff_core::{Encoding, Precision, Weight};
-use ndarray::{Array2, ArrayView2};
+use ndarray::{ArrayView2, ArrayViewMut2};
 
-/// Values in a vector.
-const LANES: usize = 32;
+use crate::fast::decode::RowDecoder;
+use crate::fast::padded::Padded;
+use crate::fast::wide::stored_rows;
+use crate::simd::fill;
 
-#[derive(Clone, Copy)]
-#[repr(align(64))]
-struct Bf16Vector([u16; LANES]);
+/// The bf16 values in a cache line.
+const LINE: usize = 32;
+/// The weight rows that the kernel takes at once.
+pub(super) const TILE_ROWS: usize = 64;
 
-/// Rows of bf16 values. One exists only where the processor has the instruction.
-pub(super) struct Bf16Rows {
-    vectors: Vec<Bf16Vector>,
-    rows: usize,
-}
+/// Rows of bf16 values, two in each word. One exists only where the processor has the instruction.
+pub(super) struct Bf16Rows(Padded);
 
 impl Bf16Rows {
-    /// `None` unless `weight` is in bf16, bf16 holds all of `x`, and the processor can multiply the two.
-    pub fn of(x: ArrayView2<f64>, weight: &Weight) -> Option<Self> {
-        let is_bf16 = |source: &Weight| matches!(source.format(), Encoding::Dense(Precision::Bf16, _));
-        if !(kernel::is_available()
-            && x.ncols().is_multiple_of(LANES)
-            && weight.sources().iter().all(is_bf16))
-        {
-            return None;
+    /// `x` rounded to bf16, if the processor can multiply that.
+    pub fn rounded(x: ArrayView2<f32>) -> Option<Self> {
+        (kernel::is_available() && x.ncols().is_multiple_of(LINE)).then_some(())?;
+        let mut pairs = Padded::default();
+        pairs.reshape(x.nrows(), x.ncols() / 2);
+        for (index, row) in x.outer_iter().enumerate() {
+            pack(row.as_standard_layout().as_slice()?, pairs.values_mut(index));
         }
-        let (values, mut vectors) = (x.as_slice()?, vec![Bf16Vector([0; LANES]); x.len() / LANES]);
-        let is_exact = crate::simd::vectorised(
-            #[inline(always)]
-            || {
-                let mut is_exact = true;
-                for (vector, values) in vectors.iter_mut().zip(values.as_chunks::<LANES>().0) {
-                    for (half, &value) in vector.0.iter_mut().zip(values) {
-                        let bits = (value as f32).to_bits() & 0xFFFF_0000;
-                        is_exact &= f64::from(f32::from_bits(bits)) == value;
-                        *half = (bits >> 16) as u16;
-                    }
-                }
-                is_exact
-            },
-        );
-        is_exact.then_some(Self { vectors, rows: x.nrows() })
+        Some(Self(pairs))
     }
 
-    /// `x · Wᵀ`, on this thread, for some rows of the matrix that [`Self::of`] was given.
-    pub fn times(&self, weight: &Weight) -> Array2<f32> {
-        let weight = weight.row_major();
-        let row = |row: usize| {
-            let (source, row) = weight.place_of(row);
-            let Encoding::Dense(_, bytes) = weight.sources()[source].encoding() else {
-                unreachable!("`of` checked")
-            };
-            bytes[2 * row * weight.columns()..][..2 * weight.columns()].as_chunks().0
+    /// Fills `y` with `x · Wᵀ` for at most [`TILE_ROWS`] rows of a row-major `weight`, from `first` on. Weights in another
+    /// format are rounded to bf16 in `tile`.
+    pub fn multiply(&self, weight: &Weight, first: usize, tile: &mut Padded, y: ArrayViewMut2<f32>) {
+        let (chosen, columns) = (first..first + y.ncols(), weight.columns());
+        let rows = if is_bf16(weight) {
+            chosen.clone().map(|row| stored_rows(weight, row..row + 1)).collect()
+        } else {
+            let (mut decoder, mut values) = (RowDecoder::until(weight, chosen.end), vec![0.0; columns]);
+            tile.reshape(TILE_ROWS, columns / 2);
+            for row in chosen.clone() {
+                decoder.fill(row, &mut values);
+                pack(&values, tile.values_mut(row - first));
+            }
+            tile.bytes(chosen.len())
         };
-        let mut y = Array2::zeros((self.rows, weight.rows()));
-        kernel::multiply(self, &Vec::from_iter((0..weight.rows()).map(row)), &mut y);
-        y
+        kernel::multiply((&rows, stored_rows(weight, chosen.end..chosen.end + TILE_ROWS)), &self.0, y);
     }
+}
+
+/// Whether all of `weight` is stored in bf16.
+pub(super) fn is_bf16(weight: &Weight) -> bool {
+    weight.sources().iter().all(|source| matches!(source.format(), Encoding::Dense(Precision::Bf16, _)))
+}
+
+/// Rounds `values` to bf16, and puts the bits of two in each of `words`.
+fn pack(values: &[f32], words: &mut [f32]) {
+    fill(
+        pulp::bytemuck::cast_slice_mut(words),
+        [values],
+        #[inline(always)]
+        |[value]| (Precision::Bf16.round(value).to_bits() >> 16) as u16,
+    );
 }
 
 #[cfg(not(target_arch = "x86_64"))]
@@ -67,71 +69,38 @@ mod kernel {
         false
     }
 
-    pub fn multiply(x: &super::Bf16Rows, _: &[&[[u8; 64]]], _: &mut ndarray::Array2<f32>) {
-        unreachable!("{} vectors exist without the instruction", x.vectors.len())
+    pub fn multiply(_: (&[&[u8]], &[u8]), _: &super::Padded, _: ndarray::ArrayViewMut2<f32>) {
+        unreachable!("no rows are packed without the instruction")
     }
 }
 
 #[cfg(target_arch = "x86_64")]
 mod kernel {
-    use std::arch::x86_64::{__m512bh, _mm512_dpbf16_ps, _mm512_setzero_ps};
+    use std::arch::x86_64::{__m512, __m512bh, _mm512_dpbf16_ps};
 
-    use ndarray::Array2;
-    use pulp::cast;
+    use ndarray::ArrayViewMut2;
     use pulp::x86::V4;
+    use pulp::{cast, f32x16};
 
-    use super::Bf16Rows;
-    use crate::fast::level::SimdLevel;
-
-    /// Tokens that stay in registers, and weight rows that stay in the cache while all tokens pass.
-    const TOKENS: usize = 6;
-    const TILE_ROWS: usize = 16;
+    use super::Padded;
+    use crate::fast::wide;
 
     pub fn is_available() -> bool {
         V4::is_available() && is_x86_feature_detected!("avx512bf16")
     }
 
-    pub fn multiply(x: &Bf16Rows, rows: &[&[[u8; 64]]], y: &mut Array2<f32>) {
-        let simd = V4::try_new().expect("`Bf16Rows::of` checked");
-        // SAFETY: `x` exists only if `is_available`.
-        unsafe { with_features(simd, x, rows, y) }
+    pub fn multiply(rows: (&[&[u8]], &[u8]), x: &Padded, y: ArrayViewMut2<f32>) {
+        let simd = V4::try_new().expect("`Bf16Rows::rounded` checked");
+        // SAFETY: rows are packed only if `is_available`.
+        unsafe { with_features(simd, rows, x, y) }
     }
 
     #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512bf16")]
-    fn with_features(simd: V4, x: &Bf16Rows, rows: &[&[[u8; 64]]], y: &mut Array2<f32>) {
+    fn with_features(simd: V4, rows: (&[&[u8]], &[u8]), x: &Padded, y: ArrayViewMut2<f32>) {
         // SAFETY: any 64 bytes are such a vector.
-        let vector = |bytes: [u8; 64]| unsafe { std::mem::transmute::<[u8; 64], __m512bh>(bytes) };
-        let length = rows[0].len();
-        for tile in (0..rows.len()).step_by(TILE_ROWS) {
-            for token in (0..x.rows).step_by(TOKENS) {
-                // Tokens and rows past the edge repeat the last one, and are not written.
-                let xs: [_; TOKENS] =
-                    std::array::from_fn(|t| &x.vectors[(token + t).min(x.rows - 1) * length..][..length]);
-                for first in (tile..rows.len().min(tile + TILE_ROWS)).step_by(4) {
-                    let ws: [_; 4] =
-                        std::array::from_fn(|r| &rows[(first + r).min(rows.len() - 1)][..length]);
-                    let mut sums = [[_mm512_setzero_ps(); 4]; TOKENS];
-                    for k in 0..length {
-                        for t in 0..TOKENS {
-                            for r in 0..4 {
-                                sums[t][r] =
-                                    _mm512_dpbf16_ps(sums[t][r], vector(cast(xs[t][k].0)), vector(ws[r][k]));
-                            }
-                        }
-                    }
-                    let mut totals = [[0.0; 4]; TOKENS];
-                    for t in 0..TOKENS {
-                        totals[t] = simd.four_sums(cast(sums[t]));
-                    }
-                    let all = y.as_slice_mut().expect("a new array is contiguous");
-                    for (token, totals) in (token..x.rows).zip(totals) {
-                        match &mut all[token * rows.len()..][first..rows.len()] {
-                            [a, b, c, d, ..] => [*a, *b, *c, *d] = totals,
-                            rest => rest.copy_from_slice(&totals[..rest.len()]),
-                        }
-                    }
-                }
-            }
-        }
+        let pairs = |words: f32x16| unsafe { std::mem::transmute::<__m512, __m512bh>(cast(words)) };
+        wide::multiply(simd, rows, &[x], &mut [y], |x, w, sums| {
+            cast(_mm512_dpbf16_ps(cast(sums), pairs(x), pairs(w)))
+        });
     }
 }

@@ -1,23 +1,27 @@
 //! The tuned matmul: weights are decoded into cache-sized tiles and multiplied in SIMD registers.
 //!
-//! Every output is one dot product, summed in one vector of accumulators in the same order. So a token's
-//! result has the same bits at any width, and is accurate enough for the judge to replay with.
+//! For a few tokens, every output is one dot product, summed in one vector of accumulators in the same order. So a token's
+//! result has the same bits at any width up to [`NARROW`]. More tokens go to [`wide`], which sums in another order. Both
+//! are accurate enough for the judge to replay with.
 
 use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use layerdiff_core::Weight;
+use layerdiff_core::{Op, Precision, Weight};
 use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, s};
 use pulp::Simd;
 
-use super::bf16::Bf16Rows;
+use super::attention::NARROW;
+use super::bf16::{self, Bf16Rows, is_bf16};
+use super::wide;
 use crate::fast::decode::RowDecoder;
 use crate::fast::level::{SimdLevel, WithLevel, dispatch};
 use crate::fast::matvec::matvec;
 use crate::fast::padded::Padded;
 use crate::parallel;
 use crate::reference::assignments;
+use crate::simd::all;
 
 /// Tokens that share a decoding of the weights. More would not stay in the cache while the tiles pass.
 const PIECE_TOKENS: usize = 288;
@@ -49,7 +53,10 @@ impl MatmulInput {
     /// For products with blocks of `weight` only. If it and `x` are in bf16, [`times`](Self::times) uses the processor's
     /// own instruction, where there is one. That is twice as fast, but sums in another order and reads subnormals as zero.
     pub fn allowing_bf16(x: ArrayView2<f64>, weight: &Weight) -> Self {
-        Self { bf16: Bf16Rows::of(x, weight), ..Self::new(x) }
+        let rows = Padded::of(x, |x| x as f32);
+        let is_exact = |row| all(rows.row(row), |x| Precision::Bf16.round(x) == x);
+        let may_pack = is_bf16(weight) && (0..rows.rows()).all(is_exact);
+        Self { bf16: may_pack.then(|| Bf16Rows::rounded(rows.view())).flatten(), rows }
     }
 
     /// One row, followed by up to 15 zeros.
@@ -59,46 +66,87 @@ impl MatmulInput {
 
     /// `x · Wᵀ`.
     pub fn times(&self, weight: &Weight) -> Array2<f32> {
-        let [y] = self.bf16.as_ref().map_or_else(|| products(weight, [&self.rows]), |x| [x.times(weight)]);
+        let mut y = Array2::zeros((self.rows.rows(), weight.rows()));
+        match &self.bf16 {
+            Some(x) => multiply_in_bf16(weight, x, y.view_mut()),
+            None => multiply_into(weight, &[&self.rows], &mut [y.view_mut()]),
+        }
         y
     }
 
     /// `x · Wᵀ`, and `other` times the squares of `Wᵀ`, for one decoding of the weights.
     pub fn times_with_squares(&self, weight: &Weight, other: &Self) -> [Array2<f32>; 2] {
-        products(weight, [&self.rows, &other.rows])
+        let mut outputs = [(); 2].map(|()| Array2::zeros((self.rows.rows(), weight.rows())));
+        multiply_into(weight, &[&self.rows, &other.rows], &mut outputs.each_mut().map(|y| y.view_mut()));
+        outputs
     }
 }
 
-/// Fills `y`, whose rows must be contiguous, with `x · Wᵀ`.
-pub(crate) fn multiply_rows(weight: &Weight, x: ArrayView2<f32>, mut y: ArrayViewMut2<f32>) {
-    let pieces = x.axis_chunks_iter(Axis(0), PIECE_TOKENS).zip(y.axis_chunks_iter_mut(Axis(0), PIECE_TOKENS));
-    parallel::for_each(pieces, |(x, y)| {
-        multiply_into(weight, &[&Padded::of(x, |x| x)], &mut [y]);
-    });
+/// The result of a matmul without its bias, or of an expert matmul, for where two or three digits are enough. The inputs
+/// and the weights are rounded to bf16 if the processor is faster with that.
+///
+/// # Panics
+/// If the op is of another kind, or the inputs do not fit it.
+pub fn rough_product(op: &Op, inputs: &[ArrayView2<f32>]) -> Array2<f32> {
+    let width = op.output_width(&Vec::from_iter(inputs.iter().map(|x| x.ncols())));
+    let mut y = Array2::zeros((inputs[0].nrows(), width.expect("the inputs fit the op")));
+    let multiply = |weight: &Weight, x: ArrayView2<f32>, y: ArrayViewMut2<f32>| {
+        for_each_piece(x, y, &|x, y| match Bf16Rows::rounded(x) {
+            Some(x) => multiply_in_bf16(weight, &x, y),
+            None => multiply_rows(weight, x, y),
+        });
+    };
+    match op {
+        Op::Matmul(op) => multiply(&op.weight, inputs[0], y.view_mut()),
+        Op::ExpertMatmul(experts) => multiply_experts(experts, inputs[0], inputs[1], y.view_mut(), &multiply),
+        _ => panic!("{} multiplies by no matrix", op.name()),
+    }
+    y
 }
 
-/// [`expert_matmul`](crate::reference::expert_matmul) by the tuned kernel.
+/// Fills `y`, whose rows must be contiguous, with `x · Wᵀ`.
+pub(crate) fn multiply_rows(weight: &Weight, x: ArrayView2<f32>, y: ArrayViewMut2<f32>) {
+    for_each_piece(x, y, &|x, y| multiply_into(weight, &[&Padded::of(x, |x| x)], &mut [y]));
+}
+
+/// Calls `work` with even pieces of at most [`PIECE_TOKENS`] rows of `x` and `y`, on all cores.
+fn for_each_piece(
+    x: ArrayView2<f32>,
+    mut y: ArrayViewMut2<f32>,
+    work: &(dyn Fn(ArrayView2<f32>, ArrayViewMut2<f32>) + Sync),
+) {
+    let tokens = x.nrows().div_ceil(x.nrows().div_ceil(PIECE_TOKENS).max(1)).max(1);
+    let pieces = x.axis_chunks_iter(Axis(0), tokens).zip(y.axis_chunks_iter_mut(Axis(0), tokens));
+    parallel::for_each(pieces, |(x, y)| work(x, y));
+}
+
+/// [`expert_matmul`](crate::reference::expert_matmul), with a function like [`multiply_rows`] for each expert.
 pub(crate) fn multiply_experts(
     experts: &[Weight],
     x: ArrayView2<f32>,
     ids: ArrayView2<f32>,
     mut y: ArrayViewMut2<f32>,
+    multiply: &(dyn Fn(&Weight, ArrayView2<f32>, ArrayViewMut2<f32>) + Sync),
 ) {
     y.fill(f32::NAN);
     let y = Mutex::new(y);
     parallel::for_each(assignments(experts, ids.mapv(f64::from).view()), |work| {
         let x = work.gather(x);
         let mut result = Array2::zeros((x.nrows(), work.weight.rows()));
-        multiply_rows(work.weight, x.view(), result.view_mut());
+        // A narrow step keeps to one order of sums, also if a token names an expert twice.
+        let most = if ids.nrows() <= NARROW { NARROW } else { x.nrows() };
+        let parts = x.axis_chunks_iter(Axis(0), most).zip(result.axis_chunks_iter_mut(Axis(0), most));
+        parts.for_each(|(x, y)| multiply(work.weight, x, y));
         work.scatter(&result, &mut y.lock().expect("scattering does not panic"));
     });
 }
 
-/// The first operand times `Wᵀ`, and a second times `(W ∘ W)ᵀ`, for one decoding of the weights.
-fn products<const N: usize>(weight: &Weight, operands: [&Padded; N]) -> [Array2<f32>; N] {
-    let mut outputs = operands.map(|x| Array2::zeros((x.rows(), weight.rows())));
-    multiply_into(weight, &operands, &mut outputs.each_mut().map(|y| y.view_mut()));
-    outputs
+/// As [`multiply_rows`], with the weights rounded to bf16.
+fn multiply_in_bf16(weight: &Weight, x: &Bf16Rows, mut y: ArrayViewMut2<f32>) {
+    let weight = &*weight.row_major();
+    parallel::for_each(y.axis_chunks_iter_mut(Axis(1), bf16::TILE_ROWS).enumerate(), |(index, y)| {
+        TILE.with_borrow_mut(|tile| x.multiply(weight, index * bf16::TILE_ROWS, tile, y));
+    });
 }
 
 /// The first operand times `Wᵀ`, and a second times the squares of `Wᵀ`. The rows of each output must be contiguous.
@@ -114,15 +162,20 @@ fn multiply_into(weight: &Weight, operands: &[&Padded], outputs: &mut [ArrayView
     let most = (operands[0].rows().max(1).next_power_of_two() * REGISTER_ROWS).min(TILE_ROWS);
     let tile_rows =
         (TILE_VALUES / weight.columns()).max(2 * REGISTER_ROWS).min(most) / REGISTER_ROWS * REGISTER_ROWS;
-    let task_rows = TILE_ROWS / tile_rows * tile_rows;
+    let is_wide = operands[0].rows() > NARROW;
+    let task_rows = if is_wide { TILE_ROWS } else { TILE_ROWS / tile_rows * tile_rows };
     let mut blocks = Vec::from_iter(outputs.iter_mut().map(|y| y.axis_chunks_iter_mut(Axis(1), task_rows)));
     let tasks = (0..weight.rows())
         .step_by(task_rows)
         .map(|first_row| (first_row, blocks.iter_mut().filter_map(Iterator::next).collect()));
     parallel::for_each(tasks, |(first_row, outputs)| {
         TILE.with_borrow_mut(|tile| {
-            tile.reshape(tile_rows, weight.columns());
-            dispatch(MatmulTask { weight, first_row, tile, operands, outputs });
+            let task = MatmulTask { weight, first_row, tile, operands, outputs };
+            if is_wide {
+                return dispatch(WideTask(task));
+            }
+            task.tile.reshape(tile_rows, weight.columns());
+            dispatch(task);
         });
     });
 }
@@ -134,6 +187,36 @@ struct MatmulTask<'a, 'y> {
     tile: &'a mut Padded,
     operands: &'a [&'a Padded],
     outputs: Vec<ArrayViewMut2<'y, f32>>,
+}
+
+/// The same for more than [`NARROW`] tokens.
+struct WideTask<'a, 'y>(MatmulTask<'a, 'y>);
+
+impl WithLevel for WideTask<'_, '_> {
+    #[inline(always)]
+    fn with<S: SimdLevel>(self, simd: S) {
+        let MatmulTask { weight, first_row, tile, operands, mut outputs } = self.0;
+        let (total, most) = (outputs[0].ncols(), wide::tile_rows::<S>());
+        let mut decoder = RowDecoder::until(weight, first_row + total);
+        tile.reshape(most, weight.columns());
+        for first in (0..total).step_by(most) {
+            let rows = most.min(total - first);
+            for row in 0..rows {
+                decoder.fill(first_row + first + row, tile.values_mut(row));
+            }
+            let next = first_row + first + rows;
+            let mut own =
+                Vec::from_iter(outputs.iter_mut().map(|y| y.slice_mut(s![.., first..first + rows])));
+            wide::multiply(
+                simd,
+                (&tile.bytes(rows), wide::stored_rows(weight, next..next + most)),
+                operands,
+                &mut own,
+                #[inline(always)]
+                |x, w, sums| simd.mul_add_e_f32s(x, w, sums),
+            );
+        }
+    }
 }
 
 impl WithLevel for MatmulTask<'_, '_> {

@@ -6,6 +6,7 @@
 //! | To get | Use |
 //! |---|---|
 //! | An op's result | [`run`] on f64 arrays, or [`apply`] on f32 arrays |
+//! | A product to two or three digits | [`rough_product`] |
 //! | A matrix's values | [`dequantize`], [`dequantize_row`], [`group_biases`] |
 //! | A result with the sums that its error scale needs | [`MatmulInput`], [`attention_with_variance`], [`delta_step`], [`delta_rule_step`] |
 
@@ -23,10 +24,11 @@ mod scalars;
 mod tests;
 mod tuned;
 mod vector;
+mod wide;
 
 pub use attention::{ScoreVariance, attention_with_variance};
 pub use decode::{dequantize, dequantize_row, group_biases};
-pub use matmul::MatmulInput;
+pub use matmul::{MatmulInput, rough_product};
 pub use ops::{apply, run};
 pub(crate) use ops::{compute, for_each_row, view_mut};
 pub use recurrent::{delta_rule_step, delta_step};

@@ -50,11 +50,21 @@ pub fn run(op: &Op, tokens: &[u32], positions: &[usize], inputs: &[ArrayView2<f6
             let inputs = Vec::from_iter(inputs.iter().map(|x| x.slice(s![..end, ..])));
             recurrence.run(&inputs, &mut vec![0.0; op.state_lengths(0)[0]], |y| y).select(Axis(0), positions)
         }
-        Tuned::Attention(op) if positions.chunk_by(|&a, &b| a + 1 == b).count() == 1 => {
-            let inputs = narrow();
-            widen(attend(&op, &Vec::from_iter(inputs.iter().map(|x| x.view())), positions[0]))
+        Tuned::Attention(attention) => {
+            let (inputs, mut y, mut first) =
+                (narrow(), Array2::zeros((positions.len(), attention.width())), 0);
+            for run in positions.chunk_by(|&a, &b| a + 1 == b) {
+                let rows = s![first..first + run.len(), ..];
+                let own = inputs
+                    .iter()
+                    .enumerate()
+                    .map(|(input, x)| if op.looks_back_at(input) { x.view() } else { x.slice(rows) });
+                y.slice_mut(rows).assign(&attend(&attention, &Vec::from_iter(own), run[0]));
+                first += run.len();
+            }
+            widen(y)
         }
-        Tuned::Attention(_) | Tuned::ChooseKeys(_) | Tuned::Select(_) | Tuned::Conv(_) | Tuned::Reference => {
+        Tuned::ChooseKeys(_) | Tuned::Select(_) | Tuned::Conv(_) | Tuned::Reference => {
             reference::run(op, tokens, positions, inputs)
         }
     }
@@ -124,7 +134,9 @@ fn apply_with_state(
             multiply_rows(&op.weight, inputs[0], output.view_mut());
             op.bias.iter().for_each(|bias| output += &aview1(bias));
         }
-        Tuned::ExpertMatmul(experts) => multiply_experts(experts, inputs[0], inputs[1], output),
+        Tuned::ExpertMatmul(experts) => {
+            multiply_experts(experts, inputs[0], inputs[1], output, &multiply_rows)
+        }
         Tuned::Attention(op) => {
             let inputs = with_caches(inputs, state, segment);
             output.assign(&attend(&op, &Vec::from_iter(inputs.iter().map(|x| x.view())), start));

@@ -1,6 +1,6 @@
 //! The operands of the tuned matmul.
 
-use ndarray::ArrayView2;
+use ndarray::{ArrayView2, ShapeBuilder};
 
 use crate::simd::fill;
 
@@ -58,6 +58,17 @@ impl Padded {
     #[inline(always)]
     pub fn row(&self, index: usize) -> &[f32] {
         &self.values[self.first + index * self.pitch..][..self.stride()]
+    }
+
+    /// The rows without their zeros.
+    pub fn view(&self) -> ArrayView2<'_, f32> {
+        let shape = (self.rows, self.columns).strides((self.pitch, 1));
+        ArrayView2::from_shape(shape, &self.values[self.first..]).expect("`reshape` made room")
+    }
+
+    /// The bytes of each of the first `count` rows, with their zeros.
+    pub fn bytes(&self, count: usize) -> Vec<&[u8]> {
+        (0..count).map(|index| pulp::bytemuck::cast_slice(self.row(index))).collect()
     }
 
     /// A row without its zeros.

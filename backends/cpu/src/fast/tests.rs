@@ -11,7 +11,7 @@ use proptest::test_runner::RngSeed;
 use pulp::Arch;
 
 use super::level::LEVEL;
-use super::{MatmulInput, apply, dequantize, group_biases};
+use super::{MatmulInput, apply, dequantize, group_biases, rough_product};
 use crate::reference;
 
 const COLUMNS: usize = 512;
@@ -168,10 +168,10 @@ proptest! {
     }
 
     #[test]
-    fn a_token_has_the_same_bits_at_any_width(seed: u64) {
+    fn a_token_has_the_same_bits_at_widths_up_to_8(seed: u64) {
         let mut rng = fastrand::Rng::with_seed(seed);
         for weight in every_format(7, 0xBF, &mut rng) {
-            let x = Array2::from_shape_simple_fn((11, weight.columns()), || rng.f32() - 0.5);
+            let x = Array2::from_shape_simple_fn((8, weight.columns()), || rng.f32() - 0.5);
             let op = Op::Matmul(Matmul { weight, bias: None });
             at_every_level(|level| {
                 let wide = output_of(&op, &[], &[x.view()]);
@@ -179,6 +179,31 @@ proptest! {
                     assert_eq!(output_of(&op, &[], &[x.slice(s![token..=token, ..])]).row(0), wide.row(token), "{level:?} {op:?}");
                 }
             });
+        }
+    }
+
+    /// Sums of small integers are exact in any order.
+    #[test]
+    fn a_wide_product_has_each_row_and_column_in_its_place((tokens, rows, columns) in (9..24_usize, 1..=64_usize, 1..300_usize), seed: u64) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let [x, w] = [tokens, rows].map(|rows| Array2::from_shape_simple_fn((rows, columns), || f32::from(rng.i8(-9..10))));
+        let encoding = Encoding::Dense(Precision::F32, Precision::F32.encode(w.as_slice().unwrap()).into());
+        let op = Op::Matmul(Matmul { weight: Weight::new("w", rows, columns, encoding).unwrap(), bias: None });
+        at_every_level(|level| assert_eq!(output_of(&op, &[], &[x.view()]), x.dot(&w.t()), "{level:?}"));
+    }
+
+    /// Rounding both factors to bf16 moves each term by at most 2⁻⁷ of itself.
+    #[test]
+    fn a_rough_product_is_within_the_rounding_of_bf16(tokens in 1..12_usize, seed: u64) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        for weight in every_format(3, 0xBF, &mut rng) {
+            let (w, x) = (reference::dequantize(&weight).mapv(f64::from), Array2::from_shape_simple_fn((tokens, weight.columns()), || rng.f32() - 0.5));
+            let rough = rough_product(&Op::Matmul(Matmul { weight: weight.clone(), bias: Some([9.0; 3].into()) }), &[x.view()]);
+            let x = x.mapv(f64::from);
+            let (exact, limits) = (x.dot(&w.t()), x.abs().dot(&w.abs().t()) / 127.0 + 1e-30);
+            for ((&rough, exact), limit) in rough.iter().zip(exact).zip(limits).filter(|(_, limit)| *limit < 1e30) {
+                assert!((f64::from(rough) - exact).abs() <= limit, "{weight:?}: {rough} {exact}");
+            }
         }
     }
 

@@ -76,6 +76,15 @@ pub(crate) trait SimdLevel: Simd {
         crate::simd::each(|index| self.reduce_sum_f32s(vectors[index]))
     }
 
+    /// The lanes of `a` and of `b` by turns.
+    #[inline(always)]
+    fn zip(self, a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2] {
+        let both = [a, b];
+        let both: &[u32] = pulp::bytemuck::cast_slice(&both);
+        let half = |first: usize| by_lane::<Self>(|lane| both[lane % 2 * Self::F32_LANES + first + lane / 2]);
+        [self.transmute_f32s_u32s(half(0)), self.transmute_f32s_u32s(half(Self::F32_LANES / 2))]
+    }
+
     /// Asks for the memory at `address`, which may be anywhere.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}

@@ -51,6 +51,13 @@ impl SimdLevel for V3 {
     }
 
     #[inline(always)]
+    fn zip(self, a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2] {
+        let ([a, b], avx): ([__m256; 2], _) = (cast([a, b]), self.avx);
+        let (low, high) = (avx._mm256_unpacklo_ps(a, b), avx._mm256_unpackhi_ps(a, b));
+        cast([avx._mm256_permute2f128_ps::<0x20>(low, high), avx._mm256_permute2f128_ps::<0x31>(low, high)])
+    }
+
+    #[inline(always)]
     fn prefetch(self, address: *const u8) {
         self.sse._mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
@@ -108,6 +115,16 @@ impl SimdLevel for V4 {
         let halves: [[__m256; 2]; 4] = cast(vectors);
         let fold = |[low, high]: [__m256; 2]| self.avx._mm256_add_ps(low, high);
         (*self).four_sums(cast([fold(halves[0]), fold(halves[1]), fold(halves[2]), fold(halves[3])]))
+    }
+
+    #[inline(always)]
+    fn zip(self, a: Self::f32s, b: Self::f32s) -> [Self::f32s; 2] {
+        const LOW: [u32; 16] = [0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23];
+        let high = self.add_u32s(cast(LOW), self.splat_u32s(8));
+        cast([
+            self.avx512f._mm512_permutex2var_ps(cast(a), cast(LOW), cast(b)),
+            self.avx512f._mm512_permutex2var_ps(cast(a), cast(high), cast(b)),
+        ])
     }
 
     #[inline(always)]
