@@ -4,7 +4,7 @@
 //! so another layout further in is a bug, and panics. It is never read as an empty slice, which would pass any test.
 
 use layerdiff_core::Row;
-use layerdiff_cpu::simd::{all, fill};
+use layerdiff_cpu::simd::{all, extend, fill};
 use ndarray::{ArcArray2, Array2, ArrayRef2, ArrayView, ArrayViewMut, Dimension};
 
 const LAYOUT: &str = "the judge keeps its arrays in standard layout";
@@ -31,17 +31,29 @@ pub(crate) fn finite_rows(values: &ArrayRef2<f32>) -> Vec<bool> {
 
 /// These `rows` of `values`, which may have any layout, in f64.
 pub(crate) fn widen_rows(values: &ArrayRef2<f32>, rows: &[Row]) -> Array2<f64> {
-    let mut wide = Array2::zeros((rows.len(), values.ncols()));
-    for (wide, row) in wide.outer_iter_mut().zip(rows) {
-        fill(flat_mut(wide), [flat(values.row(row.index).as_standard_layout().view())], |[x]| x.into());
+    let mut wide = Vec::with_capacity(rows.len() * values.ncols());
+    for row in rows {
+        extend(&mut wide, [flat(values.row(row.index).as_standard_layout().view())], |[x]| x.into());
     }
-    wide
+    Array2::from_shape_vec((rows.len(), values.ncols()), wide).expect("whole rows")
 }
 
 /// Stores each row of `values`, which may have any layout, in the row of `output` that `rows` gives.
 pub(crate) fn narrow_rows(values: &Array2<f64>, rows: &[Row], output: &mut ArrayRef2<f32>) {
+    store_rows(values, rows, output, |x| x as f32);
+}
+
+/// The same for a `function` of each value.
+pub(crate) fn store_rows(
+    values: &Array2<f64>,
+    rows: &[Row],
+    output: &mut ArrayRef2<f32>,
+    function: impl Fn(f64) -> f32 + Copy,
+) {
     for (wide, row) in values.outer_iter().zip(rows) {
-        fill(flat_mut(output.row_mut(row.index)), [flat(wide.as_standard_layout().view())], |[x]| x as f32);
+        fill(flat_mut(output.row_mut(row.index)), [flat(wide.as_standard_layout().view())], move |[x]| {
+            function(x)
+        });
     }
 }
 

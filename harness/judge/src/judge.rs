@@ -1,11 +1,14 @@
 //! Walks a graph block by block, and judges every tensor that was recorded.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use layerdiff_core::{Allow, Precision, Schedule, Timeline};
 use layerdiff_cpu::parallel;
-use layerdiff_model::{Block, Graph};
+use layerdiff_model::{Block, Graph, NodeId};
+use ndarray::ArcArray2;
 
+use crate::arrays::finite_rows;
 use crate::budget::SearchBudget;
 use crate::collector::Collector;
 use crate::findings::{BlockError, Findings};
@@ -26,7 +29,12 @@ pub struct Judge<'a> {
     store: TensorStore<'a>,
     collector: Collector,
     plain: PlainRows,
+    /// How many blocks a screen has settled, less those that it has not.
+    screen_balance: isize,
 }
+
+/// A screen that fails is wasted work, so there are no more once the failures outnumber the passes by this many.
+const MAX_FAILED_SCREENS: isize = 3;
 
 impl<'a> Judge<'a> {
     /// For a run on a backend, in which every node is observed. Every token of `schedule` must be in the graph's vocabulary.
@@ -36,13 +44,13 @@ impl<'a> Judge<'a> {
     pub fn new(graph: &'a Graph, schedule: &Schedule, Settings { precision, allow }: Settings) -> Self {
         let store =
             TensorStore::new(graph, Timeline::new(schedule).into(), Precisions::uniform(precision), allow);
-        Self { store, collector: Collector::default(), plain: PlainRows::Sample }
+        Self { store, collector: Collector::default(), plain: PlainRows::Sample, screen_balance: 0 }
     }
 
     /// For a trace, which may lack any taps. No step is held to a finer type than that of `settings`.
     pub fn of_trace(observer: &Observer<'a>, settings: Settings) -> Self {
         let store = TensorStore::of_trace(observer, settings.precision, settings.allow);
-        Self { store, collector: Collector::default(), plain: PlainRows::OnlyFailures }
+        Self { store, collector: Collector::default(), plain: PlainRows::OnlyFailures, screen_balance: 0 }
     }
 
     /// Also looks for the cause of a fault that lies behind many unrecorded ops, as far as `budget` reaches. `observer` is
@@ -68,27 +76,182 @@ impl<'a> Judge<'a> {
         rows: &Range<usize>,
         observations: &[Observation],
     ) -> Option<BlockError> {
-        let all = self.store.timeline.rows.len();
-        let mut batch = (rows.len() < all).then(|| self.store.of_rows(rows));
-        let (store, collector) = (batch.as_mut().unwrap_or(&mut self.store), &mut self.collector);
-        let nodes = || block.nodes.clone().zip(observations);
-        nodes().for_each(|(id, observation)| store.insert(id, observation));
-        let assess = |(id, observation)| Some(store.observed(id, observation)?.assess(self.plain));
-        let assessed = parallel::map(nodes(), assess);
-
+        let (all, may_screen) = (self.store.timeline.rows.len(), self.screen_balance > -MAX_FAILED_SCREENS);
         // A fault in one batch says nothing about the rows of the next.
-        let tainted = (rows.end < all).then(|| collector.tainted.clone());
-        collector.add_block(store, block, rows.start, observations, assessed);
+        let tainted = (rows.end < all).then(|| self.collector.tainted.clone());
+        self.store.sampling = self.store.screen();
+        if !(may_screen && self.try_block(block, rows, observations)) {
+            self.screen_balance -= 1;
+            self.store.sample_in_full(block.nodes.start);
+            self.try_block(block, rows, observations);
+        }
         if let Some(tainted) = tainted {
-            collector.tainted = tainted;
+            self.collector.tainted = tainted;
             return None;
         }
         self.store.leave(block);
         self.collector.finish_block(all)
     }
 
+    /// Judges a block with the store's sampling. If that is a screen which leaves anything open, it keeps no finding, and
+    /// gives `false`.
+    fn try_block(&mut self, block: &Block, rows: &Range<usize>, observations: &[Observation]) -> bool {
+        let mut batch = (rows.len() < self.store.timeline.rows.len()).then(|| self.store.of_rows(rows));
+        let store = batch.as_mut().unwrap_or(&mut self.store);
+        let nodes = || block.nodes.clone().zip(observations);
+        nodes().for_each(|(id, observation)| store.insert(id, observation));
+        let (store, plain) = (&*store, self.plain);
+        let has_screened_state = |observation: &Observation| {
+            observation.state.as_ref().is_some_and(|state| store.is_screened(state.node, observation))
+        };
+        if store.has_broken_screen() || observations.iter().any(has_screened_state) {
+            return false;
+        }
+        let screened = nodes()
+            .filter(|&(id, observation)| observation.output.is_some() && store.is_screened(id, observation));
+        let screen = |(id, observation): (NodeId, &Observation)| {
+            let observed = store.observed(id, observation)?;
+            let recorded =
+                observation.output.iter().flat_map(|output| &output.present).filter(|&&is_there| is_there);
+            (observed.rows.len() == recorded.count()).then_some(())?;
+            Some((id, observed.assess_screened(plain)?))
+        };
+        let Some(mut settled) =
+            parallel::map(screened, screen).into_iter().collect::<Option<BTreeMap<_, _>>>()
+        else {
+            return false;
+        };
+        self.screen_balance += isize::from(!settled.is_empty());
+        let tasks = nodes().map(|(id, observation)| (id, observation, settled.remove(&id)));
+        let assessed = parallel::map(tasks, |(id, observation, settled)| {
+            settled.or_else(|| Some(store.observed(id, observation)?.assess(plain)))
+        });
+        self.collector.add_block(store, block, rows.start, observations, assessed);
+        true
+    }
+
+    /// The replay of node `id`, which a later block reads, if it is known and finite in every row.
+    ///
+    /// Where nothing before the node was recorded, that is the reference's own run.
+    pub fn replay(&self, id: NodeId) -> Option<ArcArray2<f32>> {
+        let values = &self.store.estimate(id).filter(|_| self.store.needs_replay[id])?.values;
+        (!finite_rows(values).contains(&false)).then(|| values.clone())
+    }
+
     /// What was found in all blocks.
     pub fn finish(self) -> Findings {
         self.collector.finish(self.store.graph)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use layerdiff_core::{Allow, Precision, Schedule, Timeline};
+    use layerdiff_model::{Graph, Model, NodeId};
+    use layerdiff_trace::Recorded;
+    use ndarray::ArcArray2;
+
+    use super::{Judge, MAX_FAILED_SCREENS, Settings};
+    use crate::replay::Operands;
+    use crate::taps::Observation;
+
+    const SETTINGS: fn(Precision) -> Settings = |precision| Settings { precision, allow: Allow::default() };
+
+    /// Gemma 4 has unrecorded tensors that many layers read.
+    fn model(family: &str) -> Model {
+        Model::open(&format!("{}/../../fixtures/models/{family}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    }
+
+    fn schedule() -> Schedule {
+        Schedule::consecutive([&Vec::from_iter(1..40)[..], &[41], &[42]])
+    }
+
+    /// The outputs of the `recorded` nodes in a run that rounds every result, after it has multiplied one by a factor.
+    fn run(
+        graph: &Graph,
+        precision: Precision,
+        recorded: &[NodeId],
+        (wrong, factor): (NodeId, f32),
+    ) -> Vec<Observation> {
+        let (timeline, mut outputs) = (Timeline::new(&schedule()), Vec::<ArcArray2<f32>>::new());
+        for (id, node) in graph.nodes.iter().enumerate() {
+            let inputs = node.inputs.iter().map(|&input| outputs[input].clone()).collect();
+            let (op, width, allow) = (&node.op, node.width, Allow::default());
+            let operands =
+                Operands { op, inputs, width, timeline: &timeline, precision, by_step: &[], allow };
+            let factor = if id == wrong { factor } else { 1.0 };
+            outputs.push(operands.replay_fast(&timeline.rows).mapv(|y| precision.round(factor * y)).into());
+        }
+        let observation = |(id, values): (NodeId, ArcArray2<f32>)| {
+            let (name, present) = (graph.nodes[id].name().to_owned(), vec![true; values.nrows()]);
+            if recorded.contains(&id) {
+                Recorded { name, precision, values, present }.into()
+            } else {
+                Observation::fused()
+            }
+        };
+        outputs.into_iter().enumerate().map(observation).collect()
+    }
+
+    /// The faults in words, and the balance of screens at the end.
+    fn judged(
+        graph: &Graph,
+        precision: Precision,
+        observations: &[Observation],
+        screen_balance: isize,
+    ) -> (Vec<String>, isize) {
+        let mut judge = Judge { screen_balance, ..Judge::new(graph, &schedule(), SETTINGS(precision)) };
+        for block in &graph.blocks {
+            judge.block(block, &(0..schedule().rows()), &observations[block.nodes.clone()]);
+        }
+        let balance = judge.screen_balance;
+        (
+            judge
+                .finish()
+                .faults
+                .iter()
+                .map(|fault| format!("{} {:?} {:?}", fault.tap, fault.worst, fault.causes))
+                .collect(),
+            balance,
+        )
+    }
+
+    /// A screen that never passed would only cost time, so no verdict would show it.
+    #[test]
+    fn a_screen_settles_healthy_layers() {
+        let model = model("llama");
+        let (graph, layers) = (model.graph(), model.graph().layers() as isize);
+        let outputs = Vec::from_iter(graph.blocks.iter().map(|block| block.output()));
+        let (faults, balance) =
+            judged(graph, Precision::F32, &run(graph, Precision::F32, &outputs, (0, 1.0)), 0);
+        assert_eq!((faults.len(), balance), (0, layers + 1));
+    }
+
+    /// The factors go from within rounding to far past it, in the last layer, so that earlier screens must be undone.
+    #[test]
+    fn screens_change_no_fault() {
+        for (family, precision) in [("llama", Precision::Bf16), ("gemma4", Precision::F16)] {
+            let model = model(family);
+            let graph = model.graph();
+            let outputs = Vec::from_iter(graph.blocks.iter().map(|block| block.output()));
+            let last = &graph.blocks[graph.blocks.len() - 2];
+            let wrong = last.nodes.clone().find(|&id| graph.nodes[id].name().ends_with("down_proj")).unwrap();
+            for recorded in [&outputs[..], &outputs[outputs.len() - 2..]] {
+                let mut counts = Vec::new();
+                for ulps in [0.0, 1.0, 3.0, 9.0, 200.0] {
+                    let run = run(
+                        graph,
+                        precision,
+                        recorded,
+                        (wrong, 1.0 + ulps * precision.unit_roundoff() as f32),
+                    );
+                    let [screened, sampled] =
+                        [0, -MAX_FAILED_SCREENS].map(|start| judged(graph, precision, &run, start).0);
+                    assert_eq!(screened, sampled, "{family}, {ulps}");
+                    counts.push(sampled.len());
+                }
+                assert_eq!([counts[0], counts[4]], [0, 1], "{family}");
+            }
+        }
     }
 }

@@ -13,7 +13,9 @@ use layerdiff_trace::Recorded;
 use ndarray::{ArcArray2, Array2, Array3, ArrayView1, Axis, ShapeBuilder, Zip, concatenate};
 
 use crate::diagnose::Diagnoser;
-use crate::replay::{Estimate, InheritedNoise, ObservedOp, Operands, PlainRows, Status, TensorStore};
+use crate::replay::{
+    Estimate, InheritedNoise, ObservedOp, Operands, PlainRows, Sampling, Status, TensorStore,
+};
 use crate::taps::{CopyKind, Mismatch, Observation, StateTap, decoded, is_cast};
 
 /// A probe's input. It is far enough from 0 to close a gate, and to outweigh the eps under a vector's length.
@@ -145,7 +147,7 @@ fn judge_matrix(tap: &StateTap, operands: &Operands, inputs: &[Estimate]) -> Opt
         Some(got.into_shared())
     };
     let layouts = [results(true)?, results(false)?];
-    observed.inherited = InheritedNoise::of(&observed.operands, &inputs, rows, operands.precision);
+    observed.inherited = InheritedNoise::of(&observed, &inputs, operands.precision, Sampling::Full);
     let mut wrong = Vec::new();
     for got in layouts {
         let assessment = ObservedOp { got, ..observed.clone() }.assess(PlainRows::OnlyFailures);

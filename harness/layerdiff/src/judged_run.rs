@@ -17,7 +17,7 @@ use crate::weight_format::trial_name;
 /// decides a verdict.
 pub(crate) struct JudgedRun<'a> {
     graph: &'a Graph,
-    judge: Judge<'a>,
+    pub judge: Judge<'a>,
     layers: Vec<LayerError>,
     /// The drift of the latest block's input and output.
     input_drift: Option<f64>,

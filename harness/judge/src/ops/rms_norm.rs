@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use layerdiff_core::{Op, Precision, RmsNorm};
-use layerdiff_cpu::simd::{all, fill};
+use layerdiff_cpu::simd::{all, fill, vectorised};
 use ndarray::{Array1, Array2, s};
 
 use crate::arrays::{flat, flat_mut};
@@ -140,15 +140,28 @@ fn odd_mismatches(
 
 /// Elements that differ, under the order of rounding that agrees best.
 fn mismatches(op: &RmsNorm, precision: Precision, got: &Array2<f64>, replay: &Array2<f64>) -> usize {
-    let round = |x: f64| f64::from(precision.round(x as f32));
+    let [got, replay] = [got, replay].map(|all| all.as_standard_layout());
+    let [got, replay] = [&got, &replay].map(|all| flat(all.view()).chunks(op.weight.len()));
     let mut counts = [0; 5];
-    for ((&got, &y), &w) in got.iter().zip(replay).zip(op.weight.iter().cycle()) {
-        let w = f64::from(w);
-        let t = if w == 0.0 { 0.0 } else { y / w };
-        // The weight may be rounded on loading, and in some families it is stored less 1.
-        let (loaded, offset) = (round(w), 1.0 + round(w - 1.0));
-        let products = [y, loaded * t, offset * t, loaded * round(t), round(offset) * round(t)];
-        counts.iter_mut().zip(products).for_each(|(count, y)| *count += usize::from(got != round(y)));
+    for (got, replay) in got.zip(replay) {
+        let own = vectorised(
+            #[inline(always)]
+            move || {
+                let (round, mut counts) = (|x: f64| f64::from(precision.round(x as f32)), [0_usize; 5]);
+                for ((&got, &y), &w) in got.iter().zip(replay).zip(&*op.weight) {
+                    let w = f64::from(w);
+                    let t = if w == 0.0 { 0.0 } else { y / w };
+                    // The weight may be rounded on loading, and in some families it is stored less 1.
+                    let (loaded, offset) = (round(w), 1.0 + round(w - 1.0));
+                    let products = [y, loaded * t, offset * t, loaded * round(t), round(offset) * round(t)];
+                    for order in 0..5 {
+                        counts[order] += usize::from(got != round(products[order]));
+                    }
+                }
+                counts
+            },
+        );
+        counts.iter_mut().zip(own).for_each(|(count, own)| *count += own);
     }
     counts.into_iter().min().unwrap_or_default()
 }

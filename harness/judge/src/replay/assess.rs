@@ -9,13 +9,16 @@ use ndarray::{ArcArray2, Array2, s};
 use crate::arrays::{flat_mut, standard};
 use crate::ops::{self, Effort, OutputKind, Piece, PreparedMatmul, TILE_COLUMNS, tile_around};
 use crate::replay::assumption::Assumption;
-use crate::replay::estimate::InheritedNoise;
+use crate::replay::inherited::InheritedNoise;
 use crate::replay::operands::Operands;
 use crate::replay::span::UnrecordedSpan;
 use crate::stats::{Expectation, Tally, USUAL_RMS, without_factor};
 
 /// After unrecorded ops, a row's errors may all stem from this few roundings.
 const SOURCES: usize = 16;
+/// One perturbed copy may give a row up to twice the variance that all of them give it. So a screen keeps to this share of
+/// the limits.
+const SCREEN_MARGIN: f64 = 0.7;
 /// An op with fewer columns than this counts as narrow.
 const NARROW: usize = 64;
 
@@ -125,6 +128,27 @@ impl<'a> ObservedOp<'a> {
             if tally.oddity.is_some() { Status::Suspect } else { Status::Right }
         };
         Assessment { observed: self, status, tally, assumptions, lenient }
+    }
+
+    /// The assessment of an op whose inputs were only [screened](super::Sampling::Screen), if that shows it to be right.
+    pub fn assess_screened(self, plain: PlainRows) -> Option<Assessment<'a>> {
+        if self.inherited.is_none() {
+            return Some(self.assess(plain)).filter(|assessment| assessment.status == Status::Right);
+        }
+        let assumptions = self.assumptions(|_| Assumption::Noise);
+        let tally = self.tally(&self.rows, &assumptions, Effort::Screen);
+        let may_be_searched = self.span.as_ref().is_none_or(|span| span.is_searched_if_suspect(&tally));
+        let is_right = plain != PlainRows::All
+            && tally.is_clean()
+            && tally.is_within(SCREEN_MARGIN)
+            && !(self.is_noisy(&tally) && may_be_searched);
+        is_right.then(|| Assessment {
+            observed: self,
+            status: Status::Right,
+            tally,
+            assumptions,
+            lenient: None,
+        })
     }
 
     /// For each step width, the first assumption under which its rows pass, and else the `nearest`.
@@ -280,7 +304,7 @@ impl<'a> ObservedOp<'a> {
         let of_tile = |first: usize| {
             let columns = first..op.weight.rows().min(first + TILE_COLUMNS);
             let got = self.got.slice(s![.., columns.clone()]);
-            let mut expectation = prepared.expect(columns, Some(got));
+            let mut expectation = prepared.expect(columns, self.inherited.is_none().then_some(got));
             if let Some(inherited) = &self.inherited {
                 inherited.add_to(&mut expectation, &piece.rows, first);
             }

@@ -2,25 +2,48 @@
 //!
 //! An unrecorded tensor is replayed from its own inputs. To learn how far the engine's may lie from that, a few perturbed
 //! copies run beside it, each moved up or down by the op's error scale in every element. Their spread at the next
-//! recorded tensor is the noise that it inherits.
+//! recorded tensor is the noise that it inherits. A screen does the same with fewer copies and smaller moves.
 
 use std::borrow::Cow;
 use std::sync::Mutex;
 
 use layerdiff_core::{Precision, Row};
 use layerdiff_cpu::parallel;
-use layerdiff_cpu::simd::{dot, map, update, vectorised};
-use ndarray::{ArcArray2, Array1, Array2, ArrayRef2, Axis, s};
+use layerdiff_cpu::simd::{extend, map, update, vectorised};
+use ndarray::{ArcArray2, Array1, Array2, ArrayRef2, Axis};
 
-use crate::arrays::{flat, flat_mut, narrow_rows, standard};
+use crate::arrays::{flat, flat_mut, narrow_rows, standard, store_rows};
 use crate::ops::{self, Effort, OutputKind};
 use crate::replay::assumption::Assumption;
 use crate::replay::edges::{self, Operand};
 use crate::replay::operands::Operands;
-use crate::stats::Expectation;
 
 /// How many perturbed copies an unrecorded tensor has.
 const PERTURBATIONS: usize = 6;
+
+/// How thoroughly the noise of unrecorded ops is sampled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Sampling {
+    /// This few perturbed copies, which are moved by lower bounds of the scales. That can pass an op, and never fails one.
+    Screen(usize),
+    /// All the copies, which are moved by the whole scales.
+    Full,
+}
+
+impl Sampling {
+    /// How many perturbed copies it takes.
+    pub fn copies(self) -> usize {
+        if let Self::Screen(copies) = self { copies } else { PERTURBATIONS }
+    }
+
+    pub fn is_screen(self) -> bool {
+        self != Self::Full
+    }
+
+    fn effort(self) -> Effort {
+        if self.is_screen() { Effort::Screen } else { Effort::Unrecorded }
+    }
+}
 
 /// A tensor over the whole run, with what is needed to tell how far the engine's may be from it. Its arrays are in
 /// standard layout, and a row that is not known holds NaN.
@@ -30,23 +53,10 @@ pub(crate) struct Estimate {
     /// The perturbed copies. There are none if the tensor is known exactly.
     perturbations: Vec<ArcArray2<f32>>,
     /// Whether each element's noise has many sources, so that the copies only sample it.
-    is_mixed: bool,
+    pub(super) is_mixed: bool,
     /// Whether the copies have met an op's edge. Their errors are then no multiple of their moves, and count in full.
     has_met_edge: bool,
     /// The relative error that all elements may share, from unrecorded ops that round a constant.
-    bias: f64,
-}
-
-/// The noise in an op's output that comes from inputs that were not recorded.
-#[derive(Clone)]
-pub(crate) struct InheritedNoise {
-    /// For a choice, this is the mean variance of each row of the inputs, with a column for each.
-    pub variance: Array2<f32>,
-    /// Whether the variance is only an estimate from a few samples.
-    pub is_sampled: bool,
-    /// The relative error that the elements of a row share.
-    shared: f64,
-    /// The relative error that all elements may share.
     bias: f64,
 }
 
@@ -93,9 +103,15 @@ impl Estimate {
 
     /// The output of an op that was not recorded. `operands` has the values of `inputs`, and `engine` is the
     /// coarsest type of any step.
-    pub fn replayed(operands: &Operands, inputs: &[Self], engine: Precision, seed: usize) -> Self {
-        let (rows, inputs) = (operands.replayable(), &*at_edges(operands, inputs, engine));
-        if let Some(exact) = Self::exact(operands, inputs, &rows, engine) {
+    pub fn replayed(
+        operands: &Operands,
+        inputs: &[Self],
+        engine: Precision,
+        seed: usize,
+        sampling: Sampling,
+    ) -> Self {
+        let (rows, inputs) = (operands.replayable(), &*at_edges(operands, inputs, engine, sampling));
+        if let Some(exact) = Self::exact(operands, inputs, &rows, engine, sampling) {
             return exact;
         }
         let (precision, width, rules) = (operands.coarsest(), operands.width, ops::rules(operands.op));
@@ -106,22 +122,26 @@ impl Estimate {
         let pieces = pieces.iter().flat_map(|piece| piece.chunks(operands.rows_at_once()));
         parallel::for_each(pieces, |rows| {
             let expectation =
-                (rules.expect)(&Assumption::Noise.apply(operands.piece(rows)), Effort::Unrecorded);
+                (rules.expect)(&Assumption::Noise.apply(operands.piece(rows)), sampling.effort());
             // The f32 steps of a 16-bit engine need the gain too, and their noise then counts as that much larger.
             let gain = gain(engine).max(gain(operands.precision_in(rows[0].step)));
-            let scale = map([&expectation.variance], move |[variance]| variance.sqrt() * f64::from(gain));
             let (values, moves) = &mut *outputs.lock().expect("storing rows does not panic");
             narrow_rows(&expectation.value, rows, values);
-            narrow_rows(&scale, rows, moves);
+            store_rows(&expectation.variance, rows, moves, move |variance| {
+                (variance.sqrt() * f64::from(gain)) as f32
+            });
         });
         if inputs.is_empty() && moves.iter().all(|&by| by == 0.0) {
             return Self::recorded(values.into_shared());
         }
         let inherits = inputs.iter().any(|input| !input.is_exact());
         let signs = signs(&values, precision, seed);
-        let perturbations = parallel::map(0..PERTURBATIONS, |copy| {
-            let start =
-                if inherits { replay_perturbed(operands, inputs, &rows, copy) } else { values.clone() };
+        let perturbations = parallel::map(0..sampling.copies(), |copy| {
+            let start = if inherits {
+                replay_perturbed(operands, inputs, &rows, copy, &values)
+            } else {
+                values.clone()
+            };
             perturbed(start, &moves, &signs, copy)
         });
         let inherited_bias = largest_bias(inputs) + (rules.constant_bias)(precision);
@@ -132,7 +152,13 @@ impl Estimate {
     }
 
     /// The output of an op that rounds nothing: a choice, a copy, or arithmetic on masks and counts.
-    fn exact(operands: &Operands, inputs: &[Self], rows: &[Row], engine: Precision) -> Option<Self> {
+    fn exact(
+        operands: &Operands,
+        inputs: &[Self],
+        rows: &[Row],
+        engine: Precision,
+        sampling: Sampling,
+    ) -> Option<Self> {
         let rules = ops::rules(operands.op);
         if let OutputKind::Choice { infer, .. } = rules.output {
             let noise = row_noise(inputs, engine);
@@ -147,10 +173,11 @@ impl Estimate {
             return None;
         }
         let uncertain = inputs.iter().filter(|input| !input.is_exact()).count();
-        let copy = |copy| replay_perturbed(operands, inputs, rows, copy).into_shared();
+        let values = operands.replay_fast(rows);
+        let copy = |copy| replay_perturbed(operands, inputs, rows, copy, &values).into_shared();
         let mut result = Self {
-            values: operands.replay_fast(rows).into_shared(),
-            perturbations: (0..if uncertain > 0 { PERTURBATIONS } else { 0 }).map(copy).collect(),
+            perturbations: (0..if uncertain > 0 { sampling.copies() } else { 0 }).map(copy).collect(),
+            values: values.into_shared(),
             is_mixed: uncertain > 1 || inputs.iter().any(|input| input.is_mixed),
             has_met_edge: inputs.iter().any(|input| input.has_met_edge),
             bias: largest_bias(inputs),
@@ -188,7 +215,7 @@ impl Estimate {
     }
 
     /// How many times larger the errors of its copies are than those of an `engine`.
-    fn gain(&self, engine: Precision) -> f32 {
+    pub(super) fn gain(&self, engine: Precision) -> f32 {
         if self.has_met_edge { 1.0 } else { gain(engine) }
     }
 
@@ -196,7 +223,10 @@ impl Estimate {
     fn row_noise(&self, engine: Precision) -> Option<Array1<f32>> {
         let squares =
             self.perturbations.iter().map(|copy| ((copy - &self.values) / self.gain(engine)).pow2());
-        Some(squares.reduce(|sum, squares| sum + squares)?.mean_axis(Axis(1))? / PERTURBATIONS as f32)
+        Some(
+            squares.reduce(|sum, squares| sum + squares)?.mean_axis(Axis(1))?
+                / self.perturbations.len() as f32,
+        )
     }
 
     /// The errors that an `engine` may have in one row, with a row for each perturbed copy. All are 0 if it is exact.
@@ -220,9 +250,16 @@ impl Estimate {
     }
 }
 
-/// `inputs`, with their copies moved where the op has an edge.
-fn at_edges<'a>(operands: &Operands, inputs: &'a [Estimate], engine: Precision) -> Cow<'a, [Estimate]> {
-    let Some(edge) = ops::rules(operands.op).edge else { return inputs.into() };
+/// `inputs`, with their copies moved where the op has an edge. That only adds noise, so a screen leaves it out.
+pub(super) fn at_edges<'a>(
+    operands: &Operands,
+    inputs: &'a [Estimate],
+    engine: Precision,
+    sampling: Sampling,
+) -> Cow<'a, [Estimate]> {
+    let Some(edge) = ops::rules(operands.op).edge.filter(|_| sampling == Sampling::Full) else {
+        return inputs.into();
+    };
     let mut inputs = Vec::from_iter(inputs.iter().map(|input| input.with_exact_zeros(engine)));
     let each =
         inputs.iter().map(|x| Operand::new(&x.values, &x.perturbations, x.gain(engine), x.is_whole(engine)));
@@ -237,7 +274,7 @@ fn at_edges<'a>(operands: &Operands, inputs: &'a [Estimate], engine: Precision) 
 }
 
 /// The mean variance of each row's elements, with a column for each of `inputs`, unless all are known exactly.
-fn row_noise(inputs: &[Estimate], engine: Precision) -> Option<Array2<f32>> {
+pub(super) fn row_noise(inputs: &[Estimate], engine: Precision) -> Option<Array2<f32>> {
     let uncertain = inputs.iter().find(|input| !input.is_exact())?;
     let mut noise = Array2::zeros((uncertain.values.nrows(), inputs.len()));
     for (mut column, input) in noise.columns_mut().into_iter().zip(inputs) {
@@ -258,7 +295,7 @@ fn error_of_lone_number(values: &Array2<f32>, perturbations: &[ArcArray2<f32>]) 
     errors.fold(0.0, f64::max)
 }
 
-fn largest_bias(inputs: &[Estimate]) -> f64 {
+pub(super) fn largest_bias(inputs: &[Estimate]) -> f64 {
     inputs.iter().map(|input| input.bias).fold(0.0, f64::max)
 }
 
@@ -267,7 +304,7 @@ fn perturbed(mut values: Array2<f32>, moves: &Array2<f32>, signs: &[u8], copy: u
     let (all, moves) = (flat_mut(values.view_mut()), flat(moves.view()));
     vectorised(
         #[inline(always)]
-        || {
+        move || {
             for ((moved, &by), signs) in all.iter_mut().zip(moves).zip(signs) {
                 *moved += if signs >> copy & 1 == 0 { by } else { -by };
             }
@@ -281,11 +318,20 @@ fn signs(values: &ArrayRef2<f32>, precision: Precision, seed: usize) -> Vec<u8> 
     let mut signs = vec![0; values.len()];
     let rows = flat(values.view()).chunks(values.ncols());
     parallel::for_each(signs.chunks_mut(values.ncols()).zip(rows), |(signs, values)| {
+        // As one loop, these two do not vectorise.
+        let mut rounded = Vec::new();
+        extend(
+            &mut rounded,
+            [values],
+            #[inline(always)]
+            move |[value]| precision.round(value),
+        );
         vectorised(
             #[inline(always)]
-            || {
-                for (column, (signs, &value)) in signs.iter_mut().zip(values).enumerate() {
-                    *signs = random_bits(precision.round(value), column, seed);
+            move || {
+                let rounded = &rounded[..signs.len()];
+                for column in 0..rounded.len() {
+                    signs[column] = random_bits(rounded[column], column, seed);
                 }
             },
         );
@@ -300,117 +346,49 @@ fn random_bits(value: f32, column: usize, seed: usize) -> u8 {
     ((state ^ state >> 32).wrapping_mul(ODD) >> 56) as u8
 }
 
-/// The op's result for one perturbed copy of each input.
-fn replay_perturbed(operands: &Operands, inputs: &[Estimate], rows: &[Row], copy: usize) -> Array2<f32> {
-    let inputs =
-        inputs.iter().map(|input| input.perturbations.get(copy).unwrap_or(&input.values).clone()).collect();
-    Operands { inputs, ..*operands }.replay_fast(rows)
+/// The op's result for one perturbed copy of each input. `centre` is its result for their values.
+fn replay_perturbed(
+    operands: &Operands,
+    inputs: &[Estimate],
+    rows: &[Row],
+    copy: usize,
+    centre: &ArrayRef2<f32>,
+) -> Array2<f32> {
+    let Some(mut errors) = errors_of_product(operands, inputs, rows, copy) else {
+        let inputs =
+            inputs.iter().map(|input| input.perturbations.get(copy).unwrap_or(&input.values).clone());
+        return Operands { inputs: inputs.collect(), ..*operands }.replay_fast(rows);
+    };
+    update(flat_mut(errors.view_mut()), [flat(centre.view())], |error, [centre]| *error += centre);
+    errors
 }
 
-impl InheritedNoise {
-    /// Noise of a known variance, independent between elements.
-    fn independent(variance: Array2<f32>) -> Self {
-        Self { variance, is_sampled: false, shared: 0.0, bias: 0.0 }
-    }
-
-    /// Adds to `noise` what a bf16 run loses by being saved in f16, which has fewer bits for numbers near zero.
-    pub fn with_f16_storage(noise: Option<Self>, operands: &Operands, rows: &[Row]) -> Self {
-        let step = 2.0 * Precision::F16.half_ulp(0.0) as f32;
-        // From this size on, f16 has all the bits of a bf16.
-        let exact = step / 2.0 / Precision::Bf16.unit_roundoff() as f32;
-        let centre = operands.replay_fast(rows);
-        let mut noise = noise.unwrap_or_else(|| Self::independent(Array2::zeros(centre.dim())));
-        noise.variance += step * step;
-        let values = |&input: &usize| operands.op.input_precision(input, Precision::F16) == Precision::F16;
-        for input in (0..operands.inputs.len()).filter(values) {
-            let mut moved = operands.clone();
-            moved.inputs[input].mapv_inplace(|x| if x.abs() < exact { x + step } else { x });
-            noise.variance += &(moved.replay_fast(rows) - &centre).pow2();
-        }
-        noise
-    }
-
-    /// Adds to `noise` two roundings of `values`: that of a weight with a factor in it, and that of a result at another size.
-    pub fn with_rescaling(noise: Option<Self>, values: &ArrayRef2<f32>, engine: Precision) -> Self {
-        let mut noise = noise.unwrap_or_else(|| Self::independent(Array2::zeros(values.dim())));
-        let squares = values.mapv(|x| 2.0 * engine.half_ulp(x.into()).powi(2) as f32);
-        noise.variance += &squares.mapv(|square| if square.is_finite() { square } else { 0.0 });
-        noise
-    }
-
-    /// The noise that `inputs` bring to `rows` of the op's output, if any of them was not recorded.
-    pub fn of(operands: &Operands, inputs: &[Estimate], rows: &[Row], engine: Precision) -> Option<Self> {
-        if inputs.iter().all(|input| input.is_exact()) || rows.is_empty() {
-            return None;
-        }
-        let rules = ops::rules(operands.op);
-        if rules.is_choice() {
-            return row_noise(inputs, engine).map(Self::independent);
-        }
-        let (centre, inputs) = (operands.replay_fast(rows), &*at_edges(operands, inputs, engine));
-        let per_gain = inputs.iter().map(|input| input.gain(engine).recip()).fold(0.0, f32::max);
-        let (mut variance, mut slopes) = (Array2::<f32>::zeros(centre.dim()), 0.0);
-        let mut by_copy = Array2::zeros((PERTURBATIONS, centre.nrows()));
-        for (copy, mut by_row) in by_copy.outer_iter_mut().enumerate() {
-            let mut errors = replay_perturbed(operands, inputs, rows, copy);
-            for (row, (error, variance)) in errors.outer_iter_mut().zip(variance.outer_iter_mut()).enumerate()
-            {
-                let [error, variance] = [error, variance].map(flat_mut);
-                let centre = flat(centre.row(row));
-                update(error, [centre], move |error, [centre]| *error = (*error - centre) * per_gain);
-                update(variance, [error], |variance, [error]| {
-                    *variance += error * error * (1.0 / PERTURBATIONS as f32)
-                });
-                let slope = dot(error, centre) / dot(centre, centre);
-                slopes += if slope.is_finite() { f64::from(slope).powi(2) } else { 0.0 };
-                by_row[row] = dot(error, error);
-            }
-        }
-        let sources = inputs.iter().filter(|input| !input.is_exact()).count();
-        let is_sampled = matches!(rules.output, OutputKind::Mixed)
-            || sources > 1
-            || inputs.iter().any(|input| input.is_mixed);
-        if is_sampled {
-            raise_to_pooled(&mut variance, rows);
-            // The copies disagree on a row's noise where it has few sources, and there the engine's may be far larger.
-            for (mut variance, perturbations) in variance.outer_iter_mut().zip(by_copy.columns()) {
-                let disagreement = perturbations.std(1.0) / perturbations.sum() * PERTURBATIONS as f32;
-                variance *= if disagreement.is_finite() { 0.5 + 2.0 * disagreement } else { 1.0 };
-            }
-        }
-        // The squares of errors below 1e-19 underflow.
-        variance += f32::MIN_POSITIVE;
-        let shared = (slopes / (PERTURBATIONS * rows.len()) as f64).sqrt();
-        Some(Self { variance, is_sampled, shared, bias: largest_bias(inputs) })
-    }
-
-    /// Widens the `expectation` of `rows`, whose columns start at `first_column` of the output, by this noise.
-    pub fn add_to(&self, expectation: &mut Expectation, rows: &[Row], first_column: usize) {
-        let columns = first_column..first_column + expectation.variance.ncols();
-        for (mut variance, row) in expectation.variance.outer_iter_mut().zip(rows) {
-            variance.zip_mut_with(&self.variance.slice(s![row.index, columns.clone()]), |own, &more| {
-                *own += f64::from(more)
-            });
-        }
-        expectation.bias += self.bias;
-        expectation.shared = expectation.shared.hypot(self.shared);
-    }
+/// How far one perturbed copy of each input moves the op's result from its `centre`.
+pub(super) fn errors_of_copy(
+    operands: &Operands,
+    inputs: &[Estimate],
+    rows: &[Row],
+    copy: usize,
+    centre: &ArrayRef2<f32>,
+) -> Array2<f32> {
+    errors_of_product(operands, inputs, rows, copy).unwrap_or_else(|| {
+        let mut errors = replay_perturbed(operands, inputs, rows, copy, centre);
+        update(flat_mut(errors.view_mut()), [flat(centre.view())], |error, [centre]| *error -= centre);
+        errors
+    })
 }
 
-/// A few perturbed copies may all miss an element's noise by chance, so each gets at least what its row and its
-/// column together suggest.
-fn raise_to_pooled(variance: &mut Array2<f32>, rows: &[Row]) {
-    /// Every column starts as if this many rows had shown it to be average.
-    const PRIOR_ROWS: f32 = 2.0;
-    let by_row = variance.sum_axis(Axis(1)) / variance.ncols() as f32;
-    let usable: Vec<usize> =
-        rows.iter().map(|row| row.index).filter(|&row| by_row[row].is_normal()).collect();
-    let mut by_column = Array1::from_elem(variance.ncols(), PRIOR_ROWS);
-    for &row in &usable {
-        by_column.scaled_add(1.0 / by_row[row], &variance.row(row));
-    }
-    by_column /= usable.len() as f32 + PRIOR_ROWS;
-    for &row in &usable {
-        variance.row_mut(row).zip_mut_with(&by_column, |own, column| *own = own.max(by_row[row] * column));
-    }
+/// The same if the op multiplies by matrices. It is linear, so it can take the errors of its input in place of the
+/// copy, and a product of those needs only a few digits.
+fn errors_of_product(
+    operands: &Operands,
+    inputs: &[Estimate],
+    rows: &[Row],
+    copy: usize,
+) -> Option<Array2<f32>> {
+    let (x, ids) = inputs.split_first().filter(|_| operands.op.is_matmul())?;
+    let errors = map([x.perturbations.get(copy)?, &x.values], |[moved, value]| moved - value);
+    let ids = ids.iter().map(|ids| ids.perturbations.get(copy).unwrap_or(&ids.values).clone());
+    let inputs = [errors.into_shared()].into_iter().chain(ids).collect();
+    Some(Operands { inputs, ..*operands }.replay_roughly(rows))
 }

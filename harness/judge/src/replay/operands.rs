@@ -1,7 +1,7 @@
 //! An op with its inputs over a whole run, and how that is cut into pieces.
 
 use layerdiff_core::{Allow, Op, Precision, Rounding, Row, Timeline};
-use layerdiff_cpu::fast::apply;
+use layerdiff_cpu::fast::{apply, rough_product};
 use ndarray::{ArcArray2, Array2, s};
 
 use crate::arrays::{finite_rows, narrow_rows, widen_rows};
@@ -147,6 +147,19 @@ impl<'a> Operands<'a> {
             let rows = piece.rows.clone();
             narrow_rows(&compute(piece), &rows, &mut output);
         }
+        output
+    }
+
+    /// For an op that multiplies by matrices, the same to two or three digits, and without any bias.
+    pub fn replay_roughly(&self, rows: &[Row]) -> Array2<f32> {
+        let mut output = rough_product(self.op, &Vec::from_iter(self.inputs.iter().map(|x| x.view())));
+        let mut is_wanted = vec![false; output.nrows()];
+        rows.iter().for_each(|row| is_wanted[row.index] = true);
+        output
+            .outer_iter_mut()
+            .zip(is_wanted)
+            .filter(|(_, is_wanted)| !is_wanted)
+            .for_each(|(mut row, _)| row.fill(f32::NAN));
         output
     }
 

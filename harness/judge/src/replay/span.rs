@@ -60,6 +60,12 @@ impl UnrecordedSpan<'_> {
         Level::of(tally.rows.iter().map(RowSums::relative_error)).exceeds(far)
     }
 
+    /// Whether known mistakes are tried in it if its output is merely suspect. A run that would pass spends nothing on
+    /// a span whose values are no longer held.
+    pub fn is_searched_if_suspect(&self, tally: &Tally) -> bool {
+        self.values.is_some() || self.is_far(tally)
+    }
+
     pub fn crosses_layers(&self) -> bool {
         let is_crossed = |block: &&Block| block.layer.is_some() && self.nodes.contains(&block.output());
         self.graph.blocks.iter().filter(is_crossed).count() > 1

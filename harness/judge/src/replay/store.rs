@@ -14,7 +14,8 @@ use crate::arrays::{finite_rows, flat};
 use crate::ops::{self, Neighbour};
 use crate::replay::assess::ObservedOp;
 use crate::replay::assumption::Assumption;
-use crate::replay::estimate::{Estimate, InheritedNoise};
+use crate::replay::estimate::{Estimate, Sampling};
+use crate::replay::inherited::InheritedNoise;
 use crate::replay::operands::Operands;
 use crate::replay::span::{Source, UnrecordedSpan};
 use crate::taps::{Observation, Observer, Precisions};
@@ -40,6 +41,20 @@ pub(crate) struct TensorStore<'a> {
     pub broken: Option<(NodeId, ReplayFailure)>,
     /// What its spans are searched with, if they are long.
     pub source: Option<Source<'a>>,
+    /// How the noise of the next unrecorded nodes is sampled.
+    pub sampling: Sampling,
+    /// The nodes that were only screened, and that an estimate still depends on.
+    screened: BTreeMap<NodeId, ScreenedNode>,
+}
+
+/// What it takes to replay a screened node again.
+#[derive(Clone)]
+struct ScreenedNode {
+    observation: Observation,
+    /// Those of its inputs that were not screened themselves.
+    inputs: Vec<(NodeId, Estimate)>,
+    /// Whether its replay failed.
+    is_broken: bool,
 }
 
 impl<'a> TensorStore<'a> {
@@ -58,6 +73,8 @@ impl<'a> TensorStore<'a> {
             lacks_a_gap: false,
             broken: None,
             source: None,
+            sampling: Sampling::Full,
+            screened: BTreeMap::new(),
         }
     }
 
@@ -81,6 +98,7 @@ impl<'a> TensorStore<'a> {
             precisions: self.precisions.clone(),
             rescaled: self.rescaled.clone(),
             source: self.source.map(|source| Source { first_row: rows.start, ..source }),
+            screened: self.screened.clone(),
             ..*self
         }
     }
@@ -95,13 +113,26 @@ impl<'a> TensorStore<'a> {
             None => recorded.map(|recorded| self.estimate_of(id, without_huge(&recorded.values))),
             Some(inputs) => {
                 let operands = self.operands(id, &inputs);
-                let mut estimate = Estimate::replayed(&operands, &inputs, self.precisions.coarsest(), id);
+                let mut estimate =
+                    Estimate::replayed(&operands, &inputs, self.precisions.coarsest(), id, self.sampling);
                 let failure = ReplayFailure::of(operands, &estimate);
                 if failure == Some(ReplayFailure::TunedCodeDiffers) {
                     // Nothing that is computed from a wrong replay may be called a fault of the engine's.
                     estimate.values.fill(f32::NAN);
                 }
-                self.broken = self.broken.or(failure.map(|failure| (id, failure)));
+                if self.sampling.is_screen() {
+                    let others =
+                        self.graph.nodes[id].inputs.iter().filter(|it| !self.screened.contains_key(it));
+                    let inputs = others.map(|input| (*input, self.estimates[input].clone())).collect();
+                    let node = ScreenedNode {
+                        observation: observation.clone(),
+                        inputs,
+                        is_broken: failure.is_some(),
+                    };
+                    self.screened.insert(id, node);
+                } else {
+                    self.broken = self.broken.or(failure.map(|failure| (id, failure)));
+                }
                 if let Some(recorded) = recorded {
                     estimate.overlay(&self.estimate_of(id, recorded.values.clone()), &recorded.present);
                     self.in_part.insert(id, recorded.present.clone());
@@ -137,6 +168,53 @@ impl<'a> TensorStore<'a> {
             return;
         }
         self.estimates.retain(|&id, _| self.graph.is_kept_after(id, block));
+        let mut needed = BTreeSet::from_iter(self.estimates.keys().copied());
+        for &id in self.screened.keys().rev() {
+            if needed.contains(&id) {
+                needed.extend(&self.graph.nodes[id].inputs);
+            }
+        }
+        self.screened.retain(|id, _| needed.contains(id));
+    }
+
+    /// The screen that suits this run. In 16 bits, the noise of a token after many layers has so few sources that one
+    /// copy often misses it.
+    pub fn screen(&self) -> Sampling {
+        let skips_layer = |block: &Block| block.layer.is_some() && self.needs_replay[block.output()];
+        let is_uneven =
+            self.precisions.coarsest() != Precision::F32 && self.graph.blocks.iter().any(skips_layer);
+        Sampling::Screen(if is_uneven { 2 } else { 1 })
+    }
+
+    /// Whether what is known of the inputs of node `id` is only enough for a screen.
+    pub fn is_screened(&self, id: NodeId, observation: &Observation) -> bool {
+        let is_inexact =
+            || self.inputs(id, observation).is_some_and(|all| !all.iter().all(Estimate::is_exact));
+        self.sampling.is_screen()
+            && (self.graph.nodes[id].inputs.iter().any(|input| self.screened.contains_key(input))
+                || is_inexact())
+    }
+
+    /// Whether the replay of any screened node failed.
+    pub fn has_broken_screen(&self) -> bool {
+        self.screened.values().any(|node| node.is_broken)
+    }
+
+    /// Forgets the nodes from `first` on, and samples the noise of all earlier ones that were screened in full.
+    pub fn sample_in_full(&mut self, first: NodeId) {
+        self.estimates.retain(|&id, _| id < first);
+        self.screened.retain(|&id, _| id < first);
+        self.sampling = Sampling::Full;
+        let (graph, screened) = (self.graph, std::mem::take(&mut self.screened));
+        let kept = BTreeSet::from_iter(self.estimates.keys().copied());
+        let readers =
+            screened.keys().flat_map(|&id| graph.nodes[id].inputs.iter().map(move |&input| (input, id)));
+        let last_readers = BTreeMap::from_iter(readers);
+        for (id, node) in screened {
+            self.estimates.extend(node.inputs);
+            self.insert(id, &node.observation);
+            self.estimates.retain(|other, _| kept.contains(other) || last_readers.get(other) > Some(&id));
+        }
     }
 
     /// What is known of the output of node `id`, while a later op may read it.
@@ -183,7 +261,8 @@ impl<'a> TensorStore<'a> {
         }
         let observed = ObservedOp::new(operands, &output.values, |row| output.present[row.index]);
         let ObservedOp { operands, rows, .. } = &observed;
-        let mut inherited = InheritedNoise::of(operands, &inputs, rows, engine);
+        let sampling = if self.is_screened(id, observation) { self.sampling } else { Sampling::Full };
+        let mut inherited = InheritedNoise::of(&observed, &inputs, engine, sampling);
         if is_rescaled {
             inherited = Some(InheritedNoise::with_rescaling(inherited, &output.values, engine));
         }

@@ -8,7 +8,7 @@ use ndarray::{ArrayRef2, aview1};
 
 use crate::arrays::flat;
 use crate::stats::expectation::Expectation;
-use crate::stats::limits::rms_limit;
+use crate::stats::limits::{Z_LIMIT, rms_limit};
 use crate::stats::sums::{ColumnSums, RowSums};
 
 /// Sums over the judged elements of one op, by row and by column. Every test of an op's errors reads these, so that
@@ -118,6 +118,12 @@ impl Tally {
     /// Whether one element, or the RMS over one step, is past what rounding explains.
     pub fn fails(&self) -> bool {
         self.rows.iter().any(|sums| sums.outliers > 0) || self.steps().any(|step| self.step_fails(step))
+    }
+
+    /// Whether every element, and the RMS over every step, is within this `share` of its limit.
+    pub fn is_within(&self, share: f64) -> bool {
+        self.rows.iter().all(|sums| sums.worst.z <= share * Z_LIMIT)
+            && self.steps().map(|step| self.rms_and_limit(step)).all(|(rms, limit)| rms <= share * limit)
     }
 
     fn step_fails(&self, step: &[RowSums]) -> bool {

@@ -169,10 +169,20 @@ impl<'a> Observer<'a> {
     pub fn last_recorded(&self) -> Option<NodeId> {
         self.chosen.clone().rfind(|&id| {
             self.is_judged(id)
-                || self.graph.nodes[id].fed.iter().any(|name| self.trace.stored(name).next().is_some())
+                || self.has_recorded_input(id)
                 || self.caches.iter().any(|cache| cache.attention == id)
                 || self.states.iter().any(|state| state.node == id)
         })
+    }
+
+    /// The first node of which any output or input was recorded.
+    pub fn first_recorded(&self) -> Option<NodeId> {
+        (0..self.graph.nodes.len())
+            .find(|&id| self.present[id].contains(&true) || self.has_recorded_input(id))
+    }
+
+    fn has_recorded_input(&self, id: NodeId) -> bool {
+        self.graph.nodes[id].fed.iter().any(|name| self.trace.stored(name).next().is_some())
     }
 
     /// The canonical names under which the graph can take a tensor from this trace.

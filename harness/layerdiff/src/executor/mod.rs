@@ -360,6 +360,22 @@ impl<'a> Executor<'a, Cpu> {
         }
     }
 
+    /// Takes the outputs that later blocks need of these first `batches` from `known`. If any is missing, it runs them.
+    pub fn skip(
+        &mut self,
+        batches: &[Batch],
+        schedule: &Schedule,
+        known: impl Fn(NodeId) -> Option<ArcArray2<f32>>,
+    ) -> Result<(), Error> {
+        let end = batches.last().map_or(0, |batch| batch.block.nodes.end);
+        let needed = (0..end).filter(|&id| self.last_uses[id] >= end);
+        match needed.map(|id| Some((id, known(id)?))).collect::<Option<Vec<_>>>() {
+            Some(outputs) => outputs.into_iter().for_each(|(id, values)| self.set(id, values)),
+            None => batches.iter().try_for_each(|batch| self.block_output(batch, schedule).map(drop))?,
+        }
+        Ok(())
+    }
+
     /// Runs `batch`, and gives the output of its block.
     pub fn block_output(&mut self, batch: &Batch, schedule: &Schedule) -> Result<ArcArray2<f32>, Error> {
         let mut output = None;

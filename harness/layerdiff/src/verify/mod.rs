@@ -347,8 +347,15 @@ impl<'a> Verify<'a> {
         let mut baseline = (self.has_drift && is_whole && schedule.sequences() <= MAX_DRIFT_SEQUENCES)
             .then(|| Executor::baseline(graph, schedule));
         let joined = schedule.joined();
+        // Before the first tap, the judge's replay is the baseline's run too.
+        let untapped =
+            batches.partition_point(|batch| Some(batch.block.nodes.end) <= observer.first_recorded());
         for (index, batch) in batches.iter().enumerate() {
-            let expected = || baseline.as_mut().map(|run| run.block_output(batch, &joined)).transpose();
+            if let Some(baseline) = baseline.as_mut().filter(|_| index == untapped) {
+                baseline.skip(&batches[..index], &joined, |id| judged.judge.replay(id))?;
+            }
+            let running = baseline.as_mut().filter(|_| index >= untapped);
+            let expected = || running.map(|run| run.block_output(batch, &joined)).transpose();
             judged.add(batch, &observe(observer, batch)?, expected)?;
             (self.progress)(index + 1, batches.len());
         }

@@ -29,7 +29,7 @@ pub(super) fn check(op: &GeneralAttention, finest: Precision, sample: Sampler) -
     for (piece, got) in sample(MAX_ROWS) {
         let right = super::scale::expect(op, &piece);
         let [flatter, sharper] = [-STEP, STEP].map(|change| {
-            piece.replay_as(&Op::GeneralAttention(GeneralAttention {
+            piece.replay_fast_as(&Op::GeneralAttention(GeneralAttention {
                 scale: op.scale * change.exp(),
                 ..op.clone()
             }))

@@ -185,9 +185,9 @@ impl<'a> PreparedMatmul<'a> {
                 reference::by_weight_blocks(&weight, dequantize, x.nrows(), &|w| weighted.dot(&w.pow2().t()));
             return self.with_running_sums(&weight, self.complete(&weight, &columns, &value, Some(&squares)));
         }
-        if let Some(got) = got.filter(|_| self.effort == Effort::Screen && self.piece.noise[0].is_none()) {
+        if self.effort == Effort::Screen && self.piece.noise[0].is_none() {
             let mut bound = self.complete(&weight, &columns, &self.x.times(&weight), None);
-            if self.refine(&weight, got, &mut bound) {
+            if got.is_none_or(|got| self.refine(&weight, got, &mut bound)) {
                 return bound;
             }
         }

@@ -53,7 +53,12 @@ impl Piece<'_> {
 
     /// The result from the tuned kernels.
     pub fn replay_fast(&self) -> Array2<f64> {
-        self.run(self.op, fast::run)
+        self.replay_fast_as(self.op)
+    }
+
+    /// The tuned kernels' result for another op on the same inputs.
+    pub fn replay_fast_as(&self, op: &Op) -> Array2<f64> {
+        self.run(op, fast::run)
     }
 
     fn run(&self, op: &Op, run: Runner) -> Array2<f64> {
