@@ -8,7 +8,7 @@ use layerdiff_core::{DeltaRule, SelectiveScan};
 use layerdiff_cpu::fast::{self, MatmulInput, ScoreVariance};
 use layerdiff_cpu::reference::DeltaHead;
 use layerdiff_cpu::{Cpu, parallel, reference, simd};
-use ndarray::{Array2, aview1, s};
+use ndarray::{Array2, Axis, aview1, s};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
