@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import resource
 import statistics
 import subprocess
 import sys
@@ -19,6 +20,8 @@ from random_model import write_gguf, write_mlx
 PREFILL, DECODE = 128, 16
 STEPS = f"{PREFILL},1x{DECODE}"
 THREADS = len(os.sched_getaffinity(0))
+INCONCLUSIVE = 3
+TAPS = {"all taps": "*", "layer outputs": "*[0-9]", "logits": "logits"}
 Word = str | int | Path
 
 
@@ -39,7 +42,8 @@ class Row:
 
 def output(*command: Word, **environment: str) -> Any:
     done = subprocess.run(list(map(str, command)), capture_output=True, env=os.environ | environment, check=False)
-    if done.returncode:
+    # In 16 bits, logits alone are often inconclusive.
+    if done.returncode not in (0, INCONCLUSIVE):
         sys.exit(f"{command} ended with {done.returncode}:\n{(done.stdout + done.stderr).decode()[-2000:]}")
     return json.loads(done.stdout)
 
@@ -83,10 +87,10 @@ class Benchmarks:
             write_mlx(model, path) if kind == "MLX 4-bit" else write_gguf(model, path, kind)
         return path
 
-    def trace(self, model: str, widths: list[int]) -> Path:
-        path = self.folder / f"{Path(model).name}-{sum(widths)}.safetensors"
+    def trace(self, model: str | Path, widths: list[int], taps: str = "all taps") -> Path:
+        path = self.folder / f"{Path(model).name}-{sum(widths)}-{taps}.safetensors"
         if not path.exists():
-            output(*peer("record", model, path, *widths))
+            output(*peer("record", model, path, TAPS[taps], *widths))
         return path
 
     def bench(self, backend: str, *arguments: Word) -> Any:
@@ -105,14 +109,48 @@ class Benchmarks:
 
     def verdicts(self) -> Iterator[Row]:
         for model in self.options.models:
-            name, trace = Path(model).name, self.trace(model, [PREFILL] + [1] * DECODE)
-            verify, hooks = self.layerdiff("verify", model, trace), peer("hooks", model, trace)
-            theirs = statistics.median(output(*hooks)["seconds"] for _ in range(3))
+            for taps in TAPS:
+                name, trace = Path(model).name, self.trace(model, [PREFILL] + [1] * DECODE, taps)
+                verify, hooks = self.layerdiff("verify", model, trace), peer("hooks", model, trace)
+                theirs = statistics.median(output(*hooks)["seconds"] for _ in range(3))
+                yield Row(f"`verify`, {name}, {taps}", "Hooks", "s", seconds(*verify), theirs)
+                yield Row("… with `--no-drift`", "Hooks", "s", seconds(*verify, "--no-drift"), theirs)
+                if taps == "all taps":
+                    yield Row("… its memory", "Hooks", "MB", megabytes(*verify), megabytes(*hooks))
             check = self.layerdiff("check", model, "--backend", "cpu", "--steps", STEPS, "--activations", "bf16")
-            yield Row(f"`verify`, {name}", "Hooks", "s", seconds(*verify), theirs)
-            yield Row("… its memory", "Hooks", "MB", megabytes(*verify), megabytes(*hooks))
-            yield Row("… with `--no-drift`", "Hooks", "s", seconds(*verify, "--no-drift"), theirs)
             yield Row(f"`check --backend cpu`, {name}", "Hooks", "s", seconds(*check), theirs)
+
+    def families(self) -> Iterator[Row]:
+        def per_product(family: str) -> float:
+            model = self.folder / family
+            count = output(*peer("save", family, model))["multiply-adds"] * (PREFILL + DECODE)
+            trace = self.trace(model, [PREFILL] + [1] * DECODE)
+            return float(1e12 * seconds(*self.layerdiff("verify", model, trace)) / count)
+
+        for family, kind in [("qwen3_moe", "experts"), ("qwen3_5_text", "delta layers"), ("olmo2", "a captured graph")]:
+            yield Row(f"`verify` with {kind}, a multiply-add", "Dense", "ps", per_product(family), per_product("qwen3"))
+
+    def record(self) -> Iterator[Row]:
+        for model in self.options.models:
+            times = output(*peer("recording", model, self.folder / "recorded.safetensors"))
+            yield Row(
+                f"`layerdiff.record`, {Path(model).name}", "The plain run", "s", times["recorded"], times["plain"]
+            )
+
+    def bisect(self) -> Iterator[Row]:
+        model = self.options.models[-1]
+        width = self.layerdiff("bisect", "width", model, "--backend", "cpu")
+        yield Row(f"`bisect width`, {Path(model).name}", "The aim", "s", seconds(*width, runs=3), 6.5 / 3)
+        yield Row("… its memory", "The aim", "MB", megabytes(*width), 2000 / 3)
+
+    def large(self) -> Iterator[Row]:
+        def so_far() -> float:
+            usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+            return usage.ru_utime + usage.ru_stime
+
+        model, start = self.random("gemma-4-e4b", "MLX 4-bit"), so_far()
+        output(*self.layerdiff("check", model, "--backend", "cpu"))
+        yield Row("`check`, Gemma 4 E4B's sizes, processor time", "The aim", "s", so_far() - start, 100)
 
     def long(self) -> Iterator[Row]:
         model = self.options.models[0]
@@ -147,7 +185,8 @@ class Benchmarks:
 
 
 def main() -> None:
-    needs = {"verdicts": "models", "long": "models", "cpu": "llama_cpu", "llvmpipe": "llama_vulkan", "gpu": "layerdiff"}
+    needs = dict.fromkeys(["verdicts", "long", "record", "bisect"], "models")
+    needs |= dict.fromkeys(["families", "large", "gpu"], "layerdiff") | {"cpu": "llama_cpu", "llvmpipe": "llama_vulkan"}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="+", choices=needs)
     parser.add_argument("--layerdiff", default="target/release/layerdiff", help="the program")

@@ -18,7 +18,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     };
     let (model, size, output) = (Model::open(name)?, size.parse()?, Path::new(output));
     let (tokens, trace) = (Vec::from_iter(1..=size as u32), || Trace::open(Path::new(trace)));
-    let check = Check::new(&model).schedule(Schedule::consecutive([&tokens[..size - 1], &tokens[size - 1..]]));
+    let check =
+        Check::new(&model).schedule(Schedule::consecutive([&tokens[..size - 1], &tokens[size - 1..]]));
     let bisect = Bisect::default().model(&model).prompt(tokens);
     let engine = || GraphEngine::new(&model, Cpu, Precision::F32).map_err(Error::from);
     match job.as_str() {

@@ -14,6 +14,14 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 PREFILL, DECODE = 128, 16
+SIZES = {"num_hidden_layers": 8, "hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 8192, "head_dim": 64}
+SIZES |= {"num_attention_heads": 16, "num_key_value_heads": 4, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+FAMILIES: dict[str, dict[str, int]] = {
+    "qwen3": {},
+    "qwen3_moe": {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 384},
+    "qwen3_5_text": {"linear_num_key_heads": 8, "linear_num_value_heads": 16},
+    "olmo2": {},
+}
 Taps = dict[str, torch.Tensor]
 
 
@@ -64,14 +72,35 @@ def seeded_steps(model: Any, widths: list[int]) -> list[torch.Tensor]:
     return list(torch.randint(model.config.vocab_size, (sum(widths),)).to(model.device).split(widths))
 
 
-def record(name: str, path: str, *widths: str) -> dict[str, float]:
+def save(family: str, folder: str) -> dict[str, float]:
+    """Writes a random model of one of `FAMILIES`, and counts the products with weights that a token takes."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **SIZES, **FAMILIES[family])
+    model = AutoModelForCausalLM.from_config(config, dtype="bfloat16")
+    model.save_pretrained(folder)
+    share = config.num_experts_per_tok / config.num_experts if "num_experts" in FAMILIES[family] else 1
+    matrices = [(name, each) for name, each in model.named_parameters() if each.dim() > 1 and "embed" not in name]
+    return {"multiply-adds": sum(each.numel() * (share if ".experts." in name else 1) for name, each in matrices)}
+
+
+def record(name: str, path: str, only: str, *widths: str) -> dict[str, float]:
     """Writes a bf16 trace for the others to judge."""
     import layerdiff
 
     model = load(name, "bfloat16")
-    start = time.perf_counter()
-    layerdiff.record(model, [step.tolist() for step in seeded_steps(model, list(map(int, widths)))], path)
-    return {"seconds": time.perf_counter() - start}
+    layerdiff.record(model, [step.tolist() for step in seeded_steps(model, list(map(int, widths)))], path, only=only)
+    return {}
+
+
+def recording(name: str, path: str) -> dict[str, float]:
+    """The seconds of a run in bf16, on its own and with every tap written to a trace."""
+    import layerdiff
+
+    model = load(name, "bfloat16")
+    steps = seeded_steps(model, [PREFILL] + [1] * DECODE)
+    plain = partial(feed, model, steps, {})
+    recorded = partial(layerdiff.record, model, [step.tolist() for step in steps], path)
+    return {"plain": median_seconds(plain), "recorded": median_seconds(recorded)}
 
 
 def hooks(name: str, path: str) -> dict[str, float]:
@@ -117,7 +146,7 @@ def speed(name: str, dtype: str, device: str) -> dict[str, float]:
 
 
 def main() -> None:
-    commands: list[Callable[..., dict[str, float]]] = [record, hooks, limit, speed]
+    commands: list[Callable[..., dict[str, float]]] = [save, record, recording, hooks, limit, speed]
     by_name = {command.__name__: command for command in commands}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=by_name)

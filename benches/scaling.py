@@ -93,7 +93,10 @@ def jobs(options: argparse.Namespace, inputs: Inputs) -> Iterator[tuple[str, Job
     for name, arguments in commands(inputs).items():
         yield f"`{name}` | Program", partial(run, options.layerdiff, *name.split(), *arguments)
         model = inputs.deep if inputs.deep in arguments else inputs.model
-        yield f"`{name}` | Library", partial(run, options.library, name, model, inputs.size, inputs.trace, inputs.output)
+        yield (
+            f"`{name}` | Library",
+            partial(run, options.library, name, model, inputs.size, inputs.trace, inputs.output),
+        )
     for name, job in python_jobs(options.layerdiff, inputs).items():
         yield f"`{name}` | Python", job
 

@@ -234,8 +234,7 @@ mod tests {
             let model = model(family);
             let graph = model.graph();
             let outputs = Vec::from_iter(graph.blocks.iter().map(|block| block.output()));
-            let last = &graph.blocks[graph.blocks.len() - 2];
-            let wrong = last.nodes.clone().find(|&id| graph.nodes[id].name().ends_with("down_proj")).unwrap();
+            let wrong = outputs[outputs.len() - 2];
             for recorded in [&outputs[..], &outputs[outputs.len() - 2..]] {
                 let mut counts = Vec::new();
                 for ulps in [0.0, 1.0, 3.0, 9.0, 200.0] {

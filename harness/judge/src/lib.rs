@@ -10,6 +10,7 @@
 //!    A trace with names or forms of its own goes through [`Matching`] first.
 //! 2. `replay::store` keeps an `Estimate` of every tensor that a later op reads: the record if there is one, and else a
 //!    replay with its uncertainty. From those it puts together an `ObservedOp`: the op, its inputs and the engine's output.
+//!    The uncertainty is first only screened, and a block that this does not settle is replayed again.
 //! 3. `replay::assess` cuts the rows into `Piece`s, and asks the op's file in `ops` for an `Expectation` of each: the
 //!    right values and an error scale for every element. `rounding` supplies what the engine declares that it rounds.
 //! 4. `stats` sums each error over its scale into a `Tally`, whose tests say whether the op is right, suspect or wrong.

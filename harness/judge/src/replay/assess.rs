@@ -132,16 +132,17 @@ impl<'a> ObservedOp<'a> {
 
     /// The assessment of an op whose inputs were only [screened](super::Sampling::Screen), if that shows it to be right.
     pub fn assess_screened(self, plain: PlainRows) -> Option<Assessment<'a>> {
-        if self.inherited.is_none() {
+        let Some(inherited) = &self.inherited else {
             return Some(self.assess(plain)).filter(|assessment| assessment.status == Status::Right);
+        };
+        if inherited.has_met_edge || plain == PlainRows::All {
+            return None;
         }
         let assumptions = self.assumptions(|_| Assumption::Noise);
         let tally = self.tally(&self.rows, &assumptions, Effort::Screen);
         let may_be_searched = self.span.as_ref().is_none_or(|span| span.is_searched_if_suspect(&tally));
-        let is_right = plain != PlainRows::All
-            && tally.is_clean()
-            && tally.is_within(SCREEN_MARGIN)
-            && !(self.is_noisy(&tally) && may_be_searched);
+        let is_right =
+            tally.is_clean() && tally.is_within(SCREEN_MARGIN) && !(self.is_noisy(&tally) && may_be_searched);
         is_right.then(|| Assessment {
             observed: self,
             status: Status::Right,

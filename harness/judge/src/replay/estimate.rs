@@ -55,7 +55,7 @@ pub(crate) struct Estimate {
     /// Whether each element's noise has many sources, so that the copies only sample it.
     pub(super) is_mixed: bool,
     /// Whether the copies have met an op's edge. Their errors are then no multiple of their moves, and count in full.
-    has_met_edge: bool,
+    pub(super) has_met_edge: bool,
     /// The relative error that all elements may share, from unrecorded ops that round a constant.
     bias: f64,
 }
@@ -110,7 +110,7 @@ impl Estimate {
         seed: usize,
         sampling: Sampling,
     ) -> Self {
-        let (rows, inputs) = (operands.replayable(), &*at_edges(operands, inputs, engine, sampling));
+        let (rows, inputs) = (operands.replayable(), &*at_edges(operands, inputs, engine));
         if let Some(exact) = Self::exact(operands, inputs, &rows, engine, sampling) {
             return exact;
         }
@@ -250,16 +250,13 @@ impl Estimate {
     }
 }
 
-/// `inputs`, with their copies moved where the op has an edge. That only adds noise, so a screen leaves it out.
+/// `inputs`, with their copies moved where the op has an edge.
 pub(super) fn at_edges<'a>(
     operands: &Operands,
     inputs: &'a [Estimate],
     engine: Precision,
-    sampling: Sampling,
 ) -> Cow<'a, [Estimate]> {
-    let Some(edge) = ops::rules(operands.op).edge.filter(|_| sampling == Sampling::Full) else {
-        return inputs.into();
-    };
+    let Some(edge) = ops::rules(operands.op).edge else { return inputs.into() };
     let mut inputs = Vec::from_iter(inputs.iter().map(|input| input.with_exact_zeros(engine)));
     let each =
         inputs.iter().map(|x| Operand::new(&x.values, &x.perturbations, x.gain(engine), x.is_whole(engine)));

@@ -22,6 +22,8 @@ pub(crate) struct InheritedNoise {
     pub variance: Array2<f32>,
     /// Whether the variance is only an estimate from a few samples.
     pub is_sampled: bool,
+    /// Whether the copies have met an op's edge. It takes all of them to try both sides of that.
+    pub has_met_edge: bool,
     /// The relative error that the elements of a row share.
     shared: f64,
     /// The relative error that all elements may share.
@@ -31,7 +33,7 @@ pub(crate) struct InheritedNoise {
 impl InheritedNoise {
     /// Noise of a known variance, independent between elements.
     fn independent(variance: Array2<f32>) -> Self {
-        Self { variance, is_sampled: false, shared: 0.0, bias: 0.0 }
+        Self { variance, is_sampled: false, has_met_edge: false, shared: 0.0, bias: 0.0 }
     }
 
     /// Adds to `noise` what a bf16 run loses by being saved in f16, which has fewer bits for numbers near zero.
@@ -78,7 +80,7 @@ impl InheritedNoise {
         let replay =
             (sampling == Sampling::Full || !operands.op.is_matmul()).then(|| operands.replay_fast(rows));
         let centre = replay.as_deref().unwrap_or(got);
-        let (inputs, copies) = (&*at_edges(operands, inputs, engine, sampling), sampling.copies());
+        let (inputs, copies) = (&*at_edges(operands, inputs, engine), sampling.copies());
         let per_gain = inputs.iter().map(|input| input.gain(engine).recip()).fold(0.0, f32::max);
         let (mut variance, mut slopes) = (Array2::<f32>::zeros(centre.dim()), 0.0);
         let mut by_copy = Array2::zeros((copies, centre.nrows()));
@@ -114,7 +116,8 @@ impl InheritedNoise {
         // The squares of errors below 1e-19 underflow.
         variance += f32::MIN_POSITIVE;
         let shared = (slopes / (copies * rows.len()) as f64).sqrt();
-        Some(Self { variance, is_sampled, shared, bias: largest_bias(inputs) })
+        let has_met_edge = inputs.iter().any(|input| input.has_met_edge);
+        Some(Self { variance, is_sampled, has_met_edge, shared, bias: largest_bias(inputs) })
     }
 
     /// Widens the `expectation` of `rows`, whose columns start at `first_column` of the output, by this noise.
