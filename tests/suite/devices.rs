@@ -27,6 +27,11 @@ pub fn add(trials: &mut Trials) {
             ] {
                 cuda::machine_code(routine, (8, 0))?;
             }
+            let attention = [(Precision::F16, 64), (Precision::Bf16, 128)]
+                .map(|(of, head)| Routine::TensorAttention(of, head));
+            for routine in attention.into_iter().chain([Routine::PackKeys]) {
+                cuda::machine_code(routine, (8, 0))?;
+            }
             Ok(())
         }),
         Err(reason) => trials.add_missing("nvrtc", &reason.to_string()),

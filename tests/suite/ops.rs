@@ -13,6 +13,7 @@ pub fn add(trials: &mut Trials, backends: &[Candidate]) {
     Suite::default().bit_exact().repeats(1).add_to(trials, backends);
     trials.for_each(backends, "f16_overflow", f16_overflow);
     trials.for_each(backends, "no_chosen_key", no_chosen_key);
+    trials.for_each(backends, "longest_head", longest_head);
     for name in ["conv", "gated_delta"] {
         trials.for_each(backends, &format!("rollback::{name}"), move |backend| rollback(backend, name));
     }
@@ -41,6 +42,23 @@ fn no_chosen_key(backend: &mut AnyBackend) -> TrialResult {
     let output = run_op(backend, &run)?;
     assert_eq!(output.column(0).to_vec(), [0.0, 3.0, 0.0]);
     assert_eq!(run.judge(&output, Allow::default())?, None);
+    Ok(())
+}
+
+/// With the longest head that the GPU backends take, a launch has room for only 64 keys. These values also need two groups.
+fn longest_head(backend: &mut AnyBackend) -> TrialResult {
+    let plain =
+        Attention { heads: 1, kv_heads: 1, head_dim: 1 << 14, scale: 0.03, window: None, soft_cap: None };
+    let attention = GeneralAttention { value_dim: 130, ..(&plain).into() };
+    let draw = |width: usize| {
+        ArcArray2::from_shape_fn((70, width), |(row, column)| {
+            ((row * width + column).pow(2) % 1009) as f32 / 512.0 - 1.0
+        })
+    };
+    let inputs = Vec::from_iter(attention.input_widths().into_iter().map(draw));
+    let (op, schedule) = (Op::GeneralAttention(attention), steps_at([(0, 69), (69, 1)]));
+    let run = OpRun { op: &op, schedule: &schedule, inputs: &inputs, precision: Precision::F32 };
+    assert_eq!(run.judge(&run_op(backend, &run)?, Allow::default())?, None);
     Ok(())
 }
 

@@ -16,9 +16,10 @@ use crate::nvrtc::Nvrtc;
 use crate::sources::source;
 
 /// The machine code of each routine for each compute capability. A test suite opens a device for every trial.
-static COMPILED: LazyLock<Mutex<HashMap<(Routine, Capability), Vec<u8>>>> = LazyLock::new(Mutex::default);
+static COMPILED: LazyLock<Mutex<Cubins>> = LazyLock::new(Mutex::default);
 
 type Capability = (i32, i32);
+type Cubins = HashMap<(Routine, Capability), Vec<u8>>;
 
 /// An open CUDA device.
 pub type Cuda = GpuBackend<CudaDriver>;

@@ -33,7 +33,7 @@ pub unsafe trait Driver {
     /// Waits for all launches, and fills `out`, which is as long as `memory`.
     fn fetch(&mut self, memory: &Self::Memory, out: &mut [u8]) -> Result<(), BackendError>;
 
-    /// Whether it can run [`Routine::TensorMatmul`]. By default it cannot.
+    /// Whether it can run [`Routine::TensorMatmul`] and [`Routine::TensorAttention`]. By default it cannot.
     fn has_tensor_cores(&self) -> bool {
         false
     }

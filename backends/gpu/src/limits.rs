@@ -18,6 +18,8 @@ pub(crate) const MAX_ITERATIONS: usize = 1 << 14;
 pub(crate) const MAX_TERMS: usize = MAX_ITERATIONS * THREADS;
 /// The queries that one group of attention takes. A query is one head of one token.
 pub(crate) const ATTENTION_QUERIES: usize = 16;
+/// The same on tensor cores.
+pub(crate) const TENSOR_QUERIES: usize = 64;
 /// The keys that it takes at once, which are a tile.
 pub(crate) const ATTENTION_KEYS: usize = 32;
 /// The columns of a head's result that it computes.

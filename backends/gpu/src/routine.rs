@@ -4,7 +4,7 @@ use layerdiff_core::Precision;
 use strum::{EnumIter, IntoEnumIterator};
 
 use crate::decoder::Decoder;
-use crate::limits::{ATTENTION_COLUMNS, ATTENTION_QUERIES};
+use crate::limits::{ATTENTION_COLUMNS, ATTENTION_QUERIES, TENSOR_QUERIES};
 use crate::limits::{CHUNK, MATMUL_THREADS, TEAM_ROWS, TENSOR_TILE, THREADS, TILE_TOKENS};
 use crate::parameters::Parameters;
 
@@ -38,6 +38,11 @@ pub enum Routine {
     /// Attention of the queries `a` over a run of keys `b` and values `c`, with partial results in `z`. `d` holds each
     /// head's slope and then its sink, `e` the position biases, and `f` the chosen keys.
     Attention,
+    /// Packs a run of keys `a` and values `b` into 16 bits each, for `TensorAttention`.
+    PackKeys,
+    /// `Attention` on tensor cores, in this 16-bit type and for heads of at most 64 or 128 values. `b` is what `PackKeys`
+    /// wrote, and `c` holds the slopes and sinks. It has no position biases and no chosen keys.
+    TensorAttention(Precision, usize),
     /// Joins attention's partial results `a`. `b` is its `d`.
     Merge,
     /// An indexer's scores of a run of keys `b`. A row of `a` holds a token's queries, then the heads' weights.
@@ -111,9 +116,17 @@ impl Routine {
             Self::CopyBoth => (&["more", "copy_both"], 4, |p, tokens, columns| {
                 [columns.max(p.count).div_ceil(THREADS), tokens, 1]
             }),
-            Self::Attention => (&["more", "masked", "keys", "attention"], 8, |p, tokens, columns| {
-                attention_grid(p, (tokens * p.group).div_ceil(ATTENTION_QUERIES), columns)
-            }),
+            Self::Attention => {
+                (&["more", "masked", "quads", "keys", "attention"], 8, |p, tokens, columns| {
+                    attention_grid(p, (tokens * p.group).div_ceil(ATTENTION_QUERIES), columns)
+                })
+            }
+            Self::PackKeys => (&["quads", "tensor_cores", "pack_keys"], 3, |p, tiles, _| [p.heads, tiles, 1]),
+            Self::TensorAttention(..) => (
+                &["more", "masked", "quads", "keys", "tensor_cores", "tensor_attention"],
+                5,
+                |p, tokens, columns| attention_grid(p, (tokens * p.group).div_ceil(TENSOR_QUERIES), columns),
+            ),
             Self::Merge => (&["more", "masked", "keys", "merge"], 3, |p, tokens, columns| {
                 [(columns / p.heads).div_ceil(16), tokens, p.heads]
             }),
@@ -141,7 +154,11 @@ impl Routine {
     pub fn all() -> impl Iterator<Item = Self> {
         let decoding =
             Decoder::all().flat_map(|each| [Self::Embed(each), Self::Matmul(each), Self::Matvec(each)]);
-        decoding.chain(Self::iter().filter(|routine| routine.decoder().is_none() && *routine != Self::Narrow))
+        let needs_tensor_cores =
+            |routine: &Self| matches!(routine, Self::Narrow | Self::PackKeys | Self::TensorAttention(..));
+        decoding.chain(
+            Self::iter().filter(move |routine| routine.decoder().is_none() && !needs_tensor_cores(routine)),
+        )
     }
 
     /// The decoder of its weights, if it reads any.
@@ -160,7 +177,7 @@ impl Routine {
 
     /// Whether it writes `z` as well as `y`.
     pub fn has_second_output(self) -> bool {
-        matches!(self, Self::CopyBoth | Self::Attention | Self::Conv | Self::Scan)
+        matches!(self, Self::CopyBoth | Self::Attention | Self::TensorAttention(..) | Self::Conv | Self::Scan)
     }
 
     /// The threads in one of its groups, which its source knows as `THREADS`.
@@ -169,7 +186,7 @@ impl Routine {
             Self::Matmul(_) | Self::Matvec(_) => MATMUL_THREADS,
             Self::TensorMatmul(..) => TENSOR_TILE,
             Self::LongRmsNorm | Self::LongLayerNorm => 256,
-            Self::Attention => 128,
+            Self::Attention | Self::PackKeys | Self::TensorAttention(..) => 128,
             _ => THREADS,
         }
     }
@@ -189,6 +206,13 @@ impl Routine {
         let decoding = self
             .decoder()
             .map(|decoder| [&["decoders/common"], decoder.files(), &["decoders/spans"]].concat());
-        [&["common"], &*decoding.unwrap_or_default(), self.definition().0].concat()
+        let choices = match self {
+            Self::TensorAttention(precision, head) => vec![
+                if precision == Precision::F16 { "in_f16" } else { "in_bf16" },
+                if head <= 64 { "head_64" } else { "head_128" },
+            ],
+            _ => Vec::new(),
+        };
+        [&["common"], &*decoding.unwrap_or_default(), &choices, self.definition().0].concat()
     }
 }

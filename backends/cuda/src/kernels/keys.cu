@@ -61,18 +61,3 @@ struct Work {
     // Where a partial result has this block's largest score, which its total follows.
     __device__ unsigned softmax_at(const Parameters& p) const { return value_dim(p) + first_column / BLOCK_COLUMNS * 2; }
 };
-
-struct alignas(16) Quad {
-    float at[4];
-};
-
-// The values of `row` from `column` on, with zeros from `width` on.
-__device__ inline Quad load_quad(const float* row, unsigned column, unsigned width) {
-    if (column + 4 <= width && reinterpret_cast<unsigned long long>(row + column) % 16 == 0) {
-        return *reinterpret_cast<const Quad*>(row + column);
-    }
-    Quad quad;
-#pragma unroll
-    for (unsigned i = 0; i < 4; i++) quad.at[i] = column + i < width ? row[column + i] : 0.0f;
-    return quad;
-}

@@ -2,11 +2,11 @@
 //!
 //! A step of a few tokens would leave most of a GPU idle, so its keys are split among groups at fixed positions, and a
 //! second kernel merges their partial results. Keys that do not fit one launch are taken in passes. Those end between
-//! tiles and hand on the partial results, so they change no bit.
+//! tiles and hand on the partial results, so they change no bit. A wider step in 16 bits runs on tensor cores, if there are any.
 
 use std::ops::Range;
 
-use layerdiff_core::{BackendError, GeneralAttention, Layout};
+use layerdiff_core::{BackendError, GeneralAttention, Layout, Precision};
 
 use crate::limits::{
     ATTENTION_COLUMNS, ATTENTION_KEYS, ATTENTION_QUERIES, MAX_GROUPS, MAX_ITERATIONS, MAX_TERMS,
@@ -55,8 +55,13 @@ fn attend<M>(queue: &mut Queue<M>, step: &StepTensors<M>, op: &GeneralAttention)
     let partial = op.value_dim + 2 * op.value_dim.div_ceil(ATTENTION_COLUMNS);
     let partials = Layout::of_rows(0..step.tokens(), op.heads * splits * partial);
 
-    let pass = pass_size(queue, op, split)?;
+    let suits_tensor_cores =
+        step.precision != Precision::F32 && split == UNSPLIT && queue.device.has_tensor_cores();
+    let padded = padded_head(op).filter(|_| suits_tensor_cores);
+    let pass = pass_size(queue, op, split, padded)?;
     let work = all_keys.len().min(pass) * op.heads * op.head_dim.max(op.value_dim);
+    // Tensor cores may take many more products in one launch.
+    let work = if padded.is_some() { work / 64 } else { work };
     let layouts = [step.y.layout, step.inputs[0].layout, bias.layout, chosen.layout, partials];
     let batch = queue.rows_at_once(&layouts, work)?.min(MAX_GROUPS * ATTENTION_QUERIES / op.group());
     let partials = queue.scratch(batch, partials.columns)?;
@@ -69,7 +74,20 @@ fn attend<M>(queue: &mut Queue<M>, step: &StepTensors<M>, op: &GeneralAttention)
             let run = run.start.max(keys.start)..run.end;
             let p = Parameters { first: run.start, count: run.len(), ..p };
             consecutive(queue, step.segment, caches, run, |queue, [k, v]: [Operand<M>; 2]| {
-                queue.launch(Routine::Attention, p, &[y, partials, q, k, v, of_heads, bias, chosen], &[])
+                let Some(head) = padded else {
+                    return queue.launch(
+                        Routine::Attention,
+                        p,
+                        &[y, partials, q, k, v, of_heads, bias, chosen],
+                        &[],
+                    );
+                };
+                let tiles = (p.first % ATTENTION_KEYS + p.count).div_ceil(ATTENTION_KEYS);
+                let packed = queue.scratch(tiles, op.kv_heads * ATTENTION_KEYS * head)?;
+                let packing = Parameters { heads: op.kv_heads, group: op.value_dim, bits: head, ..p };
+                queue.launch(Routine::PackKeys, packing, &[packed.view(), k, v], &[])?;
+                let routine = Routine::TensorAttention(step.precision, head);
+                queue.launch(routine, p, &[y, partials, q, packed.view(), of_heads], &[])
             })?;
         }
         if split != UNSPLIT {
@@ -100,15 +118,27 @@ fn parameters(op: &GeneralAttention, split: usize) -> Parameters {
     }
 }
 
+/// The length that tensor cores pad its heads to, if their kernel takes the op. A short head would be mostly padding.
+fn padded_head(op: &GeneralAttention) -> Option<usize> {
+    let longest = op.head_dim.max(op.value_dim);
+    let is_plain = op.distances.or(op.chosen_keys).is_none();
+    (is_plain && (32..=128).contains(&longest)).then(|| longest.next_multiple_of(64))
+}
+
 /// The positions in a split. Where many heads share the keys it is longer, or the partial results would outgrow those.
 fn split_size(op: &GeneralAttention) -> usize {
     (op.group() * op.value_dim / 16).next_power_of_two().clamp(ATTENTION_KEYS, 1024)
 }
 
 /// The most keys of a pass, in whole tiles. They must fit a binding, and a group's share llvmpipe's limit on loops.
-fn pass_size<M>(queue: &Queue<M>, op: &GeneralAttention, split: usize) -> Result<usize, BackendError> {
+fn pass_size<M>(
+    queue: &Queue<M>,
+    op: &GeneralAttention,
+    split: usize,
+    padded_head: Option<usize>,
+) -> Result<usize, BackendError> {
     let [keys, values] = op.cache_widths();
-    let tile = ATTENTION_KEYS * keys.max(values);
+    let tile = ATTENTION_KEYS * keys.max(values).max(op.kv_heads * padded_head.unwrap_or(0));
     queue.fits(tile)?;
     let iterations = 96 + op.head_dim + op.chosen_keys.unwrap_or(0) / 8;
     let of_group = 3 * MAX_ITERATIONS / iterations * ATTENTION_KEYS;

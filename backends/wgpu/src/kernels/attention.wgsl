@@ -39,29 +39,24 @@ struct Query {
     slope: f32,
 }
 
-// Four columns from `column` on. Those past the `width` of a head repeat its last.
-fn columns_from(column: u32, width: u32) -> vec4<u32> {
-    return min(column + vec4(0u, 1u, 2u, 3u), vec4(width - 1u));
-}
-
 // Loads a slice of the keys, or of the values. Keys outside the `span` of positions are not read, and give zeros.
-fn load_slice(of_values: bool, thread: u32, span: vec2<u32>, tile: u32, kv_head: u32, first_column: u32) {
-    let width = select(p.depth, value_dim(), of_values);
+fn load_slice(of_values: bool, thread: u32, span: vec2<u32>, tile: u32, kv_head: u32, first_column: u32, width: u32) {
     let quads = min(QUADS, (width - first_column + 3u) / 4u);
     for (var each = thread; each < TILE * quads; each += THREADS) {
         let key = each / quads;
+        let quad = each - key * quads;
         let position = tile + key;
         var four = vec4(0.0);
         if position >= span.x && position < span.y {
             let row = at(select(p.b, more.c, of_values), position - p.first, kv_head * width);
-            let i = row + columns_from(first_column + each % quads * 4u, width);
+            let i = row + columns_from(first_column + 4u * quad, width);
             if of_values {
                 four = vec4(values[i.x], values[i.y], values[i.z], values[i.w]);
             } else {
                 four = vec4(keys[i.x], keys[i.y], keys[i.z], keys[i.w]);
             }
         }
-        slice[key * PITCH + each % quads] = four;
+        slice[key * PITCH + quad] = four;
     }
 }
 
@@ -116,8 +111,9 @@ fn kept_quad(kept: u32, column: u32) -> vec4<f32> {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let width = value_dim();
     let kv_head = id.z / column_groups();
-    let first_column = id.z % column_groups() * GROUP_COLUMNS;
+    let first_column = (id.z - kv_head * column_groups()) * GROUP_COLUMNS;
     let split = p.first / more.split + id.x;
     let last_token = min((id.y * ROWS + ROWS - 1u) / p.group, p.tokens - 1u);
     let oldest = max(oldest_key(id.y * ROWS / p.group), split * more.split);
@@ -132,12 +128,16 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let first_lane = row * LANES;
     // A thread past the last query helps to load, and waits at the barriers.
     let is_active = id.y * ROWS + row < p.tokens * p.group;
-    let index = select(0u, id.y * ROWS + row, is_active);
-    let token = index / p.group;
-    let head = kv_head * p.group + index % p.group;
-    let query = Query(token, head, oldest_key(token), p.start + token, of_heads[at(more.d, token, head)]);
-    let width = value_dim();
-    let kept = partial(more.z, token, head, split);
+    var query = Query();
+    var kept = 0u;
+    if is_active {
+        let token = (id.y * ROWS + row) / p.group;
+        let head = kv_head * p.group + id.y * ROWS + row - token * p.group;
+        query = Query(token, head, oldest_key(token), p.start + token, of_heads[at(more.d, token, head)]);
+        kept = partial(more.z, token, head, split);
+    }
+    let token = query.token;
+    let head = query.head;
     let kept_softmax = kept + width + first_column / GROUP_COLUMNS * 2u;
     // The first column of each of this thread's four quads.
     let own = first_column + 4u * (lane + OWN_KEYS);
@@ -154,12 +154,17 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     }
 
     for (var tile = span.x / TILE * TILE; tile < span.y; tile += TILE) {
-        listed[thread] = find_chosen(token, lane, tile);
+        if is_active && more.chosen > 0u {
+            listed[thread] = find_chosen(token, lane, tile);
+        }
         var products = vec4(0.0);
         for (var column = 0u; column < p.depth; column += SLICE) {
             let quads = select(0u, min(QUADS, (p.depth - column + 3u) / 4u), is_active);
-            workgroupBarrier();
-            load_slice(false, thread, span, tile, kv_head, column);
+            // The last slice may still be read.
+            if tile > span.x || column > 0u {
+                workgroupBarrier();
+            }
+            load_slice(false, thread, span, tile, kv_head, column, p.depth);
             for (var quad = lane; quad < quads; quad += LANES) {
                 let i = at(p.a, token, head * p.depth) + columns_from(column + 4u * quad, p.depth);
                 let four = vec4(queries[i.x], queries[i.y], queries[i.z], queries[i.w]);
@@ -172,53 +177,62 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             }
         }
 
-        var allowed = select(0u, 0xFFFFFFFFu, more.chosen == 0u);
-        for (var other = 0u; other < select(LANES, 0u, more.chosen == 0u); other++) {
-            allowed |= listed[first_lane + other];
+        var scores = vec4(MASKED);
+        if is_active {
+            var allowed = select(0u, 0xFFFFFFFFu, more.chosen == 0u);
+            for (var other = 0u; other < select(LANES, 0u, more.chosen == 0u); other++) {
+                allowed |= listed[first_lane + other];
+            }
+            let positions = tile + lane + OWN_KEYS;
+            scores = vec4(
+                score_of(products.x, query, positions.x, allowed),
+                score_of(products.y, query, positions.y, allowed),
+                score_of(products.z, query, positions.z, allowed),
+                score_of(products.w, query, positions.w, allowed),
+            );
+            maxima[thread] = max(max(scores.x, scores.y), max(scores.z, scores.w));
         }
-        let positions = tile + lane + OWN_KEYS;
-        let scores = vec4(
-            score_of(products.x, query, positions.x, allowed),
-            score_of(products.y, query, positions.y, allowed),
-            score_of(products.z, query, positions.z, allowed),
-            score_of(products.w, query, positions.w, allowed),
-        );
-        maxima[thread] = max(max(scores.x, scores.y), max(scores.z, scores.w));
         workgroupBarrier();
 
         let before = largest;
-        let lanes = select(0u, LANES, is_active);
-        for (var other = 0u; other < lanes; other++) {
-            largest = max(largest, maxima[first_lane + other]);
+        if is_active {
+            for (var other = 0u; other < LANES; other++) {
+                largest = max(largest, maxima[first_lane + other]);
+            }
+            weights[thread] = select(exp(scores - largest), vec4(0.0), scores == vec4(MASKED));
         }
-        weights[thread] = select(exp(scores - largest), vec4(0.0), scores == vec4(MASKED));
-        load_slice(true, thread, span, tile, kv_head, first_column);
+        load_slice(true, thread, span, tile, kv_head, first_column, width);
         workgroupBarrier();
 
-        var added = vec4(0.0);
-        for (var other = 0u; other < lanes; other++) {
-            added += weights[first_lane + other];
-        }
         let factor = rescaling(before, largest);
-        total = fma(total, factor, (added.x + added.y) + (added.z + added.w));
-        sums[0] = fma(sums[0], vec4(factor), mixed(first_lane, lane, needed.x));
-        sums[1] = fma(sums[1], vec4(factor), mixed(first_lane, LANES + lane, needed.y));
+        if is_active {
+            var added = vec4(0.0);
+            for (var other = 0u; other < LANES; other++) {
+                added += weights[first_lane + other];
+            }
+            total = fma(total, factor, (added.x + added.y) + (added.z + added.w));
+            sums[0] = fma(sums[0], vec4(factor), mixed(first_lane, lane, needed.x));
+            sums[1] = fma(sums[1], vec4(factor), mixed(first_lane, LANES + lane, needed.y));
+        }
         if first_column + SLICE < width {
             workgroupBarrier();
-            load_slice(true, thread, span, tile, kv_head, first_column + SLICE);
+            load_slice(true, thread, span, tile, kv_head, first_column + SLICE, width);
             workgroupBarrier();
             sums[2] = fma(sums[2], vec4(factor), mixed(first_lane, lane, needed.z));
             sums[3] = fma(sums[3], vec4(factor), mixed(first_lane, LANES + lane, needed.w));
         }
     }
 
+    if !is_active {
+        return;
+    }
     let finishes = more.split == UNSPLIT && span.y == end;
     let factor = normaliser(largest, total, of_heads[at(more.d, token, p.heads + head)]);
     // A copy is indexed, so that the loop above can keep the sums in registers.
     var results = sums;
     for (var i = 0u; i < 16u; i++) {
         let column = own.x + i / 4u * 4u * LANES + i % 4u;
-        if !is_active || column >= width {
+        if column >= width {
             break;
         }
         if finishes {
@@ -227,7 +241,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             partials[kept + column] = results[i / 4u][i % 4u];
         }
     }
-    if is_active && !finishes && lane == 0u {
+    if !finishes && lane == 0u {
         partials[kept_softmax] = largest;
         partials[kept_softmax + 1u] = total;
     }

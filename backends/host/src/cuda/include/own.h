@@ -7,3 +7,7 @@ float log1pf(float), logf(float), rintf(float), sinf(float), sqrtf(float), tanhf
 float copysignf(float, float), fmaxf(float, float), fminf(float, float), powf(float, float);
 float fmaf(float, float, float);
 }
+
+inline float __shfl_xor_sync(unsigned mask, float value, unsigned flipped, unsigned line = __builtin_LINE()) {
+    return layerdiff::shuffle(value, layerdiff::this_lane() ^ flipped, line, mask);
+}
