@@ -8,7 +8,7 @@ import layerdiff
 import pytest
 import torch
 import transformers
-from layerdiff._torch_hooks import roundings
+from layerdiff._torch_hooks import Events, roundings
 from program import MODELS, STEPS, assert_clean, causes, faults, verify
 from safetensors.torch import load_file
 from tiny import tiny
@@ -100,6 +100,29 @@ def test_any_module_can_be_hooked(trace: Path) -> None:
     assert torch.equal(tensors["0/1:in"], model[0](tokens))
     assert torch.equal(tensors["0/1"], model[:2](tokens)), "the activation must not overwrite it"
     assert torch.equal(tensors["0/logits"], model(tokens))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_tap_keeps_its_values_when_a_later_module_works_in_place(trace: Path, dtype: torch.dtype) -> None:
+    model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.ReLU(inplace=True)).to(dtype)
+    tokens = torch.tensor([[1, 5, 2]])
+    with layerdiff.Writer(trace) as writer, layerdiff.hooks(writer, model, tokens):
+        model(tokens)
+    tensors, rows = load_file(trace), model[0].weight[tokens[0]]
+    assert (rows < 0).any()
+    assert torch.equal(tensors["0/0"], rows)
+    assert torch.equal(tensors["0/1:in"], rows)
+    assert torch.equal(tensors["0/1"], rows.relu())
+
+
+def test_tensors_that_are_written_from_their_memory_give_the_same_trace(
+    trace: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    model, other = load("qwen3", torch.bfloat16), trace.with_name("other.safetensors")
+    layerdiff.record(model, [*STEPS, [7]], trace)
+    monkeypatch.setattr(Events, "_keep_plain", lambda *_: False)
+    layerdiff.record(model, [*STEPS, [7]], other)
+    assert trace.read_bytes() == other.read_bytes()
 
 
 def test_cuda_settings_are_declared() -> None:

@@ -37,6 +37,20 @@ def test_arrays_keep_their_type_and_order(trace: Path, dtype: str) -> None:
         torch.testing.assert_close(load_file(trace)[f"0/{name}"], expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("room", "is_in_place"), [(64, False), (1024, True), (1 << 20, False)])
+def test_values_stay_in_place_if_the_header_about_fills_its_room(
+    trace: Path, monkeypatch: pytest.MonkeyPatch, room: int, is_in_place: bool
+) -> None:
+    monkeypatch.setattr("layerdiff._spool.DEFAULT_ROOM", room)
+    values, name = torch.arange(30_000.0).reshape(3, -1), 'a "name" with \\ and é'
+    with Writer(trace) as writer:
+        writer.step([1, 2, 3])
+        writer.tap(name, values)
+    assert torch.equal(load_file(trace)[f"0/{name}"], values)
+    assert (int.from_bytes(trace.read_bytes()[:8], "little") == room - 8) == is_in_place
+    assert list(trace.parent.iterdir()) == [trace]
+
+
 def test_steps_follow_each_other_or_roll_back(trace: Path) -> None:
     with Writer(trace, engine='my "port"', allow=["tf32", "f16-cache"]) as writer:
         writer.step(torch.tensor([[5, 6, 7]]))

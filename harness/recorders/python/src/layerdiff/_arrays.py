@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,15 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 def type_name(value: object) -> str:
     """Such as `bfloat16`, whichever framework the array belongs to. Empty for anything else."""
-    return str(getattr(value, "dtype", "")).rpartition(".")[2]
+    try:
+        return _name_of(value.dtype)  # type: ignore[attr-defined]
+    except (AttributeError, TypeError):
+        return ""
+
+
+@lru_cache(maxsize=256, typed=True)
+def _name_of(dtype: object) -> str:
+    return str(dtype).rpartition(".")[2]
 
 
 def coarsest(arrays: Iterable[object]) -> str:

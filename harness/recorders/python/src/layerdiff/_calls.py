@@ -61,6 +61,10 @@ class Call:
     unmodelled: list[str] = field(default_factory=list)
     is_seen: bool = False
 
+    def begin(self, ids: list[int], start: int) -> None:
+        """Goes on to another step."""
+        self.ids, self.start, self.is_seen = ids, start, False
+
     @property
     def stop(self) -> int:
         """The position after the step."""

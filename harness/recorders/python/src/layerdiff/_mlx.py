@@ -111,10 +111,15 @@ def declared(model: Any) -> set[str]:
 
 
 class _Hooks:
-    """What runs around the calls of modules, in one step."""
+    """What runs around the calls of modules, in each step."""
 
     def __init__(self, modules: dict[str, Any], taps: Taps) -> None:
-        self._modules, self._taps = modules, taps
+        self._modules = modules
+        self.begin(taps)
+
+    def begin(self, taps: Taps) -> None:
+        """Goes on to the step that these taps are for."""
+        self._taps = taps
         #: What the projections and norms of queries and of keys have returned, by their attention and their side.
         self._heads: dict[tuple[str, str], list[Any]] = defaultdict(list)
         #: The side that each attention has yet to turn, once it has turned the other.
@@ -190,7 +195,8 @@ class _Hooks:
 
 
 @contextmanager
-def tapped(model: Any, taps: Taps) -> Iterator[None]:
+def tapped(model: Any, taps: Taps) -> Iterator[Callable[[Taps], None]]:
+    """Gives a function that takes the taps of each further step, so that the hooks can stay."""
     modules = dict(model.named_modules())
     paths, hooks = Counter(map(id, modules.values())), _Hooks(modules, taps)
     # Where both exist they give the logits, and a trace could not tell their names apart.
@@ -203,7 +209,7 @@ def tapped(model: Any, taps: Taps) -> Iterator[None]:
             # A module that several paths share could not tell which of them is calling.
             if callable(module) and paths[id(module)] == 1:
                 undo.enter_context(_wrapped(module, hooks.around(path)))
-        yield
+        yield hooks.begin
 
 
 def engine(_model: Any) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 from layerdiff._arrays import is_instance
 from layerdiff._calls import Call
 from layerdiff._sink import Names
-from layerdiff._taps import Taps
+from layerdiff._taps import Taps, is_tapped
 from layerdiff._writer import Writer
 
 MIN_TRANSFORMERS = (4, 51)
@@ -45,15 +45,9 @@ def hooks(trace: Writer, model: Any, tokens: Any, start: int | None = None) -> I
     ValueError. Padding, images and whatever else the step does not describe go into `trace.unmodelled`. `watch` takes
     those.
     """
-    with _recorded(trace, model, tokens, start, has_own_cache=True):
-        yield
-
-
-@contextmanager
-def _recorded(trace: Writer, model: Any, tokens: Any, start: int | None, *, has_own_cache: bool) -> Iterator[None]:
     framework = framework_of(model)
     trace.step(tokens, start)
-    call = Call(trace.ids, trace.start, has_own_cache, trace.unmodelled)
+    call = Call(trace.ids, trace.start, has_own_cache=True, unmodelled=trace.unmodelled)
     with framework.watched(model, call), framework.tapped(model, Taps(trace)):
         yield
 
@@ -83,8 +77,13 @@ def record(
     ):
         if feed.continues_by_token:
             steps[1:] = [[token] for tokens in steps[1:] for token in tokens]
-        for tokens in steps:
-            with _recorded(trace, model, tokens, None, has_own_cache=False):
+        trace._expect((path for path, _ in model.named_modules() if is_tapped(path)), len(steps))
+        call = Call([], 0, has_own_cache=False, unmodelled=trace.unmodelled)
+        with framework.watched(model, call), framework.tapped(model, Taps(trace)) as begin:
+            for tokens in steps:
+                trace.step(tokens)
+                call.begin(trace.ids, trace.start)
+                begin(Taps(trace))
                 Taps(trace).keep("logits", feed(trace.ids))
 
 

@@ -35,6 +35,7 @@ class Sink(ABC):
         self.heads_first: dict[str, bool] = {}
         self._patterns = listed(only)
         self._layers = None if layers is None else set(layers)
+        self._selected: dict[str, bool] = {}
         self._positions: Sequence[int] = ()
         #: How many rows a tensor has that holds only the step's outputs.
         self.outputs = 1
@@ -56,6 +57,11 @@ class Sink(ABC):
 
     def selects(self, name: str) -> bool:
         """Whether `only` and `layers` keep this tap."""
+        if name not in self._selected:
+            self._selected[name] = self._matches(name)
+        return self._selected[name]
+
+    def _matches(self, name: str) -> bool:
         layer = LAYER.search(name)
         is_in_layers = self._layers is None or layer is None or int(layer[1]) in self._layers
         # Nothing can be replayed without the embeddings that a model was given.

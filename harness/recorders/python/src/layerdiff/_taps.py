@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,19 @@ def is_tapped(path: str) -> bool:
     return path != "" and not any(part in path for part in UNTAPPED)
 
 
+@lru_cache(maxsize=1 << 16)
+def _layer_of(name: str) -> str:
+    """The path of the layer that a tap lies in, which is empty outside the layers."""
+    layer = LAYER_PATH.match(name)
+    return layer[0] if layer else ""
+
+
+@lru_cache(maxsize=1 << 16)
+def plain_input(path: str) -> str:
+    """The tap of a module's input, if `Taps.enter` does no more with floats than to keep them. Otherwise it is empty."""
+    return "" if _layer_of(path) == path or path.endswith(UNTAPPED_INPUTS) else f"{path}:in"
+
+
 def is_integer(value: object) -> bool:
     return type_name(value).startswith(("int", "uint"))
 
@@ -55,16 +69,19 @@ class Taps:
         #: The sequences on the batch axis of the model's tensors, and the tokens of each.
         self.sequences, self.width = (1, trace.tokens) if batch is None else batch.ids.shape
         self._picked = None if batch is None else batch.picked
-        self._inputs: dict[str, Any] = {}
+        # Whether each module's input had its heads first.
+        self._heads_first: dict[str, bool] = {}
         self._has_seen_ids = batch is not None
         # The taps whose one row was taken for that of the step's last token.
         self._last_rows: set[str] = set()
         # How often each layer has run. It is None once the model has been called a second time.
         self._passes: Counter[str] | None = Counter()
+        #: Whether `keep` would take any `[1, tokens, width]` as it stands, under the name that it is given.
+        self.is_simple = self.sequences == 1 and (self._picked is None or self.width == 1)
 
     def enter(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         value: Any = args[0] if args else kwargs.get("hidden_states")
-        self._inputs[path] = value
+        heads_first = self._heads_first[path] = self._has_heads_first(value)
         # The first integers that a module takes are the token ids.
         if not self._has_seen_ids and is_integer(value):
             self._has_seen_ids = True
@@ -72,26 +89,28 @@ class Taps:
                 refuse_batch(tuple(value.shape))
         self._count_pass(path, value)
         if not path.endswith(UNTAPPED_INPUTS):
-            self.keep(f"{path}:in", value, heads_first=self._has_heads_first(value))
+            self.keep(f"{path}:in", value, heads_first=heads_first)
 
     def leave(self, path: str, result: Any) -> None:
         value = result[0] if isinstance(result, (tuple, list)) and result else result
-        self.keep(path, value, heads_first=any(map(self._has_heads_first, (self._inputs.pop(path, None), value))))
+        self.keep(path, value, heads_first=self._heads_first.pop(path, False) or self._has_heads_first(value))
 
     def _count_pass(self, path: str, value: object) -> None:
         if self._passes is None:
             return
-        if self._passes and is_integer(value) and not LAYER_PATH.match(path):
+        layer = _layer_of(path)
+        if self._passes and not layer and is_integer(value):
             # Token ids after the layers start another call of the model, and no further pass of this one.
             self._passes = None
-        elif LAYER_PATH.fullmatch(path) and f"{path}:in" not in self._last_rows:
+        elif layer == path and f"{path}:in" not in self._last_rows:
             self._passes[path] += 1
+            self.is_simple &= self._passes[path] == 1
 
     def numbered(self, name: str) -> str:
         """`name` with the number of its layer's pass, from the second on."""
-        layer = LAYER_PATH.match(name)
-        count = self._passes[layer[0]] if layer and self._passes else 1
-        return f"{layer[0]}#{count}{name[layer.end() :]}" if layer and count > 1 else name
+        layer = _layer_of(name)
+        count = self._passes[layer] if layer and self._passes else 1
+        return f"{layer}#{count}{name[len(layer) :]}" if count > 1 else name
 
     def keep(self, name: str, value: Any, *, heads_first: bool = False) -> None:
         """Records `value` if it is an activation with a row for each token, or for the last.
@@ -113,6 +132,7 @@ class Taps:
         self.trace.tap(name, Stored(dtype, rows))
         if len(rows) < self.trace.tokens:
             self._last_rows.add(name)
+            self.is_simple = False
 
     def routing(self, module: str, ids: Any, weights: Any = None) -> None:
         """Records the experts, or the keys, that `module` chose for each token."""
@@ -195,7 +215,11 @@ class Taps:
     def _has_heads_first(self, value: Any) -> bool:
         """With as many heads as tokens, only the strides show that a projection has been transposed."""
         tokens = self.width
-        if type_name(value) not in FLOATS or value.ndim != 4 or tuple(value.shape[1:3]) != (tokens, tokens):
+        if (
+            getattr(value, "ndim", 0) != 4
+            or type_name(value) not in FLOATS
+            or tuple(value.shape[1:3]) != (tokens, tokens)
+        ):
             return False
         *outer, column = stored(value).values.strides[1:]
         # Heads lie nearer than tokens, except after a convolution, which leaves tokens nearer even than columns.

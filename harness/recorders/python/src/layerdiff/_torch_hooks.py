@@ -1,21 +1,25 @@
 """Hooks for torch modules."""
 
+import ctypes
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
-from layerdiff._taps import ROUTERS, Taps, is_integer, is_tapped
+from layerdiff._taps import ROUTERS, Taps, is_integer, is_tapped, plain_input
+from layerdiff._writer import Writer
 
 # These are names of functions in transformers' modelling files.
 ROPE = "apply_rotary_pos_emb"
 POOL = "prepare_compression_groups"
+
+STORED_TYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 #: Takes the name of a method of `Events`, and its arguments.
 Emit = Callable[..., None]
@@ -48,7 +52,7 @@ def sources(model: torch.nn.Module) -> set[ModuleType]:
     return set(filter(None, (sys.modules.get(type(module).__module__) for module in model.modules())))
 
 
-@dataclass
+@dataclass(slots=True)
 class _Running:
     """A module that has been called and has not returned."""
 
@@ -69,35 +73,72 @@ class Events:
     """Hands what modules take and return to the taps, and what RoPE and `topk` give inside them."""
 
     def __init__(self, taps: Taps) -> None:
+        self.begin(taps)
+
+    def begin(self, taps: Taps) -> None:
+        """Goes on to the step that these taps are for."""
         self._taps = taps
         self._running: list[_Running] = []
-
-    @property
-    def _has_pooled(self) -> bool:
-        return any(each.has_pooled for each in self._running)
+        # How many of those have pooled.
+        self._pooled = 0
+        self._writer = taps.trace if isinstance(taps.trace, Writer) else None
 
     def take(self, event: str, *values: Any) -> None:
         getattr(self, event)(*values)
 
     def before(self, path: str, value: Any) -> None:
         self._running.append(_Running(path))
-        if not self._has_pooled:
+        if self._pooled:
+            return
+        name = plain_input(path)
+        if not (name and self._keep_plain(name, value)):
             self._taps.enter(path, (value,), {})
 
     def after(self, path: str, router: str, result: Any) -> None:
         own = self._running.pop()
-        if self._has_pooled:
+        self._pooled -= own.has_pooled
+        if self._pooled:
             return
-        self._taps.leave(path, result)
+        is_tuple = isinstance(result, tuple)
+        is_plain = self._keep_plain(path, result[0] if is_tuple and result else result)
+        if not is_plain:
+            self._taps.leave(path, result)
         if path.endswith(".k_proj") and self._running:
             self._running[-1].keys = result
         if path.endswith(".qkv_proj") and self._running:
             self._running[-1].is_fused = True
+        if is_tuple or not is_plain or own.chosen is not None:
+            self._routing(router, result, own.chosen)
+
+    def _keep_plain(self, name: str, value: Any) -> bool:
+        """Writes a tensor straight from its memory if that holds the tap's rows in order, and says whether it does.
+
+        Nearly all tensors are such. In a step of one token, `Taps.keep` would take as long as a small model itself.
+        """
+        taps = self._taps
+        if type(value) is not torch.Tensor or self._writer is None or not taps.is_simple:
+            return False
+        shape, dtype = value.shape, STORED_TYPES.get(value.dtype)
+        if len(shape) == 3:
+            batch, tokens, width = shape
+        elif len(shape) == 4 and shape[2] == 1 and name in self._writer.heads_first:
+            # The heads of a single token have only one order.
+            batch, tokens, width = shape[0], 1, shape[1] * shape[3]
+        else:
+            return False
+        if not (batch == 1 and tokens == taps.width and width and dtype and value.is_cpu and value.is_contiguous()):
+            return False
+        if not (address := value.data_ptr()) or value.is_neg():  # Then its memory does not hold its values.
+            return False
+        self._writer._offer(name, dtype, (tokens, width), _bytes_type(value.nbytes).from_address(address))
+        return True
+
+    def _routing(self, router: str, result: Any, chosen: Any) -> None:
         tensors = [
             each for each in (result if isinstance(result, tuple) else [result]) if isinstance(each, torch.Tensor)
         ]
         # A router or an indexer returns its choice, or else makes it with `topk`.
-        ids = next((each for each in (*tensors, own.chosen) if self._is_choice(each)), None)
+        ids = next((each for each in (*tensors, chosen) if self._is_choice(each)), None)
         if ids is not None:
             weights = [each for each in tensors if each.is_floating_point() and each.shape == ids.shape]
             self._taps.routing(router, ids, *weights[-1:])
@@ -114,20 +155,22 @@ class Events:
         self._taps.keep(name, value)
 
     def pool(self) -> None:
-        if self._running:
+        if self._running and not self._running[-1].has_pooled:
             self._running[-1].has_pooled = True
+            self._pooled += 1
 
     def all_reduce(self, part: Any) -> None:
         if self._running:
             self._taps.keep(f"{self._running[-1].path}:partial", part)
 
     def rope(self, first: Any, result: Any, heads_first: bool) -> None:
-        if not self._running or self._has_pooled:
+        if not self._running or self._pooled:
             return
         own = self._running[-1]
         if isinstance(result, tuple):
             for side, rotated in zip("qk", result, strict=False):
-                self._taps.keep(f"{own.path}.{side}_rope", rotated, heads_first=heads_first)
+                if not self._keep_plain(name := f"{own.path}.{side}_rope", rotated):
+                    self._taps.keep(name, rotated, heads_first=heads_first)
         elif not own.is_fused:
             # One call for each side, tokens first. The queries come first, unless it is given a view of the keys.
             if own.turned:
@@ -135,6 +178,11 @@ class Events:
             else:
                 side = own.turned = "k" if _shares_memory(first, own.keys) else "q"
             self._taps.keep(f"{own.path}.{side}_rope", result)
+
+
+@lru_cache(maxsize=256)
+def _bytes_type(count: int) -> Any:
+    return ctypes.c_char * count
 
 
 def _router(path: str, module: torch.nn.Module) -> str:
@@ -197,10 +245,12 @@ def hooked(model: torch.nn.Module, emit: Emit, is_wanted: Callable[[str], bool] 
 
 
 @contextmanager
-def tapped(model: torch.nn.Module, taps: Taps) -> Iterator[None]:
+def tapped(model: torch.nn.Module, taps: Taps) -> Iterator[Callable[[Taps], None]]:
+    """Gives a function that takes the taps of each further step, so that the hooks can stay."""
     taps.trace.allow |= declared(model)
-    with hooked(model, Events(taps).take):
-        yield
+    events = Events(taps)
+    with hooked(model, events.take):
+        yield events.begin
 
 
 def process_ranks() -> tuple[int, int]:

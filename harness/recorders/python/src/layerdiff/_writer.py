@@ -1,9 +1,8 @@
 """Writes a trace tap by tap, so that a long run never has to fit in memory."""
 
-import json
 import os
-import tempfile
 from collections.abc import Hashable, Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,10 +13,14 @@ from layerdiff._arrays import Stored, stored, type_name
 from layerdiff._protected import check_target
 from layerdiff._rows import NONE, Batch, Rows
 from layerdiff._sink import Names, Sink
+from layerdiff._spool import Spool
 from layerdiff._taps import is_integer
 
 # The clauses of later steps mostly repeat the first with other numbers.
 MAX_UNMODELLED = 3
+
+# The tensors of a step that belong to no module, such as its tokens and the metadata, take about this many entries.
+OTHER_ENTRIES = 8
 
 # A step's further lists, each with the value that says nothing.
 COLUMNS = {"given": 0, "image_cells": NONE, "rope_offsets": 0, "ignores_window": 0}
@@ -73,19 +76,16 @@ class Writer(Sink):
         # A run that version 1 can describe is written as that.
         self._version = 1 if rank is None else 2
         self._is_batch = False
-        self._path = Path(path)
-        check_target(self._path)
-        self._header: dict[str, Any] = {}
+        check_target(Path(path))
         self._dropped: set[str] = set()
         self._step = -1
-        # The header comes first in the file and is known last, so the values wait here until then.
-        self._values = tempfile.TemporaryFile(dir=self._path.parent)  # noqa: SIM115
+        self._spool = Spool(Path(path))
 
     def __enter__(self: AnyWriter) -> AnyWriter:  # noqa: PYI019
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        with self._values:
+        with closing(self._spool):
             if error is None:
                 self._publish()
 
@@ -135,6 +135,11 @@ class Writer(Sink):
         more = {name: _integers(values, name) for name, values in columns.items()}
         self._begin(ids, None if outputs is None else _integers(outputs, "outputs").tolist() or None, more)
 
+    def _expect(self, modules: Iterable[str], steps: int) -> None:
+        """Says which modules will be tapped in how many steps, so that their values need to be written only once."""
+        names = filter(self.selects, (path + end for path in modules for end in ("", ":in")))
+        self._spool.expect([*names, *["positions"] * OTHER_ENTRIES], steps)
+
     def begin(self, batch: Batch) -> None:
         """Begins a step whose rows a recorder has already added to `rows`."""
         self._begin(batch.ids, batch.outputs, batch.columns)
@@ -167,33 +172,33 @@ class Writer(Sink):
 
     def has(self, name: str) -> bool:
         """Whether the current step holds this tap."""
-        return f"{self._step}/{name}" in self._header
+        return f"{self._step}/{name}" in self._spool.entries
 
     def drop_if_changed(self, name: str, earlier: NDArray[Any]) -> None:
         """Leaves a tap out of every step unless its recorded rows are `earlier`, which the ops after it now read.
 
         A matmul of more rows may sum in another order, and the judge would blame the difference on those ops.
         """
-        keys = [key for step in range(self._step) if (key := f"{step}/{name}") in self._header]
-        if keys and b"".join(map(self._read, keys)) != earlier.tobytes():
+        keys = [key for step in range(self._step) if (key := f"{step}/{name}") in self._spool.entries]
+        if keys and b"".join(map(self._spool.read, keys)) != earlier.tobytes():
             self._dropped.add(name)
             for key in keys:
-                del self._header[key]
-
-    def _read(self, key: str) -> bytes:
-        first, end = self._header[key]["data_offsets"]
-        self._values.seek(first)
-        return self._values.read(end - first)
+                del self._spool.entries[key]
 
     def _write(self, name: str, tensor: Stored) -> None:
-        if name in self._dropped:
-            return
-        if self.has(name):
+        key = f"{self._step}/{name}"
+        if key in self._spool.entries:
             raise ValueError(f"step {self._step} already has {name}; record it once")
-        first = self._values.seek(0, os.SEEK_END)
-        self._values.write(np.ascontiguousarray(tensor.values).data)
-        entry = {"dtype": tensor.dtype, "shape": tensor.values.shape, "data_offsets": (first, self._values.tell())}
-        self._header[f"{self._step}/{name}"] = entry
+        if name not in self._dropped:
+            self._spool.add(key, tensor.dtype, tensor.values.shape, tensor.values.ravel())
+
+    def _offer(self, name: str, dtype: str, shape: tuple[int, int], values: Any) -> None:
+        """Takes the bytes of a hook's rows, unless the tap is not wanted, has had no rows, or is there already."""
+        key = f"{self._step}/{name}"
+        if self.selects(name) and self.widths.get(name) != 0 and key not in self._spool.entries:
+            self.widths[name] = shape[1]
+            if name not in self._dropped:
+                self._spool.add(key, dtype, shape, values)
 
     def _publish(self) -> None:
         if self._step < 0:
@@ -205,17 +210,4 @@ class Writer(Sink):
             metadata["allow"] = ",".join(sorted(self.allow))
         if self.unmodelled:
             metadata["unmodelled"] = "; ".join(list(dict.fromkeys(self.unmodelled))[:MAX_UNMODELLED])
-        # The format allows no holes where dropped taps were.
-        entries, size = {}, 0
-        for key, entry in self._header.items():
-            first, end = entry["data_offsets"]
-            entries[key] = entry | {"data_offsets": (size, size := size + end - first)}
-        header = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
-        header += b" " * (-len(header) % 8)
-        # A file in a temporary folder, unlike a temporary file, gets the permissions of any other.
-        with tempfile.TemporaryDirectory(prefix=".layerdiff-", dir=self._path.parent) as folder:
-            partial = Path(folder, "trace")
-            with partial.open("wb") as file:
-                file.write(len(header).to_bytes(8, "little") + header)
-                file.writelines(map(self._read, self._header))
-            partial.replace(self._path)
+        self._spool.publish(metadata)
