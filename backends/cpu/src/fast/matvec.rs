@@ -52,6 +52,7 @@ impl<D: BlockDecoder> WithLevel for (Matvec<'_>, D) {
         }
         let (Matvec { weight, first_row, x, y }, decoder) = self;
         let (blocks, x) = (x.len() / D::VALUES, S::as_simd_f32s(x).0);
+        let vectors = D::VALUES / S::F32_LANES;
         // Each sum walks its own quarter of the rows, so that memory is read in long runs.
         let (count, share) = (y.len(), y.len().div_ceil(ROWS));
         for first in 0..share {
@@ -61,19 +62,15 @@ impl<D: BlockDecoder> WithLevel for (Matvec<'_>, D) {
             for (index, start) in starts.iter_mut().enumerate() {
                 *start = weight.place_of(first_row + row(index)).1 * blocks;
             }
-            for (block, x) in x.chunks_exact(D::VALUES / S::F32_LANES).enumerate() {
-                macro_rules! add {
-                    ($($index:literal)*) => {$(
-                        decoder.block(
-                            simd,
-                            starts[$index] + block,
-                            #[inline(always)]
-                            |vector, w| sums[$index] = simd.mul_add_e_f32s(x[vector], w, sums[$index]),
-                        );
-                    )*};
-                }
-                add!(0 1 2 3);
-            }
+            decoder.rows(
+                simd,
+                (starts, blocks),
+                #[inline(always)]
+                |at, w| {
+                    let x = x[at.block * vectors..][..vectors][at.vector];
+                    sums[at.row] = simd.mul_add_e_f32s(x, w, sums[at.row]);
+                },
+            );
             for (index, sum) in simd.four_sums(sums).into_iter().enumerate() {
                 y[row(index)] = sum;
             }

@@ -1,24 +1,29 @@
 //! Reads single numbers from little-endian bytes that need not be aligned.
 
 use layerdiff_core::Precision;
-use pulp::bytemuck::pod_read_unaligned;
 
 /// A 1 in each byte.
 pub const EACH_BYTE: u64 = u64::MAX / 255;
 
+/// This compiles to one load, where bytemuck's reads leave shifts of single bytes.
+#[inline(always)]
+fn array_at<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
+    bytes[at..at + N].as_chunks().0[0]
+}
+
 #[inline(always)]
 pub fn u16_at(bytes: &[u8], at: usize) -> u16 {
-    u16::from_le_bytes([bytes[at], bytes[at + 1]])
+    u16::from_le_bytes(array_at(bytes, at))
 }
 
 #[inline(always)]
 pub fn u32_at(bytes: &[u8], at: usize) -> u32 {
-    u32::from_le_bytes(pod_read_unaligned(&bytes[at..at + 4]))
+    u32::from_le_bytes(array_at(bytes, at))
 }
 
 #[inline(always)]
 pub fn u64_at(bytes: &[u8], at: usize) -> u64 {
-    u64::from_le_bytes(pod_read_unaligned(&bytes[at..at + 8]))
+    u64::from_le_bytes(array_at(bytes, at))
 }
 
 #[inline(always)]

@@ -16,14 +16,14 @@ use crate::reference;
 
 const COLUMNS: usize = 512;
 
-/// A matrix in each format. The bytes are random, but for the bits that `mask` clears.
-fn every_format(rows: usize, mask: u8, rng: &mut fastrand::Rng) -> Vec<Weight> {
-    let (mut choices, count) = (rng.fork(), rows * COLUMNS);
+/// A matrix in each format, with `width` columns if it has blocks. The bytes are random, but for the bits that `mask` clears.
+fn every_format(rows: usize, width: usize, mask: u8, rng: &mut fastrand::Rng) -> Vec<Weight> {
+    let (mut choices, count) = (rng.fork(), rows * width);
     let mut bytes = |count: usize| Bytes::from_iter((0..count).map(|_| rng.u8(..) & mask));
     let mut all = Vec::new();
     let mut add = |columns, encoding| all.push(Weight::new("w", rows, columns, encoding).unwrap());
     for precision in Precision::ALL {
-        for columns in [COLUMNS, choices.usize(1..300)] {
+        for columns in [width, choices.usize(1..300)] {
             add(columns, Encoding::Dense(precision, bytes(rows * columns * precision.size())));
         }
         let (columns, tile_rows, tile_columns) =
@@ -35,21 +35,21 @@ fn every_format(rows: usize, mask: u8, rng: &mut fastrand::Rng) -> Vec<Weight> {
     }
     for format in Ggml::ALL {
         let kind = format.kind();
-        add(COLUMNS, Encoding::Ggml(format, bytes(count / kind.block_values * kind.block_bytes)));
+        add(width, Encoding::Ggml(format, bytes(count / kind.block_values * kind.block_bytes)));
     }
     for (bits, group) in Affine::BITS.into_iter().flat_map(|bits| Affine::GROUPS.map(|group| (bits, group))) {
         let precision = Precision::ALL[choices.usize(..3)];
         let [scales, biases] = [(); 2].map(|()| bytes(count / group * precision.size()));
         let codes = bytes(count * bits / 8);
-        add(COLUMNS, Encoding::Affine(Affine { bits, group, codes, scales, biases, precision }));
+        add(width, Encoding::Affine(Affine { bits, group, codes, scales, biases, precision }));
     }
     for mode in FloatMode::ALL {
         let (codes, scales) = (bytes(count * mode.bits() / 8), bytes(count / mode.group()));
-        add(COLUMNS, Encoding::Microscaled(Microscaled { mode, codes, scales }));
+        add(width, Encoding::Microscaled(Microscaled { mode, codes, scales }));
     }
     for divides in [false, true] {
         let (codes, scales, global) = (bytes(count / 2), bytes(count / 16), 0.1 + choices.f32());
-        add(COLUMNS, Encoding::Nvfp4(Nvfp4 { codes, scales, global, divides }));
+        add(width, Encoding::Nvfp4(Nvfp4 { codes, scales, global, divides }));
     }
     for (layout, &bits) in
         IntegerLayout::ALL.into_iter().flat_map(|each| each.bits().iter().map(move |bits| (each, bits)))
@@ -64,7 +64,7 @@ fn every_format(rows: usize, mask: u8, rng: &mut fastrand::Rng) -> Vec<Weight> {
             (choices.bool().then_some(zero_points), choices.bool().then_some(indices));
         add(columns, Encoding::Integers(Integers { codes, zero_points, scales, group_indices, ..empty }));
     }
-    for (columns, is_nested) in [(COLUMNS, false), (COLUMNS, true), (choices.usize(1..300), true)] {
+    for (columns, is_nested) in [(width, false), (width, true), (choices.usize(1..300), true)] {
         let (block, levels) = (1 << choices.usize(..9), Precision::F32.encode(&Bnb4::NF4).into());
         let (codes, scales) = (Bytes::new(), Bytes::new());
         let nested = NestedScales {
@@ -116,13 +116,29 @@ fn output_of(op: &Op, tokens: &[u32], inputs: &[ArrayView2<f32>]) -> Array2<f32>
     y
 }
 
+/// The factors of a row's blocks are computed a stretch at a time, and these rows end inside their second.
+#[test]
+fn long_rows_decode_and_multiply_as_the_reference_does() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for weight in every_format(5, 1280, 0xBF, &mut rng) {
+        let (plain, columns) = (reference::dequantize(&weight), weight.columns());
+        let x = Array2::from_shape_simple_fn((2, columns), || rng.f32() - 0.5);
+        let op = Op::Matmul(Matmul { weight: weight.clone(), bias: None });
+        at_every_level(|level| {
+            assert_eq!(bits(&dequantize(&weight)), bits(&plain), "{level:?} {weight:?}");
+            let [one, both] = [x.slice(s![..1, ..]), x.view()].map(|x| bits(&output_of(&op, &[], &[x])));
+            assert_eq!(one.row(0), both.row(0), "{level:?} {weight:?}");
+        });
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(12) })]
 
     #[test]
     fn any_bytes_decode_to_the_bits_of_the_reference(rows in 1..30_usize, seed: u64) {
         let mut rng = fastrand::Rng::with_seed(seed);
-        for stored in every_format(rows, 0xFF, &mut rng) {
+        for stored in every_format(rows, COLUMNS, 0xFF, &mut rng) {
             let order = Vec::from_iter((0..rows).map(|_| rng.usize(..rows)));
             let tokens = Vec::from_iter(order.iter().map(|&row| row as u32));
             let (plain, embed) = (bits(&reference::dequantize(&stored)), Op::Embed(stored.clone()));
@@ -138,7 +154,7 @@ proptest! {
     #[test]
     fn each_matmul_multiplies_by_the_values_of_the_reference(rows in 1..8_usize, mask in prop_oneof![Just(0xFF_u8), Just(0xBF)], seed: u64) {
         let mut rng = fastrand::Rng::with_seed(seed);
-        for weight in every_format(rows, mask, &mut rng) {
+        for weight in every_format(rows, COLUMNS, mask, &mut rng) {
             let (plain, identity) = (reference::dequantize(&weight), Array2::<f32>::eye(weight.columns()));
             // Every seventh column keeps the test quick, and reaches every lane.
             let read = Vec::from_iter((rng.usize(..7).min(weight.columns() - 1)..weight.columns()).step_by(7));
@@ -170,7 +186,7 @@ proptest! {
     #[test]
     fn a_token_has_the_same_bits_at_widths_up_to_8(seed: u64) {
         let mut rng = fastrand::Rng::with_seed(seed);
-        for weight in every_format(7, 0xBF, &mut rng) {
+        for weight in every_format(7, COLUMNS, 0xBF, &mut rng) {
             let x = Array2::from_shape_simple_fn((8, weight.columns()), || rng.f32() - 0.5);
             let op = Op::Matmul(Matmul { weight, bias: None });
             at_every_level(|level| {
@@ -196,7 +212,7 @@ proptest! {
     #[test]
     fn a_rough_product_is_within_the_rounding_of_bf16(tokens in 1..12_usize, seed: u64) {
         let mut rng = fastrand::Rng::with_seed(seed);
-        for weight in every_format(3, 0xBF, &mut rng) {
+        for weight in every_format(3, COLUMNS, 0xBF, &mut rng) {
             let (w, x) = (reference::dequantize(&weight).mapv(f64::from), Array2::from_shape_simple_fn((tokens, weight.columns()), || rng.f32() - 0.5));
             let rough = rough_product(&Op::Matmul(Matmul { weight: weight.clone(), bias: Some([9.0; 3].into()) }), &[x.view()]);
             let x = x.mapv(f64::from);
@@ -209,7 +225,7 @@ proptest! {
 
     #[test]
     fn a_bias_is_the_value_of_a_code_of_zero(rows in 1..5_usize, seed: u64) {
-        for weight in every_format(rows, 0xBF, &mut fastrand::Rng::with_seed(seed)) {
+        for weight in every_format(rows, COLUMNS, 0xBF, &mut fastrand::Rng::with_seed(seed)) {
             let (biases, zeroed) = (group_biases(&weight), with_codes_of_zero(weight.encoding()));
             assert_eq!(biases.is_some(), zeroed.is_some(), "{weight:?}");
             let (Some(biases), Some(zeroed)) = (biases, zeroed) else { continue };

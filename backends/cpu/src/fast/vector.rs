@@ -48,6 +48,14 @@ impl<S: SimdLevel> Mul for Codes<S> {
     }
 }
 
+impl<S: SimdLevel> Floats<S> {
+    /// `self * factor + term`, where f32 must hold the product exactly. One instruction then has the bits of two.
+    #[inline(always)]
+    pub fn exact_mul_add(self, factor: f32, term: f32) -> Self {
+        Self(self.0, self.0.mul_add_e_f32s(self.1, self.0.splat_f32s(factor), self.0.splat_f32s(term)))
+    }
+}
+
 impl<S: SimdLevel> Codes<S> {
     /// Converts each lane, which is read as a signed integer.
     #[inline(always)]

@@ -5,7 +5,6 @@ use ndarray::Array2;
 
 use super::{integers, k};
 use crate::fast::scalars::f16_at;
-use crate::simd::each;
 
 /// The value that a code of 0 stands for in each group of a row, `[rows, groups]`, if the format's codes
 /// count up from there. If the groups are not equal runs of columns, a row has one bias, which is the largest in size.
@@ -51,7 +50,6 @@ fn of_blocks(format: Ggml, bytes: &[u8]) -> Option<Vec<f32>> {
     ) -> Vec<f32> {
         Vec::from_iter(bytes.as_chunks().0.iter().map(biases)).into_flattened()
     }
-    let minimums = |factors: [f32; 16]| each::<_, 8>(|group| -factors[8 + group]);
     Some(match format {
         Ggml::Q4_0 => all(bytes, |block: &[u8; 18]| [-8.0 * f16_at(block, 0)]),
         Ggml::Q4_1 => all(bytes, |block: &[u8; 20]| [f16_at(block, 2)]),
@@ -59,8 +57,8 @@ fn of_blocks(format: Ggml, bytes: &[u8]) -> Option<Vec<f32>> {
         Ggml::Q5_1 => all(bytes, |block: &[u8; 24]| [f16_at(block, 2)]),
         Ggml::Q2_K => all(bytes, |block| k::q2_k_factors(block)[1].map(|minimum| -minimum)),
         Ggml::Q3_K => all(bytes, |block| k::q3_k_scales(block).map(|scale| -4.0 * scale)),
-        Ggml::Q4_K => all(bytes, |block: &[u8; 144]| minimums(k::q4_k_factors(block))),
-        Ggml::Q5_K => all(bytes, |block: &[u8; 176]| minimums(k::q4_k_factors(block))),
+        Ggml::Q4_K => all(bytes, |block: &[u8; 144]| k::q4_k_factors(block)[1]),
+        Ggml::Q5_K => all(bytes, |block: &[u8; 176]| k::q4_k_factors(block)[1]),
         Ggml::Q6_K => all(bytes, |block| k::q6_k_scales(block).map(|scale| -32.0 * scale)),
         Ggml::TQ1_0 => all(bytes, |block: &[u8; 54]| [-f16_at(block, 52)]),
         Ggml::TQ2_0 => all(bytes, |block: &[u8; 66]| [-f16_at(block, 64)]),

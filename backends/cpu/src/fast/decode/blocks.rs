@@ -6,21 +6,28 @@
 use layerdiff_core::{Affine, Encoding, FloatMode, Ggml, Nvfp4, Precision, Weight};
 use pulp::bytemuck::{cast_slice, pod_read_unaligned};
 
+use super::walk::{Place, STRETCH, each_vector};
 use super::{floats, iq, k, legacy, ternary};
 use crate::fast::level::SimdLevel;
 use crate::fast::scalars::float_at;
 use crate::fast::vector::{Floats, VectorAt};
 
-/// How many bytes ahead of the decoder memory is prefetched. The processor's own prefetching stops at each page.
-const AHEAD: usize = 1024;
+/// How many bytes ahead of their use scales and biases are prefetched, where they lie apart from the codes.
+const GROUPS_AHEAD: usize = 192;
 
 /// Decodes the blocks of one matrix. A block is a fixed number of consecutive values, and never crosses the end of a row.
 pub(crate) trait BlockDecoder: Copy + Sync {
     /// Values in a block.
     const VALUES: usize;
 
-    /// Passes the values of a block to `take` in order, a vector at a time, with the vector's index in the block.
-    fn block<S: SimdLevel>(self, simd: S, index: usize, take: impl FnMut(usize, S::f32s));
+    /// Passes the values of up to four rows to `take`, a vector at a time and each row's in order. `blocks` has the first
+    /// block of each row, and the number of blocks in a row.
+    fn rows<S: SimdLevel, const ROWS: usize>(
+        self,
+        simd: S,
+        blocks: ([usize; ROWS], usize),
+        take: impl FnMut(Place, S::f32s),
+    );
 }
 
 /// Work that is compiled once for each [`BlockDecoder`].
@@ -32,7 +39,8 @@ pub(crate) trait WithDecoder {
 /// rows need not be whole blocks, or plain values in rows that are no multiple of 32.
 pub(crate) fn with_decoder(weight: &Weight, work: impl WithDecoder) -> bool {
     /// Defines a decoder of `$bytes`, whose blocks have `$size` bytes and `$values` values, and runs `work` with it.
-    /// `$decode` gives one vector of a block. `$shared` is computed once for each block, and `$extra` once for all.
+    /// `$decode` gives one vector of a block. `$shared` is computed once for each block, or else `$fill` does that for
+    /// several. `$extra` is computed once for all.
     macro_rules! blocks {
         ($bytes:expr, $size:expr, $values:expr, |$block:ident, $at:ident| $decode:expr) => {
             blocks!($bytes, $size, $values, () => (): (), |$block, _index| let _shared = (), |$at| $decode)
@@ -40,6 +48,17 @@ pub(crate) fn with_decoder(weight: &Weight, work: impl WithDecoder) -> bool {
         (
             $bytes:expr, $size:expr, $values:expr, $given:expr => $extra:tt: $type:ty,
             |$block:ident, $index:ident| let $name:ident = $shared:expr, |$at:ident| $decode:expr
+        ) => {
+            blocks!($bytes, $size, $values, $given => $extra: $type,
+                |_simd, blocks, first, out| for (offset, (out, $block)) in out.iter_mut().zip(blocks).enumerate() {
+                    let (_, $index) = ($block, first + offset);
+                    *out = $shared;
+                },
+                |$block, $name, $at| $decode)
+        };
+        (
+            $bytes:expr, $size:expr, $values:expr, $given:expr => $extra:tt: $type:ty,
+            |$simd:ident, $blocks:ident, $first:ident, $out:ident| $fill:expr, |$block:ident, $name:ident, $at:ident| $decode:expr
         ) => {{
             #[derive(Clone, Copy)]
             struct Blocks<'a>(&'a [[u8; $size]], $type);
@@ -48,20 +67,21 @@ pub(crate) fn with_decoder(weight: &Weight, work: impl WithDecoder) -> bool {
                 const VALUES: usize = $values;
 
                 #[inline(always)]
-                fn block<S: SimdLevel>(self, simd: S, $index: usize, take: impl FnMut(usize, S::f32s)) {
-                    let ($block, $extra) = (&self.0[$index], self.1);
-                    for line in (0..$size).step_by(64) {
-                        simd.prefetch($block.as_ptr().wrapping_add(AHEAD + line));
-                    }
-                    let $name = $shared;
-                    if $values == 256 {
-                        in_memory(&$name);
-                    }
-                    each_vector::<S, { $values }>(
+                fn rows<S: SimdLevel, const ROWS: usize>(
+                    self,
+                    simd: S,
+                    (firsts, count): ([usize; ROWS], usize),
+                    take: impl FnMut(Place, S::f32s),
+                ) {
+                    let ($simd, $extra) = (simd, self.1);
+                    each_vector::<S, _, { $size }, { $values }, { STRETCH / $values }, ROWS>(
                         simd,
-                        take,
+                        (self.0, firsts, count),
                         #[inline(always)]
-                        |$at| $decode,
+                        |$blocks, $first, $out| $fill,
+                        #[inline(always)]
+                        |$block, $name, $at| $decode,
+                        take,
                     );
                 }
             }
@@ -72,15 +92,15 @@ pub(crate) fn with_decoder(weight: &Weight, work: impl WithDecoder) -> bool {
         ($bytes:expr, $size:expr, $decode:path, $factors:path $(, $codebook:ident)?) => {
             blocks!($bytes, $size, 256, ($($codebook,)?) => ($($codebook,)?): ($(with_factors!(@ $codebook),)?),
                 |block, _index| let factors = $factors(block $(, $codebook)?),
-                |at| $decode(block, at, &factors))
+                |at| $decode(block, at, factors))
         };
         (@ $codebook:ident) => { &'a [u8] };
     }
     macro_rules! affine {
         ($affine:expr, $bits:expr, $values:expr) => {
             blocks!($affine.codes, $values * $bits / 8, $values, Groups::of($affine, $values) => groups: Groups<'a>,
-                |codes, index| let factors = groups.of_block(index),
-                |at| affine::<S, $bits>(codes, at, factors))
+                |simd, _blocks, first, out| groups.fill(simd, first, out),
+                |codes, factors, at| affine::<S, $bits>(codes, at, *factors))
         };
     }
 
@@ -107,13 +127,13 @@ pub(crate) fn with_decoder(weight: &Weight, work: impl WithDecoder) -> bool {
         },
         Encoding::Microscaled(packed) => match packed.mode {
             FloatMode::Mxfp4 => blocks!(packed.codes, 16, 32, &packed.scales => scales: &'a [u8],
-                |codes, index| let scale = scales[index], |at| floats::mlx_mxfp4(codes, at, scale)),
+                |codes, index| let scale = scales[index], |at| floats::mlx_mxfp4(codes, at, *scale)),
             FloatMode::Nvfp4 => blocks!(packed.codes, 8, 16, &packed.scales => scales: &'a [u8],
-                |codes, index| let scale = floats::e4m3_scale(scales[index]), |at| floats::fp4(codes, at, scale)),
+                |codes, index| let scale = floats::e4m3_scale(scales[index]), |at| floats::fp4(codes, at, *scale)),
             FloatMode::Mxfp8 => return false,
         },
         Encoding::Nvfp4(packed) => blocks!(packed.codes, 8, 16, packed => packed: &'a Nvfp4,
-            |codes, index| let scale = floats::nvfp4_scale(packed, index), |at| floats::fp4(codes, at, scale)),
+            |codes, index| let scale = floats::nvfp4_scale(packed, index), |at| floats::fp4(codes, at, *scale)),
         Encoding::Fp8(_) | Encoding::Integers(_) | Encoding::Bnb4(_) => return false,
         Encoding::Ggml(format, bytes) => {
             let codebook: &[u8] = cast_slice(format.codebook());
@@ -151,28 +171,6 @@ pub(crate) fn with_decoder(weight: &Weight, work: impl WithDecoder) -> bool {
     true
 }
 
-/// Passes each vector of a block to `take`. The inner loop is short enough to be unrolled, which folds its indices.
-#[inline(always)]
-fn each_vector<S: SimdLevel, const VALUES: usize>(
-    simd: S,
-    mut take: impl FnMut(usize, S::f32s),
-    decode: impl Fn(VectorAt<S>) -> Floats<S>,
-) {
-    let run = VALUES.min(64);
-    for outer in 0..VALUES / run {
-        for inner in 0..run / S::F32_LANES {
-            let index = outer * run + inner * S::F32_LANES;
-            take(index / S::F32_LANES, decode(VectorAt { simd, index }).1);
-        }
-    }
-}
-
-/// Keeps `factors` out of registers. Copying a number into all lanes is free only while it is loaded from memory.
-#[inline(always)]
-fn in_memory<T>(factors: &T) {
-    std::hint::black_box(factors);
-}
-
 /// The scales and the biases of MLX's affine quantization.
 #[derive(Clone, Copy)]
 struct Groups<'a> {
@@ -188,10 +186,33 @@ impl<'a> Groups<'a> {
         Self { precision: *precision, scales, biases, shift: (group / block_values).ilog2() }
     }
 
+    /// Gives each block from `first` on its scale and its bias.
     #[inline(always)]
-    fn of_block(self, index: usize) -> (f32, f32) {
-        let group = index >> self.shift;
-        (float_at(self.precision, self.scales, group), float_at(self.precision, self.biases, group))
+    fn fill(self, simd: impl SimdLevel, first: usize, out: &mut [(f32, f32)]) {
+        let ahead = (first >> self.shift) * self.precision.size() + GROUPS_AHEAD;
+        simd.prefetch(self.scales.as_ptr().wrapping_add(ahead));
+        simd.prefetch(self.biases.as_ptr().wrapping_add(ahead));
+        match self.precision {
+            Precision::F32 => self.fill_from::<4>(Precision::F32, first, out),
+            Precision::F16 => self.fill_from::<2>(Precision::F16, first, out),
+            Precision::Bf16 => self.fill_from::<2>(Precision::Bf16, first, out),
+        }
+    }
+
+    /// The same for a `precision` that the compiler knows, whose floats have `SIZE` bytes.
+    #[inline(always)]
+    fn fill_from<const SIZE: usize>(self, precision: Precision, first: usize, out: &mut [(f32, f32)]) {
+        let (scales, biases) = (self.scales.as_chunks::<SIZE>().0, self.biases.as_chunks::<SIZE>().0);
+        if self.shift == 0 {
+            for (out, (scale, bias)) in out.iter_mut().zip(scales[first..].iter().zip(&biases[first..])) {
+                *out = (float_at(precision, scale, 0), float_at(precision, bias, 0));
+            }
+            return;
+        }
+        for (offset, out) in out.iter_mut().enumerate() {
+            let group = (first + offset) >> self.shift;
+            *out = (float_at(precision, &scales[group], 0), float_at(precision, &biases[group], 0));
+        }
     }
 }
 

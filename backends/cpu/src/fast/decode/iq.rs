@@ -6,6 +6,7 @@ use crate::fast::vector::{Floats, VectorAt, code};
 use crate::simd::each;
 
 /// A block's codebook, and the scale of each 16 values.
+#[derive(Clone, Copy, Default)]
 pub struct ScaledCodebook<'a> {
     codebook: &'a [u8],
     scales: [f32; 16],

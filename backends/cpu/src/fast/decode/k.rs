@@ -37,30 +37,37 @@ pub fn q3_k<S: SimdLevel>(block: &[u8; 110], at: VectorAt<S>, scales: &[f32; 16]
     (codes.floats() - 4.0) * scales[at.index / 16]
 }
 
-/// The eight scales of a Q4_K or Q5_K block, then its minimums. Each code has six bits: those of the first four
-/// groups are whole, and the others are a nibble under the two bits that the first ones leave free.
+/// The eight scales of a Q4_K or Q5_K block, then its biases, which are its minimums negated.
+///
+/// Each code has six bits: those of the first four groups are whole, and the others are a nibble under the two bits that
+/// the first ones leave free. So a scale has at most 17 significant bits, and its product with a value's code is exact.
 #[inline(always)]
-pub fn q4_k_factors<const BYTES: usize>(block: &[u8; BYTES]) -> [f32; 16] {
+pub fn q4_k_factors<const BYTES: usize>(block: &[u8; BYTES]) -> [[f32; 8]; 2] {
+    #[inline(always)]
+    fn scaled(first: u32, nibbles: u32, step: f32) -> [f32; 8] {
+        let later = first >> 2 & 0x3030_3030 | nibbles & 0x0F0F_0F0F;
+        let codes = u64::from(first & 0x3F3F_3F3F) | u64::from(later) << 32;
+        // LLVM would otherwise unpack the bits in vectors, with a long chain of shuffles.
+        let codes = std::hint::black_box(codes.to_le_bytes());
+        each(|group| step * f32::from(codes[group]))
+    }
     let (scales, minimums, nibbles) = (u32_at(block, 4), u32_at(block, 8), u32_at(block, 12));
-    let later = |first: u32, nibbles: u32| first >> 2 & 0x3030_3030 | nibbles & 0x0F0F_0F0F;
-    let words = [scales, later(scales, nibbles), minimums, later(minimums, nibbles >> 4)];
-    let steps = [f16_at(block, 0), f16_at(block, 2)];
-    each(|index| steps[index / 8] * (words[index / 4] >> (index % 4 * 8) & 63).cast_signed() as f32)
+    [scaled(scales, nibbles, f16_at(block, 0)), scaled(minimums, nibbles >> 4, -f16_at(block, 2))]
 }
 
 #[inline(always)]
-pub fn q4_k<S: SimdLevel>(block: &[u8; 144], at: VectorAt<S>, factors: &[f32; 16]) -> Floats<S> {
-    let (scale, minimum) = (factors[at.index / 32], factors[8 + at.index / 32]);
+pub fn q4_k<S: SimdLevel>(block: &[u8; 144], at: VectorAt<S>, [scales, biases]: &[[f32; 8]; 2]) -> Floats<S> {
+    let (scale, bias) = (scales[at.index / 32], biases[at.index / 32]);
     at.runs::<4, 32>(&block[16..]).of_nibbles(
         #[inline(always)]
-        |code| code * scale - minimum,
+        |code| code.exact_mul_add(scale, bias),
     )
 }
 
 #[inline(always)]
-pub fn q5_k<S: SimdLevel>(block: &[u8; 176], at: VectorAt<S>, factors: &[f32; 16]) -> Floats<S> {
+pub fn q5_k<S: SimdLevel>(block: &[u8; 176], at: VectorAt<S>, [scales, biases]: &[[f32; 8]; 2]) -> Floats<S> {
     let codes = at.runs::<4, 32>(&block[48..]) & 15 | at.runs::<1, 32>(&block[16..]) << 4 & 16;
-    codes.floats() * factors[at.index / 32] - factors[8 + at.index / 32]
+    codes.floats().exact_mul_add(scales[at.index / 32], biases[at.index / 32])
 }
 
 #[inline(always)]

@@ -9,6 +9,7 @@ mod iq;
 mod k;
 mod legacy;
 mod ternary;
+mod walk;
 
 pub use biases::group_biases;
 use blocks::{BlockDecoder, WithDecoder, with_decoder};
@@ -98,15 +99,13 @@ impl<D: BlockDecoder> WithLevel for (DecodeRow<'_>, D) {
     #[inline(always)]
     fn with<S: SimdLevel>(self, simd: S) {
         let (DecodeRow { row, out }, decoder) = self;
-        let first = row * (out.len() / D::VALUES);
-        for (block, out) in S::as_mut_simd_f32s(out).0.chunks_exact_mut(D::VALUES / S::F32_LANES).enumerate()
-        {
-            decoder.block(
-                simd,
-                first + block,
-                #[inline(always)]
-                |vector, values| out[vector] = values,
-            );
-        }
+        let (blocks, vectors) = (out.len() / D::VALUES, D::VALUES / S::F32_LANES);
+        let out = S::as_mut_simd_f32s(out).0;
+        decoder.rows(
+            simd,
+            ([row * blocks], blocks),
+            #[inline(always)]
+            |at, values| out[at.block * vectors..][..vectors][at.vector] = values,
+        );
     }
 }
