@@ -95,7 +95,7 @@ impl Sweep<'_> {
         self.session.each(StepPath::Decode, &probes)?;
         let plain = self.session.outcome();
         self.note_window(start + widest);
-        if !self.set_reference("decode", BisectStage::Decode, plain.clone(), start) {
+        if !self.set_reference("decode", BisectStage::Decode, plain, start) {
             return Ok(());
         }
 
@@ -106,8 +106,9 @@ impl Sweep<'_> {
         }
         let decode = Move::Step(StepPath::Decode, probes[..1].to_vec());
         let script = primed.then([decode.clone()]);
-        let is_steady = self.repeat("decode, repeated", &script, &plain, options.repeats, start)?
-            && self.repeat("short after long", &short.script, &short, 1, 0)?;
+        let is_steady =
+            self.repeat("decode, repeated", &script, &self.plain.clone(), options.repeats, start)?
+                && self.repeat("short after long", &short.script, &short, 1, 0)?;
         if !is_steady {
             self.checker.skip("widths and chunks: the engine does not agree with itself even without them");
             return Ok(());
@@ -122,6 +123,8 @@ impl Sweep<'_> {
                 self.checker.add_fault(name, &result, why);
             }
         }
+        // No later case is held against it, and it has every tap of the widest step's tokens.
+        self.plain = Outcome::default();
         if let Some(first) = widest {
             let name = format!("width {}, repeated", probes.len());
             let script = primed.then([Move::Step(StepPath::Verify, probes)]);
@@ -141,7 +144,7 @@ impl Sweep<'_> {
     ) -> EngineResult<bool> {
         let mut worst = CaseDiff::default();
         for _ in 0..times {
-            let got = self.session.run(script)?;
+            let got = self.session.run_again(script, first)?;
             let result = self.checker.compare(&self.session, first, got, 0);
             if result.agreement > worst.agreement {
                 worst = result;
@@ -203,13 +206,13 @@ impl Sweep<'_> {
         widths: &[usize],
     ) -> EngineResult<Option<Outcome>> {
         let (start, mut has_changed) = (primed.start, false);
-        let (mut narrower, mut before) = (0_usize, self.plain.clone());
+        let (mut narrower, mut column, mut widest) = (0_usize, self.plain.taps_at(start), None);
         // The next one last, each with its result if it has run already.
         let mut pending = Vec::from_iter(widths.iter().rev().map(|&width| (width, None)));
         while let Some((width, result)) = pending.pop() {
             let (budget, step) = (self.budget, Move::Step(StepPath::Verify, probes[..width].to_vec()));
             let result = result.map_or_else(|| self.attempt(primed, &step), Ok)?;
-            let (runs, noise) = ([&before.taps, &result.got.taps], self.session.noise_floor());
+            let (runs, noise) = ([&column, &result.got.taps], self.session.noise_floor());
             let change = Differences::of_one_engine(runs, start..start + 1, noise).first_other_bits;
             // A fault, or the first other kernel, starts somewhere between the two widths.
             if (self.is_new_fault(&result) || change.is_some() && !has_changed) && width > narrower + 1 {
@@ -231,8 +234,9 @@ impl Sweep<'_> {
                 };
                 self.add_new_fault(&name, &result, why);
             }
-            (narrower, before) = (width, result.got);
+            (narrower, column) = (width, result.got.taps_at(start));
+            widest = pending.is_empty().then_some(result.got);
         }
-        Ok((self.explained < Agreement::Wrong).then_some(before))
+        Ok(widest.filter(|_| self.explained < Agreement::Wrong))
     }
 }

@@ -38,6 +38,19 @@ impl Outcome {
         let logits = self.taps.row(LOGITS, position)?;
         Some(top_token(aview1(&logits[..vocabulary.min(logits.len())])))
     }
+
+    /// A copy of one token's rows, which does not keep the steps that they are from in memory.
+    pub fn taps_at(&self, position: usize) -> Activations {
+        let own = |name| {
+            let whole = self.taps.tensors(name).iter().rfind(|tensor| tensor.rows.contains(&position))?;
+            let Values::Whole(precision, _) = whole.values else { return None };
+            let values = Values::Whole(precision, precision.encode(&whole.row(position).values).into());
+            Some((name, StepTensor { rows: position..position + 1, values, ..*whole }))
+        };
+        let mut taps = Activations::default();
+        taps.add_step(self.taps.names().into_iter().filter_map(own));
+        taps
+    }
 }
 
 /// An engine in use. It checks what each step gives, and keeps the [`Outcome`] so far.
@@ -53,6 +66,8 @@ pub(crate) struct Session<'a> {
     pub recording: Option<Recording>,
     /// The tokens and taps of each slot that a batch has filled.
     pub slots: BTreeMap<usize, Outcome>,
+    /// The taps of an earlier run that is being [repeated](Self::run_again).
+    earlier: Activations,
     /// The position of the snapshot.
     saved: Option<usize>,
 }
@@ -71,6 +86,7 @@ impl<'a> Session<'a> {
             tapped_rows: TAPPED_ROWS,
             recording: None,
             slots: BTreeMap::new(),
+            earlier: Activations::default(),
             saved: None,
         }
     }
@@ -94,8 +110,14 @@ impl<'a> Session<'a> {
         let taps = self.feed(path, tokens)?;
         let end = self.position();
         self.now.taps.add_step(taps.iter().map(|tap| {
-            let values = Values::Whole(tap.precision, tap.bytes.clone());
-            (tap.name(), StepTensor { step, rows: end - tap.rows..end, width: tap.width(), values })
+            let (rows, earlier) = (end - tap.rows..end, self.earlier.tensors(tap.name()));
+            let index = earlier.partition_point(|tensor| tensor.rows.start < rows.start);
+            let bytes = match earlier.get(index).map(|tensor| &tensor.values) {
+                Some(Values::Whole(_, same)) if *same == tap.bytes => same,
+                _ => &tap.bytes,
+            };
+            let values = Values::Whole(tap.precision, bytes.clone());
+            (tap.name(), StepTensor { step, rows, width: tap.width(), values })
         }));
         self.now.script.push(Move::Step(path, tokens.to_vec()));
         Ok(())
@@ -158,6 +180,14 @@ impl<'a> Session<'a> {
     /// Makes the moves from an empty cache.
     pub fn run(&mut self, script: &[Move]) -> Result<Outcome, EngineError> {
         self.run_for(script, None)
+    }
+
+    /// The same for moves that gave `first` before. A tap whose bytes come out the same shares its memory with that one.
+    pub fn run_again(&mut self, script: &[Move], first: &Outcome) -> Result<Outcome, EngineError> {
+        self.earlier = first.taps.clone();
+        let outcome = self.run(script);
+        self.earlier = Activations::default();
+        outcome
     }
 
     /// The state so far. A value that is not finite is in one outcome only.
