@@ -5,6 +5,7 @@ use layerdiff::{
     Allow, AnyBackend, Attention, Candidate, GeneralAttention, Op, OpRun, Precision, Suite, TrialResult,
     Trials, run_op,
 };
+use layerdiff_core::{ExpertScore, ExpertWeights};
 
 use crate::case::{samples, steps_at};
 
@@ -14,6 +15,7 @@ pub fn add(trials: &mut Trials, backends: &[Candidate]) {
     trials.for_each(backends, "f16_overflow", f16_overflow);
     trials.for_each(backends, "no_chosen_key", no_chosen_key);
     trials.for_each(backends, "longest_head", longest_head);
+    trials.for_each(backends, "unknown_expert", unknown_expert);
     for name in ["conv", "gated_delta"] {
         trials.for_each(backends, &format!("rollback::{name}"), move |backend| rollback(backend, name));
     }
@@ -42,6 +44,20 @@ fn no_chosen_key(backend: &mut AnyBackend) -> TrialResult {
     let output = run_op(backend, &run)?;
     assert_eq!(output.column(0).to_vec(), [0.0, 3.0, 0.0]);
     assert_eq!(run.judge(&output, Allow::default())?, None);
+    Ok(())
+}
+
+/// An id that is no expert's must not get the weight that its slot had a step before.
+fn unknown_expert(backend: &mut AnyBackend) -> TrialResult {
+    let op =
+        Op::ExpertWeights(ExpertWeights { score: ExpertScore::Identity, renormalise: false, factor: 2.0 });
+    let inputs =
+        [array![[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]], array![[2.0, 0.0], [1.0, 3.0]]].map(ArcArray2::from);
+    let schedule = steps_at([(0, 1), (1, 1)]);
+    let output =
+        run_op(backend, &OpRun { op: &op, schedule: &schedule, inputs: &inputs, precision: Precision::F32 })?;
+    assert_eq!(output.row(0).to_vec(), [6.0, 2.0]);
+    assert!(output[[1, 1]].is_nan(), "{output}");
     Ok(())
 }
 

@@ -1,6 +1,8 @@
 //! The routers that have a score, a bias, groups or a factor. They are made of other ops' kernels.
 
-use layerdiff_core::{BackendError, Binary, ChooseExperts, ExpertScore, ExpertWeights, Reduction, Unary};
+use layerdiff_core::{
+    BackendError, Binary, ChooseExperts, ExpertScore, ExpertWeights, Layout, Reduction, Unary,
+};
 
 use super::experts::{over_experts, softmax_into};
 use crate::lowering::{Lowering, StepTensors};
@@ -28,8 +30,8 @@ pub fn choose_experts<M>(op: ChooseExperts) -> Lowering<M> {
 pub fn expert_weights<M>(op: ExpertWeights) -> Lowering<M> {
     Lowering::new(move |queue, step| {
         let (tokens, chosen) = (step.tokens(), step.y.layout.columns);
-        let (scores, mut weights) = (scores(queue, step, op.score)?, queue.scratch(tokens, chosen)?);
-        gather(queue, weights.view(), scores.view(), step.inputs[1])?;
+        let scores = scores(queue, step, op.score)?;
+        let mut weights = of_experts(queue, scores.view(), step.inputs[1])?;
         if op.renormalise {
             let (totals, spare) = (queue.scratch(tokens, 1)?, queue.scratch(tokens, 1)?);
             // Scores that have all underflowed give weights of 0, and not NaN. Raw logits may have any sum.
@@ -113,6 +115,20 @@ fn best<M>(queue: &mut Queue<M>, ids: Operand<M>, scores: Operand<M>) -> Queued 
         &[ids, scores],
         &[],
     )
+}
+
+/// The `values` of the experts that an op's input `ids` name. An id that is no expert's gives NaN.
+pub fn of_experts<M>(
+    queue: &mut Queue<M>,
+    values: Operand<M>,
+    ids: Operand<M>,
+) -> Result<Scratch<M>, BackendError> {
+    let Layout { rows, columns, .. } = ids.layout;
+    // Such an id gathers nothing, and scratch memory may still hold the values of an earlier step.
+    let (chosen, unknown) = (queue.scratch(rows, columns)?, queue.repeated(rows, &vec![f32::NAN; columns])?);
+    queue.copy(chosen.view(), unknown.view())?;
+    gather(queue, chosen.view(), values, ids)?;
+    Ok(chosen)
 }
 
 fn gather<M>(queue: &mut Queue<M>, y: Operand<M>, x: Operand<M>, ids: Operand<M>) -> Queued {

@@ -2,10 +2,10 @@
 
 use layerdiff_core::{Factors, Formula, Layout};
 
+use super::router::of_experts;
 use crate::launcher::F32Buffer;
 use crate::lowering::Lowering;
 use crate::parameters::{Operation, Parameters};
-use crate::routine::Routine;
 
 pub fn rescale<M>(factors: Factors) -> Lowering<M> {
     match factors {
@@ -14,17 +14,7 @@ pub fn rescale<M>(factors: Factors) -> Lowering<M> {
             let count = factors.len();
             let lowering = Lowering::new(move |queue, step| {
                 let (x, ids) = (step.inputs[0], step.inputs[1]);
-                let chosen = queue.scratch(step.tokens(), ids.layout.columns)?;
-                // An id that is no expert's gathers nothing, and so gives NaN.
-                let unknown = queue.repeated(step.tokens(), &vec![f32::NAN; ids.layout.columns])?;
-                queue.copy(chosen.view(), unknown.view())?;
-                let operands = [chosen.view(), step.constants(0, count), ids];
-                queue.launch_rows(
-                    Routine::Gather,
-                    Parameters { count, ..Parameters::default() },
-                    &operands,
-                    &[],
-                )?;
+                let chosen = of_experts(queue, step.constants(0, count), ids)?;
                 let p = Parameters {
                     group: x.layout.columns / ids.layout.columns,
                     ..Parameters::of(Operation::MulRuns)
