@@ -1,17 +1,18 @@
 //! What a GPU backend uploads, reads back and launches for a mixture of experts.
 
+use std::cell::RefCell;
+
 use layerdiff::{TrialResult, Trials};
-use layerdiff_core::{
-    Backend, BackendError, Call, Description, Encoding, Layout, Op, Precision, View, ViewMut, Weight,
-};
-use layerdiff_gpu::{Driver, GpuBackend, Launch, Routine};
+use layerdiff_core::{Backend, Call, Encoding, Layout, Op, Precision, View, ViewMut, Weight};
+
+use crate::counting::{self, Request};
 
 pub fn add(trials: &mut Trials) {
     trials.add("experts::are_stacked", are_stacked);
     trials.add("experts::too_large_to_stack", too_large_to_stack);
 }
 
-/// A device on which every id is 0.
+/// The experts that were uploaded, the reads and the launches.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct Counts {
     uploads: usize,
@@ -19,43 +20,28 @@ struct Counts {
     launches: usize,
 }
 
-// SAFETY: no kernel runs.
-unsafe impl Driver for Counts {
-    type Memory = ();
-    type Function = ();
-
-    fn store(&mut self, bytes: &[u8]) -> Result<(), BackendError> {
-        self.uploads += bytes.len() / EXPERT_BYTES;
-        Ok(())
-    }
-
-    fn reserve(&mut self, _: usize) -> Result<(), BackendError> {
-        Ok(())
-    }
-
-    fn fetch(&mut self, _: &(), _: &mut [u8]) -> Result<(), BackendError> {
-        self.reads += 1;
-        Ok(())
-    }
-
-    fn compile(&mut self, _: Routine) -> Result<(), BackendError> {
-        Ok(())
-    }
-
-    unsafe fn launch(&mut self, _: &(), _: Launch<()>) -> Result<(), BackendError> {
-        self.launches += 1;
-        Ok(())
+impl Counts {
+    fn of(requests: &[Request]) -> Self {
+        let mut counts = Self::default();
+        for request in requests {
+            match request {
+                Request::Store(bytes) => counts.uploads += bytes / EXPERT_BYTES,
+                Request::Fetch => counts.reads += 1,
+                Request::Launch(_) => counts.launches += 1,
+                Request::Reserve => {}
+            }
+        }
+        counts
     }
 }
 
 const SIDE: usize = 32;
 const EXPERT_BYTES: usize = 4 * SIDE * SIDE;
 
-/// The totals after each of five steps, in which two tokens choose two of twelve experts.
+/// The totals after each of five steps, in which two tokens choose two of twelve experts. Every id is 0.
 fn counts(binding_limit: usize) -> [Counts; 5] {
-    let description = Description { name: String::new(), device: String::new() };
-    let mut backend =
-        GpuBackend::new(Counts::default(), description, false).with_binding_limit(binding_limit);
+    let requests = RefCell::default();
+    let mut backend = counting::backend(&requests).with_binding_limit(binding_limit);
     let all = Weight::new(
         "all",
         12 * SIDE,
@@ -74,7 +60,7 @@ fn counts(binding_limit: usize) -> [Counts; 5] {
         backend
             .run(&kernel, Call { tokens: &[0; 2], start: 0, segments: &[], inputs, state: vec![], output })
             .unwrap();
-        *backend.driver()
+        Counts::of(&requests.borrow())
     })
 }
 

@@ -4,6 +4,7 @@
 
 mod altered;
 mod case;
+mod counting;
 mod dequant;
 mod devices;
 mod engines;

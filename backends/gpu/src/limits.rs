@@ -20,7 +20,7 @@ pub(crate) const MAX_TERMS: usize = MAX_ITERATIONS * THREADS;
 pub(crate) const ATTENTION_QUERIES: usize = 16;
 /// The same on tensor cores.
 pub(crate) const TENSOR_QUERIES: usize = 64;
-/// The keys that it takes at once, which are a tile.
+/// The keys that such a group takes at once, which are a tile.
 pub(crate) const ATTENTION_KEYS: usize = 32;
 /// The columns of a head's result that it computes.
 pub(crate) const ATTENTION_COLUMNS: usize = 128;
@@ -36,3 +36,5 @@ pub(crate) const TEAM_ROWS: usize = 4;
 pub(crate) const MAX_TEAM: usize = 64;
 /// The threads, the weight rows and the tokens of one group of a matmul on tensor cores.
 pub(crate) const TENSOR_TILE: usize = 128;
+/// A launch on tensor cores may take so many times more products than another.
+pub(crate) const TENSOR_SPEEDUP: usize = 64;

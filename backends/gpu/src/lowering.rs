@@ -100,11 +100,6 @@ impl<'a, M> StepTensors<'a, M> {
         self.constants.expect("the op's lowering has constants").columns(index * length, length)
     }
 
-    /// Reads back each token's chosen experts, which are the second input. Without one, a token has none.
-    pub fn expert_ids(&self, queue: &mut Queue<M>) -> Result<Vec<Vec<f32>>, BackendError> {
-        if self.inputs.len() > 1 { self.read_input(queue, 1) } else { Ok(vec![Vec::new(); self.tokens()]) }
-    }
-
     /// Reads back each token's row of an input.
     pub fn read_input(&self, queue: &mut Queue<M>, input: usize) -> Result<Vec<Vec<f32>>, BackendError> {
         let view = &self.call.inputs[input];

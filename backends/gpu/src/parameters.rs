@@ -7,7 +7,7 @@ pub const PARAMETER_WORDS: usize = 20;
 /// Words in the second block, which only the kernels that are compiled with the file `more` read.
 pub const MORE_WORDS: usize = 17;
 
-/// The settings of a launch. `common.wgsl` and `common.cu` say what each means to a kernel.
+/// The settings of a launch. `common.wgsl` and `common.cu` give their usual meanings, and a kernel's own file any others.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Parameters {
     pub rounding: Precision,

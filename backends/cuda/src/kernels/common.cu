@@ -12,7 +12,8 @@ enum Operation : unsigned {
     COPY, ADD, MUL, SILU, GELU, GELU_TANH, SIGMOID, SCALE, SOFT_CAP, SELECT, MUL_ADD, SOFT_STEP, RENORMALISE, MUL_RUNS
 };
 
-// In the order in which `layerdiff_core::launch` writes them.
+// The operands' places, and then what the host's `Parameters::words` writes. A kernel that gives a field another meaning
+// says so at its top.
 struct Parameters {
     Place y, a, b;
     unsigned tokens, columns;  // The shape of y.

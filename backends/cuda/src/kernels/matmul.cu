@@ -99,6 +99,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
             Packed packed[TEAM_ROWS];
 #pragma unroll
             for (unsigned r = 0; r < TEAM_ROWS; r++) packed[r] = load(p, planes, spot(p, row + r, span, index + r * spans));
+            // A team has at most 64 members, so the last argument is 0.
             add_span(sums, packed, inputs, p.a.stride, tokens, p.heads >> 8);
             // Where a span's pairs of chunks lie apart, a team's spans still cover a whole run of the row.
             inputs += members * SPAN * CHUNK;

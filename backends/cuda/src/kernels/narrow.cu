@@ -7,9 +7,6 @@ KERNEL(x, b) {
     const auto input = [&](unsigned k) { return chunk * CHUNK + k < p.depth ? x[p.a.at(token, chunk * CHUNK + k)] : 0.0f; };
     Words pairs;
 #pragma unroll
-    for (unsigned i = 0; i < 4; i++) {
-        const float low = input(2 * i), high = input(2 * i + 1);
-        pairs.word[i] = p.rounding == BF16 ? narrow_pair<true>(low, high) : narrow_pair<false>(low, high);
-    }
+    for (unsigned i = 0; i < 4; i++) pairs.word[i] = rounded_pair(p, input(2 * i), input(2 * i + 1));
     reinterpret_cast<Words*>(y + p.y.offset)[chunk * p.tokens + token] = pairs;
 }

@@ -10,9 +10,7 @@ KERNEL(keys, values) {
         const unsigned row = tile * 32 + key - p.first;
         return row < p.count && column < width ? cache[place.at(row, kv_head * width + column)] : 0.0f;
     };
-    const auto pair = [&](float low, float high) {
-        return __uint_as_float(p.rounding == BF16 ? narrow_pair<true>(low, high) : narrow_pair<false>(low, high));
-    };
+    const auto pair = [&](float low, float high) { return __uint_as_float(rounded_pair(p, low, high)); };
     Quad* packed = reinterpret_cast<Quad*>(y + p.y.at(blockIdx.y, kv_head * 32 * p.bits));
     for (unsigned i = threadIdx.x / 32; i < 2 * steps; i += THREADS / 32) {
         Quad of_keys, of_values;

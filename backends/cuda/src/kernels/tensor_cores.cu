@@ -1,4 +1,4 @@
-// The instructions of sm_80 and later that `tensor_matmul.cu` needs. The host has its own version of each.
+// The instructions of sm_80 and later that the kernels for tensor cores need. The host's `own_ptx.h` has a version of each.
 
 #ifdef __CUDA_ARCH__
 // Rounds two values to 16 bits, to the nearest and ties to even. The first takes the low half.
@@ -48,3 +48,8 @@ __device__ inline void wait_for_batches() {
     asm volatile("cp.async.wait_group %0;" ::"n"(LEFT) : "memory");
 }
 #endif
+
+// `narrow_pair`, to the type of the launch's results.
+__device__ inline unsigned rounded_pair(const Parameters& p, float low, float high) {
+    return p.rounding == BF16 ? narrow_pair<true>(low, high) : narrow_pair<false>(low, high);
+}

@@ -10,6 +10,7 @@ use layerdiff_core::{BackendError, GeneralAttention, Layout, Precision};
 
 use crate::limits::{
     ATTENTION_COLUMNS, ATTENTION_KEYS, ATTENTION_QUERIES, MAX_GROUPS, MAX_ITERATIONS, MAX_TERMS,
+    TENSOR_SPEEDUP,
 };
 use crate::lowering::{Lowering, StepTensors};
 use crate::ops::cache::{append, consecutive};
@@ -60,8 +61,7 @@ fn attend<M>(queue: &mut Queue<M>, step: &StepTensors<M>, op: &GeneralAttention)
     let padded = padded_head(op).filter(|_| suits_tensor_cores);
     let pass = pass_size(queue, op, split, padded)?;
     let work = all_keys.len().min(pass) * op.heads * op.head_dim.max(op.value_dim);
-    // Tensor cores may take many more products in one launch.
-    let work = if padded.is_some() { work / 64 } else { work };
+    let work = if padded.is_some() { work / TENSOR_SPEEDUP } else { work };
     let layouts = [step.y.layout, step.inputs[0].layout, bias.layout, chosen.layout, partials];
     let batch = queue.rows_at_once(&layouts, work)?.min(MAX_GROUPS * ATTENTION_QUERIES / op.group());
     let partials = queue.scratch(batch, partials.columns)?;

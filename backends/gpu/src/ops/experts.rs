@@ -6,7 +6,6 @@ use layerdiff_core::{BackendError, Weight, expert_index};
 
 use super::matrices::with_whole_chunks;
 use crate::decoder::Decoder;
-use crate::launcher::F32Buffer;
 use crate::limits::{CHUNK, MAX_GROUPS, MAX_ITERATIONS};
 use crate::lowering::{Lowering, StepTensors};
 use crate::matrix::DeviceMatrix;
@@ -31,8 +30,8 @@ pub fn softmax<M>() -> Lowering<M> {
 /// A router's softmax is its weights when every expert is chosen.
 pub fn softmax_into<M>(queue: &mut Queue<M>, p: Parameters, y: Operand<M>, logits: Operand<M>) -> Queued {
     let ids = Vec::from_iter((0..y.layout.columns).map(|id| id as f32));
-    let ids = F32Buffer::upload(queue.device, &ids)?;
-    queue.launch_rows(RouterWeights, p, &[y, logits, ids.repeated(y.layout.rows)], &[])
+    let ids = queue.repeated(y.layout.rows, &ids)?;
+    queue.launch_rows(RouterWeights, p, &[y, logits, ids.view()], &[])
 }
 
 fn routing<M>(routine: Routine, operation: Operation) -> Lowering<M> {
@@ -98,7 +97,7 @@ fn all_at_once<M>(queue: &mut Queue<M>, step: &StepTensors<M>, stack: &DeviceMat
 
 /// Reads the ids back, and launches the same kernel for each token and slot.
 fn one_by_one<M>(queue: &mut Queue<M>, step: &StepTensors<M>, keeps_uploads: bool) -> Queued {
-    for (token, ids) in step.expert_ids(queue)?.into_iter().enumerate() {
+    for (token, ids) in step.read_input(queue, 1)?.into_iter().enumerate() {
         let [y, x] = [step.y, step.inputs[0]].map(|tensor| tensor.rows(&(token..token + 1)));
         for (slot, id) in ids.into_iter().enumerate() {
             let Some(expert) = expert_index(id.into(), step.matrices.len()) else { continue };

@@ -7,7 +7,7 @@ use layerdiff_core::{BackendError, Layout, Matmul, Precision, Segment, Weight, e
 
 use crate::decoder::Decoder;
 use crate::launcher::F32Buffer;
-use crate::limits::{CHUNK, TENSOR_TILE, TILE_TOKENS};
+use crate::limits::{CHUNK, TENSOR_SPEEDUP, TENSOR_TILE, TILE_TOKENS};
 use crate::lowering::{Lowering, StepTensors};
 use crate::matrix::{DeviceMatrix, MatrixPart};
 use crate::parameters::{Operation, Parameters};
@@ -106,10 +106,9 @@ fn on_tensor_cores<M>(
     parts: &[MatrixPart<M>],
     tokens: Range<usize>,
 ) -> Queued {
-    /// Tensor cores may take so many times more products in one launch.
-    const SPEEDUP: usize = 64;
     let (x, p @ Parameters { depth, count, .. }) = (step.inputs[0], parts[0].parameters);
-    let most = queue.rows_at_once(&[step.y.columns(0, count).layout, x.layout], count * depth / SPEEDUP)?;
+    let most =
+        queue.rows_at_once(&[step.y.columns(0, count).layout, x.layout], count * depth / TENSOR_SPEEDUP)?;
     let whole_tiles =
         if (TENSOR_TILE..tokens.len()).contains(&most) { most - most % TENSOR_TILE } else { most };
     cut(tokens, whole_tiles).try_for_each(|tokens| {

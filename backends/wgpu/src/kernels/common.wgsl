@@ -1,6 +1,7 @@
 // What every kernel starts with. Bindings 1 to 3 are a routine's y, a and b, and 4 to 6 its decoder's planes.
 
-// In the order in which `layerdiff_core::launch` writes them.
+// The operands' places, and then what the host's `Parameters::words` writes. A kernel that gives a field another meaning
+// says so at its top.
 struct Parameters {
     // The offset and the row stride of each operand.
     y: vec2<u32>,
