@@ -12,9 +12,6 @@ use crate::fast::level::SimdLevel;
 use crate::fast::scalars::float_at;
 use crate::fast::vector::{Floats, VectorAt};
 
-/// How many bytes ahead of their use scales and biases are prefetched, where they lie apart from the codes.
-const GROUPS_AHEAD: usize = 192;
-
 /// Decodes the blocks of one matrix. A block is a fixed number of consecutive values, and never crosses the end of a row.
 pub(crate) trait BlockDecoder: Copy + Sync {
     /// Values in a block.
@@ -50,7 +47,7 @@ pub(crate) fn with_decoder(weight: &Weight, work: impl WithDecoder) -> bool {
             |$block:ident, $index:ident| let $name:ident = $shared:expr, |$at:ident| $decode:expr
         ) => {
             blocks!($bytes, $size, $values, $given => $extra: $type,
-                |_simd, blocks, first, out| for (offset, (out, $block)) in out.iter_mut().zip(blocks).enumerate() {
+                |blocks, first, out| for (offset, (out, $block)) in out.iter_mut().zip(blocks).enumerate() {
                     let (_, $index) = ($block, first + offset);
                     *out = $shared;
                 },
@@ -58,7 +55,7 @@ pub(crate) fn with_decoder(weight: &Weight, work: impl WithDecoder) -> bool {
         };
         (
             $bytes:expr, $size:expr, $values:expr, $given:expr => $extra:tt: $type:ty,
-            |$simd:ident, $blocks:ident, $first:ident, $out:ident| $fill:expr, |$block:ident, $name:ident, $at:ident| $decode:expr
+            |$blocks:ident, $first:ident, $out:ident| $fill:expr, |$block:ident, $name:ident, $at:ident| $decode:expr
         ) => {{
             #[derive(Clone, Copy)]
             struct Blocks<'a>(&'a [[u8; $size]], $type);
@@ -73,7 +70,7 @@ pub(crate) fn with_decoder(weight: &Weight, work: impl WithDecoder) -> bool {
                     (firsts, count): ([usize; ROWS], usize),
                     take: impl FnMut(Place, S::f32s),
                 ) {
-                    let ($simd, $extra) = (simd, self.1);
+                    let $extra = self.1;
                     each_vector::<S, _, { $size }, { $values }, { STRETCH / $values }, ROWS>(
                         simd,
                         (self.0, firsts, count),
@@ -99,7 +96,7 @@ pub(crate) fn with_decoder(weight: &Weight, work: impl WithDecoder) -> bool {
     macro_rules! affine {
         ($affine:expr, $bits:expr, $values:expr) => {
             blocks!($affine.codes, $values * $bits / 8, $values, Groups::of($affine, $values) => groups: Groups<'a>,
-                |simd, _blocks, first, out| groups.fill(simd, first, out),
+                |_blocks, first, out| groups.fill(first, out),
                 |codes, factors, at| affine::<S, $bits>(codes, at, *factors))
         };
     }
@@ -188,10 +185,7 @@ impl<'a> Groups<'a> {
 
     /// Gives each block from `first` on its scale and its bias.
     #[inline(always)]
-    fn fill(self, simd: impl SimdLevel, first: usize, out: &mut [(f32, f32)]) {
-        let ahead = (first >> self.shift) * self.precision.size() + GROUPS_AHEAD;
-        simd.prefetch(self.scales.as_ptr().wrapping_add(ahead));
-        simd.prefetch(self.biases.as_ptr().wrapping_add(ahead));
+    fn fill(self, first: usize, out: &mut [(f32, f32)]) {
         match self.precision {
             Precision::F32 => self.fill_from::<4>(Precision::F32, first, out),
             Precision::F16 => self.fill_from::<2>(Precision::F16, first, out),
