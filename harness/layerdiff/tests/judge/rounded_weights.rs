@@ -3,8 +3,8 @@
 use layerdiff::Precision::{Bf16, F16, F32};
 use layerdiff::ndarray::{Array2, ArrayViewMut2, Axis, s};
 use layerdiff::{
-    Conv, Encoding, Fault, GatedDelta, Op, OpRun, Precision, RmsNorm, Rounding, Schedule, Weight, dequantize,
-    reference,
+    Conv, Encoding, Fault, GatedDelta, Ggml, Op, OpRun, Precision, RmsNorm, Rounding, Schedule, Weight,
+    dequantize, reference,
 };
 
 use crate::healthy::{
@@ -54,6 +54,24 @@ fn quantized_in_blocks(
     let mut w = dequantize(weight);
     w.exact_chunks_mut(block).into_iter().for_each(|block| quantize(block, bits, precision));
     w
+}
+
+/// A kernel that dequantizes into bf16 makes every weight of ±(1 + 3/1024) too small by 0.3%.
+#[test]
+fn a_matrix_with_one_scale_rounds_one_way() {
+    let block = |signs: &[f32]| {
+        let codes = signs
+            .chunks(2)
+            .map(|pair| if pair[0] > 0.0 { 0x09 } else { 0x07 } | if pair[1] > 0.0 { 0x90 } else { 0x70 });
+        Vec::from_iter(F16.encode(&[1.0 + 3.0 / 1024.0]).into_iter().chain(codes))
+    };
+    let bytes = random(OUTPUTS, INPUTS, 1.0, F32, 5).as_slice().unwrap().chunks(32).flat_map(block).collect();
+    let weight = Weight::new("w", OUTPUTS, INPUTS, Encoding::Ggml(Ggml::Q4_0, bytes)).unwrap();
+    let (x, exact) = (random(TOKENS, INPUTS, 1.0, Bf16, 3), dequantize(&weight));
+    for held in [exact.mapv(f32::signum), exact.clone()] {
+        assert!(judge(&matmul(&weight), &[&x], &product(&x, &held, dot), Bf16, &[]).is_none());
+    }
+    assert!(judge(&matmul(&weight), &[&x], &product(&x, &(exact * 0.97), dot), Bf16, &[]).is_some());
 }
 
 #[test]

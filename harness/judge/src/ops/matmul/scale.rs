@@ -44,7 +44,9 @@ fn coefficients(weight: &Weight, piece: &Piece) -> Coefficients {
         bias: E * k / 8.0,
         shared: accumulator(piece) * k.sqrt(),
     };
-    let mut round_weights = |u: f64| {
+    let mut round_weights = |to: Precision| {
+        let u = to.unit_roundoff();
+        coefficients.bias += common_rounding(weight, to);
         coefficients.q += square(u);
         coefficients.y += square(u);
         coefficients.b += 2.0 * square(u);
@@ -52,13 +54,13 @@ fn coefficients(weight: &Weight, piece: &Piece) -> Coefficients {
     // Weights may be rounded on their way to the multiplier.
     let fits = |to: Precision| fits(weight, to);
     if is_rounded(weight, piece) {
-        round_weights(held_in(piece).unit_roundoff());
+        round_weights(held_in(piece));
     } else if piece.precision != Precision::F32 && (piece.weights.is_some() || !fits(piece.precision)) {
-        round_weights(u);
+        round_weights(piece.precision);
     }
     if (piece.allow.has(Rounding::Tf32) || piece.allow.has(Rounding::F16Activations)) && !fits(Precision::F16)
     {
-        round_weights(U_TF32);
+        round_weights(Precision::F16);
     }
     if rounds_scales(weight, held_in(piece)) {
         // One scale may serve the whole matrix, as NVFP4's global scale and NF4's levels do.
@@ -81,6 +83,26 @@ fn coefficients(weight: &Weight, piece: &Piece) -> Coefficients {
         coefficients.shared += 1.0 / 254.0;
     }
     coefficients
+}
+
+/// The share by which rounding a matrix to the type `to` changes its products on the whole, from a sample of its rows.
+/// That is next to nothing unless few values fill the matrix, as when all of its blocks have one scale.
+fn common_rounding(weight: &Weight, to: Precision) -> f64 {
+    const ROWS: usize = 8;
+    let (mut w, mut errors) = (vec![0.0; weight.columns()], vec![0.0; weight.columns()]);
+    let shares = (0..weight.rows()).step_by(weight.rows().div_ceil(ROWS).max(1)).map(|row| {
+        dequantize_row(weight, row, &mut w);
+        fill(
+            &mut errors,
+            [&w],
+            #[inline(always)]
+            move |[w]| to.round(w) - w,
+        );
+        f64::from(dot(&errors, &w) / dot(&w, &w))
+    });
+    let shares = Vec::from_iter(shares.filter(|share| share.is_finite()));
+    // A weight that underflows loses more, which is no rounding to allow for.
+    (shares.iter().sum::<f64>() / shares.len().max(1) as f64).abs().min(to.unit_roundoff())
 }
 
 pub(crate) fn expect(op: &Matmul, piece: &Piece, effort: Effort) -> Expectation {
