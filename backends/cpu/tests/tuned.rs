@@ -40,6 +40,9 @@ proptest! {
         prop_assert_eq!(y.mapv(f64::from), plain);
         prop_assert_eq!(squares, x.abs().mapv(|x| x as f32).dot(&w.pow2().t()));
         prop_assert_eq!(MatmulInput::allowing_bf16(x.view(), &weight).times(&weight), y);
+        let (narrow, ids) = (x.mapv(|x| x as f32), Array2::zeros((tokens, 1)));
+        let rough = fast::rough_product(&Op::ExpertMatmul([weight.clone()].into()), &[narrow.view(), ids.view()]);
+        prop_assert_eq!(rough, narrow.dot(&w.t()));
         // Inputs that bf16 does not hold must not be rounded to it.
         let finer = x + 1e-3;
         prop_assert_eq!(MatmulInput::allowing_bf16(finer.view(), &weight).times(&weight), MatmulInput::new(finer.view()).times(&weight));

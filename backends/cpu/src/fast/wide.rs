@@ -68,7 +68,7 @@ fn with_vectors<S: SimdLevel, const VECTORS: usize>(
     for start in (0..words).step_by(DEPTH) {
         let block = &mut block[..DEPTH.min(words - start)];
         transpose(simd, rows, start, block);
-        for (index, (x, totals)) in operands.iter().zip(totals.chunks_mut(tokens)).enumerate() {
+        for (index, (x, totals)) in operands.iter().zip(totals.chunks_mut(tokens.max(1))).enumerate() {
             for w in block.as_flattened_mut().iter_mut().filter(|_| index == 1) {
                 *w = simd.mul_f32s(*w, *w);
             }
@@ -84,7 +84,7 @@ fn with_vectors<S: SimdLevel, const VECTORS: usize>(
             }
         }
     }
-    for (y, totals) in outputs.iter_mut().zip(totals.chunks(tokens)) {
+    for (y, totals) in outputs.iter_mut().zip(totals.chunks(tokens.max(1))) {
         for (y, totals) in y.outer_iter_mut().zip(totals) {
             y.into_slice().expect("contiguous rows").copy_from_slice(&cast_slice(totals)[..rows.len()]);
         }

@@ -49,7 +49,7 @@ fn expect(piece: &Piece, effort: Effort) -> Expectation {
     let holds = |precision: Precision, y: f64| f64::from(precision.round(y as f32)) == y;
     let variance = value.mapv(|y| {
         let is_exact = holds(held, y) && (holds(Precision::Bf16, y) || holds(Precision::F16, y));
-        if is_exact && effort == Effort::Unrecorded {
+        if is_exact && matches!(effort, Effort::Unrecorded | Effort::Screen) {
             return 0.0;
         }
         // A scale is √3 standard deviations, and the error of a constant is there in full every time.

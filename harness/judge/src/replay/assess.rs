@@ -135,7 +135,7 @@ impl<'a> ObservedOp<'a> {
         let Some(inherited) = &self.inherited else {
             return Some(self.assess(plain)).filter(|assessment| assessment.status == Status::Right);
         };
-        if inherited.has_met_edge || plain == PlainRows::All {
+        if inherited.has_met_edge || plain == PlainRows::All || self.other_convention().is_some() {
             return None;
         }
         let assumptions = self.assumptions(|_| Assumption::Noise);

@@ -96,6 +96,16 @@ impl Estimate {
         }
     }
 
+    /// How many values it holds, with those of its copies.
+    pub fn size(&self) -> usize {
+        self.values.len() * (1 + self.perturbations.len())
+    }
+
+    /// Whether it has this many perturbed copies, or more.
+    pub fn has_copies(&self, count: usize) -> bool {
+        self.perturbations.len() >= count
+    }
+
     /// Whether it is known with no uncertainty, as a record usually is.
     pub fn is_exact(&self) -> bool {
         self.perturbations.is_empty()
@@ -186,7 +196,11 @@ impl Estimate {
         let is_unmoved = |copy: &ArcArray2<f32>| {
             copy.iter().zip(&result.values).all(|(moved, value)| moved == value || value.is_nan())
         };
-        if matches!(rules.output, OutputKind::Whole) && result.perturbations.iter().all(is_unmoved) {
+        let has_tried_both_sides = !(sampling.is_screen() && result.has_met_edge);
+        if matches!(rules.output, OutputKind::Whole)
+            && has_tried_both_sides
+            && result.perturbations.iter().all(is_unmoved)
+        {
             result = Self::recorded(result.values);
         }
         (is_exact || result.is_whole(engine)).then_some(result)

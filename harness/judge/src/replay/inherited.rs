@@ -72,15 +72,16 @@ impl InheritedNoise {
         if inputs.iter().all(|input| input.is_exact()) || rows.is_empty() {
             return None;
         }
-        let rules = ops::rules(operands.op);
+        let (rules, copies, all) = (ops::rules(operands.op), sampling.copies(), Sampling::Full.copies());
+        // This much of what a screen's copies show is there whatever the other copies would show.
+        let certain = copies as f32 / all as f32;
         if rules.is_choice() {
-            return row_noise(inputs, engine).map(Self::independent);
+            return row_noise(inputs, engine).map(|noise| Self::independent(noise * certain));
         }
         // The errors of a product need no centre, and a screen passes only an output that is near enough to stand for it.
-        let replay =
-            (sampling == Sampling::Full || !operands.op.is_matmul()).then(|| operands.replay_fast(rows));
-        let centre = replay.as_deref().unwrap_or(got);
-        let (inputs, copies) = (&*at_edges(operands, inputs, engine), sampling.copies());
+        let needs_no_centre = sampling.is_screen() && operands.op.is_matmul() && inputs[0].has_copies(copies);
+        let replay = (!needs_no_centre).then(|| operands.replay_fast(rows));
+        let (centre, inputs) = (replay.as_deref().unwrap_or(got), &*at_edges(operands, inputs, engine));
         let per_gain = inputs.iter().map(|input| input.gain(engine).recip()).fold(0.0, f32::max);
         let (mut variance, mut slopes) = (Array2::<f32>::zeros(centre.dim()), 0.0);
         let mut by_copy = Array2::zeros((copies, centre.nrows()));
@@ -102,7 +103,7 @@ impl InheritedNoise {
             || sources > 1
             || inputs.iter().any(|input| input.is_mixed);
         if is_sampled {
-            raise_to_pooled(&mut variance, rows, copies as f32 / Sampling::Full.copies() as f32);
+            raise_to_pooled(&mut variance, rows, certain);
             // The copies disagree on a row's noise where it has few sources, and there the engine's may be far larger.
             for (mut variance, perturbations) in variance.outer_iter_mut().zip(by_copy.columns()) {
                 let disagreement = perturbations.std(1.0) / perturbations.sum() * copies as f32;
@@ -115,7 +116,8 @@ impl InheritedNoise {
         }
         // The squares of errors below 1e-19 underflow.
         variance += f32::MIN_POSITIVE;
-        let shared = (slopes / (copies * rows.len()) as f64).sqrt();
+        // A screen of a few rows has few slopes, so those that it lacks in one row count as 0.
+        let shared = (slopes / (copies * rows.len() + all - copies) as f64).sqrt();
         let has_met_edge = inputs.iter().any(|input| input.has_met_edge);
         Some(Self { variance, is_sampled, has_met_edge, shared, bias: largest_bias(inputs) })
     }
@@ -134,7 +136,7 @@ impl InheritedNoise {
 }
 
 /// A few perturbed copies may all miss an element's noise by chance, so each gets at least what its row and its
-/// column together suggest.
+/// column together suggest. Its own variance counts with `own_share`.
 fn raise_to_pooled(variance: &mut Array2<f32>, rows: &[Row], own_share: f32) {
     /// Every column starts as if this many rows had shown it to be average.
     const PRIOR_ROWS: f32 = 2.0;

@@ -6,6 +6,7 @@ mod edges;
 mod estimate;
 mod inherited;
 mod operands;
+mod screened;
 mod span;
 mod store;
 

@@ -17,6 +17,7 @@ use crate::replay::assumption::Assumption;
 use crate::replay::estimate::{Estimate, Sampling};
 use crate::replay::inherited::InheritedNoise;
 use crate::replay::operands::Operands;
+use crate::replay::screened::{ScreenedNode, ScreenedNodes};
 use crate::replay::span::{Source, UnrecordedSpan};
 use crate::taps::{Observation, Observer, Precisions};
 
@@ -43,18 +44,7 @@ pub(crate) struct TensorStore<'a> {
     pub source: Option<Source<'a>>,
     /// How the noise of the next unrecorded nodes is sampled.
     pub sampling: Sampling,
-    /// The nodes that were only screened, and that an estimate still depends on.
-    screened: BTreeMap<NodeId, ScreenedNode>,
-}
-
-/// What it takes to replay a screened node again.
-#[derive(Clone)]
-struct ScreenedNode {
-    observation: Observation,
-    /// Those of its inputs that were not screened themselves.
-    inputs: Vec<(NodeId, Estimate)>,
-    /// Whether its replay failed.
-    is_broken: bool,
+    screened: ScreenedNodes,
 }
 
 impl<'a> TensorStore<'a> {
@@ -74,7 +64,7 @@ impl<'a> TensorStore<'a> {
             broken: None,
             source: None,
             sampling: Sampling::Full,
-            screened: BTreeMap::new(),
+            screened: ScreenedNodes::default(),
         }
     }
 
@@ -121,15 +111,13 @@ impl<'a> TensorStore<'a> {
                     estimate.values.fill(f32::NAN);
                 }
                 if self.sampling.is_screen() {
-                    let others =
-                        self.graph.nodes[id].inputs.iter().filter(|it| !self.screened.contains_key(it));
+                    // With less noise, a choice that rounding could tip would look certain.
+                    let node = &self.graph.nodes[id];
+                    let may_tip = ops::rules(&node.op).is_choice() && !inputs.iter().all(Estimate::is_exact);
+                    let others = node.inputs.iter().filter(|&&input| !self.screened.contains(input));
                     let inputs = others.map(|input| (*input, self.estimates[input].clone())).collect();
-                    let node = ScreenedNode {
-                        observation: observation.clone(),
-                        inputs,
-                        is_broken: failure.is_some(),
-                    };
-                    self.screened.insert(id, node);
+                    let (observation, is_open) = (observation.clone(), may_tip || failure.is_some());
+                    self.screened.insert(id, ScreenedNode { observation, inputs, is_open });
                 } else {
                     self.broken = self.broken.or(failure.map(|failure| (id, failure)));
                 }
@@ -168,13 +156,7 @@ impl<'a> TensorStore<'a> {
             return;
         }
         self.estimates.retain(|&id, _| self.graph.is_kept_after(id, block));
-        let mut needed = BTreeSet::from_iter(self.estimates.keys().copied());
-        for &id in self.screened.keys().rev() {
-            if needed.contains(&id) {
-                needed.extend(&self.graph.nodes[id].inputs);
-            }
-        }
-        self.screened.retain(|id, _| needed.contains(id));
+        self.screened.keep_for(self.graph, self.estimates.keys().copied().collect());
     }
 
     /// The screen that suits this run. In 16 bits, the noise of a token after many layers has so few sources that one
@@ -191,21 +173,20 @@ impl<'a> TensorStore<'a> {
         let is_inexact =
             || self.inputs(id, observation).is_some_and(|all| !all.iter().all(Estimate::is_exact));
         self.sampling.is_screen()
-            && (self.graph.nodes[id].inputs.iter().any(|input| self.screened.contains_key(input))
+            && (self.graph.nodes[id].inputs.iter().any(|&input| self.screened.contains(input))
                 || is_inexact())
     }
 
-    /// Whether the replay of any screened node failed.
-    pub fn has_broken_screen(&self) -> bool {
-        self.screened.values().any(|node| node.is_broken)
+    /// Whether the nodes that were screened so far can serve to pass `block`.
+    pub fn can_screen(&self, block: &Block) -> bool {
+        self.screened.are_usable(block.nodes.start)
     }
 
     /// Forgets the nodes from `first` on, and samples the noise of all earlier ones that were screened in full.
     pub fn sample_in_full(&mut self, first: NodeId) {
         self.estimates.retain(|&id, _| id < first);
-        self.screened.retain(|&id, _| id < first);
         self.sampling = Sampling::Full;
-        let (graph, screened) = (self.graph, std::mem::take(&mut self.screened));
+        let (graph, screened) = (self.graph, self.screened.take_before(first));
         let kept = BTreeSet::from_iter(self.estimates.keys().copied());
         let readers =
             screened.keys().flat_map(|&id| graph.nodes[id].inputs.iter().map(move |&input| (input, id)));

@@ -46,6 +46,9 @@ pub(crate) fn causes(
     mistakes: &[&'static Mistake],
     searched: &mut BTreeSet<NodeId>,
 ) -> SpanDiagnosis {
+    if assessment.status == Status::Suspect && !span.is_searched_if_suspect(&assessment.tally) {
+        return SpanDiagnosis::default();
+    }
     // A mistake at an unknown element would need a search of its own, and rounding drowns in the noise.
     let mut mistakes = mistakes.to_vec();
     mistakes.retain(|each| !each.is_local() && each.kind != MistakeKind::Rounding);

@@ -177,7 +177,8 @@ impl<'a> PreparedMatmul<'a> {
         weighted
     }
 
-    /// The replay and scale of `columns`. A screen needs what the engine `got` in those columns, over the whole run.
+    /// The replay and scale of `columns`. A screen raises its bound where that is far from what the engine `got`, if
+    /// it is given those columns over the whole run.
     pub fn expect(&self, columns: Range<usize>, got: Option<ArrayView2<f32>>) -> Expectation {
         let weight = self.op.weight.row_range(columns.start, columns.len());
         let Some(rounded) = self.rounded else { return self.expect_from(weight, columns, got) };

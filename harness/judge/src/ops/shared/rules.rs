@@ -16,7 +16,8 @@ use crate::stats::Expectation;
 /// How much work goes into a replay and its scale. An op that has only one way may ignore it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Effort {
-    /// As `Fast`, with a lower bound of the scale that leaves out its costliest terms. It can only pass an op.
+    /// As `Fast`, with a lower bound of the scale that leaves out its costliest terms. It can only pass an op. It
+    /// serves unrecorded ops too, so it must not be above the scale of `Unrecorded` either.
     Screen,
     /// The tuned kernels, which are enough to pass an op.
     Fast,
