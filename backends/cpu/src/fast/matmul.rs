@@ -98,7 +98,7 @@ pub fn rough_product(op: &Op, inputs: &[ArrayView2<f32>]) -> Array2<f32> {
     };
     match op {
         Op::Matmul(op) => multiply(&op.weight, inputs[0], y.view_mut()),
-        Op::ExpertMatmul(experts) => multiply_experts(experts, inputs[0], inputs[1], y.view_mut(), &multiply),
+        Op::ExpertMatmul(experts) => multiply_experts(experts, inputs[0], inputs[1], y.view_mut(), multiply),
         _ => panic!("{} multiplies by no matrix", op.name()),
     }
     y
@@ -120,13 +120,16 @@ fn for_each_piece(
     parallel::for_each(pieces, |(x, y)| work(x, y));
 }
 
-/// [`expert_matmul`](crate::reference::expert_matmul), with a function like [`multiply_rows`] for each expert.
+/// Fills its last argument as [`multiply_rows`] does.
+type Multiply = fn(&Weight, ArrayView2<f32>, ArrayViewMut2<f32>);
+
+/// [`expert_matmul`](crate::reference::expert_matmul), with `multiply` for each expert.
 pub(crate) fn multiply_experts(
     experts: &[Weight],
     x: ArrayView2<f32>,
     ids: ArrayView2<f32>,
     mut y: ArrayViewMut2<f32>,
-    multiply: &(dyn Fn(&Weight, ArrayView2<f32>, ArrayViewMut2<f32>) + Sync),
+    multiply: Multiply,
 ) {
     y.fill(f32::NAN);
     let y = Mutex::new(y);

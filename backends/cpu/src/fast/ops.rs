@@ -135,7 +135,7 @@ fn apply_with_state(
             op.bias.iter().for_each(|bias| output += &aview1(bias));
         }
         Tuned::ExpertMatmul(experts) => {
-            multiply_experts(experts, inputs[0], inputs[1], output, &multiply_rows)
+            multiply_experts(experts, inputs[0], inputs[1], output, multiply_rows)
         }
         Tuned::Attention(op) => {
             let inputs = with_caches(inputs, state, segment);
