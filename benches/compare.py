@@ -21,7 +21,7 @@ PREFILL, DECODE = 128, 16
 STEPS = f"{PREFILL},1x{DECODE}"
 THREADS = len(os.sched_getaffinity(0))
 INCONCLUSIVE = 3
-TAPS = {"all taps": "*", "layer outputs": "*[0-9]", "logits": "logits"}
+TAPS = {"all taps": "*", "layer outputs": "*[0-9]", "logits": "lm_head"}
 Word = str | int | Path
 
 

@@ -157,7 +157,7 @@ fn screen<'s>(
     let assess = |(id, observation): (NodeId, &Observation)| {
         let (observed, present) = (store.observed(id, observation)?, &observation.output.as_ref()?.present);
         (observed.rows.len() == present.iter().filter(|&&is_there| is_there).count()).then_some(())?;
-        Some((id, observed.assess_screened(plain)?))
+        Some((id, observed.assess_screened(store.sampling, plain)?))
     };
     parallel::map(screened, assess).into_iter().collect()
 }

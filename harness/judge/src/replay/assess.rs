@@ -9,6 +9,7 @@ use ndarray::{ArcArray2, Array2, s};
 use crate::arrays::{flat_mut, standard};
 use crate::ops::{self, Effort, OutputKind, Piece, PreparedMatmul, TILE_COLUMNS, tile_around};
 use crate::replay::assumption::Assumption;
+use crate::replay::estimate::Sampling;
 use crate::replay::inherited::InheritedNoise;
 use crate::replay::operands::Operands;
 use crate::replay::span::UnrecordedSpan;
@@ -16,9 +17,6 @@ use crate::stats::{Expectation, Tally, USUAL_RMS, without_factor};
 
 /// After unrecorded ops, a row's errors may all stem from this few roundings.
 const SOURCES: usize = 16;
-/// One perturbed copy may give a row up to twice the variance that all of them give it. So a screen keeps to this share of
-/// the limits.
-const SCREEN_MARGIN: f64 = 0.7;
 /// An op with fewer columns than this counts as narrow.
 const NARROW: usize = 64;
 
@@ -130,8 +128,8 @@ impl<'a> ObservedOp<'a> {
         Assessment { observed: self, status, tally, assumptions, lenient }
     }
 
-    /// The assessment of an op whose inputs were only [screened](super::Sampling::Screen), if that shows it to be right.
-    pub fn assess_screened(self, plain: PlainRows) -> Option<Assessment<'a>> {
+    /// The assessment of an op whose inputs were only [screened](Sampling::Screen), if that shows it to be right.
+    pub fn assess_screened(self, sampling: Sampling, plain: PlainRows) -> Option<Assessment<'a>> {
         let Some(inherited) = &self.inherited else {
             return Some(self.assess(plain)).filter(|assessment| assessment.status == Status::Right);
         };
@@ -141,8 +139,9 @@ impl<'a> ObservedOp<'a> {
         let assumptions = self.assumptions(|_| Assumption::Noise);
         let tally = self.tally(&self.rows, &assumptions, Effort::Screen);
         let may_be_searched = self.span.as_ref().is_none_or(|span| span.is_searched_if_suspect(&tally));
-        let is_right =
-            tally.is_clean() && tally.is_within(SCREEN_MARGIN) && !(self.is_noisy(&tally) && may_be_searched);
+        let is_right = tally.is_clean()
+            && tally.is_within(sampling.share_of_limits())
+            && !(self.is_noisy(&tally) && may_be_searched);
         is_right.then(|| Assessment {
             observed: self,
             status: Status::Right,

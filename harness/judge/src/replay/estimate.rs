@@ -40,6 +40,16 @@ impl Sampling {
         self != Self::Full
     }
 
+    /// The share of the limits on `z` that it may use. By chance, one copy gives an element up to nearly three times the
+    /// variance that all of them give it, and two copies up to twice.
+    pub fn share_of_limits(self) -> f64 {
+        match self {
+            Self::Screen(1) => 0.6,
+            Self::Screen(_) => 0.7,
+            Self::Full => 1.0,
+        }
+    }
+
     fn effort(self) -> Effort {
         if self.is_screen() { Effort::Screen } else { Effort::Unrecorded }
     }

@@ -140,6 +140,8 @@ impl InheritedNoise {
 fn raise_to_pooled(variance: &mut Array2<f32>, rows: &[Row], own_share: f32) {
     /// Every column starts as if this many rows had shown it to be average.
     const PRIOR_ROWS: f32 = 2.0;
+    /// From this many rows on, one copy shows how noisy each column is.
+    const STEADY_ROWS: f32 = 64.0;
     let width = variance.ncols() as f32;
     let by_row = Array1::from_iter(
         variance.outer_iter().map(|row| reduce(flat(row), 0.0, |x| x, |a, b| a + b) / width),
@@ -151,10 +153,45 @@ fn raise_to_pooled(variance: &mut Array2<f32>, rows: &[Row], own_share: f32) {
         let weight = by_row[row].recip();
         update(&mut by_column, [flat(variance.row(row))], move |sum, [own]| *sum += weight * own);
     }
+    // In a few rows, a screen's copies may make a column look noisy by chance, so only a share of its excess counts.
+    let share = (usable.len() as f32 / STEADY_ROWS).clamp(own_share, 1.0);
+    for column in &mut by_column {
+        let mean = *column / (usable.len() as f32 + PRIOR_ROWS);
+        *column = mean - (1.0 - share) * (mean - 1.0).max(0.0);
+    }
     for &row in &usable {
-        let level = by_row[row] / (usable.len() as f32 + PRIOR_ROWS);
+        let level = by_row[row];
         update(flat_mut(variance.row_mut(row)), [&by_column], move |own, [column]| {
             *own = (own_share * *own).max(level * column)
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use layerdiff_core::{Schedule, Timeline};
+    use ndarray::Array2;
+
+    use super::{SCREEN_SHARE, Sampling, raise_to_pooled};
+    use crate::stats::tests::normal;
+
+    /// On 1,000 even columns, six copies disagree by √(2/1000), so their variance counts with 0.59.
+    #[test]
+    fn a_screen_passes_no_element_that_six_copies_would_fail_in_a_short_run() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for count in [1, 2, 3, 8, 20] {
+            let rows = Timeline::new(&Schedule::consecutive([&vec![0; count][..]])).rows;
+            let mut copy = || Array2::from_shape_simple_fn((count, 1000), || normal(&mut rng).powi(2) as f32);
+            let mut screen = copy();
+            let mut all = (0..5).fold(screen.clone(), |sum, _| sum + copy()) / 6.0;
+            raise_to_pooled(&mut screen, &rows, 1.0 / 6.0);
+            raise_to_pooled(&mut all, &rows, 1.0);
+            let largest =
+                (screen * SCREEN_SHARE / (all * 0.59)).fold(0.0, |largest, &ratio| ratio.max(largest));
+            assert!(
+                f64::from(largest).sqrt() * Sampling::Screen(1).share_of_limits() <= 1.0,
+                "{count}: {largest}"
+            );
+        }
     }
 }

@@ -18,7 +18,7 @@ pub(crate) use sums::RowSums;
 pub(crate) use tally::Tally;
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use std::f64::consts::TAU;
 
     use fastrand::Rng;
