@@ -60,6 +60,8 @@ def folder(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Path]:
 def run_shell(block: Block, script: str, shown: str | None) -> None:
     if "$LLAMA_PREFIX" in script and "LLAMA_PREFIX" not in os.environ:
         pytest.skip("the rest of the page needs llama.cpp: install micromamba, or set LLAMA_PREFIX to its folder")
+    if "TRITON_INTERPRET" in script:
+        pytest.importorskip("triton")
     shell = ["bash", "-e", "-o", "pipefail", "-c", script]
     done = subprocess.run(shell, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", check=False)
     printed = done.stderr + done.stdout
@@ -115,7 +117,9 @@ def problems(path: Path, block: Block) -> Iterator[str]:
     """The reasons why nothing would notice if the block were wrong."""
     for mark, value in block.marks.items():
         if mark == "from":
-            if lacking := missing(block.text, (ROOT / value).read_text(encoding="utf-8"), is_output=False):
+            # The excerpt may be a doctest, whose lines are comments.
+            source = re.sub(r"(?m)^\s*//[/!]", "", (ROOT / value).read_text(encoding="utf-8"))
+            if lacking := missing(re.sub(r"(?m)^\s*//[/!]", "", block.text), source, is_output=False):
                 yield f"{value} does not have: {lacking}"
         elif mark == "tested by":
             tests = value + "".join((ROOT / name).read_text(encoding="utf-8") for name in value.split())
