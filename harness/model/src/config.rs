@@ -95,7 +95,6 @@ impl Config {
         Self { path: path.to_owned(), prefix: prefix.to_owned(), values }
     }
 
-    #[cfg(feature = "text")]
     pub fn path(&self) -> &Path {
         &self.path
     }

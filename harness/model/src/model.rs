@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::checkpoint::{IntendedRoundings, Quantization};
-use crate::graph_file::{Description, GraphFile};
+use crate::graph_file::{Description, Gpt2, GraphFile};
 use crate::source::{CheckpointSource, Location};
 use crate::{Graph, ModelError, builtin, family, folder, generation, gguf};
 
@@ -37,9 +37,14 @@ impl Model {
         };
         // The config is read first, so that no weights are fetched for a model that it rules out.
         let config = folder::config(source.folder())?;
-        let family = family::read(&config)?;
-        let (graph, origins) = family.graph(source.map_weights(Quantization::read(&config)?)?)?;
-        let description = Some(Description::Built(origins, config).into());
+        let weights = || source.map_weights(Quantization::read(&config)?);
+        let (graph, description) = if let Some(gpt2) = Gpt2::read(&config)? {
+            gpt2.graph(&config, weights()?)?
+        } else {
+            let (graph, origins) = family::read(&config)?.graph(weights()?)?;
+            (graph, Description::Built(origins, config))
+        };
+        let description = Some(description.into());
         Ok(Self { description, ..Self::new(spec, Some(Location::Checkpoint(source)), graph) })
     }
 
@@ -133,7 +138,7 @@ impl Model {
         &self.graph
     }
 
-    /// Whether its graph was read from a file, and is not that of a built-in family.
+    /// Whether its graph was read from a graph file, as GPT-2's is too, and is not made of the built-in components.
     pub fn has_graph_from_file(&self) -> bool {
         matches!(self.description.as_deref(), Some(Description::Read(_)))
     }

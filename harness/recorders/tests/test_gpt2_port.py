@@ -1,4 +1,4 @@
-"""The published distilgpt2, whose family has no built-in graph: transformers' runs of it, and a port in NumPy."""
+"""The published distilgpt2: transformers' runs of it, and a port in NumPy."""
 
 import math
 import re
@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from layerdiff.graph.capture import capture
 from program import assert_clean, faults, verify
 from safetensors.numpy import load_file
 
@@ -34,9 +33,8 @@ def steps(folder):
 
 
 @pytest.fixture(scope="module")
-def judged(folder, tmp_path_factory):
-    (graph := tmp_path_factory.mktemp("gpt2") / "graph.json").write_text(capture(str(folder)).text)
-    return lambda trace: verify(folder, trace, "--graph", str(graph), "--no-save")
+def judged(folder):
+    return lambda trace: verify(folder, trace, "--no-save")
 
 
 @pytest.fixture(scope="module")

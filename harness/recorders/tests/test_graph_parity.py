@@ -12,6 +12,7 @@ import tiny_models
 import torch
 from layerdiff.graph.capture import capture
 from program import MODELS, PROGRAM, assert_clean, causes, faults, report
+from tiny import tiny
 
 FIXTURES = sorted(folder.name for folder in MODELS.iterdir())
 LINKS = ("name", "aliases", "fed", "inputs")
@@ -67,6 +68,32 @@ def computation(path):
 def test_the_ops_and_their_settings_are_the_same(fixture, captured, tmp_path):
     subprocess.run([PROGRAM, "graph", MODELS / fixture, "-o", own := tmp_path / "graph.json"], check=True)
     assert computation(captured(fixture)) == computation(own)
+
+
+def names(path):
+    """The names of each node that a trace may hold. No recorder taps the parts of a fused projection."""
+    nodes = [node for block in json.loads(path.read_text())["blocks"] for node in block["nodes"]]
+    tapped = [node for node in nodes if node["op"] != "select"]
+    return [(node["name"], set(node.get("aliases", [])), set(node.get("fed", []))) for node in tapped]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"n_inner": 40, "activation_function": "gelu", "layer_norm_epsilon": 1e-3, "tie_word_embeddings": False},
+        # The program must leave this one to transformers.
+        {"scale_attn_by_inverse_layer_idx": True},
+    ],
+)
+def test_gpt2_has_the_same_ops_and_names(settings, tmp_path, monkeypatch):
+    monkeypatch.setenv("LAYERDIFF_PYTHON", "no-such-python")
+    tiny("gpt2", **settings).save_pretrained(model := tmp_path / "model")
+    done = subprocess.run([PROGRAM, "graph", model, "-o", own := tmp_path / "own.json"], check=False)
+    assert done.returncode == (2 if "scale_attn_by_inverse_layer_idx" in settings else 0)
+    if own.exists():
+        (read := tmp_path / "read.json").write_text(capture(str(model)).text)
+        assert (computation(own), names(own)) == (computation(read), names(read))
 
 
 @pytest.mark.parametrize("fixture", FIXTURES)

@@ -54,7 +54,7 @@ def judged(trace: Path, folder: str = "model") -> dict[str, Any]:
 
 
 def test_the_graph_is_captured_once_and_with_no_code_from_the_current_folder(trace: Path) -> None:
-    model = tiny("gpt2")
+    model = tiny("phi3")
     model.save_pretrained("-model")
     layerdiff.record(model, STEPS, trace)
     for module in ("transformers", "layerdiff", "hashlib", "runpy"):

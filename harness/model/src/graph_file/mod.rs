@@ -3,6 +3,7 @@
 mod fields;
 mod fit;
 mod fused;
+mod gpt2;
 mod indices;
 mod json;
 mod matrix;
@@ -16,6 +17,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+pub use self::gpt2::Gpt2;
 use self::json::{Object, Parsed};
 use self::nodes::Problem;
 use self::tensors::Tensors;
@@ -64,10 +66,15 @@ struct Header<'a> {
 impl GraphFile {
     pub fn open(path: &Path) -> Result<Self> {
         let bytes = map_file(path).map_err(|cause| ModelError::Io { path: path.to_owned(), cause })?;
+        Self::parse(path, &bytes)
+    }
+
+    /// Messages name `path` as the source of these `bytes`.
+    fn parse(path: &Path, bytes: &[u8]) -> Result<Self> {
         let refuse = |problem: String| ModelError::file(path, problem);
         let other =
             "is not a graph file; pass one that `python -m layerdiff.graph` or `layerdiff graph` wrote";
-        let text = bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&bytes);
+        let text = bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(bytes);
         if text.starts_with(b"\xFF\xFE") || text.starts_with(b"\xFE\xFF") {
             return Err(refuse("is UTF-16 text; save it as UTF-8".to_owned()));
         } else if text.iter().take(MAX_BYTES).find(|byte| !byte.is_ascii_whitespace()) != Some(&b'{') {

@@ -6,27 +6,35 @@ use serde_json::{Map, Value, json};
 use super::{FORMAT, VERSION, indices};
 use crate::config::Config;
 use crate::origins::{self, Origins};
-use crate::{Graph, Node};
+use crate::{Block, Graph, Node};
 
 /// The file of a `graph` that was built for this `config`.
 pub fn text(graph: &Graph, origins: &Origins, config: &Config) -> String {
+    let nodes = |block: &Block| graph.nodes[block.nodes.clone()].iter().map(|own| node(graph, own, origins));
+    let blocks = Vec::from_iter(graph.blocks.iter().map(|block| (block.layer, nodes(block).collect())));
+    file(config, graph.vocabulary, &origins.unused, &blocks)
+}
+
+/// The file with these `blocks`, each of which is a layer's index, if it has one, and its nodes.
+pub fn file(
+    config: &Config,
+    vocabulary: usize,
+    unused: &[String],
+    blocks: &[(Option<usize>, Vec<Value>)],
+) -> String {
     let settings = config.keys().map(|key| (key.to_owned(), config.value(key).cloned().unwrap_or_default()));
     let header = [
         ("format", json!(FORMAT)),
         ("version", json!(VERSION)),
         ("family", json!(config.value("model_type"))),
         ("source", json!(concat!("layerdiff ", env!("CARGO_PKG_VERSION")))),
-        ("vocabulary", json!(graph.vocabulary)),
+        ("vocabulary", json!(vocabulary)),
         ("config", Value::Object(settings.collect())),
-        ("unused", json!(origins.unused)),
+        ("unused", json!(unused)),
     ];
-    let blocks = graph.blocks.iter().map(|block| {
-        let nodes = graph.nodes[block.nodes.clone()].iter().map(|own| node(graph, own, origins).to_string());
-        format!(
-            "  {{\"layer\": {}, \"nodes\": [\n   {}]}}",
-            json!(block.layer),
-            Vec::from_iter(nodes).join(",\n   ")
-        )
+    let blocks = blocks.iter().map(|(layer, nodes)| {
+        let nodes = Vec::from_iter(nodes.iter().map(Value::to_string)).join(",\n   ");
+        format!("  {{\"layer\": {}, \"nodes\": [\n   {nodes}]}}", json!(layer))
     });
     let header = header.map(|(key, value)| format!("\"{key}\": {value},\n ")).concat();
     format!("{{{header}\"blocks\": [\n{}]}}\n", Vec::from_iter(blocks).join(",\n"))
