@@ -53,5 +53,5 @@ def test_no_verdict_is_no_assertion(trace: Path, monkeypatch: pytest.MonkeyPatch
     with pytest.raises(RuntimeError, match="^cannot read .*trace.safetensors"):
         layerdiff.verify(MODEL, trace)
     monkeypatch.setenv("LAYERDIFF", str(trace))
-    with pytest.raises(RuntimeError, match="install the crate layerdiff-cli"):
+    with pytest.raises(RuntimeError, match="install layerdiff-cli"):
         layerdiff.verify(MODEL, HEALTHY)

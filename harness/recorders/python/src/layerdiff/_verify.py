@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterable, Mapping
 
 from layerdiff._sink import Names, listed
@@ -18,10 +19,14 @@ def _joined(numbers: Iterable[int]) -> str:
 
 
 def find_program() -> str:
-    name = os.environ.get("LAYERDIFF", "layerdiff")
-    program = shutil.which(name)
+    """The program that LAYERDIFF names, or else the one that pip installed for this Python, or else that on the PATH."""
+    chosen = os.environ.get("LAYERDIFF")
+    folders = None if chosen else os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    name = chosen or "layerdiff"
+    program = shutil.which(name, path=folders)
     if program is None:
-        raise RuntimeError(f"cannot find the program {name}; install the crate layerdiff-cli, or set LAYERDIFF to it")
+        remedy = "install layerdiff-cli with pip or cargo, or set LAYERDIFF to the program's path"
+        raise RuntimeError(f"cannot find the program {name}; {remedy}")
     return program
 
 
@@ -64,7 +69,7 @@ def verify(
     A wrong op, or a tap that cannot be judged, raises AssertionError with the report. If there is no verdict at
     all, as for a missing file, it raises RuntimeError. The options are those of `layerdiff verify`, and
     `names` is its `--map`, as in `{"blk{N}": "model.layers.{N}"}`. The program is the one that the variable
-    LAYERDIFF names, or else the one on the PATH.
+    LAYERDIFF names, or else the one in this Python's environment or on the PATH.
 
     A tensor-parallel run has a list of traces, one for each rank. With no trace, it judges the ids that an engine has `generated` greedily after `prompt`, which is a text or ids:
 
