@@ -6,7 +6,6 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from pathlib import Path
 
 import layerdiff
 import pytest
@@ -34,7 +33,7 @@ print(json.dumps(dict(reason="compiler-artifact", package_id=package["id"], **bu
 def run(script, folder, code=0, **variables):
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(("LAYERDIFF", "PYTHONPATH"))}
     # Compiling the bytecode of the installed packages would take most of the time.
-    variables = inherited | {"PIP_NO_COMPILE": "0"} | variables
+    variables = inherited | {"PIP_COMPILE": "0"} | variables
     done = subprocess.run(
         script, shell=True, cwd=folder, env=variables, capture_output=True, encoding="utf-8", check=False
     )
