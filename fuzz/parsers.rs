@@ -9,7 +9,8 @@ use std::sync::LazyLock;
 use layerdiff::protocol::{ProtocolError, read_hello, read_reply};
 use layerdiff::show::{Overview, TapLayout, TapView};
 use layerdiff::{
-    Check, Cpu, Diff, Import, Model, Schedule, StepWidths, Summary, Tokens, Trace, Verify, WeightsReport,
+    Case, Check, Cpu, Diff, Import, Model, Schedule, StepWidths, Suite, Summary, Tokens, Trace, Verify,
+    WeightsReport,
 };
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -176,6 +177,16 @@ pub fn graph(input: &[u8]) -> bool {
             let _ = trace.map(|trace| Verify::new(&model).run(&trace).map(|report| report.to_string()));
         }
     }
+    true
+}
+
+/// The input is a report's page, or else a saved case.
+pub fn page(input: &[u8]) -> bool {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("page.html");
+    fs::write(&path, input).unwrap();
+    let Ok(case) = Case::open(&path) else { return false };
+    let _ = Suite::default().replay_all(&case, &[]).map(|report| Summary::from(&report).html());
     true
 }
 

@@ -3,6 +3,7 @@
 mod allocator;
 mod answer;
 mod commands;
+mod invocation;
 mod options;
 mod overwrites;
 mod progress;
@@ -16,6 +17,7 @@ use layerdiff::{Error, Verdict};
 
 use crate::answer::Answer;
 use crate::commands::CommandLine;
+use crate::invocation::Given;
 use crate::terminal::{COULD_NOT_RUN, complain};
 
 fn main() -> ExitCode {
@@ -37,7 +39,9 @@ fn main() -> ExitCode {
 
 /// Runs the command and prints its answer. It gives the exit code.
 fn run(arguments: CommandLine, matches: &ArgMatches) -> u8 {
-    let answer = overwrites::refuse(&CommandLine::command(), matches).and_then(|()| arguments.command.run());
+    let command = CommandLine::command();
+    let given = Given::of(&command, matches);
+    let answer = overwrites::refuse(&command, matches).and_then(|()| arguments.command.run(&given));
     let code = match &answer {
         Err(error) => complain(&error.to_string(), matches!(error, Error::Engine(_))),
         Ok(Answer { error: Some(error), .. }) => complain(error, true),

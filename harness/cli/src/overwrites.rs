@@ -39,7 +39,7 @@ pub fn refuse(command: &Command, matches: &ArgMatches) -> Result<(), Error> {
 }
 
 /// The paths that one value of an argument names.
-fn paths_in<'a>(argument: &Arg, value: &'a OsStr) -> Vec<&'a Path> {
+pub fn paths_in<'a>(argument: &Arg, value: &'a OsStr) -> Vec<&'a Path> {
     let name = argument.get_value_names().and_then(<[_]>::first).map_or("", |name| name.as_str());
     let text = value.to_str().unwrap_or_default();
     match name {

@@ -109,6 +109,11 @@ pub enum Error {
     Io { path: PathBuf, cause: std::io::Error },
     #[error("{0} is not a saved case; pass a file that `ops`, `check` or `verify` wrote")]
     NotACase(PathBuf),
+    #[error(
+        "the page {0} holds no case; a page has one if `check`, `verify` or `ops` saved a case of at most 4 MiB, so ask for \
+         the case's own file, or run the command on the page"
+    )]
+    NoCaseInPage(PathBuf),
     #[error("{path} is a case of format version {version:?}, which this layerdiff cannot read; upgrade it")]
     NewerCase { path: PathBuf, version: String },
     #[error(

@@ -98,6 +98,7 @@ impl<D: Details> From<&Report<D>> for Summary {
             subject: report.subject.to_string(),
             sections: report.runs.iter().map(|run| run.section(&report.subject)).collect(),
             notes: report.warnings.iter().cloned().chain(error).collect(),
+            ..Self::default()
         }
     }
 }

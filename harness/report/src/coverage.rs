@@ -59,9 +59,14 @@ impl Coverage {
 
     /// Such as `add, matmul (q4_k, q6_k), rms_norm`.
     pub(crate) fn named_ops(&self) -> String {
+        self.ops_with(|formats| list(formats))
+    }
+
+    /// Each kind of op, with what `listed` makes of its formats.
+    fn ops_with(&self, listed: impl Fn(&[&str]) -> String) -> String {
         let named = |(op, formats): (&str, Vec<&str>)| match formats[..] {
             [] => op.to_owned(),
-            _ => format!("{op} ({})", list(&formats)),
+            _ => format!("{op} ({})", listed(&formats)),
         };
         Vec::from_iter(self.kinds().into_iter().map(named)).join(", ")
     }
@@ -71,22 +76,40 @@ impl Coverage {
         self.kinds().len() > MAX_NAMED
     }
 
-    /// Such as `layers 0-3 of 30, all 4 steps, 9 kinds of op, no GPU`.
-    pub(crate) fn phrase(&self) -> String {
-        let all = |total: usize, noun: &str| {
-            format!("{}{}", if total > 1 { "all " } else { "" }, count(total, noun))
-        };
-        let layers = match (self.layers.len(), self.all_layers) {
+    /// The layers, steps, ops and types, each under its title, with no op left out.
+    pub(crate) fn in_full(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let types = Vec::from_iter(self.precisions.iter().map(|each| each.name())).join(", ");
+        let (layers, steps) =
+            (self.judged_layers().unwrap_or_default(), self.judged_steps().unwrap_or_default());
+        let parts = [
+            ("layers", layers),
+            ("steps", steps),
+            ("ops", self.ops_with(|all| all.join(", "))),
+            ("types", types),
+        ];
+        parts.into_iter().filter(|(_, text)| !text.is_empty())
+    }
+
+    fn judged_layers(&self) -> Option<String> {
+        match (self.layers.len(), self.all_layers) {
             (0, None) => None,
             (0, Some(total)) => Some(format!("no tensor of its {}", count(total, "layer"))),
             (judged, Some(total)) if judged == total => Some(all(total, "layer")),
             (_, Some(total)) => Some(format!("{} of {total}", numbered("layer", self.layers.clone()))),
             (_, None) => Some(numbered("layer", self.layers.clone())),
-        };
-        let steps = self.all_steps.map(|total| match self.steps.len() {
+        }
+    }
+
+    fn judged_steps(&self) -> Option<String> {
+        self.all_steps.map(|total| match self.steps.len() {
             judged if judged == total => all(total, "step"),
             judged => format!("{} of {}", grouped(judged), count(total, "step")),
-        });
+        })
+    }
+
+    /// Such as `layers 0-3 of 30, all 4 steps, 9 kinds of op, no GPU`.
+    pub(crate) fn phrase(&self) -> String {
+        let (layers, steps) = (self.judged_layers(), self.judged_steps());
         let ops = match self.kinds().len() {
             0 => None,
             kinds if self.has_many_ops() => Some(format!("{kinds} kinds of op")),
@@ -95,6 +118,11 @@ impl Coverage {
         let gpu = self.gpu.map(|is_gpu| if is_gpu { "on a GPU" } else { "no GPU" }.to_owned());
         Vec::from_iter([layers, steps, ops, gpu].into_iter().flatten()).join(", ")
     }
+}
+
+/// Such as `all 4 steps`, or `1 step`.
+fn all(total: usize, noun: &str) -> String {
+    format!("{}{}", if total > 1 { "all " } else { "" }, count(total, noun))
 }
 
 /// The kind of op that gives a tap, as far as the usual names tell it.

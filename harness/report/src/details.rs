@@ -66,11 +66,23 @@ impl<D: Details> Run<D> {
             section.remarks.extend(titled(title, list(&more)));
         }
         section.remarks.extend(titled("allowed", self.allow.join(", ")));
+        section.covered = covered_in_full(self);
         section.left_out = left_out(self);
         section.notes = first_few(&self.warnings, "note", "more note");
         D::add_to(&mut section, self, subject);
         section
     }
+}
+
+/// What a run's verdict covers, and on what it ran.
+fn covered_in_full<D>(run: &Run<D>) -> Vec<(&'static str, String)> {
+    let device = run.device.as_ref().map(|device| match run.coverage.gpu {
+        Some(true) => format!("{device}, which is a GPU"),
+        Some(false) => format!("{device}, which is no GPU: everything ran on the processor"),
+        None => device.clone(),
+    });
+    let parts = device.map(|device| ("device", device)).into_iter().chain(run.coverage.in_full());
+    parts.filter(|_| run.judged > 0).collect()
 }
 
 /// The first few of `lines`, each after `title`, and a line that counts the rest as `noun`.

@@ -7,7 +7,7 @@ use layerdiff_model::{canonical_path, layer_of};
 use serde::{Serialize, Serializer};
 
 use crate::wording::list;
-use crate::{Observed, Picture, Reproducer};
+use crate::{CaseFile, Observed, Picture, Reproducer};
 
 /// A known mistake that reproduces what the engine gave.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -176,6 +176,9 @@ pub struct Fault {
     pub case: Option<String>,
     /// The command that replays that file.
     pub reproduce: Option<String>,
+    /// That file, if it is small enough for a page to hold.
+    #[serde(skip)]
+    pub case_file: Option<Arc<CaseFile>>,
     /// What a case is saved from. Of the faults with one kind of op and one cause, only the first has it.
     #[serde(skip)]
     pub reproducer: Option<Arc<Reproducer>>,

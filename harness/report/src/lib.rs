@@ -5,6 +5,7 @@
 //! 3. [`Run::section`] puts a run into words, to which each command adds its own through [`Details`].
 //! 4. A [`Summary`] of those sections is rendered for a terminal, as HTML, as JUnit XML or as Markdown.
 
+mod case_file;
 mod coverage;
 mod details;
 mod evidence;
@@ -21,6 +22,7 @@ pub mod summary;
 mod verdict;
 pub mod wording;
 
+pub use case_file::CaseFile;
 pub use coverage::{Coverage, op_by_name};
 pub use details::Details;
 pub use evidence::{Evidence, Ignore};

@@ -1,5 +1,6 @@
 //! The words and figures of a model's run, for `check`, `verify` and snapshots.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Formatter};
 
 use crate::shell::quoted;
@@ -49,6 +50,12 @@ impl Details for ModelRun {
         let more = [(run.forms.len(), "more form"), (run.names.len(), "more name")].into_iter();
         let more = more.filter(|(all, _)| *all > MAX_FOUND).map(|(all, noun)| count(all - MAX_FOUND, noun));
         section.remarks.extend(more.map(|more| format!("--json has {more}")));
+        section.page_headline = run.wrong_ops(input).map(|wrong| format!("{}: {wrong}", run.full_name()));
+        if !run.coverage.steps.is_empty() {
+            let widths = run.coverage.steps.iter().filter_map(|&step| input.steps.get(step).copied());
+            let widths = Vec::from_iter(BTreeSet::from_iter(widths).into_iter().map(grouped));
+            section.covered.push(("widths of steps", widths.join(", ")));
+        }
         section.table = run.table(input);
         section.top = run.prediction.as_ref().map(|prediction| run.top_tokens(prediction));
     }
@@ -80,18 +87,35 @@ impl fmt::Display for ModelInput {
 }
 
 impl Run {
+    /// Such as `1 op is wrong in f16, in 14 of 19 steps`. The outcome counts an op once in each step instead.
+    fn wrong_ops(&self, input: &ModelInput) -> Option<String> {
+        let steps = self.faults.iter().map(|fault| fault.steps);
+        let (least, most) = (steps.clone().min()?, steps.max()?);
+        let ops = match self.faults.len() {
+            1 => "1 op is".to_owned(),
+            ops => format!("{} ops are", grouped(ops)),
+        };
+        let bound = if least == most { "" } else { "up to " };
+        let steps = format!("{bound}{} of {}", grouped(most), count(input.steps.len(), "step"));
+        let is_of_ops = self.faults.iter().all(|fault| fault.tap != "tokens");
+        is_of_ops.then(|| format!("{ops} wrong {}, in {steps}", self.coverage.types()))
+    }
+
     fn table(&self, input: &ModelInput) -> ErrorTable {
         let row = |layer: &LayerError| ErrorRow {
             name: layer.name.clone(),
             is_wrong: layer.failed,
-            errors: vec![layer.own, layer.inherited, layer.drift],
+            errors: vec![layer.own_or_infinity(), layer.inherited, layer.drift],
             by_token: vec![layer.own_by_token.clone(), layer.drift_by_token.clone()],
         };
         ErrorTable {
-            caption: "Relative error on the worst token. Own is what a layer's ops add, each against its replay, and only \
-                      that decides. Drift is the distance from the reference's own run.",
-            columns: vec!["own", "drift of input", "drift of output"],
-            maps: vec!["Own error", "Drift of the output"],
+            caption: "Each figure is the relative error of the worst token. A layer's own error is what its ops add, and \
+                      only that decides the verdict. Drift is the distance from the reference's own run.",
+            map_caption: "Each row is a layer, each column a token, and a stronger colour a larger error. A fault stands \
+                          out as a row of own error, and raises the drift of all later rows.",
+            text_columns: Vec::new(),
+            columns: vec!["own error", "drift of input", "drift of output"],
+            maps: vec!["Own error", "Drift of output"],
             places: input.places.clone(),
             rows: self.layers.iter().map(row).collect(),
         }
@@ -135,7 +159,8 @@ fn write_layers(f: &mut Formatter<'_>, runs: &[&Run]) -> fmt::Result {
         Vec::from_iter([title.to_owned()].into_iter().chain(runs.iter().map(|run| cell(run))))
     };
     let errors = |layer: &LayerError| {
-        let [own, inherited] = [layer.own, layer.inherited].map(|error| error.map_or("-".to_owned(), figure));
+        let [own, inherited] =
+            [layer.own_or_infinity(), layer.inherited].map(|error| error.map_or("-".to_owned(), figure));
         format!("{:8}{inherited}", own + if layer.failed { "!" } else { "" })
     };
     let mut rows = Vec::from_iter((runs.len() > 1).then(|| row("", &|run| run.engine.clone())));

@@ -99,6 +99,13 @@ pub struct LayerError {
     pub drift_by_token: Vec<f32>,
 }
 
+impl LayerError {
+    /// `own`, which counts only finite values, or infinity if an op gave a NaN or an infinity.
+    pub(crate) fn own_or_infinity(&self) -> Option<f64> {
+        if self.own_by_token.contains(&f32::INFINITY) { Some(f64::INFINITY) } else { self.own }
+    }
+}
+
 /// The most likely next tokens.
 #[derive(Clone, Debug, Serialize)]
 pub struct Prediction {

@@ -1,5 +1,8 @@
 //! Where in a tensor the errors lie, small enough to keep and to draw.
 
+use std::cmp::Ordering;
+use std::collections::BTreeSet;
+
 /// A wrong tensor at a coarse grain, and the values around its worst element.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Picture {
@@ -15,10 +18,23 @@ pub struct Picture {
 }
 
 impl Picture {
-    /// The most tokens that are worth adding.
+    /// The stretches of a run of which a token is worth adding.
     pub const ROWS: usize = 32;
     const COLUMNS: usize = 512;
     const VALUES: usize = 48;
+
+    /// The indices of the tokens to draw, in order, among `tokens` many. They are the first wrong one, and the worst
+    /// of each stretch of the run by `compare`, so that a lone wrong one is among them.
+    pub fn choose(
+        tokens: usize,
+        first_wrong: Option<usize>,
+        compare: impl Fn(usize, usize) -> Ordering,
+    ) -> Vec<usize> {
+        let stretch = tokens.div_ceil(Self::ROWS).max(1);
+        // Of equals, `max_by` takes the last.
+        let worst = |start: usize| (start..tokens.min(start + stretch)).rev().max_by(|&a, &b| compare(a, b));
+        Vec::from_iter(BTreeSet::from_iter((0..tokens).step_by(stretch).filter_map(worst).chain(first_wrong)))
+    }
 
     /// The columns that share a cell.
     pub fn run(&self) -> usize {

@@ -15,6 +15,21 @@ pub struct Summary {
     pub sections: Vec<Section>,
     /// What bears on every section.
     pub notes: Vec<String>,
+    /// Says that a fault was planted on purpose, if one was.
+    pub planted: Option<String>,
+    /// How the program was started, if the program made this report.
+    pub invocation: Option<Invocation>,
+}
+
+/// A command line, without what may be private in it.
+#[derive(Clone, Debug, Default)]
+pub struct Invocation {
+    /// Quoted for a shell.
+    pub command: String,
+    /// What it lacks, such as `the value of --prompt`.
+    pub left_out: Vec<String>,
+    /// The name of the page's own file.
+    pub page: Option<String>,
 }
 
 /// One engine's run. It prints as the answer that a terminal leads with.
@@ -26,6 +41,8 @@ pub struct Section {
     pub verdict: Verdict,
     /// What follows the verdict's word.
     pub headline: String,
+    /// The same in more words, where a page has room for them.
+    pub page_headline: Option<String>,
     /// The faults and doubts that are spelled out.
     pub faults: Vec<Fault>,
     /// Lines that follow the faults.
@@ -34,6 +51,8 @@ pub struct Section {
     pub left_out: Vec<String>,
     /// The run's warnings.
     pub notes: Vec<String>,
+    /// What the verdict covers, each part under a title such as `layers`. A page lists it.
+    pub covered: Vec<(&'static str, String)>,
     /// The errors of its layers or taps.
     pub table: ErrorTable,
     /// What the run predicts, if it has logits.
@@ -47,6 +66,10 @@ pub struct ErrorTable {
     pub caption: &'static str,
     /// The heading of each column.
     pub columns: Vec<&'static str>,
+    /// Columns of text that come before those: each one's heading, and its text in each row.
+    pub text_columns: Vec<(&'static str, Vec<String>)>,
+    /// How to read the heat maps.
+    pub map_caption: &'static str,
     /// The title of each heat map, which draws an error of every row at every token.
     pub maps: Vec<&'static str>,
     /// The step and the position of each token in those.
@@ -93,7 +116,7 @@ impl Summary {
 
     /// What was run, and what bears on all of it.
     pub(crate) fn context(&self) -> impl Iterator<Item = &String> {
-        [&self.subject].into_iter().chain(&self.notes)
+        [&self.subject].into_iter().chain(&self.planted).chain(&self.notes)
     }
 
     /// The worst first.

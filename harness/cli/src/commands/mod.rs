@@ -19,6 +19,7 @@ use layerdiff::Error;
 use serde_json::json;
 
 use crate::answer::Answer;
+use crate::invocation::Given;
 
 /// Differential testing for LLM inference: says which op is wrong, and why.
 #[derive(Parser)]
@@ -127,15 +128,15 @@ Examples:
 
 impl Command {
     /// Runs the command, and writes the reports that it was asked for.
-    pub fn run(self) -> Result<Answer, Error> {
+    pub fn run(self, given: &Given) -> Result<Answer, Error> {
         match self {
-            Self::Check(command) => command.reports.around(|| command.run()),
-            Self::Verify(command) => command.reports.around(|| command.run()),
-            Self::Diff(command) => command.reports.around(|| command.run()),
-            Self::Ops(command) => command.reports.around(|| command.run()),
-            Self::Python(command) => command.ops.reports.around(|| command.run()),
-            Self::Weights(command) => command.reports.around(|| command.run()),
-            Self::Bisect(command) => command.subject().reports.around(|| command.run()),
+            Self::Check(command) => command.reports.around(given, || command.run()),
+            Self::Verify(command) => command.reports.around(given, || command.run()),
+            Self::Diff(command) => command.reports.around(given, || command.run()),
+            Self::Ops(command) => command.reports.around(given, || command.run()),
+            Self::Python(command) => command.ops.reports.around(given, || command.run()),
+            Self::Weights(command) => command.reports.around(given, || command.run()),
+            Self::Bisect(command) => command.subject().reports.around(given, || command.run()),
             Self::Show(command) => command.run(),
             Self::Record(command) => command.run(),
             Self::Graph(command) => command.run(),

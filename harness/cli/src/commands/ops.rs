@@ -72,7 +72,7 @@ pub struct Arguments {
     /// List the trials with the names of their sizes, and run none
     #[arg(long, conflicts_with = "ReportFiles")]
     list: bool,
-    /// Judge a saved case's output, or with --backend or --kernel run the case again
+    /// Judge the output in a saved case or an HTML report, or with --backend or --kernel run the case again
     #[arg(long, value_name = "CASE", conflicts_with_all = CHOOSING, conflicts_with_all = ["inject", "save"])]
     replay: Option<PathBuf>,
     /// Write the cases to this folder, for a program in any language

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use clap::Args;
 use layerdiff::{Error, Layers, Precision, Progress, Tokens, Verify};
-use layerdiff_report::wording::escaped;
+use layerdiff_report::wording::{escaped, list};
 
 use crate::answer::{Answer, with_token_text};
+use crate::invocation::without_root;
 use crate::options::{
     Declared, GraphOptions, Ignored, ImportOptions, PromptText, ReportFiles, Saving, token_list,
 };
@@ -83,7 +84,12 @@ impl Arguments {
             [] => verify.run_tokens(&prompt, &generated),
             traces => verify.progress(progress).run_ranks(traces),
         };
-        with_token_text(&model, || Ok(self.saving.save(with_bar(run)?, &[])))
+        let mut answer = with_token_text(&model, || Ok(self.saving.save(with_bar(run)?, &[])))?;
+        if let Some(summary) = answer.summary.as_mut().filter(|_| !self.trace.is_empty()) {
+            let names = Vec::from_iter(self.trace.iter().map(|path| without_root(path)));
+            summary.subject = format!("{}, a run of {}", list(&names), summary.subject);
+        }
+        Ok(answer)
     }
 }
 

@@ -76,3 +76,8 @@ fn protocol() {
 fn graph() {
     run("../../fuzz/seeds/graph", 1000, parsers::graph);
 }
+
+#[test]
+fn page() {
+    run("../../fuzz/seeds/page", 1000, parsers::page);
+}

@@ -14,6 +14,7 @@ mod input_forms;
 mod kernels;
 mod limits;
 mod overwrites;
+mod page;
 mod program;
 mod recording;
 mod report_files;

@@ -1,11 +1,13 @@
 //! Saves a fault of `check` or `verify` as the smallest case that still shows it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use layerdiff_core::{Matmul, Op, Row, Stage, Timeline, expert_index};
-use layerdiff_report::{Fault, Reproducer};
+use layerdiff_model::map_file;
+use layerdiff_report::{CaseFile, Fault, Reproducer};
 use ndarray::{ArcArray2, Axis, s};
 
 use super::{Case, NotPassed, SavedFault, TestOptions};
@@ -28,13 +30,15 @@ impl Report {
             for fault in &mut run.faults {
                 let Some(reproducer) = fault.reproducer.clone() else { continue };
                 backend = backend.or_else(|| candidate?.open().ok());
-                let whole = Case::of(&reproducer, fault, engine.clone());
+                let whole = Case::of(&reproducer, fault, engine.clone()).without_token_ids();
                 let smallest = whole.smallest(reproducer.spot, &mut backend).map_err(str::to_owned);
                 let saved = smallest.and_then(|(case, fails_again)| {
-                    Ok((case.save(folder).map_err(|error| error.to_string())?, fails_again))
+                    Ok((case.save(folder).map_err(|error| error.to_string())?, case, fails_again))
                 });
                 match saved {
-                    Ok((path, fails_again)) => note_saved(fault, &path, candidate.filter(|_| fails_again)),
+                    Ok((path, case, fails_again)) => {
+                        note_saved(fault, &case, &path, candidate.filter(|_| fails_again))
+                    }
                     Err(why) => run.warnings.push(format!("no case was saved for {}: {why}", fault.tap)),
                 }
             }
@@ -42,10 +46,16 @@ impl Report {
     }
 }
 
-/// Notes in `fault` where its case is, and the command that runs that on `candidate` or else judges its saved output.
-pub(crate) fn note_saved(fault: &mut Fault, case: &Path, candidate: Option<&Candidate>) {
-    fault.reproduce = Some(Candidate::replay_command(candidate, case));
-    fault.case = Some(case.display().to_string());
+/// Notes in `fault` that `case` is at `path`, and the command that runs it on `candidate` or else judges its saved
+/// output. A small file is kept too, for the page.
+pub(crate) fn note_saved(fault: &mut Fault, case: &Case, path: &Path, candidate: Option<&Candidate>) {
+    fault.reproduce = Some(Candidate::replay_command(candidate, path));
+    fault.case = Some(path.display().to_string());
+    fault.case_file = map_file(path).ok().filter(|bytes| bytes.len() <= CaseFile::MAX_BYTES).map(|bytes| {
+        let name = path.file_name().unwrap_or_default().display().to_string();
+        let has_output = case.saved_output().is_some();
+        Arc::new(CaseFile { name, description: case.to_string(), has_output, bytes: bytes.to_vec() })
+    });
 }
 
 impl Case {
@@ -57,6 +67,19 @@ impl Case {
         let saved = SavedFault { engine, problem: fault.summary().to_owned(), output };
         let (name, fault) = (fault.tap.clone(), Some(saved));
         Self { name, stages, schedule, inputs, precision, allow, cached: 0, judged, fault }
+    }
+
+    /// This case with its tokens numbered in the order in which they first come, so that it does not spell out the
+    /// prompt. Only an embedding reads the ids. The judge needs to know no more than which tokens are the same.
+    fn without_token_ids(mut self) -> Self {
+        if !self.stages.iter().any(|stage| matches!(stage.op, Op::Embed(_))) {
+            let mut numbers = BTreeMap::new();
+            for token in self.tokens_mut() {
+                let next = numbers.len() as u32;
+                *token = *numbers.entry(*token).or_insert(next);
+            }
+        }
+        self
     }
 
     /// `reproducer` with its spot in the first wrong step, if its output is wrong.

@@ -4,10 +4,12 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use layerdiff_core::{FieldSource, Op, Place, RowOptions, Schedule, Stage, Step};
-use layerdiff_model::TensorFile;
+use layerdiff_core::{Bytes, FieldSource, Op, Place, RowOptions, Schedule, Stage, Step};
+use layerdiff_model::{StoredTensor, TensorFile, map_file};
+use layerdiff_report::CaseFile;
 use layerdiff_trace::{Dtype, TensorWriter};
 use ndarray::{ArcArray2, Array2, s};
+use safetensors::SafeTensors;
 
 use super::fields::{FieldReader, FieldWriter};
 use super::{Case, SavedFault};
@@ -23,10 +25,13 @@ const CHECKSUM_KEY: &str = "checksum";
 const OUTPUT: &str = "output";
 
 impl Case {
-    /// Reads a saved case, and refuses one that is damaged.
+    /// Reads a saved case, or the one in a report's HTML page, and refuses one that is damaged.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref().to_owned();
-        let file = TensorFile::open(&path)?;
+        let file = match map_file(&path).ok().filter(|contents| CaseFile::is_page(contents)) {
+            Some(page) => in_page(&page, &path)?,
+            None => TensorFile::open(&path)?,
+        };
         match file.metadata.get(VERSION_KEY) {
             None => Err(Error::NotACase(path)),
             Some(version) if !version.parse().is_ok_and(|version: u32| (1..=VERSION).contains(&version)) => {
@@ -131,6 +136,24 @@ impl Case {
         }
         file
     }
+}
+
+/// The file that the `page` at `path` holds.
+fn in_page(page: &[u8], path: &Path) -> Result<TensorFile, Error> {
+    let damaged =
+        |problem: &dyn ToString| Error::DamagedCase { path: path.to_owned(), problem: problem.to_string() };
+    let bytes = CaseFile::bytes_in(page).ok_or_else(|| Error::NoCaseInPage(path.to_owned()))?;
+    let bytes = Bytes::from(bytes.map_err(|problem| damaged(&problem))?);
+    let (_, header) = SafeTensors::read_metadata(&bytes).map_err(|cause| damaged(&cause))?;
+    let views = SafeTensors::deserialize(&bytes).map_err(|cause| damaged(&cause))?.tensors();
+    let tensors = views.into_iter().map(|(name, view)| {
+        let (dtype, shape, bytes) = (view.dtype(), view.shape().to_vec(), bytes.slice_ref(view.data()));
+        (name, StoredTensor { dtype, shape, bytes })
+    });
+    Ok(TensorFile {
+        tensors: tensors.collect(),
+        metadata: header.metadata().clone().into_iter().flatten().collect(),
+    })
 }
 
 /// FNV-1a over every field but itself. It shows damage, and proves nothing more.

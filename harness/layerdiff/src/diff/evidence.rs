@@ -9,7 +9,7 @@ use layerdiff_report::{Cause, Evidence, Fault, Gap, Picture, WorstElement};
 use layerdiff_trace::Trace;
 use layerdiff_trace::compare::{
     Activations, Alignment, Caveat, Differences, Divergence, DivergenceKind, Doubt, NoiseFloor, TapPair,
-    TokenPair, TwoEngines, activation_precision, gaps, is_embedding, may_have_experts,
+    TapToken, TokenPair, TwoEngines, activation_precision, gaps, is_embedding, may_have_experts,
 };
 use layerdiff_trace::logits::LOGITS;
 
@@ -176,13 +176,14 @@ fn fault(Divergence { at, kind, doubt }: &Divergence, name: &str, tap: &TapPair)
             let beyond =
                 Vec::from_iter(errors.iter().filter(|token| token.1 > *limit || token.1.is_infinite()));
             let worst = beyond.iter().rev().max_by(|a, b| a.1.total_cmp(&b.1));
+            let element = worst.and_then(|token| worst_element(tap, token.0));
             Fault {
                 steps: beyond.chunk_by(|a, b| a.0.step == b.0.step).count(),
-                worst: worst.and_then(|token| worst_element(tap, token.0)),
                 error: worst.map(|token| token.1),
                 limit: Some(*limit),
                 pattern: format!("{} of {}", beyond.len(), count(errors.len(), "token")),
-                picture: Some(Box::new(picture(tap, errors))),
+                picture: Some(Box::new(picture(tap, errors, at, element.as_ref()))),
+                worst: element,
                 ..fault
             }
         }
@@ -216,16 +217,32 @@ fn worst_element(tap: &TapPair, pair: TokenPair) -> Option<WorstElement> {
     Some(WorstElement { step, position, column, got, expected: expected.into(), ratio: f64::NAN })
 }
 
-/// A picture of the worst token in each part of the run.
-fn picture(tap: &TapPair, errors: &[(TokenPair, f64)]) -> Picture {
-    let parts = errors.chunks(errors.len().div_ceil(Picture::ROWS));
-    let worst = parts.filter_map(|tokens| Some(tokens.iter().max_by(|a, b| a.1.total_cmp(&b.1))?.0));
+/// A picture of the `first` wrong token, of the worst in each part of the run, and of the values around `element`.
+fn picture(
+    tap: &TapPair,
+    errors: &[(TokenPair, f64)],
+    first: &TapToken,
+    element: Option<&WorstElement>,
+) -> Picture {
+    let first =
+        errors.iter().position(|(pair, _)| (pair.step, pair.position) == (first.step, first.position));
+    let chosen = Picture::choose(errors.len(), first, |a, b| errors[a].1.total_cmp(&errors[b].1));
+    let worst = chosen.iter().map(|&index| errors[index].0);
     let width = worst.clone().filter_map(|pair| Some(tap.tensors(pair)?[0].width)).max();
     let mut picture = Picture { width: width.unwrap_or(0), ..Picture::default() };
-    for (position, [trusted, other]) in worst.filter_map(|pair| Some((pair.position, tap.rows(pair)?))) {
+    let mut around = None;
+    for (pair, [trusted, other]) in worst.filter_map(|pair| Some((pair, tap.rows(pair)?))) {
         let size = trusted.mean_square().sqrt();
         let elements = trusted.zip(&other).map(|(column, expected, got)| (column, got, expected, size));
-        picture.add(position, &Vec::from_iter(elements));
+        let elements = Vec::from_iter(elements);
+        picture.add(pair.position, &elements);
+        if let Some(element) = element.filter(|it| (it.step, it.position) == (pair.step, pair.position)) {
+            around =
+                elements.iter().position(|it| it.0 == element.column).map(|at| (pair.position, at, elements));
+        }
+    }
+    if let Some((position, index, elements)) = around {
+        picture.show_around(position, index, &elements);
     }
     picture
 }

@@ -42,12 +42,16 @@ impl Details for Comparison {
         let row = |tap: &TapDistance| ErrorRow {
             name: tap.tap.clone(),
             is_wrong: run.faults.iter().any(|fault| fault.tap == tap.tap),
-            errors: vec![Some(tap.median), Some(tap.worst), Some(tap.limit), tap.twin],
+            errors: vec![Some(tap.median), Some(tap.limit), Some(tap.worst), tap.twin],
             by_token: vec![tap.by_token.clone()],
         };
         section.table = ErrorTable {
-            caption: "Relative error of B against A. The limit is the largest median that the earlier taps explain.",
-            columns: vec!["median token", "worst token", "limit", "twin"],
+            caption: "Each figure is a relative error of B against A. The limit here is that of the median token: the \
+                      largest error that the earlier taps explain.",
+            map_caption: "Each row is a tap, each column a token, and a stronger colour a larger error. Rounding grows \
+                          slowly from row to row, and a fault is a jump.",
+            text_columns: Vec::new(),
+            columns: vec!["median token", "limit of the median", "worst token", "twin's median"],
             maps: vec!["Distance of B from A"],
             places: run.places.clone(),
             rows: shown_taps(run).into_iter().map(row).collect(),

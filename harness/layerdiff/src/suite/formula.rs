@@ -221,7 +221,7 @@ impl FormulaRunner<'_> {
         match self.suite.folder.as_ref().map(|folder| case.save(folder)) {
             None => {}
             Some(Err(error)) => self.run.evidence.warnings.push(format!("no case was saved: {error}")),
-            Some(Ok(path)) => note_saved(fault, &path, None),
+            Some(Ok(path)) => note_saved(fault, &case, &path, None),
         }
     }
 

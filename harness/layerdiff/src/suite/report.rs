@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Formatter};
 
 use layerdiff_core::{Allow, Backend, BackendError};
-use layerdiff_report::summary::Section;
+use layerdiff_report::summary::{ErrorRow, ErrorTable, Section};
 use layerdiff_report::wording::{count, grouped, list, titled};
 use layerdiff_report::{Details, Evidence, Gap, Ignore};
 use serde::Serialize;
@@ -106,6 +106,7 @@ impl SuiteRunBuilder {
                 return Ok(None);
             }
         };
+        self.evidence.coverage.precisions.extend((verdict != Verdict::Skipped).then_some(case.precision));
         let trial = self.trial(&case.name);
         trial.verdict = trial.verdict.max(verdict);
         trial.judged += usize::from(verdict != Verdict::Skipped);
@@ -149,6 +150,28 @@ impl SuiteRunBuilder {
 }
 
 impl SuiteRun {
+    /// A row for each trial that ran.
+    fn table(&self) -> ErrorTable {
+        let ran = || self.trials.iter().filter(|trial| trial.verdict != Verdict::Skipped);
+        let row = |trial: &TrialOutcome| {
+            let (name, is_wrong) = (trial.name.clone(), trial.verdict == Verdict::Fail);
+            ErrorRow { name, is_wrong, errors: Vec::new(), by_token: Vec::new() }
+        };
+        let counts = |of: fn(&TrialOutcome) -> usize| {
+            ran().map(of).map(|cases| if cases == 0 { String::new() } else { grouped(cases) }).collect()
+        };
+        ErrorTable {
+            caption: "Each row is a trial. One that fails stops at its first wrong case.",
+            text_columns: vec![
+                ("verdict", ran().map(|trial| trial.verdict.to_string()).collect()),
+                ("cases judged", counts(|trial| trial.judged)),
+                ("cases declined", counts(|trial| trial.unsupported + trial.replaced)),
+            ],
+            rows: ran().map(row).collect(),
+            ..ErrorTable::default()
+        }
+    }
+
     /// Counts the cases that did not run as they were, as in `70 declined (25 replaced)`.
     pub(super) fn left_out(&self) -> Option<String> {
         let ran = || self.trials.iter().filter(|trial| trial.verdict != Verdict::Skipped);
@@ -209,5 +232,6 @@ impl Details for SuiteRun {
         let is_emitted = run.trials.iter().any(|trial| trial.deleted > 0);
         let title = if is_emitted { "all cases deleted, so ignored" } else { "no kernel, so ignored" };
         section.left_out.extend(titled(title, list(&run.unsupported)));
+        section.table = run.table();
     }
 }

@@ -182,9 +182,9 @@ impl<B: Backend> TrialRunner<'_, B> {
             None => {}
             Some(Err(error)) => warnings.push(format!("no case was saved for {}: {error}", case.name)),
             // A planted mistake is only in the saved output, and not in the backend.
-            Some(Ok(path)) if self.suite.options.mistake.is_some() => note_saved(fault, &path, None),
+            Some(Ok(path)) if self.suite.options.mistake.is_some() => note_saved(fault, case, &path, None),
             Some(Ok(path)) => {
-                note_saved(fault, &path, self.candidate);
+                note_saved(fault, case, &path, self.candidate);
                 if self.candidate.is_none_or(|candidate| candidate.arguments.is_none()) {
                     fault.reproduce = Some(format!("layerdiff::assert_case({path:?}, backend)"));
                 }

@@ -9,7 +9,7 @@ pub(super) enum TableCell {
     Text(String),
     /// A name or a token, which may come from anyone's file, and the mark that draws the eye to it.
     Name(String, Option<&'static str>),
-    /// A relative error.
+    /// A relative error that is finite.
     Error(f64),
 }
 
@@ -17,19 +17,33 @@ impl TableCell {
     pub fn text(text: impl ToString) -> Self {
         Self::Text(text.to_string())
     }
+
+    fn error(error: f64) -> Self {
+        if error.is_finite() { Self::Error(error) } else { Self::text("NaN or Inf") }
+    }
 }
 
 impl ErrorTable {
-    /// Only the columns that have any figure, and nothing if none has.
+    /// Only the columns that have anything in them, and nothing if none has.
     pub(super) fn cells(&self) -> Option<Vec<Vec<TableCell>>> {
         let mut rows = vec![vec![TableCell::text("name")]];
         for row in &self.rows {
             rows.push(vec![TableCell::Name(row.name.clone(), row.is_wrong.then_some("wrong"))]);
         }
+        for (title, texts) in
+            self.text_columns.iter().filter(|(_, all)| all.iter().any(|text| !text.is_empty()))
+        {
+            let cell = |row: usize| match texts.get(row).filter(|text| !text.is_empty()) {
+                Some(text) => TableCell::Name(text.clone(), None),
+                None => TableCell::text(""),
+            };
+            let cells = [TableCell::text(title)].into_iter().chain((0..).map(cell));
+            rows.iter_mut().zip(cells).for_each(|(row, cell)| row.push(cell));
+        }
         for (column, title) in self.columns.iter().enumerate() {
             let errors = self.rows.iter().map(|row| row.errors[column]);
             if errors.clone().any(|error| error.is_some()) {
-                let cells = errors.map(|error| error.map_or(TableCell::text(""), TableCell::Error));
+                let cells = errors.map(|error| error.map_or(TableCell::text(""), TableCell::error));
                 let cells = [TableCell::text(title)].into_iter().chain(cells);
                 rows.iter_mut().zip(cells).for_each(|(row, cell)| row.push(cell));
             }

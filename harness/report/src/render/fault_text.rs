@@ -1,10 +1,19 @@
-//! A fault in words, which are the same in every form of a report.
+//! A fault in words, for every form of a report.
 
 use crate::wording::{figure, grouped, list, number, titled};
 use crate::{Fault, Symptom, WorstElement};
 
 /// An element that is off by fewer of its scales than this is not why its op failed.
 const MIN_RATIO: f64 = 6.0;
+
+/// How much room a form of the report has for words.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Room {
+    /// A line of a terminal.
+    Line,
+    /// A page, whose reader may not know the short forms.
+    Page,
+}
 
 impl Fault {
     /// Its op, step and position, or else the case or checkpoint that it was found in.
@@ -21,10 +30,10 @@ impl Fault {
     }
 
     /// The lines that show that it is wrong.
-    pub(super) fn signs(&self) -> impl Iterator<Item = String> {
-        let worst = self.worst.as_ref().map(|worst| element(worst, self));
+    pub(super) fn signs(&self, room: Room) -> impl Iterator<Item = String> {
+        let worst = self.worst.as_ref().map(|worst| element(worst, self, room));
         let set_up = titled("fewest steps that break it", self.set_up.join(", "));
-        [size(self), worst, titled("pattern", self.pattern.clone()), set_up].into_iter().flatten()
+        [size(self, room), worst, titled("pattern", self.pattern.clone()), set_up].into_iter().flatten()
     }
 
     /// The known mistakes that fit, what was measured, and what to do next. A doubt that `headline` has given is not given again.
@@ -52,7 +61,7 @@ impl Fault {
 }
 
 /// How far the worst token is off, and in which case of a bisection.
-fn size(fault: &Fault) -> Option<String> {
+fn size(fault: &Fault, room: Room) -> Option<String> {
     let what = match (fault.symptom, fault.error.zip(fault.limit)) {
         (Some(Symptom::Nan), _) => "NaN".to_owned(),
         (Some(Symptom::Inf), _) => "Inf".to_owned(),
@@ -60,6 +69,11 @@ fn size(fault: &Fault) -> Option<String> {
         (Some(Symptom::Collapse), _) => "the probe collapses to one repeated token".to_owned(),
         (_, Some((f64::INFINITY, _))) => "only one run has NaN or Inf here".to_owned(),
         (_, Some((error, _))) if error > f32::MAX.into() => "a token is all zeros in one run only".to_owned(),
+        (symptom, Some((error, limit))) if room == Room::Page => {
+            let token = if symptom.is_some() { "first wrong" } else { "worst" };
+            let (error, limit) = (figure(error), figure(limit));
+            format!("relative error {error} in the {token} token, where a single token's limit is {limit}")
+        }
         (_, Some((error, limit))) => format!("relative error {}, past {}", figure(error), figure(limit)),
         // The pattern gives a NaN, and the error of a weight.
         (symptom, None) => match fault.error.filter(|error| error.is_finite()) {
@@ -76,10 +90,13 @@ fn size(fault: &Fault) -> Option<String> {
     })
 }
 
-fn element(worst: &WorstElement, fault: &Fault) -> String {
+fn element(worst: &WorstElement, fault: &Fault, room: Room) -> String {
     let (got, expected) = (number(worst.got.into()), number(worst.expected));
-    let text =
-        format!("worst element [{}, {}]: got {got}, expected {expected}", worst.position, worst.column);
+    let place = match room {
+        Room::Line => format!("[{}, {}]", worst.position, worst.column),
+        Room::Page => format!("at position {}, column {}", worst.position, worst.column),
+    };
+    let text = format!("worst element {place}: got {got}, expected {expected}");
     let times = match worst.ratio {
         ratio @ MIN_RATIO..10.0 => format!("{ratio:.1}"),
         ratio @ 10.0..1e9 => grouped(ratio as usize),

@@ -4,11 +4,8 @@
 
 mod cells;
 mod fault_text;
-mod heat_map;
-mod html;
 mod junit;
 mod markdown;
 mod markup;
+mod page;
 mod terminal;
-mod value_map;
-mod values_chart;

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Formatter};
 
+use super::fault_text::Room;
 use crate::summary::Section;
 use crate::wording::{escaped, line};
 
@@ -10,7 +11,10 @@ impl fmt::Display for Section {
         line(f, 0, &format!("{}  {}", self.verdict, self.headline))?;
         for fault in &self.faults {
             line(f, 2, &format!("{}   {}", fault.name(), fault.place()))?;
-            fault.signs().chain(fault.conclusions(&self.headline)).try_for_each(|text| line(f, 4, &text))?;
+            fault
+                .signs(Room::Line)
+                .chain(fault.conclusions(&self.headline))
+                .try_for_each(|text| line(f, 4, &text))?;
             // A command is never wrapped, so that it can be copied.
             fault.reproduce.iter().try_for_each(|text| writeln!(f, "    reproduce: {}", escaped(text)))?;
         }

@@ -2,12 +2,12 @@
 // Draws the grids of heat_map.rs and value_map.rs. Colours go from light to dark, so that they need no sense of hue.
 const RAMP = [[255, 252, 224], [186, 226, 184], [78, 178, 196], [36, 96, 168], [14, 24, 74]];
 const RAMP_BELOW = [[255, 252, 224], [250, 196, 120], [214, 110, 30], [130, 50, 8]];
-const UNKNOWN = -2, EXACT = -1, NOT_FINITE = 64;
-const SPECIAL = { "-": UNKNOWN, "0": EXACT, "!": NOT_FINITE };
+const UNKNOWN = -2, EXACT = -1, NOT_FINITE = 4096;
+const SPECIAL = { "--": UNKNOWN, "00": EXACT, "!!": NOT_FINITE };
 const SPECIAL_LOOKS = {
   [UNKNOWN]: ["#b9bcc4", "not known"], [EXACT]: ["#fff", "exact"], [NOT_FINITE]: ["#f07800", "NaN or Inf"],
 };
-const AXIS_HEIGHT = 20;
+const ROW = 15, PRINTED_WIDTH = 640;
 const clamp = (value, least, most) => Math.max(least, Math.min(most, value));
 
 function add(parent, tag, text = "") {
@@ -26,17 +26,22 @@ class ErrorScale {
     [this.columns, this.ticks] = [data.columns.split(";"), data.ticks.split(";")];
   }
 
-  parse(row) { return this.columns.map((_, at) => SPECIAL[row[at] ?? "-"] ?? row.charCodeAt(at) - 63); }
+  parse(row) {
+    const digit = (at) => row.charCodeAt(at) - 63;
+    return this.columns.map((_, at) => SPECIAL[row.slice(2 * at, 2 * at + 2) || "--"] ?? 64 * digit(2 * at) + digit(2 * at + 1));
+  }
 
   fit(cells) {
     this.used = new Set(cells);
     const powers = [...this.used].filter((level) => !SPECIAL_LOOKS[level]).map((level) => this.power(level));
     // The scale always runs from rounding to an error as large as the values, so that neither looks like the other.
-    this.low = this.data.floor ? +this.data.floor : Math.floor(Math.min(-4, ...powers));
-    this.high = Math.max(this.low + 3, Math.ceil(Math.max(0, ...powers)));
+    this.low = this.data.floor ? +this.data.floor : Math.max(-9, Math.floor(Math.min(-4, ...powers)));
+    this.high = Math.max(this.low + 3, Math.ceil(Math.min(7, Math.max(0, ...powers))));
   }
 
-  power(level) { return +this.data.least + level / this.data.steps; }
+  value(level) { return (1 + level % 90 / 10) * 10 ** (+this.data.least + Math.floor(level / 90)); }
+
+  power(level) { return Math.log10(this.value(level)); }
 
   shade(power) { return shade(RAMP, (power - this.low) / (this.high - this.low)); }
 
@@ -47,8 +52,8 @@ class ErrorScale {
   isMarked(level) { return level === NOT_FINITE; }
 
   text(level) {
-    const bound = { 0: "at most", 63: "at least" }[level] ?? "about";
-    return SPECIAL_LOOKS[level]?.[1] ?? `${bound} ${(10 ** this.power(level)).toExponential(0)}`;
+    const bound = { 0: "at most ", [NOT_FINITE - 1]: "at least " }[level] ?? "";
+    return SPECIAL_LOOKS[level]?.[1] ?? bound + this.value(level).toExponential(1).replace("+", "");
   }
 
   legend() {
@@ -106,30 +111,37 @@ class ValueScale {
 
 class HeatMap {
   constructor(figure, Scale) {
-    this.data = figure.dataset;
+    [this.figure, this.data] = [figure, figure.dataset];
     this.scale = new Scale(this.data);
     this.rows = [...figure.querySelectorAll("li")];
     this.columns = this.scale.columns;
     this.grids = [...figure.querySelectorAll("canvas")].map((canvas) => {
       const cells = canvas.dataset.cells.split(" ").map((row) => this.scale.parse(row));
-      return { canvas, title: canvas.previousSibling.textContent, cells };
+      const ticks = Object.assign(add(canvas.parentNode, "div"), { className: "ticks" });
+      return { canvas, ticks, title: canvas.previousSibling.textContent, cells };
     });
-    this.scale.fit(this.grids.flatMap((grid) => grid.cells.flat()));
+    figure.style.setProperty("--rows", this.rows.length);
+  }
 
-    const caption = add(figure, "figcaption");
-    this.addLegend(add(caption, "div"));
-    this.output = add(caption, "output", "Point at a cell, or use Tab and the arrow keys.");
+  // Draws the map on a scale that fits `cells`.
+  show(cells) {
+    this.scale.fit(cells);
+    this.output = add(this.figure, "output", "Point at a cell for its value, or use Tab and the arrow keys.");
+    this.addLegend(add(this.figure, "figcaption"));
     for (const grid of this.grids) {
-      new ResizeObserver(() => this.draw(grid)).observe(grid.canvas.parentNode);
+      const redraw = (room) => { this.draw(grid); this.drawTicks(grid, room); };
+      new ResizeObserver(() => redraw(Infinity)).observe(grid.canvas);
+      addEventListener("beforeprint", () => {
+        this.figure.closest("details")?.setAttribute("open", "");
+        redraw(PRINTED_WIDTH);
+      });
       grid.canvas.onfocus = () => this.select(...(this.cursor ?? this.worst(grid)));
       grid.canvas.onkeydown = (event) => this.press(event);
-      grid.canvas.onpointermove = ({ offsetX, offsetY }) => this.select(
-        Math.floor(offsetY / this.rowHeight), Math.floor(offsetX / grid.canvas.clientWidth * this.columns.length),
+      grid.canvas.onpointerdown = grid.canvas.onpointermove = ({ offsetX, offsetY }) => this.select(
+        Math.floor(offsetY / ROW), Math.floor(offsetX / grid.canvas.clientWidth * this.columns.length),
       );
     }
   }
-
-  get rowHeight() { return parseFloat(getComputedStyle(this.rows[0]).lineHeight); }
 
   addLegend(legend) {
     legend.className = "legend";
@@ -161,6 +173,7 @@ class HeatMap {
     if (!move || event.altKey || event.metaKey) return;
     event.preventDefault();
     this.select(this.cursor[0] + move[0], this.cursor[1] + move[1]);
+    this.rows[this.cursor[0]].scrollIntoView({ block: "nearest" });
   }
 
   select(row, column) {
@@ -169,14 +182,16 @@ class HeatMap {
       const value = this.scale.text(cells[row][column]);
       return this.grids.length > 1 ? `${title.toLowerCase()} ${value}` : value;
     };
+    this.output.className = "reading";
     this.output.value = `${this.rows[row].textContent}, ${this.columns[column]}: ${this.grids.map(reading).join(", ")}`;
     this.grids.forEach((grid) => this.draw(grid));
   }
 
+  // The style sheet gives the canvas its size, and stretches it if the page is printed.
   draw({ canvas, cells }) {
-    const width = canvas.parentNode.clientWidth, step = this.rowHeight, height = cells.length * step;
+    const width = canvas.clientWidth, height = cells.length * ROW;
     const count = this.columns.length, pen = canvas.getContext("2d");
-    [canvas.width, canvas.height] = [width, height + AXIS_HEIGHT].map((length) => length * devicePixelRatio);
+    [canvas.width, canvas.height] = [width, height].map((length) => length * devicePixelRatio);
     pen.scale(devicePixelRatio, devicePixelRatio);
     pen.fillStyle = "#e4e8ed";
     pen.fillRect(0, 0, width, height);
@@ -187,30 +202,35 @@ class HeatMap {
         const shared = levels.slice(column, column + run), span = x(column + run) - x(column);
         const cell = shared[this.worstOf(shared)];
         pen.fillStyle = this.scale.colour(cell);
-        pen.fillRect(x(column), row * step, span, step - 1);
+        pen.fillRect(x(column), row * ROW, span, ROW - 1);
         pen.fillStyle = "#000";
-        if (this.scale.isMarked(cell)) pen.fillRect(x(column), row * step + step / 2 - 2, span, 3);
+        if (this.scale.isMarked(cell)) pen.fillRect(x(column), row * ROW + ROW / 2 - 2, span, 3);
       }
     });
-    this.drawAxis(pen, width, height);
     if (!this.cursor) return;
-    const [row, column] = this.cursor, box = [x(column) - 4, row * step - 2, x(column + 1) - x(column) + 8, step + 3];
+    const [row, column] = this.cursor, box = [x(column) - 4, row * ROW - 2, x(column + 1) - x(column) + 8, ROW + 3];
     for (const [strokeStyle, lineWidth] of [["#fff", 4], ["#000", 2]]) {
       Object.assign(pen, { strokeStyle, lineWidth }).strokeRect(...box);
     }
   }
 
-  drawAxis(pen, width, height) {
-    Object.assign(pen, { fillStyle: "#566070", font: "11px sans-serif" });
-    const count = this.columns.length, every = 2 ** Math.ceil(Math.log2(Math.max(1, count * 70 / width)));
-    for (let column = 0; column < count; column += every) {
-      const left = Math.round(column / count * width);
-      pen.fillRect(left, height, 1, 5);
+  // The ticks are spaced for a page that is at most `room` wide.
+  drawTicks({ canvas, ticks }, room) {
+    const count = this.columns.length, width = canvas.clientWidth * Math.min(1, room / document.body.clientWidth);
+    const every = 2 ** Math.ceil(Math.log2(Math.max(1, count * 70 / width)));
+    ticks.replaceChildren();
+    for (let column = 0; column < count && (!column || (1 - column / count) * width > 30); column += every) {
       const label = column ? this.scale.ticks[column] : `${this.data.axis} ${this.scale.ticks[0]}`;
-      if (left + pen.measureText(label).width < width) pen.fillText(label, left + 2, height + 15);
+      add(ticks, "span", label).style.left = `${100 * column / count}%`;
     }
   }
 }
 
-document.querySelectorAll(".heat").forEach((figure) => new HeatMap(figure, ErrorScale));
-document.querySelectorAll(".measured").forEach((figure) => new HeatMap(figure, ValueScale));
+// The maps get their colours together. Those of layers share one scale, so that runs can be compared by eye.
+function show(maps) {
+  const cells = maps.flatMap((map) => map.grids.flatMap((grid) => grid.cells.flat()));
+  maps.forEach((map) => map.show(cells));
+}
+const mapsOf = (selector, Scale) => [...document.querySelectorAll(selector)].map((figure) => new HeatMap(figure, Scale));
+show(mapsOf('.heat[data-floor=""]', ErrorScale));
+[...mapsOf('.heat:not([data-floor=""])', ErrorScale), ...mapsOf(".measured", ValueScale)].forEach((map) => show([map]));

@@ -1,7 +1,7 @@
 //! What a measurement found, as a grid that `page.js` draws.
 
-use super::markup::markup;
 use crate::ValueMap;
+use crate::render::markup::markup;
 
 pub(super) fn html(map: &ValueMap) -> String {
     let (rows, columns) = (map.rows.labels.iter(), map.columns.labels.iter());
