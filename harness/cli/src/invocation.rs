@@ -37,7 +37,7 @@ impl<'a> Given<'a> {
     pub fn added_to(&self, summary: Summary, page: Option<&Path>) -> Summary {
         let planted = self.arguments().into_iter().find(|argument| argument.get_id() == "inject");
         let planted = planted.and_then(|argument| self.values(argument).next()).map(|fault| {
-            format!("This is a demonstration: --inject {} planted a fault on purpose.", fault.display())
+            format!("This is a demonstration: --inject {} plants a fault on purpose.", fault.display())
         });
         let page = page.and_then(Path::file_name).map(|name| not_an_option(name.display().to_string()));
         // Only the Python package can run a hidden command.

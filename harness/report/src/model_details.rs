@@ -96,9 +96,12 @@ impl Run {
             ops => format!("{} ops are", grouped(ops)),
         };
         let bound = if least == most { "" } else { "up to " };
-        let steps = format!("{bound}{} of {}", grouped(most), count(input.steps.len(), "step"));
+        let steps = match input.steps.len() {
+            1 => String::new(),
+            all => format!(", in {bound}{} of {} steps", grouped(most), grouped(all)),
+        };
         let is_of_ops = self.faults.iter().all(|fault| fault.tap != "tokens");
-        is_of_ops.then(|| format!("{ops} wrong {}, in {steps}", self.coverage.types()))
+        is_of_ops.then(|| format!("{ops} wrong {}{steps}", self.coverage.types()))
     }
 
     fn table(&self, input: &ModelInput) -> ErrorTable {

@@ -88,7 +88,7 @@ fn the_page_has_the_command_and_says_that_the_fault_was_planted() {
         "layerdiff check --backend cpu --steps 9,1 --inject rope-adjacent-pairs@2 --allow tf32,f16-cache\n";
     assert_has(
         &text.replace('"', ""),
-        &[command, "--inject rope-adjacent-pairs@2 planted a fault on purpose"],
+        &[command, "--inject rope-adjacent-pairs@2 plants a fault on purpose"],
     );
     assert_has(&text, &["1 op is wrong in f32, in 2 of 2 steps", "worst element at position "]);
 }

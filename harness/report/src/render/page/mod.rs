@@ -61,7 +61,7 @@ that {meaning}. <a href="#terms">The terms on this page</a> are explained at its
 fn meaning(verdict: Verdict) -> &'static str {
     match verdict {
         Verdict::Fail => "it found a fault",
-        Verdict::Pass => "all that it was given is right, and says nothing about the rest",
+        Verdict::Pass => "all that it judged is right, and says nothing about the rest",
         Verdict::Inconclusive | Verdict::Skipped => "it proved nothing wrong, but could not judge everything",
     }
 }

@@ -217,9 +217,9 @@ class HeatMap {
   // The ticks are spaced for a page that is at most `room` wide.
   drawTicks({ canvas, ticks }, room) {
     const count = this.columns.length, width = canvas.clientWidth * Math.min(1, room / document.body.clientWidth);
-    const every = 2 ** Math.ceil(Math.log2(Math.max(1, count * 70 / width)));
+    const every = 2 ** Math.ceil(Math.log2(Math.max(1, count * 60 / width)));
     ticks.replaceChildren();
-    for (let column = 0; column < count && (!column || (1 - column / count) * width > 30); column += every) {
+    for (let column = 0; column < count && (!column || (1 - column / count) * width > 24); column += every) {
       const label = column ? this.scale.ticks[column] : `${this.data.axis} ${this.scale.ticks[0]}`;
       add(ticks, "span", label).style.left = `${100 * column / count}%`;
     }

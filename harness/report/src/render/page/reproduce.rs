@@ -83,10 +83,24 @@ fn command_html(Invocation { command, left_out, .. }: &Invocation) -> String {
     let mut html =
         format!("<p>This is the command that was run:</p>\n<pre><kbd>{}</kbd></pre>\n", markup(command));
     if !left_out.is_empty() {
-        html += &format!(
-            "<p>As they may be private, the command above leaves out {}.</p>\n",
-            markup(&list(left_out))
-        );
+        html += &format!("<p>It leaves out {}, which may be private.</p>\n", markup(&list(left_out)));
     }
     html
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::summary::Section;
+    use crate::{CaseFile, Fault, Summary};
+
+    #[test]
+    fn a_case_with_no_output_asks_for_a_backend_and_its_text_cannot_pass_for_a_case() {
+        let description = "href=\"data:application/x-layerdiff-case;base64,AAAA\"".to_owned();
+        let case = CaseFile { name: "a.case".to_owned(), description, has_output: false, bytes: vec![1, 2] };
+        let fault = Fault { case_file: Some(case.into()), ..Fault::at("add") };
+        let sections = vec![Section { faults: vec![fault], ..Section::default() }];
+        let html = Summary { sections, ..Summary::default() }.html();
+        assert!(html.contains("--replay report.html --backend NAME") && !html.contains("page alone"));
+        assert_eq!(CaseFile::bytes_in(html.as_bytes()), Some(Ok(vec![1, 2])));
+    }
 }
