@@ -152,7 +152,7 @@ def test_mlx_embeddings_are_named(trace):
 def test_an_old_transformers_is_refused(trace, monkeypatch):
     model = load("llama")
     monkeypatch.setattr("transformers.__version__", "4.50.3")
-    with pytest.raises(RuntimeError, match=r"needs transformers 4\.51 or later, and this is 4\.50"):
+    with pytest.raises(RuntimeError, match=r"needs transformers 4\.51 or later for this, and has 4\.50"):
         layerdiff.record(model, STEPS, trace)
 
 

@@ -10,6 +10,7 @@ from mlx_lm.models.cache import KVCache, can_trim_prompt_cache, make_prompt_cach
 
 from layerdiff._arrays import coarsest
 from layerdiff._mlx import declared
+from layerdiff._versions import MIN_MLX_LM, too_old
 
 
 def _weights(model: Any) -> dict[str, Any]:
@@ -43,6 +44,8 @@ def feed_batch(model: Any, held: list[tuple[Any, int]], ids: Any, lengths: list[
 
     It merges, pads and splits the caches as mlx-lm's batch generator does.
     """
+    if problem := too_old("mlx_lm", MIN_MLX_LM):
+        raise RuntimeError(problem)
     caches = [copy.deepcopy(own) if start else make_prompt_cache(model) for own, start in held]
     for own, (_, start) in zip(caches, held, strict=True):
         trim_prompt_cache(own, own[0].offset - start)

@@ -1,7 +1,6 @@
 """Recording from a model, whichever framework it belongs to."""
 
 import os
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -13,21 +12,14 @@ from layerdiff._arrays import is_instance
 from layerdiff._calls import Call
 from layerdiff._sink import Names
 from layerdiff._taps import Taps, is_tapped
+from layerdiff._versions import MIN_TRANSFORMERS, too_old
 from layerdiff._writer import Writer
-
-MIN_TRANSFORMERS = (4, 51)
-
-
-def transformers_version() -> tuple[int, ...]:
-    """The major and minor version of the one that has been imported."""
-    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2]))
 
 
 def framework_of(model: object) -> ModuleType:
     is_transformers = is_instance(model, "transformers.modeling_utils", "PreTrainedModel")
-    if is_transformers and (found := transformers_version()) < MIN_TRANSFORMERS:
-        needed, have = (".".join(map(str, version)) for version in (MIN_TRANSFORMERS, found))
-        raise RuntimeError(f"layerdiff needs transformers {needed} or later, and this is {have}; upgrade it")
+    if is_transformers and (problem := too_old("transformers", MIN_TRANSFORMERS)):
+        raise RuntimeError(problem)
     for name in ("torch", "mlx"):
         if is_instance(model, f"{name}.nn", "Module"):
             return import_module(f"layerdiff._{name}")

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from layerdiff import ModelEngine, serve
-from layerdiff._record import transformers_version
+from layerdiff._versions import version_of
 
 TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
@@ -13,7 +13,7 @@ def _load_transformers(name: str, dtype: str | None, device: str) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    option = "dtype" if transformers_version() >= (4, 56) else "torch_dtype"
+    option = "dtype" if version_of("transformers") >= (4, 56) else "torch_dtype"
     return transformers.AutoModelForCausalLM.from_pretrained(name, **{option: dtype or "auto"}).to(device)
 
 

@@ -2,5 +2,5 @@
 
     python -m layerdiff.graph MODEL -o FILE
 
-docs/capture.md describes how. This package needs torch and transformers 5.
+docs/capture.md describes how. This package needs torch and transformers 5.20 or later.
 """

@@ -37,7 +37,7 @@ def _write(model: str, path: Path, *, trust_remote_code: bool) -> dict[str, str]
         from layerdiff.graph.capture import capture, quiet  # This takes seconds, so `--help` does not wait for it.
     except ImportError as error:
         raise CaptureError(
-            f"reading a graph needs torch and transformers 5 or later ({error}); install them"
+            f"reading a graph needs torch and transformers 5.20 or later ({error}); install or upgrade them"
         ) from error
     with quiet():
         graph = capture(model, trust_remote_code=trust_remote_code)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 
+from layerdiff._versions import MIN_TRANSFORMERS_FOR_GRAPHS, too_old
 from layerdiff.graph import layout, ports, writing
 from layerdiff.graph.check import forward, wrong_nodes
 from layerdiff.graph.errors import CaptureError
@@ -50,7 +51,8 @@ def capture(model: str, *, trust_remote_code: bool = False) -> Graph:
         raise
     except Exception as error:  # A config or a family's code may fail in any way.
         cause = f"{type(error).__name__}: {error}"
-        raise CaptureError(f"transformers could not run {model} without its weights ({cause}); {REMEDY}") from error
+        remedy = too_old("transformers", MIN_TRANSFORMERS_FOR_GRAPHS) or REMEDY
+        raise CaptureError(f"transformers could not run {model} without its weights ({cause}); {remedy}") from error
 
 
 @contextmanager
