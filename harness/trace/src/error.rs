@@ -131,7 +131,8 @@ pub enum TraceProblem {
     )]
     TokenCount { ids: usize, rows: usize },
     #[error(
-        "it has no token ids for {0} of its tokens; give all of them with --tokens, or record \"0/tokens\""
+        "it has no token ids for {0} of its tokens; give all of them with --tokens, or save them \
+         as \"tokens\" (as \"0/tokens\" and so on, if the names start with their step)"
     )]
     UnknownTokens(usize),
     #[error("its shapes claim {0} tokens, which no run has; write the dump again")]

@@ -115,6 +115,8 @@ fn one_row_for_each_step_is_its_last_token_and_padding_is_named() {
     let logits = values.rows("logits", 4..7);
     let logits = ("logits.npy", npy("<f4", false, &format!("3, {}", logits.len() / 3), &floats(&logits)));
     let ids = ("tokens.npy", npy("<i4", false, "7,", &ints(&values.tokens[..7])));
+    let named_ids = write(&folder, "ids.npz", npz(&[("ids.npy", ids.1.clone()), logits.clone()]));
+    json(&["verify", &model, &named_ids, "--steps", "5,1x2"], 0);
     let dump = write(&folder, "run.npz", npz(&[ids.clone(), logits.clone()]));
     assert_eq!(json(&["verify", &model, &dump, "--steps", "5,1x2"], 0)["runs"][0]["judged"], 3);
 

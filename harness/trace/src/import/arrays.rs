@@ -96,6 +96,13 @@ pub(super) fn open(path: &Path, mut file: TensorFile, mut dump: Dump) -> Result<
     let is_onnx = take_onnx_nodes(&mut file, 0, &mut dump).map_err(|problem| problem.at(path))?;
     let has_step = |key: &String| key.split_once('/').is_some_and(|(step, _)| step.parse::<usize>().is_ok());
     let has_ids = |key: &String| matches!(step_and_tap_of_key(key, &dump), (0, name) if ID_NAMES.contains(&name.as_str()));
+    // This is a common name for the ids, but beside other ids it may as well be the generated ones.
+    if dump.options.tokens.is_none()
+        && !file.tensors.keys().any(|key| has_step(key) || has_ids(key))
+        && let Some(ids) = file.tensors.remove("ids")
+    {
+        file.tensors.insert("tokens".to_owned(), ids);
+    }
     let needs_no_help = !is_onnx
         && dump.options.tokens.is_none()
         && file.tensors.keys().any(has_step)
