@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import re
-import resource
 import statistics
 import subprocess
 import sys
@@ -12,13 +11,15 @@ import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from processor_time import processor_seconds
 from random_model import write_gguf, write_mlx
 
 PREFILL, DECODE = 128, 16
-STEPS = f"{PREFILL},1x{DECODE}"
+STEPS, WIDTHS = f"{PREFILL},1x{DECODE}", [PREFILL] + [1] * DECODE
 THREADS = len(os.sched_getaffinity(0))
 INCONCLUSIVE = 3
 TAPS = {"all taps": "*", "layer outputs": "*[0-9]", "logits": "lm_head"}
@@ -40,10 +41,9 @@ class Row:
         return f"| {self.work} | {ours} | {self.peer} | {theirs} | {ratio:.2f} |"
 
 
-def output(*command: Word, **environment: str) -> Any:
+def output(*command: Word, may_be_inconclusive: bool = False, **environment: str) -> Any:
     done = subprocess.run(list(map(str, command)), capture_output=True, env=os.environ | environment, check=False)
-    # In 16 bits, logits alone are often inconclusive.
-    if done.returncode not in (0, INCONCLUSIVE):
+    if done.returncode and not (may_be_inconclusive and done.returncode == INCONCLUSIVE):
         sys.exit(f"{command} ended with {done.returncode}:\n{(done.stdout + done.stderr).decode()[-2000:]}")
     return json.loads(done.stdout)
 
@@ -52,12 +52,12 @@ def peer(*arguments: Word) -> list[Word]:
     return [sys.executable, Path(__file__).with_name("peers.py"), *arguments]
 
 
-def seconds(*command: Word, runs: int = 5) -> float:
+def seconds(*command: Word, runs: int = 5, may_be_inconclusive: bool = False) -> float:
     """The median for the whole process, after one run that fills the page cache."""
     times = []
     for _ in range(runs + 1):
         start = time.perf_counter()
-        output(*command)
+        output(*command, may_be_inconclusive=may_be_inconclusive)
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
 
@@ -109,12 +109,15 @@ class Benchmarks:
 
     def verdicts(self) -> Iterator[Row]:
         for model in self.options.models:
-            for taps in TAPS:
-                name, trace = Path(model).name, self.trace(model, [PREFILL] + [1] * DECODE, taps)
-                verify, hooks = self.layerdiff("verify", model, trace), peer("hooks", model, trace)
-                theirs = statistics.median(output(*hooks)["seconds"] for _ in range(3))
-                yield Row(f"`verify`, {name}, {taps}", "Hooks", "s", seconds(*verify), theirs)
-                yield Row("… with `--no-drift`", "Hooks", "s", seconds(*verify, "--no-drift"), theirs)
+            name, traces = Path(model).name, {taps: self.trace(model, WIDTHS, taps) for taps in TAPS}
+            hooks = peer("hooks", model, traces["all taps"])
+            theirs = statistics.median(output(*hooks)["seconds"] for _ in range(3))
+            for taps, trace in traces.items():
+                verify = self.layerdiff("verify", model, trace)
+                # In 16 bits, logits alone are often inconclusive.
+                took = partial(seconds, *verify, may_be_inconclusive=taps == "logits")
+                yield Row(f"`verify`, {name}, {taps}", "Hooks", "s", took(), theirs)
+                yield Row("… with `--no-drift`", "Hooks", "s", took("--no-drift"), theirs)
                 if taps == "all taps":
                     yield Row("… its memory", "Hooks", "MB", megabytes(*verify), megabytes(*hooks))
             check = self.layerdiff("check", model, "--backend", "cpu", "--steps", STEPS, "--activations", "bf16")
@@ -124,11 +127,11 @@ class Benchmarks:
         def per_product(family: str) -> float:
             model = self.folder / family
             count = output(*peer("save", family, model))["multiply-adds"] * (PREFILL + DECODE)
-            trace = self.trace(model, [PREFILL] + [1] * DECODE)
-            return float(1e12 * seconds(*self.layerdiff("verify", model, trace)) / count)
+            return float(1e12 * seconds(*self.layerdiff("verify", model, self.trace(model, WIDTHS))) / count)
 
+        dense = per_product("qwen3")
         for family, kind in [("qwen3_moe", "experts"), ("qwen3_5_text", "delta layers"), ("olmo2", "a captured graph")]:
-            yield Row(f"`verify` with {kind}, a multiply-add", "Dense", "ps", per_product(family), per_product("qwen3"))
+            yield Row(f"`verify` with {kind}, a multiply-add", "Dense", "ps", per_product(family), dense)
 
     def record(self) -> Iterator[Row]:
         for model in self.options.models:
@@ -144,13 +147,9 @@ class Benchmarks:
         yield Row("… its memory", "The aim", "MB", megabytes(*width), 2000 / 3)
 
     def large(self) -> Iterator[Row]:
-        def so_far() -> float:
-            usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-            return usage.ru_utime + usage.ru_stime
-
-        model, start = self.random("gemma-4-e4b", "MLX 4-bit"), so_far()
-        output(*self.layerdiff("check", model, "--backend", "cpu"))
-        yield Row("`check`, Gemma 4 E4B's sizes, processor time", "The aim", "s", so_far() - start, 100)
+        check = self.layerdiff("check", self.random("gemma-4-e4b", "MLX 4-bit"), "--backend", "cpu")
+        took = processor_seconds(partial(output, *check))
+        yield Row("`check`, Gemma 4 E4B's sizes, processor time", "The aim", "s", took, 100)
 
     def long(self) -> Iterator[Row]:
         model = self.options.models[0]

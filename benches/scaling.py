@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import resource
 import shlex
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from typing import Any
 
 import layerdiff
 import torch
+from processor_time import processor_seconds
 from transformers import AutoConfig, AutoModelForCausalLM
 
 SIZES = {"hidden_size": 640, "intermediate_size": 1728, "num_attention_heads": 10, "num_key_value_heads": 2}
@@ -101,15 +101,9 @@ def jobs(options: argparse.Namespace, inputs: Inputs) -> Iterator[tuple[str, Job
         yield f"`{name}` | Python", job
 
 
-def processor_seconds(job: Job, output: Path) -> float:
-    def so_far() -> float:
-        usages = map(resource.getrusage, [resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN])
-        return sum(usage.ru_utime + usage.ru_stime for usage in usages)
-
+def timed(job: Job, output: Path) -> float:
     output.unlink(missing_ok=True)
-    start = so_far()
-    job()
-    return so_far() - start
+    return processor_seconds(job)
 
 
 def main() -> None:
@@ -128,7 +122,7 @@ def main() -> None:
             by_size.append(dict(jobs(options, inputs)))
         print("| Job | Through | Small | Large | Growth |\n|---|---|---|---|---|")
         for name in by_size[0]:
-            small, large = (processor_seconds(each[name], output) for each in by_size)
+            small, large = (timed(each[name], output) for each in by_size)
             print(f"| {name} | {small:.2f} s | {large:.2f} s | {large / small:.1f} |", flush=True)
 
 

@@ -24,6 +24,13 @@ pub trait Backend {
         None
     }
 
+    /// Whether this is layerdiff's own cpu backend, unchanged. Drift is measured from its run in f32, which a check then
+    /// need not repeat. Any other backend keeps the default, also one that wraps the cpu backend.
+    #[doc(hidden)]
+    fn is_baseline(&self) -> bool {
+        false
+    }
+
     /// Whether [`Backend::run`] takes several sequences at once and a paged cache, as [`Call::segments`] gives them.
     ///
     /// By default it does not. It then gets a call and a cache of its own for each sequence.
@@ -74,6 +81,10 @@ impl<B: Backend + ?Sized> Backend for &mut B {
 
     fn is_gpu(&self) -> Option<bool> {
         B::is_gpu(self)
+    }
+
+    fn is_baseline(&self) -> bool {
+        B::is_baseline(self)
     }
 
     fn takes_segments(&self) -> bool {

@@ -25,6 +25,10 @@ impl Backend for Cpu {
         Some(false)
     }
 
+    fn is_baseline(&self) -> bool {
+        true
+    }
+
     fn takes_segments(&self) -> bool {
         true
     }

@@ -80,10 +80,10 @@ impl<'a> Judge<'a> {
         // A fault in one batch says nothing about the rows of the next.
         let tainted = (rows.end < all).then(|| self.collector.tainted.clone());
         self.store.sampling = self.store.screen();
-        if !(may_screen && self.judge_rows(block, rows, observations, screen)) {
+        if !(may_screen && self.judge_rows(block, rows, observations)) {
             self.screen_balance -= 1;
             self.store.sample_in_full(block.nodes.start);
-            self.judge_rows(block, rows, observations, |_, _, _, _| Some(BTreeMap::new()));
+            self.judge_rows(block, rows, observations);
         }
         if let Some(tainted) = tainted {
             self.collector.tainted = tainted;
@@ -93,21 +93,15 @@ impl<'a> Judge<'a> {
         self.collector.finish_block(all)
     }
 
-    /// Replays a block with the store's sampling, and assesses the ops that `settle` has not. If that gives up, this keeps
-    /// no finding and gives `false`.
-    fn judge_rows(
-        &mut self,
-        block: &Block,
-        rows: &Range<usize>,
-        observations: &[Observation],
-        settle: Settle,
-    ) -> bool {
+    /// Replays a block with the store's sampling, and assesses its ops. If that is a screen and does not pass them, this
+    /// keeps no finding and gives `false`.
+    fn judge_rows(&mut self, block: &Block, rows: &Range<usize>, observations: &[Observation]) -> bool {
         let mut batch = (rows.len() < self.store.timeline.rows.len()).then(|| self.store.of_rows(rows));
         let store = batch.as_mut().unwrap_or(&mut self.store);
         let nodes = || block.nodes.clone().zip(observations);
         nodes().for_each(|(id, observation)| store.insert(id, observation));
         let (store, plain) = (&*store, self.plain);
-        let Some(mut settled) = settle(store, block, observations, plain) else { return false };
+        let Some(mut settled) = screen(store, block, observations, plain) else { return false };
         self.screen_balance += isize::from(!settled.is_empty());
         let tasks = nodes().map(|(id, observation)| (id, observation, settled.remove(&id)));
         let assessed = parallel::map(tasks, |(id, observation, settled)| {
@@ -131,14 +125,8 @@ impl<'a> Judge<'a> {
     }
 }
 
-type Settle = for<'s> fn(
-    &'s TensorStore,
-    &Block,
-    &[Observation],
-    PlainRows,
-) -> Option<BTreeMap<NodeId, Assessment<'s>>>;
-
 /// The assessment of each op of `block` whose inputs were only screened, if all of them are right in every recorded row.
+/// With the full sampling there are none.
 fn screen<'s>(
     store: &'s TensorStore,
     block: &Block,

@@ -28,6 +28,10 @@ impl Backend for AnyBackend {
         self.0.is_gpu()
     }
 
+    fn is_baseline(&self) -> bool {
+        self.0.is_baseline()
+    }
+
     fn takes_segments(&self) -> bool {
         self.0.takes_segments()
     }
@@ -74,6 +78,10 @@ impl<B: Backend + 'static> Backend for Erased<B> {
 
     fn is_gpu(&self) -> Option<bool> {
         self.0.is_gpu()
+    }
+
+    fn is_baseline(&self) -> bool {
+        self.0.is_baseline()
     }
 
     fn takes_segments(&self) -> bool {

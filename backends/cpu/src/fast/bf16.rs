@@ -1,18 +1,16 @@
 //! Products in bf16 by AVX-512's own instruction, which is twice as fast as one in f32. The products are exact and the
 //! sums are in f32, but subnormals count as zero, and the order is not that of the tuned matmul.
 
-use layerdiff_core::{Encoding, Precision, Weight};
+use layerdiff_core::{Precision, Weight};
 use ndarray::{ArrayView2, ArrayViewMut2};
 
 use crate::fast::decode::RowDecoder;
 use crate::fast::padded::Padded;
-use crate::fast::wide::stored_rows;
+use crate::fast::wide::{TILE_ROWS, Tile, stored_rows, stored_type};
 use crate::simd::fill;
 
 /// The bf16 values in a cache line.
 const LINE: usize = 32;
-/// The weight rows that the kernel takes at once.
-pub(super) const TILE_ROWS: usize = 64;
 
 /// Rows of bf16 values, two in each word. One exists only where the processor has the instruction.
 pub(super) struct Bf16Rows(Padded);
@@ -33,7 +31,7 @@ impl Bf16Rows {
     /// format are rounded to bf16 in `tile`.
     pub fn multiply(&self, weight: &Weight, first: usize, tile: &mut Padded, y: ArrayViewMut2<f32>) {
         let (chosen, columns) = (first..first + y.ncols(), weight.columns());
-        let rows = if is_bf16(weight) {
+        let rows = if stored_type(weight) == Some(Precision::Bf16) {
             chosen.clone().map(|row| stored_rows(weight, row..row + 1)).collect()
         } else {
             let (mut decoder, mut values) = (RowDecoder::until(weight, chosen.end), vec![0.0; columns]);
@@ -44,13 +42,9 @@ impl Bf16Rows {
             }
             tile.bytes(chosen.len())
         };
-        kernel::multiply((&rows, stored_rows(weight, chosen.end..chosen.end + TILE_ROWS)), &self.0, y);
+        let ahead = stored_rows(weight, chosen.end..chosen.end + TILE_ROWS);
+        kernel::multiply(Tile { rows: &rows, precision: Precision::F32, ahead }, &self.0, y);
     }
-}
-
-/// Whether all of `weight` is stored in bf16.
-pub(super) fn is_bf16(weight: &Weight) -> bool {
-    weight.sources().iter().all(|source| matches!(source.format(), Encoding::Dense(Precision::Bf16, _)))
 }
 
 /// Rounds `values` to bf16, and puts the bits of two in each of `words`.
@@ -69,7 +63,7 @@ mod kernel {
         false
     }
 
-    pub fn multiply(_: (&[&[u8]], &[u8]), _: &super::Padded, _: ndarray::ArrayViewMut2<f32>) {
+    pub fn multiply(_: super::Tile, _: &super::Padded, _: ndarray::ArrayViewMut2<f32>) {
         unreachable!("no rows are packed without the instruction")
     }
 }
@@ -82,24 +76,24 @@ mod kernel {
     use pulp::x86::V4;
     use pulp::{cast, f32x16};
 
-    use super::Padded;
+    use super::{Padded, Tile};
     use crate::fast::wide;
 
     pub fn is_available() -> bool {
         V4::is_available() && is_x86_feature_detected!("avx512bf16")
     }
 
-    pub fn multiply(rows: (&[&[u8]], &[u8]), x: &Padded, y: ArrayViewMut2<f32>) {
+    pub fn multiply(tile: Tile, x: &Padded, y: ArrayViewMut2<f32>) {
         let simd = V4::try_new().expect("`Bf16Rows::rounded` checked");
         // SAFETY: rows are packed only if `is_available`.
-        unsafe { with_features(simd, rows, x, y) }
+        unsafe { with_features(simd, tile, x, y) }
     }
 
     #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512bf16")]
-    fn with_features(simd: V4, rows: (&[&[u8]], &[u8]), x: &Padded, y: ArrayViewMut2<f32>) {
+    fn with_features(simd: V4, tile: Tile, x: &Padded, y: ArrayViewMut2<f32>) {
         // SAFETY: any 64 bytes are such a vector.
         let pairs = |words: f32x16| unsafe { std::mem::transmute::<__m512, __m512bh>(cast(words)) };
-        wide::multiply(simd, rows, &[x], &mut [y], |x, w, sums| {
+        wide::multiply(simd, tile, &[x], &mut [y], |x, w, sums| {
             cast(_mm512_dpbf16_ps(cast(sums), pairs(x), pairs(w)))
         });
     }

@@ -13,8 +13,8 @@ use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, s};
 use pulp::Simd;
 
 use super::attention::NARROW;
-use super::bf16::{self, Bf16Rows, is_bf16};
-use super::wide;
+use super::bf16::Bf16Rows;
+use super::wide::{self, TILE_ROWS, Tile};
 use crate::fast::decode::RowDecoder;
 use crate::fast::level::{SimdLevel, WithLevel, dispatch};
 use crate::fast::matvec::matvec;
@@ -25,8 +25,6 @@ use crate::simd::all;
 
 /// Tokens that share a decoding of the weights. More would not stay in the cache while the tiles pass.
 const PIECE_TOKENS: usize = 288;
-/// The most weight rows in a tile.
-const TILE_ROWS: usize = 64;
 /// The values of a tile that stay in the second-level cache.
 const TILE_VALUES: usize = 3 << 15;
 /// Weight rows that one pass over a token's values serves.
@@ -55,7 +53,7 @@ impl MatmulInput {
     pub fn allowing_bf16(x: ArrayView2<f64>, weight: &Weight) -> Self {
         let rows = Padded::of(x, |x| x as f32);
         let is_exact = |row| all(rows.row(row), |x| Precision::Bf16.round(x) == x);
-        let may_pack = is_bf16(weight) && (0..rows.rows()).all(is_exact);
+        let may_pack = wide::stored_type(weight) == Some(Precision::Bf16) && (0..rows.rows()).all(is_exact);
         Self { bf16: may_pack.then(|| Bf16Rows::rounded(rows.view())).flatten(), rows }
     }
 
@@ -147,8 +145,8 @@ pub(crate) fn multiply_experts(
 /// As [`multiply_rows`], with the weights rounded to bf16.
 fn multiply_in_bf16(weight: &Weight, x: &Bf16Rows, mut y: ArrayViewMut2<f32>) {
     let weight = &*weight.row_major();
-    parallel::for_each(y.axis_chunks_iter_mut(Axis(1), bf16::TILE_ROWS).enumerate(), |(index, y)| {
-        TILE.with_borrow_mut(|tile| x.multiply(weight, index * bf16::TILE_ROWS, tile, y));
+    parallel::for_each(y.axis_chunks_iter_mut(Axis(1), TILE_ROWS).enumerate(), |(index, y)| {
+        TILE.with_borrow_mut(|tile| x.multiply(weight, index * TILE_ROWS, tile, y));
     });
 }
 
@@ -162,7 +160,7 @@ fn multiply_into(weight: &Weight, operands: &[&Padded], outputs: &mut [ArrayView
         return;
     }
     // A single token is bound by memory, so its tile should stay in the first-level cache.
-    let most = (operands[0].rows().max(1).next_power_of_two() * REGISTER_ROWS).min(TILE_ROWS);
+    let most = operands[0].rows().clamp(1, NARROW).next_power_of_two() * REGISTER_ROWS;
     let tile_rows =
         (TILE_VALUES / weight.columns()).max(2 * REGISTER_ROWS).min(most) / REGISTER_ROWS * REGISTER_ROWS;
     let is_wide = operands[0].rows() > NARROW;
@@ -200,19 +198,23 @@ impl WithLevel for WideTask<'_, '_> {
     fn with<S: SimdLevel>(self, simd: S) {
         let MatmulTask { weight, first_row, tile, operands, mut outputs } = self.0;
         let (total, most) = (outputs[0].ncols(), wide::tile_rows::<S>());
-        let mut decoder = RowDecoder::until(weight, first_row + total);
-        tile.reshape(most, weight.columns());
+        let (mut decoder, stored) = (RowDecoder::until(weight, first_row + total), wide::stored_type(weight));
         for first in (0..total).step_by(most) {
-            let rows = most.min(total - first);
-            for row in 0..rows {
-                decoder.fill(first_row + first + row, tile.values_mut(row));
-            }
-            let next = first_row + first + rows;
+            let count = most.min(total - first);
+            let chosen = first_row + first..first_row + first + count;
+            let ahead = wide::stored_rows(weight, chosen.end..chosen.end + most);
+            let rows = if stored.is_some() {
+                chosen.map(|row| wide::stored_rows(weight, row..row + 1)).collect()
+            } else {
+                tile.reshape(most, weight.columns());
+                chosen.enumerate().for_each(|(index, row)| decoder.fill(row, tile.values_mut(index)));
+                tile.bytes(count)
+            };
             let mut own =
-                Vec::from_iter(outputs.iter_mut().map(|y| y.slice_mut(s![.., first..first + rows])));
+                Vec::from_iter(outputs.iter_mut().map(|y| y.slice_mut(s![.., first..first + count])));
             wide::multiply(
                 simd,
-                (&tile.bytes(rows), wide::stored_rows(weight, next..next + most)),
+                Tile { rows: &rows, precision: stored.unwrap_or(Precision::F32), ahead },
                 operands,
                 &mut own,
                 #[inline(always)]

@@ -6,17 +6,32 @@
 
 use std::ops::Range;
 
-use layerdiff_core::{Encoding, Weight};
+use layerdiff_core::{Encoding, Precision, Weight};
 use ndarray::ArrayViewMut2;
 use pulp::bytemuck::{cast_slice, pod_read_unaligned};
 
 use crate::fast::level::SimdLevel;
 use crate::fast::padded::Padded;
+use crate::fast::vector::VectorAt;
 
 /// The columns of a block. It stays in the first-level cache, and its sums are short enough to be accurate.
 const DEPTH: usize = 128;
 /// The most lanes in a vector.
 const LANES: usize = 16;
+
+/// The most weight rows that [`multiply`] takes at once, at any level.
+pub(super) const TILE_ROWS: usize = 64;
+
+/// The weight rows of one call of [`multiply`].
+#[derive(Clone, Copy)]
+pub(super) struct Tile<'a> {
+    /// Each has a value for each one in the operands' padded rows.
+    pub rows: &'a [&'a [u8]],
+    /// The type of those values. The bits of an f32 are passed on as they are, so it may hold two bf16.
+    pub precision: Precision,
+    /// The bytes to fetch from memory meanwhile.
+    pub ahead: &'a [u8],
+}
 
 /// How many weight rows [`multiply`] takes at once.
 pub(super) fn tile_rows<S: SimdLevel>() -> usize {
@@ -33,30 +48,36 @@ pub(super) fn stored_rows(weight: &Weight, rows: Range<usize>) -> &[u8] {
     &bytes[first * size..bytes.len().min((first + rows.len()) * size)]
 }
 
-/// Fills the first output with the first operand times the weights' `rows`, and a second with the second operand times
-/// their squares.
-///
-/// A row has a word of four bytes for each value in the operands' padded rows. `multiply_add` adds the products of two
-/// vectors of words to a third, which holds floats. Meanwhile the bytes `ahead` are fetched from memory.
+/// The type that all of `weight` is stored in, if its rows are floats that [`multiply`] can read in place.
+pub(super) fn stored_type(weight: &Weight) -> Option<Precision> {
+    let of = |source: &Weight| {
+        if let Encoding::Dense(precision, _) = source.format() { Some(precision) } else { None }
+    };
+    let first = of(&weight.sources()[0]).filter(|_| weight.columns().is_multiple_of(LANES));
+    first.filter(|_| weight.sources().iter().all(|source| of(source) == first))
+}
+
+/// Fills the first output with the first operand times the weights of `tile`, and a second with the second operand times
+/// their squares. `multiply_add` adds the products of two vectors to a third, which holds floats.
 #[inline(always)]
 pub(super) fn multiply<S: SimdLevel>(
     simd: S,
-    (rows, ahead): (&[&[u8]], &[u8]),
+    tile: Tile,
     operands: &[&Padded],
     outputs: &mut [ArrayViewMut2<f32>],
     multiply_add: impl Fn(S::f32s, S::f32s, S::f32s) -> S::f32s + Copy,
 ) {
     if S::REGISTER_COUNT >= 32 {
-        with_vectors::<S, 4>(simd, (rows, ahead), operands, outputs, multiply_add);
+        with_vectors::<S, 4>(simd, tile, operands, outputs, multiply_add);
     } else {
-        with_vectors::<S, 2>(simd, (rows, ahead), operands, outputs, multiply_add);
+        with_vectors::<S, 2>(simd, tile, operands, outputs, multiply_add);
     }
 }
 
 #[inline(always)]
 fn with_vectors<S: SimdLevel, const VECTORS: usize>(
     simd: S,
-    (rows, ahead): (&[&[u8]], &[u8]),
+    Tile { rows, precision, ahead }: Tile,
     operands: &[&Padded],
     outputs: &mut [ArrayViewMut2<f32>],
     multiply_add: impl Fn(S::f32s, S::f32s, S::f32s) -> S::f32s + Copy,
@@ -67,7 +88,29 @@ fn with_vectors<S: SimdLevel, const VECTORS: usize>(
     let lines_at_once = lines.len().div_ceil(words.div_ceil(DEPTH) * tokens.div_ceil(6).max(1));
     for start in (0..words).step_by(DEPTH) {
         let block = &mut block[..DEPTH.min(words - start)];
-        transpose(simd, rows, start, block);
+        match precision {
+            Precision::F32 => transpose::<S, VECTORS, 4>(
+                simd,
+                (rows, start),
+                block,
+                #[inline(always)]
+                |bytes| pod_read_unaligned(bytes),
+            ),
+            Precision::F16 => transpose::<S, VECTORS, 2>(
+                simd,
+                (rows, start),
+                block,
+                #[inline(always)]
+                |bytes| simd.f16s(bytes),
+            ),
+            Precision::Bf16 => transpose::<S, VECTORS, 2>(
+                simd,
+                (rows, start),
+                block,
+                #[inline(always)]
+                |bytes| (VectorAt { simd, index: 0 }.stream::<16>(bytes) << 16).as_bits().1,
+            ),
+        }
         for (index, (x, totals)) in operands.iter().zip(totals.chunks_mut(tokens.max(1))).enumerate() {
             for w in block.as_flattened_mut().iter_mut().filter(|_| index == 1) {
                 *w = simd.mul_f32s(*w, *w);
@@ -91,24 +134,25 @@ fn with_vectors<S: SimdLevel, const VECTORS: usize>(
     }
 }
 
-/// Fills `block` with the columns of `rows` from `start` on. Lanes past the last row repeat it.
+/// Fills `block` with the columns of `rows` from `start` on. Lanes past the last row repeat it. A value has `SIZE` bytes,
+/// and `load` gives a vector of them.
 #[inline(always)]
-fn transpose<S: SimdLevel, const VECTORS: usize>(
+fn transpose<S: SimdLevel, const VECTORS: usize, const SIZE: usize>(
     simd: S,
-    rows: &[&[u8]],
-    start: usize,
+    (rows, start): (&[&[u8]], usize),
     block: &mut [[S::f32s; VECTORS]],
+    load: impl Fn(&[u8]) -> S::f32s,
 ) {
     let (lanes, zeros) = (S::F32_LANES, [simd.splat_f32s(0.0); LANES]);
     for vector in 0..VECTORS {
         let mut own = [&[][..]; LANES];
         for (lane, own) in own[..lanes].iter_mut().enumerate() {
-            *own = &rows[(vector * lanes + lane).min(rows.len() - 1)][4 * start..][..4 * block.len()];
+            *own = &rows[(vector * lanes + lane).min(rows.len() - 1)][SIZE * start..][..SIZE * block.len()];
         }
         for (index, columns) in block.chunks_exact_mut(lanes).enumerate() {
             let mut square = zeros;
             for lane in 0..lanes {
-                square[lane] = pod_read_unaligned(&own[lane][4 * lanes * index..][..4 * lanes]);
+                square[lane] = load(&own[lane][SIZE * lanes * index..][..SIZE * lanes]);
             }
             // Each round moves one bit of an element's column into its row, and one of its row into its column.
             for _ in 0..lanes.ilog2() {

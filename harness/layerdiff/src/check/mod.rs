@@ -83,8 +83,8 @@ impl<'a> Check<'a> {
         Self { injection: Some(injection), ..self }
     }
 
-    /// Whether to measure drift and compare predictions, as is the default. That takes a run of the reference,
-    /// which is about a quarter of the time, and it never changes the verdict.
+    /// Whether to measure drift and compare predictions, as is the default. That never changes the verdict. It takes a
+    /// run of the reference, which is about a quarter of the time, unless the first backend is the cpu backend in f32.
     #[must_use]
     pub fn drift(self, has_drift: bool) -> Self {
         Self { has_drift, ..self }
@@ -114,6 +114,9 @@ impl<'a> Check<'a> {
             run.kernel_faults = Some(KernelFaults::new(graph, &schedule, settings));
             (evidence, run, JudgedRun::new(graph, Judge::new(graph, &schedule, settings)))
         };
+        let first_is_baseline = backends.first().is_some_and(B::is_baseline)
+            && self.settings.precision == Precision::F32
+            && self.injection.is_none();
         let mut runs: Vec<_> = backends.into_iter().map(start).collect();
         let batches = Batch::all(graph, &schedule);
         let (mut done, total, mut in_baseline) = (0, batches.len() * runs.len(), 0);
@@ -126,6 +129,10 @@ impl<'a> Check<'a> {
                     outputs.map(|(node, output)| self.observation(node.name(), output)).collect();
                 // Only an output of the backend's has a drift. So the baseline waits for one, and may never run.
                 let has_drift = self.has_drift && observations.last().and_then(Observation::output).is_some();
+                if has_drift && first_is_baseline && in_baseline <= index {
+                    expected = observations.last().and_then(Observation::output).map(|it| it.values.clone());
+                    in_baseline = index + 1;
+                }
                 judged.add(batch, &observations, || {
                     while has_drift && in_baseline <= index {
                         expected = Some(baseline.block_output(&batches[in_baseline], &joined)?);

@@ -36,10 +36,7 @@ pub(super) fn expect(op: &GeneralAttention, piece: &Piece) -> Expectation {
     };
     let slopes = Vec::from_iter(sums.iter().flatten().map(|(_, slope)| *slope));
     let (from_scores, shared_by_row) = Slope::pooled(&slopes, q.nrows());
-    let bias = mean(|sum| sum.after).abs()
-        + mean(|sum| sum.before).abs()
-        + value_accumulator(piece) * k.nrows() as f64 / 8.0
-        + from_scores;
+    let bias = mean(|sum| sum.after).abs() + mean(|sum| sum.before).abs() + bias_of_sum(piece) + from_scores;
     let expectation = Expectation::unbiased(value, variance, inner);
     Expectation { bias, shared: expectation.shared.hypot(shared_by_row), ..expectation }
 }
@@ -64,6 +61,17 @@ pub(super) fn per_score(op: &GeneralAttention, piece: &Piece) -> f64 {
 fn value_accumulator(piece: &Piece) -> f64 {
     let is_narrow = piece.allow.has(Rounding::F16AttentionSums);
     accumulator(piece).max(if is_narrow { Precision::F16.unit_roundoff() } else { E })
+}
+
+/// The relative variance that summing over this many `keys` gives a result.
+pub(super) fn variance_of_sum(piece: &Piece, keys: usize) -> f64 {
+    let (n, e) = (keys as f64, value_accumulator(piece));
+    square(e) * n / 2.0 + square(e * n / 4.0)
+}
+
+/// The share by which that sum may be off on the whole.
+pub(super) fn bias_of_sum(piece: &Piece) -> f64 {
+    value_accumulator(piece) * piece.inputs[1].nrows() as f64 / 8.0
 }
 
 /// What all heads and blocks of queries have in common.
@@ -202,8 +210,8 @@ impl PreparedAttention<'_> {
             variance += &p.dot(&noise.slice(in_values).sqrt()).pow2();
         }
         for (index, sum) in sums.iter().enumerate() {
-            let (n, e) = (sum.keys as f64, value_accumulator(piece));
-            let relative = square(e) * n / 2.0 + square(e * n / 4.0) + square(sum.after) + square(sum.before);
+            let e = value_accumulator(piece);
+            let relative = variance_of_sum(piece, sum.keys) + square(sum.after) + square(sum.before);
             // Some engines round the result without the sink, and then multiply it by a rounded factor.
             let by_factor = if op.sinks.is_some() { 2.0 * square(self.inner.unit_roundoff()) } else { 0.0 };
             let relative = relative + sum.sink.moved + by_factor;

@@ -2,9 +2,11 @@
 
 use layerdiff_core::{GeneralAttention, Precision};
 use layerdiff_cpu::fast::{ScoreVariance, attention_with_variance};
-use layerdiff_cpu::simd::map;
+use layerdiff_cpu::simd::{map, update};
+use ndarray::Array2;
 
-use crate::ops::attention::scale::{inner_type, per_product, per_score};
+use crate::arrays::{flat, flat_mut};
+use crate::ops::attention::scale::{bias_of_sum, inner_type, per_product, per_score, variance_of_sum};
 use crate::ops::shared::{E, Piece, square, stored};
 use crate::stats::Expectation;
 
@@ -26,8 +28,15 @@ pub(super) fn expect(op: &GeneralAttention, piece: &Piece) -> Expectation {
     let [value, spread] = attention_with_variance(op, &inputs, piece.rows[0].position, errors);
     // In f32 this replay is itself off by up to two scales, which come off the six that an element may be.
     let share = if inner == Precision::F32 { square(4.0 / 6.0) } else { 1.0 };
-    let variance = map([&value, &spread], move |[o, spread]| {
+    let mut variance = map([&value, &spread], move |[o, spread]| {
         share * (stored(inner, o.into()) + unit * f64::from(if spread < 0.0 { 0.0 } else { spread }))
     });
-    Expectation::unbiased(map([&value], |[o]| o.into()), variance, inner)
+    let value: Array2<f64> = map([&value], |[o]| o.into());
+    // Where one key has nearly all the weight, the spread is lost to cancellation, and the sum's own error is what is left.
+    for (index, row) in piece.rows.iter().enumerate().filter(|_| op.keys_input().is_none()) {
+        let relative = share * variance_of_sum(piece, op.visible_to(row).len());
+        let (variance, value) = (flat_mut(variance.row_mut(index)), flat(value.row(index)));
+        update(variance, [value], move |variance, [o]| *variance += relative * o * o);
+    }
+    Expectation { bias: bias_of_sum(piece), ..Expectation::unbiased(value, variance, inner) }
 }
