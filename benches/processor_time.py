@@ -1,6 +1,6 @@
 """Counts the processor time of a job."""
 
-import os
+import resource
 from collections.abc import Callable
 
 
@@ -8,8 +8,8 @@ def processor_seconds(job: Callable[[], object]) -> float:
     """The user and system time that `job` takes, in this process and in those that it starts and waits for."""
 
     def so_far() -> float:
-        times = os.times()
-        return times.user + times.system + times.children_user + times.children_system
+        usages = map(resource.getrusage, [resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN])
+        return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
     start = so_far()
     job()

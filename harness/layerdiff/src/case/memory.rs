@@ -7,7 +7,7 @@ use layerdiff_report::wording::count;
 use ndarray::{ArcArray2, Array2, s};
 
 use super::{Case, NotPassed};
-use crate::executor::{PlannedStep, fill_in, offer, plan};
+use crate::executor::{PlannedStep, fill_in, offer, plan, row_major};
 
 /// Fills what a kernel must not write. Every precision holds it, and a stray NaN differs from it.
 pub(super) const SENTINEL: f32 = -12_288.0;
@@ -82,11 +82,15 @@ impl TensorLayout {
 }
 
 /// The index of the first value whose bits differ. Any two NaNs count as equal.
-pub(super) fn first_change<'a>(
-    now: impl IntoIterator<Item = &'a f32>,
-    before: impl IntoIterator<Item = &'a f32>,
-) -> Option<usize> {
-    now.into_iter().zip(before).position(|(a, b)| a.to_bits() != b.to_bits() && !(a.is_nan() && b.is_nan()))
+///
+/// This reads every buffer of every run. It is not generic, so that it is optimised with this crate and not with the test
+/// that names the backend.
+pub(super) fn first_change(now: &[f32], before: &[f32]) -> Option<usize> {
+    let pairs = || now.iter().zip(before);
+    // A loop that cannot end early is vectorised.
+    let other_bits = pairs().fold(0, |bits, (a, b)| bits | a.to_bits() ^ b.to_bits());
+    (other_bits != 0).then_some(())?;
+    pairs().position(|(a, b)| a.to_bits() != b.to_bits() && !(a.is_nan() && b.is_nan()))
 }
 
 /// What came of one run.
@@ -174,7 +178,7 @@ pub(super) fn run<B: Backend>(
         after[place].fill(SENTINEL);
     }
     filled_in.into_iter().for_each(|(rows, own)| values.slice_mut(s![rows, ..]).assign(&own));
-    let mut fault = first_change(&after, std::iter::repeat(&SENTINEL)).map(|index| {
+    let mut fault = first_change(&after, &vec![SENTINEL; after.len()]).map(|index| {
         let pattern = format!("{} was written {}", after[index], layout.describe(index));
         case.failure(WRITES_OUTSIDE.0, WRITES_OUTSIDE.1, pattern)
     });
@@ -199,7 +203,7 @@ fn initial_state(case: &Case, steps: &[PlannedStep], placement: Placement) -> Ve
     let copies = slots.filter(|_| case.last_op().is_recurrent()).unwrap_or(1);
     let buffer = |(index, length): (usize, usize)| {
         let cached = case.inputs.get(index + 1).map(|rows| rows.slice(s![..case.cached, ..]));
-        let mut values = Vec::from_iter(cached.into_iter().flatten().copied());
+        let mut values = cached.map_or_else(Vec::new, |rows| row_major(&rows).into_owned());
         values.resize(length, placement.padding);
         values.extend([SENTINEL; GUARD]);
         values
@@ -228,12 +232,15 @@ fn check_state(case: &Case, steps: &[PlannedStep], index: usize, after: &[f32]) 
     if !case.schedule.has_several_sequences() {
         writers.truncate(steps.last()?.positions());
     }
-    let written = |row: usize| case.inputs[index + 1].row(row).into_iter().map(|&x| case.precision.round(x));
+    let (precision, all) = (case.precision, row_major(&case.inputs[index + 1]));
+    let rows = Vec::from_iter(all.chunks(width));
+    let is_other = |(&x, &held): (&f32, &f32)| {
+        let x = precision.round(x);
+        x != precision.round(held) && x.abs() >= precision.tiny() as f32
+    };
     let differs = |(&row, held): (&Option<usize>, &[f32])| {
-        row.into_iter()
-            .flat_map(written)
-            .zip(held)
-            .any(|(x, &held)| x != case.precision.round(held) && x.abs() >= case.precision.tiny() as f32)
+        let written = row.map_or(&[][..], |row| rows[row]);
+        first_change(written, held).is_some() && written.iter().zip(held).any(is_other)
     };
     let position = writers.iter().zip(after.chunks(width)).position(differs)?;
     let pattern = format!("position {position} of the cache of {}", ["keys", "values"][index]);

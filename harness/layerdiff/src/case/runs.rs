@@ -11,6 +11,7 @@ use ndarray::ArcArray2;
 
 use super::memory::{self, Placement, RunOutput, SENTINEL, first_change};
 use super::{Case, CaseResult, NotPassed, Passed};
+use crate::executor::row_major;
 
 const DIFFERS: &str = "runs on the same input differ within rounding, as with atomic sums or a race";
 const RACE: &str =
@@ -154,7 +155,9 @@ impl Case {
             note = note.or((output.judged != self.judged).then_some(DECLINED));
             let misuse = output.misuse.take();
             let is_alike = |earlier: &&RunOutput| earlier.judged == output.judged;
-            let differs = |earlier: &RunOutput| first_change(&earlier.values, &output.values).is_some();
+            let differs = |earlier: &RunOutput| {
+                first_change(&row_major(&earlier.values), &row_major(&output.values)).is_some()
+            };
             if right.iter().filter(is_alike).all(differs) {
                 self.judge_run(&output, index, run)?;
             }

@@ -142,7 +142,10 @@ class Torch(Framework):
         return _TorchBuffer(tensor, self)
 
     def array(self, values: NDArray[Any]) -> Any:
-        return self.torch.from_numpy(values).to(self.place, copy=True)
+        # NumPy makes the copy. torch would wake its threads for it, and they spin while the program judges.
+        array = self.torch.empty_like(self.torch.from_numpy(values))
+        array.numpy()[...] = values
+        return array.to(self.place)
 
     def cast(self, array: Any, name: str) -> Any:
         return array.to(getattr(self.torch, name))
