@@ -51,14 +51,20 @@ pub const fn minifloat<const EXPONENT: u32, const MANTISSA: u32>(code: u16) -> f
     f32::from_bits(sign | if magnitude >> MANTISSA == 0 { subnormal } else { normal }.to_bits())
 }
 
+/// The value of an f16.
+#[inline(always)]
+pub const fn computed_f16(code: u16) -> f32 {
+    let finite = minifloat::<5, 10>(code).to_bits();
+    f32::from_bits(if code & 0x7C00 == 0x7C00 { finite | 0xFF << 23 } else { finite })
+}
+
 /// Looks the value up in a table. Most blocks have an f16 scale, and converting it takes as long as the rest of the block.
 #[inline(always)]
 pub fn f16(code: u16) -> f32 {
     static ALL: [f32; 1 << 16] = {
         let (mut all, mut code) = ([0.0; 1 << 16], 0);
         while code < all.len() {
-            let finite = minifloat::<5, 10>(code as u16).to_bits();
-            all[code] = f32::from_bits(if code & 0x7C00 == 0x7C00 { finite | 0xFF << 23 } else { finite });
+            all[code] = computed_f16(code as u16);
             code += 1;
         }
         all

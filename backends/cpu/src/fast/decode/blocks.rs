@@ -9,7 +9,7 @@ use pulp::bytemuck::{cast_slice, pod_read_unaligned};
 use super::walk::{Place, STRETCH, each_vector};
 use super::{floats, iq, k, legacy, ternary};
 use crate::fast::level::SimdLevel;
-use crate::fast::scalars::float_at;
+use crate::fast::scalars::{computed_f16, float_at, u16_at};
 use crate::fast::vector::{Floats, VectorAt};
 
 /// Decodes the blocks of one matrix. A block is a fixed number of consecutive values, and never crosses the end of a row.
@@ -183,29 +183,35 @@ impl<'a> Groups<'a> {
         Self { precision: *precision, scales, biases, shift: (group / block_values).ilog2() }
     }
 
-    /// Gives each block from `first` on its scale and its bias.
+    /// Gives each block from `first` on its scale and its bias. Prefetching those here makes a matvec slower.
     #[inline(always)]
     fn fill(self, first: usize, out: &mut [(f32, f32)]) {
         match self.precision {
-            Precision::F32 => self.fill_from::<4>(Precision::F32, first, out),
-            Precision::F16 => self.fill_from::<2>(Precision::F16, first, out),
-            Precision::Bf16 => self.fill_from::<2>(Precision::Bf16, first, out),
+            Precision::F32 => self.fill_from::<4>(first, out, |bytes| float_at(Precision::F32, bytes, 0)),
+            // In a vectorised loop, the table of f16 values would take a slow gather.
+            Precision::F16 => self.fill_from::<2>(first, out, |bytes| computed_f16(u16_at(bytes, 0))),
+            Precision::Bf16 => self.fill_from::<2>(first, out, |bytes| float_at(Precision::Bf16, bytes, 0)),
         }
     }
 
-    /// The same for a `precision` that the compiler knows, whose floats have `SIZE` bytes.
+    /// The same for floats of `SIZE` bytes, which `float` reads.
     #[inline(always)]
-    fn fill_from<const SIZE: usize>(self, precision: Precision, first: usize, out: &mut [(f32, f32)]) {
+    fn fill_from<const SIZE: usize>(
+        self,
+        first: usize,
+        out: &mut [(f32, f32)],
+        float: impl Fn(&[u8; SIZE]) -> f32,
+    ) {
         let (scales, biases) = (self.scales.as_chunks::<SIZE>().0, self.biases.as_chunks::<SIZE>().0);
         if self.shift == 0 {
             for (out, (scale, bias)) in out.iter_mut().zip(scales[first..].iter().zip(&biases[first..])) {
-                *out = (float_at(precision, scale, 0), float_at(precision, bias, 0));
+                *out = (float(scale), float(bias));
             }
             return;
         }
         for (offset, out) in out.iter_mut().enumerate() {
             let group = (first + offset) >> self.shift;
-            *out = (float_at(precision, &scales[group], 0), float_at(precision, &biases[group], 0));
+            *out = (float(&scales[group]), float(&biases[group]));
         }
     }
 }
