@@ -202,10 +202,13 @@ proptest! {
     #[test]
     fn a_wide_product_has_each_row_and_column_in_its_place((tokens, rows, columns) in (9..24_usize, 1..=64_usize, 1..300_usize), seed: u64) {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let [x, w] = [tokens, rows].map(|rows| Array2::from_shape_simple_fn((rows, columns), || f32::from(rng.i8(-9..10))));
-        let encoding = Encoding::Dense(Precision::F32, Precision::F32.encode(w.as_slice().unwrap()).into());
-        let op = Op::Matmul(Matmul { weight: Weight::new("w", rows, columns, encoding).unwrap(), bias: None });
-        at_every_level(|level| assert_eq!(output_of(&op, &[], &[x.view()]), x.dot(&w.t()), "{level:?}"));
+        // Rows of whole vectors are read in place, and others are decoded first.
+        for (columns, precision) in [columns, columns.next_multiple_of(16)].into_iter().flat_map(|columns| Precision::ALL.map(|each| (columns, each))) {
+            let [x, w] = [tokens, rows].map(|rows| Array2::from_shape_simple_fn((rows, columns), || f32::from(rng.i8(-9..10))));
+            let encoding = Encoding::Dense(precision, precision.encode(w.as_slice().unwrap()).into());
+            let op = Op::Matmul(Matmul { weight: Weight::new("w", rows, columns, encoding).unwrap(), bias: None });
+            at_every_level(|level| assert_eq!(output_of(&op, &[], &[x.view()]), x.dot(&w.t()), "{level:?} {precision:?}"));
+        }
     }
 
     /// Rounding both factors to bf16 moves each term by at most 2⁻⁷ of itself.

@@ -6,6 +6,7 @@ mod caches;
 mod causes;
 mod chains;
 mod declined;
+mod drift;
 mod edited;
 mod evidence;
 mod families;

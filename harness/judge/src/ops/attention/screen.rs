@@ -40,3 +40,31 @@ pub(super) fn expect(op: &GeneralAttention, piece: &Piece) -> Expectation {
     }
     Expectation { bias: bias_of_sum(piece), ..Expectation::unbiased(value, variance, inner) }
 }
+
+#[cfg(test)]
+mod tests {
+    use layerdiff_core::{Allow, Attention, Op, Precision, Schedule, Timeline};
+    use ndarray::ArcArray2;
+
+    use crate::ops::Effort;
+    use crate::replay::Operands;
+    use crate::stats::Tally;
+
+    /// A screen that failed right results would only cost time, so no verdict would show it.
+    #[test]
+    fn a_sharp_softmax_in_f32_passes_the_screen() {
+        let (tokens, head_dim, mut rng) = (200, 256, fastrand::Rng::with_seed(1));
+        let timeline = Timeline::new(&Schedule::consecutive([&Vec::from_iter(0..tokens as u32)[..]]));
+        // Gemma 4 does not scale its scores, so they have a standard deviation of about 5, as these do.
+        let attention =
+            Attention { heads: 1, kv_heads: 1, head_dim, scale: 1.0, window: None, soft_cap: None };
+        let random = |_| ArcArray2::from_shape_simple_fn((tokens, head_dim), || 2.0 * rng.f32() - 1.0);
+        let (op, inputs) = (&Op::Attention(attention), (0..3).map(random).collect());
+        let (timeline, precision, allow) = (&timeline, Precision::F32, Allow::default());
+        let operands = Operands { op, inputs, width: head_dim, timeline, precision, by_step: &[], allow };
+        let piece = operands.piece(&timeline.rows);
+        let (got, screen) =
+            (piece.replay().mapv(|y| y as f32), (crate::ops::rules(op).expect)(&piece, Effort::Screen));
+        assert!(Tally::of(&timeline.rows, &got, &screen, head_dim).is_clean());
+    }
+}
