@@ -109,19 +109,18 @@ class Benchmarks:
 
     def verdicts(self) -> Iterator[Row]:
         for model in self.options.models:
-            name, traces = Path(model).name, {taps: self.trace(model, WIDTHS, taps) for taps in TAPS}
-            hooks = peer("hooks", model, traces["all taps"])
-            theirs = statistics.median(output(*hooks)["seconds"] for _ in range(3))
-            for taps, trace in traces.items():
-                verify = self.layerdiff("verify", model, trace)
+            for taps in TAPS:
+                name, trace = Path(model).name, self.trace(model, WIDTHS, taps)
+                verify, hooks = self.layerdiff("verify", model, trace), peer("hooks", model, trace)
+                theirs = statistics.median(output(*hooks)["seconds"] for _ in range(3))
                 # In 16 bits, logits alone are often inconclusive.
                 took = partial(seconds, *verify, may_be_inconclusive=taps == "logits")
                 yield Row(f"`verify`, {name}, {taps}", "Hooks", "s", took(), theirs)
                 yield Row("… with `--no-drift`", "Hooks", "s", took("--no-drift"), theirs)
                 if taps == "all taps":
                     yield Row("… its memory", "Hooks", "MB", megabytes(*verify), megabytes(*hooks))
-            check = self.layerdiff("check", model, "--backend", "cpu", "--steps", STEPS, "--activations", "bf16")
-            yield Row(f"`check --backend cpu`, {name}", "Hooks", "s", seconds(*check), theirs)
+                    check = ["check", model, "--backend", "cpu", "--steps", STEPS, "--activations", "bf16"]
+                    yield Row(f"`check --backend cpu`, {name}", "Hooks", "s", seconds(*self.layerdiff(*check)), theirs)
 
     def families(self) -> Iterator[Row]:
         def per_product(family: str) -> float:

@@ -101,7 +101,10 @@ impl<'a> Judge<'a> {
         let nodes = || block.nodes.clone().zip(observations);
         nodes().for_each(|(id, observation)| store.insert(id, observation));
         let (store, plain) = (&*store, self.plain);
-        let Some(mut settled) = screen(store, block, observations, plain) else { return false };
+        let is_screen = store.sampling.is_screen();
+        let settled =
+            if is_screen { screen(store, block, observations, plain) } else { Some(BTreeMap::new()) };
+        let Some(mut settled) = settled else { return false };
         self.screen_balance += isize::from(!settled.is_empty());
         let tasks = nodes().map(|(id, observation)| (id, observation, settled.remove(&id)));
         let assessed = parallel::map(tasks, |(id, observation, settled)| {
@@ -126,7 +129,6 @@ impl<'a> Judge<'a> {
 }
 
 /// The assessment of each op of `block` whose inputs were only screened, if all of them are right in every recorded row.
-/// With the full sampling there are none.
 fn screen<'s>(
     store: &'s TensorStore,
     block: &Block,

@@ -164,6 +164,7 @@ fn multiply_into(weight: &Weight, operands: &[&Padded], outputs: &mut [ArrayView
     let tile_rows =
         (TILE_VALUES / weight.columns()).max(2 * REGISTER_ROWS).min(most) / REGISTER_ROWS * REGISTER_ROWS;
     let is_wide = operands[0].rows() > NARROW;
+    let stored = is_wide.then(|| wide::stored_type(weight)).flatten();
     let task_rows = if is_wide { TILE_ROWS } else { TILE_ROWS / tile_rows * tile_rows };
     let mut blocks = Vec::from_iter(outputs.iter_mut().map(|y| y.axis_chunks_iter_mut(Axis(1), task_rows)));
     let tasks = (0..weight.rows())
@@ -173,7 +174,7 @@ fn multiply_into(weight: &Weight, operands: &[&Padded], outputs: &mut [ArrayView
         TILE.with_borrow_mut(|tile| {
             let task = MatmulTask { weight, first_row, tile, operands, outputs };
             if is_wide {
-                return dispatch(WideTask(task));
+                return dispatch(WideTask(task, stored));
             }
             task.tile.reshape(tile_rows, weight.columns());
             dispatch(task);
@@ -190,15 +191,15 @@ struct MatmulTask<'a, 'y> {
     outputs: Vec<ArrayViewMut2<'y, f32>>,
 }
 
-/// The same for more than [`NARROW`] tokens.
-struct WideTask<'a, 'y>(MatmulTask<'a, 'y>);
+/// The same for more than [`NARROW`] tokens, with the type of the weights if they can be read in place.
+struct WideTask<'a, 'y>(MatmulTask<'a, 'y>, Option<Precision>);
 
 impl WithLevel for WideTask<'_, '_> {
     #[inline(always)]
     fn with<S: SimdLevel>(self, simd: S) {
-        let MatmulTask { weight, first_row, tile, operands, mut outputs } = self.0;
+        let Self(MatmulTask { weight, first_row, tile, operands, mut outputs }, stored) = self;
         let (total, most) = (outputs[0].ncols(), wide::tile_rows::<S>());
-        let (mut decoder, stored) = (RowDecoder::until(weight, first_row + total), wide::stored_type(weight));
+        let mut decoder = RowDecoder::until(weight, first_row + total);
         for first in (0..total).step_by(most) {
             let count = most.min(total - first);
             let chosen = first_row + first..first_row + first + count;

@@ -211,6 +211,22 @@ proptest! {
         }
     }
 
+    #[test]
+    fn a_product_follows_the_order_of_rows_from_several_matrices(seed: u64) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let [x, w] = [11, 100].map(|rows| Array2::from_shape_simple_fn((rows, 64), || f32::from(rng.i8(-9..10))));
+        let order = Vec::from_iter((0..150).map(|_| rng.usize(..100)));
+        let expected = x.dot(&w.select(Axis(0), &order).t());
+        for types in [[Precision::Bf16; 2], [Precision::F16, Precision::Bf16]] {
+            let part = |(precision, values): (Precision, &[f32])| Weight::new("w", 50, 64, Encoding::Dense(precision, precision.encode(values).into())).unwrap();
+            let parts = Vec::from_iter(types.into_iter().zip(w.as_slice().unwrap().chunks(50 * 64)).map(part));
+            let op = Op::Matmul(Matmul { weight: Weight::reordered(&parts, &order).unwrap(), bias: None });
+            for tokens in [1, 3, 11] {
+                assert_eq!(output_of(&op, &[], &[x.slice(s![..tokens, ..])]), expected.slice(s![..tokens, ..]), "{types:?}");
+            }
+        }
+    }
+
     /// Rounding both factors to bf16 moves each term by at most 2⁻⁷ of itself.
     #[test]
     fn a_rough_product_is_within_the_rounding_of_bf16(tokens in 1..12_usize, seed: u64) {

@@ -2,6 +2,9 @@
 
 use std::ops::{Add, BitAnd, BitOr, Mul, Shl, Shr, Sub};
 
+use layerdiff_core::Precision;
+use pulp::bytemuck::pod_read_unaligned;
+
 use crate::fast::level::SimdLevel;
 
 /// A SIMD vector of 32-bit integers. The first field proves that the processor has the instructions.
@@ -99,6 +102,17 @@ pub(crate) struct VectorAt<S> {
 }
 
 impl<S: SimdLevel> VectorAt<S> {
+    /// Loads from floats that are stored in `precision`, which should be a constant.
+    #[inline(always)]
+    pub fn stored(self, precision: Precision, bytes: &[u8]) -> Floats<S> {
+        let Self { simd, index } = self;
+        match precision {
+            Precision::F32 => Floats(simd, pod_read_unaligned(&bytes[4 * index..][..4 * S::F32_LANES])),
+            Precision::F16 => Floats(simd, simd.f16s(&bytes[2 * index..])),
+            Precision::Bf16 => (self.stream::<16>(bytes) << 16).as_bits(),
+        }
+    }
+
     /// Loads from a stream of little-endian codes of `BITS` bits. The higher bits of each lane are garbage.
     #[inline(always)]
     pub fn stream<const BITS: usize>(self, bytes: &[u8]) -> Codes<S> {

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use layerdiff_core::{Encoding, Precision, Weight};
 use ndarray::ArrayViewMut2;
-use pulp::bytemuck::{cast_slice, pod_read_unaligned};
+use pulp::bytemuck::cast_slice;
 
 use crate::fast::level::SimdLevel;
 use crate::fast::padded::Padded;
@@ -88,28 +88,11 @@ fn with_vectors<S: SimdLevel, const VECTORS: usize>(
     let lines_at_once = lines.len().div_ceil(words.div_ceil(DEPTH) * tokens.div_ceil(6).max(1));
     for start in (0..words).step_by(DEPTH) {
         let block = &mut block[..DEPTH.min(words - start)];
+        // Each arm is compiled for its own type.
         match precision {
-            Precision::F32 => transpose::<S, VECTORS, 4>(
-                simd,
-                (rows, start),
-                block,
-                #[inline(always)]
-                |bytes| pod_read_unaligned(bytes),
-            ),
-            Precision::F16 => transpose::<S, VECTORS, 2>(
-                simd,
-                (rows, start),
-                block,
-                #[inline(always)]
-                |bytes| simd.f16s(bytes),
-            ),
-            Precision::Bf16 => transpose::<S, VECTORS, 2>(
-                simd,
-                (rows, start),
-                block,
-                #[inline(always)]
-                |bytes| (VectorAt { simd, index: 0 }.stream::<16>(bytes) << 16).as_bits().1,
-            ),
+            Precision::F32 => transpose(simd, (rows, Precision::F32), start, block),
+            Precision::F16 => transpose(simd, (rows, Precision::F16), start, block),
+            Precision::Bf16 => transpose(simd, (rows, Precision::Bf16), start, block),
         }
         for (index, (x, totals)) in operands.iter().zip(totals.chunks_mut(tokens.max(1))).enumerate() {
             for w in block.as_flattened_mut().iter_mut().filter(|_| index == 1) {
@@ -134,25 +117,25 @@ fn with_vectors<S: SimdLevel, const VECTORS: usize>(
     }
 }
 
-/// Fills `block` with the columns of `rows` from `start` on. Lanes past the last row repeat it. A value has `SIZE` bytes,
-/// and `load` gives a vector of them.
+/// Fills `block` with the columns of `rows` from `start` on. Lanes past the last row repeat it.
 #[inline(always)]
-fn transpose<S: SimdLevel, const VECTORS: usize, const SIZE: usize>(
+fn transpose<S: SimdLevel, const VECTORS: usize>(
     simd: S,
-    (rows, start): (&[&[u8]], usize),
+    (rows, precision): (&[&[u8]], Precision),
+    start: usize,
     block: &mut [[S::f32s; VECTORS]],
-    load: impl Fn(&[u8]) -> S::f32s,
 ) {
+    let size = precision.size();
     let (lanes, zeros) = (S::F32_LANES, [simd.splat_f32s(0.0); LANES]);
     for vector in 0..VECTORS {
         let mut own = [&[][..]; LANES];
         for (lane, own) in own[..lanes].iter_mut().enumerate() {
-            *own = &rows[(vector * lanes + lane).min(rows.len() - 1)][SIZE * start..][..SIZE * block.len()];
+            *own = &rows[(vector * lanes + lane).min(rows.len() - 1)][size * start..][..size * block.len()];
         }
         for (index, columns) in block.chunks_exact_mut(lanes).enumerate() {
             let mut square = zeros;
             for lane in 0..lanes {
-                square[lane] = load(&own[lane][SIZE * lanes * index..][..SIZE * lanes]);
+                square[lane] = VectorAt { simd, index: lanes * index }.stored(precision, own[lane]).1;
             }
             // Each round moves one bit of an element's column into its row, and one of its row into its column.
             for _ in 0..lanes.ilog2() {

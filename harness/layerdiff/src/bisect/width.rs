@@ -1,7 +1,7 @@
 //! The same tokens as plain decode, in verify steps of each width, in chunks of a prefill, and again.
 
 use layerdiff_report::BisectStage;
-use layerdiff_trace::compare::Differences;
+use layerdiff_trace::compare::{Activations, Differences};
 
 use super::case_diff::CaseDiff;
 use super::checker::{EngineResult, Explanation};
@@ -124,7 +124,7 @@ impl Sweep<'_> {
             }
         }
         // No later case is held against it, and it has every tap of the widest step's tokens.
-        self.plain = Outcome::default();
+        self.plain.taps = Activations::default();
         if let Some(first) = widest {
             let name = format!("width {}, repeated", probes.len());
             let script = primed.then([Move::Step(StepPath::Verify, probes)]);

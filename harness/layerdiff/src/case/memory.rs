@@ -246,3 +246,16 @@ fn check_state(case: &Case, steps: &[PlannedStep], index: usize, after: &[f32]) 
     let pattern = format!("position {position} of the cache of {}", ["keys", "values"][index]);
     Some(case.failure("cache-changed", "the cache does not hold what was written to it", pattern))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::first_change;
+
+    #[test]
+    fn the_sign_of_a_zero_is_a_change_and_the_bits_of_a_nan_are_none() {
+        let before = [1.0, f32::NAN, 0.0];
+        assert_eq!(first_change(&[1.0, -f32::NAN, 0.0], &before), None);
+        assert_eq!(first_change(&[1.0, -f32::NAN, -0.0], &before), Some(2));
+        assert_eq!(first_change(&[1.0, 2.0, 3.0], &before), Some(1));
+    }
+}

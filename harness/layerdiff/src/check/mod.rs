@@ -106,7 +106,6 @@ impl<'a> Check<'a> {
     /// Judges every op on each backend. [`AnyBackend`](crate::AnyBackend) lets them differ in type.
     pub fn run_all<B: Backend>(&self, backends: Vec<B>) -> Result<Report, Error> {
         let (graph, schedule) = (self.model.graph(), self.with_serving(self.checked_schedule()?));
-        let (mut baseline, joined) = (Executor::baseline(graph, &schedule), schedule.joined());
         let start = |backend: B| {
             let (evidence, settings) = (self.evidence(&backend), self.settings_for(&backend));
             let mut run = self.start(backend, &schedule);
@@ -117,6 +116,8 @@ impl<'a> Check<'a> {
         let first_is_baseline = backends.first().is_some_and(B::is_baseline)
             && self.settings.precision == Precision::F32
             && self.injection.is_none();
+        let mut baseline = (!first_is_baseline).then(|| Executor::baseline(graph, &schedule));
+        let joined = schedule.joined();
         let mut runs: Vec<_> = backends.into_iter().map(start).collect();
         let batches = Batch::all(graph, &schedule);
         let (mut done, total, mut in_baseline) = (0, batches.len() * runs.len(), 0);
@@ -128,15 +129,15 @@ impl<'a> Check<'a> {
                 let observations: Vec<_> =
                     outputs.map(|(node, output)| self.observation(node.name(), output)).collect();
                 // Only an output of the backend's has a drift. So the baseline waits for one, and may never run.
-                let has_drift = self.has_drift && observations.last().and_then(Observation::output).is_some();
-                if has_drift && first_is_baseline && in_baseline <= index {
-                    expected = observations.last().and_then(Observation::output).map(|it| it.values.clone());
-                    in_baseline = index + 1;
-                }
+                let output = observations.last().and_then(Observation::output).filter(|_| self.has_drift);
                 judged.add(batch, &observations, || {
-                    while has_drift && in_baseline <= index {
-                        expected = Some(baseline.block_output(&batches[in_baseline], &joined)?);
-                        in_baseline += 1;
+                    if let Some(baseline) = baseline.as_mut().filter(|_| output.is_some()) {
+                        while in_baseline <= index {
+                            expected = Some(baseline.block_output(&batches[in_baseline], &joined)?);
+                            in_baseline += 1;
+                        }
+                    } else if expected.is_none() {
+                        expected = output.map(|output| output.values.clone());
                     }
                     Ok(expected.clone())
                 })?;

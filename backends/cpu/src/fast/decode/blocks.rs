@@ -4,7 +4,7 @@
 //! speed of memory.
 
 use layerdiff_core::{Affine, Encoding, FloatMode, Ggml, Nvfp4, Precision, Weight};
-use pulp::bytemuck::{cast_slice, pod_read_unaligned};
+use pulp::bytemuck::cast_slice;
 
 use super::walk::{Place, STRETCH, each_vector};
 use super::{floats, iq, k, legacy, ternary};
@@ -103,14 +103,14 @@ pub(crate) fn with_decoder(weight: &Weight, work: impl WithDecoder) -> bool {
 
     match weight.encoding() {
         Encoding::Dense(..) if !weight.columns().is_multiple_of(32) => return false,
-        Encoding::Dense(Precision::F32, bytes) => blocks!(bytes, 128, 32, |block, at| {
-            Floats(at.simd, pod_read_unaligned(&block[4 * at.index..][..4 * S::F32_LANES]))
-        }),
+        Encoding::Dense(Precision::F32, bytes) => {
+            blocks!(bytes, 128, 32, |block, at| at.stored(Precision::F32, block))
+        }
         Encoding::Dense(Precision::F16, bytes) => {
-            blocks!(bytes, 64, 32, |block, at| Floats(at.simd, at.simd.f16s(&block[2 * at.index..])));
+            blocks!(bytes, 64, 32, |block, at| at.stored(Precision::F16, block))
         }
         Encoding::Dense(Precision::Bf16, bytes) => {
-            blocks!(bytes, 64, 32, |block, at| (at.stream::<16>(block) << 16).as_bits());
+            blocks!(bytes, 64, 32, |block, at| at.stored(Precision::Bf16, block))
         }
         Encoding::Affine(packed) => match packed.bits {
             1 => affine!(packed, 1, 32),

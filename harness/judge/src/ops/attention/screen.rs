@@ -43,28 +43,32 @@ pub(super) fn expect(op: &GeneralAttention, piece: &Piece) -> Expectation {
 
 #[cfg(test)]
 mod tests {
-    use layerdiff_core::{Allow, Attention, Op, Precision, Schedule, Timeline};
+    use layerdiff_core::{Allow, Attention, Op, Precision, Rounding, Schedule, Timeline};
     use ndarray::ArcArray2;
 
     use crate::ops::Effort;
     use crate::replay::Operands;
-    use crate::stats::Tally;
+    use crate::stats::{Tally, Z_LIMIT};
 
-    /// A screen that failed right results would only cost time, so no verdict would show it.
+    /// The screen must pass right results, or it only costs time. And whatever it passes must be within the whole scale.
     #[test]
-    fn a_sharp_softmax_in_f32_passes_the_screen() {
-        let (tokens, head_dim, mut rng) = (200, 256, fastrand::Rng::with_seed(1));
+    fn on_a_sharp_softmax_in_f32_the_screen_passes_right_results_and_no_wrong_one() {
+        let (tokens, head_dim, mut rng) = (300, 256, fastrand::Rng::with_seed(1));
         let timeline = Timeline::new(&Schedule::consecutive([&Vec::from_iter(0..tokens as u32)[..]]));
         // Gemma 4 does not scale its scores, so they have a standard deviation of about 5, as these do.
         let attention =
             Attention { heads: 1, kv_heads: 1, head_dim, scale: 1.0, window: None, soft_cap: None };
-        let random = |_| ArcArray2::from_shape_simple_fn((tokens, head_dim), || 2.0 * rng.f32() - 1.0);
-        let (op, inputs) = (&Op::Attention(attention), (0..3).map(random).collect());
-        let (timeline, precision, allow) = (&timeline, Precision::F32, Allow::default());
-        let operands = Operands { op, inputs, width: head_dim, timeline, precision, by_step: &[], allow };
-        let piece = operands.piece(&timeline.rows);
-        let (got, screen) =
-            (piece.replay().mapv(|y| y as f32), (crate::ops::rules(op).expect)(&piece, Effort::Screen));
-        assert!(Tally::of(&timeline.rows, &got, &screen, head_dim).is_clean());
+        for allow in [Allow::default(), Allow::default().with(Rounding::F16AttentionSums)] {
+            let random = |_| ArcArray2::from_shape_simple_fn((tokens, head_dim), || 2.0 * rng.f32() - 1.0);
+            let (op, inputs) = (&Op::Attention(attention), (0..3).map(random).collect());
+            let (timeline, precision) = (&timeline, Precision::F32);
+            let operands = Operands { op, inputs, width: head_dim, timeline, precision, by_step: &[], allow };
+            let (piece, expect) = (operands.piece(&timeline.rows), crate::ops::rules(op).expect);
+            let (screen, plain) = (expect(&piece, Effort::Screen), expect(&piece, Effort::Plain));
+            assert!(Tally::of(&timeline.rows, &plain.value.mapv(|y| y as f32), &screen, head_dim).is_clean());
+            let farthest_passed = (&screen.value - &plain.value).abs() + screen.variance.sqrt() * Z_LIMIT;
+            assert!((farthest_passed / plain.variance.sqrt()).iter().all(|&z| z <= Z_LIMIT));
+            assert!(screen.bias <= plain.bias);
+        }
     }
 }

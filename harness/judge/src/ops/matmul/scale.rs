@@ -16,7 +16,6 @@ use crate::ops::shared::{
     E, Effort, Piece, accumulator, fits, flushed, held_in, is_rounded, loading_variance, rounds_scales,
     square, stored, with_running_sums,
 };
-use crate::replay::spread;
 use crate::rounding::RoundedWeights;
 use crate::stats::Expectation;
 
@@ -91,7 +90,7 @@ fn coefficients(weight: &Weight, piece: &Piece) -> Coefficients {
 fn common_rounding(weight: &Weight, to: Precision) -> f64 {
     const ROWS: usize = 8;
     let (mut w, mut errors) = (vec![0.0; weight.columns()], vec![0.0; weight.columns()]);
-    let shares = spread(&Vec::from_iter(0..weight.rows()), ROWS).into_iter().map(|row| {
+    let shares = (0..weight.rows()).step_by(weight.rows().div_ceil(ROWS).max(1)).map(|row| {
         dequantize_row(weight, row, &mut w);
         fill(
             &mut errors,
