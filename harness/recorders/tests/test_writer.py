@@ -154,3 +154,22 @@ def test_sequences_give_parents_and_a_single_one_stays_version_1(trace: Path) ->
     assert parents == [[-1, 0, -1], [2, 1], [4, 4], [-1, -1, -1, 9]]
     assert [file.get_tensor(f"3/{name}").shape for name in ("hidden", "logits")] == [(4, 3), (2, 5)]
     assert (file.get_tensor("3/outputs").tolist(), file.metadata()["layerdiff_version"]) == ([1, 3], "2")
+
+
+def test_a_write_that_ctrl_c_cuts_short_leaves_no_trace(trace):
+    """Python raises KeyboardInterrupt once a call into C returns, so the bytes are written and not yet counted."""
+
+    def interrupt_after_write(_frame, event, function):
+        if event == "c_return" and function.__name__ == "write":
+            raise KeyboardInterrupt
+
+    with Writer(trace) as writer:
+        writer.step([1, 2, 3])
+        sys.setprofile(interrupt_after_write)
+        with pytest.raises(KeyboardInterrupt):
+            writer.tap("lost", np.tile(VALUES + 100, 9))
+        sys.setprofile(None)
+        writer.tap("kept", VALUES)
+    tensors = load_file(trace)
+    assert tensors.keys() == {"0/tokens", "0/kept"}
+    assert np.array_equal(tensors["0/kept"], VALUES)

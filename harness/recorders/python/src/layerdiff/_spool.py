@@ -29,28 +29,32 @@ class Spool:
         # A file in a temporary folder, unlike a temporary file, gets the permissions of any other.
         self._folder = tempfile.TemporaryDirectory(prefix=".layerdiff-", dir=self._path.parent)
         self._file = Path(self._folder.name, "values").open("w+b", BUFFER_BYTES)  # noqa: SIM115
-        self._room = self._file.seek(DEFAULT_ROOM)
-        self._size = 0
+        self._room, self._size = DEFAULT_ROOM, 0
+        # Whether the file's position is known to be where the next tensor goes. Ctrl-C can stop a call at any point, and
+        # the caller may go on. Seeking before every tensor would empty the buffer each time.
+        self._is_at_end = False
         #: Each tensor's type, shape, first byte and number of bytes.
         self.entries: dict[str, tuple[str, tuple[int, ...], int, int]] = {}
 
     def expect(self, names: Iterable[str], times: int) -> None:
         """Leaves room for a header with each name so many times. It must be called before the first `add`."""
         room = times * sum(len(name) + ENTRY_BYTES for name in names)
-        self._room = self._file.seek(min(room, MAX_HEADER_BYTES) // 8 * 8)
+        self._room, self._is_at_end = min(room, MAX_HEADER_BYTES) // 8 * 8, False
 
     def add(self, key: str, dtype: str, shape: tuple[int, ...], values: Any) -> None:
         """`values` is a contiguous buffer."""
-        size = self._file.write(values)
-        self.entries[key] = (dtype, shape, self._size, size)
-        self._size += size
+        if not self._is_at_end:
+            self._file.seek(self._room + self._size)
+        first, self._is_at_end = self._size, False
+        self._size += self._file.write(values)
+        self.entries[key] = (dtype, shape, first, self._size - first)
+        self._is_at_end = True
 
     def read(self, key: str) -> bytes:
         *_, first, size = self.entries[key]
+        self._is_at_end = False
         self._file.seek(self._room + first)
-        values = self._file.read(size)
-        self._file.seek(self._room + self._size)
-        return values
+        return self._file.read(size)
 
     def publish(self, metadata: dict[str, str]) -> None:
         """Makes the file appear at its path, whole."""
@@ -58,6 +62,7 @@ class Spool:
         whole = Path(self._file.name)
         # The format allows no holes where dropped tensors were, and spaces after its header.
         if size == self._size and 0 <= self._room - 8 - len(header) <= MAX_UNUSED * size:
+            self._file.truncate(self._room + size)
             self._file.seek(0)
             self._file.write(_framed(header, self._room))
         else:
