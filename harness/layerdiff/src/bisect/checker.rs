@@ -109,7 +109,8 @@ impl<'a> Checker<'a> {
         !result.fails()
     }
 
-    fn note_what_was_missed(&mut self, name: &str, result: &CaseDiff) {
+    /// Notes what the comparison behind `result` had to leave out.
+    pub fn note_what_was_missed(&mut self, name: &str, result: &CaseDiff) {
         let differences = &result.differences;
         if matches!(&differences.taps[..], [only] if only.tap == LOGITS) {
             self.skip("layers and ops: the engine gives only logits");

@@ -39,7 +39,8 @@ impl Sweep<'_> {
             let result = self.run(&script, 0).and_then(|result| self.ask_judge(result))?;
             self.checker.add_case(&name, &result, length - 1);
             if self.is_new_fault(&result) {
-                self.add_new_fault(&name, &result, (BisectStage::Prefill, cause.clone()));
+                let why = self.chance_cause(&result, 0)?.unwrap_or((BisectStage::Prefill, cause.clone()));
+                self.add_new_fault(&name, &result, why);
             }
         }
         Ok(())

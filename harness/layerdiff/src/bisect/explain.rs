@@ -43,6 +43,20 @@ impl Sweep<'_> {
         self.run(script, first).and_then(|retry| self.recurs(case, &retry))
     }
 
+    /// Explains `case` by chance, if it agrees with its reference once either of them is run again. Only the positions
+    /// from `first` on count.
+    pub fn chance_cause(&mut self, case: &CaseDiff, first: usize) -> EngineResult<Option<Explanation>> {
+        // The judge has run both sides again, and got the same values.
+        if case.judged.is_some() {
+            return Ok(None);
+        }
+        let reference = self.session.run(&self.plain.script)?;
+        let is_chance =
+            !self.checker.compare(&self.session, &reference, case.got.clone(), first).is_like(case)
+                || !self.fails_like(case, &case.got.script, first)?;
+        Ok(is_chance.then(|| not_repeatable(BisectStage::Reset)))
+    }
+
     /// Explains `case`, given that the single verify steps of `got` differ from decode steps from the position
     /// `first` on.
     ///

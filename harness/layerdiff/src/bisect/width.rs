@@ -146,6 +146,7 @@ impl Sweep<'_> {
         for _ in 0..times {
             let got = self.session.run_again(script, first)?;
             let result = self.checker.compare(&self.session, first, got, 0);
+            self.checker.note_what_was_missed(name, &result);
             if result.agreement > worst.agreement {
                 worst = result;
             }
@@ -227,8 +228,11 @@ impl Sweep<'_> {
             (case.width, case.kernel_change) = (Some(width), change.map(|at| at.tap));
             if self.is_new_fault(&result) {
                 let is_in_reference = result.judged.as_ref().is_some_and(|judged| judged.is_in_reference);
-                let why = match self.snapshot_cause(primed, &result)? {
-                    Some(snapshot) => snapshot,
+                let by_chance = self.chance_cause(&result, start)?;
+                let why = match by_chance
+                    .map_or_else(|| self.snapshot_cause(primed, &result), |why| Ok(Some(why)))?
+                {
+                    Some(why) => why,
                     None if width == 1 || is_in_reference => self.path_cause(&result, &result.got, start)?,
                     None => self.width_cause(&result, &probes[..width])?,
                 };

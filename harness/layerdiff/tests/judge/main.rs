@@ -17,6 +17,7 @@ mod forms;
 mod general;
 mod general_attention;
 mod generated;
+mod glitches;
 mod head;
 mod healthy;
 mod indexed_model;
