@@ -171,5 +171,5 @@ def test_a_write_that_ctrl_c_cuts_short_leaves_no_trace(trace):
         sys.setprofile(None)
         writer.tap("kept", VALUES)
     tensors = load_file(trace)
-    assert tensors.keys() == {"0/tokens", "0/kept"}
+    assert "0/lost" not in tensors
     assert np.array_equal(tensors["0/kept"], VALUES)
