@@ -152,6 +152,12 @@ fn diff_says_which_token_each_error_and_limit_is_of_and_draws_the_first_wrong_on
 }
 
 #[test]
+fn the_map_of_an_op_has_its_first_wrong_token() {
+    let text = page(&["check", "--backend", "cpu", "--steps", "128", FAULT[0], FAULT[1]], 1);
+    assert_has(&text, &["from position 1", "position 1position "]);
+}
+
+#[test]
 fn a_layer_that_gives_nan_has_no_healthy_error() {
     let folder = two_traces("3");
     let mut trace = fs::read(path_in(&folder, "healthy")).unwrap();

@@ -9,10 +9,10 @@ use crate::stats::Expectation;
 pub(crate) fn picture(assessment: &Assessment) -> Picture {
     let Assessment { observed, tally, .. } = assessment;
     let mut picture = Picture { width: observed.operands.width, ..Picture::default() };
-    // The worst row of each part of the run is drawn, so that a lone wrong one is among them.
-    let parts = tally.rows.chunks(tally.rows.len().div_ceil(Picture::ROWS).max(1));
-    let worst = parts.filter_map(|rows| rows.iter().rev().max_by(|a, b| a.farthest.compare(&b.farthest)));
-    let worst = Vec::from_iter(worst.map(|sums| sums.row));
+    let (all, wrong) = (&tally.rows, tally.wrong_rows());
+    let first_wrong = wrong.first().and_then(|first| all.iter().position(|sums| sums.row == first.row));
+    let chosen = Picture::choose(all.len(), first_wrong, |a, b| all[a].farthest.compare(&all[b].farthest));
+    let worst = Vec::from_iter(chosen.into_iter().map(|index| all[index].row));
     let farthest = tally.farthest().map(|sums| (sums.row, sums.farthest.column));
     let mut around_farthest = None;
     for rows in worst.chunk_by(|a, b| assessment.assumption(a) == assessment.assumption(b)) {

@@ -48,7 +48,7 @@ impl Section {
 
     fn pictures_html(&self) -> String {
         const CAPTION: &str = "<p>Each row is a token, and each column a place in that token's values. Of a long run, \
-                               only the worst token of each stretch is shown.</p>\n";
+                               only the first wrong token and the worst of each stretch are shown.</p>\n";
         folded(
             "Inside",
             self.faults.iter().filter_map(|fault| {
