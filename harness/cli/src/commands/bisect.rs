@@ -1,17 +1,13 @@
 //! The `bisect` commands.
 
 use clap::{Args, Subcommand};
-use layerdiff::bisect::BisectCase;
 use layerdiff::draft::{Drafter, Eagle3, EagleDrafter, ModelDrafter, PromptLookup};
 use layerdiff::kernels::LaunchFile;
-use layerdiff::report::Symptom;
 use layerdiff::{
     Bisect, BisectReport, Candidate, Engine, Error, GraphEngine, Lifecycle, Model, ModelError, Precision,
     Speculation, StepWidths, Tokens, Widths, select,
 };
 use layerdiff_model::Tokenizer;
-use layerdiff_report::summary::{ErrorRow, ErrorTable};
-use serde_json::json;
 
 use crate::answer::Answer;
 use crate::options::{
@@ -176,13 +172,7 @@ impl Bisection {
         if let Ok(tokenizer) = subject.tokenizer(model) {
             report.name_tokens(|id| tokenizer.token_text(id));
         }
-        let cases = Vec::from_iter(report.runs.iter().map(|run| run.cases.clone()));
-        let mut answer = Answer::from(report);
-        for (section, cases) in answer.summary.iter_mut().flat_map(|summary| &mut summary.sections).zip(cases)
-        {
-            describe_cases(&mut section.table, &cases);
-        }
-        Ok(answer)
+        Ok(report.into())
     }
 
     /// Runs the check on the engines that `start` gives. Drafters run on `backend`.
@@ -234,27 +224,6 @@ impl Bisection {
             }
         })
     }
-}
-
-/// Adds to the `table` of a report's files how each of the `cases` compares, and where it first differs.
-fn describe_cases(table: &mut ErrorTable, cases: &[BisectCase]) {
-    let column = |text: fn(&BisectCase) -> Option<String>| {
-        let of_row = |row: &ErrorRow| cases.iter().find(|case| case.name == row.name).and_then(text);
-        table.rows.iter().map(|row| of_row(row).unwrap_or_default()).collect()
-    };
-    table.text_columns = vec![
-        (
-            "result",
-            column(|case| match case.symptom {
-                Some(Symptom::Bits) => Some("other bits".to_owned()),
-                _ => Some(json!(case.agreement).as_str()?.replace('-', " ")),
-            }),
-        ),
-        ("first tap to differ", column(|case| case.first_difference.clone())),
-        ("worst layer", column(|case| Some(case.worst_layer?.to_string()))),
-    ];
-    table.columns = vec!["largest logit change", "error of the worst layer"];
-    table.caption = "Each row is a case, which is held against its reference. A layer's error is relative.";
 }
 
 fn open_head(name: &str, target: Option<&Model>) -> Result<Eagle3, Error> {

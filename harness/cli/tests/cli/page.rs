@@ -176,7 +176,7 @@ fn bisect_names_the_first_tap_to_differ() {
     let tap = cases.find_map(|case| case["first_difference"].as_str()).unwrap();
     assert_has(
         &page(&bisect, 1),
-        &["first tap to differ", &format!("|other bits|{tap}|"), "column 0 is the first"],
+        &["first tap to differ", &format!("|OTHER BITS|{tap}|"), "column 0 is the first"],
     );
 }
 

@@ -44,10 +44,19 @@ impl Details for BisectRun {
         let widths = Vec::from_iter(changes.filter_map(|case| Some(case.width?.to_string())));
         section.remarks.extend(titled("widths at which column 0 changes its bits", widths.join(", ")));
         section.name = run.backend.as_ref().unwrap_or(&run.engine).clone();
+        let compared = || run.cases.iter().filter(|case| case.agreement >= Agreement::SameBits);
+        let column = |text: fn(&BisectCase) -> Option<String>| {
+            compared().map(|case| text(case).unwrap_or_default()).collect()
+        };
         section.table = ErrorTable {
-            caption: "How far each case is from its reference: in any logit, and relatively in the worst layer.",
-            columns: vec!["logits", "worst layer"],
-            rows: run.cases.iter().filter(|case| case.agreement >= Agreement::SameBits).map(row).collect(),
+            caption: "Each row is a case, which is held against its reference. A layer's error is relative.",
+            text_columns: vec![
+                ("result", column(|case| Some(result(case).to_owned()))),
+                ("first tap to differ", column(|case| case.first_difference.clone())),
+                ("worst layer", column(|case| Some(case.worst_layer?.to_string()))),
+            ],
+            columns: vec!["largest logit change", "error of the worst layer"],
+            rows: compared().map(row).collect(),
             ..ErrorTable::default()
         };
     }
@@ -76,7 +85,7 @@ fn result(case: &BisectCase) -> &'static str {
         (Some(Symptom::Nan), _) => "NaN",
         (Some(Symptom::Inf), _) => "Inf",
         (Some(Symptom::Collapse), _) => "COLLAPSED",
-        (Some(Symptom::Bits), _) => "BITS",
+        (Some(Symptom::Bits), _) => "OTHER BITS",
         (_, Agreement::Reference) => "reference",
         (_, Agreement::NotReady) => "not ready",
         (_, Agreement::SameTokens) => "same tokens",
