@@ -3,6 +3,7 @@
 import math
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import layerdiff
@@ -80,7 +81,7 @@ class Port:
         self.cache[name] = k, v
         scores = q @ k.swapaxes(1, 2)
         if self.mistake != "no score scale":
-            scores /= math.sqrt(q.shape[-1])
+            scores /= math.sqrt(x.shape[-1] if self.mistake == "scores scaled by the width" else q.shape[-1])
         if self.mistake != "no mask":
             scores = np.where(np.tri(len(x), k.shape[1], self.length, dtype=bool), scores, -np.inf)
         shares = np.exp(scores - scores.max(-1, keepdims=True))
@@ -147,3 +148,17 @@ def test_a_mistake_in_the_port_is_located_and_named(weights, steps, judged, trac
     run, taps = judged(trace), [f"transformer.{place}" for place in places.split()]
     assert (faults(run)[0], run["faults"][0]["causes"][0]["id"]) == (taps[0], cause)
     assert {re.sub(r"h\.\d+", "h.0", tap) for tap in faults(run)} == set(taps)
+
+
+@pytest.mark.parametrize("mistake", [None, "scores scaled by the width"])
+def test_a_mild_mistake_in_every_layer_is_located_under_other_names(weights, steps, judged, tmp_path, mistake):
+    """Each layer's output is then nearer to the next layer's first residual sum than to its own replay."""
+    taps, tokens = {}, steps[0][:11]
+    Port(weights, SimpleNamespace(tap=taps.__setitem__, step=len), mistake).step(tokens)
+    ends = {"qkv": ".attn.c_attn", "heads": ".attn.c_proj:in", "mid": ".ln_2:in", "act": ".mlp.act", "out": ""}
+    saved = {
+        f"{own}{layer}": taps[f"transformer.h.{layer}{end}"] for own, end in ends.items() for layer in range(LAYERS)
+    }
+    np.savez(tmp_path / "run.npz", tokens=tokens, **saved)
+    run = judged(tmp_path / "run.npz")
+    assert (faults(run), run["unjudged"]) == ([f"heads{layer}" for layer in range(LAYERS) if mistake], [])

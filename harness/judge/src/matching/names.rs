@@ -34,7 +34,10 @@ impl Dump<'_> {
         let (mut sources, mut sure) = (given.clone(), Matches::new());
         for _ in 0..if self.unnamed.is_empty() { 0 } else { MAX_ROUNDS } {
             let replays = || pass.replays.iter().map(|replay| &**replay).enumerate();
-            let nearest = parallel::map(&self.unnamed, |&tap| Some((tap, self.nearest(tap, replays())?)));
+            let nearest = parallel::map(&self.unnamed, |&tap| {
+                let own = self.computed_from(tap, &sources);
+                Some((tap, self.nearest(tap, replays().filter(|(id, _)| !own.contains(id)))?))
+            });
             let nearest = BTreeMap::from_iter(nearest.into_iter().flatten());
             let is_near = |tap: &TapId| nearest.get(tap).is_some_and(|&(_, apart)| apart <= NEAR);
             let (near, related): (Matches, Matches) =
@@ -72,6 +75,18 @@ impl Dump<'_> {
             (pass, forms) = self.walk(&sources);
         }
         (sources, (pass, forms))
+    }
+
+    /// The unrecorded nodes whose replays are computed from `tap`. Where an op changes little, as a residual sum does,
+    /// such a replay is near the tap whether or not the tap is that node's.
+    fn computed_from(&self, tap: TapId, sources: &Sources) -> BTreeSet<NodeId> {
+        let mut pending = Vec::from_iter(sources.iter().filter(|(_, own)| **own == tap).map(|(&id, _)| id));
+        let mut reached = BTreeSet::new();
+        while let Some(id) = pending.pop() {
+            let readers = self.graph().readers(id).iter().copied();
+            pending.extend(readers.filter(|reader| !sources.contains_key(reader) && reached.insert(*reader)));
+        }
+        reached
     }
 
     /// The one among some nodes' `replays` that `tap` is nearest to, and their distance, if it is related to any.

@@ -25,7 +25,7 @@ pub(crate) static MISTAKES: &[Mistake] = &[
             let swapped: Vec<usize> = (0..columns).map(|column| column ^ 1).collect();
             Some(site.with_inputs(|inputs| inputs[0] = inputs[0].select(Axis(1), &swapped)))
         }),
-    Mistake::new("matmul-transposed", "the weights are read as [inputs, outputs], not [outputs, inputs]").gives(|site, _| {
+    Mistake::new("matmul-transposed", "the weight matrix is transposed").gives(|site, _| {
             /// Decoding more than this many weights at once would take too long and too much memory.
             const MAX_VALUES: usize = 1 << 26;
             let (Op::Matmul(Matmul { weight, .. }), op) = (site.whole, op(site)?) else { return None };
