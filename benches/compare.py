@@ -41,8 +41,8 @@ class Row:
         return f"| {self.work} | {ours} | {self.peer} | {theirs} | {ratio:.2f} |"
 
 
-def output(*command: Word, may_be_inconclusive: bool = False, **environment: str) -> Any:
-    done = subprocess.run(list(map(str, command)), capture_output=True, env=os.environ | environment, check=False)
+def output(*command: Word, may_be_inconclusive: bool = False) -> Any:
+    done = subprocess.run(list(map(str, command)), capture_output=True, check=False)
     if done.returncode and not (may_be_inconclusive and done.returncode == INCONCLUSIVE):
         sys.exit(f"{command} ended with {done.returncode}:\n{(done.stdout + done.stderr).decode()[-2000:]}")
     return json.loads(done.stdout)
@@ -97,9 +97,9 @@ class Benchmarks:
         timing = output(*self.layerdiff("bench", "--backend", backend, *arguments))["timings"][0]
         return timing["speeds"][0] | {"device": timing["device"]}
 
-    def llama(self, program: str, model: Path, prefill: int, decode: int, **environment: str) -> dict[str, float]:
+    def llama(self, program: str, model: Path, prefill: int, decode: int) -> dict[str, float]:
         def speed(*work: Word) -> float:
-            tests = output(program, "-m", model, *work, "-r", 3, "-t", THREADS, "-o", "json", **environment)
+            tests = output(program, "-m", model, *work, "-r", 3, "-t", THREADS, "-o", "json")
             return float(statistics.median(tests[0]["samples_ts"]))
 
         return {"prefill": speed("-p", prefill, "-n", 0), "decode": speed("-p", 0, "-n", decode, "-d", prefill)}
@@ -173,7 +173,9 @@ class Benchmarks:
             sys.exit("wgpu's first adapter is not llvmpipe; set VK_ICD_FILENAMES to Mesa's lvp_icd file")
         model = self.random("llama-135m", "Q4_0")
         ours = self.bench("wgpu", model, "--prefill", 32, "--decode", 2)
-        for phase, speed in self.llama(self.options.llama_vulkan, model, 32, 2, GGML_VK_VISIBLE_DEVICES="0").items():
+        # llama.cpp passes over a device that is no GPU unless it is named.
+        os.environ["GGML_VK_VISIBLE_DEVICES"] = "0"
+        for phase, speed in self.llama(self.options.llama_vulkan, model, 32, 2).items():
             yield Row(f"wgpu {phase}, 135M, Q4_0", "llama.cpp, Vulkan", "tok/s", ours[phase], speed)
 
     def gpu(self) -> Iterator[Row]:
