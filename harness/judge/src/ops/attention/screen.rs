@@ -58,9 +58,10 @@ mod tests {
         // Gemma 4 does not scale its scores, so they have a standard deviation of about 5, as these do.
         let attention =
             Attention { heads: 1, kv_heads: 1, head_dim, scale: 1.0, window: None, soft_cap: None };
+        let op = &Op::Attention(attention);
         for allow in [Allow::default(), Allow::default().with(Rounding::F16AttentionSums)] {
             let random = |_| ArcArray2::from_shape_simple_fn((tokens, head_dim), || 2.0 * rng.f32() - 1.0);
-            let (op, inputs) = (&Op::Attention(attention), (0..3).map(random).collect());
+            let inputs = (0..3).map(random).collect();
             let (timeline, precision) = (&timeline, Precision::F32);
             let operands = Operands { op, inputs, width: head_dim, timeline, precision, by_step: &[], allow };
             let (piece, expect) = (operands.piece(&timeline.rows), crate::ops::rules(op).expect);
