@@ -1,6 +1,5 @@
 //! The options that say where a model's graph comes from.
 
-use std::env;
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 
@@ -50,21 +49,6 @@ impl Capturing {
             }
         };
         let capture = Capture::default().on_start(&announce);
-        let capture = if self.trust_remote_code { capture.trust_remote_code() } else { capture };
-        match (capture.open(name), python_beside_program()) {
-            (Err(none @ Error::NoPython { .. }), Some(python)) => match capture.python(python).open(name) {
-                Err(Error::NoPython { .. }) => Err(none),
-                opened => opened,
-            },
-            (opened, _) => opened,
-        }
+        if self.trust_remote_code { capture.trust_remote_code() } else { capture }.open(name)
     }
-}
-
-/// The interpreter of the environment that pip installed the program in, which need not be on the PATH. There is
-/// none if the user has chosen an interpreter.
-fn python_beside_program() -> Option<PathBuf> {
-    let is_chosen = env::var_os("LAYERDIFF_PYTHON").is_some_and(|name| !name.is_empty());
-    let python = env::current_exe().ok()?.with_file_name("python").with_extension(env::consts::EXE_EXTENSION);
-    (!is_chosen && python.is_file()).then_some(python)
 }

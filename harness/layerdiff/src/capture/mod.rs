@@ -34,7 +34,7 @@ pub struct Capture<'a> {
 }
 
 impl<'a> Capture<'a> {
-    /// Uses this interpreter, and not `LAYERDIFF_PYTHON` or else `python3` or `python` on the PATH.
+    /// Uses this interpreter, and not `LAYERDIFF_PYTHON` or else one on the PATH or beside the program.
     #[must_use]
     pub fn python(self, program: impl Into<OsString>) -> Self {
         Self { python: Some(program.into()), ..self }

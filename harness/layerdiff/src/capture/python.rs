@@ -23,14 +23,14 @@ pub(super) struct Python {
 }
 
 impl Python {
-    /// The `chosen` one, or that of the environment variable, or the first on the PATH that will do.
+    /// The `chosen` one, or that of the environment variable, or the first of the [usual ones](usual) that will do.
     ///
     /// The error says why each of them will not.
     pub fn find(chosen: Option<&OsStr>) -> Result<Self, String> {
         let chosen =
             chosen.map(OsStr::to_owned).or_else(|| env::var_os(VARIABLE).filter(|name| !name.is_empty()));
         let mut problems = Vec::new();
-        for program in chosen.map_or_else(|| ON_PATH.map(OsString::from).to_vec(), |program| vec![program]) {
+        for program in chosen.map_or_else(usual, |program| vec![program]) {
             match run(&program, &["describe".as_ref()], TO_DESCRIBE) {
                 Ok(packages) if !packages.is_empty() => return Ok(Self { program, packages }),
                 Ok(_) => problems.push(format!("{}: it is not Python", program.display())),
@@ -44,6 +44,14 @@ impl Python {
     pub fn capture(&self, arguments: &[&OsStr]) -> Result<(), String> {
         run(&self.program, &[&["capture".as_ref()], arguments].concat(), TO_CAPTURE).map(drop)
     }
+}
+
+/// The interpreters on the PATH, and then that of the environment which pip installed this program in.
+fn usual() -> Vec<OsString> {
+    let beside =
+        env::current_exe().map(|own| own.with_file_name("python").with_extension(env::consts::EXE_EXTENSION));
+    let beside = beside.ok().filter(|python| python.is_file());
+    ON_PATH.map(OsString::from).into_iter().chain(beside.map(OsString::from)).collect()
 }
 
 /// Gives the start of what the script prints.
