@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use layerdiff_core::{Bytes, FieldSource, Op, Place, RowOptions, Schedule, Stage, Step};
-use layerdiff_model::{StoredTensor, TensorFile, map_file};
+use layerdiff_model::{TensorFile, map_file};
 use layerdiff_report::CaseFile;
 use layerdiff_trace::{Dtype, TensorWriter};
 use ndarray::{ArcArray2, Array2, s};
-use safetensors::SafeTensors;
 
 use super::fields::{FieldReader, FieldWriter};
 use super::{Case, SavedFault};
@@ -144,16 +143,7 @@ fn in_page(page: &[u8], path: &Path) -> Result<TensorFile, Error> {
         |problem: &dyn ToString| Error::DamagedCase { path: path.to_owned(), problem: problem.to_string() };
     let bytes = CaseFile::bytes_in(page).ok_or_else(|| Error::NoCaseInPage(path.to_owned()))?;
     let bytes = Bytes::from(bytes.map_err(|problem| damaged(&problem))?);
-    let (_, header) = SafeTensors::read_metadata(&bytes).map_err(|cause| damaged(&cause))?;
-    let views = SafeTensors::deserialize(&bytes).map_err(|cause| damaged(&cause))?.tensors();
-    let tensors = views.into_iter().map(|(name, view)| {
-        let (dtype, shape, bytes) = (view.dtype(), view.shape().to_vec(), bytes.slice_ref(view.data()));
-        (name, StoredTensor { dtype, shape, bytes })
-    });
-    Ok(TensorFile {
-        tensors: tensors.collect(),
-        metadata: header.metadata().clone().into_iter().flatten().collect(),
-    })
+    TensorFile::from_bytes(&bytes).map_err(|cause| damaged(&cause))
 }
 
 /// FNV-1a over every field but itself. It shows damage, and proves nothing more.

@@ -79,13 +79,18 @@ impl TensorFile {
             Ok(bytes) => bytes,
             Err(cause) => return Err(TensorFileError::Io { path, cause }),
         };
-        let (header_length, header) = SafeTensors::read_metadata(&bytes).map_err(|cause| match cause {
+        Self::from_bytes(&bytes).map_err(|cause| match cause {
             SafeTensorError::HeaderTooSmall
             | SafeTensorError::HeaderTooLarge
             | SafeTensorError::InvalidHeaderLength
             | SafeTensorError::MetadataIncompleteBuffer => TensorFileError::Truncated { path },
             cause => TensorFileError::Malformed { path, cause },
-        })?;
+        })
+    }
+
+    /// The same for a file's `bytes`, which its tensors share.
+    pub fn from_bytes(bytes: &Bytes) -> Result<Self, SafeTensorError> {
+        let (header_length, header) = SafeTensors::read_metadata(bytes)?;
         let data = bytes.slice(size_of::<u64>() + header_length..);
         let tensors = header.tensors().into_iter().map(|(name, info)| {
             let bytes = data.slice(info.data_offsets.0..info.data_offsets.1);
