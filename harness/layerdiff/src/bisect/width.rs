@@ -228,13 +228,14 @@ impl Sweep<'_> {
             (case.width, case.kernel_change) = (Some(width), change.map(|at| at.tap));
             if self.is_new_fault(&result) {
                 let is_in_reference = result.judged.as_ref().is_some_and(|judged| judged.is_in_reference);
-                let by_chance = self.chance_cause(&result, start)?;
-                let why = match by_chance
-                    .map_or_else(|| self.snapshot_cause(primed, &result), |why| Ok(Some(why)))?
-                {
-                    Some(why) => why,
-                    None if width == 1 || is_in_reference => self.path_cause(&result, &result.got, start)?,
-                    None => self.width_cause(&result, &probes[..width])?,
+                let why = if let Some(chance) = self.chance_cause(&result, start)? {
+                    chance
+                } else if let Some(snapshot) = self.snapshot_cause(primed, &result)? {
+                    snapshot
+                } else if width == 1 || is_in_reference {
+                    self.path_cause(&result, &result.got, start)?
+                } else {
+                    self.width_cause(&result, &probes[..width])?
                 };
                 self.add_new_fault(&name, &result, why);
             }
